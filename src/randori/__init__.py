@@ -1,0 +1,50 @@
+"""Randori trains, spars and rates reinforcement-learning agents.
+
+The names listed here are the public interface. They are imported on first use, so that the
+command line starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from randori.base.errors import RandoriError, UsageError
+from randori.base.version import __version__
+
+if TYPE_CHECKING:
+    from randori.api.evaluation import evaluate
+    from randori.api.players import load
+    from randori.api.trainer import Trainer
+    from randori.evaluation.episodes import Evaluation
+    from randori.experience.tally import Transition
+    from randori.players.agent import Agent
+
+__all__ = [
+    "Agent",
+    "Evaluation",
+    "RandoriError",
+    "Trainer",
+    "Transition",
+    "UsageError",
+    "__version__",
+    "evaluate",
+    "load",
+]
+
+_HOMES = {
+    "Agent": "players.agent",
+    "Evaluation": "evaluation.episodes",
+    "Trainer": "api.trainer",
+    "Transition": "experience.tally",
+    "evaluate": "api.evaluation",
+    "load": "api.players",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'randori' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"randori.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,6 @@
+"""`python -m randori`."""
+
+from randori.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Each algorithm is its settings, an actor and a learner."""

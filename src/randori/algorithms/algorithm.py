@@ -1,0 +1,59 @@
+"""What the trainer needs from an algorithm."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import torch
+
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.envs.shape import Env, Layout
+from randori.experience.actor import Actor
+from randori.experience.tally import Measure
+
+Experience = TypeVar("Experience")
+Experience_contra = TypeVar("Experience_contra", contravariant=True)
+OwnSettings = TypeVar("OwnSettings", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What one call to a learner did."""
+
+    trained_steps: int  # Decisions learned from, each counted once however many epochs saw it.
+    updates: int  # Optimiser steps.
+    metrics: dict[str, float | None]
+
+
+class Learner(Protocol[Experience_contra]):
+    """Turns experience into weights. It writes no file and prints nothing."""
+
+    @property
+    def threads(self) -> int | None:
+        """How many PyTorch threads suit it, or None for as many as PyTorch would use."""
+
+    def learn(self, experiences: Sequence[Experience_contra], steps: int) -> Lesson:
+        """Learn from new experience. Schedules follow `steps`, the run's count before it."""
+
+    def weights(self) -> State:
+        """The agent as it stands: what actors load, and what a checkpoint's agent is made from."""
+
+    def state(self) -> State:
+        """All the rest that it needs in order to go on."""
+
+    def restore(self, weights: State, state: State) -> None:
+        """Continue from `weights` and `state`."""
+
+    def summary(self) -> str:
+        """A few lines that describe its networks."""
+
+
+@dataclass(frozen=True)
+class Algorithm(Generic[OwnSettings, Experience]):
+    """Settings, and the makers of a learner and of actors that agree on a kind of experience."""
+
+    description: str
+    settings: type[OwnSettings]
+    learner: Callable[[Layout, OwnSettings, int, torch.device], Learner[Experience]]  # int: seed
+    actor: Callable[[Env, OwnSettings, Measure | None], Actor[Experience]]

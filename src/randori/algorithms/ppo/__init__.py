@@ -1,0 +1,23 @@
+"""Proximal policy optimisation (Schulman et al., 2017).
+
+Collect a rollout, estimate each decision's advantage, and take a few epochs of gradient steps on
+an objective that stops rewarding a change in an action's probability beyond a clipped ratio.
+
+Departures from the paper:
+- Observations are standardised by running moments.
+- The value network learns standardised returns, so no setting depends on the rewards' scale.
+- Advantages are whitened over the whole batch, and the gradient's norm is clipped.
+- Output layers start at zero.
+- The epochs can stop early on a KL limit.
+"""
+
+from randori.algorithms.algorithm import Algorithm
+from randori.algorithms.ppo.learner import PPOLearner, make_actor
+from randori.algorithms.ppo.settings import PPOSettings
+
+PPO = Algorithm(
+    "Proximal policy optimisation, for discrete and continuous actions.",
+    PPOSettings,
+    PPOLearner,
+    make_actor,
+)

@@ -1,0 +1,1 @@
+"""Turns names into objects, and joins the rooms below."""

@@ -1,0 +1,47 @@
+"""What `randori list` shows: sections of entries, each with a name and a description."""
+
+import inspect
+from typing import Any, TypeAlias
+
+from randori.api.algorithms import ALGORITHMS, find_algorithm
+from randori.api.configs import presets
+from randori.api.players import SCRIPTS
+from randori.envs.builtin import BUILT_IN
+
+Sections: TypeAlias = dict[str, list[dict[str, Any]]]
+
+
+def names() -> Sections:
+    """Everything that can be named."""
+    sections = {
+        "algorithms": {name: each.description for name, each in ALGORITHMS.items()},
+        "environments": {
+            **{name: _first_line(kind) for name, kind in BUILT_IN.items()},
+            "ID, MODULE:ID": "Any environment registered with Gymnasium, such as CartPole-v1.",
+            "FILE.py:NAME": "Your own Gymnasium class, or a function that makes one.",
+        },
+        "players": {
+            "RUN": "The latest checkpoint of a run. A checkpoint's own folder works too.",
+            "RUN#best": "The checkpoint of a run with the best mean return.",
+            **{name: _first_line(kind) for name, kind in SCRIPTS.items()},
+        },
+        "presets": {name: ", ".join(presets(name)) for name in ALGORITHMS},
+    }
+    return {
+        title: [{"name": name, "description": text} for name, text in entries.items()]
+        for title, entries in sections.items()
+    }
+
+
+def settings(algorithm: str) -> Sections:
+    """An algorithm's settings and their defaults."""
+    kind = find_algorithm(algorithm).settings
+    entries = [
+        {"name": name, "default": default, "description": kind.model_fields[name].description}
+        for name, default in kind().plain().items()
+    ]
+    return {"settings": entries}
+
+
+def _first_line(thing: object) -> str:
+    return (inspect.getdoc(thing) or "").partition("\n")[0]

@@ -1,0 +1,57 @@
+"""Gathers settings from presets, files and the caller."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from randori.base.errors import UsageError, brief
+
+ConfigLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
+
+_MOST_BYTES = 2**20
+
+
+def presets(algorithm: str) -> dict[str, dict[str, Any]]:
+    """An algorithm's tuned settings, by the name of the environment."""
+    file = resources.files(__package__) / "presets" / f"{algorithm}.toml"
+    return tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
+
+
+def read_config(config: ConfigLike) -> dict[str, Any]:
+    """The settings in a mapping or a TOML file, not yet validated."""
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {})
+    if not isinstance(config, str | os.PathLike):
+        raise UsageError(f"`config` must be a dict or a TOML file's path, not {brief(config)}.")
+    path = Path(config).expanduser()
+    try:
+        values = tomllib.loads(_read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f"{path} is not valid TOML: {error}. Write lines like lr = 0.001 or "
+            'activation = "relu".'
+        ) from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply. Settings need one level of list.") from None
+    for name, value in values.items():
+        if isinstance(value, dict):
+            raise UsageError(f"{path} has a table [{name}]. Put settings at the top level.")
+    return values
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Could not read the config file {path}: {error.strerror}.") from None
+    if len(content) > _MOST_BYTES:
+        raise UsageError(f"{path} is larger than 1 MiB, the limit for a config file.")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Names and values are ASCII, so another encoding can only have touched the comments.
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")

@@ -1,0 +1,1 @@
+"""What every other room needs: errors, types, settings and the kernel decorator."""

@@ -1,0 +1,41 @@
+"""The errors that Randori raises on purpose. Each message names a cause and a fix."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class RandoriError(Exception):
+    """A failure that its message explains in full. The command line exits with status 1."""
+
+
+class UsageError(RandoriError, ValueError):
+    """The caller's mistake. The command line exits with status 2."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str], otherwise: str = "") -> UsageError:
+    """The error for a name that is not among `known`, suggesting the nearest one."""
+    by_folded = {option.casefold(): option for option in known}
+    close = difflib.get_close_matches(str(name)[:200].casefold(), by_folded, n=1)
+    if close:
+        advice = f"Did you mean {by_folded[close[0]]!r}?"
+    else:
+        advice = otherwise or f"Choose from: {', '.join(by_folded.values()) or '(there are none)'}."
+    return UsageError(f"Unknown {kind} {brief(name)}. {advice}")
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int = 10**9) -> int:
+    """An argument that must be a whole number within limits. 1e3 counts as one."""
+    number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (number and least <= value <= most and value % 1 == 0):
+        raise UsageError(
+            f"`{name}` must be a whole number from {least} to {most:,}, not {brief(value)}."
+        )
+    return int(value)
+
+
+def brief(value: object) -> str:
+    """A repr short enough to quote in a message."""
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 100 else f"{text[:97]}..."

@@ -1,0 +1,74 @@
+"""Decorators that compile a function with Numba and keep the result on disk.
+
+Numba checks only a kernel's own file before it reuses a cached copy, so it would run stale code
+after a change to a callee in another file. The cache here is keyed on every file with a kernel.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.caching import FunctionCache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+log = logging.getLogger(__name__)
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function`, keeping its arithmetic exactly as written."""
+    return _compile(function, fastmath=False)
+
+
+def fast_kernel(function: Function) -> Function:
+    """Compile `function`, letting a multiply and an add share one rounding."""
+    return _compile(function, fastmath={"contract"})
+
+
+def _compile(function: Function, fastmath: bool | set[str]) -> Function:
+    compiled = numba.njit(
+        nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True
+    )(function)
+    with contextlib.suppress(RuntimeError):  # Nowhere to write: compile in each process.
+        compiled._cache = _Cache(function)
+    return cast(Function, compiled)
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        return (*super()._index_key(signature, codegen), _sources_digest())
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            found = super().load_overload(signature, context)
+        except Exception:  # A file torn by a power cut can fail in any way; compile afresh.
+            found = None
+            with contextlib.suppress(OSError):
+                self.flush()
+        if found is None:
+            _explain_the_wait()
+        return found
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # A full disk costs the next run time, nothing more.
+            super().save_overload(signature, compiled)
+
+
+@functools.cache
+def _sources_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        source = path.read_bytes()
+        if b"randori.base.kernels" in source:
+            digest.update(source)
+    return digest.hexdigest()
+
+
+@functools.cache
+def _explain_the_wait() -> None:
+    log.warning("Compiling kernels for this processor. They are cached, so later runs start fast.")

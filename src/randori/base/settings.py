@@ -1,0 +1,106 @@
+"""The settings that every algorithm has, and the kinds of value that settings take."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from randori.base.errors import UsageError, brief, unknown
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _none_by_name(value: Any) -> Any:
+    # TOML has no null.
+    return None if isinstance(value, str) and value.lower() in ("none", "null") else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _split(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else _as_list(value)
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+Number = Annotated[float, BeforeValidator(_not_a_flag)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+PositiveOrNone = Annotated[Positive | None, BeforeValidator(_none_by_name)]
+Widths = Annotated[
+    tuple[Annotated[Whole, Field(ge=1, le=4096)], ...],
+    Field(max_length=16),
+    BeforeValidator(_split),
+]
+
+# One number is a constant; see `randori.maths.schedules`.
+_POINTS = Field(min_length=1, max_length=100)
+Schedule = Annotated[tuple[Annotated[Number, Field(ge=0)], ...], _POINTS, BeforeValidator(_as_list)]
+PositiveSchedule = Annotated[tuple[Positive, ...], _POINTS, BeforeValidator(_as_list)]
+
+_NOT_SETTINGS = ("seed", "steps", "updates", "iterations", "seconds", "device", "workers", "out")
+
+
+class Settings(BaseModel):
+    """What every algorithm's settings start from."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
+    )
+
+    # The settings that shape the agent, and so cannot change when a run is resumed.
+    fixed: ClassVar[tuple[str, ...]] = ()
+
+    envs: Whole = Field(16, ge=1, le=65_536, description="Copies of the environment.")
+    rollout: Whole = Field(128, ge=1, le=1_000_000, description="Steps of each copy in a fragment.")
+    batch: Whole = Field(
+        1, ge=1, description="Least steps in an iteration, made up of whole fragments."
+    )
+    budget: Whole = Field(1_000_000, ge=1, description="Steps to train for if no limit is given.")
+    schedule_steps: Whole = Field(
+        1_000_000, ge=1, description="Steps that schedules span, wherever the run is stopped."
+    )
+    window: Whole = Field(
+        100,
+        ge=0,
+        le=100_000,
+        description="Earlier episodes top an iteration's own up to this many; 0 for no top-up.",
+    )
+    checkpoint_seconds: Number = Field(
+        60, ge=0, description="Time between checkpoints; 0 saves every iteration."
+    )
+    keep_checkpoints: Whole = Field(
+        3, ge=2, description="Latest checkpoints to keep, besides the best."
+    )
+    tensorboard: bool = Field(True, description="Write TensorBoard event files.")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, or raise a `UsageError` that names the first bad one."""
+        for name in values:
+            if name in _NOT_SETTINGS:
+                raise UsageError(f"`{name}` is not a setting. Pass it as --{name}, or {name}=.")
+            if name not in cls.model_fields:
+                raise unknown("setting", name, cls.model_fields)
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            why = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+            raise UsageError(
+                f"The setting `{name}` cannot be {brief(values[name])}: {why[0].lower()}{why[1:]}."
+            ) from None
+
+    def plain(self) -> dict[str, Any]:
+        """The values as JSON, with a schedule of one point as that number."""
+        values = self.model_dump(mode="json")
+        for name, value in values.items():
+            if isinstance(value, list) and len(value) == 1 and isinstance(value[0], float):
+                values[name] = value[0]
+        return values

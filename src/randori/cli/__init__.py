@@ -1,0 +1,1 @@
+"""The command line. Heavy imports wait inside the commands, so that help is quick."""

@@ -1,0 +1,228 @@
+"""The commands and their flags."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from randori.base.version import __version__
+from randori.cli.output import figure, table, working
+from randori.cli.values import count, pairs
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _count(text: str) -> Any:
+    return Option(parser=count, metavar="N", help=text)
+
+
+_ENV_HELP = "A built-in name, a Gymnasium id, or path/to/file.py:name."
+
+Env = Annotated[str, Argument(metavar="ENV", help=_ENV_HELP)]
+EnvArgs = Annotated[
+    list[str] | None,
+    Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment; repeatable."),
+]
+Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]
+Sets = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A setting; repeatable. See `randori list ALGO`."),
+]
+Seed = Annotated[int, _count("The same seed gives the same result.")]
+Steps = Annotated[int | None, _count("Stop at this total of environment steps.")]
+Updates = Annotated[int | None, _count("Stop at this total of gradient steps.")]
+Iterations = Annotated[int | None, _count("Stop at this total of iterations.")]
+Seconds = Annotated[float | None, Option(metavar="S", help="Stop after this much more training.")]
+StopReturn = Annotated[
+    float | None, Option(metavar="R", help="Stop once a full window of episodes has this mean.")
+]
+Workers = Annotated[int, _count("Other processes to play in. Only 0 is supported.")]
+Device = Annotated[str | None, Option(metavar="D", help="Where to learn: cpu, cuda, cuda:1, mps.")]
+Metrics = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="Your function from a step to numbers to track."),
+]
+Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"randori {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train, spar and rate reinforcement-learning agents.
+
+    \b
+    Try:  randori train ppo CartPole-v1 --out runs/first
+          randori eval CartPole-v1 runs/first
+    """
+
+
+@app.command()
+def train(
+    algorithm: Annotated[str, Argument(metavar="ALGO", help="The algorithm, such as ppo.")],
+    env: Env,
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="A new folder for the run; by default under runs.")
+    ] = None,
+    seed: Seed = 0,
+    config: Config = None,
+    sets: Sets = None,
+    env_args: EnvArgs = None,
+    steps: Steps = None,
+    updates: Updates = None,
+    iterations: Iterations = None,
+    seconds: Seconds = None,
+    stop_return: StopReturn = None,
+    metrics: Metrics = None,
+    workers: Workers = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Train an agent in a new run.
+
+    It stops at the first limit that it meets, or with none given, at the `budget` setting.
+    """
+    with working():
+        from randori.api.trainer import Trainer
+        from randori.cli import training
+        from randori.training.limits import Limits
+
+        limits = Limits(steps, updates, iterations, seconds, stop_return)
+        trainer = Trainer(
+            algorithm,
+            env,
+            _settings(config, sets),
+            seed=seed,
+            workers=workers,
+            out=out,
+            env_args=pairs(env_args, "--env-arg"),
+            device=device or "cpu",
+            metrics=metrics,
+        )
+        result = training.fit(trainer, limits)
+    print(json.dumps(result) if as_json else training.closing_line(result))
+
+
+@app.command()
+def resume(
+    run: Annotated[Path, Argument(metavar="RUN", help="The run's folder.")],
+    config: Config = None,
+    sets: Sets = None,
+    env: Annotated[
+        str | None, Option("--env", metavar="ENV", help="The environment, if it has moved.")
+    ] = None,
+    env_args: EnvArgs = None,
+    steps: Steps = None,
+    updates: Updates = None,
+    iterations: Iterations = None,
+    seconds: Seconds = None,
+    stop_return: StopReturn = None,
+    metrics: Metrics = None,
+    workers: Workers = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a run from its last whole checkpoint.
+
+    With no limit given, it goes on to the limits that it had before.
+    """
+    with working():
+        from randori.api.trainer import Trainer
+        from randori.cli import training
+        from randori.training.limits import Limits
+
+        limits = Limits(steps, updates, iterations, seconds, stop_return)
+        trainer = Trainer.resume(
+            run,
+            _settings(config, sets),
+            workers=workers,
+            env=env,
+            env_args=pairs(env_args, "--env-arg"),
+            device=device,
+            metrics=metrics,
+        )
+        result = training.fit(trainer, limits)
+    print(json.dumps(result) if as_json else training.closing_line(result))
+
+
+@app.command("eval")
+def evaluate(
+    env: Env,
+    players: Annotated[
+        list[str],
+        Argument(metavar="PLAYER...", help="A run, RUN#best, a checkpoint's folder, or random."),
+    ],
+    episodes: Annotated[int, _count("Episodes for each player.")] = 100,
+    seed: Seed = 0,
+    greedy: Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")] = False,
+    env_args: EnvArgs = None,
+    max_steps: Annotated[int | None, _count("Cut each episode at this length.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure players on the same fresh episodes."""
+    with working():
+        from randori.api.evaluation import evaluate_each
+
+        arguments = pairs(env_args, "--env-arg")
+        results = evaluate_each(env, players, episodes, seed, greedy, arguments, max_steps)
+    if as_json:
+        print(json.dumps({"results": [dataclasses.asdict(result) for result in results]}))
+        return
+    rows = [["player", "episodes", "return", "95% interval", "length"]]
+    for each in results:
+        interval = " to ".join(map(figure, each.return_ci95))
+        mean, length = figure(each.return_mean), figure(each.length_mean)
+        rows.append([each.player, str(each.episodes), mean, interval, length])
+    print(table(rows))
+
+
+@app.command("list")
+def list_names(
+    algorithm: Annotated[
+        str | None, Argument(metavar="[ALGO]", help="List this algorithm's settings instead.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List algorithms, environments and players, or settings."""
+    with working():
+        from randori.api import catalogue
+
+        sections = catalogue.names() if algorithm is None else catalogue.settings(algorithm)
+    if as_json:
+        print(json.dumps(sections))
+        return
+    for title, entries in sections.items():
+        rows = [["", *(_cell(value) for value in entry.values())] for entry in entries]
+        print(f"{title.capitalize()}\n{table(rows)}\n")
+
+
+def _cell(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value).replace("null", "none")
+
+
+def _settings(config: Path | None, sets: list[str] | None) -> dict[str, Any]:
+    from randori.api.configs import read_config
+
+    return read_config(config) | pairs(sets, "--set")
+
+
+def main() -> None:
+    """Run the command line."""
+    app(prog_name="randori")

@@ -1,0 +1,83 @@
+"""Where a command's words go, and how it ends."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+
+from randori.base.errors import RandoriError, UsageError
+
+
+def say(text: str) -> None:
+    """Tell the user something, on standard error."""
+    with contextlib.suppress(OSError):  # A closed pipe or a full disk must not end a run.
+        print(text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def working() -> Iterator[None]:
+    """Surround a command's work: keep standard output clean, and turn errors into statuses."""
+    log, handler = logging.getLogger("randori"), _Notices()
+    log.addHandler(handler)
+    log.propagate = False
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with _output_diverted():
+            yield
+    except RandoriError as error:
+        say(f"Error: {error}")
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        raise typer.Exit(130) from None
+    except (Exception, SystemExit):  # An environment that calls exit() has failed too.
+        say(traceback.format_exc().rstrip())
+        raise typer.Exit(1) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        log.removeHandler(handler)
+        log.propagate = True
+
+
+def figure(value: float | None) -> str:
+    """A number to about four significant figures, without an exponent where that reads well."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def table(rows: list[list[Any]]) -> str:
+    """Rows in aligned columns."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+@contextlib.contextmanager
+def _output_diverted() -> Iterator[None]:
+    """Send whatever the user's code prints to standard error, from Python or from C."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        if os.name == "posix":
+            import ctypes
+
+            ctypes.CDLL(None).fflush(None)  # C keeps a buffer of its own.
+        os.dup2(original, 1)
+        os.close(original)

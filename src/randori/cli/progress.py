@@ -1,0 +1,84 @@
+"""Shows training as it goes: one live line on a terminal, and plain lines anywhere else."""
+
+import collections
+import contextlib
+import datetime
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from randori.base.types import State
+from randori.cli.output import figure, say
+
+_LINE_SECONDS = 1.0  # The first gap between plain lines. It widens as the run goes on.
+_MOST_LINE_SECONDS = 30.0
+_RECENT = 20  # Iterations from which the time left is judged.
+
+
+@contextlib.contextmanager
+def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[State], None]]:
+    """A function to call with each result. `share_done` says how far along a result is."""
+    recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=_RECENT)
+
+    def describe(result: State) -> tuple[float | None, str]:
+        parts = [
+            f"steps {result['steps']:,}",
+            f"{result['steps_per_second']:,.0f}/s",
+            f"return {figure(result['return_mean'])}",
+        ]
+        if (share := share_done(result)) is not None:
+            recent.append((result["seconds"], share))
+            seconds, gain = (now - then for now, then in zip(recent[-1], recent[0], strict=True))
+            if gain > 0:
+                left = min(max(1 - share, 0) * seconds / gain, 1e9)
+                parts.append(f"{datetime.timedelta(seconds=round(left))} left")
+        return share, "  ".join(parts)
+
+    console = Console(file=sys.stderr)
+    display = _live(console) if sys.stderr.isatty() and not console.is_dumb_terminal else _lines()
+    with display as show:
+        yield lambda result: show(*describe(result))
+
+
+@contextlib.contextmanager
+def _live(console: Console) -> Iterator[Callable[[float | None, str], None]]:
+    latest: tuple[float | None, str] = None, "starting"
+
+    def show(share: float | None, text: str) -> None:
+        nonlocal latest
+        latest = share, text
+
+    def render() -> Table:
+        share, text = latest
+        row = Table.grid(padding=(0, 2))
+        row.add_row(ProgressBar(None if share is None else 1, share or 0, width=16), Text(text))
+        return row
+
+    with Live(console=console, get_renderable=render, refresh_per_second=5):
+        yield show
+
+
+@contextlib.contextmanager
+def _lines() -> Iterator[Callable[[float | None, str], None]]:
+    began = due = time.monotonic()
+    unsaid = None
+
+    def show(share: float | None, text: str) -> None:
+        nonlocal due, unsaid
+        unsaid = text
+        if (now := time.monotonic()) >= due:
+            say(text)
+            unsaid = None
+            due = now + min(_LINE_SECONDS + (now - began) / 10, _MOST_LINE_SECONDS)
+
+    try:
+        yield show
+    finally:
+        if unsaid is not None:
+            say(unsaid)

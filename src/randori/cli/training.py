@@ -1,0 +1,43 @@
+"""What `train` and `resume` do once they have a trainer."""
+
+import shlex
+
+from randori.api.trainer import Trainer
+from randori.base.types import State
+from randori.cli.output import figure, say
+from randori.cli.progress import progress
+from randori.storage.run import shelf_of
+from randori.training.limits import Limits
+
+
+def fit(trainer: Trainer, asked: Limits) -> State:
+    """Train with a progress display, and say where the run stands if that is cut short."""
+    name, first = trainer.result["run"], trainer.result["steps"]
+    say(f"Resuming {name} from step {first:,}." if first else f"Training in {name}.")
+    try:
+        with trainer, progress(lambda result: Limits(**trainer.limits).share_done(result)) as show:
+            result = trainer.fit(**asked.given(), progress=show)
+    except BaseException:
+        for latest in shelf_of(trainer.run).newest_first()[:1]:
+            say(
+                f"The run is saved up to iteration {int(latest.name):,}. To continue: "
+                f"randori resume {shlex.quote(name)}"
+            )
+        raise
+    if result["steps"] == first:
+        limit = Limits(**trainer.limits).met(result, trainer.config["window"]) or ""
+        say(f"The run has already met its limit. To go on, raise --{limit.replace('_', '-')}.")
+    return result
+
+
+def closing_line(result: State) -> str:
+    """The outcome in a sentence."""
+    score = f"mean return {figure(result['return_mean'])}" if result["episodes"] else "no episode"
+    return (
+        f"Saved {result['run']}: {result['steps']:,} steps in {result['seconds']:,.1f} s, {score}"
+        + (
+            f" over the last {result['window_episodes']:,} episodes."
+            if result["episodes"]
+            else " ended."
+        )
+    )

@@ -1,0 +1,1 @@
+"""The batched environment shape, the adapters onto it, and the compiled environments."""

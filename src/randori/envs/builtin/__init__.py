@@ -1,0 +1,8 @@
+"""The compiled environments, by name."""
+
+from randori.envs.builtin.cartpole import CartPole
+from randori.envs.builtin.corridor import Corridor
+from randori.envs.builtin.pendulum import Pendulum
+from randori.envs.shape import Env
+
+BUILT_IN: dict[str, type[Env]] = {"cartpole": CartPole, "corridor": Corridor, "pendulum": Pendulum}

@@ -1,0 +1,74 @@
+"""A pendulum of unit mass and length, with Pendulum-v1's constants."""
+
+import math
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from randori.base.errors import UsageError, brief
+from randori.base.kernels import kernel
+from randori.base.types import Array
+from randori.envs.compiled import CompiledEnv
+from randori.maths.streams import uniform
+
+_TICK, _MOST_SPIN = 0.05, 8.0
+# Pendulum-v1 keeps whatever it computes from the torque alone in float32.
+_MOST_TORQUE, _LEVERAGE, _EFFORT_COST = np.float32(2), np.float32(3), np.float32(0.001)
+
+
+class Pendulum(CompiledEnv):
+    """Swing a pendulum upright with a weak motor; matches Pendulum-v1.
+
+    The state is angle and spin, observed as cosine, sine and spin. `g` is gravity.
+    """
+
+    def __init__(self, copies: int, g: float = 10.0, max_episode_steps: int = 200) -> None:
+        if isinstance(g, bool) or not isinstance(g, int | float) or not math.isfinite(g):
+            raise UsageError(f"`g` must be a number, not {brief(g)}.")
+        self._gravity = float(g)
+        high = np.array([1, 1, _MOST_SPIN], np.float32)
+        super().__init__(
+            copies,
+            observation_space=Box(-high, high),
+            action_space=Box(-_MOST_TORQUE, _MOST_TORQUE, (1,)),
+            state_size=2,
+            max_episode_steps=max_episode_steps,
+        )
+
+    def start(self, chosen: Array) -> None:
+        _start(self.states, self.streams, chosen)
+
+    def advance(self, actions: Array, rewards: Array, terminated: Array) -> None:
+        _advance(self.states, self._gravity, actions, rewards)
+
+    def observe(self, chosen: Array, observations: Array) -> None:
+        _observe(self.states, chosen, observations)
+
+
+@kernel
+def _start(states: Array, streams: Array, chosen: Array) -> None:
+    for copy in range(len(states)):
+        if chosen[copy]:
+            states[copy, 0] = math.pi * (2 * uniform(streams, copy) - 1)
+            states[copy, 1] = 2 * uniform(streams, copy) - 1
+
+
+@kernel
+def _advance(states: Array, gravity: float, actions: Array, rewards: Array) -> None:
+    for copy in range(len(states)):
+        angle, spin = states[copy, 0], states[copy, 1]
+        torque = min(max(actions[copy, 0], -_MOST_TORQUE), _MOST_TORQUE)
+        from_upright = (angle + math.pi) % math.tau - math.pi
+        rewards[copy] = -(from_upright**2 + 0.1 * spin**2 + _EFFORT_COST * (torque * torque))
+        spin += (1.5 * gravity * math.sin(angle) + _LEVERAGE * torque) * _TICK
+        states[copy, 1] = min(max(spin, -_MOST_SPIN), _MOST_SPIN)
+        states[copy, 0] = angle + states[copy, 1] * _TICK
+
+
+@kernel
+def _observe(states: Array, chosen: Array, observations: Array) -> None:
+    for copy in range(len(states)):
+        if chosen[copy]:
+            observations[copy, 0] = math.cos(states[copy, 0])
+            observations[copy, 1] = math.sin(states[copy, 0])
+            observations[copy, 2] = states[copy, 1]

@@ -1,0 +1,42 @@
+"""Stops a bad step at the door, before it can reach statistics, weights or a checkpoint."""
+
+import numpy as np
+
+from randori.base.errors import RandoriError, brief
+from randori.base.types import Array
+from randori.envs import spaces
+from randori.envs.shape import Group, Layout, Step
+
+
+def check_step(layout: Layout, step: Step, number: int) -> None:
+    """Raise an error that names the field, copy and seat of anything unusable in `step`."""
+    if not np.isfinite(step.rewards).all():
+        copy, seat = np.argwhere(~np.isfinite(step.rewards))[0]
+        raise _fault(f"a reward of {step.rewards[copy, seat]}", number, copy, seat)
+    any_truncated = step.truncated.any()
+    for index, group in enumerate(layout.groups):
+        _check_observations(group, step.observations[index], step.acting, number)
+        if any_truncated:
+            _check_observations(group, step.final_observations[index], step.truncated, number)
+        if (masks := step.masks[index]) is not None:
+            stuck = step.acting[:, group.seats] & ~masks.any(axis=-1)
+            if stuck.any():
+                copy, member = np.argwhere(stuck)[0]
+                raise _fault("a mask with no legal action", number, copy, group.seats[member])
+
+
+def _check_observations(group: Group, observations: Array, needed: Array, number: int) -> None:
+    rows = observations.reshape(-1, *observations.shape[2:])
+    invalid = spaces.find_invalid(group.observation_space, rows)
+    if invalid is not None:
+        for copy, member in np.argwhere(invalid.reshape(len(needed), -1) & needed[:, group.seats]):
+            flaw = "outside its space" if spaces.choices(group.observation_space) else "not finite"
+            what = f"an observation that is {flaw}, {brief(observations[copy, member].tolist())},"
+            raise _fault(what, number, copy, group.seats[member])
+
+
+def _fault(what: str, number: int, copy: int, seat: int) -> RandoriError:
+    return RandoriError(
+        f"The environment gave {what} at its step {number} (copy {copy}, seat {seat}). "
+        "Nothing can be learned from that: mend the environment, then try again."
+    )

@@ -1,0 +1,110 @@
+"""The frame around a single-agent task whose rules are compiled kernels."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from randori.base.errors import whole_number
+from randori.base.kernels import kernel
+from randori.base.types import Array, State
+from randori.envs.shape import Env, Layout, Step
+
+
+class CompiledEnv(Env):
+    """Supplies time limits, restarts and snapshots. A task supplies the three abstract methods.
+
+    Each of those handles every copy in one call. The whole state of a task must be in `states`
+    [copy, state_size], and its randomness must come from `streams` [copy].
+    """
+
+    def __init__(
+        self,
+        copies: int,
+        *,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        state_size: int,
+        max_episode_steps: int,
+    ) -> None:
+        self.layout = Layout.single(observation_space, action_space)
+        self.copies = copies
+        self.states: Array = np.zeros((copies, state_size))
+        self.streams: Array = np.zeros(copies, np.uint64)
+        self._limit = whole_number("max_episode_steps", max_episode_steps)
+        self._elapsed: Array = np.zeros(copies, np.int64)
+        self._everywhere = np.ones(copies, bool)
+        self._step = step = Step.allocate(self.layout, copies)
+        self._observations = step.observations[0][:, 0]
+        self._final_observations = step.final_observations[0][:, 0]
+        self._rewards = step.rewards[:, 0]
+        self._terminated, self._truncated = step.terminated[:, 0], step.truncated[:, 0]
+
+    @abc.abstractmethod
+    def start(self, chosen: Array) -> None:
+        """Put each copy where `chosen` [copy] is true into a first state."""
+
+    @abc.abstractmethod
+    def advance(self, actions: Array, rewards: Array, terminated: Array) -> None:
+        """Apply `actions` [copy, ...], and write `rewards` and `terminated` [copy]."""
+
+    @abc.abstractmethod
+    def observe(self, chosen: Array, observations: Array) -> None:
+        """Write the `observations` [copy, ...] of the `chosen` copies."""
+
+    def reset(self, seeds: Array) -> Step:
+        self.streams[:] = seeds
+        self._elapsed[:] = 0
+        self.start(self._everywhere)
+        return self._before_any_action()
+
+    def step(self, actions: Sequence[Array]) -> Step:
+        finished = self._step.finished
+        self.advance(actions[0][:, 0], self._rewards, self._terminated)
+        if _tick(self._elapsed, self._limit, self._terminated, self._truncated, finished):
+            self.observe(finished, self._final_observations)
+            self.start(finished)
+        self.observe(self._everywhere, self._observations)
+        return self._step
+
+    def snapshot(self) -> State:
+        return {
+            "states": self.states.copy(),
+            "streams": self.streams.copy(),
+            "elapsed": self._elapsed.copy(),
+        }
+
+    def restore(self, snapshot: State) -> Step:
+        self.states[:] = snapshot["states"]
+        self.streams[:] = snapshot["streams"]
+        self._elapsed[:] = snapshot["elapsed"]
+        return self._before_any_action()
+
+    def _before_any_action(self) -> Step:
+        self._step.clear_outcome()
+        self.observe(self._everywhere, self._observations)
+        return self._step
+
+
+@kernel
+def _tick(elapsed: Array, limit: int, terminated: Array, truncated: Array, finished: Array) -> bool:
+    any_finished = False
+    for copy in range(len(elapsed)):
+        elapsed[copy] += 1
+        truncated[copy] = elapsed[copy] >= limit
+        finished[copy] = terminated[copy] or truncated[copy]
+        if finished[copy]:
+            elapsed[copy] = 0
+            any_finished = True
+    return any_finished
+
+
+@kernel
+def observe_states(states: Array, chosen: Array, observations: Array) -> None:
+    """The `observe` of a task that shows its whole state."""
+    for copy in range(len(states)):
+        if chosen[copy]:
+            for i in range(states.shape[1]):
+                observations[copy, i] = states[copy, i]

@@ -1,0 +1,148 @@
+"""The one shape that every environment takes: a batch of copies, each with seats.
+
+A single-agent task has one seat. In a turn-based game one seat acts at a time, and in a
+simultaneous one they all do. No algorithm needs to know which it has.
+"""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, runtime_checkable
+
+import numpy as np
+from gymnasium import Space
+
+from randori.base.types import Array, State
+from randori.envs import spaces
+
+
+@dataclass(frozen=True)
+class Group:
+    """Seats with equal spaces, which therefore share arrays."""
+
+    seats: tuple[int, ...]
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    masked: bool = False  # Whether steps say which actions are legal.
+
+    def __post_init__(self) -> None:
+        spaces.require_supported(self.observation_space, "observation")
+        spaces.require_supported(self.action_space, "action")
+        if self.masked and spaces.choices(self.action_space) is None:
+            raise ValueError("Only discrete actions can be masked.")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An environment's seats, in groups. Seats are numbered from 0 across all groups."""
+
+    groups: tuple[Group, ...]
+
+    def __post_init__(self) -> None:
+        seats = sorted(seat for group in self.groups for seat in group.seats)
+        if not seats or seats != list(range(len(seats))):
+            raise ValueError(f"Groups must hold each seat from 0 upwards once, not {seats}.")
+
+    @classmethod
+    def single(cls, observation_space: Space[Any], action_space: Space[Any]) -> Self:
+        """The layout of a single-agent task."""
+        return cls((Group((0,), observation_space, action_space),))
+
+    @property
+    def seats(self) -> int:
+        """How many seats a copy has."""
+        return sum(len(group.seats) for group in self.groups)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the last actions led to, and what can be done next.
+
+    The environment owns these arrays and rewrites them at its next call. Tuples have one entry
+    for each group. A finished copy starts its next episode by itself, so `observations` may
+    belong to the new episode while `final_observations` closes the old one.
+    """
+
+    # What happened.
+    rewards: Array  # [copy, seat] float64, paid whether or not the seat acted
+    terminated: Array  # [copy, seat] this life is over and has no future
+    truncated: Array  # [copy, seat] this life was cut short; `terminated` wins if both are set
+    final_observations: tuple[Array, ...]  # [copy, member, ...] valid where a life just ended
+    finished: Array  # [copy] the episode is over, and with it every life in the copy
+    infos: list[dict[str, float]]  # One for each copy, or none at all.
+    # What comes next.
+    observations: tuple[Array, ...]  # [copy, member, ...] valid where acting
+    masks: tuple[Array | None, ...]  # [copy, member, action] true where legal
+    alive: Array  # [copy, seat] the seat is in play
+    acting: Array  # [copy, seat] the seat must act; a copy where none does takes no step
+
+    @classmethod
+    def allocate(cls, layout: Layout, copies: int) -> Self:
+        """Arrays for an environment to fill, with every seat alive and acting."""
+        seats = (copies, layout.seats)
+
+        def observations() -> tuple[Array, ...]:
+            return tuple(
+                spaces.zeros(group.observation_space, copies, len(group.seats))
+                for group in layout.groups
+            )
+
+        def mask(group: Group) -> Array:
+            shape = (copies, len(group.seats), spaces.choices(group.action_space) or 0)
+            return np.ones(shape, bool)
+
+        return cls(
+            rewards=np.zeros(seats),
+            terminated=np.zeros(seats, bool),
+            truncated=np.zeros(seats, bool),
+            final_observations=observations(),
+            finished=np.zeros(copies, bool),
+            infos=[],
+            observations=observations(),
+            masks=tuple(mask(group) if group.masked else None for group in layout.groups),
+            alive=np.ones(seats, bool),
+            acting=np.ones(seats, bool),
+        )
+
+    def clear_outcome(self) -> None:
+        """Record that nothing has happened."""
+        for array in (self.rewards, self.terminated, self.truncated, self.finished):
+            array.fill(0)
+        self.infos.clear()
+
+
+class Env(abc.ABC):
+    """`copies` independent copies of one task or game, stepped together."""
+
+    layout: Layout
+    copies: int
+
+    @abc.abstractmethod
+    def reset(self, seeds: Array) -> Step:
+        """Start a new episode in every copy, from uint64 `seeds` [copy]."""
+
+    @abc.abstractmethod
+    def step(self, actions: Sequence[Array]) -> Step:
+        """Apply each group's actions [copy, member, ...]. Those of idle seats are ignored."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the environment holds."""
+
+
+@runtime_checkable
+class Restorable(Protocol):
+    """An environment that can return to an exact earlier state, its randomness included."""
+
+    def snapshot(self) -> State:
+        """A copy of the whole state."""
+
+    def restore(self, snapshot: State) -> Step:
+        """Return to `snapshot`."""
+
+
+@runtime_checkable
+class Pausable(Protocol):
+    """An environment whose copies are costly enough that it pays to stop the unwanted ones."""
+
+    def pause(self, copies: Array) -> None:
+        """Leave the copies where `copies` [copy] is true idle until the next reset."""

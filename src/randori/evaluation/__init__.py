@@ -1,0 +1,1 @@
+"""Measuring players on fresh episodes."""

@@ -1,0 +1,201 @@
+"""On-policy experience: one row for each decision, however the seats took turns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+
+from randori.base.errors import UsageError
+from randori.base.kernels import kernel
+from randori.base.types import Array, State
+from randori.envs import spaces
+from randori.envs.shape import Env, Group, Step
+from randori.players.player import Choice, Turn
+
+_MOST_BATCH_BYTES = 4 * 2**30
+_ROW_BYTES = 100  # Roughly what a decision takes besides its observation.
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Trajectories laid end to end. Each is one seat's consecutive decisions within one life.
+
+    A trajectory's last row is either `terminated` or `cut`. It is cut when it was truncated or
+    the rollout ended, and then what the seat saw next is in `cut_observations`.
+    """
+
+    seats: Array  # [row]
+    observations: Array  # [row, ...]
+    masks: Array | None  # [row, action]
+    samples: Array  # [row, ...] as the policy drew them
+    log_probs: Array  # [row]
+    rewards: Array  # [row] all that the seat was paid from this decision until its next
+    terminated: Array  # [row]
+    cut: Array  # [row]
+    cut_observations: Array  # [cut row, ...]
+
+    def __len__(self) -> int:
+        return len(self.seats)
+
+    @classmethod
+    def join(cls, rollouts: Sequence[Self]) -> Self:
+        """One rollout that holds all of `rollouts`."""
+        if len(rollouts) == 1:
+            return rollouts[0]
+        columns = [[getattr(each, field.name) for each in rollouts] for field in fields(cls)]
+        return cls(*(None if parts[0] is None else np.concatenate(parts) for parts in columns))  # type: ignore[arg-type]
+
+
+def require_room(group: Group, steps: int) -> None:
+    """Refuse a batch of `steps` whose observations could not be held as features."""
+    size = steps * len(group.seats) * (4 * spaces.width(group.observation_space) + _ROW_BYTES)
+    if size > _MOST_BATCH_BYTES:
+        raise UsageError(
+            f"A batch of {steps:,} steps would take {size / 2**30:,.1f} GiB, and the limit is "
+            f"{_MOST_BATCH_BYTES // 2**30} GiB. Lower `envs`, `rollout` or `batch`."
+        )
+
+
+class Recorder:
+    """Builds rollouts of up to `length` steps for the seats of one group, in preallocated arrays.
+
+    A decision stays open, gathering rewards, until its seat decides again or its life ends. One
+    whose seat is still waiting for its turn when a rollout ends moves on to the next rollout,
+    because its reward is incomplete and it has no observation to bootstrap from.
+    """
+
+    def __init__(self, env: Env, group_index: int, length: int) -> None:
+        self._group_index = group_index
+        group = env.layout.groups[group_index]
+        self._seats = env.layout.seats
+        self._members = np.zeros(self._seats, np.int64)
+        self._members[list(group.seats)] = range(len(group.seats))
+        rows = (length + 1) * env.copies * len(group.seats)
+        choices, width = spaces.choices(group.action_space), spaces.width(group.action_space)
+        self._columns: dict[str, Array] = {
+            "lanes": np.zeros(rows, np.int64),
+            "observations": spaces.zeros(group.observation_space, rows),
+            "masks": np.zeros((rows, width if group.masked else 0), bool),
+            "samples": np.zeros(rows, np.int64) if choices else np.zeros((rows, width), np.float32),
+            "log_probs": np.zeros(rows, np.float32),
+            "rewards": np.zeros(rows),
+        }
+        self._masked = group.masked
+        self._terminated, self._cut = np.zeros(rows, bool), np.zeros(rows, bool)
+        self._next_observations = spaces.zeros(group.observation_space, rows)
+        self._open = np.full(env.copies * self._seats, -1)  # [lane] its open row, or -1
+        self._truncated_rows = np.zeros(len(self._open), np.int64)
+        self._rows = 0
+
+    def decide(self, turn: Turn, choice: Choice) -> None:
+        """Open a row for each of these decisions."""
+        assert choice.samples is not None
+        assert choice.log_probs is not None
+        columns = self._columns
+        rows = slice(self._rows, self._rows + len(turn.seats))
+        columns["lanes"][rows] = lanes = turn.copies * self._seats + turn.seats
+        columns["observations"][rows] = turn.observations
+        columns["samples"][rows] = choice.samples
+        columns["log_probs"][rows] = choice.log_probs
+        if turn.masks is not None:
+            columns["masks"][rows] = turn.masks
+        self._open[lanes] = np.arange(rows.start, rows.stop)
+        self._rows = rows.stop
+
+    def observe(self, step: Step) -> None:
+        """Credit the open rows with what happened, and close those whose life ended."""
+        count = _credit(
+            self._open,
+            step.rewards.ravel(),
+            step.terminated.ravel(),
+            step.truncated.ravel(),
+            self._columns["rewards"],
+            self._terminated,
+            self._truncated_rows,
+        )
+        if count:
+            self._cut_at(self._truncated_rows[:count], step.final_observations)
+
+    def finish(self, step: Step) -> Rollout:
+        """The rollout so far, which ends at `step`. It shares no array with the recorder."""
+        acting = step.acting.ravel()
+        self._cut_at(self._open[(self._open >= 0) & acting], step.observations)
+        self._open[acting] = -1
+
+        columns = self._columns
+        lanes = columns["lanes"][: self._rows]
+        order = np.argsort(lanes, kind="stable")
+        waiting = self._open[lanes[order]] == order
+        # A waiting row leaves its trajectory, which is therefore cut one row earlier.
+        places = np.flatnonzero(waiting[1:] & (lanes[order[1:]] == lanes[order[:-1]]))
+        places = places[~(self._terminated | self._cut)[order[places]]]
+        self._cut[order[places]] = True
+        self._next_observations[order[places]] = columns["observations"][order[places + 1]]
+
+        order = order[~waiting]
+        cut = self._cut[order]
+        rollout = Rollout(
+            seats=lanes[order] % self._seats,
+            observations=columns["observations"].take(order, 0),
+            masks=columns["masks"].take(order, 0) if self._masked else None,
+            samples=columns["samples"].take(order, 0),
+            log_probs=columns["log_probs"][order],
+            rewards=columns["rewards"][order],
+            terminated=self._terminated[order],
+            cut=cut,
+            cut_observations=self._next_observations.take(order[cut], 0),
+        )
+        self.restore(self.state())
+        return rollout
+
+    def state(self) -> State:
+        """The open rows."""
+        rows = self._open[self._open >= 0]
+        return {name: column[rows] for name, column in self._columns.items()}
+
+    def restore(self, state: State | None) -> None:
+        """Begin a rollout with the open rows of `state`, or with none."""
+        for array in (self._columns["rewards"], self._terminated, self._cut):
+            array.fill(0)
+        self._open.fill(-1)
+        self._rows = 0
+        if state is not None:
+            self._rows = len(state["lanes"])
+            for name, column in self._columns.items():
+                column[: self._rows] = state[name]
+            self._open[state["lanes"]] = np.arange(self._rows)
+
+    def _cut_at(self, rows: Array, observations: tuple[Array, ...]) -> None:
+        copies, seats = np.divmod(self._columns["lanes"][rows], self._seats)
+        self._cut[rows] = True
+        self._next_observations[rows] = observations[self._group_index][
+            copies, self._members[seats]
+        ]
+
+
+@kernel
+def _credit(
+    open_rows: Array,
+    rewards: Array,
+    terminated: Array,
+    truncated: Array,
+    row_rewards: Array,
+    row_terminated: Array,
+    truncated_rows: Array,
+) -> int:
+    """The first four arrays are [lane]. Returns how many `truncated_rows` it wrote."""
+    count = 0
+    for lane in range(len(open_rows)):
+        row = open_rows[lane]
+        if row < 0:
+            continue
+        row_rewards[row] += rewards[lane]
+        if terminated[lane]:
+            row_terminated[row] = True
+            open_rows[lane] = -1
+        elif truncated[lane]:
+            truncated_rows[count] = row
+            count += 1
+            open_rows[lane] = -1
+    return count

@@ -1,0 +1,168 @@
+"""Counts what happens at a table, for every algorithm's metrics."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from randori.base.errors import UsageError, brief
+from randori.base.kernels import kernel
+from randori.base.types import Array, State
+from randori.envs.gym import numeric_fields
+from randori.envs.shape import Step
+from randori.players.player import Choice, Turn
+from randori.players.table import Table
+
+MOST_FIELDS = 64  # Of `info`, and of the user's metrics. Each costs a chart and a histogram.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Transition:
+    """One seat's action and what followed it, as a metrics function sees them."""
+
+    observation: Any  # Before the action.
+    action: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: dict[str, float]  # The numeric fields only.
+    seat: int
+    episode_return: float  # So far, with this step, over all seats.
+    episode_length: int
+
+
+Measure: TypeAlias = Callable[[Transition], Mapping[str, float] | None]
+
+
+@dataclass
+class Report:
+    """What happened during some play."""
+
+    steps: int = 0  # Transitions of a copy.
+    agent_steps: int = 0  # Decisions of a seat.
+    env_seconds: float = 0.0
+    returns: list[float] = field(default_factory=list)  # Of episodes, in the order of their ends.
+    lengths: list[int] = field(default_factory=list)
+    info: dict[str, list[float]] = field(default_factory=dict)
+    custom: dict[str, list[float]] = field(default_factory=dict)
+
+    def absorb(self, other: "Report") -> None:
+        """Add what happened in `other`."""
+        self.steps += other.steps
+        self.agent_steps += other.agent_steps
+        self.env_seconds += other.env_seconds
+        self.returns += other.returns
+        self.lengths += other.lengths
+        for own, theirs in ((self.info, other.info), (self.custom, other.custom)):
+            for name, values in theirs.items():
+                own.setdefault(name, []).extend(values)
+
+
+class Tally:
+    """Advances `table` and keeps count. `measure` is the user's metrics function, if any."""
+
+    def __init__(self, table: Table, measure: Measure | None) -> None:
+        self._table, self._measure = table, measure
+        self._returns: Array = np.zeros(table.env.copies)
+        self._lengths: Array = np.zeros(table.env.copies, np.int64)
+        self._report = Report()
+        self._names: dict[str, set[str]] = {"info": set(), "custom": set()}
+        self._warned = False
+
+    def advance(self, decisions: list[tuple[Turn, Choice]]) -> Step:
+        """Apply `decisions`, which the table has just chosen."""
+        report = self._report
+        steps, agent_steps = _count_steps(self._table.step.acting, self._lengths)
+        report.steps += steps
+        report.agent_steps += agent_steps
+        step = self._table.advance()
+        any_finished = _add_rewards(step.rewards, step.finished, self._returns)
+        for info in filter(None, step.infos):
+            self._note("info", report.info, info)
+        if self._measure is not None:
+            for turn, choice in decisions:
+                self._call(self._measure, turn, choice, step)
+        if any_finished:
+            copies = step.finished.nonzero()[0]
+            report.returns += self._returns[copies].tolist()
+            report.lengths += self._lengths[copies].tolist()
+            self._returns[copies] = self._lengths[copies] = 0
+        return step
+
+    def report(self) -> Report:
+        """What has happened since the last report."""
+        report, self._report = self._report, Report()
+        report.env_seconds, self._table.env_seconds = self._table.env_seconds, 0.0
+        return report
+
+    def state(self) -> State:
+        """The episodes in progress."""
+        return {"returns": self._returns.copy(), "lengths": self._lengths.copy()}
+
+    def restore(self, state: State | None) -> None:
+        """Continue the episodes of `state`, or begin new ones."""
+        self._returns[:] = 0 if state is None else state["returns"]
+        self._lengths[:] = 0 if state is None else state["lengths"]
+        self.report()
+
+    def _call(self, measure: Measure, turn: Turn, choice: Choice, step: Step) -> None:
+        for row, (copy, seat) in enumerate(zip(turn.copies, turn.seats, strict=True)):
+            transition = Transition(
+                observation=turn.observations[row],
+                action=choice.actions[row],
+                reward=float(step.rewards[copy, seat]),
+                terminated=bool(step.terminated[copy, seat]),
+                truncated=bool(step.truncated[copy, seat]),
+                info=dict(step.infos[copy]) if step.infos else {},
+                seat=int(seat),
+                episode_return=float(self._returns[copy]),
+                episode_length=int(self._lengths[copy]),
+            )
+            if (given := measure(transition)) is None:
+                continue
+            values = numeric_fields(given)
+            if not isinstance(given, Mapping) or len(values) < len(given):
+                raise UsageError(
+                    f"A metrics function must return a dict of numbers or None, not {brief(given)}."
+                )
+            self._note("custom", self._report.custom, values)
+
+    def _note(self, kind: str, into: dict[str, list[float]], values: dict[str, float]) -> None:
+        names = self._names[kind]
+        for name, value in values.items():
+            if name in names or len(names) < MOST_FIELDS:
+                names.add(name)
+                into.setdefault(name, []).append(value)
+            elif not self._warned:
+                self._warned = True
+                log.warning(
+                    "Only the first %d %s metrics are kept; %s is one too many.",
+                    *(MOST_FIELDS, kind, brief(name)),
+                )
+
+
+@kernel
+def _count_steps(acting: Array, lengths: Array) -> tuple[int, int]:
+    steps = agent_steps = 0
+    for copy in range(acting.shape[0]):
+        actors = 0
+        for seat in range(acting.shape[1]):
+            actors += acting[copy, seat]
+        agent_steps += actors
+        steps += actors > 0
+        lengths[copy] += actors > 0
+    return steps, agent_steps
+
+
+@kernel
+def _add_rewards(rewards: Array, finished: Array, returns: Array) -> bool:
+    any_finished = False
+    for copy in range(rewards.shape[0]):
+        any_finished |= finished[copy]
+        for seat in range(rewards.shape[1]):
+            returns[copy] += rewards[copy, seat]
+    return any_finished

@@ -1,0 +1,1 @@
+"""Pure functions of arrays. They know nothing of environments, processes or files."""

@@ -1,0 +1,1 @@
+"""Every network that acts, so that an agent loads without its algorithm."""

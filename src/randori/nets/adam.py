@@ -1,0 +1,73 @@
+"""Adam with gradient clipping, over one flat buffer.
+
+`torch.optim` takes a second to import, and on a small network its step costs more than the fused
+forward and backward passes together.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from randori.base.errors import RandoriError
+from randori.base.types import State
+
+_FIRST_DECAY, _SECOND_DECAY, _EPSILON = 0.9, 0.999, 1e-5
+
+
+class Adam:
+    """Adam (Kingma and Ba, 2015). The parameters and their gradients become views of its buffers,
+    so move a network to its device first.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        parameters = list(parameters)
+        self._weights = torch.cat([parameter.detach().flatten() for parameter in parameters])
+        self._gradient = torch.zeros_like(self._weights)
+        self._first_moment = torch.zeros_like(self._weights)
+        self._second_moment = torch.zeros_like(self._weights)
+        self._steps = 0
+        start = 0
+        for parameter in parameters:
+            part = slice(start, start := start + parameter.numel())
+            parameter.data = self._weights[part].view_as(parameter)
+            parameter.grad = self._gradient[part].view_as(parameter)
+
+    def zero_gradient(self) -> None:
+        """Forget the gradient so far."""
+        self._gradient.zero_()
+
+    def step(self, lr: float, most_norm: float | None) -> float:
+        """Take one step, and return the gradient's norm before it was clipped."""
+        gradient = self._gradient
+        norm = float(torch.linalg.vector_norm(gradient))
+        if not math.isfinite(norm):
+            raise RandoriError(
+                "Training diverged: a gradient is not finite. Resume with a lower `lr`, and check "
+                "the scale of the observations and rewards."
+            )
+        if most_norm is not None and norm > most_norm:
+            gradient.mul_(most_norm / norm)
+        self._steps += 1
+        self._first_moment.lerp_(gradient, 1 - _FIRST_DECAY)
+        self._second_moment.lerp_(gradient * gradient, 1 - _SECOND_DECAY)
+        correction = math.sqrt(1 - _SECOND_DECAY**self._steps)
+        size = lr * correction / (1 - _FIRST_DECAY**self._steps)
+        spread = self._second_moment.sqrt().add_(_EPSILON * correction)
+        self._weights.addcdiv_(self._first_moment, spread, value=-size)
+        return norm
+
+    def state(self) -> State:
+        """The moments and the step count."""
+        return {
+            "steps": self._steps,
+            "first_moment": self._first_moment.numpy(force=True).copy(),
+            "second_moment": self._second_moment.numpy(force=True).copy(),
+        }
+
+    def restore(self, state: State) -> None:
+        """Continue from `state`."""
+        self._steps = state["steps"]
+        self._first_moment.copy_(torch.from_numpy(state["first_moment"]))
+        self._second_moment.copy_(torch.from_numpy(state["second_moment"]))

@@ -1,0 +1,138 @@
+"""Compiled forward and backward passes of a multilayer perceptron.
+
+`sizes` holds the widths from input to output. `weights` is flat: each layer in turn is an
+[input, output] matrix followed by its bias. `hidden` is a flat workspace in which the forward pass
+leaves each hidden layer's activations [row, width] for the backward pass.
+"""
+
+import numpy as np
+
+from randori.base.kernels import fast_kernel, kernel
+from randori.base.types import Array
+from randori.nets.matmul import add_product
+
+TANH, RELU = 0, 1
+
+_TILE = 64  # Rows that go through all the layers together, and so stay in the first-level cache.
+
+# tanh(x) / x is P(x²) / Q(x²) to a relative error of 2e-8, fitted by minimax on [0, 9]. Beyond 9,
+# tanh is 1 in float32.
+_P = tuple(map(np.float32, (1, 0.133839803, 0.00349899612, 2.06612634e-05, 1.34198232e-08)))
+_Q = tuple(map(np.float32, (1, 0.467173018, 0.0258902066, 0.000329103845, 7.80472987e-07)))
+_SATURATED = np.float32(9)
+_ZERO, _ONE = np.float32(0), np.float32(1)
+
+
+@fast_kernel
+def activate(values: Array, activation: int) -> None:
+    """Apply the activation to flat `values` in place. NaN stays NaN."""
+    if activation == RELU:
+        for i in range(len(values)):
+            values[i] = _ZERO if values[i] < 0 else values[i]
+        return
+    for i in range(len(values)):
+        x = _SATURATED if values[i] > _SATURATED else values[i]
+        x = -_SATURATED if x < -_SATURATED else x
+        z = x * x
+        above = _P[0] + z * (_P[1] + z * (_P[2] + z * (_P[3] + z * _P[4])))
+        below = _Q[0] + z * (_Q[1] + z * (_Q[2] + z * (_Q[3] + z * _Q[4])))
+        values[i] = x * above / below
+
+
+@fast_kernel
+def _chain_activation(gradient: Array, activations: Array, activation: int) -> None:
+    if activation == RELU:
+        for i in range(len(gradient)):
+            gradient[i] = gradient[i] if activations[i] > 0 else _ZERO
+        return
+    for i in range(len(gradient)):
+        gradient[i] *= _ONE - activations[i] * activations[i]
+
+
+@kernel
+def _matrix(flat: Array, start: np.intp, rows: int, columns: int) -> Array:
+    return flat[start : start + rows * columns].reshape(rows, columns)
+
+
+@kernel
+def forward(
+    weights: Array, sizes: Array, activation: int, inputs: Array, hidden: Array, outputs: Array
+) -> None:
+    """Write `outputs` [row, sizes[-1]] for `inputs` [row, sizes[0]]."""
+    rows, layers = len(inputs), len(sizes) - 1
+    for first in range(0, rows, _TILE):
+        tile = min(_TILE, rows - first)
+        below = inputs[first : first + tile]
+        at_weight = at_hidden = np.intp(0)
+        for layer in range(layers):
+            narrow, wide = sizes[layer], sizes[layer + 1]
+            matrix = _matrix(weights, at_weight, narrow + 1, wide)
+            if layer == layers - 1:
+                above = outputs[first : first + tile]
+            else:
+                above = _matrix(hidden, at_hidden + first * wide, tile, wide)
+            for row in range(tile):
+                for j in range(wide):
+                    above[row, j] = matrix[narrow, j]
+            add_product(above, below, matrix[:narrow])
+            if layer < layers - 1:
+                activate(above.reshape(above.size), activation)
+            below = above
+            at_weight += matrix.size
+            at_hidden += rows * wide
+
+
+@kernel
+def backward(
+    weights: Array,
+    sizes: Array,
+    activation: int,
+    inputs: Array,
+    hidden: Array,
+    output_gradient: Array,
+    weight_gradient: Array,
+    input_gradient: Array,
+) -> None:
+    """Add to `weight_gradient`, and write `input_gradient` unless it has no rows."""
+    rows, layers = len(inputs), len(sizes) - 1
+    transposed = np.empty(len(weights), np.float32)
+    widest = all_hidden = at_weight = np.intp(0)
+    for layer in range(layers):
+        narrow, wide = sizes[layer], sizes[layer + 1]
+        if layer > 0 or len(input_gradient):
+            matrix = _matrix(weights, at_weight, narrow, wide)
+            turned = _matrix(transposed, at_weight, wide, narrow)
+            for j in range(wide):
+                for i in range(narrow):
+                    turned[j, i] = matrix[i, j]
+        at_weight += (narrow + 1) * wide
+        widest = max(widest, narrow)
+        all_hidden += rows * narrow if layer > 0 else 0
+
+    scratch = np.empty(2 * _TILE * widest, np.float32)  # Layers take turns with its halves.
+    for first in range(0, rows, _TILE):
+        tile = min(_TILE, rows - first)
+        above = output_gradient[first : first + tile]
+        at_weight, at_hidden = np.intp(len(weights)), all_hidden
+        for layer in range(layers - 1, -1, -1):
+            narrow, wide = sizes[layer], sizes[layer + 1]
+            at_weight -= (narrow + 1) * wide
+            if layer > 0:
+                at_hidden -= rows * narrow
+                activations = _matrix(hidden, at_hidden + first * narrow, tile, narrow)
+                below = _matrix(scratch, layer % 2 * _TILE * widest, tile, narrow)
+            else:
+                activations = inputs[first : first + tile]
+                below = input_gradient[first : first + tile]
+            matrix = _matrix(weight_gradient, at_weight, narrow + 1, wide)
+            add_product(matrix[:narrow], activations.T, above)
+            for row in range(tile):
+                for j in range(wide):
+                    matrix[narrow, j] += above[row, j]
+            if len(below):
+                below.fill(0)
+                add_product(below, above, _matrix(transposed, at_weight, wide, narrow))
+            if layer > 0:
+                flat = below.reshape(below.size)
+                _chain_activation(flat, activations.reshape(below.size), activation)
+            above = below

@@ -1,0 +1,114 @@
+"""A matrix product for small float32 matrices, callable from kernels.
+
+BLAS spends much of a 64-wide product on packing and dispatch, and its results depend on its thread
+count. This keeps a block of the result in vector registers and adds terms in one fixed order.
+Numba cannot be made to do that from Python loops, so the block is written as LLVM instructions.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+
+from randori.base.kernels import kernel
+from randori.base.types import Array
+
+_LANES = 16  # LLVM splits a vector of this width to suit processors with narrower registers.
+_ROWS = 4
+# Blocks are as large as the registers can hold.
+_VECTORS, _NARROW_ROWS = (4, 8) if "+avx512f" in get_host_cpu_features() else (1, 4)
+
+
+def _block(rows: int, vectors: int, ragged: bool) -> Any:
+    """Make `block(c, a, b, row, column)`, which adds a @ b to one block of c.
+
+    The block is `rows` by `vectors * _LANES`. A ragged one stops at the last column of c.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        c, a, b = (context.make_array(signature.args[i])(context, builder, arguments[i])
+                   for i in range(3))  # fmt: skip
+        row, column = arguments[3:]
+        index, int32 = row.type, ir.IntType(32)
+        vector = ir.VectorType(ir.FloatType(), _LANES)
+
+        def call(name: str, result: Any, *values: Any) -> Any:
+            kind = ir.FunctionType(result, [value.type for value in values])
+            return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+        def spread(value: Any) -> Any:
+            first = builder.insert_element(ir.VectorType(value.type, _LANES)(None), value, int32(0))
+            return builder.shuffle_vector(first, first, ir.VectorType(int32, _LANES)(None))
+
+        def address(which: int, i: Any, j: Any) -> Any:
+            array = (c, a, b)[which]
+            return cgutils.get_item_pointer(context, builder, signature.args[which], array, [i, j])
+
+        depth, width = cgutils.unpack_tuple(builder, b.shape)
+        lanes = ir.VectorType(index, _LANES)(list(range(_LANES)))
+        inside = builder.icmp_signed("<", lanes, spread(builder.sub(width, column)))
+
+        def load(pointer: Any) -> Any:
+            pointer = builder.bitcast(pointer, vector.as_pointer())
+            if not ragged:
+                return builder.load(pointer, align=4)
+            name = f"llvm.masked.load.v{_LANES}f32.p0"
+            return call(name, vector, pointer, int32(4), inside, vector(None))
+
+        def store(value: Any, pointer: Any) -> Any:
+            pointer = builder.bitcast(pointer, vector.as_pointer())
+            if not ragged:
+                return builder.store(value, pointer, align=4)
+            name = f"llvm.masked.store.v{_LANES}f32.p0"
+            return call(name, ir.VoidType(), value, pointer, int32(4), inside)
+
+        down = [builder.add(row, index(i)) for i in range(rows)]
+        across = [builder.add(column, index(j * _LANES)) for j in range(vectors)]
+        cells = {
+            (i, j): address(0, down[i], across[j]) for i in range(rows) for j in range(vectors)
+        }
+        sums = {at: cgutils.alloca_once_value(builder, load(cell)) for at, cell in cells.items()}
+        with cgutils.for_range(builder, depth) as loop:
+            right = [load(address(2, loop.index, j)) for j in across]
+            for i in range(rows):
+                left = spread(builder.load(address(1, down[i], loop.index)))
+                for j in range(vectors):
+                    terms = left, right[j], builder.load(sums[i, j])
+                    builder.store(call(f"llvm.fmuladd.v{_LANES}f32", vector, *terms), sums[i, j])
+        for at, cell in cells.items():
+            store(builder.load(sums[at]), cell)
+        return context.get_dummy_value()
+
+    def block(typer: Any, c: Any, a: Any, b: Any, row: Any, column: Any) -> Any:
+        if c.layout == b.layout == "C" and c.dtype == a.dtype == b.dtype == types.float32:
+            return types.void(c, a, b, types.intp, types.intp), generate
+        return None
+
+    return intrinsic(block)
+
+
+_wide_block = _block(_ROWS, _VECTORS, ragged=False)
+_wide_row = _block(1, _VECTORS, ragged=False)
+_narrow_block = _block(_NARROW_ROWS, 1, ragged=True)
+_narrow_row = _block(1, 1, ragged=True)
+
+
+@kernel
+def add_product(c: Array, a: Array, b: Array) -> None:
+    """c += a @ b. Only `a` may be a transposed view, and the shapes are not checked."""
+    height, width = c.shape
+    blocked = height - height % _ROWS
+    wide = width - width % (_VECTORS * _LANES)
+    for column in range(0, wide, _VECTORS * _LANES):
+        for row in range(0, blocked, _ROWS):
+            _wide_block(c, a, b, row, column)
+        for row in range(blocked, height):
+            _wide_row(c, a, b, row, column)
+    blocked = height - height % _NARROW_ROWS
+    for column in range(wide, width, _LANES):
+        for row in range(0, blocked, _NARROW_ROWS):
+            _narrow_block(c, a, b, row, column)
+        for row in range(blocked, height):
+            _narrow_row(c, a, b, row, column)

@@ -1,0 +1,150 @@
+"""A multilayer perceptron that runs on compiled kernels where it can, and PyTorch elsewhere."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from randori.base.types import Array
+from randori.nets import fused
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "elu": nn.functional.elu,
+    "gelu": nn.functional.gelu,
+    "silu": nn.functional.silu,
+}
+_FUSED_ACTIVATIONS = {"tanh": fused.TANH, "relu": fused.RELU}
+
+# The kernels use one core, and expect the weights to fit in its cache.
+_MOST_FUSED_WEIGHTS = 200_000
+
+
+class MLP(nn.Module):
+    """Linear layers of widths `sizes`, from input to output, with an activation between them.
+
+    All the weights are one flat parameter, laid out as `randori.nets.fused` describes.
+    """
+
+    def __init__(self, sizes: Sequence[int], activation: str) -> None:
+        super().__init__()
+        self.sizes = tuple(sizes)
+        self.activation = activation
+        self.allow_fusing = True
+        count = sum((narrow + 1) * wide for narrow, wide in itertools.pairwise(sizes))
+        self.weights = nn.Parameter(torch.zeros(count, dtype=torch.float32))
+        self._sizes = np.array(sizes, np.int64)
+        self._fusable = activation in _FUSED_ACTIVATIONS and count <= _MOST_FUSED_WEIGHTS
+
+    def initialise(self, generator: np.random.Generator) -> None:
+        """Make hidden layers orthogonal, and leave the last layer at zero.
+
+        The first outputs are then zero for any input, so the first policy does not depend on
+        observation statistics that have yet to be measured.
+        """
+        with torch.no_grad():
+            self.weights.zero_()
+            for matrix, _ in list(self.layers())[:-1]:
+                narrow, wide = matrix.shape
+                q, r = np.linalg.qr(generator.normal(size=(max(narrow, wide), min(narrow, wide))))
+                q = q * np.sign(np.diag(r)) * np.sqrt(2)
+                matrix.copy_(torch.from_numpy(q if narrow >= wide else q.T))
+
+    def layers(self, weights: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of each layer's [input, output] matrix and bias."""
+        shapes = [(narrow + 1, wide) for narrow, wide in itertools.pairwise(self.sizes)]
+        flat = self.weights if weights is None else weights
+        for part, shape in zip(flat.split([a * b for a, b in shapes]), shapes, strict=True):
+            yield part.view(shape)[:-1], part.view(shape)[-1]
+
+    @property
+    def fused(self) -> bool:
+        """Whether the kernels can run this network as it is now."""
+        weights = self.weights
+        in_reach = weights.is_cpu and weights.dtype == torch.float32
+        return self.allow_fusing and self._fusable and in_reach
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Outputs [..., sizes[-1]] for `inputs` [..., sizes[0]]."""
+        if self.fused and inputs.dim() == 2 and inputs.dtype == torch.float32:
+            outputs: Tensor = _FusedFunction.apply(inputs, self.weights, self)  # type: ignore[no-untyped-call]
+            return outputs
+        return self.plain(inputs, self.weights)
+
+    def plain(self, inputs: Tensor, weights: Tensor) -> Tensor:
+        """The reference: the same function in ordinary PyTorch operations."""
+        for depth, (matrix, bias) in enumerate(self.layers(weights)):
+            below = _ACTIVATIONS[self.activation](inputs) if depth else inputs
+            inputs = nn.functional.linear(below, matrix.T, bias)
+        return inputs
+
+    def infer(self, inputs: Array) -> Array:
+        """Outputs for float32 `inputs` [row, feature], without gradients."""
+        if self.fused:
+            return FusedPass(self, inputs).outputs
+        with torch.no_grad():
+            tensor = torch.from_numpy(inputs).to(self.weights.device)
+            return self.plain(tensor, self.weights).cpu().numpy()
+
+    def extra_repr(self) -> str:
+        return f"{' > '.join(map(str, self.sizes))}, {self.activation}"
+
+
+class FusedPass:
+    """One forward pass of a fused MLP over arrays, kept so that it can be run backward."""
+
+    def __init__(self, mlp: MLP, inputs: Array) -> None:
+        if inputs.ndim != 2 or inputs.shape[1] != mlp.sizes[0]:
+            raise ValueError(f"Expected inputs [row, {mlp.sizes[0]}], not {inputs.shape}.")
+        self._arguments = (
+            mlp.weights.detach().numpy(),
+            mlp._sizes,
+            _FUSED_ACTIVATIONS[mlp.activation],
+            np.ascontiguousarray(inputs),
+            np.empty(len(inputs) * sum(mlp.sizes[1:-1]), np.float32),
+        )
+        self.outputs: Array = np.empty((len(inputs), mlp.sizes[-1]), np.float32)
+        fused.forward(*self._arguments, self.outputs)
+
+    def backward(
+        self, output_gradient: Array, weight_gradient: Array, input_gradient: Array | None = None
+    ) -> None:
+        """Add to `weight_gradient`, and write `input_gradient` if there is one."""
+        if input_gradient is None:
+            input_gradient = np.empty((0, 0), np.float32)
+        output_gradient = np.ascontiguousarray(output_gradient)
+        fused.backward(*self._arguments, output_gradient, weight_gradient, input_gradient)
+
+
+class _FusedFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weights: Tensor, mlp: MLP) -> Tensor:
+        context.save_for_backward(inputs, weights)
+        context.mlp, context.fused = mlp, FusedPass(mlp, inputs.detach().numpy())
+        return torch.from_numpy(context.fused.outputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        inputs, weights = context.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative will follow, and needs a real graph.
+            wanted = [tensor for tensor in (inputs, weights) if tensor.requires_grad]
+            outputs = context.mlp.plain(inputs, weights)
+            found = iter(torch.autograd.grad(outputs, wanted, gradient, create_graph=True))
+            return next(found) if inputs.requires_grad else None, next(found, None), None
+        of_weights = torch.zeros_like(weights)
+        of_inputs = inputs.new_empty(inputs.shape) if inputs.requires_grad else None
+        context.fused.backward(
+            gradient.numpy(), of_weights.numpy(), None if of_inputs is None else of_inputs.numpy()
+        )
+        return of_inputs, of_weights, None
+
+
+def gradient_of(parameter: nn.Parameter) -> Array:
+    """A CPU parameter's gradient, as an array that kernels can add to."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad.numpy()

@@ -1,0 +1,1 @@
+"""Anything that acts, and the table that seats it in an environment."""

@@ -1,0 +1,1 @@
+"""Files and formats: runs, checkpoints and logs."""

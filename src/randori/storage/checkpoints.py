@@ -1,0 +1,163 @@
+"""Checkpoints: folders of named state trees, each whole or absent, with checksums."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from randori.base.errors import UsageError
+from randori.base.types import State
+from randori.storage import files, trees
+
+_MANIFEST = "manifest.json"
+_SUFFIXES = (".json", ".safetensors")
+
+log = logging.getLogger(__name__)
+
+
+class DamagedError(UsageError):
+    """A checkpoint is not as it was written."""
+
+    def __init__(self, folder: Path, flaw: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {flaw}.")
+
+
+class _Manifest(BaseModel):
+    format: int
+    score: float | None  # The mean return when it was saved.
+    sha256: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The parts that were read from one folder."""
+
+    folder: Path
+    parts: dict[str, State]
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether `folder` looks like a checkpoint, whole or not."""
+    return (folder / _MANIFEST).is_file() or any(folder.glob("agent.safetensors"))
+
+
+def read(folder: Path, parts: Iterable[str]) -> Checkpoint:
+    """Read `parts`, checking each file against its checksum."""
+    manifest = _read_manifest(folder)
+
+    def content(name: str) -> bytes:
+        data = _read_file(folder, name)
+        if hashlib.sha256(data).hexdigest() != manifest.sha256.get(name):
+            raise DamagedError(folder, f"{name} does not match its checksum")
+        return data
+
+    found = {part: trees.decode(*(content(part + end) for end in _SUFFIXES)) for part in parts}
+    return Checkpoint(folder, found)
+
+
+def _read_file(folder: Path, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except PermissionError as error:  # No damage: it must not be passed over or set aside.
+        raise UsageError(f"Could not read {folder / name}: {error.strerror}.") from None
+    except OSError as error:
+        raise DamagedError(folder, f"{name} cannot be read ({error.strerror})") from None
+
+
+def _read_manifest(folder: Path) -> _Manifest:
+    text = _read_file(folder, _MANIFEST)
+    try:
+        fields = json.loads(text)
+        files.require_known_format(fields["format"], folder)
+        return _Manifest.model_validate(fields)
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise DamagedError(folder, f"{_MANIFEST} is not valid") from None
+
+
+class Shelf:
+    """One run's checkpoints, in folders named by iteration."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def newest_first(self) -> list[Path]:
+        """Every checkpoint."""
+        found = (path for path in self._folder.glob("*") if re.fullmatch("[0-9]+", path.name))
+        return sorted(found, key=lambda path: int(path.name), reverse=True)
+
+    def best_first(self) -> list[Path]:
+        """Every checkpoint by its score, the newer first among equals."""
+
+        def score(folder: Path) -> float:
+            try:
+                found = _read_manifest(folder).score
+            except DamagedError:
+                found = None
+            return float("-inf") if found is None else found
+
+        return sorted(self.newest_first(), key=score, reverse=True)
+
+    def read(self, parts: Iterable[str], best: bool = False) -> Checkpoint | None:
+        """The latest or best whole checkpoint, or None if there has never been one."""
+        while folders := self.best_first() if best else self.newest_first():
+            for folder in folders:
+                try:
+                    return read(folder, parts)
+                except DamagedError as error:
+                    if folder.exists():  # If not, the run is live and has just replaced it.
+                        log.warning("%s Passing over it.", error)
+            if set(folders) == set(self.newest_first()):
+                raise UsageError(
+                    f"Every checkpoint in {self._folder} is damaged. Restore one from a backup."
+                )
+        return None
+
+    def write(self, iteration: int, parts: Mapping[str, State], score: float | None) -> Path:
+        """Add a checkpoint. It takes its name only when all of it is on the disk."""
+        folder = self._folder / f"{iteration:08d}"
+        aside = folder.with_name(folder.name + files.PARTIAL)
+        contents = {
+            part + suffix: content
+            for part, tree in parts.items()
+            for suffix, content in zip(_SUFFIXES, trees.encode(tree), strict=True)
+        }
+        sums = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+        manifest = _Manifest(format=files.FORMAT, score=score, sha256=sums)
+        contents[_MANIFEST] = manifest.model_dump_json(indent=2).encode()
+        try:
+            with files.writing(folder):
+                aside.mkdir(parents=True, exist_ok=True)
+                for name, content in contents.items():
+                    files.write_synced(aside / name, content)
+                files.sync_folder(aside)
+                files.rename_synced(aside, folder)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+        return folder
+
+    def prune(self, keep: int) -> None:
+        """Delete all but the latest `keep` and the best, and whatever a crash left half done."""
+        best = self.best_first()[:1]
+        with files.writing(self._folder):
+            for folder in self.newest_first()[keep:]:
+                if folder not in best:
+                    folder.replace(folder.with_name(folder.name + files.PARTIAL))
+        for leftover in self._folder.glob(f"*{files.PARTIAL}"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def set_aside_after(self, iteration: int) -> None:
+        """Rename the checkpoints after `iteration`, which were damaged, to free their names."""
+        for folder in self.newest_first():
+            if int(folder.name) > iteration:
+                copies = len(list(self._folder.glob(f"{folder.name}.damaged*")))
+                name = f"{folder.name}.damaged{f'-{copies + 1}' if copies else ''}"
+                with files.writing(folder):
+                    files.rename_synced(folder, folder.with_name(name))

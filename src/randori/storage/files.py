@@ -1,0 +1,64 @@
+"""Writing files so that a crash leaves either the old version or the new one."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from randori.base.errors import RandoriError, UsageError
+
+FORMAT = 1  # Of runs and checkpoints.
+PARTIAL = ".partial"  # Ends the name of anything that is not yet, or no longer, whole.
+
+
+def require_known_format(version: int, path: Path) -> None:
+    """Refuse what a later release wrote."""
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} is in format {version}, which is newer than this Randori reads (up to "
+            f"{FORMAT}). Upgrade Randori to open it."
+        )
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    """Write a file, and wait until it is on the disk."""
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def rename_synced(old: Path, new: Path) -> None:
+    """Rename in one step, and wait until the new name is on the disk."""
+    old.replace(new)
+    sync_folder(new.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until a folder's entries are on the disk, on systems that can say so."""
+    with contextlib.suppress(OSError):  # Windows cannot open a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def replace_whole(path: Path, content: bytes) -> None:
+    """Give `path` new content in one step."""
+    aside = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        write_synced(aside, content)
+        rename_synced(aside, path)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain a failure to write `path`, such as a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise RandoriError(
+            f"Could not write {path}: {error.strerror or error}. What was saved before is whole. "
+            "Free some space or mend the cause, then resume the run."
+        ) from error

@@ -1,0 +1,137 @@
+"""A run's folder, and the sole right to write it."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+from pydantic import BaseModel
+
+from randori.base.errors import UsageError
+from randori.storage import files
+from randori.storage.checkpoints import Shelf
+
+RECORD, METRICS, BOARD, _CHECKPOINTS, _LOCK = (
+    "run.json",
+    "metrics.jsonl",
+    "tensorboard",
+    "checkpoints",
+    "lock",
+)
+
+
+class RunRecord(BaseModel):
+    """`run.json`: what the run is, and how to go on with it."""
+
+    format: int = files.FORMAT
+    algorithm: str
+    env: str | None  # None if it was a Python object that no name can find again.
+    env_args: dict[str, Any]
+    metrics: str | None  # The user's metrics function, likewise.
+    seed: int
+    device: str
+    settings: dict[str, Any]  # As they are now.
+    changes: list[dict[str, Any]] = []  # Each has the `steps`, a `setting`, its `old` and `new`.
+    limits: dict[str, int | float] = {}  # Where training was last told to stop.
+    versions: dict[str, str]
+
+
+def is_run(folder: Path) -> bool:
+    """Whether `folder` holds a run."""
+    return (folder / RECORD).is_file()
+
+
+def shelf_of(folder: Path) -> Shelf:
+    """The checkpoints of the run in `folder`. Reading them needs no lock."""
+    return Shelf(folder / _CHECKPOINTS)
+
+
+class Run:
+    """A run's folder, locked until `close` or the death of this process."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()  # The user's code may change the working directory.
+        self.name = str(folder)
+        self.shelf = shelf_of(self.folder)
+        self._lock = filelock.FileLock(self.folder / _LOCK, thread_local=False)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UsageError(
+                f"The run {folder} is in use by another process or trainer. Stop that one first."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Cannot write a run at {folder}: {error.strerror}.") from None
+
+    @classmethod
+    def create(cls, folder: Path, record: RunRecord) -> Self:
+        """Begin a run in a new or empty folder."""
+        require_vacant(folder)
+        run = cls(folder)
+        try:
+            require_vacant(folder)  # Again, now that no other process can be starting here.
+            run.write_record(record)
+        except BaseException:
+            run.close()
+            raise
+        return run
+
+    @classmethod
+    def create_numbered(cls, stem: Path, record: RunRecord) -> Self:
+        """Begin a run in the first of `stem-1`, `stem-2` and so on that does not exist."""
+        number = 1
+        while True:
+            folder = stem.with_name(f"{stem.name}-{number}")
+            try:
+                folder.mkdir(parents=True)
+            except OSError as error:
+                if not folder.exists():
+                    raise UsageError(f"Cannot write a run at {folder}: {error.strerror}.") from None
+                number += 1
+            else:
+                return cls.create(folder, record)
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Take over an existing run."""
+        if not is_run(folder):
+            raise UsageError(f"{folder} is not a run: it has no {RECORD}. Give a run's own folder.")
+        return cls(folder)
+
+    def read_record(self) -> RunRecord:
+        """The content of `run.json`."""
+        path = self.folder / RECORD
+        try:
+            fields = json.loads(path.read_bytes())
+            files.require_known_format(fields["format"], path)
+            return RunRecord.model_validate(fields)
+        except UsageError:
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError, OSError):
+            raise UsageError(
+                f"{path} is damaged. Each checkpoint's trainer.json has a copy of it, as `record`."
+            ) from None
+
+    def write_record(self, record: RunRecord) -> None:
+        """Replace `run.json`."""
+        text = json.dumps(record.model_dump(), indent=2) + "\n"
+        files.replace_whole(self.folder / RECORD, text.encode())
+
+    def close(self) -> None:
+        """Let another process write the run."""
+        self._lock.release()
+
+
+def require_vacant(folder: Path) -> None:
+    """Refuse to begin a run where there is anything to lose."""
+    if is_run(folder):
+        raise UsageError(
+            f"There is already a run in {folder}. Continue it with `randori resume`, or choose "
+            "another --out."
+        )
+    left_by_a_crash = {_LOCK, RECORD + files.PARTIAL}
+    if folder.is_file() or any(path.name not in left_by_a_crash for path in folder.glob("*")):
+        raise UsageError(
+            f"{folder} already exists and is not an empty folder. Choose another --out."
+        )

@@ -1,0 +1,39 @@
+"""State trees as JSON and safetensors, neither of which can run code when it is loaded."""
+
+import json
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from randori.base.types import Array, State
+
+_ARRAY = "$array"
+
+
+def encode(tree: State) -> tuple[bytes, bytes]:
+    """The tree as JSON in which each array is {"$array": name}, and the arrays by those names."""
+    arrays: dict[str, Array] = {}
+
+    def strip(node: Any, name: str) -> Any:
+        if isinstance(node, np.ndarray):
+            arrays[name] = np.require(node, requirements="C")
+            return {_ARRAY: name}
+        if isinstance(node, dict):
+            return {key: strip(value, f"{name}/{key}".lstrip("/")) for key, value in node.items()}
+        if isinstance(node, list | tuple):
+            return [strip(value, f"{name}/{index}") for index, value in enumerate(node)]
+        return node.item() if isinstance(node, np.generic) else node
+
+    # One line, so that a tool that converts line ends cannot spoil its checksum.
+    text = json.dumps(strip(tree, ""), allow_nan=False)
+    return text.encode(), safetensors.numpy.save(arrays)
+
+
+def decode(text: bytes, tensors: bytes) -> State:
+    """The tree that `encode` was given, with tuples as lists."""
+    arrays = safetensors.numpy.load(tensors)
+    tree: State = json.loads(
+        text, object_hook=lambda node: arrays[node[_ARRAY]].copy() if _ARRAY in node else node
+    )
+    return tree

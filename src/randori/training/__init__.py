@@ -1,0 +1,1 @@
+"""The one training loop, with its limits and metrics."""

@@ -1,0 +1,119 @@
+"""The result of an iteration, which is the same for every algorithm. See docs/metrics.md."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from randori.algorithms.algorithm import Lesson
+from randori.base.types import State
+from randori.experience.tally import Report
+
+_BINS = 16
+
+
+@dataclass(frozen=True)
+class Phases:
+    """Seconds spent in an iteration."""
+
+    sample: float = 0.0
+    learn: float = 0.0
+    save: float = 0.0  # On the logs and any checkpoint of the iteration before.
+
+
+@dataclass
+class Ledger:
+    """A run's counters, and its latest episodes."""
+
+    iteration: int = 0
+    steps: int = 0
+    agent_steps: int = 0
+    trained_steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+
+    def enter(self, report: Report, lesson: Lesson, phases: Phases, window: int) -> State:
+        """Count one iteration, and return its result."""
+        self.iteration += 1
+        self.steps += report.steps
+        self.agent_steps += report.agent_steps
+        self.trained_steps += lesson.trained_steps
+        self.updates += lesson.updates
+        self.episodes += len(report.returns)
+        self.seconds += phases.sample + phases.learn + phases.save
+        result = self.describe(report, lesson, phases, window)
+        self.returns = _last(self.returns + report.returns, window)
+        self.lengths = _last(self.lengths + report.lengths, window)
+        return result
+
+    def describe(self, report: Report, lesson: Lesson, phases: Phases, window: int) -> State:
+        """The result of an iteration whose episodes are not yet among the latest."""
+        top_up = window - len(report.returns)
+        returns = _summary(_last(self.returns, top_up) + report.returns)
+        lengths = _summary(_last(self.lengths, top_up) + report.lengths)
+        episodes = {"return": returns, "length": lengths}
+        return {
+            "iteration": self.iteration,
+            "steps": self.steps,
+            "agent_steps": self.agent_steps,
+            "trained_steps": self.trained_steps,
+            "updates": self.updates,
+            "episodes": self.episodes,
+            "new_episodes": len(report.returns),
+            "window_episodes": returns["count"],
+            **{f"{k}_{s}": v[s] for k, v in episodes.items() for s in ("min", "mean", "max")},
+            "seconds": self.seconds,
+            "steps_per_second": _rate(report.steps, phases.sample + phases.learn + phases.save),
+            "sample_seconds": phases.sample,
+            "sample_steps_per_second": _rate(report.steps, phases.sample),
+            "env_seconds": report.env_seconds,
+            "env_steps_per_second": _rate(report.steps, report.env_seconds),
+            "learn_seconds": phases.learn,
+            "learn_steps_per_second": _rate(lesson.trained_steps, phases.learn),
+            "save_seconds": phases.save,
+            **{name: _finite(value) for name, value in lesson.metrics.items()},
+            **{f"{name}_histogram": summary["histogram"] for name, summary in episodes.items()},
+            "info": {name: _summary(values) for name, values in report.info.items()},
+            "custom": {name: _summary(values) for name, values in report.custom.items()},
+        }
+
+    def state(self) -> State:
+        """The ledger as plain data; `Ledger(**state)` brings it back."""
+        return asdict(self)
+
+
+def _summary(values: Sequence[float]) -> State:
+    """The count, extremes, mean and histogram of the values that a chart could show."""
+    array = np.array(values, np.float64)
+    array = array[np.abs(array) <= np.finfo(np.float32).max]
+    if len(array) == 0:
+        return {"count": 0, "min": None, "mean": None, "max": None, "histogram": None}
+    low, high = float(array.min()), float(array.max())
+    counts = [len(array)]
+    if high > low:
+        bins = np.minimum((array - low) / (high - low) * _BINS, _BINS - 1).astype(int)
+        counts = np.bincount(bins, minlength=_BINS).tolist()
+    return {
+        "count": len(array),
+        "min": low,
+        "mean": min(max(float(array.mean()), low), high),  # Rounding could stray outside.
+        "max": high,
+        "histogram": {"low": low, "high": high, "counts": counts},
+    }
+
+
+def _last(values: list[Any], count: int) -> list[Any]:
+    return values[-count:] if count > 0 else []
+
+
+def _rate(count: int, seconds: float) -> float:
+    return count / seconds if seconds > 0 else 0.0
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

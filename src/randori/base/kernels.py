@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -44,8 +45,11 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         return (*super()._index_key(signature, codegen), _sources_digest())
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own method first imports its whole compiler, which takes 0.4 s. Compiled code
+        # needs only the memory manager.
+        rtsys.initialize(context)
         try:
-            found = super().load_overload(signature, context)
+            found = self._load_overload(signature, context)
         except Exception:  # A file torn by a power cut can fail in any way; compile afresh.
             found = None
             with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import dataclasses
+import gc
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -225,4 +226,10 @@ def _settings(config: Path | None, sets: list[str] | None) -> dict[str, Any]:
 
 def main() -> None:
     """Run the command line."""
-    app(prog_name="randori")
+    # Importing PyTorch makes very many lasting objects. Searching them for cycles, again and again
+    # and then at exit, would be a fifth of a short run.
+    gc.set_threshold(100_000)
+    try:
+        app(prog_name="randori")
+    finally:
+        gc.freeze()

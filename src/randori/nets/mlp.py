@@ -20,8 +20,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _FUSED_ACTIVATIONS = {"tanh": fused.TANH, "relu": fused.RELU}
 
-# The kernels use one core, and expect the weights to fit in its cache.
-_MOST_FUSED_WEIGHTS = 200_000
+# Weights that fit in one core's cache. Up to here the kernels win, and threads gain little.
+_SMALL = 200_000
 
 
 class MLP(nn.Module):
@@ -38,7 +38,8 @@ class MLP(nn.Module):
         count = sum((narrow + 1) * wide for narrow, wide in itertools.pairwise(sizes))
         self.weights = nn.Parameter(torch.zeros(count, dtype=torch.float32))
         self._sizes = np.array(sizes, np.int64)
-        self._fusable = activation in _FUSED_ACTIVATIONS and count <= _MOST_FUSED_WEIGHTS
+        self.small = count <= _SMALL
+        self._fusable = self.small and activation in _FUSED_ACTIVATIONS
 
     def initialise(self, generator: np.random.Generator) -> None:
         """Make hidden layers orthogonal, and leave the last layer at zero.

@@ -58,7 +58,7 @@ class PPOLearner:
         self._optimiser = Adam(network.to(device).parameters())
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
         self._add_gradient = (fused_objective if network.fused else objective).add_gradient
-        self.threads = 1 if network.fused else None
+        self.threads = 1 if all(mlp.small for mlp in network.mlps) else None
 
     def learn(self, experiences: Sequence[Rollout], steps: int) -> Lesson:
         settings, rollout = self._settings, Rollout.join(experiences)

@@ -37,7 +37,7 @@ class PPOSettings(Settings):
     clip: PositiveSchedule = Field(
         (0.2,), description="How far a probability ratio may gain from leaving 1; a schedule."
     )
-    entropy_bonus: Schedule = Field((0.0,), description="Weight of the entropy; a schedule.")
+    entropy_bonus: Schedule = Field((0.01, 0.001), description="Weight of the entropy; a schedule.")
     value_weight: Number = Field(1.0, ge=0, description="Weight of the value loss.")
     max_kl: PositiveOrNone = Field(
         None, description="End an iteration's epochs once a minibatch's KL is above this."

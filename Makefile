@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: demo install test lint benchmarks
+.NOTPARALLEL:
+
+demo: install
+	$(BIN)/randori train ppo CartPole-v1 --stop-return 475 --steps 300_000 --out $(DEMO)
+	$(BIN)/randori eval CartPole-v1 $(DEMO) random
+
+install: $(VENV)/installed
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+benchmarks: $(VENV)/installed-benchmarks
+	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/time_to_solve.py
+	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/footprint.py
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Randori needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	@echo "Installing the pinned dependencies in $(VENV). The first time, this takes a minute or more."
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/installed-%: $(VENV)/installed
+	$(INSTALL) '.[$*]'
+	@touch $@

@@ -1,0 +1,197 @@
+import json
+import os
+import pty
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import COMMAND, checkpoints
+from toys import FILE
+from typer.testing import CliRunner
+
+from randori.cli.main import app
+from randori.cli.values import pairs
+
+TOYS = shlex.quote(str(FILE))
+
+
+def run(line):
+    return CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+
+
+def as_json(line):
+    done = run(f"{line} --json")
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def settings_of(folder):
+    return json.loads(Path(folder, "run.json").read_text())["settings"]
+
+
+def test_train_resume_and_eval_solve_gymnasiums_cartpole():
+    first = as_json("train ppo CartPole-v1 --out a --steps 1e4")
+    assert first["run"] == "a"
+    assert 10_000 <= first["steps"] < 12_500
+    second = as_json("resume a --stop-return 475 --steps 300_000")
+    assert second["return_mean"] >= 475
+    trained, blind = as_json("eval CartPole-v1 a random --episodes 20")["results"]
+    assert (trained["player"], trained["episodes"], len(trained["returns"])) == ("a", 20, 20)
+    assert blind["return_ci95"][1] < 40 < 450 < trained["return_mean"]
+    assert "raise --stop-return" in run("resume a").stderr
+    assert run("eval cartpole a --greedy").stdout.splitlines()[1].split()[:2] == ["a", "100"]
+
+
+def test_progress_is_plain_lines_on_standard_error_and_chatter_stays_out_of_the_json():
+    done = run(f"train ppo {TOYS}:Faulty --env-arg fault=print --set rollout=4 --steps 640 --json")
+    assert json.loads(done.stdout)["steps"] == 640
+    assert "chatter" in done.stderr
+    assert "\x1b" not in done.stderr
+    last = done.stderr.splitlines()[-1].split("  ")
+    assert (last[0], last[2:]) == ("steps 640", ["return 28", "0:00:00 left"])
+
+
+def test_what_c_code_prints_stays_out_of_the_json_too():
+    Path("loud.py").write_text(
+        "import ctypes, gymnasium\nctypes.CDLL(None).puts(b'banner')\n"
+        "def make(): return gymnasium.make('CartPole-v1')"
+    )
+    command = [*COMMAND, "eval", "loud.py:make", "random", "--json"]
+    assert json.loads(subprocess.check_output(command))["results"][0]["episodes"] == 100
+
+
+def test_progress_is_live_on_a_terminal():
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "train", "ppo", "corridor", "--steps", "8192"]
+    with subprocess.Popen(command, stderr=theirs, env={**os.environ, "TERM": "xterm"}) as process:
+        screen = b""
+        while b"\x1b[?25h" not in screen:  # The cursor is shown again.
+            screen += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert process.returncode == 0
+    assert all(part in screen.decode() for part in ("\x1b[2K", "steps 8,192", "return", "left"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train pop cartpole", "Did you mean 'ppo'"),
+        ("train ppo cartpol", "Did you mean 'cartpole'"),
+        ("train ppo Cartpole-v1", "Did you mean 'CartPole-v1'"),
+        ("train ppo CartPole-v9", "Did you mean 'CartPole-v"),
+        ("train ppo Pendulum-v0", "Pendulum-v1"),
+        ("train ppo 'no such thing'", "randori list"),
+        ("train ppo Blackjack-v1", "observation space Tuple"),
+        ("train ppo nowhere:Thing-v0", "pip install nowhere"),
+        ("train ppo missing.py:Env", "no file missing.py"),
+        ("train ppo broken.py:Env", "broken.py, line 1"),
+        (f"train ppo {TOYS}", "file.py:name"),
+        (f"train ppo {TOYS}:Countr", "Did you mean 'Counter'"),
+        (f"train ppo {TOYS}:FILE", "is not an environment"),
+        (f"train ppo {TOYS}:Faulty", "'fault'. Give arguments with --env-arg"),
+        ("train ppo corridor --env-arg lenght=3", "Did you mean 'length'"),
+        ("train ppo CartPole-v1 --env-arg length=3", "argument 'length'"),
+        ("train ppo corridor --env-arg length", "key=value"),
+        ("train ppo cartpole --set gama=0.9", "Did you mean 'gamma'"),
+        ("train ppo cartpole --set gamma=2", "less than or equal to 1"),
+        ("train ppo cartpole --set envs=6e4 --set rollout=1e6", "limit is 4 GiB"),
+        ("train ppo cartpole --steps 1.5", "not a whole number"),
+        ("train ppo cartpole --steps -5", "above 0"),
+        ("train ppo cartpole --seconds nan", "above 0"),
+        ("train ppo cartpole --seed -1", "`seed` must be"),
+        ("train ppo cartpole --device cuda:99", "cannot be used"),
+        ("train ppo cartpole --workers -1", "`workers` must be"),
+        ("train ppo cartpole --config missing.toml", "missing.toml"),
+        ("train ppo cartpole --config broken.py", "not valid TOML"),
+        ("train ppo cartpole --config table.toml", "top level"),
+        ("train ppo cartpole --config deep.toml", "nested too deeply"),
+        ("train ppo cartpole --config huge.toml", "1 MiB"),
+        ("train ppo cartpole --out broken.py/run", "Cannot write a run"),
+        ("resume nothing", "not a run"),
+        ("eval cartpole randm", "Did you mean 'random'"),
+        ("eval cartpole random --episodes 0", "`episodes` must be"),
+        ("list pop", "Did you mean 'ppo'"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_a_mistake_exits_2_with_a_short_message_and_leaves_no_run(line, message):
+    inputs = {
+        "broken.py": "def (",
+        "table.toml": "[ppo]\nlr = 1",
+        "deep.toml": "hidden = " + "[" * 5000,
+        "huge.toml": "#" * 2**21,
+    }
+    for name, text in inputs.items():
+        Path(name).write_text(text)
+    done = run(line)
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert len(done.stderr) < 400
+    assert not Path("runs").exists()
+
+
+def test_an_agent_that_does_not_fit_exits_2(trainer):
+    trainer().save()
+    done = run("eval pendulum random run-0")
+    assert done.exit_code == 2
+    assert "run-0: The agent does not fit" in done.stderr
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("raise", "simulator broke"), ("exit", "SystemExit")])
+def test_a_failing_environment_shows_its_traceback_saves_and_exits_1(fault, cause):
+    done = run(f"train ppo {TOYS}:Faulty --env-arg fault={fault} --set rollout=16 --out a")
+    assert done.exit_code == 1
+    assert all(part in done.stderr for part in ("toys.py", cause, "randori resume a"))
+    assert checkpoints("a") == [6]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_config_file_works_however_it_was_saved_and_set_overrides_it(encoding, end):
+    lines = ["gamma = 0.5  # café", "hidden = [", "  8,", "]", "rollout = 1e1", "epochs = 5", ""]
+    Path("c.toml").write_bytes(end.join(lines).encode(encoding))
+    as_json("train ppo cartpole --config c.toml --set epochs=1 --iterations 1 --out a")
+    found = settings_of("a")
+    assert [found[name] for name in ("gamma", "hidden", "rollout", "epochs")] == [0.5, [8], 10, 1]
+
+
+def test_values_are_read_as_people_type_them():
+    typed = [
+        "1_000",
+        "1e6",
+        "1e-3",
+        ".5",
+        "2.0",
+        "True",
+        "none",
+        "[1, 2]",
+        "(1,2)",
+        "4x4",
+        "'7'",
+        "a=b",
+    ]
+    found = [pairs([f"k = {text}"], "--set")["k"] for text in typed]
+    assert (
+        repr(found)
+        == "[1000, 1000000, 0.001, 0.5, 2.0, True, None, [1, 2], [1, 2], '4x4', '7', 'a=b']"
+    )
+
+
+def test_list_shows_names_and_settings():
+    assert "corridor" in run("list").stdout
+    assert [entry["name"] for entry in as_json("list")["algorithms"]] == ["ppo"]
+    assert {entry["name"]: entry["default"] for entry in as_json("list ppo")["settings"]}[
+        "window"
+    ] == 100
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "train" in done.stdout
+    assert "typer" in imported
+    assert not imported & {"torch", "numpy", "numba", "gymnasium", "pydantic"}

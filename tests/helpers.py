@@ -1,0 +1,61 @@
+"""What several test files share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from randori.algorithms.ppo.learner import make_actor
+from randori.algorithms.ppo.settings import PPOSettings
+from randori.storage.run import shelf_of
+
+COMMAND = [sys.executable, "-m", "randori"]
+
+
+def started_actor(env, rollout, seed=0):
+    actor = make_actor(env, PPOSettings(rollout=rollout, hidden=(4,)), None)
+    actor.start(seed)
+    return actor
+
+
+def metric_lines(run):
+    text = Path(run, "metrics.jsonl").read_text()
+    assert not text or text.endswith("\n")
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def timeless(result):
+    return {key: value for key, value in result.items() if "second" not in key and key != "run"}
+
+
+def checkpoints(run):
+    return [int(folder.name) for folder in reversed(shelf_of(Path(run)).newest_first())]
+
+
+def assert_same_run(one, other):
+    """Both have the same metrics, and their last checkpoints the same bits in every array."""
+    assert list(map(timeless, metric_lines(one))) == list(map(timeless, metric_lines(other)))
+    first, second = (shelf_of(Path(run)).newest_first()[0] for run in (one, other))
+    for name in ("agent.safetensors", "agent.json", "trainer.safetensors"):
+        assert (first / name).read_bytes() == (second / name).read_bytes()
+
+
+def flat_weights(agent):
+    return np.concatenate(list(agent.state()["weights"].values()))
+
+
+def start(*arguments):
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import torch
+
+from randori.maths.sampling import sample_categorical, sample_gaussian
+from randori.maths.streams import Purpose, bits, derive, spawn
+
+
+def test_streams_are_splitmix64():
+    streams = np.zeros(1, np.uint64)
+    assert [bits(streams, 0), bits(streams, 0)] == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+
+
+def test_a_stream_does_not_depend_on_how_many_are_spawned():
+    assert spawn(5, 10)[7:].tolist() == spawn(5, 3, first=7).tolist()
+
+
+def test_neighbouring_seeds_and_purposes_share_no_stream():
+    streams = [spawn(derive(seed, purpose), 50) for seed in range(4) for purpose in Purpose]
+    assert len(np.unique(streams)) == 4 * len(Purpose) * 50
+
+
+def test_categorical_samples_follow_the_legal_probabilities():
+    logits = np.tile(np.log([1, 2, 50, 5], dtype=np.float32), (40_000, 1))
+    masks = np.tile([True, True, False, True], (40_000, 1))
+    actions, log_probs = sample_categorical(logits, masks, spawn(1, 40_000), False)
+    expected = np.array([1, 2, 0, 5]) / 8
+    assert np.bincount(actions) / 40_000 == pytest.approx(expected, abs=0.007)
+    assert 2 not in actions
+    assert np.exp(log_probs) == pytest.approx(expected[actions])
+    assert set(sample_categorical(logits, masks, spawn(1, 40_000), True)[0]) == {3}
+
+
+def test_gaussian_samples_are_independent_and_have_the_right_density():
+    means = np.tile(np.float32([1, -3]), (40_000, 1))
+    stds = np.float32([0.5, 2])
+    samples, log_probs = sample_gaussian(means, np.log(stds), spawn(1, 40_000), False)
+    assert samples.mean(0) == pytest.approx([1, -3], abs=0.03)
+    assert np.cov(samples.T) == pytest.approx(np.diag(stds**2), abs=0.06)
+    reference = torch.distributions.Normal(torch.tensor(means), torch.tensor(stds))
+    assert log_probs == pytest.approx(reference.log_prob(torch.tensor(samples)).sum(1), abs=1e-4)
+    assert (sample_gaussian(means, np.log(stds), spawn(1, 40_000), True)[0] == means).all()

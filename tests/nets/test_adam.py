@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from randori import RandoriError
+from randori.nets.adam import Adam
+
+
+def test_steps_equal_pytorchs_adam_with_clipping():
+    generator = torch.Generator().manual_seed(0)
+    ours = [torch.nn.Parameter(torch.randn(shape, generator=generator)) for shape in [(2, 3), (4,)]]
+    theirs = [torch.nn.Parameter(each.detach().clone()) for each in ours]
+    adam, reference = Adam(ours), torch.optim.Adam(theirs, lr=0.1, eps=1e-5)
+    for scale in [1, 1e-5, 0.01, 3] * 5:
+        adam.zero_gradient()
+        reference.zero_grad()
+        for parameters in (ours, theirs):
+            (scale * sum(each.sin().sum() for each in parameters)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(theirs, 0.5)
+        reference.step()
+        assert adam.step(0.1, 0.5) == pytest.approx(norm.item(), rel=1e-4)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_gradient_that_is_not_finite_leaves_the_weights_alone():
+    weights = torch.nn.Parameter(torch.ones(2))
+    adam = Adam([weights])
+    weights.grad[0] = torch.nan
+    with pytest.raises(RandoriError, match="diverged"):
+        adam.step(0.1, None)
+    assert weights.tolist() == [1, 1]

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from randori.nets import fused
+from randori.nets.matmul import add_product
+from randori.nets.mlp import MLP
+
+
+def random_mlp(sizes, activation):
+    mlp, generator = MLP(sizes, activation), torch.Generator().manual_seed(sum(sizes))
+    with torch.no_grad():
+        for matrix, bias in mlp.layers():
+            matrix.normal_(0, len(matrix) ** -0.5, generator=generator)
+            bias.normal_(0, 0.3, generator=generator)
+    return mlp, generator
+
+
+@given(st.integers(0, 21), st.integers(0, 9), st.integers(1, 150), st.booleans())
+def test_the_product_is_right_and_writes_nothing_beyond_its_matrix(rows, depth, columns, turned):
+    generator = np.random.default_rng(columns)
+    a, b = (generator.normal(size=s).astype(np.float32) for s in ((rows, depth), (depth, columns)))
+    padded = np.ones((rows + 1, columns), np.float32)
+    add_product(padded[:rows], np.asfortranarray(a) if turned else a, b)
+    np.testing.assert_allclose(padded[:rows], 1 + a @ b, atol=1e-5)
+    assert (padded[rows] == 1).all()
+
+
+def test_the_compiled_tanh_is_as_good_as_float32_allows():
+    x = np.concatenate([np.linspace(-12, 12, 200_001), [1e-30, np.inf, -np.inf, np.nan]])
+    found = x.astype(np.float32)
+    fused.activate(found, fused.TANH)
+    np.testing.assert_allclose(found, np.tanh(x), rtol=5e-7)
+
+
+@given(
+    st.lists(st.sampled_from([1, 3, 16, 17, 64, 70]), min_size=2, max_size=5),
+    st.sampled_from([0, 1, 7, 64, 65, 200]),
+    st.sampled_from(["tanh", "relu"]),
+)
+def test_fused_outputs_and_gradients_equal_plain_pytorch(sizes, rows, activation):
+    mlp, generator = random_mlp(sizes, activation)
+    inputs = torch.randn(rows, sizes[0], generator=generator).requires_grad_()
+    slopes = torch.randn(rows, sizes[-1], generator=generator)
+    found = []
+    for mlp.allow_fusing in (True, False):
+        outputs = mlp(inputs)
+        assert ("Fused" in outputs.grad_fn.name()) == mlp.allow_fusing
+        inferred = torch.from_numpy(mlp.infer(inputs.detach().numpy()))
+        found.append(
+            [outputs, inferred, *torch.autograd.grad(outputs, [inputs, mlp.weights], slopes)]
+        )
+    torch.testing.assert_close(*found, atol=3e-5, rtol=1e-4)
+
+
+def test_the_plain_path_is_pytorchs_own_layers():
+    mlp, generator = random_mlp([3, 5, 2], "silu")
+    reference = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.SiLU(), torch.nn.Linear(5, 2))
+    for layer, (matrix, bias) in zip(reference[::2], mlp.layers(), strict=True):
+        layer.weight.data, layer.bias.data = matrix.T, bias
+    inputs = torch.randn(4, 3, generator=generator)
+    assert not mlp.fused
+    torch.testing.assert_close(mlp(inputs), reference(inputs))
+
+
+def test_second_derivatives_through_a_fused_network_are_right():
+    mlp, generator = random_mlp([3, 8, 2], "tanh")
+    inputs = torch.randn(5, 3, generator=generator)
+    found = []
+    for mlp.allow_fusing in (True, False):
+        (first,) = torch.autograd.grad(mlp(inputs).square().sum(), mlp.weights, create_graph=True)
+        found.append(torch.autograd.grad(first.square().sum(), mlp.weights))
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-4)
+
+
+def test_a_rows_output_does_not_depend_on_its_batch():
+    mlp, generator = random_mlp([4, 64, 64, 2], "tanh")
+    inputs = torch.randn(77, 4, generator=generator).numpy()
+    assert (mlp.infer(inputs) == np.concatenate([mlp.infer(row[None]) for row in inputs])).all()
+
+
+def test_inputs_of_the_wrong_width_never_reach_the_kernels():
+    with pytest.raises(ValueError, match=r"\[row, 4\]"):
+        MLP([4, 2], "tanh")(torch.zeros(3, 5))
+
+
+def test_hidden_layers_start_orthogonal_and_outputs_at_zero():
+    mlp = MLP([3, 8, 2], "tanh")
+    mlp.initialise(np.random.default_rng(0))
+    matrix = next(mlp.layers())[0]
+    torch.testing.assert_close(matrix @ matrix.T, 2 * torch.eye(3))
+    assert not mlp(torch.ones(1, 3)).any()

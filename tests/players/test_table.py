@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from toys import Relay, Scripted
+
+from randori import RandoriError
+from randori.envs.shape import Env, Group, Layout, Step
+from randori.players.player import Choice
+from randori.players.scripts import RandomPlayer
+from randori.players.table import Table
+
+
+class Remembering:
+    """Counts its own turns in memory, and logs what it was shown."""
+
+    memory_size = 1
+
+    def __init__(self):
+        self.seen = []
+
+    def check_fit(self, group):
+        pass
+
+    def choose(self, turn):
+        self.seen.append((turn.seats.tolist(), turn.memory[:, 0].tolist()))
+        return Choice(np.ones(len(turn.seats), int), turn.memory + 1)
+
+
+def play(table, steps):
+    table.reset(0)
+    for _ in range(steps):
+        table.choose()
+        table.advance()
+
+
+SCRIPT = [([0], [0, 0], "--"), ([0, 1], [0, 0], "t-"), ([0, 1], [0, 0], "cc")]
+
+
+def test_each_player_sees_only_its_seats_with_fresh_memory_for_each_life():
+    first, second = Remembering(), Remembering()
+    play(Table(Scripted(1, SCRIPT), [first, second]), 5)
+    assert first.seen == [([0], [count]) for count in (0, 1, 0, 0, 1)]
+    assert second.seen == [([1], [count]) for count in (0, 1, 0)]
+
+
+def test_one_player_in_several_seats_is_asked_once_for_them_all():
+    player = Remembering()
+    play(Table(Scripted(2, SCRIPT), [player, player]), 2)
+    assert player.seen == [([0, 0], [0, 0]), ([0, 1, 0, 1], [1, 0, 1, 0])]
+
+
+class Unlike(Env):
+    layout = Layout(
+        (
+            Group((0, 2), Discrete(1), Discrete(2, start=7)),
+            Group((1,), Box(0, 1, (3,)), Box(4, 5, (2,))),
+        )
+    )
+    copies = 50
+
+    def reset(self, seeds):
+        return Step.allocate(self.layout, self.copies)
+
+    def step(self, actions):
+        self.actions = actions
+        return self.reset(None)
+
+
+def test_groups_with_different_spaces_have_their_own_arrays():
+    env = Unlike()
+    play(Table(env, [RandomPlayer()] * 3), 1)
+    discrete, continuous = env.actions
+    assert (discrete.shape, set(discrete.ravel())) == ((50, 2), {7, 8})
+    assert continuous.shape == (50, 1, 2)
+    assert 4 <= continuous.min() < 4.1 < 4.9 < continuous.max() <= 5
+
+
+def test_a_layout_must_hold_every_seat_once():
+    with pytest.raises(ValueError, match="each seat"):
+        Layout((replace(Unlike.layout.groups[0], seats=(0, 0)),))
+
+
+def test_an_empty_mask_is_an_error_only_when_its_seat_must_act():
+    table = Table(Relay(2, stuck=True), [RandomPlayer()] * 2)
+    table.reset(0)
+    table.choose()
+    with pytest.raises(RandoriError, match=r"no legal action at its step 1 \(copy 0, seat 1\)"):
+        table.advance()

@@ -27,6 +27,7 @@ benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/time_to_solve.py
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/networks.py
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Randori needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

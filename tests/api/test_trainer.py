@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import COMMAND, assert_same_run, checkpoints, flat_weights, metric_lines
-from toys import Counter, Match, lean
+from toys import Counter, Match, ShortOrLong, lean
 
 import randori
 from randori import Trainer, UsageError
@@ -170,11 +170,65 @@ def test_importable_classes_functions_and_plain_arguments_are_remembered(trainer
         assert "lean" in second.train()["custom"]
 
 
-def test_an_argument_that_json_cannot_hold_must_be_given_again(trainer):
-    trainer(Counter, env_args={"length": np.int64(4)}).close()
-    with pytest.raises(UsageError, match="`length` was not plain JSON"):
-        Trainer.resume("run-0")
-    Trainer.resume("run-0", env_args={"length": 4}).close()
+def test_literal_arguments_come_back_as_they_were_and_others_are_asked_for(trainer, caplog):
+    seen = []
+
+    def make(**arguments):
+        seen.append(arguments)
+        return Counter()
+
+    trainer(make, env_args={"n": np.int64(4), "size": (2, 3), "rule": len}).close()
+    assert "cannot keep the argument `rule`" in caplog.text
+    with pytest.raises(UsageError, match="keep the environment argument `rule`"):
+        Trainer.resume("run-0", env=make)
+    Trainer.resume("run-0", env=make, env_args={"rule": max}).close()
+    assert seen[-1] == {"n": 4, "size": (2, 3), "rule": max}
+
+
+def test_returns_from_before_a_change_of_task_count_for_nothing(trainer):
+    with trainer("corridor", {"checkpoint_seconds": 0}, env_args={"length": 1}) as first:
+        assert first.fit(iterations=3, stop_return=0.5)["iteration"] == 1
+    Trainer.resume("run-0", env_args={"length": 20}).close()
+    with Trainer.resume("run-0") as second:
+        assert second.fit(iterations=6, stop_return=0.5)["iteration"] == 6
+    assert not metric_lines("run-0")[1]["window_episodes"]
+    assert checkpoints("run-0") == [4, 5, 6]
+    assert json.loads(Path("run-0/run.json").read_text())["changes"] == [
+        {"steps": 256, "setting": "env_args", "old": {"length": 1}, "new": {"length": 20}}
+    ]
+
+
+def test_short_episodes_that_end_first_neither_stop_a_run_nor_make_it_the_best(trainer):
+    class ShortIsBetter(ShortOrLong):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, -reward, *rest
+
+    training = trainer(ShortIsBetter, {"envs": 200, "checkpoint_seconds": 0})
+    result = training.fit(iterations=10, stop_return=-0.1)
+    first = metric_lines("run-0")[0]
+    assert (first["return_mean"], first["window_episodes"] >= 100) == (0, True)
+    assert (result["iteration"], result["return_settled"]) == (10, True)
+    assert min(checkpoints("run-0")) >= 7
+
+
+def test_what_a_caller_does_to_a_result_cannot_spoil_the_save(trainer):
+    with trainer() as training:
+        training.fit(iterations=2, progress=lambda result: result["info"].update(x=object()))
+        training.train()["mine"] = float("nan")
+    assert checkpoints("run-0") == [2, 3]
+
+
+def test_a_damaged_record_is_replaced_and_metrics_outlive_mislaid_checkpoints(trainer, caplog):
+    with trainer() as first:
+        first.train()
+    Path("run-0/run.json").write_text("{")
+    Trainer.resume("run-0").close()
+    assert "run.json is damaged" in caplog.text
+    metrics = Path("run-0/metrics.jsonl").read_text()
+    shutil.rmtree("run-0/checkpoints")
+    Trainer.resume("run-0").close()
+    assert Path("run-0/metrics.jsonl.unsaved").read_text() == metrics
 
 
 def test_presets_are_valid_and_yield_to_the_caller():

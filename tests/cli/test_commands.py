@@ -85,7 +85,15 @@ def test_progress_is_live_on_a_terminal():
         ("train ppo Pendulum-v0", "Pendulum-v1"),
         ("train ppo 'no such thing'", "randori list"),
         ("train ppo Blackjack-v1", "observation space Tuple"),
-        ("train ppo nowhere:Thing-v0", "pip install nowhere"),
+        ("train ppo nowhere:Thing-v0", "`nowhere`, which is not installed. Check the name,"),
+        ("train ppo typo.py:Env", "typo.py, line 1, or install"),
+        ("train ppo Hopper-v3", "gymnasium-robotics"),
+        ("train ppo CartPole-v1 --env-arg max_episode_steps=abc", "with {'max_episode_steps'"),
+        ("train ppo FrozenLake-v1 --env-arg map_name=9x9", "KeyError: '9x9'"),
+        ("train ppo cartpole --env-arg copies=0", "setting `envs`"),
+        ("train ppo cartpole --set schedule_steps=1e30", "at most 1e15"),
+        (f"train ppo cartpole --out {'x' * 300}", "too long"),
+        ("eval cartpole ~no-such-user/run", "cannot be used"),
         ("train ppo missing.py:Env", "no file missing.py"),
         ("train ppo broken.py:Env", "broken.py, line 1"),
         (f"train ppo {TOYS}", "file.py:name"),
@@ -120,6 +128,7 @@ def test_progress_is_live_on_a_terminal():
 def test_a_mistake_exits_2_with_a_short_message_and_leaves_no_run(line, message):
     inputs = {
         "broken.py": "def (",
+        "typo.py": "import my_utlis",
         "table.toml": "[ppo]\nlr = 1",
         "deep.toml": "hidden = " + "[" * 5000,
         "huge.toml": "#" * 2**21,
@@ -131,6 +140,18 @@ def test_a_mistake_exits_2_with_a_short_message_and_leaves_no_run(line, message)
     assert message in done.stderr
     assert len(done.stderr) < 400
     assert not Path("runs").exists()
+
+
+def test_a_mistake_found_at_the_first_step_does_not_block_the_corrected_command():
+    Path("metrics.py").write_text("def bad(step): return 3\ndef good(step): return {'x': 3}")
+    assert run("train ppo corridor --out a --metrics metrics.py:bad").exit_code == 2
+    assert as_json("train ppo corridor --out a --metrics metrics.py:good --steps 1")["custom"]
+
+
+def test_eval_says_when_it_lacks_an_argument_that_the_run_had(trainer):
+    trainer("corridor", env_args={"length": 3}).save()
+    assert "trained with length=3" in run("eval corridor run-0 --episodes 1").stderr
+    assert run("eval corridor run-0 --episodes 1 --env-arg length=4").stderr == ""
 
 
 def test_an_agent_that_does_not_fit_exits_2(trainer):

@@ -8,7 +8,7 @@ from helpers import started_actor
 from toys import Aim, Counter
 
 from randori import UsageError
-from randori.envs.gym import GymCopies, numeric_fields
+from randori.envs.gym import GymCopies, numeric_fields, receive
 from randori.envs.gym_vector import GymVector
 
 
@@ -82,6 +82,7 @@ def test_an_environment_that_overwrites_its_action_does_no_harm():
         ("step", (0.0, 0.0, False, False, {}), r"of shape \(\)"),
         ("step", (np.zeros(1), [1, 2], False, False, {}), "reward must be one number"),
         ("step", (np.zeros(1), None, False, False, {}), "reward must be one number"),
+        ("step", (np.zeros(1), 0.0, np.zeros(2, bool), False, {}), "each be one bool"),
         ("reset", np.zeros(1), r"must return \(observation, info\)"),
     ],
 )
@@ -90,6 +91,15 @@ def test_a_malformed_answer_is_named(method, returned, message):
     setattr(env, method, lambda *_, **__: returned)
     with pytest.raises(UsageError, match=message):
         started_actor(GymCopies([env]), 2).collect()
+
+
+@pytest.mark.parametrize("value", [0.5, np.nan, np.inf, 300, -1, "3", None])
+def test_an_observation_that_a_cast_would_change_is_refused(value):
+    into = np.zeros(1, np.uint8)
+    receive(into, [255.0])
+    assert into[0] == 255
+    with pytest.raises(UsageError, match="Make the two agree"):
+        receive(into, [value])
 
 
 def test_only_single_numbers_are_taken_from_an_info_even_a_circular_one():

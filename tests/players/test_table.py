@@ -88,3 +88,9 @@ def test_an_empty_mask_is_an_error_only_when_its_seat_must_act():
     table.choose()
     with pytest.raises(RandoriError, match=r"no legal action at its step 1 \(copy 0, seat 1\)"):
         table.advance()
+
+
+def test_an_episode_cannot_end_while_a_life_in_it_goes_on():
+    table = Table(Scripted(1, [([0], [0, 0], "t-")]), [RandomPlayer()] * 2)
+    with pytest.raises(RandoriError, match=r"neither terminates nor truncates.*seat 1"):
+        play(table, 1)

@@ -85,8 +85,10 @@ def test_a_process_killed_again_and_again_still_gives_the_unbroken_run():
     assert not any(Path("killed").rglob("*.partial"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_every_iteration_so_far_and_exits_130(number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_every_iteration_so_far_and_exits_130(number, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     flags = [*FLAGS, "--set", "checkpoint_seconds=1e6", "--steps", "1e9"]
     with start("train", "ppo", "cartpole", "--out", "stopped", *flags) as process:
         wait_for(lambda: line_count("stopped") >= 3, process)
@@ -193,10 +195,18 @@ def test_a_fault_at_step_100_stops_there_and_the_saved_run_is_clean(trainer, fau
     assert first.read_bytes() == second.read_bytes()
 
 
-def test_a_diverged_update_is_never_saved(trainer):
-    with trainer("pendulum") as first:
+@pytest.mark.parametrize(
+    ("env", "config"),
+    [
+        ("pendulum", {"lr": 1e30}),
+        ("pendulum", {"lr": 1e4, "epochs": 1}),  # The harm is done by the last step.
+        ("cartpole", {"lr": 1e38, "epochs": 1}),
+    ],
+)
+def test_a_diverged_update_is_never_saved(trainer, env, config):
+    with trainer(env) as first:
         first.train()
-    with Trainer.resume("run-0", {"lr": 1e30}) as second:
+    with Trainer.resume("run-0", config) as second:
         with pytest.raises(RandoriError, match="diverged"):
             second.train()
         with pytest.raises(RandoriError, match=r"Trainer\.resume"):

@@ -12,7 +12,7 @@ from randori.training.metrics import Ledger, Phases
 
 
 def enter(ledger, returns, window, **fields):
-    report = Report(10, 20, 0.5, returns, [abs(each) for each in returns], **fields)
+    report = Report(10, 20, 0.5, returns=returns, lengths=list(map(abs, returns)), **fields)
     return ledger.enter(report, Lesson(18, 4, {"loss": float("nan")}), Phases(1, 3, 1), window)
 
 
@@ -90,5 +90,5 @@ def test_the_number_of_fields_is_bounded(trainer, caplog):
 
 def test_a_lucky_first_episode_does_not_meet_the_return_limit():
     ledger, limits = Ledger(), Limits(stop_return=5)
-    found = [limits.met(enter(ledger, [each], 3), 3) for each in (9, 9, -9, 9, 9, 9)]
+    found = [limits.met(enter(ledger, [each], 3)) for each in (9, 9, -9, 9, 9, 9)]
     assert found == [None] * 5 + ["stop_return"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from randori.base.errors import UsageError, brief
+from randori.storage.files import user_path
 
 ConfigLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -27,7 +28,7 @@ def read_config(config: ConfigLike) -> dict[str, Any]:
         return dict(config or {})
     if not isinstance(config, str | os.PathLike):
         raise UsageError(f"`config` must be a dict or a TOML file's path, not {brief(config)}.")
-    path = Path(config).expanduser()
+    path = user_path(config)
     try:
         values = tomllib.loads(_read_text(path))
     except tomllib.TOMLDecodeError as error:

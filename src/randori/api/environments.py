@@ -4,7 +4,9 @@ import contextlib
 import functools
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -24,6 +26,7 @@ EnvLike: TypeAlias = (
 _INSTALLS = {
     "Box2D": '"gymnasium[box2d]"',
     "ale_py": '"gymnasium[atari]"',
+    "jax": '"gymnasium[jax]"',
     "mujoco": '"gymnasium[mujoco]"',
     "pygame": '"gymnasium[classic-control]"',
 }
@@ -39,13 +42,6 @@ def opened(env: EnvLike, copies: int, arguments: Mapping[str, Any]) -> Iterator[
         yield batched
 
 
-def lasting_name(env: EnvLike) -> str | None:
-    """A name by which a later process can make `env` again, if there is one."""
-    if isinstance(env, str):
-        return user_code.absolute(env) if user_code.is_reference(env) else env
-    return user_code.reference_to(env)
-
-
 def _open(env: Any, copies: int, arguments: Mapping[str, Any], made: contextlib.ExitStack) -> Env:
     source = _find(env) if isinstance(env, str) else env
     if isinstance(source, Env | VectorEnv | gymnasium.Env):
@@ -58,12 +54,17 @@ def _open(env: Any, copies: int, arguments: Mapping[str, Any], made: contextlib.
     accepted = _argument_names(source)
     counts = {name: copies for name in _COUNTS if name in accepted}
 
+    if set(counts) & set(arguments):
+        raise UsageError("The number of copies is the setting `envs`, and not an argument.")
+
     def make() -> Any:
         try:
-            one = source(**{**counts, **arguments})
+            one = source(**counts, **arguments)
         except TypeError as error:
-            _explain_arguments(error, arguments, accepted)
-            raise
+            _refuse_unknown_argument(error, arguments, accepted)
+            if _place_of(error).filename != __file__:  # A bug inside, and not in the call.
+                raise
+            raise UsageError(f"{error}. Give arguments with --env-arg key=value.") from None
         if not isinstance(one, Env | VectorEnv | gymnasium.Env):
             raise _not_an_environment(one)
         made.callback(one.close)
@@ -104,10 +105,19 @@ def _make_registered(name: str, /, **arguments: Any) -> Any:
                 f"pip install {_INSTALLS['ale_py']}"
             ) from None
         raise _unknown_environment(name) from None
-    except gymnasium.error.Error as error:
-        if type(error) is not gymnasium.error.Error:
+    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled):
+        raise
+    except Exception as error:
+        _refuse_unknown_argument(error, arguments, [])
+        # Gymnasium refuses a name or an argument in many ways. Others' errors keep their trace.
+        if Path(gymnasium.__file__).parent not in Path(_place_of(error).filename).parents:
             raise
-        raise UsageError(f"Gymnasium cannot make {name}: {error}") from None
+        call = f"{name} with {brief(arguments)}" if arguments else name
+        raise UsageError(f"Gymnasium cannot make {call}: {type(error).__name__}: {error}") from None
+
+
+def _place_of(error: BaseException) -> traceback.FrameSummary:
+    return traceback.extract_tb(error.__traceback__)[-1]
 
 
 def _argument_names(factory: Callable[..., Any]) -> list[str]:
@@ -118,16 +128,14 @@ def _argument_names(factory: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
-def _explain_arguments(error: TypeError, arguments: Mapping[str, Any], accepted: list[str]) -> None:
-    """Raise a usage error if `error` came from calling the factory, not from a bug inside it."""
+def _refuse_unknown_argument(
+    error: Exception, arguments: Mapping[str, Any], accepted: list[str]
+) -> None:
     extra = re.search(r"unexpected keyword argument '(.*?)'", str(error))
-    if extra and extra[1] in arguments:
+    if isinstance(error, TypeError) and extra and extra[1] in arguments:
         known = [name for name in accepted if name not in _COUNTS]
         advice = "" if known else "The environment does not take it."
         raise unknown("environment argument", extra[1], known, advice) from None
-    in_the_call = error.__traceback__ is not None and error.__traceback__.tb_next is None
-    if in_the_call:
-        raise UsageError(f"{error}. Give arguments with --env-arg key=value (env_args=).") from None
 
 
 @contextlib.contextmanager
@@ -139,10 +147,15 @@ def _explaining_missing_modules() -> Iterator[None]:
         module = (getattr(cause, "name", None) or "").partition(".")[0]
         if not module:
             raise UsageError(f"The environment needs something that is missing: {error}") from None
-        raise UsageError(
-            f"The environment needs the module `{module}`, which is not installed. Install its "
-            f"package: pip install {_INSTALLS.get(module, module)}"
-        ) from None
+        problem = f"The environment needs the module `{module}`, which is not installed."
+        if module in _INSTALLS:
+            raise UsageError(f"{problem} Run: pip install {_INSTALLS[module]}") from None
+        # A module's name is no guide to its package's, and may be a typing error.
+        place = _place_of(cause)
+        where = (
+            "" if place.filename.startswith("<") else f" in {place.filename}, line {place.lineno}"
+        )
+        raise UsageError(f"{problem} Check the name{where}, or install its package.") from None
 
 
 def _unknown_environment(name: str) -> UsageError:

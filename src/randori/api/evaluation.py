@@ -1,18 +1,24 @@
 """Evaluation by name."""
 
+import logging
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
-from randori.api.players import PlayerLike, find_player
+from randori.api.players import PlayerLike, find_player, locate
+from randori.api.recording import lasting_name
 from randori.base.errors import UsageError, whole_number
 from randori.evaluation.episodes import Evaluation, play_episodes
 from randori.maths.streams import MOST_SEED
 from randori.players.table import Table
+from randori.storage.run import peek_record
 
 _MOST_EPISODES = 100_000
 _MOST_COPIES = 20  # Enough to share each network call, and few enough to build quickly.
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -54,4 +60,17 @@ def evaluate_each(
                 tables.append((Table(batched, [player] * batched.layout.seats, greedy), name))
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
+        for given in players:
+            if isinstance(given, str | os.PathLike):
+                _warn_of_omitted_arguments(given, env, env_args)
         return [play_episodes(table, name, episodes, seed, max_steps) for table, name in tables]
+
+
+def _warn_of_omitted_arguments(
+    player: str | os.PathLike[str], env: EnvLike, env_args: Mapping[str, Any]
+) -> None:
+    record = peek_record(locate(player)[0])
+    if record is not None and record.env == lasting_name(env):
+        for name, value in record.env_args.items():
+            if name not in env_args:
+                log.warning("%s trained with %s=%s, which is not given here.", player, name, value)

@@ -9,6 +9,7 @@ from randori.players.agent import Agent
 from randori.players.player import Player
 from randori.players.scripts import RandomPlayer
 from randori.storage import checkpoints
+from randori.storage.files import user_path
 from randori.storage.run import is_run, shelf_of
 
 PlayerLike: TypeAlias = str | os.PathLike[str] | Player
@@ -24,10 +25,7 @@ def load(player: str | os.PathLike[str]) -> Agent:
     """
     if player in SCRIPTS and not Path(player).exists():
         raise UsageError(f"`{player}` is a script with nothing to load. Pass its name to evaluate.")
-    folder = Path(player).expanduser()
-    best = str(folder).endswith(_BEST) and not folder.exists()
-    if best:
-        folder = Path(str(folder).removesuffix(_BEST))
+    folder, best = locate(player)
     if is_run(folder):
         found = shelf_of(folder).read(["agent"], best)
         if found is None:
@@ -39,6 +37,13 @@ def load(player: str | os.PathLike[str]) -> Agent:
         advice = f"Give a run's folder, a checkpoint's folder, or one of: {', '.join(SCRIPTS)}."
         raise unknown("player", str(player), [*SCRIPTS, *beside], advice)
     return Agent.from_state(found.parts["agent"])
+
+
+def locate(player: str | os.PathLike[str]) -> tuple[Path, bool]:
+    """The folder that `player` names, and whether it asks for that run's best checkpoint."""
+    folder = user_path(player)
+    best = str(folder).endswith(_BEST) and not folder.exists()
+    return Path(str(folder).removesuffix(_BEST)) if best else folder, best
 
 
 def find_player(player: PlayerLike) -> tuple[str, Player]:

@@ -1,32 +1,27 @@
 """The public face of training: builds a run from names, or picks one up."""
 
 import contextlib
-import json
+import copy
 import logging
 import os
-import platform
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import gymnasium
-import numba
-import numpy as np
 import torch
 
-from randori.api import environments, user_code
+from randori.api import environments, recording, user_code
 from randori.api.algorithms import find_algorithm
 from randori.api.configs import ConfigLike, presets, read_config
 from randori.api.environments import EnvLike
 from randori.base.errors import RandoriError, UsageError, brief, whole_number
 from randori.base.settings import Settings
-from randori.base.types import State
-from randori.base.version import __version__
 from randori.experience.tally import Measure
 from randori.maths.streams import MOST_SEED
 from randori.players.agent import Agent
-from randori.runtime.source import LocalSource
+from randori.runtime.source import LocalSource, require_no_workers
+from randori.storage.files import user_path
 from randori.storage.run import Run, RunRecord, require_vacant
 from randori.training.limits import Limits
 from randori.training.loop import CHECKPOINT_PARTS, Loop
@@ -59,30 +54,31 @@ class Trainer:
         given = read_config(config)
         preset = presets(algorithm).get(env, {}) if isinstance(env, str) else {}
         settings = kind.settings.parse(preset | given)
-        _require_no_workers(workers)
-        folder = None if out is None else Path(out).expanduser()
+        require_no_workers(workers)
+        folder = None if out is None else user_path(out)
         if folder is not None:
             require_vacant(folder)
         record = RunRecord(
             algorithm=algorithm,
-            env=environments.lasting_name(env),
-            env_args=_storable(env_args or {}),
-            metrics=_lasting_name_of(metrics),
+            env=recording.lasting_name(env),
+            env_args=recording.store_arguments(env_args or {}),
+            metrics=recording.lasting_name(metrics),
             seed=whole_number("seed", seed, 0, MOST_SEED),
             device=str(device),
             settings={},
-            versions=_versions(),
+            versions=recording.versions(),
         )
         with contextlib.ExitStack() as held:
             parts = _build(record, settings, given, env, env_args or {}, metrics, held)
             if folder is None:
-                stem = re.sub(r"[^\w-]+", "-", (record.env or "env").rpartition(":")[2])
+                stem = re.sub(r"[^\w-]+", "-", recording.short_name(record.env))
                 run = Run.create_numbered(Path("runs", f"{algorithm}-{stem}"), record)
             else:
                 run = Run.create(folder, record)
             held.callback(run.close)
             self._loop = Loop(*parts, run, record)
             self._held = held.pop_all()
+        recording.warn_of_lost_arguments(record)
 
     @classmethod
     def resume(
@@ -102,43 +98,33 @@ class Trainer:
         they are needed when a file has moved, or for an object that has no importable name.
         """
         given = read_config(config)
-        _require_no_workers(workers)
+        require_no_workers(workers)
         with contextlib.ExitStack() as held:
-            folder = Run.open(Path(run).expanduser())
+            folder = Run.open(user_path(run))
             held.callback(folder.close)
-            record = folder.read_record()
-            kind = find_algorithm(record.algorithm).settings
-            before, settings = kind.parse(record.settings), kind.parse(record.settings | given)
-            for name in kind.fixed:
-                if getattr(settings, name) != getattr(before, name):
-                    raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
             checkpoint = folder.shelf.read(CHECKPOINT_PARTS)
-
-            if env is not None:
-                record.env = environments.lasting_name(env)
-            elif (env := record.env) is None:
-                raise UsageError(
-                    "This run's environment was a Python object with no importable name. Give it "
-                    "again, as Trainer.resume(run, env=...) or --env path/to/file.py:name."
-                )
-            arguments = _recalled(record.env_args, env_args or {})
-            record.env_args = _storable(arguments)
-            record.metrics = record.metrics if metrics is None else _lasting_name_of(metrics)
-            record.device = str(device or record.device)
+            before = folder.read_record(
+                checkpoint.parts["trainer"]["record"] if checkpoint else None
+            )
+            settings = (
+                find_algorithm(before.algorithm).settings.parse(before.settings).revised(given)
+            )
+            env, arguments = recording.recall_environment(before, env, env_args or {})
+            record = before.model_copy(deep=True)
+            record.env = recording.lasting_name(env)
+            record.env_args = recording.store_arguments(arguments)
+            record.task += recording.is_new_task(record, before)
+            record.metrics = recording.lasting_name(metrics or before.metrics)
+            record.device = str(device or before.device)
             parts = _build(record, settings, given, env, arguments, metrics or record.metrics, held)
 
             self = cls.__new__(cls)
             self._loop = Loop(*parts, folder, record, checkpoint)
             held.callback(self._loop.close)
-            steps = self.result["steps"]
-            record.changes += [
-                {"steps": steps, "setting": name, "old": old, "new": record.settings[name]}
-                for name, old in before.plain().items()
-                if record.settings[name] != old
-            ]
+            recording.note_changes(record, before, self.result["steps"])
             folder.write_record(record)
             if checkpoint is None:
-                log.warning("The run had no checkpoint yet, so it begins again from its seed.")
+                log.warning("The run has no checkpoint, so it begins again from its seed.")
             self._held = held.pop_all()
         return self
 
@@ -159,8 +145,8 @@ class Trainer:
 
     @property
     def result(self) -> dict[str, Any]:
-        """The latest iteration's result."""
-        return self._loop.result
+        """A copy of the latest iteration's result."""
+        return copy.deepcopy(self._loop.result)
 
     @property
     def agent(self) -> Agent:
@@ -169,7 +155,8 @@ class Trainer:
 
     def train(self) -> dict[str, Any]:
         """Run one iteration, and return its result."""
-        return self._loop.train()
+        self._loop.train()
+        return self.result
 
     def fit(
         self,
@@ -187,7 +174,9 @@ class Trainer:
         With no limit, the run's last limits apply, or else its `budget`. `progress` is called
         with each result. Ctrl-C and SIGTERM save, then raise `KeyboardInterrupt`.
         """
-        return self._loop.fit(Limits(steps, updates, iterations, seconds, stop_return), progress)
+        limits = Limits(steps, updates, iterations, seconds, stop_return)
+        self._loop.fit(limits, lambda: progress and progress(self.result))
+        return self.result
 
     def save(self) -> Path:
         """Write a checkpoint, and return its folder."""
@@ -205,6 +194,8 @@ class Trainer:
         # An error on its way out says more than a second one from saving.
         with contextlib.suppress(*([] if error is None else [RandoriError])):
             self.close()
+        if isinstance(error, UsageError) and self._loop.result["iteration"] == 0:
+            self._loop.run.discard_if_unused()  # It would only block the corrected command.
 
 
 def _build(
@@ -230,7 +221,7 @@ def _build(
             )
         # Keep the size of a fragment, which the other settings were chosen for.
         rollout = given.get("rollout", -(-settings.envs * settings.rollout // batched.copies))
-        settings = settings.parse(settings.plain() | {"envs": batched.copies, "rollout": rollout})
+        settings = settings.revised({"envs": batched.copies, "rollout": rollout})
     record.settings = settings.plain()
     source = LocalSource(algorithm.actor(batched, settings, measure), record.seed)
     return algorithm.learner(batched.layout, settings, record.seed, device), source, settings
@@ -244,45 +235,3 @@ def _find_device(name: str) -> torch.device:
         reason = str(error).partition("\n")[0][:120]
         raise UsageError(f"The device {name!r} cannot be used ({reason}). Try cpu.") from None
     return device
-
-
-def _require_no_workers(workers: int) -> None:
-    if workers != 0:
-        raise UsageError("`workers` must be 0: this version runs its actor in the same process.")
-
-
-def _lasting_name_of(metrics: Measure | str | None) -> str | None:
-    if isinstance(metrics, str):
-        return user_code.absolute(metrics)
-    return user_code.reference_to(metrics)
-
-
-_UNSTORED = {"$unstored": True}
-
-
-def _storable(arguments: Mapping[str, Any]) -> State:
-    """`arguments`, with a marker for each one that JSON would not give back as it was."""
-
-    def survives(value: Any) -> bool:
-        try:
-            return bool(json.loads(json.dumps(value, allow_nan=False)) == value)
-        except (TypeError, ValueError):
-            return False
-
-    return {name: value if survives(value) else _UNSTORED for name, value in arguments.items()}
-
-
-def _recalled(stored: State, given: Mapping[str, Any]) -> State:
-    if lost := [name for name, value in stored.items() if value == _UNSTORED and name not in given]:
-        raise UsageError(
-            f"The environment argument `{lost[0]}` was not plain JSON, so the run could not keep "
-            "it. Give it again, with env_args= or --env-arg."
-        )
-    return {**stored, **given}
-
-
-def _versions() -> dict[str, str]:
-    libraries = {
-        module.__name__: str(module.__version__) for module in (torch, np, numba, gymnasium)
-    }
-    return {"randori": __version__, "python": platform.python_version(), **libraries}

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from randori.base.errors import UsageError, unknown
+from randori.storage.files import user_path
 
 # An object of the running script. Importing that file elsewhere would run the whole script again.
 _MAIN = "__main__"
@@ -23,7 +24,7 @@ def is_reference(text: str) -> bool:
 def absolute(reference: str) -> str:
     """The form of `reference` that works from any folder."""
     place, _, name = reference.rpartition(":")
-    return reference if place == _MAIN else f"{Path(place).expanduser().resolve()}:{name}"
+    return reference if place == _MAIN else f"{user_path(place).resolve()}:{name}"
 
 
 def reference_to(thing: object) -> str | None:
@@ -50,7 +51,7 @@ def find(reference: str) -> Any:
         return getattr(sys.modules[_MAIN], name)
     if not place.endswith(".py") or not name:
         raise UsageError(f"Name something in a Python file as file.py:name, not {reference!r}.")
-    module = _import(Path(place).expanduser())
+    module = _import(user_path(place))
     if not hasattr(module, name):
         own = [
             k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__

@@ -14,6 +14,16 @@ class UsageError(RandoriError, ValueError):
     """The caller's mistake. The command line exits with status 2."""
 
 
+class DivergedError(RandoriError):
+    """Learning produced numbers that are not finite."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"Training diverged: {what} is not finite. Resume with a lower `lr`, and check the "
+            "scale of the observations and rewards."
+        )
+
+
 def unknown(kind: str, name: object, known: Iterable[str], otherwise: str = "") -> UsageError:
     """The error for a name that is not among `known`, suggesting the nearest one."""
     by_folded = {option.casefold(): option for option in known}

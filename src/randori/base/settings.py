@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from randori.base.errors import UsageError, brief, unknown
 
@@ -27,7 +27,18 @@ def _split(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else _as_list(value)
 
 
-Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+def _countable(value: int) -> int:
+    if value > 10**15:
+        raise ValueError("it must be at most 1e15")
+    return value
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+ANY_CASE = BeforeValidator(_lower_case)
+Whole = Annotated[int, BeforeValidator(_not_a_flag), AfterValidator(_countable)]
 Number = Annotated[float, BeforeValidator(_not_a_flag)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
@@ -96,6 +107,14 @@ class Settings(BaseModel):
             raise UsageError(
                 f"The setting `{name}` cannot be {brief(values[name])}: {why[0].lower()}{why[1:]}."
             ) from None
+
+    def revised(self, changes: Mapping[str, Any]) -> Self:
+        """These settings with `changes`, which must leave the agent's form alone."""
+        new = self.parse({**self.plain(), **changes})
+        for name in self.fixed:
+            if getattr(new, name) != getattr(self, name):
+                raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
+        return new
 
     def plain(self) -> dict[str, Any]:
         """The values as JSON, with a schedule of one point as that number."""

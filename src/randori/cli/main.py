@@ -44,7 +44,7 @@ Updates = Annotated[int | None, _count("Stop at this total of gradient steps.")]
 Iterations = Annotated[int | None, _count("Stop at this total of iterations.")]
 Seconds = Annotated[float | None, Option(metavar="S", help="Stop after this much more training.")]
 StopReturn = Annotated[
-    float | None, Option(metavar="R", help="Stop once a full window of episodes has this mean.")
+    float | None, Option(metavar="R", help="Stop once the mean return has settled at this.")
 ]
 Workers = Annotated[int, _count("Other processes to play in. Only 0 is supported.")]
 Device = Annotated[str | None, Option(metavar="D", help="Where to learn: cpu, cuda, cuda:1, mps.")]
@@ -175,12 +175,15 @@ def evaluate(
     greedy: Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")] = False,
     env_args: EnvArgs = None,
     max_steps: Annotated[int | None, _count("Cut each episode at this length.")] = None,
+    workers: Workers = 0,
     as_json: Json = False,
 ) -> None:
     """Measure players on the same fresh episodes."""
     with working():
         from randori.api.evaluation import evaluate_each
+        from randori.runtime.source import require_no_workers
 
+        require_no_workers(workers)
         arguments = pairs(env_args, "--env-arg")
         results = evaluate_each(env, players, episodes, seed, greedy, arguments, max_steps)
     if as_json:
@@ -188,7 +191,7 @@ def evaluate(
         return
     rows = [["player", "episodes", "return", "95% interval", "length"]]
     for each in results:
-        interval = " to ".join(map(figure, each.return_ci95))
+        interval = " to ".join(map(figure, each.return_ci95)) if each.episodes > 1 else "-"
         mean, length = figure(each.return_mean), figure(each.length_mean)
         rows.append([each.player, str(each.episodes), mean, interval, length])
     print(table(rows))

@@ -25,19 +25,16 @@ def fit(trainer: Trainer, asked: Limits) -> State:
             )
         raise
     if result["steps"] == first:
-        limit = Limits(**trainer.limits).met(result, trainer.config["window"]) or ""
+        limit = Limits(**trainer.limits).met(result) or ""
         say(f"The run has already met its limit. To go on, raise --{limit.replace('_', '-')}.")
     return result
 
 
 def closing_line(result: State) -> str:
     """The outcome in a sentence."""
-    score = f"mean return {figure(result['return_mean'])}" if result["episodes"] else "no episode"
-    return (
-        f"Saved {result['run']}: {result['steps']:,} steps in {result['seconds']:,.1f} s, {score}"
-        + (
-            f" over the last {result['window_episodes']:,} episodes."
-            if result["episodes"]
-            else " ended."
+    line = f"Saved {result['run']}: {result['steps']:,} steps in {result['seconds']:,.1f} s"
+    if count := result["window_episodes"]:
+        return (
+            f"{line}, mean return {figure(result['return_mean'])} over the last {count:,} episodes."
         )
-    )
+    return f"{line}." if result["episodes"] else f"{line}, in which no episode ended."

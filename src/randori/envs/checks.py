@@ -1,19 +1,27 @@
 """Stops a bad step at the door, before it can reach statistics, weights or a checkpoint."""
 
+import math
+
 import numpy as np
 
 from randori.base.errors import RandoriError, brief
+from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.envs import spaces
 from randori.envs.shape import Group, Layout, Step
 
 
-def check_step(layout: Layout, step: Step, number: int) -> None:
+def check_step(layout: Layout, step: Step, was_alive: Array, number: int) -> None:
     """Raise an error that names the field, copy and seat of anything unusable in `step`."""
-    if not np.isfinite(step.rewards).all():
-        copy, seat = np.argwhere(~np.isfinite(step.rewards))[0]
-        raise _fault(f"a reward of {step.rewards[copy, seat]}", number, copy, seat)
-    any_truncated = step.truncated.any()
+    copy, seat, any_truncated = _scan(
+        step.rewards, step.terminated, step.truncated, step.finished, was_alive
+    )
+    if copy >= 0:
+        if math.isfinite(reward := step.rewards[copy, seat]):
+            raise _fault(
+                "an episode's end that neither terminates nor truncates a life", number, copy, seat
+            )
+        raise _fault(f"a reward of {reward}", number, copy, seat)
     for index, group in enumerate(layout.groups):
         _check_observations(group, step.observations[index], step.acting, number)
         if any_truncated:
@@ -23,6 +31,23 @@ def check_step(layout: Layout, step: Step, number: int) -> None:
             if stuck.any():
                 copy, member = np.argwhere(stuck)[0]
                 raise _fault("a mask with no legal action", number, copy, group.seats[member])
+
+
+@kernel
+def _scan(
+    rewards: Array, terminated: Array, truncated: Array, finished: Array, was_alive: Array
+) -> tuple[int, int, bool]:
+    """The first copy and seat with a bad reward or ending, or -1, and whether any is truncated."""
+    any_truncated = False
+    for copy in range(rewards.shape[0]):
+        for seat in range(rewards.shape[1]):
+            any_truncated |= truncated[copy, seat]
+            goes_on = was_alive[copy, seat] and not (
+                terminated[copy, seat] or truncated[copy, seat]
+            )
+            if not math.isfinite(rewards[copy, seat]) or (finished[copy] and goes_on):
+                return copy, seat, any_truncated
+    return -1, -1, any_truncated
 
 
 def _check_observations(group: Group, observations: Array, needed: Array, number: int) -> None:

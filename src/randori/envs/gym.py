@@ -30,7 +30,6 @@ class GymCopies(Env):
         self._step = Step.allocate(self.layout, self.copies)
         self._observations = self._step.observations[0][:, 0]
         self._final_observations = self._step.final_observations[0][:, 0]
-        self._shape = self._observations.shape[1:]
 
     def reset(self, seeds: Array) -> Step:
         self._step.clear_outcome()
@@ -54,12 +53,16 @@ class GymCopies(Env):
                     f"truncated, info), not {brief(result)}."
                 )
             observation, reward, terminated, truncated, info = result
-            self._receive(observation, copy)
+            receive(observations[copy, ...], observation)
             step.rewards[copy, 0] = reward if type(reward) is float else _one_number(reward)
             if info:
                 step.infos[copy] = numeric_fields(info)
-            if terminated or truncated:
-                step.terminated[copy, 0], step.truncated[copy, 0] = terminated, truncated
+            try:
+                finished = bool(terminated) | bool(truncated)
+            except ValueError:
+                raise UsageError("`terminated` and `truncated` must each be one bool.") from None
+            if finished:
+                step.terminated[copy, 0], step.truncated[copy, 0] = map(bool, result[2:4])
                 step.finished[copy] = True
                 self._final_observations[copy] = observations[copy]
                 self._start(copy, None)
@@ -70,22 +73,38 @@ class GymCopies(Env):
 
     def _start(self, copy: int, seed: int | None) -> None:
         env = self._envs[copy]
-        result = env.reset() if seed is None else env.reset(seed=seed)
+        try:
+            result = env.reset() if seed is None else env.reset(seed=seed)
+        except gymnasium.error.DependencyNotInstalled as error:  # Such as pygame, to render.
+            raise UsageError(f"The environment needs something that is missing: {error}") from None
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UsageError(
                 f"The environment's reset() must return (observation, info), not {brief(result)}."
             )
-        self._receive(result[0], copy)
+        receive(self._observations[copy, ...], result[0])
 
-    def _receive(self, observation: Any, copy: int) -> None:
-        # Assignment would quietly broadcast some wrong shapes.
-        shape = observation.shape if type(observation) is np.ndarray else np.shape(observation)
-        if shape != self._shape or observation is None or isinstance(observation, dict):
-            raise UsageError(
-                f"The environment's observation_space has shape {self._shape}, but it gave "
-                f"{brief(observation)}, of shape {shape}. Make the two agree."
-            )
-        self._observations[copy] = observation
+
+def receive(into: Array, observation: Any) -> None:
+    """Copy `observation`, refusing what a plain assignment would quietly broadcast or round."""
+    try:
+        given = np.asarray(observation)
+    except ValueError:  # Ragged.
+        given = np.array(None)
+    if given.shape != into.shape or given.dtype.kind not in "biuf":
+        raise UsageError(
+            f"The observation space calls for numbers of shape {into.shape}, but the environment "
+            f"gave {brief(observation)}, of shape {given.shape}. Make the two agree."
+        )
+    if given.dtype == into.dtype or into.dtype.kind == "f":
+        into[...] = given
+        return
+    with np.errstate(invalid="ignore"):
+        into[...] = given
+    if (into != given).any():
+        raise UsageError(
+            f"The observation space holds {into.dtype}, which cannot hold the observation "
+            f"{brief(observation)}. Make the two agree."
+        )
 
 
 def layout_of(env: object, observation_name: str, action_name: str) -> Layout:

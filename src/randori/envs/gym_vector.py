@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from randori.base.types import Array
-from randori.envs.gym import MOST_INFO_DEPTH, layout_of, numeric_fields, small_seeds
+from randori.envs.gym import MOST_INFO_DEPTH, layout_of, numeric_fields, receive, small_seeds
 from randori.envs.shape import Env, Step
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class GymVector(Env):
         takes_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         seed: Any = each if takes_list else each[0]
         step = self._step
-        step.observations[0][:, 0] = self._env.reset(seed=seed)[0]
+        receive(step.observations[0][:, 0], self._env.reset(seed=seed)[0])
         step.clear_outcome()
         step.alive.fill(True)
         step.acting.fill(True)
@@ -65,12 +65,12 @@ class GymVector(Env):
 
         if self._mode is AutoresetMode.SAME_STEP:
             for copy in np.flatnonzero(finished).tolist():
-                finals[copy] = infos["final_obs"][copy]
+                receive(finals[copy, ...], infos["final_obs"][copy])
                 if self._watch_finals and step.truncated[copy, 0]:
                     self._warn_if_overwritten(observations[copy], finals[copy], latest[copy])
-            observations[:] = latest
+            receive(observations, latest)
             return step
-        observations[:] = latest
+        receive(observations, latest)
         finals[finished] = observations[finished]
         if self._mode is AutoresetMode.NEXT_STEP:
             step.alive[:, 0] = step.acting[:, 0] = ~finished

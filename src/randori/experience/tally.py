@@ -45,13 +45,15 @@ class Report:
     steps: int = 0  # Transitions of a copy.
     agent_steps: int = 0  # Decisions of a seat.
     env_seconds: float = 0.0
+    first_episodes: bool = False  # Whether a copy had still to end its first episode afterwards.
     returns: list[float] = field(default_factory=list)  # Of episodes, in the order of their ends.
     lengths: list[int] = field(default_factory=list)
     info: dict[str, list[float]] = field(default_factory=dict)
     custom: dict[str, list[float]] = field(default_factory=dict)
 
     def absorb(self, other: "Report") -> None:
-        """Add what happened in `other`."""
+        """Add what happened in `other`, which came later."""
+        self.first_episodes = other.first_episodes
         self.steps += other.steps
         self.agent_steps += other.agent_steps
         self.env_seconds += other.env_seconds
@@ -69,6 +71,7 @@ class Tally:
         self._table, self._measure = table, measure
         self._returns: Array = np.zeros(table.env.copies)
         self._lengths: Array = np.zeros(table.env.copies, np.int64)
+        self._in_first: Array = np.ones(table.env.copies, bool)
         self._report = Report()
         self._names: dict[str, set[str]] = {"info": set(), "custom": set()}
         self._warned = False
@@ -90,23 +93,29 @@ class Tally:
             copies = step.finished.nonzero()[0]
             report.returns += self._returns[copies].tolist()
             report.lengths += self._lengths[copies].tolist()
-            self._returns[copies] = self._lengths[copies] = 0
+            self._returns[copies] = self._lengths[copies] = self._in_first[copies] = 0
         return step
 
     def report(self) -> Report:
         """What has happened since the last report."""
         report, self._report = self._report, Report()
         report.env_seconds, self._table.env_seconds = self._table.env_seconds, 0.0
+        report.first_episodes = bool(self._in_first.any())
         return report
 
     def state(self) -> State:
         """The episodes in progress."""
-        return {"returns": self._returns.copy(), "lengths": self._lengths.copy()}
+        return {
+            "returns": self._returns.copy(),
+            "lengths": self._lengths.copy(),
+            "in_first": self._in_first.copy(),
+        }
 
     def restore(self, state: State | None) -> None:
         """Continue the episodes of `state`, or begin new ones."""
         self._returns[:] = 0 if state is None else state["returns"]
         self._lengths[:] = 0 if state is None else state["lengths"]
+        self._in_first[:] = True if state is None else state["in_first"]
         self.report()
 
     def _call(self, measure: Measure, turn: Turn, choice: Choice, step: Step) -> None:

@@ -54,6 +54,13 @@ class ActorCritic(nn.Module):
         """The head's outputs, without gradients."""
         return np.ascontiguousarray(self.policy.infer(features)[:, : self.head.size])
 
+    def is_finite(self, features: Array) -> bool:
+        """Whether the outputs for `features` are usable, the variance of actions included."""
+        numbers = [mlp.infer(features) for mlp in self.mlps]
+        if isinstance(self.head, Gaussian):
+            numbers.append((2 * self.head.log_stds.detach().abs()).exp().cpu().numpy())
+        return all(np.isfinite(each).all() for each in numbers)
+
     def infer_values(self, features: Array) -> Array:
         """Values, without gradients."""
         values = np.empty(len(features), np.float32)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from randori.base.errors import RandoriError
+from randori.base.errors import DivergedError
 from randori.base.types import State
 
 _FIRST_DECAY, _SECOND_DECAY, _EPSILON = 0.9, 0.999, 1e-5
@@ -43,10 +43,7 @@ class Adam:
         gradient = self._gradient
         norm = float(torch.linalg.vector_norm(gradient))
         if not math.isfinite(norm):
-            raise RandoriError(
-                "Training diverged: a gradient is not finite. Resume with a lower `lr`, and check "
-                "the scale of the observations and rewards."
-            )
+            raise DivergedError("a gradient")
         if most_norm is not None and norm > most_norm:
             gradient.mul_(most_norm / norm)
         self._steps += 1

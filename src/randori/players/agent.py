@@ -18,6 +18,8 @@ from randori.nets.heads import Categorical
 from randori.players.codecs import ActionCodec, ObservationCodec
 from randori.players.player import Choice, Turn
 
+_KIND = "actor-critic"
+
 
 @dataclass(frozen=True)
 class Design:
@@ -129,7 +131,7 @@ class Agent:
         """The whole agent as plain data, sharing nothing that training will change."""
         tensors = self.network.state_dict()
         return {
-            "kind": "actor-critic",
+            "kind": _KIND,
             "seats": list(self.group.seats),
             "masked": self.group.masked,
             "observation_space": spaces.describe(self.group.observation_space),
@@ -150,6 +152,8 @@ class Agent:
     @classmethod
     def from_state(cls, state: State) -> Self:
         """The agent that gave `state`."""
+        if state["kind"] != _KIND:
+            raise UsageError(f"This Randori has no agent of kind {state['kind']!r}. Upgrade it.")
         group = Group(
             tuple(state["seats"]),
             spaces.rebuild(state["observation_space"]),

@@ -28,6 +28,7 @@ class Table:
         self.env_seconds = 0.0
         self._greedy = greedy
         self._calls = 0
+        self._was_alive = np.zeros((env.copies, env.layout.seats), bool)
         groups = env.layout.groups
         self.actions = [spaces.zeros(g.action_space, env.copies, len(g.seats)) for g in groups]
         self._streams = np.zeros(env.copies * env.layout.seats, np.uint64)
@@ -74,6 +75,7 @@ class Table:
 
     def advance(self) -> Step:
         """Apply the chosen actions."""
+        np.copyto(self._was_alive, self.step.alive)
         began = time.perf_counter()
         step = self.env.step(self.actions)
         self.env_seconds += time.perf_counter() - began
@@ -107,7 +109,7 @@ class Table:
         return True
 
     def _accept(self, step: Step) -> None:
-        check_step(self.env.layout, step, self._calls)
+        check_step(self.env.layout, step, self._was_alive, self._calls)
         self.step = step
 
 

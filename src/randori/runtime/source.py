@@ -3,7 +3,7 @@
 import logging
 from typing import Any, Protocol
 
-from randori.base.errors import RandoriError
+from randori.base.errors import RandoriError, UsageError
 from randori.base.types import State
 from randori.experience.actor import Actor, Fragment
 from randori.maths.streams import Purpose, derive
@@ -11,6 +11,12 @@ from randori.maths.streams import Purpose, derive
 _MOST_EMPTY_FRAGMENTS = 1000
 
 log = logging.getLogger(__name__)
+
+
+def require_no_workers(workers: int) -> None:
+    """Refuse to place actors anywhere but in this process."""
+    if workers != 0:
+        raise UsageError("`workers` must be 0: this version plays only in its own process.")
 
 
 class Source(Protocol):
@@ -26,8 +32,8 @@ class Source(Protocol):
     def state(self) -> State:
         """All that is needed to go on, even after a `collect` that failed."""
 
-    def restore(self, state: State) -> None:
-        """Continue from `state`."""
+    def restore(self, state: State, same_task: bool = True) -> None:
+        """Continue from `state`, with fresh episodes unless the task is the same."""
 
 
 class LocalSource:
@@ -60,8 +66,9 @@ class LocalSource:
     def state(self) -> State:
         return {"starts": self._starts, "actor": self._actor.state() if self._in_play else None}
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: State, same_task: bool = True) -> None:
         self._starts = state["starts"]
-        self._in_play = state["actor"] is not None and self._actor.restore(state["actor"])
+        saved = state["actor"] if same_task else None
+        self._in_play = saved is not None and self._actor.restore(saved)
         if self._starts and not self._in_play:
             log.warning("The episodes in progress cannot be restored, so fresh episodes begin.")

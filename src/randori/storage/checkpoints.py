@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import re
 import shutil
 from collections.abc import Iterable, Mapping
@@ -30,7 +31,8 @@ class DamagedError(UsageError):
 
 class _Manifest(BaseModel):
     format: int
-    score: float | None  # The mean return when it was saved.
+    score: float | None  # The mean return when it was saved, if that had settled.
+    task: int  # As in the run's record. Scores from different tasks cannot be compared.
     sha256: dict[str, str]
 
 
@@ -94,14 +96,14 @@ class Shelf:
         return sorted(found, key=lambda path: int(path.name), reverse=True)
 
     def best_first(self) -> list[Path]:
-        """Every checkpoint by its score, the newer first among equals."""
+        """Every checkpoint: the latest task's first, then by score, then the newer first."""
 
-        def score(folder: Path) -> float:
+        def score(folder: Path) -> tuple[int, float]:
             try:
-                found = _read_manifest(folder).score
+                manifest = _read_manifest(folder)
             except DamagedError:
-                found = None
-            return float("-inf") if found is None else found
+                return -1, 0
+            return manifest.task, -math.inf if manifest.score is None else manifest.score
 
         return sorted(self.newest_first(), key=score, reverse=True)
 
@@ -120,7 +122,9 @@ class Shelf:
                 )
         return None
 
-    def write(self, iteration: int, parts: Mapping[str, State], score: float | None) -> Path:
+    def write(
+        self, iteration: int, parts: Mapping[str, State], score: float | None, task: int = 0
+    ) -> Path:
         """Add a checkpoint. It takes its name only when all of it is on the disk."""
         folder = self._folder / f"{iteration:08d}"
         aside = folder.with_name(folder.name + files.PARTIAL)
@@ -130,7 +134,7 @@ class Shelf:
             for suffix, content in zip(_SUFFIXES, trees.encode(tree), strict=True)
         }
         sums = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
-        manifest = _Manifest(format=files.FORMAT, score=score, sha256=sums)
+        manifest = _Manifest(format=files.FORMAT, score=score, task=task, sha256=sums)
         contents[_MANIFEST] = manifest.model_dump_json(indent=2).encode()
         try:
             with files.writing(folder):
@@ -157,7 +161,4 @@ class Shelf:
         """Rename the checkpoints after `iteration`, which were damaged, to free their names."""
         for folder in self.newest_first():
             if int(folder.name) > iteration:
-                copies = len(list(self._folder.glob(f"{folder.name}.damaged*")))
-                name = f"{folder.name}.damaged{f'-{copies + 1}' if copies else ''}"
-                with files.writing(folder):
-                    files.rename_synced(folder, folder.with_name(name))
+                files.set_aside(folder, "damaged")

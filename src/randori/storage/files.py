@@ -1,11 +1,12 @@
 """Writing files so that a crash leaves either the old version or the new one."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from randori.base.errors import RandoriError, UsageError
+from randori.base.errors import RandoriError, UsageError, brief
 
 FORMAT = 1  # Of runs and checkpoints.
 PARTIAL = ".partial"  # Ends the name of anything that is not yet, or no longer, whole.
@@ -18,6 +19,25 @@ def require_known_format(version: int, path: Path) -> None:
             f"{path} is in format {version}, which is newer than this Randori reads (up to "
             f"{FORMAT}). Upgrade Randori to open it."
         )
+
+
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """A path that the user gave, with `~` expanded, or an error if it cannot even be looked at."""
+    try:
+        path = Path(given).expanduser()
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise UsageError(f"The path {brief(given)} cannot be used: {why}") from None
+    return path
+
+
+def set_aside(path: Path, label: str) -> None:
+    """Free the name of something that is in the way but must not be lost."""
+    names = (f"{path.name}.{label}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+    with writing(path):
+        rename_synced(path, next(new for new in map(path.with_name, names) if not new.exists()))
 
 
 def write_synced(path: Path, content: bytes) -> None:

@@ -7,15 +7,20 @@ import os
 from pathlib import Path
 
 from randori.base.types import State
-from randori.storage.files import writing
+from randori.storage.files import set_aside, writing
 
 
 class Journal:
-    """Appends to `path`, after dropping a torn line and any lines later than `iteration`."""
+    """Appends to `path`, after dropping a torn line and any lines later than `iteration`.
+
+    If that would be all of them, the checkpoints may have been mislaid, so the file is kept aside.
+    """
 
     def __init__(self, path: Path, iteration: int) -> None:
         self._path = path
         with writing(path):
+            if iteration == 0 and path.exists() and path.stat().st_size:
+                set_aside(path, "unsaved")
             self._file = path.open("a+b", buffering=0)
             self._size = self._end_of(iteration)
             self._file.truncate(self._size)

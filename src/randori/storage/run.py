@@ -1,6 +1,9 @@
 """A run's folder, and the sole right to write it."""
 
+import contextlib
 import json
+import logging
+import shutil
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,13 +14,13 @@ from randori.base.errors import UsageError
 from randori.storage import files
 from randori.storage.checkpoints import Shelf
 
-RECORD, METRICS, BOARD, _CHECKPOINTS, _LOCK = (
-    "run.json",
-    "metrics.jsonl",
-    "tensorboard",
-    "checkpoints",
-    "lock",
-)
+RECORD = "run.json"
+METRICS = "metrics.jsonl"
+BOARD = "tensorboard"
+_CHECKPOINTS = "checkpoints"
+_LOCK = "lock"
+
+log = logging.getLogger(__name__)
 
 
 class RunRecord(BaseModel):
@@ -27,7 +30,8 @@ class RunRecord(BaseModel):
     algorithm: str
     env: str | None  # None if it was a Python object that no name can find again.
     env_args: dict[str, Any]
-    metrics: str | None  # The user's metrics function, likewise.
+    task: int = 0  # How many times the environment or its arguments have been changed.
+    metrics: str | None  # The name of the user's metrics function, if it has one.
     seed: int
     device: str
     settings: dict[str, Any]  # As they are now.
@@ -41,6 +45,18 @@ def is_run(folder: Path) -> bool:
     return (folder / RECORD).is_file()
 
 
+def peek_record(folder: Path) -> RunRecord | None:
+    """A run's record, or None if it is missing or damaged. This needs no lock."""
+    try:
+        fields = json.loads((folder / RECORD).read_bytes())
+        files.require_known_format(fields["format"], folder / RECORD)
+        return RunRecord.model_validate(fields)
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError, OSError):
+        return None
+
+
 def shelf_of(folder: Path) -> Shelf:
     """The checkpoints of the run in `folder`. Reading them needs no lock."""
     return Shelf(folder / _CHECKPOINTS)
@@ -52,6 +68,7 @@ class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()  # The user's code may change the working directory.
         self.name = str(folder)
+        self._new = False
         self.shelf = shelf_of(self.folder)
         self._lock = filelock.FileLock(self.folder / _LOCK, thread_local=False)
         try:
@@ -72,6 +89,7 @@ class Run:
         try:
             require_vacant(folder)  # Again, now that no other process can be starting here.
             run.write_record(record)
+            run._new = True
         except BaseException:
             run.close()
             raise
@@ -99,24 +117,30 @@ class Run:
             raise UsageError(f"{folder} is not a run: it has no {RECORD}. Give a run's own folder.")
         return cls(folder)
 
-    def read_record(self) -> RunRecord:
-        """The content of `run.json`."""
-        path = self.folder / RECORD
-        try:
-            fields = json.loads(path.read_bytes())
-            files.require_known_format(fields["format"], path)
-            return RunRecord.model_validate(fields)
-        except UsageError:
-            raise
-        except (ValueError, KeyError, TypeError, RecursionError, OSError):
-            raise UsageError(
-                f"{path} is damaged. Each checkpoint's trainer.json has a copy of it, as `record`."
-            ) from None
+    def read_record(self, spare: dict[str, Any] | None) -> RunRecord:
+        """The content of `run.json`, or a checkpoint's `spare` copy if that is damaged."""
+        if (record := peek_record(self.folder)) is not None:
+            return record
+        problem = f"{self.folder / RECORD} is damaged"
+        if spare is None:
+            raise UsageError(f"{problem}, and there is no checkpoint. Begin a new run.")
+        log.warning("%s, so the checkpoint's copy is used.", problem)
+        return RunRecord.model_validate(spare)
 
     def write_record(self, record: RunRecord) -> None:
         """Replace `run.json`."""
         text = json.dumps(record.model_dump(), indent=2) + "\n"
         files.replace_whole(self.folder / RECORD, text.encode())
+
+    def discard_if_unused(self) -> None:
+        """After `close`, remove a run that was created just now and never saved."""
+        if self._new and not self.shelf.newest_first():
+            shutil.rmtree(self.folder / BOARD, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                for name in (METRICS, RECORD, _LOCK):
+                    (self.folder / name).unlink(missing_ok=True)
+                if self.folder != Path.cwd():
+                    self.folder.rmdir()
 
     def close(self) -> None:
         """Let another process write the run."""

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a stop at a moment when the run can be saved."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a stop at a moment when the run can be saved."""
 
 import contextlib
 import signal
@@ -33,7 +33,10 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                numbers.append(signal.SIGHUP)  # Unless under nohup.
+            for number in numbers:
                 self._previous[number] = signal.signal(number, self._handle)
         return self
 

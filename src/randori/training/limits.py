@@ -36,11 +36,10 @@ class Limits:
         """The limits that are set."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
-    def met(self, result: State, window: int) -> str | None:
+    def met(self, result: State) -> str | None:
         """The name of a limit that `result` meets, if there is one."""
-        # A mean of fewer episodes than the window could be luck.
-        sure = result["return_mean"] is not None and result["episodes"] >= window
-        if sure and self.stop_return is not None and result["return_mean"] >= self.stop_return:
+        goal = self.stop_return
+        if goal is not None and result["return_settled"] and result["return_mean"] >= goal:
             return "stop_return"
         return next((name for name, done in self._shares(result).items() if done >= 1), None)
 

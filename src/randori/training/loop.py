@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from randori.algorithms.algorithm import Learner, Lesson
+from randori.algorithms.algorithm import Learner
 from randori.base.errors import RandoriError
 from randori.base.settings import Settings
 from randori.base.types import State
@@ -45,15 +45,20 @@ class Loop:
         self.learner, self.settings, self.run, self.record = learner, settings, run, record
         self._source = source
         self._ledger = Ledger()
-        result = self._ledger.describe(Report(), Lesson(0, 0, {}), Phases(), settings.window)
+        result = None
         self._saved: Path | None = None  # The checkpoint of the present state, if it has one.
         if checkpoint is not None:
             state = checkpoint.parts["trainer"]
             learner.restore(checkpoint.parts["agent"], state["learner"])
-            source.restore(state["source"])
-            self._ledger, result = Ledger(**state["ledger"]), state["result"]
+            same_task = state["record"]["task"] == record.task
+            source.restore(state["source"], same_task)
+            self._ledger = Ledger(**state["ledger"])
+            if same_task:
+                result = state["result"]
+            else:
+                self._ledger.returns, self._ledger.lengths = [], []
             self._saved = checkpoint.folder
-        self.result = self._labelled(result)
+        self.result = self._labelled(result or self._ledger.blank())
         self._saved_at = time.perf_counter()
         self._save_seconds = 0.0
         self._whole = True  # False while learner, counters and journal may disagree.
@@ -68,19 +73,18 @@ class Loop:
             self._board.add_table("settings", about | record.settings, self._ledger.steps)
             self._board.add_text("model", learner.summary(), self._ledger.steps)
 
-    def train(self) -> State:
-        """Run one iteration, and return its result."""
+    def train(self) -> None:
+        """Run one iteration."""
         with self._guarded() as interrupts:
             self._iterate(interrupts)
-        return self.result
 
     @property
     def limits(self) -> Limits:
         """Where the run was last told to stop, or else its budget."""
         return Limits(**(self.record.limits or {"steps": self.settings.budget}))
 
-    def fit(self, asked: Limits, watch: Callable[[State], object] | None = None) -> State:
-        """Run iterations up to the first limit, save, and return the last result.
+    def fit(self, asked: Limits, after_each: Callable[[], object]) -> None:
+        """Run iterations up to the first limit, and save.
 
         Any limits in `asked` replace the run's own, with `seconds` counted from now.
         """
@@ -92,12 +96,10 @@ class Loop:
             self.run.write_record(self.record)
         limits = self.limits
         with self._guarded() as interrupts:
-            while not interrupts.requested and not limits.met(self.result, self.settings.window):
+            while not interrupts.requested and not limits.met(self.result):
                 self._iterate(interrupts)
-                if watch is not None:
-                    watch(self.result)
+                after_each()
             self.save()
-        return self.result
 
     def save(self) -> Path:
         """Write a checkpoint unless the present state has one, and return its folder."""
@@ -113,7 +115,8 @@ class Loop:
             }
             parts = dict(zip(CHECKPOINT_PARTS, (self.learner.weights(), state), strict=True))
             shelf = self.run.shelf
-            self._saved = shelf.write(self._ledger.iteration, parts, self.result["return_mean"])
+            score = self.result["return_mean"] if self.result["return_settled"] else None
+            self._saved = shelf.write(self._ledger.iteration, parts, score, self.record.task)
             self._saved_at = time.perf_counter()
             shelf.prune(self.settings.keep_checkpoints)
         return self._saved

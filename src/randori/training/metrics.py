@@ -46,12 +46,16 @@ class Ledger:
         self.updates += lesson.updates
         self.episodes += len(report.returns)
         self.seconds += phases.sample + phases.learn + phases.save
-        result = self.describe(report, lesson, phases, window)
+        result = self._describe(report, lesson, phases, window)
         self.returns = _last(self.returns + report.returns, window)
         self.lengths = _last(self.lengths + report.lengths, window)
         return result
 
-    def describe(self, report: Report, lesson: Lesson, phases: Phases, window: int) -> State:
+    def blank(self) -> State:
+        """A result with the counters alone, for when no iteration has given one."""
+        return self._describe(Report(), Lesson(0, 0, {}), Phases(), window=0)
+
+    def _describe(self, report: Report, lesson: Lesson, phases: Phases, window: int) -> State:
         """The result of an iteration whose episodes are not yet among the latest."""
         top_up = window - len(report.returns)
         returns = _summary(_last(self.returns, top_up) + report.returns)
@@ -67,6 +71,8 @@ class Ledger:
             "new_episodes": len(report.returns),
             "window_episodes": returns["count"],
             **{f"{k}_{s}": v[s] for k, v in episodes.items() for s in ("min", "mean", "max")},
+            # A few episodes could be luck, and the first ones to end are the short ones.
+            "return_settled": returns["count"] >= max(window, 1) and not report.first_episodes,
             "seconds": self.seconds,
             "steps_per_second": _rate(report.steps, phases.sample + phases.learn + phases.save),
             "sample_seconds": phases.sample,

@@ -9,7 +9,7 @@ from randori.algorithms.algorithm import Lesson
 from randori.algorithms.ppo import fused_objective, objective
 from randori.algorithms.ppo.objective import Batch, Objective, Terms
 from randori.algorithms.ppo.settings import PPOSettings
-from randori.base.errors import UsageError
+from randori.base.errors import DivergedError, UsageError
 from randori.base.types import State
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import PolicyActor
@@ -85,6 +85,9 @@ class PPOLearner:
                 break
             norms.append(self._optimiser.step(lr, settings.max_grad_norm))
 
+        # Only a later gradient would show that the last step did harm, and it may be saved first.
+        if not self._network.is_finite(batch.features[:64]):
+            raise DivergedError("the network's output")
         if not first:
             self.agent.observations.measure(rollout.observations)
         metrics = {

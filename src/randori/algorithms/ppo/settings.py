@@ -1,10 +1,11 @@
 """PPO's settings."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from randori.base.settings import (
+    ANY_CASE,
     Number,
     Positive,
     PositiveOrNone,
@@ -44,7 +45,7 @@ class PPOSettings(Settings):
     )
     max_grad_norm: PositiveOrNone = Field(0.5, description="Clip the gradient's norm to this.")
     hidden: Widths = Field((64, 64), description="Widths of the hidden layers.")
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = Field(
+    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = Field(
         "tanh", description="tanh, relu, elu, gelu or silu. The first two are fused."
     )
     shared_network: bool = Field(False, description="Policy and value share their hidden layers.")

@@ -1,0 +1,111 @@
+"""What `run.json` keeps of a trainer's arguments, so that a later process can resume."""
+
+import ast
+import contextlib
+import json
+import logging
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numba
+import numpy as np
+import torch
+
+from randori.api import user_code
+from randori.base.errors import UsageError
+from randori.base.types import State
+from randori.base.version import __version__
+from randori.storage.run import RunRecord
+
+_LITERAL = "$literal"  # Holds the Python literal of a value that JSON lacks, or else None.
+
+log = logging.getLogger(__name__)
+
+
+def lasting_name(thing: object) -> str | None:
+    """A name by which a later process can find an environment or function, if there is one."""
+    if isinstance(thing, str):
+        return user_code.absolute(thing) if user_code.is_reference(thing) else thing
+    return user_code.reference_to(thing)
+
+
+def short_name(name: str | None) -> str:
+    """A lasting name without its file or module."""
+    return (name or "env").rpartition(":")[2]
+
+
+def store_arguments(arguments: Mapping[str, Any]) -> State:
+    """`arguments` as JSON, with a mark for each that cannot be kept."""
+    return {name: _stored(value) for name, value in arguments.items()}
+
+
+def warn_of_lost_arguments(record: RunRecord) -> None:
+    """Say at the start what a resume will have to be given again."""
+    for name in _lost(record.env_args):
+        log.warning("The run cannot keep the argument `%s`. Give it again to resume.", name)
+
+
+def recall_environment(
+    record: RunRecord, env: Any, given: Mapping[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The environment and arguments to resume with: the caller's, or else the record's."""
+    if env is None and record.env is None:
+        raise UsageError(
+            "This run's environment was a Python object with no importable name. Give it again, "
+            "as Trainer.resume(run, env=...) or --env path/to/file.py:name."
+        )
+    stored = {} if _is_another(record.env, lasting_name(env)) else record.env_args
+    if lost := [name for name in _lost(stored) if name not in given]:
+        raise UsageError(
+            f"The run could not keep the environment argument `{lost[0]}`. Give it again, with "
+            "env_args= or --env-arg."
+        )
+    recalled = {name: _recalled(value) for name, value in stored.items() if name not in given}
+    return record.env if env is None else env, {**recalled, **given}
+
+
+def note_changes(record: RunRecord, before: RunRecord, steps: int) -> None:
+    """Log in `record` how it differs from `before`."""
+    old, new = ({"env": r.env, "env_args": r.env_args, **r.settings} for r in (before, record))
+    record.changes += [
+        {"steps": steps, "setting": name, "old": value, "new": new[name]}
+        for name, value in old.items()
+        if new[name] != value
+    ]
+
+
+def is_new_task(record: RunRecord, before: RunRecord) -> bool:
+    """Whether returns under the two cannot be compared. A file that has only moved is no change."""
+    return _is_another(before.env, record.env) or before.env_args != record.env_args
+
+
+def versions() -> dict[str, str]:
+    """Of everything that a run's numbers depend on."""
+    libraries = {each.__name__: str(each.__version__) for each in (torch, np, numba, gymnasium)}
+    return {"randori": __version__, "python": platform.python_version(), **libraries}
+
+
+def _is_another(old: str | None, new: str | None) -> bool:
+    return old is not None and new is not None and short_name(old) != short_name(new)
+
+
+def _stored(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    with contextlib.suppress(TypeError, ValueError):
+        if json.loads(json.dumps(value, allow_nan=False)) == value:
+            return value
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        if ast.literal_eval(repr(value)) == value:
+            return {_LITERAL: repr(value)}
+    return {_LITERAL: None}
+
+
+def _recalled(value: Any) -> Any:
+    is_literal = isinstance(value, dict) and _LITERAL in value
+    return ast.literal_eval(value[_LITERAL]) if is_literal else value
+
+
+def _lost(stored: State) -> list[str]:
+    return [name for name, value in stored.items() if value == {_LITERAL: None}]

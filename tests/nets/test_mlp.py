@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -26,6 +30,12 @@ def test_the_product_is_right_and_writes_nothing_beyond_its_matrix(rows, depth, 
     add_product(padded[:rows], np.asfortranarray(a) if turned else a, b)
     np.testing.assert_allclose(padded[:rows], 1 + a @ b, atol=1e-5)
     assert (padded[rows] == 1).all()
+
+
+def test_the_product_is_also_right_on_a_processor_without_wide_vectors():
+    check = test_the_product_is_right_and_writes_nothing_beyond_its_matrix.__name__
+    plain = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": "cache"}
+    subprocess.run([sys.executable, "-m", "pytest", f"{__file__}::{check}"], env=plain, check=True)
 
 
 def test_the_compiled_tanh_is_as_good_as_float32_allows():

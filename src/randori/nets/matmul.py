@@ -8,7 +8,7 @@ Numba cannot be made to do that from Python loops, so the block is written as LL
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
@@ -17,8 +17,9 @@ from randori.base.types import Array
 
 _LANES = 16  # LLVM splits a vector of this width to suit processors with narrower registers.
 _ROWS = 4
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # Blocks are as large as the registers can hold.
-_VECTORS, _NARROW_ROWS = (4, 8) if "+avx512f" in get_host_cpu_features() else (1, 4)
+_VECTORS, _NARROW_ROWS = (4, 8) if "+avx512f" in _FEATURES else (1, 4)
 
 
 def _block(rows: int, vectors: int, ragged: bool) -> Any:

@@ -8,7 +8,7 @@ from common import SEEDS, show, spread
 
 import randori
 
-TASKS = [("Acrobot-v1", 300_000, -90), ("Pendulum-v1", 200_000, -200)]
+TASKS = [("CartPole-v1", 100_000, ""), ("Acrobot-v1", 300_000, -90), ("Pendulum-v1", 200_000, -200)]
 
 
 def score(env, most_steps, seed):

@@ -39,7 +39,7 @@ def test_train_resume_and_eval_solve_gymnasiums_cartpole():
     assert second["return_mean"] >= 475
     trained, blind = as_json("eval CartPole-v1 a random --episodes 20")["results"]
     assert (trained["player"], trained["episodes"], len(trained["returns"])) == ("a", 20, 20)
-    assert blind["return_ci95"][1] < 40 < 450 < trained["return_mean"]
+    assert blind["return_ci95"][1] < 40 < 475 < trained["return_mean"]
     assert "raise --stop-return" in run("resume a").stderr
     assert run("eval cartpole a --greedy").stdout.splitlines()[1].split()[:2] == ["a", "100"]
 

@@ -103,12 +103,10 @@ class Trainer:
             folder = Run.open(user_path(run))
             held.callback(folder.close)
             checkpoint = folder.shelf.read(CHECKPOINT_PARTS)
-            before = folder.read_record(
-                checkpoint.parts["trainer"]["record"] if checkpoint else None
-            )
-            settings = (
-                find_algorithm(before.algorithm).settings.parse(before.settings).revised(given)
-            )
+            spare = checkpoint.parts["trainer"]["record"] if checkpoint else None
+            before = folder.read_record(spare)
+            kind = find_algorithm(before.algorithm)
+            settings = kind.settings.parse(before.settings).revised(given)
             env, arguments = recording.recall_environment(before, env, env_args or {})
             record = before.model_copy(deep=True)
             record.env = recording.lasting_name(env)

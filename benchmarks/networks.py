@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from common import show
 
-from randori.nets.matmul import add_product
+from randori.nets.matmul import multiply
 from randori.nets.mlp import MLP
 
 
@@ -23,7 +23,7 @@ def microseconds(call):
 def product(rows, depth, columns):
     a, b, c = torch.randn(rows, depth), torch.randn(depth, columns), torch.zeros(rows, columns)
     x, y, z = a.numpy(), b.numpy(), c.numpy()
-    calls = lambda: add_product(z, x, y), lambda: torch.mm(a, b, out=c), lambda: np.matmul(x, y, z)
+    calls = lambda: multiply(z, x, y, z), lambda: torch.mm(a, b, out=c), lambda: np.matmul(x, y, z)
     return [f"Product, {rows} by {depth} by {columns}", *map(microseconds, calls)]
 
 

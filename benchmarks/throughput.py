@@ -19,6 +19,8 @@ shared_network = false
 lr = 3e-4
 gae_lambda = 0.95
 entropy_bonus = 0
+gamma = 0.99
+max_kl = "none"
 """
 
 
@@ -26,10 +28,11 @@ def ours(seed, fused):
     with tempfile.TemporaryDirectory() as folder:
         config, run = Path(folder, "config.toml"), Path(folder, "run")
         config.write_text(f"{SETTINGS}fused = {json.dumps(fused)}")
-        arguments = ["--config", config, "--out", run, "--seed", seed, "--iterations", 62]
+        arguments = ["--config", config, "--out", run, "--seed", seed, "--iterations", 202]
         randori("train", "ppo", "cartpole", *arguments)
         lines = (run / "metrics.jsonl").read_text().splitlines()
     warm, last = json.loads(lines[1]), json.loads(lines[-1])
+    assert last["updates"] == 16 * last["iteration"]  # No epoch was cut short.
     return (last["steps"] - warm["steps"]) / (last["seconds"] - warm["seconds"])
 
 

@@ -1,4 +1,6 @@
 import math
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -34,11 +36,11 @@ def problem(head, rows, shared=False, masked=False, activation="tanh"):
     return network, Batch(features, masks, samples, moved, normal(rows), normal(rows))
 
 
-def terms_and_gradient(module, network, batch):
+def terms_and_gradient(module, network, batch, **options):
     network.zero_grad()
     for mlp in network.mlps:
         mlp.allow_fusing = module is fused_objective
-    terms = module.add_gradient(network, batch, GOAL)
+    terms = module.add_gradient(network, batch, GOAL, **options)
     return terms, torch.cat([parameter.grad for parameter in network.parameters()]).numpy()
 
 
@@ -56,6 +58,17 @@ def test_the_fused_objective_equals_the_plain_one(kind, size, rows, shared, acti
     plain_terms, plain_gradient = terms_and_gradient(objective, network, batch)
     assert terms == pytest.approx(plain_terms, rel=1e-4, abs=1e-5)
     np.testing.assert_allclose(gradient, plain_gradient, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [Categorical, Gaussian])
+def test_a_helper_thread_changes_no_bit(kind):
+    network, batch = problem(kind(3), 10_000)
+    alone = terms_and_gradient(fused_objective, network, batch)
+    with ThreadPoolExecutor(1) as pool:
+        helper = Mock(wraps=pool)
+        helped = terms_and_gradient(fused_objective, network, batch, helper=helper)
+    helper.submit.assert_called_once()
+    assert (helped[0], helped[1].tobytes()) == (alone[0], alone[1].tobytes())
 
 
 @pytest.mark.parametrize("module", [objective, fused_objective])

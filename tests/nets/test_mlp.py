@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from randori.nets import fused
-from randori.nets.matmul import add_product
+from randori.nets.matmul import multiply
 from randori.nets.mlp import MLP
 
 
@@ -27,8 +27,10 @@ def test_the_product_is_right_and_writes_nothing_beyond_its_matrix(rows, depth, 
     generator = np.random.default_rng(columns)
     a, b = (generator.normal(size=s).astype(np.float32) for s in ((rows, depth), (depth, columns)))
     padded = np.ones((rows + 1, columns), np.float32)
-    add_product(padded[:rows], np.asfortranarray(a) if turned else a, b)
-    np.testing.assert_allclose(padded[:rows], 1 + a @ b, atol=1e-5)
+    c, bias = padded[:rows], generator.normal(size=(1, columns)).astype(np.float32)
+    for start in (bias, c):
+        multiply(c, np.asfortranarray(a) if turned else a, b, start)
+    np.testing.assert_allclose(c, bias + 2 * a @ b, atol=2e-5)
     assert (padded[rows] == 1).all()
 
 

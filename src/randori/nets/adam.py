@@ -23,14 +23,17 @@ class Adam:
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         parameters = list(parameters)
-        self._weights = torch.cat([parameter.detach().flatten() for parameter in parameters])
+        # Each parameter begins on a cache line. The gaps have no gradient, and stay zero.
+        lengths = [-(-parameter.numel() // 16) * 16 for parameter in parameters]
+        self._weights = parameters[0].detach().new_zeros(sum(lengths))
         self._gradient = torch.zeros_like(self._weights)
         self._first_moment = torch.zeros_like(self._weights)
         self._second_moment = torch.zeros_like(self._weights)
         self._steps = 0
-        start = 0
-        for parameter in parameters:
-            part = slice(start, start := start + parameter.numel())
+        for index, parameter in enumerate(parameters):
+            start = sum(lengths[:index])
+            part = slice(start, start + parameter.numel())
+            self._weights[part] = parameter.detach().flatten()
             parameter.data = self._weights[part].view_as(parameter)
             parameter.grad = self._gradient[part].view_as(parameter)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from randori.base.kernels import fast_kernel, kernel
 from randori.base.types import Array
-from randori.nets.matmul import add_product
+from randori.nets.matmul import multiply
 
 TANH, RELU = 0, 1
 
@@ -50,6 +50,14 @@ def _chain_activation(gradient: Array, activations: Array, activation: int) -> N
 
 
 @kernel
+def aligned(count: int | np.intp) -> Array:
+    """Uninitialised floats that begin on a cache line, so that no vector straddles two."""
+    spare = np.empty(count + 16, np.float32)
+    start = -np.intp(spare.ctypes.data) % 64 // 4
+    return spare[start : start + count]
+
+
+@kernel
 def _matrix(flat: Array, start: np.intp, rows: int, columns: int) -> Array:
     return flat[start : start + rows * columns].reshape(rows, columns)
 
@@ -71,10 +79,7 @@ def forward(
                 above = outputs[first : first + tile]
             else:
                 above = _matrix(hidden, at_hidden + first * wide, tile, wide)
-            for row in range(tile):
-                for j in range(wide):
-                    above[row, j] = matrix[narrow, j]
-            add_product(above, below, matrix[:narrow])
+            multiply(above, below, matrix[:narrow], matrix[narrow:])
             if layer < layers - 1:
                 activate(above.reshape(above.size), activation)
             below = above
@@ -95,7 +100,7 @@ def backward(
 ) -> None:
     """Add to `weight_gradient`, and write `input_gradient` unless it has no rows."""
     rows, layers = len(inputs), len(sizes) - 1
-    transposed = np.empty(len(weights), np.float32)
+    transposed = aligned(len(weights))
     widest = all_hidden = at_weight = np.intp(0)
     for layer in range(layers):
         narrow, wide = sizes[layer], sizes[layer + 1]
@@ -109,7 +114,8 @@ def backward(
         widest = max(widest, narrow)
         all_hidden += rows * narrow if layer > 0 else 0
 
-    scratch = np.empty(2 * _TILE * widest, np.float32)  # Layers take turns with its halves.
+    scratch = aligned(2 * _TILE * widest)  # Layers take turns with its halves.
+    ones, zeros = np.ones((1, _TILE), np.float32), np.zeros((1, widest), np.float32)
     for first in range(0, rows, _TILE):
         tile = min(_TILE, rows - first)
         above = output_gradient[first : first + tile]
@@ -125,13 +131,10 @@ def backward(
                 activations = inputs[first : first + tile]
                 below = input_gradient[first : first + tile]
             matrix = _matrix(weight_gradient, at_weight, narrow + 1, wide)
-            add_product(matrix[:narrow], activations.T, above)
-            for row in range(tile):
-                for j in range(wide):
-                    matrix[narrow, j] += above[row, j]
+            multiply(matrix[:narrow], activations.T, above, matrix[:narrow])
+            multiply(matrix[narrow:], ones, above, matrix[narrow:])
             if len(below):
-                below.fill(0)
-                add_product(below, above, _matrix(transposed, at_weight, wide, narrow))
+                multiply(below, above, _matrix(transposed, at_weight, wide, narrow), zeros)
             if layer > 0:
                 flat = below.reshape(below.size)
                 _chain_activation(flat, activations.reshape(below.size), activation)

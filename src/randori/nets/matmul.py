@@ -5,6 +5,7 @@ count. This keeps a block of the result in vector registers and adds terms in on
 Numba cannot be made to do that from Python loops, so the block is written as LLVM instructions.
 """
 
+import itertools
 from typing import Any
 
 from llvmlite import ir
@@ -23,15 +24,17 @@ _VECTORS, _NARROW_ROWS = (4, 8) if "+avx512f" in _FEATURES else (1, 4)
 
 
 def _block(rows: int, vectors: int, ragged: bool) -> Any:
-    """Make `block(c, a, b, row, column)`, which adds a @ b to one block of c.
+    """Make `block(c, a, b, start, row, column)`, which writes one block of a product.
 
     The block is `rows` by `vectors * _LANES`. A ragged one stops at the last column of c.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        c, a, b = (context.make_array(signature.args[i])(context, builder, arguments[i])
-                   for i in range(3))  # fmt: skip
-        row, column = arguments[3:]
+        arrays = [
+            context.make_array(signature.args[i])(context, builder, arguments[i]) for i in range(4)
+        ]
+        c, a, b, start = range(4)
+        row, column = arguments[4:]
         index, int32 = row.type, ir.IntType(32)
         vector = ir.VectorType(ir.FloatType(), _LANES)
 
@@ -44,10 +47,12 @@ def _block(rows: int, vectors: int, ragged: bool) -> Any:
             return builder.shuffle_vector(first, first, ir.VectorType(int32, _LANES)(None))
 
         def address(which: int, i: Any, j: Any) -> Any:
-            array = (c, a, b)[which]
-            return cgutils.get_item_pointer(context, builder, signature.args[which], array, [i, j])
+            kind = signature.args[which]
+            return cgutils.get_item_pointer(context, builder, kind, arrays[which], [i, j])
 
-        depth, width = cgutils.unpack_tuple(builder, b.shape)
+        depth, width = cgutils.unpack_tuple(builder, arrays[b].shape)
+        start_rows, _ = cgutils.unpack_tuple(builder, arrays[start].shape)
+        repeated = builder.icmp_signed("==", start_rows, index(1))
         lanes = ir.VectorType(index, _LANES)(list(range(_LANES)))
         inside = builder.icmp_signed("<", lanes, spread(builder.sub(width, column)))
 
@@ -67,24 +72,25 @@ def _block(rows: int, vectors: int, ragged: bool) -> Any:
 
         down = [builder.add(row, index(i)) for i in range(rows)]
         across = [builder.add(column, index(j * _LANES)) for j in range(vectors)]
-        cells = {
-            (i, j): address(0, down[i], across[j]) for i in range(rows) for j in range(vectors)
-        }
-        sums = {at: cgutils.alloca_once_value(builder, load(cell)) for at, cell in cells.items()}
+        sums = {}
+        for i, j in itertools.product(range(rows), range(vectors)):
+            first = load(address(start, builder.select(repeated, index(0), down[i]), across[j]))
+            sums[i, j] = cgutils.alloca_once_value(builder, first)
         with cgutils.for_range(builder, depth) as loop:
-            right = [load(address(2, loop.index, j)) for j in across]
+            right = [load(address(b, loop.index, j)) for j in across]
             for i in range(rows):
-                left = spread(builder.load(address(1, down[i], loop.index)))
+                left = spread(builder.load(address(a, down[i], loop.index)))
                 for j in range(vectors):
                     terms = left, right[j], builder.load(sums[i, j])
                     builder.store(call(f"llvm.fmuladd.v{_LANES}f32", vector, *terms), sums[i, j])
-        for at, cell in cells.items():
-            store(builder.load(sums[at]), cell)
+        for (i, j), total in sums.items():
+            store(builder.load(total), address(c, down[i], across[j]))
         return context.get_dummy_value()
 
-    def block(typer: Any, c: Any, a: Any, b: Any, row: Any, column: Any) -> Any:
-        if c.layout == b.layout == "C" and c.dtype == a.dtype == b.dtype == types.float32:
-            return types.void(c, a, b, types.intp, types.intp), generate
+    def block(typer: Any, c: Any, a: Any, b: Any, start: Any, row: Any, column: Any) -> Any:
+        floats = all(array.dtype == types.float32 for array in (c, a, b, start))
+        if floats and c.layout == b.layout == start.layout == "C":
+            return types.void(c, a, b, start, types.intp, types.intp), generate
         return None
 
     return intrinsic(block)
@@ -97,19 +103,22 @@ _narrow_row = _block(1, 1, ragged=True)
 
 
 @kernel
-def add_product(c: Array, a: Array, b: Array) -> None:
-    """c += a @ b. Only `a` may be a transposed view, and the shapes are not checked."""
+def multiply(c: Array, a: Array, b: Array, start: Array) -> None:
+    """c = a @ b + start, where `start` is one row, or as large as c, or c itself.
+
+    Only `a` may be a transposed view, and the shapes are not checked.
+    """
     height, width = c.shape
     blocked = height - height % _ROWS
     wide = width - width % (_VECTORS * _LANES)
     for column in range(0, wide, _VECTORS * _LANES):
         for row in range(0, blocked, _ROWS):
-            _wide_block(c, a, b, row, column)
+            _wide_block(c, a, b, start, row, column)
         for row in range(blocked, height):
-            _wide_row(c, a, b, row, column)
+            _wide_row(c, a, b, start, row, column)
     blocked = height - height % _NARROW_ROWS
     for column in range(wide, width, _LANES):
         for row in range(0, blocked, _NARROW_ROWS):
-            _narrow_block(c, a, b, row, column)
+            _narrow_block(c, a, b, start, row, column)
         for row in range(blocked, height):
-            _narrow_row(c, a, b, row, column)
+            _narrow_row(c, a, b, start, row, column)

@@ -86,47 +86,36 @@ class MLP(nn.Module):
     def infer(self, inputs: Array) -> Array:
         """Outputs for float32 `inputs` [row, feature], without gradients."""
         if self.fused:
-            return FusedPass(self, inputs).outputs
+            return self.run_kernel(inputs)[0]
         with torch.no_grad():
             tensor = torch.from_numpy(inputs).to(self.weights.device)
             return self.plain(tensor, self.weights).cpu().numpy()
 
+    def kernel_arguments(self) -> tuple[Array, Array, int]:
+        """The first three arguments of the fused kernels."""
+        return self.weights.detach().numpy(), self._sizes, _FUSED_ACTIVATIONS[self.activation]
+
+    def run_kernel(self, inputs: Array) -> tuple[Array, tuple[Array, Array, int, Array, Array]]:
+        """The fused outputs, and the arguments with which a backward pass begins."""
+        if inputs.ndim != 2 or inputs.shape[1] != self.sizes[0]:
+            raise ValueError(f"Expected inputs [row, {self.sizes[0]}], not {inputs.shape}.")
+        hidden = fused.aligned(len(inputs) * sum(self.sizes[1:-1]))
+        arguments = (*self.kernel_arguments(), np.ascontiguousarray(inputs), hidden)
+        outputs = np.empty((len(inputs), self.sizes[-1]), np.float32)
+        fused.forward(*arguments, outputs)
+        return outputs, arguments
+
     def extra_repr(self) -> str:
         return f"{' > '.join(map(str, self.sizes))}, {self.activation}"
-
-
-class FusedPass:
-    """One forward pass of a fused MLP over arrays, kept so that it can be run backward."""
-
-    def __init__(self, mlp: MLP, inputs: Array) -> None:
-        if inputs.ndim != 2 or inputs.shape[1] != mlp.sizes[0]:
-            raise ValueError(f"Expected inputs [row, {mlp.sizes[0]}], not {inputs.shape}.")
-        self._arguments = (
-            mlp.weights.detach().numpy(),
-            mlp._sizes,
-            _FUSED_ACTIVATIONS[mlp.activation],
-            np.ascontiguousarray(inputs),
-            np.empty(len(inputs) * sum(mlp.sizes[1:-1]), np.float32),
-        )
-        self.outputs: Array = np.empty((len(inputs), mlp.sizes[-1]), np.float32)
-        fused.forward(*self._arguments, self.outputs)
-
-    def backward(
-        self, output_gradient: Array, weight_gradient: Array, input_gradient: Array | None = None
-    ) -> None:
-        """Add to `weight_gradient`, and write `input_gradient` if there is one."""
-        if input_gradient is None:
-            input_gradient = np.empty((0, 0), np.float32)
-        output_gradient = np.ascontiguousarray(output_gradient)
-        fused.backward(*self._arguments, output_gradient, weight_gradient, input_gradient)
 
 
 class _FusedFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weights: Tensor, mlp: MLP) -> Tensor:
         context.save_for_backward(inputs, weights)
-        context.mlp, context.fused = mlp, FusedPass(mlp, inputs.detach().numpy())
-        return torch.from_numpy(context.fused.outputs)
+        outputs, context.arguments = mlp.run_kernel(inputs.detach().numpy())
+        context.mlp = mlp
+        return torch.from_numpy(outputs)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -137,11 +126,10 @@ class _FusedFunction(torch.autograd.Function):
             found = iter(torch.autograd.grad(outputs, wanted, gradient, create_graph=True))
             return next(found) if inputs.requires_grad else None, next(found, None), None
         of_weights = torch.zeros_like(weights)
-        of_inputs = inputs.new_empty(inputs.shape) if inputs.requires_grad else None
-        context.fused.backward(
-            gradient.numpy(), of_weights.numpy(), None if of_inputs is None else of_inputs.numpy()
-        )
-        return of_inputs, of_weights, None
+        of_inputs = inputs.new_empty(inputs.shape if inputs.requires_grad else (0, 0))
+        gradients = gradient.contiguous(), of_weights, of_inputs
+        fused.backward(*context.arguments, *(each.numpy() for each in gradients))
+        return of_inputs if inputs.requires_grad else None, of_weights, None
 
 
 def gradient_of(parameter: nn.Parameter) -> Array:

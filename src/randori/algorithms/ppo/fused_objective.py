@@ -5,6 +5,9 @@ to the same terms and gradients.
 """
 
 import math
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any
 
 import numpy as np
 
@@ -13,45 +16,104 @@ from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.maths.sampling import HALF_LOG_TWO_PI, gaussian_log_prob, softmax
 from randori.nets.actor_critic import ActorCritic
+from randori.nets.fused import aligned, backward, forward
 from randori.nets.heads import Gaussian
-from randori.nets.mlp import FusedPass, gradient_of
+from randori.nets.mlp import MLP, gradient_of
 
 _TILE = 512  # Rows whose activations stay in cache from the forward pass to the backward one.
-_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED = range(len(Terms._fields))
+_WORTH_A_THREAD = 3_000_000  # Rows times weights. Below this, waking a thread costs more.
+_TERMS = len(Terms._fields)
+_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED = range(_TERMS)
 
 
-def add_gradient(network: ActorCritic, batch: Batch, objective: Objective) -> Terms:
-    """Add the gradient of the loss on `batch` to the network's own."""
-    head, mlps = network.head, network.mlps
-    sums = np.zeros(len(Terms._fields))
-    share = 1 / len(batch)
-    for first in range(0, len(batch), _TILE):
+def add_gradient(
+    network: ActorCritic, batch: Batch, objective: Objective, helper: Executor | None = None
+) -> Terms:
+    """Add the gradient of the loss on `batch` to the network's own.
+
+    A separate critic may be left to `helper`. It shares no sum with the policy, so the result is
+    the same to the last bit.
+    """
+    head, critic = network.head, network.critic
+    log_stds = log_std_gradient = np.empty(0, np.float32)
+    if isinstance(head, Gaussian):
+        log_stds, log_std_gradient = head.log_stds.detach().numpy(), gradient_of(head.log_stds)
+
+    def through(mlp: MLP) -> Callable[[], Array]:
+        arguments: tuple[Any, ...] = (
+            *mlp.kernel_arguments(),
+            gradient_of(mlp.weights),
+            head.size if mlp is network.policy else 0,
+            mlp is network.mlps[-1],
+            log_stds,
+            log_std_gradient,
+            *batch.columns(),
+            *objective,
+        )
+        return lambda: _through_network(*arguments)
+
+    passes = [through(mlp) for mlp in network.mlps]
+    if helper and critic and len(batch) * critic.weights.numel() >= _WORTH_A_THREAD:
+        passes[1] = helper.submit(passes[1]).result
+    return Terms(*np.sum([each() for each in passes], axis=0).tolist())
+
+
+@kernel
+def _through_network(
+    weights: Array,
+    sizes: Array,
+    activation: int,
+    gradient: Array,
+    size: int,
+    has_value: bool,
+    log_stds: Array,
+    log_std_gradient: Array,
+    features: Array,
+    masks: Array | None,
+    samples: Array,
+    log_probs: Array,
+    advantages: Array,
+    targets: Array,
+    clip: float,
+    entropy_bonus: float,
+    value_weight: float,
+) -> Array:
+    """Add to one network's `gradient`, and return its part of the terms.
+
+    Its first `size` outputs are the head's, and with `has_value` its last is the value.
+    """
+    sums, share = np.zeros(_TERMS), 1 / len(features)
+    most = min(_TILE, len(features))
+    hidden = aligned(most * sizes[1:-1].sum())
+    outputs = np.empty((most, sizes[-1]), np.float32)
+    slopes = np.empty((most, sizes[-1]), np.float32)  # Of the loss, in each output.
+    for first in range(0, len(features), _TILE):
         rows = slice(first, first + _TILE)
-        passes = [FusedPass(mlp, batch.features[rows]) for mlp in mlps]
-        # The slopes of the loss with respect to each network's outputs.
-        slopes = [np.empty_like(each.outputs) for each in passes]
-        common = (
-            batch.samples[rows],
-            batch.log_probs[rows],
-            batch.advantages[rows],
-            objective.clip,
-            objective.entropy_bonus,
+        inputs = features[rows]
+        forward(weights, sizes, activation, inputs, hidden, outputs)
+        rest = (
+            log_probs[rows],
+            advantages[rows],
+            clip,
+            entropy_bonus,
             share,
-            passes[0].outputs,
-            slopes[0],
+            outputs,
+            slopes,
             sums,
         )
-        if isinstance(head, Gaussian):
-            log_stds = head.log_stds.detach().numpy()
-            _gaussian(log_stds, gradient_of(head.log_stds), *common)
-        else:
-            masks = None if batch.masks is None else batch.masks[rows]
-            _categorical(head.size, masks, *common)
-        weight = share * objective.value_weight
-        _value(batch.targets[rows], weight, passes[-1].outputs, slopes[-1], sums)
-        for mlp, each, slope in zip(mlps, passes, slopes, strict=True):
-            each.backward(slope, gradient_of(mlp.weights))
-    return Terms(*(sums * share).tolist())
+        if size:
+            if samples.ndim == 2:
+                _gaussian(log_stds, log_std_gradient, samples[rows], *rest)
+            elif masks is None:
+                _categorical(size, None, samples[rows], *rest)
+            else:
+                _categorical(size, masks[rows], samples[rows], *rest)
+        if has_value:
+            _value(targets[rows], share * value_weight, outputs, slopes, sums)
+        backward(weights, sizes, activation, inputs, hidden, slopes, gradient, inputs[:0])
+    for term in range(_TERMS):
+        sums[term] *= share
+    return sums
 
 
 @kernel

@@ -1,6 +1,8 @@
 """PPO's learner, in the order in which things happen."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -57,7 +59,10 @@ class PPOLearner:
         network.initialise(derive(seed, Purpose.NETWORK), settings.initial_std)
         self._optimiser = Adam(network.to(device).parameters())
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
-        self._add_gradient = (fused_objective if network.fused else objective).add_gradient
+        self._add_gradient: Callable[..., Terms] = objective.add_gradient
+        if network.fused:
+            helper = ThreadPoolExecutor(1)  # Its thread starts on first use, and ends with us.
+            self._add_gradient = functools.partial(fused_objective.add_gradient, helper=helper)
         self.threads = 1 if all(mlp.small for mlp in network.mlps) else None
 
     def learn(self, experiences: Sequence[Rollout], steps: int) -> Lesson:

@@ -1,6 +1,4 @@
 import math
-from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -36,11 +34,14 @@ def problem(head, rows, shared=False, masked=False, activation="tanh"):
     return network, Batch(features, masks, samples, moved, normal(rows), normal(rows))
 
 
-def terms_and_gradient(module, network, batch, **options):
+def terms_and_gradient(module, network, batch):
     network.zero_grad()
     for mlp in network.mlps:
         mlp.allow_fusing = module is fused_objective
-    terms = module.add_gradient(network, batch, GOAL, **options)
+    if module is fused_objective:
+        terms = fused_objective.FusedGradient(network)(batch, GOAL)
+    else:
+        terms = objective.add_gradient(network, batch, GOAL)
     return terms, torch.cat([parameter.grad for parameter in network.parameters()]).numpy()
 
 
@@ -61,14 +62,14 @@ def test_the_fused_objective_equals_the_plain_one(kind, size, rows, shared, acti
 
 
 @pytest.mark.parametrize("kind", [Categorical, Gaussian])
-def test_a_helper_thread_changes_no_bit(kind):
-    network, batch = problem(kind(3), 10_000)
-    alone = terms_and_gradient(fused_objective, network, batch)
-    with ThreadPoolExecutor(1) as pool:
-        helper = Mock(wraps=pool)
-        helped = terms_and_gradient(fused_objective, network, batch, helper=helper)
-    helper.submit.assert_called_once()
-    assert (helped[0], helped[1].tobytes()) == (alone[0], alone[1].tobytes())
+def test_a_second_thread_changes_no_bit(kind, monkeypatch):
+    network, batch = problem(kind(3), 3000)
+    found = []
+    for threshold in (1, math.inf):
+        monkeypatch.setattr(fused_objective, "_WORTH_A_THREAD", threshold)
+        terms, gradient = terms_and_gradient(fused_objective, network, batch)
+        found.append((terms, gradient.tobytes()))
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("module", [objective, fused_objective])

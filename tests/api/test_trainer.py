@@ -32,7 +32,11 @@ def test_the_same_seed_gives_the_same_weights(trainer, env):
 
 @pytest.mark.parametrize(
     ("env", "config"),
-    [("cartpole", {}), ("pendulum", {"fused": False}), ("corridor", {"batch": 600})],
+    [
+        ("cartpole", {}),
+        ("pendulum", {"fused": False}),
+        ("corridor", {"batch": 1024, "minibatch": 1024, "hidden": [64, 64]}),
+    ],
 )
 def test_ten_iterations_equal_five_and_five_more_in_a_new_process(trainer, env, config):
     config = {**config, "schedule_steps": 2000, "lr": [3e-3, 1e-4], "window": 20}

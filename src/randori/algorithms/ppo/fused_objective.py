@@ -4,9 +4,9 @@ On a small network, autograd's bookkeeping costs more than the arithmetic. Tests
 to the same terms and gradients.
 """
 
+import functools
 import math
-from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from randori.maths.sampling import HALF_LOG_TWO_PI, gaussian_log_prob, softmax
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.fused import aligned, backward, forward
 from randori.nets.heads import Gaussian
-from randori.nets.mlp import MLP, gradient_of
+from randori.nets.mlp import gradient_of
 
 _TILE = 512  # Rows whose activations stay in cache from the forward pass to the backward one.
 _WORTH_A_THREAD = 3_000_000  # Rows times weights. Below this, waking a thread costs more.
@@ -26,36 +26,43 @@ _TERMS = len(Terms._fields)
 _POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED = range(_TERMS)
 
 
-def add_gradient(
-    network: ActorCritic, batch: Batch, objective: Objective, helper: Executor | None = None
-) -> Terms:
-    """Add the gradient of the loss on `batch` to the network's own.
+class FusedGradient:
+    """The counterpart of `objective.add_gradient` for one network.
 
-    A separate critic may be left to `helper`. It shares no sum with the policy, so the result is
-    the same to the last bit.
+    It holds views of the weights and their gradients, so make it after the optimiser. With a large
+    minibatch, a separate critic runs on a second thread. It shares no sum with the policy, so the
+    result is the same to the last bit.
     """
-    head, critic = network.head, network.critic
-    log_stds = log_std_gradient = np.empty(0, np.float32)
-    if isinstance(head, Gaussian):
-        log_stds, log_std_gradient = head.log_stds.detach().numpy(), gradient_of(head.log_stds)
 
-    def through(mlp: MLP) -> Callable[[], Array]:
-        arguments: tuple[Any, ...] = (
-            *mlp.kernel_arguments(),
-            gradient_of(mlp.weights),
-            head.size if mlp is network.policy else 0,
-            mlp is network.mlps[-1],
-            log_stds,
-            log_std_gradient,
-            *batch.columns(),
-            *objective,
-        )
-        return lambda: _through_network(*arguments)
+    def __init__(self, network: ActorCritic) -> None:
+        head = network.head
+        log_stds = log_std_gradient = np.empty(0, np.float32)
+        if isinstance(head, Gaussian):
+            log_stds, log_std_gradient = head.log_stds.detach().numpy(), gradient_of(head.log_stds)
+        self._networks: list[tuple[Any, ...]] = [
+            (
+                *mlp.kernel_arguments(),
+                gradient_of(mlp.weights),
+                head.size if mlp is network.policy else 0,
+                mlp is network.mlps[-1],
+                log_stds,
+                log_std_gradient,
+            )
+            for mlp in network.mlps
+        ]
+        self._critic_weights = 0 if network.critic is None else network.critic.weights.numel()
+        self._helper = ThreadPoolExecutor(1)  # Its thread starts on first use, and ends with us.
 
-    passes = [through(mlp) for mlp in network.mlps]
-    if helper and critic and len(batch) * critic.weights.numel() >= _WORTH_A_THREAD:
-        passes[1] = helper.submit(passes[1]).result
-    return Terms(*np.sum([each() for each in passes], axis=0).tolist())
+    def __call__(self, batch: Batch, objective: Objective) -> Terms:
+        """Add the gradient of the loss on `batch` to the network's own."""
+        rest: tuple[Any, ...] = (*batch.columns(), *objective)
+        calls = [(*each, *rest) for each in self._networks]
+        if len(batch) * self._critic_weights >= _WORTH_A_THREAD:
+            critic = self._helper.submit(_through_network, *calls[1])
+            terms = _through_network(*calls[0]) + critic.result()
+        else:
+            terms = functools.reduce(np.add, [_through_network(*call) for call in calls])
+        return Terms(*terms.tolist())
 
 
 @kernel

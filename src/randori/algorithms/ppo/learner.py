@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
 from randori.algorithms.algorithm import Lesson
-from randori.algorithms.ppo import fused_objective, objective
-from randori.algorithms.ppo.objective import Batch, Objective, Terms
+from randori.algorithms.ppo.fused_objective import FusedGradient
+from randori.algorithms.ppo.objective import Batch, Objective, Terms, add_gradient
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.base.errors import DivergedError, UsageError
 from randori.base.types import State
@@ -59,10 +58,9 @@ class PPOLearner:
         network.initialise(derive(seed, Purpose.NETWORK), settings.initial_std)
         self._optimiser = Adam(network.to(device).parameters())
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
-        self._add_gradient: Callable[..., Terms] = objective.add_gradient
-        if network.fused:
-            helper = ThreadPoolExecutor(1)  # Its thread starts on first use, and ends with us.
-            self._add_gradient = functools.partial(fused_objective.add_gradient, helper=helper)
+        self._add_gradient: Callable[[Batch, Objective], Terms] = (
+            FusedGradient(network) if network.fused else functools.partial(add_gradient, network)
+        )
         self.threads = 1 if all(mlp.small for mlp in network.mlps) else None
 
     def learn(self, experiences: Sequence[Rollout], steps: int) -> Lesson:
@@ -85,7 +83,7 @@ class PPOLearner:
         norms: list[float] = []
         for minibatch in self._minibatches(batch):
             self._optimiser.zero_gradient()
-            terms.append(self._add_gradient(self._network, minibatch, goal))
+            terms.append(self._add_gradient(minibatch, goal))
             if norms and settings.max_kl is not None and terms[-1].kl > settings.max_kl:
                 break
             norms.append(self._optimiser.step(lr, settings.max_grad_norm))

@@ -1,6 +1,6 @@
 """PPO's objective in plain PyTorch. This is the reference, and it runs on any device."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ class Batch:
 
     def columns(self) -> list[Array | None]:
         """The fields, in order."""
-        return [getattr(self, field.name) for field in fields(self)]
+        return list(vars(self).values())
 
     def take(self, rows: Array) -> "Batch":
         """A copy of `rows`."""

@@ -14,7 +14,7 @@ demo: install
 install: $(VENV)/installed
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -16,13 +16,13 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def trainer():
-    """Makes small PPO trainers in the runs run-0, run-1 and so on, and closes them afterwards."""
+    """Makes small trainers in the runs run-0, run-1 and so on, and closes them afterwards."""
     numbers, made = itertools.count(), []
 
-    def make(env="cartpole", config=None, **options):
-        small = {"rollout": 16, "epochs": 2, "hidden": [16]}
+    def make(env="cartpole", config=None, algorithm="ppo", **options):
+        small = {"rollout": 16, "hidden": [16]} | ({"epochs": 2} if algorithm == "ppo" else {})
         options.setdefault("out", f"run-{next(numbers)}")
-        made.append(randori.Trainer("ppo", env, small | (config or {}), **options))
+        made.append(randori.Trainer(algorithm, env, small | (config or {}), **options))
         return made[-1]
 
     yield make

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from randori.algorithms.ppo.learner import make_actor
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.storage.run import shelf_of
+from randori.toolkit import policy_actor
 
 COMMAND = [sys.executable, "-m", "randori"]
 
 
-def started_actor(env, rollout, seed=0):
-    actor = make_actor(env, PPOSettings(rollout=rollout, hidden=(4,)), None)
+def started_actor(env, rollout, seed=0, **settings):
+    actor = policy_actor(env, PPOSettings(rollout=rollout, hidden=(4,), **settings), None)
     actor.start(seed)
     return actor
 
@@ -44,7 +44,7 @@ def assert_same_run(one, other):
 
 
 def flat_weights(agent):
-    return np.concatenate(list(agent.state()["weights"].values()))
+    return np.concatenate([each.ravel() for each in agent.state()["weights"].values()])
 
 
 def start(*arguments):

@@ -1,7 +1,7 @@
 """Randori trains, spars and rates reinforcement-learning agents.
 
-The names listed here are the public interface. They are imported on first use, so that the
-command line starts quickly.
+The names listed here and in `randori.toolkit` are the public interface. These are imported on
+first use, so that the command line starts quickly.
 """
 
 import importlib
@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from randori.api.players import load
     from randori.api.trainer import Trainer
     from randori.evaluation.episodes import Evaluation
-    from randori.experience.tally import Transition
+    from randori.experience.watching import Transition
     from randori.players.agent import Agent
+    from randori.training.control import Control
 
 __all__ = [
     "Agent",
+    "Control",
     "Evaluation",
     "RandoriError",
     "Trainer",
@@ -32,9 +34,10 @@ __all__ = [
 
 _HOMES = {
     "Agent": "players.agent",
+    "Control": "training.control",
     "Evaluation": "evaluation.episodes",
     "Trainer": "api.trainer",
-    "Transition": "experience.tally",
+    "Transition": "experience.watching",
     "evaluate": "api.evaluation",
     "load": "api.players",
 }

@@ -237,7 +237,7 @@ def test_a_damaged_record_is_replaced_and_metrics_outlive_mislaid_checkpoints(tr
 
 def test_presets_are_valid_and_yield_to_the_caller():
     for name, values in presets("ppo").items():
-        assert name in BUILT_IN or name in gymnasium.registry
+        assert name in BUILT_IN or name in gymnasium.registry or name == "*ALE/*"
         PPOSettings.parse(values)
     with Trainer("ppo", "CartPole-v1", {"envs": 3}) as trainer:
         assert trainer.config["envs"] == 3

@@ -84,7 +84,6 @@ def test_progress_is_live_on_a_terminal():
         ("train ppo CartPole-v9", "Did you mean 'CartPole-v"),
         ("train ppo Pendulum-v0", "Pendulum-v1"),
         ("train ppo 'no such thing'", "randori list"),
-        ("train ppo Blackjack-v1", "observation space Tuple"),
         ("train ppo nowhere:Thing-v0", "`nowhere`, which is not installed. Check the name,"),
         ("train ppo typo.py:Env", "typo.py, line 1, or install"),
         ("train ppo Hopper-v3", "gymnasium-robotics"),
@@ -203,7 +202,7 @@ def test_values_are_read_as_people_type_them():
 
 def test_list_shows_names_and_settings():
     assert "corridor" in run("list").stdout
-    assert [entry["name"] for entry in as_json("list")["algorithms"]] == ["ppo"]
+    assert [entry["name"] for entry in as_json("list")["algorithms"]][:2] == ["ppo", "pg"]
     assert {entry["name"]: entry["default"] for entry in as_json("list ppo")["settings"]}[
         "window"
     ] == 100

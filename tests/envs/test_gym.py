@@ -8,7 +8,8 @@ from helpers import started_actor
 from toys import Aim, Counter
 
 from randori import UsageError
-from randori.envs.gym import GymCopies, numeric_fields, receive
+from randori.envs.forms import Form
+from randori.envs.gym import GymCopies, numeric_fields
 from randori.envs.gym_vector import GymVector
 
 
@@ -96,10 +97,10 @@ def test_a_malformed_answer_is_named(method, returned, message):
 @pytest.mark.parametrize("value", [0.5, np.nan, np.inf, 300, -1, "3", None])
 def test_an_observation_that_a_cast_would_change_is_refused(value):
     into = np.zeros(1, np.uint8)
-    receive(into, [255.0])
+    Form(gymnasium.spaces.Box(0, 255, (1,), np.uint8)).write(into, [255.0])
     assert into[0] == 255
     with pytest.raises(UsageError, match="Make the two agree"):
-        receive(into, [value])
+        Form(gymnasium.spaces.Box(0, 255, (1,), np.uint8)).write(into, [value])
 
 
 def test_only_single_numbers_are_taken_from_an_info_even_a_circular_one():

@@ -2,8 +2,28 @@ import numpy as np
 import pytest
 import torch
 
-from randori.maths.sampling import sample_categorical, sample_gaussian
+from randori.maths.sampling import NO_MASKS, sample
 from randori.maths.streams import Purpose, bits, derive, spawn
+
+
+def sample_categorical(logits, masks, streams, greedy):
+    samples, log_probs = sample(logits, masks, np.array([0, 4]), np.float32([]), streams, greedy)
+    return samples[:, 0].astype(int), log_probs
+
+
+def sample_gaussian(means, log_stds, streams, greedy):
+    return sample(means, NO_MASKS, np.array([0]), log_stds, streams, greedy)
+
+
+def test_mixed_parts_are_independent_and_their_probabilities_multiply():
+    outputs = np.tile(np.float32([*np.log([1, 3, 2, 2, 4]), 7]), (40_000, 1))
+    edges, log_stds = np.array([0, 2, 5]), np.float32([0])
+    samples, log_probs = sample(outputs, NO_MASKS, edges, log_stds, spawn(1, 40_000), False)
+    first, second = samples[:, :2].astype(int).T
+    joint = np.outer([0.25, 0.75], [0.25, 0.25, 0.5])
+    assert np.bincount(3 * first + second) / 40_000 == pytest.approx(joint.ravel(), abs=0.007)
+    density = np.exp(-((samples[:, 2] - 7) ** 2) / 2) / np.sqrt(2 * np.pi)
+    assert np.exp(log_probs) == pytest.approx(joint[first, second] * density, rel=1e-4)
 
 
 def test_streams_are_splitmix64():

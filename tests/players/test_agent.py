@@ -11,9 +11,14 @@ from toys import Match, Relay
 
 import randori
 from randori import UsageError
+from randori.envs.forms import Form
 from randori.players.codecs import ActionCodec
 
 LARGEST = float(np.finfo(np.float32).max)
+
+
+def codec(space):
+    return ActionCodec(Form(space))
 
 
 @given(
@@ -31,14 +36,14 @@ LARGEST = float(np.finfo(np.float32).max)
     st.lists(st.floats(-1000, 1000, width=32), min_size=2, max_size=2),
 )
 def test_every_continuous_action_lies_in_its_space(space, sample):
-    assert space.contains(ActionCodec(space).decode(np.float32([sample]))[0])
+    assert space.contains(codec(space).decode(np.float32([sample]))[0])
 
 
 def test_samples_span_a_bounded_box_and_are_unscaled_in_an_unbounded_one():
     samples = np.float32([[-1, 0, 0.5]])
-    assert ActionCodec(Box(300, 500, (3,))).decode(samples).tolist() == [[300, 400, 450]]
-    assert ActionCodec(Box(-LARGEST, LARGEST, (3,))).decode(samples).tolist() == [[-1, 0, 0.5]]
-    assert ActionCodec(Discrete(3, start=-1)).decode(np.arange(3)).tolist() == [-1, 0, 1]
+    assert codec(Box(300, 500, (3,))).decode(samples).tolist() == [[300, 400, 450]]
+    assert codec(Box(-LARGEST, LARGEST, (3,))).decode(samples).tolist() == [[-1, 0, 0.5]]
+    assert codec(Discrete(3, start=-1)).decode(np.float32([[0], [1], [2]])).tolist() == [-1, 0, 1]
 
 
 def test_observations_near_1000_give_the_same_distribution_in_a_new_process(trainer):

@@ -70,7 +70,7 @@ class Unlike(Env):
 
 def test_groups_with_different_spaces_have_their_own_arrays():
     env = Unlike()
-    play(Table(env, [RandomPlayer()] * 3), 1)
+    play(Table(env, [RandomPlayer(env)] * 3), 1)
     discrete, continuous = env.actions
     assert (discrete.shape, set(discrete.ravel())) == ((50, 2), {7, 8})
     assert continuous.shape == (50, 1, 2)
@@ -83,7 +83,8 @@ def test_a_layout_must_hold_every_seat_once():
 
 
 def test_an_empty_mask_is_an_error_only_when_its_seat_must_act():
-    table = Table(Relay(2, stuck=True), [RandomPlayer()] * 2)
+    env = Relay(2, stuck=True)
+    table = Table(env, [RandomPlayer(env)] * 2)
     table.reset(0)
     table.choose()
     with pytest.raises(RandoriError, match=r"no legal action at its step 1 \(copy 0, seat 1\)"):
@@ -91,6 +92,7 @@ def test_an_empty_mask_is_an_error_only_when_its_seat_must_act():
 
 
 def test_an_episode_cannot_end_while_a_life_in_it_goes_on():
-    table = Table(Scripted(1, [([0], [0, 0], "t-")]), [RandomPlayer()] * 2)
+    env = Scripted(1, [([0], [0, 0], "t-")])
+    table = Table(env, [RandomPlayer(env)] * 2)
     with pytest.raises(RandoriError, match=r"neither terminates nor truncates.*seat 1"):
         play(table, 1)

@@ -5,8 +5,8 @@ from helpers import metric_lines
 from toys import Counter, lean
 
 from randori import UsageError
-from randori.algorithms.algorithm import Lesson
 from randori.experience.tally import Report
+from randori.toolkit import Lesson
 from randori.training.limits import Limits
 from randori.training.metrics import Ledger, Phases
 

@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from randori.algorithms.algorithm import Algorithm
+from randori.algorithms.pg import PG
 from randori.algorithms.ppo import PPO
-from randori.base.errors import unknown
+from randori.base import user_code
+from randori.base.errors import UsageError, brief, unknown
+from randori.toolkit import Algorithm
 
-ALGORITHMS: dict[str, Algorithm[Any, Any]] = {"ppo": PPO}
+ALGORITHMS: dict[str, Algorithm[Any, Any]] = {"ppo": PPO, "pg": PG}
 
 
 def find_algorithm(name: str) -> Algorithm[Any, Any]:
-    """The algorithm called `name`."""
+    """The algorithm called `name`, which may be the user's own."""
+    if isinstance(name, str) and user_code.is_reference(name):
+        if not isinstance(found := user_code.find(name), Algorithm):
+            raise UsageError(f"{name} must be a randori.toolkit.Algorithm, not {brief(found)}.")
+        return found
     if not isinstance(name, str) or name not in ALGORITHMS:
         raise unknown("algorithm", name, ALGORITHMS)
     return ALGORITHMS[name]

@@ -14,7 +14,10 @@ Sections: TypeAlias = dict[str, list[dict[str, Any]]]
 def names() -> Sections:
     """Everything that can be named."""
     sections = {
-        "algorithms": {name: each.description for name, each in ALGORITHMS.items()},
+        "algorithms": {
+            **{name: each.description for name, each in ALGORITHMS.items()},
+            "FILE.py:NAME": "Your own randori.toolkit.Algorithm.",
+        },
         "environments": {
             **{name: _first_line(kind) for name, kind in BUILT_IN.items()},
             "ID, MODULE:ID": "Any environment registered with Gymnasium, such as CartPole-v1.",
@@ -25,7 +28,7 @@ def names() -> Sections:
             "RUN#best": "The checkpoint of a run with the best mean return.",
             **{name: _first_line(kind) for name, kind in SCRIPTS.items()},
         },
-        "presets": {name: ", ".join(presets(name)) for name in ALGORITHMS},
+        "presets": {name: ", ".join(presets(name)) for name in ALGORITHMS if presets(name)},
     }
     return {
         title: [{"name": name, "description": text} for name, text in entries.items()]
@@ -37,7 +40,7 @@ def settings(algorithm: str) -> Sections:
     """An algorithm's settings and their defaults."""
     kind = find_algorithm(algorithm).settings
     entries = [
-        {"name": name, "default": default, "description": kind.model_fields[name].description}
+        {"name": name, "default": default, "description": kind.model_fields[name].description or ""}
         for name, default in kind().plain().items()
     ]
     return {"settings": entries}

@@ -1,6 +1,7 @@
 """Gathers settings from presets, files and the caller."""
 
 import codecs
+import fnmatch
 import os
 import tomllib
 from collections.abc import Mapping
@@ -8,8 +9,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from randori.base import user_code
 from randori.base.errors import UsageError, brief
-from randori.storage.files import user_path
+from randori.base.paths import user_path
 
 ConfigLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -18,8 +20,20 @@ _MOST_BYTES = 2**20
 
 def presets(algorithm: str) -> dict[str, dict[str, Any]]:
     """An algorithm's tuned settings, by the name of the environment."""
+    if not algorithm.isidentifier():  # The user's own.
+        return {}
     file = resources.files(__package__) / "presets" / f"{algorithm}.toml"
     return tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
+
+
+def preset_for(algorithm: str, env: object) -> dict[str, Any]:
+    """The tuned settings for `env`, if it is a name that has any. A `*` matches any text."""
+    matches = (
+        settings
+        for pattern, settings in presets(algorithm).items()
+        if isinstance(env, str) and fnmatch.fnmatchcase(env, pattern)
+    )
+    return next(matches, {})
 
 
 def read_config(config: ConfigLike) -> dict[str, Any]:
@@ -37,10 +51,14 @@ def read_config(config: ConfigLike) -> dict[str, Any]:
             'activation = "relu".'
         ) from None
     except RecursionError:
-        raise UsageError(f"{path} is nested too deeply. Settings need one level of list.") from None
+        raise UsageError(f"{path} is nested too deeply. Settings need only a few levels.") from None
     for name, value in values.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not name.endswith("_args"):
+            if name == "stages":
+                raise UsageError(f"{path} has [stages]. Begin each stage with [[stages]].")
             raise UsageError(f"{path} has a table [{name}]. Put settings at the top level.")
+        if isinstance(value, str) and user_code.is_reference(value):
+            values[name] = user_code.beside(path, value)
     return values
 
 
@@ -53,6 +71,6 @@ def _read_text(path: Path) -> str:
     if len(content) > _MOST_BYTES:
         raise UsageError(f"{path} is larger than 1 MiB, the limit for a config file.")
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Names and values are ASCII, so another encoding can only have touched the comments.
+    # Another encoding has most likely touched only the comments.
     text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -12,12 +11,13 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from randori.api import user_code
+from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
+from randori.envs.atari import AtariTiming
 from randori.envs.builtin import BUILT_IN
 from randori.envs.gym import GymCopies
 from randori.envs.gym_vector import GymVector
-from randori.envs.shape import Env
+from randori.envs.shape import Adjustable, Env
 
 EnvLike: TypeAlias = (
     str | Callable[..., Any] | gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any] | Env
@@ -34,24 +34,56 @@ _COUNTS = ("copies", "num_envs")  # A factory with one of these arguments makes 
 
 
 @contextlib.contextmanager
-def opened(env: EnvLike, copies: int, arguments: Mapping[str, Any]) -> Iterator[Env]:
-    """`copies` copies of `env`, unless it fixes their number. Closes only what it made."""
+def opened(
+    env: EnvLike,
+    copies: int,
+    arguments: Mapping[str, Any],
+    changes: Mapping[str, Any] | None = None,
+    render: bool = False,
+) -> Iterator[Env]:
+    """`copies` copies of `env`, unless it fixes their number. Closes only what it made.
+
+    `changes` lie over `arguments`. An environment that can be adjusted need not take them when it
+    is built. With `render`, it is asked for pictures.
+    """
     with contextlib.ExitStack() as made:
         with _explaining_missing_modules():
-            batched = _open(env, copies, arguments, made)
+            refusal = None
+            try:
+                batched = _open(env, copies, {**arguments, **(changes or {})}, render, made)
+            except UsageError as error:
+                if not changes:
+                    raise
+                refusal = error
+                try:
+                    batched = _open(env, copies, arguments, render, made)
+                except UsageError:
+                    raise error from None
+            adjusted = changes and isinstance(batched, Adjustable) and batched.adjust(changes)
+            if refusal is not None and not adjusted:
+                raise refusal
         yield batched
 
 
-def _open(env: Any, copies: int, arguments: Mapping[str, Any], made: contextlib.ExitStack) -> Env:
+def is_built(env: EnvLike) -> bool:
+    """Whether `env` is an instance, so that no more can be made."""
+    return isinstance(_find(env) if isinstance(env, str) else env, Env | VectorEnv | gymnasium.Env)
+
+
+def _open(
+    env: Any, copies: int, arguments: Mapping[str, Any], render: bool, made: contextlib.ExitStack
+) -> Env:
     source = _find(env) if isinstance(env, str) else env
-    if isinstance(source, Env | VectorEnv | gymnasium.Env):
+    if is_built(source):
         if arguments:
             raise UsageError("An environment that is already built cannot take arguments.")
         return _adapt([source])
     if not callable(source):
         raise _not_an_environment(source)
 
-    accepted = _argument_names(source)
+    accepted = user_code.argument_names(source)
+    if render and ("render_mode" in accepted or _makes_registered(source)):
+        arguments = {**arguments, "render_mode": "rgb_array"}
     counts = {name: copies for name in _COUNTS if name in accepted}
 
     if set(counts) & set(arguments):
@@ -68,11 +100,15 @@ def _open(env: Any, copies: int, arguments: Mapping[str, Any], made: contextlib.
         if not isinstance(one, Env | VectorEnv | gymnasium.Env):
             raise _not_an_environment(one)
         made.callback(one.close)
+        if render and isinstance(one, gymnasium.Env) and one.render_mode is None:
+            one.unwrapped.render_mode = "rgb_array"
         return one
 
     first = make()
-    _adapt([first])  # Refuse its spaces before making many.
-    return _adapt([first, *(make() for _ in range(copies - 1) if isinstance(first, gymnasium.Env))])
+    alone = _adapt([first])  # Refuse its spaces before making many.
+    if copies == 1 or not isinstance(first, gymnasium.Env):
+        return alone
+    return _adapt([first, *(make() for _ in range(copies - 1))])
 
 
 def _adapt(envs: list[Any]) -> Env:
@@ -93,7 +129,18 @@ def _find(name: str) -> Any:
     return functools.partial(_make_registered, name)
 
 
+def _makes_registered(source: object) -> bool:
+    return getattr(source, "func", None) in (_make_registered, gymnasium.make)
+
+
 def _make_registered(name: str, /, **arguments: Any) -> Any:
+    if "ALE/" not in name or not arguments.pop("preprocess", True):
+        return _make(name, arguments)
+    timing = arguments.pop("frameskip", 4), arguments.pop("noop_max", 30)
+    return AtariTiming(_make(name, {**arguments, "frameskip": 1}), *timing)
+
+
+def _make(name: str, arguments: Mapping[str, Any]) -> Any:
     try:
         return gymnasium.make(name, **{"disable_env_checker": True, **arguments})
     except gymnasium.error.DeprecatedEnv as error:
@@ -118,14 +165,6 @@ def _make_registered(name: str, /, **arguments: Any) -> Any:
 
 def _place_of(error: BaseException) -> traceback.FrameSummary:
     return traceback.extract_tb(error.__traceback__)[-1]
-
-
-def _argument_names(factory: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(factory).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
 def _refuse_unknown_argument(

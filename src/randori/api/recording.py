@@ -6,6 +6,7 @@ import json
 import logging
 import platform
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -13,11 +14,14 @@ import numba
 import numpy as np
 import torch
 
-from randori.api import user_code
-from randori.base.errors import UsageError
+from randori.base import user_code
+from randori.base.errors import UsageError, brief
+from randori.base.plain import plain
+from randori.base.settings import Settings
 from randori.base.types import State
 from randori.base.version import __version__
 from randori.storage.run import RunRecord
+from randori.training.course import Course
 
 _LITERAL = "$literal"  # Holds the Python literal of a value that JSON lacks, or else None.
 
@@ -33,7 +37,20 @@ def lasting_name(thing: object) -> str | None:
 
 def short_name(name: str | None) -> str:
     """A lasting name without its file or module."""
-    return (name or "env").rpartition(":")[2]
+    return user_code.short_name(name or "env")
+
+
+def needed_name(function: object) -> str | None:
+    """A name for a function that the run cannot do without, so that a resume misses it aloud."""
+    return lasting_name(function) or (None if function is None else user_code.hold(function))
+
+
+def find_function(role: str, given: Any) -> Any:
+    """The user's function, which may be given by its name, or be None."""
+    found = user_code.find(given) if isinstance(given, str) else given
+    if found is not None and (not callable(found) or isinstance(found, type)):
+        raise UsageError(f"`{role}` must be a function, not {brief(found)}.")
+    return found
 
 
 def store_arguments(arguments: Mapping[str, Any]) -> State:
@@ -66,13 +83,50 @@ def recall_environment(
     return record.env if env is None else env, {**recalled, **given}
 
 
+def recall_algorithm(record: RunRecord, given: str | None) -> str:
+    """The algorithm to resume with: the record's, or the same one in a file that has moved."""
+    if given is not None and _is_another(record.algorithm, given):
+        raise UsageError(
+            f"This run's algorithm is {record.algorithm}. To go on with another, begin a new run "
+            "with --init."
+        )
+    return lasting_name(given) or record.algorithm
+
+
+def recall_course(
+    saved: State | None,
+    settings: Settings,
+    given: Mapping[str, Any],
+    record: RunRecord,
+    given_args: Mapping[str, Any],
+) -> Course:
+    """The course in a checkpoint's `saved` state, under whatever a resume has changed since."""
+    if saved is None:
+        return Course()
+    course, then = Course(**saved["course"]), saved["record"]
+    if _is_another(then["env"], record.env):
+        course = replace(course, env_args={})
+    in_force = course.settings_over(settings).plain()
+    own = {
+        name: value
+        for name, value in settings.plain().items()
+        if value != in_force[name] and (name in given or value != then["settings"].get(name))
+    }
+    own_args = {
+        name: record.env_args[name]
+        for name in course.env_changes(settings).keys() & record.env_args.keys()
+        if name in given_args or record.env_args[name] != then["env_args"].get(name)
+    }
+    return course.changed(own, plain({k: _recalled(v) for k, v in own_args.items()}, "`env_args`"))
+
+
 def note_changes(record: RunRecord, before: RunRecord, steps: int) -> None:
     """Log in `record` how it differs from `before`."""
     old, new = ({"env": r.env, "env_args": r.env_args, **r.settings} for r in (before, record))
     record.changes += [
         {"steps": steps, "setting": name, "old": value, "new": new[name]}
         for name, value in old.items()
-        if new[name] != value
+        if new.get(name, value) != value
     ]
 
 

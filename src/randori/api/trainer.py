@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import logging
 import os
 import re
@@ -11,20 +12,27 @@ from typing import Any, Self
 
 import torch
 
-from randori.api import environments, recording, user_code
+from randori.api import recording
 from randori.api.algorithms import find_algorithm
-from randori.api.configs import ConfigLike, presets, read_config
+from randori.api.configs import ConfigLike, preset_for, read_config
 from randori.api.environments import EnvLike
+from randori.api.examining import Evaluator
+from randori.api.players import load
+from randori.api.rig import LocalRig, Task
 from randori.base.errors import RandoriError, UsageError, brief, whole_number
+from randori.base.paths import user_path
 from randori.base.settings import Settings
-from randori.experience.tally import Measure
+from randori.experience.watching import Measure
 from randori.maths.streams import MOST_SEED
 from randori.players.agent import Agent
-from randori.runtime.source import LocalSource, require_no_workers
-from randori.storage.files import user_path
+from randori.runtime.source import require_no_workers
 from randori.storage.run import Run, RunRecord, require_vacant
+from randori.training.control import Callback
+from randori.training.course import Course, check_stages
 from randori.training.limits import Limits
 from randori.training.loop import CHECKPOINT_PARTS, Loop
+
+_EVAL_STEPS = 10_000  # For an evaluator that comes without `eval_steps`.
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +41,13 @@ class Trainer:
     """Trains `algorithm` on `env` in a new run. Use it in a `with` block, or call `close`.
 
     `config` is a dict or a TOML file of settings, laid over the environment's preset. `out` is the
-    run's folder, by default a new one under `runs`. `env_args` go to the environment, and
-    `metrics` is a function from a `Transition` to a dict of numbers to track.
+    run's folder, by default a new one under `runs`. `env_args` go to the environment. `init` is
+    an agent to start from, which is loaded under `trust_code`.
+
+    Three functions may be given, each as itself or as path/to/file.py:name:
+    - `metrics(transition)` returns numbers to track, and may log records.
+    - `callback(control)` is called between iterations.
+    - `evaluator(agent, play)` replaces the evaluation during training.
     """
 
     def __init__(
@@ -49,34 +62,50 @@ class Trainer:
         env_args: Mapping[str, Any] | None = None,
         device: str | torch.device = "cpu",
         metrics: Measure | str | None = None,
+        callback: Callback | str | None = None,
+        evaluator: Evaluator | str | None = None,
+        init: Agent | str | os.PathLike[str] | None = None,
+        trust_code: bool = False,
     ) -> None:
         kind = find_algorithm(algorithm)
         given = read_config(config)
-        preset = presets(algorithm).get(env, {}) if isinstance(env, str) else {}
-        settings = kind.settings.parse(preset | given)
+        first = (
+            init if init is None or isinstance(init, Agent) else load(init, trust_code=trust_code)
+        )
+        settings = _first_settings(kind.settings, preset_for(algorithm, env), given, first)
         require_no_workers(workers)
         folder = None if out is None else user_path(out)
         if folder is not None:
             require_vacant(folder)
         record = RunRecord(
-            algorithm=algorithm,
+            algorithm=recording.lasting_name(algorithm) or algorithm,
             env=recording.lasting_name(env),
             env_args=recording.store_arguments(env_args or {}),
             metrics=recording.lasting_name(metrics),
+            callback=recording.needed_name(callback),
+            evaluator=recording.needed_name(evaluator),
+            init=os.fspath(init) if isinstance(init, str | os.PathLike) else None,
             seed=whole_number("seed", seed, 0, MOST_SEED),
             device=str(device),
             settings={},
             versions=recording.versions(),
         )
         with contextlib.ExitStack() as held:
-            parts = _build(record, settings, given, env, env_args or {}, metrics, held)
+            task = _task(env, env_args or {}, metrics, evaluator)
+            called = recording.find_function("callback", callback)
+            rig = _rig(record, task, settings, given, Course(), held)
+            if first is not None:
+                rig.learner.restore(first.state(), rig.learner.state())
             if folder is None:
-                stem = re.sub(r"[^\w-]+", "-", recording.short_name(record.env))
-                run = Run.create_numbered(Path("runs", f"{algorithm}-{stem}"), record)
+                stem = "-".join(recording.short_name(name) for name in (algorithm, record.env))
+                run = Run.create_numbered(Path("runs", re.sub(r"[^\w-]+", "-", stem)), record)
             else:
                 run = Run.create(folder, record)
             held.callback(run.close)
-            self._loop = Loop(*parts, run, record)
+            self._loop = Loop(rig, Course(), called, run, record)
+            held.callback(self._loop.close)
+            if first is not None:
+                self._loop.save()  # So that no resume ever needs the other agent.
             self._held = held.pop_all()
         recording.warn_of_lost_arguments(record)
 
@@ -91,10 +120,13 @@ class Trainer:
         env_args: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
         metrics: Measure | str | None = None,
+        callback: Callback | str | None = None,
+        evaluator: Evaluator | str | None = None,
+        algorithm: str | None = None,
     ) -> Self:
         """Continue a run from its last whole checkpoint, with the settings in `config` changed.
 
-        This imports the run's environment. The other arguments replace what the run recorded;
+        This imports the code that the run names. The other arguments replace what it recorded;
         they are needed when a file has moved, or for an object that has no importable name.
         """
         given = read_config(config)
@@ -103,21 +135,28 @@ class Trainer:
             folder = Run.open(user_path(run))
             held.callback(folder.close)
             checkpoint = folder.shelf.read(CHECKPOINT_PARTS)
-            spare = checkpoint.parts["trainer"]["record"] if checkpoint else None
-            before = folder.read_record(spare)
-            kind = find_algorithm(before.algorithm)
+            saved = checkpoint.parts["trainer"] if checkpoint else None
+            before = folder.read_record(saved and saved["record"])
+            algorithm = recording.recall_algorithm(before, algorithm)
+            kind = find_algorithm(algorithm)
             settings = kind.settings.parse(before.settings).revised(given)
             env, arguments = recording.recall_environment(before, env, env_args or {})
             record = before.model_copy(deep=True)
+            record.algorithm = algorithm
             record.env = recording.lasting_name(env)
             record.env_args = recording.store_arguments(arguments)
             record.task += recording.is_new_task(record, before)
             record.metrics = recording.lasting_name(metrics or before.metrics)
             record.device = str(device or before.device)
-            parts = _build(record, settings, given, env, arguments, metrics or record.metrics, held)
+            record.callback = recording.needed_name(callback or before.callback)
+            record.evaluator = recording.needed_name(evaluator or before.evaluator)
+            task = _task(env, arguments, metrics or record.metrics, evaluator or record.evaluator)
+            called = recording.find_function("callback", callback or record.callback)
+            course = recording.recall_course(saved, settings, given, record, env_args or {})
+            rig = _rig(record, task, settings, given, course, held)
 
             self = cls.__new__(cls)
-            self._loop = Loop(*parts, folder, record, checkpoint)
+            self._loop = Loop(rig, course, called, folder, record, checkpoint)
             held.callback(self._loop.close)
             recording.note_changes(record, before, self.result["steps"])
             folder.write_record(record)
@@ -134,7 +173,7 @@ class Trainer:
     @property
     def config(self) -> dict[str, Any]:
         """A copy of every setting in force."""
-        return self._loop.settings.plain()
+        return self._loop.rig.settings.plain()
 
     @property
     def limits(self) -> dict[str, float]:
@@ -149,7 +188,7 @@ class Trainer:
     @property
     def agent(self) -> Agent:
         """A copy of the agent as it is now, which further training leaves alone."""
-        return Agent.from_state(self._loop.learner.weights())
+        return self._loop.rig.agent()
 
     def train(self) -> dict[str, Any]:
         """Run one iteration, and return its result."""
@@ -176,13 +215,17 @@ class Trainer:
         self._loop.fit(limits, lambda: progress and progress(self.result))
         return self.result
 
+    def read_records(self) -> list[Any]:
+        """The records that the metrics function has logged, oldest first. This clears the log."""
+        return self._loop.records.take()
+
     def save(self) -> Path:
         """Write a checkpoint, and return its folder."""
         return self._loop.save()
 
     def close(self) -> None:
         """Save any progress, close the environment, and free the run for another trainer."""
-        with self._held, contextlib.closing(self._loop):
+        with self._held:
             self._loop.save_progress()
 
     def __enter__(self) -> Self:
@@ -196,40 +239,40 @@ class Trainer:
             self._loop.run.discard_if_unused()  # It would only block the corrected command.
 
 
-def _build(
+def _first_settings(
+    kind: type[Settings], preset: Mapping[str, Any], given: Mapping[str, Any], first: Agent | None
+) -> Settings:
+    """A new run's settings. Starting from the agent `first`, those that shape it are its own."""
+    if first is None:
+        return kind.parse({**preset, **given})
+    form = {k: v for k, v in dataclasses.asdict(first.design).items() if k in kind.model_fields}
+    own, settings = (kind.parse({**preset, **form, **more}) for more in ({}, given))
+    for name in own.differences_in_form(settings):
+        if name in form:
+            raise UsageError(
+                f"The agent to start from has `{name}` = {brief(own.plain()[name])}, and that "
+                "cannot change. Leave the setting out."
+            )
+    return settings
+
+
+def _task(env: EnvLike, env_args: Mapping[str, Any], metrics: Any, evaluator: Any) -> Task:
+    find = recording.find_function
+    return Task(env, env_args, find("metrics", metrics), find("evaluator", evaluator))
+
+
+def _rig(
     record: RunRecord,
+    task: Task,
     settings: Settings,
     given: Mapping[str, Any],
-    env: EnvLike,
-    env_args: Mapping[str, Any],
-    metrics: Measure | str | None,
+    course: Course,
     held: contextlib.ExitStack,
-) -> tuple[Any, LocalSource, Settings]:
-    """The learner, the source and the final settings, which are also put in `record`."""
-    algorithm, device = find_algorithm(record.algorithm), _find_device(record.device)
-    measure = user_code.find(metrics) if isinstance(metrics, str) else metrics
-    if measure is not None and not callable(measure):
-        raise UsageError(f"`metrics` must be a function, not {brief(measure)}.")
-    batched = held.enter_context(environments.opened(env, settings.envs, env_args))
-    if batched.copies != settings.envs:
-        if "envs" in given:
-            raise UsageError(
-                f"`envs` is {settings.envs}, but this environment comes with {batched.copies} "
-                "copies. Leave `envs` out, or give a factory that makes one copy."
-            )
-        # Keep the size of a fragment, which the other settings were chosen for.
-        rollout = given.get("rollout", -(-settings.envs * settings.rollout // batched.copies))
-        settings = settings.revised({"envs": batched.copies, "rollout": rollout})
-    record.settings = settings.plain()
-    source = LocalSource(algorithm.actor(batched, settings, measure), record.seed)
-    return algorithm.learner(batched.layout, settings, record.seed, device), source, settings
-
-
-def _find_device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
-    except Exception as error:  # Each backend fails in its own way.
-        reason = str(error).partition("\n")[0][:120]
-        raise UsageError(f"The device {name!r} cannot be used ({reason}). Try cpu.") from None
-    return device
+) -> LocalRig:
+    """The rig, whose final settings are also put in `record`."""
+    if task.evaluator is not None and settings.eval_steps is None and "eval_steps" not in given:
+        settings = settings.revised({"eval_steps": _EVAL_STEPS})
+    check_stages(settings)
+    rig = held.enter_context(contextlib.closing(LocalRig(record, task, settings, given, course)))
+    record.settings = rig.base.plain()
+    return rig

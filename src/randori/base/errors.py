@@ -14,6 +14,10 @@ class UsageError(RandoriError, ValueError):
     """The caller's mistake. The command line exits with status 2."""
 
 
+class BrokenEnvError(UsageError):
+    """An environment breaks the rules of its interface."""
+
+
 class DivergedError(RandoriError):
     """Learning produced numbers that are not finite."""
 

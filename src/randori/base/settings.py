@@ -1,11 +1,15 @@
 """The settings that every algorithm has, and the kinds of value that settings take."""
 
+import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
+from randori.base.plain import plain
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -37,12 +41,31 @@ def _lower_case(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _as_reference(value: Any) -> Any:
+    if (value := _none_by_name(value)) is None:
+        return None
+    if isinstance(value, str) and user_code.is_reference(value):
+        return user_code.absolute(value)
+    if not (isinstance(value, type) or inspect.isroutine(value) or isinstance(value, partial)):
+        raise ValueError("it must be path/to/file.py:name, or in Python a class or a function")
+    return user_code.hold(value)
+
+
+def _plain(value: Any) -> Any:
+    return plain(value, "It")
+
+
 ANY_CASE = BeforeValidator(_lower_case)
+OR_NONE = BeforeValidator(_none_by_name)
+NONE_AS_WORD = BeforeValidator(lambda value: "none" if value is None else value)
+Code = Annotated[str | None, BeforeValidator(_as_reference)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_plain)]
 Whole = Annotated[int, BeforeValidator(_not_a_flag), AfterValidator(_countable)]
 Number = Annotated[float, BeforeValidator(_not_a_flag)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
-PositiveOrNone = Annotated[Positive | None, BeforeValidator(_none_by_name)]
+PositiveOrNone = Annotated[Positive | None, OR_NONE]
+CountOrNone = Annotated[Annotated[Whole, Field(ge=1)] | None, OR_NONE]
 Widths = Annotated[
     tuple[Annotated[Whole, Field(ge=1, le=4096)], ...],
     Field(max_length=16),
@@ -54,7 +77,20 @@ _POINTS = Field(min_length=1, max_length=100)
 Schedule = Annotated[tuple[Annotated[Number, Field(ge=0)], ...], _POINTS, BeforeValidator(_as_list)]
 PositiveSchedule = Annotated[tuple[Positive, ...], _POINTS, BeforeValidator(_as_list)]
 
-_NOT_SETTINGS = ("seed", "steps", "updates", "iterations", "seconds", "device", "workers", "out")
+_NOT_SETTINGS = (
+    "seed",
+    "steps",
+    "updates",
+    "iterations",
+    "seconds",
+    "device",
+    "workers",
+    "out",
+    "init",
+    "callback",
+    "evaluator",
+    "metrics",
+)
 
 
 class Settings(BaseModel):
@@ -66,6 +102,8 @@ class Settings(BaseModel):
 
     # The settings that shape the agent, and so cannot change when a run is resumed.
     fixed: ClassVar[tuple[str, ...]] = ()
+    # The others that actors read. Changing one in the middle of a run begins fresh episodes.
+    acting: ClassVar[tuple[str, ...]] = ("envs", "rollout")
 
     envs: Whole = Field(16, ge=1, le=65_536, description="Copies of the environment.")
     rollout: Whole = Field(128, ge=1, le=1_000_000, description="Steps of each copy in a fragment.")
@@ -89,11 +127,27 @@ class Settings(BaseModel):
         3, ge=2, description="Latest checkpoints to keep, besides the best."
     )
     tensorboard: bool = Field(True, description="Write TensorBoard event files.")
+    keep_records: Whole = Field(
+        10_000, ge=1, le=10**7, description="Latest unread records that the log holds."
+    )
+    eval_steps: CountOrNone = Field(None, description="Steps between evaluations during training.")
+    eval_episodes: Whole = Field(10, ge=1, le=100_000, description="Episodes in each evaluation.")
+    eval_greedy: bool = Field(False, description="Evaluate the best action, not a sample.")
+    eval_max_steps: CountOrNone = Field(None, description="Cut evaluation episodes at this length.")
+    eval_env_args: Arguments = Field(
+        {}, description="Arguments for evaluation's environments, over those of training."
+    )
+    stages: tuple[Arguments, ...] = Field(
+        (), max_length=1000, description="A curriculum: tables of settings and thresholds."
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`, or raise a `UsageError` that names the first bad one."""
+        values = _gather_dotted(values)
         for name in values:
+            if name == "env_args":
+                raise UsageError("`env_args` is not a setting. Pass --env-arg, or env_args=.")
             if name in _NOT_SETTINGS:
                 raise UsageError(f"`{name}` is not a setting. Pass it as --{name}, or {name}=.")
             if name not in cls.model_fields:
@@ -102,19 +156,27 @@ class Settings(BaseModel):
             return cls.model_validate(dict(values))
         except ValidationError as error:
             problem = error.errors()[0]
-            name = str(problem["loc"][0])
             why = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+            if not problem["loc"]:  # Settings that disagree with each other.
+                raise UsageError(why) from None
+            name = str(problem["loc"][0])
             raise UsageError(
-                f"The setting `{name}` cannot be {brief(values[name])}: {why[0].lower()}{why[1:]}."
+                f"The setting `{name}` cannot be {brief(values.get(name))}: "
+                f"{why[0].lower()}{why[1:].removesuffix('.')}."
             ) from None
 
     def revised(self, changes: Mapping[str, Any]) -> Self:
         """These settings with `changes`, which must leave the agent's form alone."""
         new = self.parse({**self.plain(), **changes})
-        for name in self.fixed:
-            if getattr(new, name) != getattr(self, name):
-                raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
+        for name in self.differences_in_form(new):
+            raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
         return new
+
+    def differences_in_form(self, other: Self) -> list[str]:
+        """The `fixed` settings in which `other` differs."""
+        return [
+            n for n in self.fixed if _identity(getattr(other, n)) != _identity(getattr(self, n))
+        ]
 
     def plain(self) -> dict[str, Any]:
         """The values as JSON, with a schedule of one point as that number."""
@@ -123,3 +185,18 @@ class Settings(BaseModel):
             if isinstance(value, list) and len(value) == 1 and isinstance(value[0], float):
                 values[name] = value[0]
         return values
+
+
+def _identity(value: Any) -> Any:
+    """Code that has only moved is the same code."""
+    return user_code.short_name(value) if isinstance(value, str) else value
+
+
+def _gather_dotted(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, with each "table.key" put into its table."""
+    gathered = {name: value for name, value in values.items() if "." not in str(name)}
+    for name in (name for name in values if name not in gathered and "." in str(name)):
+        table, _, key = str(name).partition(".")
+        before = gathered.get(table)
+        gathered[table] = {**(before if isinstance(before, Mapping) else {}), key: values[name]}
+    return gathered

@@ -10,7 +10,8 @@ import typer
 from typer import Argument, Option
 
 from randori.base.version import __version__
-from randori.cli.output import figure, table, working
+from randori.cli import reports
+from randori.cli.output import table, working
 from randori.cli.values import count, pairs
 
 app = typer.Typer(
@@ -52,6 +53,15 @@ Metrics = Annotated[
     str | None,
     Option(metavar="FILE.py:NAME", help="Your function from a step to numbers to track."),
 ]
+Callback = Annotated[
+    str | None, Option(metavar="FILE.py:NAME", help="Your function to call between iterations.")
+]
+Evaluator = Annotated[
+    str | None, Option(metavar="FILE.py:NAME", help="Your function to evaluate during training.")
+]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Run the Python file that an agent names as its network.")
+]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
 
@@ -77,12 +87,16 @@ def _root(
 
 @app.command()
 def train(
-    algorithm: Annotated[str, Argument(metavar="ALGO", help="The algorithm, such as ppo.")],
+    algorithm: Annotated[str, Argument(metavar="ALGO", help="ppo, pg, or path/to/file.py:name.")],
     env: Env,
     out: Annotated[
         Path | None, Option(metavar="RUN", help="A new folder for the run; by default under runs.")
     ] = None,
     seed: Seed = 0,
+    init: Annotated[
+        str | None, Option(metavar="PLAYER", help="A run or checkpoint whose agent to start from.")
+    ] = None,
+    trust_code: TrustCode = False,
     config: Config = None,
     sets: Sets = None,
     env_args: EnvArgs = None,
@@ -92,6 +106,8 @@ def train(
     seconds: Seconds = None,
     stop_return: StopReturn = None,
     metrics: Metrics = None,
+    callback: Callback = None,
+    evaluator: Evaluator = None,
     workers: Workers = 0,
     device: Device = None,
     as_json: Json = False,
@@ -116,6 +132,10 @@ def train(
             env_args=pairs(env_args, "--env-arg"),
             device=device or "cpu",
             metrics=metrics,
+            callback=callback,
+            evaluator=evaluator,
+            init=init,
+            trust_code=trust_code,
         )
         result = training.fit(trainer, limits)
     print(json.dumps(result) if as_json else training.closing_line(result))
@@ -129,6 +149,9 @@ def resume(
     env: Annotated[
         str | None, Option("--env", metavar="ENV", help="The environment, if it has moved.")
     ] = None,
+    algorithm: Annotated[
+        str | None, Option("--algo", metavar="ALGO", help="Your algorithm's file, if it has moved.")
+    ] = None,
     env_args: EnvArgs = None,
     steps: Steps = None,
     updates: Updates = None,
@@ -136,6 +159,8 @@ def resume(
     seconds: Seconds = None,
     stop_return: StopReturn = None,
     metrics: Metrics = None,
+    callback: Callback = None,
+    evaluator: Evaluator = None,
     workers: Workers = 0,
     device: Device = None,
     as_json: Json = False,
@@ -158,6 +183,9 @@ def resume(
             env_args=pairs(env_args, "--env-arg"),
             device=device,
             metrics=metrics,
+            callback=callback,
+            evaluator=evaluator,
+            algorithm=algorithm,
         )
         result = training.fit(trainer, limits)
     print(json.dumps(result) if as_json else training.closing_line(result))
@@ -168,33 +196,55 @@ def evaluate(
     env: Env,
     players: Annotated[
         list[str],
-        Argument(metavar="PLAYER...", help="A run, RUN#best, a checkpoint's folder, or random."),
+        Argument(metavar="PLAYER...", help="A run, RUN#best, a checkpoint, random or expert."),
     ],
     episodes: Annotated[int, _count("Episodes for each player.")] = 100,
     seed: Seed = 0,
     greedy: Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")] = False,
     env_args: EnvArgs = None,
     max_steps: Annotated[int | None, _count("Cut each episode at this length.")] = None,
+    video: Annotated[
+        Path | None, Option(metavar="FILE", help="Film each player's first episode: .gif or .mp4.")
+    ] = None,
+    metrics: Metrics = None,
+    trust_code: TrustCode = False,
     workers: Workers = 0,
     as_json: Json = False,
 ) -> None:
     """Measure players on the same fresh episodes."""
     with working():
-        from randori.api.evaluation import evaluate_each
+        from randori.api.evaluation import Plan, evaluate_each
         from randori.runtime.source import require_no_workers
 
         require_no_workers(workers)
-        arguments = pairs(env_args, "--env-arg")
-        results = evaluate_each(env, players, episodes, seed, greedy, arguments, max_steps)
+        plan = Plan(episodes, seed, greedy, max_steps, metrics, video, trust_code)
+        results = evaluate_each(env, players, plan, pairs(env_args, "--env-arg"))
     if as_json:
-        print(json.dumps({"results": [dataclasses.asdict(result) for result in results]}))
-        return
-    rows = [["player", "episodes", "return", "95% interval", "length"]]
-    for each in results:
-        interval = " to ".join(map(figure, each.return_ci95)) if each.episodes > 1 else "-"
-        mean, length = figure(each.return_mean), figure(each.length_mean)
-        rows.append([each.player, str(each.episodes), mean, interval, length])
-    print(table(rows))
+        shown = [{k: v for k, v in vars(each).items() if k != "records"} for each in results]
+        print(json.dumps({"results": shown}))
+    else:
+        print(reports.evaluations(results))
+
+
+@app.command()
+def check(
+    env: Env,
+    env_args: EnvArgs = None,
+    steps: Annotated[int, _count("Most steps of random play.")] = 10_000,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Describe an environment, and look for the usual mistakes.
+
+    The exit status is 1 if it finds any.
+    """
+    with working():
+        from randori.api.checking import check_environment
+
+        found = check_environment(env, pairs(env_args, "--env-arg"), steps, seed)
+    print(json.dumps(dataclasses.asdict(found)) if as_json else reports.checkup(found))
+    if found.problems:
+        raise typer.Exit(1)
 
 
 @app.command("list")

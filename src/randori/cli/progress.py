@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from randori.base.types import State
-from randori.cli.output import figure, say
+from randori.cli.output import figure, printable, say
 
 _LINE_SECONDS = 1.0  # The first gap between plain lines. It widens as the run goes on.
 _MOST_LINE_SECONDS = 30.0
@@ -25,6 +25,7 @@ _RECENT = 20  # Iterations from which the time left is judged.
 def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[State], None]]:
     """A function to call with each result. `share_done` says how far along a result is."""
     recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=_RECENT)
+    evaluated: list[str] = []  # The latest evaluation.
 
     def describe(result: State) -> tuple[float | None, str]:
         parts = [
@@ -32,6 +33,14 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
             f"{result['steps_per_second']:,.0f}/s",
             f"return {figure(result['return_mean'])}",
         ]
+        if result["stage"] is not None:
+            parts.insert(0, f"stage {result['stage']}")
+        if result["evaluation"] is not None:
+            numbers = [(k, v) for k, v in result["evaluation"].items() if isinstance(v, float)]
+            evaluated[:] = [f"eval {printable(k)} {figure(v)}" for k, v in numbers[:2]]
+            if "return_mean" in dict(numbers):
+                evaluated[:] = [f"eval {figure(result['evaluation']['return_mean'])}"]
+        parts += evaluated
         if (share := share_done(result)) is not None:
             recent.append((result["seconds"], share))
             seconds, gain = (now - then for now, then in zip(recent[-1], recent[0], strict=True))

@@ -24,6 +24,8 @@ def fit(trainer: Trainer, asked: Limits) -> State:
                 f"randori resume {shlex.quote(name)}"
             )
         raise
+    if result["steps"] > first and result["stopped"]:
+        say("The callback stopped the run.")
     if result["steps"] == first:
         limit = Limits(**trainer.limits).met(result) or ""
         say(f"The run has already met its limit. To go on, raise --{limit.replace('_', '-')}.")

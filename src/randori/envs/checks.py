@@ -7,7 +7,7 @@ import numpy as np
 from randori.base.errors import RandoriError, brief
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.envs import spaces
+from randori.envs.forms import pick
 from randori.envs.shape import Group, Layout, Step
 
 
@@ -27,7 +27,7 @@ def check_step(layout: Layout, step: Step, was_alive: Array, number: int) -> Non
         if any_truncated:
             _check_observations(group, step.final_observations[index], step.truncated, number)
         if (masks := step.masks[index]) is not None:
-            stuck = step.acting[:, group.seats] & ~masks.any(axis=-1)
+            stuck = step.acting[:, group.seats] & ~group.actions.playable(masks)
             if stuck.any():
                 copy, member = np.argwhere(stuck)[0]
                 raise _fault("a mask with no legal action", number, copy, group.seats[member])
@@ -52,11 +52,13 @@ def _scan(
 
 def _check_observations(group: Group, observations: Array, needed: Array, number: int) -> None:
     rows = observations.reshape(-1, *observations.shape[2:])
-    invalid = spaces.find_invalid(group.observation_space, rows)
-    if invalid is not None:
+    for leaf, invalid in group.observations.find_invalid(rows):
         for copy, member in np.argwhere(invalid.reshape(len(needed), -1) & needed[:, group.seats]):
-            flaw = "outside its space" if spaces.choices(group.observation_space) else "not finite"
-            what = f"an observation that is {flaw}, {brief(observations[copy, member].tolist())},"
+            flaw = "not finite" if leaf.counts is None else "outside its space"
+            value = pick(group.observations.read(observations[copy], member), leaf, "observation")
+            what = (
+                f"an observation{leaf.place} that is {flaw}, {brief(np.asarray(value).tolist())},"
+            )
             raise _fault(what, number, copy, group.seats[member])
 
 

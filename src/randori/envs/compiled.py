@@ -17,8 +17,11 @@ class CompiledEnv(Env):
     """Supplies time limits, restarts and snapshots. A task supplies the three abstract methods.
 
     Each of those handles every copy in one call. The whole state of a task must be in `states`
-    [copy, state_size], and its randomness must come from `streams` [copy].
+    [copy, state_size], and its randomness must come from `streams` [copy]. `elapsed` [copy] counts
+    each episode's steps. A task may also define `legal`, `expert` and `render`.
     """
+
+    frames_per_second: float = 30
 
     def __init__(
         self,
@@ -29,12 +32,13 @@ class CompiledEnv(Env):
         state_size: int,
         max_episode_steps: int,
     ) -> None:
-        self.layout = Layout.single(observation_space, action_space)
+        masked = type(self).legal is not CompiledEnv.legal
+        self.layout = Layout.single(observation_space, action_space, masked)
         self.copies = copies
         self.states: Array = np.zeros((copies, state_size))
         self.streams: Array = np.zeros(copies, np.uint64)
         self._limit = whole_number("max_episode_steps", max_episode_steps)
-        self._elapsed: Array = np.zeros(copies, np.int64)
+        self.elapsed: Array = np.zeros(copies, np.int64)
         self._everywhere = np.ones(copies, bool)
         self._step = step = Step.allocate(self.layout, copies)
         self._observations = step.observations[0][:, 0]
@@ -54,37 +58,44 @@ class CompiledEnv(Env):
     def observe(self, chosen: Array, observations: Array) -> None:
         """Write the `observations` [copy, ...] of the `chosen` copies."""
 
+    def legal(self, masks: Array) -> None:
+        """Write every copy's `masks` [copy, action], if only some actions are legal."""
+
     def reset(self, seeds: Array) -> Step:
         self.streams[:] = seeds
-        self._elapsed[:] = 0
+        self.elapsed[:] = 0
         self.start(self._everywhere)
         return self._before_any_action()
 
     def step(self, actions: Sequence[Array]) -> Step:
         finished = self._step.finished
         self.advance(actions[0][:, 0], self._rewards, self._terminated)
-        if _tick(self._elapsed, self._limit, self._terminated, self._truncated, finished):
+        if _tick(self.elapsed, self._limit, self._terminated, self._truncated, finished):
             self.observe(finished, self._final_observations)
             self.start(finished)
-        self.observe(self._everywhere, self._observations)
-        return self._step
+        return self._shown()
 
     def snapshot(self) -> State:
         return {
             "states": self.states.copy(),
             "streams": self.streams.copy(),
-            "elapsed": self._elapsed.copy(),
+            "elapsed": self.elapsed.copy(),
         }
 
     def restore(self, snapshot: State) -> Step:
         self.states[:] = snapshot["states"]
         self.streams[:] = snapshot["streams"]
-        self._elapsed[:] = snapshot["elapsed"]
+        self.elapsed[:] = snapshot["elapsed"]
         return self._before_any_action()
 
     def _before_any_action(self) -> Step:
         self._step.clear_outcome()
+        return self._shown()
+
+    def _shown(self) -> Step:
         self.observe(self._everywhere, self._observations)
+        if (masks := self._step.masks[0]) is not None:
+            self.legal(masks[:, 0])
         return self._step
 
 

@@ -1,32 +1,47 @@
 """Gymnasium's single environments in the batched shape, and what its two adapters share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from randori.base.errors import UsageError, brief
+from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.base.types import Array
+from randori.envs import masks
+from randori.envs.masks import Convention
 from randori.envs.shape import Env, Layout, Step
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 MOST_INFO_DEPTH = 4
+SETTER = "set_parameters"  # The method by which an environment takes new arguments as it runs.
 
 
 class GymCopies(Env):
     """Steps a list of Gymnasium environments in turn. Whatever they return is copied at once."""
 
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
-        self.layout = layout_of(envs[0], "observation_space", "action_space")
+        plain = layout_of(envs[0], "observation_space", "action_space")
         for env in envs[1:]:
             if env.unwrapped is envs[0].unwrapped:
-                raise UsageError("The factory returned one environment twice. Build a new one.")
-            if layout_of(env, "observation_space", "action_space") != self.layout:
-                raise UsageError("The factory's environments must all have the same spaces.")
+                raise BrokenEnvError("The factory returned one environment twice. Build a new one.")
+            if layout_of(env, "observation_space", "action_space") != plain:
+                raise BrokenEnvError("The factory's environments must all have the same spaces.")
         self.copies = len(envs)
-        self._envs = envs
-        self._discrete = isinstance(envs[0].action_space, gymnasium.spaces.Discrete)
+        self.envs = envs
+        self.frames_per_second = envs[0].metadata.get("render_fps") or 30
+        self._group = group = plain.groups[0]
+        self.convention = masks.find_convention(
+            group.observations,
+            group.actions,
+            first_info=_reset(envs[0], 0)[1],  # Only a reset can show whether `info` has a mask.
+            has_method=_method(envs[0], masks.METHOD) is not None,
+        )
+        self._mask_methods = [_method(env, masks.METHOD) for env in envs]
+        self.layout = Layout.single(
+            group.observation_space, group.action_space, self.convention is not None
+        )
+        self._discrete = isinstance(group.action_space, gymnasium.spaces.Discrete)
         self._step = Step.allocate(self.layout, self.copies)
         self._observations = self._step.observations[0][:, 0]
         self._final_observations = self._step.final_observations[0][:, 0]
@@ -43,75 +58,123 @@ class GymCopies(Env):
         step, observations = self._step, self._observations
         step.clear_outcome()
         step.infos.extend([{}] * self.copies)
-        chosen = actions[0][:, 0]
-        own = chosen.tolist() if self._discrete else chosen.copy()  # Theirs to keep or overwrite.
+        write, form, chosen = self._group.observations.write, self._group.actions, actions[0][:, 0]
+        own: Any  # Theirs to keep or overwrite.
+        if form.nested:
+            own = [form.read(chosen, copy) for copy in range(self.copies)]
+        else:
+            own = chosen.tolist() if self._discrete else chosen.copy()
         for copy in np.flatnonzero(step.acting).tolist():
-            result = self._envs[copy].step(own[copy])
+            result = self.envs[copy].step(own[copy])
             if not isinstance(result, tuple) or len(result) != 5:
-                raise UsageError(
-                    "The environment's step() must return (observation, reward, terminated, "
-                    f"truncated, info), not {brief(result)}."
-                )
+                raise _bad_step(result)
             observation, reward, terminated, truncated, info = result
-            receive(observations[copy, ...], observation)
+            write(observations[copy, ...], observation)
             step.rewards[copy, 0] = reward if type(reward) is float else _one_number(reward)
             if info:
                 step.infos[copy] = numeric_fields(info)
+                if self.convention is None and form.choices and masks.KEY in info:
+                    raise masks.late_mask_error()
             try:
                 finished = bool(terminated) | bool(truncated)
             except ValueError:
-                raise UsageError("`terminated` and `truncated` must each be one bool.") from None
+                raise BrokenEnvError(
+                    "`terminated` and `truncated` must each be one bool."
+                ) from None
             if finished:
                 step.terminated[copy, 0], step.truncated[copy, 0] = map(bool, result[2:4])
                 step.finished[copy] = True
                 self._final_observations[copy] = observations[copy]
                 self._start(copy, None)
+            elif self.convention is not None:
+                self._read_mask(copy, observation, info)
         return step
 
     def pause(self, copies: Array) -> None:
         self._step.alive[copies] = self._step.acting[copies] = False
 
+    def adjust(self, arguments: Mapping[str, Any]) -> bool:
+        if _method(self.envs[0], SETTER) is None:
+            return False
+        for env in self.envs:
+            _method(env, SETTER)(**arguments)
+        return True
+
+    def render(self, copy: int) -> Array:
+        return as_picture(self.envs[copy].render)
+
     def _start(self, copy: int, seed: int | None) -> None:
-        env = self._envs[copy]
-        try:
-            result = env.reset() if seed is None else env.reset(seed=seed)
-        except gymnasium.error.DependencyNotInstalled as error:  # Such as pygame, to render.
-            raise UsageError(f"The environment needs something that is missing: {error}") from None
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise UsageError(
-                f"The environment's reset() must return (observation, info), not {brief(result)}."
-            )
-        receive(self._observations[copy, ...], result[0])
+        observation, info = _reset(self.envs[copy], seed)
+        self._group.observations.write(self._observations[copy, ...], observation)
+        if self.convention is not None:
+            self._read_mask(copy, observation, info)
+
+    def _read_mask(self, copy: int, observation: Any, info: Any) -> None:
+        if self.convention is Convention.METHOD:
+            mask = self._mask_methods[copy]()
+        else:
+            mask = masks.from_info(info if self.convention is Convention.INFO else observation)
+        self._step.masks[0][copy, 0] = masks.flatten(self._group.actions, mask)  # type: ignore[index]
 
 
-def receive(into: Array, observation: Any) -> None:
-    """Copy `observation`, refusing what a plain assignment would quietly broadcast or round."""
+def _method(env: gymnasium.Env[Any, Any], name: str) -> Any:
+    # Wrappers do not forward attributes.
+    found = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return found if callable(found) else None
+
+
+def _reset(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, Any]:
     try:
-        given = np.asarray(observation)
-    except ValueError:  # Ragged.
-        given = np.array(None)
-    if given.shape != into.shape or given.dtype.kind not in "biuf":
-        raise UsageError(
-            f"The observation space calls for numbers of shape {into.shape}, but the environment "
-            f"gave {brief(observation)}, of shape {given.shape}. Make the two agree."
+        result = env.reset() if seed is None else env.reset(seed=seed)
+    except gymnasium.error.DependencyNotInstalled as error:  # Such as pygame, to render.
+        raise UsageError(f"The environment needs something that is missing: {error}") from None
+    except TypeError as error:
+        if "reset() got an unexpected keyword argument 'seed'" not in str(error):
+            raise
+        raise BrokenEnvError(
+            "The environment's reset() takes no seed. Define it as reset(self, *, seed=None, "
+            "options=None), and call super().reset(seed=seed) first."
+        ) from None
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise BrokenEnvError(
+            f"The environment's reset() must return (observation, info), not {brief(result)}."
         )
-    if given.dtype == into.dtype or into.dtype.kind == "f":
-        into[...] = given
-        return
-    with np.errstate(invalid="ignore"):
-        into[...] = given
-    if (into != given).any():
-        raise UsageError(
-            f"The observation space holds {into.dtype}, which cannot hold the observation "
-            f"{brief(observation)}. Make the two agree."
+    return result
+
+
+def _bad_step(result: Any) -> UsageError:
+    wanted = "step() must return (observation, reward, terminated, truncated, info)"
+    if isinstance(result, tuple) and len(result) == 4:
+        return BrokenEnvError(
+            f"The environment's {wanted}, not the old Gym's four values. Split `done` into "
+            "`terminated` (a true end) and `truncated` (a time limit)."
         )
+    return BrokenEnvError(f"The environment's {wanted}, not {brief(result)}.")
+
+
+def as_picture(render: Callable[[], Any]) -> Array:
+    """What a Gymnasium environment's `render` gives, which must be a picture."""
+    try:
+        frame = render()
+    except NotImplementedError:
+        frame = None
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UsageError(f"Rendering needs something that is missing: {error}") from None
+    if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] in (3, 4)):
+        raise UsageError(
+            "For a video, the environment's render() must return an array [height, width, 3] when "
+            f'its render_mode is "rgb_array", not {brief(frame)}.'
+        )
+    if frame.dtype != np.uint8:
+        raise UsageError(f"For a video, render() must return uint8 pixels, not {frame.dtype}.")
+    return frame[:, :, :3].copy()
 
 
 def layout_of(env: object, observation_name: str, action_name: str) -> Layout:
     """The layout that two attributes of a Gymnasium environment declare."""
     for name in (observation_name, action_name):
         if getattr(env, name, None) is None:
-            raise UsageError(f"The environment has no `{name}`. Set it in __init__.")
+            raise BrokenEnvError(f"The environment has no `{name}`. Set it in __init__.")
     return Layout.single(getattr(env, observation_name), getattr(env, action_name))
 
 
@@ -125,6 +188,8 @@ def numeric_fields(info: Any, prefix: str = "", depth: int = 1) -> dict[str, flo
     fields: dict[str, float] = {}
     if isinstance(info, Mapping):
         for name, value in info.items():
+            if name == masks.KEY:
+                continue
             if isinstance(value, np.ndarray) and value.size == 1:
                 value = value.item()
             if isinstance(value, _NUMBERS):
@@ -138,4 +203,4 @@ def _one_number(reward: Any) -> float:
     try:
         return float(reward.item() if hasattr(reward, "item") else reward)
     except (TypeError, ValueError):
-        raise UsageError(f"A reward must be one number, not {brief(reward)}.") from None
+        raise BrokenEnvError(f"A reward must be one number, not {brief(reward)}.") from None

@@ -1,7 +1,8 @@
 """Gymnasium's vector environments in the batched shape, in each of their autoreset modes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import gymnasium
@@ -9,8 +10,17 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from randori.base.types import Array
-from randori.envs.gym import MOST_INFO_DEPTH, layout_of, numeric_fields, receive, small_seeds
-from randori.envs.shape import Env, Step
+from randori.envs import masks, spaces
+from randori.envs.gym import (
+    MOST_INFO_DEPTH,
+    SETTER,
+    as_picture,
+    layout_of,
+    numeric_fields,
+    small_seeds,
+)
+from randori.envs.masks import Convention
+from randori.envs.shape import Env, Layout, Step
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +33,10 @@ class GymVector(Env):
     """
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
-        self.layout = layout_of(env, "single_observation_space", "single_action_space")
+        self._group = layout_of(env, "single_observation_space", "single_action_space").groups[0]
         self.copies = env.num_envs
+        self.frames_per_second = env.metadata.get("render_fps") or 30
         self._env = env
-        self._step = Step.allocate(self.layout, self.copies)
         core = env.unwrapped
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(core, "autoreset_mode", declared))
@@ -36,13 +46,25 @@ class GymVector(Env):
         if same_step and isinstance(core, SyncVectorEnv):
             core.envs = [e if isinstance(e, _Copying) else _Copying(e) for e in core.envs]
         self._watch_finals = same_step and isinstance(core, AsyncVectorEnv)
+        self.convention = masks.find_convention(
+            self._group.observations,
+            self._group.actions,
+            first_info=_info_of(env.reset(seed=0)[1], 0),
+            has_method=self._has(masks.METHOD),
+        )
+        self.layout = Layout.single(
+            self._group.observation_space, self._group.action_space, self.convention is not None
+        )
+        self._step = Step.allocate(self.layout, self.copies)
 
     def reset(self, seeds: Array) -> Step:
         each = small_seeds(seeds)
         takes_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         seed: Any = each if takes_list else each[0]
         step = self._step
-        receive(step.observations[0][:, 0], self._env.reset(seed=seed)[0])
+        firsts, infos = self._env.reset(seed=seed)
+        self._group.observations.write(step.observations[0][:, 0], firsts)
+        self._read_masks(np.ones(self.copies, bool), infos)
         step.clear_outcome()
         step.alive.fill(True)
         step.acting.fill(True)
@@ -52,7 +74,9 @@ class GymVector(Env):
         step = self._step
         observations, finals = step.observations[0][:, 0], step.final_observations[0][:, 0]
         stepped = step.acting[:, 0].copy()
-        latest, rewards, terminated, truncated, infos = self._env.step(actions[0][:, 0].copy())
+        form, write = self._group.actions, self._group.observations.write
+        own = spaces.assemble(form.space, (part.copy() for part in form.parts(actions[0][:, 0])))
+        latest, rewards, terminated, truncated, infos = self._env.step(own)
         step.rewards[:, 0] = np.where(stepped, rewards, 0)
         step.terminated[:, 0] = np.logical_and(stepped, terminated)
         step.truncated[:, 0] = np.logical_and(stepped, truncated)
@@ -64,35 +88,84 @@ class GymVector(Env):
             )
 
         if self._mode is AutoresetMode.SAME_STEP:
-            for copy in np.flatnonzero(finished).tolist():
-                receive(finals[copy, ...], infos["final_obs"][copy])
+            before = observations[finished]
+            write(observations, latest)
+            for row, copy in enumerate(np.flatnonzero(finished).tolist()):
+                write(finals[copy, ...], infos["final_obs"][copy])
                 if self._watch_finals and step.truncated[copy, 0]:
-                    self._warn_if_overwritten(observations[copy], finals[copy], latest[copy])
-            receive(observations, latest)
+                    self._warn_if_overwritten(before[row], finals[copy], observations[copy])
+            self._read_masks(step.acting[:, 0], infos)
             return step
-        receive(observations, latest)
+        write(observations, latest)
         finals[finished] = observations[finished]
+        self._read_masks(~finished, infos)
         if self._mode is AutoresetMode.NEXT_STEP:
             step.alive[:, 0] = step.acting[:, 0] = ~finished
         elif finished.any():
-            firsts, _ = self._env.reset(options={"reset_mask": finished.copy()})
+            given, infos = self._env.reset(options={"reset_mask": finished.copy()})
+            write(firsts := observations.copy(), given)
             observations[finished] = firsts[finished]
+            self._read_masks(finished, infos)
         return step
 
+    def adjust(self, arguments: Mapping[str, Any]) -> bool:
+        if able := self._has(SETTER):
+            self._call(SETTER, **arguments)
+        return able
+
+    def render(self, copy: int) -> Array:
+        return as_picture(lambda: (self._env.render() or [None] * self.copies)[copy])
+
+    def _has(self, method: str) -> bool:
+        core = self._env.unwrapped
+        if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
+            return all(core.call("has_wrapper_attr", method))
+        return callable(getattr(core, method, None))
+
+    def _call(self, method: str, /, **arguments: Any) -> Any:
+        core = self._env.unwrapped
+        if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
+            return core.call(method, **arguments)
+        return getattr(core, method)(**arguments)
+
+    def _read_masks(self, chosen: Array, infos: Any) -> None:
+        step, group = self._step, self._group
+        if (into := step.masks[0]) is None:
+            if group.actions.choices and isinstance(infos, dict) and masks.KEY in infos:
+                raise masks.late_mask_error()
+            return
+        called = self._call(masks.METHOD) if self.convention is Convention.METHOD else None
+        for copy in np.flatnonzero(chosen).tolist():
+            if called is not None:
+                mask = called[copy]
+            elif self.convention is Convention.INFO:
+                mask = masks.from_info(_info_of(infos, copy))
+            else:
+                mask = group.observations.read(step.observations[0][:, 0], copy)[masks.KEY]
+            into[copy, 0] = masks.flatten(group.actions, mask)
+
     def _info(self, infos: Any, copy: int) -> dict[str, float]:
-        info = infos[copy] if isinstance(infos, list) else _column(infos, copy)
+        info: Any = _info_of(infos, copy)
         if self._mode is AutoresetMode.SAME_STEP and self._step.finished[copy]:
             info = info.get("final_info")  # The rest comes from the reset.
         return numeric_fields(info)
 
     def _warn_if_overwritten(self, before: Array, final: Array, first: Array) -> None:
-        if final.ndim and np.array_equal(final, first) and not np.array_equal(final, before):
+        if (
+            (final.ndim or final.dtype.names)
+            and np.array_equal(final, first)
+            and not np.array_equal(final, before)
+        ):
             self._watch_finals = False
             log.warning(
                 "An episode's last observation equals the next one's first. If the environment "
                 "reuses its array, AsyncVectorEnv has lost the true one: return a copy, or use "
                 "another autoreset mode."
             )
+
+
+def _info_of(infos: Any, copy: int) -> dict[str, Any]:
+    return dict(infos[copy]) if isinstance(infos, list) else _column(infos, copy)
 
 
 def _column(infos: dict[str, Any], copy: int, depth: int = 0) -> dict[str, Any]:
@@ -112,4 +185,4 @@ def _column(infos: dict[str, Any], copy: int, depth: int = 0) -> dict[str, Any]:
 
 class _Copying(gymnasium.ObservationWrapper[Any, Any, Any]):
     def observation(self, observation: Any) -> Any:
-        return observation.copy() if isinstance(observation, np.ndarray) else observation
+        return deepcopy(observation)

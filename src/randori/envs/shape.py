@@ -5,15 +5,16 @@ simultaneous one they all do. No algorithm needs to know which it has.
 """
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 from gymnasium import Space
 
 from randori.base.types import Array, State
-from randori.envs import spaces
+from randori.envs.forms import Form
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,19 @@ class Group:
     masked: bool = False  # Whether steps say which actions are legal.
 
     def __post_init__(self) -> None:
-        spaces.require_supported(self.observation_space, "observation")
-        spaces.require_supported(self.action_space, "action")
-        if self.masked and spaces.choices(self.action_space) is None:
+        _ = self.observations  # Refuses a space that is not supported.
+        if not self.actions.choices and self.masked:
             raise ValueError("Only discrete actions can be masked.")
+
+    @cached_property
+    def observations(self) -> Form:
+        """How observations are held."""
+        return Form(self.observation_space, "observation")
+
+    @cached_property
+    def actions(self) -> Form:
+        """How actions are held."""
+        return Form(self.action_space, "action")
 
 
 @dataclass(frozen=True)
@@ -44,9 +54,11 @@ class Layout:
             raise ValueError(f"Groups must hold each seat from 0 upwards once, not {seats}.")
 
     @classmethod
-    def single(cls, observation_space: Space[Any], action_space: Space[Any]) -> Self:
+    def single(
+        cls, observation_space: Space[Any], action_space: Space[Any], masked: bool = False
+    ) -> Self:
         """The layout of a single-agent task."""
-        return cls((Group((0,), observation_space, action_space),))
+        return cls((Group((0,), observation_space, action_space, masked),))
 
     @property
     def seats(self) -> int:
@@ -82,14 +94,10 @@ class Step:
         seats = (copies, layout.seats)
 
         def observations() -> tuple[Array, ...]:
-            return tuple(
-                spaces.zeros(group.observation_space, copies, len(group.seats))
-                for group in layout.groups
-            )
+            return tuple(g.observations.zeros(copies, len(g.seats)) for g in layout.groups)
 
         def mask(group: Group) -> Array:
-            shape = (copies, len(group.seats), spaces.choices(group.action_space) or 0)
-            return np.ones(shape, bool)
+            return np.ones((copies, len(group.seats), sum(group.actions.choices)), bool)
 
         return cls(
             rewards=np.zeros(seats),
@@ -146,3 +154,29 @@ class Pausable(Protocol):
 
     def pause(self, copies: Array) -> None:
         """Leave the copies where `copies` [copy] is true idle until the next reset."""
+
+
+@runtime_checkable
+class Adjustable(Protocol):
+    """An environment that may be able to change its arguments in the middle of its episodes."""
+
+    def adjust(self, arguments: Mapping[str, Any]) -> bool:
+        """Apply `arguments` to every copy if that is possible, and say whether it was."""
+
+
+@runtime_checkable
+class Renderable(Protocol):
+    """An environment that can be drawn."""
+
+    frames_per_second: float
+
+    def render(self, copy: int) -> Array:
+        """A uint8 picture [height, width, 3] of one copy."""
+
+
+@runtime_checkable
+class HasExpert(Protocol):
+    """An environment with a script that plays it well."""
+
+    def expert(self, copies: Array, seats: Array) -> Array:
+        """The script's actions [row, ...] for these seats [row] of these copies [row]."""

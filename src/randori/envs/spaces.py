@@ -1,93 +1,220 @@
-"""The Gymnasium spaces that Randori understands, and their saved form."""
+"""The Gymnasium spaces that Randori understands, taken apart into leaves, and their saved form."""
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from randori.base.errors import UsageError, brief
+from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array, State
 
-_MOST_ENTRIES = 1_000_000
+Key: TypeAlias = str | int
+
+_MOST_ENTRIES, _MOST_PIXELS, _MOST_LEAVES, _MOST_DEPTH = 1_000_000, 2**24, 1000, 32
+_LEAST_SIDE = 8  # Anything smaller gains nothing from convolutions.
 
 
-def require_supported(space: object, role: str) -> None:
-    """Refuse, by name, a space that cannot serve as `role` (observation or action)."""
-    if not isinstance(space, Box | Discrete):
-        fix = " Try gymnasium.wrappers.FlattenObservation." if role == "observation" else ""
-        raise UsageError(
-            f"The {role} space {brief(space)} is not supported: it must be Gymnasium's Box or "
-            f"Discrete.{fix}"
-        )
-    if not 0 < width(space) <= _MOST_ENTRIES:
-        raise UsageError(
-            f"The {role} space has {width(space):,} entries; it may have 1 to {_MOST_ENTRIES:,}."
-        )
+@dataclass(frozen=True)
+class Leaf:
+    """A Box, Discrete, MultiDiscrete or MultiBinary, and the keys that lead to it."""
+
+    path: tuple[Key, ...]
+    space: Space[Any]
+    shape: tuple[int, ...]
+    counts: Array | None  # [...] how many values each entry can take, or None for a Box
+    starts: Array  # [...] each entry's first value
+
+    @classmethod
+    def of(cls, space: Space[Any], path: tuple[Key, ...] = ()) -> "Leaf":
+        """The leaf for `space`."""
+        shape = tuple(map(int, space.shape or ()))
+        counts: Any = None
+        if not isinstance(space, Box):
+            given = 2 if isinstance(space, MultiBinary) else getattr(space, "nvec", None)
+            counts = np.full(shape, space.n if given is None else given, np.int64)  # type: ignore[attr-defined]
+        starts = np.broadcast_to(np.asarray(getattr(space, "start", 0), np.int64), shape)
+        return cls(path, space, shape, counts, starts)
+
+    @property
+    def size(self) -> int:
+        """How many entries one value has."""
+        return int(np.prod(self.shape))
+
+    @property
+    def width(self) -> int:
+        """How many outputs a network needs in order to choose a value."""
+        return self.size if self.counts is None else int(self.counts.sum(dtype=float))
+
+    @property
+    def place(self) -> str:
+        """The path as Python would write it, such as ['arm'][0]."""
+        return "".join(f"[{key!r}]" for key in self.path)
+
+    @property
+    def image(self) -> tuple[int, int, int] | None:
+        """The channels, height and width, if this is an image."""
+        if not isinstance(self.space, Box) or self.space.dtype != np.uint8:
+            return None
+        if not 2 <= len(self.shape) <= 5:
+            return None
+        height, width = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
+        if min(height, width) < _LEAST_SIDE:
+            return None
+        return self.size // (height * width), height, width
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether an image's last axis is its channels. Two equal axes are its sides, if there are
+        any, and otherwise the shorter end is the channels. Earlier axes are more channels.
+        """
+        if len(self.shape) < 3:
+            return False
+        first, middle, last = self.shape[-3:]
+        return middle != last and (first == middle or last < first)
+
+    def planes(self, images: Array) -> Array:
+        """`images` [row, ...] as [row, channel, height, width], without a copy where possible."""
+        assert self.image is not None
+        moved = np.moveaxis(images, -1, -3) if self.channels_last else images
+        return moved.reshape(len(images), *self.image)
 
 
-def choices(space: Space[Any]) -> int | None:
-    """How many values a discrete space has, or None for any other space."""
-    return int(space.n) if isinstance(space, Discrete) else None
+def children(space: Any) -> list[tuple[Key, Space[Any]]] | None:
+    """The keys and parts of a Tuple or Dict. A Dict's are sorted, whatever its own order."""
+    if isinstance(space, Dict):
+        return sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
 
 
-def width(space: Space[Any]) -> int:
-    """How many numbers a network needs for one value of `space`."""
-    return choices(space) or int(np.prod(space.shape or ()))
+def leaves(space: Space[Any], role: str = "given") -> list[Leaf]:
+    """The leaves in order. A space that cannot serve as `role` is refused by name."""
+    found = list(_walk(space, (), role))
+    pixels = sum(leaf.size for leaf in found if leaf.image and role == "observation")
+    entries = sum(leaf.width for leaf in found)
+    if role == "given":
+        return found
+    for count, what, least, most in [
+        (len(found), "parts", 1, _MOST_LEAVES),
+        (pixels, "bytes of images", 0, _MOST_PIXELS),
+        (entries - pixels, "entries", 0 if pixels else 1, _MOST_ENTRIES),
+    ]:
+        if not least <= count <= most:
+            raise BrokenEnvError(
+                f"The {role} space has {count:,} {what}; it may have 1 to {most:,}."
+            )
+    return found
 
 
-def zeros(space: Space[Any], *leading: int) -> Array:
-    """An array [*leading, ...] that can hold values of `space`."""
-    return np.zeros((*leading, *(space.shape or ())), space.dtype)
-
-
-def find_invalid(space: Space[Any], values: Array) -> Array | None:
-    """Which of `values` [row, ...] a network could not read, or None if it can read them all.
-
-    A Box's bounds are not enforced, since many working environments overstep their own.
-    """
-    if isinstance(space, Discrete):
-        valid = (values >= space.start) & (values < space.start + space.n) & (values % 1 == 0)
+def _walk(space: Any, path: tuple[Key, ...], role: str) -> Iterator[Leaf]:
+    where = f" at {''.join(f'[{key!r}]' for key in path)}" if path else ""
+    if (parts := children(space)) is not None:
+        if len(path) == _MOST_DEPTH:
+            raise BrokenEnvError(f"The {role} space is nested more than {_MOST_DEPTH} deep.")
+        names = {str(key) for key, _ in parts if isinstance(key, str | int) and key != ""}
+        if len(names) < len(parts):
+            raise BrokenEnvError(
+                f"The {role} space's keys{where} must be distinct names or numbers."
+            )
+        for key, part in parts:
+            yield from _walk(part, (*path, key), role)
+    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        yield Leaf.of(space, path)
     else:
-        valid = np.isfinite(values)
-    return None if valid.all() else ~valid.reshape(len(values), -1).all(axis=1)
+        raise BrokenEnvError(
+            f"The {role} space{where} is a {type(space).__name__}, {brief(space)}, which is not "
+            "supported. Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Tuple or "
+            "Dict of them."
+        )
+
+
+def assemble(space: Space[Any], values: Iterator[Any]) -> Any:
+    """Tuples and dicts nested as `space` is, around one of `values` for each leaf."""
+    if (parts := children(space)) is None:
+        return next(values)
+    built = {key: assemble(part, values) for key, part in parts}
+    if isinstance(space, Dict):
+        return {key: built[key] for key in space.spaces}
+    return tuple(built.values())
+
+
+def with_leaves(space: Space[Any], new: Iterator[Space[Any]]) -> Space[Any]:
+    """`space` with each leaf replaced by the next of `new`."""
+    if (parts := children(space)) is None:
+        return next(new)
+    built = {key: with_leaves(part, new) for key, part in parts}
+    return Dict(built) if isinstance(space, Dict) else Tuple(built.values())  # type: ignore[arg-type]
 
 
 def same_form(one: Space[Any], other: Space[Any]) -> bool:
-    """Whether the two differ at most in a Box's bounds and number type."""
-    if isinstance(one, Box) and isinstance(other, Box):
-        return one.shape == other.shape
-    if isinstance(one, Discrete) and isinstance(other, Discrete):
-        return bool(one.n == other.n and one.start == other.start)
-    return False
+    """Whether the two differ at most in number types and in a Box's bounds."""
+    return _alike(one, other, bounds=False)
 
 
 def same_values(one: Space[Any], other: Space[Any]) -> bool:
     """Whether the two hold the same values, but for rounding."""
-    if isinstance(one, Box) and isinstance(other, Box) and one.shape == other.shape:
-        same_kind = (one.low.dtype.kind == "f") == (other.low.dtype.kind == "f")
-        return same_kind and np.allclose([one.low, one.high], [other.low, other.high], atol=0)
-    return same_form(one, other)
+    return _alike(one, other, bounds=True)
+
+
+def _alike(one: Space[Any], other: Space[Any], bounds: bool) -> bool:
+    def agree(a: Leaf, b: Leaf) -> bool:
+        if (a.path, a.shape, a.image) != (b.path, b.shape, b.image):
+            return False
+        if isinstance(a.space, Box) and isinstance(b.space, Box):
+            same_kind = (a.space.low.dtype.kind == "f") == (b.space.low.dtype.kind == "f")
+            limits = [[each.low, each.high] for each in (a.space, b.space)]
+            return not bounds or (same_kind and np.allclose(limits[0], limits[1], atol=0))
+        if a.counts is None or b.counts is None:
+            return False
+        return np.array_equal([a.counts, a.starts], [b.counts, b.starts])
+
+    ours, theirs = leaves(one), leaves(other)
+    return len(ours) == len(theirs) and all(map(agree, ours, theirs))
 
 
 def show(space: Space[Any]) -> str:
     """A short name for `space`, for messages."""
-    if isinstance(space, Box):
-        return f"Box({space.low.min():g} to {space.high.max():g}, shape {space.shape})"
-    return str(space)
+    if isinstance(space, Box) and space.low.size:
+        kind = "" if space.low.dtype.kind == "f" else f", {space.dtype}"
+        return f"Box({space.low.min():g} to {space.high.max():g}, shape {space.shape}{kind})"
+    if (parts := children(space)) is None:
+        return " ".join(str(space).split())
+    named = isinstance(space, Dict)
+    shown = [f"{key!r}: " * named + show(part) for key, part in parts[:12]]
+    return f"{type(space).__name__}({', '.join(shown)}{', ...' * (len(parts) > 12)})"
 
 
 def describe(space: Space[Any]) -> State:
     """`space` as plain data."""
+    if (parts := children(space)) is not None:
+        kind = "dict" if isinstance(space, Dict) else "tuple"
+        return {"kind": kind, "parts": [[key, describe(part)] for key, part in parts]}
     if isinstance(space, Discrete):
         return {"kind": "discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, MultiDiscrete):
+        return {"kind": "multi-discrete", "n": space.nvec, "start": space.start}
+    if isinstance(space, MultiBinary):
+        return {"kind": "multi-binary", "shape": list(map(int, space.shape))}
     assert isinstance(space, Box)
     return {"kind": "box", "low": space.low, "high": space.high}
 
 
 def rebuild(description: State) -> Space[Any]:
     """The space that `describe` was given."""
-    if description["kind"] == "discrete":
-        return Discrete(description["n"], start=description["start"])
+    match description["kind"]:
+        case "dict":
+            return Dict({key: rebuild(part) for key, part in description["parts"]})
+        case "tuple":
+            return Tuple(rebuild(part) for _, part in description["parts"])
+        case "discrete":
+            return Discrete(description["n"], start=description["start"])
+        case "multi-discrete":
+            counts = description["n"]
+            return MultiDiscrete(counts, counts.dtype, start=description["start"])
+        case "multi-binary":
+            shape = description["shape"]
+            return MultiBinary(shape[0] if len(shape) == 1 else shape)
     low, high = description["low"], description["high"]
     return Box(low, high, low.shape, low.dtype)

@@ -1,17 +1,23 @@
 """A player's returns over a set number of fresh episodes."""
 
-from dataclasses import dataclass
+import collections
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from randori.base.errors import UsageError
 from randori.base.types import Array
-from randori.envs.shape import Pausable
+from randori.envs.shape import Pausable, Renderable
+from randori.experience.tally import MOST_FIELDS
+from randori.experience.watching import Measure, Watcher
 from randori.maths.statistics import mean_interval
 from randori.maths.streams import Purpose, derive
 from randori.players.table import Table
 
 ENDLESS = 200_000  # Steps after which an episode is taken to have no end.
+MOST_RECORDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -24,10 +30,17 @@ class Evaluation:
     return_ci95: tuple[float, float]  # A bootstrap interval for the mean.
     returns: list[float]
     length_mean: float
+    metrics: dict[str, float]  # The mean of each number that a metrics function gave.
+    records: list[Any] = field(repr=False)  # The latest that it logged.
 
 
 def play_episodes(
-    table: Table, name: str, episodes: int, seed: int, max_steps: int | None = None
+    table: Table,
+    name: str,
+    episodes: int,
+    seed: int,
+    max_steps: int | None = None,
+    measure: Measure | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes, cutting each at `max_steps` if that is given.
 
@@ -36,9 +49,19 @@ def play_episodes(
     """
     returns: list[float] = []
     lengths: list[int] = []
+    records: collections.deque[Any] = collections.deque(maxlen=MOST_RECORDS)
+    sums: dict[str, Array] = {}  # Each is a total and a count.
+
+    def watch(*shown: Any) -> None:
+        for values in () if measure is None else Watcher(measure, records.append).watch(*shown):
+            for key, value in values.items():
+                if np.isfinite(value) and (key in sums or len(sums) < MOST_FIELDS):
+                    sums[key] = sums.get(key, 0) + np.array([value, 1])
+
     while (left := episodes - len(returns)) > 0:
         table.reset(derive(seed, Purpose.EVALUATION), first_copy=len(returns))
-        totals, counts = _one_episode_each(table, np.arange(table.env.copies) < left, max_steps)
+        playing = np.arange(table.env.copies) < left
+        totals, counts = _one_episode_each(table, playing, max_steps, watch)
         returns += totals[:left].tolist()
         lengths += counts[:left].tolist()
     return Evaluation(
@@ -48,19 +71,35 @@ def play_episodes(
         return_ci95=mean_interval(np.array(returns)),
         returns=returns,
         length_mean=float(np.mean(lengths)),
+        metrics={key: float(total / count) for key, (total, count) in sums.items()},
+        records=list(records),
     )
 
 
-def _one_episode_each(table: Table, playing: Array, max_steps: int | None) -> tuple[Array, Array]:
+def first_episode_frames(table: Table, seed: int, max_steps: int | None) -> Iterator[Array]:
+    """A picture before each step of the first episode that `play_episodes` would play."""
+    assert isinstance(table.env, Renderable)
+    table.reset(derive(seed, Purpose.EVALUATION))
+    for _ in range(max_steps or ENDLESS):
+        yield table.env.render(0)
+        table.choose()
+        if table.advance().finished[0]:
+            return
+
+
+def _one_episode_each(
+    table: Table, playing: Array, max_steps: int | None, watch: Callable[..., None]
+) -> tuple[Array, Array]:
     totals, lengths = np.zeros(len(playing)), np.zeros(len(playing), np.int64)
     pausable = table.env if isinstance(table.env, Pausable) else None
     for _ in range(max_steps or ENDLESS):
         if pausable is not None:
             pausable.pause(~playing)
         lengths += playing & table.step.acting.any(axis=1)
-        table.choose()
+        decisions = table.choose()
         step = table.advance()
         totals += playing * step.rewards.sum(axis=1)
+        watch(decisions, step, totals, lengths * playing)
         playing = playing & ~step.finished
         if not playing.any():
             return totals, lengths

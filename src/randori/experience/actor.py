@@ -6,7 +6,8 @@ from typing import Generic, Protocol, TypeVar
 from randori.base.types import State
 from randori.envs.shape import Env
 from randori.experience.rollout import Recorder, Rollout
-from randori.experience.tally import Measure, Report, Tally
+from randori.experience.tally import Report, Tally
+from randori.experience.watching import Measure
 from randori.players.agent import Agent
 from randori.players.table import Table
 
@@ -46,7 +47,7 @@ class PolicyActor:
     def __init__(self, env: Env, agent: Agent, length: int, measure: Measure | None = None) -> None:
         self._agent, self._length = agent, length
         self._table = Table(env, [agent] * env.layout.seats)
-        self._recorder = Recorder(env, 0, length)
+        self._recorder = Recorder(env, 0, length, agent)
         self._tally = Tally(self._table, measure)
 
     def start(self, seed: int) -> None:

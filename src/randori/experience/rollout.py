@@ -9,8 +9,8 @@ import numpy as np
 from randori.base.errors import UsageError
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
-from randori.envs import spaces
-from randori.envs.shape import Env, Group, Step
+from randori.envs.shape import Env, Step
+from randori.players.agent import Agent
 from randori.players.player import Choice, Turn
 
 _MOST_BATCH_BYTES = 4 * 2**30
@@ -22,18 +22,21 @@ class Rollout:
     """Trajectories laid end to end. Each is one seat's consecutive decisions within one life.
 
     A trajectory's last row is either `terminated` or `cut`. It is cut when it was truncated or
-    the rollout ended, and then what the seat saw next is in `cut_observations`.
+    the rollout ended, and then what the seat saw next is in `cut_observations`. Observations
+    are as the agent's lens showed them, and memories are its network's when it read them.
     """
 
     seats: Array  # [row]
     observations: Array  # [row, ...]
+    memories: Array  # [row, memory_size]
     masks: Array | None  # [row, action]
-    samples: Array  # [row, ...] as the policy drew them
+    samples: Array  # [row, part] as the policy drew them
     log_probs: Array  # [row]
     rewards: Array  # [row] all that the seat was paid from this decision until its next
     terminated: Array  # [row]
     cut: Array  # [row]
     cut_observations: Array  # [cut row, ...]
+    cut_memories: Array  # [cut row, memory_size]
 
     def __len__(self) -> int:
         return len(self.seats)
@@ -47,9 +50,14 @@ class Rollout:
         return cls(*(None if parts[0] is None else np.concatenate(parts) for parts in columns))  # type: ignore[arg-type]
 
 
-def require_room(group: Group, steps: int) -> None:
-    """Refuse a batch of `steps` whose observations could not be held as features."""
-    size = steps * len(group.seats) * (4 * spaces.width(group.observation_space) + _ROW_BYTES)
+def require_room(agent: Agent, steps: int) -> None:
+    """Refuse a batch of `steps` that could not be held, both as it was seen and as features."""
+    network = agent.network
+    numbers = agent.observations.features + network.memory_size + network.head.parts
+    masks = network.head.logits * agent.group.masked
+    size = (
+        steps * len(agent.group.seats) * (agent.lens.form.bytes + 4 * numbers + masks + _ROW_BYTES)
+    )
     if size > _MOST_BATCH_BYTES:
         raise UsageError(
             f"A batch of {steps:,} steps would take {size / 2**30:,.1f} GiB, and the limit is "
@@ -58,44 +66,52 @@ def require_room(group: Group, steps: int) -> None:
 
 
 class Recorder:
-    """Builds rollouts of up to `length` steps for the seats of one group, in preallocated arrays.
+    """Builds rollouts of up to `length` steps for `agent` in one group, in preallocated arrays.
 
     A decision stays open, gathering rewards, until its seat decides again or its life ends. One
     whose seat is still waiting for its turn when a rollout ends moves on to the next rollout,
     because its reward is incomplete and it has no observation to bootstrap from.
     """
 
-    def __init__(self, env: Env, group_index: int, length: int) -> None:
-        self._group_index = group_index
+    def __init__(self, env: Env, group_index: int, length: int, agent: Agent) -> None:
+        self._group_index, self._agent = group_index, agent
         group = env.layout.groups[group_index]
         self._seats = env.layout.seats
         self._members = np.zeros(self._seats, np.int64)
         self._members[list(group.seats)] = range(len(group.seats))
         rows = (length + 1) * env.copies * len(group.seats)
-        choices, width = spaces.choices(group.action_space), spaces.width(group.action_space)
+        head, memory_size = agent.network.head, agent.network.memory_size
         self._columns: dict[str, Array] = {
             "lanes": np.zeros(rows, np.int64),
-            "observations": spaces.zeros(group.observation_space, rows),
-            "masks": np.zeros((rows, width if group.masked else 0), bool),
-            "samples": np.zeros(rows, np.int64) if choices else np.zeros((rows, width), np.float32),
+            "observations": agent.lens.form.zeros(rows),
+            "memories": np.zeros((rows, memory_size), np.float32),
+            "masks": np.zeros((rows, head.logits * group.masked), bool),
+            "samples": np.zeros((rows, head.parts), np.float32),
             "log_probs": np.zeros(rows, np.float32),
             "rewards": np.zeros(rows),
         }
         self._masked = group.masked
         self._terminated, self._cut = np.zeros(rows, bool), np.zeros(rows, bool)
-        self._next_observations = spaces.zeros(group.observation_space, rows)
+        self._next_observations = agent.lens.form.zeros(rows)
+        self._next_memories = np.zeros((rows, memory_size), np.float32)
+        # [lane, ...] the whole memory after its last decision. A truncation wipes the table's.
+        self._latest = np.zeros((env.copies * self._seats, agent.memory_size), np.float32)
         self._open = np.full(env.copies * self._seats, -1)  # [lane] its open row, or -1
         self._truncated_rows = np.zeros(len(self._open), np.int64)
         self._rows = 0
 
     def decide(self, turn: Turn, choice: Choice) -> None:
         """Open a row for each of these decisions."""
+        assert choice.views is not None
         assert choice.samples is not None
         assert choice.log_probs is not None
         columns = self._columns
         rows = slice(self._rows, self._rows + len(turn.seats))
         columns["lanes"][rows] = lanes = turn.copies * self._seats + turn.seats
-        columns["observations"][rows] = turn.observations
+        columns["observations"][rows] = choice.views
+        if self._latest.size:
+            columns["memories"][rows] = turn.memory[:, : self._next_memories.shape[1]]
+            self._latest[lanes] = choice.memory
         columns["samples"][rows] = choice.samples
         columns["log_probs"][rows] = choice.log_probs
         if turn.masks is not None:
@@ -132,12 +148,14 @@ class Recorder:
         places = places[~(self._terminated | self._cut)[order[places]]]
         self._cut[order[places]] = True
         self._next_observations[order[places]] = columns["observations"][order[places + 1]]
+        self._next_memories[order[places]] = columns["memories"][order[places + 1]]
 
         order = order[~waiting]
         cut = self._cut[order]
         rollout = Rollout(
             seats=lanes[order] % self._seats,
             observations=columns["observations"].take(order, 0),
+            memories=columns["memories"].take(order, 0),
             masks=columns["masks"].take(order, 0) if self._masked else None,
             samples=columns["samples"].take(order, 0),
             log_probs=columns["log_probs"][order],
@@ -145,6 +163,7 @@ class Recorder:
             terminated=self._terminated[order],
             cut=cut,
             cut_observations=self._next_observations.take(order[cut], 0),
+            cut_memories=self._next_memories.take(order[cut], 0),
         )
         self.restore(self.state())
         return rollout
@@ -152,7 +171,10 @@ class Recorder:
     def state(self) -> State:
         """The open rows."""
         rows = self._open[self._open >= 0]
-        return {name: column[rows] for name, column in self._columns.items()}
+        state = {name: column[rows] for name, column in self._columns.items()}
+        # As bytes, since a checkpoint cannot hold a structured array.
+        state["observations"] = state["observations"].ravel().view(np.uint8)
+        return state | {"latest": self._latest[state["lanes"]]}
 
     def restore(self, state: State | None) -> None:
         """Begin a rollout with the open rows of `state`, or with none."""
@@ -163,15 +185,21 @@ class Recorder:
         if state is not None:
             self._rows = len(state["lanes"])
             for name, column in self._columns.items():
-                column[: self._rows] = state[name]
+                part = column[: self._rows]
+                part[:] = state[name].view(part.dtype).reshape(part.shape)
+            self._latest[state["lanes"]] = state["latest"]
             self._open[state["lanes"]] = np.arange(self._rows)
 
     def _cut_at(self, rows: Array, observations: tuple[Array, ...]) -> None:
-        copies, seats = np.divmod(self._columns["lanes"][rows], self._seats)
+        lanes = self._columns["lanes"][rows]
+        copies, seats = np.divmod(lanes, self._seats)
+        seen, memory = (
+            observations[self._group_index][copies, self._members[seats]],
+            self._latest[lanes],
+        )
         self._cut[rows] = True
-        self._next_observations[rows] = observations[self._group_index][
-            copies, self._members[seats]
-        ]
+        self._next_observations[rows] = self._agent.look(seen, memory)[0]
+        self._next_memories[rows] = memory[:, : self._next_memories.shape[1]]
 
 
 @kernel

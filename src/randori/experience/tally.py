@@ -1,41 +1,22 @@
 """Counts what happens at a table, for every algorithm's metrics."""
 
 import logging
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from randori.base.errors import UsageError, brief
+from randori.base.errors import brief
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
-from randori.envs.gym import numeric_fields
 from randori.envs.shape import Step
+from randori.experience.watching import Measure, Watcher
 from randori.players.player import Choice, Turn
 from randori.players.table import Table
 
 MOST_FIELDS = 64  # Of `info`, and of the user's metrics. Each costs a chart and a histogram.
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Transition:
-    """One seat's action and what followed it, as a metrics function sees them."""
-
-    observation: Any  # Before the action.
-    action: Any
-    reward: float
-    terminated: bool
-    truncated: bool
-    info: dict[str, float]  # The numeric fields only.
-    seat: int
-    episode_return: float  # So far, with this step, over all seats.
-    episode_length: int
-
-
-Measure: TypeAlias = Callable[[Transition], Mapping[str, float] | None]
 
 
 @dataclass
@@ -50,6 +31,7 @@ class Report:
     lengths: list[int] = field(default_factory=list)
     info: dict[str, list[float]] = field(default_factory=dict)
     custom: dict[str, list[float]] = field(default_factory=dict)
+    records: list[Any] = field(default_factory=list)  # That the metrics function logged.
 
     def absorb(self, other: "Report") -> None:
         """Add what happened in `other`, which came later."""
@@ -59,6 +41,7 @@ class Report:
         self.env_seconds += other.env_seconds
         self.returns += other.returns
         self.lengths += other.lengths
+        self.records += other.records
         for own, theirs in ((self.info, other.info), (self.custom, other.custom)):
             for name, values in theirs.items():
                 own.setdefault(name, []).extend(values)
@@ -68,7 +51,8 @@ class Tally:
     """Advances `table` and keeps count. `measure` is the user's metrics function, if any."""
 
     def __init__(self, table: Table, measure: Measure | None) -> None:
-        self._table, self._measure = table, measure
+        self._table = table
+        self._watcher = None if measure is None else Watcher(measure, self._keep)
         self._returns: Array = np.zeros(table.env.copies)
         self._lengths: Array = np.zeros(table.env.copies, np.int64)
         self._in_first: Array = np.ones(table.env.copies, bool)
@@ -86,9 +70,9 @@ class Tally:
         any_finished = _add_rewards(step.rewards, step.finished, self._returns)
         for info in filter(None, step.infos):
             self._note("info", report.info, info)
-        if self._measure is not None:
-            for turn, choice in decisions:
-                self._call(self._measure, turn, choice, step)
+        if self._watcher is not None:
+            for values in self._watcher.watch(decisions, step, self._returns, self._lengths):
+                self._note("custom", report.custom, values)
         if any_finished:
             copies = step.finished.nonzero()[0]
             report.returns += self._returns[copies].tolist()
@@ -118,27 +102,8 @@ class Tally:
         self._in_first[:] = True if state is None else state["in_first"]
         self.report()
 
-    def _call(self, measure: Measure, turn: Turn, choice: Choice, step: Step) -> None:
-        for row, (copy, seat) in enumerate(zip(turn.copies, turn.seats, strict=True)):
-            transition = Transition(
-                observation=turn.observations[row],
-                action=choice.actions[row],
-                reward=float(step.rewards[copy, seat]),
-                terminated=bool(step.terminated[copy, seat]),
-                truncated=bool(step.truncated[copy, seat]),
-                info=dict(step.infos[copy]) if step.infos else {},
-                seat=int(seat),
-                episode_return=float(self._returns[copy]),
-                episode_length=int(self._lengths[copy]),
-            )
-            if (given := measure(transition)) is None:
-                continue
-            values = numeric_fields(given)
-            if not isinstance(given, Mapping) or len(values) < len(given):
-                raise UsageError(
-                    f"A metrics function must return a dict of numbers or None, not {brief(given)}."
-                )
-            self._note("custom", self._report.custom, values)
+    def _keep(self, record: Any) -> None:
+        self._report.records.append(record)
 
     def _note(self, kind: str, into: dict[str, list[float]], values: dict[str, float]) -> None:
         names = self._names[kind]

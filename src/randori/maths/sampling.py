@@ -1,6 +1,9 @@
-"""Compiled log-probabilities and sampling, for categorical and diagonal Gaussian policies.
+"""Compiled log-probabilities and sampling, for policies made of independent parts.
 
-The differentiable forms of the same distributions are in `randori.nets.heads`.
+Categorical part i has the logits from `edges[i]` to `edges[i + 1]` in a row of `outputs`. After
+them comes the mean of a Gaussian part for each entry of `log_stds`. A row of `samples` holds one
+number for each part. `masks` is laid out as the logits are, and is true where a value is legal;
+with no rows, every value is. `randori.nets.heads` has the differentiable form.
 """
 
 import math
@@ -12,49 +15,28 @@ from randori.base.types import Array
 from randori.maths.streams import normal, uniform
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+NO_MASKS = np.zeros((0, 0), bool)
 
 
 @kernel
-def softmax(logits: Array, masks: Array | None, row: int, probabilities: Array) -> float:
-    """Write one row's `probabilities` [action], and return the log of their normaliser.
+def softmax(outputs: Array, masks: Array, row: int, first: int, end: int, p: Array) -> float:
+    """Write one part's probabilities in `p[first : end]`; return their log normaliser.
 
-    So the log-probability of a legal action is its logit minus the result. Masks are true where
-    an action is legal, and an illegal action gets exactly 0.
+    So the log-probability of a legal value is its logit minus the result. An illegal one gets
+    exactly 0.
     """
+    free = len(masks) == 0
     largest = -math.inf
-    for action in range(len(probabilities)):
-        if masks is None or masks[row, action]:
-            largest = max(largest, logits[row, action])
+    for a in range(first, end):
+        if free or masks[row, a]:
+            largest = max(largest, outputs[row, a])
     total = 0.0
-    for action in range(len(probabilities)):
-        legal = masks is None or masks[row, action]
-        probabilities[action] = math.exp(logits[row, action] - largest) if legal else 0.0
-        total += probabilities[action]
-    for action in range(len(probabilities)):
-        probabilities[action] /= total
+    for a in range(first, end):
+        p[a] = math.exp(outputs[row, a] - largest) if free or masks[row, a] else 0.0
+        total += p[a]
+    for a in range(first, end):
+        p[a] /= total
     return largest + math.log(total)
-
-
-@kernel
-def sample_categorical(
-    logits: Array, masks: Array | None, streams: Array, greedy: bool
-) -> tuple[Array, Array]:
-    """Actions [row] and their log-probabilities, from `logits` [row, action]."""
-    rows, count = logits.shape
-    actions, log_probs = np.zeros(rows, np.int64), np.empty(rows, np.float32)
-    probabilities = np.empty(count)
-    for row in range(rows):
-        normaliser = softmax(logits, masks, row, probabilities)
-        left, best = uniform(streams, row), 0.0
-        for action in range(count):
-            if greedy:
-                if probabilities[action] > best:
-                    actions[row], best = action, probabilities[action]
-            elif left >= 0 and probabilities[action] > 0:  # Rounding leaves the last legal one.
-                actions[row] = action
-                left -= probabilities[action]
-        log_probs[row] = logits[row, actions[row]] - normaliser
-    return actions, log_probs
 
 
 @kernel
@@ -64,15 +46,33 @@ def gaussian_log_prob(distance: float, log_std: float) -> float:
 
 
 @kernel
-def sample_gaussian(
-    means: Array, log_stds: Array, streams: Array, greedy: bool
+def sample(
+    outputs: Array, masks: Array, edges: Array, log_stds: Array, streams: Array, greedy: bool
 ) -> tuple[Array, Array]:
-    """Samples [row, action] and their log-densities [row], from `log_stds` [action]."""
-    samples, log_probs = np.empty(means.shape, np.float32), np.zeros(len(means), np.float32)
-    for action in range(means.shape[1]):
-        std = math.exp(log_stds[action])
-        for row in range(len(means)):
+    """Samples [row, part] and their joint log-probabilities [row], both float32."""
+    parts = len(edges) - 1
+    samples = np.zeros((len(outputs), parts + len(log_stds)), np.float32)
+    log_probs = np.empty(len(outputs), np.float32)
+    p = np.empty(outputs.shape[1])
+    for row in range(len(outputs)):
+        log_prob = 0.0
+        for part in range(parts):
+            first, end = edges[part], edges[part + 1]
+            normaliser = softmax(outputs, masks, row, first, end, p)
+            left, best, chosen = uniform(streams, row), 0.0, first
+            for a in range(first, end):
+                if greedy:
+                    if p[a] > best:
+                        chosen, best = a, p[a]
+                elif left >= 0 and p[a] > 0:  # Rounding leaves the last legal one.
+                    chosen = a
+                    left -= p[a]
+            samples[row, part] = chosen - first
+            log_prob += outputs[row, chosen] - normaliser
+        for a in range(len(log_stds)):
             distance = 0.0 if greedy else normal(streams, row)
-            samples[row, action] = means[row, action] + std * distance
-            log_probs[row] += gaussian_log_prob(distance, log_stds[action])
+            value = outputs[row, edges[-1] + a] + math.exp(log_stds[a]) * distance
+            samples[row, parts + a] = value
+            log_prob += gaussian_log_prob(distance, log_stds[a])
+        log_probs[row] = log_prob
     return samples, log_probs

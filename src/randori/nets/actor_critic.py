@@ -1,70 +1,117 @@
-"""A policy and a value function, in two networks or sharing one."""
+"""The standard network: an encoder if there is one, then a tower each for policy and value."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from randori.base.types import Array
-from randori.nets.heads import Gaussian, Head
+from randori.nets.encoders import Encoder
+from randori.nets.heads import Head
 from randori.nets.mlp import MLP
+from randori.nets.network import Inputs, Network, Outputs
+from randori.nets.recurrent import Recurrent
 
-_MOST_ROWS = 4096  # Bounds the activations that are held at once.
 
+class Tower(nn.Module):
+    """A perceptron that reads features, and beside them the output of a recurrent `core`.
 
-class ActorCritic(nn.Module):
-    """Maps features [row, feature] to the outputs that `head` reads, and to a value.
-
-    With `shared`, there is no `critic`, and the value is the last output of `policy`.
+    `span` is the core's part of the network's memory.
     """
 
+    def __init__(self, core: Recurrent | None, mlp: MLP, first: int) -> None:
+        super().__init__()
+        self.core, self.mlp = core, mlp
+        self.span = slice(first, first + (core.memory_size if core else 0))
+
+    def forward(self, features: Tensor, memory: Tensor, counts: Array) -> tuple[Tensor, Tensor]:
+        """The outputs, and the memory after each row."""
+        if self.core is None:
+            return self.mlp(features), features.new_empty(len(features), 0)
+        recalled, after = self.core(features, memory[:, self.span], counts)
+        return self.mlp(torch.cat([features, recalled], dim=1)), after
+
+    def remember(self, features: Array, memory: Array) -> Array:
+        """The memory after single steps, without gradients."""
+        return memory if self.core is None else self.core.infer(features, memory[:, self.span])
+
+    def infer(self, features: Array, after: Array) -> Array:
+        """The outputs without gradients, from what `remember` gave."""
+        if self.core is not None:
+            features = np.concatenate([features, after[:, : self.core.size]], axis=1)
+        return self.mlp.infer(features)
+
+
+class ActorCritic(Network):
+    """With `shared` there is one tower, whose last output is the value."""
+
+    blind_at_first = True
+
     def __init__(
-        self, features: int, head: Head, hidden: Sequence[int], activation: str, shared: bool
+        self,
+        features: int,
+        head: Head,
+        hidden: Sequence[int],
+        activation: str,
+        shared: bool,
+        memory: tuple[str, int] | None = None,  # The kind of core, and its size.
+        encoder: Encoder | None = None,  # It makes the `features`.
     ) -> None:
         super().__init__()
-        self.policy = MLP([features, *hidden, head.size + shared], activation)
-        self.critic = None if shared else MLP([features, *hidden, 1], activation)
+        self.encoder = encoder
+        self.memory_size = 0
+
+        def tower(outputs: int) -> Tower:
+            core = None if memory is None else Recurrent(memory[0], features, memory[1])
+            mlp = MLP([features + (core.size if core else 0), *hidden, outputs], activation)
+            made = Tower(core, mlp, self.memory_size)
+            self.memory_size = made.span.stop
+            return made
+
+        self.policy = tower(head.size + shared)
+        self.critic = None if shared else tower(1)
         self.head = head
-
-    def initialise(self, seed: int, initial_std: float) -> None:
-        """Draw fresh weights."""
-        generator = np.random.default_rng(seed)
-        for mlp in self.mlps:
-            mlp.initialise(generator)
-        if isinstance(self.head, Gaussian):
-            nn.init.constant_(self.head.log_stds, math.log(initial_std))
+        self.towers = (self.policy,) if self.critic is None else (self.policy, self.critic)
+        self.small = encoder is None and all(tower.mlp.small for tower in self.towers)
 
     @property
-    def mlps(self) -> list[MLP]:
-        """The networks. Their outputs side by side are the head's outputs, then the value."""
-        return [self.policy] if self.critic is None else [self.policy, self.critic]
+    def fused(self) -> bool:  # type: ignore[override]
+        parts = [part for tower in self.towers for part in (tower.core, tower.mlp) if part]
+        return self.encoder is None and all(part.fused for part in parts)
 
-    @property
-    def fused(self) -> bool:
-        """Whether every network runs on the compiled kernels."""
-        return all(mlp.fused for mlp in self.mlps)
+    def initialise(self, generator: np.random.Generator) -> None:
+        for tower in self.towers:
+            tower.mlp.initialise(generator)
+            if tower.core is not None:
+                tower.core.initialise(generator)
+        if self.encoder is not None:
+            self.encoder.initialise(generator)
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The head's outputs [row, size] and values [row], with gradients."""
-        outputs = [mlp(features) for mlp in self.mlps]
-        return outputs[0][:, : self.head.size], outputs[-1][:, -1]
+    def forward(self, inputs: Inputs) -> Outputs:
+        features, memory = self._encode(inputs), self.tensor(inputs.memory)
+        outputs, after = zip(*(t(features, memory, inputs.times) for t in self.towers), strict=True)
+        return Outputs(outputs[0][:, : self.head.size], outputs[-1][:, -1], torch.cat(after, dim=1))
 
-    def infer_outputs(self, features: Array) -> Array:
-        """The head's outputs, without gradients."""
-        return np.ascontiguousarray(self.policy.infer(features)[:, : self.head.size])
+    def infer_policy(self, inputs: Inputs) -> tuple[Array, Array]:
+        features, towers = self._infer_features(inputs), self.towers
+        after = [tower.remember(features, inputs.memory) for tower in towers]
+        outputs = towers[0].infer(features, after[0])[:, : self.head.size]
+        return np.ascontiguousarray(outputs), np.hstack(after) if self.memory_size else after[0]
 
-    def is_finite(self, features: Array) -> bool:
-        """Whether the outputs for `features` are usable, the variance of actions included."""
-        numbers = [mlp.infer(features) for mlp in self.mlps]
-        if isinstance(self.head, Gaussian):
-            numbers.append((2 * self.head.log_stds.detach().abs()).exp().cpu().numpy())
-        return all(np.isfinite(each).all() for each in numbers)
+    def _infer_some_values(self, inputs: Inputs) -> Array:
+        features, tower = self._infer_features(inputs), self.towers[-1]
+        return tower.infer(features, tower.remember(features, inputs.memory))[:, -1]
 
-    def infer_values(self, features: Array) -> Array:
-        """Values, without gradients."""
-        values = np.empty(len(features), np.float32)
-        for first in range(0, len(features), _MOST_ROWS):
-            rows = slice(first, first + _MOST_ROWS)
-            values[rows] = self.mlps[-1].infer(features[rows])[:, -1]
-        return values
+    def _encode(self, inputs: Inputs) -> Tensor:
+        numbers = self.tensor(inputs.numbers)
+        if self.encoder is None:
+            return numbers
+        features: Tensor = self.encoder(numbers, [self.tensor(each) for each in inputs.images])
+        return features
+
+    def _infer_features(self, inputs: Inputs) -> Array:
+        if self.encoder is None:
+            return inputs.numbers
+        with torch.no_grad():
+            return self._encode(inputs).numpy(force=True)

@@ -22,7 +22,7 @@ class Adam:
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
-        parameters = list(parameters)
+        parameters = [parameter for parameter in parameters if parameter.requires_grad]
         # Each parameter begins on a cache line. The gaps have no gradient, and stay zero.
         lengths = [-(-parameter.numel() // 16) * 16 for parameter in parameters]
         self._weights = parameters[0].detach().new_zeros(sum(lengths))

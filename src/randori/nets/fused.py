@@ -24,6 +24,17 @@ _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 @fast_kernel
+def tanh(x: np.float32) -> np.float32:
+    """Without branches or calls, so that a loop over it is vectorised. NaN stays NaN."""
+    x = _SATURATED if x > _SATURATED else x
+    x = -_SATURATED if x < -_SATURATED else x
+    z = x * x
+    above = _P[0] + z * (_P[1] + z * (_P[2] + z * (_P[3] + z * _P[4])))
+    below = _Q[0] + z * (_Q[1] + z * (_Q[2] + z * (_Q[3] + z * _Q[4])))
+    return x * above / below
+
+
+@fast_kernel
 def activate(values: Array, activation: int) -> None:
     """Apply the activation to flat `values` in place. NaN stays NaN."""
     if activation == RELU:
@@ -31,12 +42,7 @@ def activate(values: Array, activation: int) -> None:
             values[i] = _ZERO if values[i] < 0 else values[i]
         return
     for i in range(len(values)):
-        x = _SATURATED if values[i] > _SATURATED else values[i]
-        x = -_SATURATED if x < -_SATURATED else x
-        z = x * x
-        above = _P[0] + z * (_P[1] + z * (_P[2] + z * (_P[3] + z * _P[4])))
-        below = _Q[0] + z * (_Q[1] + z * (_Q[2] + z * (_Q[3] + z * _Q[4])))
-        values[i] = x * above / below
+        values[i] = tanh(values[i])
 
 
 @fast_kernel

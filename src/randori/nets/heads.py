@@ -1,71 +1,66 @@
-"""Heads turn a network's outputs [row, size] into a distribution over actions."""
+"""The head turns a network's outputs into a distribution over actions."""
 
-from typing import TypeAlias
+import itertools
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from randori.base.types import Array
-from randori.maths.sampling import HALF_LOG_TWO_PI, sample_categorical, sample_gaussian
+from randori.maths.sampling import HALF_LOG_TWO_PI, NO_MASKS, sample
 
 
-class Categorical(nn.Module):
-    """One of `size` actions. The outputs are logits, and masks are true where one is legal."""
+class Head(nn.Module):
+    """Independent categorical parts with `choices` values each, then `gaussians` normal ones.
 
-    def __init__(self, size: int) -> None:
+    Arrays are laid out as in `randori.maths.sampling`. The normal parts' spread is a parameter.
+    """
+
+    def __init__(self, choices: Sequence[int] = (), gaussians: int = 0) -> None:
         super().__init__()
-        self.size = size
+        self.edges = np.cumsum([0, *choices], dtype=np.int64)
+        self.logits = int(self.edges[-1])
+        self.size = self.logits + gaussians  # Of a row of outputs.
+        self.parts = len(choices) + gaussians  # Of a row of samples.
+        self.log_stds = nn.Parameter(torch.zeros(gaussians, dtype=torch.float32))
+        # Neighbouring parts of one size are worked on together.
+        self._runs = [(len(list(run)), count) for count, run in itertools.groupby(choices)]
 
     def sample(
         self, outputs: Array, masks: Array | None, streams: Array, greedy: bool
     ) -> tuple[Array, Array]:
         """Samples and their log-probabilities."""
-        return sample_categorical(outputs, masks, streams, greedy)
+        masks = NO_MASKS if masks is None else masks
+        return sample(outputs, masks, self.edges, self.log_stds.numpy(force=True), streams, greedy)
 
     def log_probs(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
-        """Every action's log-probability [row, action]."""
+        """The log-probability of every value of every categorical part [row, action]."""
+        logits = outputs[:, : self.logits]
         if masks is not None:
             # Not -inf: the probability is still exactly 0, and 0 * log 0 stays finite.
-            outputs = outputs.masked_fill(~masks, -1e30)
-        return outputs.log_softmax(-1)
+            logits = logits.masked_fill(~masks, -1e30)
+        runs = logits.split([parts * count for parts, count in self._runs], dim=1)
+        pairs = zip(runs, self._runs, strict=True)
+        return torch.cat([run.unflatten(1, to).log_softmax(2).flatten(1) for run, to in pairs], 1)
 
     def score(
         self, outputs: Tensor, masks: Tensor | None, samples: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The log-probabilities of `samples`, and the entropies, both [row]."""
-        log_probs = self.log_probs(outputs, masks)
-        entropies = -(log_probs.exp() * log_probs).sum(-1)
-        return log_probs.gather(-1, samples[:, None])[:, 0], entropies
+        """The joint log-probabilities of `samples`, and the entropies, both [row]."""
+        log_probs = entropies = outputs.new_zeros(len(outputs))
+        if discrete := len(self.edges) - 1:
+            every = self.log_probs(outputs, masks)
+            firsts = torch.from_numpy(self.edges[:-1]).to(outputs.device)
+            log_probs = every.gather(1, samples[:, :discrete].long() + firsts).sum(1)
+            entropies = -(every.exp() * every).sum(1)
+        if gaussians := len(self.log_stds):
+            distances = (samples[:, discrete:] - outputs[:, self.logits :]) / self.log_stds.exp()
+            constant = (self.log_stds + HALF_LOG_TWO_PI).sum()
+            log_probs = log_probs - 0.5 * distances.square().sum(1) - constant
+            entropies = entropies + constant + 0.5 * gaussians
+        return log_probs, entropies
 
     def extra_repr(self) -> str:
-        return str(self.size)
-
-
-class Gaussian(nn.Module):
-    """`size` independent normal variables. The outputs are means; the spread is a parameter."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.size = size
-        self.log_stds = nn.Parameter(torch.zeros(size, dtype=torch.float32))
-
-    def sample(
-        self, outputs: Array, masks: Array | None, streams: Array, greedy: bool
-    ) -> tuple[Array, Array]:
-        """Samples and their log-densities."""
-        return sample_gaussian(outputs, self.log_stds.numpy(force=True), streams, greedy)
-
-    def score(
-        self, outputs: Tensor, masks: Tensor | None, samples: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The log-densities of `samples`, and the entropies, both [row]."""
-        distances = (samples - outputs) / self.log_stds.exp()
-        constant = (self.log_stds + HALF_LOG_TWO_PI).sum()
-        log_probs = -0.5 * distances.square().sum(-1) - constant
-        return log_probs, (constant + 0.5 * self.size).expand(len(samples))
-
-    def extra_repr(self) -> str:
-        return str(self.size)
-
-
-Head: TypeAlias = Categorical | Gaussian
+        parts = [f"{parts} of {count} values" for parts, count in self._runs]
+        return ", ".join(parts + [f"{len(self.log_stds)} Gaussian"] * bool(len(self.log_stds)))

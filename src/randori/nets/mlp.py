@@ -1,6 +1,7 @@
 """A multilayer perceptron that runs on compiled kernels where it can, and PyTorch elsewhere."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from randori.base.types import Array
 from randori.nets import fused
+from randori.nets.network import orthogonal
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
@@ -50,10 +52,7 @@ class MLP(nn.Module):
         with torch.no_grad():
             self.weights.zero_()
             for matrix, _ in list(self.layers())[:-1]:
-                narrow, wide = matrix.shape
-                q, r = np.linalg.qr(generator.normal(size=(max(narrow, wide), min(narrow, wide))))
-                q = q * np.sign(np.diag(r)) * np.sqrt(2)
-                matrix.copy_(torch.from_numpy(q if narrow >= wide else q.T))
+                matrix.copy_(orthogonal(generator, len(matrix), matrix.shape[1], math.sqrt(2)))
 
     def layers(self, weights: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of each layer's [input, output] matrix and bias."""

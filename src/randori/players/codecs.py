@@ -1,27 +1,49 @@
 """Translation between an environment's own values and a network's numbers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiBinary
+from torch import Tensor
 
 from randori.base.types import Array
 from randori.envs import spaces
+from randori.envs.forms import Form
+from randori.envs.spaces import Leaf
 from randori.maths.statistics import Moments, standardise
-from randori.nets.heads import Categorical, Gaussian, Head
+from randori.nets.encoders import Picture
+from randori.nets.heads import Head
 
 _UNBOUNDED = 1e18  # A bound as large as this stands for infinity.
 
 
 class ObservationCodec:
-    """Makes features: one-hot for a Discrete, and flat for a Box, standardised if asked."""
+    """Sorts an observation's leaves into flat numbers and uint8 images.
 
-    def __init__(self, space: Space[Any], normalise: bool) -> None:
-        self._space = space
-        self._normalise = normalise and isinstance(space, Box)
-        self.features = spaces.width(space)
-        self.adopt(Moments.initial(self.features if self._normalise else 0))
+    The numbers are first the Boxes, standardised if asked, then the discrete leaves: a MultiBinary
+    as it is, and the others one-hot.
+    """
+
+    def __init__(self, form: Form, normalise: bool) -> None:
+        self._form = form
+        leaves = form.leaves
+        self._images = [i for i, leaf in enumerate(leaves) if leaf.image]
+        self._discrete = [i for i, leaf in enumerate(leaves) if leaf.counts is not None]
+        self._boxes = [i for i in range(len(leaves)) if i not in self._images + self._discrete]
+        self._columns: dict[int, slice] = {}
+        self.features = 0
+        for i in self._boxes + self._discrete:
+            first, self.features = self.features, self.features + int(np.prod(_shape(leaves[i])))
+            self._columns[i] = slice(first, self.features)
+        self.pictures = [_picture(leaves[i]) for i in self._images]
+        self._normalise = normalise and bool(self._boxes)
+        self.adopt(Moments.initial(sum(leaves[i].size for i in self._boxes) * self._normalise))
+
+    @property
+    def unmeasured(self) -> bool:
+        """Whether it is still waiting for its first statistics."""
+        return self._normalise and self.moments.count == 0
 
     def adopt(self, moments: Moments) -> None:
         """Standardise by `moments` from now on."""
@@ -30,26 +52,113 @@ class ObservationCodec:
     def measure(self, observations: Array) -> None:
         """Add `observations` [row, ...] to the moments."""
         if self._normalise:
-            self.adopt(self.moments.merge(Moments.of(observations.reshape(-1, self.features))))
+            self.adopt(self.moments.merge(Moments.of(self._flat(self._form.parts(observations)))))
 
-    def encode(self, observations: Array) -> Array:
-        """Float32 features [row, feature]."""
-        if isinstance(self._space, Discrete):
-            one_hot = np.zeros((len(observations), self.features), np.float32)
-            one_hot[np.arange(len(one_hot)), observations.astype(int) - self._space.start] = 1
-            return one_hot
-        flat = observations.reshape(-1, self.features)
+    def encode(self, observations: Array) -> tuple[Array, tuple[Array, ...]]:
+        """Float32 numbers [row, feature], and each image as [row, height, width, channel]."""
+        parts, leaves = self._form.parts(observations), self._form.leaves
+        columns = [_indicators(leaves[i], parts[i]) for i in self._discrete]
         if self._normalise:
-            return standardise(flat, self.moments.mean, self._scale)
-        return flat.astype(np.float32)
+            columns.insert(0, standardise(self._flat(parts), self.moments.mean, self._scale))
+        elif self._boxes:
+            columns.insert(0, self._flat(parts).astype(np.float32))
+        images = (np.moveaxis(leaves[i].planes(parts[i]), 1, -1) for i in self._images)
+        numbers = _side_by_side(columns or [np.zeros((len(observations), 0), np.float32)])
+        return numbers, tuple(map(np.ascontiguousarray, images))
+
+    def arrange(self, numbers: Tensor, images: Sequence[Tensor]) -> Any:
+        """What `encode` gave, as float tensors [row, ...] nested as the space is."""
+        tensors = {
+            i: numbers[:, columns].reshape(len(numbers), *_shape(self._form.leaves[i])).clone()
+            for i, columns in self._columns.items()
+        }
+        for i, picture, image in zip(self._images, self.pictures, images, strict=True):
+            tensors[i] = picture.floats(image).contiguous()  # So that users can call view().
+        return spaces.assemble(self._form.space, (tensors[i] for i in range(len(tensors))))
+
+    def shapes(self) -> Any:
+        """The shape of one row of each tensor that `arrange` gives, nested likewise."""
+        return spaces.assemble(self._form.space, map(_shape, self._form.leaves))
+
+    def _flat(self, parts: list[Array]) -> Array:
+        leaves = self._form.leaves
+        return _side_by_side([parts[i].reshape(len(parts[i]), leaves[i].size) for i in self._boxes])
+
+
+def _shape(leaf: Leaf) -> tuple[int, ...]:
+    if leaf.counts is None or isinstance(leaf.space, MultiBinary):
+        return leaf.image or leaf.shape or (1,)
+    return (leaf.width,)
+
+
+def _picture(leaf: Leaf) -> Picture:
+    assert isinstance(leaf.space, Box)
+    assert leaf.image is not None
+    return Picture(*leaf.image, brightest=max(int(leaf.space.high.max()), 1))
+
+
+def _indicators(leaf: Leaf, values: Array) -> Array:
+    rows = values.reshape(len(values), leaf.size)
+    if isinstance(leaf.space, MultiBinary):
+        return rows.astype(np.float32)
+    assert leaf.counts is not None
+    offsets = leaf.counts.cumsum() - (leaf.counts + leaf.starts).ravel()
+    one_hot = np.zeros((len(rows), leaf.width), np.float32)
+    one_hot[np.arange(len(rows))[:, None], rows.astype(np.int64) + offsets] = 1
+    return one_hot
+
+
+def _side_by_side(columns: list[Array]) -> Array:
+    return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
 
 
 class ActionCodec:
     """Makes actions from a head's samples. For a Box, -1 and 1 stand for its bounds."""
 
-    def __init__(self, space: Space[Any]) -> None:
-        self._space = space
-        if isinstance(space, Box):
+    def __init__(self, form: Form) -> None:
+        self._form = form
+        self._decoders = []
+        discrete, continuous = 0, len(form.choices)
+        for leaf in form.leaves:
+            if leaf.counts is None:
+                self._decoders.append(_Decoder(leaf, continuous))
+                continuous += leaf.size
+            else:
+                self._decoders.append(_Decoder(leaf, discrete))
+                discrete += leaf.size
+        self.gaussians = continuous - discrete
+
+    def head(self) -> Head:
+        """A new head whose samples this codec can decode."""
+        return Head(self._form.choices, self.gaussians)
+
+    def decode(self, samples: Array) -> Array:
+        """Actions [row, ...] that lie in the space."""
+        actions = self._form.zeros(len(samples))
+        for decode, part in zip(self._decoders, self._form.parts(actions), strict=True):
+            part[...] = decode(samples)
+        return actions
+
+    def by_choice(self, numbers: Array) -> Any:
+        """Flat `numbers` [action] nested as the space is: an array for a Discrete, a list of one
+        for each entry of any other discrete leaf, and None for a Box.
+        """
+        rows = iter(np.split(numbers, np.cumsum(self._form.choices)[:-1]))
+
+        def of(leaf: Leaf) -> Any:
+            if isinstance(leaf.space, Discrete):
+                return next(rows)
+            return None if leaf.counts is None else [next(rows) for _ in range(leaf.size)]
+
+        return spaces.assemble(self._form.space, map(of, self._form.leaves))
+
+
+class _Decoder:
+    """For the leaf whose samples begin at column `first`."""
+
+    def __init__(self, leaf: Leaf, first: int) -> None:
+        self._leaf, self._columns = leaf, slice(first, first + leaf.size)
+        if isinstance(space := leaf.space, Box):
             low, high = (
                 np.clip(bound.astype(np.float64), -_UNBOUNDED, _UNBOUNDED)
                 for bound in (space.low, space.high)
@@ -58,21 +167,16 @@ class ActionCodec:
             self._low, self._high = low, high
             self._centre = np.where(bounded, (low + high) / 2, np.clip(0, low, high))
             self._reach = np.where(bounded, (high - low) / 2, 1)
+            self._whole = space.low.dtype.kind != "f"
 
-    def head(self) -> Head:
-        """A new head whose samples this codec can decode."""
-        kind = Categorical if isinstance(self._space, Discrete) else Gaussian
-        return kind(spaces.width(self._space))
-
-    def decode(self, samples: Array) -> Array:
-        """Actions [row, ...] that lie in the space."""
-        space = self._space
+    def __call__(self, samples: Array) -> Array:
+        own = samples[:, self._columns].reshape(len(samples), *self._leaf.shape)
         actions: Array
-        if isinstance(space, Discrete):
-            actions = samples + space.start
+        if self._leaf.counts is not None:
+            actions = own.astype(np.int64) + self._leaf.starts
         else:
-            actions = self._centre + self._reach * samples.reshape(len(samples), *self._low.shape)
-            actions = np.minimum(np.maximum(actions, self._low), self._high)
-            if not np.issubdtype(space.dtype, np.floating):
-                actions = np.rint(actions)
-        return np.asarray(actions, space.dtype)
+            actions = np.maximum(self._centre + self._reach * own, self._low)
+            np.minimum(actions, self._high, out=actions)
+            if self._whole:
+                np.rint(actions, out=actions)
+        return actions

@@ -14,7 +14,7 @@ class Turn:
     group: Group
     copies: Array  # [row] the copy that each decision is for
     seats: Array  # [row] and its seat
-    observations: Array  # [row, ...] in the environment's own terms
+    observations: Array  # [row, ...] in the environment's own terms; see `randori.envs.forms`
     masks: Array | None  # [row, action] true where legal
     memory: Array  # [row, memory_size] float32, zero at the start of a life
     streams: Array  # [row] all the randomness that the player may use
@@ -28,7 +28,8 @@ class Choice:
     actions: Array  # [row, ...] in the environment's own terms
     memory: Array  # [row, memory_size] to come back in each seat's next turn
     # Only a player that draws from a policy has these, and only its choices can be recorded.
-    samples: Array | None = None  # [row, ...] the draws that the actions were decoded from
+    views: Array | None = None  # [row, ...] the observations as it saw them
+    samples: Array | None = None  # [row, part] the draws that the actions were decoded from
     log_probs: Array | None = None  # [row] of those draws
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from randori.base.types import Array, State
-from randori.envs import spaces
 from randori.envs.checks import check_step
 from randori.envs.shape import Env, Restorable, Step
 from randori.maths.streams import Purpose, branch, derive, spawn
@@ -30,7 +29,7 @@ class Table:
         self._calls = 0
         self._was_alive = np.zeros((env.copies, env.layout.seats), bool)
         groups = env.layout.groups
-        self.actions = [spaces.zeros(g.action_space, env.copies, len(g.seats)) for g in groups]
+        self.actions = [g.actions.zeros(env.copies, len(g.seats)) for g in groups]
         self._streams = np.zeros(env.copies * env.layout.seats, np.uint64)
         self._parties = [
             _Party(env, index, player, [seat for seat in group.seats if players[seat] is player])
@@ -38,14 +37,18 @@ class Table:
             for player in {id(players[seat]): players[seat] for seat in group.seats}.values()
         ]
 
-    def reset(self, seed: int, first_copy: int = 0) -> None:
-        """Start new episodes. The copies take the streams of `seed` from `first_copy` on."""
+    def reset(self, seed: int, first_copy: int = 0, env_seed: int | None = None) -> None:
+        """Start new episodes. The copies take the streams of `seed` from `first_copy` on.
+
+        With `env_seed`, the environment takes its streams from that instead.
+        """
         copies, seats = self.env.copies, self.env.layout.seats
         self._streams[:] = spawn(derive(seed, Purpose.PLAYERS), copies * seats, first_copy * seats)
         self._calls = 0
         for party in self._parties:
             party.memory.fill(0)
-        self._accept(self.env.reset(spawn(derive(seed, Purpose.ENVIRONMENT), copies, first_copy)))
+        own = derive(seed if env_seed is None else env_seed, Purpose.ENVIRONMENT)
+        self._accept(self.env.reset(spawn(own, copies, first_copy)))
 
     def choose(self) -> list[tuple[Turn, Choice]]:
         """Ask each player, in one batch, for the actions of its seats that must act."""

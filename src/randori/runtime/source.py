@@ -46,6 +46,10 @@ class LocalSource:
         self._starts = 0  # Each start has its own seed, so that fresh episodes are new ones.
         self._in_play = False
 
+    def replace(self, actor: Actor[Any]) -> None:
+        """Go on with another actor, in fresh episodes."""
+        self._actor, self._in_play = actor, False
+
     def collect(self, weights: State, least_steps: int) -> list[Fragment[Any]]:
         # Play that an error breaks off is abandoned, and never mistaken for an episode's end.
         in_play, self._in_play = self._in_play, False
@@ -64,7 +68,8 @@ class LocalSource:
         return fragments
 
     def state(self) -> State:
-        return {"starts": self._starts, "actor": self._actor.state() if self._in_play else None}
+        actor = self._actor.state() if self._in_play else None
+        return {"starts": self._starts, "actor": actor}
 
     def restore(self, state: State, same_task: bool = True) -> None:
         self._starts = state["starts"]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from randori.base.errors import RandoriError, UsageError, brief
+from randori.base.errors import RandoriError, UsageError
 
 FORMAT = 1  # Of runs and checkpoints.
 PARTIAL = ".partial"  # Ends the name of anything that is not yet, or no longer, whole.
@@ -19,18 +19,6 @@ def require_known_format(version: int, path: Path) -> None:
             f"{path} is in format {version}, which is newer than this Randori reads (up to "
             f"{FORMAT}). Upgrade Randori to open it."
         )
-
-
-def user_path(given: str | os.PathLike[str]) -> Path:
-    """A path that the user gave, with `~` expanded, or an error if it cannot even be looked at."""
-    try:
-        path = Path(given).expanduser()
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            path.stat()
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
-        why = getattr(error, "strerror", None) or error
-        raise UsageError(f"The path {brief(given)} cannot be used: {why}") from None
-    return path
 
 
 def set_aside(path: Path, label: str) -> None:

@@ -32,9 +32,12 @@ class RunRecord(BaseModel):
     env_args: dict[str, Any]
     task: int = 0  # How many times the environment or its arguments have been changed.
     metrics: str | None  # The name of the user's metrics function, if it has one.
+    callback: str | None = None
+    evaluator: str | None = None
+    init: str | None = None  # The agent that it started from. Its weights are in the checkpoints.
     seed: int
     device: str
-    settings: dict[str, Any]  # As they are now.
+    settings: dict[str, Any]  # As they were last given. Stages and callbacks lie over them.
     changes: list[dict[str, Any]] = []  # Each has the `steps`, a `setting`, its `old` and `new`.
     limits: dict[str, int | float] = {}  # Where training was last told to stop.
     versions: dict[str, str]

@@ -39,7 +39,9 @@ class Limits:
     def met(self, result: State) -> str | None:
         """The name of a limit that `result` meets, if there is one."""
         goal = self.stop_return
-        if goal is not None and result["return_settled"] and result["return_mean"] >= goal:
+        # An early stage of a curriculum is usually an easier task than the one that is meant.
+        counts = result["return_settled"] and not result["stages_left"]
+        if goal is not None and counts and result["return_mean"] >= goal:
             return "stop_return"
         return next((name for name, done in self._shares(result).items() if done >= 1), None)
 

@@ -4,23 +4,24 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from randori.algorithms.algorithm import Learner
 from randori.base.errors import RandoriError
-from randori.base.settings import Settings
 from randori.base.types import State
 from randori.experience.tally import Report
-from randori.runtime.source import Source
 from randori.storage.board import Board
 from randori.storage.checkpoints import Checkpoint
 from randori.storage.journal import Journal
 from randori.storage.run import BOARD, METRICS, Run, RunRecord
+from randori.training.control import Callback, consult
+from randori.training.course import Course
 from randori.training.interrupts import Interrupts
 from randori.training.limits import Limits
-from randori.training.metrics import Ledger, Phases
+from randori.training.metrics import Ledger, Phases, RecordLog
+from randori.training.rig import Rig
 
 CHECKPOINT_PARTS = ("agent", "trainer")
 
@@ -28,35 +29,38 @@ log = logging.getLogger(__name__)
 
 
 class Loop:
-    """Trains `learner` on what `source` gives, and keeps `run` up to date.
+    """Trains `rig`'s learner on what its source gives, and keeps `run` up to date.
 
     It continues from `checkpoint` if there is one, and changes no file until that has worked.
     """
 
     def __init__(
         self,
-        learner: Learner[object],
-        source: Source,
-        settings: Settings,
+        rig: Rig,
+        course: Course,
+        callback: Callback | None,
         run: Run,
         record: RunRecord,
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        self.learner, self.settings, self.run, self.record = learner, settings, run, record
-        self._source = source
+        self.rig, self.run, self.record = rig, run, record
+        self.records = RecordLog()
+        self._course, self._callback = course, callback
         self._ledger = Ledger()
         result = None
         self._saved: Path | None = None  # The checkpoint of the present state, if it has one.
         if checkpoint is not None:
             state = checkpoint.parts["trainer"]
-            learner.restore(checkpoint.parts["agent"], state["learner"])
-            same_task = state["record"]["task"] == record.task
-            source.restore(state["source"], same_task)
+            rig.learner.restore(checkpoint.parts["agent"], state["learner"])
+            if state["env_changes"] != rig.env_changes:
+                self._course = replace(course, tasks=course.tasks + 1)
+            same_task = state["task"] == self._task
+            rig.source.restore(state["source"], same_task)
             self._ledger = Ledger(**state["ledger"])
             if same_task:
                 result = state["result"]
             else:
-                self._ledger.returns, self._ledger.lengths = [], []
+                self._ledger.forget_episodes()
             self._saved = checkpoint.folder
         self.result = self._labelled(result or self._ledger.blank())
         self._saved_at = time.perf_counter()
@@ -66,12 +70,12 @@ class Loop:
         run.shelf.set_aside_after(self._ledger.iteration)
         self._journal = Journal(run.folder / METRICS, self._ledger.iteration)
         self._board = (
-            Board(run.folder / BOARD, self._ledger.steps) if settings.tensorboard else None
+            Board(run.folder / BOARD, self._ledger.steps) if rig.base.tensorboard else None
         )
         if self._board is not None:
             about = record.model_dump(include={"algorithm", "env", "env_args", "seed", "device"})
             self._board.add_table("settings", about | record.settings, self._ledger.steps)
-            self._board.add_text("model", learner.summary(), self._ledger.steps)
+            self._board.add_text("model", rig.learner.summary(), self._ledger.steps)
 
     def train(self) -> None:
         """Run one iteration."""
@@ -81,7 +85,7 @@ class Loop:
     @property
     def limits(self) -> Limits:
         """Where the run was last told to stop, or else its budget."""
-        return Limits(**(self.record.limits or {"steps": self.settings.budget}))
+        return Limits(**(self.record.limits or {"steps": self.rig.settings.budget}))
 
     def fit(self, asked: Limits, after_each: Callable[[], object]) -> None:
         """Run iterations up to the first limit, and save.
@@ -99,6 +103,8 @@ class Loop:
             while not interrupts.requested and not limits.met(self.result):
                 self._iterate(interrupts)
                 after_each()
+                if self.result["stopped"]:
+                    break
             self.save()
 
     def save(self) -> Path:
@@ -108,17 +114,22 @@ class Loop:
             self._journal.sync()  # A checkpoint must never be ahead of the metrics.
             state = {
                 "record": self.record.model_dump(),
+                "course": self._course.state(),
+                "env_changes": self.rig.env_changes,
+                "task": self._task,
                 "ledger": self._ledger.state(),
                 "result": self.result,
-                "learner": self.learner.state(),
-                "source": self._source.state(),
+                "learner": self.rig.learner.state(),
+                "source": self.rig.source.state(),
             }
-            parts = dict(zip(CHECKPOINT_PARTS, (self.learner.weights(), state), strict=True))
+            parts = dict(zip(CHECKPOINT_PARTS, (self.rig.learner.weights(), state), strict=True))
             shelf = self.run.shelf
-            score = self.result["return_mean"] if self.result["return_settled"] else None
-            self._saved = shelf.write(self._ledger.iteration, parts, score, self.record.task)
+            # After a change of task, the result is still that of the task before.
+            scored = self.result["return_settled"] and "env_args" not in self.result["changes"]
+            score = self.result["return_mean"] if scored else None
+            self._saved = shelf.write(self._ledger.iteration, parts, score, self._task)
             self._saved_at = time.perf_counter()
-            shelf.prune(self.settings.keep_checkpoints)
+            shelf.prune(self.rig.settings.keep_checkpoints)
         return self._saved
 
     def save_progress(self) -> None:
@@ -135,36 +146,80 @@ class Loop:
 
     def _iterate(self, interrupts: Interrupts) -> None:
         began = time.perf_counter()
-        weights = self.learner.weights()
+        weights = self.rig.learner.weights()
         with interrupts.abandonable():
-            fragments = self._source.collect(weights, self.settings.batch)
+            fragments = self.rig.source.collect(weights, self.rig.settings.batch)
         report = Report()
         for fragment in fragments:
             report.absorb(fragment.report)
         sampled = time.perf_counter()
 
         self._whole, self._saved = False, None
-        lesson = self.learner.learn([each.experience for each in fragments], self._ledger.steps)
+        lesson = self.rig.learner.learn([each.experience for each in fragments], self._ledger.steps)
         learned = time.perf_counter()
 
         phases = Phases(sampled - began, learned - sampled, self._save_seconds)
-        self.result = self._labelled(
-            self._ledger.enter(report, lesson, phases, self.settings.window)
-        )
-        self._journal.append(self.result)
-        self._whole = True
+        settings = self.rig.settings
+        result = self._labelled(self._ledger.enter(report, lesson, phases, settings.window))
+        result["records_dropped"] = self.records.add(report.records, settings.keep_records)
+        try:
+            with interrupts.abandonable():
+                self._evaluate_if_due(result, report.steps)
+                course = self._next_course(result)
+            self._follow(course, result)
+        finally:  # The iteration stands, whatever the user's code does.
+            self.result = result
+            self._journal.append(result)
+            self._whole = True
         if self._board is not None:
-            self._board.add_result(self.result)
-        if learned - self._saved_at >= self.settings.checkpoint_seconds:
+            self._board.add_result(result)
+        if learned - self._saved_at >= settings.checkpoint_seconds:
             self.save()
-        self._save_seconds = time.perf_counter() - learned
+        self._save_seconds = time.perf_counter() - learned - result["eval_seconds"]
+
+    def _evaluate_if_due(self, result: State, new_steps: int) -> None:
+        every = self.rig.settings.eval_steps
+        if every is not None and result["steps"] % every < new_steps:
+            began = time.perf_counter()
+            result["evaluation"] = self.rig.evaluate()
+            result["eval_seconds"] = time.perf_counter() - began
+            result["seconds"] = self._ledger.seconds = result["seconds"] + result["eval_seconds"]
+
+    def _next_course(self, result: State) -> Course:
+        course = self._course.after(result, self.rig.base)
+        if self._callback is not None:
+            course, fields = consult(self._callback, result, course, self.rig, self.records)
+            result.update(fields)
+        return course
+
+    def _follow(self, course: Course, result: State) -> None:
+        """Put `course` in force, and say in `result` what that changed."""
+        if course is self._course:
+            return
+        rig = self.rig
+        settings, env_changes = course.settings_over(rig.base), course.env_changes(rig.base)
+        changes = _differences(settings.plain(), rig.settings.plain())
+        old_args = {**rig.env_args, **rig.env_changes}
+        if new_args := _differences(env_changes, old_args):
+            changes["env_args"] = new_args
+        if changes:
+            rig.refit(settings, env_changes)
+        rig.env_changes = env_changes
+        if new_args:
+            self._ledger.forget_episodes()
+        self._course = replace(course, tasks=course.tasks + bool(new_args))
+        result["changes"] = changes
+
+    @property
+    def _task(self) -> int:
+        return self.record.task + self._course.tasks
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[Interrupts]:
         """Set the thread count, and save before a signal or an error gets out."""
         self._require_whole()
         threads = torch.get_num_threads()
-        torch.set_num_threads(self.learner.threads or threads)
+        torch.set_num_threads(self.rig.learner.threads or threads)
         try:
             with Interrupts() as interrupts:
                 try:
@@ -186,7 +241,11 @@ class Loop:
             log.debug("Could not save after an error: %s", error)
 
     def _labelled(self, result: State) -> State:
-        return {**result, "run": self.run.name, "healthy_workers": self._source.healthy_workers}
+        labels: State = {"run": self.run.name, "healthy_workers": self.rig.source.healthy_workers}
+        if (stages := len(self.rig.base.stages)) and result["stage"] is None:
+            stage = min(self._course.stage + 1, stages)
+            labels |= {"stage": stage, "stages_left": stages - stage}
+        return result | labels
 
     def _require_whole(self) -> None:
         if not self._whole:
@@ -194,3 +253,7 @@ class Loop:
                 "This trainer is closed, or an error stopped it in the middle of an update. "
                 f"Continue from its last checkpoint with Trainer.resume({self.run.name!r})."
             )
+
+
+def _differences(new: State, old: State) -> State:
+    return {name: value for name, value in new.items() if name not in old or old[name] != value}

@@ -1,5 +1,6 @@
 """The result of an iteration, which is the same for every algorithm. See docs/metrics.md."""
 
+import collections
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -7,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from randori.algorithms.algorithm import Lesson
 from randori.base.types import State
 from randori.experience.tally import Report
+from randori.toolkit.algorithm import Lesson
 
 _BINS = 16
 
@@ -21,6 +22,26 @@ class Phases:
     sample: float = 0.0
     learn: float = 0.0
     save: float = 0.0  # On the logs and any checkpoint of the iteration before.
+
+
+class RecordLog:
+    """The latest records that the user's metrics function logged, until they are read."""
+
+    def __init__(self) -> None:
+        self._records: collections.deque[Any] = collections.deque()
+
+    def add(self, records: Sequence[Any], most: int) -> int:
+        """Keep `records`, and return how many of the oldest were dropped to stay within `most`."""
+        self._records.extend(records)
+        dropped = max(len(self._records) - most, 0)
+        for _ in range(dropped):
+            self._records.popleft()
+        return dropped
+
+    def take(self) -> list[Any]:
+        """Every record, oldest first. The log is then empty."""
+        records, self._records = list(self._records), collections.deque()
+        return records
 
 
 @dataclass
@@ -50,6 +71,10 @@ class Ledger:
         self.returns = _last(self.returns + report.returns, window)
         self.lengths = _last(self.lengths + report.lengths, window)
         return result
+
+    def forget_episodes(self) -> None:
+        """The task has changed, so the latest episodes say nothing about it."""
+        self.returns, self.lengths = [], []
 
     def blank(self) -> State:
         """A result with the counters alone, for when no iteration has given one."""
@@ -82,6 +107,13 @@ class Ledger:
             "learn_seconds": phases.learn,
             "learn_steps_per_second": _rate(lesson.trained_steps, phases.learn),
             "save_seconds": phases.save,
+            "eval_seconds": 0.0,
+            "evaluation": None,
+            "stage": None,
+            "stages_left": 0,
+            "changes": {},
+            "stopped": False,
+            "records_dropped": 0,
             **{name: _finite(value) for name, value in lesson.metrics.items()},
             **{f"{name}_histogram": summary["histogram"] for name, summary in episodes.items()},
             "info": {name: _summary(values) for name, values in report.info.items()},
@@ -122,4 +154,4 @@ def _rate(count: int, seconds: float) -> float:
 
 
 def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
+    return float(value) if value is not None and math.isfinite(value) else None

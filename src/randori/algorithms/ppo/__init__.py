@@ -11,13 +11,13 @@ Departures from the paper:
 - The epochs can stop early on a KL limit.
 """
 
-from randori.algorithms.algorithm import Algorithm
-from randori.algorithms.ppo.learner import PPOLearner, make_actor
+from randori.algorithms.ppo.learner import PPOLearner
 from randori.algorithms.ppo.settings import PPOSettings
+from randori.toolkit import Algorithm, policy_actor
 
 PPO = Algorithm(
-    "Proximal policy optimisation, for discrete and continuous actions.",
+    "Proximal policy optimisation.",
     PPOSettings,
     PPOLearner,
-    make_actor,
+    policy_actor,
 )

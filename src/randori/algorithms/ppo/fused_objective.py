@@ -4,21 +4,22 @@ On a small network, autograd's bookkeeping costs more than the arithmetic. Tests
 to the same terms and gradients.
 """
 
-import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from randori.algorithms.ppo.objective import Batch, Objective, Terms
+from randori.algorithms.ppo.objective import Objective, Terms
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.maths.sampling import HALF_LOG_TWO_PI, gaussian_log_prob, softmax
-from randori.nets.actor_critic import ActorCritic
+from randori.maths.sampling import HALF_LOG_TWO_PI, NO_MASKS, gaussian_log_prob, softmax
+from randori.nets import fused_recurrent
+from randori.nets.actor_critic import ActorCritic, Tower
 from randori.nets.fused import aligned, backward, forward
-from randori.nets.heads import Gaussian
+from randori.nets.heads import Head
 from randori.nets.mlp import gradient_of
+from randori.toolkit.batch import Batch
 
 _TILE = 512  # Rows whose activations stay in cache from the forward pass to the backward one.
 _WORTH_A_THREAD = 3_000_000  # Rows times weights. Below this, waking a thread costs more.
@@ -35,48 +36,69 @@ class FusedGradient:
     """
 
     def __init__(self, network: ActorCritic) -> None:
-        head = network.head
-        log_stds = log_std_gradient = np.empty(0, np.float32)
-        if isinstance(head, Gaussian):
-            log_stds, log_std_gradient = head.log_stds.detach().numpy(), gradient_of(head.log_stds)
-        self._networks: list[tuple[Any, ...]] = [
-            (
-                *mlp.kernel_arguments(),
-                gradient_of(mlp.weights),
-                head.size if mlp is network.policy else 0,
-                mlp is network.mlps[-1],
-                log_stds,
-                log_std_gradient,
-            )
-            for mlp in network.mlps
+        self._towers = [
+            _FusedTower(tower, network.head, tower is network.policy, tower is network.towers[-1])
+            for tower in network.towers
         ]
-        self._critic_weights = 0 if network.critic is None else network.critic.weights.numel()
+        critic = [] if network.critic is None else network.critic.parameters()
+        self._critic_weights = sum(parameter.numel() for parameter in critic)
         self._helper = ThreadPoolExecutor(1)  # Its thread starts on first use, and ends with us.
 
     def __call__(self, batch: Batch, objective: Objective) -> Terms:
         """Add the gradient of the loss on `batch` to the network's own."""
-        rest: tuple[Any, ...] = (*batch.columns(), *objective)
-        calls = [(*each, *rest) for each in self._networks]
         if len(batch) * self._critic_weights >= _WORTH_A_THREAD:
-            critic = self._helper.submit(_through_network, *calls[1])
-            terms = _through_network(*calls[0]) + critic.result()
+            critic = self._helper.submit(self._towers[1], batch, objective)
+            terms = self._towers[0](batch, objective) + critic.result()
         else:
-            terms = functools.reduce(np.add, [_through_network(*call) for call in calls])
+            terms = sum(tower(batch, objective) for tower in self._towers)
         return Terms(*terms.tolist())
 
 
+class _FusedTower:
+    def __init__(self, tower: Tower, head: Head, has_policy: bool, has_value: bool) -> None:
+        self._core, self._span = tower.core, tower.span
+        self._core_gradients = [
+            gradient_of(p) for p in (tower.core.parameters() if tower.core else ())
+        ]
+        self._constant: tuple[Any, ...] = (
+            *tower.mlp.kernel_arguments(),
+            gradient_of(tower.mlp.weights),
+            has_policy,
+            has_value,
+            head.edges,
+            head.log_stds.detach().numpy(),
+            gradient_of(head.log_stds),
+        )
+
+    def __call__(self, batch: Batch, objective: Objective) -> Array:
+        """Add to this tower's gradient, and return its part of the terms."""
+        masks = NO_MASKS if batch.masks is None else batch.masks
+        rest = masks, batch.samples, batch.log_probs, batch.advantages, batch.targets, *objective
+        inputs, features = batch.inputs, batch.inputs.numbers
+        if self._core is None:
+            return _through_mlp(*self._constant, features, features[:0], *rest)  # type: ignore[call-arg]
+        passed = self._core.run_kernel(features, inputs.memory[:, self._span], inputs.times)
+        both = np.concatenate([features, passed[-1].after[:, : self._core.size]], axis=1)
+        slopes = np.empty_like(both)
+        terms = _through_mlp(*self._constant, both, slopes, *rest)  # type: ignore[call-arg]
+        fused_recurrent.backward(*passed, slopes, *self._core_gradients, features[:0])  # type: ignore[call-arg]
+        return terms
+
+
 @kernel
-def _through_network(
+def _through_mlp(
     weights: Array,
     sizes: Array,
     activation: int,
     gradient: Array,
-    size: int,
+    has_policy: bool,
     has_value: bool,
+    edges: Array,
     log_stds: Array,
     log_std_gradient: Array,
     features: Array,
-    masks: Array | None,
+    feature_gradient: Array,
+    masks: Array,
     samples: Array,
     log_probs: Array,
     advantages: Array,
@@ -85,9 +107,10 @@ def _through_network(
     entropy_bonus: float,
     value_weight: float,
 ) -> Array:
-    """Add to one network's `gradient`, and return its part of the terms.
+    """Add to one perceptron's `gradient`, and return its part of the terms.
 
-    Its first `size` outputs are the head's, and with `has_value` its last is the value.
+    Its first outputs are the head's, and its last is the value. `feature_gradient` is written
+    unless it has no rows.
     """
     sums, share = np.zeros(_TERMS), 1 / len(features)
     most = min(_TILE, len(features))
@@ -98,26 +121,15 @@ def _through_network(
         rows = slice(first, first + _TILE)
         inputs = features[rows]
         forward(weights, sizes, activation, inputs, hidden, outputs)
-        rest = (
-            log_probs[rows],
-            advantages[rows],
-            clip,
-            entropy_bonus,
-            share,
-            outputs,
-            slopes,
-            sums,
-        )
-        if size:
-            if samples.ndim == 2:
-                _gaussian(log_stds, log_std_gradient, samples[rows], *rest)
-            elif masks is None:
-                _categorical(size, None, samples[rows], *rest)
-            else:
-                _categorical(size, masks[rows], samples[rows], *rest)
+        if has_policy:
+            head = edges, log_stds, log_std_gradient
+            recorded = masks[rows], samples[rows], log_probs[rows], advantages[rows]
+            _policy(*head, *recorded, clip, entropy_bonus, share, outputs, slopes, sums)
         if has_value:
             _value(targets[rows], share * value_weight, outputs, slopes, sums)
-        backward(weights, sizes, activation, inputs, hidden, slopes, gradient, inputs[:0])
+        backward(
+            weights, sizes, activation, inputs, hidden, slopes, gradient, feature_gradient[rows]
+        )
     for term in range(_TERMS):
         sums[term] *= share
     return sums
@@ -135,66 +147,56 @@ def _surrogate(log_ratio: float, advantage: float, clip: float, sums: Array) -> 
 
 
 @kernel
-def _categorical(
-    size: int,
-    masks: Array | None,
-    samples: Array,
-    log_probs: Array,
-    advantages: Array,
-    clip: float,
-    entropy_bonus: float,
-    share: float,
-    logits: Array,
-    slopes: Array,
-    sums: Array,
-) -> None:
-    """With respect to logit a: d log p[chosen] = (a is chosen) - p[a], and the entropy H has
-    dH = -p[a] * (log p[a] + H).
-    """
-    p = np.empty(size)
-    for row in range(len(samples)):
-        normaliser = softmax(logits, masks, row, p)
-        entropy = 0.0
-        for a in range(size):
-            entropy -= p[a] * (logits[row, a] - normaliser)
-        sums[_ENTROPY] += entropy
-        log_ratio = logits[row, samples[row]] - normaliser - log_probs[row]
-        pull = _surrogate(log_ratio, advantages[row], clip, sums)
-        for a in range(size):
-            spread = p[a] * (logits[row, a] - normaliser + entropy)
-            slopes[row, a] = share * (pull * ((a == samples[row]) - p[a]) + entropy_bonus * spread)
-
-
-@kernel
-def _gaussian(
+def _policy(
+    edges: Array,
     log_stds: Array,
     log_std_gradient: Array,
+    masks: Array,
     samples: Array,
     log_probs: Array,
     advantages: Array,
     clip: float,
     entropy_bonus: float,
     share: float,
-    means: Array,
+    outputs: Array,
     slopes: Array,
     sums: Array,
 ) -> None:
-    """With z = (sample - mean) / std: d log p / d mean = z / std, d log p / d log std = z² - 1,
-    and the entropy rises by 1 with each log std.
+    """In a categorical part's logit a: d log p[chosen] = (a is chosen) - p[a], and its entropy H
+    has dH = -p[a] * (log p[a] + H).
+
+    In a Gaussian part, with z = (sample - mean) / std: d log p / d mean = z / std and
+    d log p / d log std = z² - 1, and the entropy rises by 1 with the log std.
     """
-    size = len(log_stds)
-    stds, z = np.empty(size), np.empty(size)
-    for a in range(size):
+    parts, gaussians = len(edges) - 1, len(log_stds)
+    p, normalisers, entropies = np.empty(outputs.shape[1]), np.empty(parts), np.empty(parts)
+    stds, z = np.empty(gaussians), np.empty(gaussians)
+    for a in range(gaussians):
         stds[a] = math.exp(log_stds[a])
         sums[_ENTROPY] += len(samples) * (log_stds[a] + HALF_LOG_TWO_PI + 0.5)
     for row in range(len(samples)):
         log_prob = 0.0
-        for a in range(size):
-            z[a] = (samples[row, a] - means[row, a]) / stds[a]
+        for part in range(parts):
+            first, end = edges[part], edges[part + 1]
+            normaliser, entropy = softmax(outputs, masks, row, first, end, p), 0.0
+            for a in range(first, end):
+                entropy -= p[a] * (outputs[row, a] - normaliser)
+            normalisers[part], entropies[part] = normaliser, entropy
+            sums[_ENTROPY] += entropy
+            log_prob += outputs[row, first + np.intp(samples[row, part])] - normaliser
+        for a in range(gaussians):
+            z[a] = (samples[row, parts + a] - outputs[row, edges[-1] + a]) / stds[a]
             log_prob += gaussian_log_prob(z[a], log_stds[a])
+
         pull = _surrogate(log_prob - log_probs[row], advantages[row], clip, sums)
-        for a in range(size):
-            slopes[row, a] = share * pull * z[a] / stds[a]
+        for part in range(parts):
+            first, end = edges[part], edges[part + 1]
+            chosen = first + np.intp(samples[row, part])
+            for a in range(first, end):
+                spread = p[a] * (outputs[row, a] - normalisers[part] + entropies[part])
+                slopes[row, a] = share * (pull * ((a == chosen) - p[a]) + entropy_bonus * spread)
+        for a in range(gaussians):
+            slopes[row, edges[-1] + a] = share * pull * z[a] / stds[a]
             log_std_gradient[a] += share * (pull * (z[a] * z[a] - 1) - entropy_bonus)
 
 

@@ -3,6 +3,12 @@
 from randori.envs.builtin.cartpole import CartPole
 from randori.envs.builtin.corridor import Corridor
 from randori.envs.builtin.pendulum import Pendulum
+from randori.envs.builtin.traffic import Traffic
 from randori.envs.shape import Env
 
-BUILT_IN: dict[str, type[Env]] = {"cartpole": CartPole, "corridor": Corridor, "pendulum": Pendulum}
+BUILT_IN: dict[str, type[Env]] = {
+    "cartpole": CartPole,
+    "corridor": Corridor,
+    "pendulum": Pendulum,
+    "traffic": Traffic,
+}

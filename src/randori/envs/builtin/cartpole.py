@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Discrete
 
 from randori.base.kernels import kernel
 from randori.base.types import Array
+from randori.envs import canvas
 from randori.envs.compiled import CompiledEnv, observe_states
 from randori.maths.streams import uniform
 
@@ -20,6 +21,8 @@ class CartPole(CompiledEnv):
 
     The state, all observed, is position, velocity, angle and spin. Each step pays 1.
     """
+
+    frames_per_second = 1 / _TICK
 
     def __init__(self, copies: int, max_episode_steps: int = 500) -> None:
         high = np.array([2 * _EDGE, np.inf, 2 * _FALLEN, np.inf], np.float32)
@@ -39,6 +42,14 @@ class CartPole(CompiledEnv):
 
     def observe(self, chosen: Array, observations: Array) -> None:
         observe_states(self.states, chosen, observations)
+
+    def render(self, copy: int) -> Array:
+        x, _, angle, _ = self.states[copy]
+        page = canvas.Canvas((-2.8, -0.5), (2.8, 1.5), 100)
+        page.line((-_EDGE, 0), (_EDGE, 0), 0.03, canvas.FAINT)
+        page.line((x - 0.25, 0), (x + 0.25, 0), 0.25, canvas.INK)
+        page.line((x, 0), (x + math.sin(angle), math.cos(angle)), 0.07, canvas.BLUE)
+        return page.picture()
 
 
 @kernel

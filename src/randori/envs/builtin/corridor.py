@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from randori.base.errors import whole_number
 from randori.base.kernels import kernel
 from randori.base.types import Array
+from randori.envs import canvas
 from randori.envs.compiled import CompiledEnv, observe_states
 
 
@@ -16,6 +17,8 @@ class Corridor(CompiledEnv):
     return is 1 - 0.1 * (length - 1). The time limit defaults to 20 * length steps. The spaces do
     not depend on the length, so one agent fits every corridor.
     """
+
+    frames_per_second = 5
 
     def __init__(self, copies: int, length: int = 10, max_episode_steps: int | None = None) -> None:
         self._length = whole_number("length", length, most=1_000_000)
@@ -35,6 +38,17 @@ class Corridor(CompiledEnv):
 
     def observe(self, chosen: Array, observations: Array) -> None:
         observe_states(self.states, chosen, observations)
+
+    def expert(self, copies: Array, seats: Array) -> Array:
+        """Always step right."""
+        return np.ones(len(copies), np.int64)
+
+    def render(self, copy: int) -> Array:
+        page = canvas.Canvas((-0.1, -0.1), (1.1, 0.1), 400)
+        page.line((0, 0), (1, 0), 0.02, canvas.FAINT)
+        page.disc((1, 0), 0.04, canvas.GREEN)
+        page.disc((self.states[copy, 0] / self._length, 0), 0.03, canvas.BLUE)
+        return page.picture()
 
 
 @kernel

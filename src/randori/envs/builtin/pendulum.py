@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 from randori.base.errors import UsageError, brief
 from randori.base.kernels import kernel
 from randori.base.types import Array
+from randori.envs import canvas
 from randori.envs.compiled import CompiledEnv
 from randori.maths.streams import uniform
 
@@ -43,6 +44,13 @@ class Pendulum(CompiledEnv):
 
     def observe(self, chosen: Array, observations: Array) -> None:
         _observe(self.states, chosen, observations)
+
+    def render(self, copy: int) -> Array:
+        angle = self.states[copy, 0]
+        page = canvas.Canvas((-1.2, -1.2), (1.2, 1.2), 125)
+        page.line((0, 0), (-math.sin(angle), math.cos(angle)), 0.12, canvas.BLUE)
+        page.disc((0, 0), 0.1, canvas.INK)
+        return page.picture()
 
 
 @kernel

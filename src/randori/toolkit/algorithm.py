@@ -10,7 +10,7 @@ from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Actor
-from randori.experience.tally import Measure
+from randori.experience.watching import Measure
 
 Experience = TypeVar("Experience")
 Experience_contra = TypeVar("Experience_contra", contravariant=True)

@@ -3,28 +3,51 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
+import logging
+import secrets
 import sys
-from pathlib import Path
+from collections.abc import Callable
+from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
 from randori.base.errors import UsageError, unknown
-from randori.storage.files import user_path
+from randori.base.paths import user_path
 
 # An object of the running script. Importing that file elsewhere would run the whole script again.
 _MAIN = "__main__"
+# An object that no import can reach, such as a class defined inside a function.
+_UNNAMED = "<unnamed"
+_held: dict[str, object] = {}
+
+log = logging.getLogger(__name__)
 
 
 def is_reference(text: str) -> bool:
     """Whether `text` is meant as a name in a Python file."""
     place = text.rpartition(":")[0]
-    return place == _MAIN or place.endswith(".py") or text.endswith(".py")
+    return _in_process(place) or place.endswith(".py") or text.endswith(".py")
 
 
 def absolute(reference: str) -> str:
     """The form of `reference` that works from any folder."""
     place, _, name = reference.rpartition(":")
-    return reference if place == _MAIN else f"{user_path(place).resolve()}:{name}"
+    if _in_process(place) or not place:
+        return reference
+    return f"{user_path(place).resolve()}:{name}"
+
+
+def beside(file: Path, reference: str) -> str:
+    """`reference` as written in `file`: a relative path starts from there, if it can."""
+    place, _, name = reference.rpartition(":")
+    near = file.parent / place
+    return f"{near}:{name}" if place and user_path(near).is_file() else reference
+
+
+def short_name(reference: str) -> str:
+    """A reference without its file or module."""
+    return reference.rpartition(":")[2]
 
 
 def reference_to(thing: object) -> str | None:
@@ -39,14 +62,47 @@ def reference_to(thing: object) -> str | None:
     return absolute(f"{file}:{name}") if file.endswith(".py") else None
 
 
+def hold(thing: object) -> str:
+    """A reference to `thing`, which works in this process even if it has no importable name."""
+    if (reference := reference_to(thing)) is None:
+        name = getattr(thing, "__name__", type(thing).__name__)
+        # Not a count, which would name some other object in a later process.
+        fresh = f"{_UNNAMED}-{secrets.token_hex(4)}>:{name}"
+        reference = next((known for known, held in _held.items() if held is thing), fresh)
+        _held[reference] = thing
+    return reference
+
+
+def find_nearby(reference: str) -> Any:
+    """`find`, but a file that has gone is looked for by name in the working directory."""
+    place, _, name = reference.rpartition(":")
+    here = Path(PureWindowsPath(place).name)  # That splits at either kind of slash.
+    if not _in_process(place) and not user_path(place).is_file() and user_path(here).is_file():
+        log.warning("There is no %s, so %s in this folder is used.", place, here)
+        return find(f"{here}:{name}")
+    return find(reference)
+
+
+def argument_names(function: Callable[..., Any]) -> list[str]:
+    """The arguments that `function` takes by name."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
 def find(reference: str) -> Any:
     """The object that `reference` names. This runs the file."""
     place, _, name = reference.rpartition(":")
-    if place == _MAIN:
+    if reference in _held:
+        return _held[reference]
+    if _in_process(place):
         if not hasattr(sys.modules[_MAIN], name):
             raise UsageError(
-                f"`{name}` was defined in the script that began this run. Resume from that script, "
-                f"or say where it is now: --env or --metrics path/to/file.py:{name}."
+                f"`{name}` was defined in the script that began this run. Define or import it in "
+                f"the script that you are running, or resume with path/to/file.py:{name} in its "
+                "place."
             )
         return getattr(sys.modules[_MAIN], name)
     if not place.endswith(".py") or not name:
@@ -58,6 +114,10 @@ def find(reference: str) -> Any:
         ]
         raise unknown(f"name in {place}:", name, own)
     return getattr(module, name)
+
+
+def _in_process(place: str) -> bool:
+    return place == _MAIN or place.startswith(_UNNAMED)
 
 
 def _import(given: Path) -> ModuleType:

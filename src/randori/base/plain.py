@@ -1,0 +1,45 @@
+"""Turns what users' code hands over into data that a run's files can hold."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from randori.base.errors import UsageError, brief
+
+_MOST_DEPTH, _MOST_VALUES = 16, 100_000
+
+
+def plain(value: Any, what: str, finite: bool = True) -> Any:
+    """A copy of `value` as JSON data: arrays and tuples become lists.
+
+    A number that is not finite is refused if `finite`, and otherwise becomes None.
+    """
+    left = _MOST_VALUES
+
+    def convert(node: Any, depth: int) -> Any:
+        nonlocal left
+        left -= 1
+        if left < 0 or depth > _MOST_DEPTH:
+            raise UsageError(
+                f"{what} may hold up to {_MOST_VALUES:,} values, nested up to {_MOST_DEPTH} deep."
+            )
+        node = node.tolist() if hasattr(node, "tolist") and not isinstance(node, type) else node
+        if isinstance(node, Mapping) and all(_is_name(key) for key in node):
+            return {key: convert(each, depth + 1) for key, each in node.items()}
+        if isinstance(node, list | tuple):
+            return [convert(each, depth + 1) for each in node]
+        if isinstance(node, float) and not math.isfinite(node):
+            if not finite:
+                return None
+        elif node is None or isinstance(node, str | int | float):
+            return node
+        raise UsageError(
+            f"{what} must be plain data (finite numbers, text, lists, and dicts with names as "
+            f"keys), so that the run can keep it. {brief(node)} is not."
+        )
+
+    return convert(value, 0)
+
+
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and not key.startswith("$")  # The files keep that for their marks.

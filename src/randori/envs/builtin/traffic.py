@@ -1,0 +1,132 @@
+"""Traffic lights on a grid. docs/extending.md uses this as the example of a fast environment."""
+
+import functools
+
+import numpy as np
+from gymnasium.spaces import Box, MultiBinary
+
+from randori.base.errors import UsageError, brief, whole_number
+from randori.base.kernels import kernel
+from randori.base.types import Array
+from randori.envs import canvas
+from randori.envs.builtin.fixed_cycle import FixedCycle, tune
+from randori.envs.compiled import CompiledEnv
+from randori.maths.streams import uniform
+
+_AMBER = 2  # Steps after a switch in which no car moves.
+_TRAVEL = 3  # Steps that a car takes to reach the next queue.
+_HEADINGS = (1, 0), (-1, 0), (0, 1), (0, -1)  # South, north, east and west, in rows and columns.
+
+# A junction's state: its light, its steps of amber left, then for each heading the cars that are
+# 0, 1 ... _TRAVEL steps away. Those 0 steps away are the queue.
+_LIGHT, _AMBER_LEFT, _ROADS = 0, 1, 2
+_ROAD = _TRAVEL + 1
+_JUNCTION = _ROADS + 4 * _ROAD
+
+
+class Traffic(CompiledEnv):
+    """Switch the lights of a grid of junctions, so that cars wait as little as possible.
+
+    A switch at 0 gives green to north and south, and at 1 to east and west. A green queue lets one
+    car go each step. Cars enter each road with probability `rate` a step, and drive straight
+    across. The reward is minus the number of cars in queues. The whole state is observed.
+    """
+
+    frames_per_second = 8
+
+    def __init__(
+        self,
+        copies: int,
+        rows: int = 3,
+        columns: int = 3,
+        rate: float = 0.2,
+        max_episode_steps: int = 200,
+    ) -> None:
+        self._grid = whole_number("rows", rows, most=10), whole_number("columns", columns, most=10)
+        if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate <= 1:
+            raise UsageError(f"`rate` must be a number from 0 to 1, not {brief(rate)}.")
+        self._rate = float(rate)
+        junctions = self._grid[0] * self._grid[1]
+        super().__init__(
+            copies,
+            observation_space=Box(0, np.inf, (junctions, _JUNCTION)),
+            action_space=MultiBinary(junctions),
+            state_size=junctions * _JUNCTION,
+            max_episode_steps=max_episode_steps,
+        )
+        self._junctions = self.states.reshape(copies, *self._grid, _JUNCTION)  # A view.
+
+    def start(self, chosen: Array) -> None:
+        self.states[chosen] = 0
+
+    def advance(self, actions: Array, rewards: Array, terminated: Array) -> None:
+        _advance(self._junctions, self.streams, self._rate, actions, rewards)
+
+    def observe(self, chosen: Array, observations: Array) -> None:
+        observations[chosen] = self.states[chosen].reshape(-1, *observations.shape[1:])
+
+    def expert(self, copies: Array, seats: Array) -> Array:
+        """The best fixed cycle that a search finds for these arguments."""
+        return tuned_cycle(*self._grid, self._rate).switches(self.elapsed[copies])
+
+    def render(self, copy: int) -> Array:
+        rows, columns = self._grid
+        page = canvas.Canvas((-1, -rows), (columns, 1), 480 / (max(rows, columns) + 1))
+        for row in range(rows):
+            page.line((-1, -row), (columns, -row), 0.2, canvas.FAINT)
+        for column in range(columns):
+            page.line((column, 1), (column, -rows), 0.2, canvas.FAINT)
+        for row, column, heading in np.ndindex(rows, columns, 4):
+            state, (down, right) = self._junctions[copy, row, column], _HEADINGS[heading]
+            road = state[_ROADS + heading * _ROAD :][:_ROAD].astype(int)
+            marks = [(0.12, canvas.GREEN if _is_green(state, heading) else canvas.RED)]
+            marks += [(0.19 + 0.06 * place, canvas.INK) for place in range(min(road[0], 12))]
+            marks += [(0.2 + 0.22 * away, canvas.BLUE) for away in range(1, _ROAD) if road[away]]
+            for back, colour in marks:  # Cars keep to the right.
+                x, y = column - back * right - 0.05 * down, back * down - row - 0.05 * right
+                page.disc((x, y), 0.028, colour)
+        return page.picture()
+
+
+@functools.cache
+def tuned_cycle(rows: int, columns: int, rate: float) -> FixedCycle:
+    """The expert's plan."""
+    return tune(functools.partial(Traffic, rows=rows, columns=columns, rate=rate), (rows, columns))
+
+
+@kernel
+def _is_green(state: Array, heading: int) -> bool:
+    green: bool = state[_AMBER_LEFT] == 0 and state[_LIGHT] == heading // 2
+    return green
+
+
+@kernel
+def _advance(junctions: Array, streams: Array, rate: float, actions: Array, rewards: Array) -> None:
+    copies, rows, columns, _ = junctions.shape
+    for copy in range(copies):
+        grid = junctions[copy]
+        for row, column in np.ndindex(rows, columns):
+            _switch_and_drive(grid[row, column], actions[copy, row * columns + column])
+        waiting = 0.0
+        for row, column, heading in np.ndindex(rows, columns, 4):
+            state, queue = grid[row, column], _ROADS + heading * _ROAD
+            down, right = _HEADINGS[heading]
+            if not (0 <= row - down < rows and 0 <= column - right < columns):
+                state[queue + _TRAVEL] = uniform(streams, copy) < rate
+            if state[queue] > 0 and _is_green(state, heading):
+                state[queue] -= 1
+                if 0 <= row + down < rows and 0 <= column + right < columns:
+                    grid[row + down, column + right, queue + _TRAVEL] = 1
+            waiting += state[queue]
+        rewards[copy] = -waiting
+
+
+@kernel
+def _switch_and_drive(state: Array, switch: int) -> None:
+    state[_AMBER_LEFT] = _AMBER if switch != state[_LIGHT] else max(state[_AMBER_LEFT] - 1, 0)
+    state[_LIGHT] = switch
+    for queue in range(_ROADS, _JUNCTION, _ROAD):
+        state[queue] += state[queue + 1]
+        for away in range(1, _TRAVEL):
+            state[queue + away] = state[queue + away + 1]
+        state[queue + _TRAVEL] = 0

@@ -1,0 +1,114 @@
+"""What an agent needs of its network, whoever wrote it."""
+
+import abc
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from randori.base.types import Array
+from randori.nets.heads import Head
+
+_MOST_ROWS, _MOST_IMAGES = 4096, 256  # Bound the activations that are held at once.
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Rows for a network to read.
+
+    Without `counts`, each row is one step, read with its own row of `memory`. With `counts`, the
+    rows are sequences packed without padding: the first step of every sequence, longest sequence
+    first, then the second step of each that has one, and so on. `counts` [time] says how many
+    rows each time has, and `memory` has a row for each sequence.
+    """
+
+    numbers: Array  # [row, feature] float32
+    images: tuple[Array, ...]  # Each [row, height, width, channel] uint8.
+    memory: Array  # [row or sequence, memory_size] float32
+    counts: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def times(self) -> Array:
+        """How many rows each time has."""
+        return np.array([len(self)]) if self.counts is None else self.counts
+
+    def take(self, rows: Array, counts: Array | None = None) -> Self:
+        """A copy of `rows` of these single steps, as packed sequences if there are `counts`."""
+        return replace(
+            self,
+            numbers=self.numbers.take(rows, 0),
+            images=tuple(images.take(rows, 0) for images in self.images),
+            memory=self.memory.take(rows if counts is None else rows[: counts[0]], 0),
+            counts=counts,
+        )
+
+
+class Outputs(NamedTuple):
+    """What a network makes of its inputs, with gradients."""
+
+    policy: Tensor  # [row, head.size]
+    values: Tensor  # [row]
+    memory: Tensor  # [row, memory_size] after each row
+
+
+class Network(nn.Module, abc.ABC):
+    """A policy and a value function."""
+
+    head: Head
+    memory_size: int  # Of all that it carries from one step to the next.
+    blind_at_first = False  # Whether a fresh one's outputs ignore its inputs.
+    fused = False  # Whether all of it runs on the compiled kernels.
+    small = False  # Whether a second PyTorch thread would be wasted on it.
+
+    @abc.abstractmethod
+    def forward(self, inputs: Inputs) -> Outputs:
+        """The outputs for every row."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where its weights are."""
+        return self.head.log_stds.device
+
+    def initialise(self, generator: np.random.Generator) -> None:
+        """Draw fresh weights, for the parts that did not draw their own when they were built."""
+
+    def tensor(self, array: Array) -> Tensor:
+        """`array` on the network's device."""
+        return torch.from_numpy(array).to(self.device)
+
+    def infer_policy(self, inputs: Inputs) -> tuple[Array, Array]:
+        """The head's outputs and the next memory, without gradients."""
+        with torch.no_grad():
+            policy, _, memory = self.forward(inputs)
+        return policy.contiguous().numpy(force=True), memory.numpy(force=True)
+
+    def infer_values(self, inputs: Inputs) -> Array:
+        """The values of any number of single steps, without gradients."""
+        most = _MOST_IMAGES if inputs.images else _MOST_ROWS
+        values = np.empty(len(inputs), np.float32)
+        for first in range(0, len(inputs), most):
+            rows = np.arange(first, min(first + most, len(inputs)))
+            values[rows] = self._infer_some_values(inputs.take(rows))
+        return values
+
+    def is_finite(self, inputs: Inputs) -> bool:
+        """Whether the outputs for `inputs` are usable, the variance of actions included."""
+        variances = (2 * self.head.log_stds.detach().abs()).exp().numpy(force=True)
+        numbers = [*self.infer_policy(inputs), self.infer_values(inputs), variances]
+        return all(np.isfinite(each).all() for each in numbers)
+
+    def _infer_some_values(self, inputs: Inputs) -> Array:
+        with torch.no_grad():
+            return self.forward(inputs).values.numpy(force=True)
+
+
+def orthogonal(generator: np.random.Generator, rows: int, columns: int, gain: float) -> Tensor:
+    """A random matrix whose rows or columns, whichever are fewer, are orthogonal."""
+    q, r = np.linalg.qr(generator.normal(size=(max(rows, columns), min(rows, columns))))
+    q = q * np.sign(np.diag(r)) * gain
+    return torch.from_numpy(q if rows >= columns else q.T)

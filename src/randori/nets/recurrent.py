@@ -1,0 +1,131 @@
+"""An LSTM or a GRU that runs on compiled kernels where it can, and PyTorch elsewhere."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from randori.base.types import Array
+from randori.nets import fused_recurrent
+from randori.nets.fused_recurrent import Tape
+from randori.nets.network import orthogonal
+
+
+class Recurrent(nn.Module):
+    """One layer of `size` units. Its memory is its output, followed for an LSTM by its cell.
+
+    The weights are laid out as `randori.nets.fused_recurrent` describes.
+    """
+
+    def __init__(self, kind: str, features: int, size: int) -> None:
+        super().__init__()
+        self.kind, self.size = kind, size
+        self.allow_fusing = True
+        gates, self.memory_size = {"lstm": (4, 2 * size), "gru": (3, size)}[kind]
+        self.first = nn.Parameter(torch.zeros(features + 1, gates * size, dtype=torch.float32))
+        self.second = nn.Parameter(torch.zeros(size + 1, gates * size, dtype=torch.float32))
+
+    def initialise(self, generator: np.random.Generator) -> None:
+        """Make each gate orthogonal, and lean the one that keeps the past towards keeping it."""
+        with torch.no_grad():
+            for weights in (self.first, self.second):
+                weights.zero_()
+                # With few features, orthogonal rows alone would leave each unit's input faint.
+                gain = max(self.size / len(weights), 1) ** 0.5
+                for gate in weights[:-1].split(self.size, dim=1):
+                    gate.copy_(orthogonal(generator, len(gate), self.size, gain))
+            self.first[-1, self.size : 2 * self.size] = 1
+
+    @property
+    def fused(self) -> bool:
+        """Whether the kernels can run this network as it is now."""
+        return self.allow_fusing and self.first.is_cpu and self.first.dtype == torch.float32
+
+    def forward(self, inputs: Tensor, memory: Tensor, counts: Array) -> tuple[Tensor, Tensor]:
+        """The output [row, size] and the memory after each row of packed sequences.
+
+        The kernels pass no gradient through the second, or into `memory`.
+        """
+        if self.fused:
+            both: tuple[Tensor, Tensor] = _FusedFunction.apply(  # type: ignore[no-untyped-call]
+                inputs, self.first, self.second, memory, counts, self
+            )
+            return both
+        terms = torch.addmm(self.first[-1], inputs, self.first[:-1]).split(counts.tolist())
+        after = unroll(lambda time, before: self._step(terms[time], before), memory, counts)
+        return after[:, : self.size], after
+
+    def infer(self, inputs: Array, memory: Array) -> Array:
+        """The memory after single steps, without gradients."""
+        counts = np.array([len(inputs)])
+        if self.fused:
+            return self.run_kernel(inputs, memory, counts)[-1].after
+        with torch.no_grad():
+            tensors = (torch.from_numpy(each).to(self.first.device) for each in (inputs, memory))
+            return self.forward(next(tensors), next(tensors), counts)[1].numpy(force=True)
+
+    def run_kernel(
+        self, inputs: Array, memory: Array, counts: Array
+    ) -> tuple[Array, Array, Array, Array, Tape]:
+        """The arguments with which a backward pass begins. The last holds the outputs."""
+        shapes = (counts.sum(), len(self.first) - 1), (counts[0], self.memory_size)
+        if (inputs.shape, memory.shape) != shapes:
+            raise ValueError(f"Expected inputs and memory of shapes {shapes}.")
+        first, second = self.first.detach().numpy(), self.second.detach().numpy()
+        inputs, memory = np.ascontiguousarray(inputs), np.ascontiguousarray(memory)
+        tape = fused_recurrent.forward(first, second, inputs, memory, counts)
+        return first, second, inputs, counts, tape
+
+    def _step(self, term: Tensor, memory: Tensor) -> Tensor:
+        output = memory[:, : self.size]
+        recurrent = torch.addmm(self.second[-1], output, self.second[:-1])
+        if self.kind == "lstm":
+            i, f, g, o = (term + recurrent).chunk(4, dim=1)
+            cell = f.sigmoid() * memory[:, self.size :] + i.sigmoid() * g.tanh()
+            return torch.cat([o.sigmoid() * cell.tanh(), cell], dim=1)
+        both = 2 * self.size
+        r, z = (term[:, :both] + recurrent[:, :both]).sigmoid().chunk(2, dim=1)
+        return torch.lerp((term[:, both:] + r * recurrent[:, both:]).tanh(), output, z)
+
+    def extra_repr(self) -> str:
+        return f"{self.kind}, {len(self.first) - 1} > {self.size}"
+
+
+def unroll(step: Callable[[int, Tensor], Tensor], memory: Tensor, counts: Array) -> Tensor:
+    """The memory after every row of packed sequences, where `step(time, before)` gives a time's."""
+    after = []
+    for time, count in enumerate(counts.tolist()):
+        memory = step(time, memory[:count])
+        after.append(memory)
+    return torch.cat(after)
+
+
+class _FusedFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        inputs: Tensor,
+        first: Tensor,
+        second: Tensor,
+        memory: Tensor,
+        counts: Array,
+        core: Recurrent,
+    ) -> tuple[Tensor, Tensor]:
+        context.save_for_backward(inputs, first, second)
+        arrays = inputs.detach().numpy(), memory.detach().numpy()
+        context.arguments = core.run_kernel(*arrays, counts)
+        after = torch.from_numpy(context.arguments[-1].after)
+        context.mark_non_differentiable(after)
+        return after[:, : core.size].clone(), after
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, *weights = context.saved_tensors
+        of_weights = [torch.zeros_like(each) for each in weights]
+        of_inputs = inputs.new_empty(inputs.shape if inputs.requires_grad else (0, 0))
+        gradients = gradient.contiguous(), *of_weights, of_inputs
+        fused_recurrent.backward(*context.arguments, *(each.numpy() for each in gradients))
+        return of_inputs if inputs.requires_grad else None, *of_weights, None, None, None

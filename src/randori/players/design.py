@@ -1,0 +1,122 @@
+"""The choices that fix an agent's form, and the network that they call for."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from randori.base import user_code
+from randori.base.errors import UsageError, brief, unknown
+from randori.nets.actor_critic import ActorCritic
+from randori.nets.custom import CustomEncoder, CustomNetwork
+from randori.nets.encoders import Convolutions, Encoder
+from randori.nets.heads import Head
+from randori.nets.network import Inputs, Network
+from randori.players.codecs import ObservationCodec
+
+_MOST_WEIGHTS = 500_000_000
+
+
+@dataclass(frozen=True)
+class Design:
+    """Each field is the setting of the same name."""
+
+    hidden: tuple[int, ...]
+    activation: str
+    shared_network: bool
+    normalise_observations: bool
+    memory: str = "none"
+    memory_size: int = 0
+    frames: int = 1
+    image_size: int | None = None
+    greyscale: bool = False
+    encoder: str | None = None
+    encoder_args: dict[str, Any] = field(default_factory=dict)
+    network: str | None = None
+    network_args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def code(self) -> str | None:
+        """The user's code that building this network runs, if any."""
+        return self.encoder or self.network
+
+
+def build_network(
+    design: Design, codec: ObservationCodec, seats: int, head: Head, offered: Mapping[str, Any]
+) -> Network:
+    """The network for `codec`'s numbers followed by `seats` more.
+
+    A user's class is given those of the `offered` arguments that it names. It stays in evaluation
+    mode: with dropout or batch statistics, learning would not see the policy that acted.
+    """
+    features = codec.features + seats
+    example = Inputs(
+        numbers=np.zeros((2, features), np.float32),
+        images=tuple(
+            np.zeros((2, p.height, p.width, p.channels), np.uint8) for p in codec.pictures
+        ),
+        memory=np.zeros((2, 0), np.float32),
+    )
+    if design.network is not None:
+        offered = {**offered, "outputs": head.size}
+        module = _build_module("network", design.network, offered, design.network_args)
+        network = CustomNetwork(module, codec.arrange, seats, head)
+        memory = np.zeros((2, network.memory_size), np.float32)
+        network.infer_policy(Inputs(example.numbers, example.images, memory))  # Checks its outputs.
+        return network
+    encoder: Encoder | None = None
+    if design.encoder is not None:
+        module = _build_module("encoder", design.encoder, offered, design.encoder_args)
+        encoder = CustomEncoder(module, codec.arrange, seats, example)
+    elif codec.pictures:
+        encoder = Convolutions(features, codec.pictures)
+    features = features if encoder is None else encoder.features
+    core = None if design.memory == "none" else (design.memory, design.memory_size)
+    widths = [features, *design.hidden, head.size]
+    weights = int(np.dot(widths[:-1], widths[1:])) + (4 * features * core[1] if core else 0)
+    if weights > _MOST_WEIGHTS:
+        raise UsageError(
+            f"The network would have over {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}. "
+            "Lower `hidden` or `memory_size`, or make the spaces smaller."
+        )
+    return ActorCritic(
+        features, head, design.hidden, design.activation, design.shared_network, core, encoder
+    )
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the generator from which PyTorch's layers draw their weights, then put it back."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _build_module(
+    role: str, reference: str, offered: Mapping[str, Any], options: Mapping[str, Any]
+) -> nn.Module:
+    make = user_code.find_nearby(reference)
+    if isinstance(make, nn.Module) or not callable(make):
+        raise UsageError(
+            f"`{role}` must name a torch.nn.Module class, or a function that makes a new module, "
+            f"not {brief(make)}."
+        )
+    names = user_code.argument_names(make)
+    arguments = {**{name: value for name, value in offered.items() if name in names}, **options}
+    try:
+        inspect.signature(make).bind(**arguments)
+    except TypeError as error:
+        for name in options.keys() - set(names):
+            raise unknown(f"name in `{role}_args`:", name, set(names) - set(offered)) from None
+        raise UsageError(
+            f"Cannot build the {role} {user_code.short_name(reference)}: {error}. It can ask for "
+            f"{', '.join(offered)}; give anything else in `{role}_args`."
+        ) from None
+    if not isinstance(module := make(**arguments), nn.Module):
+        raise UsageError(f"The {role} must be a torch.nn.Module, not {brief(module)}.")
+    return module.eval()

@@ -1,0 +1,105 @@
+"""What an agent does to observations before it reads them: grey, resize and stack.
+
+This is part of the agent, and not a wrapper around the environment, so a saved agent takes the
+environment's own observations wherever it plays. Earlier frames travel in its memory.
+"""
+
+import functools
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
+
+from randori.base.types import Array
+from randori.envs import spaces
+from randori.envs.forms import Form
+from randori.envs.spaces import Leaf
+
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
+
+
+class Lens:
+    """Turns observations of the form `source` into views of the form `form`.
+
+    With several `frames`, each leaf gains a first axis that runs from the oldest frame to the
+    present one. An episode's first observation stands in for those before it.
+    """
+
+    def __init__(self, source: Form, frames: int, image_size: int | None, greyscale: bool) -> None:
+        self._source, self._frames = source, frames
+        self._shapes = [_new_shape(leaf, image_size, greyscale) for leaf in source.leaves]
+        self._clear = frames == 1 and not any(self._shapes)
+        viewed = map(self._viewed_space, source.leaves, self._shapes)
+        space = source.space if self._clear else spaces.with_leaves(source.space, viewed)
+        self.form = source if self._clear else Form(space, "observation")
+        # The earlier frames, after one number that is 1 once there are any.
+        earlier = sum(leaf.size for leaf in self.form.leaves) // frames * (frames - 1)
+        self.memory_size = earlier + (frames > 1)
+
+    def look(self, observations: Array, memory: Array) -> tuple[Array, Array]:
+        """The views [row, ...] and the next memory."""
+        if self._clear:
+            return observations, memory
+        rows = len(observations)
+        views, after, first = self.form.zeros(rows), np.empty_like(memory), 1
+        after[:, :1] = 1
+        parts = self._source.parts(observations), self.form.parts(views)
+        for leaf, shape, part, view in zip(self._source.leaves, self._shapes, *parts, strict=True):
+            present = part if shape is None else _redrawn(leaf, part, shape)
+            if self._frames == 1:
+                view[...] = present
+                continue
+            earlier = view[:, :-1]
+            columns = slice(first, first := first + int(np.prod(earlier.shape[1:])))
+            earlier[...] = memory[:, columns].reshape(earlier.shape)
+            fresh = memory[:, 0] == 0
+            earlier[fresh] = present[fresh, None]
+            view[:, -1] = present
+            after[:, columns] = view[:, 1:].reshape(rows, columns.stop - columns.start)
+        return views, after
+
+    def _viewed_space(self, leaf: Leaf, shape: tuple[int, ...] | None) -> Space[object]:
+        space, stack = leaf.space, (self._frames,) * (self._frames > 1)
+        whole = (*stack, *(shape or leaf.shape))
+        if isinstance(space, Box) and shape:
+            return Box(0, int(space.high.max()), whole, np.uint8)
+        if not stack:
+            return space
+        if isinstance(space, Box):
+            low, high = (np.broadcast_to(bound, whole).copy() for bound in (space.low, space.high))
+            return Box(low, high, whole, low.dtype)
+        if isinstance(space, MultiBinary):
+            return MultiBinary(whole)
+        counts, starts = (np.broadcast_to(a, whole) for a in (leaf.counts, leaf.starts))  # type: ignore[arg-type]
+        return MultiDiscrete(counts, start=starts)
+
+
+def _new_shape(leaf: Leaf, size: int | None, greyscale: bool) -> tuple[int, int, int] | None:
+    """An image's channels, height and width once it is redrawn, if it must be."""
+    if leaf.image is None:
+        return None
+    channels, height, width = leaf.image
+    coloured = len(leaf.shape) > 2 and leaf.shape[-1 if leaf.channels_last else -3] == 3
+    shape = channels // 3 if greyscale and coloured else channels, size or height, size or width
+    return None if shape == leaf.image else shape
+
+
+def _redrawn(leaf: Leaf, images: Array, shape: tuple[int, ...]) -> Array:
+    planes = torch.from_numpy(leaf.planes(images))
+    if shape[0] < planes.shape[1]:
+        red, green, blue = planes.unflatten(1, (shape[0], 3)).unbind(2)
+        planes = (red * _LUMA[0]).add_(green, alpha=_LUMA[1]).add_(blue, alpha=_LUMA[2])
+    if shape[1:] != planes.shape[2:]:
+        down, across = map(_overlaps, shape[1:], planes.shape[2:])
+        planes = down @ (planes.float() @ across.T)
+    return planes.round_().byte().numpy()
+
+
+@functools.cache
+def _overlaps(new: int, old: int) -> torch.Tensor:
+    """The share of each new pixel that each old one covers, along one side [new, old]."""
+    edges = np.linspace(0, old, new + 1)[:, None]
+    cells = np.arange(old)
+    covered = np.minimum(edges[1:], cells + 1) - np.maximum(edges[:-1], cells)
+    return torch.from_numpy(covered.clip(0) * new / old).float()

@@ -1,0 +1,84 @@
+"""Writes frames as a GIF or an MP4."""
+
+import importlib.util
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from randori.base.errors import UsageError
+from randori.base.paths import user_path
+from randori.base.types import Array
+from randori.storage import files
+
+MOST_FRAMES = 20_000
+_MOST_GIF_PIXELS = 500_000_000  # A GIF is held in memory until it is whole, at a byte a pixel.
+_FASTEST_GIF = 50  # Frames a second. Browsers play any faster GIF at 10.
+
+log = logging.getLogger(__name__)
+
+
+class Video:
+    """A file that is checked now, and replaced only once all its frames are written."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = user_path(path)
+        self._kind = self._path.suffix.lower()
+        if self._kind not in (".gif", ".mp4") or self._path.is_dir():
+            raise UsageError(f"A video must be a file that ends in .gif or .mp4, not {self._path}.")
+        if self._kind == ".mp4" and importlib.util.find_spec("av") is None:
+            raise UsageError("MP4 needs PyAV. Run: pip install av. A .gif needs nothing more.")
+
+    def write(self, frames: Iterator[Array], rate: float) -> None:
+        """Write uint8 `frames` [height, width, 3], to be played at `rate` a second."""
+        aside = self._path.with_name(self._path.name + files.PARTIAL)
+        try:
+            aside.parent.mkdir(parents=True, exist_ok=True)
+            aside.touch()
+        except OSError as error:
+            raise UsageError(f"Cannot write a video at {self._path}: {error.strerror}.") from None
+        try:
+            first = next(frames)
+            most = MOST_FRAMES
+            if self._kind == ".gif":
+                most = max(min(most, _MOST_GIF_PIXELS // first[..., 0].size), 1)
+            kept = itertools.chain([first], itertools.islice(frames, most - 1))
+            size = first.shape[1::-1]
+            pictures = (Image.fromarray(frame).resize(size) for frame in kept)
+            (_write_gif if self._kind == ".gif" else _write_mp4)(aside, pictures, rate)
+            if next(frames, None) is not None:
+                log.warning("The video stops at its limit of %s frames.", f"{most:,}")
+            with files.writing(self._path):
+                aside.replace(self._path)
+        finally:
+            aside.unlink(missing_ok=True)
+
+
+def _write_gif(path: Path, pictures: Iterator[Image.Image], rate: float) -> None:
+    stride = int(-(-rate // _FASTEST_GIF))
+    shown = itertools.islice(pictures, 0, None, stride)
+    first, *rest = (each.quantize(method=Image.Quantize.FASTOCTREE) for each in shown)
+    with files.writing(path):
+        milliseconds = min(round(100 * stride / rate) * 10, 60_000)
+        first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+
+
+def _write_mp4(path: Path, pictures: Iterator[Image.Image], rate: float) -> None:
+    import av
+
+    with files.writing(path), path.open("wb") as file, av.open(file, "w", "mp4") as container:
+        stream = container.add_stream("h264", Fraction(rate).limit_denominator(1000))
+        for number, picture in enumerate(pictures):
+            # The colour format that every player reads needs even sides.
+            width, height = picture.size
+            even = np.pad(np.asarray(picture), ((0, height % 2), (0, width % 2), (0, 0)), "edge")
+            if number == 0:
+                stream.height, stream.width = even.shape[:2]
+                stream.pix_fmt = "yuv420p"
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
+        container.mux(stream.encode())

@@ -1,0 +1,71 @@
+"""Decisions that are ready for gradient steps, and what a network now makes of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from torch import Tensor
+
+from randori.base.types import Array
+from randori.experience.sequences import Sequences
+from randori.nets.network import Inputs, Network
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A row for each decision. There is never a row of padding."""
+
+    inputs: Inputs
+    masks: Array | None  # [row, action]
+    samples: Array  # [row, part]
+    log_probs: Array  # [row] float32, under the policy that acted
+    advantages: Array  # [row] float32, each row's weight in the policy gradient
+    targets: Array  # [row] float32, for the value output
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, rows: Array, counts: Array | None = None) -> Self:
+        """A copy of `rows`, as packed sequences if there are `counts`."""
+        return replace(
+            self,
+            inputs=self.inputs.take(rows, counts),
+            masks=None if self.masks is None else self.masks.take(rows, 0),
+            samples=self.samples.take(rows, 0),
+            log_probs=self.log_probs.take(rows),
+            advantages=self.advantages.take(rows),
+            targets=self.targets.take(rows),
+        )
+
+    def split(
+        self, size: int, sequences: Sequences | None, generator: np.random.Generator
+    ) -> Iterator[Self]:
+        """Every row once, shuffled, in parts of about `size` rows that break no sequence.
+
+        The parts are near-equal, so that no gradient step rests on a small remainder.
+        """
+        parts = -(-len(self) // size)
+        if sequences is None:
+            return map(self.take, np.array_split(generator.permutation(len(self)), parts))
+        return (self.take(*packed) for packed in sequences.deal(parts, generator))
+
+
+class Scores(NamedTuple):
+    """Tensors [row] on the network's device. The first three carry gradients."""
+
+    log_probs: Tensor  # Of the recorded samples, under the network as it is now.
+    entropies: Tensor
+    values: Tensor
+    old_log_probs: Tensor
+    advantages: Tensor
+    targets: Tensor
+
+
+def score(network: Network, batch: Batch) -> Scores:
+    """Run `network` over `batch`."""
+    outputs, values, _ = network(batch.inputs)
+    masks = None if batch.masks is None else network.tensor(batch.masks)
+    log_probs, entropies = network.head.score(outputs, masks, network.tensor(batch.samples))
+    recorded = map(network.tensor, (batch.log_probs, batch.advantages, batch.targets))
+    return Scores(log_probs, entropies, values, *recorded)

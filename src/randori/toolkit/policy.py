@@ -1,0 +1,169 @@
+"""All that on-policy algorithms share: an agent, its optimiser, its statistics and its saving."""
+
+import abc
+import math
+from collections.abc import Iterator, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+
+from randori.base.errors import DivergedError, UsageError
+from randori.base.types import Array, State
+from randori.envs.shape import Env, Layout
+from randori.experience.actor import PolicyActor
+from randori.experience.rollout import Rollout, require_room
+from randori.experience.sequences import Sequences
+from randori.experience.watching import Measure
+from randori.maths.returns import generalised_advantages
+from randori.maths.schedules import scheduled
+from randori.maths.statistics import Moments, explained_variance
+from randori.maths.streams import Purpose, derive
+from randori.nets.adam import Adam
+from randori.nets.mlp import MLP
+from randori.nets.recurrent import Recurrent
+from randori.players.agent import Agent, group_of, require_fit
+from randori.toolkit.algorithm import Lesson
+from randori.toolkit.batch import Batch, Scores, score
+from randori.toolkit.policy_settings import PolicySettings
+
+OwnSettings = TypeVar("OwnSettings", bound=PolicySettings)
+
+
+def policy_actor(env: Env, settings: PolicySettings, measure: Measure | None) -> PolicyActor:
+    """An actor that collects rollouts on the CPU, for a `PolicyLearner`."""
+    agent = _make_agent(env.layout, settings)
+    require_room(agent, max(settings.batch, env.copies * settings.rollout))
+    return PolicyActor(env, agent, settings.rollout, measure)
+
+
+class PolicyLearner(abc.ABC, Generic[OwnSettings]):
+    """A `Learner` of rollouts that lacks only `improve`."""
+
+    def __init__(
+        self, layout: Layout, settings: OwnSettings, seed: int, device: torch.device
+    ) -> None:
+        self.settings = settings
+        self.agent = _make_agent(layout, settings, derive(seed, Purpose.NETWORK))
+        network = self.agent.network
+        network.initialise(np.random.default_rng(derive(seed, Purpose.NETWORK)))
+        torch.nn.init.constant_(network.head.log_stds, math.log(settings.initial_std))
+        self._optimiser = Adam(network.to(device).parameters())
+        self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
+        self.threads = 1 if network.small else None
+        # Of the iteration in hand.
+        self._steps, self._lr = 0, 0.0
+        self._sequences: Sequences | None = None
+        self._norms: list[float] = []
+        self._explained: float | None = None
+
+    @abc.abstractmethod
+    def improve(self, rollout: Rollout) -> dict[str, float]:
+        """Take gradient steps on `rollout`, and return any metrics."""
+
+    def prepare(self, rollout: Rollout, gae_lambda: float) -> tuple[Batch, Array]:
+        """A batch with generalised advantages, and each row's return. Both are in reward units.
+
+        A trajectory that was cut short ends with the value of what came next.
+        """
+        agent, most = self.agent, self.settings.max_reward
+        inputs = agent.inputs(rollout.observations, rollout.memories, rollout.seats)
+        cut = agent.inputs(
+            rollout.cut_observations, rollout.cut_memories, rollout.seats[rollout.cut]
+        )
+        values = agent.values(inputs)
+        advantages = generalised_advantages(
+            rewards=rollout.rewards if most is None else rollout.rewards.clip(-most, most),
+            values=values,
+            terminated=rollout.terminated,
+            cut=rollout.cut,
+            cut_values=agent.values(cut),
+            gamma=self.settings.gamma,
+            gae_lambda=gae_lambda,
+        )
+        returns = values + advantages
+        if self.settings.normalise_returns:
+            agent.returns = agent.returns.merge(Moments.of(returns[:, None]))
+        targets = ((returns - agent.returns.mean) / agent.returns.scale).astype(np.float32)
+        self._explained = explained_variance(predictions=values, targets=returns)
+        recorded = rollout.masks, rollout.samples, rollout.log_probs
+        return Batch(inputs, *recorded, advantages.astype(np.float32), targets), returns
+
+    def minibatches(self, batch: Batch, size: int) -> Iterator[Batch]:
+        """One pass over the prepared `batch`, in whole sequences if the agent has memory."""
+        return batch.split(size, self._sequences, self._generator)
+
+    def score(self, minibatch: Batch) -> Scores:
+        """Run the network over `minibatch`."""
+        return score(self.agent.network, minibatch)
+
+    def now(self, schedule: Sequence[float]) -> float:
+        """The present value of a setting that is a schedule."""
+        return scheduled(schedule, self._steps, self.settings.schedule_steps)
+
+    def step(self) -> None:
+        """Take one step against the gradient that has been added up since the last."""
+        self._norms.append(self._optimiser.step(self._lr, self.settings.max_grad_norm))
+        self._optimiser.zero_gradient()
+
+    def learn(self, experiences: Sequence[Rollout], steps: int) -> Lesson:
+        rollout, agent = Rollout.join(experiences), self.agent
+        if len(rollout) == 0:  # Every decision so far is waiting for its outcome.
+            return Lesson(0, 0, {})
+        self._steps, self._norms = steps, []
+        self._lr = self.now(self.settings.lr)
+        if agent.network.memory_size:
+            self._sequences = Sequences.cut(
+                rollout.terminated | rollout.cut, self.settings.sequence
+            )
+        # Observations must be read as they were when acting, so statistics move only after the
+        # gradient steps. A first policy that ignores its input can have them at once.
+        first = agent.observations.unmeasured and agent.network.blind_at_first
+        if first:
+            agent.observations.measure(rollout.observations)
+        self._optimiser.zero_gradient()
+        metrics = self.improve(rollout)
+
+        # Only a later gradient would show that the last step did harm, and it may be saved first.
+        few = slice(8 if agent.observations.pictures else 64)
+        sample = agent.inputs(rollout.observations[few], rollout.memories[few], rollout.seats[few])
+        if not agent.network.is_finite(sample):
+            raise DivergedError("the network's output")
+        if not first:
+            agent.observations.measure(rollout.observations)
+        common = {
+            "explained_variance": self._explained,
+            "grad_norm": float(np.mean(self._norms)) if self._norms else None,
+            "lr": self._lr,
+            "entropy_bonus": self.now(self.settings.entropy_bonus),
+        }
+        return Lesson(len(rollout), len(self._norms), {**metrics, **common})
+
+    def weights(self) -> State:
+        return self.agent.state()
+
+    def state(self) -> State:
+        return {"adam": self._optimiser.state(), "generator": self._generator.bit_generator.state}
+
+    def restore(self, weights: State, state: State) -> None:
+        require_fit(group_of(weights), self.agent.group)
+        self.agent.restore(weights)
+        self._optimiser.restore(state["adam"])
+        self._generator.bit_generator.state = state["generator"]
+
+    def summary(self) -> str:
+        network = self.agent.network
+        count = sum(parameter.numel() for parameter in network.parameters())
+        return (
+            f"{network}\n{count:,} parameters, on {'fused kernels' if network.fused else 'PyTorch'}"
+        )
+
+
+def _make_agent(layout: Layout, settings: PolicySettings, seed: int = 0) -> Agent:
+    if len(layout.groups) > 1:
+        raise UsageError("One policy is trained for all seats, so they need the same spaces.")
+    agent = Agent(layout.groups[0], settings.design(), seed)
+    for part in agent.network.modules():
+        if isinstance(part, MLP | Recurrent):
+            part.allow_fusing = settings.fused
+    return agent

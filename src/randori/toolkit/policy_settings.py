@@ -1,0 +1,88 @@
+"""The settings that algorithms with a policy and a value function share."""
+
+from dataclasses import fields
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from randori.base.settings import (
+    ANY_CASE,
+    NONE_AS_WORD,
+    OR_NONE,
+    Arguments,
+    Code,
+    Number,
+    Positive,
+    PositiveOrNone,
+    PositiveSchedule,
+    Schedule,
+    Settings,
+    Share,
+    Whole,
+    Widths,
+)
+from randori.players.design import Design
+
+
+class PolicySettings(Settings):
+    """A schedule is one number, or a list of them spread evenly over `schedule_steps`."""
+
+    fixed: ClassVar[tuple[str, ...]] = (
+        *(field.name for field in fields(Design)),
+        "initial_std",
+        "normalise_returns",
+    )
+
+    lr: PositiveSchedule = Field((1e-3, 1e-4), description="Adam's learning rate; a schedule.")
+    gamma: Share = Field(0.99, description="Discount for each decision.")
+    entropy_bonus: Schedule = Field((0.01, 0.001), description="Weight of the entropy; a schedule.")
+    value_weight: Number = Field(1.0, ge=0, description="Weight of the value loss.")
+    max_grad_norm: PositiveOrNone = Field(0.5, description="Clip the gradient's norm to this.")
+    max_reward: PositiveOrNone = Field(
+        None, description="Learn from rewards clipped to this size. Reported ones never are."
+    )
+    hidden: Widths = Field((64, 64), description="Widths of the hidden layers.")
+    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = Field(
+        "tanh", description="tanh, relu, elu, gelu or silu. The first two are fused."
+    )
+    shared_network: bool = Field(False, description="Policy and value share their hidden layers.")
+    memory: Annotated[Literal["none", "lstm", "gru"], ANY_CASE, NONE_AS_WORD] = Field(
+        "none", description="none, lstm or gru."
+    )
+    memory_size: Whole = Field(64, ge=1, le=4096, description="Units of the LSTM or GRU.")
+    sequence: Whole = Field(
+        32, ge=1, description="Greatest length of the sequences that memory is trained on."
+    )
+    frames: Whole = Field(1, ge=1, le=64, description="Latest observations that the agent sees.")
+    image_size: Annotated[Annotated[Whole, Field(ge=8, le=1024)] | None, OR_NONE] = Field(
+        None, description="Resize images to a square with this side."
+    )
+    greyscale: bool = Field(False, description="Turn colour images grey.")
+    encoder: Code = Field(None, description="Your module from observations to features.")
+    encoder_args: Arguments = Field({}, description="Arguments for `encoder`.")
+    network: Code = Field(None, description="Your module in place of the whole network.")
+    network_args: Arguments = Field({}, description="Arguments for `network`.")
+    initial_std: Positive = Field(
+        1.0, description="First spread of continuous actions, in halves of their range."
+    )
+    normalise_observations: bool = Field(True, description="Standardise Box observations.")
+    normalise_returns: bool = Field(True, description="Learn values as standardised returns.")
+    fused: bool = Field(True, description="Run small networks on compiled kernels on the CPU.")
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.network and self.encoder:
+            raise ValueError("Give `encoder` or `network`, not both: a network includes its own.")
+        if self.network and self.memory != "none":
+            raise ValueError(
+                "`memory` cannot be added to a whole `network`. Give your module as `encoder`, or "
+                "give it a `memory_size` and a memory of its own."
+            )
+        for role in ("encoder", "network"):
+            if getattr(self, f"{role}_args") and not getattr(self, role):
+                raise ValueError(f"`{role}_args` is set, but `{role}` is not. Name your module.")
+        return self
+
+    def design(self) -> Design:
+        """The settings that shape the agent."""
+        return Design(**{field.name: getattr(self, field.name) for field in fields(Design)})

@@ -1,0 +1,88 @@
+"""What a callback is given between iterations."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from randori.base.errors import UsageError, brief
+from randori.base.plain import plain
+from randori.base.types import State
+from randori.players.agent import Agent
+from randori.training.course import Course
+from randori.training.metrics import RecordLog
+from randori.training.rig import Rig
+
+
+class Control:
+    """A run between two iterations. Changes take effect once the callback returns.
+
+    `result` is the iteration's result, and any key added to it is kept. `notes` is a dict for the
+    callback's own use, which is saved with the run.
+    """
+
+    def __init__(self, result: State, course: Course, rig: Rig, records: RecordLog) -> None:
+        self.result, self.notes = copy.deepcopy(result), copy.deepcopy(course.notes)
+        self._original, self._course, self._rig, self._records = result, course, rig, records
+        self._stopped = False
+
+    @property
+    def agent(self) -> Agent:
+        """A copy of the agent as it is now."""
+        return self._rig.agent()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of every setting for the next iteration."""
+        return self._course.settings_over(self._rig.base).plain()
+
+    @property
+    def env_args(self) -> dict[str, Any]:
+        """The environment's arguments for the next iteration."""
+        return {**self._rig.env_args, **copy.deepcopy(self._course.env_changes(self._rig.base))}
+
+    def set(self, **settings: Any) -> None:
+        """Change settings."""
+        if "stages" in settings:
+            raise UsageError("A callback cannot change `stages`. Change their settings instead.")
+        course = self._course.changed(plain(settings, "A setting"), {})
+        course.settings_over(self._rig.base)  # Any error belongs to this call.
+        self._course = course
+
+    def set_env(self, **arguments: Any) -> None:
+        """Change the environment's arguments."""
+        self._course = self._course.changed({}, plain(arguments, "An environment argument"))
+
+    def read_records(self) -> list[Any]:
+        """The records that have been logged, oldest first. This clears the log."""
+        return self._records.take()
+
+    def stop(self) -> None:
+        """End `fit` after this iteration."""
+        self._stopped = True
+
+    def _outcome(self) -> tuple[Course, State]:
+        """The course from here on, and the fields to add to the result."""
+        for name, value in self._original.items():
+            if self.result.get(name, value) != value:
+                raise UsageError(f"A callback may add to the result, but not change {brief(name)}.")
+        added = {name: value for name, value in self.result.items() if name not in self._original}
+        fields = plain(added, "What a callback adds to the result", finite=False)
+        notes = plain(self.notes, "A callback's `notes`")
+        return replace(self._course, notes=notes), fields | {"stopped": self._stopped}
+
+
+Callback: TypeAlias = Callable[[Control], object]
+
+
+def consult(
+    callback: Callback, result: State, course: Course, rig: Rig, records: RecordLog
+) -> tuple[Course, State]:
+    """Call `callback`. Returns the course from here on, and the fields to add to the result."""
+    control = Control(result, course, rig, records)
+    if (answer := callback(control)) is not None:
+        raise UsageError(
+            f"A callback must return None, not {brief(answer)}. Add fields to `control.result`, "
+            "and stop with `control.stop()`."
+        )
+    return control._outcome()

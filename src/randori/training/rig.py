@@ -1,0 +1,33 @@
+"""What the loop trains with."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.players.agent import Agent
+from randori.runtime.source import Source
+from randori.toolkit.algorithm import Learner
+
+
+class Rig(Protocol):
+    """A learner and a source of experience, which can be refitted between iterations."""
+
+    base: Settings  # The run's own.
+    env_args: Mapping[str, Any]  # The run's own.
+    settings: Settings  # In force.
+    env_changes: State  # In force, over `env_args`.
+    learner: Learner[Any]
+
+    @property
+    def source(self) -> Source:
+        """Where its experience comes from."""
+
+    def refit(self, settings: Settings, env_changes: State) -> None:
+        """Go on with these, keeping all that has been learned. An error changes nothing."""
+
+    def agent(self) -> Agent:
+        """A copy of the agent as it is now."""
+
+    def evaluate(self) -> State:
+        """Metrics of the agent, from environments and seeds that training never uses."""

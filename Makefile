@@ -26,6 +26,8 @@ benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/time_to_solve.py
 	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/defaults.py
+	$(BIN)/python benchmarks/traffic.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/networks.py
 

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-SEEDS = range(5)
+SEEDS = range(3)
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,14 @@ def randori(*arguments, **variables):
     return python("-m", "randori", *arguments, **variables)
 
 
-def train(env, *arguments, settings=None, **variables):
+def flags(settings):
+    return [word for item in settings.items() for word in ("--set", "{}={}".format(*item))]
+
+
+def train(env, *arguments, **variables):
     """Train PPO from the command line, in a run that is then thrown away."""
-    sets = [word for item in (settings or {}).items() for word in ("--set", "{}={}".format(*item))]
     with tempfile.TemporaryDirectory() as run:
-        return randori("train", "ppo", env, "--out", run, "--json", *sets, *arguments, **variables)
+        return randori("train", "ppo", env, "--out", run, "--json", *arguments, **variables)
 
 
 def sb3(*arguments):

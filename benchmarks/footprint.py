@@ -6,17 +6,19 @@ import tempfile
 from common import SEEDS, randori, show, spread, train
 
 
-def compile_seconds(env):
+def compile_seconds(env, *arguments):
     """How much longer a run takes with an empty kernel cache than with a full one."""
     with tempfile.TemporaryDirectory() as cache:
-        cold, warm = (train(env, "--iterations", 3, NUMBA_CACHE_DIR=cache) for _ in range(2))
+        cold, warm = (
+            train(env, "--iterations", 3, *arguments, NUMBA_CACHE_DIR=cache) for _ in range(2)
+        )
     assert "Compiling" in cold.errors
     assert "Compiling" not in warm.errors
     return cold.seconds - warm.seconds
 
 
 def peaks(steps):
-    return [train("CartPole-v1", "--steps", steps, "--seed", s).peak_megabytes for s in SEEDS[:3]]
+    return [train("CartPole-v1", "--steps", steps, "--seed", s).peak_megabytes for s in SEEDS]
 
 
 if __name__ == "__main__":
@@ -31,4 +33,6 @@ if __name__ == "__main__":
     for env in ("CartPole-v1", "pendulum"):
         times = [compile_seconds(env) for _ in range(3)]
         rows.append([f"Compiling on a first run of {env}, s", spread(times, ".1f"), 20])
+    times = [compile_seconds("CartPole-v1", "--set", "memory=lstm") for _ in range(3)]
+    rows.append(["Compiling on a first run with `memory=lstm`, s", spread(times, ".1f"), ""])
     show(["", "Measured", "Most allowed"], rows)

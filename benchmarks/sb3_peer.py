@@ -1,4 +1,7 @@
-"""Stable-Baselines3's side of each comparison: sb3_peer.py TASK SEED THREADS. Prints JSON."""
+"""Stable-Baselines3's side of each comparison: sb3_peer.py TASK SEED THREADS [ARGUMENT...].
+
+Prints JSON.
+"""
 
 import json
 import sys
@@ -9,8 +12,33 @@ import numpy as np
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
+
+VECTORS = {"dummy": DummyVecEnv, "subprocess": SubprocVecEnv}
+
+# The RL Zoo's settings: copies, steps, and the arguments of PPO.
+ZOO = {
+    "CartPole-v1": (
+        8,
+        100_000,
+        {
+            "n_steps": 32,
+            "batch_size": 256,
+            "gae_lambda": 0.8,
+            "gamma": 0.98,
+            "n_epochs": 20,
+            "learning_rate": lambda left: 1e-3 * max(left, 0),
+            "clip_range": lambda left: 0.2 * max(left, 0),
+        },
+    ),
+    "LunarLander-v3": (
+        16,
+        1_000_000,
+        {"n_steps": 1024, "gae_lambda": 0.98, "gamma": 0.999, "n_epochs": 4, "ent_coef": 0.01},
+    ),
+}
 
 
 class NumpyCartPoles(VecEnv):
@@ -42,54 +70,73 @@ class NumpyCartPoles(VecEnv):
     set_attr = env_method = env_is_wrapped = None  # Abstract, and never called by PPO.
 
 
-def throughput(env, seed):
-    model = PPO("MlpPolicy", env, n_steps=32, batch_size=2048, n_epochs=4, seed=seed, device="cpu")
-    model.learn(2 * 8192)
-    began, steps = time.perf_counter(), 20 * 8192
-    model.learn(steps)
-    return {"steps_per_second": steps / (time.perf_counter() - began)}
+class Until(BaseCallback):
+    """Stops at a mean return over the last 100 episodes, or after some seconds."""
 
-
-class UntilSolved(BaseCallback):
-    solved = False
+    def __init__(self, goal=np.inf, seconds=np.inf):
+        super().__init__()
+        self.goal, self.deadline, self.met = goal, time.perf_counter() + seconds, False
 
     def _on_step(self):
-        return not self.solved
+        return not self.met and time.perf_counter() < self.deadline
 
     def _on_rollout_end(self):
         returns = [episode["r"] for episode in self.model.ep_info_buffer]
-        if len(returns) == 100 and np.mean(returns) >= 475:
-            self.solved = True
+        if len(returns) == 100 and np.mean(returns) >= self.goal:
+            self.met = True
             self.model.train = lambda: None  # It need not pay for one more update.
 
 
-def solve(seed):
-    """With the RL Zoo's settings for CartPole-v1."""
-    model = PPO(
-        "MlpPolicy",
-        make_vec_env("CartPole-v1", 8, seed=seed),
-        n_steps=32,
-        batch_size=256,
-        gae_lambda=0.8,
-        gamma=0.98,
-        n_epochs=20,
-        learning_rate=lambda left: 1e-3 * max(left, 0),
-        clip_range=lambda left: 0.2 * max(left, 0),
-        seed=seed,
-        device="cpu",
-    )
-    watch = UntilSolved()
-    model.learn(100_000, callback=watch)
-    return {"steps": model.num_timesteps, "solved": watch.solved}
+def speed(model, warm, timed):
+    """Steps a second over `timed` iterations, after `warm` others."""
+    size = model.n_envs * model.n_steps
+    model.learn(warm * size)
+    began = time.perf_counter()
+    model.learn(timed * size, reset_num_timesteps=False)
+    return {"steps_per_second": timed * size / (time.perf_counter() - began)}
 
 
-TASKS = {
-    "dummy": lambda seed: throughput(make_vec_env("CartPole-v1", 256, seed=seed), seed),
-    "numpy": lambda seed: throughput(NumpyCartPoles(256), seed),
-    "solve": solve,
-}
+def throughput(seed, vector):
+    env = NumpyCartPoles(256) if vector == "numpy" else make_vec_env("CartPole-v1", 256, seed=seed)
+    model = PPO("MlpPolicy", env, n_steps=32, batch_size=2048, n_epochs=4, seed=seed, device="cpu")
+    return speed(model, 2, 20)
+
+
+def recurrent(seed, name, size):
+    from sb3_contrib import RecurrentPPO
+
+    env, network = make_vec_env(name, 16, seed=seed), {"lstm_hidden_size": int(size)}
+    settings = {"n_steps": 128, "batch_size": 256, "n_epochs": 8, "policy_kwargs": network}
+    return speed(RecurrentPPO("MlpLstmPolicy", env, **settings, seed=seed, device="cpu"), 1, 2)
+
+
+def pong(seed, vector):
+    # Its wrapper skips frames, so the game must not.
+    game = {"env_kwargs": {"frameskip": 1}, "vec_env_cls": VECTORS[vector]}
+    env = VecFrameStack(make_atari_env("ale_py:ALE/Pong-v5", 8, seed=seed, **game), 4)
+    model = PPO("CnnPolicy", env, n_steps=128, batch_size=256, n_epochs=4, seed=seed, device="cpu")
+    return speed(model, 1, 3)
+
+
+def solve(seed, name, goal):
+    copies, steps, settings = ZOO[name]
+    env = make_vec_env(name, copies, seed=seed)
+    model, watch = PPO("MlpPolicy", env, **settings, seed=seed, device="cpu"), Until(float(goal))
+    model.learn(steps, callback=watch)
+    return {"steps": model.num_timesteps, "solved": watch.met}
+
+
+def defaults(seed, name, seconds, episodes):
+    model = PPO("MlpPolicy", name, seed=seed, device="cpu")
+    model.learn(10**9, callback=Until(seconds=float(seconds)))
+    fresh = make_vec_env(name, 10, seed=10_000 + 100 * seed)
+    mean, _ = evaluate_policy(model, fresh, int(episodes), deterministic=False)
+    return {"steps": model.num_timesteps, "return_mean": float(mean)}
+
+
+TASKS = {task.__name__: task for task in (throughput, recurrent, pong, solve, defaults)}
 
 if __name__ == "__main__":
-    task, seed, threads = sys.argv[1:]
+    task, seed, threads, *arguments = sys.argv[1:]
     torch.set_num_threads(int(threads))
-    print(json.dumps(TASKS[task](int(seed))))
+    print(json.dumps(TASKS[task](int(seed), *arguments)))

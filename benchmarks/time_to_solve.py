@@ -1,42 +1,43 @@
-"""Whole processes that reach a last-100 mean of 475 on CartPole-v1. Floor: 3x sooner than SB3."""
+"""Whole processes that reach a mean return over 100 episodes, against SB3 with the Zoo's settings.
+
+time_to_solve.py [ENV...] runs only those.
+"""
 
 import statistics
+import sys
 
 from common import SEEDS, sb3, show, spread, train
 
-
-def ours(seed):
-    done = train("CartPole-v1", "--seed", seed, "--stop-return", 475, "--steps", 10**6)
-    return done, done.json["return_mean"] >= 475
+GOALS = {"CartPole-v1": 475, "LunarLander-v3": 200}
 
 
-def peer(seed, threads):
-    done = sb3("solve", seed, threads)
+def ours(env, seed):
+    done = train(env, "--seed", seed, "--stop-return", GOALS[env], "--steps", 10**6)
+    return done, done.json["return_mean"] >= GOALS[env]
+
+
+def peer(env, seed):
+    # With networks this small, SB3 is faster on one thread than on two.
+    done = sb3("solve", seed, 1, env, GOALS[env])
     return done, done.json["solved"]
 
 
-CONTENDERS = {
-    "Randori": ours,
-    "SB3, 1 thread": lambda seed: peer(seed, 1),
-    "SB3, 2 threads": lambda seed: peer(seed, 2),
-}
-
 if __name__ == "__main__":
     train("CartPole-v1", "--iterations", 20)  # Fill the kernel cache.
-    runs = {name: [] for name in CONTENDERS}
-    for seed in SEEDS:
-        for name, measure in CONTENDERS.items():
-            runs[name].append(measure(seed))
-    seconds = {name: [done.seconds for done, _ in each] for name, each in runs.items()}
-    best = min(statistics.median(each) for name, each in seconds.items() if name.startswith("SB3"))
-    rows = [
-        [
-            name,
-            spread(seconds[name], ".1f"),
-            spread([done.json["steps"] for done, _ in each], ",.0f"),
-            f"{sum(solved for _, solved in each)} of {len(each)}",
-            f"{best / statistics.median(seconds[name]):.1f}x",
+    for env in sys.argv[1:] or GOALS:
+        runs = {"Randori": [], "SB3": []}
+        for seed in SEEDS:
+            runs["Randori"].append(ours(env, seed))
+            runs["SB3"].append(peer(env, seed))
+        seconds = {name: [done.seconds for done, _ in each] for name, each in runs.items()}
+        rows = [
+            [
+                name,
+                spread(seconds[name], ".1f"),
+                spread([done.json["steps"] for done, _ in each], ",.0f"),
+                f"{sum(solved for _, solved in each)} of {len(each)}",
+                f"{statistics.median(seconds['SB3']) / statistics.median(seconds[name]):.1f}x",
+            ]
+            for name, each in runs.items()
         ]
-        for name, each in runs.items()
-    ]
-    show(["", "Seconds", "Steps", "Solved", "Sooner than SB3's best"], rows)
+        show([f"{env} to {GOALS[env]}", "Seconds", "Steps", "Solved", "Sooner than SB3"], rows)

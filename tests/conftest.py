@@ -1,9 +1,13 @@
 import itertools
+import os
 
 import pytest
 from hypothesis import settings
 
 import randori
+
+# Tests run side by side, where PyTorch's threads would only fight for the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

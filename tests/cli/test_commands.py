@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import brought
 import pytest
 from helpers import COMMAND, checkpoints
 from toys import FILE
@@ -215,3 +216,54 @@ def test_help_imports_nothing_heavy():
     assert "train" in done.stdout
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "numba", "gymnasium", "pydantic"}
+
+
+def test_own_network_callback_evaluator_init_and_video_from_the_command_line():
+    Path("project").mkdir()
+    Path("project/nets.py").write_text(brought.FILE.read_text())
+    Path("project/run.toml").write_text('encoder = "nets.py:Encoder"\n[encoder_args]\nwidth = 3')
+    Path("hooks.py").write_text(
+        "def stop(control): control.stop()\n"
+        "def judge(agent, play): return {'mine\\x1b[2J': play().length_mean}"
+    )
+    done = run(
+        "train ppo corridor --out a --config project/run.toml --set encoder_args.width=7 "
+        "--set memory=GRU --set eval_steps=1 --callback hooks.py:stop --evaluator hooks.py:judge"
+    )
+    assert "The callback stopped" in done.stderr
+    assert "eval mine\\x1b[2J" in done.stderr
+    assert settings_of("a")["encoder_args"] == {"width": 7}
+    assert as_json("resume a --set memory_size=64")["iteration"] == 2
+    for line in ("eval corridor a expert --video a.gif", "train pg corridor --init a --steps 1"):
+        refused = run(line)
+        assert (refused.exit_code, "--trust-code" in refused.stderr) == (2, True)
+        assert as_json(f"{line} --trust-code")
+    assert Path("a.gif").read_bytes().startswith(b"GIF89a")
+
+
+def test_a_dotted_setting_changes_one_entry_of_a_table_and_none_is_a_kind_of_memory():
+    line = """--set 'eval_env_args={"a": 1, "b": 2}' --set eval_env_args.b=3 --set memory=none"""
+    as_json(f"train ppo corridor --out a --steps 1 {line}")
+    as_json("resume a --set eval_env_args.c=4")
+    assert settings_of("a")["eval_env_args"] == {"a": 1, "b": 3, "c": 4}
+
+
+def test_check_exits_0_when_all_is_well_and_1_with_a_problem():
+    done = run("check Blackjack-v1 --steps 100")
+    assert done.exit_code == 0
+    assert "Tuple(Discrete(32), Discrete(11), Discrete(2))" in done.stdout
+    done = run(f"check {TOYS}:Faulty --env-arg fault=reward --json")
+    assert (done.exit_code, len(json.loads(done.stdout)["problems"])) == (1, 1)
+    assert run("check nothing-v0").exit_code == 2
+    assert "no script" in run("eval cartpole expert").stderr
+
+
+@pytest.mark.parametrize(("at", "saved"), [(3, 0), (11, 2)])
+def test_an_exception_in_the_environment_shows_its_traceback_saves_and_exits_1(at, saved):
+    faulty = f"{TOYS}:Faulty --env-arg fault=raise --env-arg at={at}"
+    done = run(f"train ppo {faulty} --set rollout=4 --out a")
+    assert done.exit_code == 1
+    assert 'toys.py", line' in done.stderr
+    assert "ZeroDivisionError: the simulator broke" in done.stderr
+    assert checkpoints("a") == [saved]
+    assert as_json("resume a --env-arg at=-1 --iterations 3")["iteration"] == 3

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from randori.api import environments
 from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, evaluate_each
-from randori.base.errors import UsageError, brief
+from randori.base.errors import UsageError, brief, unknown
 from randori.base.plain import plain
 from randori.base.settings import Settings
 from randori.base.types import State
@@ -64,6 +64,8 @@ class Examiner:
             "greedy": settings.eval_greedy,
             "max_steps": settings.eval_max_steps,
         }
+        for name in options.keys() - {*defaults, "metrics", "video"}:
+            raise unknown("argument of play():", name, [*defaults, "env_args", "metrics", "video"])
         changes = {**env_changes, **settings.eval_env_args, **(env_args or {})}
         return evaluate_each(self.env, [agent], Plan(**defaults | options), self.env_args, changes)[
             0

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, MultiBinary
+from gymnasium.spaces import Dict, MultiBinary, MultiDiscrete
 
 from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
@@ -72,6 +72,13 @@ def _of_leaf(leaf: Leaf, mask: Any) -> Array:
     if mask is None and leaf.path:
         return np.ones(leaf.width, bool)
     numbers = _joined(mask)
+    if isinstance(leaf.space, MultiDiscrete) and numbers is not None and _numbers(mask) is None:
+        sizes = leaf.space.nvec.reshape(len(leaf.space.nvec), -1).sum(axis=1).tolist()
+        if [np.size(_joined(row)) for row in mask] != sizes:  # type: ignore[arg-type]
+            raise BrokenEnvError(
+                f"A mask{leaf.place} needs a row for each entry of {leaf.space}, as long as that "
+                f"entry has values, not {brief(mask)}."
+            )
     if isinstance(leaf.space, MultiBinary) and numbers is not None and len(numbers) == leaf.size:
         if numbers.dtype == bool or not np.isin(numbers, (0, 1, 2)).all():
             raise BrokenEnvError(

@@ -73,7 +73,6 @@ class ActorCritic(Network):
         self.critic = None if shared else tower(1)
         self.head = head
         self.towers = (self.policy,) if self.critic is None else (self.policy, self.critic)
-        self.small = encoder is None and all(tower.mlp.small for tower in self.towers)
 
     @property
     def fused(self) -> bool:  # type: ignore[override]

@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _FUSED_ACTIVATIONS = {"tanh": fused.TANH, "relu": fused.RELU}
 
-# Weights that fit in one core's cache. Up to here the kernels win, and threads gain little.
+# Weights that fit in one core's cache. Up to here the kernels win.
 _SMALL = 200_000
 
 
@@ -40,8 +40,7 @@ class MLP(nn.Module):
         count = sum((narrow + 1) * wide for narrow, wide in itertools.pairwise(sizes))
         self.weights = nn.Parameter(torch.zeros(count, dtype=torch.float32))
         self._sizes = np.array(sizes, np.int64)
-        self.small = count <= _SMALL
-        self._fusable = self.small and activation in _FUSED_ACTIVATIONS
+        self._fusable = count <= _SMALL and activation in _FUSED_ACTIVATIONS
 
     def initialise(self, generator: np.random.Generator) -> None:
         """Make hidden layers orthogonal, and leave the last layer at zero.

@@ -63,7 +63,6 @@ class Network(nn.Module, abc.ABC):
     memory_size: int  # Of all that it carries from one step to the next.
     blind_at_first = False  # Whether a fresh one's outputs ignore its inputs.
     fused = False  # Whether all of it runs on the compiled kernels.
-    small = False  # Whether a second PyTorch thread would be wasted on it.
 
     @abc.abstractmethod
     def forward(self, inputs: Inputs) -> Outputs:

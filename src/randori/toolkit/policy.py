@@ -50,7 +50,10 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         torch.nn.init.constant_(network.head.log_stds, math.log(settings.initial_std))
         self._optimiser = Adam(network.to(device).parameters())
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
-        self.threads = 1 if network.small else None
+        weights = sum(parameter.numel() for parameter in network.parameters())
+        pixels = sum(each.height * each.width for each in self.agent.observations.pictures)
+        # A second thread gains a small network little, and costs it much when a core is busy.
+        self.threads = 1 if network.fused or (weights <= 400_000 and pixels <= 1024) else None
         # Of the iteration in hand.
         self._steps, self._lr = 0, 0.0
         self._sequences: Sequences | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from randori.base.errors import RandoriError
+from randori.base.errors import RandoriError, UsageError
 from randori.base.types import State
 from randori.experience.tally import Report
 from randori.storage.board import Board
@@ -224,9 +224,9 @@ class Loop:
             with Interrupts() as interrupts:
                 try:
                     yield interrupts
-                except BaseException:
+                except BaseException as error:
                     if not interrupts.requested:  # Ctrl-C also breaks environments' processes.
-                        self._save_after_error()
+                        self._save_after_error(error)
                         raise
                 if interrupts.requested:
                     self.save_progress()
@@ -234,9 +234,11 @@ class Loop:
         finally:
             torch.set_num_threads(threads)
 
-    def _save_after_error(self) -> None:
+    def _save_after_error(self, cause: BaseException) -> None:
         try:
-            self.save_progress()
+            # A mistake in the command should not leave a run in the way of the corrected one.
+            if self._whole and (self._ledger.iteration > 0 or not isinstance(cause, UsageError)):
+                self.save()
         except RandoriError as error:  # The first error matters more.
             log.debug("Could not save after an error: %s", error)
 

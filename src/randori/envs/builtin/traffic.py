@@ -37,8 +37,8 @@ class Traffic(CompiledEnv):
     def __init__(
         self,
         copies: int,
-        rows: int = 3,
-        columns: int = 3,
+        rows: int = 2,
+        columns: int = 2,
         rate: float = 0.2,
         max_episode_steps: int = 200,
     ) -> None:

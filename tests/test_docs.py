@@ -4,14 +4,15 @@ from pathlib import Path
 import pytest
 
 import randori
+from randori import toolkit
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.api import catalogue
 
 ROOT = Path(__file__).parents[1]
 
 
-def code(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+def code(page, language="python"):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
@@ -26,11 +27,48 @@ def test_the_example_environment_and_metrics_function_work(trainer):
     Path("pole.py").write_text(code("docs/metrics.md"))
     assert trainer("thermostat.py:Thermostat").train()["info"]["power"]["max"] == 3
     assert trainer(metrics="pole.py:pole").train()["custom"]["fell"]["mean"] == 1
+    logging = trainer(metrics="pole.py:endings")
+    assert logging.train()["episodes"] == len(logging.read_records())
 
 
-def test_the_settings_table_is_current():
-    page = (ROOT / "docs/ppo.md").read_text()
-    for name, default, text in map(dict.values, catalogue.settings("ppo")["settings"]):
+def test_the_example_modules_work(trainer):
+    Path("nets.py").write_text(code("docs/networks.md"))
+    for config in (
+        {"encoder": "nets.py:Wide", "encoder_args.width": 64},
+        {"network": "nets.py:Whole"},
+    ):
+        assert trainer(config=config).train()["updates"] == 2
+
+
+def test_the_example_curriculum_callback_and_evaluator_work(trainer):
+    Path("hooks.py").write_text(code("docs/steering.md"))
+    Path("stages.toml").write_text(code("docs/steering.md", "toml"))
+    with randori.Trainer(
+        "ppo", "corridor", "stages.toml", evaluator="hooks.py:corridors"
+    ) as staged:
+        result = staged.fit(50_000)
+    assert (result["stage"], result["lr"], result["length_min"]) == (3, 3e-4, 20)
+    assert result["evaluation"]["gap"] == pytest.approx(0.3, abs=0.1)
+    result = trainer("corridor", {"lr": 0.01}, callback="hooks.py:lengthen").fit(50_000)
+    assert (result["stopped"], result["length"]) == (True, 12)
+
+
+def test_the_example_compiled_environment_is_learned_and_can_have_masks(trainer):
+    Path("junction.py").write_text(
+        code("docs/extending.md") + "class Fair(Junction):\n"
+        "    def legal(self, masks): masks[:] = self.states >= self.states[:, ::-1]"
+    )
+    blind = randori.evaluate("junction.py:Junction", "random").return_mean
+    longest_first = randori.evaluate("junction.py:Fair", "random").return_mean
+    learned = trainer("junction.py:Junction", {"lr": 0.01, "gamma": 0.9}).fit(30_000)["return_mean"]
+    assert 2 * blind < 4 * longest_first
+    assert learned > blind / 2
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "pg"])
+def test_the_settings_table_is_current(algorithm):
+    page = (ROOT / "docs/algorithms.md").read_text()
+    for name, default, text in map(dict.values, catalogue.settings(algorithm)["settings"]):
         mark = "*" if name in PPOSettings.fixed else ""
         shown = str(default).replace("'", "").lower()
         assert f"| `{name}`{mark} | {shown} | {text} |" in page
@@ -42,4 +80,4 @@ def test_every_key_of_a_result_and_every_public_name_is_described(trainer):
     assert [key for key in keys if f"`{key}`" not in page] == []
     pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     names = [getattr(randori, name).__name__ for name in randori.__all__ if name != "__version__"]
-    assert [name for name in names if name not in pages] == []
+    assert [name for name in [*names, *toolkit.__all__] if name not in pages] == []

@@ -60,7 +60,7 @@ class GymCopies(Env):
         step.infos.extend([{}] * self.copies)
         write, form, chosen = self._group.observations.write, self._group.actions, actions[0][:, 0]
         own: Any  # Theirs to keep or overwrite.
-        if form.nested:
+        if form.nested or (chosen.ndim == 1 and not self._discrete):
             own = [form.read(chosen, copy) for copy in range(self.copies)]
         else:
             own = chosen.tolist() if self._discrete else chosen.copy()

@@ -53,9 +53,12 @@ def test_training_leaves_global_state_alone(trainer):
         legacy = np.random.get_state()[1].tolist()  # noqa: NPY002
         return random.getstate(), legacy, torch.get_rng_state().tolist(), torch.get_num_threads()
 
+    torch.set_num_threads(2)
     before = global_state()
     trainer().fit(iterations=2)
-    assert global_state() == before
+    after = global_state()
+    torch.set_num_threads(1)
+    assert after == before
 
 
 def test_resume_may_change_settings_and_steps_keep_counting(trainer, caplog):

@@ -3,7 +3,7 @@ import random
 import gymnasium
 import numpy as np
 import pytest
-from brought import Mixed, Recall
+from brought import Anything, Mixed, Recall
 from gymnasium.spaces import Box, Dict, Discrete, Text
 from toys import Counter, Faulty, Forever
 
@@ -109,6 +109,8 @@ def test_what_may_be_a_mistake_is_only_a_note():
         "Different seeds gave the same episodes",
     ]
     assert "`terminated` at step 3" in check(Counter, truncate=False).notes[0]
+    picture = Anything(Box(0, 1, (32, 32, 3)), Discrete(2))
+    assert "make it uint8" in check(picture).notes[0]
 
 
 def test_a_vector_environment_can_be_checked():

@@ -10,6 +10,7 @@ from toys import Counter, Match
 
 import randori
 from randori import Trainer, UsageError
+from randori.api.configs import read_config
 
 STAGES = """
 rollout = 16
@@ -222,3 +223,11 @@ def test_init_keeps_the_skill_and_refuses_an_agent_that_does_not_fit(trainer):
         trainer(Recall, init="random")
     assert sorted(path.name for path in Path().glob("run-*")) == ["run-0", "run-1"]
     assert randori.load("run-1").memory_size == source.agent.memory_size
+
+
+def test_text_in_another_encoding_is_refused_unless_it_is_a_comment():
+    Path("a.toml").write_bytes("# café\n[[stages]]\nenv_args.town = 'Bath'".encode("cp1252"))
+    assert read_config("a.toml") == {"stages": [{"env_args": {"town": "Bath"}}]}
+    Path("a.toml").write_bytes("[[stages]]\nenv_args.town = 'Besançon'".encode("cp1252"))
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        read_config("a.toml")

@@ -53,6 +53,8 @@ def read_config(config: ConfigLike) -> dict[str, Any]:
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply. Settings need only a few levels.") from None
     for name, value in values.items():
+        if "\N{REPLACEMENT CHARACTER}" in str(value):
+            raise UsageError(f"In {path}, `{name}` has text that is not UTF-8. Save it as UTF-8.")
         if isinstance(value, dict) and not name.endswith("_args"):
             if name == "stages":
                 raise UsageError(f"{path} has [stages]. Begin each stage with [[stages]].")
@@ -71,6 +73,6 @@ def _read_text(path: Path) -> str:
     if len(content) > _MOST_BYTES:
         raise UsageError(f"{path} is larger than 1 MiB, the limit for a config file.")
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Another encoding has most likely touched only the comments.
+    # Another encoding does no harm in a comment. In a value, it is refused later.
     text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")

@@ -15,7 +15,7 @@ from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.envs.atari import AtariTiming
 from randori.envs.builtin import BUILT_IN
-from randori.envs.gym import GymCopies
+from randori.envs.gym import GymCopies, layout_of
 from randori.envs.gym_vector import GymVector
 from randori.envs.shape import Adjustable, Env
 
@@ -105,9 +105,9 @@ def _open(
         return one
 
     first = make()
-    alone = _adapt([first])  # Refuse its spaces before making many.
-    if copies == 1 or not isinstance(first, gymnasium.Env):
-        return alone
+    if not isinstance(first, gymnasium.Env):
+        return _adapt([first])
+    layout_of(first, "observation_space", "action_space")  # Refuse its spaces before making many.
     return _adapt([first, *(make() for _ in range(copies - 1))])
 
 

@@ -11,6 +11,7 @@ from randori.base.errors import RandoriError
 from randori.base.types import Array
 from randori.envs import spaces
 from randori.envs.shape import Env, Group
+from randori.envs.spaces import Leaf
 from randori.experience.tally import Tally
 from randori.players.scripts import RandomPlayer
 from randori.players.table import Table
@@ -44,6 +45,13 @@ def examine(env: Env, steps: int, seed: int) -> Checkup:
     if group.masked:
         convention = getattr(env, "convention", None)
         found.masks = "the environment" if convention is None else convention.value
+    for leaf in group.observations.leaves:
+        as_bytes = Leaf.of(Box(0, 255, leaf.shape, np.uint8))
+        if not leaf.image and leaf.counts is None and as_bytes.image and leaf.size > 1000:
+            found.notes.append(
+                f"observation{leaf.place} holds {leaf.space.dtype}, so it will be flattened. If it "
+                "is a picture, make it uint8 to have it read by convolutions."
+            )
     table = Table(env, [RandomPlayer(env)] * env.layout.seats)
     try:
         _check_play(table, steps, seed, found)

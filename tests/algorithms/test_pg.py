@@ -78,3 +78,21 @@ def test_a_copy_of_its_file_runs_and_resumes_as_the_users_own(trainer):
     assert (flat_weights(randori.load("run-1")) == flat_weights(built_in.agent)).all()
     with pytest.raises(UsageError, match=r"must be a randori\.toolkit\.Algorithm"):
         trainer(algorithm="moved.py:PGLearner")
+
+
+def test_a_users_learner_may_call_zero_grad_and_keep_notes(trainer):
+    source = inspect.getsource(pg).replace(
+        "            scores =", "            self.agent.network.zero_grad()\n            scores ="
+    )
+    counting = (
+        "        self.notes['calls'] = self.notes.get('calls', 0) + 1\n        return self.notes"
+    )
+    Path("mine.py").write_text(source.replace("        names =", f"{counting}\n        names ="))
+    options = {"callback": lambda control: control.set(keep_records=control.result["steps"])}
+    built_in = trainer(algorithm="pg")
+    built_in.fit(iterations=3)
+    with trainer(algorithm="mine.py:PG", **options) as own:
+        own.fit(iterations=2)
+    with randori.Trainer.resume("run-1") as own:
+        assert own.train()["calls"] == 3
+        np.testing.assert_array_equal(flat_weights(own.agent), flat_weights(built_in.agent))

@@ -147,3 +147,53 @@ def test_mistakes_are_named_before_a_run_is_made(trainer, config, message):
     with pytest.raises(UsageError, match=message):
         trainer(config=config)
     assert not Path("run-0").exists()
+
+
+class Projecting(nn.Module):
+    """Keeps a random matrix that is neither a parameter nor a buffer."""
+
+    def __init__(self, source="torch"):
+        super().__init__()
+        numbers = np.random.default_rng().normal(size=(1, 8))
+        self.matrix = torch.randn(1, 8) if source == "torch" else torch.tensor(numbers).float()
+
+    def forward(self, observation):
+        return (observation @ self.matrix).sin()
+
+
+def test_copies_agree_in_what_pytorch_drew_and_any_other_disagreement_stops_the_run(trainer):
+    config = {"encoder": Projecting, "lr": 0.01, "epochs": 4}
+    training = trainer(Match, config, seed=5)
+    training.fit(iterations=25)
+    assert randori.evaluate(Match, training.run, trust_code=True).return_mean > 0.9
+    with pytest.raises(UsageError, match=r"Two copies of .*Projecting"):
+        trainer(Match, config | {"encoder_args.source": "numpy"}).fit(iterations=25)
+
+
+class Masking(Whole):
+    def __init__(self, outputs):
+        super().__init__((4,), outputs)
+
+    def forward(self, observation):
+        logits, values = super().forward(observation["cue"])
+        return logits.masked_fill(observation["action_mask"] != 1, -torch.inf), values
+
+
+def test_a_mask_in_the_observation_reaches_it_unchanged(trainer):
+    def make():
+        env = brought.Recall(where="observation")
+        env.observation_space["action_mask"] = Box(0, 1, (3,))
+        return env
+
+    training = trainer(make, {"network": Masking})
+    training.fit(iterations=3)
+    assert training.agent.probabilities({"cue": 0, "action_mask": [1, 1, 1]}).min() > 0.1
+
+
+def test_a_module_without_a_name_is_warned_of_and_can_be_given_one(trainer, caplog):
+    with trainer(config={"encoder": lambda shape: Encoder(shape, 4)}) as training:
+        training.train()
+    assert "no importable name" in caplog.text
+    with Trainer.resume("run-0", {"encoder": Encoder, "encoder_args": {"width": 4}}) as training:
+        training.train()
+    assert randori.load("run-0", trust_code=True).design.encoder.endswith("brought.py:Encoder")

@@ -167,3 +167,10 @@ def test_a_bad_part_of_an_observation_is_named(trainer, change, message):
 
     with pytest.raises(RandoriError, match=message):
         trainer(Bad).train()
+
+
+def test_a_feature_that_never_varied_is_not_magnified_when_it_does():
+    codec = ObservationCodec(Form(Box(0, np.inf, (2,))), True)
+    for _ in range(2):
+        codec.measure(np.tile(np.float32([0.3, 1000]), (7, 1)))
+    assert codec.encode(np.float32([[0.301, 1100]]))[0][0] == pytest.approx([0.001, 0.1], rel=1e-3)

@@ -76,6 +76,15 @@ class NoInfo(Counter):
         return super().reset(**arguments)[0]
 
 
+class NanAtTheEnd(Counter):
+    def observe(self):
+        return np.float32([np.nan if self.count == 3 else 0])
+
+
+class OldGym:
+    reset = step = None
+
+
 class Wordy(Counter):
     observation_space = Text(5)
 
@@ -93,6 +102,8 @@ class Wordy(Counter):
         (FourValues, {}, "old Gym's four values"),
         (NoSeed, {}, "takes no seed"),
         (NoInfo, {}, "must return (observation, info)"),
+        (NanAtTheEnd, {"truncate": False}, "last observation is not finite"),
+        (OldGym, {}, "subclasses gymnasium.Env"),
         (Wordy, {}, "is a Text"),
     ],
 )

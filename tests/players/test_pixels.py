@@ -135,3 +135,10 @@ def test_clipped_rewards_are_learned_from_but_not_reported(trainer):
     training = trainer(Forever, config)
     assert training.train()["return_mean"] == 5
     assert training.agent.value([1]) == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("space", "form"), [(image(10), None), (image(8, 12), (8, 8, 12)), (image(9, 9, 3), (24, 9, 9))]
+)
+def test_stacking_changes_only_an_images_channels(space, form):
+    assert Lens(Form(space), 8, None, False).form.leaves[0].image == form

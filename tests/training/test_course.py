@@ -231,3 +231,52 @@ def test_text_in_another_encoding_is_refused_unless_it_is_a_comment():
     Path("a.toml").write_bytes("[[stages]]\nenv_args.town = 'Besançon'".encode("cp1252"))
     with pytest.raises(UsageError, match="Save it as UTF-8"):
         read_config("a.toml")
+
+
+class Sized(Dial):
+    def __init__(self, bonus=0):
+        self.bonus = bonus
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + self.bonus, *rest
+
+
+def test_arguments_that_the_setter_does_not_name_rebuild_the_environment(trainer):
+    stages = [{"until_steps": 1, "env_args": {"pay": 2}}, {"env_args": {"bonus": 100}}]
+    config = {"stages": stages, "eval_steps": 1, "eval_env_args": {"pay": 5}}
+    with trainer(Sized, config) as training:
+        assert [training.train()["return_mean"] for _ in range(2)] == [20, 1020]
+    with Trainer.resume("run-0") as training:
+        result = training.train()
+    assert (result["return_mean"], result["evaluation"]["return_mean"]) == (1020, 1050)
+
+
+@pytest.mark.parametrize(
+    ("env", "stage", "message"),
+    [
+        (Sized, {"env_args": {"pay": 1, "bonsu": 1}}, "Did you mean 'bonus'"),
+        (Counter(), {"env_args": {"length": 5}}, "already built"),
+        (Counter(), {"envs": 3}, "`envs` cannot change"),
+        (Counter, {"eval_steps": 1, "eval_env_args": {"size": 1}}, "Evaluation: Unknown"),
+        (Counter, {"batch": 10**9}, "GiB"),
+    ],
+)
+def test_what_a_later_stage_needs_is_tried_at_the_start(trainer, env, stage, message):
+    with pytest.raises(UsageError, match=f"Stage 2: .*{message}"):
+        trainer(env, {"stages": [{"until_steps": 5}, stage]})
+
+
+def test_a_callback_can_save_and_a_resume_can_remove_it(trainer):
+    with trainer(callback=lambda control: control.save()) as training:
+        assert [training.train() and checkpoints("run-0") for _ in range(2)] == [[1], [1, 2]]
+    with Trainer.resume("run-0", callback="none") as training:
+        training.train()
+        assert checkpoints("run-0") == [1, 2]
+
+
+def test_init_keeps_the_spread_unless_it_is_given(trainer):
+    source = trainer("pendulum", {"initial_std": 0.5}).agent
+    agents = [trainer("pendulum", own, init=source).agent for own in ({}, {"initial_std": 0.1})]
+    spreads = [np.exp(each.state()["weights"]["head.log_stds"].item()) for each in agents]
+    assert spreads == pytest.approx([0.5, 0.1])

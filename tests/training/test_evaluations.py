@@ -120,3 +120,14 @@ def test_a_metrics_function_sees_the_environments_own_values(trainer):
     for observation, action in training.read_records():
         assert Mixed.observation_space.contains(observation)
         assert Mixed.action_space.contains(action)
+
+
+def test_an_evaluator_may_key_by_number_and_stays_off_once_it_is_turned_off(trainer):
+    def by_length(agent, play):
+        return {n: play(env_args={"length": n}).length_mean for n in (4, 7)}
+
+    with trainer(Counter, {"eval_steps": 1}, evaluator=by_length) as training:
+        assert training.train()["evaluation"] == {"4": 4, "7": 7}
+    Trainer.resume("run-0", {"eval_steps": None}).close()
+    with Trainer.resume("run-0") as training:
+        assert training.config["eval_steps"] is None

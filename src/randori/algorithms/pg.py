@@ -6,6 +6,8 @@ learned value away from that return leaves the gradient's mean alone, and cuts i
 Departures from the paper:
 - Where a rollout or a time limit cuts an episode, a learned value stands in for the rest. So the
   value is learned even without `baseline`.
+- A rollout gives several gradient steps unless `minibatch` holds it all, so the later ones are
+  slightly off-policy. As is usual, late steps of an episode count as much as early ones.
 - The weights are divided by their size, so that no setting depends on the rewards' scale.
 """
 

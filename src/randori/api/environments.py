@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,7 +12,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from randori.base import user_code
-from randori.base.errors import UsageError, brief, unknown
+from randori.base.errors import BrokenEnvError, UsageError, brief, unknown
 from randori.envs.atari import AtariTiming
 from randori.envs.builtin import BUILT_IN
 from randori.envs.gym import GymCopies, layout_of
@@ -48,21 +48,37 @@ def opened(
     """
     with contextlib.ExitStack() as made:
         with _explaining_missing_modules():
-            refusal = None
+            changes = changes or {}
+
+            def make(names: Iterable[str]) -> Env:
+                made.close()
+                given = {**arguments, **{name: changes[name] for name in names}}
+                return _open(env, copies, given, render, made)
+
             try:
-                batched = _open(env, copies, {**arguments, **(changes or {})}, render, made)
+                batched = make(changes)
             except UsageError as error:
-                if not changes:
-                    raise
-                refusal = error
                 try:
-                    batched = _open(env, copies, arguments, render, made)
+                    own = adjustable(batched := make([])) & changes.keys() if changes else set()
                 except UsageError:
+                    own = set()
+                if not own:
                     raise error from None
-            adjusted = changes and isinstance(batched, Adjustable) and batched.adjust(changes)
-            if refusal is not None and not adjusted:
-                raise refusal
+                if rest := changes.keys() - own:
+                    batched = make(rest)
+            adjust(batched, changes)
         yield batched
+
+
+def adjustable(env: Env) -> frozenset[str]:
+    """The arguments that `env` can change without being rebuilt."""
+    return env.adjustable if isinstance(env, Adjustable) else frozenset()
+
+
+def adjust(env: Env, changes: Mapping[str, Any]) -> None:
+    """Apply those of `changes` that are `adjustable`."""
+    if isinstance(env, Adjustable) and (names := env.adjustable & changes.keys()):
+        env.adjust({name: changes[name] for name in names})
 
 
 def is_built(env: EnvLike) -> bool:
@@ -203,6 +219,13 @@ def _unknown_environment(name: str) -> UsageError:
 
 
 def _not_an_environment(thing: object) -> UsageError:
+    if hasattr(thing, "step") and hasattr(thing, "reset"):
+        return BrokenEnvError(
+            f"{type(thing).__name__} is not an environment until it subclasses gymnasium.Env (not "
+            "the old gym.Env). Its reset(self, *, seed=None, options=None) must return "
+            "(observation, info), and its step() five values, not four: (observation, reward, "
+            "terminated, truncated, info)."
+        )
     return UsageError(
         f"{brief(thing)} is not an environment. Give a name, a subclass of gymnasium.Env or "
         "VectorEnv, or a function that returns one."

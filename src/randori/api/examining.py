@@ -44,7 +44,7 @@ class Examiner:
         found = play() if self.evaluator is None else self.evaluator(agent, play)
         if not isinstance(found, Mapping | Evaluation):
             raise UsageError(f"An evaluator must return a dict of metrics, not {brief(found)}.")
-        metrics: State = plain(_summarised(found), "What an evaluator returns", finite=False)
+        metrics: State = plain(_summarised(found), "What an evaluator returns", exact=False)
         return metrics
 
     def _play(

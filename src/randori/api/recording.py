@@ -40,6 +40,11 @@ def short_name(name: str | None) -> str:
     return user_code.short_name(name or "env")
 
 
+def recall_function(recorded: str | None, given: Any) -> Any:
+    """The function to resume with: the caller's, or else the record's. "none" removes it."""
+    return recorded if given is None else None if given == "none" else given
+
+
 def needed_name(function: object) -> str | None:
     """A name for a function that the run cannot do without, so that a resume misses it aloud."""
     return lasting_name(function) or (None if function is None else user_code.hold(function))
@@ -62,6 +67,13 @@ def warn_of_lost_arguments(record: RunRecord) -> None:
     """Say at the start what a resume will have to be given again."""
     for name in _lost(record.env_args):
         log.warning("The run cannot keep the argument `%s`. Give it again to resume.", name)
+    for name, value in record.settings.items():
+        if user_code.is_held(value):
+            log.warning(
+                "No other process can load this agent, since its `%s` has no importable name. "
+                "Give a class from the top level of a file, with its options in `%s_args`.",
+                *(name, name),
+            )
 
 
 def recall_environment(

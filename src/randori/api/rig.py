@@ -1,7 +1,7 @@
 """Builds a run's environment, actor and learner, and rebuilds them when its course changes."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs import spaces
-from randori.envs.shape import Adjustable, Env, Layout
+from randori.envs.shape import Env, Layout
 from randori.experience.watching import Measure
 from randori.players.agent import Agent
 from randori.runtime.source import LocalSource
@@ -44,48 +44,43 @@ class LocalRig:
         given: Mapping[str, Any],
         course: Course,
     ) -> None:
-        self._algorithm, self._device = (
-            find_algorithm(record.algorithm),
-            _find_device(record.device),
-        )
-        self._task, self._seed = task, record.seed
+        self._algorithm, device = find_algorithm(record.algorithm), _find_device(record.device)
+        self._task = task
         self.env_args, self.env_changes = task.env_args, course.env_changes(base)
         with contextlib.ExitStack() as held:
             self._env = self._open(course.settings_over(base).envs, self.env_changes, held)
             self.base = _for_copies(base, self._env.copies, course, given)
             self.settings = course.settings_over(self.base)
             self._examiner = Examiner(task.env, task.env_args, task.evaluator, record.seed)
-            self._try_ahead(course)
             self.source = LocalSource(self._actor(self._env, self.settings), record.seed)
-            self.learner = self._learner(self.settings)
+            layout = self._env.layout
+            self.learner = self._algorithm.learner(layout, self.settings, record.seed, device)
+            self._try_ahead(course)
             self._held = held.pop_all()
 
     def refit(self, settings: Settings, env_changes: State) -> None:
-        learner, env, actor = self.learner, self._env, None
-        if settings != self.settings:
-            learner = self._learner(settings)
-            learner.restore(self.learner.weights(), self.learner.state())
-        with contextlib.ExitStack() as held:
-            reopen = settings.envs != self.settings.envs
-            if env_changes != self.env_changes and not reopen:
-                reopen = not (isinstance(env, Adjustable) and env.adjust(env_changes))
+        old, env, actor = self.settings, self._env, None
+        changed = {
+            name for name in env_changes if self.env_changes.get(name, ...) != env_changes[name]
+        }
+        reopen = settings.envs != old.envs or not changed <= environments.adjustable(env)
+        with contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
+            self.learner.retune(settings)
+            undo.callback(self.learner.retune, old)
             if reopen:
-                env = self._open(settings.envs, env_changes, held)
-                _require_same(env.layout, self._env.layout)
-                if env.copies != settings.envs:
-                    raise UsageError("`envs` cannot change: the environment fixes its own copies.")
-            if reopen or any(
-                getattr(settings, n) != getattr(self.settings, n) for n in settings.acting
-            ):
+                env = self._open_alike(settings.envs, env_changes, held)
+                _require_copies(env, settings)
+            if reopen or any(getattr(settings, n) != getattr(old, n) for n in settings.acting):
                 actor = self._actor(env, settings)
-            spent = contextlib.ExitStack()
-            if reopen:
+            if changed and not reopen:
+                environments.adjust(env, env_changes)
+            undo.pop_all()
+            if reopen:  # The old environment takes the new one's place, and is closed below.
                 spent, self._held = self._held, held.pop_all()
-        if actor is not None:
-            self.source.replace(actor)
-        self.learner, self._env = learner, env
-        self.settings, self.env_changes = settings, env_changes
-        spent.close()
+                held.enter_context(spent)
+            if actor is not None:
+                self.source.replace(actor)
+            self._env, self.settings, self.env_changes = env, settings, env_changes
 
     def agent(self) -> Agent:
         return Agent.from_state(self.learner.weights(), trust_code=True)
@@ -104,25 +99,52 @@ class LocalRig:
     def _actor(self, env: Env, settings: Settings) -> Any:
         return self._algorithm.actor(env, settings, self._task.measure)
 
-    def _learner(self, settings: Settings) -> Any:
-        return self._algorithm.learner(self._env.layout, settings, self._seed, self._device)
+    def _open_alike(self, copies: int, changes: State, held: contextlib.ExitStack) -> Env:
+        env = self._open(copies, changes, held)
+        _require_same(env.layout, self._env.layout)
+        return env
 
     def _try_ahead(self, course: Course) -> None:
-        """Make each environment that the run will need later, so that a mistake shows now."""
-        wanted = {}
-        if self.settings.eval_steps is not None:
-            self._examiner.require_own_environments()
-            wanted["Evaluation"] = self.env_changes | self.settings.eval_env_args
-        if not environments.is_built(self._task.env):
-            for stage in range(course.stage + 1, len(self.base.stages)):
-                wanted[f"Stage {stage + 1}"] = Course(stage).env_changes(self.base)
-        for name, changes in wanted.items():
-            if changes != self.env_changes:
-                try:
+        """Try all that the run will need later, so that a mistake shows now."""
+        tried = [self.env_changes]
+
+        def make(changes: State) -> None:
+            if changes not in tried:
+                tried.append(changes)
+                with contextlib.ExitStack() as held:
+                    self._open_alike(1, changes, held)
+
+        later = [Course(stage) for stage in range(course.stage + 1, len(self.base.stages))]
+        for each in [course, *later]:
+            settings, changes = each.settings_over(self.base), each.env_changes(self.base)
+            with _blaming(f"Stage {each.stage + 1}" if self.base.stages else None):
+                self.learner.retune(settings)
+                if settings.envs != self.settings.envs:
                     with contextlib.ExitStack() as held:
-                        _require_same(self._open(1, changes, held).layout, self._env.layout)
-                except UsageError as error:
-                    raise UsageError(f"{name}: {error}") from None
+                        _require_copies(self._open(settings.envs, self.env_changes, held), settings)
+                # Trying them on the instance that is in use would change it.
+                live = changes.keys() <= environments.adjustable(self._env)
+                if not (live and environments.is_built(self._task.env)):
+                    make(changes)
+                if settings.eval_steps is not None:
+                    self._examiner.require_own_environments()
+                    with _blaming("Evaluation"):
+                        if not environments.is_built(self._task.env):
+                            make(changes | settings.eval_env_args)
+        self.learner.retune(self.settings)
+
+
+@contextlib.contextmanager
+def _blaming(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise (error if name is None else UsageError(f"{name}: {error}")) from None
+
+
+def _require_copies(env: Env, settings: Settings) -> None:
+    if env.copies != settings.envs:
+        raise UsageError("`envs` cannot change: this environment fixes its own number of copies.")
 
 
 def _for_copies(base: Settings, copies: int, course: Course, given: Mapping[str, Any]) -> Settings:

@@ -32,7 +32,7 @@ from randori.training.course import Course, check_stages
 from randori.training.limits import Limits
 from randori.training.loop import CHECKPOINT_PARTS, Loop
 
-_EVAL_STEPS = 10_000  # For an evaluator that comes without `eval_steps`.
+_EVALUATING = {"eval_steps": 10_000}  # For an evaluator that comes without that setting.
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,8 @@ class Trainer:
         first = (
             init if init is None or isinstance(init, Agent) else load(init, trust_code=trust_code)
         )
-        settings = _first_settings(kind.settings, preset_for(algorithm, env), given, first)
+        preset = preset_for(algorithm, env) | ({} if evaluator is None else _EVALUATING)
+        settings = _first_settings(kind.settings, preset, given, first)
         require_no_workers(workers)
         folder = None if out is None else user_path(out)
         if folder is not None:
@@ -95,7 +96,8 @@ class Trainer:
             called = recording.find_function("callback", callback)
             rig = _rig(record, task, settings, given, Course(), held)
             if first is not None:
-                rig.learner.restore(first.state(), rig.learner.state())
+                spread = getattr(settings, "initial_std", None) if "initial_std" in given else None
+                rig.learner.restore(first.state(spread), rig.learner.state())
             if folder is None:
                 stem = "-".join(recording.short_name(name) for name in (algorithm, record.env))
                 run = Run.create_numbered(Path("runs", re.sub(r"[^\w-]+", "-", stem)), record)
@@ -139,19 +141,24 @@ class Trainer:
             before = folder.read_record(saved and saved["record"])
             algorithm = recording.recall_algorithm(before, algorithm)
             kind = find_algorithm(algorithm)
-            settings = kind.settings.parse(before.settings).revised(given)
+            settings = kind.settings.parse(before.settings).revised(given, moved_code=True)
             env, arguments = recording.recall_environment(before, env, env_args or {})
             record = before.model_copy(deep=True)
             record.algorithm = algorithm
             record.env = recording.lasting_name(env)
             record.env_args = recording.store_arguments(arguments)
             record.task += recording.is_new_task(record, before)
-            record.metrics = recording.lasting_name(metrics or before.metrics)
+            if evaluator not in (None, "none") and settings.eval_steps is None:
+                settings = settings.revised(_EVALUATING | given)
+            metrics = recording.recall_function(before.metrics, metrics)
+            callback = recording.recall_function(before.callback, callback)
+            evaluator = recording.recall_function(before.evaluator, evaluator)
+            record.metrics = recording.lasting_name(metrics)
             record.device = str(device or before.device)
-            record.callback = recording.needed_name(callback or before.callback)
-            record.evaluator = recording.needed_name(evaluator or before.evaluator)
-            task = _task(env, arguments, metrics or record.metrics, evaluator or record.evaluator)
-            called = recording.find_function("callback", callback or record.callback)
+            record.callback = recording.needed_name(callback)
+            record.evaluator = recording.needed_name(evaluator)
+            task = _task(env, arguments, metrics, evaluator)
+            called = recording.find_function("callback", callback)
             course = recording.recall_course(saved, settings, given, record, env_args or {})
             rig = _rig(record, task, settings, given, course, held)
 
@@ -247,7 +254,7 @@ def _first_settings(
         return kind.parse({**preset, **given})
     form = {k: v for k, v in dataclasses.asdict(first.design).items() if k in kind.model_fields}
     own, settings = (kind.parse({**preset, **form, **more}) for more in ({}, given))
-    for name in own.differences_in_form(settings):
+    for name in own.differences_in_form(settings, moved_code=True):
         if name in form:
             raise UsageError(
                 f"The agent to start from has `{name}` = {brief(own.plain()[name])}, and that "
@@ -270,8 +277,6 @@ def _rig(
     held: contextlib.ExitStack,
 ) -> LocalRig:
     """The rig, whose final settings are also put in `record`."""
-    if task.evaluator is not None and settings.eval_steps is None and "eval_steps" not in given:
-        settings = settings.revised({"eval_steps": _EVAL_STEPS})
     check_stages(settings)
     rig = held.enter_context(contextlib.closing(LocalRig(record, task, settings, given, course)))
     record.settings = rig.base.plain()

@@ -1,6 +1,7 @@
 """Turns what users' code hands over into data that a run's files can hold."""
 
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,11 @@ from randori.base.errors import UsageError, brief
 _MOST_DEPTH, _MOST_VALUES = 16, 100_000
 
 
-def plain(value: Any, what: str, finite: bool = True) -> Any:
+def plain(value: Any, what: str, exact: bool = True) -> Any:
     """A copy of `value` as JSON data: arrays and tuples become lists.
 
-    A number that is not finite is refused if `finite`, and otherwise becomes None.
+    What would not come back as it was is refused if `exact`. Otherwise a number that is not finite
+    becomes None, and a key that is a number becomes text.
     """
     left = _MOST_VALUES
 
@@ -24,12 +26,14 @@ def plain(value: Any, what: str, finite: bool = True) -> Any:
                 f"{what} may hold up to {_MOST_VALUES:,} values, nested up to {_MOST_DEPTH} deep."
             )
         node = node.tolist() if hasattr(node, "tolist") and not isinstance(node, type) else node
+        if isinstance(node, Mapping) and not exact:
+            node = {str(k) if isinstance(k, numbers.Real) else k: v for k, v in node.items()}
         if isinstance(node, Mapping) and all(_is_name(key) for key in node):
             return {key: convert(each, depth + 1) for key, each in node.items()}
         if isinstance(node, list | tuple):
             return [convert(each, depth + 1) for each in node]
         if isinstance(node, float) and not math.isfinite(node):
-            if not finite:
+            if not exact:
                 return None
         elif node is None or isinstance(node, str | int | float):
             return node

@@ -165,18 +165,24 @@ class Settings(BaseModel):
                 f"{why[0].lower()}{why[1:].removesuffix('.')}."
             ) from None
 
-    def revised(self, changes: Mapping[str, Any]) -> Self:
+    def revised(self, changes: Mapping[str, Any], moved_code: bool = False) -> Self:
         """These settings with `changes`, which must leave the agent's form alone."""
         new = self.parse({**self.plain(), **changes})
-        for name in self.differences_in_form(new):
+        for name in self.differences_in_form(new, moved_code):
             raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
         return new
 
-    def differences_in_form(self, other: Self) -> list[str]:
-        """The `fixed` settings in which `other` differs."""
-        return [
-            n for n in self.fixed if _identity(getattr(other, n)) != _identity(getattr(self, n))
+    def differences_in_form(self, other: Self, moved_code: bool) -> list[str]:
+        """The `fixed` settings in which `other` differs.
+
+        With `moved_code`, the user's code may have a new name, and then new arguments too. The
+        saved weights must still fit it.
+        """
+        names = [name for name in self.fixed if getattr(other, name) != getattr(self, name)]
+        moved = [
+            n for n in names if moved_code and all(_is_code(getattr(s, n)) for s in (self, other))
         ]
+        return [name for name in names if name.removesuffix("_args") not in moved]
 
     def plain(self) -> dict[str, Any]:
         """The values as JSON, with a schedule of one point as that number."""
@@ -187,9 +193,8 @@ class Settings(BaseModel):
         return values
 
 
-def _identity(value: Any) -> Any:
-    """Code that has only moved is the same code."""
-    return user_code.short_name(value) if isinstance(value, str) else value
+def _is_code(value: Any) -> bool:
+    return isinstance(value, str) and user_code.is_reference(value)
 
 
 def _gather_dotted(values: Mapping[str, Any]) -> dict[str, Any]:

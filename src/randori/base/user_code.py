@@ -73,6 +73,11 @@ def hold(thing: object) -> str:
     return reference
 
 
+def is_held(reference: object) -> bool:
+    """Whether `reference` works only in this process."""
+    return isinstance(reference, str) and reference.startswith(_UNNAMED)
+
+
 def find_nearby(reference: str) -> Any:
     """`find`, but a file that has gone is looked for by name in the working directory."""
     place, _, name = reference.rpartition(":")
@@ -101,8 +106,7 @@ def find(reference: str) -> Any:
         if not hasattr(sys.modules[_MAIN], name):
             raise UsageError(
                 f"`{name}` was defined in the script that began this run. Define or import it in "
-                f"the script that you are running, or resume with path/to/file.py:{name} in its "
-                "place."
+                f"the script that you run, or resume with path/to/file.py:name in its place."
             )
         return getattr(sys.modules[_MAIN], name)
     if not place.endswith(".py") or not name:

@@ -1,5 +1,6 @@
 """Gymnasium's single environments in the batched shape, and what its two adapters share."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.base.types import Array
+from randori.base.user_code import argument_names
 from randori.envs import masks
 from randori.envs.masks import Convention
 from randori.envs.shape import Env, Layout, Step
@@ -93,12 +95,12 @@ class GymCopies(Env):
     def pause(self, copies: Array) -> None:
         self._step.alive[copies] = self._step.acting[copies] = False
 
-    def adjust(self, arguments: Mapping[str, Any]) -> bool:
-        if _method(self.envs[0], SETTER) is None:
-            return False
-        for env in self.envs:
-            _method(env, SETTER)(**arguments)
-        return True
+    @property
+    def adjustable(self) -> frozenset[str]:
+        return setter_names(self.envs[0])
+
+    def adjust(self, arguments: Mapping[str, Any]) -> None:
+        call_setters(self.envs, arguments)
 
     def render(self, copy: int) -> Array:
         return as_picture(self.envs[copy].render)
@@ -117,9 +119,28 @@ class GymCopies(Env):
         self._step.masks[0][copy, 0] = masks.flatten(self._group.actions, mask)  # type: ignore[index]
 
 
-def _method(env: gymnasium.Env[Any, Any], name: str) -> Any:
-    # Wrappers do not forward attributes.
-    found = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+def setter_names(env: Any) -> frozenset[str]:
+    """The arguments that `env`'s setter names. A `**` would swallow mistakes, so names none."""
+    setter = _method(env, SETTER)
+    return frozenset(() if setter is None else argument_names(setter))
+
+
+def call_setters(envs: Sequence[Any], arguments: Mapping[str, Any]) -> None:
+    """Give `arguments` to the setter of each of `envs`."""
+    try:
+        inspect.signature(_method(envs[0], SETTER)).bind(**arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"Cannot call {SETTER}(): {error}. Give it, or give it a default."
+        ) from None
+    for env in envs:
+        _method(env, SETTER)(**arguments)
+
+
+def _method(env: Any, name: str) -> Any:
+    found = getattr(env, name, None)
+    if isinstance(env, gymnasium.Env) and env.has_wrapper_attr(name):  # Wrappers forward nothing.
+        found = env.get_wrapper_attr(name)
     return found if callable(found) else None
 
 

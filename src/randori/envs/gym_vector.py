@@ -13,10 +13,11 @@ from randori.base.types import Array
 from randori.envs import masks, spaces
 from randori.envs.gym import (
     MOST_INFO_DEPTH,
-    SETTER,
     as_picture,
+    call_setters,
     layout_of,
     numeric_fields,
+    setter_names,
     small_seeds,
 )
 from randori.envs.masks import Convention
@@ -50,7 +51,7 @@ class GymVector(Env):
             self._group.observations,
             self._group.actions,
             first_info=_info_of(env.reset(seed=0)[1], 0),
-            has_method=self._has(masks.METHOD),
+            has_method=self._has_mask_method(),
         )
         self.layout = Layout.single(
             self._group.observation_space, self._group.action_space, self.convention is not None
@@ -108,25 +109,31 @@ class GymVector(Env):
             self._read_masks(finished, infos)
         return step
 
-    def adjust(self, arguments: Mapping[str, Any]) -> bool:
-        if able := self._has(SETTER):
-            self._call(SETTER, **arguments)
-        return able
+    @property
+    def adjustable(self) -> frozenset[str]:
+        return setter_names(self._in_reach()[0])
+
+    def adjust(self, arguments: Mapping[str, Any]) -> None:
+        call_setters(self._in_reach(), arguments)
 
     def render(self, copy: int) -> Array:
         return as_picture(lambda: (self._env.render() or [None] * self.copies)[copy])
 
-    def _has(self, method: str) -> bool:
+    def _in_reach(self) -> Sequence[Any]:
         core = self._env.unwrapped
-        if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
-            return all(core.call("has_wrapper_attr", method))
-        return callable(getattr(core, method, None))
+        return core.envs if isinstance(core, SyncVectorEnv) else [core]
 
-    def _call(self, method: str, /, **arguments: Any) -> Any:
+    def _has_mask_method(self) -> bool:
         core = self._env.unwrapped
         if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
-            return core.call(method, **arguments)
-        return getattr(core, method)(**arguments)
+            return all(core.call("has_wrapper_attr", masks.METHOD))
+        return callable(getattr(core, masks.METHOD, None))
+
+    def _call_mask_method(self) -> Any:
+        core = self._env.unwrapped
+        if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
+            return core.call(masks.METHOD)
+        return getattr(core, masks.METHOD)()
 
     def _read_masks(self, chosen: Array, infos: Any) -> None:
         step, group = self._step, self._group
@@ -134,7 +141,7 @@ class GymVector(Env):
             if group.actions.choices and isinstance(infos, dict) and masks.KEY in infos:
                 raise masks.late_mask_error()
             return
-        called = self._call(masks.METHOD) if self.convention is Convention.METHOD else None
+        called = self._call_mask_method() if self.convention is Convention.METHOD else None
         for copy in np.flatnonzero(chosen).tolist():
             if called is not None:
                 mask = called[copy]

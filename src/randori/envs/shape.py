@@ -158,10 +158,14 @@ class Pausable(Protocol):
 
 @runtime_checkable
 class Adjustable(Protocol):
-    """An environment that may be able to change its arguments in the middle of its episodes."""
+    """An environment that can change some arguments in the middle of its episodes."""
 
-    def adjust(self, arguments: Mapping[str, Any]) -> bool:
-        """Apply `arguments` to every copy if that is possible, and say whether it was."""
+    @property
+    def adjustable(self) -> frozenset[str]:
+        """The names of those arguments."""
+
+    def adjust(self, arguments: Mapping[str, Any]) -> None:
+        """Apply `arguments` to every copy."""
 
 
 @runtime_checkable

@@ -26,6 +26,8 @@ class Leaf:
     shape: tuple[int, ...]
     counts: Array | None  # [...] how many values each entry can take, or None for a Box
     starts: Array  # [...] each entry's first value
+    image: tuple[int, int, int] | None  # The channels, height and width, if it is an image.
+    channels_last: bool
 
     @classmethod
     def of(cls, space: Space[Any], path: tuple[Key, ...] = ()) -> "Leaf":
@@ -36,7 +38,8 @@ class Leaf:
             given = 2 if isinstance(space, MultiBinary) else getattr(space, "nvec", None)
             counts = np.full(shape, space.n if given is None else given, np.int64)  # type: ignore[attr-defined]
         starts = np.broadcast_to(np.asarray(getattr(space, "start", 0), np.int64), shape)
-        return cls(path, space, shape, counts, starts)
+        last = _channels_last(shape)
+        return cls(path, space, shape, counts, starts, _image(space, shape, last), last)
 
     @property
     def size(self) -> int:
@@ -53,33 +56,32 @@ class Leaf:
         """The path as Python would write it, such as ['arm'][0]."""
         return "".join(f"[{key!r}]" for key in self.path)
 
-    @property
-    def image(self) -> tuple[int, int, int] | None:
-        """The channels, height and width, if this is an image."""
-        if not isinstance(self.space, Box) or self.space.dtype != np.uint8:
-            return None
-        if not 2 <= len(self.shape) <= 5:
-            return None
-        height, width = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
-        if min(height, width) < _LEAST_SIDE:
-            return None
-        return self.size // (height * width), height, width
-
-    @property
-    def channels_last(self) -> bool:
-        """Whether an image's last axis is its channels. Two equal axes are its sides, if there are
-        any, and otherwise the shorter end is the channels. Earlier axes are more channels.
-        """
-        if len(self.shape) < 3:
-            return False
-        first, middle, last = self.shape[-3:]
-        return middle != last and (first == middle or last < first)
-
     def planes(self, images: Array) -> Array:
         """`images` [row, ...] as [row, channel, height, width], without a copy where possible."""
         assert self.image is not None
         moved = np.moveaxis(images, -1, -3) if self.channels_last else images
         return moved.reshape(len(images), *self.image)
+
+
+def _image(
+    space: Space[Any], shape: tuple[int, ...], channels_last: bool
+) -> tuple[int, int, int] | None:
+    if not isinstance(space, Box) or space.dtype != np.uint8 or not 2 <= len(shape) <= 5:
+        return None
+    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    if min(height, width) < _LEAST_SIDE:
+        return None
+    return int(np.prod(shape)) // (height * width), height, width
+
+
+def _channels_last(shape: tuple[int, ...]) -> bool:
+    """Of the last three axes, two equal neighbours are an image's sides, and failing that the
+    shorter end is its channels. Earlier axes are more channels.
+    """
+    if len(shape) < 3:
+        return False
+    first, middle, last = shape[-3:]
+    return middle != last and (first == middle or last < first)
 
 
 def children(space: Any) -> list[tuple[Key, Space[Any]]] | None:

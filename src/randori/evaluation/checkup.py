@@ -119,6 +119,14 @@ def _check_bounds(
     group: Group, observations: Array, number: int, strays: set[str], found: Checkup
 ) -> None:
     form = group.observations
+    # Only an episode's last observation can get this far, since learning never reads it.
+    for leaf, _ in form.find_invalid(observations) if len(observations) else ():
+        if leaf.place not in strays:
+            strays.add(leaf.place)
+            flaw = "not finite" if leaf.counts is None else "outside its space"
+            found.problems.append(
+                f"At step {number:,}, an episode's last observation{leaf.place} is {flaw}."
+            )
     for leaf, part in zip(form.leaves, form.parts(observations), strict=True):
         if isinstance(space := leaf.space, Box) and leaf.place not in strays:
             for row, *entry in np.argwhere((part < space.low) | (part > space.high))[:1].tolist():

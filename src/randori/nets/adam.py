@@ -30,12 +30,14 @@ class Adam:
         self._first_moment = torch.zeros_like(self._weights)
         self._second_moment = torch.zeros_like(self._weights)
         self._steps = 0
+        self._views: list[tuple[nn.Parameter, torch.Tensor]] = []
         for index, parameter in enumerate(parameters):
             start = sum(lengths[:index])
             part = slice(start, start + parameter.numel())
             self._weights[part] = parameter.detach().flatten()
             parameter.data = self._weights[part].view_as(parameter)
             parameter.grad = self._gradient[part].view_as(parameter)
+            self._views.append((parameter, parameter.grad))
 
     def zero_gradient(self) -> None:
         """Forget the gradient so far."""
@@ -43,6 +45,11 @@ class Adam:
 
     def step(self, lr: float, most_norm: float | None) -> float:
         """Take one step, and return the gradient's norm before it was clipped."""
+        for parameter, view in self._views:
+            if parameter.grad is not view:  # PyTorch's zero_grad() lets go of it.
+                parameter.grad = (
+                    view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
+                )
         gradient = self._gradient
         norm = float(torch.linalg.vector_norm(gradient))
         if not math.isfinite(norm):

@@ -77,8 +77,11 @@ class CustomNetwork(Network):
             wanted = f"(outputs [row, {self.head.size}], values [row]"
             wanted += f", memory [row, {self.memory_size}])" if remembers else ")"
             raise _misfit("The network", wanted, given)
+        # A module may rule an action out with -inf, which would make its entropy NaN.
         return Outputs(
-            parts[0].float(), parts[1].float(), parts[2].float() if remembers else memory
+            parts[0].float().clamp(min=-1e30),
+            parts[1].float(),
+            parts[2].float() if remembers else memory,
         )
 
 

@@ -1,6 +1,7 @@
 """A trained policy, with everything that it needs in order to act."""
 
 import contextlib
+import math
 import secrets
 from dataclasses import asdict
 from typing import Any, Self
@@ -126,9 +127,14 @@ class Agent:
         values: Array = self.network.infer_values(inputs) * self.returns.scale + self.returns.mean
         return values
 
-    def state(self) -> State:
-        """The whole agent as plain data, sharing nothing that training will change."""
+    def state(self, spread: float | None = None) -> State:
+        """The whole agent as plain data, sharing nothing that training will change.
+
+        A `spread` replaces that of its continuous actions.
+        """
         tensors = self.network.state_dict()
+        if spread is not None:
+            tensors["head.log_stds"] = torch.full_like(tensors["head.log_stds"], math.log(spread))
         return {
             "kind": _KIND,
             "seats": list(self.group.seats),

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary
 from torch import Tensor
 
 from randori.base.types import Array
-from randori.envs import spaces
+from randori.envs import masks, spaces
 from randori.envs.forms import Form
 from randori.envs.spaces import Leaf
 from randori.maths.statistics import Moments, standardise
@@ -22,14 +22,14 @@ class ObservationCodec:
     """Sorts an observation's leaves into flat numbers and uint8 images.
 
     The numbers are first the Boxes, standardised if asked, then the discrete leaves: a MultiBinary
-    as it is, and the others one-hot.
+    or an action mask as it is, and the others one-hot.
     """
 
     def __init__(self, form: Form, normalise: bool) -> None:
         self._form = form
         leaves = form.leaves
         self._images = [i for i, leaf in enumerate(leaves) if leaf.image]
-        self._discrete = [i for i, leaf in enumerate(leaves) if leaf.counts is not None]
+        self._discrete = [i for i, leaf in enumerate(leaves) if _is_discrete(leaf)]
         self._boxes = [i for i in range(len(leaves)) if i not in self._images + self._discrete]
         self._columns: dict[int, slice] = {}
         self.features = 0
@@ -47,7 +47,9 @@ class ObservationCodec:
 
     def adopt(self, moments: Moments) -> None:
         """Standardise by `moments` from now on."""
-        self.moments, self._scale = moments, moments.scale
+        # A feature that has never varied has no scale, so a change is judged against its size.
+        size = np.maximum(np.abs(moments.mean), 1)
+        self.moments, self._scale = moments, np.where(moments.variance > 0, moments.scale, size)
 
     def measure(self, observations: Array) -> None:
         """Add `observations` [row, ...] to the moments."""
@@ -85,6 +87,10 @@ class ObservationCodec:
         return _side_by_side([parts[i].reshape(len(parts[i]), leaves[i].size) for i in self._boxes])
 
 
+def _is_discrete(leaf: Leaf) -> bool:
+    return leaf.counts is not None or (leaf.path[:1] == (masks.KEY,) and not leaf.image)
+
+
 def _shape(leaf: Leaf) -> tuple[int, ...]:
     if leaf.counts is None or isinstance(leaf.space, MultiBinary):
         return leaf.image or leaf.shape or (1,)
@@ -99,9 +105,8 @@ def _picture(leaf: Leaf) -> Picture:
 
 def _indicators(leaf: Leaf, values: Array) -> Array:
     rows = values.reshape(len(values), leaf.size)
-    if isinstance(leaf.space, MultiBinary):
+    if leaf.counts is None or isinstance(leaf.space, MultiBinary):
         return rows.astype(np.float32)
-    assert leaf.counts is not None
     offsets = leaf.counts.cumsum() - (leaf.counts + leaf.starts).ravel()
     one_hot = np.zeros((len(rows), leaf.width), np.float32)
     one_hot[np.arange(len(rows))[:, None], rows.astype(np.int64) + offsets] = 1

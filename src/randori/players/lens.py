@@ -5,6 +5,7 @@ environment's own observations wherever it plays. Earlier frames travel in its m
 """
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -33,6 +34,10 @@ class Lens:
         viewed = map(self._viewed_space, source.leaves, self._shapes)
         space = source.space if self._clear else spaces.with_leaves(source.space, viewed)
         self.form = source if self._clear else Form(space, "observation")
+        # A new shape must not be taken for another kind of image, or for an image at all.
+        self.form.leaves = list(
+            map(self._viewed_leaf, self.form.leaves, source.leaves, self._shapes)
+        )
         # The earlier frames, after one number that is 1 once there are any.
         earlier = sum(leaf.size for leaf in self.form.leaves) // frames * (frames - 1)
         self.memory_size = earlier + (frames > 1)
@@ -58,6 +63,11 @@ class Lens:
             view[:, -1] = present
             after[:, columns] = view[:, 1:].reshape(rows, columns.stop - columns.start)
         return views, after
+
+    def _viewed_leaf(self, view: Leaf, leaf: Leaf, shape: tuple[int, int, int] | None) -> Leaf:
+        one = shape or leaf.image
+        image = one and (one[0] * self._frames, one[1], one[2])
+        return replace(view, image=image, channels_last=leaf.channels_last and shape is None)
 
     def _viewed_space(self, leaf: Leaf, shape: tuple[int, ...] | None) -> Space[object]:
         space, stack = leaf.space, (self._frames,) * (self._frames > 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -35,6 +35,9 @@ class Learner(Protocol[Experience_contra]):
 
     def learn(self, experiences: Sequence[Experience_contra], steps: int) -> Lesson:
         """Learn from new experience. Schedules follow `steps`, the run's count before it."""
+
+    def retune(self, settings: Any) -> None:
+        """Go on with these settings, none of whose `fixed` ones differ, or raise `UsageError`."""
 
     def weights(self) -> State:
         """The agent as it stands: what actors load, and what a checkpoint's agent is made from."""

@@ -1,6 +1,7 @@
 """All that on-policy algorithms share: an agent, its optimiser, its statistics and its saving."""
 
 import abc
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
@@ -21,6 +22,7 @@ from randori.maths.statistics import Moments, explained_variance
 from randori.maths.streams import Purpose, derive
 from randori.nets.adam import Adam
 from randori.nets.mlp import MLP
+from randori.nets.network import Inputs
 from randori.nets.recurrent import Recurrent
 from randori.players.agent import Agent, group_of, require_fit
 from randori.toolkit.algorithm import Lesson
@@ -33,27 +35,32 @@ OwnSettings = TypeVar("OwnSettings", bound=PolicySettings)
 def policy_actor(env: Env, settings: PolicySettings, measure: Measure | None) -> PolicyActor:
     """An actor that collects rollouts on the CPU, for a `PolicyLearner`."""
     agent = _make_agent(env.layout, settings)
-    require_room(agent, max(settings.batch, env.copies * settings.rollout))
+    _fit_out(agent, settings, env.copies)
     return PolicyActor(env, agent, settings.rollout, measure)
 
 
 class PolicyLearner(abc.ABC, Generic[OwnSettings]):
-    """A `Learner` of rollouts that lacks only `improve`."""
+    """A `Learner` of rollouts that lacks only `improve`.
+
+    Keep any state of your own in `notes`, as plain data or arrays, and it is saved with the run.
+    """
 
     def __init__(
         self, layout: Layout, settings: OwnSettings, seed: int, device: torch.device
     ) -> None:
-        self.settings = settings
-        self.agent = _make_agent(layout, settings, derive(seed, Purpose.NETWORK))
+        self.notes: State = {}
+        self.agent = _make_agent(layout, settings)
         network = self.agent.network
+        if self.agent.design.code is not None:
+            # Every copy of a user's module is built from one seed, so that they agree even in what
+            # they do not save. Only what they do save can follow the run's seed.
+            drawn = Agent(self.agent.group, self.agent.design, derive(seed, Purpose.NETWORK))
+            network.load_state_dict(drawn.network.state_dict())
         network.initialise(np.random.default_rng(derive(seed, Purpose.NETWORK)))
         torch.nn.init.constant_(network.head.log_stds, math.log(settings.initial_std))
         self._optimiser = Adam(network.to(device).parameters())
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
-        weights = sum(parameter.numel() for parameter in network.parameters())
-        pixels = sum(each.height * each.width for each in self.agent.observations.pictures)
-        # A second thread gains a small network little, and costs it much when a core is busy.
-        self.threads = 1 if network.fused or (weights <= 400_000 and pixels <= 1024) else None
+        self.retune(settings)
         # Of the iteration in hand.
         self._steps, self._lr = 0, 0.0
         self._sequences: Sequences | None = None
@@ -109,6 +116,15 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         self._norms.append(self._optimiser.step(self._lr, self.settings.max_grad_norm))
         self._optimiser.zero_gradient()
 
+    def retune(self, settings: OwnSettings) -> None:
+        network = self.agent.network
+        _fit_out(self.agent, settings, settings.envs)
+        self.settings = settings
+        weights = sum(parameter.numel() for parameter in network.parameters())
+        pixels = sum(each.height * each.width for each in self.agent.observations.pictures)
+        # A second thread gains a small network little, and costs it much when a core is busy.
+        self.threads = 1 if network.fused or (weights <= 400_000 and pixels <= 1024) else None
+
     def learn(self, experiences: Sequence[Rollout], steps: int) -> Lesson:
         rollout, agent = Rollout.join(experiences), self.agent
         if len(rollout) == 0:  # Every decision so far is waiting for its outcome.
@@ -119,6 +135,8 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
             self._sequences = Sequences.cut(
                 rollout.terminated | rollout.cut, self.settings.sequence
             )
+        if agent.design.code is not None:
+            self._require_agreement(rollout)
         # Observations must be read as they were when acting, so statistics move only after the
         # gradient steps. A first policy that ignores its input can have them at once.
         first = agent.observations.unmeasured and agent.network.blind_at_first
@@ -128,9 +146,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         metrics = self.improve(rollout)
 
         # Only a later gradient would show that the last step did harm, and it may be saved first.
-        few = slice(8 if agent.observations.pictures else 64)
-        sample = agent.inputs(rollout.observations[few], rollout.memories[few], rollout.seats[few])
-        if not agent.network.is_finite(sample):
+        if not agent.network.is_finite(self._first_rows(rollout)):
             raise DivergedError("the network's output")
         if not first:
             agent.observations.measure(rollout.observations)
@@ -142,17 +158,46 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         }
         return Lesson(len(rollout), len(self._norms), {**metrics, **common})
 
+    def _first_rows(self, rollout: Rollout) -> Inputs:
+        few = slice(8 if self.agent.observations.pictures else 64)
+        return self.agent.inputs(
+            rollout.observations[few], rollout.memories[few], rollout.seats[few]
+        )
+
+    def _require_agreement(self, rollout: Rollout) -> None:
+        """Refuse a user's module that does not give the policy which its copy acted with."""
+        inputs = self._first_rows(rollout)
+        rows, masks = len(inputs), rollout.masks
+        collected, unused = rollout.log_probs[:rows], np.zeros(rows, np.float32)
+        legal = None if masks is None else masks[:rows]
+        with torch.no_grad():
+            scores = self.score(
+                Batch(inputs, legal, rollout.samples[:rows], collected, unused, unused)
+            )
+        gaps = np.abs(scores.log_probs.numpy(force=True) - collected)
+        if gaps.mean() > 0.01 * (1 + np.abs(collected).mean()):  # Another device rounds otherwise.
+            raise UsageError(
+                f"Two copies of {self.agent.design.code} with the same weights gave different "
+                "actions' probabilities. Its forward() must draw no noise, keep no state and treat "
+                "rows apart, and anything random must be a parameter or a buffer."
+            )
+
     def weights(self) -> State:
         return self.agent.state()
 
     def state(self) -> State:
-        return {"adam": self._optimiser.state(), "generator": self._generator.bit_generator.state}
+        return {
+            "adam": self._optimiser.state(),
+            "generator": self._generator.bit_generator.state,
+            "notes": copy.deepcopy(self.notes),
+        }
 
     def restore(self, weights: State, state: State) -> None:
         require_fit(group_of(weights), self.agent.group)
         self.agent.restore(weights)
         self._optimiser.restore(state["adam"])
         self._generator.bit_generator.state = state["generator"]
+        self.notes = state["notes"]
 
     def summary(self) -> str:
         network = self.agent.network
@@ -162,11 +207,14 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         )
 
 
-def _make_agent(layout: Layout, settings: PolicySettings, seed: int = 0) -> Agent:
+def _make_agent(layout: Layout, settings: PolicySettings) -> Agent:
     if len(layout.groups) > 1:
         raise UsageError("One policy is trained for all seats, so they need the same spaces.")
-    agent = Agent(layout.groups[0], settings.design(), seed)
+    return Agent(layout.groups[0], settings.design())
+
+
+def _fit_out(agent: Agent, settings: PolicySettings, copies: int) -> None:
+    require_room(agent, max(settings.batch, copies * settings.rollout))
     for part in agent.network.modules():
         if isinstance(part, MLP | Recurrent):
             part.allow_fusing = settings.fused
-    return agent

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from randori.base.errors import UsageError, brief
 from randori.base.plain import plain
@@ -12,6 +12,14 @@ from randori.players.agent import Agent
 from randori.training.course import Course
 from randori.training.metrics import RecordLog
 from randori.training.rig import Rig
+
+
+class Outcome(NamedTuple):
+    """What a callback asked for."""
+
+    course: Course  # From here on.
+    fields: State  # To add to the result.
+    save: bool
 
 
 class Control:
@@ -24,7 +32,7 @@ class Control:
     def __init__(self, result: State, course: Course, rig: Rig, records: RecordLog) -> None:
         self.result, self.notes = copy.deepcopy(result), copy.deepcopy(course.notes)
         self._original, self._course, self._rig, self._records = result, course, rig, records
-        self._stopped = False
+        self._stopped = self._saving = False
 
     @property
     def agent(self) -> Agent:
@@ -57,19 +65,23 @@ class Control:
         """The records that have been logged, oldest first. This clears the log."""
         return self._records.take()
 
+    def save(self) -> None:
+        """Write a checkpoint of this iteration."""
+        self._saving = True
+
     def stop(self) -> None:
         """End `fit` after this iteration."""
         self._stopped = True
 
-    def _outcome(self) -> tuple[Course, State]:
-        """The course from here on, and the fields to add to the result."""
+    def _outcome(self) -> Outcome:
         for name, value in self._original.items():
             if self.result.get(name, value) != value:
                 raise UsageError(f"A callback may add to the result, but not change {brief(name)}.")
         added = {name: value for name, value in self.result.items() if name not in self._original}
-        fields = plain(added, "What a callback adds to the result", finite=False)
+        fields = plain(added, "What a callback adds to the result", exact=False)
         notes = plain(self.notes, "A callback's `notes`")
-        return replace(self._course, notes=notes), fields | {"stopped": self._stopped}
+        course = replace(self._course, notes=notes)
+        return Outcome(course, fields | {"stopped": self._stopped}, self._saving)
 
 
 Callback: TypeAlias = Callable[[Control], object]
@@ -77,8 +89,8 @@ Callback: TypeAlias = Callable[[Control], object]
 
 def consult(
     callback: Callback, result: State, course: Course, rig: Rig, records: RecordLog
-) -> tuple[Course, State]:
-    """Call `callback`. Returns the course from here on, and the fields to add to the result."""
+) -> Outcome:
+    """Call `callback`."""
     control = Control(result, course, rig, records)
     if (answer := callback(control)) is not None:
         raise UsageError(

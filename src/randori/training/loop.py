@@ -16,7 +16,7 @@ from randori.storage.board import Board
 from randori.storage.checkpoints import Checkpoint
 from randori.storage.journal import Journal
 from randori.storage.run import BOARD, METRICS, Run, RunRecord
-from randori.training.control import Callback, consult
+from randori.training.control import Callback, Outcome, consult
 from randori.training.course import Course
 from randori.training.interrupts import Interrupts
 from randori.training.limits import Limits
@@ -165,15 +165,16 @@ class Loop:
         try:
             with interrupts.abandonable():
                 self._evaluate_if_due(result, report.steps)
-                course = self._next_course(result)
-            self._follow(course, result)
+                outcome = self._consult(result)
+            result.update(outcome.fields)
+            self._follow(outcome.course, result)
         finally:  # The iteration stands, whatever the user's code does.
             self.result = result
             self._journal.append(result)
             self._whole = True
         if self._board is not None:
             self._board.add_result(result)
-        if learned - self._saved_at >= settings.checkpoint_seconds:
+        if outcome.save or learned - self._saved_at >= settings.checkpoint_seconds:
             self.save()
         self._save_seconds = time.perf_counter() - learned - result["eval_seconds"]
 
@@ -185,12 +186,11 @@ class Loop:
             result["eval_seconds"] = time.perf_counter() - began
             result["seconds"] = self._ledger.seconds = result["seconds"] + result["eval_seconds"]
 
-    def _next_course(self, result: State) -> Course:
+    def _consult(self, result: State) -> Outcome:
         course = self._course.after(result, self.rig.base)
-        if self._callback is not None:
-            course, fields = consult(self._callback, result, course, self.rig, self.records)
-            result.update(fields)
-        return course
+        if self._callback is None:
+            return Outcome(course, {}, save=False)
+        return consult(self._callback, result, course, self.rig, self.records)
 
     def _follow(self, course: Course, result: State) -> None:
         """Put `course` in force, and say in `result` what that changed."""
@@ -252,8 +252,8 @@ class Loop:
     def _require_whole(self) -> None:
         if not self._whole:
             raise RandoriError(
-                "This trainer is closed, or an error stopped it in the middle of an update. "
-                f"Continue from its last checkpoint with Trainer.resume({self.run.name!r})."
+                "This trainer is closed, or in the middle of an iteration. In a callback, use its "
+                f"`control`. After an error, continue with Trainer.resume({self.run.name!r})."
             )
 
 

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from randori.algorithms.ppo.fused_objective import FusedGradient
 from randori.algorithms.ppo.objective import Objective, Terms, add_gradient
 from randori.algorithms.ppo.settings import PPOSettings
-from randori.envs.shape import Layout
 from randori.maths.statistics import whiten
 from randori.nets.actor_critic import ActorCritic
 from randori.toolkit import Batch, PolicyLearner, Rollout
@@ -19,10 +17,8 @@ from randori.toolkit import Batch, PolicyLearner, Rollout
 class PPOLearner(PolicyLearner[PPOSettings]):
     """Makes several passes over each rollout."""
 
-    def __init__(
-        self, layout: Layout, settings: PPOSettings, seed: int, device: torch.device
-    ) -> None:
-        super().__init__(layout, settings, seed, device)
+    def retune(self, settings: PPOSettings) -> None:
+        super().retune(settings)
         network = self.agent.network
         self._add_gradient: Callable[[Batch, Objective], Terms] = (
             FusedGradient(network)

@@ -9,6 +9,7 @@ import sys
 from common import SEEDS, sb3, show, spread, train
 
 GOALS = {"CartPole-v1": 475, "LunarLander-v3": 200}
+LONG = 600  # Seconds. After a run as long as this, the peer is given no further seed.
 
 
 def ours(env, seed):
@@ -28,7 +29,8 @@ if __name__ == "__main__":
         runs = {"Randori": [], "SB3": []}
         for seed in SEEDS:
             runs["Randori"].append(ours(env, seed))
-            runs["SB3"].append(peer(env, seed))
+            if all(done.seconds < LONG for done, _ in runs["SB3"]):
+                runs["SB3"].append(peer(env, seed))
         seconds = {name: [done.seconds for done, _ in each] for name, each in runs.items()}
         rows = [
             [

@@ -17,16 +17,16 @@ from randori.base.kernels import kernel
 from randori.base.types import Array
 
 _LANES = 16  # LLVM splits a vector of this width to suit processors with narrower registers.
-_ROWS = 4
+_ROWS, _NARROW_ROWS = 4, 8
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # Blocks are as large as the registers can hold.
-_VECTORS, _NARROW_ROWS = (4, 8) if "+avx512f" in _FEATURES else (1, 4)
+_VECTORS, _NARROW_LANES = (4, 16) if "+avx512f" in _FEATURES else (1, 8)
 
 
-def _block(rows: int, vectors: int, ragged: bool) -> Any:
+def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
     """Make `block(c, a, b, start, row, column)`, which writes one block of a product.
 
-    The block is `rows` by `vectors * _LANES`. A ragged one stops at the last column of c.
+    The block is `rows` by `vectors * lanes`. A ragged one stops at the last column of c.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -36,15 +36,15 @@ def _block(rows: int, vectors: int, ragged: bool) -> Any:
         c, a, b, start = range(4)
         row, column = arguments[4:]
         index, int32 = row.type, ir.IntType(32)
-        vector = ir.VectorType(ir.FloatType(), _LANES)
+        vector = ir.VectorType(ir.FloatType(), lanes)
 
         def call(name: str, result: Any, *values: Any) -> Any:
             kind = ir.FunctionType(result, [value.type for value in values])
             return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
         def spread(value: Any) -> Any:
-            first = builder.insert_element(ir.VectorType(value.type, _LANES)(None), value, int32(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(int32, _LANES)(None))
+            first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, int32(0))
+            return builder.shuffle_vector(first, first, ir.VectorType(int32, lanes)(None))
 
         def address(which: int, i: Any, j: Any) -> Any:
             kind = signature.args[which]
@@ -53,25 +53,25 @@ def _block(rows: int, vectors: int, ragged: bool) -> Any:
         depth, width = cgutils.unpack_tuple(builder, arrays[b].shape)
         start_rows, _ = cgutils.unpack_tuple(builder, arrays[start].shape)
         repeated = builder.icmp_signed("==", start_rows, index(1))
-        lanes = ir.VectorType(index, _LANES)(list(range(_LANES)))
-        inside = builder.icmp_signed("<", lanes, spread(builder.sub(width, column)))
+        numbers = ir.VectorType(index, lanes)(list(range(lanes)))
+        inside = builder.icmp_signed("<", numbers, spread(builder.sub(width, column)))
 
         def load(pointer: Any) -> Any:
             pointer = builder.bitcast(pointer, vector.as_pointer())
             if not ragged:
                 return builder.load(pointer, align=4)
-            name = f"llvm.masked.load.v{_LANES}f32.p0"
+            name = f"llvm.masked.load.v{lanes}f32.p0"
             return call(name, vector, pointer, int32(4), inside, vector(None))
 
         def store(value: Any, pointer: Any) -> Any:
             pointer = builder.bitcast(pointer, vector.as_pointer())
             if not ragged:
                 return builder.store(value, pointer, align=4)
-            name = f"llvm.masked.store.v{_LANES}f32.p0"
+            name = f"llvm.masked.store.v{lanes}f32.p0"
             return call(name, ir.VoidType(), value, pointer, int32(4), inside)
 
         down = [builder.add(row, index(i)) for i in range(rows)]
-        across = [builder.add(column, index(j * _LANES)) for j in range(vectors)]
+        across = [builder.add(column, index(j * lanes)) for j in range(vectors)]
         sums = {}
         for i, j in itertools.product(range(rows), range(vectors)):
             first = load(address(start, builder.select(repeated, index(0), down[i]), across[j]))
@@ -82,7 +82,7 @@ def _block(rows: int, vectors: int, ragged: bool) -> Any:
                 left = spread(builder.load(address(a, down[i], loop.index)))
                 for j in range(vectors):
                     terms = left, right[j], builder.load(sums[i, j])
-                    builder.store(call(f"llvm.fmuladd.v{_LANES}f32", vector, *terms), sums[i, j])
+                    builder.store(call(f"llvm.fmuladd.v{lanes}f32", vector, *terms), sums[i, j])
         for (i, j), total in sums.items():
             store(builder.load(total), address(c, down[i], across[j]))
         return context.get_dummy_value()
@@ -96,10 +96,10 @@ def _block(rows: int, vectors: int, ragged: bool) -> Any:
     return intrinsic(block)
 
 
-_wide_block = _block(_ROWS, _VECTORS, ragged=False)
-_wide_row = _block(1, _VECTORS, ragged=False)
-_narrow_block = _block(_NARROW_ROWS, 1, ragged=True)
-_narrow_row = _block(1, 1, ragged=True)
+_wide_block = _block(_ROWS, _VECTORS, _LANES, ragged=False)
+_wide_row = _block(1, _VECTORS, _LANES, ragged=False)
+_narrow_block = _block(_NARROW_ROWS, 1, _NARROW_LANES, ragged=True)
+_narrow_row = _block(1, 1, _NARROW_LANES, ragged=True)
 
 
 @kernel
@@ -117,7 +117,7 @@ def multiply(c: Array, a: Array, b: Array, start: Array) -> None:
         for row in range(blocked, height):
             _wide_row(c, a, b, start, row, column)
     blocked = height - height % _NARROW_ROWS
-    for column in range(wide, width, _LANES):
+    for column in range(wide, width, _NARROW_LANES):
         for row in range(0, blocked, _NARROW_ROWS):
             _narrow_block(c, a, b, start, row, column)
         for row in range(blocked, height):

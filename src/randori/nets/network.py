@@ -39,11 +39,12 @@ class Inputs:
 
     def take(self, rows: Array, counts: Array | None = None) -> Self:
         """A copy of `rows` of these single steps, as packed sequences if there are `counts`."""
+        firsts = rows if counts is None else rows[: counts[0]]
         return replace(
             self,
             numbers=self.numbers.take(rows, 0),
             images=tuple(images.take(rows, 0) for images in self.images),
-            memory=self.memory.take(rows if counts is None else rows[: counts[0]], 0),
+            memory=self.memory.take(firsts, 0) if self.memory.size else self.memory[: len(firsts)],
             counts=counts,
         )
 

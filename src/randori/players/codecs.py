@@ -139,6 +139,8 @@ class ActionCodec:
 
     def decode(self, samples: Array) -> Array:
         """Actions [row, ...] that lie in the space."""
+        if not self._form.nested:
+            return self._decoders[0](samples).astype(self._form.space.dtype, copy=False)
         actions = self._form.zeros(len(samples))
         for decode, part in zip(self._decoders, self._form.parts(actions), strict=True):
             part[...] = decode(samples)

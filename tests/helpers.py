@@ -10,13 +10,13 @@ import numpy as np
 
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.storage.run import shelf_of
-from randori.toolkit import policy_actor
+from randori.toolkit import Context, policy_actor
 
 COMMAND = [sys.executable, "-m", "randori"]
 
 
 def started_actor(env, rollout, seed=0, **settings):
-    actor = policy_actor(env, PPOSettings(rollout=rollout, hidden=(4,), **settings), None)
+    actor = policy_actor(env, PPOSettings(rollout=rollout, hidden=(4,), **settings), Context())
     actor.start(seed)
     return actor
 

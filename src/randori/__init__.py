@@ -11,9 +11,12 @@ from randori.base.errors import RandoriError, UsageError
 from randori.base.version import __version__
 
 if TYPE_CHECKING:
+    from randori.api.contests import arena
     from randori.api.evaluation import evaluate
+    from randori.api.exploiting import exploit
     from randori.api.players import load
     from randori.api.trainer import Trainer
+    from randori.envs.game import Game
     from randori.evaluation.episodes import Evaluation
     from randori.experience.watching import Transition
     from randori.players.agent import Agent
@@ -23,12 +26,15 @@ __all__ = [
     "Agent",
     "Control",
     "Evaluation",
+    "Game",
     "RandoriError",
     "Trainer",
     "Transition",
     "UsageError",
     "__version__",
+    "arena",
     "evaluate",
+    "exploit",
     "load",
 ]
 
@@ -36,9 +42,12 @@ _HOMES = {
     "Agent": "players.agent",
     "Control": "training.control",
     "Evaluation": "evaluation.episodes",
+    "Game": "envs.game",
     "Trainer": "api.trainer",
     "Transition": "experience.watching",
+    "arena": "api.contests",
     "evaluate": "api.evaluation",
+    "exploit": "api.exploiting",
     "load": "api.players",
 }
 

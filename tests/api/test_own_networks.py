@@ -15,6 +15,7 @@ from toys import Aim, Match, Relay
 
 import randori
 from randori import Trainer, UsageError
+from randori.players.squad import agent_from
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_a_module_that_has_changed_is_named(trainer):
     state = trainer(config={"encoder": Encoder}).agent.state()
     state["design"]["encoder_args"] = {"width": 5}
     with pytest.raises(UsageError, match=r"do not fit .*Encoder"):
-        randori.Agent.from_state(state, trust_code=True)
+        agent_from(state, trust_code=True)
 
 
 def test_its_weights_follow_the_seed_and_leave_pytorchs_generator_alone(trainer):

@@ -7,7 +7,7 @@ from toys import Counter, Noise, ShortOrLong
 
 import randori
 from randori import UsageError
-from randori.evaluation import episodes
+from randori.evaluation import games
 
 
 @pytest.mark.parametrize("env", [ShortOrLong, lambda: SyncVectorEnv([ShortOrLong] * 8)])
@@ -46,7 +46,7 @@ def test_a_finished_copy_is_not_stepped_while_others_play_on():
 
 
 def test_an_endless_episode_is_an_error_unless_it_is_cut_on_purpose(monkeypatch):
-    monkeypatch.setattr(episodes, "ENDLESS", 50)
+    monkeypatch.setattr(games, "ENDLESS", 50)
     with pytest.raises(UsageError, match="--max-steps"):
         randori.evaluate(Counter(length=-1), "random")
     assert (

@@ -7,7 +7,7 @@ from toys import Relay, Scripted
 
 from randori import RandoriError
 from randori.envs.shape import Env, Group, Layout, Step
-from randori.players.player import Choice
+from randori.players.player import Choice, Entrant
 from randori.players.scripts import RandomPlayer
 from randori.players.table import Table
 
@@ -28,6 +28,11 @@ class Remembering:
         return Choice(np.ones(len(turn.seats), int), turn.memory + 1)
 
 
+def seated(env, *players, lineups=((0, 1),)):
+    entrants = [Entrant(str(number), player) for number, player in enumerate(players)]
+    return Table(env, entrants, np.array(lineups) if len(players) > 1 else None)
+
+
 def play(table, steps):
     table.reset(0)
     for _ in range(steps):
@@ -40,14 +45,21 @@ SCRIPT = [([0], [0, 0], "--"), ([0, 1], [0, 0], "t-"), ([0, 1], [0, 0], "cc")]
 
 def test_each_player_sees_only_its_seats_with_fresh_memory_for_each_life():
     first, second = Remembering(), Remembering()
-    play(Table(Scripted(1, SCRIPT), [first, second]), 5)
+    play(seated(Scripted(1, SCRIPT), first, second), 5)
     assert first.seen == [([0], [count]) for count in (0, 1, 0, 0, 1)]
     assert second.seen == [([1], [count]) for count in (0, 1, 0)]
 
 
+def test_lineups_change_only_between_episodes():
+    first, second = Remembering(), Remembering()
+    play(seated(Scripted(2, SCRIPT), first, second, lineups=[[0, 1], [1, 0]]), 4)
+    assert [seats for seats, _ in first.seen] == [[0], [0, 1], [0, 1], [0]]
+    assert [memory for _, memory in first.seen] == [[0], [1, 0], [0, 1], [0]]
+
+
 def test_one_player_in_several_seats_is_asked_once_for_them_all():
     player = Remembering()
-    play(Table(Scripted(2, SCRIPT), [player, player]), 2)
+    play(seated(Scripted(2, SCRIPT), player), 2)
     assert player.seen == [([0, 0], [0, 0]), ([0, 1, 0, 1], [1, 0, 1, 0])]
 
 
@@ -70,7 +82,7 @@ class Unlike(Env):
 
 def test_groups_with_different_spaces_have_their_own_arrays():
     env = Unlike()
-    play(Table(env, [RandomPlayer(env)] * 3), 1)
+    play(seated(env, RandomPlayer(env)), 1)
     discrete, continuous = env.actions
     assert (discrete.shape, set(discrete.ravel())) == ((50, 2), {7, 8})
     assert continuous.shape == (50, 1, 2)
@@ -84,7 +96,7 @@ def test_a_layout_must_hold_every_seat_once():
 
 def test_an_empty_mask_is_an_error_only_when_its_seat_must_act():
     env = Relay(2, stuck=True)
-    table = Table(env, [RandomPlayer(env)] * 2)
+    table = seated(env, RandomPlayer(env))
     table.reset(0)
     table.choose()
     with pytest.raises(RandoriError, match=r"no legal action at its step 1 \(copy 0, seat 1\)"):
@@ -93,6 +105,6 @@ def test_an_empty_mask_is_an_error_only_when_its_seat_must_act():
 
 def test_an_episode_cannot_end_while_a_life_in_it_goes_on():
     env = Scripted(1, [([0], [0, 0], "t-")])
-    table = Table(env, [RandomPlayer(env)] * 2)
+    table = seated(env, RandomPlayer(env))
     with pytest.raises(RandoriError, match=r"neither terminates nor truncates.*seat 1"):
         play(table, 1)

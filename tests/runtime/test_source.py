@@ -6,7 +6,7 @@ from toys import Noise, Scripted
 import randori
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.envs.gym import GymCopies
-from randori.players.agent import Agent
+from randori.players.policy_agent import PolicyAgent
 from randori.runtime.source import LocalSource
 
 
@@ -14,7 +14,7 @@ def collect(env, seed=0, worker=0, least_steps=1, state=None):
     source = LocalSource(started_actor(env, 5), seed, worker)
     if state is not None:
         source.restore(state)
-    weights = Agent(env.layout.groups[0], PPOSettings(hidden=(4,)).design()).state()
+    weights = PolicyAgent(env.layout.groups[0], PPOSettings(hidden=(4,)).design()).state()
     return source.collect(weights, least_steps), source.state()
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from randori.api.algorithms import ALGORITHMS, find_algorithm
 from randori.api.configs import presets
-from randori.api.players import SCRIPTS
+from randori.api.players import SCRIPTS, SEARCHES
 from randori.envs.builtin import BUILT_IN
 
 Sections: TypeAlias = dict[str, list[dict[str, Any]]]
@@ -21,12 +21,16 @@ def names() -> Sections:
         "environments": {
             **{name: _first_line(kind) for name, kind in BUILT_IN.items()},
             "ID, MODULE:ID": "Any environment registered with Gymnasium, such as CartPole-v1.",
-            "FILE.py:NAME": "Your own Gymnasium class, or a function that makes one.",
+            "pettingzoo:ID": "One of PettingZoo's, such as pettingzoo:classic/connect_four-v3.",
+            "openspiel:GAME": "One of OpenSpiel's, such as openspiel:leduc_poker.",
+            "FILE.py:NAME": "Your own randori.Game or environment, or a function that makes one.",
         },
         "players": {
             "RUN": "The latest checkpoint of a run. A checkpoint's own folder works too.",
             "RUN#best": "The checkpoint of a run with the best mean return.",
-            **{name: _first_line(kind) for name, kind in SCRIPTS.items()},
+            **{name: _first_line(kind) for name, kind in (SCRIPTS | SEARCHES).items()},
+            "FILE.py:NAME": "Your own function that picks an action, or class with act().",
+            "greedy:PLAYER": "That player, always taking its best action.",
         },
         "presets": {name: ", ".join(presets(name)) for name in ALGORITHMS if presets(name)},
     }

@@ -1,6 +1,5 @@
 """Gathers settings from presets, files and the caller."""
 
-import codecs
 import fnmatch
 import os
 import tomllib
@@ -12,10 +11,9 @@ from typing import Any, TypeAlias
 from randori.base import user_code
 from randori.base.errors import UsageError, brief
 from randori.base.paths import user_path
+from randori.base.text import read_text
 
 ConfigLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
-
-_MOST_BYTES = 2**20
 
 
 def presets(algorithm: str) -> dict[str, dict[str, Any]]:
@@ -36,6 +34,22 @@ def preset_for(algorithm: str, env: object) -> dict[str, Any]:
     return next(matches, {})
 
 
+def read_toml(path: Path, what: str, example: str) -> dict[str, Any]:
+    """The content of a file that the user wrote. `example` shows a line or two of it."""
+    try:
+        values = tomllib.loads(read_text(path, what, most_mebibytes=1))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f"{path} is not valid TOML: {error}. Write lines like {example}."
+        ) from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply. It needs only a few levels.") from None
+    for name, value in values.items():
+        if "\N{REPLACEMENT CHARACTER}" in str(value):
+            raise UsageError(f"In {path}, `{name}` has text that is not UTF-8. Save it as UTF-8.")
+    return values
+
+
 def read_config(config: ConfigLike) -> dict[str, Any]:
     """The settings in a mapping or a TOML file, not yet validated."""
     if config is None or isinstance(config, Mapping):
@@ -43,18 +57,8 @@ def read_config(config: ConfigLike) -> dict[str, Any]:
     if not isinstance(config, str | os.PathLike):
         raise UsageError(f"`config` must be a dict or a TOML file's path, not {brief(config)}.")
     path = user_path(config)
-    try:
-        values = tomllib.loads(_read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(
-            f"{path} is not valid TOML: {error}. Write lines like lr = 0.001 or "
-            'activation = "relu".'
-        ) from None
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply. Settings need only a few levels.") from None
+    values = read_toml(path, "config file", 'lr = 0.001 or activation = "relu"')
     for name, value in values.items():
-        if "\N{REPLACEMENT CHARACTER}" in str(value):
-            raise UsageError(f"In {path}, `{name}` has text that is not UTF-8. Save it as UTF-8.")
         if isinstance(value, dict) and not name.endswith("_args"):
             if name == "stages":
                 raise UsageError(f"{path} has [stages]. Begin each stage with [[stages]].")
@@ -62,17 +66,3 @@ def read_config(config: ConfigLike) -> dict[str, Any]:
         if isinstance(value, str) and user_code.is_reference(value):
             values[name] = user_code.beside(path, value)
     return values
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"Could not read the config file {path}: {error.strerror}.") from None
-    if len(content) > _MOST_BYTES:
-        raise UsageError(f"{path} is larger than 1 MiB, the limit for a config file.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Another encoding does no harm in a comment. In a value, it is refused later.
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")

@@ -2,35 +2,31 @@
 
 import contextlib
 import functools
-import re
-import traceback
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from randori.api import registries
 from randori.base import user_code
-from randori.base.errors import BrokenEnvError, UsageError, brief, unknown
-from randori.envs.atari import AtariTiming
+from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.envs.builtin import BUILT_IN
+from randori.envs.game import Game
 from randori.envs.gym import GymCopies, layout_of
+from randori.envs.gym_tuple import TupleMatch, has_agents
 from randori.envs.gym_vector import GymVector
+from randori.envs.matches import Matches, RepeatableMatches
+from randori.envs.own_game import GameMatch, Referee
 from randori.envs.shape import Adjustable, Env
+from randori.envs.zoo import ParallelMatch, TurnsMatch
 
-EnvLike: TypeAlias = (
-    str | Callable[..., Any] | gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any] | Env
-)
+# A name, a class or function that makes an environment, or an environment of any kind.
+EnvLike: TypeAlias = str | Callable[..., Any] | object
 
-_INSTALLS = {
-    "Box2D": '"gymnasium[box2d]"',
-    "ale_py": '"gymnasium[atari]"',
-    "jax": '"gymnasium[jax]"',
-    "mujoco": '"gymnasium[mujoco]"',
-    "pygame": '"gymnasium[classic-control]"',
-}
-_COUNTS = ("copies", "num_envs")  # A factory with one of these arguments makes the whole batch.
+_MOST_COPIES = 20  # Enough to share each network call, and few enough to build quickly.
+_MOST_COMPILED_COPIES = 1000
 
 
 @contextlib.contextmanager
@@ -39,15 +35,15 @@ def opened(
     copies: int,
     arguments: Mapping[str, Any],
     changes: Mapping[str, Any] | None = None,
-    render: bool = False,
+    render: str | None = None,
 ) -> Iterator[Env]:
     """`copies` copies of `env`, unless it fixes their number. Closes only what it made.
 
     `changes` lie over `arguments`. An environment that can be adjusted need not take them when it
-    is built. With `render`, it is asked for pictures.
+    is built. `render` is the `render_mode` to ask it for.
     """
     with contextlib.ExitStack() as made:
-        with _explaining_missing_modules():
+        with registries.explaining_missing_modules():
             changes = changes or {}
 
             def make(names: Iterable[str]) -> Env:
@@ -70,6 +66,27 @@ def opened(
         yield batched
 
 
+@contextlib.contextmanager
+def opened_to_play(
+    env: EnvLike,
+    episodes: int,
+    arguments: Mapping[str, Any],
+    changes: Mapping[str, Any] | None = None,
+    shown: bool = False,
+) -> Iterator[Env]:
+    """As many copies as suit `episodes`. If it is to be `shown`, one that draws itself."""
+    copies = _MOST_COMPILED_COPIES if isinstance(env, str) and env in BUILT_IN else _MOST_COPIES
+    mode = None
+    if shown:
+        with opened(env, 1, arguments, changes) as plain:
+            mode = "ansi" if "ansi" in getattr(plain, "render_modes", ()) else "rgb_array"
+            mode = mode if mode in getattr(plain, "render_modes", ()) else None
+    with opened(env, 1 if shown else min(episodes, copies), arguments, changes, mode) as batched:
+        if shown and batched.copies > 1:
+            raise UsageError("Only one copy can be shown. Give a factory that makes just one.")
+        yield batched
+
+
 def adjustable(env: Env) -> frozenset[str]:
     """The arguments that `env` can change without being rebuilt."""
     return env.adjustable if isinstance(env, Adjustable) else frozenset()
@@ -83,142 +100,100 @@ def adjust(env: Env, changes: Mapping[str, Any]) -> None:
 
 def is_built(env: EnvLike) -> bool:
     """Whether `env` is an instance, so that no more can be made."""
-    return isinstance(_find(env) if isinstance(env, str) else env, Env | VectorEnv | gymnasium.Env)
+    found = registries.find_source(env) if isinstance(env, str) else env
+    return isinstance(found, Env | VectorEnv) or _is_one_copy(found)
 
 
 def _open(
-    env: Any, copies: int, arguments: Mapping[str, Any], render: bool, made: contextlib.ExitStack
+    env: Any,
+    copies: int,
+    arguments: Mapping[str, Any],
+    render: str | None,
+    made: contextlib.ExitStack,
 ) -> Env:
-    source = _find(env) if isinstance(env, str) else env
-    if is_built(source):
+    source = registries.find_source(env) if isinstance(env, str) else env
+    if is_built(source) or _is_a(source, "pyspiel", "Game"):
         if arguments:
             raise UsageError("An environment that is already built cannot take arguments.")
-        return _adapt([source])
+        return _adapt(source, copies, None)
     if not callable(source):
         raise _not_an_environment(source)
 
     accepted = user_code.argument_names(source)
-    if render and ("render_mode" in accepted or _makes_registered(source)):
-        arguments = {**arguments, "render_mode": "rgb_array"}
-    counts = {name: copies for name in _COUNTS if name in accepted}
+    if render and registries.takes_render_mode(source):
+        arguments = {**arguments, "render_mode": render}
+    counts = {name: copies for name in registries.COUNTS if name in accepted}
 
     if set(counts) & set(arguments):
         raise UsageError("The number of copies is the setting `envs`, and not an argument.")
+    if missing := sorted(getattr(source, "__abstractmethods__", ())):
+        raise BrokenEnvError(f"{source.__name__} needs these methods too: {', '.join(missing)}.")
+    seen: list[Any] = []
 
     def make() -> Any:
         try:
             one = source(**counts, **arguments)
         except TypeError as error:
-            _refuse_unknown_argument(error, arguments, accepted)
-            if _place_of(error).filename != __file__:  # A bug inside, and not in the call.
+            registries.refuse_unknown_argument(error, arguments, accepted)
+            if registries.place_of(error).filename != __file__:  # A bug inside, not in the call.
                 raise
             raise UsageError(f"{error}. Give arguments with --env-arg key=value.") from None
-        if not isinstance(one, Env | VectorEnv | gymnasium.Env):
+        if isinstance(one, str) or not (is_built(one) or _is_a(one, "pyspiel", "Game")):
             raise _not_an_environment(one)
-        made.callback(one.close)
-        if render and isinstance(one, gymnasium.Env) and one.render_mode is None:
-            one.unwrapped.render_mode = "rgb_array"
+        seen.append(core := getattr(one, "unwrapped", one))
+        if len(seen) > 1 and core is seen[0]:
+            raise BrokenEnvError("The factory returned one environment twice. Build a new one.")
+        if hasattr(one, "close"):
+            made.callback(one.close)
+        if render and _is_one_copy(one) and getattr(one, "render_mode", "") is None:
+            core.render_mode = render
         return one
 
-    first = make()
+    return _adapt(make(), copies, make)
+
+
+def _adapt(first: Any, copies: int, make: Callable[[], Any] | None) -> Env:
+    """The batched shape of `first`, with more copies from `make` if it needs them."""
+    if isinstance(first, Env | VectorEnv):
+        return first if isinstance(first, Env) else GymVector(first)
+    if _is_a(first, "pyspiel", "Game"):
+        from randori.envs.spiel import Spiel, SpielMatch
+
+        spiel = Spiel(first)
+        kind = RepeatableMatches if spiel.repeatable else Matches
+        return kind([SpielMatch(spiel) for _ in range(copies)])
+
+    def every() -> list[Any]:
+        return [first] if make is None else [first, *(make() for _ in range(copies - 1))]
+
+    if isinstance(first, Game):
+        spare = None if make is None else functools.cache(lambda: Referee(make()))
+        return RepeatableMatches([GameMatch(game, spare) for game in every()])
     if not isinstance(first, gymnasium.Env):
-        return _adapt([first])
+        match = ParallelMatch if _is_a(first, "pettingzoo", "ParallelEnv") else TurnsMatch
+        lead = match(first)
+        return Matches([lead, *(match(env, lead) for env in every()[1:])])
+    if has_agents(first):
+        return Matches([TupleMatch(env) for env in every()])
     layout_of(first, "observation_space", "action_space")  # Refuse its spaces before making many.
-    return _adapt([first, *(make() for _ in range(copies - 1))])
+    return GymCopies(every())
 
 
-def _adapt(envs: list[Any]) -> Env:
-    if isinstance(envs[0], Env):
-        return envs[0]
-    return GymVector(envs[0]) if isinstance(envs[0], VectorEnv) else GymCopies(envs)
+def _is_one_copy(thing: object) -> bool:
+    in_zoo = any(_is_a(thing, "pettingzoo", kind) for kind in ("AECEnv", "ParallelEnv"))
+    return in_zoo or isinstance(thing, gymnasium.Env | Game)
 
 
-def _find(name: str) -> Any:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    if user_code.is_reference(name):
-        return user_code.find(name)
-    if name.startswith(("pettingzoo:", "openspiel:")):
-        raise UsageError("PettingZoo and OpenSpiel environments are not supported in this version.")
-    if not re.fullmatch(r"([A-Za-z_][\w.]*:)?[\w./-]+", name):
-        raise _unknown_environment(name)
-    return functools.partial(_make_registered, name)
-
-
-def _makes_registered(source: object) -> bool:
-    return getattr(source, "func", None) in (_make_registered, gymnasium.make)
-
-
-def _make_registered(name: str, /, **arguments: Any) -> Any:
-    if "ALE/" not in name or not arguments.pop("preprocess", True):
-        return _make(name, arguments)
-    timing = arguments.pop("frameskip", 4), arguments.pop("noop_max", 30)
-    return AtariTiming(_make(name, {**arguments, "frameskip": 1}), *timing)
-
-
-def _make(name: str, arguments: Mapping[str, Any]) -> Any:
-    try:
-        return gymnasium.make(name, **{"disable_env_checker": True, **arguments})
-    except gymnasium.error.DeprecatedEnv as error:
-        raise UsageError(str(error)) from None
-    except gymnasium.error.UnregisteredEnv:
-        if name.startswith("ALE/"):
-            raise UsageError(
-                f"Name the Atari games with their module, as ale_py:{name}. If that is missing: "
-                f"pip install {_INSTALLS['ale_py']}"
-            ) from None
-        raise _unknown_environment(name) from None
-    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled):
-        raise
-    except Exception as error:
-        _refuse_unknown_argument(error, arguments, [])
-        # Gymnasium refuses a name or an argument in many ways. Others' errors keep their trace.
-        if Path(gymnasium.__file__).parent not in Path(_place_of(error).filename).parents:
-            raise
-        call = f"{name} with {brief(arguments)}" if arguments else name
-        raise UsageError(f"Gymnasium cannot make {call}: {type(error).__name__}: {error}") from None
-
-
-def _place_of(error: BaseException) -> traceback.FrameSummary:
-    return traceback.extract_tb(error.__traceback__)[-1]
-
-
-def _refuse_unknown_argument(
-    error: Exception, arguments: Mapping[str, Any], accepted: list[str]
-) -> None:
-    extra = re.search(r"unexpected keyword argument '(.*?)'", str(error))
-    if isinstance(error, TypeError) and extra and extra[1] in arguments:
-        known = [name for name in accepted if name not in _COUNTS]
-        advice = "" if known else "The environment does not take it."
-        raise unknown("environment argument", extra[1], known, advice) from None
-
-
-@contextlib.contextmanager
-def _explaining_missing_modules() -> Iterator[None]:
-    try:
-        yield
-    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
-        cause = error.__cause__ or error  # Gymnasium wraps the error that has the name.
-        module = (getattr(cause, "name", None) or "").partition(".")[0]
-        if not module:
-            raise UsageError(f"The environment needs something that is missing: {error}") from None
-        problem = f"The environment needs the module `{module}`, which is not installed."
-        if module in _INSTALLS:
-            raise UsageError(f"{problem} Run: pip install {_INSTALLS[module]}") from None
-        # A module's name is no guide to its package's, and may be a typing error.
-        place = _place_of(cause)
-        where = (
-            "" if place.filename.startswith("<") else f" in {place.filename}, line {place.lineno}"
-        )
-        raise UsageError(f"{problem} Check the name{where}, or install its package.") from None
-
-
-def _unknown_environment(name: str) -> UsageError:
-    advice = "`randori list` shows the built-in ones; for your own, use path/to/file.py:name."
-    return unknown("environment", name, [*gymnasium.registry, *BUILT_IN], advice)
+def _is_a(thing: object, module: str, kind: str) -> bool:
+    """`isinstance` for an optional package, which need not be imported to say no."""
+    return isinstance(thing, getattr(sys.modules.get(module), kind, ()))
 
 
 def _not_an_environment(thing: object) -> UsageError:
+    if hasattr(thing, "legal_actions"):
+        return BrokenEnvError(
+            f"{type(thing).__name__} is not a game until it subclasses randori.Game."
+        )
     if hasattr(thing, "step") and hasattr(thing, "reset"):
         return BrokenEnvError(
             f"{type(thing).__name__} is not an environment until it subclasses gymnasium.Env (not "
@@ -227,6 +202,6 @@ def _not_an_environment(thing: object) -> UsageError:
             "terminated, truncated, info)."
         )
     return UsageError(
-        f"{brief(thing)} is not an environment. Give a name, a subclass of gymnasium.Env or "
-        "VectorEnv, or a function that returns one."
+        f"{brief(thing)} is not an environment. Give a name, or a class or function that makes a "
+        "randori.Game or an environment of Gymnasium, PettingZoo or OpenSpiel."
     )

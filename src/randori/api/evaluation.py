@@ -1,27 +1,28 @@
 """Evaluation by name."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
-from randori.api.players import PlayerLike, Seating, find_player, locate
+from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, locate
 from randori.api.recording import find_function, lasting_name
 from randori.base.errors import UsageError, whole_number
-from randori.base.types import Array
 from randori.envs.shape import Env, Renderable
 from randori.evaluation.episodes import Evaluation, first_episode_frames, play_episodes
+from randori.evaluation.onlooker import Onlooker
 from randori.experience.watching import Measure
 from randori.maths.streams import MOST_SEED
+from randori.players.lineups import against
 from randori.players.table import Table
 from randori.storage.run import peek_record
 from randori.storage.video import Video
 
-_MOST_EPISODES = 100_000
-_MOST_COPIES = 20  # Enough to share each network call, and few enough to build quickly.
+MOST_EPISODES = 100_000
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +38,17 @@ class Plan:
     metrics: Measure | str | None = None
     video: str | os.PathLike[str] | None = None
     trust_code: bool = False
+    opponent: PlayerLike | Candidate | None = None
+    seats: Sequence[int] | None = None
+    render: bool = False
 
     def __post_init__(self) -> None:
-        self.episodes = whole_number("episodes", self.episodes, most=_MOST_EPISODES)
+        self.episodes = whole_number("episodes", self.episodes, most=MOST_EPISODES)
         self.seed = whole_number("seed", self.seed, 0, MOST_SEED)
         if self.max_steps is not None:
             self.max_steps = whole_number("max_steps", self.max_steps)
+        if self.seats is not None and self.opponent is None:
+            raise UsageError("`seats` leaves the other seats to an opponent. Give one too.")
 
 
 def evaluate(
@@ -52,6 +58,8 @@ def evaluate(
     episodes: int = 100,
     seed: int = 0,
     greedy: bool = False,
+    opponent: PlayerLike | None = None,
+    seats: Sequence[int] | None = None,
     env_args: Mapping[str, Any] | None = None,
     max_steps: int | None = None,
     metrics: Measure | str | None = None,
@@ -63,60 +71,94 @@ def evaluate(
     The same `seed` gives the same episodes to every player. Actions are sampled unless `greedy`.
     `max_steps` cuts each episode at that length. `metrics` is as in training. `video` is a .gif or
     .mp4 file for the first episode. `trust_code` is as in `load`.
+
+    In a game the player fills every seat, unless there is an `opponent`. Then it takes `seats`, or
+    else one seat at a time, and the next in each episode.
     """
-    plan = Plan(episodes, seed, greedy, max_steps, metrics, video, trust_code)
-    return evaluate_each(env, [player], plan, env_args or {})[0]
+    plan = Plan(episodes, seed, greedy, max_steps, metrics, video, trust_code, opponent, seats)
+    return evaluate_one(env, find_player(player, trust_code), plan, env_args or {})
 
 
-def evaluate_each(
+def evaluate_one(
     env: EnvLike,
-    players: Sequence[PlayerLike],
+    player: Candidate,
     plan: Plan,
     env_args: Mapping[str, Any],
     env_changes: Mapping[str, Any] | None = None,
-) -> list[Evaluation]:
-    """`evaluate` for several players, who are all checked before the first one plays."""
-    video = None if plan.video is None else Video(plan.video)
-    measure = find_function("metrics", plan.metrics)
-    found = [find_player(player, plan.trust_code) for player in players]
-    for given in players:
-        if isinstance(given, str | os.PathLike):
-            _warn_of_omitted_arguments(given, env, env_args)
-    if video is not None:
-        with environments.opened(env, 1, env_args, env_changes, render=True) as drawn:
+) -> Evaluation:
+    """`evaluate` for a player that has been found."""
+    with Trials(env, plan, env_args, env_changes, player.is_human) as trials:
+        trials.film([player])
+        return trials.evaluate(player)
+
+
+class Trials(contextlib.ExitStack):
+    """The episodes of `plan`, for any number of players. Use it in a `with` block."""
+
+    def __init__(
+        self,
+        env: EnvLike,
+        plan: Plan,
+        env_args: Mapping[str, Any],
+        env_changes: Mapping[str, Any] | None = None,
+        human: bool = False,
+    ) -> None:
+        super().__init__()
+        self._source, self._plan, self._arguments = env, plan, (env_args, env_changes)
+        self._video = None if plan.video is None else Video(plan.video)
+        self._measure = find_function("metrics", plan.metrics)
+        given = plan.opponent
+        self._opponent = None if given is None else find_player(given, plan.trust_code)
+        self._shown = plan.render or human or bool(self._opponent and self._opponent.is_human)
+        with contextlib.ExitStack() as held:
+            opening = environments.opened_to_play(env, plan.episodes, *self._arguments, self._shown)
+            self.env = held.enter_context(opening)
+            if self._opponent is not None:  # A mistake in it is no fault of any one player.
+                self._table(self.env, find_player("random"))
+            self.enter_context(held.pop_all())
+
+    def evaluate(self, player: Candidate) -> Evaluation:
+        """Play the episodes."""
+        plan, table = self._plan, self._table(self.env, player)
+        warn_of_omitted_arguments(player, self._source, self._arguments[0])
+        spectators = [Onlooker()] * self._shown
+        return play_episodes(
+            table, plan.episodes, plan.seed, plan.max_steps, self._measure, spectators
+        )
+
+    def film(self, players: Iterable[Candidate]) -> None:
+        """Write each player's first episode to the video, if one is wanted."""
+        if self._video is None:
+            return
+        plan = self._plan
+        with environments.opened(self._source, 1, *self._arguments, render="rgb_array") as drawn:
             if not isinstance(drawn, Renderable):
                 raise UsageError("This environment cannot be drawn. Give it a `render` method.")
-            video.write(_frames(_tables(drawn, found, plan), plan), drawn.frames_per_second)
-    copies = min(plan.episodes, _MOST_COPIES)
-    with environments.opened(env, copies, env_args, env_changes) as batched:
-        return [
-            play_episodes(table, name, plan.episodes, plan.seed, plan.max_steps, measure)
-            for (name, _), table in zip(found, _tables(batched, found, plan), strict=True)
-        ]
+            tables = [self._table(drawn, player) for player in players]
+            frames = (f for t in tables for f in first_episode_frames(t, plan.seed, plan.max_steps))
+            self._video.write(frames, drawn.frames_per_second)
+
+    def check(self, player: Candidate) -> None:
+        """Raise `UsageError` unless `player` can play."""
+        self._table(self.env, player)
+
+    def _table(self, env: Env, player: Candidate) -> Table:
+        own = player.seat(env, self._plan.greedy)
+        if self._opponent is None:
+            return Table(env, [own])
+        pair = [own, self._opponent.seat(env)]
+        return Table(env, pair, against(env.layout, pair, self._plan.seats))
 
 
-def _tables(env: Env, players: Sequence[tuple[str, Seating]], plan: Plan) -> list[Table]:
-    tables = []
-    for name, seating in players:
-        try:
-            tables.append(Table(env, [seating(env)] * env.layout.seats, plan.greedy))
-        except UsageError as error:
-            raise UsageError(f"{name}: {error}") from None
-    return tables
-
-
-def _frames(tables: Sequence[Table], plan: Plan) -> Iterator[Array]:
-    for table in tables:
-        yield from first_episode_frames(table, plan.seed, plan.max_steps)
-
-
-def _warn_of_omitted_arguments(
-    player: str | os.PathLike[str], env: EnvLike, env_args: Mapping[str, Any]
-) -> None:
-    record = peek_record(locate(player)[0])
+def warn_of_omitted_arguments(player: Candidate, env: EnvLike, env_args: Mapping[str, Any]) -> None:
+    """Say if `player` trained on this environment with arguments that are not given now."""
+    if player.agent is None:
+        return
+    record = peek_record(locate(player.lasting_name.removeprefix(GREEDY))[0])
     if record is not None and record.env == lasting_name(env):
         stages = [stage.get("env_args", {}) for stage in record.settings.get("stages", [])]
         trained = record.env_args | {name: value for s in stages for name, value in s.items()}
-        for name, value in trained.items():
-            if name not in env_args:
-                log.warning("%s trained with %s=%s, which is not given here.", player, name, value)
+        for name in (name for name in trained if name not in env_args):
+            log.warning(
+                "%s trained with %s=%s, which is not given here.", player.name, name, trained[name]
+            )

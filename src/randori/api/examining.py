@@ -2,21 +2,29 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from randori.api import environments
 from randori.api.environments import EnvLike
-from randori.api.evaluation import Plan, evaluate_each
+from randori.api.evaluation import Plan, evaluate_one
+from randori.api.players import Candidate, find_player
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.plain import plain
 from randori.base.settings import Settings
 from randori.base.types import State
+from randori.envs.shape import Env, Layout
 from randori.evaluation.episodes import Evaluation
+from randori.experience.tally import Report
 from randori.maths.streams import MOST_SEED, Purpose, derive
 from randori.players.agent import Agent
+from randori.players.lineups import against
+from randori.players.table import Table
 
 Evaluator: TypeAlias = Callable[[Agent, Callable[..., Evaluation]], Mapping[str, Any] | Evaluation]
+
+_EPISODES, _GAMES = 10, 100
+_TRAINING_SHARE = 10  # Episodes of training for each one that shows strength unasked.
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,43 @@ class Examiner:
     env_args: Mapping[str, Any]
     evaluator: Evaluator | None
     seed: int
+    layout: Layout
+    trust_code: bool
+    _opponents: dict[str, Candidate] = field(default_factory=dict)  # Each is loaded once.
+
+    def is_due(self, settings: Settings, result: State, report: Report) -> bool:
+        """Whether to evaluate after the iteration that gave `result` and `report`.
+
+        A game is evaluated unasked, since the return of self-play says nothing of strength.
+        """
+        if settings.eval_steps is not None:
+            return bool(result["steps"] % settings.eval_steps < report.steps)
+        if self.opponent(settings) is None or environments.is_built(self.env):
+            return False
+        games = settings.eval_episodes or _GAMES
+        return bool((result["episodes"] - games) % (_TRAINING_SHARE * games) < len(report.returns))
+
+    def opponent(self, settings: Settings) -> Candidate | None:
+        """The fixed player that evaluation is against, if any."""
+        name = settings.eval_opponent
+        alone = self.layout.seats == 1 or (self.layout.cooperative and not _seats(settings))
+        if name is None or (alone and name == Settings.model_fields["eval_opponent"].default):
+            return None
+        if name not in self._opponents:
+            found = find_player(name, self.trust_code)
+            if found.is_human:
+                raise UsageError("A person cannot play in training. Use `randori play`.")
+            self._opponents[name] = self._opponents[found.lasting_name] = found
+        return self._opponents[name]
+
+    def rehearse(self, env: Env, agent: Callable[[], Agent], settings: Settings) -> None:
+        """Raise `UsageError` unless the players of an evaluation could be seated in `env`."""
+        if (opponent := self.opponent(settings)) is not None:
+            against(
+                env.layout, [find_player(agent()).seat(env), opponent.seat(env)], _seats(settings)
+            )
+        elif settings.eval_steps is not None and _seats(settings):
+            Table(env, [find_player(agent()).seat(env)])
 
     def require_own_environments(self) -> None:
         """Refuse an environment that could only be borrowed from training."""
@@ -58,8 +103,11 @@ class Examiner:
         **options: Any,
     ) -> Evaluation:
         self._require_factory()
+        opponent = options.get("opponent", self.opponent(settings))
         defaults: State = {
-            "episodes": settings.eval_episodes,
+            "episodes": settings.eval_episodes or (_EPISODES if opponent is None else _GAMES),
+            "opponent": opponent,
+            "seats": None if opponent is None else _seats(settings),
             "seed": own_seed,
             "greedy": settings.eval_greedy,
             "max_steps": settings.eval_max_steps,
@@ -67,9 +115,8 @@ class Examiner:
         for name in options.keys() - {*defaults, "metrics", "video"}:
             raise unknown("argument of play():", name, [*defaults, "env_args", "metrics", "video"])
         changes = {**env_changes, **settings.eval_env_args, **(env_args or {})}
-        return evaluate_each(self.env, [agent], Plan(**defaults | options), self.env_args, changes)[
-            0
-        ]
+        plan = Plan(**defaults | options, trust_code=self.trust_code)
+        return evaluate_one(self.env, find_player(agent), plan, self.env_args, changes)
 
     def _require_factory(self) -> None:
         if environments.is_built(self.env):
@@ -79,9 +126,15 @@ class Examiner:
             )
 
 
+def _seats(settings: Settings) -> tuple[int, ...] | None:
+    return getattr(settings, "seats", None)
+
+
 def _summarised(found: Any) -> Any:
     if isinstance(found, Evaluation):
-        names = "episodes", "return_mean", "return_ci95", "length_mean"
+        names = ["episodes", "return_mean", "return_ci95", "length_mean"]
+        names += ["seat_returns"] * (len(found.seat_returns) > 1)
+        names += ["opponent", "wins", "draws", "losses"] * (found.opponent is not None)
         return found.metrics | {name: getattr(found, name) for name in names}
     if isinstance(found, Mapping):
         return {k: _summarised(v) if isinstance(v, Evaluation) else v for k, v in found.items()}

@@ -1,24 +1,56 @@
 """Turns a player's name into the player."""
 
+import functools
 import os
+import re
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.paths import user_path
-from randori.envs.shape import Env
+from randori.envs.shape import Env, NamesExpert
 from randori.players.agent import Agent
-from randori.players.player import Player
+from randori.players.human import HumanPlayer
+from randori.players.own import OwnPlayer
+from randori.players.player import Entrant, Player
 from randori.players.scripts import ExpertPlayer, RandomPlayer
+from randori.players.searchers import MctsPlayer, MinimaxPlayer
+from randori.players.squad import agent_from
 from randori.storage import checkpoints
 from randori.storage.run import is_run, shelf_of
 
-PlayerLike: TypeAlias = str | os.PathLike[str] | Player
-Seating: TypeAlias = Callable[[Env], Player]  # A script may need the environment.
+PlayerLike: TypeAlias = str | os.PathLike[str] | Agent | Callable[..., Any]
 
-SCRIPTS: dict[str, Seating] = {"random": RandomPlayer, "expert": ExpertPlayer}
+SCRIPTS: dict[str, Any] = {"random": RandomPlayer, "expert": ExpertPlayer, "human": HumanPlayer}
+SEARCHES: dict[str, Any] = {"minimax:D": MinimaxPlayer, "mcts:N": MctsPlayer}
+GREEDY = "greedy:"
 _BEST = "#best"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A player that has been found, and has yet to meet an environment."""
+
+    name: str
+    build: Callable[[Env], Player]
+    lasting_name: str  # By which it can be found from another folder.
+    agent: Agent | None = None
+    greedy: bool = False
+
+    @property
+    def is_human(self) -> bool:
+        """Whether it needs a terminal."""
+        return self.build is HumanPlayer
+
+    def seat(self, env: Env, greedy: bool = False) -> Entrant:
+        """The player for `env`."""
+        try:
+            return Entrant(self.name, self.build(env), greedy or self.greedy)
+        except UsageError as error:
+            raise UsageError(f"{self.name}: {error}") from None
 
 
 def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
@@ -27,20 +59,40 @@ def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
     This needs no environment. An agent with your own encoder or network names a Python file, which
     is run only if you pass `trust_code`.
     """
-    if player in SCRIPTS and not Path(player).exists():
-        raise UsageError(f"`{player}` is a script with nothing to load. Pass its name to evaluate.")
+    if is_script(player) and not Path(player).exists():
+        raise UsageError(
+            f"`{player}` is a script with nothing to load, and plays only in a live game. Pass its "
+            "name to evaluate or arena."
+        )
+    require_present(player)
     folder, best = locate(player)
-    if is_run(folder):
-        found = shelf_of(folder).read(["agent"], best)
-        if found is None:
-            raise UsageError(f"The run {folder} has no checkpoint yet. Let it train for longer.")
-    elif checkpoints.is_checkpoint(folder):
-        found = checkpoints.read(folder, ["agent"])
-    else:
+    found = (
+        shelf_of(folder).read(["agent"], best)
+        if is_run(folder)
+        else checkpoints.read(folder, ["agent"])
+    )
+    if found is None:
+        raise UsageError(f"The run {folder} has no checkpoint yet. Let it train for longer.")
+    return agent_from(found.parts["agent"], trust_code)
+
+
+def is_script(player: object) -> bool:
+    """Whether `player` names anything but a saved agent."""
+    return isinstance(player, str) and (
+        player in SCRIPTS or _search_in(player) is not None or user_code.is_reference(player)
+    )
+
+
+def require_present(player: str | os.PathLike[str]) -> None:
+    """Raise an error unless `player` names a run or a checkpoint."""
+    folder = locate(player)[0]
+    if not (is_run(folder) or checkpoints.is_checkpoint(folder)):
         beside = [str(path) for path in folder.parent.glob("*") if is_run(path)]
-        advice = f"Give a run's folder, a checkpoint's folder, or one of: {', '.join(SCRIPTS)}."
-        raise unknown("player", str(player), [*SCRIPTS, *beside], advice)
-    return Agent.from_state(found.parts["agent"], trust_code)
+        names = [*SCRIPTS, *SEARCHES]
+        advice = (
+            f"Give a run's folder, a checkpoint's, file.py:name, or one of: {', '.join(names)}."
+        )
+        raise unknown("player", str(player), [*names, *beside], advice)
 
 
 def locate(player: str | os.PathLike[str]) -> tuple[Path, bool]:
@@ -50,13 +102,55 @@ def locate(player: str | os.PathLike[str]) -> tuple[Path, bool]:
     return Path(str(folder).removesuffix(_BEST)) if best else folder, best
 
 
-def find_player(player: PlayerLike, trust_code: bool = False) -> tuple[str, Seating]:
-    """A name to report, and what seats the player in an environment."""
+def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Candidate:
+    """Whatever the user gave as a player."""
+    if isinstance(player, Candidate):
+        return player
+    if isinstance(player, str) and player.startswith(GREEDY):
+        found = find_player(re.sub(f"^({GREEDY})+", "", player), trust_code)
+        return replace(found, name=player, lasting_name=GREEDY + found.lasting_name, greedy=True)
     if isinstance(player, str) and player in SCRIPTS:
-        return player, SCRIPTS[player]
+        return Candidate(player, _expert if player == "expert" else SCRIPTS[player], player)
+    if isinstance(player, str) and (search := _search_in(player)) is not None:
+        kind, size = search
+        if not re.fullmatch("[0-9][0-9_]{0,11}", size):
+            raise UsageError(
+                f"Write {brief(player)} with a whole number, as in minimax:4 or mcts:1000."
+            )
+        return Candidate(player, lambda env: kind(env, int(size.replace("_", ""))), player)
+    if isinstance(player, str) and user_code.is_reference(player):
+        return _own(player, user_code.find(player), user_code.absolute(player))
     if isinstance(player, str | os.PathLike):
-        agent = load(player, trust_code=trust_code)
-        return os.fspath(player), lambda env: agent
-    if not isinstance(player, Player):
-        raise UsageError(f"{brief(player)} is not a player. Give an agent, or a run's folder.")
-    return type(player).__name__.lower(), lambda env: player
+        lasting = str(user_path(player).absolute())
+        return of_agent(os.fspath(player), load(player, trust_code=trust_code), lasting)
+    if isinstance(player, Agent):
+        return of_agent("agent", player, "<agent>")
+    return _own(getattr(player, "__name__", type(player).__name__), player, user_code.hold(player))
+
+
+def of_agent(name: str, agent: Agent, lasting_name: str) -> Candidate:
+    """The candidate for an agent that is already loaded."""
+    return Candidate(name, lambda env: agent, lasting_name, agent)
+
+
+def _search_in(name: str) -> tuple[Any, str] | None:
+    kind, _, size = name.partition(":")
+    found = [search for title, search in SEARCHES.items() if title.startswith(f"{kind}:")]
+    # A run may be called `mcts`.
+    return (found[0], size) if found and (":" in name or not Path(name).exists()) else None
+
+
+def _expert(env: Env) -> Player:
+    named = isinstance(env, NamesExpert)
+    return find_player(env.expert_name).build(env) if named else ExpertPlayer(env)  # type: ignore[attr-defined]
+
+
+def _own(name: str, source: Any, lasting_name: str) -> Candidate:
+    if isinstance(source, Agent):
+        return of_agent(name, source, lasting_name)
+    build = functools.partial(OwnPlayer, name, source)
+    try:
+        build()
+    except UsageError as error:
+        raise UsageError(f"{name} is not a player. {error}") from None
+    return Candidate(name, lambda env: build(), lasting_name)

@@ -134,7 +134,9 @@ def recall_course(
 
 def note_changes(record: RunRecord, before: RunRecord, steps: int) -> None:
     """Log in `record` how it differs from `before`."""
-    old, new = ({"env": r.env, "env_args": r.env_args, **r.settings} for r in (before, record))
+    old, new = (
+        r.model_dump(include={"env", "env_args", "opponent"}) | r.settings for r in (before, record)
+    )
     record.changes += [
         {"steps": steps, "setting": name, "old": value, "new": new[name]}
         for name, value in old.items()
@@ -144,7 +146,15 @@ def note_changes(record: RunRecord, before: RunRecord, steps: int) -> None:
 
 def is_new_task(record: RunRecord, before: RunRecord) -> bool:
     """Whether returns under the two cannot be compared. A file that has only moved is no change."""
-    return _is_another(before.env, record.env) or before.env_args != record.env_args
+    copies = before.opponent_copy, record.opponent_copy
+    same_opponent = (
+        short_name(before.opponent) == short_name(record.opponent) and len(set(copies)) == 1
+    )
+    return (
+        _is_another(before.env, record.env)
+        or before.env_args != record.env_args
+        or not same_opponent
+    )
 
 
 def versions() -> dict[str, str]:

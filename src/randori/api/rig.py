@@ -11,15 +11,20 @@ from randori.api import environments
 from randori.api.algorithms import find_algorithm
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator, Examiner
+from randori.api.players import Candidate
 from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs import spaces
 from randori.envs.shape import Env, Layout
+from randori.experience.actor import Context
+from randori.experience.tally import Report
 from randori.experience.watching import Measure
 from randori.players.agent import Agent
+from randori.players.squad import agent_from
 from randori.runtime.source import LocalSource
 from randori.storage.run import RunRecord
+from randori.toolkit.squad import build_learner
 from randori.training.course import Course
 
 
@@ -31,6 +36,7 @@ class Task:
     env_args: Mapping[str, Any]
     measure: Measure | None
     evaluator: Evaluator | None
+    opponent: Candidate | None
 
 
 class LocalRig:
@@ -50,11 +56,18 @@ class LocalRig:
         with contextlib.ExitStack() as held:
             self._env = self._open(course.settings_over(base).envs, self.env_changes, held)
             self.base = _for_copies(base, self._env.copies, course, given)
-            self.settings = course.settings_over(self.base)
-            self._examiner = Examiner(task.env, task.env_args, task.evaluator, record.seed)
-            self.source = LocalSource(self._actor(self._env, self.settings), record.seed)
             layout = self._env.layout
-            self.learner = self._algorithm.learner(layout, self.settings, record.seed, device)
+            self._examiner = Examiner(
+                task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
+            )
+            with _blaming("`eval_opponent`"):
+                if (yardstick := self._examiner.opponent(self.base)) is not None:
+                    self.base = self.base.revised({"eval_opponent": yardstick.lasting_name})
+            self.settings = course.settings_over(self.base)
+            self.source = LocalSource(self._actor(self._env, self.settings), record.seed)
+            self.learner = build_learner(
+                self._algorithm, layout, self.settings, record.seed, device
+            )
             self._try_ahead(course)
             self._held = held.pop_all()
 
@@ -83,7 +96,10 @@ class LocalRig:
             self._env, self.settings, self.env_changes = env, settings, env_changes
 
     def agent(self) -> Agent:
-        return Agent.from_state(self.learner.weights(), trust_code=True)
+        return agent_from(self.learner.weights(), trust_code=True)
+
+    def evaluation_is_due(self, result: State, report: Report) -> bool:
+        return self._examiner.is_due(self.settings, result, report)
 
     def evaluate(self) -> State:
         return self._examiner.examine(self.agent(), self.settings, self.env_changes)
@@ -97,7 +113,9 @@ class LocalRig:
         return held.enter_context(environments.opened(task.env, copies, task.env_args, changes))
 
     def _actor(self, env: Env, settings: Settings) -> Any:
-        return self._algorithm.actor(env, settings, self._task.measure)
+        opponent = self._task.opponent
+        context = Context(self._task.measure, None if opponent is None else opponent.seat(env))
+        return self._algorithm.actor(env, settings, context)
 
     def _open_alike(self, copies: int, changes: State, held: contextlib.ExitStack) -> Env:
         env = self._open(copies, changes, held)
@@ -126,6 +144,8 @@ class LocalRig:
                 live = changes.keys() <= environments.adjustable(self._env)
                 if not (live and environments.is_built(self._task.env)):
                     make(changes)
+                with _blaming("`eval_opponent`"):
+                    self._examiner.rehearse(self._env, self.agent, settings)
                 if settings.eval_steps is not None:
                     self._examiner.require_own_environments()
                     with _blaming("Evaluation"):

@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import torch
 
-from randori.api import recording
+from randori.api import opponents, recording
 from randori.api.algorithms import find_algorithm
 from randori.api.configs import ConfigLike, preset_for, read_config
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator
-from randori.api.players import load
+from randori.api.players import Candidate, PlayerLike, load
 from randori.api.rig import LocalRig, Task
 from randori.base.errors import RandoriError, UsageError, brief, whole_number
 from randori.base.paths import user_path
@@ -25,6 +25,7 @@ from randori.base.settings import Settings
 from randori.experience.watching import Measure
 from randori.maths.streams import MOST_SEED
 from randori.players.agent import Agent
+from randori.players.squad import Squad
 from randori.runtime.source import require_no_workers
 from randori.storage.run import Run, RunRecord, require_vacant
 from randori.training.control import Callback
@@ -42,7 +43,8 @@ class Trainer:
 
     `config` is a dict or a TOML file of settings, laid over the environment's preset. `out` is the
     run's folder, by default a new one under `runs`. `env_args` go to the environment. `init` is
-    an agent to start from, which is loaded under `trust_code`.
+    an agent to start from, which is loaded under `trust_code`. In a game the agent plays itself,
+    unless there is an `opponent`.
 
     Three functions may be given, each as itself or as path/to/file.py:name:
     - `metrics(transition)` returns numbers to track, and may log records.
@@ -65,6 +67,7 @@ class Trainer:
         callback: Callback | str | None = None,
         evaluator: Evaluator | str | None = None,
         init: Agent | str | os.PathLike[str] | None = None,
+        opponent: PlayerLike | None = None,
         trust_code: bool = False,
     ) -> None:
         kind = find_algorithm(algorithm)
@@ -86,13 +89,16 @@ class Trainer:
             callback=recording.needed_name(callback),
             evaluator=recording.needed_name(evaluator),
             init=os.fspath(init) if isinstance(init, str | os.PathLike) else None,
+            trust_code=bool(trust_code),
             seed=whole_number("seed", seed, 0, MOST_SEED),
             device=str(device),
             settings={},
             versions=recording.versions(),
         )
         with contextlib.ExitStack() as held:
-            task = _task(env, env_args or {}, metrics, evaluator)
+            task = _task(
+                env, env_args or {}, metrics, evaluator, opponents.choose(opponent, record)
+            )
             called = recording.find_function("callback", callback)
             rig = _rig(record, task, settings, given, Course(), held)
             if first is not None:
@@ -104,6 +110,7 @@ class Trainer:
             else:
                 run = Run.create(folder, record)
             held.callback(run.close)
+            opponents.keep(task.opponent, run, record)
             self._loop = Loop(rig, Course(), called, run, record)
             held.callback(self._loop.close)
             if first is not None:
@@ -125,6 +132,8 @@ class Trainer:
         callback: Callback | str | None = None,
         evaluator: Evaluator | str | None = None,
         algorithm: str | None = None,
+        opponent: PlayerLike | None = None,
+        trust_code: bool = False,
     ) -> Self:
         """Continue a run from its last whole checkpoint, with the settings in `config` changed.
 
@@ -147,6 +156,9 @@ class Trainer:
             record.algorithm = algorithm
             record.env = recording.lasting_name(env)
             record.env_args = recording.store_arguments(arguments)
+            record.trust_code |= bool(trust_code)
+            kept = opponent is None
+            rival = opponents.recall(folder, record) if kept else opponents.choose(opponent, record)
             record.task += recording.is_new_task(record, before)
             if evaluator not in (None, "none") and settings.eval_steps is None:
                 settings = settings.revised(_EVALUATING | given)
@@ -157,7 +169,7 @@ class Trainer:
             record.device = str(device or before.device)
             record.callback = recording.needed_name(callback)
             record.evaluator = recording.needed_name(evaluator)
-            task = _task(env, arguments, metrics, evaluator)
+            task = _task(env, arguments, metrics, evaluator, rival)
             called = recording.find_function("callback", callback)
             course = recording.recall_course(saved, settings, given, record, env_args or {})
             rig = _rig(record, task, settings, given, course, held)
@@ -166,6 +178,7 @@ class Trainer:
             self._loop = Loop(rig, course, called, folder, record, checkpoint)
             held.callback(self._loop.close)
             recording.note_changes(record, before, self.result["steps"])
+            opponents.keep(rival, folder, record)
             folder.write_record(record)
             if checkpoint is None:
                 log.warning("The run has no checkpoint, so it begins again from its seed.")
@@ -253,6 +266,8 @@ def _first_settings(
     if first is None:
         return kind.parse({**preset, **given})
     form = {k: v for k, v in dataclasses.asdict(first.design).items() if k in kind.model_fields}
+    if isinstance(first, Squad) and "policies" in kind.model_fields and first.is_separate:
+        preset = {**preset, "policies": "separate"}
     own, settings = (kind.parse({**preset, **form, **more}) for more in ({}, given))
     for name in own.differences_in_form(settings, moved_code=True):
         if name in form:
@@ -263,9 +278,15 @@ def _first_settings(
     return settings
 
 
-def _task(env: EnvLike, env_args: Mapping[str, Any], metrics: Any, evaluator: Any) -> Task:
+def _task(
+    env: EnvLike,
+    env_args: Mapping[str, Any],
+    metrics: Any,
+    evaluator: Any,
+    opponent: Candidate | None,
+) -> Task:
     find = recording.find_function
-    return Task(env, env_args, find("metrics", metrics), find("evaluator", evaluator))
+    return Task(env, env_args, find("metrics", metrics), find("evaluator", evaluator), opponent)
 
 
 def _rig(

@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
+from numba.extending import overload_method, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,6 +30,24 @@ def kernel(function: Function) -> Function:
 def fast_kernel(function: Function) -> Function:
     """Compile `function`, letting a multiply and an add share one rounding."""
     return _compile(function, fastmath={"contract"})
+
+
+def either_way(function: Function) -> Function:
+    """Leave `function` as Python for Python's callers, and compile it for kernels."""
+    return cast(Function, register_jitable(error_model="numpy")(function))
+
+
+def share_methods(record: type, *names: str) -> None:
+    """Let kernels call these methods of the NamedTuple `record`."""
+    for name in names:
+        method = getattr(record, name)
+
+        def choose(self: Any, *_: Any, method: Any = method) -> Any:
+            return method if self.instance_class is record else None
+
+        chooser = functools.wraps(method)(choose)  # Numba wants the same signature.
+        options = {"error_model": "numpy"}
+        overload_method(numba.types.BaseNamedTuple, name, jit_options=options)(chooser)
 
 
 def _compile(function: Function, fastmath: bool | set[str]) -> Function:

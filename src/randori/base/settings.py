@@ -72,6 +72,10 @@ Widths = Annotated[
     BeforeValidator(_split),
 ]
 
+Seats = Annotated[
+    Annotated[tuple[Whole, ...], Field(max_length=1000), BeforeValidator(_split)] | None, OR_NONE
+]
+
 # One number is a constant; see `randori.maths.schedules`.
 _POINTS = Field(min_length=1, max_length=100)
 Schedule = Annotated[tuple[Annotated[Number, Field(ge=0)], ...], _POINTS, BeforeValidator(_as_list)]
@@ -87,6 +91,7 @@ _NOT_SETTINGS = (
     "workers",
     "out",
     "init",
+    "opponent",
     "callback",
     "evaluator",
     "metrics",
@@ -131,7 +136,12 @@ class Settings(BaseModel):
         10_000, ge=1, le=10**7, description="Latest unread records that the log holds."
     )
     eval_steps: CountOrNone = Field(None, description="Steps between evaluations during training.")
-    eval_episodes: Whole = Field(10, ge=1, le=100_000, description="Episodes in each evaluation.")
+    eval_episodes: Annotated[Annotated[Whole, Field(ge=1, le=100_000)] | None, OR_NONE] = Field(
+        None, description="Episodes in each evaluation; none for 10, or 100 against an opponent."
+    )
+    eval_opponent: Annotated[str | None, OR_NONE] = Field(
+        "random", description="In a game, the fixed player that shows strength; none for no one."
+    )
     eval_greedy: bool = Field(False, description="Evaluate the best action, not a sample.")
     eval_max_steps: CountOrNone = Field(None, description="Cut evaluation episodes at this length.")
     eval_env_args: Arguments = Field(

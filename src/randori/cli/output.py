@@ -12,6 +12,7 @@ from typing import Any
 import typer
 
 from randori.base.errors import RandoriError, UsageError
+from randori.base.text import printable
 
 
 def say(text: str) -> None:
@@ -21,14 +22,14 @@ def say(text: str) -> None:
 
 
 @contextlib.contextmanager
-def working() -> Iterator[None]:
+def working(diverted: bool = True) -> Iterator[None]:
     """Surround a command's work: keep standard output clean, and turn errors into statuses."""
     log, handler = logging.getLogger("randori"), _Notices()
     log.addHandler(handler)
     log.propagate = False
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with _output_diverted():
+        with _output_diverted() if diverted else contextlib.nullcontext():
             yield
     except RandoriError as error:
         say(f"Error: {error}")
@@ -52,11 +53,6 @@ def figure(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
-def printable(text: str) -> str:
-    """The user's `text`, with anything that could steer a terminal spelled out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def table(rows: list[list[Any]]) -> str:
     """Rows in aligned columns."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
@@ -66,7 +62,7 @@ def table(rows: list[list[Any]]) -> str:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        say(printable(record.getMessage()))
 
 
 @contextlib.contextmanager

@@ -13,8 +13,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from randori.base.text import printable
 from randori.base.types import State
-from randori.cli.output import figure, printable, say
+from randori.cli.output import figure, say
+from randori.cli.reports import describe_returns, describe_strength
 
 _LINE_SECONDS = 1.0  # The first gap between plain lines. It widens as the run goes on.
 _MOST_LINE_SECONDS = 30.0
@@ -31,7 +33,7 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
         parts = [
             f"steps {result['steps']:,}",
             f"{result['steps_per_second']:,.0f}/s",
-            f"return {figure(result['return_mean'])}",
+            describe_returns(result),
         ]
         if result["stage"] is not None:
             parts.insert(0, f"stage {result['stage']}")
@@ -40,6 +42,8 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
             evaluated[:] = [f"eval {printable(k)} {figure(v)}" for k, v in numbers[:2]]
             if "return_mean" in dict(numbers):
                 evaluated[:] = [f"eval {figure(result['evaluation']['return_mean'])}"]
+            if {"opponent", "wins", "losses", "episodes"} <= result["evaluation"].keys():
+                evaluated[:] = [describe_strength(result["evaluation"])]
         parts += evaluated
         if (share := share_done(result)) is not None:
             recent.append((result["seconds"], share))
@@ -57,11 +61,13 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
 
 @contextlib.contextmanager
 def _live(console: Console) -> Iterator[Callable[[float | None, str], None]]:
-    latest: tuple[float | None, str] = None, "starting"
+    latest: tuple[float | None, str] = None, ""
 
     def show(share: float | None, text: str) -> None:
         nonlocal latest
         latest = share, text
+        if not live.is_started:
+            shown.enter_context(live)
 
     def render() -> Table:
         share, text = latest
@@ -69,7 +75,8 @@ def _live(console: Console) -> Iterator[Callable[[float | None, str], None]]:
         row.add_row(ProgressBar(None if share is None else 1, share or 0, width=16), Text(text))
         return row
 
-    with Live(console=console, get_renderable=render, refresh_per_second=5):
+    live = Live(console=console, get_renderable=render, refresh_per_second=5)
+    with contextlib.ExitStack() as shown:
         yield show
 
 

@@ -1,32 +1,143 @@
 """The tables that commands print for people."""
 
+import itertools
 import textwrap
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from randori.cli.output import figure, table
+from randori.base.text import printable
+from randori.cli.output import figure, say, table
 
 if TYPE_CHECKING:
+    from randori.api.comparing import Comparison
+    from randori.api.exploiting import Exploitability
+    from randori.evaluation.analysis import Opinion
+    from randori.evaluation.arena import Pair, Standings
     from randori.evaluation.checkup import Checkup
     from randori.evaluation.episodes import Evaluation
 
+_MOST_SEATS, _MOST_ACTIONS = 4, 12  # To list in one line.
 
-def evaluations(results: Sequence["Evaluation"]) -> str:
+
+def describe_returns(result: dict[str, Any]) -> str:
+    """A training result's mean return. In self-play it may always be 0, so seats are added."""
+    seats = [each["return_mean"] for each in result["seats"].values()]
+    by_seat = f" (by seat {_by_seat(seats)})" * (1 < len(seats) <= _MOST_SEATS)
+    return f"return {figure(result['return_mean'])}{by_seat}"
+
+
+def describe_strength(evaluation: dict[str, Any]) -> str:
+    """An evaluation against an opponent."""
+    wins, losses = (evaluation[name] / evaluation["episodes"] for name in ("wins", "losses"))
+    name, mean = printable(str(evaluation["opponent"])[-30:]), figure(evaluation.get("return_mean"))
+    return f"against {name}: {mean}, wins {wins:.0%}, loses {losses:.0%}"
+
+
+def tracker(players: int) -> Callable[["Evaluation"], None]:
+    """Says how far an evaluation of many players has come."""
+    done = itertools.count(1)
+
+    def show(each: "Evaluation") -> None:
+        if players > 3:
+            say(f"{next(done)} of {players}  {printable(each.player)}  {figure(each.return_mean)}")
+
+    return show
+
+
+def evaluations(results: Sequence["Evaluation"], across_runs: dict[str, Any] | None) -> str:
     """A row for each player."""
     names = list(dict.fromkeys(name for each in results for name in each.metrics))
-    rows = [["player", "episodes", "return", "95% interval", "length", *names]]
+    contest = ["wins", "draws", "losses"] * any(each.opponent for each in results)
+    seats = ["by seat"] * any(1 < len(each.seat_returns) <= _MOST_SEATS for each in results)
+    rows = [["player", "episodes", "return", "95% interval", "length", *contest, *seats, *names]]
     for each in results:
-        interval = " to ".join(map(figure, each.return_ci95)) if each.episodes > 1 else "-"
-        mean, length = figure(each.return_mean), figure(each.length_mean)
-        own = [figure(each.metrics.get(name)) for name in names]
-        rows.append([each.player, str(each.episodes), mean, interval, length, *own])
+        interval = _interval(each.return_ci95) if each.episodes > 1 else "-"
+        row = [each.player, str(each.episodes), figure(each.return_mean), interval]
+        row += [figure(each.length_mean), *(getattr(each, name) for name in contest)]
+        row += [_by_seat(each.seat_returns)] * len(seats)
+        rows.append(row + [figure(each.metrics.get(name)) for name in names])
+    if across_runs is None:
+        return table(rows)
+    return (
+        f"{table(rows)}\n\nInterquartile mean of {across_runs['runs']} runs: "
+        f"{figure(across_runs['iqm'])} (95% interval {_interval(across_runs['iqm_ci95'])})"
+    )
+
+
+def evaluation_notes(found: "Comparison") -> Iterator[str]:
+    """What a reader of the results should know."""
+    selves = [r for r in found.results if r.opponent is None and len(r.seat_returns) > 1]
+    if any(len(set(each.returns)) == 1 and any(each.seat_returns) for each in selves):
+        yield "A player filled every seat, so its wins cancel. Give --opponent, or use `arena`."
+    if found.failures:
+        count, names = len(found.failures), ", ".join(map(printable, list(found.failures)[:5]))
+        yield f"Error: {count} of {count + len(found.results)} players failed: {names}"
+
+
+def pair_line(pair: "Pair") -> str:
+    """One pair's result."""
+    return printable(f"{pair.a} against {pair.b}: {_record(vars(pair))}")
+
+
+def standings(found: "Standings") -> str:
+    """Each pair, then the ratings."""
+    rows = [["a", "b", "a's wins-draws-losses", "by a's seat", "a's return", "95% interval"]]
+    for pair in found.pairs:
+        seats = (f"{','.join(map(str, s['seats']))}: {_record(s)}" for s in pair.by_seat)
+        returns = figure(pair.return_mean), _interval(pair.return_ci95)
+        rows.append([pair.a, pair.b, _record(vars(pair)), "  ".join(seats), *returns])
+    ratings = [["player", "Elo", "95% interval"]] + [
+        [each.player, f"{each.elo:z.0f}", " to ".join(f"{end:z.0f}" for end in each.elo_ci95)]
+        for each in found.ratings
+    ]
+    notes = [
+        printable(f"Games of {pair.a} and {pair.b} opened with {pair.opening} random step(s).")
+        for pair in found.pairs
+        if pair.opening
+    ]
+    return "\n\n".join(filter(None, [table(rows), table(ratings), "\n".join(notes)]))
+
+
+def opinions(found: Sequence["Opinion"]) -> str:
+    """A row for each position. Of very many actions, only the best one's probability is shown."""
+    rows: list[list[Any]] = [["position", "seat", "action", "value", "probabilities"]]
+    for each in found:
+        many = len(each.probabilities) > _MOST_ACTIONS
+        odds = [max(each.probabilities)] if many else each.probabilities
+        listed = " ".join(f"{p:.2f}" for p in odds) + " at most" * many
+        rows.append([each.position, each.seat, each.action, figure(each.value), listed])
     return table(rows)
+
+
+def exploitability(found: "Exploitability") -> str:
+    """The figure, and how far it can be trusted."""
+    name, gains = printable(found.player), f"By seat: {_by_seat(found.gains)}."
+    if found.exact:
+        return f"Exploitability of {name}: {found.exploitability:.6f}, exact. {gains}"
+    return (
+        f"Exploitability of {name}: at least {figure(found.exploitability)} (95% interval "
+        f"{_interval(found.exploitability_ci95)}). {gains}\nThis is a lower bound: it is what one "
+        f"response gained after {found.steps:,} steps of training, and a better one may gain more."
+    )
+
+
+def _interval(ends: Sequence[float]) -> str:
+    return " to ".join(map(figure, ends))
+
+
+def _by_seat(values: Sequence[float | None]) -> str:
+    return " / ".join("-" if value is None else f"{value:z.3g}" for value in values)
+
+
+def _record(counts: dict[str, Any]) -> str:
+    return f"{counts['wins']}-{counts['draws']}-{counts['losses']}"
 
 
 def checkup(found: "Checkup") -> str:
     """The facts, then the notes and problems."""
     rows = []
     if found.observation_space is not None:
+        rows += [["seats", ", ".join(found.seats)]] * (len(found.seats) > 1)
         share = "" if found.legal_share is None else f", {found.legal_share:.0%} legal on average"
         rows += [["observations", found.observation_space], ["actions", found.action_space or ""]]
         rows.append(["masks", f"{found.masks}{share}" if found.masks else "none"])
@@ -34,6 +145,7 @@ def checkup(found: "Checkup") -> str:
         rows.append(["speed", f"{figure(found.steps_per_second)} steps/s for one copy"])
     if found.episodes:
         means = f"length {figure(found.length_mean)}, return {figure(found.return_mean)}"
+        means += f" (by seat {_by_seat(found.seat_returns)})" * bool(found.seat_returns)
         rows.append(["random play", f"{found.episodes:,} episodes, mean {means}"])
     remarks = [f"Note: {text}" for text in found.notes]
     remarks += [f"Problem: {text}" for text in found.problems] or ["No problem was found."]

@@ -4,8 +4,9 @@ import shlex
 
 from randori.api.trainer import Trainer
 from randori.base.types import State
-from randori.cli.output import figure, say
+from randori.cli.output import say
 from randori.cli.progress import progress
+from randori.cli.reports import describe_returns
 from randori.storage.run import shelf_of
 from randori.training.limits import Limits
 
@@ -36,7 +37,5 @@ def closing_line(result: State) -> str:
     """The outcome in a sentence."""
     line = f"Saved {result['run']}: {result['steps']:,} steps in {result['seconds']:,.1f} s"
     if count := result["window_episodes"]:
-        return (
-            f"{line}, mean return {figure(result['return_mean'])} over the last {count:,} episodes."
-        )
+        return f"{line}, mean {describe_returns(result)} over the last {count:,} episodes."
     return f"{line}." if result["episodes"] else f"{line}, in which no episode ended."

@@ -39,6 +39,13 @@ def pairs(texts: Sequence[str] | None, flag: str) -> dict[str, Any]:
     return found
 
 
+def seat_numbers(text: str | None) -> list[int] | None:
+    """The seats in a list such as 0,2."""
+    if text is not None and not re.fullmatch(r"\[? *[0-9]{1,9}([ ,]+[0-9]{1,9})* *\]?", text):
+        raise UsageError(f"--seats takes seat numbers such as 0 or 0,2, not {brief(text)}.")
+    return None if text is None else list(map(int, re.findall("[0-9]+", text)))
+
+
 def _value(text: str) -> Any:
     """A number, true, false, none, a list or dict as JSON or Python writes it, or else text."""
     if text.lower() in _WORDS:

@@ -27,10 +27,11 @@ def check_step(layout: Layout, step: Step, was_alive: Array, number: int) -> Non
         if any_truncated:
             _check_observations(group, step.final_observations[index], step.truncated, number)
         if (masks := step.masks[index]) is not None:
-            stuck = step.acting[:, group.seats] & ~group.actions.playable(masks)
-            if stuck.any():
-                copy, member = np.argwhere(stuck)[0]
-                raise _fault("a mask with no legal action", number, copy, group.seats[member])
+            copy, seat = _first_stuck(
+                masks, step.acting, np.array(group.seats), group.actions.edges
+            )
+            if copy >= 0:
+                raise _fault("a mask with no legal action", number, copy, seat)
 
 
 @kernel
@@ -48,6 +49,20 @@ def _scan(
             if not math.isfinite(rewards[copy, seat]) or (finished[copy] and goes_on):
                 return copy, seat, any_truncated
     return -1, -1, any_truncated
+
+
+@kernel
+def _first_stuck(masks: Array, acting: Array, seats: Array, edges: Array) -> tuple[int, int]:
+    """The first copy and seat that must act and has a choice with no legal value, or -1."""
+    for copy in range(len(masks)):
+        for member in range(len(seats)):
+            for part in range((len(edges) - 1) * acting[copy, seats[member]]):
+                playable = False
+                for action in range(edges[part], edges[part + 1]):
+                    playable |= masks[copy, member, action]
+                if not playable:
+                    return copy, seats[member]
+    return -1, -1
 
 
 def _check_observations(group: Group, observations: Array, needed: Array, number: int) -> None:

@@ -32,7 +32,7 @@ class Form:
             if leaf.counts is not None
             for count in leaf.counts.ravel().tolist()
         )
-        self._first_choices = np.cumsum([0, *self.choices[:-1]])
+        self.edges = np.cumsum([0, *self.choices], dtype=np.int64)  # Of each entry's values.
 
     @property
     def bytes(self) -> int:
@@ -90,7 +90,7 @@ class Form:
 
     def playable(self, masks: Array) -> Array:
         """Whether flat `masks` [..., action] leave every choice a legal value."""
-        return np.asarray(np.logical_or.reduceat(masks, self._first_choices, axis=-1).all(axis=-1))
+        return np.asarray(np.logical_or.reduceat(masks, self.edges[:-1], axis=-1).all(axis=-1))
 
 
 def pick(whole: Any, leaf: Leaf, what: str) -> Any:

@@ -25,21 +25,23 @@ class GymCopies(Env):
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
         plain = layout_of(envs[0], "observation_space", "action_space")
         for env in envs[1:]:
-            if env.unwrapped is envs[0].unwrapped:
-                raise BrokenEnvError("The factory returned one environment twice. Build a new one.")
             if layout_of(env, "observation_space", "action_space") != plain:
                 raise BrokenEnvError("The factory's environments must all have the same spaces.")
         self.copies = len(envs)
         self.envs = envs
         self.frames_per_second = envs[0].metadata.get("render_fps") or 30
+        self.render_modes = envs[0].metadata.get("render_modes") or ()
+        self._restarts = True
         self._group = group = plain.groups[0]
         self.convention = masks.find_convention(
             group.observations,
             group.actions,
-            first_info=_reset(envs[0], 0)[1],  # Only a reset can show whether `info` has a mask.
-            has_method=_method(envs[0], masks.METHOD) is not None,
+            first_info=checked_reset(envs[0], 0)[
+                1
+            ],  # Only a reset can show whether `info` has a mask.
+            has_method=method_of(envs[0], masks.METHOD) is not None,
         )
-        self._mask_methods = [_method(env, masks.METHOD) for env in envs]
+        self._mask_methods = [method_of(env, masks.METHOD) for env in envs]
         self.layout = Layout.single(
             group.observation_space, group.action_space, self.convention is not None
         )
@@ -52,6 +54,7 @@ class GymCopies(Env):
         self._step.clear_outcome()
         self._step.alive.fill(True)
         self._step.acting.fill(True)
+        self._restarts = True
         for copy, seed in enumerate(small_seeds(seeds)):
             self._start(copy, seed)
         return self._step
@@ -69,10 +72,10 @@ class GymCopies(Env):
         for copy in np.flatnonzero(step.acting).tolist():
             result = self.envs[copy].step(own[copy])
             if not isinstance(result, tuple) or len(result) != 5:
-                raise _bad_step(result)
+                raise bad_step(result)
             observation, reward, terminated, truncated, info = result
             write(observations[copy, ...], observation)
-            step.rewards[copy, 0] = reward if type(reward) is float else _one_number(reward)
+            step.rewards[copy, 0] = reward if type(reward) is float else one_number(reward)
             if info:
                 step.infos[copy] = numeric_fields(info)
                 if self.convention is None and form.choices and masks.KEY in info:
@@ -87,13 +90,19 @@ class GymCopies(Env):
                 step.terminated[copy, 0], step.truncated[copy, 0] = map(bool, result[2:4])
                 step.finished[copy] = True
                 self._final_observations[copy] = observations[copy]
-                self._start(copy, None)
+                if self._restarts:
+                    self._start(copy, None)
+                else:
+                    step.alive[copy] = step.acting[copy] = False
             elif self.convention is not None:
                 self._read_mask(copy, observation, info)
         return step
 
     def pause(self, copies: Array) -> None:
         self._step.alive[copies] = self._step.acting[copies] = False
+
+    def stop_restarting(self) -> None:
+        self._restarts = False
 
     @property
     def adjustable(self) -> frozenset[str]:
@@ -105,8 +114,14 @@ class GymCopies(Env):
     def render(self, copy: int) -> Array:
         return as_picture(self.envs[copy].render)
 
+    def text(self, copy: int, seat: int | None) -> str | None:
+        return as_text(self.envs[copy])
+
+    def action_name(self, copy: int, seat: int, action: int) -> None:
+        return None
+
     def _start(self, copy: int, seed: int | None) -> None:
-        observation, info = _reset(self.envs[copy], seed)
+        observation, info = checked_reset(self.envs[copy], seed)
         self._group.observations.write(self._observations[copy, ...], observation)
         if self.convention is not None:
             self._read_mask(copy, observation, info)
@@ -121,30 +136,32 @@ class GymCopies(Env):
 
 def setter_names(env: Any) -> frozenset[str]:
     """The arguments that `env`'s setter names. A `**` would swallow mistakes, so names none."""
-    setter = _method(env, SETTER)
+    setter = method_of(env, SETTER)
     return frozenset(() if setter is None else argument_names(setter))
 
 
 def call_setters(envs: Sequence[Any], arguments: Mapping[str, Any]) -> None:
     """Give `arguments` to the setter of each of `envs`."""
     try:
-        inspect.signature(_method(envs[0], SETTER)).bind(**arguments)
+        inspect.signature(method_of(envs[0], SETTER)).bind(**arguments)
     except TypeError as error:
         raise UsageError(
             f"Cannot call {SETTER}(): {error}. Give it, or give it a default."
         ) from None
     for env in envs:
-        _method(env, SETTER)(**arguments)
+        method_of(env, SETTER)(**arguments)
 
 
-def _method(env: Any, name: str) -> Any:
+def method_of(env: Any, name: str) -> Any:
+    """A method of `env` or of what it wraps, or None."""
     found = getattr(env, name, None)
     if isinstance(env, gymnasium.Env) and env.has_wrapper_attr(name):  # Wrappers forward nothing.
         found = env.get_wrapper_attr(name)
     return found if callable(found) else None
 
 
-def _reset(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, Any]:
+def checked_reset(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, Any]:
+    """The observation and info of a reset."""
     try:
         result = env.reset() if seed is None else env.reset(seed=seed)
     except gymnasium.error.DependencyNotInstalled as error:  # Such as pygame, to render.
@@ -163,7 +180,8 @@ def _reset(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, Any]:
     return result
 
 
-def _bad_step(result: Any) -> UsageError:
+def bad_step(result: Any) -> UsageError:
+    """The error for a `result` of step() that is not five values."""
     wanted = "step() must return (observation, reward, terminated, truncated, info)"
     if isinstance(result, tuple) and len(result) == 4:
         return BrokenEnvError(
@@ -171,6 +189,11 @@ def _bad_step(result: Any) -> UsageError:
             "`terminated` (a true end) and `truncated` (a time limit)."
         )
     return BrokenEnvError(f"The environment's {wanted}, not {brief(result)}.")
+
+
+def as_text(env: Any) -> str | None:
+    """What a Gymnasium or PettingZoo environment renders, if it was made to render text."""
+    return str(env.render()) if getattr(env, "render_mode", None) == "ansi" else None
 
 
 def as_picture(render: Callable[[], Any]) -> Array:
@@ -220,7 +243,8 @@ def numeric_fields(info: Any, prefix: str = "", depth: int = 1) -> dict[str, flo
     return fields
 
 
-def _one_number(reward: Any) -> float:
+def one_number(reward: Any) -> float:
+    """A reward as a float."""
     try:
         return float(reward.item() if hasattr(reward, "item") else reward)
     except (TypeError, ValueError):

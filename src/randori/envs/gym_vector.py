@@ -37,6 +37,7 @@ class GymVector(Env):
         self._group = layout_of(env, "single_observation_space", "single_action_space").groups[0]
         self.copies = env.num_envs
         self.frames_per_second = env.metadata.get("render_fps") or 30
+        self.render_modes = env.metadata.get("render_modes") or ()
         self._env = env
         core = env.unwrapped
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)

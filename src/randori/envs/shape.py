@@ -6,9 +6,9 @@ simultaneous one they all do. No algorithm needs to know which it has.
 
 import abc
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from gymnasium import Space
@@ -44,14 +44,20 @@ class Group:
 
 @dataclass(frozen=True)
 class Layout:
-    """An environment's seats, in groups. Seats are numbered from 0 across all groups."""
+    """An environment's seats, in groups. Seats are numbered from 0 across all groups.
+
+    A learner may be given a layout that holds only some of them.
+    """
 
     groups: tuple[Group, ...]
+    names: tuple[str, ...] = field(default=(), compare=False)  # The seats' own, if they have any.
+    hidden: bool = False  # Whether a seat is known not to see all that the others do.
+    cooperative: bool = False  # Whether every seat is known to be paid alike.
 
     def __post_init__(self) -> None:
         seats = sorted(seat for group in self.groups for seat in group.seats)
-        if not seats or seats != list(range(len(seats))):
-            raise ValueError(f"Groups must hold each seat from 0 upwards once, not {seats}.")
+        if not seats or len(set(seats)) < len(seats):
+            raise ValueError(f"Groups must hold each seat once, not {seats}.")
 
     @classmethod
     def single(
@@ -64,6 +70,19 @@ class Layout:
     def seats(self) -> int:
         """How many seats a copy has."""
         return sum(len(group.seats) for group in self.groups)
+
+    def place_of(self, seat: int) -> tuple[int, int]:
+        """The index of the group that holds `seat`, and which member of it the seat is."""
+        return self._places[seat]
+
+    def group_of(self, seat: int) -> Group:
+        """The group that holds `seat`."""
+        return self.groups[self._places[seat][0]]
+
+    @cached_property
+    def _places(self) -> dict[int, tuple[int, int]]:
+        groups = enumerate(self.groups)
+        return {seat: (i, member) for i, group in groups for member, seat in enumerate(group.seats)}
 
 
 @dataclass(frozen=True)
@@ -137,6 +156,10 @@ class Env(abc.ABC):
         """Release whatever the environment holds."""
 
 
+class NotRestoredError(Exception):
+    """An environment did not come back to the state of its snapshot."""
+
+
 @runtime_checkable
 class Restorable(Protocol):
     """An environment that can return to an exact earlier state, its randomness included."""
@@ -145,7 +168,7 @@ class Restorable(Protocol):
         """A copy of the whole state."""
 
     def restore(self, snapshot: State) -> Step:
-        """Return to `snapshot`."""
+        """Return to `snapshot`, or raise `NotRestoredError` if that turns out impossible."""
 
 
 @runtime_checkable
@@ -154,6 +177,9 @@ class Pausable(Protocol):
 
     def pause(self, copies: Array) -> None:
         """Leave the copies where `copies` [copy] is true idle until the next reset."""
+
+    def stop_restarting(self) -> None:
+        """Until the next reset, leave a copy idle where its episode ends."""
 
 
 @runtime_checkable
@@ -176,6 +202,39 @@ class Renderable(Protocol):
 
     def render(self, copy: int) -> Array:
         """A uint8 picture [height, width, 3] of one copy."""
+
+
+@runtime_checkable
+class Legible(Protocol):
+    """An environment that can be shown in words."""
+
+    def text(self, copy: int, seat: int | None) -> str | None:
+        """One copy as `seat` may see it, or with None as an onlooker does, if there is any text."""
+
+    def action_name(self, copy: int, seat: int, action: int) -> str | None:
+        """What a discrete action is called at this moment, if it is more than a number."""
+
+
+class Symmetry(NamedTuple):
+    """Indices that turn a position into one that is just as good."""
+
+    observation: Array  # Its flat observation is the old one's at these.
+    actions: Array  # Its mask and policy are the old one's at these.
+
+
+@runtime_checkable
+class Symmetric(Protocol):
+    """A game that looks the same when it is turned or mirrored."""
+
+    def symmetries(self) -> list[Symmetry]:
+        """Every symmetry, with the identity first."""
+
+
+@runtime_checkable
+class NamesExpert(Protocol):
+    """A game whose expert is one of the general players."""
+
+    expert_name: str
 
 
 @runtime_checkable

@@ -2,9 +2,12 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.spaces import Box
 
 from randori.base.errors import RandoriError
@@ -13,6 +16,7 @@ from randori.envs import spaces
 from randori.envs.shape import Env, Group
 from randori.envs.spaces import Leaf
 from randori.experience.tally import Tally
+from randori.players.player import Entrant
 from randori.players.scripts import RandomPlayer
 from randori.players.table import Table
 
@@ -27,6 +31,7 @@ class Checkup:
 
     observation_space: str | None = None
     action_space: str | None = None
+    seats: list[str] = field(default_factory=list)  # Their names, or else their numbers.
     masks: str | None = None  # Where they come from, if there are any.
     legal_share: float | None = None
     steps: int = 0
@@ -34,25 +39,30 @@ class Checkup:
     episodes: int = 0
     return_mean: float | None = None
     length_mean: float | None = None
+    seat_returns: list[float] = field(default_factory=list)  # In a game, each seat's mean.
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def examine(env: Env, steps: int, seed: int) -> Checkup:
     """Play up to `steps` steps. An exception from the environment's own code passes through."""
-    group = env.layout.groups[0]
-    found = Checkup(spaces.show(group.observation_space), spaces.show(group.action_space))
-    if group.masked:
+    groups = env.layout.groups
+    found = Checkup(
+        observation_space=_by_group(groups, [group.observation_space for group in groups]),
+        action_space=_by_group(groups, [group.action_space for group in groups]),
+        seats=list(env.layout.names or map(str, range(env.layout.seats))),
+    )
+    if any(group.masked for group in groups):
         convention = getattr(env, "convention", None)
         found.masks = "the environment" if convention is None else convention.value
-    for leaf in group.observations.leaves:
+    for leaf in (leaf for group in groups for leaf in group.observations.leaves):
         as_bytes = Leaf.of(Box(0, 255, leaf.shape, np.uint8))
         if not leaf.image and leaf.counts is None and as_bytes.image and leaf.size > 1000:
             found.notes.append(
                 f"observation{leaf.place} holds {leaf.space.dtype}, so it will be flattened. If it "
                 "is a picture, make it uint8 to have it read by convolutions."
             )
-    table = Table(env, [RandomPlayer(env)] * env.layout.seats)
+    table = Table(env, [Entrant("random", RandomPlayer(env))])
     try:
         _check_play(table, steps, seed, found)
         _check_seeds(table, min(found.steps, _REPLAYED), seed, found)
@@ -61,22 +71,31 @@ def examine(env: Env, steps: int, seed: int) -> Checkup:
     return found
 
 
+def _by_group(groups: Sequence[Group], own: Sequence[Space[Any]]) -> str:
+    if len(groups) == 1:
+        return spaces.show(own[0])
+    pairs = zip(groups, own, strict=True)
+    return "; ".join(f"seats {list(group.seats)}: {spaces.show(space)}" for group, space in pairs)
+
+
 def _check_play(table: Table, steps: int, seed: int, found: Checkup) -> None:
-    tally, group = Tally(table, None), table.env.layout.groups[0]
+    tally, layout = Tally(table, None), table.env.layout
     table.reset(seed)
     strays: set[str] = set()
     legal, rewards, truncations, ended = [], set[float](), 0, False
     began = time.perf_counter()
     for number in range(steps):
         decisions = table.choose()
-        for turn, _ in decisions:
+        for turn, *_ in decisions:
             _check_bounds(turn.group, turn.observations, number, strays, found)
             legal += [] if turn.masks is None else [turn.masks.mean()]
         step = tally.advance(decisions)
         if number == 0:
             table.env_seconds = 0.0  # It may have been compiling.
-        finals = step.final_observations[0][(step.terminated | step.truncated)[:, group.seats]]
-        _check_bounds(group, finals, number + 1, strays, found)
+        # A game need not show a seat anything once it is out.
+        shown = step.truncated | (step.terminated & (layout.seats == 1))
+        for group, finals in zip(layout.groups, step.final_observations, strict=True):
+            _check_bounds(group, finals[shown[:, group.seats]], number + 1, strays, found)
         found.steps = number + 1
         if len(rewards) < 2:
             rewards.update(step.rewards.ravel().tolist())
@@ -99,8 +118,11 @@ def _check_play(table: Table, steps: int, seed: int, found: Checkup) -> None:
     found.return_mean, found.length_mean = (
         float(np.mean(v)) for v in (report.returns, report.lengths)
     )
+    if report.seat_returns:
+        found.seat_returns = np.array(report.seat_returns, float).mean(axis=0).tolist()
     if (
         found.episodes >= 5
+        and layout.seats == 1
         and len(set(report.lengths)) == 1 < report.lengths[0]
         and not truncations
     ):
@@ -144,10 +166,12 @@ def _check_seeds(table: Table, steps: int, seed: int, found: Checkup) -> None:
     if first != again:
         found.problems.append(
             "The same seed and actions gave different episodes, so no run can be repeated. Call "
-            "super().reset(seed=seed) first in reset(), draw only from self.np_random, and keep "
-            "nothing from the episode before."
+            "super().reset(seed=seed) first in reset(), draw only from self.np_random (in a Game, "
+            "self.rng), and keep nothing from the episode before."
         )
-    elif all(first == _digest(table, steps, seed, seed + other) for other in (1, 2, 3)):
+    elif table.env.layout.seats == 1 and all(
+        first == _digest(table, steps, seed, seed + other) for other in (1, 2, 3)
+    ):
         found.notes.append(
             "Different seeds gave the same episodes. That is right only if nothing in the "
             "environment is random; otherwise it ignores reset()'s seed."
@@ -158,7 +182,7 @@ def _digest(table: Table, steps: int, players_seed: int, env_seed: int) -> bytes
     digest = hashlib.sha256()
     table.reset(players_seed, env_seed=env_seed)
     for _ in range(steps):
-        for turn, _choice in table.choose():
+        for turn, *_rest in table.choose():
             for part in turn.group.observations.parts(turn.observations):
                 digest.update(part.tobytes())
         step = table.advance()

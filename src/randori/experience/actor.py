@@ -1,17 +1,31 @@
 """Actors turn an environment and weights into experience."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
 
 from randori.base.types import State
 from randori.envs.shape import Env
-from randori.experience.rollout import Recorder, Rollout
+from randori.experience.rollout import Recorder
 from randori.experience.tally import Report, Tally
 from randori.experience.watching import Measure
-from randori.players.agent import Agent
+from randori.players.lineups import fitting, sides
+from randori.players.player import Entrant
+from randori.players.policy_agent import PolicyAgent
+from randori.players.squad import policies_in
 from randori.players.table import Table
 
 Experience_co = TypeVar("Experience_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the user has given an actor, besides its environment and settings."""
+
+    measure: Measure | None = None  # Their metrics function.
+    opponent: Entrant | None = None
 
 
 @dataclass(frozen=True)
@@ -42,38 +56,66 @@ class Actor(Protocol[Experience_co]):
 
 
 class PolicyActor:
-    """Plays every seat with `agent`, for `length` steps of each copy in a fragment."""
+    """Plays `policies` for `length` steps of each copy in a fragment.
 
-    def __init__(self, env: Env, agent: Agent, length: int, measure: Measure | None = None) -> None:
-        self._agent, self._length = agent, length
-        self._table = Table(env, [agent] * env.layout.seats)
-        self._recorder = Recorder(env, 0, length, agent)
-        self._tally = Tally(self._table, measure)
+    They fill every seat, unless there is an opponent. Then they take `seats`, or else one seat at a
+    time, and the next in each episode. A fragment has a rollout, or a tuple of one for each policy.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        policies: Sequence[PolicyAgent],
+        length: int,
+        context: Context,
+        seats: Sequence[int] | None = None,
+    ) -> None:
+        self._policies, self._length = policies, length
+        entrants = [Entrant("in training", policy) for policy in policies]
+        lineups = np.full((1, env.layout.seats), len(policies))
+        for number, policy in enumerate(policies):
+            lineups[:, policy.group.seats] = number
+        if context.opponent is not None:
+            entrants.append(context.opponent)
+            every = np.where(sides(env.layout, seats), lineups, len(policies))
+            lineups = fitting(env.layout, entrants, every)
+        self._table = Table(env, entrants, lineups)
+        self._recorders = [Recorder(env, length, policy) for policy in policies]
+        self._tally = Tally(self._table, context.measure, own=len(policies))
 
     def start(self, seed: int) -> None:
         self._table.reset(seed)
-        self._recorder.restore(None)
+        for recorder in self._recorders:
+            recorder.restore(None)
         self._tally.restore(None)
 
     def load(self, weights: State) -> None:
-        self._agent.restore(weights)
+        for policy, state in zip(self._policies, policies_in(weights), strict=True):
+            policy.restore(state)
 
-    def collect(self) -> Fragment[Rollout]:
+    def collect(self) -> Fragment[Any]:
+        recorders = self._recorders
         for _ in range(self._length):
             decisions = self._table.choose()
-            for turn, choice in decisions:
-                self._recorder.decide(turn, choice)
-            self._recorder.observe(self._tally.advance(decisions))
-        return Fragment(self._recorder.finish(self._table.step), self._tally.report())
+            for turn, choice, entrant in decisions:
+                if entrant < len(recorders):
+                    recorders[entrant].decide(turn, choice)
+            step = self._tally.advance(decisions)
+            for recorder in recorders:
+                recorder.observe(step)
+        rollouts = tuple(recorder.finish(self._table.step) for recorder in recorders)
+        return Fragment(rollouts[0] if len(rollouts) == 1 else rollouts, self._tally.report())
 
     def state(self) -> State | None:
         if (table := self._table.state()) is None:
             return None
-        return {"table": table, "recorder": self._recorder.state(), "tally": self._tally.state()}
+        recorders = [recorder.state() for recorder in self._recorders]
+        return {"table": table, "recorders": recorders, "tally": self._tally.state()}
 
     def restore(self, state: State) -> bool:
         if not self._table.restore(state["table"]):
             return False
-        self._recorder.restore(state["recorder"])
+        for recorder, saved in zip(self._recorders, state["recorders"], strict=True):
+            recorder.restore(saved)
         self._tally.restore(state["tally"])
         return True

@@ -10,8 +10,8 @@ from randori.base.errors import UsageError
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Step
-from randori.players.agent import Agent
 from randori.players.player import Choice, Turn
+from randori.players.policy_agent import PolicyAgent
 
 _MOST_BATCH_BYTES = 4 * 2**30
 _ROW_BYTES = 100  # Roughly what a decision takes besides its observation.
@@ -50,7 +50,7 @@ class Rollout:
         return cls(*(None if parts[0] is None else np.concatenate(parts) for parts in columns))  # type: ignore[arg-type]
 
 
-def require_room(agent: Agent, steps: int) -> None:
+def require_room(agent: PolicyAgent, steps: int) -> None:
     """Refuse a batch of `steps` that could not be held, both as it was seen and as features."""
     network = agent.network
     numbers = agent.observations.features + network.memory_size + network.head.parts
@@ -66,20 +66,20 @@ def require_room(agent: Agent, steps: int) -> None:
 
 
 class Recorder:
-    """Builds rollouts of up to `length` steps for `agent` in one group, in preallocated arrays.
+    """Builds rollouts of up to `length` steps for `agent`, in preallocated arrays.
 
     A decision stays open, gathering rewards, until its seat decides again or its life ends. One
     whose seat is still waiting for its turn when a rollout ends moves on to the next rollout,
     because its reward is incomplete and it has no observation to bootstrap from.
     """
 
-    def __init__(self, env: Env, group_index: int, length: int, agent: Agent) -> None:
-        self._group_index, self._agent = group_index, agent
-        group = env.layout.groups[group_index]
+    def __init__(self, env: Env, length: int, agent: PolicyAgent) -> None:
+        self._agent, group = agent, env.layout.group_of(agent.group.seats[0])
+        self._group_index = env.layout.place_of(group.seats[0])[0]
         self._seats = env.layout.seats
         self._members = np.zeros(self._seats, np.int64)
         self._members[list(group.seats)] = range(len(group.seats))
-        rows = (length + 1) * env.copies * len(group.seats)
+        rows = (length + 1) * env.copies * len(agent.group.seats)
         head, memory_size = agent.network.head, agent.network.memory_size
         self._columns: dict[str, Array] = {
             "lanes": np.zeros(rows, np.int64),

@@ -11,8 +11,7 @@ from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.shape import Step
 from randori.experience.watching import Measure, Watcher
-from randori.players.player import Choice, Turn
-from randori.players.table import Table
+from randori.players.table import Decision, Table
 
 MOST_FIELDS = 64  # Of `info`, and of the user's metrics. Each costs a chart and a histogram.
 
@@ -29,6 +28,8 @@ class Report:
     first_episodes: bool = False  # Whether a copy had still to end its first episode afterwards.
     returns: list[float] = field(default_factory=list)  # Of episodes, in the order of their ends.
     lengths: list[int] = field(default_factory=list)
+    # In a game, each episode's return for each seat, or None where the opponent sat.
+    seat_returns: list[list[float | None]] = field(default_factory=list)
     info: dict[str, list[float]] = field(default_factory=dict)
     custom: dict[str, list[float]] = field(default_factory=dict)
     records: list[Any] = field(default_factory=list)  # That the metrics function logged.
@@ -41,6 +42,7 @@ class Report:
         self.env_seconds += other.env_seconds
         self.returns += other.returns
         self.lengths += other.lengths
+        self.seat_returns += other.seat_returns
         self.records += other.records
         for own, theirs in ((self.info, other.info), (self.custom, other.custom)):
             for name, values in theirs.items():
@@ -48,10 +50,14 @@ class Report:
 
 
 class Tally:
-    """Advances `table` and keeps count. `measure` is the user's metrics function, if any."""
+    """Advances `table` and keeps count. `measure` is the user's metrics function, if any.
 
-    def __init__(self, table: Table, measure: Measure | None) -> None:
-        self._table = table
+    The first `own` entrants are the ones that count. Any other is an opponent.
+    """
+
+    def __init__(self, table: Table, measure: Measure | None, own: int = 1) -> None:
+        self._table, self._own = table, own
+        self._by_seat: Array = np.zeros(table.seating.shape)
         self._watcher = None if measure is None else Watcher(measure, self._keep)
         self._returns: Array = np.zeros(table.env.copies)
         self._lengths: Array = np.zeros(table.env.copies, np.int64)
@@ -60,23 +66,32 @@ class Tally:
         self._names: dict[str, set[str]] = {"info": set(), "custom": set()}
         self._warned = False
 
-    def advance(self, decisions: list[tuple[Turn, Choice]]) -> Step:
+    def advance(self, decisions: list[Decision]) -> Step:
         """Apply `decisions`, which the table has just chosen."""
         report = self._report
         steps, agent_steps = _count_steps(self._table.step.acting, self._lengths)
         report.steps += steps
         report.agent_steps += agent_steps
+        seating, own = self._table.seating, self._own
         step = self._table.advance()
-        any_finished = _add_rewards(step.rewards, step.finished, self._returns)
+        any_finished = _add_rewards(
+            step.rewards, step.finished, seating, own, self._returns, self._by_seat
+        )
         for info in filter(None, step.infos):
             self._note("info", report.info, info)
         if self._watcher is not None:
-            for values in self._watcher.watch(decisions, step, self._returns, self._lengths):
+            watched = [each for each in decisions if each.entrant < own]
+            for values in self._watcher.watch(watched, step, self._returns, self._lengths):
                 self._note("custom", report.custom, values)
         if any_finished:
             copies = step.finished.nonzero()[0]
             report.returns += self._returns[copies].tolist()
             report.lengths += self._lengths[copies].tolist()
+            if seating.shape[1] > 1:
+                by_seat = self._by_seat[copies].astype(object)
+                by_seat[seating[copies] >= own] = None
+                report.seat_returns += by_seat.tolist()
+            self._by_seat[copies] = 0
             self._returns[copies] = self._lengths[copies] = self._in_first[copies] = 0
         return step
 
@@ -91,6 +106,7 @@ class Tally:
         """The episodes in progress."""
         return {
             "returns": self._returns.copy(),
+            "by_seat": self._by_seat.copy(),
             "lengths": self._lengths.copy(),
             "in_first": self._in_first.copy(),
         }
@@ -98,6 +114,7 @@ class Tally:
     def restore(self, state: State | None) -> None:
         """Continue the episodes of `state`, or begin new ones."""
         self._returns[:] = 0 if state is None else state["returns"]
+        self._by_seat[:] = 0 if state is None else state["by_seat"]
         self._lengths[:] = 0 if state is None else state["lengths"]
         self._in_first[:] = True if state is None else state["in_first"]
         self.report()
@@ -133,10 +150,13 @@ def _count_steps(acting: Array, lengths: Array) -> tuple[int, int]:
 
 
 @kernel
-def _add_rewards(rewards: Array, finished: Array, returns: Array) -> bool:
+def _add_rewards(
+    rewards: Array, finished: Array, seating: Array, own: int, returns: Array, by_seat: Array
+) -> bool:
     any_finished = False
     for copy in range(rewards.shape[0]):
         any_finished |= finished[copy]
         for seat in range(rewards.shape[1]):
-            returns[copy] += rewards[copy, seat]
+            returns[copy] += rewards[copy, seat] * (seating[copy, seat] < own)
+            by_seat[copy, seat] += rewards[copy, seat]
     return any_finished

@@ -9,7 +9,7 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.envs.gym import numeric_fields
 from randori.envs.shape import Step
-from randori.players.player import Choice, Turn
+from randori.players.table import Decision
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Transition:
     info: dict[str, float]  # The numeric fields only.
     copy: int
     seat: int
-    episode_return: float  # So far, with this step, over all seats.
+    episode_return: float  # So far, with this step, over all but an opponent's seats.
     episode_length: int
     _keep: Callable[[Any], None] = field(repr=False, compare=False)
 
@@ -44,13 +44,13 @@ class Watcher:
     keep: Callable[[Any], None]
 
     def watch(
-        self, decisions: list[tuple[Turn, Choice]], step: Step, returns: Array, lengths: Array
+        self, decisions: list[Decision], step: Step, returns: Array, lengths: Array
     ) -> Iterator[dict[str, float]]:
         """The numbers that `measure` gives for the `decisions` that led to `step`.
 
         `returns` and `lengths` [copy] include this step. A copy of length 0 is passed over.
         """
-        for turn, choice in decisions:
+        for turn, choice, _ in decisions:
             for row, (which, seat) in enumerate(zip(turn.copies, turn.seats, strict=True)):
                 if lengths[which] == 0:
                     continue

@@ -25,6 +25,8 @@ class Purpose(enum.IntEnum):
     EVALUATION = 3
     ENVIRONMENT = 4
     PLAYERS = 5
+    ARENA = 6
+    OPENINGS = 7
 
 
 def derive(seed: int, purpose: Purpose, *path: int) -> int:

@@ -1,9 +1,11 @@
 """The one interface of everything that acts."""
 
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from randori.base.types import Array
+from randori.envs.positions import Position
 from randori.envs.shape import Group
 
 
@@ -19,6 +21,19 @@ class Turn:
     memory: Array  # [row, memory_size] float32, zero at the start of a life
     streams: Array  # [row] all the randomness that the player may use
     greedy: bool  # Whether to take the best action instead of sampling one.
+    position: Callable[[int], Position] | None = None  # Of a copy, where the game has rules.
+
+    def take(self, rows: Array) -> Self:
+        """A copy of some rows."""
+        return replace(
+            self,
+            copies=self.copies[rows],
+            seats=self.seats[rows],
+            observations=self.observations[rows],
+            masks=None if self.masks is None else self.masks[rows],
+            memory=self.memory[rows],
+            streams=self.streams[rows],
+        )
 
 
 @dataclass(frozen=True)
@@ -33,9 +48,20 @@ class Choice:
     log_probs: Array | None = None  # [row] of those draws
 
 
+@dataclass(frozen=True)
+class Appraisal:
+    """What a player thinks of a turn with one discrete choice. Actions are counted from 0."""
+
+    probabilities: Array  # [row, action]
+    best: Array  # [row]
+    values: Array  # [row] to the seat that moves, or NaN if the player has no idea
+    is_policy: bool = True  # Whether it samples its actions with just these probabilities.
+    heeds_greedy: bool = True  # Whether it takes `best` when asked to be greedy.
+
+
 @runtime_checkable
 class Player(Protocol):
-    """Anything that acts. It keeps nothing between turns, so it can fill many seats at once."""
+    """Anything that acts. The table keeps its memory, so it can fill many seats at once."""
 
     @property
     def memory_size(self) -> int:
@@ -46,3 +72,19 @@ class Player(Protocol):
 
     def choose(self, turn: Turn) -> Choice:
         """Decide every row of `turn`."""
+
+
+@runtime_checkable
+class Appraiser(Protocol):
+    """A player that can say why it chooses as it does."""
+
+    def appraise(self, turn: Turn) -> Appraisal:
+        """Weigh every row of `turn`. This changes nothing but the turn's streams."""
+
+
+class Entrant(NamedTuple):
+    """A player as it is seated. Errors use its name."""
+
+    name: str
+    player: Player
+    greedy: bool = False

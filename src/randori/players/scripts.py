@@ -9,7 +9,7 @@ from randori.envs.shape import Env, Group, HasExpert
 from randori.maths.sampling import NO_MASKS, sample
 from randori.maths.streams import uniform
 from randori.players.codecs import ActionCodec
-from randori.players.player import Choice, Turn
+from randori.players.player import Appraisal, Choice, Turn
 
 
 class RandomPlayer:
@@ -28,13 +28,19 @@ class RandomPlayer:
 
     def choose(self, turn: Turn) -> Choice:
         codec, rows = self._codecs[turn.group.seats], len(turn.seats)
-        edges = np.cumsum([0, *turn.group.actions.choices], dtype=np.int64)
-        logits, no_gaussians = np.zeros((rows, edges[-1]), np.float32), np.zeros(0, np.float32)
+        edges = turn.group.actions.edges
         masks = NO_MASKS if turn.masks is None else turn.masks
-        discrete, _ = sample(logits, masks, edges, no_gaussians, turn.streams, False)
-        continuous = np.zeros((rows, codec.gaussians), np.float32)
-        _fill_between_bounds(continuous, turn.streams)
-        return Choice(codec.decode(np.concatenate([discrete, continuous], axis=1)), turn.memory)
+        samples = np.zeros((rows, len(edges) - 1 + codec.gaussians), np.float32)
+        _fill(samples, masks, edges, turn.streams)
+        return Choice(codec.decode(samples), turn.memory)
+
+    def appraise(self, turn: Turn) -> Appraisal:
+        shape = len(turn.seats), *turn.group.actions.choices
+        legal = np.ones(shape) if turn.masks is None else turn.masks
+        odds = legal / legal.sum(axis=1, keepdims=True)
+        return Appraisal(
+            odds, draw_from(odds, turn.streams), np.full(len(odds), np.nan), heeds_greedy=False
+        )
 
 
 class ExpertPlayer:
@@ -54,8 +60,24 @@ class ExpertPlayer:
         return Choice(self._env.expert(turn.copies, turn.seats), turn.memory)
 
 
+def draw_from(probabilities: Array, streams: Array, greedy: bool = False) -> Array:
+    """An index [row] for each row of `probabilities` [row, action]."""
+    possible = probabilities > 0
+    logits = np.log(np.where(possible, probabilities, 1), dtype=np.float32)
+    edges, no_gaussians = np.array([0, possible.shape[1]]), np.zeros(0, np.float32)
+    return sample(logits, possible, edges, no_gaussians, streams, greedy)[0][:, 0].astype(np.int64)
+
+
 @kernel
-def _fill_between_bounds(samples: Array, streams: Array) -> None:
-    for row in range(samples.shape[0]):
-        for action in range(samples.shape[1]):
-            samples[row, action] = 2 * uniform(streams, row) - 1
+def _fill(samples: Array, masks: Array, edges: Array, streams: Array) -> None:
+    """Uniform `samples`, laid out as in `randori.maths.sampling`."""
+    legal = np.zeros(edges[-1] + 1, np.int64)
+    for row in range(len(samples)):
+        for part in range(len(edges) - 1):
+            count = 0
+            for action in range(edges[part], edges[part + 1]):
+                legal[count] = action - edges[part]
+                count += len(masks) == 0 or masks[row, action]
+            samples[row, part] = legal[int(uniform(streams, row) * count)]
+        for part in range(len(edges) - 1, samples.shape[1]):
+            samples[row, part] = 2 * uniform(streams, row) - 1

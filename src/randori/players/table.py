@@ -3,58 +3,84 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.envs.checks import check_step
-from randori.envs.shape import Env, Restorable, Step
+from randori.envs.positions import HasRules
+from randori.envs.shape import Env, Group, NotRestoredError, Restorable, Step
 from randori.maths.streams import Purpose, branch, derive, spawn
-from randori.players.player import Choice, Player, Turn
+from randori.players.legality import require_legal
+from randori.players.player import Choice, Entrant, Turn
+
+
+class Decision(NamedTuple):
+    """A turn, and what was made of it by the entrant with this index."""
+
+    turn: Turn
+    choice: Choice
+    entrant: int
 
 
 class Table:
-    """An environment with one of `players` in each seat. Call `reset` first.
+    """An environment with `entrants` in its seats. Call `reset` first.
+
+    Each of `lineups` [lineup, seat] says which entrant fills each seat; by default the first fills
+    them all. A copy starts with the lineup of its own number, and takes the next at each episode.
 
     The table owns each seat's memory and random stream, so a seat's play depends on its copy's
     seeds alone, and not on which other copies share the batch.
     """
 
     step: Step  # The latest.
+    seating: Array  # [copy, seat] the entrant in each seat. A change makes a new array.
 
-    def __init__(self, env: Env, players: Sequence[Player], greedy: bool = False) -> None:
-        self.env = env
+    def __init__(self, env: Env, entrants: Sequence[Entrant], lineups: Array | None = None) -> None:
+        self.env, self.entrants = env, entrants
+        self.lineups = np.zeros((1, env.layout.seats), int) if lineups is None else lineups
         self.env_seconds = 0.0
-        self._greedy = greedy
         self._calls = 0
         self._was_alive = np.zeros((env.copies, env.layout.seats), bool)
         groups = env.layout.groups
         self.actions = [g.actions.zeros(env.copies, len(g.seats)) for g in groups]
         self._streams = np.zeros(env.copies * env.layout.seats, np.uint64)
+        self._position = env.position if isinstance(env, HasRules) and env.rules else None
         self._parties = [
-            _Party(env, index, player, [seat for seat in group.seats if players[seat] is player])
+            _Party(env, index, number, entrant, seats)
             for index, group in enumerate(groups)
-            for player in {id(players[seat]): players[seat] for seat in group.seats}.values()
+            for number, entrant in enumerate(entrants)
+            if (seats := [seat for seat in group.seats if number in self.lineups[:, seat]])
         ]
+        self._seat(np.arange(env.copies))
 
-    def reset(self, seed: int, first_copy: int = 0, env_seed: int | None = None) -> None:
-        """Start new episodes. The copies take the streams of `seed` from `first_copy` on.
+    def reset(
+        self, seed: int, first_copy: int = 0, env_seed: int | None = None, paired: bool = False
+    ) -> None:
+        """Start new episodes. The copies take their numbers and streams from `first_copy` on.
 
-        With `env_seed`, the environment takes its streams from that instead.
+        With `env_seed`, the environment takes its streams from that instead. If `paired`, it gives
+        the same ones to each round of lineups, so that all meet the same luck.
         """
         copies, seats = self.env.copies, self.env.layout.seats
         self._streams[:] = spawn(derive(seed, Purpose.PLAYERS), copies * seats, first_copy * seats)
         self._calls = 0
         for party in self._parties:
             party.memory.fill(0)
+        numbers = first_copy + np.arange(copies)
+        self._seat(numbers)
+        rounds = numbers // (len(self.lineups) if paired else 1)
         own = derive(seed if env_seed is None else env_seed, Purpose.ENVIRONMENT)
-        self._accept(self.env.reset(spawn(own, copies, first_copy)))
+        self._accept(self.env.reset(spawn(own, copies, rounds[0])[rounds - rounds[0]]))
 
-    def choose(self) -> list[tuple[Turn, Choice]]:
+    def choose(self) -> list[Decision]:
         """Ask each player, in one batch, for the actions of its seats that must act."""
         decisions = []
         for party in self._parties:
-            rows = self.step.acting.take(party.lanes).nonzero()[0]
+            acting = self.step.acting.take(party.lanes)
+            rows = (acting if party.seated is None else acting & party.seated).nonzero()[0]
             if len(rows) == 0:
                 continue
             lanes, slots = party.lanes.take(rows), party.slots.take(rows)
@@ -67,14 +93,27 @@ class Table:
                 masks=None if masks is None else _by_slot(masks).take(slots, 0),
                 memory=party.memory.take(rows, 0),
                 streams=branch(self._streams, lanes),
-                greedy=self._greedy,
+                greedy=party.entrant.greedy,
+                position=self._position,
             )
-            choice = party.player.choose(turn)
+            choice = party.entrant.player.choose(turn)
+            if masks is not None or choice.samples is None:  # A policy's lie in the space.
+                require_legal(party.entrant.name, turn, choice.actions)
             _by_slot(self.actions[party.group_index])[slots] = choice.actions
             if party.memory.size:
                 party.memory[rows] = choice.memory
-            decisions.append((turn, choice))
+            decisions.append(Decision(turn, choice, party.number))
         return decisions
+
+    def overrule(self, turn: Turn, actions: Array) -> None:
+        """Put `actions` in place of those that were chosen for `turn`."""
+        indices, members = zip(*map(self.env.layout.place_of, turn.seats.tolist()), strict=True)
+        self.actions[indices[0]][turn.copies, members] = actions
+
+    def chosen(self, copy: int, seat: int) -> Any:
+        """The action that is about to be applied in one seat."""
+        index, member = self.env.layout.place_of(seat)
+        return self.env.layout.groups[index].actions.read(self.actions[index][copy], member)
 
     def advance(self) -> Step:
         """Apply the chosen actions."""
@@ -87,6 +126,8 @@ class Table:
         for party in self._parties:
             if party.memory.size:
                 party.memory[(step.terminated | step.truncated).take(party.lanes)] = 0
+        if len(self.lineups) > 1 and step.finished.any():
+            self._seat(self._rotation + step.finished)
         return step
 
     def state(self) -> State | None:
@@ -97,6 +138,7 @@ class Table:
             "env": self.env.snapshot(),
             "calls": self._calls,
             "streams": self._streams.copy(),
+            "rotation": self._rotation.copy(),
             "memory": [party.memory.copy() for party in self._parties],
         }
 
@@ -104,31 +146,56 @@ class Table:
         """Continue from `state` if this environment can, and say whether it could."""
         if not isinstance(self.env, Restorable) or len(state["streams"]) != len(self._streams):
             return False
+        if [each.shape for each in state["memory"]] != [p.memory.shape for p in self._parties]:
+            return False
+        try:
+            step = self.env.restore(state["env"])
+        except NotRestoredError:
+            return False
         self._calls = state["calls"]
         self._streams[:] = state["streams"]
+        self._seat(state["rotation"])
         for party, memory in zip(self._parties, state["memory"], strict=True):
             party.memory[:] = memory
-        self._accept(self.env.restore(state["env"]))
+        self._accept(step)
         return True
+
+    def _seat(self, rotation: Array) -> None:
+        self._rotation = rotation % len(self.lineups)
+        self.seating = self.lineups[self._rotation]
+        if len(self.lineups) > 1:
+            for party in self._parties:
+                party.seated = self.seating.take(party.lanes) == party.number
 
     def _accept(self, step: Step) -> None:
         check_step(self.env.layout, step, self._was_alive, self._calls)
         self.step = step
 
 
-class _Party:
-    """The seats of one group that one player fills, in every copy. The arrays are [row]."""
+def require_fit(entrant: Entrant, group: Group, seats: Sequence[int]) -> None:
+    """Raise an error that names `entrant`, unless it can play these seats of `group`."""
+    try:
+        entrant.player.check_fit(replace(group, seats=tuple(seats)))
+    except UsageError as error:
+        raise UsageError(f"{entrant.name}: {error}") from None
 
-    def __init__(self, env: Env, group_index: int, player: Player, seats: list[int]) -> None:
-        self.group_index, self.player = group_index, player
+
+class _Party:
+    """The seats of one group that one entrant may fill, in every copy. The arrays are [row]."""
+
+    def __init__(
+        self, env: Env, group_index: int, number: int, entrant: Entrant, seats: list[int]
+    ) -> None:
+        self.group_index, self.number, self.entrant = group_index, number, entrant
         self.group = group = env.layout.groups[group_index]
-        player.check_fit(replace(group, seats=tuple(seats)))
+        require_fit(entrant, group, seats)
         members = np.tile([group.seats.index(seat) for seat in seats], env.copies)
         self.copies = np.repeat(np.arange(env.copies), len(seats))
         self.seats = np.tile(seats, env.copies)
         self.lanes = self.copies * env.layout.seats + self.seats  # Into flat [copy, seat].
         self.slots = self.copies * len(group.seats) + members  # Into flat [copy, member].
-        self.memory = np.zeros((len(self.seats), player.memory_size), np.float32)
+        self.seated: Array | None = None  # Which it fills now, unless it is all of them.
+        self.memory = np.zeros((len(self.seats), entrant.player.memory_size), np.float32)
 
 
 def _by_slot(array: Array) -> Array:

@@ -90,6 +90,10 @@ class Shelf:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
+    def place_of(self, iteration: int) -> Path:
+        """The folder for a checkpoint."""
+        return self._folder / f"{iteration:08d}"
+
     def newest_first(self) -> list[Path]:
         """Every checkpoint."""
         found = (path for path in self._folder.glob("*") if re.fullmatch("[0-9]+", path.name))
@@ -126,7 +130,7 @@ class Shelf:
         self, iteration: int, parts: Mapping[str, State], score: float | None, task: int = 0
     ) -> Path:
         """Add a checkpoint. It takes its name only when all of it is on the disk."""
-        folder = self._folder / f"{iteration:08d}"
+        folder = self.place_of(iteration)
         aside = folder.with_name(folder.name + files.PARTIAL)
         contents = {
             part + suffix: content

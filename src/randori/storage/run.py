@@ -18,6 +18,7 @@ RECORD = "run.json"
 METRICS = "metrics.jsonl"
 BOARD = "tensorboard"
 _CHECKPOINTS = "checkpoints"
+_OPPONENTS = "opponents"
 _LOCK = "lock"
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,9 @@ class RunRecord(BaseModel):
     callback: str | None = None
     evaluator: str | None = None
     init: str | None = None  # The agent that it started from. Its weights are in the checkpoints.
+    opponent: str | None = None
+    opponent_copy: int | None = None  # If that is an agent, the number of the run's own copy.
+    trust_code: bool = False  # Whether the players that it names may run their code.
     seed: int
     device: str
     settings: dict[str, Any]  # As they were last given. Stages and callbacks lie over them.
@@ -73,6 +77,7 @@ class Run:
         self.name = str(folder)
         self._new = False
         self.shelf = shelf_of(self.folder)
+        self.opponents = Shelf(self.folder / _OPPONENTS)
         self._lock = filelock.FileLock(self.folder / _LOCK, thread_local=False)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -138,7 +143,8 @@ class Run:
     def discard_if_unused(self) -> None:
         """After `close`, remove a run that was created just now and never saved."""
         if self._new and not self.shelf.newest_first():
-            shutil.rmtree(self.folder / BOARD, ignore_errors=True)
+            for name in (BOARD, _OPPONENTS):
+                shutil.rmtree(self.folder / name, ignore_errors=True)
             with contextlib.suppress(OSError):
                 for name in (METRICS, RECORD, _LOCK):
                     (self.folder / name).unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 from randori.base.kernels import kernel
 from randori.base.settings import Settings
 from randori.envs.compiled import CompiledEnv
-from randori.experience.actor import Actor, Fragment
+from randori.experience.actor import Actor, Context, Fragment
 from randori.experience.rollout import Rollout
 from randori.experience.tally import Report
 from randori.maths.streams import normal, uniform
@@ -17,6 +17,7 @@ __all__ = [
     "Algorithm",
     "Batch",
     "CompiledEnv",
+    "Context",
     "Fragment",
     "Learner",
     "Lesson",

@@ -1,7 +1,7 @@
 """What the trainer needs from an algorithm."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -9,8 +9,7 @@ import torch
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.shape import Env, Layout
-from randori.experience.actor import Actor
-from randori.experience.watching import Measure
+from randori.experience.actor import Actor, Context
 
 Experience = TypeVar("Experience")
 Experience_contra = TypeVar("Experience_contra", contravariant=True)
@@ -24,6 +23,8 @@ class Lesson:
     trained_steps: int  # Decisions learned from, each counted once however many epochs saw it.
     updates: int  # Optimiser steps.
     metrics: dict[str, float | None]
+    # The metrics of each policy by its seats, if there are several.
+    policies: dict[tuple[int, ...], dict[str, float | None]] = field(default_factory=dict)
 
 
 class Learner(Protocol[Experience_contra]):
@@ -59,4 +60,4 @@ class Algorithm(Generic[OwnSettings, Experience]):
     description: str
     settings: type[OwnSettings]
     learner: Callable[[Layout, OwnSettings, int, torch.device], Learner[Experience]]  # int: seed
-    actor: Callable[[Env, OwnSettings, Measure | None], Actor[Experience]]
+    actor: Callable[[Env, OwnSettings, Context], Actor[Experience]]

@@ -12,10 +12,9 @@ import torch
 from randori.base.errors import DivergedError, UsageError
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout
-from randori.experience.actor import PolicyActor
+from randori.experience.actor import Context, PolicyActor
 from randori.experience.rollout import Rollout, require_room
 from randori.experience.sequences import Sequences
-from randori.experience.watching import Measure
 from randori.maths.returns import generalised_advantages
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments, explained_variance
@@ -24,23 +23,30 @@ from randori.nets.adam import Adam
 from randori.nets.mlp import MLP
 from randori.nets.network import Inputs
 from randori.nets.recurrent import Recurrent
-from randori.players.agent import Agent, group_of, require_fit
+from randori.players.policy_agent import PolicyAgent, group_of, require_alike
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch, Scores, score
 from randori.toolkit.policy_settings import PolicySettings
+from randori.toolkit.squad import policy_groups, saved_policies
 
 OwnSettings = TypeVar("OwnSettings", bound=PolicySettings)
 
 
-def policy_actor(env: Env, settings: PolicySettings, measure: Measure | None) -> PolicyActor:
+def policy_actor(env: Env, settings: PolicySettings, context: Context) -> PolicyActor:
     """An actor that collects rollouts on the CPU, for a `PolicyLearner`."""
-    agent = _make_agent(env.layout, settings)
-    _fit_out(agent, settings, env.copies)
-    return PolicyActor(env, agent, settings.rollout, measure)
+    if settings.seats is not None and context.opponent is None:
+        raise UsageError("`seats` leaves the other seats to an opponent. Give --opponent too.")
+    policies = [PolicyAgent(g, settings.design()) for g in policy_groups(env.layout, settings)]
+    for policy in policies:
+        _fit_out(policy, settings, env.copies)
+    return PolicyActor(env, policies, settings.rollout, context, settings.seats)
 
 
 class PolicyLearner(abc.ABC, Generic[OwnSettings]):
     """A `Learner` of rollouts that lacks only `improve`.
+
+    It learns one policy, for the one group in its layout. Where seats need several, each gets a
+    learner of its own.
 
     Keep any state of your own in `notes`, as plain data or arrays, and it is saved with the run.
     """
@@ -49,12 +55,12 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         self, layout: Layout, settings: OwnSettings, seed: int, device: torch.device
     ) -> None:
         self.notes: State = {}
-        self.agent = _make_agent(layout, settings)
+        self.agent = PolicyAgent(layout.groups[0], settings.design())
         network = self.agent.network
         if self.agent.design.code is not None:
             # Every copy of a user's module is built from one seed, so that they agree even in what
             # they do not save. Only what they do save can follow the run's seed.
-            drawn = Agent(self.agent.group, self.agent.design, derive(seed, Purpose.NETWORK))
+            drawn = PolicyAgent(self.agent.group, self.agent.design, derive(seed, Purpose.NETWORK))
             network.load_state_dict(drawn.network.state_dict())
         network.initialise(np.random.default_rng(derive(seed, Purpose.NETWORK)))
         torch.nn.init.constant_(network.head.log_stds, math.log(settings.initial_std))
@@ -193,7 +199,8 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         }
 
     def restore(self, weights: State, state: State) -> None:
-        require_fit(group_of(weights), self.agent.group)
+        (weights,) = saved_policies(weights, [self.agent.group.seats])
+        require_alike(group_of(weights), self.agent.group)
         self.agent.restore(weights)
         self._optimiser.restore(state["adam"])
         self._generator.bit_generator.state = state["generator"]
@@ -207,13 +214,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         )
 
 
-def _make_agent(layout: Layout, settings: PolicySettings) -> Agent:
-    if len(layout.groups) > 1:
-        raise UsageError("One policy is trained for all seats, so they need the same spaces.")
-    return Agent(layout.groups[0], settings.design())
-
-
-def _fit_out(agent: Agent, settings: PolicySettings, copies: int) -> None:
+def _fit_out(agent: PolicyAgent, settings: PolicySettings, copies: int) -> None:
     require_room(agent, max(settings.batch, copies * settings.rollout))
     for part in agent.network.modules():
         if isinstance(part, MLP | Recurrent):

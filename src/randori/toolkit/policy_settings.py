@@ -16,6 +16,7 @@ from randori.base.settings import (
     PositiveOrNone,
     PositiveSchedule,
     Schedule,
+    Seats,
     Settings,
     Share,
     Whole,
@@ -31,6 +32,8 @@ class PolicySettings(Settings):
         *(field.name for field in fields(Design)),
         "initial_std",
         "normalise_returns",
+        "policies",
+        "seats",
     )
 
     lr: PositiveSchedule = Field((1e-3, 1e-4), description="Adam's learning rate; a schedule.")
@@ -40,6 +43,12 @@ class PolicySettings(Settings):
     max_grad_norm: PositiveOrNone = Field(0.5, description="Clip the gradient's norm to this.")
     max_reward: PositiveOrNone = Field(
         None, description="Learn from rewards clipped to this size. Reported ones never are."
+    )
+    policies: Annotated[Literal["shared", "separate"], ANY_CASE] = Field(
+        "shared", description="shared among seats with equal spaces, or separate for each seat."
+    )
+    seats: Seats = Field(
+        None, description="The agent's seats against an opponent; none for each in turn."
     )
     hidden: Widths = Field((64, 64), description="Widths of the hidden layers.")
     activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = Field(

@@ -164,7 +164,7 @@ class Loop:
         result["records_dropped"] = self.records.add(report.records, settings.keep_records)
         try:
             with interrupts.abandonable():
-                self._evaluate_if_due(result, report.steps)
+                self._evaluate_if_due(result, report)
                 outcome = self._consult(result)
             result.update(outcome.fields)
             self._follow(outcome.course, result)
@@ -178,9 +178,8 @@ class Loop:
             self.save()
         self._save_seconds = time.perf_counter() - learned - result["eval_seconds"]
 
-    def _evaluate_if_due(self, result: State, new_steps: int) -> None:
-        every = self.rig.settings.eval_steps
-        if every is not None and result["steps"] % every < new_steps:
+    def _evaluate_if_due(self, result: State, report: Report) -> None:
+        if self.rig.evaluation_is_due(result, report):
             began = time.perf_counter()
             result["evaluation"] = self.rig.evaluate()
             result["eval_seconds"] = time.perf_counter() - began

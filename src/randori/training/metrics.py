@@ -57,6 +57,7 @@ class Ledger:
     seconds: float = 0.0
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    seat_returns: list[list[float | None]] = field(default_factory=list)
 
     def enter(self, report: Report, lesson: Lesson, phases: Phases, window: int) -> State:
         """Count one iteration, and return its result."""
@@ -70,11 +71,12 @@ class Ledger:
         result = self._describe(report, lesson, phases, window)
         self.returns = _last(self.returns + report.returns, window)
         self.lengths = _last(self.lengths + report.lengths, window)
+        self.seat_returns = _last(self.seat_returns + report.seat_returns, window)
         return result
 
     def forget_episodes(self) -> None:
         """The task has changed, so the latest episodes say nothing about it."""
-        self.returns, self.lengths = [], []
+        self.returns, self.lengths, self.seat_returns = [], [], []
 
     def blank(self) -> State:
         """A result with the counters alone, for when no iteration has given one."""
@@ -116,6 +118,7 @@ class Ledger:
             "records_dropped": 0,
             **{name: _finite(value) for name, value in lesson.metrics.items()},
             **{f"{name}_histogram": summary["histogram"] for name, summary in episodes.items()},
+            **_by_seat(_last(self.seat_returns, top_up) + report.seat_returns, lesson),
             "info": {name: _summary(values) for name, values in report.info.items()},
             "custom": {name: _summary(values) for name, values in report.custom.items()},
         }
@@ -123,6 +126,26 @@ class Ledger:
     def state(self) -> State:
         """The ledger as plain data; `Ledger(**state)` brings it back."""
         return asdict(self)
+
+
+def _by_seat(episodes: list[list[float | None]], lesson: Lesson) -> State:
+    """The mean returns of a game's seats, and of the policies that fill them."""
+    returns = np.array(episodes, float, ndmin=2)  # NaN where the opponent sat.
+    played = np.flatnonzero(np.isfinite(returns).any(axis=0)).tolist()
+
+    def mean(seats: Sequence[int]) -> float | None:
+        own = returns[:, [seat for seat in seats if seat in played]]
+        return _finite(np.nanmean(own)) if own.size else None
+
+    policies = lesson.policies or ({tuple(played): {}} if played else {})
+    return {
+        "seats": {str(seat): {"return_mean": mean([seat])} for seat in played},
+        "policies": {
+            str(number): {"seats": list(seats), "return_mean": mean(seats)}
+            | {name: _finite(value) for name, value in metrics.items()}
+            for number, (seats, metrics) in enumerate(policies.items())
+        },
+    }
 
 
 def _summary(values: Sequence[float]) -> State:

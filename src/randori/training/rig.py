@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from randori.base.settings import Settings
 from randori.base.types import State
+from randori.experience.tally import Report
 from randori.players.agent import Agent
 from randori.runtime.source import Source
 from randori.toolkit.algorithm import Learner
@@ -28,6 +29,9 @@ class Rig(Protocol):
 
     def agent(self) -> Agent:
         """A copy of the agent as it is now."""
+
+    def evaluation_is_due(self, result: State, report: Report) -> bool:
+        """Whether to evaluate after the iteration that gave these."""
 
     def evaluate(self) -> State:
         """Metrics of the agent, from environments and seeds that training never uses."""

@@ -1,8 +1,10 @@
 """The compiled environments, by name."""
 
+from randori.envs.builtin.board_games import Connect4, TicTacToe
 from randori.envs.builtin.cartpole import CartPole
 from randori.envs.builtin.corridor import Corridor
 from randori.envs.builtin.pendulum import Pendulum
+from randori.envs.builtin.rps import RockPaperScissors
 from randori.envs.builtin.traffic import Traffic
 from randori.envs.shape import Env
 
@@ -11,4 +13,7 @@ BUILT_IN: dict[str, type[Env]] = {
     "corridor": Corridor,
     "pendulum": Pendulum,
     "traffic": Traffic,
+    "tictactoe": TicTacToe,
+    "connect4": Connect4,
+    "rps": RockPaperScissors,
 }

@@ -1,0 +1,40 @@
+"""`randori analyse`, by name."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from randori.api import environments
+from randori.api.environments import EnvLike
+from randori.api.evaluation import warn_of_omitted_arguments
+from randori.api.players import PlayerLike, find_player
+from randori.base.errors import UsageError, whole_number
+from randori.base.paths import user_path
+from randori.base.text import read_text
+from randori.evaluation.analysis import Analyst, Opinion, read_lines
+from randori.maths.streams import MOST_SEED
+
+
+def analyse(
+    env: EnvLike,
+    player: PlayerLike,
+    positions: str | os.PathLike[str],
+    seed: int,
+    env_args: Mapping[str, Any],
+    trust_code: bool,
+) -> Iterator[Opinion]:
+    """The player's opinion of each position in a file. Every line is checked before the first."""
+    seed, path = whole_number("seed", seed, 0, MOST_SEED), user_path(positions)
+    text = read_text(path, "positions file", most_mebibytes=16)
+    found = find_player(player, trust_code)
+    if found.is_human:
+        raise UsageError("A person cannot be analysed. Use `randori play`.")
+    warn_of_omitted_arguments(found, env, env_args)
+    with environments.opened(env, 1, env_args) as one:
+        analyst = Analyst(one, found.seat(one), seed)
+        try:
+            analyst.check(lines := read_lines(text))
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+        for number, actions in lines.items():
+            yield analyst.opinion(number, actions)

@@ -1,0 +1,160 @@
+"""Finds what makes an environment, by the environment's name."""
+
+import contextlib
+import functools
+import importlib
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from randori.base import user_code
+from randori.base.errors import UsageError, brief, unknown
+from randori.envs.atari import AtariTiming
+from randori.envs.builtin import BUILT_IN
+
+COUNTS = ("copies", "num_envs")  # A factory with one of these arguments makes the whole batch.
+_INSTALLS = {
+    "Box2D": '"gymnasium[box2d]"',
+    "ale_py": '"gymnasium[atari]"',
+    "jax": '"gymnasium[jax]"',
+    "mujoco": '"gymnasium[mujoco]"',
+    "pygame": "pygame-ce",
+    "pettingzoo": "pettingzoo pygame-ce",
+    "pyspiel": "open-spiel",
+    "mpe2": "mpe2",
+}
+
+
+def find_source(name: str) -> Any:
+    """The class, function or instance that `name` stands for."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if user_code.is_reference(name):
+        return user_code.find(name)
+    family, _, rest = name.partition(":")
+    if family == "openspiel":
+        return functools.partial(_load_spiel, rest)
+    if not re.fullmatch(r"([A-Za-z_][\w.]*:)?[\w./-]+", rest if family == "pettingzoo" else name):
+        raise _unknown_environment(name)
+    if family == "pettingzoo":
+        return functools.partial(_make_zoo, rest)
+    return functools.partial(_make_registered, name)
+
+
+def takes_render_mode(source: Any) -> bool:
+    """Whether `source` can be asked for a `render_mode`."""
+    registered = getattr(source, "func", None) in (_make_registered, _make_zoo, gymnasium.make)
+    return registered or "render_mode" in user_code.argument_names(source)
+
+
+def _load_spiel(name: str, /, **arguments: Any) -> Any:
+    from randori.envs import spiel
+
+    return spiel.load(name, arguments)
+
+
+def _make_zoo(name: str, /, **arguments: Any) -> Any:
+    import pettingzoo
+    from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
+
+    module, _, own = name.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    # Seats that move at once are stepped at once, wherever the game allows it.
+    for kind in ("parallel", "aec"):
+        try:
+            return pettingzoo.make(kind, own, **arguments)
+        except FailedToImport as error:
+            raise UsageError(
+                f"{own} needs something that is missing: {error.__cause__}. {error}"
+            ) from None
+        except PettingZooRegistryError:
+            continue
+        except (AssertionError, ValueError, TypeError) as error:
+            refuse_unknown_argument(error, arguments, [])
+            if not arguments:
+                raise
+            raise UsageError(
+                f"PettingZoo cannot make {own} with {brief(arguments)}: {error}"
+            ) from None
+    advice = "If another package registers it, name that first, as in pettingzoo:mpe2:ID."
+    known = [*pettingzoo.aec_registry, *pettingzoo.parallel_registry]
+    if own.startswith("mpe/") and not module:
+        known = []
+    raise unknown("PettingZoo environment", own, known, advice)
+
+
+def _make_registered(name: str, /, **arguments: Any) -> Any:
+    if "ALE/" not in name or not arguments.pop("preprocess", True):
+        return _make(name, arguments)
+    timing = arguments.pop("frameskip", 4), arguments.pop("noop_max", 30)
+    return AtariTiming(_make(name, {**arguments, "frameskip": 1}), *timing)
+
+
+def _make(name: str, arguments: Mapping[str, Any]) -> Any:
+    try:
+        return gymnasium.make(name, **{"disable_env_checker": True, **arguments})
+    except gymnasium.error.DeprecatedEnv as error:
+        raise UsageError(str(error)) from None
+    except gymnasium.error.UnregisteredEnv:
+        if name.startswith("ALE/"):
+            raise UsageError(
+                f"Name the Atari games with their module, as ale_py:{name}. If that is missing: "
+                f"pip install {_INSTALLS['ale_py']}"
+            ) from None
+        raise _unknown_environment(name) from None
+    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled):
+        raise
+    except Exception as error:
+        refuse_unknown_argument(error, arguments, [])
+        # Gymnasium refuses a name or an argument in many ways. Others' errors keep their trace.
+        if Path(gymnasium.__file__).parent not in Path(place_of(error).filename).parents:
+            raise
+        call = f"{name} with {brief(arguments)}" if arguments else name
+        raise UsageError(f"Gymnasium cannot make {call}: {type(error).__name__}: {error}") from None
+
+
+def place_of(error: BaseException) -> traceback.FrameSummary:
+    """Where `error` was raised."""
+    return traceback.extract_tb(error.__traceback__)[-1]
+
+
+def refuse_unknown_argument(
+    error: Exception, arguments: Mapping[str, Any], accepted: list[str]
+) -> None:
+    """Raise a short error if `error` is about one of `arguments` that is not taken."""
+    extra = re.search(r"unexpected keyword argument '(.*?)'", str(error))
+    if isinstance(error, TypeError) and extra and extra[1] in arguments:
+        known = [name for name in accepted if name not in COUNTS]
+        advice = "" if known else "The environment does not take it."
+        raise unknown("environment argument", extra[1], known, advice) from None
+
+
+@contextlib.contextmanager
+def explaining_missing_modules() -> Iterator[None]:
+    """Turn a failed import into advice on what to install."""
+    try:
+        yield
+    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
+        cause = error.__cause__ or error  # Gymnasium wraps the error that has the name.
+        module = (getattr(cause, "name", None) or "").partition(".")[0]
+        if not module:
+            raise UsageError(f"The environment needs something that is missing: {error}") from None
+        problem = f"The environment needs the module `{module}`, which is not installed."
+        if module in _INSTALLS:
+            raise UsageError(f"{problem} Run: pip install {_INSTALLS[module]}") from None
+        # A module's name is no guide to its package's, and may be a typing error.
+        place = place_of(cause)
+        where = (
+            "" if place.filename.startswith("<") else f" in {place.filename}, line {place.lineno}"
+        )
+        raise UsageError(f"{problem} Check the name{where}, or install its package.") from None
+
+
+def _unknown_environment(name: str) -> UsageError:
+    advice = "`randori list` shows the built-in ones; for your own, use path/to/file.py:name."
+    return unknown("environment", name, [*gymnasium.registry, *BUILT_IN], advice)

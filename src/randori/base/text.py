@@ -1,0 +1,28 @@
+"""Text that people write, and text that is shown to them."""
+
+import codecs
+from pathlib import Path
+
+from randori.base.errors import UsageError
+
+
+def read_text(path: Path, what: str, most_mebibytes: int) -> str:
+    """A file as editors save it: UTF-8 or UTF-16, with any line ends.
+
+    A byte of another encoding becomes U+FFFD, which does no harm in a comment.
+    """
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_mebibytes * 2**20 + 1)
+    except OSError as error:
+        raise UsageError(f"Could not read the {what} {path}: {error.strerror}.") from None
+    if len(content) > most_mebibytes * 2**20:
+        raise UsageError(f"{path} is larger than {most_mebibytes} MiB, the limit for a {what}.")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+
+
+def printable(text: str) -> str:
+    """The user's `text`, with anything that could steer a terminal spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,218 @@
+"""The commands that play and measure, and train nothing that lasts."""
+
+import dataclasses
+import json
+import secrets
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from randori.cli import options as flag
+from randori.cli import reports
+from randori.cli.output import say, working
+from randori.cli.values import pairs, seat_numbers
+
+_MANY = "A player, or a folder or glob of runs; RUN#all is every checkpoint."
+
+
+def evaluate(
+    env: flag.Env,
+    players: Annotated[list[str], Argument(metavar="PLAYER...", help=f"{_MANY} Or JOB.toml.")],
+    episodes: Annotated[int | None, flag.whole("Episodes for each player; by default 100.")] = None,
+    seed: Annotated[int | None, flag.whole("Picks the episodes; by default 0.")] = None,
+    greedy: flag.Greedy = False,
+    opponent: flag.Opponent = None,
+    seats: flag.Seats = None,
+    env_args: flag.EnvArgs = None,
+    max_steps: flag.MaxSteps = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write results: .json or .csv.")
+    ] = None,
+    video: Annotated[
+        Path | None, Option(metavar="FILE", help="Film each player's first episode: .gif or .mp4.")
+    ] = None,
+    render: flag.Render = False,
+    metrics: flag.Metrics = None,
+    trust_code: flag.TrustCode = False,
+    workers: flag.Workers = 0,
+    as_json: flag.Json = False,
+) -> None:
+    """Measure players on the same fresh episodes.
+
+    If one of several is broken, the rest go on, and the exit status is 1.
+    """
+    with working():
+        from randori.api.comparing import compare
+        from randori.api.evaluation import Plan
+        from randori.api.selecting import select
+        from randori.runtime.source import require_no_workers
+        from randori.storage.results import ResultsFile
+
+        require_no_workers(workers)
+        selection = select(players)
+        flags: dict[str, Any] = {
+            "episodes": episodes,
+            "seed": seed,
+            "greedy": greedy or None,
+            "opponent": opponent,
+            "seats": seat_numbers(seats),
+            "max_steps": max_steps,
+        }
+        chosen = selection.options | {name: v for name, v in flags.items() if v is not None}
+        arguments = chosen.pop("env_args", {}) | pairs(env_args, "--env-arg")
+        plan = Plan(**chosen, metrics=metrics, video=video, trust_code=trust_code, render=render)
+        file = None if out is None else ResultsFile(out)
+        found = compare(env, selection, plan, arguments, reports.tracker(len(selection.players)))
+        results = found.plain()
+    print(
+        json.dumps(results)
+        if as_json
+        else reports.evaluations(found.results, results["across_runs"])
+    )
+    with working():
+        if file is not None:
+            file.write(results)
+    for line in reports.evaluation_notes(found):
+        say(line)
+    if found.failures:
+        raise typer.Exit(1)
+
+
+def arena(
+    env: flag.Env,
+    players: Annotated[list[str], Argument(metavar="PLAYER PLAYER...", help=_MANY)],
+    games: Annotated[int, flag.whole("Games for each pair.")] = 100,
+    seed: flag.Seed = 0,
+    greedy: flag.Greedy = False,
+    seats: Annotated[
+        str | None, Option(metavar="N,N", help="The seats of one side; by default each alone.")
+    ] = None,
+    opening: Annotated[
+        int | None, flag.whole("Random first steps; by default only if a pair would repeat itself.")
+    ] = None,
+    env_args: flag.EnvArgs = None,
+    max_steps: flag.MaxSteps = None,
+    render: flag.Render = False,
+    trust_code: flag.TrustCode = False,
+    workers: flag.Workers = 0,
+    as_json: flag.Json = False,
+) -> None:
+    """Play every pair, with seats rotated, and rate the players."""
+    with working():
+        from randori.api import contests
+        from randori.runtime.source import require_no_workers
+
+        require_no_workers(workers)
+        standings = contests.arena(
+            env,
+            players,
+            games=games,
+            seed=seed,
+            greedy=greedy,
+            seats=seat_numbers(seats),
+            opening=opening,
+            env_args=pairs(env_args, "--env-arg"),
+            max_steps=max_steps,
+            render=render,
+            trust_code=trust_code,
+            progress=lambda pair: say(reports.pair_line(pair)),
+        )
+    print(json.dumps(dataclasses.asdict(standings)) if as_json else reports.standings(standings))
+
+
+def analyse(
+    env: flag.Env,
+    player: flag.Player,
+    positions: Annotated[
+        Path,
+        Option(metavar="FILE", help="On each line, the actions from the start, or - for none."),
+    ],
+    seed: flag.Seed = 0,
+    env_args: flag.EnvArgs = None,
+    trust_code: flag.TrustCode = False,
+    as_json: flag.Json = False,
+) -> None:
+    """Give a player's best action, probabilities and value for each position."""
+    with working():
+        from randori.api import analysing
+
+        arguments = pairs(env_args, "--env-arg")
+        opinions = list(analysing.analyse(env, player, positions, seed, arguments, trust_code))
+    lines = (json.dumps(dataclasses.asdict(each)) for each in opinions)
+    print("\n".join(lines) if as_json else reports.opinions(opinions))
+
+
+def exploit(
+    env: flag.Env,
+    player: flag.Player,
+    seed: flag.Seed = 0,
+    steps: Annotated[int | None, flag.whole("Train a best response for this many steps.")] = None,
+    seconds: Annotated[float | None, Option(metavar="S", help="Or for this long.")] = None,
+    games: Annotated[int, flag.whole("Games that measure a trained response.")] = 1000,
+    config: flag.Config = None,
+    sets: flag.Sets = None,
+    env_args: flag.EnvArgs = None,
+    trust_code: flag.TrustCode = False,
+    as_json: flag.Json = False,
+) -> None:
+    """Measure what a best response gains against a player.
+
+    It is exact where the game can be walked. Elsewhere PPO trains a response, by default for
+    2,000,000 steps or 60 seconds, and the figure is a lower bound.
+    """
+    with working():
+        from randori.api import exploiting
+        from randori.cli.progress import progress
+
+        with progress(lambda result: None) as show:
+            found = exploiting.exploit(
+                env,
+                player,
+                seed=seed,
+                steps=steps,
+                seconds=seconds,
+                games=games,
+                config=flag.settings(config, sets),
+                env_args=pairs(env_args, "--env-arg"),
+                trust_code=trust_code,
+                progress=show,
+            )
+    print(json.dumps(dataclasses.asdict(found)) if as_json else reports.exploitability(found))
+
+
+def play(
+    env: flag.Env,
+    player: flag.Player,
+    seats: Annotated[
+        str | None,
+        Option("--seats", "--seat", metavar="N,N", help="Yours; by default each in turn."),
+    ] = None,
+    games: Annotated[int, flag.whole("Games to play.")] = 1,
+    seed: Annotated[int | None, flag.whole("Repeat the same luck; by default it is new.")] = None,
+    greedy: flag.Greedy = False,
+    env_args: flag.EnvArgs = None,
+    trust_code: flag.TrustCode = False,
+) -> None:
+    """Play against a player in the terminal."""
+    with working(diverted=False):
+        from randori.api import contests
+        from randori.players.human import LeftError
+
+        try:
+            result = contests.play(
+                env,
+                player,
+                games=games,
+                seed=secrets.randbits(63) if seed is None else seed,
+                greedy=greedy,
+                seats=seat_numbers(seats),
+                env_args=pairs(env_args, "--env-arg"),
+                trust_code=trust_code,
+            )
+        except LeftError:
+            print("You left the game.")
+            return
+    if games > 1 and result.opponent is not None:
+        print(f"\nYou won {result.wins}, drew {result.draws} and lost {result.losses}.")

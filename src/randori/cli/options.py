@@ -1,0 +1,71 @@
+"""The arguments and flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from randori.cli.values import count, pairs
+
+
+def whole(text: str) -> Any:
+    """A flag that takes a whole number."""
+    return Option(parser=count, metavar="N", help=text)
+
+
+_ENV_HELP = "A built-in name, a Gymnasium id, pettingzoo:ID, openspiel:GAME or file.py:name."
+
+Env = Annotated[str, Argument(metavar="ENV", help=_ENV_HELP)]
+EnvArgs = Annotated[
+    list[str] | None,
+    Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment; repeatable."),
+]
+Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]
+Sets = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A setting; repeatable. See `randori list ALGO`."),
+]
+Seed = Annotated[int, whole("The same seed gives the same result.")]
+Steps = Annotated[int | None, whole("Stop at this total of environment steps.")]
+Updates = Annotated[int | None, whole("Stop at this total of gradient steps.")]
+Iterations = Annotated[int | None, whole("Stop at this total of iterations.")]
+Seconds = Annotated[float | None, Option(metavar="S", help="Stop after this much more training.")]
+StopReturn = Annotated[
+    float | None, Option(metavar="R", help="Stop once the mean return has settled at this.")
+]
+Workers = Annotated[int, whole("Other processes to play in. Only 0 is supported.")]
+Device = Annotated[str | None, Option(metavar="D", help="Where to learn: cpu, cuda, cuda:1, mps.")]
+Metrics = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="Your function from a step to numbers to track."),
+]
+Callback = Annotated[
+    str | None, Option(metavar="FILE.py:NAME", help="Your function to call between iterations.")
+]
+Evaluator = Annotated[
+    str | None, Option(metavar="FILE.py:NAME", help="Your function to evaluate during training.")
+]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Run the Python file that an agent names as its network.")
+]
+Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+Player = Annotated[
+    str,
+    Argument(metavar="PLAYER", help="A run, random, expert, minimax:D, mcts:N or file.py:name."),
+]
+Opponent = Annotated[
+    str | None, Option(metavar="PLAYER", help="In a game, who fills the other seats.")
+]
+Seats = Annotated[
+    str | None, Option(metavar="N,N", help="The player's seats; by default each in turn.")
+]
+Greedy = Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")]
+MaxSteps = Annotated[int | None, whole("Cut each episode at this length.")]
+Render = Annotated[bool, Option("--render", help="Show each episode in the terminal.")]
+
+
+def settings(config: Path | None, sets: list[str] | None) -> dict[str, Any]:
+    """The settings of --config, under those of --set."""
+    from randori.api.configs import read_config
+
+    return read_config(config) | pairs(sets, "--set")

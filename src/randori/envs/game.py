@@ -1,0 +1,45 @@
+"""The class for writing a turn-based game."""
+
+import abc
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+    from numpy.random import Generator
+
+
+class Game(abc.ABC):
+    """One copy of a turn-based game. Set `actions`, and write the five methods.
+
+    An observation is what the seat to move may see. It is an array or a list of numbers of a fixed
+    shape, unless `observation_space` says otherwise. All randomness must come from `self.rng`.
+    """
+
+    actions: int  # How many there are. They are numbered from 0.
+    seats: int = 2
+    observation_space: "Space[Any] | None" = None
+    # True promises that nothing is hidden, and so lets searches play. False hides the agent's
+    # moves from a person until the game is over.
+    perfect_information: bool | None = None
+    rng: "Generator"  # Seeded anew before each reset.
+
+    @abc.abstractmethod
+    def reset(self) -> Any:
+        """Begin a new game, and return the observation."""
+
+    @abc.abstractmethod
+    def step(self, action: int) -> tuple[Any, Sequence[float], bool]:
+        """Make a move. Return the observation, each seat's reward, and whether the game is over."""
+
+    @abc.abstractmethod
+    def legal_actions(self) -> Sequence[int]:
+        """The actions that the seat to move may take."""
+
+    @abc.abstractmethod
+    def to_move(self) -> int:
+        """The seat whose turn it is, from 0."""
+
+    def render(self) -> str | None:
+        """The game as text, for the seat to move."""
+        return None

@@ -1,0 +1,111 @@
+"""Gymnasium environments with a tuple entry for each agent, as matches."""
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Tuple
+
+from randori.base.errors import BrokenEnvError, brief
+from randori.base.types import Array
+from randori.envs import masks
+from randori.envs.gym import as_picture, as_text, bad_step, checked_reset, method_of, one_number
+from randori.envs.matches import Match, Slate, find_mask, grouped
+from randori.envs.shape import Layout
+
+
+def has_agents(env: Any) -> bool:
+    """Whether the entries of `env`'s spaces are agents, and not the parts of one agent.
+
+    They are if it has that many `n_agents`, or if a trial step pays a reward for each.
+    """
+    spaces: list[Any] = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+    if not all(isinstance(space, Tuple | list | tuple) for space in spaces):
+        return False
+    count, other = (len(space) for space in spaces)
+    if count != other or getattr(env.unwrapped, "n_agents", None) == count:
+        return count == other
+    checked_reset(env, 0)
+    with contextlib.suppress(Exception):  # The action may be illegal. A true fault will recur.
+        return bool(np.shape(env.step(tuple(map(_any_action, spaces[1])))[1]) == (count,))
+    return False
+
+
+def _any_action(space: gymnasium.Space[Any]) -> Any:
+    space = copy.deepcopy(space)
+    space.seed(0)
+    return space.sample()
+
+
+class TupleMatch(Match):
+    """Rewards and endings are one for each agent, or one for all. One reward is split equally.
+
+    The episode goes on until every agent has ended. Meanwhile the others get a fixed action.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.metadata = env, env.metadata
+        self._spaces = list(zip(env.observation_space, env.action_space, strict=True))
+        self._idle = [_any_action(actions) for _, actions in self._spaces]
+        self._mask_method = method_of(env, masks.METHOD)
+        self._masks_in_info = False
+
+    def layout(self) -> Layout:
+        in_info = find_mask(checked_reset(self._env, 0)[1]) is not None
+        return Layout(grouped(self._spaces, in_info or self._mask_method is not None))
+
+    def start(self, seed: int, reseed: bool, slate: Slate) -> None:
+        observations, info = checked_reset(self._env, seed >> 22 if reseed else None)
+        self._masks_in_info = find_mask(info) is not None
+        self._ask(list(range(len(self._spaces))), observations, info, slate)
+
+    def step(self, actions: dict[int, Any], slate: Slate) -> None:
+        result = self._env.step(tuple(actions.get(*each) for each in enumerate(self._idle)))
+        if not isinstance(result, tuple) or len(result) != 5:
+            raise bad_step(result)
+        observations, rewards, terminated, truncated, info = result
+        seats = len(self._spaces)
+        if np.ndim(rewards) == 0:
+            rewards = [one_number(rewards) / seats] * seats
+        terminated, truncated = (
+            self._each([flag] * seats if np.ndim(flag) == 0 else flag, "ending")
+            for flag in (terminated, truncated)
+        )
+        slate.note(info)
+        for seat, reward in enumerate(self._each(rewards, "reward")):
+            slate.pay(seat, reward)
+            if seat in actions and (terminated[seat] or truncated[seat]):
+                cut_at = None if terminated[seat] else self._each(observations, "observation")[seat]
+                slate.end(seat, cut_at)
+        going = [seat for seat in range(seats) if not (terminated[seat] or truncated[seat])]
+        if going:
+            self._ask(going, observations, info, slate)
+
+    def text(self, seat: int | None) -> str | None:
+        return as_text(self._env)
+
+    def picture(self) -> Array:
+        return as_picture(self._env.render)
+
+    def _ask(self, seats: list[int], observations: Any, info: Any, slate: Slate) -> None:
+        aside = masks.from_info(info) if self._masks_in_info else find_mask(info)
+        if aside is None and self._mask_method is not None:
+            aside = self._mask_method()
+        observations = self._each(observations, "observation")
+        for seat in seats:
+            mask = find_mask(observations[seat])
+            if mask is None and aside is not None:
+                mask = self._each(aside, "mask")[seat]
+            slate.ask(seat, observations[seat], mask)
+
+    def _each(self, values: Any, what: str) -> Any:
+        listed = hasattr(values, "__len__") and not isinstance(values, Mapping | str)
+        if not listed or len(values) != len(self._spaces):
+            raise BrokenEnvError(
+                f"The environment must give one {what} for each of its {len(self._spaces)} agents, "
+                f"not {brief(values)}."
+            )
+        return values

@@ -1,0 +1,256 @@
+"""The batched shape for games that are written in Python, one copy at a time."""
+
+import abc
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from randori.base.errors import BrokenEnvError, UsageError
+from randori.base.types import Array, State
+from randori.envs import masks
+from randori.envs.gym import numeric_fields, one_number
+from randori.envs.positions import Position, Rules
+from randori.envs.shape import Env, Group, Layout, NotRestoredError, Step
+from randori.maths.streams import bits
+
+MOST_SEATS = 1000
+
+
+class Slate:
+    """Where a match writes what happens in it. Whatever it is given is copied at once."""
+
+    def __init__(self, layout: Layout, step: Step, copy: int) -> None:
+        self._step, self._copy = step, copy
+        self.alive, self.acting = step.alive[copy], step.acting[copy]  # [seat]
+        # Each seat's group, the group's index, and the seat's place in it.
+        self.places = [(layout.group_of(s), *layout.place_of(s)) for s in range(layout.seats)]
+
+    def ask(self, seat: int, observation: Any, mask: Any = None) -> None:
+        """`seat` must act next. Without a `mask`, every action is legal."""
+        group, index, member = self.places[seat]
+        self.alive[seat] = self.acting[seat] = True
+        group.observations.write(
+            self._step.observations[index][self._copy, member, ...], observation
+        )
+        if (legal := self._step.masks[index]) is not None:
+            legal[self._copy, member] = True if mask is None else masks.flatten(group.actions, mask)
+        elif mask is not None and group.actions.choices:
+            raise masks.late_mask_error()
+
+    def pay(self, seat: int, reward: Any) -> None:
+        """Add to what `seat` earns in this step."""
+        if type(reward) not in (int, float) or reward:
+            self._step.rewards[self._copy, seat] += one_number(reward)
+
+    def end(self, seat: int, cut_at: Any = None) -> None:
+        """End the life of `seat`. With an observation `cut_at`, it was only cut short."""
+        self.alive[seat] = False
+        if cut_at is None:
+            self._step.terminated[self._copy, seat] = True
+            return
+        group, index, member = self.places[seat]
+        self._step.truncated[self._copy, seat] = True
+        finals = self._step.final_observations[index]
+        group.observations.write(finals[self._copy, member, ...], cut_at)
+
+    def note(self, info: Any, prefix: str = "") -> None:
+        """Report the numbers in `info`."""
+        if info and self._step.infos:
+            self._step.infos[self._copy].update(numeric_fields(info, prefix))
+
+
+class Match(abc.ABC):
+    """One copy of a game. Its episode is over when a step asks no seat to act."""
+
+    metadata: Mapping[str, Any] = {}  # As Gymnasium has it.
+
+    @abc.abstractmethod
+    def layout(self) -> Layout:
+        """Its seats. Finding them may disturb the game."""
+
+    @abc.abstractmethod
+    def start(self, seed: int, reseed: bool, slate: Slate) -> None:
+        """Begin an episode. Unless `reseed`, it may go on with its own generator instead."""
+
+    @abc.abstractmethod
+    def step(self, actions: dict[int, Any], slate: Slate) -> None:
+        """Apply the action of each seat that was asked."""
+
+    def text(self, seat: int | None) -> str | None:
+        """As in `Legible`."""
+        return None
+
+    def action_name(self, seat: int, action: int) -> str | None:
+        """As in `Legible`."""
+        return None
+
+    def picture(self) -> Array:
+        """As in `Renderable`."""
+        raise UsageError("This game is drawn in text. Use --render in place of --video.")
+
+
+class Matches(Env):
+    """Steps `matches` in turn."""
+
+    def __init__(self, matches: Sequence[Match]) -> None:
+        self.matches, self.copies = matches, len(matches)
+        self.layout = matches[0].layout()
+        self.frames_per_second = matches[0].metadata.get("render_fps") or 30
+        self.render_modes = matches[0].metadata.get("render_modes") or ()
+        self._step = Step.allocate(self.layout, self.copies)
+        self._slates = [Slate(self.layout, self._step, copy) for copy in range(self.copies)]
+        self._streams = np.zeros(self.copies, np.uint64)
+        self._playing = np.zeros(self.copies, bool)
+        self._restarts = True
+
+    def reset(self, seeds: Array) -> Step:
+        self._streams[:], self._playing[:], self._restarts = seeds, True, True
+        self._step.clear_outcome()
+        for copy in range(self.copies):
+            self._start(copy, self._draw_seed(copy), reseed=True)
+        return self._step
+
+    def step(self, actions: Sequence[Array]) -> Step:
+        step = self._step
+        step.clear_outcome()
+        step.infos.extend({} for _ in range(self.copies))
+        for copy in np.flatnonzero(self._playing).tolist():
+            slate, own = self._slates[copy], {}
+            for seat in slate.acting.nonzero()[0].tolist():
+                group, index, member = slate.places[seat]
+                own[seat] = group.actions.read(actions[index][copy], member)
+            self._advance(copy, own)
+            if True not in slate.acting.tolist():
+                step.finished[copy] = True
+                step.terminated[copy] |= slate.alive
+                slate.alive[:], self._playing[copy] = False, self._restarts
+                if self._restarts:
+                    self._start(copy, self._draw_seed(copy), reseed=False)
+        return step
+
+    def pause(self, copies: Array) -> None:
+        self._step.alive[copies] = self._step.acting[copies] = self._playing[copies] = False
+
+    def stop_restarting(self) -> None:
+        self._restarts = False
+
+    def text(self, copy: int, seat: int | None) -> str | None:
+        return self.matches[copy].text(seat)
+
+    def action_name(self, copy: int, seat: int, action: int) -> str | None:
+        return self.matches[copy].action_name(seat, action)
+
+    def render(self, copy: int) -> Array:
+        return self.matches[copy].picture()
+
+    def _draw_seed(self, copy: int) -> int:
+        return int(bits(self._streams, copy)) >> 11  # JSON holds 53 bits exactly.
+
+    def _start(self, copy: int, seed: int, reseed: bool) -> None:
+        slate = self._slates[copy]
+        slate.alive[:] = slate.acting[:] = False
+        self.matches[copy].start(seed, reseed, slate)
+
+    def _advance(self, copy: int, actions: dict[int, Any]) -> None:
+        slate = self._slates[copy]
+        slate.acting[:] = False
+        self.matches[copy].step(actions, slate)
+
+
+class RepeatableMatch(Match):
+    """A match with discrete actions, whose episode follows from its seed and its actions."""
+
+    @abc.abstractmethod
+    def rules(self) -> Rules | None:
+        """As in `HasRules`."""
+
+    @abc.abstractmethod
+    def position(self) -> Position:
+        """Where it stands, if it has rules."""
+
+
+class RepeatableMatches(Matches):
+    """Its snapshot is each episode's seed and actions, and it is restored by playing them again."""
+
+    matches: Sequence[RepeatableMatch]
+
+    def __init__(self, matches: Sequence[RepeatableMatch]) -> None:
+        super().__init__(matches)
+        self.rules = matches[0].rules()
+        self._seeds = [0] * self.copies
+        self._histories: list[list[dict[int, int]]] = [[] for _ in matches]
+
+    def position(self, copy: int) -> Position:
+        return self.matches[copy].position()
+
+    def snapshot(self) -> State:
+        return {
+            "streams": self._streams.copy(),
+            "seeds": list(self._seeds),
+            "histories": [[list(each.items()) for each in steps] for steps in self._histories],
+            "seen": self._digest(),
+        }
+
+    def restore(self, snapshot: State) -> Step:
+        self.reset(snapshot["streams"])
+        self._streams[:] = snapshot["streams"]
+        for copy, history in enumerate(snapshot["histories"]):
+            self._start(copy, snapshot["seeds"][copy], reseed=True)
+            for actions in map(dict, history):
+                self._require_playable(copy, actions)
+                self._advance(copy, actions)
+        self._step.clear_outcome()
+        if self._digest() != snapshot["seen"]:
+            raise NotRestoredError
+        return self._step
+
+    def _start(self, copy: int, seed: int, reseed: bool) -> None:
+        self._seeds[copy], self._histories[copy] = seed, []
+        super()._start(copy, seed, reseed)
+
+    def _advance(self, copy: int, actions: dict[int, Any]) -> None:
+        self._histories[copy].append(actions)
+        super()._advance(copy, actions)
+
+    def _require_playable(self, copy: int, actions: dict[int, int]) -> None:
+        legal, acting = self._step.masks[0], self._step.acting[copy]
+        assert legal is not None
+        if list(actions) != np.flatnonzero(acting).tolist():
+            raise NotRestoredError
+        if not all(legal[copy, seat, action] for seat, action in actions.items()):
+            raise NotRestoredError
+
+    def _digest(self) -> str:
+        step = self._step
+        seen = step.observations[0][step.acting]
+        parts = [step.acting, *self.layout.groups[0].observations.parts(seen)]
+        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+
+
+def grouped(
+    spaces: Sequence[tuple[Space[Any], Space[Any]]], masks_aside: bool
+) -> tuple[Group, ...]:
+    """Groups for seats with these observation and action spaces.
+
+    Discrete actions are masked if the observations hold a mask, or if there are `masks_aside`.
+    """
+    if not 1 <= len(spaces) <= MOST_SEATS:
+        raise BrokenEnvError(f"A game may have 1 to {MOST_SEATS:,} seats, not {len(spaces):,}.")
+    groups: list[Group] = []
+    left = list(range(len(spaces)))
+    while left:
+        seats = tuple(seat for seat in left if seat == left[0] or spaces[seat] == spaces[left[0]])
+        plain = Group(seats, *spaces[seats[0]])
+        masked = masks_aside or masks.in_observation(plain.observations)
+        groups.append(Group(seats, *spaces[seats[0]], masked and bool(plain.actions.choices)))
+        left = [seat for seat in left if seat not in seats]
+    return tuple(groups)
+
+
+def find_mask(*holders: Any) -> Any:
+    """The mask in the first of an observation and an info that has one, or None."""
+    found = (each[masks.KEY] for each in holders if isinstance(each, Mapping) and masks.KEY in each)
+    return next(found, None)

@@ -1,0 +1,159 @@
+"""A player's opinion of positions that are given as lines of actions."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from randori.base.errors import UsageError, brief
+from randori.base.types import Array
+from randori.envs.positions import CHANCE, OVER, rules_of
+from randori.envs.shape import Env
+from randori.maths.streams import Purpose, derive, spawn
+from randori.players.player import Entrant
+from randori.players.questions import appraise, turn_at
+from randori.players.table import require_fit
+
+MOST_LINES, MOST_MOVES = 100_000, 10_000
+
+
+@dataclass(frozen=True)
+class Opinion:
+    """About the position on one line of a file."""
+
+    line: int
+    position: str
+    seat: int
+    action: int
+    probabilities: list[float]  # From the space's first action upwards.
+    value: float | None  # To the seat that moves.
+
+
+def read_lines(text: str) -> dict[int, list[int]]:
+    """Each position's actions, by the number of its line. Blank lines and comments are skipped."""
+    found: dict[int, list[int]] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if not (words := line.partition("#")[0].split()):
+            continue
+        if len(found) == MOST_LINES or len(words) > MOST_MOVES:
+            raise UsageError(
+                f"Line {number}: the limit is {MOST_LINES:,} positions of {MOST_MOVES:,} actions."
+            )
+        for word in words if words != ["-"] else ():
+            if not re.fullmatch("-?[0-9]{1,18}", word):
+                raise UsageError(
+                    f"Line {number}: {brief(word)} is not an action. Write whole numbers with "
+                    "spaces between them, or - alone for the start."
+                )
+        found[number] = [] if words == ["-"] else list(map(int, words))
+    if not found:
+        raise UsageError("It has no positions. Write one on each line, such as: 3 3 4")
+    return found
+
+
+class Analyst:
+    """Follows lines in one copy of `env`. Chance that a line cannot name comes from `seed`."""
+
+    def __init__(self, env: Env, entrant: Entrant, seed: int) -> None:
+        if not all(isinstance(group.action_space, Discrete) for group in env.layout.groups):
+            raise UsageError("A position is a line of actions, so they must be Discrete.")
+        self._env, self._entrant, self._seed = env, entrant, seed
+
+    def check(self, lines: dict[int, list[int]]) -> None:
+        """Raise an error that names the first line that is no position for this player."""
+        for number, actions in lines.items():
+            try:
+                seats = [position.mover() for position in self._follow(actions)]
+                require_fit(self._entrant, self._env.layout.group_of(seats[-1]), seats[-1:])
+            except UsageError as error:
+                raise UsageError(f"Line {number}: {error}") from None
+
+    def opinion(self, number: int, actions: list[int]) -> Opinion:
+        """The opinion of a line that has passed `check`. A memory holds the whole line."""
+        layout, entrant = self._env.layout, self._entrant
+        streams = spawn(derive(self._seed, Purpose.PLAYERS), 1)
+        *_, seat = (position.mover() for position in self._follow(actions))
+        memory: Array | float = 0
+        for done, position in enumerate(self._follow(actions)):
+            last = done == len(actions)
+            if position.mover() == seat and (last or entrant.player.memory_size):
+                turn = turn_at(layout, [position], entrant, streams)
+                turn.memory[:] = memory
+                memory = 0 if last else entrant.player.choose(turn).memory
+        found = appraise(entrant, turn)
+        value = float(found.values[0])
+        return Opinion(
+            line=number,
+            position=" ".join(map(str, actions)) or "-",
+            seat=seat,
+            action=int(found.best[0] + turn.group.actions.leaves[0].starts),
+            probabilities=found.probabilities[0].tolist(),
+            value=None if math.isnan(value) else value,
+        )
+
+    def _follow(self, actions: list[int]) -> Iterator[Any]:
+        """The start, and the position after each action. Each is good only until the next."""
+        rules = rules_of(self._env)
+        position: Any = rules and rules.start
+        if position is None:
+            position = _Live(self._env, self._seed)
+            position = self._env.position(0) if rules else position  # type: ignore[attr-defined]
+        for count, action in enumerate(actions, 1):
+            yield position
+            if position.mover() == OVER:
+                raise UsageError(f"the game is over before action number {count}.")
+            if action not in (legal := position.legal()):
+                raise UsageError(
+                    f"action number {count}, {action}, is illegal. The legal ones there are "
+                    f"{brief(list(legal))}."
+                )
+            position = position.after(action)
+        if position.mover() == OVER:
+            raise UsageError("the game is over, so no one is to move.")
+        if position.mover() == CHANCE:
+            raise UsageError(
+                f"chance moves next. Add its outcome: one of {brief(position.legal())}."
+            )
+        yield position
+
+
+class _Live:
+    """Stands in for a `Position` in a game without rules, by stepping the environment itself."""
+
+    def __init__(self, env: Env, seed: int) -> None:
+        self._env, self._over = env, False
+        self._step = env.reset(spawn(derive(seed, Purpose.ENVIRONMENT), env.copies))
+        self._actions = [g.actions.zeros(env.copies, len(g.seats)) for g in env.layout.groups]
+        self._waiting: list[int] = np.flatnonzero(self._step.acting[0]).tolist()
+
+    def mover(self) -> int:
+        return OVER if self._over or not self._waiting else self._waiting[0]
+
+    def legal(self) -> Sequence[int]:
+        index, member = self._place()
+        form, masks = self._env.layout.groups[index].actions, self._step.masks[index]
+        legal = np.arange(form.choices[0]) if masks is None else np.flatnonzero(masks[0, member])
+        return list((legal + form.leaves[0].starts).tolist())
+
+    def observation(self) -> Any:
+        index, member = self._place()
+        return self._env.layout.groups[index].observations.read(
+            self._step.observations[index][0], member
+        )
+
+    def after(self, action: int) -> Self:
+        index, member = self._place()
+        self._actions[index][:, member] = action
+        del self._waiting[0]
+        if not self._waiting:
+            self._step = self._env.step(self._actions)
+            self._over = bool(self._step.finished[0])
+            self._waiting = np.flatnonzero(self._step.acting[0]).tolist()
+        return self
+
+    def _place(self) -> tuple[int, int]:
+        return self._env.layout.place_of(self.mover())

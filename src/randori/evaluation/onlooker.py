@@ -1,0 +1,91 @@
+"""Shows episodes in the terminal as they are played."""
+
+import sys
+import time
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from randori.envs import display
+from randori.evaluation.games import Games, Spectator
+from randori.players.human import HumanPlayer
+from randori.players.own import OwnPlayer
+from randori.players.player import Appraiser
+from randori.players.table import Decision, Table
+
+_MOST_ODDS = 12
+
+
+class Onlooker(Spectator):
+    """Follows copy 0. Where a person plays, it shows only what they may know, and adds what their
+    opponent thought of each move.
+    """
+
+    def begin(self, table: Table, first: int) -> None:
+        players = [each.player for each in table.entrants]
+        self._people = [n for n, player in enumerate(players) if isinstance(player, HumanPlayer)]
+        self._secret = bool(self._people) and table.env.layout.hidden
+        self._withheld: list[str] = []
+        self._frame_lines = 0
+        seats = (f"seat {s}: {table.entrants[n].name}" for s, n in enumerate(table.seating[0]))
+        display.say(f"\nEpisode {first + 1}; {', '.join(seats)}")
+        if not self._people:
+            self._draw(table)
+
+    def before(self, table: Table, decisions: list[Decision]) -> None:
+        for turn, choice, entrant in decisions:
+            if entrant in self._people or self._frame_lines:
+                continue
+            for row in np.flatnonzero(turn.copies == 0).tolist():
+                line = self._move(table, Decision(turn.take(np.array([row])), choice, entrant))
+                (self._withheld.append if self._secret else display.say)(line)
+
+    def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
+        over = bool(table.step.finished[0]) and so_far.lengths[0] > 0
+        if over:
+            for line in self._withheld:
+                display.say(line)
+        # One that has restarted by itself has lost its last position.
+        if (over and not table.step.alive[0].any()) or not (over or self._people):
+            self._draw(table)
+        if over:
+            paid = ", ".join(f"{value:g}" for value in so_far.returns[0])
+            display.say(f"{self._verdict(table, so_far)}Returns: {paid}")
+
+    def _draw(self, table: Table) -> None:
+        if not (drawn := display.draw(table.env, 0, None)):
+            return
+        live = sys.stdout.isatty() and not self._people
+        if live and isinstance(drawn, display.Drawing):  # A film: each frame replaces the last.
+            display.say(display.Drawing("\x1b[F" * self._frame_lines + drawn))
+            self._frame_lines = drawn.count("\n") + 1
+        else:
+            display.say(drawn)
+        if live:
+            time.sleep(1 / getattr(table.env, "frames_per_second", 2))
+
+    def _move(self, table: Table, decision: Decision) -> str:
+        turn, entrant = decision.turn, table.entrants[decision.entrant]
+        seat, form = int(turn.seats[0]), turn.group.actions
+        action, discrete = table.chosen(0, seat), isinstance(form.space, Discrete)
+        name = display.action_name(table.env, 0, seat, action) if discrete else None
+        line = f"{entrant.name} (seat {seat}) plays {display.label(action, name)}"
+        if not (self._people and discrete and isinstance(entrant.player, Appraiser)):
+            return line
+        if isinstance(entrant.player, OwnPlayer) and entrant.player.memory_size:
+            return line  # It would take a second question for a second move.
+        found = entrant.player.appraise(turn)
+        odds, value = found.probabilities[0], found.values[0]
+        shown = sorted(a for a in np.argsort(-odds, kind="stable")[:_MOST_ODDS] if odds[a] > 0)
+        listed = "  ".join(f"{a + form.leaves[0].starts}: {odds[a]:.0%}" for a in shown)
+        return f"{line}\n  probabilities  {listed}" + f"   value {value:+.2f}" * bool(
+            value == value
+        )
+
+    def _verdict(self, table: Table, so_far: Games) -> str:
+        if len(table.entrants) == 1:
+            return ""
+        if (outcome := so_far.take(slice(1)).outcomes[0]) == 0:
+            return "A draw. "
+        winner = int(outcome < 0)
+        return "You win. " if self._people == [winner] else f"{table.entrants[winner].name} wins. "

@@ -1,0 +1,73 @@
+"""Elo ratings by maximum likelihood (Bradley and Terry, 1952), with a draw as half a win."""
+
+import math
+
+import numpy as np
+
+from randori.base.types import Array
+
+_POINTS = 400 / math.log(10)  # Of Elo, for each unit of log-odds.
+_Z95 = 1.959964
+
+
+def elo(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Array, Array]:
+    """Ratings [player] whose mean is 0, and the half-widths of their 95% intervals.
+
+    In each row, the player `first` took `points` from `games` against `second`. Rows must be
+    independent, but the games within one need not be. Every player must be linked to the rest.
+
+    Where one set of players never took a point from another, the likelihood has no maximum. The
+    pairs across that gap are then given a share of one imaginary draw.
+
+    The intervals come from the observed scatter of the rows (Huber, 1967). So they narrow when
+    draws are common, or when luck cancels within a row, and widen where Elo fits badly.
+    """
+    count = int(max(first.max(), second.max())) + 1
+    met, taken = np.zeros((count, count)), np.zeros((count, count))
+    np.add.at(met, (first, second), games)
+    np.add.at(taken, (first, second), points)
+    met, taken = met + met.T, taken + (met - taken).T
+
+    reach = (taken > 0) | np.eye(count, dtype=bool)
+    for between in range(count):
+        reach |= reach[:, [between]] & reach[[between]]
+    share = (met > 0) * 2 / count
+    imagined = share * ~(reach & reach.T)
+    strengths = _most_likely(met + imagined, taken + imagined / 2)
+
+    expected = _expected(strengths)
+    # A little scatter is always allowed for, since a few equal results prove none absent.
+    scatter = share / 4
+    misses = (points - games * expected[first, second]) ** 2
+    np.add.at(scatter, (first, second), misses)
+    np.add.at(scatter, (second, first), misses)
+    inverse = _inverse_information(met + imagined, expected)
+    variances = np.diag(inverse @ _laplacian(scatter) @ inverse)
+    return _POINTS * strengths, _POINTS * _Z95 * np.sqrt(variances)
+
+
+def _most_likely(met: Array, taken: Array) -> Array:
+    """Newton's method, in steps short enough that it cannot overshoot far."""
+    strengths = np.zeros(len(met))
+    for _ in range(500):
+        expected = _expected(strengths)
+        step = _inverse_information(met, expected) @ (taken - met * expected).sum(axis=1)
+        strengths += step / max(np.abs(step).max(), 1)
+        if np.abs(step).max() < 1e-10:
+            break
+    return np.asarray(strengths - strengths.mean())
+
+
+def _expected(strengths: Array) -> Array:
+    """[player, player] the score of the first against the second."""
+    return np.asarray(0.5 + 0.5 * np.tanh((strengths[:, None] - strengths) / 2))
+
+
+def _inverse_information(met: Array, expected: Array) -> Array:
+    # Only differences can be measured. Adding a constant pins the mean, and is then taken out.
+    pin = 1 / len(met)
+    return np.linalg.inv(_laplacian(met * expected * expected.T) + pin) - pin
+
+
+def _laplacian(weights: Array) -> Array:
+    return np.asarray(np.diag(weights.sum(axis=1)) - weights)

@@ -1,0 +1,97 @@
+"""A person at the terminal."""
+
+import sys
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from randori.base.errors import UsageError, brief
+from randori.base.types import Array
+from randori.envs import display, spaces
+from randori.envs.shape import Env, Group
+from randori.players.legality import legal_actions, require_legal
+from randori.players.own import write_action
+from randori.players.player import Choice, Turn
+
+_MOST_CHARACTERS = 1000
+_MOST_LISTED = 60
+
+
+class LeftError(UsageError):
+    """The person has stopped playing."""
+
+
+class HumanPlayer:
+    """You, typing moves at the terminal."""
+
+    memory_size = 0
+
+    def __init__(self, env: Env) -> None:
+        self._env = env
+
+    def check_fit(self, group: Group) -> None:
+        if group.actions.nested:
+            raise UsageError("An action that is a Tuple or a Dict cannot be typed.")
+
+    def choose(self, turn: Turn) -> Choice:
+        actions = turn.group.actions.zeros(len(turn.seats))
+        for row in range(len(actions)):
+            self._ask(turn.take(np.array([row])), actions[row : row + 1])
+        return Choice(actions, turn.memory)
+
+    def _ask(self, turn: Turn, into: Array) -> None:
+        copy, seat, space = int(turn.copies[0]), int(turn.seats[0]), turn.group.action_space
+        drawn = display.draw(self._env, copy, seat)
+        display.say("")
+        seen = turn.group.observations.read(turn.observations, 0)
+        display.say(str(seen) if drawn is None else drawn)
+        named: dict[str, int] = {}
+        hint = f"{int(np.prod(space.shape or ()))} number(s) for {spaces.show(space)}"
+        if isinstance(space, Discrete):
+            names = {
+                a: display.action_name(self._env, copy, seat, a) for a in legal_actions(turn, 0)
+            }
+            named = {name.casefold(): action for action, name in names.items() if name}
+            listed = [display.label(*each) for each in list(names.items())[:_MOST_LISTED]]
+            hint = ", ".join(listed + ["..."] * (len(names) > _MOST_LISTED))
+        while True:
+            display.say(f"Your move in seat {seat} ({hint}; q quits): ", end="")
+            typed = _read_line()
+            if _accept(named.get(typed.casefold()), typed, turn, into):
+                return
+            display.say(f"{brief(typed)} is not a legal move.")
+
+
+def _read_line() -> str:
+    try:
+        line = sys.stdin.readline(_MOST_CHARACTERS)
+        rest = line
+        while len(rest) == _MOST_CHARACTERS and not rest.endswith("\n"):
+            rest = sys.stdin.readline(_MOST_CHARACTERS)
+    except UnicodeDecodeError:
+        return "?"
+    typed = line.strip().lstrip("\N{ZERO WIDTH NO-BREAK SPACE}")
+    if not (line and sys.stdin.isatty()):  # Nothing has echoed it.
+        display.say(typed)
+    if not line or typed.casefold() in ("q", "quit", "exit"):
+        raise LeftError("The person left before the games were over.")
+    return typed
+
+
+def _accept(named: int | None, typed: str, turn: Turn, into: Array) -> bool:
+    """Write the action that was typed, and say whether it is a legal one. Numbers come first."""
+    form = turn.group.actions
+    candidates: list[object] = [] if named is None else [named]
+    try:
+        numbers = [float(word) for word in typed.replace(",", " ").split()]
+        candidates.insert(0, np.reshape(numbers, form.leaves[0].shape))
+    except ValueError:
+        pass
+    for action in candidates:
+        try:
+            if write_action(form, into[0, ...], action):
+                require_legal("human", turn, into)
+                return True
+        except UsageError:
+            continue
+    return False

@@ -1,0 +1,56 @@
+"""The ways in which two sides can share a game's seats."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from randori.base.errors import UsageError, brief
+from randori.base.types import Array
+from randori.envs.shape import Layout
+from randori.players.player import Entrant
+from randori.players.table import require_fit
+
+
+def sides(layout: Layout, seats: Sequence[int] | None) -> Array:
+    """[lineup, seat] true where the first side sits: in all of `seats`, or else in each alone."""
+    if layout.seats == 1:
+        raise UsageError("This environment has one seat, so there is no room for an opponent.")
+    if seats is None:
+        return np.eye(layout.seats, dtype=bool)
+    listed = isinstance(seats, list | tuple)
+    if not (listed and set() < set(seats) < set(range(layout.seats))):
+        raise UsageError(
+            f"`seats` must list some of the seats from 0 to {layout.seats - 1}, and leave the rest "
+            f"for the opponent, not {brief(seats)}."
+        )
+    return np.isin(range(layout.seats), seats)[None]
+
+
+def fitting(layout: Layout, entrants: Sequence[Entrant], lineups: Array) -> Array:
+    """Those of `lineups` in which every entrant fits its seats. It is an error if none is left."""
+    kept, errors = [], []
+    for lineup in lineups:
+        try:
+            for group in layout.groups:
+                for number, entrant in enumerate(entrants):
+                    if seats := [seat for seat in group.seats if lineup[seat] == number]:
+                        require_fit(entrant, group, seats)
+            kept.append(lineup)
+        except UsageError as error:
+            errors.append(error)
+    if not kept:
+        raise errors[0]
+    return np.array(kept)
+
+
+def against(layout: Layout, pair: Sequence[Entrant], seats: Sequence[int] | None) -> Array:
+    """Lineups for the first of `pair` on each of its `sides`, and the second in the other seats."""
+    return fitting(layout, pair, np.where(sides(layout, seats), 0, 1))
+
+
+def both_ways(layout: Layout, pair: Sequence[Entrant], seats: Sequence[int] | None) -> Array:
+    """Lineups for each of `pair` on each of the `sides`, so that neither has the better seats."""
+    lineups = [
+        tuple(np.where(side, first, 1 - first)) for side in sides(layout, seats) for first in (0, 1)
+    ]
+    return fitting(layout, pair, np.array(list(dict.fromkeys(lineups))))

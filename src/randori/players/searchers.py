@@ -1,0 +1,108 @@
+"""Players that look ahead through a game's real rules."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from randori.base.errors import UsageError, whole_number
+from randori.base.types import Array
+from randori.envs.boards import Board
+from randori.envs.positions import Position, rules_of
+from randori.envs.shape import Env, Group
+from randori.players.player import Appraisal, Choice, Turn
+from randori.players.scripts import draw_from
+from randori.search.mcts import mcts
+from randori.search.minimax import TIE, minimax
+
+_MOST_DEPTH, _MOST_ROLLOUTS = 64, 1_000_000
+_MOST_COMPILED, _MOST_INTERPRETED = 100_000_000, 2_000_000  # Positions for one move: some seconds.
+
+
+class Searcher(abc.ABC):
+    """It is refused wherever looking at the real position would be cheating."""
+
+    memory_size = 0
+    _is_policy: bool
+
+    def __init__(self, env: Env) -> None:
+        if env.layout.hidden:
+            raise UsageError("This game hides information, which a search would see.")
+        if (rules := rules_of(env)) is None:
+            raise UsageError(
+                "A search needs the game's rules. The built-in games and OpenSpiel's give them, "
+                "and so does a randori.Game with `perfect_information = True`."
+            )
+        if rules.simultaneous:
+            raise UsageError("Seats move at once in this game, and a search needs them in turn.")
+        self._bounds = float(rules.least), float(rules.most)
+
+    def check_fit(self, group: Group) -> None:  # noqa: B027
+        """It fits every seat of its own game."""
+
+    def choose(self, turn: Turn) -> Choice:
+        found = self.appraise(turn)
+        sampling = found.is_policy and not turn.greedy
+        actions = draw_from(found.probabilities, turn.streams) if sampling else found.best
+        return Choice(actions, turn.memory)
+
+    def appraise(self, turn: Turn) -> Appraisal:
+        assert turn.position is not None
+        rows = len(turn.seats)
+        weights = np.zeros((rows, *turn.group.actions.choices))
+        best, values = np.zeros(rows, np.int64), np.zeros(rows)
+        for row, copy in enumerate(turn.copies.tolist()):
+            best[row], values[row] = self._weigh(turn.position(copy), turn, row, weights[row])
+        return Appraisal(
+            weights / weights.sum(axis=1, keepdims=True), best, values, self._is_policy
+        )
+
+    @abc.abstractmethod
+    def _weigh(self, position: Position, turn: Turn, row: int, weights: Array) -> tuple[int, float]:
+        """Write the actions' `weights`, and return the best action and its value."""
+
+
+class MinimaxPlayer(Searcher):
+    """Looks D moves ahead, and picks at random among the best."""
+
+    _is_policy = True
+
+    def __init__(self, env: Env, depth: int) -> None:
+        self._depth = whole_number("D", depth, most=_MOST_DEPTH)
+        super().__init__(env)
+
+    def _weigh(self, position: Position, turn: Turn, row: int, weights: Array) -> tuple[int, float]:
+        budget = _MOST_COMPILED if isinstance(position, Board) else _MOST_INTERPRETED
+        legal = np.array(position.legal())
+        worths = np.array(_for(position, minimax)(position, self._depth, budget))
+        if len(worths) == 0:
+            raise UsageError(
+                f"minimax:{self._depth} needs over {budget:,} positions for one move of this game. "
+                "Lower the depth, or use mcts:N."
+            )
+        best = float(worths.max())
+        weights[legal[worths >= best - TIE * max(abs(best), 1)]] = 1
+        return int(weights.argmax()), float(f"{best:.6g}")
+
+
+class MctsPlayer(Searcher):
+    """Tree search with N random rollouts for each move."""
+
+    _is_policy = False
+
+    def __init__(self, env: Env, rollouts: int) -> None:
+        self._rollouts = whole_number("N", rollouts, most=_MOST_ROLLOUTS)
+        super().__init__(env)
+
+    def _weigh(self, position: Position, turn: Turn, row: int, weights: Array) -> tuple[int, float]:
+        search = _for(position, mcts)
+        stream = turn.streams[row : row + 1].copy()  # So that asking again gives the same search.
+        best, value, actions, visits = search(position, self._rollouts, self._bounds, stream, 0)
+        weights[actions] = visits
+        if weights[best] < max(visits):  # A proof outweighs visits.
+            weights[:] = np.arange(len(weights)) == best
+        return best, value
+
+
+def _for(position: Position, search: Any) -> Any:
+    return search if isinstance(position, Board) else search.py_func

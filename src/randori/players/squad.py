@@ -1,0 +1,105 @@
+"""An agent made of several policies, each for its own seats."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from randori.base.errors import UsageError, brief
+from randori.base.types import Array, State
+from randori.envs.shape import Group
+from randori.maths.streams import Purpose, derive
+from randori.players.agent import Agent
+from randori.players.player import Appraisal, Choice, Turn
+from randori.players.policy_agent import PolicyAgent
+
+KIND = "squad"
+
+
+class Squad(Agent):
+    """Hands each call to the policy for its seat."""
+
+    def __init__(self, policies: Sequence[PolicyAgent]) -> None:
+        self.policies = policies
+        self.design = policies[0].design
+        self.memory_size = max(policy.memory_size for policy in policies)
+
+    @property
+    def is_separate(self) -> bool:
+        """Whether each seat has a policy of its own."""
+        return all(len(policy.group.seats) == 1 for policy in self.policies)
+
+    def seed(self, seed: int) -> None:
+        for number, policy in enumerate(self.policies):
+            policy.seed(derive(seed, Purpose.PLAYERS, number))
+
+    def act(
+        self,
+        observation: Any,
+        memory: Array | None = None,
+        mask: Any = None,
+        seat: int = 0,
+        greedy: bool = False,
+    ) -> tuple[Any, Array | None]:
+        return self._policy(seat).act(observation, memory, mask, seat, greedy)
+
+    def probabilities(
+        self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
+    ) -> Any:
+        return self._policy(seat).probabilities(observation, memory, mask, seat)
+
+    def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
+        return self._policy(seat).value(observation, memory, seat)
+
+    def check_fit(self, group: Group) -> None:
+        for seat in group.seats:
+            self._policy(seat).check_fit(replace(group, seats=(seat,)))
+
+    def choose(self, turn: Turn) -> Choice:
+        actions, memory = turn.group.actions.zeros(len(turn.seats)), turn.memory.copy()
+        for policy, rows, part in self._split(turn):
+            choice = policy.choose(part)
+            actions[rows], memory[rows, : policy.memory_size] = choice.actions, choice.memory
+        return Choice(actions, memory)
+
+    def appraise(self, turn: Turn) -> Appraisal:
+        count = len(turn.seats)
+        probabilities = np.zeros((count, *turn.group.actions.choices))
+        values = np.zeros(count)
+        for policy, rows, part in self._split(turn):
+            found = policy.appraise(part)
+            probabilities[rows], values[rows] = found.probabilities, found.values
+        return Appraisal(probabilities, probabilities.argmax(axis=1), values)
+
+    def state(self, spread: float | None = None) -> State:
+        return joined([policy.state(spread) for policy in self.policies])
+
+    def _policy(self, seat: int) -> PolicyAgent:
+        for policy in self.policies:
+            if seat in policy.group.seats:
+                return policy
+        seats = tuple(sorted(seat for policy in self.policies for seat in policy.group.seats))
+        raise UsageError(f"The agent plays seats {seats}, not {brief(seat)}.")
+
+    def _split(self, turn: Turn) -> Iterator[tuple[PolicyAgent, Array, Turn]]:
+        for policy in self.policies:
+            if len(rows := np.flatnonzero(np.isin(turn.seats, policy.group.seats))):
+                part = turn.take(rows)
+                yield policy, rows, replace(part, memory=part.memory[:, : policy.memory_size])
+
+
+def joined(policies: Sequence[State]) -> State:
+    """The saved form of an agent with these saved policies."""
+    return policies[0] if len(policies) == 1 else {"kind": KIND, "policies": list(policies)}
+
+
+def policies_in(state: State) -> list[State]:
+    """The saved policies that `joined` was given."""
+    return list(state["policies"]) if state["kind"] == KIND else [state]
+
+
+def agent_from(state: State, trust_code: bool = False) -> Agent:
+    """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
+    policies = [PolicyAgent.from_state(each, trust_code) for each in policies_in(state)]
+    return policies[0] if len(policies) == 1 else Squad(policies)

@@ -1,0 +1,120 @@
+"""Monte Carlo tree search with random rollouts (UCT; Kocsis and Szepesvari, 2006).
+
+Each seat maximises its own return, so turns need not alternate. Exact outcomes are carried up the
+tree (Winands, Bjornsson and Saito, 2008). Exploration is scaled by the spread of the returns seen,
+so it needs no setting for each game.
+"""
+
+import math
+
+from randori.base.kernels import either_way, kernel
+from randori.base.types import Array
+from randori.envs.positions import CHANCE, OVER, Position
+from randori.maths.streams import uniform
+
+_EXPLORATION = 2.0  # For returns between -1 and 1.
+
+
+@kernel
+def mcts(
+    root: Position, rollouts: int, bounds: tuple[float, float], streams: Array, row: int
+) -> tuple[int, float, list[int], list[int]]:
+    """The best action and its value to the mover, then the root's actions and their visits.
+
+    `bounds` are the least and the most that a seat's return can be.
+    """
+    # [node]. A node's children lie together. `totals` are for the seat that chose the node.
+    actions, visits, totals, children = [0], [1], [0.0], [(0, 0)]
+    proofs = [-1]  # Where best play from the node is known to end, as an index into `ends`.
+    ends = [root for _ in range(0)]
+    payoffs = [0.0]  # [node] of its proof, to the seat that chose it
+    low, high = math.inf, -math.inf
+    path = [(0, 0) for _ in range(0)]  # Nodes, each with its mover.
+    for _ in range(rollouts):
+        node, position, mover = 0, root, root.mover()
+        scale = _EXPLORATION * ((high - low) / 2 if high > low else 1.0)
+        path.clear()
+        while mover != OVER and proofs[node] < 0 and (visits[node] > 0 or mover == CHANCE):
+            if children[node][1] == 0:
+                legal = position.legal()
+                children[node] = len(actions), len(actions) + len(legal)
+                for action in legal:
+                    actions.append(action)
+                    visits.append(0)
+                    totals.append(0.0)
+                    children.append((0, 0))
+                    proofs.append(-1)
+                    payoffs.append(0.0)
+                if mover != CHANCE:
+                    _shuffle(actions, children[node][0], streams, row)
+            path.append((node, mover))
+            first, end = children[node]
+            if mover == CHANCE:
+                node, left = first, uniform(streams, row)
+                for chance in position.chances():
+                    left -= chance
+                    node += left >= 0 and node + 1 < end
+            else:
+                reach, best = scale * math.sqrt(math.log(visits[node])), -math.inf
+                node = first
+                for child in range(first, end):
+                    if visits[child] == 0:
+                        node = child
+                        break
+                    mean = totals[child] / visits[child] if proofs[child] < 0 else payoffs[child]
+                    lost = proofs[child] >= 0 and mean <= bounds[0]
+                    if not lost and mean + reach / math.sqrt(visits[child]) > best:
+                        node, best = child, mean + reach / math.sqrt(visits[child])
+            position = position.after(actions[node])
+            mover = position.mover()
+
+        if mover == OVER and proofs[node] < 0:
+            proofs[node] = len(ends)
+            ends.append(position)
+        last = position.playout(streams, row) if proofs[node] < 0 else ends[proofs[node]]
+        for parent, mover in path[::-1]:
+            visits[node] += 1
+            if mover != CHANCE:
+                payoff = last.payoff(mover)
+                totals[node] += payoff
+                low, high = min(low, payoff), max(high, payoff)
+                if proofs[node] >= 0:
+                    payoffs[node] = ends[proofs[node]].payoff(mover)
+                    proved = _proved_child(children[parent], proofs, payoffs, bounds[1])
+                    proofs[parent] = proofs[proved] if proved >= 0 else -1
+            node = parent
+        visits[0] += 1
+        if proofs[0] >= 0:
+            break
+
+    first, end = children[0]
+    chosen = _proved_child(children[0], proofs, payoffs, bounds[1])
+    if chosen < 0:
+        chosen, rank = first, (-1, -math.inf)
+        for child in range(first, end):
+            lost = proofs[child] >= 0 and payoffs[child] <= bounds[0]
+            if not lost and (visits[child], totals[child]) > rank:
+                chosen, rank = child, (visits[child], totals[child])
+    value = totals[chosen] / max(visits[chosen], 1) if proofs[chosen] < 0 else payoffs[chosen]
+    return actions[chosen], value, actions[first:end], visits[first:end]
+
+
+@either_way
+def _proved_child(
+    span: tuple[int, int], proofs: list[int], payoffs: list[float], most: float
+) -> int:
+    """The child that is known to be the best, or -1."""
+    best, all_proved = -1, True
+    for child in range(span[0], span[1]):
+        if proofs[child] < 0:
+            all_proved = False
+        elif best < 0 or payoffs[child] > payoffs[best]:
+            best = child
+    return best if best >= 0 and (all_proved or payoffs[best] >= most) else -1
+
+
+@either_way
+def _shuffle(items: list[int], first: int, streams: Array, row: int) -> None:
+    for i in range(len(items) - 1, first, -1):
+        j = first + int(uniform(streams, row) * (i - first + 1))
+        items[i], items[j] = items[j], items[i]

@@ -1,0 +1,79 @@
+"""A file of evaluation results, as JSON or CSV."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from randori.base.errors import UsageError
+from randori.base.paths import user_path
+from randori.base.types import State
+from randori.storage import checkpoints, files
+from randori.storage.run import RECORD
+
+_COLUMNS = "player", "episodes", "return_mean", "return_low", "return_high", "length_mean"
+
+
+class ResultsFile:
+    """Checks `path` at once, so that no work is lost to a mistake in it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = user_path(path)
+        if self.path.suffix.lower() not in (".json", ".csv"):
+            raise UsageError(f"The results file {path} must end in .json or .csv.")
+        if (
+            self.path.is_dir()
+            or self.path.name == RECORD
+            or checkpoints.is_checkpoint(self.path.parent)
+        ):
+            raise UsageError(f"{path} is a folder or part of a run. Write the results elsewhere.")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            (trial := self.path.with_name(self.path.name + files.PARTIAL)).touch()
+            trial.unlink()
+        except OSError as error:
+            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+    def write(self, results: State) -> None:
+        """Replace the file in one step."""
+        if self.path.suffix.lower() == ".json":
+            text = json.dumps(results) + "\n"
+        else:
+            rows = list(_rows(results))
+            columns = dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row), "error"])
+            writer = csv.writer(table := io.StringIO())
+            writer.writerow(map(_as_text, columns))
+            writer.writerows([_as_text(row.get(name)) for name in columns] for row in rows)
+            text = table.getvalue()
+        files.replace_whole(self.path, text.encode(errors="backslashreplace"))
+
+
+def _rows(results: State) -> Iterator[State]:
+    for each in results["results"]:
+        row = {name: each.get(name) for name in _COLUMNS}
+        row["return_low"], row["return_high"] = each["return_ci95"]
+        if each["opponent"] is not None:
+            row |= {name: each[name] for name in ("opponent", "wins", "draws", "losses")}
+        if len(seats := each["seat_returns"]) > 1:
+            row |= {f"seat_{seat}": mean for seat, mean in enumerate(seats)}
+        yield row | {f"metrics/{name}": value for name, value in each["metrics"].items()}
+    if across := results["across_runs"]:
+        low, high = across["iqm_ci95"]
+        title = f"(interquartile mean of {across['runs']} runs)"
+        yield {
+            "player": title,
+            "return_mean": across["iqm"],
+            "return_low": low,
+            "return_high": high,
+        }
+    yield from results["failures"]
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    risky = isinstance(cell, str) and (
+        cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r")
+    )
+    return f"'{cell}" if risky else cell

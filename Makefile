@@ -28,6 +28,7 @@ benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/traffic.py
+	$(BIN)/python benchmarks/games.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/networks.py
 

@@ -1,18 +1,31 @@
 """What several test files share."""
 
 import json
+import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+from typer.testing import CliRunner
 
 from randori.algorithms.ppo.settings import PPOSettings
+from randori.cli.main import app
 from randori.storage.run import shelf_of
 from randori.toolkit import Context, policy_actor
 
 COMMAND = [sys.executable, "-m", "randori"]
+
+
+def run(line, typed=None):
+    return CliRunner().invoke(app, shlex.split(line), typed, catch_exceptions=False)
+
+
+def as_json(line):
+    done = run(f"{line} --json")
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def started_actor(env, rollout, seed=0, **settings):

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from helpers import as_json
 
 import randori
 from randori import toolkit
@@ -29,6 +30,17 @@ def test_the_example_environment_and_metrics_function_work(trainer):
     assert trainer(metrics="pole.py:pole").train()["custom"]["fell"]["mean"] == 1
     logging = trainer(metrics="pole.py:endings")
     assert logging.train()["episodes"] == len(logging.read_records())
+
+
+def test_the_example_game_players_and_job_work(trainer):
+    Path("nim.py").write_text(code("docs/games.md"))
+    Path("mine.py").write_text(code("docs/players.md"))
+    Path("job.toml").write_text(code("docs/players.md", "toml"))
+    players = ["mine.py:cautious", "mine.py:Restless", "minimax:14"]
+    assert randori.arena("nim.py:Nim", players, games=4).ratings[0].player == "minimax:14"
+    assert randori.exploit("rps", "mine.py:mostly_rock").exploitability == pytest.approx(0.7)
+    trainer("nim.py:Nim", {"lr": 0.001}, out="runs/a").fit(iterations=1)
+    assert [each["episodes"] for each in as_json("eval nim.py:Nim job.toml")["results"]] == [20, 20]
 
 
 def test_the_example_modules_work(trainer):

@@ -16,7 +16,7 @@ from toys import Counter, Match, ShortOrLong, lean
 import randori
 from randori import Trainer, UsageError
 from randori.algorithms.ppo.settings import PPOSettings
-from randori.api.configs import presets
+from randori.api.configs import preset_for, presets
 from randori.envs.builtin import BUILT_IN
 
 
@@ -240,8 +240,12 @@ def test_a_damaged_record_is_replaced_and_metrics_outlive_mislaid_checkpoints(tr
 
 def test_presets_are_valid_and_yield_to_the_caller():
     for name, values in presets("ppo").items():
-        assert name in BUILT_IN or name in gymnasium.registry or name == "*ALE/*"
+        first = name.partition(", ")[0]
+        assert first in BUILT_IN or first in gymnasium.registry or name == "*ALE/*"
         PPOSettings.parse(values)
+    assert (
+        preset_for("ppo", "pettingzoo:classic/tictactoe-v3") == preset_for("ppo", "tictactoe") != {}
+    )
     with Trainer("ppo", "CartPole-v1", {"envs": 3}) as trainer:
         assert trainer.config["envs"] == 3
         assert trainer.config["budget"] == presets("ppo")["CartPole-v1"]["budget"]

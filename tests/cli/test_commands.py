@@ -8,24 +8,12 @@ from pathlib import Path
 
 import brought
 import pytest
-from helpers import COMMAND, checkpoints
+from helpers import COMMAND, as_json, checkpoints, run
 from toys import FILE
-from typer.testing import CliRunner
 
-from randori.cli.main import app
 from randori.cli.values import pairs
 
 TOYS = shlex.quote(str(FILE))
-
-
-def run(line):
-    return CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-
-
-def as_json(line):
-    done = run(f"{line} --json")
-    assert done.exit_code == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 def settings_of(folder):
@@ -156,7 +144,7 @@ def test_eval_says_when_it_lacks_an_argument_that_the_run_had(trainer):
 
 def test_an_agent_that_does_not_fit_exits_2(trainer):
     trainer().save()
-    done = run("eval pendulum random run-0")
+    done = run("eval pendulum run-0")
     assert done.exit_code == 2
     assert "run-0: The agent does not fit" in done.stderr
 
@@ -234,7 +222,7 @@ def test_own_network_callback_evaluator_init_and_video_from_the_command_line():
     assert "eval mine\\x1b[2J" in done.stderr
     assert settings_of("a")["encoder_args"] == {"width": 7}
     assert as_json("resume a --set memory_size=64")["iteration"] == 2
-    for line in ("eval corridor a expert --video a.gif", "train pg corridor --init a --steps 1"):
+    for line in ("eval corridor a --video a.gif", "train pg corridor --init a --steps 1"):
         refused = run(line)
         assert (refused.exit_code, "--trust-code" in refused.stderr) == (2, True)
         assert as_json(f"{line} --trust-code")

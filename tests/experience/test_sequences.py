@@ -12,8 +12,8 @@ from randori.experience.sequences import Sequences
 def remembering(env, rollout, **settings):
     """An actor whose memory is not idle, and its agent."""
     actor = started_actor(env, rollout, **{"memory": "lstm", "memory_size": 3} | settings)
-    actor._agent.network.initialise(np.random.default_rng(0))
-    return actor, actor._agent
+    actor._policies[0].network.initialise(np.random.default_rng(0))
+    return actor, actor._policies[0]
 
 
 def memories_of(agent, observations, seat=0):

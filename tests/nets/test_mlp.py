@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from randori.nets import fused
+from randori.nets import fused, matmul
 from randori.nets.matmul import multiply
 from randori.nets.mlp import MLP
 
@@ -104,3 +104,16 @@ def test_hidden_layers_start_orthogonal_and_outputs_at_zero():
     matrix = next(mlp.layers())[0]
     torch.testing.assert_close(matrix @ matrix.T, 2 * torch.eye(3))
     assert not mlp(torch.ones(1, 3)).any()
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 1])
+def test_skipping_zeros_changes_no_bit_of_a_product(share):
+    generator = np.random.default_rng(0)
+    a, b, c = (generator.normal(size=s).astype(np.float32) for s in [(21, 13), (21, 70), (13, 70)])
+    a *= generator.random(a.shape) < share
+    for start in (lambda sums: sums, lambda sums: c[:1]):
+        dense, sparse = c.copy(), c.copy()
+        matmul.multiply(dense, a.T, b, start(dense))
+        matmul.multiply_sparse(sparse, a.T, b, start(sparse))
+        np.testing.assert_array_equal(sparse, dense)
+    assert matmul.is_worth_skipping(a, 512) == (share < 1)

@@ -62,7 +62,7 @@ def test_images_stay_uint8_until_the_encoder_beside_other_parts():
     actor = started_actor(GymCopies([Anything(space, Discrete(2))]), 2, frames=2)
     rollout = actor.collect().experience
     assert rollout.observations["eye"].dtype == np.uint8
-    inputs = actor._agent.inputs(rollout.observations, rollout.memories, rollout.seats)
+    inputs = actor._policies[0].inputs(rollout.observations, rollout.memories, rollout.seats)
     assert [(each.dtype, each.shape) for each in inputs.images] == [
         (np.uint8, (2, 300, 200, 6)),
         (np.uint8, (2, 9, 20, 4)),

@@ -29,7 +29,7 @@ def preset_for(algorithm: str, env: object) -> dict[str, Any]:
     matches = (
         settings
         for pattern, settings in presets(algorithm).items()
-        if isinstance(env, str) and fnmatch.fnmatchcase(env, pattern)
+        if isinstance(env, str) and any(fnmatch.fnmatchcase(env, p) for p in pattern.split(", "))
     )
     return next(matches, {})
 

@@ -37,6 +37,7 @@ class Task:
     measure: Measure | None
     evaluator: Evaluator | None
     opponent: Candidate | None
+    untuned: bool = False  # Whether this is a new run with no preset.
 
 
 class LocalRig:
@@ -57,6 +58,9 @@ class LocalRig:
             self._env = self._open(course.settings_over(base).envs, self.env_changes, held)
             self.base = _for_copies(base, self._env.copies, course, given)
             layout = self._env.layout
+            if task.untuned and task.opponent is None and _is_contest(layout):
+                defaults = {k: v for k, v in base.in_self_play.items() if k not in given}
+                self.base = self.base.revised(defaults)
             self._examiner = Examiner(
                 task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
             )
@@ -160,6 +164,11 @@ def _blaming(name: str | None) -> Iterator[None]:
         yield
     except UsageError as error:
         raise (error if name is None else UsageError(f"{name}: {error}")) from None
+
+
+def _is_contest(layout: Layout) -> bool:
+    """Whether it looks like a board or card game. Nothing says for sure that seats are rivals."""
+    return layout.seats > 1 and not layout.cooperative and all(g.masked for g in layout.groups)
 
 
 def _require_copies(env: Env, settings: Settings) -> None:

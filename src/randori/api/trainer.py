@@ -99,6 +99,7 @@ class Trainer:
             task = _task(
                 env, env_args or {}, metrics, evaluator, opponents.choose(opponent, record)
             )
+            task = dataclasses.replace(task, untuned=not preset_for(algorithm, env))
             called = recording.find_function("callback", callback)
             rig = _rig(record, task, settings, given, Course(), held)
             if first is not None:

@@ -109,6 +109,8 @@ class Settings(BaseModel):
     fixed: ClassVar[tuple[str, ...]] = ()
     # The others that actors read. Changing one in the middle of a run begins fresh episodes.
     acting: ClassVar[tuple[str, ...]] = ("envs", "rollout")
+    # Defaults for a game in which the agent plays itself, unless the game has a preset.
+    in_self_play: ClassVar[Mapping[str, Any]] = {}
 
     envs: Whole = Field(16, ge=1, le=65_536, description="Copies of the environment.")
     rollout: Whole = Field(128, ge=1, le=1_000_000, description="Steps of each copy in a fragment.")

@@ -77,7 +77,7 @@ def evaluate(
     for line in reports.evaluation_notes(found):
         say(line)
     if found.failures:
-        raise typer.Exit(1)
+        raise typer.Exit(1 if found.results else 2)
 
 
 def arena(

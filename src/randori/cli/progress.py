@@ -67,7 +67,7 @@ def _live(console: Console) -> Iterator[Callable[[float | None, str], None]]:
         nonlocal latest
         latest = share, text
         if not live.is_started:
-            shown.enter_context(live)
+            shown.enter_context(live).refresh()
 
     def render() -> Table:
         share, text = latest

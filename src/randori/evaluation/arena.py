@@ -15,11 +15,11 @@ from randori.envs.shape import Env
 from randori.evaluation.games import Games, Spectator, play_games
 from randori.maths.ratings import elo
 from randori.maths.statistics import mean_interval
-from randori.maths.streams import Purpose, branch, derive, spawn
+from randori.maths.streams import Purpose, derive, spawn
 from randori.players.human import HumanPlayer
 from randori.players.lineups import both_ways
+from randori.players.openings import Openings
 from randori.players.player import Entrant
-from randori.players.scripts import RandomPlayer
 from randori.players.table import Decision, Table
 
 _TRIAL_ROUNDS = 8  # That show whether a pair keeps repeating itself.
@@ -124,9 +124,7 @@ def _play_pair(table: Table, form: Format, spectators: Sequence[Spectator]) -> t
         if not (opening or spectators):
             rest = [play(tried, form.games)] if tried < form.games else []
             return Games.join([trial, *rest]), 0
-    return play(
-        0, form.games, _Opening(table.env, opening or 0, form.seed), *spectators
-    ), opening or 0
+    return play(0, form.games, _Opening(table, opening or 0, form.seed), *spectators), opening or 0
 
 
 def _describe(table: Table, games: Games, opening: int) -> Pair:
@@ -193,18 +191,15 @@ class _Diary(Spectator):
 class _Opening(Spectator):
     """Replaces the first `steps` of each game with random ones, the same throughout a round."""
 
-    def __init__(self, env: Env, steps: int, seed: int) -> None:
-        self._player, self._steps = RandomPlayer(env), steps
+    def __init__(self, table: Table, steps: int, seed: int) -> None:
+        self._openings, self._steps = Openings(table), steps
         self._seed = derive(seed, Purpose.OPENINGS)
 
     def begin(self, table: Table, first: int) -> None:
-        seats = table.env.layout.seats
-        rounds = (first + np.arange(table.env.copies)) // len(table.lineups)
-        streams = spawn(self._seed, table.env.copies * seats, rounds[0] * seats).reshape(-1, seats)
-        self._streams, self._left = streams[rounds - rounds[0]].ravel(), self._steps
+        copies, seats = table.seating.shape
+        rounds = (first + np.arange(copies)) // len(table.lineups)
+        streams = spawn(self._seed, copies * seats, rounds[0] * seats).reshape(copies, seats)
+        self._openings.restore({"left": self._steps, "streams": streams[rounds - rounds[0]]})
 
     def before(self, table: Table, decisions: list[Decision]) -> None:
-        self._left -= 1
-        for turn, _, _ in decisions if self._left >= 0 else ():
-            streams = branch(self._streams, turn.copies * table.env.layout.seats + turn.seats)
-            table.overrule(turn, self._player.choose(replace(turn, streams=streams)).actions)
+        self._openings.apply(decisions)

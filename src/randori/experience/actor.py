@@ -11,7 +11,9 @@ from randori.envs.shape import Env
 from randori.experience.rollout import Recorder
 from randori.experience.tally import Report, Tally
 from randori.experience.watching import Measure
+from randori.maths.streams import Purpose, derive, spawn
 from randori.players.lineups import fitting, sides
+from randori.players.openings import Openings
 from randori.players.player import Entrant
 from randori.players.policy_agent import PolicyAgent
 from randori.players.squad import policies_in
@@ -60,6 +62,8 @@ class PolicyActor:
 
     They fill every seat, unless there is an opponent. Then they take `seats`, or else one seat at a
     time, and the next in each episode. A fragment has a rollout, or a tuple of one for each policy.
+
+    Up to `opening` steps at the start of each episode are random, and are not recorded.
     """
 
     def __init__(
@@ -69,6 +73,7 @@ class PolicyActor:
         length: int,
         context: Context,
         seats: Sequence[int] | None = None,
+        opening: int = 0,
     ) -> None:
         self._policies, self._length = policies, length
         entrants = [Entrant("in training", policy) for policy in policies]
@@ -80,11 +85,15 @@ class PolicyActor:
             every = np.where(sides(env.layout, seats), lineups, len(policies))
             lineups = fitting(env.layout, entrants, every)
         self._table = Table(env, entrants, lineups)
+        self._opening, self._openings = opening, Openings(self._table)
         self._recorders = [Recorder(env, length, policy) for policy in policies]
         self._tally = Tally(self._table, context.measure, own=len(policies))
 
     def start(self, seed: int) -> None:
         self._table.reset(seed)
+        openings = self._openings
+        openings.streams.flat[:] = spawn(derive(seed, Purpose.OPENINGS), openings.streams.size)
+        openings.draw_lengths(np.arange(len(openings.left)), self._opening)
         for recorder in self._recorders:
             recorder.restore(None)
         self._tally.restore(None)
@@ -97,20 +106,28 @@ class PolicyActor:
         recorders = self._recorders
         for _ in range(self._length):
             decisions = self._table.choose()
+            if self._opening:
+                decisions = self._openings.apply(decisions)
             for turn, choice, entrant in decisions:
                 if entrant < len(recorders):
                     recorders[entrant].decide(turn, choice)
             step = self._tally.advance(decisions)
             for recorder in recorders:
                 recorder.observe(step)
+            if self._opening:
+                self._openings.draw_lengths(step.finished.nonzero()[0], self._opening)
         rollouts = tuple(recorder.finish(self._table.step) for recorder in recorders)
         return Fragment(rollouts[0] if len(rollouts) == 1 else rollouts, self._tally.report())
 
     def state(self) -> State | None:
         if (table := self._table.state()) is None:
             return None
-        recorders = [recorder.state() for recorder in self._recorders]
-        return {"table": table, "recorders": recorders, "tally": self._tally.state()}
+        return {
+            "table": table,
+            "recorders": [recorder.state() for recorder in self._recorders],
+            "tally": self._tally.state(),
+            "openings": self._openings.state(),
+        }
 
     def restore(self, state: State) -> bool:
         if not self._table.restore(state["table"]):
@@ -118,4 +135,5 @@ class PolicyActor:
         for recorder, saved in zip(self._recorders, state["recorders"], strict=True):
             recorder.restore(saved)
         self._tally.restore(state["tally"])
+        self._openings.restore(state["openings"])
         return True

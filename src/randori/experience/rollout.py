@@ -35,6 +35,7 @@ class Rollout:
     rewards: Array  # [row] all that the seat was paid from this decision until its next
     terminated: Array  # [row]
     cut: Array  # [row]
+    carried: Array  # [row] it was decided in an earlier rollout, and so with earlier weights
     cut_observations: Array  # [cut row, ...]
     cut_memories: Array  # [cut row, memory_size]
 
@@ -98,7 +99,7 @@ class Recorder:
         self._latest = np.zeros((env.copies * self._seats, agent.memory_size), np.float32)
         self._open = np.full(env.copies * self._seats, -1)  # [lane] its open row, or -1
         self._truncated_rows = np.zeros(len(self._open), np.int64)
-        self._rows = 0
+        self._rows = self._carried = 0
 
     def decide(self, turn: Turn, choice: Choice) -> None:
         """Open a row for each of these decisions."""
@@ -162,6 +163,7 @@ class Recorder:
             rewards=columns["rewards"][order],
             terminated=self._terminated[order],
             cut=cut,
+            carried=order < self._carried,
             cut_observations=self._next_observations.take(order[cut], 0),
             cut_memories=self._next_memories.take(order[cut], 0),
         )
@@ -181,9 +183,9 @@ class Recorder:
         for array in (self._columns["rewards"], self._terminated, self._cut):
             array.fill(0)
         self._open.fill(-1)
-        self._rows = 0
+        self._rows = self._carried = 0
         if state is not None:
-            self._rows = len(state["lanes"])
+            self._rows = self._carried = len(state["lanes"])
             for name, column in self._columns.items():
                 part = column[: self._rows]
                 part[:] = state[name].view(part.dtype).reshape(part.shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from randori.base.kernels import fast_kernel, kernel
 from randori.base.types import Array
-from randori.nets.matmul import multiply
+from randori.nets.matmul import is_worth_skipping, multiply, multiply_sparse
 
 TANH, RELU = 0, 1
 
@@ -85,7 +85,10 @@ def forward(
                 above = outputs[first : first + tile]
             else:
                 above = _matrix(hidden, at_hidden + first * wide, tile, wide)
-            multiply(above, below, matrix[:narrow], matrix[narrow:])
+            if layer == 0 and is_worth_skipping(below, wide):
+                multiply_sparse(above, below, matrix[:narrow], matrix[narrow:])
+            else:
+                multiply(above, below, matrix[:narrow], matrix[narrow:])
             if layer < layers - 1:
                 activate(above.reshape(above.size), activation)
             below = above
@@ -137,7 +140,10 @@ def backward(
                 activations = inputs[first : first + tile]
                 below = input_gradient[first : first + tile]
             matrix = _matrix(weight_gradient, at_weight, narrow + 1, wide)
-            multiply(matrix[:narrow], activations.T, above, matrix[:narrow])
+            if layer == 0 and is_worth_skipping(activations, wide):
+                multiply_sparse(matrix[:narrow], activations.T, above, matrix[:narrow])
+            else:
+                multiply(matrix[:narrow], activations.T, above, matrix[:narrow])
             multiply(matrix[narrow:], ones, above, matrix[narrow:])
             if len(below):
                 multiply(below, above, _matrix(transposed, at_weight, wide, narrow), zeros)

@@ -8,16 +8,18 @@ Numba cannot be made to do that from Python loops, so the block is written as LL
 import itertools
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from randori.base.kernels import kernel
+from randori.base.kernels import fast_kernel, kernel
 from randori.base.types import Array
 
 _LANES = 16  # LLVM splits a vector of this width to suit processors with narrower registers.
 _ROWS, _NARROW_ROWS = 4, 8
+_LEAST_SPARSE_WIDTH = 256
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # Blocks are as large as the registers can hold.
 _VECTORS, _NARROW_LANES = (4, 16) if "+avx512f" in _FEATURES else (1, 8)
@@ -122,3 +124,39 @@ def multiply(c: Array, a: Array, b: Array, start: Array) -> None:
             _narrow_block(c, a, b, start, row, column)
         for row in range(blocked, height):
             _narrow_row(c, a, b, start, row, column)
+
+
+@kernel
+def is_worth_skipping(a: Array, width: int) -> bool:
+    """Whether `a` has so many zeros that `multiply_sparse` is the quicker, at this width of b."""
+    if width < _LEAST_SPARSE_WIDTH:
+        return False
+    flat, filled = a.reshape(a.size), 0
+    for i in range(len(flat)):
+        filled += flat[i] != 0
+    return bool(4 * filled < a.size)
+
+
+@fast_kernel
+def multiply_sparse(c: Array, a: Array, b: Array, start: Array) -> None:
+    """`multiply`, skipping the zeros of `a`, as in a board or a one-hot code.
+
+    The other terms are added in the same order, so the result is the same.
+    """
+    found, factors = np.zeros(len(b) + 4, np.intp), np.zeros(len(b) + 4, np.float32)
+    for row in range(len(c)):
+        count = 0
+        for k in range(len(b)):
+            found[count], factors[count] = k, a[row, k]
+            count += a[row, k] != 0
+        for k in range(count, count + 4):
+            factors[k] = 0
+        sums, first = c[row], start[row if len(start) > 1 else 0]
+        if sums.ctypes.data != first.ctypes.data:
+            for j in range(len(sums)):
+                sums[j] = first[j]
+        for k in range(0, count, 4):  # Four at a time, to save on loading and storing the sums.
+            b0, b1, b2, b3 = b[found[k]], b[found[k + 1]], b[found[k + 2]], b[found[k + 3]]
+            a0, a1, a2, a3 = factors[k], factors[k + 1], factors[k + 2], factors[k + 3]
+            for j in range(len(sums)):
+                sums[j] = sums[j] + a0 * b0[j] + a1 * b1[j] + a2 * b2[j] + a3 * b3[j]

@@ -29,8 +29,8 @@ class Turn:
             self,
             copies=self.copies[rows],
             seats=self.seats[rows],
-            observations=self.observations[rows],
-            masks=None if self.masks is None else self.masks[rows],
+            observations=self.observations.take(rows, 0),
+            masks=None if self.masks is None else self.masks.take(rows, 0),
             memory=self.memory[rows],
             streams=self.streams[rows],
         )
@@ -46,6 +46,10 @@ class Choice:
     views: Array | None = None  # [row, ...] the observations as it saw them
     samples: Array | None = None  # [row, part] the draws that the actions were decoded from
     log_probs: Array | None = None  # [row] of those draws
+
+    def take(self, rows: Array) -> Self:
+        """A copy of some rows."""
+        return type(self)(*(None if a is None else a.take(rows, 0) for a in vars(self).values()))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

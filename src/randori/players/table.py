@@ -107,8 +107,9 @@ class Table:
 
     def overrule(self, turn: Turn, actions: Array) -> None:
         """Put `actions` in place of those that were chosen for `turn`."""
-        indices, members = zip(*map(self.env.layout.place_of, turn.seats.tolist()), strict=True)
-        self.actions[indices[0]][turn.copies, members] = actions
+        index = self.env.layout.place_of(turn.group.seats[0])[0]
+        members = (turn.seats[:, None] == turn.group.seats).argmax(axis=1)
+        self.actions[index][turn.copies, members] = actions
 
     def chosen(self, copy: int, seat: int) -> Any:
         """The action that is about to be applied in one seat."""

@@ -39,7 +39,7 @@ def policy_actor(env: Env, settings: PolicySettings, context: Context) -> Policy
     policies = [PolicyAgent(g, settings.design()) for g in policy_groups(env.layout, settings)]
     for policy in policies:
         _fit_out(policy, settings, env.copies)
-    return PolicyActor(env, policies, settings.rollout, context, settings.seats)
+    return PolicyActor(env, policies, settings.rollout, context, settings.seats, settings.opening)
 
 
 class PolicyLearner(abc.ABC, Generic[OwnSettings]):
@@ -152,7 +152,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         metrics = self.improve(rollout)
 
         # Only a later gradient would show that the last step did harm, and it may be saved first.
-        if not agent.network.is_finite(self._first_rows(rollout)):
+        if not agent.network.is_finite(self._inputs(rollout, self._few(np.arange(len(rollout))))):
             raise DivergedError("the network's output")
         if not first:
             agent.observations.measure(rollout.observations)
@@ -164,21 +164,23 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         }
         return Lesson(len(rollout), len(self._norms), {**metrics, **common})
 
-    def _first_rows(self, rollout: Rollout) -> Inputs:
-        few = slice(8 if self.agent.observations.pictures else 64)
+    def _inputs(self, rollout: Rollout, rows: Array) -> Inputs:
         return self.agent.inputs(
-            rollout.observations[few], rollout.memories[few], rollout.seats[few]
+            rollout.observations[rows], rollout.memories[rows], rollout.seats[rows]
         )
+
+    def _few(self, rows: Array) -> Array:
+        return rows[: 8 if self.agent.observations.pictures else 64]
 
     def _require_agreement(self, rollout: Rollout) -> None:
         """Refuse a user's module that does not give the policy which its copy acted with."""
-        inputs = self._first_rows(rollout)
-        rows, masks = len(inputs), rollout.masks
-        collected, unused = rollout.log_probs[:rows], np.zeros(rows, np.float32)
-        legal = None if masks is None else masks[:rows]
+        if len(rows := self._few(np.flatnonzero(~rollout.carried))) == 0:
+            return
+        inputs, collected = self._inputs(rollout, rows), rollout.log_probs[rows]
+        legal, unused = None if rollout.masks is None else rollout.masks[rows], 0 * collected
         with torch.no_grad():
             scores = self.score(
-                Batch(inputs, legal, rollout.samples[:rows], collected, unused, unused)
+                Batch(inputs, legal, rollout.samples[rows], collected, unused, unused)
             )
         gaps = np.abs(scores.log_probs.numpy(force=True) - collected)
         if gaps.mean() > 0.01 * (1 + np.abs(collected).mean()):  # Another device rounds otherwise.

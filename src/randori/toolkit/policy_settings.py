@@ -1,7 +1,8 @@
 """The settings that algorithms with a policy and a value function share."""
 
+from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -36,6 +37,10 @@ class PolicySettings(Settings):
         "seats",
     )
 
+    acting: ClassVar[tuple[str, ...]] = (*Settings.acting, "opening")
+    # With less exploration, self-play settles on one line and knows nothing of the others.
+    in_self_play: ClassVar[Mapping[str, Any]] = {"entropy_bonus": (0.2, 0.05)}
+
     lr: PositiveSchedule = Field((1e-3, 1e-4), description="Adam's learning rate; a schedule.")
     gamma: Share = Field(0.99, description="Discount for each decision.")
     entropy_bonus: Schedule = Field((0.01, 0.001), description="Weight of the entropy; a schedule.")
@@ -49,6 +54,12 @@ class PolicySettings(Settings):
     )
     seats: Seats = Field(
         None, description="The agent's seats against an opponent; none for each in turn."
+    )
+    opening: Whole = Field(
+        0,
+        ge=0,
+        le=10_000,
+        description="Each training episode opens with up to this many random steps.",
     )
     hidden: Widths = Field((64, 64), description="Widths of the hidden layers.")
     activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = Field(

@@ -65,7 +65,7 @@ def of_strength(elo):
     return player
 
 
-def coverage(arenas=200):
+def coverage(arenas=400):
     rows = []
     for elos, games, draws in [
         ([0, 100], 100, 0),

@@ -65,6 +65,16 @@ def test_a_game_of_one_move_is_never_played_for_the_players():
     assert (record(pair), pair.opening) == ((100, 0, 0), 0)
 
 
+def test_a_one_sided_pair_in_a_game_of_chance_is_not_taken_to_repeat_itself():
+    class Long(Duel):
+        def step(self, action):
+            self.waited = getattr(self, "waited", 0) + 1
+            return super().step(action) if self.waited % 4 in (1, 0) else ([0], [0, 0], False)
+
+    for seed in range(10):
+        assert randori.arena(Long, [lambda: 8, lambda: 0], seed=seed).pairs[0].opening == 0
+
+
 def test_results_do_not_depend_on_how_many_games_share_a_batch(monkeypatch):
     def play():
         return [

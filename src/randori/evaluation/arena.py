@@ -22,7 +22,9 @@ from randori.players.openings import Openings
 from randori.players.player import Entrant
 from randori.players.table import Decision, Table
 
-_TRIAL_ROUNDS = 8  # That show whether a pair keeps repeating itself.
+# Rounds that show whether a pair only repeats itself. Fewer could miss chance in a one-sided pair.
+_TRIAL_ROUNDS = 100
+_WATCHED_TRIAL_ROUNDS = 8  # These are played unseen, while someone waits.
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def _play_pair(table: Table, form: Format, spectators: Sequence[Spectator]) -> t
     people = any(isinstance(entrant.player, HumanPlayer) for entrant in table.entrants)
     if opening is None and not people and form.games > size:
         # Random moves would blur good play, so they are used only where they are needed.
-        tried = min(form.games, _TRIAL_ROUNDS * size)
+        tried = min(form.games, (_WATCHED_TRIAL_ROUNDS if spectators else _TRIAL_ROUNDS) * size)
         trial = play(0, tried, diary := _Diary())
         opening = diary.opening_needed(size, form.games, int(trial.lengths.min()))
         if not (opening or spectators):
@@ -179,13 +181,11 @@ class _Diary(Spectator):
             self._games[number] = hash((self._games[number], so_far.returns[copy].tobytes()))
 
     def opening_needed(self, lineups: int, games: int, shortest: int) -> int:
-        """Enough random steps to vary `games`, if each lineup mostly played one game; else 0."""
-        for lineup in range(lineups):
-            own = [game for number, game in self._games.items() if number % lineups == lineup]
-            if own and collections.Counter(own).most_common(1)[0][1] <= 0.75 * len(own):
-                return 0
+        """Enough random steps to vary `games`, if each lineup played just one game; else 0."""
+        if len({(number % lineups, game) for number, game in self._games.items()}) > lineups:
+            return 0
         steps = math.log(games) / math.log(np.mean(self._options or [2]))
-        return min(math.ceil(steps), shortest // 2)
+        return min(math.ceil(steps), max(shortest - 1, 0) // 2)
 
 
 class _Opening(Spectator):

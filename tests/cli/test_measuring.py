@@ -177,7 +177,11 @@ def test_play_draws_the_board_shows_probabilities_and_asks_again():
     done = run(f"play tictactoe {PASTIMES}:lowest", typed="4\nfour\n\n0\n9\n1.5\n2\n 6 \n")
     assert done.exit_code == 0
     assert done.stdout.count("is not a legal move") == 5
-    assert "probabilities  0: 100%" in done.stdout
+    assert (
+        "probabilities  0: 50%  1: 25%  2: 25%"
+        in run(f"play rps {PASTIMES}:rock_heavy", "0\n").stdout
+    )
+    assert "1: 12%  2: 12%" in run("play tictactoe minimax:1", "0\n").stdout
     assert done.stdout.endswith("O O X\n3 X 5\nX 7 8\nYou win. Returns: 1, -1\n")
 
 

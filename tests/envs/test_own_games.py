@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from pastimes import DicedNim, Nim, Pair, WildNim, lowest
 
@@ -41,12 +43,29 @@ def test_a_game_that_lacks_a_method_is_told_which():
         randori.evaluate(type("Bare", (randori.Game,), {"reset": Nim.reset}), "random")
 
 
+class KeptDice(Nim):
+    def reset(self):
+        self.throw = self.rng.random
+        return super().reset()
+
+    def step(self, action):
+        return super().step(action if self.throw() < 0.5 else 0)
+
+
+class OtherDice(KeptDice):
+    def reset(self):
+        self.throw = random.SystemRandom().random
+        return Nim.reset(self)
+
+
 @pytest.mark.parametrize(
     ("game", "message"),
     [
         (type("Unsaid", (Nim,), {"perfect_information": None}), "perfect_information = True"),
         (type("Secret", (Nim,), {"perfect_information": False}), "hides information"),
         (DicedNim, "would see the dice"),
+        (KeptDice, "would see the dice"),
+        (OtherDice, "Draw only from self.rng"),
         (lambda: WildNim(500), "Draw only from self.rng"),
     ],
 )
@@ -79,6 +98,17 @@ def test_one_reward_for_all_is_split_so_that_the_team_earns_it_once():
 
     found = randori.evaluate(Shared, "random", episodes=2)
     assert (found.returns, found.seat_returns) == ([5, 5], [2.5, 2.5])
+
+
+def test_an_agent_that_has_ended_stays_out_even_if_its_flag_drops():
+    class Brief(Pair):
+        n_agents = 2
+
+        def step(self, actions):
+            observations, *_, info = super().step(actions)
+            return observations, 6, [self.time == 1, self.time == 2], False, info
+
+    assert randori.evaluate(Brief, "random", episodes=2).seat_returns == [3, 9]
 
 
 def test_one_agent_with_tuples_stays_one_agent():

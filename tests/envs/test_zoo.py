@@ -61,6 +61,25 @@ def test_no_reward_is_lost_and_seats_with_other_spaces_get_their_own_policy(kind
     assert randori.evaluate(kind, agent, episodes=3).seat_returns == [14, 21, 15]
 
 
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 7])
+def test_what_an_agent_is_paid_once_it_is_out_reaches_its_last_action_once(length):
+    class Mourned(Visitors):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, rewards | {"a": 100} if self.time == 3 else rewards, *rest
+
+    first = rollouts(Mourned, length, 20)[0]
+    assert first.rewards[:8].tolist() == [1, 102, 5, 6] * 2
+    assert first.terminated[:8].tolist() == [False, True] * 4
+
+
+def test_spaces_that_change_between_episodes_are_refused():
+    from pettingzoo.test.example_envs import generated_agents_env_v0
+
+    with pytest.raises(UsageError, match="change from one episode to another"):
+        randori.evaluate(generated_agents_env_v0.env, "random")
+
+
 def test_a_classic_game_is_what_pettingzoos_own_loop_gives():
     env, paid = pettingzoo.make("aec", "classic/connect_four-v3"), {}
     env.reset(seed=0)

@@ -104,6 +104,19 @@ def test_simulated_players_of_known_strength_are_covered():
     assert 0.88 <= np.mean(covered) < 1
 
 
+def test_equal_players_are_seldom_told_apart_in_a_few_rounds_of_many_seats():
+    arenas = [
+        randori.arena("openspiel:kuhn_poker(players=6)", ["random"] * 2, games=24, seed=seed)
+        for seed in range(50)
+    ]
+    intervals = [(each.ratings[0].elo_ci95, each.pairs[0].return_ci95) for each in arenas]
+    assert (np.mean(np.prod(intervals, axis=2) <= 0, axis=0) >= 0.88).all()
+
+
+def test_games_that_are_cut_are_counted():
+    assert randori.arena("connect4", ["random"] * 2, games=9, max_steps=3).pairs[0].unfinished == 9
+
+
 def test_different_networks_meet_each_with_its_own_memory_and_view(trainer):
     configs = [{"memory": "lstm", "memory_size": 5}, {"frames": 3, "policies": "separate"}]
     agents = [trainer("tictactoe", config).agent for config in configs]

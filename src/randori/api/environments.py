@@ -18,7 +18,7 @@ from randori.envs.gym import GymCopies, layout_of
 from randori.envs.gym_tuple import TupleMatch, has_agents
 from randori.envs.gym_vector import GymVector
 from randori.envs.matches import Matches, RepeatableMatches
-from randori.envs.own_game import GameMatch, Referee
+from randori.envs.own_game import GameMatch, Spare
 from randori.envs.shape import Adjustable, Env
 from randori.envs.zoo import ParallelMatch, TurnsMatch
 
@@ -167,7 +167,7 @@ def _adapt(first: Any, copies: int, make: Callable[[], Any] | None) -> Env:
         return [first] if make is None else [first, *(make() for _ in range(copies - 1))]
 
     if isinstance(first, Game):
-        spare = None if make is None else functools.cache(lambda: Referee(make()))
+        spare = None if make is None else functools.cache(lambda: Spare(make()))
         return RepeatableMatches([GameMatch(game, spare) for game in every()])
     if not isinstance(first, gymnasium.Env):
         match = ParallelMatch if _is_a(first, "pettingzoo", "ParallelEnv") else TurnsMatch

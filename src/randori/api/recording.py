@@ -146,15 +146,14 @@ def note_changes(record: RunRecord, before: RunRecord, steps: int) -> None:
 
 def is_new_task(record: RunRecord, before: RunRecord) -> bool:
     """Whether returns under the two cannot be compared. A file that has only moved is no change."""
-    copies = before.opponent_copy, record.opponent_copy
-    same_opponent = (
-        short_name(before.opponent) == short_name(record.opponent) and len(set(copies)) == 1
+    old, new = (
+        (
+            short_name(r.opponent) if user_code.is_reference(r.opponent or "") else r.opponent,
+            r.opponent_copy,
+        )
+        for r in (before, record)
     )
-    return (
-        _is_another(before.env, record.env)
-        or before.env_args != record.env_args
-        or not same_opponent
-    )
+    return _is_another(before.env, record.env) or before.env_args != record.env_args or old != new
 
 
 def versions() -> dict[str, str]:

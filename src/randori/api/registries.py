@@ -74,6 +74,8 @@ def _make_zoo(name: str, /, **arguments: Any) -> Any:
             ) from None
         except PettingZooRegistryError:
             continue
+        except ImportError as error:
+            raise UsageError(f"{own} needs something that is missing: {error}") from None
         except (AssertionError, ValueError, TypeError) as error:
             refuse_unknown_argument(error, arguments, [])
             if not arguments:

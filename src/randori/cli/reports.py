@@ -67,7 +67,7 @@ def evaluations(results: Sequence["Evaluation"], across_runs: dict[str, Any] | N
 def evaluation_notes(found: "Comparison") -> Iterator[str]:
     """What a reader of the results should know."""
     selves = [r for r in found.results if r.opponent is None and len(r.seat_returns) > 1]
-    if any(len(set(each.returns)) == 1 and any(each.seat_returns) for each in selves):
+    if any(max(map(abs, each.returns)) < 1e-9 and any(each.seat_returns) for each in selves):
         yield "A player filled every seat, so its wins cancel. Give --opponent, or use `arena`."
     if found.failures:
         count, names = len(found.failures), ", ".join(map(printable, list(found.failures)[:5]))
@@ -95,6 +95,8 @@ def standings(found: "Standings") -> str:
         for pair in found.pairs
         if pair.opening
     ]
+    if unfinished := sum(pair.unfinished for pair in found.pairs):
+        notes.append(f"--max-steps cut {unfinished:,} game(s), which count as they stood.")
     return "\n\n".join(filter(None, [table(rows), table(ratings), "\n".join(notes)]))
 
 

@@ -41,7 +41,7 @@ def _any_action(space: gymnasium.Space[Any]) -> Any:
 
 
 class TupleMatch(Match):
-    """Rewards and endings are one for each agent, or one for all. One reward is split equally.
+    """Rewards and endings are one for each agent, or one for all. The living share one reward.
 
     The episode goes on until every agent has ended. Meanwhile the others get a fixed action.
     """
@@ -69,7 +69,7 @@ class TupleMatch(Match):
         observations, rewards, terminated, truncated, info = result
         seats = len(self._spaces)
         if np.ndim(rewards) == 0:
-            rewards = [one_number(rewards) / seats] * seats
+            rewards = [one_number(rewards) / len(actions) * (s in actions) for s in range(seats)]
         terminated, truncated = (
             self._each([flag] * seats if np.ndim(flag) == 0 else flag, "ending")
             for flag in (terminated, truncated)
@@ -80,7 +80,7 @@ class TupleMatch(Match):
             if seat in actions and (terminated[seat] or truncated[seat]):
                 cut_at = None if terminated[seat] else self._each(observations, "observation")[seat]
                 slate.end(seat, cut_at)
-        going = [seat for seat in range(seats) if not (terminated[seat] or truncated[seat])]
+        going = [seat for seat in actions if not (terminated[seat] or truncated[seat])]
         if going:
             self._ask(going, observations, info, slate)
 

@@ -1,5 +1,6 @@
 """A user's `Game`, as a match and as positions."""
 
+import random
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from randori.envs.game import Game
 from randori.envs.matches import MOST_SEATS, RepeatableMatch, Slate, grouped
 from randori.envs.positions import MOST_PLIES, OVER, Rules
 from randori.envs.shape import Layout
+
+_VETTED_GAMES, _VETTED_MOVES = 30, 200
 
 
 class Referee:
@@ -75,10 +78,54 @@ def _is_index(value: Any, count: int) -> bool:
     return (type(value) is int or isinstance(value, np.integer)) and bool(0 <= value < count)
 
 
+class Spare(Referee):
+    """A game for looking ahead. It stops at anything that would let a search foresee chance."""
+
+    _vetted = False
+
+    def reach(self, seed: int, history: list[int]) -> None:
+        """Stand where these moves lead."""
+        if not self._vetted:
+            self._vet()
+        if self.seed != seed or self.history != history[: len(self.history)]:
+            self.start(seed)
+        for action in history[len(self.history) :]:
+            if action not in self.legal:
+                raise _unrepeatable(self)
+            self.play(action)
+
+    def start(self, seed: int) -> None:
+        super().start(seed)
+        self._unused = self.game.rng.bit_generator.state
+
+    def play(self, action: int) -> list[float]:
+        rewards = super().play(action)
+        if self.game.rng.bit_generator.state != self._unused:
+            raise HiddenChanceError(
+                "This game draws from `rng` in step(), so a search would see the dice before they "
+                "are thrown. Use a player that does not search, or write the game for OpenSpiel."
+            )
+        return rewards
+
+    def _vet(self) -> None:
+        """Look for chance from some other source, by playing a few games twice."""
+
+        def transcript(seed: int) -> list[Any]:
+            self.start(seed)
+            draw, seen = random.Random(seed), list[Any]()
+            while self.mover != OVER and len(seen) < _VETTED_MOVES:
+                seen.append((self.play(draw.choice(self.legal)), self.mover, self.legal))
+            return seen
+
+        if any(transcript(seed) != transcript(seed) for seed in range(_VETTED_GAMES)):
+            raise _unrepeatable(self)
+        self._vetted = True
+
+
 class GamePosition(NamedTuple):
     """A `Position`. A spare game is played up to it when needed, since a copy may not be true."""
 
-    spare: Referee
+    spare: Spare
     seed: int
     history: list[int]
 
@@ -111,32 +158,17 @@ class GamePosition(NamedTuple):
     def knowledge(self) -> Hashable:
         return tuple(self.history)
 
-    def _reached(self) -> Referee:
-        spare = self.spare
-        if spare.seed != self.seed or spare.history != self.history[: len(spare.history)]:
-            spare.start(self.seed)
-            spare.game.rng = _NoChance()  # type: ignore[assignment]
-        for action in self.history[len(spare.history) :]:
-            if action not in spare.legal:
-                raise _unrepeatable(spare)
-            spare.play(action)
-        return spare
+    def _reached(self) -> Spare:
+        self.spare.reach(self.seed, self.history)
+        return self.spare
 
 
 class HiddenChanceError(UsageError):
     """A game draws at random where looking ahead would have to know the odds."""
 
 
-class _NoChance:
-    def __getattr__(self, name: str) -> Any:
-        raise HiddenChanceError(
-            "This game draws from `rng` in step(), so a search would see the dice before they are "
-            "thrown. Use a player that does not search, or write the game for OpenSpiel."
-        )
-
-
-def _unrepeatable(referee: Referee) -> BrokenEnvError:
-    return BrokenEnvError(
+def _unrepeatable(referee: Referee) -> HiddenChanceError:
+    return HiddenChanceError(
         f"The same seed and moves gave another game of {referee.name}. Draw only from self.rng, "
         "and keep nothing from the game before."
     )
@@ -145,7 +177,7 @@ def _unrepeatable(referee: Referee) -> BrokenEnvError:
 class GameMatch(RepeatableMatch):
     """`spare` gives a game for looking ahead, if there can be one."""
 
-    def __init__(self, game: Game, spare: Callable[[], Referee] | None) -> None:
+    def __init__(self, game: Game, spare: Callable[[], Spare] | None) -> None:
         self._referee, self._spare = Referee(game), spare
 
     def layout(self) -> Layout:

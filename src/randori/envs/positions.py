@@ -44,7 +44,8 @@ class Position(Protocol):
     def knowledge(self) -> Hashable:
         """Equal for just those positions that the mover cannot tell apart, whatever it recalls.
 
-        With nothing hidden and no simultaneous moves, it is the same however play came here.
+        With nothing hidden and no simultaneous moves, it may be the same for two ways to one
+        position, but only if all that can follow is the same too.
         """
 
 

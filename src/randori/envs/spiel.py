@@ -17,6 +17,8 @@ from randori.envs.positions import CHANCE, MOST_PLIES, OVER, Rules
 from randori.envs.shape import Layout
 
 _Kind = pyspiel.GameType
+# Games in which the board decides all that can follow. In others, such as Go, history may matter.
+_MEMORYLESS = {"tic_tac_toe", "connect_four", "dots_and_boxes", "nim", "pig", "hex", "mnk", "catch"}
 
 
 def load(name: str, arguments: Mapping[str, Any]) -> Any:
@@ -29,7 +31,11 @@ def load(name: str, arguments: Mapping[str, Any]) -> Any:
     with _explaining(f"OpenSpiel cannot load {name}"):
         parameters = pyspiel.game_parameters_from_string(name)
         parameters.pop("name")
-        return pyspiel.load_game(short, {**parameters, **arguments})
+        kind = next(each for each in pyspiel.registered_games() if each.short_name == short)
+        for key, value in {**parameters, **arguments}.items():
+            widen = type(value) is int and type(kind.parameter_specification.get(key)) is float
+            parameters[key] = float(value) if widen else value
+        return pyspiel.load_game(short, parameters)
 
 
 @contextlib.contextmanager
@@ -57,7 +63,8 @@ class Spiel:
         self.tensor = (
             "information_state" if kind.provides_information_state_tensor else "observation"
         )
-        with _explaining(f"OpenSpiel's {kind.short_name} cannot give its tensors"):
+        with _explaining(f"OpenSpiel's {kind.short_name} cannot be played with these parameters"):
+            game.new_initial_state()
             self.shape = tuple(getattr(game, f"{self.tensor}_tensor_shape")())
         self.hidden = kind.information == _Kind.Information.IMPERFECT_INFORMATION
         self.simultaneous = kind.dynamics == _Kind.Dynamics.SIMULTANEOUS
@@ -126,7 +133,7 @@ class SpielPosition:
         spiel, state = self._spiel, self._state
         if spiel.hidden:
             return str(state.information_state_string(self._mover))
-        if spiel.simultaneous:
+        if spiel.kind.short_name not in _MEMORYLESS:
             return tuple(state.history())
         seen = self.observation().tobytes()
         return str(state), seen, state.move_number(), tuple(state.returns())
@@ -203,5 +210,7 @@ class SpielMatch(RepeatableMatch):
 
 
 def _outcome(state: Any, draw: random.Random) -> int:
-    outcomes, chances = zip(*state.chance_outcomes(), strict=True)
+    if not (listed := state.chance_outcomes()):
+        raise BrokenEnvError("Chance is to move, and has no outcome. Check the game's parameters.")
+    outcomes, chances = zip(*listed, strict=True)
     return int(draw.choices(outcomes, chances)[0])

@@ -62,7 +62,10 @@ class ZooMatch(Match):
         for seed in range(_SCOUTED_EPISODES):
             met: dict[Hashable, tuple[Any, Any]] = {}
             for _ in zip(range(_SCOUTED_STEPS), self._wander(seed), strict=False):
-                met |= {a: self._spaces(a) for a in self._env.agents if a not in met}
+                for agent in (agent for agent in self._env.agents if agent not in met):
+                    met[agent] = self._spaces(agent)
+                    if roll.get(agent, met[agent]) != met[agent]:
+                        raise _changed_spaces(agent)
             # Enough seats of each kind for all that one episode showed.
             lacking = collections.Counter(map(repr, met.values()))
             lacking.subtract(map(repr, roll.values()))
@@ -92,13 +95,14 @@ class ZooMatch(Match):
         """The seat of an agent that is in play, which may be new."""
         if agent not in self._seats:
             seat, taken = self._first._numbers.get(agent), set(self._seats.values())
-            if seat is None or seat in taken:
+            listed = hasattr(self._env, "possible_agents")
+            if seat is None or seat in taken or not listed:
                 free = (
                     other
                     for other, spaces in enumerate(self._first._roll.values())
                     if other not in taken and spaces == self._spaces(agent)
                 )
-                if (seat := next(free, None)) is None:
+                if (seat := min(free, key=lambda other: other != seat, default=None)) is None:
                     raise BrokenEnvError(
                         f"The agent {brief(agent)} joined, and there is no seat for it. List every "
                         "agent that can appear in the environment's `possible_agents`."
@@ -111,7 +115,13 @@ class ZooMatch(Match):
             self._masking.add(agent)
         elif agent in self._masking:
             masks.from_info(info)  # Raises.
-        slate.ask(self._seat(agent, slate), observation, mask)
+        seat = self._seat(agent, slate)
+        try:
+            slate.ask(seat, observation, mask)
+        except BrokenEnvError:
+            if self._spaces(agent) != list(self._first._roll.values())[seat]:
+                raise _changed_spaces(agent) from None
+            raise
 
     def _leave(self, agent: Hashable, cut_at: Any, slate: Slate) -> None:
         self._masking.discard(agent)
@@ -222,6 +232,13 @@ class ParallelMatch(ZooMatch):
                 a: self._any_action(a, observations[a], infos.get(a), draw) for a in env.agents
             }
             observations, *_, infos = env.step(actions)
+
+
+def _changed_spaces(agent: Hashable) -> BrokenEnvError:
+    return BrokenEnvError(
+        f"The spaces of the agent {brief(agent)} change from one episode to another, so no policy "
+        "could fit it. Keep them at their largest, and pad or mask what is not in use."
+    )
 
 
 def _are_dicts(result: Any, count: int) -> bool:

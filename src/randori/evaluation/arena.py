@@ -24,6 +24,7 @@ from randori.players.table import Decision, Table
 
 # Rounds that show whether a pair only repeats itself. Fewer could miss chance in a one-sided pair.
 _TRIAL_ROUNDS = 100
+_FEW_ROUNDS = 25
 _WATCHED_TRIAL_ROUNDS = 8  # These are played unseen, while someone waits.
 
 
@@ -40,6 +41,7 @@ class Pair:
     return_ci95: tuple[float, float]
     by_seat: list[dict[str, Any]]  # For each lineup: a's `seats`, `wins`, `draws` and `losses`.
     opening: int  # Steps that were played at random at the start of each game.
+    unfinished: int  # Games that `max_steps` cut, which count as they stood.
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,8 @@ def _play_pair(table: Table, form: Format, spectators: Sequence[Spectator]) -> t
 def _describe(table: Table, games: Games, opening: int) -> Pair:
     size = len(table.lineups)
     returns = games.own_returns / games.own.sum(axis=1)
-    rounds = np.arange(len(returns)) // size
+    # A few rounds say little of their own scatter. Single games overstate it, which is safer.
+    rounds = np.arange(len(returns)) // (size if len(returns) >= _FEW_ROUNDS * size else 1)
     record: dict[str, Any] = games.record()
     return Pair(
         a=table.entrants[0].name,
@@ -146,6 +149,7 @@ def _describe(table: Table, games: Games, opening: int) -> Pair:
             for n, lineup in enumerate(table.lineups)
         ],
         opening=opening,
+        unfinished=int(games.unfinished.sum()),
     )
 
 

@@ -22,6 +22,7 @@ class Games:
     returns: Array  # [episode, seat]
     own: Array  # [episode, seat] true where it sat
     lengths: Array  # [episode]
+    unfinished: Array  # [episode]
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -30,7 +31,7 @@ class Games:
 
     def take(self, rows: slice | Array) -> Self:
         """Some of the episodes."""
-        return type(self)(self.returns[rows], self.own[rows], self.lengths[rows])
+        return type(self)(*(array[rows] for array in vars(self).values()))
 
     @property
     def own_returns(self) -> Array:
@@ -102,13 +103,15 @@ def _one_each(
         step = table.advance()
         returns += playing[:, None] * step.rewards
         for spectator in spectators:
-            spectator.after(table, decisions, Games(returns, own, lengths * playing))
+            spectator.after(
+                table, decisions, Games(returns, own, lengths * playing, playing & ~step.finished)
+            )
         playing = playing & ~step.finished
         if not playing.any():
-            return Games(returns, own, lengths)
+            return Games(returns, own, lengths, playing)
     if max_steps is None:
         raise UsageError(
             f"An episode did not end within {ENDLESS:,} steps. Give the environment a time limit, "
             "or pass --max-steps (max_steps=) to score episodes up to that length."
         )
-    return Games(returns, own, lengths)
+    return Games(returns, own, lengths, playing)

@@ -37,7 +37,8 @@ class Onlooker(Spectator):
             if entrant in self._people or self._frame_lines:
                 continue
             for row in np.flatnonzero(turn.copies == 0).tolist():
-                line = self._move(table, Decision(turn.take(np.array([row])), choice, entrant))
+                rows = np.array([row])
+                line = self._move(table, Decision(turn.take(rows), choice.take(rows), entrant))
                 (self._withheld.append if self._secret else display.say)(line)
 
     def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
@@ -72,14 +73,17 @@ class Onlooker(Spectator):
         line = f"{entrant.name} (seat {seat}) plays {display.label(action, name)}"
         if not (self._people and discrete and isinstance(entrant.player, Appraiser)):
             return line
-        if isinstance(entrant.player, OwnPlayer) and entrant.player.memory_size:
-            return line  # It would take a second question for a second move.
-        found = entrant.player.appraise(turn)
-        odds, value = found.probabilities[0], found.values[0]
+        if not isinstance(entrant.player, OwnPlayer):
+            found = entrant.player.appraise(turn)
+            odds, value = found.probabilities[0], found.values[0]
+        elif decision.choice.odds is not None:
+            odds, value = decision.choice.odds[0], np.nan
+        else:
+            return line
         shown = sorted(a for a in np.argsort(-odds, kind="stable")[:_MOST_ODDS] if odds[a] > 0)
         listed = "  ".join(f"{a + form.leaves[0].starts}: {odds[a]:.0%}" for a in shown)
-        return f"{line}\n  probabilities  {listed}" + f"   value {value:+.2f}" * bool(
-            value == value
+        return f"{line}\n  probabilities  {listed}" + f"   value {value:+.2f}" * (
+            not np.isnan(value)
         )
 
     def _verdict(self, table: Table, so_far: Games) -> str:

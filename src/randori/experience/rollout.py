@@ -71,7 +71,8 @@ class Recorder:
 
     A decision stays open, gathering rewards, until its seat decides again or its life ends. One
     whose seat is still waiting for its turn when a rollout ends moves on to the next rollout,
-    because its reward is incomplete and it has no observation to bootstrap from.
+    because its reward is incomplete and it has no observation to bootstrap from. The last decision
+    of a seat that dies stays open until it returns or the episode ends, since it may yet be paid.
     """
 
     def __init__(self, env: Env, length: int, agent: PolicyAgent) -> None:
@@ -90,9 +91,10 @@ class Recorder:
             "samples": np.zeros((rows, head.parts), np.float32),
             "log_probs": np.zeros(rows, np.float32),
             "rewards": np.zeros(rows),
+            "terminated": np.zeros(rows, bool),
         }
         self._masked = group.masked
-        self._terminated, self._cut = np.zeros(rows, bool), np.zeros(rows, bool)
+        self._terminated, self._cut = self._columns["terminated"], np.zeros(rows, bool)
         self._next_observations = agent.lens.form.zeros(rows)
         self._next_memories = np.zeros((rows, memory_size), np.float32)
         # [lane, ...] the whole memory after its last decision. A truncation wipes the table's.
@@ -127,6 +129,8 @@ class Recorder:
             step.rewards.ravel(),
             step.terminated.ravel(),
             step.truncated.ravel(),
+            step.alive.ravel(),
+            step.finished,
             self._columns["rewards"],
             self._terminated,
             self._truncated_rows,
@@ -210,20 +214,23 @@ def _credit(
     rewards: Array,
     terminated: Array,
     truncated: Array,
+    alive: Array,
+    finished: Array,
     row_rewards: Array,
     row_terminated: Array,
     truncated_rows: Array,
 ) -> int:
-    """The first four arrays are [lane]. Returns how many `truncated_rows` it wrote."""
-    count = 0
+    """The first five arrays are [lane]. Returns how many `truncated_rows` it wrote."""
+    count, seats = 0, len(open_rows) // len(finished)
     for lane in range(len(open_rows)):
         row = open_rows[lane]
         if row < 0:
             continue
         row_rewards[row] += rewards[lane]
-        if terminated[lane]:
+        if terminated[lane] or row_terminated[row]:
             row_terminated[row] = True
-            open_rows[lane] = -1
+            if alive[lane] or finished[lane // seats]:
+                open_rows[lane] = -1
         elif truncated[lane]:
             truncated_rows[count] = row
             count += 1

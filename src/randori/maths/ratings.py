@@ -36,8 +36,9 @@ def elo(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Ar
     strengths = _most_likely(met + imagined, taken + imagined / 2)
 
     expected = _expected(strengths)
-    # A little scatter is always allowed for, since a few equal results prove none absent.
-    scatter = share / 4
+    # Fitting hides one row's scatter for each rating. It is put back as that of coin tosses, which
+    # also keeps a few equal results from passing for certainty.
+    scatter = share * games.max() / 4
     misses = (points - games * expected[first, second]) ** 2
     np.add.at(scatter, (first, second), misses)
     np.add.at(scatter, (second, first), misses)

@@ -17,7 +17,7 @@ def sides(layout: Layout, seats: Sequence[int] | None) -> Array:
         raise UsageError("This environment has one seat, so there is no room for an opponent.")
     if seats is None:
         return np.eye(layout.seats, dtype=bool)
-    listed = isinstance(seats, list | tuple)
+    listed = isinstance(seats, list | tuple) and all(isinstance(s, int | np.integer) for s in seats)
     if not (listed and set() < set(seats) < set(range(layout.seats))):
         raise UsageError(
             f"`seats` must list some of the seats from 0 to {layout.seats - 1}, and leave the rest "

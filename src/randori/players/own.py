@@ -17,6 +17,7 @@ from randori.players.player import Appraisal, Choice, Turn
 from randori.players.scripts import draw_from
 
 _OFFERED = "observation", "mask", "legal", "seat", "rng", "action_space"
+_BY_PLACE = inspect.Parameter.POSITIONAL_ONLY
 
 
 class OwnPlayer:
@@ -34,6 +35,9 @@ class OwnPlayer:
         if not callable(act := _act_of(source() if self.memory_size else source)):
             raise UsageError(f"{brief(source)} is not a function, or a class with an act() method.")
         self._wanted = _wanted_by(act)
+        parameters = inspect.signature(act).parameters
+        self._by_place = [n for n in self._wanted if parameters[n].kind == _BY_PLACE]
+        self._by_place.sort(key=list(parameters).index)
 
     def check_fit(self, group: Group) -> None:
         if "legal" in self._wanted.values() and not isinstance(group.action_space, Discrete):
@@ -41,26 +45,21 @@ class OwnPlayer:
 
     def choose(self, turn: Turn) -> Choice:
         form = turn.group.actions
-        actions = form.zeros(len(turn.seats))
+        actions, odds = form.zeros(len(turn.seats)), []
         for row, answer in enumerate(self._answers(turn)):
             if _is_odds(answer, turn):
-                index = draw_from(
-                    self._odds(answer, turn, row)[None], turn.streams[row:], turn.greedy
-                )
+                odds.append(self._odds(answer, turn, row))
+                index = draw_from(odds[-1][None], turn.streams[row:], turn.greedy)
                 actions[row] = index[0] + form.leaves[0].starts
             elif not write_action(form, actions[row, ...], answer):
                 raise illegal(self._name, answer, turn, row)
-        return Choice(actions, np.ones_like(turn.memory))
+        stated = np.array(odds) if len(odds) == len(actions) else None
+        return Choice(actions, np.ones_like(turn.memory), odds=stated)
 
     def appraise(self, turn: Turn) -> Appraisal:
-        answers = list(self._answers(turn))
-        odds = np.array([self._odds(answer, turn, row) for row, answer in enumerate(answers)])
-        stated = all(_is_odds(answer, turn) for answer in answers) and not self._draws
-        return Appraisal(odds, odds.argmax(axis=1), np.full(len(odds), np.nan), stated)
-
-    @property
-    def _draws(self) -> bool:
-        return "rng" in self._wanted.values()
+        answers = enumerate(self._answers(turn))
+        odds = np.array([self._odds(answer, turn, row) for row, answer in answers])
+        return Appraisal(odds, odds.argmax(axis=1), np.full(len(odds), np.nan))
 
     def _answers(self, turn: Turn) -> Iterator[Any]:
         group = turn.group
@@ -76,8 +75,9 @@ class OwnPlayer:
                 "action_space": lambda: group.action_space,
             }
             act = _act_of(self._lives[lane] if self.memory_size else self._source)
+            values = {name: offered[kind]() for name, kind in self._wanted.items()}
             try:
-                yield act(**{name: offered[kind]() for name, kind in self._wanted.items()})
+                yield act(*(values.pop(name) for name in self._by_place), **values)
             except Exception as error:
                 error.add_note(f"This came from the player {self._name}, in seat {lane[1]}.")
                 raise

@@ -46,6 +46,7 @@ class Choice:
     views: Array | None = None  # [row, ...] the observations as it saw them
     samples: Array | None = None  # [row, part] the draws that the actions were decoded from
     log_probs: Array | None = None  # [row] of those draws
+    odds: Array | None = None  # [row, action] from a player that cannot safely be asked twice
 
     def take(self, rows: Array) -> Self:
         """A copy of some rows."""

@@ -227,14 +227,17 @@ def group_of(state: State) -> Group:
 
 def require_alike(own: Group, group: Group) -> None:
     """Raise `UsageError` unless an agent made for `own` can play in the seats of `group`."""
+    if not set(group.seats) <= set(own.seats):
+        raise UsageError(
+            f"The agent plays seats {own.seats}, not {group.seats}. Use the game that it trained "
+            "on, and fill the other seats with --opponent."
+        )
     if not spaces.same_form(own.observation_space, group.observation_space):
         misfit = "observes", own.observation_space, group.observation_space
     elif not spaces.same_values(own.action_space, group.action_space):
         misfit = "acts in", own.action_space, group.action_space
     elif own.masked and not group.masked:
         raise UsageError("The agent was trained with masks, and the environment gives none.")
-    elif not set(group.seats) <= set(own.seats):
-        raise UsageError(f"The agent plays seats {own.seats}, not {group.seats}.")
     else:
         return
     verb, has, needs = misfit

@@ -30,8 +30,9 @@ class Searcher(abc.ABC):
             raise UsageError("This game hides information, which a search would see.")
         if (rules := rules_of(env)) is None:
             raise UsageError(
-                "A search needs the game's rules. The built-in games and OpenSpiel's give them, "
-                "and so does a randori.Game with `perfect_information = True`."
+                "A search needs the game's rules. The built-in games give them, as do OpenSpiel's "
+                "unless they sample their own chance, and a randori.Game with "
+                "`perfect_information = True`."
             )
         if rules.simultaneous:
             raise UsageError("Seats move at once in this game, and a search needs them in turn.")

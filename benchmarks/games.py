@@ -124,7 +124,7 @@ def duel_with_bot(seed, games):
     return points / games, *map(statistics.mean, seconds)
 
 
-def search(games=500):
+def search(games=1500):
     scores, ours, theirs = zip(*(duel_with_bot(seed, games) for seed in SEEDS), strict=True)
     reach = 1.96 * 0.5 / np.sqrt(games * len(SEEDS))
     score = f"{np.mean(scores):.1%} ± {reach:.1%} over {games * len(SEEDS):,} games"

@@ -19,6 +19,8 @@ def rollouts(kind, length, steps, **arguments):
     settings = PPOSettings(rollout=length, policies="separate", memory="gru", memory_size=2)
     with opened(kind, 1, arguments) as env:
         actor = policy_actor(env, settings, Context())
+        for weights in (each for policy in actor._policies for each in policy.network.parameters()):
+            weights.data.fill_(0.1)  # With zeros, a memory would stay blank whatever it saw.
         actor.start(0)
         parts = [actor.collect().experience for _ in range(-(-steps // length))]
     return [Rollout.join(each) for each in zip(*parts, strict=True)]
@@ -41,9 +43,7 @@ def test_agents_join_die_and_return_at_every_offset(kind, length, listed):
         assert (rollout.rewards == seen + 1).all()
         assert (rollout.terminated == np.isin(seen, deaths)).all()
         assert (rollout.cut_observations[:, 0] == seen[rollout.cut] + 1).all()
-        # A memory is blank at a birth. After a step that saw something, it no longer is.
-        blank = ~rollout.memories.any(axis=1)
-        assert blank[np.isin(seen, births)].all()
+        assert (~rollout.memories.any(axis=1) == np.isin(seen, births)).all()
     assert seats[1].cut[seats[1].observations[:, 0] == 5].all()
 
 

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from randori.api.exploiting import exploit
     from randori.api.players import load
     from randori.api.trainer import Trainer
+    from randori.api.tuning import trainable
     from randori.envs.game import Game
     from randori.evaluation.episodes import Evaluation
     from randori.experience.watching import Transition
     from randori.players.agent import Agent
+    from randori.runtime.queue import Queue
     from randori.training.control import Control
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "Control",
     "Evaluation",
     "Game",
+    "Queue",
     "RandoriError",
     "Trainer",
     "Transition",
@@ -36,6 +39,7 @@ __all__ = [
     "evaluate",
     "exploit",
     "load",
+    "trainable",
 ]
 
 _HOMES = {
@@ -43,12 +47,14 @@ _HOMES = {
     "Control": "training.control",
     "Evaluation": "evaluation.episodes",
     "Game": "envs.game",
+    "Queue": "runtime.queue",
     "Trainer": "api.trainer",
     "Transition": "experience.watching",
     "arena": "api.contests",
     "evaluate": "api.evaluation",
     "exploit": "api.exploiting",
     "load": "api.players",
+    "trainable": "api.tuning",
 }
 
 

@@ -10,32 +10,32 @@ from randori.players.policy_agent import PolicyAgent
 from randori.runtime.source import LocalSource
 
 
-def collect(env, seed=0, worker=0, least_steps=1, state=None):
-    source = LocalSource(started_actor(env, 5), seed, worker)
+def collect(env, seed=0, least_steps=1, state=None):
+    source = LocalSource(started_actor(env, 5), seed)
     if state is not None:
         source.restore(state)
     weights = PolicyAgent(env.layout.groups[0], PPOSettings(hidden=(4,)).design()).state()
     return source.collect(weights, least_steps), source.state()
 
 
-def noise(seed, worker, state=None):
+def noise(seed, state=None):
     """The environment's numbers, each copy's actions, and the state of the source."""
-    (fragment,), state = collect(GymCopies([Noise(), Noise()]), seed, worker, state=state)
+    (fragment,), state = collect(GymCopies([Noise(), Noise()]), seed, state=state)
     actions = {tuple(row) for row in fragment.experience.samples.reshape(2, 5)}
     return set(fragment.experience.rewards), actions, state
 
 
-def test_workers_copies_seeds_and_evaluation_share_no_stream():
-    assert noise(0, 0) == noise(0, 0)
-    runs = [noise(seed, worker) for seed in (0, 1) for worker in (0, 1)]
+def test_copies_seeds_and_evaluation_share_no_stream():
+    assert noise(0) == noise(0)
+    runs = [noise(seed) for seed in (0, 1)]
     evaluated = [randori.evaluate(Noise, "random", episodes=10, seed=s).returns for s in (0, 1)]
-    assert len(set().union(*(numbers for numbers, _, _ in runs), *evaluated)) == 60
-    assert len(set().union(*(actions for _, actions, _ in runs))) == 8
+    assert len(set().union(*(numbers for numbers, _, _ in runs), *evaluated)) == 40
+    assert len(set().union(*(actions for _, actions, _ in runs))) == 4
 
 
 def test_fresh_episodes_after_a_resume_are_new_ones_and_are_announced(caplog):
-    before, _, state = noise(0, 0)
-    assert not before & noise(0, 0, state)[0]
+    before, _, state = noise(0)
+    assert not before & noise(0, state)[0]
     assert "fresh episodes" in caplog.text
 
 

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from randori.algorithms.impala import IMPALA
 from randori.algorithms.pg import PG
 from randori.algorithms.ppo import PPO
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.toolkit import Algorithm
 
-ALGORITHMS: dict[str, Algorithm[Any, Any]] = {"ppo": PPO, "pg": PG}
+ALGORITHMS: dict[str, Algorithm[Any, Any]] = {"ppo": PPO, "pg": PG, "impala": IMPALA}
 
 
 def find_algorithm(name: str) -> Algorithm[Any, Any]:

@@ -7,6 +7,7 @@ from randori.api.algorithms import ALGORITHMS, find_algorithm
 from randori.api.configs import presets
 from randori.api.players import SCRIPTS, SEARCHES
 from randori.envs.builtin import BUILT_IN
+from randori.runtime.placement import Options
 
 Sections: TypeAlias = dict[str, list[dict[str, Any]]]
 
@@ -32,6 +33,10 @@ def names() -> Sections:
             "FILE.py:NAME": "Your own function that picks an action, or class with act().",
             "greedy:PLAYER": "That player, always taking its best action.",
         },
+        "cluster options": {
+            f"{name}={_shown(field.default)}": field.description or ""
+            for name, field in Options.model_fields.items()
+        },
         "presets": {name: ", ".join(presets(name)) for name in ALGORITHMS if presets(name)},
     }
     return {
@@ -48,6 +53,10 @@ def settings(algorithm: str) -> Sections:
         for name, default in kind().plain().items()
     ]
     return {"settings": entries}
+
+
+def _shown(default: object) -> str:
+    return "none" if default is None else "[]" if default == () else str(default)
 
 
 def _first_line(thing: object) -> str:

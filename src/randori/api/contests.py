@@ -1,21 +1,27 @@
 """The arena, and a game against a person, by name."""
 
 import collections
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
 from randori.api.evaluation import MOST_EPISODES, warn_of_omitted_arguments
-from randori.api.players import PlayerLike, find_player
+from randori.api.players import Candidate, PlayerLike, find_player
 from randori.api.selecting import expand
+from randori.api.sharing import Sharing
 from randori.base.errors import UsageError, whole_number
-from randori.evaluation.arena import Format, Pair, Standings, round_robin
+from randori.envs.shape import Env
+from randori.evaluation.arena import WAVE, Bout, Court, Format, Pair, Played, Standings, round_robin
 from randori.evaluation.episodes import Evaluation, play_episodes
 from randori.evaluation.onlooker import Onlooker
 from randori.maths.streams import MOST_SEED
 from randori.players.lineups import against
+from randori.players.player import Entrant
 from randori.players.table import Table
+from randori.runtime.placement import Placement
 
 _MOST_PLAYERS = 200
 
@@ -34,6 +40,9 @@ def arena(
     render: bool = False,
     trust_code: bool = False,
     progress: Callable[[Pair], object] | None = None,
+    workers: int = 0,
+    address: str | None = None,
+    cluster: Mapping[str, Any] | None = None,
 ) -> Standings:
     """Play `games` games between every pair of `players`, with seats rotated, and rate them.
 
@@ -48,22 +57,50 @@ def arena(
         opening=None if opening is None else whole_number("opening", opening, 0),
         max_steps=None if max_steps is None else whole_number("max_steps", max_steps),
     )
+    placement = Placement.parse(workers, address, cluster)
     given: Any = players if isinstance(players, list | tuple) else [players]
     listed = [one for each in given for one in (expand(each) if isinstance(each, str) else [each])]
     if not 2 <= len(listed) <= _MOST_PLAYERS:
         raise UsageError(f"An arena takes 2 to {_MOST_PLAYERS} players, not {len(listed):,}.")
     found = [find_player(each, trust_code) for each in listed]
     shown = render or any(each.is_human for each in found)
-    with environments.opened_to_play(env, form.games, env_args or {}, shown=shown) as batched:
+    with contextlib.ExitStack() as held:
+        Sharing.require_possible(env, placement, shown)
+        opening_it = environments.opened_to_play(env, form.games, env_args or {}, shown=shown)
+        batched = held.enter_context(opening_it)
         if batched.layout.seats == 1 or batched.layout.cooperative:
             raise UsageError("No one wins or loses here. Compare players with `randori eval`.")
-        entrants, counts = [], collections.Counter[str]()
         for each in found:
             warn_of_omitted_arguments(each, env, env_args or {})
-            counts[each.name] += 1
-            name = each.name + f" ({counts[each.name]})" * (counts[each.name] > 1)
-            entrants.append(each.seat(batched, greedy)._replace(name=name))
-        return round_robin(batched, entrants, form, [Onlooker()] * shown, progress)
+        court = Court(batched, _entrants(found, greedy, batched), form, [Onlooker()] * shown)
+        if not placement.workers:
+            return round_robin(court, progress)
+        at_once = form.games * min(len(found) * (len(found) - 1) // 2, WAVE)
+        sharing = Sharing(env, env_args or {}, batched, form.games, at_once, placement)
+        held.enter_context(sharing)
+        method = functools.partial(_bout_player, found, greedy, form)
+        return round_robin(court, progress, functools.partial(_play_shared, sharing, method))
+
+
+def _entrants(found: Sequence[Candidate], greedy: bool, env: Env) -> list[Entrant]:
+    entrants, counts = [], collections.Counter[str]()
+    for each in found:
+        counts[each.name] += 1
+        name = each.name + f" ({counts[each.name]})" * (counts[each.name] > 1)
+        entrants.append(each.seat(env, greedy)._replace(name=name))
+    return entrants
+
+
+def _bout_player(
+    found: Sequence[Candidate], greedy: bool, form: Format, env: Env
+) -> Callable[[Bout], Played]:
+    return Court(env, _entrants(found, greedy, env), form).play
+
+
+def _play_shared(sharing: Sharing, method: Any, bouts: list[Bout]) -> list[Played]:
+    split = [[bout._replace(games=lot) for lot in sharing.lots(bout.games)] for bout in bouts]
+    played = iter(sharing.map(method, [part for parts in split for part in parts]))
+    return [Played.join([next(played) for _ in parts]) for parts in split]
 
 
 def play(

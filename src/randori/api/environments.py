@@ -75,16 +75,21 @@ def opened_to_play(
     shown: bool = False,
 ) -> Iterator[Env]:
     """As many copies as suit `episodes`. If it is to be `shown`, one that draws itself."""
-    copies = _MOST_COMPILED_COPIES if isinstance(env, str) and env in BUILT_IN else _MOST_COPIES
     mode = None
     if shown:
         with opened(env, 1, arguments, changes) as plain:
             mode = "ansi" if "ansi" in getattr(plain, "render_modes", ()) else "rgb_array"
             mode = mode if mode in getattr(plain, "render_modes", ()) else None
-    with opened(env, 1 if shown else min(episodes, copies), arguments, changes, mode) as batched:
+    copies = 1 if shown else min(episodes, most_copies(env))
+    with opened(env, copies, arguments, changes, mode) as batched:
         if shown and batched.copies > 1:
             raise UsageError("Only one copy can be shown. Give a factory that makes just one.")
         yield batched
+
+
+def most_copies(env: EnvLike) -> int:
+    """How many copies of `env` are worth opening to play episodes in."""
+    return _MOST_COMPILED_COPIES if isinstance(env, str) and env in BUILT_IN else _MOST_COPIES
 
 
 def adjustable(env: Env) -> frozenset[str]:
@@ -102,6 +107,16 @@ def is_built(env: EnvLike) -> bool:
     """Whether `env` is an instance, so that no more can be made."""
     found = registries.find_source(env) if isinstance(env, str) else env
     return isinstance(found, Env | VectorEnv) or _is_one_copy(found)
+
+
+def require_factory(env: EnvLike) -> EnvLike:
+    """`env`, unless it is an instance, of which workers could not make their own."""
+    if is_built(env):
+        raise UsageError(
+            "Each worker builds its own environments. Give the class or a function that makes one, "
+            "and not an instance."
+        )
+    return env
 
 
 def _open(

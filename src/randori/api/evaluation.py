@@ -1,24 +1,27 @@
 """Evaluation by name."""
 
 import contextlib
+import functools
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
 from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, locate
 from randori.api.recording import find_function, lasting_name
+from randori.api.sharing import Sharing
 from randori.base.errors import UsageError, whole_number
 from randori.envs.shape import Env, Renderable
-from randori.evaluation.episodes import Evaluation, first_episode_frames, play_episodes
+from randori.evaluation.episodes import Evaluation, Lot, first_episode_frames, play_lot, summarise
 from randori.evaluation.onlooker import Onlooker
 from randori.experience.watching import Measure
 from randori.maths.streams import MOST_SEED
 from randori.players.lineups import against
 from randori.players.table import Table
+from randori.runtime.placement import Placement
 from randori.storage.run import peek_record
 from randori.storage.video import Video
 
@@ -41,6 +44,7 @@ class Plan:
     opponent: PlayerLike | Candidate | None = None
     seats: Sequence[int] | None = None
     render: bool = False
+    placement: Placement = Placement()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         self.episodes = whole_number("episodes", self.episodes, most=MOST_EPISODES)
@@ -65,17 +69,22 @@ def evaluate(
     metrics: Measure | str | None = None,
     video: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
+    workers: int = 0,
+    address: str | None = None,
+    cluster: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Play `episodes` fresh episodes, which share no seed with any training run.
 
     The same `seed` gives the same episodes to every player. Actions are sampled unless `greedy`.
     `max_steps` cuts each episode at that length. `metrics` is as in training. `video` is a .gif or
-    .mp4 file for the first episode. `trust_code` is as in `load`.
+    .mp4 file for the first episode. `trust_code` is as in `load`. `workers`, `address` and
+    `cluster` are as in `Trainer`, and change no result.
 
     In a game the player fills every seat, unless there is an `opponent`. Then it takes `seats`, or
     else one seat at a time, and the next in each episode.
     """
     plan = Plan(episodes, seed, greedy, max_steps, metrics, video, trust_code, opponent, seats)
+    plan.placement = Placement.parse(workers, address, cluster)
     return evaluate_one(env, find_player(player, trust_code), plan, env_args or {})
 
 
@@ -110,21 +119,32 @@ class Trials(contextlib.ExitStack):
         given = plan.opponent
         self._opponent = None if given is None else find_player(given, plan.trust_code)
         self._shown = plan.render or human or bool(self._opponent and self._opponent.is_human)
+        Sharing.require_possible(env, plan.placement, self._shown)
         with contextlib.ExitStack() as held:
             opening = environments.opened_to_play(env, plan.episodes, *self._arguments, self._shown)
             self.env = held.enter_context(opening)
             if self._opponent is not None:  # A mistake in it is no fault of any one player.
                 self._table(self.env, find_player("random"))
+            self._sharing = None
+            if plan.placement.workers:
+                counts = plan.episodes, plan.episodes
+                self._sharing = Sharing(env, env_args, self.env, *counts, plan.placement)
+                held.enter_context(self._sharing)
             self.enter_context(held.pop_all())
 
     def evaluate(self, player: Candidate) -> Evaluation:
         """Play the episodes."""
         plan, table = self._plan, self._table(self.env, player)
         warn_of_omitted_arguments(player, self._source, self._arguments[0])
-        spectators = [Onlooker()] * self._shown
-        return play_episodes(
-            table, plan.episodes, plan.seed, plan.max_steps, self._measure, spectators
-        )
+        episodes = range(plan.episodes)
+        if self._sharing is None:
+            onlookers = [Onlooker()] * self._shown
+            lots = [play_lot(table, episodes, plan.seed, plan.max_steps, self._measure, onlookers)]
+        else:
+            sent = replace(plan, metrics=self._measure, opponent=self._opponent, video=None)
+            method = functools.partial(_lot_player, player, sent)
+            lots = self._sharing.map(method, self._sharing.lots(episodes))
+        return summarise(table, lots)
 
     def film(self, players: Iterable[Candidate]) -> None:
         """Write each player's first episode to the video, if one is wanted."""
@@ -143,11 +163,21 @@ class Trials(contextlib.ExitStack):
         self._table(self.env, player)
 
     def _table(self, env: Env, player: Candidate) -> Table:
-        own = player.seat(env, self._plan.greedy)
-        if self._opponent is None:
-            return Table(env, [own])
-        pair = [own, self._opponent.seat(env)]
-        return Table(env, pair, against(env.layout, pair, self._plan.seats))
+        return _table(env, player, self._opponent, self._plan)
+
+
+def _table(env: Env, player: Candidate, opponent: Candidate | None, plan: Plan) -> Table:
+    own = player.seat(env, plan.greedy)
+    if opponent is None:
+        return Table(env, [own])
+    pair = [own, opponent.seat(env)]
+    return Table(env, pair, against(env.layout, pair, plan.seats))
+
+
+def _lot_player(player: Candidate, plan: Plan, env: Env) -> Callable[[range], Lot]:
+    opponent = None if plan.opponent is None else find_player(plan.opponent)
+    table, measure = _table(env, player, opponent, plan), find_function("metrics", plan.metrics)
+    return lambda episodes: play_lot(table, episodes, plan.seed, plan.max_steps, measure)
 
 
 def warn_of_omitted_arguments(player: Candidate, env: EnvLike, env_args: Mapping[str, Any]) -> None:

@@ -52,7 +52,7 @@ class Examiner:
         if self.opponent(settings) is None or environments.is_built(self.env):
             return False
         games = settings.eval_episodes or _GAMES
-        return bool((result["episodes"] - games) % (_TRAINING_SHARE * games) < len(report.returns))
+        return bool((result["episodes"] - games) % (_TRAINING_SHARE * games) < report.episodes)
 
     def opponent(self, settings: Settings) -> Candidate | None:
         """The fixed player that evaluation is against, if any."""

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.paths import user_path
+from randori.base.types import State
 from randori.envs.shape import Env, NamesExpert
 from randori.players.agent import Agent
 from randori.players.human import HumanPlayer
@@ -51,6 +52,11 @@ class Candidate:
             return Entrant(self.name, self.build(env), greedy or self.greedy)
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An agent goes as it is now, since its run may move on or be out of a worker's reach.
+        saved = None if self.agent is None else self.agent.state()
+        return _arrived, (self.name, self.lasting_name.removeprefix(GREEDY), saved, self.greedy)
 
 
 def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
@@ -131,6 +137,13 @@ def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Can
 def of_agent(name: str, agent: Agent, lasting_name: str) -> Candidate:
     """The candidate for an agent that is already loaded."""
     return Candidate(name, lambda env: agent, lasting_name, agent)
+
+
+def _arrived(name: str, lasting_name: str, saved: State | None, greedy: bool) -> Candidate:
+    """A candidate that another process had found, and so trusted."""
+    agent = None if saved is None else agent_from(saved, trust_code=True)
+    found = find_player(lasting_name) if agent is None else of_agent(name, agent, lasting_name)
+    return replace(found, name=name, lasting_name=GREEDY * greedy + lasting_name, greedy=greedy)
 
 
 def _search_in(name: str) -> tuple[Any, str] | None:

@@ -20,6 +20,7 @@ from randori.base.plain import plain
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.base.version import __version__
+from randori.runtime.placement import Placement
 from randori.storage.run import RunRecord
 from randori.training.course import Course
 
@@ -103,6 +104,25 @@ def recall_algorithm(record: RunRecord, given: str | None) -> str:
             "with --init."
         )
     return lasting_name(given) or record.algorithm
+
+
+def note_placement(record: RunRecord, placement: Placement) -> None:
+    """Enter in `record` where the run now is."""
+    record.workers, record.on_cluster = placement.workers, placement.address is not None
+    record.cluster = placement.options.model_dump(mode="json", exclude_unset=True)
+
+
+def recall_placement(record: RunRecord, workers: Any, address: Any, cluster: Any) -> Placement:
+    """Where to resume: as the caller says, or else as the run last did."""
+    if workers is None and address is None and record.on_cluster:
+        raise UsageError(
+            f"This run had {record.workers} workers on a cluster. Give its --address again, or "
+            "--workers to go on on this machine."
+        )
+    count = record.workers if workers is None else workers
+    if count == 0 or not isinstance(cluster, Mapping | None):
+        return Placement.parse(count, address, cluster)
+    return Placement.parse(count, address, {**record.cluster, **(cluster or {})})
 
 
 def recall_course(

@@ -6,6 +6,7 @@ import importlib
 import re
 import traceback
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from randori.envs.atari import AtariTiming
 from randori.envs.builtin import BUILT_IN
 
 COUNTS = ("copies", "num_envs")  # A factory with one of these arguments makes the whole batch.
+_ZOO_REGISTRIES = ["pettingzoo.aec_registry", "pettingzoo.parallel_registry"]
 _INSTALLS = {
     "Box2D": '"gymnasium[box2d]"',
     "ale_py": '"gymnasium[atari]"',
@@ -43,6 +45,49 @@ def find_source(name: str) -> Any:
     if family == "pettingzoo":
         return functools.partial(_make_zoo, rest)
     return functools.partial(_make_registered, name)
+
+
+def portable(env: Any) -> Any:
+    """What to send to another process, so that unpickling it there gives `env`.
+
+    That process has run none of the user's script, so it is sent the name's registration too.
+    """
+    if not isinstance(env, str) or env in BUILT_IN:
+        return env
+    if user_code.is_reference(env):
+        return user_code.absolute(env)
+    family, _, own = env.rpartition(":")
+    places = {"": ["gymnasium.registry"], "pettingzoo": _ZOO_REGISTRIES}.get(family, [])
+    entries = {
+        place: {key: spec for key, spec in _registry(place).items() if _is_version(key, own)}
+        for place in places
+    }
+    return _Registered(env, entries)
+
+
+@dataclass(frozen=True)
+class _Registered:
+    name: str
+    entries: dict[str, dict[str, Any]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _register, (self.name, self.entries)
+
+
+def _register(name: str, entries: dict[str, dict[str, Any]]) -> str:
+    for place, specs in entries.items():
+        _registry(place).update(specs)
+    return name
+
+
+def _registry(place: str) -> dict[str, Any]:
+    module, _, name = place.partition(".")
+    registry: dict[str, Any] = getattr(importlib.import_module(module), name)
+    return registry
+
+
+def _is_version(key: str, name: str) -> bool:
+    return re.sub(r"[-_]v\d+$", "", key) == re.sub(r"[-_]v\d+$", "", name)
 
 
 def takes_render_mode(source: Any) -> bool:

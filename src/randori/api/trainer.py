@@ -18,7 +18,7 @@ from randori.api.configs import ConfigLike, preset_for, read_config
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator
 from randori.api.players import Candidate, PlayerLike, load
-from randori.api.rig import LocalRig, Task
+from randori.api.rig import NamedRig, Task
 from randori.base.errors import RandoriError, UsageError, brief, whole_number
 from randori.base.paths import user_path
 from randori.base.settings import Settings
@@ -26,7 +26,7 @@ from randori.experience.watching import Measure
 from randori.maths.streams import MOST_SEED
 from randori.players.agent import Agent
 from randori.players.squad import Squad
-from randori.runtime.source import require_no_workers
+from randori.runtime.placement import Placement
 from randori.storage.run import Run, RunRecord, require_vacant
 from randori.training.control import Callback
 from randori.training.course import Course, check_stages
@@ -46,6 +46,9 @@ class Trainer:
     an agent to start from, which is loaded under `trust_code`. In a game the agent plays itself,
     unless there is an `opponent`.
 
+    `workers` other processes do the playing, on the Ray at `address`, or else on the one that this
+    process is on, or else on a private one. `cluster` is a dict of options for them.
+
     Three functions may be given, each as itself or as path/to/file.py:name:
     - `metrics(transition)` returns numbers to track, and may log records.
     - `callback(control)` is called between iterations.
@@ -60,6 +63,8 @@ class Trainer:
         *,
         seed: int = 0,
         workers: int = 0,
+        address: str | None = None,
+        cluster: Mapping[str, Any] | None = None,
         out: str | os.PathLike[str] | None = None,
         env_args: Mapping[str, Any] | None = None,
         device: str | torch.device = "cpu",
@@ -77,7 +82,7 @@ class Trainer:
         )
         preset = preset_for(algorithm, env) | ({} if evaluator is None else _EVALUATING)
         settings = _first_settings(kind.settings, preset, given, first)
-        require_no_workers(workers)
+        placement = Placement.parse(workers, address, cluster)
         folder = None if out is None else user_path(out)
         if folder is not None:
             require_vacant(folder)
@@ -101,7 +106,7 @@ class Trainer:
             )
             task = dataclasses.replace(task, untuned=not preset_for(algorithm, env))
             called = recording.find_function("callback", callback)
-            rig = _rig(record, task, settings, given, Course(), held)
+            rig = _rig(record, task, settings, given, Course(), placement, held)
             if first is not None:
                 spread = getattr(settings, "initial_std", None) if "initial_std" in given else None
                 rig.learner.restore(first.state(spread), rig.learner.state())
@@ -125,7 +130,9 @@ class Trainer:
         run: str | os.PathLike[str],
         config: ConfigLike = None,
         *,
-        workers: int = 0,
+        workers: int | None = None,
+        address: str | None = None,
+        cluster: Mapping[str, Any] | None = None,
         env: EnvLike | None = None,
         env_args: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
@@ -142,13 +149,13 @@ class Trainer:
         they are needed when a file has moved, or for an object that has no importable name.
         """
         given = read_config(config)
-        require_no_workers(workers)
         with contextlib.ExitStack() as held:
             folder = Run.open(user_path(run))
             held.callback(folder.close)
             checkpoint = folder.shelf.read(CHECKPOINT_PARTS)
             saved = checkpoint.parts["trainer"] if checkpoint else None
             before = folder.read_record(saved and saved["record"])
+            placement = recording.recall_placement(before, workers, address, cluster)
             algorithm = recording.recall_algorithm(before, algorithm)
             kind = find_algorithm(algorithm)
             settings = kind.settings.parse(before.settings).revised(given, moved_code=True)
@@ -173,7 +180,7 @@ class Trainer:
             task = _task(env, arguments, metrics, evaluator, rival)
             called = recording.find_function("callback", callback)
             course = recording.recall_course(saved, settings, given, record, env_args or {})
-            rig = _rig(record, task, settings, given, course, held)
+            rig = _rig(record, task, settings, given, course, placement, held)
 
             self = cls.__new__(cls)
             self._loop = Loop(rig, course, called, folder, record, checkpoint)
@@ -245,7 +252,7 @@ class Trainer:
         return self._loop.save()
 
     def close(self) -> None:
-        """Save any progress, close the environment, and free the run for another trainer."""
+        """Save any progress, close the environments and workers, and free the run."""
         with self._held:
             self._loop.save_progress()
 
@@ -296,10 +303,13 @@ def _rig(
     settings: Settings,
     given: Mapping[str, Any],
     course: Course,
+    placement: Placement,
     held: contextlib.ExitStack,
-) -> LocalRig:
-    """The rig, whose final settings are also put in `record`."""
+) -> NamedRig:
+    """The rig, whose final settings and placement are also put in `record`."""
     check_stages(settings)
-    rig = held.enter_context(contextlib.closing(LocalRig(record, task, settings, given, course)))
+    rig = NamedRig(record, task, settings, given, course, placement)
+    held.callback(rig.close)
+    recording.note_placement(record, placement)
     record.settings = rig.base.plain()
     return rig

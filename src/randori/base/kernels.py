@@ -69,6 +69,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         rtsys.initialize(context)
         try:
             found = self._load_overload(signature, context)
+            # Workers that compile at once can give one file's name to two signatures.
+            if found is not None and found.signature.args != tuple(signature):
+                found = None
         except Exception:  # A file torn by a power cut can fail in any way; compile afresh.
             found = None
             with contextlib.suppress(OSError):

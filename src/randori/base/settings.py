@@ -3,13 +3,15 @@
 import inspect
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.plain import plain
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -27,7 +29,8 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _split(value: Any) -> Any:
+def split(value: Any) -> Any:
+    """A list, from one value or from text with commas."""
     return value.split(",") if isinstance(value, str) else _as_list(value)
 
 
@@ -66,14 +69,15 @@ Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 PositiveOrNone = Annotated[Positive | None, OR_NONE]
 CountOrNone = Annotated[Annotated[Whole, Field(ge=1)] | None, OR_NONE]
+QueueSize = Annotated[Annotated[Whole, Field(ge=1, le=100_000)] | None, OR_NONE]
 Widths = Annotated[
     tuple[Annotated[Whole, Field(ge=1, le=4096)], ...],
     Field(max_length=16),
-    BeforeValidator(_split),
+    BeforeValidator(split),
 ]
 
 Seats = Annotated[
-    Annotated[tuple[Whole, ...], Field(max_length=1000), BeforeValidator(_split)] | None, OR_NONE
+    Annotated[tuple[Whole, ...], Field(max_length=1000), BeforeValidator(split)] | None, OR_NONE
 ]
 
 # One number is a constant; see `randori.maths.schedules`.
@@ -89,6 +93,8 @@ _NOT_SETTINGS = (
     "seconds",
     "device",
     "workers",
+    "address",
+    "cluster",
     "out",
     "init",
     "opponent",
@@ -116,6 +122,12 @@ class Settings(BaseModel):
     rollout: Whole = Field(128, ge=1, le=1_000_000, description="Steps of each copy in a fragment.")
     batch: Whole = Field(
         1, ge=1, description="Least steps in an iteration, made up of whole fragments."
+    )
+    straggler_seconds: Annotated[Annotated[Number, Field(ge=0, le=10**7)] | None, OR_NONE] = Field(
+        None, description="Once `batch` is met, wait this long for other workers; none for all."
+    )
+    queue: QueueSize = Field(
+        None, description="Fragments that workers may play ahead of the learner; none for lockstep."
     )
     budget: Whole = Field(1_000_000, ge=1, description="Steps to train for if no limit is given.")
     schedule_steps: Whole = Field(
@@ -153,6 +165,11 @@ class Settings(BaseModel):
         (), max_length=1000, description="A curriculum: tables of settings and thresholds."
     )
 
+    @property
+    def may_lag(self) -> bool:
+        """Whether workers may deliver fragments that were played with older weights."""
+        return self.queue is not None or self.straggler_seconds is not None
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`, or raise a `UsageError` that names the first bad one."""
@@ -162,20 +179,7 @@ class Settings(BaseModel):
                 raise UsageError("`env_args` is not a setting. Pass --env-arg, or env_args=.")
             if name in _NOT_SETTINGS:
                 raise UsageError(f"`{name}` is not a setting. Pass it as --{name}, or {name}=.")
-            if name not in cls.model_fields:
-                raise unknown("setting", name, cls.model_fields)
-        try:
-            return cls.model_validate(dict(values))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            why = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-            if not problem["loc"]:  # Settings that disagree with each other.
-                raise UsageError(why) from None
-            name = str(problem["loc"][0])
-            raise UsageError(
-                f"The setting `{name}` cannot be {brief(values.get(name))}: "
-                f"{why[0].lower()}{why[1:].removesuffix('.')}."
-            ) from None
+        return validated(cls, values, "setting")
 
     def revised(self, changes: Mapping[str, Any], moved_code: bool = False) -> Self:
         """These settings with `changes`, which must leave the agent's form alone."""
@@ -203,6 +207,25 @@ class Settings(BaseModel):
             if isinstance(value, list) and len(value) == 1 and isinstance(value[0], float):
                 values[name] = value[0]
         return values
+
+
+def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model:
+    """`values` as a `model`, or a `UsageError` that names the first bad one as a `kind`."""
+    for name in values:
+        if name not in model.model_fields:
+            raise unknown(kind, name, model.model_fields)
+    try:
+        return model.model_validate(dict(values))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        why = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        if not problem["loc"]:  # Values that disagree with each other.
+            raise UsageError(why) from None
+        name = str(problem["loc"][0])
+        raise UsageError(
+            f"The {kind} `{name}` cannot be {brief(values.get(name))}: "
+            f"{why[0].lower()}{why[1:].removesuffix('.')}."
+        ) from None
 
 
 def _is_code(value: Any) -> bool:

@@ -7,7 +7,7 @@ import inspect
 import logging
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,8 @@ _MAIN = "__main__"
 # An object that no import can reach, such as a class defined inside a function.
 _UNNAMED = "<unnamed"
 _held: dict[str, object] = {}
+_imported: dict[str, str] = {}  # The module of each file that `find` has run, by its full path.
+_adopted: dict[str, str] = {}  # Likewise, for the files of another process.
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ def is_reference(text: str) -> bool:
 def absolute(reference: str) -> str:
     """The form of `reference` that works from any folder."""
     place, _, name = reference.rpartition(":")
-    if _in_process(place) or not place:
+    if _in_process(place) or place in _adopted or not place:
         return reference
     return f"{user_path(place).resolve()}:{name}"
 
@@ -78,11 +80,34 @@ def is_held(reference: object) -> bool:
     return isinstance(reference, str) and reference.startswith(_UNNAMED)
 
 
+def needed_for(references: Iterable[str]) -> tuple[dict[str, str], dict[str, object]]:
+    """What another process must `adopt` to find those of `references` that this one has found.
+
+    That is the module of each file, and each object that no import can reach.
+    """
+    modules, objects = {}, {}
+    for reference in references:
+        place, _, name = reference.rpartition(":")
+        module = _MAIN if place == _MAIN else (_imported | _adopted).get(place)
+        if reference in _held or (module == _MAIN and hasattr(sys.modules[_MAIN], name)):
+            objects[reference] = find(reference)
+        elif module not in (None, _MAIN):
+            modules[place] = str(module)
+    return modules, objects
+
+
+def adopt(modules: Mapping[str, str], objects: Mapping[str, object]) -> None:
+    """Find references as the process did that gave these."""
+    _adopted.update(modules)
+    _held.update(objects)
+
+
 def find_nearby(reference: str) -> Any:
     """`find`, but a file that has gone is looked for by name in the working directory."""
     place, _, name = reference.rpartition(":")
     here = Path(PureWindowsPath(place).name)  # That splits at either kind of slash.
-    if not _in_process(place) and not user_path(place).is_file() and user_path(here).is_file():
+    known = _in_process(place) or place in _adopted or reference in _held
+    if not known and not user_path(place).is_file() and user_path(here).is_file():
         log.warning("There is no %s, so %s in this folder is used.", place, here)
         return find(f"{here}:{name}")
     return find(reference)
@@ -111,7 +136,11 @@ def find(reference: str) -> Any:
         return getattr(sys.modules[_MAIN], name)
     if not place.endswith(".py") or not name:
         raise UsageError(f"Name something in a Python file as file.py:name, not {reference!r}.")
-    module = _import(user_path(place))
+    if place in _adopted:
+        module = importlib.import_module(_adopted[place])
+    else:
+        module = _import(user_path(place))
+        _imported[str(user_path(place).resolve())] = module.__name__
     if not hasattr(module, name):
         own = [
             k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__

@@ -46,7 +46,9 @@ def _root(
 
 @app.command()
 def train(
-    algorithm: Annotated[str, Argument(metavar="ALGO", help="ppo, pg, or path/to/file.py:name.")],
+    algorithm: Annotated[
+        str, Argument(metavar="ALGO", help="ppo, impala, pg or path/to/file.py:name.")
+    ],
     env: flag.Env,
     out: Annotated[
         Path | None, Option(metavar="RUN", help="A new folder for the run; by default under runs.")
@@ -69,6 +71,8 @@ def train(
     callback: flag.Callback = None,
     evaluator: flag.Evaluator = None,
     workers: flag.Workers = 0,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
     device: flag.Device = None,
     as_json: flag.Json = False,
 ) -> None:
@@ -89,6 +93,8 @@ def train(
             flag.settings(config, sets),
             seed=seed,
             workers=workers,
+            address=address,
+            cluster=pairs(cluster, "--cluster"),
             out=out,
             env_args=pairs(env_args, "--env-arg"),
             device=device or "cpu",
@@ -127,7 +133,11 @@ def resume(
     metrics: flag.Metrics = None,
     callback: flag.Callback = None,
     evaluator: flag.Evaluator = None,
-    workers: flag.Workers = 0,
+    workers: Annotated[
+        int | None, flag.whole("Processes to play in; by default as before.")
+    ] = None,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
     device: flag.Device = None,
     as_json: flag.Json = False,
 ) -> None:
@@ -145,6 +155,8 @@ def resume(
             run,
             flag.settings(config, sets),
             workers=workers,
+            address=address,
+            cluster=pairs(cluster, "--cluster"),
             env=env,
             env_args=pairs(env_args, "--env-arg"),
             device=device,

@@ -37,6 +37,8 @@ def evaluate(
     metrics: flag.Metrics = None,
     trust_code: flag.TrustCode = False,
     workers: flag.Workers = 0,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
     as_json: flag.Json = False,
 ) -> None:
     """Measure players on the same fresh episodes.
@@ -47,10 +49,10 @@ def evaluate(
         from randori.api.comparing import compare
         from randori.api.evaluation import Plan
         from randori.api.selecting import select
-        from randori.runtime.source import require_no_workers
+        from randori.runtime.placement import Placement
         from randori.storage.results import ResultsFile
 
-        require_no_workers(workers)
+        placement = Placement.parse(workers, address, pairs(cluster, "--cluster"))
         selection = select(players)
         flags: dict[str, Any] = {
             "episodes": episodes,
@@ -63,6 +65,7 @@ def evaluate(
         chosen = selection.options | {name: v for name, v in flags.items() if v is not None}
         arguments = chosen.pop("env_args", {}) | pairs(env_args, "--env-arg")
         plan = Plan(**chosen, metrics=metrics, video=video, trust_code=trust_code, render=render)
+        plan.placement = placement
         file = None if out is None else ResultsFile(out)
         found = compare(env, selection, plan, arguments, reports.tracker(len(selection.players)))
         results = found.plain()
@@ -97,14 +100,14 @@ def arena(
     render: flag.Render = False,
     trust_code: flag.TrustCode = False,
     workers: flag.Workers = 0,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
     as_json: flag.Json = False,
 ) -> None:
     """Play every pair, with seats rotated, and rate the players."""
     with working():
         from randori.api import contests
-        from randori.runtime.source import require_no_workers
 
-        require_no_workers(workers)
         standings = contests.arena(
             env,
             players,
@@ -118,6 +121,9 @@ def arena(
             render=render,
             trust_code=trust_code,
             progress=lambda pair: say(reports.pair_line(pair)),
+            workers=workers,
+            address=address,
+            cluster=pairs(cluster, "--cluster"),
         )
     print(json.dumps(dataclasses.asdict(standings)) if as_json else reports.standings(standings))
 

@@ -33,7 +33,15 @@ Seconds = Annotated[float | None, Option(metavar="S", help="Stop after this much
 StopReturn = Annotated[
     float | None, Option(metavar="R", help="Stop once the mean return has settled at this.")
 ]
-Workers = Annotated[int, whole("Other processes to play in. Only 0 is supported.")]
+Workers = Annotated[int, whole("Other processes to play in, on Ray.")]
+Address = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="Your Ray cluster, or auto; by default a private one."),
+]
+Cluster = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="An option for the workers; repeatable. See `randori list`."),
+]
 Device = Annotated[str | None, Option(metavar="D", help="Where to learn: cpu, cuda, cuda:1, mps.")]
 Metrics = Annotated[
     str | None,

@@ -35,6 +35,8 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
             f"{result['steps_per_second']:,.0f}/s",
             describe_returns(result),
         ]
+        if result["healthy_workers"] or result["worker_restarts"]:
+            parts.append(f"workers {result['healthy_workers']}")
         if result["stage"] is not None:
             parts.insert(0, f"stage {result['stage']}")
         if result["evaluation"] is not None:

@@ -3,9 +3,10 @@
 import collections
 import itertools
 import math
+import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from randori.players.table import Decision, Table
 # Rounds that show whether a pair only repeats itself. Fewer could miss chance in a one-sided pair.
 _TRIAL_ROUNDS = 100
 _FEW_ROUNDS = 25
+WAVE = 64  # Pairs that are played side by side, where they can be.
 _WATCHED_TRIAL_ROUNDS = 8  # These are played unseen, while someone waits.
 
 
@@ -72,27 +74,82 @@ class Format:
     max_steps: int | None
 
 
+class Bout(NamedTuple):
+    """Some of the games between the entrants `a` and `b`."""
+
+    a: int
+    b: int
+    games: range
+    opening: int = 0
+    trial: bool = False  # Whether to note what happens, with no one watching.
+
+
+class Played(NamedTuple):
+    """What came of a bout."""
+
+    games: Games
+    diary: "Diary"
+
+    @classmethod
+    def join(cls, parts: Sequence["Played"]) -> "Played":
+        """One bout, from the parts that it was played in."""
+        diary = Diary()
+        for part in parts:
+            diary.absorb(part.diary)
+        return cls(Games.join([part.games for part in parts]), diary)
+
+
+@dataclass(frozen=True)
+class Court:
+    """Plays bouts. A round is one game in each lineup, all with the same luck and opening."""
+
+    env: Env
+    entrants: Sequence[Entrant]
+    form: Format
+    spectators: Sequence[Spectator] = ()
+
+    def lineups(self, a: int, b: int) -> Array:
+        """Of one round."""
+        pair = [self.entrants[a], self.entrants[b]]
+        lineups = both_ways(self.env.layout, pair, self.form.seats)
+        if {tuple(each) for each in lineups} != {tuple(each) for each in 1 - lineups}:
+            raise UsageError(
+                f"{pair[0].name} and {pair[1].name} cannot swap seats, so a rating would measure "
+                "the seats as much as the players. Compare them with `randori eval --opponent`."
+            )
+        return lineups
+
+    def play(self, bout: Bout) -> Played:
+        """Play one bout here."""
+        a, b, games, opening, trial = bout
+        table = Table(self.env, [self.entrants[a], self.entrants[b]], self.lineups(a, b))
+        seed = derive(self.form.seed, Purpose.ARENA, a, b)  # Shared luck would tie pairs together.
+        diary = Diary()
+        watching = [diary] if trial else [_Opening(table, opening, seed), *self.spectators]
+        return Played(play_games(table, games, seed, self.form.max_steps, watching, True), diary)
+
+
 def round_robin(
-    env: Env,
-    entrants: Sequence[Entrant],
-    form: Format,
-    spectators: Sequence[Spectator] = (),
+    court: Court,
     progress: Callable[[Pair], object] | None = None,
+    play_all: Callable[[list[Bout]], list[Played]] | None = None,
 ) -> Standings:
-    """Play every pair. A round is one game in each lineup, all with the same luck and opening."""
+    """Play every pair: one after another, or many at a time if there is `play_all` to do so."""
+    entrants, form = court.entrants, court.form
     numbers = list(itertools.combinations(range(len(entrants)), 2))
-    lineups = [_lineups(env, [entrants[a], entrants[b]], form) for a, b in numbers]
+    lineups = {(a, b): court.lineups(a, b) for a, b in numbers}
+    wave = 1 if play_all is None else WAVE
     pairs, rows = [], []
-    for (a, b), own in zip(numbers, lineups, strict=True):
-        table = Table(env, [entrants[a], entrants[b]], own)
-        seed = derive(form.seed, Purpose.ARENA, a, b)  # Shared luck would tie the pairs together.
-        games, opening = _play_pair(table, replace(form, seed=seed), spectators)
-        pairs.append(_describe(table, games, opening))
-        if progress is not None:
-            progress(pairs[-1])
-        rounds = np.arange(form.games) // len(own)
-        played, points = np.bincount(rounds), np.bincount(rounds, (games.outcomes + 1) / 2)
-        rows.append((np.full(len(played), a), np.full(len(played), b), played, points))
+    for start in range(0, len(numbers), wave):
+        sizes = {pair: len(lineups[pair]) for pair in numbers[start : start + wave]}
+        found = _play_pairs(court, sizes, play_all or (lambda bouts: [*map(court.play, bouts)]))
+        for (a, b), (games, opening) in found.items():
+            pairs.append(_describe(entrants[a], entrants[b], lineups[a, b], games, opening))
+            if progress is not None:
+                progress(pairs[-1])
+            rounds = np.arange(form.games) // sizes[a, b]
+            played, points = np.bincount(rounds), np.bincount(rounds, (games.outcomes + 1) / 2)
+            rows.append((np.full(len(played), a), np.full(len(played), b), played, points))
     first, second, played, points = map(np.concatenate, zip(*rows, strict=True))
     centres, reaches = elo(first=first, second=second, games=played, points=points)
     ratings = [
@@ -102,63 +159,67 @@ def round_robin(
     return Standings(pairs, sorted(ratings, key=lambda rating: -rating.elo))
 
 
-def _lineups(env: Env, pair: Sequence[Entrant], form: Format) -> Array:
-    lineups = both_ways(env.layout, pair, form.seats)
-    if {tuple(each) for each in lineups} != {tuple(each) for each in 1 - lineups}:
-        raise UsageError(
-            f"{pair[0].name} and {pair[1].name} cannot swap seats, so a rating would measure the "
-            "seats as much as the players. Compare them with `randori eval --opponent`."
-        )
-    return lineups
+def _play_pairs(
+    court: Court, sizes: dict[tuple[int, int], int], play_all: Callable[[list[Bout]], list[Played]]
+) -> dict[tuple[int, int], tuple[Games, int]]:
+    """The games and opening of each pair. `sizes` are those of their rounds."""
+    form, watched = court.form, bool(court.spectators)
+    # Random moves would blur good play, so they are used only where a trial shows a need.
+    rounds = _WATCHED_TRIAL_ROUNDS if watched else _TRIAL_ROUNDS
+    trials = [
+        Bout(*pair, range(min(form.games, rounds * size)), trial=True)
+        for pair, size in sizes.items()
+        if form.opening is None
+        and form.games > size
+        and not any(isinstance(court.entrants[n].player, HumanPlayer) for n in pair)
+    ]
+    bouts = {pair: Bout(*pair, range(form.games), form.opening or 0) for pair in sizes}
+    parts: dict[tuple[int, int], list[Games]] = {pair: [] for pair in sizes}
+    for (a, b, tried, *_), (games, diary) in zip(trials, play_all(trials), strict=True):
+        opening = diary.opening_needed(sizes[a, b], form.games, int(games.lengths.min()))
+        stands = not (opening or watched)
+        bouts[a, b] = Bout(a, b, range(tried.stop * stands, form.games), opening)
+        parts[a, b] += [games] * stands
+    left = [bout for bout in bouts.values() if bout.games]
+    for bout, played in zip(left, play_all(left), strict=True):
+        parts[bout.a, bout.b].append(played.games)
+    return {pair: (Games.join(parts[pair]), bouts[pair].opening) for pair in sizes}
 
 
-def _play_pair(table: Table, form: Format, spectators: Sequence[Spectator]) -> tuple[Games, int]:
-    def play(first: int, end: int, *watching: Spectator) -> Games:
-        return play_games(
-            table, range(first, end), form.seed, form.max_steps, watching, paired=True
-        )
-
-    opening, size = form.opening, len(table.lineups)
-    people = any(isinstance(entrant.player, HumanPlayer) for entrant in table.entrants)
-    if opening is None and not people and form.games > size:
-        # Random moves would blur good play, so they are used only where they are needed.
-        tried = min(form.games, (_WATCHED_TRIAL_ROUNDS if spectators else _TRIAL_ROUNDS) * size)
-        trial = play(0, tried, diary := _Diary())
-        opening = diary.opening_needed(size, form.games, int(trial.lengths.min()))
-        if not (opening or spectators):
-            rest = [play(tried, form.games)] if tried < form.games else []
-            return Games.join([trial, *rest]), 0
-    return play(0, form.games, _Opening(table, opening or 0, form.seed), *spectators), opening or 0
-
-
-def _describe(table: Table, games: Games, opening: int) -> Pair:
-    size = len(table.lineups)
+def _describe(a: Entrant, b: Entrant, lineups: Array, games: Games, opening: int) -> Pair:
+    size = len(lineups)
     returns = games.own_returns / games.own.sum(axis=1)
     # A few rounds say little of their own scatter. Single games overstate it, which is safer.
     rounds = np.arange(len(returns)) // (size if len(returns) >= _FEW_ROUNDS * size else 1)
     record: dict[str, Any] = games.record()
     return Pair(
-        a=table.entrants[0].name,
-        b=table.entrants[1].name,
+        a=a.name,
+        b=b.name,
         **record,
         return_mean=float(returns.mean()),
         return_ci95=mean_interval(np.bincount(rounds, returns), np.bincount(rounds)),
         by_seat=[
             {"seats": np.flatnonzero(lineup == 0).tolist()}
             | games.take(slice(n, None, size)).record()
-            for n, lineup in enumerate(table.lineups)
+            for n, lineup in enumerate(lineups)
         ],
         opening=opening,
         unfinished=int(games.unfinished.sum()),
     )
 
 
-class _Diary(Spectator):
+class Diary(Spectator):
     """Notes all that is seen and done in each game."""
 
     def __init__(self) -> None:
         self._games: dict[int, int] = collections.defaultdict(int)  # A hash, by number.
-        self._options: list[float] = []
+        self._options = self._decisions = 0
+
+    def absorb(self, other: "Diary") -> None:
+        """Add the notes on other games."""
+        self._games |= other._games
+        self._options += other._options
+        self._decisions += other._decisions
 
     def begin(self, table: Table, first: int) -> None:
         self._first = first
@@ -172,24 +233,28 @@ class _Diary(Spectator):
             ]
             for row in np.flatnonzero(so_far.lengths[turn.copies]).tolist():
                 number = self._first + int(turn.copies[row])
-                self._games[number] = hash(
-                    (self._games[number], *(p[row].tobytes() for p in parts))
-                )
+                self._note(number, b"".join(part[row].tobytes() for part in parts))
                 options = (
                     sum(group.actions.choices) if turn.masks is None else turn.masks[row].sum()
                 )
-                self._options.append(max(options, 2))
+                self._options += max(int(options), 2)
+                self._decisions += 1
         # Chance that no one sees, such as a card that is never shown, makes games differ too.
         for copy in np.flatnonzero(so_far.lengths * table.step.finished).tolist():
-            number = self._first + copy
-            self._games[number] = hash((self._games[number], so_far.returns[copy].tobytes()))
+            self._note(self._first + copy, so_far.returns[copy].tobytes())
 
     def opening_needed(self, lineups: int, games: int, shortest: int) -> int:
         """Enough random steps to vary `games`, if each lineup played just one game; else 0."""
         if len({(number % lineups, game) for number, game in self._games.items()}) > lineups:
             return 0
-        steps = math.log(games) / math.log(np.mean(self._options or [2]))
+        steps = math.log(games) / math.log(
+            self._options / self._decisions if self._decisions else 2
+        )
         return min(math.ceil(steps), max(shortest - 1, 0) // 2)
+
+    def _note(self, number: int, what: bytes) -> None:
+        # Not hash(), which differs between processes.
+        self._games[number] = zlib.crc32(what, self._games[number])
 
 
 class _Opening(Spectator):
@@ -206,4 +271,5 @@ class _Opening(Spectator):
         self._openings.restore({"left": self._steps, "streams": streams[rounds - rounds[0]]})
 
     def before(self, table: Table, decisions: list[Decision]) -> None:
-        self._openings.apply(decisions)
+        if self._steps:
+            self._openings.apply(decisions)

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,14 @@ class Evaluation:
     losses: int | None = None
 
 
+class Lot(NamedTuple):
+    """Some episodes, and what a metrics function made of them."""
+
+    games: Games
+    sums: dict[str, Array]  # Each is a total and a count.
+    records: list[Any]
+
+
 def play_episodes(
     table: Table,
     episodes: int,
@@ -47,15 +55,39 @@ def play_episodes(
     spectators: Sequence[Spectator] = (),
 ) -> Evaluation:
     """Evaluate the table's first entrant. Any second one is its opponent."""
+    return summarise(
+        table, [play_lot(table, range(episodes), seed, max_steps, measure, spectators)]
+    )
+
+
+def play_lot(
+    table: Table,
+    episodes: range,
+    seed: int,
+    max_steps: int | None,
+    measure: Measure | None,
+    spectators: Sequence[Spectator] = (),
+) -> Lot:
+    """Play some of an evaluation's episodes."""
     meter = _Meter(measure)
     watching = [*spectators, *[meter] * (measure is not None)]
-    games = play_games(table, range(episodes), seed, max_steps, watching)
+    games = play_games(table, episodes, seed, max_steps, watching)
+    return Lot(games, meter.sums, list(meter.records))
+
+
+def summarise(table: Table, lots: Sequence[Lot]) -> Evaluation:
+    """The evaluation that is made up of `lots`, which were played at tables like this one."""
+    games, meter = Games.join([lot.games for lot in lots]), _Meter(None)
+    for lot in lots:
+        meter.records.extend(lot.records)
+        for key, sums in lot.sums.items():
+            meter.add(key, sums)
     returns, (own, *others) = games.own_returns, table.entrants
     seats = zip(games.returns.T, games.own.T, strict=True)
     contest: dict[str, Any] = {"opponent": others[0].name, **games.record()} if others else {}
     return Evaluation(
         player=own.name,
-        episodes=episodes,
+        episodes=len(returns),
         return_mean=float(returns.mean()),
         return_ci95=mean_interval(returns),
         returns=returns.tolist(),
@@ -92,7 +124,11 @@ class _Meter(Spectator):
     def __init__(self, measure: Measure | None) -> None:
         self._measure = measure
         self.records: collections.deque[Any] = collections.deque(maxlen=MOST_RECORDS)
-        self.sums: dict[str, Array] = {}  # Each is a total and a count.
+        self.sums: dict[str, Array] = {}
+
+    def add(self, key: str, sums: Array) -> None:
+        if key in self.sums or len(self.sums) < MOST_FIELDS:
+            self.sums[key] = self.sums.get(key, 0) + sums
 
     def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
         assert self._measure is not None
@@ -100,5 +136,5 @@ class _Meter(Spectator):
         watcher = Watcher(self._measure, self.records.append)
         for values in watcher.watch(own, table.step, so_far.own_returns, so_far.lengths):
             for key, value in values.items():
-                if np.isfinite(value) and (key in self.sums or len(self.sums) < MOST_FIELDS):
-                    self.sums[key] = self.sums.get(key, 0) + np.array([value, 1])
+                if np.isfinite(value):
+                    self.add(key, np.array([value, 1]))

@@ -7,19 +7,27 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from randori.base.types import State
-from randori.envs.shape import Env
+from randori.envs.shape import Env, Group
 from randori.experience.rollout import Recorder
 from randori.experience.tally import Report, Tally
 from randori.experience.watching import Measure
 from randori.maths.streams import Purpose, derive, spawn
+from randori.players.design import Design
 from randori.players.lineups import fitting, sides
 from randori.players.openings import Openings
 from randori.players.player import Entrant
-from randori.players.policy_agent import PolicyAgent
+from randori.players.policy import Policy
 from randori.players.squad import policies_in
 from randori.players.table import Table
 
 Experience_co = TypeVar("Experience_co", covariant=True)
+
+
+class Inference(Protocol):
+    """A service that holds the weights, so that an actor need not."""
+
+    def policy(self, number: int, group: Group, design: Design) -> Policy:
+        """What stands in for the agent's policy with this `number`."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Context:
 
     measure: Measure | None = None  # Their metrics function.
     opponent: Entrant | None = None
+    inference: Inference | None = None  # With this, the actor is never given weights.
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ class PolicyActor:
     def __init__(
         self,
         env: Env,
-        policies: Sequence[PolicyAgent],
+        policies: Sequence[Policy],
         length: int,
         context: Context,
         seats: Sequence[int] | None = None,

@@ -11,7 +11,7 @@ from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Step
 from randori.players.player import Choice, Turn
-from randori.players.policy_agent import PolicyAgent
+from randori.players.policy import Policy
 
 _MOST_BATCH_BYTES = 4 * 2**30
 _ROW_BYTES = 100  # Roughly what a decision takes besides its observation.
@@ -51,11 +51,10 @@ class Rollout:
         return cls(*(None if parts[0] is None else np.concatenate(parts) for parts in columns))  # type: ignore[arg-type]
 
 
-def require_room(agent: PolicyAgent, steps: int) -> None:
+def require_room(agent: Policy, steps: int) -> None:
     """Refuse a batch of `steps` that could not be held, both as it was seen and as features."""
-    network = agent.network
-    numbers = agent.observations.features + network.memory_size + network.head.parts
-    masks = network.head.logits * agent.group.masked
+    numbers = agent.observations.features + agent.network_memory + agent.head.parts
+    masks = agent.head.logits * agent.group.masked
     size = (
         steps * len(agent.group.seats) * (agent.lens.form.bytes + 4 * numbers + masks + _ROW_BYTES)
     )
@@ -75,14 +74,14 @@ class Recorder:
     of a seat that dies stays open until it returns or the episode ends, since it may yet be paid.
     """
 
-    def __init__(self, env: Env, length: int, agent: PolicyAgent) -> None:
+    def __init__(self, env: Env, length: int, agent: Policy) -> None:
         self._agent, group = agent, env.layout.group_of(agent.group.seats[0])
         self._group_index = env.layout.place_of(group.seats[0])[0]
         self._seats = env.layout.seats
         self._members = np.zeros(self._seats, np.int64)
         self._members[list(group.seats)] = range(len(group.seats))
         rows = (length + 1) * env.copies * len(agent.group.seats)
-        head, memory_size = agent.network.head, agent.network.memory_size
+        head, memory_size = agent.head, agent.network_memory
         self._columns: dict[str, Array] = {
             "lanes": np.zeros(rows, np.int64),
             "observations": agent.lens.form.zeros(rows),

@@ -33,11 +33,23 @@ class Report:
     info: dict[str, list[float]] = field(default_factory=dict)
     custom: dict[str, list[float]] = field(default_factory=dict)
     records: list[Any] = field(default_factory=list)  # That the metrics function logged.
+    undescribed: int = 0  # More episodes, which are only counted.
+
+    @property
+    def episodes(self) -> int:
+        """How many ended."""
+        return len(self.returns) + self.undescribed
+
+    def keep_only_counts(self) -> None:
+        """Let it add to the run's totals and its records, and to no other metric."""
+        self.undescribed = self.episodes
+        self.returns, self.lengths, self.seat_returns, self.info, self.custom = [], [], [], {}, {}
 
     def absorb(self, other: "Report") -> None:
         """Add what happened in `other`, which came later."""
         self.first_episodes = other.first_episodes
         self.steps += other.steps
+        self.undescribed += other.undescribed
         self.agent_steps += other.agent_steps
         self.env_seconds += other.env_seconds
         self.returns += other.returns

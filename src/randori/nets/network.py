@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.nets.heads import Head
 
@@ -89,7 +90,7 @@ class Network(nn.Module, abc.ABC):
 
     def infer_values(self, inputs: Inputs) -> Array:
         """The values of any number of single steps, without gradients."""
-        most = _MOST_IMAGES if inputs.images else _MOST_ROWS
+        most = most_rows(inputs)
         values = np.empty(len(inputs), np.float32)
         for first in range(0, len(inputs), most):
             rows = np.arange(first, min(first + most, len(inputs)))
@@ -105,6 +106,22 @@ class Network(nn.Module, abc.ABC):
     def _infer_some_values(self, inputs: Inputs) -> Array:
         with torch.no_grad():
             return self.forward(inputs).values.numpy(force=True)
+
+
+def most_rows(inputs: Inputs) -> int:
+    """How many rows like these to put through a network at once."""
+    return _MOST_IMAGES if inputs.images else _MOST_ROWS
+
+
+def find_device(name: str) -> torch.device:
+    """The device with this name, if it works."""
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # Each backend fails in its own way.
+        reason = str(error).partition("\n")[0][:120]
+        raise UsageError(f"The device {name!r} cannot be used ({reason}). Try cpu.") from None
+    return device
 
 
 def orthogonal(generator: np.random.Generator, rows: int, columns: int, gain: float) -> Tensor:

@@ -17,23 +17,19 @@ from randori.maths.statistics import Moments
 from randori.maths.streams import Purpose, derive
 from randori.nets.network import Inputs
 from randori.players.agent import Agent
-from randori.players.codecs import ActionCodec, ObservationCodec
 from randori.players.design import Design, build_network, seeded
-from randori.players.lens import Lens
-from randori.players.player import Appraisal, Choice, Turn
+from randori.players.player import Appraisal, Turn
+from randori.players.policy import Draw, Policy, Question
 
 _KIND = "actor-critic"
 
 
-class PolicyAgent(Agent):
+class PolicyAgent(Policy, Agent):
     """One policy and its value function, for seats with equal spaces."""
 
     def __init__(self, group: Group, design: Design, seed: int = 0) -> None:
-        self.group, self.design = group, design
-        self.lens = Lens(group.observations, design.frames, design.image_size, design.greyscale)
-        self.observations = ObservationCodec(self.lens.form, design.normalise_observations)
+        super().__init__(group, design)
         self.returns = Moments.initial(1)  # The network's values are standardised by these.
-        self._actions = ActionCodec(group.actions)
         # A policy that fills several seats is told which one it is in.
         self._seat_features = np.zeros((max(group.seats) + 1, len(group.seats)), np.float32)
         self._seat_features[group.seats, range(len(group.seats))] = 1
@@ -44,9 +40,8 @@ class PolicyAgent(Agent):
             "action_space": group.action_space,
         }
         with seeded(seed):
-            head = self._actions.head()
-            self.network = build_network(design, self.observations, seats, head, offered)
-        self.memory_size = self.network.memory_size + self.lens.memory_size  # In that order.
+            self.network = build_network(design, self.observations, seats, self.head, offered)
+        self._remember(self.network.memory_size)
         self.seed(secrets.randbits(64))
 
     def seed(self, seed: int) -> None:
@@ -74,34 +69,21 @@ class PolicyAgent(Agent):
         if not self.group.actions.choices:
             raise UsageError("This agent's actions are continuous, so have no probabilities.")
         observations, memories, seats = self._one_row(observation, memory, seat)
-        inputs = self._read(observations, memories, seats)[0]
+        inputs = self._read(observations, memories, seats)
         return self._actions.by_choice(self._odds(inputs, self._one_mask(mask, observations))[0])
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
-        return float(self.values(self._read(*self._one_row(observation, memory, seat))[0])[0])
+        return float(self.values(self._read(*self._one_row(observation, memory, seat)))[0])
 
-    def check_fit(self, group: Group) -> None:
-        require_alike(self.group, group)
-
-    def choose(self, turn: Turn) -> Choice:
-        inputs, views, frames = self._read(turn.observations, turn.memory, turn.seats)
-        outputs, memory = self.network.infer_policy(inputs)
-        samples, log_probs = self.network.head.sample(
-            outputs, turn.masks, turn.streams, turn.greedy
-        )
-        memory = np.concatenate([memory, frames], axis=1) if frames.size else memory
-        return Choice(self._actions.decode(samples), memory, views, samples, log_probs)
+    def draw(self, question: Question) -> Draw:
+        views, memory, seats, legal, streams, greedy = question
+        outputs, after = self.network.infer_policy(self.inputs(views, memory, seats))
+        return Draw(*self.head.sample(outputs, legal, streams, greedy), after)
 
     def appraise(self, turn: Turn) -> Appraisal:
-        inputs = self._read(turn.observations, turn.memory, turn.seats)[0]
+        inputs = self._read(turn.observations, turn.memory, turn.seats)
         odds = self._odds(inputs, turn.masks)
         return Appraisal(odds, odds.argmax(axis=1), self.values(inputs))
-
-    def look(self, observations: Array, memory: Array) -> tuple[Array, Array]:
-        """The views [row, ...] that the lens gives with the agent's whole `memory`, and the lens's
-        own next memory.
-        """
-        return self.lens.look(observations, memory[:, self.network.memory_size :])
 
     def inputs(self, views: Array, memory: Array, seats: Array) -> Inputs:
         """What the network reads. Only its own first columns of `memory` are used."""
@@ -160,11 +142,8 @@ class PolicyAgent(Agent):
         agent.restore(state)
         return agent
 
-    def _read(
-        self, observations: Array, memory: Array, seats: Array
-    ) -> tuple[Inputs, Array, Array]:
-        views, frames = self.look(observations, memory)
-        return self.inputs(views, memory, seats), views, frames
+    def _read(self, observations: Array, memory: Array, seats: Array) -> Inputs:
+        return self.inputs(self.look(observations, memory)[0], memory, seats)
 
     def _odds(self, inputs: Inputs, legal: Array | None) -> Array:
         outputs, _ = self.network.infer_policy(inputs)
@@ -222,26 +201,4 @@ def group_of(state: State) -> Group:
         spaces.rebuild(state["observation_space"]),
         spaces.rebuild(state["action_space"]),
         state["masked"],
-    )
-
-
-def require_alike(own: Group, group: Group) -> None:
-    """Raise `UsageError` unless an agent made for `own` can play in the seats of `group`."""
-    if not set(group.seats) <= set(own.seats):
-        raise UsageError(
-            f"The agent plays seats {own.seats}, not {group.seats}. Use the game that it trained "
-            "on, and fill the other seats with --opponent."
-        )
-    if not spaces.same_form(own.observation_space, group.observation_space):
-        misfit = "observes", own.observation_space, group.observation_space
-    elif not spaces.same_values(own.action_space, group.action_space):
-        misfit = "acts in", own.action_space, group.action_space
-    elif own.masked and not group.masked:
-        raise UsageError("The agent was trained with masks, and the environment gives none.")
-    else:
-        return
-    verb, has, needs = misfit
-    raise UsageError(
-        f"The agent does not fit this environment: it {verb} {spaces.show(has)}, and the "
-        f"environment's space is {spaces.show(needs)}. Use the environment that it trained on."
     )

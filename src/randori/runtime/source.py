@@ -1,9 +1,10 @@
 """Where the trainer gets its experience."""
 
 import logging
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
-from randori.base.errors import RandoriError, UsageError
+from randori.base.errors import RandoriError
 from randori.base.types import State
 from randori.experience.actor import Actor, Fragment
 from randori.maths.streams import Purpose, derive
@@ -13,21 +14,24 @@ _MOST_EMPTY_FRAGMENTS = 1000
 log = logging.getLogger(__name__)
 
 
-def require_no_workers(workers: int) -> None:
-    """Refuse to place actors anywhere but in this process."""
-    if workers != 0:
-        raise UsageError("`workers` must be 0: this version plays only in its own process.")
+class Gauges(NamedTuple):
+    """How a source stands after a `collect`. The fields are keys of a result."""
+
+    healthy_workers: int = 0
+    worker_restarts: int = 0
+    policy_lag: float = 0.0
+    policy_lag_max: int = 0
+    queue_depth: int = 0
 
 
 class Source(Protocol):
     """Supplies experience, and hides where it was made."""
 
-    @property
-    def healthy_workers(self) -> int:
-        """How many other processes are working for it."""
-
     def collect(self, weights: State, least_steps: int) -> list[Fragment[Any]]:
-        """Whole fragments, played with `weights`, that hold at least `least_steps` steps."""
+        """Whole fragments that hold at least `least_steps` steps. `weights` are the latest."""
+
+    def gauges(self) -> Gauges:
+        """How it stands now."""
 
     def state(self) -> State:
         """All that is needed to go on, even after a `collect` that failed."""
@@ -36,14 +40,47 @@ class Source(Protocol):
         """Continue from `state`, with fresh episodes unless the task is the same."""
 
 
+class Seeds:
+    """A seed for each start of each actor, so that fresh episodes are new ones.
+
+    The actor in the trainer's own process is number 0. Counts outlast a change in the number of
+    workers, so no stream is ever played twice.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self.starts: list[int] = []
+
+    def next(self, worker: int) -> int:
+        """The seed for another start of `worker`."""
+        self.starts += [0] * (worker + 1 - len(self.starts))
+        self.starts[worker] += 1
+        return derive(self._seed, Purpose.ACTOR, worker, self.starts[worker])
+
+
+@dataclass
+class StallGuard:
+    """Refuses an environment that gives fragments for ever, and never a step."""
+
+    empty: int = 0
+
+    def count(self, steps: int) -> None:
+        """Note a fragment of `steps`."""
+        self.empty = 0 if steps else self.empty + 1
+        if self.empty > _MOST_EMPTY_FRAGMENTS:
+            raise RandoriError("The environment never marks a seat as `acting`.")
+
+
+def warn_of_fresh_episodes() -> None:
+    """Say that a resumed run is not the same as an unbroken one."""
+    log.warning("The episodes in progress cannot be restored, so fresh episodes begin.")
+
+
 class LocalSource:
-    """One actor, in this process. `worker` keeps its streams apart from other actors'."""
+    """One actor, in this process."""
 
-    healthy_workers = 0
-
-    def __init__(self, actor: Actor[Any], seed: int, worker: int = 0) -> None:
-        self._actor, self._seed, self._worker = actor, seed, worker
-        self._starts = 0  # Each start has its own seed, so that fresh episodes are new ones.
+    def __init__(self, actor: Actor[Any], seed: int) -> None:
+        self._actor, self._seeds = actor, Seeds(seed)
         self._in_play = False
 
     def replace(self, actor: Actor[Any]) -> None:
@@ -55,25 +92,26 @@ class LocalSource:
         in_play, self._in_play = self._in_play, False
         self._actor.load(weights)
         if not in_play:
-            self._starts += 1
-            self._actor.start(derive(self._seed, Purpose.ACTOR, self._worker, self._starts))
+            self._actor.start(self._seeds.next(0))
         fragments: list[Fragment[Any]] = []
-        steps = 0
+        steps, guard = 0, StallGuard()
         while steps < least_steps:
             fragments.append(self._actor.collect())
             steps += fragments[-1].report.steps
-            if steps == 0 and len(fragments) > _MOST_EMPTY_FRAGMENTS:
-                raise RandoriError("The environment never marks a seat as `acting`.")
+            guard.count(fragments[-1].report.steps)
         self._in_play = True
         return fragments
 
+    def gauges(self) -> Gauges:
+        return Gauges()
+
     def state(self) -> State:
         actor = self._actor.state() if self._in_play else None
-        return {"starts": self._starts, "actor": actor}
+        return {"starts": list(self._seeds.starts), "actors": [actor], "turn": 0}
 
     def restore(self, state: State, same_task: bool = True) -> None:
-        self._starts = state["starts"]
-        saved = state["actor"] if same_task else None
+        self._seeds.starts = list(state["starts"])
+        saved = state["actors"][0] if same_task else None
         self._in_play = saved is not None and self._actor.restore(saved)
-        if self._starts and not self._in_play:
-            log.warning("The episodes in progress cannot be restored, so fresh episodes begin.")
+        if state["starts"] and not self._in_play:
+            warn_of_fresh_episodes()

@@ -41,6 +41,9 @@ class RunRecord(BaseModel):
     trust_code: bool = False  # Whether the players that it names may run their code.
     seed: int
     device: str
+    workers: int = 0  # These three say where it last ran. An address is too fleeting to keep.
+    on_cluster: bool = False
+    cluster: dict[str, Any] = {}
     settings: dict[str, Any]  # As they were last given. Stages and callbacks lie over them.
     changes: list[dict[str, Any]] = []  # Each has the `steps`, a `setting`, its `old` and `new`.
     limits: dict[str, int | float] = {}  # Where training was last told to stop.
@@ -67,6 +70,14 @@ def peek_record(folder: Path) -> RunRecord | None:
 def shelf_of(folder: Path) -> Shelf:
     """The checkpoints of the run in `folder`. Reading them needs no lock."""
     return Shelf(folder / _CHECKPOINTS)
+
+
+def copy_latest(folder: Path, copy: Path) -> None:
+    """Copy the run in `folder`, but for its older checkpoints and its TensorBoard files."""
+    left = {folder / _LOCK, folder / BOARD, *shelf_of(folder).newest_first()[1:]}
+    shutil.copytree(
+        folder, copy, ignore=lambda at, names: [n for n in names if Path(at, n) in left]
+    )
 
 
 class Run:

@@ -4,6 +4,7 @@ import abc
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -15,17 +16,19 @@ from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor
 from randori.experience.rollout import Rollout, require_room
 from randori.experience.sequences import Sequences
-from randori.maths.returns import generalised_advantages
+from randori.maths.returns import Trajectories, generalised_advantages
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments, explained_variance
 from randori.maths.streams import Purpose, derive
 from randori.nets.adam import Adam
 from randori.nets.mlp import MLP
-from randori.nets.network import Inputs
+from randori.nets.network import Inputs, most_rows
 from randori.nets.recurrent import Recurrent
-from randori.players.policy_agent import PolicyAgent, group_of, require_alike
+from randori.players.policy import Policy, require_alike
+from randori.players.policy_agent import PolicyAgent, group_of
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch, Scores, score
+from randori.toolkit.fused_surrogate import gradient_adder
 from randori.toolkit.policy_settings import PolicySettings
 from randori.toolkit.squad import policy_groups, saved_policies
 
@@ -36,7 +39,11 @@ def policy_actor(env: Env, settings: PolicySettings, context: Context) -> Policy
     """An actor that collects rollouts on the CPU, for a `PolicyLearner`."""
     if settings.seats is not None and context.opponent is None:
         raise UsageError("`seats` leaves the other seats to an opponent. Give --opponent too.")
-    policies = [PolicyAgent(g, settings.design()) for g in policy_groups(env.layout, settings)]
+    design, service = settings.design(), context.inference
+    policies = [
+        PolicyAgent(group, design) if service is None else service.policy(number, group, design)
+        for number, group in enumerate(policy_groups(env.layout, settings))
+    ]
     for policy in policies:
         _fit_out(policy, settings, env.copies)
     return PolicyActor(env, policies, settings.rollout, context, settings.seats, settings.opening)
@@ -82,28 +89,11 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
 
         A trajectory that was cut short ends with the value of what came next.
         """
-        agent, most = self.agent, self.settings.max_reward
-        inputs = agent.inputs(rollout.observations, rollout.memories, rollout.seats)
-        cut = agent.inputs(
-            rollout.cut_observations, rollout.cut_memories, rollout.seats[rollout.cut]
-        )
-        values = agent.values(inputs)
-        advantages = generalised_advantages(
-            rewards=rollout.rewards if most is None else rollout.rewards.clip(-most, most),
-            values=values,
-            terminated=rollout.terminated,
-            cut=rollout.cut,
-            cut_values=agent.values(cut),
-            gamma=self.settings.gamma,
-            gae_lambda=gae_lambda,
-        )
+        batch = self._recorded(rollout)
+        values = self.agent.values(batch.inputs)
+        advantages = generalised_advantages(self._trajectories(rollout, values), gae_lambda)
         returns = values + advantages
-        if self.settings.normalise_returns:
-            agent.returns = agent.returns.merge(Moments.of(returns[:, None]))
-        targets = ((returns - agent.returns.mean) / agent.returns.scale).astype(np.float32)
-        self._explained = explained_variance(predictions=values, targets=returns)
-        recorded = rollout.masks, rollout.samples, rollout.log_probs
-        return Batch(inputs, *recorded, advantages.astype(np.float32), targets), returns
+        return self._aimed(batch, advantages, returns, values), returns
 
     def minibatches(self, batch: Batch, size: int) -> Iterator[Batch]:
         """One pass over the prepared `batch`, in whole sequences if the agent has memory."""
@@ -126,6 +116,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         network = self.agent.network
         _fit_out(self.agent, settings, settings.envs)
         self.settings = settings
+        self._add_surrogate_gradient = gradient_adder(network)
         weights = sum(parameter.numel() for parameter in network.parameters())
         pixels = sum(each.height * each.width for each in self.agent.observations.pictures)
         # A second thread gains a small network little, and costs it much when a core is busy.
@@ -141,7 +132,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
             self._sequences = Sequences.cut(
                 rollout.terminated | rollout.cut, self.settings.sequence
             )
-        if agent.design.code is not None:
+        if agent.design.code is not None and not self.settings.may_lag:
             self._require_agreement(rollout)
         # Observations must be read as they were when acting, so statistics move only after the
         # gradient steps. A first policy that ignores its input can have them at once.
@@ -163,6 +154,52 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
             "entropy_bonus": self.now(self.settings.entropy_bonus),
         }
         return Lesson(len(rollout), len(self._norms), {**metrics, **common})
+
+    def _recorded(self, rollout: Rollout) -> Batch:
+        """A batch that has no advantages or targets yet."""
+        inputs = self.agent.inputs(rollout.observations, rollout.memories, rollout.seats)
+        blank = np.zeros(len(rollout), np.float32)
+        return Batch(inputs, rollout.masks, rollout.samples, rollout.log_probs, blank, blank)
+
+    def _reappraise(self, batch: Batch) -> tuple[Array, Array]:
+        """Each row's log-probability and value under the network as it is now.
+
+        Memories are worked out afresh from the start of each sequence.
+        """
+        log_probs, values = np.empty((2, len(batch)), np.float32)
+        parts = -(-len(batch) // most_rows(batch.inputs))
+        if self._sequences is None:
+            lots = [(rows, None) for rows in np.array_split(np.arange(len(batch)), parts)]
+        else:
+            lots = list(self._sequences.deal(parts, self._generator))  # type: ignore[arg-type]
+        with torch.no_grad():
+            for rows, counts in lots:
+                scores = self.score(batch.take(rows, counts))
+                log_probs[rows] = scores.log_probs.numpy(force=True)
+                values[rows] = scores.values.numpy(force=True)
+        return log_probs, values * self.agent.returns.scale + self.agent.returns.mean
+
+    def _trajectories(self, rollout: Rollout, values: Array) -> Trajectories:
+        agent, most = self.agent, self.settings.max_reward
+        seats = rollout.seats[rollout.cut]
+        cut = agent.inputs(rollout.cut_observations, rollout.cut_memories, seats)
+        return Trajectories(
+            rewards=rollout.rewards if most is None else rollout.rewards.clip(-most, most),
+            values=values,
+            terminated=rollout.terminated,
+            cut=rollout.cut,
+            cut_values=agent.values(cut),
+            gamma=self.settings.gamma,
+        )
+
+    def _aimed(self, batch: Batch, advantages: Array, returns: Array, values: Array) -> Batch:
+        """`batch` with `advantages`, and with `returns` as the targets for its present `values`."""
+        agent = self.agent
+        if self.settings.normalise_returns:
+            agent.returns = agent.returns.merge(Moments.of(returns[:, None]))
+        targets = ((returns - agent.returns.mean) / agent.returns.scale).astype(np.float32)
+        self._explained = explained_variance(predictions=values, targets=returns)
+        return replace(batch, advantages=advantages.astype(np.float32), targets=targets)
 
     def _inputs(self, rollout: Rollout, rows: Array) -> Inputs:
         return self.agent.inputs(
@@ -216,8 +253,8 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         )
 
 
-def _fit_out(agent: PolicyAgent, settings: PolicySettings, copies: int) -> None:
+def _fit_out(agent: Policy, settings: PolicySettings, copies: int) -> None:
     require_room(agent, max(settings.batch, copies * settings.rollout))
-    for part in agent.network.modules():
+    for part in agent.network.modules() if isinstance(agent, PolicyAgent) else ():
         if isinstance(part, MLP | Recurrent):
             part.allow_fusing = settings.fused

@@ -218,7 +218,7 @@ class Loop:
         """Set the thread count, and save before a signal or an error gets out."""
         self._require_whole()
         threads = torch.get_num_threads()
-        torch.set_num_threads(self.rig.learner.threads or threads)
+        torch.set_num_threads(self.rig.threads or threads)
         try:
             with Interrupts() as interrupts:
                 try:
@@ -242,7 +242,7 @@ class Loop:
             log.debug("Could not save after an error: %s", error)
 
     def _labelled(self, result: State) -> State:
-        labels: State = {"run": self.run.name, "healthy_workers": self.rig.source.healthy_workers}
+        labels: State = {"run": self.run.name, **self.rig.source.gauges()._asdict()}
         if (stages := len(self.rig.base.stages)) and result["stage"] is None:
             stage = min(self._course.stage + 1, stages)
             labels |= {"stage": stage, "stages_left": stages - stage}

@@ -66,7 +66,7 @@ class Ledger:
         self.agent_steps += report.agent_steps
         self.trained_steps += lesson.trained_steps
         self.updates += lesson.updates
-        self.episodes += len(report.returns)
+        self.episodes += report.episodes
         self.seconds += phases.sample + phases.learn + phases.save
         result = self._describe(report, lesson, phases, window)
         self.returns = _last(self.returns + report.returns, window)
@@ -95,7 +95,7 @@ class Ledger:
             "trained_steps": self.trained_steps,
             "updates": self.updates,
             "episodes": self.episodes,
-            "new_episodes": len(report.returns),
+            "new_episodes": report.episodes,
             "window_episodes": returns["count"],
             **{f"{k}_{s}": v[s] for k, v in episodes.items() for s in ("min", "mean", "max")},
             # A few episodes could be luck, and the first ones to end are the short ones.

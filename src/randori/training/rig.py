@@ -24,6 +24,10 @@ class Rig(Protocol):
     def source(self) -> Source:
         """Where its experience comes from."""
 
+    @property
+    def threads(self) -> int | None:
+        """How many PyTorch threads to learn with, or None for as many as PyTorch would use."""
+
     def refit(self, settings: Settings, env_changes: State) -> None:
         """Go on with these, keeping all that has been learned. An error changes nothing."""
 

@@ -7,8 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from randori.algorithms.ppo import fused_objective, objective
-from randori.algorithms.ppo.objective import Objective
 from randori.experience.sequences import Sequences
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.adam import Adam
@@ -16,7 +14,8 @@ from randori.nets.heads import Head
 from randori.nets.mlp import MLP
 from randori.nets.network import Inputs
 from randori.nets.recurrent import Recurrent
-from randori.toolkit import Batch
+from randori.toolkit import Batch, fused_surrogate, surrogate
+from randori.toolkit.surrogate import Objective
 
 GOAL = Objective(clip=0.2, entropy_bonus=0.3, value_weight=0.7)
 
@@ -50,11 +49,11 @@ def terms_and_gradient(module, network, batch, fused_parts=False):
         parameter.grad = torch.zeros_like(parameter)
     for part in network.modules():
         if isinstance(part, MLP | Recurrent):
-            part.allow_fusing = fused_parts or module is fused_objective
-    if module is fused_objective:
-        terms = fused_objective.FusedGradient(network)(batch, GOAL)
+            part.allow_fusing = fused_parts or module is fused_surrogate
+    if module is fused_surrogate:
+        terms = fused_surrogate.FusedGradient(network)(batch, GOAL)
     else:
-        terms = objective.add_gradient(network, batch, GOAL)
+        terms = surrogate.add_gradient(network, batch, GOAL)
     return terms, torch.cat([parameter.grad.ravel() for parameter in network.parameters()]).numpy()
 
 
@@ -73,8 +72,8 @@ MEMORIES = [None, "lstm", "gru"]
 def test_the_fused_objective_equals_the_plain_one(memory, parts, rows, shared, masked, activation):
     masked = masked and bool(parts[0])
     network, batch = problem(Head(*parts), rows, shared, masked, activation, memory)
-    plain_terms, plain_gradient = terms_and_gradient(objective, network, batch)
-    for module in (fused_objective, objective):
+    plain_terms, plain_gradient = terms_and_gradient(surrogate, network, batch)
+    for module in (fused_surrogate, surrogate):
         terms, gradient = terms_and_gradient(module, network, batch, fused_parts=True)
         assert terms == pytest.approx(plain_terms, rel=1e-4, abs=1e-5)
         scale = np.abs(plain_gradient).max()
@@ -86,13 +85,13 @@ def test_a_second_thread_changes_no_bit(memory, monkeypatch):
     network, batch = problem(Head([3], 2), 3000, memory=memory)
     found = []
     for threshold in (1, math.inf):
-        monkeypatch.setattr(fused_objective, "_WORTH_A_THREAD", threshold)
-        terms, gradient = terms_and_gradient(fused_objective, network, batch)
+        monkeypatch.setattr(fused_surrogate, "_WORTH_A_THREAD", threshold)
+        terms, gradient = terms_and_gradient(fused_surrogate, network, batch)
         found.append((terms, gradient.tobytes()))
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize("module", [objective, fused_objective])
+@pytest.mark.parametrize("module", [surrogate, fused_surrogate])
 def test_the_terms_match_hand_arithmetic(module):
     # The new policy is uniform over two actions, so the ratios are 2, 2, 0.625 and 0.625.
     batch = Batch(
@@ -108,7 +107,7 @@ def test_the_terms_match_hand_arithmetic(module):
     assert terms == pytest.approx((-(1.2 - 2 + 0.625 - 0.8) / 4, 2.5, math.log(2), kl, 1), rel=1e-5)
 
 
-@pytest.mark.parametrize("module", [objective, fused_objective])
+@pytest.mark.parametrize("module", [surrogate, fused_surrogate])
 def test_5000_actions_with_few_legal_and_huge_logits_stay_finite(module):
     network, batch = problem(Head([5000]), 16, masked=True)
     with torch.no_grad():
@@ -129,6 +128,6 @@ def test_no_tensor_is_left_behind_when_the_network_is_on_another_device(memory):
     network, batch = problem(Head([3, 2], 2), 8, masked=True, memory=memory)
     Adam(network.to("meta").parameters())
     assert not network.fused
-    loss, terms = objective.loss_and_terms(network, batch, GOAL)
+    loss, terms = surrogate.loss_and_terms(network, batch, GOAL)
     loss.backward()
     assert all(each.is_meta for each in [terms, *(p.grad for p in network.parameters())])

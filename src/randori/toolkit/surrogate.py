@@ -1,4 +1,4 @@
-"""PPO's objective in plain PyTorch. This is the reference, and it runs on any device."""
+"""PPO's clipped objective in plain PyTorch. This is the reference, and runs on any device."""
 
 from typing import NamedTuple
 

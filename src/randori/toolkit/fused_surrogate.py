@@ -1,16 +1,17 @@
-"""The gradient of `objective.py`, worked by hand and compiled, for fused networks.
+"""The gradient of `surrogate.py`, worked by hand and compiled, for fused networks.
 
 On a small network, autograd's bookkeeping costs more than the arithmetic. Tests hold the two
 to the same terms and gradients.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from randori.algorithms.ppo.objective import Objective, Terms
 from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.maths.sampling import HALF_LOG_TWO_PI, NO_MASKS, gaussian_log_prob, softmax
@@ -19,7 +20,9 @@ from randori.nets.actor_critic import ActorCritic, Tower
 from randori.nets.fused import aligned, backward, forward
 from randori.nets.heads import Head
 from randori.nets.mlp import gradient_of
+from randori.nets.network import Network
 from randori.toolkit.batch import Batch
+from randori.toolkit.surrogate import Objective, Terms, add_gradient
 
 _TILE = 512  # Rows whose activations stay in cache from the forward pass to the backward one.
 _WORTH_A_THREAD = 3_000_000  # Rows times weights. Below this, waking a thread costs more.
@@ -27,8 +30,15 @@ _TERMS = len(Terms._fields)
 _POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED = range(_TERMS)
 
 
+def gradient_adder(network: Network) -> Callable[[Batch, Objective], Terms]:
+    """The quickest way to add the loss's gradient to that of `network`."""
+    if isinstance(network, ActorCritic) and network.fused:
+        return FusedGradient(network)
+    return functools.partial(add_gradient, network)
+
+
 class FusedGradient:
-    """The counterpart of `objective.add_gradient` for one network.
+    """The counterpart of `surrogate.add_gradient` for one network.
 
     It holds views of the weights and their gradients, so make it after the optimiser. With a large
     minibatch, a separate critic runs on a second thread. It shares no sum with the policy, so the

@@ -1,0 +1,97 @@
+"""IMPALA (Espeholt et al., 2018): actors play on with whatever weights they last fetched.
+
+So a fragment was played by an older policy than the one that learns from it. V-trace corrects for
+that with truncated importance weights, in the values' targets and in the policy gradient. UPGO
+(Vinyals et al., 2019) can be added, and so can PPO's clipped ratio.
+
+Departures from the paper:
+- A batch gives several gradient steps unless `minibatch` holds it all. Each later one is weighted
+  by how far the policy has moved since the targets were worked out.
+- Adam replaces RMSProp, and advantages are divided by their size.
+- Observations and returns are standardised, as in `ppo`.
+"""
+
+import math
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from randori.base.settings import (
+    OR_NONE,
+    Number,
+    Positive,
+    PositiveSchedule,
+    QueueSize,
+    Share,
+    Whole,
+)
+from randori.maths.returns import upgo_returns, vtrace
+from randori.maths.statistics import unit_size
+from randori.toolkit import Algorithm, Batch, PolicySettings, Rollout, policy_actor
+from randori.toolkit.policy import PolicyLearner
+from randori.toolkit.surrogate import Objective, Terms
+
+
+class ImpalaSettings(PolicySettings):
+    """What IMPALA adds to the settings of any policy."""
+
+    rollout: Whole = Field(32, ge=1, le=1_000_000, description="Steps of each copy in a fragment.")
+    queue: QueueSize = Field(
+        2, description="Fragments that workers may play ahead of the learner; none for lockstep."
+    )
+    epochs: Whole = Field(1, ge=1, le=1000, description="Passes, each with fresh targets.")
+    minibatch: Whole = Field(128, ge=1, description="Decisions in one gradient step.")
+    trace_lambda: Share = Field(0.95, description="Decay of V-trace's trace.")
+    max_rho: Positive = Field(1.0, description="Truncate a step's importance weight to this.")
+    max_c: Positive = Field(1.0, description="Truncate each weight in the trace to this.")
+    upgo: Number = Field(0.0, ge=0, description="Weight of UPGO's advantage, beside V-trace's 1.")
+    clip: Annotated[PositiveSchedule | None, OR_NONE] = Field(
+        None, description="Use PPO's objective, with this clip on the ratio to the actor's policy."
+    )
+
+
+class ImpalaLearner(PolicyLearner[ImpalaSettings]):
+    """Works out targets with the policy as it is now, and steps towards them."""
+
+    def improve(self, rollout: Rollout) -> dict[str, float]:
+        settings = self.settings
+        clip = math.inf if settings.clip is None else self.now(settings.clip)
+        goal = Objective(clip, self.now(settings.entropy_bonus), settings.value_weight)
+        terms, truncated = [], []
+        for _ in range(settings.epochs):
+            batch, ratios = self._targets(rollout)
+            truncated.append(np.mean(ratios > settings.max_rho * (1 + 1e-4)))
+            for minibatch in self.minibatches(batch, settings.minibatch):
+                terms.append(self._add_surrogate_gradient(minibatch, goal))
+                self.step()
+        means = Terms(*np.mean(terms, axis=0).tolist())
+        return {**means._asdict(), "truncated_fraction": float(np.mean(truncated))}
+
+    def _targets(self, rollout: Rollout) -> tuple[Batch, np.ndarray]:
+        settings = self.settings
+        batch = self._recorded(rollout)
+        log_probs, values = self._reappraise(batch)
+        ratios = np.exp(np.minimum(log_probs.astype(float) - rollout.log_probs, 50))
+        trajectories = self._trajectories(rollout, values)
+        returns, advantages = vtrace(
+            trajectories,
+            ratios=ratios,
+            max_rho=settings.max_rho,
+            max_c=settings.max_c,
+            trace_lambda=settings.trace_lambda,
+        )
+        if settings.upgo:
+            advantages += settings.upgo * (upgo_returns(trajectories) - values)
+        if settings.clip is None:
+            # The surrogate's ratio is then to the policy as it is now, so its gradient is that of
+            # the log-probability. With a clip it is to the actor's, and is itself the weight.
+            advantages *= np.minimum(ratios, settings.max_rho)
+            batch = replace(batch, log_probs=log_probs)
+        return self._aimed(batch, unit_size(advantages), returns, values), ratios
+
+
+IMPALA = Algorithm(
+    "Asynchronous actors, corrected by V-trace.", ImpalaSettings, ImpalaLearner, policy_actor
+)

@@ -1,0 +1,128 @@
+"""An environment and its actor, built from a run's names: in the trainer, and in each worker."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from randori.api import environments
+from randori.api.algorithms import find_algorithm
+from randori.api.environments import EnvLike
+from randori.api.players import Candidate
+from randori.base.errors import UsageError
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.envs import spaces
+from randori.envs.shape import Env, Layout
+from randori.experience.actor import Actor, Context, Inference
+from randori.experience.watching import Measure
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What a stand is built from, and never changes in a run."""
+
+    algorithm: str
+    env: EnvLike
+    env_args: Mapping[str, Any]
+    measure: Measure | None
+    opponent: Candidate | None
+
+    def build(self, values: State, env_changes: State, inference: Inference | None) -> "Stand":
+        """A stand with an actor, for the settings with these `values`."""
+        settings = find_algorithm(self.algorithm).settings.parse(values)
+        with contextlib.ExitStack() as held:
+            stand = Stand(self, settings.envs, env_changes, inference)
+            held.callback(stand.close)
+            stand.change(settings, env_changes)
+            held.pop_all()
+        return stand
+
+
+class Stand:
+    """Opens `copies` of the environment. The first `change` gives it an actor. Close it."""
+
+    actor: Actor[Any]
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        copies: int,
+        env_changes: State,
+        inference: Inference | None = None,
+    ) -> None:
+        self._blueprint, self._inference = blueprint, inference
+        self._algorithm = find_algorithm(blueprint.algorithm)
+        self._settings: Settings | None = None
+        self._env_changes, self._held = env_changes, contextlib.ExitStack()
+        self.env = self.open(copies, env_changes, self._held)
+
+    def change(self, settings: Settings, env_changes: State) -> bool:
+        """Go on with these, and say whether that took a new actor. An error changes nothing."""
+        old, env, actor = self._settings, self.env, None
+        changed = {
+            name for name, new in env_changes.items() if self._env_changes.get(name, ...) != new
+        }
+        reopen = settings.envs != env.copies or not changed <= environments.adjustable(env)
+        with contextlib.ExitStack() as held:
+            if reopen:
+                env = self.open_alike(settings.envs, env_changes, held)
+                require_copies(env, settings)
+            if reopen or any(getattr(settings, n) != getattr(old, n, ...) for n in settings.acting):
+                actor = self._actor(env, settings)
+            if changed and not reopen:
+                environments.adjust(env, env_changes)
+            if reopen:  # The old environment takes the new one's place, and is closed below.
+                spent, self._held = self._held, held.pop_all()
+                held.enter_context(spent)
+            if actor is not None:
+                self.actor = actor
+            self.env, self._settings, self._env_changes = env, settings, env_changes
+        return actor is not None
+
+    def refit(self, fitting: tuple[State, State]) -> bool:
+        """`change`, given plain data."""
+        values, env_changes = fitting
+        return self.change(self._algorithm.settings.parse(values), env_changes)
+
+    def open(self, copies: int, changes: State, held: contextlib.ExitStack) -> Env:
+        """Another environment, which `held` will close."""
+        plan = self._blueprint
+        return held.enter_context(environments.opened(plan.env, copies, plan.env_args, changes))
+
+    def open_alike(self, copies: int, changes: State, held: contextlib.ExitStack) -> Env:
+        """`open`, refusing other spaces than the present ones."""
+        env = self.open(copies, changes, held)
+        _require_same(env.layout, self.env.layout)
+        return env
+
+    def close(self) -> None:
+        """Close the environment."""
+        self._held.close()
+
+    def _actor(self, env: Env, settings: Settings) -> Actor[Any]:
+        plan = self._blueprint
+        opponent = None if plan.opponent is None else plan.opponent.seat(env)
+        return self._algorithm.actor(
+            env, settings, Context(plan.measure, opponent, self._inference)
+        )
+
+
+def require_copies(env: Env, settings: Settings) -> None:
+    """Refuse an environment that did not open with the copies that it was asked for."""
+    if env.copies != settings.envs:
+        raise UsageError("`envs` cannot change: this environment fixes its own number of copies.")
+
+
+def _require_same(new: Layout, old: Layout) -> None:
+    alike = len(new.groups) == len(old.groups) and all(
+        (a.seats, a.masked) == (b.seats, b.masked)
+        and spaces.same_form(a.observation_space, b.observation_space)
+        and spaces.same_values(a.action_space, b.action_space)
+        for a, b in zip(new.groups, old.groups, strict=True)
+    )
+    if not alike:
+        raise UsageError(
+            "These arguments change the environment's spaces, and one agent must fit them all. "
+            "Keep the spaces at their largest, and pad or mask what is not in use."
+        )

@@ -1,0 +1,126 @@
+"""A policy that plays, wherever its weights are."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from randori.base.errors import UsageError
+from randori.base.types import Array, State
+from randori.envs import spaces
+from randori.envs.shape import Group
+from randori.players.codecs import ActionCodec, ObservationCodec
+from randori.players.design import Design
+from randori.players.lens import Lens
+from randori.players.player import Choice, Turn
+
+
+class Question(NamedTuple):
+    """All that a network needs to decide a turn. The arrays are [row, ...]."""
+
+    views: Array
+    memory: Array  # The network's own.
+    seats: Array
+    masks: Array | None
+    streams: Array
+    greedy: bool
+
+    @classmethod
+    def join(cls, questions: Sequence["Question"]) -> "Question":
+        """One that asks all of `questions`, which agree on `greedy`."""
+        *columns, greedy = zip(*questions, strict=True)
+        return cls._make(
+            [*(None if c[0] is None else np.concatenate(c) for c in columns), greedy[0]]
+        )
+
+
+class Draw(NamedTuple):
+    """The answer to a question. The arrays are [row, ...]."""
+
+    samples: Array
+    log_probs: Array
+    memory: Array
+
+
+class Policy(abc.ABC):
+    """For seats with equal spaces: all that lies between an environment and a network."""
+
+    network_memory: int  # The first columns of its memory. The lens has the rest.
+    memory_size: int
+
+    def __init__(self, group: Group, design: Design) -> None:
+        self.group, self.design = group, design
+        self.lens = Lens(group.observations, design.frames, design.image_size, design.greyscale)
+        self.observations = ObservationCodec(self.lens.form, design.normalise_observations)
+        self._actions = ActionCodec(group.actions)
+        self.head = self._actions.head()
+
+    @abc.abstractmethod
+    def draw(self, question: Question) -> Draw:
+        """Run the network, and sample."""
+
+    @abc.abstractmethod
+    def restore(self, state: State) -> None:
+        """Take the weights and statistics of an agent of the same form."""
+
+    def check_fit(self, group: Group) -> None:
+        require_alike(self.group, group)
+
+    def choose(self, turn: Turn) -> Choice:
+        views, frames = self.look(turn.observations, turn.memory)
+        own = turn.memory[:, : self.network_memory]
+        samples, log_probs, memory = self.draw(
+            Question(views, own, turn.seats, turn.masks, turn.streams, turn.greedy)
+        )
+        memory = np.concatenate([memory, frames], axis=1) if frames.size else memory
+        return Choice(self._actions.decode(samples), memory, views, samples, log_probs)
+
+    def look(self, observations: Array, memory: Array) -> tuple[Array, Array]:
+        """The views [row, ...] that the lens gives with the whole `memory`, and the lens's own next
+        memory.
+        """
+        return self.lens.look(observations, memory[:, self.network_memory :])
+
+    def _remember(self, network_memory: int) -> None:
+        self.network_memory = network_memory
+        self.memory_size = network_memory + self.lens.memory_size
+
+
+class ServedPolicy(Policy):
+    """Holds no weights, and puts its questions to `ask`."""
+
+    def __init__(
+        self, group: Group, design: Design, network_memory: int, ask: Callable[[Question], Draw]
+    ) -> None:
+        super().__init__(group, design)
+        self._remember(network_memory)
+        self._ask = ask
+
+    def draw(self, question: Question) -> Draw:
+        return self._ask(question)
+
+    def restore(self, state: State) -> None:
+        raise TypeError("A served policy takes no weights.")
+
+
+def require_alike(own: Group, group: Group) -> None:
+    """Raise `UsageError` unless an agent made for `own` can play in the seats of `group`."""
+    if not set(group.seats) <= set(own.seats):
+        raise UsageError(
+            f"The agent plays seats {own.seats}, not {group.seats}. Use the game that it trained "
+            "on, and fill the other seats with --opponent."
+        )
+    if not spaces.same_form(own.observation_space, group.observation_space):
+        misfit = "observes", own.observation_space, group.observation_space
+    elif not spaces.same_values(own.action_space, group.action_space):
+        misfit = "acts in", own.action_space, group.action_space
+    elif own.masked and not group.masked:
+        raise UsageError("The agent was trained with masks, and the environment gives none.")
+    else:
+        return
+    verb, has, needs = misfit
+    raise UsageError(
+        f"The agent does not fit this environment: it {verb} {spaces.show(has)}, and the "
+        f"environment's space is {spaces.show(needs)}. Use the environment that it trained on."
+    )

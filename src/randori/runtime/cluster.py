@@ -1,0 +1,214 @@
+"""This process's one connection to Ray: the user's own, a cluster's, or a private one."""
+
+import atexit
+import contextlib
+import logging
+import math
+import os
+import re
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from randori.base.errors import UsageError, brief
+from randori.runtime.keeper import PrivateRay
+from randori.runtime.placement import Placement, Role
+
+_REACH_SECONDS = 10
+MOST_CALLS = 100_000  # That wait in one service at once.
+
+
+def library() -> Any:
+    """The `ray` module."""
+    try:
+        import ray
+    except ModuleNotFoundError as error:
+        if error.name != "ray":
+            raise
+        raise UsageError(
+            'Workers and queues need Ray. In Randori\'s folder, run: pip install ".[ray]"'
+        ) from None
+    return ray
+
+
+class _Connection:
+    """It is closed when its last user leaves, unless it is not ours."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.users = 0
+        self.held: contextlib.ExitStack | None = None
+        self.private = False
+        self.address: str | None = None
+
+    def open(self, placement: Placement, spare_cpus: float) -> None:
+        with contextlib.ExitStack() as held:
+            if placement.address is None:
+                placement.require_memory()
+                cpus = spare_cpus + sum(role.cpus for role in placement.roles)
+                _join_private(math.ceil(cpus), held)
+            else:
+                _join_cluster(placement.address, held)
+            self.held, self.address = held.pop_all(), placement.address
+        self.private = placement.address is None
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        held, self.held, self.private, self.address = self.held, None, False, None
+        atexit.unregister(self.close)
+        if held is not None:
+            held.close()
+
+
+_connection = _Connection()
+
+
+@contextlib.contextmanager
+def connected(placement: Placement) -> Iterator[None]:
+    """Be on the Ray that `placement` names. With no address, that is any that this process is
+    already on, or else a private one.
+    """
+    with _connection.lock:
+        _ensure(placement)
+        _connection.users += 1
+    try:
+        yield
+    finally:
+        with _connection.lock:
+            _connection.users -= 1
+            if _connection.users == 0:
+                _connection.close()
+
+
+def stay_connected(placement: Placement, spare_cpus: float = 0) -> None:
+    """`connected`, until this process ends. A new private Ray declares `spare_cpus` more."""
+    with _connection.lock:
+        _ensure(placement, spare_cpus)
+        _connection.users += 1
+
+
+def is_private() -> bool:
+    """Whether this process started the Ray that it is on."""
+    return _connection.private
+
+
+def is_connected() -> bool:
+    """Whether Ray can be called. If it is not, any call would start one with Ray's defaults."""
+    return bool(library().is_initialized())
+
+
+def affordable(role: Role, count: int) -> Role:
+    """`role`, as `count` processes should ask for it."""
+    if not is_private():
+        return role
+    ray = library()
+    if (gpus := ray.cluster_resources().get("GPU", 0)) < role.gpus * count:
+        raise UsageError(
+            f"The {role.name}s ask for {role.gpus * count:g} GPUs, and Ray finds {gpus:g} on this "
+            "machine. Ask for fewer, or give a cluster's --address."
+        )
+    # A private Ray that was started for something else declares too few CPUs. They are only a
+    # count, so do without.
+    enough = ray.available_resources().get("CPU", 0) >= role.cpus * count
+    return role if enough else role._replace(cpus=0)
+
+
+def start_here(service: type, *arguments: Any) -> Any:
+    """An actor of the asyncio class `service`, on this node so that it is lost only with us."""
+    ray = library()
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"num_cpus": 0, "max_concurrency": MOST_CALLS, "enable_task_events": False}
+    return ray.remote(service).options(scheduling_strategy=here, **options).remote(*arguments)
+
+
+def kill(actor: Any) -> None:
+    """End an actor at once."""
+    if is_connected():
+        library().kill(actor)
+
+
+def _ensure(placement: Placement, spare_cpus: float = 0) -> None:
+    ray, address = library(), placement.address
+    if not ray.is_initialized():
+        _connection.close()  # The user may have called ray.shutdown().
+        _connection.open(placement, spare_cpus)
+    elif address not in (None, _connection.address):
+        present = ray.get_runtime_context().gcs_address
+        if _connection.private or address not in ("auto", present):
+            raise UsageError(
+                f"This process is already on the Ray at {present}, and can join only one. Leave "
+                "`address` out, or call ray.init() with it before anything else starts Ray."
+            )
+
+
+def _join_private(cpus: int, held: contextlib.ExitStack) -> None:
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    tokens = AuthenticationTokenLoader.instance()
+    held.callback(tokens.reset_cache)  # Last, when none of Ray's threads can still want one.
+    own = held.enter_context(contextlib.closing(PrivateRay(max(cpus, os.cpu_count() or 1))))
+    # Ray read this when it was imported, which may have been before we could set its variable.
+    held.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    home = {name: os.environ[name] for name in ("HOME", "USERPROFILE") if name in os.environ}
+    with _variables({"RAY_AUTH_TOKEN": own.token}):
+        tokens.reset_cache()
+        _join(own.address(), held, runtime_env={"env_vars": home})
+
+
+def _join_cluster(address: Any, held: contextlib.ExitStack) -> None:
+    if address != "auto":
+        _require_listener(address)
+    try:
+        _join(address, held)
+    except Exception as error:  # Ray refuses in many ways.
+        why = " ".join(str(error.__cause__ or error).split())[:400]
+        raise UsageError(
+            f"Could not join the Ray at {address}. Run this on one of its nodes, with the same "
+            f"Ray and Python, and with its token in RAY_AUTH_TOKEN. Ray says: {why}"
+        ) from None
+
+
+def _require_listener(address: Any) -> None:
+    """Ray itself would go on trying for many minutes."""
+    parts = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", str(address))
+    if parts is None or int(parts[2]) > 65535:
+        raise UsageError(
+            f"`address` must be the head node's HOST:PORT, or auto, not {brief(address)}. Ray "
+            "Client's ray:// is not supported: run this on one of the cluster's nodes."
+        )
+    try:
+        socket.create_connection((parts[1], int(parts[2])), _REACH_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"Nothing answers at {address} ({error}). Give the address that `ray start --head` "
+            "printed."
+        ) from None
+
+
+def _join(address: str, held: contextlib.ExitStack, **options: Any) -> None:
+    ray = library()
+    handler = signal.getsignal(signal.SIGTERM)
+    held.callback(ray.shutdown)
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, **options)
+    finally:  # Ray puts in a handler that exits at once.
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})

@@ -1,0 +1,125 @@
+"""Independent jobs, leased to workers so that none is lost with the worker that held it."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+
+from randori.base.errors import RandoriError
+from randori.envs.shape import Env
+from randori.runtime import cluster
+from randori.runtime.crew import Crew
+from randori.runtime.depot import AGAIN
+from randori.runtime.exchange import JobBoard
+from randori.runtime.host import Failure, Pulse, failure
+from randori.runtime.parcels import Parcel
+from randori.runtime.placement import Placement
+
+Opener = Callable[[], contextlib.AbstractContextManager[Env]]
+# From a worker's environment to the function that does a job in it.
+Method = Callable[[Env], Callable[[Any], Any]]
+
+
+class Jobs(contextlib.ExitStack):
+    """Workers that each keep an environment from `opener`. Use it in a `with` block."""
+
+    def __init__(self, opener: Opener, placement: Placement) -> None:
+        super().__init__()
+        self._options = options = placement.options
+        self._ray, self._round = cluster.library(), 0
+        self._packed: tuple[Method, Any] | None = None
+        parcel = Parcel.pack(functools.partial(_Hand, opener), options.files)
+        with contextlib.ExitStack() as held:
+            held.enter_context(cluster.connected(placement))
+            self._crew = Crew(options.worker, placement.workers, parcel, options, excuses=True)
+            held.callback(self._crew.close)
+            self._board = cluster.start_here(JobBoard, options.retries + 1)
+            held.callback(cluster.kill, self._board)  # That also ends the workers' loops.
+            self._results = self._board.results.remote()
+            self._crew.assemble()
+            self.enter_context(held.pop_all())
+
+    def map(self, method: Method, jobs: Sequence[Any]) -> list[Any]:
+        """The result of each job, in order. One that uses up its `retries` is an error."""
+        if self._packed is None or self._packed[0] is not method:
+            self._packed = method, self._ray.put(Parcel.pack(method, self._options.files))
+        self._round += 1
+        items = [(self._round, i, self._packed[1], pickle.dumps(job)) for i, job in enumerate(jobs)]
+        self._board.put.remote(items, None)
+        done: dict[int, Any] = {}
+        try:
+            while len(done) < len(jobs):
+                self._supervise()
+                done |= self._read()
+        finally:
+            if len(done) < len(jobs) and cluster.is_connected():
+                self._board.clear.remote()
+        return [done[index] for index in range(len(jobs))]
+
+    def _supervise(self) -> None:
+        for member in self._crew.idle:
+            self._crew.ask(member, "work", self._board, member.key)
+        for member, _, lost in self._crew.poll(also=[self._results]):
+            if lost is not None:
+                self._board.forget.remote(member.key, lost)
+
+    def _read(self) -> dict[int, Any]:
+        if not self._ray.wait([self._results], timeout=0)[0]:
+            return {}
+        try:
+            ended = self._ray.get(self._results)
+        except self._ray.exceptions.RayActorError:
+            raise RandoriError("The process that holds the jobs has died. Try again.") from None
+        self._results, done = self._board.results.remote(), {}
+        for (round_, index, *_), pickled, reason in ended:
+            if round_ != self._round:
+                continue
+            if reason is not None:
+                raise RandoriError(
+                    f"A job was set aside after {self._options.retries + 1} attempts. On the last, "
+                    f"its worker failed: {reason}"
+                )
+            if isinstance(result := pickle.loads(pickled), Failure):
+                raise result.deliberate or RandoriError(result.trace)
+            done[index] = result
+        return done
+
+
+class _Hand:
+    """A crew's tenant."""
+
+    def __init__(self, opener: Opener, pulse: Pulse) -> None:
+        self._held, self._pulse = contextlib.ExitStack(), pulse
+        self._env = self._held.enter_context(opener())
+        pulse.watch(self._env)
+        self._parcel: Any = None
+
+    def work(self, board: Any, holder: str) -> None:
+        """Do the jobs on `board` until it closes."""
+        ray = cluster.library()
+        while True:
+            try:
+                with self._pulse.working(False):
+                    lease = ray.get(board.lease.remote(None, None, holder))
+            except ray.exceptions.RayActorError:
+                return
+            if lease != AGAIN:
+                ticket, (_, _, parcel, job), _ = lease
+                result = cloudpickle.dumps(self._do(parcel, pickle.loads(job)))
+                # Waited for, so that a death in the next job cannot cost this one an attempt.
+                ray.wait([board.finish.remote(ticket, result)])
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _do(self, parcel: Any, job: Any) -> Any:
+        try:
+            if parcel != self._parcel:
+                self._method = cluster.library().get(parcel).open()(self._env)
+                self._parcel = parcel
+            return self._method(job)
+        except RandoriError as error:  # Any other ends this process, and the job is tried again.
+            return failure(error)

@@ -1,0 +1,135 @@
+"""A private Ray, which listens on loopback alone and ends with the process that asked for it.
+
+It is started by a keeper process. So the user's process never has Ray's `HOME`, a terminal's
+signals do not reach the daemons while the run is being saved, and even after `kill -9` someone is
+left to end every process and remove every file.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import secrets
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from randori.base.errors import RandoriError
+
+_LONGEST_FOLDER = 20  # Ray's sockets lie 80 characters deeper, and a socket's path has 107 at most.
+_BECOME_SUBREAPER = 36  # PR_SET_CHILD_SUBREAPER
+
+
+def confinement(folder: Path) -> dict[str, str]:
+    """The variables that keep Ray's daemons on loopback and their files in `folder`."""
+    # Without this file in its home, Ray asks cloud metadata addresses where it is, whatever else
+    # is turned off.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(folder),
+        "USERPROFILE": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),  # Packages in the real home must still be found.
+        "RAY_TMPDIR": str(folder),
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means loopback.
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_enable_worker_prestart": "0",  # They would have the wrong home.
+        "RAY_prestart_worker_first_driver": "0",
+    }
+
+
+def short_folder() -> Path:
+    """A new folder that only this user can open, with a path short enough for Ray."""
+    too_long = len(tempfile.gettempdir()) > _LONGEST_FOLDER - 6 and os.name == "posix"
+    return Path(tempfile.mkdtemp(prefix="randori-", dir="/tmp" if too_long else None))
+
+
+class PrivateRay:
+    """Begins to start a Ray that declares `cpus`. Close it."""
+
+    def __init__(self, cpus: int) -> None:
+        self._folder = short_folder()
+        variables = confinement(self._folder)
+        self.token = variables["RAY_AUTH_TOKEN"]
+        with (self._folder / "keeper.log").open("wb") as log:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(cpus), str(os.getpid())],
+                env=os.environ | variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def address(self) -> str:
+        """Wait until it has started."""
+        assert self._keeper.stdout is not None
+        reply = json.loads(self._keeper.stdout.readline() or "{}")
+        if "address" not in reply:
+            log = self._folder / "keeper.log"
+            why = reply.get("error") or (log.read_text(errors="replace") if log.exists() else "")
+            raise RandoriError(f"Ray could not start on this machine. {why[-2000:]}")
+        return str(reply["address"])
+
+    def close(self) -> None:
+        """End its processes, and wait until they are gone."""
+        self._keeper.terminate()
+        self._keeper.communicate()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _keep(cpus: int, parent: int) -> None:
+    with contextlib.suppress(OSError, AttributeError, TypeError):  # Only Linux has it.
+        ctypes.CDLL(None).prctl(_BECOME_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def stop(*_: Any) -> None:
+        raise SystemExit
+
+    def reply(**fields: str) -> None:
+        with contextlib.suppress(OSError):
+            print(json.dumps(fields), file=replies, flush=True)
+
+    try:
+        signal.signal(signal.SIGTERM, stop)
+        import ray
+
+        started = ray.init(
+            address="local", num_cpus=cpus, include_dashboard=False, log_to_driver=False
+        )
+        reply(address=started.address_info["gcs_address"])
+        # A forked child of the parent may hold the pipe open, so watch the parent too.
+        listener = threading.Thread(target=os.read, args=(0, 1), daemon=True)
+        listener.start()
+        while listener.is_alive() and (os.name != "posix" or os.getppid() == parent):
+            listener.join(0.25)
+    except Exception as error:
+        reply(error=f"{type(error).__name__}: {error}")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _kill_descendants()
+        shutil.rmtree(os.environ["RAY_TMPDIR"], ignore_errors=True)
+        os._exit(0)  # Ray's own exit would wait for the daemons that have just gone.
+
+
+def _kill_descendants() -> None:
+    import psutil
+
+    for _ in range(10):  # Any of them may have been starting another.
+        found = psutil.Process().children(recursive=True)
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(found, timeout=1)
+
+
+if __name__ == "__main__":
+    _keep(int(sys.argv[1]), int(sys.argv[2]))

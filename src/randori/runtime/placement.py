@@ -1,0 +1,128 @@
+"""Where actors run, and what they ask of Ray. None of this is a hyperparameter."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from randori.base.errors import UsageError, brief, whole_number
+from randori.base.paths import user_path
+from randori.base.settings import OR_NONE, Number, Positive, Seats, Whole, split, validated
+
+MOST_WORKERS = 10_000
+_WORKER_BYTES = 200 * 2**20  # The least that a process with PyTorch and Ray takes.
+
+
+def _absolute(path: Any) -> Any:
+    return str(user_path(path).absolute()) if isinstance(path, str | os.PathLike) else path
+
+
+_Amount = Annotated[Number, Field(ge=0, le=1024)]
+_Seconds = Annotated[Positive, Field(le=10**7)]
+_Paths = Annotated[tuple[Annotated[str, BeforeValidator(_absolute)], ...], BeforeValidator(split)]
+
+
+class Role(NamedTuple):
+    """A kind of process, and what each one asks for."""
+
+    name: str
+    cpus: float
+    gpus: float
+
+
+class Options(BaseModel):
+    """What `--cluster` sets."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    worker_cpus: _Amount = Field(1, description="CPUs that each worker asks for.")
+    worker_gpus: _Amount = Field(0, description="GPUs for each worker's simulator, such as 0.25.")
+    hang_seconds: Annotated[_Seconds, Field(ge=1)] = Field(
+        120, description="Replace a worker whose environments take this long over one step."
+    )
+    wait_seconds: _Seconds = Field(60, description="How long to wait for room on the cluster.")
+    retries: Whole = Field(
+        3, ge=0, le=1000, description="Failures in a row that a worker or a job is forgiven."
+    )
+    files: _Paths = Field((), description="Files and folders to send besides your code.")
+    metrics_workers: Seats = Field(
+        None, description="The workers whose episodes the metrics describe; none for all."
+    )
+    inference: Annotated[str | None, OR_NONE] = Field(
+        None, description="The device of a service that acts for every worker; none for no service."
+    )
+    inference_cpus: _Amount = Field(1, description="CPUs that the service asks for.")
+    inference_gpus: Annotated[_Amount | None, OR_NONE] = Field(
+        None, description="GPUs that it asks for; none for 1 on cuda, and else 0."
+    )
+    inference_rows: Whole = Field(4096, ge=1, description="Decisions that make its batch full.")
+    inference_seconds: Annotated[Number, Field(ge=0, le=60)] = Field(
+        0.002, description="The deadline after which it answers a partial batch."
+    )
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        for name in ("worker_cpus", "worker_gpus", "inference_cpus", "inference_gpus"):
+            amount = getattr(self, name) or 0
+            if (amount > 1 and amount % 1) or 0 < amount < 0.001:
+                raise ValueError(f"`{name}` must be a whole number, or a share from 0.001 to 1.")
+        for name in self.model_fields_set:
+            if name.startswith("inference_") and "inference" not in self.model_fields_set:
+                raise ValueError(f"`{name}` needs a service. Set `inference` to cpu or cuda too.")
+        return self
+
+    @property
+    def worker(self) -> Role:
+        """The role of a process that plays."""
+        return Role("worker", self.worker_cpus, self.worker_gpus)
+
+    @property
+    def service(self) -> Role:
+        """The role of the process that acts for the workers."""
+        on_gpu = (self.inference or "").startswith("cuda")
+        gpus = float(on_gpu) if self.inference_gpus is None else self.inference_gpus
+        return Role("inference service", self.inference_cpus, gpus)
+
+
+class Placement(NamedTuple):
+    """How many other processes play, on which Ray, and how."""
+
+    workers: int = 0
+    address: str | None = None
+    options: Options = Options.model_validate({})
+
+    @classmethod
+    def parse(cls, workers: Any, address: Any, cluster: Any) -> "Placement":
+        """Check the user's arguments of these names."""
+        count = whole_number("workers", workers, 0, MOST_WORKERS)
+        if not isinstance(cluster, Mapping | None):
+            raise UsageError(f"`cluster` must be a dict of options, not {brief(cluster)}.")
+        options = validated(Options, cluster or {}, "cluster option")
+        if count == 0 and (address is not None or cluster):
+            given = "cluster" if address is None else "address"
+            raise UsageError(f"`{given}` is for workers, and there are none. Give --workers N.")
+        chosen = options.metrics_workers
+        if chosen is not None and not (chosen and set(chosen) <= set(range(count))):
+            raise UsageError(f"`metrics_workers` must list some of the workers 0 to {count - 1}.")
+        for path in options.files:
+            if not Path(path).exists():
+                raise UsageError(f"`files` lists {path}, and there is no such file or folder.")
+        return cls(count, address, options)
+
+    @property
+    def roles(self) -> list[Role]:
+        """One for each process."""
+        options = self.options
+        return [options.worker] * self.workers + [options.service] * bool(options.inference)
+
+    def require_memory(self) -> None:
+        """Refuse more processes than this machine could hold."""
+        if hasattr(os, "sysconf"):
+            most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _WORKER_BYTES
+            if self.workers > most:
+                raise UsageError(
+                    f"This machine's memory could hold {most} workers at most. Ask for fewer, or "
+                    "give a cluster's --address."
+                )

@@ -1,0 +1,254 @@
+"""A queue that any Ray task or actor can use."""
+
+import io
+import math
+import numbers
+import pickle
+import threading
+import time
+from collections.abc import Iterable
+from queue import Empty, Full
+from typing import Any, NamedTuple, Self
+
+import cloudpickle
+
+from randori.base.errors import RandoriError, UsageError, brief, whole_number
+from randori.runtime import cluster
+from randori.runtime.depot import AGAIN, Depot
+from randori.runtime.placement import Placement
+
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+class SetAside(NamedTuple):
+    """An item that used up its attempts, and why the last one failed."""
+
+    item: Any
+    attempts: int
+    reason: str
+
+
+class Queue:
+    """First in, first out, across Ray's tasks and actors. Pass it to them as an argument.
+
+    It holds up to `maxsize` items, or any number if that is 0. An item that has been leased
+    `attempts` times and never acknowledged is set aside. If this process is on no Ray, a private
+    one is started, and lasts until the process ends.
+
+    `block` and `timeout` are as in the standard library, whose `Full` and `Empty` it raises.
+    """
+
+    def __init__(self, maxsize: int = 0, *, attempts: int = 3) -> None:
+        self.maxsize = whole_number("maxsize", maxsize, 0)
+        attempts = whole_number("attempts", attempts)
+        cluster.stay_connected(Placement())
+        self._depot = cluster.start_here(Depot, self.maxsize, attempts)
+
+    def qsize(self) -> int:
+        """How many items are waiting. Leased ones are not."""
+        return int(self._call("counts")[0])
+
+    def size(self) -> int:
+        """The same as `qsize`."""
+        return self.qsize()
+
+    def empty(self) -> bool:
+        """Whether no item is waiting."""
+        return self.qsize() == 0
+
+    def full(self) -> bool:
+        """Whether there is no room. A leased item keeps its room until it is acknowledged."""
+        return 0 < self.maxsize <= sum(self._call("counts"))
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Add `item`."""
+        self.put_batch([item], block, timeout)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Remove and return the oldest item."""
+        return self.get_batch(1, block, timeout)[0]
+
+    def put_batch(
+        self, items: Iterable[Any], block: bool = True, timeout: float | None = None
+    ) -> None:
+        """Add all of `items` side by side, or none of them."""
+        patience, sealed = _patience(block, timeout), _seal(items)
+        self._require_possible(len(sealed), block)
+        if not self._call("put", sealed, patience):
+            raise Full
+
+    def get_batch(self, count: int, block: bool = True, timeout: float | None = None) -> list[Any]:
+        """Remove and return the oldest `count` items, or none of them."""
+        patience, count = _patience(block, timeout), whole_number("count", count, 0)
+        self._require_possible(count, block)
+        return [_unseal(each) for each in self._ask("take", patience, count=count)]
+
+    def put_nowait(self, item: Any) -> None:
+        """`put` without blocking."""
+        self.put(item, block=False)
+
+    def get_nowait(self) -> Any:
+        """`get` without blocking."""
+        return self.get(block=False)
+
+    def put_nowait_batch(self, items: Iterable[Any]) -> None:
+        """`put_batch` without blocking."""
+        self.put_batch(items, block=False)
+
+    def get_nowait_batch(self, count: int) -> list[Any]:
+        """`get_batch` without blocking."""
+        return self.get_batch(count, block=False)
+
+    def lease(
+        self, block: bool = True, timeout: float | None = None, *, seconds: float = 30
+    ) -> "Lease":
+        """Borrow the oldest item. Unless it is acknowledged in `seconds`, it is delivered again."""
+        if not (isinstance(seconds, numbers.Real) and 0 < seconds <= 10**7):
+            raise UsageError(f"`seconds` must be above 0 and at most 1e7, not {brief(seconds)}.")
+        terms = {"seconds": float(seconds), "holder": None}
+        ticket, sealed, attempt = self._ask("lease", _patience(block, timeout), **terms)
+        return Lease(self, ticket, _unseal(sealed), attempt, float(seconds))
+
+    def set_aside(self) -> list[SetAside]:
+        """The items that used up their attempts, oldest first."""
+        return [SetAside(_unseal(item), *rest) for item, *rest in self._call("set_aside")]
+
+    def shutdown(self) -> None:
+        """Drop the items, and end the queue's process. Any call then raises `RandoriError`."""
+        cluster.kill(self._depot)
+
+    def _require_possible(self, count: int, block: bool) -> None:
+        if block and 0 < self.maxsize < count:
+            raise UsageError(
+                f"A batch of {count:,} would wait for ever on a queue of {self.maxsize:,}. Split "
+                "it, or raise `maxsize`."
+            )
+
+    def _ask(self, method: str, patience: float | None, **arguments: Any) -> Any:
+        began, left = time.monotonic(), patience
+        while (answer := self._call(method, timeout=left, **arguments)) == AGAIN:
+            left = None if patience is None else max(patience - (time.monotonic() - began), 0)
+        if answer is None:
+            raise Empty
+        return answer
+
+    def _call(self, method: str, *arguments: Any, **named: Any) -> Any:
+        ray = cluster.library()
+        if ray.is_initialized():
+            try:
+                return ray.get(getattr(self._depot, method).remote(*arguments, **named))
+            except ray.exceptions.RayActorError:
+                pass
+        raise RandoriError(
+            "The queue is gone: it was shut down, or its maker, its node or its Ray has ended."
+        )
+
+
+class Lease:
+    """An `item` that is still the queue's, and which `attempt` at it this is, from 1.
+
+    A `with` block renews it for as long as the block runs. Then it is acknowledged, or released if
+    the block raises. Each method says whether the lease still held; if not, the item may already be
+    with someone else.
+    """
+
+    def __init__(self, queue: Queue, ticket: int, item: Any, attempt: int, seconds: float) -> None:
+        self.item, self.attempt = item, attempt
+        self._queue, self._ticket, self._seconds = queue, ticket, seconds
+
+    def ack(self) -> bool:
+        """Be done with the item."""
+        return bool(self._queue._call("ack", self._ticket))
+
+    def release(self, reason: str = "its consumer released it") -> bool:
+        """Give the item back, to be delivered next. This uses up an attempt."""
+        return bool(self._queue._call("release", self._ticket, str(reason)))
+
+    def renew(self) -> bool:
+        """Start the lease's seconds afresh."""
+        return bool(self._queue._call("renew", self._ticket, self._seconds))
+
+    def __enter__(self) -> Self:
+        self._ended = threading.Event()
+        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+        self._renewer.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._ended.set()
+        self._renewer.join()
+        if error is None:
+            self.ack()
+        else:
+            self.release(f"{type(error).__name__}: {error}")
+
+    def _keep_renewing(self) -> None:
+        try:
+            while not self._ended.wait(self._seconds / 4) and self.renew():
+                pass
+        except RandoriError:  # The block's end will say so.
+            pass
+
+
+def _patience(block: bool, timeout: Any) -> float | None:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
+        raise UsageError(f"`timeout` must be None or at least 0, not {brief(timeout)}.")
+    if not block:
+        return 0
+    return None if timeout is None or math.isinf(timeout) else float(timeout)
+
+
+def _seal(items: Iterable[Any]) -> list[Any]:
+    """Pickle `items` here, so that the queue's process need not import what they are made of."""
+    items = list(items)
+    sealer = None if _PLAIN.issuperset(map(type, items)) else _Sealer()
+    return items if sealer is None else [sealer.seal(item) for item in items]
+
+
+def _unseal(sealed: Any) -> Any:
+    if type(sealed) is not tuple:
+        return sealed
+    data, *handles = sealed
+    if not handles:
+        return pickle.loads(data)
+    reader = _Reader(io.BytesIO(data))
+    reader.handles = handles
+    return reader.load()
+
+
+def _handle(number: int) -> Any:
+    """Stands in a pickle for one of the handles that travel beside it."""
+    raise pickle.UnpicklingError("The item's handles are missing.")
+
+
+class _Sealer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves Ray's references and actor handles out, since Ray must see them to keep them alive."""
+
+    def __init__(self) -> None:
+        ray = cluster.library()
+        self._kinds = ray.ObjectRef, ray.actor.ActorHandle
+        self._file = io.BytesIO()
+        super().__init__(self._file)
+
+    def seal(self, item: Any) -> tuple[Any, ...]:
+        self._handles: list[Any] = []
+        self._file.seek(0)
+        self._file.truncate()
+        self.clear_memo()
+        self.dump(item)
+        return self._file.getvalue(), *self._handles
+
+    def reducer_override(self, thing: Any) -> Any:
+        if not isinstance(thing, self._kinds):
+            return super().reducer_override(thing)
+        self._handles.append(thing)
+        return _handle, (len(self._handles) - 1,)
+
+
+class _Reader(pickle.Unpickler):
+    handles: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _handle.__name__):
+            return self.handles.__getitem__
+        return super().find_class(module, name)

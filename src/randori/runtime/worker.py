@@ -1,0 +1,126 @@
+"""What a worker does in training: it keeps an actor, and plays as it is told."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+
+from randori.base.errors import UsageError
+from randori.envs.shape import Env
+from randori.experience.actor import Actor
+from randori.runtime import cluster
+from randori.runtime.host import Pulse
+from randori.runtime.inference import Client, ServiceLostError
+
+
+class Stand(Protocol):
+    """An environment and the actor that plays in it."""
+
+    env: Env
+    actor: Actor[Any]
+
+    def refit(self, fitting: Any) -> object:
+        """Go on as `fitting` says, with a new environment or actor where it must."""
+
+    def close(self) -> None:
+        """Close the environment."""
+
+
+class Notice(NamedTuple):
+    """What is in force. A worker fetches the large parts only when its own are stale."""
+
+    version: int  # Of the weights.
+    weights: Any  # A reference to their pickle, or None if a service acts.
+    revision: int  # Of the fitting.
+    fitting: Any  # A reference to its pickle.
+    service: Any  # The inference service's actor, if there is one.
+
+
+class Delivery(NamedTuple):
+    """A fragment on its way to the learner."""
+
+    worker: int
+    version: int  # Of the weights that it began with.
+    revision: int
+    steps: int
+    pickled: bytes  # Ray's own way would give read-only arrays.
+
+
+class Worker:
+    """A crew's tenant. `build` makes its stand, with the way to any service.
+
+    A `seed` begins fresh episodes. If the service is lost, play is broken off with None.
+    """
+
+    def __init__(
+        self, build: Callable[[Client | None], Stand], memories: list[int] | None, pulse: Pulse
+    ) -> None:
+        self._pulse = pulse
+        self._client = None if memories is None else Client(memories, pulse)
+        self._stand = build(self._client)
+        if self._client is not None and not self._client.used:
+            self._stand.close()
+            raise UsageError("This algorithm's actors need their weights. Leave `inference` out.")
+        pulse.watch(self._stand.env)
+        self._version, self._revision = -1, 0
+
+    def play(
+        self, number: int, notice: Notice, seed: int | None, count: int
+    ) -> list[Delivery] | None:
+        """`count` fragments, as the worker with this `number`."""
+        self._heed(notice)
+        try:
+            if seed is not None:
+                self._stand.actor.start(seed)
+            return [self._deliver(number) for _ in range(count)]
+        except ServiceLostError:
+            return None
+
+    def stream(self, number: int, notice: Notice, seed: int | None, exchange: Any) -> bool | None:
+        """Hand fragments in at `exchange` until it closes or the fitting changes."""
+        ray = cluster.library()
+        while (played := self.play(number, notice, seed, 1)) is not None:
+            try:
+                with self._pulse.working(False):
+                    latest = ray.get(exchange.hand_in.remote(tuple(played[0]), notice.version))
+            except ray.exceptions.RayActorError:
+                return True
+            notice, seed = notice if latest is None else Notice(*latest), None
+            if notice.revision != self._revision:
+                return True
+        return None
+
+    def state(self) -> bytes:
+        """The actor's."""
+        return pickle.dumps(self._stand.actor.state())
+
+    def restore(self, pickled: bytes) -> bool:
+        """Continue from an actor's state if possible, and say whether it was."""
+        return self._stand.actor.restore(pickle.loads(pickled))
+
+    def close(self) -> None:
+        """Close the environment."""
+        self._stand.close()
+
+    def _heed(self, notice: Notice) -> None:
+        ray, stand = cluster.library(), self._stand
+        if notice.revision != self._revision:
+            env = stand.env
+            stand.refit(pickle.loads(ray.get(notice.fitting)))
+            if stand.env is not env:
+                self._pulse.watch(stand.env)
+            self._version, self._revision = -1, notice.revision
+        if self._client is not None:
+            self._client.service = notice.service
+        elif notice.version != self._version:
+            with self._pulse.working(False):
+                weights = ray.get(notice.weights)
+            stand.actor.load(pickle.loads(weights))
+        self._version = notice.version
+
+    def _deliver(self, number: int) -> Delivery:
+        fragment = self._stand.actor.collect()
+        self._pulse.beat()
+        pickled = cloudpickle.dumps(fragment)
+        return Delivery(number, self._version, self._revision, fragment.report.steps, pickled)

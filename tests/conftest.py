@@ -1,13 +1,17 @@
 import itertools
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
 import randori
+from randori.runtime import keeper
 
 # Tests run side by side, where PyTorch's threads would only fight for the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A stray call must never start a Ray with its defaults, and other tests must not starve workers.
+os.environ |= {"RAY_ENABLE_AUTO_CONNECT": "0", "RAY_worker_niceness": "0"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -32,3 +36,27 @@ def trainer():
     yield make
     for each in made:
         each.close()
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    """A real Ray on loopback, which this process is on. Only its second node has CPUs."""
+    folder = keeper.short_folder()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in keeper.confinement(folder).items():
+            patch.setenv(name, value)
+        import ray
+        from ray.cluster_utils import Cluster
+
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        cluster = Cluster()
+        try:
+            quick = {"health_check_period_ms": 500}  # To notice a removed node sooner.
+            cluster.add_node(num_cpus=0, include_dashboard=False, _system_config=quick)
+            cluster.add_node(num_cpus=4, num_gpus=1)
+            ray.init(address=cluster.address, log_to_driver=False)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+            shutil.rmtree(folder, ignore_errors=True)

@@ -2,12 +2,14 @@
 
 So a fragment was played by an older policy than the one that learns from it. V-trace corrects for
 that with truncated importance weights, in the values' targets and in the policy gradient. UPGO
-(Vinyals et al., 2019) can be added, and so can PPO's clipped ratio.
+(Vinyals et al., 2019) can be added.
 
 Departures from the paper:
+- The policy's loss is PPO's unless `clip` is none. Nothing in the paper's holds the learner near
+  the actors, and with batches that suit a laptop it then needs a much lower `lr`.
 - A batch gives several gradient steps unless `minibatch` holds it all. Each later one is weighted
   by how far the policy has moved since the targets were worked out.
-- Adam replaces RMSProp, and advantages are divided by their size.
+- Adam replaces RMSProp, and advantages are whitened.
 - Observations and returns are standardised, as in `ppo`.
 """
 
@@ -27,20 +29,18 @@ from randori.base.settings import (
     Share,
     Whole,
 )
+from randori.base.types import Array
 from randori.maths.returns import upgo_returns, vtrace
-from randori.maths.statistics import unit_size
-from randori.toolkit import Algorithm, Batch, PolicySettings, Rollout, policy_actor
-from randori.toolkit.policy import PolicyLearner
+from randori.maths.statistics import whiten
+from randori.toolkit import Algorithm, Batch, PolicyLearner, PolicySettings, Rollout, policy_actor
 from randori.toolkit.surrogate import Objective, Terms
 
 
 class ImpalaSettings(PolicySettings):
     """What IMPALA adds to the settings of any policy."""
 
-    rollout: Whole = Field(32, ge=1, le=1_000_000, description="Steps of each copy in a fragment.")
-    queue: QueueSize = Field(
-        2, description="Fragments that workers may play ahead of the learner; none for lockstep."
-    )
+    rollout: Whole = PolicySettings._with_default("rollout", 32)
+    queue: QueueSize = PolicySettings._with_default("queue", 2)
     epochs: Whole = Field(1, ge=1, le=1000, description="Passes, each with fresh targets.")
     minibatch: Whole = Field(128, ge=1, description="Decisions in one gradient step.")
     trace_lambda: Share = Field(0.95, description="Decay of V-trace's trace.")
@@ -48,7 +48,8 @@ class ImpalaSettings(PolicySettings):
     max_c: Positive = Field(1.0, description="Truncate each weight in the trace to this.")
     upgo: Number = Field(0.0, ge=0, description="Weight of UPGO's advantage, beside V-trace's 1.")
     clip: Annotated[PositiveSchedule | None, OR_NONE] = Field(
-        None, description="Use PPO's objective, with this clip on the ratio to the actor's policy."
+        (0.2,),
+        description="PPO's clip on the ratio to the actor's policy; none for the paper's loss.",
     )
 
 
@@ -69,7 +70,7 @@ class ImpalaLearner(PolicyLearner[ImpalaSettings]):
         means = Terms(*np.mean(terms, axis=0).tolist())
         return {**means._asdict(), "truncated_fraction": float(np.mean(truncated))}
 
-    def _targets(self, rollout: Rollout) -> tuple[Batch, np.ndarray]:
+    def _targets(self, rollout: Rollout) -> tuple[Batch, Array]:
         settings = self.settings
         batch = self._recorded(rollout)
         log_probs, values = self._reappraise(batch)
@@ -84,12 +85,13 @@ class ImpalaLearner(PolicyLearner[ImpalaSettings]):
         )
         if settings.upgo:
             advantages += settings.upgo * (upgo_returns(trajectories) - values)
+        advantages = whiten(advantages)
         if settings.clip is None:
             # The surrogate's ratio is then to the policy as it is now, so its gradient is that of
             # the log-probability. With a clip it is to the actor's, and is itself the weight.
             advantages *= np.minimum(ratios, settings.max_rho)
             batch = replace(batch, log_probs=log_probs)
-        return self._aimed(batch, unit_size(advantages), returns, values), ratios
+        return self._aimed(batch, advantages, returns, values), ratios
 
 
 IMPALA = Algorithm(

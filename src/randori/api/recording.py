@@ -20,6 +20,7 @@ from randori.base.plain import plain
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.base.version import __version__
+from randori.runtime.cluster import is_connected, is_private
 from randori.runtime.placement import Placement
 from randori.storage.run import RunRecord
 from randori.training.course import Course
@@ -108,16 +109,17 @@ def recall_algorithm(record: RunRecord, given: str | None) -> str:
 
 def note_placement(record: RunRecord, placement: Placement) -> None:
     """Enter in `record` where the run now is."""
-    record.workers, record.on_cluster = placement.workers, placement.address is not None
+    record.workers = placement.workers
+    record.on_cluster = placement.workers > 0 and not is_private()
     record.cluster = placement.options.model_dump(mode="json", exclude_unset=True)
 
 
 def recall_placement(record: RunRecord, workers: Any, address: Any, cluster: Any) -> Placement:
     """Where to resume: as the caller says, or else as the run last did."""
-    if workers is None and address is None and record.on_cluster:
+    if workers is None and address is None and record.on_cluster and not is_connected():
         raise UsageError(
             f"This run had {record.workers} workers on a cluster. Give its --address again, or "
-            "--workers to go on on this machine."
+            "--workers to use this machine."
         )
     count = record.workers if workers is None else workers
     if count == 0 or not isinstance(cluster, Mapping | None):

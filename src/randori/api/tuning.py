@@ -115,7 +115,7 @@ def _run_trial(
     own = dict(config)
     seed, env_args = own.pop("seed", 0), env_args | own.pop("env_args", {})
     options = options | {"env_args": env_args}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(prefix="randori-trial-") as scratch:
         run, shown = Path(scratch, "run"), Path(scratch, "shown")
         if (checkpoint := tune.get_checkpoint()) is None:
             trainer = Trainer(algorithm, env, settings | own, seed=seed, out=run, **options)

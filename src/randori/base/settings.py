@@ -1,5 +1,6 @@
 """The settings that every algorithm has, and the kinds of value that settings take."""
 
+import copy
 import inspect
 from collections.abc import Mapping
 from functools import partial
@@ -169,6 +170,13 @@ class Settings(BaseModel):
     def may_lag(self) -> bool:
         """Whether workers may deliver fragments that were played with older weights."""
         return self.queue is not None or self.straggler_seconds is not None
+
+    @classmethod
+    def _with_default(cls, name: str, default: Any) -> Any:
+        """The field `name` with another default, for a subclass."""
+        field = copy.copy(cls.model_fields[name])
+        field.default = default
+        return field
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

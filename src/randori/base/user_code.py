@@ -20,7 +20,7 @@ _MAIN = "__main__"
 # An object that no import can reach, such as a class defined inside a function.
 _UNNAMED = "<unnamed"
 _held: dict[str, object] = {}
-_imported: dict[str, str] = {}  # The module of each file that `find` has run, by its full path.
+_imported: dict[str, str] = {}  # The module of each file that has been named, by its full path.
 _adopted: dict[str, str] = {}  # Likewise, for the files of another process.
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,11 @@ def reference_to(thing: object) -> str | None:
     if module.__name__ == _MAIN:
         return f"{_MAIN}:{name}"
     file = getattr(module, "__file__", None) or ""
-    return absolute(f"{file}:{name}") if file.endswith(".py") else None
+    if not file.endswith(".py"):
+        return None
+    reference = absolute(f"{file}:{name}")
+    _imported[reference.rpartition(":")[0]] = module.__name__
+    return reference
 
 
 def hold(thing: object) -> str:

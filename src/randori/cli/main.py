@@ -81,7 +81,7 @@ def train(
     It stops at the first limit that it meets, or with none given, at the `budget` setting. In a
     game it plays itself, unless there is an --opponent.
     """
-    with working():
+    with working(), flag.placed(workers, address, cluster) as place:
         from randori.api.trainer import Trainer
         from randori.cli import training
         from randori.training.limits import Limits
@@ -92,9 +92,7 @@ def train(
             env,
             flag.settings(config, sets),
             seed=seed,
-            workers=workers,
-            address=address,
-            cluster=pairs(cluster, "--cluster"),
+            **place,
             out=out,
             env_args=pairs(env_args, "--env-arg"),
             device=device or "cpu",
@@ -145,7 +143,7 @@ def resume(
 
     With no limit given, it goes on to the limits that it had before.
     """
-    with working():
+    with working(), flag.placed(workers, address, cluster) as place:
         from randori.api.trainer import Trainer
         from randori.cli import training
         from randori.training.limits import Limits
@@ -154,9 +152,7 @@ def resume(
         trainer = Trainer.resume(
             run,
             flag.settings(config, sets),
-            workers=workers,
-            address=address,
-            cluster=pairs(cluster, "--cluster"),
+            **place,
             env=env,
             env_args=pairs(env_args, "--env-arg"),
             device=device,

@@ -45,14 +45,14 @@ def evaluate(
 
     If one of several is broken, the rest go on, and the exit status is 1.
     """
-    with working():
+    with working(), flag.placed(workers, address, cluster) as place:
         from randori.api.comparing import compare
         from randori.api.evaluation import Plan
         from randori.api.selecting import select
         from randori.runtime.placement import Placement
         from randori.storage.results import ResultsFile
 
-        placement = Placement.parse(workers, address, pairs(cluster, "--cluster"))
+        placement = Placement.parse(**place)
         selection = select(players)
         flags: dict[str, Any] = {
             "episodes": episodes,
@@ -105,7 +105,7 @@ def arena(
     as_json: flag.Json = False,
 ) -> None:
     """Play every pair, with seats rotated, and rate the players."""
-    with working():
+    with working(), flag.placed(workers, address, cluster) as place:
         from randori.api import contests
 
         standings = contests.arena(
@@ -121,9 +121,7 @@ def arena(
             render=render,
             trust_code=trust_code,
             progress=lambda pair: say(reports.pair_line(pair)),
-            workers=workers,
-            address=address,
-            cluster=pairs(cluster, "--cluster"),
+            **place,
         )
     print(json.dumps(dataclasses.asdict(standings)) if as_json else reports.standings(standings))
 

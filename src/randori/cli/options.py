@@ -1,5 +1,7 @@
 """The arguments and flags that several commands share."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -70,6 +72,19 @@ Seats = Annotated[
 Greedy = Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")]
 MaxSteps = Annotated[int | None, whole("Cut each episode at this length.")]
 Render = Annotated[bool, Option("--render", help="Show each episode in the terminal.")]
+
+
+@contextlib.contextmanager
+def placed(workers: int | None, address: str | None, cluster: list[str] | None) -> Iterator[Any]:
+    """These flags as arguments. A private Ray starts meanwhile, alongside the slow imports."""
+    options = pairs(cluster, "--cluster")
+    with contextlib.ExitStack() as held:
+        if workers:
+            from randori.runtime.cluster import expecting
+            from randori.runtime.placement import Placement
+
+            held.enter_context(expecting(Placement.parse(workers, address, options)))
+        yield {"workers": workers, "address": address, "cluster": options}
 
 
 def settings(config: Path | None, sets: list[str] | None) -> dict[str, Any]:

@@ -59,11 +59,6 @@ def whiten(values: Array) -> Array:
     return centred / (float(centred.std()) + 1e-12)
 
 
-def unit_size(values: Array) -> Array:
-    """`values` over their root mean square. Unlike `whiten`, this changes no sign."""
-    return np.asarray(values / (np.sqrt(np.mean(np.square(values, dtype=float))) + 1e-12))
-
-
 def explained_variance(*, predictions: Array, targets: Array) -> float | None:
     """The share of the targets' variance that the predictions remove, if they have any."""
     variance = float(targets.var())

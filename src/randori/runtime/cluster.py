@@ -2,17 +2,19 @@
 
 import atexit
 import contextlib
+import importlib.util
 import logging
 import math
 import os
 import re
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from randori.base.errors import UsageError, brief
+from randori.base.errors import RandoriError, UsageError, brief
 from randori.runtime.keeper import PrivateRay
 from randori.runtime.placement import Placement, Role
 
@@ -42,13 +44,13 @@ class _Connection:
         self.held: contextlib.ExitStack | None = None
         self.private = False
         self.address: str | None = None
+        self.early: PrivateRay | None = None  # Begun, and not yet joined.
 
     def open(self, placement: Placement, spare_cpus: float) -> None:
         with contextlib.ExitStack() as held:
             if placement.address is None:
-                placement.require_memory()
-                cpus = spare_cpus + sum(role.cpus for role in placement.roles)
-                _join_private(math.ceil(cpus), held)
+                own, self.early = self.early or _begin_private(placement, spare_cpus), None
+                _join_private(own, held)
             else:
                 _join_cluster(placement.address, held)
             self.held, self.address = held.pop_all(), placement.address
@@ -82,6 +84,20 @@ def connected(placement: Placement) -> Iterator[None]:
                 _connection.close()
 
 
+@contextlib.contextmanager
+def expecting(placement: Placement) -> Iterator[None]:
+    """Begin any private Ray that `placement` will need, to start while other work is done."""
+    wanted = placement.workers and placement.address is None and "ray" not in sys.modules
+    if wanted and importlib.util.find_spec("ray") is not None:
+        _connection.early = _begin_private(placement, 0)
+    try:
+        yield
+    finally:
+        unused, _connection.early = _connection.early, None
+        if unused is not None:
+            unused.close()
+
+
 def stay_connected(placement: Placement, spare_cpus: float = 0) -> None:
     """`connected`, until this process ends. A new private Ray declares `spare_cpus` more."""
     with _connection.lock:
@@ -96,22 +112,28 @@ def is_private() -> bool:
 
 def is_connected() -> bool:
     """Whether Ray can be called. If it is not, any call would start one with Ray's defaults."""
-    return bool(library().is_initialized())
+    return "ray" in sys.modules and bool(library().is_initialized())
 
 
-def affordable(role: Role, count: int) -> Role:
-    """`role`, as `count` processes should ask for it."""
+def require_connection() -> None:
+    """Raise an error unless `is_connected`."""
+    if not is_connected():
+        raise RandoriError("Ray was shut down while its workers were in use.")
+
+
+def affordable(role: Role, placement: Placement) -> Role:
+    """`role`, as the processes of `placement` should ask for it."""
     if not is_private():
         return role
-    ray = library()
-    if (gpus := ray.cluster_resources().get("GPU", 0)) < role.gpus * count:
+    ray, gpus = library(), sum(each.gpus for each in placement.roles)
+    if (present := ray.cluster_resources().get("GPU", 0)) + 1e-6 < gpus:
         raise UsageError(
-            f"The {role.name}s ask for {role.gpus * count:g} GPUs, and Ray finds {gpus:g} on this "
-            "machine. Ask for fewer, or give a cluster's --address."
+            f"That asks for {gpus:g} GPUs in all, and Ray finds {present:g} on this machine. Ask "
+            "for fewer, or give a cluster's --address."
         )
-    # A private Ray that was started for something else declares too few CPUs. They are only a
+    # A private Ray that was started for something else may declare too few CPUs. They are only a
     # count, so do without.
-    enough = ray.available_resources().get("CPU", 0) >= role.cpus * count
+    enough = ray.available_resources().get("CPU", 0) >= sum(each.cpus for each in placement.roles)
     return role if enough else role._replace(cpus=0)
 
 
@@ -145,13 +167,19 @@ def _ensure(placement: Placement, spare_cpus: float = 0) -> None:
             )
 
 
-def _join_private(cpus: int, held: contextlib.ExitStack) -> None:
+def _begin_private(placement: Placement, spare_cpus: float) -> PrivateRay:
+    placement.require_memory()
+    cpus = spare_cpus + sum(role.cpus for role in placement.roles)
+    return PrivateRay(max(math.ceil(cpus), os.cpu_count() or 1))
+
+
+def _join_private(own: PrivateRay, held: contextlib.ExitStack) -> None:
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     tokens = AuthenticationTokenLoader.instance()
     held.callback(tokens.reset_cache)  # Last, when none of Ray's threads can still want one.
-    own = held.enter_context(contextlib.closing(PrivateRay(max(cpus, os.cpu_count() or 1))))
+    held.callback(own.close)
     # Ray read this when it was imported, which may have been before we could set its variable.
     held.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
@@ -194,6 +222,8 @@ def _require_listener(address: Any) -> None:
 def _join(address: str, held: contextlib.ExitStack, **options: Any) -> None:
     ray = library()
     handler = signal.getsignal(signal.SIGTERM)
+    if not sys.stderr.isatty():  # Ray colours what workers print, even in a file.
+        held.enter_context(_variables({"RAY_COLOR_PREFIX": "0"}))
     held.callback(ray.shutdown)
     try:
         ray.init(address=address, logging_level=logging.ERROR, **options)
@@ -210,5 +240,5 @@ def _variables(values: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            del os.environ[name]
+            os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})

@@ -13,7 +13,7 @@ from randori.base.version import __version__
 from randori.runtime import cluster
 from randori.runtime.host import Failure, Host, Pulse
 from randori.runtime.parcels import Parcel
-from randori.runtime.placement import Options, Role
+from randori.runtime.placement import Placement, Role
 
 POLL_SECONDS = 0.25
 _LOOKS = 8  # At each pulse, in the time after which a process counts as hung.
@@ -51,7 +51,7 @@ class News(NamedTuple):
 
 
 class Crew:
-    """Begins to start `size` processes, each with the tenant in `parcel`. Close it.
+    """Begins to start the processes that have `role`, each with the tenant in `parcel`. Close it.
 
     Nothing happens between calls to `poll`. A place whose members fail more than `retries` times
     with no `forgive` in between is an error, and so is having no member for `wait_seconds`.
@@ -61,15 +61,15 @@ class Crew:
     def __init__(
         self,
         role: Role,
-        size: int,
         parcel: Parcel,
-        options: Options,
+        placement: Placement,
         host: type = Host,
         excuses: bool = False,
     ) -> None:
+        options, size = placement.options, placement.roles.count(role)
         self._excuses = excuses
         self._ray, self._options = cluster.library(), options
-        self._role, self._parcel = cluster.affordable(role, size), self._ray.put(parcel)
+        self._role, self._parcel = cluster.affordable(role, placement), self._ray.put(parcel)
         self._threads = max(int(role.cpus), 1)
         self._host = self._ray.remote(host).options(
             num_cpus=self._role.cpus,
@@ -95,11 +95,12 @@ class Crew:
 
     def assemble(self) -> None:
         """Wait until every member is ready."""
-        patience = self._options.wait_seconds
+        # On a private Ray there is room, and many processes are only slow to start.
+        patience = self._options.wait_seconds + cluster.is_private() * 5 * len(self.members)
         while len(self.ready) < len(self.members):
             self.poll()
             waiting = [each.since for each in self.members if each.stage is _Stage.PLACING]
-            if waiting and not cluster.is_private() and time.monotonic() > min(waiting) + patience:
+            if waiting and time.monotonic() > min(waiting) + patience:
                 raise UsageError(self._no_room(len(self.members) - len(waiting)))
 
     def ask(self, member: Member, method: str, *arguments: Any) -> None:
@@ -120,8 +121,7 @@ class Crew:
         to `only` some.
         """
         members = list(self.members if only is None else only)
-        if not cluster.is_connected():
-            raise RandoriError("Ray was shut down while its workers were in use.")
+        cluster.require_connection()
         calls = {member.call: member for member in members if member.call is not None}
         if seconds and (calls or also):
             self._ray.wait([*calls, *also], timeout=seconds)

@@ -1,6 +1,7 @@
 """A process on Ray, as it looks from inside. It runs a tenant, and shows that it is not hung."""
 
 import contextlib
+import gc
 import pickle
 import sys
 import threading
@@ -101,7 +102,10 @@ class Host:
         """Make the tenant."""
         with self._pulse.working():
             try:
+                gc.disable()  # Searching PyTorch for cycles would be a fifth of the start.
                 make = parcel.open()
+                gc.freeze()
+                gc.enable()
                 if "torch" in sys.modules:
                     sys.modules["torch"].set_num_threads(threads)
                 self._tenant = make(self._pulse)

@@ -39,7 +39,7 @@ class Service:
     def __init__(self, placement: Placement, weights: State) -> None:
         options = placement.options
         parcel = Parcel.pack(functools.partial(Oracle, placement, weights), options.files)
-        self.crew = Crew(options.service, 1, parcel, options, _OracleHost)
+        self.crew = Crew(options.service, parcel, placement, _OracleHost)
         self._holds: tuple[Member, int] | None = None
 
     def loaded(self, version: int, weights: Any, doubted: bool) -> Any:

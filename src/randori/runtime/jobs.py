@@ -34,7 +34,7 @@ class Jobs(contextlib.ExitStack):
         parcel = Parcel.pack(functools.partial(_Hand, opener), options.files)
         with contextlib.ExitStack() as held:
             held.enter_context(cluster.connected(placement))
-            self._crew = Crew(options.worker, placement.workers, parcel, options, excuses=True)
+            self._crew = Crew(options.worker, parcel, placement, excuses=True)
             held.callback(self._crew.close)
             self._board = cluster.start_here(JobBoard, options.retries + 1)
             held.callback(cluster.kill, self._board)  # That also ends the workers' loops.
@@ -78,9 +78,10 @@ class Jobs(contextlib.ExitStack):
             if round_ != self._round:
                 continue
             if reason is not None:
+                attempts = self._options.retries + 1
                 raise RandoriError(
-                    f"A job was set aside after {self._options.retries + 1} attempts. On the last, "
-                    f"its worker failed: {reason}"
+                    f"A job was set aside after {attempts} attempt{'s' * (attempts > 1)}. On the "
+                    f"last, its worker failed: {reason}"
                 )
             if isinstance(result := pickle.loads(pickled), Failure):
                 raise result.deliberate or RandoriError(result.trace)

@@ -3,10 +3,13 @@
 import abc
 import contextlib
 import functools
+import math
 import pickle
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from randori.base.errors import RandoriError
 from randori.base.types import State
 from randori.experience.actor import Fragment
 from randori.runtime import cluster
@@ -16,6 +19,8 @@ from randori.runtime.parcels import Parcel
 from randori.runtime.placement import Placement
 from randori.runtime.source import Gauges, Seeds, StallGuard, warn_of_fresh_episodes
 from randori.runtime.worker import Delivery, Notice, Stand, Worker
+
+_STATE_SECONDS = 20  # A checkpoint waits no longer for a worker's episodes in progress.
 
 
 class RemoteSource(abc.ABC):
@@ -38,6 +43,7 @@ class RemoteSource(abc.ABC):
         self._in_play: set[Member] = set()  # Those whose episodes go on.
         self._in_first: dict[int, bool] = {}  # Each worker's latest `first_episodes`.
         self._task_from = 0  # The revision at which the task last changed.
+        self._trouble: RandoriError | None = None  # Met while saving, and yet to be raised.
         self._lags: list[int] = []
         self._depth = self._turn = 0
         memories = memory_sizes(weights) if options.inference else None
@@ -47,7 +53,7 @@ class RemoteSource(abc.ABC):
             self._service = None
             if options.inference:
                 self._service = held.enter_context(contextlib.closing(Service(placement, weights)))
-            self._crew = Crew(options.worker, placement.workers, parcel, options)
+            self._crew = Crew(options.worker, parcel, placement)
             held.callback(self._crew.close)
             self._prepare(held)
             self._crew.assemble()
@@ -56,6 +62,10 @@ class RemoteSource(abc.ABC):
             self._held = held.pop_all()
 
     def collect(self, weights: State, least_steps: int) -> list[Fragment[Any]]:
+        trouble, self._trouble = self._trouble, None
+        if trouble is not None:
+            raise trouble
+        cluster.require_connection()
         self._weights = cluster.library().put(pickle.dumps(weights))
         own = self._weights if self._service is None else None
         self._notice = self._notice._replace(version=self._notice.version + 1, weights=own)
@@ -66,6 +76,7 @@ class RemoteSource(abc.ABC):
 
     def refit(self, fitting: Any, restart: bool, new_task: bool) -> None:
         """Have each worker's stand take `fitting` before it plays again."""
+        cluster.require_connection()
         pickled = cluster.library().put(pickle.dumps(fitting))
         self._notice = self._notice._replace(revision=self._notice.revision + 1, fitting=pickled)
         if restart:
@@ -79,7 +90,11 @@ class RemoteSource(abc.ABC):
 
     def state(self) -> State:
         settled = [member for member in self._crew.idle if self._is_settled(member)]
-        found = self._ask_all(dict.fromkeys(settled, ("state",)))
+        found: dict[Member, Any] = {}
+        try:
+            found = self._ask_all(dict.fromkeys(settled, ("state",)), _STATE_SECONDS)
+        except RandoriError as error:  # What has been learned must be saved all the same.
+            self._trouble = error
         actors = [pickle.loads(found[m]) if m in found else None for m in self._crew.members]
         return {"starts": list(self._seeds.starts), "actors": actors, "turn": self._turn}
 
@@ -143,14 +158,17 @@ class RemoteSource(abc.ABC):
         self._in_play.discard(member)
         self._in_first.pop(member.number, None)
 
-    def _ask_all(self, calls: dict[Member, tuple[Any, ...]]) -> dict[Member, Any]:
-        """The answers of those idle members that live to give one."""
+    def _ask_all(
+        self, calls: dict[Member, tuple[Any, ...]], seconds: float = math.inf
+    ) -> dict[Member, Any]:
+        """The answers of those idle members that give one within `seconds`."""
         waiting = dict(calls) if cluster.is_connected() else {}
         for member, call in waiting.items():
             self._crew.ask(member, *call)
+        deadline = time.monotonic() + seconds
         answers: dict[Member, Any] = {}
         try:
-            while waiting:
+            while waiting and time.monotonic() < deadline:
                 for each in self._crew.poll(only=waiting):
                     del waiting[each.member]
                     answers |= self._answer_in(each)

@@ -1,0 +1,92 @@
+import collections
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_run, started_actor
+from toys import Aim, Forever, Match
+
+import randori
+from randori.algorithms.impala import ImpalaLearner, ImpalaSettings
+from randori.envs.builtin import BUILT_IN
+from randori.runtime.source import LocalSource
+
+
+@pytest.fixture
+def lagging(monkeypatch):
+    """Makes the actor play with the weights of three iterations ago."""
+    collect, past = LocalSource.collect, collections.deque(maxlen=4)
+
+    def stale(self, weights, least_steps):
+        past.append(weights)
+        return collect(self, past[0], least_steps)
+
+    monkeypatch.setattr(LocalSource, "collect", stale)
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"clip": None}, {"upgo": 1}, {"memory": "gru", "epochs": 2}, {"fused": False}]
+)
+def test_it_learns_from_stale_actors(trainer, lagging, config):
+    made = trainer(Match, {"lr": 0.01} | config, "impala")
+    results = []
+    made.fit(15_000, progress=results.append)
+    assert randori.evaluate(Match, made.agent).return_mean > 0.9
+    assert max(result["truncated_fraction"] for result in results) > 0.1
+
+
+def test_it_learns_continuous_actions_and_bootstraps_through_truncation(trainer):
+    aiming = trainer(Aim, {"lr": 0.01}, "impala")
+    aiming.fit(20_000)
+    assert aiming.agent.act(5, greedy=True)[0] == pytest.approx(350, abs=15)
+    endless = trainer(Forever, {"lr": 0.01, "gamma": 0.9}, "impala")
+    endless.fit(40_000)
+    assert endless.agent.value(Forever().reset()[0]) == pytest.approx(10, abs=0.5)
+
+
+def test_values_are_those_of_the_learners_policy_and_not_of_the_actors(trainer, monkeypatch):
+    collect, first = LocalSource.collect, []
+    monkeypatch.setattr(
+        LocalSource,
+        "collect",
+        lambda self, weights, least: first.append(weights) or collect(self, first[0], least),
+    )
+    config = {"lr": [0.02, 0.002], "schedule_steps": 20_000, "clip": None, "max_rho": 100}
+    made = trainer(Match, config | {"normalise_observations": False}, "impala")
+    assert made.fit(20_000)["return_mean"] < 0.5  # The actor still plays at random.
+    assert made.agent.value(Match().reset(seed=0)[0]) > 0.85
+
+
+@pytest.mark.parametrize("memory", ["none", "lstm"])
+def test_with_no_clip_the_gradient_is_the_papers(memory):
+    env = BUILT_IN["cartpole"](copies=4)
+    settings = ImpalaSettings(hidden=(4,), memory=memory, clip=None, entropy_bonus=0, minibatch=999)
+    rollout = started_actor(env, 12, memory=memory).collect().experience
+    learner = ImpalaLearner(env.layout, settings, 0, torch.device("cpu"))
+    learner.learn([rollout], 0)
+    parameters = list(learner.agent.network.parameters())
+
+    def gradient():
+        found = torch.cat([each.grad.ravel() for each in parameters]).numpy().copy()
+        learner._optimiser.zero_gradient()
+        return found
+
+    batch, ratios = learner._targets(rollout)
+    assert ratios.min() < 1 < ratios.max()
+    (minibatch,) = learner.minibatches(batch, 999)
+    scores = learner.score(minibatch)
+    value_loss = 0.5 * (scores.values - scores.targets).square().mean()
+    (value_loss - (scores.advantages * scores.log_probs).mean()).backward()
+    expected = gradient()
+    learner._add_surrogate_gradient(minibatch, randori.toolkit.surrogate.Objective(np.inf, 0, 1))
+    assert gradient() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_split_run_equals_an_unbroken_one(trainer):
+    config = {"memory": "lstm", "memory_size": 8}
+    trainer(config=config, algorithm="impala", out="whole").fit(iterations=6)
+    with trainer(config=config, algorithm="impala", out="split") as half:
+        half.fit(iterations=3)
+    with randori.Trainer.resume("split") as rest:
+        rest.fit(iterations=6)
+    assert_same_run("whole", "split")

@@ -1,0 +1,143 @@
+"""Training and evaluation on a real Ray, when nothing dies."""
+
+import collections
+import dataclasses
+import os
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import ray
+from helpers import as_json, assert_same_run
+from toys import Match
+from unruly import Unruly, eventually, players, tell, witness
+
+import randori
+
+pytestmark = [pytest.mark.xdist_group("workers"), pytest.mark.usefixtures("nodes")]
+
+
+def test_three_workers_count_every_step_and_episode_once(trainer, tmp_path):
+    changes, seen, results = {}, [], []
+    made = trainer(
+        Unruly,
+        {"envs": 1, "rollout": 200, "batch": 128},
+        workers=3,
+        cluster={"worker_gpus": 0.25},
+        env_args={"folder": tmp_path},
+        metrics=witness,
+        callback=lambda control: control.set(**changes),
+    )
+
+    def steps(**settings_for_the_next):
+        changes.update(settings_for_the_next)
+        before = made.result["steps"]
+        results.append(made.train())
+        seen.extend(made.read_records())
+        return results[-1]["steps"] - before
+
+    assert steps(batch=900) == 600
+    assert list(collections.Counter(pid for pid, _, _ in seen).values()) == [200] * 3
+    assert steps(envs=2) == 1000
+    assert steps(envs=1, batch=128, straggler_seconds=0) == 1200
+    assert [(r["policy_lag_max"], r["healthy_workers"]) for r in results] == [(0, 3)] * 3
+    assert ray.available_resources()["GPU"] == 0.25
+    assert [steps(), steps(), steps(straggler_seconds=None)] == [200] * 3
+    assert max(result["policy_lag_max"] for result in results) > 0
+    steps(straggler_seconds=0.3)
+
+    late = players(tmp_path)[0]
+    tell(tmp_path, late, "hang")
+    known = len(seen)
+    assert steps(straggler_seconds=None) in (200, 400)
+    assert late not in {pid for pid, _, _ in seen[known:]}
+    tell(tmp_path, late, "")
+    known = len(seen)
+    assert steps() == 600
+    assert sum(ended for pid, _, ended in seen[known:] if pid == late) == 40
+    assert (results[-1]["policy_lag_max"], results[-1]["new_episodes"]) == (1, 120)
+
+    assert (len(seen), sum(ended for _, _, ended in seen)) == (
+        made.result["steps"],
+        made.result["episodes"],
+    )
+    shown = np.array([observation for _, observation, _ in seen])
+    assert len({tuple(episode) for episode in shown.reshape(-1, 5)}) == len(shown) // 5
+    moments = made.agent.state()["observation_moments"]
+    assert moments["count"] == len(shown)
+    assert [*moments["mean"], *moments["variance"]] == pytest.approx([shown.mean(), shown.var()])
+
+    workers = players(tmp_path)
+    made.close()
+    assert sorted(int(path.stem) for path in tmp_path.glob("*.closed")) == workers
+    eventually(lambda: not players(tmp_path))
+
+
+def test_one_worker_gives_the_same_run_as_none_through_stages(trainer):
+    stages = [
+        {"until_steps": 500, "env_args": {"length": 3}},
+        {"until_steps": 1000, "env_args": {"length": 5}},
+        {"envs": 4},
+    ]
+    for workers in (0, 1):
+        trainer("corridor", {"stages": stages}, workers=workers, out=f"{workers}").fit(1500)
+    alone, placed = (randori.load(run).state()["weights"] for run in "01")
+    assert all(np.array_equal(alone[name], placed[name]) for name in alone)
+
+
+def test_central_inference_and_a_resume_change_no_bit_with_memory_masks_and_two_policies(trainer):
+    config = {"memory": "lstm", "memory_size": 8, "frames": 2, "policies": "separate", "batch": 700}
+    config |= {"eval_opponent": None}
+    with trainer("tictactoe", config, workers=2, out="whole") as whole:
+        whole.fit(iterations=6)
+    with trainer("tictactoe", config, workers=2, cluster={"inference": "cpu"}, out="split") as half:
+        half.fit(iterations=3)
+    with randori.Trainer.resume("split", cluster={"inference": None}) as rest:
+        assert rest.fit(iterations=6)["healthy_workers"] == 2
+    assert_same_run("whole", "split")
+
+
+def test_impala_learns_from_stale_fragments_and_is_held_back_by_its_queue(trainer):
+    options = {"workers": 2, "cluster": {"metrics_workers": [1]}}
+    made, results = trainer(Match, {"queue": 3, "lr": 0.01, "window": 0}, "impala", **options), []
+    made.fit(15_000, progress=results.append)
+    assert randori.evaluate(Match, made.agent).return_mean > 0.9
+    assert max(result["policy_lag"] for result in results) > 1
+    assert {result["queue_depth"] for result in results} <= {0, 1, 2, 3}
+    eventually(lambda: time.sleep(0.1) or made.train()["queue_depth"] == 3)
+    # Each step is an episode. All are counted, and only the chosen worker's are described.
+    assert {(r["new_episodes"], r["window_episodes"]) for r in results} == {(256, 0), (256, 256)}
+
+
+def test_evaluation_does_not_depend_on_the_workers(trainer, tmp_path):
+    gymnasium.register("OnlyHere-v0", Unruly, kwargs={"folder": tmp_path})
+    agent = trainer("OnlyHere-v0", {"lr": 0.01})
+    agent.fit(iterations=2)
+    options = {"episodes": 300, "metrics": witness}
+    alone = randori.evaluate("OnlyHere-v0", agent.agent, **options)
+    (tmp_path / "someone.dies").touch()
+    shared = randori.evaluate("OnlyHere-v0", agent.agent, workers=2, **options)
+    assert not (tmp_path / "someone.dies").exists()
+    assert shared.metrics == pytest.approx(alone.metrics)
+    assert sorted(each[1:] for each in shared.records) == sorted(each[1:] for each in alone.records)
+    assert os.getpid() not in {pid for pid, _, _ in shared.records}
+    blank = {"metrics": {}, "records": []}
+    assert dataclasses.replace(shared, **blank) == dataclasses.replace(alone, **blank)
+
+
+def test_an_arena_does_not_depend_on_the_workers(nodes):
+    Path("mine.py").write_text(
+        "def first(legal): return legal[0]\ndef last(legal): return legal[-1]"
+    )
+    line = "arena tictactoe mine.py:first mine.py:last greedy:mcts:20 random --games 230"
+    alone = as_json(line)
+    assert {pair["opening"] > 0 for pair in alone["pairs"]} == {True, False}
+    assert as_json(f"{line} --workers 2 --address {nodes.address}") == alone
+
+
+def test_a_request_that_the_cluster_cannot_meet_is_an_error_and_leaves_no_run(trainer):
+    with pytest.raises(randori.UsageError, match=r"room for 0 of 2 workers.*5 CPUs.*it has 4"):
+        trainer(workers=2, cluster={"worker_cpus": 5, "wait_seconds": 0.5})
+    assert not Path("run-0").exists()

@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+RLLIB := .venv-rllib
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo install test lint benchmarks
@@ -22,7 +23,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-benchmarks: $(VENV)/installed-benchmarks
+benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/time_to_solve.py
 	$(BIN)/python benchmarks/learning.py
@@ -31,6 +32,7 @@ benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/games.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/networks.py
+	$(BIN)/python benchmarks/cluster.py
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Randori needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
@@ -39,6 +41,12 @@ $(VENV)/pyvenv.cfg:
 $(VENV)/installed: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	@echo "Installing the pinned dependencies in $(VENV). The first time, this takes a minute or more."
 	$(INSTALL) .
+	@touch $@
+
+# RLlib needs an older Gymnasium, so it has an environment of its own.
+$(RLLIB)/installed: constraints.txt
+	$(PYTHON) -m venv $(RLLIB)
+	$(RLLIB)/bin/python -m pip install --quiet $$(grep -E '^(torch|ray)==' constraints.txt) 'ray[rllib]'
 	@touch $@
 
 $(VENV)/installed-%: $(VENV)/installed

@@ -60,12 +60,12 @@ async def test_a_taker_that_has_waited_long_is_handed_nothing_and_asked_to_come_
 async def test_a_lease_keeps_its_room_and_comes_back_first():
     depot = Depot(2, 3)
     await depot.put(["a", "b"], 0)
-    ticket, item, attempt = await depot.lease(0, None, "ann")
+    ticket, item, attempt = await depot.lease(None, "ann", 0)
     assert (item, attempt, await depot.put(["c"], 0)) == ("a", 1, None)
     await depot.forget("ann", "died")
     assert not await depot.ack(ticket)
-    assert await depot.lease(0, None, "ann") == AGAIN
-    ticket, item, attempt = await depot.lease(0, None, "bob")
+    assert await depot.lease(None, "ann", 0) == AGAIN
+    ticket, item, attempt = await depot.lease(None, "bob", 0)
     waiting = await begun(depot.put(["c"], None))
     assert (item, attempt, await depot.ack(ticket), await waiting) == ("a", 2, True, True)
     assert await depot.take(2, 0) == ["b", "c"]
@@ -75,8 +75,8 @@ async def test_a_lease_keeps_its_room_and_comes_back_first():
 async def test_an_item_that_uses_up_its_attempts_is_set_aside():
     depot = Depot(0, 2)
     await depot.put(["bad"], 0)
-    await depot.release((await depot.lease(0, None, None))[0], "no")
-    await depot.lease(0, 0.001, None)
+    await depot.release((await depot.lease(None, None, 0))[0], "no")
+    await depot.lease(0.001, None, 0)
     while not await depot.set_aside():
         await asyncio.sleep(0.001)
     assert await depot.set_aside() == [("bad", 2, "its lease of 0.001 s ran out")]
@@ -87,9 +87,9 @@ async def test_an_item_that_uses_up_its_attempts_is_set_aside():
 async def test_a_job_has_one_result_even_if_its_first_holder_was_only_thought_dead():
     board = JobBoard(2)
     await board.put(["job"], 0)
-    first = await board.lease(0, None, "ann")
+    first = await board.lease(None, "ann", 0)
     await board.forget("ann", "hung")
-    second = await board.lease(0, None, "bob")
+    second = await board.lease(None, "bob", 0)
     await board.finish(first[0], "ann's")
     await board.finish(second[0], "bob's")
     assert await board.results() == [("job", "bob's", None)]

@@ -28,12 +28,10 @@ RECEIVER = """
 import pickle, sys
 from pathlib import Path
 from randori.base import user_code
-from randori.runtime.parcels import Parcel
 
-references, rules = pickle.load(sys.stdin.buffer).open()
+references, rules = pickle.load(sys.stdin.buffer).open(Path.cwd())
 print(*(user_code.find_nearby(each).value for each in references), rules.later(), end=" ")
 print(Path("data/deep/n.txt").read_text())
-Parcel.clear_away()
 """
 FILES = {
     "send.py": SENDER,
@@ -60,4 +58,5 @@ def test_code_arrives_as_it_was_sent_whether_the_files_are_there_edited_or_gone(
     Path("sender/game/extra/__init__.py").write_text("N = 50")
     assert received() == b"1 2 3 4 5 6"
     shutil.rmtree("sender")
+    Path("sender").mkdir()  # A node may well have a folder of the same name.
     assert received() == b"1 2 3 4 5 6"

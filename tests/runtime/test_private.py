@@ -113,14 +113,19 @@ def test_a_bad_placement_is_refused_before_anything_starts(flags, message):
     assert message in done.stderr
 
 
-def test_an_address_where_nothing_listens_is_refused_at_once():
+@pytest.mark.parametrize(("listens", "message"), [(False, "Nothing answers"), (True, "No Ray")])
+def test_an_address_with_no_ray_is_an_error_and_not_a_hang(monkeypatch, listens, message):
+    monkeypatch.setattr("randori.runtime.cluster._JOIN_SECONDS", 1)
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "any")
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
-        done = run(
-            f"eval cartpole random --workers 1 --address 127.0.0.1:{silent.getsockname()[1]}"
-        )
+        if listens:
+            silent.listen()
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        done = run(f"eval cartpole random --workers 1 --address {address}")
     assert done.exit_code == 2
-    assert "Nothing answers" in done.stderr
+    assert message in done.stderr
 
 
 def test_what_cannot_reach_a_worker_is_refused_before_ray_starts(trainer, tmp_path):

@@ -92,7 +92,7 @@ def _with_resources(parcel: Parcel, learner: Role, placement: Placement) -> Any:
     cluster.stay_connected(placement, spare_cpus=learner.cpus)
 
     def randori_trial(config: State) -> None:
-        parcel.open()(config)
+        parcel.open(cluster.scratch())(config)
 
     roles = [learner, *(role for role in placement.roles if role.cpus or role.gpus)]
     bundles = [{"CPU": role.cpus, "GPU": role.gpus} for role in roles]

@@ -9,16 +9,18 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from randori.base.errors import RandoriError, UsageError, brief
 from randori.runtime.keeper import PrivateRay
 from randori.runtime.placement import Placement, Role
 
-_REACH_SECONDS = 10
+_REACH_SECONDS, _JOIN_SECONDS = 10, 30
 MOST_CALLS = 100_000  # That wait in one service at once.
 
 
@@ -147,6 +149,11 @@ def start_here(service: type, *arguments: Any) -> Any:
     return ray.remote(service).options(scheduling_strategy=here, **options).remote(*arguments)
 
 
+def scratch() -> Path:
+    """The folder in which this node's Ray keeps what it has been sent."""
+    return Path(library()._private.worker._global_node.get_session_dir_path())
+
+
 def kill(actor: Any) -> None:
     """End an actor at once."""
     if is_connected():
@@ -192,10 +199,11 @@ def _join_private(own: PrivateRay, held: contextlib.ExitStack) -> None:
 def _join_cluster(address: Any, held: contextlib.ExitStack) -> None:
     if address != "auto":
         _require_listener(address)
+    _require_answer(address)
     try:
         _join(address, held)
     except Exception as error:  # Ray refuses in many ways.
-        why = " ".join(str(error.__cause__ or error).split())[:400]
+        why = " ".join(str(error.__cause__ or error).split()).partition(". To connect")[0][:300]
         raise UsageError(
             f"Could not join the Ray at {address}. Run this on one of its nodes, with the same "
             f"Ray and Python, and with its token in RAY_AUTH_TOKEN. Ray says: {why}"
@@ -203,7 +211,6 @@ def _join_cluster(address: Any, held: contextlib.ExitStack) -> None:
 
 
 def _require_listener(address: Any) -> None:
-    """Ray itself would go on trying for many minutes."""
     parts = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", str(address))
     if parts is None or int(parts[2]) > 65535:
         raise UsageError(
@@ -216,6 +223,19 @@ def _require_listener(address: Any) -> None:
         raise UsageError(
             f"Nothing answers at {address} ({error}). Give the address that `ray start --head` "
             "printed."
+        ) from None
+
+
+def _require_answer(address: str) -> None:
+    """Rehearse in another process. Ray can go on trying for many minutes, deaf to Ctrl-C."""
+    script = "import ray, sys; ray.init(sys.argv[1])"
+    try:
+        command = [sys.executable, "-P", "-c", script, address]
+        subprocess.run(command, capture_output=True, timeout=_JOIN_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        raise UsageError(
+            f"No Ray answered at {address} in {_JOIN_SECONDS} s. Run this on one of the cluster's "
+            "nodes, with the address that `ray start --head` printed, and not its dashboard's."
         ) from None
 
 

@@ -204,6 +204,8 @@ class Crew:
         if (count := self._failures[number]) > self._options.retries:
             self.forgive(number)
             times = f"{count} times in a row" if count > 1 else "once"
+            if "\nFileNotFoundError" in detail and not cluster.is_private():
+                detail += "\nIf that is a file of yours, send it with --cluster files=PATH."
             raise RandoriError(f"{name} failed {times}. In the end it {what}.\n{detail}")
         cause = f" ({detail.splitlines()[-1][:200]})" if what.startswith("raised") else ""
         log.warning("%s %s%s, and is being replaced.", name, what, cause)
@@ -218,7 +220,7 @@ class Crew:
         role, has = self._role, self._ray.cluster_resources()
         return (
             f"In {self._options.wait_seconds:g} s the cluster found room for {placed} of "
-            f"{len(self.members)} {role.name}s. Each asks for {role.cpus:g} CPUs and "
-            f"{role.gpus:g} GPUs, and it has {has.get('CPU', 0):g} and {has.get('GPU', 0):g} in "
-            "all. Ask for less, or raise `wait_seconds` with --cluster if nodes are on their way."
+            f"{len(self.members)} {role.name}s. Each asks for {role.cpus:g} of its "
+            f"{has.get('CPU', 0):g} CPUs and {role.gpus:g} of its {has.get('GPU', 0):g} GPUs. Ask "
+            "for less, or raise `wait_seconds` with --cluster if nodes are on their way."
         )

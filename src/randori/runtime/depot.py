@@ -47,6 +47,10 @@ class Depot:
         self._putters: list[_Waiter] = []
         self._takers: list[_Waiter] = []
 
+    async def call(self, request: list[Any]) -> Any:
+        """A method, by its name and then its arguments. Ray is quickest with just one."""
+        return await getattr(self, request[0])(*request[1:])
+
     async def counts(self) -> tuple[int, int]:
         """How many items are waiting, and how many are leased."""
         return len(self._items), len(self._loans)
@@ -68,7 +72,7 @@ class Depot:
         items = self._items
         return await self._give(count, lambda: [items.popleft()[0] for _ in range(count)], timeout)
 
-    async def lease(self, timeout: float | None, seconds: float | None, holder: str | None) -> Any:
+    async def lease(self, seconds: float | None, holder: str | None, timeout: float | None) -> Any:
         """A ticket, the oldest item and which attempt at it this is; or `AGAIN`."""
 
         def lend() -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from randori.base.errors import RandoriError
 from randori.base.version import __version__
+from randori.runtime import cluster
 from randori.runtime.parcels import Parcel
 
 _NAMESPACE = "randori"
@@ -103,7 +104,7 @@ class Host:
         with self._pulse.working():
             try:
                 gc.disable()  # Searching PyTorch for cycles would be a fifth of the start.
-                make = parcel.open()
+                make = parcel.open(cluster.scratch())
                 gc.freeze()
                 gc.enable()
                 if "torch" in sys.modules:
@@ -122,10 +123,9 @@ class Host:
                 return failure(error)
 
     def close(self) -> None:
-        """Close the tenant, and remove any files that came with it."""
+        """Close the tenant."""
         with contextlib.suppress(BaseException):
             self._tenant.close()
-        Parcel.clear_away()
 
 
 def failure(error: BaseException) -> Failure:

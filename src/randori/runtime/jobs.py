@@ -104,7 +104,7 @@ class _Hand:
         while True:
             try:
                 with self._pulse.working(False):
-                    lease = ray.get(board.lease.remote(None, None, holder))
+                    lease = ray.get(board.lease.remote(None, holder, None))
             except ray.exceptions.RayActorError:
                 return
             if lease != AGAIN:
@@ -119,7 +119,7 @@ class _Hand:
     def _do(self, parcel: Any, job: Any) -> Any:
         try:
             if parcel != self._parcel:
-                self._method = cluster.library().get(parcel).open()(self._env)
+                self._method = cluster.library().get(parcel).open(cluster.scratch())(self._env)
                 self._parcel = parcel
             return self._method(job)
         except RandoriError as error:  # Any other ends this process, and the job is tried again.

@@ -101,7 +101,11 @@ def _keep(cpus: int, parent: int) -> None:
     try:
         signal.signal(signal.SIGTERM, stop)
         import ray
+        from ray._private.node import Node
 
+        # One machine has no use for the autoscaler, and with no dashboard the other daemon would
+        # only gather usage statistics. They are a quarter of the start.
+        Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
         started = ray.init(
             address="local", num_cpus=cpus, include_dashboard=False, log_to_driver=False
         )

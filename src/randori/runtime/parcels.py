@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import importlib.machinery
 import importlib.util
 import io
@@ -24,7 +25,6 @@ from randori.base.errors import UsageError
 
 MOST_BYTES = 64 * 2**20
 _MOST_FILES = 10_000
-_mirrors: list[Path] = []  # That this process has written.
 
 
 @dataclass(frozen=True)
@@ -54,43 +54,48 @@ class Parcel:
             pickled = cloudpickle.dumps(thing), cloudpickle.dumps(held)
         return cls(*pickled, files, modules, search_path, _folder(), places)
 
-    def open(self) -> Any:
-        """The object. The sender's own files serve if they are here and unchanged."""
-        here = Path if all(map(_is_here, self.files.items())) else self._unpack()
-        sys.path[:0] = [p for path in self.search_path if (p := str(here(path))) not in sys.path]
+    def open(self, scratch: Path) -> Any:
+        """The object. The sender's own files serve if they are here and unchanged; otherwise they
+        are written in `scratch`.
+        """
+        here = Path if all(map(_is_here, self.files.items())) else self._unpack(scratch)
+        sys.path += [p for path in self.search_path if (p := str(here(path))) not in sys.path]
         _FINDER.files |= {name: here(file) for name, file in self.modules.items()}
         if _FINDER not in sys.meta_path:
             sys.meta_path.insert(0, _FINDER)
         importlib.invalidate_caches()
-        os.chdir(self.folder if Path(self.folder).is_dir() else here(self.folder))
+        same_disk = all(Path(path).exists() for path in [self.folder, *self.files])
+        os.chdir(self.folder if same_disk else self._unpack(scratch)(self.folder))
         user_code.adopt(self.places, pickle.loads(self.held))
         return pickle.loads(self.pickled)
 
-    @staticmethod
-    def clear_away() -> None:
-        """Remove the files that parcels have brought to this process."""
-        while _mirrors:
-            shutil.rmtree(_mirrors.pop(), ignore_errors=True)
+    def _unpack(self, scratch: Path) -> Callable[[str], Path]:
+        """Mirror the sender's folders, once for each node, and return the way into the mirror."""
+        digest = hashlib.sha256(pickle.dumps((self.folder, self.files))).hexdigest()[:16]
+        root = scratch / f"randori-code-{digest}"
+        if not root.exists():
+            draft = Path(tempfile.mkdtemp(dir=scratch))
+            self._write(draft)
+            with contextlib.suppress(OSError):  # Another worker was quicker.
+                draft.rename(root)
+            shutil.rmtree(draft, ignore_errors=True)
+        return functools.partial(_mirrored, root)
 
-    def _unpack(self) -> Callable[[str | Path], Path]:
-        """Write the files in a mirror of the sender's folders, and return the way to it."""
-        root = Path(tempfile.mkdtemp(prefix="randori-code-"))
-        _mirrors.append(root)
-
-        def mirrored(path: str | Path) -> Path:
-            return root.joinpath(*PurePath(path).parts[1:])
-
-        mirrored(self.folder).mkdir(parents=True, exist_ok=True)
+    def _write(self, root: Path) -> None:
+        _mirrored(root, self.folder).mkdir(parents=True, exist_ok=True)
         for path, content in self.files.items():
-            mirrored(path).parent.mkdir(parents=True, exist_ok=True)
-            mirrored(path).write_bytes(content)
+            _mirrored(root, path).parent.mkdir(parents=True, exist_ok=True)
+            _mirrored(root, path).write_bytes(content)
         # After an edit in mid-run the old code is used, and must still find the data beside it.
         for folder in {Path(path).parent for path in self.files}:
             with contextlib.suppress(OSError):
                 for entry in folder.iterdir():
-                    if entry.name != "__pycache__" and not mirrored(entry).exists():
-                        mirrored(entry).symlink_to(entry)
-        return mirrored
+                    if entry.name != "__pycache__" and not _mirrored(root, entry).exists():
+                        _mirrored(root, entry).symlink_to(entry)
+
+
+def _mirrored(root: Path, path: str | Path) -> Path:
+    return root.joinpath(*PurePath(path).parts[1:])
 
 
 class _Finder:

@@ -17,7 +17,7 @@ from randori.runtime import cluster
 from randori.runtime.depot import AGAIN, Depot
 from randori.runtime.placement import Placement
 
-_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
 class SetAside(NamedTuple):
@@ -81,7 +81,7 @@ class Queue:
         """Remove and return the oldest `count` items, or none of them."""
         patience, count = _patience(block, timeout), whole_number("count", count, 0)
         self._require_possible(count, block)
-        return [_unseal(each) for each in self._ask("take", patience, count=count)]
+        return [_unseal(each) for each in self._ask("take", patience, count)]
 
     def put_nowait(self, item: Any) -> None:
         """`put` without blocking."""
@@ -105,8 +105,9 @@ class Queue:
         """Borrow the oldest item. Unless it is acknowledged in `seconds`, it is delivered again."""
         if not (isinstance(seconds, numbers.Real) and 0 < seconds <= 10**7):
             raise UsageError(f"`seconds` must be above 0 and at most 1e7, not {brief(seconds)}.")
-        terms = {"seconds": float(seconds), "holder": None}
-        ticket, sealed, attempt = self._ask("lease", _patience(block, timeout), **terms)
+        ticket, sealed, attempt = self._ask(
+            "lease", _patience(block, timeout), float(seconds), None
+        )
         return Lease(self, ticket, _unseal(sealed), attempt, float(seconds))
 
     def set_aside(self) -> list[SetAside]:
@@ -124,19 +125,19 @@ class Queue:
                 "it, or raise `maxsize`."
             )
 
-    def _ask(self, method: str, patience: float | None, **arguments: Any) -> Any:
+    def _ask(self, method: str, patience: float | None, *arguments: Any) -> Any:
         began, left = time.monotonic(), patience
-        while (answer := self._call(method, timeout=left, **arguments)) == AGAIN:
+        while (answer := self._call(method, *arguments, left)) == AGAIN:
             left = None if patience is None else max(patience - (time.monotonic() - began), 0)
         if answer is None:
             raise Empty
         return answer
 
-    def _call(self, method: str, *arguments: Any, **named: Any) -> Any:
+    def _call(self, method: str, *arguments: Any) -> Any:
         ray = cluster.library()
         if ray.is_initialized():
             try:
-                return ray.get(getattr(self._depot, method).remote(*arguments, **named))
+                return ray.get(self._depot.call.remote([method, *arguments]))
             except ray.exceptions.RayActorError:
                 pass
         raise RandoriError(
@@ -206,11 +207,9 @@ def _seal(items: Iterable[Any]) -> list[Any]:
 
 
 def _unseal(sealed: Any) -> Any:
-    if type(sealed) is not tuple:
-        return sealed
+    if type(sealed) is not list:
+        return pickle.loads(sealed) if type(sealed) is bytes else sealed
     data, *handles = sealed
-    if not handles:
-        return pickle.loads(data)
     reader = _Reader(io.BytesIO(data))
     reader.handles = handles
     return reader.load()
@@ -230,13 +229,15 @@ class _Sealer(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         super().__init__(self._file)
 
-    def seal(self, item: Any) -> tuple[Any, ...]:
+    def seal(self, item: Any) -> bytes | list[Any]:
+        """The pickle of `item`, in a list with its handles if it has any."""
         self._handles: list[Any] = []
         self._file.seek(0)
         self._file.truncate()
         self.clear_memo()
         self.dump(item)
-        return self._file.getvalue(), *self._handles
+        data = self._file.getvalue()
+        return [data, *self._handles] if self._handles else data
 
     def reducer_override(self, thing: Any) -> Any:
         if not isinstance(thing, self._kinds):

@@ -163,11 +163,11 @@ def kills():
         assert len(killed) == KILLS, "The evaluation ended before all its kills."
         return sum(a != b for a, b in zip(found, expected, strict=True))
 
-    rows = [
-        [f"`{name}`: return on fresh episodes", spread([learn(name, s) for s in SEEDS], ".0f")]
-        for name in ("ppo", "impala")
-    ]
-    rows.append(["`eval`: episodes lost or changed, of 1,000", spread([*map(lost, SEEDS)], ".0f")])
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints a paragraph for each death.
+        found = {"`eval`: episodes lost or changed, of 1,000": [*map(lost, SEEDS)]}
+        for name in ("ppo", "impala"):
+            found[f"`{name}`: return on fresh episodes"] = [learn(name, seed) for seed in SEEDS]
+    rows = [[name, spread(values, ".0f")] for name, values in found.items()]
     show([f"{KILLS} kills in a run with 2 workers", ""], rows)
 
 

@@ -77,7 +77,7 @@ def test_the_example_compiled_environment_is_learned_and_can_have_masks(trainer)
     assert learned > blind / 2
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "pg"])
+@pytest.mark.parametrize("algorithm", ["ppo", "impala", "pg"])
 def test_the_settings_table_is_current(algorithm):
     page = (ROOT / "docs/algorithms.md").read_text()
     for name, default, text in map(dict.values, catalogue.settings(algorithm)["settings"]):
@@ -86,9 +86,19 @@ def test_the_settings_table_is_current(algorithm):
         assert f"| `{name}`{mark} | {shown} | {text} |" in page
 
 
+def test_the_table_of_cluster_options_is_current():
+    page = (ROOT / "docs/cluster.md").read_text()
+    for entry in catalogue.names()["cluster options"]:
+        name, default = entry["name"].split("=")
+        assert f"| `{name}` | {default} | {entry['description']} |" in page
+
+
 def test_every_key_of_a_result_and_every_public_name_is_described(trainer):
     page = (ROOT / "docs/metrics.md").read_text()
-    keys = [key.replace("length_", "return_") for key in trainer().train()]
+    keys = [
+        key.replace("length_", "return_")
+        for key in trainer().train() | trainer(algorithm="impala").train()
+    ]
     assert [key for key in keys if f"`{key}`" not in page] == []
     pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     names = [getattr(randori, name).__name__ for name in randori.__all__ if name != "__version__"]

@@ -96,6 +96,17 @@ async def test_a_job_has_one_result_even_if_its_first_holder_was_only_thought_de
 
 
 @synchronous
+async def test_a_burst_of_deaths_is_not_all_blamed_on_one_job():
+    board, held = JobBoard(2), []
+    await board.put(list("abcde"), 0)
+    for holder in "1234":
+        held.append((await board.lease(None, holder, 0))[1])
+        await board.forget(holder, "died", behind=2)
+    assert held == list("abca")
+    assert await board.results() == [("a", None, "died")]
+
+
+@synchronous
 async def test_a_worker_hears_of_weights_only_when_its_own_are_stale():
     exchange = Exchange(2, 1)
     await exchange.post(3, "third")

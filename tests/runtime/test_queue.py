@@ -3,6 +3,7 @@ import queue
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,6 +128,16 @@ def test_a_dead_consumers_item_comes_again_until_it_is_set_aside(three):
         time.sleep(1.3)
         assert (lease.item, lease.attempt, lease.renew()) == ("food", 2, True)
     assert (lease.ack(), three.qsize(), len(three.set_aside())) == (False, 0, 1)
+
+
+def test_the_example_in_the_manual_works(capsys):
+    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    exec(page.partition("```python")[2].partition("```")[0], names := {})
+    assert (capsys.readouterr().out, names["jobs"].get(), names["lease"].ack()) == (
+        "a\n",
+        "b",
+        False,
+    )
 
 
 def test_a_queue_that_is_shut_down_says_so():

@@ -190,10 +190,9 @@ def _join_private(own: PrivateRay, held: contextlib.ExitStack) -> None:
     # Ray read this when it was imported, which may have been before we could set its variable.
     held.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
-    home = {name: os.environ[name] for name in ("HOME", "USERPROFILE") if name in os.environ}
     with _variables({"RAY_AUTH_TOKEN": own.token}):
         tokens.reset_cache()
-        _join(own.address(), held, runtime_env={"env_vars": home})
+        _join(own.address(), held)
 
 
 def _join_cluster(address: Any, held: contextlib.ExitStack) -> None:
@@ -239,14 +238,14 @@ def _require_answer(address: str) -> None:
         ) from None
 
 
-def _join(address: str, held: contextlib.ExitStack, **options: Any) -> None:
+def _join(address: str, held: contextlib.ExitStack) -> None:
     ray = library()
     handler = signal.getsignal(signal.SIGTERM)
     if not sys.stderr.isatty():  # Ray colours what workers print, even in a file.
         held.enter_context(_variables({"RAY_COLOR_PREFIX": "0"}))
     held.callback(ray.shutdown)
     try:
-        ray.init(address=address, logging_level=logging.ERROR, **options)
+        ray.init(address=address, logging_level=logging.ERROR)
     finally:  # Ray puts in a handler that exits at once.
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

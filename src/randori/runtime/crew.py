@@ -43,11 +43,12 @@ class Member:
 
 
 class News(NamedTuple):
-    """A member's `answer`, or else why it was `lost`."""
+    """A member's `answer`, or else why it was `lost`, and whether it `died` without a word."""
 
     member: Member
     answer: Any = None
     lost: str | None = None
+    died: bool = False
 
 
 class Crew:
@@ -209,7 +210,7 @@ class Crew:
             raise RandoriError(f"{name} failed {times}. In the end it {what}.\n{detail}")
         cause = f" ({detail.splitlines()[-1][:200]})" if what.startswith("raised") else ""
         log.warning("%s %s%s, and is being replaced.", name, what, cause)
-        return [News(member, lost=f"it {what}.\n{detail}")]
+        return [News(member, lost=f"it {what}.\n{detail}", died=what == "died")]
 
     def _dismiss(self, member: Member) -> None:
         if cluster.is_connected():

@@ -102,11 +102,11 @@ class Depot:
         """Take back a leased item, to be delivered next."""
         return self._take_back(ticket, reason)
 
-    async def forget(self, holder: str, reason: str) -> None:
-        """Take back what a dead `holder` had, and lend it nothing more."""
+    async def forget(self, holder: str, reason: str, behind: int = 0) -> None:
+        """Take back what a dead `holder` had, to wait `behind` so many, and lend it no more."""
         self._gone.add(holder)
         for ticket in [ticket for ticket, loan in self._loans.items() if loan.holder == holder]:
-            self._take_back(ticket, reason)
+            self._take_back(ticket, reason, behind)
 
     async def set_aside(self) -> list[tuple[Any, int, str]]:
         """The items that used up their attempts, with those and the last one's failure."""
@@ -131,11 +131,11 @@ class Depot:
             loan.timer.cancel()
         return loan
 
-    def _take_back(self, ticket: int, reason: str) -> bool:
+    def _take_back(self, ticket: int, reason: str, behind: int = 0) -> bool:
         if (loan := self._end(ticket)) is None:
             return False
         if loan.attempt < self._attempts:
-            self._items.appendleft((loan.item, loan.attempt))
+            self._items.insert(behind, (loan.item, loan.attempt))
         else:
             self._put_aside(loan.item, loan.attempt, reason)
         self._serve()

@@ -22,6 +22,11 @@ Opener = Callable[[], contextlib.AbstractContextManager[Env]]
 # From a worker's environment to the function that does a job in it.
 Method = Callable[[Env], Callable[[Any], Any]]
 
+# Workers are killed in bursts, for reasons that are no job's fault. A job that went straight to
+# each new worker would take the blame for them all, so it lets this many others go first. The
+# number is small so that jobs that do kill their workers are still found out soon.
+_STEP_BACK = 8
+
 
 class Jobs(contextlib.ExitStack):
     """Workers that each keep an environment from `opener`. Use it in a `with` block."""
@@ -62,9 +67,9 @@ class Jobs(contextlib.ExitStack):
     def _supervise(self) -> None:
         for member in self._crew.idle:
             self._crew.ask(member, "work", self._board, member.key)
-        for member, _, lost in self._crew.poll(also=[self._results]):
+        for member, _, lost, died in self._crew.poll(also=[self._results]):
             if lost is not None:
-                self._board.forget.remote(member.key, lost)
+                self._board.forget.remote(member.key, lost, _STEP_BACK * died)
 
     def _read(self) -> dict[int, Any]:
         if not self._ray.wait([self._results], timeout=0)[0]:
@@ -80,8 +85,8 @@ class Jobs(contextlib.ExitStack):
             if reason is not None:
                 attempts = self._options.retries + 1
                 raise RandoriError(
-                    f"A job was set aside after {attempts} attempt{'s' * (attempts > 1)}. On the "
-                    f"last, its worker failed: {reason}"
+                    f"A job was set aside after {attempts} attempt{'s' * (attempts > 1)}; `retries` "
+                    f"in --cluster allows more. On the last, its worker failed: {reason}"
                 )
             if isinstance(result := pickle.loads(pickled), Failure):
                 raise result.deliberate or RandoriError(result.trace)

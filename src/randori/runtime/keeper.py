@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,20 @@ from randori.base.errors import RandoriError
 
 _LONGEST_FOLDER = 20  # Ray's sockets lie 80 characters deeper, and a socket's path has 107 at most.
 _BECOME_SUBREAPER = 36  # PR_SET_CHILD_SUBREAPER
+_HOMES = ("HOME", "USERPROFILE")
+_REGISTER_SECONDS = 30
+
+# Only the daemons need the private home. A runtime environment could give workers the real one
+# back, but each would then import Ray twice.
+_WORKER_FILE = "default_worker.py"
+_WORKER_SCRIPT = """\
+import os, runpy
+for name, real in {homes!a}.items():
+    if os.environ.get(name) == os.path.dirname(__file__):
+        del os.environ[name]
+        os.environ.update({{}} if real is None else {{name: real}})
+runpy.run_module("ray._private.workers.default_worker", run_name="__main__", alter_sys=True)
+"""
 
 
 def confinement(folder: Path) -> dict[str, str]:
@@ -32,15 +47,14 @@ def confinement(folder: Path) -> dict[str, str]:
     # is turned off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
-        "HOME": str(folder),
-        "USERPROFILE": str(folder),
+        **dict.fromkeys(_HOMES, str(folder)),
         "PYTHONUSERBASE": site.getuserbase(),  # Packages in the real home must still be found.
         "RAY_TMPDIR": str(folder),
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means loopback.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
-        "RAY_enable_worker_prestart": "0",  # They would have the wrong home.
+        "RAY_enable_worker_prestart": "0",  # One for each core, needed or not.
         "RAY_prestart_worker_first_driver": "0",
     }
 
@@ -58,6 +72,8 @@ class PrivateRay:
         self._folder = short_folder()
         variables = confinement(self._folder)
         self.token = variables["RAY_AUTH_TOKEN"]
+        homes = {name: os.environ.get(name) for name in _HOMES}
+        (self._folder / _WORKER_FILE).write_text(_WORKER_SCRIPT.format(homes=homes))
         with (self._folder / "keeper.log").open("wb") as log:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(cpus), str(os.getpid())],
@@ -101,11 +117,8 @@ def _keep(cpus: int, parent: int) -> None:
     try:
         signal.signal(signal.SIGTERM, stop)
         import ray
-        from ray._private.node import Node
 
-        # One machine has no use for the autoscaler, and with no dashboard the other daemon would
-        # only gather usage statistics. They are a quarter of the start.
-        Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+        _adapt_node()
         started = ray.init(
             address="local", num_cpus=cpus, include_dashboard=False, log_to_driver=False
         )
@@ -122,6 +135,25 @@ def _keep(cpus: int, parent: int) -> None:
         _kill_descendants()
         shutil.rmtree(os.environ["RAY_TMPDIR"], ignore_errors=True)
         os._exit(0)  # Ray's own exit would wait for the daemons that have just gone.
+
+
+def _adapt_node() -> None:
+    """Have the node that this process starts use our workers' script, and start sooner."""
+    from ray._private.node import Node
+
+    start = Node.start_ray_processes
+
+    def start_and_wait(node: Any) -> None:
+        node._ray_params.worker_path = str(Path(os.environ["RAY_TMPDIR"], _WORKER_FILE))
+        start(node)
+        deadline = time.monotonic() + _REGISTER_SECONDS
+        while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+            time.sleep(0.02)  # Ray itself looks once a second.
+
+    Node.start_ray_processes = start_and_wait
+    # One machine has no use for the autoscaler, and with no dashboard the other daemon would only
+    # gather usage statistics. They are a quarter of the start.
+    Node.start_monitor = Node.start_api_server = lambda *_, **__: None
 
 
 def _kill_descendants() -> None:

@@ -138,7 +138,7 @@ class RemoteSource(abc.ABC):
         except BaseException:
             self._in_play.clear()  # An error must never be mistaken for an episode's end.
             raise
-        for member, answer, _ in news:
+        for member, answer, *_ in news:
             if answer is None:
                 self._drop(member)
             else:

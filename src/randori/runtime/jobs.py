@@ -85,8 +85,8 @@ class Jobs(contextlib.ExitStack):
             if reason is not None:
                 attempts = self._options.retries + 1
                 raise RandoriError(
-                    f"A job was set aside after {attempts} attempt{'s' * (attempts > 1)}; `retries` "
-                    f"in --cluster allows more. On the last, its worker failed: {reason}"
+                    f"A job was set aside after {attempts} attempt{'s' * (attempts > 1)}. "
+                    f"`retries` in --cluster allows more. On the last, its worker failed: {reason}"
                 )
             if isinstance(result := pickle.loads(pickled), Failure):
                 raise result.deliberate or RandoriError(result.trace)

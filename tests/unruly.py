@@ -61,6 +61,20 @@ class Unruly(gymnasium.Env):
         return np.nan if order() == "nan" else 0
 
 
+class Leaky(Unruly):
+    """Ends its process in its 35th step."""
+
+    def __init__(self):
+        self.announced, self.steps = True, 0
+
+    def close(self):
+        pass
+
+    def obey(self):
+        self.steps += 1
+        return os._exit(1) if self.steps == 35 else 0
+
+
 def witness(transition):
     """A metrics function that logs every step."""
     transition.log((os.getpid(), float(transition.observation[0]), bool(transition.terminated)))

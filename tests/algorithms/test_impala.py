@@ -1,4 +1,5 @@
 import collections
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import randori
 from randori.algorithms.impala import ImpalaLearner, ImpalaSettings
 from randori.envs.builtin import BUILT_IN
 from randori.runtime.source import LocalSource
+from randori.toolkit.surrogate import Objective
 
 
 @pytest.fixture
@@ -25,7 +27,7 @@ def lagging(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "config", [{}, {"clip": None}, {"upgo": 1}, {"memory": "gru", "epochs": 2}, {"fused": False}]
+    "config", [{}, {"clip": None}, {"upgo": 1}, {"memory": "gru", "epochs": 1}, {"fused": False}]
 )
 def test_it_learns_from_stale_actors(trainer, lagging, config):
     made = trainer(Match, {"lr": 0.01} | config, "impala")
@@ -78,8 +80,45 @@ def test_with_no_clip_the_gradient_is_the_papers(memory):
     value_loss = 0.5 * (scores.values - scores.targets).square().mean()
     (value_loss - (scores.advantages * scores.log_probs).mean()).backward()
     expected = gradient()
-    learner._add_surrogate_gradient(minibatch, randori.toolkit.surrogate.Objective(np.inf, 0, 1))
+    learner._add_surrogate_gradient(minibatch, Objective(np.inf, 0, 1))
     assert gradient() == pytest.approx(expected, abs=1e-5)
+
+
+def test_with_a_clip_that_never_binds_the_weights_are_truncated_as_in_the_paper():
+    env = BUILT_IN["cartpole"](copies=4)
+    rollout = started_actor(env, 12).collect().experience
+    stale = replace(rollout, log_probs=rollout.log_probs + np.linspace(-1, 1, 48, dtype="f4"))
+
+    def gradient(clip):
+        settings = ImpalaSettings(hidden=(4,), clip=clip)
+        learner = ImpalaLearner(env.layout, settings, 0, torch.device("cpu"))
+        learner._add_surrogate_gradient(learner._targets(stale)[0], Objective(np.inf, 0, 1))
+        return torch.cat([each.grad.ravel() for each in learner.agent.network.parameters()]).numpy()
+
+    assert gradient(1e9) == pytest.approx(gradient(None), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [({"max_c": 2}, "at most `max_rho`"), ({"straggler_seconds": 0}, "Set `queue` or")],
+)
+def test_settings_that_disagree_are_refused(trainer, config, message):
+    with pytest.raises(randori.UsageError, match=message):
+        trainer(config=config, algorithm="impala")
+
+
+def test_a_noisy_network_is_refused_though_its_actors_may_lag(trainer):
+    class Noisy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 3)
+
+        def forward(self, observations):
+            both = self.layer(observations) + torch.randn(len(observations), 3)
+            return both[:, 1:], both[:, 0]
+
+    with pytest.raises(randori.UsageError, match="must draw no noise"):
+        trainer(config={"network": Noisy}, algorithm="impala").train()
 
 
 def test_a_split_run_equals_an_unbroken_one(trainer):

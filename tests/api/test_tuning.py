@@ -29,6 +29,12 @@ def test_in_the_example_population_a_weak_trial_takes_over_a_strong_ones_weights
         assert result.metrics["settings"]["lr"] > 1e-5
 
 
+@pytest.mark.parametrize("asked", [{"worker_cpus": 4}, {"worker_gpus": 2}])
+def test_a_trial_that_could_never_start_is_an_error_and_not_a_hang(nodes, asked):
+    with pytest.raises(randori.UsageError, match="no room for a trial"):
+        randori.trainable("ppo", "cartpole", workers=1, cluster=asked | {"wait_seconds": 0.2})
+
+
 def test_mutated_values_are_brought_back_within_range():
     mutated = {"gamma": 1.188, "epochs": 0.4, "minibatch": 307.2, "lr": 0.01}
     expected = {"gamma": 1, "epochs": 1, "minibatch": 307, "lr": 0.01}
@@ -40,3 +46,5 @@ def test_a_mistake_is_refused_before_any_trial():
         randori.trainable("ppo", "cartpole", {"lrr": 1})
     with pytest.raises(randori.UsageError, match="Unknown environment"):
         randori.trainable("ppo", "cartpol")
+    with pytest.raises(randori.UsageError, match="`learner_cpus` must be"):
+        randori.trainable("ppo", "cartpole", learner_cpus=-1)

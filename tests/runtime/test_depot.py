@@ -71,6 +71,20 @@ async def test_a_lease_keeps_its_room_and_comes_back_first():
     assert await depot.take(2, 0) == ["b", "c"]
 
 
+@given(st.permutations(range(4)))
+def test_items_that_come_back_in_any_order_are_delivered_in_their_first(order):
+    async def check():
+        depot = Depot(0, 3)
+        await depot.put(list("abcde"), 0)
+        for _ in range(2):
+            leases = [await depot.lease(None, None, 0) for _ in range(4)]
+            for index in order:
+                await depot.release(leases[index][0], "no")
+        assert await depot.take(5, 0) == list("abcde")
+
+    asyncio.run(check())
+
+
 @synchronous
 async def test_an_item_that_uses_up_its_attempts_is_set_aside():
     depot = Depot(0, 2)

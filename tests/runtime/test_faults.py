@@ -11,7 +11,7 @@ import pytest
 import ray
 import unruly
 from helpers import checkpoints, metric_lines, run, start, wait_for
-from unruly import Unruly, eventually, players, tell
+from unruly import Leaky, Unruly, eventually, players, tell
 
 import randori
 
@@ -107,6 +107,14 @@ def test_a_worker_that_always_fails_ends_the_run_with_its_traceback(tmp_path):
     assert 'raise ZeroDivisionError("as ordered")' in done.stderr
     assert len(list(tmp_path.glob("*.pid"))) == 2
     eventually(lambda: not players(tmp_path))
+
+
+def test_a_simulator_that_never_lasts_a_whole_batch_still_fills_it(trainer):
+    made = trainer(
+        Leaky, {"envs": 1, "rollout": 10, "batch": 50}, workers=1, cluster={"retries": 1}
+    )
+    result = made.train()
+    assert (result["steps"], result["worker_restarts"]) == (50, 1)
 
 
 def test_impala_outlasts_a_worker_and_its_service_and_stops_at_a_bad_number(trainer, tmp_path):

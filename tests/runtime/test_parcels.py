@@ -57,6 +57,8 @@ def test_code_arrives_as_it_was_sent_whether_the_files_are_there_edited_or_gone(
     assert received() == b"1 2 3 4 5 6"
     Path("sender/game/extra/__init__.py").write_text("N = 50")
     assert received() == b"1 2 3 4 5 6"
+    Path("sender/data/deep/n.txt").write_text("60")
+    assert received() == b"1 2 3 4 5 6"
     shutil.rmtree("sender")
     Path("sender").mkdir()  # A node may well have a folder of the same name.
     assert received() == b"1 2 3 4 5 6"

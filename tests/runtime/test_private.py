@@ -76,6 +76,23 @@ input()
     eventually(lambda: not any(map(is_alive, family)) and not folder.exists())
 
 
+def test_a_trial_runs_on_one_that_was_started_with_too_few_cpus_and_resumes_without_it():
+    script = """
+import json, os, pathlib, randori
+from ray import tune
+randori.Queue()
+options = {"workers": 1, "cluster": {"worker_cpus": os.cpu_count()}}
+trial = randori.trainable("ppo", "cartpole", steps=1, **options)
+(result,) = tune.Tuner(trial, run_config=tune.RunConfig(storage_path=os.getcwd())).fit()
+record = json.loads(pathlib.Path(result.checkpoint.path, "run.json").read_text())
+assert (result.metrics["healthy_workers"], record["on_cluster"]) == (1, False)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+
+
 def test_no_workers_never_imports_ray_and_workers_without_it_say_what_to_install():
     script = """
 import sys, randori

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import queue
 import signal
@@ -128,6 +129,25 @@ def test_a_dead_consumers_item_comes_again_until_it_is_set_aside(three):
         time.sleep(1.3)
         assert (lease.item, lease.attempt, lease.renew()) == ("food", 2, True)
     assert (lease.ack(), three.qsize(), len(three.set_aside())) == (False, 0, 1)
+
+
+def test_an_async_actor_can_put_while_it_waits_to_get():
+    @ray.remote(num_cpus=0)
+    class Both:
+        async def trade(self, shared):
+            getting = asyncio.ensure_future(shared.get_async())
+            await asyncio.sleep(0.2)
+            await shared.put_async({"late": 1})
+            return await getting
+
+    one = randori.Queue(1)
+    actor = Both.remote()
+    assert ray.get(actor.trade.remote(one), timeout=120) == {"late": 1}
+    with pytest.raises(queue.Empty):
+        asyncio.run(one.get_async(timeout=0.01))
+    one.put(1)
+    with pytest.raises(queue.Full):
+        asyncio.run(one.put_async(2, block=False))
 
 
 def test_the_example_in_the_manual_works(capsys):

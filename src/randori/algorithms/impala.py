@@ -5,20 +5,20 @@ that with truncated importance weights, in the values' targets and in the policy
 (Vinyals et al., 2019) can be added.
 
 Departures from the paper:
-- The policy's loss is PPO's unless `clip` is none. Nothing in the paper's holds the learner near
-  the actors, and with batches that suit a laptop it then needs a much lower `lr`.
-- A batch gives several gradient steps unless `minibatch` holds it all. Each later one is weighted
-  by how far the policy has moved since the targets were worked out.
+- The policy's loss has PPO's clip too, unless `clip` is none. Nothing in the paper's holds the
+  learner near the actors, and with batches that suit a laptop it then needs a much lower `lr`.
+- A batch gives several passes, each with fresh targets and in several gradient steps. A later step
+  is weighted by how far the policy has moved since its targets were worked out.
 - Adam replaces RMSProp, and advantages are whitened.
 - Observations and returns are standardised, as in `ppo`.
 """
 
 import math
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from randori.base.settings import (
     OR_NONE,
@@ -39,9 +39,8 @@ from randori.toolkit.surrogate import Objective, Terms
 class ImpalaSettings(PolicySettings):
     """What IMPALA adds to the settings of any policy."""
 
-    rollout: Whole = PolicySettings._with_default("rollout", 32)
     queue: QueueSize = PolicySettings._with_default("queue", 2)
-    epochs: Whole = Field(1, ge=1, le=1000, description="Passes, each with fresh targets.")
+    epochs: Whole = Field(4, ge=1, le=1000, description="Passes, each with fresh targets.")
     minibatch: Whole = Field(128, ge=1, description="Decisions in one gradient step.")
     trace_lambda: Share = Field(0.95, description="Decay of V-trace's trace.")
     max_rho: Positive = Field(1.0, description="Truncate a step's importance weight to this.")
@@ -51,6 +50,12 @@ class ImpalaSettings(PolicySettings):
         (0.2,),
         description="PPO's clip on the ratio to the actor's policy; none for the paper's loss.",
     )
+
+    @model_validator(mode="after")
+    def _truncations_agree(self) -> Self:
+        if self.max_c > self.max_rho:
+            raise ValueError("V-trace needs `max_c` to be at most `max_rho`. Change one of them.")
+        return self
 
 
 class ImpalaLearner(PolicyLearner[ImpalaSettings]):
@@ -85,12 +90,12 @@ class ImpalaLearner(PolicyLearner[ImpalaSettings]):
         )
         if settings.upgo:
             advantages += settings.upgo * (upgo_returns(trajectories) - values)
-        advantages = whiten(advantages)
+        # The surrogate multiplies by a ratio of its own. With a clip that is to the actor's policy,
+        # and only needs truncating. With none it is to the policy as it is now, so starts at 1.
+        weights = np.minimum(1, settings.max_rho / np.maximum(ratios, 1e-30))
         if settings.clip is None:
-            # The surrogate's ratio is then to the policy as it is now, so its gradient is that of
-            # the log-probability. With a clip it is to the actor's, and is itself the weight.
-            advantages *= np.minimum(ratios, settings.max_rho)
-            batch = replace(batch, log_probs=log_probs)
+            weights, batch = weights * ratios, replace(batch, log_probs=log_probs)
+        advantages = whiten(advantages) * weights
         return self._aimed(batch, advantages, returns, values), ratios
 
 

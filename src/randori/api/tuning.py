@@ -22,7 +22,8 @@ from randori.base.types import State
 from randori.experience.watching import Measure
 from randori.runtime import cluster
 from randori.runtime.parcels import Parcel
-from randori.runtime.placement import Placement, Role
+from randori.runtime.placement import Placement, Role, require_amount
+from randori.runtime.resources import bundles_for
 from randori.storage.run import copy_latest
 
 _REPORTS = 20  # In a trial, unless told otherwise.
@@ -76,8 +77,10 @@ def trainable(
         },
     )
     gpus = float(str(device).startswith("cuda")) if learner_gpus is None else learner_gpus
-    parcel = Parcel.pack(trial, placement.options.files)
-    return _with_resources(parcel, Role("learner", learner_cpus, gpus), placement)
+    if require_amount("learner_cpus", learner_cpus) == 0:
+        raise UsageError("`learner_cpus` must be above 0, or Tune would start every trial at once.")
+    learner = Role("learner", learner_cpus, require_amount("learner_gpus", gpus))
+    return _with_resources(Parcel.pack(trial, placement.options.files), learner, placement)
 
 
 def _with_resources(parcel: Parcel, learner: Role, placement: Placement) -> Any:
@@ -90,12 +93,12 @@ def _with_resources(parcel: Parcel, learner: Role, placement: Placement) -> Any:
         ) from None
     # Tune would start a Ray with its own defaults.
     cluster.stay_connected(placement, spare_cpus=learner.cpus)
+    bundles, private = bundles_for(learner, placement), cluster.is_private()
 
     def randori_trial(config: State) -> None:
+        cluster.note_private(private)
         parcel.open(cluster.scratch())(config)
 
-    roles = [learner, *(role for role in placement.roles if role.cpus or role.gpus)]
-    bundles = [{"CPU": role.cpus, "GPU": role.gpus} for role in roles]
     return tune.with_resources(randori_trial, tune.PlacementGroupFactory(bundles))
 
 

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
@@ -165,6 +173,14 @@ class Settings(BaseModel):
     stages: tuple[Arguments, ...] = Field(
         (), max_length=1000, description="A curriculum: tables of settings and thresholds."
     )
+
+    @model_validator(mode="after")
+    def _has_one_pace(self) -> Self:
+        if self.queue is not None and self.straggler_seconds is not None:
+            raise ValueError(
+                "A `queue` waits for no worker. Set `queue` or `straggler_seconds` to none."
+            )
+        return self
 
     @property
     def may_lag(self) -> bool:

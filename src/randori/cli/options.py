@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from randori.base.errors import UsageError
 from randori.cli.values import count, pairs
 
 
@@ -83,7 +84,9 @@ def placed(workers: int | None, address: str | None, cluster: list[str] | None) 
             from randori.runtime.cluster import expecting
             from randori.runtime.placement import Placement
 
-            held.enter_context(expecting(Placement.parse(workers, address, options)))
+            # A mistake is found again later, when a resumed run's own options are known.
+            with contextlib.suppress(UsageError):
+                held.enter_context(expecting(Placement.parse(workers, address, options)))
         yield {"workers": workers, "address": address, "cluster": options}
 
 

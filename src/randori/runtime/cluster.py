@@ -18,7 +18,7 @@ from typing import Any
 
 from randori.base.errors import RandoriError, UsageError, brief
 from randori.runtime.keeper import PrivateRay
-from randori.runtime.placement import Placement, Role
+from randori.runtime.placement import Placement
 
 _REACH_SECONDS, _JOIN_SECONDS = 10, 30
 MOST_CALLS = 100_000  # That wait in one service at once.
@@ -108,8 +108,13 @@ def stay_connected(placement: Placement, spare_cpus: float = 0) -> None:
 
 
 def is_private() -> bool:
-    """Whether this process started the Ray that it is on."""
+    """Whether the Ray that this process is on is one that Randori started."""
     return _connection.private
+
+
+def note_private(private: bool) -> None:
+    """In one of Ray's own processes, take on the `is_private` of the program that it works for."""
+    _connection.private = private
 
 
 def is_connected() -> bool:
@@ -121,22 +126,6 @@ def require_connection() -> None:
     """Raise an error unless `is_connected`."""
     if not is_connected():
         raise RandoriError("Ray was shut down while its workers were in use.")
-
-
-def affordable(role: Role, placement: Placement) -> Role:
-    """`role`, as the processes of `placement` should ask for it."""
-    if not is_private():
-        return role
-    ray, gpus = library(), sum(each.gpus for each in placement.roles)
-    if (present := ray.cluster_resources().get("GPU", 0)) + 1e-6 < gpus:
-        raise UsageError(
-            f"That asks for {gpus:g} GPUs in all, and Ray finds {present:g} on this machine. Ask "
-            "for fewer, or give a cluster's --address."
-        )
-    # A private Ray that was started for something else may declare too few CPUs. They are only a
-    # count, so do without.
-    enough = ray.available_resources().get("CPU", 0) >= sum(each.cpus for each in placement.roles)
-    return role if enough else role._replace(cpus=0)
 
 
 def start_here(service: type, *arguments: Any) -> Any:

@@ -14,6 +14,7 @@ from randori.runtime import cluster
 from randori.runtime.host import Failure, Host, Pulse
 from randori.runtime.parcels import Parcel
 from randori.runtime.placement import Placement, Role
+from randori.runtime.resources import affordable
 
 POLL_SECONDS = 0.25
 _LOOKS = 8  # At each pulse, in the time after which a process counts as hung.
@@ -70,7 +71,7 @@ class Crew:
         options, size = placement.options, placement.roles.count(role)
         self._excuses = excuses
         self._ray, self._options = cluster.library(), options
-        self._role, self._parcel = cluster.affordable(role, placement), self._ray.put(parcel)
+        self._role, self._parcel = affordable(role, placement), self._ray.put(parcel)
         self._threads = max(int(role.cpus), 1)
         self._host = self._ray.remote(host).options(
             num_cpus=self._role.cpus,

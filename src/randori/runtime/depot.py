@@ -4,6 +4,7 @@ import asyncio
 import collections
 import itertools
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 class _Loan:
     item: Any
     attempt: int
+    rank: float  # The item's first ticket, which shows its place in the order.
     holder: str | None
     timer: asyncio.TimerHandle | None = None
 
@@ -39,7 +41,8 @@ class Depot:
 
     def __init__(self, maxsize: int, attempts: int) -> None:
         self._maxsize, self._attempts = maxsize, attempts
-        self._items: collections.deque[tuple[Any, int]] = collections.deque()  # With its attempts.
+        # Each with its attempts so far, and its rank once it has been leased.
+        self._items: collections.deque[tuple[Any, int, float]] = collections.deque()
         self._loans: dict[int, _Loan] = {}
         self._tickets = itertools.count()
         self._aside: list[tuple[Any, int, str]] = []
@@ -62,7 +65,7 @@ class Depot:
             return not 0 < self._maxsize < len(self._items) + len(self._loans) + len(items)
 
         def add() -> bool:
-            self._items.extend([(item, 0) for item in items])
+            self._items.extend([(item, 0, math.inf) for item in items])
             return True
 
         return await self._when(fits, add, timeout, self._putters)
@@ -78,9 +81,9 @@ class Depot:
         def lend() -> Any:
             if holder in self._gone:
                 return AGAIN
-            item, attempts = self._items.popleft()
+            item, attempts, rank = self._items.popleft()
             ticket = next(self._tickets)
-            self._loans[ticket] = _Loan(item, attempts + 1, holder)
+            self._loans[ticket] = _Loan(item, attempts + 1, min(rank, ticket), holder)
             self._set_timer(ticket, seconds)
             return ticket, item, attempts + 1
 
@@ -99,7 +102,7 @@ class Depot:
         return held
 
     async def release(self, ticket: int, reason: str) -> bool:
-        """Take back a leased item, to be delivered next."""
+        """Take back a leased item, to be delivered before any that came after it."""
         return self._take_back(ticket, reason)
 
     async def forget(self, holder: str, reason: str, behind: int = 0) -> None:
@@ -135,7 +138,9 @@ class Depot:
         if (loan := self._end(ticket)) is None:
             return False
         if loan.attempt < self._attempts:
-            self._items.insert(behind, (loan.item, loan.attempt))
+            older = itertools.takewhile(lambda entry: entry[2] < loan.rank, self._items)
+            place = max(sum(1 for _ in older), behind)
+            self._items.insert(place, (loan.item, loan.attempt, loan.rank))
         else:
             self._put_aside(loan.item, loan.attempt, reason)
         self._serve()

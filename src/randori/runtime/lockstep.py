@@ -26,7 +26,7 @@ class Lockstep(RemoteSource):
         early = {each.worker for each in self._arrived}
         for member in self._crew.idle:
             if member.number not in early:
-                self._send(member, "play", 1)
+                self._send(member, "play")
         if self.patience is None:
             self._wait_for_all(least_steps)
             taken, self._arrived = sorted(self._arrived, key=lambda each: each.worker), []
@@ -36,30 +36,39 @@ class Lockstep(RemoteSource):
         self._depth = len(self._arrived)
         return taken
 
-    def _receive(self, member: Member, answer: list[Delivery]) -> None:
-        self._arrived += answer
-        for delivery in answer:
-            self._accept(delivery)
+    def _receive(self, member: Member, answer: Delivery) -> None:
+        self._arrived.append(answer)
+        self._accept(answer)
 
     def _is_settled(self, member: Member) -> bool:
         unread = any(each.worker == member.number for each in self._arrived)
         return member in self._in_play and not unread
 
     def _wait_for_all(self, least_steps: int) -> None:
-        while self._anyone_plays() or self._steps() < least_steps:
-            if not self._anyone_plays() and (idle := self._crew.idle):
-                largest = max((each.steps for each in self._arrived), default=0)
-                count = -((self._steps() - least_steps) // largest) if largest else 1
-                turns = (idle[(self._turn + extra) % len(idle)] for extra in range(count))
-                for member, share in collections.Counter(turns).items():
-                    self._send(member, "play", share)
-                self._turn += count
+        owed: collections.Counter[Member] = collections.Counter()
+        while True:
+            idle = self._crew.idle
+            if not self._anyone_plays() and not any(owed[member] for member in idle):
+                if self._steps() >= least_steps:
+                    return
+                owed = self._deal(least_steps - self._steps(), idle)
+            for member in (member for member in idle if owed[member]):
+                owed[member] -= 1  # One at a time, so that a crash loses no more.
+                self._send(member, "play")
             self._poll()
+
+    def _deal(self, steps: int, members: list[Member]) -> collections.Counter[Member]:
+        """How many more fragments each should play, taking turns, to make up `steps`."""
+        if not members:
+            return collections.Counter()
+        largest = max((each.steps for each in self._arrived), default=0)
+        first, self._turn = self._turn, self._turn + (-(-steps // largest) if largest else 1)
+        return collections.Counter(members[n % len(members)] for n in range(first, self._turn))
 
     def _wait_for_enough(self, least_steps: int, patience: float) -> None:
         while self._steps() < least_steps:
             for member in self._crew.idle:
-                self._send(member, "play", 1)
+                self._send(member, "play")
             self._poll()
         deadline = time.monotonic() + patience
         while self._anyone_plays() and (left := deadline - time.monotonic()) > 0:

@@ -64,8 +64,12 @@ class Parcel:
         if _FINDER not in sys.meta_path:
             sys.meta_path.insert(0, _FINDER)
         importlib.invalidate_caches()
-        same_disk = all(Path(path).exists() for path in [self.folder, *self.files])
-        os.chdir(self.folder if same_disk else self._unpack(scratch)(self.folder))
+        # Code has been found above. Data is found from the working directory, so must be the same.
+        usable = Path(self.folder).exists() and all(
+            Path(path).exists() if path.endswith(".py") else _is_here((path, content))
+            for path, content in self.files.items()
+        )
+        os.chdir(self.folder if usable else self._unpack(scratch)(self.folder))
         user_code.adopt(self.places, pickle.loads(self.held))
         return pickle.loads(self.pickled)
 
@@ -87,7 +91,7 @@ class Parcel:
             _mirrored(root, path).parent.mkdir(parents=True, exist_ok=True)
             _mirrored(root, path).write_bytes(content)
         # After an edit in mid-run the old code is used, and must still find the data beside it.
-        for folder in {Path(path).parent for path in self.files}:
+        for folder in {Path(self.folder), *(Path(path).parent for path in self.files)}:
             with contextlib.suppress(OSError):
                 for entry in folder.iterdir():
                     if entry.name != "__pycache__" and not _mirrored(root, entry).exists():

@@ -19,6 +19,18 @@ def _absolute(path: Any) -> Any:
     return str(user_path(path).absolute()) if isinstance(path, str | os.PathLike) else path
 
 
+def require_amount(name: str, amount: Any) -> float:
+    """`amount`, if Ray could give that many CPUs or GPUs."""
+    usable = (
+        isinstance(amount, int | float) and not isinstance(amount, bool) and 0 <= amount <= 1024
+    )
+    if not usable or (amount > 1 and amount % 1) or 0 < amount < 0.001:
+        raise UsageError(
+            f"`{name}` must be a whole number, or a share from 0.001 to 1, not {brief(amount)}."
+        )
+    return float(amount)
+
+
 _Amount = Annotated[Number, Field(ge=0, le=1024)]
 _Seconds = Annotated[Positive, Field(le=10**7)]
 _Paths = Annotated[tuple[Annotated[str, BeforeValidator(_absolute)], ...], BeforeValidator(split)]
@@ -65,9 +77,7 @@ class Options(BaseModel):
     @model_validator(mode="after")
     def _agree(self) -> Self:
         for name in ("worker_cpus", "worker_gpus", "inference_cpus", "inference_gpus"):
-            amount = getattr(self, name) or 0
-            if (amount > 1 and amount % 1) or 0 < amount < 0.001:
-                raise ValueError(f"`{name}` must be a whole number, or a share from 0.001 to 1.")
+            require_amount(name, getattr(self, name) or 0)
         for name in self.model_fields_set:
             if name.startswith("inference_") and "inference" not in self.model_fields_set:
                 raise ValueError(f"`{name}` needs a service. Set `inference` to cpu or cuda too.")

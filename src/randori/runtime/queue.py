@@ -1,12 +1,13 @@
 """A queue that any Ray task or actor can use."""
 
+import contextlib
 import io
 import math
 import numbers
 import pickle
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from queue import Empty, Full
 from typing import Any, NamedTuple, Self
 
@@ -77,11 +78,25 @@ class Queue:
         if not self._call("put", sealed, patience):
             raise Full
 
-    def get_batch(self, count: int, block: bool = True, timeout: float | None = None) -> list[Any]:
-        """Remove and return the oldest `count` items, or none of them."""
-        patience, count = _patience(block, timeout), whole_number("count", count, 0)
+    def get_batch(
+        self, num_items: int, block: bool = True, timeout: float | None = None
+    ) -> list[Any]:
+        """Remove and return the oldest `num_items` items, or none of them."""
+        patience, count = _patience(block, timeout), whole_number("num_items", num_items, 0)
         self._require_possible(count, block)
         return [_unseal(each) for each in self._ask("take", patience, count)]
+
+    async def put_async(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        """`put`, for an async actor, whose other calls go on meanwhile."""
+        if not await self._call_async("put", _seal([item]), _patience(block, timeout)):
+            raise Full
+
+    async def get_async(self, block: bool = True, timeout: float | None = None) -> Any:
+        """`get`, likewise."""
+        left = _countdown(_patience(block, timeout))
+        while (answer := await self._call_async("take", 1, next(left))) == AGAIN:
+            pass
+        return _unseal(_found(answer)[0])
 
     def put_nowait(self, item: Any) -> None:
         """`put` without blocking."""
@@ -95,9 +110,9 @@ class Queue:
         """`put_batch` without blocking."""
         self.put_batch(items, block=False)
 
-    def get_nowait_batch(self, count: int) -> list[Any]:
+    def get_nowait_batch(self, num_items: int) -> list[Any]:
         """`get_batch` without blocking."""
-        return self.get_batch(count, block=False)
+        return self.get_batch(num_items, block=False)
 
     def lease(
         self, block: bool = True, timeout: float | None = None, *, seconds: float = 30
@@ -126,23 +141,18 @@ class Queue:
             )
 
     def _ask(self, method: str, patience: float | None, *arguments: Any) -> Any:
-        began, left = time.monotonic(), patience
-        while (answer := self._call(method, *arguments, left)) == AGAIN:
-            left = None if patience is None else max(patience - (time.monotonic() - began), 0)
-        if answer is None:
-            raise Empty
-        return answer
+        left = _countdown(patience)
+        while (answer := self._call(method, *arguments, next(left))) == AGAIN:
+            pass
+        return _found(answer)
 
-    def _call(self, method: str, *arguments: Any) -> Any:
-        ray = cluster.library()
-        if ray.is_initialized():
-            try:
-                return ray.get(self._depot.call.remote([method, *arguments]))
-            except ray.exceptions.RayActorError:
-                pass
-        raise RandoriError(
-            "The queue is gone: it was shut down, or its maker, its node or its Ray has ended."
-        )
+    def _call(self, *request: Any) -> Any:
+        with _reaching() as ray:
+            return ray.get(self._depot.call.remote(list(request)))
+
+    async def _call_async(self, *request: Any) -> Any:
+        with _reaching():
+            return await self._depot.call.remote(list(request))
 
 
 class Lease:
@@ -162,7 +172,7 @@ class Lease:
         return bool(self._queue._call("ack", self._ticket))
 
     def release(self, reason: str = "its consumer released it") -> bool:
-        """Give the item back, to be delivered next. This uses up an attempt."""
+        """Give the item back, in its old place in the order. This uses up an attempt."""
         return bool(self._queue._call("release", self._ticket, str(reason)))
 
     def renew(self) -> bool:
@@ -189,6 +199,32 @@ class Lease:
                 pass
         except RandoriError:  # The block's end will say so.
             pass
+
+
+@contextlib.contextmanager
+def _reaching() -> Iterator[Any]:
+    """Surround a call to a queue's process. Gives the `ray` module."""
+    ray = cluster.library()
+    if ray.is_initialized():
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            yield ray
+            return
+    raise RandoriError(
+        "The queue is gone: it was shut down, or its maker, its node or its Ray has ended."
+    )
+
+
+def _countdown(patience: float | None) -> Iterator[float | None]:
+    """What is left of `patience`, each time that it is asked."""
+    began = time.monotonic()
+    while True:
+        yield None if patience is None else max(patience - (time.monotonic() - began), 0)
+
+
+def _found(answer: Any) -> Any:
+    if answer is None:
+        raise Empty
+    return answer
 
 
 def _patience(block: bool, timeout: Any) -> float | None:

@@ -65,25 +65,23 @@ class Worker:
         pulse.watch(self._stand.env)
         self._version, self._revision = -1, 0
 
-    def play(
-        self, number: int, notice: Notice, seed: int | None, count: int
-    ) -> list[Delivery] | None:
-        """`count` fragments, as the worker with this `number`."""
+    def play(self, number: int, notice: Notice, seed: int | None) -> Delivery | None:
+        """A fragment, as the worker with this `number`."""
         self._heed(notice)
         try:
             if seed is not None:
                 self._stand.actor.start(seed)
-            return [self._deliver(number) for _ in range(count)]
+            return self._deliver(number)
         except ServiceLostError:
             return None
 
     def stream(self, number: int, notice: Notice, seed: int | None, exchange: Any) -> bool | None:
         """Hand fragments in at `exchange` until it closes or the fitting changes."""
         ray = cluster.library()
-        while (played := self.play(number, notice, seed, 1)) is not None:
+        while (played := self.play(number, notice, seed)) is not None:
             try:
                 with self._pulse.working(False):
-                    latest = ray.get(exchange.hand_in.remote(tuple(played[0]), notice.version))
+                    latest = ray.get(exchange.hand_in.remote(tuple(played), notice.version))
             except ray.exceptions.RayActorError:
                 return True
             notice, seed = notice if latest is None else Notice(*latest), None

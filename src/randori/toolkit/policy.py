@@ -73,6 +73,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         torch.nn.init.constant_(network.head.log_stds, math.log(settings.initial_std))
         self._optimiser = Adam(network.to(device).parameters())
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
+        self._has_learned = False  # Until then, no actor's weights can be older than ours.
         self.retune(settings)
         # Of the iteration in hand.
         self._steps, self._lr = 0, 0.0
@@ -132,8 +133,9 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
             self._sequences = Sequences.cut(
                 rollout.terminated | rollout.cut, self.settings.sequence
             )
-        if agent.design.code is not None and not self.settings.may_lag:
+        if agent.design.code is not None and not (self.settings.may_lag and self._has_learned):
             self._require_agreement(rollout)
+        self._has_learned = True
         # Observations must be read as they were when acting, so statistics move only after the
         # gradient steps. A first policy that ignores its input can have them at once.
         first = agent.observations.unmeasured and agent.network.blind_at_first

@@ -29,7 +29,7 @@ from randori.runtime import keeper
 HERE = Path(__file__).parent
 RLLIB = HERE.parent / ".venv-rllib/bin/python"
 KILLS = 20
-PLAIN = {"clip": None, "lr": [3e-4, 1e-5]}  # IMPALA with the paper's loss.
+PLAIN = {"clip": None, "epochs": 1}  # IMPALA with the paper's loss.
 
 
 @contextlib.contextmanager
@@ -111,7 +111,7 @@ def rllib():
 
 def impala():
     rows = []
-    setups = {"Preset": {}, "`upgo=1`": {"upgo": 1}, "`clip=none`, `lr=[3e-4,1e-5]`": PLAIN}
+    setups = {"Preset": {}, "`upgo=1`": {"upgo": 1}, "`clip=none`, `epochs=1`": PLAIN}
     for name, config in setups.items():
         steps, scores, lags = [], [], []
         for seed in SEEDS:

@@ -6,7 +6,7 @@ that with truncated importance weights, in the values' targets and in the policy
 
 Departures from the paper:
 - The policy's loss has PPO's clip too, unless `clip` is none. Nothing in the paper's holds the
-  learner near the actors, and with batches that suit a laptop it then needs a much lower `lr`.
+  learner near the actors, and with batches that suit a laptop it is unsteady even with one epoch.
 - A batch gives several passes, each with fresh targets and in several gradient steps. A later step
   is weighted by how far the policy has moved since its targets were worked out.
 - Adam replaces RMSProp, and advantages are whitened.

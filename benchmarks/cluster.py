@@ -230,16 +230,16 @@ def queue():
 
     rows = []
     for name, work, count in [
-        ("Single", singly, 500),
-        ("Single, from a task", across, 500),
-        ("Batches of 100", batched, 30_000),
+        ("Single", singly, 100),
+        ("Single, from a task", across, 200),
+        ("Batches of 100", batched, 8_000),
     ]:
         for kind, make in [
             ("integers", int),
             ("small dicts", lambda n: {"job": n, "at": (n, 0.5)}),
         ]:
             items, rates = [*map(make, range(count))], {owner: [] for owner in queues}
-            for _ in range(8):
+            for _ in range(32):  # Short turns, since a round trip's time drifts.
                 for owner, q in queues.items():
                     began = time.perf_counter()
                     assert work(q, items) == items

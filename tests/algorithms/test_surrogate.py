@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from randori.experience.sequences import Sequences
 from randori.nets.actor_critic import ActorCritic
-from randori.nets.adam import Adam
 from randori.nets.heads import Head
 from randori.nets.mlp import MLP
 from randori.nets.network import Inputs
+from randori.nets.optimisers import Adam
 from randori.nets.recurrent import Recurrent
 from randori.toolkit import Batch, fused_surrogate, surrogate
 from randori.toolkit.surrogate import Objective

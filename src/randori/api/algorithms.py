@@ -3,13 +3,20 @@
 from typing import Any
 
 from randori.algorithms.impala import IMPALA
+from randori.algorithms.muzero import ALPHAZERO, MUZERO
 from randori.algorithms.pg import PG
 from randori.algorithms.ppo import PPO
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.toolkit import Algorithm
 
-ALGORITHMS: dict[str, Algorithm[Any, Any]] = {"ppo": PPO, "pg": PG, "impala": IMPALA}
+ALGORITHMS: dict[str, Algorithm[Any, Any]] = {
+    "ppo": PPO,
+    "pg": PG,
+    "impala": IMPALA,
+    "muzero": MUZERO,
+    "alphazero": ALPHAZERO,
+}
 
 
 def find_algorithm(name: str) -> Algorithm[Any, Any]:

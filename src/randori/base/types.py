@@ -11,11 +11,26 @@ Shapes are written with these axis names throughout:
     action   one discrete action, or one dimension of a continuous action
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
-# A tree of dicts and lists whose leaves are JSON values or arrays: what a checkpoint can hold.
+# A tree of dicts and lists whose leaves are JSON values, arrays or shards: what a checkpoint holds.
 State: TypeAlias = dict[str, Any]
+
+
+@dataclass(eq=False)
+class Shard:
+    """Arrays that stay the same from one checkpoint to the next, and so are written only once.
+
+    Their owner puts this very object in each state, until they change. `arrays` is called only when
+    they are needed. For a shard that was read from a damaged file, it gives none.
+    """
+
+    arrays: Callable[[], dict[str, Array]]
+    file: Path | None = None  # Where it was last stored.

@@ -90,6 +90,5 @@ class Board(NamedTuple):
         return self.mine, self.theirs
 
 
-share_methods(
-    Board, "actions", "bit", "cell", "mover", "legal", "chances", "after", "payoff", "playout"
-)
+share_methods(Board, "actions", "bit", "cell", "draw")
+share_methods(Board, "mover", "legal", "chances", "after", "payoff", "playout")

@@ -24,7 +24,7 @@ class Form:
         self.space = space
         self.leaves = spaces.leaves(space, role)
         self.nested = spaces.children(space) is not None
-        self._type = _number_type(space)
+        self.type = _number_type(space)
         # How many values each discrete entry has, leaf by leaf. A flat mask is laid out likewise.
         self.choices: tuple[int, ...] = tuple(
             count
@@ -37,11 +37,11 @@ class Form:
     @property
     def bytes(self) -> int:
         """The size of one value."""
-        return self._type.itemsize
+        return self.type.itemsize
 
     def zeros(self, *leading: int) -> Array:
         """An array [*leading, ...] that can hold values."""
-        return np.zeros(leading, self._type)
+        return np.zeros(leading, self.type)
 
     def parts(self, values: Array) -> list[Array]:
         """A view of each leaf of `values`."""
@@ -87,6 +87,15 @@ class Form:
             if not valid.all():
                 found.append((leaf, ~valid.reshape(len(part), -1).all(axis=1)))
         return found
+
+    def indices(self, values: Array) -> Array:
+        """[row, entry] each discrete entry of `values` [row, ...], counted from 0."""
+        columns = [
+            (part.astype(np.int64, copy=False) - leaf.starts).reshape(len(part), -1)
+            for leaf, part in zip(self.leaves, self.parts(values), strict=True)
+            if leaf.counts is not None
+        ]
+        return np.concatenate(columns, axis=1)
 
     def playable(self, masks: Array) -> Array:
         """Whether flat `masks` [..., action] leave every choice a legal value."""

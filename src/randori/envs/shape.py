@@ -171,6 +171,13 @@ class Restorable(Protocol):
         """Return to `snapshot`, or raise `NotRestoredError` if that turns out impossible."""
 
 
+def copywise_snapshot(env: Any) -> State | None:
+    """A snapshot that is just arrays [copy, ...], so that copies can be mixed, if `env` gives one."""
+    snapshot: State = env.snapshot() if isinstance(env, Restorable) else {}
+    shapes = [each.shape if isinstance(each, np.ndarray) else () for each in snapshot.values()]
+    return snapshot if {shape[:1] for shape in shapes} == {(getattr(env, "copies", 0),)} else None
+
+
 @runtime_checkable
 class Pausable(Protocol):
     """An environment whose copies are costly enough that it pays to stop the unwanted ones."""

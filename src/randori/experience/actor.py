@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from randori.base.errors import UsageError
 from randori.base.types import State
 from randori.envs.shape import Env, Group
 from randori.experience.rollout import Recorder
@@ -64,6 +65,19 @@ class Actor(Protocol[Experience_co]):
 
     def restore(self, state: State) -> bool:
         """Continue from `state` in place of `start` if possible, and say whether it was."""
+
+
+class Runner(Protocol):
+    """An actor that does its learner's errands, if the learner has any."""
+
+    def assign(self, errand: Any) -> None:
+        """Do `errand` with the next fragment, and put what comes of it in the experience."""
+
+
+def require_opponent(seats: Sequence[int] | None, context: Context) -> None:
+    """Refuse a choice of `seats` that leaves the others empty."""
+    if seats is not None and context.opponent is None:
+        raise UsageError("`seats` leaves the other seats to an opponent. Give --opponent too.")
 
 
 class PolicyActor:

@@ -12,7 +12,7 @@ import numpy as np
 
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.maths.streams import normal, uniform
+from randori.maths.streams import gamma_variate, normal, uniform
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 NO_MASKS = np.zeros((0, 0), bool)
@@ -76,3 +76,41 @@ def sample(
             log_prob += gaussian_log_prob(distance, log_stds[a])
         log_probs[row] = log_prob
     return samples, log_probs
+
+
+def draw_from(probabilities: Array, streams: Array, greedy: bool = False) -> Array:
+    """An index [row] for each row of `probabilities` [row, action]."""
+    possible = probabilities > 0
+    logits = np.log(np.where(possible, probabilities, 1), dtype=np.float32)
+    edges, no_gaussians = np.array([0, possible.shape[1]]), np.zeros(0, np.float32)
+    return sample(logits, possible, edges, no_gaussians, streams, greedy)[0][:, 0].astype(np.int64)
+
+
+@kernel
+def uniforms(streams: Array, count: int) -> Array:
+    """Draws [row, count] from [0, 1)."""
+    draws = np.empty((len(streams), count))
+    for row in range(len(streams)):
+        for i in range(count):
+            draws[row, i] = uniform(streams, row)
+    return draws
+
+
+def gumbels(streams: Array, count: int) -> Array:
+    """Standard Gumbel draws [row, count]. Added to logits, the largest sum is a sample."""
+    return np.asarray(-np.log(-np.log(uniforms(streams, count).clip(1e-300))))
+
+
+@kernel
+def dirichlet(legal: Array, alpha: float, streams: Array) -> Array:
+    """For each row of `legal` [row, action], a draw from the symmetric Dirichlet on its trues."""
+    draws = np.zeros(legal.shape)
+    for row in range(len(legal)):
+        total = 0.0
+        for action in range(legal.shape[1]):
+            if legal[row, action]:
+                draws[row, action] = max(gamma_variate(streams, row, alpha), 1e-300)
+                total += draws[row, action]
+        for action in range(legal.shape[1]):
+            draws[row, action] /= total
+    return draws

@@ -65,6 +65,19 @@ def normal(streams: Array, i: int) -> float:
 
 
 @kernel
+def gamma_variate(streams: Array, i: int, shape: float) -> float:
+    """A draw from the gamma distribution with a scale of 1 (Marsaglia and Tsang, 2000)."""
+    boost = uniform(streams, i) ** (1 / shape) if shape < 1 else 1.0
+    centre = shape + (shape < 1) - 1 / 3
+    while True:
+        x = normal(streams, i)
+        cube = (1 + x / math.sqrt(9 * centre)) ** 3
+        level = math.log(1.0 - uniform(streams, i))
+        if cube > 0 and level < x * x / 2 + centre * (1 - cube + math.log(cube)):
+            return float(boost * centre * cube)
+
+
+@kernel
 def branch(streams: Array, chosen: Array) -> Array:
     """One new stream from each of the streams whose index is in `chosen`."""
     branches = np.empty(len(chosen), np.uint64)

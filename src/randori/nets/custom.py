@@ -33,9 +33,11 @@ class CustomEncoder(Encoder):
     def forward(self, numbers: Tensor, images: Sequence[Tensor]) -> Tensor:
         features = self.module(self._arrange(numbers, images))
         if not (isinstance(features, Tensor) and features.dim() > 1):
-            raise _misfit("The encoder", "features [row, ...]", features)
+            raise misfit("The encoder's forward()", "features [row, ...]", features)
         if len(features) != len(numbers):
-            raise _misfit("The encoder", f"features for each of {len(numbers)} rows", features)
+            raise misfit(
+                "The encoder's forward()", f"features for each of {len(numbers)} rows", features
+            )
         seats = numbers[:, numbers.shape[1] - self._seats :]
         return torch.cat([features.flatten(1).float(), seats], dim=1)
 
@@ -76,7 +78,7 @@ class CustomNetwork(Network):
         if [getattr(part, "shape", None) for part in parts] != shapes:
             wanted = f"(outputs [row, {self.head.size}], values [row]"
             wanted += f", memory [row, {self.memory_size}])" if remembers else ")"
-            raise _misfit("The network", wanted, given)
+            raise misfit("The network's forward()", wanted, given)
         # A module may rule an action out with -inf, which would make its entropy NaN.
         return Outputs(
             parts[0].float().clamp(min=-1e30),
@@ -85,7 +87,8 @@ class CustomNetwork(Network):
         )
 
 
-def _misfit(who: str, wanted: str, given: Any) -> UsageError:
+def misfit(who: str, wanted: str, given: Any) -> UsageError:
+    """The error for a user's method that returned the wrong thing."""
     parts = given if isinstance(given, tuple | list) else [given]
     shown = [f"a tensor {list(p.shape)}" if isinstance(p, Tensor) else brief(p) for p in parts[:4]]
-    return UsageError(f"{who}'s forward() must return {wanted}, not {', '.join(shown) or '()'}.")
+    return UsageError(f"{who} must return {wanted}, not {', '.join(shown) or '()'}.")

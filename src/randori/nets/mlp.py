@@ -42,15 +42,15 @@ class MLP(nn.Module):
         self._sizes = np.array(sizes, np.int64)
         self._fusable = count <= _SMALL and activation in _FUSED_ACTIVATIONS
 
-    def initialise(self, generator: np.random.Generator) -> None:
-        """Make hidden layers orthogonal, and leave the last layer at zero.
+    def initialise(self, generator: np.random.Generator, blind: bool = True) -> None:
+        """Make the layers orthogonal, but if `blind` leave the last one at zero.
 
         The first outputs are then zero for any input, so the first policy does not depend on
         observation statistics that have yet to be measured.
         """
         with torch.no_grad():
             self.weights.zero_()
-            for matrix, _ in list(self.layers())[:-1]:
+            for matrix, _ in list(self.layers())[: -1 if blind else None]:
                 matrix.copy_(orthogonal(generator, len(matrix), matrix.shape[1], math.sqrt(2)))
 
     def layers(self, weights: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:

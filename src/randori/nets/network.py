@@ -90,7 +90,7 @@ class Network(nn.Module, abc.ABC):
 
     def infer_values(self, inputs: Inputs) -> Array:
         """The values of any number of single steps, without gradients."""
-        most = most_rows(inputs)
+        most = most_rows(bool(inputs.images))
         values = np.empty(len(inputs), np.float32)
         for first in range(0, len(inputs), most):
             rows = np.arange(first, min(first + most, len(inputs)))
@@ -108,9 +108,15 @@ class Network(nn.Module, abc.ABC):
             return self.forward(inputs).values.numpy(force=True)
 
 
-def most_rows(inputs: Inputs) -> int:
-    """How many rows like these to put through a network at once."""
-    return _MOST_IMAGES if inputs.images else _MOST_ROWS
+def most_rows(maps: bool) -> int:
+    """How many rows to put through a network at once, given whether it makes `maps` of them."""
+    return _MOST_IMAGES if maps else _MOST_ROWS
+
+
+def summarise(network: nn.Module, fused: bool) -> str:
+    """A few lines that describe `network`."""
+    count = sum(parameter.numel() for parameter in network.parameters())
+    return f"{network}\n{count:,} parameters, on {'fused kernels' if fused else 'PyTorch'}"
 
 
 def find_device(name: str) -> torch.device:

@@ -5,7 +5,6 @@ from typing import Any
 
 from randori.base.types import Array, State
 from randori.envs.shape import Group
-from randori.players.design import Design
 from randori.players.player import Appraisal, Choice, Turn
 
 
@@ -17,7 +16,7 @@ class Agent(abc.ABC):
     start of an episode, and after that whatever `act` last returned for that seat.
     """
 
-    design: Design
+    design: Any  # A dataclass of the settings that fix its form.
     memory_size: int
 
     @abc.abstractmethod

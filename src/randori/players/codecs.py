@@ -26,7 +26,7 @@ class ObservationCodec:
     """
 
     def __init__(self, form: Form, normalise: bool) -> None:
-        self._form = form
+        self.form = form
         leaves = form.leaves
         self._images = [i for i, leaf in enumerate(leaves) if leaf.image]
         self._discrete = [i for i, leaf in enumerate(leaves) if _is_discrete(leaf)]
@@ -54,11 +54,11 @@ class ObservationCodec:
     def measure(self, observations: Array) -> None:
         """Add `observations` [row, ...] to the moments."""
         if self._normalise:
-            self.adopt(self.moments.merge(Moments.of(self._flat(self._form.parts(observations)))))
+            self.adopt(self.moments.merge(Moments.of(self._flat(self.form.parts(observations)))))
 
     def encode(self, observations: Array) -> tuple[Array, tuple[Array, ...]]:
         """Float32 numbers [row, feature], and each image as [row, height, width, channel]."""
-        parts, leaves = self._form.parts(observations), self._form.leaves
+        parts, leaves = self.form.parts(observations), self.form.leaves
         columns = [_indicators(leaves[i], parts[i]) for i in self._discrete]
         if self._normalise:
             columns.insert(0, standardise(self._flat(parts), self.moments.mean, self._scale))
@@ -71,19 +71,19 @@ class ObservationCodec:
     def arrange(self, numbers: Tensor, images: Sequence[Tensor]) -> Any:
         """What `encode` gave, as float tensors [row, ...] nested as the space is."""
         tensors = {
-            i: numbers[:, columns].reshape(len(numbers), *_shape(self._form.leaves[i])).clone()
+            i: numbers[:, columns].reshape(len(numbers), *_shape(self.form.leaves[i])).clone()
             for i, columns in self._columns.items()
         }
         for i, picture, image in zip(self._images, self.pictures, images, strict=True):
             tensors[i] = picture.floats(image).contiguous()  # So that users can call view().
-        return spaces.assemble(self._form.space, (tensors[i] for i in range(len(tensors))))
+        return spaces.assemble(self.form.space, (tensors[i] for i in range(len(tensors))))
 
     def shapes(self) -> Any:
         """The shape of one row of each tensor that `arrange` gives, nested likewise."""
-        return spaces.assemble(self._form.space, map(_shape, self._form.leaves))
+        return spaces.assemble(self.form.space, map(_shape, self.form.leaves))
 
     def _flat(self, parts: list[Array]) -> Array:
-        leaves = self._form.leaves
+        leaves = self.form.leaves
         return _side_by_side([parts[i].reshape(len(parts[i]), leaves[i].size) for i in self._boxes])
 
 

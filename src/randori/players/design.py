@@ -12,6 +12,7 @@ from torch import nn
 
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
+from randori.envs.shape import Group
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.custom import CustomEncoder, CustomNetwork
 from randori.nets.encoders import Convolutions, Encoder
@@ -55,23 +56,17 @@ def build_network(
     mode: with dropout or batch statistics, learning would not see the policy that acted.
     """
     features = codec.features + seats
-    example = Inputs(
-        numbers=np.zeros((2, features), np.float32),
-        images=tuple(
-            np.zeros((2, p.height, p.width, p.channels), np.uint8) for p in codec.pictures
-        ),
-        memory=np.zeros((2, 0), np.float32),
-    )
+    example = example_of(codec, features)
     if design.network is not None:
         offered = {**offered, "outputs": head.size}
-        module = _build_module("network", design.network, offered, design.network_args)
+        module = build_module("network", design.network, offered, design.network_args)
         network = CustomNetwork(module, codec.arrange, seats, head)
         memory = np.zeros((2, network.memory_size), np.float32)
         network.infer_policy(Inputs(example.numbers, example.images, memory))  # Checks its outputs.
         return network
     encoder: Encoder | None = None
     if design.encoder is not None:
-        module = _build_module("encoder", design.encoder, offered, design.encoder_args)
+        module = build_module("encoder", design.encoder, offered, design.encoder_args)
         encoder = CustomEncoder(module, codec.arrange, seats, example)
     elif codec.pictures:
         encoder = Convolutions(features, codec.pictures)
@@ -79,14 +74,39 @@ def build_network(
     core = None if design.memory == "none" else (design.memory, design.memory_size)
     widths = [features, *design.hidden, head.size]
     weights = int(np.dot(widths[:-1], widths[1:])) + (4 * features * core[1] if core else 0)
-    if weights > _MOST_WEIGHTS:
-        raise UsageError(
-            f"The network would have over {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}. "
-            "Lower `hidden` or `memory_size`, or make the spaces smaller."
-        )
+    require_modest(weights, "`hidden` or `memory_size`")
     return ActorCritic(
         features, head, design.hidden, design.activation, design.shared_network, core, encoder
     )
+
+
+def example_of(codec: ObservationCodec, features: int) -> Inputs:
+    """Two blank rows, on which to try a network."""
+    return Inputs(
+        numbers=np.zeros((2, features), np.float32),
+        images=tuple(
+            np.zeros((2, p.height, p.width, p.channels), np.uint8) for p in codec.pictures
+        ),
+        memory=np.zeros((2, 0), np.float32),
+    )
+
+
+def offered_for(codec: ObservationCodec, group: Group) -> dict[str, Any]:
+    """The arguments that any user's module may ask for."""
+    return {
+        "shape": codec.shapes(),
+        "observation_space": codec.form.space,
+        "action_space": group.action_space,
+    }
+
+
+def require_modest(weights: int, settings: str) -> None:
+    """Refuse a network with too many `weights`, before it is built."""
+    if weights > _MOST_WEIGHTS:
+        raise UsageError(
+            f"The network would have over {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}. "
+            f"Lower {settings}, or make the spaces smaller."
+        )
 
 
 @contextlib.contextmanager
@@ -97,9 +117,10 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _build_module(
+def build_module(
     role: str, reference: str, offered: Mapping[str, Any], options: Mapping[str, Any]
 ) -> nn.Module:
+    """The user's module, given its `options` and those of the `offered` arguments it names."""
     make = user_code.find_nearby(reference)
     if isinstance(make, nn.Module) or not callable(make):
         raise UsageError(

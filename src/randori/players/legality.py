@@ -16,13 +16,8 @@ def require_legal(name: str, turn: Turn, actions: Array) -> None:
     form = turn.group.actions
     if not form.choices:
         return
-    indices = [
-        (part.astype(np.int64, copy=False) - leaf.starts).reshape(len(part), -1)
-        for leaf, part in zip(form.leaves, form.parts(actions), strict=True)
-        if leaf.counts is not None
-    ]
     masks = NO_MASKS if turn.masks is None else turn.masks
-    if (row := _first_illegal(np.concatenate(indices, axis=1), masks, form.edges)) >= 0:
+    if (row := _first_illegal(form.indices(actions), masks, form.edges)) >= 0:
         raise illegal(name, form.read(actions, row), turn, row)
 
 

@@ -12,9 +12,9 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.envs.forms import Form
 from randori.envs.shape import Group
+from randori.maths.sampling import draw_from
 from randori.players.legality import illegal, legal_actions
 from randori.players.player import Appraisal, Choice, Turn
-from randori.players.scripts import draw_from
 
 _OFFERED = "observation", "mask", "legal", "seat", "rng", "action_space"
 _BY_PLACE = inspect.Parameter.POSITIONAL_ONLY

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from randori.base.types import Array
 from randori.envs.positions import Position
-from randori.envs.shape import Group
+from randori.envs.shape import Env, Group
+from randori.search.guided import Found
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Turn:
     streams: Array  # [row] all the randomness that the player may use
     greedy: bool  # Whether to take the best action instead of sampling one.
     position: Callable[[int], Position] | None = None  # Of a copy, where the game has rules.
+    env: Env | None = None  # The live one. Only a search of its snapshots may touch it.
 
     def take(self, rows: Array) -> Self:
         """A copy of some rows."""
@@ -62,6 +64,7 @@ class Appraisal:
     values: Array  # [row] to the seat that moves, or NaN if the player has no idea
     is_policy: bool = True  # Whether it samples its actions with just these probabilities.
     heeds_greedy: bool = True  # Whether it takes `best` when asked to be greedy.
+    found: Found | None = None  # By a guided search.
 
 
 @runtime_checkable

@@ -6,7 +6,7 @@ from randori.base.errors import UsageError
 from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.envs.shape import Env, Group, HasExpert
-from randori.maths.sampling import NO_MASKS, sample
+from randori.maths.sampling import NO_MASKS, draw_from
 from randori.maths.streams import uniform
 from randori.players.codecs import ActionCodec
 from randori.players.player import Appraisal, Choice, Turn
@@ -58,14 +58,6 @@ class ExpertPlayer:
 
     def choose(self, turn: Turn) -> Choice:
         return Choice(self._env.expert(turn.copies, turn.seats), turn.memory)
-
-
-def draw_from(probabilities: Array, streams: Array, greedy: bool = False) -> Array:
-    """An index [row] for each row of `probabilities` [row, action]."""
-    possible = probabilities > 0
-    logits = np.log(np.where(possible, probabilities, 1), dtype=np.float32)
-    edges, no_gaussians = np.array([0, possible.shape[1]]), np.zeros(0, np.float32)
-    return sample(logits, possible, edges, no_gaussians, streams, greedy)[0][:, 0].astype(np.int64)
 
 
 @kernel

@@ -10,8 +10,8 @@ from randori.base.types import Array
 from randori.envs.boards import Board
 from randori.envs.positions import Position, rules_of
 from randori.envs.shape import Env, Group
+from randori.maths.sampling import draw_from
 from randori.players.player import Appraisal, Choice, Turn
-from randori.players.scripts import draw_from
 from randori.search.mcts import mcts
 from randori.search.minimax import TIE, minimax
 

@@ -10,6 +10,7 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array, State
 from randori.envs.shape import Group
 from randori.maths.streams import Purpose, derive
+from randori.players import planner, policy_agent
 from randori.players.agent import Agent
 from randori.players.player import Appraisal, Choice, Turn
 from randori.players.policy_agent import PolicyAgent
@@ -101,5 +102,10 @@ def policies_in(state: State) -> list[State]:
 
 def agent_from(state: State, trust_code: bool = False) -> Agent:
     """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
+    if state["kind"] == planner.KIND:
+        return planner.Planner.from_state(state, trust_code)
+    for each in policies_in(state):
+        if each["kind"] != policy_agent.KIND:
+            raise UsageError(f"This Randori has no agent of kind {each['kind']!r}. Upgrade it.")
     policies = [PolicyAgent.from_state(each, trust_code) for each in policies_in(state)]
     return policies[0] if len(policies) == 1 else Squad(policies)

@@ -95,6 +95,7 @@ class Table:
                 streams=branch(self._streams, lanes),
                 greedy=party.entrant.greedy,
                 position=self._position,
+                env=self.env,
             )
             choice = party.entrant.player.choose(turn)
             if masks is not None or choice.samples is None:  # A policy's lie in the space.

@@ -17,7 +17,7 @@ from randori.runtime.crew import POLL_SECONDS, Crew, Member, News
 from randori.runtime.inference import Client, Service, memory_sizes
 from randori.runtime.parcels import Parcel
 from randori.runtime.placement import Placement
-from randori.runtime.source import Gauges, Seeds, StallGuard, warn_of_fresh_episodes
+from randori.runtime.source import Errands, Gauges, Seeds, StallGuard, warn_of_fresh_episodes
 from randori.runtime.worker import Delivery, Notice, Stand, Worker
 
 _STATE_SECONDS = 20  # A checkpoint waits no longer for a worker's episodes in progress.
@@ -38,7 +38,8 @@ class RemoteSource(abc.ABC):
     ) -> None:
         self._options = options = placement.options
         self._seeds, self._guard = Seeds(seed), StallGuard()
-        self._notice = Notice(0, None, 0, None, None)
+        self._notice = Notice(0, None, 0, None, None, {})
+        self._unemployed = set(range(placement.workers))  # Those that need another errand.
         self._weights: Any = None
         self._in_play: set[Member] = set()  # Those whose episodes go on.
         self._in_first: dict[int, bool] = {}  # Each worker's latest `first_episodes`.
@@ -61,7 +62,9 @@ class RemoteSource(abc.ABC):
                 self._service.crew.assemble()
             self._held = held.pop_all()
 
-    def collect(self, weights: State, least_steps: int) -> list[Fragment[Any]]:
+    def collect(
+        self, weights: State, least_steps: int, errands: Errands = None
+    ) -> list[Fragment[Any]]:
         trouble, self._trouble = self._trouble, None
         if trouble is not None:
             raise trouble
@@ -69,8 +72,11 @@ class RemoteSource(abc.ABC):
         self._weights = cluster.library().put(pickle.dumps(weights))
         own = self._weights if self._service is None else None
         self._notice = self._notice._replace(version=self._notice.version + 1, weights=own)
+        if errands is not None:
+            self._hand_out(errands)
         self._poll(0)
         deliveries = self._gather(least_steps)
+        self._unemployed |= {each.worker for each in deliveries}
         self._lags = [self._notice.version - each.version for each in deliveries]
         return self._unpack(deliveries)
 
@@ -124,6 +130,15 @@ class RemoteSource(abc.ABC):
     def _is_settled(self, member: Member) -> bool:
         """Whether an idle member stands just where the learner believes it to."""
         return member in self._in_play
+
+    def _hand_out(self, errands: Callable[[int], Sequence[Any]]) -> None:
+        """A worker is given one for each fragment of its own that is learned from, at most."""
+        given, version = dict(self._notice.errands), self._notice.version
+        workers = sorted(self._unemployed)
+        for worker, errand in zip(workers, errands(len(workers)), strict=False):
+            given[worker] = version, cluster.library().put(pickle.dumps(errand))
+            self._unemployed.remove(worker)
+        self._notice = self._notice._replace(errands=given)
 
     def _send(self, member: Member, method: str, *more: Any) -> None:
         """Set a member playing, with the latest weights."""

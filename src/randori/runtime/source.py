@@ -1,13 +1,16 @@
 """Where the trainer gets its experience."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from randori.base.errors import RandoriError
 from randori.base.types import State
-from randori.experience.actor import Actor, Fragment
+from randori.experience.actor import Actor, Fragment, Runner
 from randori.maths.streams import Purpose, derive
+
+Errands: TypeAlias = Callable[[int], Sequence[Any]] | None  # Gives up to so many.
 
 _MOST_EMPTY_FRAGMENTS = 1000
 
@@ -27,7 +30,9 @@ class Gauges(NamedTuple):
 class Source(Protocol):
     """Supplies experience, and hides where it was made."""
 
-    def collect(self, weights: State, least_steps: int) -> list[Fragment[Any]]:
+    def collect(
+        self, weights: State, least_steps: int, errands: Errands = None
+    ) -> list[Fragment[Any]]:
         """Whole fragments that hold at least `least_steps` steps. `weights` are the latest."""
 
     def gauges(self) -> Gauges:
@@ -87,7 +92,9 @@ class LocalSource:
         """Go on with another actor, in fresh episodes."""
         self._actor, self._in_play = actor, False
 
-    def collect(self, weights: State, least_steps: int) -> list[Fragment[Any]]:
+    def collect(
+        self, weights: State, least_steps: int, errands: Errands = None
+    ) -> list[Fragment[Any]]:
         # Play that an error breaks off is abandoned, and never mistaken for an episode's end.
         in_play, self._in_play = self._in_play, False
         self._actor.load(weights)
@@ -96,6 +103,8 @@ class LocalSource:
         fragments: list[Fragment[Any]] = []
         steps, guard = 0, StallGuard()
         while steps < least_steps:
+            for errand in errands(1) if errands else ():
+                cast(Runner, self._actor).assign(errand)
             fragments.append(self._actor.collect())
             steps += fragments[-1].report.steps
             guard.count(fragments[-1].report.steps)

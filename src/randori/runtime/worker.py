@@ -2,13 +2,13 @@
 
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import cloudpickle
 
 from randori.base.errors import UsageError
 from randori.envs.shape import Env
-from randori.experience.actor import Actor
+from randori.experience.actor import Actor, Runner
 from randori.runtime import cluster
 from randori.runtime.host import Pulse
 from randori.runtime.inference import Client, ServiceLostError
@@ -35,6 +35,7 @@ class Notice(NamedTuple):
     revision: int  # Of the fitting.
     fitting: Any  # A reference to its pickle.
     service: Any  # The inference service's actor, if there is one.
+    errands: dict[int, tuple[int, Any]]  # By worker: the version then, and a reference to a pickle.
 
 
 class Delivery(NamedTuple):
@@ -63,11 +64,12 @@ class Worker:
             self._stand.close()
             raise UsageError("This algorithm's actors need their weights. Leave `inference` out.")
         pulse.watch(self._stand.env)
-        self._version, self._revision = -1, 0
+        self._version, self._revision, self._errand = -1, 0, 0
 
     def play(self, number: int, notice: Notice, seed: int | None) -> Delivery | None:
         """A fragment, as the worker with this `number`."""
         self._heed(notice)
+        self._take_errand(*notice.errands.get(number, (0, None)))
         try:
             if seed is not None:
                 self._stand.actor.start(seed)
@@ -116,6 +118,13 @@ class Worker:
                 weights = ray.get(notice.weights)
             stand.actor.load(pickle.loads(weights))
         self._version = notice.version
+
+    def _take_errand(self, version: int, reference: Any) -> None:
+        if version > self._errand:
+            self._errand = version
+            with self._pulse.working(False):
+                pickled = cluster.library().get(reference)
+            cast(Runner, self._stand.actor).assign(pickle.loads(pickled))
 
     def _deliver(self, number: int) -> Delivery:
         fragment = self._stand.actor.collect()

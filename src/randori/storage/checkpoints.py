@@ -1,5 +1,6 @@
 """Checkpoints: folders of named state trees, each whole or absent, with checksums."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -13,8 +14,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from randori.base.errors import UsageError
-from randori.base.types import State
-from randori.storage import files, trees
+from randori.base.types import Shard, State
+from randori.storage import files, shards, trees
 
 _MANIFEST = "manifest.json"
 _SUFFIXES = (".json", ".safetensors")
@@ -59,7 +60,11 @@ def read(folder: Path, parts: Iterable[str]) -> Checkpoint:
             raise DamagedError(folder, f"{name} does not match its checksum")
         return data
 
-    found = {part: trees.decode(*(content(part + end) for end in _SUFFIXES)) for part in parts}
+    def tree(part: str) -> State:
+        text, tensors = (content(part + suffix) for suffix in _SUFFIXES)
+        return trees.decode(text, tensors, functools.partial(shards.find, folder))
+
+    found = {part: tree(part) for part in parts}
     return Checkpoint(folder, found)
 
 
@@ -132,23 +137,28 @@ class Shelf:
         """Add a checkpoint. It takes its name only when all of it is on the disk."""
         folder = self.place_of(iteration)
         aside = folder.with_name(folder.name + files.PARTIAL)
-        contents = {
-            part + suffix: content
-            for part, tree in parts.items()
-            for suffix, content in zip(_SUFFIXES, trees.encode(tree), strict=True)
-        }
-        sums = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
-        manifest = _Manifest(format=files.FORMAT, score=score, task=task, sha256=sums)
-        contents[_MANIFEST] = manifest.model_dump_json(indent=2).encode()
+        stored: dict[Shard, str] = {}
+
+        def store(shard: Shard) -> str:
+            stored[shard] = shards.store(shard, aside)
+            return stored[shard]
+
         try:
             with files.writing(folder):
                 aside.mkdir(parents=True, exist_ok=True)
-                for name, content in contents.items():
-                    files.write_synced(aside / name, content)
+                sums = {}
+                for part, tree in parts.items():
+                    for suffix, content in zip(_SUFFIXES, trees.encode(tree, store), strict=True):
+                        files.write_synced(aside / (part + suffix), content)
+                        sums[part + suffix] = hashlib.sha256(content).hexdigest()
+                manifest = _Manifest(format=files.FORMAT, score=score, task=task, sha256=sums)
+                files.write_synced(aside / _MANIFEST, manifest.model_dump_json(indent=2).encode())
                 files.sync_folder(aside)
                 files.rename_synced(aside, folder)
         finally:
             shutil.rmtree(aside, ignore_errors=True)
+        for shard, name in stored.items():
+            shard.file = folder / name
         return folder
 
     def prune(self, keep: int) -> None:

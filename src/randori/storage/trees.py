@@ -1,24 +1,30 @@
 """State trees as JSON and safetensors, neither of which can run code when it is loaded."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from randori.base.types import Array, State
+from randori.base.types import Array, Shard, State
 
-_ARRAY = "$array"
+_ARRAY, _SHARD = "$array", "$shard"
 
 
-def encode(tree: State) -> tuple[bytes, bytes]:
-    """The tree as JSON in which each array is {"$array": name}, and the arrays by those names."""
+def encode(tree: State, store: Callable[[Shard], str]) -> tuple[bytes, bytes]:
+    """The tree as JSON in which each array is {"$array": name}, and the arrays by those names.
+
+    Each shard is {"$shard": name}, with the name that `store` gives it.
+    """
     arrays: dict[str, Array] = {}
 
     def strip(node: Any, name: str) -> Any:
         if isinstance(node, np.ndarray):
             arrays[name] = np.require(node, requirements="C")
             return {_ARRAY: name}
+        if isinstance(node, Shard):
+            return {_SHARD: store(node)}
         if isinstance(node, dict):
             return {key: strip(value, f"{name}/{key}".lstrip("/")) for key, value in node.items()}
         if isinstance(node, list | tuple):
@@ -30,10 +36,14 @@ def encode(tree: State) -> tuple[bytes, bytes]:
     return text.encode(), safetensors.numpy.save(arrays)
 
 
-def decode(text: bytes, tensors: bytes) -> State:
+def decode(text: bytes, tensors: bytes, find: Callable[[str], Shard]) -> State:
     """The tree that `encode` was given, with tuples as lists."""
     arrays = safetensors.numpy.load(tensors)
-    tree: State = json.loads(
-        text, object_hook=lambda node: arrays[node[_ARRAY]].copy() if _ARRAY in node else node
-    )
+
+    def fill(node: State) -> Any:
+        if _SHARD in node:
+            return find(node[_SHARD])
+        return arrays[node[_ARRAY]].copy() if _ARRAY in node else node
+
+    tree: State = json.loads(text, object_hook=fill)
     return tree

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import torch
 
@@ -51,6 +51,14 @@ class Learner(Protocol[Experience_contra]):
 
     def summary(self) -> str:
         """A few lines that describe its networks."""
+
+
+@runtime_checkable
+class Delegator(Protocol):
+    """A learner with work that its actors can do for it. They must be `Runner`s."""
+
+    def errands(self, count: int) -> Sequence[Any]:
+        """Up to `count` errands, as plain data. Any of them may be late, or never come back."""
 
 
 @dataclass(frozen=True)

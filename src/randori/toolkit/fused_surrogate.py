@@ -7,12 +7,12 @@ to the same terms and gradients.
 import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from randori.base.kernels import kernel
+from randori.base.threads import side_by_side
 from randori.base.types import Array
 from randori.maths.sampling import HALF_LOG_TWO_PI, NO_MASKS, gaussian_log_prob, softmax
 from randori.nets import fused_recurrent
@@ -52,13 +52,11 @@ class FusedGradient:
         ]
         critic = [] if network.critic is None else network.critic.parameters()
         self._critic_weights = sum(parameter.numel() for parameter in critic)
-        self._helper = ThreadPoolExecutor(1)  # Its thread starts on first use, and ends with us.
 
     def __call__(self, batch: Batch, objective: Objective) -> Terms:
         """Add the gradient of the loss on `batch` to the network's own."""
         if len(batch) * self._critic_weights >= _WORTH_A_THREAD:
-            critic = self._helper.submit(self._towers[1], batch, objective)
-            terms = self._towers[0](batch, objective) + critic.result()
+            terms = np.add(*side_by_side(lambda tower: tower(batch, objective), self._towers))
         else:
             terms = sum(tower(batch, objective) for tower in self._towers)
         return Terms(*terms.tolist())

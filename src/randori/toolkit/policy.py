@@ -13,19 +13,20 @@ import torch
 from randori.base.errors import DivergedError, UsageError
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout
-from randori.experience.actor import Context, PolicyActor
+from randori.experience.actor import Context, PolicyActor, require_opponent
 from randori.experience.rollout import Rollout, require_room
 from randori.experience.sequences import Sequences
 from randori.maths.returns import Trajectories, generalised_advantages
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments, explained_variance
 from randori.maths.streams import Purpose, derive
-from randori.nets.adam import Adam
 from randori.nets.mlp import MLP
-from randori.nets.network import Inputs, most_rows
+from randori.nets.network import Inputs, most_rows, summarise
+from randori.nets.optimisers import Adam
 from randori.nets.recurrent import Recurrent
 from randori.players.policy import Policy, require_alike
-from randori.players.policy_agent import PolicyAgent, group_of
+from randori.players.policy_agent import PolicyAgent
+from randori.players.saving import group_of
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch, Scores, score
 from randori.toolkit.fused_surrogate import gradient_adder
@@ -37,8 +38,7 @@ OwnSettings = TypeVar("OwnSettings", bound=PolicySettings)
 
 def policy_actor(env: Env, settings: PolicySettings, context: Context) -> PolicyActor:
     """An actor that collects rollouts on the CPU, for a `PolicyLearner`."""
-    if settings.seats is not None and context.opponent is None:
-        raise UsageError("`seats` leaves the other seats to an opponent. Give --opponent too.")
+    require_opponent(settings.seats, context)
     design, service = settings.design(), context.inference
     policies = [
         PolicyAgent(group, design) if service is None else service.policy(number, group, design)
@@ -169,7 +169,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         Memories are worked out afresh from the start of each sequence.
         """
         log_probs, values = np.empty((2, len(batch)), np.float32)
-        parts = -(-len(batch) // most_rows(batch.inputs))
+        parts = -(-len(batch) // most_rows(bool(batch.inputs.images)))
         if self._sequences is None:
             lots = [(rows, None) for rows in np.array_split(np.arange(len(batch)), parts)]
         else:
@@ -248,11 +248,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         self.notes = state["notes"]
 
     def summary(self) -> str:
-        network = self.agent.network
-        count = sum(parameter.numel() for parameter in network.parameters())
-        return (
-            f"{network}\n{count:,} parameters, on {'fused kernels' if network.fused else 'PyTorch'}"
-        )
+        return summarise(self.agent.network, self.agent.network.fused)
 
 
 def _fit_out(agent: Policy, settings: PolicySettings, copies: int) -> None:

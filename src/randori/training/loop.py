@@ -16,6 +16,7 @@ from randori.storage.board import Board
 from randori.storage.checkpoints import Checkpoint
 from randori.storage.journal import Journal
 from randori.storage.run import BOARD, METRICS, Run, RunRecord
+from randori.toolkit.algorithm import Delegator
 from randori.training.control import Callback, Outcome, consult
 from randori.training.course import Course
 from randori.training.interrupts import Interrupts
@@ -146,16 +147,20 @@ class Loop:
 
     def _iterate(self, interrupts: Interrupts) -> None:
         began = time.perf_counter()
-        weights = self.rig.learner.weights()
+        learner = self.rig.learner
+        weights, errands = (
+            learner.weights(),
+            learner.errands if isinstance(learner, Delegator) else None,
+        )
         with interrupts.abandonable():
-            fragments = self.rig.source.collect(weights, self.rig.settings.batch)
+            fragments = self.rig.source.collect(weights, self.rig.settings.batch, errands)
         report = Report()
         for fragment in fragments:
             report.absorb(fragment.report)
         sampled = time.perf_counter()
 
         self._whole, self._saved = False, None
-        lesson = self.rig.learner.learn([each.experience for each in fragments], self._ledger.steps)
+        lesson = learner.learn([each.experience for each in fragments], self._ledger.steps)
         learned = time.perf_counter()
 
         phases = Phases(sampled - began, learned - sampled, self._save_seconds)

@@ -1,9 +1,10 @@
-"""Adam with gradient clipping, over one flat buffer.
+"""Optimisers with gradient clipping, over one flat buffer.
 
 `torch.optim` takes a second to import, and on a small network its step costs more than the fused
 forward and backward passes together.
 """
 
+import abc
 import math
 from collections.abc import Iterable
 
@@ -16,10 +17,12 @@ from randori.base.types import State
 _FIRST_DECAY, _SECOND_DECAY, _EPSILON = 0.9, 0.999, 1e-5
 
 
-class Adam:
-    """Adam (Kingma and Ba, 2015). The parameters and their gradients become views of its buffers,
-    so move a network to its device first.
+class Optimiser(abc.ABC):
+    """The parameters and their gradients become views of its buffers, so move a network to its
+    device first.
     """
+
+    _moment_names: tuple[str, ...]
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
@@ -27,8 +30,7 @@ class Adam:
         lengths = [-(-parameter.numel() // 16) * 16 for parameter in parameters]
         self._weights = parameters[0].detach().new_zeros(sum(lengths))
         self._gradient = torch.zeros_like(self._weights)
-        self._first_moment = torch.zeros_like(self._weights)
-        self._second_moment = torch.zeros_like(self._weights)
+        self._moments = {name: torch.zeros_like(self._weights) for name in self._moment_names}
         self._steps = 0
         self._views: list[tuple[nn.Parameter, torch.Tensor]] = []
         for index, parameter in enumerate(parameters):
@@ -43,8 +45,17 @@ class Adam:
         """Forget the gradient so far."""
         self._gradient.zero_()
 
-    def step(self, lr: float, most_norm: float | None) -> float:
-        """Take one step, and return the gradient's norm before it was clipped."""
+    def step(
+        self,
+        lr: float,
+        most_norm: float | None,
+        momentum: float = _FIRST_DECAY,
+        weight_decay: float = 0.0,
+    ) -> float:
+        """Take one step, and return the gradient's norm before it was clipped.
+
+        The weights shrink by `lr * weight_decay` of themselves, apart from the gradient.
+        """
         for parameter, view in self._views:
             if parameter.grad is not view:  # PyTorch's zero_grad() lets go of it.
                 parameter.grad = (
@@ -57,24 +68,46 @@ class Adam:
         if most_norm is not None and norm > most_norm:
             gradient.mul_(most_norm / norm)
         self._steps += 1
-        self._first_moment.lerp_(gradient, 1 - _FIRST_DECAY)
-        self._second_moment.lerp_(gradient * gradient, 1 - _SECOND_DECAY)
-        correction = math.sqrt(1 - _SECOND_DECAY**self._steps)
-        size = lr * correction / (1 - _FIRST_DECAY**self._steps)
-        spread = self._second_moment.sqrt().add_(_EPSILON * correction)
-        self._weights.addcdiv_(self._first_moment, spread, value=-size)
+        if weight_decay:
+            self._weights.mul_(1 - lr * weight_decay)
+        self._move(lr, momentum)
         return norm
 
     def state(self) -> State:
         """The moments and the step count."""
-        return {
-            "steps": self._steps,
-            "first_moment": self._first_moment.numpy(force=True).copy(),
-            "second_moment": self._second_moment.numpy(force=True).copy(),
-        }
+        moments = {name: each.numpy(force=True).copy() for name, each in self._moments.items()}
+        return {"steps": self._steps, **moments}
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
         self._steps = state["steps"]
-        self._first_moment.copy_(torch.from_numpy(state["first_moment"]))
-        self._second_moment.copy_(torch.from_numpy(state["second_moment"]))
+        for name, moment in self._moments.items():
+            moment.copy_(torch.from_numpy(state[name]))
+
+    @abc.abstractmethod
+    def _move(self, lr: float, momentum: float) -> None:
+        """Update the moments, and the weights from them."""
+
+
+class Adam(Optimiser):
+    """Kingma and Ba, 2015."""
+
+    _moment_names = "first_moment", "second_moment"
+
+    def _move(self, lr: float, momentum: float) -> None:
+        gradient, (first, second) = self._gradient, self._moments.values()
+        first.lerp_(gradient, 1 - momentum)
+        second.lerp_(gradient * gradient, 1 - _SECOND_DECAY)
+        correction = math.sqrt(1 - _SECOND_DECAY**self._steps)
+        size = lr * correction / (1 - momentum**self._steps)
+        self._weights.addcdiv_(first, second.sqrt().add_(_EPSILON * correction), value=-size)
+
+
+class SGD(Optimiser):
+    """Stochastic gradient descent with momentum."""
+
+    _moment_names = ("velocity",)
+
+    def _move(self, lr: float, momentum: float) -> None:
+        velocity = self._moments["velocity"].mul_(momentum).add_(self._gradient)
+        self._weights.sub_(velocity, alpha=lr)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from randori import RandoriError
-from randori.nets.adam import Adam
+from randori.nets.optimisers import Adam
 
 
 def test_steps_equal_pytorchs_adam_with_clipping():

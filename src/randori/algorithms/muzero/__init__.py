@@ -1,0 +1,25 @@
+"""MuZero (Schrittwieser et al., 2020) and AlphaZero (Silver et al., 2018).
+
+Actors play by tree search, and the network learns the search's policies and n-step returns from a
+replay. MuZero also learns the dynamics that it searches with, by unrolling them along recorded
+moves. AlphaZero is the same with the real rules in their place.
+
+Departures from the papers:
+- The search is Gumbel's by default, which learns with far fewer simulations.
+- Values and rewards are predicted for every seat, and the dynamics predict who moves next.
+- States are standardised, and not scaled to the range 0 to 1.
+- The consistency loss (Ye et al., 2021) compares states themselves, with no projection.
+- Reanalyse searches with the lagged network that also refreshes values, as in Ye et al.
+- The values' range and unit are measured from the first games.
+- Training can make random moves. They teach the dynamics, and no return looks past one.
+"""
+
+from randori.algorithms.muzero.actor import SearchActor
+from randori.algorithms.muzero.learner import SearchLearner
+from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
+from randori.toolkit import Algorithm
+
+MUZERO = Algorithm("Tree search with a learned model.", MuZeroSettings, SearchLearner, SearchActor)
+ALPHAZERO = Algorithm(
+    "Tree search with the game's real rules.", AlphaZeroSettings, SearchLearner, SearchActor
+)

@@ -1,0 +1,274 @@
+"""Keeps the replay, and trains the network on it at a set ratio to play."""
+
+import collections
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from randori.algorithms.muzero import scale
+from randori.algorithms.muzero.actor import Play
+from randori.algorithms.muzero.loss import Losses, losses
+from randori.algorithms.muzero.reanalyse import Brief, Errand, Reanalyser
+from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
+from randori.algorithms.muzero.suitability import only_group
+from randori.algorithms.muzero.unrolls import Symmetries, Unrolls, turn, unrolled
+from randori.base.errors import DivergedError, UsageError
+from randori.base.threads import side_by_side
+from randori.base.types import Array, State
+from randori.envs.shape import Layout
+from randori.experience.games import row_type
+from randori.experience.replay import Items, Replay, capacity
+from randori.maths.schedules import scheduled
+from randori.maths.streams import Purpose, derive
+from randori.nets.network import find_device, summarise
+from randori.nets.optimisers import SGD, Adam
+from randori.players.planner import KIND, Planner
+from randori.players.policy import require_alike
+from randori.players.saving import group_of
+from randori.toolkit import Lesson
+
+_LEAST_PRIORITY = 0.01  # In typical rewards.
+_MOST_BATCH_BYTES = 2**32
+
+
+class SearchLearner:
+    """Each step of play earns `updates_per_step` updates, which are made once the replay has filled.
+
+    So the ratio holds wherever the steps were played, and however they were batched.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        settings: MuZeroSettings | AlphaZeroSettings,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        group, design, own = only_group(layout), settings.design(), derive(seed, Purpose.NETWORK)
+        self._agent = Planner(group, design, settings.play_style())
+        self._guide, network = self._agent.guide, self._agent.guide.network
+        if not network.fused:  # As in `PolicyLearner`, only what is saved follows the run's seed.
+            drawn = Planner(group, design, settings.play_style(), own)
+            network.load_state_dict(drawn.guide.network.state_dict())
+        network.initialise(np.random.default_rng(own))
+        self._parameters = [each for each in network.to(device).parameters() if each.requires_grad]
+        self._optimiser = (Adam if settings.optimiser == "adam" else SGD)(self._parameters)
+        self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
+        self._target = Reanalyser(self._agent.state(), device)
+        self._kind, self.settings = row_type(self._guide), settings
+        self._replay = self._new_replay(settings)
+        self._symmetries: Symmetries | None = None
+        self._steps = self._updates = 0
+        self._earned = 0.0  # Updates that are still to be made.
+        self.threads = 1 if network.fused else None
+        self.retune(settings)
+
+    def retune(self, settings: MuZeroSettings | AlphaZeroSettings) -> None:
+        self._agent.require_room(settings.play_style())
+        self._require_room(settings)
+        device = settings.reanalyse_device and find_device(settings.reanalyse_device)
+        self._target.agent.guide.network.to(device or self._guide.network.device)
+        self.settings, self._agent.style = settings, settings.play_style()
+
+    def errands(self, count: int) -> list[Errand]:
+        """Enough reanalysis, in each, for the updates that one fragment earns."""
+        settings, replay, generator = self.settings, self._replay, self._generator
+        if settings.reanalyse_on == "learner" or not (self._updates and replay.starts):
+            return []
+        updates = math.ceil(settings.updates_per_step * settings.envs * settings.rollout)
+        weights, errands = self._target.agent.state(), []
+        for _ in range(count):
+            start = self._brief(settings.reanalyse_share), int(generator.integers(2**63)), weights
+            if settings.reanalyse_on == "batches":
+                errands.append(Errand(*start, batches=[self._draw() for _ in range(updates)]))
+                continue
+            held = replay.end - replay.first
+            wanted = min(math.ceil(settings.reanalyse_share * updates * settings.minibatch), held)
+            # Rows that lie together, so that few shards need saving again.
+            numbers = replay.first + (generator.integers(held) + np.arange(wanted)) % held
+            errands.append(Errand(*start, numbers=numbers, rows=replay.read(numbers)))
+        return errands
+
+    def learn(self, experiences: Sequence[Play], steps: int) -> Lesson:
+        settings, played = self.settings, sum(each.steps for each in experiences)
+        self._symmetries, self._steps = experiences[-1].symmetries, steps + played
+        self._earned += settings.updates_per_step * played
+        done = [each.errand for each in experiences if each.errand is not None]
+        refreshed = sum(self._write_back(errand) for errand in done)
+        items = Items.join([each.items for each in experiences])
+        self._store(items)
+
+        replay, lr = self._replay, scheduled(settings.lr, steps, settings.schedule_steps)
+        # A window that has begun to drop games will never be fuller.
+        ready = replay.starts >= settings.replay_fill or self._updates or replay.first
+        updates = int(self._earned + 1e-6) if ready and replay.starts else 0
+        finished = collections.deque(batch for errand in done for batch in errand.batches)
+        own = self._brief(settings.reanalyse_share * (settings.reanalyse_on != "games"))
+        totals: collections.Counter[str] = collections.Counter()
+        for _ in range(updates):
+            if self._updates % settings.target_updates == 0:
+                self._target.agent.restore(self._agent.state())
+            totals["served_share"] += bool(finished)
+            batch = (
+                finished.popleft()
+                if finished
+                else self._target.finish(self._draw(), own, self._generator)
+            )
+            totals.update(self._update(batch, lr))
+        self._earned -= updates
+        if updates and not all(
+            np.isfinite(a).all() for a in self._guide.glance(batch.rows["sight"][:8, 0])
+        ):
+            raise DivergedError("the network's output")
+
+        totals["researched_share"] += refreshed / settings.minibatch  # type: ignore[assignment]
+        names = [*Losses._fields, "grad_norm", "clipped_share"]
+        names += ["reanalysed_share", "researched_share", "served_share"]
+        values = np.concatenate([each.values for each in experiences])
+        depths = np.concatenate([each.depths for each in experiences])
+        metrics = {
+            **{name: totals[name] / updates if updates else None for name in names},
+            "lr": lr,
+            "temperature": self._temperature(steps),
+            "updates_per_step": self._updates / self._steps,
+            "replay_games": replay.items,
+            "replay_steps": replay.starts,
+            "replay_megabytes": replay.bytes / 2**20,
+            "search_value": float(values.mean()) if len(values) else None,
+            "search_depth": float(depths.mean()) if len(depths) else None,
+        }
+        return Lesson(updates * settings.minibatch, updates, metrics)
+
+    def weights(self) -> State:
+        return {**self._agent.state(), "temperature": self._temperature(self._steps)}
+
+    def state(self) -> State:
+        return {
+            "optimiser": self._optimiser.state(),
+            "generator": self._generator.bit_generator.state,
+            "target": self._target.agent.state(),
+            "replay": self._replay.state(),
+            "symmetries": self._symmetries,
+            "counts": [self._steps, self._updates, self._earned],
+        }
+
+    def restore(self, weights: State, state: State) -> None:
+        if weights["kind"] != KIND or weights["design"]["dynamics"] != self.settings.dynamics:
+            raise UsageError("The agent to start from must come from the same algorithm.")
+        require_alike(group_of(weights), self._agent.group)
+        self._agent.restore(weights)
+        self._target.agent.restore(state["target"])
+        self._optimiser.restore(state["optimiser"])
+        self._generator.bit_generator.state = state["generator"]
+        self._replay = self._new_replay(self.settings)
+        self._replay.restore(state["replay"])
+        self._symmetries = state["symmetries"] and tuple(state["symmetries"])
+        self._steps, self._updates, self._earned = state["counts"]
+
+    def summary(self) -> str:
+        return summarise(self._guide.network, self._guide.network.fused)
+
+    def _store(self, items: Items) -> None:
+        settings, guide = self.settings, self._guide
+        if self._replay.limits != _limits(settings):  # Not in `retune`, which may be a mere trial.
+            old, self._replay = self._replay, self._new_replay(settings)
+            self._replay.restore(old.state())
+        if not len(items.rows):
+            return
+        guide.observations.measure(items.rows["sight"]["view"])
+        if not guide.support.fitted and items.rows["rewards"].any():
+            guide.support = scale.first_support(
+                items, settings.bins, settings.gamma, settings.max_value
+            )
+        elif settings.max_value is None:
+            guide.support = scale.widened(guide.support, items, settings.gamma)
+        self._replay.add(items, self._generator, settings.admit)
+
+    def _write_back(self, errand: Errand) -> int:
+        if errand.rows is None or errand.numbers is None:
+            return 0
+        self._replay.revise(
+            errand.numbers, policy=errand.rows["policy"], values=errand.rows["values"]
+        )
+        return len(errand.rows)
+
+    def _draw(self) -> Unrolls:
+        settings, generator = self.settings, self._generator
+        drawn = self._replay.draw(settings.minibatch, generator, settings.priority_correction)
+        batch = unrolled(
+            self._replay, *drawn, settings.unroll, settings.td_steps, settings.gamma, generator
+        )
+        if settings.symmetries and self._symmetries is not None:
+            turn(batch, self._symmetries, generator)
+        return batch
+
+    def _update(self, batch: Unrolls, lr: float) -> dict[str, float]:
+        settings, guide, size = self.settings, self._guide, len(batch.rows)
+        weights = 1, settings.value_weight, 1, 1, settings.consistency_weight
+
+        def work(starts: slice) -> tuple[Sequence[torch.Tensor | None], Array, Array]:
+            terms, values = losses(guide, batch.take(starts), settings.consistency_weight > 0)
+            each = torch.stack(terms) / size
+            total = each @ each.new_tensor(weights)
+            found = torch.autograd.grad(total, self._parameters, allow_unused=True)
+            return found, each.numpy(force=True), values
+
+        # Whether to halve depends on sizes alone, so every machine adds the same terms in order.
+        half = size // 2 * guide.is_worth_a_thread(batch.rows.size // 4)
+        parts = side_by_side(work, [slice(half), slice(half, None)] if half else [slice(None)])
+        gradients, terms, values = zip(*parts, strict=True)
+        self._optimiser.zero_gradient()
+        for found in gradients:
+            for parameter, gradient in zip(self._parameters, found, strict=True):
+                if gradient is not None:
+                    parameter.grad += gradient
+        norm = self._optimiser.step(
+            lr, settings.max_grad_norm, settings.momentum, settings.weight_decay
+        )
+        self._updates += 1
+
+        targets = batch.values()
+        if settings.priority_power:
+            own = targets[np.arange(size), 0, batch.rows["sight"]["seat"][:, 0]]
+            errors = np.abs(np.concatenate(values) - own) / guide.support.unit + _LEAST_PRIORITY
+            self._replay.prioritise(batch.numbers, errors**settings.priority_power)
+        bootstrapped = np.count_nonzero(batch.looked & (batch.discounts > 0))
+        return {
+            **dict(zip(Losses._fields, np.sum(terms, axis=0).tolist(), strict=True)),
+            "grad_norm": norm,
+            "clipped_share": float(np.mean(np.abs(targets) > guide.support.reach * 1.001)),
+            "reanalysed_share": batch.reanalysed / bootstrapped if bootstrapped else 0.0,
+            "researched_share": batch.researched / size,
+        }
+
+    def _brief(self, share: float) -> Brief:
+        return Brief(self.settings.reanalyse_values, share, self.settings.style())
+
+    def _temperature(self, steps: int) -> float:
+        return scheduled(self.settings.temperature, steps, self.settings.schedule_steps)
+
+    def _new_replay(self, settings: MuZeroSettings | AlphaZeroSettings) -> Replay:
+        self._require_room(settings)
+        return Replay(self._kind, *_limits(settings))
+
+    def _require_room(self, settings: MuZeroSettings | AlphaZeroSettings) -> None:
+        rows = capacity(self._kind, _limits(settings)[1])
+        piece = settings.sequence + settings.unroll + settings.td_steps + 1
+        if rows < (needed := max(settings.replay_fill, piece)):
+            raise UsageError(
+                f"A replay of {settings.replay_megabytes:g} MiB holds {rows:,} steps of this "
+                f"environment, and needs room for {needed:,}. Raise `replay_megabytes`, or lower "
+                "`replay_fill` or `sequence`."
+            )
+        size = 2 * self._kind.itemsize + 4 * self._guide.network.state_size
+        if (size := size * settings.minibatch * (settings.unroll + 1)) > _MOST_BATCH_BYTES:
+            raise UsageError(
+                f"A minibatch would take over {size / 2**30:,.1f} GiB, and the limit is "
+                f"{_MOST_BATCH_BYTES // 2**30} GiB. Lower `minibatch`."
+            )
+
+
+def _limits(settings: MuZeroSettings | AlphaZeroSettings) -> tuple[int, int]:
+    return settings.replay_games, int(settings.replay_megabytes * 2**20)

@@ -1,0 +1,72 @@
+"""The loss of a batch of unrolls."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from randori.algorithms.muzero.unrolls import Unrolls
+from randori.base.types import Array
+from randori.players.guide import Guide
+
+
+class Losses(NamedTuple):
+    """Each is summed over the starts. A cross-entropy is given less its target's own entropy."""
+
+    policy_loss: Tensor
+    value_loss: Tensor
+    reward_loss: Tensor
+    mover_loss: Tensor
+    consistency_loss: Tensor
+
+
+def losses(guide: Guide, batch: Unrolls, consistency: bool) -> tuple[Losses, Array]:
+    """The losses, and the value that the network gave each start's mover.
+
+    The first step counts in full, and the unrolled ones count as one between them.
+    """
+    network, support, seats, moves = guide.network, guide.support, guide.seats, guide.moves.count
+    rows, real, moved, valued = (a.T for a in (batch.rows, batch.real, batch.moved, batch.valued))
+    (steps, starts), movers = rows.shape, rows["sight"]["seat"]
+    weights = np.outer([1] + [1 / max(steps - 1, 1)] * (steps - 1), batch.weights).astype("f4")
+
+    def divergence(logits: Tensor, odds: Array, counted: Array) -> Tensor:
+        """`odds` [row, ..., choice] against `logits`, with weights `counted` [row]."""
+        each = counted.reshape(-1, *[1] * (odds.ndim - 1)) / np.float32(odds[0, ..., 0].size)
+        targets, weighted = network.tensor(odds), network.tensor(odds * each)
+        return (
+            weighted * ((targets + 1e-30).log() - logits.reshape(odds.shape).log_softmax(-1))
+        ).sum()
+
+    states, outcomes = [network.represent(guide.inputs(rows["sight"][0]))], []
+    for step in range(steps - 1):
+        # Halving the gradient that goes back keeps its total the same for any length of unroll.
+        before = torch.lerp(states[-1].detach(), states[-1], 0.5) if step else states[-1]
+        state, outcome = network.advance(before, network.tensor(rows["move"][step]))
+        states.append(state)
+        outcomes.append(outcome)
+    every = torch.cat(states)
+    logits, value_logits = (outlooks := network.predict(every)).split(
+        [moves, seats * support.bins], 1
+    )
+
+    targets = support.spread(batch.values().transpose(1, 0, 2).reshape(-1, seats), movers.ravel())
+    policy = divergence(logits, rows["policy"].reshape(-1, moves), weights)
+    value = divergence(value_logits, targets, weights * valued)
+    reward = mover = gap = policy.new_zeros(())
+    if outcomes:
+        reward_logits, mover_logits = torch.cat(outcomes).split([seats * support.bins, seats], 1)
+        paid = support.spread(rows["rewards"][:-1].reshape(-1, seats), movers[:-1].ravel())
+        reward = divergence(reward_logits, paid, weights[1:] * moved[:-1])
+    if outcomes and seats > 1:
+        passed = np.eye(seats, dtype=np.float32)[np.diff(movers, axis=0).ravel() % seats]
+        mover = divergence(mover_logits, passed, weights[1:] * real[1:])
+    if outcomes and consistency:
+        with torch.no_grad():
+            seen = network.represent(guide.inputs(rows["sight"][1:].ravel()))
+        gaps = (every[starts:] - seen).square().flatten(1).mean(1)
+        gap = gaps @ network.tensor((weights[1:] * real[1:]).ravel())
+
+    _, first = guide.read(outlooks[:starts].numpy(force=True), movers[0], None)
+    return Losses(policy, value, reward, mover, gap), first[np.arange(starts), movers[0]]

@@ -1,0 +1,79 @@
+"""Fresh targets for old games, from a network that lags the learner's a little."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from randori.algorithms.muzero.unrolls import Unrolls
+from randori.base.threads import side_by_side
+from randori.base.types import Array, State
+from randori.maths.streams import spawn
+from randori.players.planner import Planner
+from randori.search.guided import Style
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What to refresh, and how."""
+
+    values: bool
+    share: float  # Of a batch's starts, whose policies are searched for again.
+    style: Style
+
+
+@dataclass(frozen=True)
+class Errand:
+    """Reanalysis for an actor to do beside its play: `batches` to finish, or stored `rows`.
+
+    It comes back done, and without the target network's `weights`.
+    """
+
+    brief: Brief
+    seed: int
+    weights: State | None
+    batches: list[Unrolls] = field(default_factory=list)
+    numbers: Array | None = None  # Of the rows, in the replay.
+    rows: Array | None = None
+
+
+class Reanalyser:
+    """Holds the target network, on `device`."""
+
+    def __init__(self, weights: State, device: torch.device) -> None:
+        self.agent = Planner.from_state(weights, trust_code=True)
+        self.agent.guide.network.to(device)
+
+    def finish(self, batch: Unrolls, brief: Brief, generator: np.random.Generator) -> Unrolls:
+        """`batch`, whose arrays are changed in place, with fresh targets."""
+        wanted = batch.looked & (batch.discounts > 0) & brief.values
+        if wanted.any():
+            batch.landings["values"][wanted] = self._values(batch.landings["sight"][wanted])
+        # The starts are in no order, so the first are as good as any. Rounding is by chance.
+        starts = int(brief.share * len(batch.rows) + generator.random())
+        self.search_again(batch.rows[:starts], brief.style, generator)
+        return replace(batch, reanalysed=int(wanted.sum()), researched=starts)
+
+    def search_again(self, rows: Array, style: Style, generator: np.random.Generator) -> None:
+        """Replace the policy and values of each of `rows` [...] that was searched before."""
+        searched = rows["policy"].any(axis=-1)
+        if count := int(searched.sum()):
+            streams = spawn(int(generator.integers(2**63)), count)
+            sights, legal = rows["sight"][searched], rows["legal"][searched]
+            found = self.agent.plan(sights, legal, streams, style, temperature=1.0)
+            rows["policy"][searched], rows["values"][searched] = found.policies, found.values
+
+    def run(self, errand: Errand) -> Errand:
+        """Do an errand."""
+        assert errand.weights is not None
+        self.agent.restore(errand.weights)
+        generator = np.random.default_rng(errand.seed)
+        if errand.rows is not None:
+            self.search_again(errand.rows, errand.brief.style, generator)
+        batches = [self.finish(each, errand.brief, generator) for each in errand.batches]
+        return replace(errand, weights=None, batches=batches)
+
+    def _values(self, sights: Array) -> Array:
+        guide = self.agent.guide
+        halves = np.array_split(sights, 2 if guide.is_worth_a_thread(len(sights) // 4) else 1)
+        return np.concatenate(side_by_side(lambda half: guide.glance(half)[1], halves))

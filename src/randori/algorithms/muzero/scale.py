@@ -1,0 +1,36 @@
+"""Fits the atoms of values and rewards to a game, so that the size of its rewards does not matter."""
+
+import numpy as np
+
+from randori.experience.replay import Items
+from randori.maths.support import Support
+
+_MARGIN = 2
+_LENGTHENING = 8  # Games may come to last this many times as long as the first ones.
+
+
+def first_support(items: Items, bins: int, gamma: float, most: float | None) -> Support:
+    """For the first `items` that hold any reward. Until then every target is 0, on any scale.
+
+    The unit is a typical reward. The reach is `most`, or else room for the largest reward and for
+    the usual ones going on as far as the discount sees.
+    """
+    sizes = np.abs(items.rows["rewards"]).max(axis=1).astype(float)
+    horizon = min(1 / max(1 - gamma, 1e-9), _LENGTHENING * int(items.lengths.max()))
+    usual = np.mean(sizes * ~items.rows["ended"]) * horizon
+    reach = most or _MARGIN * max(float(usual), largest_return(items, gamma))
+    return Support(bins, min(float(sizes[sizes > 0].mean()), reach), reach, fitted=True)
+
+
+def widened(support: Support, items: Items, gamma: float) -> Support:
+    """`support`, with more reach if these `items` have really been paid more than it can hold."""
+    largest = largest_return(items, gamma)
+    return support._replace(reach=_MARGIN * largest) if largest > support.reach else support
+
+
+def largest_return(items: Items, gamma: float) -> float:
+    """The size of the largest reward, or of the largest discounted sum over an item."""
+    rewards = items.rows["rewards"].astype(float)
+    discounted = rewards * gamma ** items.offsets()[:, None]
+    sums = np.add.reduceat(discounted, items.lengths.cumsum() - items.lengths)
+    return float(max(np.abs(rewards).max(), np.abs(sums).max()))

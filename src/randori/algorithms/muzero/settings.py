@@ -1,0 +1,218 @@
+"""The settings of MuZero and AlphaZero."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from randori.base.settings import (
+    ANY_CASE,
+    OR_NONE,
+    Arguments,
+    Code,
+    Number,
+    Positive,
+    PositiveOrNone,
+    PositiveSchedule,
+    Schedule,
+    Seats,
+    Settings,
+    Share,
+    Whole,
+    Widths,
+)
+from randori.players.guide import GuideDesign
+from randori.players.planner import MOST_SIMULATIONS
+from randori.search.guided import Style
+from randori.toolkit import PolicySettings
+
+_Rule = Annotated[Literal["gumbel", "puct"], ANY_CASE]
+_Device = Annotated[str | None, OR_NONE]
+
+
+def _as_in_policies(name: str) -> Any:
+    return PolicySettings._with_default(name, PolicySettings.model_fields[name].default)
+
+
+class SearchSettings(Settings):
+    """What the two share."""
+
+    dynamics: ClassVar[bool]
+    fixed: ClassVar[tuple[str, ...]] = (
+        *(field.name for field in fields(GuideDesign)),
+        *("max_value", "optimiser", "seats"),
+    )
+    acting: ClassVar[tuple[str, ...]] = (
+        *Settings.acting,
+        *(field.name for field in fields(Style)),
+        *("opening", "random_share", "sequence", "td_steps", "actor_device"),
+    )
+    in_self_play: ClassVar[Mapping[str, Any]] = {
+        "envs": 128,
+        "updates_per_step": 0.02,
+        "opening": 4,
+    }
+
+    envs: Whole = Settings._with_default("envs", 32)
+    rollout: Whole = Settings._with_default("rollout", 16)
+    budget: Whole = Settings._with_default("budget", 500_000)
+    schedule_steps: Whole = Settings._with_default("schedule_steps", 500_000)
+
+    search: _Rule = Field("gumbel", description="gumbel or puct.")
+    simulations: Whole = Field(
+        16, ge=2, le=MOST_SIMULATIONS, description="Simulations for each move in training."
+    )
+    play_search: Annotated[_Rule | None, OR_NONE] = Field(
+        None, description="The saved agent's rule; none for that of training."
+    )
+    play_simulations: Annotated[
+        Annotated[Whole, Field(ge=0, le=MOST_SIMULATIONS)] | None, OR_NONE
+    ] = Field(None, description="The saved agent's simulations; none for those of training.")
+    temperature: Schedule = Field(
+        (1.0,), description="Of PUCT's visit counts, or the size of Gumbel's noise; a schedule."
+    )
+    considered: Whole = Field(16, ge=2, description="Gumbel: actions that the root begins with.")
+    q_weight: Positive = Field(0.1, description="Gumbel: weight of values against the prior.")
+    prior_weight: Positive = Field(1.25, description="PUCT: weight of the prior against values.")
+    noise_share: Share = Field(0.25, description="PUCT: share of noise in the root's prior.")
+    noise_alpha: Positive = Field(1.0, description="PUCT: that noise's Dirichlet parameter.")
+    opening: Whole = _as_in_policies("opening")
+    random_share: Share = Field(0.0, description="Share of later moves that are random.")
+    seats: Seats = _as_in_policies("seats")
+
+    replay_games: Whole = Field(
+        20_000, ge=1, description="Latest games, or pieces of long ones, that the replay keeps."
+    )
+    replay_megabytes: Annotated[Positive, Field(le=2**20)] = Field(
+        256, description="The replay's greatest size, in MiB."
+    )
+    replay_fill: Whole = Field(
+        1000, ge=1, description="Steps in the replay before learning begins."
+    )
+    admit: Annotated[Share, Field(gt=0)] = Field(
+        1.0, description="Probability that a game enters the replay."
+    )
+    sequence: Whole = Field(
+        64,
+        ge=1,
+        le=100_000,
+        description="A longer game enters the replay in pieces of this length.",
+    )
+    priority_power: Share = Field(
+        0.0, description="Draw steps by their value error to this power; 0 for uniformly."
+    )
+    priority_correction: Share = Field(1.0, description="Power of the importance weights.")
+    symmetries: bool = Field(
+        True, description="Turn and mirror positions, where the game says how."
+    )
+
+    gamma: Share = Field(0.99, description="Discount for each step.")
+    td_steps: Whole = Field(5, ge=1, le=1000, description="Real rewards in a value's target.")
+    reanalyse_values: bool = Field(
+        True, description="End those targets with the target network's value, not the stored one."
+    )
+    target_updates: Whole = Field(100, ge=1, description="Updates between copies to that network.")
+    reanalyse_on: Annotated[Literal["learner", "batches", "games"], ANY_CASE] = Field(
+        "learner", description="learner, or have actors finish batches, or refresh stored games."
+    )
+
+    updates_per_step: Annotated[Positive, Field(le=1000)] = Field(
+        0.05, description="Gradient steps for each step of play."
+    )
+    minibatch: Whole = Field(128, ge=1, le=65_536, description="Positions in one gradient step.")
+    optimiser: Annotated[Literal["adam", "sgd"], ANY_CASE] = Field(
+        "adam", description="adam or sgd."
+    )
+    lr: PositiveSchedule = Field((2e-3, 2e-4), description="The learning rate; a schedule.")
+    momentum: Annotated[Share, Field(lt=1)] = Field(
+        0.9, description="Of SGD, or Adam's first decay."
+    )
+    weight_decay: Annotated[Number, Field(ge=0, le=10)] = Field(
+        0.01, description="Each update shrinks the weights by this times `lr`."
+    )
+    max_grad_norm: PositiveOrNone = PolicySettings._with_default("max_grad_norm", 5.0)
+    value_weight: Number = _as_in_policies("value_weight")
+
+    architecture: Annotated[Literal["mlp", "resnet"], ANY_CASE] = Field(
+        "mlp", description="mlp, which is fused, or resnet."
+    )
+    hidden: Widths = PolicySettings._with_default("hidden", (128, 128))
+    latent: Whole = Field(64, ge=2, le=4096, description="mlp: numbers in a state.")
+    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = (
+        PolicySettings._with_default("activation", "relu")
+    )
+    channels: Whole = Field(32, ge=1, le=1024, description="resnet: planes in a state.")
+    blocks: Whole = Field(1, ge=1, le=64, description="resnet: residual blocks in each part.")
+    network: Code = Field(None, description="Your module in place of either architecture.")
+    network_args: Arguments = _as_in_policies("network_args")
+    bins: Whole = Field(
+        31, ge=3, le=1001, description="Atoms of a value or a reward; an odd number."
+    )
+    max_value: PositiveOrNone = Field(
+        None, description="The largest return that they can stand for; none to measure it."
+    )
+    image_size: Annotated[Annotated[Whole, Field(ge=8, le=1024)] | None, OR_NONE] = _as_in_policies(
+        "image_size"
+    )
+    greyscale: bool = _as_in_policies("greyscale")
+    normalise_observations: bool = _as_in_policies("normalise_observations")
+
+    actor_device: str = Field("cpu", description="Where actors search.")
+    reanalyse_device: _Device = Field(
+        None, description="Where the target network runs; none for beside whoever uses it."
+    )
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.bins % 2 == 0:
+            raise ValueError("`bins` must be odd, so that 0 is one of them.")
+        if self.network_args and not self.network:
+            raise ValueError("`network_args` is set, but `network` is not. Name your module.")
+        if self.reanalyse_on == "games" and not self.reanalyse_share:
+            raise ValueError(
+                "`reanalyse_on` = games searches stored games again, which needs `muzero` with a "
+                "`reanalyse_share` above 0."
+            )
+        return self
+
+    def design(self) -> GuideDesign:
+        """The settings that shape the agent."""
+        return GuideDesign(**{each.name: getattr(self, each.name) for each in fields(GuideDesign)})
+
+    def style(self) -> Style:
+        """How to search in training."""
+        return Style(**{each.name: getattr(self, each.name) for each in fields(Style)})
+
+    def play_style(self) -> Style:
+        """How the saved agent searches."""
+        count = self.simulations if self.play_simulations is None else self.play_simulations
+        return replace(self.style(), search=self.play_search or self.search, simulations=count)
+
+
+class AlphaZeroSettings(SearchSettings):
+    """It unrolls nothing. A stored game has no live position, so cannot be searched again."""
+
+    dynamics: ClassVar[bool] = False
+    frames: ClassVar[int] = 1
+    unroll: ClassVar[int] = 0
+    consistency_weight: ClassVar[float] = 0.0
+    reanalyse_share: ClassVar[float] = 0.0
+
+
+class MuZeroSettings(SearchSettings):
+    """What learning the rules adds."""
+
+    dynamics: ClassVar[bool] = True
+    acting: ClassVar[tuple[str, ...]] = (*SearchSettings.acting, "unroll")
+
+    frames: Whole = Field(
+        1, ge=1, le=64, description="Latest observations that it sees, with its actions between."
+    )
+    unroll: Whole = Field(4, ge=1, le=64, description="Steps of the dynamics that are trained.")
+    consistency_weight: Number = Field(
+        1.0, ge=0, description="Weight of the gap between unrolled states and the real ones'."
+    )
+    reanalyse_share: Share = Field(
+        0.0, description="Share of each batch whose policies come from a new search."
+    )

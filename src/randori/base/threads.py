@@ -1,0 +1,25 @@
+"""A second thread, for work that is mostly kernels. It sleeps when idle, and never spins."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
+
+
+def side_by_side(work: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
+    """`work` of each of `parts`. Every other one is done on the second thread."""
+    helped = [_helper(os.getpid()).submit(work, part) for part in parts[1::2]]
+    try:
+        own = [work(part) for part in parts[::2]]
+    finally:
+        wait(helped)
+    return [helped[i // 2].result() if i % 2 else own[i // 2] for i in range(len(parts))]
+
+
+@functools.cache
+def _helper(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1)  # A forked process has none of its parent's threads.

@@ -1,0 +1,217 @@
+"""A window of the latest experience, for any algorithm that learns from it more than once.
+
+It holds rows of one structured type, in items: whole episodes, or pieces of them. Rows are numbered
+from the run's start, so a number stays good for as long as its row is held, and an item's rows have
+numbers that follow each other.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from randori.base.errors import UsageError
+from randori.base.types import Array, Shard, State
+from randori.maths.sum_tree import SumTree
+
+_SHARD_BYTES = 4 * 2**20
+_UPKEEP_BYTES = 36  # For each row: its count of followers, and at most four entries of the tree.
+_FOLLOWERS = "$followers"
+
+
+class Items(NamedTuple):
+    """Items laid end to end."""
+
+    rows: Array  # [row] of a structured type
+    lengths: Array  # [item]
+    starts: Array  # [item] how many of its first rows may be drawn. The rest are there to be read.
+
+    @classmethod
+    def join(cls, parts: Sequence["Items"]) -> "Items":
+        """The items of all of `parts`."""
+        # Without the type, NumPy would repack the fields.
+        return cls._make(np.concatenate(a, dtype=a[0].dtype) for a in zip(*parts, strict=True))
+
+    def offsets(self) -> Array:
+        """[row] how far into its item each is."""
+        return np.arange(len(self.rows)) - (self.lengths.cumsum() - self.lengths).repeat(
+            self.lengths
+        )
+
+    def take(self, chosen: Array) -> "Items":
+        """The items where `chosen` [item] is true."""
+        return Items(self.rows[chosen.repeat(self.lengths)], *(a[chosen] for a in self[1:]))
+
+
+def capacity(kind: np.dtype[Any], most_bytes: int) -> int:
+    """How many rows of this type a replay of that size holds."""
+    return most_bytes // (kind.itemsize + _UPKEEP_BYTES)
+
+
+class Replay:
+    """The latest `most_items` items, or as many as fit in `most_bytes`."""
+
+    def __init__(self, kind: np.dtype[Any], most_items: int, most_bytes: int) -> None:
+        self.limits = most_items, most_bytes
+        self._most_items, self._size = most_items, capacity(kind, most_bytes)
+        try:
+            self.rows: Array = np.zeros(self._size, kind)  # Row n is at n modulo their count.
+            self.followers: Array = np.zeros(self._size, np.int32)  # After each row, in its item.
+            self._priorities = SumTree(self._size)
+        except MemoryError:
+            raise UsageError(
+                f"This machine cannot hold a replay of {most_bytes / 2**20:,.0f} MiB. Lower "
+                "`replay_megabytes`."
+            ) from None
+        self.first = self.end = 0  # The numbers of the rows that it holds.
+        self.items = self.starts = 0  # How many it holds, and how many rows may be drawn.
+        self._fresh = 1.0  # The priority of a new row.
+        self._block = max(_SHARD_BYTES // kind.itemsize, 1)
+        self._shards: dict[int, Shard] = {}  # Of the blocks that have not changed since `state`.
+
+    @property
+    def bytes(self) -> int:
+        """The size of what it holds now."""
+        return (self.end - self.first) * (self.rows.itemsize + _UPKEEP_BYTES)
+
+    def add(self, items: Items, generator: np.random.Generator, admit: float = 1.0) -> None:
+        """Take each item with the probability `admit`, and drop the oldest to make room."""
+        if admit < 1:
+            items = items.take(generator.random(len(items.lengths)) < admit)
+        offsets = items.offsets()
+        priorities = self._fresh * (offsets < items.starts.repeat(items.lengths))
+        self._append(items.rows, items.lengths.repeat(items.lengths) - 1 - offsets, priorities)
+
+    def draw(
+        self, count: int, generator: np.random.Generator, correction: float = 1.0
+    ) -> tuple[Array, Array]:
+        """Rows' numbers, drawn in proportion to their priorities, and weights with a mean of 1.
+
+        A `correction` of 1 undoes all the bias of those priorities, and 0 none.
+        """
+        places = self._priorities.find((np.arange(count) + generator.random(count)) / count)
+        places = generator.permutation(places)  # So that any part of them is a fair sample too.
+        weights = self._priorities.weights[places] ** -correction
+        return self.first + (places - self.first) % self._size, weights / weights.mean()
+
+    def read(self, numbers: Array) -> Array:
+        """A copy of the rows with these `numbers` [...]."""
+        return self.rows.take(numbers % self._size)
+
+    def prioritise(self, numbers: Array, priorities: Array) -> None:
+        """Give positive `priorities` to those drawn rows that it still holds.
+
+        New rows get the largest of them.
+        """
+        held, rounded = numbers >= self.first, priorities.astype(np.float32)  # As they are saved.
+        self._priorities.set(numbers[held] % self._size, rounded[held])
+        self._fresh = float(rounded.max())
+
+    def revise(self, numbers: Array, **fields: Array) -> None:
+        """Replace some `fields` [row, ...] of those rows that it still holds."""
+        held = numbers >= self.first
+        for name, values in fields.items():
+            self.rows[name][numbers[held] % self._size] = values[held]
+        self._touch(numbers[held])
+
+    def state(self) -> State:
+        """All that it holds. Its shards must be stored before it changes again."""
+        blocks = range(self.first // self._block, -(-self.end // self._block))
+        self._shards = {b: self._shards.get(b) or Shard(self._reader(b)) for b in blocks}
+        held = np.arange(self.first, self.end) % self._size
+        return {
+            "first": self.first,
+            "block": self._block,
+            "fresh": self._fresh,
+            "priorities": self._priorities.weights[held].astype(np.float32),
+            "shards": list(self._shards.values()),
+        }
+
+    def restore(self, state: State) -> None:
+        """Fill an empty replay, of any size, with as much of `state` as it can hold."""
+        self.first = self.end = state["first"]
+        self._fresh, kept = state["fresh"], {}
+        rows, followers = self.rows[:0], self.followers[:0]  # Of an item that is not yet whole.
+        for shard in state["shards"]:
+            if not (arrays := shard.arrays()):
+                rows, followers = rows[:0], followers[:0]
+                continue
+            first = int(arrays["$first"][0])
+            if first > self.end + len(rows):  # Rows have been lost, and all before them go too.
+                self._drop_before(self.end)
+                self.first = self.end = first
+            skipped = max(self.end - first, 0)
+            more = from_columns(self.rows.dtype, len(arrays[_FOLLOWERS]), arrays)
+            rows = np.concatenate([rows, more[skipped:]], dtype=self.rows.dtype)
+            followers = np.concatenate([followers, arrays[_FOLLOWERS][skipped:]])
+            whole = 1 + int(np.flatnonzero(followers == 0).max(initial=-1))
+            priorities = state["priorities"][self.end - state["first"] :][:whole]
+            self._append(rows[:whole], followers[:whole], priorities)
+            rows, followers = rows[whole:], followers[whole:]
+            kept[first // self._block] = shard
+        if len(kept) == len(state["shards"]) and state["block"] == self._block:
+            self._shards = kept
+            for block, shard in kept.items():
+                shard.arrays = self._reader(block)
+
+    def _append(self, rows: Array, followers: Array, priorities: Array) -> None:
+        """Add whole items. If they alone overfill it, only the last are kept."""
+        edges = np.append(0, np.flatnonzero(followers == 0) + 1)
+        unwanted = max(len(edges) - 1 - self._most_items, 0)
+        unwanted = max(unwanted, int(np.searchsorted(edges, len(rows) - self._size)))
+        if unwanted:
+            self._drop_before(self.end)
+            self.first = self.end = self.end + int(edges[unwanted])
+        rows, followers, priorities = (a[edges[unwanted] :] for a in (rows, followers, priorities))
+        count, first, items = len(edges) - 1 - unwanted, self.first, self.items
+        while items + count > self._most_items or self.end + len(rows) - first > self._size:
+            first, items = first + int(self.followers[first % self._size]) + 1, items - 1
+        self._drop_before(first)
+        numbers = self.end + np.arange(len(rows))
+        places = numbers % self._size
+        self.rows.put(places, rows)
+        self.followers[places] = followers
+        self._priorities.set(places, priorities)
+        self._touch(numbers)
+        self.end, self.items = self.end + len(rows), self.items + count
+        self.starts += int(np.count_nonzero(priorities))
+
+    def _drop_before(self, first: int) -> None:
+        places = np.arange(self.first, first) % self._size
+        self.items -= int(np.count_nonzero(self.followers[places] == 0))
+        self.starts -= int(np.count_nonzero(self._priorities.weights[places]))
+        self._priorities.set(places, np.zeros(len(places)))
+        self.first = first
+
+    def _touch(self, numbers: Array) -> None:
+        for block in np.unique(numbers // self._block).tolist():
+            self._shards.pop(block, None)
+
+    def _reader(self, block: int) -> "functools.partial[dict[str, Array]]":
+        return functools.partial(self._arrays, block)
+
+    def _arrays(self, block: int) -> dict[str, Array]:
+        first = max(block * self._block, self.first)
+        numbers = np.arange(first, min((block + 1) * self._block, self.end))
+        return {
+            "$first": np.array([first]),
+            _FOLLOWERS: self.followers[numbers % self._size],
+            **dict(columns(self.read(numbers))),
+        }
+
+
+def columns(rows: Array, name: str = "") -> Iterator[tuple[str, Array]]:
+    """A view of each plain field of structured `rows`, however deep."""
+    if rows.dtype.names is None:
+        yield name, rows
+    for field in rows.dtype.names or ():
+        yield from columns(rows[field], f"{name}/{field}".lstrip("/"))
+
+
+def from_columns(kind: np.dtype[Any], count: int, arrays: dict[str, Array]) -> Array:
+    """The `count` rows that have these `columns`."""
+    rows = np.zeros(count, kind)
+    for name, column in columns(rows):
+        column[...] = arrays[name]
+    return rows

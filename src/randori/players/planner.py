@@ -1,0 +1,246 @@
+"""An agent that searches before it moves: MuZero's and AlphaZero's."""
+
+import copy
+import logging
+import secrets
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from randori.base.errors import UsageError, whole_number
+from randori.base.threads import side_by_side
+from randori.base.types import Array, State
+from randori.envs.boards import Board
+from randori.envs.shape import Group, copywise_snapshot
+from randori.maths.sampling import draw_from
+from randori.maths.statistics import Moments
+from randori.maths.streams import Purpose, derive
+from randori.maths.support import Support
+from randori.players import models, saving
+from randori.players.agent import Agent
+from randori.players.guide import Guide, GuideDesign
+from randori.players.player import Appraisal, Choice, Turn
+from randori.players.policy import require_alike
+from randori.players.prompts import one_mask, one_row
+from randori.search.guided import Found, Model, Style, search
+from randori.search.tree import Tree
+
+KIND = "planner"
+MOST_SIMULATIONS = 100_000
+_LOT_BYTES, _MOST_BYTES = 64 * 2**20, 2**30  # Of the trees that grow at once, and of any one.
+_LEAST_SPAN = 0.1  # In typical rewards. Without it, noise among equal moves would pass for choice.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Thought:
+    """What one search found. Where actions have several parts, arrays run over every combination,
+    with the last part changing fastest.
+    """
+
+    action: Any
+    probabilities: Array  # [action] from the space's first upwards
+    value: float  # To the seat that moves.
+    visits: Array  # [action]
+    depth: int  # Of the deepest node.
+    principal_line: list[Any]  # The actions that it expects, beginning with `action`.
+
+
+class Planner(Agent):
+    """It plays the best move that its search finds. With no simulations it is its bare policy."""
+
+    design: GuideDesign
+
+    def __init__(self, group: Group, design: GuideDesign, style: Style, seed: int = 0) -> None:
+        self.guide, self.style = Guide(group, design, seed), style
+        self.group, self.design, self.memory_size = group, design, self.guide.memory_size
+        self._has_said = False
+        self.seed(secrets.randbits(64))
+
+    def with_simulations(self, simulations: int) -> Self:
+        """The same agent, with another size of search."""
+        other, count = (
+            copy.copy(self),
+            whole_number("simulations", simulations, 0, MOST_SIMULATIONS),
+        )
+        other.style, other._stream = replace(self.style, simulations=count), self._stream.copy()
+        other.require_room(other.style)
+        return other
+
+    def seed(self, seed: int) -> None:
+        self._stream = np.array([derive(seed, Purpose.PLAYERS)], np.uint64)
+
+    def act(
+        self,
+        observation: Any,
+        memory: Array | None = None,
+        mask: Any = None,
+        seat: int = 0,
+        greedy: bool = False,
+    ) -> tuple[Any, Array | None]:
+        choice = self.choose(self._one_turn(observation, memory, mask, seat, greedy))
+        after = choice.memory[0] if self.memory_size else None
+        return self.group.actions.read(choice.actions, 0), after
+
+    def probabilities(
+        self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
+    ) -> Any:
+        found = self.appraise(self._one_turn(observation, memory, mask, seat))
+        return self.guide.moves.by_choice(found.probabilities[0])
+
+    def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
+        row = one_row(self.group, self.memory_size, observation, memory, seat)
+        return float(self.guide.glance(self.guide.look(*row)[0])[1][0, seat])
+
+    def search(
+        self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
+    ) -> Thought:
+        """What lies behind the action that `act` would take greedily."""
+        turn = self._one_turn(observation, memory, mask, seat)
+        found = self._ponder(self.guide.look(turn.observations, turn.memory, turn.seats)[0], turn)
+        moves = found.lines[0][found.lines[0] >= 0]
+        line = [
+            self.group.actions.read(self.guide.moves.actions(moves), i) for i in range(len(moves))
+        ]
+        value, depth = float(found.values[0, seat]), int(found.depths[0])
+        return Thought(line[0], found.policies[0], value, found.visits[0], depth, line)
+
+    def check_fit(self, group: Group) -> None:
+        require_alike(self.group, group)
+
+    def choose(self, turn: Turn) -> Choice:
+        guide = self.guide
+        sights, memory = guide.look(turn.observations, turn.memory, turn.seats)
+        found = self._ponder(sights, turn)
+        sampling = not turn.greedy and not found.depths.any()
+        moves = draw_from(found.policies, turn.streams) if sampling else found.actions
+        return Choice(guide.moves.actions(moves), guide.remember(memory, moves))
+
+    def appraise(self, turn: Turn) -> Appraisal:
+        sights, _ = self.guide.look(turn.observations, turn.memory, turn.seats)
+        found = self._ponder(sights, replace(turn, streams=turn.streams.copy()))
+        odds = found.policies / found.policies.sum(axis=1, keepdims=True, dtype=float)
+        values, searched = found.values[np.arange(len(sights)), turn.seats], found.depths.any()
+        return Appraisal(
+            odds, found.actions, values, not searched, found=found if searched else None
+        )
+
+    def plan(
+        self,
+        sights: Array,
+        legal: Array,
+        streams: Array,
+        style: Style,
+        temperature: float | None = None,
+        turn: Turn | None = None,
+    ) -> Found:
+        """Search from `sights` [root]. The real rules need the `turn` that they are from."""
+        guide, roots, nodes = self.guide, len(sights), style.simulations + 1
+        at: list[Any] = []
+        snapshot = None
+        if not self.design.dynamics:
+            assert turn is not None
+            if turn.position is not None:
+                at = [turn.position(each) for each in turn.copies.tolist()]
+            elif (snapshot := copywise_snapshot(turn.env)) is None:
+                raise models.no_rules()
+        compiled = self.design.dynamics or bool(at and isinstance(at[0], Board))
+
+        def model(rows: slice) -> Model:
+            start = guide, sights[rows], legal[rows], nodes
+            if self.design.dynamics:
+                return models.Learned(*start)
+            if snapshot is not None and turn is not None:
+                return models.OnSnapshots(
+                    turn.env, snapshot, turn.copies[rows], streams[rows], *start
+                )
+            if compiled:
+                return models.OnBoards(at[rows], *start)
+            return models.OnPositions(at[rows], streams[rows], *start)
+
+        def work(rows: slice) -> Found:
+            span = _LEAST_SPAN * guide.support.unit
+            return search(model(rows), style, span, streams[rows], temperature)
+
+        # Rows are independent, so no way of dividing them changes a result.
+        shared = compiled and guide.is_worth_a_thread(roots)
+        count = min(-(-roots * self._tree_bytes(style) // _LOT_BYTES), roots)
+        size = -(-roots // (count + count % 2 * shared))
+        lots = [slice(first, first + size) for first in range(0, roots, size)]
+        try:
+            found = side_by_side(work, lots) if shared else [work(rows) for rows in lots]
+        finally:
+            if snapshot is not None:
+                turn.env.restore(snapshot)  # type: ignore[union-attr]
+        return found[0] if len(found) == 1 else Found.join(found)
+
+    def require_room(self, style: Style) -> None:
+        """Refuse a search whose tree could not be held."""
+        if (size := self._tree_bytes(style)) > _MOST_BYTES:
+            raise UsageError(
+                f"A search of {style.simulations:,} simulations would take {size / 2**30:,.1f} GiB, "
+                f"and the limit is {_MOST_BYTES // 2**30} GiB. Ask for fewer."
+            )
+
+    def state(self, spread: float | None = None) -> State:
+        return {
+            "kind": KIND,
+            **saving.describe(self.group),
+            "design": asdict(self.design),
+            "style": asdict(self.style),
+            "weights": saving.weights_of(self.guide.network),
+            "observation_moments": asdict(self.guide.observations.moments),
+            "support": self.guide.support._asdict(),
+        }
+
+    def restore(self, state: State) -> None:
+        """Take the weights and statistics of an agent of the same form."""
+        saving.load_weights(self.guide.network, state["weights"], self.design.code)
+        self.guide.observations.adopt(Moments(**state["observation_moments"]))
+        self.guide.support = Support(**state["support"])
+
+    @classmethod
+    def from_state(cls, state: State, trust_code: bool = False) -> Self:
+        """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
+        design = GuideDesign(**{**state["design"], "hidden": tuple(state["design"]["hidden"])})
+        saving.require_trust(design.code, trust_code)
+        agent = cls(saving.group_of(state), design, Style(**state["style"]))
+        agent.restore(state)
+        return agent
+
+    def _ponder(self, sights: Array, turn: Turn) -> Found:
+        legal = self.guide.moves.legal(turn.masks, len(sights))
+        if self.style.simulations and (self.design.dynamics or self._has_rules(turn)):
+            return self.plan(sights, legal, turn.streams, self.style, turn=turn)
+        logits, values = self.guide.glance(sights, legal)
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+        best, none = odds.argmax(axis=1), np.zeros(odds.shape, np.int32)
+        return Found(
+            best, odds / odds.sum(1, keepdims=True), values, none, none[:, 0], best[:, None]
+        )
+
+    def _has_rules(self, turn: Turn) -> bool:
+        if turn.position is not None or copywise_snapshot(turn.env) is not None:
+            return True
+        if not self._has_said:
+            self._has_said = True
+            log.warning(
+                "An `alphazero` agent searches the live game's rules. It has none here, so it uses "
+                "its bare policy."
+            )
+        return False
+
+    def _tree_bytes(self, style: Style) -> int:
+        guide, learned = self.guide, self.design.dynamics
+        # The size of a real position can only be guessed at.
+        state = 4 * guide.network.state_size if learned else 2 * self.group.observations.bytes
+        return (Tree.node_bytes(guide.moves.count, guide.seats) + state) * (style.simulations + 1)
+
+    def _one_turn(
+        self, observation: Any, memory: Any, mask: Any, seat: int, greedy: bool = True
+    ) -> Turn:
+        seen, memories, seats = one_row(self.group, self.memory_size, observation, memory, seat)
+        legal = one_mask(self.group, mask, seen)
+        return Turn(self.group, 0 * seats, seats, seen, legal, memories, self._stream, greedy)

@@ -1,0 +1,315 @@
+"""A batch of search trees in preallocated arrays, and the compiled steps that grow them.
+
+Each root has a tree of its own, and simulation number n adds node n to it. Values and rewards have
+an entry for each seat, and a node's actions are judged by the entry of the seat that moves there.
+So nothing assumes that turns alternate, or that one seat's gain is another's loss.
+
+An action's worth is divided by the span of the worths that its tree has seen for that seat. That is
+min-max normalisation, less a shift that changes no choice.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from randori.base.kernels import kernel
+from randori.base.types import Array
+from randori.envs.positions import OVER
+
+# `child` is 0 until the action is tried. `worth` is its reward plus its child's discounted mean.
+_EDGE = np.dtype(
+    [("child", "i4"), ("visits", "i4"), ("logit", "f4"), ("prior", "f4"), ("worth", "f4")],
+    align=True,
+)
+# `action` leads to it from `parent`. Its `visits` include the one that added it.
+_NODE = np.dtype([(name, "i4") for name in ("mover", "parent", "action", "visits")], align=True)
+# The `reward` for reaching it, the model's `estimate` from there on, and the `total` of its visits.
+_SHARE = np.dtype([("reward", "f4"), ("estimate", "f4"), ("total", "f8")], align=True)
+
+_PUCT_BASE = 19652  # Schrittwieser et al., 2020
+_LEAST_VISITS = 50  # c_visit in Danihelka et al., 2022
+
+
+class Tree(NamedTuple):
+    """The arrays, in the order in which the kernels take them."""
+
+    edges: Array  # [root, node, action]
+    nodes: Array  # [root, node]
+    shares: Array  # [root, node, seat]
+    bounds: Array  # [root, seat, 2] the least and the greatest worth so far
+
+    @classmethod
+    def allocate(cls, roots: int, nodes: int, actions: int, seats: int) -> Self:
+        """Room for empty trees. A node's entries are written when it is added."""
+        return cls(
+            np.empty((roots, nodes, actions), _EDGE),
+            np.zeros((roots, nodes), _NODE),
+            np.empty((roots, nodes, seats), _SHARE),
+            np.empty((roots, seats, 2)),
+        )
+
+    @staticmethod
+    def node_bytes(actions: int, seats: int) -> int:
+        """The size of one node."""
+        return actions * _EDGE.itemsize + _NODE.itemsize + seats * _SHARE.itemsize
+
+
+@kernel
+def grow(
+    edges: Array,
+    nodes: Array,
+    shares: Array,
+    bounds: Array,
+    logits: Array,
+    values: Array,
+    rewards: Array,
+    movers: Array,
+    parents: Array,
+    actions: Array,
+    new: int,
+    gamma: float,
+) -> bool:
+    """Add node `new` to each tree, and carry its value to the root. Returns whether all is finite.
+
+    Where the action has led to a game's end before, that node is visited again instead.
+    """
+    seats, check = shares.shape[2], 0.0
+    carried, priors = np.empty(seats), np.empty(edges.shape[2], np.float32)
+    for root in range(len(edges)):
+        node = edges[root, parents[root], actions[root]]["child"] if new else 0
+        if node == 0:
+            node = new
+            for action in range(len(priors)):
+                priors[action] = logits[root, action]
+            _normalise(priors)
+            check += priors[0]
+            for action in range(len(priors)):
+                edge = edges[root, node, action]
+                edge["child"], edge["visits"], edge["worth"] = 0, 0, 0
+                edge["logit"], edge["prior"] = logits[root, action], priors[action]
+            added = nodes[root, node]
+            added["mover"] = movers[root]
+            added["parent"], added["action"] = parents[root], actions[root]
+            for seat in range(seats):
+                share = shares[root, node, seat]
+                share["reward"], share["estimate"] = rewards[root, seat], values[root, seat]
+                share["total"] = 0
+                check += values[root, seat] + rewards[root, seat]
+                if new == 0:
+                    bounds[root, seat, 0] = bounds[root, seat, 1] = values[root, seat]
+        for seat in range(seats):
+            carried[seat] = shares[root, node, seat]["estimate"]
+        while True:
+            here = nodes[root, node]
+            here["visits"] += 1
+            for seat in range(seats):
+                shares[root, node, seat]["total"] += carried[seat]
+            if node == 0:
+                break
+            edge = edges[root, here["parent"], here["action"]]
+            edge["child"], edge["visits"] = node, here["visits"]
+            for seat in range(seats):
+                share = shares[root, node, seat]
+                worth = share["reward"] + gamma * share["total"] / here["visits"]
+                bounds[root, seat, 0] = min(bounds[root, seat, 0], worth)
+                bounds[root, seat, 1] = max(bounds[root, seat, 1], worth)
+                if seat == nodes[root, here["parent"]]["mover"]:
+                    edge["worth"] = worth
+                carried[seat] = share["reward"] + gamma * carried[seat]
+            node = here["parent"]
+    return math.isfinite(check)
+
+
+@kernel
+def descend(
+    edges: Array,
+    nodes: Array,
+    shares: Array,
+    bounds: Array,
+    least_span: float,
+    weight: float,
+    noise: Array,
+    wanted: Array,
+) -> tuple[Array, Array]:
+    """The node and the action [root] at which each tree is to grow next.
+
+    With no rows of `noise` the rule is PUCT, and `weight` is that of the priors. Otherwise it is
+    Gumbel's, `weight` is that of the worths, and each root tries the best of its actions that have
+    had `wanted` [root] visits.
+    """
+    parents, actions = np.zeros(len(edges), np.intp), np.zeros(len(edges), np.intp)
+    scores = np.empty(edges.shape[2], np.float32)
+    for root in range(len(edges)):
+        node = 0
+        while True:
+            here, options = nodes[root, node], edges[root, node]
+            seat, visits = here["mover"], here["visits"]
+            share, span = shares[root, node, seat], _span(bounds, root, seat, least_span)
+            if len(noise) == 0:
+                action = _most_promising(options, visits, share["total"] / visits, span, weight)
+            else:
+                _improve(options, share["estimate"], weight / span, scores)
+                if node == 0:
+                    action = _best_with(options, scores, noise[root], wanted[root], wanted[root])
+                else:
+                    action = _most_owed(options, scores, visits)
+            child = options[action]["child"]
+            if child == 0 or nodes[root, child]["mover"] == OVER:
+                break
+            node = child
+        parents[root], actions[root] = node, action
+    return parents, actions
+
+
+@kernel
+def conclude(
+    edges: Array,
+    nodes: Array,
+    shares: Array,
+    bounds: Array,
+    least_span: float,
+    weight: float,
+    noise: Array,
+    gamma: float,
+) -> tuple[Array, Array, Array]:
+    """Each root's improved policy [root, action], best action [root] and value [root, seat].
+
+    The arguments are as in `descend`. The value is that of following the policy, as far as the
+    tried actions tell.
+    """
+    roots, _, width = edges.shape
+    policies, best = np.zeros((roots, width), np.float32), np.zeros(roots, np.intp)
+    values = np.zeros((roots, shares.shape[2]), np.float32)
+    for root in range(roots):
+        options, policy, seat = edges[root, 0], policies[root], nodes[root, 0]["mover"]
+        best[root] = _most_visited(options)
+        if len(noise):
+            span = _span(bounds, root, seat, least_span)
+            _improve(options, shares[root, 0, seat]["estimate"], weight / span, policy)
+            # The simulations may have run out in the middle of a round.
+            most = options[best[root]]["visits"]
+            best[root] = _best_with(options, policy, noise[root], max(most - 1, 1), most)
+            _normalise(policy)
+        else:
+            for action in range(width):
+                policy[action] = options[action]["visits"] / (nodes[root, 0]["visits"] - 1)
+        tried = 0.0
+        for action in range(width):
+            tried += (policy[action] + 1e-30) * (options[action]["visits"] > 0)
+        for action in range(width):
+            edge = options[action]
+            for each in range(shares.shape[2] if edge["visits"] else 0):
+                share = shares[root, edge["child"], each]
+                worth = share["reward"] + gamma * share["total"] / edge["visits"]
+                values[root, each] += worth * (policy[action] + 1e-30) / tried
+    return policies, best, values
+
+
+@kernel
+def trace(edges: Array, nodes: Array, best: Array) -> tuple[Array, Array]:
+    """Each tree's depth [root], and its principal line [root, move] with -1 past the end.
+
+    A line begins with `best`, and goes on by the most visited actions.
+    """
+    depths = np.zeros(nodes.shape, np.int32)
+    deepest = np.zeros(len(nodes), np.intp)
+    longest = 0
+    for root in range(len(nodes)):
+        for node in range(1, nodes.shape[1]):
+            if nodes[root, node]["visits"]:
+                depths[root, node] = depths[root, nodes[root, node]["parent"]] + 1
+                deepest[root] = max(deepest[root], depths[root, node])
+        longest = max(longest, deepest[root])
+    lines = np.full((len(nodes), longest), -1, np.intp)
+    for root in range(len(nodes)):
+        node, action = 0, best[root]
+        while edges[root, node, action]["visits"]:
+            lines[root, depths[root, node]] = action
+            node = edges[root, node, action]["child"]
+            action = _most_visited(edges[root, node])
+    return deepest, lines
+
+
+@kernel
+def _span(bounds: Array, root: int, seat: int, least: float) -> float:
+    return max(float(bounds[root, seat, 1] - bounds[root, seat, 0]), least)
+
+
+@kernel
+def _most_promising(options: Array, visits: int, mean: float, span: float, weight: float) -> int:
+    """PUCT. An untried action is taken to be worth the node's `mean`."""
+    urge = span * math.sqrt(visits) * (weight + math.log((visits + _PUCT_BASE + 1) / _PUCT_BASE))
+    best, highest = 0, -math.inf
+    for action in range(len(options)):
+        edge = options[action]
+        worth = edge["worth"] if edge["visits"] else mean
+        score = worth + urge * edge["prior"] / (1 + edge["visits"])
+        if score > highest and edge["logit"] > -math.inf:
+            best, highest = action, score
+    return best
+
+
+@kernel
+def _improve(options: Array, estimate: float, scale: float, scores: Array) -> None:
+    """Write the improved policy's logits: the prior's, plus the scaled completed worths.
+
+    An untried action is given a mixture of the node's own `estimate` and the tried ones' worths.
+    """
+    visits, most, tried, expected = 0, 0, 0.0, 0.0
+    for action in range(len(options)):
+        edge = options[action]
+        if edge["visits"]:
+            visits, most = visits + edge["visits"], max(most, edge["visits"])
+            tried += edge["prior"] + 1e-30
+            expected += (edge["prior"] + 1e-30) * edge["worth"]
+    mixed = (estimate + visits * expected / tried) / (1 + visits) if visits else estimate
+    for action in range(len(options)):
+        edge = options[action]
+        gain = edge["worth"] - mixed if edge["visits"] else 0.0
+        scores[action] = edge["logit"] + (_LEAST_VISITS + most) * scale * gain
+
+
+@kernel
+def _best_with(options: Array, scores: Array, noise: Array, fewest: int, most: int) -> int:
+    best, highest = 0, -math.inf
+    for action in range(len(options)):
+        score = scores[action] + noise[action]
+        if fewest <= options[action]["visits"] <= most and score > highest:
+            best, highest = action, score
+    return best
+
+
+@kernel
+def _most_owed(options: Array, scores: Array, visits: int) -> int:
+    """The action whose share of the visits is furthest below its improved probability."""
+    _normalise(scores)
+    best, highest = 0, -math.inf
+    for action in range(len(options)):
+        owed = scores[action] * visits - options[action]["visits"]
+        if owed > highest and options[action]["logit"] > -math.inf:
+            best, highest = action, owed
+    return best
+
+
+@kernel
+def _most_visited(options: Array) -> int:
+    best = 0
+    for action in range(len(options)):
+        edge, leader = options[action], options[best]
+        if (edge["visits"], edge["worth"]) > (leader["visits"], leader["worth"]):
+            best = action
+    return best
+
+
+@kernel
+def _normalise(scores: Array) -> None:
+    """Turn logits into probabilities."""
+    largest, total = np.float32(-np.inf), np.float32(0)
+    for action in range(len(scores)):
+        largest = max(largest, scores[action])
+    for action in range(len(scores)):
+        scores[action] = np.exp(scores[action] - largest)
+        total += scores[action]
+    for action in range(len(scores)):
+        scores[action] /= total

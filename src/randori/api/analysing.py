@@ -7,7 +7,7 @@ from typing import Any
 from randori.api import environments
 from randori.api.environments import EnvLike
 from randori.api.evaluation import warn_of_omitted_arguments
-from randori.api.players import PlayerLike, find_player
+from randori.api.players import PlayerLike, find_player, searching
 from randori.base.errors import UsageError, whole_number
 from randori.base.paths import user_path
 from randori.base.text import read_text
@@ -20,13 +20,14 @@ def analyse(
     player: PlayerLike,
     positions: str | os.PathLike[str],
     seed: int,
+    simulations: int | None,
     env_args: Mapping[str, Any],
     trust_code: bool,
 ) -> Iterator[Opinion]:
     """The player's opinion of each position in a file. Every line is checked before the first."""
     seed, path = whole_number("seed", seed, 0, MOST_SEED), user_path(positions)
     text = read_text(path, "positions file", most_mebibytes=16)
-    found = find_player(player, trust_code)
+    (found,) = searching([find_player(player, trust_code)], simulations)
     if found.is_human:
         raise UsageError("A person cannot be analysed. Use `randori play`.")
     warn_of_omitted_arguments(found, env, env_args)

@@ -9,7 +9,7 @@ from typing import Any
 from randori.api import environments
 from randori.api.environments import EnvLike
 from randori.api.evaluation import MOST_EPISODES, warn_of_omitted_arguments
-from randori.api.players import Candidate, PlayerLike, find_player
+from randori.api.players import Candidate, PlayerLike, find_player, searching
 from randori.api.selecting import expand
 from randori.api.sharing import Sharing
 from randori.base.errors import UsageError, whole_number
@@ -33,6 +33,7 @@ def arena(
     games: int = 100,
     seed: int = 0,
     greedy: bool = False,
+    simulations: int | None = None,
     seats: Sequence[int] | None = None,
     opening: int | None = None,
     env_args: Mapping[str, Any] | None = None,
@@ -62,7 +63,7 @@ def arena(
     listed = [one for each in given for one in (expand(each) if isinstance(each, str) else [each])]
     if not 2 <= len(listed) <= _MOST_PLAYERS:
         raise UsageError(f"An arena takes 2 to {_MOST_PLAYERS} players, not {len(listed):,}.")
-    found = [find_player(each, trust_code) for each in listed]
+    found = searching([find_player(each, trust_code) for each in listed], simulations)
     shown = render or any(each.is_human for each in found)
     with contextlib.ExitStack() as held:
         Sharing.require_possible(env, placement, shown)
@@ -110,6 +111,7 @@ def play(
     games: int,
     seed: int,
     greedy: bool,
+    simulations: int | None,
     seats: Sequence[int] | None,
     env_args: Mapping[str, Any],
     trust_code: bool,
@@ -119,7 +121,7 @@ def play(
         whole_number("games", games, most=MOST_EPISODES),
         whole_number("seed", seed, 0, MOST_SEED),
     )
-    found = find_player(player, trust_code)
+    (found,) = searching([find_player(player, trust_code)], simulations)
     warn_of_omitted_arguments(found, env, env_args)
     with environments.opened_to_play(env, games, env_args, shown=True) as one:
         if one.layout.seats == 1 and found.is_human:

@@ -10,7 +10,7 @@ from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
-from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, locate
+from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, locate, searching
 from randori.api.recording import find_function, lasting_name
 from randori.api.sharing import Sharing
 from randori.base.errors import UsageError, whole_number
@@ -20,6 +20,7 @@ from randori.evaluation.onlooker import Onlooker
 from randori.experience.watching import Measure
 from randori.maths.streams import MOST_SEED
 from randori.players.lineups import against
+from randori.players.planner import MOST_SIMULATIONS
 from randori.players.table import Table
 from randori.runtime.placement import Placement
 from randori.storage.run import peek_record
@@ -44,6 +45,7 @@ class Plan:
     opponent: PlayerLike | Candidate | None = None
     seats: Sequence[int] | None = None
     render: bool = False
+    simulations: int | None = None
     placement: Placement = Placement()  # noqa: RUF009
 
     def __post_init__(self) -> None:
@@ -51,6 +53,8 @@ class Plan:
         self.seed = whole_number("seed", self.seed, 0, MOST_SEED)
         if self.max_steps is not None:
             self.max_steps = whole_number("max_steps", self.max_steps)
+        if self.simulations is not None:
+            self.simulations = whole_number("simulations", self.simulations, 0, MOST_SIMULATIONS)
         if self.seats is not None and self.opponent is None:
             raise UsageError("`seats` leaves the other seats to an opponent. Give one too.")
 
@@ -62,6 +66,7 @@ def evaluate(
     episodes: int = 100,
     seed: int = 0,
     greedy: bool = False,
+    simulations: int | None = None,
     opponent: PlayerLike | None = None,
     seats: Sequence[int] | None = None,
     env_args: Mapping[str, Any] | None = None,
@@ -76,6 +81,7 @@ def evaluate(
     """Play `episodes` fresh episodes, which share no seed with any training run.
 
     The same `seed` gives the same episodes to every player. Actions are sampled unless `greedy`.
+    An agent that searches does so with `simulations`, and with 0 is its bare policy.
     `max_steps` cuts each episode at that length. `metrics` is as in training. `video` is a .gif or
     .mp4 file for the first episode. `trust_code` is as in `load`. `workers`, `address` and
     `cluster` are as in `Trainer`, and change no result.
@@ -83,7 +89,7 @@ def evaluate(
     In a game the player fills every seat, unless there is an `opponent`. Then it takes `seats`, or
     else one seat at a time, and the next in each episode.
     """
-    plan = Plan(episodes, seed, greedy, max_steps, metrics, video, trust_code, opponent, seats)
+    plan = Plan(episodes, seed, greedy, max_steps, metrics, video, trust_code, opponent, seats, False, simulations)
     plan.placement = Placement.parse(workers, address, cluster)
     return evaluate_one(env, find_player(player, trust_code), plan, env_args or {})
 
@@ -134,6 +140,7 @@ class Trials(contextlib.ExitStack):
 
     def evaluate(self, player: Candidate) -> Evaluation:
         """Play the episodes."""
+        searching([player], self._plan.simulations)
         plan, table = self._plan, self._table(self.env, player)
         warn_of_omitted_arguments(player, self._source, self._arguments[0])
         episodes = range(plan.episodes)
@@ -167,7 +174,7 @@ class Trials(contextlib.ExitStack):
 
 
 def _table(env: Env, player: Candidate, opponent: Candidate | None, plan: Plan) -> Table:
-    own = player.seat(env, plan.greedy)
+    own = player.searching(plan.simulations).seat(env, plan.greedy)
     if opponent is None:
         return Table(env, [own])
     pair = [own, opponent.seat(env)]

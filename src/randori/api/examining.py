@@ -23,6 +23,7 @@ from randori.players.table import Table
 
 Evaluator: TypeAlias = Callable[[Agent, Callable[..., Evaluation]], Mapping[str, Any] | Evaluation]
 
+_OTHERS = "metrics", "video", "simulations"  # Arguments of play() that have no setting.
 _EPISODES, _GAMES = 10, 100
 _TRAINING_SHARE = 10  # Episodes of training for each one that shows strength unasked.
 
@@ -112,8 +113,8 @@ class Examiner:
             "greedy": settings.eval_greedy,
             "max_steps": settings.eval_max_steps,
         }
-        for name in options.keys() - {*defaults, "metrics", "video"}:
-            raise unknown("argument of play():", name, [*defaults, "env_args", "metrics", "video"])
+        for name in options.keys() - {*defaults, *_OTHERS}:
+            raise unknown("argument of play():", name, [*defaults, "env_args", *_OTHERS])
         changes = {**env_changes, **settings.eval_env_args, **(env_args or {})}
         plan = Plan(**defaults | options, trust_code=self.trust_code)
         return evaluate_one(self.env, find_player(agent), plan, self.env_args, changes)

@@ -1,21 +1,23 @@
 """Turns a player's name into the player."""
 
 import functools
+import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from randori.base import user_code
-from randori.base.errors import UsageError, brief, unknown
+from randori.base.errors import UsageError, brief, unknown, whole_number
 from randori.base.paths import user_path
 from randori.base.types import State
 from randori.envs.shape import Env, NamesExpert
 from randori.players.agent import Agent
 from randori.players.human import HumanPlayer
 from randori.players.own import OwnPlayer
+from randori.players.planner import MOST_SIMULATIONS, Planner
 from randori.players.player import Entrant, Player
 from randori.players.scripts import ExpertPlayer, RandomPlayer
 from randori.players.searchers import MctsPlayer, MinimaxPlayer
@@ -29,6 +31,8 @@ SCRIPTS: dict[str, Any] = {"random": RandomPlayer, "expert": ExpertPlayer, "huma
 SEARCHES: dict[str, Any] = {"minimax:D": MinimaxPlayer, "mcts:N": MctsPlayer}
 GREEDY = "greedy:"
 _BEST = "#best"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,13 @@ class Candidate:
             return Entrant(self.name, self.build(env), greedy or self.greedy)
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
+
+    def searching(self, simulations: int | None) -> "Candidate":
+        """The same with that many simulations, if it is an agent that searches."""
+        if simulations is None or not isinstance(self.agent, Planner):
+            return self
+        agent = self.agent.with_simulations(simulations)
+        return replace(self, build=lambda env: agent, agent=agent)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An agent goes as it is now, since its run may move on or be out of a worker's reach.
@@ -132,6 +143,16 @@ def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Can
     if isinstance(player, Agent):
         return of_agent("agent", player, "<agent>")
     return _own(getattr(player, "__name__", type(player).__name__), player, user_code.hold(player))
+
+
+def searching(found: Sequence[Candidate], simulations: int | None) -> list[Candidate]:
+    """`found`, with that many simulations for each agent that searches."""
+    if simulations is not None:
+        whole_number("simulations", simulations, 0, MOST_SIMULATIONS)
+    if simulations and not any(isinstance(each.agent, Planner) for each in found):
+        names = ", ".join(each.name for each in found[:3])
+        log.warning("`simulations` is for `muzero` and `alphazero` agents, so not for %s.", names)
+    return [each.searching(simulations) for each in found]
 
 
 def of_agent(name: str, agent: Agent, lasting_name: str) -> Candidate:

@@ -23,6 +23,7 @@ def evaluate(
     episodes: Annotated[int | None, flag.whole("Episodes for each player; by default 100.")] = None,
     seed: Annotated[int | None, flag.whole("Picks the episodes; by default 0.")] = None,
     greedy: flag.Greedy = False,
+    simulations: flag.Simulations = None,
     opponent: flag.Opponent = None,
     seats: flag.Seats = None,
     env_args: flag.EnvArgs = None,
@@ -58,6 +59,7 @@ def evaluate(
             "episodes": episodes,
             "seed": seed,
             "greedy": greedy or None,
+            "simulations": simulations,
             "opponent": opponent,
             "seats": seat_numbers(seats),
             "max_steps": max_steps,
@@ -89,6 +91,7 @@ def arena(
     games: Annotated[int, flag.whole("Games for each pair.")] = 100,
     seed: flag.Seed = 0,
     greedy: flag.Greedy = False,
+    simulations: flag.Simulations = None,
     seats: Annotated[
         str | None, Option(metavar="N,N", help="The seats of one side; by default each alone.")
     ] = None,
@@ -113,7 +116,7 @@ def arena(
             players,
             games=games,
             seed=seed,
-            greedy=greedy,
+            greedy=greedy, simulations=simulations,
             seats=seat_numbers(seats),
             opening=opening,
             env_args=pairs(env_args, "--env-arg"),
@@ -134,6 +137,7 @@ def analyse(
         Option(metavar="FILE", help="On each line, the actions from the start, or - for none."),
     ],
     seed: flag.Seed = 0,
+    simulations: flag.Simulations = None,
     env_args: flag.EnvArgs = None,
     trust_code: flag.TrustCode = False,
     as_json: flag.Json = False,
@@ -143,7 +147,7 @@ def analyse(
         from randori.api import analysing
 
         arguments = pairs(env_args, "--env-arg")
-        opinions = list(analysing.analyse(env, player, positions, seed, arguments, trust_code))
+        opinions = list(analysing.analyse(env, player, positions, seed, simulations, arguments, trust_code))
     lines = (json.dumps(dataclasses.asdict(each)) for each in opinions)
     print("\n".join(lines) if as_json else reports.opinions(opinions))
 
@@ -152,6 +156,7 @@ def exploit(
     env: flag.Env,
     player: flag.Player,
     seed: flag.Seed = 0,
+    simulations: flag.Simulations = None,
     steps: Annotated[int | None, flag.whole("Train a best response for this many steps.")] = None,
     seconds: Annotated[float | None, Option(metavar="S", help="Or for this long.")] = None,
     games: Annotated[int, flag.whole("Games that measure a trained response.")] = 1000,
@@ -175,6 +180,7 @@ def exploit(
                 env,
                 player,
                 seed=seed,
+                simulations=simulations,
                 steps=steps,
                 seconds=seconds,
                 games=games,
@@ -196,6 +202,7 @@ def play(
     games: Annotated[int, flag.whole("Games to play.")] = 1,
     seed: Annotated[int | None, flag.whole("Repeat the same luck; by default it is new.")] = None,
     greedy: flag.Greedy = False,
+    simulations: flag.Simulations = None,
     env_args: flag.EnvArgs = None,
     trust_code: flag.TrustCode = False,
 ) -> None:
@@ -210,7 +217,7 @@ def play(
                 player,
                 games=games,
                 seed=secrets.randbits(63) if seed is None else seed,
-                greedy=greedy,
+                greedy=greedy, simulations=simulations,
                 seats=seat_numbers(seats),
                 env_args=pairs(env_args, "--env-arg"),
                 trust_code=trust_code,

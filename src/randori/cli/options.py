@@ -71,6 +71,7 @@ Seats = Annotated[
     str | None, Option(metavar="N,N", help="The player's seats; by default each in turn.")
 ]
 Greedy = Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")]
+Simulations = Annotated[int | None, whole("For an agent that searches; 0 is its bare policy.")]
 MaxSteps = Annotated[int | None, whole("Cut each episode at this length.")]
 Render = Annotated[bool, Option("--render", help="Show each episode in the terminal.")]
 

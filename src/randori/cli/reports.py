@@ -108,6 +108,9 @@ def opinions(found: Sequence["Opinion"]) -> str:
         odds = [max(each.probabilities)] if many else each.probabilities
         listed = " ".join(f"{p:.2f}" for p in odds) + " at most" * many
         rows.append([each.position, each.seat, each.action, figure(each.value), listed])
+        if each.principal_line is not None:
+            rows[-1] += [each.depth, " ".join(map(str, each.principal_line))]
+    rows[0] += ["depth", "principal line"] * (len(rows[-1]) > len(rows[0]))
     return table(rows)
 
 

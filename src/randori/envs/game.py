@@ -40,6 +40,14 @@ class Game(abc.ABC):
     def to_move(self) -> int:
         """The seat whose turn it is, from 0."""
 
+    def symmetries(self) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
+        """The ways to turn or mirror a position into one that is just as good, if there are any.
+
+        Each is a pair of lists of indices: the new flat observation is the old one's at the first,
+        and the new policy is the old one's at the second.
+        """
+        return []
+
     def render(self) -> str | None:
         """The game as text, for the seat to move."""
         return None

@@ -13,7 +13,7 @@ from randori.base.types import Array, State
 from randori.envs import masks
 from randori.envs.gym import numeric_fields, one_number
 from randori.envs.positions import Position, Rules
-from randori.envs.shape import Env, Group, Layout, NotRestoredError, Step
+from randori.envs.shape import Env, Group, Layout, NotRestoredError, Step, Symmetry
 from randori.maths.streams import bits
 
 MOST_SEATS = 1000
@@ -171,6 +171,10 @@ class RepeatableMatch(Match):
     def position(self) -> Position:
         """Where it stands, if it has rules."""
 
+    def symmetries(self) -> list[Symmetry]:
+        """As in `Symmetric`."""
+        return []
+
 
 class RepeatableMatches(Matches):
     """Its snapshot is each episode's seed and actions, and it is restored by playing them again."""
@@ -185,6 +189,9 @@ class RepeatableMatches(Matches):
 
     def position(self, copy: int) -> Position:
         return self.matches[copy].position()
+
+    def symmetries(self) -> list[Symmetry]:
+        return self.matches[0].symmetries()
 
     def snapshot(self) -> State:
         return {

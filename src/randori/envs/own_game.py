@@ -13,7 +13,7 @@ from randori.envs import positions
 from randori.envs.game import Game
 from randori.envs.matches import MOST_SEATS, RepeatableMatch, Slate, grouped
 from randori.envs.positions import MOST_PLIES, OVER, Rules
-from randori.envs.shape import Layout
+from randori.envs.shape import Layout, Symmetry
 
 _VETTED_GAMES, _VETTED_MOVES = 30, 200
 
@@ -224,6 +224,16 @@ class GameMatch(RepeatableMatch):
         for seat, reward in enumerate(self._referee.play(actions[self._referee.mover])):
             slate.pay(seat, reward)
         self._ask(slate)
+
+    def symmetries(self) -> list[Symmetry]:
+        listed = self._referee.game.symmetries()
+        try:
+            return [Symmetry(*(np.array(order, int).ravel() for order in each)) for each in listed]
+        except (TypeError, ValueError):
+            raise BrokenEnvError(
+                f"{self._referee.name}.symmetries() must list pairs of lists of indices, not "
+                f"{brief(listed)}."
+            ) from None
 
     def text(self, seat: int | None) -> str | None:
         drawn = self._referee.game.render()

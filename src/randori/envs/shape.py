@@ -234,7 +234,7 @@ class Symmetric(Protocol):
     """A game that looks the same when it is turned or mirrored."""
 
     def symmetries(self) -> list[Symmetry]:
-        """Every symmetry, with the identity first."""
+        """Every symmetry. The identity may be among them."""
 
 
 @runtime_checkable

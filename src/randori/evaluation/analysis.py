@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from randori.base.types import Array
 from randori.envs.positions import CHANCE, OVER, rules_of
 from randori.envs.shape import Env
 from randori.maths.streams import Purpose, derive, spawn
-from randori.players.player import Entrant
+from randori.players.player import Entrant, Recaller
 from randori.players.questions import appraise, turn_at
 from randori.players.table import require_fit
 
@@ -31,6 +31,10 @@ class Opinion:
     action: int
     probabilities: list[float]  # From the space's first action upwards.
     value: float | None  # To the seat that moves.
+    # From an agent's search: its visits to each action, its depth, and the play that it expects.
+    visits: list[int] | None = None
+    depth: int | None = None
+    principal_line: list[int] | None = None
 
 
 def read_lines(text: str) -> dict[int, list[int]]:
@@ -83,16 +87,28 @@ class Analyst:
             if position.mover() == seat and (last or entrant.player.memory_size):
                 turn = turn_at(layout, [position], entrant, streams)
                 turn.memory[:] = memory
-                memory = 0 if last else entrant.player.choose(turn).memory
-        found = appraise(entrant, turn)
-        value = float(found.values[0])
+                if isinstance(position, _Live):
+                    turn = replace(turn, position=None, env=self._env)
+                if not last:
+                    memory = entrant.player.choose(turn).memory
+                if not last and isinstance(entrant.player, Recaller):
+                    memory = entrant.player.recall(np.array(memory), np.array([actions[done]]))
+        found, first = appraise(entrant, turn), turn.group.actions.leaves[0].starts
+        value, searched = float(found.values[0]), {}
+        if (search := found.found) is not None:
+            searched = {
+                "visits": search.visits[0].tolist(),
+                "depth": search.depths[0].item(),
+                "principal_line": (search.lines[0][search.lines[0] >= 0] + first).tolist(),
+            }
         return Opinion(
             line=number,
             position=" ".join(map(str, actions)) or "-",
             seat=seat,
-            action=int(found.best[0] + turn.group.actions.leaves[0].starts),
+            action=int(found.best[0] + first),
             probabilities=found.probabilities[0].tolist(),
             value=None if math.isnan(value) else value,
+            **searched,
         )
 
     def _follow(self, actions: list[int]) -> Iterator[Any]:

@@ -54,13 +54,14 @@ class Embodied(World):
         context = self.tensor(inputs.numbers[:, inputs.numbers.shape[1] - self._context :])
         return standardised(states + (context @ self.context).view(states.shape))
 
-    def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         chosen = self.one_hot(actions)
         after = self.body.dynamics(states.clone(), chosen.clone())
         if getattr(after, "shape", None) != states.shape:
             raise misfit("The network's dynamics()", f"states {list(states.shape)}", after)
         after = standardised(after.float())
-        return after, self.outcome(torch.cat([states.flatten(1), chosen, after.flatten(1)], dim=1))
+        outcomes = self.outcome(torch.cat([states.flatten(1), chosen, after.flatten(1)], dim=1))
+        return after, outcomes, self.predict(after)
 
     def predict(self, states: Tensor) -> Tensor:
         outlooks: Tensor = self.outlook(self._features(states))

@@ -1,7 +1,8 @@
 """The networks that guide a search: representation, dynamics and prediction.
 
-A state is [row, ...], and is standardised in each row, so that unrolling keeps its size. An outlook
-holds the logits of a policy and of values, and an outcome those of rewards and of who moves next.
+A state is [row, ...]. What is learned of it is standardised in each row, so that unrolling keeps
+its size. An outlook holds the logits of a policy and of values, and an outcome those of rewards and
+of who moves next.
 """
 
 import abc
@@ -18,6 +19,8 @@ from randori.nets.mlp import MLP
 from randori.nets.network import Inputs
 
 _EPSILON = 1e-5
+_MOST_KEPT = 512  # Features that a state may hold as they are.
+_LARGEST = 1e6  # Of such a feature, however deep a search goes.
 
 
 class Sizes(NamedTuple):
@@ -40,8 +43,8 @@ class World(nn.Module, abc.ABC):
         """The states of what has been seen."""
 
     @abc.abstractmethod
-    def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The states that `actions` [row] lead to, and the outcomes."""
+    def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The states that `actions` [row] lead to, the outcomes, and those states' outlooks."""
 
     @abc.abstractmethod
     def predict(self, states: Tensor) -> Tensor:
@@ -67,10 +70,10 @@ class World(nn.Module, abc.ABC):
             return _array(states), _array(self.predict(states))
 
     def infer_step(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
-        """The next states, the outcomes, and the next states' outlooks."""
+        """As `advance`."""
         with torch.no_grad():
-            after, outcomes = self.advance(self.tensor(states), self.tensor(actions))
-            return _array(after), _array(outcomes), _array(self.predict(after))
+            after, outcomes, outlooks = self.advance(self.tensor(states), self.tensor(actions))
+            return _array(after), _array(outcomes), _array(outlooks)
 
     def one_hot(self, actions: Tensor) -> Tensor:
         """`actions` [row] as floats [row, action]."""
@@ -78,26 +81,36 @@ class World(nn.Module, abc.ABC):
 
 
 class Perceptrons(World):
-    """One for each of the three parts. The dynamics give a change, which is added to the state."""
+    """A state is the features themselves, unless they are many, and then `latent` learned numbers.
+
+    A perceptron is slow to find a board's cells again once they have been mixed. Kept apart, they
+    also give the consistency loss a target that cannot drift. The dynamics are a linear map, which
+    can turn a board round for the next mover, plus a perceptron. The prediction adds to the
+    outcome, since a win is far easier to see after the move than before it.
+    """
 
     def __init__(
         self,
         features: int,
         sizes: Sizes,
         hidden: tuple[int, ...],
+        dynamics_hidden: tuple[int, ...],
         latent: int,
         activation: str,
         encoder: Encoder | None,
     ) -> None:
         super().__init__()
-        self.sizes, self.encoder, self.state_size = sizes, encoder, latent
-        self.representation = MLP([features, *hidden[:1], latent], activation)
-        self.prediction = MLP([latent, *hidden, sizes.outlook], activation)
-        self._parts = [self.representation, self.prediction]
+        self.sizes, self.encoder, self._latent = sizes, encoder, latent
+        self._kept = features if (encoder is None and features <= _MOST_KEPT) or not latent else 0
+        self.state_size = size = self._kept + latent
+        if latent:
+            self.representation = MLP([features, *dynamics_hidden[:1], latent], activation)
+        self.prediction = MLP([size, *hidden, sizes.outlook + sizes.outcome], activation)
         if sizes.outcome:
-            widths = [latent + sizes.actions, *hidden, latent + sizes.outcome]
+            self.shortcut = MLP([size, size], activation)
+            widths = [size + sizes.actions, *dynamics_hidden, size + sizes.outcome]
             self.dynamics = MLP(widths, activation)
-            self._parts.append(self.dynamics)
+        self._parts = [part for part in self.children() if isinstance(part, MLP)]
 
     @property
     def fused(self) -> bool:  # type: ignore[override]
@@ -106,37 +119,51 @@ class Perceptrons(World):
     def initialise(self, generator: np.random.Generator) -> None:
         if self.encoder is not None:
             self.encoder.initialise(generator)
-        for part in self._parts:
-            part.initialise(generator, blind=part is not self.representation)
+        for name, part in self.named_children():
+            if isinstance(part, MLP):
+                part.initialise(generator, blind=name != "representation")
 
     def represent(self, inputs: Inputs) -> Tensor:
         features = self.tensor(inputs.numbers)
         if self.encoder is not None:
             features = self.encoder(features, [self.tensor(each) for each in inputs.images])
-        return standardised(self.representation(features))
+        if not self._latent:
+            return features
+        learned = standardised(self.representation(features))
+        return torch.cat([features[:, : self._kept], learned], dim=1)
 
-    def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        sizes = self.sizes
         outputs = self.dynamics(torch.cat([states, self.one_hot(actions)], dim=1))
-        changes, outcomes = outputs.split([self.state_size, self.sizes.outcome], dim=1)
-        return standardised(states + changes), outcomes
+        changes, before = outputs.split([self.state_size, sizes.outcome], dim=1)
+        after = (states + self.shortcut(states) + changes).clamp(-_LARGEST, _LARGEST)
+        if self._latent:
+            kept, learned = after.split([self._kept, self._latent], dim=1)
+            after = torch.cat([kept, standardised(learned)], dim=1)
+        outlooks, seen = self.prediction(after).split([sizes.outlook, sizes.outcome], dim=1)
+        return after, before + seen, outlooks
 
     def predict(self, states: Tensor) -> Tensor:
-        outlooks: Tensor = self.prediction(states)
+        outlooks: Tensor = self.prediction(states)[:, : self.sizes.outlook]
         return outlooks
 
     def infer_start(self, inputs: Inputs) -> tuple[Array, Array]:
         if not self.fused:
             return super().infer_start(inputs)
-        states = self.representation.run_kernel(inputs.numbers)[0]
-        _standardise(states)
+        states = inputs.numbers
+        if self._latent:
+            learned = self.representation.run_kernel(states)[0]
+            _standardise(states := np.concatenate([states[:, : self._kept], learned], 1), self._kept)
         return states, self.prediction.run_kernel(states)[0]
 
     def infer_step(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
         if not self.fused:
             return super().infer_step(states, actions)
         outputs = self.dynamics.run_kernel(_joined(states, actions, self.sizes.actions))[0]
-        _standardise(after := states + outputs[:, : self.state_size])
-        return after, outputs[:, self.state_size :].copy(), self.prediction.run_kernel(after)[0]
+        _add(after := self.shortcut.run_kernel(states)[0], states, outputs)
+        _standardise(after, self._kept)
+        outlooks = self.prediction.run_kernel(after)[0]  # Its last columns are left on.
+        return after, outputs[:, self.state_size :] + outlooks[:, self.sizes.outlook :], outlooks
 
 
 def standardised(states: Tensor) -> Tensor:
@@ -149,16 +176,26 @@ def _array(tensor: Tensor) -> Array:
 
 
 @kernel
-def _standardise(states: Array) -> None:
-    """`standardised`, in place."""
-    for row in range(len(states)):
+def _standardise(states: Array, first: int) -> None:
+    """`standardised` in place, from the column `first` on."""
+    width = states.shape[1] - first
+    for row in range(len(states) if width else 0):
         total = squares = 0.0
-        for i in range(states.shape[1]):
+        for i in range(first, first + width):
             total, squares = total + states[row, i], squares + np.float64(states[row, i]) ** 2
-        mean = total / states.shape[1]
-        scale = np.float32(1 / np.sqrt(squares / states.shape[1] - mean * mean + _EPSILON))
-        for i in range(states.shape[1]):
+        mean = total / width
+        scale = np.float32(1 / np.sqrt(squares / width - mean * mean + _EPSILON))
+        for i in range(first, first + width):
             states[row, i] = (states[row, i] - np.float32(mean)) * scale
+
+
+@kernel
+def _add(after: Array, states: Array, changes: Array) -> None:
+    most = np.float32(_LARGEST)
+    for row in range(len(after)):
+        for i in range(after.shape[1]):
+            total = states[row, i] + after[row, i] + changes[row, i]
+            after[row, i] = most if total > most else -most if total < -most else total
 
 
 @kernel

@@ -29,6 +29,7 @@ class GuideDesign:
     dynamics: bool  # Whether it learns the rules, or is given the real ones.
     architecture: str
     hidden: tuple[int, ...]
+    dynamics_hidden: tuple[int, ...]
     latent: int
     activation: str
     channels: int
@@ -136,9 +137,8 @@ class Guide:
         else:
             encoder = Convolutions(features, codec.pictures) if codec.pictures else None
             features = features if encoder is None else encoder.features
-            widths = [features + count + design.latent, *design.hidden, design.latent + count]
-            require_modest(int(np.dot(widths[:-1], widths[1:])), "`hidden` or `latent`")
-            return Perceptrons(
-                features, sizes, design.hidden, design.latent, design.activation, encoder
-            )
+            towers, size = (design.hidden, design.dynamics_hidden), features + design.latent + count
+            weights = sum(int(np.dot([size, *each], [*each, size])) for each in towers)
+            require_modest(weights + size**2 * (not design.latent), "`hidden`")
+            return Perceptrons(features, sizes, *towers, design.latent, design.activation, encoder)
         return Embodied(body, codec.arrange, self._context, sizes, example_of(codec, features))

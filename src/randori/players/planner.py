@@ -127,6 +127,9 @@ class Planner(Agent):
             odds, found.actions, values, not searched, found=found if searched else None
         )
 
+    def recall(self, memory: Array, actions: Array) -> Array:
+        return self.guide.remember(memory, self.guide.moves.of(actions))
+
     def plan(
         self,
         sights: Array,
@@ -204,7 +207,8 @@ class Planner(Agent):
     @classmethod
     def from_state(cls, state: State, trust_code: bool = False) -> Self:
         """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
-        design = GuideDesign(**{**state["design"], "hidden": tuple(state["design"]["hidden"])})
+        widths = {name: tuple(state["design"][name]) for name in ("hidden", "dynamics_hidden")}
+        design = GuideDesign(**state["design"] | widths)
         saving.require_trust(design.code, trust_code)
         agent = cls(saving.group_of(state), design, Style(**state["style"]))
         agent.restore(state)

@@ -90,6 +90,14 @@ class Appraiser(Protocol):
         """Weigh every row of `turn`. This changes nothing but the turn's streams."""
 
 
+@runtime_checkable
+class Recaller(Protocol):
+    """A player whose memory holds its own actions."""
+
+    def recall(self, memory: Array, actions: Array) -> Array:
+        """The `memory` of a choice, as it would be had these `actions` been chosen."""
+
+
 class Entrant(NamedTuple):
     """A player as it is seated. Errors use its name."""
 

@@ -14,7 +14,7 @@ from randori.envs.positions import HasRules
 from randori.envs.shape import Env, Group, NotRestoredError, Restorable, Step
 from randori.maths.streams import Purpose, branch, derive, spawn
 from randori.players.legality import require_legal
-from randori.players.player import Choice, Entrant, Turn
+from randori.players.player import Choice, Entrant, Recaller, Turn
 
 
 class Decision(NamedTuple):
@@ -111,6 +111,13 @@ class Table:
         index = self.env.layout.place_of(turn.group.seats[0])[0]
         members = (turn.seats[:, None] == turn.group.seats).argmax(axis=1)
         self.actions[index][turn.copies, members] = actions
+        lanes = turn.copies * self.env.layout.seats + turn.seats
+        for party in self._parties:
+            if party.memory.size and isinstance(player := party.entrant.player, Recaller):
+                own = self.seating.take(lanes) == party.number
+                _, rows, given = np.intersect1d(party.lanes, lanes[own], return_indices=True)
+                if len(rows):
+                    party.memory[rows] = player.recall(party.memory[rows], actions[own][given])
 
     def chosen(self, copy: int, seat: int) -> Any:
         """The action that is about to be applied in one seat."""

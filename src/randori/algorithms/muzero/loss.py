@@ -40,16 +40,15 @@ def losses(guide: Guide, batch: Unrolls, consistency: bool) -> tuple[Losses, Arr
         ).sum()
 
     states, outcomes = [network.represent(guide.inputs(rows["sight"][0]))], []
+    outlooks = [network.predict(states[0])]
     for step in range(steps - 1):
         # Halving the gradient that goes back keeps its total the same for any length of unroll.
         before = torch.lerp(states[-1].detach(), states[-1], 0.5) if step else states[-1]
-        state, outcome = network.advance(before, network.tensor(rows["move"][step]))
+        state, outcome, outlook = network.advance(before, network.tensor(rows["move"][step]))
         states.append(state)
         outcomes.append(outcome)
-    every = torch.cat(states)
-    logits, value_logits = (outlooks := network.predict(every)).split(
-        [moves, seats * support.bins], 1
-    )
+        outlooks.append(outlook)
+    logits, value_logits = torch.cat(outlooks).split([moves, seats * support.bins], 1)
 
     targets = support.spread(batch.values().transpose(1, 0, 2).reshape(-1, seats), movers.ravel())
     policy = divergence(logits, rows["policy"].reshape(-1, moves), weights)
@@ -65,8 +64,8 @@ def losses(guide: Guide, batch: Unrolls, consistency: bool) -> tuple[Losses, Arr
     if outcomes and consistency:
         with torch.no_grad():
             seen = network.represent(guide.inputs(rows["sight"][1:].ravel()))
-        gaps = (every[starts:] - seen).square().flatten(1).mean(1)
+        gaps = (torch.cat(states[1:]) - seen).square().flatten(1).mean(1)
         gap = gaps @ network.tensor((weights[1:] * real[1:]).ravel())
 
-    _, first = guide.read(outlooks[:starts].numpy(force=True), movers[0], None)
+    _, first = guide.read(outlooks[0].contiguous().numpy(force=True), movers[0], None)
     return Losses(policy, value, reward, mover, gap), first[np.arange(starts), movers[0]]

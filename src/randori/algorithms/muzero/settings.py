@@ -137,8 +137,11 @@ class SearchSettings(Settings):
     architecture: Annotated[Literal["mlp", "resnet"], ANY_CASE] = Field(
         "mlp", description="mlp, which is fused, or resnet."
     )
-    hidden: Widths = PolicySettings._with_default("hidden", (128, 128))
-    latent: Whole = Field(64, ge=2, le=4096, description="mlp: numbers in a state.")
+    hidden: Widths = Field((128, 128), description="mlp: widths of the prediction's layers.")
+    dynamics_hidden: Widths = Field(
+        (128,), description="mlp: those of the dynamics. The representation has the first."
+    )
+    latent: Whole = Field(16, ge=0, le=4096, description="mlp: learned numbers in a state.")
     activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = (
         PolicySettings._with_default("activation", "relu")
     )

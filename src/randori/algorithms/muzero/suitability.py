@@ -43,8 +43,8 @@ def at_once() -> UsageError:
 
 
 def symmetries_of(env: Env, guide: Guide) -> Symmetries | None:
-    """The environment's symmetries, if it has any besides the identity."""
-    if not isinstance(env, Symmetric) or len(listed := env.symmetries()) < 2:
+    """The environment's symmetries, with the identity, if it has any."""
+    if not isinstance(env, Symmetric) or not (listed := env.symmetries()):
         return None
     form, design = guide.group.observations, guide.design
     if design.image_size or design.greyscale:  # They are for the images as the game draws them.
@@ -57,5 +57,5 @@ def symmetries_of(env: Env, guide: Guide) -> Symmetries | None:
                     f"A symmetry must list each of the {sizes[0]} entries of one flat observation "
                     f"once, and each of the {sizes[1]} actions once."
                 )
-    cells, moves = (np.array(orders, np.intp) for orders in zip(*listed, strict=True))
-    return cells, moves
+    both = np.unique([np.concatenate(each) for each in [*listed, [*map(np.arange, sizes)]]], axis=0)
+    return both[:, : sizes[0]].astype(np.intp), both[:, sizes[0] :].astype(np.intp)

@@ -58,7 +58,10 @@ def tictactoe(folder, _):
         bare = sum(lines_lost(load(run).with_simulations(0), seat)[0] for seat in (0, 1))
         gap = exploit("tictactoe", run).exploitability
         rows.append([seed, *lost, f"{gap:g}", bare, *cost([done])])
-    show(["Seed", "Lines lost as X", "As O", "Exploitability", "Lost by the bare policy", *HEADER], rows)
+    show(
+        ["Seed", "Lines lost as X", "As O", "Exploitability", "Lost by the bare policy", *HEADER],
+        rows,
+    )
 
 
 def cartpole(folder, _):
@@ -101,7 +104,9 @@ def mistakes(folder, player, positions, simulations):
     arguments = "--positions", file, "--simulations", simulations, "--json"
     said = iter(randori("analyse", "connect4", player, *arguments).output.splitlines())
     shares = [
-        np.mean([np.sign(p["q"][json.loads(next(said))["action"]]) < np.sign(p["score"]) for p in s])
+        np.mean(
+            [np.sign(p["q"][json.loads(next(said))["action"]]) < np.sign(p["score"]) for p in s]
+        )
         for s in sets
     ]
     return f"{np.mean(shares):.2%} ({' '.join(f'{share:.1%}' for share in shares)})"
@@ -134,7 +139,9 @@ def dots(folder, _):
 def traffic(folder, _):
     runs = [trained(folder, "muzero", "traffic", "--seed", seed) for seed in SEEDS]
     players = "expert", *(run for run, _ in runs)
-    expert, *own = (r["return_mean"] for r in randori("eval", "traffic", *players, *FRESH).json["results"])
+    expert, *own = (
+        r["return_mean"] for r in randori("eval", "traffic", *players, *FRESH).json["results"]
+    )
     row = [spread(own, ",.0f"), f"{expert:,.0f}", *cost([done for _, done in runs])]
     show(["traffic: muzero", "expert", *HEADER], [row])
 

@@ -82,7 +82,10 @@ def ours(model, rule):
 def theirs(model, rule):
     with tempfile.TemporaryDirectory() as folder:
         model.save(file := Path(folder, "weights.npz"))
-        script, kind = Path(__file__).with_name("mctx_peer.py"), ("table", "model")[model.with_model]
+        script, kind = (
+            Path(__file__).with_name("mctx_peer.py"),
+            ("table", "model")[model.with_model],
+        )
         found = json.loads(subprocess.check_output([PEER, script, file, rule, kind]))
     np.testing.assert_allclose(found["values"], model.roots().values[:, 0], atol=1e-4)
     return found

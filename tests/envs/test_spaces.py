@@ -59,7 +59,7 @@ def pick(value, path):
 
 @given(SPACES)
 def test_values_and_spaces_come_back_unchanged(space):
-    form, saved = Form(space), trees.decode(*trees.encode(spaces.describe(space)))
+    form, saved = Form(space), trees.decode(*trees.encode(spaces.describe(space), None), None)
     assert spaces.same_values(spaces.rebuild(saved), space)
     space.seed(0)
     values, rows = [space.sample() for _ in range(3)], form.zeros(3)

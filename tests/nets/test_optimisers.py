@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from randori import RandoriError
-from randori.nets.optimisers import Adam
+from randori.nets.optimisers import SGD, Adam
 
 
 def test_steps_equal_pytorchs_adam_with_clipping():
@@ -28,3 +28,21 @@ def test_a_gradient_that_is_not_finite_leaves_the_weights_alone():
     with pytest.raises(RandoriError, match="diverged"):
         adam.step(0.1, None)
     assert weights.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("kind", [Adam, SGD])
+def test_momentum_and_decay_equal_pytorchs_across_a_restore(kind):
+    ours, theirs = (torch.nn.Parameter(torch.linspace(-1, 2, 5)) for _ in range(2))
+    reference = torch.optim.SGD([theirs], lr=0.1, momentum=0.8)
+    if kind is Adam:
+        reference = torch.optim.Adam([theirs], lr=0.1, betas=(0.8, 0.999), eps=1e-5)
+    state = kind([ours]).state()
+    for _ in range(10):
+        (optimiser := kind([ours])).restore(state)
+        reference.zero_grad()
+        (ours.sin().sum() + theirs.sin().sum()).backward()
+        theirs.data *= 1 - 0.1 * 0.3
+        reference.step()
+        optimiser.step(0.1, None, momentum=0.8, weight_decay=0.3)
+        state = optimiser.state()
+    torch.testing.assert_close(ours, theirs)

@@ -141,3 +141,14 @@ def test_a_request_that_the_cluster_cannot_meet_is_an_error_and_leaves_no_run(tr
     with pytest.raises(randori.UsageError, match=r"room for 0 of 2 workers.*5 of its 4 CPUs"):
         trainer(workers=2, cluster={"worker_cpus": 5, "wait_seconds": 0.5})
     assert not Path("run-0").exists()
+
+
+@pytest.mark.parametrize(("where", "queue"), [("batches", 2), ("games", None)])
+def test_workers_reanalyse_and_the_ratio_of_updates_holds(where, queue, trainer):
+    config = {"envs": 8, "simulations": 4, "replay_fill": 50, "updates_per_step": 1 / 16}
+    config |= {"reanalyse_share": 0.5, "reanalyse_on": where, "minibatch": 16, "queue": queue}
+    made = trainer("tictactoe", config | {"eval_opponent": None}, "muzero", workers=2)
+    results = [made.train() for _ in range(20)]
+    assert [r["updates"] for r in results] == [r["steps"] // 16 for r in results]
+    assert np.mean([r["researched_share"] for r in results[10:]]) == pytest.approx(0.5, abs=0.2)
+    assert (np.mean([r["served_share"] for r in results[10:]]) > 0.5) == (where == "batches")

@@ -27,7 +27,7 @@ TREES = st.recursive(
 
 @given(TREES)
 def test_a_tree_comes_back_exactly(tree):
-    assert repr(trees.decode(*trees.encode({"root": tree}))) == repr({"root": tree})
+    assert repr(trees.decode(*trees.encode({"root": tree}, None), None)) == repr({"root": tree})
 
 
 def shelf_with(scores):

@@ -116,7 +116,8 @@ def arena(
             players,
             games=games,
             seed=seed,
-            greedy=greedy, simulations=simulations,
+            greedy=greedy,
+            simulations=simulations,
             seats=seat_numbers(seats),
             opening=opening,
             env_args=pairs(env_args, "--env-arg"),
@@ -147,7 +148,9 @@ def analyse(
         from randori.api import analysing
 
         arguments = pairs(env_args, "--env-arg")
-        opinions = list(analysing.analyse(env, player, positions, seed, simulations, arguments, trust_code))
+        opinions = list(
+            analysing.analyse(env, player, positions, seed, simulations, arguments, trust_code)
+        )
     lines = (json.dumps(dataclasses.asdict(each)) for each in opinions)
     print("\n".join(lines) if as_json else reports.opinions(opinions))
 
@@ -217,7 +220,8 @@ def play(
                 player,
                 games=games,
                 seed=secrets.randbits(63) if seed is None else seed,
-                greedy=greedy, simulations=simulations,
+                greedy=greedy,
+                simulations=simulations,
                 seats=seat_numbers(seats),
                 env_args=pairs(env_args, "--env-arg"),
                 trust_code=trust_code,

@@ -2,10 +2,11 @@
 
 A state is [row, ...]. What is learned of it is standardised in each row, so that unrolling keeps
 its size. An outlook holds the logits of a policy and of values, and an outcome those of rewards and
-of who moves next.
+of who moves next, which at a game's end is no one.
 """
 
 import abc
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from randori.nets.mlp import MLP
 from randori.nets.network import Inputs
 
 _EPSILON = 1e-5
+_RIDGE = 1.0
 _MOST_KEPT = 512  # Features that a state may hold as they are.
 _LARGEST = 1e6  # Of such a feature, however deep a search goes.
 
@@ -53,6 +55,9 @@ class World(nn.Module, abc.ABC):
     @abc.abstractmethod
     def initialise(self, generator: np.random.Generator) -> None:
         """Draw fresh weights, for the parts that did not draw their own when they were built."""
+
+    def prime(self, moves: Iterable[tuple[Inputs, Inputs]]) -> None:
+        """Begin from what was seen before and after some `moves`, if that helps."""
 
     @property
     def device(self) -> torch.device:
@@ -123,6 +128,22 @@ class Perceptrons(World):
             if isinstance(part, MLP):
                 part.initialise(generator, blind=name != "representation")
 
+    def prime(self, moves: Iterable[tuple[Inputs, Inputs]]) -> None:
+        """Fit the linear map by ridge regression.
+
+        Left to gradients, the perceptron takes on that job, and its units go linear for good.
+        """
+        if self.encoder is not None or not (kept := self._kept):
+            return
+        pairs = [(before.numbers, after.numbers) for before, after in moves]
+        before, after = (np.concatenate(each, dtype=float) for each in zip(*pairs, strict=True))
+        known = np.pad(before, [(0, 0), (0, 1)], constant_values=1)
+        squares = known.T @ known + _RIDGE * np.eye(kept + 1)
+        fit = self.tensor(np.linalg.lstsq(squares, known.T @ (after - before))[0])
+        with torch.no_grad():
+            ((matrix, bias),) = self.shortcut.layers()
+            matrix[:kept, :kept], bias[:kept] = fit[:-1], fit[-1]
+
     def represent(self, inputs: Inputs) -> Tensor:
         features = self.tensor(inputs.numbers)
         if self.encoder is not None:
@@ -153,7 +174,9 @@ class Perceptrons(World):
         states = inputs.numbers
         if self._latent:
             learned = self.representation.run_kernel(states)[0]
-            _standardise(states := np.concatenate([states[:, : self._kept], learned], 1), self._kept)
+            _standardise(
+                states := np.concatenate([states[:, : self._kept], learned], 1), self._kept
+            )
         return states, self.prediction.run_kernel(states)[0]
 
     def infer_step(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:

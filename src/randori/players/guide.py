@@ -120,7 +120,7 @@ class Guide:
     def _build(self) -> World:
         design, codec, count = self.design, self.observations, self.moves.count
         values, features = self.seats * design.bins, codec.features + self._context
-        sizes = Sizes(count, count + values, (values + self.seats) * design.dynamics)
+        sizes = Sizes(count, count + values, (values + self.seats + 1) * design.dynamics)
         if design.network is not None:
             offered = offered_for(codec, self.group) | {"actions": count}
             body = build_module("network", design.network, offered, design.network_args)

@@ -16,6 +16,8 @@ from randori.maths.streams import branch
 from randori.players.guide import Guide
 from randori.search.guided import Leaves
 
+_UNLIKELY = 0.02  # A line that the game is less likely than this to reach is searched no further.
+
 
 class _Guided:
     """Its roots are `sights` [root], with the `legal` [root, move] moves. It keeps `nodes` nodes."""
@@ -32,21 +34,31 @@ class _Guided:
 
 
 class Learned(_Guided):
-    """MuZero's. Below the root it is told nothing: not what is legal, who moves or when it ends."""
+    """MuZero's. Below the root it is told nothing: not what is legal, who moves or when it ends.
+
+    A node's rewards and values are weighted by the predicted chance that the game gets that far.
+    """
 
     def __init__(self, guide: Guide, sights: Array, legal: Array, nodes: int) -> None:
         super().__init__(guide, sights, legal, nodes)
         self._states = np.empty((nodes, *self._first_states.shape), np.float32)
         self._movers = np.empty((nodes, len(sights)), np.intp)
+        self._chances = np.ones((nodes, len(sights)), np.float32)
         self._states[0], self._movers[0] = self._first_states, self._roots.movers
 
     def expand(self, parents: Array, actions: Array, node: int) -> Leaves:
         guide, seats = self._guide, self._guide.seats
         states, before = self._states[parents, self._rows], self._movers[parents, self._rows]
         self._states[node], outcomes, outlooks = guide.network.infer_step(states, actions)
-        self._movers[node] = movers = (before + outcomes[:, -seats:].argmax(axis=1)) % seats
         rewards = guide.support.read(outcomes, 0, seats, before)
-        return Leaves(*guide.read(outlooks, movers, None), rewards, movers)
+        movers = _pass_turns(outcomes, seats, before, self._chances, parents, node)
+        logits, values = guide.read(outlooks, movers, None)
+        rewards *= self._chances[parents, self._rows, None]
+        values *= self._chances[node, :, None]
+        self._movers[node] = movers
+        return Leaves(
+            logits, values, rewards, np.where(self._chances[node] < _UNLIKELY, OVER, movers)
+        )
 
 
 class _Real(_Guided, abc.ABC):
@@ -165,6 +177,22 @@ def no_rules() -> UsageError:
         "give them, as do OpenSpiel's games, and a randori.Game with `perfect_information = True`. "
         "Use `muzero`, which learns the rules."
     )
+
+
+@kernel
+def _pass_turns(
+    outcomes: Array, seats: int, before: Array, chances: Array, parents: Array, node: int
+) -> Array:
+    """The likeliest seats [root] to move after those `before`. It writes the node's `chances`."""
+    movers = np.empty_like(before)
+    for root in range(len(before)):
+        logits, passed, going_on = outcomes[root, -seats - 1 :], 0, 0.0
+        for seat in range(seats):
+            passed = seat if logits[seat] > logits[passed] else passed
+            going_on += np.exp(logits[seat] - logits[seats])
+        movers[root] = (before[root] + passed) % seats
+        chances[node, root] = chances[parents[root], root] * (1 - 1 / (1 + going_on))
+    return movers
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from randori.experience.games import row_type
 from randori.experience.replay import Items, Replay, capacity
 from randori.maths.schedules import scheduled
 from randori.maths.streams import Purpose, derive
-from randori.nets.network import find_device, summarise
+from randori.nets.network import Inputs, find_device, summarise
 from randori.nets.optimisers import SGD, Adam
 from randori.players.planner import KIND, Planner
 from randori.players.policy import require_alike
@@ -30,6 +30,7 @@ from randori.players.saving import group_of
 from randori.toolkit import Lesson
 
 _LEAST_PRIORITY = 0.01  # In typical rewards.
+_PRIMING_MOVES = 8192
 _MOST_BATCH_BYTES = 2**32
 
 
@@ -107,6 +108,8 @@ class SearchLearner:
         finished = collections.deque(batch for errand in done for batch in errand.batches)
         own = self._brief(settings.reanalyse_share * (settings.reanalyse_on != "games"))
         totals: collections.Counter[str] = collections.Counter()
+        if updates and settings.dynamics and not self._updates:
+            self._guide.network.prime(self._moves())
         for _ in range(updates):
             if self._updates % settings.target_updates == 0:
                 self._target.agent.restore(self._agent.state())
@@ -197,16 +200,25 @@ class SearchLearner:
     def _draw(self) -> Unrolls:
         settings, generator = self.settings, self._generator
         drawn = self._replay.draw(settings.minibatch, generator, settings.priority_correction)
-        batch = unrolled(
-            self._replay, *drawn, settings.unroll, settings.td_steps, settings.gamma, generator
-        )
+        batch = unrolled(self._replay, *drawn, settings.unroll, settings.td_steps, settings.gamma)
         if settings.symmetries and self._symmetries is not None:
             turn(batch, self._symmetries, generator)
         return batch
 
+    def _moves(self) -> Iterator[tuple[Inputs, Inputs]]:
+        for _ in range(-(-_PRIMING_MOVES // self.settings.minibatch)):
+            batch = self._draw()
+            sights = batch.rows["sight"][batch.real[:, 1]]
+            yield self._guide.inputs(sights[:, 0]), self._guide.inputs(sights[:, 1])
+
     def _update(self, batch: Unrolls, lr: float) -> dict[str, float]:
         settings, guide, size = self.settings, self._guide, len(batch.rows)
-        weights = 1, settings.value_weight, 1, 1, settings.consistency_weight
+        weights = (
+            1,
+            settings.value_weight,
+            *[settings.outcome_weight] * 2,
+            settings.consistency_weight,
+        )
 
         def work(starts: slice) -> tuple[Sequence[torch.Tensor | None], Array, Array]:
             terms, values = losses(guide, batch.take(starts), settings.consistency_weight > 0)

@@ -55,12 +55,14 @@ def losses(guide: Guide, batch: Unrolls, consistency: bool) -> tuple[Losses, Arr
     value = divergence(value_logits, targets, weights * valued)
     reward = mover = gap = policy.new_zeros(())
     if outcomes:
-        reward_logits, mover_logits = torch.cat(outcomes).split([seats * support.bins, seats], 1)
+        reward_logits, mover_logits = torch.cat(outcomes).split(
+            [seats * support.bins, seats + 1], 1
+        )
         paid = support.spread(rows["rewards"][:-1].reshape(-1, seats), movers[:-1].ravel())
-        reward = divergence(reward_logits, paid, weights[1:] * moved[:-1])
-    if outcomes and seats > 1:
-        passed = np.eye(seats, dtype=np.float32)[np.diff(movers, axis=0).ravel() % seats]
-        mover = divergence(mover_logits, passed, weights[1:] * real[1:])
+        passed = np.where(real[1:], np.diff(movers, axis=0) % seats, seats).ravel()
+        known = weights[1:] * moved[:-1]
+        reward = divergence(reward_logits, paid, known)
+        mover = divergence(mover_logits, np.eye(seats + 1, dtype=np.float32)[passed], known)
     if outcomes and consistency:
         with torch.no_grad():
             seen = network.represent(guide.inputs(rows["sight"][1:].ravel()))

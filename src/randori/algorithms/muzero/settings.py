@@ -199,6 +199,7 @@ class AlphaZeroSettings(SearchSettings):
     dynamics: ClassVar[bool] = False
     frames: ClassVar[int] = 1
     unroll: ClassVar[int] = 0
+    outcome_weight: ClassVar[float] = 0.0
     consistency_weight: ClassVar[float] = 0.0
     reanalyse_share: ClassVar[float] = 0.0
 
@@ -213,6 +214,9 @@ class MuZeroSettings(SearchSettings):
         1, ge=1, le=64, description="Latest observations that it sees, with its actions between."
     )
     unroll: Whole = Field(4, ge=1, le=64, description="Steps of the dynamics that are trained.")
+    outcome_weight: Positive = Field(
+        1.0, description="Weight of the losses on rewards, and on who moves next."
+    )
     consistency_weight: Number = Field(
         1.0, ge=0, description="Weight of the gap between unrolled states and the real ones'."
     )

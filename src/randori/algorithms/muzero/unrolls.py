@@ -17,15 +17,15 @@ Symmetries = tuple[Array, Array]  # The indices [symmetry, ...] of observations 
 class Unrolls:
     """The arrays are [start, step, ...], and step 0 is the position that was drawn.
 
-    After a game's end, moves are random, and rewards and values are 0. After the end of what was
-    recorded of an unfinished game, nothing is known and nothing is learned.
+    An unroll may run past the last recorded position. If the game ended there, that is what it
+    teaches. Nothing is learned of the later steps.
     """
 
     numbers: Array  # [start] in the replay
     weights: Array  # [start] of importance
-    rows: Array  # See `row_type`. Past the last real one they repeat its sight.
+    rows: Array  # See `row_type`. Past the last real one they repeat it, with no policy.
     real: Array  # Whether the step is a recorded position.
-    moved: Array  # Whether the rewards of the step's move are known.
+    moved: Array  # Whether what came of the step's move is known.
     valued: Array  # Whether the step has a value to learn.
     sums: Array  # [start, step, seat] the discounted rewards up to a landing
     discounts: Array  # Of the landing's value.
@@ -46,19 +46,12 @@ class Unrolls:
 
 
 def unrolled(
-    replay: Replay,
-    numbers: Array,
-    weights: Array,
-    unroll: int,
-    td_steps: int,
-    gamma: float,
-    generator: np.random.Generator,
+    replay: Replay, numbers: Array, weights: Array, unroll: int, td_steps: int, gamma: float
 ) -> Unrolls:
     """The unrolls that begin at the rows with these `numbers`."""
     steps, left = np.arange(unroll + 1), replay.followers[numbers % len(replay.rows)][:, None]
     real, visited = steps <= left, numbers[:, None] + np.minimum(steps, left)
     rows, all_rows = replay.read(visited), replay.rows
-    absorbed = ~real & rows["ended"]
     sums, discounts, landings = look_ahead(
         *(all_rows["rewards"], all_rows["ended"], all_rows["strayed"], replay.followers),
         *(visited.ravel(), td_steps, float(gamma)),
@@ -66,15 +59,14 @@ def unrolled(
     sums, discounts = sums.reshape(*real.shape, -1), discounts.reshape(real.shape)
     landings = landings.reshape(real.shape)
     looked = real & (landings > visited)
-    sums[~real] = discounts[~real] = rows["rewards"][~real] = rows["policy"][~real] = 0
-    rows["move"][~real] = generator.integers(rows["legal"].shape[2], size=np.count_nonzero(~real))
+    sums[~real] = discounts[~real] = rows["policy"][~real] = 0
     return Unrolls(
         numbers=numbers,
         weights=weights.astype(np.float32),
         rows=rows,
         real=real,
-        moved=(steps < left) | rows["ended"],
-        valued=absorbed | looked | (real & (rows["ended"] | rows["strayed"])),
+        moved=(steps < left) | (real & rows["ended"]),
+        valued=looked | (real & (rows["ended"] | rows["strayed"])),
         sums=sums,
         discounts=discounts,
         landings=replay.read(landings),

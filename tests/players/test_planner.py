@@ -1,0 +1,85 @@
+"""An agent that searches, as users meet it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import as_json, run
+
+import randori
+from randori import UsageError
+from randori.envs.builtin import TicTacToe
+from randori.nets.mlp import MLP
+
+EMPTY, ALL = TicTacToe.empty.observation(), np.ones(9, bool)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Agents that have hardly begun to learn."""
+    folder = tmp_path_factory.mktemp("planners")
+    config = {"envs": 8, "rollout": 32, "replay_fill": 50, "hidden": [16], "eval_opponent": None}
+    config |= {"play_simulations": 6, "latent": 4}
+    for name in ("muzero", "alphazero"):
+        with randori.Trainer(name, "tictactoe", config, out=folder / name) as trainer:
+            trainer.fit(iterations=1)
+    return folder
+
+
+def test_act_probabilities_and_search_agree_and_keep_to_the_mask(runs):
+    agent, mask = randori.load(runs / "muzero"), np.isin(range(9), [2, 7])
+    thought = agent.search(EMPTY, mask=mask)
+    assert (thought.visits[[2, 7]].sum(), thought.principal_line[0]) == (6, thought.action)
+    assert {agent.act(EMPTY, mask=mask)[0] for _ in range(10)} == {thought.action}
+    assert agent.probabilities(EMPTY, mask=mask) == pytest.approx(thought.probabilities)
+    assert agent.with_simulations(30).search(EMPTY, mask=mask).visits.sum() == 30
+    (bare := agent.with_simulations(0)).seed(0)
+    assert {bare.act(EMPTY, mask=mask)[0] for _ in range(40)} == {2, 7}
+    with pytest.raises(UsageError, match="pass `mask=`"):
+        agent.act(EMPTY)
+    with pytest.raises(UsageError, match="simulations"):
+        agent.with_simulations(-1)
+
+
+def test_with_no_live_game_alphazero_uses_its_bare_policy_and_says_so_once(runs, caplog):
+    agent = randori.load(runs / "alphazero")
+    odds = [agent.probabilities(EMPTY, mask=ALL) for _ in range(2)][1]
+    assert odds == pytest.approx(agent.with_simulations(0).probabilities(EMPTY, mask=ALL))
+    assert caplog.text.count("uses its bare policy") == 1
+
+
+def test_the_kernels_search_as_plain_pytorch_does(runs):
+    agent = randori.load(runs / "muzero").with_simulations(20)
+    fused = agent.search(EMPTY, mask=ALL)
+    for part in agent.guide.network.modules():
+        if isinstance(part, MLP):
+            part.allow_fusing = False
+    plain = agent.search(EMPTY, mask=ALL)
+    assert plain.visits.tolist() == fused.visits.tolist()
+    torch.testing.assert_close(plain.probabilities, fused.probabilities, atol=1e-4, rtol=0)
+
+
+def test_simulations_set_the_strength_in_every_command(runs):
+    agent, strength = runs / "alphazero", {}
+    for count in (0, 400):
+        more = f"--simulations {count}"
+        (pair,) = as_json(f"arena tictactoe {agent} expert --games 20 {more}")["pairs"]
+        (found,) = as_json(f"eval tictactoe {agent} --opponent random {more}")["results"]
+        strength[count] = pair["losses"], found["return_mean"]
+    assert strength[400][0] < 4 < 10 < strength[0][0]
+    assert strength[400][1] > 0.7 > 0.4 > strength[0][1]
+    typed = "\n".join("012345678" * 3)
+    assert "You lost" in run(f"play tictactoe {agent} --simulations 400", typed).stdout
+
+
+def test_analyse_shows_the_search(runs):
+    Path("positions").write_text("0 3 1 4\n0 4 1\n")
+    command = f"analyse tictactoe {runs / 'alphazero'} --positions positions --simulations"
+    win, block = map(json.loads, run(f"{command} 300 --json").stdout.splitlines())
+    assert (win["action"], win["principal_line"], sum(win["visits"])) == (2, [2], 300)
+    assert (block["action"], block["depth"] > 2) == (2, True)
+    assert win["value"] == pytest.approx(1, abs=0.05)
+    assert json.loads(run(f"{command} 0 --json").stdout.splitlines()[0])["visits"] is None
+    assert run(f"{command} 100001").exit_code == 2

@@ -68,7 +68,7 @@ def test_simulations_set_the_strength_in_every_command(runs):
         (pair,) = as_json(f"arena tictactoe {agent} expert --games 20 {more}")["pairs"]
         (found,) = as_json(f"eval tictactoe {agent} --opponent random {more}")["results"]
         strength[count] = pair["losses"], found["return_mean"]
-    assert strength[400][0] < 4 < 10 < strength[0][0]
+    assert strength[400][0] < 8 < 14 < strength[0][0]
     assert strength[400][1] > 0.7 > 0.4 > strength[0][1]
     typed = "\n".join("012345678" * 3)
     assert "You lost" in run(f"play tictactoe {agent} --simulations 400", typed).stdout

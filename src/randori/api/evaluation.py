@@ -89,19 +89,8 @@ def evaluate(
     In a game the player fills every seat, unless there is an `opponent`. Then it takes `seats`, or
     else one seat at a time, and the next in each episode.
     """
-    plan = Plan(
-        episodes,
-        seed,
-        greedy,
-        max_steps,
-        metrics,
-        video,
-        trust_code,
-        opponent,
-        seats,
-        False,
-        simulations,
-    )
+    given = episodes, seed, greedy, max_steps, metrics, video, trust_code, opponent, seats
+    plan = Plan(*given, simulations=simulations)
     plan.placement = Placement.parse(workers, address, cluster)
     return evaluate_one(env, find_player(player, trust_code), plan, env_args or {})
 

@@ -172,7 +172,7 @@ class Restorable(Protocol):
 
 
 def copywise_snapshot(env: Any) -> State | None:
-    """A snapshot that is just arrays [copy, ...], so that copies can be mixed, if `env` gives one."""
+    """A snapshot of plain arrays [copy, ...], whose copies can be mixed, if `env` gives one."""
     snapshot: State = env.snapshot() if isinstance(env, Restorable) else {}
     shapes = [each.shape if isinstance(each, np.ndarray) else () for each in snapshot.values()]
     return snapshot if {shape[:1] for shape in shapes} == {(getattr(env, "copies", 0),)} else None

@@ -23,7 +23,8 @@ def row_type(guide: Guide) -> np.dtype[Any]:
         ("rewards", "f4", seats),  # For the move.
         ("ended", "?"),  # The move ended the game. An item's last row has no move unless it did.
     ]
-    return np.dtype(fields, align=True)
+    kind: np.dtype[Any] = np.dtype(fields, align=True)
+    return kind
 
 
 class GameRecorder:
@@ -91,7 +92,8 @@ class GameRecorder:
 
     def _held(self, copies: Array) -> Array:
         which, times = np.nonzero(np.arange(self._rows.shape[1]) < self._lengths[copies, None])
-        return self._rows.take(copies[which] * self._rows.shape[1] + times)
+        held: Array = self._rows.take(copies[which] * self._rows.shape[1] + times)
+        return held
 
 
 @kernel

@@ -35,9 +35,8 @@ class Items(NamedTuple):
 
     def offsets(self) -> Array:
         """[row] how far into its item each is."""
-        return np.arange(len(self.rows)) - (self.lengths.cumsum() - self.lengths).repeat(
-            self.lengths
-        )
+        firsts: Array = self.lengths.cumsum() - self.lengths
+        return np.arange(len(self.rows)) - firsts.repeat(self.lengths)
 
     def take(self, chosen: Array) -> "Items":
         """The items where `chosen` [item] is true."""

@@ -75,9 +75,8 @@ class Embodied(World):
         return states
 
     def _features(self, states: Tensor) -> Tensor:
-        return _rows("predict", "features", self.body.predict(states.clone()), len(states)).flatten(
-            1
-        )
+        features = self.body.predict(states.clone())
+        return _rows("predict", "features", features, len(states)).flatten(1)
 
 
 def _rows(method: str, what: str, given: Any, rows: int) -> Tensor:

@@ -129,11 +129,11 @@ class Perceptrons(World):
                 part.initialise(generator, blind=name != "representation")
 
     def prime(self, moves: Iterable[tuple[Inputs, Inputs]]) -> None:
-        """Fit the linear map by ridge regression.
+        """Fit the linear map by ridge regression, unless it has been trained already.
 
         Left to gradients, the perceptron takes on that job, and its units go linear for good.
         """
-        if self.encoder is not None or not (kept := self._kept):
+        if self.encoder is not None or not (kept := self._kept) or self.shortcut.weights.any():
             return
         pairs = [(before.numbers, after.numbers) for before, after in moves]
         before, after = (np.concatenate(each, dtype=float) for each in zip(*pairs, strict=True))

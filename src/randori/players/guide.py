@@ -64,7 +64,7 @@ class Guide:
         self._recent = design.frames - 1
         self.memory_size = self._recent + self.lens.memory_size
         parts = [("view", self.lens.form.type), ("recent", "i4", (self._recent,)), ("seat", "i4")]
-        self.sight_type = np.dtype(parts, align=True)  # type: ignore[arg-type]
+        self.sight_type = np.dtype(parts, align=True)
         self._context = self._recent * self.moves.count + self.seats * (self.seats > 1)
         with seeded(seed):
             self.network = self._build()

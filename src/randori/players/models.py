@@ -20,7 +20,7 @@ _UNLIKELY = 0.02  # A line that the game is less likely than this to reach is se
 
 
 class _Guided:
-    """Its roots are `sights` [root], with the `legal` [root, move] moves. It keeps `nodes` nodes."""
+    """Its roots are `sights` [root], with `legal` [root, move] moves. It keeps `nodes` nodes."""
 
     def __init__(self, guide: Guide, sights: Array, legal: Array, nodes: int) -> None:
         self._guide, self._nodes, self._rows = guide, nodes, np.arange(len(sights))

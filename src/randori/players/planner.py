@@ -61,10 +61,8 @@ class Planner(Agent):
 
     def with_simulations(self, simulations: int) -> Self:
         """The same agent, with another size of search."""
-        other, count = (
-            copy.copy(self),
-            whole_number("simulations", simulations, 0, MOST_SIMULATIONS),
-        )
+        count = whole_number("simulations", simulations, 0, MOST_SIMULATIONS)
+        other = copy.copy(self)
         other.style, other._stream = replace(self.style, simulations=count), self._stream.copy()
         other.require_room(other.style)
         return other
@@ -183,8 +181,8 @@ class Planner(Agent):
         """Refuse a search whose tree could not be held."""
         if (size := self._tree_bytes(style)) > _MOST_BYTES:
             raise UsageError(
-                f"A search of {style.simulations:,} simulations would take {size / 2**30:,.1f} GiB, "
-                f"and the limit is {_MOST_BYTES // 2**30} GiB. Ask for fewer."
+                f"A search of {style.simulations:,} simulations would take {size / 2**30:,.1f} "
+                f"GiB, and the limit is {_MOST_BYTES // 2**30} GiB. Ask for fewer."
             )
 
     def state(self, spread: float | None = None) -> State:

@@ -1,4 +1,4 @@
-"""Checks the one observation, memory and mask that a caller gives an agent, and makes rows of them."""
+"""Checks the observation, memory and mask that a caller gives an agent, and makes rows of them."""
 
 import contextlib
 from typing import Any

@@ -30,7 +30,7 @@ class Leaves(NamedTuple):
 
 
 class Model(Protocol):
-    """What a search knows of a game: its real rules, or learned ones. It keeps each node's state."""
+    """What a search knows of a game: its real rules, or learned ones. It keeps nodes' states."""
 
     def roots(self) -> Leaves:
         """Node 0 of each tree."""

@@ -56,10 +56,10 @@ class FusedGradient:
     def __call__(self, batch: Batch, objective: Objective) -> Terms:
         """Add the gradient of the loss on `batch` to the network's own."""
         if len(batch) * self._critic_weights >= _WORTH_A_THREAD:
-            terms = np.add(*side_by_side(lambda tower: tower(batch, objective), self._towers))
+            parts = side_by_side(lambda tower: tower(batch, objective), self._towers)
         else:
-            terms = sum(tower(batch, objective) for tower in self._towers)
-        return Terms(*terms.tolist())
+            parts = [tower(batch, objective) for tower in self._towers]
+        return Terms(*sum(parts[1:], parts[0]).tolist())
 
 
 class _FusedTower:

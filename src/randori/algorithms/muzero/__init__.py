@@ -7,7 +7,9 @@ moves. AlphaZero is the same with the real rules in their place.
 Departures from the papers:
 - The search is Gumbel's by default, which learns with far fewer simulations.
 - Values and rewards are predicted for every seat, and the dynamics predict who moves next.
-- States are standardised, and not scaled to the range 0 to 1.
+- They predict a game's end too, so nothing is trained on the absorbing states after it.
+- A perceptron's state holds the observation's own features, beside any learned ones.
+- What is learned of a state is standardised, and not scaled to the range 0 to 1.
 - The consistency loss (Ye et al., 2021) compares states themselves, with no projection.
 - Reanalyse searches with the lagged network that also refreshes values, as in Ye et al.
 - The values' range and unit are measured from the first games.

@@ -35,7 +35,7 @@ _MOST_BATCH_BYTES = 2**32
 
 
 class SearchLearner:
-    """Each step of play earns `updates_per_step` updates, which are made once the replay has filled.
+    """Each step of play earns `updates_per_step` updates, to be made once the replay has filled.
 
     So the ratio holds wherever the steps were played, and however they were batched.
     """
@@ -213,12 +213,8 @@ class SearchLearner:
 
     def _update(self, batch: Unrolls, lr: float) -> dict[str, float]:
         settings, guide, size = self.settings, self._guide, len(batch.rows)
-        weights = (
-            1,
-            settings.value_weight,
-            *[settings.outcome_weight] * 2,
-            settings.consistency_weight,
-        )
+        value, outcome = settings.value_weight, settings.outcome_weight
+        weights = 1, value, outcome, outcome, settings.consistency_weight  # As in `Losses`.
 
         def work(starts: slice) -> tuple[Sequence[torch.Tensor | None], Array, Array]:
             terms, values = losses(guide, batch.take(starts), settings.consistency_weight > 0)
@@ -246,12 +242,11 @@ class SearchLearner:
             own = targets[np.arange(size), 0, batch.rows["sight"]["seat"][:, 0]]
             errors = np.abs(np.concatenate(values) - own) / guide.support.unit + _LEAST_PRIORITY
             self._replay.prioritise(batch.numbers, errors**settings.priority_power)
-        bootstrapped = np.count_nonzero(batch.looked & (batch.discounts > 0))
         return {
             **dict(zip(Losses._fields, np.sum(terms, axis=0).tolist(), strict=True)),
             "grad_norm": norm,
             "clipped_share": float(np.mean(np.abs(targets) > guide.support.reach * 1.001)),
-            "reanalysed_share": batch.reanalysed / bootstrapped if bootstrapped else 0.0,
+            "reanalysed_share": batch.reanalysed / max(int(batch.valued.sum()), 1),
             "researched_share": batch.researched / size,
         }
 

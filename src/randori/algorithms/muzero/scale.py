@@ -1,4 +1,4 @@
-"""Fits the atoms of values and rewards to a game, so that the size of its rewards does not matter."""
+"""Fits the atoms of values and rewards to a game, so that the size of rewards does not matter."""
 
 import numpy as np
 

@@ -50,8 +50,14 @@ class SearchSettings(Settings):
     )
     in_self_play: ClassVar[Mapping[str, Any]] = {
         "envs": 128,
+        "rollout": 8,
+        "opening": 6,
+        "hidden": (256, 128),
+        "latent": 0,
+        "bins": 11,
+        "reanalyse_values": False,
         "updates_per_step": 0.02,
-        "opening": 4,
+        "lr": (6e-3, 5e-4),
     }
 
     envs: Whole = Settings._with_default("envs", 32)
@@ -172,7 +178,7 @@ class SearchSettings(Settings):
             raise ValueError("`bins` must be odd, so that 0 is one of them.")
         if self.network_args and not self.network:
             raise ValueError("`network_args` is set, but `network` is not. Name your module.")
-        if self.reanalyse_on == "games" and not self.reanalyse_share:
+        if self.reanalyse_on == "games" and not getattr(self, "reanalyse_share", 0):
             raise ValueError(
                 "`reanalyse_on` = games searches stored games again, which needs `muzero` with a "
                 "`reanalyse_share` above 0."
@@ -209,6 +215,11 @@ class MuZeroSettings(SearchSettings):
 
     dynamics: ClassVar[bool] = True
     acting: ClassVar[tuple[str, ...]] = (*SearchSettings.acting, "unroll")
+    in_self_play: ClassVar[Mapping[str, Any]] = {
+        **SearchSettings.in_self_play,
+        "unroll": 2,
+        "consistency_weight": 30,
+    }
 
     frames: Whole = Field(
         1, ge=1, le=64, description="Latest observations that it sees, with its actions between."

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from randori.base.kernels import kernel
-from randori.base.types import Array
+from randori.base.types import Array, State
 from randori.experience.games import look_ahead
 from randori.experience.replay import Replay
 
@@ -41,7 +41,7 @@ class Unrolls:
 
     def take(self, starts: slice) -> Self:
         """A view of some starts."""
-        arrays = {name: a[starts] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        arrays: State = {n: a[starts] for n, a in vars(self).items() if isinstance(a, np.ndarray)}
         return replace(self, **arrays)
 
 

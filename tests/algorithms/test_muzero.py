@@ -22,6 +22,7 @@ QUICK = TINY | {"hidden": [32], "minibatch": 64, "updates_per_step": 0.1, "lr": 
 @BOTH
 def test_self_play_learns_tictactoe_and_shows_its_strength_by_side(algorithm, trainer):
     config = {"hidden": [128, 64], "rollout": 8, "schedule_steps": 40_000, "eval_steps": 20_000}
+    config |= {"play_search": "puct", "play_simulations": 100}
     training = trainer("tictactoe", config, algorithm)
     result = training.fit(40_000)
     assert randori.exploit("tictactoe", training.agent).exploitability == 0
@@ -218,6 +219,13 @@ def test_init_takes_only_an_agent_of_the_same_algorithm(trainer):
             trainer("tictactoe", None, algorithm, init=source)
 
 
+def test_the_defaults_of_self_play_leave_the_form_of_a_starting_agent_alone(trainer):
+    first = trainer(pastimes.Nim, TINY | {"latent": 3}, "muzero", out="first")
+    first.fit(iterations=1)
+    config = trainer(pastimes.Nim, None, "muzero", init="first").config
+    assert (config["latent"], config["bins"], config["consistency_weight"]) == (3, 11, 30)
+
+
 def test_a_hundred_thousand_short_games_stay_within_the_bytes(trainer):
     config = {"envs": 2000, "simulations": 2, "updates_per_step": 1e-4, "replay_games": 10**6}
     config |= {"replay_megabytes": 0.5, "rollout": 50, "unroll": 1}
@@ -234,7 +242,6 @@ def spaced(observations, actions):
     [
         ("muzero", "pendulum", {}, "continuous actions. Use `ppo`"),
         ("muzero", "rps", {}, "at once.*Use `ppo`"),
-        ("muzero", pastimes.Pair, {}, "at once.*Use `ppo`"),
         ("alphazero", "openspiel:kuhn_poker", {}, "hides information.*Use `ppo`"),
         ("alphazero", "CartPole-v1", {}, "rules or snapshots.*Use `muzero`"),
         ("muzero", spaced(Discrete(2), MultiBinary(11)), {}, "2,048 moves.*1,024 at most"),
@@ -248,6 +255,11 @@ def spaced(observations, actions):
 def test_what_cannot_work_is_refused_before_it_starts(algorithm, env, config, message, trainer):
     with pytest.raises(UsageError, match=message):
         trainer(env, config, algorithm)
+
+
+def test_moves_at_once_that_show_only_in_play_are_refused_there(trainer):
+    with pytest.raises(UsageError, match=r"at once.*Use `ppo`"):
+        trainer(pastimes.Pair, None, "muzero").train()
 
 
 @BOTH

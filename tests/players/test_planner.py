@@ -71,7 +71,7 @@ def test_simulations_set_the_strength_in_every_command(runs):
     assert strength[400][0] < 8 < 14 < strength[0][0]
     assert strength[400][1] > 0.7 > 0.4 > strength[0][1]
     typed = "\n".join("012345678" * 3)
-    assert "You lost" in run(f"play tictactoe {agent} --simulations 400", typed).stdout
+    assert "alphazero wins" in run(f"play tictactoe {agent} --simulations 400", typed).stdout
 
 
 def test_analyse_shows_the_search(runs):
@@ -80,6 +80,8 @@ def test_analyse_shows_the_search(runs):
     win, block = map(json.loads, run(f"{command} 300 --json").stdout.splitlines())
     assert (win["action"], win["principal_line"], sum(win["visits"])) == (2, [2], 300)
     assert (block["action"], block["depth"] > 2) == (2, True)
+    Path("alone").write_text("\n0 4 1\n")
+    assert as_json(f"{command} 300".replace("positions --sim", "alone --sim")) == block
     assert win["value"] == pytest.approx(1, abs=0.05)
     assert json.loads(run(f"{command} 0 --json").stdout.splitlines()[0])["visits"] is None
     assert run(f"{command} 100001").exit_code == 2

@@ -200,7 +200,7 @@ def test_with_the_exact_model_it_agrees_with_minimax_whoever_moves_next(rule, ga
     else:
         spiel = pyspiel.load_game(game)
         positions, width = (
-            endings(SpielPosition(Spiel(spiel), spiel.new_initial_state()), 7, 16),
+            endings(SpielPosition(Spiel(spiel), spiel.new_initial_state()), 8, 16),
             12,
         )
         assert any(at.after(a).mover() == at.mover() for at in positions for a in at.legal())

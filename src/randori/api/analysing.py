@@ -37,5 +37,4 @@ def analyse(
             analyst.check(lines := read_lines(text))
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
-        for number, actions in lines.items():
-            yield analyst.opinion(number, actions)
+        yield from analyst.opinions(lines)

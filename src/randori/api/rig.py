@@ -80,7 +80,7 @@ class NamedRig:
             layout = stand.env.layout
             if task.untuned and task.opponent is None and _is_contest(layout):
                 defaults = {k: v for k, v in base.in_self_play.items() if k not in given}
-                self.base = self.base.revised(defaults)
+                self.base = base.parse(self.base.plain() | defaults)
             self._examiner = Examiner(
                 task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
             )

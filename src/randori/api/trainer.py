@@ -106,7 +106,8 @@ class Trainer:
             )
             task = dataclasses.replace(task, untuned=not preset_for(algorithm, env))
             called = recording.find_function("callback", callback)
-            rig = _rig(record, task, settings, given, Course(), placement, held)
+            inherited = {} if first is None else {n: getattr(settings, n) for n in settings.fixed}
+            rig = _rig(record, task, settings, inherited | given, Course(), placement, held)
             if first is not None:
                 spread = getattr(settings, "initial_std", None) if "initial_std" in given else None
                 rig.learner.restore(first.state(spread), rig.learner.state())

@@ -14,11 +14,13 @@ from randori.base.types import Array
 from randori.envs.positions import CHANCE, OVER, rules_of
 from randori.envs.shape import Env
 from randori.maths.streams import Purpose, derive, spawn
-from randori.players.player import Entrant, Recaller
+from randori.players.planner import Planner
+from randori.players.player import Appraisal, Entrant, Recaller, Turn
 from randori.players.questions import appraise, turn_at
 from randori.players.table import require_fit
 
 MOST_LINES, MOST_MOVES = 100_000, 10_000
+_SEARCHED_TOGETHER = 256
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,28 @@ class Analyst:
             except UsageError as error:
                 raise UsageError(f"Line {number}: {error}") from None
 
-    def opinion(self, number: int, actions: list[int]) -> Opinion:
-        """The opinion of a line that has passed `check`. A memory holds the whole line."""
-        layout, entrant = self._env.layout, self._entrant
-        streams = spawn(derive(self._seed, Purpose.PLAYERS), 1)
+    def opinions(self, lines: dict[int, list[int]]) -> Iterator[Opinion]:
+        """The opinions of lines that have passed `check`."""
+        player, rules = self._entrant.player, rules_of(self._env)
+        # A guided search of many positions costs little more than that of one.
+        together = isinstance(player, Planner) and not player.memory_size and rules and rules.start
+        numbers, size = list(lines), _SEARCHED_TOGETHER if together else 1
+        for lot in (numbers[first : first + size] for first in range(0, len(numbers), size)):
+            if together:
+                ends = [list(self._follow(lines[number]))[-1] for number in lot]
+                turn = turn_at(self._env.layout, ends, self._entrant, self._streams(len(lot)))
+            else:
+                turn = self._turn_after(lines[lot[0]])
+            found = appraise(self._entrant, turn)
+            for row, number in enumerate(lot):
+                yield _opinion(number, lines[number], turn, found, row)
+
+    def _streams(self, count: int) -> Array:
+        return spawn(derive(self._seed, Purpose.PLAYERS), 1).repeat(count)
+
+    def _turn_after(self, actions: list[int]) -> Turn:
+        """Its memory holds the whole line."""
+        layout, entrant, streams = self._env.layout, self._entrant, self._streams(1)
         *_, seat = (position.mover() for position in self._follow(actions))
         memory: Array | float = 0
         for done, position in enumerate(self._follow(actions)):
@@ -93,23 +113,7 @@ class Analyst:
                     memory = entrant.player.choose(turn).memory
                 if not last and isinstance(entrant.player, Recaller):
                     memory = entrant.player.recall(np.array(memory), np.array([actions[done]]))
-        found, first = appraise(entrant, turn), turn.group.actions.leaves[0].starts
-        value, searched = float(found.values[0]), {}
-        if (search := found.found) is not None:
-            searched = {
-                "visits": search.visits[0].tolist(),
-                "depth": search.depths[0].item(),
-                "principal_line": (search.lines[0][search.lines[0] >= 0] + first).tolist(),
-            }
-        return Opinion(
-            line=number,
-            position=" ".join(map(str, actions)) or "-",
-            seat=seat,
-            action=int(found.best[0] + first),
-            probabilities=found.probabilities[0].tolist(),
-            value=None if math.isnan(value) else value,
-            **searched,
-        )
+        return turn
 
     def _follow(self, actions: list[int]) -> Iterator[Any]:
         """The start, and the position after each action. Each is good only until the next."""
@@ -135,6 +139,25 @@ class Analyst:
                 f"chance moves next. Add its outcome: one of {brief(position.legal())}."
             )
         yield position
+
+
+def _opinion(number: int, actions: list[int], turn: Turn, found: Appraisal, row: int) -> Opinion:
+    first, value, searched = turn.group.actions.leaves[0].starts, float(found.values[row]), {}
+    if (search := found.found) is not None:
+        searched = {
+            "visits": search.visits[row].tolist(),
+            "depth": search.depths[row].item(),
+            "principal_line": (search.lines[row][search.lines[row] >= 0] + first).tolist(),
+        }
+    return Opinion(
+        line=number,
+        position=" ".join(map(str, actions)) or "-",
+        seat=int(turn.seats[row]),
+        action=int(found.best[row] + first),
+        probabilities=found.probabilities[row].tolist(),
+        value=None if math.isnan(value) else value,
+        **searched,
+    )
 
 
 class _Live:

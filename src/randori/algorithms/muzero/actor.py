@@ -78,7 +78,6 @@ class SearchActor:
 
     def start(self, seed: int) -> None:
         self._table.reset(seed)
-        self._require_turns()
         self._memory[:], self._opening[:] = 0, -1
         self._recorder.restore(None)
         self._tally.restore(None)
@@ -93,7 +92,8 @@ class SearchActor:
     def collect(self) -> Fragment[Play]:
         table, self._searches = self._table, [(np.zeros(0), np.zeros(0, np.intp))]
         for _ in range(self._settings.rollout):
-            self._require_turns()
+            if (table.step.acting.sum(axis=1) > 1).any():
+                raise at_once()
             decisions = table.choose()
             for turn, choice, entrant in decisions:
                 if entrant > 0:
@@ -142,10 +142,6 @@ class SearchActor:
         self._tally.restore(state["tally"])
         self._memory[:], self._opening[:] = state["memory"], state["opening"]
         return True
-
-    def _require_turns(self) -> None:
-        if (self._table.step.acting.sum(axis=1) > 1).any():
-            raise at_once()
 
     def _watch(self, turn: Turn, choice: Choice) -> None:
         """Record the opponent's turn. It teaches the dynamics and values, and no policy."""

@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 RLLIB := .venv-rllib
+MCTX := .venv-mctx
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo install test lint benchmarks
@@ -23,7 +24,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed
+benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed $(MCTX)/installed
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/time_to_solve.py
 	$(BIN)/python benchmarks/learning.py
@@ -33,6 +34,8 @@ benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/planning.py
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Randori needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
@@ -47,6 +50,12 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 $(RLLIB)/installed: constraints.txt
 	$(PYTHON) -m venv $(RLLIB)
 	$(RLLIB)/bin/python -m pip install --quiet $$(grep -E '^(torch|ray)==' constraints.txt) 'ray[rllib]'
+	@touch $@
+
+# So has mctx, which brings JAX.
+$(MCTX)/installed:
+	$(PYTHON) -m venv $(MCTX)
+	$(MCTX)/bin/python -m pip install --quiet jax==0.10.2 mctx==0.0.71
 	@touch $@
 
 $(VENV)/installed-%: $(VENV)/installed

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -6,8 +7,8 @@ from helpers import as_json
 
 import randori
 from randori import toolkit
-from randori.algorithms.ppo.settings import PPOSettings
 from randori.api import catalogue
+from randori.api.algorithms import ALGORITHMS
 
 ROOT = Path(__file__).parents[1]
 
@@ -16,7 +17,7 @@ def code(page, language="python"):
     return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/muzero.md"])
 def test_the_example_runs(page):
     names = {}
     exec(code(page), names)
@@ -52,6 +53,17 @@ def test_the_example_modules_work(trainer):
         assert trainer(config=config).train()["updates"] == 2
 
 
+@pytest.mark.parametrize("algorithm", ["muzero", "alphazero"])
+def test_the_example_module_guides_a_search_and_needs_trust(algorithm, trainer):
+    Path("small.py").write_text("".join(code("docs/muzero.md").partition("import torch")[1:]))
+    config = {"network": "small.py:Small", "replay_fill": 100, "sequence": 4, "simulations": 4}
+    training = trainer(config=config, algorithm=algorithm)
+    assert training.fit(iterations=1)["updates"]
+    with pytest.raises(randori.UsageError, match="trust"):
+        randori.load(training.run)
+    assert randori.evaluate("cartpole", training.run, episodes=2, trust_code=True).return_mean > 7
+
+
 def test_the_example_curriculum_callback_and_evaluator_work(trainer):
     Path("hooks.py").write_text(code("docs/steering.md"))
     Path("stages.toml").write_text(code("docs/steering.md", "toml"))
@@ -77,13 +89,16 @@ def test_the_example_compiled_environment_is_learned_and_can_have_masks(trainer)
     assert learned > blind / 2
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "impala", "pg"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_settings_table_is_current(algorithm):
-    page = (ROOT / "docs/algorithms.md").read_text()
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("algorithms", "muzero"))
+    kind = ALGORITHMS[algorithm].settings
     for name, default, text in map(dict.values, catalogue.settings(algorithm)["settings"]):
-        mark = "*" if name in PPOSettings.fixed else ""
+        mark = "*" if name in kind.fixed else ""
         shown = str(default).replace("'", "").lower()
         assert f"| `{name}`{mark} | {shown} | {text} |" in page
+    for name, value in kind.in_self_play.items() if algorithm == "muzero" else ():
+        assert f"`{name}={json.dumps(value).replace(' ', '')}`" in page
 
 
 def test_the_table_of_cluster_options_is_current():
@@ -97,7 +112,8 @@ def test_every_key_of_a_result_and_every_public_name_is_described(trainer):
     page = (ROOT / "docs/metrics.md").read_text()
     keys = [
         key.replace("length_", "return_")
-        for key in trainer().train() | trainer(algorithm="impala").train()
+        for algorithm in ALGORITHMS
+        for key in trainer(algorithm=algorithm).train()
     ]
     assert [key for key in keys if f"`{key}`" not in page] == []
     pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))

@@ -114,6 +114,35 @@ def test_values_follow_the_mover_when_a_seat_moves_twice_and_the_seat_is_told(al
         assert thought.value == pytest.approx(1, abs=0.25)
 
 
+class Mirrored(randori.Game):
+    """The seat must name the lit cell. Only the left one is ever lit."""
+
+    actions, seats = 2, 1
+
+    def reset(self):
+        return [1, 0]
+
+    def legal_actions(self):
+        return [0, 1]
+
+    def to_move(self):
+        return 0
+
+    def step(self, action):
+        return [0, 0], [action == 0], True
+
+    def symmetries(self):
+        return [([1, 0], [1, 0])]
+
+
+def test_symmetries_teach_positions_that_play_never_reached(trainer):
+    config = QUICK | {"unroll": 1, "normalise_observations": False}
+    training = trainer(Mirrored, config, "muzero")
+    training.fit(1000)
+    for cell, seen in enumerate(np.eye(2)):
+        assert training.agent.with_simulations(0).probabilities(seen, mask=[1, 1])[cell] > 0.9
+
+
 class Counted(pastimes.Nim):
     steps = 0
 

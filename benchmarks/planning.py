@@ -8,16 +8,19 @@ import functools
 import json
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from common import SEEDS, flags, randori, show, spread
 
 from randori import exploit, load
+from randori.api.configs import preset_for
 from randori.envs.builtin.board_games import TicTacToe
 from randori.envs.positions import OVER
 
 FRESH = "--seed", 1000, "--json"
+HEADER = "Steps", "Seconds", "Peak MB"
 
 
 def trained(folder, algorithm, env, *arguments):
@@ -26,13 +29,21 @@ def trained(folder, algorithm, env, *arguments):
     return run, randori("train", algorithm, env, "--out", run, "--json", *arguments)
 
 
+def within(folder, algorithm, env, seconds, *arguments):
+    """Train for the preset's budget, or for `seconds` if those run out first."""
+    limits = "--steps", preset_for(algorithm, env)["budget"], "--seconds", seconds
+    return trained(folder, algorithm, env, *limits, *arguments)
+
+
+def in_pairs(work, jobs):
+    """For runs that are measured in steps, and not timed."""
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(work, jobs))
+
+
 def cost(done):
-    steps, seconds = (statistics.median(each.json[key] for each in done) for key in COSTS)
+    steps, seconds = (statistics.median(d.json[key] for d in done) for key in ("steps", "seconds"))
     return f"{steps:,.0f}", f"{seconds:.0f}", f"{max(each.peak_megabytes for each in done):,.0f}"
-
-
-COSTS = "steps", "seconds"
-HEADER = "Steps", "Seconds", "Peak MB"
 
 
 def lines_lost(agent, seat):
@@ -65,21 +76,29 @@ def tictactoe(folder, _):
 
 
 def cartpole(folder, _):
-    variants = {
-        "Values and policies (the preset)": {},
-        "Values": {"reanalyse_share": 0},
-        "None": {"reanalyse_share": 0, "reanalyse_values": False},
-    }
-    rows = []
-    for name, settings in variants.items():
-        limits = "--steps", 100_000, "--seconds", 240, "--stop-return", 475, *flags(settings)
-        runs = [trained(folder, "muzero", "CartPole-v1", "--seed", s, *limits) for s in SEEDS]
-        fresh = [randori("eval", "CartPole-v1", run, *FRESH).json["results"][0] for run, _ in runs]
-        done = [each for _, each in runs]
+    def run(seed, settings, *limits):
+        limits = "--steps", 100_000, "--stop-return", 475, *limits, *flags(settings)
+        run, done = trained(folder, "muzero", "CartPole-v1", "--seed", seed, *limits)
+        return randori("eval", "CartPole-v1", run, *FRESH).json["results"][0]["return_mean"], done
+
+    def row(name, runs, timed):
+        returns, done = zip(*runs, strict=True)
         reached = sum(each.json["return_mean"] >= 475 for each in done)
         steps = spread([each.json["steps"] for each in done], ",.0f")
-        returns = spread([each["return_mean"] for each in fresh], ".0f")
-        rows.append([name, f"{reached} of {len(done)}", returns, steps, *cost(done)[1:]])
+        seconds = spread([each.json["seconds"] for each in done], ".0f") if timed else ""
+        return (
+            name,
+            f"{reached} of {len(done)}",
+            spread(returns, ".0f"),
+            steps,
+            seconds,
+            cost(done)[2],
+        )
+
+    rows = [row("Values and policies", [run(s, {}, "--seconds", 240) for s in SEEDS], True)]
+    less = {"reanalyse_share": 0}, {"reanalyse_share": 0, "reanalyse_values": False}
+    runs = in_pairs(lambda job: run(*job), [(seed, each) for seed in SEEDS for each in less])
+    rows += [row("Values", runs[::2], False), row("None", runs[1::2], False)]
     show(["Reanalyse", "Reached 475", "Then, on fresh episodes", *HEADER], rows)
 
 
@@ -113,7 +132,7 @@ def mistakes(folder, player, positions, simulations):
 
 
 def connect4(algorithm, folder, positions):
-    run, done = trained(folder, algorithm, "connect4", "--seconds", 1200)
+    run, done = within(folder, algorithm, "connect4", 1200)
     rows = [
         [
             count,
@@ -130,20 +149,20 @@ def connect4(algorithm, folder, positions):
 def dots(folder, _):
     env, rows = "openspiel:dots_and_boxes", []
     for algorithm in ("muzero", "alphazero"):
-        runs = [trained(folder, algorithm, env, "--seconds", 180, "--seed", s) for s in SEEDS]
+        runs = [within(folder, algorithm, env, 180, "--seed", seed) for seed in SEEDS]
         wins = [score(env, run, "random", 1000)[0] / 1000 for run, _ in runs]
         rows.append([algorithm, spread(wins, ".1%"), *cost([done for _, done in runs])])
     show(["dots_and_boxes", "Wins against random", *HEADER], rows)
 
 
 def traffic(folder, _):
-    runs = [trained(folder, "muzero", "traffic", "--seed", seed) for seed in SEEDS]
+    runs = in_pairs(lambda seed: trained(folder, "muzero", "traffic", "--seed", seed), SEEDS)
     players = "expert", *(run for run, _ in runs)
     expert, *own = (
         r["return_mean"] for r in randori("eval", "traffic", *players, *FRESH).json["results"]
     )
-    row = [spread(own, ",.0f"), f"{expert:,.0f}", *cost([done for _, done in runs])]
-    show(["traffic: muzero", "expert", *HEADER], [row])
+    row = [spread(own, ",.0f"), f"{expert:,.0f}", *cost([done for _, done in runs])[::2]]
+    show(["traffic: muzero", "expert", *HEADER[::2]], [row])
 
 
 PARTS = {
@@ -154,6 +173,8 @@ PARTS = {
     "muzero-connect4": functools.partial(connect4, "muzero"),
     "alphazero-connect4": functools.partial(connect4, "alphazero"),
 }
+# So that no run's time goes on compiling.
+WARM_UPS = ("muzero", "tictactoe"), ("muzero", "CartPole-v1"), ("alphazero", "connect4")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -162,7 +183,7 @@ if __name__ == "__main__":
     parser.add_argument("--keep", type=Path, help="A folder in which to leave the runs.")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for algorithm in ("muzero", "alphazero"):  # So that no run's time goes on compiling.
-            trained(scratch, algorithm, "tictactoe", "--iterations", 2)
+        for algorithm, env in WARM_UPS:
+            trained(scratch, algorithm, env, "--updates", 1, "--set", "replay_fill=1")
         for part in given.parts or PARTS:
             PARTS[part](given.keep or scratch, given.positions)

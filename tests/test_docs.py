@@ -58,7 +58,7 @@ def test_the_example_module_guides_a_search_and_needs_trust(algorithm, trainer):
     Path("small.py").write_text("".join(code("docs/muzero.md").partition("import torch")[1:]))
     config = {"network": "small.py:Small", "replay_fill": 100, "sequence": 4, "simulations": 4}
     training = trainer(config=config, algorithm=algorithm)
-    assert training.fit(iterations=1)["updates"]
+    assert training.fit(iterations=2)["updates"]
     with pytest.raises(randori.UsageError, match="trust"):
         randori.load(training.run)
     assert randori.evaluate("cartpole", training.run, episodes=2, trust_code=True).return_mean > 7

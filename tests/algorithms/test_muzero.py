@@ -62,6 +62,31 @@ def test_a_time_limit_is_no_ending(both, value, trainer):
     assert training.agent.value([1.0]) == pytest.approx(value or ending, rel=0.1)
 
 
+class Stay(Forever):
+    """Action 0 ends it, so the first games are too short to show what staying is worth."""
+
+    def step(self, action):
+        seen, reward, _, cut, info = super().step(0)
+        return seen, reward, action == 0, cut, info
+
+
+def test_the_scale_grows_to_hold_returns_that_no_one_game_shows(trainer):
+    config = QUICK | {"gamma": 0.99, "unroll": 1, "target_updates": 3, "updates_per_step": 0.15}
+    training = trainer(Stay, config | {"temperature": 0.1}, "muzero")
+    training.fit(256)
+    assert training.agent.guide.support.reach < 70
+    assert training.fit(4000)["clipped_share"] == 0
+    assert training.agent.value([1.0]) == pytest.approx(100, rel=0.15)
+
+
+def test_a_resumed_run_takes_a_new_scale_and_can_drop_its_priorities(trainer):
+    with trainer("cartpole", TINY | {"max_value": 5, "priority_power": 1}, "muzero") as first:
+        assert first.fit(iterations=4)["clipped_share"] > 0
+    with randori.Trainer.resume(first.run, {"max_value": 500, "priority_power": 0}) as second:
+        assert second.train()["clipped_share"] == 0
+        assert set(second._loop.rig.learner._replay.state()["priorities"]) <= {0, 1}
+
+
 def test_stacked_frames_give_it_a_memory(trainer):
     arguments = {"length": 3, "where": "info"}
     training = trainer(Recall, QUICK | {"frames": 3, "unroll": 2}, "muzero", env_args=arguments)
@@ -277,6 +302,7 @@ def spaced(observations, actions):
         ("muzero", Spot, {"replay_megabytes": 0.1}, "Raise `replay_megabytes`"),
         ("muzero", "cartpole", {"architecture": "resnet"}, "planes or an image"),
         ("muzero", "cartpole", {"bins": 4}, "must be odd"),
+        ("muzero", "cartpole", {"latent": 1}, "0 or at least 3"),
         ("alphazero", "tictactoe", {"reanalyse_on": "games"}, "needs `muzero`"),
         ("muzero", "tictactoe", {"seats": [0]}, "Give --opponent"),
     ],

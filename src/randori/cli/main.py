@@ -47,7 +47,10 @@ def _root(
 @app.command()
 def train(
     algorithm: Annotated[
-        str, Argument(metavar="ALGO", help="ppo, impala, pg or path/to/file.py:name.")
+        str,
+        Argument(
+            metavar="ALGO", help="ppo, impala, pg, muzero, alphazero or path/to/file.py:name."
+        ),
     ],
     env: flag.Env,
     out: Annotated[

@@ -107,6 +107,13 @@ class Replay:
         self._priorities.set(numbers[held] % self._size, rounded[held])
         self._fresh = float(rounded.max())
 
+    def level(self) -> None:
+        """Forget any priorities, so that draws are uniform again."""
+        if self._fresh != 1:
+            places = np.flatnonzero(self._priorities.weights)
+            self._priorities.set(places, np.ones(len(places)))
+            self._fresh = 1.0
+
     def revise(self, numbers: Array, **fields: Array) -> None:
         """Replace some `fields` [row, ...] of those rows that it still holds."""
         held = numbers >= self.first

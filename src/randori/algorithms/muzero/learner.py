@@ -121,10 +121,8 @@ class SearchLearner:
             )
             totals.update(self._update(batch, lr))
         self._earned -= updates
-        if updates and not all(
-            np.isfinite(a).all() for a in self._guide.glance(batch.rows["sight"][:8, 0])
-        ):
-            raise DivergedError("the network's output")
+        if updates:
+            self._review(batch, totals["clipped_share"] / updates)
 
         totals["researched_share"] += refreshed / settings.minibatch  # type: ignore[assignment]
         names = [*Losses._fields, "grad_norm", "clipped_share"]
@@ -187,7 +185,20 @@ class SearchLearner:
             )
         elif settings.max_value is None:
             guide.support = scale.widened(guide.support, items, settings.gamma)
+        elif guide.support.fitted:  # It may be another run's, or from before a change of setting.
+            guide.support = guide.support._replace(reach=settings.max_value)
+        if not settings.priority_power:
+            self._replay.level()
         self._replay.add(items, self._generator, settings.admit)
+
+    def _review(self, last: Unrolls, clipped_share: float) -> None:
+        """After an iteration's updates, check the network, and that its values have room."""
+        settings, guide = self.settings, self._guide
+        if not all(np.isfinite(a).all() for a in guide.glance(last.rows["sight"][:8, 0])):
+            raise DivergedError("the network's output")
+        if settings.max_value is None:
+            rewards = last.rows["rewards"]
+            guide.support = scale.outgrown(guide.support, clipped_share, rewards, settings.gamma)
 
     def _write_back(self, errand: Errand) -> int:
         if errand.rows is None or errand.numbers is None:

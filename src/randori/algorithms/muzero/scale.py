@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from randori.base.types import Array
 from randori.experience.replay import Items
 from randori.maths.support import Support
 
 _MARGIN = 2
 _LENGTHENING = 8  # Games may come to last this many times as long as the first ones.
+_MOST_CLIPPED, _LONGEST_HORIZON = 0.01, 10_000
 
 
 def first_support(items: Items, bins: int, gamma: float, most: float | None) -> Support:
@@ -26,6 +28,17 @@ def widened(support: Support, items: Items, gamma: float) -> Support:
     """`support`, with more reach if these `items` have really been paid more than it can hold."""
     largest = largest_return(items, gamma)
     return support._replace(reach=_MARGIN * largest) if largest > support.reach else support
+
+
+def outgrown(support: Support, clipped_share: float, rewards: Array, gamma: float) -> Support:
+    """`support`, with more reach if bootstrapped targets pass it and such `rewards` could too.
+
+    Each widening changes what the atoms mean, and the network must catch up. So it is a large step.
+    """
+    possible = float(np.abs(rewards).max()) / max(1 - gamma, 1 / _LONGEST_HORIZON)
+    if clipped_share < _MOST_CLIPPED or possible <= support.reach * 1.001:
+        return support
+    return support._replace(reach=min(_MARGIN * support.reach, possible))
 
 
 def largest_return(items: Items, gamma: float) -> float:

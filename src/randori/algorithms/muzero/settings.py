@@ -41,7 +41,7 @@ class SearchSettings(Settings):
     dynamics: ClassVar[bool]
     fixed: ClassVar[tuple[str, ...]] = (
         *(field.name for field in fields(GuideDesign)),
-        *("max_value", "optimiser", "seats"),
+        *("optimiser", "seats"),
     )
     acting: ClassVar[tuple[str, ...]] = (
         *Settings.acting,
@@ -176,6 +176,8 @@ class SearchSettings(Settings):
     def _agree(self) -> Self:
         if self.bins % 2 == 0:
             raise ValueError("`bins` must be odd, so that 0 is one of them.")
+        if self.latent in (1, 2):
+            raise ValueError("`latent` must be 0 or at least 3: standardising leaves fewer blank.")
         if self.network_args and not self.network:
             raise ValueError("`network_args` is set, but `network` is not. Name your module.")
         if self.reanalyse_on == "games" and not getattr(self, "reanalyse_share", 0):

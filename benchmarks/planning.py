@@ -35,9 +35,9 @@ def within(folder, algorithm, env, seconds, *arguments):
     return trained(folder, algorithm, env, *limits, *arguments)
 
 
-def in_pairs(work, jobs):
+def together(work, jobs):
     """For runs that are measured in steps, and not timed."""
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(len(SEEDS)) as pool:
         return list(pool.map(work, jobs))
 
 
@@ -97,7 +97,7 @@ def cartpole(folder, _):
 
     rows = [row("Values and policies", [run(s, {}, "--seconds", 240) for s in SEEDS], True)]
     less = {"reanalyse_share": 0}, {"reanalyse_share": 0, "reanalyse_values": False}
-    runs = in_pairs(lambda job: run(*job), [(seed, each) for seed in SEEDS for each in less])
+    runs = together(lambda job: run(*job), [(seed, each) for seed in SEEDS for each in less])
     rows += [row("Values", runs[::2], False), row("None", runs[1::2], False)]
     show(["Reanalyse", "Reached 475", "Then, on fresh episodes", *HEADER], rows)
 
@@ -156,7 +156,7 @@ def dots(folder, _):
 
 
 def traffic(folder, _):
-    runs = in_pairs(lambda seed: trained(folder, "muzero", "traffic", "--seed", seed), SEEDS)
+    runs = together(lambda seed: trained(folder, "muzero", "traffic", "--seed", seed), SEEDS)
     players = "expert", *(run for run, _ in runs)
     expert, *own = (
         r["return_mean"] for r in randori("eval", "traffic", *players, *FRESH).json["results"]

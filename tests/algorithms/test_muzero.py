@@ -62,21 +62,13 @@ def test_a_time_limit_is_no_ending(both, value, trainer):
     assert training.agent.value([1.0]) == pytest.approx(value or ending, rel=0.1)
 
 
-class Stay(Forever):
-    """Action 0 ends it, so the first games are too short to show what staying is worth."""
-
-    def step(self, action):
-        seen, reward, _, cut, info = super().step(0)
-        return seen, reward, action == 0, cut, info
-
-
 def test_the_scale_grows_to_hold_returns_that_no_one_game_shows(trainer):
-    config = QUICK | {"gamma": 0.99, "unroll": 1, "target_updates": 3, "updates_per_step": 0.15}
-    training = trainer(Stay, config | {"temperature": 0.1}, "muzero")
-    training.fit(256)
-    assert training.agent.guide.support.reach < 70
-    assert training.fit(4000)["clipped_share"] == 0
-    assert training.agent.value([1.0]) == pytest.approx(100, rel=0.15)
+    config = QUICK | {"gamma": 0.9, "unroll": 1, "target_updates": 10, "lr": [0.02, 0.002]}
+    with trainer(Forever, config | {"schedule_steps": 3000, "max_value": 5}, "muzero") as first:
+        first.train()  # A game's own five rewards come to 4.1.
+    with randori.Trainer.resume(first.run, {"max_value": None}) as second:
+        assert second.fit(3000)["clipped_share"] == 0
+        assert second.agent.value([1.0]) == pytest.approx(10, rel=0.1)
 
 
 def test_a_resumed_run_takes_a_new_scale_and_can_drop_its_priorities(trainer):

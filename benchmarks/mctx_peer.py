@@ -21,6 +21,10 @@ def perceptron(weights, name, inputs):
     return hidden @ weights[f"{name}_1"] + weights[f"{name}_1_bias"]
 
 
+def read(outputs):
+    return {"prior_logits": outputs[:, :ACTIONS], "value": outputs[:, ACTIONS]}
+
+
 def step(weights, key, actions, states):
     if with_model:
         inputs = jnp.concatenate([states, jax.nn.one_hot(actions, ACTIONS)], axis=1)
@@ -30,16 +34,22 @@ def step(weights, key, actions, states):
         states = (states * ACTIONS + actions + 1) % len(weights["table"])
         outputs = weights["table"][states]
     zeros = jnp.zeros(ROOTS)
-    found = mctx.RecurrentFnOutput(zeros, zeros + 0.99, outputs[:, :ACTIONS], outputs[:, ACTIONS])
-    return found, states
+    return mctx.RecurrentFnOutput(reward=zeros, discount=zeros + 0.99, **read(outputs)), states
+
+
+def untried_at_the_mean(span, tree, node):
+    """As in Randori's PUCT. With mctx's default its trees are twice as deep, and so slower."""
+    tried = tree.children_visits[node] > 0
+    return jnp.where(tried, tree.qvalues(node), tree.node_values[node]) / span
 
 
 @jax.jit
 def search(weights, key):
     states = weights["states"] if with_model else jnp.arange(ROOTS)
     outputs = perceptron(weights, "prediction", states) if with_model else weights["table"][states]
-    root = mctx.RootFnOutput(outputs[:, :ACTIONS], outputs[:, ACTIONS], states)
-    policy = functools.partial(mctx.muzero_policy, dirichlet_alpha=1.0)
+    root = mctx.RootFnOutput(embedding=states, **read(outputs))
+    worths = functools.partial(untried_at_the_mean, jnp.ptp(root.value))
+    policy = functools.partial(mctx.muzero_policy, dirichlet_alpha=1.0, qtransform=worths)
     policy = policy if rule == "puct" else mctx.gumbel_muzero_policy
     found = policy(weights, key, root, step, SIMULATIONS)
     return found.action, found.action_weights, found.search_tree.parents, outputs[:, ACTIONS]

@@ -13,7 +13,7 @@ Departures from the papers:
 - The consistency loss (Ye et al., 2021) compares states themselves, with no projection.
 - Reanalyse searches with the lagged network that also refreshes values, as in Ye et al.
 - The values' range and unit are measured from the first games.
-- Training can make random moves. They teach the dynamics, and no return looks past one.
+- Games can open with random moves. They teach the dynamics, and no return looks past one.
 """
 
 from randori.algorithms.muzero.actor import SearchActor

@@ -119,8 +119,9 @@ class SearchActor:
         left, draws = self._opening[turn.copies], uniforms(turn.streams, 2)
         left = np.where(left < 0, (draws[:, 0] * (settings.opening + 1)).astype(int), left)
         self._opening[turn.copies] = (left - 1).clip(0)
-        strayed = (left > 0) | (draws[:, 1] < settings.random_share)
-        moves = np.where(strayed, draw_from(legal, turn.streams), found.actions)
+        strayed = left > 0
+        at_random = strayed | (draws[:, 1] < settings.random_share)
+        moves = np.where(at_random, draw_from(legal, turn.streams), found.actions)
         rows["policy"], rows["values"], rows["strayed"] = found.policies, found.values, strayed
         self._record(turn, rows, memory, moves)
         return Choice(self._guide.moves.actions(moves), turn.memory)

@@ -84,7 +84,9 @@ class SearchSettings(Settings):
     noise_share: Share = Field(0.25, description="PUCT: share of noise in the root's prior.")
     noise_alpha: Positive = Field(1.0, description="PUCT: that noise's Dirichlet parameter.")
     opening: Whole = _as_in_policies("opening")
-    random_share: Share = Field(0.0, description="Share of later moves that are random.")
+    random_share: Share = Field(
+        0.0, description="Share of later moves that are random. Values allow for them."
+    )
     seats: Seats = _as_in_policies("seats")
 
     replay_games: Whole = Field(

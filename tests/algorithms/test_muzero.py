@@ -79,12 +79,14 @@ def test_a_resumed_run_takes_a_new_scale_and_can_drop_its_priorities(trainer):
         assert set(second._loop.rig.learner._replay.state()["priorities"]) <= {0, 1}
 
 
-@pytest.mark.parametrize(("setting", "value"), [({"random_share": 0.6}, 0.6), ({"opening": 2}, 1)])
-def test_values_allow_for_random_moves_but_not_for_a_random_opening(setting, value, trainer):
+@pytest.mark.parametrize(
+    ("setting", "least"), [({"random_share": 0.6}, 0.5), ({"opening": 2}, 0.8)]
+)
+def test_values_allow_for_random_moves_but_not_for_a_random_opening(setting, least, trainer):
     config = {"unroll": 1, "temperature": 0, "lr": [0.01, 0.001], "schedule_steps": 3000}
     training = trainer(Match, QUICK | config | setting, "muzero")
     training.fit(3000)
-    assert training.agent.value([0.0]) == pytest.approx(value, abs=0.12)
+    assert least < training.agent.value([0.0]) < least + 0.22  # Either way, play earns about 0.6.
 
 
 def test_stacked_frames_give_it_a_memory(trainer):

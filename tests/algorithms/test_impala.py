@@ -19,9 +19,9 @@ def lagging(monkeypatch):
     """Makes the actor play with the weights of three iterations ago."""
     collect, past = LocalSource.collect, collections.deque(maxlen=4)
 
-    def stale(self, weights, least_steps):
+    def stale(self, weights, *rest):
         past.append(weights)
-        return collect(self, past[0], least_steps)
+        return collect(self, past[0], *rest)
 
     monkeypatch.setattr(LocalSource, "collect", stale)
 
@@ -51,7 +51,7 @@ def test_values_are_those_of_the_learners_policy_and_not_of_the_actors(trainer, 
     monkeypatch.setattr(
         LocalSource,
         "collect",
-        lambda self, weights, least: first.append(weights) or collect(self, first[0], least),
+        lambda self, weights, *rest: first.append(weights) or collect(self, first[0], *rest),
     )
     config = {"lr": [0.02, 0.002], "schedule_steps": 20_000, "clip": None, "max_rho": 100}
     made = trainer(Match, config | {"normalise_observations": False}, "impala")

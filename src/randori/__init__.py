@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from randori.envs.game import Game
     from randori.evaluation.episodes import Evaluation
     from randori.experience.watching import Transition
+    from randori.league.matchmaking import Matchups
     from randori.players.agent import Agent
     from randori.runtime.queue import Queue
     from randori.training.control import Control
@@ -29,6 +30,7 @@ __all__ = [
     "Control",
     "Evaluation",
     "Game",
+    "Matchups",
     "Queue",
     "RandoriError",
     "Trainer",
@@ -47,6 +49,7 @@ _HOMES = {
     "Control": "training.control",
     "Evaluation": "evaluation.episodes",
     "Game": "envs.game",
+    "Matchups": "league.matchmaking",
     "Queue": "runtime.queue",
     "Trainer": "api.trainer",
     "Transition": "experience.watching",

@@ -7,9 +7,14 @@ from helpers import assert_same_run
 import randori
 from randori import UsageError
 from randori.api.environments import opened
+from randori.envs.spiel_tree import TreeGame
 from randori.players.player import Entrant
 from randori.players.scripts import RandomPlayer
 from randori.players.table import Table
+
+
+def live_state(env):
+    return env.position(0)._state if isinstance(env, TreeGame) else env.matches[0]._state
 
 
 @pytest.mark.parametrize(
@@ -33,7 +38,7 @@ def test_every_step_is_what_the_game_itself_shows_and_pays(name):
             env.stop_restarting()
             paid = 0
             while not table.step.finished[0]:
-                state, step = env.matches[0]._state, table.step
+                state, step = live_state(env), table.step
                 assert not state.is_chance_node()
                 for seat in range(game.num_players()):
                     legal = [] if state.is_terminal() else state.legal_actions(seat)
@@ -46,8 +51,26 @@ def test_every_step_is_what_the_game_itself_shows_and_pays(name):
                         assert np.flatnonzero(step.masks[0][0, seat]).tolist() == legal
                 table.choose()
                 paid = paid + table.advance().rewards[0]
+            state = live_state(env)
             assert state.is_terminal()
             np.testing.assert_allclose(paid, state.returns())
+
+
+@pytest.mark.parametrize(
+    ("name", "listed"),
+    [("leduc_poker", True), ("tiny_hanabi", True), ("tic_tac_toe", False), ("matrix_rps", False)],
+)
+def test_only_a_small_game_in_turns_is_listed(name, listed):
+    with opened(f"openspiel:{name}", 1, {}) as env:
+        assert isinstance(env, TreeGame) == listed
+
+
+def test_a_listed_game_draws_chance_with_its_odds():
+    with opened("openspiel:leduc_poker", 6000, {}) as env:
+        Table(env, [Entrant("random", RandomPlayer(env))]).reset(0)
+        deals = [tuple(env.position(copy)._state.history()) for copy in range(env.copies)]
+    _, counts = np.unique(deals, axis=0, return_counts=True)
+    assert counts == pytest.approx([200] * 30, abs=50)
 
 
 def test_the_opening_chance_nodes_come_from_the_seed_before_anyone_observes():

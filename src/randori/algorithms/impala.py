@@ -32,14 +32,14 @@ from randori.base.settings import (
 from randori.base.types import Array
 from randori.maths.returns import upgo_returns, vtrace
 from randori.maths.statistics import whiten
-from randori.toolkit import Algorithm, Batch, PolicyLearner, PolicySettings, Rollout, policy_actor
-from randori.toolkit.surrogate import Objective, Terms
+from randori.toolkit import Algorithm, Batch, Rollout, policy_actor
+from randori.toolkit.clipped import ClippedLearner, ClippedSettings
 
 
-class ImpalaSettings(PolicySettings):
+class ImpalaSettings(ClippedSettings):
     """What IMPALA adds to the settings of any policy."""
 
-    queue: QueueSize = PolicySettings._with_default("queue", 2)
+    queue: QueueSize = ClippedSettings._with_default("queue", 2)
     epochs: Whole = Field(4, ge=1, le=1000, description="Passes, each with fresh targets.")
     minibatch: Whole = Field(128, ge=1, description="Decisions in one gradient step.")
     trace_lambda: Share = Field(0.95, description="Decay of V-trace's trace.")
@@ -58,22 +58,21 @@ class ImpalaSettings(PolicySettings):
         return self
 
 
-class ImpalaLearner(PolicyLearner[ImpalaSettings]):
+class ImpalaLearner(ClippedLearner[ImpalaSettings]):
     """Works out targets with the policy as it is now, and steps towards them."""
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         settings = self.settings
         clip = math.inf if settings.clip is None else self.now(settings.clip)
-        goal = Objective(clip, self.now(settings.entropy_bonus), settings.value_weight)
+        goal = self.objective(clip)
         terms, truncated = [], []
         for _ in range(settings.epochs):
             batch, ratios = self._targets(rollout)
             truncated.append(np.mean(ratios > settings.max_rho * (1 + 1e-4)))
             for minibatch in self.minibatches(batch, settings.minibatch):
-                terms.append(self._add_surrogate_gradient(minibatch, goal))
+                terms.append(self.add_gradient(minibatch, goal))
                 self.step()
-        means = Terms(*np.mean(terms, axis=0).tolist())
-        return {**means._asdict(), "truncated_fraction": float(np.mean(truncated))}
+        return {**self.mean_terms(terms), "truncated_fraction": float(np.mean(truncated))}
 
     def _targets(self, rollout: Rollout) -> tuple[Batch, Array]:
         settings = self.settings

@@ -7,6 +7,7 @@ from randori.api.algorithms import ALGORITHMS, find_algorithm
 from randori.api.configs import presets
 from randori.api.players import SCRIPTS, SEARCHES
 from randori.envs.builtin import BUILT_IN
+from randori.league.settings import OWN, LeagueSettings
 from randori.runtime.placement import Options
 
 Sections: TypeAlias = dict[str, list[dict[str, Any]]]
@@ -29,6 +30,8 @@ def names() -> Sections:
         "players": {
             "RUN": "The latest checkpoint of a run. A checkpoint's own folder works too.",
             "RUN#best": "The checkpoint of a run with the best mean return.",
+            "RUN#MEMBER": "A league's member, such as main-3, or one of its lineages.",
+            "RUN#nash": "The Nash mixture of a league's members.",
             **{name: _first_line(kind) for name, kind in (SCRIPTS | SEARCHES).items()},
             "FILE.py:NAME": "Your own function that picks an action, or class with act().",
             "greedy:PLAYER": "That player, always taking its best action.",
@@ -37,7 +40,11 @@ def names() -> Sections:
             f"{name}={_shown(field.default)}": field.description or ""
             for name, field in Options.model_fields.items()
         },
-        "presets": {name: ", ".join(presets(name)) for name in ALGORITHMS if presets(name)},
+        "presets": {
+            name.replace("_", " "): ", ".join(presets(name))
+            for name in [*ALGORITHMS, *(f"league_{each}" for each in ALGORITHMS)]
+            if presets(name)
+        },
     }
     return {
         title: [{"name": name, "description": text} for name, text in entries.items()]
@@ -46,11 +53,12 @@ def names() -> Sections:
 
 
 def settings(algorithm: str) -> Sections:
-    """An algorithm's settings and their defaults."""
-    kind = find_algorithm(algorithm).settings
+    """An algorithm's settings and their defaults, or those that a `league` adds."""
+    kind = LeagueSettings if algorithm == "league" else find_algorithm(algorithm).settings
     entries = [
         {"name": name, "default": default, "description": kind.model_fields[name].description or ""}
-        for name, default in kind().plain().items()
+        for name, default in kind.parse({}).plain().items()
+        if algorithm != "league" or name in OWN
     ]
     return {"settings": entries}
 

@@ -1,6 +1,7 @@
 """Gathers settings from presets, files and the caller."""
 
 import fnmatch
+import functools
 import os
 import tomllib
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from randori.base.paths import user_path
 from randori.base.text import read_text
 
 ConfigLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
+
+_TABLES = "reward_weights", "lineages", "outsiders", "mutate"
 
 
 def presets(algorithm: str) -> dict[str, dict[str, Any]]:
@@ -32,6 +35,11 @@ def preset_for(algorithm: str, env: object) -> dict[str, Any]:
         if isinstance(env, str) and any(fnmatch.fnmatchcase(env, p) for p in pattern.split(", "))
     )
     return next(matches, {})
+
+
+def league_preset_for(algorithm: str, env: object) -> dict[str, Any]:
+    """`preset_for`, under any settings that were tuned for a league."""
+    return preset_for(algorithm, env) | preset_for(f"league_{algorithm}", env)
 
 
 def read_toml(path: Path, what: str, example: str) -> dict[str, Any]:
@@ -59,10 +67,19 @@ def read_config(config: ConfigLike) -> dict[str, Any]:
     path = user_path(config)
     values = read_toml(path, "config file", 'lr = 0.001 or activation = "relu"')
     for name, value in values.items():
-        if isinstance(value, dict) and not name.endswith("_args"):
+        if isinstance(value, dict) and not (name.endswith("_args") or name in _TABLES):
             if name == "stages":
                 raise UsageError(f"{path} has [stages]. Begin each stage with [[stages]].")
             raise UsageError(f"{path} has a table [{name}]. Put settings at the top level.")
-        if isinstance(value, str) and user_code.is_reference(value):
-            values[name] = user_code.beside(path, value)
+        values[name] = value if name.endswith("_args") else _beside(path, value)
     return values
+
+
+def _beside(path: Path, value: Any, depth: int = 0) -> Any:
+    """`value`, with each Python file that it names found from the file at `path`."""
+    if isinstance(value, str):
+        return user_code.beside(path, value) if user_code.is_reference(value) else value
+    inner = functools.partial(_beside, path, depth=depth + 1)
+    if isinstance(value, dict) and depth < 4:
+        return {inner(k): v if k.endswith("_args") else inner(v) for k, v in value.items()}
+    return list(map(inner, value)) if isinstance(value, list) and depth < 4 else value

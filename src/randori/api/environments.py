@@ -173,8 +173,11 @@ def _adapt(first: Any, copies: int, make: Callable[[], Any] | None) -> Env:
         return first if isinstance(first, Env) else GymVector(first)
     if _is_a(first, "pyspiel", "Game"):
         from randori.envs.spiel import Spiel, SpielMatch
+        from randori.envs.spiel_tree import TreeGame, tree_of
 
         spiel = Spiel(first)
+        if (tree := tree_of(spiel)) is not None:
+            return TreeGame(spiel, tree, copies)
         kind = RepeatableMatches if spiel.repeatable else Matches
         return kind([SpielMatch(spiel) for _ in range(copies)])
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from randori.api import environments
 from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, evaluate_one
+from randori.api.opponents import invite
 from randori.api.players import Candidate, find_player
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.plain import plain
@@ -62,9 +63,7 @@ class Examiner:
         if name is None or (alone and name == Settings.model_fields["eval_opponent"].default):
             return None
         if name not in self._opponents:
-            found = find_player(name, self.trust_code)
-            if found.is_human:
-                raise UsageError("A person cannot play in training. Use `randori play`.")
+            found = invite(name, self.trust_code)
             self._opponents[name] = self._opponents[found.lasting_name] = found
         return self._opponents[name]
 

@@ -1,12 +1,22 @@
-"""A run's opponent. An agent is copied into the run, so that nothing can change it later."""
+"""A run's opponent, teachers and outsiders. Agents are copied into it, so none can change."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, of_agent
-from randori.base.errors import UsageError
+from randori.base.errors import UsageError, blaming
+from randori.league.settings import LeagueSettings, name_for
 from randori.players.squad import agent_from
 from randori.storage import checkpoints
-from randori.storage.run import Run, RunRecord
+from randori.storage.run import MEMBERS, Guest, Run, RunRecord
+
+
+def invite(given: PlayerLike, trust_code: bool) -> Candidate:
+    """A player that is to take part in training."""
+    if (found := find_player(given, trust_code)).is_human:
+        raise UsageError("A person cannot play in training. Use `randori play`.")
+    return found
 
 
 def choose(given: PlayerLike | None, record: RunRecord) -> Candidate | None:
@@ -14,31 +24,101 @@ def choose(given: PlayerLike | None, record: RunRecord) -> Candidate | None:
     record.opponent = record.opponent_copy = None
     if given is None or given == "none":
         return None
-    found = find_player(given, record.trust_code)
-    if found.is_human:
-        raise UsageError("A person cannot play in training. Use `randori play`.")
+    found = invite(given, record.trust_code)
     record.opponent = found.lasting_name
     return found
 
 
-def keep(opponent: Candidate | None, run: Run, record: RunRecord) -> None:
-    """Copy an opponent that is an agent into `run`, unless it came from there."""
-    if opponent is not None and opponent.agent is not None and record.opponent_copy is None:
-        number = 1 + max((int(each.name) for each in run.opponents.newest_first()), default=0)
-        run.opponents.write(number, {"agent": opponent.agent.state()}, None)
-        record.opponent_copy = number
+def recall(run: Run, record: RunRecord) -> Candidate | None:
+    """The opponent that `record` names."""
+    if record.opponent is None:
+        return None
+    try:
+        return _recalled(run, Guest(player=record.opponent, number=record.opponent_copy), record)
+    except UsageError as error:
+        raise UsageError(f"The run's opponent is missing; give --opponent again. {error}") from None
+
+
+def teachers(
+    values: object, given: Mapping[str, Any], record: RunRecord, run: Run | None = None
+) -> dict[str, Candidate]:
+    """Every teacher that the settings with these `values` name. They are entered in `record`.
+
+    One that the run has met before stays as it was then, unless it has just been `given` again.
+    """
+    found, fresh = {}, set(_teachers_in(given))
+    for name in _teachers_in(values):
+        with blaming("`teacher`"):
+            if run is not None and name in record.teachers and name not in fresh:
+                found[name] = _recalled(run, record.teachers[name], record)
+            elif name not in found:
+                found[name] = invite(name, record.trust_code)
+                record.teachers[name] = Guest(player=found[name].lasting_name)
+    return found
+
+
+def outsiders(
+    settings: LeagueSettings, opponent: PlayerLike | None, record: RunRecord, run: Run | None = None
+) -> tuple[LeagueSettings, dict[str, Candidate]]:
+    """A league's `settings` with lasting names for its outsiders, and each of them by that name.
+
+    Any `opponent` is one more. One that is in the pool of `run` stays, as it was when it joined.
+    """
+    before = {} if run is None else record.settings["outsiders"]
+    named, found = before | settings.outsiders, {}
+    if opponent not in (None, "none"):
+        guest = invite(opponent, record.trust_code)
+        named[name_for(guest.name)], found[guest.lasting_name] = guest.lasting_name, guest
+    for name, player in named.items():
+        with blaming(f"The outsider {name}"):
+            folder = run and run.folder / MEMBERS / name
+            if player == before.get(name) and folder and checkpoints.holds(folder, "agent"):
+                guest = replace(
+                    find_player(f"{folder.parents[1]}#{name}", True), lasting_name=player
+                )
+            else:
+                guest = found.get(player) or invite(player, record.trust_code)
+        named[name], found[guest.lasting_name] = guest.lasting_name, guest
+    return settings.revised({"outsiders": named}), found
+
+
+def keep(
+    opponent: Candidate | None, taught_by: Mapping[str, Candidate], run: Run, record: RunRecord
+) -> None:
+    """Copy those that are agents into `run`, unless they came from there."""
+    before = record.model_dump()
+    if opponent is not None and record.opponent_copy is None:
+        record.opponent_copy = _copied(opponent, run)
+    for name, teacher in taught_by.items():
+        if record.teachers[name].number is None:
+            record.teachers[name].number = _copied(teacher, run)
+    if record.model_dump() != before:
         run.write_record(record)
 
 
-def recall(run: Run, record: RunRecord) -> Candidate | None:
-    """The opponent that `record` names."""
-    if (name := record.opponent) is None:
+def _copied(player: Candidate, run: Run) -> int | None:
+    if player.agent is None:
         return None
-    try:
-        if record.opponent_copy is None:
-            return find_player(name, record.trust_code)
-        saved = checkpoints.read(run.opponents.place_of(record.opponent_copy), ["agent"])
-    except UsageError as error:
-        raise UsageError(f"The run's opponent is missing; give --opponent again. {error}") from None
-    found = of_agent(name, agent_from(saved.parts["agent"], trust_code=True), name)
-    return replace(found, greedy=name.startswith(GREEDY))
+    number = 1 + max((int(each.name) for each in run.opponents.newest_first()), default=0)
+    run.opponents.write(number, {"agent": player.agent.state()}, None)
+    return number
+
+
+def _recalled(run: Run, guest: Guest, record: RunRecord) -> Candidate:
+    if guest.number is None:
+        return find_player(guest.player, record.trust_code)
+    saved = checkpoints.read(run.opponents.place_of(guest.number), ["agent"])
+    found = of_agent(guest.player, agent_from(saved.parts["agent"], trust_code=True), guest.player)
+    return replace(found, greedy=guest.player.startswith(GREEDY))
+
+
+def _teachers_in(values: Any) -> Iterator[str]:
+    """At the top level, in stages and in lineages."""
+    if isinstance(values, list | tuple):
+        for each in values:
+            yield from _teachers_in(each)
+    for name, value in values.items() if isinstance(values, Mapping) else ():
+        if str(name).rpartition(".")[2] == "teacher" and isinstance(value, str):
+            yield from [] if value.lower() in ("none", "null") else [value]
+        elif not str(name).endswith("_args") and name != "outsiders":
+            yield from _teachers_in(value)

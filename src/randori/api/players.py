@@ -9,16 +9,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from randori.api import members
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown, whole_number
 from randori.base.paths import user_path
 from randori.base.types import State
 from randori.envs.shape import Env, NamesExpert
+from randori.league.charters import BEST
 from randori.players.agent import Agent
 from randori.players.human import HumanPlayer
 from randori.players.own import OwnPlayer
 from randori.players.planner import MOST_SIMULATIONS, Planner
 from randori.players.player import Entrant, Player
+from randori.players.saving import require_trust
 from randori.players.scripts import ExpertPlayer, RandomPlayer
 from randori.players.searchers import MctsPlayer, MinimaxPlayer
 from randori.players.squad import agent_from
@@ -30,7 +33,6 @@ PlayerLike: TypeAlias = str | os.PathLike[str] | Agent | Callable[..., Any]
 SCRIPTS: dict[str, Any] = {"random": RandomPlayer, "expert": ExpertPlayer, "human": HumanPlayer}
 SEARCHES: dict[str, Any] = {"minimax:D": MinimaxPlayer, "mcts:N": MctsPlayer}
 GREEDY = "greedy:"
-_BEST = "#best"
 
 log = logging.getLogger(__name__)
 
@@ -71,26 +73,19 @@ class Candidate:
 
 
 def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
-    """The agent of a run's latest checkpoint, of its best (`RUN#best`), or of a checkpoint folder.
+    """The agent of a run's latest checkpoint, of its best (`RUN#best`), of a checkpoint folder, or
+    one of a league's (`RUN#member`).
 
     This needs no environment. An agent with your own encoder or network names a Python file, which
     is run only if you pass `trust_code`.
     """
-    if is_script(player) and not Path(player).exists():
+    script = is_script(player) and not Path(player).exists()
+    if script or (saved := _read(player).agent) is None:
         raise UsageError(
             f"`{player}` is a script with nothing to load, and plays only in a live game. Pass its "
             "name to evaluate or arena."
         )
-    require_present(player)
-    folder, best = locate(player)
-    found = (
-        shelf_of(folder).read(["agent"], best)
-        if is_run(folder)
-        else checkpoints.read(folder, ["agent"])
-    )
-    if found is None:
-        raise UsageError(f"The run {folder} has no checkpoint yet. Let it train for longer.")
-    return agent_from(found.parts["agent"], trust_code)
+    return agent_from(saved, trust_code)
 
 
 def is_script(player: object) -> bool:
@@ -112,11 +107,11 @@ def require_present(player: str | os.PathLike[str]) -> None:
         raise unknown("player", str(player), [*names, *beside], advice)
 
 
-def locate(player: str | os.PathLike[str]) -> tuple[Path, bool]:
-    """The folder that `player` names, and whether it asks for that run's best checkpoint."""
+def locate(player: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """The folder that `player` names, and what it asks for after a #."""
     folder = user_path(player)
-    best = str(folder).endswith(_BEST) and not folder.exists()
-    return Path(str(folder).removesuffix(_BEST)) if best else folder, best
+    stem, mark, member = str(folder).rpartition("#")
+    return (Path(stem), member) if stem and mark and not folder.exists() else (folder, None)
 
 
 def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Candidate:
@@ -125,7 +120,8 @@ def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Can
         return player
     if isinstance(player, str) and player.startswith(GREEDY):
         found = find_player(re.sub(f"^({GREEDY})+", "", player), trust_code)
-        return replace(found, name=player, lasting_name=GREEDY + found.lasting_name, greedy=True)
+        lasting = GREEDY + found.lasting_name.removeprefix(GREEDY)
+        return replace(found, name=player, lasting_name=lasting, greedy=True)
     if isinstance(player, str) and player in SCRIPTS:
         return Candidate(player, _expert if player == "expert" else SCRIPTS[player], player)
     if isinstance(player, str) and (search := _search_in(player)) is not None:
@@ -138,8 +134,7 @@ def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Can
     if isinstance(player, str) and user_code.is_reference(player):
         return _own(player, user_code.find(player), user_code.absolute(player))
     if isinstance(player, str | os.PathLike):
-        lasting = str(user_path(player).absolute())
-        return of_agent(os.fspath(player), load(player, trust_code=trust_code), lasting)
+        return _saved(player, trust_code)
     if isinstance(player, Agent):
         return of_agent("agent", player, "<agent>")
     return _own(getattr(player, "__name__", type(player).__name__), player, user_code.hold(player))
@@ -158,6 +153,31 @@ def searching(found: Sequence[Candidate], simulations: int | None) -> list[Candi
 def of_agent(name: str, agent: Agent, lasting_name: str) -> Candidate:
     """The candidate for an agent that is already loaded."""
     return Candidate(name, lambda env: agent, lasting_name, agent)
+
+
+def _read(player: str | os.PathLike[str]) -> members.Member:
+    require_present(player)
+    folder, member = locate(player)
+    if member not in (None, BEST):
+        return members.read(folder, member)
+    found = (
+        shelf_of(folder).read(["agent"], best=member is not None)
+        if is_run(folder)
+        else checkpoints.read(folder, ["agent"])
+    )
+    if found is None:
+        raise UsageError(f"The run {folder} has no checkpoint yet. Let it train for longer.")
+    return members.Member(found.parts["agent"])
+
+
+def _saved(player: str | os.PathLike[str], trust_code: bool) -> Candidate:
+    name, (agent, script, greedy) = os.fspath(player), _read(player)
+    if agent is None:
+        source = str(script).removeprefix(GREEDY)
+        require_trust(source if user_code.is_reference(source) else None, trust_code)
+        return replace(find_player(str(script), trust_code), name=name)
+    lasting = GREEDY * greedy + str(user_path(player).absolute())
+    return replace(of_agent(name, agent_from(agent, trust_code), lasting), greedy=greedy)
 
 
 def _arrived(name: str, lasting_name: str, saved: State | None, greedy: bool) -> Candidate:

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from randori.api import environments, registries
@@ -12,23 +12,26 @@ from randori.api.algorithms import find_algorithm
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator, Examiner
 from randori.api.players import Candidate
-from randori.api.stand import Blueprint, Stand, require_copies
-from randori.base.errors import UsageError
+from randori.api.stand import Blueprint, Fitting, Stand, require_copies
+from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.types import State
-from randori.envs.shape import Layout
+from randori.envs.shape import Env, Layout
 from randori.experience.tally import Report
 from randori.experience.watching import Measure
+from randori.league.population import Start
 from randori.nets.network import find_device
 from randori.players.agent import Agent
-from randori.players.squad import agent_from
+from randori.players.roster import Cast, Contest
+from randori.players.squad import agent_from, policies_of
 from randori.runtime import cluster
 from randori.runtime.lockstep import Lockstep
 from randori.runtime.placement import Placement
 from randori.runtime.remote import RemoteSource
 from randori.runtime.source import LocalSource
 from randori.runtime.streaming import Streaming
-from randori.storage.run import RunRecord
+from randori.storage.run import Run, RunRecord
+from randori.toolkit.algorithm import with_optimisers
 from randori.toolkit.squad import build_learner
 from randori.training.course import Course
 
@@ -43,6 +46,8 @@ class Task:
     evaluator: Evaluator | None
     opponent: Candidate | None
     untuned: bool = False  # Whether this is a new run with no preset.
+    teachers: Mapping[str, Candidate] = field(default_factory=dict)
+    contest: Contest | None = None  # If it is for a league.
 
 
 class NamedRig:
@@ -69,7 +74,8 @@ class NamedRig:
         if placement.workers:
             environments.require_factory(task.env)
         blueprint = Blueprint(
-            record.algorithm, task.env, task.env_args, task.measure, task.opponent
+            record.algorithm,
+            *(task.env, task.env_args, task.measure, task.opponent, task.teachers, task.contest),
         )
         with contextlib.ExitStack() as held:
             self._stand = stand = Stand(
@@ -81,11 +87,11 @@ class NamedRig:
             if task.untuned and task.opponent is None and _is_contest(layout):
                 defaults = {k: v for k, v in base.in_self_play.items() if k not in given}
                 self.base = base.parse(self.base.plain() | defaults)
-            self._examiner = Examiner(
+            self.examiner = Examiner(
                 task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
             )
-            with _blaming("`eval_opponent`"):
-                if (yardstick := self._examiner.opponent(self.base)) is not None:
+            with blaming("`eval_opponent`"):
+                if (yardstick := self.examiner.opponent(self.base)) is not None:
                     self.base = self.base.revised({"eval_opponent": yardstick.lasting_name})
             self.settings = course.settings_over(self.base)
             stand.change(self.settings, self.env_changes)
@@ -105,39 +111,64 @@ class NamedRig:
             return self.learner.threads or max((os.cpu_count() or 1) - self._workers, 1)
         return self.learner.threads
 
-    def refit(self, settings: Settings, env_changes: State) -> None:
+    @property
+    def env(self) -> Env:
+        """The environment of its own stand."""
+        return self._stand.env
+
+    def move_into(self, run: Run, resumed: bool) -> None:
+        """It keeps nothing in the run's folder itself."""
+
+    def start_as(self, start: Start | None) -> None:
+        """Begin a new run with this agent's weights, if there is one."""
+        if start is not None:
+            state = with_optimisers(self.learner.state(), start.optimiser)
+            self.learner.restore(start.weights, state)
+
+    def refit(self, settings: Settings, env_changes: State, cast: Cast | None = None) -> bool:
         with contextlib.ExitStack() as undo:
             undo.callback(self.learner.retune, self.settings)
             self._retune(settings)
-            restart = self._stand.change(settings, env_changes)
+            restart = self._stand.change(settings, env_changes, cast)
             undo.pop_all()
         if isinstance(self.source, RemoteSource):
             new_task = {**self.env_args, **self.env_changes} != {**self.env_args, **env_changes}
-            self.source.refit((settings.plain(), env_changes), restart, new_task)
+            self.source.refit(Fitting(settings.plain(), env_changes, cast), restart, new_task)
             if isinstance(self.source, Lockstep):
                 self.source.patience = settings.straggler_seconds
         elif restart:
             self.source.replace(self._stand.actor)
         self.settings, self.env_changes = settings, env_changes
+        return restart
 
     def agent(self) -> Agent:
         return agent_from(self.learner.weights(), trust_code=True)
 
     def evaluation_is_due(self, result: State, report: Report) -> bool:
-        return self._examiner.is_due(self.settings, result, report)
+        return self.examiner.is_due(self.settings, result, report)
 
     def evaluate(self) -> State:
-        return self._examiner.examine(self.agent(), self.settings, self.env_changes)
+        return self.examiner.examine(self.agent(), self.settings, self.env_changes)
 
     def close(self) -> None:
         """Close the environment, and end any workers."""
         self._held.close()
 
+    def try_out(self, settings: Settings) -> None:
+        """Raise `UsageError` unless the learner and an actor could take these `settings`."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.learner.retune, self.settings)
+            self._retune(settings)
+        if any(getattr(settings, n) != getattr(self.settings, n) for n in settings.acting):
+            self._stand.try_actor(settings)
+
     def _remote_source(self, blueprint: Blueprint, placement: Placement, seed: int) -> RemoteSource:
         settings = self.settings
         blueprint = replace(blueprint, env=registries.portable(blueprint.env))
         build = functools.partial(blueprint.build, settings.plain(), self.env_changes)
-        common = build, placement, seed, self.learner.weights()
+        agents = {name: each.agent for name, each in blueprint.teachers.items()}
+        served = {name: each.state() for name, each in agents.items() if each and policies_of(each)}
+        common = build, placement, seed, self.learner.weights(), served
         if settings.queue is not None:
             return Streaming(settings.queue, *common)
         return Lockstep(settings.straggler_seconds, *common)
@@ -163,8 +194,8 @@ class NamedRig:
         later = [Course(stage) for stage in range(course.stage + 1, len(self.base.stages))]
         for each in [course, *later]:
             settings, changes = each.settings_over(self.base), each.env_changes(self.base)
-            with _blaming(f"Stage {each.stage + 1}" if self.base.stages else None):
-                self._retune(settings)
+            with blaming(f"Stage {each.stage + 1}" if self.base.stages else None):
+                self.try_out(settings)
                 if settings.envs != self.settings.envs:
                     with contextlib.ExitStack() as held:
                         env = self._stand.open(settings.envs, self.env_changes, held)
@@ -173,22 +204,13 @@ class NamedRig:
                 live = changes.keys() <= environments.adjustable(self._stand.env)
                 if not (live and environments.is_built(self._task.env)):
                     make(changes)
-                with _blaming("`eval_opponent`"):
-                    self._examiner.rehearse(self._stand.env, self.agent, settings)
+                with blaming("`eval_opponent`"):
+                    self.examiner.rehearse(self._stand.env, self.agent, settings)
                 if settings.eval_steps is not None:
-                    self._examiner.require_own_environments()
-                    with _blaming("Evaluation"):
+                    self.examiner.require_own_environments()
+                    with blaming("Evaluation"):
                         if not environments.is_built(self._task.env):
                             make(changes | settings.eval_env_args)
-        self.learner.retune(self.settings)
-
-
-@contextlib.contextmanager
-def _blaming(name: str | None) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise (error if name is None else UsageError(f"{name}: {error}")) from None
 
 
 def _is_contest(layout: Layout) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from randori.api.configs import read_toml
-from randori.api.players import GREEDY, is_script
+from randori.api.players import GREEDY, is_script, locate
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.paths import user_path
@@ -83,7 +83,7 @@ def run_of(player: str) -> Path | None:
     """The folder of the run that a single player comes from, or of a lone checkpoint."""
     if is_script(name := player.removeprefix(GREEDY)):
         return None
-    folder = user_path(name.removesuffix("#best")).resolve()
+    folder = locate(name)[0].resolve()
     return folder.parent.parent if not is_run(folder) and is_run(folder.parent.parent) else folder
 
 

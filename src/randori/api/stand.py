@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from randori.api import environments
 from randori.api.algorithms import find_algorithm
@@ -16,6 +16,9 @@ from randori.envs import spaces
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Actor, Context, Inference
 from randori.experience.watching import Measure
+from randori.players.player import Entrant
+from randori.players.roster import Cast, Contest, Roster
+from randori.players.squad import policies_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Blueprint:
     env_args: Mapping[str, Any]
     measure: Measure | None
     opponent: Candidate | None
+    teachers: Mapping[str, Candidate] = field(default_factory=dict)  # As settings name them.
+    contest: Contest | None = None  # In a league, in place of an opponent.
 
     def build(self, values: State, env_changes: State, inference: Inference | None) -> "Stand":
         """A stand with an actor, for the settings with these `values`."""
@@ -37,6 +42,14 @@ class Blueprint:
             stand.change(settings, env_changes)
             held.pop_all()
         return stand
+
+
+class Fitting(NamedTuple):
+    """What may change in a run, as it is sent to a worker."""
+
+    values: State  # Of the settings.
+    env_changes: State
+    cast: Cast | None
 
 
 class Stand:
@@ -56,10 +69,11 @@ class Stand:
         self._settings: Settings | None = None
         self._env_changes, self._held = env_changes, contextlib.ExitStack()
         self.env = self.open(copies, env_changes, self._held)
+        self._roster = self._new_roster(self.env)
 
-    def change(self, settings: Settings, env_changes: State) -> bool:
+    def change(self, settings: Settings, env_changes: State, cast: Cast | None = None) -> bool:
         """Go on with these, and say whether that took a new actor. An error changes nothing."""
-        old, env, actor = self._settings, self.env, None
+        old, env, roster, actor = self._settings, self.env, self._roster, None
         changed = {
             name for name, new in env_changes.items() if self._env_changes.get(name, ...) != new
         }
@@ -68,8 +82,9 @@ class Stand:
             if reopen:
                 env = self.open_alike(settings.envs, env_changes, held)
                 require_copies(env, settings)
+                roster = self._new_roster(env)
             if reopen or any(getattr(settings, n) != getattr(old, n, ...) for n in settings.acting):
-                actor = self._actor(env, settings)
+                actor = self._actor(env, settings, roster)
             if changed and not reopen:
                 environments.adjust(env, env_changes)
             if reopen:  # The old environment takes the new one's place, and is closed below.
@@ -78,12 +93,19 @@ class Stand:
             if actor is not None:
                 self.actor = actor
             self.env, self._settings, self._env_changes = env, settings, env_changes
+            self._roster = roster
+        if roster is not None and cast is not None:
+            roster.enter(cast)
         return actor is not None
 
-    def refit(self, fitting: tuple[State, State]) -> bool:
+    def refit(self, fitting: Fitting) -> bool:
         """`change`, given plain data."""
-        values, env_changes = fitting
-        return self.change(self._algorithm.settings.parse(values), env_changes)
+        values, env_changes, cast = fitting
+        return self.change(self._algorithm.settings.parse(values), env_changes, cast)
+
+    def try_actor(self, settings: Settings) -> None:
+        """Raise `UsageError` unless there could be an actor with these `settings`."""
+        self._actor(self.env, settings, self._new_roster(self.env))
 
     def open(self, copies: int, changes: State, held: contextlib.ExitStack) -> Env:
         """Another environment, which `held` will close."""
@@ -100,12 +122,32 @@ class Stand:
         """Close the environment."""
         self._held.close()
 
-    def _actor(self, env: Env, settings: Settings) -> Actor[Any]:
+    def _new_roster(self, env: Env) -> Roster | None:
+        contest = self._blueprint.contest
+        return None if contest is None else Roster(env, contest)
+
+    def _actor(self, env: Env, settings: Settings, roster: Roster | None) -> Actor[Any]:
         plan = self._blueprint
         opponent = None if plan.opponent is None else plan.opponent.seat(env)
-        return self._algorithm.actor(
-            env, settings, Context(plan.measure, opponent, self._inference)
-        )
+        opponent = opponent if roster is None else Entrant("of the league", roster)
+        teacher = self._teacher(env, getattr(settings, "teacher", None))
+        context = Context(plan.measure, opponent, self._inference, teacher)
+        return self._algorithm.actor(env, settings, context)
+
+    def _teacher(self, env: Env, name: str | None) -> list[Entrant]:
+        if name is None:
+            return []
+        if name not in self._blueprint.teachers:
+            raise UsageError(
+                f"The run does not know the teacher {name}. Name it in the settings or a stage at "
+                "the start, or on a resume."
+            )
+        whole, service = self._blueprint.teachers[name].seat(env), self._inference
+        policies = [
+            each if service is None else service.policy((name, number), each.group, each.design)
+            for number, each in enumerate(policies_of(whole.player))
+        ]
+        return [whole._replace(player=policy) for policy in policies] or [whole]
 
 
 def require_copies(env: Env, settings: Settings) -> None:

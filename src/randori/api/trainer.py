@@ -12,17 +12,20 @@ from typing import Any, Self
 
 import torch
 
-from randori.api import opponents, recording
+from randori.api import members, opponents, recording
 from randori.api.algorithms import find_algorithm
-from randori.api.configs import ConfigLike, preset_for, read_config
+from randori.api.configs import ConfigLike, league_preset_for, preset_for, read_config
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator
-from randori.api.players import Candidate, PlayerLike, load
+from randori.api.league_rig import LeagueRig
+from randori.api.players import Candidate, PlayerLike, load, locate
 from randori.api.rig import NamedRig, Task
 from randori.base.errors import RandoriError, UsageError, brief, whole_number
 from randori.base.paths import user_path
 from randori.base.settings import Settings
 from randori.experience.watching import Measure
+from randori.league.population import Start
+from randori.league.settings import LeagueSettings, in_league
 from randori.maths.streams import MOST_SEED
 from randori.players.agent import Agent
 from randori.players.squad import Squad
@@ -44,7 +47,7 @@ class Trainer:
     `config` is a dict or a TOML file of settings, laid over the environment's preset. `out` is the
     run's folder, by default a new one under `runs`. `env_args` go to the environment. `init` is
     an agent to start from, which is loaded under `trust_code`. In a game the agent plays itself,
-    unless there is an `opponent`.
+    unless there is an `opponent`. With `league`, a population trains, and any `opponent` joins it.
 
     `workers` other processes do the playing, on the Ray at `address`, or else on the one that this
     process is on, or else on a private one. `cluster` is a dict of options for them.
@@ -73,21 +76,26 @@ class Trainer:
         evaluator: Evaluator | str | None = None,
         init: Agent | str | os.PathLike[str] | None = None,
         opponent: PlayerLike | None = None,
+        league: bool = False,
         trust_code: bool = False,
     ) -> None:
-        kind = find_algorithm(algorithm)
+        kind = _settings_kind(algorithm, league)
         given = read_config(config)
         first = (
             init if init is None or isinstance(init, Agent) else load(init, trust_code=trust_code)
         )
-        preset = preset_for(algorithm, env) | ({} if evaluator is None else _EVALUATING)
-        settings = _first_settings(kind.settings, preset, given, first)
+        tuned = (league_preset_for if league else preset_for)(algorithm, env)
+        # A dotted setting changes an entry of a table, so that must be there.
+        tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
+        preset = tables | tuned | ({} if evaluator is None else _EVALUATING)
+        settings = _first_settings(kind, preset, given, first)
         placement = Placement.parse(workers, address, cluster)
         folder = None if out is None else user_path(out)
         if folder is not None:
             require_vacant(folder)
         record = RunRecord(
             algorithm=recording.lasting_name(algorithm) or algorithm,
+            league=bool(league),
             env=recording.lasting_name(env),
             env_args=recording.store_arguments(env_args or {}),
             metrics=recording.lasting_name(metrics),
@@ -101,27 +109,28 @@ class Trainer:
             versions=recording.versions(),
         )
         with contextlib.ExitStack() as held:
-            task = _task(
-                env, env_args or {}, metrics, evaluator, opponents.choose(opponent, record)
-            )
-            task = dataclasses.replace(task, untuned=not preset_for(algorithm, env))
+            rival = None if league else opponents.choose(opponent, record)
+            taught_by = opponents.teachers(settings.plain(), given, record)
+            task = _task(env, env_args or {}, metrics, evaluator, rival, taught_by)
+            task = dataclasses.replace(task, untuned=not tuned)
             called = recording.find_function("callback", callback)
             inherited = {} if first is None else {n: getattr(settings, n) for n in settings.fixed}
-            rig = _rig(record, task, settings, inherited | given, Course(), placement, held)
-            if first is not None:
-                spread = getattr(settings, "initial_std", None) if "initial_std" in given else None
-                rig.learner.restore(first.state(spread), rig.learner.state())
+            rig = _rig(record, task, settings, inherited | given, Course(), placement, opponent)
+            held.callback(rig.close)
+            start = None if first is None else _start(first, record.init, settings, given)
+            rig.start_as(start)
             if folder is None:
                 stem = "-".join(recording.short_name(name) for name in (algorithm, record.env))
                 run = Run.create_numbered(Path("runs", re.sub(r"[^\w-]+", "-", stem)), record)
             else:
                 run = Run.create(folder, record)
             held.callback(run.close)
-            opponents.keep(task.opponent, run, record)
+            opponents.keep(rival, taught_by, run, record)
+            rig.move_into(run, resumed=False)
             self._loop = Loop(rig, Course(), called, run, record)
             held.callback(self._loop.close)
-            if first is not None:
-                self._loop.save()  # So that no resume ever needs the other agent.
+            if first is not None or getattr(rig.base, "outsiders", None):
+                self._loop.save()  # So that no resume ever needs the other agents.
             self._held = held.pop_all()
         recording.warn_of_lost_arguments(record)
 
@@ -158,15 +167,15 @@ class Trainer:
             before = folder.read_record(saved and saved["record"])
             placement = recording.recall_placement(before, workers, address, cluster)
             algorithm = recording.recall_algorithm(before, algorithm)
-            kind = find_algorithm(algorithm)
-            settings = kind.settings.parse(before.settings).revised(given, moved_code=True)
+            kind = _settings_kind(algorithm, before.league)
+            settings = kind.parse(before.settings).revised(given, moved_code=True)
             env, arguments = recording.recall_environment(before, env, env_args or {})
             record = before.model_copy(deep=True)
             record.algorithm = algorithm
             record.env = recording.lasting_name(env)
             record.env_args = recording.store_arguments(arguments)
             record.trust_code |= bool(trust_code)
-            kept = opponent is None
+            kept = opponent is None or before.league
             rival = opponents.recall(folder, record) if kept else opponents.choose(opponent, record)
             record.task += recording.is_new_task(record, before)
             if evaluator not in (None, "none") and settings.eval_steps is None:
@@ -178,16 +187,20 @@ class Trainer:
             record.device = str(device or before.device)
             record.callback = recording.needed_name(callback)
             record.evaluator = recording.needed_name(evaluator)
-            task = _task(env, arguments, metrics, evaluator, rival)
             called = recording.find_function("callback", callback)
             course = recording.recall_course(saved, settings, given, record, env_args or {})
-            rig = _rig(record, task, settings, given, course, placement, held)
+            named = [settings.plain(), course.settings]
+            taught_by = opponents.teachers(named, given, record, folder)
+            task = _task(env, arguments, metrics, evaluator, rival, taught_by)
+            rig = _rig(record, task, settings, given, course, placement, opponent, folder)
+            held.callback(rig.close)
+            rig.move_into(folder, resumed=checkpoint is not None)
 
             self = cls.__new__(cls)
             self._loop = Loop(rig, course, called, folder, record, checkpoint)
             held.callback(self._loop.close)
             recording.note_changes(record, before, self.result["steps"])
-            opponents.keep(rival, folder, record)
+            opponents.keep(rival, taught_by, folder, record)
             folder.write_record(record)
             if checkpoint is None:
                 log.warning("The run has no checkpoint, so it begins again from its seed.")
@@ -268,6 +281,17 @@ class Trainer:
             self._loop.run.discard_if_unused()  # It would only block the corrected command.
 
 
+def _settings_kind(algorithm: str, league: bool) -> type[Settings]:
+    kind: type[Settings] = find_algorithm(algorithm).settings
+    return in_league(kind) if league else kind
+
+
+def _start(first: Agent, name: str | None, settings: Settings, given: Mapping[str, Any]) -> Start:
+    spread = getattr(settings, "initial_std", None) if "initial_std" in given else None
+    optimiser = {} if name is None else members.optimiser(*locate(name))
+    return Start(name or "agent", first.state(spread), optimiser)
+
+
 def _first_settings(
     kind: type[Settings], preset: Mapping[str, Any], given: Mapping[str, Any], first: Agent | None
 ) -> Settings:
@@ -293,9 +317,11 @@ def _task(
     metrics: Any,
     evaluator: Any,
     opponent: Candidate | None,
+    teachers: Mapping[str, Candidate],
 ) -> Task:
     find = recording.find_function
-    return Task(env, env_args, find("metrics", metrics), find("evaluator", evaluator), opponent)
+    functions = find("metrics", metrics), find("evaluator", evaluator)
+    return Task(env, env_args, *functions, opponent, teachers=teachers)
 
 
 def _rig(
@@ -305,12 +331,19 @@ def _rig(
     given: Mapping[str, Any],
     course: Course,
     placement: Placement,
-    held: contextlib.ExitStack,
-) -> NamedRig:
+    opponent: PlayerLike | None,
+    run: Run | None = None,
+) -> NamedRig | LeagueRig:
     """The rig, whose final settings and placement are also put in `record`."""
     check_stages(settings)
-    rig = NamedRig(record, task, settings, given, course, placement)
-    held.callback(rig.close)
+    rig: NamedRig | LeagueRig
+    if isinstance(settings, LeagueSettings):
+        settings, guests = opponents.outsiders(settings, opponent, record, run)
+        rig = LeagueRig(record, task, settings, given, course, placement, guests)
+    elif placement.options.learners is not None:
+        raise UsageError("Only a league has several `learners`. Leave the option out.")
+    else:
+        rig = NamedRig(record, task, settings, given, course, placement)
     recording.note_placement(record, placement)
     record.settings = rig.base.plain()
     return rig

@@ -1,8 +1,9 @@
 """The errors that Randori raises on purpose. Each message names a cause and a fix."""
 
+import contextlib
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -26,6 +27,18 @@ class DivergedError(RandoriError):
             f"Training diverged: {what} is not finite. Resume with a lower `lr`, and check the "
             "scale of the observations and rewards."
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RandoriError, self.args  # Its message is already whole.
+
+
+@contextlib.contextmanager
+def blaming(name: str | None) -> Iterator[None]:
+    """Begin the message of any `UsageError` with `name`."""
+    try:
+        yield
+    except UsageError as error:
+        raise (error if name is None else UsageError(f"{name}: {error}")) from None
 
 
 def unknown(kind: str, name: object, known: Iterable[str], otherwise: str = "") -> UsageError:

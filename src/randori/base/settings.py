@@ -53,7 +53,8 @@ def _lower_case(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-def _as_reference(value: Any) -> Any:
+def as_reference(value: Any) -> Any:
+    """The name by which the user's code can be found again, or None."""
     if (value := _none_by_name(value)) is None:
         return None
     if isinstance(value, str) and user_code.is_reference(value):
@@ -70,7 +71,7 @@ def _plain(value: Any) -> Any:
 ANY_CASE = BeforeValidator(_lower_case)
 OR_NONE = BeforeValidator(_none_by_name)
 NONE_AS_WORD = BeforeValidator(lambda value: "none" if value is None else value)
-Code = Annotated[str | None, BeforeValidator(_as_reference)]
+Code = Annotated[str | None, BeforeValidator(as_reference)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_plain)]
 Whole = Annotated[int, BeforeValidator(_not_a_flag), AfterValidator(_countable)]
 Number = Annotated[float, BeforeValidator(_not_a_flag)]
@@ -123,7 +124,7 @@ class Settings(BaseModel):
     # The settings that shape the agent, and so cannot change when a run is resumed.
     fixed: ClassVar[tuple[str, ...]] = ()
     # The others that actors read. Changing one in the middle of a run begins fresh episodes.
-    acting: ClassVar[tuple[str, ...]] = ("envs", "rollout")
+    acting: ClassVar[tuple[str, ...]] = ("envs", "rollout", "reward_weights")
     # Defaults for a game in which the agent plays itself, unless the game has a preset.
     in_self_play: ClassVar[Mapping[str, Any]] = {}
 
@@ -137,6 +138,9 @@ class Settings(BaseModel):
     )
     queue: QueueSize = Field(
         None, description="Fragments that workers may play ahead of the learner; none for lockstep."
+    )
+    reward_weights: dict[str, Number] = Field(
+        {}, description="Learn from this sum of named reward components, not from the reward."
     )
     budget: Whole = Field(1_000_000, ge=1, description="Steps to train for if no limit is given.")
     schedule_steps: Whole = Field(

@@ -11,6 +11,7 @@ Shapes are written with these axis names throughout:
     action   one discrete action, or one dimension of a continuous action
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,3 +35,7 @@ class Shard:
 
     arrays: Callable[[], dict[str, Array]]
     file: Path | None = None  # Where it was last stored.
+
+    def sealed(self) -> "Shard":
+        """One that holds the arrays itself, so it outlasts their owner and can be pickled."""
+        return Shard(functools.partial(dict, self.arrays()), self.file)

@@ -4,7 +4,7 @@ import dataclasses
 import gc
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -53,13 +53,9 @@ def train(
         ),
     ],
     env: flag.Env,
-    out: Annotated[
-        Path | None, Option(metavar="RUN", help="A new folder for the run; by default under runs.")
-    ] = None,
+    out: flag.Out = None,
     seed: flag.Seed = 0,
-    init: Annotated[
-        str | None, Option(metavar="PLAYER", help="A run or checkpoint whose agent to start from.")
-    ] = None,
+    init: flag.Init = None,
     opponent: flag.Opponent = None,
     trust_code: flag.TrustCode = False,
     config: flag.Config = None,
@@ -84,29 +80,60 @@ def train(
     It stops at the first limit that it meets, or with none given, at the `budget` setting. In a
     game it plays itself, unless there is an --opponent.
     """
-    with working(), flag.placed(workers, address, cluster) as place:
+    _begin(league=False, **locals())
+
+
+@app.command()
+def league(
+    env: flag.Env,
+    algorithm: Annotated[
+        str, Option("--algo", metavar="ALGO", help="What each lineage learns with.")
+    ] = "ppo",
+    out: flag.Out = None,
+    seed: flag.Seed = 0,
+    init: flag.Init = None,
+    opponent: Annotated[
+        str | None, Option(metavar="PLAYER", help="A player to put in the pool.")
+    ] = None,
+    trust_code: flag.TrustCode = False,
+    config: flag.Config = None,
+    sets: flag.Sets = None,
+    env_args: flag.EnvArgs = None,
+    steps: flag.Steps = None,
+    updates: flag.Updates = None,
+    iterations: flag.Iterations = None,
+    seconds: flag.Seconds = None,
+    stop_return: flag.StopReturn = None,
+    metrics: flag.Metrics = None,
+    callback: flag.Callback = None,
+    evaluator: flag.Evaluator = None,
+    workers: flag.Workers = 0,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
+    device: flag.Device = None,
+    as_json: flag.Json = False,
+) -> None:
+    """Train a league in a new run: agents that play their past selves and those who exploit them.
+
+    The game needs two opposed sides. The run is its main agent, and RUN#main-3 is one of its
+    members. `randori list league` shows the settings that a league adds.
+    """
+    _begin(league=True, **locals())
+
+
+def _begin(algorithm: str, env: str, **flags: Any) -> None:
+    """Begin a run with the flags of `train`. Those that need no reading are `Trainer`'s own."""
+    where, as_json = map(flags.pop, ("workers", "address", "cluster")), flags.pop("as_json")
+    with working(), flag.placed(*where) as place:
         from randori.api.trainer import Trainer
         from randori.cli import training
         from randori.training.limits import Limits
 
-        limits = Limits(steps, updates, iterations, seconds, stop_return)
-        trainer = Trainer(
-            algorithm,
-            env,
-            flag.settings(config, sets),
-            seed=seed,
-            **place,
-            out=out,
-            env_args=pairs(env_args, "--env-arg"),
-            device=device or "cpu",
-            metrics=metrics,
-            callback=callback,
-            evaluator=evaluator,
-            init=init,
-            opponent=opponent,
-            trust_code=trust_code,
-        )
-        result = training.fit(trainer, limits)
+        limits = Limits(*(flags.pop(each.name) for each in dataclasses.fields(Limits)))
+        config = flag.settings(flags.pop("config"), flags.pop("sets"))
+        flags["env_args"] = pairs(flags["env_args"], "--env-arg")
+        flags["device"] = flags["device"] or "cpu"
+        result = training.fit(Trainer(algorithm, env, config, **place, **flags), limits)
     print(json.dumps(result) if as_json else training.closing_line(result))
 
 
@@ -122,7 +149,7 @@ def resume(
         str | None, Option("--algo", metavar="ALGO", help="Your algorithm's file, if it has moved.")
     ] = None,
     opponent: Annotated[
-        str | None, Option(metavar="PLAYER", help="A new opponent, or none for self-play.")
+        str | None, Option(metavar="PLAYER", help="A new opponent, or none; in a league, one more.")
     ] = None,
     trust_code: flag.TrustCode = False,
     env_args: flag.EnvArgs = None,
@@ -170,6 +197,20 @@ def resume(
     print(json.dumps(result) if as_json else training.closing_line(result))
 
 
+@app.command()
+def standings(
+    run: Annotated[Path, Argument(metavar="RUN", help="A league's folder.")],
+    as_json: flag.Json = False,
+) -> None:
+    """Show a league's ratings and Nash mixture, and with --json its payoffs."""
+    with working():
+        from randori.api import members
+        from randori.base.paths import user_path
+
+        found = members.standings(user_path(run))
+    print(json.dumps(found) if as_json else reports.league_table(found))
+
+
 app.command("eval")(measuring.evaluate)
 for _command in (measuring.arena, measuring.analyse, measuring.exploit, measuring.play):
     app.command()(_command)
@@ -199,7 +240,7 @@ def check(
 @app.command("list")
 def list_names(
     algorithm: Annotated[
-        str | None, Argument(metavar="[ALGO]", help="List this algorithm's settings instead.")
+        str | None, Argument(metavar="[ALGO]", help="List its settings instead; or `league`.")
     ] = None,
     as_json: flag.Json = False,
 ) -> None:

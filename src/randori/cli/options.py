@@ -23,6 +23,12 @@ EnvArgs = Annotated[
     list[str] | None,
     Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment; repeatable."),
 ]
+Out = Annotated[
+    Path | None, Option(metavar="RUN", help="A new folder for the run; by default under runs.")
+]
+Init = Annotated[
+    str | None, Option(metavar="PLAYER", help="A run or checkpoint whose agent to start from.")
+]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]
 Sets = Annotated[
     list[str] | None,

@@ -16,7 +16,7 @@ from rich.text import Text
 from randori.base.text import printable
 from randori.base.types import State
 from randori.cli.output import figure, say
-from randori.cli.reports import describe_returns, describe_strength
+from randori.cli.reports import describe_returns, describe_standings, describe_strength
 
 _LINE_SECONDS = 1.0  # The first gap between plain lines. It widens as the run goes on.
 _MOST_LINE_SECONDS = 30.0
@@ -33,7 +33,7 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
         parts = [
             f"steps {result['steps']:,}",
             f"{result['steps_per_second']:,.0f}/s",
-            describe_returns(result),
+            describe_standings(result) if "standings" in result else describe_returns(result),
         ]
         if result["healthy_workers"] or result["worker_restarts"]:
             parts.append(f"workers {result['healthy_workers']}")

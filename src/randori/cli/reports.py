@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from randori.evaluation.episodes import Evaluation
 
 _MOST_SEATS, _MOST_ACTIONS = 4, 12  # To list in one line.
+_LEADERS = 3
 
 
 def describe_returns(result: dict[str, Any]) -> str:
@@ -31,6 +32,24 @@ def describe_strength(evaluation: dict[str, Any]) -> str:
     wins, losses = (evaluation[name] / evaluation["episodes"] for name in ("wins", "losses"))
     name, mean = printable(str(evaluation["opponent"])[-30:]), figure(evaluation.get("return_mean"))
     return f"against {name}: {mean}, wins {wins:.0%}, loses {losses:.0%}"
+
+
+def describe_standings(result: dict[str, Any]) -> str:
+    """The size of a league, and its leaders by Elo."""
+    rated = [row for row in result["standings"] if row["elo"] is not None]
+    leaders = ", ".join(f"{row['player']} {row['elo']:.0f}" for row in rated[:_LEADERS])
+    return f"members {result['members']}" + f"  Elo {leaders}" * bool(rated)
+
+
+def league_table(found: dict[str, Any]) -> str:
+    """A league's standings."""
+    rows = [["player", "role", "Elo", "Nash", "main's win rate"]]
+    for row in found["standings"]:
+        forms = {"elo": ".0f", "nash": ".1%", "main_win_rate": ".1%"}
+        shown = {**row, "nash": row["nash"] or None}
+        cells = ["-" if shown[key] is None else format(shown[key], f) for key, f in forms.items()]
+        rows.append([row["player"], row["role"], *cells])
+    return table(rows)
 
 
 def tracker(players: int) -> Callable[["Evaluation"], None]:

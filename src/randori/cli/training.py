@@ -1,4 +1,4 @@
-"""What `train` and `resume` do once they have a trainer."""
+"""What `train`, `league` and `resume` do once they have a trainer."""
 
 import shlex
 
@@ -6,7 +6,7 @@ from randori.api.trainer import Trainer
 from randori.base.types import State
 from randori.cli.output import say
 from randori.cli.progress import progress
-from randori.cli.reports import describe_returns
+from randori.cli.reports import describe_returns, league_table
 from randori.storage.run import shelf_of
 from randori.training.limits import Limits
 
@@ -36,6 +36,8 @@ def fit(trainer: Trainer, asked: Limits) -> State:
 def closing_line(result: State) -> str:
     """The outcome in a sentence."""
     line = f"Saved {result['run']}: {result['steps']:,} steps in {result['seconds']:,.1f} s"
+    if "standings" in result:
+        return f"{line}, and {result['members']:,} members.\n\n{league_table(result)}"
     if count := result["window_episodes"]:
         return f"{line}, mean {describe_returns(result)} over the last {count:,} episodes."
     return f"{line}." if result["episodes"] else f"{line}, in which no episode ended."

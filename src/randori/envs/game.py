@@ -1,7 +1,7 @@
 """The class for writing a turn-based game."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ class Game(abc.ABC):
     # True promises that nothing is hidden, and so lets searches play. False hides the agent's
     # moves from a person until the game is over.
     perfect_information: bool | None = None
+    reward_components: Sequence[str] = ()  # The names that `components` uses.
     rng: "Generator"  # Seeded anew before each reset.
 
     @abc.abstractmethod
@@ -39,6 +40,10 @@ class Game(abc.ABC):
     @abc.abstractmethod
     def to_move(self) -> int:
         """The seat whose turn it is, from 0."""
+
+    def components(self) -> Mapping[str, Sequence[float]]:
+        """What the last move paid each seat under some of the names in `reward_components`."""
+        return {}
 
     def symmetries(self) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
         """The ways to turn or mirror a position into one that is just as good, if there are any.

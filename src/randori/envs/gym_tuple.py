@@ -11,7 +11,7 @@ from gymnasium.spaces import Tuple
 
 from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
-from randori.envs import masks
+from randori.envs import components, masks
 from randori.envs.gym import as_picture, as_text, bad_step, checked_reset, method_of, one_number
 from randori.envs.matches import Match, Slate, find_mask, grouped
 from randori.envs.shape import Layout
@@ -55,7 +55,8 @@ class TupleMatch(Match):
 
     def layout(self) -> Layout:
         in_info = find_mask(checked_reset(self._env, 0)[1]) is not None
-        return Layout(grouped(self._spaces, in_info or self._mask_method is not None))
+        groups = grouped(self._spaces, in_info or self._mask_method is not None)
+        return Layout(groups, components=components.declared_by(self._env))
 
     def start(self, seed: int, reseed: bool, slate: Slate) -> None:
         observations, info = checked_reset(self._env, seed >> 22 if reseed else None)
@@ -75,6 +76,7 @@ class TupleMatch(Match):
             for flag in (terminated, truncated)
         )
         slate.note(info)
+        slate.itemise(info)
         for seat, reward in enumerate(self._each(rewards, "reward")):
             slate.pay(seat, reward)
             if seat in actions and (terminated[seat] or truncated[seat]):

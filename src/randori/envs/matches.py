@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from randori.base.errors import BrokenEnvError, UsageError
+from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.base.types import Array, State
-from randori.envs import masks
+from randori.envs import components, masks
 from randori.envs.gym import numeric_fields, one_number
 from randori.envs.positions import Position, Rules
 from randori.envs.shape import Env, Group, Layout, NotRestoredError, Step, Symmetry
@@ -23,7 +23,7 @@ class Slate:
     """Where a match writes what happens in it. Whatever it is given is copied at once."""
 
     def __init__(self, layout: Layout, step: Step, copy: int) -> None:
-        self._step, self._copy = step, copy
+        self._step, self._copy, self._components = step, copy, layout.components
         self.alive, self.acting = step.alive[copy], step.acting[copy]  # [seat]
         # Each seat's group, the group's index, and the seat's place in it.
         self.places = [(layout.group_of(s), *layout.place_of(s)) for s in range(layout.seats)]
@@ -44,6 +44,23 @@ class Slate:
         """Add to what `seat` earns in this step."""
         if type(reward) not in (int, float) or reward:
             self._step.rewards[self._copy, seat] += one_number(reward)
+
+    def itemise(self, info: Any, seat: int | None = None) -> None:
+        """Add the reward components in `info`: one seat's, or else a list of every seat's."""
+        given = info.get(components.KEY) if self._components and isinstance(info, Mapping) else None
+        if given is None:
+            return
+        paid = self._step.components[self._copy, slice(None) if seat is None else seat]
+        try:
+            for name, values in given.items():
+                column = paid[..., self._components.index(name)]
+                column += np.reshape(np.asarray(values, float), column.shape)
+        except (AttributeError, TypeError, ValueError):
+            each = "a number for each seat" if seat is None else "a number"
+            raise BrokenEnvError(
+                f"Reward components must be a dict from some of {brief(self._components)} to "
+                f"{each}, not {brief(given)}."
+            ) from None
 
     def end(self, seat: int, cut_at: Any = None) -> None:
         """End the life of `seat`. With an observation `cut_at`, it was only cut short."""

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 
 from randori.base.errors import BrokenEnvError, UsageError, brief, whole_number
 from randori.base.types import Array
-from randori.envs import positions
+from randori.envs import components, positions
 from randori.envs.game import Game
 from randori.envs.matches import MOST_SEATS, RepeatableMatch, Slate, grouped
 from randori.envs.positions import MOST_PLIES, OVER, Rules
@@ -195,7 +195,8 @@ class GameMatch(RepeatableMatch):
                 )
             space = Box(-np.inf, np.inf, first.shape)
         groups = grouped([(space, Discrete(referee.actions))] * referee.seats, masks_aside=True)
-        return Layout(groups, hidden=game.perfect_information is False)
+        hidden = game.perfect_information is False
+        return Layout(groups, hidden=hidden, components=components.declared_by(game))
 
     def rules(self) -> Rules | None:
         if self._spare is None or not self._referee.game.perfect_information:
@@ -223,6 +224,8 @@ class GameMatch(RepeatableMatch):
     def step(self, actions: dict[int, Any], slate: Slate) -> None:
         for seat, reward in enumerate(self._referee.play(actions[self._referee.mover])):
             slate.pay(seat, reward)
+        if (game := self._referee.game).reward_components:
+            slate.itemise({components.KEY: game.components()})
         self._ask(slate)
 
     def symmetries(self) -> list[Symmetry]:

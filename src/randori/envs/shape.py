@@ -53,6 +53,7 @@ class Layout:
     names: tuple[str, ...] = field(default=(), compare=False)  # The seats' own, if they have any.
     hidden: bool = False  # Whether a seat is known not to see all that the others do.
     cooperative: bool = False  # Whether every seat is known to be paid alike.
+    components: tuple[str, ...] = ()  # Named parts of the reward, or other things worth rewarding.
 
     def __post_init__(self) -> None:
         seats = sorted(seat for group in self.groups for seat in group.seats)
@@ -96,6 +97,7 @@ class Step:
 
     # What happened.
     rewards: Array  # [copy, seat] float64, paid whether or not the seat acted
+    components: Array  # [copy, seat, component] float64, paid likewise
     terminated: Array  # [copy, seat] this life is over and has no future
     truncated: Array  # [copy, seat] this life was cut short; `terminated` wins if both are set
     final_observations: tuple[Array, ...]  # [copy, member, ...] valid where a life just ended
@@ -120,6 +122,7 @@ class Step:
 
         return cls(
             rewards=np.zeros(seats),
+            components=np.zeros((*seats, len(layout.components))),
             terminated=np.zeros(seats, bool),
             truncated=np.zeros(seats, bool),
             final_observations=observations(),
@@ -131,9 +134,20 @@ class Step:
             acting=np.ones(seats, bool),
         )
 
+    @property
+    def cut(self) -> Array:
+        """[copy] whether a life was cut short."""
+        return np.asarray((self.truncated & ~self.terminated).any(axis=1))
+
     def clear_outcome(self) -> None:
         """Record that nothing has happened."""
-        for array in (self.rewards, self.terminated, self.truncated, self.finished):
+        for array in (
+            self.rewards,
+            self.components,
+            self.terminated,
+            self.truncated,
+            self.finished,
+        ):
             array.fill(0)
         self.infos.clear()
 

@@ -76,6 +76,14 @@ class Spiel:
         numbers = getattr(state, f"{self.tensor}_tensor")(seat)
         return np.array(numbers, np.float32).reshape(self.shape)
 
+    def text(self, state: Any, seat: int | None) -> str:
+        """As in `Legible`."""
+        if seat is None or not self.hidden:
+            return str(state).rstrip()
+        if self.kind.provides_information_state_string:
+            return str(state.information_state_string(seat))
+        return str(state.observation_string(seat)) if self.kind.provides_observation_string else ""
+
 
 class SpielPosition:
     """A `Position`. At a simultaneous node, `chosen` holds the actions of the first seats."""
@@ -185,12 +193,7 @@ class SpielMatch(RepeatableMatch):
             self._paid = returns
 
     def text(self, seat: int | None) -> str:
-        kind, state = self._spiel.kind, self._state
-        if seat is None or not self._spiel.hidden:
-            return str(state).rstrip()
-        if kind.provides_information_state_string:
-            return str(state.information_state_string(seat))
-        return str(state.observation_string(seat)) if kind.provides_observation_string else ""
+        return self._spiel.text(self._state, seat)
 
     def action_name(self, seat: int, action: int) -> str:
         return str(self._state.action_to_string(seat, action))

@@ -12,7 +12,7 @@ import numpy as np
 
 from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
-from randori.envs import masks
+from randori.envs import components, masks
 from randori.envs.gym import as_picture, as_text
 from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped
 from randori.envs.shape import Layout
@@ -37,7 +37,8 @@ class ZooMatch(Match):
         infos = self._reset(0)[1].values()
         aside = any(find_mask(info) is not None for info in infos)
         roll = self._roll
-        return Layout(grouped(list(roll.values()), aside), tuple(map(str, roll)))
+        groups, names = grouped(list(roll.values()), aside), tuple(map(str, roll))
+        return Layout(groups, names, components=components.declared_by(self._env))
 
     def text(self, seat: int | None) -> str | None:
         return as_text(self._env)
@@ -156,6 +157,7 @@ class TurnsMatch(ZooMatch):
             observation, reward, terminated, truncated, info = env.last()
             if paying:
                 slate.pay(self._seats[agent], reward)
+                slate.itemise(info, self._seats[agent])
                 slate.note(info, f"{agent}/")
             if not (terminated or truncated):
                 self._ask(agent, observation, info, slate)
@@ -203,6 +205,7 @@ class ParallelMatch(ZooMatch):
         over = {a for flags in (terminations, truncations) for a, flag in flags.items() if flag}
         for agent, seat in acted.items():
             slate.pay(seat, rewards.get(agent, 0))
+            slate.itemise(infos.get(agent), seat)
             slate.note(infos.get(agent), f"{agent}/")
             if agent in over or agent not in present:
                 cut = truncations.get(agent) and not terminations.get(agent)

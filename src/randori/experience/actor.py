@@ -1,34 +1,38 @@
 """Actors turn an environment and weights into experience."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from randori.base.errors import UsageError
 from randori.base.types import State
+from randori.envs.components import Weighing
 from randori.envs.shape import Env, Group
 from randori.experience.rollout import Recorder
 from randori.experience.tally import Report, Tally
 from randori.experience.watching import Measure
 from randori.maths.streams import Purpose, derive, spawn
 from randori.players.design import Design
-from randori.players.lineups import fitting, sides
+from randori.players.lineups import fitting, sides_against
 from randori.players.openings import Openings
 from randori.players.player import Entrant
 from randori.players.policy import Policy
+from randori.players.pupil import Pupil
 from randori.players.squad import policies_in
 from randori.players.table import Table
 
 Experience_co = TypeVar("Experience_co", covariant=True)
+# A teacher's name, or None for the agent in training; and the number of one of its policies.
+PolicyKey: TypeAlias = tuple[str | None, int]
 
 
 class Inference(Protocol):
     """A service that holds the weights, so that an actor need not."""
 
-    def policy(self, number: int, group: Group, design: Design) -> Policy:
-        """What stands in for the agent's policy with this `number`."""
+    def policy(self, key: PolicyKey, group: Group, design: Design) -> Policy:
+        """What stands in for the policy with this `key`."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Context:
     measure: Measure | None = None  # Their metrics function.
     opponent: Entrant | None = None
     inference: Inference | None = None  # With this, the actor is never given weights.
+    teacher: Sequence[Entrant] = ()  # Its policies, or else the one player.
 
 
 @dataclass(frozen=True)
@@ -97,19 +102,21 @@ class PolicyActor:
         context: Context,
         seats: Sequence[int] | None = None,
         opening: int = 0,
+        reward_weights: Mapping[str, float] | None = None,
     ) -> None:
         self._policies, self._length = policies, length
-        entrants = [Entrant("in training", policy) for policy in policies]
+        self._weigh, teacher = Weighing(env.layout, reward_weights or {}), context.teacher
+        entrants = [Entrant("in training", Pupil(p, teacher) if teacher else p) for p in policies]
         lineups = np.full((1, env.layout.seats), len(policies))
         for number, policy in enumerate(policies):
             lineups[:, policy.group.seats] = number
         if context.opponent is not None:
             entrants.append(context.opponent)
-            every = np.where(sides(env.layout, seats), lineups, len(policies))
-            lineups = fitting(env.layout, entrants, every)
+            own = sides_against(env.layout, context.opponent, seats)
+            lineups = fitting(env.layout, entrants, np.where(own, lineups, len(policies)))
         self._table = Table(env, entrants, lineups)
         self._opening, self._openings = opening, Openings(self._table)
-        self._recorders = [Recorder(env, length, policy) for policy in policies]
+        self._recorders = [Recorder(env, length, policy, bool(teacher)) for policy in policies]
         self._tally = Tally(self._table, context.measure, own=len(policies))
 
     def start(self, seed: int) -> None:
@@ -134,7 +141,7 @@ class PolicyActor:
             for turn, choice, entrant in decisions:
                 if entrant < len(recorders):
                     recorders[entrant].decide(turn, choice)
-            step = self._tally.advance(decisions)
+            step = self._weigh(self._tally.advance(decisions))
             for recorder in recorders:
                 recorder.observe(step)
             if self._opening:
@@ -153,9 +160,10 @@ class PolicyActor:
         }
 
     def restore(self, state: State) -> bool:
-        if not self._table.restore(state["table"]):
+        pairs = list(zip(self._recorders, state["recorders"], strict=True))
+        if not (all(r.fits(saved) for r, saved in pairs) and self._table.restore(state["table"])):
             return False
-        for recorder, saved in zip(self._recorders, state["recorders"], strict=True):
+        for recorder, saved in pairs:
             recorder.restore(saved)
         self._tally.restore(state["tally"])
         self._openings.restore(state["openings"])

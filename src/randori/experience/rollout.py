@@ -38,6 +38,7 @@ class Rollout:
     carried: Array  # [row] it was decided in an earlier rollout, and so with earlier weights
     cut_observations: Array  # [cut row, ...]
     cut_memories: Array  # [cut row, memory_size]
+    teacher_odds: Array | None = None  # [row, ...] as in `randori.maths.sampling`
 
     def __len__(self) -> int:
         return len(self.seats)
@@ -48,7 +49,10 @@ class Rollout:
         if len(rollouts) == 1:
             return rollouts[0]
         columns = [[getattr(each, field.name) for each in rollouts] for field in fields(cls)]
-        return cls(*(None if parts[0] is None else np.concatenate(parts) for parts in columns))  # type: ignore[arg-type]
+        # A worker that is behind may have played before a teacher came, or after one left.
+        whole = (all(part is not None for part in parts) for parts in columns)
+        pairs = zip(columns, whole, strict=True)
+        return cls(*(np.concatenate(parts) if kept else None for parts, kept in pairs))  # type: ignore[arg-type]
 
 
 def require_room(agent: Policy, steps: int) -> None:
@@ -74,7 +78,7 @@ class Recorder:
     of a seat that dies stays open until it returns or the episode ends, since it may yet be paid.
     """
 
-    def __init__(self, env: Env, length: int, agent: Policy) -> None:
+    def __init__(self, env: Env, length: int, agent: Policy, taught: bool = False) -> None:
         self._agent, group = agent, env.layout.group_of(agent.group.seats[0])
         self._group_index = env.layout.place_of(group.seats[0])[0]
         self._seats = env.layout.seats
@@ -89,10 +93,11 @@ class Recorder:
             "masks": np.zeros((rows, head.logits * group.masked), bool),
             "samples": np.zeros((rows, head.parts), np.float32),
             "log_probs": np.zeros(rows, np.float32),
+            "teacher_odds": np.zeros((rows, head.odds_size * taught), np.float32),
             "rewards": np.zeros(rows),
             "terminated": np.zeros(rows, bool),
         }
-        self._masked = group.masked
+        self._masked, self._taught = group.masked, taught
         self._terminated, self._cut = self._columns["terminated"], np.zeros(rows, bool)
         self._next_observations = agent.lens.form.zeros(rows)
         self._next_memories = np.zeros((rows, memory_size), np.float32)
@@ -113,11 +118,13 @@ class Recorder:
         columns["observations"][rows] = choice.views
         if self._latest.size:
             columns["memories"][rows] = turn.memory[:, : self._next_memories.shape[1]]
-            self._latest[lanes] = choice.memory
+            self._latest[lanes] = choice.memory[:, : self._latest.shape[1]]
         columns["samples"][rows] = choice.samples
         columns["log_probs"][rows] = choice.log_probs
         if turn.masks is not None:
             columns["masks"][rows] = turn.masks
+        if choice.teacher_odds is not None:
+            columns["teacher_odds"][rows] = choice.teacher_odds
         self._open[lanes] = np.arange(rows.start, rows.stop)
         self._rows = rows.stop
 
@@ -169,6 +176,7 @@ class Recorder:
             carried=order < self._carried,
             cut_observations=self._next_observations.take(order[cut], 0),
             cut_memories=self._next_memories.take(order[cut], 0),
+            teacher_odds=columns["teacher_odds"].take(order, 0) if self._taught else None,
         )
         self.restore(self.state())
         return rollout
@@ -180,6 +188,10 @@ class Recorder:
         # As bytes, since a checkpoint cannot hold a structured array.
         state["observations"] = state["observations"].ravel().view(np.uint8)
         return state | {"latest": self._latest[state["lanes"]]}
+
+    def fits(self, state: State) -> bool:
+        """Whether `state` can be restored. A teacher may have come or gone since."""
+        return bool(state["teacher_odds"].shape[1]) == self._taught
 
     def restore(self, state: State | None) -> None:
         """Begin a rollout with the open rows of `state`, or with none."""

@@ -10,7 +10,9 @@ from randori.base.errors import brief
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.shape import Step
+from randori.experience.outcomes import outcomes
 from randori.experience.watching import Measure, Watcher
+from randori.players.roster import ITSELF
 from randori.players.table import Decision, Table
 
 MOST_FIELDS = 64  # Of `info`, and of the user's metrics. Each costs a chart and a histogram.
@@ -34,6 +36,9 @@ class Report:
     custom: dict[str, list[float]] = field(default_factory=dict)
     records: list[Any] = field(default_factory=list)  # That the metrics function logged.
     undescribed: int = 0  # More episodes, which are only counted.
+    # Against a roster: `OUTCOME`s in which the learner is ITSELF, and who is still in play.
+    outcomes: list[Array] = field(default_factory=list)
+    facing: set[int] = field(default_factory=set)
 
     @property
     def episodes(self) -> int:
@@ -56,6 +61,8 @@ class Report:
         self.lengths += other.lengths
         self.seat_returns += other.seat_returns
         self.records += other.records
+        self.outcomes += other.outcomes
+        self.facing |= other.facing
         for own, theirs in ((self.info, other.info), (self.custom, other.custom)):
             for name, values in theirs.items():
                 own.setdefault(name, []).extend(values)
@@ -84,7 +91,8 @@ class Tally:
         steps, agent_steps = _count_steps(self._table.step.acting, self._lengths)
         report.steps += steps
         report.agent_steps += agent_steps
-        seating, own = self._table.seating, self._own
+        seating, own, roster = self._table.seating, self._own, self._table.roster
+        facing = None if roster is None else roster.facing
         step = self._table.advance()
         any_finished = _add_rewards(
             step.rewards, step.finished, seating, own, self._returns, self._by_seat
@@ -103,6 +111,8 @@ class Tally:
                 by_seat = self._by_seat[copies].astype(object)
                 by_seat[seating[copies] >= own] = None
                 report.seat_returns += by_seat.tolist()
+            if facing is not None:
+                self._note_outcomes(copies[facing[copies] != ITSELF], facing, seating, step)
             self._by_seat[copies] = 0
             self._returns[copies] = self._lengths[copies] = self._in_first[copies] = 0
         return step
@@ -112,6 +122,8 @@ class Tally:
         report, self._report = self._report, Report()
         report.env_seconds, self._table.env_seconds = self._table.env_seconds, 0.0
         report.first_episodes = bool(self._in_first.any())
+        if (roster := self._table.roster) is not None:
+            report.facing = set(roster.facing.tolist()) - {ITSELF}
         return report
 
     def state(self) -> State:
@@ -130,6 +142,13 @@ class Tally:
         self._lengths[:] = 0 if state is None else state["lengths"]
         self._in_first[:] = True if state is None else state["in_first"]
         self.report()
+
+    def _note_outcomes(self, copies: Array, facing: Array, seating: Array, step: Step) -> None:
+        if len(copies) and (roster := self._table.roster) is not None:
+            own = seating[copies][:, roster.sides.argmax(axis=1)] < self._own
+            players = np.where(own, ITSELF, facing[copies, None])
+            games = outcomes(players, self._by_seat[copies], step.cut[copies], roster.sides)
+            self._report.outcomes.append(games)
 
     def _keep(self, record: Any) -> None:
         self._report.records.append(record)

@@ -3,7 +3,12 @@
 Categorical part i has the logits from `edges[i]` to `edges[i + 1]` in a row of `outputs`. After
 them comes the mean of a Gaussian part for each entry of `log_stds`. A row of `samples` holds one
 number for each part. `masks` is laid out as the logits are, and is true where a value is legal;
-with no rows, every value is. `randori.nets.heads` has the differentiable form.
+with no rows, every value is.
+
+A row of `odds` is a whole distribution: a probability for each logit, then each Gaussian part's
+mean, then each one's log standard deviation.
+
+`randori.nets.heads` has the differentiable form.
 """
 
 import math
@@ -16,6 +21,7 @@ from randori.maths.streams import gamma_variate, normal, uniform
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 NO_MASKS = np.zeros((0, 0), bool)
+LEAST_CHANCE = 1e-30  # Stands for 0 under a logarithm.
 
 
 @kernel
@@ -76,6 +82,21 @@ def sample(
             log_prob += gaussian_log_prob(distance, log_stds[a])
         log_probs[row] = log_prob
     return samples, log_probs
+
+
+@kernel
+def odds_of(outputs: Array, masks: Array, edges: Array, log_stds: Array) -> Array:
+    """The float32 `odds` [row, ...] that `sample` draws from."""
+    logits, gaussians = edges[-1], len(log_stds)
+    odds, p = np.empty((len(outputs), logits + 2 * gaussians), np.float32), np.empty(logits)
+    for row in range(len(outputs)):
+        for part in range(len(edges) - 1):
+            softmax(outputs, masks, row, edges[part], edges[part + 1], p)
+        for a in range(logits):
+            odds[row, a] = p[a]
+        for a in range(logits, logits + gaussians):
+            odds[row, a], odds[row, a + gaussians] = outputs[row, a], log_stds[a - logits]
+    return odds
 
 
 def draw_from(probabilities: Array, streams: Array, greedy: bool = False) -> Array:

@@ -27,6 +27,7 @@ class Purpose(enum.IntEnum):
     PLAYERS = 5
     ARENA = 6
     OPENINGS = 7
+    LEAGUE = 8
 
 
 def derive(seed: int, purpose: Purpose, *path: int) -> int:

@@ -98,6 +98,14 @@ class ActorCritic(Network):
         outputs = towers[0].infer(features, after[0])[:, : self.head.size]
         return np.ascontiguousarray(outputs), np.hstack(after) if self.memory_size else after[0]
 
+    def value_only(self, inputs: Inputs) -> dict[nn.Parameter, Tensor]:
+        if self.critic is not None:
+            return {each: torch.ones_like(each) for each in self.critic.parameters()}
+        mlp = self.policy.mlp
+        *_, (matrix, bias) = mlp.layers(mask := torch.zeros_like(mlp.weights))
+        matrix[:, -1], bias[-1] = 1, 1
+        return {mlp.weights: mask}
+
     def _infer_some_values(self, inputs: Inputs) -> Array:
         features, tower = self._infer_features(inputs), self.towers[-1]
         return tower.infer(features, tower.remember(features, inputs.memory))[:, -1]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.types import Array
-from randori.maths.sampling import HALF_LOG_TWO_PI, NO_MASKS, sample
+from randori.maths.sampling import HALF_LOG_TWO_PI, LEAST_CHANCE, NO_MASKS, odds_of, sample
 
 
 class Head(nn.Module):
@@ -23,6 +23,7 @@ class Head(nn.Module):
         self.logits = int(self.edges[-1])
         self.size = self.logits + gaussians  # Of a row of outputs.
         self.parts = len(choices) + gaussians  # Of a row of samples.
+        self.odds_size = self.logits + 2 * gaussians  # Of a row of odds.
         self.log_stds = nn.Parameter(torch.zeros(gaussians, dtype=torch.float32))
         # Neighbouring parts of one size are worked on together.
         self._runs = [(len(list(run)), count) for count, run in itertools.groupby(choices)]
@@ -33,6 +34,11 @@ class Head(nn.Module):
         """Samples and their log-probabilities."""
         masks = NO_MASKS if masks is None else masks
         return sample(outputs, masks, self.edges, self.log_stds.numpy(force=True), streams, greedy)
+
+    def odds(self, outputs: Array, masks: Array | None) -> Array:
+        """The whole distribution of each row."""
+        masks = NO_MASKS if masks is None else masks
+        return odds_of(outputs, masks, self.edges, self.log_stds.numpy(force=True))
 
     def log_probs(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
         """The log-probability of every value of every categorical part [row, action]."""
@@ -60,6 +66,22 @@ class Head(nn.Module):
             log_probs = log_probs - 0.5 * distances.square().sum(1) - constant
             entropies = entropies + constant + 0.5 * gaussians
         return log_probs, entropies
+
+    def divergence(
+        self, outputs: Tensor, masks: Tensor | None, odds: Tensor, from_odds: bool
+    ) -> Tensor:
+        """KL(odds, own) [row] if `from_odds`, and otherwise KL(own, odds)."""
+        total, order = outputs.new_zeros(len(outputs)), -1 if from_odds else 1
+        if self.logits:
+            own, given = self.log_probs(outputs, masks), odds[:, : self.logits]
+            gaps = order * (own - given.clamp(min=LEAST_CHANCE).log())
+            total = ((given if from_odds else own.exp()) * gaps).sum(1)
+        if len(self.log_stds):
+            gaps = outputs[:, self.logits :] - odds[:, self.logits : self.size]
+            first, second = (self.log_stds, odds[:, self.size :])[::order]
+            ratios = ((2 * first).exp() + gaps.square()) / (2 * second).exp()
+            total = total + (second - first + 0.5 * ratios - 0.5).sum(1)
+        return total
 
     def extra_repr(self) -> str:
         parts = [f"{parts} of {count} values" for parts, count in self._runs]

@@ -97,6 +97,14 @@ class Network(nn.Module, abc.ABC):
             values[rows] = self._infer_some_values(inputs.take(rows))
         return values
 
+    def value_only(self, inputs: Inputs) -> dict[nn.Parameter, Tensor]:
+        """Masks of the weights on which the policy does not depend, as one of its steps shows."""
+        weights = [each for each in self.parameters() if each.requires_grad]
+        policy, _, memory = self.forward(inputs)
+        read = policy.sum() + memory.sum() + self.head.log_stds.sum()
+        slopes = torch.autograd.grad(read, weights, allow_unused=True)
+        return {w: torch.ones_like(w) for w, s in zip(weights, slopes, strict=True) if s is None}
+
     def is_finite(self, inputs: Inputs) -> bool:
         """Whether the outputs for `inputs` are usable, the variance of actions included."""
         variances = (2 * self.head.log_stds.detach().abs()).exp().numpy(force=True)

@@ -6,7 +6,7 @@ forward and backward passes together.
 
 import abc
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
@@ -44,6 +44,15 @@ class Optimiser(abc.ABC):
     def zero_gradient(self) -> None:
         """Forget the gradient so far."""
         self._gradient.zero_()
+
+    def confine(self, free: Mapping[nn.Parameter, torch.Tensor]) -> None:
+        """Let the coming step move only the entries at which `free` is true."""
+        for parameter, view in self._views:
+            place = view.storage_offset()
+            momentum = self._moments[self._moment_names[0]][place : place + view.numel()]
+            for each in (parameter.grad, momentum.view_as(view)):
+                if each is not None:
+                    each.mul_(free.get(parameter, 0))
 
     def step(
         self,

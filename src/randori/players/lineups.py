@@ -8,6 +8,7 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.envs.shape import Layout
 from randori.players.player import Entrant
+from randori.players.roster import Roster
 from randori.players.table import require_fit
 
 
@@ -24,6 +25,11 @@ def sides(layout: Layout, seats: Sequence[int] | None) -> Array:
             f"for the opponent, not {brief(seats)}."
         )
     return np.isin(range(layout.seats), seats)[None]
+
+
+def sides_against(layout: Layout, opponent: Entrant, seats: Sequence[int] | None) -> Array:
+    """`sides`, unless the `opponent` is a roster, which has its own."""
+    return opponent.player.sides if isinstance(opponent.player, Roster) else sides(layout, seats)
 
 
 def fitting(layout: Layout, entrants: Sequence[Entrant], lineups: Array) -> Array:
@@ -45,7 +51,7 @@ def fitting(layout: Layout, entrants: Sequence[Entrant], lineups: Array) -> Arra
 
 def against(layout: Layout, pair: Sequence[Entrant], seats: Sequence[int] | None) -> Array:
     """Lineups for the first of `pair` on each of its `sides`, and the second in the other seats."""
-    return fitting(layout, pair, np.where(sides(layout, seats), 0, 1))
+    return fitting(layout, pair, np.where(sides_against(layout, pair[1], seats), 0, 1))
 
 
 def both_ways(layout: Layout, pair: Sequence[Entrant], seats: Sequence[int] | None) -> Array:

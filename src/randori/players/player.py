@@ -49,6 +49,7 @@ class Choice:
     samples: Array | None = None  # [row, part] the draws that the actions were decoded from
     log_probs: Array | None = None  # [row] of those draws
     odds: Array | None = None  # [row, action] from a player that cannot safely be asked twice
+    teacher_odds: Array | None = None  # [row, ...] a teacher's; see `randori.maths.sampling`
 
     def take(self, rows: Array) -> Self:
         """A copy of some rows."""

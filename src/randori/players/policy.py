@@ -25,14 +25,14 @@ class Question(NamedTuple):
     masks: Array | None
     streams: Array
     greedy: bool
+    wants_odds: bool = False
 
     @classmethod
     def join(cls, questions: Sequence["Question"]) -> "Question":
-        """One that asks all of `questions`, which agree on `greedy`."""
-        *columns, greedy = zip(*questions, strict=True)
-        return cls._make(
-            [*(None if c[0] is None else np.concatenate(c) for c in columns), greedy[0]]
-        )
+        """One that asks all of `questions`, which agree on the last two fields."""
+        columns = zip(*(question[:-2] for question in questions), strict=True)
+        joined = (None if parts[0] is None else np.concatenate(parts) for parts in columns)
+        return cls._make([*joined, *questions[0][-2:]])
 
 
 class Draw(NamedTuple):
@@ -41,6 +41,7 @@ class Draw(NamedTuple):
     samples: Array
     log_probs: Array
     memory: Array
+    odds: Array  # With no columns, unless they were wanted.
 
 
 class Policy(abc.ABC):
@@ -68,19 +69,30 @@ class Policy(abc.ABC):
         require_alike(self.group, group)
 
     def choose(self, turn: Turn) -> Choice:
-        views, frames = self.look(turn.observations, turn.memory)
-        own = turn.memory[:, : self.network_memory]
-        samples, log_probs, memory = self.draw(
-            Question(views, own, turn.seats, turn.masks, turn.streams, turn.greedy)
-        )
-        memory = np.concatenate([memory, frames], axis=1) if frames.size else memory
+        views, (samples, log_probs, memory, _) = self._consult(turn, wants_odds=False)
         return Choice(self._actions.decode(samples), memory, views, samples, log_probs)
+
+    def advise(self, turn: Turn) -> tuple[Array, Array]:
+        """Each row's whole distribution, as in `randori.maths.sampling`, and the next memory."""
+        _, found = self._consult(turn, wants_odds=True)
+        return found.odds, found.memory
 
     def look(self, observations: Array, memory: Array) -> tuple[Array, Array]:
         """The views [row, ...] that the lens gives with the whole `memory`, and the lens's own next
         memory.
         """
         return self.lens.look(observations, memory[:, self.network_memory :])
+
+    def _consult(self, turn: Turn, wants_odds: bool) -> tuple[Array, Draw]:
+        """The views, and a draw that has the whole next memory."""
+        views, frames = self.look(turn.observations, turn.memory)
+        own = turn.memory[:, : self.network_memory]
+        found = self.draw(
+            Question(views, own, turn.seats, turn.masks, turn.streams, turn.greedy, wants_odds)
+        )
+        if frames.size:
+            found = found._replace(memory=np.concatenate([found.memory, frames], axis=1))
+        return views, found
 
     def _remember(self, network_memory: int) -> None:
         self.network_memory = network_memory

@@ -76,9 +76,10 @@ class PolicyAgent(Policy, Agent):
         return float(self.values(self._read(*self._one_row(observation, memory, seat)))[0])
 
     def draw(self, question: Question) -> Draw:
-        views, memory, seats, legal, streams, greedy = question
+        views, memory, seats, legal, streams, greedy, wants_odds = question
         outputs, after = self.network.infer_policy(self.inputs(views, memory, seats))
-        return Draw(*self.head.sample(outputs, legal, streams, greedy), after)
+        odds = self.head.odds(outputs, legal) if wants_odds else outputs[:, :0]
+        return Draw(*self.head.sample(outputs, legal, streams, greedy), after, odds)
 
     def appraise(self, turn: Turn) -> Appraisal:
         inputs = self._read(turn.observations, turn.memory, turn.seats)

@@ -1,6 +1,6 @@
 """An agent made of several policies, each for its own seats."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,10 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array, State
 from randori.envs.shape import Group
 from randori.maths.streams import Purpose, derive
-from randori.players import planner, policy_agent
+from randori.players import mixture, planner, policy_agent
 from randori.players.agent import Agent
-from randori.players.player import Appraisal, Choice, Turn
+from randori.players.delegation import appraise_by, choose_by
+from randori.players.player import Appraisal, Choice, Entrant, Turn
 from randori.players.policy_agent import PolicyAgent
 
 KIND = "squad"
@@ -25,6 +26,10 @@ class Squad(Agent):
         self.policies = policies
         self.design = policies[0].design
         self.memory_size = max(policy.memory_size for policy in policies)
+        self._entrants = [Entrant("agent", policy) for policy in policies]
+        self._numbers = np.zeros(1 + max(max(each.group.seats) for each in policies), np.intp)
+        for number, policy in enumerate(policies):
+            self._numbers[list(policy.group.seats)] = number
 
     @property
     def is_separate(self) -> bool:
@@ -58,20 +63,10 @@ class Squad(Agent):
             self._policy(seat).check_fit(replace(group, seats=(seat,)))
 
     def choose(self, turn: Turn) -> Choice:
-        actions, memory = turn.group.actions.zeros(len(turn.seats)), turn.memory.copy()
-        for policy, rows, part in self._split(turn):
-            choice = policy.choose(part)
-            actions[rows], memory[rows, : policy.memory_size] = choice.actions, choice.memory
-        return Choice(actions, memory)
+        return choose_by(turn, self._numbers[turn.seats], self._entrants)
 
     def appraise(self, turn: Turn) -> Appraisal:
-        count = len(turn.seats)
-        probabilities = np.zeros((count, *turn.group.actions.choices))
-        values = np.zeros(count)
-        for policy, rows, part in self._split(turn):
-            found = policy.appraise(part)
-            probabilities[rows], values[rows] = found.probabilities, found.values
-        return Appraisal(probabilities, probabilities.argmax(axis=1), values)
+        return appraise_by(replace(turn, greedy=False), self._numbers[turn.seats], self._entrants)
 
     def state(self, spread: float | None = None) -> State:
         return joined([policy.state(spread) for policy in self.policies])
@@ -83,11 +78,12 @@ class Squad(Agent):
         seats = tuple(sorted(seat for policy in self.policies for seat in policy.group.seats))
         raise UsageError(f"The agent plays seats {seats}, not {brief(seat)}.")
 
-    def _split(self, turn: Turn) -> Iterator[tuple[PolicyAgent, Array, Turn]]:
-        for policy in self.policies:
-            if len(rows := np.flatnonzero(np.isin(turn.seats, policy.group.seats))):
-                part = turn.take(rows)
-                yield policy, rows, replace(part, memory=part.memory[:, : policy.memory_size])
+
+def policies_of(player: object) -> Sequence[PolicyAgent]:
+    """The policies of a player, if that is all that it is."""
+    if isinstance(player, Squad):
+        return player.policies
+    return [player] if isinstance(player, PolicyAgent) else []
 
 
 def joined(policies: Sequence[State]) -> State:
@@ -104,6 +100,9 @@ def agent_from(state: State, trust_code: bool = False) -> Agent:
     """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
     if state["kind"] == planner.KIND:
         return planner.Planner.from_state(state, trust_code)
+    if state["kind"] == mixture.KIND:
+        members = [agent_from(each, trust_code) for each in state["members"]]
+        return mixture.Mixture(members, state["shares"], state["greedy"])
     for each in policies_in(state):
         if each["kind"] != policy_agent.KIND:
             raise UsageError(f"This Randori has no agent of kind {each['kind']!r}. Upgrade it.")

@@ -15,6 +15,7 @@ from randori.envs.shape import Env, Group, NotRestoredError, Restorable, Step
 from randori.maths.streams import Purpose, branch, derive, spawn
 from randori.players.legality import require_legal
 from randori.players.player import Choice, Entrant, Recaller, Turn
+from randori.players.roster import ITSELF, Roster
 
 
 class Decision(NamedTuple):
@@ -30,6 +31,7 @@ class Table:
 
     Each of `lineups` [lineup, seat] says which entrant fills each seat; by default the first fills
     them all. A copy starts with the lineup of its own number, and takes the next at each episode.
+    If the last entrant is a roster, it draws for each episode, and may leave its seats to the rest.
 
     The table owns each seat's memory and random stream, so a seat's play depends on its copy's
     seeds alone, and not on which other copies share the batch.
@@ -41,6 +43,7 @@ class Table:
     def __init__(self, env: Env, entrants: Sequence[Entrant], lineups: Array | None = None) -> None:
         self.env, self.entrants = env, entrants
         self.lineups = np.zeros((1, env.layout.seats), int) if lineups is None else lineups
+        self.roster = last if isinstance(last := entrants[-1].player, Roster) else None
         self.env_seconds = 0.0
         self._calls = 0
         self._was_alive = np.zeros((env.copies, env.layout.seats), bool)
@@ -70,6 +73,7 @@ class Table:
         for party in self._parties:
             party.memory.fill(0)
         numbers = first_copy + np.arange(copies)
+        self._draw(np.arange(copies))
         self._seat(numbers)
         rounds = numbers // (len(self.lineups) if paired else 1)
         own = derive(seed if env_seed is None else env_seed, Purpose.ENVIRONMENT)
@@ -136,6 +140,7 @@ class Table:
             if party.memory.size:
                 party.memory[(step.terminated | step.truncated).take(party.lanes)] = 0
         if len(self.lineups) > 1 and step.finished.any():
+            self._draw(step.finished.nonzero()[0])
             self._seat(self._rotation + step.finished)
         return step
 
@@ -148,6 +153,7 @@ class Table:
             "calls": self._calls,
             "streams": self._streams.copy(),
             "rotation": self._rotation.copy(),
+            "facing": self.roster and self.roster.facing,
             "memory": [party.memory.copy() for party in self._parties],
         }
 
@@ -157,10 +163,14 @@ class Table:
             return False
         if [each.shape for each in state["memory"]] != [p.memory.shape for p in self._parties]:
             return False
+        if self.roster is not None and not self.roster.knows(state["facing"]):
+            return False
         try:
             step = self.env.restore(state["env"])
         except NotRestoredError:
             return False
+        if self.roster is not None:
+            self.roster.facing = state["facing"]
         self._calls = state["calls"]
         self._streams[:] = state["streams"]
         self._seat(state["rotation"])
@@ -169,9 +179,15 @@ class Table:
         self._accept(step)
         return True
 
+    def _draw(self, copies: Array) -> None:
+        if self.roster is not None:
+            self.roster.draw(copies, branch(self._streams, copies * self.env.layout.seats))
+
     def _seat(self, rotation: Array) -> None:
         self._rotation = rotation % len(self.lineups)
         self.seating = self.lineups[self._rotation]
+        if self.roster is not None:
+            self.seating[self.roster.facing == ITSELF] = self.lineups.min(axis=0)
         if len(self.lineups) > 1:
             for party in self._parties:
                 party.seated = self.seating.take(party.lanes) == party.number

@@ -196,7 +196,7 @@ class Crew:
 
     def _replace(self, member: Member, what: str, detail: str) -> list[News]:
         number, name = member.number, self._role.name.capitalize()
-        name += f" {number}" * (self._role.name == "worker")
+        name += f" {number}" * (len(self.members) > 1 or self._role.name == "worker")
         self._manned = time.monotonic()
         self._dismiss(member)
         self.members[number] = self._recruit(number)

@@ -3,14 +3,15 @@
 import asyncio
 import functools
 import pickle
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from randori.base.errors import RandoriError
 from randori.base.types import State
 from randori.envs.shape import Group
+from randori.experience.actor import PolicyKey
 from randori.nets.network import find_device
 from randori.players.design import Design
 from randori.players.policy import Draw, Question, ServedPolicy
@@ -23,22 +24,25 @@ from randori.runtime.host import Failure, Host, Pulse, failure
 from randori.runtime.parcels import Parcel
 from randori.runtime.placement import Placement
 
+Agents: TypeAlias = Mapping[str | None, State]  # By the first part of a `PolicyKey`.
+Memories: TypeAlias = Mapping[PolicyKey, int]
+
 
 class ServiceLostError(Exception):
     """The service died while a worker was waiting for it."""
 
 
-def memory_sizes(weights: State) -> list[int]:
+def memory_sizes(agents: Agents) -> Memories:
     """Of each policy's network, which a worker cannot tell without building one."""
-    return [policy.network.memory_size for policy in _policies(weights)]
+    return {key: policy.network.memory_size for key, policy in _policies(agents).items()}
 
 
 class Service:
     """The trainer's end. Close it."""
 
-    def __init__(self, placement: Placement, weights: State) -> None:
+    def __init__(self, placement: Placement, agents: Agents) -> None:
         options = placement.options
-        parcel = Parcel.pack(functools.partial(Oracle, placement, weights), options.files)
+        parcel = Parcel.pack(functools.partial(Oracle, placement, agents), options.files)
         self.crew = Crew(options.service, parcel, placement, _OracleHost)
         self._holds: tuple[Member, int] | None = None
 
@@ -64,21 +68,20 @@ class Client:
 
     service: Any  # The actor.
 
-    def __init__(self, memories: Sequence[int], pulse: Pulse) -> None:
+    def __init__(self, memories: Memories, pulse: Pulse) -> None:
         self._memories, self._pulse = memories, pulse
         self.used = False
 
-    def policy(self, number: int, group: Group, design: Design) -> ServedPolicy:
-        """What stands in for the service's policy with this `number`."""
-        self.used = True
-        ask = functools.partial(self._ask, number)
-        return ServedPolicy(group, design, self._memories[number], ask)
+    def policy(self, key: PolicyKey, group: Group, design: Design) -> ServedPolicy:
+        """What stands in for the service's policy with this `key`."""
+        self.used |= key[0] is None
+        return ServedPolicy(group, design, self._memories[key], functools.partial(self._ask, key))
 
-    def _ask(self, number: int, question: Question) -> Draw:
+    def _ask(self, key: PolicyKey, question: Question) -> Draw:
         ray = cluster.library()
         try:
             with self._pulse.working(False):  # The service has a pulse of its own.
-                answer = ray.get(self.service.draw.remote(number, pickle.dumps(question)))
+                answer = ray.get(self.service.draw.remote(key, pickle.dumps(question)))
         except ray.exceptions.RayActorError:
             raise ServiceLostError from None
         if isinstance(answer, Failure):
@@ -92,29 +95,29 @@ class Client:
 class Oracle:
     """The service's tenant."""
 
-    def __init__(self, placement: Placement, weights: State, pulse: Pulse) -> None:
+    def __init__(self, placement: Placement, agents: Agents, pulse: Pulse) -> None:
         options = placement.options
         device = find_device(options.inference or "cpu")
-        self._policies, self._pulse = _policies(weights), pulse
-        for policy in self._policies:
+        self._policies, self._pulse = _policies(agents), pulse
+        for policy in self._policies.values():
             policy.network.to(device)
         limits = options.inference_rows, placement.workers, options.inference_seconds
         self.batcher = Batcher(self._answer, *limits)
 
     def load(self, version: int, pickled: bytes) -> int:
         """Act with these weights from now on."""
-        for policy, state in zip(self._policies, policies_in(pickle.loads(pickled)), strict=True):
-            policy.restore(state)
+        for number, state in enumerate(policies_in(pickle.loads(pickled))):
+            self._policies[None, number].restore(state)
         return version
 
     def close(self) -> None:
         """It holds nothing that needs closing."""
 
-    def _answer(self, requests: Sequence[tuple[int, Question]]) -> list[Draw]:
+    def _answer(self, requests: Sequence[tuple[PolicyKey, Question]]) -> list[Draw]:
         draws: dict[int, Draw] = {}
         with self._pulse.working():
-            for number, policy in enumerate(self._policies):
-                own = {i: question for i, (to, question) in enumerate(requests) if to == number}
+            for key, policy in self._policies.items():
+                own = {i: question for i, (to, question) in enumerate(requests) if to == key}
                 if own:
                     edges = np.cumsum([len(question.seats) for question in own.values()])[:-1]
                     whole = policy.draw(Question.join(list(own.values())))
@@ -126,17 +129,21 @@ class Oracle:
 class _OracleHost(Host):
     ray_options: ClassVar[dict[str, int]] = {"max_concurrency": cluster.MOST_CALLS}
 
-    async def draw(self, number: int, pickled: bytes) -> bytes | Failure:
+    async def draw(self, key: PolicyKey, pickled: bytes) -> bytes | Failure:
         try:
             question = pickle.loads(pickled)
-            answer = await self._tenant.batcher.ask((number, question), len(question.seats))
+            answer = await self._tenant.batcher.ask((key, question), len(question.seats))
             return pickle.dumps(answer)
         except (Exception, asyncio.CancelledError) as error:
             return failure(error)
 
 
-def _policies(weights: State) -> list[PolicyAgent]:
+def _policies(agents: Agents) -> dict[PolicyKey, PolicyAgent]:
     try:
-        return [PolicyAgent.from_state(each, trust_code=True) for each in policies_in(weights)]
+        return {
+            (name, number): PolicyAgent.from_state(each, trust_code=True)
+            for name, state in agents.items()
+            for number, each in enumerate(policies_in(state))
+        }
     except KeyError:
         raise RandoriError("Only a policy can be served. Leave `inference` out.") from None

@@ -9,7 +9,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from randori.base.errors import UsageError, brief, whole_number
 from randori.base.paths import user_path
-from randori.base.settings import OR_NONE, Number, Positive, Seats, Whole, split, validated
+from randori.base.settings import (
+    OR_NONE,
+    CountOrNone,
+    Number,
+    Positive,
+    Seats,
+    Whole,
+    split,
+    validated,
+)
 
 MOST_WORKERS = 10_000
 _WORKER_BYTES = 200 * 2**20  # The least that a process with PyTorch and Ray takes.
@@ -51,6 +60,12 @@ class Options(BaseModel):
 
     worker_cpus: _Amount = Field(1, description="CPUs that each worker asks for.")
     worker_gpus: _Amount = Field(0, description="GPUs for each worker's simulator, such as 0.25.")
+    learners: CountOrNone = Field(
+        None, description="In a league, learners that share the workers; none for all it can use."
+    )
+    learner_gpus: Annotated[_Amount | None, OR_NONE] = Field(
+        None, description="GPUs for each of several learners; none for 1 on cuda, and else 0."
+    )
     hang_seconds: Annotated[_Seconds, Field(ge=1)] = Field(
         120, description="Replace a worker whose environments take this long over one step."
     )
@@ -76,7 +91,13 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        for name in ("worker_cpus", "worker_gpus", "inference_cpus", "inference_gpus"):
+        for name in (
+            "worker_cpus",
+            "worker_gpus",
+            "learner_gpus",
+            "inference_cpus",
+            "inference_gpus",
+        ):
             require_amount(name, getattr(self, name) or 0)
         for name in self.model_fields_set:
             if name.startswith("inference_") and "inference" not in self.model_fields_set:
@@ -102,6 +123,7 @@ class Placement(NamedTuple):
     workers: int = 0
     address: str | None = None
     options: Options = Options.model_validate({})
+    learners: tuple[Role, ...] = ()  # In a league, if they have processes of their own.
 
     @classmethod
     def parse(cls, workers: Any, address: Any, cluster: Any) -> "Placement":
@@ -125,7 +147,20 @@ class Placement(NamedTuple):
     def roles(self) -> list[Role]:
         """One for each process."""
         options = self.options
-        return [options.worker] * self.workers + [options.service] * bool(options.inference)
+        services = [options.service] * bool(options.inference) * max(len(self.learners), 1)
+        return [*self.learners, *[options.worker] * self.workers, *services]
+
+    def shared_out(self, count: int, on_gpu: bool) -> tuple["Placement", "Placement"]:
+        """With `count` learners in processes of their own: the whole placement, and each one's.
+
+        A learner that would have just one worker plays for itself.
+        """
+        options = self.options
+        each = self.workers // count if self.workers > count or options.inference else 0
+        gpus = float(on_gpu) if options.learner_gpus is None else options.learner_gpus
+        role = Role("learner", options.worker_cpus, max(gpus, 0 if each else options.worker_gpus))
+        whole = self._replace(workers=each * count, learners=(role,) * count)
+        return whole, Placement(each, None, options)
 
     def require_memory(self) -> None:
         """Refuse more processes than this machine could hold."""

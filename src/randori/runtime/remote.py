@@ -6,7 +6,7 @@ import functools
 import math
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from randori.base.errors import RandoriError
@@ -14,10 +14,10 @@ from randori.base.types import State
 from randori.experience.actor import Fragment
 from randori.runtime import cluster
 from randori.runtime.crew import POLL_SECONDS, Crew, Member, News
-from randori.runtime.inference import Client, Service, memory_sizes
+from randori.runtime.inference import Agents, Client, Service, memory_sizes
 from randori.runtime.parcels import Parcel
 from randori.runtime.placement import Placement
-from randori.runtime.source import Errands, Gauges, Seeds, StallGuard, warn_of_fresh_episodes
+from randori.runtime.source import Errands, Gauges, Seeds, StallGuard
 from randori.runtime.worker import Delivery, Notice, Stand, Worker
 
 _STATE_SECONDS = 20  # A checkpoint waits no longer for a worker's episodes in progress.
@@ -26,7 +26,7 @@ _STATE_SECONDS = 20  # A checkpoint waits no longer for a worker's episodes in p
 class RemoteSource(abc.ABC):
     """Starts a worker for each stand that `build` is to make, and waits for them. Close it.
 
-    `weights` show an inference service what form the agent has.
+    `weights` show an inference service what form the agent has, and it holds `teachers` too.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class RemoteSource(abc.ABC):
         placement: Placement,
         seed: int,
         weights: State,
+        teachers: Mapping[str, State],
     ) -> None:
         self._options = options = placement.options
         self._seeds, self._guard = Seeds(seed), StallGuard()
@@ -44,16 +45,18 @@ class RemoteSource(abc.ABC):
         self._in_play: set[Member] = set()  # Those whose episodes go on.
         self._in_first: dict[int, bool] = {}  # Each worker's latest `first_episodes`.
         self._task_from = 0  # The revision at which the task last changed.
+        self._own_from = 0  # Fragments from before this revision were played for another learner.
         self._trouble: RandoriError | None = None  # Met while saving, and yet to be raised.
         self._lags: list[int] = []
         self._depth = self._turn = 0
-        memories = memory_sizes(weights) if options.inference else None
+        agents: Agents = dict([(None, weights), *teachers.items()])
+        memories = memory_sizes(agents) if options.inference else None
         parcel = Parcel.pack(functools.partial(Worker, build, memories), options.files)
         with contextlib.ExitStack() as held:
             held.enter_context(cluster.connected(placement))
             self._service = None
             if options.inference:
-                self._service = held.enter_context(contextlib.closing(Service(placement, weights)))
+                self._service = held.enter_context(contextlib.closing(Service(placement, agents)))
             self._crew = Crew(options.worker, parcel, placement)
             held.callback(self._crew.close)
             self._prepare(held)
@@ -75,8 +78,11 @@ class RemoteSource(abc.ABC):
         if errands is not None:
             self._hand_out(errands)
         self._poll(0)
-        deliveries = self._gather(least_steps)
-        self._unemployed |= {each.worker for each in deliveries}
+        deliveries: list[Delivery] = []
+        while (missing := least_steps - sum(each.steps for each in deliveries)) > 0:
+            gathered = self._gather(missing)
+            self._unemployed |= {each.worker for each in gathered}
+            deliveries += [each for each in gathered if each.revision >= self._own_from]
         self._lags = [self._notice.version - each.version for each in deliveries]
         return self._unpack(deliveries)
 
@@ -102,15 +108,20 @@ class RemoteSource(abc.ABC):
         except RandoriError as error:  # What has been learned must be saved all the same.
             self._trouble = error
         actors = [pickle.loads(found[m]) if m in found else None for m in self._crew.members]
-        return {"starts": list(self._seeds.starts), "actors": actors, "turn": self._turn}
+        return {"seeds": self._seeds.state(), "actors": actors, "turn": self._turn}
 
-    def restore(self, state: State, same_task: bool = True) -> None:
-        self._seeds.starts, self._turn = list(state["starts"]), state["turn"]
+    def restore(self, state: State, same_task: bool = True) -> bool:
+        self._seeds, self._turn = Seeds(**state["seeds"]), state["turn"]
+        self._own_from = self._notice.revision
+        self._notice = self._notice._replace(errands={})
         pairs = zip(self._crew.members, state["actors"] if same_task else [], strict=False)
-        calls = {member: ("restore", pickle.dumps(saved)) for member, saved in pairs if saved}
+        calls = {
+            member: ("restore", self._notice, pickle.dumps(saved))
+            for member, saved in pairs
+            if saved and member in self._crew.idle
+        }
         self._in_play = {member for member, done in self._ask_all(calls).items() if done}
-        if state["starts"] and len(self._in_play) < len(self._crew.members):
-            warn_of_fresh_episodes()
+        return len(self._in_play) == len(self._crew.members) or not self._seeds.starts
 
     def close(self) -> None:
         """End the workers, and a private Ray that nothing else is using."""

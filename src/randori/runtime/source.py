@@ -1,6 +1,5 @@
 """Where the trainer gets its experience."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
@@ -13,8 +12,6 @@ from randori.maths.streams import Purpose, derive
 Errands: TypeAlias = Callable[[int], Sequence[Any]] | None  # Gives up to so many.
 
 _MOST_EMPTY_FRAGMENTS = 1000
-
-log = logging.getLogger(__name__)
 
 
 class Gauges(NamedTuple):
@@ -41,8 +38,16 @@ class Source(Protocol):
     def state(self) -> State:
         """All that is needed to go on, even after a `collect` that failed."""
 
-    def restore(self, state: State, same_task: bool = True) -> None:
-        """Continue from `state`, with fresh episodes unless the task is the same."""
+    def restore(self, state: State, same_task: bool = True) -> bool:
+        """Continue from `state`, with fresh episodes unless the task is the same.
+
+        Say whether that lost no episode in progress.
+        """
+
+
+def unstarted(seed: int) -> State:
+    """The state of a source of actors that have yet to play."""
+    return {"seeds": Seeds(seed).state(), "actors": [None], "turn": 0}
 
 
 class Seeds:
@@ -52,9 +57,12 @@ class Seeds:
     workers, so no stream is ever played twice.
     """
 
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-        self.starts: list[int] = []
+    def __init__(self, seed: int, starts: Sequence[int] = ()) -> None:
+        self._seed, self.starts = seed, list(starts)
+
+    def state(self) -> State:
+        """As plain data; `Seeds(**state)` brings them back."""
+        return {"seed": self._seed, "starts": list(self.starts)}
 
     def next(self, worker: int) -> int:
         """The seed for another start of `worker`."""
@@ -74,11 +82,6 @@ class StallGuard:
         self.empty = 0 if steps else self.empty + 1
         if self.empty > _MOST_EMPTY_FRAGMENTS:
             raise RandoriError("The environment never marks a seat as `acting`.")
-
-
-def warn_of_fresh_episodes() -> None:
-    """Say that a resumed run is not the same as an unbroken one."""
-    log.warning("The episodes in progress cannot be restored, so fresh episodes begin.")
 
 
 class LocalSource:
@@ -116,11 +119,10 @@ class LocalSource:
 
     def state(self) -> State:
         actor = self._actor.state() if self._in_play else None
-        return {"starts": list(self._seeds.starts), "actors": [actor], "turn": 0}
+        return {"seeds": self._seeds.state(), "actors": [actor], "turn": 0}
 
-    def restore(self, state: State, same_task: bool = True) -> None:
-        self._seeds.starts = list(state["starts"])
+    def restore(self, state: State, same_task: bool = True) -> bool:
+        self._seeds = Seeds(**state["seeds"])
         saved = state["actors"][0] if same_task else None
         self._in_play = saved is not None and self._actor.restore(saved)
-        if state["starts"] and not self._in_play:
-            warn_of_fresh_episodes()
+        return self._in_play or not self._seeds.starts

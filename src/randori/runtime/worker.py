@@ -11,7 +11,7 @@ from randori.envs.shape import Env
 from randori.experience.actor import Actor, Runner
 from randori.runtime import cluster
 from randori.runtime.host import Pulse
-from randori.runtime.inference import Client, ServiceLostError
+from randori.runtime.inference import Client, Memories, ServiceLostError
 
 
 class Stand(Protocol):
@@ -55,7 +55,7 @@ class Worker:
     """
 
     def __init__(
-        self, build: Callable[[Client | None], Stand], memories: list[int] | None, pulse: Pulse
+        self, build: Callable[[Client | None], Stand], memories: Memories | None, pulse: Pulse
     ) -> None:
         self._pulse = pulse
         self._client = None if memories is None else Client(memories, pulse)
@@ -95,15 +95,16 @@ class Worker:
         """The actor's."""
         return pickle.dumps(self._stand.actor.state())
 
-    def restore(self, pickled: bytes) -> bool:
+    def restore(self, notice: Notice, pickled: bytes) -> bool:
         """Continue from an actor's state if possible, and say whether it was."""
+        self._refit(notice)
         return self._stand.actor.restore(pickle.loads(pickled))
 
     def close(self) -> None:
         """Close the environment."""
         self._stand.close()
 
-    def _heed(self, notice: Notice) -> None:
+    def _refit(self, notice: Notice) -> None:
         ray, stand = cluster.library(), self._stand
         if notice.revision != self._revision:
             env = stand.env
@@ -111,6 +112,10 @@ class Worker:
             if stand.env is not env:
                 self._pulse.watch(stand.env)
             self._version, self._revision = -1, notice.revision
+
+    def _heed(self, notice: Notice) -> None:
+        self._refit(notice)
+        ray, stand = cluster.library(), self._stand
         if self._client is not None:
             self._client.service = notice.service
         elif notice.version != self._version:

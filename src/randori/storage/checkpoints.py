@@ -50,6 +50,11 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / _MANIFEST).is_file() or any(folder.glob("agent.safetensors"))
 
 
+def holds(folder: Path, part: str) -> bool:
+    """Whether `folder` is a checkpoint that was written with this part."""
+    return is_checkpoint(folder) and part + _SUFFIXES[0] in _read_manifest(folder).sha256
+
+
 def read(folder: Path, parts: Iterable[str]) -> Checkpoint:
     """Read `parts`, checking each file against its checksum."""
     manifest = _read_manifest(folder)
@@ -66,6 +71,35 @@ def read(folder: Path, parts: Iterable[str]) -> Checkpoint:
 
     found = {part: tree(part) for part in parts}
     return Checkpoint(folder, found)
+
+
+def write(
+    folder: Path, parts: Mapping[str, State], score: float | None = None, task: int = 0
+) -> None:
+    """Make a checkpoint, which takes its name only when all of it is on the disk."""
+    aside = folder.with_name(folder.name + files.PARTIAL)
+    stored: dict[Shard, str] = {}
+
+    def store(shard: Shard) -> str:
+        stored[shard] = shards.store(shard, aside)
+        return stored[shard]
+
+    try:
+        with files.writing(folder):
+            aside.mkdir(parents=True, exist_ok=True)
+            sums = {}
+            for part, tree in parts.items():
+                for suffix, content in zip(_SUFFIXES, trees.encode(tree, store), strict=True):
+                    files.write_synced(aside / (part + suffix), content)
+                    sums[part + suffix] = hashlib.sha256(content).hexdigest()
+            manifest = _Manifest(format=files.FORMAT, score=score, task=task, sha256=sums)
+            files.write_synced(aside / _MANIFEST, manifest.model_dump_json(indent=2).encode())
+            files.sync_folder(aside)
+            files.rename_synced(aside, folder)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+    for shard, name in stored.items():
+        shard.file = folder / name
 
 
 def _read_file(folder: Path, name: str) -> bytes:
@@ -134,31 +168,8 @@ class Shelf:
     def write(
         self, iteration: int, parts: Mapping[str, State], score: float | None, task: int = 0
     ) -> Path:
-        """Add a checkpoint. It takes its name only when all of it is on the disk."""
-        folder = self.place_of(iteration)
-        aside = folder.with_name(folder.name + files.PARTIAL)
-        stored: dict[Shard, str] = {}
-
-        def store(shard: Shard) -> str:
-            stored[shard] = shards.store(shard, aside)
-            return stored[shard]
-
-        try:
-            with files.writing(folder):
-                aside.mkdir(parents=True, exist_ok=True)
-                sums = {}
-                for part, tree in parts.items():
-                    for suffix, content in zip(_SUFFIXES, trees.encode(tree, store), strict=True):
-                        files.write_synced(aside / (part + suffix), content)
-                        sums[part + suffix] = hashlib.sha256(content).hexdigest()
-                manifest = _Manifest(format=files.FORMAT, score=score, task=task, sha256=sums)
-                files.write_synced(aside / _MANIFEST, manifest.model_dump_json(indent=2).encode())
-                files.sync_folder(aside)
-                files.rename_synced(aside, folder)
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
-        for shard, name in stored.items():
-            shard.file = folder / name
+        """Add a checkpoint."""
+        write(folder := self.place_of(iteration), parts, score, task)
         return folder
 
     def prune(self, keep: int) -> None:

@@ -18,10 +18,18 @@ RECORD = "run.json"
 METRICS = "metrics.jsonl"
 BOARD = "tensorboard"
 _CHECKPOINTS = "checkpoints"
+MEMBERS = "members"
 _OPPONENTS = "opponents"
 _LOCK = "lock"
 
 log = logging.getLogger(__name__)
+
+
+class Guest(BaseModel):
+    """A player from outside the run."""
+
+    player: str  # By which it can be found from any folder.
+    number: int | None = None  # If it is an agent, that of the run's own copy.
 
 
 class RunRecord(BaseModel):
@@ -29,6 +37,7 @@ class RunRecord(BaseModel):
 
     format: int = files.FORMAT
     algorithm: str
+    league: bool = False
     env: str | None  # None if it was a Python object that no name can find again.
     env_args: dict[str, Any]
     task: int = 0  # How many times the environment or its arguments have been changed.
@@ -38,6 +47,7 @@ class RunRecord(BaseModel):
     init: str | None = None  # The agent that it started from. Its weights are in the checkpoints.
     opponent: str | None = None
     opponent_copy: int | None = None  # If that is an agent, the number of the run's own copy.
+    teachers: dict[str, Guest] = {}  # By the names that the settings use.
     trust_code: bool = False  # Whether the players that it names may run their code.
     seed: int
     device: str
@@ -154,7 +164,7 @@ class Run:
     def discard_if_unused(self) -> None:
         """After `close`, remove a run that was created just now and never saved."""
         if self._new and not self.shelf.newest_first():
-            for name in (BOARD, _OPPONENTS):
+            for name in (BOARD, MEMBERS, _OPPONENTS):
                 shutil.rmtree(self.folder / name, ignore_errors=True)
             with contextlib.suppress(OSError):
                 for name in (METRICS, RECORD, _LOCK):

@@ -36,6 +36,15 @@ def encode(tree: State, store: Callable[[Shard], str]) -> tuple[bytes, bytes]:
     return text.encode(), safetensors.numpy.save(arrays)
 
 
+def with_shards(tree: Any, swap: Callable[[Shard], Shard]) -> Any:
+    """A tree that has what `swap` gives in place of each shard, and shares the other leaves."""
+    if isinstance(tree, dict):
+        return {key: with_shards(value, swap) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [with_shards(value, swap) for value in tree]
+    return swap(tree) if isinstance(tree, Shard) else tree
+
+
 def decode(text: bytes, tensors: bytes, find: Callable[[str], Shard]) -> State:
     """The tree that `encode` was given, with tuples as lists."""
     arrays = safetensors.numpy.load(tensors)

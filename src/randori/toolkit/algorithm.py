@@ -25,6 +25,8 @@ class Lesson:
     metrics: dict[str, float | None]
     # The metrics of each policy by its seats, if there are several.
     policies: dict[tuple[int, ...], dict[str, float | None]] = field(default_factory=dict)
+    fields: State = field(default_factory=dict)  # More plain data for the result.
+    early_seconds: float = 0.0  # Of learning that was done while the experience was collected.
 
 
 class Learner(Protocol[Experience_contra]):
@@ -59,6 +61,21 @@ class Delegator(Protocol):
 
     def errands(self, count: int) -> Sequence[Any]:
         """Up to `count` errands, as plain data. Any of them may be late, or never come back."""
+
+
+def optimisers_in(state: State) -> State:
+    """The part of a learner's state that is its optimiser's, or those of its several policies."""
+    if "learners" in state:
+        return {"learners": [optimisers_in(each) for each in state["learners"]]}
+    return {"optimiser": state["optimiser"]} if "optimiser" in state else {}
+
+
+def with_optimisers(state: State, saved: State) -> State:
+    """`state`, with what `optimisers_in` gave for a learner of the same kind."""
+    if "learners" in state and len(state["learners"]) == len(saved.get("learners", ())):
+        return {"learners": list(map(with_optimisers, state["learners"], saved["learners"]))}
+    alike = saved.get("optimiser", {}).keys() == state.get("optimiser", {}).keys()
+    return state | saved if alike and "optimiser" in saved else state
 
 
 @dataclass(frozen=True)

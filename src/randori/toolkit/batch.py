@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from randori.base.types import Array
@@ -22,6 +23,9 @@ class Batch:
     log_probs: Array  # [row] float32, under the policy that acted
     advantages: Array  # [row] float32, each row's weight in the policy gradient
     targets: Array  # [row] float32, for the value output
+    # Whole distributions [row, ...] to stay near; see `randori.maths.sampling`.
+    teacher_odds: Array | None = None
+    magnet_odds: Array | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -31,11 +35,13 @@ class Batch:
         return replace(
             self,
             inputs=self.inputs.take(rows, counts),
-            masks=None if self.masks is None else self.masks.take(rows, 0),
+            masks=_take(self.masks, rows),
             samples=self.samples.take(rows, 0),
             log_probs=self.log_probs.take(rows),
             advantages=self.advantages.take(rows),
             targets=self.targets.take(rows),
+            teacher_odds=_take(self.teacher_odds, rows),
+            magnet_odds=_take(self.magnet_odds, rows),
         )
 
     def split(
@@ -52,7 +58,7 @@ class Batch:
 
 
 class Scores(NamedTuple):
-    """Tensors [row] on the network's device. The first three carry gradients."""
+    """Tensors [row] on the network's device. The first three and the last two carry gradients."""
 
     log_probs: Tensor  # Of the recorded samples, under the network as it is now.
     entropies: Tensor
@@ -60,6 +66,8 @@ class Scores(NamedTuple):
     old_log_probs: Tensor
     advantages: Tensor
     targets: Tensor
+    teacher_kls: Tensor  # KL(teacher, policy), or 0 if the batch has no teacher's odds.
+    magnet_kls: Tensor  # KL(policy, magnet), likewise.
 
 
 def score(network: Network, batch: Batch) -> Scores:
@@ -68,4 +76,14 @@ def score(network: Network, batch: Batch) -> Scores:
     masks = None if batch.masks is None else network.tensor(batch.masks)
     log_probs, entropies = network.head.score(outputs, masks, network.tensor(batch.samples))
     recorded = map(network.tensor, (batch.log_probs, batch.advantages, batch.targets))
-    return Scores(log_probs, entropies, values, *recorded)
+    kls = [
+        torch.zeros_like(values)
+        if odds is None
+        else network.head.divergence(outputs, masks, network.tensor(odds), from_odds)
+        for odds, from_odds in ((batch.teacher_odds, True), (batch.magnet_odds, False))
+    ]
+    return Scores(log_probs, entropies, values, *recorded, *kls)
+
+
+def _take(array: Array | None, rows: Array) -> Array | None:
+    return None if array is None else array.take(rows, 0)

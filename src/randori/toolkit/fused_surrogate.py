@@ -14,7 +14,13 @@ import numpy as np
 from randori.base.kernels import kernel
 from randori.base.threads import side_by_side
 from randori.base.types import Array
-from randori.maths.sampling import HALF_LOG_TWO_PI, NO_MASKS, gaussian_log_prob, softmax
+from randori.maths.sampling import (
+    HALF_LOG_TWO_PI,
+    LEAST_CHANCE,
+    NO_MASKS,
+    gaussian_log_prob,
+    softmax,
+)
 from randori.nets import fused_recurrent
 from randori.nets.actor_critic import ActorCritic, Tower
 from randori.nets.fused import aligned, backward, forward
@@ -27,7 +33,8 @@ from randori.toolkit.surrogate import Objective, Terms, add_gradient
 _TILE = 512  # Rows whose activations stay in cache from the forward pass to the backward one.
 _WORTH_A_THREAD = 3_000_000  # Rows times weights. Below this, waking a thread costs more.
 _TERMS = len(Terms._fields)
-_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED = range(_TERMS)
+_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED, _TEACHER_KL, _MAGNET_KL = range(_TERMS)
+_NO_ODDS = np.zeros((0, 0), np.float32)
 
 
 def gradient_adder(network: Network) -> Callable[[Batch, Objective], Terms]:
@@ -81,7 +88,9 @@ class _FusedTower:
     def __call__(self, batch: Batch, objective: Objective) -> Array:
         """Add to this tower's gradient, and return its part of the terms."""
         masks = NO_MASKS if batch.masks is None else batch.masks
-        rest = masks, batch.samples, batch.log_probs, batch.advantages, batch.targets, *objective
+        odds = (_NO_ODDS if a is None else a for a in (batch.teacher_odds, batch.magnet_odds))
+        recorded = batch.samples, batch.log_probs, batch.advantages, batch.targets
+        rest = masks, *recorded, *odds, *map(float, objective)
         inputs, features = batch.inputs, batch.inputs.numbers
         if self._core is None:
             return _through_mlp(*self._constant, features, features[:0], *rest)  # type: ignore[call-arg]
@@ -111,9 +120,13 @@ def _through_mlp(
     log_probs: Array,
     advantages: Array,
     targets: Array,
+    teacher_odds: Array,
+    magnet_odds: Array,
     clip: float,
     entropy_bonus: float,
     value_weight: float,
+    teacher_weight: float,
+    magnet_weight: float,
 ) -> Array:
     """Add to one perceptron's `gradient`, and return its part of the terms.
 
@@ -133,6 +146,14 @@ def _through_mlp(
             head = edges, log_stds, log_std_gradient
             recorded = masks[rows], samples[rows], log_probs[rows], advantages[rows]
             _policy(*head, *recorded, clip, entropy_bonus, share, outputs, slopes, sums)
+            for odds, weight, term in (
+                (teacher_odds[rows], teacher_weight, _TEACHER_KL),
+                (magnet_odds[rows], magnet_weight, _MAGNET_KL),
+            ):
+                from_odds = term == _TEACHER_KL
+                sums[term] += _pull(
+                    *head, masks[rows], odds, from_odds, share * weight, outputs, slopes
+                )
         if has_value:
             _value(targets[rows], share * value_weight, outputs, slopes, sums)
         backward(
@@ -206,6 +227,49 @@ def _policy(
         for a in range(gaussians):
             slopes[row, edges[-1] + a] = share * pull * z[a] / stds[a]
             log_std_gradient[a] += share * (pull * (z[a] * z[a] - 1) - entropy_bonus)
+
+
+@kernel
+def _pull(
+    edges: Array,
+    log_stds: Array,
+    log_std_gradient: Array,
+    masks: Array,
+    odds: Array,
+    from_odds: bool,
+    weight: float,
+    outputs: Array,
+    slopes: Array,
+) -> float:
+    """Add the slopes of `Head.divergence`, and return its sum over the rows of `odds`.
+
+    In a logit a, with the given probabilities q: d KL(q, p) = p[a] - q[a], and d KL(p, q) =
+    p[a] * (log(p[a] / q[a]) - KL(p, q)).
+    """
+    logits, gaussians, total = edges[-1], len(log_stds), 0.0
+    p, gaps = np.empty(logits), np.empty(logits)
+    for row in range(len(odds)):
+        for part in range(len(edges) - 1):
+            first, end = edges[part], edges[part + 1]
+            normaliser, kl = softmax(outputs, masks, row, first, end, p), 0.0
+            for a in range(first, end):
+                gaps[a] = outputs[row, a] - normaliser - math.log(max(odds[row, a], LEAST_CHANCE))
+                kl += -odds[row, a] * gaps[a] if from_odds else p[a] * gaps[a]
+            for a in range(first, end):
+                slope = p[a] - odds[row, a] if from_odds else p[a] * (gaps[a] - kl)
+                slopes[row, a] += weight * slope
+            total += kl
+        for a in range(gaussians):
+            gap = outputs[row, logits + a] - odds[row, logits + a]
+            own, given = log_stds[a], odds[row, logits + gaussians + a]
+            near, far = (given, own) if from_odds else (own, given)
+            precision = math.exp(-2 * far)
+            ratio = math.exp(2 * near) * precision
+            total += far - near + 0.5 * (ratio + gap * gap * precision - 1)
+            slopes[row, logits + a] += weight * gap * precision
+            widening = 1 - ratio - gap * gap * precision if from_odds else ratio - 1
+            log_std_gradient[a] += weight * widening
+    return total
 
 
 @kernel

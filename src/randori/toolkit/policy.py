@@ -29,7 +29,6 @@ from randori.players.policy_agent import PolicyAgent
 from randori.players.saving import group_of
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch, Scores, score
-from randori.toolkit.fused_surrogate import gradient_adder
 from randori.toolkit.policy_settings import PolicySettings
 from randori.toolkit.squad import policy_groups, saved_policies
 
@@ -41,12 +40,15 @@ def policy_actor(env: Env, settings: PolicySettings, context: Context) -> Policy
     require_opponent(settings.seats, context)
     design, service = settings.design(), context.inference
     policies = [
-        PolicyAgent(group, design) if service is None else service.policy(number, group, design)
+        PolicyAgent(group, design)
+        if service is None
+        else service.policy((None, number), group, design)
         for number, group in enumerate(policy_groups(env.layout, settings))
     ]
     for policy in policies:
         _fit_out(policy, settings, env.copies)
-    return PolicyActor(env, policies, settings.rollout, context, settings.seats, settings.opening)
+    manner = settings.seats, settings.opening, settings.reward_weights
+    return PolicyActor(env, policies, settings.rollout, context, *manner)
 
 
 class PolicyLearner(abc.ABC, Generic[OwnSettings]):
@@ -80,6 +82,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         self._sequences: Sequences | None = None
         self._norms: list[float] = []
         self._explained: float | None = None
+        self._value_only: dict[torch.nn.Parameter, torch.Tensor] = {}
 
     @abc.abstractmethod
     def improve(self, rollout: Rollout) -> dict[str, float]:
@@ -110,6 +113,8 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
 
     def step(self) -> None:
         """Take one step against the gradient that has been added up since the last."""
+        if self._warming:
+            self._optimiser.confine(self._value_only)
         self._norms.append(self._optimiser.step(self._lr, self.settings.max_grad_norm))
         self._optimiser.zero_gradient()
 
@@ -117,7 +122,6 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         network = self.agent.network
         _fit_out(self.agent, settings, settings.envs)
         self.settings = settings
-        self._add_surrogate_gradient = gradient_adder(network)
         weights = sum(parameter.numel() for parameter in network.parameters())
         pixels = sum(each.height * each.width for each in self.agent.observations.pictures)
         # A second thread gains a small network little, and costs it much when a core is busy.
@@ -129,6 +133,8 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
             return Lesson(0, 0, {})
         self._steps, self._norms = steps, []
         self._lr = self.now(self.settings.lr)
+        if self._warming:
+            self._value_only = agent.network.value_only(self._inputs(rollout, np.arange(1)))
         if agent.network.memory_size:
             self._sequences = Sequences.cut(
                 rollout.terminated | rollout.cut, self.settings.sequence
@@ -147,7 +153,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         # Only a later gradient would show that the last step did harm, and it may be saved first.
         if not agent.network.is_finite(self._inputs(rollout, self._few(np.arange(len(rollout))))):
             raise DivergedError("the network's output")
-        if not first:
+        if not (first or self._warming):  # New statistics would change the policy too.
             agent.observations.measure(rollout.observations)
         common = {
             "explained_variance": self._explained,
@@ -156,6 +162,10 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
             "entropy_bonus": self.now(self.settings.entropy_bonus),
         }
         return Lesson(len(rollout), len(self._norms), {**metrics, **common})
+
+    @property
+    def _warming(self) -> bool:
+        return self._steps < self.settings.warmup_steps
 
     def _recorded(self, rollout: Rollout) -> Batch:
         """A batch that has no advantages or targets yet."""
@@ -234,7 +244,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
 
     def state(self) -> State:
         return {
-            "adam": self._optimiser.state(),
+            "optimiser": self._optimiser.state(),
             "generator": self._generator.bit_generator.state,
             "notes": copy.deepcopy(self.notes),
         }
@@ -243,9 +253,9 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         (weights,) = saved_policies(weights, [self.agent.group.seats])
         require_alike(group_of(weights), self.agent.group)
         self.agent.restore(weights)
-        self._optimiser.restore(state["adam"])
+        self._optimiser.restore(state["optimiser"])
         self._generator.bit_generator.state = state["generator"]
-        self.notes = state["notes"]
+        self.notes = copy.deepcopy(state["notes"])
 
     def summary(self) -> str:
         return summarise(self.agent.network, self.agent.network.fused)

@@ -45,6 +45,9 @@ class PolicySettings(Settings):
     gamma: Share = Field(0.99, description="Discount for each decision.")
     entropy_bonus: Schedule = Field((0.01, 0.001), description="Weight of the entropy; a schedule.")
     value_weight: Number = Field(1.0, ge=0, description="Weight of the value loss.")
+    warmup_steps: Whole = Field(
+        0, ge=0, description="Until this total of steps, only the value learns."
+    )
     max_grad_norm: PositiveOrNone = Field(0.5, description="Clip the gradient's norm to this.")
     max_reward: PositiveOrNone = Field(
         None, description="Learn from rewards clipped to this size. Reported ones never are."

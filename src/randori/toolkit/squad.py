@@ -12,7 +12,7 @@ from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.shape import Group, Layout
 from randori.maths.streams import Purpose, derive
-from randori.players import planner
+from randori.players import mixture, planner
 from randori.players.lineups import sides
 from randori.players.squad import joined, policies_in
 from randori.toolkit.algorithm import Algorithm, Learner, Lesson
@@ -104,6 +104,8 @@ def saved_policies(weights: State, wanted: Sequence[tuple[int, ...]]) -> list[St
     """The policies in `weights` that are for just the `wanted` seats."""
     if weights["kind"] == planner.KIND:
         raise UsageError("An agent that searches can start only a run of its own algorithm.")
+    if weights["kind"] == mixture.KIND:
+        raise UsageError("A mixture is several agents, so cannot start a run. Give one member.")
     saved = {tuple(policy["seats"]): policy for policy in policies_in(weights)}
     if not saved.keys() >= set(wanted):
         raise UsageError(

@@ -10,11 +10,13 @@ from randori.toolkit.batch import Batch, score
 
 
 class Objective(NamedTuple):
-    """The loss is policy_loss + value_weight * value_loss - entropy_bonus * entropy."""
+    """The loss is policy_loss - entropy_bonus * entropy, plus each other term by its weight."""
 
     clip: float
     entropy_bonus: float
     value_weight: float
+    teacher_weight: float = 0.0
+    magnet_weight: float = 0.0
 
 
 class Terms(NamedTuple):
@@ -25,6 +27,8 @@ class Terms(NamedTuple):
     entropy: float
     kl: float
     clip_fraction: float
+    teacher_kl: float
+    magnet_kl: float
 
 
 def add_gradient(network: Network, batch: Batch, objective: Objective) -> Terms:
@@ -44,10 +48,12 @@ def loss_and_terms(
         log_ratios=log_ratios, advantages=scores.advantages, clip=objective.clip
     )
     value_loss = half_squared_error(predictions=scores.values, targets=scores.targets)
-    entropy = scores.entropies.mean()
+    entropy, teacher_kl, magnet_kl = (
+        each.mean() for each in (scores.entropies, scores.teacher_kls, scores.magnet_kls)
+    )
     loss = policy_loss + objective.value_weight * value_loss - objective.entropy_bonus * entropy
+    loss = loss + objective.teacher_weight * teacher_kl + objective.magnet_weight * magnet_kl
     with torch.no_grad():
         clipped = (log_ratios.expm1().abs() > objective.clip).float().mean()
-        return loss, torch.stack(
-            [policy_loss, value_loss, entropy, sampled_kl(log_ratios), clipped]
-        )
+        terms = policy_loss, value_loss, entropy, sampled_kl(log_ratios), clipped
+        return loss, torch.stack([*terms, teacher_kl, magnet_kl])

@@ -56,7 +56,8 @@ class Loop:
             if state["env_changes"] != rig.env_changes:
                 self._course = replace(course, tasks=course.tasks + 1)
             same_task = state["task"] == self._task
-            rig.source.restore(state["source"], same_task)
+            if not rig.source.restore(state["source"], same_task):
+                log.warning("The episodes in progress cannot be restored, so fresh episodes begin.")
             self._ledger = Ledger(**state["ledger"])
             if same_task:
                 result = state["result"]
@@ -163,6 +164,7 @@ class Loop:
         lesson = learner.learn([each.experience for each in fragments], self._ledger.steps)
         learned = time.perf_counter()
 
+        sampled -= min(lesson.early_seconds, sampled - began)
         phases = Phases(sampled - began, learned - sampled, self._save_seconds)
         settings = self.rig.settings
         result = self._labelled(self._ledger.enter(report, lesson, phases, settings.window))

@@ -117,6 +117,7 @@ class Ledger:
             "stopped": False,
             "records_dropped": 0,
             **{name: _finite(value) for name, value in lesson.metrics.items()},
+            **lesson.fields,
             **{f"{name}_histogram": summary["histogram"] for name, summary in episodes.items()},
             **_by_seat(_last(self.seat_returns, top_up) + report.seat_returns, lesson),
             "info": {name: _summary(values) for name, values in report.info.items()},

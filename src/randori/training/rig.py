@@ -18,7 +18,10 @@ class Rig(Protocol):
     env_args: Mapping[str, Any]  # The run's own.
     settings: Settings  # In force.
     env_changes: State  # In force, over `env_args`.
-    learner: Learner[Any]
+
+    @property
+    def learner(self) -> Learner[Any]:
+        """What learns from it all."""
 
     @property
     def source(self) -> Source:
@@ -28,7 +31,7 @@ class Rig(Protocol):
     def threads(self) -> int | None:
         """How many PyTorch threads to learn with, or None for as many as PyTorch would use."""
 
-    def refit(self, settings: Settings, env_changes: State) -> None:
+    def refit(self, settings: Settings, env_changes: State) -> object:
         """Go on with these, keeping all that has been learned. An error changes nothing."""
 
     def agent(self) -> Agent:

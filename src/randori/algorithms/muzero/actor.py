@@ -10,6 +10,7 @@ from randori.algorithms.muzero.suitability import at_once, only_group, symmetrie
 from randori.algorithms.muzero.unrolls import Symmetries
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
+from randori.envs.components import Weighing
 from randori.envs.shape import Env, Group, Step
 from randori.experience.actor import Context, Fragment, require_opponent
 from randori.experience.games import GameRecorder, row_type
@@ -61,6 +62,7 @@ class SearchActor:
             lineups = against(env.layout, entrants, settings.seats)
         self._table = Table(env, entrants, lineups)
         self._tally = Tally(self._table, context.measure)
+        self._weigh = Weighing(env.layout, settings.reward_weights)
         self._kind, overlap = row_type(guide), settings.unroll + settings.td_steps
         rows = env.copies * (settings.sequence + overlap + settings.rollout)
         if (size := rows * self._kind.itemsize) > _MOST_BYTES:
@@ -99,7 +101,7 @@ class SearchActor:
                 if entrant > 0:
                     self._watch(turn, choice)
             movers = table.step.acting.argmax(axis=1)
-            self._observe(self._tally.advance(decisions), movers)
+            self._observe(self._weigh(self._tally.advance(decisions)), movers)
         report = self._tally.report()
         values, depths = map(np.concatenate, zip(*self._searches, strict=True))
         items, errand = self._recorder.take(), self._run_errand()

@@ -6,25 +6,24 @@ import numpy as np
 
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.maths.statistics import whiten
-from randori.toolkit import PolicyLearner, Rollout
-from randori.toolkit.surrogate import Objective, Terms
+from randori.toolkit import Rollout
+from randori.toolkit.clipped import ClippedLearner
+from randori.toolkit.surrogate import Terms
 
 
-class PPOLearner(PolicyLearner[PPOSettings]):
+class PPOLearner(ClippedLearner[PPOSettings]):
     """Makes several passes over each rollout."""
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         settings = self.settings
         batch, _ = self.prepare(rollout, settings.gae_lambda)
         batch = replace(batch, advantages=whiten(batch.advantages.astype(float)).astype(np.float32))
-        goal = Objective(
-            self.now(settings.clip), self.now(settings.entropy_bonus), settings.value_weight
-        )
+        goal = self.objective(self.now(settings.clip))
         epochs = (self.minibatches(batch, settings.minibatch) for _ in range(settings.epochs))
         terms: list[Terms] = []
         for minibatch in (each for epoch in epochs for each in epoch):
-            terms.append(self._add_surrogate_gradient(minibatch, goal))
+            terms.append(self.add_gradient(minibatch, goal))
             if len(terms) > 1 and settings.max_kl is not None and terms[-1].kl > settings.max_kl:
                 break
             self.step()
-        return {**Terms(*np.mean(terms, axis=0).tolist())._asdict(), "clip": goal.clip}
+        return {**self.mean_terms(terms), "clip": goal.clip}

@@ -3,10 +3,10 @@
 from pydantic import Field
 
 from randori.base.settings import PositiveOrNone, PositiveSchedule, Share, Whole
-from randori.toolkit.policy_settings import PolicySettings
+from randori.toolkit.clipped import ClippedSettings
 
 
-class PPOSettings(PolicySettings):
+class PPOSettings(ClippedSettings):
     """What PPO adds to the settings of any policy."""
 
     epochs: Whole = Field(8, ge=1, le=1000, description="Passes over each batch.")

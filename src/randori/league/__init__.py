@@ -1,0 +1,7 @@
+"""A population that trains against itself, after AlphaStar (Vinyals et al., 2019) and TLeague
+(Sun et al., 2020).
+
+Lineages take turns at learning, and are frozen now and then into members of a pool. A table of
+payoffs says who beats whom, and matchmaking turns that into each lineage's next opponents. It all
+sits on the `Learner` and `Source` protocols, so any algorithm that can face an opponent will do.
+"""

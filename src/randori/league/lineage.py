@@ -1,0 +1,73 @@
+"""One line of descent: an agent that learns, and leaves frozen members behind it."""
+
+import datetime
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from randori.base.types import Shard, State
+from randori.league import mutation
+from randori.league.charters import Charter
+from randori.league.coach import Progress
+from randori.league.settings import LeagueSettings
+from randori.storage.trees import with_shards
+
+
+def now() -> str:
+    """The time, as members record it."""
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+@dataclass
+class Lineage:
+    """Its counts are of its own steps."""
+
+    number: int  # On the ladder.
+    progress: Progress
+    parent: str | None  # The player that its weights last were.
+    served: float = 0.0  # Its steps over its share. The one with the least goes next.
+    changes: int = 0  # Of `progress`.
+    steps: int = 0
+    unfrozen_steps: int = 0  # Since it was last frozen.
+    warmup_steps: int = 0  # That are left.
+    resets: int = 0
+    begun_at: str = field(default_factory=now)
+    # By setting: what was laid down, and the value that has taken its place.
+    mutated: dict[str, list[object]] = field(default_factory=dict)
+
+    def settings(self, charter: Charter) -> LeagueSettings:
+        """Those in force. A mutation lapses once its setting is given another value."""
+        laid = charter.settings
+        changes = {
+            name: new
+            for name, (old, new) in self.mutated.items()
+            if name in laid.mutate and mutation.value_of(laid, name) == old
+        }
+        return laid.revised(changes) if changes else laid
+
+    def go_on_from(self, progress: Progress) -> None:
+        """Take new weights, and all that goes with them."""
+        self.progress, self.changes = progress, self.changes + 1
+
+    def drop_games(self) -> None:
+        """Abandon its games in progress."""
+        source = self.progress.source | {"actors": [None]}
+        self.go_on_from(replace(self.progress, source=source, facing=[]))
+
+    def mutate(self, charter: Charter, generator: np.random.Generator) -> None:
+        """Perhaps change some settings. The value then has them to itself for a while."""
+        settings = self.settings(charter)
+        for name, new in mutation.mutations(settings, generator).items():
+            self.mutated[name] = [mutation.value_of(charter.settings, name), new]
+            self.warmup_steps = round(settings.mutation_warmup * settings.least_freeze_steps)
+
+    def state(self) -> State:
+        """As a checkpoint holds it."""
+        return vars(self) | {"progress": vars(self.progress), "mutated": dict(self.mutated)}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        """The lineage that gave `state`. It needs that checkpoint no longer."""
+        progress = Progress(**with_shards(state["progress"], Shard.sealed))
+        return replace(cls(**state), progress=progress)

@@ -1,0 +1,223 @@
+"""The lineages and the pool, and what happens to them: founding, freezing and resetting."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from randori.base import user_code
+from randori.base.errors import UsageError
+from randori.base.types import Array, State
+from randori.league.charters import Charter, charters, lead_of
+from randori.league.coach import Progress
+from randori.league.ladder import Head, Ladder
+from randori.league.lineage import Lineage, now
+from randori.league.matchmaking import MAIN, OUTSIDER, Matchups
+from randori.league.pool import Pool
+from randori.league.roles import ROLES, is_ripe
+from randori.league.settings import LeagueSettings, for_algorithm
+from randori.maths.streams import Purpose, derive
+from randori.players.roster import Contender
+from randori.runtime.source import unstarted
+from randori.toolkit.algorithm import optimisers_in
+
+
+class Start(NamedTuple):
+    """The agent that lineages begin as."""
+
+    name: str
+    weights: State
+    optimiser: State  # As `optimisers_in` gives it, or empty.
+
+
+class Outsider(NamedTuple):
+    """A player from outside, on its way into the pool."""
+
+    player: str  # Its own name.
+    agent: State | None  # None for a script.
+    greedy: bool
+
+
+class Means(NamedTuple):
+    """What a league needs from the rest of the program."""
+
+    newborn: Callable[[int, Start | None], tuple[State, State]]  # A seed's weights and learner.
+    revive: Callable[[str, State, bool], Contender]  # As in `Pool`.
+    outsider: Callable[[str], Outsider]  # By its own name.
+    script: Callable[[str], Contender | None]  # Likewise, if it is one.
+
+
+class Population:
+    """It is empty until `settle` is called, which `restore` may come before."""
+
+    def __init__(self, settings: LeagueSettings, seed: int, means: Means, pool: Pool) -> None:
+        self._seed, self._means, self._pool = seed, means, pool
+        self.ladder = Ladder(settings.rated, by_returns=True)
+        self.lineages: dict[str, Lineage] = {}
+        self.start: Start | None = None
+        self.generator = np.random.default_rng(derive(seed, Purpose.LEAGUE))
+        self.steps = 0  # Of the whole league.
+        self.charters = charters(settings)
+        self.lead = lead_of(self.charters)
+        self._ratings: Array | None = None
+
+    def settle(self, settings: LeagueSettings) -> None:
+        """Go on with `settings`, founding any new lineage and admitting any new outsider.
+
+        A lineage that they leave out is kept, and takes no turns. An error changes nothing.
+        """
+        found, ladder = charters(settings), self.ladder
+        self._require_continuity(found, settings.outsiders)
+        known = {head.name for head in ladder.heads}
+        new = {n: self._means.outsider(p) for n, p in settings.outsiders.items() if n not in known}
+        self._pool.keep_only(set(ladder.names.tolist()))
+        self.charters = found
+        ladder.rated, ladder.by_returns = settings.rated, settings.win_rate == "returns"
+        ladder.heads = [
+            head._replace(player=settings.outsiders.get(head.name, head.player))
+            for head in ladder.heads
+        ]
+        for name in sorted(found.keys() - known, key=[self.lead, *found].index):
+            self._found(name, found[name])
+        for name, (player, agent, greedy) in new.items():
+            self._pool.add(self._about(name, name, OUTSIDER, player, greedy), agent)
+            ladder.enter(Head(name, OUTSIDER, player))
+        self._ratings = None
+
+    @property
+    def ratings(self) -> Array:
+        """Each player's Elo."""
+        if self._ratings is None:
+            self._ratings = self.ladder.ratings()
+        return self._ratings
+
+    @property
+    def present(self) -> Array:
+        """[player] false for a member whose files have been found damaged."""
+        return ~np.isin(self.ladder.names, list(self._pool.lost))
+
+    def matchups(self, name: str) -> Matchups:
+        """The league as one lineage sees it."""
+        view = self.ladder.matchups(self.lineages[name].number, self.ratings)
+        if not self._pool.lost:
+            return view
+        present = self.present
+        roles = np.where(present, view.roles, "")
+        return replace(view, frozen=view.frozen & present, roles=roles, nash=view.nash * present)
+
+    def player(self, number: int) -> Contender | None:
+        """A lineage as it now is, or a member unless its files are damaged."""
+        name, source = str(self.ladder.names[number]), self.ladder.head_of(number).player
+        if name in self.lineages:
+            return self._means.revive(name, self.lineages[name].progress.weights, False)
+        return (source and self._means.script(source)) or self._pool.player(name)
+
+    def note_bouts(self, games: Array) -> None:
+        """Count `OUTCOME`s between members."""
+        ladder = self.ladder
+        ladder.payoffs.add(games)
+        field = ladder.field()
+        ladder.nash, self._ratings = ladder.equilibrium(field[self.present[field]]), None
+
+    def note_turn(self, name: str, progress: Progress, steps: int, games: Array) -> str | None:
+        """Take a lineage's turn. Returns the name of the member that it became, if it did."""
+        lineage, ladder = self.lineages[name], self.ladder
+        lineage.go_on_from(progress)
+        lineage.steps += steps
+        lineage.unfrozen_steps += steps
+        lineage.warmup_steps = max(lineage.warmup_steps - steps, 0)
+        if (charter := self.charters.get(name)) is None:  # It was retired in mid-turn.
+            return None
+        settings, self._ratings = charter.settings, None
+        lineage.served += steps / (charter.terms.share or np.inf)
+        ladder.payoffs.fade(lineage.number, settings.forgetting)
+        ladder.payoffs.add(games)
+        view = self.matchups(name)
+        rates = view.win_rates[ROLES[charter.terms.role].targets(view)]
+        least, enough = settings.least_freeze_steps, settings.freeze_win_rate
+        if not is_ripe(lineage.unfrozen_steps, least, rates, enough):
+            return None
+        member = self._freeze(name)
+        lineage.mutate(charter, self.generator)
+        if self.generator.random() < charter.terms.reset_chance:
+            self._reset(lineage, settings.reset_to)
+        return member
+
+    def state(self) -> State:
+        """All of it but the members' own folders."""
+        return {
+            "ladder": self.ladder.state(),
+            "lineages": {name: each.state() for name, each in self.lineages.items()},
+            "lead": self.lead,
+            "start": self.start and self.start._asdict(),
+            "generator": self.generator.bit_generator.state,
+            "steps": self.steps,
+        }
+
+    def restore(self, state: State) -> None:
+        """Continue from `state`."""
+        self.ladder = Ladder.from_state(state["ladder"])
+        self.lineages = {name: Lineage.from_state(s) for name, s in state["lineages"].items()}
+        self.lead, self.steps = state["lead"], state["steps"]
+        self.start = state["start"] and Start(**state["start"])
+        self.generator.bit_generator.state = state["generator"]
+
+    def _found(self, name: str, charter: Charter) -> None:
+        number = self.ladder.enter(Head(name, charter.terms.role))
+        seed = derive(self._seed, Purpose.LEAGUE, number)
+        progress = Progress(*self._means.newborn(seed, self.start), unstarted(seed), {}, [])
+        served = min((each.served for each in self.lineages.values()), default=0.0)
+        self.lineages[name] = Lineage(number, progress, self.start and self.start.name, served)
+        if charter.terms.role == MAIN:
+            self._freeze(name)
+
+    def _freeze(self, name: str) -> str:
+        lineage, charter = self.lineages[name], self.charters[name]
+        lineage.begun_at, begun_at = now(), lineage.begun_at
+        member, settings = self.ladder.next_name(lineage.number), lineage.settings(charter)
+        about = self._about(member, name, charter.terms.role, lineage.parent) | {
+            "begun_at": begun_at,
+            "steps": lineage.steps,
+            "settings": for_algorithm(settings.plain()),
+        }
+        optimiser = optimisers_in(lineage.progress.learner) if settings.keep_optimiser else None
+        self._pool.add(about, lineage.progress.weights, optimiser)
+        self.ladder.freeze(lineage.number)
+        lineage.parent, lineage.unfrozen_steps = member, 0
+        self._ratings = None
+        return member
+
+    def _reset(self, lineage: Lineage, to: str) -> None:
+        lead = Start(self.lead, self.lineages[self.lead].progress.weights, {})
+        start = lead if to == "main" else self.start
+        lineage.resets += 1
+        seed = derive(self._seed, Purpose.LEAGUE, lineage.number, lineage.resets)
+        lineage.go_on_from(Progress(*self._means.newborn(seed, start), unstarted(seed), {}, []))
+        lineage.parent = start and start.name
+        lineage.warmup_steps *= start is not None  # Random weights have no skill to protect.
+        self.ladder.payoffs.fade(lineage.number, 1)
+
+    def _about(
+        self, name: str, lineage: str, role: str, parent: str | None, greedy: bool = False
+    ) -> State:
+        origin = {"name": name, "lineage": lineage, "role": role, "parent": parent}
+        return origin | {"greedy": greedy, "frozen_at": now(), "league_steps": self.steps}
+
+    def _require_continuity(
+        self, found: Mapping[str, Charter], outsiders: Mapping[str, str]
+    ) -> None:
+        if self.lead not in found:
+            raise UsageError(f"The lineage {self.lead} is the run's agent, so it must stay.")
+        roles = {name: each.terms.role for name, each in found.items()}
+        roles |= dict.fromkeys(outsiders, OUTSIDER)
+        for old, (name, role) in ((h, each) for h in self.ladder.heads for each in roles.items()):
+            same = old.name == name and old.role == role
+            if role == OUTSIDER and same and old.player != (new := outsiders[name]):
+                moved = [user_code.is_reference(each) for each in (new, old.player or "")]
+                same = all(moved) and len({*map(user_code.short_name, (new, old.player or ""))}) < 2
+            if old.name.lower() == name.lower() and not same:
+                raise UsageError(
+                    f"{old.name} is already in this league as {old.player or old.role}, and that "
+                    "cannot change. Add the new one under another name."
+                )

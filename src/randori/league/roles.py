@@ -1,0 +1,39 @@
+"""What each kind of lineage is for."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from randori.base.types import Array
+from randori.league.matchmaking import (
+    LEAGUE_EXPLOITER,
+    MAIN,
+    MAIN_EXPLOITER,
+    Matchups,
+    live_mains,
+)
+
+
+class Role(NamedTuple):
+    """A lineage's table may replace the first three."""
+
+    share: float  # Of the league's steps, against the other lineages'.
+    opponents: Mapping[str, float]  # Matchmaking rules, and the share of games that each picks.
+    reset_chance: float  # After each freeze.
+    targets: Callable[[Matchups], Array]  # Whom it must beat to be frozen early.
+
+
+def _members(league: Matchups) -> Array:
+    return league.frozen
+
+
+ROLES = {
+    MAIN: Role(2, {"itself": 0.35, "hard": 0.5, "forgotten": 0.15}, 0, _members),
+    MAIN_EXPLOITER: Role(1, {"mains": 1}, 1, live_mains),
+    LEAGUE_EXPLOITER: Role(1, {"capped": 1}, 0.25, _members),
+}
+
+
+def is_ripe(steps: int, least: int, win_rates: Array, enough: float) -> bool:
+    """Whether to freeze a lineage `steps` after the last time, given how it does by its targets."""
+    beaten = len(win_rates) > 0 and win_rates.min() >= enough
+    return bool(steps >= 2 * least or (steps >= least and beaten))

@@ -1,0 +1,211 @@
+"""Deals a league's tasks and books their results. To the loop, this is a learner and a source."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from randori.base.plain import plain
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.experience.actor import Fragment
+from randori.experience.outcomes import OUTCOME
+from randori.league.coach import Bouts, Debrief, Stint
+from randori.league.matchmaking import MAIN, blend, shortlist
+from randori.league.payoffs import FEW_GAMES
+from randori.league.population import Population
+from randori.league.settings import LeagueSettings, for_algorithm
+from randori.players.roster import ITSELF, Cast
+from randori.runtime.source import Errands, Gauges
+from randori.runtime.staff import Alone, Staff
+from randori.toolkit.algorithm import Lesson
+
+_MOST_PAIRS, _SHOWN = 16, 10
+_ALWAYS = 10**15
+
+
+class Schedule:
+    """A `Learner` whose experience is `Debrief`s, and whose weights are the main agent's.
+
+    A task is first an order, which is small and is kept until the task is done. So one that is
+    lost with its coach or its process is dealt again. `kind` is the algorithm's own settings.
+    """
+
+    threads: int | None = None
+
+    def __init__(
+        self, population: Population, settings: LeagueSettings, kind: type[Settings], summary: str
+    ) -> None:
+        self.population, self._settings = population, settings
+        self.env_changes: State = {}
+        self._kind, self._summary = kind, summary
+        self._orders: dict[int, State] = {}
+        self._counts = {"tasks": 0, "spare_steps": 0, "games": 0}
+        self._metrics: dict[str, float | None] = {}  # The main agent's latest.
+
+    def deal(self, in_hand: Collection[Hashable]) -> tuple[Hashable, Stint | Bouts] | None:
+        """A `Dealer`. No lineage is ever in two orders."""
+        active = self.population.charters
+        for key, order in list(self._orders.items()):
+            if key not in in_hand:
+                if "pairs" in order or order["lineage"] in active:
+                    return key, self._task(key, order)
+                del self._orders[key]
+        if (new := self._spare_order() or self._turn_order()) is None:
+            return None
+        self._counts["tasks"] += 1
+        self._orders[key := self._counts["tasks"]] = new
+        return key, self._task(key, new)
+
+    def is_main(self, key: int) -> bool:
+        """Whether the task with this `key` is the main agent's turn."""
+        return self._orders[key].get("lineage") == self.population.lead
+
+    def learn(self, experiences: Sequence[Debrief], steps: int) -> Lesson:
+        ((debrief,), population) = experiences, self.population
+        report, name = debrief.report, self._orders.pop(debrief.key).get("lineage")
+        games, frozen = np.concatenate([np.zeros(0, OUTCOME), *report.outcomes]), None
+        population.steps += report.steps
+        self._counts["games"] += report.episodes
+        if name is None or debrief.progress is None:
+            self._counts["spare_steps"] += report.steps
+            population.note_bouts(games)
+        else:
+            games["players"][games["players"] == ITSELF] = population.lineages[name].number
+            frozen = population.note_turn(name, debrief.progress, report.steps, games)
+        fields = {"turn": name, "frozen": frozen, **self._fields(name, debrief.lesson)}
+        if name == population.lead:
+            self._metrics = fields["lineages"][name]["metrics"]
+            return replace(debrief.lesson, fields=fields)
+        return replace(debrief.lesson, metrics=self._metrics, policies={}, fields=fields)
+
+    def retune(self, settings: LeagueSettings) -> None:
+        self.population.settle(settings)
+        self._settings = settings
+
+    def weights(self) -> State:
+        return self.population.lineages[self.population.lead].progress.weights
+
+    def state(self) -> State:
+        return {
+            "population": self.population.state(),
+            "orders": [[key, order] for key, order in self._orders.items()],
+            "counts": dict(self._counts),
+            "metrics": self._metrics,
+        }
+
+    def restore(self, weights: State, state: State) -> None:
+        self.population.restore(state["population"])
+        self._orders, self._counts = dict(state["orders"]), dict(state["counts"])
+        self._metrics = state["metrics"]
+        self.population.settle(self._settings)
+
+    def summary(self) -> str:
+        return self._summary
+
+    def _spare_order(self) -> State | None:
+        population, settings, counts = self.population, self._settings, self._counts
+        waiting = any("pairs" in order for order in self._orders.values())
+        if waiting or counts["spare_steps"] >= settings.spare_share * population.steps:
+            return None
+        games = settings.turn_steps * max(counts["games"], 1) // population.steps
+        field = population.ladder.field()
+        most = min(max(games // (2 * FEW_GAMES), 1), _MOST_PAIRS)
+        if not len(
+            pairs := population.ladder.least_certain(most, field[population.present[field]])
+        ):
+            return None
+        each = max(games // len(pairs) // 2 * 2, FEW_GAMES)
+        seed = int(population.generator.integers(2**63))
+        return {"pairs": pairs.tolist(), "each": each, "seed": seed}
+
+    def _turn_order(self) -> State | None:
+        population = self.population
+        busy = {order.get("lineage") for order in self._orders.values()}
+        free = [n for n, each in population.charters.items() if each.terms.share and n not in busy]
+        if not free:
+            return None
+        name = min(
+            free, key=lambda each: (population.lineages[each].served, each != population.lead)
+        )
+        charter, view = population.charters[name], population.matchups(name)
+        odds = blend(view, charter.terms.opponents)
+        own, odds[view.me] = float(odds[view.me]), 0
+        odds = shortlist(odds, charter.settings.turn_opponents, population.generator.random())
+        others = [[number, float(odds[number])] for number in np.flatnonzero(odds).tolist()]
+        return {"lineage": name, "odds": [[ITSELF, own], *others]}
+
+    def _task(self, key: int, order: State) -> Stint | Bouts:
+        population = self.population
+        if "pairs" in order:
+            players = self._players({number for pair in order["pairs"] for number in pair})
+            pairs = [pair for pair in order["pairs"] if players.keys() >= set(pair)]
+            common = self._own(self._settings), self.env_changes, len(pairs) * order["each"]
+            return Bouts(key, pairs, players, *common, order["seed"])
+        lineage, charter = population.lineages[name := order["lineage"]], population.charters[name]
+        odds, settings = dict(order["odds"]), lineage.settings(charter)
+        players = self._players({*odds, *lineage.progress.facing} - {ITSELF})
+        odds[ITSELF] += sum(odds.pop(number) for number in odds.keys() - {ITSELF, *players})
+        warming = lineage.warmup_steps and "warmup_steps" in self._kind.model_fields
+        return Stint(
+            key=key,
+            stamp=(lineage.number, lineage.changes),
+            progress=lineage.progress,
+            settings=self._own(settings, {"warmup_steps": _ALWAYS} if warming else {}),
+            env_changes=self.env_changes,
+            cast=Cast(lineage.number, players, odds),
+            clock=population.steps if charter.terms.role == MAIN else lineage.unfrozen_steps,
+            steps=min(settings.turn_steps, lineage.warmup_steps if warming else _ALWAYS),
+        )
+
+    def _players(self, numbers: Collection[int]) -> dict[int, Any]:
+        found = {number: self.population.player(number) for number in sorted(numbers)}
+        return {number: player for number, player in found.items() if player is not None}
+
+    def _own(self, settings: LeagueSettings, more: State | None = None) -> Settings:
+        return self._kind.parse(for_algorithm(settings.plain()) | (more or {}))
+
+    def _fields(self, name: str | None, lesson: Lesson) -> State:
+        population = self.population
+        lead = population.lineages[population.lead].number
+        standings = population.ladder.standings(lead, population.ratings)
+        elos = {row["player"]: row["elo"] for row in standings}
+        lineages: State = {
+            each: {"steps": lineage.steps, "resets": lineage.resets, "elo": elos[each]}
+            for each, lineage in population.lineages.items()
+        }
+        if name is not None:
+            lineages[name]["metrics"] = plain(lesson.metrics, "A learner's metrics", exact=False)
+        members = int(population.ladder.frozen.sum())
+        return {"members": members, "lineages": lineages, "standings": standings[:_SHOWN]}
+
+
+class Turns:
+    """A `Source` that gives one finished task at a time."""
+
+    def __init__(self, schedule: Schedule, staff: Alone | Staff, gauge: Callable[[Gauges], Gauges]):
+        self._schedule, self._staff, self._gauge = schedule, staff, gauge
+        self._latest: Gauges | None = None
+
+    def collect(
+        self, weights: State, least_steps: int, errands: Errands = None
+    ) -> list[Fragment[Any]]:
+        debrief: Debrief = self._staff.next_result(self._schedule.deal)
+        self._latest = debrief.gauges
+        if not self._schedule.is_main(debrief.key):  # The run's returns are its own agent's.
+            debrief.report.keep_only_counts()
+        return [Fragment(debrief, debrief.report)]
+
+    def gauges(self) -> Gauges:
+        return self._gauge(self._latest or Gauges())
+
+    def state(self) -> State:
+        return {}  # Each lineage has its own.
+
+    def restore(self, state: State, same_task: bool = True) -> bool:
+        lineages = self._schedule.population.lineages.values()
+        for lineage in () if same_task else lineages:
+            lineage.drop_games()
+        sources = [lineage.progress.source for lineage in lineages]
+        return all(all(each["actors"]) for each in sources if each["seeds"]["starts"])

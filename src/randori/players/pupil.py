@@ -1,0 +1,86 @@
+"""A policy whose every turn is also put to a teacher."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from randori.base.errors import UsageError
+from randori.base.types import Array
+from randori.envs.shape import Group
+from randori.players.own import OwnPlayer
+from randori.players.player import Choice, Entrant, Recaller, Turn
+from randori.players.policy import Policy
+from randori.players.questions import appraise
+from randori.players.table import require_fit
+
+
+class Pupil:
+    """Plays as `policy` does, and adds the teacher's odds to each choice.
+
+    `teachers` are the teacher's parts, of which the first that fits a seat speaks for it. A part's
+    memory follows the policy's own, and follows what the policy does.
+    """
+
+    def __init__(self, policy: Policy, teachers: Sequence[Entrant]) -> None:
+        self._policy, self._teachers = policy, teachers
+        self.memory_size = policy.memory_size + max(each.player.memory_size for each in teachers)
+        self._parts = np.zeros(max(policy.group.seats) + 1, np.intp)  # [seat]
+
+    def check_fit(self, group: Group) -> None:
+        self._policy.check_fit(group)
+        for seat in group.seats:
+            self._parts[seat] = self._part_for(group, seat)
+
+    def choose(self, turn: Turn) -> Choice:
+        own = self._policy.memory_size
+        choice = self._policy.choose(replace(turn, memory=turn.memory[:, :own]))
+        memory = np.concatenate([choice.memory, turn.memory[:, own:]], axis=1)
+        odds = np.empty((len(memory), self._policy.head.odds_size), np.float32)
+        for number, teacher in enumerate(self._teachers):
+            if len(rows := np.flatnonzero(self._parts[turn.seats] == number)):
+                columns = slice(own, own + teacher.player.memory_size)
+                asked = replace(
+                    turn.take(rows), memory=memory[rows, columns], greedy=teacher.greedy
+                )
+                odds[rows], memory[rows, columns] = _advice(teacher, asked)
+        memory = self.recall(memory, choice.actions)
+        return replace(choice, memory=memory, teacher_odds=odds)
+
+    def recall(self, memory: Array, actions: Array) -> Array:
+        teacher, own = self._teachers[0].player, self._policy.memory_size
+        if teacher.memory_size and isinstance(teacher, Recaller):
+            return np.concatenate([memory[:, :own], teacher.recall(memory[:, own:], actions)], 1)
+        return memory
+
+    def _part_for(self, group: Group, seat: int) -> int:
+        errors = []
+        for number, teacher in enumerate(self._teachers):
+            try:
+                require_fit(teacher, group, [seat])
+            except UsageError as error:
+                errors.append(error)
+                continue
+            one_choice = not group.actions.nested and self._policy.head.parts == 1
+            if not (_gives_any_odds(teacher) or (one_choice and group.actions.choices)):
+                raise UsageError(
+                    f"The teacher {teacher.name} has probabilities only for Discrete actions. Give "
+                    "an agent of `ppo`, `impala` or `pg`, without `greedy:`."
+                )
+            return number
+        raise UsageError(f"The teacher {errors[0]}")
+
+
+def _gives_any_odds(teacher: Entrant) -> bool:
+    return isinstance(teacher.player, Policy) and not teacher.greedy
+
+
+def _advice(teacher: Entrant, turn: Turn) -> tuple[Array, Array]:
+    player = teacher.player
+    if isinstance(player, Policy):
+        odds, memory = player.advise(turn)
+        return np.eye(odds.shape[1])[odds.argmax(axis=1)] if teacher.greedy else odds, memory
+    odds = appraise(teacher, turn).probabilities
+    if isinstance(player, OwnPlayer) or not player.memory_size:  # It must not be asked twice.
+        return odds, np.ones_like(turn.memory)
+    return odds, player.choose(turn).memory

@@ -1,0 +1,86 @@
+"""An opponent who is someone else in each game."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from randori.base.types import Array
+from randori.envs.shape import Env, Group
+from randori.maths.sampling import uniforms
+from randori.players.delegation import choose_by, recall_by
+from randori.players.own import OwnPlayer
+from randori.players.player import Choice, Entrant, Turn
+
+ITSELF = -1  # In place of a player's number: the learner fills both sides.
+
+
+class Contender(Protocol):
+    """A player that has yet to meet an environment. It can be pickled."""
+
+    def seat(self, env: Env) -> Entrant:
+        """The player for `env`."""
+
+
+class Contest(NamedTuple):
+    """What a roster must know from the start."""
+
+    sides: Array  # [2, seat] true where that side sits
+    memory_size: int  # The largest of any player's.
+
+
+class Cast(NamedTuple):
+    """Players by their numbers, and the odds with which each new game draws one."""
+
+    owner: int  # Whom they play against.
+    players: Mapping[int, Contender]
+    odds: Mapping[int, float]
+
+
+class Roster:
+    """A table asks it to `draw` for each new game, and it then plays as the one that was drawn.
+
+    Where any player has a memory, its own is that player's, and last of all the player's number.
+    """
+
+    def __init__(self, env: Env, contest: Contest) -> None:
+        self._env, self.sides = env, contest.sides
+        self.memory_size = contest.memory_size + bool(contest.memory_size)
+        self.facing: Array = np.full(env.copies, ITSELF)  # [copy] A change makes a new array.
+        self._entrants: dict[int, Entrant] = {}
+        self._scripts: dict[tuple[int, int], Entrant] = {}
+        self.enter(Cast(0, {}, {ITSELF: 1.0}))
+
+    def enter(self, cast: Cast) -> None:
+        """Draw from `cast` from now on. Whoever is in the middle of a game stays to finish it."""
+        staying = set(self.facing.tolist())
+        entrants = {number: each for number, each in self._entrants.items() if number in staying}
+        for number, contender in cast.players.items():
+            entrants[number] = self._scripts.get((cast.owner, number)) or contender.seat(self._env)
+            if isinstance(entrants[number].player, OwnPlayer):  # It holds its memories itself.
+                self._scripts[cast.owner, number] = entrants[number]
+        self._entrants, self._numbers = entrants, np.array(list(cast.odds))
+        self._edges = np.cumsum(list(cast.odds.values()))
+
+    def draw(self, copies: Array, streams: Array) -> None:
+        """Choose who plays the new game in each of `copies` [row]."""
+        points = uniforms(streams, 1)[:, 0] * self._edges[-1]
+        self.facing = self.facing.copy()
+        self.facing[copies] = self._numbers[np.searchsorted(self._edges[:-1], points, "right")]
+
+    def knows(self, facing: Array) -> bool:
+        """Whether it could go on with games against these."""
+        return set(facing.tolist()) <= {ITSELF, *self._entrants}
+
+    def check_fit(self, group: Group) -> None:
+        """A league checks each player as it joins."""
+
+    def choose(self, turn: Turn) -> Choice:
+        which = self.facing[turn.copies]
+        choice = choose_by(turn, which, self._entrants)
+        if self.memory_size:
+            choice.memory[:, -1] = which
+        return choice
+
+    def recall(self, memory: Array, actions: Array) -> Array:
+        return recall_by(memory, actions, memory[:, -1].astype(np.intp), self._entrants)

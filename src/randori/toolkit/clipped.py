@@ -1,0 +1,87 @@
+"""What PPO and IMPALA share: steps on the clipped objective, near a teacher and a magnet."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, ClassVar, TypeVar
+
+import numpy as np
+from pydantic import Field
+
+from randori.base.settings import OR_NONE, Schedule, Whole
+from randori.base.types import State
+from randori.experience.rollout import Rollout
+from randori.toolkit.algorithm import Lesson
+from randori.toolkit.batch import Batch
+from randori.toolkit.fused_surrogate import gradient_adder
+from randori.toolkit.magnet import Magnet
+from randori.toolkit.policy import PolicyLearner
+from randori.toolkit.policy_settings import PolicySettings
+from randori.toolkit.surrogate import Objective, Terms
+
+
+class ClippedSettings(PolicySettings):
+    """The two pulls."""
+
+    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
+
+    teacher: Annotated[str | None, OR_NONE] = Field(
+        None, description="A player whose probabilities to stay near."
+    )
+    teacher_weight: Schedule = Field(
+        (0.1,), description="Weight of KL(teacher, policy); a schedule."
+    )
+    magnet_weight: Schedule = Field(
+        (0.0,), description="Weight of KL(policy, a slowly moving copy of it); a schedule."
+    )
+    magnet_lag: Whole = Field(
+        100_000, ge=1, description="Decisions by which that copy trails, on average."
+    )
+
+
+OwnSettings = TypeVar("OwnSettings", bound=ClippedSettings)
+
+
+class ClippedLearner(PolicyLearner[OwnSettings]):
+    """It lacks `improve`, which is to call `add_gradient`."""
+
+    _magnet: Magnet | None = None
+
+    def objective(self, clip: float) -> Objective:
+        """The weights of the loss as they now stand."""
+        settings = self.settings
+        pulls = map(self.now, (settings.teacher_weight, settings.magnet_weight))
+        return Objective(clip, self.now(settings.entropy_bonus), settings.value_weight, *pulls)
+
+    def mean_terms(self, terms: Sequence[Terms]) -> dict[str, float]:
+        """As metrics. A pull that is off has none."""
+        means = Terms(*np.mean(terms, axis=0).tolist())._asdict()
+        pulls = {"teacher_kl": self.settings.teacher, "magnet_kl": self._magnet}
+        return {name: mean for name, mean in means.items() if pulls.get(name, True)}
+
+    def retune(self, settings: OwnSettings) -> None:
+        super().retune(settings)
+        self.add_gradient = gradient_adder(self.agent.network)
+
+    def learn(self, experiences: Sequence[Rollout], steps: int) -> Lesson:
+        pulled = any(self.settings.magnet_weight)
+        self._magnet = (self._magnet or Magnet(self.agent)) if pulled else None
+        lesson = super().learn(experiences, steps)
+        if self._magnet is not None:
+            self._magnet.follow(lesson.trained_steps / self.settings.magnet_lag)
+        return lesson
+
+    def state(self) -> State:
+        return super().state() | {"magnet": self._magnet and self._magnet.state()}
+
+    def restore(self, weights: State, state: State) -> None:
+        super().restore(weights, state)
+        if state["magnet"] is None:
+            self._magnet = None
+        else:
+            self._magnet = self._magnet or Magnet(self.agent)
+            self._magnet.restore(state["magnet"])
+
+    def _recorded(self, rollout: Rollout) -> Batch:
+        batch = super()._recorded(rollout)
+        odds = None if self._magnet is None else self._magnet.odds(batch.inputs, batch.masks)
+        return replace(batch, teacher_odds=rollout.teacher_odds, magnet_odds=odds)

@@ -218,3 +218,61 @@ class Cycling:
     def act(self, legal):
         self.turns += 1
         return legal[(self.turns - 1) % len(legal)]
+
+
+class Bribe(randori.Game):
+    """Each seat picks once. The higher pick wins, but a pick of 0 earns a `bribe`."""
+
+    actions = 2
+    reward_components = ("bribe",)
+
+    def reset(self):
+        self.picks = []
+        return [0]
+
+    def step(self, action):
+        self.picks.append(action)
+        lead = self.picks[0] - self.picks[-1]
+        return [0], [lead, -lead], len(self.picks) == 2
+
+    def components(self):
+        return {"bribe": np.eye(2)[len(self.picks) - 1] * (self.picks[-1] == 0)}
+
+    def legal_actions(self):
+        return [0, 1]
+
+    def to_move(self):
+        return len(self.picks)
+
+
+class Tug(ParallelEnv):
+    """For `length` steps, the even seats pull against the odd ones. With `allies`, with them."""
+
+    metadata = {}  # noqa: RUF012
+    reward_components = ("effort",)
+
+    def __init__(self, seats=4, length=3, allies=False, timed=False):
+        self.possible_agents = list(range(seats))
+        self.length, self.sign, self.timed = length, 1 if allies else -1, timed
+
+    def observation_space(self, agent):
+        return Discrete(self.length + 1)
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = list(self.possible_agents), 0
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        self.time += 1
+        pull = sum(action * self.sign**agent for agent, action in actions.items())
+        ends = [dict.fromkeys(actions, self.time == self.length), dict.fromkeys(actions, False)]
+        self.agents = self.agents * (self.time < self.length)
+        return (
+            dict.fromkeys(actions, self.time),
+            {agent: pull * self.sign**agent for agent in actions},
+            *(ends[::-1] if self.timed else ends),
+            {agent: {"reward_components": {"effort": action}} for agent, action in actions.items()},
+        )

@@ -1,5 +1,6 @@
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import randori
 from randori import toolkit
 from randori.api import catalogue
 from randori.api.algorithms import ALGORITHMS
+from randori.league.settings import LeagueSettings
 
 ROOT = Path(__file__).parents[1]
 
@@ -99,6 +101,23 @@ def test_the_settings_table_is_current(algorithm):
         assert f"| `{name}`{mark} | {shown} | {text} |" in page
     for name, value in kind.in_self_play.items() if algorithm == "muzero" else ():
         assert f"`{name}={json.dumps(value).replace(' ', '')}`" in page
+
+
+def test_the_leagues_table_is_current_and_its_examples_work(trainer):
+    page = (ROOT / "docs/leagues.md").read_text()
+    for name, default, text in map(dict.values, catalogue.settings("league")["settings"]):
+        mark, shown = (
+            "†" * (name in LeagueSettings.by_lineage),
+            str(default).replace("'", "").lower(),
+        )
+        assert f"| `{name}`{mark} | {shown} | {text} |" in page
+    Path("rules.py").write_text(code("docs/leagues.md"))
+    config = tomllib.loads(code("docs/leagues.md", "toml"))
+    config |= {"turn_steps": 1, "lineages.main.opponents": "rules.py:least_known"}
+    result = trainer("tictactoe", config, league=True).fit(iterations=5)
+    assert all(each["steps"] for each in result["lineages"].values())
+    keys = [key.replace("length_", "return_") for key in result]
+    assert [key for key in keys if f"`{key}`" not in (ROOT / "docs/metrics.md").read_text()] == []
 
 
 def test_the_table_of_cluster_options_is_current():

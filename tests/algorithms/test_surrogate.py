@@ -17,7 +17,9 @@ from randori.nets.recurrent import Recurrent
 from randori.toolkit import Batch, fused_surrogate, surrogate
 from randori.toolkit.surrogate import Objective
 
-GOAL = Objective(clip=0.2, entropy_bonus=0.3, value_weight=0.7)
+GOAL = Objective(
+    clip=0.2, entropy_bonus=0.3, value_weight=0.7, teacher_weight=0.4, magnet_weight=0.9
+)
 
 
 def problem(head, rows, shared=False, masked=False, activation="tanh", memory=None, longest=7):
@@ -37,7 +39,10 @@ def problem(head, rows, shared=False, masked=False, activation="tanh", memory=No
     streams = generator.integers(2**63, size=rows, dtype=np.uint64)
     samples, log_probs = head.sample(network.infer_policy(inputs)[0], masks, streams, False)
     moved = log_probs + 0.3 * normal(rows)  # So that ratios are clipped on both sides.
-    batch = Batch(inputs, masks, samples, moved, normal(rows), normal(rows))
+    odds = [head.odds(normal(rows, head.size), masks) for _ in range(2)]
+    for each in odds:
+        each[:, head.size :] += 0.3 * normal(rows, len(head.log_stds))
+    batch = Batch(inputs, masks, samples, moved, normal(rows), normal(rows), *odds)
     if memory:
         ends = np.append(generator.random(rows - 1) < 0.2, True)
         (batch,) = batch.split(rows, Sequences.cut(ends, longest), generator)
@@ -101,10 +106,23 @@ def test_the_terms_match_hand_arithmetic(module):
         log_probs=np.log([0.25, 0.25, 0.8, 0.8], dtype=np.float32),
         advantages=np.float32([1, -1, 1, -1]),
         targets=np.float32([1, 1, 3, 3]),
+        teacher_odds=np.float32([[1, 0]] * 4),
+        magnet_odds=np.float32([[0.2, 0.8]] * 4),
     )
     terms, _ = terms_and_gradient(module, ActorCritic(1, Head([2]), [], "tanh", False), batch)
     kl = (1 - math.log(2) - 0.375 - math.log(0.625)) / 2
-    assert terms == pytest.approx((-(1.2 - 2 + 0.625 - 0.8) / 4, 2.5, math.log(2), kl, 1), rel=1e-5)
+    own = -(1.2 - 2 + 0.625 - 0.8) / 4, 2.5, math.log(2), kl, 1
+    assert terms == pytest.approx((*own, math.log(2), math.log(1.25)), rel=1e-5)
+
+
+@pytest.mark.parametrize("from_odds", [False, True])
+def test_the_divergence_of_gaussians_is_pytorchs(from_odds):
+    head, normal = Head((), 2), torch.distributions.Normal
+    head.log_stds.data = torch.tensor([0.3, -1.0])
+    means, odds = torch.tensor([[0.5, 2.0]]), torch.tensor([[1.0, -1.0, 0.0, 0.7]])
+    pair = [normal(means, head.log_stds.exp()), normal(odds[:, :2], odds[:, 2:].exp())]
+    known = torch.distributions.kl_divergence(*(pair[::-1] if from_odds else pair)).sum()
+    assert head.divergence(means, None, odds, from_odds).item() == pytest.approx(known.item())
 
 
 @pytest.mark.parametrize("module", [surrogate, fused_surrogate])

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import itertools
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import gymnasium
 import numpy as np
 import pytest
 import ray
-from helpers import as_json, assert_same_run
+from helpers import as_json, assert_same_run, flat_weights
 from toys import Match
 from unruly import Unruly, eventually, players, tell, witness
 
@@ -152,3 +154,47 @@ def test_workers_reanalyse_and_the_ratio_of_updates_holds(where, queue, trainer)
     assert [r["updates"] for r in results] == [r["steps"] // 16 for r in results]
     assert np.mean([r["researched_share"] for r in results[10:]]) == pytest.approx(0.5, abs=0.2)
     assert (np.mean([r["served_share"] for r in results[10:]]) > 0.5) == (where == "batches")
+
+
+LEAGUE = {"turn_steps": 256, "freeze_steps": 256, "eval_opponent": None}
+
+
+def test_a_leagues_learners_work_side_by_side_and_outlive_a_kill(trainer):
+    def stamp(transition):
+        if transition.copy == 0:
+            transition.log((os.getpid(), time.time()))
+            time.sleep(0.002)
+
+    Path("mine.py").write_text("def first(legal): return legal[0]")
+    config = LEAGUE | {"outsiders": "mine.py:first", "spare_share": 0}
+    made, turns = trainer("tictactoe", config, workers=2, league=True, metrics=stamp), []
+
+    def play(count):
+        for _ in range(count):
+            result = made.train()
+            pids, times = zip(*made.read_records(), strict=True)
+            turns.append((result["turn"], pids[0], min(times), max(times)))
+        return result
+
+    assert play(20)["healthy_workers"] == 2
+    together = [(a, b) for a, b in itertools.permutations(turns, 2) if a[2] < b[2] < a[3]]
+    assert together
+    assert all(a[0] != b[0] and a[1] != b[1] for a, b in together)
+    os.kill(turns[-1][1], signal.SIGKILL)
+    result = play(10)
+    assert (result["worker_restarts"], result["steps"]) == (1, 30 * 256)
+    assert sum(each["steps"] for each in result["lineages"].values()) == result["steps"]
+    made.close()
+    with randori.Trainer.resume(made.run, workers=0) as alone:
+        assert alone.fit(iterations=33)["members"] >= result["members"]
+
+
+def test_a_league_on_one_worker_with_a_served_teacher_is_the_same_as_on_none(trainer):
+    trainer("tictactoe", {"memory": "gru", "memory_size": 4}, out="teacher").fit(iterations=1)
+    config = LEAGUE | {"lineages.main.teacher": "teacher"}
+    placed = {"workers": 1, "cluster": {"inference": "cpu"}}
+    for out, options in {"alone": {}, "placed": placed}.items():
+        with trainer("tictactoe", config, league=True, out=out, **options) as made:
+            made.fit(iterations=10)
+    assert as_json("standings alone") == as_json("standings placed")
+    assert np.array_equal(*(flat_weights(randori.load(run)) for run in ("alone", "placed")))

@@ -68,14 +68,15 @@ class Ladder:
         members = np.flatnonzero(self.frozen)[::-1]
         outsider = np.array([head.role == OUTSIDER for head in self.heads])[self._heads[members]]
         need = 3 * (members == members[-1:]) + 2 * outsider + self.nash[members]
-        need[:1] += 2  # However large the mixture, there is room for a challenger.
+        need[:1] += 1.5  # However large the mixture, there is room for a challenger.
         return np.asarray(members[np.argsort(-need, kind="stable")][: self.rated])
 
     def equilibrium(self, among: Array) -> Array:
         """The Nash mixture [player] of as many of these members as have all met each other."""
-        among = among[np.argsort(self.nash[among] == 0, kind="stable")]
         record, chosen = self.payoffs.record(among, among), list[int]()
-        for index in range(len(among)):
+        # The last mixture's members have the first claim, and then those that beat it.
+        claims = np.where(self.nash[among] > 0, np.inf, record.margins @ self.nash[among])
+        for index in np.argsort(-claims, kind="stable").tolist():
             if (record.games[index, chosen] >= FEW_GAMES).all():
                 chosen.append(index)
         shares = np.zeros(len(self.names))

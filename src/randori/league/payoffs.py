@@ -8,6 +8,7 @@ from randori.base.types import Array, State
 from randori.experience.outcomes import margins
 
 FEW_GAMES = 8  # With fewer, a win rate is taken to be a half.
+_LONG_MEMORY = 1000  # Games.
 COLUMNS = "wins", "draws", "losses", "returns", "their_returns"  # Of the first side's player.
 
 
@@ -46,11 +47,20 @@ class Payoffs:
         for column, values in enumerate([leads > 0, leads == 0, leads < 0, *games["returns"].T]):
             self.sums[cells, column] += np.bincount(which, values, len(keys))
 
-    def fade(self, player: int, share: float) -> None:
-        """Forget `share` of every game that `player` was in."""
-        self.sums[(self.pairs == player).any(axis=1)] *= 1 - share
-        kept = self.sums[:, :3].sum(axis=1) >= 0.5
-        self.pairs, self.sums = self.pairs[kept], self.sums[kept]
+    def fade(self, player: int, share: float, games: int) -> None:
+        """Forget `share` of the record of `player`, who has just played so many more `games`.
+
+        A cell with only a few games fades by those instead, if that is slower. Otherwise a league
+        whose turns hold few games would never know a win rate.
+        """
+        counts, own = self.sums[:, :3].sum(axis=1), (self.pairs == player).any(axis=1)
+        left = 1 - own * np.where(counts > FEW_GAMES, share, min(share, games / _LONG_MEMORY))
+        self.sums *= left[:, None]
+        self._keep(counts * left >= 0.5)
+
+    def erase(self, player: int) -> None:
+        """Forget every game that `player` was in."""
+        self._keep((self.pairs != player).all(axis=1))
 
     def record(self, own: Array, others: Array) -> Record:
         """Of the players `own` against `others`."""
@@ -80,6 +90,9 @@ class Payoffs:
         """Continue from `state`."""
         self.pairs, self.sums = state["pairs"].copy(), state["sums"].copy()
         self._stake = state["stake"]
+
+    def _keep(self, cells: Array) -> None:
+        self.pairs, self.sums = self.pairs[cells], self.sums[cells]
 
 
 def _keys(pairs: Array) -> Array:

@@ -131,7 +131,7 @@ class Population:
             return None
         settings, self._ratings = charter.settings, None
         lineage.served += steps / (charter.terms.share or np.inf)
-        ladder.payoffs.fade(lineage.number, settings.forgetting)
+        ladder.payoffs.fade(lineage.number, settings.forgetting, len(games))
         ladder.payoffs.add(games)
         view = self.matchups(name)
         rates = view.win_rates[ROLES[charter.terms.role].targets(view)]
@@ -196,7 +196,7 @@ class Population:
         lineage.go_on_from(Progress(*self._means.newborn(seed, start), unstarted(seed), {}, []))
         lineage.parent = start and start.name
         lineage.warmup_steps *= start is not None  # Random weights have no skill to protect.
-        self.ladder.payoffs.fade(lineage.number, 1)
+        self.ladder.payoffs.erase(lineage.number)
 
     def _about(
         self, name: str, lineage: str, role: str, parent: str | None, greedy: bool = False

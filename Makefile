@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 RLLIB := .venv-rllib
 MCTX := .venv-mctx
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)

@@ -1,5 +1,6 @@
 """Whole leagues, in one process."""
 
+import collections
 import json
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from randori import Trainer, UsageError
 from randori.league.coach import Coach
 
 SMALL = {"turn_steps": 256, "freeze_steps": 256, "eval_opponent": None, "tensorboard": False}
+SMALL |= {"envs": 16, "spare_share": 0.05}
 PPO = {"rollout": 16, "hidden": [16], "epochs": 2}
 MUZERO = {"envs": 16, "rollout": 16, "simulations": 2, "replay_fill": 50, "minibatch": 16}
 MUZERO |= {"updates_per_step": 0.01, "dynamics_hidden": [8]}
@@ -166,6 +168,76 @@ def test_outsiders_join_the_pool_at_the_start_or_later_and_need_their_runs_no_mo
         Trainer.resume("a", {"outsiders.minimax_4": "random"})
 
 
+def test_a_lost_outsider_is_left_out_and_a_name_that_is_taken_gets_a_number(
+    league, trainer, caplog
+):
+    (clone := trainer("rps", out="clone")).fit(iterations=1)
+    Path("gone.py").write_text("def rock(): return 0")
+    league("rps", {"outsiders": ["clone", "gone.py:rock"]}, out="a").close()
+    Path("gone.py").unlink()
+    Path("a/members/clone/agent.safetensors").write_bytes(b"torn")
+    clone.fit(iterations=2)
+    with Trainer.resume("a", opponent="clone") as resumed:
+        resumed.fit(iterations=8)
+    assert all(caplog.text.count(f"goes on without {name}.") == 1 for name in ("clone", "rock"))
+    assert same_agent("a#clone_2", "clone")
+
+
+def test_stages_callbacks_and_resumes_change_only_the_entries_that_they_name(league, tasks):
+    def slow_down(control):
+        control.set(lineages={"main": {"lr": 1e-5}})
+
+    added = {"lineages": {"main": {"gamma": 0.5}, "late": {"role": "league_exploiter"}}}
+    config = {"stages": [{"until_steps": 4000}, added], "lineages.main_exploiter.share": 0}
+    with league("rps", config | {"spare_share": 0}, callback=slow_down, out="a") as made:
+        made.fit(iterations=18)
+    changes = {"lineages.main.lr": 0.01, "lineages.main_exploiter.share": 1}
+    with Trainer.resume("a", changes, callback="none") as resumed:
+        resumed.fit(iterations=28)
+    turns = collections.Counter(line["turn"] for line in metric_lines("a")[18:])
+    assert turns == pytest.approx(
+        {"main": 4, "late": 2, "main_exploiter": 2, "league_exploiter": 2}, abs=1
+    )
+    last = [task.settings for task in tasks if task.cast.owner == 0][-1]
+    assert (last.gamma, last.lr) == (0.5, (0.01,))
+
+
+def test_a_warm_up_is_over_before_an_exploiters_steps_count(league, trainer):
+    (clone := trainer("rps")).fit(iterations=1)
+    config = {"warmup_steps": 512, "freeze_steps": 128, "lineages.main.share": 0.01}
+    league("rps", config, init=clone.run, out="a").fit(iterations=9)
+    first, frozen = (
+        randori.load(each).probabilities([0]) for each in (clone.run, "a#main_exploiter-0")
+    )
+    assert about("a", "main_exploiter-0")["steps"] == 768
+    assert (first != frozen).all()
+
+
+def test_a_change_of_game_empties_the_table(league):
+    with league(pastimes.Nim, out="a") as made:
+        made.fit(iterations=8)
+    with Trainer.resume("a", env=lambda: pastimes.Nim()) as resumed:
+        resumed.fit(iterations=9)
+    assert sum(row["wins"] + row["losses"] for row in as_json("standings a")["payoffs"]) > 100
+    with Trainer.resume("a", env=pastimes.Nim, env_args={"stones": 10}) as resumed:
+        resumed.fit(iterations=10)
+    assert sum(row["wins"] + row["losses"] for row in as_json("standings a")["payoffs"]) < 60
+
+
+def test_members_that_never_sample_do_not_repeat_one_game(league, trainer):
+    trainer("tictactoe", out="clone").fit(iterations=1)
+    twins = {"one": "greedy:clone", "other": "greedy:clone"}
+    config = {"outsiders": twins, "lineages": "league_exploiter", "turn_steps": 1000}
+    league(config=config, out="a").fit(iterations=2)
+    rows = [row for row in as_json("standings a")["payoffs"] if set(row["sides"]) == set(twins)]
+    assert [bool(row["wins"] and row["losses"]) for row in rows] == [True, True]
+
+
+def test_a_presets_lineages_do_not_override_what_the_user_sets(league, tasks):
+    league("rps", {"lr": 0.5}).train()
+    assert (tasks[0].settings.lr, tasks[0].settings.magnet_weight) == ((0.5,), (1,))
+
+
 def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):
     def oldest(view):
         return {view.names[view.frozen][0]: 1}
@@ -304,6 +376,8 @@ def test_the_command_shows_the_standings_and_reads_a_short_file():
         ("rps", {"lineages": {"main": {"share": 0}}}, "No lineage would learn"),
         ("rps", {"mutate.gamma": [0.5, 2]}, "In `mutate`"),
         ("rps", {"mutate.epochs": [1, 4]}, "real number or schedule"),
+        ("rps", {"stages": [{"until_steps": 9}, {"outsiders": "random"}]}, "Stage 2: `outsiders`"),
+        ("rps", {"lineages.main.opponents.nash": 1}, "whole table"),
         ("rps", {"outsiders": "human"}, "A person cannot"),
         ("rps", {"outsiders": "mcts:10"}, "Seats move at once"),
     ],

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -37,9 +37,16 @@ def preset_for(algorithm: str, env: object) -> dict[str, Any]:
     return next(matches, {})
 
 
-def league_preset_for(algorithm: str, env: object) -> dict[str, Any]:
-    """`preset_for`, under any settings that were tuned for a league."""
-    return preset_for(algorithm, env) | preset_for(f"league_{algorithm}", env)
+def league_preset_for(algorithm: str, env: object, given: Collection[str] = ()) -> dict[str, Any]:
+    """`preset_for`, under any settings that were tuned for a league.
+
+    Its lineages do not override the settings that the user has `given`.
+    """
+    preset = preset_for(algorithm, env) | preset_for(f"league_{algorithm}", env)
+    for table in preset.get("lineages", {}).values():
+        for name in given:
+            table.pop(name, None)
+    return preset
 
 
 def read_toml(path: Path, what: str, example: str) -> dict[str, Any]:

@@ -42,7 +42,7 @@ _UNEXAMINED: State = {"eval_opponent": None, "eval_steps": None, "stages": []}
 class LeagueRig:
     """A `Rig` whose learner is a league. The arguments are `NamedRig`'s. Close it.
 
-    `guests` are its outsiders, by the names that the settings use.
+    `guests` are its outsiders, by their names in the league.
     """
 
     learner: Schedule
@@ -77,10 +77,11 @@ class LeagueRig:
             self.base = base.parse(base.plain() | bench.base.plain() | {"stages": base.stages})
             self.settings = course.settings_over(self.base)
             self.env_args, self.env_changes = bench.env_args, bench.env_changes
+            self._roles: dict[str, str] = {}
+            self._try_out(self.settings)
             for stage in range(course.stage + 1, len(base.stages)):
                 with blaming(f"Stage {stage + 1}"):
                     self._try_out(Course(stage).settings_over(self.base))
-            self._try_out(self.settings)
             self._coach = Coach(bench, sides)
             self._staff: Alone | Staff = Alone(self._coach.do)
             if count > 1:
@@ -101,9 +102,9 @@ class LeagueRig:
         """Keep the pool in `run`, and found the league there unless it is to be `resumed`."""
         settings = cast(LeagueSettings, self.settings)
         means = Means(self._newborn, _revive, self._outsider, self._script)
-        population = Population(
-            settings, self._record.seed, means, Pool(run.folder / MEMBERS, _revive)
-        )
+        pool = Pool(run.folder / MEMBERS, _revive)
+        pool.lost |= settings.outsiders.keys() - self._guests.keys()
+        population = Population(settings, self._record.seed, means, pool)
         population.start = self._start
         self.learner = Schedule(population, settings, self._kind, self._bench.learner.summary())
         self.learner.env_changes = self.env_changes
@@ -112,15 +113,12 @@ class LeagueRig:
             population.settle(settings)
 
     def refit(self, settings: Settings, env_changes: State) -> None:
-        if (
-            cast(LeagueSettings, settings).outsiders
-            != cast(LeagueSettings, self.settings).outsiders
-        ):
-            raise UsageError("`outsiders` cannot change while a league runs. Resume it with them.")
         self._try_out(settings)
         self._coach.forget()
         self._bench.refit(self._own(settings), env_changes)
         self.learner.retune(cast(LeagueSettings, settings))
+        if {**self.env_args, **env_changes} != {**self.env_args, **self.env_changes}:
+            self.learner.population.begin_new_task()
         self.settings, self.env_changes, self.learner.env_changes = (
             settings,
             env_changes,
@@ -144,8 +142,13 @@ class LeagueRig:
         return self._kind.parse(for_algorithm(settings.plain()))
 
     def _try_out(self, settings: Settings) -> None:
-        for name, charter in charters(cast(LeagueSettings, settings)).items():
+        league = cast(LeagueSettings, settings)
+        if league.outsiders != cast(LeagueSettings, self.base).outsiders:
+            raise UsageError("`outsiders` join at the start or on a resume. Set them at the top.")
+        for name, charter in charters(league).items():
             with blaming(f"The lineage {name}"):
+                if self._roles.setdefault(name, charter.terms.role) != charter.terms.role:
+                    raise UsageError("Its `role` cannot change. Add another lineage.")
                 self._bench.try_out(self._own(charter.settings))
 
     def _largest_memory(self, env: Env, settings: LeagueSettings) -> int:
@@ -167,12 +170,14 @@ class LeagueRig:
             learner.restore(start.weights, with_optimisers(learner.state(), start.optimiser))
         return learner.weights(), learner.state()
 
-    def _outsider(self, player: str) -> Outsider:
-        guest = self._guests[player]
-        return Outsider(player, None if guest.agent is None else guest.agent.state(), guest.greedy)
+    def _outsider(self, name: str) -> Outsider:
+        if (guest := self._guests.get(name)) is None:
+            raise UsageError(f"The outsider {name} is missing. Give it again, or begin a new run.")
+        agent = None if guest.agent is None else guest.agent.state()
+        return Outsider(guest.lasting_name, agent, guest.greedy)
 
-    def _script(self, player: str) -> Candidate | None:
-        guest = self._guests.get(player)
+    def _script(self, name: str) -> Candidate | None:
+        guest = self._guests.get(name)
         return guest if guest is not None and guest.agent is None else None
 
     def _hire(self, task: Task, placement: Placement, count: int) -> Staff:

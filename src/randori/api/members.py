@@ -29,7 +29,9 @@ def read(run: Path, name: str) -> Member:
     if (folder := _folder(run, name)) is not None:
         about = checkpoints.read(folder, [ABOUT]).parts[ABOUT]
         if not checkpoints.holds(folder, AGENT):
-            return Member(None, about["parent"])
+            record = peek_record(run)  # It has the script's latest place.
+            named = record.settings.get("outsiders", {}) if record else {}
+            return Member(None, named.get(name, about["parent"]))
         return Member(checkpoints.read(folder, [AGENT]).parts[AGENT], None, about["greedy"])
     population = _population(run, f"the member {name!r}")
     ladder = Ladder.from_state(population["ladder"])
@@ -37,6 +39,8 @@ def read(run: Path, name: str) -> Member:
         return Member(population["lineages"][name]["progress"]["weights"])
     if name == NASH:
         return Member(_nash_mixture(run, ladder))
+    if name in ladder.names:
+        raise UsageError(f"The folder {run / MEMBERS / name} has gone. Restore it from a backup.")
     advice = f"See `randori standings`, or the folders in {run / MEMBERS}."
     raise unknown("member", name, [*ladder.names.tolist(), BEST, NASH], advice)
 

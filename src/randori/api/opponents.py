@@ -1,15 +1,20 @@
 """A run's opponent, teachers and outsiders. Agents are copied into it, so none can change."""
 
+import itertools
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, of_agent
 from randori.base.errors import UsageError, blaming
+from randori.league.pool import AGENT
 from randori.league.settings import LeagueSettings, name_for
 from randori.players.squad import agent_from
 from randori.storage import checkpoints
 from randori.storage.run import MEMBERS, Guest, Run, RunRecord
+
+log = logging.getLogger(__name__)
 
 
 def invite(given: PlayerLike, trust_code: bool) -> Candidate:
@@ -60,26 +65,36 @@ def teachers(
 def outsiders(
     settings: LeagueSettings, opponent: PlayerLike | None, record: RunRecord, run: Run | None = None
 ) -> tuple[LeagueSettings, dict[str, Candidate]]:
-    """A league's `settings` with lasting names for its outsiders, and each of them by that name.
+    """A league's `settings` with lasting names for its outsiders, and each of them by its key.
 
-    Any `opponent` is one more. One that is in the pool of `run` stays, as it was when it joined.
+    Any `opponent` is one more. One that has joined `run` stays as it was, or is left out if it has
+    been lost since.
     """
     before = {} if run is None else record.settings["outsiders"]
     named, found = before | settings.outsiders, {}
     if opponent not in (None, "none"):
         guest = invite(opponent, record.trust_code)
-        named[name_for(guest.name)], found[guest.lasting_name] = guest.lasting_name, guest
+        taken, stem = {name.lower() for name in [*named, *settings.lineages]}, name_for(guest.name)
+        names = (f"{stem}_{n}" if n > 1 else stem for n in itertools.count(1))
+        if guest.agent is not None or guest.lasting_name not in named.values():
+            found[next(name for name in names if name.lower() not in taken)] = guest
     for name, player in named.items():
-        with blaming(f"The outsider {name}"):
-            folder = run and run.folder / MEMBERS / name
-            if player == before.get(name) and folder and checkpoints.holds(folder, "agent"):
-                guest = replace(
-                    find_player(f"{folder.parents[1]}#{name}", True), lasting_name=player
+        if run is None or player != before.get(name):
+            with blaming(f"The outsider {name}"):
+                found[name] = invite(player, record.trust_code)
+            continue
+        try:
+            if checkpoints.holds(run.folder / MEMBERS / name, AGENT):
+                found[name] = replace(
+                    find_player(f"{run.folder}#{name}", True), lasting_name=player
                 )
             else:
-                guest = found.get(player) or invite(player, record.trust_code)
-        named[name], found[guest.lasting_name] = guest.lasting_name, guest
-    return settings.revised({"outsiders": named}), found
+                found[name] = invite(player, record.trust_code)
+        except UsageError as error:
+            advice = f"If its file has moved, give --set outsiders.{name}=FILE.py:NAME."
+            log.warning("%s The league goes on without %s. %s", error, name, advice)
+    lasting = {name: guest.lasting_name for name, guest in found.items()}
+    return settings.revised({"outsiders": named | lasting}), found
 
 
 def keep(

@@ -140,11 +140,14 @@ def recall_course(
     course, then = Course(**saved["course"]), saved["record"]
     if _is_another(then["env"], record.env):
         course = replace(course, env_args={})
-    in_force = course.settings_over(settings).plain()
+    in_force, before, asked = map(
+        settings.itemised, (course.settings_over(settings).plain(), then["settings"], given)
+    )
     own = {
         name: value
-        for name, value in settings.plain().items()
-        if value != in_force[name] and (name in given or value != then["settings"].get(name))
+        for name, value in settings.itemised(settings.plain()).items()
+        if value != in_force.get(name)
+        and (value != before.get(name) or any(f"{key}.".startswith(f"{name}.") for key in asked))
     }
     own_args = {
         name: record.env_args[name]

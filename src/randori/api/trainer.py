@@ -84,7 +84,7 @@ class Trainer:
         first = (
             init if init is None or isinstance(init, Agent) else load(init, trust_code=trust_code)
         )
-        tuned = (league_preset_for if league else preset_for)(algorithm, env)
+        tuned = league_preset_for(algorithm, env, given) if league else preset_for(algorithm, env)
         # A dotted setting changes an entry of a table, so that must be there.
         tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
         preset = tables | tuned | ({} if evaluator is None else _EVALUATING)

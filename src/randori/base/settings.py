@@ -209,9 +209,14 @@ class Settings(BaseModel):
                 raise UsageError(f"`{name}` is not a setting. Pass it as --{name}, or {name}=.")
         return validated(cls, values, "setting")
 
+    @classmethod
+    def itemised(cls, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """`changes`, with dotted keys for any table whose entries change one by one."""
+        return dict(changes)
+
     def revised(self, changes: Mapping[str, Any], moved_code: bool = False) -> Self:
         """These settings with `changes`, which must leave the agent's form alone."""
-        new = self.parse({**self.plain(), **changes})
+        new = self.parse(self.plain() | self.itemised(changes))
         for name in self.differences_in_form(new, moved_code):
             raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
         return new
@@ -254,6 +259,12 @@ def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model
             f"The {kind} `{name}` cannot be {brief(values.get(name))}: "
             f"{why[0].lower()}{why[1:].removesuffix('.')}."
         ) from None
+
+
+def overlaid(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Two sets of changes as one. A whole table replaces earlier changes to its entries."""
+    kept = {k: v for k, v in earlier.items() if not any(k.startswith(f"{n}.") for n in later)}
+    return kept | dict(later)
 
 
 def _is_code(value: Any) -> bool:

@@ -117,7 +117,10 @@ def _require_opponents(terms: Terms, mains: Collection[str], league: LeagueSetti
         find_rule(rule)
         if rule.startswith("fixed:"):
             name = rule.removeprefix("fixed:")
-            known = [*league.lineages, *league.outsiders, *(f"{main}-0" for main in mains)]
-            if name not in known:
+            known = [
+                *league.lineages,
+                *league.outsiders,
+            ]
+            if re.sub("-[0-9]+$", "", name) not in league.lineages and name not in known:
                 advice = f"Add it to `outsiders`, or choose from: {', '.join(known)}."
                 raise unknown("fixed opponent", name, known, advice)

@@ -15,6 +15,10 @@ from randori.envs.shape import Env
 from randori.evaluation.games import Games, Spectator, play_games
 from randori.experience.outcomes import outcomes
 from randori.experience.tally import Report
+from randori.maths.streams import Purpose, derive, spawn
+from randori.players.openings import Openings
+from randori.players.planner import Planner
+from randori.players.player import Entrant
 from randori.players.roster import Cast, Contender
 from randori.players.table import Decision, Table
 from randori.runtime.source import Gauges, Source
@@ -59,6 +63,7 @@ class Bouts:
     settings: Settings
     env_changes: State
     games: int
+    opening: int  # Random steps for a pair that would otherwise play one game over and over.
     seed: int
 
 
@@ -153,7 +158,9 @@ class Coach:
         seated = np.array([order for pair in task.pairs for order in (pair, pair[::-1])])
         places = (seated[..., None] == numbers).argmax(axis=2)
         entrants = [each.seat(env) for each in task.players.values()]
-        table, steward = Table(env, entrants, places[:, self._sides.argmax(axis=0)]), _Steward()
+        table = Table(env, entrants, places[:, self._sides.argmax(axis=0)])
+        rigid = np.array([_never_samples(each) for each in entrants])[places].all(axis=1)
+        steward = _Steward(table, task.opening * rigid * (not env.layout.hidden), task.seed)
         with self._watched():
             games = play_games(table, range(task.games), task.seed, spectators=[steward])
         players, cut = np.resize(seated, (task.games, 2)), np.concatenate(steward.cut)[: task.games]
@@ -172,15 +179,28 @@ class Coach:
         return self._sealed[shard]
 
 
-class _Steward(Spectator):
-    """Notes which games were cut short."""
+def _never_samples(entrant: Entrant) -> bool:
+    player = entrant.player
+    return entrant.greedy or (isinstance(player, Planner) and player.style.simulations > 0)
 
-    def __init__(self) -> None:
+
+class _Steward(Spectator):
+    """Begins games with their lineup's `openings` [lineup], and notes which were cut short."""
+
+    def __init__(self, table: Table, openings: Array, seed: int) -> None:
+        self._openings, self._lengths = Openings(table), openings
+        self._seed = derive(seed, Purpose.OPENINGS)
         self.cut: list[Array] = []  # [copy] for each round.
         self.decisions = 0
 
     def begin(self, table: Table, first: int) -> None:
-        self.cut.append(np.zeros(table.env.copies, bool))
+        copies, seats = table.seating.shape
+        self._openings.left[:] = self._lengths.take(first + np.arange(copies), mode="wrap")
+        self._openings.streams.flat[:] = spawn(self._seed, copies * seats, first * seats)
+        self.cut.append(np.zeros(copies, bool))
+
+    def before(self, table: Table, decisions: list[Decision]) -> None:
+        self._openings.apply(decisions)
 
     def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
         playing = so_far.lengths > 0

@@ -42,14 +42,6 @@ class Ladder:
         """True for the pool's members."""
         return np.asarray(self._serials != _LIVE)
 
-    def head_of(self, player: int) -> Head:
-        """Its lineage, or the outsider that it is."""
-        return self.heads[int(self._heads[player])]
-
-    def number_of(self, name: str) -> int | None:
-        """The player with this name, if there is one."""
-        return next(iter(np.flatnonzero(self.names == name).tolist()), None)
-
     def enter(self, head: Head) -> int:
         """Add a lineage or an outsider, and return its number."""
         self.heads.append(head)

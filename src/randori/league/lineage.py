@@ -1,11 +1,13 @@
 """One line of descent: an agent that learns, and leaves frozen members behind it."""
 
+import contextlib
 import datetime
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
+from randori.base.errors import UsageError
 from randori.base.types import Shard, State
 from randori.league import mutation
 from randori.league.charters import Charter
@@ -44,7 +46,10 @@ class Lineage:
             for name, (old, new) in self.mutated.items()
             if name in laid.mutate and mutation.value_of(laid, name) == old
         }
-        return laid.revised(changes) if changes else laid
+        try:
+            return laid.revised(changes) if changes else laid
+        except UsageError:  # A setting that they must agree with has been changed.
+            return laid
 
     def go_on_from(self, progress: Progress) -> None:
         """Take new weights, and all that goes with them."""
@@ -59,8 +64,11 @@ class Lineage:
         """Perhaps change some settings. The value then has them to itself for a while."""
         settings = self.settings(charter)
         for name, new in mutation.mutations(settings, generator).items():
-            self.mutated[name] = [mutation.value_of(charter.settings, name), new]
-            self.warmup_steps = round(settings.mutation_warmup * settings.least_freeze_steps)
+            with contextlib.suppress(UsageError):  # It may disagree with another setting.
+                settings = settings.revised({name: new})
+                self.mutated[name] = [mutation.value_of(charter.settings, name), new]
+                share = settings.mutation_warmup * settings.can_warm_up
+                self.warmup_steps = round(share * settings.least_freeze_steps)
 
     def state(self) -> State:
         """As a checkpoint holds it."""

@@ -37,15 +37,15 @@ def require_bounds(settings: LeagueSettings, mutable: Collection[str]) -> None:
 
 
 def mutations(settings: LeagueSettings, generator: np.random.Generator) -> State:
-    """New values for some of the settings in `mutate`. A schedule keeps its shape."""
+    """New values for some of the settings in `mutate`. A schedule is scaled by its peak."""
     changes = {}
     for name, (low, high) in settings.mutate.items():
         if generator.random() >= settings.mutation_chance:
             continue
         origin, old = float(name in _NEAR_ONE), np.array(value_of(settings, name))
-        factor = generator.choice([_FACTOR, 1 / _FACTOR])
-        nudge = (1 - 2 * origin) * _OFF_THE_END * (high - low)
-        gaps = old - origin if (old != origin).any() else np.full(old.shape, nudge)
-        if ((new := (origin + gaps * factor).clip(low, high)) != old).any():
-            changes[name] = new.tolist()
+        peak = float(old.max())
+        gap = peak - origin or (1 - 2 * origin) * _OFF_THE_END * (high - low)
+        new = min(max(origin + gap * generator.choice([_FACTOR, 1 / _FACTOR]), low), high)
+        if new != peak:
+            changes[name] = np.where(old == peak, new, old * new / (peak or 1)).tolist()
     return changes

@@ -14,6 +14,7 @@ from randori.league.coach import Progress
 from randori.league.ladder import Head, Ladder
 from randori.league.lineage import Lineage, now
 from randori.league.matchmaking import MAIN, OUTSIDER, Matchups
+from randori.league.payoffs import Payoffs
 from randori.league.pool import Pool
 from randori.league.roles import ROLES, is_ripe
 from randori.league.settings import LeagueSettings, for_algorithm
@@ -44,7 +45,7 @@ class Means(NamedTuple):
 
     newborn: Callable[[int, Start | None], tuple[State, State]]  # A seed's weights and learner.
     revive: Callable[[str, State, bool], Contender]  # As in `Pool`.
-    outsider: Callable[[str], Outsider]  # By its own name.
+    outsider: Callable[[str], Outsider]  # By its name in the league.
     script: Callable[[str], Contender | None]  # Likewise, if it is one.
 
 
@@ -70,7 +71,7 @@ class Population:
         found, ladder = charters(settings), self.ladder
         self._require_continuity(found, settings.outsiders)
         known = {head.name for head in ladder.heads}
-        new = {n: self._means.outsider(p) for n, p in settings.outsiders.items() if n not in known}
+        new = {name: self._means.outsider(name) for name in settings.outsiders if name not in known}
         self._pool.keep_only(set(ladder.names.tolist()))
         self.charters = found
         ladder.rated, ladder.by_returns = settings.rated, settings.win_rate == "returns"
@@ -108,10 +109,16 @@ class Population:
 
     def player(self, number: int) -> Contender | None:
         """A lineage as it now is, or a member unless its files are damaged."""
-        name, source = str(self.ladder.names[number]), self.ladder.head_of(number).player
+        name = str(self.ladder.names[number])
         if name in self.lineages:
             return self._means.revive(name, self.lineages[name].progress.weights, False)
-        return (source and self._means.script(source)) or self._pool.player(name)
+        return self._means.script(name) or self._pool.player(name)
+
+    def begin_new_task(self) -> None:
+        """The game has changed, so nothing that was played in the old one counts."""
+        for lineage in self.lineages.values():
+            lineage.drop_games()
+        self.ladder.payoffs, self._ratings = Payoffs(), None
 
     def note_bouts(self, games: Array) -> None:
         """Count `OUTCOME`s between members."""
@@ -125,12 +132,13 @@ class Population:
         lineage, ladder = self.lineages[name], self.ladder
         lineage.go_on_from(progress)
         lineage.steps += steps
-        lineage.unfrozen_steps += steps
+        lineage.unfrozen_steps += 0 if lineage.warmup_steps else steps
         lineage.warmup_steps = max(lineage.warmup_steps - steps, 0)
         if (charter := self.charters.get(name)) is None:  # It was retired in mid-turn.
             return None
         settings, self._ratings = charter.settings, None
         lineage.served += steps / (charter.terms.share or np.inf)
+        self._catch_up()
         ladder.payoffs.fade(lineage.number, settings.forgetting, len(games))
         ladder.payoffs.add(games)
         view = self.matchups(name)
@@ -141,7 +149,7 @@ class Population:
         member = self._freeze(name)
         lineage.mutate(charter, self.generator)
         if self.generator.random() < charter.terms.reset_chance:
-            self._reset(lineage, settings.reset_to)
+            self._reset(lineage, settings)
         return member
 
     def state(self) -> State:
@@ -163,12 +171,20 @@ class Population:
         self.start = state["start"] and Start(**state["start"])
         self.generator.bit_generator.state = state["generator"]
 
+    def _catch_up(self) -> None:
+        """A lineage is owed nothing for the time in which it had no share."""
+        active = [name for name, charter in self.charters.items() if charter.terms.share]
+        least = min(self.lineages[name].served for name in active)
+        for name in self.lineages.keys() - set(active):
+            self.lineages[name].served = least
+
     def _found(self, name: str, charter: Charter) -> None:
         number = self.ladder.enter(Head(name, charter.terms.role))
         seed = derive(self._seed, Purpose.LEAGUE, number)
         progress = Progress(*self._means.newborn(seed, self.start), unstarted(seed), {}, [])
         served = min((each.served for each in self.lineages.values()), default=0.0)
         self.lineages[name] = Lineage(number, progress, self.start and self.start.name, served)
+        self.lineages[name].warmup_steps = getattr(charter.settings, "warmup_steps", 0)
         if charter.terms.role == MAIN:
             self._freeze(name)
 
@@ -188,14 +204,15 @@ class Population:
         self._ratings = None
         return member
 
-    def _reset(self, lineage: Lineage, to: str) -> None:
+    def _reset(self, lineage: Lineage, settings: LeagueSettings) -> None:
         lead = Start(self.lead, self.lineages[self.lead].progress.weights, {})
-        start = lead if to == "main" else self.start
+        start = lead if settings.reset_to == "main" else self.start
         lineage.resets += 1
         seed = derive(self._seed, Purpose.LEAGUE, lineage.number, lineage.resets)
         lineage.go_on_from(Progress(*self._means.newborn(seed, start), unstarted(seed), {}, []))
         lineage.parent = start and start.name
-        lineage.warmup_steps *= start is not None  # Random weights have no skill to protect.
+        warm_up = max(lineage.warmup_steps, getattr(settings, "warmup_steps", 0))
+        lineage.warmup_steps = 0 if start is None else warm_up  # Fresh weights have no skill.
         self.ladder.payoffs.erase(lineage.number)
 
     def _about(

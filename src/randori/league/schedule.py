@@ -21,7 +21,7 @@ from randori.runtime.source import Errands, Gauges
 from randori.runtime.staff import Alone, Staff
 from randori.toolkit.algorithm import Lesson
 
-_MOST_PAIRS, _SHOWN = 16, 10
+_MOST_PAIRS, _MOST_OPENING, _SHOWN = 16, 4, 10
 _ALWAYS = 10**15
 
 
@@ -109,7 +109,8 @@ class Schedule:
         waiting = any("pairs" in order for order in self._orders.values())
         if waiting or counts["spare_steps"] >= settings.spare_share * population.steps:
             return None
-        games = settings.turn_steps * max(counts["games"], 1) // population.steps
+        length = population.steps / max(counts["games"], 1)
+        games = int(settings.least_turn_steps / length)
         field = population.ladder.field()
         most = min(max(games // (2 * FEW_GAMES), 1), _MOST_PAIRS)
         if not len(
@@ -117,8 +118,9 @@ class Schedule:
         ):
             return None
         each = max(games // len(pairs) // 2 * 2, FEW_GAMES)
+        opening = min(int(length - 1) // 2, _MOST_OPENING)
         seed = int(population.generator.integers(2**63))
-        return {"pairs": pairs.tolist(), "each": each, "seed": seed}
+        return {"pairs": pairs.tolist(), "each": each, "opening": opening, "seed": seed}
 
     def _turn_order(self) -> State | None:
         population = self.population
@@ -142,21 +144,21 @@ class Schedule:
             players = self._players({number for pair in order["pairs"] for number in pair})
             pairs = [pair for pair in order["pairs"] if players.keys() >= set(pair)]
             common = self._own(self._settings), self.env_changes, len(pairs) * order["each"]
-            return Bouts(key, pairs, players, *common, order["seed"])
+            return Bouts(key, pairs, players, *common, order["opening"], order["seed"])
         lineage, charter = population.lineages[name := order["lineage"]], population.charters[name]
         odds, settings = dict(order["odds"]), lineage.settings(charter)
         players = self._players({*odds, *lineage.progress.facing} - {ITSELF})
         odds[ITSELF] += sum(odds.pop(number) for number in odds.keys() - {ITSELF, *players})
-        warming = lineage.warmup_steps and "warmup_steps" in self._kind.model_fields
+        warm_up = {"warmup_steps": _ALWAYS * bool(lineage.warmup_steps)}
         return Stint(
             key=key,
             stamp=(lineage.number, lineage.changes),
             progress=lineage.progress,
-            settings=self._own(settings, {"warmup_steps": _ALWAYS} if warming else {}),
+            settings=self._own(settings, warm_up if settings.can_warm_up else {}),
             env_changes=self.env_changes,
             cast=Cast(lineage.number, players, odds),
             clock=population.steps if charter.terms.role == MAIN else lineage.unfrozen_steps,
-            steps=min(settings.turn_steps, lineage.warmup_steps if warming else _ALWAYS),
+            steps=min(settings.least_turn_steps, lineage.warmup_steps or _ALWAYS),
         )
 
     def _players(self, numbers: Collection[int]) -> dict[int, Any]:
@@ -205,7 +207,7 @@ class Turns:
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         lineages = self._schedule.population.lineages.values()
-        for lineage in () if same_task else lineages:
-            lineage.drop_games()
+        if not same_task:
+            self._schedule.population.begin_new_task()
         sources = [lineage.progress.source for lineage in lineages]
         return all(all(each["actors"]) for each in sources if each["seeds"]["starts"])

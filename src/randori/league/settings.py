@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 from pydantic import BeforeValidator, Field, create_model
 
 from randori.base import user_code
-from randori.base.errors import UsageError
+from randori.base.errors import UsageError, brief
 from randori.base.plain import plain
 from randori.base.settings import (
     ANY_CASE,
@@ -51,7 +51,7 @@ def _tables(lineages: Any) -> Any:
     if isinstance(lineages, str | list | tuple):
         lineages = {name: {} for name in split(lineages)}
     if not isinstance(lineages, Mapping):
-        return lineages
+        raise ValueError("it must be a table of tables")
     tables: dict[str, Any] = {}
     for key, value in sorted(lineages.items(), key=lambda item: "." in str(item[0])):
         name, _, rest = str(key).partition(".")
@@ -59,6 +59,8 @@ def _tables(lineages: Any) -> Any:
             raise ValueError(f"the lineage {name!r} must be a table")
         tables[name] = {**tables.get(name, {}), **part}
     for table in tables.values():
+        if dotted := [key for key in table if str(key).startswith("opponents.")]:
+            raise ValueError(f"`{dotted[0]}` must be given as a whole table of `opponents`")
         if (rules := table.get("opponents")) is not None:
             shares = rules if isinstance(rules, Mapping) else dict.fromkeys(split(rules), 1)
             table["opponents"] = {_rule_name(rule): share for rule, share in shares.items()}
@@ -101,7 +103,9 @@ class LeagueSettings(Settings):
     reset_to: Annotated[Literal["start", "main"], ANY_CASE] = Field(
         "start", description="Reset a lineage to the start, or to the main agent as it then is."
     )
-    turn_steps: Whole = Field(8192, ge=1, description="Least steps in one lineage's turn.")
+    turn_steps: CountOrNone = Field(
+        None, description="Least steps in a lineage's turn; none for freeze_steps / 4, up to 8,192."
+    )
     turn_opponents: Whole = Field(
         8, ge=1, le=64, description="Most opponents that one turn's new games draw from."
     )
@@ -128,6 +132,33 @@ class LeagueSettings(Settings):
     def least_freeze_steps(self) -> int:
         """`freeze_steps`, or what stands for it."""
         return self.freeze_steps or max(self.schedule_steps // 40, 1)
+
+    @property
+    def least_turn_steps(self) -> int:
+        """`turn_steps`, likewise."""
+        return self.turn_steps or min(-(-self.least_freeze_steps // 4), 8192)
+
+    @property
+    def can_warm_up(self) -> bool:
+        """Whether its algorithm can have the value learn alone."""
+        return hasattr(self, "warmup_steps")
+
+    @classmethod
+    def itemised(cls, changes: Mapping[str, Any]) -> State:
+        """A change to some lineages leaves the rest alone."""
+        items = {}
+        for name, value in changes.items():
+            if name != "lineages":
+                items[name] = value
+                continue
+            try:
+                tables = _tables(value)
+            except ValueError as error:
+                raise UsageError(f"`lineages` cannot be {brief(value)}: {error}.") from None
+            for lineage, table in tables.items():
+                entries = table or {"role": lineage}
+                items |= {f"lineages.{lineage}.{key}": entry for key, entry in entries.items()}
+        return items
 
 
 OWN = tuple(name for name in LeagueSettings.model_fields if name not in Settings.model_fields)

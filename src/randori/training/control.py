@@ -53,7 +53,7 @@ class Control:
         """Change settings."""
         if "stages" in settings:
             raise UsageError("A callback cannot change `stages`. Change their settings instead.")
-        course = self._course.changed(plain(settings, "A setting"), {})
+        course = self._course.changed(self._rig.base.itemised(plain(settings, "A setting")), {})
         course.settings_over(self._rig.base)  # Any error belongs to this call.
         self._course = course
 

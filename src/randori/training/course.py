@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from randori.base.errors import UsageError
-from randori.base.settings import Settings
+from randori.base.settings import Settings, overlaid
 from randori.base.types import State
 
 _STAGE_KEYS = ("until_steps", "until_return", "env_args")
@@ -26,8 +26,9 @@ class Course:
 
     def settings_over(self, base: Settings) -> Settings:
         """The settings in force."""
-        staged = {k: v for stage in self._so_far(base) for k, v in _settings_of(stage).items()}
-        changes = staged | self.settings
+        changes: State = {}
+        for each in [*map(_settings_of, self._so_far(base)), self.settings]:
+            changes = overlaid(changes, base.itemised(each))
         return base.revised(changes) if changes else base
 
     def env_changes(self, base: Settings) -> State:
@@ -38,7 +39,7 @@ class Course:
     def changed(self, settings: Mapping[str, Any], env_args: Mapping[str, Any]) -> Self:
         """This course with more changes by hand."""
         return replace(
-            self, settings={**self.settings, **settings}, env_args={**self.env_args, **env_args}
+            self, settings=overlaid(self.settings, settings), env_args={**self.env_args, **env_args}
         )
 
     def after(self, result: State, base: Settings) -> Self:
@@ -54,7 +55,7 @@ class Course:
         return replace(
             self,
             stage=self.stage + 1,
-            settings={k: v for k, v in self.settings.items() if k not in following},
+            settings={k: v for k, v in self.settings.items() if k not in base.itemised(following)},
             env_args={k: v for k, v in self.env_args.items() if k not in new_args},
         )
 

@@ -62,6 +62,7 @@ class SearchLearner:
         self._replay = self._new_replay(settings)
         self._symmetries: Symmetries | None = None
         self._steps = self._updates = 0
+        self._played = 0  # In a league, fewer than the steps that its schedules follow.
         self._earned = 0.0  # Updates that are still to be made.
         self.threads = 1 if network.fused else None
         self.retune(settings)
@@ -95,6 +96,7 @@ class SearchLearner:
     def learn(self, experiences: Sequence[Play], steps: int) -> Lesson:
         settings, played = self.settings, sum(each.steps for each in experiences)
         self._symmetries, self._steps = experiences[-1].symmetries, steps + played
+        self._played += played
         self._earned += settings.updates_per_step * played
         done = [each.errand for each in experiences if each.errand is not None]
         refreshed = sum(self._write_back(errand) for errand in done)
@@ -133,7 +135,7 @@ class SearchLearner:
             **{name: totals[name] / updates if updates else None for name in names},
             "lr": lr,
             "temperature": self._temperature(steps),
-            "updates_per_step": self._updates / self._steps,
+            "updates_per_step": self._updates / self._played,
             "replay_games": replay.items,
             "replay_steps": replay.starts,
             "replay_megabytes": replay.bytes / 2**20,
@@ -152,7 +154,7 @@ class SearchLearner:
             "target": self._target.agent.state(),
             "replay": self._replay.state(),
             "symmetries": self._symmetries,
-            "counts": [self._steps, self._updates, self._earned],
+            "counts": [self._steps, self._played, self._updates, self._earned],
         }
 
     def restore(self, weights: State, state: State) -> None:
@@ -166,7 +168,7 @@ class SearchLearner:
         self._replay = self._new_replay(self.settings)
         self._replay.restore(state["replay"])
         self._symmetries = state["symmetries"] and tuple(state["symmetries"])
-        self._steps, self._updates, self._earned = state["counts"]
+        self._steps, self._played, self._updates, self._earned = state["counts"]
 
     def summary(self) -> str:
         return summarise(self._guide.network, self._guide.network.fused)

@@ -43,7 +43,7 @@ def rps():
             start, league, naive = (f"{folder}/{name}" for name in ("start", "league", "naive"))
             taught = {"teacher": f"{__file__}:mostly_rock", "teacher_weight": 1000} | QUIET
             with library.Trainer("ppo", "rps", taught, seed=seed, out=start) as trainer:
-                trainer.fit(60_000)
+                trainer.fit(30_000)
             arguments = "--init", start, "--seed", seed, "--out", league, "--json"
             result = randori("league", "rps", *arguments).json
             mixture, main = (library.load(league + m).probabilities([0]) for m in ("#nash", ""))

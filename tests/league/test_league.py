@@ -234,8 +234,8 @@ def test_members_that_never_sample_do_not_repeat_one_game(league, trainer):
 
 
 def test_a_presets_lineages_do_not_override_what_the_user_sets(league, tasks):
-    league("rps", {"lr": 0.5}).train()
-    assert (tasks[0].settings.lr, tasks[0].settings.magnet_weight) == ((0.5,), (1,))
+    league("openspiel:kuhn_poker", {"magnet_weight": 0.5, "lr": 0.1}).train()
+    assert (tasks[0].settings.magnet_weight, tasks[0].cast.odds[-1]) == ((0.5,), 0.97)
 
 
 def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):

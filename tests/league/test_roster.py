@@ -1,6 +1,7 @@
 """Opponents who change from game to game, and mixtures."""
 
 import collections
+from dataclasses import replace
 
 import numpy as np
 import pyspiel
@@ -10,10 +11,13 @@ from open_spiel.python.algorithms import exploitability, policy_aggregator
 
 import randori
 from randori.algorithms.ppo.settings import PPOSettings
-from randori.envs.builtin import Connect4
+from randori.envs.builtin import Connect4, TicTacToe
+from randori.players.bank import Bank
+from randori.players.delegation import choose_by
 from randori.players.mixture import Mixture
 from randori.players.player import Choice, Entrant
 from randori.players.roster import ITSELF, Cast, Contest, Roster
+from randori.players.table import Table
 from randori.toolkit import Context, policy_actor
 
 
@@ -62,6 +66,27 @@ def test_an_opponent_keeps_its_seat_and_memory_for_a_whole_game_and_is_asked_in_
     begun = collections.Counter(game[0] for copy in seen.values() for game in copy)
     assert all(
         counted[number, seat] == begun[number, seat] > 0 for number in (3, 5) for seat in (0, 1)
+    )
+
+
+@pytest.mark.parametrize("form", [{}, {"normalise_observations": False, "shared_network": True}])
+def test_a_bank_plays_just_as_its_policies_would(form, trainer):
+    config = {"lr": 0.05, "eval_opponent": None}
+    made = [
+        trainer("tictactoe", config | more, seed=s)
+        for s, more in enumerate([form] * 3 + [{"frames": 2}])
+    ]
+    entrants = {n: Entrant("agent", each.train() and each.agent) for n, each in enumerate(made)}
+    table = Table(TicTacToe(100), [entrants[3]])
+    table.reset(0)
+    for _ in range(4):
+        turn = table.choose()[0].turn
+        table.advance()
+    turn, which = replace(turn, memory=turn.memory[:, :0]), np.arange(100) % 3
+    bank = Bank(entrants, lambda turn: which)
+    assert list(bank.held) == [0, 1, 2]
+    np.testing.assert_array_equal(
+        bank.choose(turn).actions, choose_by(turn, which, entrants).actions
     )
 
 

@@ -1,5 +1,6 @@
 """The Gymnasium spaces that Randori understands, taken apart into leaves, and their saved form."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -44,7 +45,7 @@ class Leaf:
     @property
     def size(self) -> int:
         """How many entries one value has."""
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
     @property
     def width(self) -> int:

@@ -195,7 +195,7 @@ class _Steward(Spectator):
 
     def begin(self, table: Table, first: int) -> None:
         copies, seats = table.seating.shape
-        self._openings.left[:] = self._lengths.take(first + np.arange(copies), mode="wrap")
+        self._openings.left[:] = self._lengths[(first + np.arange(copies)) % len(self._lengths)]
         self._openings.streams.flat[:] = spawn(self._seed, copies * seats, first * seats)
         self.cut.append(np.zeros(copies, bool))
 

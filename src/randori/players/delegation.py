@@ -46,11 +46,16 @@ def recall_by(memory: Array, actions: Array, which: Array, entrants: Entrants) -
     return memory
 
 
+def runs(which: Array) -> tuple[Array, list[tuple[int, slice]]]:
+    """An order that puts equal numbers together, and where each number then lies."""
+    order = np.argsort(which, kind="stable")
+    numbers, starts = (each.tolist() for each in np.unique(which[order], return_index=True))
+    return order, list(zip(numbers, map(slice, starts, [*starts[1:], None]), strict=True))
+
+
 def _parts(turn: Turn, which: Array, entrants: Entrants) -> Iterator[tuple[Entrant, Array, Turn]]:
-    for number in np.unique(which).tolist():
-        entrant, rows = entrants[number], (which == number).nonzero()[0]
-        part = turn.take(rows)
-        if entrant.greedy or entrant.player.memory_size < turn.memory.shape[1]:
-            own = part.memory[:, : entrant.player.memory_size]
-            part = replace(part, memory=own, greedy=turn.greedy or entrant.greedy)
-        yield entrant, rows, part
+    order, parts = runs(which)
+    for number, place in parts:
+        entrant, part = entrants[number], turn.take(order[place])
+        own = part.memory[:, : entrant.player.memory_size]
+        yield entrant, order[place], replace(part, memory=own, greedy=turn.greedy or entrant.greedy)

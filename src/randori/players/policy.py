@@ -54,8 +54,8 @@ class Policy(abc.ABC):
         self.group, self.design = group, design
         self.lens = Lens(group.observations, design.frames, design.image_size, design.greyscale)
         self.observations = ObservationCodec(self.lens.form, design.normalise_observations)
-        self._actions = ActionCodec(group.actions)
-        self.head = self._actions.head()
+        self.actions = ActionCodec(group.actions)
+        self.head = self.actions.head()
 
     @abc.abstractmethod
     def draw(self, question: Question) -> Draw:
@@ -70,7 +70,7 @@ class Policy(abc.ABC):
 
     def choose(self, turn: Turn) -> Choice:
         views, (samples, log_probs, memory, _) = self._consult(turn, wants_odds=False)
-        return Choice(self._actions.decode(samples), memory, views, samples, log_probs)
+        return Choice(self.actions.decode(samples), memory, views, samples, log_probs)
 
     def advise(self, turn: Turn) -> tuple[Array, Array]:
         """Each row's whole distribution, as in `randori.maths.sampling`, and the next memory."""

@@ -68,7 +68,7 @@ class PolicyAgent(Policy, Agent):
             raise UsageError("This agent's actions are continuous, so have no probabilities.")
         observations, memories, seats = self._one_row(observation, memory, seat)
         inputs = self._read(observations, memories, seats)
-        return self._actions.by_choice(
+        return self.actions.by_choice(
             self._odds(inputs, one_mask(self.group, mask, observations))[0]
         )
 

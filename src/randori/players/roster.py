@@ -8,11 +8,13 @@ import numpy as np
 from randori.base.types import Array
 from randori.envs.shape import Env, Group
 from randori.maths.sampling import uniforms
+from randori.players.bank import Bank
 from randori.players.delegation import choose_by, recall_by
 from randori.players.own import OwnPlayer
 from randori.players.player import Choice, Entrant, Turn
 
 ITSELF = -1  # In place of a player's number: the learner fills both sides.
+_BANK = -2
 
 
 class Contender(Protocol):
@@ -59,6 +61,8 @@ class Roster:
             entrants[number] = self._scripts.get((cast.owner, number)) or contender.seat(self._env)
             if isinstance(entrants[number].player, OwnPlayer):  # It holds its memories itself.
                 self._scripts[cast.owner, number] = entrants[number]
+        bank = Bank(entrants, lambda turn: self.facing[turn.copies])
+        entrants[_BANK], self._banked = Entrant("of the league", bank), np.array(list(bank.held))
         self._entrants, self._numbers = entrants, np.array(list(cast.odds))
         self._edges = np.cumsum(list(cast.odds.values()))
 
@@ -77,7 +81,9 @@ class Roster:
 
     def choose(self, turn: Turn) -> Choice:
         which = self.facing[turn.copies]
-        choice = choose_by(turn, which, self._entrants)
+        choice = choose_by(
+            turn, np.where(np.isin(which, self._banked), _BANK, which), self._entrants
+        )
         if self.memory_size:
             choice.memory[:, -1] = which
         return choice

@@ -6,6 +6,9 @@ RLLIB := .venv-rllib
 MCTX := .venv-mctx
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
+# Most installed modules are never imported, so each is compiled when it first is.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo install test lint benchmarks
 .NOTPARALLEL:
 
@@ -15,8 +18,10 @@ demo: install
 
 install: $(VENV)/installed
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Linting uses one core, so the tests do not wait for it.
+test: $(VENV)/installed-dev
+	$(MAKE) lint & linting=$$!; $(BIN)/pytest --numprocesses 2 --dist loadgroup; tested=$$?; \
+	wait $$linting && exit $$tested
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -33,10 +33,10 @@ def test_copies_seeds_and_evaluation_share_no_stream():
     assert len(set().union(*(actions for _, actions, _ in runs))) == 4
 
 
-def test_fresh_episodes_after_a_resume_are_new_ones_and_are_announced(caplog):
+def test_fresh_episodes_after_a_resume_are_new_ones_and_are_owned_up_to():
     before, _, state = noise(0)
     assert not before & noise(0, state)[0]
-    assert "fresh episodes" in caplog.text
+    assert not LocalSource(started_actor(GymCopies([Noise()]), 5), 0).restore(state)
 
 
 @pytest.mark.parametrize(("least", "steps"), [(1, 10), (10, 10), (11, 20), (35, 40)])

@@ -156,7 +156,7 @@ def test_workers_reanalyse_and_the_ratio_of_updates_holds(where, queue, trainer)
     assert (np.mean([r["served_share"] for r in results[10:]]) > 0.5) == (where == "batches")
 
 
-LEAGUE = {"turn_steps": 256, "freeze_steps": 256, "eval_opponent": None}
+LEAGUE = {"envs": 16, "turn_steps": 256, "freeze_steps": 256, "eval_opponent": None}
 
 
 def test_a_leagues_learners_work_side_by_side_and_outlive_a_kill(trainer):

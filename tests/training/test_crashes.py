@@ -42,10 +42,14 @@ def line_count(run):
 def test_a_crash_before_any_call_to_the_file_system_loses_nothing():
     """Copies the folder at every such moment, which is just what kill -9 would leave."""
     moments, watched = [], {"write", "truncate", "fsync", "replace", "mkdir", "unlink", "rmdir"}
+    seen = []
 
     def copy_the_run(frame, event, function):
         if event == "c_call" and function.__name__ in watched and Path("unbroken").exists():
-            moments.append(shutil.copytree("unbroken", f"moment-{len(moments)}"))
+            content = {p: p.is_file() and p.read_bytes() for p in Path("unbroken").rglob("*")}
+            if content not in seen:
+                seen.append(content)
+                moments.append(shutil.copytree("unbroken", f"moment-{len(moments)}"))
 
     unbroken(1, "compiled")
     sys.setprofile(copy_the_run)
@@ -53,7 +57,7 @@ def test_a_crash_before_any_call_to_the_file_system_loses_nothing():
         unbroken(4)
     finally:
         sys.setprofile(None)
-    assert len(moments) > 60
+    assert len(moments) > 40
     assert any(Path().glob("moment-*/checkpoints/*.partial/agent.json"))
     for moment in moments:
         if Path(moment, "run.json").exists():

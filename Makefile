@@ -1,12 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALL = $(BIN)/python -m pip install --quiet $(LAZILY) --constraint constraints.txt --editable
 RLLIB := .venv-rllib
 MCTX := .venv-mctx
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-# Most installed modules are never imported, so each is compiled when it first is.
+# Or what is compiled on import would be compiled in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo install test lint benchmarks
@@ -18,6 +18,8 @@ demo: install
 
 install: $(VENV)/installed
 
+# What the tests install is compiled on its first import, which most modules never have.
+test: LAZILY := --no-compile
 # Linting uses one core, so the tests do not wait for it.
 test: $(VENV)/installed-dev
 	$(MAKE) lint & linting=$$!; $(BIN)/pytest --numprocesses 2 --dist loadgroup; tested=$$?; \

@@ -5,7 +5,8 @@ from typing import Any
 from randori.algorithms.impala import IMPALA
 from randori.algorithms.muzero import ALPHAZERO, MUZERO
 from randori.algorithms.pg import PG
-from randori.algorithms.ppo import PPO
+from randori.algorithms.ppo import MAPPO, PPO
+from randori.algorithms.qmix import QMIX
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.toolkit import Algorithm
@@ -16,6 +17,8 @@ ALGORITHMS: dict[str, Algorithm[Any, Any]] = {
     "impala": IMPALA,
     "muzero": MUZERO,
     "alphazero": ALPHAZERO,
+    "qmix": QMIX,
+    "mappo": MAPPO,
 }
 
 

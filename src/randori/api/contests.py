@@ -47,9 +47,9 @@ def arena(
 ) -> Standings:
     """Play `games` games between every pair of `players`, with seats rotated, and rate them.
 
-    One side is `seats`, or else each seat in turn, and the other side is the rest. `opening` steps
-    of each game are played at random; by default none are, unless a pair would repeat one game.
-    `progress` is called with each pair's result. The rest is as in `evaluate`.
+    One side is `seats`, or else each team or seat in turn, and the other side is the rest.
+    `opening` steps of each game are played at random; by default none are, unless a pair would
+    repeat one game. `progress` is called with each pair's result. The rest is as in `evaluate`.
     """
     form = Format(
         games=whole_number("games", games, most=MOST_EPISODES),
@@ -69,7 +69,7 @@ def arena(
         Sharing.require_possible(env, placement, shown)
         opening_it = environments.opened_to_play(env, form.games, env_args or {}, shown=shown)
         batched = held.enter_context(opening_it)
-        if batched.layout.seats == 1 or batched.layout.cooperative:
+        if batched.layout.is_one_team:
             raise UsageError("No one wins or loses here. Compare players with `randori eval`.")
         for each in found:
             warn_of_omitted_arguments(each, env, env_args or {})

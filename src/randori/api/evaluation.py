@@ -87,7 +87,7 @@ def evaluate(
     `cluster` are as in `Trainer`, and change no result.
 
     In a game the player fills every seat, unless there is an `opponent`. Then it takes `seats`, or
-    else one seat at a time, and the next in each episode.
+    else one team or seat at a time, and the next in each episode.
     """
     given = episodes, seed, greedy, max_steps, metrics, video, trust_code, opponent, seats
     plan = Plan(*given, simulations=simulations)

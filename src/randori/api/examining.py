@@ -59,7 +59,7 @@ class Examiner:
     def opponent(self, settings: Settings) -> Candidate | None:
         """The fixed player that evaluation is against, if any."""
         name = settings.eval_opponent
-        alone = self.layout.seats == 1 or (self.layout.cooperative and not _seats(settings))
+        alone = self.layout.seats == 1 or (self.layout.is_one_team and not _seats(settings))
         if name is None or (alone and name == Settings.model_fields["eval_opponent"].default):
             return None
         if name not in self._opponents:

@@ -65,7 +65,7 @@ class LeagueRig:
         league = cast(LeagueSettings, base)
         count = _learners(placement, charters(cast(LeagueSettings, course.settings_over(base))))
         with environments.opened(task.env, 1, task.env_args, course.env_changes(base)) as env:
-            self._layout, sides = env.layout, opposed_sides(env, league.sides)
+            self._layout, sides = env.layout, opposed_sides(env, league.sides, league)
             self._contest = Contest(sides, self._largest_memory(env, league))
         task = replace(task, contest=self._contest)
         own = self._own(base), for_algorithm(given)

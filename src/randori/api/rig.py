@@ -12,11 +12,13 @@ from randori.api.algorithms import find_algorithm
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator, Examiner
 from randori.api.players import Candidate
+from randori.api.sides import teams_for
 from randori.api.stand import Blueprint, Fitting, Stand, require_copies
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.shape import Env, Layout
+from randori.envs.teams import teamed
 from randori.experience.tally import Report
 from randori.experience.watching import Measure
 from randori.league.population import Start
@@ -83,7 +85,10 @@ class NamedRig:
             )
             held.callback(stand.close)
             self.base = _for_copies(base, stand.env.copies, course, given)
-            layout = stand.env.layout
+            sides = task.contest and task.contest.sides
+            if teams := teams_for(stand.env, self.base, task.opponent is not None, sides):
+                self.base = base.parse(self.base.plain() | {"teams": teams})
+            layout = teamed(stand.env.layout, getattr(self.base, "teams", None))
             if task.untuned and task.opponent is None and _is_contest(layout):
                 defaults = {k: v for k, v in base.in_self_play.items() if k not in given}
                 self.base = base.parse(self.base.plain() | defaults)
@@ -215,7 +220,7 @@ class NamedRig:
 
 def _is_contest(layout: Layout) -> bool:
     """Whether it looks like a board or card game. Nothing says for sure that seats are rivals."""
-    return layout.seats > 1 and not layout.cooperative and all(g.masked for g in layout.groups)
+    return not layout.is_one_team and all(g.masked for g in layout.groups)
 
 
 def _for_copies(base: Settings, copies: int, course: Course, given: Mapping[str, Any]) -> Settings:

@@ -90,6 +90,22 @@ Seats = Annotated[
     Annotated[tuple[Whole, ...], Field(max_length=1000), BeforeValidator(split)] | None, OR_NONE
 ]
 
+
+def _as_teams(value: Any) -> Any:
+    rows: Any = value if isinstance(value, list | tuple) else [None]
+    if not all(isinstance(team, list | tuple) for team in rows):
+        raise ValueError("it must have a list of seats for each team, as in [[0, 1], [2, 3]]")
+    if not all(type(seat) in (int, str) for team in rows for seat in team):
+        raise ValueError("each seat must be a number or a name")
+    if not 1 <= sum(map(len, rows)) <= 1000:
+        raise ValueError("it must have 1 to 1,000 seats")
+    return value
+
+
+TeamsOrNone = Annotated[
+    Annotated[tuple[tuple[int | str, ...], ...], BeforeValidator(_as_teams)] | None, OR_NONE
+]
+
 # One number is a constant; see `randori.maths.schedules`.
 _POINTS = Field(min_length=1, max_length=100)
 Schedule = Annotated[tuple[Annotated[Number, Field(ge=0)], ...], _POINTS, BeforeValidator(_as_list)]

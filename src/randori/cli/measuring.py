@@ -93,7 +93,8 @@ def arena(
     greedy: flag.Greedy = False,
     simulations: flag.Simulations = None,
     seats: Annotated[
-        str | None, Option(metavar="N,N", help="The seats of one side; by default each alone.")
+        str | None,
+        Option(metavar="N,N", help="The seats of one side; by default each team or seat."),
     ] = None,
     opening: Annotated[
         int | None, flag.whole("Random first steps; by default only if a pair would repeat itself.")

@@ -74,7 +74,8 @@ Opponent = Annotated[
     str | None, Option(metavar="PLAYER", help="In a game, who fills the other seats.")
 ]
 Seats = Annotated[
-    str | None, Option(metavar="N,N", help="The player's seats; by default each in turn.")
+    str | None,
+    Option(metavar="N,N", help="The player's seats; by default each team or seat in turn."),
 ]
 Greedy = Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")]
 Simulations = Annotated[int | None, whole("For an agent that searches; 0 is its bare policy.")]

@@ -72,6 +72,8 @@ class CompiledEnv(Env):
         self.advance(actions[0][:, 0], self._rewards, self._terminated)
         if _tick(self.elapsed, self._limit, self._terminated, self._truncated, finished):
             self.observe(finished, self._final_observations)
+            if (masks := self._step.final_masks[0]) is not None and self._truncated.any():
+                self.legal(masks[:, 0])
             self.start(finished)
         return self._shown()
 

@@ -1,5 +1,6 @@
 """Gymnasium's single environments in the batched shape, and what its two adapters share."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -90,6 +91,8 @@ class GymCopies(Env):
                 step.terminated[copy, 0], step.truncated[copy, 0] = map(bool, result[2:4])
                 step.finished[copy] = True
                 self._final_observations[copy] = observations[copy]
+                if self.convention is not None and not result[2]:
+                    self._read_last_mask(copy, observation, info)
                 if self._restarts:
                     self._start(copy, None)
                 else:
@@ -127,11 +130,20 @@ class GymCopies(Env):
             self._read_mask(copy, observation, info)
 
     def _read_mask(self, copy: int, observation: Any, info: Any) -> None:
+        self._step.masks[0][copy, 0] = self._mask(copy, observation, info)  # type: ignore[index]
+
+    def _read_last_mask(self, copy: int, observation: Any, info: Any) -> None:
+        legal: Array = self._step.final_masks[0]  # type: ignore[assignment]
+        legal[copy] = False
+        with contextlib.suppress(Exception):  # A finished environment need not have one.
+            legal[copy] = self._mask(copy, observation, info)
+
+    def _mask(self, copy: int, observation: Any, info: Any) -> Array:
         if self.convention is Convention.METHOD:
             mask = self._mask_methods[copy]()
         else:
             mask = masks.from_info(info if self.convention is Convention.INFO else observation)
-        self._step.masks[0][copy, 0] = masks.flatten(self._group.actions, mask)  # type: ignore[index]
+        return masks.flatten(self._group.actions, mask)
 
 
 def setter_names(env: Any) -> frozenset[str]:

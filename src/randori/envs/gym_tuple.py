@@ -13,8 +13,9 @@ from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, masks
 from randori.envs.gym import as_picture, as_text, bad_step, checked_reset, method_of, one_number
-from randori.envs.matches import Match, Slate, find_mask, grouped
+from randori.envs.matches import Match, Slate, find_mask, grouped, state_space_of
 from randori.envs.shape import Layout
+from randori.envs.teams import as_declared
 
 
 def has_agents(env: Any) -> bool:
@@ -51,12 +52,18 @@ class TupleMatch(Match):
         self._spaces = list(zip(env.observation_space, env.action_space, strict=True))
         self._idle = [_any_action(actions) for _, actions in self._spaces]
         self._mask_method = method_of(env, masks.METHOD)
+        self._state = method_of(env, "state")
         self._masks_in_info = False
 
     def layout(self) -> Layout:
         in_info = find_mask(checked_reset(self._env, 0)[1]) is not None
         groups = grouped(self._spaces, in_info or self._mask_method is not None)
-        return Layout(groups, components=components.declared_by(self._env))
+        named, space = components.declared_by(self._env), state_space_of(self._env, self._state)
+        return as_declared(Layout(groups, components=named, state_space=space), self._env)
+
+    def state(self) -> Any:
+        assert self._state is not None
+        return self._state()
 
     def start(self, seed: int, reseed: bool, slate: Slate) -> None:
         observations, info = checked_reset(self._env, seed >> 22 if reseed else None)
@@ -81,7 +88,9 @@ class TupleMatch(Match):
             slate.pay(seat, reward)
             if seat in actions and (terminated[seat] or truncated[seat]):
                 cut_at = None if terminated[seat] else self._each(observations, "observation")[seat]
-                slate.end(seat, cut_at)
+                slate.end(
+                    seat, cut_at, None if cut_at is None else self._last_mask(seat, cut_at, info)
+                )
         going = [seat for seat in actions if not (terminated[seat] or truncated[seat])]
         if going:
             self._ask(going, observations, info, slate)
@@ -102,6 +111,13 @@ class TupleMatch(Match):
             if mask is None and aside is not None:
                 mask = self._each(aside, "mask")[seat]
             slate.ask(seat, observations[seat], mask)
+
+    def _last_mask(self, seat: int, observation: Any, info: Any) -> Any:
+        if (mask := find_mask(observation)) is None:
+            with contextlib.suppress(Exception):  # A finished environment need not have any.
+                aside = find_mask(info) if self._mask_method is None else self._mask_method()
+                return aside[seat]
+        return mask
 
     def _each(self, values: Any, what: str) -> Any:
         listed = hasattr(values, "__len__") and not isinstance(values, Mapping | str)

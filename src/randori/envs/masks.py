@@ -68,6 +68,14 @@ def flatten(actions: Form, mask: Any) -> Array:
     return _as_bools(_numbers(mask), sum(actions.choices), mask, "")
 
 
+def at_the_end(actions: Form, mask: Any) -> Array | bool:
+    """`flatten` for a life that was cut short. Nothing acts on it, so it may be anything."""
+    try:
+        return mask is not None and flatten(actions, mask)
+    except BrokenEnvError:
+        return False
+
+
 def _of_leaf(leaf: Leaf, mask: Any) -> Array:
     if mask is None and leaf.path:
         return np.ones(leaf.width, bool)

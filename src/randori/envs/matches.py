@@ -2,15 +2,17 @@
 
 import abc
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Box
 
 from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.base.types import Array, State
 from randori.envs import components, masks
+from randori.envs.forms import Form
 from randori.envs.gym import numeric_fields, one_number
 from randori.envs.positions import Position, Rules
 from randori.envs.shape import Env, Group, Layout, NotRestoredError, Step, Symmetry
@@ -62,7 +64,7 @@ class Slate:
                 f"{each}, not {brief(given)}."
             ) from None
 
-    def end(self, seat: int, cut_at: Any = None) -> None:
+    def end(self, seat: int, cut_at: Any = None, mask: Any = None) -> None:
         """End the life of `seat`. With an observation `cut_at`, it was only cut short."""
         self.alive[seat] = False
         if cut_at is None:
@@ -72,6 +74,8 @@ class Slate:
         self._step.truncated[self._copy, seat] = True
         finals = self._step.final_observations[index]
         group.observations.write(finals[self._copy, member, ...], cut_at)
+        if (legal := self._step.final_masks[index]) is not None:
+            legal[self._copy, member] = masks.at_the_end(group.actions, mask)
 
     def note(self, info: Any, prefix: str = "") -> None:
         """Report the numbers in `info`."""
@@ -95,6 +99,10 @@ class Match(abc.ABC):
     @abc.abstractmethod
     def step(self, actions: dict[int, Any], slate: Slate) -> None:
         """Apply the action of each seat that was asked."""
+
+    def state(self) -> Any:
+        """The global state, if its layout has a space for one."""
+        raise NotImplementedError
 
     def text(self, seat: int | None) -> str | None:
         """As in `Legible`."""
@@ -121,7 +129,7 @@ class Matches(Env):
         self._slates = [Slate(self.layout, self._step, copy) for copy in range(self.copies)]
         self._streams = np.zeros(self.copies, np.uint64)
         self._playing = np.zeros(self.copies, bool)
-        self._restarts = True
+        self._restarts, self._revealed = True, False
 
     def reset(self, seeds: Array) -> Step:
         self._streams[:], self._playing[:], self._restarts = seeds, True, True
@@ -140,8 +148,12 @@ class Matches(Env):
                 group, index, member = slate.places[seat]
                 own[seat] = group.actions.read(actions[index][copy], member)
             self._advance(copy, own)
-            if True not in slate.acting.tolist():
+            if True in slate.acting.tolist():
+                self._write_state(copy, step.states)
+            else:
                 step.finished[copy] = True
+                if self._revealed and step.truncated[copy].any():
+                    self._write_state(copy, step.final_states)
                 step.terminated[copy] |= slate.alive
                 slate.alive[:], self._playing[copy] = False, self._restarts
                 if self._restarts:
@@ -150,6 +162,9 @@ class Matches(Env):
 
     def pause(self, copies: Array) -> None:
         self._step.alive[copies] = self._step.acting[copies] = self._playing[copies] = False
+
+    def reveal(self) -> None:
+        self._revealed = True
 
     def stop_restarting(self) -> None:
         self._restarts = False
@@ -170,6 +185,16 @@ class Matches(Env):
         slate = self._slates[copy]
         slate.alive[:] = slate.acting[:] = False
         self.matches[copy].start(seed, reseed, slate)
+        self._write_state(copy, self._step.states)
+
+    def _write_state(self, copy: int, states: Array | None) -> None:
+        if self._revealed and states is not None and self.layout.states is not None:
+            state = self.matches[copy].state()
+            try:
+                self.layout.states.write(states[copy, ...], state)
+            except BrokenEnvError as error:
+                why = str(error).replace("observation", "state")
+                raise BrokenEnvError(f"state() does not fit `state_space`. {why}") from None
 
     def _advance(self, copy: int, actions: dict[int, Any]) -> None:
         slate = self._slates[copy]
@@ -272,6 +297,29 @@ def grouped(
         groups.append(Group(seats, *spaces[seats[0]], masked and bool(plain.actions.choices)))
         left = [seat for seat in left if seat not in seats]
     return tuple(groups)
+
+
+def state_space_of(env: Any, method: Callable[[], Any] | None) -> Space[Any] | None:
+    """The space of what `method`, which is the `state` of an `env` that has been reset, gives.
+
+    It is the `state_space` that is declared, or else a Box of the first state's shape. Most
+    algorithms never read a state, so a fault in one is left to show when it is used.
+    """
+    if method is None:
+        return None
+    space = getattr(env, "state_space", getattr(getattr(env, "unwrapped", 0), "state_space", None))
+    try:
+        first = method()
+        if space is None and np.asarray(first).dtype.kind in "biuf":
+            space = Box(-np.inf, np.inf, np.shape(first))
+    except NotImplementedError:
+        return None
+    except Exception:
+        pass
+    try:
+        return Form(space, "observation").space if isinstance(space, Space) else None
+    except BrokenEnvError:
+        return None
 
 
 def find_mask(*holders: Any) -> Any:

@@ -14,6 +14,7 @@ from randori.envs.game import Game
 from randori.envs.matches import MOST_SEATS, RepeatableMatch, Slate, grouped
 from randori.envs.positions import MOST_PLIES, OVER, Rules
 from randori.envs.shape import Layout, Symmetry
+from randori.envs.teams import as_declared
 
 _VETTED_GAMES, _VETTED_MOVES = 30, 200
 
@@ -196,7 +197,8 @@ class GameMatch(RepeatableMatch):
             space = Box(-np.inf, np.inf, first.shape)
         groups = grouped([(space, Discrete(referee.actions))] * referee.seats, masks_aside=True)
         hidden = game.perfect_information is False
-        return Layout(groups, hidden=hidden, components=components.declared_by(game))
+        layout = Layout(groups, hidden=hidden, components=components.declared_by(game))
+        return as_declared(layout, game)
 
     def rules(self) -> Rules | None:
         if self._spare is None or not self._referee.game.perfect_information:

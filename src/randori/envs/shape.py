@@ -6,15 +6,17 @@ simultaneous one they all do. No algorithm needs to know which it has.
 
 import abc
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 from gymnasium import Space
 
 from randori.base.types import Array, State
 from randori.envs.forms import Form
+
+Teams: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Layout:
     hidden: bool = False  # Whether a seat is known not to see all that the others do.
     cooperative: bool = False  # Whether every seat is known to be paid alike.
     components: tuple[str, ...] = ()  # Named parts of the reward, or other things worth rewarding.
+    teams: Teams = ()  # If they are known, each seat is in one.
+    state_space: Space[Any] | None = None  # Of its own global state, if it has one.
+    whole: "Layout | None" = field(default=None, compare=False)  # If this is only a `part`.
 
     def __post_init__(self) -> None:
         seats = sorted(seat for group in self.groups for seat in group.seats)
@@ -67,10 +72,24 @@ class Layout:
         """The layout of a single-agent task."""
         return cls((Group((0,), observation_space, action_space, masked),))
 
+    def part(self, group: Group) -> Self:
+        """The layout for the learner of one policy."""
+        return replace(self, groups=(group,), whole=self)
+
     @property
     def seats(self) -> int:
         """How many seats a copy has."""
         return sum(len(group.seats) for group in self.groups)
+
+    @property
+    def is_one_team(self) -> bool:
+        """Whether its seats are known to be all on one side."""
+        return self.seats == 1 or self.cooperative or len(self.teams) == 1
+
+    @cached_property
+    def states(self) -> Form | None:
+        """How global states are held."""
+        return None if self.state_space is None else Form(self.state_space, "observation")
 
     def place_of(self, seat: int) -> tuple[int, int]:
         """The index of the group that holds `seat`, and which member of it the seat is."""
@@ -101,11 +120,14 @@ class Step:
     terminated: Array  # [copy, seat] this life is over and has no future
     truncated: Array  # [copy, seat] this life was cut short; `terminated` wins if both are set
     final_observations: tuple[Array, ...]  # [copy, member, ...] valid where a life just ended
+    final_masks: tuple[Array | None, ...]  # Likewise where one was cut short; all false if unknown.
+    final_states: Array | None  # [copy, ...] valid where an episode was cut short
     finished: Array  # [copy] the episode is over, and with it every life in the copy
     infos: list[dict[str, float]]  # One for each copy, or none at all.
     # What comes next.
     observations: tuple[Array, ...]  # [copy, member, ...] valid where acting
     masks: tuple[Array | None, ...]  # [copy, member, action] true where legal
+    states: Array | None  # [copy, ...] the global state; see `Revealable`
     alive: Array  # [copy, seat] the seat is in play
     acting: Array  # [copy, seat] the seat must act; a copy where none does takes no step
 
@@ -117,8 +139,12 @@ class Step:
         def observations() -> tuple[Array, ...]:
             return tuple(g.observations.zeros(copies, len(g.seats)) for g in layout.groups)
 
-        def mask(group: Group) -> Array:
-            return np.ones((copies, len(group.seats), sum(group.actions.choices)), bool)
+        def masks(legal: bool) -> tuple[Array | None, ...]:
+            shapes = ((g, (copies, len(g.seats), sum(g.actions.choices))) for g in layout.groups)
+            return tuple(np.full(shape, legal) if g.masked else None for g, shape in shapes)
+
+        def states() -> Array | None:
+            return None if layout.states is None else layout.states.zeros(copies)
 
         return cls(
             rewards=np.zeros(seats),
@@ -126,10 +152,13 @@ class Step:
             terminated=np.zeros(seats, bool),
             truncated=np.zeros(seats, bool),
             final_observations=observations(),
+            final_masks=masks(False),
+            final_states=states(),
             finished=np.zeros(copies, bool),
             infos=[],
             observations=observations(),
-            masks=tuple(mask(group) if group.masked else None for group in layout.groups),
+            masks=masks(True),
+            states=states(),
             alive=np.ones(seats, bool),
             acting=np.ones(seats, bool),
         )
@@ -201,6 +230,14 @@ class Pausable(Protocol):
 
     def stop_restarting(self) -> None:
         """Until the next reset, leave a copy idle where its episode ends."""
+
+
+@runtime_checkable
+class Revealable(Protocol):
+    """An environment whose global state is costly enough that its steps hold it only on request."""
+
+    def reveal(self) -> None:
+        """Write the states from the next reset on."""
 
 
 @runtime_checkable

@@ -14,8 +14,9 @@ from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, masks
 from randori.envs.gym import as_picture, as_text
-from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped
+from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped, state_space_of
 from randori.envs.shape import Layout
+from randori.envs.teams import as_declared
 
 _SCOUTED_EPISODES, _SCOUTED_STEPS = 20, 200
 
@@ -38,7 +39,14 @@ class ZooMatch(Match):
         aside = any(find_mask(info) is not None for info in infos)
         roll = self._roll
         groups, names = grouped(list(roll.values()), aside), tuple(map(str, roll))
-        return Layout(groups, names, components=components.declared_by(self._env))
+        if not hasattr(self._env, "possible_agents"):  # Finding the seats played episodes out.
+            self._reset(0)
+        space = state_space_of(self._env, getattr(self._env, "state", None))
+        named = components.declared_by(self._env)
+        return as_declared(Layout(groups, names, components=named, state_space=space), self._env)
+
+    def state(self) -> Any:
+        return self._env.state()
 
     def text(self, seat: int | None) -> str | None:
         return as_text(self._env)
@@ -124,9 +132,9 @@ class ZooMatch(Match):
                 raise _changed_spaces(agent) from None
             raise
 
-    def _leave(self, agent: Hashable, cut_at: Any, slate: Slate) -> None:
+    def _leave(self, agent: Hashable, cut_at: Any, info: Any, slate: Slate) -> None:
         self._masking.discard(agent)
-        slate.end(self._seats.pop(agent), cut_at)
+        slate.end(self._seats.pop(agent), cut_at, find_mask(cut_at, info))
 
 
 class TurnsMatch(ZooMatch):
@@ -148,7 +156,7 @@ class TurnsMatch(ZooMatch):
             agents = env.agents
             if self._seats.keys() != set(agents):
                 for agent in self._seats.keys() - set(agents):  # It went without a last step.
-                    self._leave(agent, None, slate)
+                    self._leave(agent, None, None, slate)
                 for agent in agents:
                     self._seat(agent, slate)
             if not agents:
@@ -164,7 +172,7 @@ class TurnsMatch(ZooMatch):
                 return
             if not paying:  # Nothing can be reported before the first step.
                 return
-            self._leave(agent, None if terminated else observation, slate)
+            self._leave(agent, None if terminated else observation, info, slate)
             env.step(None)
         raise BrokenEnvError(
             "A finished agent stays in `agents` for ever. Begin step() with: if the agent is "
@@ -209,7 +217,8 @@ class ParallelMatch(ZooMatch):
             slate.note(infos.get(agent), f"{agent}/")
             if agent in over or agent not in present:
                 cut = truncations.get(agent) and not terminations.get(agent)
-                self._leave(agent, _part(observations, agent) if cut else None, slate)
+                cut_at = _part(observations, agent) if cut else None
+                self._leave(agent, cut_at, infos.get(agent), slate)
         for agent in self._env.agents:
             if agent not in over:
                 self._ask(agent, _part(observations, agent), infos.get(agent), slate)

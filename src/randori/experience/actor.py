@@ -9,8 +9,7 @@ import numpy as np
 from randori.base.errors import UsageError
 from randori.base.types import State
 from randori.envs.components import Weighing
-from randori.envs.shape import Env, Group
-from randori.experience.rollout import Recorder
+from randori.envs.shape import Env, Group, Layout, Step
 from randori.experience.tally import Report, Tally
 from randori.experience.watching import Measure
 from randori.maths.streams import Purpose, derive, spawn
@@ -21,7 +20,7 @@ from randori.players.player import Entrant
 from randori.players.policy import Policy
 from randori.players.pupil import Pupil
 from randori.players.squad import policies_in
-from randori.players.table import Table
+from randori.players.table import Decision, Table
 
 Experience_co = TypeVar("Experience_co", covariant=True)
 # A teacher's name, or None for the agent in training; and the number of one of its policies.
@@ -85,11 +84,33 @@ def require_opponent(seats: Sequence[int] | None, context: Context) -> None:
         raise UsageError("`seats` leaves the other seats to an opponent. Give --opponent too.")
 
 
-class PolicyActor:
-    """Plays `policies` for `length` steps of each copy in a fragment.
+class Scribe(Protocol):
+    """Writes down what some policies decide, and what comes of it."""
 
-    They fill every seat, unless there is an opponent. Then they take `seats`, or else one seat at a
-    time, and the next in each episode. A fragment has a rollout, or a tuple of one for each policy.
+    def decide(self, decisions: Sequence[Decision]) -> None:
+        """These are about to be applied. Each entrant is a policy's number."""
+
+    def observe(self, step: Step) -> None:
+        """They have been."""
+
+    def finish(self, step: Step) -> Any:
+        """The experience up to `step`. It shares no array with the scribe."""
+
+    def state(self) -> State:
+        """What it holds back for later experience."""
+
+    def fits(self, state: State) -> bool:
+        """Whether `state` can be restored."""
+
+    def restore(self, state: State | None, step: Step) -> None:
+        """Continue from `state`, or from nothing, with play standing at `step`."""
+
+
+class PolicyActor:
+    """Plays `policies` for `length` steps of each copy in a fragment, which `scribe` records.
+
+    They fill every seat, unless there is an opponent. Then they take `seats`, or else one team of
+    `layout` or one seat at a time, and the next in each episode.
 
     Up to `opening` steps at the start of each episode are random, and are not recorded.
     """
@@ -97,26 +118,27 @@ class PolicyActor:
     def __init__(
         self,
         env: Env,
+        layout: Layout,
         policies: Sequence[Policy],
+        scribe: Scribe,
         length: int,
         context: Context,
-        seats: Sequence[int] | None = None,
-        opening: int = 0,
-        reward_weights: Mapping[str, float] | None = None,
+        seats: Sequence[int] | None,
+        opening: int,
+        reward_weights: Mapping[str, float],
     ) -> None:
-        self._policies, self._length = policies, length
-        self._weigh, teacher = Weighing(env.layout, reward_weights or {}), context.teacher
+        self._policies, self._scribe, self._length = policies, scribe, length
+        self._weigh, teacher = Weighing(env.layout, reward_weights), context.teacher
         entrants = [Entrant("in training", Pupil(p, teacher) if teacher else p) for p in policies]
         lineups = np.full((1, env.layout.seats), len(policies))
         for number, policy in enumerate(policies):
             lineups[:, policy.group.seats] = number
         if context.opponent is not None:
             entrants.append(context.opponent)
-            own = sides_against(env.layout, context.opponent, seats)
+            own = sides_against(layout, context.opponent, seats)
             lineups = fitting(env.layout, entrants, np.where(own, lineups, len(policies)))
         self._table = Table(env, entrants, lineups)
         self._opening, self._openings = opening, Openings(self._table)
-        self._recorders = [Recorder(env, length, policy, bool(teacher)) for policy in policies]
         self._tally = Tally(self._table, context.measure, own=len(policies))
 
     def start(self, seed: int) -> None:
@@ -124,8 +146,7 @@ class PolicyActor:
         openings = self._openings
         openings.streams.flat[:] = spawn(derive(seed, Purpose.OPENINGS), openings.streams.size)
         openings.draw_lengths(np.arange(len(openings.left)), self._opening)
-        for recorder in self._recorders:
-            recorder.restore(None)
+        self._scribe.restore(None, self._table.step)
         self._tally.restore(None)
 
     def load(self, weights: State) -> None:
@@ -133,38 +154,31 @@ class PolicyActor:
             policy.restore(state)
 
     def collect(self) -> Fragment[Any]:
-        recorders = self._recorders
+        scribe, own = self._scribe, len(self._policies)
         for _ in range(self._length):
             decisions = self._table.choose()
             if self._opening:
                 decisions = self._openings.apply(decisions)
-            for turn, choice, entrant in decisions:
-                if entrant < len(recorders):
-                    recorders[entrant].decide(turn, choice)
-            step = self._weigh(self._tally.advance(decisions))
-            for recorder in recorders:
-                recorder.observe(step)
+            scribe.decide([each for each in decisions if each.entrant < own])
+            scribe.observe(step := self._weigh(self._tally.advance(decisions)))
             if self._opening:
                 self._openings.draw_lengths(step.finished.nonzero()[0], self._opening)
-        rollouts = tuple(recorder.finish(self._table.step) for recorder in recorders)
-        return Fragment(rollouts[0] if len(rollouts) == 1 else rollouts, self._tally.report())
+        return Fragment(scribe.finish(self._table.step), self._tally.report())
 
     def state(self) -> State | None:
         if (table := self._table.state()) is None:
             return None
         return {
             "table": table,
-            "recorders": [recorder.state() for recorder in self._recorders],
+            "scribe": self._scribe.state(),
             "tally": self._tally.state(),
             "openings": self._openings.state(),
         }
 
     def restore(self, state: State) -> bool:
-        pairs = list(zip(self._recorders, state["recorders"], strict=True))
-        if not (all(r.fits(saved) for r, saved in pairs) and self._table.restore(state["table"])):
+        if not (self._scribe.fits(state["scribe"]) and self._table.restore(state["table"])):
             return False
-        for recorder, saved in pairs:
-            recorder.restore(saved)
+        self._scribe.restore(state["scribe"], self._table.step)
         self._tally.restore(state["tally"])
         self._openings.restore(state["openings"])
         return True

@@ -48,6 +48,15 @@ def capacity(kind: np.dtype[Any], most_bytes: int) -> int:
     return most_bytes // (kind.itemsize + _UPKEEP_BYTES)
 
 
+def require_capacity(kind: np.dtype[Any], megabytes: float, needed: int) -> None:
+    """Refuse a replay that could not hold the `needed` rows."""
+    if (rows := capacity(kind, int(megabytes * 2**20))) < needed:
+        raise UsageError(
+            f"A replay of {megabytes:g} MiB holds {rows:,} steps of this environment, and needs "
+            f"room for {needed:,}. Raise `replay_megabytes`, or lower `replay_fill` or `sequence`."
+        )
+
+
 class Replay:
     """The latest `most_items` items, or as many as fit in `most_bytes`."""
 
@@ -93,6 +102,21 @@ class Replay:
         places = generator.permutation(places)  # So that any part of them is a fair sample too.
         weights = self._priorities.weights[places] ** -correction
         return self.first + (places - self.first) % self._size, weights / weights.mean()
+
+    def draw_items(self, count: int, generator: np.random.Generator) -> Items:
+        """Drawn rows, each with all that follow it in its item."""
+        numbers, _ = self.draw(count, generator)
+        lengths = self.followers[numbers % self._size].astype(np.int64) + 1
+        rows = np.arange(lengths.sum()) + (numbers - lengths.cumsum() + lengths).repeat(lengths)
+        return Items(self.read(rows), lengths, np.ones_like(lengths))
+
+    def within(self, most_items: int, most_bytes: int) -> "Replay":
+        """Itself if it has these limits, or else one that does, with as much of it as fits."""
+        if self.limits == (most_items, most_bytes):
+            return self
+        resized = Replay(self.rows.dtype, most_items, most_bytes)
+        resized.restore(self.state())
+        return resized
 
     def read(self, numbers: Array) -> Array:
         """A copy of the rows with these `numbers` [...]."""

@@ -20,7 +20,9 @@ from randori.players.openings import Openings
 from randori.players.planner import Planner
 from randori.players.player import Entrant
 from randori.players.roster import Cast, Contender
+from randori.players.squad import policies_of
 from randori.players.table import Decision, Table
+from randori.players.value_agent import ValueAgent
 from randori.runtime.source import Gauges, Source
 from randori.storage.trees import with_shards
 from randori.toolkit.algorithm import Delegator, Learner, Lesson
@@ -181,7 +183,8 @@ class Coach:
 
 def _never_samples(entrant: Entrant) -> bool:
     player = entrant.player
-    return entrant.greedy or (isinstance(player, Planner) and player.style.simulations > 0)
+    searches = isinstance(player, Planner) and player.style.simulations > 0
+    return entrant.greedy or searches or any(isinstance(p, ValueAgent) for p in policies_of(player))
 
 
 class _Steward(Spectator):

@@ -99,6 +99,33 @@ def odds_of(outputs: Array, masks: Array, edges: Array, log_stds: Array) -> Arra
     return odds
 
 
+@kernel
+def best_of(outputs: Array, masks: Array, edges: Array) -> Array:
+    """[row, part] the column of each part's largest legal output, and the first of equals."""
+    best = np.empty((len(outputs), len(edges) - 1), np.int64)
+    for row in range(len(outputs)):
+        for part in range(len(edges) - 1):
+            best[row, part], largest = edges[part], -math.inf
+            for a in range(edges[part], edges[part + 1]):
+                if (len(masks) == 0 or masks[row, a]) and outputs[row, a] > largest:
+                    best[row, part], largest = a, outputs[row, a]
+    return best
+
+
+@kernel
+def epsilon_greedy(utilities: Array, masks: Array, edges: Array, epsilon: float) -> Array:
+    """Logits under which each part takes its best value, or with chance `epsilon` any legal one."""
+    logits, best = np.empty_like(utilities), best_of(utilities, masks, edges)
+    for row in range(len(utilities)):
+        for part in range(len(edges) - 1):
+            first, end = edges[part], edges[part + 1]
+            share = epsilon / (masks[row, first:end].sum() if len(masks) else end - first)
+            logits[row, first:end] = math.log(share) if share else -1e30
+            # Even with a chance of 1 it leads by a hair, so that greedy play can tell it.
+            logits[row, best[row, part]] = math.log(1 - epsilon + share) + 1e-6
+    return logits
+
+
 def draw_from(probabilities: Array, streams: Array, greedy: bool = False) -> Array:
     """An index [row] for each row of `probabilities` [row, action]."""
     possible = probabilities > 0

@@ -4,7 +4,7 @@ import abc
 from typing import Any
 
 from randori.base.types import Array, State
-from randori.envs.shape import Group
+from randori.envs.shape import Group, Teams
 from randori.players.player import Appraisal, Choice, Turn
 
 
@@ -18,6 +18,7 @@ class Agent(abc.ABC):
 
     design: Any  # A dataclass of the settings that fix its form.
     memory_size: int
+    teams: Teams = ()  # Those that it was trained in.
 
     @abc.abstractmethod
     def seed(self, seed: int) -> None:

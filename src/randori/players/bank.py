@@ -29,7 +29,7 @@ class Bank:
         self.held: dict[int, PolicyAgent] = {}
         self._weights: dict[int, tuple[Array, Array, int]] = {}
         for number, (_, agent, greedy) in entrants.items():
-            if greedy or not isinstance(agent, PolicyAgent) or agent.memory_size:
+            if greedy or type(agent) is not PolicyAgent or agent.memory_size:
                 continue
             first, network = next(iter(self.held.values()), agent), agent.network
             alike = (agent.design, agent.group) == (first.design, first.group)

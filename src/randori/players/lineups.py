@@ -1,21 +1,28 @@
 """The ways in which two sides can share a game's seats."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.envs.shape import Layout
+from randori.players.agent import Agent
 from randori.players.player import Entrant
 from randori.players.roster import Roster
 from randori.players.table import require_fit
 
 
 def sides(layout: Layout, seats: Sequence[int] | None) -> Array:
-    """[lineup, seat] true where the first side sits: in all of `seats`, or else in each alone."""
+    """[lineup, seat] true where the first side sits: in all of `seats`.
+
+    With none, it is each team in turn, or where there are no rival teams each seat alone.
+    """
     if layout.seats == 1:
         raise UsageError("This environment has one seat, so there is no room for an opponent.")
+    if seats is None and len(layout.teams) > 1:
+        return np.array([np.isin(range(layout.seats), team) for team in layout.teams])
     if seats is None:
         return np.eye(layout.seats, dtype=bool)
     listed = isinstance(seats, list | tuple) and all(isinstance(s, int | np.integer) for s in seats)
@@ -51,12 +58,19 @@ def fitting(layout: Layout, entrants: Sequence[Entrant], lineups: Array) -> Arra
 
 def against(layout: Layout, pair: Sequence[Entrant], seats: Sequence[int] | None) -> Array:
     """Lineups for the first of `pair` on each of its `sides`, and the second in the other seats."""
-    return fitting(layout, pair, np.where(sides_against(layout, pair[1], seats), 0, 1))
+    own = sides_against(_as_trained(layout, pair), pair[1], seats)
+    return fitting(layout, pair, np.where(own, 0, 1))
 
 
 def both_ways(layout: Layout, pair: Sequence[Entrant], seats: Sequence[int] | None) -> Array:
     """Lineups for each of `pair` on each of the `sides`, so that neither has the better seats."""
-    lineups = [
-        tuple(np.where(side, first, 1 - first)) for side in sides(layout, seats) for first in (0, 1)
-    ]
+    every = sides(_as_trained(layout, pair), seats)
+    lineups = [tuple(np.where(side, first, 1 - first)) for side in every for first in (0, 1)]
     return fitting(layout, pair, np.array(list(dict.fromkeys(lineups))))
+
+
+def _as_trained(layout: Layout, entrants: Sequence[Entrant]) -> Layout:
+    """`layout`, which if it has no teams takes those of an agent that was trained in some."""
+    known = (each.player.teams for each in entrants if isinstance(each.player, Agent))
+    fits = (teams for teams in known if sum(map(len, teams)) == layout.seats)
+    return layout if layout.teams else replace(layout, teams=next(fits, ()))

@@ -29,7 +29,7 @@ class Mixture(Agent):
     ) -> None:
         self.members, self.shares = members, np.array(shares) / np.sum(shares)
         self.entrants = [Entrant("agent", *each) for each in zip(members, greedy, strict=True)]
-        self.design = members[0].design
+        self.design, self.teams = members[0].design, members[0].teams
         self.memory_size = 1 + max(member.memory_size for member in members)
         self.seed(secrets.randbits(64))
 
@@ -74,6 +74,10 @@ class Mixture(Agent):
 
     def choose(self, turn: Turn) -> Choice:
         which = self._drawn(turn.memory, turn.streams)
+        for team in self.teams:  # Those who begin together follow the first one's draw.
+            rows = np.flatnonzero(np.isin(turn.seats, team) & (turn.memory[:, -1] == 0))
+            _, firsts, places = np.unique(turn.copies[rows], return_index=True, return_inverse=True)
+            which[rows] = which[rows[firsts[places]]]
         choice = choose_by(turn, which, self.entrants)
         choice.memory[:, -1] = which + 1
         return choice

@@ -27,7 +27,9 @@ KIND = "actor-critic"
 class PolicyAgent(Policy, Agent):
     """One policy and its value function, for seats with equal spaces."""
 
+    kind = KIND
     design: Design
+    aid: State | None = None  # What helped to train it, such as a central critic. It never acts.
 
     def __init__(self, group: Group, design: Design, seed: int = 0) -> None:
         super().__init__(group, design)
@@ -36,6 +38,7 @@ class PolicyAgent(Policy, Agent):
         self._seat_features = np.zeros((max(group.seats) + 1, len(group.seats)), np.float32)
         self._seat_features[group.seats, range(len(group.seats))] = 1
         seats = len(group.seats) if len(group.seats) > 1 else 0
+        self.features = self.observations.features + seats  # Numbers in its `inputs`.
         offered = offered_for(self.observations, group)
         with seeded(seed):
             self.network = build_network(design, self.observations, seats, self.head, offered)
@@ -77,7 +80,7 @@ class PolicyAgent(Policy, Agent):
 
     def draw(self, question: Question) -> Draw:
         views, memory, seats, legal, streams, greedy, wants_odds = question
-        outputs, after = self.network.infer_policy(self.inputs(views, memory, seats))
+        outputs, after = self._outputs(self.inputs(views, memory, seats), legal)
         odds = self.head.odds(outputs, legal) if wants_odds else outputs[:, :0]
         return Draw(*self.head.sample(outputs, legal, streams, greedy), after, odds)
 
@@ -103,7 +106,9 @@ class PolicyAgent(Policy, Agent):
         if spread is not None:
             weights["head.log_stds"].fill(math.log(spread))
         return {
-            "kind": KIND,
+            "kind": self.kind,
+            "teams": list(map(list, self.teams)),
+            "aid": self.aid,
             **saving.describe(self.group),
             "design": asdict(self.design),
             "weights": weights,
@@ -124,13 +129,18 @@ class PolicyAgent(Policy, Agent):
         saving.require_trust(design.code, trust_code)
         agent = cls(saving.group_of(state), design)
         agent.restore(state)
+        agent.teams, agent.aid = tuple(map(tuple, state["teams"])), state["aid"]
         return agent
 
     def _read(self, observations: Array, memory: Array, seats: Array) -> Inputs:
         return self.inputs(self.look(observations, memory)[0], memory, seats)
 
+    def _outputs(self, inputs: Inputs, legal: Array | None) -> tuple[Array, Array]:
+        """What the head samples from, and the next memory."""
+        return self.network.infer_policy(inputs)
+
     def _odds(self, inputs: Inputs, legal: Array | None) -> Array:
-        outputs, _ = self.network.infer_policy(inputs)
+        outputs, _ = self._outputs(inputs, legal)
         log_probs = self.network.head.log_probs(
             torch.from_numpy(outputs).double(), None if legal is None else torch.from_numpy(legal)
         )

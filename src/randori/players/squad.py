@@ -10,13 +10,15 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array, State
 from randori.envs.shape import Group
 from randori.maths.streams import Purpose, derive
-from randori.players import mixture, planner, policy_agent
+from randori.players import mixture, planner
 from randori.players.agent import Agent
 from randori.players.delegation import appraise_by, choose_by
 from randori.players.player import Appraisal, Choice, Entrant, Turn
 from randori.players.policy_agent import PolicyAgent
+from randori.players.value_agent import ValueAgent
 
 KIND = "squad"
+_POLICIES = {each.kind: each for each in (PolicyAgent, ValueAgent)}
 
 
 class Squad(Agent):
@@ -24,7 +26,7 @@ class Squad(Agent):
 
     def __init__(self, policies: Sequence[PolicyAgent]) -> None:
         self.policies = policies
-        self.design = policies[0].design
+        self.design, self.teams = policies[0].design, policies[0].teams
         self.memory_size = max(policy.memory_size for policy in policies)
         self._entrants = [Entrant("agent", policy) for policy in policies]
         self._numbers = np.zeros(1 + max(max(each.group.seats) for each in policies), np.intp)
@@ -96,6 +98,13 @@ def policies_in(state: State) -> list[State]:
     return list(state["policies"]) if state["kind"] == KIND else [state]
 
 
+def policy_from(state: State, trust_code: bool) -> PolicyAgent:
+    """One of the saved policies that `policies_in` gives."""
+    if state["kind"] not in _POLICIES:
+        raise UsageError(f"This Randori has no agent of kind {state['kind']!r}. Upgrade it.")
+    return _POLICIES[state["kind"]].from_state(state, trust_code)
+
+
 def agent_from(state: State, trust_code: bool = False) -> Agent:
     """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
     if state["kind"] == planner.KIND:
@@ -103,8 +112,5 @@ def agent_from(state: State, trust_code: bool = False) -> Agent:
     if state["kind"] == mixture.KIND:
         members = [agent_from(each, trust_code) for each in state["members"]]
         return mixture.Mixture(members, state["shares"], state["greedy"])
-    for each in policies_in(state):
-        if each["kind"] != policy_agent.KIND:
-            raise UsageError(f"This Randori has no agent of kind {each['kind']!r}. Upgrade it.")
-    policies = [PolicyAgent.from_state(each, trust_code) for each in policies_in(state)]
+    policies = [policy_from(each, trust_code) for each in policies_in(state)]
     return policies[0] if len(policies) == 1 else Squad(policies)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from randori.base.errors import RandoriError
+from randori.base.errors import RandoriError, UsageError
 from randori.base.types import State
 from randori.envs.shape import Group
 from randori.experience.actor import PolicyKey
@@ -16,7 +16,7 @@ from randori.nets.network import find_device
 from randori.players.design import Design
 from randori.players.policy import Draw, Question, ServedPolicy
 from randori.players.policy_agent import PolicyAgent
-from randori.players.squad import policies_in
+from randori.players.squad import policies_in, policy_from
 from randori.runtime import cluster
 from randori.runtime.batching import Batcher
 from randori.runtime.crew import Crew, Member
@@ -141,9 +141,9 @@ class _OracleHost(Host):
 def _policies(agents: Agents) -> dict[PolicyKey, PolicyAgent]:
     try:
         return {
-            (name, number): PolicyAgent.from_state(each, trust_code=True)
+            (name, number): policy_from(each, trust_code=True)
             for name, state in agents.items()
             for number, each in enumerate(policies_in(state))
         }
-    except KeyError:
+    except (KeyError, UsageError):
         raise RandoriError("Only a policy can be served. Leave `inference` out.") from None

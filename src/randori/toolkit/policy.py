@@ -13,42 +13,38 @@ import torch
 from randori.base.errors import DivergedError, UsageError
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout
-from randori.experience.actor import Context, PolicyActor, require_opponent
-from randori.experience.rollout import Rollout, require_room
+from randori.experience.actor import Context, PolicyActor
+from randori.experience.overview import Lookout, Overview
+from randori.experience.rollout import Rollout, RolloutScribe, require_room
 from randori.experience.sequences import Sequences
 from randori.maths.returns import Trajectories, generalised_advantages
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments, explained_variance
 from randori.maths.streams import Purpose, derive
-from randori.nets.mlp import MLP
 from randori.nets.network import Inputs, most_rows, summarise
 from randori.nets.optimisers import Adam
-from randori.nets.recurrent import Recurrent
-from randori.players.policy import Policy, require_alike
+from randori.players.policy import Policy
 from randori.players.policy_agent import PolicyAgent
-from randori.players.saving import group_of
+from randori.toolkit.agents import actor_for, adopt, allow_fusing, newborn, threads_for
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch, Scores, score
-from randori.toolkit.policy_settings import PolicySettings
-from randori.toolkit.squad import policy_groups, saved_policies
+from randori.toolkit.central import overview_for
+from randori.toolkit.policy_settings import PolicySettings, TeamSettings
 
 OwnSettings = TypeVar("OwnSettings", bound=PolicySettings)
 
 
 def policy_actor(env: Env, settings: PolicySettings, context: Context) -> PolicyActor:
     """An actor that collects rollouts on the CPU, for a `PolicyLearner`."""
-    require_opponent(settings.seats, context)
-    design, service = settings.design(), context.inference
-    policies = [
-        PolicyAgent(group, design)
-        if service is None
-        else service.policy((None, number), group, design)
-        for number, group in enumerate(policy_groups(env.layout, settings))
-    ]
-    for policy in policies:
-        _fit_out(policy, settings, env.copies)
-    manner = settings.seats, settings.opening, settings.reward_weights
-    return PolicyActor(env, policies, settings.rollout, context, *manner)
+
+    def scribe(layout: Layout, policies: Sequence[Policy]) -> RolloutScribe:
+        overview = overview_for(layout, settings) if isinstance(settings, TeamSettings) else None
+        for policy in policies:
+            _require_room(policy, overview, settings, env.copies)
+        lookout = None if overview is None else Lookout(env, overview)
+        return RolloutScribe(env, settings.rollout, policies, bool(context.teacher), lookout)
+
+    return actor_for(PolicyAgent, env, settings, context, scribe)
 
 
 class PolicyLearner(abc.ABC, Generic[OwnSettings]):
@@ -60,18 +56,14 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
     Keep any state of your own in `notes`, as plain data or arrays, and it is saved with the run.
     """
 
+    _overview: Overview | None = None  # Of the global states in its rollouts.
+
     def __init__(
         self, layout: Layout, settings: OwnSettings, seed: int, device: torch.device
     ) -> None:
         self.notes: State = {}
-        self.agent = PolicyAgent(layout.groups[0], settings.design())
+        self.agent = newborn(PolicyAgent, layout, layout.groups[0], settings, seed)
         network = self.agent.network
-        if self.agent.design.code is not None:
-            # Every copy of a user's module is built from one seed, so that they agree even in what
-            # they do not save. Only what they do save can follow the run's seed.
-            drawn = PolicyAgent(self.agent.group, self.agent.design, derive(seed, Purpose.NETWORK))
-            network.load_state_dict(drawn.network.state_dict())
-        network.initialise(np.random.default_rng(derive(seed, Purpose.NETWORK)))
         torch.nn.init.constant_(network.head.log_stds, math.log(settings.initial_std))
         self._optimiser = Adam(network.to(device).parameters())
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
@@ -94,7 +86,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         A trajectory that was cut short ends with the value of what came next.
         """
         batch = self._recorded(rollout)
-        values = self.agent.values(batch.inputs)
+        values = self._values(batch.inputs, rollout.states)
         advantages = generalised_advantages(self._trajectories(rollout, values), gae_lambda)
         returns = values + advantages
         return self._aimed(batch, advantages, returns, values), returns
@@ -119,13 +111,9 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         self._optimiser.zero_gradient()
 
     def retune(self, settings: OwnSettings) -> None:
-        network = self.agent.network
-        _fit_out(self.agent, settings, settings.envs)
-        self.settings = settings
-        weights = sum(parameter.numel() for parameter in network.parameters())
-        pixels = sum(each.height * each.width for each in self.agent.observations.pictures)
-        # A second thread gains a small network little, and costs it much when a core is busy.
-        self.threads = 1 if network.fused or (weights <= 400_000 and pixels <= 1024) else None
+        _require_room(self.agent, self._overview, settings, settings.envs)
+        allow_fusing(self.agent.network, settings.fused)
+        self.settings, self.threads = settings, threads_for(self.agent)
 
     def learn(self, experiences: Sequence[Rollout], steps: int) -> Lesson:
         rollout, agent = Rollout.join(experiences), self.agent
@@ -191,6 +179,10 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
                 values[rows] = scores.values.numpy(force=True)
         return log_probs, values * self.agent.returns.scale + self.agent.returns.mean
 
+    def _values(self, inputs: Inputs, states: Array | None) -> Array:
+        """[row] in reward units."""
+        return self.agent.values(inputs)
+
     def _trajectories(self, rollout: Rollout, values: Array) -> Trajectories:
         agent, most = self.agent, self.settings.max_reward
         seats = rollout.seats[rollout.cut]
@@ -200,7 +192,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
             values=values,
             terminated=rollout.terminated,
             cut=rollout.cut,
-            cut_values=agent.values(cut),
+            cut_values=self._values(cut, rollout.cut_states),
             gamma=self.settings.gamma,
         )
 
@@ -250,9 +242,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         }
 
     def restore(self, weights: State, state: State) -> None:
-        (weights,) = saved_policies(weights, [self.agent.group.seats])
-        require_alike(group_of(weights), self.agent.group)
-        self.agent.restore(weights)
+        adopt([self.agent], weights)
         self._optimiser.restore(state["optimiser"])
         self._generator.bit_generator.state = state["generator"]
         self.notes = copy.deepcopy(state["notes"])
@@ -261,8 +251,8 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         return summarise(self.agent.network, self.agent.network.fused)
 
 
-def _fit_out(agent: Policy, settings: PolicySettings, copies: int) -> None:
-    require_room(agent, max(settings.batch, copies * settings.rollout))
-    for part in agent.network.modules() if isinstance(agent, PolicyAgent) else ():
-        if isinstance(part, MLP | Recurrent):
-            part.allow_fusing = settings.fused
+def _require_room(
+    agent: Policy, overview: Overview | None, settings: PolicySettings, copies: int
+) -> None:
+    states = 0 if overview is None else 4 * overview.form.bytes  # Twice as seen, twice as features.
+    require_room(agent, max(settings.batch, copies * settings.rollout), states)

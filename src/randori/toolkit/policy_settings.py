@@ -1,4 +1,4 @@
-"""The settings that algorithms with a policy and a value function share."""
+"""The settings of algorithms whose agents are a network with an output for each action."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -20,34 +20,24 @@ from randori.base.settings import (
     Seats,
     Settings,
     Share,
+    TeamsOrNone,
     Whole,
     Widths,
 )
 from randori.players.design import Design
 
 
-class PolicySettings(Settings):
+class AgentSettings(Settings):
     """A schedule is one number, or a list of them spread evenly over `schedule_steps`."""
 
     fixed: ClassVar[tuple[str, ...]] = (
         *(field.name for field in fields(Design)),
-        "initial_std",
-        "normalise_returns",
-        "policies",
-        "seats",
+        *("policies", "seats", "teams"),
     )
-
     acting: ClassVar[tuple[str, ...]] = (*Settings.acting, "opening")
-    # With less exploration, self-play settles on one line and knows nothing of the others.
-    in_self_play: ClassVar[Mapping[str, Any]] = {"entropy_bonus": (0.2, 0.05)}
 
     lr: PositiveSchedule = Field((1e-3, 1e-4), description="Adam's learning rate; a schedule.")
     gamma: Share = Field(0.99, description="Discount for each decision.")
-    entropy_bonus: Schedule = Field((0.01, 0.001), description="Weight of the entropy; a schedule.")
-    value_weight: Number = Field(1.0, ge=0, description="Weight of the value loss.")
-    warmup_steps: Whole = Field(
-        0, ge=0, description="Until this total of steps, only the value learns."
-    )
     max_grad_norm: PositiveOrNone = Field(0.5, description="Clip the gradient's norm to this.")
     max_reward: PositiveOrNone = Field(
         None, description="Learn from rewards clipped to this size. Reported ones never are."
@@ -57,6 +47,9 @@ class PolicySettings(Settings):
     )
     seats: Seats = Field(
         None, description="The agent's seats against an opponent; none for each in turn."
+    )
+    teams: TeamsOrNone = Field(
+        None, description="The seats of each team, by number or name; none for the game's own."
     )
     opening: Whole = Field(
         0,
@@ -85,11 +78,7 @@ class PolicySettings(Settings):
     encoder_args: Arguments = Field({}, description="Arguments for `encoder`.")
     network: Code = Field(None, description="Your module in place of the whole network.")
     network_args: Arguments = Field({}, description="Arguments for `network`.")
-    initial_std: Positive = Field(
-        1.0, description="First spread of continuous actions, in halves of their range."
-    )
     normalise_observations: bool = Field(True, description="Standardise Box observations.")
-    normalise_returns: bool = Field(True, description="Learn values as standardised returns.")
     fused: bool = Field(True, description="Run small networks on compiled kernels on the CPU.")
 
     @model_validator(mode="after")
@@ -109,3 +98,29 @@ class PolicySettings(Settings):
     def design(self) -> Design:
         """The settings that shape the agent."""
         return Design(**{field.name: getattr(self, field.name) for field in fields(Design)})
+
+
+class PolicySettings(AgentSettings):
+    """What a policy gradient adds."""
+
+    fixed: ClassVar[tuple[str, ...]] = (*AgentSettings.fixed, "initial_std", "normalise_returns")
+    # With less exploration, self-play settles on one line and knows nothing of the others.
+    in_self_play: ClassVar[Mapping[str, Any]] = {"entropy_bonus": (0.2, 0.05)}
+
+    entropy_bonus: Schedule = Field((0.01, 0.001), description="Weight of the entropy; a schedule.")
+    value_weight: Number = Field(1.0, ge=0, description="Weight of the value loss.")
+    warmup_steps: Whole = Field(
+        0, ge=0, description="Until this total of steps, only the value learns."
+    )
+    initial_std: Positive = Field(
+        1.0, description="First spread of continuous actions, in halves of their range."
+    )
+    normalise_returns: bool = Field(True, description="Learn values as standardised returns.")
+
+
+class TeamSettings(AgentSettings):
+    """Of an algorithm that learns from a team's reward, and reads the global state to do so."""
+
+    global_state: Annotated[Literal["own", "joined"], ANY_CASE] = Field(
+        "own", description="The environment's own if it has one, or the observations joined."
+    )

@@ -19,7 +19,7 @@ from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
 from randori.experience.games import row_type
-from randori.experience.replay import Items, Replay, capacity
+from randori.experience.replay import Items, Replay, require_capacity
 from randori.maths.schedules import scheduled
 from randori.maths.streams import Purpose, derive
 from randori.nets.network import Inputs, find_device, summarise
@@ -175,9 +175,7 @@ class SearchLearner:
 
     def _store(self, items: Items) -> None:
         settings, guide = self.settings, self._guide
-        if self._replay.limits != _limits(settings):  # Not in `retune`, which may be a mere trial.
-            old, self._replay = self._replay, self._new_replay(settings)
-            self._replay.restore(old.state())
+        self._replay = self._replay.within(*_limits(settings))  # `retune` may be a mere trial.
         if not len(items.rows):
             return
         guide.observations.measure(items.rows["sight"]["view"])
@@ -274,14 +272,8 @@ class SearchLearner:
         return Replay(self._kind, *_limits(settings))
 
     def _require_room(self, settings: MuZeroSettings | AlphaZeroSettings) -> None:
-        rows = capacity(self._kind, _limits(settings)[1])
         piece = settings.sequence + settings.unroll + settings.td_steps + 1
-        if rows < (needed := max(settings.replay_fill, piece)):
-            raise UsageError(
-                f"A replay of {settings.replay_megabytes:g} MiB holds {rows:,} steps of this "
-                f"environment, and needs room for {needed:,}. Raise `replay_megabytes`, or lower "
-                "`replay_fill` or `sequence`."
-            )
+        require_capacity(self._kind, settings.replay_megabytes, max(settings.replay_fill, piece))
         size = 2 * self._kind.itemsize + 4 * self._guide.network.state_size
         if (size := size * settings.minibatch * (settings.unroll + 1)) > _MOST_BATCH_BYTES:
             raise UsageError(

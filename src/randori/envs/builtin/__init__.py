@@ -5,7 +5,9 @@ from randori.envs.builtin.cartpole import CartPole
 from randori.envs.builtin.corridor import Corridor
 from randori.envs.builtin.pendulum import Pendulum
 from randori.envs.builtin.rps import RockPaperScissors
+from randori.envs.builtin.skirmish import Skirmish
 from randori.envs.builtin.traffic import Traffic
+from randori.envs.builtin.two_step import TwoStep
 from randori.envs.shape import Env
 
 BUILT_IN: dict[str, type[Env]] = {
@@ -16,4 +18,6 @@ BUILT_IN: dict[str, type[Env]] = {
     "tictactoe": TicTacToe,
     "connect4": Connect4,
     "rps": RockPaperScissors,
+    "two-step": TwoStep,
+    "skirmish": Skirmish,
 }

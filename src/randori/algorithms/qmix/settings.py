@@ -1,0 +1,74 @@
+"""QMIX's settings."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from randori.base.settings import (
+    ANY_CASE,
+    NONE_AS_WORD,
+    Positive,
+    PositiveOrNone,
+    PositiveSchedule,
+    Share,
+    Whole,
+    Widths,
+    split,
+)
+from randori.toolkit.policy_settings import TeamSettings
+
+_default = TeamSettings._with_default
+_Chances = Annotated[tuple[Share, ...], Field(min_length=1, max_length=100), BeforeValidator(split)]
+
+
+class QMIXSettings(TeamSettings):
+    """What QMIX adds to the settings of any agent, and the defaults that it changes."""
+
+    fixed: ClassVar[tuple[str, ...]] = (
+        *TeamSettings.fixed,
+        *("global_state", "mixer", "mixer_size", "hyper_hidden"),
+    )
+    acting: ClassVar[tuple[str, ...]] = (*TeamSettings.acting, "sequence")
+
+    envs: Whole = _default("envs", 32)
+    rollout: Whole = _default("rollout", 32)
+    lr: PositiveSchedule = _default("lr", (1e-3, 2e-4))
+    max_grad_norm: PositiveOrNone = _default("max_grad_norm", 10.0)
+    hidden: Widths = _default("hidden", (64,))
+    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = _default(
+        "activation", "relu"
+    )
+    shared_network: bool = _default("shared_network", True)
+    memory: Annotated[Literal["none", "lstm", "gru"], ANY_CASE, NONE_AS_WORD] = _default(
+        "memory", "gru"
+    )
+    sequence: Whole = Field(
+        64, ge=1, le=10_000, description="A longer episode is replayed in pieces of this length."
+    )
+
+    mixer: Annotated[Literal["qmix", "vdn", "none"], ANY_CASE, NONE_AS_WORD] = Field(
+        "qmix", description="qmix, vdn for a plain sum, or none for independent learners."
+    )
+    mixer_size: Whole = Field(32, ge=1, le=1024, description="Width of the mixer's hidden layer.")
+    hyper_hidden: Widths = Field((64,), description="Widths of the hypernetwork's layers.")
+    epsilon: _Chances = Field(
+        (1.0, *[0.05] * 5), description="The chance of a random action; a schedule."
+    )
+    trace_lambda: Share = Field(0.6, description="TD(λ)'s weight on real rewards over values.")
+    double_q: bool = Field(True, description="Choose a target's actions with the live network.")
+    target_updates: Whole = Field(
+        100, ge=1, description="Updates between copies to the target network."
+    )
+    updates_per_step: Annotated[Positive, Field(le=1000)] = Field(
+        0.02, description="Gradient steps for each step of play."
+    )
+    minibatch: Whole = Field(32, ge=1, le=65_536, description="Sequences in one gradient step.")
+    replay_games: Whole = Field(
+        5000, ge=1, description="Latest episodes, or pieces of long ones, that the replay keeps."
+    )
+    replay_megabytes: Annotated[Positive, Field(le=2**20)] = Field(
+        512, description="The replay's greatest size, in MiB."
+    )
+    replay_fill: Whole = Field(
+        1000, ge=1, description="Steps in the replay before learning begins."
+    )

@@ -1,0 +1,81 @@
+"""Which seats play together, as an environment declares it or a user names it."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from randori.base.errors import BrokenEnvError, UsageError, brief, unknown
+from randori.envs.shape import Group, Layout
+
+KEY = "teams"  # An environment's attribute.
+
+
+def teamed(layout: Layout, given: Sequence[Sequence[int | str]] | None) -> Layout:
+    """`layout` with the `given` teams, if there are any. Seats go by number or by name."""
+    if given is None:
+        return layout
+    numbers = {name: seat for seat, name in enumerate(layout.names)}
+
+    def number(seat: int | str) -> int:
+        if isinstance(seat, str) and seat not in numbers:
+            advice = "" if numbers else "These seats have no names, so give their numbers."
+            raise unknown("seat in `teams`:", seat, numbers, advice)
+        if not isinstance(seat, str) and not 0 <= seat < layout.seats:
+            raise UsageError(f"`teams` has seat {seat}, and seats go from 0 to {layout.seats - 1}.")
+        return numbers[seat] if isinstance(seat, str) else int(seat)
+
+    teams = tuple(tuple(sorted(map(number, team))) for team in given)
+    counts = collections.Counter(seat for team in teams for seat in team)
+    for seat in (seat for seat in range(layout.seats) if counts[seat] != 1):
+        name = f"seat {seat}" + (f" ({brief(layout.names[seat])})" if layout.names else "")
+        fault = "repeats" if counts[seat] else "misses"
+        raise UsageError(f"`teams` {fault} {name}. Put each seat in just one team.")
+    if not all(teams):
+        raise UsageError("`teams` has a team with no seat. Leave it out.")
+    return replace(layout, teams=teams)
+
+
+def as_declared(layout: Layout, env: Any) -> Layout:
+    """`layout` with the teams of a user's environment. Any other use of the name is ignored."""
+    given = getattr(env, KEY, getattr(getattr(env, "unwrapped", None), KEY, None))
+    given = list(given.values()) if isinstance(given, Mapping) else given
+    if not (given and _is_list_of(given, list | tuple)):
+        return layout
+    if not all(_is_list_of(team, int | np.integer | str) for team in given):
+        return layout
+    try:
+        return teamed(layout, given)
+    except UsageError as error:
+        raise BrokenEnvError(f"In the environment: {error}") from None
+
+
+def _is_list_of(values: Any, kind: Any) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(each, kind) for each in values)
+
+
+class Slots:
+    """One row of places that fits any of the teams, so that all can be read by one network.
+
+    Each of `groups` has as many slots as any team has seats in it. Where a layout has no teams,
+    all its seats are one.
+    """
+
+    def __init__(self, layout: Layout, groups: Sequence[Group]) -> None:
+        teams = layout.teams or (tuple(range(layout.seats)),)
+        self.teams = len(teams)
+        self.team_of = np.zeros(layout.seats, np.int64)  # [seat]
+        self.slot_of = np.full(layout.seats, -1)  # [seat] or -1 if it is in none of the groups
+        self.spans: list[slice] = []  # Of each group.
+        self.count = 0
+        for number, team in enumerate(teams):
+            self.team_of[list(team)] = number
+        for group in groups:
+            shares = [[seat for seat in team if seat in group.seats] for team in teams]
+            for seats in shares:
+                self.slot_of[seats] = self.count + np.arange(len(seats))
+            self.spans.append(slice(self.count, self.count + max(map(len, shares))))
+            self.count = self.spans[-1].stop
+        self.members = self.team_of[:, None] == np.arange(self.teams)  # [seat, team]

@@ -1,0 +1,122 @@
+"""A team's global state: what its learner may read, and its members may not."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict, Discrete, MultiBinary, Tuple
+
+from randori.base.errors import BrokenEnvError, RandoriError, UsageError
+from randori.base.types import Array, State
+from randori.envs.forms import Form
+from randori.envs.shape import Env, Layout, Revealable, Step
+from randori.envs.teams import Slots
+from randori.players.design import Design
+from randori.players.lens import Lens
+
+
+class Overview:
+    """The form of a state, which is the same for every team of `layout`.
+
+    It holds the environment's own, if there is one and `own` is true, or else the latest
+    observation of each living member. It also says which team it is for, and who is alive.
+    """
+
+    def __init__(self, layout: Layout, own: bool, design: Design) -> None:
+        self.slots = slots = Slots(layout, layout.groups)
+        self.joined = not own or layout.state_space is None
+        spans = zip(layout.groups, slots.spans, strict=True)
+        seen = [g.observation_space for g, span in spans for _ in range(span.start, span.stop)]
+        whole: Any = Tuple(seen) if self.joined else layout.state_space
+        parts: dict[str, Space[Any]] = {"state": whole, "alive": MultiBinary(slots.count)}
+        if slots.teams > 1:
+            parts["team"] = Discrete(slots.teams)
+        try:
+            self.source = Form(Dict(parts), "observation")
+        except BrokenEnvError as error:
+            raise UsageError(
+                f"A team's global state is too large. {error} Give the environment a small state()."
+            ) from None
+        self.lens = Lens(self.source, 1, design.image_size, design.greyscale)
+        self.form = self.lens.form
+
+
+class Lookout:
+    """Follows each team's state in every copy of `env`. Show it every step.
+
+    `now` [copy, team, ...] is for the next decisions. `last` is valid where a member has just been
+    cut short, and is the state in which that happened.
+    """
+
+    now: Array
+    last: Array
+
+    def __init__(self, env: Env, overview: Overview) -> None:
+        self.overview, self._layout = overview, env.layout
+        self._slots, source = overview.slots, overview.source
+        if not overview.joined and isinstance(env, Revealable):
+            env.reveal()
+        self._blank = source.zeros(env.copies, self._slots.teams)
+        for leaf, part in zip(source.leaves, source.parts(self._blank), strict=True):
+            part[...] = leaf.starts
+        if self._slots.teams > 1:
+            self._blank["team"] = range(self._slots.teams)
+        self._rows = self._blank.copy()
+
+    def observe(self, step: Step) -> None:
+        """Move on to `step`."""
+        cut, ended = step.truncated & ~step.terminated, step.terminated | step.truncated
+        if cut.any():
+            rows, going = self._rows.copy(), ~step.finished[:, None]
+            self._forget(rows, step.terminated)
+            self._write(rows, step.acting & going & ~ended, step.observations)
+            self._write(rows, cut, step.final_observations)
+            self.last = self._shown(rows, step, step.alive & going | cut, step.finished & step.cut)
+        self._forget(self._rows, ended)
+        self._write(self._rows, step.acting, step.observations)
+        self.now = self._shown(self._rows, step, step.alive, None)
+
+    def state(self) -> State:
+        """What seats that wait for their turn last saw."""
+        return {"rows": self._rows.ravel().view(np.uint8).copy()}
+
+    def restore(self, state: State | None, step: Step) -> None:
+        """Continue from `state`, or from nothing, at `step`."""
+        saved = self._blank if state is None else state["rows"].view(self._rows.dtype)
+        self._rows[:] = saved.reshape(self._rows.shape)
+        self.observe(step)
+
+    def _forget(self, rows: Array, chosen: Array) -> None:
+        for seat in np.flatnonzero(chosen.any(axis=0)).tolist() if self.overview.joined else ():
+            self._cell(rows, seat)[chosen[:, seat]] = self._cell(self._blank, seat)[0]
+
+    def _write(self, rows: Array, chosen: Array, observations: tuple[Array, ...]) -> None:
+        for seat in np.flatnonzero(chosen.any(axis=0)).tolist() if self.overview.joined else ():
+            (group, member), copies = self._layout.place_of(seat), chosen[:, seat]
+            self._cell(rows, seat)[copies] = observations[group][copies, member]
+
+    def _cell(self, rows: Array, seat: int) -> Array:
+        return rows["state"][str(self._slots.slot_of[seat])][:, self._slots.team_of[seat]]
+
+    def _shown(self, rows: Array, step: Step, alive: Array, over: Array | None) -> Array:
+        """`rows`, completed, as the lens shows them. The copies that are `over` have restarted."""
+        rows["alive"][:, self._slots.team_of, self._slots.slot_of] = alive
+        if not self.overview.joined:
+            assert step.states is not None
+            assert step.final_states is not None
+            self._require_usable(step.states)
+            rows["state"] = step.states[:, None]
+            if over is not None:
+                self._require_usable(step.final_states[over])
+                rows["state"][over] = step.final_states[over, None]
+        views, _ = self.overview.lens.look(rows.ravel(), np.zeros((rows.size, 0), np.float32))
+        return views.reshape(rows.shape)
+
+    def _require_usable(self, states: Array) -> None:
+        assert self._layout.states is not None
+        for leaf, _ in self._layout.states.find_invalid(states) if len(states) else ():
+            flaw = "not finite" if leaf.counts is None else "outside its space"
+            raise RandoriError(
+                f"The environment gave a state{leaf.place} that is {flaw}. Mend its state(), or "
+                "set `global_state` to joined."
+            )

@@ -1,0 +1,78 @@
+"""A network that reads a team's global state. It helps a team to learn, and never acts."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from randori.base.types import Array, State
+from randori.envs.shape import Layout
+from randori.experience.overview import Overview
+from randori.maths.statistics import Moments
+from randori.nets.encoders import Convolutions
+from randori.nets.mlp import MLP
+from randori.nets.network import Inputs
+from randori.players import saving
+from randori.players.codecs import ObservationCodec
+from randori.players.design import require_modest, seeded
+from randori.toolkit.policy_settings import TeamSettings
+
+
+def overview_for(layout: Layout, settings: TeamSettings) -> Overview:
+    """The form of the global states in a run."""
+    return Overview(layout.whole or layout, settings.global_state == "own", settings.design())
+
+
+class CentralNetwork(nn.Module):
+    """A perceptron of these `widths` over a state, and over `more` numbers beside it.
+
+    Any images in the state go through convolutions first.
+    """
+
+    def __init__(
+        self, overview: Overview, more: int, widths: Sequence[int], activation: str, normalise: bool
+    ) -> None:
+        super().__init__()
+        self.codec = codec = ObservationCodec(overview.form, normalise)
+        features = codec.features + more
+        with seeded(0):
+            self.encoder = Convolutions(features, codec.pictures) if codec.pictures else None
+        sizes = [features if self.encoder is None else self.encoder.features, *widths]
+        require_modest(int(np.dot(sizes[:-1], sizes[1:])), "the widths that read the global state")
+        self.mlp = MLP(sizes, activation)
+
+    def initialise(self, generator: np.random.Generator, blind: bool) -> None:
+        """As in `MLP`."""
+        self.mlp.initialise(generator, blind)
+        if self.encoder is not None:
+            self.encoder.initialise(generator)
+
+    def inputs(self, states: Array, more: Array | None = None) -> Inputs:
+        """What it reads for `states` [row] and `more` [row, number]."""
+        numbers, images = self.codec.encode(states)
+        numbers = numbers if more is None else np.concatenate([numbers, more], axis=1)
+        return Inputs(numbers, images, numbers[:, :0])
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """Outputs [row, widths[-1]]."""
+        arrays = inputs.numbers, *inputs.images
+        numbers, *images = (torch.from_numpy(a).to(self.mlp.weights.device) for a in arrays)
+        outputs: Tensor = self.mlp(
+            numbers if self.encoder is None else self.encoder(numbers, images)
+        )
+        return outputs
+
+    def state(self) -> State:
+        """Its weights and statistics."""
+        return {"weights": saving.weights_of(self), "moments": asdict(self.codec.moments)}
+
+    def restore(self, state: State | None) -> None:
+        """Continue from `state` if that fits. It may be another run's, with another form."""
+        shapes = {name: tuple(each.shape) for name, each in self.state_dict().items()}
+        if state is None or shapes != {name: a.shape for name, a in state["weights"].items()}:
+            return
+        if len(state["moments"]["mean"]) == len(self.codec.moments.mean):
+            saving.load_weights(self, state["weights"], None)
+            self.codec.adopt(Moments(**state["moments"]))

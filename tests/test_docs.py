@@ -1,8 +1,11 @@
 import json
 import re
+import sys
 import tomllib
+import types
 from pathlib import Path
 
+import crews
 import pytest
 from helpers import as_json
 
@@ -24,6 +27,20 @@ def test_the_example_runs(page):
     names = {}
     exec(code(page), names)
     assert names["action"] in (0, 1)
+
+
+def test_the_example_team_acts_and_the_wrapper_for_smac_works_on_a_stand_in(monkeypatch, trainer):
+    team, _, wrapper = code("docs/teams.md").partition("import gymnasium")
+    exec(team, names := {})
+    assert names["action"] == 1
+    Path("starcraft.py").write_text(f"import gymnasium{wrapper}")
+    monkeypatch.setitem(sys.modules, "smac", types.ModuleType("smac"))
+    monkeypatch.setitem(sys.modules, "smac.env", types.SimpleNamespace(StarCraft2Env=crews.Marines))
+    config = {"envs": 4, "replay_fill": 50, "updates_per_step": 0.1}
+    training = trainer("starcraft.py:Smac", config, "qmix")
+    training.fit(1000)
+    assert training.agent.aid["moments"]["mean"].shape == (5,)  # Its own state was read.
+    assert randori.evaluate("starcraft.py:Smac", training.run, episodes=1).returns == [6]
 
 
 def test_the_example_environment_and_metrics_function_work(trainer):
@@ -93,7 +110,9 @@ def test_the_example_compiled_environment_is_learned_and_can_have_masks(trainer)
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_settings_table_is_current(algorithm):
-    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("algorithms", "muzero"))
+    page = "".join(
+        (ROOT / f"docs/{name}.md").read_text() for name in ("algorithms", "muzero", "teams")
+    )
     kind = ALGORITHMS[algorithm].settings
     for name, default, text in map(dict.values, catalogue.settings(algorithm)["settings"]):
         mark = "*" if name in kind.fixed else ""

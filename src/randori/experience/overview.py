@@ -11,6 +11,7 @@ from randori.base.types import Array, State
 from randori.envs.forms import Form
 from randori.envs.shape import Env, Layout, Revealable, Step
 from randori.envs.teams import Slots
+from randori.experience.replay import as_columns, from_columns
 from randori.players.design import Design
 from randori.players.lens import Lens
 
@@ -78,12 +79,13 @@ class Lookout:
 
     def state(self) -> State:
         """What seats that wait for their turn last saw."""
-        return {"rows": self._rows.ravel().view(np.uint8).copy()}
+        return as_columns(self._rows.ravel())
 
     def restore(self, state: State | None, step: Step) -> None:
         """Continue from `state`, or from nothing, at `step`."""
-        saved = self._blank if state is None else state["rows"].view(self._rows.dtype)
-        self._rows[:] = saved.reshape(self._rows.shape)
+        rows = self._rows
+        saved = self._blank if state is None else from_columns(rows.dtype, rows.size, state)
+        rows[:] = saved.reshape(rows.shape)
         self.observe(step)
 
     def _forget(self, rows: Array, chosen: Array) -> None:

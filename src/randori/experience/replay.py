@@ -38,6 +38,12 @@ class Items(NamedTuple):
         firsts: Array = self.lengths.cumsum() - self.lengths
         return np.arange(len(self.rows)) - firsts.repeat(self.lengths)
 
+    def halves(self) -> list["Items"]:
+        """Views of the first half of the items, and of the rest."""
+        half = len(self.lengths) // 2
+        edges = self.lengths[:half].sum(), half, half
+        return list(map(Items, *(np.split(a, [edge]) for a, edge in zip(self, edges, strict=True))))
+
     def take(self, chosen: Array) -> "Items":
         """The items where `chosen` [item] is true."""
         return Items(self.rows[chosen.repeat(self.lengths)], *(a[chosen] for a in self[1:]))
@@ -237,6 +243,11 @@ def columns(rows: Array, name: str = "") -> Iterator[tuple[str, Array]]:
         yield name, rows
     for field in rows.dtype.names or ():
         yield from columns(rows[field], f"{name}/{field}".lstrip("/"))
+
+
+def as_columns(rows: Array) -> dict[str, Array]:
+    """A copy of its `columns`, since a checkpoint cannot hold a structured array."""
+    return {name: column.copy() for name, column in columns(rows)}
 
 
 def from_columns(kind: np.dtype[Any], count: int, arrays: dict[str, Array]) -> Array:

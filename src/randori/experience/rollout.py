@@ -11,6 +11,7 @@ from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Step
 from randori.experience.overview import Lookout
+from randori.experience.replay import as_columns, from_columns
 from randori.players.player import Choice, Turn
 from randori.players.policy import Policy
 from randori.players.table import Decision
@@ -249,10 +250,8 @@ class Recorder:
     def state(self) -> State:
         """The open rows."""
         rows = self._open[self._open >= 0]
-        state = {name: column[rows] for name, column in self._columns.items()}
-        # As bytes, since a checkpoint cannot hold a structured array.
-        for name in state.keys() & {"observations", "states"}:
-            state[name] = state[name].ravel().view(np.uint8)
+        state: State = {name: column[rows] for name, column in self._columns.items()}
+        state |= {name: as_columns(column) for name, column in state.items() if column.dtype.names}
         return state | {"latest": self._latest[state["lanes"]]}
 
     def fits(self, state: State) -> bool:
@@ -268,8 +267,10 @@ class Recorder:
         if state is not None:
             self._rows = self._carried = len(state["lanes"])
             for name, column in self._columns.items():
-                part = column[: self._rows]
-                part[:] = state[name].view(part.dtype).reshape(part.shape)
+                saved, nested = state[name], column.dtype.names
+                column[: self._rows] = (
+                    from_columns(column.dtype, self._rows, saved) if nested else saved
+                )
             self._latest[state["lanes"]] = state["latest"]
             self._open[state["lanes"]] = np.arange(self._rows)
 

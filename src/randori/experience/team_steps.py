@@ -14,7 +14,7 @@ from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout, Step
 from randori.envs.teams import Slots
 from randori.experience.overview import Lookout, Overview
-from randori.experience.replay import Items
+from randori.experience.replay import Items, as_columns, from_columns
 from randori.players.policy import Policy
 from randori.players.table import Decision
 
@@ -129,7 +129,7 @@ class TeamScribe:
     def state(self) -> State:
         return {
             "sequence": self._sequence,
-            "rows": self._rows[self._held(self._lengths)].view(np.uint8),
+            "rows": as_columns(self._rows[self._held(self._lengths)]),
             "lengths": self._lengths.copy(),
             "known": self._known.copy(),
             "memories": [each.copy() for each in self._memories],
@@ -145,7 +145,8 @@ class TeamScribe:
         self._lengths[:], self._known[:], self._done, self._steps = 0, False, [], 0
         if state is not None:
             self._lengths[:], self._known[:] = state["lengths"], state["known"]
-            self._rows[self._held(self._lengths)] = state["rows"].view(self._rows.dtype)
+            rows = from_columns(self._rows.dtype, int(self._lengths.sum()), state["rows"])
+            self._rows[self._held(self._lengths)] = rows
             saved = [*state["memories"], *state["masks"]]
             for own, each in zip([*self._memories, *self._masks], saved, strict=True):
                 own[:] = each

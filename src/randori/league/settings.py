@@ -93,7 +93,9 @@ class LeagueSettings(Settings):
     outsiders: Annotated[
         dict[str, str], Field(max_length=MOST_OUTSIDERS), BeforeValidator(_by_name)
     ] = Field({}, description="Players to put in the pool: a list, or a table by name.")
-    sides: _Sides = Field(None, description="The seats of each side, if there are more than two.")
+    sides: _Sides = Field(
+        None, description="The seats of each side; none for the two teams or seats."
+    )
     freeze_steps: CountOrNone = Field(
         None, description="A lineage's least steps between freezes; none for schedule_steps / 40."
     )

@@ -6,7 +6,7 @@ forward and backward passes together.
 
 import abc
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -44,6 +44,18 @@ class Optimiser(abc.ABC):
     def zero_gradient(self) -> None:
         """Forget the gradient so far."""
         self._gradient.zero_()
+
+    def slopes(self, loss: torch.Tensor) -> Sequence[torch.Tensor | None]:
+        """The gradient of `loss` in each parameter. Several threads may ask at once."""
+        return torch.autograd.grad(loss, [each for each, _ in self._views], allow_unused=True)
+
+    def set_gradient(self, parts: Iterable[Sequence[torch.Tensor | None]]) -> None:
+        """Make the gradient the sum of these `slopes`, in order."""
+        self.zero_gradient()
+        for part in parts:
+            for (_, view), slopes in zip(self._views, part, strict=True):
+                if slopes is not None:
+                    view += slopes
 
     def confine(self, free: Mapping[nn.Parameter, torch.Tensor]) -> None:
         """Let the coming step move only the entries at which `free` is true."""

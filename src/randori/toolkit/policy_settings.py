@@ -46,7 +46,7 @@ class AgentSettings(Settings):
         "shared", description="shared among seats with equal spaces, or separate for each seat."
     )
     seats: Seats = Field(
-        None, description="The agent's seats against an opponent; none for each in turn."
+        None, description="The agent's seats against an opponent; none for each team or seat."
     )
     teams: TeamsOrNone = Field(
         None, description="The seats of each team, by number or name; none for the game's own."

@@ -54,8 +54,8 @@ class SearchLearner:
             drawn = Planner(group, design, settings.play_style(), own)
             network.load_state_dict(drawn.guide.network.state_dict())
         network.initialise(np.random.default_rng(own))
-        self._parameters = [each for each in network.to(device).parameters() if each.requires_grad]
-        self._optimiser = (Adam if settings.optimiser == "adam" else SGD)(self._parameters)
+        kind = Adam if settings.optimiser == "adam" else SGD
+        self._optimiser = kind(network.to(device).parameters())
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
         self._target = Reanalyser(self._agent.state(), device)
         self._kind, self.settings = row_type(self._guide), settings
@@ -230,19 +230,14 @@ class SearchLearner:
         def work(starts: slice) -> tuple[Sequence[torch.Tensor | None], Array, Array]:
             terms, values = losses(guide, batch.take(starts), settings.consistency_weight > 0)
             each = torch.stack(terms) / size
-            total = each @ each.new_tensor(weights)
-            found = torch.autograd.grad(total, self._parameters, allow_unused=True)
+            found = self._optimiser.slopes(each @ each.new_tensor(weights))
             return found, each.numpy(force=True), values
 
         # Whether to halve depends on sizes alone, so every machine adds the same terms in order.
         half = size // 2 * guide.is_worth_a_thread(batch.rows.size // 4)
         parts = side_by_side(work, [slice(half), slice(half, None)] if half else [slice(None)])
         gradients, terms, values = zip(*parts, strict=True)
-        self._optimiser.zero_gradient()
-        for found in gradients:
-            for parameter, gradient in zip(self._parameters, found, strict=True):
-                if gradient is not None:
-                    parameter.grad += gradient
+        self._optimiser.set_gradient(gradients)
         norm = self._optimiser.step(
             lr, settings.max_grad_norm, settings.momentum, settings.weight_decay
         )

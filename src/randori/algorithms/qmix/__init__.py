@@ -16,8 +16,9 @@ Departures from the paper:
 
 from collections.abc import Sequence
 
-from randori.algorithms.qmix.learner import QMIXLearner, require_discrete
+from randori.algorithms.qmix.learner import QMIXLearner
 from randori.algorithms.qmix.settings import QMIXSettings
+from randori.algorithms.qmix.team import require_discrete
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor
 from randori.experience.overview import Lookout

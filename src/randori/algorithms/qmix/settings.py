@@ -32,7 +32,7 @@ class QMIXSettings(TeamSettings):
 
     envs: Whole = _default("envs", 32)
     rollout: Whole = _default("rollout", 32)
-    lr: PositiveSchedule = _default("lr", (1e-3, 2e-4))
+    lr: PositiveSchedule = _default("lr", (2e-3, 3e-4))
     max_grad_norm: PositiveOrNone = _default("max_grad_norm", 10.0)
     hidden: Widths = _default("hidden", (64,))
     activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = _default(
@@ -52,15 +52,15 @@ class QMIXSettings(TeamSettings):
     mixer_size: Whole = Field(32, ge=1, le=1024, description="Width of the mixer's hidden layer.")
     hyper_hidden: Widths = Field((64,), description="Widths of the hypernetwork's layers.")
     epsilon: _Chances = Field(
-        (1.0, *[0.05] * 5), description="The chance of a random action; a schedule."
+        (1.0, 0.1, *[0.05] * 7), description="The chance of a random action; a schedule."
     )
-    trace_lambda: Share = Field(0.6, description="TD(λ)'s weight on real rewards over values.")
+    trace_lambda: Share = Field(0.5, description="TD(λ)'s weight on real rewards over values.")
     double_q: bool = Field(True, description="Choose a target's actions with the live network.")
     target_updates: Whole = Field(
-        100, ge=1, description="Updates between copies to the target network."
+        50, ge=1, description="Updates between copies to the target network."
     )
     updates_per_step: Annotated[Positive, Field(le=1000)] = Field(
-        0.02, description="Gradient steps for each step of play."
+        0.01, description="Gradient steps for each step of play."
     )
     minibatch: Whole = Field(32, ge=1, le=65_536, description="Sequences in one gradient step.")
     replay_games: Whole = Field(

@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from randori.algorithms.qmix.settings import QMIXSettings
 from randori.base.types import Array
 from randori.experience.replay import Items
 from randori.experience.sequences import Sequences
@@ -40,6 +41,12 @@ class Decisions(NamedTuple):
         inputs = Inputs(read.numbers, read.images, memory, counts)
         columns = members["actions"][at] + agent.head.edges[:-1]
         return cls(inputs, rows, first_slot + slots, members["mask"][at], columns)
+
+
+def paid(items: Items, settings: QMIXSettings) -> Array:
+    """[row] the rewards to learn from."""
+    rewards, most = items.rows["reward"], settings.max_reward
+    return rewards if most is None else rewards.clip(-most, most)
 
 
 def closing_rows(items: Items) -> Array:

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+from crews import Cameras, Favours, Lottery, Treadmill
+from helpers import assert_same_run
+from pastimes import Visitors, VisitorsInTurn
+
+import randori
+
+QUICK = {"envs": 8, "rollout": 32, "lr": 0.01, "epochs": 4}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config"),
+    [
+        ({"scale": 0.01}, {}),
+        ({"scale": 1000}, {"policies": "separate", "fused": False}),
+        ({"delay": 1}, {"memory": "gru", "memory_size": 16}),
+    ],
+)
+def test_members_with_different_spaces_learn_to_pay_each_other(arguments, config, trainer):
+    training = trainer(Favours, QUICK | config, "mappo", env_args=arguments)
+    training.fit(5000)
+    found = randori.evaluate(Favours, training.run, episodes=20, greedy=True, env_args=arguments)
+    assert found.return_mean == pytest.approx(2 * arguments.get("scale", 1))
+
+
+def test_independent_learners_are_paid_only_their_own_rewards(trainer):
+    assert trainer(Favours, QUICK).fit(5000)["return_mean"] < 1.6
+
+
+@pytest.mark.parametrize(("state", "explained"), [("own", 1), ("joined", 0)])
+def test_the_critic_reads_what_no_member_can_see(state, explained, trainer):
+    result = trainer(Lottery, QUICK | {"global_state": state}, "mappo").fit(3000)
+    assert result["explained_variance"] == pytest.approx(explained, abs=0.05)
+
+
+def test_values_bootstrap_through_a_time_limit(trainer):
+    training = trainer(Treadmill, QUICK | {"gamma": 0.9}, "mappo")
+    training.fit(10_000)
+    assert training.agent.value(0, seat=1) == pytest.approx(10, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "config"),
+    [("mappo", QUICK | {"lr": 1e-3}), ("qmix", {"envs": 8, "replay_fill": 50, "epsilon": 1})],
+)
+def test_a_state_may_be_joined_from_pictures(algorithm, config, trainer):
+    training = trainer(Cameras, config, algorithm)
+    training.fit(1500)
+    assert randori.evaluate(Cameras, training.run, episodes=10, greedy=True).return_mean == 2
+
+
+@pytest.mark.parametrize("env", [Visitors, VisitorsInTurn])
+def test_members_may_come_and_go_and_have_continuous_actions(env, trainer):
+    training = trainer(env, QUICK | {"gamma": 1}, "mappo")
+    assert training.fit(2000)["explained_variance"] > 0.9
+    action, _ = randori.load(training.run).act([1, 1], seat=2)
+    assert action.shape == (1,)
+
+
+def test_it_learns_to_beat_the_expert_at_skirmish():
+    with randori.Trainer("mappo", "skirmish", opponent="expert", out="run") as training:
+        training.fit(150_000)
+    assert randori.evaluate("skirmish", "run", opponent="expert").wins > 70
+
+
+def test_a_split_run_equals_an_unbroken_one(trainer):
+    config = {"envs": 8, "rollout": 8, "global_state": "joined", "memory": "gru"}
+    whole, part = (trainer("skirmish", config, "mappo", opponent="expert") for _ in range(2))
+    whole.fit(iterations=6)
+    part.fit(iterations=2)
+    part.close()
+    with randori.Trainer.resume(part.run) as resumed:
+        resumed.fit(iterations=6)
+    assert_same_run(whole.run, part.run)
+
+
+def test_a_new_run_keeps_the_critic_and_ppo_and_mappo_can_start_each_other(trainer):
+    first = trainer("two-step", QUICK, "mappo")
+    first.fit(iterations=1)
+    second = trainer("two-step", {}, "mappo", init=first.run, seed=1)
+    np.testing.assert_equal(second.agent.aid, first.agent.aid)
+    plain = trainer("two-step", init=first.run)
+    plain.fit(iterations=1)
+    assert plain.agent.aid is None
+    assert trainer("two-step", {}, "mappo", init=plain.run).train()["updates"]

@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 PRESENT = ["ab", "b", "bc", "abc", "ac"]  # At each time: "a" dies and returns, and "c" joins.
 
@@ -160,3 +160,74 @@ class Marines:
 
     def close(self):
         self.time = None
+
+
+class Mortals(Shifts):
+    """For 20 steps, each living agent earns `wage`. With action 1 "a" dies.
+
+    If there is a `fee`, it pays that, and is back a step later.
+    """
+
+    possible_agents = ["a", "b"]  # noqa: RUF012
+
+    def __init__(self, wage, fee=0):
+        self.wage, self.fee, self.tell = wage, fee, False
+
+    def shown(self, agents):
+        return dict.fromkeys(agents, np.zeros(1, np.float32)), {a: {} for a in agents}
+
+    def step(self, actions):
+        self.time += 1
+        dies, cut = actions.get("a") == 1, self.time == 20
+        present = not dies and ("a" in actions or self.fee)
+        self.agents = [] if cut else ["a", "b"] if present else ["b"]
+        observations, infos = self.shown({*actions, *self.agents})
+        rewards = {a: self.wage - self.fee * (dies and a == "a") for a in actions}
+        return observations, rewards, {"a": dies}, dict.fromkeys(actions, cut), infos
+
+
+class Outage(Mortals):
+    """Both are paid 1 a step. "a" misses time 1 and is cut short at 3, and "b" ends at 5."""
+
+    def __init__(self):
+        self.tell = False
+
+    def step(self, actions):
+        self.time += 1
+        self.agents = list(["b", "ab", "b", "b", ""][self.time - 1])
+        seen = {a: np.float32([self.time]) for a in "ab"}
+        ended, cut = {"a": self.time == 1, "b": self.time == 5}, {"a": self.time == 3}
+        return seen, {"a": self.time <= 3, "b": 1}, ended, cut, {}
+
+
+class Relay(AECEnv):
+    """Three agents take turns. Each earns 1 for repeating its cue, until a cut after 6 moves."""
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = [0, 1, 2]  # noqa: RUF012
+
+    def observation_space(self, agent):
+        return Discrete(2)
+
+    action_space = observation_space
+
+    def observe(self, agent):
+        return self.cue
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.agents, self.agent_selection, self.time = [0, 1, 2], 0, 0
+        self.cue, self.infos = self.rng.integers(2), {a: {} for a in self.agents}
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            dict.fromkeys(self.agents, False) for _ in range(4)
+        )
+
+    def step(self, action):
+        agent = self.agent_selection
+        if self.truncations[agent]:
+            return self._was_dead_step(action)
+        self.time += 1
+        self._cumulative_rewards[agent] = int(action == self.cue)
+        self.cue, self.agent_selection = self.rng.integers(2), self.time % 3
+        self.truncations = dict.fromkeys(self.agents, self.time == 6)

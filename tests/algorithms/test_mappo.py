@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from crews import Cameras, Favours, Lottery, Treadmill
+from crews import Cameras, Favours, Lottery, Mortals, Relay, Treadmill
 from helpers import assert_same_run
 from pastimes import Visitors, VisitorsInTurn
 
@@ -42,7 +42,10 @@ def test_values_bootstrap_through_a_time_limit(trainer):
 
 @pytest.mark.parametrize(
     ("algorithm", "config"),
-    [("mappo", QUICK | {"lr": 1e-3}), ("qmix", {"envs": 8, "replay_fill": 50, "epsilon": 1})],
+    [
+        ("mappo", QUICK | {"lr": 1e-3}),
+        ("qmix", {"envs": 8, "replay_fill": 50, "updates_per_step": 0.03}),
+    ],
 )
 def test_a_state_may_be_joined_from_pictures(algorithm, config, trainer):
     training = trainer(Cameras, config, algorithm)
@@ -52,15 +55,45 @@ def test_a_state_may_be_joined_from_pictures(algorithm, config, trainer):
 
 @pytest.mark.parametrize("env", [Visitors, VisitorsInTurn])
 def test_members_may_come_and_go_and_have_continuous_actions(env, trainer):
-    training = trainer(env, QUICK | {"gamma": 1}, "mappo")
+    training = trainer(env, QUICK | {"gamma": 0.5}, "mappo")
     assert training.fit(2000)["explained_variance"] > 0.9
     action, _ = randori.load(training.run).act([1, 1], seat=2)
     assert action.shape == (1,)
 
 
+@pytest.mark.parametrize(("arguments", "best"), [({"wage": 1}, 40), ({"wage": -1, "fee": 3}, -40)])
+def test_a_member_gains_nothing_by_dying(arguments, best, trainer):
+    training = trainer(Mortals, QUICK | {"gamma": 0.8}, "mappo", env_args=arguments)
+    training.fit(3000)
+    found = randori.evaluate(Mortals, training.run, episodes=1, greedy=True, env_args=arguments)
+    assert found.returns == [best]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "config"),
+    [
+        ("mappo", QUICK | {"gae_lambda": 0}),
+        ("qmix", {"envs": 8, "memory": "none", "trace_lambda": 0, "updates_per_step": 0.05}),
+    ],
+)
+def test_members_who_take_turns_are_credited_with_their_own_moves(algorithm, config, trainer):
+    training = trainer(Relay, config | {"gamma": 0.5, "opening": 1, "frames": 2}, algorithm)
+    training.fit(4000)
+    assert randori.evaluate(Relay, training.run, episodes=5, greedy=True).return_mean == 6
+
+
+def test_a_teacher_is_followed_and_may_leave(trainer):
+    config = QUICK | {"teacher": "expert", "teacher_weight": 10}
+    training = trainer("two-step", config, "mappo")
+    assert training.fit(2000)["teacher_kl"] < 0.1
+    training.close()
+    with randori.Trainer.resume(training.run, {"teacher": None}) as alone:
+        assert "teacher_kl" not in alone.train()
+
+
 def test_it_learns_to_beat_the_expert_at_skirmish():
     with randori.Trainer("mappo", "skirmish", opponent="expert", out="run") as training:
-        training.fit(150_000)
+        training.fit(100_000)
     assert randori.evaluate("skirmish", "run", opponent="expert").wins > 70
 
 

@@ -11,13 +11,14 @@ from pastimes import Tug, VisitorsInTurn
 
 import randori
 from randori.algorithms.qmix import QMIX
+from randori.algorithms.qmix.decisions import Decisions
 from randori.algorithms.qmix.loss import loss_and_terms
 from randori.algorithms.qmix.mixer import Mixer
-from randori.algorithms.qmix.targets import Decisions, lambda_returns
 from randori.algorithms.qmix.team import Team
 from randori.api import environments
 from randori.envs.builtin.skirmish import Skirmish
 from randori.experience.replay import Items
+from randori.experience.team_steps import lambda_returns
 from randori.maths.sampling import NO_MASKS, epsilon_greedy
 from randori.toolkit import Context
 from randori.toolkit.central import overview_for
@@ -127,7 +128,7 @@ def test_the_loss_matches_a_plain_reference_on_sequences_cut_mid_episode(mixer, 
 
     items.rows["1"]["view"] = items.rows["1"]["view"].clip(1)  # So that the absent can be read.
     errors = [
-        value(team, row, lambda member, *_: member["actions"][0])
+        value(team, row, lambda member, *_: int(member["samples"][0]))
         - (row["reward"] + 0.9 * value(lagged, following, best))
         for rows in np.split(items.rows, items.lengths.cumsum()[:-1])
         for row, following in itertools.pairwise(rows)
@@ -149,7 +150,7 @@ def test_junk_in_the_places_of_absent_members_changes_no_loss_or_gradient(mixer)
 
     clean = gradient()
     for members in (items.rows["0"], items.rows["1"]):
-        for name, junk in {"view": 77, "memory": np.nan, "actions": 99, "fresh": True}.items():
+        for name, junk in {"view": 77, "memory": np.nan, "samples": 99, "fresh": True}.items():
             members[name][~members["acting"]] = junk
     assert gradient() == clean
 
@@ -166,7 +167,8 @@ def test_under_full_exploration_only_qmix_finds_the_eight_of_two_step(mixer, bes
         best == 8,
     ]  # It no longer explores.
     _, memory = agent.act([1, 0, 0], seat=1)
-    assert agent.value([0, 1, 0], memory, seat=1) == pytest.approx(7, abs=0.3)
+    branch = [0, best == 7, best == 8]
+    assert agent.value(branch, memory, seat=1) == pytest.approx(best, abs=0.3)
 
 
 @pytest.mark.parametrize(
@@ -209,6 +211,7 @@ def test_two_teams_learn_side_by_side(trainer):
 def test_continuous_actions_are_refused_by_name(trainer):
     with pytest.raises(randori.UsageError, match=r"`qmix` needs discrete actions, and seat 2 has"):
         trainer(VisitorsInTurn, algorithm="qmix")
+    assert "is `qmix` with --set mixer=vdn" in run("train vdn two-step").stderr
     done = run("train qmix pendulum")
     assert (done.exit_code, "Use `mappo`" in done.stderr) == (2, True)
 

@@ -1,7 +1,9 @@
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
+import pastimes
 import pytest
 from crews import Lottery, Shifts
 from gymnasium.spaces import Box
@@ -11,6 +13,7 @@ from pastimes import Tug, Visitors
 import randori
 from randori.api import environments
 from randori.envs.teams import Slots, teamed
+from randori.evaluation.checkup import examine
 from randori.players.mixture import Mixture
 from randori.players.player import Entrant
 from randori.players.table import Table
@@ -55,6 +58,7 @@ def test_an_environment_may_declare_its_teams_and_any_other_use_of_the_name_is_i
 
     assert layout_of(declaring({"x": ["a", "c"], "y": ["b"]})).teams == ((0, 2), (1,))
     assert layout_of(declaring(2)).teams == layout_of(declaring(["x", "y"])).teams == ()
+    assert layout_of(declaring({"red": ["knight"]})).teams == ()
     with pytest.raises(randori.UsageError, match="In the environment: `teams` misses seat 1"):
         layout_of(declaring([["a", "c"]]))
 
@@ -77,22 +81,30 @@ def test_a_state_space_is_declared_or_inferred_or_absent():
 
 
 @pytest.mark.parametrize(
-    ("state", "words"), [([np.nan], "a state that is not finite"), ([1, 2], "state_space")]
+    ("state", "space", "words"),
+    [
+        (lambda self: [np.nan], None, "a state that is not finite"),
+        (lambda self: [1, 2], Box(-1, 1, (1,)), "does not fit `state_space`"),
+        (lambda self: self.prise, None, "It raised AttributeError"),
+        (lambda self: {"prize": 1}, None, "Without a `state_space`"),
+    ],
 )
-def test_a_bad_state_stops_only_those_who_read_it(state, words, trainer):
-    members = {"state": lambda self: state, "state_space": Box(-1, 1, (1,))}
-    broken = type("Broken", (Lottery,), members)
+def test_a_bad_state_stops_only_those_who_read_it(state, space, words, trainer):
+    broken = type("Broken", (Lottery,), {"state": state, "state_space": space})
+    with environments.opened(broken, 1, {}) as env:
+        assert words in examine(env, 10, 0).problems[0]
     with pytest.raises(randori.RandoriError, match=words):
         trainer(broken, algorithm="mappo").train()
     assert trainer(broken, {"global_state": "joined"}, "mappo").train()["updates"]
     assert trainer(broken).train()["updates"]
 
 
-def test_by_default_all_seats_are_one_team_unless_they_are_rivals(trainer):
+def test_by_default_all_seats_are_one_team_unless_they_are_rivals(trainer, caplog):
     assert trainer(Shifts, algorithm="qmix").config["teams"] == [[0, 1, 2]]
-    for env in (Tug, "tictactoe"):
+    assert "All 3 seats are one team" in caplog.text
+    for env in (functools.partial(Tug, length=300), "connect4"):
         with pytest.raises(randori.UsageError, match="These seats are rivals"):
-            trainer(env, algorithm="mappo")
+            trainer(env, {"envs": 256}, "mappo")
 
 
 def test_an_opponent_divides_the_teams_and_may_not_split_one(trainer):
@@ -107,8 +119,11 @@ def test_an_opponent_divides_the_teams_and_may_not_split_one(trainer):
 def test_a_team_is_one_player_in_eval_and_the_arena(algorithm, trainer):
     training = trainer(Tug, {"teams": PULLING}, algorithm)
     training.fit(iterations=1)
-    (pair,) = randori.arena(Tug, [training.run, "random"], games=4).pairs
-    assert [each["seats"] for each in pair.by_seat] == PULLING
+    for pair in randori.arena(Tug, ["random", training.run, "random"], games=4).pairs:
+        assert [each["seats"] for each in pair.by_seat] == PULLING
+    line = f"eval {pastimes.__file__}:Tug random {training.run} --opponent random --episodes 1"
+    for result in as_json(line)["results"]:
+        assert [each is not None for each in result["seat_returns"]] == [True, False, True, False]
     found = randori.evaluate(Tug, training.run, opponent="random", episodes=1)
     assert [each is not None for each in found.seat_returns] == [True, False, True, False]
     assert found.returns == [found.seat_returns[0] + found.seat_returns[2]]

@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
-from crews import PRESENT, Shifts, legal_at
+from crews import PRESENT, Outage, Relay, Shifts, legal_at
 from pastimes import Pair
 
-from randori.algorithms.ppo import MAPPO
+from randori.algorithms.mappo import MAPPO
 from randori.algorithms.qmix import QMIX
 from randori.api import environments
 from randori.experience.replay import Items
-from randori.toolkit import Context, Rollout
+from randori.experience.team_rollouts import TeamRollout
+from randori.experience.team_steps import closing_rows
+from randori.toolkit import Context
 
 PAID = [(time + 1) * len(present) for time, present in enumerate(PRESENT)]  # To the team.
 
@@ -104,15 +106,40 @@ def test_each_team_has_its_own_rows_and_waits_for_its_turn():
     assert first["terminated"][-1] & second["terminated"][-1]
 
 
+def test_where_members_take_turns_a_cut_closes_with_the_next_one_alone():
+    rows = pieces(Relay, rollout=4)[0]
+    assert rows["0"]["acting"].argmax(axis=1).tolist() == [0, 1, 2, 0, 1, 2, 0]
+    assert (rows["0"]["acting"].sum(axis=1) == 1).all()
+    assert (rows["state"]["acting"] == rows["0"]["acting"]).all()
+    assert (
+        rows["reward"][:-1]
+        == (rows["0"]["samples"][..., 0] == rows["0"]["view"])[rows["0"]["acting"]][:-1]
+    ).all()
+
+
+def test_a_team_that_is_all_dead_may_return_and_one_that_is_cut_short_ends_before_the_rest():
+    early, late = pieces(Outage, steps=5, teams=[["a"], ["b"]])[:2]
+    assert early["0"]["view"].ravel().tolist() == [0, 2, 3]
+    assert (early["reward"].tolist(), early["terminated"].any()) == ([2, 1, 0], False)
+    assert (late["reward"].tolist(), late["terminated"][-1]) == ([1] * 5, True)
+
+
 @pytest.mark.parametrize("rollout", range(1, 7))
-def test_a_central_critics_rows_hold_the_teams_reward_and_the_state(rollout):
-    found = collected(MAPPO, Shifts, {"tell": True}, 12, rollout=rollout)
-    whole = Rollout.join([first for first, _ in found])
-    times = whole.observations[:, 0].astype(int)
-    assert (whole.states["state"][:, 0] == 100 + times).all()
-    assert (whole.cut_states["state"] == 100 + whole.cut_observations).all()
-    # A dead member's last row is paid until it returns or the episode ends.
-    paid = {(0, 0): sum(PAID[:3]), (1, 3): sum(PAID[3:])}
-    for seat, time, reward in zip(whole.seats, times, whole.rewards, strict=True):
-        assert reward == paid.get((seat, time), PAID[time])
-    assert 105 in whole.cut_states["state"]
+def test_a_central_critics_course_runs_through_deaths_and_each_decision_knows_its_step(rollout):
+    found = collected(MAPPO, Shifts, {"tell": True}, 60, rollout=rollout)
+    decisions, course, places = TeamRollout.join([first for first, _ in found])
+    times, closing = course.rows["state"]["state"][:, 0].astype(int) - 100, closing_rows(course)
+    assert times[~closing].tolist() == [0, 1, 2, 3, 4] * 12
+    assert course.rows["reward"][~closing].tolist() == PAID * 12
+    assert (times[closing] == times[np.roll(closing, -1)] + 1).all()
+    assert (decisions.observations[:, 0] == times[places]).all()
+    assert (len(decisions), decisions.carried.any()) == (7 * 12, False)
+
+
+@pytest.mark.parametrize("rollout", [1, 2, 5])
+def test_a_team_that_is_waiting_for_its_turn_is_carried_into_the_next_rollout(rollout):
+    found = collected(MAPPO, "tictactoe", {}, 200, rollout=rollout, teams=[[0], [1]], memory="gru")
+    decisions, course, _ = TeamRollout.join(found)
+    assert (198 <= len(decisions) <= 200, decisions.carried.any()) == (True, True)
+    ends = course.rows["terminated"]
+    assert (course.rows["reward"][ends].sum(), course.rows["reward"][ends].any()) == (0, True)

@@ -75,3 +75,12 @@ def test_the_interval_across_runs_counts_the_luck_of_shared_episodes():
     )
     low, high = interquartile_interval(np.arange(8)[:, None] * np.ones(100))
     assert 1 <= low < 2.5 < 4.5 < high <= 6
+
+
+@pytest.mark.parametrize("crumb", [-1e-15, 1e-300, 1e-17, 1e-12, 1e-7, 1e-3])
+def test_a_mere_crumb_of_a_point_still_gives_finite_ratings(crumb):
+    first, second = np.triu_indices(8, 1)
+    games = np.full(len(first), 100.0)
+    ratings, widths = elo(first=first, second=second, games=games, points=games * 0 + crumb)
+    assert np.isfinite(widths).all()
+    assert (np.diff(ratings) > 0).all()

@@ -101,6 +101,17 @@ def test_central_inference_and_a_resume_change_no_bit_with_memory_masks_and_two_
     assert_same_run("whole", "split")
 
 
+def test_a_team_on_one_worker_with_central_inference_is_the_same_as_on_none(trainer):
+    config = {"envs": 8, "replay_fill": 100, "memory_size": 8, "schedule_steps": 2000}
+    placed = {"workers": 1, "cluster": {"inference": "cpu"}}
+    agents = []
+    for options in ({}, placed):
+        with trainer("skirmish", config, "qmix", opponent="expert", **options) as made:
+            assert made.fit(800)["updates"]
+            agents.append(flat_weights(made.agent))
+    assert np.array_equal(*agents)
+
+
 def test_impala_learns_from_stale_fragments_and_is_held_back_by_its_queue(trainer):
     options = {"workers": 2, "cluster": {"metrics_workers": [1]}}
     made, results = trainer(Match, {"queue": 3, "lr": 0.01, "window": 0}, "impala", **options), []

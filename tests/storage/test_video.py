@@ -28,7 +28,7 @@ def test_a_video_shows_each_step_of_the_first_episode(name):
     assert not list(Path().rglob("*.partial"))
 
 
-@pytest.mark.parametrize("env", [*sorted(BUILT_IN.keys() - {"rps"}), "CartPole-v1"])
+@pytest.mark.parametrize("env", [*sorted(BUILT_IN.keys() - {"rps", "two-step"}), "CartPole-v1"])
 def test_the_filmed_episode_is_the_first_one_that_is_scored(env, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     found = randori.evaluate(env, "random", episodes=1, seed=3, max_steps=30, video="a.mp4")

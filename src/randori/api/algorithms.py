@@ -3,9 +3,10 @@
 from typing import Any
 
 from randori.algorithms.impala import IMPALA
+from randori.algorithms.mappo import MAPPO
 from randori.algorithms.muzero import ALPHAZERO, MUZERO
 from randori.algorithms.pg import PG
-from randori.algorithms.ppo import MAPPO, PPO
+from randori.algorithms.ppo import PPO
 from randori.algorithms.qmix import QMIX
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
@@ -20,6 +21,7 @@ ALGORITHMS: dict[str, Algorithm[Any, Any]] = {
     "qmix": QMIX,
     "mappo": MAPPO,
 }
+_MIXERS = {"vdn": "vdn", "iql": "none"}
 
 
 def find_algorithm(name: str) -> Algorithm[Any, Any]:
@@ -29,5 +31,7 @@ def find_algorithm(name: str) -> Algorithm[Any, Any]:
             raise UsageError(f"{name} must be a randori.toolkit.Algorithm, not {brief(found)}.")
         return found
     if not isinstance(name, str) or name not in ALGORITHMS:
+        if str(name).lower() in _MIXERS:
+            raise UsageError(f"{name} is `qmix` with --set mixer={_MIXERS[str(name).lower()]}.")
         raise unknown("algorithm", name, ALGORITHMS)
     return ALGORITHMS[name]

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,6 +78,7 @@ def compare(
 
     human = any(name.removeprefix(GREEDY) == "human" for name in selection.players)
     with Trials(env, plan, env_args, human=human) as trials:
+        trials.agree_on_teams(() if alone else _loadable(selection.players, plan.trust_code))
         filmed: dict[str, Candidate] = {}
         for name in selection.players if plan.video is not None else ():
             with attempting(name):
@@ -91,3 +92,12 @@ def compare(
                 found.results.append(trials.evaluate(player))
                 progress(found.results[-1])
     return found
+
+
+def _loadable(names: Iterable[str], trust_code: bool) -> Iterator[Candidate]:
+    for name in names:
+        try:
+            player = find_player(name, trust_code)
+        except Exception:  # It is reported when its turn comes.
+            continue
+        yield player

@@ -14,12 +14,13 @@ from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, loca
 from randori.api.recording import find_function, lasting_name
 from randori.api.sharing import Sharing
 from randori.base.errors import UsageError, whole_number
-from randori.envs.shape import Env, Renderable
+from randori.envs.shape import Env, Renderable, Teams
+from randori.envs.teams import teamed
 from randori.evaluation.episodes import Evaluation, Lot, first_episode_frames, play_lot, summarise
 from randori.evaluation.onlooker import Onlooker
 from randori.experience.watching import Measure
 from randori.maths.streams import MOST_SEED
-from randori.players.lineups import against
+from randori.players.lineups import against, as_trained
 from randori.players.planner import MOST_SIMULATIONS
 from randori.players.table import Table
 from randori.runtime.placement import Placement
@@ -47,6 +48,7 @@ class Plan:
     render: bool = False
     simulations: int | None = None
     placement: Placement = Placement()  # noqa: RUF009
+    teams: Teams = ()  # For every player alike, where the environment has none.
 
     def __post_init__(self) -> None:
         self.episodes = whole_number("episodes", self.episodes, most=MOST_EPISODES)
@@ -166,6 +168,13 @@ class Trials(contextlib.ExitStack):
             frames = (f for t in tables for f in first_episode_frames(t, plan.seed, plan.max_steps))
             self._video.write(frames, drawn.frames_per_second)
 
+    def agree_on_teams(self, players: Iterable[Candidate]) -> None:
+        """Seat everyone in the teams of the first of `players` that has any, so returns compare."""
+        layout, plan = self.env.layout, self._plan
+        if self._opponent is not None and plan.seats is None and layout.seats > 2:
+            agents = (each.seat(self.env) for each in players if each.agent is not None)
+            self._plan = replace(plan, teams=as_trained(layout, agents).teams)
+
     def check(self, player: Candidate) -> None:
         """Raise `UsageError` unless `player` can play."""
         self._table(self.env, player)
@@ -179,7 +188,8 @@ def _table(env: Env, player: Candidate, opponent: Candidate | None, plan: Plan) 
     if opponent is None:
         return Table(env, [own])
     pair = [own, opponent.seat(env)]
-    return Table(env, pair, against(env.layout, pair, plan.seats))
+    layout = teamed(env.layout, plan.teams or None)
+    return Table(env, pair, against(layout, pair, plan.seats))
 
 
 def _lot_player(player: Candidate, plan: Plan, env: Env) -> Callable[[range], Lot]:

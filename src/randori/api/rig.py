@@ -12,8 +12,8 @@ from randori.api.algorithms import find_algorithm
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator, Examiner
 from randori.api.players import Candidate
-from randori.api.sides import teams_for
 from randori.api.stand import Blueprint, Fitting, Stand, require_copies
+from randori.api.teams import teams_for
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.types import State

@@ -1,4 +1,4 @@
-"""Finds who plays with whom: a run's teams, and a league's two opposed sides."""
+"""Finds a game's two opposed sides, or says why it has none."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,45 +8,14 @@ import numpy as np
 from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.base.types import Array
-from randori.envs.shape import Env, Layout, Teams
+from randori.envs.shape import Env, Layout, Pausable
 from randori.envs.teams import teamed
 from randori.experience.outcomes import margins, outcomes
-from randori.players.lineups import sides as own_sides
 from randori.players.player import Entrant
 from randori.players.scripts import RandomPlayer
 from randori.players.table import Table
-from randori.toolkit.policy_settings import AgentSettings, TeamSettings
 
-_MOST_STEPS, _ENOUGH_GAMES = 2000, 20  # Of random play.
-
-
-def teams_for(env: Env, settings: Settings, opposed: bool, league: Array | None) -> Teams | None:
-    """The teams that a run must add to `settings`, if any. This disturbs any game in `env`.
-
-    It is `opposed` if it has an opponent. In a `league`, that is who sits on its two sides.
-    """
-    if not isinstance(settings, AgentSettings):
-        return None
-    layout, together = teamed(env.layout, settings.teams), isinstance(settings, TeamSettings)
-    sides = own_sides(layout, settings.seats) if opposed and league is None else league
-    if layout.teams:
-        for team in layout.teams if together and sides is not None else ():
-            if (sides[:, team] != sides[:, team[:1]]).any():  # type: ignore[index]
-                raise UsageError(
-                    f"The team {list(team)} would be split between the agent and its opponent. "
-                    "Give `teams` that each lie on one side."
-                )
-        return None
-    if sides is not None:
-        both = [sides[0], ~sides[0]] if len(sides) == 1 else sides
-        found = tuple(tuple(np.flatnonzero(side).tolist()) for side in both)
-        return found if together or (league is not None and layout.seats > 2) else None
-    if together and not layout.is_one_team and _always_cancel(env):
-        raise UsageError(
-            "These seats are rivals: their rewards add up to 0, so as one team they would learn "
-            "nothing. Say who plays with whom, as in --set 'teams=[[0], [1]]'."
-        )
-    return (tuple(range(layout.seats)),) if together else None
+_MOST_STEPS, ENOUGH_GAMES = 2000, 20  # Of random play.
 
 
 def opposed_sides(env: Env, given: Sequence[Sequence[int]] | None, settings: Settings) -> Array:
@@ -72,7 +41,7 @@ def _sides(layout: Layout, given: Sequence[Sequence[int]] | None) -> Array:
         example = [list(range(seats // 2)), list(range(seats // 2, seats))] if seats < 9 else "..."
         raise UsageError(
             f"A league needs two opposed sides, and this game has {seats} seats. If they form two "
-            f"teams, say which, as in --set 'sides={example}'."
+            f"teams, say which, as in --set 'sides={example}'. `teams` does too."
         )
     first, second = given or ([0], [1])
     if not (first and second) or sorted([*first, *second]) != list(range(seats)):
@@ -84,27 +53,20 @@ def _sides(layout: Layout, given: Sequence[Sequence[int]] | None) -> Array:
 
 def _are_paid_alike(env: Env, sides: Array) -> bool:
     """Whether random play pays something in many games, and never sets the sides apart."""
-    blank = np.zeros((1, 2)), np.zeros(1, bool)
-    games = (outcomes(blank[0], returns[None], blank[1], sides) for returns in _paid_games(env))
-    return _always(not margins(game).any() for game in games)
+    players, cut = np.zeros((1, 2)), np.zeros(1, bool)
+    games = itertools.islice(paid_games(env), ENOUGH_GAMES)
+    level = (not margins(outcomes(players, each[None], cut, sides)).any() for each in games)
+    return sum(itertools.takewhile(bool, level)) == ENOUGH_GAMES
 
 
-def _always_cancel(env: Env) -> bool:
-    """Whether random play pays something in many games, and never anything to the seats in all."""
-    return _always(abs(each.sum()) <= 1e-9 * np.abs(each).sum() for each in _paid_games(env))
-
-
-def _always(findings: Iterator[bool]) -> bool:
-    enough = itertools.takewhile(bool, itertools.islice(findings, _ENOUGH_GAMES))
-    return sum(enough) == _ENOUGH_GAMES
-
-
-def _paid_games(env: Env) -> Iterator[Array]:
+def paid_games(env: Env) -> Iterator[Array]:
     """The returns [seat] of those random games in which anyone was paid."""
     table = Table(env, [Entrant("random", RandomPlayer(env))])
     table.reset(0)
+    if isinstance(env, Pausable):  # Spread over many copies, the steps might finish no game.
+        env.pause(np.arange(env.copies) > 0)
     returns = np.zeros(table.seating.shape)
-    for _ in range(-(-_MOST_STEPS // env.copies)):
+    for _ in range(_MOST_STEPS):
         table.choose()
         step = table.advance()
         returns += step.rewards

@@ -92,9 +92,10 @@ Seats = Annotated[
 
 
 def _as_teams(value: Any) -> Any:
+    value = list(value.values()) if isinstance(value, Mapping) else value
     rows: Any = value if isinstance(value, list | tuple) else [None]
     if not all(isinstance(team, list | tuple) for team in rows):
-        raise ValueError("it must have a list of seats for each team, as in [[0, 1], [2, 3]]")
+        raise ValueError('it must have a list of seats for each team, as in [[0, 1], ["a", "b"]]')
     if not all(type(seat) in (int, str) for team in rows for seat in team):
         raise ValueError("each seat must be a number or a name")
     if not 1 <= sum(map(len, rows)) <= 1000:

@@ -49,7 +49,7 @@ def train(
     algorithm: Annotated[
         str,
         Argument(
-            metavar="ALGO", help="ppo, impala, pg, muzero, alphazero or path/to/file.py:name."
+            metavar="ALGO", help="ppo, impala, pg, muzero, alphazero, qmix, mappo or file.py:name."
         ),
     ],
     env: flag.Env,

@@ -50,6 +50,7 @@ def figure(value: float | None) -> str:
     """A number to about four significant figures, without an exponent where that reads well."""
     if value is None:
         return "-"
+    value = 0 if abs(value) < 1e-14 else value  # What is left when shares of a reward cancel.
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 

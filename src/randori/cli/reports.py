@@ -162,8 +162,10 @@ def checkup(found: "Checkup") -> str:
     rows = []
     if found.observation_space is not None:
         rows += [["seats", ", ".join(found.seats)]] * (len(found.seats) > 1)
+        rows += [["teams", ", ".join(map(str, found.teams))]] * bool(found.teams)
         share = "" if found.legal_share is None else f", {found.legal_share:.0%} legal on average"
         rows += [["observations", found.observation_space], ["actions", found.action_space or ""]]
+        rows += [["global state", found.state_space]] if found.state_space else []
         rows.append(["masks", f"{found.masks}{share}" if found.masks else "none"])
     if found.steps_per_second is not None:
         rows.append(["speed", f"{figure(found.steps_per_second)} steps/s for one copy"])

@@ -34,6 +34,17 @@ def check_step(layout: Layout, step: Step, was_alive: Array, number: int) -> Non
                 raise _fault("a mask with no legal action", number, copy, seat)
 
 
+def check_states(layout: Layout, states: Array) -> None:
+    """Likewise for global `states` [row, ...]."""
+    assert layout.states is not None
+    for leaf, _ in layout.states.find_invalid(states) if len(states) else ():
+        flaw = "not finite" if leaf.counts is None else "outside its space"
+        raise RandoriError(
+            f"The environment gave a state{leaf.place} that is {flaw}. Mend its state(), or begin "
+            "a run with `global_state=joined`."
+        )
+
+
 @kernel
 def _scan(
     rewards: Array, terminated: Array, truncated: Array, finished: Array, was_alive: Array

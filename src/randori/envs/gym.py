@@ -216,6 +216,10 @@ def as_picture(render: Callable[[], Any]) -> Array:
         frame = None
     except gymnasium.error.DependencyNotInstalled as error:
         raise UsageError(f"Rendering needs something that is missing: {error}") from None
+    except Exception as error:
+        if type(error).__name__ != "NoSuchDisplayException":  # Pyglet's.
+            raise
+        raise UsageError("This environment needs a display to be drawn. Try xvfb-run.") from None
     if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] in (3, 4)):
         raise UsageError(
             "For a video, the environment's render() must return an array [height, width, 3] when "

@@ -13,7 +13,7 @@ from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, masks
 from randori.envs.gym import as_picture, as_text, bad_step, checked_reset, method_of, one_number
-from randori.envs.matches import Match, Slate, find_mask, grouped, state_space_of
+from randori.envs.matches import Match, Slate, find_mask, grouped, with_state
 from randori.envs.shape import Layout
 from randori.envs.teams import as_declared
 
@@ -58,8 +58,8 @@ class TupleMatch(Match):
     def layout(self) -> Layout:
         in_info = find_mask(checked_reset(self._env, 0)[1]) is not None
         groups = grouped(self._spaces, in_info or self._mask_method is not None)
-        named, space = components.declared_by(self._env), state_space_of(self._env, self._state)
-        return as_declared(Layout(groups, components=named, state_space=space), self._env)
+        layout = Layout(groups, components=components.declared_by(self._env))
+        return as_declared(with_state(layout, self._env, self._state), self._env)
 
     def state(self) -> Any:
         assert self._state is not None

@@ -3,6 +3,7 @@
 import abc
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -299,27 +300,29 @@ def grouped(
     return tuple(groups)
 
 
-def state_space_of(env: Any, method: Callable[[], Any] | None) -> Space[Any] | None:
-    """The space of what `method`, which is the `state` of an `env` that has been reset, gives.
+def with_state(layout: Layout, env: Any, method: Callable[[], Any] | None) -> Layout:
+    """`layout` with the space of what `method`, the `state` of an `env` that was reset, gives.
 
     It is the `state_space` that is declared, or else a Box of the first state's shape. Most
-    algorithms never read a state, so a fault in one is left to show when it is used.
+    algorithms never read a state, so a fault in one is only noted.
     """
-    if method is None:
-        return None
     space = getattr(env, "state_space", getattr(getattr(env, "unwrapped", 0), "state_space", None))
     try:
-        first = method()
-        if space is None and np.asarray(first).dtype.kind in "biuf":
+        first = None if method is None else method()
+        if first is None:
+            return layout
+        if not isinstance(space, Space):
+            if np.asarray(first).dtype.kind not in "biuf":
+                raise BrokenEnvError(f"Without a `state_space`, {brief(first)} must be numbers.")
             space = Box(-np.inf, np.inf, np.shape(first))
+        return replace(layout, state_space=Form(space, "observation").space)
     except NotImplementedError:
-        return None
-    except Exception:
-        pass
-    try:
-        return Form(space, "observation").space if isinstance(space, Space) else None
-    except BrokenEnvError:
-        return None
+        return layout
+    except BrokenEnvError as error:
+        why = str(error).replace("observation", "state")
+    except Exception as error:
+        why = f"It raised {brief(error)}."
+    return replace(layout, state_fault=f"The environment's state() cannot be used. {why}")
 
 
 def find_mask(*holders: Any) -> Any:

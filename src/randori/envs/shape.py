@@ -58,6 +58,7 @@ class Layout:
     components: tuple[str, ...] = ()  # Named parts of the reward, or other things worth rewarding.
     teams: Teams = ()  # If they are known, each seat is in one.
     state_space: Space[Any] | None = None  # Of its own global state, if it has one.
+    state_fault: str | None = None  # Why one that it offers cannot be used.
     whole: "Layout | None" = field(default=None, compare=False)  # If this is only a `part`.
 
     def __post_init__(self) -> None:

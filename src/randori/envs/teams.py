@@ -46,6 +46,8 @@ def as_declared(layout: Layout, env: Any) -> Layout:
         return layout
     if not all(_is_list_of(team, int | np.integer | str) for team in given):
         return layout
+    if not {seat for team in given for seat in team} & {*range(layout.seats), *layout.names}:
+        return layout
     try:
         return teamed(layout, given)
     except UsageError as error:

@@ -13,8 +13,8 @@ import numpy as np
 from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, masks
-from randori.envs.gym import as_picture, as_text
-from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped, state_space_of
+from randori.envs.gym import as_picture, as_text, one_number
+from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped, with_state
 from randori.envs.shape import Layout
 from randori.envs.teams import as_declared
 
@@ -41,9 +41,9 @@ class ZooMatch(Match):
         groups, names = grouped(list(roll.values()), aside), tuple(map(str, roll))
         if not hasattr(self._env, "possible_agents"):  # Finding the seats played episodes out.
             self._reset(0)
-        space = state_space_of(self._env, getattr(self._env, "state", None))
-        named = components.declared_by(self._env)
-        return as_declared(Layout(groups, names, components=named, state_space=space), self._env)
+        layout = Layout(groups, names, components=components.declared_by(self._env))
+        layout = with_state(layout, self._env, getattr(self._env, "state", None))
+        return as_declared(layout, self._env)
 
     def state(self) -> Any:
         return self._env.state()
@@ -138,15 +138,24 @@ class ZooMatch(Match):
 
 
 class TurnsMatch(ZooMatch):
-    """An AEC environment. A seat is paid what `last()` gives, which is for its previous action."""
+    """An AEC environment. A seat is paid what `last()` gives, which is for its previous action.
+
+    Where it can be, that is paid as it is earned, so that a team can tell whose move it was for.
+    """
 
     def start(self, seed: int, reseed: bool, slate: Slate) -> None:
         self._begin(seed, reseed)
+        self._advanced: dict[Hashable, float] = {}  # Of what each agent's next `last()` will give.
         self._go_on(slate, paying=False)
 
     def step(self, actions: dict[int, Any], slate: Slate) -> None:
         for action in actions.values():
             self._env.step(action)
+        earned = getattr(self._env, "_cumulative_rewards", {})
+        for agent in earned.keys() & self._seats.keys():
+            if due := one_number(earned[agent]) - self._advanced.get(agent, 0.0):
+                slate.pay(self._seats[agent], due)
+                self._advanced[agent] = one_number(earned[agent])
         self._go_on(slate, paying=True)
 
     def _go_on(self, slate: Slate, paying: bool) -> None:
@@ -157,6 +166,7 @@ class TurnsMatch(ZooMatch):
             if self._seats.keys() != set(agents):
                 for agent in self._seats.keys() - set(agents):  # It went without a last step.
                     self._leave(agent, None, None, slate)
+                    self._advanced.pop(agent, None)
                 for agent in agents:
                     self._seat(agent, slate)
             if not agents:
@@ -164,7 +174,7 @@ class TurnsMatch(ZooMatch):
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
             if paying:
-                slate.pay(self._seats[agent], reward)
+                slate.pay(self._seats[agent], one_number(reward) - self._advanced.pop(agent, 0.0))
                 slate.itemise(info, self._seats[agent])
                 slate.note(info, f"{agent}/")
             if not (terminated or truncated):

@@ -18,7 +18,7 @@ from randori.maths.ratings import elo
 from randori.maths.statistics import mean_interval
 from randori.maths.streams import Purpose, derive, spawn
 from randori.players.human import HumanPlayer
-from randori.players.lineups import both_ways
+from randori.players.lineups import as_trained, both_ways
 from randori.players.openings import Openings
 from randori.players.player import Entrant
 from randori.players.table import Decision, Table
@@ -111,7 +111,7 @@ class Court:
     def lineups(self, a: int, b: int) -> Array:
         """Of one round."""
         pair = [self.entrants[a], self.entrants[b]]
-        lineups = both_ways(self.env.layout, pair, self.form.seats)
+        lineups = both_ways(as_trained(self.env.layout, self.entrants), pair, self.form.seats)
         if {tuple(each) for each in lineups} != {tuple(each) for each in 1 - lineups}:
             raise UsageError(
                 f"{pair[0].name} and {pair[1].name} cannot swap seats, so a rating would measure "

@@ -13,7 +13,8 @@ from gymnasium.spaces import Box
 from randori.base.errors import RandoriError
 from randori.base.types import Array
 from randori.envs import spaces
-from randori.envs.shape import Env, Group
+from randori.envs.checks import check_states
+from randori.envs.shape import Env, Group, Revealable
 from randori.envs.spaces import Leaf
 from randori.experience.tally import Tally
 from randori.players.player import Entrant
@@ -32,6 +33,8 @@ class Checkup:
     observation_space: str | None = None
     action_space: str | None = None
     seats: list[str] = field(default_factory=list)  # Their names, or else their numbers.
+    teams: list[list[int]] = field(default_factory=list)  # Those that it declares.
+    state_space: str | None = None  # Of its own global state.
     masks: str | None = None  # Where they come from, if there are any.
     legal_share: float | None = None
     steps: int = 0
@@ -52,6 +55,13 @@ def examine(env: Env, steps: int, seed: int) -> Checkup:
         action_space=_by_group(groups, [group.action_space for group in groups]),
         seats=list(env.layout.names or map(str, range(env.layout.seats))),
     )
+    found.teams = list(map(list, env.layout.teams))
+    if env.layout.state_space is not None:
+        found.state_space = spaces.show(env.layout.state_space)
+    if env.layout.state_fault is not None:
+        found.problems.append(env.layout.state_fault)
+    if isinstance(env, Revealable):
+        env.reveal()
     if any(group.masked for group in groups):
         convention = getattr(env, "convention", None)
         found.masks = "the environment" if convention is None else convention.value
@@ -90,6 +100,8 @@ def _check_play(table: Table, steps: int, seed: int, found: Checkup) -> None:
             _check_bounds(turn.group, turn.observations, number, strays, found)
             legal += [] if turn.masks is None else [turn.masks.mean()]
         step = tally.advance(decisions)
+        if step.states is not None:
+            check_states(layout, step.states)
         if number == 0:
             table.env_seconds = 0.0  # It may have been compiling.
         # A game need not show a seat anything once it is out.

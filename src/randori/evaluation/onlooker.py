@@ -87,7 +87,7 @@ class Onlooker(Spectator):
         )
 
     def _verdict(self, table: Table, so_far: Games) -> str:
-        if len(table.entrants) == 1:
+        if len(table.entrants) == 1 or table.env.layout.is_one_team:
             return ""
         if (outcome := so_far.take(slice(1)).outcomes[0]) == 0:
             return "A draw. "

@@ -6,8 +6,9 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiBinary, Tuple
 
-from randori.base.errors import BrokenEnvError, RandoriError, UsageError
+from randori.base.errors import BrokenEnvError, UsageError
 from randori.base.types import Array, State
+from randori.envs.checks import check_states
 from randori.envs.forms import Form
 from randori.envs.shape import Env, Layout, Revealable, Step
 from randori.envs.teams import Slots
@@ -20,16 +21,19 @@ class Overview:
     """The form of a state, which is the same for every team of `layout`.
 
     It holds the environment's own, if there is one and `own` is true, or else the latest
-    observation of each living member. It also says which team it is for, and who is alive.
+    observation of each living member. It also says whose it is, who is alive, and who acts.
     """
 
     def __init__(self, layout: Layout, own: bool, design: Design) -> None:
         self.slots = slots = Slots(layout, layout.groups)
+        if own and layout.state_fault is not None:
+            raise BrokenEnvError(f"{layout.state_fault} Mend it, or set `global_state=joined`.")
         self.joined = not own or layout.state_space is None
         spans = zip(layout.groups, slots.spans, strict=True)
         seen = [g.observation_space for g, span in spans for _ in range(span.start, span.stop)]
         whole: Any = Tuple(seen) if self.joined else layout.state_space
-        parts: dict[str, Space[Any]] = {"state": whole, "alive": MultiBinary(slots.count)}
+        flags = MultiBinary(slots.count)
+        parts: dict[str, Space[Any]] = {"state": whole, "alive": flags, "acting": flags}
         if slots.teams > 1:
             parts["team"] = Discrete(slots.teams)
         try:
@@ -76,6 +80,11 @@ class Lookout:
         self._forget(self._rows, ended)
         self._write(self._rows, step.acting, step.observations)
         self.now = self._shown(self._rows, step, step.alive, None)
+        self.mark_acting(self.now, step.acting)
+
+    def mark_acting(self, states: Array, acting: Array) -> None:
+        """Write in `states` [copy, team] that these seats [copy, seat] are the next to act."""
+        states["acting"][:, self._slots.team_of, self._slots.slot_of] = acting
 
     def state(self) -> State:
         """What seats that wait for their turn last saw."""
@@ -106,19 +115,10 @@ class Lookout:
         if not self.overview.joined:
             assert step.states is not None
             assert step.final_states is not None
-            self._require_usable(step.states)
+            check_states(self._layout, step.states)
             rows["state"] = step.states[:, None]
             if over is not None:
-                self._require_usable(step.final_states[over])
+                check_states(self._layout, step.final_states[over])
                 rows["state"][over] = step.final_states[over, None]
         views, _ = self.overview.lens.look(rows.ravel(), np.zeros((rows.size, 0), np.float32))
         return views.reshape(rows.shape)
-
-    def _require_usable(self, states: Array) -> None:
-        assert self._layout.states is not None
-        for leaf, _ in self._layout.states.find_invalid(states) if len(states) else ():
-            flaw = "not finite" if leaf.counts is None else "outside its space"
-            raise RandoriError(
-                f"The environment gave a state{leaf.place} that is {flaw}. Mend its state(), or "
-                "set `global_state` to joined."
-            )

@@ -1,7 +1,7 @@
 """On-policy experience: one row for each decision, however the seats took turns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
@@ -10,8 +10,6 @@ from randori.base.errors import UsageError
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Step
-from randori.experience.overview import Lookout
-from randori.experience.replay import as_columns, from_columns
 from randori.players.player import Choice, Turn
 from randori.players.policy import Policy
 from randori.players.table import Decision
@@ -42,9 +40,6 @@ class Rollout:
     cut_observations: Array  # [cut row, ...]
     cut_memories: Array  # [cut row, memory_size]
     teacher_odds: Array | None = None  # [row, ...] as in `randori.maths.sampling`
-    # Only for a team's learner, whose `rewards` are then the team's.
-    states: Array | None = None  # [row, ...] as in `randori.experience.overview`
-    cut_states: Array | None = None  # [cut row, ...]
 
     def __len__(self) -> int:
         return len(self.seats)
@@ -61,12 +56,13 @@ class Rollout:
         return cls(*(np.concatenate(parts) if kept else None for parts, kept in pairs))  # type: ignore[arg-type]
 
 
-def require_room(agent: Policy, steps: int, more_bytes: int = 0) -> None:
+def require_room(agent: Policy, steps: int) -> None:
     """Refuse a batch of `steps` that could not be held, both as it was seen and as features."""
     numbers = agent.observations.features + agent.network_memory + agent.head.parts
     masks = agent.head.logits * agent.group.masked
-    row = agent.lens.form.bytes + 4 * numbers + masks + _ROW_BYTES + more_bytes
-    size = steps * len(agent.group.seats) * row
+    size = (
+        steps * len(agent.group.seats) * (agent.lens.form.bytes + 4 * numbers + masks + _ROW_BYTES)
+    )
     if size > _MOST_BATCH_BYTES:
         raise UsageError(
             f"A batch of {steps:,} steps would take {size / 2**30:,.1f} GiB, and the limit is "
@@ -75,31 +71,16 @@ def require_room(agent: Policy, steps: int, more_bytes: int = 0) -> None:
 
 
 class RolloutScribe:
-    """A `Scribe` whose experience is a rollout, or a tuple of one for each of `policies`.
+    """A `Scribe` whose experience is a rollout, or a tuple of one for each of `policies`."""
 
-    With a `lookout`, each seat is paid its team's reward, and its rows hold the global state.
-    """
-
-    def __init__(
-        self,
-        env: Env,
-        length: int,
-        policies: Sequence[Policy],
-        taught: bool,
-        lookout: Lookout | None = None,
-    ) -> None:
-        self._lookout = lookout
-        self._recorders = [Recorder(env, length, each, taught, lookout) for each in policies]
+    def __init__(self, env: Env, length: int, policies: Sequence[Policy], taught: bool) -> None:
+        self._recorders = [Recorder(env, length, policy, taught) for policy in policies]
 
     def decide(self, decisions: Sequence[Decision]) -> None:
         for turn, choice, entrant in decisions:
             self._recorders[entrant].decide(turn, choice)
 
     def observe(self, step: Step) -> None:
-        if self._lookout is not None:
-            self._lookout.observe(step)
-            slots = self._lookout.overview.slots
-            step = replace(step, rewards=(step.rewards @ slots.members).take(slots.team_of, 1))
         for recorder in self._recorders:
             recorder.observe(step)
 
@@ -108,10 +89,7 @@ class RolloutScribe:
         return rollouts[0] if len(rollouts) == 1 else rollouts
 
     def state(self) -> State:
-        return {
-            "recorders": [recorder.state() for recorder in self._recorders],
-            "lookout": self._lookout and self._lookout.state(),
-        }
+        return {"recorders": [recorder.state() for recorder in self._recorders]}
 
     def fits(self, state: State) -> bool:
         return all(r.fits(s) for r, s in zip(self._recorders, state["recorders"], strict=True))
@@ -119,8 +97,6 @@ class RolloutScribe:
     def restore(self, state: State | None, step: Step) -> None:
         for number, recorder in enumerate(self._recorders):
             recorder.restore(state and state["recorders"][number])
-        if self._lookout is not None:
-            self._lookout.restore(state and state["lookout"], step)
 
 
 class Recorder:
@@ -132,9 +108,7 @@ class Recorder:
     of a seat that dies stays open until it returns or the episode ends, since it may yet be paid.
     """
 
-    def __init__(
-        self, env: Env, length: int, agent: Policy, taught: bool, lookout: Lookout | None
-    ) -> None:
+    def __init__(self, env: Env, length: int, agent: Policy, taught: bool = False) -> None:
         self._agent, group = agent, env.layout.group_of(agent.group.seats[0])
         self._group_index = env.layout.place_of(group.seats[0])[0]
         self._seats = env.layout.seats
@@ -153,11 +127,7 @@ class Recorder:
             "rewards": np.zeros(rows),
             "terminated": np.zeros(rows, bool),
         }
-        self._masked, self._taught, self._lookout = group.masked, taught, lookout
-        if lookout is not None:
-            self._columns["states"] = lookout.overview.form.zeros(rows)
-            self._next_states = lookout.overview.form.zeros(rows)
-            self._teams = lookout.overview.slots.team_of
+        self._masked, self._taught = group.masked, taught
         self._terminated, self._cut = self._columns["terminated"], np.zeros(rows, bool)
         self._next_observations = agent.lens.form.zeros(rows)
         self._next_memories = np.zeros((rows, memory_size), np.float32)
@@ -185,8 +155,6 @@ class Recorder:
             columns["masks"][rows] = turn.masks
         if choice.teacher_odds is not None:
             columns["teacher_odds"][rows] = choice.teacher_odds
-        if self._lookout is not None:
-            columns["states"][rows] = self._lookout.now[turn.copies, self._teams[turn.seats]]
         self._open[lanes] = np.arange(rows.start, rows.stop)
         self._rows = rows.stop
 
@@ -204,12 +172,12 @@ class Recorder:
             self._truncated_rows,
         )
         if count:
-            self._cut_at(self._truncated_rows[:count], step, final=True)
+            self._cut_at(self._truncated_rows[:count], step.final_observations)
 
     def finish(self, step: Step) -> Rollout:
         """The rollout so far, which ends at `step`. It shares no array with the recorder."""
         acting = step.acting.ravel()
-        self._cut_at(self._open[(self._open >= 0) & acting], step, final=False)
+        self._cut_at(self._open[(self._open >= 0) & acting], step.observations)
         self._open[acting] = -1
 
         columns = self._columns
@@ -222,8 +190,6 @@ class Recorder:
         self._cut[order[places]] = True
         self._next_observations[order[places]] = columns["observations"][order[places + 1]]
         self._next_memories[order[places]] = columns["memories"][order[places + 1]]
-        if watched := self._lookout is not None:
-            self._next_states[order[places]] = columns["states"][order[places + 1]]
 
         order = order[~waiting]
         cut = self._cut[order]
@@ -241,8 +207,6 @@ class Recorder:
             cut_observations=self._next_observations.take(order[cut], 0),
             cut_memories=self._next_memories.take(order[cut], 0),
             teacher_odds=columns["teacher_odds"].take(order, 0) if self._taught else None,
-            states=columns["states"].take(order, 0) if watched else None,
-            cut_states=self._next_states.take(order[cut], 0) if watched else None,
         )
         self.restore(self.state())
         return rollout
@@ -250,8 +214,9 @@ class Recorder:
     def state(self) -> State:
         """The open rows."""
         rows = self._open[self._open >= 0]
-        state: State = {name: column[rows] for name, column in self._columns.items()}
-        state |= {name: as_columns(column) for name, column in state.items() if column.dtype.names}
+        state = {name: column[rows] for name, column in self._columns.items()}
+        # As bytes, since a checkpoint cannot hold a structured array.
+        state["observations"] = state["observations"].ravel().view(np.uint8)
         return state | {"latest": self._latest[state["lanes"]]}
 
     def fits(self, state: State) -> bool:
@@ -267,15 +232,12 @@ class Recorder:
         if state is not None:
             self._rows = self._carried = len(state["lanes"])
             for name, column in self._columns.items():
-                saved, nested = state[name], column.dtype.names
-                column[: self._rows] = (
-                    from_columns(column.dtype, self._rows, saved) if nested else saved
-                )
+                part = column[: self._rows]
+                part[:] = state[name].view(part.dtype).reshape(part.shape)
             self._latest[state["lanes"]] = state["latest"]
             self._open[state["lanes"]] = np.arange(self._rows)
 
-    def _cut_at(self, rows: Array, step: Step, final: bool) -> None:
-        observations = step.final_observations if final else step.observations
+    def _cut_at(self, rows: Array, observations: tuple[Array, ...]) -> None:
         lanes = self._columns["lanes"][rows]
         copies, seats = np.divmod(lanes, self._seats)
         seen, memory = (
@@ -285,9 +247,6 @@ class Recorder:
         self._cut[rows] = True
         self._next_observations[rows] = self._agent.look(seen, memory)[0]
         self._next_memories[rows] = memory[:, : self._next_memories.shape[1]]
-        if self._lookout is not None:
-            states = self._lookout.last if final else self._lookout.now
-            self._next_states[rows] = states[copies, self._teams[seats]]
 
 
 @kernel

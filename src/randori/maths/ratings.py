@@ -8,6 +8,7 @@ from randori.base.types import Array
 
 _POINTS = 400 / math.log(10)  # Of Elo, for each unit of log-odds.
 _Z95 = 1.959964
+_LEAST_SHARE = 1e-6  # Of the points. Less is rounding, or long forgotten, and counts as none.
 
 
 def elo(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Array, Array]:
@@ -28,7 +29,7 @@ def elo(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Ar
     np.add.at(taken, (first, second), points)
     met, taken = met + met.T, taken + (met - taken).T
 
-    reach = (taken > 0) | np.eye(count, dtype=bool)
+    reach = (taken > _LEAST_SHARE * met) | np.eye(count, dtype=bool)
     for between in range(count):
         reach |= reach[:, [between]] & reach[[between]]
     share = (met > 0) * 2 / count

@@ -1,6 +1,6 @@
 """The ways in which two sides can share a game's seats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -58,18 +58,18 @@ def fitting(layout: Layout, entrants: Sequence[Entrant], lineups: Array) -> Arra
 
 def against(layout: Layout, pair: Sequence[Entrant], seats: Sequence[int] | None) -> Array:
     """Lineups for the first of `pair` on each of its `sides`, and the second in the other seats."""
-    own = sides_against(_as_trained(layout, pair), pair[1], seats)
+    own = sides_against(as_trained(layout, pair), pair[1], seats)
     return fitting(layout, pair, np.where(own, 0, 1))
 
 
 def both_ways(layout: Layout, pair: Sequence[Entrant], seats: Sequence[int] | None) -> Array:
     """Lineups for each of `pair` on each of the `sides`, so that neither has the better seats."""
-    every = sides(_as_trained(layout, pair), seats)
+    every = sides(layout, seats)
     lineups = [tuple(np.where(side, first, 1 - first)) for side in every for first in (0, 1)]
     return fitting(layout, pair, np.array(list(dict.fromkeys(lineups))))
 
 
-def _as_trained(layout: Layout, entrants: Sequence[Entrant]) -> Layout:
+def as_trained(layout: Layout, entrants: Iterable[Entrant]) -> Layout:
     """`layout`, which if it has no teams takes those of an agent that was trained in some."""
     known = (each.player.teams for each in entrants if isinstance(each.player, Agent))
     fits = (teams for teams in known if sum(map(len, teams)) == layout.seats)

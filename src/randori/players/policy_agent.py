@@ -38,7 +38,6 @@ class PolicyAgent(Policy, Agent):
         self._seat_features = np.zeros((max(group.seats) + 1, len(group.seats)), np.float32)
         self._seat_features[group.seats, range(len(group.seats))] = 1
         seats = len(group.seats) if len(group.seats) > 1 else 0
-        self.features = self.observations.features + seats  # Numbers in its `inputs`.
         offered = offered_for(self.observations, group)
         with seeded(seed):
             self.network = build_network(design, self.observations, seats, self.head, offered)

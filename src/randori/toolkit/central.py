@@ -13,7 +13,7 @@ from randori.experience.overview import Overview
 from randori.maths.statistics import Moments
 from randori.nets.encoders import Convolutions
 from randori.nets.mlp import MLP
-from randori.nets.network import Inputs
+from randori.nets.network import Inputs, most_rows
 from randori.players import saving
 from randori.players.codecs import ObservationCodec
 from randori.players.design import require_modest, seeded
@@ -26,17 +26,14 @@ def overview_for(layout: Layout, settings: TeamSettings) -> Overview:
 
 
 class CentralNetwork(nn.Module):
-    """A perceptron of these `widths` over a state, and over `more` numbers beside it.
-
-    Any images in the state go through convolutions first.
-    """
+    """A perceptron of these `widths` over a state. Any images go through convolutions first."""
 
     def __init__(
-        self, overview: Overview, more: int, widths: Sequence[int], activation: str, normalise: bool
+        self, overview: Overview, widths: Sequence[int], activation: str, normalise: bool
     ) -> None:
         super().__init__()
         self.codec = codec = ObservationCodec(overview.form, normalise)
-        features = codec.features + more
+        features = codec.features
         with seeded(0):
             self.encoder = Convolutions(features, codec.pictures) if codec.pictures else None
         sizes = [features if self.encoder is None else self.encoder.features, *widths]
@@ -49,10 +46,9 @@ class CentralNetwork(nn.Module):
         if self.encoder is not None:
             self.encoder.initialise(generator)
 
-    def inputs(self, states: Array, more: Array | None = None) -> Inputs:
-        """What it reads for `states` [row] and `more` [row, number]."""
+    def inputs(self, states: Array) -> Inputs:
+        """What it reads for `states` [row]."""
         numbers, images = self.codec.encode(states)
-        numbers = numbers if more is None else np.concatenate([numbers, more], axis=1)
         return Inputs(numbers, images, numbers[:, :0])
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -63,6 +59,13 @@ class CentralNetwork(nn.Module):
             numbers if self.encoder is None else self.encoder(numbers, images)
         )
         return outputs
+
+    def infer(self, inputs: Inputs) -> Array:
+        """The outputs for any number of rows, without gradients."""
+        parts = -(-len(inputs) // most_rows(bool(inputs.images)))
+        with torch.no_grad():
+            lots = np.array_split(np.arange(len(inputs)), parts)
+            return np.concatenate([self(inputs.take(rows)).numpy(force=True) for rows in lots])
 
     def state(self) -> State:
         """Its weights and statistics."""

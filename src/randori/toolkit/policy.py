@@ -14,7 +14,6 @@ from randori.base.errors import DivergedError, UsageError
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor
-from randori.experience.overview import Lookout, Overview
 from randori.experience.rollout import Rollout, RolloutScribe, require_room
 from randori.experience.sequences import Sequences
 from randori.maths.returns import Trajectories, generalised_advantages
@@ -28,8 +27,7 @@ from randori.players.policy_agent import PolicyAgent
 from randori.toolkit.agents import actor_for, adopt, allow_fusing, newborn, threads_for
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch, Scores, score
-from randori.toolkit.central import overview_for
-from randori.toolkit.policy_settings import PolicySettings, TeamSettings
+from randori.toolkit.policy_settings import PolicySettings
 
 OwnSettings = TypeVar("OwnSettings", bound=PolicySettings)
 
@@ -38,11 +36,9 @@ def policy_actor(env: Env, settings: PolicySettings, context: Context) -> Policy
     """An actor that collects rollouts on the CPU, for a `PolicyLearner`."""
 
     def scribe(layout: Layout, policies: Sequence[Policy]) -> RolloutScribe:
-        overview = overview_for(layout, settings) if isinstance(settings, TeamSettings) else None
         for policy in policies:
-            _require_room(policy, overview, settings, env.copies)
-        lookout = None if overview is None else Lookout(env, overview)
-        return RolloutScribe(env, settings.rollout, policies, bool(context.teacher), lookout)
+            _require_room(policy, settings, env.copies)
+        return RolloutScribe(env, settings.rollout, policies, bool(context.teacher))
 
     return actor_for(PolicyAgent, env, settings, context, scribe)
 
@@ -55,8 +51,6 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
 
     Keep any state of your own in `notes`, as plain data or arrays, and it is saved with the run.
     """
-
-    _overview: Overview | None = None  # Of the global states in its rollouts.
 
     def __init__(
         self, layout: Layout, settings: OwnSettings, seed: int, device: torch.device
@@ -86,7 +80,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         A trajectory that was cut short ends with the value of what came next.
         """
         batch = self._recorded(rollout)
-        values = self._values(batch.inputs, rollout.states)
+        values = self.agent.values(batch.inputs)
         advantages = generalised_advantages(self._trajectories(rollout, values), gae_lambda)
         returns = values + advantages
         return self._aimed(batch, advantages, returns, values), returns
@@ -111,7 +105,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         self._optimiser.zero_gradient()
 
     def retune(self, settings: OwnSettings) -> None:
-        _require_room(self.agent, self._overview, settings, settings.envs)
+        _require_room(self.agent, settings, settings.envs)
         allow_fusing(self.agent.network, settings.fused)
         self.settings, self.threads = settings, threads_for(self.agent)
 
@@ -179,10 +173,6 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
                 values[rows] = scores.values.numpy(force=True)
         return log_probs, values * self.agent.returns.scale + self.agent.returns.mean
 
-    def _values(self, inputs: Inputs, states: Array | None) -> Array:
-        """[row] in reward units."""
-        return self.agent.values(inputs)
-
     def _trajectories(self, rollout: Rollout, values: Array) -> Trajectories:
         agent, most = self.agent, self.settings.max_reward
         seats = rollout.seats[rollout.cut]
@@ -192,7 +182,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
             values=values,
             terminated=rollout.terminated,
             cut=rollout.cut,
-            cut_values=self._values(cut, rollout.cut_states),
+            cut_values=agent.values(cut),
             gamma=self.settings.gamma,
         )
 
@@ -251,8 +241,5 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         return summarise(self.agent.network, self.agent.network.fused)
 
 
-def _require_room(
-    agent: Policy, overview: Overview | None, settings: PolicySettings, copies: int
-) -> None:
-    states = 0 if overview is None else 4 * overview.form.bytes  # Twice as seen, twice as features.
-    require_room(agent, max(settings.batch, copies * settings.rollout), states)
+def _require_room(agent: Policy, settings: PolicySettings, copies: int) -> None:
+    require_room(agent, max(settings.batch, copies * settings.rollout))

@@ -11,9 +11,8 @@ Departures from the paper:
 - The epochs can stop early on a KL limit.
 """
 
-from randori.algorithms.ppo.central import MAPPOLearner
 from randori.algorithms.ppo.learner import PPOLearner
-from randori.algorithms.ppo.settings import MAPPOSettings, PPOSettings
+from randori.algorithms.ppo.settings import PPOSettings
 from randori.toolkit import Algorithm, policy_actor
 
 PPO = Algorithm(
@@ -21,7 +20,4 @@ PPO = Algorithm(
     PPOSettings,
     PPOLearner,
     policy_actor,
-)
-MAPPO = Algorithm(
-    "PPO for a team, with a central critic.", MAPPOSettings, MAPPOLearner, policy_actor
 )

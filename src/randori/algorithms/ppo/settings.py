@@ -1,12 +1,9 @@
-"""The settings of PPO and MAPPO."""
-
-from typing import ClassVar
+"""PPO's settings."""
 
 from pydantic import Field
 
-from randori.base.settings import PositiveOrNone, PositiveSchedule, Share, Whole, Widths
+from randori.base.settings import PositiveOrNone, PositiveSchedule, Share, Whole
 from randori.toolkit.clipped import ClippedSettings
-from randori.toolkit.policy_settings import TeamSettings
 
 
 class PPOSettings(ClippedSettings):
@@ -21,11 +18,3 @@ class PPOSettings(ClippedSettings):
     max_kl: PositiveOrNone = Field(
         None, description="End an iteration's epochs once a minibatch's KL is above this."
     )
-
-
-class MAPPOSettings(PPOSettings, TeamSettings):
-    """What a central critic adds."""
-
-    fixed: ClassVar[tuple[str, ...]] = (*PPOSettings.fixed, "global_state", "critic_hidden")
-
-    critic_hidden: Widths = Field((64, 64), description="Widths of the central critic's layers.")

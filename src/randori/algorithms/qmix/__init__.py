@@ -11,7 +11,7 @@ Departures from the paper:
 - A member that is dead, absent or waiting for its turn adds nothing to the mix.
 - A network is not told its own last action.
 - Values are learned in units of the returns' size, so no setting depends on the rewards' scale.
-- Each member also learns the team's return from its own observation, for `agent.value`.
+- Each member also learns the team's best value from its own observation, for `agent.value`.
 """
 
 from collections.abc import Sequence
@@ -21,8 +21,7 @@ from randori.algorithms.qmix.settings import QMIXSettings
 from randori.algorithms.qmix.team import require_discrete
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor
-from randori.experience.overview import Lookout
-from randori.experience.team_steps import TeamScribe
+from randori.experience.team_scribe import TeamScribe
 from randori.players.policy import Policy
 from randori.players.value_agent import ValueAgent
 from randori.toolkit import Algorithm
@@ -33,8 +32,7 @@ from randori.toolkit.central import overview_for
 def _actor(env: Env, settings: QMIXSettings, context: Context) -> PolicyActor:
     def scribe(layout: Layout, policies: Sequence[Policy]) -> TeamScribe:
         require_discrete(policies)
-        lookout = Lookout(env, overview_for(layout, settings))
-        return TeamScribe(env, layout, policies, lookout, settings.sequence)
+        return TeamScribe(env, layout, policies, overview_for(layout, settings), settings.sequence)
 
     return actor_for(ValueAgent, env, settings, context, scribe)
 

@@ -8,14 +8,20 @@ from torch import Tensor
 
 from randori.algorithms.qmix.loss import Terms, loss_and_terms
 from randori.algorithms.qmix.settings import QMIXSettings
-from randori.algorithms.qmix.targets import closing_rows, lambda_returns, paid
 from randori.algorithms.qmix.team import Team
 from randori.base.errors import DivergedError
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
 from randori.experience.replay import Items, Replay, require_capacity
-from randori.experience.team_steps import TeamSteps, require_room, row_type
+from randori.experience.team_steps import (
+    TeamSteps,
+    closing_rows,
+    lambda_returns,
+    paid,
+    require_room,
+    row_type,
+)
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments
 from randori.maths.streams import Purpose, derive
@@ -120,7 +126,8 @@ class QMIXLearner:
             team.mixer.codec.measure(items.rows["state"])
         # The unit of values is the size of the returns that were really paid. It has no mean, since
         # nothing follows an episode's end in any unit.
-        returns = lambda_returns(items, paid(items, self.settings), zeros, self.settings.gamma, 1)
+        rewards = paid(items, self.settings.max_reward)
+        returns = lambda_returns(items, rewards, zeros, self.settings.gamma, 1)
         size = Moments(len(returns), np.zeros(1), np.square(returns).mean(keepdims=True))
         for number, agent in enumerate(team.agents):
             members = items.rows[str(number)]
@@ -160,7 +167,10 @@ class QMIXLearner:
     def _require_room(self, settings: QMIXSettings) -> None:
         needed = max(settings.replay_fill, settings.sequence + 1)
         require_capacity(self._kind, settings.replay_megabytes, needed)
-        require_room(self._kind, 4 * settings.minibatch, settings.sequence, "`minibatch`")
+        rows = settings.minibatch * (settings.sequence + 1)
+        require_room(
+            self._kind, 4 * rows, "`minibatch` or `sequence`"
+        )  # With what is made of them.
 
 
 def _limits(settings: QMIXSettings) -> tuple[int, int]:

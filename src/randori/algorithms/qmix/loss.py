@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from randori.algorithms.qmix.decisions import Decisions
 from randori.algorithms.qmix.settings import QMIXSettings
-from randori.algorithms.qmix.targets import Decisions, closing_rows, lambda_returns, paid
 from randori.algorithms.qmix.team import Team
 from randori.experience.replay import Items
+from randori.experience.team_steps import closing_rows, lambda_returns, paid
 from randori.maths.losses import half_squared_error
 from randori.maths.sampling import best_of
 
@@ -57,7 +58,10 @@ def loss_and_terms(
     if ahead.shape[1] > 1:  # Each member estimates the same return, so one can stand for another.
         present = np.bincount(places, minlength=ahead.size).reshape(ahead.shape) > 0
         ahead = np.where(present, ahead, ahead.mean(axis=1, where=present, keepdims=True))
-    rewards, trace = paid(items, settings) / unit, (settings.gamma, settings.trace_lambda)
+    rewards, trace = (
+        paid(items, settings.max_reward) / unit,
+        (settings.gamma, settings.trace_lambda),
+    )
     targets = np.stack([lambda_returns(items, rewards, a, *trace) for a in ahead.T], axis=1)
     targets, real = targets.astype(np.float32), ~closing_rows(items)
 
@@ -66,7 +70,7 @@ def loss_and_terms(
     td_loss = half_squared_error(predictions=predictions, targets=tensor(aims))
     value_loss = half_squared_error(
         predictions=torch.cat(own_values)[tensor(acted)],
-        targets=tensor(targets.mean(axis=1)[rows[acted]]),
+        targets=tensor(ahead.mean(axis=1)[rows[acted]]),  # Of the best actions, not those taken.
     )
     means = predictions.mean().item() * unit, float(aims.mean()) * unit
     return td_loss + _OWN_VALUE_WEIGHT * value_loss, Terms(

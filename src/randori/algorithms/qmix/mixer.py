@@ -20,7 +20,7 @@ class Mixer(CentralNetwork):
         self, overview: Overview, slots: int, size: int, hidden: Sequence[int], normalise: bool
     ) -> None:
         self._parts = slots * size, size, size, 1
-        super().__init__(overview, 0, (*hidden, sum(self._parts)), "relu", normalise)
+        super().__init__(overview, (*hidden, sum(self._parts)), "relu", normalise)
 
     def initialise(self, generator: np.random.Generator, blind: bool = False) -> None:
         """It begins near the plain sum. Weights of exactly 0 would get no gradient."""

@@ -1,0 +1,117 @@
+"""PPO for a team, with a central critic (MAPPO; Yu et al., 2022).
+
+Each member acts on its own observation. A critic reads the global state and estimates the team's
+return, and each decision takes the advantage of the team's step in which it was made.
+
+Departures from the paper, besides PPO's own:
+- The critic reads the state alone, and so is the same for every member, alive or dead. It has no
+  memory, and its loss is a plain squared error.
+- Each policy also learns the team's return from its own observation, for `agent.value`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from randori.algorithms.ppo.learner import take_epochs
+from randori.algorithms.ppo.settings import PPOSettings
+from randori.base.settings import Widths
+from randori.base.types import Array, State
+from randori.envs.shape import Env, Layout
+from randori.experience.actor import Context, PolicyActor
+from randori.experience.team_rollouts import TeamRollout, TeamRolloutScribe
+from randori.experience.team_steps import closing_rows, lambda_returns, paid
+from randori.maths.losses import half_squared_error
+from randori.maths.streams import Purpose, derive
+from randori.nets.network import Inputs, summarise
+from randori.nets.optimisers import Adam
+from randori.players.policy import Policy
+from randori.players.policy_agent import PolicyAgent
+from randori.toolkit import Algorithm, Lesson, Rollout
+from randori.toolkit.agents import actor_for, allow_fusing, saved_policies
+from randori.toolkit.central import CentralNetwork, overview_for
+from randori.toolkit.clipped import ClippedLearner
+from randori.toolkit.policy_settings import TeamSettings
+
+
+class MAPPOSettings(PPOSettings, TeamSettings):
+    """What a central critic adds to PPO's settings."""
+
+    fixed: ClassVar[tuple[str, ...]] = (*PPOSettings.fixed, "global_state", "critic_hidden")
+
+    critic_hidden: Widths = Field((64, 64), description="Widths of the central critic's layers.")
+
+
+class MAPPOLearner(ClippedLearner[MAPPOSettings]):
+    """Its experience is `TeamRollout`s. The critic has an optimiser of its own."""
+
+    _played: TeamRollout  # In the iteration in hand.
+
+    def __init__(
+        self, layout: Layout, settings: MAPPOSettings, seed: int, device: torch.device
+    ) -> None:
+        super().__init__(layout, settings, seed, device)
+        form = (*settings.critic_hidden, 1), settings.activation, settings.normalise_observations
+        self._critic = CentralNetwork(overview_for(layout, settings), *form)
+        self._critic.initialise(np.random.default_rng(derive(seed, Purpose.NETWORK, 1)), blind=True)
+        self._critic_optimiser = Adam(self._critic.to(device).parameters())
+
+    def learn(self, experiences: Sequence[Any], steps: int) -> Lesson:
+        allow_fusing(self._critic, self.settings.fused)
+        self._played = TeamRollout.join(experiences)
+        return super().learn([self._played.decisions], steps)
+
+    def improve(self, rollout: Rollout) -> dict[str, float]:
+        settings, agent, (_, course, places) = self.settings, self.agent, self._played
+        self._critic.codec.measure(course.rows["state"])  # No ratio depends on how it reads.
+        states = self._critic.inputs(course.rows["state"])
+        values = self._critic.infer(states)[:, 0] * agent.returns.scale + agent.returns.mean
+        rewards = paid(course, settings.max_reward)
+        returns = lambda_returns(course, rewards, values, settings.gamma, settings.gae_lambda)
+        own = (returns - values)[places], returns[places], values[places]
+        batch = self._aimed(self._recorded(rollout), *own)
+
+        targets = ((returns - agent.returns.mean) / agent.returns.scale).astype(np.float32)
+        real, parts = np.flatnonzero(~closing_rows(course)), -(-len(batch) // settings.minibatch)
+        losses = [
+            self._step_critic(states.take(rows), targets[rows])
+            for _ in range(settings.epochs)
+            for rows in np.array_split(self._generator.permutation(real), min(parts, len(real)))
+        ]
+        return take_epochs(self, batch) | {"critic_loss": float(np.mean(losses))}
+
+    def weights(self) -> State:
+        return super().weights() | {"aid": self._critic.state()}
+
+    def state(self) -> State:
+        return super().state() | {"critic_optimiser": self._critic_optimiser.state()}
+
+    def restore(self, weights: State, state: State) -> None:
+        super().restore(weights, state)
+        self._critic.restore(saved_policies(weights, [self.agent.group.seats])[0]["aid"])
+        self._critic_optimiser.restore(state["critic_optimiser"])
+
+    def summary(self) -> str:
+        return f"{super().summary()}\n{summarise(self._critic, self._critic.mlp.fused)}"
+
+    def _step_critic(self, states: Inputs, targets: Array) -> float:
+        aims = self.agent.network.tensor(targets)
+        loss = half_squared_error(predictions=self._critic(states)[:, 0], targets=aims)
+        self._critic_optimiser.zero_gradient()
+        loss.backward()
+        self._critic_optimiser.step(self._lr, self.settings.max_grad_norm)
+        return loss.item()
+
+
+def _actor(env: Env, settings: MAPPOSettings, context: Context) -> PolicyActor:
+    def scribe(layout: Layout, policies: Sequence[Policy]) -> TeamRolloutScribe:
+        overview, taught = overview_for(layout, settings), bool(context.teacher)
+        return TeamRolloutScribe(env, layout, policies, overview, settings.rollout, taught)
+
+    return actor_for(PolicyAgent, env, settings, context, scribe)
+
+
+MAPPO = Algorithm("PPO for a team, with a central critic.", MAPPOSettings, MAPPOLearner, _actor)

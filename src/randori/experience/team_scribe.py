@@ -1,0 +1,189 @@
+"""Writes down teams' play, as `randori.experience.team_steps` describes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from randori.base.types import Array, State
+from randori.envs.shape import Env, Layout, Step
+from randori.envs.teams import Slots
+from randori.experience.overview import Lookout, Overview
+from randori.experience.replay import Items, as_columns, from_columns
+from randori.experience.team_steps import TeamSteps, require_room, row_type
+from randori.players.policy import Policy
+from randori.players.table import Decision
+
+
+class TeamScribe:
+    """A `Scribe` whose experience is `TeamSteps`, in items of up to `sequence` steps.
+
+    A team's row gathers its reward until the team decides again or the episode ends, whoever has
+    died or joined meanwhile. A piece is handed over only when it is whole. A lane is one team in
+    one copy.
+    """
+
+    _limited_by = "`envs` or `sequence`"
+
+    def __init__(
+        self,
+        env: Env,
+        layout: Layout,
+        policies: Sequence[Policy],
+        overview: Overview,
+        sequence: int,
+        taught: bool = False,
+    ) -> None:
+        self._layout, self._policies, self._lookout = layout, policies, Lookout(env, overview)
+        self._slots = slots = Slots(layout, [policy.group for policy in policies])
+        self._sequence, self._taught, lanes = sequence, taught, env.copies * slots.teams
+        kind = row_type(policies, slots, overview, taught)
+        require_room(kind, lanes * (sequence + 1), self._limited_by)
+        self._rows = np.zeros((lanes, sequence + 1), kind)
+        self._lengths = np.zeros(lanes, np.int64)
+        seats = env.copies, layout.seats
+        self._known = np.zeros(seats, bool)  # It has decided something in this life.
+        # Of each seat after its last decision: the whole memory, and the mask that it had.
+        self._memories = [np.zeros((*seats, each.memory_size), np.float32) for each in policies]
+        self._masks = [np.zeros((*seats, each.head.logits), bool) for each in policies]
+        self._done: list[Items] = []
+        self._steps = 0
+
+    def decide(self, decisions: Sequence[Decision]) -> None:
+        if not decisions:
+            return
+        lanes = np.unique(np.concatenate([self._lanes(t.copies, t.seats) for t, _, _ in decisions]))
+        self._open_rows(lanes, self._lookout.now)
+        for turn, choice, number in decisions:
+            assert choice.views is not None
+            at = turn.copies, turn.seats
+            masks = True if turn.masks is None else turn.masks
+            members, cells = self._write(number, *at, choice.views, turn.memory, masks)
+            members["samples"][cells], members["log_prob"][cells] = choice.samples, choice.log_probs
+            if choice.teacher_odds is not None:
+                members["teacher_odds"][cells] = choice.teacher_odds
+            self._known[at], self._masks[number][at] = True, masks
+            self._memories[number][at] = choice.memory[:, : self._memories[number].shape[2]]
+        self._hand_over_all_but_the_latest(lanes[self._lengths[lanes] > self._sequence])
+
+    def observe(self, step: Step) -> None:
+        self._lookout.observe(step)
+        self._steps += len(step.finished)
+        members, lanes = self._slots.members, np.flatnonzero(self._lengths)
+        paid = (step.rewards @ members).ravel()
+        self._rows["reward"][lanes, self._lengths[lanes] - 1] += paid[lanes]
+        ended = step.terminated | step.truncated
+        if not (ended.any() or step.finished.any()):
+            return
+        cut = step.truncated & ~step.terminated & self._known
+        playing = (step.alive @ members) & ~step.finished[:, None]
+        stopped = ((cut @ members) & ~playing).ravel()[lanes]
+        over = step.finished.repeat(self._slots.teams)[lanes] & ~stopped
+        self._rows["terminated"][lanes[over], self._lengths[lanes[over]] - 1] = True
+        if stopped.any():
+            self._close(lanes[stopped], cut, step)
+        self._hand_over(lanes[over | stopped])
+        self._known &= ~ended
+
+    def finish(self, step: Step) -> Any:
+        nothing = Items(self._rows[:0, 0], self._lengths[:0], self._lengths[:0])
+        experience = TeamSteps(Items.join([nothing, *self._done]), self._steps)
+        self._done, self._steps = [], 0
+        return experience
+
+    def state(self) -> State:
+        return {
+            "form": [self._sequence, self._taught],
+            "rows": as_columns(self._rows[self._held(self._lengths)]),
+            "lengths": self._lengths.copy(),
+            "known": self._known.copy(),
+            "memories": [each.copy() for each in self._memories],
+            "masks": [each.copy() for each in self._masks],
+            "lookout": self._lookout.state(),
+        }
+
+    def fits(self, state: State) -> bool:
+        return bool(state["form"] == [self._sequence, self._taught])
+
+    def restore(self, state: State | None, step: Step) -> None:
+        self._lookout.restore(state and state["lookout"], step)
+        self._lengths[:], self._known[:], self._done, self._steps = 0, False, [], 0
+        if state is not None:
+            self._lengths[:], self._known[:] = state["lengths"], state["known"]
+            rows = from_columns(self._rows.dtype, int(self._lengths.sum()), state["rows"])
+            self._rows[self._held(self._lengths)] = rows
+            saved = [*state["memories"], *state["masks"]]
+            for own, each in zip([*self._memories, *self._masks], saved, strict=True):
+                own[:] = each
+
+    def _lanes(self, copies: Array, seats: Array) -> Array:
+        return np.asarray(copies * self._slots.teams + self._slots.team_of[seats])
+
+    def _held(self, lengths: Array) -> Array:
+        return np.asarray(np.arange(self._sequence + 1) < lengths[:, None])
+
+    def _open_rows(self, lanes: Array, states: Array) -> None:
+        places = lanes * (self._sequence + 1) + self._lengths[lanes]
+        rows: Array = np.zeros(len(lanes), self._rows.dtype)
+        rows["state"] = states.reshape(-1).take(lanes)
+        self._rows.reshape(-1).put(places, rows)
+        self._lengths[lanes] += 1
+
+    def _write(
+        self, number: int, copies: Array, seats: Array, views: Array, memory: Array, masks: Any
+    ) -> tuple[Array, tuple[Array, ...]]:
+        """Enter these members in their teams' latest rows, and return where they are."""
+        members, lanes = self._rows[str(number)], self._lanes(copies, seats)
+        slots = self._slots.slot_of[seats] - self._slots.spans[number].start
+        cells = lanes, self._lengths[lanes] - 1, slots
+        members["view"][cells], members["mask"][cells] = views, masks
+        members["memory"][cells] = memory[:, : self._policies[number].network_memory]
+        members["seat"][cells], members["acting"][cells] = seats, True
+        members["fresh"][cells] = ~self._known[copies, seats]
+        return members, cells
+
+    def _close(self, lanes: Array, cut: Array, step: Step) -> None:
+        """Give each of `lanes` a row for the members that were `cut` [copy, seat] short."""
+        cut = self._next_to_act(lanes, cut)
+        self._lookout.mark_acting(self._lookout.last, cut)
+        self._open_rows(lanes, self._lookout.last)
+        for number, policy in enumerate(self._policies):
+            copies, seats = np.nonzero(cut & np.isin(range(cut.shape[1]), policy.group.seats))
+            group = self._layout.place_of(policy.group.seats[0])[0]
+            members = np.searchsorted(self._layout.groups[group].seats, seats)
+            memory, masks = (
+                self._memories[number][copies, seats],
+                self._masks[number][copies, seats],
+            )
+            views, _ = policy.look(step.final_observations[group][copies, members], memory)
+            if (finals := step.final_masks[group]) is not None:  # Failing that, its last will do.
+                given = finals[copies, members]
+                masks = np.where(policy.group.actions.playable(given)[:, None], given, masks)
+            self._write(number, copies, seats, views, memory, masks)
+
+    def _next_to_act(self, lanes: Array, cut: Array) -> Array:
+        """Where members take turns, as many of `cut` as acted last, in the order of seats."""
+        chosen = np.zeros_like(cut)
+        for lane in lanes.tolist():
+            copy, team = divmod(lane, self._slots.teams)
+            row = self._rows[lane, self._lengths[lane] - 1]
+            fields = (row[str(number)] for number in range(len(self._policies)))
+            acted = [seat for each in fields for seat in each["seat"][each["acting"]].tolist()]
+            seats = np.flatnonzero(cut[copy] & self._slots.members[:, team]).tolist()
+            seats.sort(key=lambda seat: (seat - acted[-1] - 1) % cut.shape[1])
+            chosen[copy, seats[: len(acted)]] = True
+        return chosen
+
+    def _hand_over(self, lanes: Array) -> None:
+        if len(lanes):
+            lengths, self._lengths[lanes] = self._lengths[lanes], 0
+            pieces, times = np.nonzero(self._held(lengths))
+            rows = self._rows.reshape(-1).take(lanes[pieces] * (self._sequence + 1) + times)
+            self._done.append(Items(rows, lengths, np.ones_like(lengths)))
+
+    def _hand_over_all_but_the_latest(self, lanes: Array) -> None:
+        """The latest row, which is still open, closes one piece and begins the next."""
+        if len(lanes):
+            latest = self._rows[lanes, self._lengths[lanes] - 1]
+            self._hand_over(lanes)
+            self._rows[lanes, 0], self._lengths[lanes] = latest, 1

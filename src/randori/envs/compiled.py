@@ -1,4 +1,4 @@
-"""The frame around a single-agent task whose rules are compiled kernels."""
+"""The frame around a task whose rules are compiled kernels."""
 
 import abc
 from collections.abc import Sequence
@@ -13,8 +13,54 @@ from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout, Step
 
 
-class CompiledEnv(Env):
-    """Supplies time limits, restarts and snapshots. A task supplies the three abstract methods.
+class Compiled(Env):
+    """An environment whose whole state is a few arrays, which are therefore its snapshot."""
+
+    def __init__(
+        self, copies: int, layout: Layout, state_size: int, max_episode_steps: int
+    ) -> None:
+        self.layout, self.copies = layout, copies
+        self.states: Array = np.zeros((copies, state_size))
+        self.streams: Array = np.zeros(copies, np.uint64)
+        self.elapsed: Array = np.zeros(copies, np.int64)
+        self._limit = whole_number("max_episode_steps", max_episode_steps)
+        self._everywhere = np.ones(copies, bool)
+        self._step = Step.allocate(layout, copies)
+
+    @abc.abstractmethod
+    def start(self, chosen: Array) -> None:
+        """Put each copy where `chosen` [copy] is true into a first state."""
+
+    @abc.abstractmethod
+    def _shown(self) -> Step:
+        """The step, with what comes next written in it."""
+
+    def reset(self, seeds: Array) -> Step:
+        self.streams[:] = seeds
+        self.elapsed[:] = 0
+        self.start(self._everywhere)
+        return self._before_any_action()
+
+    def snapshot(self) -> State:
+        return {
+            "states": self.states.copy(),
+            "streams": self.streams.copy(),
+            "elapsed": self.elapsed.copy(),
+        }
+
+    def restore(self, snapshot: State) -> Step:
+        self.states[:] = snapshot["states"]
+        self.streams[:] = snapshot["streams"]
+        self.elapsed[:] = snapshot["elapsed"]
+        return self._before_any_action()
+
+    def _before_any_action(self) -> Step:
+        self._step.clear_outcome()
+        return self._shown()
+
+
+class CompiledEnv(Compiled):
+    """Supplies time limits, restarts and snapshots. A task has `start`, `advance` and `observe`.
 
     Each of those handles every copy in one call. The whole state of a task must be in `states`
     [copy, state_size], and its randomness must come from `streams` [copy]. `elapsed` [copy] counts
@@ -33,22 +79,13 @@ class CompiledEnv(Env):
         max_episode_steps: int,
     ) -> None:
         masked = type(self).legal is not CompiledEnv.legal
-        self.layout = Layout.single(observation_space, action_space, masked)
-        self.copies = copies
-        self.states: Array = np.zeros((copies, state_size))
-        self.streams: Array = np.zeros(copies, np.uint64)
-        self._limit = whole_number("max_episode_steps", max_episode_steps)
-        self.elapsed: Array = np.zeros(copies, np.int64)
-        self._everywhere = np.ones(copies, bool)
-        self._step = step = Step.allocate(self.layout, copies)
+        layout = Layout.single(observation_space, action_space, masked)
+        super().__init__(copies, layout, state_size, max_episode_steps)
+        step = self._step
         self._observations = step.observations[0][:, 0]
         self._final_observations = step.final_observations[0][:, 0]
         self._rewards = step.rewards[:, 0]
         self._terminated, self._truncated = step.terminated[:, 0], step.truncated[:, 0]
-
-    @abc.abstractmethod
-    def start(self, chosen: Array) -> None:
-        """Put each copy where `chosen` [copy] is true into a first state."""
 
     @abc.abstractmethod
     def advance(self, actions: Array, rewards: Array, terminated: Array) -> None:
@@ -61,12 +98,6 @@ class CompiledEnv(Env):
     def legal(self, masks: Array) -> None:
         """Write every copy's `masks` [copy, action], if only some actions are legal."""
 
-    def reset(self, seeds: Array) -> Step:
-        self.streams[:] = seeds
-        self.elapsed[:] = 0
-        self.start(self._everywhere)
-        return self._before_any_action()
-
     def step(self, actions: Sequence[Array]) -> Step:
         finished = self._step.finished
         self.advance(actions[0][:, 0], self._rewards, self._terminated)
@@ -75,23 +106,6 @@ class CompiledEnv(Env):
             if (masks := self._step.final_masks[0]) is not None and self._truncated.any():
                 self.legal(masks[:, 0])
             self.start(finished)
-        return self._shown()
-
-    def snapshot(self) -> State:
-        return {
-            "states": self.states.copy(),
-            "streams": self.streams.copy(),
-            "elapsed": self.elapsed.copy(),
-        }
-
-    def restore(self, snapshot: State) -> Step:
-        self.states[:] = snapshot["states"]
-        self.streams[:] = snapshot["streams"]
-        self.elapsed[:] = snapshot["elapsed"]
-        return self._before_any_action()
-
-    def _before_any_action(self) -> Step:
-        self._step.clear_outcome()
         return self._shown()
 
     def _shown(self) -> Step:

@@ -3,35 +3,19 @@
 import abc
 from collections.abc import Sequence
 
-import numpy as np
-
-from randori.base.errors import whole_number
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
-from randori.envs.shape import Env, Layout, Step
+from randori.envs.compiled import Compiled
+from randori.envs.shape import Step
 
 
-class CompiledTeams(Env):
+class CompiledTeams(Compiled):
     """As `CompiledEnv`, for one group of seats and a global state.
 
     Every seat begins alive. The episode is over once none is.
     """
 
-    def __init__(
-        self, copies: int, layout: Layout, state_size: int, max_episode_steps: int
-    ) -> None:
-        self.layout, self.copies = layout, copies
-        self.states: Array = np.zeros((copies, state_size))
-        self.streams: Array = np.zeros(copies, np.uint64)
-        self.elapsed: Array = np.zeros(copies, np.int64)
-        self._limit = whole_number("max_episode_steps", max_episode_steps)
-        self._everywhere = np.ones(copies, bool)
-        self._step = Step.allocate(layout, copies)
-        self._restarts = True
-
-    @abc.abstractmethod
-    def start(self, chosen: Array) -> None:
-        """Put each copy where `chosen` [copy] is true into a first state."""
+    _restarts = True
 
     @abc.abstractmethod
     def advance(self, actions: Array, step: Step) -> None:
@@ -47,9 +31,8 @@ class CompiledTeams(Env):
         """Write what the seats of the `chosen` copies see and may do, and the global states."""
 
     def reset(self, seeds: Array) -> Step:
-        self.streams[:], self.elapsed[:] = seeds, 0
-        self.start(self._everywhere)
-        return self._before_any_action(True)
+        self._step.alive[:] = self._restarts = True
+        return super().reset(seeds)
 
     def step(self, actions: Sequence[Array]) -> Step:
         step = self._step
@@ -65,29 +48,17 @@ class CompiledTeams(Env):
         return self._shown()
 
     def snapshot(self) -> State:
-        return {
-            "states": self.states.copy(),
-            "streams": self.streams.copy(),
-            "elapsed": self.elapsed.copy(),
-            "alive": self._step.alive.copy(),
-        }
+        return super().snapshot() | {"alive": self._step.alive.copy()}
 
     def restore(self, snapshot: State) -> Step:
-        self.states[:] = snapshot["states"]
-        self.streams[:] = snapshot["streams"]
-        self.elapsed[:] = snapshot["elapsed"]
-        return self._before_any_action(snapshot["alive"])
+        self._step.alive[:], self._restarts = snapshot["alive"], True
+        return super().restore(snapshot)
 
     def pause(self, copies: Array) -> None:
         self._step.alive[copies] = self._step.acting[copies] = False
 
     def stop_restarting(self) -> None:
         self._restarts = False
-
-    def _before_any_action(self, alive: Array | bool) -> Step:
-        self._step.clear_outcome()
-        self._step.alive[:], self._restarts = alive, True
-        return self._shown()
 
     def _shown(self) -> Step:
         step = self._step

@@ -63,6 +63,14 @@ def test_the_example_game_players_and_job_work(trainer):
     assert [each["episodes"] for each in as_json("eval nim.py:Nim job.toml")["results"]] == [20, 20]
 
 
+def test_the_example_records_converter_and_transform_work():
+    Path("club.csv").write_text(code("docs/imitation.md", "csv"))
+    Path("club.toml").write_text(code("docs/imitation.md", "toml"))
+    Path("club.py").write_text(code("docs/imitation.md"))
+    done = as_json("extract connect4 club.csv --config club.toml --out club --strict")
+    assert (done["replays"], done["training_frames"], done["validation_frames"]) == (3, 9, 5)
+
+
 def test_the_example_modules_work(trainer):
     Path("nets.py").write_text(code("docs/networks.md"))
     for config in (
@@ -111,7 +119,8 @@ def test_the_example_compiled_environment_is_learned_and_can_have_masks(trainer)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_settings_table_is_current(algorithm):
     page = "".join(
-        (ROOT / f"docs/{name}.md").read_text() for name in ("algorithms", "muzero", "teams")
+        (ROOT / f"docs/{name}.md").read_text()
+        for name in ("algorithms", "muzero", "teams", "imitation")
     )
     kind = ALGORITHMS[algorithm].settings
     for name, default, text in map(dict.values, catalogue.settings(algorithm)["settings"]):
@@ -148,10 +157,11 @@ def test_the_table_of_cluster_options_is_current():
 
 def test_every_key_of_a_result_and_every_public_name_is_described(trainer):
     page = (ROOT / "docs/metrics.md").read_text()
+    randori.record("cartpole", "random", episodes=10, out="d.csv")
     keys = [
         key.replace("length_", "return_")
         for algorithm in ALGORITHMS
-        for key in trainer(algorithm=algorithm).train()
+        for key in trainer(algorithm=algorithm, data="d.csv" if algorithm == "bc" else None).train()
     ]
     assert [key for key in keys if f"`{key}`" not in page] == []
     pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))

@@ -11,14 +11,17 @@ from randori.base.errors import RandoriError, UsageError
 from randori.base.version import __version__
 
 if TYPE_CHECKING:
+    from randori.api.collecting import record
     from randori.api.contests import arena
     from randori.api.evaluation import evaluate
     from randori.api.exploiting import exploit
+    from randori.api.extracting import extract
     from randori.api.players import load
     from randori.api.trainer import Trainer
     from randori.api.tuning import trainable
     from randori.envs.game import Game
     from randori.evaluation.episodes import Evaluation
+    from randori.experience.frames import Frame
     from randori.experience.watching import Transition
     from randori.league.matchmaking import Matchups
     from randori.players.agent import Agent
@@ -29,6 +32,7 @@ __all__ = [
     "Agent",
     "Control",
     "Evaluation",
+    "Frame",
     "Game",
     "Matchups",
     "Queue",
@@ -40,7 +44,9 @@ __all__ = [
     "arena",
     "evaluate",
     "exploit",
+    "extract",
     "load",
+    "record",
     "trainable",
 ]
 
@@ -48,6 +54,7 @@ _HOMES = {
     "Agent": "players.agent",
     "Control": "training.control",
     "Evaluation": "evaluation.episodes",
+    "Frame": "experience.frames",
     "Game": "envs.game",
     "Matchups": "league.matchmaking",
     "Queue": "runtime.queue",
@@ -56,7 +63,9 @@ _HOMES = {
     "arena": "api.contests",
     "evaluate": "api.evaluation",
     "exploit": "api.exploiting",
+    "extract": "api.extracting",
     "load": "api.players",
+    "record": "api.collecting",
     "trainable": "api.tuning",
 }
 

@@ -77,7 +77,6 @@ def test_a_teacher_can_come_and_go_on_a_resume_and_in_stages(trainer):
     [
         ("rps", {"teacher": "human"}, "A person cannot"),
         ("rps", {"teacher": "nobody"}, "`teacher`: Unknown player"),
-        ("pendulum", {"teacher": "random"}, "probabilities only for Discrete"),
         ("rps", {"reward_weights": {"damage": 1}}, "declares no `reward_components`"),
         (pastimes.Bribe, {"reward_weights.bribes": 1}, "Did you mean 'bribe'"),
         ("rps", {"stages": [{"until_steps": 9}, {"reward_weights": {"x": 1}}]}, "Stage 2: Unknown"),

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import gymnasium
+import mentors
 import numpy as np
 import pytest
 import ray
@@ -209,3 +210,23 @@ def test_a_league_on_one_worker_with_a_served_teacher_is_the_same_as_on_none(tra
             made.fit(iterations=10)
     assert as_json("standings alone") == as_json("standings placed")
     assert np.array_equal(*(flat_weights(randori.load(run)) for run in ("alone", "placed")))
+
+
+def test_workers_extract_the_same_frames_even_if_one_dies_and_can_distil(trainer, tmp_path):
+    randori.record("tictactoe", "random", episodes=2200, out="games.csv")
+    Path("games.csv").write_text(Path("games.csv").read_text() + "4 4\n")
+
+    def fatal_once(frame, marker=tmp_path / "died", parent=os.getpid()):  # noqa: B008
+        if os.getpid() != parent and frame.step == 8 and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return mentors.late_only(frame)
+
+    for workers in (0, 2):
+        config = {"transform": fatal_once}
+        done = randori.extract("tictactoe", "games.csv", config, out=f"{workers}", workers=workers)
+        assert done.skipped == 1
+    assert (tmp_path / "died").exists()
+    assert Path("0/frames.json").read_bytes() == Path("2/frames.json").read_bytes()
+    student = trainer(Match, {"teacher": "random"}, "bc", workers=1)
+    assert student.train()["validation_loss"] == pytest.approx(0, abs=1e-5)

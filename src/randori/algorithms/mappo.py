@@ -74,7 +74,7 @@ class MAPPOLearner(ClippedLearner[MAPPOSettings]):
         own = (returns - values)[places], returns[places], values[places]
         batch = self._aimed(self._recorded(rollout), *own)
 
-        targets = ((returns - agent.returns.mean) / agent.returns.scale).astype(np.float32)
+        targets = self._standardised(returns, measure=False)
         real, parts = np.flatnonzero(~closing_rows(course)), -(-len(batch) // settings.minibatch)
         losses = [
             self._step_critic(states.take(rows), targets[rows])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from randori.algorithms.imitation import BC
 from randori.algorithms.impala import IMPALA
 from randori.algorithms.mappo import MAPPO
 from randori.algorithms.muzero import ALPHAZERO, MUZERO
@@ -20,6 +21,7 @@ ALGORITHMS: dict[str, Algorithm[Any, Any]] = {
     "alphazero": ALPHAZERO,
     "qmix": QMIX,
     "mappo": MAPPO,
+    "bc": BC,
 }
 _MIXERS = {"vdn": "vdn", "iql": "none"}
 

@@ -16,7 +16,7 @@ from randori.base.text import read_text
 
 ConfigLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
 
-_TABLES = "reward_weights", "lineages", "outsiders", "mutate"
+_TABLES = "reward_weights", "lineages", "outsiders", "mutate", "columns", "converters"
 
 
 def presets(algorithm: str) -> dict[str, dict[str, Any]]:

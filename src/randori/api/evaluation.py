@@ -180,10 +180,11 @@ class Trials(contextlib.ExitStack):
         self._table(self.env, player)
 
     def _table(self, env: Env, player: Candidate) -> Table:
-        return _table(env, player, self._opponent, self._plan)
+        return table_for(env, player, self._opponent, self._plan)
 
 
-def _table(env: Env, player: Candidate, opponent: Candidate | None, plan: Plan) -> Table:
+def table_for(env: Env, player: Candidate, opponent: Candidate | None, plan: Plan) -> Table:
+    """`player` seated in `env` as `plan` says."""
     own = player.searching(plan.simulations).seat(env, plan.greedy)
     if opponent is None:
         return Table(env, [own])
@@ -194,7 +195,7 @@ def _table(env: Env, player: Candidate, opponent: Candidate | None, plan: Plan) 
 
 def _lot_player(player: Candidate, plan: Plan, env: Env) -> Callable[[range], Lot]:
     opponent = None if plan.opponent is None else find_player(plan.opponent)
-    table, measure = _table(env, player, opponent, plan), find_function("metrics", plan.metrics)
+    table, measure = table_for(env, player, opponent, plan), find_function("metrics", plan.metrics)
     return lambda episodes: play_lot(table, episodes, plan.seed, plan.max_steps, measure)
 
 

@@ -10,7 +10,7 @@ from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, evaluate_one
 from randori.api.opponents import invite
 from randori.api.players import Candidate, find_player
-from randori.base.errors import UsageError, brief, unknown
+from randori.base.errors import UsageError, blaming, brief, unknown
 from randori.base.plain import plain
 from randori.base.settings import Settings
 from randori.base.types import State
@@ -51,10 +51,20 @@ class Examiner:
         """
         if settings.eval_steps is not None:
             return bool(result["steps"] % settings.eval_steps < report.steps)
-        if self.opponent(settings) is None or environments.is_built(self.env):
+        if not self.has_yardstick(settings):
             return False
         games = settings.eval_episodes or _GAMES
         return bool((result["episodes"] - games) % (_TRAINING_SHARE * games) < report.episodes)
+
+    def has_yardstick(self, settings: Settings) -> bool:
+        """Whether there is an opponent to show strength against, and somewhere to play it."""
+        return self.opponent(settings) is not None and not environments.is_built(self.env)
+
+    def with_lasting_opponent(self, settings: Settings) -> Settings:
+        """`settings`, with a name for `eval_opponent` that works from any folder."""
+        with blaming("`eval_opponent`"):
+            found = self.opponent(settings)
+        return settings.revised({"eval_opponent": found.lasting_name}) if found else settings
 
     def opponent(self, settings: Settings) -> Candidate | None:
         """The fixed player that evaluation is against, if any."""

@@ -95,9 +95,7 @@ class NamedRig:
             self.examiner = Examiner(
                 task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
             )
-            with blaming("`eval_opponent`"):
-                if (yardstick := self.examiner.opponent(self.base)) is not None:
-                    self.base = self.base.revised({"eval_opponent": yardstick.lasting_name})
+            self.base = self.examiner.with_lasting_opponent(self.base)
             self.settings = course.settings_over(self.base)
             stand.change(self.settings, self.env_changes)
             self.learner = build_learner(algorithm, layout, self.settings, record.seed, device)

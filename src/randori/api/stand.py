@@ -12,7 +12,6 @@ from randori.api.players import Candidate
 from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.base.types import State
-from randori.envs import spaces
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Actor, Context, Inference
 from randori.experience.watching import Measure
@@ -157,13 +156,7 @@ def require_copies(env: Env, settings: Settings) -> None:
 
 
 def _require_same(new: Layout, old: Layout) -> None:
-    alike = len(new.groups) == len(old.groups) and all(
-        (a.seats, a.masked) == (b.seats, b.masked)
-        and spaces.same_form(a.observation_space, b.observation_space)
-        and spaces.same_values(a.action_space, b.action_space)
-        for a, b in zip(new.groups, old.groups, strict=True)
-    )
-    if not alike:
+    if not new.is_like(old):
         raise UsageError(
             "These arguments change the environment's spaces, and one agent must fit them all. "
             "Keep the spaces at their largest, and pad or mask what is not in use."

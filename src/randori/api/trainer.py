@@ -12,11 +12,14 @@ from typing import Any, Self
 
 import torch
 
+from randori.algorithms.imitation import BC
 from randori.api import members, opponents, recording
 from randori.api.algorithms import find_algorithm
 from randori.api.configs import ConfigLike, league_preset_for, preset_for, read_config
+from randori.api.data_rig import DataRig, require_one_source
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator
+from randori.api.extracting import STRICT, find_data
 from randori.api.league_rig import LeagueRig
 from randori.api.players import Candidate, PlayerLike, load, locate
 from randori.api.rig import NamedRig, Task
@@ -31,12 +34,14 @@ from randori.players.agent import Agent
 from randori.players.squad import Squad
 from randori.runtime.placement import Placement
 from randori.storage.run import Run, RunRecord, require_vacant
+from randori.toolkit import PolicySettings
 from randori.training.control import Callback
 from randori.training.course import Course, check_stages
 from randori.training.limits import Limits
 from randori.training.loop import CHECKPOINT_PARTS, Loop
 
 _EVALUATING = {"eval_steps": 10_000}  # For an evaluator that comes without that setting.
+_CLONE_WARMUP = 4096  # Steps. A clone's value is of another's play, if it has one at all.
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +53,7 @@ class Trainer:
     run's folder, by default a new one under `runs`. `env_args` go to the environment. `init` is
     an agent to start from, which is loaded under `trust_code`. In a game the agent plays itself,
     unless there is an `opponent`. With `league`, a population trains, and any `opponent` joins it.
+    `data` is recorded play for `bc` to clone, in which with `strict` one bad replay is an error.
 
     `workers` other processes do the playing, on the Ray at `address`, or else on the one that this
     process is on, or else on a private one. `cluster` is a dict of options for them.
@@ -77,10 +83,16 @@ class Trainer:
         init: Agent | str | os.PathLike[str] | None = None,
         opponent: PlayerLike | None = None,
         league: bool = False,
+        data: str | os.PathLike[str] | None = None,
+        strict: bool = False,
         trust_code: bool = False,
     ) -> None:
         kind = _settings_kind(algorithm, league)
-        given = read_config(config)
+        if strict and data is None:
+            raise UsageError("--strict is for the replays in --data. Leave it out.")
+        given = read_config(config) | (
+            STRICT if strict and "max_bad_share" in kind.model_fields else {}
+        )
         first = (
             init if init is None or isinstance(init, Agent) else load(init, trust_code=trust_code)
         )
@@ -102,19 +114,22 @@ class Trainer:
             callback=recording.needed_name(callback),
             evaluator=recording.needed_name(evaluator),
             init=os.fspath(init) if isinstance(init, str | os.PathLike) else None,
+            data=None if data is None else str(find_data(data).absolute()),
             trust_code=bool(trust_code),
             seed=whole_number("seed", seed, 0, MOST_SEED),
             device=str(device),
             settings={},
             versions=recording.versions(),
         )
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as if_failed, contextlib.ExitStack() as held:
             rival = None if league else opponents.choose(opponent, record)
+            require_one_source(record, settings, given)
             taught_by = opponents.teachers(settings.plain(), given, record)
             task = _task(env, env_args or {}, metrics, evaluator, rival, taught_by)
             task = dataclasses.replace(task, untuned=not tuned)
             called = recording.find_function("callback", callback)
-            inherited = {} if first is None else {n: getattr(settings, n) for n in settings.fixed}
+            form = () if first is None or data is not None else settings.fixed
+            inherited = {name: getattr(settings, name) for name in form}
             rig = _rig(record, task, settings, inherited | given, Course(), placement, opponent)
             held.callback(rig.close)
             start = None if first is None else _start(first, record.init, settings, given)
@@ -124,6 +139,7 @@ class Trainer:
                 run = Run.create_numbered(Path("runs", re.sub(r"[^\w-]+", "-", stem)), record)
             else:
                 run = Run.create(folder, record)
+            if_failed.callback(run.discard_if_unused)  # It would block the corrected command.
             held.callback(run.close)
             opponents.keep(rival, taught_by, run, record)
             rig.move_into(run, resumed=False)
@@ -132,6 +148,7 @@ class Trainer:
             if first is not None or getattr(rig.base, "outsiders", None):
                 self._loop.save()  # So that no resume ever needs the other agents.
             self._held = held.pop_all()
+            if_failed.pop_all()
         recording.warn_of_lost_arguments(record)
 
     @classmethod
@@ -187,6 +204,7 @@ class Trainer:
             record.device = str(device or before.device)
             record.callback = recording.needed_name(callback)
             record.evaluator = recording.needed_name(evaluator)
+            require_one_source(record, settings, given)
             called = recording.find_function("callback", callback)
             course = recording.recall_course(saved, settings, given, record, env_args or {})
             named = [settings.plain(), course.settings]
@@ -301,6 +319,8 @@ def _first_settings(
     form = {k: v for k, v in dataclasses.asdict(first.design).items() if k in kind.model_fields}
     if isinstance(first, Squad) and "policies" in kind.model_fields and first.is_separate:
         preset = {**preset, "policies": "separate"}
+    if first.cloned and issubclass(kind, PolicySettings) and kind is not BC.settings:
+        preset = {"warmup_steps": _CLONE_WARMUP, **preset}
     own, settings = (kind.parse({**preset, **form, **more}) for more in ({}, given))
     for name in own.differences_in_form(settings, moved_code=True):
         if name in form:
@@ -333,15 +353,17 @@ def _rig(
     placement: Placement,
     opponent: PlayerLike | None,
     run: Run | None = None,
-) -> NamedRig | LeagueRig:
+) -> NamedRig | LeagueRig | DataRig:
     """The rig, whose final settings and placement are also put in `record`."""
     check_stages(settings)
-    rig: NamedRig | LeagueRig
+    rig: NamedRig | LeagueRig | DataRig
     if isinstance(settings, LeagueSettings):
         settings, guests = opponents.outsiders(settings, opponent, record, run)
         rig = LeagueRig(record, task, settings, given, course, placement, guests)
     elif placement.options.learners is not None:
         raise UsageError("Only a league has several `learners`. Leave the option out.")
+    elif record.data is not None:
+        rig, placement = DataRig(record, task, settings, given, course, placement), Placement()
     else:
         rig = NamedRig(record, task, settings, given, course, placement)
     recording.note_placement(record, placement)

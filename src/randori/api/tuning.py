@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from randori.api import environments, recording, registries
 from randori.api.algorithms import find_algorithm
 from randori.api.configs import ConfigLike, preset_for, read_config
 from randori.api.environments import EnvLike
+from randori.api.extracting import find_data
 from randori.api.players import PlayerLike, find_player
 from randori.api.trainer import Trainer
 from randori.base.errors import UsageError, whole_number
@@ -44,6 +46,7 @@ def trainable(
     learner_cpus: float = 1,
     learner_gpus: float | None = None,
     metrics: Measure | str | None = None,
+    data: str | os.PathLike[str] | None = None,
     opponent: PlayerLike | None = None,
     trust_code: bool = False,
 ) -> Any:
@@ -73,6 +76,7 @@ def trainable(
             "device": str(device),
             "metrics": recording.find_function("metrics", metrics),
             "opponent": None if opponent is None else find_player(opponent, trust_code),
+            "data": None if data is None else find_data(data).absolute(),
             "trust_code": trust_code,
         },
     )
@@ -125,12 +129,12 @@ def _run_trial(
         else:
             checkpoint.to_directory(run)
             own = _within_range(find_algorithm(algorithm).settings, own)
-            options.pop("opponent")  # The run has its own copy.
+            del options["opponent"], options["data"]  # The run has its own copies.
             trainer = Trainer.resume(run, own, env=env, **options)
         with trainer:
             total = steps or trainer.config["budget"]
             every = every or -(-total // _REPORTS)
-            while (done := trainer.result["steps"]) < total:
+            while (done := trainer.result["steps"]) < total and not trainer.result["finished"]:
                 result = trainer.fit(min((done // every + 1) * every, total))
                 in_force = {name: value for name, value in trainer.config.items() if name in own}
                 shutil.rmtree(shown, ignore_errors=True)

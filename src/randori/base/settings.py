@@ -218,7 +218,7 @@ class Settings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`, or raise a `UsageError` that names the first bad one."""
-        values = _gather_dotted(values)
+        values = gather_dotted(values)
         for name in values:
             if name == "env_args":
                 raise UsageError("`env_args` is not a setting. Pass --env-arg, or env_args=.")
@@ -288,7 +288,7 @@ def _is_code(value: Any) -> bool:
     return isinstance(value, str) and user_code.is_reference(value)
 
 
-def _gather_dotted(values: Mapping[str, Any]) -> dict[str, Any]:
+def gather_dotted(values: Mapping[str, Any]) -> dict[str, Any]:
     """`values`, with each "table.key" put into its table."""
     gathered = {name: value for name, value in values.items() if "." not in str(name)}
     for name in (name for name in values if name not in gathered and "." in str(name)):

@@ -18,9 +18,13 @@ def read_text(path: Path, what: str, most_mebibytes: int) -> str:
         raise UsageError(f"Could not read the {what} {path}: {error.strerror}.") from None
     if len(content) > most_mebibytes * 2**20:
         raise UsageError(f"{path} is larger than {most_mebibytes} MiB, the limit for a {what}.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = content.decode(encoding_of(content), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+
+
+def encoding_of(start: bytes) -> str:
+    """UTF-16 for a file that begins with its mark, and otherwise UTF-8."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def printable(text: str) -> str:

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from randori.base.version import __version__
+from randori.cli import data as datasets
 from randori.cli import measuring, reports
 from randori.cli import options as flag
 from randori.cli.output import table, working
@@ -49,7 +50,8 @@ def train(
     algorithm: Annotated[
         str,
         Argument(
-            metavar="ALGO", help="ppo, impala, pg, muzero, alphazero, qmix, mappo or file.py:name."
+            metavar="ALGO",
+            help="ppo, impala, pg, muzero, alphazero, qmix, mappo, bc or file.py:name.",
         ),
     ],
     env: flag.Env,
@@ -57,6 +59,8 @@ def train(
     seed: flag.Seed = 0,
     init: flag.Init = None,
     opponent: flag.Opponent = None,
+    data: flag.Data = None,
+    strict: flag.Strict = False,
     trust_code: flag.TrustCode = False,
     config: flag.Config = None,
     sets: flag.Sets = None,
@@ -95,6 +99,7 @@ def league(
     opponent: Annotated[
         str | None, Option(metavar="PLAYER", help="A player to put in the pool.")
     ] = None,
+    data: Annotated[Path | None, Option(hidden=True)] = None,  # To say what to do instead.
     trust_code: flag.TrustCode = False,
     config: flag.Config = None,
     sets: flag.Sets = None,
@@ -214,6 +219,8 @@ def standings(
 app.command("eval")(measuring.evaluate)
 for _command in (measuring.arena, measuring.analyse, measuring.exploit, measuring.play):
     app.command()(_command)
+for _maker in (datasets.record, datasets.extract):
+    app.command()(_maker)
 
 
 @app.command()

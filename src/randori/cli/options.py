@@ -29,6 +29,9 @@ Out = Annotated[
 Init = Annotated[
     str | None, Option(metavar="PLAYER", help="A run or checkpoint whose agent to start from.")
 ]
+DATA_HELP = "A Minari dataset, a CSV, TSV or JSON Lines file of games, or a folder of those."
+Data = Annotated[Path | None, Option(metavar="PATH", help=f"For bc. {DATA_HELP}")]
+Strict = Annotated[bool, Option("--strict", help="Stop at the first bad replay in the data.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]
 Sets = Annotated[
     list[str] | None,

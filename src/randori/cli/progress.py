@@ -16,10 +16,16 @@ from rich.text import Text
 from randori.base.text import printable
 from randori.base.types import State
 from randori.cli.output import figure, say
-from randori.cli.reports import describe_returns, describe_standings, describe_strength
+from randori.cli.reports import (
+    describe_imitation,
+    describe_returns,
+    describe_standings,
+    describe_strength,
+)
 
 _LINE_SECONDS = 1.0  # The first gap between plain lines. It widens as the run goes on.
 _MOST_LINE_SECONDS = 30.0
+_FOR_EVER = 1e8  # Seconds. A limit that is so far off is not what will end the run.
 _RECENT = 20  # Iterations from which the time left is judged.
 
 
@@ -30,11 +36,14 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
     evaluated: list[str] = []  # The latest evaluation.
 
     def describe(result: State) -> tuple[float | None, str]:
-        parts = [
-            f"steps {result['steps']:,}",
-            f"{result['steps_per_second']:,.0f}/s",
-            describe_standings(result) if "standings" in result else describe_returns(result),
-        ]
+        parts = [f"steps {result['steps']:,}", f"{result['steps_per_second']:,.0f}/s"]
+        if "epoch" in result:
+            parts += [f"epoch {result['epoch']:.1f}", describe_imitation(result)]
+        elif "standings" in result:
+            parts.append(describe_standings(result))
+        else:
+            parts.append(describe_returns(result))
+            parts += [describe_imitation(result)] * ("validation_loss" in result)
         if result["healthy_workers"] or result["worker_restarts"]:
             parts.append(f"workers {result['healthy_workers']}")
         if result["stage"] is not None:
@@ -51,7 +60,8 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
             recent.append((result["seconds"], share))
             seconds, gain = (now - then for now, then in zip(recent[-1], recent[0], strict=True))
             if gain > 0:
-                left = min(max(1 - share, 0) * seconds / gain, 1e9)
+                if (left := max(1 - share, 0) * seconds / gain) > _FOR_EVER:
+                    return None, "  ".join(parts)
                 parts.append(f"{datetime.timedelta(seconds=round(left))} left")
         return share, "  ".join(parts)
 

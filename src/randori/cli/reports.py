@@ -27,6 +27,19 @@ def describe_returns(result: dict[str, Any]) -> str:
     return f"return {figure(result['return_mean'])}{by_seat}"
 
 
+def describe_imitation(result: dict[str, Any], prefix: str = "") -> str:
+    """How like the data or the teacher a clone is, on frames that it has not learned from."""
+    stem = f"{prefix}validation_"
+    if result.get(f"{stem}loss") is None:
+        return f"loss {figure(result.get('policy_loss'))}"
+    parts = [f"validation loss {figure(result[f'{stem}loss'])}"]
+    if (accuracy := result.get(f"{stem}accuracy")) is not None:
+        parts.append(f"accuracy {accuracy:.1%}")
+    if (error := result.get(f"{stem}action_error")) is not None:
+        parts.append(f"action error {figure(error)}")
+    return ", ".join(parts)
+
+
 def describe_strength(evaluation: dict[str, Any]) -> str:
     """An evaluation against an opponent."""
     wins, losses = (evaluation[name] / evaluation["episodes"] for name in ("wins", "losses"))

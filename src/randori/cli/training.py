@@ -6,14 +6,16 @@ from randori.api.trainer import Trainer
 from randori.base.types import State
 from randori.cli.output import say
 from randori.cli.progress import progress
-from randori.cli.reports import describe_returns, league_table
+from randori.cli.reports import describe_imitation, describe_returns, league_table
 from randori.storage.run import shelf_of
 from randori.training.limits import Limits
+
+_ENDINGS = {"patience": "The validation loss has stopped falling", "epochs": "The epochs are done"}
 
 
 def fit(trainer: Trainer, asked: Limits) -> State:
     """Train with a progress display, and say where the run stands if that is cut short."""
-    name, first = trainer.result["run"], trainer.result["steps"]
+    name, first, iteration = map(trainer.result.__getitem__, ("run", "steps", "iteration"))
     say(f"Resuming {name} from step {first:,}." if first else f"Training in {name}.")
     try:
         with trainer, progress(lambda result: Limits(**trainer.limits).share_done(result)) as show:
@@ -27,7 +29,13 @@ def fit(trainer: Trainer, asked: Limits) -> State:
         raise
     if result["steps"] > first and result["stopped"]:
         say("The callback stopped the run.")
-    if result["steps"] == first:
+    if (reason := result["finished"]) is not None:
+        say(
+            f"{_ENDINGS[reason]}. To go on, resume with a higher `{reason}`."
+            if reason in _ENDINGS
+            else reason
+        )
+    elif result["iteration"] == iteration:
         limit = Limits(**trainer.limits).met(result) or ""
         say(f"The run has already met its limit. To go on, raise --{limit.replace('_', '-')}.")
     return result
@@ -38,6 +46,11 @@ def closing_line(result: State) -> str:
     line = f"Saved {result['run']}: {result['steps']:,} steps in {result['seconds']:,.1f} s"
     if "standings" in result:
         return f"{line}, and {result['members']:,} members.\n\n{league_table(result)}"
+    if "epoch" in result:
+        best = "best_" * ("best_validation_loss" in result)
+        return (
+            f"{line}, over {result['epoch']:.3g} epochs, with {describe_imitation(result, best)}."
+        )
     if count := result["window_episodes"]:
         return f"{line}, mean {describe_returns(result)} over the last {count:,} episodes."
     return f"{line}." if result["episodes"] else f"{line}, in which no episode ended."

@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium import Space
 
 from randori.base.types import Array, State
+from randori.envs import spaces
 from randori.envs.forms import Form
 
 Teams: TypeAlias = tuple[tuple[int, ...], ...]
@@ -91,6 +92,15 @@ class Layout:
     def states(self) -> Form | None:
         """How global states are held."""
         return None if self.state_space is None else Form(self.state_space, "observation")
+
+    def is_like(self, other: "Layout") -> bool:
+        """Whether the same policies would fit both."""
+        return len(self.groups) == len(other.groups) and all(
+            (a.seats, a.masked) == (b.seats, b.masked)
+            and spaces.same_form(a.observation_space, b.observation_space)
+            and spaces.same_values(a.action_space, b.action_space)
+            for a, b in zip(self.groups, other.groups, strict=True)
+        )
 
     def place_of(self, seat: int) -> tuple[int, int]:
         """The index of the group that holds `seat`, and which member of it the seat is."""

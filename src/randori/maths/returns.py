@@ -42,7 +42,7 @@ def generalised_advantages(trajectories: Trajectories, gae_lambda: float) -> Arr
 
     advantage[t] = delta[t] + gamma * lambda * advantage[t + 1]
     """
-    return _scan(trajectories.errors(), trajectories.discounts * gae_lambda)
+    return discounted_sums(trajectories.errors(), trajectories.discounts * gae_lambda)
 
 
 def vtrace(
@@ -59,7 +59,7 @@ def vtrace(
     With a lambda of 1 the advantage is the paper's. With ratios of 1 it is the generalised one.
     """
     errors, decays = trajectories.errors(), trajectories.discounts * trace_lambda
-    gaps = _scan(np.minimum(ratios, max_rho) * errors, np.minimum(ratios, max_c) * decays)
+    gaps = discounted_sums(np.minimum(ratios, max_rho) * errors, np.minimum(ratios, max_c) * decays)
     return trajectories.values + gaps, errors + decays * np.append(gaps[1:], 0.0)
 
 
@@ -70,11 +70,13 @@ def upgo_returns(trajectories: Trajectories) -> Array:
     """
     errors = trajectories.errors()
     upgoing = np.append(errors[1:] >= 0, False)
-    return np.asarray(trajectories.values + _scan(errors, trajectories.discounts * upgoing))
+    return np.asarray(
+        trajectories.values + discounted_sums(errors, trajectories.discounts * upgoing)
+    )
 
 
 @kernel
-def _scan(terms: Array, decays: Array) -> Array:
+def discounted_sums(terms: Array, decays: Array) -> Array:
     """total[t] = term[t] + decay[t] * total[t + 1]"""
     totals, total = np.empty(len(terms)), 0.0
     for row in range(len(terms) - 1, -1, -1):

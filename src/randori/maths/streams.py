@@ -28,6 +28,7 @@ class Purpose(enum.IntEnum):
     ARENA = 6
     OPENINGS = 7
     LEAGUE = 8
+    DATA = 9
 
 
 def derive(seed: int, purpose: Purpose, *path: int) -> int:

@@ -40,6 +40,19 @@ class Head(nn.Module):
         masks = NO_MASKS if masks is None else masks
         return odds_of(outputs, masks, self.edges, self.log_stds.numpy(force=True))
 
+    def odds_at(self, samples: Array, spread: float) -> Array:
+        """Distributions that are sure of `samples`, but for a `spread` in the normal parts."""
+        odds, discrete = np.zeros((len(samples), self.odds_size), np.float32), len(self.edges) - 1
+        np.put_along_axis(odds, samples[:, :discrete].astype(int) + self.edges[:-1], 1, axis=1)
+        odds[:, self.logits : self.size] = samples[:, discrete:]
+        odds[:, self.size :] = np.log(spread)
+        return odds
+
+    def likeliest(self, numbers: Array, masks: Array | None) -> Array:
+        """The most probable samples, from either outputs or odds."""
+        own = np.ascontiguousarray(numbers[:, : self.size])
+        return self.sample(own, masks, np.zeros(len(own), np.uint64), greedy=True)[0]
+
     def log_probs(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
         """The log-probability of every value of every categorical part [row, action]."""
         logits = outputs[:, : self.logits]

@@ -19,6 +19,7 @@ class Agent(abc.ABC):
     design: Any  # A dataclass of the settings that fix its form.
     memory_size: int
     teams: Teams = ()  # Those that it was trained in.
+    cloned = False  # Whether it learned by imitation, so that its values are of another's play.
 
     @abc.abstractmethod
     def seed(self, seed: int) -> None:

@@ -146,6 +146,13 @@ class ActionCodec:
             part[...] = decode(samples)
         return actions
 
+    def encode(self, actions: Array) -> Array:
+        """The float32 samples [row, part] that `decode` turns into `actions` [row, ...]."""
+        samples = np.empty((len(actions), len(self._form.choices) + self.gaussians), np.float32)
+        for decoder, part in zip(self._decoders, self._form.parts(actions), strict=True):
+            decoder.invert(part, samples)
+        return samples
+
     def by_choice(self, numbers: Array) -> Any:
         """Flat `numbers` [action] nested as the space is: an array for a Discrete, a list of one
         for each entry of any other discrete leaf, and None for a Box.
@@ -187,3 +194,12 @@ class _Decoder:
             if self._whole:
                 np.rint(actions, out=actions)
         return actions
+
+    def invert(self, actions: Array, samples: Array) -> None:
+        """Write this leaf's columns of `samples`. An action beyond a bound counts as at it."""
+        if self._leaf.counts is not None:
+            own = actions.astype(np.int64) - self._leaf.starts
+        else:
+            gaps = np.clip(actions, self._low, self._high) - self._centre
+            own = gaps / np.where(self._reach > 0, self._reach, 1)
+        samples[:, self._columns] = own.reshape(len(samples), self._leaf.size)

@@ -108,6 +108,7 @@ class PolicyAgent(Policy, Agent):
             "kind": self.kind,
             "teams": list(map(list, self.teams)),
             "aid": self.aid,
+            "cloned": self.cloned,
             **saving.describe(self.group),
             "design": asdict(self.design),
             "weights": weights,
@@ -129,6 +130,7 @@ class PolicyAgent(Policy, Agent):
         agent = cls(saving.group_of(state), design)
         agent.restore(state)
         agent.teams, agent.aid = tuple(map(tuple, state["teams"])), state["aid"]
+        agent.cloned = state.get("cloned", False)
         return agent
 
     def _read(self, observations: Array, memory: Array, seats: Array) -> Inputs:

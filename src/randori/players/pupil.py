@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.envs.shape import Group
+from randori.players.legality import require_legal
 from randori.players.own import OwnPlayer
 from randori.players.player import Choice, Entrant, Recaller, Turn
 from randori.players.policy import Policy
 from randori.players.questions import appraise
 from randori.players.table import require_fit
+
+_SPREAD = 0.05  # Given to a continuous action, in halves of its range. A point has no divergence.
 
 
 class Pupil:
@@ -43,7 +47,7 @@ class Pupil:
                 asked = replace(
                     turn.take(rows), memory=memory[rows, columns], greedy=teacher.greedy
                 )
-                odds[rows], memory[rows, columns] = _advice(teacher, asked)
+                odds[rows], memory[rows, columns] = self._advice(teacher, asked)
         memory = self.recall(memory, choice.actions)
         return replace(choice, memory=memory, teacher_odds=odds)
 
@@ -61,26 +65,20 @@ class Pupil:
             except UsageError as error:
                 errors.append(error)
                 continue
-            one_choice = not group.actions.nested and self._policy.head.parts == 1
-            if not (_gives_any_odds(teacher) or (one_choice and group.actions.choices)):
-                raise UsageError(
-                    f"The teacher {teacher.name} has probabilities only for Discrete actions. Give "
-                    "an agent of `ppo`, `impala` or `pg`, without `greedy:`."
-                )
             return number
         raise UsageError(f"The teacher {errors[0]}")
 
-
-def _gives_any_odds(teacher: Entrant) -> bool:
-    return isinstance(teacher.player, Policy) and not teacher.greedy
-
-
-def _advice(teacher: Entrant, turn: Turn) -> tuple[Array, Array]:
-    player = teacher.player
-    if isinstance(player, Policy):
-        odds, memory = player.advise(turn)
-        return np.eye(odds.shape[1])[odds.argmax(axis=1)] if teacher.greedy else odds, memory
-    odds = appraise(teacher, turn).probabilities
-    if isinstance(player, OwnPlayer) or not player.memory_size:  # It must not be asked twice.
-        return odds, np.ones_like(turn.memory)
-    return odds, player.choose(turn).memory
+    def _advice(self, teacher: Entrant, turn: Turn) -> tuple[Array, Array]:
+        player, head, form = teacher.player, self._policy.head, turn.group.actions
+        if isinstance(player, Policy):
+            odds, memory = player.advise(turn)
+            best = head.odds_at(head.likeliest(odds, None), _SPREAD) if teacher.greedy else odds
+            return best, memory
+        if not isinstance(form.space, Discrete):  # It is taken at its move.
+            choice = player.choose(turn)
+            require_legal(teacher.name, turn, choice.actions)
+            return head.odds_at(self._policy.actions.encode(choice.actions), _SPREAD), choice.memory
+        odds = appraise(teacher, turn).probabilities
+        if isinstance(player, OwnPlayer) or not player.memory_size:  # It must not be asked twice.
+            return odds, np.ones_like(turn.memory)
+        return odds, player.choose(turn).memory

@@ -27,6 +27,7 @@ class Squad(Agent):
     def __init__(self, policies: Sequence[PolicyAgent]) -> None:
         self.policies = policies
         self.design, self.teams = policies[0].design, policies[0].teams
+        self.cloned = policies[0].cloned
         self.memory_size = max(policy.memory_size for policy in policies)
         self._entrants = [Entrant("agent", policy) for policy in policies]
         self._numbers = np.zeros(1 + max(max(each.group.seats) for each in policies), np.intp)

@@ -38,6 +38,7 @@ class Table:
     """
 
     step: Step  # The latest.
+    env_seeds: Array  # [copy] those of the last reset
     seating: Array  # [copy, seat] the entrant in each seat. A change makes a new array.
 
     def __init__(self, env: Env, entrants: Sequence[Entrant], lineups: Array | None = None) -> None:
@@ -77,7 +78,8 @@ class Table:
         self._seat(numbers)
         rounds = numbers // (len(self.lineups) if paired else 1)
         own = derive(seed if env_seed is None else env_seed, Purpose.ENVIRONMENT)
-        self._accept(self.env.reset(spawn(own, copies, rounds[0])[rounds - rounds[0]]))
+        self.env_seeds = spawn(own, copies, rounds[0])[rounds - rounds[0]]
+        self._accept(self.env.reset(self.env_seeds.copy()))
 
     def choose(self) -> list[Decision]:
         """Ask each player, in one batch, for the actions of its seats that must act."""

@@ -3,13 +3,18 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import filelock
 
 from randori.base.errors import RandoriError, UsageError
 
 FORMAT = 1  # Of runs and checkpoints.
 PARTIAL = ".partial"  # Ends the name of anything that is not yet, or no longer, whole.
+_RESUME = "What was saved before is whole. Free some space or mend the cause, then resume the run."
+TRY_AGAIN = "Free some space or mend the cause, then try again."
 
 
 def require_known_format(version: int, path: Path) -> None:
@@ -61,12 +66,51 @@ def replace_whole(path: Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def made_aside(
+    path: Path, is_folder: bool, is_worth_keeping: Callable[[], bool] = lambda: False
+) -> Iterator[Path]:
+    """An empty file or folder, which then becomes the new `path`.
+
+    After an error it does so only if it `is_worth_keeping`, and is otherwise removed.
+    """
+    if path.exists() and not (is_folder and path.is_dir() and not any(path.iterdir())):
+        raise UsageError(f"{path} already exists. Choose another --out.")
+    whole = path.resolve()
+    aside = whole.with_name(whole.name + PARTIAL)
+
+    def remove() -> None:
+        shutil.rmtree(aside, ignore_errors=True)
+        aside.unlink(missing_ok=True)
+
+    with contextlib.ExitStack() as held:
+        try:
+            whole.parent.mkdir(parents=True, exist_ok=True)
+            lock = aside.with_name(aside.name + ".lock")
+            held.enter_context(filelock.FileLock(lock, blocking=False))
+            if os.name == "posix":  # On Windows, the lock removes its own file.
+                held.callback(lock.unlink, missing_ok=True)
+            remove()  # What a kill left.
+            (aside.mkdir if is_folder else aside.touch)()
+        except filelock.Timeout:
+            raise UsageError(f"Another process is writing {path}. Choose another --out.") from None
+        except OSError as error:
+            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+        kept = False
+        try:
+            yield aside
+            kept = True
+        finally:
+            with writing(path, f"Move {aside} there by hand."):
+                if kept or is_worth_keeping():
+                    rename_synced(aside, whole)
+                remove()
+
+
+@contextlib.contextmanager
+def writing(path: Path, advice: str = _RESUME) -> Iterator[None]:
     """Explain a failure to write `path`, such as a full disk."""
     try:
         yield
     except OSError as error:
-        raise RandoriError(
-            f"Could not write {path}: {error.strerror or error}. What was saved before is whole. "
-            "Free some space or mend the cause, then resume the run."
-        ) from error
+        why = error.strerror or error
+        raise RandoriError(f"Could not write {path}: {why}. {advice}") from error

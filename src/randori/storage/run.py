@@ -19,6 +19,7 @@ METRICS = "metrics.jsonl"
 BOARD = "tensorboard"
 _CHECKPOINTS = "checkpoints"
 MEMBERS = "members"
+FRAMES = "frames"
 _OPPONENTS = "opponents"
 _LOCK = "lock"
 
@@ -45,6 +46,7 @@ class RunRecord(BaseModel):
     callback: str | None = None
     evaluator: str | None = None
     init: str | None = None  # The agent that it started from. Its weights are in the checkpoints.
+    data: str | None = None  # What it clones. It needs that only until the frames are extracted.
     opponent: str | None = None
     opponent_copy: int | None = None  # If that is an agent, the number of the run's own copy.
     teachers: dict[str, Guest] = {}  # By the names that the settings use.
@@ -164,7 +166,7 @@ class Run:
     def discard_if_unused(self) -> None:
         """After `close`, remove a run that was created just now and never saved."""
         if self._new and not self.shelf.newest_first():
-            for name in (BOARD, MEMBERS, _OPPONENTS):
+            for name in (BOARD, FRAMES, MEMBERS, _OPPONENTS):
                 shutil.rmtree(self.folder / name, ignore_errors=True)
             with contextlib.suppress(OSError):
                 for name in (METRICS, RECORD, _LOCK):

@@ -63,6 +63,11 @@ class Delegator(Protocol):
         """Up to `count` errands, as plain data. Any of them may be late, or never come back."""
 
 
+def finished(learner: object) -> str | None:
+    """Why there is nothing left to learn, if `learner` has a `finished` that says so."""
+    return getattr(learner, "finished", None)
+
+
 def optimisers_in(state: State) -> State:
     """The part of a learner's state that is its optimiser's, or those of its several policies."""
     if "learners" in state:

@@ -1,35 +1,28 @@
-"""All that on-policy algorithms share: an agent, its optimiser, its statistics and its saving."""
+"""All that on-policy algorithms share: the actor, and the learning of rollouts."""
 
 import abc
-import copy
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 
-from randori.base.errors import DivergedError, UsageError
-from randori.base.types import Array, State
+from randori.base.errors import UsageError
+from randori.base.types import Array
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor
 from randori.experience.rollout import Rollout, RolloutScribe, require_room
 from randori.experience.sequences import Sequences
 from randori.maths.returns import Trajectories, generalised_advantages
-from randori.maths.schedules import scheduled
-from randori.maths.statistics import Moments, explained_variance
-from randori.maths.streams import Purpose, derive
-from randori.nets.network import Inputs, most_rows, summarise
-from randori.nets.optimisers import Adam
+from randori.maths.statistics import explained_variance
+from randori.nets.network import Inputs, most_rows
 from randori.players.policy import Policy
 from randori.players.policy_agent import PolicyAgent
-from randori.toolkit.agents import actor_for, adopt, allow_fusing, newborn, threads_for
+from randori.toolkit.agents import actor_for
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch, Scores, score
+from randori.toolkit.learning import AgentLearner, OwnSettings
 from randori.toolkit.policy_settings import PolicySettings
-
-OwnSettings = TypeVar("OwnSettings", bound=PolicySettings)
 
 
 def policy_actor(env: Env, settings: PolicySettings, context: Context) -> PolicyActor:
@@ -43,7 +36,7 @@ def policy_actor(env: Env, settings: PolicySettings, context: Context) -> Policy
     return actor_for(PolicyAgent, env, settings, context, scribe)
 
 
-class PolicyLearner(abc.ABC, Generic[OwnSettings]):
+class PolicyLearner(AgentLearner[OwnSettings], abc.ABC):
     """A `Learner` of rollouts that lacks only `improve`.
 
     It learns one policy, for the one group in its layout. Where seats need several, each gets a
@@ -52,23 +45,10 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
     Keep any state of your own in `notes`, as plain data or arrays, and it is saved with the run.
     """
 
-    def __init__(
-        self, layout: Layout, settings: OwnSettings, seed: int, device: torch.device
-    ) -> None:
-        self.notes: State = {}
-        self.agent = newborn(PolicyAgent, layout, layout.groups[0], settings, seed)
-        network = self.agent.network
-        torch.nn.init.constant_(network.head.log_stds, math.log(settings.initial_std))
-        self._optimiser = Adam(network.to(device).parameters())
-        self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
-        self._has_learned = False  # Until then, no actor's weights can be older than ours.
-        self.retune(settings)
-        # Of the iteration in hand.
-        self._steps, self._lr = 0, 0.0
-        self._sequences: Sequences | None = None
-        self._norms: list[float] = []
-        self._explained: float | None = None
-        self._value_only: dict[torch.nn.Parameter, torch.Tensor] = {}
+    _has_learned = False  # Until then, no actor's weights can be older than ours.
+    # Of the iteration in hand.
+    _sequences: Sequences | None = None
+    _explained: float | None = None
 
     @abc.abstractmethod
     def improve(self, rollout: Rollout) -> dict[str, float]:
@@ -93,30 +73,16 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         """Run the network over `minibatch`."""
         return score(self.agent.network, minibatch)
 
-    def now(self, schedule: Sequence[float]) -> float:
-        """The present value of a setting that is a schedule."""
-        return scheduled(schedule, self._steps, self.settings.schedule_steps)
-
-    def step(self) -> None:
-        """Take one step against the gradient that has been added up since the last."""
-        if self._warming:
-            self._optimiser.confine(self._value_only)
-        self._norms.append(self._optimiser.step(self._lr, self.settings.max_grad_norm))
-        self._optimiser.zero_gradient()
-
     def retune(self, settings: OwnSettings) -> None:
         _require_room(self.agent, settings, settings.envs)
-        allow_fusing(self.agent.network, settings.fused)
-        self.settings, self.threads = settings, threads_for(self.agent)
+        super().retune(settings)
 
     def learn(self, experiences: Sequence[Rollout], steps: int) -> Lesson:
         rollout, agent = Rollout.join(experiences), self.agent
         if len(rollout) == 0:  # Every decision so far is waiting for its outcome.
             return Lesson(0, 0, {})
-        self._steps, self._norms = steps, []
-        self._lr = self.now(self.settings.lr)
-        if self._warming:
-            self._value_only = agent.network.value_only(self._inputs(rollout, np.arange(1)))
+        few = self._few(np.arange(len(rollout)))
+        self._begin(steps, self._inputs(rollout, few[:1]))
         if agent.network.memory_size:
             self._sequences = Sequences.cut(
                 rollout.terminated | rollout.cut, self.settings.sequence
@@ -129,25 +95,11 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         first = agent.observations.unmeasured and agent.network.blind_at_first
         if first:
             agent.observations.measure(rollout.observations)
-        self._optimiser.zero_gradient()
-        metrics = self.improve(rollout)
-
-        # Only a later gradient would show that the last step did harm, and it may be saved first.
-        if not agent.network.is_finite(self._inputs(rollout, self._few(np.arange(len(rollout))))):
-            raise DivergedError("the network's output")
+        metrics = self.improve(rollout) | self._end(self._inputs(rollout, few))
         if not (first or self._warming):  # New statistics would change the policy too.
             agent.observations.measure(rollout.observations)
-        common = {
-            "explained_variance": self._explained,
-            "grad_norm": float(np.mean(self._norms)) if self._norms else None,
-            "lr": self._lr,
-            "entropy_bonus": self.now(self.settings.entropy_bonus),
-        }
-        return Lesson(len(rollout), len(self._norms), {**metrics, **common})
-
-    @property
-    def _warming(self) -> bool:
-        return self._steps < self.settings.warmup_steps
+        metrics["explained_variance"] = self._explained
+        return Lesson(len(rollout), len(self._norms), metrics)
 
     def _recorded(self, rollout: Rollout) -> Batch:
         """A batch that has no advantages or targets yet."""
@@ -188,10 +140,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
 
     def _aimed(self, batch: Batch, advantages: Array, returns: Array, values: Array) -> Batch:
         """`batch` with `advantages`, and with `returns` as the targets for its present `values`."""
-        agent = self.agent
-        if self.settings.normalise_returns:
-            agent.returns = agent.returns.merge(Moments.of(returns[:, None]))
-        targets = ((returns - agent.returns.mean) / agent.returns.scale).astype(np.float32)
+        targets = self._standardised(returns)
         self._explained = explained_variance(predictions=values, targets=returns)
         return replace(batch, advantages=advantages.astype(np.float32), targets=targets)
 
@@ -199,9 +148,6 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         return self.agent.inputs(
             rollout.observations[rows], rollout.memories[rows], rollout.seats[rows]
         )
-
-    def _few(self, rows: Array) -> Array:
-        return rows[: 8 if self.agent.observations.pictures else 64]
 
     def _require_agreement(self, rollout: Rollout) -> None:
         """Refuse a user's module that does not give the policy which its copy acted with."""
@@ -220,25 +166,6 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
                 "actions' probabilities. Its forward() must draw no noise, keep no state and treat "
                 "rows apart, and anything random must be a parameter or a buffer."
             )
-
-    def weights(self) -> State:
-        return self.agent.state()
-
-    def state(self) -> State:
-        return {
-            "optimiser": self._optimiser.state(),
-            "generator": self._generator.bit_generator.state,
-            "notes": copy.deepcopy(self.notes),
-        }
-
-    def restore(self, weights: State, state: State) -> None:
-        adopt([self.agent], weights)
-        self._optimiser.restore(state["optimiser"])
-        self._generator.bit_generator.state = state["generator"]
-        self.notes = copy.deepcopy(state["notes"])
-
-    def summary(self) -> str:
-        return summarise(self.agent.network, self.agent.network.fused)
 
 
 def _require_room(agent: Policy, settings: PolicySettings, copies: int) -> None:

@@ -13,7 +13,7 @@ from randori.envs.teams import teamed
 from randori.maths.streams import Purpose, derive
 from randori.players.squad import joined
 from randori.toolkit.agents import policy_groups, saved_policies
-from randori.toolkit.algorithm import Algorithm, Learner, Lesson
+from randori.toolkit.algorithm import Algorithm, Learner, Lesson, finished
 from randori.toolkit.policy_settings import PolicySettings
 
 
@@ -48,6 +48,11 @@ class SquadLearner:
         wishes = {learner.threads for learner in self._learners}
         return wishes.pop() if len(wishes) == 1 else None
 
+    @property
+    def finished(self) -> str | None:
+        reasons = list(map(finished, self._learners))
+        return reasons[0] if all(reasons) else None
+
     def learn(self, experiences: Sequence[tuple[Any, ...]], steps: int) -> Lesson:
         shares = zip(self._learners, zip(*experiences, strict=True), strict=True)
         lessons = [learner.learn(own, steps) for learner, own in shares]
@@ -59,6 +64,7 @@ class SquadLearner:
             updates=sum(lesson.updates for lesson in lessons),
             metrics={name: float(np.mean(v)) if v else None for name, v in gathered.items()},
             policies=dict(zip(self._seats, (lesson.metrics for lesson in lessons), strict=True)),
+            fields=lessons[0].fields,
         )
 
     def retune(self, settings: Any) -> None:

@@ -16,7 +16,7 @@ from randori.storage.board import Board
 from randori.storage.checkpoints import Checkpoint
 from randori.storage.journal import Journal
 from randori.storage.run import BOARD, METRICS, Run, RunRecord
-from randori.toolkit.algorithm import Delegator
+from randori.toolkit.algorithm import Delegator, finished
 from randori.training.control import Callback, Outcome, consult
 from randori.training.course import Course
 from randori.training.interrupts import Interrupts
@@ -102,7 +102,7 @@ class Loop:
             self.run.write_record(self.record)
         limits = self.limits
         with self._guarded() as interrupts:
-            while not interrupts.requested and not limits.met(self.result):
+            while not (interrupts.requested or limits.met(self.result) or self.result["finished"]):
                 self._iterate(interrupts)
                 after_each()
                 if self.result["stopped"]:
@@ -214,7 +214,7 @@ class Loop:
         if new_args:
             self._ledger.forget_episodes()
         self._course = replace(course, tasks=course.tasks + bool(new_args))
-        result["changes"] = changes
+        result.update(changes=changes, finished=finished(rig.learner))
 
     @property
     def _task(self) -> int:
@@ -250,6 +250,7 @@ class Loop:
 
     def _labelled(self, result: State) -> State:
         labels: State = {"run": self.run.name, **self.rig.source.gauges()._asdict()}
+        labels["finished"] = finished(self.rig.learner)
         if (stages := len(self.rig.base.stages)) and result["stage"] is None:
             stage = min(self._course.stage + 1, stages)
             labels |= {"stage": stage, "stages_left": stages - stage}

@@ -6,12 +6,12 @@ import numpy as np
 
 from randori.algorithms.muzero.reanalyse import Errand, Reanalyser
 from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
-from randori.algorithms.muzero.suitability import at_once, only_group, symmetries_of, vet
-from randori.algorithms.muzero.unrolls import Symmetries
+from randori.algorithms.muzero.suitability import at_once, only_group, symmetries_for, vet
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.envs.components import Weighing
 from randori.envs.shape import Env, Group, Step
+from randori.envs.symmetries import Symmetries
 from randori.experience.actor import Context, Fragment, require_opponent
 from randori.experience.games import GameRecorder, row_type
 from randori.experience.replay import Items
@@ -73,7 +73,7 @@ class SearchActor:
         self._recorder = GameRecorder(self._kind, env.copies, settings.sequence, overlap)
         self._memory = np.zeros((env.copies, guide.seats, guide.memory_size), np.float32)
         self._opening = np.zeros(env.copies, np.int64)  # Random moves left, or -1 before the draw.
-        self._symmetries, self._temperature = symmetries_of(env, guide), 1.0
+        self._symmetries, self._temperature = symmetries_for(env, guide), 1.0
         self._searches: list[tuple[Array, Array]] = []
         self._errand: Errand | None = None
         self._reanalyser: Reanalyser | None = None

@@ -13,11 +13,12 @@ from randori.algorithms.muzero.loss import Losses, losses
 from randori.algorithms.muzero.reanalyse import Brief, Errand, Reanalyser
 from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
 from randori.algorithms.muzero.suitability import only_group
-from randori.algorithms.muzero.unrolls import Symmetries, Unrolls, turn, unrolled
+from randori.algorithms.muzero.unrolls import Unrolls, turn, unrolled
 from randori.base.errors import DivergedError, UsageError
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
+from randori.envs.symmetries import Symmetries
 from randori.experience.games import row_type
 from randori.experience.replay import Items, Replay, require_capacity
 from randori.maths.schedules import scheduled

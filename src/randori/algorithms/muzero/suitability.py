@@ -1,11 +1,9 @@
 """Which environments a search can be trained on, and what they offer it."""
 
-import numpy as np
-
-from randori.algorithms.muzero.unrolls import Symmetries
-from randori.base.errors import BrokenEnvError, UsageError
+from randori.base.errors import UsageError
 from randori.envs.positions import rules_of
-from randori.envs.shape import Env, Group, Layout, Symmetric, copywise_snapshot
+from randori.envs.shape import Env, Group, Layout, copywise_snapshot
+from randori.envs.symmetries import Symmetries, symmetries_of
 from randori.players.guide import Guide
 from randori.players.models import no_rules
 
@@ -42,20 +40,8 @@ def at_once() -> UsageError:
     )
 
 
-def symmetries_of(env: Env, guide: Guide) -> Symmetries | None:
-    """The environment's symmetries, with the identity, if it has any."""
-    if not isinstance(env, Symmetric) or not (listed := env.symmetries()):
+def symmetries_for(env: Env, guide: Guide) -> Symmetries | None:
+    """The environment's symmetries, with the identity, if `guide` can use any."""
+    if guide.design.image_size or guide.design.greyscale:  # They are for the images as drawn.
         return None
-    form, design = guide.group.observations, guide.design
-    if design.image_size or design.greyscale:  # They are for the images as the game draws them.
-        return None
-    sizes = 0 if form.nested else form.leaves[0].size, guide.moves.count
-    for each in listed:
-        for order, size in zip(each, sizes, strict=True):
-            if not (size and np.array_equal(np.sort(order), np.arange(size))):
-                raise BrokenEnvError(
-                    f"A symmetry must list each of the {sizes[0]} entries of one flat observation "
-                    f"once, and each of the {sizes[1]} actions once."
-                )
-    both = np.unique([np.concatenate(each) for each in [*listed, [*map(np.arange, sizes)]]], axis=0)
-    return both[:, : sizes[0]].astype(np.intp), both[:, sizes[0] :].astype(np.intp)
+    return symmetries_of(env, guide.group.observations, guide.moves.count)

@@ -7,10 +7,9 @@ import numpy as np
 
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
+from randori.envs.symmetries import Symmetries
 from randori.experience.games import look_ahead
 from randori.experience.replay import Replay
-
-Symmetries = tuple[Array, Array]  # The indices [symmetry, ...] of observations and of actions.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,104 @@
+"""`record`: a player's episodes, as a Minari dataset or as game records."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from randori.api import environments
+from randori.api.environments import EnvLike
+from randori.api.evaluation import Plan, table_for, warn_of_omitted_arguments
+from randori.api.players import PlayerLike, find_player, searching
+from randori.base.errors import UsageError, whole_number
+from randori.base.paths import user_path
+from randori.datasets import minari_reading, tables
+from randori.datasets.minari_writing import MinariWriter
+from randori.datasets.record_writing import RecordWriter
+from randori.evaluation.onlooker import Onlooker
+from randori.evaluation.takes import takes_at
+from randori.storage import files
+
+MOST_EPISODES = 100_000_000
+_OTHER_FILES = ".gz", ".json", ".txt", ".xlsx", ".hdf5", ".h5", ".npz", ".parquet"
+_STEP_BYTES = 200_000  # Of all copies' observations. Their episodes are held until they all end.
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What was written. A return is the sum over the seats that the player filled."""
+
+    path: str
+    format: str  # minari or records
+    episodes: int
+    frames: int  # The player's decisions.
+    return_mean: float
+
+
+def record(
+    env: EnvLike,
+    player: PlayerLike,
+    *,
+    episodes: int,
+    out: str | os.PathLike[str],
+    seed: int = 0,
+    greedy: bool = False,
+    simulations: int | None = None,
+    opponent: PlayerLike | None = None,
+    seats: Sequence[int] | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    max_steps: int | None = None,
+    trust_code: bool = False,
+    progress: Callable[[Recording], object] | None = None,
+) -> Recording:
+    """Write `episodes` to the new path `out`. The other arguments are as in `evaluate`.
+
+    That is a Minari dataset, or if it ends in .csv, .tsv or .jsonl, a list of each game's moves.
+    If play is broken off, the episodes so far are kept. `progress` is told how far it has come.
+    """
+    count, path = whole_number("episodes", episodes, most=MOST_EPISODES), user_path(out)
+    plan = Plan(1, seed, greedy, max_steps, opponent=opponent, seats=seats, simulations=simulations)
+    own, suffix, arguments = find_player(player, trust_code), path.suffix.lower(), env_args or {}
+    rival = None if opponent is None else find_player(opponent, trust_code)
+    searching([own], plan.simulations)
+    warn_of_omitted_arguments(own, env, arguments)
+    if suffix in _OTHER_FILES:
+        raise UsageError(
+            f"Name a folder for Minari, or a .csv, .tsv or .jsonl file, and not {path}."
+        )
+    if not (as_records := suffix in tables.SUFFIXES):
+        minari_reading.library()
+    shown = own.is_human or bool(rival and rival.is_human)
+    with environments.opened(env, 1, arguments) as one:
+        size = sum(len(group.seats) * group.observations.bytes for group in one.layout.groups)
+    copies = min(count, max(_STEP_BYTES // size, 1))
+
+    done = Recording(str(path), "records" if as_records else "minari", 0, 0, 0.0)
+    with contextlib.ExitStack() as held:
+        batched = held.enter_context(
+            environments.opened_to_play(env, copies, arguments, None, shown)
+        )
+        table = table_for(batched, own, rival, plan)
+        aside = held.enter_context(
+            files.made_aside(path, not as_records, lambda: done.episodes > 0)
+        )
+        writer: RecordWriter | MinariWriter
+        with files.writing(path, files.TRY_AGAIN):
+            if as_records:
+                writer = RecordWriter(aside, suffix, batched, rival is not None)
+            else:
+                seated = (table.lineups == 0).any(axis=0)
+                writer = MinariWriter(aside, path.name, batched, seated, own.name)
+        held.callback(files.writing(path, files.TRY_AGAIN)(writer.close))
+        for takes in takes_at(table, count, plan.seed, plan.max_steps, [Onlooker()] * shown):
+            with files.writing(path, files.TRY_AGAIN):
+                writer.write(takes)
+            frames = sum(
+                int(each["span"] @ t.own[each["seat"]]) for t in takes for each in t.frames
+            )
+            total = done.return_mean * done.episodes + sum(t.returns @ t.own for t in takes)
+            now = done.episodes + len(takes)
+            done = Recording(done.path, done.format, now, done.frames + frames, float(total / now))
+            if progress is not None:
+                progress(done)
+    return done

@@ -1,0 +1,156 @@
+"""Builds a run whose experience is a dataset. Its environment is played only to evaluate."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from randori.algorithms.imitation.settings import FOR_DATA, ImitationSettings
+from randori.api import environments
+from randori.api.algorithms import find_algorithm
+from randori.api.examining import Examiner
+from randori.api.extracting import Extracted, extract_into, find_data
+from randori.api.rig import Task
+from randori.base.errors import UsageError, blaming
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.datasets.store import Store, is_store
+from randori.datasets.stream import Manner, Stream
+from randori.envs.symmetries import symmetries_of
+from randori.envs.teams import teamed
+from randori.experience.data_settings import Extraction
+from randori.experience.tally import Report
+from randori.league.population import Start
+from randori.nets.network import find_device
+from randori.players.agent import Agent
+from randori.players.squad import agent_from, policies_of
+from randori.runtime.placement import Placement
+from randori.storage.run import FRAMES, Run, RunRecord
+from randori.toolkit.squad import build_learner
+from randori.training.course import Course
+
+log = logging.getLogger(__name__)
+
+
+def require_one_source(record: RunRecord, settings: Settings, given: Mapping[str, Any]) -> None:
+    """Refuse data where it would not be used, and imitation with nothing to imitate."""
+    if not isinstance(settings, ImitationSettings):
+        if record.data is not None:
+            raise UsageError(
+                "Only `bc` learns from --data. Clone it with `randori train bc`, then give that "
+                "run here as --init."
+            )
+    elif record.league:
+        raise UsageError("`bc` does not play to win. Train it alone, and give it here as --init.")
+    elif (record.data is None) == (settings.teacher is None):
+        raise UsageError("`bc` needs either --data PATH or --set teacher=PLAYER, and not both.")
+    elif record.data is None:
+        for name in (name for name in given if str(name).partition(".")[0] in FOR_DATA):
+            raise UsageError(f"`{name}` is for --data, and not for a `teacher`. Leave it out.")
+    elif record.opponent is not None or record.metrics is not None:
+        raise UsageError(
+            "Nothing is played while --data is cloned, so leave --opponent and --metrics out. To "
+            "see its strength, set `eval_steps` or `eval_opponent`."
+        )
+
+
+class DataRig:
+    """A `Rig` for `bc` on data. The arguments are `NamedRig`'s. Workers only extract."""
+
+    source: Stream
+
+    def __init__(
+        self,
+        record: RunRecord,
+        task: Task,
+        base: Settings,
+        given: Mapping[str, Any],
+        course: Course,
+        placement: Placement,
+    ) -> None:
+        self._record, self._task, self._placement = record, task, placement
+        self._given = {str(name).partition(".")[0] for name in given}
+        self.env_args, self.env_changes = task.env_args, course.env_changes(base)
+        with environments.opened(task.env, 1, task.env_args) as env:
+            self._layout = layout = teamed(env.layout, cast(ImitationSettings, base).teams)
+            (group, *others), self._symmetries = layout.groups, None
+            if not others and len(group.actions.choices) == 1 and not group.actions.nested:
+                self._symmetries = symmetries_of(env, group.observations, *group.actions.choices)
+            self._examiner = examiner = Examiner(
+                task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
+            )
+            self.base = examiner.with_lasting_opponent(base)
+            self.settings = course.settings_over(self.base)
+            algorithm, device = find_algorithm(record.algorithm), find_device(record.device)
+            self.learner = build_learner(algorithm, layout, self.settings, record.seed, device)
+            for stage in range(course.stage, max(len(base.stages), 1)):
+                later = Course(stage).settings_over(self.base)
+                self._manner(later)
+                with blaming("`eval_opponent`"):
+                    examiner.rehearse(env, self.agent, later)
+                if later.eval_steps is not None:
+                    examiner.require_own_environments()
+        self._manner(self.settings)
+
+    @property
+    def threads(self) -> int | None:
+        return self.learner.threads
+
+    def start_as(self, start: Start | None) -> None:
+        """Begin a new run with this agent's weights, if there is one."""
+        if start is not None:
+            self.learner.restore(start.weights, self.learner.state())
+
+    def move_into(self, run: Run, resumed: bool) -> None:
+        """Extract the frames into `run`, unless they are there."""
+        record, task, folder = self._record, self._task, run.folder / FRAMES
+        settings, policies = cast(ImitationSettings, self.settings), policies_of(self.agent())
+        if is_store(folder):
+            found = Store(folder, self._layout)
+        else:
+            chosen = {
+                name: value
+                for name, field in Extraction.model_fields.items()
+                if (value := getattr(settings, name)) != field.default or name in self._given
+            }
+            how = Extraction(**chosen), self._placement, record.trust_code, self._layout.teams
+            found = extract_into(folder, task.env, task.env_args, find_data(str(record.data)), *how)
+            log.warning("%s", counts := Extracted.of(found, str(Path(run.name, FRAMES))))
+            if not found.manifest.validation:
+                log.warning("No episode is held out, so only `epochs` or a limit will stop this.")
+            elif counts.validation_frames > counts.training_frames:
+                log.warning("Most of the frames are held out. Check the records' flag.")
+            if found.manifest.options["frame_skip"] > 1 and policies[0].memory_size:
+                log.warning("In play this agent will remember every frame, and not one in several.")
+        manner = self._manner(settings)
+        self.source = Stream(found, self._layout, policies, self._symmetries, manner, record.seed)
+
+    def refit(self, settings: Settings, env_changes: State) -> None:
+        self.source.retune(self._manner(settings))
+        self.learner.retune(settings)
+        self.settings, self.env_changes = settings, env_changes
+
+    def agent(self) -> Agent:
+        return agent_from(self.learner.weights(), trust_code=True)
+
+    def evaluation_is_due(self, result: State, report: Report) -> bool:
+        """A game's strength is shown unasked after 1, 2, 4 and so on epochs, and at the end."""
+        if self.settings.eval_steps is not None:
+            return self._examiner.is_due(self.settings, result, report)
+        epoch = int(result["epoch"])
+        due = result["finished"] or (epoch == result["epoch"] and epoch.bit_count() == 1)
+        return bool(due) and self._examiner.has_yardstick(self.settings)
+
+    def evaluate(self) -> State:
+        return self._examiner.examine(self.agent(), self.settings, self.env_changes)
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+    def _manner(self, given: Settings) -> Manner:
+        settings = cast(ImitationSettings, given)
+        if settings.symmetry_rate and (self._symmetries is None or len(self._symmetries[0]) == 1):
+            raise UsageError("This environment lists no symmetries. Leave `symmetry_rate` out.")
+        size = max(settings.batch, settings.envs * settings.rollout)
+        rest = settings.epochs, settings.gamma, settings.max_reward, settings.seats
+        return Manner(settings, size, *rest)

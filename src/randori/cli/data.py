@@ -1,0 +1,106 @@
+"""The commands that make data to learn from."""
+
+import dataclasses
+import json
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from randori.cli import options as flag
+from randori.cli.output import figure, say, working
+from randori.cli.values import pairs, seat_numbers
+
+_LINE_SECONDS = 5
+
+
+def record(
+    env: flag.Env,
+    player: flag.Player,
+    episodes: Annotated[int, flag.whole("How many to record.")],
+    out: Annotated[
+        Path, Option(metavar="PATH", help="A new Minari dataset, or a .csv, .tsv or .jsonl file.")
+    ],
+    seed: flag.Seed = 0,
+    greedy: flag.Greedy = False,
+    simulations: flag.Simulations = None,
+    opponent: flag.Opponent = None,
+    seats: flag.Seats = None,
+    env_args: flag.EnvArgs = None,
+    max_steps: flag.MaxSteps = None,
+    trust_code: flag.TrustCode = False,
+    as_json: flag.Json = False,
+) -> None:
+    """Write down a player's episodes, for `train bc --data`."""
+    kept, due = 0, time.monotonic() + _LINE_SECONDS
+
+    def show(so_far: Any) -> None:
+        nonlocal kept, due
+        kept = so_far.episodes
+        if time.monotonic() >= due:
+            say(f"episodes {kept:,} of {episodes:,}  return {figure(so_far.return_mean)}")
+            due = time.monotonic() + _LINE_SECONDS
+
+    with working(diverted=as_json or "human" not in (player, opponent)):
+        from randori.api import collecting
+
+        try:
+            done = collecting.record(
+                env,
+                player,
+                episodes=episodes,
+                out=out,
+                seed=seed,
+                greedy=greedy,
+                simulations=simulations,
+                opponent=opponent,
+                seats=seat_numbers(seats),
+                env_args=pairs(env_args, "--env-arg"),
+                max_steps=max_steps,
+                trust_code=trust_code,
+                progress=show,
+            )
+        except BaseException:
+            if kept and out.exists():
+                say(f"The first {kept:,} episodes are in {out}.")
+            raise
+    line = (
+        f"Saved {done.path}: {done.episodes:,} episodes and {done.frames:,} frames, with a mean "
+        f"return of {figure(done.return_mean)}."
+    )
+    print(json.dumps(dataclasses.asdict(done)) if as_json else line)
+
+
+def extract(
+    env: flag.Env,
+    data: Annotated[Path, Argument(metavar="DATA", help=flag.DATA_HELP)],
+    out: Annotated[Path, Option(metavar="PATH", help="A new folder for the frames.")],
+    config: flag.Config = None,
+    sets: flag.Sets = None,
+    strict: flag.Strict = False,
+    env_args: flag.EnvArgs = None,
+    trust_code: flag.TrustCode = False,
+    workers: flag.Workers = 0,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
+    as_json: flag.Json = False,
+) -> None:
+    """Turn recorded play into frames once, for several runs of `train bc --data`.
+
+    It takes the settings of `bc` that are about extraction.
+    """
+    with working(), flag.placed(workers, address, cluster) as place:
+        from randori.api import extracting
+
+        done = extracting.extract(
+            env,
+            data,
+            flag.settings(config, sets),
+            out=out,
+            strict=strict,
+            env_args=pairs(env_args, "--env-arg"),
+            trust_code=trust_code,
+            **place,
+        )
+    print(json.dumps(dataclasses.asdict(done)) if as_json else f"Saved {done.path}: {done}")

@@ -1,0 +1,1 @@
+"""Recorded play on disk: Minari datasets and game records, and the shards that are made of them."""

@@ -1,0 +1,102 @@
+"""Writes episodes as `randori.datasets.minari_reading` describes, with Minari's own storage."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from randori.base.types import Array
+from randori.datasets.harvest import winners_by
+from randori.datasets.minari_reading import library, not_installed
+from randori.envs import masks, spaces
+from randori.envs.forms import Form
+from randori.envs.gym import GymCopies, small_seeds
+from randori.envs.shape import Env
+from randori.experience.frames import Take, lives_of
+
+
+class MinariWriter:
+    """Writes the lives of some `seats` of `env` to a new dataset in `folder`.
+
+    If they are in several groups, each has a dataset in a folder of its own. Close it.
+    """
+
+    def __init__(self, folder: Path, name: str, env: Env, seats: Array, player: str) -> None:
+        self._minari, self._env, layout = library(), env, env.layout
+        used = [i for i, group in enumerate(layout.groups) if seats[list(group.seats)].any()]
+        kind = self._minari.dataset.minari_storage.MinariStorage
+        stem = re.sub(r"[^\w-]+", "-", name)
+        self._storages, self._totals = {}, {index: [0, 0] for index in used}
+        for index in used:
+            group, part = layout.groups[index], f"seat-{layout.groups[index].seats[0]}-v0"
+            (home := folder / part if len(used) > 1 else folder).mkdir(exist_ok=True)
+            try:
+                self._storages[index] = storage = kind.new(
+                    home / "data",
+                    *(group.observation_space, group.action_space, _spec_of(env)),
+                    jpeg_encoding=False,  # A clone must see the pixels that it will play from.
+                )
+            except ImportError:
+                raise not_installed() from None
+            own = part if len(used) > 1 else stem if re.search(r".-v\d+$", stem) else f"{stem}-v0"
+            version = self._minari.__version__
+            storage.update_metadata(
+                {"dataset_id": own, "minari_version": version, "algorithm_name": player}
+            )
+
+    def write(self, takes: Sequence[Take]) -> None:
+        """Add these episodes."""
+        for index, storage in self._storages.items():
+            if lives := [life for take in takes for life in self._lives(take, index)]:
+                (episodes, steps), (buffers, about) = self._totals[index], zip(*lives, strict=True)
+                storage.update_episodes(buffers)
+                storage.update_episode_metadata(about, range(episodes, episodes + len(lives)))
+                self._totals[index] = [episodes + len(lives), steps + sum(map(len, buffers))]
+
+    def close(self) -> None:
+        """Count only the episodes that were written whole."""
+        for index, (episodes, steps) in self._totals.items():
+            self._storages[index].update_metadata(
+                {"total_episodes": episodes, "total_steps": steps}
+            )
+
+    def _lives(self, take: Take, index: int) -> Iterator[tuple[Any, dict[str, Any]]]:
+        layout, frames = self._env.layout, take.frames[index]
+        group = layout.groups[index]
+        won = winners_by(take.returns[None], layout)[0] & take.over
+        gym_seed = small_seeds(np.array([take.seed], np.uint64))[0]
+        for start, end in zip(*lives_of(frames["first"]), strict=True):
+            if not take.own[seat := int(frames["seat"][start])]:
+                continue
+            steps = np.count_nonzero(frames["span"][start:end])
+            # With no closing row, as in a game that is over, the last observation is repeated.
+            life, seen = (
+                frames[start : start + steps],
+                frames[[*range(start, start + steps), end - 1]],
+            )
+            buffer = self._minari.data_collector.EpisodeBuffer(
+                seed=gym_seed if isinstance(self._env, GymCopies) else None,
+                observations=_nested(group.observations, seen["observation"]),
+                actions=_nested(group.actions, life["action"]),
+                rewards=life["reward"].copy(),
+                terminations=life["terminated"].copy(),
+                truncations=(np.arange(len(life)) == len(life) - 1) & ~life["terminated"],
+                infos={masks.KEY: seen["mask"].astype(np.int8)} if group.masked else {},
+            )
+            about = {"game": take.number, "seat": seat, "won": bool(won[seat])}
+            yield buffer, about | {"rewards_sum": float(life["reward"].sum())}
+
+
+def _nested(form: Form, values: Array) -> Any:
+    return spaces.assemble(form.space, map(np.ascontiguousarray, form.parts(values)))
+
+
+def _spec_of(env: Env) -> Any:
+    """That from which Minari could make the environment again, if it can be written down."""
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        spec = env.envs[0].spec  # type: ignore[attr-defined]
+        return spec.to_json() and spec
+    return None

@@ -1,0 +1,163 @@
+"""Extracted frames on disk: compressed shards, and a manifest that lists them.
+
+A shard is a gzipped safetensors file, with an array for each field of each group's frames.
+"""
+
+import gzip
+import hashlib
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+from pydantic import BaseModel
+
+from randori.base.errors import RandoriError, UsageError
+from randori.base.types import Array, Shard, State
+from randori.envs import spaces
+from randori.envs.shape import Layout
+from randori.experience.frames import frame_type
+from randori.players import saving
+from randori.storage import files, trees
+
+MANIFEST, SKIPPED, _SPACES = "frames.json", "skipped.jsonl", "spaces.safetensors"
+_REMEDY = "Delete its folder. Then extract the data again, or for a run's own frames, resume it."
+
+
+class Entry(BaseModel):
+    """One shard."""
+
+    name: str  # It has the file's SHA-256.
+    rows: int
+    frames: list[int]  # Each seat's rows that have a weight.
+    weight: float  # Their sum.
+
+
+class Manifest(BaseModel):
+    """`frames.json`."""
+
+    format: int = files.FORMAT
+    source: str
+    options: State
+    groups: State = {}  # Their seats and spaces. Any arrays are in a file of their own.
+    replays: int = 0
+    skipped: int = 0
+    training: list[Entry] = []
+    validation: list[Entry] = []
+
+
+class Packed(NamedTuple):
+    """A shard on its way to the disk."""
+
+    entry: Entry
+    content: bytes
+
+
+def pack(frames: Sequence[Array], layout: Layout) -> Packed:
+    """The shard of each group's `frames`."""
+    arrays = {
+        name: np.ascontiguousarray(column)
+        for index, each in enumerate(frames)
+        for name, column in _columns(each, str(index))
+    }
+    content = gzip.compress(safetensors.numpy.save(arrays), compresslevel=1, mtime=0)
+    seats, weights = (
+        np.concatenate([each[name] for each in frames]) for name in ("seat", "weight")
+    )
+    counts = np.bincount(seats[weights > 0], minlength=layout.seats).tolist()
+    total = float(weights.sum(dtype=float))
+    return Packed(Entry(name=_name(content), rows=len(seats), frames=counts, weight=total), content)
+
+
+def write_manifest(folder: Path, manifest: Manifest, layout: Layout) -> None:
+    """Finish the store in `folder`."""
+    described = {str(i): saving.describe(group) for i, group in enumerate(layout.groups)}
+    text, tensors = trees.encode(described, str)
+    files.write_synced(folder / _SPACES, tensors)
+    whole = manifest.model_copy(update={"groups": json.loads(text)})
+    files.write_synced(folder / MANIFEST, whole.model_dump_json().encode())
+
+
+def is_store(folder: Path) -> bool:
+    """Whether `folder` holds extracted frames."""
+    return (folder / MANIFEST).is_file()
+
+
+class Store:
+    """The frames in `folder`, for an environment with `layout`. They must fit it."""
+
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        self.folder, self._layout = folder, layout
+        try:
+            fields = json.loads((folder / MANIFEST).read_bytes())
+            files.require_known_format(fields["format"], folder / MANIFEST)
+            self.manifest = manifest = Manifest.model_validate(fields)
+            text, tensors = json.dumps(manifest.groups).encode(), (folder / _SPACES).read_bytes()
+            groups = list(map(saving.group_of, trees.decode(text, tensors, _no_shard).values()))
+        except UsageError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError):
+            raise UsageError(f"{folder / MANIFEST} is damaged. {_REMEDY}") from None
+        if not layout.is_like(Layout(tuple(groups))):
+            own = groups[0].observation_space, groups[0].action_space
+            seen, done = map(spaces.show, own)
+            raise UsageError(
+                f"The frames in {folder} do not fit this environment: they are for seats "
+                f"{groups[0].seats} that observe {seen} and act in {done}"
+                f"{', with masks' * groups[0].masked}. Use the one that they were extracted for."
+            )
+
+    @property
+    def digest(self) -> str:
+        """It changes with any frame."""
+        names = [each.name for each in (*self.manifest.training, *self.manifest.validation)]
+        return hashlib.sha256(" ".join(names).encode()).hexdigest()
+
+    def read(self, entry: Entry) -> list[Array]:
+        """Each group's frames in one shard."""
+        path = self.folder / Path(entry.name).name
+        try:
+            if _name(content := path.read_bytes()) != entry.name:
+                raise ValueError
+            arrays = safetensors.numpy.load(gzip.decompress(content))
+        except (OSError, ValueError, EOFError, zlib.error):
+            raise RandoriError(f"{path} is damaged or missing. {_REMEDY}") from None
+        found = []
+        for index, group in enumerate(self._layout.groups):
+            found.append(frames := np.zeros(len(arrays[f"{index}/seat"]), frame_type(group)))
+            for name, column in _columns(frames, str(index)):
+                column[...] = arrays[name]
+        return found
+
+    def copy_into(self, folder: Path) -> None:
+        """Give the empty `folder` the same files, as hard links where that is possible."""
+        shards = [
+            Path(each.name).name for each in self.manifest.training + self.manifest.validation
+        ]
+        for name in dict.fromkeys([*shards, SKIPPED, _SPACES, MANIFEST]):
+            if not (self.folder / name).is_file():
+                raise UsageError(f"{self.folder / name} is missing. {_REMEDY}")
+            try:
+                os.link(self.folder / name, folder / name)
+            except OSError:
+                shutil.copyfile(self.folder / name, folder / name)
+
+
+def _columns(values: Array, name: str) -> Iterator[tuple[str, Array]]:
+    if values.dtype.names is None:
+        yield name, values
+    for field in values.dtype.names or ():
+        yield from _columns(values[field], f"{name}/{field}")
+
+
+def _name(content: bytes) -> str:
+    return f"shard-{hashlib.sha256(content).hexdigest()}.safetensors.gz"
+
+
+def _no_shard(name: str) -> Shard:
+    raise ValueError(name)

@@ -1,0 +1,26 @@
+"""An environment's symmetries, checked and laid out as tables."""
+
+import numpy as np
+
+from randori.base.errors import BrokenEnvError
+from randori.base.types import Array
+from randori.envs.forms import Form
+from randori.envs.shape import Env, Symmetric
+
+Symmetries = tuple[Array, Array]  # The indices [symmetry, ...] of observations and of actions.
+
+
+def symmetries_of(env: Env, observations: Form, actions: int) -> Symmetries | None:
+    """Each of them once, with the identity first, if `env` lists any."""
+    if not isinstance(env, Symmetric) or not (listed := env.symmetries()):
+        return None
+    sizes = 0 if observations.nested else observations.leaves[0].size, actions
+    for each in listed:
+        for order, size in zip(each, sizes, strict=True):
+            if not (size and np.array_equal(np.sort(order), np.arange(size))):
+                raise BrokenEnvError(
+                    f"A symmetry must list each of the {sizes[0]} entries of one flat observation "
+                    f"once, and each of the {sizes[1]} actions once."
+                )
+    both = np.unique([np.concatenate(each) for each in [*listed, [*map(np.arange, sizes)]]], axis=0)
+    return both[:, : sizes[0]].astype(np.intp), both[:, sizes[0] :].astype(np.intp)

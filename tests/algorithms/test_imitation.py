@@ -1,0 +1,302 @@
+"""Cloning, distillation, and what a clone is then good for."""
+
+import shutil
+from pathlib import Path
+
+import brought
+import gymnasium
+import mentors
+import numpy as np
+import pastimes
+import pytest
+from helpers import as_json, assert_same_run, flat_weights, metric_lines, run, start, wait_for
+from mentors import written
+from toys import Aim, Counter, Forever, Match
+
+import randori
+from randori import UsageError
+from randori.algorithms.imitation.cloner import recall
+from randori.experience.sequences import Sequences
+
+QUICK = {"lr": 0.02, "rollout": 512, "eval_opponent": None, "validation_steps": 2000}
+
+
+@pytest.fixture
+def clone(trainer):
+    def make(env, data, config=None, **options):
+        return trainer(env, QUICK | (config or {}), "bc", data=data, **options)
+
+    return make
+
+
+def recorded(env, player, episodes, out="data", **options):
+    return randori.record(env, player, episodes=episodes, out=out, **options).path
+
+
+def test_a_clone_balances_the_pole_and_needs_its_data_no_longer(clone):
+    data = recorded("cartpole", mentors.balance, 10, "data.csv")
+    with clone("cartpole", data, {"epochs": 10}, out="a") as training:
+        result = training.fit()
+    assert (result["finished"], result["epoch"], result["steps"]) == ("epochs", 10, 45_000)
+    assert result["validation_accuracy"] > 0.85
+    assert randori.evaluate("cartpole", "a", episodes=10).return_mean > 450
+    Path(data).unlink()
+    shutil.move("a", "b")
+    assert as_json("resume b")["steps"] == 45_000
+    assert as_json("resume b --set epochs=11")["steps"] == 49_500
+
+
+def test_the_likelihood_is_weighted(clone):
+    rows = "0 0,6,\n1 1,3,\n2 2,1,\n2 2,0,\n0 0,3,x\n1 1,1,x\n"
+    training = clone("rps", written(f"moves,weight,validation\n{rows}"), {"epochs": 300})
+    result = training.fit()
+    assert training.agent.probabilities([0]) == pytest.approx([0.6, 0.3, 0.1], abs=0.01)
+    assert result["validation_accuracy"] == 0.75
+    loss = -0.75 * np.log(0.6) - 0.25 * np.log(0.3)
+    assert result["validation_loss"] == pytest.approx(loss, abs=0.02)
+
+
+def test_validation_is_never_trained_on_and_its_best_agent_is_kept(clone):
+    rows = "0 0,\n" * 9 + "0 0,x\n1 1,x\n"
+    config = {"validation_steps": 1, "patience": 3, "lr": 0.05, "hidden": []}
+    with clone("rps", written(f"moves,validation\n{rows}"), config, out="a") as training:
+        result = training.fit()
+    losses = [line["validation_loss"] for line in metric_lines("a")]
+    assert (result["finished"], np.argmin(losses) + 1 < len(losses)) == ("patience", True)
+    odds = [randori.load("a").probabilities([0], seat=seat) for seat in (0, 1)]
+    assert -np.log(odds)[:, :2].mean() == pytest.approx(min(losses), abs=1e-5)
+    assert result["best_validation_loss"] == min(losses)
+    assert odds[0][1] == pytest.approx(odds[0][2])
+    with randori.Trainer.resume("a", {"patience": 4}) as training:
+        assert (training.result["finished"], training.train()["lr"]) == (None, 0.05)
+    with randori.Trainer.resume("a", {"patience": None, "epochs": 100}) as training:
+        assert training.fit()["finished"] == "epochs"
+        assert training.agent.probabilities([0])[0] > 0.99
+
+
+def test_it_clones_nested_discrete_and_continuous_actions(clone):
+    training = clone(brought.Mixed, recorded(brought.Mixed, mentors.echo, 100), {"epochs": 200})
+    result = training.fit()
+    assert (result["validation_accuracy"], result["validation_action_error"] < 0.1) == (1, True)
+    assert randori.evaluate(brought.Mixed, training.agent, greedy=True).return_mean > 3.95
+
+
+@pytest.mark.parametrize("scale", [0.01, 1000])
+def test_it_learns_at_any_scale_of_observations_and_rewards(clone, scale):
+    arguments = {"env_args": {"scale": scale, "offset": 1000}}
+    data = recorded(Match, lambda seen: int(seen[0] - 1000), 60, "data.csv", **arguments)
+    with clone(Match, data, {"epochs": 60}, out="a", **arguments) as training:
+        training.fit()
+    assert randori.evaluate(Match, "a", greedy=True, **arguments).return_mean == pytest.approx(
+        scale
+    )
+    assert randori.load("a").value([1000]) == pytest.approx(scale, rel=0.01)
+
+
+def test_with_few_of_many_actions_legal_all_stays_finite(clone):
+    class Wide(Counter):
+        action_space = gymnasium.spaces.Discrete(5000)
+
+        def action_masks(self):
+            return np.isin(range(5000), [7, 4000][: self.count + 1]) & (self.count < 3)
+
+    training = clone(Wide, recorded(Wide, pastimes.highest, 5), {"epochs": 20, "lr": 1})
+    assert 0 <= training.fit()["validation_loss"] < 0.01
+    assert training.agent.probabilities([1], mask=np.arange(5000) < 9)[9:].max() == 0
+
+
+@pytest.mark.parametrize("out", ["data", "data.csv"])
+def test_the_reward_at_a_time_limit_is_learned(clone, out):
+    data = recorded(Counter, "random", 4, out)
+    training = clone(Counter, data, {"gamma": 0, "epochs": 200})
+    training.fit()
+    assert [training.agent.value([n]) for n in range(3)] == pytest.approx([1, 2, 3], abs=0.1)
+
+
+def test_it_clones_from_pictures(clone):
+    data = recorded(brought.Spot, mentors.spot, 80)
+    training = clone(brought.Spot, data, {"epochs": 30, "lr": 0.003, "minibatch": 32})
+    training.fit()
+    assert randori.evaluate(brought.Spot, training.agent, greedy=True).return_mean > 0.9
+
+
+@pytest.mark.parametrize(
+    ("config", "remembers"),
+    [
+        ({"memory": "lstm"}, True),
+        ({"memory": "gru", "shared_network": True}, True),
+        ({"frames": 4}, True),
+        ({"network": f"{brought.FILE}:Remembering"}, True),
+        ({}, False),
+    ],
+)
+def test_it_recalls_a_cue_only_with_memory(clone, config, remembers):
+    arguments = {"env_args": {"where": "info"}}
+    data = recorded(brought.Recall, mentors.Mindful, 40, "data.csv", **arguments)
+    training = clone(brought.Recall, data, config | {"epochs": 80, "memory_size": 16}, **arguments)
+    training.fit()
+    found = randori.evaluate(brought.Recall, training.agent, greedy=True, **arguments)
+    assert found.return_mean == 1 if remembers else found.return_mean < 0.7
+
+
+@pytest.mark.parametrize("longest", [1, 3, 50])
+def test_sequences_carry_the_memory_that_play_would_have(trainer, longest):
+    agent = trainer(config={"memory": "lstm", "memory_size": 4}).agent
+    views, first = np.random.default_rng(0).normal(size=(20, 4)), np.isin(range(20), [0, 1, 8, 14])
+    inputs = agent.inputs(views, np.zeros((20, agent.memory_size), np.float32), np.zeros(20, int))
+    recall(agent.network, inputs, Sequences.cut(np.roll(first, -1), longest), first)
+    for view, is_first, given in zip(views, first, inputs.memory, strict=True):
+        memory = np.zeros(agent.memory_size, np.float32) if is_first else memory  # noqa: F821
+        np.testing.assert_allclose(given, memory, atol=1e-5)
+        _, memory = agent.act(view, memory)
+
+
+@pytest.mark.parametrize(
+    ("both", "config", "value"),
+    [
+        (False, {}, 10),
+        (False, {"memory": "gru"}, 10),
+        (True, {}, 2.63),
+        (False, {"value_weight": 0}, 0),
+    ],
+)
+def test_the_value_bootstraps_past_a_cut_and_not_past_an_end(clone, both, config, value):
+    data = recorded(Forever, "random", 4, env_args={"both": both})
+    config = config | {"gamma": 0.9, "epochs": 400, "weight_decay": 0, "memory_size": 2}
+    training = clone(Forever, data, config, env_args={"both": both})
+    training.fit()
+    assert training.agent.value([1]) == pytest.approx(value, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "config", [{"symmetry_rate": 0.5}, {"memory": "gru", "policies": "separate"}]
+)
+def test_a_run_split_in_mid_epoch_equals_an_unbroken_one(clone, config):
+    data = recorded("tictactoe", "mcts:5", 1100, "data.csv")
+    config = config | {"rollout": 100, "shuffle_frames": 100, "lr": 0.1, "memory_size": 4}
+    for name, count in (("whole", 9), ("split", 3)):
+        with clone("tictactoe", data, config, out=name) as training:
+            assert training.fit(iterations=count)["epoch"] % 1
+    for count in (6, 9):
+        with randori.Trainer.resume("split") as training:
+            training.fit(iterations=count)
+    for one, other in zip(*map(metric_lines, ("whole", "split")), strict=True):
+        assert one["policy_loss"] == other["policy_loss"]
+    shutil.move("split", "other")
+    assert_same_run("whole", "other")
+
+
+def test_a_run_that_is_killed_or_loses_its_frames_goes_on(clone):
+    data = recorded("tictactoe", "random", 200, "data.csv")
+    line = f"train bc tictactoe --data {data} --out a --set checkpoint_seconds=0"
+    process = start(*line.split(), "--set", "patience=none", "--set", "epochs=1e9")
+    wait_for(lambda: len(list(Path("a/checkpoints").glob("*[0-9]"))) > 1, process)
+    process.kill()
+    process.communicate()
+    shutil.rmtree("a/frames")
+    with randori.Trainer.resume("a") as training:
+        assert training.result["epoch"] + 1 == training.train()["epoch"] > 2
+    shutil.rmtree("a/frames")
+    written("moves\n1", data)
+    with pytest.raises(UsageError, match="not those that this run began with"):
+        randori.Trainer.resume("a")
+
+
+def test_a_games_strength_is_shown_while_it_is_cloned(clone):
+    data = recorded("tictactoe", "minimax:2", 100, "data.csv")
+    with clone("tictactoe", data, {"eval_opponent": "random", "epochs": 6}, out="a") as training:
+        training.fit()
+    assert [line["epoch"] for line in metric_lines("a") if line["evaluation"]] == [1, 2, 4, 6]
+
+
+def test_ppo_warms_its_critic_first_and_keeps_a_clones_skill(clone, trainer):
+    data = recorded("cartpole", mentors.balance, 10, "data.csv")
+    with clone("cartpole", data, {"epochs": 10, "value_weight": 0}, out="a") as cloning:
+        cloning.fit()
+    with trainer(config={"rollout": 128, "epochs": 8}, init="a", out="b") as training:
+        before = training.agent.probabilities([0, 0, 0.01, 0])
+        training.fit(training.config["warmup_steps"])
+        assert training.agent.probabilities([0, 0, 0.01, 0]) == pytest.approx(before)
+        assert training.agent.value([0, 0, 0, 0]) > 10
+        training.fit(iterations=training.result["iteration"] + 5)
+    assert randori.evaluate("cartpole", "b", episodes=10).return_mean > 450
+    assert trainer(init="b").config["warmup_steps"] == 0
+    assert trainer(init="a", config={"warmup_steps": 0}).config["warmup_steps"] == 0
+
+
+def test_a_clone_starts_teaches_and_resets_a_league(clone, trainer):
+    with clone("rps", written("moves\n0 0\n0 0\n0 1"), {"epochs": 20}, out="a") as cloning:
+        cloning.fit()
+    config = {"teacher": "a", "freeze_steps": 256, "turn_steps": 256, "warmup_steps": 256}
+    league = trainer("rps", config | {"envs": 16, "spare_share": 0}, init="a", league=True, out="b")
+    while not (result := league.train())["lineages"]["main_exploiter"]["resets"]:
+        assert result["iteration"] < 100
+    league.save()
+    assert "teacher_kl" in result
+    cloned = flat_weights(randori.load("a"))
+    for name, same in (("main-0", True), ("main_exploiter", True), ("main", False)):
+        assert np.array_equal(flat_weights(randori.load(f"b#{name}")), cloned) == same
+
+
+@pytest.mark.parametrize(
+    ("env", "teacher", "least"),
+    [
+        (Aim, f"{mentors.FILE}:aim", -3),
+        (brought.Mixed, f"{mentors.FILE}:echo", 3.9),
+        (brought.Recall, f"{mentors.FILE}:Mindful", 0.99),
+    ],
+)
+def test_it_distils_a_script_in_any_space(trainer, env, teacher, least):
+    config = {"teacher": teacher, "lr": 0.02, "memory": "gru", "memory_size": 8, "minibatch": 64}
+    training = trainer(env, config, "bc")
+    assert training.fit(4000)["validation_loss"] < metric_lines(training.run)[0]["validation_loss"]
+    assert randori.evaluate(env, training.agent, greedy=True).return_mean > least
+
+
+def test_it_distils_a_search_and_not_the_bare_policy_on_the_students_own_states(trainer):
+    game = {"env_args": {"stones": 6}}
+    with trainer(pastimes.Nim, {"simulations": 100}, "alphazero", out="t", **game) as teacher:
+        teacher.save()  # It knows nothing but how to search.
+    config = {"teacher": "t", "lr": 0.03, "envs": 8, "eval_opponent": None}
+    training = trainer(pastimes.Nim, config, "bc", **game)
+    assert training.train()["length_max"] > 4  # The teacher would have won in three moves.
+    training.fit(1500)
+    acts = [training.agent.act(np.eye(7)[n], mask=[1] * 3, greedy=True)[0] for n in (6, 3, 2)]
+    assert acts == [1, 2, 1]
+
+
+def test_a_muzero_teaches_its_searchs_probabilities(trainer):
+    with trainer(Forever, {"simulations": 8, "replay_fill": 64}, "muzero", out="t") as teacher:
+        teacher.fit(iterations=2)
+    training = trainer(Forever, {"teacher": "greedy:t", "lr": 0.05}, "bc")
+    training.fit(4000)
+    best = randori.load("t").act([1], greedy=True)[0]
+    assert training.agent.probabilities([1])[best] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train bc rps", "either --data PATH or --set teacher"),
+        ("train bc rps --data games.csv --set teacher=random", "and not both"),
+        ("train bc rps --data nothing", "There is no nothing"),
+        ("train bc rps --set teacher=random --set frame_skip=2", "`frame_skip` is for --data"),
+        ("train bc rps --data games.csv --set opening=2", "needs play"),
+        ("train bc rps --data games.csv --opponent random", "Nothing is played"),
+        (
+            "train bc rps --data games.csv --set policies=separate",
+            "no training frames for seats [1]",
+        ),
+        ("train bc cartpole --data games.csv --set symmetry_rate=1", "no symmetries"),
+        ("train bc cartpole --data games.csv --set keep_seats=winner", "No seat wins"),
+        ("train bc pendulum --data games.csv", "needs Discrete actions"),
+        ("train ppo rps --data games.csv --strict", "Only `bc` learns from --data"),
+        ("train ppo rps --strict", "--strict is for"),
+        ("league rps --data games.csv", "as --init"),
+        ("league rps --algo bc --set teacher=random", "as --init"),
+    ],
+)
+def test_a_mistake_is_refused_and_leaves_no_run(line, message):
+    written("moves,weight_1\n0 1,0")
+    done = run(f"{line} --out r")
+    assert (done.exit_code, message in done.stderr, Path("r").exists()) == (2, True, False)

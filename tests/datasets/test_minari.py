@@ -1,0 +1,182 @@
+"""Datasets that Minari opens, and datasets that Minari wrote."""
+
+import json
+from pathlib import Path
+
+import brought
+import gymnasium
+import minari
+import numpy as np
+import pastimes
+import pytest
+from gymnasium.spaces import Box, Discrete
+from helpers import as_json, run
+from mentors import balance, echo, extracted, frames_in
+from minari.data_collector import EpisodeBuffer
+from toys import Counter, Faulty
+
+import randori
+from randori import UsageError
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is set to None|env_spec is None)")
+
+
+@pytest.fixture(autouse=True)
+def _minari_lives_here(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "root"))
+
+
+def counted(**changes):
+    """An episode of `Counter`."""
+    fields = {
+        "observations": np.float32([[0], [1], [2], [3]]),
+        "actions": np.array([1, 0, 1]),
+        "rewards": [1.0, 2.0, 3.0],
+        "terminations": [False, False, True],
+        "truncations": [False] * 3,
+    }
+    return EpisodeBuffer(**fields | changes)
+
+
+def theirs(buffers, env=Counter, **options):
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    minari.create_dataset_from_buffers("theirs-v0", buffers, **spaces | options)
+    return "theirs-v0"
+
+
+def test_minari_opens_a_recording_whose_episodes_the_environment_repeats():
+    done = as_json("record CartPole-v1 random --episodes 23 --out root/pole-v0")
+    dataset = minari.load_dataset("pole-v0")
+    assert (dataset.total_episodes, dataset.total_steps) == (23, done["frames"])
+    assert (dataset.spec.dataset_name, dataset.spec.version) == ("pole", 0)
+    returns = [each.rewards.sum() for each in dataset]
+    assert returns != randori.evaluate("CartPole-v1", "random", episodes=23).returns
+    assert done["return_mean"] == pytest.approx(np.mean(returns))
+    env = dataset.recover_environment()
+    for episode, about in zip(
+        dataset, dataset.storage.get_episode_metadata(range(23)), strict=True
+    ):
+        seen = [env.reset(seed=about["seed"])[0], *(env.step(a)[0] for a in episode.actions)]
+        np.testing.assert_array_equal(episode.observations, seen)
+        assert episode.terminations.tolist() == [False] * (len(episode) - 1) + [True]
+
+
+@pytest.mark.parametrize(("most", "length"), [(None, 3), (2, 2)])
+def test_a_cut_episode_ends_with_its_true_last_observation_though_arrays_are_reused(most, length):
+    randori.record(Counter, "random", episodes=2, out="d", env_args={"reuse": True}, max_steps=most)
+    for episode in minari.MinariDataset("d/data"):
+        assert episode.observations.ravel().tolist() == list(range(length + 1))
+        assert (episode.truncations[-1], episode.terminations.any()) == (True, False)
+
+
+@pytest.mark.parametrize("mode", gymnasium.vector.AutoresetMode)
+def test_a_vector_environment_gives_the_same_episodes_in_each_mode(mode):
+    env = gymnasium.vector.SyncVectorEnv([Counter] * 2, autoreset_mode=mode)
+    randori.record(env, "random", episodes=5, out="d")
+    seen = [each.observations.ravel().tolist() for each in minari.MinariDataset("d/data")]
+    assert seen == [[0, 1, 2, 3]] * 5
+
+
+def test_nested_spaces_with_starts_and_pictures_come_back_exactly():
+    randori.record(brought.Mixed, echo, episodes=5, out="mixed")
+    for episode in minari.MinariDataset("mixed/data"):
+        assert episode.actions[0]["turn"][0] == 400 + 100 * episode.observations["left"][0]
+        assert episode.actions[0]["pick"][0, 0] == episode.observations["more"][0][0]
+    frames = extracted(brought.Mixed, "mixed")
+    assert (frames["action"]["0"]["turn"] == 400 + 100 * frames["observation"]["left"]).all()
+    env = brought.Anything(Box(0, 255, (32, 32, 3), np.uint8), Discrete(3, start=-1))
+    randori.record(env, "random", episodes=1, out="pictures")
+    np.testing.assert_array_equal(
+        minari.MinariDataset("pictures/data")[0].observations, env.shown[-4:]
+    )
+
+
+def test_each_life_is_an_episode_and_each_kind_of_seat_has_a_dataset():
+    returns = randori.evaluate(pastimes.Visitors, "random", episodes=1).seat_returns
+    randori.record(pastimes.Visitors, "random", episodes=1, out="d")
+    assert len(minari.MinariDataset("d/seat-2-v0/data")) == 1
+    randori.extract(pastimes.Visitors, "d", out="f")
+    plain, other = (frames_in("f", pastimes.Visitors, group=group) for group in (0, 1))
+    paid = [each["reward"][each["seat"] == s].sum() for s, each in enumerate([plain, plain, other])]
+    assert paid == returns
+    for seat, name in enumerate("ab"):
+        times = [time for time, present in enumerate(pastimes.PRESENT) if name in present]
+        own = plain[plain["seat"] == seat]
+        assert own["observation"].ravel().tolist() == times
+        assert own["first"].tolist() == [time - 1 not in times for time in times]
+
+
+def test_both_seats_of_a_game_fall_on_one_side_of_the_split_and_winners_are_known():
+    randori.record("tictactoe", "random", episodes=30, out="d")
+    randori.extract("tictactoe", "d", out="f")
+    held = set(frames_in("f", "tictactoe", "validation")["episode"].tolist())
+    assert held == {episode ^ 1 for episode in held} != set()
+    winners = extracted("tictactoe", "d", keep_seats="winner")
+    assert set(winners["reward"][winners["terminated"]]) == {1}
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+def test_it_reads_what_minari_wrote_by_id_or_by_folder(data_format):
+    name = theirs([counted(), counted(actions=np.array([0, 0, 1]))], data_format=data_format)
+    for data in (name, f"root/{name}", f"root/{name}/data", "root"):
+        frames = extracted(Counter, data)
+        assert frames["action"].tolist() == [1, 0, 1, 0, 0, 1]
+        assert frames["observation"].ravel().tolist() == [0, 1, 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"observations": np.float32([[0], [1], [2]])}, "it has 3 actions and 3 observations"),
+        ({"observations": np.float32([[0], [np.inf], [2], [3]])}, "step 1 has an observation"),
+        ({"observations": np.zeros((4, 2), np.float32)}, "it does not fit its own spaces"),
+        ({"actions": np.array([0, 1, 2])}, "step 2 has an action"),
+        ({"actions": np.array([0, 0.5, 1])}, "it does not fit its own spaces"),
+        ({"rewards": [np.nan, 0, 0]}, "step 0 has a reward"),
+        ({"rewards": [0, 0]}, "it has 3 actions, and so needs that many rewards"),
+    ],
+)
+def test_a_bad_demonstration_is_named_and_never_shifted(changes, why):
+    name = theirs([counted(), counted(**changes)])
+    with pytest.raises(UsageError, match=f"episode 1: {why}"):
+        extracted(Counter, name)
+    assert len(extracted(Counter, name, max_bad_share=0.5)) == 3
+
+
+def test_spaces_that_do_not_fit_are_refused_before_training():
+    randori.record("cartpole", balance, episodes=1, out="d", max_steps=5)
+    randori.extract("cartpole", "d", out="f")
+    for env, data in (("pendulum", "d"), ("Acrobot-v1", "f"), ("connect4", "d")):
+        done = run(f"train bc {env} --data {data} --out r")
+        assert (done.exit_code, "not fit this environment" in done.stderr) == (2, True)
+        assert not Path("r").exists()
+    assert as_json("train bc CartPole-v1 --data f --iterations 1")["steps"] == 5
+
+
+def test_a_dataset_cannot_run_code_unasked_and_a_damaged_one_is_named():
+    randori.record("CartPole-v1", "random", episodes=1, out="d")
+    about = json.loads((file := Path("d/data/metadata.json")).read_text())
+    del about["action_space"]
+    file.write_text(json.dumps(about))
+    with pytest.raises(UsageError, match="--trust-code"):
+        extracted("cartpole", "d")
+    assert randori.extract("cartpole", "d", out="f", trust_code=True).replays == 1
+    Path("d/data/main_data.hdf5").write_bytes(b"junk")
+    with pytest.raises(UsageError, match="episode 0: Minari cannot read it"):
+        randori.extract("cartpole", "d", out="g", trust_code=True)
+    file.write_text("{")
+    with pytest.raises(UsageError, match="Minari cannot open"):
+        extracted("cartpole", "d")
+
+
+def test_recording_overwrites_nothing_and_keeps_what_it_has_when_broken_off():
+    with pytest.raises(ZeroDivisionError):
+        randori.record(
+            Faulty, "random", episodes=99, out="d", env_args={"fault": "raise", "at": 17}
+        )
+    assert len(minari.MinariDataset("d/data")) == 40
+    with pytest.raises(UsageError, match="already exists"):
+        randori.record(Counter, "random", episodes=1, out="d")
+    with pytest.raises(UsageError, match="needs Discrete actions"):
+        randori.record(gymnasium.make("Pendulum-v1"), "random", episodes=1, out="e.csv")
+    assert [path.name for path in Path().iterdir()] == ["d"]

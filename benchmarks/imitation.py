@@ -41,12 +41,12 @@ def lander(folder):
         source, clone = folder / f"source-{seed}", folder / f"clone-{seed}"
         train("ppo", LANDER, source, "--seed", seed)
         data = record(LANDER, source, 50, folder / f"data-{seed}", seed)
-        seconds = train("bc", LANDER, clone, "--data", data, "--seed", seed).seconds
+        train("bc", LANDER, clone, "--data", data, "--seed", seed)
         theirs, ours = (mean_return(LANDER, run, "--episodes", 200) for run in (source, clone))
-        rows.append((theirs, ours, ours / theirs, seconds))
-    forms = ".0f", ".0f", ".0%", ".0f"
+        rows.append((theirs, ours, ours / theirs))
+    forms = ".0f", ".0f", ".0%"
     show(
-        [LANDER, "The agent", "Its clone", "Share", "Seconds"],
+        [LANDER, "The agent", "Its clone", "Share"],
         [["50 episodes", *map(spread, zip(*rows, strict=True), forms)]],
     )
 
@@ -69,29 +69,36 @@ def memory(folder):
     )
 
 
+UNTIL = """
+def reach(goal):
+    def callback(control):
+        if (control.result["evaluation"] or {}).get("return_mean", 0) >= goal:
+            control.stop()
+    return callback
+
+middling, good = reach(100), reach(200)
+"""
+
+
 def improving(folder):
-    """Each run is evaluated on 100 fresh episodes after each 2,048 steps, until it gets 200."""
-    (folder / "until.py").write_text(
-        "def good(control):\n"
-        "    if (control.result['evaluation'] or {}).get('return_mean', 0) >= 200:\n"
-        "        control.stop()\n"
-    )
-    watched = "--callback", f"{folder}/until.py:good", *flags({"eval_steps": 2048})
+    """Each run is evaluated on 50 fresh episodes after each 4,096 steps, up to its goal."""
+    (folder / "until.py").write_text(UNTIL)
     floor, rows = mean_return(LANDER, "random"), []
 
-    def curve(run, *arguments):
-        train("ppo", LANDER, run, *watched, "--set", "eval_episodes=100", *arguments)
+    def curve(run, goal, *arguments):
+        watched = flags({"eval_steps": 4096, "eval_episodes": 50})
+        train("ppo", LANDER, run, "--callback", f"{folder}/until.py:{goal}", *watched, *arguments)
         results = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         return [(r["steps"], r["evaluation"]["return_mean"]) for r in results if r["evaluation"]]
 
     for seed in SEEDS:
         source, clone = folder / f"source-{seed}", folder / f"clone-{seed}"
-        train("ppo", LANDER, source, "--seed", 100 + seed, "--stop-return", 50)
+        curve(source, "middling", "--seed", 100 + seed)
         data = record(LANDER, source, 50, folder / f"data-{seed}", seed)
         train("bc", LANDER, clone, "--data", data, "--seed", seed)
         cloned = mean_return(LANDER, clone)
-        warm = curve(folder / f"warm-{seed}", "--seed", seed, "--init", clone)
-        cold = curve(folder / f"cold-{seed}", "--seed", seed)
+        warm = curve(folder / f"warm-{seed}", "good", "--seed", seed, "--init", clone)
+        cold = curve(folder / f"cold-{seed}", "good", "--seed", seed)
         kept = (min(mean for _, mean in warm) - floor) / (cloned - floor)
         rows.append((cloned, kept, warm[-1][0], cold[-1][0]))
         print(rows[-1], warm[-1], cold[-1], file=sys.stderr)
@@ -103,24 +110,20 @@ def improving(folder):
 
 
 def connect4(folder):
-    rows = []
+    data, rows = record("connect4", "mcts:200", 20_000, folder / "games.csv", 0), []
     for seed in SEEDS:
         clone, warm, cold = (folder / f"{name}-{seed}" for name in ("clone", "warm", "cold"))
-        data = record("connect4", "mcts:200", 20_000, folder / f"games-{seed}.csv", seed)
-        seconds = train("bc", "connect4", clone, "--data", data, "--seed", seed).seconds
+        train("bc", "connect4", clone, "--data", data, "--seed", seed)
         league = "league", "connect4", "--seconds", 180, "--seed", seed
         randori(*league, "--init", clone, "--out", warm)
         randori(*league, "--out", cold)
-        players = clone, f"greedy:{clone}", warm, cold
-        scores = [score("connect4", player, "mcts:50", 1000) for player in players]
-        rows.append((seconds, score("connect4", warm, cold, 1000), *scores))
-    seconds, duel, *scores = zip(*rows, strict=True)
-    names = [
-        f"The clone, trained in {statistics.median(seconds):.0f} s",
-        "The same, greedy",
-        "A league from the clone",
-        "A league from nothing",
-    ]
+        scores = [score("connect4", player, "mcts:50", 1000) for player in (clone, warm, cold)]
+        duel = score("connect4", warm, cold, 1000)
+        randori("resume", clone, "--set", "temperature=1")
+        rows.append((duel, score("connect4", clone, "mcts:50", 1000), *scores))
+        print(rows[-1], file=sys.stderr)
+    duel, *scores = zip(*rows, strict=True)
+    names = "The clone, at `temperature=1`", "The clone", "A league from it", "One from nothing"
     duels = "", "", spread(duel, ".1%"), ""
     show(
         ["connect4", "Score against `mcts:50`", "Against the league from nothing"],
@@ -129,29 +132,17 @@ def connect4(folder):
 
 
 def distilling(folder):
-    rows = []
+    games, rows = ("--opponent", "random", "--episodes", 5000, "--greedy", "--json"), []
     for seed in SEEDS:
         teacher, student = folder / f"teacher-{seed}", folder / f"student-{seed}"
-        train("muzero", "tictactoe", teacher, "--seed", seed, "--seconds", 60)
+        train("muzero", "tictactoe", teacher, "--seed", seed, "--steps", 100_000)
         own = flags({"teacher": teacher, "opening": 4})
-        seconds = train("bc", "tictactoe", student, "--seed", seed, *own).seconds
-        losses = [
-            randori(
-                "eval",
-                "tictactoe",
-                *player,
-                "--opponent",
-                "random",
-                "--episodes",
-                5000,
-                "--greedy",
-                "--json",
-            )
-            for player in ([teacher], [teacher, "--simulations", 0], [student])
-        ]
-        rows.append([*(each.json["results"][0]["losses"] / 5000 for each in losses), seconds])
-    cells = map(spread, zip(*rows, strict=True), (".2%", ".2%", ".2%", ".0f"))
-    header = "`muzero`", "Its bare policy", "Its student", "Seconds"
+        train("bc", "tictactoe", student, "--seed", seed, *own)
+        players = [teacher], [teacher, "--simulations", 0], [student]
+        found = (randori("eval", "tictactoe", *player, *games).json for player in players)
+        rows.append([each["results"][0]["losses"] / 5000 for each in found])
+    cells = (spread(column, ".2%") for column in zip(*rows, strict=True))
+    header = "`muzero`", "Its bare policy", "Its student"
     show(["tictactoe", *header], [["Losses to `random`", *cells]])
 
 

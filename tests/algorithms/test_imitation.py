@@ -56,6 +56,14 @@ def test_the_likelihood_is_weighted(clone):
     assert result["validation_loss"] == pytest.approx(loss, abs=0.02)
 
 
+def test_a_temperature_sharpens_the_saved_agent_and_can_change_once_it_has_finished(clone):
+    with clone("rps", written("moves\n0 0\n0 0\n1 1"), {"epochs": 300}, out="a") as training:
+        loss = training.fit()["policy_loss"]
+    assert as_json("resume a --set temperature=0.5")["policy_loss"] == pytest.approx(loss, abs=1e-3)
+    assert randori.load("a").probabilities([0]) == pytest.approx([0.8, 0.2, 0], abs=0.01)
+    assert as_json("resume a --set epochs=302")["policy_loss"] == pytest.approx(loss, abs=1e-3)
+
+
 def test_validation_is_never_trained_on_and_its_best_agent_is_kept(clone):
     rows = "0 0,\n" * 9 + "0 0,x\n1 1,x\n"
     config = {"validation_steps": 1, "patience": 3, "lr": 0.05, "hidden": []}
@@ -291,6 +299,7 @@ def test_a_muzero_teaches_its_searchs_probabilities(trainer):
         ("train bc cartpole --data games.csv --set keep_seats=winner", "No seat wins"),
         ("train bc pendulum --data games.csv", "needs Discrete actions"),
         ("train ppo rps --data games.csv --strict", "Only `bc` learns from --data"),
+        ("train bc rps --data games.csv --stop-return 1", "no return to wait for"),
         ("train ppo rps --strict", "--strict is for"),
         ("league rps --data games.csv", "as --init"),
         ("league rps --algo bc --set teacher=random", "as --init"),

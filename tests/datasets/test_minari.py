@@ -143,6 +143,17 @@ def test_a_bad_demonstration_is_named_and_never_shifted(changes, why):
     assert len(extracted(Counter, name, max_bad_share=0.5)) == 3
 
 
+def test_an_action_that_a_mask_forbids_is_bad_unless_masks_are_only_advice():
+    class Masked(Counter):
+        def action_masks(self):
+            return [1, 0]
+
+    name = theirs([counted(infos={"action_mask": np.int8([[1, 0]] * 4)})])
+    with pytest.raises(UsageError, match=r"step 0 has an action that its mask forbids.*mask=none"):
+        extracted(Masked, name)
+    assert extracted(Masked, name, columns={"mask": None})["mask"].all()
+
+
 def test_spaces_that_do_not_fit_are_refused_before_training():
     randori.record("cartpole", balance, episodes=1, out="d", max_steps=5)
     randori.extract("cartpole", "d", out="f")

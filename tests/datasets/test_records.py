@@ -145,13 +145,15 @@ def test_json_lines_gzip_other_headings_and_moves_from_one_give_the_same_frames(
         {"Moves": [1, 4, 2, 5, 3], "result": 1, "ratings": [1200, 1800.5], "weight": 0.5},
         {"moves": "1 4 2 5 9 6", "winner": 1, "ratings": [None, 2000], "weight": 1.25},
         {"moves": 123546879, "result": "draw", "validation": True},
-        {"moves": [5, 1, 9], "result": -1, "ratings": "1900/1000", "weight": 2},
+        {"moves": [5, 1.0, 9], "result": -1, "ratings": "1900/1000", "weight": 2},
     ]
     Path("a.jsonl.gz").write_bytes(gzip.compress("\n\n".join(map(json.dumps, rows)).encode()))
     assert_same_frames(extracted("tictactoe", "a.jsonl.gz", **RATED, moves_from=1), clean)
     columns = {"moves": "Züge", "rating_0": "Weiß"}
     own = CLEAN.replace("moves", "ZÜGE").replace("rating_0", "Weiß")
     assert_same_frames(games(own, **RATED, columns=columns), clean)
+    columns = {"moves": "Züge", "rating_1": "Weiß", "rating_2": "Schwarz"}
+    assert_same_frames(games(own.replace("rating_1", "Schwarz"), **RATED, columns=columns), clean)
 
 
 def test_in_json_lines_a_key_that_is_left_out_is_a_blank():
@@ -252,6 +254,9 @@ def test_too_many_bad_rows_stop_a_run_and_leave_nothing_in_the_way():
         ("moves\n" + "1" * 100_001, {}, "over 100,000 characters"),
         ('moves,rating\n1,"1,850"', RATED, "could be read in two ways"),
         ('moves,rating\n1,"1840,1610"', RATED, "could be read in two ways"),
+        ("moves,rating_2\n1,1500", {}, "the seats are 0 to 1"),
+        ("moves,winner\n1,1\n1,2", {}, "counts its winners from 1"),
+        ("moves\n1", {"keep_seats": "winner"}, "some game has a winner"),
         ("moves,split\n1,1", {}, "Write train or validation"),
         ("moves\n" + "123456712345671000\n" * 3, {}, "a spreadsheet has rounded them"),
         ("moves\n1", {"transform": lambda f: setattr(f, "weight", 0) or f}, "no frame is left"),

@@ -33,7 +33,7 @@ def stream():
     store.write_manifest(Path(), manifest, LAYOUT)
 
     def make(seed=0, size=64, **given):
-        settings = ImitationSettings.parse({"shuffle_frames": 220} | given)
+        settings = ImitationSettings.parse({"shuffle_frames": 220, "td_steps": 10} | given)
         policy = PolicyAgent(LAYOUT.groups[0], settings.design())
         manner = Manner(settings, size, 500, 0.9, None, None)
         return Stream(store.Store(Path(), LAYOUT), LAYOUT, [policy], None, manner, seed)

@@ -27,9 +27,9 @@ def two_lives():
     return frames
 
 
-def examples(max_reward=None, **design):
+def examples(max_reward=None, horizon=9, **design):
     policy = PolicyAgent(GROUP, Design((4,), "tanh", False, True, **design))
-    return examples_of(two_lives(), policy, 0.1, max_reward)
+    return examples_of(two_lives(), policy, 0.1, horizon, max_reward)
 
 
 def test_returns_match_hand_arithmetic_and_a_cut_life_leans_on_its_last_frame():
@@ -37,6 +37,13 @@ def test_returns_match_hand_arithmetic_and_a_cut_life_leans_on_its_last_frame():
     assert found.returns == pytest.approx([1.23, 2.3, 3, 4.05, 5, 0])
     assert found.discounts == pytest.approx([0, 0, 0, 0.001, 0.1, 1])
     assert examples(max_reward=1).returns[0] == pytest.approx(1.11)
+
+
+def test_a_short_horizon_leans_on_a_later_value_of_the_same_life():
+    found = examples(horizon=2)
+    assert found.returns == pytest.approx([1.2, 2.3, 3, 4.05, 5, 0])
+    assert found.discounts == pytest.approx([0.01, 0, 0, 0.001, 0.1, 1])
+    assert found.ahead.tolist() == [2, 1, 0, 2, 1, 0]
 
 
 def test_picked_rows_bring_the_frames_whose_values_they_need():

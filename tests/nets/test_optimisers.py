@@ -46,3 +46,13 @@ def test_momentum_and_decay_equal_pytorchs_across_a_restore(kind):
         optimiser.step(0.1, None, momentum=0.8, weight_decay=0.3)
         state = optimiser.state()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_after_confined_steps_the_other_weights_move_no_faster_than_at_a_start():
+    weights = torch.nn.Parameter(torch.zeros(2))
+    optimiser = Adam([weights])
+    for step in range(510):
+        weights.grad.fill_(1)
+        optimiser.confine({weights: torch.tensor([1, 0])}) if step < 500 else optimiser.release()
+        optimiser.step(0.1, None)
+    assert weights[1].item() == pytest.approx(-1, abs=1e-3)

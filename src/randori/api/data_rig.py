@@ -29,6 +29,8 @@ from randori.storage.run import FRAMES, Run, RunRecord
 from randori.toolkit.squad import build_learner
 from randori.training.course import Course
 
+NO_RETURNS = "Nothing is played while --data is cloned, so there is no return to wait for."
+
 log = logging.getLogger(__name__)
 
 
@@ -47,6 +49,8 @@ def require_one_source(record: RunRecord, settings: Settings, given: Mapping[str
     elif record.data is None:
         for name in (name for name in given if str(name).partition(".")[0] in FOR_DATA):
             raise UsageError(f"`{name}` is for --data, and not for a `teacher`. Leave it out.")
+    elif any("until_return" in stage for stage in settings.stages):
+        raise UsageError(f"{NO_RETURNS} End each stage with `until_steps`.")
     elif record.opponent is not None or record.metrics is not None:
         raise UsageError(
             "Nothing is played while --data is cloned, so leave --opponent and --metrics out. To "

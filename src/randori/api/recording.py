@@ -20,6 +20,7 @@ from randori.base.plain import plain
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.base.version import __version__
+from randori.experience.data_settings import Extraction
 from randori.runtime.cluster import is_connected, is_private
 from randori.runtime.placement import Placement
 from randori.storage.run import RunRecord
@@ -70,7 +71,7 @@ def warn_of_lost_arguments(record: RunRecord) -> None:
     for name in _lost(record.env_args):
         log.warning("The run cannot keep the argument `%s`. Give it again to resume.", name)
     for name, value in record.settings.items():
-        if user_code.is_held(value):
+        if user_code.is_held(value) and name not in Extraction.model_fields:
             log.warning(
                 "No other process can load this agent, since its `%s` has no importable name. "
                 "Give a class from the top level of a file, with its options in `%s_args`.",

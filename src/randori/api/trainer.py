@@ -15,8 +15,14 @@ import torch
 from randori.algorithms.imitation import BC
 from randori.api import members, opponents, recording
 from randori.api.algorithms import find_algorithm
-from randori.api.configs import ConfigLike, league_preset_for, preset_for, read_config
-from randori.api.data_rig import DataRig, require_one_source
+from randori.api.configs import (
+    ConfigLike,
+    clone_preset_for,
+    league_preset_for,
+    preset_for,
+    read_config,
+)
+from randori.api.data_rig import NO_RETURNS, DataRig, require_one_source
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator
 from randori.api.extracting import STRICT, find_data
@@ -41,7 +47,6 @@ from randori.training.limits import Limits
 from randori.training.loop import CHECKPOINT_PARTS, Loop
 
 _EVALUATING = {"eval_steps": 10_000}  # For an evaluator that comes without that setting.
-_CLONE_WARMUP = 4096  # Steps. A clone's value is of another's play, if it has one at all.
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +105,8 @@ class Trainer:
         # A dotted setting changes an entry of a table, so that must be there.
         tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
         preset = tables | tuned | ({} if evaluator is None else _EVALUATING)
+        if first and first.cloned and issubclass(kind, PolicySettings) and kind is not BC.settings:
+            preset |= clone_preset_for(algorithm, env)
         settings = _first_settings(kind, preset, given, first)
         placement = Placement.parse(workers, address, cluster)
         folder = None if out is None else user_path(out)
@@ -272,6 +279,8 @@ class Trainer:
         with each result. Ctrl-C and SIGTERM save, then raise `KeyboardInterrupt`.
         """
         limits = Limits(steps, updates, iterations, seconds, stop_return)
+        if stop_return is not None and self._loop.record.data is not None:
+            raise UsageError(f"{NO_RETURNS} Leave --stop-return out.")
         self._loop.fit(limits, lambda: progress and progress(self.result))
         return self.result
 
@@ -319,8 +328,6 @@ def _first_settings(
     form = {k: v for k, v in dataclasses.asdict(first.design).items() if k in kind.model_fields}
     if isinstance(first, Squad) and "policies" in kind.model_fields and first.is_separate:
         preset = {**preset, "policies": "separate"}
-    if first.cloned and issubclass(kind, PolicySettings) and kind is not BC.settings:
-        preset = {"warmup_steps": _CLONE_WARMUP, **preset}
     own, settings = (kind.parse({**preset, **form, **more}) for more in ({}, given))
     for name in own.differences_in_form(settings, moved_code=True):
         if name in form:

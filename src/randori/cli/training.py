@@ -10,7 +10,10 @@ from randori.cli.reports import describe_imitation, describe_returns, league_tab
 from randori.storage.run import shelf_of
 from randori.training.limits import Limits
 
-_ENDINGS = {"patience": "The validation loss has stopped falling", "epochs": "The epochs are done"}
+_ENDINGS = {
+    "patience": "The validation loss has stopped falling. To go on, resume with more `patience`.",
+    "epochs": "The epochs are done. To go on, resume with more `epochs`.",
+}
 
 
 def fit(trainer: Trainer, asked: Limits) -> State:
@@ -30,11 +33,9 @@ def fit(trainer: Trainer, asked: Limits) -> State:
     if result["steps"] > first and result["stopped"]:
         say("The callback stopped the run.")
     if (reason := result["finished"]) is not None:
-        say(
-            f"{_ENDINGS[reason]}. To go on, resume with a higher `{reason}`."
-            if reason in _ENDINGS
-            else reason
-        )
+        say(_ENDINGS.get(reason, reason))
+        if result["stages_left"]:
+            say("Its later stages were not reached.")
     elif result["iteration"] == iteration:
         limit = Limits(**trainer.limits).met(result) or ""
         say(f"The run has already met its limit. To go on, raise --{limit.replace('_', '-')}.")

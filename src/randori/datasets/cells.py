@@ -19,6 +19,7 @@ _UNKNOWN = "", "*", "?", "-", "na", "n/a", "#n/a", "nan", "none", "null", "unkno
 _DRAWS = "draw", "drawn", "tie", "d", "1/2-1/2", "1/2", "½-½", "½", "0.5-0.5", "0.5"
 _RESULTS = dict.fromkeys(("1-0", "win", "won", "w", "1", "+1"), 1) | dict.fromkeys(_DRAWS, 0)
 _RESULTS |= dict.fromkeys(("0-1", "loss", "lost", "lose", "l", "-1"), -1)
+_DOUBTFUL = {"rating": "[1-3][.,][0-9]{3}|[0-9]{3,4},[0-9]{3,4}", "weight": "[1-9][0-9]{0,2},000"}
 _YES = "1", "true", "yes", "y", "x", "t"
 _NO = "", "0", "false", "no", "n", "f"
 _SIDES = dict.fromkeys(("validation", "validate", "valid", "val", "dev", "test"), True)
@@ -82,6 +83,8 @@ class CellReader:
                 words = list(words[0].removeprefix("'"))
         elif re.fullmatch(r"[0-9],[0-9]+[eE]\+?[0-9]+", str(cell)):
             raise _made_a_number(cell)
+        elif isinstance(cell, list) and float in map(type, cell):
+            words = list(map(_word, cell))
         try:
             moves = list(map(int, map(str, words)))
             if max(map(abs, moves), default=0) < 10**9:
@@ -144,7 +147,8 @@ class Habits(NamedTuple):
     """What only many rows of a file can show."""
 
     zero_is_draw: bool  # It scores a game 1, 0 or -1, and not 1, 0.5 or 0.
-    roles: set[str]  # Of the columns that hold anything, whatever their seats.
+    roles: set[str]  # Of the columns that hold anything.
+    winners: set[str]  # The seats that are said to have won.
     rounded: bool  # Moves that are run together have only zeros after 15 digits.
     unzeroed: bool  # None of them begins with a zero.
 
@@ -152,16 +156,17 @@ class Habits(NamedTuple):
     def of(cls, rows: Iterable[Mapping[str, Any]]) -> "Habits":
         """Those of these rows' cells."""
         scale, roles, starts, tails = None, set[str](), list[str](), list[bool]()
+        winners = set[str]()
         for cells in rows:
             roles.update(cells)
+            winners.add(str(cells.get("winner"))[:9])
             if scale is None and "result" in cells:
                 scale = {"-1": True, "0.5": False}.get(_word(cells["result"]))
             if len(moves := str(cells.get("moves"))) > 2 and moves.isdecimal():
                 starts.append(moves[0])
                 tails += [not moves[15:].strip("0")] if len(moves) > 17 else []
-        stems = {role.partition("_")[0] for role in roles}
         rounded, unzeroed = len(tails) > 2 and all(tails), len(starts) > 50 and "0" not in starts
-        return cls(bool(scale), stems, rounded, unzeroed)
+        return cls(bool(scale), roles, set(map(_word, winners)), rounded, unzeroed)
 
 
 def _word(cell: Any) -> str:
@@ -178,11 +183,10 @@ def _is_grouped(text: str) -> bool:
 def _number(cell: Any, role: str) -> float | None:
     if (word := _word(cell)) in _UNKNOWN:
         return None
-    doubtful = "[1-3][.,][0-9]{3}|[0-9]{3,4},[0-9]{3,4}"
-    if role == "rating" and isinstance(cell, str) and re.fullmatch(doubtful, cell):
+    if isinstance(cell, str) and re.fullmatch(_DOUBTFUL[role], cell):
         raise BadReplayError(
-            f"its rating {cell} could be read in two ways. Leave out any mark for thousands, put a "
-            "point before decimals, and part two ratings with a slash"
+            f"its {role} {cell} could be read in two ways. Leave out any mark for thousands, put a "
+            "point before decimals, and part two numbers with a slash"
         )
     try:
         if math.isfinite(

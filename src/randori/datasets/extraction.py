@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -30,7 +31,9 @@ from randori.storage.run import is_run
 Lot: TypeAlias = record_reading.RecordLot | minari_reading.MinariLot
 Transform: TypeAlias = Callable[[Frame], Frame | None]
 
+_QUIET_SECONDS = 5  # Between lines of progress.
 _SHOWN = 10  # Problems. The rest are only in the file.
+_PLACE = ["episode", "seat", "step"]
 _ENOUGH = 1000  # Replays, of which most being bad shows that the whole file is misread.
 
 log = logging.getLogger(__name__)
@@ -52,7 +55,7 @@ def sources_in(path: Path) -> list[Path]:
     if (folder := minari_reading.data_folder(path)) is not None:
         return [folder]
     if store.is_store(path) or is_run(path):
-        log.warning("%s is a run or a folder of frames, so it is passed over.", path)
+        log.warning("%s is passed over. Give a folder of frames alone, as in RUN/frames.", path)
         return []
     inside = (each for each in sorted(path.iterdir()) if not each.name.startswith((".", "~$")))
     wanted = (
@@ -130,7 +133,12 @@ def _transformed(frames: Array, group: Group, transform: Transform) -> Array:
     plain = frames[["reward", "weight", "seat", "step", "first"]].tolist()
     for row, numbers in enumerate(plain):
         values = group.observations.read(seen, row), group.actions.read(done, row)
-        new = transform(Frame(*values, masks[row].copy() if group.masked else None, *numbers))
+        try:
+            new = transform(Frame(*values, masks[row].copy() if group.masked else None, *numbers))
+        except Exception as error:
+            place = "replay {} (from 0), seat {} and step {}".format(*frames[_PLACE][row].tolist())
+            error.add_note(f"This came from calling {name}(frame), at {place}.")
+            raise
         if new is None:
             kept[row] = False
             continue
@@ -158,7 +166,7 @@ def gather(
     """Write a store in the empty `folder`, unless too much of the data is bad."""
     manifest = store.Manifest(source=source, options=options.model_dump(mode="json"))
     first: list[Problem] = []
-    share = options.max_bad_share
+    share, said = options.max_bad_share, time.monotonic()
     writing = functools.partial(files.writing, folder, files.TRY_AGAIN)
     with contextlib.ExitStack() as held:
         with writing():
@@ -174,6 +182,9 @@ def gather(
                     log.warning("Skipped %s", problem)
             manifest.replays += each.episodes
             manifest.skipped += len(each.problems)
+            if time.monotonic() > said + _QUIET_SECONDS:
+                said = time.monotonic()
+                log.warning("Extracted %s replays so far.", f"{manifest.replays:,}")
             mostly_bad = manifest.skipped > max(share, 0.5) * manifest.replays
             if mostly_bad and manifest.replays >= _ENOUGH:
                 break
@@ -188,9 +199,12 @@ def gather(
     if manifest.skipped > share * manifest.replays:
         raise _too_bad(manifest, first, options)
     if not manifest.training:
+        causes = ["the weights", "the split"]
+        causes += ["that some game has a winner"] * (options.keep_seats == "winner")
+        causes += ["that `transform` returns its frame"] * (options.transform is not None)
         raise UsageError(
-            f"Of {manifest.replays:,} replays in {source}, no frame is left to train on. Check the "
-            "weights, the split, `keep_seats`, and that any `transform` returns its frame."
+            f"Of {manifest.replays:,} replays in {source}, no frame is left to train on. Check "
+            f"{', and '.join(causes)}."
         )
     with writing():
         store.write_manifest(folder, manifest, layout)

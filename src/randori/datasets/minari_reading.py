@@ -70,6 +70,8 @@ def lots_of(
 ) -> Iterator[MinariLot]:
     """The episodes of the dataset in `folder`, numbered from `first`."""
     reader = _Reader(folder, layout, options, trust_code)
+    if options.moves_from or options.converters or options.rating_weights:
+        log.warning("%s has no lists of moves, versions or ratings for settings to act on.", folder)
     number = 0
     while number < reader.count:
         parts = [[np.zeros(0, frame_type(group))] for group in layout.groups]
@@ -179,11 +181,14 @@ class _Reader:
             frames["mask"] = self._masks(episode, group, frames["observation"])
         frames = frames if frames["terminated"][-1] else whole
         if (fault := first_fault(frames, group)) is not None:
-            raise BadReplayError(fault)
+            remedy = ". If masks are only advice here, give --set columns.mask=none"
+            raise BadReplayError(fault + remedy * ("mask" in fault))
         return frames
 
     def _masks(self, episode: Mapping[str, Any], group: Group, observations: Array) -> Any:
         steps, given = len(observations), (episode["infos"] or {}).get(masks.KEY)
+        if "mask" in self._options.columns:
+            return True
         if masks.in_observation(group.observations):
             given = [group.observations.read(observations, t)[masks.KEY] for t in range(steps)]
         elif given is None:

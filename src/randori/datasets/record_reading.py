@@ -26,7 +26,10 @@ from randori.envs.shape import Env, Layout
 from randori.experience.data_settings import Extraction
 from randori.experience.frames import frame_type
 
-_DIFFERENT = "its replay fails its `check`. Use the environment and arguments that recorded it"
+_DIFFERENT = (
+    "its replay fails its `check`. Use the environment and arguments that recorded it. If its luck "
+    "does not all come from its seed, record a Minari dataset"
+)
 _MOST_ROWS = 1000  # In a lot.
 
 log = logging.getLogger(__name__)
@@ -50,7 +53,7 @@ def lots_of(path: Path, first: int, layout: Layout, options: Extraction) -> Iter
     """The rows of the file at `path`, cut where a lot would have about `LOT_BYTES` of frames."""
     rows = functools.partial(tables.rows_of, path, tables.Headings(options.columns))
     habits = Habits.of(row.cells for row in itertools.islice(rows(), tables.GLANCE))
-    _heed(habits, path, options)
+    _heed(habits, path, layout.seats, options)
     most = LOT_BYTES / max(frame_type(group).itemsize for group in layout.groups)
     lot: list[tables.Row] = []
     frames = 0
@@ -64,7 +67,15 @@ def lots_of(path: Path, first: int, layout: Layout, options: Extraction) -> Iter
         yield RecordLot(str(path), first, lot, habits.zero_is_draw)
 
 
-def _heed(habits: Habits, path: Path, options: Extraction) -> None:
+def _heed(habits: Habits, path: Path, seats: int, options: Extraction) -> None:
+    for role in habits.roles:
+        if int(role.partition("_")[2] or 0) >= seats:
+            raise UsageError(
+                f"{path} has a column for `{role}`, but the seats are 0 to {seats - 1}. Give every "
+                "seat its column, or count them from 0."
+            )
+    if seats > 1 and str(seats) in habits.winners and "0" not in habits.winners:
+        raise UsageError(f"{path} counts its winners from 1. Count seats from 0, or give results.")
     if habits.rounded and not options.converters:
         raise UsageError(
             f"In {path}, every long game has only zeros after move 15, so a spreadsheet has "
@@ -77,7 +88,8 @@ def _heed(habits: Habits, path: Path, options: Extraction) -> None:
             path,
         )
     needed = {"rating": options.rating_weights, "version": options.converters.keys() - {"*"}}
-    for role in (role for role in needed if needed[role] and role not in habits.roles):
+    stems = {role.partition("_")[0] for role in habits.roles}
+    for role in (role for role in needed if needed[role] and role not in stems):
         log.warning(
             "No row in %s has a %s. Name its column in `columns`, if it has one.", path, role
         )
@@ -122,7 +134,7 @@ class Replayer:
         game = self._reader.read(row.cells, zero_is_draw)
         if game.seed is None and self._needs_seeds:
             raise BadReplayError(
-                "this game has chance, so its moves need the `seed` that `randori record` writes"
+                "this game has chance, so its moves need a `seed` like 0x1f, from `randori record`"
             )
         return game
 

@@ -169,7 +169,7 @@ class Stream:
         own = frames[self._layout.place_of(policy.group.seats[0])[0]]
         if not (wanted := np.isin(own["seat"], self._wanted[number])).all():
             own = own.take(np.flatnonzero(wanted))
-        found = examples_of(own, policy, manner.gamma, manner.max_reward)
+        found = examples_of(own, policy, manner.gamma, manner.dealing.td_steps, manner.max_reward)
         return replace(found, weights=found.weights / self._mean_weight)
 
     def _generator(self, *path: int) -> np.random.Generator:

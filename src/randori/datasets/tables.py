@@ -25,6 +25,7 @@ MOST_CHARACTERS = 100_000  # In a row.
 GLANCE = 10_000  # Rows from which the habits of a file are judged.
 NOT_UTF8 = "It has text that is not UTF-8; save it as CSV UTF-8"
 _MOST_TITLE_LINES, _MOST_ROW_LINES, _MOST_KEYS = 20, 100, 1000
+_BY_SEAT = "rating", "weight"
 _HEADINGS = {
     "moves": ("moves", "actions"),
     "result": ("result", "outcome"),
@@ -72,16 +73,18 @@ class Headings:
         """Each column's, or None if it is to be ignored."""
         names = list(map(_folded, headings))
         roles = [self._own.get(name) or self._usual.get(name) for name in names]
-        numbered: dict[str, dict[int, int]] = {}
         for column, name in enumerate(names):
             found = re.fullmatch(r"([a-z]+)([0-9]{1,3})", name)
-            if found and not roles[column] and self._usual.get(found[1]) in ("rating", "weight"):
-                numbered.setdefault(self._usual[found[1]], {})[column] = int(found[2])
-        for role, seats in numbered.items():
-            first = min(seats.values()) if len(seats) > 1 else 0  # People count from 0 or 1.
-            for column, seat in seats.items():
-                own = f"{role}_{seat - min(first, 1)}"
-                roles[column] = None if own in self._replaced else own
+            if found and not roles[column] and self._usual.get(found[1]) in _BY_SEAT:
+                role = f"{self._usual[found[1]]}_{int(found[2])}"
+                roles[column] = None if role in self._replaced else role
+        for stem in _BY_SEAT:
+            seats = {
+                c: int(r[len(stem) + 1 :]) for c, r in enumerate(roles) if r and f"{stem}_" in r
+            }
+            if len(seats) > 1 and min(seats.values()) > 0:  # People count from 0 or from 1.
+                for column, seat in seats.items():
+                    roles[column] = f"{stem}_{seat - 1}"
         return roles
 
 

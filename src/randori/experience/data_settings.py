@@ -61,6 +61,8 @@ class Extraction(BaseModel):
             raise ValueError("The ratings in `rating_weights` must rise, as in [[0, 0], [9, 1]].")
         for name in self.columns:
             stem, _, seat = name.rpartition("_")
+            if (name, self.columns[name]) == ("mask", None):  # A Minari dataset's.
+                continue
             if name not in COLUMNS and not (stem in ("rating", "weight") and seat.isdecimal()):
                 raise unknown("name in `columns`:", name, [*COLUMNS, "rating_0", "weight_0"])
         return self
@@ -72,6 +74,7 @@ class Dealing(BaseModel):
     symmetry_rate: Share = Field(
         0.0, description="Chance that a life is mirrored or turned, drawn anew in each epoch."
     )
+    td_steps: Whole = Field(10, ge=1, le=10**9, description="Real rewards in a value's target.")
     shuffle_frames: CountOrNone = Field(
         None, description="Frames in the shuffle buffer; none for 200,000, within 512 MiB."
     )

@@ -19,7 +19,7 @@ class Examples:
     """The arrays are [row, ...]. A row with no weight is there only for its value.
 
     A row's return is `returns`, plus `discounts` times the value of the row that is `ahead` of it.
-    That is the last frame of a life that was cut short, and its own return is just its value.
+    That is never past the end of its life. The last row of a life that was cut short leans on itself.
     """
 
     seats: Array
@@ -68,13 +68,22 @@ class Reading(NamedTuple):
     skipped: int  # Replays that were left out of the dataset as bad.
 
 
-def examples_of(frames: Array, policy: Policy, gamma: float, max_reward: float | None) -> Examples:
-    """What `policy` is to learn from the whole lives in `frames`."""
+def examples_of(
+    frames: Array, policy: Policy, gamma: float, horizon: int, max_reward: float | None
+) -> Examples:
+    """What `policy` is to learn from the whole lives in `frames`.
+
+    A return has the rewards of `horizon` frames, and then a value, unless the life ends first.
+    """
     starts, ends = lives_of(frames["first"])
-    ahead = np.repeat(ends - 1, ends - starts) - np.arange(len(frames))
-    cut = (ahead == 0) & ~frames["terminated"]
-    decays = np.where(ahead == 0, 0, gamma ** frames["span"].astype(float))
+    rows, lasts = np.arange(len(frames)), np.repeat(ends - 1, ends - starts)
+    cut = (rows == lasts) & ~frames["terminated"]
     rewards = frames["reward"].clip(-(max_reward or np.inf), max_reward or np.inf)
+    decays = np.where(rows == lasts, 0, gamma ** frames["span"].astype(float))
+    to_the_end = discounted_sums(np.where(cut, 0, rewards), decays)
+    later, times = np.minimum(rows + horizon, lasts), frames["span"].cumsum() - frames["span"]
+    ended = (rows + horizon > lasts) & frames["terminated"][lasts]
+    discounts = np.where(ended, 0, gamma ** (times[later] - times).astype(float))
     return Examples(
         seats=frames["seat"].copy(),
         views=_views(np.ascontiguousarray(frames["observation"]), starts, ends, policy),
@@ -82,9 +91,9 @@ def examples_of(frames: Array, policy: Policy, gamma: float, max_reward: float |
         samples=policy.actions.encode(frames["action"]),
         weights=frames["weight"].copy(),
         first=frames["first"].copy(),
-        returns=discounted_sums(np.where(cut, 0, rewards), decays),
-        discounts=discounted_sums(cut.astype(float), decays),
-        ahead=ahead,
+        returns=to_the_end - discounts * to_the_end[later],
+        discounts=discounts,
+        ahead=later - rows,
     )
 
 

@@ -1,5 +1,6 @@
 """The standard network: an encoder if there is one, then a tower each for policy and value."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -105,6 +106,13 @@ class ActorCritic(Network):
         *_, (matrix, bias) = mlp.layers(mask := torch.zeros_like(mlp.weights))
         matrix[:, -1], bias[-1] = 1, 1
         return {mlp.weights: mask}
+
+    def sharpen(self, temperature: float) -> None:
+        """Raise the policy's probabilities to the power of 1 / `temperature`."""
+        *_, last = self.policy.mlp.layers(self.policy.mlp.weights.detach())
+        for each in last:
+            each[..., : self.head.logits] /= temperature
+        self.head.log_stds.detach().add_(0.5 * math.log(temperature))
 
     def _infer_some_values(self, inputs: Inputs) -> Array:
         features, tower = self._infer_features(inputs), self.towers[-1]

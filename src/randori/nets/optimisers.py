@@ -31,7 +31,7 @@ class Optimiser(abc.ABC):
         self._weights = parameters[0].detach().new_zeros(sum(lengths))
         self._gradient = torch.zeros_like(self._weights)
         self._moments = {name: torch.zeros_like(self._weights) for name in self._moment_names}
-        self._steps = 0
+        self._steps, self._was_confined = 0, False
         self._views: list[tuple[nn.Parameter, torch.Tensor]] = []
         for index, parameter in enumerate(parameters):
             start = sum(lengths[:index])
@@ -59,12 +59,23 @@ class Optimiser(abc.ABC):
 
     def confine(self, free: Mapping[nn.Parameter, torch.Tensor]) -> None:
         """Let the coming step move only the entries at which `free` is true."""
+        self._was_confined = True
         for parameter, view in self._views:
             place = view.storage_offset()
             momentum = self._moments[self._moment_names[0]][place : place + view.numel()]
             for each in (parameter.grad, momentum.view_as(view)):
                 if each is not None:
                     each.mul_(free.get(parameter, 0))
+
+    def release(self) -> None:
+        """Begin afresh if steps have been confined.
+
+        The other entries' gradients were taken for 0, so Adam would now move them far too fast.
+        """
+        if self._was_confined:
+            self._steps, self._was_confined = 0, False
+            for moment in self._moments.values():
+                moment.zero_()
 
     def step(
         self,
@@ -97,11 +108,11 @@ class Optimiser(abc.ABC):
     def state(self) -> State:
         """The moments and the step count."""
         moments = {name: each.numpy(force=True).copy() for name, each in self._moments.items()}
-        return {"steps": self._steps, **moments}
+        return {"steps": self._steps, "confined": self._was_confined, **moments}
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
-        self._steps = state["steps"]
+        self._steps, self._was_confined = state["steps"], state.get("confined", False)
         for name, moment in self._moments.items():
             moment.copy_(torch.from_numpy(state[name]))
 

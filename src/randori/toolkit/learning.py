@@ -86,6 +86,8 @@ class AgentLearner(Generic[OwnSettings]):
         self._lr = self.now(self.settings.lr)
         if self._warming:
             self._value_only = self.agent.network.value_only(example)
+        else:
+            self._optimiser.release()
         self._optimiser.zero_gradient()
 
     def _end(self, example: Inputs) -> dict[str, float | None]:

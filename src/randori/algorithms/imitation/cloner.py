@@ -1,6 +1,7 @@
 """Learns the actions of a dataset, until the validation loss stops falling."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,13 +13,22 @@ from randori.base.types import Array, State
 from randori.envs.shape import Layout
 from randori.experience.examples import Examples, Reading
 from randori.experience.sequences import Sequences
+from randori.nets.actor_critic import ActorCritic
 from randori.nets.network import Inputs, Network, most_rows
+from randori.players.policy_agent import PolicyAgent
+from randori.players.saving import weights_of
 from randori.toolkit import Batch, Lesson
 from randori.toolkit.learning import AgentLearner
 
 
 class Cloner(AgentLearner[ImitationSettings]):
-    """While the latest validation is not the best, the run's agent is the one that was."""
+    """While the latest validation is not the best, the run's agent is the one that was.
+
+    That agent has the `temperature` in its weights. The one that learns never does.
+    """
+
+    _spare: PolicyAgent | None = None
+    _temperature: float | None = None  # At the last iteration, or at the start from an agent.
 
     def __init__(
         self, layout: Layout, settings: ImitationSettings, seed: int, device: torch.device
@@ -30,6 +40,8 @@ class Cloner(AgentLearner[ImitationSettings]):
     def finished(self) -> str | None:
         """The setting that says to stop, if one does."""
         patience = self.settings.patience
+        if self._temperature not in (None, self.settings.temperature):
+            return None  # The agent has yet to be saved with the new one.
         if patience is not None and self._verdicts.stale >= patience:
             return "patience"
         return "epochs" if self._epoch >= self.settings.epochs else None
@@ -42,7 +54,7 @@ class Cloner(AgentLearner[ImitationSettings]):
             metrics = self._fit(examples, steps)
         if validation is not None:
             self._validate(validation)
-        self._epoch = epoch
+        self._epoch, self._temperature = epoch, self.settings.temperature
         fields = {"epoch": epoch, "skipped": skipped}
         metrics |= self._verdicts.metrics(with_best=self.settings.patience is not None)
         return Lesson(int(rows), len(self._norms), metrics, fields=fields)
@@ -52,18 +64,25 @@ class Cloner(AgentLearner[ImitationSettings]):
         self._verdicts.hold_to([settings.patience, *settings.lr])
 
     def weights(self) -> State:
-        verdicts = self._verdicts
-        earlier = verdicts.has_worsened and self.settings.patience is not None
-        return verdicts.best_weights if earlier and verdicts.best_weights else super().weights()
+        verdicts, settings, weights = self._verdicts, self.settings, super().weights()
+        if verdicts.has_worsened and settings.patience is not None:
+            weights = verdicts.best_weights or weights
+        if settings.temperature == 1:
+            return weights
+        self._spare = self._spare or PolicyAgent(self.agent.group, self.agent.design)
+        self._spare.restore(weights)
+        cast(ActorCritic, self._spare.network).sharpen(settings.temperature)
+        return weights | {"weights": weights_of(self._spare.network)}
 
     def state(self) -> State:
-        latest = super().weights() if self._epoch else None
+        latest = None if self._temperature is None else super().weights()
         own = {"verdicts": dict(vars(self._verdicts)), "epoch": self._epoch, "latest": latest}
-        return super().state() | own
+        return super().state() | own | {"temperature": self._temperature}
 
     def restore(self, weights: State, state: State) -> None:
         super().restore(state["latest"] or weights, state)
         self._verdicts, self._epoch = Verdicts(**state["verdicts"]), state["epoch"]
+        self._temperature = state["temperature"] or self.settings.temperature
         self.retune(self.settings)
 
     def _fit(self, examples: Examples, steps: int) -> dict[str, float | None]:

@@ -22,7 +22,7 @@ from randori.toolkit import PolicySettings
 # A teacher never runs out, so only a budget ends its lessons.
 WITH_A_TEACHER = {"rollout": 64, "epochs": 4, "lr": (3e-3, 1e-4), "budget": 300_000}
 WITH_A_TEACHER["schedule_steps"] = WITH_A_TEACHER["budget"]
-FOR_DATA = *Extraction.model_fields, *Dealing.model_fields, "patience"
+FOR_DATA = *Extraction.model_fields, *Dealing.model_fields, "temperature", "patience"
 
 
 class ImitationSettings(Dealing, Extraction, PolicySettings):
@@ -49,6 +49,9 @@ class ImitationSettings(Dealing, Extraction, PolicySettings):
     weight_decay: Number = Field(
         0.01, ge=0, le=10, description="Each step shrinks the weights by this times `lr`."
     )
+    temperature: Number = Field(
+        1.0, ge=0.01, le=100, description="Below 1, the clone favours the data's likelier actions."
+    )
     patience: CountOrNone = Field(
         5, description="Stop after so many validations in a row that are no better; none for never."
     )
@@ -60,6 +63,8 @@ class ImitationSettings(Dealing, Extraction, PolicySettings):
             if settings.opening or settings.reward_weights:
                 name = "opening" if settings.opening else "reward_weights"
                 raise UsageError(f"`{name}` needs play, and so a `teacher`. Leave it out.")
+            if settings.temperature != 1 and settings.network is not None:
+                raise UsageError("`temperature` cannot reach into your `network`. Leave it out.")
             return settings
         return super().parse(WITH_A_TEACHER | dict(values))
 

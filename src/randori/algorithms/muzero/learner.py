@@ -160,7 +160,10 @@ class SearchLearner:
 
     def restore(self, weights: State, state: State) -> None:
         if weights["kind"] != KIND or weights["design"]["dynamics"] != self.settings.dynamics:
-            raise UsageError("The agent to start from must come from the same algorithm.")
+            raise UsageError(
+                "The agent to start from must come from the same algorithm. Go on from a policy or "
+                "a clone with `ppo`."
+            )
         require_alike(group_of(weights), self._agent.group)
         self._agent.restore(weights)
         self._target.agent.restore(state["target"])

@@ -19,7 +19,7 @@ class Examples:
     """The arrays are [row, ...]. A row with no weight is there only for its value.
 
     A row's return is `returns`, plus `discounts` times the value of the row that is `ahead` of it.
-    That is never past the end of its life. The last row of a life that was cut short leans on itself.
+    That is in the same life. The last row of a life that was cut short leans on itself.
     """
 
     seats: Array

@@ -42,10 +42,7 @@ def names() -> Sections:
         },
         "presets": {
             name.replace("_", " "): ", ".join(presets(name))
-            for name in [
-                *ALGORITHMS,
-                *(f"{use}_{each}" for use in ("league", "cloned") for each in ALGORITHMS),
-            ]
+            for name in [*ALGORITHMS, *(f"league_{each}" for each in ALGORITHMS)]
             if presets(name)
         },
     }

@@ -49,14 +49,6 @@ def league_preset_for(algorithm: str, env: object, given: Collection[str] = ()) 
     return preset
 
 
-def clone_preset_for(algorithm: str, env: object) -> dict[str, Any]:
-    """What lies over a preset when a policy gradient starts from a clone.
-
-    A clone's value is of another's play, if it has one at all, so that is mended first.
-    """
-    return {"warmup_steps": 4096} | preset_for(f"cloned_{algorithm}", env)
-
-
 def read_toml(path: Path, what: str, example: str) -> dict[str, Any]:
     """The content of a file that the user wrote. `example` shows a line or two of it."""
     try:

@@ -15,13 +15,7 @@ import torch
 from randori.algorithms.imitation import BC
 from randori.api import members, opponents, recording
 from randori.api.algorithms import find_algorithm
-from randori.api.configs import (
-    ConfigLike,
-    clone_preset_for,
-    league_preset_for,
-    preset_for,
-    read_config,
-)
+from randori.api.configs import ConfigLike, league_preset_for, preset_for, read_config
 from randori.api.data_rig import NO_RETURNS, DataRig, require_one_source
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator
@@ -47,6 +41,7 @@ from randori.training.limits import Limits
 from randori.training.loop import CHECKPOINT_PARTS, Loop
 
 _EVALUATING = {"eval_steps": 10_000}  # For an evaluator that comes without that setting.
+_FROM_A_CLONE = {"warmup_steps": 4096}  # Its value is of another's play, if it has one at all.
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +101,7 @@ class Trainer:
         tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
         preset = tables | tuned | ({} if evaluator is None else _EVALUATING)
         if first and first.cloned and issubclass(kind, PolicySettings) and kind is not BC.settings:
-            preset |= clone_preset_for(algorithm, env)
+            preset = _FROM_A_CLONE | preset
         settings = _first_settings(kind, preset, given, first)
         placement = Placement.parse(workers, address, cluster)
         folder = None if out is None else user_path(out)

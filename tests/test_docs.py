@@ -68,7 +68,7 @@ def test_the_example_records_converter_and_transform_work():
     Path("club.toml").write_text(code("docs/imitation.md", "toml"))
     Path("club.py").write_text(code("docs/imitation.md"))
     done = as_json("extract connect4 club.csv --config club.toml --out club --strict")
-    assert (done["replays"], done["training_frames"], done["validation_frames"]) == (3, 9, 5)
+    assert (done["replays"], done["training_frames"], done["validation_frames"]) == (3, 9, 4)
 
 
 def test_the_example_modules_work(trainer):

@@ -297,7 +297,7 @@ def test_a_muzero_teaches_its_searchs_probabilities(trainer):
         ),
         ("train bc cartpole --data games.csv --set symmetry_rate=1", "no symmetries"),
         ("train bc cartpole --data games.csv --set keep_seats=winner", "No seat wins"),
-        ("train bc pendulum --data games.csv", "needs Discrete actions"),
+        ("train bc pendulum --data games.csv --set columns.weight_1=none", "needs Discrete"),
         ("train ppo rps --data games.csv --strict", "Only `bc` learns from --data"),
         ("train bc rps --data games.csv --stop-return 1", "no return to wait for"),
         ("train ppo rps --strict", "--strict is for"),

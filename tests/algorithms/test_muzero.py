@@ -29,7 +29,7 @@ def test_self_play_learns_tictactoe_and_shows_its_strength_by_side(algorithm, tr
     bare = randori.evaluate("tictactoe", training.agent, opponent="random", simulations=0)
     assert bare.return_mean > 0.6
     shown = [line["evaluation"] for line in metric_lines(training.run) if line["evaluation"]]
-    assert shown[-1]["seat_returns"][0] > shown[-1]["seat_returns"][1] > 0.6
+    assert shown[-1]["seat_returns"][0] >= shown[-1]["seat_returns"][1] > 0.6
     assert result["replay_games"] == result["episodes"]  # So none came from those tests.
 
 

@@ -1,5 +1,6 @@
 """What the cells of a game's record mean."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +21,8 @@ _DRAWS = "draw", "drawn", "tie", "d", "1/2-1/2", "1/2", "½-½", "½", "0.5-0.5"
 _RESULTS = dict.fromkeys(("1-0", "win", "won", "w", "1", "+1"), 1) | dict.fromkeys(_DRAWS, 0)
 _RESULTS |= dict.fromkeys(("0-1", "loss", "lost", "lose", "l", "-1"), -1)
 _DOUBTFUL = {"rating": "[1-3][.,][0-9]{3}|[0-9]{3,4},[0-9]{3,4}", "weight": "[1-9][0-9]{0,2},000"}
+_PLAIN_MOVES = re.compile("[0-9]{1,9}(?: [0-9]{1,9})+")
+_OWN_NUMBER = re.compile("0[xX][0-9a-fA-F]{1,16}")
 _YES = "1", "true", "yes", "y", "x", "t"
 _NO = "", "0", "false", "no", "n", "f"
 _SIDES = dict.fromkeys(("validation", "validate", "valid", "val", "dev", "test"), True)
@@ -49,6 +52,7 @@ class CellReader:
         forms = [group.actions for group in layout.groups]
         last = max(int(form.leaves[0].starts) + form.choices[0] - 1 for form in forms)
         self._has_digits = last + options.moves_from <= 9  # So moves may be run together.
+        self._weight_roles = {"weight", *(f"weight_{seat}" for seat in range(layout.seats))}
         rivals = [seat for seat in range(layout.seats) if seat not in team_of(layout, 0)]
         self._rival = rivals[0] if rivals and team_of(layout, rivals[0]) == rivals else None
 
@@ -73,6 +77,8 @@ class CellReader:
         )
 
     def _moves(self, cell: Any) -> list[int]:
+        if isinstance(cell, str) and _PLAIN_MOVES.fullmatch(cell):  # The usual case, for speed.
+            return list(map(int, cell.split()))
         words = cell if isinstance(cell, list) else re.findall(r"[^\s,;|\[\]]+", str(cell))
         if not isinstance(cell, list) and len(words) == 1:
             if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+?[0-9]+", words[0]):
@@ -95,9 +101,11 @@ class CellReader:
         raise BadReplayError(f"move {place + 1} is {brief(words[place])}, and not a move's number")
 
     def _weights(self, cells: Mapping[str, Any]) -> list[float]:
-        weights = [1.0 if each is None else each for each in self._by_seat(cells, "weight")]
-        if not 0 <= min(weights) <= max(weights) <= 1e9:
-            raise BadReplayError(f"a weight must be from 0 to 1e9, not {brief(weights)}")
+        weights = [1.0] * self._layout.seats
+        if not self._weight_roles.isdisjoint(cells):
+            weights = [1.0 if each is None else each for each in self._by_seat(cells, "weight")]
+            if not 0 <= min(weights) <= max(weights) <= 1e9:
+                raise BadReplayError(f"a weight must be from 0 to 1e9, not {brief(weights)}")
         if not self._options.rating_weights:
             return weights
         ratings = self._by_seat(cells, "rating")
@@ -121,7 +129,7 @@ class CellReader:
         if (word := _word(cells.get("winner"))) not in _UNKNOWN:
             if word in _DRAWS or word == "-1":
                 return DRAW
-            if not (re.fullmatch("[0-9]{1,4}", word) and int(word) < self._layout.seats):
+            if not (word.isdecimal() and len(word) < 5 and int(word) < self._layout.seats):
                 raise BadReplayError(
                     f"its winner is {brief(word)}. Write a seat, counted from 0, or draw"
                 )
@@ -171,7 +179,12 @@ class Habits(NamedTuple):
 
 def _word(cell: Any) -> str:
     """A cell in lower case, with a number written as it would be before a spreadsheet had it."""
-    text = "" if cell is None else str(cell).strip().casefold()
+    return "" if cell is None else _plain(str(cell))
+
+
+@functools.lru_cache(256)
+def _plain(text: str) -> str:
+    text = text.strip().casefold()
     text = text.replace(",", ".").replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-")
     return re.sub(r"^(-?[0-9]+)\.0+$|^(0\.5)0+$", lambda found: found[1] or found[2], text)
 
@@ -210,8 +223,7 @@ def _is_validation(cells: Mapping[str, Any]) -> bool | None:
 
 
 def _own_number(cell: Any) -> int | None:
-    is_own = isinstance(cell, str) and re.fullmatch("0x[0-9a-f]{1,16}", cell.lower())
-    return int(cell, 16) if is_own else None
+    return int(cell, 16) if isinstance(cell, str) and _OWN_NUMBER.fullmatch(cell) else None
 
 
 def _converted(converter: Converter, cell: Any) -> list[int]:

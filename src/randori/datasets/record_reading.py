@@ -21,7 +21,7 @@ from randori.datasets.harvest import (
     is_held_out,
     winners_by,
 )
-from randori.datasets.replaying import fingerprint, has_chance, replay, require_replayable
+from randori.datasets.replaying import fingerprints, has_chance, replay, require_replayable
 from randori.envs.shape import Env, Layout
 from randori.experience.data_settings import Extraction
 from randori.experience.frames import frame_type
@@ -157,10 +157,9 @@ class Replayer:
                     f"it claims {_outcome(game.winner)}, but its moves give {_outcome(real)}"
                 )
         every = tracer.finish()
-        edges = [np.searchsorted(each["episode"], range(len(games) + 1)) for each in every]
-        for copy, game in enumerate(games.values()):
-            own = [each[at[copy] : at[copy + 1]] for each, at in zip(every, edges, strict=True)]
-            if game.check is not None and game.check != fingerprint(own, layout):
+        checks = {c: game.check for c, game in enumerate(games.values()) if game.check is not None}
+        for copy, real in zip(checks, fingerprints(every, layout, list(checks)), strict=True):
+            if checks[copy] != real:
                 found.setdefault(copy, _DIFFERENT)
         faults.update({int(places[copy]): why for copy, why in found.items()})
         weights = np.array([game.weights for game in games.values()])  # [replay, seat]

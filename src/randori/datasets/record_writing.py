@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from randori.datasets.harvest import winners_by
-from randori.datasets.replaying import fingerprint, require_replayable
+from randori.datasets.replaying import fingerprints, require_replayable
 from randori.envs.shape import Env
 from randori.experience.frames import Take
 
@@ -54,5 +54,6 @@ class RecordWriter:
             row["winner"] = [*won, "draw"][0] if take.over else None
         if self._opposed:
             row |= {f"weight_{seat}": int(own) for seat, own in enumerate(take.own)}
+        (check,) = fingerprints(take.frames, self._layout, [take.number])
         # As text, since a spreadsheet would round so long a number.
-        return row | {"seed": hex(take.seed), "check": hex(fingerprint(take.frames, self._layout))}
+        return row | {"seed": hex(take.seed), "check": hex(check)}

@@ -110,13 +110,17 @@ def replay(env: Env, replays: Sequence[Replay]) -> Replayed:
     return Replayed(tracer, returns[:count], over[:count], faults)
 
 
-def fingerprint(frames: Sequence[Array], layout: Layout) -> int:
-    """A checksum of what was seen in one episode, from each group's `frames`."""
-    total = 0
+def fingerprints(frames: Sequence[Array], layout: Layout, episodes: Sequence[int]) -> list[int]:
+    """A checksum of what was seen in each of `episodes`, from each group's `frames`, in order."""
+    totals = [0] * len(episodes)
     for own, group in zip(frames, layout.groups, strict=True):
-        for part in group.observations.parts(own["observation"][own["span"] > 0]):
-            total = zlib.crc32(part.tobytes(), total)
-    return total
+        rows = np.flatnonzero(own["span"])
+        numbers = own["episode"][rows]
+        starts, ends = numbers.searchsorted(episodes), numbers.searchsorted(episodes, "right")
+        for part in group.observations.parts(own["observation"][rows]):
+            spans = zip(starts.tolist(), ends.tolist(), totals, strict=True)
+            totals = [zlib.crc32(part[start:end].tobytes(), total) for start, end, total in spans]
+    return totals
 
 
 def _illegal(layout: Layout, step: Step, chosen: Array) -> Array:

@@ -204,25 +204,27 @@ def _split(lines: Iterator[tuple[int, str]], mark: str) -> Iterator[tuple[int, l
     """Each row's first line and its cells. A stray quotation mark spoils only its own row."""
     ahead: collections.deque[tuple[int, str]] = collections.deque()
 
-    def following() -> Iterator[str]:
-        for index in range(_MOST_ROW_LINES):
+    def following(first: str) -> Iterator[str]:
+        yield first
+        for index in range(_MOST_ROW_LINES - 1):
             ahead.extend(itertools.islice(lines, int(index == len(ahead))))
             if index == len(ahead):
                 return
             yield ahead[index][1]
 
-    while next(following(), None) is not None:
-        (number, text), used = ahead[0], 1
+    while line := ahead.popleft() if ahead else next(lines, None):
+        number, text = line
         cells: list[str] | None = text.split(mark)
         if '"' in text:
-            reader = csv.reader(following(), delimiter=mark, strict=True, skipinitialspace=True)
+            reader = csv.reader(following(text), delimiter=mark, strict=True, skipinitialspace=True)
             try:
-                cells, used = next(reader), reader.line_num
+                cells = next(reader)
             except csv.Error:
                 cells = None
-        for _ in range(used):
-            ahead.popleft()
-        yield number, cells and [cell.strip() for cell in cells]
+            else:
+                for _ in range(reader.line_num - 1):
+                    ahead.popleft()
+        yield number, cells and list(map(str.strip, cells))
 
 
 def _cells(roles: Sequence[str | None], values: Iterable[Any]) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class Layout:
         """The layout for the learner of one policy."""
         return replace(self, groups=(group,), whole=self)
 
-    @property
+    @cached_property
     def seats(self) -> int:
         """How many seats a copy has."""
         return sum(len(group.seats) for group in self.groups)

@@ -41,10 +41,10 @@ class _Camera(Spectator):
 
     def takes(self, numbers: range, games: Games) -> list[Take]:
         self._tracer.cut(self._table.step, self._playing)
-        by_group = (
-            np.split(frames, np.searchsorted(frames["episode"], range(1, len(numbers))))
-            for frames in self._tracer.finish()
-        )
+        by_group = []
+        for own in self._tracer.finish():
+            own["episode"] += numbers.start
+            by_group.append(np.split(own, np.searchsorted(own["episode"], numbers[1:])))
         frames, seeds = map(list, zip(*by_group, strict=True)), self._table.env_seeds.tolist()
         outcomes = games.returns, games.own, (~games.unfinished).tolist()
         return list(map(Take, numbers, seeds, frames, *outcomes))

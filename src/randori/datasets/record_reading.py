@@ -24,7 +24,7 @@ from randori.datasets.harvest import (
 from randori.datasets.replaying import fingerprints, has_chance, replay, require_replayable
 from randori.envs.shape import Env, Layout
 from randori.experience.data_settings import Extraction
-from randori.experience.frames import frame_type
+from randori.experience.frames import frame_type, joined
 
 _DIFFERENT = (
     "its replay fails its `check`. Use the environment and arguments that recorded it. If its luck "
@@ -104,6 +104,7 @@ class Replayer:
         require_replayable(env)
         self._env, self._options, self._needs_seeds = env, options, has_chance(env)
         self._layout, self._reader = layout, CellReader(layout, options, converters)
+        self._teams = [team_of(layout, seat) for seat in range(layout.seats)]
 
     def __call__(self, lot: RecordLot) -> Harvest:
         """The frames of its good rows, and a problem for each of the others."""
@@ -125,7 +126,7 @@ class Replayer:
         for place, game in games.items():
             held_out[place] = held_out[place] if game.validation is None else game.validation
         problems = [Problem(lot.file, f"row {lot.rows[p].line}", faults[p]) for p in sorted(faults)]
-        frames = [np.concatenate(each) for each in zip(*parts, strict=True)]
+        frames = list(map(joined, zip(*parts, strict=True)))
         return Harvest(frames, numbers[held_out], problems)
 
     def _read(self, row: tables.Row, zero_is_draw: bool) -> Replay:
@@ -147,7 +148,7 @@ class Replayer:
         for copy, game in enumerate(games.values()):
             if game.winner is None or copy in found:
                 continue
-            said = [] if game.winner == DRAW else team_of(layout, game.winner)
+            said = [] if game.winner == DRAW else self._teams[game.winner]
             if not over[copy]:  # Someone resigned, or they agreed on a draw.
                 winners[copy, said] = True
                 tracer.conclude(np.array([copy]), np.where(winners[copy], 1, -1) * bool(said))

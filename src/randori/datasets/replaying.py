@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from randori.base.errors import UsageError, brief
+from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.datasets.cells import Replay
 from randori.envs.checks import check_step
@@ -73,24 +74,24 @@ def replay(env: Env, replays: Sequence[Replay]) -> Replayed:
     undecided = np.isin(range(env.copies), [n for n in range(count) if replays[n].winner is None])
 
     step, was_alive = env.reset(seeds), np.zeros(returns.shape, bool)
-    if isinstance(env, Pausable):
-        env.stop_restarting()
+    pausable = env if isinstance(env, Pausable) else None  # That check is too slow for each step.
+    if pausable is not None:
+        pausable.stop_restarting()
     for time in itertools.count():
         check_step(layout, step, was_alive, time)
-        places = made[:, None] + step.acting.cumsum(axis=1) - 1  # [copy, seat] among its moves
-        spent = playing & ((places[:, -1] >= lengths) | (made >= lengths))
+        chosen, needed = _next_moves(moves, starts + made, step.acting)
+        spent = playing & (made + np.maximum(needed, 1) > lengths)
         tracer.cut(step, spent & undecided)
         playing &= ~spent
-        chosen = moves[(starts[:, None] + places).clip(0, len(moves) - 1)]
-        illegal = _illegal(layout, step, chosen) & playing[:, None]
-        for copy, seat in np.argwhere(illegal)[::-1].tolist():
-            faults[copy] = _describe(layout, step, copy, seat, places[copy, seat], replays[copy])
+        for copy, seat in _illegal(layout, step, chosen, playing):
+            place = made[copy] + step.acting[copy, :seat].sum()
+            faults[copy] = _describe(layout, step, copy, seat, place, replays[copy])
             playing[copy] = False
         if not playing.any():
             break
         actions = [chosen[:, group.seats] for group in layout.groups]
-        if isinstance(env, Pausable):
-            env.pause(~playing)
+        if pausable is not None:
+            pausable.pause(~playing)
         else:  # The rest must play something.
             spare = _any_legal(layout, step, np.random.default_rng(0))
             actions = [
@@ -98,10 +99,10 @@ def replay(env: Env, replays: Sequence[Replay]) -> Replayed:
             ]
         actions = [a.astype(g.actions.type) for a, g in zip(actions, layout.groups, strict=True)]
         tracer.decide(step, actions, playing)
-        made[playing], was_alive = places[playing, -1] + 1, step.alive.copy()
+        made, was_alive = made + needed * playing, step.alive.copy()
         step = env.step(actions)
         tracer.observe(step, playing)
-        returns[playing] += step.rewards[playing]
+        np.add(returns, step.rewards, out=returns, where=playing[:, None])
         over |= playing & step.finished
         playing &= ~step.finished
     for copy in np.flatnonzero(made < lengths).tolist():
@@ -123,18 +124,30 @@ def fingerprints(frames: Sequence[Array], layout: Layout, episodes: Sequence[int
     return totals
 
 
-def _illegal(layout: Layout, step: Step, chosen: Array) -> Array:
-    illegal = step.acting.copy()
+@kernel
+def _next_moves(moves: Array, places: Array, acting: Array) -> tuple[Array, Array]:
+    """The moves [copy, seat] from `places` [copy] on, for the seats that act, and how many."""
+    chosen, needed = np.zeros(acting.shape, np.int64), np.zeros(len(acting), np.int64)
+    for copy in range(acting.shape[0]):
+        for seat in range(acting.shape[1]):
+            chosen[copy, seat] = moves[min(places[copy] + needed[copy], len(moves) - 1)]
+            needed[copy] += acting[copy, seat]
+    return chosen, needed
+
+
+def _illegal(layout: Layout, step: Step, chosen: Array, playing: Array) -> list[tuple[int, int]]:
+    """The copies and seats whose `chosen` moves cannot be made, with the last first."""
+    found: list[tuple[int, int]] = []
+    rows = np.flatnonzero(playing)
     for group, masks in zip(layout.groups, step.masks, strict=True):
-        indices, (count,) = (
-            chosen[:, group.seats] - _first(layout, group.seats[0]),
-            group.actions.choices,
-        )
-        legal = (indices >= 0) & (indices < count)
+        places, members = np.nonzero(step.acting.take(rows, 0).take(group.seats, 1))
+        copies, seats = rows[places], np.take(group.seats, members)
+        indices = chosen[copies, seats] - _first(layout, group.seats[0])
+        legal = (indices >= 0) & (indices < group.actions.choices[0])
         if masks is not None:
-            legal &= np.take_along_axis(masks, indices.clip(0, count - 1)[..., None], 2)[..., 0]
-        illegal[:, group.seats] &= ~legal
-    return illegal
+            legal &= masks[copies, members, indices * legal]
+        found += zip(copies[~legal].tolist(), seats[~legal].tolist(), strict=True)
+    return sorted(found, reverse=True)
 
 
 def _describe(layout: Layout, step: Step, copy: int, seat: int, place: int, game: Replay) -> str:

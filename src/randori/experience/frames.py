@@ -60,6 +60,12 @@ def frame_type(group: Group) -> np.dtype[Any]:
     )
 
 
+def joined(parts: Sequence[Array]) -> Array:
+    """The frames of `parts`, end to end. NumPy alone would copy them a field at a time."""
+    plain = np.dtype((np.void, parts[0].itemsize))
+    return np.concatenate([each.view(plain) for each in parts]).view(parts[0].dtype)
+
+
 def lives_of(first: Array) -> tuple[Array, Array]:
     """The first row of each life [life], and the row after its last."""
     starts = np.flatnonzero(first)
@@ -116,7 +122,7 @@ class Tracer:
     def observe(self, step: Step, playing: Array) -> None:
         """They have been."""
         ended = (step.terminated | step.truncated) & self._open & playing[:, None]
-        self._paid[playing] += step.rewards[playing]
+        np.add(self._paid, step.rewards, out=self._paid, where=playing[:, None])
         self._died |= ended & step.terminated
         closing = ended if self._every_end else ended & ~step.terminated
         self._add(closing, step.final_observations, step.final_masks)
@@ -124,7 +130,8 @@ class Tracer:
 
     def cut(self, step: Step, copies: Array) -> None:
         """Play stops at `step` where `copies` [copy] is true."""
-        self._add(step.acting & self._open & copies[:, None], step.observations, step.masks)
+        if copies.any():
+            self._add(step.acting & self._open & copies[:, None], step.observations, step.masks)
 
     def conclude(self, copies: Array, rewards: Array) -> None:
         """End the lives in `copies` [row] where they stand, with `rewards` [row, seat]."""
@@ -135,7 +142,7 @@ class Tracer:
         """Each group's frames, by copy and then by seat."""
         found = []
         for parts in self._parts:
-            frames = np.concatenate(parts)
+            frames = joined(parts)
             parts.clear()
             frames = frames.take(np.lexsort((frames["seat"], frames["episode"])))
             lanes = frames["episode"], frames["seat"]

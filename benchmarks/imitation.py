@@ -3,6 +3,7 @@
 Name some of lander, memory, improving, connect4, distilling and data to run only those.
 """
 
+import functools
 import json
 import shutil
 import statistics
@@ -14,6 +15,7 @@ from common import SEEDS, flags, python, randori, show, spread
 
 LANDER, RECALL = "LunarLander-v3", "popgym:popgym-RepeatPreviousEasy-v0"
 FRESH = "--seed", 1000  # No recording has this seed.
+KEPT = tempfile.TemporaryDirectory()  # For what several parts use.
 
 
 def train(algorithm, env, out, *arguments):
@@ -33,6 +35,11 @@ def score(env, player, opponent, games):
 def record(env, player, episodes, out, seed):
     randori("record", env, player, "--episodes", episodes, "--out", out, "--seed", seed)
     return out
+
+
+@functools.cache
+def games_of(player):
+    return record("connect4", player, 20_000, Path(KEPT.name, f"{player[5:]}.csv"), 0)
 
 
 def lander(folder):
@@ -110,7 +117,7 @@ def improving(folder):
 
 
 def connect4(folder):
-    data, rows = record("connect4", "mcts:200", 20_000, folder / "games.csv", 0), []
+    data, rows = games_of("mcts:200"), []
     for seed in SEEDS:
         clone, warm, cold = (folder / f"{name}-{seed}" for name in ("clone", "warm", "cold"))
         train("bc", "connect4", clone, "--data", data, "--seed", seed)
@@ -156,28 +163,26 @@ print((done.training_frames + done.validation_frames) / (time.perf_counter() - b
 
 
 def data(folder):
-    rows = []
-    for games in (20_000, 200_000):
-        file, found = record("connect4", "mcts:10", games, folder / f"{games}.csv", 0), []
+    """Rows cost more than moves do, so the short games of a weak player are the slowest."""
+    header, *games = games_of("mcts:200").read_text().splitlines(keepends=True)
+    (tenfold := folder / "tenfold.csv").write_text("".join([header, *games * 10]))
+    files = {
+        "20,000 games of `mcts:200`": games_of("mcts:200"),
+        "Those ten times over": tenfold,
+        "20,000 games of `mcts:10`": games_of("mcts:10"),
+    }
+    rows, once = [], flags({"epochs": 1})
+    for name, file in files.items():
+        found = []
         for seed in SEEDS:
             (scratch := folder / "scratch").mkdir()
             speed = python("-c", TIMED, file, scratch / "frames").json
-            done = train(
-                "bc",
-                "connect4",
-                scratch / "run",
-                "--data",
-                file,
-                "--seed",
-                seed,
-                "--set",
-                "epochs=1",
-            )
+            done = train("bc", "connect4", scratch / "run", "--data", file, "--seed", seed, *once)
             size = sum(each.stat().st_size for each in (scratch / "frames").iterdir()) / 1e6
             found.append((speed, done.peak_megabytes))
             shutil.rmtree(scratch)
         cells = (spread(column, ",.0f") for column in zip(*found, strict=True))
-        rows.append([f"{games:,} games", f"{done.json['steps']:,}", f"{size:.0f}", *cells])
+        rows.append([name, f"{done.json['steps']:,}", f"{size:.0f}", *cells])
     show(["connect4", "Training frames", "MB on disk", "Frames/s", "Peak MB"], rows)
 
 

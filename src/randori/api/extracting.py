@@ -21,7 +21,7 @@ from randori.datasets.extraction import Extractor, Lot, Yield
 from randori.envs.shape import Layout, Teams
 from randori.envs.teams import teamed
 from randori.experience.data_settings import Extraction
-from randori.runtime.jobs import Jobs, Method
+from randori.runtime.jobs import Jobs
 from randori.runtime.placement import Placement
 from randori.storage import files
 
@@ -156,7 +156,7 @@ def _done(
 ) -> Generator[Yield, None, None]:
     converters = {key: find_function("converters", f) for key, f in options.converters.items()}
     transform = find_function("transform", options.transform)
-    method: Method = functools.partial(Extractor, options, converters, transform, teams)
+    method = functools.partial(Extractor, options, converters, transform, teams)
     first = list(itertools.islice(lots, 1))  # A mistake in the file shows before workers start.
     lots = itertools.chain(first, lots)
     if placement.workers:
@@ -164,7 +164,7 @@ def _done(
     opener = functools.partial(environments.opened, env, environments.most_copies(env), env_args)
     if not placement.workers:
         with opener() as own:
-            yield from map(method(own), lots)
+            yield from method(own).map(lots)
         return
     with Jobs(opener, placement) as jobs:
         while in_hand := list(itertools.islice(lots, _LOTS_IN_HAND * placement.workers)):

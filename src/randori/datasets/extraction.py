@@ -6,10 +6,12 @@ game. A lot depends on the data alone, so workers change no frame.
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -20,7 +22,7 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.datasets import minari_reading, record_reading, store, tables
 from randori.datasets.cells import Converter
-from randori.datasets.harvest import Problem
+from randori.datasets.harvest import Harvest, Problem
 from randori.envs.shape import Env, Group, Layout, Teams
 from randori.envs.teams import teamed
 from randori.experience.data_settings import Extraction
@@ -101,10 +103,22 @@ class Extractor:
 
     def __call__(self, lot: Lot) -> Yield:
         """Its shards."""
-        harvest = (
-            self._replayer()(lot) if isinstance(lot, record_reading.RecordLot) else lot.harvest
-        )
-        frames = list(map(self._refined, harvest.frames, self._layout.groups))
+        return self._packed(lot.episodes, self._harvest(lot))
+
+    def map(self, lots: Iterable[Lot]) -> Iterator[Yield]:
+        """The shards of each. A thread compresses one lot while the next is replayed."""
+        with ThreadPoolExecutor(1) as packer:
+            begun = (packer.submit(self._packed, x.episodes, self._harvest(x)) for x in lots)
+            for packing, _ in itertools.pairwise(itertools.chain(begun, [None])):
+                assert packing is not None
+                yield packing.result()
+
+    def _harvest(self, lot: Lot) -> Harvest:
+        found = self._replayer()(lot) if isinstance(lot, record_reading.RecordLot) else lot.harvest
+        return found._replace(frames=list(map(self._refined, found.frames, self._layout.groups)))
+
+    def _packed(self, episodes: int, harvest: Harvest) -> Yield:
+        frames = harvest.frames
         held = [np.isin(each["episode"], harvest.held_out) for each in frames]
         sides = (
             [each.take(np.flatnonzero(out == side)) for each, out in zip(frames, held, strict=True)]
@@ -114,7 +128,7 @@ class Extractor:
             store.pack(side, self._layout) if any(each["weight"].any() for each in side) else None
             for side in sides
         )
-        return Yield(lot.episodes, training, validation, harvest.problems)
+        return Yield(episodes, training, validation, harvest.problems)
 
     def _refined(self, frames: Array, group: Group) -> Array:
         if self._skip > 1:

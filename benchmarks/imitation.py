@@ -9,6 +9,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common import SEEDS, flags, python, randori, show, spread
@@ -90,7 +91,7 @@ middling, good = reach(100), reach(200)
 def improving(folder):
     """Each run is evaluated on 50 fresh episodes after each 4,096 steps, up to its goal."""
     (folder / "until.py").write_text(UNTIL)
-    floor, rows = mean_return(LANDER, "random"), []
+    floor = mean_return(LANDER, "random")
 
     def curve(run, goal, *arguments):
         watched = flags({"eval_steps": 4096, "eval_episodes": 50})
@@ -98,7 +99,7 @@ def improving(folder):
         results = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         return [(r["steps"], r["evaluation"]["return_mean"]) for r in results if r["evaluation"]]
 
-    for seed in SEEDS:
+    def row(seed):
         source, clone = folder / f"source-{seed}", folder / f"clone-{seed}"
         curve(source, "middling", "--seed", 100 + seed)
         data = record(LANDER, source, 50, folder / f"data-{seed}", seed)
@@ -107,9 +108,11 @@ def improving(folder):
         warm = curve(folder / f"warm-{seed}", "good", "--seed", seed, "--init", clone)
         cold = curve(folder / f"cold-{seed}", "good", "--seed", seed)
         kept = (min(mean for _, mean in warm) - floor) / (cloned - floor)
-        rows.append((cloned, kept, warm[-1][0], cold[-1][0]))
-        print(rows[-1], warm[-1], cold[-1], file=sys.stderr)
-    columns = list(zip(*rows, strict=True))
+        print(cloned, kept, warm[-1], cold[-1], file=sys.stderr)
+        return cloned, kept, warm[-1][0], cold[-1][0]
+
+    with ThreadPoolExecutor(2) as both:  # Nothing is timed, and seeds differ widely.
+        columns = list(zip(*both.map(row, range(9)), strict=True))
     ratio = statistics.median(columns[2]) / statistics.median(columns[3])
     header = "The clone", "Least share of its gain", "Steps to 200", "From nothing", "Ratio"
     cells = map(spread, columns, (".0f", ".0%", ",.0f", ",.0f"))

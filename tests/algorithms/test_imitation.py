@@ -232,6 +232,21 @@ def test_ppo_warms_its_critic_first_and_keeps_a_clones_skill(clone, trainer):
     assert trainer(init="a", config={"warmup_steps": 0}).config["warmup_steps"] == 0
 
 
+def test_a_run_from_a_clone_is_gentler_unless_told_otherwise(clone):
+    data = recorded("CartPole-v1", mentors.balance, 2, "data.csv")
+    with clone("CartPole-v1", data, {"epochs": 1}, out="a") as cloning:
+        cloning.fit()
+    names = "lr", "batch", "hold_statistics", "gamma"
+    own = {"lr": [0.01], "batch": 1, "hold_statistics": False, "gamma": 0.9}
+    for given, expected in ({}, [[1e-3, 2e-4], 2048, True, 0.999]), (own, list(own.values())):
+        config = given | {"warmup_steps": 0}
+        with randori.Trainer("ppo", "CartPole-v1", config=config, init="a") as training:
+            assert [training.config[name] for name in names] == expected
+            training.train()
+            measured = training.agent.observations.moments.count
+        assert (measured == 1000) == training.config["hold_statistics"]
+
+
 def test_a_clone_starts_teaches_and_resets_a_league(clone, trainer):
     with clone("rps", written("moves\n0 0\n0 0\n0 1"), {"epochs": 20}, out="a") as cloning:
         cloning.fit()

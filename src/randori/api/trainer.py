@@ -41,7 +41,6 @@ from randori.training.limits import Limits
 from randori.training.loop import CHECKPOINT_PARTS, Loop
 
 _EVALUATING = {"eval_steps": 10_000}  # For an evaluator that comes without that setting.
-_FROM_A_CLONE = {"warmup_steps": 4096}  # Its value is of another's play, if it has one at all.
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +100,7 @@ class Trainer:
         tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
         preset = tables | tuned | ({} if evaluator is None else _EVALUATING)
         if first and first.cloned and issubclass(kind, PolicySettings) and kind is not BC.settings:
-            preset = _FROM_A_CLONE | preset
+            preset = (PolicySettings if league else kind).after_a_clone(preset)
         settings = _first_settings(kind, preset, given, first)
         placement = Placement.parse(workers, address, cluster)
         folder = None if out is None else user_path(out)

@@ -80,6 +80,11 @@ class AgentLearner(Generic[OwnSettings]):
     def _warming(self) -> bool:
         return self._steps < self.settings.warmup_steps
 
+    @property
+    def _holding_statistics(self) -> bool:
+        """New ones would change the policy, which a warm-up must not."""
+        return self._warming or self.settings.hold_statistics
+
     def _begin(self, steps: int, example: Inputs) -> None:
         """Begin the iteration that follows `steps`, in which the network will read `example`."""
         self._steps, self._norms = steps, []

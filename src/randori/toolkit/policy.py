@@ -96,7 +96,7 @@ class PolicyLearner(AgentLearner[OwnSettings], abc.ABC):
         if first:
             agent.observations.measure(rollout.observations)
         metrics = self.improve(rollout) | self._end(self._inputs(rollout, few))
-        if not (first or self._warming):  # New statistics would change the policy too.
+        if not (first or self._holding_statistics):
             agent.observations.measure(rollout.observations)
         metrics["explained_variance"] = self._explained
         return Lesson(len(rollout), len(self._norms), metrics)

@@ -112,10 +112,22 @@ class PolicySettings(AgentSettings):
     warmup_steps: Whole = Field(
         0, ge=0, description="Until this total of steps, only the value learns."
     )
+    hold_statistics: bool = Field(
+        False, description="Keep observation statistics as they are. For use with --init."
+    )
     initial_std: Positive = Field(
         1.0, description="First spread of continuous actions, in halves of their range."
     )
     normalise_returns: bool = Field(True, description="Learn values as standardised returns.")
+
+    @classmethod
+    def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
+        """What becomes of `preset` in a run that starts from a clone.
+
+        Its value is of another's play, if it has one at all. New statistics would change its
+        policy in ways that no gradient asked for.
+        """
+        return {"warmup_steps": 4096, "hold_statistics": True, **preset}
 
 
 class TeamSettings(AgentSettings):

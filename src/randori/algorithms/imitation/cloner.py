@@ -87,7 +87,8 @@ class Cloner(AgentLearner[ImitationSettings]):
 
     def _fit(self, examples: Examples, steps: int) -> dict[str, float | None]:
         settings, card = self.settings, Scorecard(self.agent.network)
-        if self._epoch < 1 and steps >= settings.warmup_steps:  # Later epochs hold nothing new.
+        held = settings.hold_statistics or steps < settings.warmup_steps
+        if self._epoch < 1 and not held:  # Later epochs hold nothing new.
             self.agent.observations.measure(examples.views)
         batch, sequences = self._prepare(examples, learning=True)
         few = batch.inputs.take(self._few(np.arange(len(batch))))

@@ -1,5 +1,8 @@
 """PPO's settings."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import Field
 
 from randori.base.settings import PositiveOrNone, PositiveSchedule, Share, Whole
@@ -18,3 +21,11 @@ class PPOSettings(ClippedSettings):
     max_kl: PositiveOrNone = Field(
         None, description="End an iteration's epochs once a minibatch's KL is above this."
     )
+
+    @classmethod
+    def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
+        """A preset's small batches and large steps would undo a skill that is already there."""
+        most = cls.model_fields["lr"].default[0]
+        rates = cls.parse({k: v for k, v in preset.items() if k == "lr"}).lr
+        gentle = {"batch": 2048, "entropy_bonus": 0}
+        return gentle | super().after_a_clone(preset) | {"lr": [min(r, most) for r in rates]}

@@ -236,6 +236,7 @@ def test_a_run_from_a_clone_is_gentler_unless_told_otherwise(clone):
     data = recorded("CartPole-v1", mentors.balance, 2, "data.csv")
     with clone("CartPole-v1", data, {"epochs": 1}, out="a") as cloning:
         cloning.fit()
+    cloned = randori.load("a").observations.moments.count
     names = "lr", "batch", "hold_statistics", "gamma"
     own = {"lr": [0.01], "batch": 1, "hold_statistics": False, "gamma": 0.9}
     for given, expected in ({}, [[1e-3, 2e-4], 2048, True, 0.999]), (own, list(own.values())):
@@ -244,7 +245,7 @@ def test_a_run_from_a_clone_is_gentler_unless_told_otherwise(clone):
             assert [training.config[name] for name in names] == expected
             training.train()
             measured = training.agent.observations.moments.count
-        assert (measured == 1000) == training.config["hold_statistics"]
+        assert (measured == cloned) == training.config["hold_statistics"]
 
 
 def test_a_clone_starts_teaches_and_resets_a_league(clone, trainer):

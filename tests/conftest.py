@@ -12,6 +12,8 @@ from randori.runtime import keeper
 os.environ["OMP_NUM_THREADS"] = "1"
 # A stray call must never start a Ray with its defaults, and other tests must not starve workers.
 os.environ |= {"RAY_ENABLE_AUTO_CONNECT": "0", "RAY_worker_niceness": "0"}
+# ONNX Runtime would otherwise report to its makers.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

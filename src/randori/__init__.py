@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from randori.league.matchmaking import Matchups
     from randori.players.agent import Agent
     from randori.runtime.queue import Queue
+    from randori.serving.exporting import export
     from randori.training.control import Control
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "arena",
     "evaluate",
     "exploit",
+    "export",
     "extract",
     "load",
     "record",
@@ -63,6 +65,7 @@ _HOMES = {
     "arena": "api.contests",
     "evaluate": "api.evaluation",
     "exploit": "api.exploiting",
+    "export": "serving.exporting",
     "extract": "api.extracting",
     "load": "api.players",
     "record": "api.collecting",

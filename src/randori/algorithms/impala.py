@@ -31,7 +31,6 @@ from randori.base.settings import (
 )
 from randori.base.types import Array
 from randori.maths.returns import upgo_returns, vtrace
-from randori.maths.statistics import whiten
 from randori.toolkit import Algorithm, Batch, Rollout, policy_actor
 from randori.toolkit.clipped import ClippedLearner, ClippedSettings
 
@@ -79,6 +78,8 @@ class ImpalaLearner(ClippedLearner[ImpalaSettings]):
         batch = self._recorded(rollout)
         log_probs, values = self._reappraise(batch)
         ratios = np.exp(np.minimum(log_probs.astype(float) - rollout.log_probs, 50))
+        if rollout.shown is not None:  # Such an action counts as a part of the environment.
+            ratios[rollout.shown] = 1
         trajectories = self._trajectories(rollout, values)
         returns, advantages = vtrace(
             trajectories,
@@ -94,7 +95,7 @@ class ImpalaLearner(ClippedLearner[ImpalaSettings]):
         weights = np.minimum(1, settings.max_rho / np.maximum(ratios, 1e-30))
         if settings.clip is None:
             weights, batch = weights * ratios, replace(batch, log_probs=log_probs)
-        advantages = whiten(advantages) * weights
+        advantages = batch.whitened(advantages) * weights
         return self._aimed(batch, advantages, returns, values), ratios
 
 

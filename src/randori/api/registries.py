@@ -31,12 +31,22 @@ _INSTALLS = {
 }
 
 
+def is_space_file(name: str) -> bool:
+    """Whether `name` is of a file that describes spaces, and no environment."""
+    return name.lower().endswith((".toml", ".json"))
+
+
 def find_source(name: str) -> Any:
     """The class, function or instance that `name` stands for."""
     if name in BUILT_IN:
         return BUILT_IN[name]
     if user_code.is_reference(name):
         return user_code.find(name)
+    if is_space_file(name):
+        raise UsageError(
+            f"{name} is no environment. A file of spaces is for `randori serve --spaces`, and the "
+            "same command resumes its run."
+        )
     family, _, rest = name.partition(":")
     if family == "openspiel":
         return functools.partial(_load_spiel, rest)

@@ -131,7 +131,9 @@ class Trainer:
             called = recording.find_function("callback", callback)
             form = () if first is None or data is not None else settings.fixed
             inherited = {name: getattr(settings, name) for name in form}
-            rig = _rig(record, task, settings, inherited | given, Course(), placement, opponent)
+            rig = self._rig(
+                record, task, settings, inherited | given, Course(), placement, opponent
+            )
             held.callback(rig.close)
             start = None if first is None else _start(first, record.init, settings, given)
             rig.start_as(start)
@@ -211,7 +213,7 @@ class Trainer:
             named = [settings.plain(), course.settings]
             taught_by = opponents.teachers(named, given, record, folder)
             task = _task(env, arguments, metrics, evaluator, rival, taught_by)
-            rig = _rig(record, task, settings, given, course, placement, opponent, folder)
+            rig = cls._rig(record, task, settings, given, course, placement, opponent, folder)
             held.callback(rig.close)
             rig.move_into(folder, resumed=checkpoint is not None)
 
@@ -301,6 +303,34 @@ class Trainer:
         if isinstance(error, UsageError) and self._loop.result["iteration"] == 0:
             self._loop.run.discard_if_unused()  # It would only block the corrected command.
 
+    @classmethod
+    def _rig(
+        cls,
+        record: RunRecord,
+        task: Task,
+        settings: Settings,
+        given: Mapping[str, Any],
+        course: Course,
+        placement: Placement,
+        opponent: PlayerLike | None,
+        run: Run | None = None,
+    ) -> NamedRig | LeagueRig | DataRig:
+        """The rig, whose final settings and placement are also put in `record`."""
+        check_stages(settings)
+        rig: NamedRig | LeagueRig | DataRig
+        if isinstance(settings, LeagueSettings):
+            settings, guests = opponents.outsiders(settings, opponent, record, run)
+            rig = LeagueRig(record, task, settings, given, course, placement, guests)
+        elif placement.options.learners is not None:
+            raise UsageError("Only a league has several `learners`. Leave the option out.")
+        elif record.data is not None:
+            rig, placement = DataRig(record, task, settings, given, course, placement), Placement()
+        else:
+            rig = NamedRig(record, task, settings, given, course, placement)
+        recording.note_placement(record, placement)
+        record.settings = rig.base.plain()
+        return rig
+
 
 def _settings_kind(algorithm: str, league: bool) -> type[Settings]:
     kind: type[Settings] = find_algorithm(algorithm).settings
@@ -343,30 +373,3 @@ def _task(
     find = recording.find_function
     functions = find("metrics", metrics), find("evaluator", evaluator)
     return Task(env, env_args, *functions, opponent, teachers=teachers)
-
-
-def _rig(
-    record: RunRecord,
-    task: Task,
-    settings: Settings,
-    given: Mapping[str, Any],
-    course: Course,
-    placement: Placement,
-    opponent: PlayerLike | None,
-    run: Run | None = None,
-) -> NamedRig | LeagueRig | DataRig:
-    """The rig, whose final settings and placement are also put in `record`."""
-    check_stages(settings)
-    rig: NamedRig | LeagueRig | DataRig
-    if isinstance(settings, LeagueSettings):
-        settings, guests = opponents.outsiders(settings, opponent, record, run)
-        rig = LeagueRig(record, task, settings, given, course, placement, guests)
-    elif placement.options.learners is not None:
-        raise UsageError("Only a league has several `learners`. Leave the option out.")
-    elif record.data is not None:
-        rig, placement = DataRig(record, task, settings, given, course, placement), Placement()
-    else:
-        rig = NamedRig(record, task, settings, given, course, placement)
-    recording.note_placement(record, placement)
-    record.settings = rig.base.plain()
-    return rig

@@ -41,6 +41,17 @@ def blaming(name: str | None) -> Iterator[None]:
         raise (error if name is None else UsageError(f"{name}: {error}")) from None
 
 
+@contextlib.contextmanager
+def needing(extra: str, task: str) -> Iterator[None]:
+    """Turn a failed import into the advice to install an `extra`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f'{task} needs `{error.name}`. In Randori\'s folder, run: pip install ".[{extra}]"'
+        ) from None
+
+
 def unknown(kind: str, name: object, known: Iterable[str], otherwise: str = "") -> UsageError:
     """The error for a name that is not among `known`, suggesting the nearest one."""
     by_folded = {option.casefold(): option for option in known}

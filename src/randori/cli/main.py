@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from randori.base.version import __version__
 from randori.cli import data as datasets
-from randori.cli import measuring, reports
+from randori.cli import measuring, reports, serving
 from randori.cli import options as flag
 from randori.cli.output import table, working
 from randori.cli.values import pairs
@@ -219,7 +219,7 @@ def standings(
 app.command("eval")(measuring.evaluate)
 for _command in (measuring.arena, measuring.analyse, measuring.exploit, measuring.play):
     app.command()(_command)
-for _maker in (datasets.record, datasets.extract):
+for _maker in (datasets.record, datasets.extract, serving.serve, serving.export):
     app.command()(_maker)
 
 

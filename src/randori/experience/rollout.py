@@ -40,6 +40,7 @@ class Rollout:
     cut_observations: Array  # [cut row, ...]
     cut_memories: Array  # [cut row, memory_size]
     teacher_odds: Array | None = None  # [row, ...] as in `randori.maths.sampling`
+    shown: Array | None = None  # [row] someone else chose the action, so it has no `log_probs`
 
     def __len__(self) -> int:
         return len(self.seats)

@@ -9,7 +9,7 @@ import numpy as np
 from randori.base.kernels import kernel
 from randori.base.types import Array
 
-_STANDARD_LIMIT = 10.0
+MOST_DEVIATIONS = 10.0
 _RESAMPLES = 2000
 
 
@@ -131,5 +131,5 @@ def _standardise(samples: Array, mean: Array, scale: Array) -> Array:
     for row in range(samples.shape[0]):
         for i in range(samples.shape[1]):
             value = (samples[row, i] - mean[i]) / scale[i]
-            standard[row, i] = min(max(value, -_STANDARD_LIMIT), _STANDARD_LIMIT)
+            standard[row, i] = min(max(value, -MOST_DEVIATIONS), MOST_DEVIATIONS)
     return standard

@@ -33,6 +33,14 @@ class Tower(nn.Module):
         recalled, after = self.core(features, memory[:, self.span], counts)
         return self.mlp(torch.cat([features, recalled], dim=1)), after
 
+    def step(self, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """`forward` for single steps, in plain PyTorch."""
+        after = memory[:, self.span]
+        if self.core is not None:
+            after = self.core.step(features, after)
+            features = torch.cat([features, after[:, : self.core.size]], dim=1)
+        return self.mlp.plain(features, self.mlp.weights), after
+
     def remember(self, features: Array, memory: Array) -> Array:
         """The memory after single steps, without gradients."""
         return memory if self.core is None else self.core.infer(features, memory[:, self.span])
@@ -90,8 +98,11 @@ class ActorCritic(Network):
 
     def forward(self, inputs: Inputs) -> Outputs:
         features, memory = self._encode(inputs), self.tensor(inputs.memory)
-        outputs, after = zip(*(t(features, memory, inputs.times) for t in self.towers), strict=True)
-        return Outputs(outputs[0][:, : self.head.size], outputs[-1][:, -1], torch.cat(after, dim=1))
+        return self._gathered([tower(features, memory, inputs.times) for tower in self.towers])
+
+    def step(self, numbers: Tensor, images: Sequence[Tensor], memory: Tensor) -> Outputs:
+        features = numbers if self.encoder is None else self.encoder(numbers, images)
+        return self._gathered([tower.step(features, memory) for tower in self.towers])
 
     def infer_policy(self, inputs: Inputs) -> tuple[Array, Array]:
         features, towers = self._infer_features(inputs), self.towers
@@ -117,6 +128,10 @@ class ActorCritic(Network):
     def _infer_some_values(self, inputs: Inputs) -> Array:
         features, tower = self._infer_features(inputs), self.towers[-1]
         return tower.infer(features, tower.remember(features, inputs.memory))[:, -1]
+
+    def _gathered(self, towers: Sequence[tuple[Tensor, Tensor]]) -> Outputs:
+        outputs, after = zip(*towers, strict=True)
+        return Outputs(outputs[0][:, : self.head.size], outputs[-1][:, -1], torch.cat(after, dim=1))
 
     def _encode(self, inputs: Inputs) -> Tensor:
         numbers = self.tensor(inputs.numbers)

@@ -69,18 +69,18 @@ class Embodied(World):
 
     def _first_states(self, inputs: Inputs) -> Tensor:
         seen = self._arrange(self.tensor(inputs.numbers), [self.tensor(a) for a in inputs.images])
-        states = _rows("represent", "states", self.body.represent(seen), len(inputs))
+        states = _rows("represent", "states", self.body.represent(seen), inputs.numbers.shape[0])
         if states[0].numel() < 2:
             raise misfit("The network's represent()", "states of several numbers", states)
         return states
 
     def _features(self, states: Tensor) -> Tensor:
         features = self.body.predict(states.clone())
-        return _rows("predict", "features", features, len(states)).flatten(1)
+        return _rows("predict", "features", features, states.shape[0]).flatten(1)
 
 
 def _rows(method: str, what: str, given: Any, rows: int) -> Tensor:
-    if not (isinstance(given, Tensor) and given.dim() > 1 and len(given) == rows):
+    if not (isinstance(given, Tensor) and given.dim() > 1 and given.shape[0] == rows):
         raise misfit(f"The network's {method}()", f"{what} [row, ...]", given)
     return given.float()
 

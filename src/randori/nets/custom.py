@@ -34,7 +34,7 @@ class CustomEncoder(Encoder):
         features = self.module(self._arrange(numbers, images))
         if not (isinstance(features, Tensor) and features.dim() > 1):
             raise misfit("The encoder's forward()", "features [row, ...]", features)
-        if len(features) != len(numbers):
+        if features.shape[0] != numbers.shape[0]:
             raise misfit(
                 "The encoder's forward()", f"features for each of {len(numbers)} rows", features
             )
@@ -60,15 +60,15 @@ class CustomNetwork(Network):
         steps = []
 
         def step(time: int, memory: Tensor) -> Tensor:
-            steps.append(self._step(numbers[time], [each[time] for each in images], memory))
+            steps.append(self.step(numbers[time], [each[time] for each in images], memory))
             return steps[-1].memory
 
         after = unroll(step, self.tensor(inputs.memory), inputs.times)
         policy, values, _ = zip(*steps, strict=True)
         return Outputs(torch.cat(policy), torch.cat(values), after)
 
-    def _step(self, numbers: Tensor, images: Sequence[Tensor], memory: Tensor) -> Outputs:
-        rows, remembers = len(numbers), self.memory_size > 0
+    def step(self, numbers: Tensor, images: Sequence[Tensor], memory: Tensor) -> Outputs:
+        rows, remembers = numbers.shape[0], self.memory_size > 0
         seat = {"seat": numbers[:, -self._seats :]} if self._seats else {}
         given = self.module(self._arrange(numbers, images), *[memory] * remembers, **seat)
         shapes = [(rows, self.head.size), (rows,), *[(rows, self.memory_size)] * remembers]

@@ -1,6 +1,7 @@
 """What an agent needs of its network, whoever wrote it."""
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -69,6 +70,10 @@ class Network(nn.Module, abc.ABC):
     @abc.abstractmethod
     def forward(self, inputs: Inputs) -> Outputs:
         """The outputs for every row."""
+
+    @abc.abstractmethod
+    def step(self, numbers: Tensor, images: Sequence[Tensor], memory: Tensor) -> Outputs:
+        """`forward` for single steps, in plain PyTorch that can be traced for any batch."""
 
     @property
     def device(self) -> torch.device:

@@ -57,6 +57,10 @@ class Recurrent(nn.Module):
         after = unroll(lambda time, before: self._step(terms[time], before), memory, counts)
         return after[:, : self.size], after
 
+    def step(self, inputs: Tensor, memory: Tensor) -> Tensor:
+        """The memory after single steps, in plain PyTorch."""
+        return self._step(torch.addmm(self.first[-1], inputs, self.first[:-1]), memory)
+
     def infer(self, inputs: Array, memory: Array) -> Array:
         """The memory after single steps, without gradients."""
         counts = np.array([len(inputs)])

@@ -64,8 +64,10 @@ class World(nn.Module, abc.ABC):
         """Where its weights are."""
         return next(self.parameters()).device
 
-    def tensor(self, array: Array) -> Tensor:
-        """`array` on the network's device."""
+    def tensor(self, array: Array | Tensor) -> Tensor:
+        """`array` on the network's device. It is a tensor already when the network is traced."""
+        if isinstance(array, Tensor):
+            return array
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
 
     def infer_start(self, inputs: Inputs) -> tuple[Array, Array]:

@@ -28,53 +28,53 @@ class ObservationCodec:
     def __init__(self, form: Form, normalise: bool) -> None:
         self.form = form
         leaves = form.leaves
-        self._images = [i for i, leaf in enumerate(leaves) if leaf.image]
-        self._discrete = [i for i, leaf in enumerate(leaves) if _is_discrete(leaf)]
-        self._boxes = [i for i in range(len(leaves)) if i not in self._images + self._discrete]
+        self.images = [i for i, leaf in enumerate(leaves) if leaf.image]
+        self.discrete = [i for i, leaf in enumerate(leaves) if _is_discrete(leaf)]
+        self.boxes = [i for i in range(len(leaves)) if i not in self.images + self.discrete]
         self._columns: dict[int, slice] = {}
         self.features = 0
-        for i in self._boxes + self._discrete:
+        for i in self.boxes + self.discrete:
             first, self.features = self.features, self.features + int(np.prod(_shape(leaves[i])))
             self._columns[i] = slice(first, self.features)
-        self.pictures = [_picture(leaves[i]) for i in self._images]
-        self._normalise = normalise and bool(self._boxes)
-        self.adopt(Moments.initial(sum(leaves[i].size for i in self._boxes) * self._normalise))
+        self.pictures = [_picture(leaves[i]) for i in self.images]
+        self.normalise = normalise and bool(self.boxes)
+        self.adopt(Moments.initial(sum(leaves[i].size for i in self.boxes) * self.normalise))
 
     @property
     def unmeasured(self) -> bool:
         """Whether it is still waiting for its first statistics."""
-        return self._normalise and self.moments.count == 0
+        return self.normalise and self.moments.count == 0
 
     def adopt(self, moments: Moments) -> None:
         """Standardise by `moments` from now on."""
         # A feature that has never varied has no scale, so a change is judged against its size.
         size = np.maximum(np.abs(moments.mean), 1)
-        self.moments, self._scale = moments, np.where(moments.variance > 0, moments.scale, size)
+        self.moments, self.scale = moments, np.where(moments.variance > 0, moments.scale, size)
 
     def measure(self, observations: Array) -> None:
         """Add `observations` [row, ...] to the moments."""
-        if self._normalise:
+        if self.normalise:
             self.adopt(self.moments.merge(Moments.of(self._flat(self.form.parts(observations)))))
 
     def encode(self, observations: Array) -> tuple[Array, tuple[Array, ...]]:
         """Float32 numbers [row, feature], and each image as [row, height, width, channel]."""
         parts, leaves = self.form.parts(observations), self.form.leaves
-        columns = [_indicators(leaves[i], parts[i]) for i in self._discrete]
-        if self._normalise:
-            columns.insert(0, standardise(self._flat(parts), self.moments.mean, self._scale))
-        elif self._boxes:
+        columns = [_indicators(leaves[i], parts[i]) for i in self.discrete]
+        if self.normalise:
+            columns.insert(0, standardise(self._flat(parts), self.moments.mean, self.scale))
+        elif self.boxes:
             columns.insert(0, self._flat(parts).astype(np.float32))
-        images = (np.moveaxis(leaves[i].planes(parts[i]), 1, -1) for i in self._images)
+        images = (np.moveaxis(leaves[i].planes(parts[i]), 1, -1) for i in self.images)
         numbers = _side_by_side(columns or [np.zeros((len(observations), 0), np.float32)])
         return numbers, tuple(map(np.ascontiguousarray, images))
 
     def arrange(self, numbers: Tensor, images: Sequence[Tensor]) -> Any:
         """What `encode` gave, as float tensors [row, ...] nested as the space is."""
         tensors = {
-            i: numbers[:, columns].reshape(len(numbers), *_shape(self.form.leaves[i])).clone()
+            i: numbers[:, columns].reshape(numbers.shape[0], *_shape(self.form.leaves[i])).clone()
             for i, columns in self._columns.items()
         }
-        for i, picture, image in zip(self._images, self.pictures, images, strict=True):
+        for i, picture, image in zip(self.images, self.pictures, images, strict=True):
             tensors[i] = picture.floats(image).contiguous()  # So that users can call view().
         return spaces.assemble(self.form.space, (tensors[i] for i in range(len(tensors))))
 
@@ -84,7 +84,7 @@ class ObservationCodec:
 
     def _flat(self, parts: list[Array]) -> Array:
         leaves = self.form.leaves
-        return _side_by_side([parts[i].reshape(len(parts[i]), leaves[i].size) for i in self._boxes])
+        return _side_by_side([parts[i].reshape(len(parts[i]), leaves[i].size) for i in self.boxes])
 
 
 def _is_discrete(leaf: Leaf) -> bool:
@@ -122,14 +122,14 @@ class ActionCodec:
 
     def __init__(self, form: Form) -> None:
         self._form = form
-        self._decoders = []
+        self.decoders = []
         discrete, continuous = 0, len(form.choices)
         for leaf in form.leaves:
             if leaf.counts is None:
-                self._decoders.append(_Decoder(leaf, continuous))
+                self.decoders.append(Decoder(leaf, continuous))
                 continuous += leaf.size
             else:
-                self._decoders.append(_Decoder(leaf, discrete))
+                self.decoders.append(Decoder(leaf, discrete))
                 discrete += leaf.size
         self.gaussians = continuous - discrete
 
@@ -140,16 +140,16 @@ class ActionCodec:
     def decode(self, samples: Array) -> Array:
         """Actions [row, ...] that lie in the space."""
         if not self._form.nested:
-            return self._decoders[0](samples).astype(self._form.space.dtype, copy=False)
+            return self.decoders[0](samples).astype(self._form.space.dtype, copy=False)
         actions = self._form.zeros(len(samples))
-        for decode, part in zip(self._decoders, self._form.parts(actions), strict=True):
+        for decode, part in zip(self.decoders, self._form.parts(actions), strict=True):
             part[...] = decode(samples)
         return actions
 
     def encode(self, actions: Array) -> Array:
         """The float32 samples [row, part] that `decode` turns into `actions` [row, ...]."""
         samples = np.empty((len(actions), len(self._form.choices) + self.gaussians), np.float32)
-        for decoder, part in zip(self._decoders, self._form.parts(actions), strict=True):
+        for decoder, part in zip(self.decoders, self._form.parts(actions), strict=True):
             decoder.invert(part, samples)
         return samples
 
@@ -167,39 +167,39 @@ class ActionCodec:
         return spaces.assemble(self._form.space, map(of, self._form.leaves))
 
 
-class _Decoder:
+class Decoder:
     """For the leaf whose samples begin at column `first`."""
 
     def __init__(self, leaf: Leaf, first: int) -> None:
-        self._leaf, self._columns = leaf, slice(first, first + leaf.size)
+        self.leaf, self.columns = leaf, slice(first, first + leaf.size)
         if isinstance(space := leaf.space, Box):
             low, high = (
                 np.clip(bound.astype(np.float64), -_UNBOUNDED, _UNBOUNDED)
                 for bound in (space.low, space.high)
             )
             bounded = high - low < _UNBOUNDED / 2
-            self._low, self._high = low, high
-            self._centre = np.where(bounded, (low + high) / 2, np.clip(0, low, high))
-            self._reach = np.where(bounded, (high - low) / 2, 1)
-            self._whole = space.low.dtype.kind != "f"
+            self.low, self.high = low, high
+            self.centre = np.where(bounded, (low + high) / 2, np.clip(0, low, high))
+            self.reach = np.where(bounded, (high - low) / 2, 1)
+            self.whole = space.low.dtype.kind != "f"
 
     def __call__(self, samples: Array) -> Array:
-        own = samples[:, self._columns].reshape(len(samples), *self._leaf.shape)
+        own = samples[:, self.columns].reshape(len(samples), *self.leaf.shape)
         actions: Array
-        if self._leaf.counts is not None:
-            actions = own.astype(np.int64) + self._leaf.starts
+        if self.leaf.counts is not None:
+            actions = own.astype(np.int64) + self.leaf.starts
         else:
-            actions = np.maximum(self._centre + self._reach * own, self._low)
-            np.minimum(actions, self._high, out=actions)
-            if self._whole:
+            actions = np.maximum(self.centre + self.reach * own, self.low)
+            np.minimum(actions, self.high, out=actions)
+            if self.whole:
                 np.rint(actions, out=actions)
         return actions
 
     def invert(self, actions: Array, samples: Array) -> None:
         """Write this leaf's columns of `samples`. An action beyond a bound counts as at it."""
-        if self._leaf.counts is not None:
-            own = actions.astype(np.int64) - self._leaf.starts
+        if self.leaf.counts is not None:
+            own = actions.astype(np.int64) - self.leaf.starts
         else:
-            gaps = np.clip(actions, self._low, self._high) - self._centre
-            own = gaps / np.where(self._reach > 0, self._reach, 1)
-        samples[:, self._columns] = own.reshape(len(samples), self._leaf.size)
+            gaps = np.clip(actions, self.low, self.high) - self.centre
+            own = gaps / np.where(self.reach > 0, self.reach, 1)
+        samples[:, self.columns] = own.reshape(len(samples), self.leaf.size)

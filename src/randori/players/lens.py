@@ -28,15 +28,15 @@ class Lens:
     """
 
     def __init__(self, source: Form, frames: int, image_size: int | None, greyscale: bool) -> None:
-        self._source, self._frames = source, frames
-        self._shapes = [_new_shape(leaf, image_size, greyscale) for leaf in source.leaves]
-        self._clear = frames == 1 and not any(self._shapes)
-        viewed = map(self._viewed_space, source.leaves, self._shapes)
+        self.source, self.frames = source, frames
+        self.shapes = [_new_shape(leaf, image_size, greyscale) for leaf in source.leaves]
+        self._clear = frames == 1 and not any(self.shapes)
+        viewed = map(self._viewed_space, source.leaves, self.shapes)
         space = source.space if self._clear else spaces.with_leaves(source.space, viewed)
         self.form = source if self._clear else Form(space, "observation")
         # A new shape must not be taken for another kind of image, or for an image at all.
         self.form.leaves = list(
-            map(self._viewed_leaf, self.form.leaves, source.leaves, self._shapes)
+            map(self._viewed_leaf, self.form.leaves, source.leaves, self.shapes)
         )
         # The earlier frames, after one number that is 1 once there are any.
         earlier = sum(leaf.size for leaf in self.form.leaves) // frames * (frames - 1)
@@ -49,10 +49,12 @@ class Lens:
         rows = len(observations)
         views, after, first = self.form.zeros(rows), np.empty_like(memory), 1
         after[:, :1] = 1
-        parts = self._source.parts(observations), self.form.parts(views)
-        for leaf, shape, part, view in zip(self._source.leaves, self._shapes, *parts, strict=True):
-            present = part if shape is None else _redrawn(leaf, part, shape)
-            if self._frames == 1:
+        parts = self.source.parts(observations), self.form.parts(views)
+        for leaf, shape, part, view in zip(self.source.leaves, self.shapes, *parts, strict=True):
+            present = part
+            if shape is not None:
+                present = redrawn(torch.from_numpy(leaf.planes(part)), shape).byte().numpy()
+            if self.frames == 1:
                 view[...] = present
                 continue
             earlier = view[:, :-1]
@@ -66,11 +68,11 @@ class Lens:
 
     def _viewed_leaf(self, view: Leaf, leaf: Leaf, shape: tuple[int, int, int] | None) -> Leaf:
         one = shape or leaf.image
-        image = one and (one[0] * self._frames, one[1], one[2])
+        image = one and (one[0] * self.frames, one[1], one[2])
         return replace(view, image=image, channels_last=leaf.channels_last and shape is None)
 
     def _viewed_space(self, leaf: Leaf, shape: tuple[int, ...] | None) -> Space[object]:
-        space, stack = leaf.space, (self._frames,) * (self._frames > 1)
+        space, stack = leaf.space, (self.frames,) * (self.frames > 1)
         whole = (*stack, *(shape or leaf.shape))
         if isinstance(space, Box) and shape:
             return Box(0, int(space.high.max()), whole, np.uint8)
@@ -95,21 +97,21 @@ def _new_shape(leaf: Leaf, size: int | None, greyscale: bool) -> tuple[int, int,
     return None if shape == leaf.image else shape
 
 
-def _redrawn(leaf: Leaf, images: Array, shape: tuple[int, ...]) -> Array:
-    planes = torch.from_numpy(leaf.planes(images))
+def redrawn(planes: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Images [row, channel, height, width] in another `shape`, as whole floats."""
     if shape[0] < planes.shape[1]:
         red, green, blue = planes.unflatten(1, (shape[0], 3)).unbind(2)
         planes = (red * _LUMA[0]).add_(green, alpha=_LUMA[1]).add_(blue, alpha=_LUMA[2])
     if shape[1:] != planes.shape[2:]:
-        down, across = map(_overlaps, shape[1:], planes.shape[2:])
+        down, across = map(torch.from_numpy, map(_overlaps, shape[1:], planes.shape[2:]))
         planes = down @ (planes.float() @ across.T)
-    return planes.round_().byte().numpy()
+    return planes.round_()
 
 
 @functools.cache
-def _overlaps(new: int, old: int) -> torch.Tensor:
+def _overlaps(new: int, old: int) -> Array:
     """The share of each new pixel that each old one covers, along one side [new, old]."""
     edges = np.linspace(0, old, new + 1)[:, None]
     cells = np.arange(old)
     covered = np.minimum(edges[1:], cells + 1) - np.maximum(edges[:-1], cells)
-    return torch.from_numpy(covered.clip(0) * new / old).float()
+    return np.asarray(covered.clip(0) * new / old, np.float32)

@@ -57,10 +57,10 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def replace_whole(path: Path, content: bytes) -> None:
+def replace_whole(path: Path, content: bytes, advice: str = _RESUME) -> None:
     """Give `path` new content in one step."""
     aside = path.with_name(path.name + PARTIAL)
-    with writing(path):
+    with writing(path, advice):
         write_synced(aside, content)
         rename_synced(aside, path)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from randori.base.types import Array
 from randori.experience.sequences import Sequences
+from randori.maths.statistics import whiten
 from randori.nets.network import Inputs, Network
 
 
@@ -26,6 +27,7 @@ class Batch:
     # Whole distributions [row, ...] to stay near; see `randori.maths.sampling`.
     teacher_odds: Array | None = None
     magnet_odds: Array | None = None
+    shown: Array | None = None  # [row] the sample is someone else's, to be imitated
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -42,7 +44,17 @@ class Batch:
             targets=self.targets.take(rows),
             teacher_odds=_take(self.teacher_odds, rows),
             magnet_odds=_take(self.magnet_odds, rows),
+            shown=_take(self.shown, rows),
         )
+
+    def whitened(self, advantages: Array) -> Array:
+        """`advantages` [row] whitened among the policy's own actions, and 0 for any other."""
+        if self.shown is None:
+            return whiten(advantages)
+        whitened = np.zeros_like(advantages)
+        if (own := ~self.shown).any():
+            whitened[own] = whiten(advantages[own])
+        return whitened
 
     def split(
         self, size: int, sequences: Sequences | None, generator: np.random.Generator

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from randori.base.settings import OR_NONE, Schedule, Whole
-from randori.base.types import State
+from randori.base.types import Array, State
 from randori.experience.rollout import Rollout
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch
@@ -20,7 +20,7 @@ from randori.toolkit.surrogate import Objective, Terms
 
 
 class ClippedSettings(PolicySettings):
-    """The two pulls."""
+    """The pulls."""
 
     acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
 
@@ -36,6 +36,9 @@ class ClippedSettings(PolicySettings):
     magnet_lag: Whole = Field(
         100_000, ge=1, description="Decisions by which that copy trails, on average."
     )
+    imitation_weight: Schedule = Field(
+        (1.0,), description="Weight of the actions that a server's clients log; a schedule."
+    )
 
 
 OwnSettings = TypeVar("OwnSettings", bound=ClippedSettings)
@@ -45,6 +48,7 @@ class ClippedLearner(PolicyLearner[OwnSettings]):
     """It lacks `improve`, which is to call `add_gradient`."""
 
     _magnet: Magnet | None = None
+    _imitated: tuple[float, ...] = ()  # The losses of the iteration in hand.
 
     def objective(self, clip: float) -> Objective:
         """The weights of the loss as they now stand."""
@@ -52,17 +56,25 @@ class ClippedLearner(PolicyLearner[OwnSettings]):
         pulls = map(self.now, (settings.teacher_weight, settings.magnet_weight))
         return Objective(clip, self.now(settings.entropy_bonus), settings.value_weight, *pulls)
 
+    def add_gradient(self, minibatch: Batch, goal: Objective) -> Terms:
+        """Add the gradient of the loss on `minibatch`, whose advantages are `whitened`."""
+        if minibatch.shown is not None and minibatch.shown.any():
+            minibatch = self._imitate(minibatch, minibatch.shown)
+        return self._add_surrogate(minibatch, goal)
+
     def mean_terms(self, terms: Sequence[Terms]) -> dict[str, float]:
         """As metrics. A pull that is off has none."""
         means = Terms(*np.mean(terms, axis=0).tolist())._asdict()
         pulls = {"teacher_kl": self.settings.teacher, "magnet_kl": self._magnet}
-        return {name: mean for name, mean in means.items() if pulls.get(name, True)}
+        shown = {"imitation_loss": float(np.mean(self._imitated))} if self._imitated else {}
+        return {name: mean for name, mean in means.items() if pulls.get(name, True)} | shown
 
     def retune(self, settings: OwnSettings) -> None:
         super().retune(settings)
-        self.add_gradient = gradient_adder(self.agent.network)
+        self._add_surrogate = gradient_adder(self.agent.network)
 
     def learn(self, experiences: Sequence[Rollout], steps: int) -> Lesson:
+        self._imitated = ()
         pulled = any(self.settings.magnet_weight)
         self._magnet = (self._magnet or Magnet(self.agent)) if pulled else None
         lesson = super().learn(experiences, steps)
@@ -84,4 +96,15 @@ class ClippedLearner(PolicyLearner[OwnSettings]):
     def _recorded(self, rollout: Rollout) -> Batch:
         batch = super()._recorded(rollout)
         odds = None if self._magnet is None else self._magnet.odds(batch.inputs, batch.masks)
-        return replace(batch, teacher_odds=rollout.teacher_odds, magnet_odds=odds)
+        return replace(
+            batch, teacher_odds=rollout.teacher_odds, magnet_odds=odds, shown=rollout.shown
+        )
+
+    def _imitate(self, minibatch: Batch, shown: Array) -> Batch:
+        """Raise the likelihood of the `shown` rows, and give them a ratio of 1 in the surrogate."""
+        log_probs = self.score(minibatch).log_probs
+        loss = -log_probs[self.agent.network.tensor(shown)].mean()
+        (self.now(self.settings.imitation_weight) * float(shown.mean()) * loss).backward()
+        self._imitated += (loss.item(),)
+        present = np.where(shown, log_probs.numpy(force=True), minibatch.log_probs)
+        return replace(minibatch, log_probs=present)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from randori.algorithms.ppo.settings import PPOSettings
-from randori.maths.statistics import whiten
 from randori.toolkit import Batch, Rollout
 from randori.toolkit.clipped import ClippedLearner
 from randori.toolkit.surrogate import Terms
@@ -23,7 +22,8 @@ class PPOLearner(ClippedLearner[PPOSettings]):
 def take_epochs(learner: ClippedLearner[Any], batch: Batch) -> dict[str, float]:
     """Have `learner`, whose settings are PPO's, step through `batch`. Returns the metrics."""
     settings: PPOSettings = learner.settings
-    batch = replace(batch, advantages=whiten(batch.advantages.astype(float)).astype(np.float32))
+    advantages = batch.whitened(batch.advantages.astype(float))
+    batch = replace(batch, advantages=advantages.astype(np.float32))
     goal = learner.objective(learner.now(settings.clip))
     epochs = (learner.minibatches(batch, settings.minibatch) for _ in range(settings.epochs))
     terms: list[Terms] = []

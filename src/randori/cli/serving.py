@@ -1,0 +1,131 @@
+"""The commands that take an agent out of Python."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from randori.base.errors import UsageError, needing
+from randori.cli import options as flag
+from randori.cli.output import say, table, working
+from randori.cli.values import pairs
+
+_TO_LEARN = "out", "init", "config", "sets", "steps", "seconds", "stop_return", "callback", "device"
+_TO_LEND = "follow", "greedy", "simulations"
+
+
+def serve(
+    player: Annotated[
+        str | None, Argument(metavar="[PLAYER]", help="A run, random or file.py:name.")
+    ] = None,
+    host: Annotated[
+        str, Option(metavar="H", help="Any but loopback needs the variable RANDORI_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, flag.whole("0 takes any that is free.")] = 8000,
+    spaces: Annotated[
+        str | None,
+        Option(metavar="ENV|FILE", help="An environment with the spaces, or a TOML or JSON file."),
+    ] = None,
+    env_args: flag.EnvArgs = None,
+    limit: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="A limit of the server; repeatable.")
+    ] = None,
+    seed: Annotated[int, flag.whole("For sampled actions, and a new run's weights.")] = 0,
+    trust_code: flag.TrustCode = False,
+    follow: Annotated[bool, Option("--follow", help="Take up the run's new checkpoints.")] = False,
+    greedy: flag.Greedy = False,
+    simulations: flag.Simulations = None,
+    learn: Annotated[
+        str | None, Option(metavar="ALGO", help="Learn from the clients, with ppo or impala.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="The learner's run. One that exists is resumed.")
+    ] = None,
+    init: flag.Init = None,
+    config: flag.Config = None,
+    sets: flag.Sets = None,
+    steps: Annotated[int | None, flag.whole("Stop learning at this total of steps.")] = None,
+    seconds: Annotated[float | None, Option(metavar="S", help="Stop learning after this.")] = None,
+    stop_return: flag.StopReturn = None,
+    callback: flag.Callback = None,
+    device: flag.Device = None,
+) -> None:
+    """Answer simulators over HTTP with a player, or with an agent that learns from them.
+
+    \b
+    Try:  randori serve runs/first
+          randori serve --learn ppo --spaces CartPole-v1 --out runs/served
+    """
+    flags = dict(locals())
+    with working(), contextlib.ExitStack() as held:
+        _require_one_mode(flags)
+        with needing("serve", "Serving"):
+            from randori.serving.server import Server
+        from randori.cli.progress import progress
+        from randori.serving import starting
+        from randori.serving.learning import ServedTrainer
+        from randori.serving.lending import Lender
+        from randori.serving.limits import ServerLimits
+        from randori.training.limits import Limits
+
+        limits, arguments = (
+            ServerLimits.parse(pairs(limit, "--limit")),
+            pairs(env_args, "--env-arg"),
+        )
+        until = Limits(steps=steps, seconds=seconds, stop_return=stop_return)
+        server = held.enter_context(contextlib.closing(Server(host, port)))
+        if player is not None:
+            manner = {name: flags[name] for name in (*_TO_LEND, "trust_code")}
+            lender = Lender(player, spaces, arguments, **manner)
+            return starting.serve_player(server, lender, limits, seed, follow)
+
+        assert learn is not None and spaces is not None and out is not None  # noqa: PT018
+        always = {"env_args": arguments, "callback": callback, "trust_code": trust_code}
+        always |= {"device": device} if device else {}
+        new, settings = {"seed": seed, "init": init}, flag.settings(config, sets)
+        trainer = ServedTrainer.opened(learn, spaces, out, settings, new, **always)
+        first = trainer.result["steps"]
+        say(f"Resuming {out} from step {first:,}." if first else f"Training in {out}.")
+        try:
+            with trainer, progress(until.share_done) as show:
+                starting.serve_learner(server, trainer, limits, until, show)
+        except KeyboardInterrupt:
+            say(f"Saved {out}: {trainer.result['steps']:,} steps. The same command resumes it.")
+            raise
+
+
+def _require_one_mode(flags: dict[str, Any]) -> None:
+    if (flags["player"] is None) == (flags["learn"] is None):
+        raise UsageError("Give a PLAYER to serve, or --learn ALGO. To learn from one, use --init.")
+    learning = flags["learn"] is not None
+    for name in _TO_LEND if learning else _TO_LEARN:
+        if flags[name] is not None and flags[name] is not False:
+            shown = "--set" if name == "sets" else f"--{name.replace('_', '-')}"
+            raise UsageError(f"{shown} is {'not ' * learning}for --learn. Leave it out.")
+    if learning and None in (flags["spaces"], flags["out"]):
+        raise UsageError("--learn needs --spaces ENV or FILE, and --out RUN.")
+
+
+def export(
+    player: Annotated[str, Argument(metavar="PLAYER", help="A run, or one of its checkpoints.")],
+    file: Annotated[Path, Argument(metavar="FILE.onnx", help="The file to write.")],
+    seat: Annotated[int | None, flag.whole("Whose policy, if the agent has several.")] = None,
+    trust_code: flag.TrustCode = False,
+    as_json: flag.Json = False,
+) -> None:
+    """Write an agent as one ONNX file, which runs without Randori."""
+    with working():
+        from randori.serving import exporting
+
+        about = exporting.export(player, file, seat=seat, trust_code=trust_code)
+    if as_json:
+        print(json.dumps(about))
+        return
+    rows = [
+        [role[:-1], each["name"], each["type"], each["shape"], each["description"]]
+        for role in ("inputs", "outputs")
+        for each in about[role]
+    ]
+    print(f"Saved {file}. {about['description']}\n\n{table(rows)}")

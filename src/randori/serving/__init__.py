@@ -1,0 +1,1 @@
+"""Takes agents out of Python: to simulators that call in over HTTP, and into ONNX files."""

@@ -1,0 +1,99 @@
+"""The protocol's calls. Their observations, masks and actions are checked later, by seat."""
+
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from randori.serving.limits import MOST_NUMBER, MOST_REWARD
+from randori.serving.refusal import Refusal
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+_Count: TypeAlias = Annotated[int, Field(ge=0, le=MOST_NUMBER), BeforeValidator(_whole)]
+_Reward: TypeAlias = Annotated[float, Field(ge=-MOST_REWARD, le=MOST_REWARD)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class Start(_Body):
+    """Begin an episode: one life of one seat."""
+
+    train: bool | None = Field(
+        None, description="False keeps it from the learner, if there is one."
+    )
+    seat: _Count | None = Field(None, description="By default the player's first.")
+    greedy: bool | None = Field(None, description="Take the best action. Not while it trains.")
+
+
+class Move(_Body):
+    """A call within an episode."""
+
+    step: _Count | None = Field(None, description="Repeat a number to repeat its reply.")
+    reward: _Reward | None = Field(None, description="Added to that of the previous action.")
+
+
+class Act(Move):
+    """Ask for an action."""
+
+    observation: Any
+    mask: Any = None
+
+
+class Log(Move):
+    """Report an action that the caller chose. A learner imitates it."""
+
+    observation: Any
+    action: Any
+    mask: Any = None
+
+
+class Reward(Move):
+    """Add to the reward of the previous action."""
+
+    reward: _Reward
+
+
+class End(Move):
+    """Close an episode with its last observation."""
+
+    observation: Any
+    truncated: bool | None = Field(
+        None, description="True if it was cut short, as by a time limit."
+    )
+
+
+KINDS: dict[str, type[Start | Move]] = {
+    each.__name__.lower(): each for each in (Start, Act, Log, Reward, End)
+}
+
+Call: TypeAlias = tuple[str, Start | Move]  # An episode, which a start lacks, and a body.
+
+
+def read_call(kind: str, episode: str, body: Any) -> Call:
+    """The call of a route."""
+    if not isinstance(body, dict):
+        raise Refusal(422, "body", "it must be a JSON object.")
+    try:
+        return episode, KINDS[kind].model_validate(body)
+    except ValidationError as error:
+        raise Refusal.of(error) from None
+
+
+def read_entry(entry: Any) -> Call | Refusal:
+    """One call of a batch: the body of its own route, with its `call` and `episode`."""
+    if not isinstance(entry, dict):
+        return Refusal(422, "calls", "each must be a JSON object.")
+    kind = entry.pop("call", None)
+    if not isinstance(kind, str) or kind not in KINDS:
+        return Refusal(422, "call", f"it must be one of {', '.join(KINDS)}.")
+    if not isinstance(episode := "" if kind == "start" else entry.pop("episode", None), str):
+        return Refusal(422, "episode", "it must be the text that a start gave.")
+    try:
+        return read_call(kind, episode, entry)
+    except Refusal as refusal:
+        return refusal

@@ -1,0 +1,229 @@
+"""Answers calls, with one call to the player for all that ask for actions together."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from randori.base.types import Array, State
+from randori.envs.shape import Group
+from randori.maths.streams import Purpose, derive, spawn
+from randori.nets.network import most_rows
+from randori.players.legality import require_legal
+from randori.players.own import OwnPlayer
+from randori.players.player import Choice, Entrant, Recaller, Turn
+from randori.serving.calls import Act, Call, End, Log, Move, Start
+from randori.serving.episodes import Episode, Episodes
+from randori.serving.inbox import Inbox
+from randori.serving.limits import ServerLimits
+from randori.serving.refusal import Refusal
+from randori.serving.wire import Wire, packed, unpacked
+
+Reply: TypeAlias = State | Refusal
+
+log = logging.getLogger(__name__)
+
+
+class _Question(NamedTuple):
+    """An `act` or a `log` that has been checked."""
+
+    place: int  # Among the replies.
+    episode: Episode
+    call: Act | Log
+    observation: Any
+    legal: list[Any] | None
+    action: Any  # The caller's own, or None.
+
+
+class Desk:
+    """Serves `entrant` in the seats of `groups`, and gives any `inbox` what is played.
+
+    One thread calls it. Another may replace `entrant` with one of the same form, or set `news`.
+    """
+
+    def __init__(
+        self,
+        entrant: Entrant,
+        groups: Sequence[Group],
+        limits: ServerLimits,
+        seed: int,
+        inbox: Inbox | None = None,
+    ) -> None:
+        self.entrant, self.limits, self._inbox = entrant, limits, inbox
+        self.news: State = {}  # For the health route.
+        self.wires = [Wire(group) for group in groups]
+        self._wire_of = {seat: wire for wire in self.wires for seat in wire.group.seats}
+        held = 4 * entrant.player.memory_size + (inbox.row_bytes if inbox else 0)
+        self._episodes = Episodes(limits.most_episodes(held), limits.idle_seconds)
+        self._seed = derive(seed, Purpose.PLAYERS)
+        self._actions = self._batches = 0
+
+    def health(self) -> State:
+        """How it stands."""
+        counts = {"actions": self._actions, "batches": self._batches}
+        queued = {} if self._inbox is None else {"queued_steps": self._inbox.queued}
+        return {"status": "ok", "episodes": len(self._episodes), **counts, **queued, **self.news}
+
+    def answer(self, calls: Sequence[Call | Refusal]) -> list[Reply]:
+        """A reply to each. The calls of one episode take effect in order."""
+        replies: list[Any] = list(calls)
+        # Asked once, so that no episode has a call refused and its next one taken.
+        swamped = self._inbox is not None and self._inbox.is_full
+        rounds: list[list[tuple[int, Call]]] = []
+        taken: dict[str, int] = {}
+        for place, call in enumerate(calls):
+            if not isinstance(call, Refusal):
+                taken[call[0]] = number = taken.get(call[0], -1) + 1 if call[0] else 0
+                rounds += [[]] * (number == len(rounds))
+                rounds[number].append((place, call))
+        for each in rounds:
+            self._take_round(each, replies, swamped)
+        return replies
+
+    def expire(self) -> None:
+        """Close idle episodes, as cut short."""
+        for episode in self._episodes.expire():
+            if self._inbox is not None and episode.trail is not None:
+                self._inbox.close(episode.trail, terminated=False)
+
+    def _take_round(self, calls: list[tuple[int, Call]], replies: list[Any], swamped: bool) -> None:
+        """No episode has two of `calls`."""
+        lots: defaultdict[tuple[Wire, bool], list[_Question]] = defaultdict(list)
+        for place, (name, call) in calls:
+            try:
+                found = (
+                    self._start(call)
+                    if isinstance(call, Start)
+                    else self._move(place, name, call, swamped)
+                )
+            except Refusal as refusal:
+                replies[place] = refusal.with_traceback(None)
+                continue
+            if isinstance(found, _Question):
+                lots[self._wire_of[found.episode.seat], found.episode.greedy].append(found)
+            else:
+                replies[place] = found
+        for (wire, greedy), lot in lots.items():
+            # A script gains nothing from a batch, and one row's error must not spoil the others.
+            images = any(leaf.image for leaf in wire.group.observations.leaves)
+            size = 1 if isinstance(self.entrant.player, OwnPlayer) else most_rows(images)
+            for questions in (lot[first : first + size] for first in range(0, len(lot), size)):
+                decided = self._decide(wire.group, greedy, questions)
+                for question, reply in zip(questions, decided, strict=True):
+                    replies[question.place] = reply
+
+    def _start(self, call: Start) -> State:
+        seat = min(self._wire_of) if call.seat is None else call.seat
+        if seat not in self._wire_of:
+            raise Refusal(422, "seat", f"the player has seats {sorted(self._wire_of)}.")
+        inbox = self._inbox if call.train is not False else None
+        if inbox is not None and call.greedy:
+            raise Refusal(422, "greedy", "a learner needs sampled actions. Set `train` to false.")
+        greedy = self.entrant.greedy if call.greedy is None else call.greedy
+        trail = None if inbox is None else inbox.begin(seat)
+        return {"episode": self._episodes.begin(seat, greedy, trail)}
+
+    def _move(self, place: int, name: str, call: Move, swamped: bool) -> State | _Question:
+        if isinstance(call, End) and self._episodes.ended_by(name, call.step):
+            return {}
+        episode = self._episodes.called(name)
+        if (earlier := episode.earlier_reply(type(call), call.step)) is not None:
+            return earlier
+        wire, trail = self._wire_of[episode.seat], episode.trail
+        if swamped and trail is not None:
+            raise Refusal(429, "queued_steps", "the learner is behind. Try again in a moment.")
+        if isinstance(call, Act | Log):
+            return self._question(place, episode, call, wire)
+        seen = wire.check("observation", call.observation) if isinstance(call, End) else None
+        if self._inbox is not None and trail is not None:
+            trail.pay(call.reward or 0.0)
+            if isinstance(call, End):
+                last = packed(wire.group.observations, [seen]) if call.truncated else None
+                self._inbox.close(trail, not call.truncated, last, episode.memory)
+        episode.remember(type(call), call.step, {})
+        if isinstance(call, End):
+            self._episodes.end(name, call.step)
+        return {}
+
+    def _question(self, place: int, episode: Episode, call: Act | Log, wire: Wire) -> _Question:
+        if episode.steps >= (most := self.limits.episode_steps):
+            why = f"the episode has had {most:,} actions, which is the limit. End it as truncated."
+            raise Refusal(413, "episode_steps", why)
+        seen = wire.check("observation", call.observation)
+        legal = wire.legal(call.mask, seen)
+        if isinstance(call, Log):
+            return _Question(place, episode, call, seen, legal, wire.chosen(call.action, legal))
+        if legal is None and wire.needs_mask:
+            raise Refusal(422, "mask", "this player needs one with every observation.")
+        if legal is not None and episode.trail is not None and not wire.group.masked:
+            raise Refusal(422, "mask", "the run's spaces have no masks. Leave it out.")
+        return _Question(place, episode, call, seen, legal, None)
+
+    def _decide(self, group: Group, greedy: bool, questions: list[_Question]) -> Sequence[Reply]:
+        entrant, turn = self.entrant, self._turn(group, greedy, questions)
+        shown = np.array([each.action is not None for each in questions])
+        self._actions, self._batches = self._actions + len(questions), self._batches + 1
+        try:
+            choice = entrant.player.choose(turn)
+            if choice.samples is None:
+                require_legal(entrant.name, turn, choice.actions)
+        except Exception as error:  # The user's own code, which no request should be able to stop.
+            log.warning("The player failed: %s: %s", type(error).__name__, error)
+            return [Refusal(500, "player", "it failed. See the server's log.")] * len(questions)
+        usable, memory = _usable(group, choice), choice.memory
+        if shown.any():
+            own = [each.action for each in questions if each.action is not None]
+            choice.actions[shown] = packed(group.actions, own)
+            if isinstance(entrant.player, Recaller):
+                memory = entrant.player.recall(memory, choice.actions)
+
+        replies: list[Reply] = []
+        for row, action in enumerate(unpacked(group.actions, choice.actions)):
+            _, episode, call, *_ = questions[row]
+            if not usable[row]:
+                replies.append(Refusal(422, "observation", "the network overflows on it."))
+                continue
+            replies.append(reply := {"action": action} if isinstance(call, Act) else {})
+            episode.remember(type(call), call.step, reply)
+            episode.steps += 1
+            if memory.size:
+                episode.memory = memory[row].copy()
+            if episode.trail is not None:
+                episode.trail.pay(call.reward or 0.0)
+        if self._inbox is not None:
+            pairs = zip(questions, usable, strict=True)
+            trails = [each.episode.trail if kept else None for each, kept in pairs]
+            self._inbox.record(trails, turn, choice, shown, entrant.player)
+        return replies
+
+    def _turn(self, group: Group, greedy: bool, questions: list[_Question]) -> Turn:
+        memory = np.zeros((len(questions), self.entrant.player.memory_size), np.float32)
+        masked = group.masked or any(each.legal is not None for each in questions)
+        masks = np.ones((len(questions), group.actions.edges[-1]), bool) if masked else None
+        for row, each in enumerate(questions):
+            if each.episode.memory is not None:
+                memory[row] = each.episode.memory
+            if masks is not None and each.legal is not None:
+                masks[row] = each.legal
+        return Turn(
+            group=group,
+            copies=np.array([each.episode.slot for each in questions]),
+            seats=np.array([each.episode.seat for each in questions]),
+            observations=packed(group.observations, [each.observation for each in questions]),
+            masks=masks,
+            memory=memory,
+            streams=spawn(self._seed, len(questions), self._actions),
+            greedy=greedy,
+        )
+
+
+def _usable(group: Group, choice: Choice) -> list[bool]:
+    """[row] whether all that the player gave is finite."""
+    usable = np.asarray(np.isfinite(choice.memory).all(axis=1))
+    if choice.log_probs is not None:
+        usable &= np.isfinite(choice.log_probs)
+    for _, rows in group.actions.find_invalid(choice.actions):
+        usable &= ~rows
+    return list(usable.tolist())

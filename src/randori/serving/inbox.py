@@ -1,0 +1,161 @@
+"""Where a server leaves what its clients play, and a learner waits for it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from randori.base.types import Array, State
+from randori.experience.actor import Fragment
+from randori.experience.tally import Report
+from randori.experience.trails import Piece, Rows, Trail
+from randori.players.agent import Agent
+from randori.players.player import Choice, Turn
+from randori.players.squad import agent_from, policies_of
+from randori.runtime.source import Errands, Gauges, Seeds
+
+_QUEUED_ITERATIONS = 8
+
+
+class Closed(Exception):  # noqa: N818
+    """No more will come."""
+
+
+class Inbox:
+    """A `Source` for an `agent` of this form. The server's thread fills it and never waits for more
+    than a copy. `publish` is given each new agent, on the learner's thread.
+    """
+
+    def __init__(self, agent: Agent, least_steps: int, seed: int) -> None:
+        self.least_steps = least_steps  # In an iteration.
+        self.most_steps: int | None = None  # That may wait.
+        self.publish: Callable[[Agent], object] = lambda agent: None
+        self.seeds = Seeds(seed)
+        policies = policies_of(agent)
+        self._rows = [Rows(policy) for policy in policies]
+        self._policy_of = {seat: n for n, each in enumerate(policies) for seat in each.group.seats}
+        self.row_bytes = max(rows.type.itemsize for rows in self._rows)
+        self._changed = threading.Condition()
+        self._pieces: list[list[Piece]] = [[] for _ in policies]
+        self._grown: dict[Trail, None] = {}  # The open trails that have closed rows, in order.
+        self._report, self._gauges = Report(), Gauges()
+        self._latest, self._version = agent, 0
+        self.queued = 0  # Closed rows.
+        self._is_closed = False
+
+    @property
+    def capacity(self) -> int:
+        """How many steps may wait."""
+        return max(self.most_steps or _QUEUED_ITERATIONS * self.least_steps, self.least_steps)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the learner is so far behind that clients must wait."""
+        return self.queued >= self.capacity and not self._is_closed
+
+    def begin(self, seat: int) -> Trail | None:
+        """For a new episode, unless learning is over."""
+        return None if self._is_closed else Trail(seat)
+
+    def record(
+        self,
+        trails: Sequence[Trail | None],
+        turn: Turn,
+        choice: Choice,
+        shown: Array,
+        player: object,
+    ) -> None:
+        """Add to each of `trails` its row of what `player` has decided."""
+        if self._is_closed or not any(trails):
+            return
+        version = self._version - (player is not self._latest)
+        rows = self._rows[self._policy_of[int(turn.seats[0])]].of(turn, choice, shown, version)
+        with self._changed:
+            for trail, row in zip(trails, rows, strict=True):
+                if trail is not None:
+                    if trail.rows:
+                        self._grown[trail] = None
+                        self.queued += 1
+                    trail.extend(row)
+                    trail.length += 1
+                    self._report.steps += 1
+            self._wake()
+
+    def close(
+        self, trail: Trail, terminated: bool, last: Array | None = None, memory: Array | None = None
+    ) -> None:
+        """End an episode. One that is cut short with no `last` observation [1, ...] has nothing to
+        value its last decision by, so that stands in for it.
+        """
+        if self._is_closed or not trail.rows:
+            return
+        number = self._policy_of[trail.seat]
+        closing = None if last is None else self._rows[number].closing(last, memory)
+        with self._changed:
+            self._grown.pop(trail, None)
+            if closing is not None:
+                trail.extend(closing)
+            if (piece := trail.terminate() if terminated else trail.cut()).decisions:
+                self._pieces[number].append(piece)
+            self.queued += terminated or closing is not None
+            self._report.returns.append(trail.total)
+            self._report.lengths.append(trail.length)
+            self._wake()
+
+    def shut(self) -> None:
+        """Take nothing more. What has come since the last iteration is counted, and saved."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+
+    def offer(self, weights: State) -> None:
+        """Have clients play with these from now on."""
+        agent = agent_from(weights, trust_code=True)
+        self._latest, self._version = agent, self._version + 1
+        self.publish(agent)
+
+    def collect(
+        self, weights: State, least_steps: int, errands: Errands = None
+    ) -> list[Fragment[Any]]:
+        self.offer(weights)
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_closed or self.queued >= self.least_steps)
+            for trail in self._grown:
+                self._pieces[self._policy_of[trail.seat]].append(trail.cut())
+            report, self._report, self._grown = self._report, Report(), {}
+            taken: list[list[Piece]] = [[] for _ in self._rows]
+            if not self._is_closed:
+                taken, self._pieces, self.queued = self._pieces, taken, 0
+            elif not (report.steps or report.episodes):
+                raise Closed
+        report.agent_steps = report.steps
+        pairs = list(zip(self._rows, taken, strict=True))
+        rollouts = tuple(rows.rollout(pieces, self._version) for rows, pieces in pairs)
+        lags = np.concatenate([rows.lags(pieces, self._version) for rows, pieces in pairs])
+        mean = float(lags.sum() / max(len(lags), 1))
+        self._gauges = Gauges(policy_lag=mean, policy_lag_max=int(lags.max(initial=0)))
+        return [Fragment(rollouts[0] if len(rollouts) == 1 else rollouts, report)]
+
+    def gauges(self) -> Gauges:
+        return self._gauges
+
+    def state(self) -> State:
+        """It fits the source of a run that steps its own environment, and the other way round."""
+        with self._changed:
+            counted = self._is_closed and not self._report.steps
+            held = [[piece.state() for piece in each if counted] for each in self._pieces]
+        own = {"held": held, "version": self._version, "row_bytes": self.row_bytes}
+        return {"seeds": self.seeds.state(), "actors": [None], "turn": 0, **own}
+
+    def restore(self, state: State, same_task: bool = True) -> bool:
+        self.seeds = Seeds(**state["seeds"])
+        if same_task and state.get("row_bytes") == self.row_bytes:
+            self._pieces = [list(map(Piece.from_state, each)) for each in state["held"]]
+            self.queued = sum(piece.decisions for each in self._pieces for piece in each)
+            self._version = state["version"]
+        return True
+
+    def _wake(self) -> None:
+        if self.queued >= self.least_steps:
+            self._changed.notify()

@@ -1,0 +1,155 @@
+"""An ordinary run, whose source of experience is a server's clients."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from randori.api.algorithms import find_algorithm
+from randori.api.rig import Task
+from randori.api.trainer import Trainer
+from randori.base.errors import UsageError, brief
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.experience.rollout import require_room
+from randori.experience.tally import Report
+from randori.league.population import Start
+from randori.nets.network import find_device
+from randori.players.agent import Agent
+from randori.players.squad import agent_from, policies_of
+from randori.serving.desk import Desk
+from randori.serving.inbox import Closed, Inbox
+from randori.serving.space_files import find_layout
+from randori.storage.run import Run, RunRecord, is_run, peek_record
+from randori.toolkit.algorithm import with_optimisers
+from randori.toolkit.squad import build_learner
+from randori.training.course import Course
+from randori.training.limits import Limits
+
+_ALGORITHMS = "ppo", "impala"
+_OF_AN_ENVIRONMENT = "teacher", "opening", "reward_weights", "seats", "eval_steps", "eval_env_args"
+_NEWS = "iteration", "steps", "return_mean"
+
+log = logging.getLogger(__name__)
+
+
+class ServedRig:
+    """A `Rig` that steps no environment. It reads only the spaces of its task's."""
+
+    def __init__(
+        self,
+        record: RunRecord,
+        task: Task,
+        base: Settings,
+        given: Mapping[str, Any],
+        course: Course,
+    ) -> None:
+        for name in given:
+            if (own := str(name).partition(".")[0]) in _OF_AN_ENVIRONMENT and getattr(base, own):
+                raise UsageError(f"`{own}` needs an environment that Randori steps. Leave it out.")
+        if any(stage.keys() & {"env_args", *_OF_AN_ENVIRONMENT} for stage in base.stages):
+            raise UsageError("A stage can change only how a server learns, and not the simulator.")
+        self.base, self.settings = base, course.settings_over(base)
+        self.env_args, self.env_changes = task.env_args, course.env_changes(base)
+        layout = find_layout(cast(str, task.env), task.env_args)
+        algorithm, device = find_algorithm(record.algorithm), find_device(record.device)
+        self.learner = build_learner(algorithm, layout, self.settings, record.seed, device)
+        self.source = Inbox(self.agent(), _iteration_steps(self.settings), record.seed)
+
+    @property
+    def threads(self) -> int | None:
+        return self.learner.threads
+
+    def start_as(self, start: Start | None) -> None:
+        """Begin a new run with this agent's weights, if there is one."""
+        if start is not None:
+            state = with_optimisers(self.learner.state(), start.optimiser)
+            self.learner.restore(start.weights, state)
+
+    def move_into(self, run: Run, resumed: bool) -> None:
+        """It keeps nothing in the run's folder itself."""
+
+    def refit(self, settings: Settings, env_changes: State) -> None:
+        self.learner.retune(settings)
+        self.settings, self.source.least_steps = settings, _iteration_steps(settings)
+
+    def agent(self) -> Agent:
+        return agent_from(self.learner.weights(), trust_code=True)
+
+    def evaluation_is_due(self, result: State, report: Report) -> bool:
+        return False
+
+    def evaluate(self) -> State:
+        raise TypeError("A server has no environment to evaluate in.")
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+
+class ServedTrainer(Trainer):
+    """Its `env` gives only the spaces."""
+
+    @classmethod
+    def opened(
+        cls, algorithm: str, spaces: str, out: Path, config: State, new: State, **always: Any
+    ) -> "ServedTrainer":
+        """The run in `out` if there is one, and otherwise a new one, which also takes `new`."""
+        if algorithm not in _ALGORITHMS:
+            raise UsageError(f"--learn takes {' or '.join(_ALGORITHMS)}, not {brief(algorithm)}.")
+        if not is_run(out):
+            return cls(algorithm, spaces, config, out=out, **new, **always)
+        if (record := peek_record(out)) is not None and record.league:
+            raise UsageError(f"{out} is a league. Give it as --init, with another --out.")
+        return cls.resume(out, config, env=spaces, algorithm=algorithm, workers=0, **always)
+
+    @classmethod
+    def _rig(  # type: ignore[override]
+        cls,
+        record: RunRecord,
+        task: Task,
+        settings: Settings,
+        given: Mapping[str, Any],
+        course: Course,
+        *placed: Any,
+    ) -> ServedRig:
+        return ServedRig(record, task, settings, given, course)
+
+    @property
+    def inbox(self) -> Inbox:
+        """Where its experience is to be left."""
+        return cast(ServedRig, self._loop.rig).source
+
+    def require_room(self, queued_steps: int | None) -> None:
+        """Let so many steps wait, if they can be held."""
+        self.inbox.most_steps = queued_steps
+        for policy in policies_of(self.agent):
+            try:
+                require_room(policy, self.inbox.capacity // len(policy.group.seats))
+            except UsageError as error:
+                raise UsageError(f"{error} Or lower the limit `queued_steps`.") from None
+
+    def news(self, learning: bool = True) -> State:
+        """For the health route."""
+        return {"learning": learning} | {name: self._loop.result[name] for name in _NEWS}
+
+    def learn_from(self, desk: Desk, limits: Limits, show: Callable[[State], object]) -> None:
+        """Train until the inbox is shut or a limit is met, and leave `desk` the last agent."""
+        if limits.seconds is not None:
+            limits = replace(limits, seconds=limits.seconds + self.result["seconds"])
+        self.inbox.publish = lambda new: setattr(desk, "entrant", desk.entrant._replace(player=new))
+        with contextlib.suppress(Closed):
+            while not (limits.met(self._loop.result) or self._loop.result["stopped"]):
+                self._loop.train()
+                desk.news = self.news()
+                show(self._loop.result)
+            self.inbox.shut()
+            self.inbox.offer(self._loop.rig.learner.weights())
+            self.save()
+            desk.news = self.news(learning=False)
+            log.warning("Learning is over, and the run is saved. Its agent is still being served.")
+
+
+def _iteration_steps(settings: Settings) -> int:
+    return max(settings.batch, settings.envs * settings.rollout)

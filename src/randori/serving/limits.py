@@ -1,0 +1,51 @@
+"""What a server refuses to go past."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from randori.base.settings import Positive, Whole, validated
+
+MOST_NESTING = 200  # The JSON parser's own.
+MOST_CALLS = 4096  # In one request.
+MOST_NUMBER = 10**15  # Whole numbers are exact up to here, and squares stay within float32.
+MOST_REWARD = 10**12
+KEPT_REPLIES = 32  # Of each open episode.
+KEPT_ENDINGS = 20_000  # Episodes that are remembered after they are over.
+BODY_SECONDS = 30
+GRACE_SECONDS = 10  # For the requests in hand, once the server is told to stop.
+
+
+class ServerLimits(BaseModel):
+    """The limits that `--limit` can change."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    body_bytes: Whole | None = Field(
+        None,
+        ge=100,
+        le=2**30,
+        description="Of a request; none for 4 MiB, or one large observation.",
+    )
+    episodes: Whole | None = Field(
+        None, ge=1, le=10**7, description="Open at once; none for 50,000, within 512 MiB."
+    )
+    episode_steps: Whole = Field(1_000_000, ge=1, description="Actions in one episode.")
+    idle_seconds: Positive = Field(300, description="An episode with no call for so long expires.")
+    queued_steps: Whole | None = Field(
+        None, ge=1, description="Waiting for the learner; none for 8 iterations' worth."
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, or raise a `UsageError` that names the first bad one."""
+        return validated(cls, values, "limit")
+
+    def most_body_bytes(self, numbers: int) -> int:
+        """Where an observation has so many `numbers`."""
+        return self.body_bytes or max(4 * 2**20, 32 * numbers)
+
+    def most_episodes(self, each_bytes: int) -> int:
+        """Where an open episode holds so many bytes."""
+        return self.episodes or min(50_000, max(512 * 2**20 // max(each_bytes, 1), 1))

@@ -1,0 +1,136 @@
+"""Listens, and runs a desk until a signal comes."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import uvicorn
+
+from randori.base.errors import UsageError, brief, whole_number
+from randori.maths.streams import spawn
+from randori.players.own import OwnPlayer
+from randori.players.player import Turn
+from randori.serving.app import build_app
+from randori.serving.desk import Desk
+from randori.serving.guards import Gate, is_loopback
+from randori.serving.limits import GRACE_SECONDS
+
+TOKEN = "RANDORI_TOKEN"
+_KEEP_ALIVE_SECONDS = 75
+
+log = logging.getLogger(__name__)
+
+
+class Server:
+    """Holds its address from the start, so that a mistake in that shows before any work. Close it.
+
+    Callers are kept waiting until `run`.
+    """
+
+    def __init__(self, host: str, port: int) -> None:
+        self._token = os.fsencode(os.environ.get(TOKEN, "").strip()) or None
+        self._local, host = is_loopback(host), host.removeprefix("[").removesuffix("]")
+        if self._token is None and not self._local:
+            raise UsageError(
+                f"Other machines could call {brief(host)}. Set the variable {TOKEN} to a long "
+                "secret, or leave --host out."
+            )
+        six, port = ":" in host, whole_number("port", port, 0, 65_535)
+        try:
+            family = socket.AF_INET6 if six else socket.AF_INET
+            self._socket = socket.create_server((host, port), family=family, backlog=2048)
+        except (OSError, UnicodeError, TypeError) as error:
+            why = (
+                os.strerror(n) if (n := getattr(error, "errno", 0) or 0) > 0 else "no such address"
+            )
+            raise UsageError(
+                f"Cannot listen on {brief(host)}, port {port}: {why}. Change --host or --port."
+            ) from None
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.url = f"http://{f'[{host}]' if six else host}:{self._socket.getsockname()[1]}"
+
+    def run(
+        self,
+        desk: Desk,
+        beside: Callable[[threading.Event], object] | None = None,
+        hurry: Callable[[], object] | None = None,
+    ) -> None:
+        """Serve until a signal, which is raised again afterwards, or until `beside` fails.
+
+        `beside` runs on another thread. Once the requests in hand are done, its event is set and
+        `hurry` is called, and it is waited for.
+        """
+        _rehearse(desk)
+        config = uvicorn.Config(
+            Gate(build_app(desk, self._token is not None), self._token, self._local),
+            http="h11",  # The faster parser puts no limit on headers.
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=GRACE_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        with _running(beside, hurry, lambda: setattr(server, "should_exit", True)):
+            log.warning("Serving at %s. Its routes are described at %s/docs.", self.url, self.url)
+            with asyncio.Runner() as runner:  # Unlike its run(), this leaves Ctrl-C to uvicorn.
+                runner.get_loop().run_until_complete(self._serve(server, desk))
+
+    def close(self) -> None:
+        """Free the address."""
+        self._socket.close()
+
+    async def _serve(self, server: uvicorn.Server, desk: Desk) -> None:
+        def sweep() -> None:
+            asyncio.get_running_loop().call_later(
+                min(desk.limits.idle_seconds / 4, 1) + 0.01, sweep
+            )
+            desk.expire()
+
+        sweep()
+        await server.serve([self._socket])
+
+
+@contextlib.contextmanager
+def _running(
+    work: Callable[[threading.Event], object] | None,
+    hurry: Callable[[], object] | None,
+    on_failure: Callable[[], object],
+) -> Iterator[None]:
+    stopping = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        done = thread.submit(work or (lambda stopping: None), stopping)
+        done.add_done_callback(lambda done: done.exception() and on_failure())
+        try:
+            yield
+        finally:
+            stopping.set()
+            if hurry is not None:
+                hurry()
+            done.result()
+
+
+def _rehearse(desk: Desk) -> None:
+    """Load the kernels now, and not while the first caller waits."""
+    if isinstance(player := desk.entrant.player, OwnPlayer):
+        return
+    for group in (wire.group for wire in desk.wires):
+        seen, row = group.observations.zeros(1), np.zeros(1, np.int64)
+        for leaf, part in zip(
+            group.observations.leaves, group.observations.parts(seen), strict=True
+        ):
+            part[...] = leaf.starts
+        masks = np.ones((1, group.actions.edges[-1]), bool) if group.masked else None
+        memory = np.zeros((1, player.memory_size), np.float32)
+        streams = spawn(0, 1)
+        player.choose(Turn(group, row, row + group.seats[0], seen, masks, memory, streams, False))

@@ -107,7 +107,7 @@ class Rows:
         """The row for the last of `observations` [1, ...] of an episode that was cut short."""
         policy, row = self._policy, np.zeros(1, self.type)
         memories = np.zeros((1, policy.memory_size), np.float32)
-        memories[0] = 0 if memory is None else memory[: policy.memory_size]
+        memories[0] = 0 if memory is None else memory
         row["view"] = policy.look(observations, memories)[0]
         row["memory"] = memories[:, : policy.network_memory]
         return row.tobytes()

@@ -1,6 +1,7 @@
 """The OpenAPI document, which has the very spaces that a server was started with."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from randori.base.types import State
 from randori.serving.calls import KINDS
@@ -93,6 +94,9 @@ class Operations:
         }
         for name in fields.keys() & self._wires[0].rules.keys():
             fields[name] = self._space(name)
+        if kind == "start":
+            seats = sorted(seat for wire in self._wires for seat in wire.group.seats)
+            fields["seat"]["anyOf"][0] = {"type": "integer", "enum": seats}
         needed = list(schema.get("required", []))
         if kind == "act" and all(wire.needs_mask for wire in self._wires):
             needed.append("mask")
@@ -102,7 +106,7 @@ class Operations:
 
     def _reply(self, kind: str) -> State:
         if kind == "act":
-            return _object({"action": self._space("action")})
+            return _object({"action": _without_tuples(self._space("action"))})
         return _object({"episode": _TEXT} if kind == "start" else {})
 
     def _space(self, name: str) -> State:
@@ -117,6 +121,18 @@ def _operation(name: str, about: str, reply: State, refusals: dict[int, str]) ->
         for status, why in sorted((_ANY_CALLER | refusals).items())
     }
     return {"operation_id": name, "summary": about, "responses": responses}
+
+
+def _without_tuples(schema: Any) -> Any:
+    """A looser `schema`. Some tools cannot check a reply against `prefixItems`."""
+    if isinstance(schema, list):
+        return list(map(_without_tuples, schema))
+    if not isinstance(schema, dict):
+        return schema
+    loose = {key: _without_tuples(value) for key, value in schema.items()}
+    if isinstance(loose.get("prefixItems"), list):
+        loose["items"] = {"anyOf": loose.pop("prefixItems")}
+    return loose
 
 
 def _request(schema: State) -> State:

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from randori.base.types import Array, State
+from randori.base.types import State
 from randori.envs.shape import Group
 from randori.maths.streams import Purpose, derive, spawn
 from randori.nets.network import most_rows
 from randori.players.legality import require_legal
 from randori.players.own import OwnPlayer
 from randori.players.player import Choice, Entrant, Recaller, Turn
+from randori.players.squad import policies_of
 from randori.serving.calls import Act, Call, End, Log, Move, Start
 from randori.serving.episodes import Episode, Episodes
 from randori.serving.inbox import Inbox
@@ -162,22 +163,26 @@ class Desk:
         return _Question(place, episode, call, seen, legal, None)
 
     def _decide(self, group: Group, greedy: bool, questions: list[_Question]) -> Sequence[Reply]:
-        entrant, turn = self.entrant, self._turn(group, greedy, questions)
+        name, whole, _ = self.entrant
+        # A squad would pass on only the actions, and a learner needs the draws behind them.
+        own = (each for each in policies_of(whole) if each.group.seats == group.seats)
+        player = next(own, whole)
+        turn = self._turn(group, greedy, questions, player.memory_size)
         shown = np.array([each.action is not None for each in questions])
         self._actions, self._batches = self._actions + len(questions), self._batches + 1
         try:
-            choice = entrant.player.choose(turn)
+            choice = player.choose(turn)
             if choice.samples is None:
-                require_legal(entrant.name, turn, choice.actions)
+                require_legal(name, turn, choice.actions)
         except Exception as error:  # The user's own code, which no request should be able to stop.
             log.warning("The player failed: %s: %s", type(error).__name__, error)
             return [Refusal(500, "player", "it failed. See the server's log.")] * len(questions)
         usable, memory = _usable(group, choice), choice.memory
         if shown.any():
-            own = [each.action for each in questions if each.action is not None]
-            choice.actions[shown] = packed(group.actions, own)
-            if isinstance(entrant.player, Recaller):
-                memory = entrant.player.recall(memory, choice.actions)
+            theirs = [each.action for each in questions if each.action is not None]
+            choice.actions[shown] = packed(group.actions, theirs)
+            if isinstance(player, Recaller):
+                memory = player.recall(memory, choice.actions)
 
         replies: list[Reply] = []
         for row, action in enumerate(unpacked(group.actions, choice.actions)):
@@ -195,11 +200,11 @@ class Desk:
         if self._inbox is not None:
             pairs = zip(questions, usable, strict=True)
             trails = [each.episode.trail if kept else None for each, kept in pairs]
-            self._inbox.record(trails, turn, choice, shown, entrant.player)
+            self._inbox.record(trails, turn, choice, shown, whole)
         return replies
 
-    def _turn(self, group: Group, greedy: bool, questions: list[_Question]) -> Turn:
-        memory = np.zeros((len(questions), self.entrant.player.memory_size), np.float32)
+    def _turn(self, group: Group, greedy: bool, questions: list[_Question], size: int) -> Turn:
+        memory = np.zeros((len(questions), size), np.float32)
         masked = group.masked or any(each.legal is not None for each in questions)
         masks = np.ones((len(questions), group.actions.edges[-1]), bool) if masked else None
         for row, each in enumerate(questions):

@@ -126,9 +126,10 @@ def describe(groups: Sequence[Group]) -> State:
 def _read(path: Path) -> State:
     if path.suffix.lower() == ".toml":
         return read_toml(path, "file of spaces", _EXAMPLE)
+    text = read_text(path, "file of spaces", most_mebibytes=1)
     try:
-        content = json.loads(read_text(path, "file of spaces", most_mebibytes=1))
-    except (json.JSONDecodeError, RecursionError) as error:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold an object with an `observation` and an `action`.")

@@ -94,8 +94,8 @@ def packed(form: Form, values: Sequence[Any]) -> Array:
     """Checked `values` as an array [row, ...]."""
     rows = form.zeros(len(values))
     for leaf, part in zip(form.leaves, form.parts(rows), strict=True):
-        numbers = np.array([_part(each, leaf) for each in values] if leaf.path else values, float)
-        part[...] = (numbers if part.dtype.kind == "f" else np.rint(numbers)).reshape(part.shape)
+        own = [_part(each, leaf) for each in values] if leaf.path else values
+        part[...] = np.array(own, part.dtype).reshape(part.shape)
     return rows
 
 
@@ -174,13 +174,13 @@ def _array(low: Array, high: Array, whole: bool) -> Rule:
 
 def _number(low: float, high: float, whole: bool) -> Rule:
     """Many languages write every number as a float, so 2.0 is whole."""
-    step = 1 if whole else None
-    low, high = (int(low), int(high)) if whole else (low, high)
-    rule = Rule(
-        core.float_schema(strict=True, allow_inf_nan=False, ge=low, le=high, multiple_of=step),
-        {"type": "integer" if whole else "number", "minimum": low, "maximum": high},
-    )
-    if not (whole and (low, high) == (0, 1)):
+    if not whole:
+        checked = core.float_schema(strict=True, allow_inf_nan=False, ge=low, le=high)
+        return Rule(checked, {"type": "number", "minimum": low, "maximum": high})
+    low, high = int(low), int(high)
+    steps = [core.float_schema(strict=True), core.int_schema(ge=low, le=high)]
+    rule = Rule(core.chain_schema(steps), {"type": "integer", "minimum": low, "maximum": high})
+    if (low, high) != (0, 1):
         return rule
     truth = Rule(core.bool_schema(strict=True), {"type": "boolean"})
     return _either([rule, truth], "it must be 0 or 1")

@@ -69,6 +69,8 @@ def test_a_body_in_chunks_is_cut_off_too_and_one_that_is_dropped_does_no_harm(se
         assert connection.getresponse().status == 413
     with socket.create_connection(("127.0.0.1", server.port)) as raw:
         raw.sendall(b"POST /v1/batch HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+    with pytest.raises(ConnectionError):
+        server.send("/v1/health", headers={"Long": "a" * 2**21})
     assert server.send("/v1/batch", {"calls": [{}] * 4097})[0] == 413
     assert server.send("/v1/episodes", b"\xef\xbb\xbf{}")[0] == 200
 
@@ -293,11 +295,11 @@ def test_a_served_run_is_an_ordinary_one_and_a_failure_to_learn_stops_the_server
     ) as server:
         with Client(server.url) as client:
             episode = client.start()
-            client.batch([(episode, "act", {"observation": [0] * 4})] * 300)
+            client.batch([(episode, "act", {"observation": [0] * 4})] * 257)
         assert server.process.wait(60) == 1
         assert "from the callback" in server.log
         server._log.write_text("")
-    assert as_json("resume a --iterations 3 --callback none")["steps"] == 256 + 300 + 256
+    assert as_json("resume a --iterations 3 --callback none")["steps"] == 256 + 257 + 256
 
 
 @pytest.mark.parametrize(

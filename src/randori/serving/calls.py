@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, TypeAdapter, ValidationError
+from pydantic.dataclasses import dataclass
 
 from randori.serving.limits import MOST_NUMBER, MOST_REWARD
 from randori.serving.refusal import Refusal
@@ -12,31 +13,38 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-_Count: TypeAlias = Annotated[int, Field(ge=0, le=MOST_NUMBER), BeforeValidator(_whole)]
-_Reward: TypeAlias = Annotated[float, Field(ge=-MOST_REWARD, le=MOST_REWARD)]
+_Count: TypeAlias = Annotated[
+    int, Field(strict=True, ge=0, le=MOST_NUMBER), BeforeValidator(_whole)
+]
+_Reward: TypeAlias = Annotated[float, Field(strict=True, ge=-MOST_REWARD, le=MOST_REWARD)]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+# Dataclasses are quicker than models to build and to tell apart.
+_RULES = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class Start(_Body):
+@dataclass(config=_RULES, kw_only=True)
+class Start:
     """Begin an episode: one life of one seat."""
 
-    train: bool | None = Field(
+    train: StrictBool | None = Field(
         None, description="False keeps it from the learner, if there is one."
     )
     seat: _Count | None = Field(None, description="By default the player's first.")
-    greedy: bool | None = Field(None, description="Take the best action. Not while it trains.")
+    greedy: StrictBool | None = Field(
+        None, description="Take the best action. Not while it trains."
+    )
 
 
-class Move(_Body):
+@dataclass(config=_RULES, kw_only=True)
+class Move:
     """A call within an episode."""
 
     step: _Count | None = Field(None, description="Repeat a number to repeat its reply.")
     reward: _Reward | None = Field(None, description="Added to that of the previous action.")
 
 
+@dataclass(config=_RULES, kw_only=True)
 class Act(Move):
     """Ask for an action."""
 
@@ -44,6 +52,7 @@ class Act(Move):
     mask: Any = None
 
 
+@dataclass(config=_RULES, kw_only=True)
 class Log(Move):
     """Report an action that the caller chose. A learner imitates it."""
 
@@ -52,17 +61,19 @@ class Log(Move):
     mask: Any = None
 
 
+@dataclass(config=_RULES, kw_only=True)
 class Reward(Move):
     """Add to the reward of the previous action."""
 
-    reward: _Reward
+    reward: _Reward = Field()
 
 
+@dataclass(config=_RULES, kw_only=True)
 class End(Move):
     """Close an episode with its last observation."""
 
     observation: Any
-    truncated: bool | None = Field(
+    truncated: StrictBool | None = Field(
         None, description="True if it was cut short, as by a time limit."
     )
 
@@ -70,6 +81,7 @@ class End(Move):
 KINDS: dict[str, type[Start | Move]] = {
     each.__name__.lower(): each for each in (Start, Act, Log, Reward, End)
 }
+READERS = {name: TypeAdapter(kind) for name, kind in KINDS.items()}
 
 Call: TypeAlias = tuple[str, Start | Move]  # An episode, which a start lacks, and a body.
 
@@ -79,7 +91,7 @@ def read_call(kind: str, episode: str, body: Any) -> Call:
     if not isinstance(body, dict):
         raise Refusal(422, "body", "it must be a JSON object.")
     try:
-        return episode, KINDS[kind].model_validate(body)
+        return episode, READERS[kind].validator.validate_python(body)
     except ValidationError as error:
         raise Refusal.of(error) from None
 

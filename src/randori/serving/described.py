@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from randori.base.types import State
-from randori.serving.calls import KINDS
+from randori.serving.calls import KINDS, READERS
 from randori.serving.limits import MOST_CALLS
 from randori.serving.wire import Wire
 
@@ -87,7 +87,7 @@ class Operations:
         )
 
     def _body(self, kind: str) -> State:
-        schema = KINDS[kind].model_json_schema()
+        schema = READERS[kind].json_schema()
         fields = {
             name: {key: value for key, value in each.items() if key not in ("title", "default")}
             for name, each in schema["properties"].items()

@@ -24,6 +24,8 @@ from randori.serving.wire import Wire, packed, unpacked
 
 Reply: TypeAlias = State | Refusal
 
+_ASKING = Act, Log
+
 log = logging.getLogger(__name__)
 
 
@@ -135,7 +137,7 @@ class Desk:
         wire, trail = self._wire_of[episode.seat], episode.trail
         if swamped and trail is not None:
             raise Refusal(429, "queued_steps", "the learner is behind. Try again in a moment.")
-        if isinstance(call, Act | Log):
+        if isinstance(call, _ASKING):
             return self._question(place, episode, call, wire)
         seen = wire.check("observation", call.observation) if isinstance(call, End) else None
         if self._inbox is not None and trail is not None:

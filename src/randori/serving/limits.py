@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from randori.base.settings import Positive, Whole, validated
 
 MOST_NESTING = 200  # The JSON parser's own.
+MOST_HEADER_BYTES = 2**16  # Of those that are still unfinished after a read.
 MOST_CALLS = 4096  # In one request.
 MOST_NUMBER = 10**15  # Whole numbers are exact up to here, and squares stay within float32.
 MOST_REWARD = 10**12

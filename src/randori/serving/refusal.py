@@ -20,6 +20,7 @@ class Refusal(Exception):  # noqa: N818
         path = [field, *problem["loc"]] if field else list(problem["loc"]) or ["body"]
         place = str(path[0])[:100] + "".join(f"[{brief(key)}]" for key in path[1:])
         why = problem["msg"].replace(" after validation", "").replace("Input should", "it must")
+        why = why.replace("keyword argument", "field")
         refusal = cls(422, place, f"{why[0].lower()}{why[1:]}.")
         refusal.field = str(path[0])[:100]
         return refusal

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -18,7 +19,7 @@ from randori.players.own import OwnPlayer
 from randori.players.player import Turn
 from randori.serving.app import build_app
 from randori.serving.desk import Desk
-from randori.serving.guards import Gate, is_loopback
+from randori.serving.guards import BoundedHttp, Gate, is_loopback
 from randori.serving.limits import GRACE_SECONDS
 
 TOKEN = "RANDORI_TOKEN"
@@ -69,7 +70,7 @@ class Server:
         _rehearse(desk)
         config = uvicorn.Config(
             Gate(build_app(desk, self._token is not None), self._token, self._local),
-            http="h11",  # The faster parser puts no limit on headers.
+            http=BoundedHttp,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -81,6 +82,7 @@ class Server:
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         server = uvicorn.Server(config)
+        gc.freeze()  # A search of all that has been imported would hold every reply up.
         with _running(beside, hurry, lambda: setattr(server, "should_exit", True)):
             log.warning("Serving at %s. Its routes are described at %s/docs.", self.url, self.url)
             with asyncio.Runner() as runner:  # Unlike its run(), this leaves Ctrl-C to uvicorn.

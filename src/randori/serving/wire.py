@@ -178,7 +178,7 @@ def _number(low: float, high: float, whole: bool) -> Rule:
         checked = core.float_schema(strict=True, allow_inf_nan=False, ge=low, le=high)
         return Rule(checked, {"type": "number", "minimum": low, "maximum": high})
     low, high = int(low), int(high)
-    steps = [core.float_schema(strict=True), core.int_schema(ge=low, le=high)]
+    steps: list[Any] = [core.float_schema(strict=True), core.int_schema(ge=low, le=high)]
     rule = Rule(core.chain_schema(steps), {"type": "integer", "minimum": low, "maximum": high})
     if (low, high) != (0, 1):
         return rule

@@ -142,18 +142,18 @@ def connect4(folder):
 
 
 def distilling(folder):
-    games, rows = ("--opponent", "random", "--episodes", 5000, "--greedy", "--json"), []
+    rows = []
     for seed in SEEDS:
         teacher, student = folder / f"teacher-{seed}", folder / f"student-{seed}"
         train("muzero", "tictactoe", teacher, "--seed", seed, "--steps", 100_000)
         own = flags({"teacher": teacher, "opening": 4})
         train("bc", "tictactoe", student, "--seed", seed, *own)
         players = [teacher], [teacher, "--simulations", 0], [student]
-        found = (randori("eval", "tictactoe", *player, *games).json for player in players)
-        rows.append([each["results"][0]["losses"] / 5000 for each in found])
-    cells = (spread(column, ".2%") for column in zip(*rows, strict=True))
+        found = (randori("exploit", "tictactoe", *player, "--json").json for player in players)
+        rows.append([each["exploitability"] for each in found])
+    cells = (spread(column, ".3f") for column in zip(*rows, strict=True))
     header = "`muzero`", "Its bare policy", "Its student"
-    show(["tictactoe", *header], [["Losses to `random`", *cells]])
+    show(["tictactoe", *header], [["Exact exploitability", *cells]])
 
 
 TIMED = """

@@ -166,6 +166,31 @@ def test_a_repeated_step_gives_the_first_reply_even_later_and_an_old_one_is_refu
     assert front.taken()[1].returns == [1]
 
 
+def test_a_whole_batch_that_ends_an_episode_can_be_sent_again():
+    front = Front()
+    each = {"episode": front.start(), "observation": [0], "reward": 1}
+    calls = [each | {"call": "log", "action": 0, "step": step} for step in range(100)]
+    calls += [each | {"call": "act", "step": 100}, each | {"call": "end", "step": 101}]
+    assert front.many(calls[:100]) == front.many(calls[:100]) == [{}] * 100
+    assert front.many(calls) == front.many(calls)
+    assert front.taken()[1].returns == [102]
+
+
+@pytest.mark.parametrize("algorithm", [PPO, IMPALA])
+def test_a_wild_action_or_observation_within_the_limits_does_not_wreck_the_run(algorithm, caplog):
+    group = Group((0,), LINE.observation_space, Box(-np.inf, np.inf, (1,)))
+    front = Front(group, algorithm=algorithm, initial_std=0.01, lr=1e-4)
+    for wild in 0, 1e15, 0:
+        name = front.start()
+        for seen in np.linspace(-1, 1, 500):
+            front("act", name, observation=[seen], reward=1)
+        assert front("log", name, observation=[wild], action=[1e6]) == {}
+        front("end", name, observation=[0])
+        assert front.learn()["kl"] < 1
+    assert front.learner.agent.observations.moments.scale == pytest.approx(1.6, abs=0.1)
+    assert "Check the simulator" in caplog.text
+
+
 def test_episodes_keep_their_own_memory_and_share_one_call_to_the_network():
     front = Front(memory="lstm", frames=2)
     for weights in front.learner.agent.network.parameters():
@@ -196,7 +221,7 @@ def test_an_idle_episode_expires_as_truncated_and_a_busy_one_does_not(monkeypatc
     ]
     rollout, report = front.taken()
     assert (rollout.cut.tolist(), rollout.cut_observations.tolist()) == ([True], [[2]])
-    assert (rollout.rewards.tolist(), report.returns) == ([3], [3])
+    assert (rollout.rewards.tolist(), report.returns, report.episodes) == ([3], [], 1)
 
 
 def test_each_limit_refuses_and_then_lifts():

@@ -14,7 +14,7 @@ from pathlib import Path
 import brought
 import pytest
 import simulator
-from helpers import as_json, metric_lines, run, wait_for
+from helpers import as_json, checkpoints, metric_lines, run, wait_for
 from served import serving
 
 import randori
@@ -79,6 +79,7 @@ def test_a_body_in_chunks_is_cut_off_too_and_one_that_is_dropped_does_no_harm(se
 def test_unknown_and_finished_episodes_are_told_apart(server):
     episode, body = server.begin(), {"observation": SEEN}
     assert server.send("/v1/episodes/none/act", body)[0] == 404
+    assert server.send(f"{episode}/acts", body)[1]["field"] == "route"
     assert server.send(f"{episode}/end", body) == (200, {})
     status, reply = server.send(f"{episode}/act", body)
     assert (status, reply["field"]) == (409, "episode")
@@ -240,7 +241,7 @@ def one_steps(client, count):
 def test_a_learner_saves_at_sigterm_and_resumes_by_itself_even_after_kill_9():
     Path("line.toml").write_text(LINE)
     command = "--learn impala --spaces line.toml --out a --set envs=1 --set rollout=50"
-    command += " --set checkpoint_seconds=0 --set lr=0.01 --limit queued_steps=50 --steps 2500"
+    command += " --set checkpoint_seconds=2 --set lr=0.01 --limit queued_steps=50 --steps 2500"
     with serving(*command.split()) as server, Client(server.url) as client:
         one_steps(client, 50)
         wait_for(lambda: client.health()["iteration"] == 1, server.process)
@@ -257,6 +258,7 @@ def test_a_learner_saves_at_sigterm_and_resumes_by_itself_even_after_kill_9():
         with pytest.raises(EpisodeLostError):
             left.act([0])
         one_steps(client, 43)
+        # No iteration follows to save this one, so the learner must do it while it waits.
         wait_for(Path("a/checkpoints/00000003").exists, server.process)
     assert metric_lines("a")[-1]["steps"] == metric_lines("a")[-1]["trained_steps"] == 100
 
@@ -276,14 +278,15 @@ def test_the_walk_through_and_the_example_simulator_work():
     spaces = ROOT / "examples/lander.toml"
     assert spaces.read_text().partition("\n")[2] in page
     with serving(
-        "--learn", "ppo", "--spaces", spaces, "--out", "a", "--set", "rollout=8"
+        "--learn", "ppo", "--spaces", spaces, "--out", "a", "--set", "rollout=8", "--seconds", 4
     ) as server:
         walk = walk.replace("8000", str(server.port)).replace("curl", "curl --noproxy '*' -f")
         lines = subprocess.check_output(["sh", "-ec", walk], text=True)
         assert '{"action":' in lines
         assert len(simulator.fly(server.url, episodes=10)) == 10
-        server.stop()
-    assert metric_lines("a")[-1]["episodes"] == 11
+        # With no more calls, it must still come to its limit, and save.
+        wait_for(lambda: not server.health()["learning"], server.process)
+    assert metric_lines("a")[-1]["iteration"] == checkpoints("a")[-1] > 0
 
 
 def test_a_served_run_is_an_ordinary_one_and_a_failure_to_learn_stops_the_server(trainer):

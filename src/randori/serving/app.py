@@ -5,9 +5,11 @@ They read their own bodies. FastAPI's reading has no limit, and would cost more 
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
+from starlette.exceptions import HTTPException
 
 from randori.base.version import __version__
 from randori.serving import described, space_files
@@ -95,6 +97,11 @@ def build_app(desk: Desk, has_token: bool) -> FastAPI:
     async def refused(request: Request, refusal: Exception) -> Response:
         return respond(refusal)
 
+    async def astray(request: Request, error: Any) -> Response:
+        response = respond(Refusal(error.status_code, "route", "see /docs for those that exist."))
+        response.headers.update(error.headers or {})
+        return response
+
     for kind in KINDS:
         path = "/v1/episodes" if kind == "start" else f"/v1/episodes/{{episode}}/{kind}"
         app.post(path, **spec.call(kind))(route(kind))
@@ -103,6 +110,7 @@ def build_app(desk: Desk, has_token: bool) -> FastAPI:
     app.get("/v1/spaces", **spec.spaces())(spaces)
     app.get("/docs", include_in_schema=False)(docs)
     app.add_exception_handler(Refusal, refused)
+    app.add_exception_handler(HTTPException, astray)
     if has_token:
         app.openapi().update(described.BEARER)
     return app

@@ -1,6 +1,7 @@
 """Answers calls, with one call to the player for all that ask for actions together."""
 
 import logging
+import traceback
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -18,13 +19,14 @@ from randori.players.squad import policies_of
 from randori.serving.calls import Act, Call, End, Log, Move, Start
 from randori.serving.episodes import Episode, Episodes
 from randori.serving.inbox import Inbox
-from randori.serving.limits import ServerLimits
+from randori.serving.limits import KEPT_REPLIES, ServerLimits
 from randori.serving.refusal import Refusal
 from randori.serving.wire import Wire, packed, unpacked
 
 Reply: TypeAlias = State | Refusal
 
 _ASKING = Act, Log
+_REPLY_BYTES = 400  # Roughly, besides its action.
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,9 @@ class Desk:
         self.news: State = {}  # For the health route.
         self.wires = [Wire(group) for group in groups]
         self._wire_of = {seat: wire for wire in self.wires for seat in wire.group.seats}
-        held = 4 * entrant.player.memory_size + (inbox.row_bytes if inbox else 0)
+        numbers = max(sum(leaf.size for leaf in group.actions.leaves) for group in groups)
+        held = KEPT_REPLIES * (_REPLY_BYTES + 32 * numbers) + 4 * entrant.player.memory_size
+        held += inbox.row_bytes if inbox else 0
         self._episodes = Episodes(limits.most_episodes(held), limits.idle_seconds)
         self._seed = derive(seed, Purpose.PLAYERS)
         self._actions = self._batches = 0
@@ -129,10 +133,10 @@ class Desk:
         return {"episode": self._episodes.begin(seat, greedy, trail)}
 
     def _move(self, place: int, name: str, call: Move, swamped: bool) -> State | _Question:
-        if isinstance(call, End) and self._episodes.ended_by(name, call.step):
-            return {}
+        if (earlier := self._episodes.last_reply(name, call)) is not None:
+            return earlier
         episode = self._episodes.called(name)
-        if (earlier := episode.earlier_reply(type(call), call.step)) is not None:
+        if (earlier := episode.replies.earlier(call)) is not None:
             return earlier
         wire, trail = self._wire_of[episode.seat], episode.trail
         if swamped and trail is not None:
@@ -145,9 +149,9 @@ class Desk:
             if isinstance(call, End):
                 last = packed(wire.group.observations, [seen]) if call.truncated else None
                 self._inbox.close(trail, not call.truncated, last, episode.memory)
-        episode.remember(type(call), call.step, {})
+        episode.replies.keep(call, {})
         if isinstance(call, End):
-            self._episodes.end(name, call.step)
+            self._episodes.end(name)
         return {}
 
     def _question(self, place: int, episode: Episode, call: Act | Log, wire: Wire) -> _Question:
@@ -173,11 +177,13 @@ class Desk:
         shown = np.array([each.action is not None for each in questions])
         self._actions, self._batches = self._actions + len(questions), self._batches + 1
         try:
-            choice = player.choose(turn)
-            if choice.samples is None:
+            if isinstance(player, OwnPlayer) and not player.memory_size and shown.all():
+                choice = Choice(group.actions.zeros(len(shown)), turn.memory)
+            elif (choice := player.choose(turn)).samples is None:
                 require_legal(name, turn, choice.actions)
         except Exception as error:  # The user's own code, which no request should be able to stop.
-            log.warning("The player failed: %s: %s", type(error).__name__, error)
+            *_, at = traceback.extract_tb(error.__traceback__)
+            log.warning("The player failed in %s, line %s: %r", at.filename, at.lineno, error)
             return [Refusal(500, "player", "it failed. See the server's log.")] * len(questions)
         usable, memory = _usable(group, choice), choice.memory
         if shown.any():
@@ -193,7 +199,7 @@ class Desk:
                 replies.append(Refusal(422, "observation", "the network overflows on it."))
                 continue
             replies.append(reply := {"action": action} if isinstance(call, Act) else {})
-            episode.remember(type(call), call.step, reply)
+            episode.replies.keep(call, reply)
             episode.steps += 1
             if memory.size:
                 episode.memory = memory[row].copy()

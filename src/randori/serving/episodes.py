@@ -7,11 +7,50 @@ from dataclasses import dataclass, field
 
 from randori.base.types import Array, State
 from randori.experience.trails import Trail
+from randori.serving.calls import Act, Move
 from randori.serving.limits import KEPT_ENDINGS, KEPT_REPLIES
 from randori.serving.refusal import Refusal
 
-_EXPIRED = -2
-_UNNUMBERED = -1
+
+@dataclass(slots=True)
+class Replies:
+    """What an episode's numbered calls were told. Each route has its own numbers."""
+
+    _kept: dict[tuple[type, int], State] = field(default_factory=dict)
+    _highest: dict[type, int] = field(default_factory=dict)
+    _forgotten: dict[type, int] = field(default_factory=dict)  # The highest that is no longer kept.
+
+    def earlier(self, call: Move) -> State | None:
+        """The first reply, if `call` is a repeat."""
+        kind, step = type(call), call.step
+        if step is None or step > self._highest.get(kind, -1):
+            return None
+        if (kind, step) in self._kept:
+            return self._kept[kind, step]
+        if kind is not Act and step <= self._forgotten.get(kind, -1):
+            return {}  # As they all are.
+        why = f"this route is past {step}, and has no reply for it. Numbers must rise."
+        raise Refusal(409, "step", why)
+
+    def keep(self, call: Move, reply: State) -> None:
+        """For a repeat of `call`."""
+        if call.step is not None:
+            self._kept[type(call), call.step], self._highest[type(call)] = reply, call.step
+            if len(self._kept) > KEPT_REPLIES:
+                kind, step = next(iter(self._kept))
+                self._forgotten[kind] = step
+                del self._kept[kind, step]
+
+    def last(self) -> "Replies | None":
+        """As few as will answer a repeat of the batch that ended an episode."""
+        if not self._highest:
+            return None
+        key = Act, self._highest.get(Act, -1)
+        kept: dict[tuple[type, int], State] = {key: self._kept[key]} if key in self._kept else {}
+        return Replies(kept, self._highest, self._highest)
+
+
+_EXPIRED = Replies()
 
 
 @dataclass(slots=True)
@@ -25,28 +64,7 @@ class Episode:
     memory: Array | None = None
     steps: int = 0
     called_at: float = field(default_factory=time.monotonic)
-    replies: dict[tuple[type, int], State] = field(default_factory=dict)  # By route and number.
-    floors: dict[type, int] = field(default_factory=dict)  # Each route's highest number so far.
-
-    def earlier_reply(self, kind: type, step: int | None) -> State | None:
-        """The first reply, if this call is a repeat."""
-        if step is None or step > self.floors.get(kind, -1):
-            return None
-        if (kind, step) not in self.replies:
-            raise Refusal(
-                409,
-                "step",
-                f"this route has had number {self.floors[kind]}, and {step} is not among the "
-                f"episode's last {KEPT_REPLIES} calls. Numbers must rise.",
-            )
-        return self.replies[kind, step]
-
-    def remember(self, kind: type, step: int | None, reply: State) -> None:
-        """Keep `reply` for a repeat of its call."""
-        if step is not None:
-            self.replies[kind, step], self.floors[kind] = reply, step
-            if len(self.replies) > KEPT_REPLIES:
-                del self.replies[next(iter(self.replies))]
+    replies: Replies = field(default_factory=Replies)
 
 
 class Episodes:
@@ -55,7 +73,7 @@ class Episodes:
     def __init__(self, most: int, idle_seconds: float) -> None:
         self._most, self._idle_seconds = most, idle_seconds
         self._open: OrderedDict[str, Episode] = OrderedDict()  # The longest idle comes first.
-        self._over: OrderedDict[str, int] = OrderedDict()  # With the number of the call that ended.
+        self._over: OrderedDict[str, Replies | None] = OrderedDict()
         self._free_slots: list[int] = []
 
     def __len__(self) -> int:
@@ -79,18 +97,19 @@ class Episodes:
         if name not in self._over:
             why = "there is no such episode, or it is from before a restart. Begin another."
             raise Refusal(404, "episode", why)
-        if self._over[name] == _EXPIRED:
+        if self._over[name] is _EXPIRED:
             why = f"it expired after {self._idle_seconds:g} s with no call. Begin another."
             raise Refusal(410, "episode", why)
         raise Refusal(409, "episode", "it has ended. Begin another.")
 
-    def ended_by(self, name: str, step: int | None) -> bool:
-        """Whether the end with this number has been taken already."""
-        return step is not None and self._over.get(name) == step
+    def last_reply(self, name: str, call: Move) -> State | None:
+        """The first reply, if the episode has ended and `call` is a repeat."""
+        return None if (replies := self._over.get(name)) is None else replies.earlier(call)
 
-    def end(self, name: str, step: int | None) -> Episode:
+    def end(self, name: str, expired: bool = False) -> Episode:
         """Close an open one."""
-        episode, self._over[name] = self._open.pop(name), _UNNUMBERED if step is None else step
+        episode = self._open.pop(name)
+        self._over[name] = _EXPIRED if expired else episode.replies.last()
         self._free_slots.append(episode.slot)
         if len(self._over) > KEPT_ENDINGS:
             self._over.popitem(last=False)
@@ -100,5 +119,5 @@ class Episodes:
         """Close those that have been idle for too long."""
         expired, since = [], time.monotonic() - self._idle_seconds
         while self._open and self._open[name := next(iter(self._open))].called_at <= since:
-            expired.append(self.end(name, _EXPIRED))
+            expired.append(self.end(name, expired=True))
         return expired

@@ -1,5 +1,6 @@
 """Where a server leaves what its clients play, and a learner waits for it."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from randori.base.types import Array, State
 from randori.experience.actor import Fragment
+from randori.experience.rollout import Rollout
 from randori.experience.tally import Report
 from randori.experience.trails import Piece, Rows, Trail
 from randori.players.agent import Agent
@@ -16,6 +18,9 @@ from randori.players.squad import agent_from, policies_of
 from randori.runtime.source import Errands, Gauges, Seeds
 
 _QUEUED_ITERATIONS = 8
+_IDLE_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
 
 
 class Closed(Exception):  # noqa: N818
@@ -24,13 +29,15 @@ class Closed(Exception):  # noqa: N818
 
 class Inbox:
     """A `Source` for an `agent` of this form. The server's thread fills it and never waits for more
-    than a copy. `publish` is given each new agent, on the learner's thread.
+    than a copy. On the learner's thread, `publish` is given each new agent, and `idle` is called
+    now and then while it waits.
     """
 
     def __init__(self, agent: Agent, least_steps: int, seed: int) -> None:
         self.least_steps = least_steps  # In an iteration.
         self.most_steps: int | None = None  # That may wait.
         self.publish: Callable[[Agent], object] = lambda agent: None
+        self.idle: Callable[[], object] = lambda: None
         self.seeds = Seeds(seed)
         policies = policies_of(agent)
         self._rows = [Rows(policy) for policy in policies]
@@ -42,7 +49,7 @@ class Inbox:
         self._report, self._gauges = Report(), Gauges()
         self._latest, self._version = agent, 0
         self.queued = 0  # Closed rows.
-        self._is_closed = False
+        self._is_closed = self._has_warned = False
 
     @property
     def capacity(self) -> int:
@@ -85,8 +92,8 @@ class Inbox:
     def close(
         self, trail: Trail, terminated: bool, last: Array | None = None, memory: Array | None = None
     ) -> None:
-        """End an episode. One that is cut short with no `last` observation [1, ...] has nothing to
-        value its last decision by, so that stands in for it.
+        """End an episode. One that is cut short with no `last` observation [1, ...] was abandoned.
+        Its last decision stands in for that, and its return is not reported.
         """
         if self._is_closed or not trail.rows:
             return
@@ -98,9 +105,12 @@ class Inbox:
                 trail.extend(closing)
             if (piece := trail.terminate() if terminated else trail.cut()).decisions:
                 self._pieces[number].append(piece)
-            self.queued += terminated or closing is not None
-            self._report.returns.append(trail.total)
-            self._report.lengths.append(trail.length)
+            if terminated or closing is not None:
+                self.queued += 1
+                self._report.returns.append(trail.total)
+                self._report.lengths.append(trail.length)
+            else:
+                self._report.undescribed += 1
             self._wake()
 
     def shut(self) -> None:
@@ -119,8 +129,9 @@ class Inbox:
         self, weights: State, least_steps: int, errands: Errands = None
     ) -> list[Fragment[Any]]:
         self.offer(weights)
+        while not self._wait():
+            self.idle()
         with self._changed:
-            self._changed.wait_for(lambda: self._is_closed or self.queued >= self.least_steps)
             for trail in self._grown:
                 self._pieces[self._policy_of[trail.seat]].append(trail.cut())
             report, self._report, self._grown = self._report, Report(), {}
@@ -132,6 +143,7 @@ class Inbox:
         report.agent_steps = report.steps
         pairs = list(zip(self._rows, taken, strict=True))
         rollouts = tuple(rows.rollout(pieces, self._version) for rows, pieces in pairs)
+        self._tame(rollouts)
         lags = np.concatenate([rows.lags(pieces, self._version) for rows, pieces in pairs])
         mean = float(lags.sum() / max(len(lags), 1))
         self._gauges = Gauges(policy_lag=mean, policy_lag_max=int(lags.max(initial=0)))
@@ -155,6 +167,20 @@ class Inbox:
             self.queued = sum(piece.decisions for each in self._pieces for piece in each)
             self._version = state["version"]
         return True
+
+    def _wait(self) -> bool:
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: self._is_closed or self.queued >= self.least_steps, _IDLE_SECONDS
+            )
+
+    def _tame(self, rollouts: Sequence[Rollout]) -> None:
+        """One glitch in a simulator would otherwise flatten that number for the rest of the run."""
+        pairs = zip(policies_of(self._latest), rollouts, strict=True)
+        count = sum(policy.observations.tame(each.observations) for policy, each in pairs)
+        if count and not self._has_warned:
+            self._has_warned = True
+            log.warning("Some observations are far from all before. Check the simulator.")
 
     def _wake(self) -> None:
         if self.queued >= self.least_steps:

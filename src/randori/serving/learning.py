@@ -2,6 +2,9 @@
 
 import contextlib
 import logging
+import math
+import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -51,6 +54,9 @@ class ServedRig:
                 raise UsageError(f"`{own}` needs an environment that Randori steps. Leave it out.")
         if any(stage.keys() & {"env_args", *_OF_AN_ENVIRONMENT} for stage in base.stages):
             raise UsageError("A stage can change only how a server learns, and not the simulator.")
+        unused = [name for name in ("teacher", "reward_weights") if getattr(base, name)]
+        for name in unused + ["--opponent"] * (record.opponent is not None):
+            log.warning("The run's `%s` is not used while it is served.", name)
         self.base, self.settings = base, course.settings_over(base)
         self.env_args, self.env_changes = task.env_args, course.env_changes(base)
         layout = find_layout(cast(str, task.env), task.env_args)
@@ -102,6 +108,8 @@ class ServedTrainer(Trainer):
             return cls(algorithm, spaces, config, out=out, **new, **always)
         if (record := peek_record(out)) is not None and record.league:
             raise UsageError(f"{out} is a league. Give it as --init, with another --out.")
+        if any(value and value != getattr(record, name, value) for name, value in new.items()):
+            log.warning("%s has begun already, so --seed and --init are not used.", out)
         return cls.resume(out, config, env=spaces, algorithm=algorithm, workers=0, **always)
 
     @classmethod
@@ -134,18 +142,37 @@ class ServedTrainer(Trainer):
         """For the health route."""
         return {"learning": learning} | {name: self._loop.result[name] for name in _NEWS}
 
-    def learn_from(self, desk: Desk, limits: Limits, show: Callable[[State], object]) -> None:
+    def learn_from(
+        self, desk: Desk, limits: Limits, show: Callable[[State], object], stopping: threading.Event
+    ) -> None:
         """Train until the inbox is shut or a limit is met, and leave `desk` the last agent."""
-        if limits.seconds is not None:
-            limits = replace(limits, seconds=limits.seconds + self.result["seconds"])
-        self.inbox.publish = lambda new: setattr(desk, "entrant", desk.entrant._replace(player=new))
+        loop, inbox = self._loop, self.inbox
+        deadline, counts = (
+            time.monotonic() + (limits.seconds or math.inf),
+            replace(limits, seconds=None),
+        )
+
+        def idle() -> None:
+            loop.save_if_due()
+            if time.monotonic() >= deadline:
+                inbox.shut()
+
+        inbox.publish = lambda new: setattr(desk, "entrant", desk.entrant._replace(player=new))
+        inbox.idle, over = idle, counts.met(loop.result)
         with contextlib.suppress(Closed):
-            while not (limits.met(self._loop.result) or self._loop.result["stopped"]):
-                self._loop.train()
+            while not over:
+                loop.train()
                 desk.news = self.news()
-                show(self._loop.result)
-            self.inbox.shut()
-            self.inbox.offer(self._loop.rig.learner.weights())
+                show(loop.result)
+                if (
+                    counts.met(loop.result)
+                    or loop.result["stopped"]
+                    or time.monotonic() >= deadline
+                ):
+                    break
+        if not stopping.is_set():
+            inbox.shut()
+            inbox.offer(loop.rig.learner.weights())
             self.save()
             desk.news = self.news(learning=False)
             log.warning("Learning is over, and the run is saved. Its agent is still being served.")

@@ -12,8 +12,8 @@ MOST_HEADER_BYTES = 2**16  # Of those that are still unfinished after a read.
 MOST_CALLS = 4096  # In one request.
 MOST_NUMBER = 10**15  # Whole numbers are exact up to here, and squares stay within float32.
 MOST_REWARD = 10**12
-KEPT_REPLIES = 32  # Of each open episode.
-KEPT_ENDINGS = 20_000  # Episodes that are remembered after they are over.
+KEPT_REPLIES = 16  # Of each open episode.
+KEPT_ENDINGS = 10_000  # Episodes that are remembered after they are over.
 BODY_SECONDS = 30
 GRACE_SECONDS = 10  # For the requests in hand, once the server is told to stop.
 
@@ -23,20 +23,12 @@ class ServerLimits(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    body_bytes: Whole | None = Field(
-        None,
-        ge=100,
-        le=2**30,
-        description="Of a request; none for 4 MiB, or one large observation.",
-    )
-    episodes: Whole | None = Field(
-        None, ge=1, le=10**7, description="Open at once; none for 50,000, within 512 MiB."
-    )
-    episode_steps: Whole = Field(1_000_000, ge=1, description="Actions in one episode.")
-    idle_seconds: Positive = Field(300, description="An episode with no call for so long expires.")
-    queued_steps: Whole | None = Field(
-        None, ge=1, description="Waiting for the learner; none for 8 iterations' worth."
-    )
+    # None is a default that depends on the spaces or the settings.
+    body_bytes: Whole | None = Field(None, ge=100, le=2**30)
+    episodes: Whole | None = Field(None, ge=1, le=10**7)
+    episode_steps: Whole = Field(1_000_000, ge=1)
+    idle_seconds: Positive = 300
+    queued_steps: Whole | None = Field(None, ge=1)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

@@ -45,7 +45,7 @@ def serve_learner(
     desk = Desk(Entrant("agent", agent), groups, limits, inbox.seeds.next(0), inbox)
     desk.news = trainer.news()
     _choose_threads(agent)
-    server.run(desk, lambda stopping: trainer.learn_from(desk, until, show), inbox.shut)
+    server.run(desk, functools.partial(trainer.learn_from, desk, until, show), inbox.shut)
 
 
 def _choose_threads(player: Any) -> None:

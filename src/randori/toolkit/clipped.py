@@ -18,6 +18,8 @@ from randori.toolkit.policy import PolicyLearner
 from randori.toolkit.policy_settings import PolicySettings
 from randori.toolkit.surrogate import Objective, Terms
 
+_FAR = 50.0  # Past this for each part, a loss grows as its logarithm, so no one row rules.
+
 
 class ClippedSettings(PolicySettings):
     """The pulls."""
@@ -101,10 +103,24 @@ class ClippedLearner(PolicyLearner[OwnSettings]):
         )
 
     def _imitate(self, minibatch: Batch, shown: Array) -> Batch:
-        """Raise the likelihood of the `shown` rows, and give them a ratio of 1 in the surrogate."""
-        log_probs = self.score(minibatch).log_probs
-        loss = -log_probs[self.agent.network.tensor(shown)].mean()
+        """Raise the likelihood of the `shown` rows, and leave them nothing for the surrogate.
+
+        There they take the policy's likeliest action, whose ratio is 1 however far off theirs was.
+        """
+        network, masks = self.agent.network, minibatch.masks
+        outputs, legal = (
+            network(minibatch.inputs).policy,
+            None if masks is None else network.tensor(masks),
+        )
+        log_probs, _ = network.head.score(outputs, legal, network.tensor(minibatch.samples))
+        losses, far = -log_probs[network.tensor(shown)], _FAR * network.head.parts
+        loss = (losses.clamp(max=far) + far * (losses.clamp(min=far) / far).log()).mean()
         (self.now(self.settings.imitation_weight) * float(shown.mean()) * loss).backward()
         self._imitated += (loss.item(),)
-        present = np.where(shown, log_probs.numpy(force=True), minibatch.log_probs)
-        return replace(minibatch, log_probs=present)
+        numbers, unused = outputs.contiguous().numpy(force=True), np.zeros(len(shown), np.uint64)
+        likeliest, present = network.head.sample(numbers, masks, unused, greedy=True)
+        return replace(
+            minibatch,
+            samples=np.where(shown[:, None], likeliest, minibatch.samples),
+            log_probs=np.where(shown, present, minibatch.log_probs),
+        )

@@ -139,6 +139,11 @@ class Loop:
         if self._whole and self._ledger.iteration > 0:
             self.save()
 
+    def save_if_due(self) -> None:
+        """For a source to call while it has to wait for long."""
+        if time.perf_counter() - self._saved_at >= self.rig.settings.checkpoint_seconds:
+            self.save()
+
     def close(self) -> None:
         """Close the logs. The loop cannot be used again."""
         self._whole = False

@@ -5,6 +5,7 @@ from typing import Any
 from randori.algorithms.imitation import BC
 from randori.algorithms.impala import IMPALA
 from randori.algorithms.mappo import MAPPO
+from randori.algorithms.mbmpo import MBMPO
 from randori.algorithms.muzero import ALPHAZERO, MUZERO
 from randori.algorithms.pg import PG
 from randori.algorithms.ppo import PPO
@@ -22,6 +23,7 @@ ALGORITHMS: dict[str, Algorithm[Any, Any]] = {
     "qmix": QMIX,
     "mappo": MAPPO,
     "bc": BC,
+    "mbmpo": MBMPO,
 }
 _MIXERS = {"vdn": "vdn", "iql": "none"}
 

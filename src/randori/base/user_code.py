@@ -126,6 +126,15 @@ def argument_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
+def takes(function: Any, count: int) -> bool:
+    """Whether `function` can be called with `count` arguments, as far as can be told."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # It has no signature to read.
+    return True
+
+
 def find(reference: str) -> Any:
     """The object that `reference` names. This runs the file."""
     place, _, name = reference.rpartition(":")

@@ -54,11 +54,12 @@ class MLP(nn.Module):
                 matrix.copy_(orthogonal(generator, len(matrix), matrix.shape[1], math.sqrt(2)))
 
     def layers(self, weights: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Views of each layer's [input, output] matrix and bias."""
+        """Views of each layer's [..., input, output] matrix, and its bias [..., output]."""
         shapes = [(narrow + 1, wide) for narrow, wide in itertools.pairwise(self.sizes)]
         flat = self.weights if weights is None else weights
-        for part, shape in zip(flat.split([a * b for a, b in shapes]), shapes, strict=True):
-            yield part.view(shape)[:-1], part.view(shape)[-1]
+        for part, shape in zip(flat.split([a * b for a, b in shapes], -1), shapes, strict=True):
+            matrix, bias = part.view(*flat.shape[:-1], *shape).split([shape[0] - 1, 1], -2)
+            yield matrix, bias.squeeze(-2)
 
     @property
     def fused(self) -> bool:
@@ -75,10 +76,16 @@ class MLP(nn.Module):
         return self.plain(inputs, self.weights)
 
     def plain(self, inputs: Tensor, weights: Tensor) -> Tensor:
-        """The reference: the same function in ordinary PyTorch operations."""
+        """The reference: the same function in ordinary PyTorch operations.
+
+        With `weights` [member, weight] it is several networks, for `inputs` [member, row, ...].
+        """
         for depth, (matrix, bias) in enumerate(self.layers(weights)):
             below = _ACTIVATIONS[self.activation](inputs) if depth else inputs
-            inputs = nn.functional.linear(below, matrix.T, bias)
+            if weights.dim() == 1:
+                inputs = nn.functional.linear(below, matrix.T, bias)
+            else:
+                inputs = torch.baddbmm(bias[:, None], below, matrix)
         return inputs
 
     def infer(self, inputs: Array) -> Array:

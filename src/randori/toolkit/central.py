@@ -74,7 +74,9 @@ class CentralNetwork(nn.Module):
     def restore(self, state: State | None) -> None:
         """Continue from `state` if that fits. It may be another run's, with another form."""
         shapes = {name: tuple(each.shape) for name, each in self.state_dict().items()}
-        if state is None or shapes != {name: a.shape for name, a in state["weights"].items()}:
+        if state is None or "weights" not in state:
+            return
+        if shapes != {name: each.shape for name, each in state["weights"].items()}:
             return
         if len(state["moments"]["mean"]) == len(self.codec.moments.mean):
             saving.load_weights(self, state["weights"], None)

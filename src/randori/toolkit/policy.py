@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,15 +12,14 @@ from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor
 from randori.experience.rollout import Rollout, RolloutScribe, require_room
 from randori.experience.sequences import Sequences
-from randori.maths.returns import Trajectories, generalised_advantages
-from randori.maths.statistics import explained_variance
 from randori.nets.network import Inputs, most_rows
 from randori.players.policy import Policy
 from randori.players.policy_agent import PolicyAgent
+from randori.toolkit.advantages import AdvantageLearner
 from randori.toolkit.agents import actor_for
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch, Scores, score
-from randori.toolkit.learning import AgentLearner, OwnSettings
+from randori.toolkit.learning import OwnSettings
 from randori.toolkit.policy_settings import PolicySettings
 
 
@@ -36,7 +34,7 @@ def policy_actor(env: Env, settings: PolicySettings, context: Context) -> Policy
     return actor_for(PolicyAgent, env, settings, context, scribe)
 
 
-class PolicyLearner(AgentLearner[OwnSettings], abc.ABC):
+class PolicyLearner(AdvantageLearner[OwnSettings], abc.ABC):
     """A `Learner` of rollouts that lacks only `improve`.
 
     It learns one policy, for the one group in its layout. Where seats need several, each gets a
@@ -48,22 +46,10 @@ class PolicyLearner(AgentLearner[OwnSettings], abc.ABC):
     _has_learned = False  # Until then, no actor's weights can be older than ours.
     # Of the iteration in hand.
     _sequences: Sequences | None = None
-    _explained: float | None = None
 
     @abc.abstractmethod
     def improve(self, rollout: Rollout) -> dict[str, float]:
         """Take gradient steps on `rollout`, and return any metrics."""
-
-    def prepare(self, rollout: Rollout, gae_lambda: float) -> tuple[Batch, Array]:
-        """A batch with generalised advantages, and each row's return. Both are in reward units.
-
-        A trajectory that was cut short ends with the value of what came next.
-        """
-        batch = self._recorded(rollout)
-        values = self.agent.values(batch.inputs)
-        advantages = generalised_advantages(self._trajectories(rollout, values), gae_lambda)
-        returns = values + advantages
-        return self._aimed(batch, advantages, returns, values), returns
 
     def minibatches(self, batch: Batch, size: int) -> Iterator[Batch]:
         """One pass over the prepared `batch`, in whole sequences if the agent has memory."""
@@ -101,12 +87,6 @@ class PolicyLearner(AgentLearner[OwnSettings], abc.ABC):
         metrics["explained_variance"] = self._explained
         return Lesson(len(rollout), len(self._norms), metrics)
 
-    def _recorded(self, rollout: Rollout) -> Batch:
-        """A batch that has no advantages or targets yet."""
-        inputs = self.agent.inputs(rollout.observations, rollout.memories, rollout.seats)
-        blank = np.zeros(len(rollout), np.float32)
-        return Batch(inputs, rollout.masks, rollout.samples, rollout.log_probs, blank, blank)
-
     def _reappraise(self, batch: Batch) -> tuple[Array, Array]:
         """Each row's log-probability and value under the network as it is now.
 
@@ -124,25 +104,6 @@ class PolicyLearner(AgentLearner[OwnSettings], abc.ABC):
                 log_probs[rows] = scores.log_probs.numpy(force=True)
                 values[rows] = scores.values.numpy(force=True)
         return log_probs, values * self.agent.returns.scale + self.agent.returns.mean
-
-    def _trajectories(self, rollout: Rollout, values: Array) -> Trajectories:
-        agent, most = self.agent, self.settings.max_reward
-        seats = rollout.seats[rollout.cut]
-        cut = agent.inputs(rollout.cut_observations, rollout.cut_memories, seats)
-        return Trajectories(
-            rewards=rollout.rewards if most is None else rollout.rewards.clip(-most, most),
-            values=values,
-            terminated=rollout.terminated,
-            cut=rollout.cut,
-            cut_values=agent.values(cut),
-            gamma=self.settings.gamma,
-        )
-
-    def _aimed(self, batch: Batch, advantages: Array, returns: Array, values: Array) -> Batch:
-        """`batch` with `advantages`, and with `returns` as the targets for its present `values`."""
-        targets = self._standardised(returns)
-        self._explained = explained_variance(predictions=values, targets=returns)
-        return replace(batch, advantages=advantages.astype(np.float32), targets=targets)
 
     def _inputs(self, rollout: Rollout, rows: Array) -> Inputs:
         return self.agent.inputs(

@@ -1,0 +1,46 @@
+"""Model-based meta-policy optimisation (Clavera et al., 2018).
+
+Fit an ensemble of models to the real steps so far, and treat each as a task. Then learn, in
+imagination, a policy that a gradient step would adapt to any one of them. What the models agree on
+ends up in the policy, and what they dispute is left to that step.
+
+Departures from the paper:
+- The outer step is ProMP's (Rothfuss et al., 2019): PPO's clipped objective after the inner steps,
+  and an adaptive KL penalty before each. The paper uses TRPO.
+- Rewards and endings are learned too, unless the user gives functions for them.
+- Imagined episodes are short, start from any real observation, and end with a learned value. That
+  value is also the baseline.
+- Real steps are played by the policy itself and not by its adaptations, so the returns that are
+  reported are those of the agent that is saved.
+"""
+
+from collections.abc import Sequence
+
+from randori.algorithms.mbmpo.learner import MBMPOLearner
+from randori.algorithms.mbmpo.real import RealScribe
+from randori.algorithms.mbmpo.rules import Rules
+from randori.algorithms.mbmpo.settings import MBMPOSettings
+from randori.algorithms.mbmpo.suitability import vet
+from randori.envs.shape import Env, Layout
+from randori.experience.actor import Context, PolicyActor
+from randori.players.policy import Policy
+from randori.players.policy_agent import PolicyAgent
+from randori.toolkit import Algorithm
+from randori.toolkit.agents import actor_for
+
+
+def _actor(env: Env, settings: MBMPOSettings, context: Context) -> PolicyActor:
+    group = vet(env.layout)
+
+    def scribe(layout: Layout, policies: Sequence[Policy]) -> RealScribe:
+        return RealScribe(group, env.copies, settings.rollout, Rules(group, settings))
+
+    return actor_for(PolicyAgent, env, settings, context, scribe)
+
+
+MBMPO = Algorithm(
+    "Model-based meta-policy optimisation, for when real steps are costly.",
+    MBMPOSettings,
+    MBMPOLearner,
+    _actor,
+)

@@ -1,0 +1,207 @@
+"""MB-MPO's loop: keep the real steps, fit the models, and meta-learn in them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from randori.algorithms.mbmpo.objective import (
+    Goal,
+    Scorer,
+    Terms,
+    Weights,
+    adapted,
+    outer_loss,
+    revised_weight,
+)
+from randori.algorithms.mbmpo.real import RealPlay, step_type
+from randori.algorithms.mbmpo.settings import MBMPOSettings
+from randori.algorithms.mbmpo.suitability import require_room, vet
+from randori.algorithms.mbmpo.tasks import Tasks
+from randori.algorithms.mbmpo.world import World
+from randori.base.errors import UsageError
+from randori.base.threads import side_by_side
+from randori.base.types import Array, State
+from randori.envs.shape import Layout
+from randori.experience.rollout import Rollout
+from randori.maths.statistics import whiten
+from randori.maths.streams import MOST_SEED
+from randori.players.policy_agent import PolicyAgent
+from randori.toolkit import Batch, Lesson
+from randori.toolkit.advantages import AdvantageLearner
+from randori.toolkit.agents import allow_fusing, saved_policies
+
+_MOST_FAILED_FITS = 3  # In a row. Real steps are too costly to go on spending after that.
+_METRICS = (
+    *Terms._fields,
+    *("validation_error", "diverged_models", "disagreement", "escapes"),
+    *("real_return", "imagined_return", "return_gap"),
+)
+
+
+class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
+    """Imagines in its own process, in one batch for all the members."""
+
+    def __init__(
+        self, layout: Layout, settings: MBMPOSettings, seed: int, device: torch.device
+    ) -> None:
+        group = vet(layout)
+        self._world = World(group, settings, seed, device)
+        # Each task has a network for its adapted weights to play in and to pass through.
+        copies = (PolicyAgent(group, settings.design()) for _ in range(settings.ensemble))
+        self._scorers = [Scorer(each.network.to(device)) for each in copies]
+        super().__init__(layout, settings, seed, device)
+        if self.agent.memory_size:
+            raise UsageError("`mbmpo` cannot train a network that has a memory. Use `ppo`.")
+        self.notes = {"imagined_steps": 0, "kl_weights": [], "failed_fits": [0, 0.0]}
+
+    @property
+    def finished(self) -> str | None:
+        count, model_lr = self.notes["failed_fits"]
+        if count < _MOST_FAILED_FITS or model_lr != self.settings.model_lr:
+            return None
+        return f"Every model has diverged {count} times in a row. Resume with a lower `model_lr`."
+
+    def retune(self, settings: MBMPOSettings) -> None:
+        require_room(self.agent, settings)
+        self._world.retune(settings)
+        super().retune(settings)
+        for scorer in self._scorers:
+            allow_fusing(scorer, settings.fused)
+
+    def learn(self, experiences: Sequence[RealPlay], steps: int) -> Lesson:
+        play, world, agent = RealPlay.join(experiences), self._world, self.agent
+        if len(play.steps) == 0:  # It was all in an `opening`.
+            return Lesson(0, 0, {})
+        seen = self._few(play.steps["observation"])
+        example = agent.inputs(seen, np.zeros((len(seen), 0), np.float32), np.zeros(len(seen), int))
+        self._begin(steps, example)
+        metrics: dict[str, float | None] = dict.fromkeys(_METRICS)
+        fields: State = {"models": {}, "inner": {}}
+        if world.sound:  # Before the models, or the policy's statistics, have seen `play`.
+            metrics |= self._compare(play)
+        world.add(play.steps, self._generator)
+        if not self._holding_statistics:
+            agent.observations.measure(play.steps["observation"])
+        if world.ready:
+            fields["models"] = models = world.refit(self._generator)
+            metrics["diverged_models"] = len(models) - len(world.sound)
+            self._count_failure()
+            if errors := [models[str(member)]["validation_error"] for member in world.sound]:
+                found, fields["inner"] = self._meta_learn()
+                metrics |= found | {"validation_error": float(np.mean(errors))}
+        fields |= {"imagined_steps": self.notes["imagined_steps"], "replay_steps": world.steps}
+        metrics |= self._end(example) | {"explained_variance": self._explained}
+        return Lesson(len(play.steps), len(self._norms), metrics, fields=fields)
+
+    def weights(self) -> State:
+        return super().weights() | {"aid": self._world.ensemble.state()}
+
+    def state(self) -> State:
+        return super().state() | {"world": self._world.state()}
+
+    def restore(self, weights: State, state: State) -> None:
+        super().restore(weights, state)
+        (own,) = saved_policies(weights, [self.agent.group.seats])
+        self._world.restore(own["aid"], state["world"])
+
+    def summary(self) -> str:
+        return f"{super().summary()}\n{self.settings.ensemble} models: {self._world.ensemble.mlp}"
+
+    def _compare(self, play: RealPlay) -> dict[str, float]:
+        """Imagine `play` again, from the same observations and with the policy that played it."""
+        tasks, stretches = self._tasks(), play.stretches(self.settings.horizon)
+        imagined, real = tasks.replay(self._own_weights(), stretches, self._fresh_seed())
+        self.notes["imagined_steps"] += tasks.env.steps
+        return {"real_return": real, "imagined_return": imagined, "return_gap": imagined - real}
+
+    def _meta_learn(self) -> tuple[dict[str, float], State]:
+        """Returns the metrics, and those of each inner step by its number."""
+        settings, tasks = self.settings, self._tasks()
+        kl_weights = [*self.notes["kl_weights"], *[1.0] * settings.inner_steps]
+        kl_weights, all_returns, all_terms = kl_weights[: settings.inner_steps], [], []
+        for _ in range(settings.meta_steps):
+            rollouts, batches = self._adapt(tasks)
+            terms = self._take_outer_steps(batches, kl_weights)
+            pairs = zip(kl_weights, terms[len(Terms._fields) :].tolist(), strict=True)
+            kl_weights = [revised_weight(*pair, settings.inner_kl_target) for pair in pairs]
+            all_returns.append([tasks.returns(each).mean() for each in rollouts])
+            all_terms.append(terms)
+        self.notes["kl_weights"] = kl_weights
+        self.notes["imagined_steps"] += tasks.env.steps
+        returns, means = (np.mean(each, axis=0).tolist() for each in (all_returns, all_terms))
+        metrics = dict(zip(Terms._fields, means, strict=False))
+        metrics["disagreement"] = self._disagreement(rollouts[0])
+        metrics["escapes"] = tasks.env.escapes / tasks.env.steps
+        inner = {
+            str(step): {
+                "return_before": returns[step],
+                "return_after": returns[step + 1],
+                "kl": means[len(Terms._fields) + step],
+                "kl_weight": kl_weights[step],
+            }
+            for step in range(settings.inner_steps)
+        }
+        return metrics, inner
+
+    def _adapt(self, tasks: Tasks) -> tuple[list[Rollout], list[list[Batch]]]:
+        """Play before each inner step and after the last. Gives each task its list of batches."""
+        settings, count = self.settings, len(self._world.sound)
+        weights, rollouts = [self._own_weights()] * count, list[Rollout]()
+        batches: list[list[Batch]] = [[] for _ in range(count)]
+        for step in range(settings.inner_steps + 1):
+            rollouts.append(tasks.play(weights, self._fresh_seed()))
+            whole, _ = self.prepare(rollouts[-1], settings.gae_lambda)
+            for task, rows in enumerate(np.split(np.arange(len(whole)), count)):
+                batch = whole.take(rows)
+                advantages = whiten(batch.advantages.astype(float)).astype(np.float32)
+                batches[task].append(batch := replace(batch, advantages=advantages))
+                if step < settings.inner_steps:
+                    scores = self._scorers[task].under(weights[task], batch)
+                    weights[task] = adapted(weights[task], scores, settings.inner_lr, True)
+        return rollouts, batches
+
+    def _take_outer_steps(self, batches: list[list[Batch]], kl_weights: list[float]) -> Array:
+        """Returns the last step's terms, as a mean over the tasks."""
+        settings, weights = self.settings, self._own_weights()
+        goal = Goal(
+            *(settings.inner_lr, settings.first_order, kl_weights),
+            *(self.now(settings.clip), self.now(settings.entropy_bonus), settings.value_weight),
+        )
+
+        def work(task: int) -> tuple[Sequence[Tensor | None], Array]:
+            loss, terms = outer_loss(self._scorers[task], weights, batches[task], goal)
+            return self._optimiser.slopes(loss / len(batches)), terms.numpy(force=True)
+
+        for _ in range(settings.epochs):
+            gradients, terms = zip(*side_by_side(work, range(len(batches))), strict=True)
+            self._optimiser.set_gradient(gradients)
+            self.step()
+        return np.asarray(np.mean(terms, axis=0, dtype=float))
+
+    def _tasks(self) -> Tasks:
+        networks = [scorer.network for scorer in self._scorers[: len(self._world.sound)]]
+        for network in networks:  # A user's module may have buffers, and weights that never learn.
+            network.load_state_dict(self.agent.network.state_dict())
+        return Tasks(self._world.imagine(), self.agent, networks, self.settings.horizon)
+
+    def _disagreement(self, rollout: Rollout) -> float:
+        """Where the policy goes in imagination."""
+        rows = self._generator.integers(len(rollout), size=512)
+        steps = np.zeros(len(rows), step_type(self.agent.group))
+        steps["observation"] = rollout.observations[rows]
+        steps["action"] = self.agent.actions.decode(rollout.samples[rows])
+        return self._world.ensemble.disagreement(self._world.sound, steps)
+
+    def _count_failure(self) -> None:
+        count, model_lr = self.notes["failed_fits"]
+        count = count * (model_lr == self.settings.model_lr) + 1
+        self.notes["failed_fits"] = [0 if self._world.sound else count, self.settings.model_lr]
+
+    def _own_weights(self) -> Weights:
+        return {name: w for name, w in self.agent.network.named_parameters() if w.requires_grad}
+
+    def _fresh_seed(self) -> int:
+        return int(self._generator.integers(MOST_SEED))

@@ -1,0 +1,193 @@
+"""An ensemble of models of one step, which run as one batched computation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from randori.base.types import Array, State
+from randori.envs.shape import Group
+from randori.maths.statistics import Moments
+from randori.nets.heads import Head
+from randori.nets.mlp import MLP
+from randori.players.codecs import ObservationCodec
+from randori.players.design import require_modest
+
+_SLIGHT = 0.01  # Added to a count of what may never have been seen.
+
+
+class Examples(NamedTuple):
+    """Steps as the models read and predict them. The tensors are [..., feature]."""
+
+    inputs: Tensor
+    choices: Tensor  # The next observation's discrete entries, and then whether it terminated.
+    amounts: Tensor  # The change of each entry of a Box, and then the reward; standardised.
+
+    def take(self, rows: Array) -> "Examples":
+        """A copy of `rows` [...]."""
+        flat = torch.from_numpy(rows.ravel()).to(self.inputs.device)
+        return Examples(*(each.index_select(0, flat).unflatten(0, rows.shape) for each in self))
+
+
+class Ensemble:
+    """Each member predicts a step's amounts, and the odds of its choices, as in `Examples`.
+
+    Steps are as in `real.step_type`.
+    """
+
+    def __init__(
+        self, group: Group, size: int, hidden: Sequence[int], device: torch.device
+    ) -> None:
+        self._form = form = group.observations
+        self._boxes = [leaf for leaf in form.leaves if leaf.counts is None]
+        self._codecs = {
+            "observation": ObservationCodec(form, normalise=True),
+            "action": ObservationCodec(group.actions, normalise=True),
+        }
+        self._head = Head((*form.choices, 2))
+        amounts = sum(leaf.size for leaf in self._boxes) + 1
+        features = sum(codec.features for codec in self._codecs.values())
+        sizes = [features, *hidden, self._head.size + amounts]
+        require_modest(size * int(np.dot(sizes[:-1], sizes[1:])), "`ensemble` or `model_hidden`")
+        self.mlp = MLP(sizes, "silu")  # Only for its form.
+        self.weights = nn.Parameter(torch.zeros(size, len(self.mlp.weights), device=device))
+        self._amounts = Moments.initial(amounts)
+        self._ending = 0.0  # The log-odds that a step terminates, from which a member starts.
+        # [2, amount] the least and greatest of each entry of a Box, and of the reward.
+        self._reach, self._bounds = np.zeros((2, 2, amounts))
+
+    def initialise(self, member: int, generator: np.random.Generator) -> None:
+        """Give one member fresh weights, with which it predicts the mean."""
+        self.mlp.initialise(generator)
+        self.weights.detach()[member] = self.mlp.weights.detach()
+
+    def study(self, steps: Array) -> Examples:
+        """Take the statistics of real `steps` [row] as its own, and make examples of them."""
+        for name, codec in self._codecs.items():
+            codec.adopt(Moments.initial(len(codec.moments.mean)))
+            codec.measure(steps[name])
+        before = self._levels(steps["observation"], steps["reward"])
+        after = self._levels(steps["next"], steps["reward"])
+        self._fence(np.minimum(before, after).min(axis=0), np.maximum(before, after).max(axis=0))
+        after[:, :-1] -= before[:, :-1]
+        self._amounts, endings = Moments.of(after), int(steps["terminated"].sum())
+        self._ending = math.log((endings + _SLIGHT) / (len(steps) - endings + _SLIGHT))
+        discrete = [self._form.indices(steps["next"])] if self._form.choices else []
+        choices = np.column_stack([*discrete, steps["terminated"]])
+        amounts = (after - self._amounts.mean) / self._amounts.scale
+        return Examples(self._inputs(steps), self._tensor(choices), self._tensor(amounts))
+
+    def errors(self, weights: Tensor, examples: Examples) -> Tensor:
+        """[member, row] for `weights` [member, weight] and `examples` [member, row, ...].
+
+        That is the changes' mean squared error, plus the reward's, plus the choices' cross-entropy.
+        """
+        outputs, logits = self._outputs(examples.inputs, weights), self._head.size
+        squares = (outputs[..., logits:] - examples.amounts).square()
+        changes = squares[..., :-1].sum(-1) / max(squares.shape[-1] - 1, 1)
+        log_probs, _ = self._head.score(outputs.flatten(0, 1), None, examples.choices.flatten(0, 1))
+        return changes + squares[..., -1] - log_probs.view_as(changes)
+
+    def predict(self, weights: Tensor, steps: Array, streams: Array) -> Array:
+        """Fill in what follows the observations and actions of `steps` [row].
+
+        The rows are shared evenly, in order, among `weights` [member, weight]. Returns whether each
+        has escaped: gone so far from all that is real that it had to be pulled back.
+        """
+        with torch.no_grad():
+            inputs = self._inputs(steps).unflatten(0, (len(weights), -1))
+            outputs = self._outputs(inputs, weights).flatten(0, 1).numpy(force=True)
+        broken = ~np.isfinite(outputs).all(axis=1)
+        outputs[broken] = 0
+        logits = np.ascontiguousarray(outputs[:, : self._head.size])
+        choices = self._head.sample(logits, None, streams, greedy=False)[0].astype(np.int64)
+        levels = outputs[:, self._head.size :] * self._amounts.scale + self._amounts.mean
+        levels += self._levels(steps["observation"], np.zeros(len(steps)))
+        escaped = ((levels < self._reach[0]) | (levels > self._reach[1])).any(axis=1)
+        self._write(steps, choices, levels.clip(*self._bounds))
+        return np.asarray(escaped | broken)
+
+    def disagreement(self, members: list[int], steps: Array) -> float:
+        """The standard deviation among these members of a standardised change, or of a next
+        observation's odds, as a mean over those and over `steps`.
+        """
+        with torch.no_grad():
+            inputs = self._inputs(steps).expand(len(members), -1, -1)
+            outputs = self._outputs(inputs, self.weights[members])
+            odds = self._head.log_probs(outputs.flatten(0, 1), None).exp()
+            odds = odds.unflatten(0, outputs.shape[:2])[..., :-2]
+            both = torch.cat([odds, outputs[..., self._head.size : -1]], dim=-1)
+            return float(both.std(dim=0, correction=0).mean())
+
+    def state(self) -> State:
+        """The weights, with all the statistics without which they mean nothing."""
+        return {
+            "models": self.weights.numpy(force=True).copy(),
+            "sizes": list(self.mlp.sizes),
+            **{name: asdict(codec.moments) for name, codec in self._codecs.items()},
+            "amounts": asdict(self._amounts),
+            "ending": self._ending,
+            "reach": self._reach.copy(),
+            "bounds": self._bounds.copy(),
+        }
+
+    def fits(self, state: State) -> bool:
+        """Whether an agent's aid is an ensemble of this form."""
+        if "models" not in state:
+            return False
+        return (len(state["models"]), *state["sizes"]) == (len(self.weights), *self.mlp.sizes)
+
+    def restore(self, state: State) -> None:
+        """Continue from `state`."""
+        self.weights.detach().copy_(torch.tensor(state["models"]))
+        for name, codec in self._codecs.items():
+            codec.adopt(Moments(**state[name]))
+        self._amounts, self._ending = Moments(**state["amounts"]), state["ending"]
+        self._reach, self._bounds = state["reach"], state["bounds"]
+
+    def _outputs(self, inputs: Tensor, weights: Tensor) -> Tensor:
+        outputs = self.mlp.plain(inputs, weights)
+        offsets = outputs.new_zeros(outputs.shape[-1])
+        offsets[self._head.size - 1] = self._ending
+        return outputs + offsets
+
+    def _inputs(self, steps: Array) -> Tensor:
+        parts = [codec.encode(steps[name])[0] for name, codec in self._codecs.items()]
+        return self._tensor(np.concatenate(parts, axis=1))
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array.astype(np.float32, copy=False)).to(self.weights.device)
+
+    def _levels(self, observations: Array, rewards: Array) -> Array:
+        """Float64 [row, amount]: the entries of the Boxes, and then `rewards`."""
+        pairs = zip(self._form.leaves, self._form.parts(observations), strict=True)
+        boxes = [part.reshape(len(part), leaf.size) for leaf, part in pairs if leaf.counts is None]
+        return np.concatenate([*boxes, rewards[:, None]], axis=1, dtype=float)
+
+    def _write(self, steps: Array, choices: Array, levels: Array) -> None:
+        steps["reward"], steps["terminated"] = levels[:, -1], choices[:, -1]
+        for leaf, part in zip(self._form.leaves, self._form.parts(steps["next"]), strict=True):
+            if leaf.counts is None:
+                own, levels = levels[:, : leaf.size].reshape(part.shape), levels[:, leaf.size :]
+                part[...] = own if part.dtype.kind == "f" else np.rint(own)
+            else:
+                own, choices = choices[:, : leaf.size].reshape(part.shape), choices[:, leaf.size :]
+                part[...] = own + leaf.starts
+
+    def _fence(self, least: Array, most: Array) -> None:
+        """Let predictions go beyond the real range by its own width, on either side.
+
+        They also keep to those of the space's bounds that the environment itself has kept to.
+        """
+        width = most - least + 1e-4 * np.maximum(np.abs(most), 1)  # Constants round, too.
+        self._reach = np.array([least - width, most + width])
+        low, high = (
+            np.concatenate([*(getattr(leaf.space, side).ravel() for leaf in self._boxes), [end]])
+            for side, end in (("low", -np.inf), ("high", np.inf))
+        )
+        kept = np.where(least >= low, low, -np.inf), np.where(most <= high, high, np.inf)
+        self._bounds = self._reach.clip(*kept)

@@ -1,0 +1,100 @@
+"""MB-MPO's settings."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from randori.base.settings import (
+    ANY_CASE,
+    Code,
+    Number,
+    Positive,
+    PositiveSchedule,
+    Schedule,
+    Share,
+    Whole,
+    Widths,
+)
+from randori.toolkit.policy_settings import PolicySettings
+
+_default = PolicySettings._with_default
+
+
+class MBMPOSettings(PolicySettings):
+    """What MB-MPO adds to the settings of any policy, and the defaults that it changes."""
+
+    fixed: ClassVar[tuple[str, ...]] = (*PolicySettings.fixed, "ensemble", "model_hidden")
+    acting: ClassVar[tuple[str, ...]] = (
+        *PolicySettings.acting,
+        *("reward_function", "ending_function", "reward_tolerance"),
+    )
+
+    envs: Whole = _default("envs", 1)
+    rollout: Whole = _default("rollout", 200)
+    budget: Whole = _default("budget", 20_000)
+    schedule_steps: Whole = _default("schedule_steps", 20_000)
+    window: Whole = _default("window", 5)
+    lr: PositiveSchedule = _default("lr", (3e-3, 1e-3))
+    entropy_bonus: Schedule = _default("entropy_bonus", (0.01, 0.003))
+
+    ensemble: Whole = Field(5, ge=1, le=64, description="Models, each of which is a task.")
+    model_hidden: Widths = Field((128, 128), description="Widths of a model's hidden layers.")
+    model_lr: Positive = Field(2e-3, description="Adam's learning rate for the models.")
+    model_minibatch: Whole = Field(
+        128, ge=1, le=65_536, description="Real steps in one gradient step of a model."
+    )
+    model_updates: Whole = Field(
+        1000, ge=1, description="Most gradient steps of a model in an iteration."
+    )
+    model_patience: Whole = Field(
+        150, ge=1, description="A model stops after this many gradient steps without a gain."
+    )
+    validation_share: Annotated[Number, Field(ge=0.01, le=0.5)] = Field(
+        0.15, description="Share of the real steps that a model is judged on and never fitted to."
+    )
+    reward_function: Code = Field(None, description="Your function, in place of learned rewards.")
+    ending_function: Code = Field(None, description="Your function, in place of learned endings.")
+    reward_tolerance: Annotated[Number, Field(ge=0)] = Field(
+        1e-3, description="`reward_function` may miss a real reward r by this times 1 + |r|."
+    )
+    replay_megabytes: Annotated[Positive, Field(le=2**20)] = Field(
+        128, description="Room for the latest real steps, in MiB."
+    )
+    replay_fill: Whole = Field(200, ge=2, description="Real steps before learning begins.")
+
+    horizon: Whole = Field(32, ge=1, le=10_000, description="Most steps of an imagined episode.")
+    imagined_envs: Whole = Field(
+        32, ge=1, le=65_536, description="Copies of each model in an imagined rollout."
+    )
+    start_from: Annotated[Literal["any", "first"], ANY_CASE] = Field(
+        "any", description="Imagine from any real observation, or only from an episode's first."
+    )
+    meta_steps: Whole = Field(
+        15, ge=1, le=100_000, description="Rounds of imagining and learning in an iteration."
+    )
+    inner_steps: Whole = Field(1, ge=0, le=10, description="Gradient steps that adapt to a model.")
+    inner_lr: Positive = Field(0.02, description="The size of an inner step.")
+    first_order: bool = Field(False, description="Leave out the inner steps' second derivatives.")
+    inner_kl_target: Positive = Field(
+        0.02, description="The KL before each inner step that the penalty adapts to keep."
+    )
+    epochs: Whole = Field(6, ge=1, le=1000, description="Outer gradient steps in each round.")
+    clip: PositiveSchedule = Field(
+        (0.2,), description="How far a probability ratio may gain from leaving 1; a schedule."
+    )
+    gae_lambda: Share = Field(0.95, description="Decay of the advantage estimate's trace.")
+
+    @model_validator(mode="after")
+    def _sees_the_whole_state(self) -> Self:
+        if self.memory != "none" or self.frames > 1:
+            raise ValueError(
+                "`mbmpo` imagines from single observations, so it takes no `memory` or `frames`. "
+                "Put what must be remembered into the observation, or use `ppo`."
+            )
+        return self
+
+    @classmethod
+    def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
+        """The value warms up in imagination, so it needs few real steps."""
+        return super().after_a_clone({"warmup_steps": 400, **preset})

@@ -1,0 +1,212 @@
+"""The whole algorithm."""
+
+import brought
+import masses
+import numpy as np
+import pytest
+from helpers import as_json, assert_same_run, flat_weights, run
+
+import randori
+from randori.algorithms.mbmpo import learner, world
+
+SMALL = {
+    **{"rollout": 60, "replay_fill": 50, "meta_steps": 2, "epochs": 2, "horizon": 5},
+    **{"ensemble": 3, "imagined_envs": 8, "model_hidden": [16], "model_updates": 50},
+}
+LEARNING = {
+    **{"rollout": 100, "replay_fill": 100, "lr": 0.02, "gamma": 0.8, "meta_steps": 10},
+    **{"horizon": 10, "imagined_envs": 16, "epochs": 4, "entropy_bonus": 0},
+    **{"model_hidden": [32], "model_lr": 0.02, "model_updates": 200},
+}
+
+
+@pytest.fixture
+def small(trainer):
+    def make(env=masses.PointMass, config=None, **options):
+        return trainer(env, SMALL | (config or {}), "mbmpo", **options)
+
+    return make
+
+
+@pytest.mark.parametrize("changes", [{}, {"first_order": True}, {"inner_steps": 0}], ids=str)
+def test_it_learns_the_point_mass_in_300_real_steps(small, changes):
+    training = small(config=LEARNING | changes)
+    result = training.fit(300)
+    found = randori.evaluate(masses.PointMass, training.agent, episodes=200, greedy=True)
+    assert found.return_mean > masses.best_return() - 0.8  # Random play is 11 below the best.
+    assert abs(result["return_gap"]) < 0.2 * abs(result["real_return"])
+
+
+def test_it_learns_discrete_actions_with_a_function_for_endings(small):
+    training = small(masses.Ledge, LEARNING | {"ending_function": masses.off_the_ledge})
+    training.fit(100)
+    assert randori.evaluate(masses.Ledge, training.agent, episodes=50).return_mean > 0.95
+    start = {"cell": 3, "lamp": 0, "place": np.array([3])}
+    assert training.agent.value(start) == pytest.approx(0.8, abs=0.1)
+
+
+def test_an_inner_step_raises_the_imagined_return(small):
+    changes = {"lr": 1e-9, "inner_steps": 2, "inner_lr": 0.5, "imagined_envs": 128}
+    first, second = small(config=LEARNING | changes | {"meta_steps": 2}).train()["inner"].values()
+    assert first["return_before"] + 1 < first["return_after"] == second["return_before"]
+    assert second["return_before"] < second["return_after"]
+
+
+def test_each_task_has_its_own_standardised_advantages_and_adapted_weights(small, monkeypatch):
+    seen, outer_loss = [], learner.outer_loss
+
+    def spy(scorer, weights, batches, goal):
+        loss, terms = outer_loss(scorer, weights, batches, goal)
+        seen.append((batches, terms))
+        return loss, terms
+
+    monkeypatch.setattr(learner, "outer_loss", spy)
+    small(config={"meta_steps": 1, "epochs": 1, "inner_steps": 2, "inner_lr": 0.5}).train()
+    assert [[len(batch) for batch in batches] for batches, _ in seen] == [[40] * 3] * 3
+    for batches, terms in seen:
+        moments = [(batch.advantages.mean(), batch.advantages.std()) for batch in batches]
+        np.testing.assert_allclose(moments, [(0, 1)] * 3, atol=1e-5)
+        # The steps that are differentiated lead to just the policies that played.
+        np.testing.assert_allclose(terms[3:], 0, atol=1e-7)
+
+
+def test_real_and_imagined_steps_are_counted_apart(small):
+    training = small(config={"replay_fill": 100})
+    filling, first, second = (training.train() for _ in range(3))
+    assert filling.keys() == second.keys()
+    assert (filling["updates"], filling["imagined_steps"], filling["models"]) == (0, 0, {})
+    rollout = 3 * 8 * 5
+    assert (first["imagined_steps"], first["return_gap"]) == (2 * 2 * rollout, None)
+    assert second["imagined_steps"] == (2 * 2 * 2 + 1) * rollout
+    assert (second["steps"], second["replay_steps"], second["episodes"]) == (180, 180, 18)
+    assert (second["length_mean"], second["updates"]) == (masses.LENGTH, 8)
+    assert second["real_return"] == pytest.approx(second["return_mean"] / 2, rel=0.3)
+    assert second["return_gap"] == second["imagined_return"] - second["real_return"]
+    errors = [each["validation_error"] for each in second["models"].values()]
+    assert (len(set(errors)), second["validation_error"]) == (3, np.mean(errors))
+    assert second["disagreement"] > 0 == small(config={"ensemble": 1}).train()["disagreement"]
+
+
+def test_the_penalty_grows_while_the_kl_is_too_large(small):
+    training = small(config={"inner_kl_target": 1e-12, "lr": 0.01})
+    assert [training.train()["inner"]["0"]["kl_weight"] for _ in range(2)] == [4, 16]
+
+
+@pytest.mark.parametrize("env", ["pendulum", "cartpole"])
+def test_a_split_run_equals_an_unbroken_one(small, env):
+    config = {"envs": 2, "replay_megabytes": 0.02}  # So small that steps are dropped.
+    whole, split = small(env, config), small(env, config)
+    assert whole.fit(iterations=4)["replay_steps"] < 480
+    split.fit(iterations=2)
+    split.close()
+    with randori.Trainer.resume(split.run) as resumed:
+        resumed.fit(iterations=4)
+    assert_same_run(whole.run, split.run)
+
+
+def test_a_resume_can_change_the_inner_steps_but_not_the_ensemble(small):
+    with small("Pendulum-v1") as training:
+        training.fit(iterations=1)
+    assert "needs a new run" in run(f"resume {training.run} --set ensemble=2").stderr
+    result = as_json(f"resume {training.run} --steps 120 --set inner_steps=3")
+    assert (result["replay_steps"], len(result["inner"])) == (120, 3)
+    assert result["return_gap"] is not None
+
+
+def test_agents_pass_to_and_from_other_algorithms_and_models_go_with_them(small, trainer):
+    first, ppo = small("pendulum"), trainer("pendulum")
+    first.fit(iterations=1)
+    ppo.fit(iterations=1)
+    aid = small("pendulum", init=first.run).agent.aid
+    assert (aid["models"] == first.agent.aid["models"]).all()
+    assert small("pendulum", {"ensemble": 2}, init=first.run).train()["updates"]
+    assert small("pendulum", init=ppo.run).train()["updates"]
+    assert trainer("pendulum", {"epochs": 1}, "mappo", init=first.run).train()["updates"]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"encoder": brought.Encoder},
+        {"network": brought.Whole},
+        {"shared_network": True, "hidden": [], "opening": 3, "warmup_steps": 60},
+    ],
+    ids=lambda config: next(iter(config)),
+)
+def test_other_networks_learn_through_the_inner_step(small, config):
+    training = small("cartpole", config)
+    before = flat_weights(training.agent)
+    assert training.fit(iterations=3)["inner"]["0"]["kl"] > 0
+    assert (flat_weights(training.agent) != before).any()
+
+
+def test_a_diverged_model_is_reported_left_out_and_replaced(small, monkeypatch, caplog):
+    def spoiled(ensemble, *arguments):
+        ensemble.weights.detach()[1] = np.nan
+        monkeypatch.undo()
+        return world.fit(ensemble, *arguments)
+
+    training = small(config=LEARNING)
+    monkeypatch = pytest.MonkeyPatch()
+    monkeypatch.setattr(world, "fit", spoiled)
+    result = training.train()
+    assert "Models [1] diverged" in caplog.text
+    assert (result["diverged_models"], result["imagined_steps"]) == (1, 10 * 2 * 2 * 16 * 10)
+    assert result["models"]["1"] == {"validation_error": None, "updates": 0, "diverged": True}
+    assert training.fit(300)["diverged_models"] == 0
+    assert randori.evaluate(masses.PointMass, training.agent, greedy=True).return_mean > -2
+
+
+@pytest.mark.parametrize("model_lr", [1e3, 1e30])
+def test_when_all_diverge_the_policy_is_untouched_and_no_more_steps_are_spent(small, model_lr):
+    with small(config={"model_lr": model_lr}) as training:
+        before = flat_weights(training.agent)
+        result = training.fit(10_000)
+        assert (flat_weights(training.agent) == before).all()
+    assert (result["steps"], result["diverged_models"]) == (180, 3)
+    assert "lower `model_lr`" in result["finished"]
+    result = as_json(f"resume {training.run} --steps 240 --set model_lr=0.01")
+    assert (result["replay_steps"], result["diverged_models"], result["finished"]) == (240, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"reward_function": lambda o, a, n: masses.cost(n, a, o)}, "gave .* raise `reward_tol"),
+        ({"reward_function": lambda o, a, n: masses.cost(o, a, n) * np.nan}, "gave nan where"),
+        ({"reward_function": lambda o, a, n: -np.abs(n).sum()}, "one number for each row"),
+        ({"reward_function": lambda o, a, n: -np.abs(n).sum(keepdims=True)[0]}, "batch of 60"),
+        ({"ending_function": lambda o, a, n: n[:, 0] < 9}, "gave 1 where the environment gave 0"),
+        ({"ending_function": lambda n: False}, r"must be a function f\(observations, actions"),
+    ],
+)
+def test_a_function_that_disagrees_with_real_steps_is_refused(small, config, message):
+    with pytest.raises(randori.UsageError, match=message):
+        small(config=config).train()
+
+
+def test_a_function_may_be_as_far_out_as_it_is_allowed(small):
+    def rough(*step):
+        return masses.cost(*step) + 0.05
+
+    assert small(config={"reward_function": masses.cost}).train()["updates"]
+    assert small(config={"reward_function": rough, "reward_tolerance": 0.05}).train()["updates"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (f"{brought.FILE}:Spot", "cannot model pixels"),
+        ("rps", "has 2 seats"),
+        ("Taxi-v4", "has masks"),
+        ("cartpole --set memory=lstm", "takes no `memory`"),
+        ("cartpole --set frames=2", "takes no `memory` or `frames`"),
+        (f"cartpole --set network={brought.FILE}:Remembering", "has a memory"),
+        ("cartpole --set horizon=10000 --set imagined_envs=10000", "Lower `imagined_envs`"),
+        ("cartpole --set replay_megabytes=0.001", "Raise `replay_megabytes`"),
+    ],
+)
+def test_what_cannot_be_modelled_is_refused_at_the_start(arguments, message, tmp_path):
+    done = run(f"train mbmpo {arguments} --out refused")
+    assert (done.exit_code, (tmp_path / "refused").exists()) == (2, False)
+    assert message in " ".join(done.stderr.split())

@@ -47,6 +47,7 @@ benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed $(MCTX)/installed
 	$(BIN)/python benchmarks/teams.py
 	$(BIN)/python benchmarks/imitation.py
 	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/few_steps.py
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Randori needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

@@ -33,7 +33,8 @@ def climb(algorithm, env, settings, target, seed):
             while steps < due:
                 steps = trainer.train()["steps"]
             for episodes in (10, 100):
-                found = randori.evaluate(env, trainer.agent, episodes, seed=steps + episodes)
+                fresh = {"episodes": episodes, "seed": steps + episodes}
+                found = randori.evaluate(env, trainer.agent, **fresh)
                 if (score := found.return_mean) < target:
                     break
         return steps, score, trainer.result["seconds"]

@@ -71,6 +71,16 @@ def test_the_example_records_converter_and_transform_work():
     assert (done["replays"], done["training_frames"], done["validation_frames"]) == (3, 9, 4)
 
 
+def test_the_example_rewards_and_endings_agree_with_gymnasiums(trainer):
+    Path("rules.py").write_text(code("docs/mbmpo.md"))
+    for env, setting in (
+        ("Pendulum-v1", {"reward_function": "rules.py:reward"}),
+        ("CartPole-v1", {"ending_function": "rules.py:fell"}),
+    ):
+        config = setting | {"rollout": 400, "replay_fill": 1000}
+        assert trainer(env, config, "mbmpo").train()["episodes"] >= 2
+
+
 def test_the_example_modules_work(trainer):
     Path("nets.py").write_text(code("docs/networks.md"))
     for config in (
@@ -120,7 +130,7 @@ def test_the_example_compiled_environment_is_learned_and_can_have_masks(trainer)
 def test_the_settings_table_is_current(algorithm):
     page = "".join(
         (ROOT / f"docs/{name}.md").read_text()
-        for name in ("algorithms", "muzero", "teams", "imitation")
+        for name in ("algorithms", "muzero", "teams", "imitation", "mbmpo")
     )
     kind = ALGORITHMS[algorithm].settings
     for name, default, text in map(dict.values, catalogue.settings(algorithm)["settings"]):

@@ -4,11 +4,13 @@ import collections
 import dataclasses
 import itertools
 import os
+import pickle
 import signal
 import time
 from pathlib import Path
 
 import gymnasium
+import masses
 import mentors
 import numpy as np
 import pytest
@@ -166,6 +168,19 @@ def test_workers_reanalyse_and_the_ratio_of_updates_holds(where, queue, trainer)
     assert [r["updates"] for r in results] == [r["steps"] // 16 for r in results]
     assert np.mean([r["researched_share"] for r in results[10:]]) == pytest.approx(0.5, abs=0.2)
     assert (np.mean([r["served_share"] for r in results[10:]]) > 0.5) == (where == "batches")
+
+
+def test_every_model_is_used_and_two_workers_are_sent_them_with_the_policy(trainer):
+    config = {"rollout": 50, "replay_fill": 100, "ensemble": 3, "model_updates": 20}
+    config |= {"meta_steps": 1, "epochs": 1, "horizon": 4, "reward_function": masses.cost}
+    made = trainer(masses.PointMass, config, "mbmpo", workers=2)
+    made.train()
+    aid, result = made.agent.aid, made.train()
+    sent = pickle.loads(ray.get(made._rig.source._weights))
+    assert (sent["aid"]["models"] == aid["models"]).all()
+    assert sent["aid"]["amounts"]["count"] == sent["observation_moments"]["count"] == 100
+    assert (result["steps"], result["replay_steps"], len(result["models"])) == (200, 200, 3)
+    assert result["imagined_steps"] == (2 + 1 + 2) * 3 * 32 * 4
 
 
 LEAGUE = {"envs": 16, "turn_steps": 256, "freeze_steps": 256, "eval_opponent": None}

@@ -51,7 +51,7 @@ def train(
         str,
         Argument(
             metavar="ALGO",
-            help="ppo, impala, pg, muzero, alphazero, qmix, mappo, bc or file.py:name.",
+            help="ppo, impala, pg, muzero, alphazero, qmix, mappo, bc, mbmpo or file.py:name.",
         ),
     ],
     env: flag.Env,

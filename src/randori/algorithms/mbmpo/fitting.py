@@ -14,7 +14,7 @@ from randori.nets.optimisers import Adam
 
 _ROUND = 50  # Gradient steps between validations.
 _MOST_HELD = 2048  # Rows in one validation.
-_LEAST_GAIN = 0.01  # Of the best error, for a round to count as progress.
+_LEAST_SHARE, _LEAST_GAIN = 0.01, 1e-4  # To count as progress, the error must fall by both.
 _AVERAGED = 20  # About so many of the latest weights are averaged, which removes Adam's jitter.
 _WILD = 100  # A member that predicts the mean has an error of about 3.
 
@@ -68,7 +68,8 @@ def fit(
         lots = np.stack([generator.choice(trained[member], shape) for member in members], axis=1)
         for number, rows in enumerate(lots, done + 1):
             optimiser.zero_gradient()
-            ensemble.errors(live[members], examples.take(rows)).mean(1).sum().backward()
+            weights = live if going.all() else live[members]
+            ensemble.errors(weights, examples.take(rows)).mean(1).sum().backward()
             diverged |= _withhold_runaways(live)
             # Adam's first steps have full size however good the weights already are.
             optimiser.step(settings.model_lr * min(number / _AVERAGED, 1), most_norm=None)
@@ -76,9 +77,9 @@ def fit(
         updates[members] += steps
         latest = validate(average)
         diverged |= going & ~(latest <= _WILD * np.maximum(errors, 1))
-        better = going & (latest < errors)
-        gained_at[better & (latest < errors - _LEAST_GAIN * errors)] = done + steps
-        for member in np.flatnonzero(better).tolist():
+        enough = np.minimum((1 - _LEAST_SHARE) * errors, errors - _LEAST_GAIN)
+        gained_at[going & (latest < enough)] = done + steps
+        for member in np.flatnonzero(going & (latest < errors)).tolist():
             best[member], errors[member] = average[member], latest[member]
         going &= ~diverged & (updates - gained_at < settings.model_patience)
         going &= updates < settings.model_updates

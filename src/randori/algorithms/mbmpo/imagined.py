@@ -39,6 +39,10 @@ class ImaginedEnv(Env):
         self._ages = np.zeros(self.copies, np.int64)
         self._streams = np.zeros(self.copies, np.uint64)
 
+    def draw_starts(self, generator: np.random.Generator) -> Array:
+        """An `opening`."""
+        return self._starts[generator.integers(len(self._starts), size=self.copies)]
+
     def reset(self, seeds: Array) -> Step:
         self._streams[:] = seeds
         self._step.clear_outcome()

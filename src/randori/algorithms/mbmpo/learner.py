@@ -122,7 +122,7 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         settings, tasks = self.settings, self._tasks()
         kl_weights = [*self.notes["kl_weights"], *[1.0] * settings.inner_steps]
         kl_weights, all_returns, all_terms = kl_weights[: settings.inner_steps], [], []
-        for _ in range(settings.meta_steps):
+        for _ in range(max(round(self.now(settings.meta_steps)), 1)):
             rollouts, batches = self._adapt(tasks)
             terms = self._take_outer_steps(batches, kl_weights)
             pairs = zip(kl_weights, terms[len(Terms._fields) :].tolist(), strict=True)
@@ -151,8 +151,10 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         settings, count = self.settings, len(self._world.sound)
         weights, rollouts = [self._own_weights()] * count, list[Rollout]()
         batches: list[list[Batch]] = [[] for _ in range(count)]
+        # With shared starts, a difference between their returns is not the luck of the draw.
+        starts = tasks.env.draw_starts(self._generator)
         for step in range(settings.inner_steps + 1):
-            rollouts.append(tasks.play(weights, self._fresh_seed()))
+            rollouts.append(tasks.play(weights, starts, self._fresh_seed()))
             whole, _ = self.prepare(rollouts[-1], settings.gae_lambda)
             for task, rows in enumerate(np.split(np.arange(len(whole)), count)):
                 batch = whole.take(rows)

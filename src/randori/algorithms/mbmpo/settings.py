@@ -70,8 +70,8 @@ class MBMPOSettings(PolicySettings):
     start_from: Annotated[Literal["any", "first"], ANY_CASE] = Field(
         "any", description="Imagine from any real observation, or only from an episode's first."
     )
-    meta_steps: Whole = Field(
-        15, ge=1, le=100_000, description="Rounds of imagining and learning in an iteration."
+    meta_steps: PositiveSchedule = Field(
+        (15, 5), description="Rounds of imagining and learning in an iteration; a schedule."
     )
     inner_steps: Whole = Field(1, ge=0, le=10, description="Gradient steps that adapt to a model.")
     inner_lr: Positive = Field(0.02, description="The size of an inner step.")

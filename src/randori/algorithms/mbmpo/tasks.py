@@ -31,11 +31,12 @@ class Tasks:
             env, env.layout, policies, scribe, horizon, Context(), None, 0, {}
         )
 
-    def play(self, weights: Sequence[Weights], seed: int) -> Rollout:
-        """A rollout from fresh episodes, in which each task has its own `weights`."""
+    def play(self, weights: Sequence[Weights], starts: Array, seed: int) -> Rollout:
+        """A rollout from `starts` [copy, ...], in which each task has its own `weights`."""
         for network, own in zip(self._networks, weights, strict=True):
             for name, values in own.items():
                 network.get_parameter(name).detach().copy_(values.detach())
+        self.env.opening = starts
         self._actor.start(seed)
         rollout: Rollout = self._actor.collect().experience
         return rollout
@@ -56,9 +57,8 @@ class Tasks:
         """The mean return that is imagined for some of the `real` stretches, and their own."""
         tasks, generator = len(self._networks), np.random.default_rng(seed)
         chosen = np.resize(generator.permutation(len(real.limits)), self.env.copies // tasks)
-        self.env.opening = real.starts[np.tile(chosen, tasks)]
-        imagined = self.returns(self.play([weights] * tasks, seed), real.limits[chosen])
-        self.env.opening = None
+        rollout = self.play([weights] * tasks, real.starts[np.tile(chosen, tasks)], seed)
+        imagined = self.returns(rollout, real.limits[chosen])
         shares = 1 / np.bincount(chosen)[chosen]  # Some may have been imagined more often.
         means = np.average([imagined.mean(axis=0), real.returns[chosen]], axis=1, weights=shares)
         return float(means[0]), float(means[1])

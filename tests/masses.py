@@ -65,7 +65,3 @@ class Ledge(gymnasium.Env):
     def step(self, action):
         self.cell += 2 * action + 1
         return self.observe(), float(self.cell == 5), self.cell in (1, 5), False, {}
-
-
-def off_the_ledge(observations, actions, next_observations):
-    return np.isin(next_observations["cell"], (1, 5))

@@ -176,7 +176,7 @@ def test_every_model_is_used_and_two_workers_are_sent_them_with_the_policy(train
     made = trainer(masses.PointMass, config, "mbmpo", workers=2)
     made.train()
     aid, result = made.agent.aid, made.train()
-    sent = pickle.loads(ray.get(made._rig.source._weights))
+    sent = pickle.loads(ray.get(made._loop.rig.source._weights))
     assert (sent["aid"]["models"] == aid["models"]).all()
     assert sent["aid"]["amounts"]["count"] == sent["observation_moments"]["count"] == 100
     assert (result["steps"], result["replay_steps"], len(result["models"])) == (200, 200, 3)

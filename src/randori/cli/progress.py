@@ -44,6 +44,8 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
         else:
             parts.append(describe_returns(result))
             parts += [describe_imitation(result)] * ("validation_loss" in result)
+        if "imagined_steps" in result:
+            parts.append(f"imagined {result['imagined_steps']:,}")
         if result["healthy_workers"] or result["worker_restarts"]:
             parts.append(f"workers {result['healthy_workers']}")
         if result["stage"] is not None:

@@ -27,6 +27,8 @@ class Lesson:
     policies: dict[tuple[int, ...], dict[str, float | None]] = field(default_factory=dict)
     fields: State = field(default_factory=dict)  # More plain data for the result.
     early_seconds: float = 0.0  # Of learning that was done while the experience was collected.
+    # A failure that left the learner whole. It is raised once the iteration can be saved.
+    trouble: Exception | None = None
 
 
 class Learner(Protocol[Experience_contra]):
@@ -66,6 +68,11 @@ class Delegator(Protocol):
 def finished(learner: object) -> str | None:
     """Why there is nothing left to learn, if `learner` has a `finished` that says so."""
     return getattr(learner, "finished", None)
+
+
+def announce_new_task(learner: object) -> None:
+    """Call `learner`'s `begin_task`, if it has one: its experience so far is of another task."""
+    getattr(learner, "begin_task", lambda: None)()
 
 
 def optimisers_in(state: State) -> State:

@@ -16,7 +16,7 @@ from randori.storage.board import Board
 from randori.storage.checkpoints import Checkpoint
 from randori.storage.journal import Journal
 from randori.storage.run import BOARD, METRICS, Run, RunRecord
-from randori.toolkit.algorithm import Delegator, finished
+from randori.toolkit.algorithm import Delegator, announce_new_task, finished
 from randori.training.control import Callback, Outcome, consult
 from randori.training.course import Course
 from randori.training.interrupts import Interrupts
@@ -62,7 +62,7 @@ class Loop:
             if same_task:
                 result = state["result"]
             else:
-                self._ledger.forget_episodes()
+                self._leave_task()
             self._saved = checkpoint.folder
         self.result = self._labelled(result or self._ledger.blank())
         self._saved_at = time.perf_counter()
@@ -189,6 +189,8 @@ class Loop:
         if outcome.save or learned - self._saved_at >= settings.checkpoint_seconds:
             self.save()
         self._save_seconds = time.perf_counter() - learned - result["eval_seconds"]
+        if lesson.trouble is not None:
+            raise lesson.trouble
 
     def _evaluate_if_due(self, result: State, report: Report) -> None:
         if self.rig.evaluation_is_due(result, report):
@@ -217,9 +219,13 @@ class Loop:
             rig.refit(settings, env_changes)
         rig.env_changes = env_changes
         if new_args:
-            self._ledger.forget_episodes()
+            self._leave_task()
         self._course = replace(course, tasks=course.tasks + bool(new_args))
         result.update(changes=changes, finished=finished(rig.learner))
+
+    def _leave_task(self) -> None:
+        self._ledger.forget_episodes()
+        announce_new_task(self.rig.learner)
 
     @property
     def _task(self) -> int:

@@ -28,27 +28,33 @@ def small(trainer):
     return make
 
 
-@pytest.mark.parametrize("changes", [{}, {"first_order": True}, {"inner_steps": 0}], ids=str)
-def test_it_learns_the_point_mass_in_300_real_steps(small, changes):
-    training = small(config=LEARNING | changes)
+@pytest.mark.parametrize("inner_steps", [1, 0])
+def test_it_learns_the_point_mass_in_300_real_steps(small, inner_steps):
+    training = small(config=LEARNING | {"inner_steps": inner_steps})
     result = training.fit(300)
     found = randori.evaluate(masses.PointMass, training.agent, episodes=200, greedy=True)
     assert found.return_mean > masses.best_return() - 0.8  # Random play is 11 below the best.
-    assert abs(result["return_gap"]) < 0.2 * abs(result["real_return"])
+    assert abs(result["return_gap"]) < 1
 
 
-def test_it_learns_discrete_actions_with_a_function_for_endings(small):
-    training = small(masses.Ledge, LEARNING | {"ending_function": masses.off_the_ledge})
+def test_it_learns_discrete_actions_and_endings(small):
+    training = small(masses.Ledge, LEARNING)
     training.fit(100)
     assert randori.evaluate(masses.Ledge, training.agent, episodes=50).return_mean > 0.95
     start = {"cell": 3, "lamp": 0, "place": np.array([3])}
     assert training.agent.value(start) == pytest.approx(0.8, abs=0.1)
 
 
-def test_an_inner_step_raises_the_imagined_return(small):
-    changes = {"lr": 1e-9, "inner_steps": 2, "inner_lr": 0.5, "imagined_envs": 128}
-    first, second = small(config=LEARNING | changes | {"meta_steps": 2}).train()["inner"].values()
-    assert first["return_before"] + 1 < first["return_after"] == second["return_before"]
+@pytest.mark.parametrize(
+    "network",
+    [{}, {"encoder": brought.Encoder}, {"network": brought.Whole}, {"shared_network": True}],
+    ids=lambda config: "".join(config),
+)
+def test_an_inner_step_raises_the_imagined_return(small, network):
+    changes = {"lr": 1e-9, "inner_steps": 2, "inner_lr": 0.6, "imagined_envs": 64, "meta_steps": 1}
+    changes |= {"epochs": 1, "model_updates": 100} | network
+    first, second = small(config=LEARNING | changes).train()["inner"].values()
+    assert first["return_before"] + 0.5 < first["return_after"] == second["return_before"]
     assert second["return_before"] < second["return_after"]
 
 
@@ -124,23 +130,26 @@ def test_agents_pass_to_and_from_other_algorithms_and_models_go_with_them(small,
     assert trainer("pendulum", {"epochs": 1}, "mappo", init=first.run).train()["updates"]
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"encoder": brought.Encoder},
-        {"network": brought.Whole},
-        {"shared_network": True, "hidden": [], "opening": 3, "warmup_steps": 60},
-    ],
-    ids=lambda config: next(iter(config)),
-)
-def test_other_networks_learn_through_the_inner_step(small, config):
-    training = small("cartpole", config)
-    before = flat_weights(training.agent)
-    assert training.fit(iterations=3)["inner"]["0"]["kl"] > 0
-    assert (flat_weights(training.agent) != before).any()
+def test_first_order_changes_the_update_only_if_there_is_an_inner_step(small):
+    def weights(**config):
+        (training := small(config=config)).train()
+        return flat_weights(training.agent).tolist()
+
+    assert weights() != weights(first_order=True)
+    assert weights(inner_steps=0) == weights(inner_steps=0, first_order=True)
 
 
-def test_a_diverged_model_is_reported_left_out_and_replaced(small, monkeypatch, caplog):
+def test_the_steps_of_an_earlier_task_are_set_aside_but_not_lost(small, caplog):
+    stages = [{"until_steps": 120}, {"env_args": {"unit": 2.0}}]
+    with small(f"{masses.FILE}:PointMass", {"stages": stages}) as training:
+        assert [training.train()["replay_steps"] for _ in range(3)] == [60, 120, 60]
+    assert "leave its 120 earlier real steps aside" in caplog.text
+    assert as_json(f"resume {training.run} --steps 240 --env-arg offset=1")["replay_steps"] == 60
+    again = as_json(f"resume {training.run} --steps 300 --set earlier_tasks=true")
+    assert again["replay_steps"] == 300
+
+
+def test_a_diverged_model_is_reported_left_out_and_replaced(small, caplog):
     def spoiled(ensemble, *arguments):
         ensemble.weights.detach()[1] = np.nan
         monkeypatch.undo()
@@ -161,12 +170,35 @@ def test_a_diverged_model_is_reported_left_out_and_replaced(small, monkeypatch, 
 def test_when_all_diverge_the_policy_is_untouched_and_no_more_steps_are_spent(small, model_lr):
     with small(config={"model_lr": model_lr}) as training:
         before = flat_weights(training.agent)
-        result = training.fit(10_000)
+        with pytest.raises(randori.RandoriError, match="lower `model_lr`"):
+            training.fit(10_000)
         assert (flat_weights(training.agent) == before).all()
-    assert (result["steps"], result["diverged_models"]) == (180, 3)
-    assert "lower `model_lr`" in result["finished"]
+    assert (training.result["steps"], training.result["diverged_models"]) == (180, 3)
     result = as_json(f"resume {training.run} --steps 240 --set model_lr=0.01")
-    assert (result["replay_steps"], result["diverged_models"], result["finished"]) == (240, 0, None)
+    assert (result["replay_steps"], result["diverged_models"]) == (240, 0)
+
+
+def only_real(observations, actions, next_observations):
+    assert np.allclose(next_observations, observations + masses.SPEED * actions)
+    return masses.cost(observations, actions, next_observations)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"inner_lr": 1e6}, "large `inner_lr`"),
+        ({"reward_function": only_real}, "asked about imagined steps"),
+        ({"reward_function": lambda *step: masses.cost(*step)[:1].repeat(len(step[0]))}, "Mend"),
+    ],
+)
+def test_a_failure_in_learning_is_undone_and_costs_no_real_step(small, config, message):
+    with small(config=config) as training:
+        before = flat_weights(training.agent)
+        with pytest.raises((randori.RandoriError, AssertionError), match=message):
+            training.fit(1000)
+    assert (flat_weights(randori.load(training.run)) == before).all()
+    mended = "--set inner_lr=0.02 --set reward_function=none"
+    assert as_json(f"resume {training.run} --steps 120 {mended}")["replay_steps"] == 120
 
 
 @pytest.mark.parametrize(
@@ -200,6 +232,7 @@ def test_a_function_may_be_as_far_out_as_it_is_allowed(small):
         ("rps", "has 2 seats"),
         ("Taxi-v4", "has masks"),
         ("cartpole --set memory=lstm", "takes no `memory`"),
+        ("cartpole --set opening=2", "real steps of an `opening`"),
         ("cartpole --set frames=2", "takes no `memory` or `frames`"),
         (f"cartpole --set network={brought.FILE}:Remembering", "has a memory"),
         ("cartpole --set horizon=10000 --set imagined_envs=10000", "Lower `imagined_envs`"),

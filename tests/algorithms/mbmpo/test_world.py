@@ -1,11 +1,13 @@
 """Real steps, the models that are fitted to them, and play inside those."""
 
 import functools
+import itertools
 
 import masses
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from toys import Counter
 
 from randori.algorithms.mbmpo import MBMPO
@@ -117,6 +119,49 @@ def test_a_function_overrules_the_models_wherever_it_has_an_answer():
     assert 10 < (place < 0).sum() < 86
 
 
+def test_a_function_can_end_imagined_episodes_and_its_wild_rewards_are_tamed():
+    functions = {
+        "reward_function": lambda _, actions, __: np.full(len(actions), -1e9),
+        "ending_function": lambda observations, *_: observations["cell"] == 3,
+    }
+    world, _ = fitted(masses.Ledge, model_updates=50)
+    world.retune(MBMPOSettings.parse(SMALL | functions))
+    ((before, step),) = imagined(world, np.zeros((1, 96), int))
+    assert (step.terminated[:, 0] == (before["cell"] == 3)).all()
+    np.testing.assert_allclose(step.rewards, -200, rtol=1e-3)
+
+
+@pytest.mark.parametrize("wreck", [1e6, np.nan])
+def test_a_simulator_that_ends_by_blowing_up_is_still_modelled(wreck):
+    class Fragile(masses.PointMass):
+        def step(self, action):
+            place, reward, _, over, info = super().step(action)
+            broken = place[0] > 1.5
+            return place * wreck if broken else place, reward, broken, over, info
+
+    def wrecked(observations, actions, next_observations):
+        return ~(np.abs(next_observations[:, 0]) < 100)
+
+    world, _ = fitted(Fragile, ending_function=wrecked)
+    world.check_rules()
+    assert world.ensemble.state()["ending"] > -6  # It did blow up.
+    ((before, step),) = imagined(world, np.zeros((1, 96, 2), np.float32))
+    assert np.abs(step.final_observations[0][:, 0] - before).mean() < 0.02
+
+
+def test_a_whole_number_that_rises_by_chance_does_so_in_imagination():
+    class Sticky(Counter):
+        observation_space = Box(0, 99, (1,), int)
+
+        def step(self, action):
+            self.count -= self.np_random.random() > 0.3
+            return super().step(action)
+
+    world, _ = fitted(lambda: Sticky(length=20), imagined_envs=300)
+    ((before, step),) = imagined(world, np.zeros((1, 900), int))
+    assert (step.final_observations[0][:, 0] - before).mean() == pytest.approx(0.3, abs=0.08)
+
+
 @pytest.mark.parametrize("wrong", [1e6, np.nan])
 def test_a_wild_prediction_ends_its_episode_and_stays_near_what_is_real(wrong):
     world, _ = fitted(masses.PointMass, model_updates=50)
@@ -155,4 +200,17 @@ def test_each_member_stops_by_itself_and_keeps_its_best_weights():
 def test_a_member_that_diverges_leaves_the_others_unharmed(wrong):
     found, errors = three_members(lambda ensemble, _: ensemble.weights.detach()[1].fill_(wrong))
     assert found.diverged.tolist() == [False, True, False]
+    assert errors[[0, 2]].max() < 0.1
+
+
+def test_a_member_that_runs_away_in_the_middle_of_a_fit_stops_alone():
+    def spoil_the_tenth_step(ensemble, examples):
+        calls, errors = itertools.count(), ensemble.errors
+        ensemble.errors = lambda *given: (
+            errors(*given) * (torch.tensor([[1], [np.inf], [1]]) if next(calls) == 10 else 1)
+        )
+
+    found, errors = three_members(spoil_the_tenth_step)
+    assert found.diverged.tolist() == [False, True, False]
+    assert found.updates[1] == 50 < found.updates[[0, 2]].min()
     assert errors[[0, 2]].max() < 0.1

@@ -13,7 +13,7 @@ from randori.maths.streams import Purpose, derive, spawn
 from randori.nets.optimisers import Adam
 
 _ROUND = 50  # Gradient steps between validations.
-_MOST_HELD = 2048  # Rows in one validation.
+_MOST_ROWS, _MOST_NUMBERS = 2048, 20_000_000  # In a validation: of each member, and in all.
 _LEAST_SHARE, _LEAST_GAIN = 0.01, 1e-4  # To count as progress, the error must fall by both.
 _AVERAGED = 20  # About so many of the latest weights are averaged, which removes Adam's jitter.
 _WILD = 100  # A member that predicts the mean has an error of about 3.
@@ -48,7 +48,8 @@ def fit(
     One whose gradient or error runs away has diverged, and stops without touching the others.
     """
     trained, judged = ([_rows_of(side) for side in sides] for sides in (~held, held))
-    count = min(max(map(len, judged)), _MOST_HELD)
+    room = max(_MOST_NUMBERS // (len(held) * sum(ensemble.mlp.sizes)), 1)
+    count = min(max(map(len, judged)), _MOST_ROWS, room)
     validation = examples.take(
         np.array([np.resize(generator.permutation(r), count) for r in judged])
     )

@@ -55,7 +55,7 @@ class ImaginedEnv(Env):
         step, latest = self._step, self._latest
         latest["observation"], latest["action"] = step.observations[0][:, 0], actions[0][:, 0]
         escaped = self._ensemble.predict(self._weights, latest, self._streams)
-        self._rules.apply(latest)
+        self._rules.apply(latest, self._ensemble.most_reward)
         self._ages += 1
         self.steps, self.escapes = self.steps + self.copies, self.escapes + int(escaped.sum())
         step.rewards[:, 0], step.terminated[:, 0] = latest["reward"], latest["terminated"]

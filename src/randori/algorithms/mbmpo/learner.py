@@ -21,7 +21,7 @@ from randori.algorithms.mbmpo.settings import MBMPOSettings
 from randori.algorithms.mbmpo.suitability import require_room, vet
 from randori.algorithms.mbmpo.tasks import Tasks
 from randori.algorithms.mbmpo.world import World
-from randori.base.errors import UsageError
+from randori.base.errors import DivergedError, RandoriError, UsageError
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
@@ -36,6 +36,7 @@ from randori.toolkit.agents import allow_fusing, saved_policies
 _MOST_FAILED_FITS = 3  # In a row. Real steps are too costly to go on spending after that.
 _METRICS = (
     *Terms._fields,
+    *("grad_norm", "lr", "entropy_bonus", "explained_variance"),
     *("validation_error", "diverged_models", "disagreement", "escapes"),
     *("real_return", "imagined_return", "return_gap"),
 )
@@ -55,14 +56,8 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         super().__init__(layout, settings, seed, device)
         if self.agent.memory_size:
             raise UsageError("`mbmpo` cannot train a network that has a memory. Use `ppo`.")
-        self.notes = {"imagined_steps": 0, "kl_weights": [], "failed_fits": [0, 0.0]}
-
-    @property
-    def finished(self) -> str | None:
-        count, model_lr = self.notes["failed_fits"]
-        if count < _MOST_FAILED_FITS or model_lr != self.settings.model_lr:
-            return None
-        return f"Every model has diverged {count} times in a row. Resume with a lower `model_lr`."
+        self.notes = {"imagined_steps": 0, "kl_weights": [], "failed_fits": 0}
+        self.notes["reward_weights"] = settings.reward_weights  # Of the latest real steps.
 
     def retune(self, settings: MBMPOSettings) -> None:
         require_room(self.agent, settings)
@@ -71,30 +66,35 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         for scorer in self._scorers:
             allow_fusing(scorer, settings.fused)
 
+    def begin_task(self) -> None:
+        """The real steps so far are of another task."""
+        self._world.begin_task()
+
     def learn(self, experiences: Sequence[RealPlay], steps: int) -> Lesson:
-        play, world, agent = RealPlay.join(experiences), self._world, self.agent
-        if len(play.steps) == 0:  # It was all in an `opening`.
-            return Lesson(0, 0, {})
-        seen = self._few(play.steps["observation"])
-        example = agent.inputs(seen, np.zeros((len(seen), 0), np.float32), np.zeros(len(seen), int))
-        self._begin(steps, example)
-        metrics: dict[str, float | None] = dict.fromkeys(_METRICS)
-        fields: State = {"models": {}, "inner": {}}
-        if world.sound:  # Before the models, or the policy's statistics, have seen `play`.
-            metrics |= self._compare(play)
+        play, world = RealPlay.join(experiences), self._world
+        if self.notes["reward_weights"] != self.settings.reward_weights:
+            self.notes["reward_weights"] = self.settings.reward_weights
+            world.begin_task()
+        could_imagine, trouble = bool(world.sound) and world.ready, None
         world.add(play.steps, self._generator)
-        if not self._holding_statistics:
-            agent.observations.measure(play.steps["observation"])
-        if world.ready:
-            fields["models"] = models = world.refit(self._generator)
-            metrics["diverged_models"] = len(models) - len(world.sound)
-            self._count_failure()
-            if errors := [models[str(member)]["validation_error"] for member in world.sound]:
-                found, fields["inner"] = self._meta_learn()
-                metrics |= found | {"validation_error": float(np.mean(errors))}
+        before = self.weights(), super().state(), world.sound
+        found: State = dict.fromkeys(_METRICS) | {"models": {}, "inner": {}}
+        try:
+            world.check_rules()
+            # Before the models, or the policy's statistics, have seen `play`.
+            found |= self._compare(play) if could_imagine else {}
+            found |= self._improve(play, steps)
+        except Exception as error:  # Whatever it is, it must not cost the real steps.
+            if isinstance(error, DivergedError) and self.settings.inner_steps:
+                error = RandoriError(f"{error} A large `inner_lr` does this too.")
+            trouble, self._norms, world.sound = error, [], before[2]
+            super().restore(*before[:2])
+            world.ensemble.restore(before[0]["aid"])
+        if found["diverged_models"] is not None:
+            trouble = self._count_failure()
+        fields = {name: found.pop(name) for name in ("models", "inner")}
         fields |= {"imagined_steps": self.notes["imagined_steps"], "replay_steps": world.steps}
-        metrics |= self._end(example) | {"explained_variance": self._explained}
-        return Lesson(len(play.steps), len(self._norms), metrics, fields=fields)
+        return Lesson(len(play.steps), len(self._norms), found, fields=fields, trouble=trouble)
 
     def weights(self) -> State:
         return super().weights() | {"aid": self._world.ensemble.state()}
@@ -117,8 +117,21 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         self.notes["imagined_steps"] += tasks.env.steps
         return {"real_return": real, "imagined_return": imagined, "return_gap": imagined - real}
 
-    def _meta_learn(self) -> tuple[dict[str, float], State]:
-        """Returns the metrics, and those of each inner step by its number."""
+    def _improve(self, play: RealPlay, steps: int) -> State:
+        agent, world, seen = self.agent, self._world, self._few(play.steps["observation"])
+        example = agent.inputs(seen, np.zeros((len(seen), 0), np.float32), np.zeros(len(seen), int))
+        self._begin(steps, example)
+        if not self._holding_statistics:
+            agent.observations.measure(play.steps["observation"])
+        found: State = {}
+        if world.ready:
+            found["models"] = models = world.refit(self._generator)
+            found["diverged_models"] = len(models) - len(world.sound)
+            if errors := [models[str(member)]["validation_error"] for member in world.sound]:
+                found |= self._meta_learn() | {"validation_error": float(np.mean(errors))}
+        return found | self._end(example)
+
+    def _meta_learn(self) -> State:
         settings, tasks = self.settings, self._tasks()
         kl_weights = [*self.notes["kl_weights"], *[1.0] * settings.inner_steps]
         kl_weights, all_returns, all_terms = kl_weights[: settings.inner_steps], [], []
@@ -132,10 +145,11 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         self.notes["kl_weights"] = kl_weights
         self.notes["imagined_steps"] += tasks.env.steps
         returns, means = (np.mean(each, axis=0).tolist() for each in (all_returns, all_terms))
-        metrics = dict(zip(Terms._fields, means, strict=False))
+        metrics: State = dict(zip(Terms._fields, means, strict=False))
+        metrics["explained_variance"] = self._explained
         metrics["disagreement"] = self._disagreement(rollouts[0])
         metrics["escapes"] = tasks.env.escapes / tasks.env.steps
-        inner = {
+        metrics["inner"] = {
             str(step): {
                 "return_before": returns[step],
                 "return_after": returns[step + 1],
@@ -144,7 +158,7 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
             }
             for step in range(settings.inner_steps)
         }
-        return metrics, inner
+        return metrics
 
     def _adapt(self, tasks: Tasks) -> tuple[list[Rollout], list[list[Batch]]]:
         """Play before each inner step and after the last. Gives each task its list of batches."""
@@ -169,8 +183,12 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         """Returns the last step's terms, as a mean over the tasks."""
         settings, weights = self.settings, self._own_weights()
         goal = Goal(
-            *(settings.inner_lr, settings.first_order, kl_weights),
-            *(self.now(settings.clip), self.now(settings.entropy_bonus), settings.value_weight),
+            inner_lr=settings.inner_lr,
+            first_order=settings.first_order,
+            kl_weights=kl_weights,
+            clip=self.now(settings.clip),
+            entropy_bonus=self.now(settings.entropy_bonus),
+            value_weight=settings.value_weight,
         )
 
         def work(task: int) -> tuple[Sequence[Tensor | None], Array]:
@@ -197,10 +215,14 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         steps["action"] = self.agent.actions.decode(rollout.samples[rows])
         return self._world.ensemble.disagreement(self._world.sound, steps)
 
-    def _count_failure(self) -> None:
-        count, model_lr = self.notes["failed_fits"]
-        count = count * (model_lr == self.settings.model_lr) + 1
-        self.notes["failed_fits"] = [0 if self._world.sound else count, self.settings.model_lr]
+    def _count_failure(self) -> RandoriError | None:
+        count = 0 if self._world.sound else self.notes["failed_fits"] + 1
+        self.notes["failed_fits"] = count % _MOST_FAILED_FITS
+        if count < _MOST_FAILED_FITS:
+            return None
+        return RandoriError(
+            f"Every model has diverged {count} times in a row. Resume with a lower `model_lr`."
+        )
 
     def _own_weights(self) -> Weights:
         return {name: w for name, w in self.agent.network.named_parameters() if w.requires_grad}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from randori.base.types import Array, State
 from randori.envs.shape import Group
+from randori.maths.sampling import uniforms
 from randori.maths.statistics import Moments
 from randori.nets.heads import Head
 from randori.nets.mlp import MLP
@@ -60,6 +61,11 @@ class Ensemble:
         # [2, amount] the least and greatest of each entry of a Box, and of the reward.
         self._reach, self._bounds = np.zeros((2, 2, amounts))
 
+    @property
+    def most_reward(self) -> float:
+        """A size beyond which no reward is believed, with room for rare ones not yet seen."""
+        return 100 * max(float(np.abs(self._reach[:, -1]).max()), 1)
+
     def initialise(self, member: int, generator: np.random.Generator) -> None:
         """Give one member fresh weights, with which it predicts the mean."""
         self.mlp.initialise(generator)
@@ -67,6 +73,7 @@ class Ensemble:
 
     def study(self, steps: Array) -> Examples:
         """Take the statistics of real `steps` [row] as its own, and make examples of them."""
+        steps = self._without_wrecks(steps)
         for name, codec in self._codecs.items():
             codec.adopt(Moments.initial(len(codec.moments.mean)))
             codec.measure(steps[name])
@@ -108,7 +115,7 @@ class Ensemble:
         levels = outputs[:, self._head.size :] * self._amounts.scale + self._amounts.mean
         levels += self._levels(steps["observation"], np.zeros(len(steps)))
         escaped = ((levels < self._reach[0]) | (levels > self._reach[1])).any(axis=1)
-        self._write(steps, choices, levels.clip(*self._bounds))
+        self._write(steps, choices, levels.clip(*self._bounds), streams)
         return np.asarray(escaped | broken)
 
     def disagreement(self, members: list[int], steps: Array) -> float:
@@ -149,6 +156,20 @@ class Ensemble:
         self._amounts, self._ending = Moments(**state["amounts"]), state["ending"]
         self._reach, self._bounds = state["reach"], state["bounds"]
 
+    def _without_wrecks(self, steps: Array) -> Array:
+        """`steps`, but with no change where a termination left an absurd observation.
+
+        A simulator may end by blowing up. No policy reads that, but it would swamp the statistics.
+        """
+        seen, after = (self._levels(steps[n], steps["reward"]) for n in ("observation", "next"))
+        wrecked = ~(np.abs(after) <= 20 * np.maximum(np.abs(seen).max(axis=0), 1)).all(axis=1)
+        for _, invalid in self._form.find_invalid(steps["next"]):
+            wrecked |= invalid
+        if (wrecked := wrecked & steps["terminated"]).any():
+            steps = steps.copy()
+            steps["next"][wrecked] = steps["observation"][wrecked]
+        return steps
+
     def _outputs(self, inputs: Tensor, weights: Tensor) -> Tensor:
         outputs = self.mlp.plain(inputs, weights)
         offsets = outputs.new_zeros(outputs.shape[-1])
@@ -168,12 +189,12 @@ class Ensemble:
         boxes = [part.reshape(len(part), leaf.size) for leaf, part in pairs if leaf.counts is None]
         return np.concatenate([*boxes, rewards[:, None]], axis=1, dtype=float)
 
-    def _write(self, steps: Array, choices: Array, levels: Array) -> None:
+    def _write(self, steps: Array, choices: Array, levels: Array, streams: Array) -> None:
         steps["reward"], steps["terminated"] = levels[:, -1], choices[:, -1]
         for leaf, part in zip(self._form.leaves, self._form.parts(steps["next"]), strict=True):
             if leaf.counts is None:
                 own, levels = levels[:, : leaf.size].reshape(part.shape), levels[:, leaf.size :]
-                part[...] = own if part.dtype.kind == "f" else np.rint(own)
+                part[...] = own if part.dtype.kind == "f" else _rounded(own, streams)
             else:
                 own, choices = choices[:, : leaf.size].reshape(part.shape), choices[:, leaf.size :]
                 part[...] = own + leaf.starts
@@ -191,3 +212,9 @@ class Ensemble:
         )
         kept = np.where(least >= low, low, -np.inf), np.where(most <= high, high, np.inf)
         self._bounds = self._reach.clip(*kept)
+
+
+def _rounded(values: Array, streams: Array) -> Array:
+    """Up or down by chance, which keeps the mean. A small fraction is only the model's error."""
+    draws = uniforms(streams, values[0].size).reshape(values.shape)
+    return np.asarray(np.floor(values + draws.clip(0.1, 0.9)))

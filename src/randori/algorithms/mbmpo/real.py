@@ -49,10 +49,10 @@ class RealPlay(NamedTuple):
 
 
 class RealScribe:
-    """A `Scribe` of `RealPlay`, which it checks against the user's `rules`."""
+    """A `Scribe` of `RealPlay`, which tries the user's `rules` on the first step of each."""
 
     def __init__(self, group: Group, copies: int, length: int, rules: Rules) -> None:
-        self._form, self._rules = group.observations, rules
+        self._rules = rules
         self._steps = np.zeros((copies, length), step_type(group))
         self._decided, self._cut = np.zeros((2, copies, length), bool)
         self._first = np.ones(copies, bool)
@@ -70,14 +70,10 @@ class RealScribe:
         now, ended = self._steps[:, self._time], step.finished
         now["reward"], now["terminated"] = step.rewards[:, 0], step.terminated[:, 0]
         now["next"], now["first"] = step.observations[0][:, 0], self._first
-        if ended.any():
-            now["next"][ended] = step.final_observations[0][ended, 0]
-            # No policy reads what follows a termination, so nothing else has checked it.
-            for _, invalid in self._form.find_invalid(now["next"]):
-                now["next"][invalid] = now["observation"][invalid]
+        now["next"][ended] = step.final_observations[0][ended, 0]
         decided = self._decided[:, self._time]
         self._cut[:, self._time], self._first = step.cut, ended | (self._first & ~decided)
-        if self._time == 0:  # Most mistakes show at once, before they have cost a fragment.
+        if self._time == 0:  # Most mistakes show at once. The learner checks the other steps.
             self._rules.check(now[decided])
         self._time += 1
 
@@ -85,9 +81,7 @@ class RealScribe:
         self._time, times = 0, np.arange(self._steps.shape[1])
         ends = np.where(self._cut, times, times[-1])
         left = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1] - times + 1
-        play = RealPlay(self._steps[self._decided], left[self._decided])
-        self._rules.check(play.steps)
-        return play
+        return RealPlay(self._steps[self._decided], left[self._decided])
 
     def state(self) -> State:
         return {"first": self._first.copy()}

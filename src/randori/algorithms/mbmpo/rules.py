@@ -29,15 +29,24 @@ class Rules:
         references = {field: getattr(settings, name) for field, name in _SETTINGS.items()}
         self._functions = {f: _function(_SETTINGS[f], r) for f, r in references.items() if r}
 
-    def apply(self, steps: Array) -> None:
+    def __bool__(self) -> bool:
+        return bool(self._functions)
+
+    def apply(self, steps: Array, most_reward: float) -> None:
         """Overrule imagined `steps`, except where a function has no finite answer.
 
-        A model may imagine what cannot be, such as a cosine above 1.
+        A model may imagine what cannot be, such as a cosine above 1. So an answer may also be wild,
+        and one such reward would swamp the statistics of the returns for good.
         """
         for field in self._functions:
-            with np.errstate(all="ignore"):
-                given = self._ask(field, steps)
-            steps[field] = np.where(np.isfinite(given), given, steps[field])
+            try:
+                with np.errstate(all="ignore"):
+                    given = self._ask(field, steps)
+            except Exception as error:
+                error.add_note(f"`{_SETTINGS[field]}` was asked about imagined steps.")
+                raise
+            tamed = given.clip(-most_reward, most_reward)
+            steps[field] = np.where(np.isfinite(given), tamed, steps[field])
 
     def check(self, steps: Array) -> None:
         """Raise `UsageError` unless the functions agree with real `steps`."""

@@ -35,6 +35,7 @@ class MBMPOSettings(PolicySettings):
     budget: Whole = _default("budget", 20_000)
     schedule_steps: Whole = _default("schedule_steps", 20_000)
     window: Whole = _default("window", 5)
+    checkpoint_seconds: Number = _default("checkpoint_seconds", 0)
     lr: PositiveSchedule = _default("lr", (3e-3, 1e-3))
     entropy_bonus: Schedule = _default("entropy_bonus", (0.01, 0.003))
 
@@ -56,12 +57,15 @@ class MBMPOSettings(PolicySettings):
     reward_function: Code = Field(None, description="Your function, in place of learned rewards.")
     ending_function: Code = Field(None, description="Your function, in place of learned endings.")
     reward_tolerance: Annotated[Number, Field(ge=0)] = Field(
-        1e-3, description="`reward_function` may miss a real reward r by this times 1 + |r|."
+        1e-3, description="`reward_function` may miss by this, plus this share of the reward."
     )
     replay_megabytes: Annotated[Positive, Field(le=2**20)] = Field(
         128, description="Room for the latest real steps, in MiB."
     )
     replay_fill: Whole = Field(200, ge=2, description="Real steps before learning begins.")
+    earlier_tasks: bool = Field(
+        False, description="Fit to real steps from before a change of the environment, too."
+    )
 
     horizon: Whole = Field(32, ge=1, le=10_000, description="Most steps of an imagined episode.")
     imagined_envs: Whole = Field(
@@ -86,12 +90,14 @@ class MBMPOSettings(PolicySettings):
     gae_lambda: Share = Field(0.95, description="Decay of the advantage estimate's trace.")
 
     @model_validator(mode="after")
-    def _sees_the_whole_state(self) -> Self:
+    def _can_be_modelled(self) -> Self:
         if self.memory != "none" or self.frames > 1:
             raise ValueError(
                 "`mbmpo` imagines from single observations, so it takes no `memory` or `frames`. "
                 "Put what must be remembered into the observation, or use `ppo`."
             )
+        if self.opening:
+            raise ValueError("`mbmpo` would not keep the real steps of an `opening`. Set it to 0.")
         return self
 
     @classmethod

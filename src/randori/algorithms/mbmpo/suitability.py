@@ -6,7 +6,7 @@ from randori.envs.shape import Group, Layout
 from randori.players.policy import Policy
 
 _MOST_NUMBERS = 2048  # In an observation and an action, with a one-hot code for each choice.
-_MOST_HELD = 100_000_000  # Numbers in one round's rollouts, or in one gradient step of the models.
+_MOST_HELD = 30_000_000  # Numbers in one round's rollouts, or in one gradient step of the models.
 
 
 def vet(layout: Layout) -> Group:

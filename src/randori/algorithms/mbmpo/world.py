@@ -18,6 +18,7 @@ from randori.experience.replay import Items, Replay, capacity
 from randori.maths.streams import Purpose, derive
 
 _MOST_STUDIED = 20_000_000  # Numbers in the steps of one fit. Of more, it takes a sample.
+_CHECKED_AT_ONCE = 4096
 
 log = logging.getLogger(__name__)
 
@@ -35,25 +36,39 @@ class World:
             self.ensemble.initialise(member, generator)
         self._replay = Replay(step_type(group), *_limits(settings))
         self.sound: list[int] = []  # The members that have been fitted, and did not diverge.
+        self._task_from = 0  # The number of the present task's first step.
 
     @property
     def steps(self) -> int:
-        """How many real steps it holds."""
-        return self._replay.end - self._replay.first
+        """How many real steps it can be fitted to."""
+        return self._replay.end - self._first
 
     @property
     def ready(self) -> bool:
-        """Whether it has had enough real steps to learn from."""
-        return self._replay.end >= self._settings.replay_fill
+        """Whether those are enough."""
+        return self.steps >= self._settings.replay_fill
 
     def retune(self, settings: MBMPOSettings) -> None:
         """Go on with `settings`, or raise `UsageError`."""
-        if (room := capacity(self._replay.rows.dtype, _limits(settings)[1])) < settings.replay_fill:
+        room = capacity(self._replay.rows.dtype, _limits(settings)[1])
+        needed = max(settings.replay_fill, settings.batch, settings.envs * settings.rollout)
+        if room < needed:
             raise UsageError(
                 f"A replay of {settings.replay_megabytes:g} MiB holds {room:,} steps of this "
-                "environment. Raise `replay_megabytes`, or lower `replay_fill`."
+                f"environment, and `replay_fill` or an iteration has {needed:,}. Raise "
+                "`replay_megabytes`."
             )
         self._rules, self._settings = Rules(self._group, settings), settings
+
+    def begin_task(self) -> None:
+        """Set the steps so far aside. They are costly, so stay in the replay."""
+        if self.steps and not self._settings.earlier_tasks:
+            log.warning(
+                "The task has changed, so the models leave its %s earlier real steps aside. If "
+                "dynamics and rewards are as they were, set `earlier_tasks=true`.",
+                f"{self.steps:,}",
+            )
+        self._task_from = self._replay.end
 
     def add(self, steps: Array, generator: np.random.Generator) -> None:
         """Keep real `steps`."""
@@ -61,15 +76,23 @@ class World:
         ones = np.ones(len(steps), np.int64)
         self._replay.add(Items(steps, ones, ones), generator)
 
+    def check_rules(self) -> None:
+        """Raise `UsageError` unless the user's functions agree with this task's real steps."""
+        replay = self._replay
+        firsts = range(max(self._task_from, replay.first), replay.end, _CHECKED_AT_ONCE)
+        for first in firsts if self._rules else ():
+            numbers = np.arange(first, min(first + _CHECKED_AT_ONCE, replay.end))
+            self._rules.check(replay.read(numbers))
+
     def refit(self, generator: np.random.Generator) -> State:
         """Fit the members to the real steps, and return each one's metrics by its number."""
         settings, replay, ensemble = self._settings, self._replay, self.ensemble
         rows, most = np.arange(self.steps), _MOST_STUDIED // ensemble.mlp.sizes[0]
         if len(rows) > most:
             rows = generator.choice(rows, most, replace=False)
-        edges = replay.first, replay.end
+        edges = self._first, replay.end
         held = held_out(self._seed, settings.ensemble, *edges, settings.validation_share)[:, rows]
-        examples = ensemble.study(replay.read(replay.first + rows))
+        examples = ensemble.study(replay.read(self._first + rows))
         found = fit(ensemble, examples, held, settings, generator)
         self.sound = np.flatnonzero(~found.diverged).tolist()
         if lost := np.flatnonzero(found.diverged).tolist():
@@ -93,17 +116,17 @@ class World:
 
     def imagine(self) -> ImaginedEnv:
         """The sound members as an environment."""
-        settings, replay = self._settings, self._replay
-        held = replay.read(np.arange(replay.first, replay.end))
-        starts = held["observation"]
-        if settings.start_from == "first" and held["first"].any():
-            starts = starts[held["first"]]
+        settings, rows = self._settings, self._replay.rows
+        places = np.arange(self._first, self._replay.end) % len(rows)
+        if settings.start_from == "first" and (firsts := rows["first"][places]).any():
+            places = places[firsts]
+        starts = rows["observation"][places]
         manner = settings.imagined_envs, starts, settings.horizon, self._rules
         return ImaginedEnv(self._group, self.ensemble, self.sound, *manner)
 
     def state(self) -> State:
         """All but the ensemble, which goes with the agent."""
-        return {"replay": self._replay.state(), "sound": list(self.sound)}
+        return {"replay": self._replay.state(), "sound": [*self.sound], "task": self._task_from}
 
     def restore(self, aid: State | None, state: State) -> None:
         """Continue from `state`, with the ensemble in an agent's `aid` if it has one that fits."""
@@ -111,7 +134,11 @@ class World:
             self.ensemble.restore(aid)
         self._replay = Replay(self._replay.rows.dtype, *_limits(self._settings))
         self._replay.restore(state["replay"])
-        self.sound = list(state["sound"])
+        self.sound, self._task_from = list(state["sound"]), state["task"]
+
+    @property
+    def _first(self) -> int:
+        return max(self._replay.first, 0 if self._settings.earlier_tasks else self._task_from)
 
 
 def _limits(settings: MBMPOSettings) -> tuple[int, int]:

@@ -9,18 +9,19 @@ import tempfile
 
 from common import SEEDS, flags, python, randori, show, spread
 
-EVERY = 200  # Real steps between evaluations.
-MOST_STEPS = {"mbmpo": 20_000, "ppo": 100_000}
+CHEETAH = "HalfCheetah-v5"
+MOST_STEPS = {"mbmpo": 20_000, "ppo": 50_000}
 VARIANTS = {"`mbmpo`": {}, "`mbmpo`, `inner_steps=0`": {"inner_steps": 0}}
-# The best of a random search for the fewest steps, on other seeds than these.
+# The best of some 60 and 90 settings that were tried for the fewest steps, on other seeds.
+FRUGAL = {"epochs": 20, "lr": 0.002, "clip": 0.3, "entropy_bonus": 0, "activation": "relu"}
 FRUGAL_PPO = {
-    "Pendulum-v1": {},
-    "CartPole-v1": {},
+    "Pendulum-v1": {"envs": 8, "rollout": 32, "minibatch": 128, "gamma": 0.93, "gae_lambda": 0.7},
+    "CartPole-v1": {"envs": 4, "rollout": 64, "minibatch": 64, "gamma": 0.98, "gae_lambda": 0.8},
 }
 
 
 def climb(algorithm, env, settings, target, seed):
-    """Train until 100 fresh episodes reach `target`. Ten others say when that is worth trying."""
+    """Train until 100 fresh episodes reach `target`. After each iteration, 10 others screen it."""
     import randori
 
     with (
@@ -29,9 +30,7 @@ def climb(algorithm, env, settings, target, seed):
     ):
         steps, score = 0, -float("inf")
         while score < target and steps < MOST_STEPS[algorithm]:
-            due = steps + EVERY
-            while steps < due:
-                steps = trainer.train()["steps"]
+            steps = trainer.train()["steps"]
             for episodes in (10, 100):
                 fresh = {"episodes": episodes, "seed": steps + episodes}
                 found = randori.evaluate(env, trainer.agent, **fresh)
@@ -42,7 +41,7 @@ def climb(algorithm, env, settings, target, seed):
 
 def steps_to(env, target):
     contenders = {name: ("mbmpo", settings) for name, settings in VARIANTS.items()}
-    contenders["`ppo`, tuned for few steps"] = "ppo", FRUGAL_PPO[env]
+    contenders["`ppo`, tuned for few steps"] = "ppo", FRUGAL | FRUGAL_PPO[env]
     rows = []
     for name, (algorithm, settings) in contenders.items():
         orders = (json.dumps([algorithm, env, settings, target, seed]) for seed in range(5))
@@ -52,16 +51,20 @@ def steps_to(env, target):
     show([f"{env} to {target}", "Real steps", "Score", "Training seconds", "Peak MB"], rows)
 
 
+def run_cheetah(settings, seed):
+    with tempfile.TemporaryDirectory() as run:
+        limits = "--steps", 100_000, "--seed", seed, "--out", run
+        done = randori("train", "mbmpo", CHEETAH, *limits, *flags(settings), "--json")
+        (result,) = randori("eval", CHEETAH, run, "--episodes", 20, "--json").json["results"]
+    return result["return_mean"], done.seconds, done.peak_megabytes
+
+
 def cheetah():
-    env, rows = "HalfCheetah-v5", []
+    rows = []
     for name, settings in VARIANTS.items():
-        with tempfile.TemporaryDirectory() as run:
-            limits = "--steps", 100_000, "--seed", SEEDS[0], "--out", run
-            done = randori("train", "mbmpo", env, *limits, *flags(settings), "--json")
-            (result,) = randori("eval", env, run, "--episodes", 30, "--json").json["results"]
-        figures = result["return_mean"], done.json["imagined_steps"], done.seconds
-        rows.append([name, *(f"{each:,.0f}" for each in (*figures, done.peak_megabytes))])
-    show([f"{env} after 100,000 steps", "Return", "Imagined steps", "Seconds", "Peak MB"], rows)
+        found = [run_cheetah(settings, seed) for seed in SEEDS]
+        rows.append([name, *(spread(column, ",.0f") for column in zip(*found, strict=True))])
+    show([f"{CHEETAH} after 100,000 steps", "Return", "Seconds", "Peak MB"], rows)
 
 
 PARTS = {

@@ -111,7 +111,7 @@ def test_a_split_run_equals_an_unbroken_one(small, env):
 
 
 def test_a_resume_can_change_the_inner_steps_but_not_the_ensemble(small):
-    with small("Pendulum-v1") as training:
+    with small("Pendulum-v1", {"envs": 1}) as training:
         training.fit(iterations=1)
     assert "needs a new run" in run(f"resume {training.run} --set ensemble=2").stderr
     result = as_json(f"resume {training.run} --steps 120 --set inner_steps=3")

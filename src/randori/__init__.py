@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from randori.experience.watching import Transition
     from randori.league.matchmaking import Matchups
     from randori.players.agent import Agent
+    from randori.reporting.report import report
     from randori.runtime.queue import Queue
     from randori.serving.exporting import export
+    from randori.tracking.tracker import TrackedRun, Tracker
     from randori.training.control import Control
 
 __all__ = [
@@ -38,6 +40,8 @@ __all__ = [
     "Matchups",
     "Queue",
     "RandoriError",
+    "TrackedRun",
+    "Tracker",
     "Trainer",
     "Transition",
     "UsageError",
@@ -49,6 +53,7 @@ __all__ = [
     "extract",
     "load",
     "record",
+    "report",
     "trainable",
 ]
 
@@ -60,6 +65,8 @@ _HOMES = {
     "Game": "envs.game",
     "Matchups": "league.matchmaking",
     "Queue": "runtime.queue",
+    "TrackedRun": "tracking.tracker",
+    "Tracker": "tracking.tracker",
     "Trainer": "api.trainer",
     "Transition": "experience.watching",
     "arena": "api.contests",
@@ -69,6 +76,7 @@ _HOMES = {
     "extract": "api.extracting",
     "load": "api.players",
     "record": "api.collecting",
+    "report": "reporting.report",
     "trainable": "api.tuning",
 }
 

@@ -32,6 +32,7 @@ def names() -> Sections:
             "RUN#best": "The checkpoint of a run with the best mean return.",
             "RUN#MEMBER": "A league's member, such as main-3, or one of its lineages.",
             "RUN#nash": "The Nash mixture of a league's members.",
+            "mlflow:ID, wandb:PATH": "A run's latest agent, from a tracker.",
             **{name: _first_line(kind) for name, kind in (SCRIPTS | SEARCHES).items()},
             "FILE.py:NAME": "Your own function that picks an action, or class with act().",
             "greedy:PLAYER": "That player, always taking its best action.",

@@ -12,10 +12,11 @@ from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, Trials
 from randori.api.players import GREEDY, Candidate, find_player
 from randori.api.selecting import Selection, run_of
-from randori.base.errors import RandoriError
+from randori.base.errors import describe
 from randori.base.types import State
 from randori.evaluation.episodes import Evaluation
 from randori.maths.statistics import interquartile_interval, interquartile_mean
+from randori.tracking.fetching import is_tracked
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Comparison:
 
         A run counts once, by its last player, since its checkpoints are not independent.
         """
-        by_run = {run_of(each.player): each.returns for each in self.results}
+        by_run = {_identity(each.player): each.returns for each in self.results}
         returns = np.array([each for run, each in by_run.items() if run is not None])
         if len(returns) < 2:
             return None
@@ -68,12 +69,7 @@ def compare(
         except Exception as error:
             if alone:
                 raise
-            why = (
-                str(error)
-                if isinstance(error, RandoriError)
-                else f"{type(error).__name__}: {error}"
-            )
-            found.failures[name] = why.removeprefix(f"{name}: ")
+            found.failures[name] = describe(error).removeprefix(f"{name}: ")
             log.warning("%s is left out. %s", name, found.failures[name])
 
     human = any(name.removeprefix(GREEDY) == "human" for name in selection.players)
@@ -92,6 +88,12 @@ def compare(
                 found.results.append(trials.evaluate(player))
                 progress(found.results[-1])
     return found
+
+
+def _identity(player: str) -> object:
+    """The same for all the players of one run."""
+    folder = run_of(player)
+    return folder.parent if folder and is_tracked(player.removeprefix(GREEDY)) else folder
 
 
 def _loadable(names: Iterable[str], trust_code: bool) -> Iterator[Candidate]:

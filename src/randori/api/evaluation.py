@@ -16,7 +16,7 @@ from randori.api.sharing import Sharing
 from randori.base.errors import UsageError, whole_number
 from randori.envs.shape import Env, Renderable, Teams
 from randori.envs.teams import teamed
-from randori.evaluation.episodes import Evaluation, Lot, first_episode_frames, play_lot, summarise
+from randori.evaluation.episodes import Evaluation, Lot, first_episode, play_lot, summarise
 from randori.evaluation.onlooker import Onlooker
 from randori.experience.watching import Measure
 from randori.maths.streams import MOST_SEED
@@ -165,8 +165,8 @@ class Trials(contextlib.ExitStack):
             if not isinstance(drawn, Renderable):
                 raise UsageError("This environment cannot be drawn. Give it a `render` method.")
             tables = [self._table(drawn, player) for player in players]
-            frames = (f for t in tables for f in first_episode_frames(t, plan.seed, plan.max_steps))
-            self._video.write(frames, drawn.frames_per_second)
+            pauses = (p for t in tables for p in first_episode(t, plan.seed, plan.max_steps))
+            self._video.write((drawn.render(0) for _ in pauses), drawn.frames_per_second)
 
     def agree_on_teams(self, players: Iterable[Candidate]) -> None:
         """Seat everyone in the teams of the first of `players` that has any, so returns compare."""

@@ -27,6 +27,7 @@ from randori.players.searchers import MctsPlayer, MinimaxPlayer
 from randori.players.squad import agent_from
 from randori.storage import checkpoints
 from randori.storage.run import is_run, shelf_of
+from randori.tracking import fetching
 
 PlayerLike: TypeAlias = str | os.PathLike[str] | Agent | Callable[..., Any]
 
@@ -109,6 +110,8 @@ def require_present(player: str | os.PathLike[str]) -> None:
 
 def locate(player: str | os.PathLike[str]) -> tuple[Path, str | None]:
     """The folder that `player` names, and what it asks for after a #."""
+    if fetching.is_tracked(player):
+        return fetching.fetch(str(player)), None
     folder = user_path(player)
     stem, mark, member = str(folder).rpartition("#")
     return (Path(stem), member) if stem and mark and not folder.exists() else (folder, None)
@@ -122,6 +125,8 @@ def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Can
         found = find_player(re.sub(f"^({GREEDY})+", "", player), trust_code)
         lasting = GREEDY + found.lasting_name.removeprefix(GREEDY)
         return replace(found, name=player, lasting_name=lasting, greedy=True)
+    if isinstance(player, str) and fetching.is_tracked(player):
+        return _saved(player, trust_code)
     if isinstance(player, str) and player in SCRIPTS:
         return Candidate(player, _expert if player == "expert" else SCRIPTS[player], player)
     if isinstance(player, str) and (search := _search_in(player)) is not None:
@@ -156,8 +161,9 @@ def of_agent(name: str, agent: Agent, lasting_name: str) -> Candidate:
 
 
 def _read(player: str | os.PathLike[str]) -> members.Member:
-    require_present(player)
     folder, member = locate(player)
+    if not fetching.is_tracked(player):
+        require_present(player)
     if member not in (None, BEST):
         return members.read(folder, member)
     found = (
@@ -171,7 +177,9 @@ def _read(player: str | os.PathLike[str]) -> members.Member:
 
 
 def _saved(player: str | os.PathLike[str], trust_code: bool) -> Candidate:
-    name, (agent, script, greedy) = os.fspath(player), _read(player)
+    name = os.fspath(player)
+    player = locate(player)[0] if fetching.is_tracked(player) else player
+    agent, script, greedy = _read(player)
     if agent is None:
         source = str(script).removeprefix(GREEDY)
         require_trust(source if user_code.is_reference(source) else None, trust_code)

@@ -36,6 +36,14 @@ def is_space_file(name: str) -> bool:
     return name.lower().endswith((".toml", ".json"))
 
 
+def names_code(name: str) -> bool:
+    """Whether making this environment would import a file or a module that its name chooses."""
+    family, _, rest = name.partition(":")
+    return user_code.is_reference(name) or (
+        family != "openspiel" and ":" in (rest if family == "pettingzoo" else name)
+    )
+
+
 def find_source(name: str) -> Any:
     """The class, function or instance that `name` stands for."""
     if name in BUILT_IN:

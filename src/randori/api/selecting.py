@@ -1,4 +1,4 @@
-"""Turns folders, globs and job files into the names of single players."""
+"""Turns folders, globs, trackers' runs and job files into the names of single players."""
 
 import glob
 import re
@@ -14,6 +14,7 @@ from randori.base.errors import UsageError, brief, unknown
 from randori.base.paths import user_path
 from randori.storage import checkpoints
 from randori.storage.run import METRICS, is_run, peek_record, shelf_of
+from randori.tracking import fetching
 
 MOST_PLAYERS = 10_000
 _MOST_DEPTH = 6  # Of the folders in which runs are looked for.
@@ -51,6 +52,8 @@ def expand(name: str, beside: Path = Path()) -> list[str]:
     """
     if name.startswith(GREEDY):
         return [GREEDY + each for each in expand(re.sub(f"^({GREEDY})+", "", name), beside)]
+    if fetching.is_tracked(name):
+        return fetching.pin(name)
     if is_script(name):
         return [user_code.beside(beside / "job", name) if user_code.is_reference(name) else name]
     stem, mark, which = name.rpartition("#")

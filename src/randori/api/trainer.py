@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 
 from randori.algorithms.imitation import BC
-from randori.api import members, opponents, recording
+from randori.api import members, opponents, recording, trackers
 from randori.api.algorithms import find_algorithm
 from randori.api.configs import ConfigLike, league_preset_for, preset_for, read_config
 from randori.api.data_rig import NO_RETURNS, DataRig, require_one_source
@@ -61,6 +61,8 @@ class Trainer:
     - `metrics(transition)` returns numbers to track, and may log records.
     - `callback(control)` is called between iterations.
     - `evaluator(agent, play)` replaces the evaluation during training.
+
+    `track` is "wandb:PROJECT", "mlflow:EXPERIMENT" or your own `Tracker`, or a list of them.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class Trainer:
         metrics: Measure | str | None = None,
         callback: Callback | str | None = None,
         evaluator: Evaluator | str | None = None,
+        track: trackers.TrackLike = None,
         init: Agent | str | os.PathLike[str] | None = None,
         opponent: PlayerLike | None = None,
         league: bool = False,
@@ -123,6 +126,7 @@ class Trainer:
             versions=recording.versions(),
         )
         with contextlib.ExitStack() as if_failed, contextlib.ExitStack() as held:
+            tracked = trackers.choose(track, record)
             rival = None if league else opponents.choose(opponent, record)
             require_one_source(record, settings, given)
             taught_by = opponents.teachers(settings.plain(), given, record)
@@ -146,7 +150,7 @@ class Trainer:
             held.callback(run.close)
             opponents.keep(rival, taught_by, run, record)
             rig.move_into(run, resumed=False)
-            self._loop = Loop(rig, Course(), called, run, record)
+            self._loop = Loop(rig, Course(), called, run, record, tracked)
             held.callback(self._loop.close)
             if first is not None or getattr(rig.base, "outsiders", None):
                 self._loop.save()  # So that no resume ever needs the other agents.
@@ -169,6 +173,7 @@ class Trainer:
         metrics: Measure | str | None = None,
         callback: Callback | str | None = None,
         evaluator: Evaluator | str | None = None,
+        track: trackers.TrackLike = None,
         algorithm: str | None = None,
         opponent: PlayerLike | None = None,
         trust_code: bool = False,
@@ -194,6 +199,7 @@ class Trainer:
             record.algorithm = algorithm
             record.env = recording.lasting_name(env)
             record.env_args = recording.store_arguments(arguments)
+            tracked = trackers.choose(track, record)
             record.trust_code |= bool(trust_code)
             kept = opponent is None or before.league
             rival = opponents.recall(folder, record) if kept else opponents.choose(opponent, record)
@@ -218,7 +224,7 @@ class Trainer:
             rig.move_into(folder, resumed=checkpoint is not None)
 
             self = cls.__new__(cls)
-            self._loop = Loop(rig, course, called, folder, record, checkpoint)
+            self._loop = Loop(rig, course, called, folder, record, tracked, checkpoint)
             held.callback(self._loop.close)
             recording.note_changes(record, before, self.result["steps"])
             opponents.keep(rival, taught_by, folder, record)

@@ -73,6 +73,11 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = 10**9) -> in
     return int(value)
 
 
+def describe(error: BaseException) -> str:
+    """An error in a line or so. Ours need no name."""
+    return str(error) if isinstance(error, RandoriError) else f"{type(error).__name__}: {error}"
+
+
 def brief(value: object) -> str:
     """A repr short enough to quote in a message."""
     text = " ".join(repr(value).split())

@@ -1,8 +1,8 @@
-"""Turns what users' code hands over into data that a run's files can hold."""
+"""Plain data: what a run's files can hold."""
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from randori.base.errors import UsageError, brief
@@ -43,6 +43,15 @@ def plain(value: Any, what: str, exact: bool = True) -> Any:
         )
 
     return convert(value, 0)
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in nested dicts, with its keys joined by `/`. A histogram is one value."""
+    for name, value in tree.items():
+        if isinstance(value, dict) and not isinstance(value.get("counts"), list):
+            yield from leaves(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value
 
 
 def _is_name(key: object) -> bool:

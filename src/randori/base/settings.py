@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    StringConstraints,
     ValidationError,
     model_validator,
 )
@@ -85,6 +86,11 @@ Widths = Annotated[
     Field(max_length=16),
     BeforeValidator(split),
 ]
+Patterns = Annotated[
+    tuple[Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)], ...],
+    Field(max_length=100),
+    BeforeValidator(split),
+]
 
 Seats = Annotated[
     Annotated[tuple[Whole, ...], Field(max_length=1000), BeforeValidator(split)] | None, OR_NONE
@@ -128,6 +134,7 @@ _NOT_SETTINGS = (
     "callback",
     "evaluator",
     "metrics",
+    "track",
 )
 
 
@@ -176,6 +183,13 @@ class Settings(BaseModel):
         3, ge=2, description="Latest checkpoints to keep, besides the best."
     )
     tensorboard: bool = Field(True, description="Write TensorBoard event files.")
+    track_metrics: Patterns = Field(
+        ("*",), description="Patterns for the metrics that trackers get; ! leaves out."
+    )
+    track_checkpoints: bool = Field(False, description="Send trackers each checkpoint's agent.")
+    track_seconds: Number = Field(
+        60, ge=0, le=10**6, description="How long a run that has ended waits for its trackers."
+    )
     keep_records: Whole = Field(
         10_000, ge=1, le=10**7, description="Latest unread records that the log holds."
     )

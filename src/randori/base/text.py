@@ -29,4 +29,14 @@ def encoding_of(start: bytes) -> str:
 
 def printable(text: str) -> str:
     """The user's `text`, with anything that could steer a terminal spelled out."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def figure(value: float | None) -> str:
+    """A number to about four significant figures, without an exponent where that reads well."""
+    if value is None:
+        return "-"
+    value = 0 if abs(value) < 1e-14 else value  # What is left when shares of a reward cancel.
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from randori.base.text import figure
 from randori.cli import options as flag
-from randori.cli.output import figure, say, working
+from randori.cli.output import say, working
 from randori.cli.values import pairs, seat_numbers
 
 _LINE_SECONDS = 5

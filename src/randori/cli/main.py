@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from randori.base.version import __version__
 from randori.cli import data as datasets
-from randori.cli import measuring, reports, serving
+from randori.cli import measuring, reporting, serving, summaries
 from randori.cli import options as flag
 from randori.cli.output import table, working
 from randori.cli.values import pairs
@@ -73,6 +73,7 @@ def train(
     metrics: flag.Metrics = None,
     callback: flag.Callback = None,
     evaluator: flag.Evaluator = None,
+    track: flag.Track = None,
     workers: flag.Workers = 0,
     address: flag.Address = None,
     cluster: flag.Cluster = None,
@@ -112,6 +113,7 @@ def league(
     metrics: flag.Metrics = None,
     callback: flag.Callback = None,
     evaluator: flag.Evaluator = None,
+    track: flag.Track = None,
     workers: flag.Workers = 0,
     address: flag.Address = None,
     cluster: flag.Cluster = None,
@@ -166,6 +168,7 @@ def resume(
     metrics: flag.Metrics = None,
     callback: flag.Callback = None,
     evaluator: flag.Evaluator = None,
+    track: flag.Track = None,
     workers: Annotated[
         int | None, flag.whole("Processes to play in; by default as before.")
     ] = None,
@@ -194,6 +197,7 @@ def resume(
             metrics=metrics,
             callback=callback,
             evaluator=evaluator,
+            track=track,
             algorithm=algorithm,
             opponent=opponent,
             trust_code=trust_code,
@@ -213,12 +217,13 @@ def standings(
         from randori.base.paths import user_path
 
         found = members.standings(user_path(run))
-    print(json.dumps(found) if as_json else reports.league_table(found))
+    print(json.dumps(found) if as_json else summaries.league_table(found))
 
 
 app.command("eval")(measuring.evaluate)
 for _command in (measuring.arena, measuring.analyse, measuring.exploit, measuring.play):
     app.command()(_command)
+app.command()(reporting.report)
 for _maker in (datasets.record, datasets.extract, serving.serve, serving.export):
     app.command()(_maker)
 
@@ -239,7 +244,7 @@ def check(
         from randori.api.checking import check_environment
 
         found = check_environment(env, pairs(env_args, "--env-arg"), steps, seed)
-    print(json.dumps(dataclasses.asdict(found)) if as_json else reports.checkup(found))
+    print(json.dumps(dataclasses.asdict(found)) if as_json else summaries.checkup(found))
     if found.problems:
         raise typer.Exit(1)
 

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from randori.cli import options as flag
-from randori.cli import reports
+from randori.cli import summaries
 from randori.cli.output import say, working
 from randori.cli.values import pairs, seat_numbers
 
@@ -69,17 +69,17 @@ def evaluate(
         plan = Plan(**chosen, metrics=metrics, video=video, trust_code=trust_code, render=render)
         plan.placement = placement
         file = None if out is None else ResultsFile(out)
-        found = compare(env, selection, plan, arguments, reports.tracker(len(selection.players)))
+        found = compare(env, selection, plan, arguments, summaries.tracker(len(selection.players)))
         results = found.plain()
     print(
         json.dumps(results)
         if as_json
-        else reports.evaluations(found.results, results["across_runs"])
+        else summaries.evaluations(found.results, results["across_runs"])
     )
     with working():
         if file is not None:
             file.write(results)
-    for line in reports.evaluation_notes(found):
+    for line in summaries.evaluation_notes(found):
         say(line)
     if found.failures:
         raise typer.Exit(1 if found.results else 2)
@@ -125,10 +125,10 @@ def arena(
             max_steps=max_steps,
             render=render,
             trust_code=trust_code,
-            progress=lambda pair: say(reports.pair_line(pair)),
+            progress=lambda pair: say(summaries.pair_line(pair)),
             **place,
         )
-    print(json.dumps(dataclasses.asdict(standings)) if as_json else reports.standings(standings))
+    print(json.dumps(dataclasses.asdict(standings)) if as_json else summaries.standings(standings))
 
 
 def analyse(
@@ -153,7 +153,7 @@ def analyse(
             analysing.analyse(env, player, positions, seed, simulations, arguments, trust_code)
         )
     lines = (json.dumps(dataclasses.asdict(each)) for each in opinions)
-    print("\n".join(lines) if as_json else reports.opinions(opinions))
+    print("\n".join(lines) if as_json else summaries.opinions(opinions))
 
 
 def exploit(
@@ -193,7 +193,7 @@ def exploit(
                 trust_code=trust_code,
                 progress=show,
             )
-    print(json.dumps(dataclasses.asdict(found)) if as_json else reports.exploitability(found))
+    print(json.dumps(dataclasses.asdict(found)) if as_json else summaries.exploitability(found))
 
 
 def play(

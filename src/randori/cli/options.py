@@ -65,6 +65,10 @@ Callback = Annotated[
 Evaluator = Annotated[
     str | None, Option(metavar="FILE.py:NAME", help="Your function to evaluate during training.")
 ]
+Track = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="wandb:PROJECT, mlflow:EXPERIMENT or file.py:name; repeatable."),
+]
 TrustCode = Annotated[
     bool, Option("--trust-code", help="Run the Python file that an agent names as its network.")
 ]

@@ -46,14 +46,6 @@ def working(diverted: bool = True) -> Iterator[None]:
         log.propagate = True
 
 
-def figure(value: float | None) -> str:
-    """A number to about four significant figures, without an exponent where that reads well."""
-    if value is None:
-        return "-"
-    value = 0 if abs(value) < 1e-14 else value  # What is left when shares of a reward cancel.
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-
-
 def table(rows: list[list[Any]]) -> str:
     """Rows in aligned columns."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]

@@ -13,10 +13,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from randori.base.text import printable
+from randori.base.text import figure, printable
 from randori.base.types import State
-from randori.cli.output import figure, say
-from randori.cli.reports import (
+from randori.cli.output import say
+from randori.cli.summaries import (
     describe_imitation,
     describe_returns,
     describe_standings,

@@ -12,7 +12,18 @@ from randori.cli import options as flag
 from randori.cli.output import say, table, working
 from randori.cli.values import pairs
 
-_TO_LEARN = "out", "init", "config", "sets", "steps", "seconds", "stop_return", "callback", "device"
+_TO_LEARN = (
+    "out",
+    "init",
+    "config",
+    "sets",
+    "steps",
+    "seconds",
+    "stop_return",
+    "callback",
+    "track",
+    "device",
+)
 _TO_LEND = "follow", "greedy", "simulations"
 
 
@@ -50,6 +61,7 @@ def serve(
     seconds: Annotated[float | None, Option(metavar="S", help="Stop learning after this.")] = None,
     stop_return: flag.StopReturn = None,
     callback: flag.Callback = None,
+    track: flag.Track = None,
     device: flag.Device = None,
 ) -> None:
     """Answer simulators over HTTP with a player, or with an agent that learns from them.
@@ -83,7 +95,7 @@ def serve(
 
         assert learn is not None and spaces is not None and out is not None  # noqa: PT018
         always = {"env_args": arguments, "callback": callback, "trust_code": trust_code}
-        always |= {"device": device} if device else {}
+        always |= {name: flags[name] for name in ("track", "device") if flags[name]}
         new, settings = {"seed": seed, "init": init}, flag.settings(config, sets)
         trainer = ServedTrainer.opened(learn, spaces, out, settings, new, **always)
         first = trainer.result["steps"]

@@ -6,7 +6,7 @@ from randori.api.trainer import Trainer
 from randori.base.types import State
 from randori.cli.output import say
 from randori.cli.progress import progress
-from randori.cli.reports import describe_imitation, describe_returns, league_table
+from randori.cli.summaries import describe_imitation, describe_returns, league_table
 from randori.storage.run import shelf_of
 from randori.training.limits import Limits
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from randori.base.types import Array
-from randori.envs.shape import Pausable, Renderable
+from randori.envs.shape import Pausable
 from randori.evaluation.games import ENDLESS, Games, Spectator, play_games
 from randori.experience.tally import MOST_FIELDS
 from randori.experience.watching import Measure, Watcher
@@ -99,23 +99,24 @@ def summarise(table: Table, lots: Sequence[Lot]) -> Evaluation:
     )
 
 
-def first_episode_frames(table: Table, seed: int, max_steps: int | None) -> Iterator[Array]:
-    """A picture before each step of the first episode that `play_episodes` would play.
+def first_episode(table: Table, seed: int, max_steps: int | None) -> Iterator[int]:
+    """Play the first episode that `play_episodes` would, pausing for it to be drawn.
 
-    A game's last position, which shows who won, has one too.
+    That is before each step, and at a game's last position, which shows who won. Each pause gives
+    the number of steps so far.
     """
-    env = table.env
-    assert isinstance(env, Renderable)
+    env, steps = table.env, 0
     table.reset(derive(seed, Purpose.EVALUATION))
     if lingers := env.layout.seats > 1 and isinstance(env, Pausable):
         env.stop_restarting()
-    for _ in range(max_steps or ENDLESS):
-        yield env.render(0)
+    while steps < (max_steps or ENDLESS):
+        yield steps
         table.choose()
+        steps += 1
         if table.advance().finished[0]:
             break
     if lingers:
-        yield env.render(0)
+        yield steps
 
 
 class _Meter(Spectator):

@@ -9,13 +9,14 @@ import html
 import itertools
 import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import google_crc32c
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
+from randori.base.plain import leaves
 from randori.base.types import State
 from randori.storage.files import writing
 
@@ -36,7 +37,7 @@ class Board:
     def add_result(self, result: State) -> None:
         """Chart every number and histogram in `result`, against its steps."""
         event = event_pb2.Event(step=result["steps"])
-        for tag, value in _leaves(result):
+        for tag, value in leaves(result):
             if isinstance(value, Mapping):
                 event.summary.value.add(tag=tag, histo=_histogram(value))
             elif isinstance(value, int | float):
@@ -72,14 +73,6 @@ class Board:
         with writing(self._path):
             self._file.write(length + _checksum(length) + body + _checksum(body))
             self._file.flush()
-
-
-def _leaves(tree: State, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, dict) and not isinstance(value.get("counts"), list):
-            yield from _leaves(value, f"{prefix}{name}/")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _histogram(bins: Mapping[str, Any]) -> Any:

@@ -102,6 +102,13 @@ def write(
         shard.file = folder / name
 
 
+def copy_part(folder: Path, part: str, copy: Path) -> None:
+    """Make a new folder from which that one part can be read. It must have no shards."""
+    copy.mkdir(parents=True)
+    for name in (_MANIFEST, *(part + suffix for suffix in _SUFFIXES)):
+        shutil.copyfile(folder / name, copy / name)
+
+
 def _read_file(folder: Path, name: str) -> bytes:
     try:
         return (folder / name).read_bytes()

@@ -26,6 +26,16 @@ def require_known_format(version: int, path: Path) -> None:
         )
 
 
+def require_writable(path: Path) -> None:
+    """Make a file's folder, and find out before any work whether it could be written."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (trial := path.with_name(path.name + PARTIAL)).touch()
+        trial.unlink()
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
 def set_aside(path: Path, label: str) -> None:
     """Free the name of something that is in the way but must not be lost."""
     names = (f"{path.name}.{label}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))

@@ -29,12 +29,7 @@ class ResultsFile:
             or checkpoints.is_checkpoint(self.path.parent)
         ):
             raise UsageError(f"{path} is a folder or part of a run. Write the results elsewhere.")
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            (trial := self.path.with_name(self.path.name + files.PARTIAL)).touch()
-            trial.unlink()
-        except OSError as error:
-            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+        files.require_writable(self.path)
 
     def write(self, results: State) -> None:
         """Replace the file in one step."""

@@ -3,16 +3,17 @@
 import contextlib
 import json
 import logging
+import secrets
 import shutil
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from randori.base.errors import UsageError
 from randori.storage import files
-from randori.storage.checkpoints import Shelf
+from randori.storage.checkpoints import Shelf, copy_part
 
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
@@ -21,6 +22,7 @@ _CHECKPOINTS = "checkpoints"
 MEMBERS = "members"
 FRAMES = "frames"
 _OPPONENTS = "opponents"
+_WANDB = "wandb"  # Its client's own files.
 _LOCK = "lock"
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class RunRecord(BaseModel):
     """`run.json`: what the run is, and how to go on with it."""
 
     format: int = files.FORMAT
+    id: str = Field(default_factory=lambda: secrets.token_hex(8))  # For trackers to know it by.
     algorithm: str
     league: bool = False
     env: str | None  # None if it was a Python object that no name can find again.
@@ -45,6 +48,7 @@ class RunRecord(BaseModel):
     metrics: str | None  # The name of the user's metrics function, if it has one.
     callback: str | None = None
     evaluator: str | None = None
+    trackers: list[str] = []
     init: str | None = None  # The agent that it started from. Its weights are in the checkpoints.
     data: str | None = None  # What it clones. It needs that only until the frames are extracted.
     opponent: str | None = None
@@ -90,6 +94,12 @@ def copy_latest(folder: Path, copy: Path) -> None:
     shutil.copytree(
         folder, copy, ignore=lambda at, names: [n for n in names if Path(at, n) in left]
     )
+
+
+def copy_agent(checkpoint: Path, copy: Path) -> None:
+    """Make the folder `copy` a run that holds only this checkpoint's agent."""
+    copy_part(checkpoint, "agent", copy / _CHECKPOINTS / checkpoint.name)
+    shutil.copyfile(checkpoint.parents[1] / RECORD, copy / RECORD)
 
 
 class Run:
@@ -166,7 +176,7 @@ class Run:
     def discard_if_unused(self) -> None:
         """After `close`, remove a run that was created just now and never saved."""
         if self._new and not self.shelf.newest_first():
-            for name in (BOARD, FRAMES, MEMBERS, _OPPONENTS):
+            for name in (BOARD, FRAMES, MEMBERS, _OPPONENTS, _WANDB):
                 shutil.rmtree(self.folder / name, ignore_errors=True)
             with contextlib.suppress(OSError):
                 for name in (METRICS, RECORD, _LOCK):

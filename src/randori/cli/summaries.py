@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from randori.base.text import printable
-from randori.cli.output import figure, say, table
+from randori.base.text import figure, printable
+from randori.cli.output import say, table
 
 if TYPE_CHECKING:
     from randori.api.comparing import Comparison

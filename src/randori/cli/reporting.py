@@ -1,0 +1,54 @@
+"""The command that writes a report."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from randori.base.text import printable
+from randori.cli import options as flag
+from randori.cli.output import say, working
+from randori.cli.values import pairs
+
+
+def report(
+    runs: Annotated[
+        list[str], Argument(metavar="RUN...", help="A run, or a folder or glob of runs.")
+    ],
+    out: Annotated[
+        Path, Option(metavar="FILE.html", help="The page. One that exists is replaced.")
+    ] = Path("report.html"),
+    episodes: Annotated[int, flag.whole("Fresh episodes for each run; 0 plays none.")] = 20,
+    seed: Annotated[int, flag.whole("Picks those episodes.")] = 0,
+    opponent: flag.Opponent = None,
+    env: Annotated[
+        str | None, Option("--env", metavar="ENV", help="Where to play; by default each run's own.")
+    ] = None,
+    env_args: flag.EnvArgs = None,
+    trust_code: Annotated[
+        bool, Option("--trust-code", help="Run the Python files and modules that the runs name.")
+    ] = False,
+    as_json: flag.Json = False,
+) -> None:
+    """Write one page that shows how runs went. It works offline, and on runs in progress.
+
+    Runs that differ only in their seed are drawn as one band.
+    """
+    with working():
+        from randori.reporting import report as reporting
+
+        path = reporting.report(
+            runs,
+            out,
+            episodes=episodes,
+            seed=seed,
+            opponent=opponent,
+            env=env,
+            env_args=pairs(env_args, "--env-arg"),
+            trust_code=trust_code,
+            progress=lambda run: say(f"Reading {printable(run)}."),
+        )
+        size = path.stat().st_size
+    written = {"path": str(path), "bytes": size}
+    print(json.dumps(written) if as_json else f"Wrote {path} ({size / 1000:,.0f} kB).")

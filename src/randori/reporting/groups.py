@@ -1,0 +1,123 @@
+"""Runs that differ only in their seed, and what sets each such group apart."""
+
+import functools
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from randori.base import user_code
+from randori.base.plain import leaves
+from randori.base.types import State
+from randori.evaluation.episodes import Evaluation
+from randori.reporting.history import EVALUATION, RETURN, History
+from randori.storage.run import RunRecord
+
+_OF_THE_RUN = {"algorithm", "league", "env", "env_args", "opponent", "init", "data"}
+_OF_THE_RUN |= {"workers", "device"}
+# These change neither what is learned nor how fast.
+_BOOKKEEPING = {"budget", "checkpoint_seconds", "keep_checkpoints", "keep_records", "tensorboard"}
+_BOOKKEEPING |= {"track_metrics", "track_checkpoints", "track_seconds"}
+_IN_A_LABEL = 3
+
+
+@dataclass
+class Subject:
+    """One run."""
+
+    name: str
+    folder: Path
+    record: RunRecord
+    history: History
+    fresh: Evaluation | None = None  # Of its latest checkpoint, in episodes played for the report.
+    task: State = field(default_factory=dict)  # The environment's arguments in those.
+
+    @functools.cached_property
+    def facts(self) -> dict[str, str]:
+        """All that it was told but its seed, as flat text."""
+        record = self.record
+        facts = record.model_dump(include=_OF_THE_RUN) | {
+            name: value for name, value in record.settings.items() if name not in _BOOKKEEPING
+        }
+        # What a resume changed: the record has only the latest value.
+        for change in reversed(record.changes):
+            if (name := change.get("setting")) in facts:
+                earlier = f"{shown(change.get('old'))} until step {change.get('steps')}"
+                facts[name] = f"{earlier}, then {shown(facts[name])}"
+        return {name.replace("/", "."): shown(value) for name, value in leaves(facts)}
+
+
+@dataclass
+class Group:
+    """Runs with equal `facts`."""
+
+    facts: dict[str, str]
+    runs: list[Subject] = field(default_factory=list)
+    letter: str = ""
+    label: str = ""
+    colour: int | None = None  # None if it is not drawn.
+
+    @property
+    def env(self) -> str:
+        """Its environment's name, without the folder of a file."""
+        return short(self.runs[0].record.env or "a Python object")
+
+    @property
+    def score(self) -> float:
+        """Roughly how well it ended, to choose among more groups than can be drawn."""
+        ends = (
+            run.history.curves.get(EVALUATION, run.history.curves.get(RETURN)) for run in self.runs
+        )
+        values = sorted(float(curve.values[-1]) for curve in ends if curve is not None)
+        return values[len(values) // 2] if values else -float("inf")
+
+
+def grouped(subjects: Iterable[Subject]) -> dict[str, list[Group]]:
+    """The groups in each environment, with their letters and labels."""
+    groups: dict[str, Group] = {}
+    for subject in subjects:
+        facts = subject.facts
+        groups.setdefault(json.dumps(facts, sort_keys=True), Group(facts)).runs.append(subject)
+    by_env: dict[str, list[Group]] = {}
+    for group in groups.values():
+        by_env.setdefault(group.runs[0].record.env or "", []).append(group)
+    for number, group in enumerate(group for rivals in by_env.values() for group in rivals):
+        group.letter = _letters(number)
+    for rivals in by_env.values():
+        kinds: dict[str, list[Group]] = {}
+        for group in rivals:
+            record = group.runs[0].record
+            kinds.setdefault(short(record.algorithm) + " league" * record.league, []).append(group)
+        for kind, alike in kinds.items():
+            names = differing(alike)
+            for group in alike:
+                own = [f"{n}={short(group.facts.get(n, 'unset'))}" for n in names[:_IN_A_LABEL]]
+                group.label = " ".join([kind, *own, *["…"] * (len(names) > _IN_A_LABEL)])
+    return by_env
+
+
+def differing(groups: Sequence[Group]) -> list[str]:
+    """The facts on which those that have them disagree, the most varied first."""
+    counts = {}
+    for name in dict.fromkeys(name for group in groups for name in group.facts):
+        root = name.partition(".")[0]
+        concerned = (g for g in groups if root in _OF_THE_RUN or root in g.runs[0].record.settings)
+        counts[name] = len({group.facts.get(name) for group in concerned})
+    return sorted((name for name in counts if counts[name] > 1), key=lambda name: -counts[name])
+
+
+def shown(value: object) -> str:
+    """A setting's value, as it would be typed."""
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def short(name: str) -> str:
+    """A name, without the folders if it is in a Python file."""
+    return name.replace("\\", "/").rpartition("/")[2] if user_code.is_reference(name) else name
+
+
+def _letters(number: int) -> str:
+    """A to Z, then AA."""
+    return (_letters(number // 26 - 1) if number >= 26 else "") + chr(ord("A") + number % 26)

@@ -1,0 +1,182 @@
+"""Lays out the page, with as much detail as its limit of size allows."""
+
+import datetime
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from randori.base.text import figure, printable
+from randori.base.version import __version__
+from randori.reporting import charts, leagues, tables
+from randori.reporting.charts import COLOURS, Chart, Series
+from randori.reporting.films import MOST_STEPS, Film
+from randori.reporting.groups import Group, Subject
+from randori.reporting.history import EVALUATION, RETURN, is_number
+
+MOST_BYTES = 4_900_000
+_HEADLINES = {
+    RETURN: "Return in training",
+    EVALUATION: "Return in evaluation",
+    "validation_loss": "Validation loss",
+}
+# Counters, timings that have a chart of their own, and what a league's part shows.
+_UNCHARTED = re.compile(
+    r"iteration|updates|epoch|(|agent_|trained_|imagined_)steps|(|new_|window_)episodes"
+    r"|.+_steps_per_second|(.+_)?seconds|.+[_/](min|max|count)|return_settled|stopped|stages_left"
+    r"|(changes|lineages|policies|models)/.*|evaluation/episodes|best_.*"
+)
+
+
+class _Detail(NamedTuple):
+    points: int  # In a headline curve.
+    small_charts: int  # For each environment.
+    environments: int  # That have any charts.
+    leagues: int
+    films: int
+    rows: int  # In a table.
+    text: int  # Characters of a name or a value.
+
+
+_DETAILS = (
+    _Detail(300, 36, 100, 8, 12, 2000, 300),
+    _Detail(150, 12, 50, 4, 4, 1000, 120),
+    _Detail(100, 0, 20, 2, 2, 300, 80),
+    _Detail(50, 0, 6, 1, 0, 60, 40),
+)
+MOST_LEAGUES, MOST_FILMS = _DETAILS[0].leagues, _DETAILS[0].films
+
+
+class Exhibits(NamedTuple):
+    """What was gathered besides the runs' histories. Leagues and films are by a run's name."""
+
+    leagues: dict[str, leagues.League]
+    films: dict[str, Film]
+    notes: list[str]
+
+
+def render(by_env: Mapping[str, list[Group]], exhibits: Exhibits) -> bytes:
+    """The whole file."""
+    colours = 0
+    for rivals in by_env.values():
+        best = {id(group) for group in sorted(rivals, key=lambda g: -g.score)[:COLOURS]}
+        for group in (group for group in rivals if id(group) in best):
+            group.colour, colours = colours % COLOURS, colours + 1
+    for detail in _DETAILS:
+        content = _render(list(by_env.values()), exhibits, detail)
+        if len(content) <= MOST_BYTES:
+            break
+    return content
+
+
+def _render(sections: list[list[Group]], exhibits: Exhibits, detail: _Detail) -> bytes:
+    groups = [group for rivals in sections for group in rivals]
+    shown_leagues = dict(list(exhibits.leagues.items())[: detail.leagues])
+    text = (
+        _templates()
+        .get_template("report.html")
+        .render(
+            detail=detail,
+            is_reduced=detail is not _DETAILS[0],
+            groups=groups,
+            sections=[_section(rivals, detail) for rivals in sections[: detail.environments]],
+            leagues=shown_leagues,
+            ratings={
+                run.name: _ratings(run, shown_leagues[run.name].lanes, detail)
+                for run in _runs(groups)
+                if run.name in shown_leagues
+            },
+            films=dict(list(exhibits.films.items())[: detail.films]),
+            notes=exhibits.notes,
+            made=datetime.datetime.now(datetime.UTC),
+        )
+    )
+    return text.encode()
+
+
+def _section(rivals: list[Group], detail: _Detail) -> dict[str, Any]:
+    drawn = [group for group in rivals if group.colour is not None]
+    names = dict.fromkeys(name for run in _runs(drawn) for name in run.history.curves)
+    headlines = [name for name in _HEADLINES if name in names]
+    if len(headlines) > 1 and RETURN in headlines and _values(drawn, RETURN) == {0}:
+        headlines.remove(RETURN)  # Self-play's wins and losses cancel.
+    rest = (name for name in names if name not in _HEADLINES and not _UNCHARTED.fullmatch(name))
+    varying = [name for name in rest if len(_values(drawn, name)) > 1]
+    axes: tuple[Literal["steps", "seconds"], ...] = "steps", "seconds"
+    return {
+        "groups": rivals,
+        "drawn": drawn,
+        "runs": _runs(rivals),
+        "headlines": [
+            charts.chart(_HEADLINES[name], _series(drawn, name), by, detail.points, readable=True)
+            for name in headlines
+            for by in axes
+        ],
+        "others": [
+            charts.chart(name, _series(drawn, name), "steps", detail.points // 2)
+            for name in varying[: detail.small_charts]
+        ],
+        "uncharted": varying[detail.small_charts :],
+    }
+
+
+def _ratings(run: Subject, lineages: Sequence[str], detail: _Detail) -> Chart | None:
+    found = [
+        (n, name, run.history.curves.get(f"lineages/{name}/elo")) for n, name in enumerate(lineages)
+    ]
+    series = [Series(name, n % COLOURS, [curve], 1) for n, name, curve in found if curve]
+    return charts.chart("Ratings (Elo)", series, "steps", detail.points, True) if series else None
+
+
+def _series(groups: Iterable[Group], name: str) -> list[Series]:
+    found = []
+    for group in groups:
+        if curves := [run.history.curves[name] for run in group.runs if name in run.history.curves]:
+            found.append(Series(group.letter, group.colour or 0, curves, len(group.runs)))
+    return found
+
+
+def _values(groups: Iterable[Group], name: str) -> set[float]:
+    """The ends of every curve's range."""
+    values = (curve.values for series in _series(groups, name) for curve in series.curves)
+    return {round(float(end), 12) for each in values for end in (each.min(), each.max())}
+
+
+def _runs(groups: Iterable[Group]) -> list[Subject]:
+    return [run for group in groups for run in group.runs]
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=lambda v: printable(v) if isinstance(v, str) and not isinstance(v, Markup) else v,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"clip": _clipped, "figure": _figure, "duration": _duration}
+    templates.globals |= {"tables": tables, "version": __version__, "lane": leagues.LANE}
+    templates.globals |= {"width": charts.WIDTH, "height": charts.HEIGHT, "colours": COLOURS}
+    templates.globals |= {"longest_film": MOST_STEPS, "most_members": leagues.MOST_MEMBERS}
+    return templates
+
+
+@jinja2.pass_context
+def _clipped(context: Any, value: object, most: int | None = None) -> str:
+    """Text that users wrote, with the middle taken out if it is long."""
+    text, half = printable(str(value)), min(most or 10**9, context["detail"].text) // 2
+    return text if len(text) <= 2 * half else f"{text[:half]}…{text[-half:]}"
+
+
+def _figure(value: Any) -> str:
+    return figure(value if is_number(value) else None)
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+    return f"{seconds / size:,.1f} {unit}"

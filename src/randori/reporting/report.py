@@ -1,0 +1,146 @@
+"""Gathers what a report shows. It only ever reads the runs, so they may be in progress."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from randori.api import environments
+from randori.api.environments import EnvLike
+from randori.api.evaluation import MOST_EPISODES, Plan
+from randori.api.players import PlayerLike, find_player
+from randori.api.selecting import expand
+from randori.base.errors import UsageError, brief, describe, whole_number
+from randori.base.paths import user_path
+from randori.reporting import page
+from randori.reporting.groups import Subject, grouped
+from randori.reporting.history import read_history
+from randori.reporting.leagues import read_league
+from randori.reporting.trials import Terms, Trial
+from randori.storage import files
+from randori.storage.run import METRICS, RECORD, is_run, peek_record, shelf_of
+from randori.tracking.fetching import is_tracked
+from randori.training.loop import CHECKPOINT_PARTS
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+MOST_RUNS = 1000
+_FILMS_OF_AN_ENVIRONMENT = 3
+
+log = logging.getLogger(__name__)
+
+
+def report(
+    runs: PathLike | Sequence[PathLike],
+    out: PathLike = "report.html",
+    *,
+    episodes: int = 20,
+    seed: int = 0,
+    opponent: PlayerLike | None = None,
+    env: EnvLike | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+    progress: Callable[[str], object] | None = None,
+) -> Path:
+    """Write one HTML page about `runs`, which may be folders or globs of runs, and return its path.
+
+    Each run's latest agent plays `episodes` fresh episodes, in `env` or else its own, and in a game
+    against `opponent`. An environment or a network that a run names as code is run only with
+    `trust_code`. What cannot be shown is noted on the page. `progress` is called with each run's
+    name.
+    """
+    episodes = whole_number("episodes", episodes, 0, MOST_EPISODES)
+    rival = None if opponent is None else find_player(opponent, trust_code)
+    plan = Plan(episodes or 1, seed, trust_code=trust_code, opponent=rival)
+    terms = Terms(plan, env, env_args or {}) if episodes else None
+    if env is not None:
+        with environments.opened(env, 1, env_args or {}):  # A mistake in it is no run's fault.
+            pass
+    folders, path = _folders(runs), user_path(out)
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise UsageError(f"A report must be a file that ends in .html, not {path}.")
+    files.require_writable(path)
+
+    exhibits, subjects, filmed = page.Exhibits({}, {}, []), [], list[Subject]()
+    for name, folder in folders.items():
+        if progress is not None:
+            progress(name)
+        with _noting(f"{name} is left out.", exhibits):
+            subjects.append(subject := _subject(name, folder, exhibits))
+            with _noting(f"{name} has not played.", exhibits):
+                if (trial := _examine(subject, terms, exhibits)) and _is_to_film(subject, filmed):
+                    filmed.append(subject)
+                    with _noting(f"{name} has no film.", exhibits):
+                        if (film := trial.film()) is not None:
+                            exhibits.films[name] = film
+    if not subjects:
+        raise UsageError("No run could be read, so there is no report.")
+    files.replace_whole(path, page.render(grouped(subjects), exhibits), files.TRY_AGAIN)
+    return path
+
+
+def _folders(runs: PathLike | Sequence[PathLike]) -> dict[str, Path]:
+    """Each run once, by its name."""
+    found: dict[Path, str] = {}
+    for given in map(str, [runs] if isinstance(runs, str | os.PathLike) else runs):
+        if is_tracked(given):
+            raise UsageError(f"A tracker holds only the agent of {given}. Give the run's folder.")
+        for name in [given] if is_run(user_path(given)) else expand(given):
+            folder = user_path(name)
+            if not (is_run(folder) or (folder / METRICS).is_file()):
+                raise UsageError(
+                    f"{brief(name)} is not a run. Give a run's own folder, or a folder of runs."
+                )
+            found.setdefault(folder.resolve(), name)
+    if not 1 <= len(found) <= MOST_RUNS:
+        raise UsageError(f"A report takes 1 to {MOST_RUNS:,} runs, not {len(found):,}.")
+    return {name: folder for folder, name in found.items()}
+
+
+def _subject(name: str, folder: Path, exhibits: page.Exhibits) -> Subject:
+    if (record := peek_record(folder)) is None:
+        raise UsageError(f"Its {RECORD} is missing or damaged.")
+    history = read_history(folder / METRICS)
+    if history.damaged:
+        _note(f"{name} has damaged lines in its {METRICS}: {history.damaged:,}.", exhibits)
+    return Subject(name, folder, record, history)
+
+
+def _examine(subject: Subject, terms: Terms | None, exhibits: page.Exhibits) -> Trial | None:
+    """Take all that needs a checkpoint from the same one, since the run may soon delete it."""
+    is_league = subject.record.league and len(exhibits.leagues) < page.MOST_LEAGUES
+    if terms is None and not is_league:
+        return None
+    if (checkpoint := shelf_of(subject.folder).read(CHECKPOINT_PARTS)) is None:
+        raise UsageError("It has no checkpoint yet.")
+    if is_league:
+        population = checkpoint.parts["trainer"]["learner"]["population"]
+        exhibits.leagues[subject.name] = read_league(subject.folder, population)
+    if terms is None:
+        return None
+    trial = Trial(subject, checkpoint.parts, terms)
+    subject.fresh, subject.task = trial.evaluate(), trial.task
+    return trial
+
+
+def _is_to_film(subject: Subject, filmed: list[Subject]) -> bool:
+    """One seed stands for the rest."""
+    rivals = [each.facts for each in filmed if each.record.env == subject.record.env]
+    has_room = len(filmed) < page.MOST_FILMS and len(rivals) < _FILMS_OF_AN_ENVIRONMENT
+    return has_room and subject.facts not in rivals
+
+
+@contextlib.contextmanager
+def _noting(outcome: str, exhibits: page.Exhibits) -> Iterator[None]:
+    """One run's trouble costs only that part of the page."""
+    try:
+        yield
+    except Exception as error:
+        _note(f"{outcome} {describe(error)}", exhibits)
+
+
+def _note(text: str, exhibits: page.Exhibits) -> None:
+    log.warning("%s", text)
+    exhibits.notes.append(text)

@@ -1,0 +1,94 @@
+"""The rows of the page's tables."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from randori.base.plain import leaves
+from randori.base.types import State
+from randori.maths.statistics import interquartile_interval, interquartile_mean
+from randori.reporting.groups import Group, Subject, differing, shown
+from randori.reporting.history import PHASES, interval_of, is_number
+
+_MOST_DIFFERENCES = 60
+
+
+class Score(NamedTuple):
+    """A row of evaluations."""
+
+    group: Group
+    name: str
+    facts: State  # As in a result's `evaluation`, of which any may be missing.
+    mean: float | None
+    interval: tuple[float, float] | None
+    is_summary: bool = False
+    bar: tuple[float, ...] = ()  # The interval's ends and the mean, from 0 to 100.
+
+
+def differences(groups: Sequence[Group]) -> list[tuple[str, list[str | None]]]:
+    """Each fact that differs, with each group's value."""
+    names = differing(groups)[:_MOST_DIFFERENCES]
+    return [(name, [group.facts.get(name) for group in groups]) for name in names]
+
+
+def time_spent(group: Group) -> tuple[float, list[tuple[str, float]]]:
+    """A run's seconds on average, and each phase's share of them."""
+    seconds = np.mean([run.history.phases for run in group.runs], axis=0)
+    shares = seconds / (seconds.sum() or 1)
+    return float(seconds.sum()), list(zip(PHASES, shares.tolist(), strict=True))
+
+
+def changes(run: Subject) -> list[tuple[Any, str]]:
+    """What stages and callbacks changed, and at which step."""
+    return [
+        (steps, ", ".join(f"{name.replace('/', '.')} = {shown(v)}" for name, v in leaves(changed)))
+        for steps, changed in run.history.changes
+    ]
+
+
+def fresh_scores(groups: Sequence[Group]) -> list[Score]:
+    """Each run's fresh episodes, and for several seeds their interquartile mean."""
+    rows = []
+    for group in groups:
+        played = [(run, run.fresh) for run in group.runs if run.fresh is not None]
+        for run, found in played:
+            task = ", ".join(f"{name}={shown(value)}" for name, value in run.task.items())
+            rows.append(_score(group, run.name, vars(found) | {"task": task}))
+        # Seeds that have reached different stages did not play the same episodes.
+        if len(played) > 1 and all(run.task == played[0][0].task for run, _ in played):
+            returns = np.array([found.returns for _, found in played])
+            middle = float(interquartile_mean(returns.mean(axis=1)))
+            name = f"interquartile mean of {len(played)} runs"
+            rows.append(Score(group, name, {}, middle, interquartile_interval(returns), True))
+    return _with_bars(rows)
+
+
+def latest_scores(groups: Sequence[Group]) -> list[Score]:
+    """Each run's last evaluation during training, and any that are nested in it."""
+    rows = []
+    for group, run in ((each, run) for each in groups for run in each.runs):
+        if (line := run.history.evaluated) is not None and line.evaluation:
+            nested = {f": {k}": v for k, v in line.evaluation.items() if isinstance(v, dict)}
+            for suffix, facts in list(({"": line.evaluation} | nested).items())[:16]:
+                if "return_mean" in facts:
+                    rows.append(_score(group, run.name + suffix, facts | {"steps": line.steps}))
+    return _with_bars(rows)
+
+
+def _score(group: Group, name: str, facts: State) -> Score:
+    mean = facts["return_mean"] if is_number(facts["return_mean"]) else None
+    lone = facts.get("episodes") == 1  # One episode says nothing of the spread.
+    return Score(group, name, facts, mean, None if lone else interval_of(facts))
+
+
+def _with_bars(rows: list[Score]) -> list[Score]:
+    points = [() if r.mean is None else (*(r.interval or [r.mean] * 2), r.mean) for r in rows]
+    if len(rows) == 1:  # A bar has no scale but its neighbours.
+        return rows
+    every = [each for row in points for each in row] or [0]
+    low, span = min(every), max(every) - min(every)
+    return [
+        row._replace(bar=tuple(round(100 * (v - low) / span, 1) if span else 50 for v in values))
+        for row, values in zip(rows, points, strict=True)
+    ]

@@ -1,0 +1,119 @@
+"""Has a run's latest agent play fresh episodes for the report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from randori.api import environments, recording, registries
+from randori.api.environments import EnvLike
+from randori.api.evaluation import Plan, Trials, table_for
+from randori.api.players import GREEDY, find_player, is_script, of_agent
+from randori.base import user_code
+from randori.base.errors import UsageError
+from randori.base.types import State
+from randori.envs.shape import Legible, Renderable
+from randori.evaluation.episodes import Evaluation, first_episode
+from randori.players.lineups import as_trained
+from randori.players.squad import agent_from
+from randori.reporting import films
+from randori.reporting.groups import Subject
+from randori.storage.run import RunRecord
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the caller asked for. An `env` or `opponent` of None is each run's own."""
+
+    plan: Plan
+    env: EnvLike | None
+    env_args: Mapping[str, Any]
+
+
+class Trial:
+    """A checkpoint's agent, in the environment as its run had it at that moment."""
+
+    def __init__(self, subject: Subject, parts: Mapping[str, State], terms: Terms) -> None:
+        record, plan = subject.record, terms.plan
+        if terms.env is None:
+            _require_playable(record, plan.trust_code)
+        self._env, self._arguments = recording.recall_environment(record, terms.env, terms.env_args)
+        staged = (
+            parts["trainer"]["env_changes"] if terms.env is None or _is_own(record, terms) else {}
+        )
+        self._changes = {name: v for name, v in staged.items() if name not in terms.env_args}
+        self._player = of_agent(
+            subject.name, agent_from(parts["agent"], plan.trust_code), "<agent>"
+        )
+        with environments.opened(self._env, 1, self._arguments, self._changes) as env:
+            layout = as_trained(env.layout, [self._player.seat(env)])
+            self._modes = getattr(env, "render_modes", ())
+        seats = record.settings.get("seats")
+        opposed = layout.seats > 1 and (seats or not layout.is_one_team)
+        self._plan = replace(
+            plan,
+            opponent=(plan.opponent or _yardstick(record, plan.trust_code)) if opposed else None,
+            seats=seats if opposed else None,
+            max_steps=record.settings.get("eval_max_steps"),
+        )
+
+    @property
+    def task(self) -> State:
+        """The environment's arguments."""
+        return recording.store_arguments(self._arguments | self._changes)
+
+    def evaluate(self) -> Evaluation:
+        """Play the episodes."""
+        with Trials(self._env, self._plan, self._arguments, self._changes) as trials:
+            return trials.evaluate(self._player)
+
+    def film(self) -> films.Film | None:
+        """The first of them, unless the environment cannot be drawn at all."""
+        failure = None
+        for mode in ("rgb_array", "ansi"):
+            if self._modes and mode not in self._modes:
+                continue
+            try:
+                if (film := self._filmed(mode)) is not None:
+                    return film
+            except UsageError as error:
+                failure = error if mode in self._modes else failure
+        if failure is not None:
+            raise failure
+        return None
+
+    def _filmed(self, mode: str) -> films.Film | None:
+        plan, asked = self._plan, mode if self._modes else None
+        opponent = None if plan.opponent is None else find_player(plan.opponent, plan.trust_code)
+        most = min(plan.max_steps or films.MOST_STEPS, films.MOST_STEPS)
+        with environments.opened(self._env, 1, self._arguments, self._changes, asked) as env:
+            pauses = first_episode(table_for(env, self._player, opponent, plan), plan.seed, most)
+            if mode == "rgb_array" and isinstance(env, Renderable):
+                return films.in_pictures(pauses, lambda: env.render(0), env.frames_per_second)
+            if mode == "ansi" and isinstance(env, Legible):
+                film = films.in_text(pauses, lambda: env.text(0, None))
+                return film if any(lines for _, lines in film.texts) else None
+        return None
+
+
+def _require_playable(record: RunRecord, trust_code: bool) -> None:
+    if record.env is None or registries.is_space_file(record.env):
+        raise UsageError("The run does not name an environment. Give one with --env.")
+    if registries.names_code(record.env) and not trust_code:
+        raise UsageError(
+            f"Its environment {record.env} is code that the run names. Pass --trust-code, or name "
+            "it yourself with --env."
+        )
+
+
+def _is_own(record: RunRecord, terms: Terms) -> bool:
+    given = recording.lasting_name(terms.env)
+    return recording.short_name(given) == recording.short_name(record.env)
+
+
+def _yardstick(record: RunRecord, trust_code: bool) -> str:
+    """The script that the run played or was measured against, or else `random`."""
+    for name in (record.opponent, record.settings.get("eval_opponent")):
+        bare = str(name).removeprefix(GREEDY)
+        if is_script(bare) and bare != "human" and (trust_code or not user_code.is_reference(bare)):
+            return str(name)
+    return "random"

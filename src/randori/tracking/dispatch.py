@@ -1,0 +1,87 @@
+"""All of a run's trackers, and what each is sent."""
+
+import copy
+import fnmatch
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from randori.base.plain import leaves
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.storage.run import Run, RunRecord
+from randori.tracking.relay import Relay
+from randori.tracking.tracker import TrackedRun
+
+_OF_THE_RUN = {"algorithm", "league", "env", "env_args", "opponent", "seed"}
+_PATIENT_SHARE = 0.6  # Of the time to finish in. The rest is for the last result and the ending.
+_QUIET_SECONDS = 3.0
+
+log = logging.getLogger(__name__)
+
+
+class Dispatch:
+    """`trackers` are by name. Only `close` ever waits for one, and nothing here raises."""
+
+    def __init__(self, trackers: Mapping[str, object], run: Run, record: RunRecord) -> None:
+        config = record.settings | record.model_dump(include=_OF_THE_RUN)
+        self._relays = [
+            Relay(name, each, TrackedRun(record.id, run.name, run.folder, copy.deepcopy(config)))
+            for name, each in trackers.items()
+        ]
+        self._patterns: Sequence[str] = ()
+        self._verdicts: dict[str, bool] = {}
+        self._unmatched: set[str] = set()
+
+    def add_result(self, result: State, settings: Settings) -> None:
+        """Send the numbers in `result` that `track_metrics` chooses."""
+        if not self._relays:
+            return
+        if settings.track_metrics != self._patterns:
+            self._patterns, self._verdicts = settings.track_metrics, {}
+            self._unmatched = set(self._patterns)
+        chosen = {
+            name: float(value)
+            for name, value in leaves(result)
+            if self._is_chosen(name) and isinstance(value, int | float) and abs(value) < 1e308
+        }
+        for relay in self._relays if chosen else ():
+            relay.log(dict(chosen), result["steps"])
+
+    def add_checkpoint(self, folder: Path, settings: Settings) -> None:
+        """Send a checkpoint's agent, if `track_checkpoints` is set."""
+        for relay in self._relays if settings.track_checkpoints else ():
+            relay.store(folder)
+
+    def close(self, failed: bool, settings: Settings) -> None:
+        """Give the trackers `track_seconds` between them to finish."""
+        relays, self._relays = self._relays, []
+        began, allowed = time.monotonic(), settings.track_seconds
+
+        def done_within(seconds: float) -> bool:
+            return all(relay.wait(began + seconds - time.monotonic()) for relay in relays)
+
+        try:
+            for relay in relays:
+                relay.finish(failed)
+            if not done_within(min(_QUIET_SECONDS, _PATIENT_SHARE * allowed)):
+                log.warning("Waiting up to %g s for the trackers to finish.", allowed)
+            if not done_within(_PATIENT_SHARE * allowed):
+                for relay in relays:
+                    relay.hurry()
+                done_within(allowed)
+        finally:
+            for relay in relays:
+                relay.abandon()
+        for pattern in sorted(self._unmatched) if relays else ():
+            log.warning("No metric matched `%s` in `track_metrics`.", pattern)
+
+    def _is_chosen(self, name: str) -> bool:
+        """The last pattern that matches decides. With a `!` first, everything else is chosen."""
+        if name not in self._verdicts:
+            matched = [p for p in self._patterns if fnmatch.fnmatchcase(name, p.removeprefix("!"))]
+            self._unmatched -= set(matched)
+            otherwise = bool(self._patterns) and self._patterns[0].startswith("!")
+            self._verdicts[name] = not matched[-1].startswith("!") if matched else otherwise
+        return self._verdicts[name]

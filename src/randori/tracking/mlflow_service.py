@@ -1,0 +1,151 @@
+"""MLflow, at the address in `MLFLOW_TRACKING_URI`, or else in the working folder's `mlflow.db`."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+# Its client reads the first two as it is imported.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "true")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The default waits for minutes.
+
+import mlflow
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+from randori.base.errors import UsageError, brief
+from randori.base.plain import leaves
+from randori.tracking.tracker import Stored, TrackedRun, Tracker
+
+_ID, _LATEST = "randori.id", "randori.checkpoint"  # Tags.
+_MOST_METRICS, _LONGEST_NAME, _LONGEST_VALUE, _PAGE = 1000, 250, 6000, 1000  # MLflow's limits.
+_BATCH_SECONDS = 1.0
+_USERS_FAULTS = "INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "BAD_REQUEST"
+
+
+class _Tracker:
+    def __init__(self, experiment: str) -> None:
+        self._experiment = experiment
+        self._waiting: list[Any] = []
+        self._sent_at = -_BATCH_SECONDS
+
+    def begin(self, run: TrackedRun) -> None:
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        client = self._client = mlflow.MlflowClient()
+        found = client.get_experiment_by_name(self._experiment)
+        experiment = found.experiment_id if found else client.create_experiment(self._experiment)
+        earlier = client.search_runs([experiment], f"tags.`{_ID}` = '{run.id}'", max_results=1)
+        own = (
+            earlier[0] if earlier else client.create_run(experiment, None, {_ID: run.id}, run.name)
+        )
+        self._run, known = own.info.run_id, own.data.params
+        given = {_allowed(name): _as_text(value) for name, value in leaves(run.config)}
+        client.log_batch(
+            self._run,
+            params=[Param(name, text) for name, text in given.items() if name not in known],
+            # A parameter can never change.
+            tags=[
+                RunTag(_allowed(f"now/{k}"), v) for k, v in given.items() if known.get(k, v) != v
+            ],
+        )
+        client.update_run(self._run, status="RUNNING")
+
+    def log(self, metrics: dict[str, float], steps: int) -> None:
+        now = int(time.time() * 1000)
+        self._waiting += [Metric(_allowed(k), value, now, steps) for k, value in metrics.items()]
+        # A call costs more than many a whole iteration.
+        if len(self._waiting) >= _MOST_METRICS or time.monotonic() > self._sent_at + _BATCH_SECONDS:
+            self._send()
+
+    def store(self, folder: Path, iteration: int) -> None:
+        digest = hashlib.sha256(b"".join(map(Path.read_bytes, folder.rglob("manifest.json"))))
+        version = f"{iteration}-{digest.hexdigest()[:8]}"
+        self._client.log_artifacts(self._run, str(folder), f"agents/{version}")
+        self._client.set_tag(self._run, _LATEST, version)  # Last, so that it names a whole one.
+
+    def end(self, failed: bool) -> None:
+        try:
+            self._send()
+        finally:
+            self._client.set_terminated(self._run, "FAILED" if failed else "FINISHED")
+
+    def _send(self) -> None:
+        batch, self._waiting = self._waiting, []
+        self._client.log_batch(self._run, batch)
+        self._sent_at = time.monotonic()
+
+
+def tracker(place: str) -> Tracker:
+    return _Tracker(place)
+
+
+def search(place: str, where: str, most: int) -> list[Stored]:
+    try:
+        runs = _runs(_reader(), place, where, most)
+    except MlflowException as error:
+        if error.error_code not in _USERS_FAULTS:
+            raise
+        raise UsageError(f"MLflow says: {error.message}") from None
+    return [Stored(r.info.run_id, r.data.tags[_LATEST]) for r in runs if _LATEST in r.data.tags]
+
+
+def download(stored: Stored, into: Path) -> None:
+    path = f"agents/{stored.version}"
+    for each in Path(_reader().download_artifacts(stored.run, path, str(into))).iterdir():
+        each.rename(into / each.name)
+    for emptied in (path, "agents"):
+        (into / emptied).rmdir()
+
+
+def _runs(client: Any, place: str, where: str, most: int) -> list[Any]:
+    if re.fullmatch("[0-9a-f]{32}", place):
+        if where:
+            raise UsageError("A filter is for an experiment, and not for one run. Leave it out.")
+        return [client.get_run(place)]
+    if (experiment := client.get_experiment_by_name(place)) is None:
+        raise UsageError(
+            f"MLflow has no experiment {brief(place)}. Check its name, and MLFLOW_TRACKING_URI."
+        )
+    runs, token = list[Any](), None
+    while len(runs) < most:
+        page = client.search_runs(
+            [experiment.experiment_id],
+            where,
+            max_results=_PAGE,
+            order_by=["attributes.start_time ASC"],
+            page_token=token,
+        )
+        runs += [each for each in page if _LATEST in each.data.tags]
+        if not (token := page.token):
+            break
+    return runs[:most]
+
+
+def _reader() -> Any:
+    """A client, unless it would have to make an empty database to read from."""
+    address = mlflow.get_tracking_uri()
+    if address.startswith("sqlite:///"):
+        file = address.removeprefix("sqlite:///").partition("?")[0]
+        if not (Path(file).is_file() or Path(unquote(file)).is_file()):
+            raise UsageError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI.")
+    return mlflow.MlflowClient()
+
+
+def _allowed(name: str) -> str:
+    """A name that MLflow takes. One that had to change is marked, so that no two become one."""
+    parts = (re.sub(r"[^\w.\- ]|^\.+|^$", "_", part) for part in name.split("/"))
+    if (kept := "/".join(parts)[:_LONGEST_NAME]) == name:
+        return name
+    mark = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:4]
+    return f"{kept[: _LONGEST_NAME - 5]}-{mark}"
+
+
+def _as_text(value: object) -> str:
+    return (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]

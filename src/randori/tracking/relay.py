@@ -1,0 +1,141 @@
+"""Keeps a tracker at arm's length: training only ever leaves things for a thread to deliver."""
+
+import collections
+import logging
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from randori.base.errors import describe
+from randori.storage.run import copy_agent
+from randori.tracking.outpost import Outpost, tell
+from randori.tracking.tracker import TrackedRun
+
+MOST_WAITING = 2000  # Results.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0  # Seconds after a failure. They double while it lasts.
+
+log = logging.getLogger(__name__)
+
+
+class Relay:
+    """Delivers to one tracker, in order. Only the latest checkpoint waits its turn."""
+
+    def __init__(self, name: str, tracker: object, run: TrackedRun) -> None:
+        self._name, self._tracker, self._run = name, tracker, run
+        self._news = threading.Condition()
+        self._results: collections.deque[tuple[dict[str, float], int]] = collections.deque()
+        self._checkpoint: Path | None = None
+        self._closing = self._failed = self._abandoned = False
+        self._undelivered = self._failures = 0
+        self._reported: set[str] = set()
+        self._thread = threading.Thread(target=self._deliver, name="tracker", daemon=True)
+        self._thread.start()
+
+    def log(self, metrics: dict[str, float], steps: int) -> None:
+        """Leave a result. Once too many wait, every other one goes, which keeps a curve's shape."""
+        with self._news:
+            self._results.append((metrics, steps))
+            self._undelivered += 1
+            if len(self._results) > MOST_WAITING:
+                self._results = collections.deque(list(self._results)[::-2][::-1])
+                self._report("behind", "is falling behind, so it will miss some results.")
+            self._news.notify()
+
+    def store(self, checkpoint: Path) -> None:
+        """Leave a checkpoint."""
+        with self._news:
+            self._checkpoint = checkpoint
+            self._news.notify()
+
+    def finish(self, failed: bool) -> None:
+        """Say that no more is coming."""
+        with self._news:
+            self._closing, self._failed = True, failed
+            self._news.notify()
+
+    def wait(self, seconds: float) -> bool:
+        """After `finish`, wait up to so long. Returns whether it is done."""
+        self._thread.join(max(seconds, 0))
+        return not self._thread.is_alive()
+
+    def hurry(self) -> None:
+        """Drop all but the last result, so that a slow tracker still gets that and is ended."""
+        with self._news:
+            self._results = collections.deque(list(self._results)[-1:])
+
+    def abandon(self) -> None:
+        """Deliver no more, and say what was missed."""
+        self._abandoned = True
+        if self._thread.is_alive():
+            log.warning("The tracker %s is left unfinished. See `track_seconds`.", self._name)
+        if self._undelivered:
+            log.warning(
+                "The tracker %s missed %s of the results. The run's folder has them all.",
+                *(self._name, f"{self._undelivered:,}"),
+            )
+        if isinstance(self._tracker, Outpost):
+            self._tracker.kill()
+
+    def _deliver(self) -> None:
+        while True:
+            last_chance = self._closing
+            if self._attempt("begin", lambda: tell(self._tracker, "begin", self._run)):
+                break
+            if last_chance:
+                return
+        while not self._abandoned:
+            with self._news:
+                self._news.wait_for(lambda: self._results or self._checkpoint or self._closing)
+                checkpoint, self._checkpoint = self._checkpoint, None
+                result = self._results.popleft() if self._results else None
+            if result is not None:
+                self._log(*result)
+            if checkpoint is not None:
+                self._store(checkpoint)
+            if result is None and checkpoint is None:
+                self._attempt("end", lambda: tell(self._tracker, "end", self._failed))
+                return
+
+    def _log(self, metrics: dict[str, float], steps: int) -> None:
+        if self._attempt("log", lambda: tell(self._tracker, "log", metrics, steps)):
+            with self._news:
+                self._undelivered -= 1
+        elif self._closing and self._failures > 2:
+            self.hurry()
+
+    def _store(self, checkpoint: Path) -> None:
+        def send() -> None:
+            with tempfile.TemporaryDirectory(prefix="randori-") as scratch:
+                try:
+                    copy_agent(checkpoint, Path(scratch))
+                except FileNotFoundError:
+                    if self._checkpoint is None:  # If not, it was pruned for the one that waits.
+                        raise
+                else:
+                    tell(self._tracker, "store", Path(scratch), int(checkpoint.name))
+
+        if hasattr(self._tracker, "store"):
+            self._attempt("store", send)
+
+    def _attempt(self, method: str, call: Callable[[], None]) -> bool:
+        if self._abandoned:
+            return False
+        try:
+            call()
+        except BaseException as error:  # Even one that calls exit().
+            self._report(
+                method, f"failed in `{method}`, which stops nothing else. {describe(error)}"
+            )
+            pause = min(_FIRST_PAUSE * 2 ** min(self._failures, 16), _LONGEST_PAUSE)
+            self._failures += 1
+            with self._news:
+                self._news.wait_for(lambda: self._closing, pause)
+            return False
+        self._failures = 0
+        return True
+
+    def _report(self, kind: str, text: str) -> None:
+        if kind not in self._reported and not self._abandoned:
+            self._reported.add(kind)
+            log.warning("The tracker %s %s", self._name, text[:1000])

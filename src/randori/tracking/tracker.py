@@ -1,0 +1,41 @@
+"""What a tracker is told."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    """A run, as a tracker meets it."""
+
+    id: str  # The same after a resume or a move.
+    name: str
+    folder: Path
+    config: dict[str, Any]  # Its algorithm, environment, seed and settings.
+
+
+class Tracker(Protocol):
+    """Receives a run's metrics. Only `log` is needed.
+
+    Its methods are called one at a time and away from training, so they may block or raise.
+    """
+
+    def begin(self, run: TrackedRun) -> None:
+        """Called first, and again on each resume."""
+
+    def log(self, metrics: dict[str, float], steps: int) -> None:
+        """Take the chosen numbers of one iteration. After a crash, `steps` may go back."""
+
+    def store(self, folder: Path, iteration: int) -> None:
+        """Keep a copy of `folder`, which `randori.load` can open. It is gone once this returns."""
+
+    def end(self, failed: bool) -> None:
+        """Called last. `failed` is true if training ended in an error."""
+
+
+class Stored(NamedTuple):
+    """An agent that a service holds."""
+
+    run: str  # The service's name for its run.
+    version: str  # What this names never changes.

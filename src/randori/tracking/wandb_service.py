@@ -1,0 +1,94 @@
+"""Weights & Biases, with the account and mode that its own variables and `wandb login` give."""
+
+import json
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+import wandb
+
+from randori.base.errors import UsageError, brief
+from randori.tracking.tracker import Stored, TrackedRun, Tracker
+
+_KIND, _STEM = "model", "randori-"  # Of our artifacts.
+
+
+class _Tracker:
+    def __init__(self, place: str) -> None:
+        entity, _, self._project = place.rpartition("/")
+        self._entity = entity or None
+
+    def begin(self, run: TrackedRun) -> None:
+        # All that these would capture is of the tracker's own process.
+        settings = wandb.Settings(console="off", save_code=False, x_disable_meta=True, quiet=True)
+        self._run = wandb.init(
+            entity=self._entity,
+            project=self._project,
+            dir=os.environ.get("WANDB_DIR") or run.folder,
+            id=run.id,
+            name=run.name,
+            resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow",
+            settings=settings,
+        )
+        self._run.config.update(run.config, allow_val_change=True)
+        # Its own step may never go back, as ours does after a crash.
+        self._run.define_metric("*", step_metric="steps")
+
+    def log(self, metrics: dict[str, float], steps: int) -> None:
+        self._run.log(metrics | {"steps": steps})
+
+    def store(self, folder: Path, iteration: int) -> None:
+        artifact = wandb.Artifact(_STEM + self._run.id, _KIND, metadata={"iteration": iteration})
+        artifact.add_dir(str(folder))  # This takes a copy.
+        self._run.log_artifact(artifact)
+
+    def end(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+def tracker(place: str) -> Tracker:
+    return _Tracker(place)
+
+
+def search(place: str, where: str, most: int) -> list[Stored]:
+    if (one := place.count("/") == 2) and where:
+        raise UsageError("A filter is for a project, and not for one run. Leave it out.")
+    filters = _filters(where)
+    try:
+        api = wandb.Api()
+        return list(islice(_latest([api.run(place)] if one else api.runs(place, filters)), most))
+    except (wandb.errors.UsageError, ValueError) as error:
+        raise UsageError(f"Weights & Biases says: {error}") from None
+
+
+def download(stored: Stored, into: Path) -> None:
+    project, _, run = stored.run.rpartition("/")
+    name = f"{project}/{_STEM}{run}:{stored.version}"
+    wandb.Api().artifact(name, _KIND).download(into, skip_cache=True)
+
+
+def _latest(runs: Any) -> Iterator[Stored]:
+    for run in runs:
+        numbers = [
+            int(each.version.removeprefix("v"))
+            for each in run.logged_artifacts()
+            if each.name.startswith(f"{_STEM}{run.id}:") and each.state == "COMMITTED"
+        ]
+        if numbers:
+            yield Stored(f"{run.entity}/{run.project}/{run.id}", f"v{max(numbers)}")
+
+
+def _filters(where: str) -> dict[str, Any]:
+    try:
+        filters = json.loads(where or "{}")
+    except (ValueError, RecursionError):
+        filters = None
+    if not isinstance(filters, dict):
+        raise UsageError(
+            f'The filter must be a JSON object, as in {{"config.lr": 0.001}}, not {brief(where)}.'
+        )
+    return filters

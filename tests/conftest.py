@@ -12,8 +12,9 @@ from randori.runtime import keeper
 os.environ["OMP_NUM_THREADS"] = "1"
 # A stray call must never start a Ray with its defaults, and other tests must not starve workers.
 os.environ |= {"RAY_ENABLE_AUTO_CONNECT": "0", "RAY_worker_niceness": "0"}
-# ONNX Runtime would otherwise report to its makers.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# These would otherwise report to their makers, or log to the developer's own account.
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+os.environ |= {"WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -22,6 +23,9 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path.as_posix()}/mlflow.db")
+    for name in ("RANDORI_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / ".private" / name))
 
 
 @pytest.fixture

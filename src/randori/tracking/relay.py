@@ -6,6 +6,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from randori.base.errors import describe
 from randori.storage.run import copy_agent
@@ -18,13 +19,20 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0  # Seconds after a failure. They doubl
 log = logging.getLogger(__name__)
 
 
+class _Result(NamedTuple):
+    number: int
+    metrics: dict[str, float]
+    steps: int
+
+
 class Relay:
     """Delivers to one tracker, in order. Only the latest checkpoint waits its turn."""
 
     def __init__(self, name: str, tracker: object, run: TrackedRun) -> None:
         self._name, self._tracker, self._run = name, tracker, run
         self._news = threading.Condition()
-        self._results: collections.deque[tuple[dict[str, float], int]] = collections.deque()
+        self._results: collections.deque[_Result] = collections.deque()
+        self._count, self._stride = 0, 1  # Of results so far, and of those that may wait.
         self._checkpoint: Path | None = None
         self._closing = self._failed = self._abandoned = False
         self._undelivered = self._failures = 0
@@ -33,13 +41,20 @@ class Relay:
         self._thread.start()
 
     def log(self, metrics: dict[str, float], steps: int) -> None:
-        """Leave a result. Once too many wait, every other one goes, which keeps a curve's shape."""
+        """Leave a result. Once too many wait, only evenly spaced ones and the latest are kept."""
         with self._news:
-            self._results.append((metrics, steps))
-            self._undelivered += 1
-            if len(self._results) > MOST_WAITING:
-                self._results = collections.deque(list(self._results)[::-2][::-1])
+            if not self._results:
+                self._stride = 1
+            elif len(self._results) >= MOST_WAITING:
+                self._stride *= 2
+                kept = [each for each in self._results if each.number % self._stride == 0]
+                self._results = collections.deque(kept)
                 self._report("behind", "is falling behind, so it will miss some results.")
+            elif self._results[-1].number % self._stride:
+                self._results.pop()
+            self._results.append(_Result(self._count, metrics, steps))
+            self._count += 1
+            self._undelivered += 1
             self._news.notify()
 
     def store(self, checkpoint: Path) -> None:
@@ -90,7 +105,7 @@ class Relay:
                 checkpoint, self._checkpoint = self._checkpoint, None
                 result = self._results.popleft() if self._results else None
             if result is not None:
-                self._log(*result)
+                self._log(result.metrics, result.steps)
             if checkpoint is not None:
                 self._store(checkpoint)
             if result is None and checkpoint is None:

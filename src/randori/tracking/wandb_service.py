@@ -61,7 +61,10 @@ def search(place: str, where: str, most: int) -> list[Stored]:
     try:
         api = wandb.Api()
         return list(islice(_latest([api.run(place)] if one else api.runs(place, filters)), most))
-    except (wandb.errors.UsageError, ValueError) as error:
+    except Exception as error:
+        cause = getattr(error, "exc", None) or error  # It wraps some as failures to connect.
+        if not isinstance(cause, ValueError | wandb.errors.UsageError):
+            raise
         raise UsageError(f"Weights & Biases says: {error}") from None
 
 

@@ -9,19 +9,20 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Or what is compiled on import would be compiled in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test lint benchmarks
+.PHONY: demo install test lint portable browser docs dist benchmarks
 .NOTPARALLEL:
 
 demo: install
 	$(BIN)/randori train ppo CartPole-v1 --stop-return 475 --steps 300_000 --out $(DEMO)
 	$(BIN)/randori eval CartPole-v1 $(DEMO) random
+	$(BIN)/randori report $(DEMO) --env cartpole --out $(DEMO)/report.html
 
 install: $(VENV)/installed
 
 # What the tests install is compiled on its first import, which most modules never have.
 test: LAZILY := --no-compile
 # Linting uses one core, so the tests do not wait for it.
-test: $(VENV)/installed-dev
+test: browser $(VENV)/installed-dev
 	$(MAKE) lint & linting=$$!; $(BIN)/pytest --numprocesses 2 --dist loadgroup; tested=$$?; \
 	wait $$linting && exit $$tested
 
@@ -30,6 +31,25 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# Finds calls that those systems lack. It runs nothing.
+portable: $(VENV)/installed-dev
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+
+# Reports are tested in Chromium. This installs Debian's if it can do so without asking.
+browser:
+	@for name in "$$CHROMIUM" chromium chromium-browser google-chrome; do \
+	    command -v "$$name" > /dev/null && exit; done; \
+	if [ "$$(id -u)" = 0 ] && command -v apt-get > /dev/null; then echo "Installing Chromium."; \
+	    apt-get update -qq && apt-get install -qq --no-install-recommends chromium > /dev/null; \
+	else echo "Install Chromium, or give its path in the variable CHROMIUM."; exit 1; fi
+
+docs: install
+	$(BIN)/python docs/generate.py
+
+dist: $(VENV)/installed-dev
+	$(BIN)/python -m build --no-isolation
 
 benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed $(MCTX)/installed
 	$(BIN)/python benchmarks/throughput.py
@@ -48,6 +68,8 @@ benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed $(MCTX)/installed
 	$(BIN)/python benchmarks/imitation.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/few_steps.py
+	$(BIN)/python benchmarks/watching.py
+	$(BIN)/python benchmarks/installs.py
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Randori needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

@@ -105,7 +105,7 @@ sys.modules["ray"] = None
 evaluate("cartpole", "random", workers=1)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stderr.strip().endswith('run: pip install ".[ray]"')
+    assert done.stderr.strip().endswith('Run: pip install "randori[ray]"')
 
 
 @pytest.mark.parametrize(

@@ -182,5 +182,5 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(monkeypatch):
         with pytest.raises(randori.UsageError, match=words):
             randori.export(player, file, **options)
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert 'pip install ".[onnx]"' in run("export a a.onnx").stderr
+    assert 'pip install "randori[onnx]"' in run("export a a.onnx").stderr
     assert not list(Path().glob("*.onnx*"))

@@ -18,7 +18,7 @@ from randori.api.environments import EnvLike
 from randori.api.extracting import find_data
 from randori.api.players import PlayerLike, find_player
 from randori.api.trainer import Trainer
-from randori.base.errors import UsageError, whole_number
+from randori.base.errors import UsageError, lacking, whole_number
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.experience.watching import Measure
@@ -92,9 +92,7 @@ def _with_resources(parcel: Parcel, learner: Role, placement: Placement) -> Any:
     try:
         from ray import tune
     except ImportError:
-        raise UsageError(
-            'This needs Ray Tune. In Randori\'s folder: pip install ".[tune]"'
-        ) from None
+        raise lacking("tune", "This needs Ray Tune") from None
     # Tune would start a Ray with its own defaults.
     cluster.stay_connected(placement, spare_cpus=learner.cpus)
     bundles, private = bundles_for(learner, placement), cluster.is_private()

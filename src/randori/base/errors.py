@@ -47,9 +47,12 @@ def needing(extra: str, task: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UsageError(
-            f'{task} needs `{error.name}`. In Randori\'s folder, run: pip install ".[{extra}]"'
-        ) from None
+        raise lacking(extra, f"{task} needs `{error.name}`") from None
+
+
+def lacking(extra: str, need: str) -> UsageError:
+    """The error for a `need` that an extra would meet. Pip keeps the Randori that is installed."""
+    return UsageError(f'{need}. Run: pip install "randori[{extra}]"')
 
 
 def unknown(kind: str, name: object, known: Iterable[str], otherwise: str = "") -> UsageError:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.errors import UsageError, brief
+from randori.base.errors import UsageError, brief, lacking
 from randori.base.types import Array
 from randori.datasets.harvest import (
     LOT_BYTES,
@@ -209,4 +209,4 @@ def _length(form: Form, values: Any) -> int:
 
 
 def not_installed() -> UsageError:
-    return UsageError('This needs Minari. In Randori\'s folder: pip install ".[minari]"')
+    return lacking("minari", "This needs Minari")

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from randori.base.errors import RandoriError, UsageError, brief
+from randori.base.errors import RandoriError, UsageError, brief, lacking
 from randori.runtime.keeper import PrivateRay
 from randori.runtime.placement import Placement
 
@@ -31,9 +31,7 @@ def library() -> Any:
     except ModuleNotFoundError as error:
         if error.name != "ray":
             raise
-        raise UsageError(
-            'Workers and queues need Ray. In Randori\'s folder, run: pip install ".[ray]"'
-        ) from None
+        raise lacking("ray", "Workers and queues need Ray") from None
     return ray
 
 

@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 from typing import Protocol, cast
 
-from randori.base.errors import needing
+from randori.base.errors import lacking, needing
 from randori.tracking.tracker import Stored, Tracker
 
 SERVICES = {"mlflow": "MLflow", "wandb": "Weights & Biases"}  # Each is a module here, and an extra.
@@ -26,9 +26,8 @@ class Service(Protocol):
 
 def require_installed(name: str) -> None:
     """Say how to get a service's client if it is missing. This imports nothing."""
-    with needing(name, SERVICES[name]):
-        if importlib.util.find_spec(name) is None:
-            raise ModuleNotFoundError(name=name)
+    if importlib.util.find_spec(name) is None:
+        raise lacking(name, f"{SERVICES[name]} needs `{name}`")
 
 
 def service(name: str) -> Service:

@@ -1,0 +1,75 @@
+"""Installs Randori as a user would, with no pins, and uses it from a read-only folder.
+
+Give the Pythons to try; by default it is this one. The git URL is of the last commit. On Linux each
+install takes about 7 GB, for PyTorch's CUDA build.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from common import show
+
+ROOT = Path(__file__).resolve().parents[1]
+# Root ignores permissions, unless it gives that up.
+AS_A_USER = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+EXTRAS = (
+    "train ppo CartPole-v1 --iterations 2 --workers 1 --track mlflow --track wandb --out b",
+    "export b b.onnx",
+    "eval CartPole-v1 b --episodes 1 --video b.mp4",
+    "record cartpole b --episodes 2 --out minari",
+    "check pettingzoo:classic/tictactoe-v3",
+    "exploit openspiel:kuhn_poker random",
+)
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    if done.returncode or "The tracker" in done.stderr:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def use(venv, more):
+    """Train, evaluate and report, run `more` commands, and return the evaluation's mean."""
+    call("chmod", "-R", "a-w", venv)
+    try:
+        assert subprocess.run([*AS_A_USER, "touch", venv / "x"], capture_output=True).returncode
+        with tempfile.TemporaryDirectory() as home:
+            variables = {"PATH": os.defpath, "HOME": home, "WANDB_MODE": "offline"}
+
+            def randori(line):
+                command = *AS_A_USER, venv / "bin/randori", *line.split()
+                return call(*command, cwd=home, env=variables)
+
+            for line in ("train ppo CartPole-v1 --steps 1e5 --out a", "report a", *more):
+                randori(line)
+            return json.loads(randori("eval CartPole-v1 a --json"))["results"][0]["return_mean"]
+    finally:
+        call("chmod", "-R", "u+w", venv)
+
+
+def trials(python, wheel, venv):
+    call(python, "-m", "venv", venv)
+    pip = venv / "bin/python", "-m", "pip"
+    version = call(python, "--version").split()[1]
+    from_git = f"randori[all] @ git+{ROOT.as_uri()}"
+    for name, wanted, more in (("The wheel", wheel, ()), ("A git URL, `[all]`", from_git, EXTRAS)):
+        call(*pip, "uninstall", "--yes", "randori")
+        call(*pip, "install", wanted)
+        has = {p["name"]: p["version"] for p in json.loads(call(*pip, "list", "--format=json"))}
+        yield [version, name, has["torch"], has.get("ray", "none"), f"{use(venv, more):.0f}"]
+    shutil.rmtree(venv)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", scratch, ROOT)
+        (wheel,) = Path(scratch).glob("*.whl")
+        pythons = sys.argv[1:] or [sys.executable]
+        rows = [row for each in pythons for row in trials(each, wheel, Path(scratch, "venv"))]
+    show(["Python", "From", "PyTorch", "Ray", "Return on CartPole-v1"], rows)

@@ -12,10 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo install test lint portable browser docs dist benchmarks
 .NOTPARALLEL:
 
-demo: install
+demo: $(VENV)/installed-video
 	$(BIN)/randori train ppo CartPole-v1 --stop-return 475 --steps 300_000 --out $(DEMO)
 	$(BIN)/randori eval CartPole-v1 $(DEMO) random
-	$(BIN)/randori report $(DEMO) --env cartpole --out $(DEMO)/report.html
+	$(BIN)/randori report $(DEMO) --out $(DEMO)/report.html
 
 install: $(VENV)/installed
 

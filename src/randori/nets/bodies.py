@@ -33,7 +33,9 @@ class Embodied(World):
         super().__init__()
         for name in ("represent", "predict", *["dynamics"] * bool(sizes.outcome)):
             if not callable(getattr(body, name, None)):
-                raise UsageError(f"The network needs a method {name}(). See docs/muzero.md.")
+                raise UsageError(
+                    f"The network needs a method {name}(). See docs/algorithms/muzero.md."
+                )
         self.body, self._arrange, self._context, self.sizes = body, arrange, context, sizes
         self.context = nn.Parameter(torch.zeros(0))
         with torch.no_grad():

@@ -1,0 +1,74 @@
+"""Rewrites the manual's tables of settings from the code. Run it as `make docs`."""
+
+import json
+import re
+from pathlib import Path
+
+from randori.api import catalogue
+from randori.api.algorithms import ALGORITHMS
+from randori.base.settings import Settings
+from randori.league.settings import OWN, LeagueSettings
+from randori.toolkit import PolicySettings
+
+PAGES = sorted(Path(__file__).parent.rglob("*.md"))
+BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def rows(kind, marked=None, mark="*"):
+    """Each setting's line in a table, by its name."""
+    return {
+        name: f"| `{name}`{mark * (name in (marked or kind.fixed))} | {shown(default)} | "
+        f"{kind.model_fields[name].description} |"
+        for name, default in kind.parse({}).plain().items()
+    }
+
+
+def shown(value):
+    return str(value).replace("'", "").lower().replace("*", "`*`")
+
+
+def table(lines, heading="Setting"):
+    return "\n".join([f"| {heading} | Default | Meaning |", "|---|---|---|", *lines, ""])
+
+
+def of_algorithm(name):
+    kind, policies = ALGORITHMS[name].settings, rows(PolicySettings)
+    own = rows(kind)
+    is_policy = "simulations" not in own
+    shared = policies if is_policy else rows(Settings)
+    link = "[shared settings](../settings.md)"
+    link = link if is_policy else "[settings of every algorithm](../settings.md#of-every-algorithm)"
+    lacking = ", ".join(f"`{each}`" for each in shared if each not in own)
+    lines = [line for each, line in own.items() if shared.get(each) != line]
+    text = f"`{name}` has the {link}{f' but for {lacking}' * bool(lacking)}, and adds or changes these."
+    text += " Those marked * cannot change on a resume." * any("`* |" in line for line in lines)
+    text += f"\n\n{table(lines)}"
+    if changes := kind.in_self_play if not is_policy else None:
+        listed = (f"`{k}={json.dumps(v).replace(' ', '')}`" for k, v in changes.items())
+        text += (
+            f"\nIn self-play with no preset, a game with masks starts from: {', '.join(listed)}.\n"
+        )
+    return text
+
+
+def block(name):
+    if name in ALGORITHMS:
+        return of_algorithm(name)
+    if name == "every":
+        return table(rows(Settings).values())
+    if name == "policies":
+        return table(v for k, v in rows(PolicySettings).items() if k not in Settings.model_fields)
+    if name == "league":
+        return table(map(rows(LeagueSettings, LeagueSettings.by_lineage, "†").get, OWN))
+    entries = catalogue.names()[f"{name} options"]
+    lines = ("| `{}` | {} | {} |".format(*e["name"].split("="), e["description"]) for e in entries)
+    return table(lines, "Option")
+
+
+def renewed(text):
+    return BLOCK.sub(lambda found: found[1] + block(found[2]) + found[3], text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(renewed(page.read_text("utf-8")), "utf-8", newline="\n")

@@ -57,7 +57,7 @@ def trials(python, wheel, venv):
     call(python, "-m", "venv", venv)
     pip = venv / "bin/python", "-m", "pip"
     version = call(python, "--version").split()[1]
-    from_git = f"randori[all] @ git+{ROOT.as_uri()}"
+    from_git = f"randori[all] @ git+file://localhost{ROOT}"  # An old pip needs the host.
     for name, wanted, more in (("The wheel", wheel, ()), ("A git URL, `[all]`", from_git, EXTRAS)):
         call(*pip, "uninstall", "--yes", "randori")
         call(*pip, "install", wanted)

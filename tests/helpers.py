@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -16,6 +17,13 @@ from randori.storage.run import shelf_of
 from randori.toolkit import Context, policy_actor
 
 COMMAND = [sys.executable, "-m", "randori"]
+ROOT = Path(__file__).parents[1]
+
+
+def code(page, language="python"):
+    """All of a page's blocks in one language."""
+    text = (ROOT / page).read_text("utf-8")
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
 
 
 def run(line, typed=None):

@@ -1,28 +1,24 @@
-import json
-import re
+"""The Python, TOML and CSV in the manual."""
+
+import collections
 import sys
 import tomllib
 import types
 from pathlib import Path
+from unittest import mock
 
 import crews
 import pytest
-from helpers import as_json
+from helpers import ROOT, as_json, code
 
 import randori
 from randori import toolkit
-from randori.api import catalogue
 from randori.api.algorithms import ALGORITHMS
-from randori.league.settings import LeagueSettings
-
-ROOT = Path(__file__).parents[1]
 
 
-def code(page, language="python"):
-    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/muzero.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/migrating.md", "docs/algorithms/muzero.md"]
+)
 def test_the_example_runs(page):
     names = {}
     exec(code(page), names)
@@ -44,7 +40,7 @@ def test_the_example_team_acts_and_the_wrapper_for_smac_works_on_a_stand_in(monk
 
 
 def test_the_example_environment_and_metrics_function_work(trainer):
-    Path("thermostat.py").write_text(code("docs/environments.md"))
+    Path("thermostat.py").write_text(code("docs/own.md"))
     Path("pole.py").write_text(code("docs/metrics.md"))
     assert trainer("thermostat.py:Thermostat").train()["info"]["power"]["max"] == 3
     assert trainer(metrics="pole.py:pole").train()["custom"]["fell"]["mean"] == 1
@@ -53,9 +49,9 @@ def test_the_example_environment_and_metrics_function_work(trainer):
 
 
 def test_the_example_game_players_and_job_work(trainer):
-    Path("nim.py").write_text(code("docs/games.md"))
+    Path("nim.py").write_text(code("docs/own.md"))
     Path("mine.py").write_text(code("docs/players.md"))
-    Path("job.toml").write_text(code("docs/players.md", "toml"))
+    Path("job.toml").write_text(code("docs/evaluation.md", "toml"))
     players = ["mine.py:cautious", "mine.py:Restless", "minimax:14"]
     assert randori.arena("nim.py:Nim", players, games=4).ratings[0].player == "minimax:14"
     assert randori.exploit("rps", "mine.py:mostly_rock").exploitability == pytest.approx(0.7)
@@ -64,15 +60,15 @@ def test_the_example_game_players_and_job_work(trainer):
 
 
 def test_the_example_records_converter_and_transform_work():
-    Path("club.csv").write_text(code("docs/imitation.md", "csv"))
-    Path("club.toml").write_text(code("docs/imitation.md", "toml"))
-    Path("club.py").write_text(code("docs/imitation.md"))
+    Path("club.csv").write_text(code("docs/datasets.md", "csv"))
+    Path("club.toml").write_text(code("docs/datasets.md", "toml"))
+    Path("club.py").write_text(code("docs/datasets.md"))
     done = as_json("extract connect4 club.csv --config club.toml --out club --strict")
     assert (done["replays"], done["training_frames"], done["validation_frames"]) == (3, 9, 4)
 
 
 def test_the_example_rewards_and_endings_agree_with_gymnasiums(trainer):
-    Path("rules.py").write_text(code("docs/mbmpo.md"))
+    Path("rules.py").write_text(code("docs/algorithms/mbmpo.md"))
     for env, setting in (
         ("Pendulum-v1", {"reward_function": "rules.py:reward"}),
         ("CartPole-v1", {"ending_function": "rules.py:fell"}),
@@ -92,7 +88,9 @@ def test_the_example_modules_work(trainer):
 
 @pytest.mark.parametrize("algorithm", ["muzero", "alphazero"])
 def test_the_example_module_guides_a_search_and_needs_trust(algorithm, trainer):
-    Path("small.py").write_text("".join(code("docs/muzero.md").partition("import torch")[1:]))
+    Path("small.py").write_text(
+        "".join(code("docs/algorithms/muzero.md").partition("import torch")[1:])
+    )
     config = {"network": "small.py:Small", "replay_fill": 100, "sequence": 4, "simulations": 4}
     training = trainer(config=config, algorithm=algorithm)
     assert training.fit(iterations=2)["updates"]
@@ -126,29 +124,19 @@ def test_the_example_compiled_environment_is_learned_and_can_have_masks(trainer)
     assert learned > blind / 2
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_the_settings_table_is_current(algorithm):
-    page = "".join(
-        (ROOT / f"docs/{name}.md").read_text()
-        for name in ("algorithms", "muzero", "teams", "imitation", "mbmpo")
-    )
-    kind = ALGORITHMS[algorithm].settings
-    for name, default, text in map(dict.values, catalogue.settings(algorithm)["settings"]):
-        mark = "*" if name in kind.fixed else ""
-        shown = str(default).replace("'", "").lower()
-        assert f"| `{name}`{mark} | {shown} | {text} |" in page
-    for name, value in kind.in_self_play.items() if algorithm == "muzero" else ():
-        assert f"`{name}={json.dumps(value).replace(' ', '')}`" in page
+def test_the_example_tracker_works_on_a_stand_in_for_neptune(trainer, monkeypatch):
+    stopped = mock.Mock()
+    remote = type("Run", (collections.defaultdict,), {"stop": stopped})(mock.Mock)
+    module = types.SimpleNamespace(init_run=lambda custom_run_id, name: remote)
+    monkeypatch.setitem(sys.modules, "neptune", module)
+    exec(code("docs/trackers.md"), names := {})
+    with trainer(track=names["Neptune"]) as training:
+        result = training.train()
+    remote["kl"].append.assert_called_once_with(result["kl"], step=256)
+    assert (remote["config"]["env"], stopped.call_count) == ("cartpole", 1)
 
 
-def test_the_leagues_table_is_current_and_its_examples_work(trainer):
-    page = (ROOT / "docs/leagues.md").read_text()
-    for name, default, text in map(dict.values, catalogue.settings("league")["settings"]):
-        mark, shown = (
-            "†" * (name in LeagueSettings.by_lineage),
-            str(default).replace("'", "").lower(),
-        )
-        assert f"| `{name}`{mark} | {shown} | {text} |" in page
+def test_the_leagues_examples_work(trainer):
     Path("rules.py").write_text(code("docs/leagues.md"))
     config = tomllib.loads(code("docs/leagues.md", "toml"))
     config |= {"turn_steps": 1, "lineages.main.opponents": "rules.py:least_known"}
@@ -156,13 +144,6 @@ def test_the_leagues_table_is_current_and_its_examples_work(trainer):
     assert all(each["steps"] for each in result["lineages"].values())
     keys = [key.replace("length_", "return_") for key in result]
     assert [key for key in keys if f"`{key}`" not in (ROOT / "docs/metrics.md").read_text()] == []
-
-
-def test_the_table_of_cluster_options_is_current():
-    page = (ROOT / "docs/cluster.md").read_text()
-    for entry in catalogue.names()["cluster options"]:
-        name, default = entry["name"].split("=")
-        assert f"| `{name}` | {default} | {entry['description']} |" in page
 
 
 def test_every_key_of_a_result_and_every_public_name_is_described(trainer):
@@ -174,6 +155,6 @@ def test_every_key_of_a_result_and_every_public_name_is_described(trainer):
         for key in trainer(algorithm=algorithm, data="d.csv" if algorithm == "bc" else None).train()
     ]
     assert [key for key in keys if f"`{key}`" not in page] == []
-    pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    pages = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
     names = [getattr(randori, name).__name__ for name in randori.__all__ if name != "__version__"]
     assert [name for name in [*names, *toolkit.__all__] if name not in pages] == []

@@ -40,7 +40,8 @@ def of_algorithm(name):
     link = link if is_policy else "[settings of every algorithm](../settings.md#of-every-algorithm)"
     lacking = ", ".join(f"`{each}`" for each in shared if each not in own)
     lines = [line for each, line in own.items() if shared.get(each) != line]
-    text = f"`{name}` has the {link}{f' but for {lacking}' * bool(lacking)}, and adds or changes these."
+    text = f"`{name}` has the {link}" + f" but for {lacking}" * bool(lacking)
+    text += ". It adds or changes these."
     text += " Those marked * cannot change on a resume." * any("`* |" in line for line in lines)
     text += f"\n\n{table(lines)}"
     if changes := kind.in_self_play if not is_policy else None:

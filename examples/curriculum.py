@@ -41,11 +41,9 @@ def main(steps=300_000):
     runs, scores = [], {}
     for name, config in (("With a curriculum", {"stages": stages}), ("Without", {})):
         with randori.Trainer("ppo", Mooring, config) as trainer:
-            trainer.fit(steps, stop_return=0.95)
+            taken = trainer.fit(steps, stop_return=0.95)["steps"]
         scores[name] = randori.evaluate(Mooring, trainer.agent).return_mean
-        print(
-            f"{name}, it moors {scores[name]:.0%} of the time after {trainer.result['steps']:,} steps."
-        )
+        print(f"{name}, it moors {scores[name]:.0%} of the time after {taken:,} steps.")
         runs.append(trainer.run)
     print(f"See {randori.report(runs, 'runs/curriculum.html', env=Mooring)}")
     return scores

@@ -24,6 +24,8 @@ def rows(kind, marked=None, mark="*"):
 
 
 def shown(value):
+    if isinstance(value, int) and value >= 10**12:
+        return f"1e{len(str(value)) - 1}"
     return str(value).replace("'", "").lower().replace("*", "`*`")
 
 

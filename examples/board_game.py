@@ -3,12 +3,11 @@
 The game is four by four. Marks drop down a column, and three in a line win.
 """
 
-import os
-
 import numpy as np
 
 import randori
 
+GAME = f"{__file__}:DropThree"  # The class would do, but later commands can find a name.
 SIDE = 4
 CELLS = np.arange(SIDE * SIDE).reshape(SIDE, SIDE)
 SQUARES = [CELLS[row : row + 3, column : column + 3] for row in (0, 1) for column in (0, 1)]
@@ -47,15 +46,14 @@ class DropThree(randori.Game):
 
 def main(steps=100_000, games=100):
     print("MuZero is learning the rules, and how to win.")
-    with randori.Trainer("muzero", DropThree, {"schedule_steps": steps}) as trainer:
+    with randori.Trainer("muzero", GAME, {"schedule_steps": steps}) as trainer:
         trainer.fit(steps)
     results = {}
     for rival in ("random", "minimax:4"):
-        found = randori.evaluate(DropThree, trainer.agent, opponent=rival, episodes=games)
+        found = randori.evaluate(GAME, trainer.agent, opponent=rival, episodes=games)
         print(f"Against {rival} it won {found.wins}, drew {found.draws} and lost {found.losses}.")
         results[rival] = found
-    game, run = map(os.path.relpath, (__file__, trainer.run))
-    print(f"Your turn: randori play {game}:DropThree {run}")
+    print(f'Your turn: randori play "{GAME}" "{trainer.result["run"]}"')
     return results
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 import randori
 
+ENV = f"{__file__}:Mooring"  # The class would do, but later commands can find a name.
+
 
 class Mooring(gymnasium.Env):
     observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (4,))  # Place and velocity.
@@ -40,12 +42,12 @@ def main(steps=300_000):
     stages.append({"env_args": {"distance": 16}})
     runs, scores = [], {}
     for name, config in (("With a curriculum", {"stages": stages}), ("Without", {})):
-        with randori.Trainer("ppo", Mooring, config) as trainer:
+        with randori.Trainer("ppo", ENV, config) as trainer:
             taken = trainer.fit(steps, stop_return=0.95)["steps"]
-        scores[name] = randori.evaluate(Mooring, trainer.agent).return_mean
+        scores[name] = randori.evaluate(ENV, trainer.agent).return_mean
         print(f"{name}, it moors {scores[name]:.0%} of the time after {taken:,} steps.")
         runs.append(trainer.run)
-    print(f"See {randori.report(runs, 'runs/curriculum.html', env=Mooring)}")
+    print(f"See {randori.report(runs, 'runs/curriculum.html', env=ENV)}")
     return scores
 
 

@@ -31,7 +31,11 @@ del signal.SIGHUP, signal.SIGKILL, signal.pthread_kill
 from randori.cli import main
 assert main.__file__.startswith(os.environ["PYTHONPATH"])
 for line in sys.argv[1:]:
-    assert not main.app(line.split(), standalone_mode=False), line
+    sys.argv[1:] = line.split()
+    try:
+        main.main()
+    except SystemExit as ending:
+        assert not ending.code, line
 """
 
 
@@ -82,6 +86,7 @@ def test_the_wheel_trains_and_reports_on_a_bare_python_where_it_cannot_write(bui
     variables |= {"PYTHONPATH": str(site), "PYTHONIOENCODING": "cp1252"}
     lines = [
         "train ppo cartpole --iterations 2 --set fused=false --out a",
+        "list qmix",
         "resume a --iterations 3",
         "report a --episodes 2",
         "eval cartpole a --episodes 2 --out results.json",

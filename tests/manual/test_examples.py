@@ -22,7 +22,7 @@ def test_muzero_learns_the_board_game_and_the_command_that_it_prints_plays_it(ca
     line = re.search("randori (play .*)", capsys.readouterr().out)[1]
     done = run(line, typed="0\n1\n2\n3\n" * 16)
     assert (done.exit_code, "0 1 2 3" in done.stdout, "Returns: " in done.stdout) == (0, True, True)
-    assert as_json(f"check {line.split()[1]} --steps 300")["problems"] == []
+    assert as_json(f'check "{board_game.GAME}" --steps 300')["problems"] == []
 
 
 def test_the_clone_and_its_league_both_beat_random_play():

@@ -1,5 +1,7 @@
 import json
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from randori import UsageError
-from randori.storage import trees
+from randori.storage import files, trees
 from randori.storage.checkpoints import Shelf
 from randori.storage.journal import Journal
 
@@ -82,3 +84,24 @@ def test_the_journal_drops_torn_and_later_lines(tail, kept):
     journal.append({"iteration": kept + 1})
     journal.close()
     assert Path("log").read_bytes() == b"".join(lines[: kept + 1])
+
+
+def test_a_reader_that_windows_would_not_disturb_only_delays_a_rename(monkeypatch):
+    shelf, replace, refusals = Shelf(Path("shelf")), Path.replace, [1]
+    for iteration in range(4):
+        shelf.write(iteration, {"part": {"n": iteration}}, None)
+
+    def refusing(old, new):
+        if refusals and refusals.pop():
+            raise PermissionError
+        return replace(old, new)
+
+    monkeypatch.setattr(Path, "replace", refusing)
+    shelf.prune(3)
+    assert len(shelf.newest_first()) == 4
+    shelf.prune(3)
+    assert len(shelf.newest_first()) == 3
+    refusals += [1, 1]
+    monkeypatch.setattr(files, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    files.replace_whole(Path("run.json"), b"new")
+    assert (Path("run.json").read_bytes(), refusals) == (b"new", [])

@@ -41,7 +41,7 @@ def _sides(layout: Layout, given: Sequence[Sequence[int]] | None) -> Array:
         example = [list(range(seats // 2)), list(range(seats // 2, seats))] if seats < 9 else "..."
         raise UsageError(
             f"A league needs two opposed sides, and this game has {seats} seats. If they form two "
-            f"teams, say which, as in --set 'sides={example}'. `teams` does too."
+            f'teams, say which, as in --set "sides={example}". `teams` does too.'
         )
     first, second = given or ([0], [1])
     if not (first and second) or sorted([*first, *second]) != list(range(seats)):

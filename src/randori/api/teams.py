@@ -44,7 +44,7 @@ def teams_for(env: Env, settings: Settings, opposed: bool, league: Array | None)
         if _always_cancel(env):
             raise UsageError(
                 "These seats are rivals: their rewards add up to 0, so as one team they would "
-                "learn nothing. Say who plays with whom, as in --set 'teams=[[0], [1]]'."
+                'learn nothing. Say who plays with whom, as in --set "teams=[[0], [1]]".'
             )
         log.warning("All %d seats are one team. If some are rivals, set `teams`.", layout.seats)
     return (tuple(range(layout.seats)),)

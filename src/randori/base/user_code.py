@@ -144,7 +144,8 @@ def find(reference: str) -> Any:
         if not hasattr(sys.modules[_MAIN], name):
             raise UsageError(
                 f"`{name}` was defined in the script that began this run. Define or import it in "
-                f"the script that you run, or resume with path/to/file.py:name in its place."
+                f"the script that you run, or give path/to/file.py:{name} in its place, as with "
+                "--env."
             )
         return getattr(sys.modules[_MAIN], name)
     if not place.endswith(".py") or not name:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import gc
+import io
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -278,7 +280,9 @@ def main() -> None:
     # Importing PyTorch makes very many lasting objects. Searching them for cycles, again and again
     # and then at exit, would be a fifth of a short run.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe's encoding is narrow.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="randori")
+        app(prog_name="randori", windows_expand_args=False)  # The commands expand their own.
     finally:
         gc.freeze()

@@ -1,8 +1,7 @@
 """What `train`, `league` and `resume` do once they have a trainer."""
 
-import shlex
-
 from randori.api.trainer import Trainer
+from randori.base.paths import quoted
 from randori.base.types import State
 from randori.cli.output import say
 from randori.cli.progress import progress
@@ -27,7 +26,7 @@ def fit(trainer: Trainer, asked: Limits) -> State:
         for latest in shelf_of(trainer.run).newest_first()[:1]:
             say(
                 f"The run is saved up to iteration {int(latest.name):,}. To continue: "
-                f"randori resume {shlex.quote(name)}"
+                f"randori resume {quoted(name)}"
             )
         raise
     if result["steps"] > first and result["stopped"]:

@@ -99,10 +99,8 @@ def _require_playable(record: RunRecord, trust_code: bool) -> None:
     if record.env is None or registries.is_space_file(record.env):
         raise UsageError("The run does not name an environment. Give one with --env.")
     if registries.names_code(record.env) and not trust_code:
-        raise UsageError(
-            f"Its environment {record.env} is code that the run names. Pass --trust-code, or name "
-            "it yourself with --env."
-        )
+        way = "Name it" if record.env.startswith("__main__:") else "Pass --trust-code, or name it"
+        raise UsageError(f"Its environment {record.env} is code. {way} with --env FILE.py:NAME.")
 
 
 def _is_own(record: RunRecord, terms: Terms) -> bool:

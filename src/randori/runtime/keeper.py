@@ -45,7 +45,7 @@ def confinement(folder: Path) -> dict[str, str]:
     """The variables that keep Ray's daemons on loopback and their files in `folder`."""
     # Without this file in its home, Ray asks cloud metadata addresses where it is, whatever else
     # is turned off.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n", "utf-8")
     return {
         **dict.fromkeys(_HOMES, str(folder)),
         "PYTHONUSERBASE": site.getuserbase(),  # Packages in the real home must still be found.
@@ -73,7 +73,7 @@ class PrivateRay:
         variables = confinement(self._folder)
         self.token = variables["RAY_AUTH_TOKEN"]
         homes = {name: os.environ.get(name) for name in _HOMES}
-        (self._folder / _WORKER_FILE).write_text(_WORKER_SCRIPT.format(homes=homes))
+        (self._folder / _WORKER_FILE).write_text(_WORKER_SCRIPT.format(homes=homes), "utf-8")
         with (self._folder / "keeper.log").open("wb") as log:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(cpus), str(os.getpid())],
@@ -82,6 +82,7 @@ class PrivateRay:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # For Windows.
             )
 
     def address(self) -> str:
@@ -90,13 +91,14 @@ class PrivateRay:
         reply = json.loads(self._keeper.stdout.readline() or "{}")
         if "address" not in reply:
             log = self._folder / "keeper.log"
-            why = reply.get("error") or (log.read_text(errors="replace") if log.exists() else "")
+            why = reply.get("error") or (log.read_text("utf-8", "replace") if log.exists() else "")
             raise RandoriError(f"Ray could not start on this machine. {why[-2000:]}")
         return str(reply["address"])
 
     def close(self) -> None:
         """End its processes, and wait until they are gone."""
-        self._keeper.terminate()
+        if os.name == "posix":  # On Windows this would kill it, so it only sees its input end.
+            self._keeper.terminate()
         self._keeper.communicate()
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -104,7 +106,7 @@ class PrivateRay:
 def _keep(cpus: int, parent: int) -> None:
     with contextlib.suppress(OSError, AttributeError, TypeError):  # Only Linux has it.
         ctypes.CDLL(None).prctl(_BECOME_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children.
-    replies = os.fdopen(os.dup(1), "w")
+    replies = os.fdopen(os.dup(1), "w", encoding="ascii")
     os.dup2(2, 1)
 
     def stop(*_: Any) -> None:

@@ -1,5 +1,6 @@
 """Checkpoints: folders of named state trees, each whole or absent, with checksums."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -185,7 +186,9 @@ class Shelf:
         with files.writing(self._folder):
             for folder in self.newest_first()[keep:]:
                 if folder not in best:
-                    folder.replace(folder.with_name(folder.name + files.PARTIAL))
+                    # Windows refuses while it is being read. The next call will take it.
+                    with contextlib.suppress(PermissionError):
+                        folder.replace(folder.with_name(folder.name + files.PARTIAL))
         for leftover in self._folder.glob(f"*{files.PARTIAL}"):
             shutil.rmtree(leftover, ignore_errors=True)
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from randori.base.errors import RandoriError, UsageError
 
 FORMAT = 1  # Of runs and checkpoints.
 PARTIAL = ".partial"  # Ends the name of anything that is not yet, or no longer, whole.
+_PAUSES = 0.01, 0.05, 0.25, 1.0, 4.0  # Seconds.
 _RESUME = "What was saved before is whole. Free some space or mend the cause, then resume the run."
 TRY_AGAIN = "Free some space or mend the cause, then try again."
 
@@ -53,7 +55,14 @@ def write_synced(path: Path, content: bytes) -> None:
 
 def rename_synced(old: Path, new: Path) -> None:
     """Rename in one step, and wait until the new name is on the disk."""
-    old.replace(new)
+    for pause in _PAUSES if os.name == "nt" else ():  # It refuses while a reader has either open.
+        try:
+            old.replace(new)
+            break
+        except PermissionError:
+            time.sleep(pause)
+    else:
+        old.replace(new)
     sync_folder(new.parent)
 
 
@@ -112,6 +121,8 @@ def made_aside(
         finally:
             with writing(path, f"Move {aside} there by hand."):
                 if kept or is_worth_keeping():
+                    if is_folder and whole.is_dir():  # Windows will not replace even an empty one.
+                        whole.rmdir()
                     rename_synced(aside, whole)
                 remove()
 

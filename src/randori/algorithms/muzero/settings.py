@@ -122,7 +122,8 @@ class SearchSettings(Settings):
     )
     target_updates: Whole = Field(100, ge=1, description="Updates between copies to that network.")
     reanalyse_on: Annotated[Literal["learner", "batches", "games"], ANY_CASE] = Field(
-        "learner", description="learner, or have actors finish batches, or refresh stored games."
+        "learner",
+        description="learner, or have actors finish batches, or in muzero refresh stored games.",
     )
 
     updates_per_step: Annotated[Positive, Field(le=1000)] = Field(

@@ -143,7 +143,7 @@ def test_a_run_is_never_overwritten_or_shared(trainer):
         with pytest.raises(UsageError, match="not an empty folder"):
             trainer(out=occupied)
     names = [trainer(out=None).result["run"] for _ in range(2)]
-    assert names == ["runs/ppo-cartpole-1", "runs/ppo-cartpole-2"]
+    assert names == [str(Path(f"runs/ppo-cartpole-{n}")) for n in (1, 2)]
 
 
 def test_a_run_in_a_newer_format_says_so(trainer):

@@ -106,7 +106,7 @@ def test_seeds_are_banded_and_compared_with_what_differs(trainer, look):
     expected = [(each["return_mean"], each["return_ci95"]) for each in direct["results"]]
     expected.append((direct["across_runs"]["iqm"], direct["across_runs"]["iqm_ci95"]))
     fresh, latest = map(rows, page.locator(".scores").all())
-    assert [row[3:5] for row in fresh[1:5]] == [
+    assert [row[4:6] for row in fresh[1:5]] == [
         [figure(mean), " to ".join(map(figure, ends))] for mean, ends in expected
     ]
     last = metric_lines("runs/0.001/0")[-1]["evaluation"]
@@ -201,7 +201,20 @@ def test_fresh_episodes_are_in_the_stage_that_the_run_has_reached(trainer, look)
     for flags, length in (("", 3), ("--env-arg length=4", 4)):
         played = as_json(f"eval corridor a --env-arg length={length} --episodes 20")["results"][0]
         row = rows(look(f"a {flags}").locator(".scores"))[1]
-        assert row[2:5] == [f"length={length}", "20", figure(played["return_mean"])]
+        assert row[2:6] == [f"length={length}", "768", "20", figure(played["return_mean"])]
+
+
+def test_scores_say_where_they_were_made_and_unlike_runs_are_not_pooled(trainer, look):
+    for name, seed, iterations in (("a", 0, 3), ("b", 1, 6), ("c", 0, 3)):
+        train(trainer, name, seed=seed, iterations=iterations)
+    page = look("a b --env CartPole-v1 --env-arg max_episode_steps=9 --episodes 2")
+    task = "CartPole-v1, max_episode_steps=9"
+    found = [row[1:4] for row in rows(page.locator(".scores"))[1:]]
+    assert found == [["a", task, "768"], ["b", task, "1,536"]]
+    page = look("a c --episodes 2")
+    assert (page.locator(".summary").count(), "2 runs" in page.inner_text("label")) == (0, True)
+    as_json("resume c --iterations 4 --set lr=0.5")
+    assert rows(look("c --episodes 0").locator(".changes"))[1] == ["c", "768", "lr = 0.5"]
 
 
 def test_a_run_in_progress_is_reported_and_left_alone(trainer, look):

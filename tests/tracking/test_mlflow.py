@@ -82,7 +82,8 @@ def test_eval_picks_runs_by_id_or_filter_and_they_play_as_the_originals(store, l
     assert (
         flat_weights(randori.load(f"mlflow:{ids['a']}")) == flat_weights(randori.load(logged / "a"))
     ).all()
-    assert as_json(f"train ppo cartpole --init mlflow:{ids['a']} --iterations 1")["iteration"] == 1
+    as_json(f"train ppo cartpole --init mlflow:{ids['a']} --iterations 1 --out next")
+    assert json.loads(Path("next/run.json").read_text())["init"] == every["results"][0]["player"]
 
 
 def test_an_agent_is_downloaded_once_and_again_only_if_its_copy_is_damaged(store, monkeypatch):
@@ -127,6 +128,21 @@ def test_a_damaged_download_is_refused_and_never_cached(store, monkeypatch):
 def test_a_mistake_in_picking_runs_is_named(line, message, store):
     done = run(line)
     assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
+
+
+def test_runs_that_start_together_share_a_new_store_even_after_one_was_killed_making_it(trainer):
+    Path("mlflow.db").write_text("half made")
+    Path("mlflow.db.partial").touch()
+    runs = [trainer(track="mlflow:poles", seed=seed) for seed in range(2)]
+    for each in runs:
+        with each:
+            each.train()
+    client = mlflow_service.mlflow.MlflowClient()
+    found = client.search_runs([client.get_experiment_by_name("poles").experiment_id])
+    assert [(each.info.status, each.data.metrics["steps"]) for each in found] == [
+        ("FINISHED", 256)
+    ] * 2
+    assert [path.read_text() for path in Path().glob("*.damaged*")] == ["half made"]
 
 
 def test_looking_for_runs_makes_no_store():

@@ -1,16 +1,23 @@
+import contextlib
 import json
 import os
+import shutil
+import subprocess
 import sys
 import threading
 import time
+import types
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 from helpers import as_json, assert_same_run, flat_weights, metric_lines, run, start, wait_for
 
 import randori
+from randori.serving.learning import ServedTrainer
 from randori.tracking import relay
+from randori.training.limits import Limits
 
 # Each writes what it is told into calls.jsonl, from a process of its own.
 OWN = """
@@ -23,7 +30,7 @@ def note(*call):
 class Scribe:
     def begin(self, run): print("chatter"); note("begin", run.id)
     def log(self, metrics, steps): note("log", steps)
-    def end(self, failed): note("end", failed)
+    def end(self, outcome): note("end", outcome)
 
 class Crashing(Scribe):
     def log(self, metrics, steps):
@@ -56,8 +63,8 @@ class Listener(randori.Tracker):
         self.stored[iteration] = randori.load(folder)
         self.files = sorted(path.name for path in folder.rglob("*.*"))
 
-    def end(self, failed):
-        self.ended.append(failed)
+    def end(self, outcome):
+        self.ended.append(outcome)
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +93,7 @@ def test_a_tracker_gets_every_number_flat_and_changes_nothing_in_the_run(trainer
         "cartpole",
         16,
     )
-    assert (heard.stored, heard.ended) == ({}, [False])
+    assert (heard.stored, heard.ended) == ({}, ["finished"])
     assert_same_run("run-0", "run-1")
 
 
@@ -115,6 +122,10 @@ def test_a_stored_checkpoint_is_just_the_agent_and_a_late_tracker_gets_the_lates
     Path("run-0").rename("moved")
     randori.Trainer.resume("moved", track=(second := Listener())).close()
     assert (list(second.stored), second.run.id) == ([2], first.run.id)
+    shutil.copytree("moved", "copy")
+    for name, is_same in (("copy", False), ("moved", True)):
+        randori.Trainer.resume(name, track=second).close()
+        assert (second.run.id == first.run.id) == is_same
 
 
 def test_an_error_in_training_reaches_the_tracker_as_a_failure(trainer):
@@ -124,7 +135,7 @@ def test_an_error_in_training_reaches_the_tracker_as_a_failure(trainer):
         trainer(track=heard, callback=lambda c: 1 / 0) as training,
     ):
         training.train()
-    assert (len(heard.logged), heard.ended) == (1, [True])
+    assert (len(heard.logged), heard.ended) == (1, ["failed"])
 
 
 @pytest.mark.parametrize("method", ["begin", "log", "store", "end"])
@@ -139,8 +150,43 @@ def test_a_tracker_that_raises_is_named_once_and_stops_nothing(method, error, tr
         assert training.fit(iterations=6)["iteration"] == 6
     assert caplog.text.count(f"failed in `{method}`") == 1
     assert ("missed 6 of the results" in caplog.text) == (method in ("begin", "log"))
-    assert bad.ended == [False] * (method in ("log", "store"))
-    assert (len(good.logged), list(good.stored), good.ended) == (6, [6], [False])
+    assert ("lacks the last checkpoint" in caplog.text) == (method in ("begin", "store"))
+    assert bad.ended == ["finished"] * (method in ("log", "store"))
+    assert (len(good.logged), list(good.stored), good.ended) == (6, [6], ["finished"])
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [(KeyboardInterrupt, "interrupted"), (KeyError, "failed")]
+)
+def test_what_ends_the_with_block_is_the_outcome(error, outcome, trainer):
+    with contextlib.suppress(error), trainer(track=(heard := Listener())) as training:
+        training.train()
+        raise error
+    assert heard.ended == [outcome]
+
+
+def test_a_trainer_that_is_never_closed_still_finishes_its_trackers():
+    script = "import randori; randori.Trainer('ppo', 'cartpole', track='own.py:Scribe').fit(1)"
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    assert [call[1:] for call in calls()[1:]] == [["log", 2048], ["end", "finished"]]
+
+
+def test_a_server_that_stops_at_its_limit_has_not_failed():
+    with ServedTrainer.opened(
+        "ppo", "cartpole", Path("a"), {}, {}, track=(heard := Listener())
+    ) as served:
+        served.inbox.shut()
+        (stopping := threading.Event()).set()
+        served.learn_from(types.SimpleNamespace(entrant=mock.Mock()), Limits(), print, stopping)
+    assert heard.ended == ["finished"]
+
+
+def test_the_last_checkpoint_gets_a_second_try(trainer):
+    flaky, tries = Listener(), []
+    flaky.store = lambda folder, iteration: (tries.append(iteration), 1 / (len(tries) - 1))
+    with trainer(config={"track_checkpoints": True}, track=flaky) as training:
+        training.fit(iterations=2)
+    assert tries == [2, 2]
 
 
 def test_a_service_that_is_down_at_first_gets_everything_once_it_is_up(trainer):
@@ -179,16 +225,18 @@ def test_a_slow_tracker_still_gets_the_last_result_and_its_ending(trainer):
 
     with trainer(config={"track_seconds": 2}, track=(slow := Slow())) as training:
         training.fit(iterations=100)
-    assert (slow.logged[-1][1]["iteration"], slow.ended) == (100, [False])
+    assert (slow.logged[-1][1]["iteration"], slow.ended) == (100, ["finished"])
 
 
 def test_a_named_tracker_is_restarted_after_a_crash_and_kept_by_a_resume():
     train = "train ppo cartpole --set rollout=16 --iterations 3 --out a --track own.py:Crashing"
     assert as_json(train)["iteration"] == 3
-    assert as_json("resume a --iterations 4")["iteration"] == 4
+    Path("elsewhere").mkdir()
+    with contextlib.chdir("elsewhere"):  # The tracker goes on writing where it began.
+        assert as_json("resume ../a --iterations 4")["iteration"] == 4
     assert as_json("resume a --iterations 5 --track none")["iteration"] == 5
     run_id = json.loads(Path("a/run.json").read_text())["id"]
-    begin, end = ["begin", run_id], ["end", False]
+    begin, end = ["begin", run_id], ["end", "finished"]
     logs = [["log", 256 * n] for n in range(1, 5)]
     assert [call for _, *call in calls()] == [
         begin,
@@ -217,7 +265,7 @@ def test_after_kill_9_the_tracker_is_told_of_a_failure_and_ends():
     wait_for(lambda: len(calls()) > 1, process)
     process.kill()
     output, errors = process.communicate(timeout=60)  # Its tracker holds the same pipe.
-    assert calls()[-1][1:] == ["end", True]
+    assert calls()[-1][1:] == ["end", "failed"]
     assert (output, "chatter" in errors, "Traceback" in errors) == ("", True, False)
 
 

@@ -126,7 +126,8 @@ def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Can
         lasting = GREEDY + found.lasting_name.removeprefix(GREEDY)
         return replace(found, name=player, lasting_name=lasting, greedy=True)
     if isinstance(player, str) and fetching.is_tracked(player):
-        return _saved(player, trust_code)
+        pinned = fetching.pin_one(player)
+        return replace(_saved(fetching.fetch(pinned), trust_code), name=player, lasting_name=pinned)
     if isinstance(player, str) and player in SCRIPTS:
         return Candidate(player, _expert if player == "expert" else SCRIPTS[player], player)
     if isinstance(player, str) and (search := _search_in(player)) is not None:
@@ -177,9 +178,7 @@ def _read(player: str | os.PathLike[str]) -> members.Member:
 
 
 def _saved(player: str | os.PathLike[str], trust_code: bool) -> Candidate:
-    name = os.fspath(player)
-    player = locate(player)[0] if fetching.is_tracked(player) else player
-    agent, script, greedy = _read(player)
+    name, (agent, script, greedy) = os.fspath(player), _read(player)
     if agent is None:
         source = str(script).removeprefix(GREEDY)
         require_trust(source if user_code.is_reference(source) else None, trust_code)

@@ -1,12 +1,14 @@
 """Turns what the user gave as `track` into trackers, and notes them for a resume."""
 
+import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from randori.api.recording import lasting_name
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
-from randori.storage.run import RunRecord
+from randori.storage.run import Run, RunRecord, new_id, peek_record
 from randori.tracking.outpost import Outpost
 from randori.tracking.services import SERVICES, require_installed
 
@@ -21,17 +23,34 @@ def choose(given: TrackLike, record: RunRecord) -> dict[str, object]:
     """The trackers, by names to show. With None they are the record's, and "none" is no tracker."""
     if given is None:
         try:
-            return choose(list(record.trackers), record)
+            return _chosen(list(record.trackers), record)
         except UsageError as error:
             raise UsageError(f"{error} Or go on without it: --track none") from None
-    listed = list(given) if isinstance(given, list | tuple) else [given]
+    record.tracked_from = None
+    return _chosen(list(given) if isinstance(given, list | tuple) else [given], record)
+
+
+def note_folder(record: RunRecord, run: Run, is_tracked: bool) -> None:
+    """Give a copy of a tracked run an `id` of its own, so that it leaves the original's alone."""
+    home = Path(record.tracked_at or run.folder)
+    with contextlib.suppress(UsageError, OSError):
+        if (other := peek_record(home)) and other.id == record.id and not home.samefile(run.folder):
+            record.id, record.tracked_at = new_id(), None
+    if is_tracked:
+        record.tracked_at = str(run.folder)
+
+
+def _chosen(listed: list[Any], record: RunRecord) -> dict[str, object]:
+    if listed and not (record.tracked_from and Path(record.tracked_from).is_dir()):
+        record.tracked_from = str(Path.cwd())
+    here = Path(record.tracked_from or "")
     if len(listed) > _MOST:
         raise UsageError(f"A run may have {_MOST} trackers, not {len(listed)}.")
     found: dict[str, object] = {}
     record.trackers = []
     for each in (each for each in listed if not (isinstance(each, str) and each == "none")):
         name, tracker = (
-            _named(each) if isinstance(each, str) else (lasting_name(each), _built(each))
+            _named(each, here) if isinstance(each, str) else (lasting_name(each), _built(each))
         )
         if name is None:
             found[f"{type(tracker).__name__} ({len(found) + 1})"] = tracker
@@ -41,13 +60,13 @@ def choose(given: TrackLike, record: RunRecord) -> dict[str, object]:
     return found
 
 
-def _named(name: str) -> tuple[str, object]:
+def _named(name: str, here: Path) -> tuple[str, object]:
     if user_code.is_reference(name):
         found, name = user_code.find(name), user_code.absolute(name)
         # Only a file can be found again by another process.
         in_a_file = name.rpartition(":")[0].endswith(".py")
         _require_log(found)
-        return name, Outpost(name) if in_a_file else _built(found)
+        return name, Outpost(name, here) if in_a_file else _built(found)
     kind, _, place = name.partition(":")
     if kind not in SERVICES:
         advice = "Give wandb:PROJECT, mlflow:EXPERIMENT or file.py:name."
@@ -59,7 +78,7 @@ def _named(name: str) -> tuple[str, object]:
         )
     require_installed(kind)
     name = f"{kind}:{place or _PLACE}"
-    return name, Outpost(name)
+    return name, Outpost(name, here)
 
 
 def _built(tracker: Any) -> object:

@@ -35,6 +35,8 @@ from randori.players.squad import Squad
 from randori.runtime.placement import Placement
 from randori.storage.run import Run, RunRecord, require_vacant
 from randori.toolkit import PolicySettings
+from randori.tracking import fetching
+from randori.tracking.tracker import outcome_of
 from randori.training.control import Callback
 from randori.training.course import Course, check_stages
 from randori.training.limits import Limits
@@ -95,6 +97,9 @@ class Trainer:
         given = read_config(config) | (
             STRICT if strict and "max_bad_share" in kind.model_fields else {}
         )
+        init = (
+            fetching.pin_one(init) if isinstance(init, str) and fetching.is_tracked(init) else init
+        )
         first = (
             init if init is None or isinstance(init, Agent) else load(init, trust_code=trust_code)
         )
@@ -150,8 +155,11 @@ class Trainer:
             held.callback(run.close)
             opponents.keep(rival, taught_by, run, record)
             rig.move_into(run, resumed=False)
+            trackers.note_folder(record, run, bool(tracked))
             self._loop = Loop(rig, Course(), called, run, record, tracked)
             held.callback(self._loop.close)
+            if tracked:
+                run.write_record(record)
             if first is not None or getattr(rig.base, "outsiders", None):
                 self._loop.save()  # So that no resume ever needs the other agents.
             self._held = held.pop_all()
@@ -223,6 +231,7 @@ class Trainer:
             held.callback(rig.close)
             rig.move_into(folder, resumed=checkpoint is not None)
 
+            trackers.note_folder(record, folder, bool(tracked))
             self = cls.__new__(cls)
             self._loop = Loop(rig, course, called, folder, record, tracked, checkpoint)
             held.callback(self._loop.close)
@@ -303,6 +312,8 @@ class Trainer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._loop.trackers.outcome = outcome_of(error)
         # An error on its way out says more than a second one from saving.
         with contextlib.suppress(*([] if error is None else [RandoriError])):
             self.close()

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from randori.base import user_code
 from randori.base.plain import leaves
-from randori.base.types import State
 from randori.evaluation.episodes import Evaluation
 from randori.reporting.history import EVALUATION, RETURN, History
 from randori.storage.run import RunRecord
@@ -30,7 +29,8 @@ class Subject:
     record: RunRecord
     history: History
     fresh: Evaluation | None = None  # Of its latest checkpoint, in episodes played for the report.
-    task: State = field(default_factory=dict)  # The environment's arguments in those.
+    task: str = ""  # Their environment if it is not the run's own, and its arguments.
+    steps: int = 0  # Of that checkpoint.
 
     @functools.cached_property
     def facts(self) -> dict[str, str]:
@@ -61,6 +61,11 @@ class Group:
     def env(self) -> str:
         """Its environment's name, without the folder of a file."""
         return short(self.runs[0].record.env or "a Python object")
+
+    @property
+    def has_distinct_seeds(self) -> bool:
+        """Whether its runs are independent."""
+        return len({run.record.seed for run in self.runs}) == len(self.runs)
 
     @property
     def score(self) -> float:

@@ -110,6 +110,7 @@ def _section(rivals: list[Group], detail: _Detail) -> dict[str, Any]:
         "groups": rivals,
         "drawn": drawn,
         "runs": _runs(rivals),
+        "changed": [run for run in _runs(rivals) if tables.changes(run)],
         "headlines": [
             charts.chart(_HEADLINES[name], _series(drawn, name), by, detail.points, readable=True)
             for name in headlines

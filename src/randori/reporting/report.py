@@ -63,21 +63,26 @@ def report(
         raise UsageError(f"A report must be a file that ends in .html, not {path}.")
     files.require_writable(path)
 
-    exhibits, subjects, filmed = page.Exhibits({}, {}, []), [], list[Subject]()
+    exhibits, subjects, to_film = page.Exhibits({}, {}, []), [], list[tuple[Subject, Trial]]()
     for name, folder in folders.items():
         if progress is not None:
             progress(name)
         with _noting(f"{name} is left out.", exhibits):
             subjects.append(subject := _subject(name, folder, exhibits))
             with _noting(f"{name} has not played.", exhibits):
-                if (trial := _examine(subject, terms, exhibits)) and _is_to_film(subject, filmed):
-                    filmed.append(subject)
-                    with _noting(f"{name} has no film.", exhibits):
-                        if (film := trial.film()) is not None:
-                            exhibits.films[name] = film
+                trial = _examine(subject, terms, exhibits)
+                if trial and _is_to_film(subject, [each for each, _ in to_film]):
+                    to_film.append((subject, trial))
     if not subjects:
         raise UsageError("No run could be read, so there is no report.")
-    files.replace_whole(path, page.render(grouped(subjects), exhibits), files.TRY_AGAIN)
+    groups = grouped(subjects)
+    files.replace_whole(path, page.render(groups, exhibits), files.TRY_AGAIN)
+    if to_film:  # The rest is written first, since a renderer with no display may end the process.
+        for subject, trial in to_film:
+            with _noting(f"{subject.name} has no film.", exhibits):
+                if (film := trial.film()) is not None:
+                    exhibits.films[subject.name] = film
+        files.replace_whole(path, page.render(groups, exhibits), files.TRY_AGAIN)
     return path
 
 
@@ -122,6 +127,7 @@ def _examine(subject: Subject, terms: Terms | None, exhibits: page.Exhibits) -> 
         return None
     trial = Trial(subject, checkpoint.parts, terms)
     subject.fresh, subject.task = trial.evaluate(), trial.task
+    subject.steps = checkpoint.parts["trainer"]["ledger"]["steps"]
     return trial
 
 

@@ -1,7 +1,7 @@
 """The rows of the page's tables."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from randori.maths.statistics import interquartile_interval, interquartile_mean
 from randori.reporting.groups import Group, Subject, differing, shown
 from randori.reporting.history import PHASES, interval_of, is_number
 
-_MOST_DIFFERENCES = 60
+_MOST_DIFFERENCES, _MOST_CHANGES = 60, 50
+_LEAST_SHARE = 0.8  # Of the longest run's steps, for a mean across runs.
 
 
 class Score(NamedTuple):
@@ -39,11 +40,12 @@ def time_spent(group: Group) -> tuple[float, list[tuple[str, float]]]:
     return float(seconds.sum()), list(zip(PHASES, shares.tolist(), strict=True))
 
 
-def changes(run: Subject) -> list[tuple[Any, str]]:
-    """What stages and callbacks changed, and at which step."""
+def changes(run: Subject) -> list[tuple[float, str]]:
+    """What stages, callbacks and resumes changed, and at which step."""
+    resumed = [(c["steps"], {c["setting"]: c["new"]}) for c in run.record.changes[:_MOST_CHANGES]]
     return [
         (steps, ", ".join(f"{name.replace('/', '.')} = {shown(v)}" for name, v in leaves(changed)))
-        for steps, changed in run.history.changes
+        for steps, changed in sorted(run.history.changes + resumed, key=lambda each: each[0])
     ]
 
 
@@ -53,10 +55,9 @@ def fresh_scores(groups: Sequence[Group]) -> list[Score]:
     for group in groups:
         played = [(run, run.fresh) for run in group.runs if run.fresh is not None]
         for run, found in played:
-            task = ", ".join(f"{name}={shown(value)}" for name, value in run.task.items())
-            rows.append(_score(group, run.name, vars(found) | {"task": task}))
-        # Seeds that have reached different stages did not play the same episodes.
-        if len(played) > 1 and all(run.task == played[0][0].task for run, _ in played):
+            facts = vars(found) | {"task": run.task, "steps": run.steps}
+            rows.append(_score(group, run.name, facts))
+        if group.has_distinct_seeds and _are_comparable([run for run, _ in played]):
             returns = np.array([found.returns for _, found in played])
             middle = float(interquartile_mean(returns.mean(axis=1)))
             name = f"interquartile mean of {len(played)} runs"
@@ -74,6 +75,13 @@ def latest_scores(groups: Sequence[Group]) -> list[Score]:
                 if "return_mean" in facts:
                     rows.append(_score(group, run.name + suffix, facts | {"steps": line.steps}))
     return _with_bars(rows)
+
+
+def _are_comparable(runs: Sequence[Subject]) -> bool:
+    """Whether there are several, which met the same task after about as much training."""
+    steps = [run.steps for run in runs]
+    alike = len({run.task for run in runs}) == 1
+    return len(runs) > 1 and alike and min(steps) >= _LEAST_SHARE * max(steps)
 
 
 def _score(group: Group, name: str, facts: State) -> Score:

@@ -16,7 +16,7 @@ from randori.evaluation.episodes import Evaluation, first_episode
 from randori.players.lineups import as_trained
 from randori.players.squad import agent_from
 from randori.reporting import films
-from randori.reporting.groups import Subject
+from randori.reporting.groups import Subject, short, shown
 from randori.storage.run import RunRecord
 
 
@@ -37,10 +37,12 @@ class Trial:
         if terms.env is None:
             _require_playable(record, plan.trust_code)
         self._env, self._arguments = recording.recall_environment(record, terms.env, terms.env_args)
-        staged = (
-            parts["trainer"]["env_changes"] if terms.env is None or _is_own(record, terms) else {}
-        )
+        named = short(recording.lasting_name(self._env) or "a Python object")
+        is_own = recording.short_name(named) == recording.short_name(record.env) or not record.env
+        staged = parts["trainer"]["env_changes"] if is_own else {}
         self._changes = {name: v for name, v in staged.items() if name not in terms.env_args}
+        arguments = recording.store_arguments(self._arguments | self._changes).items()
+        self.task = ", ".join([*[named] * (not is_own), *(f"{k}={shown(v)}" for k, v in arguments)])
         self._player = of_agent(
             subject.name, agent_from(parts["agent"], plan.trust_code), "<agent>"
         )
@@ -55,11 +57,6 @@ class Trial:
             seats=seats if opposed else None,
             max_steps=record.settings.get("eval_max_steps"),
         )
-
-    @property
-    def task(self) -> State:
-        """The environment's arguments."""
-        return recording.store_arguments(self._arguments | self._changes)
 
     def evaluate(self) -> Evaluation:
         """Play the episodes."""
@@ -101,11 +98,6 @@ def _require_playable(record: RunRecord, trust_code: bool) -> None:
     if registries.names_code(record.env) and not trust_code:
         way = "Name it" if record.env.startswith("__main__:") else "Pass --trust-code, or name it"
         raise UsageError(f"Its environment {record.env} is code. {way} with --env FILE.py:NAME.")
-
-
-def _is_own(record: RunRecord, terms: Terms) -> bool:
-    given = recording.lasting_name(terms.env)
-    return recording.short_name(given) == recording.short_name(record.env)
 
 
 def _yardstick(record: RunRecord, trust_code: bool) -> str:

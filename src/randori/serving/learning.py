@@ -28,6 +28,7 @@ from randori.serving.space_files import find_layout
 from randori.storage.run import Run, RunRecord, is_run, peek_record
 from randori.toolkit.algorithm import with_optimisers
 from randori.toolkit.squad import build_learner
+from randori.tracking.tracker import FINISHED
 from randori.training.course import Course
 from randori.training.limits import Limits
 
@@ -170,6 +171,7 @@ class ServedTrainer(Trainer):
                     or time.monotonic() >= deadline
                 ):
                     break
+        loop.trackers.outcome = FINISHED  # A closed inbox is no failure.
         if not stopping.is_set():
             inbox.shut()
             inbox.offer(loop.rig.learner.weights())

@@ -28,6 +28,11 @@ _LOCK = "lock"
 log = logging.getLogger(__name__)
 
 
+def new_id() -> str:
+    """One that no other run has."""
+    return secrets.token_hex(8)
+
+
 class Guest(BaseModel):
     """A player from outside the run."""
 
@@ -39,7 +44,7 @@ class RunRecord(BaseModel):
     """`run.json`: what the run is, and how to go on with it."""
 
     format: int = files.FORMAT
-    id: str = Field(default_factory=lambda: secrets.token_hex(8))  # For trackers to know it by.
+    id: str = Field(default_factory=new_id)  # For trackers to know it by.
     algorithm: str
     league: bool = False
     env: str | None  # None if it was a Python object that no name can find again.
@@ -49,6 +54,8 @@ class RunRecord(BaseModel):
     callback: str | None = None
     evaluator: str | None = None
     trackers: list[str] = []
+    tracked_at: str | None = None  # Its folder when it last had any, to tell a copy from a move.
+    tracked_from: str | None = None  # The working folder then, where a local store may be.
     init: str | None = None  # The agent that it started from. Its weights are in the checkpoints.
     data: str | None = None  # What it clones. It needs that only until the frames are extracted.
     opponent: str | None = None

@@ -1,10 +1,11 @@
 """All of a run's trackers, and what each is sent."""
 
+import atexit
 import copy
 import fnmatch
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from randori.base.plain import leaves
@@ -12,7 +13,7 @@ from randori.base.settings import Settings
 from randori.base.types import State
 from randori.storage.run import Run, RunRecord
 from randori.tracking.relay import Relay
-from randori.tracking.tracker import TrackedRun
+from randori.tracking.tracker import FINISHED, TrackedRun
 
 _OF_THE_RUN = {"algorithm", "league", "env", "env_args", "opponent", "seed"}
 _PATIENT_SHARE = 0.6  # Of the time to finish in. The rest is for the last result and the ending.
@@ -22,9 +23,19 @@ log = logging.getLogger(__name__)
 
 
 class Dispatch:
-    """`trackers` are by name. Only `close` ever waits for one, and nothing here raises."""
+    """`trackers` are by name. Only `close` ever waits for one, and nothing here raises.
 
-    def __init__(self, trackers: Mapping[str, object], run: Run, record: RunRecord) -> None:
+    `settings` gives those in force. The owner keeps `outcome` up to date.
+    """
+
+    def __init__(
+        self,
+        trackers: Mapping[str, object],
+        run: Run,
+        record: RunRecord,
+        settings: Callable[[], Settings],
+    ) -> None:
+        self.outcome, self._settings = FINISHED, settings
         config = record.settings | record.model_dump(include=_OF_THE_RUN)
         self._relays = [
             Relay(name, each, TrackedRun(record.id, run.name, run.folder, copy.deepcopy(config)))
@@ -33,13 +44,15 @@ class Dispatch:
         self._patterns: Sequence[str] = ()
         self._verdicts: dict[str, bool] = {}
         self._unmatched: set[str] = set()
+        if self._relays:
+            atexit.register(self.close)  # For a trainer that is never closed.
 
-    def add_result(self, result: State, settings: Settings) -> None:
+    def add_result(self, result: State) -> None:
         """Send the numbers in `result` that `track_metrics` chooses."""
         if not self._relays:
             return
-        if settings.track_metrics != self._patterns:
-            self._patterns, self._verdicts = settings.track_metrics, {}
+        if self._settings().track_metrics != self._patterns:
+            self._patterns, self._verdicts = self._settings().track_metrics, {}
             self._unmatched = set(self._patterns)
         chosen = {
             name: float(value)
@@ -49,22 +62,23 @@ class Dispatch:
         for relay in self._relays if chosen else ():
             relay.log(dict(chosen), result["steps"])
 
-    def add_checkpoint(self, folder: Path, settings: Settings) -> None:
+    def add_checkpoint(self, folder: Path) -> None:
         """Send a checkpoint's agent, if `track_checkpoints` is set."""
-        for relay in self._relays if settings.track_checkpoints else ():
+        for relay in self._relays if self._settings().track_checkpoints else ():
             relay.store(folder)
 
-    def close(self, failed: bool, settings: Settings) -> None:
+    def close(self) -> None:
         """Give the trackers `track_seconds` between them to finish."""
+        atexit.unregister(self.close)
         relays, self._relays = self._relays, []
-        began, allowed = time.monotonic(), settings.track_seconds
+        began, allowed = time.monotonic(), self._settings().track_seconds
 
         def done_within(seconds: float) -> bool:
             return all(relay.wait(began + seconds - time.monotonic()) for relay in relays)
 
         try:
             for relay in relays:
-                relay.finish(failed)
+                relay.finish(self.outcome)
             if not done_within(min(_QUIET_SECONDS, _PATIENT_SHARE * allowed)):
                 log.warning("Waiting up to %g s for the trackers to finish.", allowed)
             if not done_within(_PATIENT_SHARE * allowed):

@@ -41,6 +41,8 @@ def pin(name: str) -> list[str]:
     place, _, where = rest.partition("?")
     if not place:
         raise UsageError(f"Say which runs of {SERVICES[kind]} to take, as in {kind}:randori.")
+    if place.endswith(("#best", "#all")):
+        raise UsageError("A tracker gives only a run's latest agent. Leave out the # and the rest.")
     with _asking(kind):
         found = service(kind).search(place, where, MOST_RUNS + 1)
     if not found:
@@ -53,12 +55,17 @@ def pin(name: str) -> list[str]:
     return [f"{kind}:{each.run}@{each.version}" for each in found]
 
 
-def fetch(name: str) -> Path:
-    """The folder in the cache of the one agent that `name` picks."""
+def pin_one(name: str) -> str:
+    """`pin`, for where only one run will do."""
     name, *others = pin(name)
     if others:
         raise UsageError(f"That stands for {len(others) + 1} runs. Name just one, such as {name}.")
-    if (parts := _PINNED.fullmatch(name)) is None:
+    return name
+
+
+def fetch(name: str) -> Path:
+    """The folder in the cache of the one agent that `name` picks."""
+    if (parts := _PINNED.fullmatch(name := pin_one(name))) is None:
         raise UsageError(f"{brief(name)} was not stored by Randori.")
     kind, run, version = parts.groups()
     # No text from a server becomes a path.

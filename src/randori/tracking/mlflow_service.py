@@ -16,17 +16,20 @@ os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "true")
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The default waits for minutes.
 
+import filelock
 import mlflow
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from randori.base.errors import UsageError, brief
 from randori.base.plain import leaves
-from randori.tracking.tracker import Stored, TrackedRun, Tracker
+from randori.storage import files
+from randori.tracking.tracker import FAILED, FINISHED, INTERRUPTED, Stored, TrackedRun, Tracker
 
 _ID, _LATEST = "randori.id", "randori.checkpoint"  # Tags.
 _MOST_METRICS, _LONGEST_NAME, _LONGEST_VALUE, _PAGE = 1000, 250, 6000, 1000  # MLflow's limits.
 _BATCH_SECONDS = 1.0
+_STATUSES = {FINISHED: "FINISHED", INTERRUPTED: "KILLED", FAILED: "FAILED"}
 _USERS_FAULTS = "INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "BAD_REQUEST"
 
 
@@ -38,9 +41,15 @@ class _Tracker:
 
     def begin(self, run: TrackedRun) -> None:
         logging.getLogger("mlflow").setLevel(logging.WARNING)
-        client = self._client = mlflow.MlflowClient()
-        found = client.get_experiment_by_name(self._experiment)
-        experiment = found.experiment_id if found else client.create_experiment(self._experiment)
+        client = self._client = _client()
+        if (found := client.get_experiment_by_name(self._experiment)) is None:
+            try:
+                client.create_experiment(self._experiment)
+            except MlflowException as error:  # Another run may have got there first.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            found = client.get_experiment_by_name(self._experiment)
+        experiment = found.experiment_id
         earlier = client.search_runs([experiment], f"tags.`{_ID}` = '{run.id}'", max_results=1)
         own = (
             earlier[0] if earlier else client.create_run(experiment, None, {_ID: run.id}, run.name)
@@ -59,10 +68,13 @@ class _Tracker:
 
     def log(self, metrics: dict[str, float], steps: int) -> None:
         now = int(time.time() * 1000)
-        self._waiting += [Metric(_allowed(k), value, now, steps) for k, value in metrics.items()]
+        own = [Metric(_allowed(name), value, now, steps) for name, value in metrics.items()]
+        batch = self._waiting + own
         # A call costs more than many a whole iteration.
-        if len(self._waiting) >= _MOST_METRICS or time.monotonic() > self._sent_at + _BATCH_SECONDS:
-            self._send()
+        if len(batch) >= _MOST_METRICS or time.monotonic() > self._sent_at + _BATCH_SECONDS:
+            self._client.log_batch(self._run, batch)  # If this fails, only `own` is lost.
+            batch, self._sent_at = [], time.monotonic()
+        self._waiting = batch
 
     def store(self, folder: Path, iteration: int) -> None:
         digest = hashlib.sha256(b"".join(map(Path.read_bytes, folder.rglob("manifest.json"))))
@@ -70,16 +82,11 @@ class _Tracker:
         self._client.log_artifacts(self._run, str(folder), f"agents/{version}")
         self._client.set_tag(self._run, _LATEST, version)  # Last, so that it names a whole one.
 
-    def end(self, failed: bool) -> None:
+    def end(self, outcome: str) -> None:
         try:
-            self._send()
+            self._client.log_batch(self._run, self._waiting)
         finally:
-            self._client.set_terminated(self._run, "FAILED" if failed else "FINISHED")
-
-    def _send(self) -> None:
-        batch, self._waiting = self._waiting, []
-        self._client.log_batch(self._run, batch)
-        self._sent_at = time.monotonic()
+            self._client.set_terminated(self._run, _STATUSES[outcome])
 
 
 def tracker(place: str) -> Tracker:
@@ -88,7 +95,7 @@ def tracker(place: str) -> Tracker:
 
 def search(place: str, where: str, most: int) -> list[Stored]:
     try:
-        runs = _runs(_reader(), place, where, most)
+        runs = _runs(_client(may_create=False), place, where, most)
     except MlflowException as error:
         if error.error_code not in _USERS_FAULTS:
             raise
@@ -98,7 +105,9 @@ def search(place: str, where: str, most: int) -> list[Stored]:
 
 def download(stored: Stored, into: Path) -> None:
     path = f"agents/{stored.version}"
-    for each in Path(_reader().download_artifacts(stored.run, path, str(into))).iterdir():
+    for each in Path(
+        _client(may_create=False).download_artifacts(stored.run, path, str(into))
+    ).iterdir():
         each.rename(into / each.name)
     for emptied in (path, "agents"):
         (into / emptied).rmdir()
@@ -128,14 +137,26 @@ def _runs(client: Any, place: str, where: str, most: int) -> list[Any]:
     return runs[:most]
 
 
-def _reader() -> Any:
-    """A client, unless it would have to make an empty database to read from."""
+def _client(may_create: bool = True) -> Any:
+    """Clients that set up one SQLite file at once, or one that is killed meanwhile, ruin it."""
     address = mlflow.get_tracking_uri()
-    if address.startswith("sqlite:///"):
-        file = address.removeprefix("sqlite:///").partition("?")[0]
-        if not (Path(file).is_file() or Path(unquote(file)).is_file()):
-            raise UsageError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI.")
-    return mlflow.MlflowClient()
+    if not address.startswith("sqlite:///"):
+        return mlflow.MlflowClient()
+    name = address.removeprefix("sqlite:///").partition("?")[0]
+    file = Path(name if Path(name).exists() else unquote(name))
+    unready = file.with_name(file.name + files.PARTIAL)
+    if not may_create and not file.is_file():
+        raise UsageError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI.")
+    if file.is_file() and not unready.exists():
+        return mlflow.MlflowClient()
+    with filelock.FileLock(file.with_name(f"{file.name}.lock")):
+        if file.is_file() and unready.exists():
+            files.set_aside(file, "damaged")
+        if not file.is_file():
+            unready.touch()
+        client = mlflow.MlflowClient()
+        unready.unlink(missing_ok=True)
+    return client
 
 
 def _allowed(name: str) -> str:

@@ -18,17 +18,20 @@ from typing import Any
 from randori.base import user_code
 from randori.base.errors import RandoriError, describe
 from randori.tracking.services import service
-from randori.tracking.tracker import TrackedRun
+from randori.tracking.tracker import FAILED, TrackedRun
 
 _ORPHAN_SECONDS = 30.0  # To finish in, once the trainer has gone.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 
 
 class Outpost:
-    """A `Tracker` that stands for the one with this `name`, and starts it afresh if it dies."""
+    """A `Tracker` that stands for the one with this `name`, and starts it afresh if it dies.
 
-    def __init__(self, name: str) -> None:
-        self._name, self._here = name, Path.cwd()  # The user's code may change that.
+    It works in the folder `here`.
+    """
+
+    def __init__(self, name: str, here: Path) -> None:
+        self._name, self._here = name, here
         self._process: subprocess.Popen[str] | None = None
         self._begun = self._killed = False
 
@@ -44,9 +47,9 @@ class Outpost:
         self._require_begun()
         self._call("store", str(folder), iteration)
 
-    def end(self, failed: bool) -> None:
+    def end(self, outcome: str) -> None:
         self._require_begun()
-        self._call("end", failed)
+        self._call("end", outcome)
         if (process := self._process) is not None:
             process.communicate()  # Its library may have more to do as it exits.
 
@@ -110,7 +113,7 @@ def serve(name: str) -> None:
             print(json.dumps(error), file=replies)
     if not ended:  # The trainer was killed.
         with contextlib.suppress(Exception):
-            tell(tracker, "end", True)
+            tell(tracker, "end", FAILED)
 
 
 def tell(tracker: object, method: str, *arguments: Any) -> None:

@@ -34,7 +34,8 @@ class Relay:
         self._results: collections.deque[_Result] = collections.deque()
         self._count, self._stride = 0, 1  # Of results so far, and of those that may wait.
         self._checkpoint: Path | None = None
-        self._closing = self._failed = self._abandoned = False
+        self._unsent: Path | None = None  # The latest checkpoint, until it has been stored.
+        self._closing = self._abandoned = False
         self._undelivered = self._failures = 0
         self._reported: set[str] = set()
         self._thread = threading.Thread(target=self._deliver, name="tracker", daemon=True)
@@ -60,13 +61,14 @@ class Relay:
     def store(self, checkpoint: Path) -> None:
         """Leave a checkpoint."""
         with self._news:
-            self._checkpoint = checkpoint
+            if hasattr(self._tracker, "store"):
+                self._checkpoint = self._unsent = checkpoint
             self._news.notify()
 
-    def finish(self, failed: bool) -> None:
+    def finish(self, outcome: str) -> None:
         """Say that no more is coming."""
         with self._news:
-            self._closing, self._failed = True, failed
+            self._closing, self._outcome = True, outcome
             self._news.notify()
 
     def wait(self, seconds: float) -> bool:
@@ -89,6 +91,10 @@ class Relay:
                 "The tracker %s missed %s of the results. The run's folder has them all.",
                 *(self._name, f"{self._undelivered:,}"),
             )
+        if self._unsent is not None:
+            log.warning(
+                "The tracker %s lacks the last checkpoint. Resume the run to send it.", self._name
+            )
         if isinstance(self._tracker, Outpost):
             self._tracker.kill()
 
@@ -109,7 +115,9 @@ class Relay:
             if checkpoint is not None:
                 self._store(checkpoint)
             if result is None and checkpoint is None:
-                self._attempt("end", lambda: tell(self._tracker, "end", self._failed))
+                if self._unsent is not None:  # It is the one that will be asked for.
+                    self._store(self._unsent)
+                self._attempt("end", lambda: tell(self._tracker, "end", self._outcome))
                 return
 
     def _log(self, metrics: dict[str, float], steps: int) -> None:
@@ -130,8 +138,9 @@ class Relay:
                 else:
                     tell(self._tracker, "store", Path(scratch), int(checkpoint.name))
 
-        if hasattr(self._tracker, "store"):
-            self._attempt("store", send)
+        if self._attempt("store", send):
+            with self._news:
+                self._unsent = None if self._unsent == checkpoint else self._unsent
 
     def _attempt(self, method: str, call: Callable[[], None]) -> bool:
         if self._abandoned:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+FINISHED, INTERRUPTED, FAILED = "finished", "interrupted", "failed"
+
 
 @dataclass(frozen=True)
 class TrackedRun:
@@ -30,8 +32,13 @@ class Tracker(Protocol):
     def store(self, folder: Path, iteration: int) -> None:
         """Keep a copy of `folder`, which `randori.load` can open. It is gone once this returns."""
 
-    def end(self, failed: bool) -> None:
-        """Called last. `failed` is true if training ended in an error."""
+    def end(self, outcome: str) -> None:
+        """Called last, with "finished", "interrupted" or "failed"."""
+
+
+def outcome_of(error: BaseException | None) -> str:
+    """How training ended, if it was with this."""
+    return FINISHED if error is None else FAILED if isinstance(error, Exception) else INTERRUPTED
 
 
 class Stored(NamedTuple):

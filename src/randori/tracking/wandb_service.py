@@ -12,9 +12,10 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 import wandb
 
 from randori.base.errors import UsageError, brief
-from randori.tracking.tracker import Stored, TrackedRun, Tracker
+from randori.tracking.tracker import FAILED, FINISHED, INTERRUPTED, Stored, TrackedRun, Tracker
 
 _KIND, _STEM = "model", "randori-"  # Of our artifacts.
+_EXIT_CODES = {FINISHED: 0, INTERRUPTED: 255, FAILED: 1}  # As its client gives for the same.
 
 
 class _Tracker:
@@ -31,7 +32,7 @@ class _Tracker:
             dir=os.environ.get("WANDB_DIR") or run.folder,
             id=run.id,
             name=run.name,
-            resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow",
+            resume="allow",
             settings=settings,
         )
         self._run.config.update(run.config, allow_val_change=True)
@@ -43,11 +44,12 @@ class _Tracker:
 
     def store(self, folder: Path, iteration: int) -> None:
         artifact = wandb.Artifact(_STEM + self._run.id, _KIND, metadata={"iteration": iteration})
-        artifact.add_dir(str(folder))  # This takes a copy.
+        for file in filter(Path.is_file, folder.rglob("*")):  # `add_dir` would announce itself.
+            artifact.add_file(str(file), file.relative_to(folder).as_posix())  # This takes a copy.
         self._run.log_artifact(artifact)
 
-    def end(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+    def end(self, outcome: str) -> None:
+        self._run.finish(exit_code=_EXIT_CODES[outcome])
 
 
 def tracker(place: str) -> Tracker:

@@ -18,6 +18,7 @@ from randori.storage.journal import Journal
 from randori.storage.run import BOARD, METRICS, Run, RunRecord
 from randori.toolkit.algorithm import Delegator, announce_new_task, finished
 from randori.tracking.dispatch import Dispatch
+from randori.tracking.tracker import FINISHED, outcome_of
 from randori.training.control import Callback, Outcome, consult
 from randori.training.course import Course
 from randori.training.interrupts import Interrupts
@@ -80,9 +81,9 @@ class Loop:
             about = record.model_dump(include={"algorithm", "env", "env_args", "seed", "device"})
             self._board.add_table("settings", about | record.settings, self._ledger.steps)
             self._board.add_text("model", rig.learner.summary(), self._ledger.steps)
-        self._trackers, self._failed = Dispatch(trackers, run, record), False
+        self.trackers = Dispatch(trackers, run, record, lambda: rig.settings)
         if self._saved is not None:  # They may be new, or have missed it.
-            self._trackers.add_checkpoint(self._saved, rig.settings)
+            self.trackers.add_checkpoint(self._saved)
 
     def train(self) -> None:
         """Run one iteration."""
@@ -136,7 +137,7 @@ class Loop:
             score = self.result["return_mean"] if scored else None
             self._saved = shelf.write(self._ledger.iteration, parts, score, self._task)
             self._saved_at = time.perf_counter()
-            self._trackers.add_checkpoint(self._saved, self.rig.settings)
+            self.trackers.add_checkpoint(self._saved)
             shelf.prune(self.rig.settings.keep_checkpoints)
         return self._saved
 
@@ -156,7 +157,7 @@ class Loop:
         self._journal.close()
         if self._board is not None:
             self._board.close()
-        self._trackers.close(self._failed, self.rig.settings)
+        self.trackers.close()
 
     def _iterate(self, interrupts: Interrupts) -> None:
         began = time.perf_counter()
@@ -190,7 +191,7 @@ class Loop:
         finally:  # The iteration stands, whatever the user's code does.
             self.result = result
             self._journal.append(result)
-            self._trackers.add_result(result, settings)
+            self.trackers.add_result(result)
             self._whole = True
         if self._board is not None:
             self._board.add_result(result)
@@ -243,7 +244,7 @@ class Loop:
     def _guarded(self) -> Iterator[Interrupts]:
         """Set the thread count, and save before a signal or an error gets out."""
         self._require_whole()
-        self._failed, threads = False, torch.get_num_threads()
+        self.trackers.outcome, threads = FINISHED, torch.get_num_threads()
         torch.set_num_threads(self.rig.threads or threads)
         try:
             with Interrupts() as interrupts:
@@ -251,12 +252,14 @@ class Loop:
                     yield interrupts
                 except BaseException as error:
                     if not interrupts.requested:  # Ctrl-C also breaks environments' processes.
-                        self._failed = isinstance(error, Exception)
                         self._save_after_error(error)
                         raise
                 if interrupts.requested:
                     self.save_progress()
                     raise KeyboardInterrupt
+        except BaseException as ending:
+            self.trackers.outcome = outcome_of(ending)
+            raise
         finally:
             torch.set_num_threads(threads)
 

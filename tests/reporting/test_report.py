@@ -42,7 +42,8 @@ def browser():
     path = next(filter(None, map(shutil.which, names)), None)
     assert path, "Install Chromium, or give its path in the variable CHROMIUM."
     with sync_playwright() as playwright:
-        offline = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking"]
+        # With the usual ~NOTFOUND, it still looks for a route to a public IPv6 address.
+        offline = ["--host-resolver-rules=MAP * ^NOTFOUND", "--disable-background-networking"]
         yield playwright.chromium.launch(executable_path=path, args=offline)
 
 

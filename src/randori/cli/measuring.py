@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from randori.cli import options as flag
 from randori.cli import summaries
-from randori.cli.output import say, working
+from randori.cli.output import draw_off_screen, say, working
 from randori.cli.values import pairs, seat_numbers
 
 _MANY = "A player, or a folder or glob of runs; RUN#all is every checkpoint."
@@ -46,6 +46,8 @@ def evaluate(
 
     If one of several is broken, the rest go on, and the exit status is 1.
     """
+    if video is not None:
+        draw_off_screen()
     with working(), flag.placed(workers, address, cluster) as place:
         from randori.api.comparing import compare
         from randori.api.evaluation import Plan

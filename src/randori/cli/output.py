@@ -46,6 +46,11 @@ def working(diverted: bool = True) -> Iterator[None]:
         log.propagate = True
 
 
+def draw_off_screen() -> None:
+    """Keep pygame, with which Gymnasium draws, from looking for a display and complaining."""
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
 def table(rows: list[list[Any]]) -> str:
     """Rows in aligned columns."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from randori.base.text import printable
 from randori.cli import options as flag
-from randori.cli.output import say, working
+from randori.cli.output import draw_off_screen, say, working
 from randori.cli.values import pairs
 
 
@@ -35,6 +35,7 @@ def report(
 
     Runs that differ only in their seed are drawn as one band.
     """
+    draw_off_screen()
     with working():
         from randori.reporting import report as reporting
 

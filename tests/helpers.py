@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import functools
 import json
 import re
 import shlex
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv
 from typer.testing import CliRunner
 
 from randori.algorithms.ppo.settings import PPOSettings
@@ -18,6 +20,12 @@ from randori.toolkit import Context, policy_actor
 
 COMMAND = [sys.executable, "-m", "randori"]
 ROOT = Path(__file__).parents[1]
+
+
+# From Python 3.13, a fork of a process that has been on a test's Ray crashes in Ray's client.
+AsyncVector = functools.partial(
+    AsyncVectorEnv, context="spawn" if sys.version_info >= (3, 13) else None
+)
 
 
 def code(page, language="python"):

@@ -3,8 +3,8 @@ import functools
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from helpers import started_actor
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from helpers import AsyncVector, started_actor
 from toys import Aim, Counter
 
 from randori import UsageError
@@ -43,7 +43,7 @@ def test_every_autoreset_mode_gives_the_same_transitions(mode, reuse, truncate):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_so_does_an_asynchronous_vector(mode, caplog):
-    vector = AsyncVectorEnv([Counter] * 2, autoreset_mode=mode)
+    vector = AsyncVector([Counter] * 2, autoreset_mode=mode)
     try:
         check_two_counters(GymVector(vector), 7 if mode is AutoresetMode.NEXT_STEP else 6, True)
     finally:
@@ -52,7 +52,7 @@ def test_so_does_an_asynchronous_vector(mode, caplog):
 
 
 def test_a_last_observation_lost_in_another_process_is_reported(caplog):
-    vector = AsyncVectorEnv([lambda: Counter(reuse=True)], autoreset_mode=AutoresetMode.SAME_STEP)
+    vector = AsyncVector([lambda: Counter(reuse=True)], autoreset_mode=AutoresetMode.SAME_STEP)
     try:
         started_actor(GymVector(vector), 9).collect()
     finally:

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 from brought import Anything, Recall
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
+from helpers import AsyncVector
 
 import randori
 from randori import RandoriError, UsageError
@@ -36,7 +37,7 @@ def test_each_convention_holds_in_training_evaluation_and_act(trainer, where):
 @pytest.mark.parametrize("where", WAYS)
 @pytest.mark.parametrize(
     ("kind", "mode"),
-    [*((SyncVectorEnv, mode) for mode in AutoresetMode), (AsyncVectorEnv, AutoresetMode.SAME_STEP)],
+    [*((SyncVectorEnv, mode) for mode in AutoresetMode), (AsyncVector, AutoresetMode.SAME_STEP)],
 )
 def test_each_convention_holds_in_vector_environments(trainer, where, kind, mode):
     class Forgiving(Recall):

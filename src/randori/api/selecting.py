@@ -1,6 +1,7 @@
 """Turns folders, globs, trackers' runs and job files into the names of single players."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,7 +40,8 @@ def select(given: Sequence[str]) -> Selection:
             _read_job(user_path(name), found)
         else:
             found.players += expand(name)
-    found.players = list(dict.fromkeys(found.players))
+    # On Windows, one path has several spellings.
+    found.players = list({os.path.normcase(each): each for each in found.players}.values())
     if len(found.players) > MOST_PLAYERS:
         raise UsageError(f"That is {len(found.players):,} players; the limit is {MOST_PLAYERS:,}.")
     return found

@@ -1,4 +1,3 @@
-import itertools
 import math
 
 import numpy as np
@@ -6,8 +5,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from problems import GOAL, HEADS, problem
 
-from randori.experience.sequences import Sequences
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.heads import Head
 from randori.nets.mlp import MLP
@@ -15,38 +14,6 @@ from randori.nets.network import Inputs
 from randori.nets.optimisers import Adam
 from randori.nets.recurrent import Recurrent
 from randori.toolkit import Batch, fused_surrogate, surrogate
-from randori.toolkit.surrogate import Objective
-
-GOAL = Objective(
-    clip=0.2, entropy_bonus=0.3, value_weight=0.7, teacher_weight=0.4, magnet_weight=0.9
-)
-
-
-def problem(head, rows, shared=False, masked=False, activation="tanh", memory=None, longest=7):
-    generator = np.random.default_rng(rows)
-
-    def normal(*shape):
-        return generator.normal(size=shape).astype(np.float32)
-
-    network = ActorCritic(5, head, [20, 9], activation, shared, memory and (memory, 11))
-    for parameter in network.parameters():
-        parameter.data = torch.from_numpy(0.3 * normal(*parameter.shape))
-    inputs, masks = Inputs(normal(rows, 5), (), normal(rows, network.memory_size)), None
-    if masked:
-        masks = np.zeros((rows, head.logits), bool)
-        for first, end in itertools.pairwise(head.edges):
-            np.put_along_axis(masks, generator.integers(first, end, (rows, 3)), True, axis=1)
-    streams = generator.integers(2**63, size=rows, dtype=np.uint64)
-    samples, log_probs = head.sample(network.infer_policy(inputs)[0], masks, streams, False)
-    moved = log_probs + 0.3 * normal(rows)  # So that ratios are clipped on both sides.
-    odds = [head.odds(normal(rows, head.size), masks) for _ in range(2)]
-    for each in odds:
-        each[:, head.size :] += 0.3 * normal(rows, len(head.log_stds))
-    batch = Batch(inputs, masks, samples, moved, normal(rows), normal(rows), *odds)
-    if memory:
-        ends = np.append(generator.random(rows - 1) < 0.2, True)
-        (batch,) = batch.split(rows, Sequences.cut(ends, longest), generator)
-    return network, batch
 
 
 def terms_and_gradient(module, network, batch, fused_parts=False):
@@ -62,7 +29,6 @@ def terms_and_gradient(module, network, batch, fused_parts=False):
     return terms, torch.cat([parameter.grad.ravel() for parameter in network.parameters()]).numpy()
 
 
-HEADS = st.tuples(st.lists(st.integers(1, 5), max_size=4), st.integers(0, 3)).filter(any)
 MEMORIES = [None, "lstm", "gru"]
 
 

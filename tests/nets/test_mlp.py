@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -32,6 +33,31 @@ def test_the_product_is_right_and_writes_nothing_beyond_its_matrix(rows, depth, 
         multiply(c, np.asfortranarray(a) if turned else a, b, start)
     np.testing.assert_allclose(c, bias + 2 * a @ b, atol=2e-5)
     assert (padded[rows] == 1).all()
+
+
+@given(st.sampled_from([1, 3, 5, 8, 13, 40]), st.sampled_from([7, 64, 200]), st.booleans())
+def test_packing_changes_no_bit_and_nor_does_the_batch(rows, columns, turned):
+    generator = np.random.default_rng(rows)
+    a, b, bias = (
+        generator.normal(size=s).astype("f4") for s in ((rows, 90), (90, columns), (1, columns))
+    )
+    whole, packed, single = np.zeros((3, rows, columns), np.float32)
+    multiply(whole, a, b, bias)
+    matmul.multiply_packed(packed, a, matmul.packed(np.asfortranarray(b) if turned else b), bias)
+    for row in range(rows):
+        multiply(single[row : row + 1], a[row : row + 1], b, bias)
+    np.testing.assert_allclose(whole, a @ b + bias, atol=5e-5)
+    assert whole.tobytes() == packed.tobytes() == single.tobytes()
+
+
+def test_the_kernels_follow_weights_that_are_moved_or_copied():
+    (mlp, _), inputs = random_mlp([3, 8, 2], "tanh"), np.ones((1, 3), np.float32)
+    first, twin = mlp.infer(inputs), copy.deepcopy(mlp)
+    twin.weights.detach().zero_()
+    assert not twin.infer(inputs).any()
+    assert (mlp.infer(inputs) == first).all()
+    mlp.weights.data = torch.zeros_like(mlp.weights)
+    assert not mlp.infer(inputs).any()
 
 
 def test_the_product_is_also_right_on_a_processor_without_wide_vectors():

@@ -68,10 +68,9 @@ class ImpalaLearner(ClippedLearner[ImpalaSettings]):
         for _ in range(settings.epochs):
             batch, ratios = self._targets(rollout)
             truncated.append(np.mean(ratios > settings.max_rho * (1 + 1e-4)))
-            for minibatch in self.minibatches(batch, settings.minibatch):
-                terms.append(self.add_gradient(minibatch, goal))
-                self.step()
-        return {**self.mean_terms(terms), "truncated_fraction": float(np.mean(truncated))}
+            terms.append(self.take_epochs(batch, goal, 1, settings.minibatch))
+        means = self.mean_terms(np.concatenate(terms))
+        return means | {"truncated_fraction": float(np.mean(truncated))}
 
     def _targets(self, rollout: Rollout) -> tuple[Batch, Array]:
         settings = self.settings

@@ -32,6 +32,19 @@ def fast_kernel(function: Function) -> Function:
     return _compile(function, fastmath={"contract"})
 
 
+def sum_kernel(function: Function) -> Function:
+    """Compile `function`, letting it add terms in whichever fixed order suits vectors."""
+    return _compile(function, fastmath={"contract", "reassoc"}, _nrt=False)
+
+
+def lean_kernel(function: Function) -> Function:
+    """A `kernel` that neither makes nor returns an array, and so counts no references to any.
+
+    Each count is an atomic operation, which in a short loop costs more than the arithmetic.
+    """
+    return _compile(function, fastmath=False, _nrt=False)
+
+
 def either_way(function: Function) -> Function:
     """Leave `function` as Python for Python's callers, and compile it for kernels."""
     return cast(Function, register_jitable(error_model="numpy")(function))
@@ -50,10 +63,9 @@ def share_methods(record: type, *names: str) -> None:
         overload_method(numba.types.BaseNamedTuple, name, jit_options=options)(chooser)
 
 
-def _compile(function: Function, fastmath: bool | set[str]) -> Function:
-    compiled = numba.njit(
-        nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True
-    )(function)
+def _compile(function: Function, **options: Any) -> Function:
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    compiled = numba.njit(**{"_nrt": True} | options)(function)
     with contextlib.suppress(RuntimeError):  # Nowhere to write: compile in each process.
         compiled._cache = _Cache(function)
     return cast(Function, compiled)

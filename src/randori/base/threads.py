@@ -1,8 +1,9 @@
-"""A second thread, for work that is mostly kernels. It sleeps when idle, and never spins."""
+"""A second thread, for work that is mostly kernels. It sleeps when idle."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -18,6 +19,23 @@ def side_by_side(work: Callable[[Part], Result], parts: Sequence[Part]) -> list[
     finally:
         wait(helped)
     return [helped[i // 2].result() if i % 2 else own[i // 2] for i in range(len(parts))]
+
+
+@contextlib.contextmanager
+def alongside(work: Callable[[], object], wanted: bool) -> Iterator[None]:
+    """Offer `work` to the second thread while the block runs. It may never be started."""
+    offer = _helper(os.getpid()).submit(work) if wanted else None
+    try:
+        yield
+    finally:
+        if offer is not None and not offer.cancel():
+            offer.result()
+
+
+def cores() -> int:
+    """How many this process may use."""
+    allowed = getattr(os, "sched_getaffinity", None)
+    return len(allowed(0)) if allowed else os.cpu_count() or 1
 
 
 @functools.cache

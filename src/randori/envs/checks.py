@@ -77,6 +77,8 @@ def _first_stuck(masks: Array, acting: Array, seats: Array, edges: Array) -> tup
 
 
 def _check_observations(group: Group, observations: Array, needed: Array, number: int) -> None:
+    if not group.observations.find_invalid(observations):
+        return
     rows = observations.reshape(-1, *observations.shape[2:])
     for leaf, invalid in group.observations.find_invalid(rows):
         for copy, member in np.argwhere(invalid.reshape(len(needed), -1) & needed[:, group.seats]):

@@ -24,6 +24,7 @@ class Form:
         self.space = space
         self.leaves = spaces.leaves(space, role)
         self.nested = spaces.children(space) is not None
+        self._discrete = isinstance(space, Discrete)
         self.type = _number_type(space)
         # How many values each discrete entry has, leaf by leaf. A flat mask is laid out likewise.
         self.choices: tuple[int, ...] = tuple(
@@ -65,6 +66,8 @@ class Form:
 
     def read(self, values: Array, row: int) -> Any:
         """A copy of one row of `values`, as the space itself would give it."""
+        if not self.nested:
+            return values[row].item() if self._discrete else values[row, ...].copy()
         own = (
             part[row].item() if isinstance(leaf.space, Discrete) else part[row, ...].copy()
             for leaf, part in zip(self.leaves, self.parts(values), strict=True)
@@ -84,7 +87,7 @@ class Form:
                 valid = np.isfinite(part)
             else:
                 continue
-            if not valid.all():
+            if np.count_nonzero(valid) < valid.size:  # Quicker than all().
                 found.append((leaf, ~valid.reshape(len(part), -1).all(axis=1)))
         return found
 

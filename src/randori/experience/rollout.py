@@ -145,18 +145,17 @@ class Recorder:
         assert choice.log_probs is not None
         columns = self._columns
         rows = slice(self._rows, self._rows + len(turn.seats))
-        columns["lanes"][rows] = lanes = turn.copies * self._seats + turn.seats
+        _open_rows(self._open, columns["lanes"], self._rows, turn.copies, turn.seats, self._seats)
         columns["observations"][rows] = choice.views
         if self._latest.size:
             columns["memories"][rows] = turn.memory[:, : self._next_memories.shape[1]]
-            self._latest[lanes] = choice.memory[:, : self._latest.shape[1]]
+            self._latest[columns["lanes"][rows]] = choice.memory[:, : self._latest.shape[1]]
         columns["samples"][rows] = choice.samples
         columns["log_probs"][rows] = choice.log_probs
         if turn.masks is not None:
             columns["masks"][rows] = turn.masks
         if choice.teacher_odds is not None:
             columns["teacher_odds"][rows] = choice.teacher_odds
-        self._open[lanes] = np.arange(rows.start, rows.stop)
         self._rows = rows.stop
 
     def observe(self, step: Step) -> None:
@@ -248,6 +247,15 @@ class Recorder:
         self._cut[rows] = True
         self._next_observations[rows] = self._agent.look(seen, memory)[0]
         self._next_memories[rows] = memory[:, : self._next_memories.shape[1]]
+
+
+@kernel
+def _open_rows(
+    open_rows: Array, lanes: Array, first: int, copies: Array, seats: Array, all_seats: int
+) -> None:
+    for i in range(len(copies)):
+        lanes[first + i] = copies[i] * all_seats + seats[i]
+        open_rows[lanes[first + i]] = first + i
 
 
 @kernel

@@ -94,7 +94,7 @@ class Tally:
         seating, own, roster = self._table.seating, self._own, self._table.roster
         facing = None if roster is None else roster.facing
         step = self._table.advance()
-        any_finished = _add_rewards(
+        copies = _add_rewards(
             step.rewards, step.finished, seating, own, self._returns, self._by_seat
         )
         for info in filter(None, step.infos):
@@ -103,8 +103,7 @@ class Tally:
             watched = [each for each in decisions if each.entrant < own]
             for values in self._watcher.watch(watched, step, self._returns, self._lengths):
                 self._note("custom", report.custom, values)
-        if any_finished:
-            copies = step.finished.nonzero()[0]
+        if len(copies):
             report.returns += self._returns[copies].tolist()
             report.lengths += self._lengths[copies].tolist()
             if seating.shape[1] > 1:
@@ -113,8 +112,7 @@ class Tally:
                 report.seat_returns += by_seat.tolist()
             if facing is not None:
                 self._note_outcomes(copies[facing[copies] != ITSELF], facing, seating, step)
-            self._by_seat[copies] = 0
-            self._returns[copies] = self._lengths[copies] = self._in_first[copies] = 0
+            _forget(copies, self._returns, self._by_seat, self._lengths, self._in_first)
         return step
 
     def report(self) -> Report:
@@ -183,11 +181,21 @@ def _count_steps(acting: Array, lengths: Array) -> tuple[int, int]:
 @kernel
 def _add_rewards(
     rewards: Array, finished: Array, seating: Array, own: int, returns: Array, by_seat: Array
-) -> bool:
-    any_finished = False
+) -> Array:
+    """Returns the copies that have finished."""
+    copies, count = np.empty(len(finished), np.int64), 0
     for copy in range(rewards.shape[0]):
-        any_finished |= finished[copy]
+        copies[count] = copy
+        count += finished[copy]
         for seat in range(rewards.shape[1]):
             returns[copy] += rewards[copy, seat] * (seating[copy, seat] < own)
             by_seat[copy, seat] += rewards[copy, seat]
-    return any_finished
+    return copies[:count]
+
+
+@kernel
+def _forget(copies: Array, returns: Array, by_seat: Array, lengths: Array, in_first: Array) -> None:
+    for copy in copies:
+        returns[copy], lengths[copy], in_first[copy] = 0, 0, False
+        for seat in range(by_seat.shape[1]):
+            by_seat[copy, seat] = 0

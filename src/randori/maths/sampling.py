@@ -15,34 +15,55 @@ import math
 
 import numpy as np
 
-from randori.base.kernels import kernel
+from randori.base.kernels import kernel, lean_kernel
 from randori.base.types import Array
+from randori.maths.elementary import add_logs, exponentiate
 from randori.maths.streams import gamma_variate, normal, uniform
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 NO_MASKS = np.zeros((0, 0), bool)
 LEAST_CHANCE = 1e-30  # Stands for 0 under a logarithm.
+_NEVER = np.float32(-np.inf)
 
 
 @kernel
-def softmax(outputs: Array, masks: Array, row: int, first: int, end: int, p: Array) -> float:
-    """Write one part's probabilities in `p[first : end]`; return their log normaliser.
+def softmax(outputs: Array, masks: Array, edges: Array) -> tuple[Array, Array]:
+    """Probabilities [row, logit], and each part's log normaliser [row, part].
 
-    So the log-probability of a legal value is its logit minus the result. An illegal one gets
+    So the log-probability of a legal value is its logit minus the second. An illegal one gets
     exactly 0.
     """
-    free = len(masks) == 0
-    largest = -math.inf
-    for a in range(first, end):
-        if free or masks[row, a]:
-            largest = max(largest, outputs[row, a])
-    total = 0.0
-    for a in range(first, end):
-        p[a] = math.exp(outputs[row, a] - largest) if free or masks[row, a] else 0.0
-        total += p[a]
-    for a in range(first, end):
-        p[a] /= total
-    return largest + math.log(total)
+    rows, parts, free = len(outputs), len(edges) - 1, len(masks) == 0
+    p = np.empty((rows, edges[-1]), np.float32)
+    normalisers, totals = np.empty((rows, parts), np.float32), np.empty((rows, parts), np.float32)
+    for part in range(parts):
+        columns = span(edges, part)
+        for row in range(rows):
+            largest = _NEVER
+            for a in columns:
+                p[row, a] = outputs[row, a] if free or masks[row, a] else _NEVER
+                largest = p[row, a] if p[row, a] > largest else largest
+            for a in columns:
+                p[row, a] -= largest
+            normalisers[row, part] = largest
+    exponentiate(p.reshape(p.size))
+    for part in range(parts):
+        columns = span(edges, part)
+        for row in range(rows):
+            total = 0.0
+            for a in columns:
+                total += p[row, a]
+            totals[row, part], share = total, np.float32(1 / total)
+            for a in columns:
+                p[row, a] *= share
+    add_logs(normalisers.reshape(totals.size), totals.reshape(totals.size))
+    return p, normalisers
+
+
+@lean_kernel
+def span(edges: Array, part: int) -> range:
+    """One part's columns. They are unsigned, which spares each use a check for negative ones."""
+    return range(np.uintp(edges[part]), np.uintp(edges[part + 1]))
 
 
 @kernel
@@ -59,22 +80,19 @@ def sample(
     parts = len(edges) - 1
     samples = np.zeros((len(outputs), parts + len(log_stds)), np.float32)
     log_probs = np.empty(len(outputs), np.float32)
-    p = np.empty(outputs.shape[1])
+    p, normalisers = softmax(outputs, masks, edges)
     for row in range(len(outputs)):
         log_prob = 0.0
         for part in range(parts):
-            first, end = edges[part], edges[part + 1]
-            normaliser = softmax(outputs, masks, row, first, end, p)
-            left, best, chosen = uniform(streams, row), 0.0, first
-            for a in range(first, end):
-                if greedy:
-                    if p[a] > best:
-                        chosen, best = a, p[a]
-                elif left >= 0 and p[a] > 0:  # Rounding leaves the last legal one.
-                    chosen = a
-                    left -= p[a]
-            samples[row, part] = chosen - first
-            log_prob += outputs[row, chosen] - normaliser
+            left, best, chosen = uniform(streams, row), _NEVER, span(edges, part).start
+            for a in span(edges, part):
+                if not greedy:  # Rounding leaves the last legal one.
+                    chosen = a if (left >= 0) & (p[row, a] > 0) else chosen
+                    left -= p[row, a]
+                elif p[row, a] > 0 and outputs[row, a] > best:
+                    chosen, best = a, outputs[row, a]
+            samples[row, part] = np.intp(chosen) - edges[part]
+            log_prob += outputs[row, chosen] - normalisers[row, part]
         for a in range(len(log_stds)):
             distance = 0.0 if greedy else normal(streams, row)
             value = outputs[row, edges[-1] + a] + math.exp(log_stds[a]) * distance
@@ -88,12 +106,11 @@ def sample(
 def odds_of(outputs: Array, masks: Array, edges: Array, log_stds: Array) -> Array:
     """The float32 `odds` [row, ...] that `sample` draws from."""
     logits, gaussians = edges[-1], len(log_stds)
-    odds, p = np.empty((len(outputs), logits + 2 * gaussians), np.float32), np.empty(logits)
+    odds = np.empty((len(outputs), logits + 2 * gaussians), np.float32)
+    p, _ = softmax(outputs, masks, edges)
     for row in range(len(outputs)):
-        for part in range(len(edges) - 1):
-            softmax(outputs, masks, row, edges[part], edges[part + 1], p)
         for a in range(logits):
-            odds[row, a] = p[a]
+            odds[row, a] = p[row, a]
         for a in range(logits, logits + gaussians):
             odds[row, a], odds[row, a + gaussians] = outputs[row, a], log_stds[a - logits]
     return odds

@@ -108,7 +108,7 @@ def _middle_95(values: Array) -> tuple[float, float]:
 
 def _floats(samples: Array) -> Array:
     # Two types only, so that the kernels are compiled at most twice.
-    small = np.can_cast(samples.dtype, np.float32)
+    small = samples.dtype.char == "f" or np.can_cast(samples.dtype, np.float32)
     return np.ascontiguousarray(samples, np.float32 if small else np.float64)
 
 

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from randori.base.kernels import kernel
+from randori.base.kernels import kernel, lean_kernel
 from randori.base.types import Array
 
 MOST_SEED = 2**63 - 1
@@ -43,7 +43,7 @@ def spawn(seed: int, count: int, first: int = 0) -> Array:
     return branch(counters, np.arange(count))
 
 
-@kernel
+@lean_kernel
 def bits(streams: Array, i: int) -> np.uint64:
     """Advance stream `i` and return 64 random bits."""
     streams[i] += _INCREMENT
@@ -53,20 +53,20 @@ def bits(streams: Array, i: int) -> np.uint64:
     return z ^ (z >> np.uint64(31))
 
 
-@kernel
+@lean_kernel
 def uniform(streams: Array, i: int) -> float:
     """A draw from [0, 1)."""
     return float(bits(streams, i) >> np.uint64(11)) * 2.0**-53
 
 
-@kernel
+@lean_kernel
 def normal(streams: Array, i: int) -> float:
     """A draw from the standard normal distribution, by the Box-Muller transform."""
     radius = math.sqrt(-2.0 * math.log(1.0 - uniform(streams, i)))
     return radius * math.cos(2.0 * math.pi * uniform(streams, i))
 
 
-@kernel
+@lean_kernel
 def gamma_variate(streams: Array, i: int, shape: float) -> float:
     """A draw from the gamma distribution with a scale of 1 (Marsaglia and Tsang, 2000)."""
     boost = uniform(streams, i) ** (1 / shape) if shape < 1 else 1.0
@@ -86,3 +86,15 @@ def branch(streams: Array, chosen: Array) -> Array:
     for row in range(len(chosen)):
         branches[row] = bits(streams, chosen[row])
     return branches
+
+
+@kernel
+def shuffled(count: int, seed: int) -> Array:
+    """The numbers below `count` in a random order (Fisher and Yates)."""
+    order, stream = np.empty(count, np.int64), np.empty(1, np.uint64)
+    stream[0] = seed
+    for i in range(count):
+        j = int(uniform(stream, len(stream) - 1) * (i + 1))
+        order[i] = order[j]
+        order[j] = i
+    return order

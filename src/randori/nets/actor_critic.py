@@ -106,9 +106,13 @@ class ActorCritic(Network):
 
     def infer_policy(self, inputs: Inputs) -> tuple[Array, Array]:
         features, towers = self._infer_features(inputs), self.towers
+        if not self.memory_size:
+            outputs = towers[0].mlp.infer(features)
+            shared = len(towers) == 1
+            return np.ascontiguousarray(outputs[:, :-1]) if shared else outputs, inputs.memory
         after = [tower.remember(features, inputs.memory) for tower in towers]
         outputs = towers[0].infer(features, after[0])[:, : self.head.size]
-        return np.ascontiguousarray(outputs), np.hstack(after) if self.memory_size else after[0]
+        return np.ascontiguousarray(outputs), np.concatenate(after, axis=1)
 
     def value_only(self, inputs: Inputs) -> dict[nn.Parameter, Tensor]:
         if self.critic is not None:

@@ -7,13 +7,14 @@ leaves each hidden layer's activations [row, width] for the backward pass.
 
 import numpy as np
 
-from randori.base.kernels import fast_kernel, kernel
+from randori.base.kernels import fast_kernel, kernel, lean_kernel
 from randori.base.types import Array
-from randori.nets.matmul import is_worth_skipping, multiply, multiply_sparse
+from randori.nets.matmul import aligned, is_worth_skipping, multiply, multiply_sparse, multiply_thin
 
 TANH, RELU = 0, 1
 
 _TILE = 64  # Rows that go through all the layers together, and so stay in the first-level cache.
+_THIN = 3  # Outputs so few that a product is quicker with its matrix turned.
 
 # tanh(x) / x is P(x²) / Q(x²) to a relative error of 2e-8, fitted by minimax on [0, 9]. Beyond 9,
 # tanh is 1 in float32.
@@ -56,16 +57,25 @@ def _chain_activation(gradient: Array, activations: Array, activation: int) -> N
 
 
 @kernel
-def aligned(count: int | np.intp) -> Array:
-    """Uninitialised floats that begin on a cache line, so that no vector straddles two."""
-    spare = np.empty(count + 16, np.float32)
-    start = -np.intp(spare.ctypes.data) % 64 // 4
-    return spare[start : start + count]
+def _matrix(flat: Array, start: np.intp, rows: int, columns: int) -> Array:
+    return flat[start : start + rows * columns].reshape(rows, columns)
+
+
+@lean_kernel
+def hidden_width(sizes: Array) -> int:
+    """How many floats of `hidden` a row needs."""
+    total = 0
+    for layer in range(1, len(sizes) - 1):
+        total += sizes[layer]
+    return total
 
 
 @kernel
-def _matrix(flat: Array, start: np.intp, rows: int, columns: int) -> Array:
-    return flat[start : start + rows * columns].reshape(rows, columns)
+def _turn(turned: Array, matrix: Array) -> Array:
+    for j in range(len(turned)):
+        for i in range(len(matrix)):
+            turned[j, i] = matrix[i, j]
+    return turned
 
 
 @kernel
@@ -73,7 +83,9 @@ def forward(
     weights: Array, sizes: Array, activation: int, inputs: Array, hidden: Array, outputs: Array
 ) -> None:
     """Write `outputs` [row, sizes[-1]] for `inputs` [row, sizes[0]]."""
-    rows, layers = len(inputs), len(sizes) - 1
+    rows, layers, thin = len(inputs), len(sizes) - 1, sizes[-1] <= _THIN
+    last = _matrix(weights, len(weights) - (sizes[-2] + 1) * sizes[-1], sizes[-2], sizes[-1])
+    turned = _turn(np.empty((sizes[-1] * thin, sizes[-2]), np.float32), last)
     for first in range(0, rows, _TILE):
         tile = min(_TILE, rows - first)
         below = inputs[first : first + tile]
@@ -85,7 +97,9 @@ def forward(
                 above = outputs[first : first + tile]
             else:
                 above = _matrix(hidden, at_hidden + first * wide, tile, wide)
-            if layer == 0 and is_worth_skipping(below, wide):
+            if layer == layers - 1 and thin:
+                multiply_thin(above, below, turned, matrix[narrow:])
+            elif layer == 0 and is_worth_skipping(below, wide):
                 multiply_sparse(above, below, matrix[:narrow], matrix[narrow:])
             else:
                 multiply(above, below, matrix[:narrow], matrix[narrow:])
@@ -94,6 +108,17 @@ def forward(
             below = above
             at_weight += matrix.size
             at_hidden += rows * wide
+
+
+@kernel
+def infer(weights: Array, sizes: Array, activation: int, inputs: Array) -> Array:
+    """The outputs of `forward`, in a workspace that is small enough to stay in cache."""
+    outputs = np.empty((len(inputs), sizes[-1]), np.float32)
+    hidden = aligned(min(_TILE, len(inputs)) * hidden_width(sizes))
+    for first in range(0, len(inputs), _TILE):
+        rows = slice(first, first + _TILE)
+        forward(weights, sizes, activation, inputs[rows], hidden, outputs[rows])
+    return outputs
 
 
 @kernel
@@ -115,16 +140,14 @@ def backward(
         narrow, wide = sizes[layer], sizes[layer + 1]
         if layer > 0 or len(input_gradient):
             matrix = _matrix(weights, at_weight, narrow, wide)
-            turned = _matrix(transposed, at_weight, wide, narrow)
-            for j in range(wide):
-                for i in range(narrow):
-                    turned[j, i] = matrix[i, j]
+            _turn(_matrix(transposed, at_weight, wide, narrow), matrix)
         at_weight += (narrow + 1) * wide
         widest = max(widest, narrow)
         all_hidden += rows * narrow if layer > 0 else 0
 
     scratch = aligned(2 * _TILE * widest)  # Layers take turns with its halves.
     ones, zeros = np.ones((1, _TILE), np.float32), np.zeros((1, widest), np.float32)
+    thin = np.zeros((sizes[-1] * (sizes[-1] <= _THIN), sizes[-2]), np.float32)  # Turned.
     for first in range(0, rows, _TILE):
         tile = min(_TILE, rows - first)
         above = output_gradient[first : first + tile]
@@ -140,7 +163,9 @@ def backward(
                 activations = inputs[first : first + tile]
                 below = input_gradient[first : first + tile]
             matrix = _matrix(weight_gradient, at_weight, narrow + 1, wide)
-            if layer == 0 and is_worth_skipping(activations, wide):
+            if layer == layers - 1 and len(thin):
+                multiply(thin, above[:tile].T, activations, thin)
+            elif layer == 0 and is_worth_skipping(activations, wide):
                 multiply_sparse(matrix[:narrow], activations.T, above, matrix[:narrow])
             else:
                 multiply(matrix[:narrow], activations.T, above, matrix[:narrow])
@@ -151,3 +176,9 @@ def backward(
                 flat = below.reshape(below.size)
                 _chain_activation(flat, activations.reshape(below.size), activation)
             above = below
+    last = _matrix(
+        weight_gradient, len(weights) - (sizes[-2] + 1) * sizes[-1], sizes[-2], sizes[-1]
+    )
+    for j in range(len(thin)):
+        for i in range(len(last)):
+            last[i, j] += thin[j, i]

@@ -11,8 +11,8 @@ import numpy as np
 
 from randori.base.kernels import fast_kernel, kernel
 from randori.base.types import Array
-from randori.nets.fused import aligned, tanh
-from randori.nets.matmul import multiply
+from randori.nets.fused import tanh
+from randori.nets.matmul import aligned, multiply, multiply_packed, packed
 
 _TILE = 128
 _HALF, _ONE = np.float32(0.5), np.float32(1)
@@ -121,10 +121,14 @@ def forward(first: Array, second: Array, inputs: Array, memory: Array, counts: A
     after, recurrent = _blank(rows, memory.shape[1]), _blank(counts[0], width)
     multiply(gates, inputs, first[:-1], first[-1:])
     start, previous = 0, memory
+    panels = packed(second[:-1] if len(counts) > 1 else second[:0])
     for count in counts:
         for k in range(count):
             _copy(before[start + k], previous[k])
-        multiply(recurrent[:count], before[start : start + count], second[:-1], second[-1:])
+        if len(counts) > 1:
+            multiply_packed(recurrent[:count], before[start : start + count], panels, second[-1:])
+        else:
+            multiply(recurrent, before, second[:-1], second[-1:])
         for k in range(count):
             row = start + k
             if is_lstm:
@@ -161,7 +165,7 @@ def backward(
     of_output = np.zeros((counts[0], size), np.float32)
     of_cell = np.zeros((counts[0], size), np.float32)
     zeros = np.zeros((1, max(size, len(first))), np.float32)
-    turned = _transposed(second[:-1])
+    turned = packed(second[:-1].T)
     end = rows
     for time in range(len(counts) - 1, -1, -1):
         count = counts[time]
@@ -179,23 +183,12 @@ def backward(
                 )
         if time:
             carried = of_output[:count]
-            multiply(carried, of_recurrent[start:end], turned, zeros if is_lstm else carried)
+            multiply_packed(carried, of_recurrent[start:end], turned, zeros if is_lstm else carried)
         end = start
     _add_layer_gradient(first_gradient, inputs, slopes)
     _add_layer_gradient(second_gradient, before, of_recurrent)
     if len(input_gradient):
-        multiply(input_gradient, slopes, _transposed(first[:-1]), zeros)
-
-
-@kernel
-def _transposed(matrix: Array) -> Array:
-    rows, columns = matrix.shape
-    turned = _blank(columns, rows)
-    for top in range(0, rows, 16):  # In bands, whose cache lines stay at hand.
-        for j in range(columns):
-            for i in range(top, min(top + 16, rows)):
-                turned[j, i] = matrix[i, j]
-    return turned
+        multiply_packed(input_gradient, slopes, packed(first[:-1].T), zeros)
 
 
 @kernel

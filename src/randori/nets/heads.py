@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from randori.base.types import Array
 from randori.maths.sampling import HALF_LOG_TWO_PI, LEAST_CHANCE, NO_MASKS, odds_of, sample
+from randori.nets.views import View
 
 
 class Head(nn.Module):
@@ -25,6 +26,7 @@ class Head(nn.Module):
         self.parts = len(choices) + gaussians  # Of a row of samples.
         self.odds_size = self.logits + 2 * gaussians  # Of a row of odds.
         self.log_stds = nn.Parameter(torch.zeros(gaussians, dtype=torch.float32))
+        self._view = View("log_stds")
         # Neighbouring parts of one size are worked on together.
         self._runs = [(len(list(run)), count) for count, run in itertools.groupby(choices)]
 
@@ -33,12 +35,12 @@ class Head(nn.Module):
     ) -> tuple[Array, Array]:
         """Samples and their log-probabilities."""
         masks = NO_MASKS if masks is None else masks
-        return sample(outputs, masks, self.edges, self.log_stds.numpy(force=True), streams, greedy)
+        return sample(outputs, masks, self.edges, self._spreads(), streams, greedy)
 
     def odds(self, outputs: Array, masks: Array | None) -> Array:
         """The whole distribution of each row."""
         masks = NO_MASKS if masks is None else masks
-        return odds_of(outputs, masks, self.edges, self.log_stds.numpy(force=True))
+        return odds_of(outputs, masks, self.edges, self._spreads())
 
     def odds_at(self, samples: Array, spread: float) -> Array:
         """Distributions that are sure of `samples`, but for a `spread` in the normal parts."""
@@ -99,3 +101,7 @@ class Head(nn.Module):
     def extra_repr(self) -> str:
         parts = [f"{parts} of {count} values" for parts, count in self._runs]
         return ", ".join(parts + [f"{len(self.log_stds)} Gaussian"] * bool(len(self.log_stds)))
+
+    def _spreads(self) -> Array:
+        in_reach = self._view.of(self)
+        return self.log_stds.numpy(force=True) if in_reach is None else in_reach

@@ -14,21 +14,25 @@ from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from randori.base.kernels import fast_kernel, kernel
+from randori.base.kernels import fast_kernel, kernel, lean_kernel, sum_kernel
 from randori.base.types import Array
 
 _LANES = 16  # LLVM splits a vector of this width to suit processors with narrower registers.
-_ROWS, _NARROW_ROWS = 4, 8
+_ROWS, _FEWER_ROWS, _NARROW_ROWS = 6, 4, 8
+_STRIP = 64  # Columns enough to keep the multipliers busy with a single row.
 _LEAST_SPARSE_WIDTH = 256
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # Blocks are as large as the registers can hold.
 _VECTORS, _NARROW_LANES = (4, 16) if "+avx512f" in _FEATURES else (1, 8)
+_PANEL = _VECTORS * _LANES  # Columns of b that one pass down a reads.
+_MOST_UNPACKED = 4096  # A larger b does not stay in the first-level cache.
 
 
 def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
-    """Make `block(c, a, b, start, row, column)`, which writes one block of a product.
+    """Make `block(c, a, b, start, row, column, at)`, which writes one block of a product.
 
-    The block is `rows` by `vectors * lanes`. A ragged one stops at the last column of c.
+    The block is `rows` by `vectors * lanes`, and its columns of b begin `at` that one. Rows past
+    the last of c repeat it, and a ragged block stops at the last column.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -36,7 +40,7 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
             context.make_array(signature.args[i])(context, builder, arguments[i]) for i in range(4)
         ]
         c, a, b, start = range(4)
-        row, column = arguments[4:]
+        row, column, at = arguments[4:]
         index, int32 = row.type, ir.IntType(32)
         vector = ir.VectorType(ir.FloatType(), lanes)
 
@@ -52,7 +56,8 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
             kind = signature.args[which]
             return cgutils.get_item_pointer(context, builder, kind, arrays[which], [i, j])
 
-        depth, width = cgutils.unpack_tuple(builder, arrays[b].shape)
+        height, width = cgutils.unpack_tuple(builder, arrays[c].shape)
+        depth, _ = cgutils.unpack_tuple(builder, arrays[b].shape)
         start_rows, _ = cgutils.unpack_tuple(builder, arrays[start].shape)
         repeated = builder.icmp_signed("==", start_rows, index(1))
         numbers = ir.VectorType(index, lanes)(list(range(lanes)))
@@ -72,14 +77,18 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
             name = f"llvm.masked.store.v{lanes}f32.p0"
             return call(name, ir.VoidType(), value, pointer, int32(4), inside)
 
+        last = builder.sub(height, index(1))
         down = [builder.add(row, index(i)) for i in range(rows)]
-        across = [builder.add(column, index(j * lanes)) for j in range(vectors)]
+        down = [builder.select(builder.icmp_signed("<", i, last), i, last) for i in down]
+        across, of_b = (
+            [builder.add(first, index(j * lanes)) for j in range(vectors)] for first in (column, at)
+        )
         sums = {}
         for i, j in itertools.product(range(rows), range(vectors)):
             first = load(address(start, builder.select(repeated, index(0), down[i]), across[j]))
             sums[i, j] = cgutils.alloca_once_value(builder, first)
         with cgutils.for_range(builder, depth) as loop:
-            right = [load(address(b, loop.index, j)) for j in across]
+            right = [load(address(b, loop.index, j)) for j in of_b]
             for i in range(rows):
                 left = spread(builder.load(address(a, down[i], loop.index)))
                 for j in range(vectors):
@@ -89,19 +98,29 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
             store(builder.load(total), address(c, down[i], across[j]))
         return context.get_dummy_value()
 
-    def block(typer: Any, c: Any, a: Any, b: Any, start: Any, row: Any, column: Any) -> Any:
+    def block(
+        typer: Any, c: Any, a: Any, b: Any, start: Any, row: Any, column: Any, at: Any
+    ) -> Any:
         floats = all(array.dtype == types.float32 for array in (c, a, b, start))
         if floats and c.layout == b.layout == start.layout == "C":
-            return types.void(c, a, b, start, types.intp, types.intp), generate
+            return types.void(c, a, b, start, *[types.intp] * 3), generate
         return None
 
     return intrinsic(block)
 
 
-_wide_block = _block(_ROWS, _VECTORS, _LANES, ragged=False)
-_wide_row = _block(1, _VECTORS, _LANES, ragged=False)
+_tall_block = _block(_ROWS, _VECTORS, _LANES, ragged=False)
+_short_block = _block(_FEWER_ROWS, _VECTORS, _LANES, ragged=False)
+_strip = _block(1, _STRIP // _LANES, _LANES, ragged=False)
 _narrow_block = _block(_NARROW_ROWS, 1, _NARROW_LANES, ragged=True)
-_narrow_row = _block(1, 1, _NARROW_LANES, ragged=True)
+
+
+@kernel
+def aligned(count: int | np.intp) -> Array:
+    """Uninitialised floats that begin on a cache line, so that no vector straddles two."""
+    spare = np.empty(count + 16, np.float32)
+    start = -np.intp(spare.ctypes.data) % 64 // 4
+    return spare[start : start + count]
 
 
 @kernel
@@ -111,19 +130,77 @@ def multiply(c: Array, a: Array, b: Array, start: Array) -> None:
     Only `a` may be a transposed view, and the shapes are not checked.
     """
     height, width = c.shape
-    blocked = height - height % _ROWS
-    wide = width - width % (_VECTORS * _LANES)
-    for column in range(0, wide, _VECTORS * _LANES):
-        for row in range(0, blocked, _ROWS):
-            _wide_block(c, a, b, start, row, column)
-        for row in range(blocked, height):
-            _wide_row(c, a, b, start, row, column)
-    blocked = height - height % _NARROW_ROWS
-    for column in range(wide, width, _NARROW_LANES):
-        for row in range(0, blocked, _NARROW_ROWS):
-            _narrow_block(c, a, b, start, row, column)
-        for row in range(blocked, height):
-            _narrow_row(c, a, b, start, row, column)
+    if b.size > _MOST_UNPACKED and height > 2 * _ROWS:
+        panel = aligned(len(b) * _PANEL).reshape(len(b), _PANEL)
+        for column in range(0, width, _PANEL):
+            _copy_panel(panel, b, column)
+            _multiply_columns(c, a, panel, start, column, min(column + _PANEL, width), column)
+        return
+    done = width - width % _STRIP if height < _FEWER_ROWS else 0
+    for column in range(0, done, _STRIP):
+        for row in range(height):
+            _strip(c, a, b, start, row, column, column)
+    _multiply_columns(c, a, b, start, done, width, 0 * done)
+
+
+@kernel
+def packed(b: Array) -> Array:
+    """`b`, which may be a transposed view, as the panels that `multiply_packed` reads in order."""
+    count = -(-b.shape[1] // _PANEL)
+    panels = aligned(count * len(b) * _PANEL).reshape(count, len(b), _PANEL)
+    for i in range(count):
+        _copy_panel(panels[i], b, i * _PANEL)
+    return panels
+
+
+@lean_kernel
+def multiply_packed(c: Array, a: Array, panels: Array, start: Array) -> None:
+    """`multiply` by a `packed` b, which pays where one b meets many a's of a few rows each."""
+    for i in range(len(panels)):
+        first = i * _PANEL
+        _multiply_columns(c, a, panels[i], start, first, min(first + _PANEL, c.shape[1]), first)
+
+
+@sum_kernel
+def multiply_thin(c: Array, a: Array, turned: Array, bias: Array) -> None:
+    """c = a @ turned.T + bias, for a c with too few columns to fill a vector."""
+    for column in range(len(turned)):
+        for row in range(len(c)):
+            total = np.float32(0)
+            for k in range(a.shape[1]):
+                total += a[row, k] * turned[column, k]
+            c[row, column] = total + bias[0, column]
+
+
+@lean_kernel
+def _copy_panel(panel: Array, b: Array, column: int) -> None:
+    first, whole = np.uintp(column), column + _PANEL <= b.shape[1]
+    for k in range(len(b)):
+        if whole:  # A fixed count, and an index that cannot be negative, make this a vector move.
+            for j in range(_PANEL):
+                panel[k, j] = b[k, first + np.uintp(j)]
+        else:
+            for j in range(b.shape[1] - column):
+                panel[k, j] = b[k, column + j]
+
+
+@lean_kernel
+def _multiply_columns(
+    c: Array, a: Array, b: Array, start: Array, first: int, end: int, absent: int
+) -> None:
+    """Write c's columns from `first` to `end`. So many of b's first ones are `absent` from it."""
+    height, ragged, row = len(c), end - (end - first) % _PANEL, 0
+    while row < height:
+        tall = height - row > _FEWER_ROWS and height - row != 2 * _FEWER_ROWS
+        for column in range(first, ragged, _PANEL):
+            if tall:
+                _tall_block(c, a, b, start, row, column, column - absent)
+            else:
+                _short_block(c, a, b, start, row, column, column - absent)
+        row += _ROWS if tall else _FEWER_ROWS
+    for column in range(ragged, end, _NARROW_LANES):
+        for row in range(0, height, _NARROW_ROWS):
+            _narrow_block(c, a, b, start, row, column, column - absent)
 
 
 @kernel

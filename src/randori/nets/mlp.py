@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from randori.base.types import Array
 from randori.nets import fused
+from randori.nets.matmul import aligned
 from randori.nets.network import orthogonal
+from randori.nets.views import View
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
@@ -39,7 +41,8 @@ class MLP(nn.Module):
         self.allow_fusing = True
         count = sum((narrow + 1) * wide for narrow, wide in itertools.pairwise(sizes))
         self.weights = nn.Parameter(torch.zeros(count, dtype=torch.float32))
-        self._sizes = np.array(sizes, np.int64)
+        self._sizes, self._view = np.array(sizes, np.int64), View("weights")
+        self._hidden = sum(sizes[1:-1])
         self._fusable = count <= _SMALL and activation in _FUSED_ACTIVATIONS
 
     def initialise(self, generator: np.random.Generator, blind: bool = True) -> None:
@@ -64,9 +67,7 @@ class MLP(nn.Module):
     @property
     def fused(self) -> bool:
         """Whether the kernels can run this network as it is now."""
-        weights = self.weights
-        in_reach = weights.is_cpu and weights.dtype == torch.float32
-        return self.allow_fusing and self._fusable and in_reach
+        return self.allow_fusing and self._fusable and self._view.of(self) is not None
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Outputs [..., sizes[-1]] for `inputs` [..., sizes[0]]."""
@@ -90,28 +91,35 @@ class MLP(nn.Module):
 
     def infer(self, inputs: Array) -> Array:
         """Outputs for float32 `inputs` [row, feature], without gradients."""
-        if self.fused:
-            return self.run_kernel(inputs)[0]
+        weights = self._view.of(self) if self.allow_fusing and self._fusable else None
+        if weights is not None:
+            activation = _FUSED_ACTIVATIONS[self.activation]
+            return fused.infer(weights, self._sizes, activation, self._checked(inputs))
         with torch.no_grad():
             tensor = torch.from_numpy(inputs).to(self.weights.device)
             return self.plain(tensor, self.weights).cpu().numpy()
 
     def kernel_arguments(self) -> tuple[Array, Array, int]:
         """The first three arguments of the fused kernels."""
-        return self.weights.detach().numpy(), self._sizes, _FUSED_ACTIVATIONS[self.activation]
+        weights = self._view.of(self)
+        assert weights is not None
+        return weights, self._sizes, _FUSED_ACTIVATIONS[self.activation]
 
     def run_kernel(self, inputs: Array) -> tuple[Array, tuple[Array, Array, int, Array, Array]]:
         """The fused outputs, and the arguments with which a backward pass begins."""
-        if inputs.ndim != 2 or inputs.shape[1] != self.sizes[0]:
-            raise ValueError(f"Expected inputs [row, {self.sizes[0]}], not {inputs.shape}.")
-        hidden = fused.aligned(len(inputs) * sum(self.sizes[1:-1]))
-        arguments = (*self.kernel_arguments(), np.ascontiguousarray(inputs), hidden)
+        hidden = aligned(len(inputs) * self._hidden)
+        arguments = (*self.kernel_arguments(), self._checked(inputs), hidden)
         outputs = np.empty((len(inputs), self.sizes[-1]), np.float32)
         fused.forward(*arguments, outputs)
         return outputs, arguments
 
     def extra_repr(self) -> str:
         return f"{' > '.join(map(str, self.sizes))}, {self.activation}"
+
+    def _checked(self, inputs: Array) -> Array:
+        if inputs.ndim != 2 or inputs.shape[1] != self.sizes[0]:
+            raise ValueError(f"Expected inputs [row, {self.sizes[0]}], not {inputs.shape}.")
+        return np.ascontiguousarray(inputs)
 
 
 class _FusedFunction(torch.autograd.Function):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.errors import UsageError
+from randori.base.threads import side_by_side
 from randori.base.types import Array
 from randori.nets.heads import Head
 
@@ -49,6 +50,11 @@ class Inputs:
             memory=self.memory.take(firsts, 0) if self.memory.size else self.memory[: len(firsts)],
             counts=counts,
         )
+
+    def span(self, rows: slice) -> "Inputs":
+        """A view of `rows` of these single steps."""
+        images = tuple(each[rows] for each in self.images)
+        return Inputs(self.numbers[rows], images, self.memory[rows])
 
 
 class Outputs(NamedTuple):
@@ -96,11 +102,10 @@ class Network(nn.Module, abc.ABC):
     def infer_values(self, inputs: Inputs) -> Array:
         """The values of any number of single steps, without gradients."""
         most = most_rows(bool(inputs.images))
-        values = np.empty(len(inputs), np.float32)
-        for first in range(0, len(inputs), most):
-            rows = np.arange(first, min(first + most, len(inputs)))
-            values[rows] = self._infer_some_values(inputs.take(rows))
-        return values
+        lots = [inputs.span(slice(first, first + most)) for first in range(0, len(inputs), most)]
+        work = self._infer_some_values
+        values = side_by_side(work, lots) if len(lots) > 1 and self.fused else map(work, lots)
+        return np.concatenate([np.zeros(0, np.float32), *values], dtype=np.float32)
 
     def value_only(self, inputs: Inputs) -> dict[nn.Parameter, Tensor]:
         """Masks of the weights on which the policy does not depend, as one of its steps shows."""

@@ -11,6 +11,7 @@ from randori.base.types import Array
 from randori.nets import fused_recurrent
 from randori.nets.fused_recurrent import Tape
 from randori.nets.network import orthogonal
+from randori.nets.views import View
 
 
 class Recurrent(nn.Module):
@@ -26,6 +27,7 @@ class Recurrent(nn.Module):
         gates, self.memory_size = {"lstm": (4, 2 * size), "gru": (3, size)}[kind]
         self.first = nn.Parameter(torch.zeros(features + 1, gates * size, dtype=torch.float32))
         self.second = nn.Parameter(torch.zeros(size + 1, gates * size, dtype=torch.float32))
+        self._views = View("first"), View("second")
 
     def initialise(self, generator: np.random.Generator) -> None:
         """Make each gate orthogonal, and lean the one that keeps the past towards keeping it."""
@@ -41,7 +43,7 @@ class Recurrent(nn.Module):
     @property
     def fused(self) -> bool:
         """Whether the kernels can run this network as it is now."""
-        return self.allow_fusing and self.first.is_cpu and self.first.dtype == torch.float32
+        return self.allow_fusing and self._views[0].of(self) is not None
 
     def forward(self, inputs: Tensor, memory: Tensor, counts: Array) -> tuple[Tensor, Tensor]:
         """The output [row, size] and the memory after each row of packed sequences.
@@ -74,10 +76,12 @@ class Recurrent(nn.Module):
         self, inputs: Array, memory: Array, counts: Array
     ) -> tuple[Array, Array, Array, Array, Tape]:
         """The arguments with which a backward pass begins. The last holds the outputs."""
-        shapes = (counts.sum(), len(self.first) - 1), (counts[0], self.memory_size)
+        first, second = self._views[0].of(self), self._views[1].of(self)
+        assert first is not None
+        assert second is not None
+        shapes = (sum(counts.tolist()), len(first) - 1), (counts[0], self.memory_size)
         if (inputs.shape, memory.shape) != shapes:
             raise ValueError(f"Expected inputs and memory of shapes {shapes}.")
-        first, second = self.first.detach().numpy(), self.second.detach().numpy()
         inputs, memory = np.ascontiguousarray(inputs), np.ascontiguousarray(memory)
         tape = fused_recurrent.forward(first, second, inputs, memory, counts)
         return first, second, inputs, counts, tape

@@ -175,19 +175,19 @@ class Perceptrons(World):
             return super().infer_start(inputs)
         states = inputs.numbers
         if self._latent:
-            learned = self.representation.run_kernel(states)[0]
+            learned = self.representation.infer(states)
             _standardise(
                 states := np.concatenate([states[:, : self._kept], learned], 1), self._kept
             )
-        return states, self.prediction.run_kernel(states)[0]
+        return states, self.prediction.infer(states)
 
     def infer_step(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
         if not self.fused:
             return super().infer_step(states, actions)
-        outputs = self.dynamics.run_kernel(_joined(states, actions, self.sizes.actions))[0]
-        _add(after := self.shortcut.run_kernel(states)[0], states, outputs)
+        outputs = self.dynamics.infer(_joined(states, actions, self.sizes.actions))
+        _add(after := self.shortcut.infer(states), states, outputs)
         _standardise(after, self._kept)
-        outlooks = self.prediction.run_kernel(after)[0]  # Its last columns are left on.
+        outlooks = self.prediction.infer(after)  # Its last columns are left on.
         return after, outputs[:, self.state_size :] + outlooks[:, self.sizes.outlook :], outlooks
 
 

@@ -53,10 +53,9 @@ class Bank:
 
         shared = None if first.observations.moments.mean.size else read(first, slice(None))
         outputs = np.empty((len(order), sizes[-1]), np.float32)
-        hidden = fused.aligned(len(order) * int(sizes[1:-1].sum()))
         for number, rows in parts:
             inputs = read(self.held[number], rows) if shared is None else shared[rows]
-            fused.forward(*self._weights[number], inputs, hidden, outputs[rows])
+            outputs[rows] = fused.infer(*self._weights[number], inputs)
         logits = np.ascontiguousarray(outputs[:, : first.head.size])
         samples = np.empty((len(order), first.head.parts), np.float32)
         samples[order] = first.head.sample(logits, turn.masks, turn.streams, turn.greedy)[0]

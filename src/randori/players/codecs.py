@@ -73,6 +73,9 @@ class ObservationCodec:
 
     def encode(self, observations: Array) -> tuple[Array, tuple[Array, ...]]:
         """Float32 numbers [row, feature], and each image as [row, height, width, channel]."""
+        if self.normalise and not self.form.nested:  # The commonest case, in the fewest calls.
+            rows = observations.reshape(len(observations), self.features)
+            return standardise(rows, self.moments.mean, self.scale), ()
         parts, leaves = self.form.parts(observations), self.form.leaves
         columns = [_indicators(leaves[i], parts[i]) for i in self.discrete]
         if self.normalise:
@@ -138,6 +141,7 @@ class ActionCodec:
     def __init__(self, form: Form) -> None:
         self._form = form
         self.decoders = []
+        self._from_zero = isinstance(form.space, Discrete) and not form.space.start
         discrete, continuous = 0, len(form.choices)
         for leaf in form.leaves:
             if leaf.counts is None:
@@ -154,6 +158,8 @@ class ActionCodec:
 
     def decode(self, samples: Array) -> Array:
         """Actions [row, ...] that lie in the space."""
+        if self._from_zero:
+            return samples[:, 0].astype(self._form.type)
         if not self._form.nested:
             return self.decoders[0](samples).astype(self._form.space.dtype, copy=False)
         actions = self._form.zeros(len(samples))

@@ -69,12 +69,12 @@ class Policy(abc.ABC):
         require_alike(self.group, group)
 
     def choose(self, turn: Turn) -> Choice:
-        views, (samples, log_probs, memory, _) = self._consult(turn, wants_odds=False)
+        views, (samples, log_probs, memory, _) = self._consult(*_asked(turn))
         return Choice(self.actions.decode(samples), memory, views, samples, log_probs)
 
     def advise(self, turn: Turn) -> tuple[Array, Array]:
         """Each row's whole distribution, as in `randori.maths.sampling`, and the next memory."""
-        _, found = self._consult(turn, wants_odds=True)
+        _, found = self._consult(*_asked(turn), wants_odds=True)
         return found.odds, found.memory
 
     def look(self, observations: Array, memory: Array) -> tuple[Array, Array]:
@@ -83,13 +83,20 @@ class Policy(abc.ABC):
         """
         return self.lens.look(observations, memory[:, self.network_memory :])
 
-    def _consult(self, turn: Turn, wants_odds: bool) -> tuple[Array, Draw]:
+    def _consult(
+        self,
+        observations: Array,
+        memory: Array,
+        seats: Array,
+        masks: Array | None,
+        streams: Array,
+        greedy: bool,
+        wants_odds: bool = False,
+    ) -> tuple[Array, Draw]:
         """The views, and a draw that has the whole next memory."""
-        views, frames = self.look(turn.observations, turn.memory)
-        own = turn.memory[:, : self.network_memory]
-        found = self.draw(
-            Question(views, own, turn.seats, turn.masks, turn.streams, turn.greedy, wants_odds)
-        )
+        views, frames = self.look(observations, memory)
+        own = memory[:, : self.network_memory] if frames.size else memory
+        found = self.draw(Question(views, own, seats, masks, streams, greedy, wants_odds))
         if frames.size:
             found = found._replace(memory=np.concatenate([found.memory, frames], axis=1))
         return views, found
@@ -114,6 +121,10 @@ class ServedPolicy(Policy):
 
     def restore(self, state: State) -> None:
         raise TypeError("A served policy takes no weights.")
+
+
+def _asked(turn: Turn) -> tuple[Array, Array, Array, Array | None, Array, bool]:
+    return turn.observations, turn.memory, turn.seats, turn.masks, turn.streams, turn.greedy
 
 
 def require_alike(own: Group, group: Group) -> None:

@@ -57,11 +57,9 @@ class PolicyAgent(Policy, Agent):
     ) -> tuple[Any, Array | None]:
         observations, memories, seats = self._one_row(observation, memory, seat)
         legal = one_mask(self.group, mask, observations)
-        choice = self.choose(
-            Turn(self.group, 0 * seats, seats, observations, legal, memories, self._stream, greedy)
-        )
-        after = choice.memory[0] if self.memory_size else None
-        return self.group.actions.read(choice.actions, 0), after
+        _, found = self._consult(observations, memories, seats, legal, self._stream, greedy)
+        after = found.memory[0] if self.memory_size else None
+        return self.group.actions.read(self.actions.decode(found.samples), 0), after
 
     def probabilities(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
@@ -81,7 +79,8 @@ class PolicyAgent(Policy, Agent):
         views, memory, seats, legal, streams, greedy, wants_odds = question
         outputs, after = self._outputs(self.inputs(views, memory, seats), legal)
         odds = self.head.odds(outputs, legal) if wants_odds else outputs[:, :0]
-        return Draw(*self.head.sample(outputs, legal, streams, greedy), after, odds)
+        samples, log_probs = self.head.sample(outputs, legal, streams, greedy)
+        return Draw(samples, log_probs, after, odds)
 
     def appraise(self, turn: Turn) -> Appraisal:
         inputs = self._read(turn.observations, turn.memory, turn.seats)
@@ -93,7 +92,7 @@ class PolicyAgent(Policy, Agent):
         numbers, images = self.observations.encode(views)
         if len(self.group.seats) > 1:
             numbers = np.concatenate([numbers, self._seat_features[seats]], axis=1)
-        return Inputs(numbers, images, memory[:, : self.network.memory_size])
+        return Inputs(numbers, images, memory[:, : self.network_memory])
 
     def values(self, inputs: Inputs) -> Array:
         """Values [row] in the environment's reward units."""

@@ -18,14 +18,14 @@ def one_row(
     if seat not in group.seats:
         raise UsageError(f"The agent plays seats {group.seats}, not {brief(seat)}.")
     form = group.observations
-    expected = f"Expected one finite observation from {spaces.show(form.space)}"
     rows = form.zeros(1)
     try:
         form.write(rows[0, ...], observation)
+        fault = f", not {brief(observation)}." if form.find_invalid(rows) else ""
     except UsageError as error:
-        raise UsageError(f"{expected}. {error}") from None
-    if form.find_invalid(rows):
-        raise UsageError(f"{expected}, not {brief(observation)}.")
+        fault = f". {error}"
+    if fault:
+        raise UsageError(f"Expected one finite observation from {spaces.show(form.space)}{fault}")
     return rows, _one_memory(memory_size, memory), np.array([seat])
 
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from randori.base.errors import UsageError
+from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.checks import check_step
 from randori.envs.positions import HasRules
 from randori.envs.shape import Env, Group, NotRestoredError, Restorable, Step
-from randori.maths.streams import Purpose, branch, derive, spawn
+from randori.maths.streams import Purpose, bits, branch, derive, spawn
 from randori.players.legality import require_legal
 from randori.players.player import Choice, Entrant, Recaller, Turn
 from randori.players.roster import ITSELF, Roster
@@ -50,6 +51,7 @@ class Table:
         self._was_alive = np.zeros((env.copies, env.layout.seats), bool)
         groups = env.layout.groups
         self.actions = [g.actions.zeros(env.copies, len(g.seats)) for g in groups]
+        self._slotted_actions = list(map(_by_slot, self.actions))
         self._streams = np.zeros(env.copies * env.layout.seats, np.uint64)
         self._position = env.position if isinstance(env, HasRules) and env.rules else None
         self._parties = [
@@ -85,28 +87,29 @@ class Table:
         """Ask each player, in one batch, for the actions of its seats that must act."""
         decisions = []
         for party in self._parties:
-            acting = self.step.acting.take(party.lanes)
-            rows = (acting if party.seated is None else acting & party.seated).nonzero()[0]
+            step, index = self.step, party.group_index
+            copies, seats, slots, rows, streams = _to_act(
+                step.acting, party.places, party.seated, self._streams
+            )
             if len(rows) == 0:
                 continue
-            lanes, slots = party.lanes.take(rows), party.slots.take(rows)
-            masks = self.step.masks[party.group_index]
+            masks = step.masks[index]
             turn = Turn(
-                group=party.group,
-                copies=party.copies.take(rows),
-                seats=party.seats.take(rows),
-                observations=_by_slot(self.step.observations[party.group_index]).take(slots, 0),
-                masks=None if masks is None else _by_slot(masks).take(slots, 0),
-                memory=party.memory.take(rows, 0),
-                streams=branch(self._streams, lanes),
-                greedy=party.entrant.greedy,
-                position=self._position,
-                env=self.env,
+                party.group,
+                copies,
+                seats,
+                _by_slot(step.observations[index]).take(slots, 0),
+                None if masks is None else _by_slot(masks).take(slots, 0),
+                party.memory.take(rows, 0),
+                streams,
+                party.entrant.greedy,
+                self._position,
+                self.env,
             )
             choice = party.entrant.player.choose(turn)
             if masks is not None or choice.samples is None:  # A policy's lie in the space.
                 require_legal(party.entrant.name, turn, choice.actions)
-            _by_slot(self.actions[party.group_index])[slots] = choice.actions
+            self._slotted_actions[index][slots] = choice.actions
             if party.memory.size:
                 party.memory[rows] = choice.memory
             decisions.append(Decision(turn, choice, party.number))
@@ -132,7 +135,7 @@ class Table:
 
     def advance(self) -> Step:
         """Apply the chosen actions."""
-        np.copyto(self._was_alive, self.step.alive)
+        self._was_alive[...] = self.step.alive
         began = time.perf_counter()
         step = self.env.step(self.actions)
         self.env_seconds += time.perf_counter() - began
@@ -217,13 +220,29 @@ class _Party:
         self.group = group = env.layout.groups[group_index]
         require_fit(entrant, group, seats)
         members = np.tile([group.seats.index(seat) for seat in seats], env.copies)
-        self.copies = np.repeat(np.arange(env.copies), len(seats))
-        self.seats = np.tile(seats, env.copies)
-        self.lanes = self.copies * env.layout.seats + self.seats  # Into flat [copy, seat].
-        self.slots = self.copies * len(group.seats) + members  # Into flat [copy, member].
-        self.seated: Array | None = None  # Which it fills now, unless it is all of them.
-        self.memory = np.zeros((len(self.seats), entrant.player.memory_size), np.float32)
+        copies, each = np.repeat(np.arange(env.copies), len(seats)), np.tile(seats, env.copies)
+        self.lanes = copies * env.layout.seats + each  # Into flat [copy, seat].
+        # [row, 3] the copy, the seat, and the slot in flat [copy, member].
+        self.places = np.stack([copies, each, copies * len(group.seats) + members], axis=1)
+        self.seated = np.ones(len(each), bool)  # Which it fills now.
+        self.memory = np.zeros((len(each), entrant.player.memory_size), np.float32)
 
 
 def _by_slot(array: Array) -> Array:
-    return array.reshape(-1, *array.shape[2:])
+    return array[:, 0] if array.shape[1] == 1 else array.reshape(-1, *array.shape[2:])
+
+
+@kernel
+def _to_act(acting: Array, places: Array, seated: Array, streams: Array) -> tuple[Array, ...]:
+    """The copies, seats, slots and rows in which a party must act, and a new stream for each."""
+    found, branches = np.empty((4, len(places)), np.int64), np.empty(len(places), np.uint64)
+    count = 0
+    for row in range(len(places)):
+        copy, seat = places[row, 0], places[row, 1]
+        if seated[row] and acting[copy, seat]:
+            found[0, count], found[1, count] = copy, seat
+            found[2, count], found[3, count] = places[row, 2], row
+            branches[count] = bits(streams, copy * acting.shape[1] + seat)
+            count += 1
+    copies, seats, slots, rows = found[0], found[1], found[2], found[3]
+    return copies[:count], seats[:count], slots[:count], rows[:count], branches[:count]

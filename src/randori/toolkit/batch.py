@@ -11,6 +11,7 @@ from torch import Tensor
 from randori.base.types import Array
 from randori.experience.sequences import Sequences
 from randori.maths.statistics import whiten
+from randori.maths.streams import MOST_SEED, shuffled
 from randori.nets.network import Inputs, Network
 
 
@@ -59,14 +60,18 @@ class Batch:
     def split(
         self, size: int, sequences: Sequences | None, generator: np.random.Generator
     ) -> Iterator[Self]:
-        """Every row once, shuffled, in parts of about `size` rows that break no sequence.
-
-        The parts are near-equal, so that no gradient step rests on a small remainder.
-        """
-        parts = -(-len(self) // size)
+        """Every row once, shuffled, in parts of about `size` rows that break no sequence."""
+        edges = parts_of(len(self), size)
         if sequences is None:
-            return map(self.take, np.array_split(generator.permutation(len(self)), parts))
-        return (self.take(*packed) for packed in sequences.deal(parts, generator))
+            order = shuffled(len(self), int(generator.integers(MOST_SEED)))
+            return map(self.take, np.split(order, edges[1:-1]))
+        return (self.take(*packed) for packed in sequences.deal(len(edges) - 1, generator))
+
+
+def parts_of(rows: int, size: int) -> Array:
+    """The edges of near-equal parts of at most `size`, so that no step rests on a remainder."""
+    parts = -(-rows // size)
+    return np.arange(parts + 1) * rows // parts
 
 
 class Scores(NamedTuple):

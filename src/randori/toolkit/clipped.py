@@ -1,5 +1,6 @@
 """What PPO and IMPALA share: steps on the clipped objective, near a teacher and a magnet."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, ClassVar, TypeVar
@@ -10,8 +11,12 @@ from pydantic import Field
 from randori.base.settings import OR_NONE, Schedule, Whole
 from randori.base.types import Array, State
 from randori.experience.rollout import Rollout
+from randori.maths.streams import MOST_SEED
+from randori.nets.actor_critic import ActorCritic
+from randori.nets.optimisers import Stride
 from randori.toolkit.algorithm import Lesson
 from randori.toolkit.batch import Batch
+from randori.toolkit.fused_epochs import run_epochs
 from randori.toolkit.fused_surrogate import gradient_adder
 from randori.toolkit.magnet import Magnet
 from randori.toolkit.policy import PolicyLearner
@@ -47,7 +52,7 @@ OwnSettings = TypeVar("OwnSettings", bound=ClippedSettings)
 
 
 class ClippedLearner(PolicyLearner[OwnSettings]):
-    """It lacks `improve`, which is to call `add_gradient`."""
+    """It lacks `improve`, which is to call `take_epochs`."""
 
     _magnet: Magnet | None = None
     _imitated: tuple[float, ...] = ()  # The losses of the iteration in hand.
@@ -58,13 +63,35 @@ class ClippedLearner(PolicyLearner[OwnSettings]):
         pulls = map(self.now, (settings.teacher_weight, settings.magnet_weight))
         return Objective(clip, self.now(settings.entropy_bonus), settings.value_weight, *pulls)
 
-    def add_gradient(self, minibatch: Batch, goal: Objective) -> Terms:
-        """Add the gradient of the loss on `minibatch`, whose advantages are `whitened`."""
-        if minibatch.shown is not None and minibatch.shown.any():
-            minibatch = self._imitate(minibatch, minibatch.shown)
-        return self._add_surrogate(minibatch, goal)
+    def take_epochs(
+        self, batch: Batch, goal: Objective, epochs: int, size: int, most_kl: float | None = None
+    ) -> Array:
+        """Step through `batch`, whose advantages are `whitened`, in minibatches of about `size`.
 
-    def mean_terms(self, terms: Sequence[Terms]) -> dict[str, float]:
+        Returns their `Terms` [minibatch, term]. One after the first whose KL is over `most_kl` is
+        the last, and takes no step.
+        """
+        network, shown = self.agent.network, batch.shown is not None and batch.shown.any()
+        plain = shown or self._warming or network.memory_size
+        if isinstance(network, ActorCritic) and network.fused and not plain:
+            stride = Stride(float(self._lr), float(self.settings.max_grad_norm or math.inf))
+            seeds = self._generator.integers(MOST_SEED, size=epochs)
+            found, norms = run_epochs(
+                network, self._optimiser, batch, goal, stride, size, seeds, most_kl
+            )
+            self._norms += norms.tolist()
+            return found
+        terms: list[Terms] = []
+        for minibatch in (each for _ in range(epochs) for each in self.minibatches(batch, size)):
+            if minibatch.shown is not None and minibatch.shown.any():
+                minibatch = self._imitate(minibatch, minibatch.shown)
+            terms.append(self._add_surrogate(minibatch, goal))
+            if len(terms) > 1 and most_kl is not None and terms[-1].kl > most_kl:
+                break
+            self.step()
+        return np.array(terms)
+
+    def mean_terms(self, terms: Array) -> dict[str, float]:
         """As metrics. A pull that is off has none."""
         means = Terms(*np.mean(terms, axis=0).tolist())._asdict()
         pulls = {"teacher_kl": self.settings.teacher, "magnet_kl": self._magnet}

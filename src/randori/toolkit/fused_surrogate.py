@@ -7,24 +7,27 @@ to the same terms and gradients.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.kernels import kernel
+from randori.base.kernels import kernel, lean_kernel, sum_kernel
 from randori.base.threads import side_by_side
 from randori.base.types import Array
+from randori.maths.elementary import exp
 from randori.maths.sampling import (
     HALF_LOG_TWO_PI,
     LEAST_CHANCE,
     NO_MASKS,
     gaussian_log_prob,
     softmax,
+    span,
 )
 from randori.nets import fused_recurrent
 from randori.nets.actor_critic import ActorCritic, Tower
-from randori.nets.fused import aligned, backward, forward
+from randori.nets.fused import backward, forward, hidden_width
 from randori.nets.heads import Head
+from randori.nets.matmul import aligned
 from randori.nets.mlp import gradient_of
 from randori.nets.network import Network
 from randori.toolkit.batch import Batch
@@ -32,9 +35,29 @@ from randori.toolkit.surrogate import Objective, Terms, add_gradient
 
 _TILE = 512  # Rows whose activations stay in cache from the forward pass to the backward one.
 _WORTH_A_THREAD = 3_000_000  # Rows times weights. Below this, waking a thread costs more.
-_TERMS = len(Terms._fields)
-_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED, _TEACHER_KL, _MAGNET_KL = range(_TERMS)
+TERMS = len(Terms._fields)
+_POLICY_LOSS, _VALUE_LOSS, _ENTROPY, KL, _CLIPPED, _TEACHER_KL, _MAGNET_KL = range(TERMS)
 _NO_ODDS = np.zeros((0, 0), np.float32)
+
+
+class Recorded(NamedTuple):
+    """The arrays of a `Batch`, each as [row, column]. One that it lacks has no rows."""
+
+    masks: Array
+    samples: Array
+    log_probs: Array
+    advantages: Array
+    targets: Array
+    teacher_odds: Array
+    magnet_odds: Array
+
+
+def recorded_in(batch: Batch) -> Recorded:
+    """`batch` as the kernels take it."""
+    masks = NO_MASKS if batch.masks is None else batch.masks
+    columns = (a[:, None] for a in (batch.log_probs, batch.advantages, batch.targets))
+    odds = (_NO_ODDS if a is None else a for a in (batch.teacher_odds, batch.magnet_odds))
+    return Recorded._make(map(np.ascontiguousarray, (masks, batch.samples, *columns, *odds)))
 
 
 def gradient_adder(network: Network) -> Callable[[Batch, Objective], Terms]:
@@ -87,23 +110,22 @@ class _FusedTower:
 
     def __call__(self, batch: Batch, objective: Objective) -> Array:
         """Add to this tower's gradient, and return its part of the terms."""
-        masks = NO_MASKS if batch.masks is None else batch.masks
-        odds = (_NO_ODDS if a is None else a for a in (batch.teacher_odds, batch.magnet_odds))
-        recorded = batch.samples, batch.log_probs, batch.advantages, batch.targets
-        rest = masks, *recorded, *odds, *map(float, objective)
+        sums, share = np.zeros(TERMS), 1 / len(batch)
+        rest = recorded_in(batch), Objective(*map(float, objective)), share, sums
         inputs, features = batch.inputs, batch.inputs.numbers
         if self._core is None:
-            return _through_mlp(*self._constant, features, features[:0], *rest)  # type: ignore[call-arg]
+            through_mlp(*self._constant, features, features[:0], *rest)  # type: ignore[call-arg]
+            return sums * share
         passed = self._core.run_kernel(features, inputs.memory[:, self._span], inputs.times)
         both = np.concatenate([features, passed[-1].after[:, : self._core.size]], axis=1)
         slopes = np.empty_like(both)
-        terms = _through_mlp(*self._constant, both, slopes, *rest)  # type: ignore[call-arg]
+        through_mlp(*self._constant, both, slopes, *rest)  # type: ignore[call-arg]
         fused_recurrent.backward(*passed, slopes, *self._core_gradients, features[:0])  # type: ignore[call-arg]
-        return terms
+        return sums * share
 
 
 @kernel
-def _through_mlp(
+def through_mlp(
     weights: Array,
     sizes: Array,
     activation: int,
@@ -115,27 +137,20 @@ def _through_mlp(
     log_std_gradient: Array,
     features: Array,
     feature_gradient: Array,
-    masks: Array,
-    samples: Array,
-    log_probs: Array,
-    advantages: Array,
-    targets: Array,
-    teacher_odds: Array,
-    magnet_odds: Array,
-    clip: float,
-    entropy_bonus: float,
-    value_weight: float,
-    teacher_weight: float,
-    magnet_weight: float,
-) -> Array:
-    """Add to one perceptron's `gradient`, and return its part of the terms.
+    recorded: Recorded,
+    objective: Objective,
+    share: float,
+    sums: Array,
+) -> None:
+    """Add to one perceptron's `gradient`, with this `share` for each row, and to the terms' `sums`.
 
     Its first outputs are the head's, and its last is the value. `feature_gradient` is written
     unless it has no rows.
     """
-    sums, share = np.zeros(_TERMS), 1 / len(features)
+    masks, samples, log_probs, advantages, targets, teacher_odds, magnet_odds = recorded
+    clip, entropy_bonus, value_weight, teacher_weight, magnet_weight = objective
     most = min(_TILE, len(features))
-    hidden = aligned(most * sizes[1:-1].sum())
+    hidden = aligned(most * hidden_width(sizes))
     outputs = np.empty((most, sizes[-1]), np.float32)
     slopes = np.empty((most, sizes[-1]), np.float32)  # Of the loss, in each output.
     for first in range(0, len(features), _TILE):
@@ -144,8 +159,8 @@ def _through_mlp(
         forward(weights, sizes, activation, inputs, hidden, outputs)
         if has_policy:
             head = edges, log_stds, log_std_gradient
-            recorded = masks[rows], samples[rows], log_probs[rows], advantages[rows]
-            _policy(*head, *recorded, clip, entropy_bonus, share, outputs, slopes, sums)
+            own = masks[rows], samples[rows], log_probs[rows], advantages[rows]
+            _policy(*head, *own, clip, entropy_bonus, share, outputs[: len(inputs)], slopes, sums)
             for odds, weight, term in (
                 (teacher_odds[rows], teacher_weight, _TEACHER_KL),
                 (magnet_odds[rows], magnet_weight, _MAGNET_KL),
@@ -159,20 +174,25 @@ def _through_mlp(
         backward(
             weights, sizes, activation, inputs, hidden, slopes, gradient, feature_gradient[rows]
         )
-    for term in range(_TERMS):
-        sums[term] *= share
-    return sums
 
 
-@kernel
-def _surrogate(log_ratio: float, advantage: float, clip: float, sums: Array) -> float:
-    """Add one row's terms to `sums`, and return the policy loss's slope in its log-probability."""
-    ratio = math.exp(log_ratio)
-    free, clipped = ratio * advantage, min(max(ratio, 1 - clip), 1 + clip) * advantage
-    sums[_POLICY_LOSS] -= min(free, clipped)
-    sums[_KL] += ratio - 1 - log_ratio
-    sums[_CLIPPED] += abs(ratio - 1) > clip
-    return 0.0 if clipped < free else -free
+@sum_kernel
+def _surrogate(log_ratios: Array, advantages: Array, clip: float, sums: Array) -> None:
+    """Add to `sums`, and turn `log_ratios` into the policy loss's slopes in them."""
+    one, margin = np.float32(1), np.float32(clip)
+    loss = kl = outside = np.float32(0)
+    for row in range(len(log_ratios)):
+        ratio = exp(log_ratios[row])
+        held = one + margin if ratio > one + margin else ratio
+        held = one - margin if held < one - margin else held
+        free, clipped = ratio * advantages[row], held * advantages[row]
+        loss -= clipped if clipped < free else free
+        kl += ratio - one - log_ratios[row]
+        outside += np.float32(held != ratio)
+        log_ratios[row] = np.float32(0) if clipped < free else -free
+    sums[_POLICY_LOSS] += loss
+    sums[KL] += kl
+    sums[_CLIPPED] += outside
 
 
 @kernel
@@ -197,36 +217,44 @@ def _policy(
     In a Gaussian part, with z = (sample - mean) / std: d log p / d mean = z / std and
     d log p / d log std = z² - 1, and the entropy rises by 1 with the log std.
     """
-    parts, gaussians = len(edges) - 1, len(log_stds)
-    p, normalisers, entropies = np.empty(outputs.shape[1]), np.empty(parts), np.empty(parts)
-    stds, z = np.empty(gaussians), np.empty(gaussians)
-    for a in range(gaussians):
-        stds[a] = math.exp(log_stds[a])
-        sums[_ENTROPY] += len(samples) * (log_stds[a] + HALF_LOG_TWO_PI + 0.5)
-    for row in range(len(samples)):
-        log_prob = 0.0
-        for part in range(parts):
-            first, end = edges[part], edges[part + 1]
-            normaliser, entropy = softmax(outputs, masks, row, first, end, p), 0.0
-            for a in range(first, end):
-                entropy -= p[a] * (outputs[row, a] - normaliser)
-            normalisers[part], entropies[part] = normaliser, entropy
-            sums[_ENTROPY] += entropy
-            log_prob += outputs[row, first + np.intp(samples[row, part])] - normaliser
-        for a in range(gaussians):
-            z[a] = (samples[row, parts + a] - outputs[row, edges[-1] + a]) / stds[a]
-            log_prob += gaussian_log_prob(z[a], log_stds[a])
+    rows, parts, total = len(samples), len(edges) - 1, 0.0
+    p, normalisers = softmax(outputs, masks, edges)
+    pulls = np.empty(rows, np.float32)  # At first, the log ratios.
+    for row in range(rows):
+        pulls[row] = -log_probs[row, 0]
+    for part in range(parts):
+        for row in range(rows):
+            chosen = np.uintp(edges[part] + np.intp(samples[row, part]))
+            pulls[row] += outputs[row, chosen] - normalisers[row, part]
+    for a in range(len(log_stds)):
+        column, inverse = edges[-1] + a, math.exp(-log_stds[a])
+        total += rows * (log_stds[a] + HALF_LOG_TWO_PI + 0.5)
+        for row in range(rows):
+            z = (samples[row, parts + a] - outputs[row, column]) * inverse
+            pulls[row] += gaussian_log_prob(z, log_stds[a])
 
-        pull = _surrogate(log_prob - log_probs[row], advantages[row], clip, sums)
-        for part in range(parts):
-            first, end = edges[part], edges[part + 1]
-            chosen = first + np.intp(samples[row, part])
-            for a in range(first, end):
-                spread = p[a] * (outputs[row, a] - normalisers[part] + entropies[part])
-                slopes[row, a] = share * (pull * ((a == chosen) - p[a]) + entropy_bonus * spread)
-        for a in range(gaussians):
-            slopes[row, edges[-1] + a] = share * pull * z[a] / stds[a]
-            log_std_gradient[a] += share * (pull * (z[a] * z[a] - 1) - entropy_bonus)
+    _surrogate(pulls, advantages.reshape(rows), clip, sums)
+    each, bonus = np.float32(share), np.float32(share * entropy_bonus)
+    for part in range(parts):
+        columns = span(edges, part)
+        for row in range(rows):
+            pull, normaliser, entropy = each * pulls[row], normalisers[row, part], np.float32(0)
+            for a in columns:
+                entropy -= p[row, a] * (outputs[row, a] - normaliser)
+            for a in columns:
+                slopes[row, a] = p[row, a] * (
+                    bonus * (outputs[row, a] - normaliser + entropy) - pull
+                )
+            slopes[row, np.uintp(edges[part] + np.intp(samples[row, part]))] += pull
+            total += float(entropy)
+    for a in range(len(log_stds)):
+        column, inverse, widening = edges[-1] + a, math.exp(-log_stds[a]), 0.0
+        for row in range(rows):
+            z = (samples[row, parts + a] - outputs[row, column]) * inverse
+            slopes[row, column] = share * pulls[row] * z * inverse
+            widening += pulls[row] * (z * z - 1) - entropy_bonus
+        log_std_gradient[a] += share * widening
+    sums[_ENTROPY] += total
 
 
 @kernel
@@ -247,16 +275,16 @@ def _pull(
     p[a] * (log(p[a] / q[a]) - KL(p, q)).
     """
     logits, gaussians, total = edges[-1], len(log_stds), 0.0
-    p, gaps = np.empty(logits), np.empty(logits)
+    (p, normalisers), gaps = softmax(outputs[: len(odds)], masks, edges), np.empty(logits)
     for row in range(len(odds)):
         for part in range(len(edges) - 1):
             first, end = edges[part], edges[part + 1]
-            normaliser, kl = softmax(outputs, masks, row, first, end, p), 0.0
+            normaliser, kl = normalisers[row, part], 0.0
             for a in range(first, end):
                 gaps[a] = outputs[row, a] - normaliser - math.log(max(odds[row, a], LEAST_CHANCE))
-                kl += -odds[row, a] * gaps[a] if from_odds else p[a] * gaps[a]
+                kl += -odds[row, a] * gaps[a] if from_odds else p[row, a] * gaps[a]
             for a in range(first, end):
-                slope = p[a] - odds[row, a] if from_odds else p[a] * (gaps[a] - kl)
+                slope = p[row, a] - odds[row, a] if from_odds else p[row, a] * (gaps[a] - kl)
                 slopes[row, a] += weight * slope
             total += kl
         for a in range(gaussians):
@@ -272,9 +300,9 @@ def _pull(
     return total
 
 
-@kernel
+@lean_kernel
 def _value(targets: Array, weight: float, outputs: Array, slopes: Array, sums: Array) -> None:
     for row in range(len(targets)):
-        error = outputs[row, -1] - targets[row]
+        error = outputs[row, -1] - targets[row, 0]
         sums[_VALUE_LOSS] += 0.5 * error * error
         slopes[row, -1] = weight * error

@@ -8,7 +8,6 @@ import numpy as np
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.toolkit import Batch, Rollout
 from randori.toolkit.clipped import ClippedLearner
-from randori.toolkit.surrogate import Terms
 
 
 class PPOLearner(ClippedLearner[PPOSettings]):
@@ -25,11 +24,5 @@ def take_epochs(learner: ClippedLearner[Any], batch: Batch) -> dict[str, float]:
     advantages = batch.whitened(batch.advantages.astype(float))
     batch = replace(batch, advantages=advantages.astype(np.float32))
     goal = learner.objective(learner.now(settings.clip))
-    epochs = (learner.minibatches(batch, settings.minibatch) for _ in range(settings.epochs))
-    terms: list[Terms] = []
-    for minibatch in (each for epoch in epochs for each in epoch):
-        terms.append(learner.add_gradient(minibatch, goal))
-        if len(terms) > 1 and settings.max_kl is not None and terms[-1].kl > settings.max_kl:
-            break
-        learner.step()
+    terms = learner.take_epochs(batch, goal, settings.epochs, settings.minibatch, settings.max_kl)
     return {**learner.mean_terms(terms), "clip": goal.clip}

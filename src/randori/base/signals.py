@@ -1,0 +1,73 @@
+"""Counters by which two threads hand each other work without leaving their kernels.
+
+Waking a sleeping thread takes longer than a small minibatch does. So a thread that waits here
+watches its counter for a while first, and only then naps, which frees the core if its partner
+has been kept waiting for one.
+"""
+
+import ctypes
+import sys
+from typing import Any
+
+import numpy as np
+from llvmlite import binding
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from randori.base.kernels import lean_kernel
+from randori.base.types import Array
+
+_APART = 16  # Each counter has cache lines of its own.
+_LOOKS = 400_000  # Roughly 200 microseconds.
+
+# Both calls take 0 to mean the shortest wait that they can do. Kernels are cached with the name.
+if sys.platform == "win32":
+    _system = ctypes.windll.kernel32.Sleep
+else:
+    _system = ctypes.CDLL(None).usleep
+binding.add_symbol("randori_sleep", ctypes.cast(_system, ctypes.c_void_p).value)
+_sleep: Any = types.ExternalFunction("randori_sleep", types.void(types.uint32))
+
+
+def counters(count: int) -> Array:
+    """So many counters, all at 0."""
+    return np.zeros((count, _APART), np.int64)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    place = [arguments[1], arguments[1].type(0)]
+    return cgutils.get_item_pointer(context, builder, signature.args[0], array, place)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def read(typer: Any, signals: Any, which: Any) -> Any:
+    """A counter's value. All that was written before it was raised to that can then be seen."""
+
+    def generate(context: Any, builder: Any, *call: Any) -> Any:
+        return builder.load_atomic(_address(context, builder, *call), "acquire", 8)
+
+    return types.int64(signals, types.intp), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def raise_to(typer: Any, signals: Any, which: Any, value: Any) -> Any:
+    """Make a counter at least `value`. Of all who ask for one value, only the first gets true."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments)
+        before = builder.atomic_rmw("max", address, arguments[2], "acq_rel")
+        return builder.icmp_signed("<", before, arguments[2])
+
+    return types.boolean(signals, types.intp, types.int64), generate
+
+
+@lean_kernel
+def wait_for(signals: Array, which: int, least: int) -> int:
+    """Wait until a counter has reached `least`, and return its value."""
+    looks = 0
+    while read(signals, which) < least:
+        looks += 1
+        if looks > _LOOKS:
+            _sleep(0)
+    return int(read(signals, which))

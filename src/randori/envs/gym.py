@@ -21,14 +21,17 @@ SETTER = "set_parameters"  # The method by which an environment takes new argume
 
 
 class GymCopies(Env):
-    """Steps a list of Gymnasium environments in turn. Whatever they return is copied at once."""
+    """Steps a list of Gymnasium environments in turn. Whatever they return is copied at once.
+
+    It steps only its `own` first copies, and leaves any others' rows of `latest` to its caller.
+    """
 
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
         plain = layout_of(envs[0], "observation_space", "action_space")
         for env in envs[1:]:
             if layout_of(env, "observation_space", "action_space") != plain:
                 raise BrokenEnvError("The factory's environments must all have the same spaces.")
-        self.copies = len(envs)
+        self.copies = self.own = len(envs)
         self.envs = envs
         self.frames_per_second = envs[0].metadata.get("render_fps") or 30
         self.render_modes = envs[0].metadata.get("render_modes") or ()
@@ -47,21 +50,21 @@ class GymCopies(Env):
             group.observation_space, group.action_space, self.convention is not None
         )
         self._discrete = isinstance(group.action_space, gymnasium.spaces.Discrete)
-        self._step = Step.allocate(self.layout, self.copies)
-        self._observations = self._step.observations[0][:, 0]
-        self._final_observations = self._step.final_observations[0][:, 0]
+        self.latest = Step.allocate(self.layout, self.copies)
+        self._observations = self.latest.observations[0][:, 0]
+        self._final_observations = self.latest.final_observations[0][:, 0]
 
     def reset(self, seeds: Array) -> Step:
-        self._step.clear_outcome()
-        self._step.alive.fill(True)
-        self._step.acting.fill(True)
+        self.latest.clear_outcome()
+        self.latest.alive.fill(True)
+        self.latest.acting.fill(True)
         self._restarts = True
-        for copy, seed in enumerate(small_seeds(seeds)):
+        for copy, seed in enumerate(small_seeds(seeds[: self.own])):
             self._start(copy, seed)
-        return self._step
+        return self.latest
 
     def step(self, actions: Sequence[Array]) -> Step:
-        step, observations = self._step, self._observations
+        step, observations = self.latest, self._observations
         step.clear_outcome()
         step.infos.extend([{}] * self.copies)
         write, form, chosen = self._group.observations.write, self._group.actions, actions[0][:, 0]
@@ -70,7 +73,7 @@ class GymCopies(Env):
             own = [form.read(chosen, copy) for copy in range(self.copies)]
         else:
             own = chosen.tolist() if self._discrete else chosen.copy()
-        for copy in np.flatnonzero(step.acting).tolist():
+        for copy in step.acting[: self.own, 0].nonzero()[0].tolist():
             result = self.envs[copy].step(own[copy])
             if not isinstance(result, tuple) or len(result) != 5:
                 raise bad_step(result)
@@ -101,8 +104,13 @@ class GymCopies(Env):
                 self._read_mask(copy, observation, info)
         return step
 
+    @property
+    def kind(self) -> type:
+        """The class of what it steps, under any wrappers."""
+        return type(self.envs[0].unwrapped)
+
     def pause(self, copies: Array) -> None:
-        self._step.alive[copies] = self._step.acting[copies] = False
+        self.latest.alive[copies] = self.latest.acting[copies] = False
 
     def stop_restarting(self) -> None:
         self._restarts = False
@@ -130,10 +138,10 @@ class GymCopies(Env):
             self._read_mask(copy, observation, info)
 
     def _read_mask(self, copy: int, observation: Any, info: Any) -> None:
-        self._step.masks[0][copy, 0] = self._mask(copy, observation, info)  # type: ignore[index]
+        self.latest.masks[0][copy, 0] = self._mask(copy, observation, info)  # type: ignore[index]
 
     def _read_last_mask(self, copy: int, observation: Any, info: Any) -> None:
-        legal: Array = self._step.final_masks[0]  # type: ignore[assignment]
+        legal: Array = self.latest.final_masks[0]  # type: ignore[assignment]
         legal[copy] = False
         with contextlib.suppress(Exception):  # A finished environment need not have one.
             legal[copy] = self._mask(copy, observation, info)
@@ -246,9 +254,12 @@ def small_seeds(seeds: Array) -> list[int]:
 def numeric_fields(info: Any, prefix: str = "", depth: int = 1) -> dict[str, float]:
     """The single numbers in `info`. Nested names are joined with a slash."""
     fields: dict[str, float] = {}
-    if isinstance(info, Mapping):
+    if type(info) is dict or isinstance(info, Mapping):
         for name, value in info.items():
             if name == masks.KEY:
+                continue
+            if isinstance(value, float) and not prefix and type(name) is str:  # As most are.
+                fields[name] = float(value)
                 continue
             if isinstance(value, np.ndarray) and value.size == 1:
                 value = value.item()

@@ -48,7 +48,7 @@ class TupleMatch(Match):
     """
 
     def __init__(self, env: Any) -> None:
-        self._env, self.metadata = env, env.metadata
+        self._env, self.metadata, self.kind = env, env.metadata, type(env.unwrapped)
         self._spaces = list(zip(env.observation_space, env.action_space, strict=True))
         self._idle = [_any_action(actions) for _, actions in self._spaces]
         self._mask_method = method_of(env, masks.METHOD)

@@ -88,6 +88,7 @@ class Match(abc.ABC):
     """One copy of a game. Its episode is over when a step asks no seat to act."""
 
     metadata: Mapping[str, Any] = {}  # As Gymnasium has it.
+    kind: type = object  # The class of the environment that it steps, under any wrappers.
 
     @abc.abstractmethod
     def layout(self) -> Layout:
@@ -119,31 +120,31 @@ class Match(abc.ABC):
 
 
 class Matches(Env):
-    """Steps `matches` in turn."""
+    """Steps `matches` in turn: its `own` first ones, as `GymCopies` does."""
 
     def __init__(self, matches: Sequence[Match]) -> None:
         self.matches, self.copies = matches, len(matches)
-        self.layout = matches[0].layout()
+        self.layout, self.own, self.kind = matches[0].layout(), self.copies, matches[0].kind
         self.frames_per_second = matches[0].metadata.get("render_fps") or 30
         self.render_modes = matches[0].metadata.get("render_modes") or ()
-        self._step = Step.allocate(self.layout, self.copies)
-        self._slates = [Slate(self.layout, self._step, copy) for copy in range(self.copies)]
+        self.latest = Step.allocate(self.layout, self.copies)
+        self._slates = [Slate(self.layout, self.latest, copy) for copy in range(self.copies)]
         self._streams = np.zeros(self.copies, np.uint64)
         self._playing = np.zeros(self.copies, bool)
         self._restarts, self._revealed = True, False
 
     def reset(self, seeds: Array) -> Step:
         self._streams[:], self._playing[:], self._restarts = seeds, True, True
-        self._step.clear_outcome()
-        for copy in range(self.copies):
+        self.latest.clear_outcome()
+        for copy in range(self.own):
             self._start(copy, self._draw_seed(copy), reseed=True)
-        return self._step
+        return self.latest
 
     def step(self, actions: Sequence[Array]) -> Step:
-        step = self._step
+        step = self.latest
         step.clear_outcome()
         step.infos.extend({} for _ in range(self.copies))
-        for copy in np.flatnonzero(self._playing).tolist():
+        for copy in np.flatnonzero(self._playing[: self.own]).tolist():
             slate, own = self._slates[copy], {}
             for seat in slate.acting.nonzero()[0].tolist():
                 group, index, member = slate.places[seat]
@@ -162,7 +163,7 @@ class Matches(Env):
         return step
 
     def pause(self, copies: Array) -> None:
-        self._step.alive[copies] = self._step.acting[copies] = self._playing[copies] = False
+        self.latest.alive[copies] = self.latest.acting[copies] = self._playing[copies] = False
 
     def reveal(self) -> None:
         self._revealed = True
@@ -186,7 +187,7 @@ class Matches(Env):
         slate = self._slates[copy]
         slate.alive[:] = slate.acting[:] = False
         self.matches[copy].start(seed, reseed, slate)
-        self._write_state(copy, self._step.states)
+        self._write_state(copy, self.latest.states)
 
     def _write_state(self, copy: int, states: Array | None) -> None:
         if self._revealed and states is not None and self.layout.states is not None:
@@ -252,10 +253,10 @@ class RepeatableMatches(Matches):
             for actions in map(dict, history):
                 self._require_playable(copy, actions)
                 self._advance(copy, actions)
-        self._step.clear_outcome()
+        self.latest.clear_outcome()
         if self._digest() != snapshot["seen"]:
             raise NotRestoredError
-        return self._step
+        return self.latest
 
     def _start(self, copy: int, seed: int, reseed: bool) -> None:
         self._seeds[copy], self._histories[copy] = seed, []
@@ -266,7 +267,7 @@ class RepeatableMatches(Matches):
         super()._advance(copy, actions)
 
     def _require_playable(self, copy: int, actions: dict[int, int]) -> None:
-        legal, acting = self._step.masks[0], self._step.acting[copy]
+        legal, acting = self.latest.masks[0], self.latest.acting[copy]
         assert legal is not None
         if list(actions) != np.flatnonzero(acting).tolist():
             raise NotRestoredError
@@ -274,7 +275,7 @@ class RepeatableMatches(Matches):
             raise NotRestoredError
 
     def _digest(self) -> str:
-        step = self._step
+        step = self.latest
         seen = step.observations[0][step.acting]
         parts = [step.acting, *self.layout.groups[0].observations.parts(seen)]
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()

@@ -30,6 +30,7 @@ class ZooMatch(Match):
 
     def __init__(self, env: Any, first: "ZooMatch | None" = None) -> None:
         self._env, self.metadata = env, getattr(env, "metadata", {})
+        self.kind = type(getattr(env, "unwrapped", env))
         self._first = first or self
         self._seats: dict[Hashable, int] = {}  # Of the agents that are in play.
         self._masking: set[Hashable] = set()  # The agents that have given a mask in this life.

@@ -1,0 +1,232 @@
+"""Steps the copies of a Python environment in several local processes at once.
+
+This process keeps the first copies, and each annex has some of the rest.
+
+Unless it is told how many processes to use, it begins alone and times the steps. If they are slow
+enough, annexes start in the background, and replay every call so far from the same seeds. They take
+over their copies once they have caught up, and only if every step came out the same. So the run is
+the one that it would have been, and it never waits for a process to start.
+"""
+
+import contextlib
+import itertools
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from randori.base.errors import RandoriError
+from randori.base.threads import cores
+from randori.base.types import Array
+from randori.envs.gym import GymCopies
+from randori.envs.matches import Matches
+from randori.envs.shape import Env, Step
+from randori.runtime.annex import Annex, Call, Rows
+from randori.runtime.parcels import Parcel
+
+Opener: TypeAlias = Callable[[int], AbstractContextManager[Env]]  # Of so many copies.
+_Order: TypeAlias = Callable[[slice], Call]  # A call, for whichever copies are to have it.
+
+_TIMED_STEPS = 16
+_LEAST_SHARE_SECONDS = 1e-4  # Of a step, for each process. Less would mostly go on messages.
+_MOST_PROCESSES = 8
+_PATIENCE_SECONDS = 0.25  # Of stepping, before it is worth starting anything.
+_MOST_BACKLOG = 100_000  # Calls. An annex that is so far behind is given up.
+_CAUGHT_UP = 8  # Calls.
+
+log = logging.getLogger(__name__)
+
+
+class _Understudy:
+    """Brings an annex to where some `copies` of `step` are, by the `calls` that led there."""
+
+    annex: Annex | None = None
+
+    def __init__(self, step: Step, copies: slice, calls: Sequence[_Order]) -> None:
+        self.copies, self.rows = copies, Rows(step, copies)
+        self.backlog: list[tuple[Call, int | None]] = [(call(copies), None) for call in calls]
+        self._parcel: Parcel | None = None
+        self._idle = False
+
+    def start(self, parcel: Parcel) -> None:
+        """Start the annex, which is to open its copies with what is in `parcel`."""
+        self.annex, self._parcel = Annex(), parcel
+
+    def keep_up(self, wait: bool) -> bool:
+        """Give it more to do if it is idle. Returns whether it has nearly caught up, or with
+        `wait`, wholly.
+        """
+        assert self.annex is not None
+        while True:
+            if not self._idle:
+                if not (wait or self.annex.has_answered()):
+                    return False
+                if self.annex.answer() is False:
+                    raise RandoriError("The same seeds and actions gave other steps there.")
+                self._idle = True
+            if self._parcel is not None:
+                self.annex.ask(("open", (self._parcel, self.copies.stop - self.copies.start)))
+                self._parcel = None
+            elif len(self.backlog) > (0 if wait else _CAUGHT_UP):
+                self.annex.ask(("replay", (self.backlog,)))
+                self.backlog = []
+            else:
+                return True
+            self._idle = False
+
+
+class Spread(Env):
+    """`local`, in so many `processes`, or with None in as many as pay. Close it."""
+
+    def __init__(self, local: GymCopies | Matches, opener: Opener, processes: int | None) -> None:
+        self.layout, self.copies = local.layout, local.copies
+        self._local, self._opener, self._processes = local, opener, processes
+        self._parcel = None if processes is None else Parcel.pack(opener)
+        self._calls: list[_Order] | None = []  # Until it is settled who is to have which copies.
+        self._understudies: list[_Understudy] = []
+        self._annexes: list[tuple[Annex, slice, Rows]] = []  # That have taken over.
+        self._seconds: list[float] = []
+        self._spent = 0.0
+
+    @property
+    def processes(self) -> int:
+        """How many are stepping copies now."""
+        return 1 + len(self._annexes)
+
+    def reset(self, seeds: Array) -> Step:
+        if self._processes is not None and self._calls is not None:
+            with self._alone_after_an_error():
+                self._share_out(self._processes)
+                self._start()
+                self._hand_over()
+        kept = seeds.copy()
+        return self._play(lambda copies: ("reset", (kept[copies],)), self._local.reset, seeds)
+
+    def step(self, actions: Sequence[Array]) -> Step:
+        if self._calls is None and not (self._annexes or self._understudies):
+            return self._local.step(actions)
+        kept = actions if self._calls is None else [each.copy() for each in actions]
+
+        def call(copies: slice) -> Call:
+            return "step", tuple([each[copies].tobytes() for each in kept])
+
+        began = time.perf_counter()
+        step = self._play(call, self._local.step, actions)
+        if not self._annexes:
+            try:
+                with self._alone_after_an_error():
+                    self._consider(time.perf_counter() - began)
+            except Exception as error:  # Nobody asked for other processes, and none is needed.
+                log.debug("The environment stays in this process: %s", error)
+        return step
+
+    def pause(self, copies: Array) -> None:
+        kept = copies.copy()
+        self._tell(lambda some: ("pause", (kept[some],)))
+
+    def stop_restarting(self) -> None:
+        self._tell(lambda _: ("stop_restarting", ()))
+
+    def reveal(self) -> None:
+        if isinstance(self._local, Matches):
+            self._tell(lambda _: ("reveal", ()))
+
+    @property
+    def adjustable(self) -> frozenset[str]:
+        return self._local.adjustable if isinstance(self._local, GymCopies) else frozenset()
+
+    def adjust(self, arguments: Mapping[str, Any]) -> None:
+        kept = dict(arguments)
+        self._tell(lambda _: ("adjust", (kept,)))
+
+    def close(self, gently: bool = True) -> None:
+        """End the annexes. Any copies that they had come back to this process, and need a reset."""
+        working, waiting = self._annexes, self._understudies
+        self._annexes, self._understudies, self._calls = [], [], None
+        self._local.own = self.copies
+        for annex in filter(None, (each.annex for each in waiting)):
+            annex.close(gently=False)
+        for annex, _, _ in working:
+            annex.close(gently)
+
+    def _play(self, call: _Order, own: Callable[[Any], Step], given: Any) -> Step:
+        try:
+            for annex, copies, _ in self._annexes:
+                annex.ask(call(copies))
+            step = own(given)
+            for annex, _, rows in self._annexes:
+                rows.write(*annex.answer())
+        except BaseException:
+            self.close(gently=False)  # An answer may be half read, and play is abandoned anyway.
+            raise
+        self._note(call, checked=True)
+        return step
+
+    def _tell(self, call: _Order) -> None:
+        name, arguments = call(slice(None))
+        getattr(self._local, name)(*arguments)
+        with self._alone_after_an_error():
+            for annex, copies, _ in self._annexes:
+                annex.ask(call(copies))
+                annex.answer()
+        self._note(call, checked=False)
+
+    def _note(self, call: _Order, checked: bool) -> None:
+        if self._calls is not None:
+            self._calls.append(call)
+        for each in self._understudies:
+            each.backlog.append((call(each.copies), each.rows.checksum() if checked else None))
+
+    def _consider(self, seconds: float) -> None:
+        """Move towards sharing the work, after a step that took `seconds`."""
+        if self._calls is not None:
+            self._seconds.append(seconds)
+            if len(self._seconds) == _TIMED_STEPS:
+                worth = int(statistics.median(self._seconds) / _LEAST_SHARE_SECONDS)
+                self._share_out(min(worth, cores(), _MOST_PROCESSES))
+        elif self._parcel is None:
+            self._spent += seconds
+            if self._spent > _PATIENCE_SECONDS:
+                self._start()
+        elif max(len(each.backlog) for each in self._understudies) > _MOST_BACKLOG:
+            raise RandoriError("Another process could not keep up.")
+        elif False not in [each.keep_up(wait=False) for each in self._understudies]:
+            self._hand_over()
+
+    def _share_out(self, processes: int) -> None:
+        count = max(min(processes, self.copies), 1)
+        edges = [-(-self.copies * part // count) for part in range(1, count + 1)]
+        calls, self._calls = self._calls or [], None
+        self._understudies = [
+            _Understudy(self._local.latest, slice(*ends), calls)
+            for ends in itertools.pairwise(edges)
+        ]
+
+    def _start(self) -> None:
+        self._parcel = self._parcel or Parcel.pack(self._opener)
+        for each in self._understudies:
+            each.start(self._parcel)
+
+    def _hand_over(self) -> None:
+        for each in self._understudies:
+            each.keep_up(wait=False)  # So that they all work at once.
+        for each in self._understudies:
+            each.keep_up(wait=True)
+        ready, self._understudies = self._understudies, []
+        self._annexes = [(each.annex, each.copies, each.rows) for each in ready if each.annex]
+        for annex, copies, _ in self._annexes:
+            annex.ask(("speak_up", ()))
+            annex.answer()
+            self._local.own = min(self._local.own, copies.start)
+        log.debug("%d processes step the environment.", self.processes)
+
+    @contextlib.contextmanager
+    def _alone_after_an_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close(gently=False)
+            raise

@@ -15,7 +15,7 @@ from toys import Aim, Match, Relay
 
 import randori
 from randori import Trainer, UsageError
-from randori.players.squad import agent_from
+from randori.players.loading import agent_from
 
 
 @pytest.mark.parametrize(

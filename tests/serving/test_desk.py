@@ -21,8 +21,9 @@ from randori.algorithms.impala import IMPALA
 from randori.algorithms.ppo import PPO
 from randori.api.players import find_player
 from randori.envs.shape import Group, Layout
+from randori.players.loading import agent_from
 from randori.players.player import Entrant
-from randori.players.squad import agent_from, policies_of
+from randori.players.squad import policies_of
 from randori.serving import episodes
 from randori.serving.calls import read_entry
 from randori.serving.desk import Desk

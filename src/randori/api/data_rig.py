@@ -7,10 +7,8 @@ from typing import Any, cast
 
 from randori.algorithms.imitation.settings import FOR_DATA, ImitationSettings
 from randori.api import environments
-from randori.api.algorithms import find_algorithm
-from randori.api.examining import Examiner
 from randori.api.extracting import Extracted, extract_into, find_data
-from randori.api.rig import Task
+from randori.api.rig import BaseRig, Commission
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.types import State
@@ -20,13 +18,8 @@ from randori.envs.symmetries import symmetries_of
 from randori.envs.teams import teamed
 from randori.experience.data_settings import Extraction
 from randori.experience.tally import Report
-from randori.league.population import Start
-from randori.nets.network import find_device
-from randori.players.agent import Agent
-from randori.players.squad import agent_from, policies_of
-from randori.runtime.placement import Placement
+from randori.players.squad import policies_of
 from randori.storage.run import FRAMES, Run, RunRecord
-from randori.toolkit.squad import build_learner
 from randori.training.course import Course
 
 NO_RETURNS = "Nothing is played while --data is cloned, so there is no return to wait for."
@@ -58,52 +51,30 @@ def require_one_source(record: RunRecord, settings: Settings, given: Mapping[str
         )
 
 
-class DataRig:
-    """A `Rig` for `bc` on data. The arguments are `NamedRig`'s. Workers only extract."""
+class DataRig(BaseRig):
+    """The rig of `bc` on data. Workers only extract."""
 
     source: Stream
 
-    def __init__(
-        self,
-        record: RunRecord,
-        task: Task,
-        base: Settings,
-        given: Mapping[str, Any],
-        course: Course,
-        placement: Placement,
-    ) -> None:
-        self._record, self._task, self._placement = record, task, placement
+    def __init__(self, commission: Commission) -> None:
+        super().__init__(commission)
+        record, task, base, given, course, self._placement = commission
         self._given = {str(name).partition(".")[0] for name in given}
-        self.env_args, self.env_changes = task.env_args, course.env_changes(base)
         with environments.opened(task.env, 1, task.env_args) as env:
             self._layout = layout = teamed(env.layout, cast(ImitationSettings, base).teams)
             (group, *others), self._symmetries = layout.groups, None
             if not others and len(group.actions.choices) == 1 and not group.actions.nested:
                 self._symmetries = symmetries_of(env, group.observations, *group.actions.choices)
-            self._examiner = examiner = Examiner(
-                task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
-            )
-            self.base = examiner.with_lasting_opponent(base)
-            self.settings = course.settings_over(self.base)
-            algorithm, device = find_algorithm(record.algorithm), find_device(record.device)
-            self.learner = build_learner(algorithm, layout, self.settings, record.seed, device)
+            self._settle(layout, base, course)
+            self.learner = self._new_learner(layout, self.settings, record.seed)
             for stage in range(course.stage, max(len(base.stages), 1)):
                 later = Course(stage).settings_over(self.base)
                 self._manner(later)
                 with blaming("`eval_opponent`"):
-                    examiner.rehearse(env, self.agent, later)
+                    self.examiner.rehearse(env, self.agent, later)
                 if later.eval_steps is not None:
-                    examiner.require_own_environments()
+                    self.examiner.require_own_environments()
         self._manner(self.settings)
-
-    @property
-    def threads(self) -> int | None:
-        return self.learner.threads
-
-    def start_as(self, start: Start | None) -> None:
-        """Begin a new run with this agent's weights, if there is one."""
-        if start is not None:
-            self.learner.restore(start.weights, self.learner.state())
 
     def move_into(self, run: Run, resumed: bool) -> None:
         """Extract the frames into `run`, unless they are there."""
@@ -134,22 +105,13 @@ class DataRig:
         self.learner.retune(settings)
         self.settings, self.env_changes = settings, env_changes
 
-    def agent(self) -> Agent:
-        return agent_from(self.learner.weights(), trust_code=True)
-
     def evaluation_is_due(self, result: State, report: Report) -> bool:
         """A game's strength is shown unasked after 1, 2, 4 and so on epochs, and at the end."""
         if self.settings.eval_steps is not None:
-            return self._examiner.is_due(self.settings, result, report)
+            return super().evaluation_is_due(result, report)
         epoch = int(result["epoch"])
         due = result["finished"] or (epoch == result["epoch"] and epoch.bit_count() == 1)
-        return bool(due) and self._examiner.has_yardstick(self.settings)
-
-    def evaluate(self) -> State:
-        return self._examiner.examine(self.agent(), self.settings, self.env_changes)
-
-    def close(self) -> None:
-        """It holds nothing open."""
+        return bool(due) and self.examiner.has_yardstick(self.settings)
 
     def _manner(self, given: Settings) -> Manner:
         settings = cast(ImitationSettings, given)

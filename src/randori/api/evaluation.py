@@ -10,8 +10,8 @@ from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
+from randori.api.naming import find_function, lasting_name
 from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, locate, searching
-from randori.api.recording import find_function, lasting_name
 from randori.api.sharing import Sharing
 from randori.base.errors import UsageError, whole_number
 from randori.envs.shape import Env, Renderable, Teams

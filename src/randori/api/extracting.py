@@ -12,7 +12,7 @@ from typing import Any
 from randori.api import environments, registries
 from randori.api.configs import ConfigLike, read_config
 from randori.api.environments import EnvLike
-from randori.api.recording import find_function
+from randori.api.naming import find_function
 from randori.base.errors import UsageError
 from randori.base.paths import user_path
 from randori.base.settings import gather_dotted, validated

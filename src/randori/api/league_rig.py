@@ -4,79 +4,63 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 from randori.api import environments, registries
 from randori.api.algorithms import find_algorithm
+from randori.api.named_rig import NamedRig
 from randori.api.players import Candidate, of_agent
-from randori.api.rig import NamedRig, Task
+from randori.api.rig import BaseRig, Commission, Task
 from randori.api.sides import opposed_sides
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.shape import Env
-from randori.experience.tally import Report
 from randori.league.charters import Charter, charters
 from randori.league.coach import Bouts, Coach, Debrief, Stint
 from randori.league.pool import Pool
 from randori.league.population import Means, Outsider, Population, Start
 from randori.league.schedule import Schedule, Turns
 from randori.league.settings import LeagueSettings, for_algorithm
-from randori.nets.network import find_device
-from randori.players.agent import Agent
+from randori.players.loading import agent_from
 from randori.players.roster import Contest
-from randori.players.squad import agent_from
 from randori.players.table import Table
 from randori.runtime.host import Pulse
 from randori.runtime.placement import Placement
 from randori.runtime.source import Gauges
 from randori.runtime.staff import Alone, Staff
 from randori.storage.run import MEMBERS, Run, RunRecord
-from randori.toolkit.algorithm import Learner, with_optimisers
-from randori.toolkit.squad import build_learner
 from randori.training.course import Course
 
 _UNEXAMINED: State = {"eval_opponent": None, "eval_steps": None, "stages": []}
 
 
-class LeagueRig:
-    """A `Rig` whose learner is a league. The arguments are `NamedRig`'s. Close it.
-
-    `guests` are its outsiders, by their names in the league.
-    """
+class LeagueRig(BaseRig):
+    """Its learner is a league. `guests` are its outsiders, by their names in the league."""
 
     learner: Schedule
     source: Turns
     _start: Start | None = None
 
-    def __init__(
-        self,
-        record: RunRecord,
-        task: Task,
-        base: Settings,
-        given: Mapping[str, Any],
-        course: Course,
-        placement: Placement,
-        guests: Mapping[str, Candidate],
-    ) -> None:
-        self._algorithm, self._record = find_algorithm(record.algorithm), record
+    def __init__(self, commission: Commission, guests: Mapping[str, Candidate]) -> None:
+        super().__init__(commission)
+        record, task, base, given, course, placement = commission
         self._guests = guests
-        self._kind: type[Settings] = self._algorithm.settings
         league = cast(LeagueSettings, base)
         count = _learners(placement, charters(cast(LeagueSettings, course.settings_over(base))))
-        with environments.opened(task.env, 1, task.env_args, course.env_changes(base)) as env:
+        with environments.opened(task.env, 1, task.env_args, self.env_changes) as env:
             self._layout, sides = env.layout, opposed_sides(env, league.sides, league)
             self._contest = Contest(sides, self._largest_memory(env, league))
         task = replace(task, contest=self._contest)
-        own = self._own(base), for_algorithm(given)
+        own = league.of_algorithm(), for_algorithm(given)
         own_course = replace(course, settings=for_algorithm(course.settings))
         with contextlib.ExitStack() as held:
             here = placement if count == 1 else Placement()
-            self._bench = bench = NamedRig(record, task, *own, own_course, here)
+            self._bench = bench = NamedRig(Commission(record, task, *own, own_course, here))
             held.callback(bench.close)
             self.base = base.parse(base.plain() | bench.base.plain() | {"stages": base.stages})
             self.settings = course.settings_over(self.base)
-            self.env_args, self.env_changes = bench.env_args, bench.env_changes
+            self.examiner = bench.examiner
             self._roles: dict[str, str] = {}
             self._try_out(self.settings)
             for stage in range(course.stage + 1, len(base.stages)):
@@ -93,8 +77,8 @@ class LeagueRig:
     def threads(self) -> int | None:
         return self._bench.threads
 
-    def start_as(self, start: Start | None) -> None:
-        """Begin every lineage of a new run with this agent's weights, if there is one."""
+    def start_as(self, start: Start) -> None:
+        """Begin every lineage of a new run with this agent's weights."""
         self._bench.start_as(start)  # It must fit.
         self._start = start
 
@@ -106,40 +90,22 @@ class LeagueRig:
         pool.lost |= settings.outsiders.keys() - self._guests.keys()
         population = Population(settings, self._record.seed, means, pool)
         population.start = self._start
-        self.learner = Schedule(population, settings, self._kind, self._bench.learner.summary())
+        self.learner = Schedule(population, settings, self._bench.learner.summary())
         self.learner.env_changes = self.env_changes
         self.source = Turns(self.learner, self._staff, self._gauges)
         if not resumed:
             population.settle(settings)
 
     def refit(self, settings: Settings, env_changes: State) -> None:
-        self._try_out(settings)
+        league = cast(LeagueSettings, settings)
+        self._try_out(league)
         self._coach.forget()
-        self._bench.refit(self._own(settings), env_changes)
-        self.learner.retune(cast(LeagueSettings, settings))
-        if {**self.env_args, **env_changes} != {**self.env_args, **self.env_changes}:
+        self._bench.refit(league.of_algorithm(), env_changes)
+        self.learner.retune(league)
+        if self._is_new_task(env_changes):
             self.learner.population.begin_new_task()
-        self.settings, self.env_changes, self.learner.env_changes = (
-            settings,
-            env_changes,
-            env_changes,
-        )
-
-    def agent(self) -> Agent:
-        return agent_from(self.learner.weights(), trust_code=True)
-
-    def evaluation_is_due(self, result: State, report: Report) -> bool:
-        return self._bench.examiner.is_due(self.settings, result, report)
-
-    def evaluate(self) -> State:
-        return self._bench.examiner.examine(self.agent(), self.settings, self.env_changes)
-
-    def close(self) -> None:
-        """Close the environment, and end any learners and workers."""
-        self._held.close()
-
-    def _own(self, settings: Settings) -> Settings:
-        return self._kind.parse(for_algorithm(settings.plain()))
+        self.settings = settings
+        self.env_changes = self.learner.env_changes = env_changes
 
     def _try_out(self, settings: Settings) -> None:
         league = cast(LeagueSettings, settings)
@@ -149,25 +115,22 @@ class LeagueRig:
             with blaming(f"The lineage {name}"):
                 if self._roles.setdefault(name, charter.terms.role) != charter.terms.role:
                     raise UsageError("Its `role` cannot change. Add another lineage.")
-                self._bench.try_out(self._own(charter.settings))
+                self._bench.try_out(charter.settings.of_algorithm())
 
     def _largest_memory(self, env: Env, settings: LeagueSettings) -> int:
         """Of any player. This also checks that each guest fits every seat."""
-        weights = self._learner(0, settings).weights()
+        weights = self._new_learner(self._layout, settings.of_algorithm(), 0).weights()
         entrants = [guest.seat(env) for guest in self._guests.values()]
         for entrant in entrants:
             Table(env, [entrant])
         own = agent_from(weights, trust_code=True).memory_size
         return max([own, *(entrant.player.memory_size for entrant in entrants)])
 
-    def _learner(self, seed: int, settings: Settings) -> Learner[Any]:
-        device = find_device(self._record.device)
-        return build_learner(self._algorithm, self._layout, self._own(settings), seed, device)
-
     def _newborn(self, seed: int, start: Start | None) -> tuple[State, State]:
-        learner = self._learner(seed, self.settings)
+        settings = cast(LeagueSettings, self.settings).of_algorithm()
+        learner = self._new_learner(self._layout, settings, seed)
         if start is not None:
-            learner.restore(start.weights, with_optimisers(learner.state(), start.optimiser))
+            start.give_to(learner)
         return learner.weights(), learner.state()
 
     def _outsider(self, name: str) -> Outsider:
@@ -212,9 +175,8 @@ class _Remote:
     ) -> None:
         assert task.contest is not None
         settings = find_algorithm(record.algorithm).settings.parse(values)
-        self._bench = NamedRig(record, task, settings, {}, Course(), placement)
+        self._bench = NamedRig(Commission(record, task, settings, {}, Course(), placement))
         self._pulse, self._plays = pulse, not placement.workers
-        self._watched: Env | None = None
         self._coach = Coach(self._bench, task.contest.sides, self._watching)
 
     def do(self, task: Stint | Bouts) -> Debrief:
@@ -225,9 +187,7 @@ class _Remote:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        if self._bench.env is not self._watched:
-            self._watched = self._bench.env
-            self._pulse.watch(self._watched)
+        self._pulse.watch(self._bench.env)
         with self._pulse.working(self._plays):  # Workers have pulses of their own.
             yield
 

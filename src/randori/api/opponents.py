@@ -10,7 +10,7 @@ from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, of_a
 from randori.base.errors import UsageError, blaming
 from randori.league.pool import AGENT
 from randori.league.settings import LeagueSettings, name_for
-from randori.players.squad import agent_from
+from randori.players.loading import agent_from
 from randori.storage import checkpoints
 from randori.storage.run import MEMBERS, Guest, Run, RunRecord
 

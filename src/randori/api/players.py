@@ -18,13 +18,13 @@ from randori.envs.shape import Env, NamesExpert
 from randori.league.charters import BEST
 from randori.players.agent import Agent
 from randori.players.human import HumanPlayer
+from randori.players.loading import agent_from
 from randori.players.own import OwnPlayer
 from randori.players.planner import MOST_SIMULATIONS, Planner
 from randori.players.player import Entrant, Player
 from randori.players.saving import require_trust
 from randori.players.scripts import ExpertPlayer, RandomPlayer
 from randori.players.searchers import MctsPlayer, MinimaxPlayer
-from randori.players.squad import agent_from
 from randori.storage import checkpoints
 from randori.storage.run import is_run, shelf_of
 from randori.tracking import fetching

@@ -1,39 +1,29 @@
-"""Builds a run's learner and source of experience, and refits them when its course changes."""
+"""What every rig is made from, and what they all do alike."""
 
+import abc
 import contextlib
-import functools
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from randori.api import environments, registries
 from randori.api.algorithms import find_algorithm
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator, Examiner
 from randori.api.players import Candidate
-from randori.api.stand import Blueprint, Fitting, Stand, require_copies
-from randori.api.teams import teams_for
-from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.types import State
-from randori.envs.shape import Env, Layout
-from randori.envs.teams import teamed
+from randori.envs.shape import Layout
 from randori.experience.tally import Report
 from randori.experience.watching import Measure
 from randori.league.population import Start
 from randori.nets.network import find_device
 from randori.players.agent import Agent
-from randori.players.roster import Cast, Contest
-from randori.players.squad import agent_from, policies_of
-from randori.runtime import cluster
-from randori.runtime.lockstep import Lockstep
+from randori.players.loading import agent_from
+from randori.players.roster import Contest
 from randori.runtime.placement import Placement
-from randori.runtime.remote import RemoteSource
-from randori.runtime.source import LocalSource
-from randori.runtime.streaming import Streaming
+from randori.runtime.source import Source
 from randori.storage.run import Run, RunRecord
-from randori.toolkit.algorithm import with_optimisers
+from randori.toolkit.algorithm import Learner
 from randori.toolkit.squad import build_learner
 from randori.training.course import Course
 
@@ -47,102 +37,52 @@ class Task:
     measure: Measure | None
     evaluator: Evaluator | None
     opponent: Candidate | None
-    untuned: bool = False  # Whether this is a new run with no preset.
     teachers: Mapping[str, Candidate] = field(default_factory=dict)
+    untuned: bool = False  # Whether this is a new run with no preset.
     contest: Contest | None = None  # If it is for a league.
 
 
-class NamedRig:
-    """A `Rig` made from a run's names. `given` are the settings that the user chose. Close it.
+class Commission(NamedTuple):
+    """All that a rig is made from."""
 
-    With workers it still has a stand of its own, which never plays. That shows the spaces, and any
-    mistake in a setting before it reaches them.
-    """
+    record: RunRecord
+    task: Task
+    base: Settings  # The run's own, which a rig may complete.
+    given: Mapping[str, Any]  # The settings that the user chose.
+    course: Course
+    placement: Placement
 
-    source: LocalSource | RemoteSource
 
-    def __init__(
-        self,
-        record: RunRecord,
-        task: Task,
-        base: Settings,
-        given: Mapping[str, Any],
-        course: Course,
-        placement: Placement,
-    ) -> None:
-        algorithm, device = find_algorithm(record.algorithm), find_device(record.device)
-        self._task, self._workers = task, placement.workers
-        self.env_args, self.env_changes = task.env_args, course.env_changes(base)
-        if placement.workers:
-            environments.require_factory(task.env)
-        blueprint = Blueprint(
-            record.algorithm,
-            *(task.env, task.env_args, task.measure, task.opponent, task.teachers, task.contest),
-        )
-        with contextlib.ExitStack() as held:
-            self._stand = stand = Stand(
-                blueprint, course.settings_over(base).envs, self.env_changes
-            )
-            held.callback(stand.close)
-            self.base = _for_copies(base, stand.env.copies, course, given)
-            sides = task.contest and task.contest.sides
-            if teams := teams_for(stand.env, self.base, task.opponent is not None, sides):
-                self.base = base.parse(self.base.plain() | {"teams": teams})
-            layout = teamed(stand.env.layout, getattr(self.base, "teams", None))
-            if task.untuned and task.opponent is None and _is_contest(layout):
-                defaults = {k: v for k, v in base.in_self_play.items() if k not in given}
-                self.base = base.parse(self.base.plain() | defaults)
-            self.examiner = Examiner(
-                task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
-            )
-            self.base = self.examiner.with_lasting_opponent(self.base)
-            self.settings = course.settings_over(self.base)
-            stand.change(self.settings, self.env_changes)
-            self.learner = build_learner(algorithm, layout, self.settings, record.seed, device)
-            self._try_ahead(course)
-            if placement.workers:
-                self.source = self._remote_source(blueprint, placement, record.seed)
-                held.callback(self.source.close)
-            else:
-                self.source = LocalSource(stand.actor, record.seed)
-            self._held = held.pop_all()
+class BaseRig(abc.ABC):
+    """A `Rig`, once a subclass has given it the attributes below. Close it."""
+
+    base: Settings
+    settings: Settings
+    learner: Learner[Any]
+    source: Source
+    examiner: Examiner
+
+    def __init__(self, commission: Commission) -> None:
+        self._record, self._task = record, task = commission.record, commission.task
+        self._algorithm, self._device = find_algorithm(record.algorithm), find_device(record.device)
+        self.env_args = task.env_args
+        self.env_changes = commission.course.env_changes(commission.base)
+        self._held = contextlib.ExitStack()
+
+    @abc.abstractmethod
+    def refit(self, settings: Settings, env_changes: State) -> object:
+        """As in `Rig`."""
 
     @property
     def threads(self) -> int | None:
-        if self._workers and self.settings.may_lag and cluster.is_private():
-            # Threads that share a core with a playing worker slow each other several times over.
-            return self.learner.threads or max((os.cpu_count() or 1) - self._workers, 1)
         return self.learner.threads
 
-    @property
-    def env(self) -> Env:
-        """The environment of its own stand."""
-        return self._stand.env
+    def start_as(self, start: Start) -> None:
+        """Begin a new run with this agent's weights."""
+        start.give_to(self.learner)
 
-    def move_into(self, run: Run, resumed: bool) -> None:
-        """It keeps nothing in the run's folder itself."""
-
-    def start_as(self, start: Start | None) -> None:
-        """Begin a new run with this agent's weights, if there is one."""
-        if start is not None:
-            state = with_optimisers(self.learner.state(), start.optimiser)
-            self.learner.restore(start.weights, state)
-
-    def refit(self, settings: Settings, env_changes: State, cast: Cast | None = None) -> bool:
-        with contextlib.ExitStack() as undo:
-            undo.callback(self.learner.retune, self.settings)
-            self._retune(settings)
-            restart = self._stand.change(settings, env_changes, cast)
-            undo.pop_all()
-        if isinstance(self.source, RemoteSource):
-            new_task = {**self.env_args, **self.env_changes} != {**self.env_args, **env_changes}
-            self.source.refit(Fitting(settings.plain(), env_changes, cast), restart, new_task)
-            if isinstance(self.source, Lockstep):
-                self.source.patience = settings.straggler_seconds
-        elif restart:
-            self.source.replace(self._stand.actor)
-        self.settings, self.env_changes = settings, env_changes
-        return restart
+    def move_into(self, run: Run, resumed: bool) -> None:  # noqa: B027
+        """Take up whatever it keeps in the run's folder itself."""
 
     def agent(self) -> Agent:
         return agent_from(self.learner.weights(), trust_code=True)
@@ -154,83 +94,20 @@ class NamedRig:
         return self.examiner.examine(self.agent(), self.settings, self.env_changes)
 
     def close(self) -> None:
-        """Close the environment, and end any workers."""
+        """Close any environment, and end any other processes."""
         self._held.close()
 
-    def try_out(self, settings: Settings) -> None:
-        """Raise `UsageError` unless the learner and an actor could take these `settings`."""
-        with contextlib.ExitStack() as undo:
-            undo.callback(self.learner.retune, self.settings)
-            self._retune(settings)
-        if any(getattr(settings, n) != getattr(self.settings, n) for n in settings.acting):
-            self._stand.try_actor(settings)
+    def _new_learner(self, layout: Layout, settings: Settings, seed: int) -> Learner[Any]:
+        return build_learner(self._algorithm, layout, settings, seed, self._device)
 
-    def _remote_source(self, blueprint: Blueprint, placement: Placement, seed: int) -> RemoteSource:
-        settings = self.settings
-        blueprint = replace(blueprint, env=registries.portable(blueprint.env))
-        build = functools.partial(blueprint.build, settings.plain(), self.env_changes)
-        agents = {name: each.agent for name, each in blueprint.teachers.items()}
-        served = {name: each.state() for name, each in agents.items() if each and policies_of(each)}
-        common = build, placement, seed, self.learner.weights(), served
-        if settings.queue is not None:
-            return Streaming(settings.queue, *common)
-        return Lockstep(settings.straggler_seconds, *common)
-
-    def _retune(self, settings: Settings) -> None:
-        if self._workers and settings.queue != self.settings.queue:
-            raise UsageError("`queue` cannot change while workers run. Resume the run with it.")
-        if self._workers > 1 and settings.queue is None and settings.straggler_seconds != 0:
-            steps = max(settings.batch, self._workers * settings.envs * settings.rollout)
-            self.learner.retune(settings.revised({"batch": steps}))  # It must have room for these.
-        self.learner.retune(settings)
-
-    def _try_ahead(self, course: Course) -> None:
-        """Try all that the run will need later, so that a mistake shows now."""
-        tried = [self.env_changes]
-
-        def make(changes: State) -> None:
-            if changes not in tried:
-                tried.append(changes)
-                with contextlib.ExitStack() as held:
-                    self._stand.open_alike(1, changes, held)
-
-        later = [Course(stage) for stage in range(course.stage + 1, len(self.base.stages))]
-        for each in [course, *later]:
-            settings, changes = each.settings_over(self.base), each.env_changes(self.base)
-            with blaming(f"Stage {each.stage + 1}" if self.base.stages else None):
-                self.try_out(settings)
-                if settings.envs != self.settings.envs:
-                    with contextlib.ExitStack() as held:
-                        env = self._stand.open(settings.envs, self.env_changes, held)
-                        require_copies(env, settings)
-                # Trying them on the instance that is in use would change it.
-                live = changes.keys() <= environments.adjustable(self._stand.env)
-                if not (live and environments.is_built(self._task.env)):
-                    make(changes)
-                with blaming("`eval_opponent`"):
-                    self.examiner.rehearse(self._stand.env, self.agent, settings)
-                if settings.eval_steps is not None:
-                    self.examiner.require_own_environments()
-                    with blaming("Evaluation"):
-                        if not environments.is_built(self._task.env):
-                            make(changes | settings.eval_env_args)
-
-
-def _is_contest(layout: Layout) -> bool:
-    """Whether it looks like a board or card game. Nothing says for sure that seats are rivals."""
-    return not layout.is_one_team and all(g.masked for g in layout.groups)
-
-
-def _for_copies(base: Settings, copies: int, course: Course, given: Mapping[str, Any]) -> Settings:
-    """`base`, for an environment that may have fixed its own number of copies."""
-    wanted = course.settings_over(base).envs
-    if copies == wanted:
-        return base
-    if "envs" in given or wanted != base.envs:
-        raise UsageError(
-            f"`envs` is {wanted}, but this environment comes with {copies} copies. Leave `envs` "
-            "out, or give a factory that makes one copy."
+    def _settle(self, layout: Layout, base: Settings, course: Course) -> None:
+        """Take `base` as the run's own settings, and make an examiner for `layout`."""
+        task, record = self._task, self._record
+        self.examiner = Examiner(
+            task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
         )
-    # Keep the size of a fragment, which the other settings were chosen for.
-    rollout = given.get("rollout", -(-base.envs * base.rollout // copies))
-    return base.revised({"envs": copies, "rollout": rollout})
+        self.base = self.examiner.with_lasting_opponent(base)
+        self.settings = course.settings_over(self.base)
+
+    def _is_new_task(self, env_changes: State) -> bool:
+        return {**self.env_args, **env_changes} != {**self.env_args, **self.env_changes}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from randori.api.recording import lasting_name
+from randori.api.naming import lasting_name
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.storage.run import Run, RunRecord, new_id, peek_record

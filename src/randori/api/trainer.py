@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import logging
 import os
 import re
@@ -12,37 +11,31 @@ from typing import Any, Self
 
 import torch
 
-from randori.algorithms.imitation import BC
-from randori.api import members, opponents, recording, trackers
-from randori.api.algorithms import find_algorithm
+from randori.api import naming, opponents, run_record, trackers
+from randori.api.beginning import EVALUATING, first_settings, settings_kind, start_from
 from randori.api.configs import ConfigLike, league_preset_for, preset_for, read_config
 from randori.api.data_rig import NO_RETURNS, DataRig, require_one_source
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator
 from randori.api.extracting import STRICT, find_data
 from randori.api.league_rig import LeagueRig
-from randori.api.players import Candidate, PlayerLike, load, locate
-from randori.api.rig import NamedRig, Task
-from randori.base.errors import RandoriError, UsageError, brief, whole_number
+from randori.api.named_rig import NamedRig
+from randori.api.players import PlayerLike, load
+from randori.api.rig import BaseRig, Commission, Task
+from randori.base.errors import RandoriError, UsageError, whole_number
 from randori.base.paths import user_path
-from randori.base.settings import Settings
 from randori.experience.watching import Measure
-from randori.league.population import Start
-from randori.league.settings import LeagueSettings, in_league
+from randori.league.settings import LeagueSettings
 from randori.maths.streams import MOST_SEED
 from randori.players.agent import Agent
-from randori.players.squad import Squad
 from randori.runtime.placement import Placement
 from randori.storage.run import Run, RunRecord, require_vacant
-from randori.toolkit import PolicySettings
 from randori.tracking import fetching
 from randori.tracking.tracker import outcome_of
 from randori.training.control import Callback
 from randori.training.course import Course, check_stages
 from randori.training.limits import Limits
 from randori.training.loop import CHECKPOINT_PARTS, Loop
-
-_EVALUATING = {"eval_steps": 10_000}  # For an evaluator that comes without that setting.
 
 log = logging.getLogger(__name__)
 
@@ -91,63 +84,55 @@ class Trainer:
         strict: bool = False,
         trust_code: bool = False,
     ) -> None:
-        kind = _settings_kind(algorithm, league)
+        kind = settings_kind(algorithm, league)
         if strict and data is None:
             raise UsageError("--strict is for the replays in --data. Leave it out.")
-        given = read_config(config) | (
-            STRICT if strict and "max_bad_share" in kind.model_fields else {}
-        )
-        init = (
-            fetching.pin_one(init) if isinstance(init, str) and fetching.is_tracked(init) else init
-        )
-        first = (
-            init if init is None or isinstance(init, Agent) else load(init, trust_code=trust_code)
-        )
+        given = read_config(config)
+        if strict and "max_bad_share" in kind.model_fields:
+            given |= STRICT
+        if isinstance(init, str) and fetching.is_tracked(init):
+            init = fetching.pin_one(init)
+        first = init if isinstance(init, Agent | None) else load(init, trust_code=trust_code)
         tuned = league_preset_for(algorithm, env, given) if league else preset_for(algorithm, env)
-        # A dotted setting changes an entry of a table, so that must be there.
-        tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
-        preset = tables | tuned | ({} if evaluator is None else _EVALUATING)
-        if first and first.cloned and issubclass(kind, PolicySettings) and kind is not BC.settings:
-            preset = (PolicySettings if league else kind).after_a_clone(preset)
-        settings = _first_settings(kind, preset, given, first)
+        settings = first_settings(kind, tuned, given, first, evaluator is not None)
         placement = Placement.parse(workers, address, cluster)
         folder = None if out is None else user_path(out)
         if folder is not None:
             require_vacant(folder)
         record = RunRecord(
-            algorithm=recording.lasting_name(algorithm) or algorithm,
+            algorithm=naming.lasting_name(algorithm) or algorithm,
             league=bool(league),
-            env=recording.lasting_name(env),
-            env_args=recording.store_arguments(env_args or {}),
-            metrics=recording.lasting_name(metrics),
-            callback=recording.needed_name(callback),
-            evaluator=recording.needed_name(evaluator),
+            env=naming.lasting_name(env),
+            env_args=run_record.store_arguments(env_args or {}),
+            metrics=naming.lasting_name(metrics),
+            callback=naming.needed_name(callback),
+            evaluator=naming.needed_name(evaluator),
             init=os.fspath(init) if isinstance(init, str | os.PathLike) else None,
             data=None if data is None else str(find_data(data).absolute()),
             trust_code=bool(trust_code),
             seed=whole_number("seed", seed, 0, MOST_SEED),
             device=str(device),
             settings={},
-            versions=recording.versions(),
+            versions=run_record.versions(),
         )
         with contextlib.ExitStack() as if_failed, contextlib.ExitStack() as held:
             tracked = trackers.choose(track, record)
             rival = None if league else opponents.choose(opponent, record)
             require_one_source(record, settings, given)
             taught_by = opponents.teachers(settings.plain(), given, record)
-            task = _task(env, env_args or {}, metrics, evaluator, rival, taught_by)
-            task = dataclasses.replace(task, untuned=not tuned)
-            called = recording.find_function("callback", callback)
+            measure = naming.find_function("metrics", metrics)
+            judge = naming.find_function("evaluator", evaluator)
+            task = Task(env, env_args or {}, measure, judge, rival, taught_by, untuned=not tuned)
+            called = naming.find_function("callback", callback)
             form = () if first is None or data is not None else settings.fixed
             inherited = {name: getattr(settings, name) for name in form}
-            rig = self._rig(
-                record, task, settings, inherited | given, Course(), placement, opponent
-            )
+            commission = Commission(record, task, settings, inherited | given, Course(), placement)
+            rig = self._rig(commission, opponent, None)
             held.callback(rig.close)
-            start = None if first is None else _start(first, record.init, settings, given)
-            rig.start_as(start)
+            if first is not None:
+                rig.start_as(start_from(first, record.init, settings, given))
             if folder is None:
-                stem = "-".join(recording.short_name(name) for name in (algorithm, record.env))
+                stem = "-".join(naming.short_name(name) for name in (algorithm, record.env))
                 run = Run.create_numbered(Path("runs", re.sub(r"[^\w-]+", "-", stem)), record)
             else:
                 run = Run.create(folder, record)
@@ -164,7 +149,7 @@ class Trainer:
                 self._loop.save()  # So that no resume ever needs the other agents.
             self._held = held.pop_all()
             if_failed.pop_all()
-        recording.warn_of_lost_arguments(record)
+        run_record.warn_of_lost_arguments(record)
 
     @classmethod
     def resume(
@@ -198,36 +183,39 @@ class Trainer:
             checkpoint = folder.shelf.read(CHECKPOINT_PARTS)
             saved = checkpoint.parts["trainer"] if checkpoint else None
             before = folder.read_record(saved and saved["record"])
-            placement = recording.recall_placement(before, workers, address, cluster)
-            algorithm = recording.recall_algorithm(before, algorithm)
-            kind = _settings_kind(algorithm, before.league)
+            placement = run_record.recall_placement(before, workers, address, cluster)
+            algorithm = run_record.recall_algorithm(before, algorithm)
+            kind = settings_kind(algorithm, before.league)
             settings = kind.parse(before.settings).revised(given, moved_code=True)
-            env, arguments = recording.recall_environment(before, env, env_args or {})
+            env, arguments = run_record.recall_environment(before, env, env_args or {})
             record = before.model_copy(deep=True)
             record.algorithm = algorithm
-            record.env = recording.lasting_name(env)
-            record.env_args = recording.store_arguments(arguments)
+            record.env = naming.lasting_name(env)
+            record.env_args = run_record.store_arguments(arguments)
             tracked = trackers.choose(track, record)
             record.trust_code |= bool(trust_code)
             kept = opponent is None or before.league
             rival = opponents.recall(folder, record) if kept else opponents.choose(opponent, record)
-            record.task += recording.is_new_task(record, before)
+            record.task += run_record.is_new_task(record, before)
             if evaluator not in (None, "none") and settings.eval_steps is None:
-                settings = settings.revised(_EVALUATING | given)
-            metrics = recording.recall_function(before.metrics, metrics)
-            callback = recording.recall_function(before.callback, callback)
-            evaluator = recording.recall_function(before.evaluator, evaluator)
-            record.metrics = recording.lasting_name(metrics)
+                settings = settings.revised(EVALUATING | given)
+            metrics = run_record.recall_function(before.metrics, metrics)
+            callback = run_record.recall_function(before.callback, callback)
+            evaluator = run_record.recall_function(before.evaluator, evaluator)
+            record.metrics = naming.lasting_name(metrics)
             record.device = str(device or before.device)
-            record.callback = recording.needed_name(callback)
-            record.evaluator = recording.needed_name(evaluator)
+            record.callback = naming.needed_name(callback)
+            record.evaluator = naming.needed_name(evaluator)
             require_one_source(record, settings, given)
-            called = recording.find_function("callback", callback)
-            course = recording.recall_course(saved, settings, given, record, env_args or {})
+            called = naming.find_function("callback", callback)
+            course = run_record.recall_course(saved, settings, given, record, env_args or {})
             named = [settings.plain(), course.settings]
             taught_by = opponents.teachers(named, given, record, folder)
-            task = _task(env, arguments, metrics, evaluator, rival, taught_by)
-            rig = cls._rig(record, task, settings, given, course, placement, opponent, folder)
+            measure = naming.find_function("metrics", metrics)
+            judge = naming.find_function("evaluator", evaluator)
+            task = Task(env, arguments, measure, judge, rival, taught_by)
+            commission = Commission(record, task, settings, given, course, placement)
+            rig = cls._rig(commission, opponent, folder)
             held.callback(rig.close)
             rig.move_into(folder, resumed=checkpoint is not None)
 
@@ -235,7 +223,7 @@ class Trainer:
             self = cls.__new__(cls)
             self._loop = Loop(rig, course, called, folder, record, tracked, checkpoint)
             held.callback(self._loop.close)
-            recording.note_changes(record, before, self.result["steps"])
+            run_record.note_changes(record, before, self.result["steps"])
             opponents.keep(rival, taught_by, folder, record)
             folder.write_record(record)
             if checkpoint is None:
@@ -321,72 +309,20 @@ class Trainer:
             self._loop.run.discard_if_unused()  # It would only block the corrected command.
 
     @classmethod
-    def _rig(
-        cls,
-        record: RunRecord,
-        task: Task,
-        settings: Settings,
-        given: Mapping[str, Any],
-        course: Course,
-        placement: Placement,
-        opponent: PlayerLike | None,
-        run: Run | None = None,
-    ) -> NamedRig | LeagueRig | DataRig:
-        """The rig, whose final settings and placement are also put in `record`."""
+    def _rig(cls, commission: Commission, opponent: PlayerLike | None, run: Run | None) -> BaseRig:
+        """The rig, whose final settings and placement are also put in the run's record."""
+        record, settings, placement = commission.record, commission.base, commission.placement
         check_stages(settings)
-        rig: NamedRig | LeagueRig | DataRig
+        rig: BaseRig
         if isinstance(settings, LeagueSettings):
             settings, guests = opponents.outsiders(settings, opponent, record, run)
-            rig = LeagueRig(record, task, settings, given, course, placement, guests)
+            rig = LeagueRig(commission._replace(base=settings), guests)
         elif placement.options.learners is not None:
             raise UsageError("Only a league has several `learners`. Leave the option out.")
         elif record.data is not None:
-            rig, placement = DataRig(record, task, settings, given, course, placement), Placement()
+            rig, placement = DataRig(commission), Placement()
         else:
-            rig = NamedRig(record, task, settings, given, course, placement)
-        recording.note_placement(record, placement)
+            rig = NamedRig(commission)
+        run_record.note_placement(record, placement)
         record.settings = rig.base.plain()
         return rig
-
-
-def _settings_kind(algorithm: str, league: bool) -> type[Settings]:
-    kind: type[Settings] = find_algorithm(algorithm).settings
-    return in_league(kind) if league else kind
-
-
-def _start(first: Agent, name: str | None, settings: Settings, given: Mapping[str, Any]) -> Start:
-    spread = getattr(settings, "initial_std", None) if "initial_std" in given else None
-    optimiser = {} if name is None else members.optimiser(*locate(name))
-    return Start(name or "agent", first.state(spread), optimiser)
-
-
-def _first_settings(
-    kind: type[Settings], preset: Mapping[str, Any], given: Mapping[str, Any], first: Agent | None
-) -> Settings:
-    """A new run's settings. Starting from the agent `first`, those that shape it are its own."""
-    if first is None:
-        return kind.parse({**preset, **given})
-    form = {k: v for k, v in dataclasses.asdict(first.design).items() if k in kind.model_fields}
-    if isinstance(first, Squad) and "policies" in kind.model_fields and first.is_separate:
-        preset = {**preset, "policies": "separate"}
-    own, settings = (kind.parse({**preset, **form, **more}) for more in ({}, given))
-    for name in own.differences_in_form(settings, moved_code=True):
-        if name in form:
-            raise UsageError(
-                f"The agent to start from has `{name}` = {brief(own.plain()[name])}, and that "
-                "cannot change. Leave the setting out."
-            )
-    return settings
-
-
-def _task(
-    env: EnvLike,
-    env_args: Mapping[str, Any],
-    metrics: Any,
-    evaluator: Any,
-    opponent: Candidate | None,
-    teachers: Mapping[str, Candidate],
-) -> Task:
-    find = recording.find_function
-    functions = find("metrics", metrics), find("evaluator", evaluator)
-    return Task(env, env_args, *functions, opponent, teachers=teachers)

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from randori.api import environments, recording, registries
+from randori.api import environments, naming, registries
 from randori.api.algorithms import find_algorithm
 from randori.api.configs import ConfigLike, preset_for, read_config
 from randori.api.environments import EnvLike
@@ -64,7 +64,7 @@ def trainable(
         pass
     trial = functools.partial(
         _run_trial,
-        algorithm=recording.lasting_name(algorithm) or algorithm,
+        algorithm=naming.lasting_name(algorithm) or algorithm,
         env=registries.portable(environments.require_factory(env)),
         settings={name: checked[name] for name in {str(key).partition(".")[0] for key in settings}},
         steps=None if steps is None else whole_number("steps", steps, most=10**15),
@@ -74,7 +74,7 @@ def trainable(
             "workers": workers,
             "cluster": cluster,
             "device": str(device),
-            "metrics": recording.find_function("metrics", metrics),
+            "metrics": naming.find_function("metrics", metrics),
             "opponent": None if opponent is None else find_player(opponent, trust_code),
             "data": None if data is None else find_data(data).absolute(),
             "trust_code": trust_code,

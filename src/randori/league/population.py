@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,15 +21,19 @@ from randori.league.settings import LeagueSettings, for_algorithm
 from randori.maths.streams import Purpose, derive
 from randori.players.roster import Contender
 from randori.runtime.source import unstarted
-from randori.toolkit.algorithm import optimisers_in
+from randori.toolkit.algorithm import Learner, optimisers_in, with_optimisers
 
 
 class Start(NamedTuple):
-    """The agent that lineages begin as."""
+    """The agent that a run, or a lineage, begins as."""
 
     name: str
     weights: State
     optimiser: State  # As `optimisers_in` gives it, or empty.
+
+    def give_to(self, learner: Learner[Any]) -> None:
+        """Have a new `learner` go on from it."""
+        learner.restore(self.weights, with_optimisers(learner.state(), self.optimiser))
 
 
 class Outsider(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from randori.base.plain import plain
-from randori.base.settings import Settings
 from randori.base.types import State
 from randori.experience.actor import Fragment
 from randori.experience.outcomes import OUTCOME
@@ -15,7 +14,7 @@ from randori.league.coach import Bouts, Debrief, Stint
 from randori.league.matchmaking import MAIN, blend, shortlist
 from randori.league.payoffs import FEW_GAMES
 from randori.league.population import Population
-from randori.league.settings import LeagueSettings, for_algorithm
+from randori.league.settings import LeagueSettings
 from randori.players.roster import ITSELF, Cast
 from randori.runtime.source import Errands, Gauges
 from randori.runtime.staff import Alone, Staff
@@ -29,17 +28,15 @@ class Schedule:
     """A `Learner` whose experience is `Debrief`s, and whose weights are the main agent's.
 
     A task is first an order, which is small and is kept until the task is done. So one that is
-    lost with its coach or its process is dealt again. `kind` is the algorithm's own settings.
+    lost with its coach or its process is dealt again.
     """
 
     threads: int | None = None
 
-    def __init__(
-        self, population: Population, settings: LeagueSettings, kind: type[Settings], summary: str
-    ) -> None:
+    def __init__(self, population: Population, settings: LeagueSettings, summary: str) -> None:
         self.population, self._settings = population, settings
         self.env_changes: State = {}
-        self._kind, self._summary = kind, summary
+        self._summary = summary
         self._orders: dict[int, State] = {}
         self._counts = {"tasks": 0, "spare_steps": 0, "games": 0}
         self._metrics: dict[str, float | None] = {}  # The main agent's latest.
@@ -113,9 +110,8 @@ class Schedule:
         games = int(settings.least_turn_steps / length)
         field = population.ladder.field()
         most = min(max(games // (2 * FEW_GAMES), 1), _MOST_PAIRS)
-        if not len(
-            pairs := population.ladder.least_certain(most, field[population.present[field]])
-        ):
+        pairs = population.ladder.least_certain(most, field[population.present[field]])
+        if not len(pairs):
             return None
         each = max(games // len(pairs) // 2 * 2, FEW_GAMES)
         opening = min(int(length - 1) // 2, _MOST_OPENING)
@@ -143,7 +139,7 @@ class Schedule:
         if "pairs" in order:
             players = self._players({number for pair in order["pairs"] for number in pair})
             pairs = [pair for pair in order["pairs"] if players.keys() >= set(pair)]
-            common = self._own(self._settings), self.env_changes, len(pairs) * order["each"]
+            common = self._settings.of_algorithm(), self.env_changes, len(pairs) * order["each"]
             return Bouts(key, pairs, players, *common, order["opening"], order["seed"])
         lineage, charter = population.lineages[name := order["lineage"]], population.charters[name]
         odds, settings = dict(order["odds"]), lineage.settings(charter)
@@ -154,7 +150,7 @@ class Schedule:
             key=key,
             stamp=(lineage.number, lineage.changes),
             progress=lineage.progress,
-            settings=self._own(settings, warm_up if settings.can_warm_up else {}),
+            settings=settings.of_algorithm(**warm_up if settings.can_warm_up else {}),
             env_changes=self.env_changes,
             cast=Cast(lineage.number, players, odds),
             clock=population.steps if charter.terms.role == MAIN else lineage.unfrozen_steps,
@@ -164,9 +160,6 @@ class Schedule:
     def _players(self, numbers: Collection[int]) -> dict[int, Any]:
         found = {number: self.population.player(number) for number in sorted(numbers)}
         return {number: player for number, player in found.items() if player is not None}
-
-    def _own(self, settings: LeagueSettings, more: State | None = None) -> Settings:
-        return self._kind.parse(for_algorithm(settings.plain()) | (more or {}))
 
     def _fields(self, name: str | None, lesson: Lesson) -> State:
         population = self.population

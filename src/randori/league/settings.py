@@ -79,6 +79,7 @@ _Sides = Annotated[tuple[tuple[Whole, ...], tuple[Whole, ...]] | None, OR_NONE]
 class LeagueSettings(Settings):
     """Those in `by_lineage` may be given again in a lineage's table."""
 
+    algorithm_kind: ClassVar[type[Settings]]
     by_lineage: ClassVar[tuple[str, ...]] = (
         *("freeze_steps", "freeze_win_rate", "reset_to", "turn_steps", "turn_opponents"),
         *("forgetting", "mutate", "mutation_chance", "mutation_warmup", "keep_optimiser"),
@@ -145,6 +146,10 @@ class LeagueSettings(Settings):
         """Whether its algorithm can have the value learn alone."""
         return hasattr(self, "warmup_steps")
 
+    def of_algorithm(self, **changes: Any) -> Settings:
+        """Those that are its algorithm's own, with any `changes`."""
+        return self.algorithm_kind.parse(for_algorithm(self.plain()) | changes)
+
     @classmethod
     def itemised(cls, changes: Mapping[str, Any]) -> State:
         """A change to some lineages leaves the rest alone."""
@@ -172,7 +177,7 @@ def in_league(kind: type[Settings]) -> type[LeagueSettings]:
     if shared := set(OWN) & set(kind.model_fields):
         raise UsageError(f"The algorithm's setting `{min(shared)}` is a league's too. Rename it.")
     both: Any = create_model(f"League{kind.__name__}", __base__=(kind, LeagueSettings))
-    both.fixed = (*kind.fixed, "sides")
+    both.fixed, both.algorithm_kind = (*kind.fixed, "sides"), kind
     return cast(type[LeagueSettings], both)
 
 

@@ -10,15 +10,12 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array, State
 from randori.envs.shape import Group
 from randori.maths.streams import Purpose, derive
-from randori.players import mixture, planner
 from randori.players.agent import Agent
 from randori.players.delegation import appraise_by, choose_by
 from randori.players.player import Appraisal, Choice, Entrant, Turn
 from randori.players.policy_agent import PolicyAgent
-from randori.players.value_agent import ValueAgent
 
 KIND = "squad"
-_POLICIES = {each.kind: each for each in (PolicyAgent, ValueAgent)}
 
 
 class Squad(Agent):
@@ -97,21 +94,3 @@ def joined(policies: Sequence[State]) -> State:
 def policies_in(state: State) -> list[State]:
     """The saved policies that `joined` was given."""
     return list(state["policies"]) if state["kind"] == KIND else [state]
-
-
-def policy_from(state: State, trust_code: bool) -> PolicyAgent:
-    """One of the saved policies that `policies_in` gives."""
-    if state["kind"] not in _POLICIES:
-        raise UsageError(f"This Randori has no agent of kind {state['kind']!r}. Upgrade it.")
-    return _POLICIES[state["kind"]].from_state(state, trust_code)
-
-
-def agent_from(state: State, trust_code: bool = False) -> Agent:
-    """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
-    if state["kind"] == planner.KIND:
-        return planner.Planner.from_state(state, trust_code)
-    if state["kind"] == mixture.KIND:
-        members = [agent_from(each, trust_code) for each in state["members"]]
-        return mixture.Mixture(members, state["shares"], state["greedy"])
-    policies = [policy_from(each, trust_code) for each in policies_in(state)]
-    return policies[0] if len(policies) == 1 else Squad(policies)

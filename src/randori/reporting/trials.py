@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from randori.api import environments, recording, registries
+from randori.api import environments, naming, registries, run_record
 from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, Trials, table_for
 from randori.api.players import GREEDY, find_player, is_script, of_agent
@@ -14,7 +14,7 @@ from randori.base.types import State
 from randori.envs.shape import Legible, Renderable
 from randori.evaluation.episodes import Evaluation, first_episode
 from randori.players.lineups import as_trained
-from randori.players.squad import agent_from
+from randori.players.loading import agent_from
 from randori.reporting import films
 from randori.reporting.groups import Subject, short, shown
 from randori.storage.run import RunRecord
@@ -36,12 +36,14 @@ class Trial:
         record, plan = subject.record, terms.plan
         if terms.env is None:
             _require_playable(record, plan.trust_code)
-        self._env, self._arguments = recording.recall_environment(record, terms.env, terms.env_args)
-        named = short(recording.lasting_name(self._env) or "a Python object")
-        is_own = recording.short_name(named) == recording.short_name(record.env) or not record.env
+        self._env, self._arguments = run_record.recall_environment(
+            record, terms.env, terms.env_args
+        )
+        named = short(naming.lasting_name(self._env) or "a Python object")
+        is_own = naming.short_name(named) == naming.short_name(record.env) or not record.env
         staged = parts["trainer"]["env_changes"] if is_own else {}
         self._changes = {name: v for name, v in staged.items() if name not in terms.env_args}
-        arguments = recording.store_arguments(self._arguments | self._changes).items()
+        arguments = run_record.store_arguments(self._arguments | self._changes).items()
         self.task = ", ".join([*[named] * (not is_own), *(f"{k}={shown(v)}" for k, v in arguments)])
         self._player = of_agent(
             subject.name, agent_from(parts["agent"], plan.trust_code), "<agent>"

@@ -34,6 +34,7 @@ class Pulse:
     def __init__(self, key: str, period: float) -> None:
         self._key, self._period = key, period
         self._count, self._working = 0, False
+        self._watched: Any = None
         self._thread = threading.get_ident()
         threading.Thread(target=self._publish, daemon=True).start()
 
@@ -52,8 +53,10 @@ class Pulse:
             self.beat()
 
     def watch(self, env: Any) -> None:
-        """Let each of `env`'s steps count as progress."""
-        step = env.step
+        """Let each of `env`'s steps count as progress, unless they already do."""
+        if env is self._watched:
+            return
+        self._watched, step = env, env.step
 
         def watched(actions: Any) -> Any:
             self._count += 1

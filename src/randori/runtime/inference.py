@@ -14,9 +14,10 @@ from randori.envs.shape import Group
 from randori.experience.actor import PolicyKey
 from randori.nets.network import find_device
 from randori.players.design import Design
+from randori.players.loading import policy_from
 from randori.players.policy import Draw, Question, ServedPolicy
 from randori.players.policy_agent import PolicyAgent
-from randori.players.squad import policies_in, policy_from
+from randori.players.squad import policies_in
 from randori.runtime import cluster
 from randori.runtime.batching import Batcher
 from randori.runtime.crew import Crew, Member

@@ -107,10 +107,8 @@ class Worker:
     def _refit(self, notice: Notice) -> None:
         ray, stand = cluster.library(), self._stand
         if notice.revision != self._revision:
-            env = stand.env
             stand.refit(pickle.loads(ray.get(notice.fitting)))
-            if stand.env is not env:
-                self._pulse.watch(stand.env)
+            self._pulse.watch(stand.env)
             self._version, self._revision = -1, notice.revision
 
     def _heed(self, notice: Notice) -> None:

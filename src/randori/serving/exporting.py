@@ -18,9 +18,10 @@ from randori.base.paths import user_path
 from randori.base.types import State
 from randori.base.version import __version__
 from randori.players.agent import Agent
+from randori.players.loading import agent_from
 from randori.players.planner import Planner
 from randori.players.policy_agent import PolicyAgent
-from randori.players.squad import agent_from, policies_of
+from randori.players.squad import policies_of
 from randori.serving.graph import Graph, Port
 from randori.storage import files
 from randori.toolkit.agents import allow_fusing

@@ -13,8 +13,9 @@ from randori.experience.rollout import Rollout
 from randori.experience.tally import Report
 from randori.experience.trails import Piece, Rows, Trail
 from randori.players.agent import Agent
+from randori.players.loading import agent_from
 from randori.players.player import Choice, Turn
-from randori.players.squad import agent_from, policies_of
+from randori.players.squad import policies_of
 from randori.runtime.source import Errands, Gauges, Seeds
 
 _QUEUED_ITERATIONS = 8

@@ -5,31 +5,25 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from randori.api.algorithms import find_algorithm
-from randori.api.rig import Task
+from randori.api.players import PlayerLike
+from randori.api.rig import BaseRig, Commission
 from randori.api.trainer import Trainer
 from randori.base.errors import UsageError, brief
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.experience.rollout import require_room
 from randori.experience.tally import Report
-from randori.league.population import Start
-from randori.nets.network import find_device
-from randori.players.agent import Agent
-from randori.players.squad import agent_from, policies_of
+from randori.players.squad import policies_of
 from randori.serving.desk import Desk
 from randori.serving.inbox import Closed, Inbox
 from randori.serving.space_files import find_layout
-from randori.storage.run import Run, RunRecord, is_run, peek_record
-from randori.toolkit.algorithm import with_optimisers
-from randori.toolkit.squad import build_learner
+from randori.storage.run import Run, is_run, peek_record
 from randori.tracking.tracker import FINISHED
-from randori.training.course import Course
 from randori.training.limits import Limits
 
 _ALGORITHMS = "ppo", "impala"
@@ -39,17 +33,14 @@ _NEWS = "iteration", "steps", "return_mean"
 log = logging.getLogger(__name__)
 
 
-class ServedRig:
-    """A `Rig` that steps no environment. It reads only the spaces of its task's."""
+class ServedRig(BaseRig):
+    """It steps no environment, and reads only the spaces of its task's."""
 
-    def __init__(
-        self,
-        record: RunRecord,
-        task: Task,
-        base: Settings,
-        given: Mapping[str, Any],
-        course: Course,
-    ) -> None:
+    source: Inbox
+
+    def __init__(self, commission: Commission) -> None:
+        super().__init__(commission)
+        record, task, base, given, course, _ = commission
         for name in given:
             if (own := str(name).partition(".")[0]) in _OF_AN_ENVIRONMENT and getattr(base, own):
                 raise UsageError(f"`{own}` needs an environment that Randori steps. Leave it out.")
@@ -59,40 +50,16 @@ class ServedRig:
         for name in unused + ["--opponent"] * (record.opponent is not None):
             log.warning("The run's `%s` is not used while it is served.", name)
         self.base, self.settings = base, course.settings_over(base)
-        self.env_args, self.env_changes = task.env_args, course.env_changes(base)
         layout = find_layout(cast(str, task.env), task.env_args)
-        algorithm, device = find_algorithm(record.algorithm), find_device(record.device)
-        self.learner = build_learner(algorithm, layout, self.settings, record.seed, device)
+        self.learner = self._new_learner(layout, self.settings, record.seed)
         self.source = Inbox(self.agent(), _iteration_steps(self.settings), record.seed)
-
-    @property
-    def threads(self) -> int | None:
-        return self.learner.threads
-
-    def start_as(self, start: Start | None) -> None:
-        """Begin a new run with this agent's weights, if there is one."""
-        if start is not None:
-            state = with_optimisers(self.learner.state(), start.optimiser)
-            self.learner.restore(start.weights, state)
-
-    def move_into(self, run: Run, resumed: bool) -> None:
-        """It keeps nothing in the run's folder itself."""
 
     def refit(self, settings: Settings, env_changes: State) -> None:
         self.learner.retune(settings)
         self.settings, self.source.least_steps = settings, _iteration_steps(settings)
 
-    def agent(self) -> Agent:
-        return agent_from(self.learner.weights(), trust_code=True)
-
     def evaluation_is_due(self, result: State, report: Report) -> bool:
         return False
-
-    def evaluate(self) -> State:
-        raise TypeError("A server has no environment to evaluate in.")
-
-    def close(self) -> None:
-        """It holds nothing open."""
 
 
 class ServedTrainer(Trainer):
@@ -114,16 +81,8 @@ class ServedTrainer(Trainer):
         return cls.resume(out, config, env=spaces, algorithm=algorithm, workers=0, **always)
 
     @classmethod
-    def _rig(  # type: ignore[override]
-        cls,
-        record: RunRecord,
-        task: Task,
-        settings: Settings,
-        given: Mapping[str, Any],
-        course: Course,
-        *placed: Any,
-    ) -> ServedRig:
-        return ServedRig(record, task, settings, given, course)
+    def _rig(cls, commission: Commission, opponent: PlayerLike | None, run: Run | None) -> BaseRig:
+        return ServedRig(commission)
 
     @property
     def inbox(self) -> Inbox:
@@ -148,10 +107,8 @@ class ServedTrainer(Trainer):
     ) -> None:
         """Train until the inbox is shut or a limit is met, and leave `desk` the last agent."""
         loop, inbox = self._loop, self.inbox
-        deadline, counts = (
-            time.monotonic() + (limits.seconds or math.inf),
-            replace(limits, seconds=None),
-        )
+        deadline = time.monotonic() + (limits.seconds or math.inf)
+        counts = replace(limits, seconds=None)
 
         def idle() -> None:
             loop.save_if_due()
@@ -159,18 +116,14 @@ class ServedTrainer(Trainer):
                 inbox.shut()
 
         inbox.publish = lambda new: setattr(desk, "entrant", desk.entrant._replace(player=new))
-        inbox.idle, over = idle, counts.met(loop.result)
+        inbox.idle, over = idle, bool(counts.met(loop.result))
         with contextlib.suppress(Closed):
             while not over:
                 loop.train()
                 desk.news = self.news()
                 show(loop.result)
-                if (
-                    counts.met(loop.result)
-                    or loop.result["stopped"]
-                    or time.monotonic() >= deadline
-                ):
-                    break
+                late = time.monotonic() >= deadline
+                over = bool(counts.met(loop.result) or loop.result["stopped"] or late)
         loop.trackers.outcome = FINISHED  # A closed inbox is no failure.
         if not stopping.is_set():
             inbox.shut()

@@ -14,8 +14,9 @@ import numba
 import numpy as np
 import torch
 
+from randori.api.naming import lasting_name, short_name
 from randori.base import user_code
-from randori.base.errors import UsageError, brief
+from randori.base.errors import UsageError
 from randori.base.plain import plain
 from randori.base.settings import Settings
 from randori.base.types import State
@@ -31,34 +32,9 @@ _LITERAL = "$literal"  # Holds the Python literal of a value that JSON lacks, or
 log = logging.getLogger(__name__)
 
 
-def lasting_name(thing: object) -> str | None:
-    """A name by which a later process can find an environment or function, if there is one."""
-    if isinstance(thing, str):
-        return user_code.absolute(thing) if user_code.is_reference(thing) else thing
-    return user_code.reference_to(thing)
-
-
-def short_name(name: str | None) -> str:
-    """A lasting name without its file or module."""
-    return user_code.short_name(name or "env")
-
-
 def recall_function(recorded: str | None, given: Any) -> Any:
     """The function to resume with: the caller's, or else the record's. "none" removes it."""
     return recorded if given is None else None if given == "none" else given
-
-
-def needed_name(function: object) -> str | None:
-    """A name for a function that the run cannot do without, so that a resume misses it aloud."""
-    return lasting_name(function) or (None if function is None else user_code.hold(function))
-
-
-def find_function(role: str, given: Any) -> Any:
-    """The user's function, which may be given by its name, or be None."""
-    found = user_code.find(given) if isinstance(given, str) else given
-    if found is not None and (not callable(found) or isinstance(found, type)):
-        raise UsageError(f"`{role}` must be a function, not {brief(found)}.")
-    return found
 
 
 def store_arguments(arguments: Mapping[str, Any]) -> State:

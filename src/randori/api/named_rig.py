@@ -1,0 +1,176 @@
+"""The rig of a run that plays its own environment, here or on workers."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from randori.api import environments, registries
+from randori.api.rig import BaseRig, Commission
+from randori.api.stand import Blueprint, Fitting, Stand, require_copies
+from randori.api.teams import teams_for
+from randori.base.errors import UsageError, blaming
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.envs.shape import Env, Layout
+from randori.envs.teams import teamed
+from randori.players.roster import Cast
+from randori.players.squad import policies_of
+from randori.runtime import cluster
+from randori.runtime.lockstep import Lockstep
+from randori.runtime.placement import Placement
+from randori.runtime.remote import RemoteSource
+from randori.runtime.source import LocalSource
+from randori.runtime.streaming import Streaming
+from randori.training.course import Course
+
+
+class NamedRig(BaseRig):
+    """Made from the names of an algorithm and an environment.
+
+    With workers it still has a stand of its own, which never plays. That shows the spaces, and any
+    mistake in a setting before it reaches them.
+    """
+
+    source: LocalSource | RemoteSource
+
+    def __init__(self, commission: Commission) -> None:
+        super().__init__(commission)
+        record, task, base, given, course, placement = commission
+        self._workers = placement.workers
+        if placement.workers:
+            environments.require_factory(task.env)
+        blueprint = Blueprint(
+            record.algorithm,
+            *(task.env, task.env_args, task.measure, task.opponent, task.teachers, task.contest),
+        )
+        with contextlib.ExitStack() as held:
+            copies = course.settings_over(base).envs
+            self._stand = stand = Stand(blueprint, copies, self.env_changes)
+            held.callback(stand.close)
+            base = _for_copies(base, stand.env.copies, course, given)
+            sides = task.contest and task.contest.sides
+            if teams := teams_for(stand.env, base, task.opponent is not None, sides):
+                base = base.parse(base.plain() | {"teams": teams})
+            layout = teamed(stand.env.layout, getattr(base, "teams", None))
+            if task.untuned and task.opponent is None and _is_contest(layout):
+                defaults = {k: v for k, v in base.in_self_play.items() if k not in given}
+                base = base.parse(base.plain() | defaults)
+            self._settle(layout, base, course)
+            stand.change(self.settings, self.env_changes)
+            self.learner = self._new_learner(layout, self.settings, record.seed)
+            self._try_ahead(course)
+            if placement.workers:
+                self.source = self._remote_source(blueprint, placement, record.seed)
+                held.callback(self.source.close)
+            else:
+                self.source = LocalSource(stand.actor, record.seed)
+            self._held = held.pop_all()
+
+    @property
+    def threads(self) -> int | None:
+        if self._workers and self.settings.may_lag and cluster.is_private():
+            # Threads that share a core with a playing worker slow each other several times over.
+            return self.learner.threads or max((os.cpu_count() or 1) - self._workers, 1)
+        return self.learner.threads
+
+    @property
+    def env(self) -> Env:
+        """The environment of its own stand."""
+        return self._stand.env
+
+    def refit(self, settings: Settings, env_changes: State, cast: Cast | None = None) -> bool:
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.learner.retune, self.settings)
+            self._retune(settings)
+            restart = self._stand.change(settings, env_changes, cast)
+            undo.pop_all()
+        if isinstance(self.source, RemoteSource):
+            new_task = self._is_new_task(env_changes)
+            self.source.refit(Fitting(settings.plain(), env_changes, cast), restart, new_task)
+            if isinstance(self.source, Lockstep):
+                self.source.patience = settings.straggler_seconds
+        elif restart:
+            self.source.replace(self._stand.actor)
+        self.settings, self.env_changes = settings, env_changes
+        return restart
+
+    def try_out(self, settings: Settings) -> None:
+        """Raise `UsageError` unless the learner and an actor could take these `settings`."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.learner.retune, self.settings)
+            self._retune(settings)
+        if any(getattr(settings, n) != getattr(self.settings, n) for n in settings.acting):
+            self._stand.try_actor(settings)
+
+    def _remote_source(self, blueprint: Blueprint, placement: Placement, seed: int) -> RemoteSource:
+        settings = self.settings
+        blueprint = replace(blueprint, env=registries.portable(blueprint.env))
+        build = functools.partial(blueprint.build, settings.plain(), self.env_changes)
+        agents = {name: each.agent for name, each in blueprint.teachers.items()}
+        served = {name: each.state() for name, each in agents.items() if each and policies_of(each)}
+        common = build, placement, seed, self.learner.weights(), served
+        if settings.queue is not None:
+            return Streaming(settings.queue, *common)
+        return Lockstep(settings.straggler_seconds, *common)
+
+    def _retune(self, settings: Settings) -> None:
+        if self._workers and settings.queue != self.settings.queue:
+            raise UsageError("`queue` cannot change while workers run. Resume the run with it.")
+        if self._workers > 1 and settings.queue is None and settings.straggler_seconds != 0:
+            steps = max(settings.batch, self._workers * settings.envs * settings.rollout)
+            self.learner.retune(settings.revised({"batch": steps}))  # It must have room for these.
+        self.learner.retune(settings)
+
+    def _try_ahead(self, course: Course) -> None:
+        """Try all that the run will need later, so that a mistake shows now."""
+        tried = [self.env_changes]
+
+        def make(changes: State) -> None:
+            if changes not in tried:
+                tried.append(changes)
+                with contextlib.ExitStack() as held:
+                    self._stand.open_alike(1, changes, held)
+
+        later = [Course(stage) for stage in range(course.stage + 1, len(self.base.stages))]
+        for each in [course, *later]:
+            settings, changes = each.settings_over(self.base), each.env_changes(self.base)
+            with blaming(f"Stage {each.stage + 1}" if self.base.stages else None):
+                self.try_out(settings)
+                if settings.envs != self.settings.envs:
+                    with contextlib.ExitStack() as held:
+                        env = self._stand.open(settings.envs, self.env_changes, held)
+                        require_copies(env, settings)
+                # Trying them on the instance that is in use would change it.
+                live = changes.keys() <= environments.adjustable(self._stand.env)
+                if not (live and environments.is_built(self._task.env)):
+                    make(changes)
+                with blaming("`eval_opponent`"):
+                    self.examiner.rehearse(self._stand.env, self.agent, settings)
+                if settings.eval_steps is not None:
+                    self.examiner.require_own_environments()
+                    with blaming("Evaluation"):
+                        if not environments.is_built(self._task.env):
+                            make(changes | settings.eval_env_args)
+
+
+def _is_contest(layout: Layout) -> bool:
+    """Whether it looks like a board or card game. Nothing says for sure that seats are rivals."""
+    return not layout.is_one_team and all(g.masked for g in layout.groups)
+
+
+def _for_copies(base: Settings, copies: int, course: Course, given: Mapping[str, Any]) -> Settings:
+    """`base`, for an environment that may have fixed its own number of copies."""
+    wanted = course.settings_over(base).envs
+    if copies == wanted:
+        return base
+    if "envs" in given or wanted != base.envs:
+        raise UsageError(
+            f"`envs` is {wanted}, but this environment comes with {copies} copies. Leave `envs` "
+            "out, or give a factory that makes one copy."
+        )
+    # Keep the size of a fragment, which the other settings were chosen for.
+    rollout = given.get("rollout", -(-base.envs * base.rollout // copies))
+    return base.revised({"envs": copies, "rollout": rollout})

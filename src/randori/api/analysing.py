@@ -6,9 +6,11 @@ from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
-from randori.api.evaluation import warn_of_omitted_arguments
-from randori.api.players import PlayerLike, find_player, searching
-from randori.base.errors import UsageError, whole_number
+from randori.api.players import (
+    PlayerLike,
+    find_for,
+)
+from randori.base.errors import UsageError, blaming, whole_number
 from randori.base.paths import user_path
 from randori.base.text import read_text
 from randori.evaluation.analysis import Analyst, Opinion, read_lines
@@ -27,14 +29,11 @@ def analyse(
     """The player's opinion of each position in a file. Every line is checked before the first."""
     seed, path = whole_number("seed", seed, 0, MOST_SEED), user_path(positions)
     text = read_text(path, "positions file", most_mebibytes=16)
-    (found,) = searching([find_player(player, trust_code)], simulations)
+    found = find_for(env, env_args, player, simulations, trust_code)
     if found.is_human:
         raise UsageError("A person cannot be analysed. Use `randori play`.")
-    warn_of_omitted_arguments(found, env, env_args)
     with environments.opened(env, 1, env_args) as one:
         analyst = Analyst(one, found.seat(one), seed)
-        try:
+        with blaming(str(path)):
             analyst.check(lines := read_lines(text))
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
         yield from analyst.opinions(lines)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from randori.api.algorithms import ALGORITHMS, find_algorithm
 from randori.api.configs import presets
 from randori.api.players import SCRIPTS, SEARCHES
+from randori.base.text import shown
 from randori.envs.builtin import BUILT_IN
 from randori.league.settings import OWN, LeagueSettings
 from randori.runtime.placement import Options
@@ -38,7 +39,7 @@ def names() -> Sections:
             "greedy:PLAYER": "That player, always taking its best action.",
         },
         "cluster options": {
-            f"{name}={_shown(field.default)}": field.description or ""
+            f"{name}={shown(field.default)}": field.description or ""
             for name, field in Options.model_fields.items()
         },
         "presets": {
@@ -62,10 +63,6 @@ def settings(algorithm: str) -> Sections:
         if algorithm != "league" or name in OWN
     ]
     return {"settings": entries}
-
-
-def _shown(default: object) -> str:
-    return "none" if default is None else "[]" if default == () else str(default)
 
 
 def _first_line(thing: object) -> str:

@@ -8,8 +8,12 @@ from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
-from randori.api.evaluation import Plan, table_for, warn_of_omitted_arguments
-from randori.api.players import PlayerLike, find_player, searching
+from randori.api.evaluation import Plan, table_for
+from randori.api.players import (
+    PlayerLike,
+    find_for,
+    find_player,
+)
 from randori.base.errors import UsageError, whole_number
 from randori.base.paths import user_path
 from randori.datasets import minari_reading, tables
@@ -19,7 +23,7 @@ from randori.evaluation.onlooker import Onlooker
 from randori.evaluation.takes import takes_at
 from randori.storage import files
 
-MOST_EPISODES = 100_000_000
+_MOST_EPISODES = 100_000_000
 _OTHER_FILES = ".gz", ".json", ".txt", ".xlsx", ".hdf5", ".h5", ".npz", ".parquet"
 _STEP_BYTES = 200_000  # Of all copies' observations. Their episodes are held until they all end.
 
@@ -56,12 +60,11 @@ def record(
     That is a Minari dataset, or if it ends in .csv, .tsv or .jsonl, a list of each game's moves.
     If play is broken off, the episodes so far are kept. `progress` is told how far it has come.
     """
-    count, path = whole_number("episodes", episodes, most=MOST_EPISODES), user_path(out)
+    count, path = whole_number("episodes", episodes, most=_MOST_EPISODES), user_path(out)
     plan = Plan(1, seed, greedy, max_steps, opponent=opponent, seats=seats, simulations=simulations)
-    own, suffix, arguments = find_player(player, trust_code), path.suffix.lower(), env_args or {}
+    suffix, arguments = path.suffix.lower(), env_args or {}
+    own = find_for(env, arguments, player, plan.simulations, trust_code)
     rival = None if opponent is None else find_player(opponent, trust_code)
-    searching([own], plan.simulations)
-    warn_of_omitted_arguments(own, env, arguments)
     if suffix in _OTHER_FILES:
         raise UsageError(
             f"Name a folder for Minari, or a .csv, .tsv or .jsonl file, and not {path}."

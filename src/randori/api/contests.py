@@ -1,4 +1,4 @@
-"""The arena, and a game against a person, by name."""
+"""The arena, by name."""
 
 import collections
 import contextlib
@@ -8,19 +8,22 @@ from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
-from randori.api.evaluation import MOST_EPISODES, warn_of_omitted_arguments
-from randori.api.players import Candidate, PlayerLike, find_player, searching
+from randori.api.evaluation import MOST_EPISODES
+from randori.api.players import (
+    Candidate,
+    PlayerLike,
+    find_player,
+    searching,
+    warn_of_omitted_arguments,
+)
 from randori.api.selecting import expand
 from randori.api.sharing import Sharing
-from randori.base.errors import UsageError, whole_number
+from randori.base.errors import UsageError, whole_number, whole_or_none
 from randori.envs.shape import Env
 from randori.evaluation.arena import WAVE, Bout, Court, Format, Pair, Played, Standings, round_robin
-from randori.evaluation.episodes import Evaluation, play_episodes
 from randori.evaluation.onlooker import Onlooker
 from randori.maths.streams import MOST_SEED
-from randori.players.lineups import against
 from randori.players.player import Entrant
-from randori.players.table import Table
 from randori.runtime.placement import Placement
 
 _MOST_PLAYERS = 200
@@ -55,8 +58,8 @@ def arena(
         games=whole_number("games", games, most=MOST_EPISODES),
         seed=whole_number("seed", seed, 0, MOST_SEED),
         seats=seats,
-        opening=None if opening is None else whole_number("opening", opening, 0),
-        max_steps=None if max_steps is None else whole_number("max_steps", max_steps),
+        opening=whole_or_none("opening", opening, 0),
+        max_steps=whole_or_none("max_steps", max_steps),
     )
     placement = Placement.parse(workers, address, cluster)
     given: Any = players if isinstance(players, list | tuple) else [players]
@@ -102,36 +105,3 @@ def _play_shared(sharing: Sharing, method: Any, bouts: list[Bout]) -> list[Playe
     split = [[bout._replace(games=lot) for lot in sharing.lots(bout.games)] for bout in bouts]
     played = iter(sharing.map(method, [part for parts in split for part in parts]))
     return [Played.join([next(played) for _ in parts]) for parts in split]
-
-
-def play(
-    env: EnvLike,
-    player: PlayerLike,
-    *,
-    games: int,
-    seed: int,
-    greedy: bool,
-    simulations: int | None,
-    seats: Sequence[int] | None,
-    env_args: Mapping[str, Any],
-    trust_code: bool,
-) -> Evaluation:
-    """A person's games against `player`. The person takes `seats`, or else each seat in turn."""
-    games, seed = (
-        whole_number("games", games, most=MOST_EPISODES),
-        whole_number("seed", seed, 0, MOST_SEED),
-    )
-    (found,) = searching([find_player(player, trust_code)], simulations)
-    warn_of_omitted_arguments(found, env, env_args)
-    with environments.opened_to_play(env, games, env_args, shown=True) as one:
-        if one.layout.seats == 1 and found.is_human:
-            table = Table(one, [found.seat(one)])
-        elif one.layout.seats == 1:
-            raise UsageError(
-                "This environment has one seat. Play it yourself by naming `human`, or watch a "
-                "player with `randori eval --render`."
-            )
-        else:
-            pair = [find_player("human").seat(one), found.seat(one, greedy)]
-            table = Table(one, pair, against(one.layout, pair, seats))
-        return play_episodes(table, games, seed, spectators=[Onlooker()])

@@ -7,10 +7,10 @@ from typing import Any, cast
 
 from randori.algorithms.imitation.settings import FOR_DATA, ImitationSettings
 from randori.api import environments
-from randori.api.extracting import Extracted, extract_into, find_data
+from randori.api.extracting import counts_of, extract_into, find_data
 from randori.api.rig import BaseRig, Commission
 from randori.base.errors import UsageError, blaming
-from randori.base.settings import Settings
+from randori.base.settings import Settings, iteration_steps
 from randori.base.types import State
 from randori.datasets.store import Store, is_store
 from randori.datasets.stream import Manner, Stream
@@ -90,7 +90,7 @@ class DataRig(BaseRig):
             }
             how = Extraction(**chosen), self._placement, record.trust_code, self._layout.teams
             found = extract_into(folder, task.env, task.env_args, find_data(str(record.data)), *how)
-            log.warning("%s", counts := Extracted.of(found, str(Path(run.name, FRAMES))))
+            log.warning("%s", counts := counts_of(found, str(Path(run.name, FRAMES))))
             if not found.manifest.validation:
                 log.warning("No episode is held out, so only `epochs` or a limit will stop this.")
             elif counts.validation_frames > counts.training_frames:
@@ -117,6 +117,5 @@ class DataRig(BaseRig):
         settings = cast(ImitationSettings, given)
         if settings.symmetry_rate and (self._symmetries is None or len(self._symmetries[0]) == 1):
             raise UsageError("This environment lists no symmetries. Leave `symmetry_rate` out.")
-        size = max(settings.batch, settings.envs * settings.rollout)
         rest = settings.epochs, settings.gamma, settings.max_reward, settings.seats
-        return Manner(settings, size, *rest)
+        return Manner(settings, iteration_steps(settings), *rest)

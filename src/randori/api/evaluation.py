@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,10 +9,16 @@ from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
-from randori.api.naming import find_function, lasting_name
-from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, locate, searching
+from randori.api.naming import find_function
+from randori.api.players import (
+    Candidate,
+    PlayerLike,
+    find_player,
+    searching,
+    warn_of_omitted_arguments,
+)
 from randori.api.sharing import Sharing
-from randori.base.errors import UsageError, whole_number
+from randori.base.errors import UsageError, whole_number, whole_or_none
 from randori.envs.shape import Env, Renderable, Teams
 from randori.envs.teams import teamed
 from randori.evaluation.episodes import Evaluation, Lot, first_episode, play_lot, summarise
@@ -24,12 +29,9 @@ from randori.players.lineups import against, as_trained
 from randori.players.planner import MOST_SIMULATIONS
 from randori.players.table import Table
 from randori.runtime.placement import Placement
-from randori.storage.run import peek_record
 from randori.storage.video import Video
 
 MOST_EPISODES = 100_000
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -53,10 +55,8 @@ class Plan:
     def __post_init__(self) -> None:
         self.episodes = whole_number("episodes", self.episodes, most=MOST_EPISODES)
         self.seed = whole_number("seed", self.seed, 0, MOST_SEED)
-        if self.max_steps is not None:
-            self.max_steps = whole_number("max_steps", self.max_steps)
-        if self.simulations is not None:
-            self.simulations = whole_number("simulations", self.simulations, 0, MOST_SIMULATIONS)
+        self.max_steps = whole_or_none("max_steps", self.max_steps)
+        self.simulations = whole_or_none("simulations", self.simulations, 0, MOST_SIMULATIONS)
         if self.seats is not None and self.opponent is None:
             raise UsageError("`seats` leaves the other seats to an opponent. Give one too.")
 
@@ -197,17 +197,3 @@ def _lot_player(player: Candidate, plan: Plan, env: Env) -> Callable[[range], Lo
     opponent = None if plan.opponent is None else find_player(plan.opponent)
     table, measure = table_for(env, player, opponent, plan), find_function("metrics", plan.metrics)
     return lambda episodes: play_lot(table, episodes, plan.seed, plan.max_steps, measure)
-
-
-def warn_of_omitted_arguments(player: Candidate, env: EnvLike, env_args: Mapping[str, Any]) -> None:
-    """Say if `player` trained on this environment with arguments that are not given now."""
-    if player.agent is None:
-        return
-    record = peek_record(locate(player.lasting_name.removeprefix(GREEDY))[0])
-    if record is not None and record.env == lasting_name(env):
-        stages = [stage.get("env_args", {}) for stage in record.settings.get("stages", [])]
-        trained = record.env_args | {name: value for s in stages for name, value in s.items()}
-        for name in (name for name in trained if name not in env_args):
-            log.warning(
-                "%s trained with %s=%s, which is not given here.", player.name, name, trained[name]
-            )

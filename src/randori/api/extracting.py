@@ -39,14 +39,6 @@ class Extracted:
     training_frames: int
     validation_frames: int
 
-    @classmethod
-    def of(cls, found: store.Store, name: str) -> "Extracted":
-        """The counts of `found`."""
-        manifest = found.manifest
-        sides = manifest.training, manifest.validation
-        frames = (sum(sum(entry.frames) for entry in side) for side in sides)
-        return cls(name, manifest.replays, manifest.skipped, *frames)
-
     def __str__(self) -> str:
         text = (
             f"{self.training_frames:,} frames for training and {self.validation_frames:,} for "
@@ -79,7 +71,15 @@ def extract(
     placement, folder = Placement.parse(workers, address, cluster), user_path(out)
     where = find_data(data), options, placement, trust_code
     found = extract_into(folder, env, env_args or {}, *where)
-    return Extracted.of(found, str(folder))
+    return counts_of(found, str(folder))
+
+
+def counts_of(found: store.Store, name: str) -> Extracted:
+    """What `found`, which goes by this `name`, holds."""
+    manifest = found.manifest
+    sides = manifest.training, manifest.validation
+    frames = (sum(sum(entry.frames) for entry in side) for side in sides)
+    return Extracted(name, manifest.replays, manifest.skipped, *frames)
 
 
 def find_data(data: str | os.PathLike[str]) -> Path:

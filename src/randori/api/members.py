@@ -11,6 +11,7 @@ from randori.league.charters import BEST, NASH
 from randori.league.ladder import Ladder
 from randori.league.payoffs import COLUMNS
 from randori.league.pool import ABOUT, AGENT, OPTIMISER
+from randori.league.population import saved_ladder
 from randori.players import mixture
 from randori.storage import checkpoints
 from randori.storage.run import MEMBERS, is_run, peek_record, shelf_of
@@ -34,7 +35,7 @@ def read(run: Path, name: str) -> Member:
             return Member(None, named.get(name, about["parent"]))
         return Member(checkpoints.read(folder, [AGENT]).parts[AGENT], None, about["greedy"])
     population = _population(run, f"the member {name!r}")
-    ladder = Ladder.from_state(population["ladder"])
+    ladder, _ = saved_ladder(population)
     if name in population["lineages"]:
         return Member(population["lineages"][name]["progress"]["weights"])
     if name == NASH:
@@ -55,8 +56,7 @@ def optimiser(run: Path, name: str | None) -> State:
 def standings(run: Path) -> State:
     """As of the run's latest checkpoint: the rated players, and the whole table of payoffs."""
     population = _population(run, "standings")
-    ladder = Ladder.from_state(population["ladder"])
-    lead = population["lineages"][population["lead"]]["number"]
+    ladder, lead = saved_ladder(population)
     payoffs = []
     for pair, sums in zip(ladder.names[ladder.payoffs.pairs], ladder.payoffs.sums, strict=True):
         means = sums[3:] / sums[:3].sum()

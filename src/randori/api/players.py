@@ -4,14 +4,15 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from randori.api import members
+from randori.api import members, naming
+from randori.api.environments import EnvLike
 from randori.base import user_code
-from randori.base.errors import UsageError, brief, unknown, whole_number
+from randori.base.errors import UsageError, blaming, brief, unknown, whole_or_none
 from randori.base.paths import user_path
 from randori.base.types import State
 from randori.envs.shape import Env, NamesExpert
@@ -26,7 +27,7 @@ from randori.players.saving import require_trust
 from randori.players.scripts import ExpertPlayer, RandomPlayer
 from randori.players.searchers import MctsPlayer, MinimaxPlayer
 from randori.storage import checkpoints
-from randori.storage.run import is_run, shelf_of
+from randori.storage.run import is_run, peek_record, shelf_of
 from randori.tracking import fetching
 
 PlayerLike: TypeAlias = str | os.PathLike[str] | Agent | Callable[..., Any]
@@ -55,10 +56,8 @@ class Candidate:
 
     def seat(self, env: Env, greedy: bool = False) -> Entrant:
         """The player for `env`."""
-        try:
+        with blaming(self.name):
             return Entrant(self.name, self.build(env), greedy or self.greedy)
-        except UsageError as error:
-            raise UsageError(f"{self.name}: {error}") from None
 
     def searching(self, simulations: int | None) -> "Candidate":
         """The same with that many simulations, if it is an agent that searches."""
@@ -148,12 +147,38 @@ def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Can
 
 def searching(found: Sequence[Candidate], simulations: int | None) -> list[Candidate]:
     """`found`, with that many simulations for each agent that searches."""
-    if simulations is not None:
-        whole_number("simulations", simulations, 0, MOST_SIMULATIONS)
+    whole_or_none("simulations", simulations, 0, MOST_SIMULATIONS)
     if simulations and not any(isinstance(each.agent, Planner) for each in found):
         names = ", ".join(each.name for each in found[:3])
         log.warning("`simulations` is for `muzero` and `alphazero` agents, so not for %s.", names)
     return [each.searching(simulations) for each in found]
+
+
+def find_for(
+    env: EnvLike,
+    env_args: Mapping[str, Any],
+    player: PlayerLike,
+    simulations: int | None,
+    trust_code: bool,
+) -> Candidate:
+    """The one player that a command is about, as it is to play in `env`."""
+    (found,) = searching([find_player(player, trust_code)], simulations)
+    warn_of_omitted_arguments(found, env, env_args)
+    return found
+
+
+def warn_of_omitted_arguments(player: Candidate, env: EnvLike, env_args: Mapping[str, Any]) -> None:
+    """Say if `player` trained on this environment with arguments that are not given now."""
+    if player.agent is None:
+        return
+    record = peek_record(locate(player.lasting_name.removeprefix(GREEDY))[0])
+    if record is not None and record.env == naming.lasting_name(env):
+        stages = [stage.get("env_args", {}) for stage in record.settings.get("stages", [])]
+        trained = record.env_args | {name: value for s in stages for name, value in s.items()}
+        for name in (name for name in trained if name not in env_args):
+            log.warning(
+                "%s trained with %s=%s, which is not given here.", player.name, name, trained[name]
+            )
 
 
 def of_agent(name: str, agent: Agent, lasting_name: str) -> Candidate:

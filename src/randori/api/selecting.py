@@ -17,7 +17,7 @@ from randori.storage import checkpoints
 from randori.storage.run import METRICS, is_run, peek_record, shelf_of
 from randori.tracking import fetching
 
-MOST_PLAYERS = 10_000
+_MOST_PLAYERS = 10_000
 _MOST_DEPTH = 6  # Of the folders in which runs are looked for.
 _OPTIONS = "episodes", "seed", "greedy", "simulations", "opponent", "seats", "max_steps", "env_args"
 _OF_RUN = "algorithm", "env", "seed", "opponent"  # What a job can filter by, besides settings.
@@ -42,8 +42,8 @@ def select(given: Sequence[str]) -> Selection:
             found.players += expand(name)
     # On Windows, one path has several spellings.
     found.players = list({os.path.normcase(each): each for each in found.players}.values())
-    if len(found.players) > MOST_PLAYERS:
-        raise UsageError(f"That is {len(found.players):,} players; the limit is {MOST_PLAYERS:,}.")
+    if len(found.players) > _MOST_PLAYERS:
+        raise UsageError(f"That is {len(found.players):,} players; the limit is {_MOST_PLAYERS:,}.")
     return found
 
 

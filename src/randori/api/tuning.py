@@ -18,7 +18,7 @@ from randori.api.environments import EnvLike
 from randori.api.extracting import find_data
 from randori.api.players import PlayerLike, find_player
 from randori.api.trainer import Trainer
-from randori.base.errors import UsageError, lacking, whole_number
+from randori.base.errors import UsageError, lacking, whole_or_none
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.experience.watching import Measure
@@ -67,8 +67,8 @@ def trainable(
         algorithm=naming.lasting_name(algorithm) or algorithm,
         env=registries.portable(environments.require_factory(env)),
         settings={name: checked[name] for name in {str(key).partition(".")[0] for key in settings}},
-        steps=None if steps is None else whole_number("steps", steps, most=10**15),
-        every=None if report_steps is None else whole_number("report_steps", report_steps),
+        steps=whole_or_none("steps", steps, most=10**15),
+        every=whole_or_none("report_steps", report_steps),
         env_args=dict(env_args or {}),
         options={
             "workers": workers,

@@ -76,6 +76,20 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = 10**9) -> in
     return int(value)
 
 
+def whole_or_none(name: str, value: Any, least: int = 1, most: int = 10**9) -> int | None:
+    """Likewise, for one that may be None."""
+    return None if value is None else whole_number(name, value, least, most)
+
+
+def require_within(what: str, size: float, most: int, advice: str) -> None:
+    """Refuse `what`, if its `size` in bytes is over the `most`, which is a whole number of GiB."""
+    if size > most:
+        raise UsageError(
+            f"{what} would take {size / 2**30:,.1f} GiB, and the limit is {most // 2**30} GiB. "
+            f"{advice}"
+        )
+
+
 def describe(error: BaseException) -> str:
     """An error in a line or so. Ours need no name."""
     return str(error) if isinstance(error, RandoriError) else f"{type(error).__name__}: {error}"

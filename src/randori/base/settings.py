@@ -77,10 +77,13 @@ Arguments = Annotated[dict[str, Any], BeforeValidator(_plain)]
 Whole = Annotated[int, BeforeValidator(_not_a_flag), AfterValidator(_countable)]
 Number = Annotated[float, BeforeValidator(_not_a_flag)]
 Positive = Annotated[Number, Field(gt=0)]
+NotNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
+TextOrNone = Annotated[str | None, OR_NONE]
 PositiveOrNone = Annotated[Positive | None, OR_NONE]
 CountOrNone = Annotated[Annotated[Whole, Field(ge=1)] | None, OR_NONE]
 QueueSize = Annotated[Annotated[Whole, Field(ge=1, le=100_000)] | None, OR_NONE]
+Megabytes = Annotated[Positive, Field(le=2**20)]
 Widths = Annotated[
     tuple[Annotated[Whole, Field(ge=1, le=4096)], ...],
     Field(max_length=16),
@@ -115,7 +118,7 @@ TeamsOrNone = Annotated[
 
 # One number is a constant; see `randori.maths.schedules`.
 _POINTS = Field(min_length=1, max_length=100)
-Schedule = Annotated[tuple[Annotated[Number, Field(ge=0)], ...], _POINTS, BeforeValidator(_as_list)]
+Schedule = Annotated[tuple[NotNegative, ...], _POINTS, BeforeValidator(_as_list)]
 PositiveSchedule = Annotated[tuple[Positive, ...], _POINTS, BeforeValidator(_as_list)]
 
 _NOT_SETTINGS = (
@@ -138,12 +141,16 @@ _NOT_SETTINGS = (
 )
 
 
-class Settings(BaseModel):
+class Checked(BaseModel):
+    """Values that a user gave. They never change, and none is unknown or infinite."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Settings(Checked):
     """What every algorithm's settings start from."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
-    )
+    model_config = ConfigDict(validate_default=True)
 
     # The settings that shape the agent, and so cannot change when a run is resumed.
     fixed: ClassVar[tuple[str, ...]] = ()
@@ -197,7 +204,7 @@ class Settings(BaseModel):
     eval_episodes: Annotated[Annotated[Whole, Field(ge=1, le=100_000)] | None, OR_NONE] = Field(
         None, description="Episodes in each evaluation; none for 10, or 100 against an opponent."
     )
-    eval_opponent: Annotated[str | None, OR_NONE] = Field(
+    eval_opponent: TextOrNone = Field(
         "random", description="In a game, the fixed player that shows strength; none for no one."
     )
     eval_greedy: bool = Field(False, description="Evaluate the best action, not a sample.")
@@ -271,6 +278,11 @@ class Settings(BaseModel):
             if isinstance(value, list) and len(value) == 1 and isinstance(value[0], float):
                 values[name] = value[0]
         return values
+
+
+def iteration_steps(settings: Settings) -> int:
+    """The least steps in an iteration of one actor."""
+    return max(settings.batch, settings.envs * settings.rollout)
 
 
 def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model:

@@ -1,6 +1,7 @@
 """Text that people write, and text that is shown to them."""
 
 import codecs
+import json
 from pathlib import Path
 
 from randori.base.errors import UsageError
@@ -40,3 +41,10 @@ def figure(value: float | None) -> str:
         return "-"
     value = 0 if abs(value) < 1e-14 else value  # What is left when shares of a reward cancel.
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def shown(value: object) -> str:
+    """A setting's value, as it would be typed."""
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

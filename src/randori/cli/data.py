@@ -11,7 +11,6 @@ from typer import Argument, Option
 from randori.base.text import figure
 from randori.cli import options as flag
 from randori.cli.output import say, working
-from randori.cli.values import pairs, seat_numbers
 
 _LINE_SECONDS = 5
 
@@ -34,6 +33,7 @@ def record(
     as_json: flag.Json = False,
 ) -> None:
     """Write down a player's episodes, for `train bc --data`."""
+    flags = dict(locals())
     kept, due = 0, time.monotonic() + _LINE_SECONDS
 
     def show(so_far: Any) -> None:
@@ -43,25 +43,12 @@ def record(
             say(f"episodes {kept:,} of {episodes:,}  return {figure(so_far.return_mean)}")
             due = time.monotonic() + _LINE_SECONDS
 
-    with working(diverted=as_json or "human" not in (player, opponent)):
+    diverted = as_json or "human" not in (player, opponent)
+    with working(diverted), flag.as_arguments(flags) as arguments:
         from randori.api import collecting
 
         try:
-            done = collecting.record(
-                env,
-                player,
-                episodes=episodes,
-                out=out,
-                seed=seed,
-                greedy=greedy,
-                simulations=simulations,
-                opponent=opponent,
-                seats=seat_numbers(seats),
-                env_args=pairs(env_args, "--env-arg"),
-                max_steps=max_steps,
-                trust_code=trust_code,
-                progress=show,
-            )
+            done = collecting.record(**arguments, progress=show)
         except BaseException:
             if kept and out.exists():
                 say(f"The first {kept:,} episodes are in {out}.")
@@ -91,17 +78,8 @@ def extract(
 
     It takes the settings of `bc` that are about extraction.
     """
-    with working(), flag.placed(workers, address, cluster) as place:
+    with working(), flag.as_arguments(locals()) as arguments:
         from randori.api import extracting
 
-        done = extracting.extract(
-            env,
-            data,
-            flag.settings(config, sets),
-            out=out,
-            strict=strict,
-            env_args=pairs(env_args, "--env-arg"),
-            trust_code=trust_code,
-            **place,
-        )
+        done = extracting.extract(**arguments)
     print(json.dumps(dataclasses.asdict(done)) if as_json else f"Saved {done.path}: {done}")

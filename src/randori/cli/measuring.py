@@ -71,7 +71,7 @@ def evaluate(
         plan = Plan(**chosen, metrics=metrics, video=video, trust_code=trust_code, render=render)
         plan.placement = placement
         file = None if out is None else ResultsFile(out)
-        found = compare(env, selection, plan, arguments, summaries.tracker(len(selection.players)))
+        found = compare(env, selection, plan, arguments, summaries.counter(len(selection.players)))
         results = found.plain()
     print(
         json.dumps(results)
@@ -111,25 +111,10 @@ def arena(
     as_json: flag.Json = False,
 ) -> None:
     """Play every pair, with seats rotated, and rate the players."""
-    with working(), flag.placed(workers, address, cluster) as place:
+    with working(), flag.as_arguments(locals()) as arguments:
         from randori.api import contests
 
-        standings = contests.arena(
-            env,
-            players,
-            games=games,
-            seed=seed,
-            greedy=greedy,
-            simulations=simulations,
-            seats=seat_numbers(seats),
-            opening=opening,
-            env_args=pairs(env_args, "--env-arg"),
-            max_steps=max_steps,
-            render=render,
-            trust_code=trust_code,
-            progress=lambda pair: say(summaries.pair_line(pair)),
-            **place,
-        )
+        standings = contests.arena(**arguments, progress=lambda p: say(summaries.pair_line(p)))
     print(json.dumps(dataclasses.asdict(standings)) if as_json else summaries.standings(standings))
 
 
@@ -147,13 +132,10 @@ def analyse(
     as_json: flag.Json = False,
 ) -> None:
     """Give a player's best action, probabilities and value for each position."""
-    with working():
+    with working(), flag.as_arguments(locals()) as arguments:
         from randori.api import analysing
 
-        arguments = pairs(env_args, "--env-arg")
-        opinions = list(
-            analysing.analyse(env, player, positions, seed, simulations, arguments, trust_code)
-        )
+        opinions = list(analysing.analyse(**arguments))
     lines = (json.dumps(dataclasses.asdict(each)) for each in opinions)
     print("\n".join(lines) if as_json else summaries.opinions(opinions))
 
@@ -177,24 +159,12 @@ def exploit(
     It is exact where the game can be walked. Elsewhere PPO trains a response, by default for
     2,000,000 steps or 60 seconds, and the figure is a lower bound.
     """
-    with working():
+    with working(), flag.as_arguments(locals()) as arguments:
         from randori.api import exploiting
         from randori.cli.progress import progress
 
         with progress(lambda result: None) as show:
-            found = exploiting.exploit(
-                env,
-                player,
-                seed=seed,
-                simulations=simulations,
-                steps=steps,
-                seconds=seconds,
-                games=games,
-                config=flag.settings(config, sets),
-                env_args=pairs(env_args, "--env-arg"),
-                trust_code=trust_code,
-                progress=show,
-            )
+            found = exploiting.exploit(**arguments, progress=show)
     print(json.dumps(dataclasses.asdict(found)) if as_json else summaries.exploitability(found))
 
 
@@ -213,22 +183,13 @@ def play(
     trust_code: flag.TrustCode = False,
 ) -> None:
     """Play against a player in the terminal."""
-    with working(diverted=False):
-        from randori.api import contests
+    seed = secrets.randbits(63) if seed is None else seed
+    with working(diverted=False), flag.as_arguments(locals()) as arguments:
+        from randori.api import playing
         from randori.players.human import LeftError
 
         try:
-            result = contests.play(
-                env,
-                player,
-                games=games,
-                seed=secrets.randbits(63) if seed is None else seed,
-                greedy=greedy,
-                simulations=simulations,
-                seats=seat_numbers(seats),
-                env_args=pairs(env_args, "--env-arg"),
-                trust_code=trust_code,
-            )
+            result = playing.play(**arguments)
         except LeftError:
             print("You left the game.")
             return

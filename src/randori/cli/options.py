@@ -1,14 +1,14 @@
 """The arguments and flags that several commands share."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from randori.base.errors import UsageError
-from randori.cli.values import count, pairs
+from randori.cli.values import count, pairs, seat_numbers
 
 
 def whole(text: str) -> Any:
@@ -88,6 +88,24 @@ Greedy = Annotated[bool, Option("--greedy", help="Take the best action, not a sa
 Simulations = Annotated[int | None, whole("For an agent that searches; 0 is its bare policy.")]
 MaxSteps = Annotated[int | None, whole("Cut each episode at this length.")]
 Render = Annotated[bool, Option("--render", help="Show each episode in the terminal.")]
+
+
+@contextlib.contextmanager
+def as_arguments(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """A command's `flags`, as the arguments of the same names that its function in `api` takes.
+
+    --set joins `config`, and --json is left out.
+    """
+    arguments = {name: value for name, value in flags.items() if name != "as_json"}
+    with contextlib.ExitStack() as held:
+        if "workers" in flags:
+            where = (flags[name] for name in ("workers", "address", "cluster"))
+            arguments |= held.enter_context(placed(*where))
+        if "sets" in flags:
+            arguments["config"] = settings(flags["config"], arguments.pop("sets"))
+        if "seats" in flags:
+            arguments["seats"] = seat_numbers(flags["seats"])
+        yield arguments | {"env_args": pairs(flags["env_args"], "--env-arg")}
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from typer import Argument, Option
 from randori.base.text import printable
 from randori.cli import options as flag
 from randori.cli.output import draw_off_screen, say, working
-from randori.cli.values import pairs
 
 
 def report(
@@ -36,20 +35,10 @@ def report(
     Runs that differ only in their seed are drawn as one band.
     """
     draw_off_screen()
-    with working():
+    with working(), flag.as_arguments(locals()) as arguments:
         from randori.reporting import report as reporting
 
-        path = reporting.report(
-            runs,
-            out,
-            episodes=episodes,
-            seed=seed,
-            opponent=opponent,
-            env=env,
-            env_args=pairs(env_args, "--env-arg"),
-            trust_code=trust_code,
-            progress=lambda run: say(f"Reading {printable(run)}."),
-        )
+        path = reporting.report(**arguments, progress=lambda run: say(f"Reading {printable(run)}."))
         size = path.stat().st_size
     written = {"path": str(path), "bytes": size}
     print(json.dumps(written) if as_json else f"Wrote {path} ({size / 1000:,.0f} kB).")

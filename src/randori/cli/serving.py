@@ -13,16 +13,8 @@ from randori.cli.output import say, table, working
 from randori.cli.values import pairs
 
 _TO_LEARN = (
-    "out",
-    "init",
-    "config",
-    "sets",
-    "steps",
-    "seconds",
-    "stop_return",
-    "callback",
-    "track",
-    "device",
+    *("out", "init", "config", "sets", "steps", "seconds", "stop_return"),
+    *("callback", "track", "device"),
 )
 _TO_LEND = "follow", "greedy", "simulations"
 
@@ -82,10 +74,8 @@ def serve(
         from randori.serving.limits import ServerLimits
         from randori.training.limits import Limits
 
-        limits, arguments = (
-            ServerLimits.parse(pairs(limit, "--limit")),
-            pairs(env_args, "--env-arg"),
-        )
+        limits = ServerLimits.parse(pairs(limit, "--limit"))
+        arguments = pairs(env_args, "--env-arg")
         until = Limits(steps=steps, seconds=seconds, stop_return=stop_return)
         server = held.enter_context(contextlib.closing(Server(host, port)))
         if player is not None:

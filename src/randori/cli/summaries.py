@@ -65,7 +65,7 @@ def league_table(found: dict[str, Any]) -> str:
     return table(rows)
 
 
-def tracker(players: int) -> Callable[["Evaluation"], None]:
+def counter(players: int) -> Callable[["Evaluation"], None]:
     """Says how far an evaluation of many players has come."""
     done = itertools.count(1)
 

@@ -1,5 +1,6 @@
 """What the cells of a game's record mean."""
 
+import contextlib
 import functools
 import math
 import re
@@ -201,13 +202,10 @@ def _number(cell: Any, role: str) -> float | None:
             f"its {role} {cell} could be read in two ways. Leave out any mark for thousands, put a "
             "point before decimals, and part two numbers with a slash"
         )
-    try:
-        if math.isfinite(
-            number := float(re.sub(r"[\s']", "", word) if _is_grouped(word) else word)
-        ):
+    with contextlib.suppress(ValueError):
+        number = float(re.sub(r"[\s']", "", word) if _is_grouped(word) else word)
+        if math.isfinite(number):
             return number
-    except ValueError:
-        pass
     raise BadReplayError(f"its {role} is {brief(cell)}, and not a number")
 
 

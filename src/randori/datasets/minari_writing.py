@@ -73,10 +73,8 @@ class MinariWriter:
                 continue
             steps = np.count_nonzero(frames["span"][start:end])
             # With no closing row, as in a game that is over, the last observation is repeated.
-            life, seen = (
-                frames[start : start + steps],
-                frames[[*range(start, start + steps), end - 1]],
-            )
+            life = frames[start : start + steps]
+            seen = frames[[*range(start, start + steps), end - 1]]
             buffer = self._minari.data_collector.EpisodeBuffer(
                 seed=gym_seed if isinstance(self._env, GymCopies) else None,
                 observations=_nested(group.observations, seen["observation"]),

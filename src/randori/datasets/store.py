@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,8 +20,9 @@ from pydantic import BaseModel
 from randori.base.errors import RandoriError, UsageError
 from randori.base.types import Array, Shard, State
 from randori.envs import spaces
-from randori.envs.shape import Layout
+from randori.envs.shape import Group, Layout
 from randori.experience.frames import frame_type
+from randori.experience.replay import columns
 from randori.players import saving
 from randori.storage import files, trees
 
@@ -63,7 +64,7 @@ def pack(frames: Sequence[Array], layout: Layout) -> Packed:
     arrays = {
         name: np.ascontiguousarray(column)
         for index, each in enumerate(frames)
-        for name, column in _columns(each, str(index))
+        for name, column in columns(each, str(index))
     }
     content = gzip.compress(safetensors.numpy.save(arrays), compresslevel=1, mtime=0)
     seats, weights = (
@@ -93,16 +94,7 @@ class Store:
 
     def __init__(self, folder: Path, layout: Layout) -> None:
         self.folder, self._layout = folder, layout
-        try:
-            fields = json.loads((folder / MANIFEST).read_bytes())
-            files.require_known_format(fields["format"], folder / MANIFEST)
-            self.manifest = manifest = Manifest.model_validate(fields)
-            text, tensors = json.dumps(manifest.groups).encode(), (folder / _SPACES).read_bytes()
-            groups = list(map(saving.group_of, trees.decode(text, tensors, _no_shard).values()))
-        except UsageError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError):
-            raise UsageError(f"{folder / MANIFEST} is damaged. {_REMEDY}") from None
+        self.manifest, groups = _read_manifest(folder)
         if not layout.is_like(Layout(tuple(groups))):
             own = groups[0].observation_space, groups[0].action_space
             seen, done = map(spaces.show, own)
@@ -130,7 +122,7 @@ class Store:
         found = []
         for index, group in enumerate(self._layout.groups):
             found.append(frames := np.zeros(len(arrays[f"{index}/seat"]), frame_type(group)))
-            for name, column in _columns(frames, str(index)):
+            for name, column in columns(frames, str(index)):
                 column[...] = arrays[name]
         return found
 
@@ -148,11 +140,18 @@ class Store:
                 shutil.copyfile(self.folder / name, folder / name)
 
 
-def _columns(values: Array, name: str) -> Iterator[tuple[str, Array]]:
-    if values.dtype.names is None:
-        yield name, values
-    for field in values.dtype.names or ():
-        yield from _columns(values[field], f"{name}/{field}")
+def _read_manifest(folder: Path) -> tuple[Manifest, list[Group]]:
+    path = folder / MANIFEST
+    try:
+        if (manifest := files.parse_versioned(Manifest, path.read_bytes(), path)) is not None:
+            text, tensors = json.dumps(manifest.groups).encode(), (folder / _SPACES).read_bytes()
+            described = trees.decode(text, tensors, _no_shard).values()
+            return manifest, list(map(saving.group_of, described))
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError):
+        pass
+    raise UsageError(f"{path} is damaged. {_REMEDY}")
 
 
 def _name(content: bytes) -> str:

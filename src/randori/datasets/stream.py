@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.errors import UsageError
+from randori.base.errors import UsageError, require_within
 from randori.base.types import Array, State
 from randori.datasets.store import Store
 from randori.envs.shape import Layout
@@ -81,11 +81,8 @@ class Stream:
                 f"The data has no training frames for seats {seats}. Name those that it has in "
                 f"`seats`: {np.flatnonzero(counts.any(axis=0)).tolist()}."
             )
-        if (size := min(room, int(sizes.sum())) * row) > _MOST_BYTES:
-            raise UsageError(
-                f"The shuffle buffer would take {size / 2**30:,.0f} GiB, and the limit is "
-                f"{_MOST_BYTES // 2**30} GiB. Lower `shuffle_frames`."
-            )
+        size = min(room, int(sizes.sum())) * row
+        require_within("The shuffle buffer", size, _MOST_BYTES, "Lower `shuffle_frames`.")
         self._manner, self._room, self._wanted, self._sizes = manner, room, wanted, sizes
         self._buffers: list[_Buffer] = []
 

@@ -21,7 +21,7 @@ from randori.base.text import encoding_of
 from randori.experience.data_settings import FLAGS
 
 SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson"
-MOST_CHARACTERS = 100_000  # In a row.
+_MOST_CHARACTERS = 100_000  # In a row.
 GLANCE = 10_000  # Rows from which the habits of a file are judged.
 NOT_UTF8 = "It has text that is not UTF-8; save it as CSV UTF-8"
 _MOST_TITLE_LINES, _MOST_ROW_LINES, _MOST_KEYS = 20, 100, 1000
@@ -125,11 +125,11 @@ def _opened(path: Path) -> Iterator[IO[str]]:
 
 def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
     for number in itertools.count(1):
-        if not (text := file.readline(MOST_CHARACTERS + 2)):
+        if not (text := file.readline(_MOST_CHARACTERS + 2)):
             return
-        if len(text.rstrip("\n")) > MOST_CHARACTERS:
+        if len(text.rstrip("\n")) > _MOST_CHARACTERS:
             raise UsageError(
-                f"{path}, row {number} has over {MOST_CHARACTERS:,} characters, which is the "
+                f"{path}, row {number} has over {_MOST_CHARACTERS:,} characters, which is the "
                 "limit. Keep such long episodes in a Minari dataset."
             )
         yield number, text

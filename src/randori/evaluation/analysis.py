@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from randori.base.errors import UsageError, brief
+from randori.base.errors import UsageError, blaming, brief
 from randori.base.types import Array
 from randori.envs.positions import CHANCE, OVER, rules_of
 from randori.envs.shape import Env
@@ -19,7 +19,7 @@ from randori.players.player import Appraisal, Entrant, Recaller, Turn
 from randori.players.questions import appraise, turn_at
 from randori.players.table import require_fit
 
-MOST_LINES, MOST_MOVES = 100_000, 10_000
+_MOST_LINES, _MOST_MOVES = 100_000, 10_000
 _SEARCHED_TOGETHER = 256
 
 
@@ -45,9 +45,9 @@ def read_lines(text: str) -> dict[int, list[int]]:
     for number, line in enumerate(text.split("\n"), 1):
         if not (words := line.partition("#")[0].split()):
             continue
-        if len(found) == MOST_LINES or len(words) > MOST_MOVES:
+        if len(found) == _MOST_LINES or len(words) > _MOST_MOVES:
             raise UsageError(
-                f"Line {number}: the limit is {MOST_LINES:,} positions of {MOST_MOVES:,} actions."
+                f"Line {number}: the limit is {_MOST_LINES:,} positions of {_MOST_MOVES:,} actions."
             )
         for word in words if words != ["-"] else ():
             if not re.fullmatch("-?[0-9]{1,18}", word):
@@ -72,11 +72,9 @@ class Analyst:
     def check(self, lines: dict[int, list[int]]) -> None:
         """Raise an error that names the first line that is no position for this player."""
         for number, actions in lines.items():
-            try:
+            with blaming(f"Line {number}"):
                 seats = [position.mover() for position in self._follow(actions)]
                 require_fit(self._entrant, self._env.layout.group_of(seats[-1]), seats[-1:])
-            except UsageError as error:
-                raise UsageError(f"Line {number}: {error}") from None
 
     def opinions(self, lines: dict[int, list[int]]) -> Iterator[Opinion]:
         """The opinions of lines that have passed `check`."""

@@ -1,9 +1,6 @@
 """A round robin, and the ratings that follow from it."""
 
-import collections
 import itertools
-import math
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,14 +11,14 @@ from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.envs.shape import Env
 from randori.evaluation.games import Games, Spectator, play_games
+from randori.evaluation.variety import Diary, RandomOpenings
 from randori.maths.ratings import elo
 from randori.maths.statistics import mean_interval
-from randori.maths.streams import Purpose, derive, spawn
+from randori.maths.streams import Purpose, derive
 from randori.players.human import HumanPlayer
 from randori.players.lineups import as_trained, both_ways
-from randori.players.openings import Openings
 from randori.players.player import Entrant
-from randori.players.table import Decision, Table
+from randori.players.table import Table
 
 # Rounds that show whether a pair only repeats itself. Fewer could miss chance in a one-sided pair.
 _TRIAL_ROUNDS = 100
@@ -88,7 +85,7 @@ class Played(NamedTuple):
     """What came of a bout."""
 
     games: Games
-    diary: "Diary"
+    diary: Diary
 
     @classmethod
     def join(cls, parts: Sequence["Played"]) -> "Played":
@@ -124,8 +121,9 @@ class Court:
         a, b, games, opening, trial = bout
         table = Table(self.env, [self.entrants[a], self.entrants[b]], self.lineups(a, b))
         seed = derive(self.form.seed, Purpose.ARENA, a, b)  # Shared luck would tie pairs together.
-        diary = Diary()
-        watching = [diary] if trial else [_Opening(table, opening, seed), *self.spectators]
+        diary, lengths = Diary(), np.full(len(table.lineups), opening)
+        opener = RandomOpenings(table, lengths, seed, paired=True)
+        watching = [diary] if trial else [opener, *self.spectators]
         return Played(play_games(table, games, seed, self.form.max_steps, watching, True), diary)
 
 
@@ -206,70 +204,3 @@ def _describe(a: Entrant, b: Entrant, lineups: Array, games: Games, opening: int
         opening=opening,
         unfinished=int(games.unfinished.sum()),
     )
-
-
-class Diary(Spectator):
-    """Notes all that is seen and done in each game."""
-
-    def __init__(self) -> None:
-        self._games: dict[int, int] = collections.defaultdict(int)  # A hash, by number.
-        self._options = self._decisions = 0
-
-    def absorb(self, other: "Diary") -> None:
-        """Add the notes on other games."""
-        self._games |= other._games
-        self._options += other._options
-        self._decisions += other._decisions
-
-    def begin(self, table: Table, first: int) -> None:
-        self._first = first
-
-    def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
-        for turn, choice, _ in decisions:
-            group = turn.group
-            parts = [
-                *group.observations.parts(turn.observations),
-                *group.actions.parts(choice.actions),
-            ]
-            for row in np.flatnonzero(so_far.lengths[turn.copies]).tolist():
-                number = self._first + int(turn.copies[row])
-                self._note(number, b"".join(part[row].tobytes() for part in parts))
-                options = (
-                    sum(group.actions.choices) if turn.masks is None else turn.masks[row].sum()
-                )
-                self._options += max(int(options), 2)
-                self._decisions += 1
-        # Chance that no one sees, such as a card that is never shown, makes games differ too.
-        for copy in np.flatnonzero(so_far.lengths * table.step.finished).tolist():
-            self._note(self._first + copy, so_far.returns[copy].tobytes())
-
-    def opening_needed(self, lineups: int, games: int, shortest: int) -> int:
-        """Enough random steps to vary `games`, if each lineup played just one game; else 0."""
-        if len({(number % lineups, game) for number, game in self._games.items()}) > lineups:
-            return 0
-        steps = math.log(games) / math.log(
-            self._options / self._decisions if self._decisions else 2
-        )
-        return min(math.ceil(steps), max(shortest - 1, 0) // 2)
-
-    def _note(self, number: int, what: bytes) -> None:
-        # Not hash(), which differs between processes.
-        self._games[number] = zlib.crc32(what, self._games[number])
-
-
-class _Opening(Spectator):
-    """Replaces the first `steps` of each game with random ones, the same throughout a round."""
-
-    def __init__(self, table: Table, steps: int, seed: int) -> None:
-        self._openings, self._steps = Openings(table), steps
-        self._seed = derive(seed, Purpose.OPENINGS)
-
-    def begin(self, table: Table, first: int) -> None:
-        copies, seats = table.seating.shape
-        rounds = (first + np.arange(copies)) // len(table.lineups)
-        streams = spawn(self._seed, copies * seats, rounds[0] * seats).reshape(copies, seats)
-        self._openings.restore({"left": self._steps, "streams": streams[rounds - rounds[0]]})
-
-    def before(self, table: Table, decisions: list[Decision]) -> None:
-        if self._steps:
-            self._openings.apply(decisions)

@@ -16,7 +16,7 @@ from randori.maths.statistics import mean_interval
 from randori.maths.streams import Purpose, derive
 from randori.players.table import Decision, Table
 
-MOST_RECORDS = 10_000
+_MOST_RECORDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,6 @@ class Lot(NamedTuple):
     records: list[Any]
 
 
-def play_episodes(
-    table: Table,
-    episodes: int,
-    seed: int,
-    max_steps: int | None = None,
-    measure: Measure | None = None,
-    spectators: Sequence[Spectator] = (),
-) -> Evaluation:
-    """Evaluate the table's first entrant. Any second one is its opponent."""
-    return summarise(
-        table, [play_lot(table, range(episodes), seed, max_steps, measure, spectators)]
-    )
-
-
 def play_lot(
     table: Table,
     episodes: range,
@@ -68,7 +54,7 @@ def play_lot(
     measure: Measure | None,
     spectators: Sequence[Spectator] = (),
 ) -> Lot:
-    """Play some of an evaluation's episodes."""
+    """Play some episodes to evaluate the table's first entrant. Any second is its opponent."""
     meter = _Meter(measure)
     watching = [*spectators, *[meter] * (measure is not None)]
     games = play_games(table, episodes, seed, max_steps, watching)
@@ -100,7 +86,7 @@ def summarise(table: Table, lots: Sequence[Lot]) -> Evaluation:
 
 
 def first_episode(table: Table, seed: int, max_steps: int | None) -> Iterator[int]:
-    """Play the first episode that `play_episodes` would, pausing for it to be drawn.
+    """Play the first episode of an evaluation, pausing for it to be drawn.
 
     That is before each step, and at a game's last position, which shows who won. Each pause gives
     the number of steps so far.
@@ -124,7 +110,7 @@ class _Meter(Spectator):
 
     def __init__(self, measure: Measure | None) -> None:
         self._measure = measure
-        self.records: collections.deque[Any] = collections.deque(maxlen=MOST_RECORDS)
+        self.records: collections.deque[Any] = collections.deque(maxlen=_MOST_RECORDS)
         self.sums: dict[str, Array] = {}
 
     def add(self, key: str, sums: Array) -> None:

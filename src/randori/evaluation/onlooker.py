@@ -82,9 +82,8 @@ class Onlooker(Spectator):
             return line
         shown = sorted(a for a in np.argsort(-odds, kind="stable")[:_MOST_ODDS] if odds[a] > 0)
         listed = "  ".join(f"{a + form.leaves[0].starts}: {odds[a]:.0%}" for a in shown)
-        return f"{line}\n  probabilities  {listed}" + f"   value {value:+.2f}" * (
-            not np.isnan(value)
-        )
+        worth = "" if np.isnan(value) else f"   value {value:+.2f}"
+        return f"{line}\n  probabilities  {listed}{worth}"
 
     def _verdict(self, table: Table, so_far: Games) -> str:
         if len(table.entrants) == 1 or table.env.layout.is_one_team:

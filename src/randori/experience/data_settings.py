@@ -6,32 +6,29 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from randori.base.errors import unknown
-from randori.base.settings import ANY_CASE, OR_NONE, Code, CountOrNone, Number, Share, Whole
+from randori.base.settings import (
+    ANY_CASE,
+    Checked,
+    Code,
+    CountOrNone,
+    Number,
+    Share,
+    TextOrNone,
+    Whole,
+)
 
 FLAGS = "split", "validation", "train"
-COLUMNS: tuple[str, ...] = (
-    "moves",
-    "result",
-    "winner",
-    "rating",
-    "weight",
-    "version",
-    "seed",
-    "check",
-)
-COLUMNS += FLAGS
+_COLUMNS = "moves", "result", "winner", "rating", "weight", "version", "seed", "check", *FLAGS
 
 
 def _named(table: Any) -> Any:
     return {str(key): each for key, each in table.items()} if isinstance(table, Mapping) else table
 
 
-class Extraction(BaseModel):
+class Extraction(Checked):
     """What is settled once the frames have been extracted."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
-    )
+    model_config = ConfigDict(validate_default=True)
 
     keep_seats: Annotated[Literal["all", "winner"], ANY_CASE] = Field(
         "all", description="Whose frames to keep from each game: all, or the winner."
@@ -42,7 +39,7 @@ class Extraction(BaseModel):
     default_rating: Number = Field(1500, description="The rating of a seat that has none.")
     frame_skip: Whole = Field(1, ge=1, le=10**6, description="Keep one in so many decisions.")
     moves_from: Whole = Field(0, ge=0, le=1, description="The number of the first move: 0 or 1.")
-    columns: dict[str, Annotated[str | None, OR_NONE]] = Field(
+    columns: dict[str, TextOrNone] = Field(
         {}, description="Your headings for the columns; none to ignore one."
     )
     converters: Annotated[dict[str, Code], BeforeValidator(_named)] = Field(
@@ -63,8 +60,8 @@ class Extraction(BaseModel):
             stem, _, seat = name.rpartition("_")
             if (name, self.columns[name]) == ("mask", None):  # A Minari dataset's.
                 continue
-            if name not in COLUMNS and not (stem in ("rating", "weight") and seat.isdecimal()):
-                raise unknown("name in `columns`:", name, [*COLUMNS, "rating_0", "weight_0"])
+            if name not in _COLUMNS and not (stem in ("rating", "weight") and seat.isdecimal()):
+                raise unknown("name in `columns`:", name, [*_COLUMNS, "rating_0", "weight_0"])
         return self
 
 

@@ -151,10 +151,8 @@ class TeamScribe:
             copies, seats = np.nonzero(cut & np.isin(range(cut.shape[1]), policy.group.seats))
             group = self._layout.place_of(policy.group.seats[0])[0]
             members = np.searchsorted(self._layout.groups[group].seats, seats)
-            memory, masks = (
-                self._memories[number][copies, seats],
-                self._masks[number][copies, seats],
-            )
+            memory = self._memories[number][copies, seats]
+            masks = self._masks[number][copies, seats]
             views, _ = policy.look(step.final_observations[group][copies, members], memory)
             if (finals := step.final_masks[group]) is not None:  # Failing that, its last will do.
                 given = finals[copies, members]

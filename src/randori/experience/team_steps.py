@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.errors import UsageError
+from randori.base.errors import require_within
 from randori.base.types import Array
 from randori.envs.teams import Slots
 from randori.experience.overview import Overview
@@ -59,11 +59,7 @@ def row_type(
 
 def require_room(kind: np.dtype[Any], rows: int, settings: str) -> None:
     """Refuse so many `rows`, which these `settings` ask for, if they could not be held at once."""
-    if (size := rows * kind.itemsize) > _MOST_BYTES:
-        raise UsageError(
-            f"The steps in hand would take {size / 2**30:,.1f} GiB, and the limit is "
-            f"{_MOST_BYTES // 2**30} GiB. Lower {settings}."
-        )
+    require_within("The steps in hand", rows * kind.itemsize, _MOST_BYTES, f"Lower {settings}.")
 
 
 def closing_rows(items: Items) -> Array:

@@ -3,30 +3,25 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Annotated
-
-from pydantic import BaseModel, ConfigDict, Field
 
 from randori.base.errors import UsageError, blaming, brief, unknown
-from randori.base.settings import Number, Settings, Share, validated
+from randori.base.settings import Checked, NotNegative, Settings, Share, validated
 from randori.base.types import State
 from randori.league import mutation
 from randori.league.matchmaking import MAIN, MAIN_EXPLOITER, find_rule
 from randori.league.roles import ROLES
 from randori.league.settings import OWN, LeagueSettings
 
-RESERVED = BEST, NASH = "best", "nash"  # After RUN#.
+_RESERVED = BEST, NASH = "best", "nash"  # After RUN#.
 _OF_MEMBERS = "latest", "last", "hard", "even", "capped", "closest", "nash", "forgotten"
 
 
-class Terms(BaseModel):
+class Terms(Checked):
     """What a lineage's table holds besides settings."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
     role: str
-    share: Annotated[Number, Field(ge=0)]
-    opponents: dict[str, Annotated[Number, Field(ge=0)]]
+    share: NotNegative
+    opponents: dict[str, NotNegative]
     reset_chance: Share
 
 
@@ -96,7 +91,7 @@ def _require_names(names: list[str]) -> None:
                 f"{brief(name)} cannot name a lineage or an outsider. Use up to 40 letters, digits "
                 "and underscores, beginning with a letter."
             )
-        if name.lower() in RESERVED or folded.count(name.lower()) > 1:
+        if name.lower() in _RESERVED or folded.count(name.lower()) > 1:
             raise UsageError(f"The name {name!r} is taken. Give the lineage or outsider another.")
 
 
@@ -117,10 +112,7 @@ def _require_opponents(terms: Terms, mains: Collection[str], league: LeagueSetti
         find_rule(rule)
         if rule.startswith("fixed:"):
             name = rule.removeprefix("fixed:")
-            known = [
-                *league.lineages,
-                *league.outsiders,
-            ]
+            known = [*league.lineages, *league.outsiders]
             if re.sub("-[0-9]+$", "", name) not in league.lineages and name not in known:
                 advice = f"Add it to `outsiders`, or choose from: {', '.join(known)}."
                 raise unknown("fixed opponent", name, known, advice)

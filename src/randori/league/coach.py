@@ -13,10 +13,9 @@ from randori.base.settings import Settings
 from randori.base.types import Array, Shard, State
 from randori.envs.shape import Env
 from randori.evaluation.games import Games, Spectator, play_games
+from randori.evaluation.variety import RandomOpenings
 from randori.experience.outcomes import outcomes
 from randori.experience.tally import Report
-from randori.maths.streams import Purpose, derive, spawn
-from randori.players.openings import Openings
 from randori.players.planner import Planner
 from randori.players.player import Entrant
 from randori.players.roster import Cast, Contender
@@ -162,9 +161,10 @@ class Coach:
         entrants = [each.seat(env) for each in task.players.values()]
         table = Table(env, entrants, places[:, self._sides.argmax(axis=0)])
         rigid = np.array([_never_samples(each) for each in entrants])[places].all(axis=1)
-        steward = _Steward(table, task.opening * rigid * (not env.layout.hidden), task.seed)
+        opener = RandomOpenings(table, task.opening * rigid * (not env.layout.hidden), task.seed)
+        steward = _Steward()
         with self._watched():
-            games = play_games(table, range(task.games), task.seed, spectators=[steward])
+            games = play_games(table, range(task.games), task.seed, spectators=[opener, steward])
         players, cut = np.resize(seated, (task.games, 2)), np.concatenate(steward.cut)[: task.games]
         steps, ended = int(games.lengths.sum()), outcomes(players, games.returns, cut, self._sides)
         report = Report(steps, steward.decisions, table.env_seconds, undescribed=task.games)
@@ -188,22 +188,14 @@ def _never_samples(entrant: Entrant) -> bool:
 
 
 class _Steward(Spectator):
-    """Begins games with their lineup's `openings` [lineup], and notes which were cut short."""
+    """Counts decisions, and notes which games were cut short."""
 
-    def __init__(self, table: Table, openings: Array, seed: int) -> None:
-        self._openings, self._lengths = Openings(table), openings
-        self._seed = derive(seed, Purpose.OPENINGS)
+    def __init__(self) -> None:
         self.cut: list[Array] = []  # [copy] for each round.
         self.decisions = 0
 
     def begin(self, table: Table, first: int) -> None:
-        copies, seats = table.seating.shape
-        self._openings.left[:] = self._lengths[(first + np.arange(copies)) % len(self._lengths)]
-        self._openings.streams.flat[:] = spawn(self._seed, copies * seats, first * seats)
-        self.cut.append(np.zeros(copies, bool))
-
-    def before(self, table: Table, decisions: list[Decision]) -> None:
-        self._openings.apply(decisions)
+        self.cut.append(np.zeros(table.env.copies, bool))
 
     def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
         playing = so_far.lengths > 0

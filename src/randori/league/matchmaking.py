@@ -12,12 +12,8 @@ from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.types import Array
 
-MAIN, MAIN_EXPLOITER, LEAGUE_EXPLOITER, OUTSIDER = (
-    "main",
-    "main_exploiter",
-    "league_exploiter",
-    "outsider",
-)
+MAIN, OUTSIDER = "main", "outsider"
+MAIN_EXPLOITER, LEAGUE_EXPLOITER = "main_exploiter", "league_exploiter"
 _HOPELESS, _EXPLOITED, _SLIPPING = 0.1, 0.3, 0.7  # Win rates.
 _ELO_REACH = 100  # A gap of this many points makes a weight e times smaller.
 

@@ -20,7 +20,7 @@ from randori.league.roles import ROLES, is_ripe
 from randori.league.settings import LeagueSettings, for_algorithm
 from randori.maths.streams import Purpose, derive
 from randori.players.roster import Contender
-from randori.runtime.source import unstarted
+from randori.runtime.source import Seeds
 from randori.toolkit.algorithm import Learner, optimisers_in, with_optimisers
 
 
@@ -185,12 +185,15 @@ class Population:
     def _found(self, name: str, charter: Charter) -> None:
         number = self.ladder.enter(Head(name, charter.terms.role))
         seed = derive(self._seed, Purpose.LEAGUE, number)
-        progress = Progress(*self._means.newborn(seed, self.start), unstarted(seed), {}, [])
+        progress = self._newborn(seed, self.start)
         served = min((each.served for each in self.lineages.values()), default=0.0)
         self.lineages[name] = Lineage(number, progress, self.start and self.start.name, served)
         self.lineages[name].warmup_steps = getattr(charter.settings, "warmup_steps", 0)
         if charter.terms.role == MAIN:
             self._freeze(name)
+
+    def _newborn(self, seed: int, start: Start | None) -> Progress:
+        return Progress(*self._means.newborn(seed, start), Seeds(seed).saved_with(), {}, [])
 
     def _freeze(self, name: str) -> str:
         lineage, charter = self.lineages[name], self.charters[name]
@@ -213,7 +216,7 @@ class Population:
         start = lead if settings.reset_to == "main" else self.start
         lineage.resets += 1
         seed = derive(self._seed, Purpose.LEAGUE, lineage.number, lineage.resets)
-        lineage.go_on_from(Progress(*self._means.newborn(seed, start), unstarted(seed), {}, []))
+        lineage.go_on_from(self._newborn(seed, start))
         lineage.parent = start and start.name
         warm_up = max(lineage.warmup_steps, getattr(settings, "warmup_steps", 0))
         lineage.warmup_steps = 0 if start is None else warm_up  # Fresh weights have no skill.
@@ -242,3 +245,8 @@ class Population:
                     f"{old.name} is already in this league as {old.player or old.role}, and that "
                     "cannot change. Add the new one under another name."
                 )
+
+
+def saved_ladder(state: State) -> tuple[Ladder, int]:
+    """The ladder in a population's `state`, and the number there of the run's own agent."""
+    return Ladder.from_state(state["ladder"]), state["lineages"][state["lead"]]["number"]

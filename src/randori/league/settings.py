@@ -24,7 +24,7 @@ from randori.base.settings import (
 from randori.base.types import State
 from randori.league.roles import ROLES
 
-MOST_LINEAGES = MOST_OUTSIDERS = 64
+_MOST_LINEAGES = _MOST_OUTSIDERS = 64
 
 
 def name_for(player: str) -> str:
@@ -88,11 +88,11 @@ class LeagueSettings(Settings):
 
     lineages: Annotated[
         dict[str, dict[str, Any]],
-        Field(min_length=1, max_length=MOST_LINEAGES),
+        Field(min_length=1, max_length=_MOST_LINEAGES),
         BeforeValidator(_tables),
     ] = Field({role: {} for role in ROLES}, description="A table for each lineage, by its name.")
     outsiders: Annotated[
-        dict[str, str], Field(max_length=MOST_OUTSIDERS), BeforeValidator(_by_name)
+        dict[str, str], Field(max_length=_MOST_OUTSIDERS), BeforeValidator(_by_name)
     ] = Field({}, description="Players to put in the pool: a list, or a table by name.")
     sides: _Sides = Field(
         None, description="The seats of each side; none for the two teams or seats."

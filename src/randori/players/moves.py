@@ -9,7 +9,7 @@ from randori.base.types import Array
 from randori.envs.forms import Form
 from randori.players.codecs import ActionCodec
 
-MOST_MOVES, MOST_COMBINED = 20_000, 1024
+_MOST_MOVES, _MOST_COMBINED = 20_000, 1024
 
 
 class Moves:
@@ -20,7 +20,7 @@ class Moves:
         if self._codec.gaussians:
             raise UsageError("A search cannot list continuous actions. Use `ppo` or `impala`.")
         self.count = math.prod(form.choices)
-        if self.count > (most := MOST_MOVES if len(form.choices) == 1 else MOST_COMBINED):
+        if self.count > (most := _MOST_MOVES if len(form.choices) == 1 else _MOST_COMBINED):
             count = f"{self.count:,}" if self.count < 10**12 else "over a trillion"
             raise UsageError(
                 f"These actions make {count} moves, and a search takes {most:,} at most. Use `ppo` "

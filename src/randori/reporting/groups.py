@@ -8,6 +8,7 @@ from pathlib import Path
 
 from randori.base import user_code
 from randori.base.plain import leaves
+from randori.base.text import shown
 from randori.evaluation.episodes import Evaluation
 from randori.reporting.history import EVALUATION, RETURN, History
 from randori.storage.run import RunRecord
@@ -109,13 +110,6 @@ def differing(groups: Sequence[Group]) -> list[str]:
         concerned = (g for g in groups if root in _OF_THE_RUN or root in g.runs[0].record.settings)
         counts[name] = len({group.facts.get(name) for group in concerned})
     return sorted((name for name in counts if counts[name] > 1), key=lambda name: -counts[name])
-
-
-def shown(value: object) -> str:
-    """A setting's value, as it would be typed."""
-    if value is None:
-        return "none"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def short(name: str) -> str:

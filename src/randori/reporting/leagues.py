@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from randori.base.text import shown
 from randori.base.types import State
 from randori.league.ladder import Ladder
 from randori.league.payoffs import FEW_GAMES
 from randori.league.pool import ABOUT
+from randori.league.population import saved_ladder
 from randori.reporting.charts import COLOURS, WIDTH, Axis
-from randori.reporting.groups import shown
 from randori.storage import checkpoints
 from randori.storage.run import MEMBERS
 
-MOST_RATED, MOST_MEMBERS = 40, 400  # Players in the standings, and in the family tree.
+_MOST_RATED, MOST_MEMBERS = 40, 400  # Players in the standings, and in the family tree.
 LANE = 44
 
 
@@ -52,9 +53,8 @@ class League(NamedTuple):
 
 def read_league(run: Path, population: State) -> League:
     """From the `population` in a checkpoint of `run`."""
-    ladder = Ladder.from_state(population["ladder"])
-    lead = population["lineages"][population["lead"]]["number"]
-    standings = ladder.standings(lead, ladder.ratings())[:MOST_RATED]
+    ladder, lead = saved_ladder(population)
+    standings = ladder.standings(lead, ladder.ratings())[:_MOST_RATED]
     players, payoffs = _payoffs(ladder, [row["player"] for row in standings])
     lanes, pool = list(population["lineages"]), ladder.names[ladder.frozen].tolist()
     abouts = [each for each in _abouts(run, pool[-MOST_MEMBERS:]) if each["lineage"] in lanes]

@@ -26,7 +26,7 @@ from randori.training.loop import CHECKPOINT_PARTS
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-MOST_RUNS = 1000
+_MOST_RUNS = 1000
 _FILMS_OF_AN_ENVIRONMENT = 3
 
 log = logging.getLogger(__name__)
@@ -99,8 +99,8 @@ def _folders(runs: PathLike | Sequence[PathLike]) -> dict[str, Path]:
                     f"{brief(name)} is not a run. Give a run's own folder, or a folder of runs."
                 )
             found.setdefault(folder.resolve(), name)
-    if not 1 <= len(found) <= MOST_RUNS:
-        raise UsageError(f"A report takes 1 to {MOST_RUNS:,} runs, not {len(found):,}.")
+    if not 1 <= len(found) <= _MOST_RUNS:
+        raise UsageError(f"A report takes 1 to {_MOST_RUNS:,} runs, not {len(found):,}.")
     return {name: folder for folder, name in found.items()}
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from randori.base.plain import leaves
+from randori.base.text import shown
 from randori.base.types import State
 from randori.maths.statistics import interquartile_interval, interquartile_mean
-from randori.reporting.groups import Group, Subject, differing, shown
+from randori.reporting.groups import Group, Subject, differing
 from randori.reporting.history import PHASES, interval_of, is_number
 
 _MOST_DIFFERENCES, _MOST_CHANGES = 60, 50

@@ -10,13 +10,14 @@ from randori.api.evaluation import Plan, Trials, table_for
 from randori.api.players import GREEDY, find_player, is_script, of_agent
 from randori.base import user_code
 from randori.base.errors import UsageError
+from randori.base.text import shown
 from randori.base.types import State
 from randori.envs.shape import Legible, Renderable
 from randori.evaluation.episodes import Evaluation, first_episode
 from randori.players.lineups import as_trained
 from randori.players.loading import agent_from
 from randori.reporting import films
-from randori.reporting.groups import Subject, short, shown
+from randori.reporting.groups import Subject, short
 from randori.storage.run import RunRecord
 
 

@@ -23,7 +23,7 @@ import cloudpickle
 from randori.base import user_code
 from randori.base.errors import UsageError
 
-MOST_BYTES = 64 * 2**20
+_MOST_BYTES = 64 * 2**20
 _MOST_FILES = 10_000
 
 
@@ -195,10 +195,10 @@ def _read(sources: Sequence[Path], extras: Sequence[str]) -> dict[str, bytes]:
     for path in (path for path in paths() if str(path) not in files):
         try:
             size += path.stat().st_size
-            if size > MOST_BYTES or len(files) >= _MOST_FILES:
+            if size > _MOST_BYTES or len(files) >= _MOST_FILES:
                 raise UsageError(
                     f"At {path}, the files for the workers pass the limit of {_MOST_FILES:,} files "
-                    f"or {MOST_BYTES // 2**20} MiB. Put large data on each node yourself."
+                    f"or {_MOST_BYTES // 2**20} MiB. Put large data on each node yourself."
                 )
             files[str(path)] = path.read_bytes()
         except OSError as error:

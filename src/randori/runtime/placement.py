@@ -5,22 +5,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from randori.base.errors import UsageError, brief, whole_number
 from randori.base.paths import user_path
 from randori.base.settings import (
     OR_NONE,
+    Checked,
     CountOrNone,
     Number,
     Positive,
     Seats,
+    TextOrNone,
     Whole,
     split,
     validated,
 )
 
-MOST_WORKERS = 10_000
+_MOST_WORKERS = 10_000
 _WORKER_BYTES = 200 * 2**20  # The least that a process with PyTorch and Ray takes.
 
 
@@ -53,10 +55,8 @@ class Role(NamedTuple):
     gpus: float
 
 
-class Options(BaseModel):
+class Options(Checked):
     """What `--cluster` sets."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     worker_cpus: _Amount = Field(1, description="CPUs that each worker asks for.")
     worker_gpus: _Amount = Field(0, description="GPUs for each worker's simulator, such as 0.25.")
@@ -77,7 +77,7 @@ class Options(BaseModel):
     metrics_workers: Seats = Field(
         None, description="The workers whose episodes the metrics describe; none for all."
     )
-    inference: Annotated[str | None, OR_NONE] = Field(
+    inference: TextOrNone = Field(
         None, description="The device of a service that acts for every worker; none for no service."
     )
     inference_cpus: _Amount = Field(1, description="CPUs that the service asks for.")
@@ -91,13 +91,7 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        for name in (
-            "worker_cpus",
-            "worker_gpus",
-            "learner_gpus",
-            "inference_cpus",
-            "inference_gpus",
-        ):
+        for name in (n for n in type(self).model_fields if n.endswith(("_cpus", "_gpus"))):
             require_amount(name, getattr(self, name) or 0)
         for name in self.model_fields_set:
             if name.startswith("inference_") and "inference" not in self.model_fields_set:
@@ -128,7 +122,7 @@ class Placement(NamedTuple):
     @classmethod
     def parse(cls, workers: Any, address: Any, cluster: Any) -> "Placement":
         """Check the user's arguments of these names."""
-        count = whole_number("workers", workers, 0, MOST_WORKERS)
+        count = whole_number("workers", workers, 0, _MOST_WORKERS)
         if not isinstance(cluster, Mapping | None):
             raise UsageError(f"`cluster` must be a dict of options, not {brief(cluster)}.")
         options = validated(Options, cluster or {}, "cluster option")

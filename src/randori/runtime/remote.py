@@ -108,7 +108,7 @@ class RemoteSource(abc.ABC):
         except RandoriError as error:  # What has been learned must be saved all the same.
             self._trouble = error
         actors = [pickle.loads(found[m]) if m in found else None for m in self._crew.members]
-        return {"seeds": self._seeds.state(), "actors": actors, "turn": self._turn}
+        return self._seeds.saved_with(actors, self._turn)
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         self._seeds, self._turn = Seeds(**state["seeds"]), state["turn"]

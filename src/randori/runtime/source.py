@@ -45,11 +45,6 @@ class Source(Protocol):
         """
 
 
-def unstarted(seed: int) -> State:
-    """The state of a source of actors that have yet to play."""
-    return {"seeds": Seeds(seed).state(), "actors": [None], "turn": 0}
-
-
 class Seeds:
     """A seed for each start of each actor, so that fresh episodes are new ones.
 
@@ -60,9 +55,13 @@ class Seeds:
     def __init__(self, seed: int, starts: Sequence[int] = ()) -> None:
         self._seed, self.starts = seed, list(starts)
 
-    def state(self) -> State:
-        """As plain data; `Seeds(**state)` brings them back."""
-        return {"seed": self._seed, "starts": list(self.starts)}
+    def saved_with(self, actors: Sequence[State | None] = (None,), turn: int = 0) -> State:
+        """The state of a source that has these seeds, which any other source of actors can take.
+
+        An actor with no episodes in progress is None. `Seeds(**state["seeds"])` brings them back.
+        """
+        seeds = {"seed": self._seed, "starts": list(self.starts)}
+        return {"seeds": seeds, "actors": list(actors), "turn": turn}
 
     def next(self, worker: int) -> int:
         """The seed for another start of `worker`."""
@@ -119,7 +118,7 @@ class LocalSource:
 
     def state(self) -> State:
         actor = self._actor.state() if self._in_play else None
-        return {"seeds": self._seeds.state(), "actors": [actor], "turn": 0}
+        return self._seeds.saved_with([actor])
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         self._seeds = Seeds(**state["seeds"])

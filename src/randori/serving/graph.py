@@ -44,11 +44,8 @@ class Graph(nn.Module):
         super().__init__()
         self._agent, self._group = agent, agent.group
         self.network: Any = agent.guide.network if isinstance(agent, Planner) else agent.network
-        observations, actions, seats = (
-            agent.group.observations,
-            agent.group.actions,
-            agent.group.seats,
-        )
+        observations, actions = agent.group.observations, agent.group.actions
+        seats = agent.group.seats
         self.inputs, self.outputs = _ports("observation", observations), _ports("action", actions)
         keys = [n for n, leaf in enumerate(observations.leaves) if leaf.path == (masks.KEY,)]
         flat = [n for n in keys if observations.leaves[n].size == sum(actions.choices)]

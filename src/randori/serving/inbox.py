@@ -159,7 +159,7 @@ class Inbox:
             counted = self._is_closed and not self._report.steps
             held = [[piece.state() for piece in each if counted] for each in self._pieces]
         own = {"held": held, "version": self._version, "row_bytes": self.row_bytes}
-        return {"seeds": self.seeds.state(), "actors": [None], "turn": 0, **own}
+        return self.seeds.saved_with() | own
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         self.seeds = Seeds(**state["seeds"])

@@ -14,7 +14,7 @@ from randori.api.players import PlayerLike
 from randori.api.rig import BaseRig, Commission
 from randori.api.trainer import Trainer
 from randori.base.errors import UsageError, brief
-from randori.base.settings import Settings
+from randori.base.settings import Settings, iteration_steps
 from randori.base.types import State
 from randori.experience.rollout import require_room
 from randori.experience.tally import Report
@@ -52,11 +52,11 @@ class ServedRig(BaseRig):
         self.base, self.settings = base, course.settings_over(base)
         layout = find_layout(cast(str, task.env), task.env_args)
         self.learner = self._new_learner(layout, self.settings, record.seed)
-        self.source = Inbox(self.agent(), _iteration_steps(self.settings), record.seed)
+        self.source = Inbox(self.agent(), iteration_steps(self.settings), record.seed)
 
     def refit(self, settings: Settings, env_changes: State) -> None:
         self.learner.retune(settings)
-        self.settings, self.source.least_steps = settings, _iteration_steps(settings)
+        self.settings, self.source.least_steps = settings, iteration_steps(settings)
 
     def evaluation_is_due(self, result: State, report: Report) -> bool:
         return False
@@ -131,7 +131,3 @@ class ServedTrainer(Trainer):
             self.save()
             desk.news = self.news(learning=False)
             log.warning("Learning is over, and the run is saved. Its agent is still being served.")
-
-
-def _iteration_steps(settings: Settings) -> int:
-    return max(settings.batch, settings.envs * settings.rollout)

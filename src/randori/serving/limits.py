@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from randori.base.settings import Positive, Whole, validated
+from randori.base.settings import Checked, Positive, Whole, validated
 
 MOST_NESTING = 200  # The JSON parser's own.
 MOST_HEADER_BYTES = 2**16  # Of those that are still unfinished after a read.
@@ -18,10 +18,8 @@ BODY_SECONDS = 30
 GRACE_SECONDS = 10  # For the requests in hand, once the server is told to stop.
 
 
-class ServerLimits(BaseModel):
+class ServerLimits(Checked):
     """The limits that `--limit` can change."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     # None is a default that depends on the spaces or the settings.
     body_bytes: Whole | None = Field(None, ge=100, le=2**30)

@@ -22,7 +22,7 @@ from randori.serving.desk import Desk
 from randori.serving.guards import BoundedHttp, Gate, is_loopback
 from randori.serving.limits import GRACE_SECONDS
 
-TOKEN = "RANDORI_TOKEN"
+_TOKEN = "RANDORI_TOKEN"
 _KEEP_ALIVE_SECONDS = 75
 
 log = logging.getLogger(__name__)
@@ -35,11 +35,11 @@ class Server:
     """
 
     def __init__(self, host: str, port: int) -> None:
-        self._token = os.fsencode(os.environ.get(TOKEN, "").strip()) or None
+        self._token = os.fsencode(os.environ.get(_TOKEN, "").strip()) or None
         self._local, host = is_loopback(host), host.removeprefix("[").removesuffix("]")
         if self._token is None and not self._local:
             raise UsageError(
-                f"Other machines could call {brief(host)}. Set the variable {TOKEN} to a long "
+                f"Other machines could call {brief(host)}. Set the variable {_TOKEN} to a long "
                 "secret, or leave --host out."
             )
         six, port = ":" in host, whole_number("port", port, 0, 65_535)

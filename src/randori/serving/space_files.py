@@ -10,14 +10,14 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from randori.api import environments
 from randori.api.configs import read_toml
 from randori.api.registries import is_space_file
 from randori.base.errors import UsageError, blaming, brief, unknown
 from randori.base.paths import user_path
-from randori.base.settings import ANY_CASE, Whole, validated
+from randori.base.settings import ANY_CASE, Checked, Whole, validated
 from randori.base.text import read_text
 from randori.base.types import Array, State
 from randori.envs import masks, spaces
@@ -31,18 +31,14 @@ _NUMBERS += "float16", "float32", "float64", "bool"
 Shape = Annotated[list[Annotated[Whole, Field(ge=1)]], Field(max_length=16)]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Group(_Table):
+class _Group(Checked):
     observation: Any
     action: Any
     masked: bool = False
-    seats: Annotated[list[Annotated[Whole, Field(ge=0, lt=_MOST_SEATS)]], Field(min_length=1)] = [0]
+    seats: list[Annotated[Whole, Field(ge=0, lt=_MOST_SEATS)]] = Field([0], min_length=1)
 
 
-class _Box(_Table):
+class _Box(Checked):
     shape: Shape | None = None
     low: Any = None
     high: Any = None
@@ -58,7 +54,7 @@ class _Box(_Table):
         return Box(low, high, shape, kind)
 
 
-class _Discrete(_Table):
+class _Discrete(Checked):
     n: Whole = Field(ge=1, le=_MOST_ENTRIES)
     start: Whole = Field(0, ge=-(10**15), le=10**15)
 
@@ -66,7 +62,7 @@ class _Discrete(_Table):
         return Discrete(self.n, start=self.start)
 
 
-class _MultiDiscrete(_Table):
+class _MultiDiscrete(Checked):
     n: list[Any]
     start: Any = 0
 
@@ -75,7 +71,7 @@ class _MultiDiscrete(_Table):
         return MultiDiscrete(counts, start=np.broadcast_to(starts, counts.shape).copy())
 
 
-class _MultiBinary(_Table):
+class _MultiBinary(Checked):
     shape: Shape
 
     def space(self) -> Space[Any]:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import json
 import logging
 import math
 import re
@@ -70,15 +69,14 @@ def read(folder: Path, parts: Iterable[str]) -> Checkpoint:
         text, tensors = (content(part + suffix) for suffix in _SUFFIXES)
         return trees.decode(text, tensors, functools.partial(shards.find, folder))
 
-    found = {part: tree(part) for part in parts}
-    return Checkpoint(folder, found)
+    return Checkpoint(folder, {part: tree(part) for part in parts})
 
 
 def write(
     folder: Path, parts: Mapping[str, State], score: float | None = None, task: int = 0
 ) -> None:
     """Make a checkpoint, which takes its name only when all of it is on the disk."""
-    aside = folder.with_name(folder.name + files.PARTIAL)
+    aside = files.partial(folder)
     stored: dict[Shard, str] = {}
 
     def store(shard: Shard) -> str:
@@ -120,15 +118,10 @@ def _read_file(folder: Path, name: str) -> bytes:
 
 
 def _read_manifest(folder: Path) -> _Manifest:
-    text = _read_file(folder, _MANIFEST)
-    try:
-        fields = json.loads(text)
-        files.require_known_format(fields["format"], folder)
-        return _Manifest.model_validate(fields)
-    except UsageError:
-        raise
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise DamagedError(folder, f"{_MANIFEST} is not valid") from None
+    manifest = files.parse_versioned(_Manifest, _read_file(folder, _MANIFEST), folder)
+    if manifest is None:
+        raise DamagedError(folder, f"{_MANIFEST} is not valid")
+    return manifest
 
 
 class Shelf:
@@ -188,7 +181,7 @@ class Shelf:
                 if folder not in best:
                     # Windows refuses while it is being read. The next call will take it.
                     with contextlib.suppress(PermissionError):
-                        folder.replace(folder.with_name(folder.name + files.PARTIAL))
+                        folder.replace(files.partial(folder))
         for leftover in self._folder.glob(f"*{files.PARTIAL}"):
             shutil.rmtree(leftover, ignore_errors=True)
 

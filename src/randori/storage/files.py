@@ -2,15 +2,20 @@
 
 import contextlib
 import itertools
+import json
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
+from pydantic import BaseModel
 
 from randori.base.errors import RandoriError, UsageError
+
+Model = TypeVar("Model", bound=BaseModel)
 
 FORMAT = 1  # Of runs and checkpoints.
 PARTIAL = ".partial"  # Ends the name of anything that is not yet, or no longer, whole.
@@ -19,20 +24,30 @@ _RESUME = "What was saved before is whole. Free some space or mend the cause, th
 TRY_AGAIN = "Free some space or mend the cause, then try again."
 
 
-def require_known_format(version: int, path: Path) -> None:
-    """Refuse what a later release wrote."""
-    if version > FORMAT:
-        raise UsageError(
-            f"{path} is in format {version}, which is newer than this Randori reads (up to "
-            f"{FORMAT}). Upgrade Randori to open it."
-        )
+def parse_versioned(model: type[Model], content: bytes, path: Path) -> Model | None:
+    """The JSON `content` of `path`, or None if it is damaged. A later release's is refused."""
+    try:
+        fields = json.loads(content)
+        if (version := fields["format"]) <= FORMAT:
+            return model.model_validate(fields)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    raise UsageError(
+        f"{path} is in format {version}, which is newer than this Randori reads (up to {FORMAT}). "
+        "Upgrade Randori to open it."
+    )
+
+
+def partial(path: Path) -> Path:
+    """The name that `path` has while it is not whole."""
+    return path.with_name(path.name + PARTIAL)
 
 
 def require_writable(path: Path) -> None:
     """Make a file's folder, and find out before any work whether it could be written."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        (trial := path.with_name(path.name + PARTIAL)).touch()
+        (trial := partial(path)).touch()
         trial.unlink()
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
@@ -78,7 +93,7 @@ def sync_folder(folder: Path) -> None:
 
 def replace_whole(path: Path, content: bytes, advice: str = _RESUME) -> None:
     """Give `path` new content in one step."""
-    aside = path.with_name(path.name + PARTIAL)
+    aside = partial(path)
     with writing(path, advice):
         write_synced(aside, content)
         rename_synced(aside, path)
@@ -95,7 +110,7 @@ def made_aside(
     if path.exists() and not (is_folder and path.is_dir() and not any(path.iterdir())):
         raise UsageError(f"{path} already exists. Choose another --out.")
     whole = path.resolve()
-    aside = whole.with_name(whole.name + PARTIAL)
+    aside = partial(whole)
 
     def remove() -> None:
         shutil.rmtree(aside, ignore_errors=True)

@@ -81,12 +81,8 @@ def is_run(folder: Path) -> bool:
 def peek_record(folder: Path) -> RunRecord | None:
     """A run's record, or None if it is missing or damaged. This needs no lock."""
     try:
-        fields = json.loads((folder / RECORD).read_bytes())
-        files.require_known_format(fields["format"], folder / RECORD)
-        return RunRecord.model_validate(fields)
-    except UsageError:
-        raise
-    except (ValueError, KeyError, TypeError, RecursionError, OSError):
+        return files.parse_versioned(RunRecord, (folder / RECORD).read_bytes(), folder / RECORD)
+    except OSError:
         return None
 
 

@@ -36,12 +36,8 @@ class Video:
 
     def write(self, frames: Iterator[Array], rate: float) -> None:
         """Write uint8 `frames` [height, width, 3], to be played at `rate` a second."""
-        aside = self._path.with_name(self._path.name + files.PARTIAL)
-        try:
-            aside.parent.mkdir(parents=True, exist_ok=True)
-            aside.touch()
-        except OSError as error:
-            raise UsageError(f"Cannot write a video at {self._path}: {error.strerror}.") from None
+        files.require_writable(self._path)
+        aside = files.partial(self._path)
         try:
             first = next(frames)
             most = MOST_FRAMES

@@ -1,7 +1,7 @@
 """What the trainer needs from an algorithm."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import torch
@@ -23,6 +23,7 @@ class Lesson:
     trained_steps: int  # Decisions learned from, each counted once however many epochs saw it.
     updates: int  # Optimiser steps.
     metrics: dict[str, float | None]
+    _: KW_ONLY
     # The metrics of each policy by its seats, if there are several.
     policies: dict[tuple[int, ...], dict[str, float | None]] = field(default_factory=dict)
     fields: State = field(default_factory=dict)  # More plain data for the result.

@@ -26,6 +26,10 @@ from randori.base.settings import (
 )
 from randori.players.design import Design
 
+Activation = Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE]
+Memory = Annotated[Literal["none", "lstm", "gru"], ANY_CASE, NONE_AS_WORD]
+ImageSize = Annotated[Annotated[Whole, Field(ge=8, le=1024)] | None, OR_NONE]
+
 
 class AgentSettings(Settings):
     """A schedule is one number, or a list of them spread evenly over `schedule_steps`."""
@@ -58,21 +62,17 @@ class AgentSettings(Settings):
         description="Each training episode opens with up to this many random steps.",
     )
     hidden: Widths = Field((64, 64), description="Widths of the hidden layers.")
-    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = Field(
+    activation: Activation = Field(
         "tanh", description="tanh, relu, elu, gelu or silu. The first two are fused."
     )
     shared_network: bool = Field(False, description="Policy and value share their hidden layers.")
-    memory: Annotated[Literal["none", "lstm", "gru"], ANY_CASE, NONE_AS_WORD] = Field(
-        "none", description="none, lstm or gru."
-    )
+    memory: Memory = Field("none", description="none, lstm or gru.")
     memory_size: Whole = Field(64, ge=1, le=4096, description="Units of the LSTM or GRU.")
     sequence: Whole = Field(
         32, ge=1, description="Greatest length of the sequences that memory is trained on."
     )
     frames: Whole = Field(1, ge=1, le=64, description="Latest observations that the agent sees.")
-    image_size: Annotated[Annotated[Whole, Field(ge=8, le=1024)] | None, OR_NONE] = Field(
-        None, description="Resize images to a square with this side."
-    )
+    image_size: ImageSize = Field(None, description="Resize images to a square with this side.")
     greyscale: bool = Field(False, description="Turn colour images grey.")
     encoder: Code = Field(None, description="Your module from observations to features.")
     encoder_args: Arguments = Field({}, description="Arguments for `encoder`.")

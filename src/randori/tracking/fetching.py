@@ -22,7 +22,7 @@ from randori.storage.run import is_run, shelf_of
 from randori.tracking.services import SERVICES, service
 from randori.tracking.tracker import Stored
 
-MOST_RUNS = 1000
+_MOST_RUNS = 1000
 _PINNED = re.compile(r"(\w+):([^?]+)@([0-9]+-[0-9a-f]{8}|v[0-9]+)")
 
 log = logging.getLogger(__name__)
@@ -44,14 +44,14 @@ def pin(name: str) -> list[str]:
     if place.endswith(("#best", "#all")):
         raise UsageError("A tracker gives only a run's latest agent. Leave out the # and the rest.")
     with _asking(kind):
-        found = service(kind).search(place, where, MOST_RUNS + 1)
+        found = service(kind).search(place, where, _MOST_RUNS + 1)
     if not found:
         raise UsageError(
             f"{brief(name)} has no run with a checkpoint. Check any filter, and train with "
             "--set track_checkpoints=true."
         )
-    if len(found) > MOST_RUNS:
-        raise UsageError(f"{brief(name)} has over {MOST_RUNS:,} runs. Pick fewer, with ?FILTER.")
+    if len(found) > _MOST_RUNS:
+        raise UsageError(f"{brief(name)} has over {_MOST_RUNS:,} runs. Pick fewer, with ?FILTER.")
     return [f"{kind}:{each.run}@{each.version}" for each in found]
 
 
@@ -81,7 +81,7 @@ def fetch(name: str) -> Path:
 
 
 def _download(kind: str, stored: Stored, folder: Path) -> None:
-    aside = folder.with_name(folder.name + files.PARTIAL)
+    aside = files.partial(folder)
     for stale in (aside, folder):
         shutil.rmtree(stale, ignore_errors=True)
     aside.mkdir()

@@ -105,9 +105,8 @@ def search(place: str, where: str, most: int) -> list[Stored]:
 
 def download(stored: Stored, into: Path) -> None:
     path = f"agents/{stored.version}"
-    for each in Path(
-        _client(may_create=False).download_artifacts(stored.run, path, str(into))
-    ).iterdir():
+    fetched = _client(may_create=False).download_artifacts(stored.run, path, str(into))
+    for each in Path(fetched).iterdir():
         each.rename(into / each.name)
     for emptied in (path, "agents"):
         (into / emptied).rmdir()
@@ -144,7 +143,7 @@ def _client(may_create: bool = True) -> Any:
         return mlflow.MlflowClient()
     name = address.removeprefix("sqlite:///").partition("?")[0]
     file = Path(name if Path(name).exists() else unquote(name))
-    unready = file.with_name(file.name + files.PARTIAL)
+    unready = files.partial(file)
     if not may_create and not file.is_file():
         raise UsageError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI.")
     if file.is_file() and not unready.exists():

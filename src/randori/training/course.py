@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from randori.base.errors import UsageError
+from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings, overlaid
 from randori.base.types import State
 
@@ -71,13 +71,11 @@ def check_stages(base: Settings) -> None:
     """Refuse a mistake in any stage before the first one begins."""
     latest = 0
     for index, stage in enumerate(base.stages):
-        try:
+        with blaming(f"Stage {index + 1}"):
             _check_thresholds(stage, is_last=index == len(base.stages) - 1, latest=latest)
             if "stages" in stage or not isinstance(stage.get("env_args", {}), dict):
                 raise UsageError("It may hold settings, thresholds, and a table of `env_args`.")
             Course(index).settings_over(base)
-        except UsageError as error:
-            raise UsageError(f"Stage {index + 1}: {error}") from None
         latest = stage.get("until_steps", latest)
 
 

@@ -1,32 +1,32 @@
 """The settings of cloning and distillation."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
 from randori.base.errors import UsageError
 from randori.base.settings import (
-    OR_NONE,
     CountOrNone,
     Number,
     Positive,
     PositiveOrNone,
     PositiveSchedule,
     Schedule,
+    TextOrNone,
     Whole,
 )
 from randori.experience.data_settings import Dealing, Extraction
 from randori.toolkit import PolicySettings
 
 # A teacher never runs out, so only a budget ends its lessons.
-WITH_A_TEACHER = {"rollout": 64, "epochs": 4, "lr": (3e-3, 1e-4), "budget": 300_000}
-WITH_A_TEACHER["schedule_steps"] = WITH_A_TEACHER["budget"]
+_WITH_A_TEACHER = {"rollout": 64, "epochs": 4, "lr": (3e-3, 1e-4), "budget": 300_000}
+_WITH_A_TEACHER["schedule_steps"] = _WITH_A_TEACHER["budget"]
 FOR_DATA = *Extraction.model_fields, *Dealing.model_fields, "temperature", "patience"
 
 
 class ImitationSettings(Dealing, Extraction, PolicySettings):
-    """The defaults are for data. `WITH_A_TEACHER` replaces some."""
+    """The defaults are for data. `_WITH_A_TEACHER` replaces some."""
 
     fixed: ClassVar[tuple[str, ...]] = (*PolicySettings.fixed, *Extraction.model_fields)
     acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
@@ -39,9 +39,7 @@ class ImitationSettings(Dealing, Extraction, PolicySettings):
     max_grad_norm: PositiveOrNone = PolicySettings._with_default("max_grad_norm", 2.0)
     initial_std: Positive = PolicySettings._with_default("initial_std", 0.5)
 
-    teacher: Annotated[str | None, OR_NONE] = Field(
-        None, description="A player to distil, in place of --data."
-    )
+    teacher: TextOrNone = Field(None, description="A player to distil, in place of --data.")
     epochs: Whole = Field(
         500, ge=1, description="Most passes over the data; with a teacher, passes over each batch."
     )
@@ -66,7 +64,7 @@ class ImitationSettings(Dealing, Extraction, PolicySettings):
             if settings.temperature != 1 and settings.network is not None:
                 raise UsageError("`temperature` cannot reach into your `network`. Leave it out.")
             return settings
-        return super().parse(WITH_A_TEACHER | dict(values))
+        return super().parse(_WITH_A_TEACHER | dict(values))
 
     def revised(self, changes: Mapping[str, Any], moved_code: bool = False) -> Self:
         new = super().revised(changes, moved_code)

@@ -8,6 +8,8 @@ from pydantic import Field, model_validator
 from randori.base.settings import (
     ANY_CASE,
     Code,
+    Megabytes,
+    NotNegative,
     Number,
     Positive,
     PositiveSchedule,
@@ -56,12 +58,10 @@ class MBMPOSettings(PolicySettings):
     )
     reward_function: Code = Field(None, description="Your function, in place of learned rewards.")
     ending_function: Code = Field(None, description="Your function, in place of learned endings.")
-    reward_tolerance: Annotated[Number, Field(ge=0)] = Field(
+    reward_tolerance: NotNegative = Field(
         1e-3, description="`reward_function` may miss by this, plus this share of the reward."
     )
-    replay_megabytes: Annotated[Positive, Field(le=2**20)] = Field(
-        128, description="Room for the latest real steps, in MiB."
-    )
+    replay_megabytes: Megabytes = Field(128, description="Room for the latest real steps, in MiB.")
     replay_fill: Whole = Field(200, ge=2, description="Real steps before learning begins.")
     earlier_tasks: bool = Field(
         False, description="Fit to real steps from before a change of the environment, too."

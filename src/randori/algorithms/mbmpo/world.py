@@ -12,6 +12,7 @@ from randori.algorithms.mbmpo.real import step_type
 from randori.algorithms.mbmpo.rules import Rules
 from randori.algorithms.mbmpo.settings import MBMPOSettings
 from randori.base.errors import UsageError
+from randori.base.settings import iteration_steps
 from randori.base.types import Array, State
 from randori.envs.shape import Group
 from randori.experience.replay import Items, Replay, capacity
@@ -51,7 +52,7 @@ class World:
     def retune(self, settings: MBMPOSettings) -> None:
         """Go on with `settings`, or raise `UsageError`."""
         room = capacity(self._replay.rows.dtype, _limits(settings)[1])
-        needed = max(settings.replay_fill, settings.batch, settings.envs * settings.rollout)
+        needed = max(settings.replay_fill, iteration_steps(settings))
         if room < needed:
             raise UsageError(
                 f"A replay of {settings.replay_megabytes:g} MiB holds {room:,} steps of this "

@@ -167,10 +167,8 @@ class QMIXLearner:
     def _require_room(self, settings: QMIXSettings) -> None:
         needed = max(settings.replay_fill, settings.sequence + 1)
         require_capacity(self._kind, settings.replay_megabytes, needed)
-        rows = settings.minibatch * (settings.sequence + 1)
-        require_room(
-            self._kind, 4 * rows, "`minibatch` or `sequence`"
-        )  # With what is made of them.
+        rows = 4 * settings.minibatch * (settings.sequence + 1)  # With what is made of them.
+        require_room(self._kind, rows, "`minibatch` or `sequence`")
 
 
 def _limits(settings: QMIXSettings) -> tuple[int, int]:

@@ -58,10 +58,8 @@ def loss_and_terms(
     if ahead.shape[1] > 1:  # Each member estimates the same return, so one can stand for another.
         present = np.bincount(places, minlength=ahead.size).reshape(ahead.shape) > 0
         ahead = np.where(present, ahead, ahead.mean(axis=1, where=present, keepdims=True))
-    rewards, trace = (
-        paid(items, settings.max_reward) / unit,
-        (settings.gamma, settings.trace_lambda),
-    )
+    rewards = paid(items, settings.max_reward) / unit
+    trace = settings.gamma, settings.trace_lambda
     targets = np.stack([lambda_returns(items, rewards, a, *trace) for a in ahead.T], axis=1)
     targets, real = targets.astype(np.float32), ~closing_rows(items)
 
@@ -73,6 +71,5 @@ def loss_and_terms(
         targets=tensor(ahead.mean(axis=1)[rows[acted]]),  # Of the best actions, not those taken.
     )
     means = predictions.mean().item() * unit, float(aims.mean()) * unit
-    return td_loss + _OWN_VALUE_WEIGHT * value_loss, Terms(
-        td_loss.item(), value_loss.item(), *means
-    )
+    terms = Terms(td_loss.item(), value_loss.item(), *means)
+    return td_loss + _OWN_VALUE_WEIGHT * value_loss, terms

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from randori.base.settings import (
     ANY_CASE,
     NONE_AS_WORD,
+    Megabytes,
     Positive,
     PositiveOrNone,
     PositiveSchedule,
@@ -15,7 +16,7 @@ from randori.base.settings import (
     Widths,
     split,
 )
-from randori.toolkit.policy_settings import TeamSettings
+from randori.toolkit.policy_settings import Activation, Memory, TeamSettings
 
 _default = TeamSettings._with_default
 _Chances = Annotated[tuple[Share, ...], Field(min_length=1, max_length=100), BeforeValidator(split)]
@@ -35,13 +36,9 @@ class QMIXSettings(TeamSettings):
     lr: PositiveSchedule = _default("lr", (2e-3, 3e-4))
     max_grad_norm: PositiveOrNone = _default("max_grad_norm", 10.0)
     hidden: Widths = _default("hidden", (64,))
-    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = _default(
-        "activation", "relu"
-    )
+    activation: Activation = _default("activation", "relu")
     shared_network: bool = _default("shared_network", True)
-    memory: Annotated[Literal["none", "lstm", "gru"], ANY_CASE, NONE_AS_WORD] = _default(
-        "memory", "gru"
-    )
+    memory: Memory = _default("memory", "gru")
     sequence: Whole = Field(
         64, ge=1, le=10_000, description="A longer episode is replayed in pieces of this length."
     )
@@ -66,9 +63,7 @@ class QMIXSettings(TeamSettings):
     replay_games: Whole = Field(
         5000, ge=1, description="Latest episodes, or pieces of long ones, that the replay keeps."
     )
-    replay_megabytes: Annotated[Positive, Field(le=2**20)] = Field(
-        512, description="The replay's greatest size, in MiB."
-    )
+    replay_megabytes: Megabytes = Field(512, description="The replay's greatest size, in MiB.")
     replay_fill: Whole = Field(
         1000, ge=1, description="Steps in the replay before learning begins."
     )

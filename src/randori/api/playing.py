@@ -1,0 +1,45 @@
+"""`randori play`, by name."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from randori.api import environments
+from randori.api.environments import EnvLike
+from randori.api.evaluation import MOST_EPISODES
+from randori.api.players import PlayerLike, find_for, find_player
+from randori.base.errors import UsageError, whole_number
+from randori.evaluation.episodes import Evaluation, play_lot, summarise
+from randori.evaluation.onlooker import Onlooker
+from randori.maths.streams import MOST_SEED
+from randori.players.lineups import against
+from randori.players.table import Table
+
+
+def play(
+    env: EnvLike,
+    player: PlayerLike,
+    *,
+    games: int,
+    seed: int,
+    greedy: bool,
+    simulations: int | None,
+    seats: Sequence[int] | None,
+    env_args: Mapping[str, Any],
+    trust_code: bool,
+) -> Evaluation:
+    """A person's games against `player`. The person takes `seats`, or else each seat in turn."""
+    seed = whole_number("seed", seed, 0, MOST_SEED)
+    games = whole_number("games", games, most=MOST_EPISODES)
+    found = find_for(env, env_args, player, simulations, trust_code)
+    with environments.opened_to_play(env, games, env_args, shown=True) as one:
+        if one.layout.seats == 1 and found.is_human:
+            table = Table(one, [found.seat(one)])
+        elif one.layout.seats == 1:
+            raise UsageError(
+                "This environment has one seat. Play it yourself by naming `human`, or watch a "
+                "player with `randori eval --render`."
+            )
+        else:
+            pair = [find_player("human").seat(one), found.seat(one, greedy)]
+            table = Table(one, pair, against(one.layout, pair, seats))
+        return summarise(table, [play_lot(table, range(games), seed, None, None, [Onlooker()])])

@@ -141,6 +141,8 @@ class Coach:
             report.facing = set()
             for fragment in fragments:
                 report.absorb(fragment.report)
+            if lessons[-1].trouble is not None:  # The loop raises it, once the turn is booked.
+                break
         lesson = replace(
             lessons[-1],
             trained_steps=sum(each.trained_steps for each in lessons),

@@ -42,7 +42,7 @@ class ResultsFile:
             writer.writerow(map(_as_text, columns))
             writer.writerows([_as_text(row.get(name)) for name in columns] for row in rows)
             text = table.getvalue()
-        files.replace_whole(self.path, text.encode(errors="backslashreplace"))
+        files.replace_whole(self.path, text.encode(errors="backslashreplace"), files.TRY_AGAIN)
 
 
 def _rows(results: State) -> Iterator[State]:

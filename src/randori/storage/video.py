@@ -49,7 +49,7 @@ class Video:
             (_write_gif if self._kind == ".gif" else _write_mp4)(aside, pictures, rate)
             if next(frames, None) is not None:
                 log.warning("The video stops at its limit of %s frames.", f"{most:,}")
-            with files.writing(self._path):
+            with files.writing(self._path, files.TRY_AGAIN):
                 aside.replace(self._path)
         finally:
             aside.unlink(missing_ok=True)
@@ -59,7 +59,7 @@ def _write_gif(path: Path, pictures: Iterator[Image.Image], rate: float) -> None
     stride = int(-(-rate // _FASTEST_GIF))
     shown = itertools.islice(pictures, 0, None, stride)
     first, *rest = (each.quantize(method=Image.Quantize.FASTOCTREE) for each in shown)
-    with files.writing(path):
+    with files.writing(path, files.TRY_AGAIN):
         milliseconds = min(round(100 * stride / rate) * 10, 60_000)
         first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
 
@@ -67,7 +67,11 @@ def _write_gif(path: Path, pictures: Iterator[Image.Image], rate: float) -> None
 def _write_mp4(path: Path, pictures: Iterator[Image.Image], rate: float) -> None:
     import av
 
-    with files.writing(path), path.open("wb") as file, av.open(file, "w", "mp4") as container:
+    with (
+        files.writing(path, files.TRY_AGAIN),
+        path.open("wb") as file,
+        av.open(file, "w", "mp4") as container,
+    ):
         stream = container.add_stream("h264", Fraction(rate).limit_denominator(1000))
         for number, picture in enumerate(pictures):
             # The colour format that every player reads needs even sides.

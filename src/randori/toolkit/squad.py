@@ -13,7 +13,7 @@ from randori.envs.teams import teamed
 from randori.maths.streams import Purpose, derive
 from randori.players.squad import joined
 from randori.toolkit.agents import policy_groups, saved_policies
-from randori.toolkit.algorithm import Algorithm, Learner, Lesson, finished
+from randori.toolkit.algorithm import Algorithm, Learner, Lesson, announce_new_task, finished
 from randori.toolkit.policy_settings import PolicySettings
 
 
@@ -65,7 +65,13 @@ class SquadLearner:
             metrics={name: float(np.mean(v)) if v else None for name, v in gathered.items()},
             policies=dict(zip(self._seats, (lesson.metrics for lesson in lessons), strict=True)),
             fields=lessons[0].fields,
+            trouble=next((each.trouble for each in lessons if each.trouble is not None), None),
         )
+
+    def begin_task(self) -> None:
+        """Tell each learner that wants to know."""
+        for learner in self._learners:
+            announce_new_task(learner)
 
     def retune(self, settings: Any) -> None:
         for learner in self._learners:

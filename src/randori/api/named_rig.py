@@ -9,8 +9,8 @@ from typing import Any
 
 from randori.api import environments, registries
 from randori.api.rig import BaseRig, Commission
+from randori.api.sides import teams_for
 from randori.api.stand import Blueprint, Fitting, Stand, require_copies
-from randori.api.teams import teams_for
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.types import State

@@ -1,28 +1,27 @@
-"""Finds a game's two opposed sides, or says why it has none."""
+"""Settles who plays with whom: a run's teams, and a league's two opposed sides."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Sequence
 
 import numpy as np
 
+from randori.api.probing import always_cancel, are_paid_alike
 from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.base.types import Array
-from randori.envs.shape import Env, Layout, Pausable
+from randori.envs.shape import Env, Layout, Teams
 from randori.envs.teams import teamed
-from randori.experience.outcomes import margins, outcomes
-from randori.players.player import Entrant
-from randori.players.scripts import RandomPlayer
-from randori.players.table import Table
+from randori.players.lineups import sides as own_sides
+from randori.toolkit.policy_settings import AgentSettings, TeamSettings
 
-_MOST_STEPS, ENOUGH_GAMES = 2000, 20  # Of random play.
+log = logging.getLogger(__name__)
 
 
 def opposed_sides(env: Env, given: Sequence[Sequence[int]] | None, settings: Settings) -> Array:
     """[2, seat] true where each side sits. This disturbs any game in `env`."""
     layout = teamed(env.layout, getattr(settings, "teams", None))
     sides = _sides(layout, given or (layout.teams if len(layout.teams) == 2 else None))
-    if layout.cooperative or _are_paid_alike(env, sides):
+    if layout.cooperative or are_paid_alike(env, sides):
         raise UsageError(
             "A league needs two opposed sides, and in this game both are always paid alike. Use "
             "`randori train`, or name other `sides`."
@@ -51,24 +50,34 @@ def _sides(layout: Layout, given: Sequence[Sequence[int]] | None) -> Array:
     return np.array([np.isin(range(seats), side) for side in (first, second)])
 
 
-def _are_paid_alike(env: Env, sides: Array) -> bool:
-    """Whether random play pays something in many games, and never sets the sides apart."""
-    players, cut = np.zeros((1, 2)), np.zeros(1, bool)
-    games = itertools.islice(paid_games(env), ENOUGH_GAMES)
-    level = (not margins(outcomes(players, each[None], cut, sides)).any() for each in games)
-    return sum(itertools.takewhile(bool, level)) == ENOUGH_GAMES
+def teams_for(env: Env, settings: Settings, opposed: bool, league: Array | None) -> Teams | None:
+    """The teams that a run must add to `settings`, if any. This disturbs any game in `env`.
 
-
-def paid_games(env: Env) -> Iterator[Array]:
-    """The returns [seat] of those random games in which anyone was paid."""
-    table = Table(env, [Entrant("random", RandomPlayer(env))])
-    table.reset(0)
-    if isinstance(env, Pausable):  # Spread over many copies, the steps might finish no game.
-        env.pause(np.arange(env.copies) > 0)
-    returns = np.zeros(table.seating.shape)
-    for _ in range(_MOST_STEPS):
-        table.choose()
-        step = table.advance()
-        returns += step.rewards
-        yield from returns[step.finished & returns.any(axis=1)]
-        returns[step.finished] = 0
+    It is `opposed` if it has an opponent. In a `league`, that is who sits on its two sides.
+    """
+    if not isinstance(settings, AgentSettings):
+        return None
+    layout, together = teamed(env.layout, settings.teams), isinstance(settings, TeamSettings)
+    sides = own_sides(layout, settings.seats) if opposed and league is None else league
+    if layout.teams:
+        for team in layout.teams if together and sides is not None else ():
+            if (sides[:, team] != sides[:, team[:1]]).any():  # type: ignore[index]
+                raise UsageError(
+                    f"The team {list(team)} would be split between the agent and its opponent. "
+                    "Begin a run whose `teams` each lie on one side."
+                )
+        return None
+    if sides is not None:
+        both = [sides[0], ~sides[0]] if len(sides) == 1 else sides
+        found = tuple(tuple(np.flatnonzero(side).tolist()) for side in both)
+        return found if together or (league is not None and layout.seats > 2) else None
+    if not together:
+        return None
+    if not layout.is_one_team:
+        if always_cancel(env):
+            raise UsageError(
+                "These seats are rivals: their rewards add up to 0, so as one team they would "
+                'learn nothing. Say who plays with whom, as in --set "teams=[[0], [1]]".'
+            )
+        log.warning("All %d seats are one team. If some are rivals, set `teams`.", layout.seats)
+    return (tuple(range(layout.seats)),)

@@ -9,6 +9,7 @@ import numpy as np
 from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.envs.shape import Pausable
+from randori.experience.outcomes import lead
 from randori.maths.streams import Purpose, derive
 from randori.players.table import Decision, Table
 
@@ -42,7 +43,7 @@ class Games:
     def outcomes(self) -> Array:
         """[episode] 1, 0 or -1 as its seats were paid more, the same or less, on average."""
         own, others = (self.returns.mean(axis=1, where=side) for side in (self.own, ~self.own))
-        return np.where(np.isclose(own, others, rtol=1e-9, atol=0), 0, np.sign(own - others))
+        return np.asarray(np.sign(lead(own, others)))
 
     def record(self) -> dict[str, int]:
         """Its wins, draws and losses."""

@@ -22,5 +22,9 @@ def outcomes(players: Array, returns: Array, cut: Array, sides: Array) -> Array:
 
 def margins(games: Array) -> Array:
     """[game] half of the first side's lead: its return, in a game whose returns add up to 0."""
-    first, second = games["returns"].T
-    return np.where(np.abs(first - second) <= 1e-9 * np.abs(second), 0, (first - second) / 2)
+    return lead(*games["returns"].T) / 2
+
+
+def lead(first: Array, second: Array) -> Array:
+    """By how much the `first` returns are above the `second`. What rounding could explain is 0."""
+    return np.where(np.abs(first - second) <= 1e-9 * np.abs(second), 0, first - second)

@@ -1,24 +1,19 @@
 """A queue that any Ray task or actor can use."""
 
 import contextlib
-import io
 import math
 import numbers
-import pickle
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from queue import Empty, Full
 from typing import Any, NamedTuple, Self
 
-import cloudpickle
-
 from randori.base.errors import RandoriError, UsageError, brief, whole_number
 from randori.runtime import cluster
 from randori.runtime.depot import AGAIN, Depot
 from randori.runtime.placement import Placement
-
-_PLAIN = frozenset({int, float, bool, str, type(None)})
+from randori.runtime.sealing import seal, unseal
 
 
 class SetAside(NamedTuple):
@@ -73,7 +68,7 @@ class Queue:
         self, items: Iterable[Any], block: bool = True, timeout: float | None = None
     ) -> None:
         """Add all of `items` side by side, or none of them."""
-        patience, sealed = _patience(block, timeout), _seal(items)
+        patience, sealed = _patience(block, timeout), seal(items)
         self._require_possible(len(sealed), block)
         if not self._call("put", sealed, patience):
             raise Full
@@ -84,11 +79,11 @@ class Queue:
         """Remove and return the oldest `num_items` items, or none of them."""
         patience, count = _patience(block, timeout), whole_number("num_items", num_items, 0)
         self._require_possible(count, block)
-        return [_unseal(each) for each in self._ask("take", patience, count)]
+        return [unseal(each) for each in self._ask("take", patience, count)]
 
     async def put_async(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         """`put`, for an async actor, whose other calls go on meanwhile."""
-        if not await self._call_async("put", _seal([item]), _patience(block, timeout)):
+        if not await self._call_async("put", seal([item]), _patience(block, timeout)):
             raise Full
 
     async def get_async(self, block: bool = True, timeout: float | None = None) -> Any:
@@ -96,7 +91,7 @@ class Queue:
         left = _countdown(_patience(block, timeout))
         while (answer := await self._call_async("take", 1, next(left))) == AGAIN:
             pass
-        return _unseal(_found(answer)[0])
+        return unseal(_found(answer)[0])
 
     def put_nowait(self, item: Any) -> None:
         """`put` without blocking."""
@@ -123,11 +118,11 @@ class Queue:
         ticket, sealed, attempt = self._ask(
             "lease", _patience(block, timeout), float(seconds), None
         )
-        return Lease(self, ticket, _unseal(sealed), attempt, float(seconds))
+        return Lease(self, ticket, unseal(sealed), attempt, float(seconds))
 
     def set_aside(self) -> list[SetAside]:
         """The items that used up their attempts, oldest first."""
-        return [SetAside(_unseal(item), *rest) for item, *rest in self._call("set_aside")]
+        return [SetAside(unseal(item), *rest) for item, *rest in self._call("set_aside")]
 
     def shutdown(self) -> None:
         """Drop the items, and end the queue's process. Any call then raises `RandoriError`."""
@@ -233,59 +228,3 @@ def _patience(block: bool, timeout: Any) -> float | None:
     if not block:
         return 0
     return None if timeout is None or math.isinf(timeout) else float(timeout)
-
-
-def _seal(items: Iterable[Any]) -> list[Any]:
-    """Pickle `items` here, so that the queue's process need not import what they are made of."""
-    items = list(items)
-    sealer = None if _PLAIN.issuperset(map(type, items)) else _Sealer()
-    return items if sealer is None else [sealer.seal(item) for item in items]
-
-
-def _unseal(sealed: Any) -> Any:
-    if type(sealed) is not list:
-        return pickle.loads(sealed) if type(sealed) is bytes else sealed
-    data, *handles = sealed
-    reader = _Reader(io.BytesIO(data))
-    reader.handles = handles
-    return reader.load()
-
-
-def _handle(number: int) -> Any:
-    """Stands in a pickle for one of the handles that travel beside it."""
-    raise pickle.UnpicklingError("The item's handles are missing.")
-
-
-class _Sealer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves Ray's references and actor handles out, since Ray must see them to keep them alive."""
-
-    def __init__(self) -> None:
-        ray = cluster.library()
-        self._kinds = ray.ObjectRef, ray.actor.ActorHandle
-        self._file = io.BytesIO()
-        super().__init__(self._file)
-
-    def seal(self, item: Any) -> bytes | list[Any]:
-        """The pickle of `item`, in a list with its handles if it has any."""
-        self._handles: list[Any] = []
-        self._file.seek(0)
-        self._file.truncate()
-        self.clear_memo()
-        self.dump(item)
-        data = self._file.getvalue()
-        return [data, *self._handles] if self._handles else data
-
-    def reducer_override(self, thing: Any) -> Any:
-        if not isinstance(thing, self._kinds):
-            return super().reducer_override(thing)
-        self._handles.append(thing)
-        return _handle, (len(self._handles) - 1,)
-
-
-class _Reader(pickle.Unpickler):
-    handles: list[Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _handle.__name__):
-            return self.handles.__getitem__
-        return super().find_class(module, name)

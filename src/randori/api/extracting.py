@@ -12,7 +12,7 @@ from typing import Any
 from randori.api import environments, registries
 from randori.api.configs import ConfigLike, read_config
 from randori.api.environments import EnvLike
-from randori.api.recording import find_function
+from randori.api.naming import find_function
 from randori.base.errors import UsageError
 from randori.base.paths import user_path
 from randori.base.settings import gather_dotted, validated
@@ -38,14 +38,6 @@ class Extracted:
     skipped: int
     training_frames: int
     validation_frames: int
-
-    @classmethod
-    def of(cls, found: store.Store, name: str) -> "Extracted":
-        """The counts of `found`."""
-        manifest = found.manifest
-        sides = manifest.training, manifest.validation
-        frames = (sum(sum(entry.frames) for entry in side) for side in sides)
-        return cls(name, manifest.replays, manifest.skipped, *frames)
 
     def __str__(self) -> str:
         text = (
@@ -79,7 +71,15 @@ def extract(
     placement, folder = Placement.parse(workers, address, cluster), user_path(out)
     where = find_data(data), options, placement, trust_code
     found = extract_into(folder, env, env_args or {}, *where)
-    return Extracted.of(found, str(folder))
+    return counts_of(found, str(folder))
+
+
+def counts_of(found: store.Store, name: str) -> Extracted:
+    """What `found`, which goes by this `name`, holds."""
+    manifest = found.manifest
+    sides = manifest.training, manifest.validation
+    frames = (sum(sum(entry.frames) for entry in side) for side in sides)
+    return Extracted(name, manifest.replays, manifest.skipped, *frames)
 
 
 def find_data(data: str | os.PathLike[str]) -> Path:

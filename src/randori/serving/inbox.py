@@ -13,8 +13,9 @@ from randori.experience.rollout import Rollout
 from randori.experience.tally import Report
 from randori.experience.trails import Piece, Rows, Trail
 from randori.players.agent import Agent
+from randori.players.loading import agent_from
 from randori.players.player import Choice, Turn
-from randori.players.squad import agent_from, policies_of
+from randori.players.squad import policies_of
 from randori.runtime.source import Errands, Gauges, Seeds
 
 _QUEUED_ITERATIONS = 8
@@ -158,7 +159,7 @@ class Inbox:
             counted = self._is_closed and not self._report.steps
             held = [[piece.state() for piece in each if counted] for each in self._pieces]
         own = {"held": held, "version": self._version, "row_bytes": self.row_bytes}
-        return {"seeds": self.seeds.state(), "actors": [None], "turn": 0, **own}
+        return self.seeds.saved_with() | own
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         self.seeds = Seeds(**state["seeds"])

@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
-from randori.api import environments
+from randori.api import environments, registries
 from randori.api.algorithms import find_algorithm
 from randori.api.environments import EnvLike
 from randori.api.players import Candidate
@@ -18,6 +19,9 @@ from randori.experience.watching import Measure
 from randori.players.player import Entrant
 from randori.players.roster import Cast, Contest, Roster
 from randori.players.squad import policies_of
+from randori.runtime import cluster
+from randori.runtime.parcels import is_installed
+from randori.runtime.spread import Spread, can_spread
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Blueprint:
     opponent: Candidate | None
     teachers: Mapping[str, Candidate] = field(default_factory=dict)  # As settings name them.
     contest: Contest | None = None  # In a league, in place of an opponent.
+    meddled: bool = True  # Whether other code of the user's runs beside their environment.
 
     def build(self, values: State, env_changes: State, inference: Inference | None) -> "Stand":
         """A stand with an actor, for the settings with these `values`."""
@@ -77,10 +82,14 @@ class Stand:
             name for name, new in env_changes.items() if self._env_changes.get(name, ...) != new
         }
         reopen = settings.envs != env.copies or not changed <= environments.adjustable(env)
+        reopen |= old is not None and settings.env_processes != old.env_processes
         with contextlib.ExitStack() as held:
+            if old is None and not reopen:
+                env = self._spread(env, settings, env_changes, self._held)
             if reopen:
                 env = self.open_alike(settings.envs, env_changes, held)
                 require_copies(env, settings)
+                env = self._spread(env, settings, env_changes, held)
                 roster = self._new_roster(env)
             if reopen or any(getattr(settings, n) != getattr(old, n, ...) for n in settings.acting):
                 actor = self._actor(env, settings, roster)
@@ -121,6 +130,28 @@ class Stand:
         """Close the environment."""
         self._held.close()
 
+    def _spread(
+        self, env: Env, settings: Settings, changes: State, held: contextlib.ExitStack
+    ) -> Env:
+        """`env`, in as many processes as the settings call for and it can bear."""
+        plan, processes = self._blueprint, settings.env_processes
+        if processes == 1:
+            return env
+        if not can_spread(env):
+            if processes is None:
+                return env
+            raise UsageError(
+                "`env_processes` is for Gymnasium's and PettingZoo's environments that are made "
+                "one copy at a time, and not on Windows. Leave it out, or use --workers."
+            )
+        # Unasked, nothing is moved that the user's other code might expect to find here.
+        private = isinstance(plan.env, str) and (not plan.meddled or is_installed(env.kind))
+        if env.copies == 1 or (processes is None and (not private or cluster.is_connected())):
+            return env
+        source = registries.portable(plan.env)
+        opener = partial(environments.opened, source, arguments=plan.env_args, changes=changes)
+        return held.enter_context(contextlib.closing(Spread(env, opener, processes)))
+
     def _new_roster(self, env: Env) -> Roster | None:
         contest = self._blueprint.contest
         return None if contest is None else Roster(env, contest)
@@ -130,7 +161,7 @@ class Stand:
         opponent = None if plan.opponent is None else plan.opponent.seat(env)
         opponent = opponent if roster is None else Entrant("of the league", roster)
         teacher = self._teacher(env, getattr(settings, "teacher", None))
-        context = Context(plan.measure, opponent, self._inference, teacher)
+        context = Context(plan.measure, opponent, inference=self._inference, teacher=teacher)
         return self._algorithm.actor(env, settings, context)
 
     def _teacher(self, env: Env, name: str | None) -> list[Entrant]:

@@ -10,7 +10,7 @@ from randori.base.errors import BrokenEnvError, RandoriError, brief, unknown
 from randori.envs.shape import Layout, Step
 
 KEY = "reward_components"  # An environment's attribute, and the key in its `info`.
-WHOLE = "reward"  # Among the weights, the environment's own.
+_WHOLE = "reward"  # Among the weights, the environment's own.
 _MOST = 64
 
 
@@ -18,9 +18,9 @@ def declared_by(env: Any) -> tuple[str, ...]:
     """The names of the components that a user's environment gives."""
     names = getattr(env, KEY, getattr(getattr(env, "unwrapped", None), KEY, ()))
     listed = isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)
-    if not listed or WHOLE in names or len(names) > _MOST or len(set(names)) < len(names):
+    if not listed or _WHOLE in names or len(names) > _MOST or len(set(names)) < len(names):
         raise BrokenEnvError(
-            f"`{KEY}` must list up to {_MOST} different names, none of them {WHOLE!r}, not "
+            f"`{KEY}` must list up to {_MOST} different names, none of them {_WHOLE!r}, not "
             f"{brief(names)}."
         )
     return tuple(names)
@@ -30,10 +30,10 @@ class Weighing:
     """Pays the sum of the components by their `weights`. With none, it changes nothing."""
 
     def __init__(self, layout: Layout, weights: Mapping[str, float]) -> None:
-        for name in sorted(weights.keys() - {WHOLE, *layout.components}):
+        for name in sorted(weights.keys() - {_WHOLE, *layout.components}):
             advice = "" if layout.components else f"This environment declares no `{KEY}`."
-            raise unknown("reward component", name, [WHOLE, *layout.components], advice)
-        self._whole = weights.get(WHOLE, 0.0) if weights else None
+            raise unknown("reward component", name, [_WHOLE, *layout.components], advice)
+        self._whole = weights.get(_WHOLE, 0.0) if weights else None
         self._weights = np.array([weights.get(name, 0.0) for name in layout.components])
 
     def __call__(self, step: Step) -> Step:

@@ -17,7 +17,7 @@ from randori.envs.shape import Env, Layout, Step
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 MOST_INFO_DEPTH = 4
-SETTER = "set_parameters"  # The method by which an environment takes new arguments as it runs.
+_SETTER = "set_parameters"  # The method by which an environment takes new arguments as it runs.
 
 
 class GymCopies(Env):
@@ -156,20 +156,20 @@ class GymCopies(Env):
 
 def setter_names(env: Any) -> frozenset[str]:
     """The arguments that `env`'s setter names. A `**` would swallow mistakes, so names none."""
-    setter = method_of(env, SETTER)
+    setter = method_of(env, _SETTER)
     return frozenset(() if setter is None else argument_names(setter))
 
 
 def call_setters(envs: Sequence[Any], arguments: Mapping[str, Any]) -> None:
     """Give `arguments` to the setter of each of `envs`."""
     try:
-        inspect.signature(method_of(envs[0], SETTER)).bind(**arguments)
+        inspect.signature(method_of(envs[0], _SETTER)).bind(**arguments)
     except TypeError as error:
         raise UsageError(
-            f"Cannot call {SETTER}(): {error}. Give it, or give it a default."
+            f"Cannot call {_SETTER}(): {error}. Give it, or give it a default."
         ) from None
     for env in envs:
-        method_of(env, SETTER)(**arguments)
+        method_of(env, _SETTER)(**arguments)
 
 
 def method_of(env: Any, name: str) -> Any:

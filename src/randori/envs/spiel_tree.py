@@ -17,7 +17,7 @@ from randori.envs.shape import Env, Step
 from randori.envs.spiel import Spiel, SpielMatch, SpielPosition
 from randori.maths.streams import uniform
 
-MOST_NODES = 20_000  # The walk then takes under a second.
+_MOST_NODES = 20_000  # The walk then takes under a second.
 _MOST_NUMBERS = 4_000_000  # In all the observations and masks.
 _PROBES = 8
 
@@ -114,7 +114,7 @@ def _seems_small(game: Any) -> bool:
         while not state.is_terminal():
             legal = state.legal_actions()
             lines *= max(len(legal), 1.01)  # So that an endless line of forced moves counts too.
-            if not legal or lines > 5 * MOST_NODES:
+            if not legal or lines > 5 * _MOST_NODES:
                 return False
             state.apply_action(draw.choice(legal))
     return True
@@ -122,7 +122,7 @@ def _seems_small(game: Any) -> bool:
 
 def _walk(spiel: Spiel) -> Tree | None:
     features, actions = math.prod(spiel.shape), spiel.game.num_distinct_actions()
-    most = min(MOST_NODES, _MOST_NUMBERS // (features + actions))
+    most = min(_MOST_NODES, _MOST_NUMBERS // (features + actions))
     observations, masks = np.zeros((most, features), np.float32), np.zeros((most, actions), bool)
     # The state, its parent, the move, its chance, and whether any seat has acted.
     found: list[tuple[Any, int, int, float, bool]] = [

@@ -1,7 +1,7 @@
 """Actors turn an environment and weights into experience."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -40,6 +40,7 @@ class Context:
 
     measure: Measure | None = None  # Their metrics function.
     opponent: Entrant | None = None
+    _: KW_ONLY
     inference: Inference | None = None  # With this, the actor is never given weights.
     teacher: Sequence[Entrant] = ()  # Its policies, or else the one player.
 

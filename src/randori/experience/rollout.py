@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from randori.base.errors import UsageError
+from randori.base.errors import require_within
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Step
@@ -64,11 +64,8 @@ def require_room(agent: Policy, steps: int) -> None:
     size = (
         steps * len(agent.group.seats) * (agent.lens.form.bytes + 4 * numbers + masks + _ROW_BYTES)
     )
-    if size > _MOST_BATCH_BYTES:
-        raise UsageError(
-            f"A batch of {steps:,} steps would take {size / 2**30:,.1f} GiB, and the limit is "
-            f"{_MOST_BATCH_BYTES // 2**30} GiB. Lower `envs`, `rollout` or `batch`."
-        )
+    advice = "Lower `envs`, `rollout` or `batch`."
+    require_within(f"A batch of {steps:,} steps", size, _MOST_BATCH_BYTES, advice)
 
 
 class RolloutScribe:
@@ -240,10 +237,8 @@ class Recorder:
     def _cut_at(self, rows: Array, observations: tuple[Array, ...]) -> None:
         lanes = self._columns["lanes"][rows]
         copies, seats = np.divmod(lanes, self._seats)
-        seen, memory = (
-            observations[self._group_index][copies, self._members[seats]],
-            self._latest[lanes],
-        )
+        seen = observations[self._group_index][copies, self._members[seats]]
+        memory = self._latest[lanes]
         self._cut[rows] = True
         self._next_observations[rows] = self._agent.look(seen, memory)[0]
         self._next_memories[rows] = memory[:, : self._next_memories.shape[1]]

@@ -1,7 +1,7 @@
 """Counts what happens at a table, for every algorithm's metrics."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Report:
     steps: int = 0  # Transitions of a copy.
     agent_steps: int = 0  # Decisions of a seat.
     env_seconds: float = 0.0
+    _: KW_ONLY
     first_episodes: bool = False  # Whether a copy had still to end its first episode afterwards.
     returns: list[float] = field(default_factory=list)  # Of episodes, in the order of their ends.
     lengths: list[int] = field(default_factory=list)

@@ -14,6 +14,8 @@ class Agent(abc.ABC):
     Acting changes none of these. `act`, `probabilities` and `value` take one observation, just as
     the environment gives it, and a mask is true where an action is legal. `memory` is None at the
     start of an episode, and after that whatever `act` last returned for that seat.
+
+    Those three and `seed` are all that is public.
     """
 
     design: Any  # A dataclass of the settings that fix its form.

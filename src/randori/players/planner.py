@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from randori.base.errors import UsageError, whole_number
+from randori.base.errors import require_within, whole_number
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.boards import Board
@@ -179,11 +179,8 @@ class Planner(Agent):
 
     def require_room(self, style: Style) -> None:
         """Refuse a search whose tree could not be held."""
-        if (size := self._tree_bytes(style)) > _MOST_BYTES:
-            raise UsageError(
-                f"A search of {style.simulations:,} simulations would take {size / 2**30:,.1f} "
-                f"GiB, and the limit is {_MOST_BYTES // 2**30} GiB. Ask for fewer."
-            )
+        what = f"A search of {style.simulations:,} simulations"
+        require_within(what, self._tree_bytes(style), _MOST_BYTES, "Ask for fewer.")
 
     def state(self, spread: float | None = None) -> State:
         return {

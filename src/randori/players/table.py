@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.errors import UsageError
+from randori.base.errors import blaming
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.checks import check_step
@@ -204,10 +204,8 @@ class Table:
 
 def require_fit(entrant: Entrant, group: Group, seats: Sequence[int]) -> None:
     """Raise an error that names `entrant`, unless it can play these seats of `group`."""
-    try:
+    with blaming(entrant.name):
         entrant.player.check_fit(replace(group, seats=tuple(seats)))
-    except UsageError as error:
-        raise UsageError(f"{entrant.name}: {error}") from None
 
 
 class _Party:

@@ -17,6 +17,7 @@ _OF_THE_RUN = {"algorithm", "league", "env", "env_args", "opponent", "init", "da
 _OF_THE_RUN |= {"workers", "device"}
 # These change neither what is learned nor how fast.
 _BOOKKEEPING = {"budget", "checkpoint_seconds", "keep_checkpoints", "keep_records", "tensorboard"}
+_BOOKKEEPING |= {"env_processes"}
 _BOOKKEEPING |= {"track_metrics", "track_checkpoints", "track_seconds"}
 _IN_A_LABEL = 3
 

@@ -32,6 +32,7 @@ Call: TypeAlias = tuple[str, tuple[Any, ...]]  # The name of a method, and its a
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 _LENGTH = struct.Struct("<Q")
 _WATCH_SECONDS = 1e-3  # Waking from sleep costs a tenth of this, or more.
+_CROWDED_SECONDS = 0.1
 _CLOSING_SECONDS, _HURRIED_SECONDS = 5.0, 0.2
 
 
@@ -47,7 +48,9 @@ class Rows:
         outcome = step.terminated, step.truncated, step.finished, step.rewards, step.components
         coming = step.alive, step.acting, step.states, *step.observations, *step.masks
         self._usual = views(*outcome, *coming)
-        self._all = self._usual + views(step.final_states, *step.final_observations, *step.final_masks)
+        self._all = self._usual + views(
+            step.final_states, *step.final_observations, *step.final_masks
+        )
 
     def read(self) -> list[bytes]:
         """Last observations are left out unless a life has just ended."""
@@ -72,7 +75,7 @@ class _Line:
     def __init__(self, end: socket.socket) -> None:
         self.end, self._poll = end, select.poll()
         self._poll.register(end, select.POLLIN)
-        self._misses = 0  # Of watching for a message, lately.
+        self._crowded_until = 0.0
 
     def send(self, message: Any) -> None:
         body = pickle.dumps(message)
@@ -82,12 +85,14 @@ class _Line:
         return bool(self._poll.poll(0))
 
     def receive(self) -> Any:
-        """The next message. While they come quickly, it watches for them and does not sleep."""
-        until = time.perf_counter() + _WATCH_SECONDS
-        while self._misses < 3 and not self._poll.poll(0) and time.perf_counter() < until:
+        """The next message. It watches for a while before it sleeps, unless cores are scarce."""
+        began = now = time.perf_counter()
+        while self._crowded_until < now < began + _WATCH_SECONDS and not self._poll.poll(0):
             os.sched_yield()
+            before, now = now, time.perf_counter()
+            if now - before > _WATCH_SECONDS / 2:  # Another process took the core.
+                self._crowded_until = now + _CROWDED_SECONDS
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        self._misses = self._misses + 1 if time.perf_counter() > until else 0
         return pickle.loads(self._read(length))
 
     def _read(self, count: int) -> bytes:
@@ -211,6 +216,7 @@ def serve(descriptor: str) -> None:
         line.send((None, None))
         while True:
             call = line.receive()
+            reply: tuple[Any, Exception | None]
             try:
                 reply = inside.do(*call), None
             except Exception as error:

@@ -160,6 +160,12 @@ def _local_modules() -> dict[str, str]:
     }
 
 
+def is_installed(kind: type) -> bool:
+    """Whether `kind` comes from a package, and not from the user's own files or script."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return file is not None and not _is_local(file)
+
+
 def _is_local(file: str) -> bool:
     return bool(
         file.endswith(".py")

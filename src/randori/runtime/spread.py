@@ -12,11 +12,11 @@ import contextlib
 import itertools
 import logging
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from randori.base.errors import RandoriError
 from randori.base.threads import cores
@@ -38,6 +38,11 @@ _MOST_BACKLOG = 100_000  # Calls. An annex that is so far behind is given up.
 _CAUGHT_UP = 8  # Calls.
 
 log = logging.getLogger(__name__)
+
+
+def can_spread(env: Env) -> TypeGuard[GymCopies | Matches]:
+    """Whether it is made of Python copies, which offer no rules or snapshots to be searched."""
+    return type(env) in (GymCopies, Matches) and sys.platform != "win32"
 
 
 class _Understudy:

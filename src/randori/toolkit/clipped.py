@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from pydantic import Field
 
-from randori.base.settings import OR_NONE, Schedule, Whole
+from randori.base.settings import Schedule, TextOrNone, Whole
 from randori.base.types import Array, State
 from randori.experience.rollout import Rollout
 from randori.maths.streams import MOST_SEED
@@ -31,9 +31,7 @@ class ClippedSettings(PolicySettings):
 
     acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
 
-    teacher: Annotated[str | None, OR_NONE] = Field(
-        None, description="A player whose probabilities to stay near."
-    )
+    teacher: TextOrNone = Field(None, description="A player whose probabilities to stay near.")
     teacher_weight: Schedule = Field(
         (0.1,), description="Weight of KL(teacher, policy); a schedule."
     )
@@ -135,10 +133,8 @@ class ClippedLearner(PolicyLearner[OwnSettings]):
         There they take the policy's likeliest action, whose ratio is 1 however far off theirs was.
         """
         network, masks = self.agent.network, minibatch.masks
-        outputs, legal = (
-            network(minibatch.inputs).policy,
-            None if masks is None else network.tensor(masks),
-        )
+        outputs = network(minibatch.inputs).policy
+        legal = None if masks is None else network.tensor(masks)
         log_probs, _ = network.head.score(outputs, legal, network.tensor(minibatch.samples))
         losses, far = -log_probs[network.tensor(shown)], _FAR * network.head.parts
         loss = (losses.clamp(max=far) + far * (losses.clamp(min=far) / far).log()).mean()

@@ -162,10 +162,8 @@ class Loop:
     def _iterate(self, interrupts: Interrupts) -> None:
         began = time.perf_counter()
         learner = self.rig.learner
-        weights, errands = (
-            learner.weights(),
-            learner.errands if isinstance(learner, Delegator) else None,
-        )
+        weights = learner.weights()
+        errands = learner.errands if isinstance(learner, Delegator) else None
         with interrupts.abandonable():
             fragments = self.rig.source.collect(weights, self.rig.settings.batch, errands)
         report = Report()

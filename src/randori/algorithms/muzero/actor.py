@@ -7,7 +7,7 @@ import numpy as np
 from randori.algorithms.muzero.reanalyse import Errand, Reanalyser
 from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
 from randori.algorithms.muzero.suitability import at_once, only_group, symmetries_for, vet
-from randori.base.errors import UsageError
+from randori.base.errors import require_within
 from randori.base.types import Array, State
 from randori.envs.components import Weighing
 from randori.envs.shape import Env, Group, Step
@@ -65,11 +65,8 @@ class SearchActor:
         self._weigh = Weighing(env.layout, settings.reward_weights)
         self._kind, overlap = row_type(guide), settings.unroll + settings.td_steps
         rows = env.copies * (settings.sequence + overlap + settings.rollout)
-        if (size := rows * self._kind.itemsize) > _MOST_BYTES:
-            raise UsageError(
-                f"The games in progress would take {size / 2**30:,.1f} GiB, and the limit is "
-                f"{_MOST_BYTES // 2**30} GiB. Lower `envs`, `sequence` or `rollout`."
-            )
+        advice = "Lower `envs`, `sequence` or `rollout`."
+        require_within("The games in progress", rows * self._kind.itemsize, _MOST_BYTES, advice)
         self._recorder = GameRecorder(self._kind, env.copies, settings.sequence, overlap)
         self._memory = np.zeros((env.copies, guide.seats, guide.memory_size), np.float32)
         self._opening = np.zeros(env.copies, np.int64)  # Random moves left, or -1 before the draw.

@@ -14,7 +14,7 @@ from randori.algorithms.muzero.reanalyse import Brief, Errand, Reanalyser
 from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
 from randori.algorithms.muzero.suitability import only_group
 from randori.algorithms.muzero.unrolls import Unrolls, turn, unrolled
-from randori.base.errors import DivergedError, UsageError
+from randori.base.errors import DivergedError, UsageError, require_within
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
@@ -51,7 +51,7 @@ class SearchLearner:
         group, design, own = only_group(layout), settings.design(), derive(seed, Purpose.NETWORK)
         self._agent = Planner(group, design, settings.play_style())
         self._guide, network = self._agent.guide, self._agent.guide.network
-        if not network.fused:  # As in `PolicyLearner`, only what is saved follows the run's seed.
+        if not network.fused:  # As in `newborn`, only what is saved follows the run's seed.
             drawn = Planner(group, design, settings.play_style(), own)
             network.load_state_dict(drawn.guide.network.state_dict())
         network.initialise(np.random.default_rng(own))
@@ -274,11 +274,8 @@ class SearchLearner:
         piece = settings.sequence + settings.unroll + settings.td_steps + 1
         require_capacity(self._kind, settings.replay_megabytes, max(settings.replay_fill, piece))
         size = 2 * self._kind.itemsize + 4 * self._guide.network.state_size
-        if (size := size * settings.minibatch * (settings.unroll + 1)) > _MOST_BATCH_BYTES:
-            raise UsageError(
-                f"A minibatch would take over {size / 2**30:,.1f} GiB, and the limit is "
-                f"{_MOST_BATCH_BYTES // 2**30} GiB. Lower `minibatch`."
-            )
+        size *= settings.minibatch * (settings.unroll + 1)
+        require_within("A minibatch", size, _MOST_BATCH_BYTES, "Lower `minibatch`.")
 
 
 def _limits(settings: MuZeroSettings | AlphaZeroSettings) -> tuple[int, int]:

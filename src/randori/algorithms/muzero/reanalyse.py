@@ -51,10 +51,10 @@ class Reanalyser:
             batch.landings["values"][wanted] = self._values(batch.landings["sight"][wanted])
         # The starts are in no order, so the first are as good as any. Rounding is by chance.
         starts = int(brief.share * len(batch.rows) + generator.random())
-        self.search_again(batch.rows[:starts], brief.style, generator)
+        self._search_again(batch.rows[:starts], brief.style, generator)
         return replace(batch, reanalysed=int(wanted.sum()), researched=starts)
 
-    def search_again(self, rows: Array, style: Style, generator: np.random.Generator) -> None:
+    def _search_again(self, rows: Array, style: Style, generator: np.random.Generator) -> None:
         """Replace the policy and values of each of `rows` [...] that was searched before."""
         searched = rows["policy"].any(axis=-1)
         if count := int(searched.sum()):
@@ -69,7 +69,7 @@ class Reanalyser:
         self.agent.restore(errand.weights)
         generator = np.random.default_rng(errand.seed)
         if errand.rows is not None:
-            self.search_again(errand.rows, errand.brief.style, generator)
+            self._search_again(errand.rows, errand.brief.style, generator)
         batches = [self.finish(each, errand.brief, generator) for each in errand.batches]
         return replace(errand, weights=None, batches=batches)
 

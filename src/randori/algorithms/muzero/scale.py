@@ -20,13 +20,13 @@ def first_support(items: Items, bins: int, gamma: float, most: float | None) -> 
     sizes = np.abs(items.rows["rewards"]).max(axis=1).astype(float)
     horizon = min(1 / max(1 - gamma, 1e-9), _LENGTHENING * int(items.lengths.max()))
     usual = np.mean(sizes * ~items.rows["ended"]) * horizon
-    reach = most or _MARGIN * max(float(usual), largest_return(items, gamma))
+    reach = most or _MARGIN * max(float(usual), _largest_return(items, gamma))
     return Support(bins, min(float(sizes[sizes > 0].mean()), reach), reach, fitted=True)
 
 
 def widened(support: Support, items: Items, gamma: float) -> Support:
     """`support`, with more reach if these `items` have really been paid more than it can hold."""
-    largest = largest_return(items, gamma)
+    largest = _largest_return(items, gamma)
     return support._replace(reach=_MARGIN * largest) if largest > support.reach else support
 
 
@@ -41,7 +41,7 @@ def outgrown(support: Support, clipped_share: float, rewards: Array, gamma: floa
     return support._replace(reach=min(_MARGIN * support.reach, possible))
 
 
-def largest_return(items: Items, gamma: float) -> float:
+def _largest_return(items: Items, gamma: float) -> float:
     """The size of the largest reward, or of the largest discounted sum over an item."""
     rewards = items.rows["rewards"].astype(float)
     discounted = rewards * gamma ** items.offsets()[:, None]

@@ -11,6 +11,7 @@ from randori.base.settings import (
     OR_NONE,
     Arguments,
     Code,
+    Megabytes,
     Number,
     Positive,
     PositiveOrNone,
@@ -19,6 +20,7 @@ from randori.base.settings import (
     Seats,
     Settings,
     Share,
+    TextOrNone,
     Whole,
     Widths,
 )
@@ -26,9 +28,9 @@ from randori.players.guide import GuideDesign
 from randori.players.planner import MOST_SIMULATIONS
 from randori.search.guided import Style
 from randori.toolkit import PolicySettings
+from randori.toolkit.policy_settings import Activation, ImageSize
 
 _Rule = Annotated[Literal["gumbel", "puct"], ANY_CASE]
-_Device = Annotated[str | None, OR_NONE]
 
 
 def _as_in_policies(name: str) -> Any:
@@ -92,9 +94,7 @@ class SearchSettings(Settings):
     replay_games: Whole = Field(
         20_000, ge=1, description="Latest games, or pieces of long ones, that the replay keeps."
     )
-    replay_megabytes: Annotated[Positive, Field(le=2**20)] = Field(
-        256, description="The replay's greatest size, in MiB."
-    )
+    replay_megabytes: Megabytes = Field(256, description="The replay's greatest size, in MiB.")
     replay_fill: Whole = Field(
         1000, ge=1, description="Steps in the replay before learning begins."
     )
@@ -151,9 +151,7 @@ class SearchSettings(Settings):
         (128,), description="mlp: those of the dynamics. The representation has the first."
     )
     latent: Whole = Field(16, ge=0, le=4096, description="mlp: learned numbers in a state.")
-    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = (
-        PolicySettings._with_default("activation", "relu")
-    )
+    activation: Activation = PolicySettings._with_default("activation", "relu")
     channels: Whole = Field(32, ge=1, le=1024, description="resnet: planes in a state.")
     blocks: Whole = Field(1, ge=1, le=64, description="resnet: residual blocks in each part.")
     network: Code = Field(None, description="Your module in place of either architecture.")
@@ -164,14 +162,12 @@ class SearchSettings(Settings):
     max_value: PositiveOrNone = Field(
         None, description="The largest return that they can stand for; none to measure it."
     )
-    image_size: Annotated[Annotated[Whole, Field(ge=8, le=1024)] | None, OR_NONE] = _as_in_policies(
-        "image_size"
-    )
+    image_size: ImageSize = _as_in_policies("image_size")
     greyscale: bool = _as_in_policies("greyscale")
     normalise_observations: bool = _as_in_policies("normalise_observations")
 
     actor_device: str = Field("cpu", description="Where actors search.")
-    reanalyse_device: _Device = Field(
+    reanalyse_device: TextOrNone = Field(
         None, description="Where the target network runs; none for beside whoever uses it."
     )
 

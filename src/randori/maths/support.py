@@ -10,6 +10,7 @@ import numpy as np
 
 from randori.base.kernels import kernel
 from randori.base.types import Array
+from randori.maths.elementary import exp
 
 _SLOPE = 0.001
 
@@ -73,7 +74,7 @@ def _read(
                 largest = max(largest, outputs[row, first + i])
             total = moment = 0.0
             for i in range(bins):
-                weight = np.exp(outputs[row, first + i] - largest)
+                weight = exp(outputs[row, first + i] - largest)
                 total, moment = total + weight, moment + weight * i
             mean = top * (2 * moment / total / (bins - 1) - 1)
             values[row, (firsts[row] + place) % seats] = unit * stretch(mean)

@@ -21,7 +21,7 @@ _THIN = 3  # Outputs so few that a product is quicker with its matrix turned.
 _P = tuple(map(np.float32, (1, 0.133839803, 0.00349899612, 2.06612634e-05, 1.34198232e-08)))
 _Q = tuple(map(np.float32, (1, 0.467173018, 0.0258902066, 0.000329103845, 7.80472987e-07)))
 _SATURATED = np.float32(9)
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_ONE = np.float32(1)
 
 
 @fast_kernel
@@ -40,7 +40,7 @@ def activate(values: Array, activation: int) -> None:
     """Apply the activation to flat `values` in place. NaN stays NaN."""
     if activation == RELU:
         for i in range(len(values)):
-            values[i] = _ZERO if values[i] < 0 else values[i]
+            values[i] *= np.float32(values[i] > 0)  # A choice would become a slow, masked store.
         return
     for i in range(len(values)):
         values[i] = tanh(values[i])
@@ -50,7 +50,7 @@ def activate(values: Array, activation: int) -> None:
 def _chain_activation(gradient: Array, activations: Array, activation: int) -> None:
     if activation == RELU:
         for i in range(len(gradient)):
-            gradient[i] = gradient[i] if activations[i] > 0 else _ZERO
+            gradient[i] *= np.float32(activations[i] > 0)
         return
     for i in range(len(gradient)):
         gradient[i] *= _ONE - activations[i] * activations[i]

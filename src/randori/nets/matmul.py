@@ -25,7 +25,7 @@ _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 # Blocks are as large as the registers can hold.
 _VECTORS, _NARROW_LANES = (4, 16) if "+avx512f" in _FEATURES else (1, 8)
 _PANEL = _VECTORS * _LANES  # Columns of b that one pass down a reads.
-_MOST_UNPACKED = 4096  # A larger b does not stay in the first-level cache.
+_MOST_UNPACKED = 100_000  # A larger b does not stay in a core's own cache.
 
 
 def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:

@@ -123,6 +123,10 @@ class Perceptrons(World):
     def fused(self) -> bool:  # type: ignore[override]
         return self.encoder is None and all(part.fused for part in self._parts)
 
+    @property
+    def device(self) -> torch.device:
+        return self._parts[0].weights.device
+
     def initialise(self, generator: np.random.Generator) -> None:
         if self.encoder is not None:
             self.encoder.initialise(generator)

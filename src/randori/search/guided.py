@@ -84,7 +84,7 @@ def search(
     (roots, width), legal = first.logits.shape, first.logits > -np.inf
     tree = Tree.allocate(roots, style.simulations + 1, width, first.values.shape[1])
     gamma, start = float(style.gamma), np.zeros(roots, np.intp)
-    _require_finite(grow(*tree, *first, start, start, 0, gamma))
+    _require_finite(grow(tree, *first, start, start, 0, gamma))
 
     if style.search == "gumbel":
         noise = temperature * gumbels(streams, width) if temperature else np.zeros((roots, width))
@@ -99,12 +99,13 @@ def search(
         rule = float(least_span), float(style.prior_weight), np.zeros((0, 0))
         wanted = np.zeros((style.simulations, 0), np.intp)
 
+    parents, actions = np.zeros((2, roots), np.intp)
     for node in range(1, style.simulations + 1):
-        parents, actions = descend(*tree, *rule, wanted[node - 1])
+        descend(tree, *rule, wanted[node - 1], parents, actions)
         leaves = model.expand(parents, actions, node)
-        _require_finite(grow(*tree, *leaves, parents, actions, node, gamma))
+        _require_finite(grow(tree, *leaves, parents, actions, node, gamma))
 
-    policies, best, values = conclude(*tree, *rule, gamma)
+    policies, best, values = conclude(tree, *rule, gamma)
     if temperature and style.search == "puct":
         best = draw_from((policies / policies.max(1, keepdims=True)) ** (1 / temperature), streams)
     visits = tree.edges["visits"][:, 0].copy()

@@ -13,9 +13,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from randori.base.kernels import kernel
+from randori.base.kernels import kernel, lean_kernel
 from randori.base.types import Array
 from randori.envs.positions import OVER
+from randori.maths.elementary import exp
 
 # `child` is 0 until the action is tried. `worth` is its reward plus its child's discounted mean.
 _EDGE = np.dtype(
@@ -32,12 +33,14 @@ _LEAST_VISITS = 50  # c_visit in Danihelka et al., 2022
 
 
 class Tree(NamedTuple):
-    """The arrays, in the order in which the kernels take them."""
+    """The arrays of a batch of trees."""
 
     edges: Array  # [root, node, action]
     nodes: Array  # [root, node]
     shares: Array  # [root, node, seat]
     bounds: Array  # [root, seat, 2] the least and the greatest worth so far
+    carried: Array  # [seat] a workspace, as is the next
+    scores: Array  # [action]
 
     @classmethod
     def allocate(cls, roots: int, nodes: int, actions: int, seats: int) -> Self:
@@ -47,6 +50,8 @@ class Tree(NamedTuple):
             np.zeros((roots, nodes), _NODE),
             np.empty((roots, nodes, seats), _SHARE),
             np.empty((roots, seats, 2)),
+            np.empty(seats),
+            np.empty(actions, np.float32),
         )
 
     @staticmethod
@@ -55,12 +60,9 @@ class Tree(NamedTuple):
         return actions * _EDGE.itemsize + _NODE.itemsize + seats * _SHARE.itemsize
 
 
-@kernel
+@lean_kernel
 def grow(
-    edges: Array,
-    nodes: Array,
-    shares: Array,
-    bounds: Array,
+    tree: Tree,
     logits: Array,
     values: Array,
     rewards: Array,
@@ -74,8 +76,8 @@ def grow(
 
     Where the action has led to a game's end before, that node is visited again instead.
     """
+    edges, nodes, shares, bounds, carried, priors = tree
     seats, check = shares.shape[2], 0.0
-    carried, priors = np.empty(seats), np.empty(edges.shape[2], np.float32)
     for root in range(len(edges)):
         node = edges[root, parents[root], actions[root]]["child"] if new else 0
         if node == 0:
@@ -121,25 +123,23 @@ def grow(
     return math.isfinite(check)
 
 
-@kernel
+@lean_kernel
 def descend(
-    edges: Array,
-    nodes: Array,
-    shares: Array,
-    bounds: Array,
+    tree: Tree,
     least_span: float,
     weight: float,
     noise: Array,
     wanted: Array,
-) -> tuple[Array, Array]:
-    """The node and the action [root] at which each tree is to grow next.
+    parents: Array,
+    actions: Array,
+) -> None:
+    """Write the node and the action [root] at which each tree is to grow next.
 
     With no rows of `noise` the rule is PUCT, and `weight` is that of the priors. Otherwise it is
     Gumbel's, `weight` is that of the worths, and each root tries the best of its actions that have
     had `wanted` [root] visits.
     """
-    parents, actions = np.zeros(len(edges), np.intp), np.zeros(len(edges), np.intp)
-    scores = np.empty(edges.shape[2], np.float32)
+    edges, nodes, shares, bounds, _, scores = tree
     for root in range(len(edges)):
         node = 0
         while True:
@@ -159,15 +159,11 @@ def descend(
                 break
             node = child
         parents[root], actions[root] = node, action
-    return parents, actions
 
 
 @kernel
 def conclude(
-    edges: Array,
-    nodes: Array,
-    shares: Array,
-    bounds: Array,
+    tree: Tree,
     least_span: float,
     weight: float,
     noise: Array,
@@ -178,6 +174,7 @@ def conclude(
     The arguments are as in `descend`. The value is that of following the policy, as far as the
     tried actions tell.
     """
+    edges, nodes, shares, bounds, _, _ = tree
     roots, _, width = edges.shape
     policies, best = np.zeros((roots, width), np.float32), np.zeros(roots, np.intp)
     values = np.zeros((roots, shares.shape[2]), np.float32)
@@ -231,26 +228,27 @@ def trace(edges: Array, nodes: Array, best: Array) -> tuple[Array, Array]:
     return deepest, lines
 
 
-@kernel
+@lean_kernel
 def _span(bounds: Array, root: int, seat: int, least: float) -> float:
     return max(float(bounds[root, seat, 1] - bounds[root, seat, 0]), least)
 
 
-@kernel
+@lean_kernel
 def _most_promising(options: Array, visits: int, mean: float, span: float, weight: float) -> int:
     """PUCT. An untried action is taken to be worth the node's `mean`."""
     urge = span * math.sqrt(visits) * (weight + math.log((visits + _PUCT_BASE + 1) / _PUCT_BASE))
     best, highest = 0, -math.inf
     for action in range(len(options)):
         edge = options[action]
-        worth = edge["worth"] if edge["visits"] else mean
+        # An untried action's worth is 0. Branches on such things are mostly guessed wrongly.
+        worth = edge["worth"] + mean * (edge["visits"] == 0)
         score = worth + urge * edge["prior"] / (1 + edge["visits"])
-        if score > highest and edge["logit"] > -math.inf:
-            best, highest = action, score
+        better = (score > highest) & (edge["logit"] > -math.inf)
+        best, highest = action if better else best, score if better else highest
     return best
 
 
-@kernel
+@lean_kernel
 def _improve(options: Array, estimate: float, scale: float, scores: Array) -> None:
     """Write the improved policy's logits: the prior's, plus the scaled completed worths.
 
@@ -259,18 +257,17 @@ def _improve(options: Array, estimate: float, scale: float, scores: Array) -> No
     visits, most, tried, expected = 0, 0, 0.0, 0.0
     for action in range(len(options)):
         edge = options[action]
-        if edge["visits"]:
-            visits, most = visits + edge["visits"], max(most, edge["visits"])
-            tried += edge["prior"] + 1e-30
-            expected += (edge["prior"] + 1e-30) * edge["worth"]
+        visits, most = visits + edge["visits"], max(most, edge["visits"])
+        weight = (edge["prior"] + 1e-30) * (edge["visits"] > 0)
+        tried, expected = tried + weight, expected + weight * edge["worth"]
     mixed = (estimate + visits * expected / tried) / (1 + visits) if visits else estimate
     for action in range(len(options)):
         edge = options[action]
-        gain = edge["worth"] - mixed if edge["visits"] else 0.0
+        gain = (edge["worth"] - mixed) * (edge["visits"] > 0)
         scores[action] = edge["logit"] + (_LEAST_VISITS + most) * scale * gain
 
 
-@kernel
+@lean_kernel
 def _best_with(options: Array, scores: Array, noise: Array, fewest: int, most: int) -> int:
     best, highest = 0, -math.inf
     for action in range(len(options)):
@@ -280,7 +277,7 @@ def _best_with(options: Array, scores: Array, noise: Array, fewest: int, most: i
     return best
 
 
-@kernel
+@lean_kernel
 def _most_owed(options: Array, scores: Array, visits: int) -> int:
     """The action whose share of the visits is furthest below its improved probability."""
     _normalise(scores)
@@ -292,7 +289,7 @@ def _most_owed(options: Array, scores: Array, visits: int) -> int:
     return best
 
 
-@kernel
+@lean_kernel
 def _most_visited(options: Array) -> int:
     best = 0
     for action in range(len(options)):
@@ -302,14 +299,14 @@ def _most_visited(options: Array) -> int:
     return best
 
 
-@kernel
+@lean_kernel
 def _normalise(scores: Array) -> None:
     """Turn logits into probabilities."""
     largest, total = np.float32(-np.inf), np.float32(0)
     for action in range(len(scores)):
         largest = max(largest, scores[action])
     for action in range(len(scores)):
-        scores[action] = np.exp(scores[action] - largest)
+        scores[action] = exp(scores[action] - largest)
         total += scores[action]
     for action in range(len(scores)):
         scores[action] /= total

@@ -34,10 +34,11 @@ def losses(guide: Guide, batch: Unrolls, consistency: bool) -> tuple[Losses, Arr
     def divergence(logits: Tensor, odds: Array, counted: Array) -> Tensor:
         """`odds` [row, ..., choice] against `logits`, with weights `counted` [row]."""
         each = counted.reshape(-1, *[1] * (odds.ndim - 1)) / np.float32(odds[0, ..., 0].size)
-        targets, weighted = network.tensor(odds), network.tensor(odds * each)
-        return (
-            weighted * ((targets + 1e-30).log() - logits.reshape(odds.shape).log_softmax(-1))
-        ).sum()
+        weighted = odds * each
+        # With the choices first, the softmax is vectorised however few they are.
+        log_probs = logits.reshape(-1, odds.shape[-1]).T.log_softmax(0)
+        cross = (network.tensor(weighted.reshape(-1, odds.shape[-1]).T) * log_probs).sum()
+        return float((weighted * np.log(odds + np.float32(1e-30))).sum()) - cross
 
     states, outcomes = [network.represent(guide.inputs(rows["sight"][0]))], []
     outlooks = [network.predict(states[0])]

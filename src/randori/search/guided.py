@@ -16,7 +16,7 @@ import numpy as np
 
 from randori.base.errors import DivergedError
 from randori.base.types import Array
-from randori.maths.sampling import dirichlet, draw_from, gumbels
+from randori.maths.sampling import NO_MASKS, dirichlet, draw_from, gumbels, softmax
 from randori.search.tree import Tree, conclude, descend, grow, trace
 
 
@@ -84,7 +84,7 @@ def search(
     (roots, width), legal = first.logits.shape, first.logits > -np.inf
     tree = Tree.allocate(roots, style.simulations + 1, width, first.values.shape[1])
     gamma, start = float(style.gamma), np.zeros(roots, np.intp)
-    _require_finite(grow(tree, *first, start, start, 0, gamma))
+    _require_finite(grow(tree, _priors(first), *first, start, start, 0, gamma))
 
     if style.search == "gumbel":
         noise = temperature * gumbels(streams, width) if temperature else np.zeros((roots, width))
@@ -94,7 +94,7 @@ def search(
         wanted = np.ascontiguousarray(rounds[:, which])
     else:
         if temperature is not None:
-            priors = tree.edges["prior"][:, 0]
+            priors = tree.edges["prior"][0]
             priors += style.noise_share * (dirichlet(legal, style.noise_alpha, streams) - priors)
         rule = float(least_span), float(style.prior_weight), np.zeros((0, 0))
         wanted = np.zeros((style.simulations, 0), np.intp)
@@ -103,12 +103,12 @@ def search(
     for node in range(1, style.simulations + 1):
         descend(tree, *rule, wanted[node - 1], parents, actions)
         leaves = model.expand(parents, actions, node)
-        _require_finite(grow(tree, *leaves, parents, actions, node, gamma))
+        _require_finite(grow(tree, _priors(leaves), *leaves, parents, actions, node, gamma))
 
     policies, best, values = conclude(tree, *rule, gamma)
     if temperature and style.search == "puct":
         best = draw_from((policies / policies.max(1, keepdims=True)) ** (1 / temperature), streams)
-    visits = tree.edges["visits"][:, 0].copy()
+    visits = tree.edges["visits"][0].copy()
     return Found(best, policies, values, visits, *trace(tree.edges, tree.nodes, best))
 
 
@@ -125,6 +125,10 @@ def halving(actions: int, simulations: int) -> Array:
             wanted, done = wanted + [done] * left, done + 1
         left = max(left // 2, min(left, 2))
     return np.array(wanted[:simulations], np.intp)
+
+
+def _priors(leaves: Leaves) -> Array:
+    return softmax(leaves.logits, NO_MASKS, np.array([0, leaves.logits.shape[1]]))[0]
 
 
 def _require_finite(finite: bool) -> None:

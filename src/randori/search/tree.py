@@ -30,28 +30,33 @@ _SHARE = np.dtype([("reward", "f4"), ("estimate", "f4"), ("total", "f8")], align
 
 _PUCT_BASE = 19652  # Schrittwieser et al., 2020
 _LEAST_VISITS = 50  # c_visit in Danihelka et al., 2022
+_LOW = 2**31 - 1
 
 
 class Tree(NamedTuple):
     """The arrays of a batch of trees."""
 
-    edges: Array  # [root, node, action]
-    nodes: Array  # [root, node]
-    shares: Array  # [root, node, seat]
+    edges: Array  # [node, root, action]
+    nodes: Array  # [node, root]
+    shares: Array  # [node, root, seat]
     bounds: Array  # [root, seat, 2] the least and the greatest worth so far
-    carried: Array  # [seat] a workspace, as is the next
+    carried: Array  # [seat] a workspace, as are the next two
     scores: Array  # [action]
+    pending: Array  # [root]
+    urges: Array  # [visits, 2] the parts of PUCT's weight that depend on a node's visits alone
 
     @classmethod
     def allocate(cls, roots: int, nodes: int, actions: int, seats: int) -> Self:
         """Room for empty trees. A node's entries are written when it is added."""
         return cls(
-            np.empty((roots, nodes, actions), _EDGE),
-            np.zeros((roots, nodes), _NODE),
-            np.empty((roots, nodes, seats), _SHARE),
+            np.empty((nodes, roots, actions), _EDGE),
+            np.zeros((nodes, roots), _NODE),
+            np.empty((nodes, roots, seats), _SHARE),
             np.empty((roots, seats, 2)),
             np.empty(seats),
             np.empty(actions, np.float32),
+            np.empty(roots, np.uintp),
+            _urges(nodes),
         )
 
     @staticmethod
@@ -60,9 +65,15 @@ class Tree(NamedTuple):
         return actions * _EDGE.itemsize + _NODE.itemsize + seats * _SHARE.itemsize
 
 
+def _urges(nodes: int) -> Array:
+    visits = np.arange(nodes + 1)
+    return np.stack([np.sqrt(visits), np.log((visits + _PUCT_BASE + 1) / _PUCT_BASE)], axis=1)
+
+
 @lean_kernel
 def grow(
     tree: Tree,
+    priors: Array,
     logits: Array,
     values: Array,
     rewards: Array,
@@ -76,47 +87,44 @@ def grow(
 
     Where the action has led to a game's end before, that node is visited again instead.
     """
-    edges, nodes, shares, bounds, carried, priors = tree
+    edges, nodes, shares, bounds, carried = tree[:5]
     seats, check = shares.shape[2], 0.0
-    for root in range(len(edges)):
-        node = edges[root, parents[root], actions[root]]["child"] if new else 0
+    for root in range(edges.shape[1]):
+        node = edges[parents[root], root, actions[root]]["child"] if new else 0
         if node == 0:
             node = new
-            for action in range(len(priors)):
-                priors[action] = logits[root, action]
-            _normalise(priors)
-            check += priors[0]
-            for action in range(len(priors)):
-                edge = edges[root, node, action]
+            check += priors[root, 0]
+            for action in range(priors.shape[1]):
+                edge = edges[node, root, action]
                 edge["child"], edge["visits"], edge["worth"] = 0, 0, 0
-                edge["logit"], edge["prior"] = logits[root, action], priors[action]
-            added = nodes[root, node]
+                edge["logit"], edge["prior"] = logits[root, action], priors[root, action]
+            added = nodes[node, root]
             added["mover"] = movers[root]
             added["parent"], added["action"] = parents[root], actions[root]
             for seat in range(seats):
-                share = shares[root, node, seat]
+                share = shares[node, root, seat]
                 share["reward"], share["estimate"] = rewards[root, seat], values[root, seat]
                 share["total"] = 0
                 check += values[root, seat] + rewards[root, seat]
                 if new == 0:
                     bounds[root, seat, 0] = bounds[root, seat, 1] = values[root, seat]
         for seat in range(seats):
-            carried[seat] = shares[root, node, seat]["estimate"]
+            carried[seat] = shares[node, root, seat]["estimate"]
         while True:
-            here = nodes[root, node]
+            here = nodes[node, root]
             here["visits"] += 1
             for seat in range(seats):
-                shares[root, node, seat]["total"] += carried[seat]
+                shares[node, root, seat]["total"] += carried[seat]
             if node == 0:
                 break
-            edge = edges[root, here["parent"], here["action"]]
+            edge = edges[here["parent"], root, here["action"]]
             edge["child"], edge["visits"] = node, here["visits"]
             for seat in range(seats):
-                share = shares[root, node, seat]
+                share = shares[node, root, seat]
                 worth = share["reward"] + gamma * share["total"] / here["visits"]
                 bounds[root, seat, 0] = min(bounds[root, seat, 0], worth)
                 bounds[root, seat, 1] = max(bounds[root, seat, 1], worth)
-                if seat == nodes[root, here["parent"]]["mover"]:
+                if seat == nodes[here["parent"], root]["mover"]:
                     edge["worth"] = worth
                 carried[seat] = share["reward"] + gamma * carried[seat]
             node = here["parent"]
@@ -139,15 +147,21 @@ def descend(
     Gumbel's, `weight` is that of the worths, and each root tries the best of its actions that have
     had `wanted` [root] visits.
     """
-    edges, nodes, shares, bounds, _, scores = tree
-    for root in range(len(edges)):
-        node = 0
-        while True:
-            here, options = nodes[root, node], edges[root, node]
+    edges, nodes, shares, bounds, _, scores, pending, urges = tree
+    count = edges.shape[1]
+    for root in range(count):
+        pending[root], parents[root] = root, 0
+    while count:  # All go down a level at a time, so that their waits for memory overlap.
+        left, count = count, 0
+        for i in range(left):
+            root = pending[i]
+            node = np.uintp(parents[root])
+            here, options = nodes[node, root], edges[node, root]
             seat, visits = here["mover"], here["visits"]
-            share, span = shares[root, node, seat], _span(bounds, root, seat, least_span)
+            share, span = shares[node, root, seat], _span(bounds, root, seat, least_span)
             if len(noise) == 0:
-                action = _most_promising(options, visits, share["total"] / visits, span, weight)
+                urge = span * urges[visits, 0] * (weight + urges[visits, 1])
+                action = _most_promising(options, share["total"] / visits, urge)
             else:
                 _improve(options, share["estimate"], weight / span, scores)
                 if node == 0:
@@ -155,10 +169,10 @@ def descend(
                 else:
                     action = _most_owed(options, scores, visits)
             child = options[action]["child"]
-            if child == 0 or nodes[root, child]["mover"] == OVER:
-                break
-            node = child
-        parents[root], actions[root] = node, action
+            goes_on = (child != 0) & (nodes[child, root]["mover"] != OVER)
+            parents[root], actions[root] = child if goes_on else parents[root], action
+            pending[count] = root
+            count += goes_on
 
 
 @kernel
@@ -174,30 +188,30 @@ def conclude(
     The arguments are as in `descend`. The value is that of following the policy, as far as the
     tried actions tell.
     """
-    edges, nodes, shares, bounds, _, _ = tree
-    roots, _, width = edges.shape
+    edges, nodes, shares, bounds = tree[:4]
+    _, roots, width = edges.shape
     policies, best = np.zeros((roots, width), np.float32), np.zeros(roots, np.intp)
     values = np.zeros((roots, shares.shape[2]), np.float32)
     for root in range(roots):
-        options, policy, seat = edges[root, 0], policies[root], nodes[root, 0]["mover"]
+        options, policy, seat = edges[0, root], policies[root], nodes[0, root]["mover"]
         best[root] = _most_visited(options)
         if len(noise):
             span = _span(bounds, root, seat, least_span)
-            _improve(options, shares[root, 0, seat]["estimate"], weight / span, policy)
+            _improve(options, shares[0, root, seat]["estimate"], weight / span, policy)
             # The simulations may have run out in the middle of a round.
             most = options[best[root]]["visits"]
             best[root] = _best_with(options, policy, noise[root], max(most - 1, 1), most)
             _normalise(policy)
         else:
             for action in range(width):
-                policy[action] = options[action]["visits"] / (nodes[root, 0]["visits"] - 1)
+                policy[action] = options[action]["visits"] / (nodes[0, root]["visits"] - 1)
         tried = 0.0
         for action in range(width):
             tried += (policy[action] + 1e-30) * (options[action]["visits"] > 0)
         for action in range(width):
             edge = options[action]
             for each in range(shares.shape[2] if edge["visits"] else 0):
-                share = shares[root, edge["child"], each]
+                share = shares[edge["child"], root, each]
                 worth = share["reward"] + gamma * share["total"] / edge["visits"]
                 values[root, each] += worth * (policy[action] + 1e-30) / tried
     return policies, best, values
@@ -209,22 +223,22 @@ def trace(edges: Array, nodes: Array, best: Array) -> tuple[Array, Array]:
 
     A line begins with `best`, and goes on by the most visited actions.
     """
-    depths = np.zeros(nodes.shape, np.int32)
-    deepest = np.zeros(len(nodes), np.intp)
+    depths = np.zeros((len(best), len(nodes)), np.int32)
+    deepest = np.zeros(len(best), np.intp)
     longest = 0
-    for root in range(len(nodes)):
-        for node in range(1, nodes.shape[1]):
-            if nodes[root, node]["visits"]:
-                depths[root, node] = depths[root, nodes[root, node]["parent"]] + 1
+    for root in range(len(best)):
+        for node in range(1, len(nodes)):
+            if nodes[node, root]["visits"]:
+                depths[root, node] = depths[root, nodes[node, root]["parent"]] + 1
                 deepest[root] = max(deepest[root], depths[root, node])
         longest = max(longest, deepest[root])
-    lines = np.full((len(nodes), longest), -1, np.intp)
-    for root in range(len(nodes)):
+    lines = np.full((len(best), longest), -1, np.intp)
+    for root in range(len(best)):
         node, action = 0, best[root]
-        while edges[root, node, action]["visits"]:
+        while edges[node, root, action]["visits"]:
             lines[root, depths[root, node]] = action
-            node = edges[root, node, action]["child"]
-            action = _most_visited(edges[root, node])
+            node = edges[node, root, action]["child"]
+            action = _most_visited(edges[node, root])
     return deepest, lines
 
 
@@ -234,18 +248,31 @@ def _span(bounds: Array, root: int, seat: int, least: float) -> float:
 
 
 @lean_kernel
-def _most_promising(options: Array, visits: int, mean: float, span: float, weight: float) -> int:
+def _most_promising(options: Array, mean: float, urge: float) -> int:
     """PUCT. An untried action is taken to be worth the node's `mean`."""
-    urge = span * math.sqrt(visits) * (weight + math.log((visits + _PUCT_BASE + 1) / _PUCT_BASE))
-    best, highest = 0, -math.inf
+    best, untried, weight = 0, np.float32(mean), np.float32(urge)
     for action in range(len(options)):
         edge = options[action]
-        # An untried action's worth is 0. Branches on such things are mostly guessed wrongly.
-        worth = edge["worth"] + mean * (edge["visits"] == 0)
-        score = worth + urge * edge["prior"] / (1 + edge["visits"])
-        better = (score > highest) & (edge["logit"] > -math.inf)
-        best, highest = action if better else best, score if better else highest
-    return best
+        worth = edge["worth"] + untried * np.float32(edge["visits"] == 0)  # Its own is then 0.
+        score = worth + weight * edge["prior"] / np.float32(1 + edge["visits"])
+        best = max(best, _rank(score, action, edge["logit"] > -np.inf))
+    return _action_in(best)
+
+
+@lean_kernel
+def _rank(score: np.float32, action: int, allowed: bool) -> int:
+    """A whole number that is greatest for the best allowed score, and the first among equals.
+
+    The greatest of these is found without a branch, which would mostly be guessed wrongly.
+    """
+    bits = int(np.float32(score).view(np.int32))
+    ordered = bits ^ (bits >> 31 & _LOW)  # A negative float's bits run the other way.
+    return (ordered + _LOW + 1) * allowed * (_LOW + 1) + _LOW - action
+
+
+@lean_kernel
+def _action_in(rank: int) -> int:
+    return _LOW - (rank & _LOW)
 
 
 @lean_kernel
@@ -281,12 +308,11 @@ def _best_with(options: Array, scores: Array, noise: Array, fewest: int, most: i
 def _most_owed(options: Array, scores: Array, visits: int) -> int:
     """The action whose share of the visits is furthest below its improved probability."""
     _normalise(scores)
-    best, highest = 0, -math.inf
+    best = 0
     for action in range(len(options)):
-        owed = scores[action] * visits - options[action]["visits"]
-        if owed > highest and options[action]["logit"] > -math.inf:
-            best, highest = action, owed
-    return best
+        owed = scores[action] * np.float32(visits) - np.float32(options[action]["visits"])
+        best = max(best, _rank(owed, action, options[action]["logit"] > -np.inf))
+    return _action_in(best)
 
 
 @lean_kernel

@@ -74,7 +74,7 @@ def _read(
                 largest = max(largest, outputs[row, first + i])
             total = moment = 0.0
             for i in range(bins):
-                weight = exp(outputs[row, first + i] - largest)
+                weight = float(exp(outputs[row, first + i] - largest))
                 total, moment = total + weight, moment + weight * i
             mean = top * (2 * moment / total / (bins - 1) - 1)
             values[row, (firsts[row] + place) % seats] = unit * stretch(mean)

@@ -1,0 +1,217 @@
+import contextlib
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import randori
+from randori.api import environments
+from randori.base import user_code
+from randori.maths.streams import spawn
+from randori.runtime import spread
+from randori.runtime.annex import Rows
+from randori.runtime.spread import Spread
+
+WALK = """
+import os, sys, time, gymnasium, numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
+
+class Walk(gymnasium.Env):
+    observation_space = Dict({"at": Box(-np.inf, np.inf, (2,)), "time": Discrete(9)})
+    action_space, pace = Discrete(3), 1.0
+
+    def __init__(self, fault=None, shared=False, sleep=0.0):
+        self.fault, self.shared, self.sleep = fault, shared, sleep
+        self.remote = not {"torch", "pytest"} & sys.modules.keys()
+
+    def set_parameters(self, pace):
+        self.pace = pace
+
+    def seen(self):
+        mask = self.np_random.permutation(3) > 0
+        info = {"action_mask": mask, "pid": os.getpid(), "ray": "ray" in sys.modules}
+        return {"at": self.at.astype("f4"), "time": self.time}, info | {"light": self.remote}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.time = self.np_random.normal(size=2), 0
+        return self.seen()
+
+    def step(self, action):
+        time.sleep(self.sleep)
+        if self.remote and self.fault:
+            open("pid", "w").write(str(os.getpid()))
+            exec(self.fault)
+        self.at += self.pace * (action - 1) + self.shared * np.random.normal()
+        self.time += 1
+        observation, info = self.seen()
+        return observation, float(self.at[0]), bool(self.at[1] > 2), self.time == 8, info
+
+    def close(self):
+        open(f"closed-{os.getpid()}", "w").close()
+"""
+
+
+@pytest.fixture
+def walk(tmp_path):
+    (tmp_path / "walk.py").write_text(WALK)
+    return f"{tmp_path}/walk.py:Walk"
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(spread, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(spread, "_LEAST_SHARE_SECONDS", 1e-9)
+    monkeypatch.setattr(spread, "cores", lambda: 2)
+
+
+@contextlib.contextmanager
+def twins(env, processes, **arguments):
+    opener = functools.partial(environments.opened, env, arguments=arguments)
+    with (
+        opener(5) as plain,
+        opener(5) as local,
+        contextlib.closing(Spread(local, opener, processes)) as shared,
+    ):
+        yield plain, shared
+
+
+def play_alike(plain, shared, steps):
+    """Step both, and yield after each step."""
+    generator = np.random.default_rng(0)
+    for _ in steps:
+        groups = plain.layout.groups
+        actions = [generator.integers(3, size=(5, len(group.seats))) for group in groups]
+        known, found = plain.step(actions), shared.step(actions)
+        assert Rows(found, slice(None)).read() == Rows(known, slice(None)).read()
+        assert [each.keys() for each in found.infos] == [each.keys() for each in known.infos]
+        yield found
+
+
+def annexes():
+    children = psutil.Process().children()
+    return [p for p in children if p.status() != "zombie" and "runtime.annex" in str(p.cmdline())]
+
+
+def test_copies_in_other_processes_play_as_they_would_here_and_are_closed(walk):
+    with twins(walk, 3) as (plain, shared):
+        for env in (plain, shared):
+            env.adjust({"pace": 0.5})
+            env.reset(spawn(0, 5))
+        *_, step = play_alike(plain, shared, range(40))
+        pids = [int(info["pid"]) for info in step.infos]
+        assert [pids.index(pid) for pid in pids] == [0, 0, 2, 2, 4]
+        assert (pids[0], step.infos[4]["light"], step.infos[4]["ray"]) == (os.getpid(), 1, 0)
+        for env in (plain, shared):
+            env.adjust({"pace": 2.0})
+            env.pause(np.arange(5) == 2)
+            env.stop_restarting()
+        assert not list(play_alike(plain, shared, range(9)))[-1].acting.any()
+    assert not annexes()
+    assert {path.name for path in Path().glob("closed-*")} == {f"closed-{pid}" for pid in pids}
+
+
+def test_a_game_and_its_global_state_move_in_mid_play_without_a_trace(eager):
+    with twins("pettingzoo:mpe2:mpe/simple_spread-v4", None) as (plain, shared):
+        for env in (plain, shared):
+            env.reveal()
+            env.reset(spawn(0, 5))
+        assert any(shared.processes == 2 for _ in play_alike(plain, shared, range(50_000)))
+        assert list(play_alike(plain, shared, range(60)))[-1].states.all(axis=0).any()
+
+
+@pytest.mark.parametrize("flaw", [{"shared": True}, {"fault": "os._exit(3)"}])
+def test_unasked_an_environment_that_plays_otherwise_elsewhere_stays_here(walk, eager, flaw):
+    with twins(walk, None, sleep=1e-3, **flaw) as (_, shared):
+        shared.reset(spawn(0, 5))
+        started = False
+        while (running := bool(annexes())) or not started:
+            started |= running
+            step = shared.step([np.ones((5, 1), int)])
+            assert {info["pid"] for info in step.infos} == {os.getpid()}
+        assert shared.processes == 1
+
+
+def test_quick_steps_start_no_process(monkeypatch):
+    monkeypatch.setattr(spread, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(spread, "_LEAST_SHARE_SECONDS", 10)
+    with twins("CartPole-v1", None) as (_, shared):
+        shared.reset(spawn(0, 5))
+        for _ in range(50):
+            shared.step([np.ones((5, 1), int)])
+        assert not annexes()
+
+
+def test_a_run_has_the_same_weights_in_any_number_of_processes(trainer, walk):
+    found = []
+    for processes in (1, 2):
+        made = trainer(walk, {"env_processes": processes, "envs": 4})
+        result = made.fit(steps=256)
+        assert result["info"]["light"]["mean"] == (processes - 1) / 2
+        found.append(randori.load(result["run"]).state()["weights"])
+    np.testing.assert_equal(*found)
+
+
+@pytest.mark.parametrize(
+    ("ours", "own", "options", "moves"),
+    [
+        (True, True, {}, True),
+        (False, True, {}, False),
+        (True, True, {"callback": lambda control: None}, False),
+        (False, False, {}, True),
+    ],
+)
+def test_unasked_nothing_moves_that_the_users_code_might_reach_into(
+    trainer, walk, eager, monkeypatch, ours, own, options, moves
+):
+    monkeypatch.setattr(user_code, "in_their_program", not ours)
+    monkeypatch.setattr("randori.runtime.cluster.is_connected", lambda: False)
+    trainer(walk if own else "CartPole-v1", {"envs": 2}, **options).fit(iterations=2)
+    assert bool(annexes()) == moves
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        ("raise KeyError('lost')", KeyError, r"(?s)lost.*walk\.py"),
+        ("os._exit(3)", randori.RandoriError, "exited with status 3"),
+    ],
+)
+def test_a_failure_elsewhere_gives_its_cause_and_is_no_episodes_end(
+    trainer, walk, fault, kind, words
+):
+    made = trainer(walk, {"env_processes": 2, "envs": 4}, env_args={"fault": fault})
+    with pytest.raises(kind, match=words):
+        made.train()
+    assert not annexes()
+    result = made.train()
+    assert (result["iteration"], result["steps"]) == (1, 64)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_a_hung_process_does_not_outlive_the_trainer(walk, sent):
+    command = [sys.executable, "-m", "randori", "train", "ppo", walk, "--set", "env_processes=2"]
+    with subprocess.Popen([*command, "--env-arg", "fault=time.sleep(999)"]) as process:
+        while not (Path("pid").exists() and Path("pid").read_text()):
+            assert process.poll() is None
+            time.sleep(0.05)
+        hung = psutil.Process(int(Path("pid").read_text()))
+        process.send_signal(sent)
+        assert process.wait(60) == (130 if sent == signal.SIGINT else -sent)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        deadline = time.monotonic() + 60
+        while hung.status() != "zombie":
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+
+def test_an_environment_that_cannot_be_spread_says_so(trainer):
+    with pytest.raises(randori.UsageError, match="`env_processes` is for Gymnasium's"):
+        trainer("cartpole", {"env_processes": 2})

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet $(LAZILY) --constraint constraints.txt --editable
 RLLIB := .venv-rllib
-MCTX := .venv-mctx
+JAX := .venv-jax
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 # Or what is compiled on import would be compiled in every process.
@@ -51,25 +51,9 @@ docs: install
 dist: $(VENV)/installed-dev
 	$(BIN)/python -m build --no-isolation
 
-benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed $(MCTX)/installed
-	$(BIN)/python benchmarks/throughput.py
-	$(BIN)/python benchmarks/time_to_solve.py
-	$(BIN)/python benchmarks/learning.py
-	$(BIN)/python benchmarks/defaults.py
-	$(BIN)/python benchmarks/traffic.py
-	$(BIN)/python benchmarks/games.py
-	$(BIN)/python benchmarks/footprint.py
-	$(BIN)/python benchmarks/networks.py
-	$(BIN)/python benchmarks/cluster.py
-	$(BIN)/python benchmarks/search.py
-	$(BIN)/python benchmarks/planning.py
-	$(BIN)/python benchmarks/leagues.py
-	$(BIN)/python benchmarks/teams.py
-	$(BIN)/python benchmarks/imitation.py
-	$(BIN)/python benchmarks/serving.py
-	$(BIN)/python benchmarks/few_steps.py
-	$(BIN)/python benchmarks/watching.py
-	$(BIN)/python benchmarks/installs.py
+# As in: make benchmarks ARGS="--fresh summary"
+benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed $(JAX)/installed
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Randori needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
@@ -86,10 +70,11 @@ $(RLLIB)/installed: constraints.txt
 	$(RLLIB)/bin/python -m pip install --quiet $$(grep -E '^(torch|ray)==' constraints.txt) 'ray[rllib]'
 	@touch $@
 
-# So has mctx, which brings JAX.
-$(MCTX)/installed:
-	$(PYTHON) -m venv $(MCTX)
-	$(MCTX)/bin/python -m pip install --quiet jax==0.10.2 mctx==0.0.71
+# So have the peers in JAX. SBX builds on SB3, and gets the same versions of what they share.
+$(JAX)/installed: benchmarks/jax.txt constraints.txt
+	$(PYTHON) -m venv $(JAX)
+	$(JAX)/bin/python -m pip install --quiet --requirement benchmarks/jax.txt \
+	    $$(grep -iE '^(torch|numpy|gymnasium|box2d|mujoco|stable_baselines3)==' constraints.txt)
 	@touch $@
 
 $(VENV)/installed-%: $(VENV)/installed

@@ -1,8 +1,8 @@
-"""What the benchmark scripts share. Run them one at a time, on an otherwise idle machine."""
+"""What measurements share. Each runs in a scratch folder of its own, so paths are relative."""
 
+import functools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,7 +10,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-SEEDS = range(3)
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent
+FRESH = 1000  # A seed for evaluation, which no recording has.
+RECALL = "popgym:popgym-RepeatPreviousEasy-v0"
+PROPS = HERE / "props.py"
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,15 @@ class Finished:
     def json(self):
         return json.loads(self.output)
 
+    @property
+    def cost(self):
+        """Of a training: its steps, its own seconds, those of the process, and its memory."""
+        own = {"steps": self.json["steps"], "training": self.json["seconds"]}
+        return own | {"seconds": self.seconds, "peak": self.peak_megabytes}
 
-def python(*arguments, **variables):
-    """Run Python in a new process."""
-    command = [sys.executable, *map(str, arguments)]
+
+def execute(*command, **variables):
+    command = list(map(str, command))
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
         process = subprocess.Popen(
@@ -40,35 +49,83 @@ def python(*arguments, **variables):
         errors.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-        return Finished(output.read(), errors.read(), seconds, peak)
+        return Finished(output.read(), errors.read(), seconds, megabytes(usage))
 
 
-def randori(*arguments, **variables):
-    return python("-m", "randori", *arguments, **variables)
+def megabytes(usage):
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def resident(process=None):
+    """The megabytes that a process holds now, by default this one."""
+    import psutil
+
+    return psutil.Process(process).memory_info().rss / 1e6
+
+
+def python_of(peer):
+    """The interpreter of a peer's own environment."""
+    if not (path := ROOT / f".venv-{peer}/bin/python").exists():
+        sys.exit(f"This needs the peer's environment. Run `make .venv-{peer}/installed`.")
+    return path
+
+
+def peer(library, task, seed, threads, *arguments):
+    """Run a task of `sb3_peer.py` or `rejax_peer.py`."""
+    python = sys.executable if library == "sb3" else python_of("jax")
+    script = HERE / ("rejax_peer.py" if library == "rejax" else "sb3_peer.py")
+    return execute(python, script, json.dumps([library, task, seed, threads, *arguments]))
+
+
+def pin(cores=1):
+    """Keep this process, and those that it starts, to so many cores. Only Linux can."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+
+
+def cli(*arguments, **variables):
+    return execute(sys.executable, "-m", "randori", *arguments, **variables)
 
 
 def flags(settings):
     return [word for item in settings.items() for word in ("--set", "{}={}".format(*item))]
 
 
-def train(env, *arguments, **variables):
-    """Train PPO from the command line, in a run that is then thrown away."""
+def train(algorithm, env, *arguments, out=None, **variables):
+    """Train from the command line. `algorithm` may be "league". With no `out`, no run is kept."""
+    command = ["league"] if algorithm == "league" else ["train", algorithm]
     with tempfile.TemporaryDirectory() as run:
-        return randori("train", "ppo", env, "--out", run, "--json", *arguments, **variables)
+        return cli(*command, env, "--out", out or run, "--json", *arguments, **variables)
 
 
-def sb3(*arguments):
-    return python(Path(__file__).with_name("sb3_peer.py"), *arguments)
+def timed(algorithm, env, *arguments, out=None):
+    """`train`, where the clock matters: a run of one update first fills the kernel cache."""
+    train(algorithm, env, *arguments, "--updates", 1)
+    return train(algorithm, env, *arguments, out=out)
 
 
-def spread(values, form):
-    """The median, with the range in brackets."""
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+def evaluated(env, player, *arguments):
+    (result,) = cli("eval", env, player, "--json", *arguments).json["results"]
+    return result
 
 
-def show(header, rows):
-    """Print a Markdown table."""
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
-    print(flush=True)
+def mean_return(env, player, *arguments):
+    return evaluated(env, player, "--seed", FRESH, *arguments)["return_mean"]
+
+
+def match(env, player, opponent, games, *arguments):
+    """The player's wins, draws and losses, and its score with a draw as a half."""
+    arguments = "--games", games, "--seed", FRESH, "--json", *arguments
+    (pair,) = cli("arena", env, player, opponent, *arguments).json["pairs"]
+    return pair | {"score": (pair["wins"] + pair["draws"] / 2) / games}
+
+
+def results(run):
+    return list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
+
+
+def unnamed(env):
+    """A Gymnasium environment that gets the bare defaults, since only a name selects a preset."""
+    import gymnasium
+
+    return functools.partial(gymnasium.make, env)

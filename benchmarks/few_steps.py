@@ -1,13 +1,9 @@
-"""MB-MPO: real steps to a score, against itself with no inner step and against PPO.
+"""MB-MPO: real steps to a score, against itself with no inner step and against PPO."""
 
-Name some of pendulum, cartpole and cheetah to run only those.
-"""
+import resource
 
-import json
-import sys
-import tempfile
-
-from common import SEEDS, flags, python, randori, show, spread
+from common import evaluated, flags, megabytes, timed, train
+from tables import Figures, spreads, table
 
 CHEETAH = "HalfCheetah-v5"
 MOST_STEPS = {"mbmpo": 20_000, "ppo": 50_000}
@@ -25,14 +21,12 @@ FRUGAL_PPO = {
 }
 
 
-def climb(algorithm, env, settings, target, seed):
+def climb(seed, algorithm, env, settings, target):
     """Train until 100 fresh episodes reach `target`. After each iteration, 10 others screen it."""
+    train(algorithm, env, *flags(settings), "--updates", 1)  # Fill the kernel cache.
     import randori
 
-    with (
-        tempfile.TemporaryDirectory() as run,
-        randori.Trainer(algorithm, env, settings, seed=seed, out=run) as trainer,
-    ):
+    with randori.Trainer(algorithm, env, settings, seed=seed, out="run") as trainer:
         steps, score = 0, -float("inf")
         while score < target and steps < MOST_STEPS[algorithm]:
             steps = trainer.train()["steps"]
@@ -41,46 +35,32 @@ def climb(algorithm, env, settings, target, seed):
                 found = randori.evaluate(env, trainer.agent, **fresh)
                 if (score := found.return_mean) < target:
                     break
-        return steps, score, trainer.result["seconds"]
+    peak = megabytes(resource.getrusage(resource.RUSAGE_SELF))
+    return {"steps": steps, "score": score, "training": trainer.result["seconds"], "peak": peak}
 
 
-def steps_to(env, target):
-    contenders = {name: ("mbmpo", settings) for name, settings in VARIANTS.items()}
-    contenders["`ppo`, tuned for few steps"] = "ppo", FRUGAL_PPO[env]
-    rows = []
-    for name, (algorithm, settings) in contenders.items():
-        orders = (json.dumps([algorithm, env, settings, target, seed]) for seed in range(5))
-        found = [python(__file__, "--climb", order) for order in orders]
-        columns = zip(*([*each.json, each.peak_megabytes] for each in found), strict=True)
-        rows.append([name, *(spread(column, ",.0f") for column in columns)])
-    show([f"{env} to {target}", "Real steps", "Score", "Training seconds", "Peak MB"], rows)
+@table("mbmpo-cartpole", 14, "CartPole-v1", 450)
+@table("mbmpo-pendulum", 14, "Pendulum-v1", -250)
+def steps_to(book, env, target):
+    jobs = {name: (climb, "mbmpo", env, own, target) for name, own in VARIANTS.items()}
+    jobs["`ppo`, tuned for few steps"] = climb, "ppo", env, FRUGAL_PPO[env], target
+    rows = [
+        [name, *spreads(runs, steps=",.0f", score=",.0f", training=",.0f", peak=",.0f")]
+        for name, runs in book.turns(jobs, range(5)).items()
+    ]
+    header = "Real steps", "Score", "Training seconds", "Peak MB"
+    return Figures([f"{env} to {target}", *header], rows)
 
 
-def run_cheetah(settings, seed):
-    with tempfile.TemporaryDirectory() as run:
-        limits = "--steps", 100_000, "--seed", seed, "--out", run
-        done = randori("train", "mbmpo", CHEETAH, *limits, *flags(settings), "--json")
-        (result,) = randori("eval", CHEETAH, run, "--episodes", 20, "--json").json["results"]
-    return result["return_mean"], done.seconds, done.peak_megabytes
+def run_cheetah(seed, settings):
+    done = timed("mbmpo", CHEETAH, "--steps", 100_000, "--seed", seed, *flags(settings), out="run")
+    return done.cost | {"score": evaluated(CHEETAH, "run", "--episodes", 20)["return_mean"]}
 
 
-def cheetah():
-    rows = []
-    for name, settings in VARIANTS.items():
-        found = [run_cheetah(settings, seed) for seed in SEEDS]
-        rows.append([name, *(spread(column, ",.0f") for column in zip(*found, strict=True))])
-    show([f"{CHEETAH} after 100,000 steps", "Return", "Seconds", "Peak MB"], rows)
-
-
-PARTS = {
-    "pendulum": lambda: steps_to("Pendulum-v1", -250),
-    "cartpole": lambda: steps_to("CartPole-v1", 450),
-    "cheetah": cheetah,
-}
-
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["--climb"]:
-        print(json.dumps(climb(*json.loads(sys.argv[2]))))
-    else:
-        for name in sys.argv[1:] or PARTS:
-            PARTS[name]()
+@table("mbmpo-cheetah", 20)
+def cheetah(book):
+    rows = [
+        [name, *spreads(runs, score=",.0f", seconds=",.0f", peak=",.0f")]
+        for name, runs in book.turns({n: (run_cheetah, own) for n, own in VARIANTS.items()}).items()
+    ]
+    return Figures([f"{CHEETAH} after 100,000 steps", "Return", "Seconds", "Peak MB"], rows)

@@ -1,38 +1,53 @@
-"""Peak memory, its growth, the time to show help, and the first run's compile time."""
+"""Peak memory, its growth, the time to show help and to compile, and the fast path's pieces."""
 
-import statistics
-import tempfile
+import sys
+from pathlib import Path
 
-from common import SEEDS, randori, show, spread, train
+from common import HERE, cli, execute, timed, train
+from tables import Figures, median, spread, table
 
 
-def compile_seconds(env, *arguments):
+def compile_seconds(_, env, *arguments):
     """How much longer a run takes with an empty kernel cache than with a full one."""
-    with tempfile.TemporaryDirectory() as cache:
-        cold, warm = (
-            train(env, "--iterations", 3, *arguments, NUMBA_CACHE_DIR=cache) for _ in range(2)
-        )
+    cache = str(Path("cache").resolve())
+    cold, warm = (
+        train("ppo", env, "--iterations", 3, *arguments, NUMBA_CACHE_DIR=cache) for _ in range(2)
+    )
     assert "Compiling" in cold.errors
     assert "Compiling" not in warm.errors
     return cold.seconds - warm.seconds
 
 
-def peaks(steps):
-    return [train("CartPole-v1", "--steps", steps, "--seed", s).peak_megabytes for s in SEEDS]
+def peak(seed, steps):
+    return timed("ppo", "CartPole-v1", "--steps", steps, "--seed", seed).peak_megabytes
 
 
-if __name__ == "__main__":
-    train("CartPole-v1", "--iterations", 20)  # Fill the kernel cache.
-    short, long = peaks(100_000), peaks(1_000_000)
-    growth = statistics.median(long) / statistics.median(short) - 1
+def help_seconds(_):
+    return [cli("--help").seconds for _ in range(9)]
+
+
+@table("footprint", 8)
+def footprint(book):
+    short, long = book.turns({steps: (peak, steps) for steps in (100_000, 1_000_000)}).values()
     rows = [
         ["Peak memory over 100,000 steps of CartPole-v1, MB", spread(short, ".0f"), 600],
-        ["Its growth over 1,000,000 steps", f"{growth:.1%}", "5%"],
-        ["`randori --help`, s", spread([randori("--help").seconds for _ in range(9)], ".2f"), 0.4],
+        ["Its growth over 1,000,000 steps", f"{median(long) / median(short) - 1:.1%}", "5%"],
+        ["`randori --help`, s", spread(book.measure((help_seconds,)), ".2f"), 0.4],
     ]
-    for env in ("CartPole-v1", "pendulum"):
-        times = [compile_seconds(env) for _ in range(3)]
-        rows.append([f"Compiling on a first run of {env}, s", spread(times, ".1f"), 20])
-    times = [compile_seconds("CartPole-v1", "--set", "memory=lstm") for _ in range(3)]
-    rows.append(["Compiling on a first run with `memory=lstm`, s", spread(times, ".1f"), ""])
-    show(["", "Measured", "Most allowed"], rows)
+    for name, most, *arguments in [
+        ("of CartPole-v1", 20, "CartPole-v1"),
+        ("of pendulum", 20, "pendulum"),
+        ("with `memory=lstm`", "", "CartPole-v1", "--set", "memory=lstm"),
+    ]:
+        times = book.repeat((compile_seconds, *arguments))
+        rows.append([f"Compiling on a first run {name}, s", spread(times, ".1f"), most])
+    return Figures(["", "Measured", "Most allowed"], rows)
+
+
+def pieces(_):
+    return execute(sys.executable, HERE / "networks.py").json
+
+
+@table("fast-path", 1)
+def fast_path(book):
+    return Figures(["", "Randori", "PyTorch", "OpenBLAS"], book.measure((pieces,)))

@@ -1,20 +1,18 @@
 """Installs Randori as a user would, with no pins, and uses it from a read-only folder.
 
-Give the Pythons to try; by default it is this one. The git URL is of the last commit. On Linux each
-install takes about 7 GB, for PyTorch's CUDA build.
+The git URL is of the last commit. On Linux each install takes about 7 GB, for PyTorch's CUDA build.
 """
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from common import show
+from common import ROOT
+from tables import Figures, table
 
-ROOT = Path(__file__).resolve().parents[1]
 # Root ignores permissions, unless it gives that up.
 AS_A_USER = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
 EXTRAS = (
@@ -53,23 +51,23 @@ def use(venv, more):
         call("chmod", "-R", "u+w", venv)
 
 
-def trials(python, wheel, venv):
+def trials(_, python):
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT)
+    (wheel,), venv = Path.cwd().glob("*.whl"), Path("venv").resolve()
     call(python, "-m", "venv", venv)
     pip = venv / "bin/python", "-m", "pip"
-    version = call(python, "--version").split()[1]
+    version, rows = call(python, "--version").split()[1], []
     from_git = f"randori[all] @ git+file://localhost{ROOT}"  # An old pip needs the host.
     for name, wanted, more in (("The wheel", wheel, ()), ("A git URL, `[all]`", from_git, EXTRAS)):
         call(*pip, "uninstall", "--yes", "randori")
         call(*pip, "install", wanted)
         has = {p["name"]: p["version"] for p in json.loads(call(*pip, "list", "--format=json"))}
-        yield [version, name, has["torch"], has.get("ray", "none"), f"{use(venv, more):.0f}"]
-    shutil.rmtree(venv)
+        rows.append([version, name, has["torch"], has.get("ray", "none"), f"{use(venv, more):.0f}"])
+    return rows
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", scratch, ROOT)
-        (wheel,) = Path(scratch).glob("*.whl")
-        pythons = sys.argv[1:] or [sys.executable]
-        rows = [row for each in pythons for row in trials(each, wheel, Path(scratch, "venv"))]
-    show(["Python", "From", "PyTorch", "Ray", "Return on CartPole-v1"], rows)
+@table("installs", 15)
+def installs(book):
+    pythons = book.options.python or [sys.executable]
+    rows = [row for each in pythons for row in book.measure((trials, each))]
+    return Figures(["Python", "From", "PyTorch", "Ray", "Return on CartPole-v1"], rows)

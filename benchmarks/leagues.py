@@ -1,81 +1,80 @@
-"""Leagues: how hard their agents are to exploit, and what a large pool costs.
-
-Name some of rps, kuhn, leduc, connect4, speed and pool to run only those. `rps` draws
-docs/rps.svg.
-"""
+"""Leagues: how hard their agents are to exploit, and what a large pool costs."""
 
 import itertools
-import json
 import statistics
-import sys
-import tempfile
 import time
-from pathlib import Path
 
-import numpy as np
-import psutil
-import pyspiel
-from common import SEEDS, flags, python, randori, show, spread
-from open_spiel.python import policy
-from open_spiel.python.algorithms import exploitability
-
-import randori as library
-from randori.api.configs import league_preset_for
+from book import SEEDS, write
+from common import PROPS, flags, resident, timed, train
+from tables import Figures, column, median, medians, spread, spreads, table
 
 QUIET = {"eval_opponent": None, "eval_steps": None}
 
 
-def mostly_rock():
-    return {0: 0.9, 1: 0.05, 2: 0.05}
-
-
 def exploitability_at_rps(odds):
+    import pyspiel
+    from open_spiel.python import policy
+    from open_spiel.python.algorithms import exploitability
+
     game = pyspiel.convert_to_turn_based(pyspiel.load_game("matrix_rps"))
-    table = policy.TabularPolicy(game)
-    table.action_probability_array[:] = odds
-    return exploitability.exploitability(game, table)
+    tabular = policy.TabularPolicy(game)
+    tabular.action_probability_array[:] = odds
+    return exploitability.exploitability(game, tabular)
 
 
-def rps():
-    found, paths = [], []
-    for seed in SEEDS:
-        with tempfile.TemporaryDirectory() as folder:
-            start, league, naive = (f"{folder}/{name}" for name in ("start", "league", "naive"))
-            taught = {"teacher": f"{__file__}:mostly_rock", "teacher_weight": 1000} | QUIET
-            with library.Trainer("ppo", "rps", taught, seed=seed, out=start) as trainer:
-                trainer.fit(30_000)
-            arguments = "--init", start, "--seed", seed, "--out", league, "--json"
-            result = randori("league", "rps", *arguments).json
-            mixture, main = (library.load(league + m).probabilities([0]) for m in ("#nash", ""))
+def odds_of(player):
+    import randori
 
-            # The same learner for as many steps, playing only itself.
-            preset = league_preset_for("ppo", "rps")
-            same = {name: value for name, value in preset.items() if name in trainer.config}
-            path = [library.load(start).probabilities([0])]
-            with library.Trainer("ppo", "rps", same | QUIET, seed=seed, init=start, out=naive) as t:
-                while t.train()["steps"] < result["steps"]:
-                    path.append(t.agent.probabilities([0]))
-            late = np.mean([exploitability_at_rps(odds) for odds in path[len(path) // 2 :]])
-            figures = map(exploitability_at_rps, (path[0], mixture, main))
-            found.append([*figures, late])
-            paths.append((path, mixture, result))
-    names = (
-        "The start",
-        "The Nash mixture",
-        "The main agent",
-        "Naive self-play, over its second half",
-    )
-    rows = [
-        [name, spread(each, ".3f")]
-        for name, each in zip(names, zip(*found, strict=True), strict=True)
-    ]
-    result = paths[0][2]
-    show([f"rps, {result['steps']:,} steps in {result['seconds']:.0f} s", "Exploitability"], rows)
-    (Path(__file__).parents[1] / "docs/rps.svg").write_text(triangle(*paths[0][:2]))
+    return randori.load(player).probabilities([0])
+
+
+def rps_league(seed):
+    """Trains "start" to play mostly rock, and then "league" from it."""
+    import randori
+
+    taught = {"teacher": f"{PROPS}:mostly_rock", "teacher_weight": 1000} | QUIET
+    with randori.Trainer("ppo", "rps", taught, seed=seed, out="start") as trainer:
+        trainer.fit(30_000)
+    cost = train("league", "rps", "--init", "start", "--seed", seed, out="league").cost
+    players = {"start": "start", "mixture": "league#nash", "main": "league"}
+    return cost | {key: exploitability_at_rps(odds_of(each)) for key, each in players.items()}
+
+
+def rps_both(seed):
+    """The league, and the same learner for as many steps, playing only itself."""
+    import randori
+    from randori.api.algorithms import ALGORITHMS
+    from randori.api.configs import league_preset_for
+
+    found, own = rps_league(seed), ALGORITHMS["ppo"].settings.model_fields
+    same = {name: value for name, value in league_preset_for("ppo", "rps").items() if name in own}
+    path = [odds_of("start")]
+    with randori.Trainer("ppo", "rps", same | QUIET, seed=seed, init="start", out="naive") as naive:
+        while naive.train()["steps"] < found["steps"]:
+            path.append(naive.agent.probabilities([0]))
+    late = statistics.mean(map(exploitability_at_rps, path[len(path) // 2 :]))
+    return found | {"naive": late, "picture": triangle(path, odds_of("league#nash"))}
+
+
+@table("leagues-rps", 3)
+def rps(book):
+    runs = book.repeat((rps_both,))
+    names = {
+        "start": "The start",
+        "mixture": "The Nash mixture",
+        "main": "The main agent",
+        "naive": "Naive self-play, over its second half",
+    }
+    rows = [[name, spread(column(runs, key), ".3f")] for key, name in names.items()]
+    write(book.options.page.with_name("rps.svg"), runs[0]["picture"])
+    title = "rps, {} steps in {} s".format(*medians(runs, steps=",.0f", training=".0f"))
+    return Figures([title, "Exploitability"], rows)
 
 
 def triangle(path, mixture):
     """Policies as points, with one hand at each corner."""
+    import numpy as np
+
     corners = np.array([[210, 30], [30, 342], [390, 342]])
     (start_x, start_y), (x, y) = path[0] @ corners, mixture @ corners
 
@@ -99,55 +98,81 @@ font-family="sans-serif" font-size="13" text-anchor="middle">
 """
 
 
-def poker(name, seconds, seeds):
-    game, found, totals = pyspiel.load_game(name), [], []
-    for seed in seeds:
-        with tempfile.TemporaryDirectory() as run:
-            arguments = "--seconds", seconds, "--seed", seed, "--out", run, "--json"
-            totals.append(randori("league", f"openspiel:{name}", *arguments).json["steps"])
-            agent, table = library.load(run), policy.TabularPolicy(game)
-            for row, state in zip(table.action_probability_array, table.states, strict=True):
-                seen, mask = state.information_state_tensor(), state.legal_actions_mask()
-                row[:] = agent.probabilities(seen, mask=mask, seat=state.current_player())
-            own = [library.exploit(f"openspiel:{name}", run + m) for m in ("", "#nash")]
-            found.append([exploitability.exploitability(game, table), own[1].exploitability])
-            assert abs(own[0].exploitability - found[-1][0]) < 1e-4
-    main, mixture = (spread(each, ".3f") for each in zip(*found, strict=True))
-    row = [name, seconds, f"{statistics.median(totals):,}", main, mixture]
-    show(["Exploitability", "Seconds", "Steps", "Main agent", "Nash mixture"], [row])
+def exploitability_at_poker(name, run):
+    """OpenSpiel's figure for the main agent, with which Randori's own must agree."""
+    import pyspiel
+    from open_spiel.python import policy
+    from open_spiel.python.algorithms import exploitability
+
+    import randori
+
+    game = pyspiel.load_game(name)
+    agent, tabular = randori.load(run), policy.TabularPolicy(game)
+    for row, state in zip(tabular.action_probability_array, tabular.states, strict=True):
+        seen, mask = state.information_state_tensor(), state.legal_actions_mask()
+        row[:] = agent.probabilities(seen, mask=mask, seat=state.current_player())
+    found = exploitability.exploitability(game, tabular)
+    assert abs(randori.exploit(f"openspiel:{name}", run).exploitability - found) < 1e-4
+    return found
 
 
-def connect4(seconds=600, responding=180):
-    """Each schedule is sized to end at about the time that its run does."""
+def poker_league(seed, name, seconds):
+    import randori
+
+    cost = timed(
+        "league", f"openspiel:{name}", "--seconds", seconds, "--seed", seed, out="run"
+    ).cost
+    mixture = randori.exploit(f"openspiel:{name}", "run#nash").exploitability
+    return cost | {"main": exploitability_at_poker(name, "run"), "mixture": mixture}
+
+
+@table("leagues-poker", 15)
+def poker(book):
     rows = []
-    for title, command in {"League": ["league"], "Plain self-play": ["train", "ppo"]}.items():
-        with tempfile.TemporaryDirectory() as folder:
-            run, response = f"{folder}/run", f"{folder}/response"
-            span = league_preset_for("ppo", "connect4")["schedule_steps"]
-            settings = flags(QUIET | {"schedule_steps": span})
-            limit = "--seconds", seconds, "--out", run, "--json"
-            trained = randori(*command, "connect4", *settings, *limit).json
-            limit = "--seconds", responding, "--out", response, "--json"
-            against = "--opponent", run, *flags(QUIET | {"opening": 0})
-            responded = randori("train", "ppo", "connect4", *against, *limit).json
-            scores = score(response, run), score(run, "mcts:1000", 400)
-            rows.append([title, f"{trained['steps']:,}", f"{responded['steps']:,}", *scores])
-            print(rows[-1], file=sys.stderr)
-    show(
-        ["connect4", "Steps", "The response's steps", "Its score", "Score against `mcts:1000`"],
-        rows,
-    )
+    for name, seconds, seeds in ("kuhn_poker", 60, SEEDS), ("leduc_poker", 600, [0]):
+        runs = book.repeat((poker_league, name, seconds), seeds)
+        cells = *medians(runs, steps=",.0f"), *spreads(runs, main=".3f", mixture=".3f")
+        rows.append([name, seconds, *cells])
+    return Figures(["Exploitability", "Seconds", "Steps", "Main agent", "Nash mixture"], rows)
 
 
-def score(player, opponent, games=1000):
-    found = library.evaluate("connect4", player, opponent=opponent, episodes=games, seed=1)
-    return f"{(found.wins + found.draws / 2) / games:.1%}"
+def responded(seed, algorithm):
+    """Ten minutes of training, and three of a response. Each schedule ends with its run."""
+    import randori
+    from randori.api.configs import league_preset_for
+
+    def score(player, opponent, games):
+        found = randori.evaluate("connect4", player, opponent=opponent, episodes=games, seed=1)
+        return (found.wins + found.draws / 2) / games
+
+    span = league_preset_for("ppo", "connect4")["schedule_steps"]
+    own = "--seed", seed, *flags(QUIET | {"schedule_steps": span})
+    cost = timed(algorithm, "connect4", *own, "--seconds", 600, out="run").cost
+    against = "--seed", seed, "--opponent", "run", *flags(QUIET | {"opening": 0})
+    response = timed("ppo", "connect4", *against, "--seconds", 180, out="response").json["steps"]
+    scores = {"score": score("response", "run", 1000), "search": score("run", "mcts:1000", 400)}
+    return cost | {"response": response} | scores
 
 
-def grown(run, env, members, **settings):
-    """A league that has frozen so many members, after a short turn each."""
+RESPONSES = {"League": (responded, "league"), "Plain self-play": (responded, "ppo")}
+
+
+@table("leagues-connect4", 27, compares_times=True)
+def connect4(book):
+    rows = [
+        [name, *medians(runs, steps=",.0f", response=",.0f", score=".1%", search=".1%")]
+        for name, runs in book.turns(RESPONSES, [0]).items()
+    ]
+    header = "Steps", "The response's steps", "Its score", "Score against `mcts:1000`"
+    return Figures(["connect4", *header], rows)
+
+
+def grown(seed, members, **settings):
+    """A league in "league" that has frozen so many members, after a short turn each."""
+    import randori
+
     quick = {"turn_steps": 1, "freeze_steps": 1, "rollout": 2} | QUIET | settings
-    trainer = library.Trainer("ppo", env, quick, league=True, out=run)
+    trainer = randori.Trainer("ppo", "connect4", quick, seed=seed, league=True, out="league")
     while trainer.train()["members"] < members:
         pass
     return trainer
@@ -162,69 +187,58 @@ def rate(trainer, seconds=5):
     return (last - first) / (time.perf_counter() - began)
 
 
-def speed():
+def rates(seed):
     """Both learn with connect4's preset. No game of the league's is self-play."""
-    found = {"Plain self-play": [], "50 frozen opponents": [], "All 50 in every turn": []}
-    with tempfile.TemporaryDirectory() as folder:
-        alone = {"lineages": {"main": {"opponents": "last:50"}}, "spare_share": 0}
-        grown(f"{folder}/league", "connect4", 50, **alone).close()
-        preset = league_preset_for("ppo", "connect4")
-        usual = {name: preset[name] for name in ("turn_steps", "rollout")} | {
-            "freeze_steps": 10**12
-        }
-        for seed in SEEDS:
-            own, *others = found.values()
-            with library.Trainer("ppo", "connect4", QUIET, out=f"{folder}/{seed}") as trainer:
-                own.append(rate(trainer))
-            for rates, most in zip(others, (8, 50), strict=True):
-                config = usual | {"turn_opponents": most}
-                with library.Trainer.resume(f"{folder}/league", config) as trainer:
-                    rates.append(rate(trainer))
-    plain = statistics.median(found["Plain self-play"])
+    import randori
+    from randori.api.configs import league_preset_for
+
+    grown(seed, 50, lineages={"main": {"opponents": "last:50"}}, spare_share=0).close()
+    preset = league_preset_for("ppo", "connect4")
+    usual = {name: preset[name] for name in ("turn_steps", "rollout")} | {"freeze_steps": 10**12}
+    with randori.Trainer("ppo", "connect4", QUIET, seed=seed, out="plain") as trainer:
+        found = {"Plain self-play": rate(trainer)}
+    for name, most in ("50 frozen opponents", 8), ("All 50 in every turn", 50):
+        with randori.Trainer.resume("league", usual | {"turn_opponents": most}) as trainer:
+            found[name] = rate(trainer)
+    return found
+
+
+@table("leagues-speed", 2, compares_times=True)
+def speed(book):
+    runs = book.repeat((rates,))
+    plain = median(runs, "Plain self-play")
     rows = [
-        [n, spread(r, ",.0f"), f"{statistics.median(r) / plain:.2f}x"] for n, r in found.items()
+        [name, spread(column(runs, name), ",.0f"), f"{median(runs, name) / plain:.2f}x"]
+        for name in runs[0]
     ]
-    show(["connect4", "Steps/s", "Against self-play"], rows)
+    return Figures(["connect4", "Steps/s", "Against self-play"], rows)
 
 
-def pool():
+def growing(seed, sizes):
     """One process grows the league, and is measured as it passes each size."""
-    sizes, rows = python(__file__, "--grow").json, []
-    for key, title in {
-        "megabytes": "Resident memory, MB",
-        "milliseconds": "A checkpoint, ms",
-    }.items():
-        small, large = (statistics.median(each[key]) for each in sizes)
-        rows.append([title, *(spread(each[key], ".0f") for each in sizes), f"{large / small:.2f}x"])
-    show(["connect4", "100 members", "1,000 members", "Ratio"], rows)
-
-
-def grow():
-    measures = []
-    with tempfile.TemporaryDirectory() as run, grown(run, "connect4", 1) as trainer:
-        for size in (100, 1000):
-            times, memory = [], []
+    found = [[] for _ in sizes]
+    with grown(seed, 1) as trainer:
+        for size, measures in zip(sizes, found, strict=True):
             for result in (trainer.train() for _ in itertools.count()):
                 if result["members"] > size + 10:
                     break
                 if result["members"] >= size - 10:
                     began = time.perf_counter()
                     trainer.save()
-                    times.append(1e3 * (time.perf_counter() - began))
-                    memory.append(psutil.Process().memory_info().rss / 1e6)
-            measures.append({"milliseconds": times, "megabytes": memory})
-    print(json.dumps(measures))
+                    spent = 1e3 * (time.perf_counter() - began)
+                    measures.append({"Resident memory, MB": resident(), "A checkpoint, ms": spent})
+    return found
 
 
-PARTS = {
-    "rps": rps,
-    "kuhn": lambda: poker("kuhn_poker", 60, SEEDS),
-    "leduc": lambda: poker("leduc_poker", 600, [0]),
-    "connect4": connect4,
-    "speed": speed,
-    "pool": pool,
-}
-
-if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        (PARTS | {"--grow": grow})[part]()
+@table("leagues-pool", 3)
+def pool(book):
+    small, large = book.measure((growing, [100, 1000]))
+    rows = [
+        [
+            key,
+            *(spread(column(each, key), ".0f") for each in (small, large)),
+            f"{median(large, key) / median(small, key):.2f}x",
+        ]
+        for key in small[0]
+    ]
+    return Figures(["connect4", "100 members", "1,000 members", "Ratio"], rows)

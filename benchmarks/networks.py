@@ -1,5 +1,6 @@
-"""Microseconds for the pieces of the fast path and for what they replace, on one thread."""
+"""Microseconds for the pieces of the fast path and for what they replace. Prints JSON."""
 
+import json
 import os
 import timeit
 
@@ -9,7 +10,6 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import numpy as np
 import torch
-from common import show
 
 from randori.nets.matmul import multiply
 from randori.nets.mlp import MLP
@@ -45,4 +45,4 @@ if __name__ == "__main__":
         both_passes([4, 64, 64, 2], 2048),
         both_passes([17, 256, 256, 6], 256),
     ]
-    show(["", "Randori", "PyTorch", "OpenBLAS"], rows)
+    print(json.dumps(rows))

@@ -1,8 +1,9 @@
-"""Stable-Baselines3's side of each comparison: sb3_peer.py TASK SEED THREADS [ARGUMENT...].
+"""The side of Stable-Baselines3, and of SBX, which shares its interface. Prints JSON.
 
-Prints JSON.
+Its argument is a JSON list: the library, a task, the seed, the threads and the task's arguments.
 """
 
+import importlib
 import json
 import sys
 import time
@@ -10,15 +11,20 @@ import time
 import gymnasium
 import numpy as np
 import torch
-from stable_baselines3 import PPO
+from common import pin
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
-VECTORS = {"dummy": DummyVecEnv, "subprocess": SubprocVecEnv}
+MODULES = {"sb3": "stable_baselines3", "sbx": "sbx"}
+VECTORS = {
+    "dummy": {},
+    # Forking saves each process from importing PyTorch again.
+    "subprocess": {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}},
+}
 
-# The RL Zoo's settings: copies, steps, and the arguments of PPO.
+# The RL Zoo's settings (2.9.2): copies, steps, and the arguments of PPO.
 ZOO = {
     "CartPole-v1": (
         8,
@@ -37,6 +43,22 @@ ZOO = {
         16,
         1_000_000,
         {"n_steps": 1024, "gae_lambda": 0.98, "gamma": 0.999, "n_epochs": 4, "ent_coef": 0.01},
+    ),
+    "Hopper-v5": (  # It has them for v4.
+        1,
+        1_000_000,
+        {
+            "n_steps": 512,
+            "batch_size": 32,
+            "gae_lambda": 0.99,
+            "gamma": 0.999,
+            "n_epochs": 5,
+            "learning_rate": 9.80828e-5,
+            "ent_coef": 0.00229519,
+            "vf_coef": 0.835671,
+            "max_grad_norm": 0.7,
+            "policy_kwargs": {"log_std_init": -2, "ortho_init": False, "net_arch": [256, 256]},
+        },
     ),
 }
 
@@ -87,56 +109,65 @@ class Until(BaseCallback):
             self.model.train = lambda: None  # It need not pay for one more update.
 
 
-def speed(model, warm, timed):
-    """Steps a second over `timed` iterations, after `warm` others."""
-    size = model.n_envs * model.n_steps
+def ppo(library, env, seed, policy="MlpPolicy", **settings):
+    """JAX is imported only now, since it cannot be forked."""
+    kind = importlib.import_module(MODULES[library]).PPO
+    return kind(policy, env, **settings, seed=seed, device="cpu")
+
+
+def speed(library, seed, name, vector, sizes, warm, timed):
+    """Steps a second over `timed` iterations, after `warm` others, which hold any compiling."""
+    copies, policy = sizes["envs"], "MlpPolicy"
+    if vector == "numpy":
+        env = NumpyCartPoles(copies)
+    elif "ALE/" in name:  # Its wrapper skips frames, so the game must not.
+        env = make_atari_env(name, copies, seed, env_kwargs={"frameskip": 1}, **VECTORS[vector])
+        env, policy = VecFrameStack(env, 4), "CnnPolicy"
+    else:
+        env = make_vec_env(name, copies, seed, **VECTORS[vector])
+    names = {"n_steps": "rollout", "batch_size": "minibatch", "n_epochs": "epochs"}
+    settings = {theirs: sizes[ours] for theirs, ours in names.items()}
+    if "memory" in sizes:
+        from sb3_contrib import RecurrentPPO
+
+        settings["policy_kwargs"] = {"lstm_hidden_size": sizes["memory_size"]}
+        model = RecurrentPPO("MlpLstmPolicy", env, **settings, seed=seed, device="cpu")
+    else:
+        model = ppo(library, env, seed, policy, **settings)
+    size = copies * sizes["rollout"]
     model.learn(warm * size)
     began = time.perf_counter()
     model.learn(timed * size, reset_num_timesteps=False)
-    return {"steps_per_second": timed * size / (time.perf_counter() - began)}
+    seconds = time.perf_counter() - began
+    env.close()
+    return timed * size / seconds
 
 
-def throughput(seed, vector):
-    env = NumpyCartPoles(256) if vector == "numpy" else make_vec_env("CartPole-v1", 256, seed=seed)
-    model = PPO("MlpPolicy", env, n_steps=32, batch_size=2048, n_epochs=4, seed=seed, device="cpu")
-    return speed(model, 2, 20)
-
-
-def recurrent(seed, name, size):
-    from sb3_contrib import RecurrentPPO
-
-    env, network = make_vec_env(name, 16, seed=seed), {"lstm_hidden_size": int(size)}
-    settings = {"n_steps": 128, "batch_size": 256, "n_epochs": 8, "policy_kwargs": network}
-    return speed(RecurrentPPO("MlpLstmPolicy", env, **settings, seed=seed, device="cpu"), 1, 2)
-
-
-def pong(seed, vector):
-    # Its wrapper skips frames, so the game must not.
-    game = {"env_kwargs": {"frameskip": 1}, "vec_env_cls": VECTORS[vector]}
-    env = VecFrameStack(make_atari_env("ale_py:ALE/Pong-v5", 8, seed=seed, **game), 4)
-    model = PPO("CnnPolicy", env, n_steps=128, batch_size=256, n_epochs=4, seed=seed, device="cpu")
-    return speed(model, 1, 3)
-
-
-def solve(seed, name, goal):
-    copies, steps, settings = ZOO[name]
+def solve(library, seed, name, goal, seconds):
+    watch, (copies, steps, settings) = Until(goal, seconds), ZOO[name]
     env = make_vec_env(name, copies, seed=seed)
-    model, watch = PPO("MlpPolicy", env, **settings, seed=seed, device="cpu"), Until(float(goal))
+    if name == "Hopper-v5":
+        env = VecNormalize(env, gamma=settings["gamma"])
+        relu = torch.nn.ReLU if library == "sb3" else importlib.import_module("jax.nn").relu
+        settings["policy_kwargs"]["activation_fn"] = relu
+    model = ppo(library, env, seed, **settings)
     model.learn(steps, callback=watch)
     return {"steps": model.num_timesteps, "solved": watch.met}
 
 
-def defaults(seed, name, seconds, episodes):
-    model = PPO("MlpPolicy", name, seed=seed, device="cpu")
-    model.learn(10**9, callback=Until(seconds=float(seconds)))
+def defaults(library, seed, name, seconds, episodes):
+    model = ppo(library, name, seed)
+    model.learn(10**9, callback=Until(seconds=seconds))
     fresh = make_vec_env(name, 10, seed=10_000 + 100 * seed)
-    mean, _ = evaluate_policy(model, fresh, int(episodes), deterministic=False)
-    return {"steps": model.num_timesteps, "return_mean": float(mean)}
+    mean, _ = evaluate_policy(model, fresh, episodes, deterministic=False)
+    return {"steps": model.num_timesteps, "return": float(mean)}
 
 
-TASKS = {task.__name__: task for task in (throughput, recurrent, pong, solve, defaults)}
+TASKS = {task.__name__: task for task in (speed, solve, defaults)}
 
 if __name__ == "__main__":
-    task, seed, threads, *arguments = sys.argv[1:]
-    torch.set_num_threads(int(threads))
-    print(json.dumps(TASKS[task](int(seed), *arguments)))
+    library, task, seed, threads, *arguments = json.loads(sys.argv[1])
+    torch.set_num_threads(threads if library == "sb3" else 1)
+    if library == "sbx":  # JAX has a thread for each core that it may use.
+        pin(threads)
+    print(json.dumps(TASKS[task](library, seed, *arguments)))

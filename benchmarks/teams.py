@@ -1,104 +1,80 @@
-"""Teams: QMIX, VDN and MAPPO, each with its preset.
+"""Teams: QMIX, VDN and MAPPO, each with its preset."""
 
-Name some of two-step, foraging, spread, skirmish and league to run only those.
-"""
-
-import sys
-import tempfile
-
-from common import SEEDS, flags, randori, show, spread
+from common import evaluated, flags, match, timed
+from tables import Figures, column, highest_peak, medians, spreads, table
 
 FORAGING = "lbforaging:Foraging-2s-8x8-2p-2f-coop-v3"
 SPREAD = "pettingzoo:mpe2:mpe/simple_spread-v4"
-COSTS = ["Steps", "Seconds", "Peak MB"]
+COSTS = "Steps", "Seconds", "Peak MB"
 
 
-def evaluated(env, player, *arguments):
-    (result,) = randori("eval", env, player, "--json", *arguments).json["results"]
-    return result
+def costs(runs):
+    return *medians(runs, steps=",.0f"), *spreads(runs, seconds=",.0f"), highest_peak(runs)
 
 
-def trials(env, seeds, training, evaluation):
-    """For each seed, the evaluation of a new run, and what the run cost."""
-    for seed in seeds:
-        with tempfile.TemporaryDirectory() as run:
-            done = randori(*training, "--seed", seed, "--out", run, "--json")
-            costs = done.json["steps"], done.seconds, done.peak_megabytes
-            yield evaluated(env, run, *evaluation), costs
+def greedy_return(seed, mixer):
+    settings = flags({"mixer": mixer, "epsilon": 1})
+    cost = timed("qmix", "two-step", "--seed", seed, *settings, out="run").cost
+    return cost | {"return": evaluated("two-step", "run", "--greedy")["return_mean"]}
 
 
-def row(name, found, score, form):
-    results, costs = zip(*found, strict=True)
-    columns = (spread(column, ",.0f") for column in zip(*costs, strict=True))
-    return [name, spread([score(each) for each in results], form), *columns]
+@table("teams-two-step", 4)
+def two_step(book):
+    jobs = {f"`mixer={mixer}`": (greedy_return, mixer) for mixer in ("qmix", "vdn")}
+    rows = [
+        [name, ", ".join(f"{n:g}" for n in column(runs, "return")), *spreads(runs, seconds=".0f")]
+        for name, runs in book.turns(jobs, range(5)).items()
+    ]
+    return Figures(["two-step", "Greedy return, by seed", "Seconds"], rows)
 
 
-def two_step():
+def team_return(_, env, player):
+    return evaluated(env, player, "--episodes", 1000)["return_mean"]
+
+
+def cooperated(seed, algorithm, env, steps, seconds):
+    limits = "--steps", steps, "--seconds", seconds, "--seed", seed
+    return timed(algorithm, env, *limits, out="run").cost | {"run": team_return(seed, env, "run")}
+
+
+@table("teams-others", 45)
+def cooperation(book):
     rows = []
-    for mixer in ("qmix", "vdn"):
-        training = "train", "qmix", "two-step", *flags({"mixer": mixer, "epsilon": 1})
-        found = list(trials("two-step", range(5), training, ["--greedy"]))
-        returns = ", ".join(f"{result['return_mean']:g}" for result, _ in found)
-        rows.append([f"`mixer={mixer}`", returns, spread([costs[1] for _, costs in found], ".0f")])
-    show(["two-step", "Greedy return, by seed", "Seconds"], rows)
+    for algorithm, env, *limits, form in [
+        ("qmix", FORAGING, 1_200_000, 900, ".3f"),
+        ("mappo", SPREAD, 300_000, 600, ".1f"),
+    ]:
+        runs = book.repeat((cooperated, algorithm, env, *limits))
+        blind = book.measure((team_return, env, "random"))
+        name = f"{env.rpartition(':')[2]}, `{algorithm}`"
+        rows.append([name, *spreads(runs, run=form), f"{blind:{form}}", *costs(runs)])
+    return Figures(["", "Return", "`random`", *COSTS], rows)
 
 
-def cooperation(algorithm, env, most_steps, most_seconds, form):
-    episodes = "--episodes", 1000
-    training = "train", algorithm, env, "--steps", most_steps, "--seconds", most_seconds
-    found = trials(env, SEEDS, training, episodes)
-    rows = [row(f"`{algorithm}`", found, lambda result: result["return_mean"], form)]
-    rows.append(
-        ["`random`", f"{evaluated(env, 'random', *episodes)['return_mean']:{form}}", *"   "]
-    )
-    show([env.rpartition(":")[2], "Return", *COSTS], rows)
+def wins(_, player):
+    found = evaluated("skirmish", player, "--opponent", "expert", "--episodes", 2000)
+    return found["wins"] / found["episodes"]
 
 
-def wins(result):
-    return result["wins"] / result["episodes"]
+def skirmished(seed, algorithm, steps):
+    limits = "--opponent", "expert", "--steps", steps, "--seconds", 300, "--seed", seed
+    return timed(algorithm, "skirmish", *limits, out="run").cost | {"wins": wins(seed, "run")}
 
 
-def skirmish():
-    games, rows = ("--opponent", "expert", "--episodes", 2000), []
-    for algorithm, steps in (("qmix", 500_000), ("mappo", 2_000_000)):
-        limits = "--steps", steps, "--seconds", 300
-        training = "train", algorithm, "skirmish", "--opponent", "expert", *limits
-        rows.append(row(f"`{algorithm}`", trials("skirmish", SEEDS, training, games), wins, ".1%"))
+def league(seed):
+    limits = "--algo", "mappo", "--seconds", 600, "--seed", seed
+    done = timed("league", "skirmish", *limits, out="run")
+    won = match("skirmish", "run", "expert", 2000)["wins"] / 2000
+    return done.cost | {"wins": won, "members": done.json["members"]}
+
+
+@table("teams-skirmish", 22)
+def skirmish(book):
+    budgets = {"qmix": 500_000, "mappo": 2_000_000}
+    found = book.turns({f"`{name}`": (skirmished, name, steps) for name, steps in budgets.items()})
+    main = book.measure((league,))
+    found[f"The main of a `mappo` league of {main['members']} members"] = [main]
+    rows = [[name, *spreads(runs, wins=".1%"), *costs(runs)] for name, runs in found.items()]
     for script in ("expert", "random"):
-        rows.append([f"`{script}`", f"{wins(evaluated('skirmish', script, *games)):.1%}", *"   "])
-    show(["skirmish", "Wins against `expert`", *COSTS], rows)
-
-
-def league():
-    with tempfile.TemporaryDirectory() as run:
-        limits = "--seconds", 600, "--out", run, "--json"
-        done = randori("league", "skirmish", "--algo", "mappo", *limits)
-        (pair,) = randori("arena", "skirmish", run, "expert", "--games", 2000, "--json").json[
-            "pairs"
-        ]
-    record = f"{pair['wins']:,}, {pair['draws']:,}, {pair['losses']:,}"
-    costs = done.json["steps"], done.seconds, done.peak_megabytes
-    show(
-        ["skirmish", "Wins, draws and losses against `expert`", "Members", *COSTS],
-        [
-            [
-                "The main of a `mappo` league",
-                record,
-                done.json["members"],
-                *(f"{c:,.0f}" for c in costs),
-            ]
-        ],
-    )
-
-
-PARTS = {
-    "two-step": two_step,
-    "foraging": lambda: cooperation("qmix", FORAGING, 1_200_000, 900, ".3f"),
-    "spread": lambda: cooperation("mappo", SPREAD, 300_000, 600, ".1f"),
-    "skirmish": skirmish,
-    "league": league,
-}
-
-if __name__ == "__main__":
-    for name in sys.argv[1:] or PARTS:
-        PARTS[name]()
+        rows.append([f"`{script}`", f"{book.measure((wins, script)):.1%}", "", "", ""])
+    return Figures(["skirmish", "Wins against `expert`", *COSTS], rows)

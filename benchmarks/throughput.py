@@ -1,75 +1,147 @@
-"""PPO's steps a second against Stable-Baselines3 and sb3-contrib, at the same settings.
+"""PPO's steps a second against its peers, at the same settings and over the same span of steps."""
 
-throughput.py [NAME...] runs only the named comparisons.
-"""
+from common import RECALL, flags, peer, results, train
+from tables import Figures, Score, lead, median, spread, table, times
 
-import json
-import statistics
-import sys
-import tempfile
-from pathlib import Path
-
-from common import SEEDS, flags, randori, sb3, show, spread
-
-RECALL = "popgym:popgym-RepeatPreviousEasy-v0"
 # SB3's defaults, but for the sizes. Only Randori also normalises and writes logs.
 SAME = {"lr": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "entropy_bonus": 0, "max_kl": "none"}
-SMALL = SAME | {"envs": 256, "rollout": 32, "epochs": 4, "minibatch": 2048}
-# As in sb3-contrib, only an episode's end or the rollout's cuts a sequence.
-LSTM = SAME | {"envs": 16, "rollout": 128, "sequence": 128, "epochs": 8, "minibatch": 256}
-ATARI = SAME | {"envs": 8, "rollout": 128, "epochs": 4, "minibatch": 256}
+SMALL = {"envs": 256, "rollout": 32, "epochs": 4, "minibatch": 2048}
+USUAL = {"envs": 16, "rollout": 128, "epochs": 8, "minibatch": 256}  # Randori's defaults.
+ATARI = {"envs": 8, "rollout": 128, "epochs": 4, "minibatch": 256}
+PONG = "ale_py:ALE/Pong-v5"
+# Randori's contenders on Python environments, and the settings that each changes.
+OURS = {"Randori": {}}
+LIBRARIES = {"sb3": "SB3", "sbx": "SBX"}
+VECTORS = {
+    "dummy": "`DummyVecEnv`",
+    "subprocess": "`SubprocVecEnv`",
+    "numpy": "NumPy vector environment",
+}
+OUTCLASSED = 2 / 3  # A set-up below this share of its library's best gets no further seed.
 
 
-def ours(env, settings, warm, timed):
-    def measure(seed):
-        with tempfile.TemporaryDirectory() as run:
-            limits = "--seed", seed, "--iterations", warm + timed
-            randori("train", "ppo", env, "--out", run, *limits, *flags(settings))
-            lines = Path(run, "metrics.jsonl").read_text().splitlines()
-        first, last = json.loads(lines[warm - 1]), json.loads(lines[-1])
-        # No epoch was cut short.
-        assert last["updates"] >= 0.95 * settings["epochs"] * last["steps"] / settings["minibatch"]
-        return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
-
-    return measure
+def ours(seed, env, settings, warm, timed):
+    limits = "--seed", seed, "--iterations", warm + timed
+    train("ppo", env, *limits, *flags(SAME | settings), out="run")
+    first, *_, last = results("run")[warm - 1 :]
+    # No epoch was cut short.
+    assert last["updates"] >= 0.95 * settings["epochs"] * last["steps"] / settings["minibatch"]
+    return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
 
 
-def peer(task, threads, *arguments):
-    return lambda seed: sb3(task, seed, threads, *arguments).json["steps_per_second"]
+def theirs(seed, library, threads, *arguments):
+    return peer(library, "speed", seed, threads, *arguments).json
 
 
-def recurrent(size):
+def counted(count, noun):
+    return f"{count} {noun}{'s' * (count > 1)}"
+
+
+def peers(library, setups, env, *span):
+    """A job for each pair of a vector environment and a number of threads. `span` is the sizes,
+    and the iterations that are left out and timed.
+    """
+    noun = "thread" if library == "sb3" else "core"
     return {
-        "Randori": ours(RECALL, LSTM | {"memory": "lstm", "memory_size": size}, 1, 8),
-        "sb3-contrib, 1 thread": peer("recurrent", 1, RECALL, size),
-        "sb3-contrib, 2 threads": peer("recurrent", 2, RECALL, size),
+        f"{LIBRARIES[library]}, {VECTORS[vector]}, {counted(threads, noun)}": (
+            theirs,
+            library,
+            threads,
+            env,
+            vector,
+            *span,
+        )
+        for vector, threads in setups
     }
 
 
-COMPARISONS = {
-    "cartpole": {
-        "Randori": ours("cartpole", SMALL, 2, 200),
-        "Randori, `fused=false`": ours("cartpole", SMALL | {"fused": False}, 2, 30),
-        "SB3, `DummyVecEnv`, 1 thread": peer("throughput", 1, "dummy"),
-        "SB3, NumPy vector environment, 1 thread": peer("throughput", 1, "numpy"),
-        "SB3, NumPy vector environment, 2 threads": peer("throughput", 2, "numpy"),
-    },
-    "lstm-64": recurrent(64),
-    "lstm-256": recurrent(256),
-    "pong": {
-        "Randori": ours("ale_py:ALE/Pong-v5", ATARI, 1, 3),
-        "SB3, `DummyVecEnv`, 2 threads": peer("pong", 2, "dummy"),
-        "SB3, `SubprocVecEnv`, 2 threads": peer("pong", 2, "subprocess"),
-    },
-}
+def best(speeds, *prefixes):
+    named = (runs for name, runs in speeds.items() if name.startswith(prefixes))
+    return max(map(median, named), default=None)
 
-if __name__ == "__main__":
-    for title in sys.argv[1:] or COMPARISONS:
-        speeds = {name: [] for name in COMPARISONS[title]}
-        for seed in SEEDS:  # In turns, so that a slow spell on the machine touches all alike.
-            for name, measure in COMPARISONS[title].items():
-                speeds[name].append(measure(seed))
-        medians = {name: statistics.median(values) for name, values in speeds.items()}
-        best = max(median for name, median in medians.items() if not name.startswith("Randori"))
-        rows = [[n, spread(speeds[n], ",.0f"), f"{medians[n] / best:.1f}x"] for n in speeds]
-        show([title, "Steps/s", "Against the peer's best"], rows)
+
+def in_the_running(name, speeds):
+    library = name.partition(",")[0]
+    return library == "Randori" or median(speeds[name]) >= OUTCLASSED * best(speeds, library)
+
+
+def race(book, title, jobs, *also, goes_on=in_the_running):
+    """Scores are against SB3's best set-up, and then the best whose names begin with `also`."""
+    speeds = book.turns(jobs, goes_on=goes_on)
+    own, sb3 = median(speeds["Randori"]), best(speeds, "SB3", "sb3")
+    rows = [
+        [
+            name + ", 1 seed" * (len(runs) == 1),
+            spread(runs, ",.0f"),
+            f"{median(runs) / sb3:.1f}x",
+            "" if name.startswith("Randori") else lead(own / median(runs)),
+        ]
+        for name, runs in speeds.items()
+    ]
+    jax = best(speeds, "SBX", "Rejax")
+    scores = [Score(own / sb3, lead(own / sb3), lead(own / jax) if jax else "")]
+    scores += [Score(ratio := own / best(speeds, each), lead(ratio)) for each in also]
+    return Figures([title, "Steps/s", "Against SB3's best", "Randori against it"], rows, scores)
+
+
+@table(
+    "steps-cartpole",
+    4,
+    targets=[
+        times("Steps/s on `cartpole`, against SB3's best", 8, 15),
+        times("The same, against its `DummyVecEnv`", 8, 15),
+    ],
+)
+def cartpole(book):
+    """A step of this one costs the same under any policy, so the quick get more iterations."""
+    task = "CartPole-v1", SMALL, 2
+    jobs = {
+        "Randori": (ours, "cartpole", SMALL, 2, 150),
+        "Randori, `fused=false`": (ours, "cartpole", SMALL | {"fused": False}, 2, 20),
+        **peers("sb3", [("dummy", 1), ("dummy", 2)], *task, 10),
+        **peers("sb3", [("numpy", 1), ("numpy", 2)], *task, 20),
+        **peers("sbx", [("numpy", 1), ("numpy", 2)], *task, 20),
+        **{f"Rejax, {counted(n, 'core')}": (theirs, "rejax", n, SMALL, 50) for n in (1, 2)},
+    }
+
+    def goes_on(name, speeds):
+        return name.startswith("SB3") or in_the_running(name, speeds)
+
+    return race(book, "cartpole", jobs, "SB3, `DummyVecEnv`", goes_on=goes_on)
+
+
+def gymnasium_race(book, env):
+    span = 2, 8  # A step's cost depends on how well the agent plays, so all are timed on these.
+    same = USUAL | {"initial_std": 1}
+    jobs = {name: (ours, env, same | own, *span) for name, own in OURS.items()}
+    setups = [("dummy", 1), ("dummy", 2), ("subprocess", 1), ("subprocess", 2)]
+    jobs |= peers("sb3", setups, env, USUAL, *span)
+    jobs |= peers("sbx", [("dummy", 1), ("dummy", 2), ("subprocess", 2)], env, USUAL, *span)
+    return race(book, env, jobs)
+
+
+for name, env in {"lander": "LunarLander-v3", "hopper": "Hopper-v5"}.items():
+    target = times(f"Steps/s on {env}, against SB3's best", 2, 3)
+    table(f"steps-{name}", 4, env, targets=[target])(gymnasium_race)
+
+
+def recurrent(book, size):
+    # As in sb3-contrib, only an episode's end or the rollout's cuts a sequence.
+    sizes = USUAL | {"sequence": 128, "memory": "lstm", "memory_size": size}
+    jobs = {"Randori": (ours, RECALL, sizes, 1, 8 if size < 256 else 3)}
+    for threads in (1, 2):
+        job = theirs, "sb3", threads, RECALL, "dummy", sizes, 1, 1
+        jobs[f"sb3-contrib, {counted(threads, 'thread')}"] = job
+    return race(book, f"lstm-{size}", jobs)
+
+
+for size, minutes in (64, 2), (256, 3):
+    target = times(f"Steps/s with an LSTM of {size}, against sb3-contrib", 8, 20)
+    table(f"steps-lstm-{size}", minutes, size, targets=[target])(recurrent)
+
+
+@table("steps-pong", 5, compares_times=True)
+def pong(book):
+    jobs = {"Randori": (ours, PONG, ATARI, 1, 3)}
+    jobs |= peers("sb3", [("dummy", 2), ("subprocess", 2)], PONG, ATARI, 1, 3)
+    return race(book, "pong", jobs)._replace(scores=())

@@ -2,14 +2,10 @@
 
 import json
 import random
-import tempfile
 from pathlib import Path
 
-from common import SEEDS, randori, show, spread, train
-
-STALLED = (
-    "import time\n\nclass Stalled:\n    def log(self, metrics, steps):\n        time.sleep(1e6)\n"
-)
+from common import PROPS, cli, results, train
+from tables import Figures, medians, spread, table
 
 
 def stretched(model, folder, lines, seed, **changes):
@@ -19,7 +15,7 @@ def stretched(model, folder, lines, seed, **changes):
     record = json.loads((model / "run.json").read_text()) | {"seed": seed}
     record["settings"] |= changes
     (folder / "run.json").write_text(json.dumps(record))
-    own = list(map(json.loads, (model / "metrics.jsonl").read_text().splitlines()))
+    own = results(model)
     noise = random.Random(str(folder))
     with (folder / "metrics.jsonl").open("w") as file:
         for number in range(lines):
@@ -31,46 +27,40 @@ def stretched(model, folder, lines, seed, **changes):
             print(json.dumps(line | counts), file=file)
 
 
-def report_row(model, groups, seeds, lines):
-    with tempfile.TemporaryDirectory() as scratch:
-        for group in range(groups):
-            for seed in range(seeds):
-                stretched(
-                    model, Path(scratch, f"{group}-{seed}"), lines, seed, lr=(group + 1) / 1e5
-                )
-        size = sum(path.stat().st_size for path in Path(scratch).glob("*/metrics.jsonl"))
-        done = randori("report", scratch, "--out", Path(scratch, "report.html"), "--json")
-    runs = f"{groups * seeds:,} in {groups:,} group{'s' * (groups > 1)}"
-    figures = done.json["bytes"] / 1e6, done.seconds, done.peak_megabytes
-    return [
-        runs,
-        f"{size / 1e9:.1f}",
-        *(f"{v:.{n}f}" for v, n in zip(figures, (2, 0, 0), strict=True)),
-    ]
+def reported(_, groups, seeds, lines):
+    model = Path("model").resolve()
+    train("ppo", "cartpole", "--steps", 2e5, "--set", "eval_steps=2e4", out=model)
+    cli("report", model, "--out", "warm.html")  # Fill the kernel cache.
+    for group in range(groups):
+        for seed in range(seeds):
+            stretched(model, Path("runs", f"{group}-{seed}"), lines, seed, lr=(group + 1) / 1e5)
+    size = sum(path.stat().st_size for path in Path("runs").glob("*/metrics.jsonl"))
+    done = cli("report", "runs", "--out", "report.html", "--json")
+    sizes = {"metrics": size / 1e9, "page": done.json["bytes"] / 1e6}
+    return sizes | {"seconds": done.seconds, "peak": done.peak_megabytes}
 
 
-def tracker_rows(scratch):
-    (scratch / "stalled.py").write_text(STALLED)
-    trackers = {"None": "none", "MLflow, in SQLite": "mlflow", "W&B, offline": "wandb"}
-    trackers["One that has stalled"] = f"{scratch / 'stalled.py'}:Stalled"
-    variables = {"MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db", "WANDB_MODE": "offline"}
-    speeds = {name: [] for name in trackers}
-    for seed in SEEDS:
-        for name, tracker in trackers.items():
-            flags = "--seconds", 20, "--seed", seed, "--track", tracker, "--set", "track_seconds=5"
-            result = train("cartpole", *flags, **variables).json
-            speeds[name].append(result["steps"] / result["seconds"])
-    return [[name, spread(values, ",.0f")] for name, values in speeds.items()]
+@table("reports", 10)
+def reports(book):
+    rows = []
+    for groups, seeds, lines in (1, 1, 1_000_000), (10, 5, 20_000), (250, 4, 1000):
+        found = [book.measure((reported, groups, seeds, lines))]
+        runs = f"{groups * seeds:,} in {groups:,} group{'s' * (groups > 1)}"
+        rows.append([runs, *medians(found, metrics=".1f", page=".2f", seconds=".0f", peak=".0f")])
+    return Figures(["Runs", "Metrics, GB", "Report, MB", "Seconds", "Peak memory, MB"], rows)
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        model = Path(scratch, "model")
-        randori(
-            "train", "ppo", "cartpole", "--steps", 2e5, "--set", "eval_steps=2e4", "--out", model
-        )
-        randori("report", model, "--out", Path(scratch, "warm.html"))  # Fill the kernel cache.
-        shapes = (1, 1, 1_000_000), (10, 5, 20_000), (250, 4, 1000)
-        rows = [report_row(model, *shape) for shape in shapes]
-        show(["Runs", "Metrics, GB", "Report, MB", "Seconds", "Peak memory, MB"], rows)
-        show(["Tracker", "Steps/s"], tracker_rows(Path(scratch)))
+def tracked(seed, tracker):
+    train("ppo", "cartpole", "--updates", 1)  # Fill the kernel cache.
+    own = "--seconds", 20, "--seed", seed, "--track", tracker, "--set", "track_seconds=5"
+    store = f"sqlite:///{Path('mlflow.db').resolve()}"
+    result = train("ppo", "cartpole", *own, MLFLOW_TRACKING_URI=store).json
+    return result["steps"] / result["seconds"]
+
+
+@table("trackers", 7, compares_times=True)
+def trackers(book):
+    named = {"None": "none", "MLflow, in SQLite": "mlflow", "W&B, offline": "wandb"}
+    named["One that has stalled"] = f"{PROPS}:Stalled"
+    speeds = book.turns({name: (tracked, tracker) for name, tracker in named.items()})
+    return Figures(["Tracker", "Steps/s"], [[n, spread(s, ",.0f")] for n, s in speeds.items()])

@@ -1,0 +1,199 @@
+"""Runs the benchmarks, and writes their tables into docs/benchmarks.md.
+
+Leave the machine idle meanwhile. After a kill, the same command goes on where it was.
+"""
+
+import argparse
+import importlib
+import itertools
+import math
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+import tables
+from book import Book, FailureError, circumstances, side_by_side, write
+from checks import CHECKS
+from common import HERE, ROOT
+from tables import TABLES, markdown
+
+TOPICS = (
+    *("throughput", "time_to_solve", "acting", "search", "proportion", "learning", "games"),
+    *("planning", "leagues", "teams", "imitation", "few_steps", "serving", "cluster"),
+    *("watching", "installs", "footprint"),
+)
+for topic in TOPICS:  # Each registers its tables.
+    importlib.import_module(topic)
+
+_writing = threading.Lock()
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="A table or check, its first words, or `summary` for that one's tables. Default: all.",
+    )
+    add("--list", action="store_true", help="Name them, with their rough minutes.")
+    add("--check", action="store_true", help="Recheck the learning floors, with one seed.")
+    add("--fresh", action="store_true", help="First forget what is saved of those named.")
+    add("--cap", type=float, default=600, metavar="SECONDS", help="For a peer to solve a task.")
+    add("--positions", type=_full, metavar="FOLDER", help="Solved Connect Four positions.")
+    add("--python", action="append", help="A Python for `installs` to try. Repeat it for more.")
+    add("--results", type=_full, default=HERE / "results", help="Where measurements are saved.")
+    add("--page", type=_full, default=ROOT / "docs/benchmarks.md", help="Where tables go.")
+    options = parser.parse_intermixed_args()
+    known = CHECKS if options.check else TABLES
+    for wanted in options.names:
+        if not matching(wanted, known):
+            parser.error(f"Nothing is named {wanted}. See --list.")
+    chosen = dict.fromkeys(n for wanted in options.names for n in matching(wanted, known))
+    if options.check:  # The cheapest first.
+        options.names = [name for name in CHECKS if name in chosen or not chosen]
+    else:  # As they were named, or as they come in the page.
+        page = tables.names_in(options.page.read_text("utf-8"))
+        options.names = list(chosen) or [name for name in page if name in TABLES]
+    return options
+
+
+def _full(path):
+    return Path(path).resolve()
+
+
+def matching(wanted, known):
+    if wanted == "summary" and known is TABLES:
+        return [name for name, table in TABLES.items() if table.targets]
+    return [wanted] if wanted in known else [n for n in known if n.startswith(f"{wanted}-")]
+
+
+def book_of(name, options):
+    return Book(options.results / ("checks" if options.check else "tables") / name, options)
+
+
+def state(book):
+    if book.outcome is None:
+        return "begun" if any(book.folder.glob("job-*")) else ""
+    same = book.outcome["source"] == circumstances()["source"]
+    return "saved" if same else "saved, but the library has changed since"
+
+
+def show_list(options):
+    known = CHECKS if options.check else TABLES
+    for name in options.names:
+        pace = ("alone" if known[name].alone else "in pairs") if options.check else ""
+        print(f"{name:24}{known[name].minutes:6g} min  {pace:9} {state(book_of(name, options))}")
+    print(f"{'':24}{sum(known[name].minutes for name in options.names):6.0f} min")
+
+
+def edit(options, name, make):
+    """Put `make(page)` between the markers of `name`."""
+    with _writing:
+        page = options.page.read_text("utf-8")
+        write(options.page, tables.with_table(page, name, make(page)))
+
+
+def measure_table(name, book):
+    table = TABLES[name]
+    if book.open(table.compares_times):
+        print("  What was saved is from another sitting, so it begins again.", file=sys.stderr)
+    figures = table.make(book)
+    counts = " or ".join(map(str, sorted(book.seeds or {1})))
+    seeds = figures.seeds or f"{counts} seed{'s' * (counts != '1')}"
+    caption, summary = f"{seeds}; {circumstances()['machine']}.", {}
+    for target, score in zip(table.targets, figures.scores, strict=True):
+        cells = score.text, target.floor, target.aim, target.met(score.value), score.against_jax
+        summary[target.title] = [target.title, *map(str, cells)]
+    book.finish(text=markdown(figures.header, figures.rows, caption), summary=summary)
+
+
+def write_table(name, outcome, options):
+    def summary(page):
+        rows = tables.rows_of(page, "summary") | outcome["summary"]
+        titles = [target.title for table in TABLES.values() for target in table.targets]
+        header = "", "Measured", "Floor", "Aim", "Met", "Against the best in JAX"
+        return markdown(header, [rows[title] for title in titles if title in rows])
+
+    edit(options, name, lambda _: outcome["text"])
+    if outcome["summary"]:
+        edit(options, "summary", summary)
+    print(outcome["text"], *map(tables.line, outcome["summary"].values()), sep="\n", flush=True)
+    return True
+
+
+def measure_check(name, book):
+    book.open(one_sitting=False)
+    book.finish(**CHECKS[name].take(name, book))
+
+
+def write_check(name, outcome, options):
+    def checks(page):
+        rows = tables.rows_of(page, "checks") | {outcome["row"][0]: outcome["row"]}
+        saved = {n: book_of(n, options).outcome for n in CHECKS if f"`{n}`" in rows}
+        machines = {each["machine"] for each in saved.values() if each}
+        if not all(saved.values()):  # Then only the page knows where some rows are from.
+            caption = tables.text_of(page, "checks").splitlines()[-1]
+            machines |= set(caption.strip("*.").partition("; ")[2].split(" or "))
+        header = "Check", "Of", "Measured", "Floor", "Met", "After"
+        caption = f"1 seed; {' or '.join(sorted(machines))}."
+        return markdown(header, [rows[f"`{n}`"] for n in saved], caption)
+
+    edit(options, "checks", checks)
+    print(tables.line(outcome["row"]), flush=True)
+    return outcome["met"]
+
+
+def attempt(name, options):
+    """Measure what is not saved, and write it. Says whether all went well."""
+    book = book_of(name, options)
+    measure, put = (measure_check, write_check) if options.check else (measure_table, write_table)
+    print(f"{name}: {state(book) or 'measuring'}", file=sys.stderr)
+    try:
+        if book.outcome is None:
+            measure(name, book)
+        return put(name, book.outcome, options)
+    except FailureError as error:
+        print(f"{name}: {error}", file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    return False
+
+
+def run_checks(options):
+    """In rounds of like cost, the cheapest first, so that most which can go in pairs do."""
+
+    def kind(name):
+        return math.ceil(CHECKS[name].minutes / 3), CHECKS[name].alone
+
+    went = {}
+    for (_, alone), group in itertools.groupby(sorted(options.names, key=kind), kind):
+        names = list(group)
+        with side_by_side() as pool:
+            done = (map if alone else pool.map)(lambda name: attempt(name, options), names)
+            went |= zip(names, done, strict=True)
+    return went
+
+
+def main():
+    options = parse()
+    if options.list:
+        return show_list(options)
+    for name in options.names if options.fresh else ():
+        book_of(name, options).clear()
+    try:
+        went = (
+            run_checks(options)
+            if options.check
+            else {name: attempt(name, options) for name in options.names}
+        )
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if failed := [name for name, well in went.items() if not well]:
+        sys.exit(f"Failed: {' '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

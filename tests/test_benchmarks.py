@@ -1,0 +1,134 @@
+"""The command that runs the benchmarks, on toy tables. No real one is measured here."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import ROOT
+
+TOY = """
+import os, signal, time
+from pathlib import Path
+
+from checks import CHECKS, Check, job, least
+from tables import Figures, Score, median, spread, table, times
+
+HOME = Path(__file__).parent
+
+def product(seed, factor):
+    with (HOME / "calls").open("a") as calls:
+        calls.write(f"{factor}:{seed} ")
+    if (fuse := HOME / f"kill-at-{factor}:{seed}").exists():
+        fuse.rename(HOME / f"orphan-{os.getpid()}")
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(30)
+        (HOME / "outlived").touch()
+    return {"product": factor * (seed + 1)}
+
+@table("toy-race", 1, targets=[times("Toys", 2, 5)])
+def race(book):
+    found = book.turns({factor: (product, factor) for factor in (3, 1)}, range(2))
+    ratio = median(found[3], "product") / median(found[1], "product")
+    rows = [[n, spread([r["product"] for r in runs], "g")] for n, runs in found.items()]
+    return Figures(["Factor", "Product"], rows, [Score(ratio, f"{ratio:g}x")])
+
+@table("toy-broken", 1)
+def broken(book):
+    book.measure((product, None))
+
+for factor in (2, 7):
+    floors = {"product": least(5)}
+    CHECKS[f"toy-{factor}"] = Check(factor, factor == 7, "A product", job(product, factor), floors)
+"""
+NAMES = "summary", "toy-race", "toy-broken", "checks"
+PAGE = "".join(f"On {name}.\n\n<!-- table: {name} -->\n<!-- end -->\n\n" for name in NAMES)
+PAGE = PAGE.replace("broken -->\n", "broken -->\n| Old | figures |\n")
+
+
+def python(code, *arguments):
+    """The benchmarks' modules have common names, so they are kept out of this process."""
+    paths = [ROOT / "benchmarks", Path.cwd(), os.environ.get("PYTHONPATH", ".")]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    with Path("output").open("w") as output:
+        command = [sys.executable, "-c", code, *arguments]
+        return subprocess.run(command, env=variables, stdout=output).returncode
+
+
+@pytest.fixture
+def run(_in_a_scratch_folder):
+    Path("toy.py").write_text(TOY)
+    Path("page.md").write_text(PAGE)
+    places = "--page", "page.md", "--results", "results"
+    return lambda *arguments: python("import run, toy; run.main()", *arguments, *places)
+
+
+def calls():
+    made = Path("calls").read_text().split()
+    Path("calls").write_text("")
+    return made
+
+
+def page():
+    return Path("page.md").read_text()
+
+
+def test_a_killed_run_leaves_no_job_behind_and_goes_on_where_it_was(run):
+    Path("kill-at-3:1").touch()
+    assert run("toy-race") == -9
+    assert (calls(), page()) == (["3:0", "1:0", "3:1"], PAGE)
+    (orphan,) = (int(path.name.partition("-")[2]) for path in Path().glob("orphan-*"))
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(orphan).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+    assert not Path("outlived").exists()
+
+    assert run("toy-race") == 0
+    assert calls() == ["3:1", "1:1"]
+    assert "| 3 | 4.5 (3 to 6) |\n| 1 | 1.5 (1 to 2) |\n\n*2 seeds; " in page()
+    assert "| Toys | 3x | 2x | 5x | Floor |  |\n" in page()
+
+    written = page()
+    assert (run("toy-race"), calls(), page()) == (0, [], written)
+    assert (run("toy-race", "--fresh"), len(calls()), page()) == (0, 4, written)
+
+
+@pytest.mark.parametrize("change", [{"boot": "another"}, {"time": 0}, {"source": "older"}])
+def test_times_are_not_compared_with_those_of_another_sitting(run, change):
+    Path("kill-at-1:0").touch()
+    run("toy-race")
+    (saved,) = Path("results").rglob("job-*.json")
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | change))
+    calls()
+    assert (run("toy-race"), calls()) == (0, ["3:0", "1:0", "3:1", "1:1"])
+
+
+def test_a_failing_table_keeps_its_figures_and_stops_no_other(run):
+    assert run("toy-broken", "toy-race") == 1
+    assert "| 3 | 4.5 (3 to 6) |" in page()
+    assert page().endswith(PAGE[PAGE.index("<!-- end -->\n\nOn toy-broken") :])
+    assert page().startswith("On summary.\n\n<!-- table: summary -->\n|")
+
+
+def test_checks_say_which_floors_are_met_and_keep_the_rows_not_asked_for(run):
+    assert run("--check", "toy-7") == 0
+    assert run("--check", "toy-2") == 1
+    assert calls() == ["7:0", "2:0"]
+    missed = "| `toy-2` | A product | 2 | at least 5 | **No** |  |\n"
+    assert f"{missed}| `toy-7` | A product | 7 | at least 5 | Yes |  |\n\n*1 seed; " in page()
+
+
+def test_the_manual_has_a_place_for_every_table_and_listing_them_imports_no_peer():
+    code = "import json, sys, run; print(json.dumps([[*run.TABLES], [*sys.modules]]))"
+    assert python(code) == 0
+    registered, modules = json.loads(Path("output").read_text())
+    text = (ROOT / "docs/benchmarks.md").read_text("utf-8")
+    places = [each.partition(" -->") for each in text.split("<!-- table: ")[1:]]
+    assert sorted(name for name, *_ in places) == sorted([*registered, "summary", "checks"])
+    assert all(rest.count("<!-- end -->") == 1 for *_, rest in places)
+    assert not {"stable_baselines3", "jax", "torch", "ray"} & set(modules)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -99,9 +100,15 @@ def train(algorithm, env, *arguments, out=None, **variables):
 
 
 def timed(algorithm, env, *arguments, out=None):
-    """`train`, where the clock matters: a run of one update first fills the kernel cache."""
-    train(algorithm, env, *arguments, "--updates", 1)
-    return train(algorithm, env, *arguments, out=out)
+    """`train`, with a warm kernel cache. A run that had to compile is done again."""
+    if "--seconds" in arguments:  # That could be long, so one update does the compiling.
+        train(algorithm, env, *arguments, "--updates", 1)
+    done = train(algorithm, env, *arguments, out=out)
+    if "Compiling" in done.errors and "--seconds" not in arguments:
+        if out:
+            shutil.rmtree(out)
+        done = train(algorithm, env, *arguments, out=out)
+    return done
 
 
 def evaluated(env, player, *arguments):

@@ -8,6 +8,7 @@ from tables import Figures, column, median, spread, table
 from throughput import SAME, SMALL, USUAL
 
 SECONDS = 1.5  # Of timed work, at the least.
+ROOM = 2048  # Megabytes for a replay, so that only its games limit it.
 WARM = 2  # Iterations that are left out.
 
 
@@ -64,11 +65,12 @@ def replay(seed, algorithm, env, settings, opponent, least):
             if control.result["replay_games"] >= games:
                 control.set(updates_per_step=settings["updates_per_step"])
 
-        config = settings | {"replay_games": games, "updates_per_step": 1e-9, "eval_opponent": None}
+        config = settings | {"replay_games": games, "replay_megabytes": ROOM}
+        config |= {"updates_per_step": 1e-9, "eval_opponent": None}
         options = {"seed": seed, "opponent": opponent, "callback": learn_once_full}
         with randori.Trainer(algorithm, env, config, out=f"run-{games}", **options) as trainer:
             while (result := trainer.train())["replay_games"] < games:
-                assert result["replay_steps"] > result["steps"] / 2, "The replay has no room."
+                assert result["replay_megabytes"] < 0.9 * ROOM, "The replay has no room."
             first, *done = iterations(trainer)
             updates, held = done[-1]["updates"] - first["updates"], done[-1]["replay_steps"]
             found.append(

@@ -12,8 +12,9 @@ from rejax import PPO
 # SB3's defaults, as in the other comparisons of speed.
 SAME = {"env": "CartPole-v1", "agent_kwargs": {"activation": "tanh"}, "ent_coef": 0.0}
 SAME |= {"learning_rate": 3e-4, "max_grad_norm": 0.5}
-TUNED = {"num_envs": 16, "num_steps": 64, "num_epochs": 4, "num_minibatches": 4}
-TUNED |= {"learning_rate": 2e-3, "normalize_observations": True, "normalize_rewards": True}
+# Of three that were tried, these took the fewest steps. The RL Zoo's took three times as many.
+TUNED = {"num_envs": 8, "num_steps": 128, "num_epochs": 8, "num_minibatches": 4}
+TUNED |= {"learning_rate": 1e-3, "normalize_observations": True, "normalize_rewards": True}
 
 
 def speed(seed, sizes, timed):

@@ -1,6 +1,6 @@
 """PPO's steps a second against its peers, at the same settings and over the same span of steps."""
 
-from common import RECALL, flags, peer, results, train
+from common import RECALL, flags, peer, results, timed
 from tables import Figures, Score, lead, median, spread, table, times
 
 # SB3's defaults, but for the sizes. Only Randori also normalises and writes logs.
@@ -20,9 +20,9 @@ VECTORS = {
 OUTCLASSED = 2 / 3  # A set-up below this share of its library's best gets no further seed.
 
 
-def ours(seed, env, settings, warm, timed):
-    limits = "--seed", seed, "--iterations", warm + timed
-    train("ppo", env, *limits, *flags(SAME | settings), out="run")
+def ours(seed, env, settings, warm, counted):
+    limits = "--seed", seed, "--iterations", warm + counted
+    timed("ppo", env, *limits, *flags(SAME | settings), out="run")
     first, *_, last = results("run")[warm - 1 :]
     # No epoch was cut short.
     assert last["updates"] >= 0.95 * settings["epochs"] * last["steps"] / settings["minibatch"]
@@ -33,7 +33,7 @@ def theirs(seed, library, threads, *arguments):
     return peer(library, "speed", seed, threads, *arguments).json
 
 
-def counted(count, noun):
+def plural(count, noun):
     return f"{count} {noun}{'s' * (count > 1)}"
 
 
@@ -43,7 +43,7 @@ def peers(library, setups, env, *span):
     """
     noun = "thread" if library == "sb3" else "core"
     return {
-        f"{LIBRARIES[library]}, {VECTORS[vector]}, {counted(threads, noun)}": (
+        f"{LIBRARIES[library]}, {VECTORS[vector]}, {plural(threads, noun)}": (
             theirs,
             library,
             threads,
@@ -101,7 +101,7 @@ def cartpole(book):
         **peers("sb3", [("dummy", 1), ("dummy", 2)], *task, 10),
         **peers("sb3", [("numpy", 1), ("numpy", 2)], *task, 20),
         **peers("sbx", [("numpy", 1), ("numpy", 2)], *task, 20),
-        **{f"Rejax, {counted(n, 'core')}": (theirs, "rejax", n, SMALL, 50) for n in (1, 2)},
+        **{f"Rejax, {plural(n, 'core')}": (theirs, "rejax", n, SMALL, 50) for n in (1, 2)},
     }
 
     def goes_on(name, speeds):
@@ -131,7 +131,7 @@ def recurrent(book, size):
     jobs = {"Randori": (ours, RECALL, sizes, 1, 8 if size < 256 else 3)}
     for threads in (1, 2):
         job = theirs, "sb3", threads, RECALL, "dummy", sizes, 1, 1
-        jobs[f"sb3-contrib, {counted(threads, 'thread')}"] = job
+        jobs[f"sb3-contrib, {plural(threads, 'thread')}"] = job
     return race(book, f"lstm-{size}", jobs)
 
 

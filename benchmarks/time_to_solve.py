@@ -2,7 +2,7 @@
 
 import math
 
-from common import peer, timed, train
+from common import peer, timed
 from planning import games_lost
 from tables import (
     Bound,
@@ -101,8 +101,7 @@ def climb(seed):
 
 
 def whole_run(seed, *limits):
-    """A run that follows `climb`, which has filled the kernel cache."""
-    done = train("muzero", "tictactoe", "--seed", seed, *limits, out="run")
+    done = timed("muzero", "tictactoe", "--seed", seed, *limits, out="run")
     return done.cost | {"lost": games_lost("run")}
 
 
@@ -135,5 +134,5 @@ def tictactoe(book):
         rows.append([seed, *cells, fragile, *whole])
     header = "Seed", "Unbeaten from step", "Seconds", "Earlier, but fragile"
     header += "The preset's budget", "Seconds", "Games lost"
-    text = f"{spread(seconds, '.1f')} s".replace("inf", "never")
+    text = f"{spread(seconds, '.1f')} s".replace("inf", "∞")
     return Figures(header, rows, [Score(median(seconds), text)])

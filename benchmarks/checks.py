@@ -33,7 +33,7 @@ class Check(NamedTuple):
         met = all(floor.holds(found[key]) for key, floor in floors)
         measured = "; ".join(floor.form.format(found[key]) for key, floor in floors)
         wanted = "; ".join(f"{floor.relation} {floor}" for _, floor in floors)
-        after = [f"{found['steps']:,} steps"] if "steps" in found else []
+        after = [f"{found['steps']:,.0f} steps"] if "steps" in found else []
         after += [f"{found['training']:,.0f} s"] if self.alone and "training" in found else []
         row = (
             f"`{name}`",

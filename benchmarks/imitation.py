@@ -19,12 +19,17 @@ def games_of(player):
     return kept(name, lambda path: record("connect4", player, 20_000, path, 0))
 
 
+def share(clone, agent):
+    """The clone of an agent that has not learned meets no floor."""
+    return clone / agent if agent > 0 else 0
+
+
 def cloned_lander(seed):
     train("ppo", LANDER, "--seed", seed, out="agent")
     record(LANDER, "agent", 50, "data", seed)
     train("bc", LANDER, "--data", "data", "--seed", seed, out="clone")
     found = {run: mean_return(LANDER, run, "--episodes", 200) for run in ("agent", "clone")}
-    return found | {"share": found["clone"] / found["agent"]}
+    return found | {"share": share(found["clone"], found["agent"])}
 
 
 def cloned_memory(seed, kinds):
@@ -33,7 +38,7 @@ def cloned_memory(seed, kinds):
     for kind in kinds:
         train("bc", RECALL, "--data", "data", "--seed", seed, "--set", f"memory={kind}", out=kind)
     found = {run: mean_return(RECALL, run) for run in ("agent", *kinds)}
-    return found | {"share": found["lstm"] / found["agent"]}
+    return found | {"share": share(found["lstm"], found["agent"])}
 
 
 @table("imitation-clones", 10)

@@ -192,7 +192,7 @@ def main():
     except KeyboardInterrupt:
         sys.exit(130)
     if failed := [name for name, well in went.items() if not well]:
-        sys.exit(f"Failed: {' '.join(failed)}")
+        sys.exit(f"Failed{' or missed' * options.check}: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

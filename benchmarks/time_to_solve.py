@@ -76,7 +76,8 @@ def race(book, env, goal):
     ratio = None if short["Randori"] else seconds["SB3"] / seconds["Randori"]
     header = "Seconds", "Steps", "Solved", "Sooner than SB3", "Randori against it"
     score = Score(ratio, sooner("Randori", "SB3"), sooner("Randori", jax))
-    return Figures([f"{env} to {goal:,}", *header], rows, [score])
+    seeds = f"{len(found['Randori'])} seeds at most, and a cap of {cap:g} s for a peer"
+    return Figures([f"{env} to {goal:,}", *header], rows, [score], seeds)
 
 
 for name, minutes, env, goal, floor in [

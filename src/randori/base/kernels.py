@@ -45,6 +45,14 @@ def lean_kernel(function: Function) -> Function:
     return _compile(function, fastmath=False, _nrt=False)
 
 
+def inlined_kernel(function: Function) -> Function:
+    """A `kernel` whose text is put into the kernels that call it, without starred arguments.
+
+    Numba compiles all that a kernel calls over again, so each level of large ones costs seconds.
+    """
+    return _compile(function, fastmath=False, inline="always")
+
+
 def either_way(function: Function) -> Function:
     """Leave `function` as Python for Python's callers, and compile it for kernels."""
     return cast(Function, register_jitable(error_model="numpy")(function))

@@ -22,6 +22,7 @@ _P = tuple(map(np.float32, (1, 0.133839803, 0.00349899612, 2.06612634e-05, 1.341
 _Q = tuple(map(np.float32, (1, 0.467173018, 0.0258902066, 0.000329103845, 7.80472987e-07)))
 _SATURATED = np.float32(9)
 _ONE = np.float32(1)
+_NOTHING = np.zeros(0, np.float32)
 
 
 @fast_kernel
@@ -82,10 +83,16 @@ def _turn(turned: Array, matrix: Array) -> Array:
 def forward(
     weights: Array, sizes: Array, activation: int, inputs: Array, hidden: Array, outputs: Array
 ) -> None:
-    """Write `outputs` [row, sizes[-1]] for `inputs` [row, sizes[0]]."""
+    """Write `outputs` [row, sizes[-1]] for `inputs` [row, sizes[0]].
+
+    If `hidden` is empty, nothing is kept, and each tile uses the same small workspace.
+    """
     rows, layers, thin = len(inputs), len(sizes) - 1, sizes[-1] <= _THIN
     last = _matrix(weights, len(weights) - (sizes[-2] + 1) * sizes[-1], sizes[-2], sizes[-1])
     turned = _turn(np.empty((sizes[-1] * thin, sizes[-2]), np.float32), last)
+    kept = len(hidden) > 0
+    held = rows if kept else min(rows, _TILE)
+    workspace = hidden if kept else aligned(held * hidden_width(sizes))
     for first in range(0, rows, _TILE):
         tile = min(_TILE, rows - first)
         below = inputs[first : first + tile]
@@ -96,7 +103,7 @@ def forward(
             if layer == layers - 1:
                 above = outputs[first : first + tile]
             else:
-                above = _matrix(hidden, at_hidden + first * wide, tile, wide)
+                above = _matrix(workspace, at_hidden + kept * first * wide, tile, wide)
             if layer == layers - 1 and thin:
                 multiply_thin(above, below, turned, matrix[narrow:])
             elif layer == 0 and is_worth_skipping(below, wide):
@@ -107,17 +114,13 @@ def forward(
                 activate(above.reshape(above.size), activation)
             below = above
             at_weight += matrix.size
-            at_hidden += rows * wide
+            at_hidden += held * wide
 
 
-@kernel
 def infer(weights: Array, sizes: Array, activation: int, inputs: Array) -> Array:
-    """The outputs of `forward`, in a workspace that is small enough to stay in cache."""
+    """The outputs of `forward`, with nothing kept."""
     outputs = np.empty((len(inputs), sizes[-1]), np.float32)
-    hidden = aligned(min(_TILE, len(inputs)) * hidden_width(sizes))
-    for first in range(0, len(inputs), _TILE):
-        rows = slice(first, first + _TILE)
-        forward(weights, sizes, activation, inputs[rows], hidden, outputs[rows])
+    forward(weights, sizes, activation, inputs, _NOTHING, outputs)
     return outputs
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from randori.base import signals
-from randori.base.kernels import kernel, lean_kernel
+from randori.base.kernels import inlined_kernel, kernel, lean_kernel
 from randori.base.threads import alongside, cores
 from randori.base.types import Array
 from randori.maths.streams import shuffled
@@ -143,13 +143,11 @@ def _take_part(
     return terms[:number], norms[:number]
 
 
-@kernel
+@inlined_kernel
 def _add_gradient(work: _Work, half: int, rows: Array, share: float) -> None:
     """Write one half's gradient and sums."""
     gradient, sums = work.second_gradient if half else work.gradient, work.sums[half]
     gradient[:], sums[:] = 0, 0
-    if len(rows) == 0:
-        return
     masks, samples, log_probs, advantages, targets, teacher_odds, magnet_odds = work.recorded
     features = _taken(work.features, rows)
     recorded = Recorded(
@@ -168,7 +166,7 @@ def _add_gradient(work: _Work, half: int, rows: Array, share: float) -> None:
         mlp = work.weights[own], work.sizes[tower], work.activation, gradient[own]
         roles = tower == 0, tower == towers - 1
         through_mlp(
-            *mlp, *roles, *head, features, features[:0], recorded, work.objective, share, sums
+            mlp, roles, head, features, features[:0], recorded, work.objective, share, sums
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.kernels import kernel, lean_kernel, sum_kernel
+from randori.base.kernels import inlined_kernel, kernel, lean_kernel, sum_kernel
 from randori.base.threads import side_by_side
 from randori.base.types import Array
 from randori.maths.elementary import exp
@@ -98,14 +98,10 @@ class _FusedTower:
         self._core_gradients = [
             gradient_of(p) for p in (tower.core.parameters() if tower.core else ())
         ]
-        self._constant: tuple[Any, ...] = (
-            *tower.mlp.kernel_arguments(),
-            gradient_of(tower.mlp.weights),
-            has_policy,
-            has_value,
-            head.edges,
-            head.log_stds.detach().numpy(),
-            gradient_of(head.log_stds),
+        self._constant = (
+            (*tower.mlp.kernel_arguments(), gradient_of(tower.mlp.weights)),
+            (has_policy, has_value),
+            (head.edges, head.log_stds.detach().numpy(), gradient_of(head.log_stds)),
         )
 
     def __call__(self, batch: Batch, objective: Objective) -> Array:
@@ -114,27 +110,21 @@ class _FusedTower:
         rest = recorded_in(batch), Objective(*map(float, objective)), share, sums
         inputs, features = batch.inputs, batch.inputs.numbers
         if self._core is None:
-            through_mlp(*self._constant, features, features[:0], *rest)  # type: ignore[call-arg]
+            through_mlp(*self._constant, features, features[:0], *rest)
             return sums * share
         passed = self._core.run_kernel(features, inputs.memory[:, self._span], inputs.times)
         both = np.concatenate([features, passed[-1].after[:, : self._core.size]], axis=1)
         slopes = np.empty_like(both)
-        through_mlp(*self._constant, both, slopes, *rest)  # type: ignore[call-arg]
+        through_mlp(*self._constant, both, slopes, *rest)
         fused_recurrent.backward(*passed, slopes, *self._core_gradients, features[:0])  # type: ignore[call-arg]
         return sums * share
 
 
-@kernel
+@inlined_kernel
 def through_mlp(
-    weights: Array,
-    sizes: Array,
-    activation: int,
-    gradient: Array,
-    has_policy: bool,
-    has_value: bool,
-    edges: Array,
-    log_stds: Array,
-    log_std_gradient: Array,
+    mlp: tuple[Array, Array, int, Array],
+    roles: tuple[bool, bool],
+    head: tuple[Array, Array, Array],
     features: Array,
     feature_gradient: Array,
     recorded: Recorded,
@@ -142,11 +132,12 @@ def through_mlp(
     share: float,
     sums: Array,
 ) -> None:
-    """Add to one perceptron's `gradient`, with this `share` for each row, and to the terms' `sums`.
+    """Add to one perceptron's gradient, with this `share` for each row, and to the terms' `sums`.
 
-    Its first outputs are the head's, and its last is the value. `feature_gradient` is written
-    unless it has no rows.
+    Its first outputs are the head's, and its last is the value. `head` is the edges, the log stds
+    and their gradient. `feature_gradient` is written unless it has no rows.
     """
+    (weights, sizes, activation, gradient), (has_policy, has_value) = mlp, roles
     masks, samples, log_probs, advantages, targets, teacher_odds, magnet_odds = recorded
     clip, entropy_bonus, value_weight, teacher_weight, magnet_weight = objective
     most = min(_TILE, len(features))
@@ -158,7 +149,6 @@ def through_mlp(
         inputs = features[rows]
         forward(weights, sizes, activation, inputs, hidden, outputs)
         if has_policy:
-            head = edges, log_stds, log_std_gradient
             own = masks[rows], samples[rows], log_probs[rows], advantages[rows]
             _policy(*head, *own, clip, entropy_bonus, share, outputs[: len(inputs)], slopes, sums)
             for odds, weight, term in (

@@ -8,8 +8,20 @@ import numpy as np
 from randori.maths.streams import spawn
 from randori.nets.mlp import MLP
 from randori.search.guided import Leaves, Style, search
+from randori.toolkit import kernel
 
 ROOTS, ACTIONS, LATENT, WIDTH, SECONDS = 256, 7, 64, 128, 1.5
+
+
+@kernel
+def gather(inputs, states, parents, actions):
+    """Each parent's state and its one-hot action. It is compiled, as the peer's is."""
+    for root in range(len(parents)):
+        state, row = states[parents[root], root], inputs[root]
+        for i in range(LATENT):
+            row[i] = state[i]
+        for action in range(ACTIONS):
+            row[LATENT + action] = action == actions[root]
 
 
 class Model:
@@ -26,7 +38,7 @@ class Model:
             part.initialise(generator, blind=False)
         self.first = generator.normal(size=(ROOTS, LATENT)).astype(np.float32)
         self.table = generator.normal(size=(4093, ACTIONS + 1)).astype(np.float32)
-        self.rows, self.codes = np.arange(ROOTS), np.eye(ACTIONS, dtype=np.float32)
+        self.rows, self.inputs = np.arange(ROOTS), np.empty((ROOTS, LATENT + ACTIONS), np.float32)
         first = self.first if with_model else self.rows
         self.states = np.repeat(first[None], simulations + 1, axis=0)
         self.rewards, self.movers = np.zeros((ROOTS, 1), np.float32), np.zeros(ROOTS, np.intp)
@@ -35,11 +47,11 @@ class Model:
         return self._leaves(self.states[0])
 
     def expand(self, parents, actions, node):
-        states = self.states[parents, self.rows]
         if self.with_model:
-            inputs = np.concatenate([states, self.codes[actions]], axis=1)
-            self.states[node] = self.parts["dynamics"].infer(inputs)
+            gather(self.inputs, self.states, parents, actions)
+            self.states[node] = self.parts["dynamics"].infer(self.inputs)
         else:
+            states = self.states[parents, self.rows]
             self.states[node] = (states * ACTIONS + actions + 1) % len(self.table)
         return self._leaves(self.states[node])
 

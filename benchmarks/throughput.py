@@ -10,7 +10,7 @@ USUAL = {"envs": 16, "rollout": 128, "epochs": 8, "minibatch": 256}  # Randori's
 ATARI = {"envs": 8, "rollout": 128, "epochs": 4, "minibatch": 256}
 PONG = "ale_py:ALE/Pong-v5"
 # Randori's contenders on Python environments, and the settings that each changes.
-OURS = {"Randori": {}}
+OURS = {"Randori": {}, "Randori, `env_processes=1`": {"env_processes": 1}}
 LIBRARIES = {"sb3": "SB3", "sbx": "SBX"}
 VECTORS = {
     "dummy": "`DummyVecEnv`",

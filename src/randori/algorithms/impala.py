@@ -20,15 +20,7 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from randori.base.settings import (
-    OR_NONE,
-    Number,
-    Positive,
-    PositiveSchedule,
-    QueueSize,
-    Share,
-    Whole,
-)
+from randori.base.kinds import OR_NONE, Number, Positive, PositiveSchedule, QueueSize, Share, Whole
 from randori.base.types import Array
 from randori.maths.returns import upgo_returns, vtrace
 from randori.toolkit import Algorithm, Batch, Rollout, policy_actor

@@ -18,7 +18,7 @@ from pydantic import Field
 
 from randori.algorithms.ppo.learner import take_epochs
 from randori.algorithms.ppo.settings import PPOSettings
-from randori.base.settings import Widths
+from randori.base.kinds import Widths
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor

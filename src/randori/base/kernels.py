@@ -53,6 +53,12 @@ def inlined_kernel(function: Function) -> Function:
     return _compile(function, fastmath=False, inline="always")
 
 
+def inner(compiled: Function) -> Function:
+    """Mark a kernel that Python never calls, which spares compiling a way in."""
+    compiled.targetoptions["no_cpython_wrapper"] = True  # type: ignore[attr-defined]
+    return compiled
+
+
 def either_way(function: Function) -> Function:
     """Leave `function` as Python for Python's callers, and compile it for kernels."""
     return cast(Function, register_jitable(error_model="numpy")(function))

@@ -1,125 +1,32 @@
-"""The settings that every algorithm has, and the kinds of value that settings take."""
+"""The settings that every algorithm has."""
 
 import copy
-import inspect
 from collections.abc import Mapping
-from functools import partial
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
-    StringConstraints,
     ValidationError,
     model_validator,
 )
 
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
-from randori.base.plain import plain
+from randori.base.kinds import (
+    OR_NONE,
+    Arguments,
+    CountOrNone,
+    Number,
+    Patterns,
+    QueueSize,
+    TextOrNone,
+    Whole,
+)
 
 Model = TypeVar("Model", bound=BaseModel)
 
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it must be a number")
-    return value
-
-
-def _none_by_name(value: Any) -> Any:
-    # TOML has no null.
-    return None if isinstance(value, str) and value.lower() in ("none", "null") else value
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def split(value: Any) -> Any:
-    """A list, from one value or from text with commas."""
-    return value.split(",") if isinstance(value, str) else _as_list(value)
-
-
-def _countable(value: int) -> int:
-    if value > 10**15:
-        raise ValueError("it must be at most 1e15")
-    return value
-
-
-def _lower_case(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-def as_reference(value: Any) -> Any:
-    """The name by which the user's code can be found again, or None."""
-    if (value := _none_by_name(value)) is None:
-        return None
-    if isinstance(value, str) and user_code.is_reference(value):
-        return user_code.absolute(value)
-    if not (isinstance(value, type) or inspect.isroutine(value) or isinstance(value, partial)):
-        raise ValueError("it must be path/to/file.py:name, or in Python a class or a function")
-    return user_code.hold(value)
-
-
-def _plain(value: Any) -> Any:
-    return plain(value, "It")
-
-
-ANY_CASE = BeforeValidator(_lower_case)
-OR_NONE = BeforeValidator(_none_by_name)
-NONE_AS_WORD = BeforeValidator(lambda value: "none" if value is None else value)
-Code = Annotated[str | None, BeforeValidator(as_reference)]
-Arguments = Annotated[dict[str, Any], BeforeValidator(_plain)]
-Whole = Annotated[int, BeforeValidator(_not_a_flag), AfterValidator(_countable)]
-Number = Annotated[float, BeforeValidator(_not_a_flag)]
-Positive = Annotated[Number, Field(gt=0)]
-NotNegative = Annotated[Number, Field(ge=0)]
-Share = Annotated[Number, Field(ge=0, le=1)]
-TextOrNone = Annotated[str | None, OR_NONE]
-PositiveOrNone = Annotated[Positive | None, OR_NONE]
-CountOrNone = Annotated[Annotated[Whole, Field(ge=1)] | None, OR_NONE]
-QueueSize = Annotated[Annotated[Whole, Field(ge=1, le=100_000)] | None, OR_NONE]
-Megabytes = Annotated[Positive, Field(le=2**20)]
-Widths = Annotated[
-    tuple[Annotated[Whole, Field(ge=1, le=4096)], ...],
-    Field(max_length=16),
-    BeforeValidator(split),
-]
-Patterns = Annotated[
-    tuple[Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)], ...],
-    Field(max_length=100),
-    BeforeValidator(split),
-]
-
-Seats = Annotated[
-    Annotated[tuple[Whole, ...], Field(max_length=1000), BeforeValidator(split)] | None, OR_NONE
-]
-
-
-def _as_teams(value: Any) -> Any:
-    value = list(value.values()) if isinstance(value, Mapping) else value
-    rows: Any = value if isinstance(value, list | tuple) else [None]
-    if not all(isinstance(team, list | tuple) for team in rows):
-        raise ValueError('it must have a list of seats for each team, as in [[0, 1], ["a", "b"]]')
-    if not all(type(seat) in (int, str) for team in rows for seat in team):
-        raise ValueError("each seat must be a number or a name")
-    if not 1 <= sum(map(len, rows)) <= 1000:
-        raise ValueError("it must have 1 to 1,000 seats")
-    return value
-
-
-TeamsOrNone = Annotated[
-    Annotated[tuple[tuple[int | str, ...], ...], BeforeValidator(_as_teams)] | None, OR_NONE
-]
-
-# One number is a constant; see `randori.maths.schedules`.
-_POINTS = Field(min_length=1, max_length=100)
-Schedule = Annotated[tuple[NotNegative, ...], _POINTS, BeforeValidator(_as_list)]
-PositiveSchedule = Annotated[tuple[Positive, ...], _POINTS, BeforeValidator(_as_list)]
 
 _NOT_SETTINGS = (
     "seed",

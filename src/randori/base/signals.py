@@ -14,7 +14,7 @@ from llvmlite import binding
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from randori.base.kernels import lean_kernel
+from randori.base.kernels import inner, lean_kernel
 from randori.base.types import Array
 
 _APART = 16  # Each counter has cache lines of its own.
@@ -62,6 +62,7 @@ def raise_to(typer: Any, signals: Any, which: Any, value: Any) -> Any:
     return types.boolean(signals, types.intp, types.int64), generate
 
 
+@inner
 @lean_kernel
 def wait_for(signals: Array, which: int, least: int) -> int:
     """Wait until a counter has reached `least`, and return its value."""

@@ -6,16 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from randori.base.errors import unknown
-from randori.base.settings import (
-    ANY_CASE,
-    Checked,
-    Code,
-    CountOrNone,
-    Number,
-    Share,
-    TextOrNone,
-    Whole,
-)
+from randori.base.kinds import ANY_CASE, Code, CountOrNone, Number, Share, TextOrNone, Whole
+from randori.base.settings import Checked
 
 FLAGS = "split", "validation", "train"
 _COLUMNS = "moves", "result", "winner", "rating", "weight", "version", "seed", "check", *FLAGS

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from randori.base.errors import UsageError, blaming, brief, unknown
-from randori.base.settings import Checked, NotNegative, Settings, Share, validated
+from randori.base.kinds import NotNegative, Share
+from randori.base.settings import Checked, Settings, validated
 from randori.base.types import State
 from randori.league import mutation
 from randori.league.matchmaking import MAIN, MAIN_EXPLOITER, find_rule

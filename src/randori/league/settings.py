@@ -9,18 +9,18 @@ from pydantic import BeforeValidator, Field, create_model
 
 from randori.base import user_code
 from randori.base.errors import UsageError, brief
-from randori.base.plain import plain
-from randori.base.settings import (
+from randori.base.kinds import (
     ANY_CASE,
     OR_NONE,
     CountOrNone,
     Number,
-    Settings,
     Share,
     Whole,
     as_reference,
     split,
 )
+from randori.base.plain import plain
+from randori.base.settings import Settings
 from randori.base.types import State
 from randori.league.roles import ROLES
 

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from randori.base.kernels import fast_kernel
+from randori.base.kernels import fast_kernel, inner
 from randori.base.types import Array
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -20,6 +20,7 @@ _LOG = tuple(np.float32(2 / n) for n in (1, 3, 5, 7, 9))
 _ROOT_HALF = np.float32(math.sqrt(0.5)).view(np.int32)
 
 
+@inner
 @fast_kernel
 def exp(x: np.float32) -> np.float32:
     """Exactly 0 below -87, and never infinite. NaN stays NaN."""

@@ -15,7 +15,7 @@ import math
 
 import numpy as np
 
-from randori.base.kernels import kernel, lean_kernel
+from randori.base.kernels import inner, kernel, lean_kernel
 from randori.base.types import Array
 from randori.maths.elementary import add_logs, exponentiate
 from randori.maths.streams import gamma_variate, normal, uniform
@@ -60,6 +60,7 @@ def softmax(outputs: Array, masks: Array, edges: Array) -> tuple[Array, Array]:
     return p, normalisers
 
 
+@inner
 @lean_kernel
 def span(edges: Array, part: int) -> range:
     """One part's columns. They are unsigned, which spares each use a check for negative ones."""

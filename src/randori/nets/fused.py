@@ -7,7 +7,7 @@ leaves each hidden layer's activations [row, width] for the backward pass.
 
 import numpy as np
 
-from randori.base.kernels import fast_kernel, kernel, lean_kernel
+from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel
 from randori.base.types import Array
 from randori.nets.matmul import aligned, is_worth_skipping, multiply, multiply_sparse, multiply_thin
 
@@ -25,6 +25,7 @@ _ONE = np.float32(1)
 _NOTHING = np.zeros(0, np.float32)
 
 
+@inner
 @fast_kernel
 def tanh(x: np.float32) -> np.float32:
     """Without branches or calls, so that a loop over it is vectorised. NaN stays NaN."""
@@ -47,6 +48,7 @@ def activate(values: Array, activation: int) -> None:
         values[i] = tanh(values[i])
 
 
+@inner
 @fast_kernel
 def _chain_activation(gradient: Array, activations: Array, activation: int) -> None:
     if activation == RELU:
@@ -57,11 +59,13 @@ def _chain_activation(gradient: Array, activations: Array, activation: int) -> N
         gradient[i] *= _ONE - activations[i] * activations[i]
 
 
+@inner
 @kernel
 def _matrix(flat: Array, start: np.intp, rows: int, columns: int) -> Array:
     return flat[start : start + rows * columns].reshape(rows, columns)
 
 
+@inner
 @lean_kernel
 def hidden_width(sizes: Array) -> int:
     """How many floats of `hidden` a row needs."""
@@ -71,6 +75,7 @@ def hidden_width(sizes: Array) -> int:
     return total
 
 
+@inner
 @kernel
 def _turn(turned: Array, matrix: Array) -> Array:
     for j in range(len(turned)):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from randori.base.kernels import fast_kernel, kernel
+from randori.base.kernels import fast_kernel, inner, kernel
 from randori.base.types import Array
 from randori.nets.fused import tanh
 from randori.nets.matmul import aligned, multiply, multiply_packed, packed
@@ -27,22 +27,26 @@ class Tape(NamedTuple):
     after: Array  # The memory after the row: its output, and then an LSTM's cell.
 
 
+@inner
 @fast_kernel
 def _sigmoid(x: np.float32) -> np.float32:
     return _HALF + _HALF * tanh(_HALF * x)
 
 
+@inner
 @kernel
 def _blank(rows: int | np.intp, columns: int | np.intp) -> Array:
     return aligned(np.intp(rows * columns)).reshape(rows, columns)
 
 
+@inner
 @kernel
 def _copy(into: Array, values: Array) -> None:
     for j in range(len(into)):
         into[j] = values[j]
 
 
+@inner
 @fast_kernel
 def _lstm_step(gates: Array, recurrent: Array, cell: Array, after: Array) -> None:
     """c' = f * c + i * g and h' = o * tanh(c'), for one row."""
@@ -61,6 +65,7 @@ def _lstm_step(gates: Array, recurrent: Array, cell: Array, after: Array) -> Non
         after[j] = o[j] * tanh(new_cell[j])
 
 
+@inner
 @fast_kernel
 def _lstm_slopes(
     gates: Array, cell: Array, after: Array, of_output: Array, of_cell: Array, slopes: Array
@@ -81,6 +86,7 @@ def _lstm_slopes(
         of_cell[j] *= f[j]
 
 
+@inner
 @fast_kernel
 def _gru_step(gates: Array, recurrent: Array, before: Array, term: Array, after: Array) -> None:
     """n = tanh(input term + r * recurrent term) and h' = n + z * (h - n), for one row."""
@@ -94,6 +100,7 @@ def _gru_step(gates: Array, recurrent: Array, before: Array, term: Array, after:
         after[j] = n[j] + z[j] * (before[j] - n[j])
 
 
+@inner
 @fast_kernel
 def _gru_slopes(
     gates: Array, before: Array, term: Array, of_output: Array, slopes: Array, of_recurrent: Array
@@ -191,10 +198,11 @@ def backward(
         multiply_packed(input_gradient, slopes, packed(first[:-1].T), zeros)
 
 
+@inner
 @kernel
 def _add_layer_gradient(gradient: Array, inputs: Array, slopes: Array) -> None:
     ones = np.ones((1, _TILE), np.float32)
     for top in range(0, len(inputs), _TILE):
         tile = slice(top, top + _TILE)
-        multiply(gradient[:-1], inputs[tile].T, slopes[tile], gradient[:-1])
+        multiply_packed(gradient[:-1], inputs[tile].T, packed(slopes[tile]), gradient[:-1])
         multiply(gradient[-1:], ones, slopes[tile], gradient[-1:])

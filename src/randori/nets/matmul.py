@@ -14,7 +14,7 @@ from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from randori.base.kernels import fast_kernel, kernel, lean_kernel, sum_kernel
+from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel, sum_kernel
 from randori.base.types import Array
 
 _LANES = 16  # LLVM splits a vector of this width to suit processors with narrower registers.
@@ -25,7 +25,6 @@ _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 # Blocks are as large as the registers can hold.
 _VECTORS, _NARROW_LANES = (4, 16) if "+avx512f" in _FEATURES else (1, 8)
 _PANEL = _VECTORS * _LANES  # Columns of b that one pass down a reads.
-_MOST_UNPACKED = 100_000  # A larger b does not stay in a core's own cache.
 
 
 def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
@@ -123,19 +122,13 @@ def aligned(count: int | np.intp) -> Array:
     return spare[start : start + count]
 
 
-@kernel
+@lean_kernel
 def multiply(c: Array, a: Array, b: Array, start: Array) -> None:
     """c = a @ b + start, where `start` is one row, or as large as c, or c itself.
 
     Only `a` may be a transposed view, and the shapes are not checked.
     """
     height, width = c.shape
-    if b.size > _MOST_UNPACKED and height > 2 * _ROWS:
-        panel = aligned(len(b) * _PANEL).reshape(len(b), _PANEL)
-        for column in range(0, width, _PANEL):
-            _copy_panel(panel, b, column)
-            _multiply_columns(c, a, panel, start, column, min(column + _PANEL, width), column)
-        return
     done = width - width % _STRIP if height < _FEWER_ROWS else 0
     for column in range(0, done, _STRIP):
         for row in range(height):
@@ -149,18 +142,22 @@ def packed(b: Array) -> Array:
     count = -(-b.shape[1] // _PANEL)
     panels = aligned(count * len(b) * _PANEL).reshape(count, len(b), _PANEL)
     for i in range(count):
-        _copy_panel(panels[i], b, i * _PANEL)
+        columns = b[:, i * _PANEL : (i + 1) * _PANEL]
+        for k in range(len(b)):
+            for j in range(columns.shape[1]):
+                panels[i, k, j] = columns[k, j]
     return panels
 
 
 @lean_kernel
 def multiply_packed(c: Array, a: Array, panels: Array, start: Array) -> None:
-    """`multiply` by a `packed` b, which pays where one b meets many a's of a few rows each."""
+    """`multiply` by a `packed` b, which pays where b is too large for a core's own cache."""
     for i in range(len(panels)):
         first = i * _PANEL
         _multiply_columns(c, a, panels[i], start, first, min(first + _PANEL, c.shape[1]), first)
 
 
+@inner
 @sum_kernel
 def multiply_thin(c: Array, a: Array, turned: Array, bias: Array) -> None:
     """c = a @ turned.T + bias, for a c with too few columns to fill a vector."""
@@ -172,18 +169,7 @@ def multiply_thin(c: Array, a: Array, turned: Array, bias: Array) -> None:
             c[row, column] = total + bias[0, column]
 
 
-@lean_kernel
-def _copy_panel(panel: Array, b: Array, column: int) -> None:
-    first, whole = np.uintp(column), column + _PANEL <= b.shape[1]
-    for k in range(len(b)):
-        if whole:  # A fixed count, and an index that cannot be negative, make this a vector move.
-            for j in range(_PANEL):
-                panel[k, j] = b[k, first + np.uintp(j)]
-        else:
-            for j in range(b.shape[1] - column):
-                panel[k, j] = b[k, column + j]
-
-
+@inner
 @lean_kernel
 def _multiply_columns(
     c: Array, a: Array, b: Array, start: Array, first: int, end: int, absent: int

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from randori.base.errors import DivergedError
-from randori.base.kernels import either_way, fast_kernel, sum_kernel
+from randori.base.kernels import either_way, fast_kernel, inner, sum_kernel
 from randori.base.types import Array, State
 
 _FIRST_DECAY, _SECOND_DECAY, _EPSILON = 0.9, 0.999, 1e-5
@@ -210,6 +210,7 @@ def adam_step(
     return norm
 
 
+@inner
 @sum_kernel
 def _sum_of_squares(values: Array) -> float:
     total = 0.0

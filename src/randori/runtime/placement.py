@@ -8,10 +8,8 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from randori.base.errors import UsageError, brief, whole_number
-from randori.base.paths import user_path
-from randori.base.settings import (
+from randori.base.kinds import (
     OR_NONE,
-    Checked,
     CountOrNone,
     Number,
     Positive,
@@ -19,8 +17,9 @@ from randori.base.settings import (
     TextOrNone,
     Whole,
     split,
-    validated,
 )
+from randori.base.paths import user_path
+from randori.base.settings import Checked, validated
 
 _MOST_WORKERS = 10_000
 _WORKER_BYTES = 200 * 2**20  # The least that a process with PyTorch and Ray takes.

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from randori.base.kernels import kernel, lean_kernel
+from randori.base.kernels import inner, kernel, lean_kernel
 from randori.base.types import Array
 from randori.envs.positions import OVER
 from randori.maths.elementary import exp
@@ -242,11 +242,13 @@ def trace(edges: Array, nodes: Array, best: Array) -> tuple[Array, Array]:
     return deepest, lines
 
 
+@inner
 @lean_kernel
 def _span(bounds: Array, root: int, seat: int, least: float) -> float:
     return max(float(bounds[root, seat, 1] - bounds[root, seat, 0]), least)
 
 
+@inner
 @lean_kernel
 def _most_promising(options: Array, mean: float, urge: float) -> int:
     """PUCT. An untried action is taken to be worth the node's `mean`."""
@@ -259,6 +261,7 @@ def _most_promising(options: Array, mean: float, urge: float) -> int:
     return _action_in(best)
 
 
+@inner
 @lean_kernel
 def _rank(score: np.float32, action: int, allowed: bool) -> int:
     """A whole number that is greatest for the best allowed score, and the first among equals.
@@ -270,11 +273,13 @@ def _rank(score: np.float32, action: int, allowed: bool) -> int:
     return (ordered + _LOW + 1) * allowed * (_LOW + 1) + _LOW - action
 
 
+@inner
 @lean_kernel
 def _action_in(rank: int) -> int:
     return _LOW - (rank & _LOW)
 
 
+@inner
 @lean_kernel
 def _improve(options: Array, estimate: float, scale: float, scores: Array) -> None:
     """Write the improved policy's logits: the prior's, plus the scaled completed worths.
@@ -294,6 +299,7 @@ def _improve(options: Array, estimate: float, scale: float, scores: Array) -> No
         scores[action] = edge["logit"] + (_LEAST_VISITS + most) * scale * gain
 
 
+@inner
 @lean_kernel
 def _best_with(options: Array, scores: Array, noise: Array, fewest: int, most: int) -> int:
     best, highest = 0, -math.inf
@@ -304,6 +310,7 @@ def _best_with(options: Array, scores: Array, noise: Array, fewest: int, most: i
     return best
 
 
+@inner
 @lean_kernel
 def _most_owed(options: Array, scores: Array, visits: int) -> int:
     """The action whose share of the visits is furthest below its improved probability."""
@@ -315,6 +322,7 @@ def _most_owed(options: Array, scores: Array, visits: int) -> int:
     return _action_in(best)
 
 
+@inner
 @lean_kernel
 def _most_visited(options: Array) -> int:
     best = 0
@@ -325,6 +333,7 @@ def _most_visited(options: Array) -> int:
     return best
 
 
+@inner
 @lean_kernel
 def _normalise(scores: Array) -> None:
     """Turn logits into probabilities."""

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from randori.base.settings import Checked, Positive, Whole, validated
+from randori.base.kinds import Positive, Whole
+from randori.base.settings import Checked, validated
 
 MOST_NESTING = 200  # The JSON parser's own.
 MOST_HEADER_BYTES = 2**16  # Of those that are still unfinished after a read.

@@ -16,8 +16,9 @@ from randori.api import environments
 from randori.api.configs import read_toml
 from randori.api.registries import is_space_file
 from randori.base.errors import UsageError, blaming, brief, unknown
+from randori.base.kinds import ANY_CASE, Whole
 from randori.base.paths import user_path
-from randori.base.settings import ANY_CASE, Checked, Whole, validated
+from randori.base.settings import Checked, validated
 from randori.base.text import read_text
 from randori.base.types import Array, State
 from randori.envs import masks, spaces

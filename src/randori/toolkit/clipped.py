@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 import numpy as np
 from pydantic import Field
 
-from randori.base.settings import Schedule, TextOrNone, Whole
+from randori.base.kinds import Schedule, TextOrNone, Whole
 from randori.base.types import Array, State
 from randori.experience.rollout import Rollout
 from randori.maths.streams import MOST_SEED

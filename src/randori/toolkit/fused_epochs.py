@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from randori.base import signals
-from randori.base.kernels import inlined_kernel, kernel, lean_kernel
+from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel
 from randori.base.threads import alongside, cores
 from randori.base.types import Array
 from randori.maths.streams import shuffled
@@ -165,11 +165,10 @@ def _add_gradient(work: _Work, half: int, rows: Array, share: float) -> None:
         own = slice(work.places[tower, 0], work.places[tower, 1])
         mlp = work.weights[own], work.sizes[tower], work.activation, gradient[own]
         roles = tower == 0, tower == towers - 1
-        through_mlp(
-            mlp, roles, head, features, features[:0], recorded, work.objective, share, sums
-        )
+        through_mlp(mlp, roles, head, features, features[:0], recorded, work.objective, share, sums)
 
 
+@inner
 @kernel
 def _taken(values: Array, rows: Array) -> Array:
     """A copy of some `rows` of `values` [row, column], or none if that has none."""
@@ -181,6 +180,7 @@ def _taken(values: Array, rows: Array) -> Array:
     return taken
 
 
+@inner
 @lean_kernel
 def _assign(into: Array, values: Array) -> None:
     for i in range(len(into)):

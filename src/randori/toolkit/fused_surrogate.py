@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.kernels import inlined_kernel, kernel, lean_kernel, sum_kernel
+from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel, sum_kernel
 from randori.base.threads import side_by_side
 from randori.base.types import Array
 from randori.maths.elementary import exp
@@ -98,7 +98,7 @@ class _FusedTower:
         self._core_gradients = [
             gradient_of(p) for p in (tower.core.parameters() if tower.core else ())
         ]
-        self._constant = (
+        self._constant: tuple[Any, Any, Any] = (
             (*tower.mlp.kernel_arguments(), gradient_of(tower.mlp.weights)),
             (has_policy, has_value),
             (head.edges, head.log_stds.detach().numpy(), gradient_of(head.log_stds)),
@@ -107,15 +107,15 @@ class _FusedTower:
     def __call__(self, batch: Batch, objective: Objective) -> Array:
         """Add to this tower's gradient, and return its part of the terms."""
         sums, share = np.zeros(TERMS), 1 / len(batch)
-        rest = recorded_in(batch), Objective(*map(float, objective)), share, sums
+        recorded, goal = recorded_in(batch), Objective(*map(float, objective))
         inputs, features = batch.inputs, batch.inputs.numbers
         if self._core is None:
-            through_mlp(*self._constant, features, features[:0], *rest)
+            through_mlp(*self._constant, features, features[:0], recorded, goal, share, sums)
             return sums * share
         passed = self._core.run_kernel(features, inputs.memory[:, self._span], inputs.times)
         both = np.concatenate([features, passed[-1].after[:, : self._core.size]], axis=1)
         slopes = np.empty_like(both)
-        through_mlp(*self._constant, both, slopes, *rest)
+        through_mlp(*self._constant, both, slopes, recorded, goal, share, sums)
         fused_recurrent.backward(*passed, slopes, *self._core_gradients, features[:0])  # type: ignore[call-arg]
         return sums * share
 
@@ -166,6 +166,7 @@ def through_mlp(
         )
 
 
+@inner
 @sum_kernel
 def _surrogate(log_ratios: Array, advantages: Array, clip: float, sums: Array) -> None:
     """Add to `sums`, and turn `log_ratios` into the policy loss's slopes in them."""
@@ -185,6 +186,7 @@ def _surrogate(log_ratios: Array, advantages: Array, clip: float, sums: Array) -
     sums[_CLIPPED] += outside
 
 
+@inner
 @kernel
 def _policy(
     edges: Array,
@@ -247,6 +249,7 @@ def _policy(
     sums[_ENTROPY] += total
 
 
+@inner
 @kernel
 def _pull(
     edges: Array,
@@ -290,6 +293,7 @@ def _pull(
     return total
 
 
+@inner
 @lean_kernel
 def _value(targets: Array, weight: float, outputs: Array, slopes: Array, sums: Array) -> None:
     for row in range(len(targets)):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from randori.base.settings import (
+from randori.base.kinds import (
     ANY_CASE,
     NONE_AS_WORD,
     OR_NONE,
@@ -18,12 +18,12 @@ from randori.base.settings import (
     PositiveSchedule,
     Schedule,
     Seats,
-    Settings,
     Share,
     TeamsOrNone,
     Whole,
     Widths,
 )
+from randori.base.settings import Settings
 from randori.players.design import Design
 
 Activation = Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE]

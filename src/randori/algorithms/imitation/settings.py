@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field
 
 from randori.base.errors import UsageError
-from randori.base.settings import (
+from randori.base.kinds import (
     CountOrNone,
     Number,
     Positive,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from randori.base.settings import (
+from randori.base.kinds import (
     ANY_CASE,
     Code,
     Megabytes,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from randori.base.settings import (
+from randori.base.kinds import (
     ANY_CASE,
     OR_NONE,
     Arguments,
@@ -18,12 +18,12 @@ from randori.base.settings import (
     PositiveSchedule,
     Schedule,
     Seats,
-    Settings,
     Share,
     TextOrNone,
     Whole,
     Widths,
 )
+from randori.base.settings import Settings
 from randori.players.guide import GuideDesign
 from randori.players.planner import MOST_SIMULATIONS
 from randori.search.guided import Style

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from randori.base.settings import PositiveOrNone, PositiveSchedule, Share, Whole
+from randori.base.kinds import PositiveOrNone, PositiveSchedule, Share, Whole
 from randori.toolkit.clipped import ClippedSettings
 
 

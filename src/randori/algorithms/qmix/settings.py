@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from randori.base.settings import (
+from randori.base.kinds import (
     ANY_CASE,
     NONE_AS_WORD,
     Megabytes,

@@ -9,7 +9,7 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Or what is compiled on import would be compiled in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test lint portable browser docs dist benchmarks
+.PHONY: demo install test lint portable browser docs surface formats dist benchmarks
 .NOTPARALLEL:
 
 demo: $(VENV)/installed-video
@@ -47,6 +47,9 @@ browser:
 
 docs: install
 	$(BIN)/python docs/generate.py
+
+surface formats: $(VENV)/installed-dev
+	PYTHONPATH=tests $(BIN)/python -m contract.renew $@ $(FLAGS)
 
 dist: $(VENV)/installed-dev
 	$(BIN)/python -m build --no-isolation

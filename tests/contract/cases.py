@@ -1,0 +1,220 @@
+"""What the contract is tried on: every algorithm, and the league."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import randori
+
+ITERATIONS = 6  # Of a short run.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to begin a run. The environments are built in, so they can be restored exactly."""
+
+    algorithm: str
+    env: str
+    config: dict = field(default_factory=dict)
+    opponent: str | None = None
+    league: bool = False
+    demonstration: tuple[str, int] | None = None  # Whose episodes to clone, and how many.
+
+    def begin(self, out, config=None, **options):
+        if self.demonstration:
+            player, episodes = self.demonstration
+            options["data"] = Path(f"{out}.csv")
+            randori.record(self.env, player, episodes=episodes, out=options["data"])
+        options |= {"out": out, "opponent": self.opponent, "league": self.league}
+        return randori.Trainer(self.algorithm, self.env, self.config | (config or {}), **options)
+
+
+@dataclass(frozen=True)
+class Task:
+    """After `steps`, the greedy agent's mean return is above `floor`, without any search.
+
+    Put the floor far from both an untrained agent's return and the worst of ten seeds.
+    """
+
+    recipe: Recipe
+    steps: int
+    floor: float
+    against: str | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """A `task` to learn, and a `short` run for every other promise.
+
+    Between them, the short runs have memory, masks, teams and continuous actions. Each must be
+    updating its weights by its second iteration.
+    """
+
+    short: Recipe
+    task: Task
+
+
+_SMALL = {"envs": 4, "rollout": 16, "hidden": [8], "memory_size": 4, "lr": [0.03, 0.01]}
+_SMALL |= {"schedule_steps": 1000, "window": 10, "eval_opponent": None, "tensorboard": False}
+_SEARCH = {name: value for name, value in _SMALL.items() if name != "memory_size"}
+_SEARCH |= {"simulations": 4, "replay_fill": 20, "minibatch": 16, "updates_per_step": 0.06}
+_SEARCH |= {"bins": 5, "target_updates": 5, "rollout": 13}
+_MODELS = {"ensemble": 2, "model_hidden": [8], "model_updates": 20, "replay_fill": 50}
+_MODELS |= {"meta_steps": 1, "epochs": 2, "horizon": 5, "imagined_envs": 8}
+_BOARD = {"hidden": [64], "lr": 0.01, "eval_opponent": None}
+_BOARD_SEARCH = _BOARD | {"simulations": 8, "replay_fill": 500, "schedule_steps": 15_000}
+
+CASES = {
+    "ppo": Case(
+        Recipe("ppo", "pendulum", _SMALL | {"epochs": 2, "frames": 2}),
+        Task(Recipe("ppo", "cartpole"), 30_000, 100),
+    ),
+    "pg": Case(
+        Recipe("pg", "tictactoe", _SMALL | {"hidden": [4]}),
+        Task(Recipe("pg", "cartpole"), 80_000, 100),
+    ),
+    "impala": Case(
+        Recipe("impala", "cartpole", _SMALL | {"memory": "lstm"}),
+        Task(Recipe("impala", "cartpole"), 60_000, 100),
+    ),
+    "muzero": Case(
+        Recipe(
+            "muzero",
+            "cartpole",
+            _SEARCH
+            | {"latent": 4, "dynamics_hidden": [8], "frames": 2, "sequence": 5}
+            | {"reanalyse_share": 0.3, "admit": 0.7},
+        ),
+        Task(
+            Recipe(
+                "muzero",
+                "cartpole",
+                {
+                    "hidden": [32],
+                    "dynamics_hidden": [32],
+                    "lr": 0.01,
+                    "replay_fill": 300,
+                    "max_value": 100,
+                    "gamma": 0.97,
+                    "updates_per_step": 0.05,
+                    "envs": 16,
+                    "reanalyse_share": 0,
+                },
+            ),
+            8000,
+            40,
+        ),
+    ),
+    "alphazero": Case(
+        Recipe("alphazero", "tictactoe", _SEARCH | {"search": "puct", "latent": 4}),
+        Task(Recipe("alphazero", "tictactoe", _BOARD_SEARCH), 15_000, 0.55, "random"),
+    ),
+    "qmix": Case(
+        Recipe(
+            "qmix",
+            "two-step",
+            _SMALL
+            | {"replay_fill": 20, "updates_per_step": 0.06, "target_updates": 5}
+            | {"mixer_size": 4, "hyper_hidden": [4], "replay_games": 50},
+        ),
+        Task(
+            Recipe("qmix", "two-step", {"memory": "none", "lr": 0.01, "target_updates": 10}),
+            3000,
+            7.5,
+        ),
+    ),
+    "mappo": Case(
+        Recipe(
+            "mappo",
+            "skirmish",
+            _SMALL | {"hidden": [4], "critic_hidden": [4], "memory": "gru", "envs": 2},
+            opponent="expert",
+        ),
+        Task(Recipe("mappo", "skirmish", opponent="expert"), 100_000, 0, "expert"),
+    ),
+    "bc": Case(
+        Recipe(
+            "bc",
+            "tictactoe",
+            _SMALL | {"hidden": [4], "symmetry_rate": 0.5, "shuffle_frames": 100, "minibatch": 32},
+            demonstration=("mcts:5", 40),
+        ),
+        Task(
+            Recipe("bc", "tictactoe", _BOARD, demonstration=("mcts:30", 1500)),
+            80_000,
+            0.55,
+            "random",
+        ),
+    ),
+    "distillation": Case(
+        Recipe("bc", "corridor", _SMALL | {"teacher": "expert", "memory": "gru", "lr": 0.003}),
+        Task(
+            Recipe("bc", "tictactoe", _BOARD | {"teacher": "mcts:30", "rollout": 64}),
+            15_000,
+            0.55,
+            "random",
+        ),
+    ),
+    "mbmpo": Case(
+        Recipe("mbmpo", "pendulum", _SMALL | _MODELS),
+        Task(
+            Recipe(
+                "mbmpo",
+                "corridor",
+                _MODELS
+                | {
+                    "model_hidden": [16],
+                    "model_updates": 100,
+                    "model_lr": 0.02,
+                    "meta_steps": 5,
+                    "lr": 0.02,
+                    "hidden": [16],
+                    "horizon": 10,
+                    "rollout": 100,
+                },
+            ),
+            400,
+            -1,
+        ),
+    ),
+    "league": Case(
+        Recipe(
+            "ppo",
+            "tictactoe",
+            _SMALL
+            | {"hidden": [4], "epochs": 2, "turn_steps": 64, "freeze_steps": 32}
+            | {"shared_network": True, "spare_share": 0.2},
+            league=True,
+        ),
+        Task(
+            Recipe(
+                "ppo",
+                "tictactoe",
+                _BOARD | {"envs": 64, "rollout": 16, "minibatch": 256, "freeze_steps": 5000},
+                league=True,
+            ),
+            60_000,
+            0.55,
+            "random",
+        ),
+    ),
+}
+
+
+def assert_finite(results):
+    """A result shows a number that is not finite as null, so few of its keys may be that."""
+    json.dumps(results, allow_nan=False)
+    assert any(key.endswith("loss") for result in results for key in result)
+    updates = [0] + [result["updates"] for result in results]
+    learned = [
+        result
+        for result, before in zip(results, updates, strict=False)
+        if result["updates"] > before
+    ]
+    assert learned
+    for result in learned:
+        nulls = {key for key, value in result.items() if value is None}
+        nulls -= {"finished", "stage", "evaluation", "turn", "frozen"}
+        if not result["window_episodes"]:
+            nulls = {key for key in nulls if "return" not in key and "length" not in key}
+        assert not nulls

@@ -1,0 +1,97 @@
+"""No tensor is left on the wrong device, as a pretend accelerator shows."""
+
+import dataclasses
+from pathlib import Path
+
+import brought
+import numpy as np
+import pytest
+import torch
+from contract.cases import CASES
+from contract.devices import DEVICE, WrongDeviceError, accelerator
+from safetensors.numpy import load_file
+
+import randori
+from randori.algorithms import pg
+
+
+def varied(name, env=None, **config):
+    short = CASES[name].short
+    return dataclasses.replace(short, env=env or short.env, config=short.config | config)
+
+
+PICTURES = f"{brought.FILE}:Spot"
+RECIPES = {name: case.short for name, case in CASES.items()} | {
+    "ppo with pulls": varied("ppo", "corridor", teacher="expert", magnet_weight=1, warmup_steps=64),
+    "ppo from pictures": varied("ppo", PICTURES, image_size=8, greyscale=True, eval_steps=100),
+    "ppo with own encoder": varied("ppo", encoder=f"{brought.FILE}:Encoder", memory="gru"),
+    "ppo with own network": varied(
+        "ppo", "cartpole", network=f"{brought.FILE}:Remembering", frames=1
+    ),
+    "impala with upgo": varied("impala", "tictactoe", upgo=1, clip=None, policies="separate"),
+    "muzero by actors": varied(
+        "muzero", "tictactoe", reanalyse_on="batches", priority_power=0.5, optimiser="sgd"
+    ),
+    "muzero with planes": varied(
+        "muzero", "tictactoe", architecture="resnet", channels=2, reanalyse_on="games"
+    ),
+    "qmix with masks": varied("qmix", "skirmish", mixer="vdn", double_q=False, sequence=8),
+    "bc with memory": varied("bc", memory="lstm", sequence=2, validation_steps=32, temperature=0.5),
+    "mbmpo with choices": varied("mbmpo", "cartpole", first_order=True),
+}
+
+
+def train(recipe, out, config, device):
+    with recipe.begin(out, config, device=device) as trainer:
+        trainer.fit(iterations=2)
+    with randori.Trainer.resume(out) as trainer:
+        trainer.fit(iterations=4)
+        return load_file(trainer.save() / "agent.safetensors")
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_no_tensor_is_left_on_the_wrong_device(name):
+    recipe = RECIPES[name]
+    with accelerator() as counts, recipe.begin("usual", device=DEVICE) as usual:
+        usual.fit(iterations=2)
+    assert counts.gradients > counts.strays == 0
+
+    # A write to a copy on the wrong device raises nothing. With no kernels on either, it shows.
+    plain = {"fused": False} if "fused" in usual.config else {"activation": "elu"}
+    places = {key: str(DEVICE) for key in usual.config if key.endswith("_device")}
+    with accelerator():
+        there = train(recipe, "there", plain | places, DEVICE)
+    for key, array in train(recipe, "here", plain, "cpu").items():
+        np.testing.assert_allclose(there[key], array, atol=1e-3, rtol=1e-3, err_msg=key)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("scores.log_probs + torch.zeros(len(scores.log_probs))", "on two devices"),
+        ("torch.from_numpy(batch.advantages)[scores.values.argsort()]", "on two devices"),
+        ("scores.values.detach().numpy()", "without a move to the CPU"),
+    ],
+)
+def test_a_mistake_that_the_cpu_forgives_is_caught(mistake, words, trainer):
+    lines = Path(pg.__file__).read_text().splitlines()
+    (place,) = (number for number, line in enumerate(lines) if "self.score(" in line)
+    indent = lines[place].removesuffix(lines[place].lstrip())
+    lines.insert(place + 1, f"{indent}import torch; {mistake}")
+    Path("mine.py").write_text("\n".join(lines))
+    assert trainer(algorithm="mine.py:PG").train()["updates"]
+    with accelerator(), pytest.raises(WrongDeviceError, match=words):
+        trainer(algorithm="mine.py:PG", device=DEVICE).train()
+
+
+def test_the_pretend_accelerator_allows_what_a_real_one_does_and_copies_in_each_move():
+    with accelerator():
+        here = torch.arange(3.0)
+        there = here.to(DEVICE)
+        there[:2] = here[1:]
+        there.numpy(force=True)[:] = there.cpu()[:] = -1
+        picked = (there * torch.tensor(2.0))[torch.tensor([0, 2])]
+        assert (picked.device, picked.is_cpu, picked.tolist()) == (DEVICE, False, [2, 4])
+        assert (here.is_cpu, here.tolist()) == (True, [0, 1, 2])
+        with pytest.raises(WrongDeviceError):
+            there[torch.tensor([0, 1])] = here[:2]

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import itertools
 import os
 import shutil
@@ -18,6 +20,20 @@ os.environ |= {"WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+gc.set_threshold(100_000)  # As the command does. Searching PyTorch for cycles is slow.
+_ray, _clusters = contextlib.ExitStack(), []
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Ray takes seconds to start, so it lasts until a file comes that does not begin with it."""
+    try:
+        return (yield)
+    finally:
+        if not nextitem or (nextitem.path != item.path and "nodes" not in nextitem.fixturenames):
+            _clusters.clear()
+            _ray.close()
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +62,17 @@ def trainer():
 
 @pytest.fixture(scope="module")
 def nodes():
-    """A real Ray on loopback, which this process is on. Only its second node has CPUs."""
+    """A real Ray on loopback, which this process is on. Only its second node has CPUs.
+
+    The files of the xdist group "ray" share one, so leave it as you found it.
+    """
+    if not _clusters:
+        _clusters.append(_ray.enter_context(_cluster()))
+    return _clusters[0]
+
+
+@contextlib.contextmanager
+def _cluster():
     folder = keeper.short_folder()
     with pytest.MonkeyPatch.context() as patch:
         for name, value in keeper.confinement(folder).items():

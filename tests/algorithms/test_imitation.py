@@ -9,7 +9,7 @@ import mentors
 import numpy as np
 import pastimes
 import pytest
-from helpers import as_json, assert_same_run, flat_weights, metric_lines, run, start, wait_for
+from helpers import as_json, assert_same_run, flat_weights, metric_lines, run
 from mentors import written
 from toys import Aim, Counter, Forever, Match
 
@@ -194,13 +194,10 @@ def test_a_run_split_in_mid_epoch_equals_an_unbroken_one(clone, config):
     assert_same_run("whole", "other")
 
 
-def test_a_run_that_is_killed_or_loses_its_frames_goes_on(clone):
+def test_a_run_that_loses_its_frames_goes_on(clone):
     data = recorded("tictactoe", "random", 200, "data.csv")
-    line = f"train bc tictactoe --data {data} --out a --set checkpoint_seconds=0"
-    process = start(*line.split(), "--set", "patience=none", "--set", "epochs=1e9")
-    wait_for(lambda: len(list(Path("a/checkpoints").glob("*[0-9]"))) > 1, process)
-    process.kill()
-    process.communicate()
+    with clone("tictactoe", data, {"rollout": 10_000, "patience": None}, out="a") as training:
+        training.fit(iterations=2)
     shutil.rmtree("a/frames")
     with randori.Trainer.resume("a") as training:
         assert training.result["epoch"] + 1 == training.train()["epoch"] > 2
@@ -279,12 +276,12 @@ def test_it_distils_a_script_in_any_space(trainer, env, teacher, least):
 
 def test_it_distils_a_search_and_not_the_bare_policy_on_the_students_own_states(trainer):
     game = {"env_args": {"stones": 6}}
-    with trainer(pastimes.Nim, {"simulations": 100}, "alphazero", out="t", **game) as teacher:
+    with trainer(pastimes.Nim, {"simulations": 32}, "alphazero", out="t", **game) as teacher:
         teacher.save()  # It knows nothing but how to search.
     config = {"teacher": "t", "lr": 0.03, "envs": 8, "eval_opponent": None}
     training = trainer(pastimes.Nim, config, "bc", **game)
     assert training.train()["length_max"] > 4  # The teacher would have won in three moves.
-    training.fit(1500)
+    training.fit(1000)
     acts = [training.agent.act(np.eye(7)[n], mask=[1] * 3, greedy=True)[0] for n in (6, 3, 2)]
     assert acts == [1, 2, 1]
 

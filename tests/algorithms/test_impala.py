@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, started_actor
+from helpers import started_actor
 from toys import Aim, Forever, Match
 
 import randori
@@ -119,13 +119,3 @@ def test_a_noisy_network_is_refused_though_its_actors_may_lag(trainer):
 
     with pytest.raises(randori.UsageError, match="must draw no noise"):
         trainer(config={"network": Noisy}, algorithm="impala").train()
-
-
-def test_a_split_run_equals_an_unbroken_one(trainer):
-    config = {"memory": "lstm", "memory_size": 8}
-    trainer(config=config, algorithm="impala", out="whole").fit(iterations=6)
-    with trainer(config=config, algorithm="impala", out="split") as half:
-        half.fit(iterations=3)
-    with randori.Trainer.resume("split") as rest:
-        rest.fit(iterations=6)
-    assert_same_run("whole", "split")

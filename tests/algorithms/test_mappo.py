@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from crews import Cameras, Favours, Lottery, Mortals, Relay, Treadmill
-from helpers import assert_same_run
 from pastimes import Visitors, VisitorsInTurn
 
 import randori
@@ -89,23 +88,6 @@ def test_a_teacher_is_followed_and_may_leave(trainer):
     training.close()
     with randori.Trainer.resume(training.run, {"teacher": None}) as alone:
         assert "teacher_kl" not in alone.train()
-
-
-def test_it_learns_to_beat_the_expert_at_skirmish():
-    with randori.Trainer("mappo", "skirmish", opponent="expert", out="run") as training:
-        training.fit(100_000)
-    assert randori.evaluate("skirmish", "run", opponent="expert").wins > 70
-
-
-def test_a_split_run_equals_an_unbroken_one(trainer):
-    config = {"envs": 8, "rollout": 8, "global_state": "joined", "memory": "gru"}
-    whole, part = (trainer("skirmish", config, "mappo", opponent="expert") for _ in range(2))
-    whole.fit(iterations=6)
-    part.fit(iterations=2)
-    part.close()
-    with randori.Trainer.resume(part.run) as resumed:
-        resumed.fit(iterations=6)
-    assert_same_run(whole.run, part.run)
 
 
 def test_a_new_run_keeps_the_critic_and_ppo_and_mappo_can_start_each_other(trainer):

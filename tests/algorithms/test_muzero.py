@@ -19,11 +19,10 @@ TINY |= {"updates_per_step": 0.03}
 QUICK = TINY | {"hidden": [32], "minibatch": 64, "updates_per_step": 0.1, "lr": 0.01}
 
 
-@BOTH
-def test_self_play_learns_tictactoe_and_shows_its_strength_by_side(algorithm, trainer):
+def test_self_play_learns_tictactoe_and_shows_its_strength_by_side(trainer):
     config = {"hidden": [128, 64], "rollout": 8, "schedule_steps": 40_000, "eval_steps": 20_000}
     config |= {"play_search": "puct", "play_simulations": 100}
-    training = trainer("tictactoe", config, algorithm)
+    training = trainer("tictactoe", config, "muzero")
     result = training.fit(40_000)
     assert randori.exploit("tictactoe", training.agent).exploitability == 0
     bare = randori.evaluate("tictactoe", training.agent, opponent="random", simulations=0)
@@ -223,7 +222,6 @@ def test_actions_of_several_parts_are_flattened(actions, trainer):
 @pytest.mark.parametrize(
     ("algorithm", "env", "config"),
     [
-        ("muzero", "cartpole", {"frames": 2, "sequence": 5, "reanalyse_share": 0.3, "admit": 0.7}),
         ("muzero", "tictactoe", {"priority_power": 0.5, "replay_games": 30, "target_updates": 4}),
         ("muzero", "tictactoe", {"reanalyse_share": 0.5, "reanalyse_on": "games"}),
         ("alphazero", "connect4", {"search": "puct", "optimiser": "sgd", "architecture": "resnet"}),

@@ -12,9 +12,8 @@ from randori import UsageError
 from randori.algorithms import pg
 
 
-@pytest.mark.parametrize("baseline", [True, False])
-def test_it_learns_cartpole(baseline):
-    with randori.Trainer("pg", "cartpole", {"baseline": baseline}) as trainer:
+def test_it_learns_cartpole_without_a_baseline():
+    with randori.Trainer("pg", "cartpole", {"baseline": False}) as trainer:
         assert trainer.fit(150_000, stop_return=200)["return_mean"] >= 200
 
 

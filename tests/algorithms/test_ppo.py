@@ -17,7 +17,7 @@ def defaults(env, steps, config=None, **options):
 
 
 @pytest.mark.parametrize(
-    "config", [{}, {"shared_network": True}, {"fused": False}, {"activation": "silu"}]
+    "config", [{}, {"shared_network": True}, {"fused": False, "activation": "silu"}]
 )
 def test_it_learns_cartpole(config):
     agent = defaults("cartpole", 60_000, config)

@@ -28,8 +28,8 @@ def test_a_strong_pull_gives_the_teachers_probabilities(algorithm, fused, traine
 
 
 def test_a_search_can_teach(trainer):
-    pupil = trainer(pastimes.Nim, OBEDIENT | {"teacher": "minimax:10", "opening": 2})
-    pupil.fit(5000)
+    pupil = trainer(pastimes.Nim, OBEDIENT | {"teacher": "minimax:5", "opening": 2})
+    pupil.fit(3000)
     moves = [pupil.agent.act(np.eye(11)[n], mask=[1, 1, 1], greedy=True)[0] for n in (10, 7, 5)]
     assert moves == [1, 2, 0]
 

@@ -20,8 +20,8 @@ from randori.api.configs import preset_for, presets
 from randori.envs.builtin import BUILT_IN
 
 
-@pytest.mark.parametrize("env", ["cartpole", "CartPole-v1", "Pendulum-v1"])
-def test_the_same_seed_gives_the_same_weights(trainer, env):
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_the_same_seed_gives_the_same_weights_on_gymnasiums_environments(trainer, env):
     runs = [trainer(env, seed=seed) for seed in (3, 3, 4)]
     for _ in range(3):
         for each in runs:
@@ -30,18 +30,11 @@ def test_the_same_seed_gives_the_same_weights(trainer, env):
     assert first == again != other
 
 
-@pytest.mark.parametrize(
-    ("env", "config"),
-    [
-        ("cartpole", {}),
-        ("pendulum", {"fused": False}),
-        ("corridor", {"batch": 1024, "minibatch": 1024, "hidden": [64, 64]}),
-    ],
-)
-def test_ten_iterations_equal_five_and_five_more_in_a_new_process(trainer, env, config):
-    config = {**config, "schedule_steps": 2000, "lr": [3e-3, 1e-4], "window": 20}
-    trainer(env, config, out="whole").fit(iterations=10)
-    with trainer(env, config, out="split") as first:
+def test_ten_iterations_equal_five_and_five_more_in_a_new_process(trainer):
+    config = {"batch": 1024, "minibatch": 1024, "hidden": [64, 64]}  # Enough for a second thread.
+    config |= {"schedule_steps": 2000, "lr": [3e-3, 1e-4], "window": 20}
+    trainer("corridor", config, out="whole").fit(iterations=10)
+    with trainer("corridor", config, out="split") as first:
         first.fit(iterations=5)
     shutil.move("split", "moved")
     subprocess.run([*COMMAND, "resume", "moved", "--iterations", "10"], check=True)

@@ -7,7 +7,7 @@ import randori
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.api.tuning import _within_range
 
-pytestmark = pytest.mark.xdist_group("tuning")
+pytestmark = pytest.mark.xdist_group("ray")
 
 
 def test_the_example_sweep_finds_the_rate_that_learns_with_a_worker_in_each_trial(nodes):

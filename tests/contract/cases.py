@@ -106,7 +106,11 @@ CASES = {
         ),
     ),
     "alphazero": Case(
-        Recipe("alphazero", "tictactoe", _SEARCH | {"search": "puct", "latent": 4}),
+        Recipe(
+            "alphazero",
+            "tictactoe",
+            _SEARCH | {"search": "puct", "latent": 4, "replay_games": 8, "hidden": [4]},
+        ),
         Task(Recipe("alphazero", "tictactoe", _BOARD_SEARCH), 15_000, 0.55, "random"),
     ),
     "qmix": Case(
@@ -127,10 +131,17 @@ CASES = {
         Recipe(
             "mappo",
             "skirmish",
-            _SMALL | {"hidden": [4], "critic_hidden": [4], "memory": "gru", "envs": 2},
+            _SMALL
+            | {
+                "hidden": [4],
+                "critic_hidden": [4],
+                "global_state": "joined",
+                "memory": "gru",
+                "envs": 2,
+            },
             opponent="expert",
         ),
-        Task(Recipe("mappo", "skirmish", opponent="expert"), 100_000, 0, "expert"),
+        Task(Recipe("mappo", "skirmish", opponent="expert"), 100_000, 0.4, "expert"),
     ),
     "bc": Case(
         Recipe(

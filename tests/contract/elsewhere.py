@@ -1,6 +1,7 @@
 """Work for other processes. Each takes seconds to start, so one serves every case."""
 
 import contextlib
+import gc
 import json
 import logging
 import multiprocessing
@@ -38,6 +39,7 @@ def process_without_ray(folder):
 
 def _settle(folder):
     os.chdir(folder)
+    gc.set_threshold(100_000)  # As the command does.
     assert "ray" not in sys.modules
     sys.modules["ray"] = None
     os.environ.pop("RANDORI_TOKEN", None)

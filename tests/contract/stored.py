@@ -29,24 +29,28 @@ RECORDINGS = {  # The environment, the player and the episodes.
 
 
 def write(replace=False):
-    """Store the present format. Returns its folder."""
+    """Store what the present format lacks, or with `replace` all of it. Returns its folder."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         with CASES["pg"].short.begin("probe"):
             number = json.loads(Path("probe/run.json").read_text("utf-8"))["format"]
-        if (folder := FOLDER / str(number)).exists() and not replace:
+        folder, expected = FOLDER / str(number), {"runs": {}, "data": {}}
+        if folder.exists() and not replace:
+            expected = json.loads((folder / EXPECTED).read_text("utf-8"))
+        if not (missing := [name for name in CASES if name not in expected["runs"]]):
             raise FileExistsError(
                 f"Format {number} is stored already. Give --replace only if no release wrote it."
             )
         Path("new/runs").mkdir(parents=True)
         Path("new/data").mkdir()
         with contextlib.chdir("new/runs"):
-            runs = {name: _run(name) for name in CASES}
+            expected["runs"] |= {name: _run(name) for name in missing}
         with contextlib.chdir("new/data"):
-            data = _datasets()
-        Path("new", EXPECTED).write_text(_compact({"runs": runs, "data": data}), "utf-8")
+            expected["data"] = expected["data"] or _datasets()
+        Path("new", EXPECTED).write_text(_compact(expected), "utf-8", newline="\n")
         _require_anonymous(Path("new"))
-        shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree("new", folder)
+        if replace:
+            shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree("new", folder, dirs_exist_ok=True)
     return folder
 
 

@@ -28,7 +28,25 @@ _REQUIRED = "required"
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__iter__", "__len__")
 
 # Users are handed these, and never make one.
-_HANDED = ("Control", "Episode", "Evaluation", "Matchups", "TrackedRun", "Transition")
+_HANDED = (
+    "Batch",
+    "Control",
+    "Episode",
+    "Evaluation",
+    "Matchups",
+    "Rollout",
+    "TrackedRun",
+    "Transition",
+)
+# These have no underscore because other rooms use them, and are not promised.
+_INTERNAL = {
+    "Agent": "appraise check_fit choose cloned design memory_size state teams",
+    "Batch": "inputs magnet_odds shown split take teacher_odds whitened",
+    "CompiledEnv": "layout restore snapshot",
+    "Context": "inference teacher",
+    "Report": "absorb facing first_episodes keep_only_counts outcomes undescribed",
+    "Rollout": "carried cut_memories cut_observations join memories shown teacher_odds",
+}
 
 
 def current(folder, call):
@@ -112,11 +130,14 @@ def _class(name, kind):
     ):
         members[member] += f", {_REQUIRED}"
     public = {m: members[m] for m in sorted(members) if m[0] != "_" or m in _PROTOCOLS}
+    internal = _INTERNAL.get(kind.__name__, "").split()
+    public = {member: words for member, words in public.items() if member not in internal}
     errors = [base.__name__ for base in kind.__mro__[1:-2] if issubclass(kind, Exception)]
     yield f"class {name}", public | dict.fromkeys(errors, "base class")
     is_ours = getattr(kind.__init__, "__module__", "").startswith("randori")
     if is_ours and kind.__name__ not in _HANDED:
-        yield f"{name}()", _parameters(kind.__init__, skip=1)
+        parts = _parameters(kind.__init__, skip=1)
+        yield f"{name}()", {part: words for part, words in parts.items() if part not in internal}
     for member in (each for each in public if each in methods and each[0] != "_"):
         bound = isinstance(methods[member], classmethod | staticmethod)
         yield f"{name}.{member}()", _parameters(getattr(kind, member), skip=int(not bound))

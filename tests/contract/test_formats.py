@@ -29,10 +29,23 @@ def copied(number, kind, name):
     return (shutil.copytree if source.is_dir() else shutil.copy)(source, Path(name))
 
 
-def test_the_present_format_is_stored_for_every_case_and_is_not_overwritten(trainer):
+def test_the_present_format_is_stored_for_every_case(trainer):
     number = str(json.loads((trainer().run / "run.json").read_text())["format"])
     assert number in EXPECTED, "Run `make formats`."
     assert EXPECTED[number]["runs"].keys() >= CASES.keys(), "Run `make formats`."
+
+
+def test_renewing_adds_a_new_case_and_overwrites_nothing(tmp_path, monkeypatch):
+    def content():
+        return {path: path.read_bytes() for path in stored.FOLDER.glob("*/runs/ppo/*.json*")}
+
+    monkeypatch.setattr(stored, "FOLDER", shutil.copytree(stored.FOLDER, tmp_path / "formats"))
+    monkeypatch.setattr(stored, "CASES", CASES | {"newcomer": CASES["pg"]})
+    monkeypatch.setattr(stored, "_require_anonymous", lambda folder: None)  # A host may be "main".
+    before = content()
+    added = stored.write() / "runs" / "newcomer"
+    assert len(metric_lines(added)) == stored.ITERATIONS
+    assert content() == before != {}
     with pytest.raises(SystemExit, match="is stored already"):
         renew.main(["formats"])
 

@@ -1,4 +1,4 @@
-"""Every algorithm, and the league, runs with two workers. One Ray serves them all."""
+"""Every algorithm, and the league, runs with two workers."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from helpers import flat_weights
 
 import randori
 
-pytestmark = [pytest.mark.xdist_group("contract-workers"), pytest.mark.usefixtures("nodes")]
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("nodes")]
 
 
 @pytest.mark.parametrize("name", CASES)

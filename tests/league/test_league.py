@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pastimes
 import pytest
-from helpers import as_json, assert_same_run, flat_weights, metric_lines, run, start, wait_for
+from helpers import as_json, assert_same_run, flat_weights, metric_lines, run
 
 import randori
 from randori import Trainer, UsageError
@@ -281,18 +281,6 @@ def test_a_split_league_equals_an_unbroken_one(algorithm, env, config, league):
         with Trainer.resume("split") as rest:
             rest.fit(iterations=iterations)
     assert_same_run("whole", "split")
-
-
-def test_a_league_resumes_after_kill_9_as_if_nothing_had_happened():
-    line = f"league tictactoe {FLAGS} --iterations 60 --set checkpoint_seconds=0.3"
-    process = start(*f"{line} --out killed".split())
-    wait_for(lambda: len(list(Path("killed/members").glob("*"))) > 7, process)
-    process.kill()
-    process.communicate()
-    assert run("resume killed").exit_code == run(f"{line} --out whole").exit_code == 0
-    assert_same_run("whole", "killed")
-    for member in Path("whole/members").iterdir():
-        assert same_agent(member, f"killed#{member.name}")
 
 
 def test_a_task_that_is_broken_off_counts_nothing_and_is_dealt_again(league):

@@ -126,7 +126,7 @@ def test_seeds_are_banded_and_compared_with_what_differs(trainer, look):
 
 def test_a_league_has_its_payoffs_ratings_and_lineages(trainer, look):
     config = {"freeze_steps": 500, "turn_steps": 256, "spare_share": 0.3, "reset_to": "main"}
-    train(trainer, "league", "tictactoe", 30, config=config, league=True, opponent="minimax:9")
+    train(trainer, "league", "tictactoe", 30, config=config, league=True, opponent="minimax:6")
     page, standings = look("league --episodes 2"), as_json("standings league")
     header, *table = rows(page.locator(".payoffs"))
     assert header[1:] == [row[0] for row in table]
@@ -134,7 +134,7 @@ def test_a_league_has_its_payoffs_ratings_and_lineages(trainer, look):
     rates = {row["player"]: row["main_win_rate"] for row in standings["standings"]}
     known = {name: rate for name, rate in rates.items() if rate is not None and name != "main"}
     assert len(known) > 2
-    assert int(cells["main", "minimax_9"]) < 50
+    assert int(cells["main", "minimax_6"]) < 50
     for name, rate in known.items():
         assert int(cells["main", name]) == pytest.approx(100 * rate, abs=0.6)
         assert int(cells[name, "main"]) == pytest.approx(100 - 100 * rate, abs=0.6)

@@ -15,7 +15,7 @@ from unruly import Leaky, Unruly, eventually, players, tell
 
 import randori
 
-pytestmark = [pytest.mark.xdist_group("faults"), pytest.mark.usefixtures("nodes")]
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("nodes")]
 
 ENV = f"{unruly.__file__}:Unruly"
 OWN = {
@@ -94,7 +94,7 @@ def test_training_outlasts_each_fault_on_nodes_that_lack_the_users_files(
 
     shutil.rmtree("own")
     (lost,) = nodes.worker_nodes
-    nodes.add_node(num_cpus=4)
+    nodes.add_node(num_cpus=4, num_gpus=1)  # Later tests share this Ray.
     nodes.remove_node(lost, allow_graceful=False)
     recovers(5, left=2)
 

@@ -13,7 +13,7 @@ from unruly import eventually
 
 import randori
 
-pytestmark = [pytest.mark.xdist_group("queue"), pytest.mark.usefixtures("nodes")]
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("nodes")]
 
 
 @ray.remote(num_cpus=0.1, max_retries=0)

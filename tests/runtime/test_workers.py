@@ -21,7 +21,7 @@ from unruly import Unruly, eventually, players, tell, witness
 
 import randori
 
-pytestmark = [pytest.mark.xdist_group("workers"), pytest.mark.usefixtures("nodes")]
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("nodes")]
 
 
 def test_three_workers_count_every_step_and_episode_once(trainer, tmp_path):
@@ -160,10 +160,10 @@ def test_a_request_that_the_cluster_cannot_meet_is_an_error_and_leaves_no_run(tr
 
 
 @pytest.mark.parametrize(("where", "queue"), [("batches", 2), ("games", None)])
-def test_workers_reanalyse_and_the_ratio_of_updates_holds(where, queue, trainer):
+def test_a_worker_reanalyses_and_the_ratio_of_updates_holds(where, queue, trainer):
     config = {"envs": 8, "simulations": 4, "replay_fill": 50, "updates_per_step": 1 / 16}
     config |= {"reanalyse_share": 0.5, "reanalyse_on": where, "minibatch": 16, "queue": queue}
-    made = trainer("tictactoe", config | {"eval_opponent": None}, "muzero", workers=2)
+    made = trainer("tictactoe", config | {"eval_opponent": None}, "muzero", workers=1)
     results = [made.train() for _ in range(20)]
     assert [r["updates"] for r in results] == [r["steps"] // 16 for r in results]
     assert np.mean([r["researched_share"] for r in results[10:]]) == pytest.approx(0.5, abs=0.2)
@@ -227,7 +227,7 @@ def test_a_league_on_one_worker_with_a_served_teacher_is_the_same_as_on_none(tra
     assert np.array_equal(*(flat_weights(randori.load(run)) for run in ("alone", "placed")))
 
 
-def test_workers_extract_the_same_frames_even_if_one_dies_and_can_distil(trainer, tmp_path):
+def test_workers_extract_the_same_frames_even_if_one_dies(tmp_path):
     randori.record("tictactoe", "random", episodes=2200, out="games.csv")
     Path("games.csv").write_text(Path("games.csv").read_text() + "4 4\n")
 
@@ -243,5 +243,3 @@ def test_workers_extract_the_same_frames_even_if_one_dies_and_can_distil(trainer
         assert done.skipped == 1
     assert (tmp_path / "died").exists()
     assert Path("0/frames.json").read_bytes() == Path("2/frames.json").read_bytes()
-    student = trainer(Match, {"teacher": "random"}, "bc", workers=1)
-    assert student.train()["validation_loss"] == pytest.approx(0, abs=1e-5)

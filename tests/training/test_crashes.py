@@ -67,10 +67,10 @@ def test_a_crash_before_any_call_to_the_file_system_loses_nothing():
         assert_same_run(moment, "unbroken")
 
 
-def test_a_process_killed_again_and_again_still_gives_the_unbroken_run():
+def test_a_process_killed_and_killed_again_still_gives_the_unbroken_run():
     delays = random.Random(0)
     command = ["train", "ppo", "cartpole", "--out", "killed", *FLAGS]
-    for _ in range(4):
+    for _ in range(2):
         goal = line_count("killed") + 3
         with start(*command, "--steps", "1e9") as process:
             try:

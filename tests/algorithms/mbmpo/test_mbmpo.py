@@ -98,10 +98,9 @@ def test_the_penalty_grows_while_the_kl_is_too_large(small):
     assert [training.train()["inner"]["0"]["kl_weight"] for _ in range(2)] == [4, 16]
 
 
-@pytest.mark.parametrize("env", ["pendulum", "cartpole"])
-def test_a_split_run_equals_an_unbroken_one(small, env):
-    config = {"envs": 2, "replay_megabytes": 0.02}  # So small that steps are dropped.
-    whole, split = small(env, config), small(env, config)
+def test_a_split_run_that_drops_old_steps_equals_an_unbroken_one(small):
+    config = {"envs": 2, "replay_megabytes": 0.02}
+    whole, split = small("cartpole", config), small("cartpole", config)
     assert whole.fit(iterations=4)["replay_steps"] < 480
     split.fit(iterations=2)
     split.close()

@@ -33,7 +33,7 @@ class Recipe:
 class Task:
     """After `steps`, the greedy agent's mean return is above `floor`, without any search.
 
-    Put the floor far from both an untrained agent's return and the worst of ten seeds.
+    Put the floor far from both an untrained agent's return and the worst of several seeds.
     """
 
     recipe: Recipe
@@ -109,7 +109,7 @@ CASES = {
         Recipe(
             "alphazero",
             "tictactoe",
-            _SEARCH | {"search": "puct", "latent": 4, "replay_games": 8, "hidden": [4]},
+            _SEARCH | {"search": "puct", "latent": 0, "replay_games": 8},
         ),
         Task(Recipe("alphazero", "tictactoe", _BOARD_SEARCH), 15_000, 0.55, "random"),
     ),

@@ -75,7 +75,7 @@ def players_in(run):
 
 def _run(name):
     recipe = CASES[name].short
-    with recipe.begin(name) as trainer:
+    with recipe.begin(name, {"checkpoint_seconds": 3600}) as trainer:
         trainer.fit(iterations=ITERATIONS)
     Path(name, "lock").unlink(missing_ok=True)
     Path(f"{name}.csv").unlink(missing_ok=True)

@@ -109,7 +109,7 @@ CASES = {
         Recipe(
             "alphazero",
             "tictactoe",
-            _SEARCH | {"search": "puct", "latent": 0, "replay_games": 8},
+            _SEARCH | {"search": "puct", "latent": 0},
         ),
         Task(Recipe("alphazero", "tictactoe", _BOARD_SEARCH), 15_000, 0.55, "random"),
     ),

@@ -282,7 +282,8 @@ def test_it_distils_a_search_and_not_the_bare_policy_on_the_students_own_states(
     training = trainer(pastimes.Nim, config, "bc", **game)
     assert training.train()["length_max"] > 4  # The teacher would have won in three moves.
     training.fit(1000)
-    acts = [training.agent.act(np.eye(7)[n], mask=[1] * 3, greedy=True)[0] for n in (6, 3, 2)]
+    agent = training.agent
+    acts = [agent.act(np.eye(7)[n], mask=np.arange(3) < n, greedy=True)[0] for n in (6, 3, 2)]
     assert acts == [1, 2, 1]
 
 

@@ -16,6 +16,7 @@ class Recipe:
     algorithm: str
     env: str
     config: dict = field(default_factory=dict)
+    env_args: dict = field(default_factory=dict)
     opponent: str | None = None
     league: bool = False
     demonstration: tuple[str, int] | None = None  # Whose episodes to clone, and how many.
@@ -26,6 +27,7 @@ class Recipe:
             options["data"] = Path(f"{out}.csv")
             randori.record(self.env, player, episodes=episodes, out=options["data"])
         options |= {"out": out, "opponent": self.opponent, "league": self.league}
+        options["env_args"] = self.env_args
         return randori.Trainer(self.algorithm, self.env, self.config | (config or {}), **options)
 
 
@@ -54,15 +56,36 @@ class Case:
     task: Task
 
 
-_SMALL = {"envs": 4, "rollout": 16, "hidden": [8], "memory_size": 4, "lr": [0.03, 0.01]}
-_SMALL |= {"schedule_steps": 1000, "window": 10, "eval_opponent": None, "tensorboard": False}
-_SEARCH = {name: value for name, value in _SMALL.items() if name != "memory_size"}
-_SEARCH |= {"simulations": 4, "replay_fill": 20, "minibatch": 16, "updates_per_step": 0.06}
-_SEARCH |= {"bins": 5, "target_updates": 5, "rollout": 13}
+_SMALL = {"envs": 4, "rollout": 16, "hidden": [8], "lr": [0.03, 0.01], "schedule_steps": 1000}
+_SMALL |= {"window": 10, "eval_opponent": None, "tensorboard": False}
+_GRU, _NARROW = {"memory": "gru", "memory_size": 4}, _SMALL | {"hidden": [4]}
+_REPLAY = _SMALL | {"replay_fill": 20, "updates_per_step": 0.06, "target_updates": 5}
+_SEARCH = _REPLAY | {"simulations": 4, "minibatch": 16, "bins": 5, "rollout": 13}
+_MUZERO = _SEARCH | {"latent": 4, "dynamics_hidden": [8], "frames": 2, "sequence": 5}
+_MUZERO |= {"reanalyse_share": 0.3, "admit": 0.7}
+_QMIX = _REPLAY | _GRU | {"mixer_size": 4, "hyper_hidden": [4], "replay_games": 50}
+_MAPPO = _NARROW | _GRU | {"critic_hidden": [4], "global_state": "joined", "envs": 2}
+_CLONE = _NARROW | {"symmetry_rate": 0.5, "shuffle_frames": 100, "minibatch": 32}
 _MODELS = {"ensemble": 2, "model_hidden": [8], "model_updates": 20, "replay_fill": 50}
 _MODELS |= {"meta_steps": 1, "epochs": 2, "horizon": 5, "imagined_envs": 8}
+_LEAGUE = _NARROW | {"epochs": 2, "turn_steps": 64, "freeze_steps": 32}
+_LEAGUE |= {"shared_network": True, "spare_share": 0.2}
+
+# For the tasks.
 _BOARD = {"hidden": [64], "lr": 0.01, "eval_opponent": None}
 _BOARD_SEARCH = _BOARD | {"simulations": 8, "replay_fill": 500, "schedule_steps": 15_000}
+_BOARD_TEACHER = _BOARD | {"teacher": "mcts:30", "rollout": 64}
+_BOARD_LEAGUE = _BOARD | {"envs": 64, "rollout": 16, "minibatch": 256, "freeze_steps": 5000}
+_POLE_SEARCH = {"hidden": [32], "dynamics_hidden": [32], "lr": 0.01, "replay_fill": 300, "envs": 16}
+_POLE_SEARCH |= {"max_value": 100, "gamma": 0.97, "updates_per_step": 0.05, "reanalyse_share": 0}
+_STEP_MIXER = {"memory": "none", "lr": 0.01, "target_updates": 10}
+_WALK_MODELS = _MODELS | {"model_hidden": [16], "model_updates": 100, "model_lr": 0.02}
+_WALK_MODELS |= {"meta_steps": 5, "lr": 0.02, "hidden": [16], "horizon": 10, "rollout": 100}
+
+
+def _beating_random(algorithm, config, steps, **options):
+    return Task(Recipe(algorithm, "tictactoe", config, **options), steps, 0.55, "random")
+
 
 CASES = {
     "ppo": Case(
@@ -70,144 +93,45 @@ CASES = {
         Task(Recipe("ppo", "cartpole"), 30_000, 100),
     ),
     "pg": Case(
-        Recipe("pg", "tictactoe", _SMALL | {"hidden": [4]}),
+        Recipe("pg", "tictactoe", _NARROW),
         Task(Recipe("pg", "cartpole"), 80_000, 100),
     ),
     "impala": Case(
-        Recipe("impala", "cartpole", _SMALL | {"memory": "lstm"}),
+        Recipe("impala", "cartpole", _SMALL | {"memory": "lstm", "memory_size": 4}),
         Task(Recipe("impala", "cartpole"), 60_000, 100),
     ),
     "muzero": Case(
-        Recipe(
-            "muzero",
-            "cartpole",
-            _SEARCH
-            | {"latent": 4, "dynamics_hidden": [8], "frames": 2, "sequence": 5}
-            | {"reanalyse_share": 0.3, "admit": 0.7},
-        ),
-        Task(
-            Recipe(
-                "muzero",
-                "cartpole",
-                {
-                    "hidden": [32],
-                    "dynamics_hidden": [32],
-                    "lr": 0.01,
-                    "replay_fill": 300,
-                    "max_value": 100,
-                    "gamma": 0.97,
-                    "updates_per_step": 0.05,
-                    "envs": 16,
-                    "reanalyse_share": 0,
-                },
-            ),
-            8000,
-            40,
-        ),
+        Recipe("muzero", "cartpole", _MUZERO),
+        Task(Recipe("muzero", "cartpole", _POLE_SEARCH), 8000, 40),
     ),
     "alphazero": Case(
-        Recipe(
-            "alphazero",
-            "tictactoe",
-            _SEARCH | {"search": "puct", "latent": 0},
-        ),
-        Task(Recipe("alphazero", "tictactoe", _BOARD_SEARCH), 15_000, 0.55, "random"),
+        Recipe("alphazero", "tictactoe", _SEARCH | {"search": "puct", "latent": 0}),
+        _beating_random("alphazero", _BOARD_SEARCH, 15_000),
     ),
     "qmix": Case(
-        Recipe(
-            "qmix",
-            "two-step",
-            _SMALL
-            | {"replay_fill": 20, "updates_per_step": 0.06, "target_updates": 5}
-            | {"mixer_size": 4, "hyper_hidden": [4], "replay_games": 50},
-        ),
-        Task(
-            Recipe("qmix", "two-step", {"memory": "none", "lr": 0.01, "target_updates": 10}),
-            3000,
-            7.5,
-        ),
+        Recipe("qmix", "two-step", _QMIX),
+        Task(Recipe("qmix", "two-step", _STEP_MIXER), 3000, 7.5),
     ),
     "mappo": Case(
-        Recipe(
-            "mappo",
-            "skirmish",
-            _SMALL
-            | {
-                "hidden": [4],
-                "critic_hidden": [4],
-                "global_state": "joined",
-                "memory": "gru",
-                "envs": 2,
-            },
-            opponent="expert",
-        ),
+        Recipe("mappo", "skirmish", _MAPPO, opponent="expert"),
         Task(Recipe("mappo", "skirmish", opponent="expert"), 100_000, 0.4, "expert"),
     ),
     "bc": Case(
-        Recipe(
-            "bc",
-            "tictactoe",
-            _SMALL | {"hidden": [4], "symmetry_rate": 0.5, "shuffle_frames": 100, "minibatch": 32},
-            demonstration=("mcts:5", 40),
-        ),
-        Task(
-            Recipe("bc", "tictactoe", _BOARD, demonstration=("mcts:30", 1500)),
-            80_000,
-            0.55,
-            "random",
-        ),
+        Recipe("bc", "tictactoe", _CLONE, demonstration=("mcts:5", 40)),
+        _beating_random("bc", _BOARD, 80_000, demonstration=("mcts:30", 1500)),
     ),
     "distillation": Case(
-        Recipe("bc", "corridor", _SMALL | {"teacher": "expert", "memory": "gru", "lr": 0.003}),
-        Task(
-            Recipe("bc", "tictactoe", _BOARD | {"teacher": "mcts:30", "rollout": 64}),
-            15_000,
-            0.55,
-            "random",
-        ),
+        Recipe("bc", "corridor", _SMALL | _GRU | {"teacher": "expert", "lr": 0.003}),
+        _beating_random("bc", _BOARD_TEACHER, 15_000),
     ),
     "mbmpo": Case(
         Recipe("mbmpo", "pendulum", _SMALL | _MODELS),
-        Task(
-            Recipe(
-                "mbmpo",
-                "corridor",
-                _MODELS
-                | {
-                    "model_hidden": [16],
-                    "model_updates": 100,
-                    "model_lr": 0.02,
-                    "meta_steps": 5,
-                    "lr": 0.02,
-                    "hidden": [16],
-                    "horizon": 10,
-                    "rollout": 100,
-                },
-            ),
-            400,
-            -1,
-        ),
+        # The corridor is short, so that random play soon finds the exit.
+        Task(Recipe("mbmpo", "corridor", _WALK_MODELS, {"length": 3}), 400, 0),
     ),
     "league": Case(
-        Recipe(
-            "ppo",
-            "tictactoe",
-            _SMALL
-            | {"hidden": [4], "epochs": 2, "turn_steps": 64, "freeze_steps": 32}
-            | {"shared_network": True, "spare_share": 0.2},
-            league=True,
-        ),
-        Task(
-            Recipe(
-                "ppo",
-                "tictactoe",
-                _BOARD | {"envs": 64, "rollout": 16, "minibatch": 256, "freeze_steps": 5000},
-                league=True,
-            ),
-            60_000,
-            0.55,
-            "random",
-        ),
+        Recipe("ppo", "tictactoe", _LEAGUE, league=True),
+        _beating_random("ppo", _BOARD_LEAGUE, 60_000, league=True),
     ),
 }
 

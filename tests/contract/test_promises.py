@@ -73,6 +73,7 @@ def test_it_learns_a_small_task(name):
 
     def score(agent):
         options = {"episodes": 200, "greedy": True, "opponent": task.against}
+        options["env_args"] = task.recipe.env_args
         return randori.evaluate(task.recipe.env, moments.bare(agent), **options).return_mean
 
     with task.recipe.begin("run") as trainer:

@@ -150,6 +150,8 @@ def assert_finite(results):
     for result in learned:
         nulls = {key for key, value in result.items() if value is None}
         nulls -= {"finished", "stage", "evaluation", "turn", "frozen"}
+        if result is learned[0]:  # MB-MPO has had no model to compare with its play.
+            nulls -= {"real_return", "imagined_return", "return_gap"}
         if not result["window_episodes"]:
             nulls = {key for key in nulls if "return" not in key and "length" not in key}
         assert not nulls

@@ -75,7 +75,10 @@ def peer(library, task, seed, threads, *arguments):
     """Run a task of `sb3_peer.py` or `rejax_peer.py`."""
     python = sys.executable if library == "sb3" else python_of("jax")
     script = HERE / ("rejax_peer.py" if library == "rejax" else "sb3_peer.py")
-    return execute(python, script, json.dumps([library, task, seed, threads, *arguments]))
+    # As with Randori's kernels, only a first run compiles.
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(HERE / "results/jax")}
+    cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    return execute(python, script, json.dumps([library, task, seed, threads, *arguments]), **cache)
 
 
 def pin(cores=1):

@@ -52,24 +52,6 @@ def games_lost(run, bare=False):
     return sum(lines_lost(agent, seat)[0] for seat in (0, 1))
 
 
-def a_minute_of_tictactoe(seed):
-    cost = timed("muzero", "tictactoe", "--seconds", 60, "--seed", seed, out="run").cost
-    from randori import load
-
-    lost = [lines_lost(load("run"), seat) for seat in (0, 1)]
-    return cost | {"lost": lost, "bare": games_lost("run", bare=True)}
-
-
-@table("planning-tictactoe", 4)
-def tictactoe(book):
-    rows = [
-        [seed, *(f"{n} of {of}" for n, of in run["lost"]), run["bare"], *costs([run])[::2]]
-        for seed, run in enumerate(book.repeat((a_minute_of_tictactoe,)))
-    ]
-    header = "Seed", "Games lost as X", "As O", "Lost by the bare policy"
-    return Figures([*header, *COSTS[::2]], rows)
-
-
 def balanced(seed, settings, seconds=None):
     limits = "--seed", seed, "--steps", 100_000, "--stop-return", 475, *flags(settings)
     limits += ("--seconds", seconds) if seconds else ()

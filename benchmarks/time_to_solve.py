@@ -18,9 +18,6 @@ from tables import (
     times,
 )
 
-LADDER = [1000 * n for n in (5, 10, 15, 20, 25, 30, 40, 50, 60, 80, 100, 125, 150, 200, 250, 300)]
-HELD = 2  # The rungs after it at which an unbeaten agent must still be so.
-
 
 def ours(seed, env, goal):
     done = timed("ppo", env, "--seed", seed, "--stop-return", goal, "--steps", 10**6)
@@ -89,26 +86,14 @@ for name, minutes, env, goal, floor in [
     table(f"solve-{name}", minutes, env, goal, targets=[target])(race)
 
 
-def climb(seed):
-    """The games lost at each rung, until enough in a row have lost none. It is not timed."""
-    import randori
-
-    lost = []
-    with randori.Trainer("muzero", "tictactoe", seed=seed, out="run") as trainer:
-        while len(lost) < len(LADDER) and lost[-1 - HELD :] != [0] * (1 + HELD):
-            trainer.fit(LADDER[len(lost)])
-            lost.append(games_lost("run"))
-    return lost
-
-
-def whole_run(seed, *limits):
-    done = timed("muzero", "tictactoe", "--seed", seed, *limits, out="run")
-    return done.cost | {"lost": games_lost("run")}
+def whole_run(seed):
+    done = timed("muzero", "tictactoe", "--seed", seed, out="run")
+    return done.cost | {"lost": games_lost("run"), "bare": games_lost("run", bare=True)}
 
 
 @table(
     "solve-tictactoe",
-    8,
+    1,
     targets=[
         Target(
             "Time for `muzero` to be unbeatable at `tictactoe`",
@@ -117,23 +102,12 @@ def whole_run(seed, *limits):
     ],
 )
 def tictactoe(book):
-    rows, seconds = [], []
-    for seed, lost in enumerate(book.together({"": (climb,)})[""]):
-        first = lost.index(0) if 0 in lost else None
-        holds = lost[-1 - HELD :] == [0] * (1 + HELD)
-        rung = len(lost) - 1 - HELD if holds else first
-        cells, counts = ["Never", ""], False
-        if rung is not None:
-            run = book.measure((whole_run, "--steps", LADDER[rung]), seed)
-            note = "" if holds else ", fragile"
-            note += f", but lost {run['lost']}" * bool(run["lost"])
-            cells, counts = [f"{LADDER[rung]:,}{note}", f"{run['seconds']:.1f}"], not note
-        seconds.append(run["seconds"] if counts else math.inf)
-        plain = book.measure((whole_run,), seed)
-        fragile = "" if first == rung else f"{LADDER[first]:,}"
-        whole = f"{plain['steps']:,}", f"{plain['seconds']:.1f}", plain["lost"]
-        rows.append([seed, *cells, fragile, *whole])
-    header = "Seed", "Unbeaten from step", "Seconds", "Earlier, but fragile"
-    header += "The preset's budget", "Seconds", "Games lost"
+    runs = book.repeat((whole_run,))
+    rows = [
+        [i, f"{r['steps']:,}", f"{r['seconds']:.1f}", r["lost"], r["bare"]]
+        for i, r in enumerate(runs)
+    ]
+    header = "Seed", "Steps", "Seconds", "Games lost", "By the bare policy"
+    seconds = [math.inf if run["lost"] else run["seconds"] for run in runs]
     text = f"{spread(seconds, '.1f')} s".replace("inf", "∞")
     return Figures(header, rows, [Score(median(seconds), text)])

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
@@ -17,15 +19,19 @@ from randori.base import user_code
 from randori.maths.streams import spawn
 from randori.runtime import spread
 from randori.runtime.annex import Rows
+from randori.runtime.parcels import Parcel
 from randori.runtime.spread import Spread
 
+SPREAD = "pettingzoo:mpe2:mpe/simple_spread-v4"
 WALK = """
 import os, sys, time, gymnasium, numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
+unflushed = []
+
 class Walk(gymnasium.Env):
     observation_space = Dict({"at": Box(-np.inf, np.inf, (2,)), "time": Discrete(9)})
-    action_space, pace = Discrete(3), 1.0
+    action_space, pace, episodes = Discrete(3), 1.0, 0
 
     def __init__(self, fault=None, shared=False, sleep=0.0):
         self.fault, self.shared, self.sleep = fault, shared, sleep
@@ -41,7 +47,8 @@ class Walk(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.at, self.time = self.np_random.normal(size=2), 0
+        self.episodes += 1
+        self.at, self.time = self.np_random.normal(size=2) + [self.episodes, 0], 0
         return self.seen()
 
     def step(self, action):
@@ -55,7 +62,8 @@ class Walk(gymnasium.Env):
         return observation, float(self.at[0]), bool(self.at[1] > 2), self.time == 8, info
 
     def close(self):
-        open(f"closed-{os.getpid()}", "w").close()
+        unflushed.append(open(f"closed-{os.getpid()}", "w"))
+        unflushed[-1].write("done")
 """
 
 
@@ -74,11 +82,12 @@ def eager(monkeypatch):
 
 @contextlib.contextmanager
 def twins(env, processes, **arguments):
-    opener = functools.partial(environments.opened, env, arguments=arguments)
+    opener = functools.partial(environments.opened, env, 5, arguments)
+    parcel = Parcel.pack(functools.partial(environments.opened_elsewhere, env, arguments))
     with (
-        opener(5) as plain,
-        opener(5) as local,
-        contextlib.closing(Spread(local, opener, processes)) as shared,
+        opener() as plain,
+        opener() as local,
+        contextlib.closing(Spread(local, lambda: parcel, {}, processes)) as shared,
     ):
         yield plain, shared
 
@@ -116,10 +125,11 @@ def test_copies_in_other_processes_play_as_they_would_here_and_are_closed(walk):
         assert not list(play_alike(plain, shared, range(9)))[-1].acting.any()
     assert not annexes()
     assert {path.name for path in Path().glob("closed-*")} == {f"closed-{pid}" for pid in pids}
+    assert Path(f"closed-{pids[-1]}").read_text() == "done"
 
 
 def test_a_game_and_its_global_state_move_in_mid_play_without_a_trace(eager):
-    with twins("pettingzoo:mpe2:mpe/simple_spread-v4", None) as (plain, shared):
+    with twins(SPREAD, None) as (plain, shared):
         for env in (plain, shared):
             env.reveal()
             env.reset(spawn(0, 5))
@@ -149,32 +159,53 @@ def test_quick_steps_start_no_process(monkeypatch):
         assert not annexes()
 
 
-def test_a_run_has_the_same_weights_in_any_number_of_processes(trainer, walk):
+@pytest.mark.parametrize("algorithm", ["ppo", "qmix"])
+def test_a_run_and_its_resume_have_the_same_weights_in_any_number_of_processes(
+    trainer, walk, algorithm
+):
+    env, own = (walk, {}) if algorithm == "ppo" else (SPREAD, {"replay_fill": 100})
     found = []
     for processes in (1, 2):
-        made = trainer(walk, {"env_processes": processes, "envs": 4})
-        result = made.fit(steps=256)
-        assert result["info"]["light"]["mean"] == (processes - 1) / 2
-        found.append(randori.load(result["run"]).state()["weights"])
+        with trainer(env, {"env_processes": processes, "envs": 4} | own, algorithm) as made:
+            run = made.fit(steps=128)["run"]
+        with randori.Trainer.resume(run) as resumed:
+            assert resumed.fit(steps=256)["updates"] > 0
+            assert len(annexes()) == processes - 1
+        found.append(randori.load(run).state())
     np.testing.assert_equal(*found)
 
 
-@pytest.mark.parametrize(
-    ("ours", "own", "options", "moves"),
-    [
-        (True, True, {}, True),
-        (False, True, {}, False),
-        (True, True, {"callback": lambda control: None}, False),
-        (False, False, {}, True),
-    ],
-)
-def test_unasked_nothing_moves_that_the_users_code_might_reach_into(
-    trainer, walk, eager, monkeypatch, ours, own, options, moves
+WRAPPED = """
+import gymnasium
+class Own(gymnasium.Wrapper): ...
+def plain(): return gymnasium.make("CartPole-v1").unwrapped
+gymnasium.register("Wrapped-v0", lambda: Own(plain()))
+gymnasium.register("Made-v0", plain)
+"""
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "mine.py:plain", "Wrapped-v0", "Made-v0"])
+def test_unasked_no_code_of_the_users_moves_and_the_run_says_how(
+    trainer, eager, monkeypatch, caplog, env
 ):
-    monkeypatch.setattr(user_code, "in_their_program", not ours)
+    Path("mine.py").write_text(WRAPPED)
+    monkeypatch.setattr(spread, "_HINT_SECONDS", 0)
     monkeypatch.setattr("randori.runtime.cluster.is_connected", lambda: False)
-    trainer(walk if own else "CartPole-v1", {"envs": 2}, **options).fit(iterations=2)
-    assert bool(annexes()) == moves
+    with mock.patch.dict(gymnasium.registry):
+        user_code.find("mine.py:plain")
+        trainer(env, {"envs": 2}).fit(iterations=2)
+    moves = env == "CartPole-v1"
+    assert (len(annexes()), caplog.text.count("`env_processes=2`")) == (moves, not moves)
+
+
+def test_a_file_that_is_edited_in_mid_run_stays_the_same_in_every_process(trainer, walk):
+    def edit(control):
+        Path("walk.py").write_text(WALK.replace('"pid": os.getpid()', '"edited": 1'))
+
+    stages = [{"until_steps": 64}, {"envs": 6}]
+    made = trainer(walk, {"env_processes": 2, "envs": 4, "stages": stages}, callback=edit)
+    info = made.fit(iterations=3)["info"]
+    assert (info["pid"]["count"], info["light"]["mean"], "edited" in info) == (96, 0.5, False)
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,13 @@ def opened(
     arguments: Mapping[str, Any],
     changes: Mapping[str, Any] | None = None,
     render: str | None = None,
+    spare: bool = False,
 ) -> Iterator[Env]:
     """`copies` copies of `env`, unless it fixes their number. Closes only what it made.
 
     `changes` lie over `arguments`. An environment that can be adjusted need not take them when it
-    is built. `render` is the `render_mode` to ask it for.
+    is built. `render` is the `render_mode` to ask it for. Finding a Python environment's layout
+    disturbs its first copy, or else a `spare` one.
     """
     with contextlib.ExitStack() as made:
         with registries.explaining_missing_modules():
@@ -49,7 +51,7 @@ def opened(
             def make(names: Iterable[str]) -> Env:
                 made.close()
                 given = {**arguments, **{name: changes[name] for name in names}}
-                return _open(env, copies, given, render, made)
+                return _open(env, copies, given, render, spare, made)
 
             try:
                 batched = make(changes)
@@ -64,6 +66,13 @@ def opened(
                     batched = make(rest)
             adjust(batched, changes)
         yield batched
+
+
+def opened_elsewhere(
+    env: EnvLike, arguments: Mapping[str, Any], copies: int, changes: Mapping[str, Any]
+) -> contextlib.AbstractContextManager[Env]:
+    """Copies that are to be just like those after the first of another process's."""
+    return opened(env, copies, arguments, changes, spare=True)
 
 
 @contextlib.contextmanager
@@ -124,6 +133,7 @@ def _open(
     copies: int,
     arguments: Mapping[str, Any],
     render: str | None,
+    spare: bool,
     made: contextlib.ExitStack,
 ) -> Env:
     source = registries.find_source(env) if isinstance(env, str) else env
@@ -164,10 +174,10 @@ def _open(
             core.render_mode = render
         return one
 
-    return _adapt(make(), copies, make)
+    return _adapt(make(), copies, make, spare)
 
 
-def _adapt(first: Any, copies: int, make: Callable[[], Any] | None) -> Env:
+def _adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool = False) -> Env:
     """The batched shape of `first`, with more copies from `make` if it needs them."""
     if isinstance(first, Env | VectorEnv):
         return first if isinstance(first, Env) else GymVector(first)
@@ -182,19 +192,20 @@ def _adapt(first: Any, copies: int, make: Callable[[], Any] | None) -> Env:
         return kind([SpielMatch(spiel) for _ in range(copies)])
 
     def every() -> list[Any]:
-        return [first] if make is None else [first, *(make() for _ in range(copies - 1))]
+        kept = [] if spare else [first]
+        return [first] if make is None else kept + [make() for _ in range(copies - len(kept))]
 
     if isinstance(first, Game):
-        spare = None if make is None else functools.cache(lambda: Spare(make()))
-        return RepeatableMatches([GameMatch(game, spare) for game in every()])
+        extra = None if make is None else functools.cache(lambda: Spare(make()))
+        return RepeatableMatches([GameMatch(game, extra) for game in every()])
     if not isinstance(first, gymnasium.Env):
         match = ParallelMatch if _is_a(first, "pettingzoo", "ParallelEnv") else TurnsMatch
         lead = match(first)
-        return Matches([lead, *(match(env, lead) for env in every()[1:])])
+        return Matches([lead if env is first else match(env, lead) for env in every()], lead)
     if has_agents(first):
-        return Matches([TupleMatch(env) for env in every()])
+        return Matches([TupleMatch(env) for env in every()], TupleMatch(first))
     layout_of(first, "observation_space", "action_space")  # Refuse its spaces before making many.
-    return GymCopies(every())
+    return GymCopies(every(), first)
 
 
 def _is_one_copy(thing: object) -> bool:

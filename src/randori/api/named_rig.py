@@ -11,7 +11,6 @@ from randori.api import environments, registries
 from randori.api.rig import BaseRig, Commission
 from randori.api.sides import teams_for
 from randori.api.stand import Blueprint, Fitting, Stand, require_copies
-from randori.base import user_code
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.types import State
@@ -43,11 +42,9 @@ class NamedRig(BaseRig):
         self._workers = placement.workers
         if placement.workers:
             environments.require_factory(task.env)
-        functions = record.callback, record.metrics, record.evaluator
         blueprint = Blueprint(
             record.algorithm,
             *(task.env, task.env_args, task.measure, task.opponent, task.teachers, task.contest),
-            meddled=user_code.in_their_program or any(functions),
         )
         with contextlib.ExitStack() as held:
             copies = course.settings_over(base).envs

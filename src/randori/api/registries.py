@@ -5,7 +5,7 @@ import functools
 import importlib
 import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.envs.atari import AtariTiming
 from randori.envs.builtin import BUILT_IN
+from randori.runtime.parcels import is_packaged
 
 COUNTS = ("copies", "num_envs")  # A factory with one of these arguments makes the whole batch.
 _ZOO_REGISTRIES = ["pettingzoo.aec_registry", "pettingzoo.parallel_registry"]
@@ -63,6 +64,18 @@ def find_source(name: str) -> Any:
     if family == "pettingzoo":
         return functools.partial(_make_zoo, rest)
     return functools.partial(_make_registered, name)
+
+
+def is_installed(env: Any, parts: Sequence[object]) -> bool:
+    """Whether `env` is a registered name, and none of the `parts` that it made is the user's."""
+    if not isinstance(env, str) or user_code.is_reference(env):
+        return False
+    modules = {type(each).__module__ for each in parts}
+    for spec in (getattr(each, "spec", None) for each in parts):
+        if (maker := getattr(spec, "entry_point", None)) is not None:
+            named = isinstance(maker, str)
+            modules.add(maker.partition(":")[0] if named else getattr(maker, "__module__", ""))
+    return all(map(is_packaged, modules))
 
 
 def portable(env: Any) -> Any:

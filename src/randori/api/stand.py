@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from randori.api import environments, registries
@@ -20,7 +20,7 @@ from randori.players.player import Entrant
 from randori.players.roster import Cast, Contest, Roster
 from randori.players.squad import policies_of
 from randori.runtime import cluster
-from randori.runtime.parcels import is_installed
+from randori.runtime.parcels import Parcel
 from randori.runtime.spread import Spread, can_spread
 
 
@@ -35,7 +35,6 @@ class Blueprint:
     opponent: Candidate | None
     teachers: Mapping[str, Candidate] = field(default_factory=dict)  # As settings name them.
     contest: Contest | None = None  # In a league, in place of an opponent.
-    meddled: bool = True  # Whether other code of the user's runs beside their environment.
 
     def build(self, values: State, env_changes: State, inference: Inference | None) -> "Stand":
         """A stand with an actor, for the settings with these `values`."""
@@ -144,13 +143,19 @@ class Stand:
                 "`env_processes` is for Gymnasium's and PettingZoo's environments that are made "
                 "one copy at a time, and not on Windows. Leave it out, or use --workers."
             )
-        # Unasked, nothing is moved that the user's other code might expect to find here.
-        private = isinstance(plan.env, str) and (not plan.meddled or is_installed(env.kind))
-        if env.copies == 1 or (processes is None and (not private or cluster.is_connected())):
+        if env.copies == 1 or (processes is None and cluster.is_connected()):
             return env
+        # The user's own code may write files or share state, in ways that no check would see.
+        movable = processes is not None or registries.is_installed(plan.env, env.parts)
+        spread = Spread(env, (lambda: self._parcel) if movable else None, changes, processes)
+        return held.enter_context(contextlib.closing(spread))
+
+    @cached_property
+    def _parcel(self) -> Parcel:
+        """It is kept, so that a file which is edited in mid-run is the same in every process."""
+        plan = self._blueprint
         source = registries.portable(plan.env)
-        opener = partial(environments.opened, source, arguments=plan.env_args, changes=changes)
-        return held.enter_context(contextlib.closing(Spread(env, opener, processes)))
+        return Parcel.pack(partial(environments.opened_elsewhere, source, plan.env_args))
 
     def _new_roster(self, env: Env) -> Roster | None:
         contest = self._blueprint.contest

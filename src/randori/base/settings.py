@@ -72,7 +72,8 @@ class Settings(Checked):
         1, ge=1, description="Least steps in an iteration, made up of whole fragments."
     )
     env_processes: Annotated[Annotated[Whole, Field(ge=1, le=256)] | None, OR_NONE] = Field(
-        None, description="Local processes that step Python copies; none for as many as pay."
+        None,
+        description="Local processes that step Python copies; none to judge for installed ones.",
     )
     straggler_seconds: Annotated[Annotated[Number, Field(ge=0, le=10**7)] | None, OR_NONE] = Field(
         None, description="Once `batch` is met, wait this long for other workers; none for all."

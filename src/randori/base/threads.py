@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
@@ -10,9 +11,13 @@ from typing import TypeVar
 Part = TypeVar("Part")
 Result = TypeVar("Result")
 
+_NAME = "randori-second"
+
 
 def side_by_side(work: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
     """`work` of each of `parts`. Every other one is done on the second thread."""
+    if threading.current_thread().name.startswith(_NAME):  # It would wait for itself.
+        return list(map(work, parts))
     helped = [_helper(os.getpid()).submit(work, part) for part in parts[1::2]]
     try:
         own = [work(part) for part in parts[::2]]
@@ -40,4 +45,4 @@ def cores() -> int:
 
 @functools.cache
 def _helper(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1)  # A forked process has none of its parent's threads.
+    return ThreadPoolExecutor(1, _NAME)  # A forked process has none of its parent's threads.

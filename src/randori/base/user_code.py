@@ -23,8 +23,6 @@ _held: dict[str, object] = {}
 _imported: dict[str, str] = {}  # The module of each file that has been named, by its full path.
 _adopted: dict[str, str] = {}  # Likewise, for the files of another process.
 
-# Whether the program is the user's, which may reach into their environments' classes and globals.
-in_their_program = True
 
 log = logging.getLogger(__name__)
 

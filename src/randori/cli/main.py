@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from randori.base import user_code
 from randori.base.version import __version__
 from randori.cli import data, listing, measuring, reporting, running, serving
 
@@ -69,7 +68,6 @@ def main() -> None:
     # Importing PyTorch makes very many lasting objects. Searching them for cycles, again and again
     # and then at exit, would be a fifth of a short run.
     gc.set_threshold(100_000)
-    user_code.in_their_program = False
     if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe's encoding is narrow.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

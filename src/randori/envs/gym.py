@@ -26,9 +26,11 @@ class GymCopies(Env):
     It steps only its `own` first copies, and leaves any others' rows of `latest` to its caller.
     """
 
-    def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
-        plain = layout_of(envs[0], "observation_space", "action_space")
-        for env in envs[1:]:
+    def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]], sample: Any = None) -> None:
+        """Only a reset can show whether `info` has a mask. It is of `sample`, or else the first."""
+        sample = envs[0] if sample is None else sample
+        plain = layout_of(sample, "observation_space", "action_space")
+        for env in envs:
             if layout_of(env, "observation_space", "action_space") != plain:
                 raise BrokenEnvError("The factory's environments must all have the same spaces.")
         self.copies = self.own = len(envs)
@@ -40,9 +42,7 @@ class GymCopies(Env):
         self.convention = masks.find_convention(
             group.observations,
             group.actions,
-            first_info=checked_reset(envs[0], 0)[
-                1
-            ],  # Only a reset can show whether `info` has a mask.
+            first_info=checked_reset(sample, 0)[1],
             has_method=method_of(envs[0], masks.METHOD) is not None,
         )
         self._mask_methods = [method_of(env, masks.METHOD) for env in envs]
@@ -105,9 +105,9 @@ class GymCopies(Env):
         return step
 
     @property
-    def kind(self) -> type:
-        """The class of what it steps, under any wrappers."""
-        return type(self.envs[0].unwrapped)
+    def parts(self) -> list[object]:
+        """One copy's wrappers, and what they wrap."""
+        return layers_of(self.envs[0])
 
     def pause(self, copies: Array) -> None:
         self.latest.alive[copies] = self.latest.acting[copies] = False
@@ -152,6 +152,12 @@ class GymCopies(Env):
         else:
             mask = masks.from_info(info if self.convention is Convention.INFO else observation)
         return masks.flatten(self._group.actions, mask)
+
+
+def layers_of(env: Any) -> list[object]:
+    """`env`, and all that it wraps in Gymnasium's way or PettingZoo's."""
+    inner = vars(env).get("env", vars(env).get("aec_env")) if hasattr(env, "__dict__") else None
+    return [env] if inner is None or inner is env else [env, *layers_of(inner)]
 
 
 def setter_names(env: Any) -> frozenset[str]:

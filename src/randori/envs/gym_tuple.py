@@ -12,7 +12,15 @@ from gymnasium.spaces import Tuple
 from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, masks
-from randori.envs.gym import as_picture, as_text, bad_step, checked_reset, method_of, one_number
+from randori.envs.gym import (
+    as_picture,
+    as_text,
+    bad_step,
+    checked_reset,
+    layers_of,
+    method_of,
+    one_number,
+)
 from randori.envs.matches import Match, Slate, find_mask, grouped, with_state
 from randori.envs.shape import Layout
 from randori.envs.teams import as_declared
@@ -48,7 +56,7 @@ class TupleMatch(Match):
     """
 
     def __init__(self, env: Any) -> None:
-        self._env, self.metadata, self.kind = env, env.metadata, type(env.unwrapped)
+        self._env, self.metadata, self.parts = env, env.metadata, layers_of(env)
         self._spaces = list(zip(env.observation_space, env.action_space, strict=True))
         self._idle = [_any_action(actions) for _, actions in self._spaces]
         self._mask_method = method_of(env, masks.METHOD)

@@ -88,7 +88,7 @@ class Match(abc.ABC):
     """One copy of a game. Its episode is over when a step asks no seat to act."""
 
     metadata: Mapping[str, Any] = {}  # As Gymnasium has it.
-    kind: type = object  # The class of the environment that it steps, under any wrappers.
+    parts: Sequence[object] = ()  # Of the environment that it steps, as in `GymCopies`.
 
     @abc.abstractmethod
     def layout(self) -> Layout:
@@ -122,9 +122,11 @@ class Match(abc.ABC):
 class Matches(Env):
     """Steps `matches` in turn: its `own` first ones, as `GymCopies` does."""
 
-    def __init__(self, matches: Sequence[Match]) -> None:
+    def __init__(self, matches: Sequence[Match], sample: Match | None = None) -> None:
+        """The layout is found by disturbing `sample`, or else the first."""
         self.matches, self.copies = matches, len(matches)
-        self.layout, self.own, self.kind = matches[0].layout(), self.copies, matches[0].kind
+        self.layout = (sample or matches[0]).layout()
+        self.own, self.parts = self.copies, matches[0].parts
         self.frames_per_second = matches[0].metadata.get("render_fps") or 30
         self.render_modes = matches[0].metadata.get("render_modes") or ()
         self.latest = Step.allocate(self.layout, self.copies)

@@ -13,7 +13,7 @@ import numpy as np
 from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, masks
-from randori.envs.gym import as_picture, as_text, one_number
+from randori.envs.gym import as_picture, as_text, layers_of, one_number
 from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped, with_state
 from randori.envs.shape import Layout
 from randori.envs.teams import as_declared
@@ -30,7 +30,7 @@ class ZooMatch(Match):
 
     def __init__(self, env: Any, first: "ZooMatch | None" = None) -> None:
         self._env, self.metadata = env, getattr(env, "metadata", {})
-        self.kind = type(getattr(env, "unwrapped", env))
+        self.parts = layers_of(env)
         self._first = first or self
         self._seats: dict[Hashable, int] = {}  # Of the agents that are in play.
         self._masking: set[Hashable] = set()  # The agents that have given a mask in this life.

@@ -24,7 +24,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from randori.base.errors import RandoriError, describe
-from randori.base.types import Array
+from randori.base.types import Array, State
 from randori.envs.shape import Env, Step
 
 Call: TypeAlias = tuple[str, tuple[Any, ...]]  # The name of a method, and its arguments.
@@ -33,7 +33,7 @@ _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve;
 _LENGTH = struct.Struct("<Q")
 _WATCH_SECONDS = 1e-3  # Waking from sleep costs a tenth of this, or more.
 _CROWDED_SECONDS = 0.1
-_CLOSING_SECONDS, _HURRIED_SECONDS = 5.0, 0.2
+_CLOSING_SECONDS = 5.0
 
 
 class Rows:
@@ -133,7 +133,8 @@ class Annex:
         try:
             result, error = self._line.receive()
         except (EOFError, ConnectionError):
-            self.close()
+            self.dismiss(is_idle=True)
+            self.wait()
             status = self._process.returncode
             how = f"exited with status {status}" if status >= 0 else f"got signal {-status}"
             raise RandoriError(
@@ -144,18 +145,23 @@ class Annex:
             raise error
         return result
 
-    def close(self, gently: bool = True) -> None:
-        """End it. If `gently`, its environments are given a moment to close."""
+    def dismiss(self, is_idle: bool) -> None:
+        """Have it close its environments and exit. Unless it `is_idle`, it is interrupted."""
         self._line.end.close()
+        if not is_idle:
+            self._process.terminate()
+
+    def wait(self) -> None:
+        """Give it a moment for that, and then end it and whatever it has started."""
         process = self._process
-        if process.returncode is None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_CLOSING_SECONDS if gently else _HURRIED_SECONDS)
-        if process.returncode is None:
+        if process.stdin is None or process.stdin.closed:
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_CLOSING_SECONDS)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        if process.stdin is not None:
-            process.stdin.close()
+        process.wait()
+        process.stdin.close()
 
 
 class _Inside:
@@ -173,9 +179,9 @@ class _Inside:
     def do(self, name: str, arguments: tuple[Any, ...]) -> Any:
         return getattr(self if hasattr(self, name) else self.env, name)(*arguments)
 
-    def open(self, parcel: Any, copies: int) -> None:
+    def open(self, parcel: Any, copies: int, changes: State) -> None:
         scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
-        self.env = self._held.enter_context(parcel.open(scratch)(copies))
+        self.env = self._held.enter_context(parcel.open(scratch)(copies, changes))
         groups = self.env.layout.groups
         self._actions = [group.actions.zeros(copies, len(group.seats)) for group in groups]
         self._views = [each.reshape(-1).view(np.uint8).data for each in self._actions]
@@ -207,6 +213,7 @@ class _Inside:
 
 def serve(descriptor: str) -> None:
     """Be that process."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.set_inheritable(int(descriptor), False)
     line = _Line(socket.socket(fileno=int(descriptor)))
     threading.Thread(target=_end_with_the_trainer, args=[os.dup(0)], daemon=True).start()
@@ -222,12 +229,12 @@ def serve(descriptor: str) -> None:
             except Exception as error:
                 reply = None, _portable(error)
             line.send(reply)
-    sys.stderr.flush()
-    os._exit(0)  # The trainer is waiting, and unloading modules is slow.
 
 
 def _end_with_the_trainer(pipe: int) -> None:
     os.read(pipe, 1)
+    time.sleep(1)  # If it is idle, it has seen the socket close.
+    os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_CLOSING_SECONDS)  # It is still here only if the environment hangs.
     os.killpg(0, signal.SIGKILL)
 

@@ -160,10 +160,10 @@ def _local_modules() -> dict[str, str]:
     }
 
 
-def is_installed(kind: type) -> bool:
-    """Whether `kind` comes from a package, and not from the user's own files or script."""
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return file is not None and not _is_local(file)
+def is_packaged(module: str) -> bool:
+    """Whether an imported `module` is ours or a package's, and not the user's file or script."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return module != "__main__" and file is not None and not _is_local(file)
 
 
 def _is_local(file: str) -> bool:

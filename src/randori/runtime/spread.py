@@ -4,8 +4,8 @@ This process keeps the first copies, and each annex has some of the rest.
 
 Unless it is told how many processes to use, it begins alone and times the steps. If they are slow
 enough, annexes start in the background, and replay every call so far from the same seeds. They take
-over their copies once they have caught up, and only if every step came out the same. So the run is
-the one that it would have been, and it never waits for a process to start.
+over their copies once they have caught up, and only if the steps came out the same for long enough.
+So the run is the one that it would have been, and it never waits for a process to start.
 """
 
 import contextlib
@@ -15,19 +15,17 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeGuard
 
 from randori.base.errors import RandoriError
 from randori.base.threads import cores
-from randori.base.types import Array
+from randori.base.types import Array, State
 from randori.envs.gym import GymCopies
 from randori.envs.matches import Matches
 from randori.envs.shape import Env, Step
 from randori.runtime.annex import Annex, Call, Rows
 from randori.runtime.parcels import Parcel
 
-Opener: TypeAlias = Callable[[int], AbstractContextManager[Env]]  # Of so many copies.
 _Order: TypeAlias = Callable[[slice], Call]  # A call, for whichever copies are to have it.
 
 _TIMED_STEPS = 16
@@ -36,6 +34,8 @@ _MOST_PROCESSES = 8
 _PATIENCE_SECONDS = 0.25  # Of stepping, before it is worth starting anything.
 _MOST_BACKLOG = 100_000  # Calls. An annex that is so far behind is given up.
 _CAUGHT_UP = 8  # Calls.
+_ENOUGH_PROOF = 1000  # Checked calls that will do, if no episode has ended in them.
+_HINT_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +53,24 @@ class _Understudy:
     def __init__(self, step: Step, copies: slice, calls: Sequence[_Order]) -> None:
         self.copies, self.rows = copies, Rows(step, copies)
         self.backlog: list[tuple[Call, int | None]] = [(call(copies), None) for call in calls]
-        self._parcel: Parcel | None = None
-        self._idle = False
+        self._opening: Call | None = None
+        self._idle, self._proof = False, 0
 
-    def start(self, parcel: Parcel) -> None:
+    def start(self, parcel: Parcel, changes: State) -> None:
         """Start the annex, which is to open its copies with what is in `parcel`."""
-        self.annex, self._parcel = Annex(), parcel
+        self.annex = Annex()
+        self._opening = "open", (parcel, self.copies.stop - self.copies.start, changes)
+
+    def note(self, call: _Order, step: Step | None) -> None:
+        """Add to the backlog a `call`, which must lead to `step` if there is one."""
+        self.backlog.append((call(self.copies), None if step is None else self.rows.checksum()))
+        if step is not None:
+            self._proof += _ENOUGH_PROOF if step.finished[self.copies].any() else 1
+
+    @property
+    def is_tried(self) -> bool:
+        """Whether it will have shown enough, once it has caught up."""
+        return self._proof >= _ENOUGH_PROOF
 
     def keep_up(self, wait: bool) -> bool:
         """Give it more to do if it is idle. Returns whether it has nearly caught up, or with
@@ -72,9 +84,9 @@ class _Understudy:
                 if self.annex.answer() is False:
                     raise RandoriError("The same seeds and actions gave other steps there.")
                 self._idle = True
-            if self._parcel is not None:
-                self.annex.ask(("open", (self._parcel, self.copies.stop - self.copies.start)))
-                self._parcel = None
+            if self._opening is not None:
+                self.annex.ask(self._opening)
+                self._opening = None
             elif len(self.backlog) > (0 if wait else _CAUGHT_UP):
                 self.annex.ask(("replay", (self.backlog,)))
                 self.backlog = []
@@ -84,12 +96,25 @@ class _Understudy:
 
 
 class Spread(Env):
-    """`local`, in so many `processes`, or with None in as many as pay. Close it."""
+    """`local`, in so many `processes`, or with None in as many as pay. Close it.
 
-    def __init__(self, local: GymCopies | Matches, opener: Opener, processes: int | None) -> None:
+    The `recipe` gives a function from a count and `changes` to as many more copies. With none, it
+    only says when other processes would pay.
+    """
+
+    def __init__(
+        self,
+        local: GymCopies | Matches,
+        recipe: Callable[[], Parcel] | None,
+        changes: State,
+        processes: int | None,
+    ) -> None:
         self.layout, self.copies = local.layout, local.copies
-        self._local, self._opener, self._processes = local, opener, processes
-        self._parcel = None if processes is None else Parcel.pack(opener)
+        self._local, self._recipe, self._changes = local, recipe, changes
+        self._processes = processes
+        if recipe is not None and processes is not None:
+            recipe()  # So that a mistake shows now.
+        self._stale = False  # Whether some copies have come back, and still need a reset.
         self._calls: list[_Order] | None = []  # Until it is settled who is to have which copies.
         self._understudies: list[_Understudy] = []
         self._annexes: list[tuple[Annex, slice, Rows]] = []  # That have taken over.
@@ -107,10 +132,12 @@ class Spread(Env):
                 self._share_out(self._processes)
                 self._start()
                 self._hand_over()
-        kept = seeds.copy()
+        kept, self._stale = seeds.copy(), False
         return self._play(lambda copies: ("reset", (kept[copies],)), self._local.reset, seeds)
 
     def step(self, actions: Sequence[Array]) -> Step:
+        if self._stale:
+            raise RandoriError("An error has ended the environment's processes. Resume the run.")
         if self._calls is None and not (self._annexes or self._understudies):
             return self._local.step(actions)
         kept = actions if self._calls is None else [each.copy() for each in actions]
@@ -148,14 +175,16 @@ class Spread(Env):
         self._tell(lambda _: ("adjust", (kept,)))
 
     def close(self, gently: bool = True) -> None:
-        """End the annexes. Any copies that they had come back to this process, and need a reset."""
+        """End the annexes. Any copies that they had come back to this process."""
         working, waiting = self._annexes, self._understudies
         self._annexes, self._understudies, self._calls = [], [], None
-        self._local.own = self.copies
-        for annex in filter(None, (each.annex for each in waiting)):
-            annex.close(gently=False)
-        for annex, _, _ in working:
-            annex.close(gently)
+        self._local.own, self._stale = self.copies, self._stale or bool(working)
+        annexes = [(each.annex, False) for each in waiting if each.annex is not None]
+        annexes += [(annex, gently) for annex, _, _ in working]
+        for annex, is_idle in annexes:
+            annex.dismiss(is_idle)
+        for annex, _ in annexes:
+            annex.wait()
 
     def _play(self, call: _Order, own: Callable[[Any], Step], given: Any) -> Step:
         try:
@@ -167,7 +196,7 @@ class Spread(Env):
         except BaseException:
             self.close(gently=False)  # An answer may be half read, and play is abandoned anyway.
             raise
-        self._note(call, checked=True)
+        self._note(call, step)
         return step
 
     def _tell(self, call: _Order) -> None:
@@ -177,13 +206,13 @@ class Spread(Env):
             for annex, copies, _ in self._annexes:
                 annex.ask(call(copies))
                 annex.answer()
-        self._note(call, checked=False)
+        self._note(call, None)
 
-    def _note(self, call: _Order, checked: bool) -> None:
+    def _note(self, call: _Order, step: Step | None) -> None:
         if self._calls is not None:
             self._calls.append(call)
         for each in self._understudies:
-            each.backlog.append((call(each.copies), each.rows.checksum() if checked else None))
+            each.note(call, step)
 
     def _consider(self, seconds: float) -> None:
         """Move towards sharing the work, after a step that took `seconds`."""
@@ -192,13 +221,13 @@ class Spread(Env):
             if len(self._seconds) == _TIMED_STEPS:
                 worth = int(statistics.median(self._seconds) / _LEAST_SHARE_SECONDS)
                 self._share_out(min(worth, cores(), _MOST_PROCESSES))
-        elif self._parcel is None:
+        elif self._understudies[0].annex is None:
             self._spent += seconds
-            if self._spent > _PATIENCE_SECONDS:
+            if self._spent > (_PATIENCE_SECONDS if self._recipe else _HINT_SECONDS):
                 self._start()
         elif max(len(each.backlog) for each in self._understudies) > _MOST_BACKLOG:
             raise RandoriError("Another process could not keep up.")
-        elif False not in [each.keep_up(wait=False) for each in self._understudies]:
+        elif False not in [e.keep_up(wait=False) and e.is_tried for e in self._understudies]:
             self._hand_over()
 
     def _share_out(self, processes: int) -> None:
@@ -211,9 +240,16 @@ class Spread(Env):
         ]
 
     def _start(self) -> None:
-        self._parcel = self._parcel or Parcel.pack(self._opener)
+        if self._recipe is None:
+            log.warning(
+                "If the environment's copies share no variable or file, `env_processes=%d` would "
+                "step them sooner.",
+                len(self._understudies) + 1,
+            )
+            self.close()
+            return
         for each in self._understudies:
-            each.start(self._parcel)
+            each.start(self._recipe(), self._changes)
 
     def _hand_over(self) -> None:
         for each in self._understudies:

@@ -85,8 +85,12 @@ def run_epochs(
     def take_part(leads: bool) -> tuple[Array, Array]:
         try:
             return _take_part(work, first, second, optimiser.steps, stride, seeds, limit, leads)
-        finally:  # Whatever happened, the other must not wait for ever.
-            work.signals[_POSTED if leads else _DONE] = _NO_MORE
+        except BaseException:  # The other must not wait for ever.
+            work.signals[_DONE] = _NO_MORE
+            raise
+        finally:
+            if leads:
+                work.signals[_POSTED] = _NO_MORE
 
     with alongside(lambda: take_part(False), wanted=halved and cores() > 1):
         terms, norms = take_part(True)
@@ -129,7 +133,8 @@ def _take_part(
                 signals.raise_to(work.signals, _DONE, number * half)
         if not leads:
             continue
-        signals.wait_for(work.signals, _DONE, number)
+        if signals.wait_for(work.signals, _DONE, number) == _NO_MORE:
+            break  # The other thread has failed, and its error is raised next.
         for term in range(TERMS):
             terms[number - 1, term] = (work.sums[0, term] + work.sums[1, term]) / (end - first)
         if number > 1 and terms[number - 1, KL] > most_kl:

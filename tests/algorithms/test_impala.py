@@ -80,7 +80,7 @@ def test_with_no_clip_the_gradient_is_the_papers(memory):
     value_loss = 0.5 * (scores.values - scores.targets).square().mean()
     (value_loss - (scores.advantages * scores.log_probs).mean()).backward()
     expected = gradient()
-    learner.add_gradient(minibatch, Objective(np.inf, 0, 1))
+    learner._add_surrogate(minibatch, Objective(np.inf, 0, 1))
     assert gradient() == pytest.approx(expected, abs=1e-5)
 
 
@@ -92,7 +92,7 @@ def test_with_a_clip_that_never_binds_the_weights_are_truncated_as_in_the_paper(
     def gradient(clip):
         settings = ImpalaSettings(hidden=(4,), clip=clip)
         learner = ImpalaLearner(env.layout, settings, 0, torch.device("cpu"))
-        learner.add_gradient(learner._targets(stale)[0], Objective(np.inf, 0, 1))
+        learner._add_surrogate(learner._targets(stale)[0], Objective(np.inf, 0, 1))
         return torch.cat([each.grad.ravel() for each in learner.agent.network.parameters()]).numpy()
 
     assert gradient(1e9) == pytest.approx(gradient(None), abs=1e-5)

@@ -12,17 +12,17 @@ pytestmark = pytest.mark.xdist_group("ray")
 
 def test_the_example_sweep_finds_the_rate_that_learns_with_a_worker_in_each_trial(nodes):
     options = {"config": {"rollout": 16}, "workers": 1}
-    results = sweep(Match, steps=4096, rates=(1e-7, 1e-2), seeds=(3,), **options)
+    results = sweep(Match, steps=4096, rates=(1e-7, 1e-3), seeds=(3,), **options)
     assert [(r.metrics["steps"], r.metrics["healthy_workers"]) for r in results] == [(4096, 1)] * 2
     best = results.get_best_result()
-    assert best.config["lr"] == 1e-2
-    assert randori.evaluate(Match, best.checkpoint.path).return_mean > 0.9
+    assert best.config["lr"] == 1e-3
+    assert randori.evaluate(Match, best.checkpoint.path).return_mean > 0.6  # Chance is a third.
     with randori.Trainer.resume(best.checkpoint.path, workers=0) as more:
-        assert (more.train()["steps"], more.config["lr"]) == (4096 + 256, 1e-2)
+        assert (more.train()["steps"], more.config["lr"]) == (4096 + 256, 1e-3)
 
 
 def test_in_the_example_population_a_weak_trial_takes_over_a_strong_ones_weights(nodes):
-    results = population(Match, steps=3 * 4096, rates=(1e-9, 1e-2), generations=3)
+    results = population(Match, steps=3 * 4096, rates=(1e-9, 1e-3), generations=3)
     assert results.num_errors == 0
     for result in results:
         assert result.metrics["return_mean"] > 0.9

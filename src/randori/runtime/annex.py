@@ -32,7 +32,7 @@ Call: TypeAlias = tuple[str, tuple[Any, ...]]  # The name of a method, and its a
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 _LENGTH = struct.Struct("<Q")
 _WATCH_SECONDS = 1e-3  # Waking from sleep costs a tenth of this, or more.
-_CROWDED_SECONDS = 0.1
+_OFTEN, _CROWDED_SECONDS = 4, 0.25
 _CLOSING_SECONDS = 5.0
 
 
@@ -76,6 +76,7 @@ class _Line:
         self.end, self._poll = end, select.poll()
         self._poll.register(end, select.POLLIN)
         self._crowded_until = 0.0
+        self._displaced = 0.0  # A fading count of the times that it has lost its core.
 
     def send(self, message: Any) -> None:
         body = pickle.dumps(message)
@@ -90,8 +91,10 @@ class _Line:
         while self._crowded_until < now < began + _WATCH_SECONDS and not self._poll.poll(0):
             os.sched_yield()
             before, now = now, time.perf_counter()
-            if now - before > _WATCH_SECONDS / 2:  # Another process took the core.
-                self._crowded_until = now + _CROWDED_SECONDS
+            self._displaced += now - before > _WATCH_SECONDS / 2
+        self._displaced *= 0.95
+        if self._displaced > _OFTEN:
+            self._crowded_until, self._displaced = now + _CROWDED_SECONDS, 0.0
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return pickle.loads(self._read(length))
 

@@ -152,25 +152,27 @@ def descend(
     for root in range(count):
         pending[root], parents[root] = root, 0
     while count:  # All go down a level at a time, so that their waits for memory overlap.
-        left, count = count, 0
-        for i in range(left):
+        for i in range(count):
             root = pending[i]
             node = np.uintp(parents[root])
             here, options = nodes[node, root], edges[node, root]
-            seat, visits = here["mover"], here["visits"]
+            seat, visits = np.uintp(here["mover"]), np.uintp(here["visits"])
             share, span = shares[node, root, seat], _span(bounds, root, seat, least_span)
             if len(noise) == 0:
                 urge = span * urges[visits, 0] * (weight + urges[visits, 1])
-                action = _most_promising(options, share["total"] / visits, urge)
+                actions[root] = _most_promising(options, share["total"] / here["visits"], urge)
+                continue
+            _improve(options, share["estimate"], weight / span, scores)
+            if node == 0:
+                actions[root] = _best_with(options, scores, noise[root], wanted[root], wanted[root])
             else:
-                _improve(options, share["estimate"], weight / span, scores)
-                if node == 0:
-                    action = _best_with(options, scores, noise[root], wanted[root], wanted[root])
-                else:
-                    action = _most_owed(options, scores, visits)
-            child = options[action]["child"]
+                actions[root] = _most_owed(options, scores, here["visits"])
+        left, count = count, 0
+        for i in range(left):
+            root = pending[i]
+            child = edges[parents[root], root, actions[root]]["child"]
             goes_on = (child != 0) & (nodes[child, root]["mover"] != OVER)
-            parents[root], actions[root] = child if goes_on else parents[root], action
+            parents[root] += goes_on * (child - parents[root])
             pending[count] = root
             count += goes_on
 
@@ -270,7 +272,7 @@ def _rank(score: np.float32, action: int, allowed: bool) -> int:
     """
     bits = int(np.float32(score).view(np.int32))
     ordered = bits ^ (bits >> 31 & _LOW)  # A negative float's bits run the other way.
-    return (ordered + _LOW + 1) * allowed * (_LOW + 1) + _LOW - action
+    return ((ordered + _LOW + 1) * allowed << 31) + _LOW - action
 
 
 @inner

@@ -21,8 +21,8 @@ from randori.base.errors import RandoriError, UsageError
 from randori.base.types import Array, Shard, State
 from randori.envs import spaces
 from randori.envs.shape import Group, Layout
+from randori.experience.columns import columns
 from randori.experience.frames import frame_type
-from randori.experience.replay import columns
 from randori.players import saving
 from randori.storage import files, trees
 

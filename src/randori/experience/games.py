@@ -6,7 +6,8 @@ import numpy as np
 
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
-from randori.experience.replay import Items, columns, from_columns
+from randori.experience.columns import columns, from_columns
+from randori.experience.replay import Items
 from randori.players.guide import Guide
 
 

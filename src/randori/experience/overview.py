@@ -12,7 +12,7 @@ from randori.envs.checks import check_states
 from randori.envs.forms import Form
 from randori.envs.shape import Env, Layout, Revealable, Step
 from randori.envs.teams import Slots
-from randori.experience.replay import as_columns, from_columns
+from randori.experience.columns import as_columns, from_columns
 from randori.players.design import Design
 from randori.players.lens import Lens
 

@@ -6,13 +6,14 @@ numbers that follow each other.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from randori.base.errors import UsageError
 from randori.base.types import Array, Shard, State
+from randori.experience.columns import columns, from_columns
 from randori.maths.sum_tree import SumTree
 
 _SHARD_BYTES = 4 * 2**20
@@ -235,24 +236,3 @@ class Replay:
             _FOLLOWERS: self.followers[numbers % self._size],
             **dict(columns(self.read(numbers))),
         }
-
-
-def columns(rows: Array, name: str = "") -> Iterator[tuple[str, Array]]:
-    """A view of each plain field of structured `rows`, however deep."""
-    if rows.dtype.names is None:
-        yield name, rows
-    for field in rows.dtype.names or ():
-        yield from columns(rows[field], f"{name}/{field}".lstrip("/"))
-
-
-def as_columns(rows: Array) -> dict[str, Array]:
-    """A copy of its `columns`, since a checkpoint cannot hold a structured array."""
-    return {name: column.copy() for name, column in columns(rows)}
-
-
-def from_columns(kind: np.dtype[Any], count: int, arrays: dict[str, Array]) -> Array:
-    """The `count` rows that have these `columns`."""
-    rows = np.zeros(count, kind)
-    for name, column in columns(rows):
-        column[...] = arrays[name]
-    return rows

@@ -8,8 +8,9 @@ import numpy as np
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout, Step
 from randori.envs.teams import Slots
+from randori.experience.columns import as_columns, from_columns
 from randori.experience.overview import Lookout, Overview
-from randori.experience.replay import Items, as_columns, from_columns
+from randori.experience.replay import Items
 from randori.experience.team_steps import TeamSteps, require_room, row_type
 from randori.players.policy import Policy
 from randori.players.table import Decision

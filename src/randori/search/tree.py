@@ -246,7 +246,7 @@ def trace(edges: Array, nodes: Array, best: Array) -> tuple[Array, Array]:
 
 @inner
 @lean_kernel
-def _span(bounds: Array, root: int, seat: int, least: float) -> float:
+def _span(bounds: Array, root: int, seat: int | np.uintp, least: float) -> float:
     return max(float(bounds[root, seat, 1] - bounds[root, seat, 0]), least)
 
 

@@ -1,7 +1,10 @@
 """A light local process that holds some copies of an environment, and does as it is told.
 
 It imports neither PyTorch nor Ray. Messages are pickles on a socket that only the two ends have.
+It is never started on Windows, which lacks some of these calls.
 """
+
+# mypy: disable-error-code=attr-defined
 
 import contextlib
 import os

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from contract import moments
+from contract import moments, served
 from contract.cases import CASES
 
 import randori
@@ -36,7 +36,8 @@ def write(replace=False):
         folder, expected = FOLDER / str(number), {"runs": {}, "data": {}}
         if folder.exists() and not replace:
             expected = json.loads((folder / EXPECTED).read_text("utf-8"))
-        if not (missing := [name for name in CASES if name not in expected["runs"]]):
+        missing = [name for name in CASES if name not in expected["runs"]]
+        if not missing and "served" in expected:
             raise FileExistsError(
                 f"Format {number} is stored already. Give --replace only if no release wrote it."
             )
@@ -46,6 +47,8 @@ def write(replace=False):
             expected["runs"] |= {name: _run(name) for name in missing}
         with contextlib.chdir("new/data"):
             expected["data"] = expected["data"] or _datasets()
+        with contextlib.chdir("new"):
+            expected["served"] = expected.get("served") or served.store("served")
         Path("new", EXPECTED).write_text(_compact(expected), "utf-8", newline="\n")
         _require_anonymous(Path("new"))
         if replace:

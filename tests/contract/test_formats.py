@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from contract import moments, renew, stored
+from contract import moments, renew, served, stored
 from contract.cases import CASES, assert_finite
 from helpers import flat_weights, metric_lines
 
@@ -84,6 +84,19 @@ def test_a_stored_run_resumes_with_nothing_lost_and_trains_on(number, name, capl
     assert all(last[count] > lines[-1][count] for count in ("steps", "updates"))
     assert metric_lines(run)[: len(lines)] == lines
     assert_finite(metric_lines(run))
+
+
+@pytest.mark.parametrize("number", EXPECTED)
+def test_a_stored_server_restarts_with_its_settings_and_the_steps_that_were_waiting(number):
+    expected = EXPECTED[number]["served"]
+    with served.opened(shutil.copytree(stored.FOLDER / number / "served", "run")) as trainer:
+        assert trainer.config.items() >= expected["settings"].items()
+        found = trainer.agent.probabilities(served.SEEN)
+        assert found.tolist() == pytest.approx(expected["probabilities"], abs=1e-5)
+        assert trainer.inbox.queued == 3
+        served.play(trainer, 5)
+        result = trainer.train()
+    assert (result["steps"], result["trained_steps"]) == (16, 16)
 
 
 @pytest.mark.parametrize("number", EXPECTED)

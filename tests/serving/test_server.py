@@ -21,6 +21,7 @@ import randori
 from randori import client as clients
 from randori.client import Client, EpisodeLostError, ServerError
 from randori.serving import guards
+from randori.serving.learning import ServedTrainer
 
 ROOT, MIXED = Path(__file__).parents[2], f"{brought.FILE}:Mixed"
 SEEN = {"left": [0.5], "right": [0.5], "more": [0, {"bits": [0, 1]}]}
@@ -272,6 +273,21 @@ def test_a_learner_saves_at_sigterm_and_resumes_by_itself_even_after_kill_9():
     assert "randori serve" in run("resume a").stderr
 
 
+def test_a_served_run_keeps_its_preset_and_its_own_settings_when_it_restarts():
+    def opened(config):
+        return ServedTrainer.opened("ppo", "CartPole-v1", Path("a"), config, {})
+
+    with opened({"hidden": [32]}) as first:
+        first.save()
+    assert (first.config["gamma"], first.config["hidden"]) == (0.999, [32])
+    for config in ({"hidden": [32]}, {}):
+        with opened(config) as again:
+            assert again.config == first.config
+    opened({"gamma": 0.5}).close()
+    with randori.Trainer.resume("a") as offline:
+        assert offline.config == first.config | {"gamma": 0.5}
+
+
 def test_the_walk_through_and_the_example_simulator_work():
     page = (ROOT / "docs/serving.md").read_text()
     (walk,) = (each for each in re.findall("```sh\n(.*?)```", page, re.DOTALL) if "curl" in each)
@@ -317,6 +333,7 @@ def test_a_served_run_is_an_ordinary_one_and_a_failure_to_learn_stops_the_server
         ("--learn ppo --spaces none.toml --out b", "none.toml"),
         ("--learn ppo --spaces cartpole --out b --set teacher=expert", "`teacher` needs"),
         ("--learn ppo --spaces cartpole --out b --limit queued_steps=1e9", "queued_steps"),
+        ("--learn ppo --spaces cartpole --out b --set stages=[{},{}]", "never end"),
         ("--learn ppo --spaces pendulum --out a", "does not fit"),
         ("--learn impala --spaces cartpole --out a", "algorithm is ppo"),
         ("a --spaces pendulum", "does not fit"),

@@ -310,9 +310,17 @@ class Trainer:
 
     @classmethod
     def _rig(cls, commission: Commission, opponent: PlayerLike | None, run: Run | None) -> BaseRig:
-        """The rig, whose final settings and placement are also put in the run's record."""
+        """The rig, whose final settings are also put in the run's record."""
+        check_stages(commission.base)
+        rig = cls._placed_rig(commission, opponent, run)
+        commission.record.settings = rig.base.plain()
+        return rig
+
+    @classmethod
+    def _placed_rig(
+        cls, commission: Commission, opponent: PlayerLike | None, run: Run | None
+    ) -> BaseRig:
         record, settings, placement = commission.record, commission.base, commission.placement
-        check_stages(settings)
         rig: BaseRig
         if isinstance(settings, LeagueSettings):
             settings, guests = opponents.outsiders(settings, opponent, record, run)
@@ -324,5 +332,4 @@ class Trainer:
         else:
             rig = NamedRig(commission)
         run_record.note_placement(record, placement)
-        record.settings = rig.base.plain()
         return rig

@@ -81,7 +81,9 @@ class ServedTrainer(Trainer):
         return cls.resume(out, config, env=spaces, algorithm=algorithm, workers=0, **always)
 
     @classmethod
-    def _rig(cls, commission: Commission, opponent: PlayerLike | None, run: Run | None) -> BaseRig:
+    def _placed_rig(
+        cls, commission: Commission, opponent: PlayerLike | None, run: Run | None
+    ) -> BaseRig:
         return ServedRig(commission)
 
     @property

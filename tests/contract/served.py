@@ -1,0 +1,44 @@
+"""A run that learns from a server's clients, with no HTTP in between."""
+
+from pathlib import Path
+
+from randori.players.player import Entrant
+from randori.players.squad import policies_of
+from randori.serving.calls import read_entry
+from randori.serving.desk import Desk
+from randori.serving.learning import ServedTrainer
+from randori.serving.limits import ServerLimits
+
+CONFIG = {"envs": 1, "rollout": 8, "hidden": [4], "lr": 0.03, "tensorboard": False}
+SEEN = [0.5, 0, -0.25, 1]
+
+
+def opened(run, config=None):
+    return ServedTrainer.opened("ppo", "cartpole", Path(run), config or {}, {})
+
+
+def play(trainer, episodes):
+    """Episodes of one step, which pays its action."""
+    agent = trainer.agent
+    groups = [policy.group for policy in policies_of(agent)]
+    desk = Desk(Entrant("served", agent), groups, ServerLimits(), 0, trainer.inbox)
+
+    def call(kind, **body):
+        return desk.answer([read_entry({"call": kind, **body})])[0]
+
+    for number in range(episodes):
+        episode = call("start")["episode"]
+        action = call("act", episode=episode, observation=[number / 10] * 4)["action"]
+        call("end", episode=episode, observation=SEEN, reward=action)
+
+
+def store(run):
+    """Leave a run that has learned from 8 steps, and was stopped with 3 more waiting."""
+    with opened(run, CONFIG) as trainer:
+        play(trainer, 8)
+        trainer.train()
+        play(trainer, 3)
+        trainer.inbox.shut()
+        trainer.train()
+    Path(run, "lock").unlink(missing_ok=True)
+    return {"settings": trainer.config, "probabilities": trainer.agent.probabilities(SEEN).tolist()}

@@ -137,8 +137,10 @@ def _run_trial(
                 in_force = {name: value for name, value in trainer.config.items() if name in own}
                 shutil.rmtree(shown, ignore_errors=True)
                 copy_latest(run, shown)
+                # Or a scheduler might pause it, and Tune then flattens its last result's keys.
+                is_last = result["steps"] >= total or bool(result["finished"])
                 tune.report(
-                    _numbers(result) | {"settings": in_force},
+                    _numbers(result) | {"settings": in_force, "done": is_last},
                     checkpoint=tune.Checkpoint.from_directory(shown),
                 )
 

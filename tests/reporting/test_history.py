@@ -96,3 +96,12 @@ def test_a_long_film_of_noise_is_cut_down_to_size():
     noise = np.random.default_rng(0)
     film = films.in_pictures(range(600), lambda: noise.integers(0, 255, (64, 64, 3), np.uint8), 30)
     assert (film.steps, 50_000 < len(film.source) < 340_000) == (599, True)
+
+
+def test_the_main_curves_are_kept_when_other_metrics_have_taken_every_place():
+    first = {"steps": 1, "seconds": 1, "info": {str(n): n for n in range(300)}}
+    second = {"steps": 2, "seconds": 2, "return_mean": 5, "evaluation": {"return_mean": 6}}
+    Path("metrics.jsonl").write_text(f"{json.dumps(first)}\n{json.dumps(second)}\n")
+    curves = read_history(Path("metrics.jsonl")).curves
+    assert [curves[name].values[0] for name in ("return_mean", "evaluation/return_mean")] == [5, 6]
+    assert len(curves) == 202

@@ -34,6 +34,8 @@ def logged(tmp_path_factory):
             chosen = config | {"track_checkpoints": stored}
             with randori.Trainer("ppo", "cartpole", chosen, **options) as trainer:
                 trainer.fit(iterations=1)
+        for lr in (0.002, 0.001):  # Away, and back.
+            randori.Trainer.resume("c", {"lr": lr}, track=mlflow_service.tracker("randori")).close()
         tracker = mlflow_service.tracker("randori")
         with randori.Trainer.resume("a", {"lr": 0.02}, track=tracker) as trainer:
             trainer.fit(iterations=4)
@@ -57,6 +59,7 @@ def test_a_resumed_run_is_one_run_with_all_its_chosen_metrics(store, logged):
     assert len(expected) == 4
     assert set(runs["a"].data.metrics) == {"return_mean", "kl"}
     assert (runs["a"].data.params["lr"], runs["a"].data.tags["now/lr"]) == ("0.01", "0.02")
+    assert runs["c"].data.tags["now/lr"] == "0.001"
     assert {each.info.status for each in runs.values()} == {"FINISHED"}
 
 

@@ -8,6 +8,7 @@ import threading
 import time
 import types
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -17,6 +18,8 @@ from helpers import as_json, assert_same_run, flat_weights, metric_lines, run, s
 import randori
 from randori.serving.learning import ServedTrainer
 from randori.tracking import relay
+from randori.tracking.outpost import Outpost
+from randori.tracking.tracker import TrackedRun
 from randori.training.limits import Limits
 
 # Each writes what it is told into calls.jsonl, from a process of its own.
@@ -300,3 +303,12 @@ def test_a_missing_client_is_named_and_a_resume_can_do_without_it(trainer, monke
         True,
     )
     assert as_json("resume run-0 --iterations 2 --track none")["iteration"] == 2
+
+
+def test_a_trackers_process_ends_though_another_holds_its_pipe():
+    Path("quiet.py").write_text("class Quiet: ...")
+    outpost = Outpost("quiet.py:Quiet", Path.cwd())
+    outpost.begin(SimpleNamespace(**dict.fromkeys(TrackedRun.__annotations__, "a")))
+    with os.fdopen(os.dup(outpost._process.stdin.fileno()), "w"):  # As a fork would.
+        outpost.end("finished")
+    assert outpost._process.returncode == 0

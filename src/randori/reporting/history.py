@@ -90,6 +90,12 @@ class _Series:
         return Curve(steps, seconds, values, (ends[0], ends[1]) if ends else None)
 
 
+def _room_for(name: str) -> int:
+    """How many curves there may be before this one. A page's main ones can come late."""
+    is_main = name in (RETURN, EVALUATION, "validation_loss") or name.endswith("/elo")
+    return _MOST_CURVES * (2 if is_main else 1)
+
+
 def read_history(path: Path) -> History:
     """Of the whole lines that the file has now. It may be growing, and need not exist."""
     found, series = History(), collections.defaultdict[str, _Series](_Series)
@@ -98,7 +104,7 @@ def read_history(path: Path) -> History:
     size, phases = path.stat().st_size, [0.0] * len(PHASES)
 
     def chart(line: _Line, name: str, value: Any, *interval: float) -> None:
-        if is_number(value) and (name in series or len(series) < _MOST_CURVES):
+        if is_number(value) and (name in series or len(series) < _room_for(name)):
             series[name].add(line.steps, line.seconds, value, *interval)
 
     def chart_all(line: _Line, text: bytes) -> None:

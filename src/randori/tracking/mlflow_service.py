@@ -56,13 +56,12 @@ class _Tracker:
         )
         self._run, known = own.info.run_id, own.data.params
         given = {_allowed(name): _as_text(value) for name, value in leaves(run.config)}
+        tags = {name: _allowed(f"now/{name}") for name in given}  # A parameter can never change.
+        changed = [k for k, v in given.items() if known.get(k, v) != v or tags[k] in own.data.tags]
         client.log_batch(
             self._run,
             params=[Param(name, text) for name, text in given.items() if name not in known],
-            # A parameter can never change.
-            tags=[
-                RunTag(_allowed(f"now/{k}"), v) for k, v in given.items() if known.get(k, v) != v
-            ],
+            tags=[RunTag(tags[name], given[name]) for name in changed],
         )
         client.update_run(self._run, status="RUNNING")
 

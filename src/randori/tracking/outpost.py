@@ -111,6 +111,8 @@ def serve(name: str) -> None:
             error = describe(failure)
         with contextlib.suppress(OSError):
             print(json.dumps(error), file=replies)
+        if ended and error is None:  # A fork of the trainer may be holding the pipe open.
+            break
     if not ended:  # The trainer was killed.
         with contextlib.suppress(Exception):
             tell(tracker, "end", FAILED)

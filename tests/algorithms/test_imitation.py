@@ -245,6 +245,17 @@ def test_a_run_from_a_clone_is_gentler_unless_told_otherwise(clone):
         assert (measured == cloned) == training.config["hold_statistics"]
 
 
+@pytest.mark.parametrize("holding", [{"hold_statistics": True}, {"warmup_steps": 10**6}])
+def test_a_fresh_clone_takes_its_first_statistics_even_if_they_are_to_be_held(clone, holding):
+    data = recorded("cartpole", mentors.balance, 2, "data.csv")
+    training = clone("cartpole", data, holding | {"rollout": 128})
+    counts = []
+    for _ in range(2):
+        training.train()
+        counts.append(training.agent.observations.moments.count)
+    assert counts[0] == counts[1] > 0
+
+
 def test_a_clone_starts_teaches_and_resets_a_league(clone, trainer):
     with clone("rps", written("moves\n0 0\n0 0\n0 1"), {"epochs": 20}, out="a") as cloning:
         cloning.fit()

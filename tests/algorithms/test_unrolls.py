@@ -26,7 +26,7 @@ FIRST, NONE = np.array([0]), np.zeros(0, int)
 
 
 def every_start(items, unroll, td_steps, gamma):
-    replay = Replay(items.rows.dtype, 1000, 2**22)
+    replay = Replay(items.rows.dtype, 1000, 4)
     replay.add(items, None)
     numbers = np.flatnonzero(items.offsets() < items.starts.repeat(items.lengths))
     return unrolled(replay, numbers, np.ones(len(numbers)), unroll, td_steps, gamma)

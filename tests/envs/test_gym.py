@@ -8,8 +8,9 @@ from helpers import AsyncVector, started_actor
 from toys import Aim, Counter
 
 from randori import UsageError
+from randori.envs.calls import numeric_fields
 from randori.envs.forms import Form
-from randori.envs.gym import GymCopies, numeric_fields
+from randori.envs.gym import GymCopies
 from randori.envs.gym_vector import GymVector
 
 

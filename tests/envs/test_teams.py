@@ -2,20 +2,26 @@ import functools
 import json
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pastimes
 import pytest
-from crews import Lottery, Shifts
-from gymnasium.spaces import Box
+from crews import Lottery, Shifts, Treadmill
+from gymnasium.spaces import Box, Discrete
 from helpers import as_json
 from pastimes import Tug, Visitors
 
 import randori
+from randori.algorithms.ppo.settings import PPOSettings
 from randori.api import environments
+from randori.envs.calls import attribute_of
+from randori.envs.shape import Group
 from randori.envs.teams import Slots, teamed
 from randori.evaluation.checkup import examine
 from randori.players.mixture import Mixture
 from randori.players.player import Entrant
+from randori.players.policy_agent import PolicyAgent
+from randori.players.squad import Squad
 from randori.players.table import Table
 
 PULLING = [[0, 2], [1, 3]]
@@ -161,3 +167,29 @@ def test_a_mixture_draws_one_member_for_a_whole_team(trainer):
     drawn = choice.memory[:, -1].reshape(20, 4)
     assert (drawn[:, :2] == drawn[:, 2:]).all()
     assert (drawn[:, 0] != drawn[:, 1]).any()
+
+
+def test_a_mixture_of_squads_takes_back_the_memory_of_a_seat_that_needs_less():
+    settings = PPOSettings.parse({"frames": 2})
+    groups = Group((0,), Discrete(1), Discrete(2)), Group((1,), Box(0, 1, (3,)), Discrete(2))
+    squad = Squad([PolicyAgent(group, settings.design()) for group in groups])
+    mixture = Mixture([squad, squad], [1, 1], [False, False])
+    _, memory = mixture.act(0)
+    assert mixture.act(0, memory)[1].tolist() == memory.tolist()
+    assert mixture.probabilities(0, memory).tolist() == [0.5, 0.5]
+
+
+def test_teams_are_found_on_a_wrapper_in_the_middle():
+    class Sides(gymnasium.Wrapper):
+        teams = ((0,), (1,))
+
+    assert layout_of(lambda: gymnasium.Wrapper(Sides(Treadmill()))).teams == ((0,), (1,))
+    holder = Treadmill()
+    holder.env = Sides(Treadmill())
+    assert attribute_of(gymnasium.Wrapper(holder), "teams") is None
+
+
+def test_teams_may_be_a_table_in_a_file():
+    Path("sides.toml").write_text("teams = { red = [0, 2], blue = [1, 3] }")
+    with randori.Trainer("ppo", Tug, "sides.toml") as training:
+        assert training.config["teams"] == PULLING

@@ -40,25 +40,25 @@ def test_the_sum_tree_finds_what_a_running_total_does(weights, share):
 @given(
     st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=6), min_size=1, max_size=8),
     st.integers(1, 8),
-    st.integers(400, 1500),
+    st.floats(4e-4, 1.5e-3),
 )
-def test_it_holds_the_latest_whole_items_that_fit_both_bounds(lots, most_items, most_bytes):
-    replay, lengths, generator = Replay(SMALL, most_items, most_bytes), [], np.random.default_rng(0)
+def test_it_holds_the_latest_whole_items_that_fit_both_bounds(lots, most_items, megabytes):
+    replay, lengths, generator = Replay(SMALL, most_items, megabytes), [], np.random.default_rng(0)
     for lot in lots:
         replay.add(items(lot, sum(lengths)), generator)
         lengths += lot
         kept = lengths[-most_items:]
-        while sum(kept) > capacity(SMALL, most_bytes):
+        while sum(kept) > capacity(SMALL, megabytes):
             kept = kept[1:]
         assert held(replay) == list(range(sum(lengths) - sum(kept), sum(lengths)))
         assert (replay.items, replay.starts) == (len(kept), sum(kept))
-        assert replay.bytes <= most_bytes
+        assert replay.megabytes <= megabytes
         numbers, _ = replay.draw(5, generator)
         assert replay.read(numbers)["number"].tolist() == numbers.tolist()
 
 
 def test_draws_follow_priorities_and_weights_undo_that(generator):
-    replay = Replay(SMALL, 10, 1000)
+    replay = Replay(SMALL, 10, 1000 / 2**20)
     replay.add(items([3, 2], unplayed=1), generator)
     replay.prioritise(np.array([0, 1, 3]), np.array([1.0, 2.0, 5.0]))
     numbers, weights = replay.draw(800, generator)
@@ -70,14 +70,14 @@ def test_draws_follow_priorities_and_weights_undo_that(generator):
 
 
 def test_whole_items_are_admitted_by_chance(generator):
-    replay = Replay(SMALL, 10_000, 2**20)
+    replay = Replay(SMALL, 10_000, 1)
     replay.add(items([2] * 4000), generator, admit=0.25)
     assert replay.items == pytest.approx(1000, abs=80)
     assert set(np.diff(np.reshape(held(replay), (-1, 2))).ravel()) == {1}
 
 
 def test_news_of_rows_that_have_gone_is_ignored(generator):
-    replay = Replay(SMALL, 1, 100)
+    replay = Replay(SMALL, 1, 100 / 2**20)
     replay.add(items([2, 2]), generator)
     replay.revise(np.array([0, 3]), number=np.array([-1, -2]))
     replay.prioritise(np.array([0, 3]), np.array([99.0, 1.0]))
@@ -90,7 +90,7 @@ def saved(replay, iteration):
 
 
 def restored(folder, most_items=100):
-    replay = Replay(LARGE, most_items, 2**25)
+    replay = Replay(LARGE, most_items, 32)
     replay.restore(checkpoints.read(folder, ["replay"]).parts["replay"])
     return replay
 
@@ -100,7 +100,7 @@ def files(folder):
 
 
 def test_a_save_writes_only_the_shards_that_changed_even_after_a_restore(generator):
-    replay = Replay(LARGE, 100, 2**25)  # Four rows to a shard.
+    replay = Replay(LARGE, 100, 32)  # Four rows to a shard.
     replay.add(items([3, 3, 3], kind=LARGE), generator)
     first = saved(replay, 1)
     replay = restored(first)
@@ -116,7 +116,7 @@ def test_a_save_writes_only_the_shards_that_changed_even_after_a_restore(generat
 
 
 def test_a_damaged_shard_costs_old_games_and_not_the_run(generator, caplog):
-    replay = Replay(LARGE, 100, 2**25)
+    replay = Replay(LARGE, 100, 32)
     replay.add(items([3, 3, 3, 3], kind=LARGE), generator)
     folder = saved(replay, 1)
     replay.state()["shards"][0].file.write_bytes(b"torn")

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ import pytest
 
 import randori
 from randori.api import environments
+from randori.api.registries import is_installed
 from randori.base import user_code
 from randori.maths.streams import spawn
 from randori.runtime import spread
@@ -181,10 +183,14 @@ class Own(gymnasium.Wrapper): ...
 def plain(): return gymnasium.make("CartPole-v1").unwrapped
 gymnasium.register("Wrapped-v0", lambda: Own(plain()))
 gymnasium.register("Made-v0", plain)
+POLE = "gymnasium.envs.classic_control:CartPoleEnv"
+gymnasium.register("Given-v0", POLE, kwargs={"sutton_barto_reward": plain})
 """
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "mine.py:plain", "Wrapped-v0", "Made-v0"])
+@pytest.mark.parametrize(
+    "env", ["CartPole-v1", "mine.py:plain", "Wrapped-v0", "Made-v0", "Given-v0"]
+)
 def test_unasked_no_code_of_the_users_moves_and_the_run_says_how(
     trainer, eager, monkeypatch, caplog, env
 ):
@@ -196,6 +202,11 @@ def test_unasked_no_code_of_the_users_moves_and_the_run_says_how(
         trainer(env, {"envs": 2}).fit(iterations=2)
     moves = env == "CartPole-v1"
     assert (len(annexes()), caplog.text.count("`env_processes=2`")) == (moves, not moves)
+
+
+def test_an_argument_that_is_not_data_makes_an_environment_the_users():
+    assert is_installed("CartPole-v1", {"gains": [1.0, np.inf]}, [])
+    assert not is_installed("CartPole-v1", {"gains": [1.0, print]}, [])
 
 
 def test_a_file_that_is_edited_in_mid_run_stays_the_same_in_every_process(trainer, walk):
@@ -218,12 +229,38 @@ def test_a_file_that_is_edited_in_mid_run_stays_the_same_in_every_process(traine
 def test_a_failure_elsewhere_gives_its_cause_and_is_no_episodes_end(
     trainer, walk, fault, kind, words
 ):
-    made = trainer(walk, {"env_processes": 2, "envs": 4}, env_args={"fault": fault})
+    arguments = {"fault": f"if not os.path.exists('mended'): {fault}"}
+    made = trainer(walk, {"env_processes": 2, "envs": 4}, env_args=arguments)
     with pytest.raises(kind, match=words):
         made.train()
     assert not annexes()
+    Path("mended").touch()
     result = made.train()
-    assert (result["iteration"], result["steps"]) == (1, 64)
+    assert (result["iteration"], result["steps"], len(annexes())) == (1, 64, 1)
+
+
+def test_processes_that_start_again_have_every_adjustment_and_no_default_timeout(walk):
+    socket.setdefaulttimeout(30)
+    try:
+        with twins(walk, 2) as (_, shared):
+            shared.reset(spawn(0, 5))
+            shared.adjust({"pace": 0.5})
+            shared.close()
+            step = shared.reset(spawn(1, 5))
+            before = step.observations[0]["at"][4, 0, 0]
+            time.sleep(0.05)  # So that the annex has gone to sleep on its socket.
+            step = shared.step([np.full((5, 1), 2)])
+            assert step.rewards[4, 0] == pytest.approx(before + 0.5)
+            assert shared.processes == 2
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def test_a_process_whose_spaces_differ_is_refused(trainer, walk):
+    swap = "Walk.observation_space = Dict(at=Box(-9, 9, (3,)), time=Discrete(9))"
+    Path("walk.py").write_text(f"{WALK}if Walk().remote: {swap}")
+    with pytest.raises(randori.UsageError, match="other agents or spaces in another process"):
+        trainer(walk, {"env_processes": 2, "envs": 4}).train()
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
@@ -243,6 +280,7 @@ def test_a_hung_process_does_not_outlive_the_trainer(walk, sent):
             time.sleep(0.1)
 
 
-def test_an_environment_that_cannot_be_spread_says_so(trainer):
+@pytest.mark.parametrize("env", ["cartpole", "openspiel:negotiation"])
+def test_an_environment_that_cannot_be_spread_says_so(trainer, env):
     with pytest.raises(randori.UsageError, match="`env_processes` is for Gymnasium's"):
-        trainer("cartpole", {"env_processes": 2})
+        trainer(env, {"env_processes": 2})

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from randori import UsageError
 from randori.storage import files, trees
-from randori.storage.checkpoints import Shelf
+from randori.storage.checkpoints import Shelf, is_checkpoint
 from randori.storage.journal import Journal
 
 ARRAYS = st.sampled_from(
@@ -105,3 +105,8 @@ def test_a_reader_that_windows_would_not_disturb_only_delays_a_rename(monkeypatc
     monkeypatch.setattr(files, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
     files.replace_whole(Path("run.json"), b"new")
     assert (Path("run.json").read_bytes(), refusals) == (b"new", [])
+
+
+def test_a_projects_own_manifest_does_not_make_its_folder_a_checkpoint():
+    Path("manifest.json").write_text("{}")
+    assert not is_checkpoint(Path())

@@ -59,6 +59,26 @@ def test_stages_move_on_at_their_thresholds_and_only_the_last_can_meet_stop_retu
     assert last["stages_left"] == 0
 
 
+def test_a_stage_that_is_added_on_resume_is_trained_though_the_last_met_its_return():
+    with Trainer("ppo", "corridor", {"stages": [{"lr": 0.01}], "window": 1}, out="a") as trainer:
+        last = trainer.fit(stop_return=-1e9)
+    stages = [{"lr": 0.01, "until_steps": last["steps"] + 1}, {"lr": 0.005}]
+    with Trainer.resume("a", {"stages": stages}) as trainer:
+        assert trainer.fit()["stage"] == 2
+
+
+@pytest.mark.parametrize("league", [False, True])
+def test_a_stages_opponent_is_found_from_another_folder(trainer, monkeypatch, league):
+    with trainer("tictactoe", out="rival") as rival:
+        rival.save()
+    stages = [{"until_steps": 10**6}, {"eval_opponent": "rival"}]
+    with trainer("tictactoe", {"stages": stages}, out="deep/a", league=league) as first:
+        first.save()
+    monkeypatch.chdir("deep")
+    with Trainer.resume("a") as resumed:
+        assert Path(resumed.config["stages"][1]["eval_opponent"]).is_absolute()
+
+
 def test_stages_survive_a_resume_after_every_iteration():
     staged("unbroken", iterations=15)
     staged("split", iterations=1)

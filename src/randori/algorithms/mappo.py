@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from randori.algorithms.ppo.learner import take_epochs
+from randori.algorithms.ppo.learner import follow_ppo
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.base.kinds import Widths
 from randori.base.types import Array, State
@@ -68,7 +68,7 @@ class MAPPOLearner(ClippedLearner[MAPPOSettings]):
         settings, agent, (_, course, places) = self.settings, self.agent, self._played
         self._critic.codec.measure(course.rows["state"])  # No ratio depends on how it reads.
         states = self._critic.inputs(course.rows["state"])
-        values = self._critic.infer(states)[:, 0] * agent.returns.scale + agent.returns.mean
+        values = agent.returns.unstandardised(self._critic.infer(states)[:, 0])
         rewards = paid(course, settings.max_reward)
         returns = lambda_returns(course, rewards, values, settings.gamma, settings.gae_lambda)
         own = (returns - values)[places], returns[places], values[places]
@@ -81,7 +81,7 @@ class MAPPOLearner(ClippedLearner[MAPPOSettings]):
             for _ in range(settings.epochs)
             for rows in np.array_split(self._generator.permutation(real), min(parts, len(real)))
         ]
-        return take_epochs(self, batch) | {"critic_loss": float(np.mean(losses))}
+        return follow_ppo(self, batch) | {"critic_loss": float(np.mean(losses))}
 
     def weights(self) -> State:
         return super().weights() | {"aid": self._critic.state()}

@@ -16,8 +16,6 @@ from randori.base.text import read_text
 
 ConfigLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
 
-_TABLES = "reward_weights", "lineages", "outsiders", "mutate", "columns", "converters"
-
 
 def presets(algorithm: str) -> dict[str, dict[str, Any]]:
     """An algorithm's tuned settings, by the name of the environment."""
@@ -73,11 +71,9 @@ def read_config(config: ConfigLike) -> dict[str, Any]:
         raise UsageError(f"`config` must be a dict or a TOML file's path, not {brief(config)}.")
     path = user_path(config)
     values = read_toml(path, "config file", 'lr = 0.001 or activation = "relu"')
+    if isinstance(values.get("stages"), dict):
+        raise UsageError(f"{path} has [stages]. Begin each stage with [[stages]].")
     for name, value in values.items():
-        if isinstance(value, dict) and not (name.endswith("_args") or name in _TABLES):
-            if name == "stages":
-                raise UsageError(f"{path} has [stages]. Begin each stage with [[stages]].")
-            raise UsageError(f"{path} has a table [{name}]. Put settings at the top level.")
         values[name] = value if name.endswith("_args") else _beside(path, value)
     return values
 

@@ -13,8 +13,9 @@ from randori.api import registries
 from randori.base import user_code
 from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.envs.builtin import BUILT_IN
+from randori.envs.calls import layout_of
 from randori.envs.game import Game
-from randori.envs.gym import GymCopies, layout_of
+from randori.envs.gym import GymCopies
 from randori.envs.gym_tuple import TupleMatch, has_agents
 from randori.envs.gym_vector import GymVector
 from randori.envs.matches import Matches, RepeatableMatches

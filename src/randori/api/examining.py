@@ -60,11 +60,19 @@ class Examiner:
         """Whether there is an opponent to show strength against, and somewhere to play it."""
         return self.opponent(settings) is not None and not environments.is_built(self.env)
 
-    def with_lasting_opponent(self, settings: Settings) -> Settings:
-        """`settings`, with a name for `eval_opponent` that works from any folder."""
-        with blaming("`eval_opponent`"):
-            found = self.opponent(settings)
-        return settings.revised({"eval_opponent": found.lasting_name}) if found else settings
+    def with_lasting_opponent(self, settings: Settings, stage: int) -> Settings:
+        """`settings`, where each `eval_opponent` from `stage` on is found from any folder."""
+
+        def renamed(values: State) -> State:
+            if "eval_opponent" not in values:
+                return values
+            with blaming("`eval_opponent`"):
+                found = self.opponent(settings.revised({"eval_opponent": values["eval_opponent"]}))
+            return values | {"eval_opponent": found.lasting_name} if found else values
+
+        values = renamed(settings.plain())
+        values["stages"][stage:] = map(renamed, values["stages"][stage:])
+        return settings.parse(values)
 
     def opponent(self, settings: Settings) -> Candidate | None:
         """The fixed player that evaluation is against, if any."""

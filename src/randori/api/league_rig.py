@@ -58,7 +58,8 @@ class LeagueRig(BaseRig):
             here = placement if count == 1 else Placement()
             self._bench = bench = NamedRig(Commission(record, task, *own, own_course, here))
             held.callback(bench.close)
-            self.base = base.parse(base.plain() | bench.base.plain() | {"stages": base.stages})
+            whole = base.parse(base.plain() | bench.base.plain() | {"stages": base.stages})
+            self.base = bench.examiner.with_lasting_opponent(whole, course.stage)
             self.settings = course.settings_over(self.base)
             self.examiner = bench.examiner
             self._roles: dict[str, str] = {}

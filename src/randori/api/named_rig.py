@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from randori.api.sides import teams_for
 from randori.api.stand import Blueprint, Fitting, Stand, require_copies
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
+from randori.base.threads import cores
 from randori.base.types import State
 from randori.envs.shape import Env, Layout
 from randori.envs.teams import teamed
@@ -43,8 +43,13 @@ class NamedRig(BaseRig):
         if placement.workers:
             environments.require_factory(task.env)
         blueprint = Blueprint(
-            record.algorithm,
-            *(task.env, task.env_args, task.measure, task.opponent, task.teachers, task.contest),
+            algorithm=record.algorithm,
+            env=task.env,
+            env_args=task.env_args,
+            measure=task.measure,
+            opponent=task.opponent,
+            teachers=task.teachers,
+            contest=task.contest,
         )
         with contextlib.ExitStack() as held:
             copies = course.settings_over(base).envs
@@ -73,7 +78,7 @@ class NamedRig(BaseRig):
     def threads(self) -> int | None:
         if self._workers and self.settings.may_lag and cluster.is_private():
             # Threads that share a core with a playing worker slow each other several times over.
-            return self.learner.threads or max((os.cpu_count() or 1) - self._workers, 1)
+            return self.learner.threads or max(cores() - self._workers, 1)
         return self.learner.threads
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 
 from randori.api.players import GREEDY, Candidate, PlayerLike, find_player, of_agent
 from randori.base.errors import UsageError, blaming
+from randori.league.charters import BEST, NASH
 from randori.league.pool import AGENT
 from randori.league.settings import LeagueSettings, name_for
 from randori.players.loading import agent_from
@@ -74,7 +75,8 @@ def outsiders(
     named, found = before | settings.outsiders, {}
     if opponent not in (None, "none"):
         guest = invite(opponent, record.trust_code)
-        taken, stem = {name.lower() for name in [*named, *settings.lineages]}, name_for(guest.name)
+        taken = {name.lower() for name in [*named, *settings.lineages, BEST, NASH]}
+        stem = name_for(guest.name)
         names = (f"{stem}_{n}" if n > 1 else stem for n in itertools.count(1))
         if guest.agent is not None or guest.lasting_name not in named.values():
             found[next(name for name in names if name.lower() not in taken)] = guest

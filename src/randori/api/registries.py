@@ -14,6 +14,7 @@ import gymnasium
 
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
+from randori.base.plain import is_plain
 from randori.envs.atari import AtariTiming
 from randori.envs.builtin import BUILT_IN
 from randori.runtime.parcels import is_packaged
@@ -66,12 +67,16 @@ def find_source(name: str) -> Any:
     return functools.partial(_make_registered, name)
 
 
-def is_installed(env: Any, parts: Sequence[object]) -> bool:
-    """Whether `env` is a registered name, and none of the `parts` that it made is the user's."""
-    if not isinstance(env, str) or user_code.is_reference(env):
+def is_installed(env: Any, arguments: Mapping[str, Any], parts: Sequence[object]) -> bool:
+    """Whether `env` is a registered name, and no object of the user's is among its `arguments` or
+    the `parts` that it made.
+    """
+    if not isinstance(env, str) or user_code.is_reference(env) or not is_plain(arguments):
         return False
     modules = {type(each).__module__ for each in parts}
     for spec in (getattr(each, "spec", None) for each in parts):
+        if not is_plain(getattr(spec, "kwargs", None)):
+            return False
         if (maker := getattr(spec, "entry_point", None)) is not None:
             named = isinstance(maker, str)
             modules.add(maker.partition(":")[0] if named else getattr(maker, "__module__", ""))

@@ -106,7 +106,7 @@ class BaseRig(abc.ABC):
         self.examiner = Examiner(
             task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
         )
-        self.base = self.examiner.with_lasting_opponent(base)
+        self.base = self.examiner.with_lasting_opponent(base, course.stage)
         self.settings = course.settings_over(self.base)
 
     def _is_new_task(self, env_changes: State) -> bool:

@@ -45,6 +45,15 @@ def plain(value: Any, what: str, exact: bool = True) -> Any:
     return convert(value, 0)
 
 
+def is_plain(value: Any) -> bool:
+    """Whether `value` holds only data, and no other object."""
+    try:
+        plain(value, "It", exact=False)
+    except UsageError:
+        return False
+    return True
+
+
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value in nested dicts, with its keys joined by `/`. A histogram is one value."""
     for name, value in tree.items():

@@ -198,14 +198,17 @@ def iteration_steps(settings: Settings) -> int:
 
 def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model:
     """`values` as a `model`, or a `UsageError` that names the first bad one as a `kind`."""
-    for name in values:
+    for name, value in values.items():
         if name not in model.model_fields:
-            raise unknown(kind, name, model.model_fields)
+            heading = kind == "setting" and isinstance(value, dict)
+            advice = "Put settings at the top level, and not in a table." * heading
+            raise unknown(kind, name, model.model_fields, advice)
     try:
         return model.model_validate(dict(values))
     except ValidationError as error:
         problem = error.errors()[0]
         why = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        why = why.replace("valid tuple", "list, written as in JSON or Python")
         if not problem["loc"]:  # Values that disagree with each other.
             raise UsageError(why) from None
         name = str(problem["loc"][0])

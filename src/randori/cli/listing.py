@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument
 
+from randori.base.text import shown
 from randori.cli import options as flag
 from randori.cli import summaries
 from randori.cli.output import table, working
@@ -48,9 +49,5 @@ def list_names(
         print(json.dumps(sections))
         return
     for title, entries in sections.items():
-        rows = [["", *(_cell(value) for value in entry.values())] for entry in entries]
+        rows = [["", *map(shown, entry.values())] for entry in entries]
         print(f"{title.capitalize()}\n{table(rows)}\n")
-
-
-def _cell(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value).replace("null", "none")

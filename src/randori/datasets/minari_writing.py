@@ -12,8 +12,9 @@ from randori.base.types import Array
 from randori.datasets.harvest import winners_by
 from randori.datasets.minari_reading import library, not_installed
 from randori.envs import masks, spaces
+from randori.envs.calls import small_seeds
 from randori.envs.forms import Form
-from randori.envs.gym import GymCopies, small_seeds
+from randori.envs.gym import GymCopies
 from randori.envs.shape import Env
 from randori.experience.frames import Take, lives_of
 

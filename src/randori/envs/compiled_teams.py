@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.compiled import Compiled
-from randori.envs.shape import Step
+from randori.envs.shape import Pausing, Step
 
 
-class CompiledTeams(Compiled):
+class CompiledTeams(Pausing, Compiled):
     """As `CompiledEnv`, for one group of seats and a global state.
 
     Every seat begins alive. The episode is over once none is.
@@ -53,12 +53,6 @@ class CompiledTeams(Compiled):
     def restore(self, snapshot: State) -> Step:
         self._step.alive[:], self._restarts = snapshot["alive"], True
         return super().restore(snapshot)
-
-    def pause(self, copies: Array) -> None:
-        self._step.alive[copies] = self._step.acting[copies] = False
-
-    def stop_restarting(self) -> None:
-        self._restarts = False
 
     def _shown(self) -> Step:
         step = self._step

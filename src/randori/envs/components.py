@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from randori.base.errors import BrokenEnvError, RandoriError, brief, unknown
+from randori.envs.calls import attribute_of
 from randori.envs.shape import Layout, Step
 
 KEY = "reward_components"  # An environment's attribute, and the key in its `info`.
@@ -16,7 +17,7 @@ _MOST = 64
 
 def declared_by(env: Any) -> tuple[str, ...]:
     """The names of the components that a user's environment gives."""
-    names = getattr(env, KEY, getattr(getattr(env, "unwrapped", None), KEY, ()))
+    names = attribute_of(env, KEY, ())
     listed = isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)
     if not listed or _WHOLE in names or len(names) > _MOST or len(set(names)) < len(names):
         raise BrokenEnvError(

@@ -12,9 +12,10 @@ from gymnasium.spaces import Tuple
 from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, masks
-from randori.envs.gym import (
+from randori.envs.calls import (
     as_picture,
     as_text,
+    attribute_of,
     bad_step,
     checked_reset,
     layers_of,
@@ -35,7 +36,7 @@ def has_agents(env: Any) -> bool:
     if not all(isinstance(space, Tuple | list | tuple) for space in spaces):
         return False
     count, other = (len(space) for space in spaces)
-    if count != other or getattr(env.unwrapped, "n_agents", None) == count:
+    if count != other or attribute_of(env, "n_agents") == count:
         return count == other
     checked_reset(env, 0)
     with contextlib.suppress(Exception):  # The action may be illegal. A true fault will recur.
@@ -110,9 +111,7 @@ class TupleMatch(Match):
         return as_picture(self._env.render)
 
     def _ask(self, seats: list[int], observations: Any, info: Any, slate: Slate) -> None:
-        aside = masks.from_info(info) if self._masks_in_info else find_mask(info)
-        if aside is None and self._mask_method is not None:
-            aside = self._mask_method()
+        aside = self._masks_aside(info, required=self._masks_in_info)
         observations = self._each(observations, "observation")
         for seat in seats:
             mask = find_mask(observations[seat])
@@ -123,9 +122,13 @@ class TupleMatch(Match):
     def _last_mask(self, seat: int, observation: Any, info: Any) -> Any:
         if (mask := find_mask(observation)) is None:
             with contextlib.suppress(Exception):  # A finished environment need not have any.
-                aside = find_mask(info) if self._mask_method is None else self._mask_method()
-                return aside[seat]
+                return self._masks_aside(info, required=False)[seat]
         return mask
+
+    def _masks_aside(self, info: Any, required: bool) -> Any:
+        """Those in `info`, where they may be `required`, or else the method's, or None."""
+        found = masks.from_info(info) if required else find_mask(info)
+        return self._mask_method() if found is None and self._mask_method is not None else found
 
     def _each(self, values: Any, what: str) -> Any:
         listed = hasattr(values, "__len__") and not isinstance(values, Mapping | str)

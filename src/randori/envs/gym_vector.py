@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from randori.base.types import Array
 from randori.envs import masks, spaces
-from randori.envs.gym import (
+from randori.envs.calls import (
     MOST_INFO_DEPTH,
     as_picture,
     call_setters,

@@ -13,8 +13,8 @@ from gymnasium.spaces import Box
 from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.base.types import Array, State
 from randori.envs import components, masks
+from randori.envs.calls import attribute_of, numeric_fields, one_number
 from randori.envs.forms import Form
-from randori.envs.gym import numeric_fields, one_number
 from randori.envs.positions import Position, Rules
 from randori.envs.shape import Env, Group, Layout, NotRestoredError, Step, Symmetry
 from randori.maths.streams import bits
@@ -309,7 +309,7 @@ def with_state(layout: Layout, env: Any, method: Callable[[], Any] | None) -> La
     It is the `state_space` that is declared, or else a Box of the first state's shape. Most
     algorithms never read a state, so a fault in one is only noted.
     """
-    space = getattr(env, "state_space", getattr(getattr(env, "unwrapped", 0), "state_space", None))
+    space = attribute_of(env, "state_space")
     try:
         first = None if method is None else method()
         if first is None:

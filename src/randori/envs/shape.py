@@ -243,6 +243,19 @@ class Pausable(Protocol):
         """Until the next reset, leave a copy idle where its episode ends."""
 
 
+class Pausing:
+    """Makes `Pausable` an environment that heeds its step's `acting`, and `_restarts`."""
+
+    _step: Step
+    _restarts: bool
+
+    def pause(self, copies: Array) -> None:
+        self._step.alive[copies] = self._step.acting[copies] = False
+
+    def stop_restarting(self) -> None:
+        self._restarts = False
+
+
 @runtime_checkable
 class Revealable(Protocol):
     """An environment whose global state is costly enough that its steps hold it only on request."""

@@ -14,7 +14,7 @@ from randori.base.types import Array, State
 
 Key: TypeAlias = str | int
 
-_MOST_ENTRIES, _MOST_PIXELS, _MOST_LEAVES, _MOST_DEPTH = 1_000_000, 2**24, 1000, 32
+_MOST_ENTRIES, _MOST_PIXELS, _MOST_LEAVES, MOST_DEPTH = 1_000_000, 2**24, 1000, 32
 _LEAST_SIDE = 8  # Anything smaller gains nothing from convolutions.
 
 
@@ -114,8 +114,8 @@ def leaves(space: Space[Any], role: str = "given") -> list[Leaf]:
 def _walk(space: Any, path: tuple[Key, ...], role: str) -> Iterator[Leaf]:
     where = f" at {''.join(f'[{key!r}]' for key in path)}" if path else ""
     if (parts := children(space)) is not None:
-        if len(path) == _MOST_DEPTH:
-            raise BrokenEnvError(f"The {role} space is nested more than {_MOST_DEPTH} deep.")
+        if len(path) == MOST_DEPTH:
+            raise BrokenEnvError(f"The {role} space is nested more than {MOST_DEPTH} deep.")
         names = {str(key) for key, _ in parts if isinstance(key, str | int) and key != ""}
         if len(names) < len(parts):
             raise BrokenEnvError(

@@ -13,7 +13,7 @@ import numpy as np
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.positions import CHANCE, OVER
-from randori.envs.shape import Env, Step
+from randori.envs.shape import Env, Pausing, Step
 from randori.envs.spiel import Spiel, SpielMatch, SpielPosition
 from randori.maths.streams import uniform
 
@@ -47,7 +47,7 @@ def tree_of(spiel: Spiel) -> Tree | None:
     return _trees[key]
 
 
-class TreeGame(Env):
+class TreeGame(Pausing, Env):
     """It plays as `SpielMatch`es would, but for how chance is drawn from a seed."""
 
     def __init__(self, spiel: Spiel, tree: Tree, copies: int) -> None:
@@ -79,12 +79,6 @@ class TreeGame(Env):
         self._step.clear_outcome()
         _begin(self._tree, self._nodes, self._streams, self._view)
         return self._step
-
-    def pause(self, copies: Array) -> None:
-        self._step.alive[copies] = self._step.acting[copies] = False
-
-    def stop_restarting(self) -> None:
-        self._restarts = False
 
     def position(self, copy: int) -> SpielPosition:
         return SpielPosition(self._spiel, self._state(copy))

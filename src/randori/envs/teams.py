@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from randori.base.errors import BrokenEnvError, UsageError, brief, unknown
+from randori.envs.calls import attribute_of
 from randori.envs.shape import Group, Layout
 
 KEY = "teams"  # An environment's attribute.
@@ -40,7 +41,7 @@ def teamed(layout: Layout, given: Sequence[Sequence[int | str]] | None) -> Layou
 
 def as_declared(layout: Layout, env: Any) -> Layout:
     """`layout` with the teams of a user's environment. Any other use of the name is ignored."""
-    given = getattr(env, KEY, getattr(getattr(env, "unwrapped", None), KEY, None))
+    given = attribute_of(env, KEY)
     given = list(given.values()) if isinstance(given, Mapping) else given
     if not (given and _is_list_of(given, list | tuple)):
         return layout

@@ -13,7 +13,7 @@ import numpy as np
 from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, masks
-from randori.envs.gym import as_picture, as_text, layers_of, one_number
+from randori.envs.calls import as_picture, as_text, layers_of, one_number
 from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped, with_state
 from randori.envs.shape import Layout
 from randori.envs.teams import as_declared

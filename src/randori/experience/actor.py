@@ -124,12 +124,13 @@ class PolicyActor:
         scribe: Scribe,
         length: int,
         context: Context,
-        seats: Sequence[int] | None,
-        opening: int,
-        reward_weights: Mapping[str, float],
+        *,
+        seats: Sequence[int] | None = None,
+        opening: int = 0,
+        reward_weights: Mapping[str, float] | None = None,
     ) -> None:
         self._policies, self._scribe, self._length = policies, scribe, length
-        self._weigh, teacher = Weighing(env.layout, reward_weights), context.teacher
+        self._weigh, teacher = Weighing(env.layout, reward_weights or {}), context.teacher
         entrants = [Entrant("in training", Pupil(p, teacher) if teacher else p) for p in policies]
         lineups = np.full((1, env.layout.seats), len(policies))
         for number, policy in enumerate(policies):

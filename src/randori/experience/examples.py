@@ -10,7 +10,7 @@ from randori.base.types import Array
 from randori.envs.shape import Group
 from randori.envs.symmetries import Symmetries
 from randori.experience.frames import lives_of
-from randori.maths.returns import discounted_sums
+from randori.maths.returns import clipped_rewards, discounted_sums
 from randori.players.policy import Policy
 
 
@@ -78,7 +78,7 @@ def examples_of(
     starts, ends = lives_of(frames["first"])
     rows, lasts = np.arange(len(frames)), np.repeat(ends - 1, ends - starts)
     cut = (rows == lasts) & ~frames["terminated"]
-    rewards = frames["reward"].clip(-(max_reward or np.inf), max_reward or np.inf)
+    rewards = clipped_rewards(frames["reward"], max_reward)
     decays = np.where(rows == lasts, 0, gamma ** frames["span"].astype(float))
     to_the_end = discounted_sums(np.where(cut, 0, rewards), decays)
     later, times = np.minimum(rows + horizon, lasts), frames["span"].cumsum() - frames["span"]

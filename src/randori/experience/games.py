@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.experience.columns import columns, from_columns
 from randori.experience.replay import Items
@@ -95,35 +94,3 @@ class GameRecorder:
         which, times = np.nonzero(np.arange(self._rows.shape[1]) < self._lengths[copies, None])
         held: Array = self._rows.take(copies[which] * self._rows.shape[1] + times)
         return held
-
-
-@kernel
-def look_ahead(
-    rewards: Array,
-    ended: Array,
-    strayed: Array,
-    followers: Array,
-    numbers: Array,
-    steps: int,
-    gamma: float,
-) -> tuple[Array, Array, Array]:
-    """The parts of n-step returns: sums[row, seat] + discounts[row] * the value at landings[row].
-
-    The first four arguments are a replay's. A return stops early at a game's end, where its
-    discount is 0, and before a move that strayed or was never made.
-    """
-    sums = np.zeros((len(numbers), rewards.shape[1]), np.float32)
-    discounts, landings = np.ones(len(numbers), np.float32), numbers.copy()
-    for row in range(len(numbers)):
-        for _ in range(steps):
-            at = landings[row] % len(ended)
-            if strayed[at] or not (ended[at] or followers[at]):
-                break
-            for seat in range(rewards.shape[1]):
-                sums[row, seat] += discounts[row] * rewards[at, seat]
-            if ended[at]:
-                discounts[row] = 0
-                break
-            discounts[row] *= gamma
-            landings[row] += 1
-    return sums, discounts, landings

@@ -50,33 +50,33 @@ class Items(NamedTuple):
         return Items(self.rows[chosen.repeat(self.lengths)], *(a[chosen] for a in self[1:]))
 
 
-def capacity(kind: np.dtype[Any], most_bytes: int) -> int:
+def capacity(kind: np.dtype[Any], megabytes: float) -> int:
     """How many rows of this type a replay of that size holds."""
-    return most_bytes // (kind.itemsize + _UPKEEP_BYTES)
+    return int(megabytes * 2**20) // (kind.itemsize + _UPKEEP_BYTES)
 
 
-def require_capacity(kind: np.dtype[Any], megabytes: float, needed: int) -> None:
-    """Refuse a replay that could not hold the `needed` rows."""
-    if (rows := capacity(kind, int(megabytes * 2**20))) < needed:
+def require_capacity(kind: np.dtype[Any], megabytes: float, needed: int, lower: str) -> None:
+    """Refuse a replay that could not hold the `needed` rows, which the setting `lower` may set."""
+    if (rows := capacity(kind, megabytes)) < needed:
         raise UsageError(
             f"A replay of {megabytes:g} MiB holds {rows:,} steps of this environment, and needs "
-            f"room for {needed:,}. Raise `replay_megabytes`, or lower `replay_fill` or `sequence`."
+            f"room for {needed:,}. Raise `replay_megabytes`, or lower `replay_fill` or `{lower}`."
         )
 
 
 class Replay:
-    """The latest `most_items` items, or as many as fit in `most_bytes`."""
+    """The latest `most_items` items, or as many as fit in `megabytes`."""
 
-    def __init__(self, kind: np.dtype[Any], most_items: int, most_bytes: int) -> None:
-        self.limits = most_items, most_bytes
-        self._most_items, self._size = most_items, capacity(kind, most_bytes)
+    def __init__(self, kind: np.dtype[Any], most_items: float, megabytes: float) -> None:
+        self.limits = most_items, megabytes
+        self._most_items, self._size = most_items, capacity(kind, megabytes)
         try:
             self.rows: Array = np.zeros(self._size, kind)  # Row n is at n modulo their count.
             self.followers: Array = np.zeros(self._size, np.int32)  # After each row, in its item.
             self._priorities = SumTree(self._size)
         except MemoryError:
             raise UsageError(
-                f"This machine cannot hold a replay of {most_bytes / 2**20:,.0f} MiB. Lower "
+                f"This machine cannot hold a replay of {megabytes:,.0f} MiB. Lower "
                 "`replay_megabytes`."
             ) from None
         self.first = self.end = 0  # The numbers of the rows that it holds.
@@ -86,9 +86,9 @@ class Replay:
         self._shards: dict[int, Shard] = {}  # Of the blocks that have not changed since `state`.
 
     @property
-    def bytes(self) -> int:
+    def megabytes(self) -> float:
         """The size of what it holds now."""
-        return (self.end - self.first) * (self.rows.itemsize + _UPKEEP_BYTES)
+        return (self.end - self.first) * (self.rows.itemsize + _UPKEEP_BYTES) / 2**20
 
     def add(self, items: Items, generator: np.random.Generator, admit: float = 1.0) -> None:
         """Take each item with the probability `admit`, and drop the oldest to make room."""
@@ -117,11 +117,11 @@ class Replay:
         rows = np.arange(lengths.sum()) + (numbers - lengths.cumsum() + lengths).repeat(lengths)
         return Items(self.read(rows), lengths, np.ones_like(lengths))
 
-    def within(self, most_items: int, most_bytes: int) -> "Replay":
+    def within(self, most_items: float, megabytes: float) -> "Replay":
         """Itself if it has these limits, or else one that does, with as much of it as fits."""
-        if self.limits == (most_items, most_bytes):
+        if self.limits == (most_items, megabytes):
             return self
-        resized = Replay(self.rows.dtype, most_items, most_bytes)
+        resized = Replay(self.rows.dtype, most_items, megabytes)
         resized.restore(self.state())
         return resized
 
@@ -195,7 +195,7 @@ class Replay:
     def _append(self, rows: Array, followers: Array, priorities: Array) -> None:
         """Add whole items. If they alone overfill it, only the last are kept."""
         edges = np.append(0, np.flatnonzero(followers == 0) + 1)
-        unwanted = max(len(edges) - 1 - self._most_items, 0)
+        unwanted = int(max(len(edges) - 1 - self._most_items, 0))
         unwanted = max(unwanted, int(np.searchsorted(edges, len(rows) - self._size)))
         if unwanted:
             self._drop_before(self.end)

@@ -14,7 +14,7 @@ from randori.base.types import Array
 from randori.envs.teams import Slots
 from randori.experience.overview import Overview
 from randori.experience.replay import Items
-from randori.maths.returns import Trajectories, generalised_advantages
+from randori.maths.returns import Trajectories, clipped_rewards, generalised_advantages
 from randori.players.policy import Policy
 
 _MOST_BYTES = 2**32
@@ -83,7 +83,7 @@ def lives(items: Items, number: int, wanted: Array | bool = True) -> tuple[Array
 
 def paid(items: Items, most: float | None) -> Array:
     """[row] the rewards, clipped to a size of `most`."""
-    return items.rows["reward"] if most is None else items.rows["reward"].clip(-most, most)
+    return clipped_rewards(items.rows["reward"], most)
 
 
 def lambda_returns(

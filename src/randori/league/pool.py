@@ -24,9 +24,7 @@ class Pool:
 
     def __init__(self, folder: Path, revive: Callable[[str, State, bool], Contender]) -> None:
         self._folder, self._revive = folder, revive
-        self._loaded: collections.OrderedDict[str, tuple[Contender, int]] = (
-            collections.OrderedDict()
-        )
+        self._loaded: collections.OrderedDict[str, Contender] = collections.OrderedDict()
         self.lost: set[str] = set()
 
     def add(self, about: State, agent: State | None, optimiser: State | None = None) -> None:
@@ -48,11 +46,11 @@ class Pool:
             size = (self._folder / name / f"{AGENT}.safetensors").stat().st_size
             while len(self._loaded) >= min(_MOST_LOADED, max(_MOST_BYTES // size, 1)):
                 self._loaded.popitem(last=False)
-            self._loaded[name] = self._revive(name, parts[AGENT], parts[ABOUT]["greedy"]), size
+            self._loaded[name] = self._revive(name, parts[AGENT], parts[ABOUT]["greedy"])
         if name in self.lost:
             return None
         self._loaded.move_to_end(name)
-        return self._loaded[name][0]
+        return self._loaded[name]
 
     def keep_only(self, names: Collection[str]) -> None:
         """Set aside the members that were frozen after the last checkpoint, to free their names."""

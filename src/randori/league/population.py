@@ -21,7 +21,8 @@ from randori.league.settings import LeagueSettings, for_algorithm
 from randori.maths.streams import Purpose, derive
 from randori.players.roster import Contender
 from randori.runtime.source import Seeds
-from randori.toolkit.algorithm import Learner, optimisers_in, with_optimisers
+from randori.toolkit.algorithm import Learner
+from randori.toolkit.squad import optimisers_in, with_optimisers
 
 
 class Start(NamedTuple):

@@ -37,6 +37,11 @@ class Trajectories(NamedTuple):
         return np.where(self.terminated | self.cut, 0, float(self.gamma))
 
 
+def clipped_rewards(rewards: Array, most: float | None) -> Array:
+    """`rewards`, held to a size of `most` if there is one."""
+    return rewards if most is None else rewards.clip(-most, most)
+
+
 def generalised_advantages(trajectories: Trajectories, gae_lambda: float) -> Array:
     """Generalised advantage estimates (Schulman et al., 2016).
 
@@ -82,3 +87,35 @@ def discounted_sums(terms: Array, decays: Array) -> Array:
     for row in range(len(terms) - 1, -1, -1):
         totals[row] = total = terms[row] + decays[row] * total
     return totals
+
+
+@kernel
+def look_ahead(
+    rewards: Array,
+    ended: Array,
+    strayed: Array,
+    followers: Array,
+    numbers: Array,
+    steps: int,
+    gamma: float,
+) -> tuple[Array, Array, Array]:
+    """The parts of n-step returns: sums[row, seat] + discounts[row] * the value at landings[row].
+
+    The first four arguments are a replay's. A return stops early at a game's end, where its
+    discount is 0, and before a move that strayed or was never made.
+    """
+    sums = np.zeros((len(numbers), rewards.shape[1]), np.float32)
+    discounts, landings = np.ones(len(numbers), np.float32), numbers.copy()
+    for row in range(len(numbers)):
+        for _ in range(steps):
+            at = landings[row] % len(ended)
+            if strayed[at] or not (ended[at] or followers[at]):
+                break
+            for seat in range(rewards.shape[1]):
+                sums[row, seat] += discounts[row] * rewards[at, seat]
+            if ended[at]:
+                discounts[row] = 0
+                break
+            discounts[row] *= gamma
+            landings[row] += 1
+    return sums, discounts, landings

@@ -47,6 +47,10 @@ class Moments:
         floor: Array = 1e-8 + 1e-6 * np.abs(self.mean)
         return np.maximum(np.sqrt(self.variance), floor)
 
+    def unstandardised(self, values: Array) -> Array:
+        """Standardised `values` in their own units again."""
+        return np.asarray(values * self.scale + self.mean)
+
 
 def standardise(samples: Array, mean: Array, scale: Array) -> Array:
     """(samples - mean) / scale as float32 [row, feature], with outliers clipped to ±10."""

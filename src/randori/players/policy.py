@@ -1,7 +1,7 @@
 """A policy that plays, wherever its weights are."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -104,23 +104,6 @@ class Policy(abc.ABC):
     def _remember(self, network_memory: int) -> None:
         self.network_memory = network_memory
         self.memory_size = network_memory + self.lens.memory_size
-
-
-class ServedPolicy(Policy):
-    """Holds no weights, and puts its questions to `ask`."""
-
-    def __init__(
-        self, group: Group, design: Design, network_memory: int, ask: Callable[[Question], Draw]
-    ) -> None:
-        super().__init__(group, design)
-        self._remember(network_memory)
-        self._ask = ask
-
-    def draw(self, question: Question) -> Draw:
-        return self._ask(question)
-
-    def restore(self, state: State) -> None:
-        raise TypeError("A served policy takes no weights.")
 
 
 def _asked(turn: Turn) -> tuple[Array, Array, Array, Array | None, Array, bool]:

@@ -96,8 +96,7 @@ class PolicyAgent(Policy, Agent):
 
     def values(self, inputs: Inputs) -> Array:
         """Values [row] in the environment's reward units."""
-        values: Array = self.network.infer_values(inputs) * self.returns.scale + self.returns.mean
-        return values
+        return self.returns.unstandardised(self.network.infer_values(inputs))
 
     def state(self, spread: float | None = None) -> State:
         weights = saving.weights_of(self.network)

@@ -48,15 +48,15 @@ class Squad(Agent):
         seat: int = 0,
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
-        return self._policy(seat).act(observation, memory, mask, seat, greedy)
+        return self._policy(seat).act(observation, self._own(memory, seat), mask, seat, greedy)
 
     def probabilities(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
     ) -> Any:
-        return self._policy(seat).probabilities(observation, memory, mask, seat)
+        return self._policy(seat).probabilities(observation, self._own(memory, seat), mask, seat)
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
-        return self._policy(seat).value(observation, memory, seat)
+        return self._policy(seat).value(observation, self._own(memory, seat), seat)
 
     def check_fit(self, group: Group) -> None:
         for seat in group.seats:
@@ -70,6 +70,12 @@ class Squad(Agent):
 
     def state(self, spread: float | None = None) -> State:
         return joined([policy.state(spread) for policy in self.policies])
+
+    def _own(self, memory: Array | None, seat: int) -> Array | None:
+        """A mixture keeps room for the largest memory, whatever the seat."""
+        if isinstance(memory, np.ndarray) and memory.shape == (self.memory_size,):
+            return memory[: self._policy(seat).memory_size]
+        return memory
 
     def _policy(self, seat: int) -> PolicyAgent:
         for policy in self.policies:

@@ -26,9 +26,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from randori.base.errors import RandoriError, describe
+from randori.base.errors import BrokenEnvError, RandoriError, describe
 from randori.base.types import Array, State
-from randori.envs.shape import Env, Step
+from randori.envs.shape import Env, Layout, Step
 
 Call: TypeAlias = tuple[str, tuple[Any, ...]]  # The name of a method, and its arguments.
 
@@ -37,6 +37,14 @@ _LENGTH = struct.Struct("<Q")
 _WATCH_SECONDS = 1e-3  # Waking from sleep costs a tenth of this, or more.
 _OFTEN, _CROWDED_SECONDS = 4, 0.25
 _CLOSING_SECONDS = 5.0
+
+
+def outline(layout: Layout) -> object:
+    """What two processes must agree on, if their bytes are to mean the same."""
+    forms = [form for group in layout.groups for form in (group.observations, group.actions)]
+    arrays = [form.zeros(0) for form in (*forms, layout.states) if form is not None]
+    seats = [(group.seats, group.masked) for group in layout.groups]
+    return layout.names, layout.components, seats, [(each.dtype, each.shape) for each in arrays]
 
 
 class Rows:
@@ -76,6 +84,7 @@ class Rows:
 
 class _Line:
     def __init__(self, end: socket.socket) -> None:
+        end.settimeout(None)  # The user's code may have set a default.
         self.end, self._poll = end, select.poll()
         self._poll.register(end, select.POLLIN)
         self._crowded_until = 0.0
@@ -185,9 +194,14 @@ class _Inside:
     def do(self, name: str, arguments: tuple[Any, ...]) -> Any:
         return getattr(self if hasattr(self, name) else self.env, name)(*arguments)
 
-    def open(self, parcel: Any, copies: int, changes: State) -> None:
+    def open(self, parcel: Any, copies: int, changes: State, expected: object) -> None:
         scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
         self.env = self._held.enter_context(parcel.open(scratch)(copies, changes))
+        if outline(self.env.layout) != expected:
+            raise BrokenEnvError(
+                "The environment has other agents or spaces in another process. List them in a "
+                "fixed order, and not from a set, or use `env_processes=1`."
+            )
         groups = self.env.layout.groups
         self._actions = [group.actions.zeros(copies, len(group.seats)) for group in groups]
         self._views = [each.reshape(-1).view(np.uint8).data for each in self._actions]

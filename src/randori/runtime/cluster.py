@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from randori.base.errors import RandoriError, UsageError, brief, lacking
+from randori.base.threads import cores
 from randori.runtime.keeper import PrivateRay
 from randori.runtime.placement import Placement
 
@@ -164,7 +165,7 @@ def _ensure(placement: Placement, spare_cpus: float = 0) -> None:
 def _begin_private(placement: Placement, spare_cpus: float) -> PrivateRay:
     placement.require_memory()
     cpus = spare_cpus + sum(role.cpus for role in placement.roles)
-    return PrivateRay(max(math.ceil(cpus), os.cpu_count() or 1))
+    return PrivateRay(max(math.ceil(cpus), cores()))
 
 
 def _join_private(own: PrivateRay, held: contextlib.ExitStack) -> None:

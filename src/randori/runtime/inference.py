@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from randori.experience.actor import PolicyKey
 from randori.nets.network import find_device
 from randori.players.design import Design
 from randori.players.loading import policy_from
-from randori.players.policy import Draw, Question, ServedPolicy
+from randori.players.policy import Draw, Policy, Question
 from randori.players.policy_agent import PolicyAgent
 from randori.players.squad import policies_in
 from randori.runtime import cluster
@@ -27,6 +27,23 @@ from randori.runtime.placement import Placement
 
 Agents: TypeAlias = Mapping[str | None, State]  # By the first part of a `PolicyKey`.
 Memories: TypeAlias = Mapping[PolicyKey, int]
+
+
+class ServedPolicy(Policy):
+    """Holds no weights, and puts its questions to `ask`."""
+
+    def __init__(
+        self, group: Group, design: Design, network_memory: int, ask: Callable[[Question], Draw]
+    ) -> None:
+        super().__init__(group, design)
+        self._remember(network_memory)
+        self._ask = ask
+
+    def draw(self, question: Question) -> Draw:
+        return self._ask(question)
+
+    def restore(self, state: State) -> None:
+        raise TypeError("A served policy takes no weights.")
 
 
 class ServiceLostError(Exception):

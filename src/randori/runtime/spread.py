@@ -22,8 +22,8 @@ from randori.base.threads import cores
 from randori.base.types import Array, State
 from randori.envs.gym import GymCopies
 from randori.envs.matches import Matches
-from randori.envs.shape import Env, Step
-from randori.runtime.annex import Annex, Call, Rows
+from randori.envs.shape import Env, Layout, Step
+from randori.runtime.annex import Annex, Call, Rows, outline
 from randori.runtime.parcels import Parcel
 
 _Order: TypeAlias = Callable[[slice], Call]  # A call, for whichever copies are to have it.
@@ -41,8 +41,14 @@ log = logging.getLogger(__name__)
 
 
 def can_spread(env: Env) -> TypeGuard[GymCopies | Matches]:
-    """Whether it is made of Python copies, which offer no rules or snapshots to be searched."""
-    return type(env) in (GymCopies, Matches) and sys.platform != "win32"
+    """Whether it is made of Gymnasium's copies or PettingZoo's, which follow from their seeds."""
+    if type(env) is GymCopies or type(env) is Matches:
+        return bool(env.parts) and sys.platform != "win32"  # OpenSpiel's have no parts.
+    return False
+
+
+def _to_all(name: str, arguments: tuple[Any, ...]) -> _Order:
+    return lambda _: (name, arguments)
 
 
 class _Understudy:
@@ -56,10 +62,11 @@ class _Understudy:
         self._opening: Call | None = None
         self._idle, self._proof = False, 0
 
-    def start(self, parcel: Parcel, changes: State) -> None:
+    def start(self, parcel: Parcel, changes: State, layout: Layout) -> None:
         """Start the annex, which is to open its copies with what is in `parcel`."""
         self.annex = Annex()
-        self._opening = "open", (parcel, self.copies.stop - self.copies.start, changes)
+        count = self.copies.stop - self.copies.start
+        self._opening = "open", (parcel, count, changes, outline(layout))
 
     def note(self, call: _Order, step: Step | None) -> None:
         """Add to the backlog a `call`, which must lead to `step` if there is one."""
@@ -116,6 +123,7 @@ class Spread(Env):
             recipe()  # So that a mistake shows now.
         self._stale = False  # Whether some copies have come back, and still need a reset.
         self._calls: list[_Order] | None = []  # Until it is settled who is to have which copies.
+        self._lasting: dict[str, tuple[Any, ...]] = {}  # Calls that outlast a reset.
         self._understudies: list[_Understudy] = []
         self._annexes: list[tuple[Annex, slice, Rows]] = []  # That have taken over.
         self._seconds: list[float] = []
@@ -127,7 +135,8 @@ class Spread(Env):
         return 1 + len(self._annexes)
 
     def reset(self, seeds: Array) -> Step:
-        if self._processes is not None and self._calls is not None:
+        if self._processes is not None and not self._annexes:  # At first, and after an error.
+            self._calls = [_to_all(*call) for call in self._lasting.items()]
             with self._alone_after_an_error():
                 self._share_out(self._processes)
                 self._start()
@@ -160,19 +169,21 @@ class Spread(Env):
         self._tell(lambda some: ("pause", (kept[some],)))
 
     def stop_restarting(self) -> None:
-        self._tell(lambda _: ("stop_restarting", ()))
+        self._tell(_to_all("stop_restarting", ()))
 
     def reveal(self) -> None:
         if isinstance(self._local, Matches):
-            self._tell(lambda _: ("reveal", ()))
+            self._tell(_to_all("reveal", ()))
+            self._lasting["reveal"] = ()
 
     @property
     def adjustable(self) -> frozenset[str]:
         return self._local.adjustable if isinstance(self._local, GymCopies) else frozenset()
 
     def adjust(self, arguments: Mapping[str, Any]) -> None:
-        kept = dict(arguments)
-        self._tell(lambda _: ("adjust", (kept,)))
+        self._tell(_to_all("adjust", (dict(arguments),)))
+        (earlier,) = self._lasting.get("adjust", ({},))
+        self._lasting["adjust"] = ({**earlier, **arguments},)
 
     def close(self, gently: bool = True) -> None:
         """End the annexes. Any copies that they had come back to this process."""
@@ -249,7 +260,7 @@ class Spread(Env):
             self.close()
             return
         for each in self._understudies:
-            each.start(self._recipe(), self._changes)
+            each.start(self._recipe(), self._changes, self.layout)
 
     def _hand_over(self) -> None:
         for each in self._understudies:

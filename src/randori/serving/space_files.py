@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,11 +22,12 @@ from randori.base.paths import user_path
 from randori.base.settings import Checked, validated
 from randori.base.text import read_text
 from randori.base.types import Array, State
-from randori.envs import masks, spaces
+from randori.envs import spaces
+from randori.envs.matches import MOST_SEATS, grouped
 from randori.envs.shape import Group, Layout
 
 _EXAMPLE = 'observation = { type = "box", shape = [4] }'
-_MOST_ENTRIES, _MOST_DEPTH, _MOST_SEATS = 2**24, 32, 1000
+_MOST_ENTRIES = 2**24
 _NUMBERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 _NUMBERS += "float16", "float32", "float64", "bool"
 
@@ -36,7 +38,7 @@ class _Group(Checked):
     observation: Any
     action: Any
     masked: bool = False
-    seats: list[Annotated[Whole, Field(ge=0, lt=_MOST_SEATS)]] = Field([0], min_length=1)
+    seats: list[Annotated[Whole, Field(ge=0, lt=MOST_SEATS)]] = Field([0], min_length=1)
 
 
 class _Box(Checked):
@@ -99,7 +101,7 @@ def find_layout(name: str, env_args: Mapping[str, Any]) -> Layout:
     with blaming(str(path)):
         if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
             raise UsageError("`groups` must be a list of tables.")
-        groups = tuple(_group(each) for each in listed[: _MOST_SEATS + 1])
+        groups = tuple(_group(each) for each in listed[: MOST_SEATS + 1])
         seats = sorted(seat for group in groups for seat in group.seats)
         if not seats or seats != list(range(len(seats))):
             raise UsageError(f"`seats` must number each seat once, from 0, not {brief(seats)}.")
@@ -136,18 +138,17 @@ def _read(path: Path) -> State:
 def _group(table: State) -> Group:
     given = _filled(_Group, table)
     observations, actions = (_space(getattr(given, n), n) for n in ("observation", "action"))
-    free = Group(tuple(given.seats), observations, actions)
-    if given.masked and not free.actions.choices:
+    (group,) = grouped([(observations, actions)], given.masked)
+    if given.masked and not group.masked:
         raise UsageError("Only discrete actions can be `masked`.")
-    inside = masks.in_observation(free.observations) and bool(free.actions.choices)
-    return Group(free.seats, observations, actions, given.masked or inside)
+    return replace(group, seats=tuple(given.seats))
 
 
 def _space(table: Any, place: str, depth: int = 0) -> Space[Any]:
     if not isinstance(table, dict) or "type" not in table:
         raise UsageError(f"`{place}` must be a table with a `type`, as in {_EXAMPLE}.")
-    if depth > _MOST_DEPTH:
-        raise UsageError(f"Spaces may be nested {_MOST_DEPTH} deep at most.")
+    if depth > spaces.MOST_DEPTH:
+        raise UsageError(f"Spaces may be nested {spaces.MOST_DEPTH} deep at most.")
     rest = dict(table)
     kind = str(rest.pop("type")).lower().replace("_", "-").replace("multi", "multi-")
     kind, parts = kind.replace("--", "-"), rest.get("spaces")

@@ -47,7 +47,9 @@ class Checkpoint:
 
 def is_checkpoint(folder: Path) -> bool:
     """Whether `folder` looks like a checkpoint, whole or not."""
-    return (folder / _MANIFEST).is_file() or any(folder.glob("agent.safetensors"))
+    parts = (each for each in folder.glob("*.safetensors") if each.with_suffix(".json").is_file())
+    listed = (folder / _MANIFEST).is_file() and any(parts)  # Many a project has a manifest.
+    return listed or any(folder.glob("agent.safetensors"))
 
 
 def holds(folder: Path, part: str) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from randori.base.types import Array
 from randori.experience.rollout import Rollout
-from randori.maths.returns import Trajectories, generalised_advantages
+from randori.maths.returns import Trajectories, clipped_rewards, generalised_advantages
 from randori.maths.statistics import explained_variance
 from randori.toolkit.batch import Batch
 from randori.toolkit.learning import AgentLearner, OwnSettings
@@ -35,11 +35,10 @@ class AdvantageLearner(AgentLearner[OwnSettings]):
         return Batch(inputs, rollout.masks, rollout.samples, rollout.log_probs, blank, blank)
 
     def _trajectories(self, rollout: Rollout, values: Array) -> Trajectories:
-        agent, most = self.agent, self.settings.max_reward
-        seats = rollout.seats[rollout.cut]
+        agent, seats = self.agent, rollout.seats[rollout.cut]
         cut = agent.inputs(rollout.cut_observations, rollout.cut_memories, seats)
         return Trajectories(
-            rewards=rollout.rewards if most is None else rollout.rewards.clip(-most, most),
+            rewards=clipped_rewards(rollout.rewards, self.settings.max_reward),
             values=values,
             terminated=rollout.terminated,
             cut=rollout.cut,

@@ -118,5 +118,9 @@ def actor_for(
             allow_fusing(agent.network, settings.fused)
         else:
             policies.append(context.inference.policy((None, number), group, design))
-    manner = settings.rollout, context, settings.seats, settings.opening, settings.reward_weights
-    return PolicyActor(env, layout, policies, scribe(layout, policies), *manner)
+    return PolicyActor(
+        *(env, layout, policies, scribe(layout, policies), settings.rollout, context),
+        seats=settings.seats,
+        opening=settings.opening,
+        reward_weights=settings.reward_weights,
+    )

@@ -76,21 +76,6 @@ def announce_new_task(learner: object) -> None:
     getattr(learner, "begin_task", lambda: None)()
 
 
-def optimisers_in(state: State) -> State:
-    """The part of a learner's state that is its optimiser's, or those of its several policies."""
-    if "learners" in state:
-        return {"learners": [optimisers_in(each) for each in state["learners"]]}
-    return {"optimiser": state["optimiser"]} if "optimiser" in state else {}
-
-
-def with_optimisers(state: State, saved: State) -> State:
-    """`state`, with what `optimisers_in` gave for a learner of the same kind."""
-    if "learners" in state and len(state["learners"]) == len(saved.get("learners", ())):
-        return {"learners": list(map(with_optimisers, state["learners"], saved["learners"]))}
-    alike = saved.get("optimiser", {}).keys() == state.get("optimiser", {}).keys()
-    return state | saved if alike and "optimiser" in saved else state
-
-
 @dataclass(frozen=True)
 class Algorithm(Generic[OwnSettings, Experience]):
     """Settings, and the makers of a learner and of actors that agree on a kind of experience."""

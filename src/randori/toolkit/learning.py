@@ -85,6 +85,11 @@ class AgentLearner(Generic[OwnSettings]):
         """New ones would change the policy, which a warm-up must not."""
         return self._warming or self.settings.hold_statistics
 
+    @property
+    def _awaiting_statistics(self) -> bool:
+        """A first policy that ignores its input takes them at once, even if they are then held."""
+        return self.agent.observations.unmeasured and self.agent.network.blind_at_first
+
     def _begin(self, steps: int, example: Inputs) -> None:
         """Begin the iteration that follows `steps`, in which the network will read `example`."""
         self._steps, self._norms = steps, []

@@ -77,9 +77,8 @@ class PolicyLearner(AdvantageLearner[OwnSettings], abc.ABC):
             self._require_agreement(rollout)
         self._has_learned = True
         # Observations must be read as they were when acting, so statistics move only after the
-        # gradient steps. A first policy that ignores its input can have them at once.
-        first = agent.observations.unmeasured and agent.network.blind_at_first
-        if first:
+        # gradient steps.
+        if first := self._awaiting_statistics:
             agent.observations.measure(rollout.observations)
         metrics = self.improve(rollout) | self._end(self._inputs(rollout, few))
         if not (first or self._holding_statistics):
@@ -103,7 +102,7 @@ class PolicyLearner(AdvantageLearner[OwnSettings], abc.ABC):
                 scores = self.score(batch.take(rows, counts))
                 log_probs[rows] = scores.log_probs.numpy(force=True)
                 values[rows] = scores.values.numpy(force=True)
-        return log_probs, values * self.agent.returns.scale + self.agent.returns.mean
+        return log_probs, self.agent.returns.unstandardised(values)
 
     def _inputs(self, rollout: Rollout, rows: Array) -> Inputs:
         return self.agent.inputs(

@@ -38,7 +38,7 @@ class AgentSettings(Settings):
         *(field.name for field in fields(Design)),
         *("policies", "seats", "teams"),
     )
-    acting: ClassVar[tuple[str, ...]] = (*Settings.acting, "opening")
+    acting: ClassVar[tuple[str, ...]] = (*Settings.acting, "opening", "fused")
 
     lr: PositiveSchedule = Field((1e-3, 1e-4), description="Adam's learning rate; a schedule.")
     gamma: Share = Field(0.99, description="Discount for each decision.")

@@ -91,3 +91,22 @@ class SquadLearner:
     def summary(self) -> str:
         pairs = zip(self._seats, self._learners, strict=True)
         return "\n\n".join(f"Seats {list(seats)}:\n{learner.summary()}" for seats, learner in pairs)
+
+
+def optimisers_in(state: State) -> State:
+    """The part of a learner's state that is its optimisers', or those of its several policies."""
+    if "learners" in state:
+        return {"learners": [optimisers_in(each) for each in state["learners"]]}
+    return {name: each for name, each in state.items() if name.endswith("optimiser")}
+
+
+def with_optimisers(state: State, saved: State) -> State:
+    """`state`, with those that fit it among what `optimisers_in` gave."""
+    if "learners" in state and len(state["learners"]) == len(saved.get("learners", ())):
+        return {"learners": list(map(with_optimisers, state["learners"], saved["learners"]))}
+
+    def form(optimiser: State) -> State:
+        return {name: np.shape(each) for name, each in optimiser.items()}
+
+    own = optimisers_in(state).keys() - {"learners"}
+    return state | {k: v for k, v in saved.items() if k in own and form(v) == form(state[k])}

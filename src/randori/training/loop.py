@@ -272,8 +272,8 @@ class Loop:
     def _labelled(self, result: State) -> State:
         labels: State = {"run": self.run.name, **self.rig.source.gauges()._asdict()}
         labels["finished"] = finished(self.rig.learner)
-        if (stages := len(self.rig.base.stages)) and result["stage"] is None:
-            stage = min(self._course.stage + 1, stages)
+        if stages := len(self.rig.base.stages):  # A resume may have changed how many.
+            stage = min(result["stage"] or self._course.stage + 1, stages)
             labels |= {"stage": stage, "stages_left": stages - stage}
         return result | labels
 

@@ -87,8 +87,8 @@ class Cloner(AgentLearner[ImitationSettings]):
 
     def _fit(self, examples: Examples, steps: int) -> dict[str, float | None]:
         settings, card = self.settings, Scorecard(self.agent.network)
-        held = settings.hold_statistics or steps < settings.warmup_steps
-        if self._epoch < 1 and not held:  # Later epochs hold nothing new.
+        self._steps, is_new = steps, self._epoch < 1  # Later epochs hold nothing new.
+        if self._awaiting_statistics or (is_new and not self._holding_statistics):
             self.agent.observations.measure(examples.views)
         batch, sequences = self._prepare(examples, learning=True)
         few = batch.inputs.take(self._few(np.arange(len(batch))))

@@ -121,7 +121,7 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         agent, world, seen = self.agent, self._world, self._few(play.steps["observation"])
         example = agent.inputs(seen, np.zeros((len(seen), 0), np.float32), np.zeros(len(seen), int))
         self._begin(steps, example)
-        if not self._holding_statistics:
+        if self._awaiting_statistics or not self._holding_statistics:
             agent.observations.measure(play.steps["observation"])
         found: State = {}
         if world.ready:

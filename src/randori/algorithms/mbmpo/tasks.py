@@ -27,9 +27,7 @@ class Tasks:
         self.env, self._networks, self._horizon = env, networks, horizon
         policies = [_Adaptations(agent, networks)]
         scribe = RolloutScribe(env, horizon, policies, taught=False)
-        self._actor = PolicyActor(
-            env, env.layout, policies, scribe, horizon, Context(), None, 0, {}
-        )
+        self._actor = PolicyActor(env, env.layout, policies, scribe, horizon, Context())
 
     def play(self, weights: Sequence[Weights], starts: Array, seed: int) -> Rollout:
         """A rollout from `starts` [copy, ...], in which each task has its own `weights`."""

@@ -1,6 +1,7 @@
 """What has been learned of the environment: the real steps, and the models that fit them."""
 
 import logging
+import math
 
 import numpy as np
 import torch
@@ -11,11 +12,10 @@ from randori.algorithms.mbmpo.models import Ensemble
 from randori.algorithms.mbmpo.real import step_type
 from randori.algorithms.mbmpo.rules import Rules
 from randori.algorithms.mbmpo.settings import MBMPOSettings
-from randori.base.errors import UsageError
 from randori.base.settings import iteration_steps
 from randori.base.types import Array, State
 from randori.envs.shape import Group
-from randori.experience.replay import Items, Replay, capacity
+from randori.experience.replay import Items, Replay, require_capacity
 from randori.maths.streams import Purpose, derive
 
 _MOST_STUDIED = 20_000_000  # Numbers in the steps of one fit. Of more, it takes a sample.
@@ -35,7 +35,7 @@ class World:
         generator = np.random.default_rng(derive(seed, Purpose.NETWORK, 1))
         for member in range(settings.ensemble):
             self.ensemble.initialise(member, generator)
-        self._replay = Replay(step_type(group), *_limits(settings))
+        self._replay = Replay(step_type(group), math.inf, settings.replay_megabytes)
         self.sound: list[int] = []  # The members that have been fitted, and did not diverge.
         self._task_from = 0  # The number of the present task's first step.
 
@@ -51,14 +51,8 @@ class World:
 
     def retune(self, settings: MBMPOSettings) -> None:
         """Go on with `settings`, or raise `UsageError`."""
-        room = capacity(self._replay.rows.dtype, _limits(settings)[1])
         needed = max(settings.replay_fill, iteration_steps(settings))
-        if room < needed:
-            raise UsageError(
-                f"A replay of {settings.replay_megabytes:g} MiB holds {room:,} steps of this "
-                f"environment, and `replay_fill` or an iteration has {needed:,}. Raise "
-                "`replay_megabytes`."
-            )
+        require_capacity(self._replay.rows.dtype, settings.replay_megabytes, needed, "rollout")
         self._rules, self._settings = Rules(self._group, settings), settings
 
     def begin_task(self) -> None:
@@ -73,7 +67,7 @@ class World:
 
     def add(self, steps: Array, generator: np.random.Generator) -> None:
         """Keep real `steps`."""
-        self._replay = self._replay.within(*_limits(self._settings))
+        self._replay = self._replay.within(math.inf, self._settings.replay_megabytes)
         ones = np.ones(len(steps), np.int64)
         self._replay.add(Items(steps, ones, ones), generator)
 
@@ -133,15 +127,10 @@ class World:
         """Continue from `state`, with the ensemble in an agent's `aid` if it has one that fits."""
         if aid is not None and self.ensemble.fits(aid):
             self.ensemble.restore(aid)
-        self._replay = Replay(self._replay.rows.dtype, *_limits(self._settings))
+        self._replay = Replay(self._replay.rows.dtype, math.inf, self._settings.replay_megabytes)
         self._replay.restore(state["replay"])
         self.sound, self._task_from = list(state["sound"]), state["task"]
 
     @property
     def _first(self) -> int:
         return max(self._replay.first, 0 if self._settings.earlier_tasks else self._task_from)
-
-
-def _limits(settings: MBMPOSettings) -> tuple[int, int]:
-    most_bytes = int(settings.replay_megabytes * 2**20)
-    return most_bytes, most_bytes  # Only the bytes bound it.

@@ -139,7 +139,7 @@ class SearchLearner:
             "updates_per_step": self._updates / self._played,
             "replay_games": replay.items,
             "replay_steps": replay.starts,
-            "replay_megabytes": replay.bytes / 2**20,
+            "replay_megabytes": replay.megabytes,
             "search_value": float(values.mean()) if len(values) else None,
             "search_depth": float(depths.mean()) if len(depths) else None,
         }
@@ -179,7 +179,8 @@ class SearchLearner:
 
     def _store(self, items: Items) -> None:
         settings, guide = self.settings, self._guide
-        self._replay = self._replay.within(*_limits(settings))  # `retune` may be a mere trial.
+        # Not in `retune`, which may be a mere trial.
+        self._replay = self._replay.within(settings.replay_games, settings.replay_megabytes)
         if not len(items.rows):
             return
         guide.observations.measure(items.rows["sight"]["view"])
@@ -268,15 +269,12 @@ class SearchLearner:
 
     def _new_replay(self, settings: MuZeroSettings | AlphaZeroSettings) -> Replay:
         self._require_room(settings)
-        return Replay(self._kind, *_limits(settings))
+        return Replay(self._kind, settings.replay_games, settings.replay_megabytes)
 
     def _require_room(self, settings: MuZeroSettings | AlphaZeroSettings) -> None:
         piece = settings.sequence + settings.unroll + settings.td_steps + 1
-        require_capacity(self._kind, settings.replay_megabytes, max(settings.replay_fill, piece))
+        needed = max(settings.replay_fill, piece)
+        require_capacity(self._kind, settings.replay_megabytes, needed, "sequence")
         size = 2 * self._kind.itemsize + 4 * self._guide.network.state_size
         size *= settings.minibatch * (settings.unroll + 1)
         require_within("A minibatch", size, _MOST_BATCH_BYTES, "Lower `minibatch`.")
-
-
-def _limits(settings: MuZeroSettings | AlphaZeroSettings) -> tuple[int, int]:
-    return settings.replay_games, int(settings.replay_megabytes * 2**20)

@@ -48,7 +48,7 @@ class SearchSettings(Settings):
     acting: ClassVar[tuple[str, ...]] = (
         *Settings.acting,
         *(field.name for field in fields(Style)),
-        *("opening", "random_share", "sequence", "td_steps", "actor_device"),
+        *("opening", "random_share", "sequence", "td_steps", "actor_device", "reanalyse_device"),
     )
     in_self_play: ClassVar[Mapping[str, Any]] = {
         "envs": 128,

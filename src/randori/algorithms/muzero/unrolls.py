@@ -8,8 +8,8 @@ import numpy as np
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.symmetries import Symmetries
-from randori.experience.games import look_ahead
 from randori.experience.replay import Replay
+from randori.maths.returns import look_ahead
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ class PPOLearner(ClippedLearner[PPOSettings]):
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         batch, _ = self.prepare(rollout, self.settings.gae_lambda)
-        return take_epochs(self, batch)
+        return follow_ppo(self, batch)
 
 
-def take_epochs(learner: ClippedLearner[Any], batch: Batch) -> dict[str, float]:
+def follow_ppo(learner: ClippedLearner[Any], batch: Batch) -> dict[str, float]:
     """Have `learner`, whose settings are PPO's, step through `batch`. Returns the metrics."""
     settings: PPOSettings = learner.settings
     advantages = batch.whitened(batch.advantages.astype(float))

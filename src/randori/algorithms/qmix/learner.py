@@ -47,7 +47,7 @@ class QMIXLearner:
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
         self._kind = row_type(self._team.agents, self._team.slots, self._team.overview)
         self.retune(settings)
-        self._replay = Replay(self._kind, *_limits(settings))
+        self._replay = Replay(self._kind, *self._replay_limits)
         self._steps = self._updates = 0
         self._earned = 0.0  # Updates that are still to be made.
 
@@ -85,7 +85,7 @@ class QMIXLearner:
             "epsilon": self._epsilon(steps),
             "replay_games": replay.items,
             "replay_steps": replay.end - replay.first,
-            "replay_megabytes": replay.bytes / 2**20,
+            "replay_megabytes": replay.megabytes,
         }
         return Lesson(decisions, updates, metrics)
 
@@ -110,7 +110,7 @@ class QMIXLearner:
         saving.load_weights(self._target, state["target"], None)
         self._optimiser.restore(state["optimiser"])
         self._generator.bit_generator.state = state["generator"]
-        self._replay = Replay(self._kind, *_limits(self.settings))
+        self._replay = Replay(self._kind, *self._replay_limits)
         self._replay.restore(state["replay"])
         self._steps, self._updates, self._earned = state["counts"]
 
@@ -118,7 +118,7 @@ class QMIXLearner:
         return summarise(self._team, self._is_fused)
 
     def _store(self, items: Items) -> None:
-        self._replay = self._replay.within(*_limits(self.settings))
+        self._replay = self._replay.within(*self._replay_limits)
         if not len(items.rows):
             return
         team, zeros = self._team, np.zeros(len(items.rows))
@@ -158,6 +158,10 @@ class QMIXLearner:
         return sum(int(items.rows[str(n)]["acting"][real].sum()) for n in numbers)
 
     @property
+    def _replay_limits(self) -> tuple[int, float]:
+        return self.settings.replay_games, self.settings.replay_megabytes
+
+    @property
     def _is_fused(self) -> bool:
         return all(agent.network.fused for agent in self._team.agents)
 
@@ -166,10 +170,6 @@ class QMIXLearner:
 
     def _require_room(self, settings: QMIXSettings) -> None:
         needed = max(settings.replay_fill, settings.sequence + 1)
-        require_capacity(self._kind, settings.replay_megabytes, needed)
+        require_capacity(self._kind, settings.replay_megabytes, needed, "sequence")
         rows = 4 * settings.minibatch * (settings.sequence + 1)  # With what is made of them.
         require_room(self._kind, rows, "`minibatch` or `sequence`")
-
-
-def _limits(settings: QMIXSettings) -> tuple[int, int]:
-    return settings.replay_games, int(settings.replay_megabytes * 2**20)

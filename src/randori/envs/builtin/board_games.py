@@ -11,10 +11,10 @@ from randori.base.types import Array, State
 from randori.envs import canvas
 from randori.envs.boards import Board
 from randori.envs.positions import OVER, Rules
-from randori.envs.shape import Env, Group, Layout, Step, Symmetry
+from randori.envs.shape import Env, Group, Layout, Pausing, Step, Symmetry
 
 
-class BoardGame(Env):
+class BoardGame(Pausing, Env):
     """A seat observes two planes [2, row, column]: its own pieces, then the other's.
 
     A win pays 1 and a loss -1.
@@ -68,12 +68,6 @@ class BoardGame(Env):
             masks[copy] = np.isin(range(empty.actions()), board.legal())
             step.alive[copy] = board.mover() != OVER
         return step
-
-    def pause(self, copies: Array) -> None:
-        self._step.alive[copies] = self._step.acting[copies] = False
-
-    def stop_restarting(self) -> None:
-        self._restarts = False
 
     def position(self, copy: int) -> Board:
         return Board(*self.empty[:4], *self._boards[copy].tolist())

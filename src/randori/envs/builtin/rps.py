@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from randori.base.kernels import either_way, kernel
 from randori.base.types import Array, State
 from randori.envs.positions import OVER, Rules, generator
-from randori.envs.shape import Env, Group, Layout, Step, Symmetry
+from randori.envs.shape import Env, Group, Layout, Pausing, Step, Symmetry
 
 _HANDS = "rock", "paper", "scissors"
 
@@ -44,7 +44,7 @@ class Hands(NamedTuple):
         return None
 
 
-class RockPaperScissors(Env):
+class RockPaperScissors(Pausing, Env):
     """One round: both seats show rock (0), paper (1) or scissors (2) at once.
 
     A win pays 1 and a loss -1. The observation is always [0].
@@ -77,12 +77,6 @@ class RockPaperScissors(Env):
         self._step.clear_outcome()
         self._step.alive[:] = self._step.acting[:] = self._restarts = True
         return self._step
-
-    def pause(self, copies: Array) -> None:
-        self._step.alive[copies] = self._step.acting[copies] = False
-
-    def stop_restarting(self) -> None:
-        self._restarts = False
 
     def position(self, copy: int) -> Hands:
         return Hands()

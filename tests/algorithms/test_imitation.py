@@ -256,6 +256,12 @@ def test_a_fresh_clone_takes_its_first_statistics_even_if_they_are_to_be_held(cl
     assert counts[0] == counts[1] > 0
 
 
+def test_a_mistake_in_a_later_stages_environment_shows_before_cloning(clone):
+    stages = [{"until_steps": 10**6}, {"env_args": {"lenght": 3}}]
+    with pytest.raises(UsageError, match="lenght"):
+        clone("corridor", recorded("corridor", "random", 2, "data.csv"), {"stages": stages})
+
+
 def test_a_clone_starts_teaches_and_resets_a_league(clone, trainer):
     with clone("rps", written("moves\n0 0\n0 0\n0 1"), {"epochs": 20}, out="a") as cloning:
         cloning.fit()

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 import brought
 import pytest
 import simulator
+from contract import served
 from helpers import as_json, checkpoints, metric_lines, run, wait_for
 from served import serving
 
@@ -268,7 +270,8 @@ def test_a_learner_saves_at_sigterm_and_resumes_by_itself_even_after_kill_9():
         while client.health()["learning"]:
             one_steps(client, 50)
         assert one_steps(client, 100) > 0.9  # Past its limit, it is still served.
-        assert server.stop() == 130
+        server.process.send_signal(signal.SIGHUP)
+        assert server.process.wait(60) == 130
     assert randori.load("a").probabilities([0])[1] > 0.9
     assert "randori serve" in run("resume a").stderr
 
@@ -286,6 +289,28 @@ def test_a_served_run_keeps_its_preset_and_its_own_settings_when_it_restarts():
     opened({"gamma": 0.5}).close()
     with randori.Trainer.resume("a") as offline:
         assert offline.config == first.config | {"gamma": 0.5}
+
+
+def test_the_same_command_goes_on_in_the_stage_that_was_reached():
+    config = served.CONFIG | {"stages": [{"until_steps": 8}, {"lr": 0.5}]}
+    with served.opened("a", config) as first:
+        served.play(first, 8)
+        first.train()
+    with served.opened("a", config) as again:
+        assert again.config["lr"] == 0.5
+    with served.opened("a", config | {"lr": 0.25}) as changed:
+        assert changed.config["lr"] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("callback", "words"),
+    [(lambda c: c.set(opening=2), "`opening` needs"), (lambda c: c.set_env(a=1), "simulator")],
+)
+def test_a_callback_cannot_change_what_a_server_does_not_step(callback, words):
+    with ServedTrainer("ppo", "cartpole", served.CONFIG, callback=callback) as trainer:
+        served.play(trainer, 8)
+        with pytest.raises(randori.UsageError, match=words):
+            trainer.train()
 
 
 def test_the_walk_through_and_the_example_simulator_work():

@@ -79,6 +79,11 @@ def test_a_stages_opponent_is_found_from_another_folder(trainer, monkeypatch, le
         assert Path(resumed.config["stages"][1]["eval_opponent"]).is_absolute()
 
 
+def test_a_stage_cannot_turn_tensorboard_off(trainer):
+    with pytest.raises(UsageError, match="`tensorboard` is for the whole run"):
+        trainer(config={"stages": [{"until_steps": 64}, {"tensorboard": False}]})
+
+
 def test_stages_survive_a_resume_after_every_iteration():
     staged("unbroken", iterations=15)
     staged("split", iterations=1)

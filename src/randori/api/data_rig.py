@@ -9,6 +9,7 @@ from randori.algorithms.imitation.settings import FOR_DATA, ImitationSettings
 from randori.api import environments
 from randori.api.extracting import counts_of, extract_into, find_data
 from randori.api.rig import BaseRig, Commission
+from randori.api.stand import require_same_spaces
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings, iteration_steps
 from randori.base.types import State
@@ -74,6 +75,10 @@ class DataRig(BaseRig):
                     self.examiner.rehearse(env, self.agent, later)
                 if later.eval_steps is not None:
                     self.examiner.require_own_environments()
+                changes = Course(stage).env_changes(self.base) | later.eval_env_args
+                if changes and not environments.is_built(task.env):
+                    with environments.opened(task.env, 1, task.env_args, changes) as other:
+                        require_same_spaces(other.layout, env.layout)
         self._manner(self.settings)
 
     def move_into(self, run: Run, resumed: bool) -> None:

@@ -123,7 +123,7 @@ class Stand:
     def open_alike(self, copies: int, changes: State, held: contextlib.ExitStack) -> Env:
         """`open`, refusing other spaces than the present ones."""
         env = self.open(copies, changes, held)
-        _require_same(env.layout, self.env.layout)
+        require_same_spaces(env.layout, self.env.layout)
         return env
 
     def close(self) -> None:
@@ -192,7 +192,8 @@ def require_copies(env: Env, settings: Settings) -> None:
         raise UsageError("`envs` cannot change: this environment fixes its own number of copies.")
 
 
-def _require_same(new: Layout, old: Layout) -> None:
+def require_same_spaces(new: Layout, old: Layout) -> None:
+    """Refuse arguments that have led to a `new` layout which the same agent would not fit."""
     if not new.is_like(old):
         raise UsageError(
             "These arguments change the environment's spaces, and one agent must fit them all. "

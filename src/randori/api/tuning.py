@@ -26,7 +26,7 @@ from randori.runtime import cluster
 from randori.runtime.parcels import Parcel
 from randori.runtime.placement import Placement, Role, require_amount
 from randori.runtime.resources import bundles_for
-from randori.storage.run import copy_latest
+from randori.storage.run import copy_latest, peek_record
 
 _REPORTS = 20  # In a trial, unless told otherwise.
 
@@ -126,9 +126,11 @@ def _run_trial(
             trainer = Trainer(algorithm, env, settings | own, seed=seed, out=run, **options)
         else:
             checkpoint.to_directory(run)
-            own = _within_range(find_algorithm(algorithm).settings, own)
+            kind, record = find_algorithm(algorithm).settings, peek_record(run)
+            own = _within_range(kind, own)
+            news = own if record is None else kind.parse(record.settings).news_in(own)
             del options["opponent"], options["data"]  # The run has its own copies.
-            trainer = Trainer.resume(run, own, env=env, **options)
+            trainer = Trainer.resume(run, news, env=env, **options)
         with trainer:
             total = steps or trainer.config["budget"]
             every = every or -(-total // _REPORTS)

@@ -170,6 +170,12 @@ class Settings(Checked):
             raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
         return new
 
+    def news_in(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `changes` that change anything. To repeat the rest would undo a stage's."""
+        new = self.revised(changes, moved_code=True)
+        roots = {key: str(key).partition(".")[0] for key in changes}
+        return {k: changes[k] for k, n in roots.items() if getattr(new, n) != getattr(self, n)}
+
     def differences_in_form(self, other: Self, moved_code: bool) -> list[str]:
         """The `fixed` settings in which `other` differs.
 

@@ -14,7 +14,7 @@ from randori.reporting.history import EVALUATION, RETURN, History
 from randori.storage.run import RunRecord
 
 _OF_THE_RUN = {"algorithm", "league", "env", "env_args", "opponent", "init", "data"}
-_OF_THE_RUN |= {"workers", "device"}
+_OF_THE_RUN |= {"callback", "evaluator", "workers", "device"}
 # These change neither what is learned nor how fast.
 _BOOKKEEPING = {"budget", "checkpoint_seconds", "keep_checkpoints", "keep_records", "tensorboard"}
 _BOOKKEEPING |= {"env_processes"}

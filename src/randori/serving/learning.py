@@ -5,11 +5,12 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from randori.api.algorithms import find_algorithm
 from randori.api.players import PlayerLike
 from randori.api.rig import BaseRig, Commission
 from randori.api.trainer import Trainer
@@ -33,6 +34,12 @@ _NEWS = "iteration", "steps", "return_mean"
 log = logging.getLogger(__name__)
 
 
+def _require_servable(settings: Settings, chosen: Collection[str]) -> None:
+    for name in _OF_AN_ENVIRONMENT:
+        if name in chosen and getattr(settings, name):
+            raise UsageError(f"`{name}` needs an environment that Randori steps. Leave it out.")
+
+
 class ServedRig(BaseRig):
     """It steps no environment, and reads only the spaces of its task's."""
 
@@ -41,9 +48,7 @@ class ServedRig(BaseRig):
     def __init__(self, commission: Commission) -> None:
         super().__init__(commission)
         record, task, base, given, course, _ = commission
-        for name in given:
-            if (own := str(name).partition(".")[0]) in _OF_AN_ENVIRONMENT and getattr(base, own):
-                raise UsageError(f"`{own}` needs an environment that Randori steps. Leave it out.")
+        _require_servable(base, {str(name).partition(".")[0] for name in given})
         if any(stage.keys() & {"env_args", *_OF_AN_ENVIRONMENT} for stage in base.stages):
             raise UsageError("A stage can change only how a server learns, and not the simulator.")
         unused = [name for name in ("teacher", "reward_weights") if getattr(base, name)]
@@ -55,6 +60,10 @@ class ServedRig(BaseRig):
         self.source = Inbox(self.agent(), iteration_steps(self.settings), record.seed)
 
     def refit(self, settings: Settings, env_changes: State) -> None:
+        if self._is_new_task(env_changes):
+            raise UsageError("A server cannot change its clients' simulator. Leave set_env() out.")
+        changed = {name for name, value in settings if value != getattr(self.settings, name)}
+        _require_servable(settings, changed)
         self.learner.retune(settings)
         self.settings, self.source.least_steps = settings, iteration_steps(settings)
 
@@ -78,6 +87,8 @@ class ServedTrainer(Trainer):
             raise UsageError(f"{out} is a league. Give it as --init, with another --out.")
         if any(value and value != getattr(record, name, value) for name, value in new.items()):
             log.warning("%s has begun already, so --seed and --init are not used.", out)
+        if record is not None and record.algorithm == algorithm:
+            config = find_algorithm(algorithm).settings.parse(record.settings).news_in(config)
         return cls.resume(out, config, env=spaces, algorithm=algorithm, workers=0, **always)
 
     @classmethod

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import os
+import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +23,7 @@ from randori.serving.app import build_app
 from randori.serving.desk import Desk
 from randori.serving.guards import BoundedHttp, Gate, is_loopback
 from randori.serving.limits import GRACE_SECONDS
+from randori.training.interrupts import hang_up
 
 _TOKEN = "RANDORI_TOKEN"
 _KEEP_ALIVE_SECONDS = 75
@@ -83,7 +86,8 @@ class Server:
         )
         server = uvicorn.Server(config)
         gc.freeze()  # A search of all that has been imported would hold every reply up.
-        with _running(beside, hurry, lambda: setattr(server, "should_exit", True)):
+        fail = functools.partial(setattr, server, "should_exit", True)
+        with _hanging_up_as_sigterm(), _running(beside, hurry, fail):
             log.warning("Serving at %s. Its routes are described at %s/docs.", self.url, self.url)
             with asyncio.Runner() as runner:  # Unlike its run(), this leaves Ctrl-C to uvicorn.
                 runner.get_loop().run_until_complete(self._serve(server, desk))
@@ -101,6 +105,17 @@ class Server:
 
         sweep()
         await server.serve([self._socket])
+
+
+@contextlib.contextmanager
+def _hanging_up_as_sigterm() -> Iterator[None]:
+    """Uvicorn leaves SIGHUP alone, so a closed terminal would end the process unsaved."""
+    number = hang_up() if threading.current_thread() is threading.main_thread() else None
+    with contextlib.ExitStack() as undo:
+        if number is not None:
+            before = signal.signal(number, lambda *_: signal.raise_signal(signal.SIGTERM))
+            undo.callback(signal.signal, number, before or signal.SIG_DFL)
+        yield
 
 
 @contextlib.contextmanager

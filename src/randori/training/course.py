@@ -29,6 +29,8 @@ class Course:
         changes: State = {}
         for each in [*map(_settings_of, self._so_far(base)), self.settings]:
             changes = overlaid(changes, base.itemised(each))
+        if changes.get("tensorboard", base.tensorboard) != base.tensorboard:
+            raise UsageError("`tensorboard` is for the whole run. Set it at the top level.")
         return base.revised(changes) if changes else base
 
     def env_changes(self, base: Settings) -> State:

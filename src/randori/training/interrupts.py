@@ -10,6 +10,12 @@ from typing import Any, Self
 GRACE_SECONDS = 3.0
 
 
+def hang_up() -> int | None:
+    """The signal of a closed terminal, unless the system has none or nohup has it ignored."""
+    number = getattr(signal, "SIGHUP", None)
+    return None if number is None or signal.getsignal(number) == signal.SIG_IGN else number
+
+
 class Interrupts:
     """Catches the signals while it is entered, if that is on the main thread.
 
@@ -33,10 +39,7 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGINT, signal.SIGTERM]
-            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-                numbers.append(signal.SIGHUP)  # Unless under nohup.
-            for number in numbers:
+            for number in filter(None, [signal.SIGINT, signal.SIGTERM, hang_up()]):
                 self._previous[number] = signal.signal(number, self._handle)
         return self
 

@@ -3,6 +3,7 @@ import gc
 import itertools
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -42,6 +43,14 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path.as_posix()}/mlflow.db")
     for name in ("RANDORI_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / ".private" / name))
+
+
+@pytest.fixture
+def hang_ups():
+    """Lets new processes get SIGHUP, even if the tests are under nohup."""
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, inherited)
 
 
 @pytest.fixture

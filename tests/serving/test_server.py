@@ -241,7 +241,7 @@ def one_steps(client, count):
     return sum(actions) / count
 
 
-def test_a_learner_saves_at_sigterm_and_resumes_by_itself_even_after_kill_9():
+def test_a_learner_saves_at_sigterm_and_resumes_by_itself_even_after_kill_9(hang_ups):
     Path("line.toml").write_text(LINE)
     command = "--learn impala --spaces line.toml --out a --set envs=1 --set rollout=50"
     command += " --set checkpoint_seconds=2 --set lr=0.01 --limit queued_steps=50 --steps 2500"

@@ -90,9 +90,7 @@ def test_a_process_killed_and_killed_again_still_gives_the_unbroken_run():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_saves_every_iteration_so_far_and_exits_130(number, request):
-    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
-    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
+def test_a_signal_saves_every_iteration_so_far_and_exits_130(number, hang_ups):
     flags = [*FLAGS, "--set", "checkpoint_seconds=1e6", "--steps", "1e9"]
     with start("train", "ppo", "cartpole", "--out", "stopped", *flags) as process:
         wait_for(lambda: line_count("stopped") >= 3, process)

@@ -22,10 +22,14 @@ Opener = Callable[[], contextlib.AbstractContextManager[Env]]
 # From a worker's environment to the function that does a job in it.
 Method = Callable[[Env], Callable[[Any], Any]]
 
-# Workers are killed in bursts, for reasons that are no job's fault. A job that went straight to
-# each new worker would take the blame for them all, so it lets this many others go first. The
-# number is small so that jobs that do kill their workers are still found out soon.
-_STEP_BACK = 8
+
+def step_back(finished: int) -> int:
+    """How many jobs go before one whose worker has died, once so many have `finished`.
+
+    Workers are killed in bursts, for reasons that are no job's fault, and a job that soon came
+    round again would take the blame. While none finishes, those that do kill are found out soon.
+    """
+    return 8 + 2 * finished
 
 
 class Jobs(contextlib.ExitStack):
@@ -57,19 +61,19 @@ class Jobs(contextlib.ExitStack):
         done: dict[int, Any] = {}
         try:
             while len(done) < len(jobs):
-                self._supervise()
+                self._supervise(len(done))
                 done |= self._read()
         finally:
             if len(done) < len(jobs) and cluster.is_connected():
                 self._board.clear.remote()
         return [done[index] for index in range(len(jobs))]
 
-    def _supervise(self) -> None:
+    def _supervise(self, finished: int) -> None:
         for member in self._crew.idle:
             self._crew.ask(member, "work", self._board, member.key)
         for member, _, lost, died in self._crew.poll(also=[self._results]):
             if lost is not None:
-                self._board.forget.remote(member.key, lost, _STEP_BACK * died)
+                self._board.forget.remote(member.key, lost, step_back(finished) * died)
 
     def _read(self) -> dict[int, Any]:
         if not self._ray.wait([self._results], timeout=0)[0]:

@@ -40,6 +40,7 @@ def process_without_ray(folder):
 def _settle(folder):
     os.chdir(folder)
     gc.set_threshold(100_000)  # As the command does.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     assert "ray" not in sys.modules
     sys.modules["ray"] = None
     os.environ.pop("RANDORI_TOKEN", None)

@@ -18,7 +18,7 @@ def rows(kind, marked=None, mark="*"):
     """Each setting's line in a table, by its name."""
     return {
         name: f"| `{name}`{mark * (name in (marked or kind.fixed))} | {shown(default)} | "
-        f"{kind.model_fields[name].description} |"
+        f"{kind.describe(name)} |"
         for name, default in kind.parse({}).plain().items()
     }
 

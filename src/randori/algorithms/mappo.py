@@ -18,6 +18,7 @@ from pydantic import Field
 
 from randori.algorithms.ppo.learner import follow_ppo
 from randori.algorithms.ppo.settings import PPOSettings
+from randori.base.conditions import Condition, condition
 from randori.base.kinds import Widths
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout
@@ -41,6 +42,9 @@ class MAPPOSettings(PPOSettings, TeamSettings):
     """What a central critic adds to PPO's settings."""
 
     fixed: ClassVar[tuple[str, ...]] = (*PPOSettings.fixed, "global_state", "critic_hidden")
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        condition("activation", "", lambda *_: True),  # The critic has it, even with a `network`.
+    )
 
     critic_hidden: Widths = Field((64, 64), description="Widths of the central critic's layers.")
 

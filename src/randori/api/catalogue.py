@@ -58,7 +58,7 @@ def settings(algorithm: str) -> Sections:
     """An algorithm's settings and their defaults, or those that a `league` adds."""
     kind = LeagueSettings if algorithm == "league" else find_algorithm(algorithm).settings
     entries = [
-        {"name": name, "default": default, "description": kind.model_fields[name].description or ""}
+        {"name": name, "default": default, "description": kind.describe(name)}
         for name, default in kind.parse({}).plain().items()
         if algorithm != "league" or name in OWN
     ]

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from randori.base import user_code
+from randori.base.conditions import Condition, condition
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.kinds import (
     OR_NONE,
@@ -65,6 +66,27 @@ class Settings(Checked):
     acting: ClassVar[tuple[str, ...]] = ("envs", "rollout", "reward_weights")
     # Defaults for a game in which the agent plays itself, unless the game has a preset.
     in_self_play: ClassVar[Mapping[str, Any]] = {}
+    # When a setting has an effect. Those that a class names replace its parents' for that setting.
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        condition("queue", "--workers", lambda _, run: run.workers),
+        condition("straggler_seconds", "two or more --workers", lambda _, run: run.workers > 1),
+        condition(
+            "env_processes",
+            "an environment that Randori trains in",
+            lambda _, run: not (run.served or run.from_data),
+        ),
+        condition("window", "episodes to be played, without --data", lambda _, r: not r.from_data),
+        condition(
+            "track_metrics track_checkpoints track_seconds", "--track", lambda _, run: run.tracked
+        ),
+        condition("keep_records", "--metrics", lambda _, run: run.has_metrics),
+        condition("eval_opponent", "a game to evaluate in", lambda _, run: run.has_eval_opponent),
+        condition(
+            "eval_episodes eval_greedy eval_max_steps eval_env_args",
+            "`eval_steps`, or a game with an `eval_opponent`",
+            lambda s, run: run.has_eval_opponent or (s.eval_steps and not run.served),
+        ),
+    )
 
     envs: Whole = Field(16, ge=1, le=65_536, description="Copies of the environment.")
     rollout: Whole = Field(128, ge=1, le=1_000_000, description="Steps of each copy in a fragment.")
@@ -139,6 +161,21 @@ class Settings(Checked):
     def may_lag(self) -> bool:
         """Whether workers may deliver fragments that were played with older weights."""
         return self.queue is not None or self.straggler_seconds is not None
+
+    @classmethod
+    def conditions_on(cls, name: str) -> list[Condition]:
+        """All that must hold for the setting `name` to have an effect."""
+        for parent in cls.__mro__:
+            if found := [each for each in vars(parent).get("conditions", ()) if name in each.names]:
+                return found
+        return []
+
+    @classmethod
+    def describe(cls, name: str) -> str:
+        """What the setting `name` means, and what it needs in order to have an effect."""
+        meaning = cls.model_fields[name].description or ""
+        needs = " and ".join(each.needs for each in cls.conditions_on(name) if each.needs)
+        return f"{meaning} Needs {needs}." if needs else meaning
 
     @classmethod
     def _with_default(cls, name: str, default: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import ClassVar, TypeVar
 import numpy as np
 from pydantic import Field
 
+from randori.base.conditions import Condition, condition
 from randori.base.kinds import Schedule, TextOrNone, Whole
 from randori.base.types import Array, State
 from randori.experience.rollout import Rollout
@@ -30,6 +31,11 @@ class ClippedSettings(PolicySettings):
     """The pulls."""
 
     acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        condition("teacher_weight", "a `teacher`", lambda s, _: s.teacher),
+        condition("magnet_lag", "a `magnet_weight` above 0", lambda s, _: any(s.magnet_weight)),
+        condition("imitation_weight", "`serve --learn`", lambda _, run: run.served),
+    )
 
     teacher: TextOrNone = Field(None, description="A player whose probabilities to stay near.")
     teacher_weight: Schedule = Field(

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from randori.base.conditions import IMAGES, SCHEDULE, Condition, condition
 from randori.base.kinds import (
     ANY_CASE,
     NONE_AS_WORD,
@@ -39,6 +40,16 @@ class AgentSettings(Settings):
         *("policies", "seats", "teams"),
     )
     acting: ClassVar[tuple[str, ...]] = (*Settings.acting, "opening", "fused")
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        SCHEDULE,
+        IMAGES,
+        condition(
+            "hidden activation shared_network",
+            "the built-in network, without `network`",
+            lambda s, _: not s.network,
+        ),
+        condition("memory_size", "`memory` = lstm or gru", lambda s, _: s.memory != "none"),
+    )
 
     lr: PositiveSchedule = Field((1e-3, 1e-4), description="Adam's learning rate; a schedule.")
     gamma: Share = Field(0.99, description="Discount for each decision.")
@@ -106,6 +117,17 @@ class PolicySettings(AgentSettings):
     fixed: ClassVar[tuple[str, ...]] = (*AgentSettings.fixed, "initial_std", "normalise_returns")
     # With less exploration, self-play settles on one line and knows nothing of the others.
     in_self_play: ClassVar[Mapping[str, Any]] = {"entropy_bonus": (0.2, 0.05)}
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        condition(
+            "sequence",
+            "`memory`, or a `network` that has one",
+            lambda s, _: s.memory != "none" or s.network,
+        ),
+        condition("initial_std", "continuous actions", lambda _, run: run.has_continuous_actions),
+        condition(
+            "hold_statistics", "`normalise_observations`", lambda s, _: s.normalise_observations
+        ),
+    )
 
     entropy_bonus: Schedule = Field((0.01, 0.001), description="Weight of the entropy; a schedule.")
     value_weight: Number = Field(1.0, ge=0, description="Weight of the value loss.")

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
+from randori.base.conditions import Condition, condition
 from randori.base.errors import UsageError
 from randori.base.kinds import (
     CountOrNone,
@@ -31,6 +32,15 @@ class ImitationSettings(Dealing, Extraction, PolicySettings):
     fixed: ClassVar[tuple[str, ...]] = (*PolicySettings.fixed, *Extraction.model_fields)
     acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
     in_self_play: ClassVar[Mapping[str, Any]] = {}
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        Condition(FOR_DATA, "--data, in place of a `teacher`", lambda s, _: not s.teacher),
+        condition("default_rating", "`rating_weights`", lambda s, _: s.rating_weights),
+        condition(
+            "gamma td_steps max_reward normalise_returns",
+            "a `value_weight` above 0",
+            lambda s, _: s.value_weight,
+        ),
+    )
 
     rollout: Whole = PolicySettings._with_default("rollout", 512)
     budget: Whole = PolicySettings._with_default("budget", 10**15)

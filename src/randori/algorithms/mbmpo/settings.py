@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from randori.base.conditions import Condition, condition
 from randori.base.kinds import (
     ANY_CASE,
     Code,
@@ -30,6 +31,15 @@ class MBMPOSettings(PolicySettings):
     acting: ClassVar[tuple[str, ...]] = (
         *PolicySettings.acting,
         *("reward_function", "ending_function", "reward_tolerance"),
+    )
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        condition("memory_size sequence", "an algorithm with memory", lambda *_: False),
+        condition("reward_tolerance", "a `reward_function`", lambda s, _: s.reward_function),
+        condition(
+            "inner_lr first_order inner_kl_target",
+            "`inner_steps` above 0",
+            lambda s, _: s.inner_steps,
+        ),
     )
 
     envs: Whole = _default("envs", 1)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from randori.base.conditions import IMAGES, SCHEDULE, Condition, condition
 from randori.base.kinds import (
     ANY_CASE,
     OR_NONE,
@@ -61,6 +62,56 @@ class SearchSettings(Settings):
         "updates_per_step": 0.02,
         "lr": (6e-3, 5e-4),
     }
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        SCHEDULE,
+        IMAGES,
+        condition(
+            "considered q_weight",
+            "`search` or `play_search` = gumbel",
+            lambda s, _: "gumbel" in (s.search, s.play_search),
+        ),
+        condition(
+            "prior_weight",
+            "`search` or `play_search` = puct",
+            lambda s, _: "puct" in (s.search, s.play_search),
+        ),
+        condition("noise_share noise_alpha", "`search` = puct", lambda s, _: s.search == "puct"),
+        condition("noise_alpha", "a `noise_share` above 0", lambda s, _: s.noise_share),
+        condition(
+            "play_search", "`play_simulations` above 0", lambda s, _: s.play_simulations != 0
+        ),
+        condition(
+            "priority_correction", "a `priority_power` above 0", lambda s, _: s.priority_power
+        ),
+        condition(
+            "symmetries",
+            "images as they are, without `image_size` or `greyscale`",
+            lambda s, _: not (s.image_size or s.greyscale),
+        ),
+        condition(
+            "target_updates reanalyse_on reanalyse_device",
+            "`reanalyse_values`, or in `muzero` a `reanalyse_share`",
+            lambda s, _: s.reanalyse_values or s.reanalyse_share,
+        ),
+        condition(
+            "architecture hidden dynamics_hidden latent activation channels blocks",
+            "the built-in network, without `network`",
+            lambda s, _: not s.network,
+        ),
+        condition(
+            "hidden dynamics_hidden latent activation",
+            "`architecture` = mlp",
+            lambda s, _: s.architecture == "mlp",
+        ),
+        condition(
+            "dynamics_hidden",
+            "`muzero`, or a `latent` above 0",
+            lambda s, _: s.dynamics or s.latent,
+        ),
+        condition(
+            "channels blocks", "`architecture` = resnet", lambda s, _: s.architecture == "resnet"
+        ),
+    )
 
     envs: Whole = Settings._with_default("envs", 32)
     rollout: Whole = Settings._with_default("rollout", 16)

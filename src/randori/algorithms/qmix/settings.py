@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from randori.base.conditions import Condition, condition
 from randori.base.kinds import (
     ANY_CASE,
     NONE_AS_WORD,
@@ -30,6 +31,11 @@ class QMIXSettings(TeamSettings):
         *("global_state", "mixer", "mixer_size", "hyper_hidden"),
     )
     acting: ClassVar[tuple[str, ...]] = (*TeamSettings.acting, "sequence")
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        condition(
+            "mixer_size hyper_hidden global_state", "`mixer` = qmix", lambda s, _: s.mixer == "qmix"
+        ),
+    )
 
     envs: Whole = _default("envs", 32)
     rollout: Whole = _default("rollout", 32)

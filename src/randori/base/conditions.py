@@ -1,0 +1,41 @@
+"""The conditions under which a setting has an effect."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Setup(NamedTuple):
+    """What decides that, besides the other settings."""
+
+    workers: int
+    tracked: bool
+    served: bool  # Whether a server's clients play, and no environment is stepped.
+    from_data: bool
+    has_metrics: bool  # Whether the user gave a metrics function.
+    has_images: bool
+    has_continuous_actions: bool
+    has_eval_opponent: bool  # Whether there is a game in which to play one.
+    resets: bool = False  # Whether this is a league's lineage that may be reset.
+
+
+class Condition(NamedTuple):
+    """The settings `names` have an effect only where `holds(settings, setup)`."""
+
+    names: tuple[str, ...]
+    needs: str  # What makes it hold, in words that follow "It needs". Blank if it always does.
+    holds: Callable[[Any, Setup], object]
+
+
+def condition(names: str, needs: str, holds: Callable[[Any, Setup], object]) -> Condition:
+    """A `Condition` on the settings in `names`, which are separated by spaces."""
+    return Condition(tuple(names.split()), needs, holds)
+
+
+def _has_schedule(settings: Any, _: Setup) -> bool:
+    schedules = (value for _, value in settings if isinstance(value, tuple) and len(value) > 1)
+    # A league also freezes its lineages by `schedule_steps`.
+    return hasattr(settings, "lineages") or any(isinstance(each[0], float) for each in schedules)
+
+
+SCHEDULE = condition("schedule_steps", "a schedule that is a list, such as `lr`", _has_schedule)
+IMAGES = condition("image_size greyscale", "images to observe", lambda _, run: run.has_images)

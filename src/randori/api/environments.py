@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from randori.api import registries
 from randori.base import user_code
+from randori.base.arguments import resolve
 from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.envs.builtin import BUILT_IN
 from randori.envs.calls import layout_of
@@ -47,7 +48,7 @@ def opened(
     """
     with contextlib.ExitStack() as made:
         with registries.explaining_missing_modules():
-            changes = changes or {}
+            arguments, changes = resolve(arguments), resolve(changes or {})
 
             def make(names: Iterable[str]) -> Env:
                 made.close()
@@ -110,7 +111,7 @@ def adjustable(env: Env) -> frozenset[str]:
 def adjust(env: Env, changes: Mapping[str, Any]) -> None:
     """Apply those of `changes` that are `adjustable`."""
     if isinstance(env, Adjustable) and (names := env.adjustable & changes.keys()):
-        env.adjust({name: changes[name] for name in names})
+        env.adjust(resolve({name: changes[name] for name in names}))
 
 
 def is_built(env: EnvLike) -> bool:

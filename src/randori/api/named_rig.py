@@ -10,6 +10,7 @@ from randori.api import environments, registries
 from randori.api.rig import BaseRig, Commission
 from randori.api.sides import teams_for
 from randori.api.stand import Blueprint, Fitting, Stand, require_copies
+from randori.base.arguments import resolve
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.threads import cores
@@ -45,7 +46,7 @@ class NamedRig(BaseRig):
         blueprint = Blueprint(
             algorithm=record.algorithm,
             env=task.env,
-            env_args=task.env_args,
+            env_args=resolve(task.env_args),  # Other machines may lack the variables.
             measure=task.measure,
             opponent=task.opponent,
             teachers=task.teachers,

@@ -1,8 +1,5 @@
 """What `run.json` keeps of a trainer's arguments, so that a later process can resume."""
 
-import ast
-import contextlib
-import json
 import logging
 import platform
 from collections.abc import Mapping
@@ -15,7 +12,7 @@ import numpy as np
 import torch
 
 from randori.api.naming import lasting_name, short_name
-from randori.base import user_code
+from randori.base import arguments, secrets, user_code
 from randori.base.errors import UsageError
 from randori.base.plain import plain
 from randori.base.settings import Settings
@@ -27,8 +24,6 @@ from randori.runtime.placement import Placement
 from randori.storage.run import RunRecord
 from randori.training.course import Course
 
-_LITERAL = "$literal"  # Holds the Python literal of a value that JSON lacks, or else None.
-
 log = logging.getLogger(__name__)
 
 
@@ -37,15 +32,17 @@ def recall_function(recorded: str | None, given: Any) -> Any:
     return recorded if given is None else None if given == "none" else given
 
 
-def store_arguments(arguments: Mapping[str, Any]) -> State:
-    """`arguments` as JSON, with a mark for each that cannot be kept."""
-    return {name: _stored(value) for name, value in arguments.items()}
-
-
 def warn_of_lost_arguments(record: RunRecord) -> None:
     """Say at the start what a resume will have to be given again."""
-    for name in _lost(record.env_args):
-        log.warning("The run cannot keep the argument `%s`. Give it again to resume.", name)
+    for name in arguments.missing(record.env_args):
+        if secrets.is_masked(record.env_args[name]):
+            log.warning(
+                "`%s` holds a secret, so the run does not store it. Give it again to resume, or "
+                "give %s=env:VARIABLE to have it read from that environment variable.",
+                *(name, name),
+            )
+        else:
+            log.warning("The run cannot keep the argument `%s`. Give it again to resume.", name)
     for name, value in record.settings.items():
         if user_code.is_held(value) and name not in Extraction.model_fields:
             log.warning(
@@ -65,13 +62,7 @@ def recall_environment(
             "as Trainer.resume(run, env=...) or --env path/to/file.py:name."
         )
     stored = {} if _is_another(record.env, lasting_name(env)) else record.env_args
-    if lost := [name for name in _lost(stored) if name not in given]:
-        raise UsageError(
-            f"The run could not keep the environment argument `{lost[0]}`. Give it again, with "
-            "env_args= or --env-arg."
-        )
-    recalled = {name: _recalled(value) for name, value in stored.items() if name not in given}
-    return record.env if env is None else env, {**recalled, **given}
+    return record.env if env is None else env, arguments.recall(stored, given)
 
 
 def recall_algorithm(record: RunRecord, given: str | None) -> str:
@@ -109,6 +100,7 @@ def recall_course(
     settings: Settings,
     given: Mapping[str, Any],
     record: RunRecord,
+    env_args: Mapping[str, Any],
     given_args: Mapping[str, Any],
 ) -> Course:
     """The course in a checkpoint's `saved` state, under whatever a resume has changed since."""
@@ -126,18 +118,20 @@ def recall_course(
         if value != in_force.get(name)
         and (value != before.get(name) or any(f"{key}.".startswith(f"{name}.") for key in asked))
     }
+    args_then = secrets.masked(then["env_args"])
     own_args = {
-        name: record.env_args[name]
-        for name in course.env_changes(settings).keys() & record.env_args.keys()
-        if name in given_args or record.env_args[name] != then["env_args"].get(name)
+        name: env_args[name]
+        for name in course.env_changes(settings).keys() & env_args.keys()
+        if name in given_args or record.env_args[name] != args_then.get(name)
     }
-    return course.changed(own, plain({k: _recalled(v) for k, v in own_args.items()}, "`env_args`"))
+    return course.changed(own, plain(own_args, "`env_args`"))
 
 
 def note_changes(record: RunRecord, before: RunRecord, steps: int) -> None:
     """Log in `record` how it differs from `before`."""
     old, new = (
-        r.model_dump(include={"env", "env_args", "opponent"}) | r.settings for r in (before, record)
+        r.model_dump(include={"env", "env_args", "opponent"}) | r.settings
+        for r in (before.masked(), record.masked())
     )
     record.changes += [
         {"steps": steps, "setting": name, "old": value, "new": new[name]}
@@ -155,7 +149,8 @@ def is_new_task(record: RunRecord, before: RunRecord) -> bool:
         )
         for r in (before, record)
     )
-    return _is_another(before.env, record.env) or before.env_args != record.env_args or old != new
+    same_args = arguments.same_task(before.env_args, record.env_args, unknown=True)
+    return _is_another(before.env, record.env) or not same_args or old != new
 
 
 def versions() -> dict[str, str]:
@@ -166,23 +161,3 @@ def versions() -> dict[str, str]:
 
 def _is_another(old: str | None, new: str | None) -> bool:
     return old is not None and new is not None and short_name(old) != short_name(new)
-
-
-def _stored(value: Any) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
-    with contextlib.suppress(TypeError, ValueError):
-        if json.loads(json.dumps(value, allow_nan=False)) == value:
-            return value
-    with contextlib.suppress(TypeError, ValueError, SyntaxError):
-        if ast.literal_eval(repr(value)) == value:
-            return {_LITERAL: repr(value)}
-    return {_LITERAL: None}
-
-
-def _recalled(value: Any) -> Any:
-    is_literal = isinstance(value, dict) and _LITERAL in value
-    return ast.literal_eval(value[_LITERAL]) if is_literal else value
-
-
-def _lost(stored: State) -> list[str]:
-    return [name for name, value in stored.items() if value == {_LITERAL: None}]

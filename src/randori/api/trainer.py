@@ -22,6 +22,7 @@ from randori.api.league_rig import LeagueRig
 from randori.api.named_rig import NamedRig
 from randori.api.players import PlayerLike, load
 from randori.api.rig import BaseRig, Commission, Task
+from randori.base import arguments
 from randori.base.errors import RandoriError, UsageError, whole_number
 from randori.base.paths import user_path
 from randori.experience.watching import Measure
@@ -103,7 +104,7 @@ class Trainer:
             algorithm=naming.lasting_name(algorithm) or algorithm,
             league=bool(league),
             env=naming.lasting_name(env),
-            env_args=run_record.store_arguments(env_args or {}),
+            env_args=arguments.store(env_args or {}),
             metrics=naming.lasting_name(metrics),
             callback=naming.needed_name(callback),
             evaluator=naming.needed_name(evaluator),
@@ -187,11 +188,11 @@ class Trainer:
             algorithm = run_record.recall_algorithm(before, algorithm)
             kind = settings_kind(algorithm, before.league)
             settings = kind.parse(before.settings).revised(given, moved_code=True)
-            env, arguments = run_record.recall_environment(before, env, env_args or {})
+            env, all_args = run_record.recall_environment(before, env, env_args or {})
             record = before.model_copy(deep=True)
             record.algorithm = algorithm
             record.env = naming.lasting_name(env)
-            record.env_args = run_record.store_arguments(arguments)
+            record.env_args = arguments.store(all_args)
             tracked = trackers.choose(track, record)
             record.trust_code |= bool(trust_code)
             kept = opponent is None or before.league
@@ -208,12 +209,14 @@ class Trainer:
             record.evaluator = naming.needed_name(evaluator)
             require_one_source(record, settings, given)
             called = naming.find_function("callback", callback)
-            course = run_record.recall_course(saved, settings, given, record, env_args or {})
+            course = run_record.recall_course(
+                saved, settings, given, record, all_args, env_args or {}
+            )
             named = [settings.plain(), course.settings]
             taught_by = opponents.teachers(named, given, record, folder)
             measure = naming.find_function("metrics", metrics)
             judge = naming.find_function("evaluator", evaluator)
-            task = Task(env, arguments, measure, judge, rival, taught_by)
+            task = Task(env, all_args, measure, judge, rival, taught_by)
             commission = Commission(record, task, settings, given, course, placement)
             rig = cls._rig(commission, opponent, folder)
             held.callback(rig.close)
@@ -229,6 +232,8 @@ class Trainer:
             if checkpoint is None:
                 log.warning("The run has no checkpoint, so it begins again from its seed.")
             self._held = held.pop_all()
+        if arguments.missing(record.env_args) != arguments.missing(before.env_args):
+            run_record.warn_of_lost_arguments(record)
         return self
 
     @property

@@ -12,11 +12,14 @@ from typing import Any
 import typer
 
 from randori.base.errors import RandoriError, UsageError
+from randori.base.secrets import scrubbed
 from randori.base.text import printable
+from randori.training.interrupts import stop_signals
 
 
 def say(text: str) -> None:
-    """Tell the user something, on standard error."""
+    """Tell the user something, on standard error, with no secret and no terminal escape."""
+    text = "\n".join(map(printable, scrubbed(text).split("\n")))
     with contextlib.suppress(OSError):  # A closed pipe or a full disk must not end a run.
         print(text, file=sys.stderr, flush=True)
 
@@ -27,7 +30,7 @@ def working(diverted: bool = True) -> Iterator[None]:
     log, handler = logging.getLogger("randori"), _Notices()
     log.addHandler(handler)
     log.propagate = False
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = {n: signal.signal(n, signal.default_int_handler) for n in stop_signals()}
     try:
         with _output_diverted() if diverted else contextlib.nullcontext():
             yield
@@ -41,7 +44,8 @@ def working(diverted: bool = True) -> Iterator[None]:
         say(traceback.format_exc().rstrip())
         raise typer.Exit(1) from None
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
         log.removeHandler(handler)
         log.propagate = True
 

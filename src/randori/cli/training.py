@@ -2,6 +2,7 @@
 
 from randori.api.trainer import Trainer
 from randori.base.paths import quoted
+from randori.base.text import printable
 from randori.base.types import State
 from randori.cli.output import say
 from randori.cli.progress import progress
@@ -18,7 +19,8 @@ _ENDINGS = {
 def fit(trainer: Trainer, asked: Limits) -> State:
     """Train with a progress display, and say where the run stands if that is cut short."""
     name, first, iteration = map(trainer.result.__getitem__, ("run", "steps", "iteration"))
-    say(f"Resuming {name} from step {first:,}." if first else f"Training in {name}.")
+    shown = printable(name)
+    say(f"Resuming {shown} from step {first:,}." if first else f"Training in {shown}.")
     try:
         with trainer, progress(lambda result: Limits(**trainer.limits).share_done(result)) as show:
             result = trainer.fit(**asked.given(), progress=show)
@@ -43,7 +45,9 @@ def fit(trainer: Trainer, asked: Limits) -> State:
 
 def closing_line(result: State) -> str:
     """The outcome in a sentence."""
-    line = f"Saved {result['run']}: {result['steps']:,} steps in {result['seconds']:,.1f} s"
+    line = (
+        f"Saved {printable(result['run'])}: {result['steps']:,} steps in {result['seconds']:,.1f} s"
+    )
     if "standings" in result:
         return f"{line}, and {result['members']:,} members.\n\n{league_table(result)}"
     if "epoch" in result:

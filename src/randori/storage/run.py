@@ -11,6 +11,7 @@ from typing import Any, Self
 import filelock
 from pydantic import BaseModel, Field
 
+from randori.base import arguments
 from randori.base.errors import UsageError
 from randori.storage import files
 from randori.storage.checkpoints import Shelf, copy_part
@@ -72,6 +73,10 @@ class RunRecord(BaseModel):
     limits: dict[str, int | float] = {}  # Where training was last told to stop.
     versions: dict[str, str]
 
+    def masked(self) -> Self:
+        """A copy with no secrets, which is all that may be written, shown or sent."""
+        return self.model_validate(arguments.masked_within(self.model_dump()))
+
 
 def is_run(folder: Path) -> bool:
     """Whether `folder` holds a run."""
@@ -79,7 +84,17 @@ def is_run(folder: Path) -> bool:
 
 
 def peek_record(folder: Path) -> RunRecord | None:
-    """A run's record, or None if it is missing or damaged. This needs no lock."""
+    """A run's record with no secrets, or None if it is missing or damaged. This needs no lock."""
+    record = _parse_record(folder)
+    return None if record is None else record.masked()
+
+
+def _write_record(folder: Path, record: RunRecord) -> None:
+    text = json.dumps(record.masked().model_dump(), indent=2) + "\n"
+    files.replace_whole(folder / RECORD, text.encode())
+
+
+def _parse_record(folder: Path) -> RunRecord | None:
     try:
         return files.parse_versioned(RunRecord, (folder / RECORD).read_bytes(), folder / RECORD)
     except OSError:
@@ -102,7 +117,8 @@ def copy_latest(folder: Path, copy: Path) -> None:
 def copy_agent(checkpoint: Path, copy: Path) -> None:
     """Make the folder `copy` a run that holds only this checkpoint's agent."""
     copy_part(checkpoint, "agent", copy / _CHECKPOINTS / checkpoint.name)
-    shutil.copyfile(checkpoint.parents[1] / RECORD, copy / RECORD)
+    if (record := peek_record(checkpoint.parents[1])) is not None:
+        _write_record(copy, record)
 
 
 class Run:
@@ -163,7 +179,7 @@ class Run:
 
     def read_record(self, spare: dict[str, Any] | None) -> RunRecord:
         """The content of `run.json`, or a checkpoint's `spare` copy if that is damaged."""
-        if (record := peek_record(self.folder)) is not None:
+        if (record := _parse_record(self.folder)) is not None:
             return record
         problem = f"{self.folder / RECORD} is damaged"
         if spare is None:
@@ -173,8 +189,7 @@ class Run:
 
     def write_record(self, record: RunRecord) -> None:
         """Replace `run.json`."""
-        text = json.dumps(record.model_dump(), indent=2) + "\n"
-        files.replace_whole(self.folder / RECORD, text.encode())
+        _write_record(self.folder, record)
 
     def discard_if_unused(self) -> None:
         """After `close`, remove a run that was created just now and never saved."""

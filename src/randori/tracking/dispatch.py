@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from randori.base import arguments
 from randori.base.plain import leaves
 from randori.base.settings import Settings
 from randori.base.types import State
@@ -36,7 +37,9 @@ class Dispatch:
         settings: Callable[[], Settings],
     ) -> None:
         self.outcome, self._settings = FINISHED, settings
+        record = record.masked()
         config = record.settings | record.model_dump(include=_OF_THE_RUN)
+        config["env_args"] = arguments.shown(record.env_args)
         self._relays = [
             Relay(name, each, TrackedRun(record.id, run.name, run.folder, copy.deepcopy(config)))
             for name, each in trackers.items()

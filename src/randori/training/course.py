@@ -1,9 +1,11 @@
 """What has been changed in the course of a run, by its stages and by its callback."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from randori.base import arguments
 from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings, overlaid
 from randori.base.types import State
@@ -62,8 +64,8 @@ class Course:
         )
 
     def state(self) -> State:
-        """The course as plain data; `Course(**state)` brings it back."""
-        return asdict(self)
+        """The course as plain data; `Course(**state)` brings it back, but for any secrets."""
+        return arguments.masked_within(asdict(self)) | {"notes": copy.deepcopy(self.notes)}
 
     def _so_far(self, base: Settings) -> tuple[State, ...]:
         return base.stages[: self.stage + 1]

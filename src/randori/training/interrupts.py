@@ -16,6 +16,11 @@ def hang_up() -> int | None:
     return None if number is None or signal.getsignal(number) == signal.SIG_IGN else number
 
 
+def stop_signals() -> list[int]:
+    """The signals that ask a command to stop."""
+    return [number for number in (signal.SIGINT, signal.SIGTERM, hang_up()) if number is not None]
+
+
 class Interrupts:
     """Catches the signals while it is entered, if that is on the main thread.
 
@@ -39,7 +44,7 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in filter(None, [signal.SIGINT, signal.SIGTERM, hang_up()]):
+            for number in stop_signals():
                 self._previous[number] = signal.signal(number, self._handle)
         return self
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from randori.base import arguments, secrets
 from randori.base.errors import RandoriError, UsageError
 from randori.base.types import State
 from randori.experience.tally import Report
@@ -56,14 +57,14 @@ class Loop:
         if checkpoint is not None:
             state = checkpoint.parts["trainer"]
             rig.learner.restore(checkpoint.parts["agent"], state["learner"])
-            if state["env_changes"] != rig.env_changes:
+            if not arguments.same_task(state["env_changes"], rig.env_changes):
                 self._course = replace(course, tasks=course.tasks + 1)
             same_task = state["task"] == self._task
             if not rig.source.restore(state["source"], same_task):
                 log.warning("The episodes in progress cannot be restored, so fresh episodes begin.")
             self._ledger = Ledger(**state["ledger"])
             if same_task:
-                result = state["result"]
+                result = arguments.masked_within(state["result"])
             else:
                 self._leave_task()
             self._saved = checkpoint.folder
@@ -78,8 +79,9 @@ class Loop:
             Board(run.folder / BOARD, self._ledger.steps) if rig.base.tensorboard else None
         )
         if self._board is not None:
-            about = record.model_dump(include={"algorithm", "env", "env_args", "seed", "device"})
-            self._board.add_table("settings", about | record.settings, self._ledger.steps)
+            about = record.model_dump(include={"algorithm", "env", "seed", "device"})
+            about |= {"env_args": arguments.shown(record.env_args)} | record.masked().settings
+            self._board.add_table("settings", about, self._ledger.steps)
             self._board.add_text("model", rig.learner.summary(), self._ledger.steps)
         self.trackers = Dispatch(trackers, run, record, lambda: rig.settings)
         if self._saved is not None:  # They may be new, or have missed it.
@@ -121,9 +123,9 @@ class Loop:
         if self._saved is None:
             self._journal.sync()  # A checkpoint must never be ahead of the metrics.
             state = {
-                "record": self.record.model_dump(),
+                "record": self.record.masked().model_dump(),
                 "course": self._course.state(),
-                "env_changes": self.rig.env_changes,
+                "env_changes": secrets.masked(self.rig.env_changes),
                 "task": self._task,
                 "ledger": self._ledger.state(),
                 "result": self.result,
@@ -228,7 +230,7 @@ class Loop:
         if new_args:
             self._leave_task()
         self._course = replace(course, tasks=course.tasks + bool(new_args))
-        result.update(changes=changes, finished=finished(rig.learner))
+        result.update(changes=arguments.masked_within(changes), finished=finished(rig.learner))
 
     def _leave_task(self) -> None:
         self._ledger.forget_episodes()

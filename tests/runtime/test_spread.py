@@ -16,7 +16,7 @@ import pytest
 
 import randori
 from randori.api import environments
-from randori.api.registries import is_installed
+from randori.api.registries import has_no_side_effects
 from randori.base import user_code
 from randori.maths.streams import spawn
 from randori.runtime import spread
@@ -205,8 +205,8 @@ def test_unasked_no_code_of_the_users_moves_and_the_run_says_how(
 
 
 def test_an_argument_that_is_not_data_makes_an_environment_the_users():
-    assert is_installed("CartPole-v1", {"gains": [1.0, np.inf]}, [])
-    assert not is_installed("CartPole-v1", {"gains": [1.0, print]}, [])
+    assert has_no_side_effects("CartPole-v1", {"gains": [1.0, np.inf]}, [])
+    assert not has_no_side_effects("CartPole-v1", {"gains": [1.0, print]}, [])
 
 
 def test_a_file_that_is_edited_in_mid_run_stays_the_same_in_every_process(trainer, walk):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from randori import UsageError
 from randori.storage import files, trees
-from randori.storage.checkpoints import Shelf, is_checkpoint
+from randori.storage.checkpoints import Rank, Shelf, is_checkpoint
 from randori.storage.journal import Journal
 
 ARRAYS = st.sampled_from(
@@ -35,7 +35,7 @@ def test_a_tree_comes_back_exactly(tree):
 def shelf_with(scores):
     shelf = Shelf(Path("shelf"))
     for iteration, score in enumerate(scores, 1):
-        shelf.write(iteration, {"agent": {"n": np.full(20, iteration)}}, score)
+        shelf.write(iteration, {"agent": {"n": np.full(20, iteration)}}, Rank(score=score))
     return shelf
 
 
@@ -89,7 +89,7 @@ def test_the_journal_drops_torn_and_later_lines(tail, kept):
 def test_a_reader_that_windows_would_not_disturb_only_delays_a_rename(monkeypatch):
     shelf, replace, refusals = Shelf(Path("shelf")), Path.replace, [1]
     for iteration in range(4):
-        shelf.write(iteration, {"part": {"n": iteration}}, None)
+        shelf.write(iteration, {"part": {"n": iteration}})
 
     def refusing(old, new):
         if refusals and refusals.pop():

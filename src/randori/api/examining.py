@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from randori.api import environments
@@ -10,6 +11,7 @@ from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, evaluate_one
 from randori.api.opponents import invite
 from randori.api.players import Candidate, find_player
+from randori.base import arguments
 from randori.base.errors import UsageError, blaming, brief, unknown
 from randori.base.plain import plain
 from randori.base.settings import Settings
@@ -24,22 +26,22 @@ from randori.players.table import Table
 
 Evaluator: TypeAlias = Callable[[Agent, Callable[..., Evaluation]], Mapping[str, Any] | Evaluation]
 
-_OTHERS = "metrics", "video", "simulations"  # Arguments of play() that have no setting.
+_OTHERS = "metrics", "video", "simulations", "overwrite", "opening"  # Of play(), with no setting.
 _EPISODES, _GAMES = 10, 100
+_SEED = derive(0, Purpose.EVALUATION, 1) & MOST_SEED
 _TRAINING_SHARE = 10  # Episodes of training for each one that shows strength unasked.
 
 
 @dataclass(frozen=True)
 class Examiner:
-    """Plays the same episodes at every evaluation, so that a change is the agent's and not luck's.
+    """Plays the same episodes in every evaluation of every run, so that results compare.
 
-    They share no seed with training, or with `evaluate` at the run's seed.
+    They share no seed with training, or with `evaluate` at its default seed.
     """
 
     env: EnvLike
     env_args: Mapping[str, Any]
     evaluator: Evaluator | None
-    seed: int
     layout: Layout
     trust_code: bool
     _opponents: dict[str, Candidate] = field(default_factory=dict)  # Each is loaded once.
@@ -101,21 +103,36 @@ class Examiner:
 
     def examine(self, agent: Agent, settings: Settings, env_changes: State) -> State:
         """The `evaluation` part of a result."""
-        seed = derive(self.seed, Purpose.EVALUATION, 1) & MOST_SEED
-        agent.seed(seed)
-        play = functools.partial(self._play, agent, settings, env_changes, seed)
+        agent.seed(_SEED)
+        play = functools.partial(self._play, agent, settings, env_changes)
         found = play() if self.evaluator is None else self.evaluator(agent, play)
         if not isinstance(found, Mapping | Evaluation):
             raise UsageError(f"An evaluator must return a dict of metrics, not {brief(found)}.")
         metrics: State = plain(_summarised(found), "What an evaluator returns", exact=False)
         return metrics
 
+    def conditions(self, settings: Settings, env_changes: State) -> State | None:
+        """All that evaluations must share to be compared, or None if there are none."""
+        if settings.eval_steps is None and not self.has_yardstick(settings):
+            return None
+        opponent = self.opponent(settings)
+        return {
+            "env_args": arguments.store({**env_changes, **settings.eval_env_args}),
+            "opponent": opponent and Path(opponent.lasting_name).name,
+            "options": [settings.eval_episodes, settings.eval_greedy, settings.eval_max_steps],
+            "seats": _seats(settings),
+        }
+
+    def loses_to(self, agent: Agent, rival: Agent, settings: Settings, env_changes: State) -> bool:
+        """Whether `agent` loses more of an evaluation's games against `rival` than it wins."""
+        games = self._play(agent, settings, env_changes, opponent=find_player(rival), greedy=False)
+        return (games.losses or 0) > (games.wins or 0)
+
     def _play(
         self,
         agent: Agent,
         settings: Settings,
         env_changes: State,
-        own_seed: int,
         *,
         env_args: Mapping[str, Any] | None = None,
         **options: Any,
@@ -126,7 +143,7 @@ class Examiner:
             "episodes": settings.eval_episodes or (_EPISODES if opponent is None else _GAMES),
             "opponent": opponent,
             "seats": None if opponent is None else _seats(settings),
-            "seed": own_seed,
+            "seed": _SEED,
             "greedy": settings.eval_greedy,
             "max_steps": settings.eval_max_steps,
         }

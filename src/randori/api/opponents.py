@@ -117,7 +117,7 @@ def _copied(player: Candidate, run: Run) -> int | None:
     if player.agent is None:
         return None
     number = 1 + max((int(each.name) for each in run.opponents.newest_first()), default=0)
-    run.opponents.write(number, {"agent": player.agent.state()}, None)
+    run.opponents.write(number, {"agent": player.agent.state()})
     return number
 
 

@@ -21,6 +21,10 @@ from randori.runtime.parcels import is_packaged
 
 COUNTS = ("copies", "num_envs")  # A factory with one of these arguments makes the whole batch.
 _ZOO_REGISTRIES = ["pettingzoo.aec_registry", "pettingzoo.parallel_registry"]
+_PURE_PACKAGES = {
+    *("ale_py", "gymnasium", "gymnasium_robotics", "highway_env", "lbforaging", "magent2"),
+    *("minatar", "minigrid", "mpe2", "pettingzoo", "popgym", "randori"),
+}
 _INSTALLS = {
     "Box2D": '"gymnasium[box2d]"',
     "ale_py": '"gymnasium[atari]"',
@@ -67,9 +71,11 @@ def find_source(name: str) -> Any:
     return functools.partial(_make_registered, name)
 
 
-def is_installed(env: Any, arguments: Mapping[str, Any], parts: Sequence[object]) -> bool:
-    """Whether `env` is a registered name, and no object of the user's is among its `arguments` or
-    the `parts` that it made.
+def has_no_side_effects(env: Any, arguments: Mapping[str, Any], parts: Sequence[object]) -> bool:
+    """Whether more copies of `env` may be built and stepped unasked.
+
+    It must be a registered name whose `arguments` are plain data, and whose `parts` all come from
+    packages that only simulate. Any other might take a licence, write a file or move a machine.
     """
     if not isinstance(env, str) or user_code.is_reference(env) or not is_plain(arguments):
         return False
@@ -80,7 +86,7 @@ def is_installed(env: Any, arguments: Mapping[str, Any], parts: Sequence[object]
         if (maker := getattr(spec, "entry_point", None)) is not None:
             named = isinstance(maker, str)
             modules.add(maker.partition(":")[0] if named else getattr(maker, "__module__", ""))
-    return all(map(is_packaged, modules))
+    return all(is_packaged(each) and each.partition(".")[0] in _PURE_PACKAGES for each in modules)
 
 
 def portable(env: Any) -> Any:

@@ -93,6 +93,29 @@ class BaseRig(abc.ABC):
     def evaluate(self) -> State:
         return self.examiner.examine(self.agent(), self.settings, self.env_changes)
 
+    def conclude(self) -> None:  # noqa: B027
+        """As in `Rig`."""
+
+    def evaluation_conditions(self) -> State | None:
+        if not hasattr(self, "examiner"):  # A server steps no environment.
+            return None
+        return self.examiner.conditions(self.settings, self.env_changes)
+
+    @property
+    def has_rivals(self) -> bool | None:
+        if self._record.league:
+            return True
+        if self._record.data or self._task.opponent is not None or not hasattr(self, "examiner"):
+            return False
+        layout = self.examiner.layout
+        if layout.seats == 1 or layout.is_one_team:
+            return False
+        return None
+
+    def is_beaten_by(self, agent: State) -> bool:
+        rival = agent_from(agent, trust_code=True)
+        return self.examiner.loses_to(self.agent(), rival, self.settings, self.env_changes)
+
     def close(self) -> None:
         """Close any environment, and end any other processes."""
         self._held.close()
@@ -103,9 +126,7 @@ class BaseRig(abc.ABC):
     def _settle(self, layout: Layout, base: Settings, course: Course) -> None:
         """Take `base` as the run's own settings, and make an examiner for `layout`."""
         task, record = self._task, self._record
-        self.examiner = Examiner(
-            task.env, task.env_args, task.evaluator, record.seed, layout, record.trust_code
-        )
+        self.examiner = Examiner(task.env, task.env_args, task.evaluator, layout, record.trust_code)
         self.base = self.examiner.with_lasting_opponent(base, course.stage)
         self.settings = course.settings_over(self.base)
 

@@ -11,6 +11,7 @@ import numba
 import numpy as np
 import torch
 
+from randori.api import code_digest
 from randori.api.naming import lasting_name, short_name
 from randori.base import arguments, secrets, user_code
 from randori.base.errors import UsageError
@@ -140,6 +141,12 @@ def note_changes(record: RunRecord, before: RunRecord, steps: int) -> None:
     ]
 
 
+def code_digests(env: Any, record: RunRecord) -> dict[str, str]:
+    """The `code` of a record: a digest for each part of the task that the user's own code gives."""
+    found = {"env": code_digest.of(env), "opponent": code_digest.of(record.opponent)}
+    return {part: digest for part, digest in found.items() if digest is not None}
+
+
 def is_new_task(record: RunRecord, before: RunRecord) -> bool:
     """Whether returns under the two cannot be compared. A file that has only moved is no change."""
     old, new = (
@@ -150,7 +157,18 @@ def is_new_task(record: RunRecord, before: RunRecord) -> bool:
         for r in (before, record)
     )
     same_args = arguments.same_task(before.env_args, record.env_args, unknown=True)
-    return _is_another(before.env, record.env) or not same_args or old != new
+    if _is_another(before.env, record.env) or not same_args or old != new:
+        return True
+    for part, digest in record.code.items():
+        # The first release kept no digests, but the file that such a run names may still be there.
+        if digest != (before.code.get(part) or code_digest.of(getattr(before, part)) or digest):
+            log.warning(
+                "The code of %s is not what the run last had, so this is a new task: earlier "
+                "returns and replayed experience are set aside, and the best agent so far is kept.",
+                getattr(record, part) or "the environment",
+            )
+            return True
+    return False
 
 
 def versions() -> dict[str, str]:

@@ -10,7 +10,7 @@ from randori.api import environments, registries
 from randori.api.algorithms import find_algorithm
 from randori.api.environments import EnvLike
 from randori.api.players import Candidate
-from randori.api.registries import is_installed
+from randori.api.registries import has_no_side_effects
 from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.base.types import State
@@ -146,8 +146,7 @@ class Stand:
             )
         if env.copies == 1 or (processes is None and cluster.is_connected()):
             return env
-        # The user's own code may write files or share state, in ways that no check would see.
-        movable = processes is not None or is_installed(plan.env, plan.env_args, env.parts)
+        movable = processes is not None or has_no_side_effects(plan.env, plan.env_args, env.parts)
         spread = Spread(env, (lambda: self._parcel) if movable else None, changes, processes)
         return held.enter_context(contextlib.closing(spread))
 

@@ -25,6 +25,7 @@ from randori.api.rig import BaseRig, Commission, Task
 from randori.base import arguments
 from randori.base.errors import RandoriError, UsageError, whole_number
 from randori.base.paths import user_path
+from randori.base.settings import Settings
 from randori.experience.watching import Measure
 from randori.league.settings import LeagueSettings
 from randori.maths.streams import MOST_SEED
@@ -59,6 +60,7 @@ class Trainer:
     - `evaluator(agent, play)` replaces the evaluation during training.
 
     `track` is "wandb:PROJECT", "mlflow:EXPERIMENT" or your own `Tracker`, or a list of them.
+    `limits` is a dict of those that `fit` takes, which the run then keeps from its very start.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Trainer:
         data: str | os.PathLike[str] | None = None,
         strict: bool = False,
         trust_code: bool = False,
+        limits: Mapping[str, float] | None = None,
     ) -> None:
         kind = settings_kind(algorithm, league)
         if strict and data is None:
@@ -97,6 +100,7 @@ class Trainer:
         tuned = league_preset_for(algorithm, env, given) if league else preset_for(algorithm, env)
         settings = first_settings(kind, tuned, given, first, evaluator is not None)
         placement = Placement.parse(workers, address, cluster)
+        first_limits = Limits.parse(limits or {})
         folder = None if out is None else user_path(out)
         if folder is not None:
             require_vacant(folder)
@@ -114,12 +118,14 @@ class Trainer:
             seed=whole_number("seed", seed, 0, MOST_SEED),
             device=str(device),
             settings={},
+            limits={name: float(v) for name, v in first_limits.given().items()},
             versions=run_record.versions(),
         )
         with contextlib.ExitStack() as if_failed, contextlib.ExitStack() as held:
             tracked = trackers.choose(track, record)
             rival = None if league else opponents.choose(opponent, record)
             require_one_source(record, settings, given)
+            _require_returns(first_limits, record, settings)
             taught_by = opponents.teachers(settings.plain(), given, record)
             measure = naming.find_function("metrics", metrics)
             judge = naming.find_function("evaluator", evaluator)
@@ -130,6 +136,7 @@ class Trainer:
             commission = Commission(record, task, settings, inherited | given, Course(), placement)
             rig = self._rig(commission, opponent, None)
             held.callback(rig.close)
+            record.code = run_record.code_digests(env, record)
             if first is not None:
                 rig.start_as(start_from(first, record.init, settings, given))
             if folder is None:
@@ -197,7 +204,6 @@ class Trainer:
             record.trust_code |= bool(trust_code)
             kept = opponent is None or before.league
             rival = opponents.recall(folder, record) if kept else opponents.choose(opponent, record)
-            record.task += run_record.is_new_task(record, before)
             if evaluator not in (None, "none") and settings.eval_steps is None:
                 settings = settings.revised(EVALUATING | given)
             metrics = run_record.recall_function(before.metrics, metrics)
@@ -220,6 +226,11 @@ class Trainer:
             commission = Commission(record, task, settings, given, course, placement)
             rig = cls._rig(commission, opponent, folder)
             held.callback(rig.close)
+            record.code = run_record.code_digests(env, record)
+            record.task += run_record.is_new_task(record, before)
+            if checkpoint is None and record.init is not None:
+                first = load(record.init, trust_code=record.trust_code)
+                rig.start_as(start_from(first, record.init, settings, given))
             rig.move_into(folder, resumed=checkpoint is not None)
 
             trackers.note_folder(record, folder, bool(tracked))
@@ -283,8 +294,7 @@ class Trainer:
         with each result. Ctrl-C and SIGTERM save, then raise `KeyboardInterrupt`.
         """
         limits = Limits(steps, updates, iterations, seconds, stop_return)
-        if stop_return is not None and self._loop.record.data is not None:
-            raise UsageError(f"{NO_RETURNS} Leave --stop-return out.")
+        _require_returns(limits, self._loop.record, self._loop.rig.settings)
         self._loop.fit(limits, lambda: progress and progress(self.result))
         return self.result
 
@@ -338,3 +348,8 @@ class Trainer:
             rig = NamedRig(commission)
         run_record.note_placement(record, placement)
         return rig
+
+
+def _require_returns(limits: Limits, record: RunRecord, settings: Settings) -> None:
+    if limits.stop_return is not None and record.data is not None and settings.eval_steps is None:
+        raise UsageError(f"{NO_RETURNS} Set `eval_steps`, or leave --stop-return out.")

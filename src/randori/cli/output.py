@@ -11,10 +11,10 @@ from typing import Any
 
 import typer
 
+from randori.base import watchdog
 from randori.base.errors import RandoriError, UsageError
 from randori.base.secrets import scrubbed
 from randori.base.text import printable
-from randori.training.interrupts import stop_signals
 
 
 def say(text: str) -> None:
@@ -30,9 +30,9 @@ def working(diverted: bool = True) -> Iterator[None]:
     log, handler = logging.getLogger("randori"), _Notices()
     log.addHandler(handler)
     log.propagate = False
-    previous = {n: signal.signal(n, signal.default_int_handler) for n in stop_signals()}
+    previous = {n: signal.signal(n, signal.default_int_handler) for n in watchdog.stop_signals()}
     try:
-        with _output_diverted() if diverted else contextlib.nullcontext():
+        with watchdog.watching(), _output_diverted() if diverted else contextlib.nullcontext():
             yield
     except RandoriError as error:
         say(f"Error: {error}")

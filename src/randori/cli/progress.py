@@ -13,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from randori.base import watchdog
 from randori.base.text import figure, printable
 from randori.base.types import State
 from randori.cli.output import say
@@ -42,7 +43,9 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
         elif "standings" in result:
             parts.append(describe_standings(result))
         else:
-            parts.append(describe_returns(result))
+            # In self-play the sides' returns cancel, however strong the agent is.
+            games = f"games {result['episodes']:,}"
+            parts.append(games if result["self_play"] else describe_returns(result))
             parts += [describe_imitation(result)] * ("validation_loss" in result)
         if "imagined_steps" in result:
             parts.append(f"imagined {result['imagined_steps']:,}")
@@ -51,12 +54,7 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
         if result["stage"] is not None:
             parts.insert(0, f"stage {result['stage']}")
         if result["evaluation"] is not None:
-            numbers = [(k, v) for k, v in result["evaluation"].items() if isinstance(v, float)]
-            evaluated[:] = [f"eval {printable(k)} {figure(v)}" for k, v in numbers[:2]]
-            if "return_mean" in dict(numbers):
-                evaluated[:] = [f"eval {figure(result['evaluation']['return_mean'])}"]
-            if {"opponent", "wins", "losses", "episodes"} <= result["evaluation"].keys():
-                evaluated[:] = [describe_strength(result["evaluation"])]
+            evaluated[:] = filter(None, [describe_evaluation(result["evaluation"])])
         parts += evaluated
         if (share := share_done(result)) is not None:
             recent.append((result["seconds"], share))
@@ -71,6 +69,16 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
     display = _live(console) if sys.stderr.isatty() and not console.is_dumb_terminal else _lines()
     with display as show:
         yield lambda result: show(*describe(result))
+
+
+def describe_evaluation(evaluation: State) -> str:
+    """An evaluation in a few words. An evaluator's may have any keys."""
+    if {"opponent", "wins", "losses", "episodes"} <= evaluation.keys():
+        return describe_strength(evaluation)
+    numbers = {name: value for name, value in evaluation.items() if isinstance(value, float)}
+    if "return_mean" in numbers:
+        return f"eval {figure(numbers['return_mean'])}"
+    return "  ".join(f"eval {printable(k)} {figure(v)}" for k, v in list(numbers.items())[:2])
 
 
 @contextlib.contextmanager
@@ -91,6 +99,7 @@ def _live(console: Console) -> Iterator[Callable[[float | None, str], None]]:
 
     live = Live(console=console, get_renderable=render, refresh_per_second=5)
     with contextlib.ExitStack() as shown:
+        shown.enter_context(watchdog.before_exit(live.stop))
         yield show
 
 

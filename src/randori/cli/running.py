@@ -139,8 +139,11 @@ def _train(flags: dict[str, Any], resumed: bool) -> None:
         from randori.training.limits import Limits
 
         limits = Limits(*(arguments.pop(each.name) for each in dataclasses.fields(Limits)))
-        result = training.fit((Trainer.resume if resumed else Trainer)(**arguments), limits)
-    print(json.dumps(result) if flags["as_json"] else training.closing_line(result))
+        trainer = (
+            Trainer.resume(**arguments) if resumed else Trainer(**arguments, limits=limits.given())
+        )
+        result, evaluated = training.fit(trainer, limits)
+    print(json.dumps(result) if flags["as_json"] else training.closing_line(result, evaluated))
 
 
 def standings(

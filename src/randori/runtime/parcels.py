@@ -45,7 +45,7 @@ class Parcel:
         places, held = user_code.needed_for(_Scanner.references_in(thing))
         modules = _local_modules()
         script = getattr(sys.modules["__main__"], "__file__", None) or ""
-        folders = {Path(file).parent for file in [*modules.values(), script] if _is_local(file)}
+        folders = {Path(file).parent for file in [*modules.values(), script] if is_local(file)}
         files = _read([path for folder in folders for path in _sources(folder)], extras)
         roots = {str(parent) for file in files for parent in Path(file).parents}
         search_path = [path for entry in sys.path if (path := str(Path(entry).resolve())) in roots]
@@ -156,17 +156,18 @@ def _local_modules() -> dict[str, str]:
     return {
         name: str(Path(file).resolve())
         for name, file in files.items()
-        if name.partition(".")[0] not in installed and _is_local(file)
+        if name.partition(".")[0] not in installed and is_local(file)
     }
 
 
 def is_packaged(module: str) -> bool:
     """Whether an imported `module` is ours or a package's, and not the user's file or script."""
     file = getattr(sys.modules.get(module), "__file__", None)
-    return module != "__main__" and file is not None and not _is_local(file)
+    return module != "__main__" and file is not None and not is_local(file)
 
 
-def _is_local(file: str) -> bool:
+def is_local(file: str) -> bool:
+    """Whether `file` is Python source of the user's own, and not an installed package's."""
     return bool(
         file.endswith(".py")
         and not file.startswith(_installed_folders())

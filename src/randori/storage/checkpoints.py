@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import logging
 import math
 import re
@@ -19,6 +20,7 @@ from randori.storage import files, shards, trees
 
 _MANIFEST = "manifest.json"
 _SUFFIXES = (".json", ".safetensors")
+_MAX_BESTS = 100  # A callback may change the task after every iteration.
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +32,24 @@ class DamagedError(UsageError):
         super().__init__(f"The checkpoint {folder} is damaged: {flaw}.")
 
 
-class _Manifest(BaseModel):
+class Rank(BaseModel):
+    """What decides whether a checkpoint is its task's best."""
+
+    task: int = 0  # Scores from different tasks cannot be compared.
+    evaluation: str | None = None  # If evaluation gives the scores, a digest of its conditions.
+    # The settled mean return of training. Under evaluation, only each new best has a score.
+    score: float | None = None
+    score_error: float | None = None  # Its standard error, if that is known.
+
+    @property
+    def group(self) -> str | int:
+        """What is equal among checkpoints that can be compared."""
+        return self.evaluation or self.task
+
+
+class _Manifest(Rank):
     format: int
-    score: float | None  # The mean return when it was saved, if that had settled.
-    task: int  # As in the run's record. Scores from different tasks cannot be compared.
+    iteration: int | None = None  # In a run's own checkpoints. The first release left it out.
     sha256: dict[str, str]
 
 
@@ -75,7 +91,7 @@ def read(folder: Path, parts: Iterable[str]) -> Checkpoint:
 
 
 def write(
-    folder: Path, parts: Mapping[str, State], score: float | None = None, task: int = 0
+    folder: Path, parts: Mapping[str, State], rank: Rank | None = None, iteration: int | None = None
 ) -> None:
     """Make a checkpoint, which takes its name only when all of it is on the disk."""
     aside = files.partial(folder)
@@ -93,7 +109,8 @@ def write(
                 for suffix, content in zip(_SUFFIXES, trees.encode(tree, store), strict=True):
                     files.write_synced(aside / (part + suffix), content)
                     sums[part + suffix] = hashlib.sha256(content).hexdigest()
-            manifest = _Manifest(format=files.FORMAT, score=score, task=task, sha256=sums)
+            ranking = (rank or Rank()).model_dump()
+            manifest = _Manifest(format=files.FORMAT, iteration=iteration, sha256=sums, **ranking)
             files.write_synced(aside / _MANIFEST, manifest.model_dump_json(indent=2).encode())
             files.sync_folder(aside)
             files.rename_synced(aside, folder)
@@ -137,24 +154,22 @@ class Shelf:
         return self._folder / f"{iteration:08d}"
 
     def newest_first(self) -> list[Path]:
-        """Every checkpoint."""
-        found = (path for path in self._folder.glob("*") if re.fullmatch("[0-9]+", path.name))
-        return sorted(found, key=lambda path: int(path.name), reverse=True)
+        """Every checkpoint. A copy of one under another name is none."""
+        return [folder for folder in self._numbered() if not self._is_misnamed(folder)]
 
     def best_first(self) -> list[Path]:
-        """Every checkpoint: the latest task's first, then by score, then the newer first."""
+        """Every checkpoint: those of the latest task first, and each task's best first."""
+        return [folder for group in self._groups().values() for folder, _ in group]
 
-        def score(folder: Path) -> tuple[int, float]:
-            try:
-                manifest = _read_manifest(folder)
-            except DamagedError:
-                return -1, 0
-            return manifest.task, -math.inf if manifest.score is None else manifest.score
-
-        return sorted(self.newest_first(), key=score, reverse=True)
+    def best_of(self, group: str | int) -> tuple[Path, Rank] | None:
+        """The best checkpoint of a `Rank.group`, if any has a score."""
+        scored = (each for each in self._groups().get(group, ()) if each[1].score is not None)
+        return next(scored, None)
 
     def read(self, parts: Iterable[str], best: bool = False) -> Checkpoint | None:
         """The latest or best whole checkpoint, or None if there has never been one."""
+        for folder in filter(self._is_misnamed, self._numbered()):
+            log.warning("%s is not the checkpoint that its name says. Passing over it.", folder)
         while folders := self.best_first() if best else self.newest_first():
             for folder in folders:
                 try:
@@ -168,16 +183,18 @@ class Shelf:
                 )
         return None
 
-    def write(
-        self, iteration: int, parts: Mapping[str, State], score: float | None, task: int = 0
-    ) -> Path:
+    def write(self, iteration: int, parts: Mapping[str, State], rank: Rank | None = None) -> Path:
         """Add a checkpoint."""
-        write(folder := self.place_of(iteration), parts, score, task)
+        folder = self.place_of(iteration)
+        if folder.exists() and self._is_misnamed(folder):
+            files.set_aside(folder, "copy")
+        write(folder, parts, rank, iteration)
         return folder
 
     def prune(self, keep: int) -> None:
-        """Delete all but the latest `keep` and the best, and whatever a crash left half done."""
-        best = self.best_first()[:1]
+        """Delete all but the latest `keep` and each task's best, and what a crash left over."""
+        firsts = [group[0] for group in self._groups().values()]
+        best = [folder for folder, rank in firsts if rank.score is not None][:_MAX_BESTS]
         with files.writing(self._folder):
             for folder in self.newest_first()[keep:]:
                 if folder not in best:
@@ -185,10 +202,45 @@ class Shelf:
                     with contextlib.suppress(PermissionError):
                         folder.replace(files.partial(folder))
         for leftover in self._folder.glob(f"*{files.PARTIAL}"):
-            shutil.rmtree(leftover, ignore_errors=True)
+            if leftover.stem.isdecimal():
+                shutil.rmtree(leftover, ignore_errors=True)
 
     def set_aside_after(self, iteration: int) -> None:
         """Rename the checkpoints after `iteration`, which were damaged, to free their names."""
         for folder in self.newest_first():
             if int(folder.name) > iteration:
                 files.set_aside(folder, "damaged")
+
+    def _numbered(self) -> list[Path]:
+        found = (path for path in self._folder.glob("*") if re.fullmatch("[0-9]+", path.name))
+        return sorted(found, key=lambda path: int(path.name), reverse=True)
+
+    def _is_misnamed(self, folder: Path) -> bool:
+        """Whether `folder` holds another iteration than its name says. Damage is found later."""
+        iteration = int(folder.name)
+        with contextlib.suppress(UsageError, OSError, ValueError, LookupError, TypeError):
+            stated = _read_manifest(folder).iteration
+            if stated is None:
+                stated = json.loads((folder / "trainer.json").read_bytes())["ledger"]["iteration"]
+            iteration = int(stated)
+        return folder != self.place_of(iteration)
+
+    def _groups(self) -> dict[str | int, list[tuple[Path, Rank]]]:
+        """Checkpoints that can be compared: the latest group first, and each one's best first."""
+        groups: dict[str | int, list[tuple[Path, Rank]]] = {}
+        damaged = []
+        for folder in self.newest_first():
+            try:
+                rank = _read_manifest(folder)
+                groups.setdefault(rank.group, []).append((folder, rank))
+            except DamagedError:
+                damaged.append((folder, Rank()))
+
+        def merit(entry: tuple[Path, Rank]) -> float:
+            rank = entry[1]
+            if rank.score is None:
+                return -math.inf
+            return 0.0 if rank.evaluation else rank.score  # Each new best has beaten the last.
+
+        ordered = {key: sorted(each, key=merit, reverse=True) for key, each in groups.items()}
+        return ordered | ({"damaged": damaged} if damaged else {})

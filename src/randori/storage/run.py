@@ -50,7 +50,8 @@ class RunRecord(BaseModel):
     league: bool = False
     env: str | None  # None if it was a Python object that no name can find again.
     env_args: dict[str, Any]
-    task: int = 0  # How many times the environment or its arguments have been changed.
+    task: int = 0  # How many times a resume has changed the environment or the opponent.
+    code: dict[str, str] = {}  # Digests of the user's code for the "env" and the "opponent".
     metrics: str | None  # The name of the user's metrics function, if it has one.
     callback: str | None = None
     evaluator: str | None = None

@@ -52,7 +52,9 @@ class Course:
             return self
         present, following = base.stages[self.stage : self.stage + 2]
         goal = present.get("until_return")
-        good = goal is not None and result["return_settled"] and result["return_mean"] >= goal
+        settled = result["return_mean"] if result["return_settled"] else None
+        reached = result["score"] if result["self_play"] else settled
+        good = goal is not None and reached is not None and reached >= goal
         if not good and result["steps"] < present.get("until_steps", float("inf")):
             return self
         new_args = following.get("env_args", {})

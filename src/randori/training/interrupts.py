@@ -3,22 +3,15 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self
 
+from randori.base import watchdog
+from randori.base.watchdog import hang_up as hang_up
+from randori.base.watchdog import stop_signals
+
 GRACE_SECONDS = 3.0
-
-
-def hang_up() -> int | None:
-    """The signal of a closed terminal, unless the system has none or nohup has it ignored."""
-    number = getattr(signal, "SIGHUP", None)
-    return None if number is None or signal.getsignal(number) == signal.SIG_IGN else number
-
-
-def stop_signals() -> list[int]:
-    """The signals that ask a command to stop."""
-    return [number for number in (signal.SIGINT, signal.SIGTERM, hang_up()) if number is not None]
 
 
 class Interrupts:
@@ -28,9 +21,14 @@ class Interrupts:
     than the grace, or a second signal comes, `KeyboardInterrupt` is raised inside `abandonable`,
     so that a slow or hung environment cannot hold the run. Once the grace is over, two more
     signals raise it anywhere.
+
+    If `abandonable` work is stuck in native code, where Python cannot raise anything, `rescue` is
+    called from another thread to save what it can, and the process ends.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rescue: Callable[[], object] = lambda: None) -> None:
+        self._rescue, self._rescuing = rescue, threading.Lock()
+        self._watch = contextlib.ExitStack()
         self._count = 0
         self._abandonable = False
         self._previous: dict[int, Any] = {}
@@ -46,9 +44,12 @@ class Interrupts:
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
                 self._previous[number] = signal.signal(number, self._handle)
+            self._watch.enter_context(watchdog.watching())
+            self._watch.enter_context(watchdog.before_exit(self._give_up))
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._watch.close()
         self._timer.cancel()
         if self._timer.is_alive():
             self._timer.join()
@@ -62,7 +63,14 @@ class Interrupts:
         try:
             yield
         finally:
-            self._abandonable = False
+            with self._rescuing:  # The native code may return after all, in the middle of a rescue.
+                self._abandonable = False
+
+    def _give_up(self) -> None:
+        with self._rescuing:
+            if not self._abandonable:
+                raise watchdog.NotYetError
+            self._rescue()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self._count += 1

@@ -2,9 +2,11 @@
 
 import math
 import numbers
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Self
 
-from randori.base.errors import UsageError, brief
+from randori.base.errors import UsageError, brief, unknown
 from randori.base.types import State
 
 _COUNTERS = {
@@ -32,16 +34,23 @@ class Limits:
                 kind = "a number above 0" if name in _COUNTERS else "a finite number"
                 raise UsageError(f"The limit `{name}` must be {kind}, not {brief(value)}.")
 
+    @classmethod
+    def parse(cls, values: Mapping[str, float]) -> Self:
+        """The limits that `values` names."""
+        known = [field.name for field in fields(cls)]
+        for name in values.keys() - known:
+            raise unknown("limit", name, known)
+        return cls(**values)
+
     def given(self) -> dict[str, float]:
         """The limits that are set."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     def met(self, result: State) -> str | None:
         """The name of a limit that `result` meets, if there is one."""
-        goal = self.stop_return
+        goal, score = self.stop_return, result["score"]
         # An early stage of a curriculum is usually an easier task than the one that is meant.
-        counts = result["return_settled"] and not result["stages_left"]
-        if goal is not None and counts and result["return_mean"] >= goal:
+        if goal is not None and score is not None and not result["stages_left"] and score >= goal:
             return "stop_return"
         return next((name for name, done in self._shares(result).items() if done >= 1), None)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -26,8 +27,10 @@ from randori.training.interrupts import Interrupts
 from randori.training.limits import Limits
 from randori.training.metrics import Ledger, Phases, RecordLog
 from randori.training.rig import Rig
+from randori.training.scoring import Scorer
 
 CHECKPOINT_PARTS = ("agent", "trainer")
+_SPARE_FILES = 8  # Held open, to be freed for a last save if the environment takes all the rest.
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +54,7 @@ class Loop:
         self.rig, self.run, self.record = rig, run, record
         self.records = RecordLog()
         self._course, self._callback = course, callback
-        self._ledger = Ledger()
+        self._ledger, self._scorer = Ledger(), Scorer(rig, run.shelf, record)
         result = None
         self._saved: Path | None = None  # The checkpoint of the present state, if it has one.
         if checkpoint is not None:
@@ -63,12 +66,15 @@ class Loop:
             if not rig.source.restore(state["source"], same_task):
                 log.warning("The episodes in progress cannot be restored, so fresh episodes begin.")
             self._ledger = Ledger(**state["ledger"])
+            self._scorer.restore(state.get("scorer", {}))
             if same_task:
-                result = arguments.masked_within(state["result"])
+                result = self._ledger.blank() | arguments.masked_within(state["result"])
             else:
                 self._leave_task()
             self._saved = checkpoint.folder
         self.result = self._labelled(result or self._ledger.blank())
+        self._rank = self._scorer.unscored(self._task)  # Of the present state.
+        self._unlogged: State | None = None  # The result of an iteration that is being evaluated.
         self._saved_at = time.perf_counter()
         self._save_seconds = 0.0
         self._whole = True  # False while learner, counters and journal may disagree.
@@ -83,6 +89,9 @@ class Loop:
             about |= {"env_args": arguments.shown(record.env_args)} | record.masked().settings
             self._board.add_table("settings", about, self._ledger.steps)
             self._board.add_text("model", rig.learner.summary(), self._ledger.steps)
+        self._spare_files = contextlib.ExitStack()
+        for _ in range(_SPARE_FILES):
+            self._spare_files.enter_context(Path(os.devnull).open("rb"))  # noqa: SIM115
         self.trackers = Dispatch(trackers, run, record, lambda: rig.settings)
         if self._saved is not None:  # They may be new, or have missed it.
             self.trackers.add_checkpoint(self._saved)
@@ -90,7 +99,7 @@ class Loop:
     def train(self) -> None:
         """Run one iteration."""
         with self._guarded() as interrupts:
-            self._iterate(interrupts)
+            self._iterate(interrupts, Limits())
 
     @property
     def limits(self) -> Limits:
@@ -111,11 +120,15 @@ class Loop:
         limits = self.limits
         with self._guarded() as interrupts:
             while not (interrupts.requested or limits.met(self.result) or self.result["finished"]):
-                self._iterate(interrupts)
+                self._iterate(interrupts, limits)
                 after_each()
+                self._scorer.require_reachable(limits, self._course.stage)
                 if self.result["stopped"]:
                     break
             self.save()
+            if not interrupts.requested:
+                with interrupts.abandonable():
+                    self.rig.conclude()
 
     def save(self) -> Path:
         """Write a checkpoint unless the present state has one, and return its folder."""
@@ -128,16 +141,14 @@ class Loop:
                 "env_changes": secrets.masked(self.rig.env_changes),
                 "task": self._task,
                 "ledger": self._ledger.state(),
+                "scorer": self._scorer.state(),
                 "result": self.result,
                 "learner": self.rig.learner.state(),
                 "source": self.rig.source.state(),
             }
             parts = dict(zip(CHECKPOINT_PARTS, (self.rig.learner.weights(), state), strict=True))
             shelf = self.run.shelf
-            # After a change of task, the result is still that of the task before.
-            scored = self.result["return_settled"] and "env_args" not in self.result["changes"]
-            score = self.result["return_mean"] if scored else None
-            self._saved = shelf.write(self._ledger.iteration, parts, score, self._task)
+            self._saved = shelf.write(self._ledger.iteration, parts, self._rank)
             self._saved_at = time.perf_counter()
             self.trackers.add_checkpoint(self._saved)
             shelf.prune(self.rig.settings.keep_checkpoints)
@@ -156,12 +167,13 @@ class Loop:
     def close(self) -> None:
         """Close the logs. The loop cannot be used again."""
         self._whole = False
+        self._spare_files.close()
         self._journal.close()
         if self._board is not None:
             self._board.close()
         self.trackers.close()
 
-    def _iterate(self, interrupts: Interrupts) -> None:
+    def _iterate(self, interrupts: Interrupts, limits: Limits) -> None:
         began = time.perf_counter()
         learner = self.rig.learner
         weights = learner.weights()
@@ -182,31 +194,47 @@ class Loop:
         settings = self.rig.settings
         result = self._labelled(self._ledger.enter(report, lesson, phases, settings.window))
         result["records_dropped"] = self.records.add(report.records, settings.keep_records)
+        self._unlogged, task = result, self._task
+        self._rank = self._scorer.unscored(task)
         try:
             with interrupts.abandonable():
-                self._evaluate_if_due(result, report)
+                with self._timing_evaluation(result):
+                    if self.rig.evaluation_is_due(result, report):
+                        result["evaluation"] = self.rig.evaluate()
+                    self._rank = self._scorer.score(result, self._ledger.seat_returns, report, task)
                 outcome = self._consult(result)
-            result.update(outcome.fields)
+                result.update(outcome.fields)
+                if result["stopped"] or limits.met(result):
+                    with self._timing_evaluation(result):
+                        self._rank = self._scorer.score_last(result, self._rank)
             self._follow(outcome.course, result)
         finally:  # The iteration stands, whatever the user's code does.
-            self.result = result
-            self._journal.append(result)
-            self.trackers.add_result(result)
-            self._whole = True
+            self._log(result)
         if self._board is not None:
             self._board.add_result(result)
-        if outcome.save or learned - self._saved_at >= settings.checkpoint_seconds:
+        # A new best by evaluation, or the last agent of a task, may not be there to save later.
+        best = self._rank.score is not None and (self._rank.evaluation or task != self._task)
+        if outcome.save or best or learned - self._saved_at >= settings.checkpoint_seconds:
             self.save()
         self._save_seconds = time.perf_counter() - learned - result["eval_seconds"]
         if lesson.trouble is not None:
             raise lesson.trouble
 
-    def _evaluate_if_due(self, result: State, report: Report) -> None:
-        if self.rig.evaluation_is_due(result, report):
-            began = time.perf_counter()
-            result["evaluation"] = self.rig.evaluate()
-            result["eval_seconds"] = time.perf_counter() - began
-            result["seconds"] = self._ledger.seconds = result["seconds"] + result["eval_seconds"]
+    def _log(self, result: State) -> None:
+        if self._unlogged is not None:
+            self.result, self._unlogged = result, None
+            self._journal.append(result)
+            self.trackers.add_result(result)
+            self._whole = True
+
+    @contextlib.contextmanager
+    def _timing_evaluation(self, result: State) -> Iterator[None]:
+        began, played = time.perf_counter(), self._scorer.evaluations
+        yield
+        if result["evaluation"] is not None or self._scorer.evaluations != played:
+            seconds = time.perf_counter() - began
+            result["eval_seconds"] += seconds
+            result["seconds"] = self._ledger.seconds = result["seconds"] + seconds
 
     def _consult(self, result: State) -> Outcome:
         course = self._course.after(result, self.rig.base)
@@ -247,7 +275,7 @@ class Loop:
         self.trackers.outcome, threads = FINISHED, torch.get_num_threads()
         torch.set_num_threads(self.rig.threads or threads)
         try:
-            with Interrupts() as interrupts:
+            with Interrupts(self._rescue) as interrupts:
                 try:
                     yield interrupts
                 except BaseException as error:
@@ -264,12 +292,22 @@ class Loop:
             torch.set_num_threads(threads)
 
     def _save_after_error(self, cause: BaseException) -> None:
+        self._spare_files.close()
         try:
             # A mistake in the command should not leave a run in the way of the corrected one.
             if self._whole and (self._ledger.iteration > 0 or not isinstance(cause, UsageError)):
                 self.save()
-        except RandoriError as error:  # The first error matters more.
-            log.debug("Could not save after an error: %s", error)
+        except (RandoriError, OSError) as error:  # The first error is the one to raise.
+            why = "" if str(error) == str(cause) else f" {error}"
+            log.warning("The iterations since the last checkpoint could not be saved.%s", why)
+
+    def _rescue(self) -> None:
+        """Save from another thread, while this one is stuck in the user's native code."""
+        if self._unlogged is not None:
+            self._log(self._unlogged)
+        self._save_after_error(KeyboardInterrupt())
+        if self._saved is not None:
+            log.warning("The run is saved up to iteration %s.", f"{self._ledger.iteration:,}")
 
     def _labelled(self, result: State) -> State:
         labels: State = {"run": self.run.name, **self.rig.source.gauges()._asdict()}

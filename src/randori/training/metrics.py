@@ -111,6 +111,8 @@ class Ledger:
             "save_seconds": phases.save,
             "eval_seconds": 0.0,
             "evaluation": None,
+            "score": None,
+            "self_play": False,
             "stage": None,
             "stages_left": 0,
             "changes": {},

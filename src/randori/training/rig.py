@@ -42,3 +42,16 @@ class Rig(Protocol):
 
     def evaluate(self) -> State:
         """Metrics of the agent, from environments and seeds that training never uses."""
+
+    def conclude(self) -> None:
+        """Do what is left once `fit` has met its limit and saved. Training must not need it."""
+
+    def evaluation_conditions(self) -> State | None:
+        """All that evaluations must share to be compared, or None if the run has none."""
+
+    @property
+    def has_rivals(self) -> bool | None:
+        """Whether the agent plays on opposed sides at once, or None if only rewards can tell."""
+
+    def is_beaten_by(self, agent: State) -> bool:
+        """Whether a saved `agent` wins more games against the present one than it loses."""

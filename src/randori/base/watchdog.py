@@ -1,0 +1,122 @@
+"""Ends a process that was asked to stop while its main thread is stuck in native code.
+
+Python runs signal handlers only between bytecodes of the main thread, so a simulator that waits
+for ever in C would ignore Ctrl-C. A thread learns of each signal from `signal.set_wakeup_fd`, and
+then tests whether handlers still run by sending the main thread a harmless signal of its own.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+STUCK_SECONDS = 4.0
+_PROBE_SECONDS = 1.0  # Between tests, since it may be closing the simulator that hangs.
+_INSISTENT = 4  # After so many signals, nothing is waited for.
+_INTERRUPTED = 130
+
+_last_calls: list[Callable[[], object]] = []
+_is_watching = threading.Lock()
+
+log = logging.getLogger(__name__)
+
+
+class NotYetError(Exception):
+    """Raised by a `before_exit` function, if the work in hand is slow but should be finished."""
+
+
+def hang_up() -> int | None:
+    """The signal of a closed terminal, unless the system has none or nohup has it ignored."""
+    number = getattr(signal, "SIGHUP", None)
+    return None if number is None or signal.getsignal(number) == signal.SIG_IGN else number
+
+
+def stop_signals() -> list[int]:
+    """The signals that ask a command to stop."""
+    return [number for number in (signal.SIGINT, signal.SIGTERM, hang_up()) if number is not None]
+
+
+@contextlib.contextmanager
+def before_exit(function: Callable[[], object]) -> Iterator[None]:
+    """Have the watchdog's thread call `function` if it must end the process, the latest first."""
+    _last_calls.append(function)
+    try:
+        yield
+    finally:
+        _last_calls.remove(function)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Run the watchdog, unless it is running. Enter this on the main thread, with handlers set."""
+    if sys.platform == "win32" or not _is_watching.acquire(blocking=False):
+        yield  # Windows cannot signal one thread. There, Ctrl-Break ends any process.
+        return
+    answered, over = threading.Event(), threading.Event()
+    with contextlib.ExitStack() as undo:
+        undo.callback(_is_watching.release)
+        reader, writer = map(undo.enter_context, socket.socketpair())
+        writer.setblocking(False)
+        handler = signal.signal(signal.SIGURG, lambda *_: answered.set())
+        undo.callback(signal.signal, signal.SIGURG, handler or signal.SIG_DFL)
+        earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        thread = threading.Thread(
+            target=_watch, args=(reader, earlier, set(stop_signals()), answered, over), daemon=True
+        )
+        thread.start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(earlier)
+            over.set()
+            answered.set()
+            writer.shutdown(socket.SHUT_WR)
+            thread.join()
+
+
+def _watch(
+    reader: socket.socket,
+    earlier: int,
+    stops: set[int],
+    answered: threading.Event,
+    over: threading.Event,
+) -> None:
+    count = 0
+    while not over.is_set():
+        with contextlib.suppress(TimeoutError):
+            numbers = reader.recv(256)
+            count += sum(number in stops for number in numbers)
+            if earlier != -1 and (others := bytes(n for n in numbers if n not in stops)):
+                with contextlib.suppress(OSError):
+                    os.write(earlier, others)  # An event loop is waiting for them.
+        if count and not over.wait(_PROBE_SECONDS) and _is_stuck(answered, over):
+            with contextlib.suppress(NotYetError):
+                _end(insistent=count >= _INSISTENT)
+                count = 0
+        reader.settimeout(0.01 if count else None)
+
+
+def _is_stuck(answered: threading.Event, over: threading.Event) -> bool:
+    answered.clear()
+    if sys.platform != "win32" and not over.is_set():
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+        return not answered.wait(STUCK_SECONDS)
+    return False
+
+
+def _end(insistent: bool) -> None:
+    for function in reversed(list(_last_calls)):
+        try:
+            function()
+        except NotYetError:
+            if not insistent:
+                raise
+        except Exception as error:
+            log.warning("Could not save before stopping: %s", error)
+    log.warning("Interrupted in native code that does not return.")
+    if not hasattr(sys, "ps1"):  # A notebook or a prompt holds more of the user's work than this.
+        os._exit(_INTERRUPTED)

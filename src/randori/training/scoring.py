@@ -1,0 +1,175 @@
+"""A run's score: the return that decides `--stop-return` and which checkpoint is the best."""
+
+import hashlib
+import json
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from randori.base.errors import UsageError
+from randori.base.types import State
+from randori.experience.tally import Report
+from randori.storage import checkpoints
+from randori.storage.checkpoints import Rank, Shelf
+from randori.storage.run import RunRecord
+from randori.training.limits import Limits
+from randori.training.rig import Rig
+
+_ENOUGH_GAMES = 20  # To tell rivals from partners.
+_CLEAR_GAP = 3.0  # Standard errors between two evaluations against a fixed opponent.
+_CI95_ERRORS = 2 * 1.96  # The width of a 95% interval, in standard errors.
+# Self-play is evaluated often, and a match with the best agent costs more than that does. So
+# unless the user asked for evaluations, one challenges the best only once the steps grow this much.
+_CHALLENGE_GROWTH = 1.1
+
+log = logging.getLogger(__name__)
+
+
+class Scorer:
+    """Scores each iteration by evaluation where there is one, and otherwise by its own episodes.
+
+    Self-play's own episodes say nothing of strength, so it is scored against `eval_opponent`. Once
+    that opponent cannot tell the agent from the best so far, a match between the two decides.
+    """
+
+    def __init__(self, rig: Rig, shelf: Shelf, record: RunRecord) -> None:
+        self._rig, self._shelf, self._record = rig, shelf, record
+        self._rivals: bool | None = None  # What the first games showed, if nothing declares it.
+        self._self_play = bool(rig.has_rivals)
+        self._evaluator_has_returns = True
+        self._challenged_at = 0  # Steps.
+        self.evaluations = 0  # How many it has played itself.
+
+    def unscored(self, task: int) -> Rank:
+        """The rank of a checkpoint that is no candidate for the best."""
+        rig, record = self._rig, self._record
+        asked = rig.settings.eval_steps is not None and self._evaluator_has_returns
+        conditions = rig.evaluation_conditions() if asked or self._self_play else None
+        if conditions is None:
+            return Rank(task=task)
+        evaluator = (record.evaluator or "").rpartition(":")[2]
+        text = json.dumps([record.task, evaluator, conditions], sort_keys=True)
+        return Rank(task=task, evaluation=hashlib.sha256(text.encode()).hexdigest()[:16])
+
+    def score(self, result: State, latest: Sequence[Any], report: Report, task: int) -> Rank:
+        """Put `score` and `self_play` in `result`, and rank the agent that it is of.
+
+        `latest` has the seats' returns in the latest episodes.
+        """
+        self._note_rivals(max(latest, report.seat_returns, key=len))
+        result["self_play"], evaluation = self._self_play, result["evaluation"]
+        if evaluation is not None:
+            self._note_evaluator(evaluation)
+        rank = self.unscored(task)
+        if rank.evaluation is None:
+            settled = result["return_settled"] and not self._self_play
+            result["score"] = rank.score = result["return_mean"] if settled else None
+        elif evaluation is not None:
+            result["score"] = _mean_return(evaluation)
+            asked = self._rig.settings.eval_steps is not None
+            if asked or result["steps"] >= _CHALLENGE_GROWTH * self._challenged_at:
+                self._challenged_at = result["steps"]
+                return self._challenge(evaluation, rank)
+        return rank
+
+    def score_last(self, result: State, rank: Rank) -> Rank:
+        """Let the last agent of self-play challenge the best, if it has not. `result` is kept."""
+        unasked = rank.evaluation is not None and self._rig.settings.eval_steps is None
+        if not unasked or self._challenged_at in (0, result["steps"]):
+            return rank
+        self.evaluations += 1
+        return self._challenge(result["evaluation"] or self._rig.evaluate(), rank)
+
+    def require_reachable(self, limits: Limits, stage: int) -> None:
+        """Refuse to wait for a return that will never be measured."""
+        stages = self._rig.base.stages[stage : stage + 1]
+        waits = any("until_return" in each and "until_steps" not in each for each in stages)
+        waits |= limits.stop_return is not None
+        if waits and self._self_play and self._rig.evaluation_conditions() is None:
+            raise UsageError(
+                "Returns in self-play cancel out, so --stop-return and `until_return` need games "
+                "against `eval_opponent`. Set that, and give the game's class, not an instance."
+            )
+
+    def state(self) -> State:
+        """What `restore` needs."""
+        return {
+            "rivals": self._rivals,
+            "evaluator_has_returns": self._evaluator_has_returns,
+            "challenged_at": self._challenged_at,
+        }
+
+    def restore(self, state: State) -> None:
+        """Continue from `state`, which is empty in the first release's checkpoints."""
+        self._rivals, self._challenged_at = state.get("rivals"), state.get("challenged_at", 0)
+        self._evaluator_has_returns = state.get("evaluator_has_returns", True)
+
+    def _note_rivals(self, seat_returns: Sequence[Any]) -> None:
+        if (declared := self._rig.has_rivals) is not None:
+            self._self_play = declared
+        elif self._rivals is not None:
+            self._self_play = self._rivals
+        elif seat_returns:
+            # Decided early, since trained partners may share out a fixed prize as rivals do.
+            returns = np.nan_to_num(np.array(seat_returns, float, ndmin=2))
+            paid = returns[returns.any(axis=1)]
+            self._self_play = len(paid) > 0 and _are_opposed(paid)
+            self._rivals = self._self_play if len(paid) >= _ENOUGH_GAMES else None
+
+    def _note_evaluator(self, evaluation: State) -> None:
+        has_returns = _mean_return(evaluation) is not None
+        if self._evaluator_has_returns and not has_returns:
+            log.warning(
+                "The evaluator gives no `return_mean`, so it does not decide the best checkpoint "
+                "or --stop-return. Give its main figure that name if it should."
+            )
+        self._evaluator_has_returns = has_returns
+
+    def _challenge(self, evaluation: State, rank: Rank) -> Rank:
+        """`rank`, with a score if the agent that has this `evaluation` is the new best."""
+        score, error = _mean_return(evaluation), _standard_error(evaluation)
+        if score is None:
+            return rank
+        if (best := self._shelf.best_of(rank.group)) is not None:
+            folder, held = best
+            gain = score - (held.score or 0.0)
+            noise = _CLEAR_GAP * math.hypot(error, held.score_error or 0.0)
+            if self._self_play and "opponent" in evaluation and abs(gain) <= noise:
+                self.evaluations += 1
+                try:
+                    if self._rig.is_beaten_by(checkpoints.read(folder, ["agent"]).parts["agent"]):
+                        return rank
+                except checkpoints.DamagedError as damage:
+                    log.warning("%s It is no longer the best.", damage)
+            elif gain < 0:
+                return rank
+        return rank.model_copy(update={"score": score, "score_error": error})
+
+
+def _mean_return(evaluation: State) -> float | None:
+    """An evaluation's own, or else the mean of those of the evaluations in it."""
+    parts = [evaluation] if "return_mean" in evaluation else evaluation.values()
+    means = [part.get("return_mean") for part in parts if isinstance(part, dict)]
+    numbers = [mean for mean in means if isinstance(mean, int | float)]
+    return statistics.fmean(numbers) if numbers else None
+
+
+def _standard_error(evaluation: State) -> float:
+    match evaluation.get("return_ci95"):
+        case [float(low), float(high)]:
+            return (high - low) / _CI95_ERRORS
+    return 0.0
+
+
+def _are_opposed(returns: Any) -> bool:
+    """Whether some seats gain as others lose, given their `returns` [episode, seat]."""
+    if np.allclose(returns.sum(axis=1), 0, atol=1e-6 * np.abs(returns).max()):
+        return True
+    varied = returns[:, returns.std(axis=0) > 0]
+    if len(returns) < _ENOUGH_GAMES or varied.shape[1] < 2:
+        return False
+    return bool(np.corrcoef(varied, rowvar=False).min() < -0.7)

@@ -8,8 +8,9 @@ from randori.algorithms.imitation import BC
 from randori.api import members
 from randori.api.algorithms import find_algorithm
 from randori.api.players import locate
+from randori.base import secrets
 from randori.base.errors import UsageError, brief
-from randori.base.settings import Settings
+from randori.base.settings import Settings, gather_dotted
 from randori.league.population import Start
 from randori.league.settings import LeagueSettings, in_league
 from randori.players.agent import Agent
@@ -33,6 +34,7 @@ def first_settings(
     has_evaluator: bool,
 ) -> Settings:
     """What was `given`, over the `tuned` preset. `first` is any agent to start from."""
+    _require_no_secret(given)
     league = issubclass(kind, LeagueSettings)
     # A dotted setting changes an entry of a table, so that must be there.
     tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
@@ -51,6 +53,16 @@ def start_from(
     spread = getattr(settings, "initial_std", None) if "initial_std" in given else None
     optimiser = {} if name is None else members.optimiser(*locate(name))
     return Start(name or "agent", first.state(spread), optimiser)
+
+
+def _require_no_secret(given: Mapping[str, Any]) -> None:
+    tables = gather_dotted(given)
+    for name in ("encoder_args", "network_args"):
+        if secrets.is_masked(secrets.masked(tables.get(name))):
+            raise UsageError(
+                f"`{name}` holds a secret, and would be stored in the agent. Read it from "
+                "os.environ inside your module."
+            )
 
 
 def _in_form_of(

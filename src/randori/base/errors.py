@@ -6,9 +6,14 @@ import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from randori.base.secrets import scrubbed
+
 
 class RandoriError(Exception):
     """A failure that its message explains in full. The command line exits with status 1."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(scrubbed(message))
 
 
 class UsageError(RandoriError, ValueError):
@@ -92,10 +97,12 @@ def require_within(what: str, size: float, most: int, advice: str) -> None:
 
 def describe(error: BaseException) -> str:
     """An error in a line or so. Ours need no name."""
-    return str(error) if isinstance(error, RandoriError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, RandoriError):
+        return str(error)
+    return scrubbed(f"{type(error).__name__}: {error}")
 
 
 def brief(value: object) -> str:
     """A repr short enough to quote in a message."""
-    text = " ".join(repr(value).split())
+    text = " ".join(scrubbed(repr(value)).split())
     return text if len(text) <= 100 else f"{text[:97]}..."

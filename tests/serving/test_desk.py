@@ -457,3 +457,21 @@ def test_an_agent_that_searches_is_served_and_remembers_the_callers_action(train
         assert front.desk._episodes.called(name).memory[0] == action + 1
     assert front("act", name, observation=[0] * 4, mask=[0, 1]) == {"action": 1}
     assert find_player("a").agent.style.simulations != 4
+
+
+def test_returns_are_not_settled_while_only_the_short_episodes_have_ended():
+    front = Front()
+    names = [front.start() for _ in range(10)]
+    front.many({"call": "act", "episode": name, "observation": [0]} for name in names)
+
+    def end_and_replace(ended):
+        for name in ended:
+            front("end", name, observation=[0])
+            front("act", front.start(), observation=[0])
+        return front.taken()[1].first_episodes
+
+    assert end_and_replace(names[:9])
+    assert not end_and_replace(names[9:])  # Those that took their places are still open.
+    front("act", joined := front.start(), observation=[0])
+    front("act", joined, observation=[0])
+    assert front.taken()[1].first_episodes

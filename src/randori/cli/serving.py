@@ -77,8 +77,10 @@ def serve(
         limits = ServerLimits.parse(pairs(limit, "--limit"))
         arguments = pairs(env_args, "--env-arg")
         until = Limits(steps=steps, seconds=seconds, stop_return=stop_return)
-        server = held.enter_context(contextlib.closing(Server(host, port)))
+        server = held.enter_context(contextlib.closing(Server(host, port, limits.connections)))
         if player is not None:
+            if limits.queued_steps is not None:
+                raise UsageError("The limit `queued_steps` is for --learn. Leave it out.")
             manner = {name: flags[name] for name in (*_TO_LEND, "trust_code")}
             lender = Lender(player, spaces, arguments, **manner)
             return starting.serve_player(server, lender, limits, seed, follow)

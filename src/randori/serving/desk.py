@@ -129,8 +129,9 @@ class Desk:
         if inbox is not None and call.greedy:
             raise Refusal(422, "greedy", "a learner needs sampled actions. Set `train` to false.")
         greedy = self.entrant.greedy if call.greedy is None else call.greedy
-        trail = None if inbox is None else inbox.begin(seat)
-        return {"episode": self._episodes.begin(seat, greedy, trail)}
+        name, episode = self._episodes.begin(seat, greedy)
+        episode.trail = None if inbox is None else inbox.begin(seat)
+        return {"episode": name}
 
     def _move(self, place: int, name: str, call: Move, swamped: bool) -> State | _Question:
         if (earlier := self._episodes.last_reply(name, call)) is not None:

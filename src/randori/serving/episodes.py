@@ -60,7 +60,7 @@ class Episode:
     slot: int  # No other open episode has it.
     seat: int
     greedy: bool
-    trail: Trail | None  # If it is learned from.
+    trail: Trail | None = None  # If it is learned from.
     memory: Array | None = None
     steps: int = 0
     called_at: float = field(default_factory=time.monotonic)
@@ -79,14 +79,15 @@ class Episodes:
     def __len__(self) -> int:
         return len(self._open)
 
-    def begin(self, seat: int, greedy: bool, trail: Trail | None) -> str:
-        """The name of a new one."""
+    def begin(self, seat: int, greedy: bool) -> tuple[str, Episode]:
+        """A new one, and its name."""
         if len(self) >= self._most:
             why = f"{self._most:,} are open, which is the limit. End some, or raise that."
             raise Refusal(429, "episodes", why)
         slot = self._free_slots.pop() if self._free_slots else len(self)
-        self._open[name := secrets.token_hex(12)] = Episode(slot, seat, greedy, trail)
-        return name
+        name, episode = secrets.token_hex(12), Episode(slot, seat, greedy)
+        self._open[name] = episode
+        return name, episode
 
     def called(self, name: str) -> Episode:
         """An open one, which is now no longer idle."""

@@ -10,9 +10,8 @@ import pydantic_core
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from randori.serving.limits import BODY_SECONDS, MOST_HEADER_BYTES, MOST_NESTING
+from randori.serving.limits import BODY_SECONDS, MOST_NESTING
 from randori.serving.refusal import Refusal
 
 _AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9.]+)(:[0-9]{1,5})?")
@@ -61,26 +60,6 @@ class Gate:
             if not hmac.compare_digest(given.strip(), self._token) or scheme.lower() != b"bearer":
                 return Refusal(401, "Authorization", "send Bearer and the server's RANDORI_TOKEN.")
         return None
-
-
-class BoundedHttp(HttpToolsProtocol):
-    """Drops a connection whose headers go on and on. uvicorn's own would keep them all."""
-
-    _unexplained = 0  # Bytes since the last that were a body's.
-
-    def data_received(self, data: bytes) -> None:
-        self._unexplained += len(data)
-        super().data_received(data)
-        if self._unexplained > MOST_HEADER_BYTES:
-            self.transport.close()
-
-    def on_body(self, body: bytes) -> None:
-        self._unexplained = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._unexplained = 0
-        super().on_message_complete()
 
 
 async def read_json(request: Request, most_bytes: int) -> Any:

@@ -50,6 +50,10 @@ class Inbox:
         self._report, self._gauges = Report(), Gauges()
         self._latest, self._version = agent, 0
         self.queued = 0  # Closed rows.
+        # An episode that takes the place of an ended one is like a copy's next. Any other is like
+        # a copy's first, and until all of those have ended, the returns favour short episodes.
+        self._first_episodes: set[Trail] = set()
+        self._vacancies = 0
         self._is_closed = self._has_warned = False
 
     @property
@@ -64,7 +68,15 @@ class Inbox:
 
     def begin(self, seat: int) -> Trail | None:
         """For a new episode, unless learning is over."""
-        return None if self._is_closed else Trail(seat)
+        if self._is_closed:
+            return None
+        trail = Trail(seat)
+        with self._changed:
+            if self._vacancies:
+                self._vacancies -= 1
+            else:
+                self._first_episodes.add(trail)
+        return trail
 
     def record(
         self,
@@ -96,11 +108,13 @@ class Inbox:
         """End an episode. One that is cut short with no `last` observation [1, ...] was abandoned.
         Its last decision stands in for that, and its return is not reported.
         """
-        if self._is_closed or not trail.rows:
-            return
         number = self._policy_of[trail.seat]
         closing = None if last is None else self._rows[number].closing(last, memory)
         with self._changed:
+            self._first_episodes.discard(trail)
+            self._vacancies += 1
+            if self._is_closed or not trail.rows:
+                return
             self._grown.pop(trail, None)
             if closing is not None:
                 trail.extend(closing)
@@ -136,6 +150,7 @@ class Inbox:
             for trail in self._grown:
                 self._pieces[self._policy_of[trail.seat]].append(trail.cut())
             report, self._report, self._grown = self._report, Report(), {}
+            report.first_episodes = bool(self._first_episodes)
             taken: list[list[Piece]] = [[] for _ in self._rows]
             if not self._is_closed:
                 taken, self._pieces, self.queued = self._pieces, taken, 0

@@ -15,7 +15,10 @@ MOST_NUMBER = 10**15  # Whole numbers are exact up to here, and squares stay wit
 MOST_REWARD = 10**12
 KEPT_REPLIES = 16  # Of each open episode.
 KEPT_ENDINGS = 10_000  # Episodes that are remembered after they are over.
+MAX_CONNECTIONS = 4096  # By default.
+HEADER_SECONDS = 30  # For a new connection to send its first request's headers.
 BODY_SECONDS = 30
+KEEP_ALIVE_SECONDS = 75  # From a reply to the end of the next request's headers.
 GRACE_SECONDS = 10  # For the requests in hand, once the server is told to stop.
 
 
@@ -24,6 +27,7 @@ class ServerLimits(Checked):
 
     # None is a default that depends on the spaces or the settings.
     body_bytes: Whole | None = Field(None, ge=100, le=2**30)
+    connections: Whole | None = Field(None, ge=4, le=10**6)
     episodes: Whole | None = Field(None, ge=1, le=10**7)
     episode_steps: Whole = Field(1_000_000, ge=1)
     idle_seconds: Positive = 300

@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,13 +21,19 @@ from randori.maths.streams import spawn
 from randori.players.own import OwnPlayer
 from randori.players.player import Turn
 from randori.serving.app import build_app
+from randori.serving.connections import (
+    ACCEPTED_AT_ONCE,
+    Connections,
+    HttpConnection,
+    max_connections,
+)
 from randori.serving.desk import Desk
-from randori.serving.guards import BoundedHttp, Gate, is_loopback
-from randori.serving.limits import GRACE_SECONDS
+from randori.serving.guards import Gate, is_loopback
+from randori.serving.limits import GRACE_SECONDS, KEEP_ALIVE_SECONDS
 from randori.training.interrupts import hang_up
 
 _TOKEN = "RANDORI_TOKEN"
-_KEEP_ALIVE_SECONDS = 75
+_BACKLOG = 2048
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +44,8 @@ class Server:
     Callers are kept waiting until `run`.
     """
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, connections: int | None = None) -> None:
+        self._connections = Connections(max_connections(connections))
         self._token = os.fsencode(os.environ.get(_TOKEN, "").strip()) or None
         self._local, host = is_loopback(host), host.removeprefix("[").removesuffix("]")
         if self._token is None and not self._local:
@@ -48,7 +56,7 @@ class Server:
         six, port = ":" in host, whole_number("port", port, 0, 65_535)
         try:
             family = socket.AF_INET6 if six else socket.AF_INET
-            self._socket = socket.create_server((host, port), family=family, backlog=2048)
+            self._socket = socket.create_server((host, port), family=family, backlog=_BACKLOG)
         except (OSError, UnicodeError, TypeError) as error:
             why = (
                 os.strerror(n) if (n := getattr(error, "errno", 0) or 0) > 0 else "no such address"
@@ -73,7 +81,8 @@ class Server:
         _rehearse(desk)
         config = uvicorn.Config(
             Gate(build_app(desk, self._token is not None), self._token, self._local),
-            http=BoundedHttp,
+            http=functools.partial(HttpConnection, self._connections),  # type: ignore[arg-type]
+            backlog=ACCEPTED_AT_ONCE,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -81,10 +90,10 @@ class Server:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
-        server = uvicorn.Server(config)
+        server = _Uvicorn(config)
         gc.freeze()  # A search of all that has been imported would hold every reply up.
         fail = functools.partial(setattr, server, "should_exit", True)
         with _hanging_up_as_sigterm(), _running(beside, hurry, fail):
@@ -102,9 +111,18 @@ class Server:
                 min(desk.limits.idle_seconds / 4, 1) + 0.01, sweep
             )
             desk.expire()
+            self._connections.expire(time.monotonic())
 
         sweep()
         await server.serve([self._socket])
+
+
+class _Uvicorn(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # asyncio has one number for how many may wait and for how many it accepts at once.
+        for each in sockets or []:
+            each.listen(_BACKLOG)
 
 
 @contextlib.contextmanager

@@ -77,7 +77,7 @@ def _phases(stage: int, settings: Settings, setup: Setup) -> Iterator[_Phase]:
         yield _Phase(stage, None, settings, setup)
         return
     for name, charter in charters(settings).items():
-        own = setup._replace(resets=charter.terms.reset_chance > 0)
+        own = setup._replace(has_opponent=True, resets=charter.terms.reset_chance > 0)
         yield _Phase(stage, name, charter.settings, own)
         for mutable, (_, most) in charter.settings.mutate.items():
             yield _Phase(stage, name, charter.settings.revised({mutable: most}), own)

@@ -15,6 +15,7 @@ class Setup(NamedTuple):
     has_images: bool
     has_continuous_actions: bool
     has_eval_opponent: bool  # Whether there is a game in which to play one.
+    has_opponent: bool = False  # Whether it trains against any player but itself.
     resets: bool = False  # Whether this is a league's lineage that may be reset.
 
 

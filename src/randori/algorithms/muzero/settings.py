@@ -83,6 +83,7 @@ class SearchSettings(Settings):
         condition(
             "priority_correction", "a `priority_power` above 0", lambda s, _: s.priority_power
         ),
+        condition("symmetries", "self-play", lambda _, run: not run.has_opponent),
         condition(
             "symmetries",
             "images as they are, without `image_size` or `greyscale`",
@@ -260,6 +261,7 @@ class AlphaZeroSettings(SearchSettings):
     outcome_weight: ClassVar[float] = 0.0
     consistency_weight: ClassVar[float] = 0.0
     reanalyse_share: ClassVar[float] = 0.0
+    perfect_information: ClassVar[bool | None] = None
 
 
 class MuZeroSettings(SearchSettings):
@@ -285,4 +287,7 @@ class MuZeroSettings(SearchSettings):
     )
     reanalyse_share: Share = Field(
         0.0, description="Share of each batch whose policies come from a new search."
+    )
+    perfect_information: Annotated[bool | None, OR_NONE] = Field(
+        None, description="Whether every seat sees the whole game; none to take the game's word."
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
-from randori.algorithms.imitation.settings import FOR_DATA, ImitationSettings
+from randori.algorithms.imitation.settings import ImitationSettings
 from randori.api import environments
 from randori.api.extracting import counts_of, extract_into, find_data
 from randori.api.rig import BaseRig, Commission
@@ -41,8 +41,7 @@ def require_one_source(record: RunRecord, settings: Settings, given: Mapping[str
     elif (record.data is None) == (settings.teacher is None):
         raise UsageError("`bc` needs either --data PATH or --set teacher=PLAYER, and not both.")
     elif record.data is None:
-        for name in (name for name in given if str(name).partition(".")[0] in FOR_DATA):
-            raise UsageError(f"`{name}` is for --data, and not for a `teacher`. Leave it out.")
+        return
     elif any("until_return" in stage for stage in settings.stages):
         raise UsageError(f"{NO_RETURNS} End each stage with `until_steps`.")
     elif record.opponent is not None or record.metrics is not None:

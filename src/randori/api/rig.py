@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from randori.api import effects
 from randori.api.algorithms import find_algorithm
 from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator, Examiner
 from randori.api.players import Candidate
+from randori.base.conditions import Setup
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.shape import Layout
@@ -40,6 +42,7 @@ class Task:
     teachers: Mapping[str, Candidate] = field(default_factory=dict)
     untuned: bool = False  # Whether this is a new run with no preset.
     contest: Contest | None = None  # If it is for a league.
+    tracked: bool = False
 
 
 class Commission(NamedTuple):
@@ -116,6 +119,9 @@ class BaseRig(abc.ABC):
         rival = agent_from(agent, trust_code=True)
         return self.examiner.loses_to(self.agent(), rival, self.settings, self.env_changes)
 
+    def require_effect(self, course: Course, chosen: Mapping[str, Any]) -> None:
+        effects.require_effect(self.base, course, chosen, self._setup)
+
     def close(self) -> None:
         """Close any environment, and end any other processes."""
         self._held.close()
@@ -129,6 +135,24 @@ class BaseRig(abc.ABC):
         self.examiner = Examiner(task.env, task.env_args, task.evaluator, layout, record.trust_code)
         self.base = self.examiner.with_lasting_opponent(base, course.stage)
         self.settings = course.settings_over(self.base)
+
+    def _setup(self, settings: Settings) -> Setup:
+        setup, examiner = self._setup_for(self.examiner.layout), self.examiner
+        if settings.eval_steps is None:
+            return setup._replace(has_eval_opponent=examiner.has_yardstick(settings))
+        return setup._replace(has_eval_opponent=examiner.opponent(settings) is not None)
+
+    def _setup_for(self, layout: Layout) -> Setup:
+        return Setup(
+            workers=self._record.workers,
+            tracked=self._task.tracked,
+            served=False,
+            from_data=self._record.data is not None,
+            has_metrics=self._task.measure is not None,
+            has_images=effects.has_images(layout),
+            has_continuous_actions=effects.has_continuous_actions(layout),
+            has_eval_opponent=False,
+        )
 
     def _is_new_task(self, env_changes: State) -> bool:
         return {**self.env_args, **env_changes} != {**self.env_args, **self.env_changes}

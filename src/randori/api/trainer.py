@@ -6,12 +6,13 @@ import logging
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from randori.api import naming, opponents, run_record, trackers
+from randori.api import effects, naming, opponents, run_record, trackers
 from randori.api.beginning import EVALUATING, first_settings, settings_kind, start_from
 from randori.api.configs import ConfigLike, league_preset_for, preset_for, read_config
 from randori.api.data_rig import NO_RETURNS, DataRig, require_one_source
@@ -129,7 +130,8 @@ class Trainer:
             taught_by = opponents.teachers(settings.plain(), given, record)
             measure = naming.find_function("metrics", metrics)
             judge = naming.find_function("evaluator", evaluator)
-            task = Task(env, env_args or {}, measure, judge, rival, taught_by, untuned=not tuned)
+            task = Task(env, env_args or {}, measure, judge, rival, taught_by)
+            task = replace(task, untuned=not tuned, tracked=bool(tracked))
             called = naming.find_function("callback", callback)
             form = () if first is None or data is not None else settings.fixed
             inherited = {name: getattr(settings, name) for name in form}
@@ -137,6 +139,7 @@ class Trainer:
             rig = self._rig(commission, opponent, None)
             held.callback(rig.close)
             record.code = run_record.code_digests(env, record)
+            rig.require_effect(Course(), effects.chosen_in(given, kind, tuned))
             if first is not None:
                 rig.start_as(start_from(first, record.init, settings, given))
             if folder is None:
@@ -222,10 +225,11 @@ class Trainer:
             taught_by = opponents.teachers(named, given, record, folder)
             measure = naming.find_function("metrics", metrics)
             judge = naming.find_function("evaluator", evaluator)
-            task = Task(env, all_args, measure, judge, rival, taught_by)
+            task = Task(env, all_args, measure, judge, rival, taught_by, tracked=bool(tracked))
             commission = Commission(record, task, settings, given, course, placement)
             rig = cls._rig(commission, opponent, folder)
             held.callback(rig.close)
+            rig.require_effect(course, kind.parse(before.settings).news_in(given))
             record.code = run_record.code_digests(env, record)
             record.task += run_record.is_new_task(record, before)
             if checkpoint is None and record.init is not None:

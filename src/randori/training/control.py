@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from randori.base.errors import UsageError, brief
 from randori.base.plain import plain
+from randori.base.settings import overlaid
 from randori.base.types import State
 from randori.players.agent import Agent
 from randori.training.course import Course
@@ -33,6 +34,8 @@ class Control:
         self.result, self.notes = copy.deepcopy(result), copy.deepcopy(course.notes)
         self._original, self._course, self._rig, self._records = result, course, rig, records
         self._stopped = self._saving = False
+        self._first_course = course
+        self._chosen: State = {}
 
     @property
     def agent(self) -> Agent:
@@ -53,9 +56,10 @@ class Control:
         """Change settings."""
         if "stages" in settings:
             raise UsageError("A callback cannot change `stages`. Change their settings instead.")
-        course = self._course.changed(self._rig.base.itemised(plain(settings, "A setting")), {})
+        changes = self._rig.base.itemised(plain(settings, "A setting"))
+        course = self._course.changed(changes, {})
         course.settings_over(self._rig.base)  # Any error belongs to this call.
-        self._course = course
+        self._course, self._chosen = course, overlaid(self._chosen, changes)
 
     def set_env(self, **arguments: Any) -> None:
         """Change the environment's arguments."""
@@ -74,6 +78,10 @@ class Control:
         self._stopped = True
 
     def _outcome(self) -> Outcome:
+        # Only now, since one call to `set` may be what makes another's setting act.
+        if self._chosen:
+            before = self._first_course.settings_over(self._rig.base)
+            self._rig.require_effect(self._course, before.news_in(self._chosen))
         for name, value in self._original.items():
             if self.result.get(name, value) != value:
                 raise UsageError(f"A callback may add to the result, but not change {brief(name)}.")

@@ -9,6 +9,7 @@ from randori.experience.tally import Report
 from randori.players.agent import Agent
 from randori.runtime.source import Source
 from randori.toolkit.algorithm import Learner
+from randori.training.course import Course
 
 
 class Rig(Protocol):
@@ -33,6 +34,9 @@ class Rig(Protocol):
 
     def refit(self, settings: Settings, env_changes: State) -> object:
         """Go on with these, keeping all that has been learned. An error changes nothing."""
+
+    def require_effect(self, course: Course, chosen: Mapping[str, Any]) -> None:
+        """Refuse any of the `chosen` settings that would do nothing from `course` on."""
 
     def agent(self) -> Agent:
         """A copy of the agent as it is now."""

@@ -1,6 +1,7 @@
 import functools
 
 import gymnasium
+import pastimes
 import pytest
 from gymnasium.vector import SyncVectorEnv
 from toys import Counter, Noise, ShortOrLong
@@ -52,3 +53,11 @@ def test_an_endless_episode_is_an_error_unless_it_is_cut_on_purpose(monkeypatch)
     assert (
         randori.evaluate(Counter(length=-1), "random", episodes=2, max_steps=4).returns == [10] * 2
     )
+
+
+def test_a_deterministic_player_meets_itself_in_varied_games():
+    alone = randori.evaluate("connect4", pastimes.lowest)
+    assert (alone.opening, abs(alone.seat_returns[0]) < 0.9) == (3, True)
+    assert randori.evaluate("connect4", pastimes.lowest, opponent=pastimes.lowest).opening == 3
+    assert randori.evaluate("connect4", pastimes.lowest, opening=0).seat_returns == [1, -1]
+    assert randori.evaluate("connect4", "random").opening == 0

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from randori.api import environments
@@ -17,14 +17,19 @@ from randori.api.players import (
 from randori.base.errors import UsageError, whole_number
 from randori.base.paths import user_path
 from randori.datasets import minari_reading, tables
-from randori.datasets.minari_writing import MinariWriter
+from randori.datasets.minari_writing import MinariWriter, holds_only_datasets
 from randori.datasets.record_writing import RecordWriter
 from randori.evaluation.onlooker import Onlooker
 from randori.evaluation.takes import takes_at
+from randori.evaluation.variety import opening_for
+from randori.experience.frames import Take
 from randori.storage import files
+from randori.storage.outputs import Output
+from randori.training.interrupts import Interrupts
 
 _MOST_EPISODES = 100_000_000
 _OTHER_FILES = ".gz", ".json", ".txt", ".xlsx", ".hdf5", ".h5", ".npz", ".parquet"
+_WRITTEN_AT_ONCE = 20  # Episodes. A full disk loses no more than these of what would have fitted.
 _STEP_BYTES = 200_000  # Of all copies' observations. Their episodes are held until they all end.
 
 
@@ -37,6 +42,7 @@ class Recording:
     episodes: int
     frames: int  # The player's decisions.
     return_mean: float
+    opening: int = 0  # Steps that were played at random at the start of each episode.
 
 
 def record(
@@ -50,8 +56,10 @@ def record(
     simulations: int | None = None,
     opponent: PlayerLike | None = None,
     seats: Sequence[int] | None = None,
+    opening: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     max_steps: int | None = None,
+    overwrite: bool = False,
     trust_code: bool = False,
     progress: Callable[[Recording], object] | None = None,
 ) -> Recording:
@@ -59,9 +67,12 @@ def record(
 
     That is a Minari dataset, or if it ends in .csv, .tsv or .jsonl, a list of each game's moves.
     If play is broken off, the episodes so far are kept. `progress` is told how far it has come.
+    Games that would repeat one another open at random, as in `arena`. Earlier recordings are
+    replaced only with `overwrite`.
     """
     count, path = whole_number("episodes", episodes, most=_MOST_EPISODES), user_path(out)
-    plan = Plan(1, seed, greedy, max_steps, opponent=opponent, seats=seats, simulations=simulations)
+    who: dict[str, Any] = {"opponent": opponent, "seats": seats, "simulations": simulations}
+    plan = Plan(1, seed, greedy, max_steps, opening=opening, **who)
     suffix, arguments = path.suffix.lower(), env_args or {}
     own = find_for(env, arguments, player, plan.simulations, trust_code)
     rival = None if opponent is None else find_player(opponent, trust_code)
@@ -71,6 +82,7 @@ def record(
         )
     if not (as_records := suffix in tables.SUFFIXES):
         minari_reading.library()
+    output = Output(path, overwrite, holds_only_datasets, is_folder=not as_records, is_data=True)
     shown = own.is_human or bool(rival and rival.is_human)
     with environments.opened(env, 1, arguments) as one:
         size = sum(len(group.seats) * group.observations.bytes for group in one.layout.groups)
@@ -82,26 +94,38 @@ def record(
             environments.opened_to_play(env, copies, arguments, None, shown)
         )
         table = table_for(batched, own, rival, plan)
-        aside = held.enter_context(
-            files.made_aside(path, not as_records, lambda: done.episodes > 0)
-        )
+        if (steps := plan.opening) is None:
+            steps = opening_for(table, count, plan.seed, plan.max_steps, shown)
+        done = replace(done, opening=steps)
+        interrupts = held.enter_context(Interrupts())
+        draft = held.enter_context(output.drafted(lambda: done.episodes > 0))
         writer: RecordWriter | MinariWriter
-        with files.writing(path, files.TRY_AGAIN):
+        with output.writing():
             if as_records:
-                writer = RecordWriter(aside, suffix, batched, rival is not None)
+                writer = RecordWriter(draft, suffix, batched, rival is not None, steps > 0)
             else:
                 seated = (table.lineups == 0).any(axis=0)
-                writer = MinariWriter(aside, path.name, batched, seated, own.name)
+                writer = MinariWriter(draft, path.name, batched, seated, own.name)
         held.callback(files.writing(path, files.TRY_AGAIN)(writer.close))
-        for takes in takes_at(table, count, plan.seed, plan.max_steps, [Onlooker()] * shown):
-            with files.writing(path, files.TRY_AGAIN):
-                writer.write(takes)
-            frames = sum(
-                int(each["span"] @ t.own[each["seat"]]) for t in takes for each in t.frames
-            )
-            total = done.return_mean * done.episodes + sum(t.returns @ t.own for t in takes)
-            now = done.episodes + len(takes)
-            done = Recording(done.path, done.format, now, done.frames + frames, float(total / now))
-            if progress is not None:
-                progress(done)
+        batches = takes_at(table, count, plan.seed, plan.max_steps, [Onlooker()] * shown, steps)
+        while done.episodes < count:
+            if interrupts.requested:
+                raise KeyboardInterrupt
+            with interrupts.abandonable():
+                batch = next(batches)
+            for first in range(0, len(batch), _WRITTEN_AT_ONCE):
+                takes = batch[first : first + _WRITTEN_AT_ONCE]
+                with output.writing():
+                    writer.write(takes)
+                done = _with_more(done, takes)
+                if progress is not None:
+                    progress(done)
     return done
+
+
+def _with_more(done: Recording, takes: Sequence[Take]) -> Recording:
+    frames = sum(int(each["span"] @ t.own[each["seat"]]) for t in takes for each in t.frames)
+    total = done.return_mean * done.episodes + sum(t.returns @ t.own for t in takes)
+    episodes = done.episodes + len(takes)
+    mean = float(total / episodes)
+    return replace(done, episodes=episodes, frames=done.frames + frames, return_mean=mean)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from randori.envs.shape import Env, Renderable, Teams
 from randori.envs.teams import teamed
 from randori.evaluation.episodes import Evaluation, Lot, first_episode, play_lot, summarise
 from randori.evaluation.onlooker import Onlooker
+from randori.evaluation.variety import opening_for
 from randori.experience.watching import Measure
 from randori.maths.streams import MOST_SEED
 from randori.players.lineups import against, as_trained
@@ -51,11 +53,15 @@ class Plan:
     simulations: int | None = None
     placement: Placement = Placement()  # noqa: RUF009
     teams: Teams = ()  # For every player alike, where the environment has none.
+    opening: int | None = 0
+    varies_any_pair: bool = False  # Whether an `opening` of None acts against another player too.
+    overwrite: bool = False
 
     def __post_init__(self) -> None:
         self.episodes = whole_number("episodes", self.episodes, most=MOST_EPISODES)
         self.seed = whole_number("seed", self.seed, 0, MOST_SEED)
         self.max_steps = whole_or_none("max_steps", self.max_steps)
+        self.opening = whole_or_none("opening", self.opening, 0)
         self.simulations = whole_or_none("simulations", self.simulations, 0, MOST_SIMULATIONS)
         if self.seats is not None and self.opponent is None:
             raise UsageError("`seats` leaves the other seats to an opponent. Give one too.")
@@ -71,10 +77,12 @@ def evaluate(
     simulations: int | None = None,
     opponent: PlayerLike | None = None,
     seats: Sequence[int] | None = None,
+    opening: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     max_steps: int | None = None,
     metrics: Measure | str | None = None,
     video: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     trust_code: bool = False,
     workers: int = 0,
     address: str | None = None,
@@ -85,14 +93,16 @@ def evaluate(
     The same `seed` gives the same episodes to every player. Actions are sampled unless `greedy`.
     An agent that searches does so with `simulations`, and with 0 is its bare policy.
     `max_steps` cuts each episode at that length. `metrics` is as in training. `video` is a .gif or
-    .mp4 file for the first episode. `trust_code` is as in `load`. `workers`, `address` and
-    `cluster` are as in `Trainer`, and change no result.
+    .mp4 file for the first episode, which replaces any but an earlier one only with `overwrite`.
+    `trust_code` is as in `load`. `workers`, `address` and `cluster` are as in `Trainer`, and change
+    no result.
 
     In a game the player fills every seat, unless there is an `opponent`. Then it takes `seats`, or
-    else one team or seat at a time, and the next in each episode.
+    else one team or seat at a time, and the next in each episode. `opening` steps of each are
+    played at random; by default none are, unless a player would repeat one game against itself.
     """
     given = episodes, seed, greedy, max_steps, metrics, video, trust_code, opponent, seats
-    plan = Plan(*given, simulations=simulations)
+    plan = Plan(*given, simulations=simulations, opening=opening, overwrite=overwrite)
     plan.placement = Placement.parse(workers, address, cluster)
     return evaluate_one(env, find_player(player, trust_code), plan, env_args or {})
 
@@ -123,7 +133,7 @@ class Trials(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._source, self._plan, self._arguments = env, plan, (env_args, env_changes)
-        self._video = None if plan.video is None else Video(plan.video)
+        self._video = None if plan.video is None else Video(plan.video, plan.overwrite)
         self._measure = find_function("metrics", plan.metrics)
         given = plan.opponent
         self._opponent = None if given is None else find_player(given, plan.trust_code)
@@ -146,15 +156,15 @@ class Trials(contextlib.ExitStack):
         searching([player], self._plan.simulations)
         plan, table = self._plan, self._table(self.env, player)
         warn_of_omitted_arguments(player, self._source, self._arguments[0])
-        episodes = range(plan.episodes)
+        episodes, opening = range(plan.episodes), self._opening(player)
         if self._sharing is None:
-            onlookers = [Onlooker()] * self._shown
-            lots = [play_lot(table, episodes, plan.seed, plan.max_steps, self._measure, onlookers)]
+            how = plan.seed, plan.max_steps, self._measure, [Onlooker()] * self._shown
+            lots = [play_lot(table, episodes, *how, opening)]
         else:
             sent = replace(plan, metrics=self._measure, opponent=self._opponent, video=None)
-            method = functools.partial(_lot_player, player, sent)
+            method = functools.partial(_lot_player, player, sent, opening)
             lots = self._sharing.map(method, self._sharing.lots(episodes))
-        return summarise(table, lots)
+        return summarise(table, lots, opening)
 
     def film(self, players: Iterable[Candidate]) -> None:
         """Write each player's first episode to the video, if one is wanted."""
@@ -164,8 +174,9 @@ class Trials(contextlib.ExitStack):
         with environments.opened(self._source, 1, *self._arguments, render="rgb_array") as drawn:
             if not isinstance(drawn, Renderable):
                 raise UsageError("This environment cannot be drawn. Give it a `render` method.")
-            tables = [self._table(drawn, player) for player in players]
-            pauses = (p for t in tables for p in first_episode(t, plan.seed, plan.max_steps))
+            tables = [(self._table(drawn, player), self._opening(player)) for player in players]
+            episodes = (first_episode(t, plan.seed, plan.max_steps, steps) for t, steps in tables)
+            pauses = itertools.chain.from_iterable(episodes)
             self._video.write((drawn.render(0) for _ in pauses), drawn.frames_per_second)
 
     def agree_on_teams(self, players: Iterable[Candidate]) -> None:
@@ -178,6 +189,15 @@ class Trials(contextlib.ExitStack):
     def check(self, player: Candidate) -> None:
         """Raise `UsageError` unless `player` can play."""
         self._table(self.env, player)
+
+    def _opening(self, player: Candidate) -> int:
+        """Against another player, the game from its real start is what is being measured."""
+        plan = self._plan
+        may_vary = plan.varies_any_pair or (self._opponent or player).is_same_as(player)
+        if plan.opening is not None or not may_vary:
+            return plan.opening or 0
+        table = self._table(self.env, player)
+        return opening_for(table, plan.episodes, plan.seed, plan.max_steps, self._shown)
 
     def _table(self, env: Env, player: Candidate) -> Table:
         return table_for(env, player, self._opponent, self._plan)
@@ -193,7 +213,9 @@ def table_for(env: Env, player: Candidate, opponent: Candidate | None, plan: Pla
     return Table(env, pair, against(layout, pair, plan.seats))
 
 
-def _lot_player(player: Candidate, plan: Plan, env: Env) -> Callable[[range], Lot]:
+def _lot_player(player: Candidate, plan: Plan, opening: int, env: Env) -> Callable[[range], Lot]:
     opponent = None if plan.opponent is None else find_player(plan.opponent)
     table, measure = table_for(env, player, opponent, plan), find_function("metrics", plan.metrics)
-    return lambda episodes: play_lot(table, episodes, plan.seed, plan.max_steps, measure)
+    return lambda episodes: play_lot(
+        table, episodes, plan.seed, plan.max_steps, measure, (), opening
+    )

@@ -24,6 +24,7 @@ from randori.experience.data_settings import Extraction
 from randori.runtime.jobs import Jobs
 from randori.runtime.placement import Placement
 from randori.storage import files
+from randori.storage.outputs import Output
 
 STRICT = {"max_bad_share": 0}
 _LOTS_IN_HAND = 4  # For each worker.
@@ -57,20 +58,21 @@ def extract(
     strict: bool = False,
     env_args: Mapping[str, Any] | None = None,
     trust_code: bool = False,
+    overwrite: bool = False,
     workers: int = 0,
     address: str | None = None,
     cluster: Mapping[str, Any] | None = None,
 ) -> Extracted:
     """Turn `data` into frames in the new folder `out`, which any number of runs can then read.
 
-    `config` holds the settings of extraction. With `strict`, one bad replay is an error. The rest
-    is as in `Trainer`.
+    `config` holds the settings of extraction. With `strict`, one bad replay is an error. With
+    `overwrite`, frames that are already there are replaced. The rest is as in `Trainer`.
     """
     values = gather_dotted(read_config(config)) | (STRICT if strict else {})
     options = validated(Extraction, values, "setting of extraction")
     placement, folder = Placement.parse(workers, address, cluster), user_path(out)
     where = find_data(data), options, placement, trust_code
-    found = extract_into(folder, env, env_args or {}, *where)
+    found = extract_into(folder, env, env_args or {}, *where, overwrite=overwrite)
     return counts_of(found, str(folder))
 
 
@@ -102,11 +104,13 @@ def extract_into(
     placement: Placement,
     trust_code: bool,
     teams: Teams = (),
+    overwrite: bool = False,
 ) -> store.Store:
     """Make the store in `folder`. If that fails, nothing is left of it."""
+    output = Output(folder, overwrite, store.holds_only_frames, is_folder=True, is_data=True)
     with environments.opened(env, 1, env_args) as one:
         layout = teamed(one.layout, teams or None)
-    with files.made_aside(folder, is_folder=True) as aside:
+    with output.drafted() as aside:
         if store.is_store(data):
             _copy(store.Store(data, layout), aside, options)
         else:

@@ -35,6 +35,7 @@ PlayerLike: TypeAlias = str | os.PathLike[str] | Agent | Callable[..., Any]
 SCRIPTS: dict[str, Any] = {"random": RandomPlayer, "expert": ExpertPlayer, "human": HumanPlayer}
 SEARCHES: dict[str, Any] = {"minimax:D": MinimaxPlayer, "mcts:N": MctsPlayer}
 GREEDY = "greedy:"
+UNSAVED = "<agent>"  # The lasting name of an agent that was given as an object.
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,11 @@ class Candidate:
     def is_human(self) -> bool:
         """Whether it needs a terminal."""
         return self.build is HumanPlayer
+
+    def is_same_as(self, other: "Candidate") -> bool:
+        """Whether both are one agent or script, greedy or not."""
+        own, theirs = (each.lasting_name.removeprefix(GREEDY) for each in (self, other))
+        return own == theirs and (own != UNSAVED or self.agent is other.agent)
 
     def seat(self, env: Env, greedy: bool = False) -> Entrant:
         """The player for `env`."""
@@ -141,7 +147,7 @@ def find_player(player: PlayerLike | Candidate, trust_code: bool = False) -> Can
     if isinstance(player, str | os.PathLike):
         return _saved(player, trust_code)
     if isinstance(player, Agent):
-        return of_agent("agent", player, "<agent>")
+        return of_agent("agent", player, UNSAVED)
     return _own(getattr(player, "__name__", type(player).__name__), player, user_code.hold(player))
 
 

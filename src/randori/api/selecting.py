@@ -19,7 +19,8 @@ from randori.tracking import fetching
 
 _MOST_PLAYERS = 10_000
 _MOST_DEPTH = 6  # Of the folders in which runs are looked for.
-_OPTIONS = "episodes", "seed", "greedy", "simulations", "opponent", "seats", "max_steps", "env_args"
+_OPTIONS = ["episodes", "seed", "greedy", "simulations", "opponent", "seats", "opening"]
+_OPTIONS += ["max_steps", "env_args"]
 _OF_RUN = "algorithm", "env", "seed", "opponent"  # What a job can filter by, besides settings.
 
 

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from randori.base.text import figure
+from randori.base.errors import RandoriError
+from randori.base.text import figure, printable
 from randori.cli import options as flag
 from randori.cli.output import say, working
 
@@ -27,8 +28,10 @@ def record(
     simulations: flag.Simulations = None,
     opponent: flag.Opponent = None,
     seats: flag.Seats = None,
+    opening: flag.Opening = None,
     env_args: flag.EnvArgs = None,
     max_steps: flag.MaxSteps = None,
+    overwrite: flag.Overwrite = False,
     trust_code: flag.TrustCode = False,
     as_json: flag.Json = False,
 ) -> None:
@@ -49,15 +52,22 @@ def record(
 
         try:
             done = collecting.record(**arguments, progress=show)
-        except BaseException:
-            if kept and out.exists():
-                say(f"The first {kept:,} episodes are in {out}.")
+        except BaseException as error:
+            saved = f"The first {kept:,} episodes are in {out}."
+            if kept and isinstance(error, RandoriError):
+                error.args = (f"{error} {saved}",)
+            elif kept:
+                say(printable(saved))
             raise
     line = (
         f"Saved {done.path}: {done.episodes:,} episodes and {done.frames:,} frames, with a mean "
         f"return of {figure(done.return_mean)}."
     )
-    print(json.dumps(dataclasses.asdict(done)) if as_json else line)
+    if done.opening:
+        line += (
+            f" Each game opened with {done.opening} random step(s), which a clone does not learn."
+        )
+    print(json.dumps(dataclasses.asdict(done)) if as_json else printable(line))
 
 
 def extract(
@@ -67,6 +77,7 @@ def extract(
     config: flag.Config = None,
     sets: flag.Sets = None,
     strict: flag.Strict = False,
+    overwrite: flag.Overwrite = False,
     env_args: flag.EnvArgs = None,
     trust_code: flag.TrustCode = False,
     workers: flag.Workers = 0,
@@ -82,4 +93,5 @@ def extract(
         from randori.api import extracting
 
         done = extracting.extract(**arguments)
-    print(json.dumps(dataclasses.asdict(done)) if as_json else f"Saved {done.path}: {done}")
+    line = printable(f"Saved {done.path}: {done}")
+    print(json.dumps(dataclasses.asdict(done)) if as_json else line)

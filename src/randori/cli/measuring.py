@@ -26,6 +26,7 @@ def evaluate(
     simulations: flag.Simulations = None,
     opponent: flag.Opponent = None,
     seats: flag.Seats = None,
+    opening: flag.Opening = None,
     env_args: flag.EnvArgs = None,
     max_steps: flag.MaxSteps = None,
     out: Annotated[
@@ -34,6 +35,7 @@ def evaluate(
     video: Annotated[
         Path | None, Option(metavar="FILE", help="Film each player's first episode: .gif or .mp4.")
     ] = None,
+    overwrite: flag.Overwrite = False,
     render: flag.Render = False,
     metrics: flag.Metrics = None,
     trust_code: flag.TrustCode = False,
@@ -64,13 +66,15 @@ def evaluate(
             "simulations": simulations,
             "opponent": opponent,
             "seats": seat_numbers(seats),
+            "opening": opening,
             "max_steps": max_steps,
         }
-        chosen = selection.options | {name: v for name, v in flags.items() if v is not None}
+        given = {name: value for name, value in flags.items() if value is not None}
+        chosen = {"opening": None} | selection.options | given
         arguments = chosen.pop("env_args", {}) | pairs(env_args, "--env-arg")
         plan = Plan(**chosen, metrics=metrics, video=video, trust_code=trust_code, render=render)
-        plan.placement = placement
-        file = None if out is None else ResultsFile(out)
+        plan.placement, plan.overwrite = placement, overwrite
+        file = None if out is None else ResultsFile(out, overwrite)
         found = compare(env, selection, plan, arguments, summaries.counter(len(selection.players)))
         results = found.plain()
     print(
@@ -98,9 +102,7 @@ def arena(
         str | None,
         Option(metavar="N,N", help="The seats of one side; by default each team or seat."),
     ] = None,
-    opening: Annotated[
-        int | None, flag.whole("Random first steps; by default only if a pair would repeat itself.")
-    ] = None,
+    opening: flag.Opening = None,
     env_args: flag.EnvArgs = None,
     max_steps: flag.MaxSteps = None,
     render: flag.Render = False,

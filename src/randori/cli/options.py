@@ -72,6 +72,9 @@ Track = Annotated[
 TrustCode = Annotated[
     bool, Option("--trust-code", help="Run the Python file that an agent names as its network.")
 ]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace what is already at the path to write.")
+]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 Player = Annotated[
     str,
@@ -87,6 +90,9 @@ Seats = Annotated[
 Greedy = Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")]
 Simulations = Annotated[int | None, whole("For an agent that searches; 0 is its bare policy.")]
 MaxSteps = Annotated[int | None, whole("Cut each episode at this length.")]
+Opening = Annotated[
+    int | None, whole("Random first steps; by default only if one game would repeat itself.")
+]
 Render = Annotated[bool, Option("--render", help="Show each episode in the terminal.")]
 
 

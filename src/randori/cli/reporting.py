@@ -16,7 +16,7 @@ def report(
         list[str], Argument(metavar="RUN...", help="A run, or a folder or glob of runs.")
     ],
     out: Annotated[
-        Path, Option(metavar="FILE.html", help="The page. One that exists is replaced.")
+        Path, Option(metavar="FILE.html", help="The page. An earlier report is replaced.")
     ] = Path("report.html"),
     episodes: Annotated[int, flag.whole("Fresh episodes for each run; 0 plays none.")] = 20,
     seed: Annotated[int, flag.whole("Picks those episodes.")] = 0,
@@ -28,6 +28,7 @@ def report(
     trust_code: Annotated[
         bool, Option("--trust-code", help="Run the Python files and modules that the runs name.")
     ] = False,
+    overwrite: flag.Overwrite = False,
     as_json: flag.Json = False,
 ) -> None:
     """Write one page that shows how runs went. It works offline, and on runs in progress.
@@ -41,4 +42,4 @@ def report(
         path = reporting.report(**arguments, progress=lambda run: say(f"Reading {printable(run)}."))
         size = path.stat().st_size
     written = {"path": str(path), "bytes": size}
-    print(json.dumps(written) if as_json else f"Wrote {path} ({size / 1000:,.0f} kB).")
+    print(json.dumps(written) if as_json else printable(f"Wrote {path} ({size / 1000:,.0f} kB)."))

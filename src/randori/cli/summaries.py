@@ -101,6 +101,8 @@ def evaluation_notes(found: "Comparison") -> Iterator[str]:
     selves = [r for r in found.results if r.opponent is None and len(r.seat_returns) > 1]
     if any(max(map(abs, each.returns)) < 1e-9 and any(each.seat_returns) for each in selves):
         yield "A player filled every seat, so its wins cancel. Give --opponent, or use `arena`."
+    for each in (each for each in found.results if each.opening):
+        yield printable(f"Games of {each.player} opened with {each.opening} random step(s).")
     if found.failures:
         count, names = len(found.failures), ", ".join(map(printable, list(found.failures)[:5]))
         yield f"Error: {count} of {count + len(found.results)} players failed: {names}"

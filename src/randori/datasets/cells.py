@@ -40,6 +40,7 @@ class Replay(NamedTuple):
     validation: bool | None
     seed: int | None  # These two are only ever written by `record`.
     check: int | None
+    random_steps: list[int]  # Whose moves were no player's choice, and so have no weight.
 
 
 class CellReader:
@@ -75,6 +76,7 @@ class CellReader:
             validation=_is_validation(cells),
             seed=_own_number(cells.get("seed")),
             check=_own_number(cells.get("check")),
+            random_steps=_random_steps(cells.get("random_steps", "")),
         )
 
     def _moves(self, cell: Any) -> list[int]:
@@ -145,6 +147,13 @@ class CellReader:
         if score < 0 and self._rival is None:
             raise BadReplayError("a loss does not say which seat won. Give a `winner` column")
         return {1: 0, 0: DRAW, -1: self._rival}[score]
+
+
+def _random_steps(cell: Any) -> list[int]:
+    words = re.findall(r"[^\s,\[\]]+", str(cell))
+    if not all(re.fullmatch("[0-9]{1,9}", word) for word in words):
+        raise BadReplayError(f"its `random_steps` are {brief(cell)}, and not numbers of steps")
+    return list(map(int, words))
 
 
 def team_of(layout: Layout, seat: int) -> list[int]:

@@ -127,6 +127,7 @@ class _Reader:
                 for get in (self._storage.get_episode_metadata, self._storage.get_episodes)
             )
             game = np.array(int(about.get("game", number)))
+            random_steps = list(map(int, about.get("random_steps", ())))
         except Exception as error:  # Each format fails in its own way.
             raise BadReplayError(f"Minari cannot read it: {brief(error)}") from None
         needed = {"seat": self._layout.seats > 1, "won": self._options.keep_seats == "winner"}
@@ -143,6 +144,7 @@ class _Reader:
             raise BadReplayError(f"it does not fit its own spaces. {error}".rstrip(".")) from None
         kept = self._options.keep_seats == "all" or about.get("won")
         frames["seat"], frames["weight"] = seat, frames["span"] * weight_for(None, self._options)
+        frames["weight"][np.isin(frames["step"], random_steps)] = 0
         return frames if kept else frames[:0], int(seat), game
 
     def _misfit(self, group: Group) -> str | None:

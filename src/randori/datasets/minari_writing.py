@@ -1,6 +1,7 @@
 """Writes episodes as `randori.datasets.minari_reading` describes, with Minari's own storage."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,18 @@ from randori.envs.forms import Form
 from randori.envs.gym import GymCopies
 from randori.envs.shape import Env
 from randori.experience.frames import Take, lives_of
+
+_FILE = "main_data.hdf5"
+# More than HDF5 takes, beyond the data: for each array, and for the file's indices and metadata.
+_ARRAY_BYTES, _SPARE_BYTES = 8_192, 131_072
+_ZEROS = bytes(2**20)
+
+
+def holds_only_datasets(folder: Path) -> bool:
+    """Whether `folder` holds what a `MinariWriter` writes, and nothing else."""
+    own = rf"(seat-[0-9]+-v0/)?data/(metadata\.json|{_FILE})"
+    found = (each.relative_to(folder) for each in folder.rglob("*") if not each.is_dir())
+    return all(re.fullmatch(own, each.as_posix()) for each in found)
 
 
 class MinariWriter:
@@ -47,22 +60,31 @@ class MinariWriter:
             storage.update_metadata(
                 {"dataset_id": own, "minari_version": version, "algorithm_name": player}
             )
+            _reserve(file := storage.data_path / _FILE, 0)
+            os.truncate(file, 0)  # HDF5 begins only an empty file.
+            storage.update_episodes([])
 
     def write(self, takes: Sequence[Take]) -> None:
-        """Add these episodes."""
-        for index, storage in self._storages.items():
-            if lives := [life for take in takes for life in self._lives(take, index)]:
-                (episodes, steps), (buffers, about) = self._totals[index], zip(*lives, strict=True)
-                storage.update_episodes(buffers)
-                storage.update_episode_metadata(about, range(episodes, episodes + len(lives)))
-                self._totals[index] = [episodes + len(lives), steps + sum(map(len, buffers))]
+        """Add these episodes, or if the disk has no room for them all, none."""
+        by_group = {i: [x for take in takes for x in self._lives(take, i)] for i in self._storages}
+        files = {index: storage.data_path / _FILE for index, storage in self._storages.items()}
+        for index, lives in by_group.items():
+            arrays = [array for buffer, _ in lives for array in _arrays(vars(buffer))]
+            # Padding an array to whole chunks at most doubles it.
+            _reserve(files[index], sum(2 * array.nbytes + _ARRAY_BYTES for array in arrays))
+        for index, lives in by_group.items():
+            storage, (episodes, steps) = self._storages[index], self._totals[index]
+            storage.update_episodes(buffers := [buffer for buffer, _ in lives])
+            _reserve(files[index], _ARRAY_BYTES * len(lives))
+            about = [each for _, each in lives]
+            storage.update_episode_metadata(about, range(episodes, episodes + len(lives)))
+            self._totals[index] = [episodes + len(lives), steps + sum(map(len, buffers))]
 
     def close(self) -> None:
         """Count only the episodes that were written whole."""
         for index, (episodes, steps) in self._totals.items():
-            self._storages[index].update_metadata(
-                {"total_episodes": episodes, "total_steps": steps}
-            )
+            if (storage := self._storages[index]).total_episodes != episodes:
+                storage.update_metadata({"total_episodes": episodes, "total_steps": steps})
 
     def _lives(self, take: Take, index: int) -> Iterator[tuple[Any, dict[str, Any]]]:
         layout, frames = self._env.layout, take.frames[index]
@@ -85,8 +107,32 @@ class MinariWriter:
                 truncations=(np.arange(len(life)) == len(life) - 1) & ~life["terminated"],
                 infos={masks.KEY: seen["mask"].astype(np.int8)} if group.masked else {},
             )
-            about = {"game": take.number, "seat": seat, "won": bool(won[seat])}
+            about: dict[str, Any] = {"game": take.number, "seat": seat, "won": bool(won[seat])}
+            if random_steps := np.flatnonzero(np.isin(life["step"], take.random_steps)).tolist():
+                about["random_steps"] = random_steps
             yield buffer, about | {"rewards_sum": float(life["reward"].sum())}
+
+
+def _reserve(file: Path, size: int) -> None:
+    """Lengthen `file` by more than `size` bytes, for HDF5 to write over. It frees the rest.
+
+    HDF5 must never meet a full disk itself: it would damage the file, and crash the process.
+    """
+    length = file.stat().st_size
+    try:
+        with file.open("ab") as opened:
+            for left in range(size + _SPARE_BYTES, 0, -len(_ZEROS)):
+                opened.write(_ZEROS[:left])
+    except OSError:
+        os.truncate(file, length)
+        raise
+
+
+def _arrays(tree: Any) -> list[Array]:
+    if isinstance(tree, dict | tuple):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [array for part in parts for array in _arrays(part)]
+    return [tree] if isinstance(tree, np.ndarray) else []
 
 
 def _nested(form: Form, values: Array) -> Any:

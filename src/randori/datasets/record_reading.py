@@ -69,7 +69,7 @@ def lots_of(path: Path, first: int, layout: Layout, options: Extraction) -> Iter
 
 def _heed(habits: Habits, path: Path, seats: int, options: Extraction) -> None:
     for role in habits.roles:
-        if int(role.partition("_")[2] or 0) >= seats:
+        if (seat := role.partition("_")[2]).isdecimal() and int(seat) >= seats:
             raise UsageError(
                 f"{path} has a column for `{role}`, but the seats are 0 to {seats - 1}. Give every "
                 "seat its column, or count them from 0."
@@ -167,10 +167,15 @@ class Replayer:
         weights[list(found)] = 0
         if self._options.keep_seats == "winner":
             weights *= winners
+        random_steps = [(c, s) for c, game in enumerate(games.values()) for s in game.random_steps]
         kept = []
         for frames in every:
             own_weights = weights[frames["episode"], frames["seat"]]
             frames["weight"] *= own_weights
+            if random_steps:
+                at_random = np.array(random_steps, [("episode", "i8"), ("step", "i4")])
+                own_steps = frames[["episode", "step"]].astype(at_random.dtype)
+                frames["weight"][np.isin(own_steps, at_random)] = 0
             frames["episode"] = lot.first + places[frames["episode"]]
             kept.append(frames.take(np.flatnonzero(own_weights)))
         return kept

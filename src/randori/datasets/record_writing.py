@@ -21,9 +21,10 @@ class RecordWriter:
     An opponent's moves are needed to replay a game, so they are there with a weight of 0.
     """
 
-    def __init__(self, path: Path, suffix: str, env: Env, opposed: bool) -> None:
+    def __init__(self, path: Path, suffix: str, env: Env, opposed: bool, opened: bool) -> None:
         require_replayable(env)
         self._path, self._layout, self._opposed = path, env.layout, opposed
+        self._opened = opened  # Whether games begin with random steps.
         self._mark, self._whole = {".csv": ",", ".tsv": "\t"}.get(suffix), 0
 
     def write(self, takes: Sequence[Take]) -> None:
@@ -35,7 +36,7 @@ class RecordWriter:
             table = csv.DictWriter(text, rows[0], delimiter=self._mark, lineterminator="\n")
             if not self._whole:
                 table.writeheader()
-            table.writerows(row | {"moves": " ".join(map(str, row["moves"]))} for row in rows)
+            table.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
         with self._path.open("ab") as file:
             file.write(text.getvalue().encode())
         self._whole = self._path.stat().st_size
@@ -54,6 +55,12 @@ class RecordWriter:
             row["winner"] = [*won, "draw"][0] if take.over else None
         if self._opposed:
             row |= {f"weight_{seat}": int(own) for seat, own in enumerate(take.own)}
+        if self._opened:
+            row["random_steps"] = take.random_steps
         (check,) = fingerprints(take.frames, self._layout, [take.number])
         # As text, since a spreadsheet would round so long a number.
         return row | {"seed": hex(take.seed), "check": hex(check)}
+
+
+def _cell(value: Any) -> Any:
+    return " ".join(map(str, value)) if isinstance(value, list) else value

@@ -89,6 +89,12 @@ def is_store(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
+def holds_only_frames(folder: Path) -> bool:
+    """Whether `folder` holds extracted frames, and nothing else."""
+    others = {each.name for each in folder.iterdir()} - {MANIFEST, SKIPPED, _SPACES}
+    return is_store(folder) and all(Path(name).match("shard-*.safetensors.gz") for name in others)
+
+
 class Store:
     """The frames in `folder`, for an environment with `layout`. They must fit it."""
 

@@ -35,6 +35,7 @@ _HEADINGS = {
     "version": ("version", "gameversion"),
     "seed": ("seed",),
     "check": ("check",),
+    "random_steps": ("randomsteps",),
     "split": ("split",),
     "validation": ("validation", "isvalidation"),
     "train": ("train", "istrain"),

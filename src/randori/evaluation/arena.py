@@ -11,7 +11,7 @@ from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.envs.shape import Env
 from randori.evaluation.games import Games, Spectator, play_games
-from randori.evaluation.variety import Diary, RandomOpenings
+from randori.evaluation.variety import TRIAL_ROUNDS, WATCHED_TRIAL_ROUNDS, Diary, RandomOpenings
 from randori.maths.ratings import elo
 from randori.maths.statistics import mean_interval
 from randori.maths.streams import Purpose, derive
@@ -20,11 +20,8 @@ from randori.players.lineups import as_trained, both_ways
 from randori.players.player import Entrant
 from randori.players.table import Table
 
-# Rounds that show whether a pair only repeats itself. Fewer could miss chance in a one-sided pair.
-_TRIAL_ROUNDS = 100
 _FEW_ROUNDS = 25
 WAVE = 64  # Pairs that are played side by side, where they can be.
-_WATCHED_TRIAL_ROUNDS = 8  # These are played unseen, while someone waits.
 
 
 @dataclass(frozen=True)
@@ -121,8 +118,8 @@ class Court:
         a, b, games, opening, trial = bout
         table = Table(self.env, [self.entrants[a], self.entrants[b]], self.lineups(a, b))
         seed = derive(self.form.seed, Purpose.ARENA, a, b)  # Shared luck would tie pairs together.
-        diary, lengths = Diary(), np.full(len(table.lineups), opening)
-        opener = RandomOpenings(table, lengths, seed, paired=True)
+        diary = Diary()
+        opener = RandomOpenings(table, opening, seed, paired=True)
         watching = [diary] if trial else [opener, *self.spectators]
         return Played(play_games(table, games, seed, self.form.max_steps, watching, True), diary)
 
@@ -163,7 +160,7 @@ def _play_pairs(
     """The games and opening of each pair. `sizes` are those of their rounds."""
     form, watched = court.form, bool(court.spectators)
     # Random moves would blur good play, so they are used only where a trial shows a need.
-    rounds = _WATCHED_TRIAL_ROUNDS if watched else _TRIAL_ROUNDS
+    rounds = WATCHED_TRIAL_ROUNDS if watched else TRIAL_ROUNDS
     trials = [
         Bout(*pair, range(min(form.games, rounds * size)), trial=True)
         for pair, size in sizes.items()

@@ -10,6 +10,7 @@ import numpy as np
 from randori.base.types import Array
 from randori.envs.shape import Pausable
 from randori.evaluation.games import ENDLESS, Games, Spectator, play_games
+from randori.evaluation.variety import RandomOpenings
 from randori.experience.tally import MOST_FIELDS
 from randori.experience.watching import Measure, Watcher
 from randori.maths.statistics import mean_interval
@@ -36,6 +37,7 @@ class Evaluation:
     wins: int | None = None
     draws: int | None = None
     losses: int | None = None
+    opening: int = 0  # Steps that were played at random at the start of each episode.
 
 
 class Lot(NamedTuple):
@@ -53,15 +55,17 @@ def play_lot(
     max_steps: int | None,
     measure: Measure | None,
     spectators: Sequence[Spectator] = (),
+    opening: int = 0,
 ) -> Lot:
     """Play some episodes to evaluate the table's first entrant. Any second is its opponent."""
-    meter = _Meter(measure)
-    watching = [*spectators, *[meter] * (measure is not None)]
+    opener = RandomOpenings(table, opening, seed) if opening else None
+    meter = _Meter(measure, opener)
+    watching = [*filter(None, [opener]), *spectators, *[meter] * (measure is not None)]
     games = play_games(table, episodes, seed, max_steps, watching)
     return Lot(games, meter.sums, list(meter.records))
 
 
-def summarise(table: Table, lots: Sequence[Lot]) -> Evaluation:
+def summarise(table: Table, lots: Sequence[Lot], opening: int = 0) -> Evaluation:
     """The evaluation that is made up of `lots`, which were played at tables like this one."""
     games, meter = Games.join([lot.games for lot in lots]), _Meter(None)
     for lot in lots:
@@ -81,11 +85,14 @@ def summarise(table: Table, lots: Sequence[Lot]) -> Evaluation:
         metrics={key: float(total / count) for key, (total, count) in meter.sums.items()},
         records=list(meter.records),
         seat_returns=[float(paid[sat].mean()) if sat.any() else None for paid, sat in seats],
+        opening=opening,
         **contest,
     )
 
 
-def first_episode(table: Table, seed: int, max_steps: int | None) -> Iterator[int]:
+def first_episode(
+    table: Table, seed: int, max_steps: int | None, opening: int = 0
+) -> Iterator[int]:
     """Play the first episode of an evaluation, pausing for it to be drawn.
 
     That is before each step, and at a game's last position, which shows who won. Each pause gives
@@ -93,11 +100,13 @@ def first_episode(table: Table, seed: int, max_steps: int | None) -> Iterator[in
     """
     env, steps = table.env, 0
     table.reset(derive(seed, Purpose.EVALUATION))
+    opener = RandomOpenings(table, opening, seed)
+    opener.begin(table, 0)
     if lingers := env.layout.seats > 1 and isinstance(env, Pausable):
         env.stop_restarting()
     while steps < (max_steps or ENDLESS):
         yield steps
-        table.choose()
+        opener.before(table, table.choose())
         steps += 1
         if table.advance().finished[0]:
             break
@@ -108,8 +117,8 @@ def first_episode(table: Table, seed: int, max_steps: int | None) -> Iterator[in
 class _Meter(Spectator):
     """Shows the first entrant's steps to the user's metrics function."""
 
-    def __init__(self, measure: Measure | None) -> None:
-        self._measure = measure
+    def __init__(self, measure: Measure | None, opener: RandomOpenings | None = None) -> None:
+        self._measure, self._opener = measure, opener
         self.records: collections.deque[Any] = collections.deque(maxlen=_MOST_RECORDS)
         self.sums: dict[str, Array] = {}
 
@@ -119,7 +128,8 @@ class _Meter(Spectator):
 
     def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
         assert self._measure is not None
-        own = [each for each in decisions if each.entrant == 0]
+        chosen = decisions if self._opener is None else self._opener.standing
+        own = [each for each in chosen if each.entrant == 0]
         watcher = Watcher(self._measure, self.records.append)
         for values in watcher.watch(own, table.step, so_far.own_returns, so_far.lengths):
             for key, value in values.items():

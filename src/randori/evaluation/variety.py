@@ -7,10 +7,15 @@ import zlib
 import numpy as np
 
 from randori.base.types import Array
-from randori.evaluation.games import Games, Spectator
+from randori.evaluation.games import Games, Spectator, play_games
 from randori.maths.streams import Purpose, derive, spawn
+from randori.players.human import HumanPlayer
 from randori.players.openings import Openings
 from randori.players.table import Decision, Table
+
+# Rounds that show whether a pair only repeats itself. Fewer could miss chance in a one-sided pair.
+TRIAL_ROUNDS = 100
+WATCHED_TRIAL_ROUNDS = 8  # These are played unseen, while someone waits.
 
 
 class Diary(Spectator):
@@ -62,13 +67,35 @@ class Diary(Spectator):
         self._games[number] = zlib.crc32(what, self._games[number])
 
 
+def opening_for(table: Table, games: int, seed: int, max_steps: int | None, watched: bool) -> int:
+    """The random steps with which `games` games must open, if they would all be the same; else 0.
+
+    This plays trial games, which are not counted. Only a contest is varied, since elsewhere a
+    return that repeats itself is the answer.
+    """
+    size = len(table.lineups)
+    has_human = any(isinstance(each.player, HumanPlayer) for each in table.entrants)
+    if table.env.layout.is_one_team or has_human or games <= size:
+        return 0
+    diary, lengths, opening = Diary(), list[int](), 0
+    for rounds in (2, WATCHED_TRIAL_ROUNDS if watched else TRIAL_ROUNDS):  # Two mostly differ.
+        if trial := range(len(lengths), min(games, rounds * size)):
+            lengths += play_games(table, trial, seed, max_steps, [diary]).lengths.tolist()
+        if not (opening := diary.opening_needed(size, games, min(lengths))):
+            break
+    return opening
+
+
 class RandomOpenings(Spectator):
     """Replaces each game's first `lengths` [lineup] steps with random ones.
 
     If `paired`, they are the same throughout a round of the lineups, as in `Table.reset`.
     """
 
-    def __init__(self, table: Table, lengths: Array, seed: int, paired: bool = False) -> None:
+    standing: list[Decision]  # Of the latest step, those that were not replaced.
+
+    def __init__(self, table: Table, lengths: Array | int, seed: int, paired: bool = False) -> None:
+        lengths = np.full(len(table.lineups), lengths)
         self._openings, self._lengths = Openings(table), lengths
         self._seed, self._round = derive(seed, Purpose.OPENINGS), len(lengths) if paired else 1
 
@@ -80,4 +107,4 @@ class RandomOpenings(Spectator):
         self._openings.restore({"left": left, "streams": streams[rounds - rounds[0]]})
 
     def before(self, table: Table, decisions: list[Decision]) -> None:
-        self._openings.apply(decisions)
+        self.standing = self._openings.apply(decisions)

@@ -38,6 +38,7 @@ class Take(NamedTuple):
     returns: Array  # [seat]
     own: Array  # [seat] true where the recorded player sat
     over: bool  # Whether it was played to its end.
+    random_steps: list[int]  # Those at which a random action took the place of a player's.
 
 
 def frame_type(group: Group) -> np.dtype[Any]:

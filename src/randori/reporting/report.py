@@ -19,7 +19,7 @@ from randori.reporting.groups import Subject, grouped
 from randori.reporting.history import read_history
 from randori.reporting.leagues import read_league
 from randori.reporting.trials import Terms, Trial
-from randori.storage import files
+from randori.storage.outputs import Output, head
 from randori.storage.run import METRICS, RECORD, is_run, peek_record, shelf_of
 from randori.tracking.fetching import is_tracked
 from randori.training.loop import CHECKPOINT_PARTS
@@ -42,6 +42,7 @@ def report(
     env: EnvLike | None = None,
     env_args: Mapping[str, Any] | None = None,
     trust_code: bool = False,
+    overwrite: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> Path:
     """Write one HTML page about `runs`, which may be folders or globs of runs, and return its path.
@@ -49,19 +50,19 @@ def report(
     Each run's latest agent plays `episodes` fresh episodes, in `env` or else its own, and in a game
     against `opponent`. An environment or a network that a run names as code is run only with
     `trust_code`. What cannot be shown is noted on the page. `progress` is called with each run's
-    name.
+    name. A file that is no earlier report is replaced only with `overwrite`.
     """
     episodes = whole_number("episodes", episodes, 0, MOST_EPISODES)
     rival = None if opponent is None else find_player(opponent, trust_code)
     plan = Plan(episodes or 1, seed, trust_code=trust_code, opponent=rival)
     terms = Terms(plan, env, env_args or {}) if episodes else None
-    if env is not None:
-        with environments.opened(env, 1, env_args or {}):  # A mistake in it is no run's fault.
-            pass
     folders, path = _folders(runs), user_path(out)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UsageError(f"A report must be a file that ends in .html, not {path}.")
-    files.require_writable(path)
+    output = Output(path, overwrite, _is_report)
+    if env is not None:
+        with environments.opened(env, 1, env_args or {}):  # A mistake in it is no run's fault.
+            pass
 
     exhibits, subjects, to_film = page.Exhibits({}, {}, []), [], list[tuple[Subject, Trial]]()
     for name, folder in folders.items():
@@ -76,14 +77,19 @@ def report(
     if not subjects:
         raise UsageError("No run could be read, so there is no report.")
     groups = grouped(subjects)
-    files.replace_whole(path, page.render(groups, exhibits), files.TRY_AGAIN)
+    output.write(page.render(groups, exhibits))
     if to_film:  # The rest is written first, since a renderer with no display may end the process.
         for subject, trial in to_film:
             with _noting(f"{subject.name} has no film.", exhibits):
                 if (film := trial.film()) is not None:
                     exhibits.films[subject.name] = film
-        files.replace_whole(path, page.render(groups, exhibits), files.TRY_AGAIN)
+        output.write(page.render(groups, exhibits))
     return path
+
+
+def _is_report(path: Path) -> bool:
+    start = head(path).lstrip()
+    return start.startswith(b"<!doctype html>") and b"<title>Randori report: " in start[:400]
 
 
 def _folders(runs: PathLike | Sequence[PathLike]) -> dict[str, Path]:

@@ -5,8 +5,10 @@ import io
 import json
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,7 @@ from randori.players.planner import Planner
 from randori.players.policy_agent import PolicyAgent
 from randori.players.squad import policies_of
 from randori.serving.graph import Graph, Port
-from randori.storage import files
+from randori.storage.outputs import Output, head
 from randori.toolkit.agents import allow_fusing
 
 _OPSET = 18
@@ -38,16 +40,19 @@ def export(
     *,
     seat: int | None = None,
     trust_code: bool = False,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write `player` to the ONNX file at `path`, and return what the file says of itself.
 
-    An agent that has several policies gives the one for `seat`.
+    An agent that has several policies gives the one for `seat`. A file that is no earlier export
+    is replaced only with `overwrite`.
     """
     file = user_path(path)
     if file.suffix.lower() != ".onnx" or file.is_dir():
         raise UsageError(f"Give the name of a file that ends in .onnx, not {brief(str(file))}.")
     if not file.parent.is_dir():
         raise UsageError(f"The folder {file.parent} does not exist. Make it first.")
+    output = Output(file, overwrite, _is_export)
     with needing("onnx", "Exporting"):
         import onnxscript  # noqa: F401
     if isinstance(player, Agent):
@@ -74,8 +79,13 @@ def export(
     # The tracer's notes name files on this machine.
     for part in (model.graph, *model.graph.node, *model.graph.value_info, *values):
         part.ClearField("metadata_props")
-    files.replace_whole(file, model.SerializeToString(), "Free some space, or choose another file.")
+    output.write(model.SerializeToString())
     return about
+
+
+def _is_export(path: Path) -> bool:
+    """A model's first two fields are the version of its format and the name of its producer."""
+    return re.match(rb"\x08.\x12\x07randori", head(path), re.DOTALL) is not None
 
 
 def _policy(agent: Agent, seat: int | None) -> PolicyAgent | Planner:

@@ -4,13 +4,11 @@ import contextlib
 import itertools
 import json
 import os
-import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import filelock
 from pydantic import BaseModel
 
 from randori.base.errors import RandoriError, UsageError
@@ -41,16 +39,6 @@ def parse_versioned(model: type[Model], content: bytes, path: Path) -> Model | N
 def partial(path: Path) -> Path:
     """The name that `path` has while it is not whole."""
     return path.with_name(path.name + PARTIAL)
-
-
-def require_writable(path: Path) -> None:
-    """Make a file's folder, and find out before any work whether it could be written."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (trial := partial(path)).touch()
-        trial.unlink()
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def set_aside(path: Path, label: str) -> None:
@@ -91,55 +79,12 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def replace_whole(path: Path, content: bytes, advice: str = _RESUME) -> None:
-    """Give `path` new content in one step."""
+def replace_whole(path: Path, content: bytes) -> None:
+    """Give a file of a run new content in one step. One that the user names is an `Output`."""
     aside = partial(path)
-    with writing(path, advice):
+    with writing(path):
         write_synced(aside, content)
         rename_synced(aside, path)
-
-
-@contextlib.contextmanager
-def made_aside(
-    path: Path, is_folder: bool, is_worth_keeping: Callable[[], bool] = lambda: False
-) -> Iterator[Path]:
-    """An empty file or folder, which then becomes the new `path`.
-
-    After an error it does so only if it `is_worth_keeping`, and is otherwise removed.
-    """
-    if path.exists() and not (is_folder and path.is_dir() and not any(path.iterdir())):
-        raise UsageError(f"{path} already exists. Choose another --out.")
-    whole = path.resolve()
-    aside = partial(whole)
-
-    def remove() -> None:
-        shutil.rmtree(aside, ignore_errors=True)
-        aside.unlink(missing_ok=True)
-
-    with contextlib.ExitStack() as held:
-        try:
-            whole.parent.mkdir(parents=True, exist_ok=True)
-            lock = aside.with_name(aside.name + ".lock")
-            held.enter_context(filelock.FileLock(lock, blocking=False))
-            if os.name == "posix":  # On Windows, the lock removes its own file.
-                held.callback(lock.unlink, missing_ok=True)
-            remove()  # What a kill left.
-            (aside.mkdir if is_folder else aside.touch)()
-        except filelock.Timeout:
-            raise UsageError(f"Another process is writing {path}. Choose another --out.") from None
-        except OSError as error:
-            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-        kept = False
-        try:
-            yield aside
-            kept = True
-        finally:
-            with writing(path, f"Move {aside} there by hand."):
-                if kept or is_worth_keeping():
-                    if is_folder and whole.is_dir():  # Windows will not replace even an empty one.
-                        whole.rmdir()
-                    rename_synced(aside, whole)
-                remove()
 
 
 @contextlib.contextmanager

@@ -4,36 +4,37 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from randori.base.errors import UsageError
 from randori.base.paths import user_path
 from randori.base.types import State
-from randori.storage import checkpoints, files
+from randori.storage.outputs import Output, head
 from randori.storage.run import RECORD
 
 _COLUMNS = "player", "episodes", "return_mean", "return_low", "return_high", "length_mean"
+_OTHER_COLUMNS = "opponent|wins|draws|losses|opening|env_args|seat_[0-9]+|metrics/.*|error"
+_KEYS = {"results", "across_runs", "failures"}
 
 
 class ResultsFile:
     """Checks `path` at once, so that no work is lost to a mistake in it."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = user_path(path)
-        if self.path.suffix.lower() not in (".json", ".csv"):
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        file = user_path(path)
+        if file.suffix.lower() not in (".json", ".csv"):
             raise UsageError(f"The results file {path} must end in .json or .csv.")
-        if (
-            self.path.is_dir()
-            or self.path.name == RECORD
-            or checkpoints.is_checkpoint(self.path.parent)
-        ):
+        if file.is_dir() or file.name == RECORD:
             raise UsageError(f"{path} is a folder or part of a run. Write the results elsewhere.")
-        files.require_writable(self.path)
+        self._is_json = file.suffix.lower() == ".json"
+        self._output = Output(file, overwrite, _is_own_json if self._is_json else _is_own_csv)
 
     def write(self, results: State) -> None:
         """Replace the file in one step."""
-        if self.path.suffix.lower() == ".json":
+        if self._is_json:
             text = json.dumps(results) + "\n"
         else:
             rows = list(_rows(results))
@@ -42,7 +43,21 @@ class ResultsFile:
             writer.writerow(map(_as_text, columns))
             writer.writerows([_as_text(row.get(name)) for name in columns] for row in rows)
             text = table.getvalue()
-        files.replace_whole(self.path, text.encode(errors="backslashreplace"), files.TRY_AGAIN)
+        self._output.write(text.encode(errors="backslashreplace"))
+
+
+def _is_own_json(path: Path) -> bool:
+    if not head(path).startswith(b'{"results": ['):
+        return False
+    return json.loads(path.read_bytes()).keys() - {"groups"} == _KEYS
+
+
+def _is_own_csv(path: Path) -> bool:
+    """A column that someone has added makes the file theirs."""
+    header = next(csv.reader(io.StringIO(head(path).decode(errors="replace"), newline="")))
+    first, others = tuple(header[: len(_COLUMNS)]), header[len(_COLUMNS) :]
+    known = all(re.fullmatch(_OTHER_COLUMNS, name, re.DOTALL) for name in others)
+    return first == _COLUMNS and "error" in others and known
 
 
 def _rows(results: State) -> Iterator[State]:
@@ -51,6 +66,8 @@ def _rows(results: State) -> Iterator[State]:
         row["return_low"], row["return_high"] = each["return_ci95"]
         if each["opponent"] is not None:
             row |= {name: each[name] for name in ("opponent", "wins", "draws", "losses")}
+        if each["opening"]:
+            row["opening"] = each["opening"]
         if len(seats := each["seat_returns"]) > 1:
             row |= {f"seat_{seat}": mean for seat, mean in enumerate(seats)}
         yield row | {f"metrics/{name}": value for name, value in each["metrics"].items()}

@@ -14,10 +14,11 @@ from PIL import Image
 from randori.base.errors import UsageError
 from randori.base.paths import user_path
 from randori.base.types import Array
-from randori.storage import files
+from randori.storage.outputs import Output
 
 MOST_FRAMES = 20_000
 _MOST_GIF_PIXELS = 500_000_000  # A GIF is held in memory until it is whole, at a byte a pixel.
+_COMMENT = "Filmed by Randori"  # By which a later command knows that it may replace the file.
 _FASTEST_GIF = 50  # Frames a second. Browsers play any faster GIF at 10.
 
 log = logging.getLogger(__name__)
@@ -26,19 +27,18 @@ log = logging.getLogger(__name__)
 class Video:
     """A file that is checked now, and replaced only once all its frames are written."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = user_path(path)
-        self._kind = self._path.suffix.lower()
-        if self._kind not in (".gif", ".mp4") or self._path.is_dir():
-            raise UsageError(f"A video must be a file that ends in .gif or .mp4, not {self._path}.")
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        file = user_path(path)
+        self._kind = file.suffix.lower()
+        if self._kind not in (".gif", ".mp4") or file.is_dir():
+            raise UsageError(f"A video must be a file that ends in .gif or .mp4, not {file}.")
         if self._kind == ".mp4" and importlib.util.find_spec("av") is None:
             raise UsageError("MP4 needs PyAV. Run: pip install av. A .gif needs nothing more.")
+        self._output = Output(file, overwrite, _is_own_gif if self._kind == ".gif" else _is_own_mp4)
 
     def write(self, frames: Iterator[Array], rate: float) -> None:
         """Write uint8 `frames` [height, width, 3], to be played at `rate` a second."""
-        files.require_writable(self._path)
-        aside = files.partial(self._path)
-        try:
+        with self._output.drafted() as draft:
             first = next(frames)
             most = MOST_FRAMES
             if self._kind == ".gif":
@@ -46,32 +46,44 @@ class Video:
             kept = itertools.chain([first], itertools.islice(frames, most - 1))
             size = first.shape[1::-1]
             pictures = (Image.fromarray(frame).resize(size) for frame in kept)
-            (_write_gif if self._kind == ".gif" else _write_mp4)(aside, pictures, rate)
+            (_write_gif if self._kind == ".gif" else _write_mp4)(
+                draft, pictures, rate, self._output
+            )
             if next(frames, None) is not None:
                 log.warning("The video stops at its limit of %s frames.", f"{most:,}")
-            with files.writing(self._path, files.TRY_AGAIN):
-                aside.replace(self._path)
-        finally:
-            aside.unlink(missing_ok=True)
 
 
-def _write_gif(path: Path, pictures: Iterator[Image.Image], rate: float) -> None:
+def _is_own_gif(path: Path) -> bool:
+    with Image.open(path, formats=["GIF"]) as picture:
+        return picture.info.get("comment") == _COMMENT.encode()
+
+
+def _is_own_mp4(path: Path) -> bool:
+    import av
+
+    with path.open("rb") as file, av.open(file, "r", "mp4") as container:
+        return container.metadata.get("comment") == _COMMENT
+
+
+def _write_gif(path: Path, pictures: Iterator[Image.Image], rate: float, output: Output) -> None:
     stride = int(-(-rate // _FASTEST_GIF))
     shown = itertools.islice(pictures, 0, None, stride)
     first, *rest = (each.quantize(method=Image.Quantize.FASTOCTREE) for each in shown)
-    with files.writing(path, files.TRY_AGAIN):
+    with output.writing():
         milliseconds = min(round(100 * stride / rate) * 10, 60_000)
+        first.info["comment"] = _COMMENT
         first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
 
 
-def _write_mp4(path: Path, pictures: Iterator[Image.Image], rate: float) -> None:
+def _write_mp4(path: Path, pictures: Iterator[Image.Image], rate: float, output: Output) -> None:
     import av
 
     with (
-        files.writing(path, files.TRY_AGAIN),
+        output.writing(),
         path.open("wb") as file,
         av.open(file, "w", "mp4") as container,
     ):
+        container.metadata["comment"] = _COMMENT
         stream = container.add_stream("h264", Fraction(rate).limit_denominator(1000))
         for number, picture in enumerate(pictures):
             # The colour format that every player reads needs even sides.

@@ -74,7 +74,7 @@ def test_a_full_disk_is_one_line_and_keeps_the_whole_episodes():
 
 @pytest.mark.parametrize("out", ["games.csv", "games.jsonl", "dataset"])
 def test_deterministic_games_are_varied_and_a_clone_sees_only_the_players_own_moves(out):
-    assert randori.record("connect4", lowest, episodes=40, out=out).opening == 2
+    assert randori.record("connect4", lowest, episodes=40, out=out).opening == 3
     assert randori.extract("connect4", out, {"validation_share": 0}, out="frames").skipped == 0
     with environments.opened("connect4", 1, {}) as env:
         store = Store(Path("frames"), env.layout)

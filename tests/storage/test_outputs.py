@@ -49,9 +49,9 @@ def test_an_export_replaces_only_an_export(trainer):
     Path("model.onnx").write_bytes(MINE)
     with pytest.raises(UsageError, match="overwrite=True"):
         randori.export(agent, "model.onnx")
-    assert randori.export(agent, "model.onnx", overwrite=True) == randori.export(
-        agent, "model.onnx"
-    )
+    randori.export(agent, "model.onnx", overwrite=True)
+    with pytest.raises(UsageError, match="plays seats"):  # That is checked after the path.
+        randori.export(agent, "model.onnx", seat=9)
 
 
 def test_results_that_someone_has_added_to_are_theirs():

@@ -66,5 +66,5 @@ def test_a_video_that_cannot_be_made_is_refused_and_nothing_is_lost(
     monkeypatch.setitem(sys.modules, "av", None)
     Path("old.gif").write_text("precious")
     with pytest.raises(UsageError, match=message):
-        randori.evaluate(env, "random", video=name)
+        randori.evaluate(env, "random", video=name, overwrite=True)
     assert [path.read_text() for path in Path().iterdir()] == ["precious"]

@@ -94,7 +94,8 @@ class NamedRig(BaseRig):
             restart = self._stand.change(settings, env_changes, cast)
             undo.pop_all()
         if isinstance(self.source, RemoteSource):
-            new_task = self._is_new_task(env_changes)
+            reweighted = settings.reward_weights != self.settings.reward_weights
+            new_task = self._is_new_task(env_changes) or reweighted
             self.source.refit(Fitting(settings.plain(), env_changes, cast), restart, new_task)
             if isinstance(self.source, Lockstep):
                 self.source.patience = settings.straggler_seconds

@@ -23,6 +23,7 @@ from randori.players.squad import policies_of
 from randori.runtime import cluster
 from randori.runtime.parcels import Parcel
 from randori.runtime.spread import Spread, can_spread
+from randori.toolkit.algorithm import announce_new_task
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Stand:
                 actor = self._actor(env, settings, roster)
             if changed and not reopen:
                 environments.adjust(env, env_changes)
+                if old is not None:
+                    announce_new_task(actor or self.actor)
             if reopen:  # The old environment takes the new one's place, and is closed below.
                 spent, self._held = self._held, held.pop_all()
                 held.enter_context(spent)

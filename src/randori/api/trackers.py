@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from randori.api.naming import lasting_name
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
+from randori.base.paths import starting_folder
 from randori.storage.run import Run, RunRecord, new_id, peek_record
 from randori.tracking.outpost import Outpost
 from randori.tracking.services import SERVICES, require_installed
@@ -42,7 +43,7 @@ def note_folder(record: RunRecord, run: Run, is_tracked: bool) -> None:
 
 def _chosen(listed: list[Any], record: RunRecord) -> dict[str, object]:
     if listed and not (record.tracked_from and Path(record.tracked_from).is_dir()):
-        record.tracked_from = str(Path.cwd())
+        record.tracked_from = str(starting_folder())
     here = Path(record.tracked_from or "")
     if len(listed) > _MOST:
         raise UsageError(f"A run may have {_MOST} trackers, not {len(listed)}.")

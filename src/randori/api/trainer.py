@@ -25,7 +25,7 @@ from randori.api.players import PlayerLike, load
 from randori.api.rig import BaseRig, Commission, Task
 from randori.base import arguments
 from randori.base.errors import RandoriError, UsageError, whole_number
-from randori.base.paths import user_path
+from randori.base.paths import anchored, user_path
 from randori.base.settings import Settings
 from randori.experience.watching import Measure
 from randori.league.settings import LeagueSettings
@@ -64,6 +64,7 @@ class Trainer:
     `limits` is a dict of those that `fit` takes, which the run then keeps from its very start.
     """
 
+    @anchored()
     def __init__(
         self,
         algorithm: str,
@@ -102,9 +103,8 @@ class Trainer:
         settings = first_settings(kind, tuned, given, first, evaluator is not None)
         placement = Placement.parse(workers, address, cluster)
         first_limits = Limits.parse(limits or {})
-        folder = None if out is None else user_path(out)
-        if folder is not None:
-            require_vacant(folder)
+        if out is not None:
+            require_vacant(user_path(out))
         record = RunRecord(
             algorithm=naming.lasting_name(algorithm) or algorithm,
             league=bool(league),
@@ -142,11 +142,11 @@ class Trainer:
             rig.require_effect(Course(), effects.chosen_in(given, kind, tuned))
             if first is not None:
                 rig.start_as(start_from(first, record.init, settings, given))
-            if folder is None:
+            if out is None:
                 stem = "-".join(naming.short_name(name) for name in (algorithm, record.env))
-                run = Run.create_numbered(Path("runs", re.sub(r"[^\w-]+", "-", stem)), record)
+                run = Run.create_numbered(user_path("runs") / re.sub(r"[^\w-]+", "-", stem), record)
             else:
-                run = Run.create(folder, record)
+                run = Run.create(user_path(out), record)
             if_failed.callback(run.discard_if_unused)  # It would block the corrected command.
             held.callback(run.close)
             opponents.keep(rival, taught_by, run, record)
@@ -163,6 +163,7 @@ class Trainer:
         run_record.warn_of_lost_arguments(record)
 
     @classmethod
+    @anchored()
     def resume(
         cls,
         run: str | os.PathLike[str],

@@ -1,19 +1,52 @@
 """Paths as users give them."""
 
+import contextlib
 import os
 import shlex
 import subprocess
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from randori.base.errors import UsageError, brief
 
 _INVALID_NAME = 123
 
+_anchor: ContextVar[Path | None] = ContextVar("anchor", default=None)
+
+
+@contextlib.contextmanager
+def anchored() -> Iterator[None]:
+    """Have relative paths start from the present folder, even if a simulator moves to another."""
+    token = _anchor.set(starting_folder())
+    try:
+        yield
+    finally:
+        _anchor.reset(token)
+
+
+def starting_folder() -> Path:
+    """The folder from which the user's relative paths start."""
+    return _anchor.get() or _working_folder()
+
+
+def _working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:  # It has been deleted, which absolute paths do not mind.
+        return Path()
+
 
 def user_path(given: str | os.PathLike[str]) -> Path:
-    """A path that the user gave, with `~` expanded, or an error if it cannot even be looked at."""
+    """A path that the user gave, with `~` expanded, or an error if it cannot even be looked at.
+
+    It stays relative where it can, for messages. To keep it while the user's code runs, make it
+    absolute.
+    """
     try:
         path = Path(given).expanduser()
+        if (start := starting_folder()) != _working_folder():
+            path = start / path
         try:
             path.stat()
         except OSError as error:

@@ -13,6 +13,7 @@ import typer
 
 from randori.base import watchdog
 from randori.base.errors import RandoriError, UsageError
+from randori.base.paths import anchored
 from randori.base.secrets import scrubbed
 from randori.base.text import printable
 
@@ -32,7 +33,8 @@ def working(diverted: bool = True) -> Iterator[None]:
     log.propagate = False
     previous = {n: signal.signal(n, signal.default_int_handler) for n in watchdog.stop_signals()}
     try:
-        with watchdog.watching(), _output_diverted() if diverted else contextlib.nullcontext():
+        output = _output_diverted() if diverted else contextlib.nullcontext()
+        with watchdog.watching(), anchored(), output:
             yield
     except RandoriError as error:
         say(f"Error: {error}")

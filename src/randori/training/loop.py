@@ -63,14 +63,17 @@ class Loop:
             if not arguments.same_task(state["env_changes"], rig.env_changes):
                 self._course = replace(course, tasks=course.tasks + 1)
             same_task = state["task"] == self._task
-            if not rig.source.restore(state["source"], same_task):
+            reweighted = state["record"]["settings"]["reward_weights"] != rig.base.reward_weights
+            if not rig.source.restore(state["source"], same_task and not reweighted):
                 log.warning("The episodes in progress cannot be restored, so fresh episodes begin.")
             self._ledger = Ledger(**state["ledger"])
             self._scorer.restore(state.get("scorer", {}))
             if same_task:
                 result = self._ledger.blank() | arguments.masked_within(state["result"])
             else:
-                self._leave_task()
+                self._ledger.forget_episodes()
+            if reweighted or not same_task:
+                announce_new_task(rig.learner)
             self._saved = checkpoint.folder
         self.result = self._labelled(result or self._ledger.blank())
         self._rank = self._scorer.unscored(self._task)  # Of the present state.

@@ -16,6 +16,8 @@ from randori.players import searchers
 from randori.search.mcts import mcts
 from randori.search.minimax import minimax
 
+GO_ON = np.zeros(1, bool)
+
 
 def start_of(name):
     game = pyspiel.load_game(name)
@@ -50,7 +52,7 @@ def plain_worth(position, seat, depth):
 
 def search_with(rollouts, position, seed=0, compiled=True):
     search = mcts if compiled else mcts.py_func
-    return search(position, rollouts, (-1.0, 1.0), np.array([seed], np.uint64), 0)
+    return search(position, rollouts, (-1.0, 1.0), np.array([seed], np.uint64), 0, GO_ON)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def test_minimax_finds_what_a_plain_recursion_finds(start, depth, search, picks)
     plain = np.array(
         [plain_worth(position.after(a), position.mover(), depth - 1) for a in position.legal()]
     )
-    found = np.array(search(position, depth, 10**6))
+    found = np.array(search(position, depth, 10**6, GO_ON))
     assert found.max() == pytest.approx(plain.max(), abs=1e-6)
     assert plain[found == found.max()] == pytest.approx(plain.max())
 
@@ -87,7 +89,7 @@ def test_minimax_finds_what_a_plain_recursion_finds(start, depth, search, picks)
 )
 def test_both_searches_win_in_one_or_block_from_either_seat(start, line, best):
     position = after(start, line)
-    assert position.legal()[np.argmax(minimax(position, 2, 10**6))] == best
+    assert position.legal()[np.argmax(minimax(position, 2, 10**6, GO_ON))] == best
     assert {search_with(500, position, seed)[0] for seed in range(10)} == {best}
 
 

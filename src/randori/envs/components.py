@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from randori.base.errors import BrokenEnvError, RandoriError, brief, unknown
+from randori.base.types import State
 from randori.envs.calls import attribute_of
 from randori.envs.shape import Layout, Step
 
@@ -34,8 +35,17 @@ class Weighing:
         for name in sorted(weights.keys() - {_WHOLE, *layout.components}):
             advice = "" if layout.components else f"This environment declares no `{KEY}`."
             raise unknown("reward component", name, [_WHOLE, *layout.components], advice)
+        self._named = dict(weights)
         self._whole = weights.get(_WHOLE, 0.0) if weights else None
         self._weights = np.array([weights.get(name, 0.0) for name in layout.components])
+
+    def state(self) -> State:
+        """Its entries in an actor's state."""
+        return {"reward_weights": dict(self._named)}
+
+    def is_as_in(self, state: State) -> bool:
+        """Whether the rewards that an actor's `state` holds back were weighed as these are."""
+        return bool(state.get("reward_weights", self._named) == self._named)
 
     def __call__(self, step: Step) -> Step:
         """`step` as the learner is to see it."""

@@ -23,7 +23,7 @@ def draw(env: Env, copy: int, seat: int | None) -> str | None:
     if isinstance(env, Legible) and (text := env.text(copy, seat)) is not None:
         return text
     with contextlib.suppress(UsageError):  # It has no pictures after all.
-        if isinstance(env, Renderable):
+        if isinstance(env, Renderable) and env.layout.shows_all(seat):
             return _in_characters(env.render(copy))
     return None
 

@@ -20,7 +20,7 @@ class Game(abc.ABC):
     seats: int = 2
     observation_space: "Space[Any] | None" = None
     # True promises that nothing is hidden, and so lets searches play. False hides the agent's
-    # moves from a person until the game is over.
+    # moves from a person until the game is over. With None, whatever needs to know asks.
     perfect_information: bool | None = None
     reward_components: Sequence[str] = ()  # The names that `components` uses.
     rng: "Generator"  # Seeded anew before each reset.

@@ -22,7 +22,7 @@ from randori.envs.calls import (
     method_of,
     one_number,
 )
-from randori.envs.matches import Match, Slate, find_mask, grouped, with_state
+from randori.envs.matches import Match, Slate, find_mask, grouped, hidden_by, with_state
 from randori.envs.shape import Layout
 from randori.envs.teams import as_declared
 
@@ -67,7 +67,8 @@ class TupleMatch(Match):
     def layout(self) -> Layout:
         in_info = find_mask(checked_reset(self._env, 0)[1]) is not None
         groups = grouped(self._spaces, in_info or self._mask_method is not None)
-        layout = Layout(groups, components=components.declared_by(self._env))
+        hidden = hidden_by(self._env, len(self._spaces))
+        layout = Layout(groups, hidden=hidden, components=components.declared_by(self._env))
         return as_declared(with_state(layout, self._env, self._state), self._env)
 
     def state(self) -> Any:

@@ -78,6 +78,10 @@ class Slate:
         if (legal := self._step.final_masks[index]) is not None:
             legal[self._copy, member] = masks.at_the_end(group.actions, mask)
 
+    def cut_in_turn_of(self, seat: int) -> None:
+        """`seat` would have moved next, if no life had been cut short in this step."""
+        self._step.final_movers[self._copy] = seat
+
     def note(self, info: Any, prefix: str = "") -> None:
         """Report the numbers in `info`."""
         if info and self._step.infos:
@@ -89,6 +93,7 @@ class Match(abc.ABC):
 
     metadata: Mapping[str, Any] = {}  # As Gymnasium has it.
     parts: Sequence[object] = ()  # Of the environment that it steps, as in `GymCopies`.
+    shows_own_view = False  # Whether its `text` for a seat is only what that seat may see.
 
     @abc.abstractmethod
     def layout(self) -> Layout:
@@ -174,7 +179,8 @@ class Matches(Env):
         self._restarts = False
 
     def text(self, copy: int, seat: int | None) -> str | None:
-        return self.matches[copy].text(seat)
+        match = self.matches[copy]
+        return match.text(seat) if match.shows_own_view or self.layout.shows_all(seat) else None
 
     def action_name(self, copy: int, seat: int, action: int) -> str | None:
         return self.matches[copy].action_name(seat, action)
@@ -248,6 +254,8 @@ class RepeatableMatches(Matches):
         }
 
     def restore(self, snapshot: State) -> Step:
+        if "histories" not in snapshot:  # The game was then small enough to be listed.
+            raise NotRestoredError
         self.reset(snapshot["streams"])
         self._streams[:] = snapshot["streams"]
         for copy, history in enumerate(snapshot["histories"]):
@@ -301,6 +309,14 @@ def grouped(
         groups.append(Group(seats, *spaces[seats[0]], masked and bool(plain.actions.choices)))
         left = [seat for seat in left if seat not in seats]
     return tuple(groups)
+
+
+def hidden_by(env: Any, seats: int) -> bool | None:
+    """Whether a user's game hides information, or None if it has several seats and does not say."""
+    said = attribute_of(env, "perfect_information")
+    if isinstance(said, bool | np.bool_ | int):
+        return not said
+    return None if seats > 1 else False
 
 
 def with_state(layout: Layout, env: Any, method: Callable[[], Any] | None) -> Layout:

@@ -1,98 +1,50 @@
 """A user's `Game`, as a match and as positions."""
 
-import random
+import pickle
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from randori.base.errors import BrokenEnvError, UsageError, brief, whole_number
+from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, positions
 from randori.envs.game import Game
-from randori.envs.matches import MOST_SEATS, RepeatableMatch, Slate, grouped
+from randori.envs.hidden_luck import dice_in_step, require_no_hidden_luck, unrepeatable
+from randori.envs.matches import RepeatableMatch, Slate, grouped, hidden_by
 from randori.envs.positions import MOST_PLIES, OVER, Rules
+from randori.envs.referee import Referee
 from randori.envs.shape import Layout, Symmetry
 from randori.envs.teams import as_declared
 
-_VETTED_GAMES, _VETTED_MOVES = 30, 200
-
-
-class Referee:
-    """Plays a game, holds it to its interface, and keeps track of where it stands."""
-
-    def __init__(self, game: Game) -> None:
-        self.game, self.name = game, type(game).__name__
-        if not hasattr(game, "actions"):
-            raise BrokenEnvError(f"{self.name} needs `actions`: how many actions the game has.")
-        self.actions = whole_number(f"{self.name}.actions", game.actions, most=1_000_000)
-        self.seats = whole_number(f"{self.name}.seats", game.seats, most=MOST_SEATS)
-        self.seed = -1
-        self.history: list[int] = []
-
-    def start(self, seed: int) -> None:
-        """Begin a game."""
-        self.seed, self.history, self.returns = seed, [], [0.0] * self.seats
-        self.game.rng = np.random.default_rng(seed)
-        self._look(self.game.reset(), over=False)
-
-    def play(self, action: int) -> list[float]:
-        """Make a move, and return the rewards."""
-        result = self.game.step(action)
-        self.history.append(action)
-        try:
-            observation, given, over = result
-            rewards = [float(each) for each in (given if self.seats > 1 else np.ravel(given))]
-            self.returns = [a + b for a, b in zip(self.returns, rewards, strict=True)]
-            over = bool(over)
-        except (TypeError, ValueError):
-            raise BrokenEnvError(
-                f"{self.name}.step() must return (observation, rewards, over), with a reward for "
-                f"each of the {self.seats} seats, not {brief(result)}."
-            ) from None
-        self._look(observation, over)
-        return rewards
-
-    def _look(self, observation: Any, over: bool) -> None:
-        self.observation, self.mover = observation, OVER
-        self.legal: list[int] = []
-        if over:
-            return
-        mover, legal = self.game.to_move(), self.game.legal_actions()
-        if not _is_index(mover, self.seats):
-            raise BrokenEnvError(
-                f"{self.name}.to_move() must return a seat from 0 to {self.seats - 1}, not "
-                f"{brief(mover)}."
-            )
-        listed = list(legal) if np.iterable(legal) else []
-        valid = all(_is_index(action, self.actions) for action in listed)
-        if not (listed and valid and len(set(listed)) == len(listed)):
-            raise BrokenEnvError(
-                f"Until the game is over, {self.name}.legal_actions() must list one or more "
-                f"actions from 0 to {self.actions - 1}, each once, not {brief(legal)}."
-            )
-        self.mover, self.legal = int(mover), list(map(int, listed))
-
-
-def _is_index(value: Any, count: int) -> bool:
-    return (type(value) is int or isinstance(value, np.integer)) and bool(0 <= value < count)
-
 
 class Spare(Referee):
-    """A game for looking ahead. It stops at anything that would let a search foresee chance."""
+    """A game for looking ahead. It stops at anything that would let a search foresee chance.
 
-    _vetted = False
+    `make` gives another copy of the game, which shows any luck that is drawn in `__init__`.
+    """
+
+    def __init__(self, game: Game, make: Callable[[], Game] | None = None) -> None:
+        super().__init__(game)
+        self._make, self._vetted = make, False
+
+    def vet(self) -> None:
+        """Raise `HiddenChanceError` if looking ahead would show luck that is yet to be seen."""
+        if not self._vetted:
+            self.seed = -1
+            other = self.game if self._make is None else self._make()
+            require_no_hidden_luck(Referee(self.game), Referee(other))
+            self._vetted = True
 
     def reach(self, seed: int, history: list[int]) -> None:
         """Stand where these moves lead."""
-        if not self._vetted:
-            self._vet()
+        self.vet()
         if self.seed != seed or self.history != history[: len(self.history)]:
             self.start(seed)
         for action in history[len(self.history) :]:
             if action not in self.legal:
-                raise _unrepeatable(self)
+                raise unrepeatable(self.name)
             self.play(action)
 
     def start(self, seed: int) -> None:
@@ -102,25 +54,9 @@ class Spare(Referee):
     def play(self, action: int) -> list[float]:
         rewards = super().play(action)
         if self.game.rng.bit_generator.state != self._unused:
-            raise HiddenChanceError(
-                "This game draws from `rng` in step(), so a search would see the dice before they "
-                "are thrown. Use a player that does not search, or write the game for OpenSpiel."
-            )
+            self.seed = -1  # So that it never stands there again without this check.
+            raise dice_in_step(self.name)
         return rewards
-
-    def _vet(self) -> None:
-        """Look for chance from some other source, by playing a few games twice."""
-
-        def transcript(seed: int) -> list[Any]:
-            self.start(seed)
-            draw, seen = random.Random(seed), list[Any]()
-            while self.mover != OVER and len(seen) < _VETTED_MOVES:
-                seen.append((self.play(draw.choice(self.legal)), self.mover, self.legal))
-            return seen
-
-        if any(transcript(seed) != transcript(seed) for seed in range(_VETTED_GAMES)):
-            raise _unrepeatable(self)
-        self._vetted = True
 
 
 class GamePosition(NamedTuple):
@@ -164,19 +100,10 @@ class GamePosition(NamedTuple):
         return self.spare
 
 
-class HiddenChanceError(UsageError):
-    """A game draws at random where looking ahead would have to know the odds."""
-
-
-def _unrepeatable(referee: Referee) -> HiddenChanceError:
-    return HiddenChanceError(
-        f"The same seed and moves gave another game of {referee.name}. Draw only from self.rng, "
-        "and keep nothing from the game before."
-    )
-
-
 class GameMatch(RepeatableMatch):
     """`spare` gives a game for looking ahead, if there can be one."""
+
+    shows_own_view = True
 
     def __init__(self, game: Game, spare: Callable[[], Spare] | None) -> None:
         self._referee, self._spare = Referee(game), spare
@@ -196,7 +123,7 @@ class GameMatch(RepeatableMatch):
                 )
             space = Box(-np.inf, np.inf, first.shape)
         groups = grouped([(space, Discrete(referee.actions))] * referee.seats, masks_aside=True)
-        hidden = game.perfect_information is False
+        hidden = hidden_by(game, referee.seats)
         layout = Layout(groups, hidden=hidden, components=components.declared_by(game))
         return as_declared(layout, game)
 
@@ -204,9 +131,10 @@ class GameMatch(RepeatableMatch):
         if self._spare is None or not self._referee.game.perfect_information:
             return None
         self._referee.start(0)
-        untouched = np.random.default_rng(0).bit_generator.state
-        fixed = self._referee.game.rng.bit_generator.state == untouched
-        return Rules(GamePosition(self._spare(), 0, []) if fixed else None)
+        # A pickle also counts the generators that were spawned.
+        fixed = pickle.dumps(self._referee.game.rng) == pickle.dumps(np.random.default_rng(0))
+        spare = self._spare
+        return Rules(GamePosition(spare(), 0, []) if fixed else None, vet=lambda: spare().vet())
 
     def position(self) -> GamePosition:
         assert self._spare is not None
@@ -215,7 +143,7 @@ class GameMatch(RepeatableMatch):
         try:
             np.testing.assert_equal(position.observation(), referee.observation)
         except AssertionError:
-            raise _unrepeatable(referee) from None
+            raise unrepeatable(referee.name) from None
         return position
 
     def start(self, seed: int, reseed: bool, slate: Slate) -> None:

@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
 from randori.base.errors import UsageError
@@ -57,6 +57,12 @@ class Rules:
     simultaneous: bool = False
     least: float = -math.inf  # Bounds on a seat's return.
     most: float = math.inf
+    # Raises `HiddenChanceError` if looking ahead would show luck that the mover has not seen.
+    vet: Callable[[], None] = field(default_factory=lambda: lambda: None)
+
+
+class HiddenChanceError(UsageError):
+    """A game draws at random where looking ahead would have to know the odds."""
 
 
 @runtime_checkable

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 import numpy as np
 from gymnasium import Space
 
+from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.envs import spaces
 from randori.envs.forms import Form
@@ -54,7 +55,7 @@ class Layout:
 
     groups: tuple[Group, ...]
     names: tuple[str, ...] = field(default=(), compare=False)  # The seats' own, if they have any.
-    hidden: bool = False  # Whether a seat is known not to see all that the others do.
+    hidden: bool | None = False  # Whether a seat may not see all that others do; None if unsaid.
     cooperative: bool = False  # Whether every seat is known to be paid alike.
     components: tuple[str, ...] = ()  # Named parts of the reward, or other things worth rewarding.
     teams: Teams = ()  # If they are known, each seat is in one.
@@ -93,6 +94,10 @@ class Layout:
         """How global states are held."""
         return None if self.state_space is None else Form(self.state_space, "observation")
 
+    def shows_all(self, seat: int | None) -> bool:
+        """Whether `seat` is known to be allowed to see the whole game. An onlooker, None, is."""
+        return seat is None or self.hidden is False
+
     def is_like(self, other: "Layout") -> bool:
         """Whether the same policies would fit both."""
         return len(self.groups) == len(other.groups) and all(
@@ -116,6 +121,14 @@ class Layout:
         return {seat: (i, member) for i, group in groups for member, seat in enumerate(group.seats)}
 
 
+def unsaid_information(answers: str) -> UsageError:
+    """The error for a layout whose `hidden` is None. `answers` says how else it can be settled."""
+    return UsageError(
+        f"Does every seat see the whole game? It does not say. {answers} Or set "
+        "`perfect_information` to True or False in the game's class."
+    )
+
+
 @dataclass(frozen=True)
 class Step:
     """What the last actions led to, and what can be done next.
@@ -133,6 +146,7 @@ class Step:
     final_observations: tuple[Array, ...]  # [copy, member, ...] valid where a life just ended
     final_masks: tuple[Array | None, ...]  # Likewise where one was cut short; all false if unknown.
     final_states: Array | None  # [copy, ...] valid where an episode was cut short
+    final_movers: Array  # [copy] the seat whose turn came as a life was cut short; -1 if unknown
     finished: Array  # [copy] the episode is over, and with it every life in the copy
     infos: list[dict[str, float]]  # One for each copy, or none at all.
     # What comes next.
@@ -165,6 +179,7 @@ class Step:
             final_observations=observations(),
             final_masks=masks(False),
             final_states=states(),
+            final_movers=np.full(copies, -1),
             finished=np.zeros(copies, bool),
             infos=[],
             observations=observations(),

@@ -1,6 +1,7 @@
 """OpenSpiel's games, as matches and as positions."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,12 +14,13 @@ from randori.base.errors import BrokenEnvError, UsageError, unknown
 from randori.base.types import Array
 from randori.envs import positions
 from randori.envs.matches import RepeatableMatch, Slate, grouped
-from randori.envs.positions import CHANCE, MOST_PLIES, OVER, Rules
+from randori.envs.positions import CHANCE, MOST_PLIES, OVER, HiddenChanceError, Rules
 from randori.envs.shape import Layout
 
 _Kind = pyspiel.GameType
 # Games in which the board decides all that can follow. In others, such as Go, history may matter.
 _MEMORYLESS = {"tic_tac_toe", "connect_four", "dots_and_boxes", "nim", "pig", "hex", "mnk", "catch"}
+_VETTED_GAMES, _VETTED_MOVES = 30, 200
 
 
 def load(name: str, arguments: Mapping[str, Any]) -> Any:
@@ -70,6 +72,41 @@ class Spiel:
         self.simultaneous = kind.dynamics == _Kind.Dynamics.SIMULTANEOUS
         # The rest draw from a generator of their own, which no seed of ours reaches.
         self.repeatable = kind.chance_mode != _Kind.ChanceMode.SAMPLED_STOCHASTIC
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its name and parameters settle its rules: it is no Python, file or wrapper."""
+        defaults = self.kind.parameter_specification
+        wraps = "filename" in defaults or any(isinstance(each, dict) for each in defaults.values())
+        return type(self.game).__module__.partition(".")[0] == "pyspiel" and not wraps
+
+    @functools.cached_property
+    def hides_luck(self) -> bool:
+        """Whether it draws other than at chance nodes, so that a clone of a state holds luck."""
+
+        def transcript(seed: int) -> list[Any]:
+            position: SpielPosition = SpielPosition(self, self.game.new_initial_state())
+            draw, seen = random.Random(seed), list[Any]()
+            while (mover := position.mover()) != OVER and len(seen) < _VETTED_MOVES:
+                view = position.observation().tobytes() if mover != CHANCE else None
+                if not (legal := position.legal()):
+                    break
+                position = position.after(draw.choice(legal))
+                seen.append((mover, view, legal, list(map(position.payoff, range(self.seats)))))
+            return seen
+
+        if not self.repeatable or self.is_built_in:
+            return not self.repeatable
+        return any(transcript(seed) != transcript(seed) for seed in range(_VETTED_GAMES))
+
+    def vet(self) -> None:
+        """As in `Rules`."""
+        if self.hides_luck:
+            raise HiddenChanceError(
+                f"The same moves gave another game of {self.kind.short_name}, so it has luck that "
+                "a search would foresee. Draw only at chance nodes, or use `muzero` or a player "
+                "that does not search."
+            )
 
     def observe(self, state: Any, seat: int) -> Array:
         """What `seat` sees."""
@@ -150,6 +187,8 @@ class SpielPosition:
 class SpielMatch(RepeatableMatch):
     """Chance is drawn from the episode's seed, before anyone observes."""
 
+    shows_own_view = True
+
     def __init__(self, spiel: Spiel) -> None:
         self._spiel = spiel
 
@@ -167,7 +206,7 @@ class SpielMatch(RepeatableMatch):
         if spiel.hidden and not spiel.kind.provides_information_state_string:
             return None
         start = SpielPosition(spiel, game.new_initial_state())
-        return Rules(start, spiel.simultaneous, game.min_utility(), game.max_utility())
+        return Rules(start, spiel.simultaneous, game.min_utility(), game.max_utility(), spiel.vet)
 
     def position(self) -> SpielPosition:
         return SpielPosition(self._spiel, self._state.clone())

@@ -13,7 +13,7 @@ import numpy as np
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.positions import CHANCE, OVER
-from randori.envs.shape import Env, Pausing, Step
+from randori.envs.shape import Env, NotRestoredError, Pausing, Step
 from randori.envs.spiel import Spiel, SpielMatch, SpielPosition
 from randori.maths.streams import uniform
 
@@ -35,16 +35,23 @@ class Tree(NamedTuple):
     masks: Array
 
 
-_trees: dict[tuple[type, str], Tree | None] = {}
+_trees: dict[str, Tree | None] = {}  # Of the latest game that its text describes in full.
 
 
 def tree_of(spiel: Spiel) -> Tree | None:
     """The game's tree, if it is turn-based and small."""
-    if (key := (type(spiel.game), str(spiel.game))) not in _trees:
-        suitable = spiel.repeatable and not spiel.simultaneous and _seems_small(spiel.game)
+    if not spiel.is_built_in:
+        return _new_tree(spiel)
+    key = repr((spiel.kind.short_name, spiel.game.get_parameters()))  # str() rounds numbers.
+    if key not in _trees:
         _trees.clear()
-        _trees[key] = _walk(spiel) if suitable else None
+        _trees[key] = _new_tree(spiel)
     return _trees[key]
+
+
+def _new_tree(spiel: Spiel) -> Tree | None:
+    small = spiel.repeatable and not spiel.simultaneous and _seems_small(spiel.game)
+    return _walk(spiel) if small and not spiel.hides_luck else None
 
 
 class TreeGame(Pausing, Env):
@@ -74,6 +81,8 @@ class TreeGame(Pausing, Env):
         return {"nodes": self._nodes.copy(), "streams": self._streams.copy()}
 
     def restore(self, snapshot: State) -> Step:
+        if "nodes" not in snapshot or np.max(snapshot["nodes"]) >= len(self._tree.movers):
+            raise NotRestoredError  # The game's file has been edited.
         self._nodes[:], self._streams[:] = snapshot["nodes"], snapshot["streams"]
         self._restarts = True
         self._step.clear_outcome()

@@ -14,7 +14,7 @@ from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import components, masks
 from randori.envs.calls import as_picture, as_text, layers_of, one_number
-from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped, with_state
+from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped, hidden_by, with_state
 from randori.envs.shape import Layout
 from randori.envs.teams import as_declared
 
@@ -42,7 +42,8 @@ class ZooMatch(Match):
         groups, names = grouped(list(roll.values()), aside), tuple(map(str, roll))
         if not hasattr(self._env, "possible_agents"):  # Finding the seats played episodes out.
             self._reset(0)
-        layout = Layout(groups, names, components=components.declared_by(self._env))
+        hidden = hidden_by(self._env, len(names))
+        layout = Layout(groups, names, hidden, components=components.declared_by(self._env))
         layout = with_state(layout, self._env, getattr(self._env, "state", None))
         return as_declared(layout, self._env)
 
@@ -162,7 +163,7 @@ class TurnsMatch(ZooMatch):
     def _go_on(self, slate: Slate, paying: bool) -> None:
         """See off the agents that are finished, up to the next one that must act."""
         env = self._env
-        for _ in range(10 * MOST_SEATS):
+        for finished in range(10 * MOST_SEATS):
             agents = env.agents
             if self._seats.keys() != set(agents):
                 for agent in self._seats.keys() - set(agents):  # It went without a last step.
@@ -183,6 +184,10 @@ class TurnsMatch(ZooMatch):
                 return
             if not paying:  # Nothing can be reported before the first step.
                 return
+            if not finished:
+                # PettingZoo keeps the real next mover here while finished agents step first.
+                due = getattr(getattr(env, "unwrapped", env), "_skip_agent_selection", None)
+                slate.cut_in_turn_of(self._seats.get(due, self._seats[agent]))
             self._leave(agent, None if terminated else observation, info, slate)
             env.step(None)
         raise BrokenEnvError(

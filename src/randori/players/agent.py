@@ -3,8 +3,11 @@
 import abc
 from typing import Any
 
+import numpy as np
+
 from randori.base.types import Array, State
 from randori.envs.shape import Group, Teams
+from randori.maths.streams import branch
 from randori.players.player import Appraisal, Choice, Turn
 
 
@@ -22,6 +25,13 @@ class Agent(abc.ABC):
     memory_size: int
     teams: Teams = ()  # Those that it was trained in.
     cloned = False  # Whether it learned by imitation, so that its values are of another's play.
+
+    def __getstate__(self) -> State:
+        """A copy or a pickle gets a new stream from this one's, so no two draw the same samples."""
+        state = dict(vars(self))
+        if "_stream" in state:
+            state["_stream"] = branch(state["_stream"], np.zeros(1, np.intp))
+        return state
 
     @abc.abstractmethod
     def seed(self, seed: int) -> None:

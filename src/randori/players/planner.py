@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from randori.base.errors import require_within, whole_number
+from randori.base.errors import UsageError, require_within, whole_number
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.boards import Board
+from randori.envs.positions import rules_of
 from randori.envs.shape import Group, copywise_snapshot
 from randori.maths.sampling import draw_from
 from randori.maths.statistics import Moments
@@ -23,6 +24,7 @@ from randori.players.guide import Guide, GuideDesign
 from randori.players.player import Appraisal, Choice, Turn
 from randori.players.policy import require_alike
 from randori.players.prompts import one_mask, one_row
+from randori.players.snapshot_luck import require_no_hidden_luck
 from randori.search.guided import Found, Model, Style, search
 from randori.search.tree import Tree
 
@@ -63,7 +65,7 @@ class Planner(Agent):
         """The same agent, with another size of search."""
         count = whole_number("simulations", simulations, 0, MOST_SIMULATIONS)
         other = copy.copy(self)
-        other.style, other._stream = replace(self.style, simulations=count), self._stream.copy()
+        other.style = replace(self.style, simulations=count)
         other.require_room(other.style)
         return other
 
@@ -143,8 +145,14 @@ class Planner(Agent):
         snapshot = None
         if not self.design.dynamics:
             assert turn is not None
+            if turn.env is not None and turn.env.layout.hidden:
+                raise UsageError(
+                    "This game hides information, which a search would see. Give --simulations 0."
+                )
             if turn.position is not None:
                 at = [turn.position(each) for each in turn.copies.tolist()]
+                if (rules := rules_of(turn.env)) is not None:
+                    rules.vet()
             elif (snapshot := copywise_snapshot(turn.env)) is None:
                 raise models.no_rules()
         compiled = self.design.dynamics or bool(at and isinstance(at[0], Board))
@@ -171,6 +179,8 @@ class Planner(Agent):
         size = -(-roots // (count + count % 2 * shared))
         lots = [slice(first, first + size) for first in range(0, roots, size)]
         try:
+            if snapshot is not None and turn is not None:
+                require_no_hidden_luck(turn.env, guide.moves)
             found = side_by_side(work, lots) if shared else [work(rows) for rows in lots]
         finally:
             if snapshot is not None:

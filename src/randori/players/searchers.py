@@ -1,6 +1,7 @@
 """Players that look ahead through a game's real rules."""
 
 import abc
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from randori.search.minimax import TIE, minimax
 
 _MOST_DEPTH, _MOST_ROLLOUTS = 64, 1_000_000
 _MOST_COMPILED, _MOST_INTERPRETED = 100_000_000, 2_000_000  # Positions for one move: some seconds.
+_BRIEF_POSITIONS, _BRIEF_ROLLOUTS = 10_000_000, 20_000  # Compiled, well under a second.
+_SIGNAL_SECONDS = 0.1
 
 
 class Searcher(abc.ABC):
@@ -36,6 +39,7 @@ class Searcher(abc.ABC):
             )
         if rules.simultaneous:
             raise UsageError("Seats move at once in this game, and a search needs them in turn.")
+        rules.vet()
         self._bounds = float(rules.least), float(rules.most)
 
     def check_fit(self, group: Group) -> None:  # noqa: B027
@@ -75,7 +79,8 @@ class MinimaxPlayer(Searcher):
     def _weigh(self, position: Position, turn: Turn, row: int, weights: Array) -> tuple[int, float]:
         budget = _MOST_COMPILED if isinstance(position, Board) else _MOST_INTERPRETED
         legal = np.array(position.legal())
-        worths = np.array(_for(position, minimax)(position, self._depth, budget))
+        brief = isinstance(position, Board) and self._most_lines(position) <= _BRIEF_POSITIONS
+        worths = np.array(_run(minimax, position, brief, self._depth, budget))
         if len(worths) == 0:
             raise UsageError(
                 f"minimax:{self._depth} needs over {budget:,} positions for one move of this game. "
@@ -84,6 +89,10 @@ class MinimaxPlayer(Searcher):
         best = float(worths.max())
         weights[legal[worths >= best - TIE * max(abs(best), 1)]] = 1
         return int(weights.argmax()), float(f"{best:.6g}")
+
+    def _most_lines(self, board: Board) -> int:
+        empty = board.rows * board.columns - board.moves
+        return int(min(board.actions(), empty) ** min(self._depth, empty))
 
 
 class MctsPlayer(Searcher):
@@ -96,14 +105,30 @@ class MctsPlayer(Searcher):
         super().__init__(env)
 
     def _weigh(self, position: Position, turn: Turn, row: int, weights: Array) -> tuple[int, float]:
-        search = _for(position, mcts)
+        brief = self._rollouts <= _BRIEF_ROLLOUTS
         stream = turn.streams[row : row + 1].copy()  # So that asking again gives the same search.
-        best, value, actions, visits = search(position, self._rollouts, self._bounds, stream, 0)
+        best, value, actions, visits = _run(
+            mcts, position, brief, self._rollouts, self._bounds, stream, 0
+        )
         weights[actions] = visits
         if weights[best] < max(visits):  # A proof outweighs visits.
             weights[:] = np.arange(len(weights)) == best
         return best, value
 
 
-def _for(position: Position, search: Any) -> Any:
-    return search if isinstance(position, Board) else search.py_func
+def _run(search: Any, position: Position, brief: bool, *arguments: Any) -> Any:
+    """A search's result. Ctrl-C cannot reach a kernel, so a long one runs on another thread."""
+    stop = np.zeros(1, bool)
+    if not isinstance(position, Board):
+        return search.py_func(position, *arguments, stop)
+    if brief:
+        return search(position, *arguments, stop)
+    thread = ThreadPoolExecutor(1, "randori-search")
+    try:
+        running = thread.submit(search, position, *arguments, stop)
+        while not running.done():
+            wait([running], _SIGNAL_SECONDS)  # On Windows, no signal ends an endless wait.
+        return running.result()
+    finally:
+        stop[0] = True
+        thread.shutdown(wait=False)

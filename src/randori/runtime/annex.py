@@ -60,7 +60,7 @@ class Rows:
         coming = step.alive, step.acting, step.states, *step.observations, *step.masks
         self._usual = views(*outcome, *coming)
         self._all = self._usual + views(
-            step.final_states, *step.final_observations, *step.final_masks
+            step.final_states, step.final_movers, *step.final_observations, *step.final_masks
         )
 
     def read(self) -> list[bytes]:

@@ -17,11 +17,17 @@ _EXPLORATION = 2.0  # For returns between -1 and 1.
 
 @kernel
 def mcts(
-    root: Position, rollouts: int, bounds: tuple[float, float], streams: Array, row: int
+    root: Position,
+    rollouts: int,
+    bounds: tuple[float, float],
+    streams: Array,
+    row: int,
+    stop: Array,
 ) -> tuple[int, float, list[int], list[int]]:
     """The best action and its value to the mover, then the root's actions and their visits.
 
-    `bounds` are the least and the most that a seat's return can be.
+    `bounds` are the least and the most that a seat's return can be. Another thread may set
+    `stop` [1], to end the search early.
     """
     # [node]. A node's children lie together. `totals` are for the seat that chose the node.
     actions, visits, totals, children = [0], [1], [0.0], [(0, 0)]
@@ -84,7 +90,7 @@ def mcts(
                     proofs[parent] = proofs[proved] if proved >= 0 else -1
             node = parent
         visits[0] += 1
-        if proofs[0] >= 0:
+        if proofs[0] >= 0 or stop[0]:
             break
 
     first, end = children[0]

@@ -8,6 +8,7 @@ position is worth what has been paid so far.
 import math
 
 from randori.base.kernels import either_way, kernel
+from randori.base.types import Array
 from randori.envs.positions import CHANCE, OVER, Position
 
 _HASTE = 1e-9  # A payoff shrinks by this share for each move, so wins come soon and losses late.
@@ -15,16 +16,17 @@ TIE = 1e-12
 
 
 @kernel
-def minimax(root: Position, depth: int, budget: int) -> list[float]:
+def minimax(root: Position, depth: int, budget: int, stop: Array) -> list[float]:
     """The worth of each of the root's legal actions, or none if that takes over `budget` positions.
 
-    Only the worths within `TIE` of the best are exact; the others are upper bounds.
+    Only the worths within `TIE` of the best are exact; the others are upper bounds. Another
+    thread may set `stop` [1], which spends the budget.
     """
     worths = [0.0 for _ in range(0)]
     seat, best = root.mover(), -math.inf
     for action in root.legal():
         floor = best - 2 * TIE * max(abs(best), 1.0)
-        worth, budget = _worth(root.after(action), seat, depth - 1, floor, budget)
+        worth, budget = _worth(root.after(action), seat, depth - 1, floor, budget, stop)
         if budget < 0:
             return worths[:0]
         worths.append(worth)
@@ -33,12 +35,14 @@ def minimax(root: Position, depth: int, budget: int) -> list[float]:
 
 
 @either_way
-def _worth(position: Position, seat: int, depth: int, low: float, budget: int) -> tuple[float, int]:
+def _worth(
+    position: Position, seat: int, depth: int, low: float, budget: int, stop: Array
+) -> tuple[float, int]:
     """A position's worth to `seat`, and what is left of `budget`. Kernels cannot recurse."""
     high, best, weight, mover, first = math.inf, 0.0, 1.0, 0, 0
     stack = [(position, mover, first, depth, low, high, best, weight) for _ in range(0)]
     waiting = [(0, 1.0) for _ in range(0)]  # Each frame's untried actions, from its `first` on.
-    while budget >= 0:
+    while budget >= 0 and not stop[0]:
         budget -= 1
         mover = position.mover()
         if mover == OVER or (depth == 0 and mover != CHANCE):
@@ -71,4 +75,4 @@ def _worth(position: Position, seat: int, depth: int, low: float, budget: int) -
         stack.append((position, mover, first, depth, low, high, best, weight))
         position = position.after(action)
         depth -= mover != CHANCE
-    return 0.0, budget
+    return 0.0, -1

@@ -49,7 +49,7 @@ class SearchActor:
     def __init__(
         self, env: Env, settings: MuZeroSettings | AlphaZeroSettings, context: Context
     ) -> None:
-        vet(env, settings.dynamics)
+        vet(env, settings.dynamics, settings.perfect_information)
         require_opponent(settings.seats, context)
         self._settings, self._style = settings, settings.style()
         self._agent = Planner(only_group(env.layout), settings.design(), self._style)
@@ -70,7 +70,9 @@ class SearchActor:
         self._recorder = GameRecorder(self._kind, env.copies, settings.sequence, overlap)
         self._memory = np.zeros((env.copies, guide.seats, guide.memory_size), np.float32)
         self._opening = np.zeros(env.copies, np.int64)  # Random moves left, or -1 before the draw.
-        self._symmetries, self._temperature = symmetries_for(env, guide), 1.0
+        symmetries, self._temperature = symmetries_for(env, guide), 1.0
+        # An opponent may favour one side of the board, and then a mirrored game is a false one.
+        self._symmetries = symmetries if context.opponent is None else None
         self._searches: list[tuple[Array, Array]] = []
         self._errand: Errand | None = None
         self._reanalyser: Reanalyser | None = None
@@ -80,6 +82,10 @@ class SearchActor:
         self._memory[:], self._opening[:] = 0, -1
         self._recorder.restore(None)
         self._tally.restore(None)
+
+    def begin_task(self) -> None:
+        """The environment has changed in mid-episode, so forget the moves that are held back."""
+        self._recorder.restore(None)
 
     def load(self, weights: State) -> None:
         self._agent.restore(weights)
@@ -97,8 +103,7 @@ class SearchActor:
             for turn, choice, entrant in decisions:
                 if entrant > 0:
                     self._watch(turn, choice)
-            movers = table.step.acting.argmax(axis=1)
-            self._observe(self._weigh(self._tally.advance(decisions)), movers)
+            self._observe(self._weigh(self._tally.advance(decisions)))
         report = self._tally.report()
         values, depths = map(np.concatenate, zip(*self._searches, strict=True))
         items, errand = self._recorder.take(), self._run_errand()
@@ -134,9 +139,12 @@ class SearchActor:
             "recorder": self._recorder.state(),
             "memory": self._memory.copy(),
             "opening": self._opening.copy(),
+            **self._weigh.state(),
         }
 
     def restore(self, state: State) -> bool:
+        if not self._weigh.is_as_in(state):
+            return False
         if not (self._table.restore(state["table"]) and self._recorder.restore(state["recorder"])):
             return False
         self._tally.restore(state["tally"])
@@ -149,13 +157,14 @@ class SearchActor:
         _, rows["values"] = self._guide.glance(rows["sight"])
         self._record(turn, rows, memory, self._guide.moves.of(choice.actions))
 
-    def _observe(self, step: Step, movers: Array) -> None:
+    def _observe(self, step: Step) -> None:
         self._recorder.pay(step.rewards)
         over, stopped = np.flatnonzero(step.finished), step.truncated & ~step.terminated
         was_cut = stopped[over].any(axis=1)
         if len(cut := over[was_cut]):
-            # No one is asked to move in a game that was cut short. Take the next seat round.
-            order = (movers[cut, None] + 1 + np.arange(self._guide.seats)) % self._guide.seats
+            # The seat that was to move, or if its life has ended, the next that was in play.
+            first = step.final_movers[cut, None].clip(0)
+            order = (first + np.arange(self._guide.seats)) % self._guide.seats
             seats = order[np.arange(len(cut)), stopped[cut[:, None], order].argmax(axis=1)]
             rows, _ = self._rows(cut, seats, step.final_observations[0][cut, seats], None)
             _, rows["values"] = self._guide.glance(rows["sight"])

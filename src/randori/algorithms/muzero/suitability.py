@@ -2,26 +2,36 @@
 
 from randori.base.errors import UsageError
 from randori.envs.positions import rules_of
-from randori.envs.shape import Env, Group, Layout, copywise_snapshot
+from randori.envs.shape import Env, Group, Layout, copywise_snapshot, unsaid_information
 from randori.envs.symmetries import Symmetries, symmetries_of
+from randori.maths.streams import spawn
 from randori.players.guide import Guide
 from randori.players.models import no_rules
 
 _MOST_SEATS = 16
 
 
-def vet(env: Env, learns_rules: bool) -> None:
-    """Raise `UsageError` if `env` is known not to suit."""
+def vet(env: Env, learns_rules: bool, perfect_information: bool | None) -> None:
+    """Raise `UsageError` if `env` is known not to suit. `perfect_information` is the setting."""
     rules = rules_of(env)
     if rules is not None and rules.simultaneous:
         raise at_once()
-    if env.layout.hidden:
+    if env.layout.hidden or perfect_information is False:
         raise UsageError(
             "This game hides information, and a search would plan as if the other seats saw what "
             "it sees. Use `ppo`, which learns to mix its actions."
         )
     if not learns_rules and rules is None and copywise_snapshot(env) is None:
         raise no_rules()
+    if not learns_rules and rules is not None:
+        rules.vet()
+    if env.layout.hidden is None and perfect_information is None:
+        if (env.reset(spawn(0, env.copies)).acting.sum(axis=1) > 1).any():  # No answer would help.
+            raise at_once()
+        raise unsaid_information(
+            "If so, give --set perfect_information=true. If any seat has a secret, such as a hand "
+            "of cards, use `ppo`."
+        )
 
 
 def only_group(layout: Layout) -> Group:

@@ -151,6 +151,10 @@ class PolicyActor:
         self._scribe.restore(None, self._table.step)
         self._tally.restore(None)
 
+    def begin_task(self) -> None:
+        """The environment has changed in mid-episode. Tell a scribe that wants to know."""
+        getattr(self._scribe, "begin_task", lambda: None)()
+
     def load(self, weights: State) -> None:
         for policy, state in zip(self._policies, policies_in(weights), strict=True):
             policy.restore(state)
@@ -175,9 +179,12 @@ class PolicyActor:
             "scribe": self._scribe.state(),
             "tally": self._tally.state(),
             "openings": self._openings.state(),
+            **self._weigh.state(),
         }
 
     def restore(self, state: State) -> bool:
+        if not self._weigh.is_as_in(state):
+            return False
         if not (self._scribe.fits(state["scribe"]) and self._table.restore(state["table"])):
             return False
         self._scribe.restore(state["scribe"], self._table.step)

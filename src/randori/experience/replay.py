@@ -6,6 +6,7 @@ numbers that follow each other.
 """
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from randori.maths.sum_tree import SumTree
 _SHARD_BYTES = 4 * 2**20
 _UPKEEP_BYTES = 36  # For each row: its count of followers, and at most four entries of the tree.
 _FOLLOWERS = "$followers"
+
+log = logging.getLogger(__name__)
 
 
 class Items(NamedTuple):
@@ -80,6 +83,7 @@ class Replay:
                 "`replay_megabytes`."
             ) from None
         self.first = self.end = 0  # The numbers of the rows that it holds.
+        self.task_from = 0  # The number of the present task's first row.
         self.items = self.starts = 0  # How many it holds, and how many rows may be drawn.
         self._fresh = 1.0  # The priority of a new row.
         self._block = max(_SHARD_BYTES // kind.itemsize, 1)
@@ -97,6 +101,21 @@ class Replay:
         offsets = items.offsets()
         priorities = self._fresh * (offsets < items.starts.repeat(items.lengths))
         self._append(items.rows, items.lengths.repeat(items.lengths) - 1 - offsets, priorities)
+
+    def begin_task(self) -> None:
+        """Drop every row, since they are of another task."""
+        if self.awaits_new_task:
+            log.warning(
+                "The task has changed again before any of its steps reached the replay, so nothing "
+                "was learned from it. Change it less often, or lower `sequence`."
+            )
+        self._drop_before(self.end)
+        self.task_from, self._fresh, self._shards = self.end, 1.0, {}
+
+    @property
+    def awaits_new_task(self) -> bool:
+        """Whether it has had no row since it dropped those of an earlier task."""
+        return self.end == self.task_from > 0
 
     def draw(
         self, count: int, generator: np.random.Generator, correction: float = 1.0
@@ -159,6 +178,7 @@ class Replay:
         held = np.arange(self.first, self.end) % self._size
         return {
             "first": self.first,
+            "task_from": self.task_from,
             "block": self._block,
             "fresh": self._fresh,
             "priorities": self._priorities.weights[held].astype(np.float32),
@@ -168,6 +188,7 @@ class Replay:
     def restore(self, state: State) -> None:
         """Fill an empty replay, of any size, with as much of `state` as it can hold."""
         self.first = self.end = state["first"]
+        self.task_from = state.get("task_from", 0)
         self._fresh, kept = state["fresh"], {}
         rows, followers = self.rows[:0], self.followers[:0]  # Of an item that is not yet whole.
         for shard in state["shards"]:

@@ -92,6 +92,10 @@ class TeamScribe:
         self._done, self._steps = [], 0
         return experience
 
+    def begin_task(self) -> None:
+        """The environment has changed in mid-episode, so forget the steps that are held back."""
+        self._lengths[:] = 0
+
     def state(self) -> State:
         return {
             "form": [self._sequence, self._taught],
@@ -145,7 +149,7 @@ class TeamScribe:
 
     def _close(self, lanes: Array, cut: Array, step: Step) -> None:
         """Give each of `lanes` a row for the members that were `cut` [copy, seat] short."""
-        cut = self._next_to_act(lanes, cut)
+        cut = self._next_to_act(lanes, cut, step.final_movers)
         self._lookout.mark_acting(self._lookout.last, cut)
         self._open_rows(lanes, self._lookout.last)
         for number, policy in enumerate(self._policies):
@@ -160,8 +164,8 @@ class TeamScribe:
                 masks = np.where(policy.group.actions.playable(given)[:, None], given, masks)
             self._write(number, copies, seats, views, memory, masks)
 
-    def _next_to_act(self, lanes: Array, cut: Array) -> Array:
-        """Where members take turns, as many of `cut` as acted last, in the order of seats."""
+    def _next_to_act(self, lanes: Array, cut: Array, movers: Array) -> Array:
+        """Where members take turns, as many of `cut` as acted last, from the copy's mover on."""
         chosen = np.zeros_like(cut)
         for lane in lanes.tolist():
             copy, team = divmod(lane, self._slots.teams)
@@ -169,7 +173,8 @@ class TeamScribe:
             fields = (row[str(number)] for number in range(len(self._policies)))
             acted = [seat for each in fields for seat in each["seat"][each["acting"]].tolist()]
             seats = np.flatnonzero(cut[copy] & self._slots.members[:, team]).tolist()
-            seats.sort(key=lambda seat: (seat - acted[-1] - 1) % cut.shape[1])
+            first = acted[-1] + 1 if movers[copy] < 0 else int(movers[copy])
+            seats.sort(key=lambda seat: (seat - first) % cut.shape[1])
             chosen[copy, seats[: len(acted)]] = True
         return chosen
 

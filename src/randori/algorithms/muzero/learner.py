@@ -65,6 +65,7 @@ class SearchLearner:
         self._steps = self._updates = 0
         self._played = 0  # In a league, fewer than the steps that its schedules follow.
         self._earned = 0.0  # Updates that are still to be made.
+        self._reward_weights = dict(settings.reward_weights)  # Of the rewards in the replay.
         self.threads = 1 if network.fused else None
         self.retune(settings)
 
@@ -75,6 +76,12 @@ class SearchLearner:
         self._target.agent.guide.network.to(device or self._guide.network.device)
         self.settings, self._agent.style = settings, settings.play_style()
 
+    def begin_task(self) -> None:
+        """Drop the replay, and the updates that it earned. The values' range is measured again."""
+        self._replay.begin_task()
+        self._earned, self._reward_weights = 0.0, dict(self.settings.reward_weights)
+        self._guide.support = self._guide.support._replace(fitted=False)
+
     def errands(self, count: int) -> list[Errand]:
         """Enough reanalysis, in each, for the updates that one fragment earns."""
         settings, replay, generator = self.settings, self._replay, self._generator
@@ -83,7 +90,8 @@ class SearchLearner:
         updates = math.ceil(settings.updates_per_step * settings.envs * settings.rollout)
         weights, errands = self._target.agent.state(), []
         for _ in range(count):
-            start = self._brief(settings.reanalyse_share), int(generator.integers(2**63)), weights
+            seed = int(generator.integers(2**63))
+            start = self._brief(settings.reanalyse_share), seed, weights, replay.task_from
             if settings.reanalyse_on == "batches":
                 errands.append(Errand(*start, batches=[self._draw() for _ in range(updates)]))
                 continue
@@ -96,17 +104,26 @@ class SearchLearner:
 
     def learn(self, experiences: Sequence[Play], steps: int) -> Lesson:
         settings, played = self.settings, sum(each.steps for each in experiences)
+        if (
+            settings.reward_weights != self._reward_weights
+        ):  # Not in `retune`, which may be a trial.
+            self.begin_task()
         self._symmetries, self._steps = experiences[-1].symmetries, steps + played
         self._played += played
         self._earned += settings.updates_per_step * played
-        done = [each.errand for each in experiences if each.errand is not None]
+        errands = [each.errand for each in experiences if each.errand is not None]
+        done = [errand for errand in errands if errand.task_from == self._replay.task_from]
+        first_of_task = self._replay.awaits_new_task
         refreshed = sum(self._write_back(errand) for errand in done)
         items = Items.join([each.items for each in experiences])
         self._store(items)
+        if first_of_task:  # Its range of values is the old task's.
+            self._target.agent.restore(self._agent.state())
 
         replay, lr = self._replay, scheduled(settings.lr, steps, settings.schedule_steps)
         # A window that has begun to drop games will never be fuller.
-        ready = replay.starts >= settings.replay_fill or self._updates or replay.first
+        overflowed = replay.first > replay.task_from
+        ready = replay.starts >= settings.replay_fill or self._updates or overflowed
         updates = int(self._earned + 1e-6) if ready and replay.starts else 0
         finished = collections.deque(batch for errand in done for batch in errand.batches)
         own = self._brief(settings.reanalyse_share * (settings.reanalyse_on != "games"))
@@ -154,6 +171,7 @@ class SearchLearner:
             "generator": self._generator.bit_generator.state,
             "target": self._target.agent.state(),
             "replay": self._replay.state(),
+            "reward_weights": self._reward_weights,
             "symmetries": self._symmetries,
             "counts": [self._steps, self._played, self._updates, self._earned],
         }
@@ -171,6 +189,7 @@ class SearchLearner:
         self._generator.bit_generator.state = state["generator"]
         self._replay = self._new_replay(self.settings)
         self._replay.restore(state["replay"])
+        self._reward_weights = dict(state.get("reward_weights", self.settings.reward_weights))
         self._symmetries = state["symmetries"] and tuple(state["symmetries"])
         self._steps, self._played, self._updates, self._earned = state["counts"]
 

@@ -32,6 +32,7 @@ class Errand:
     brief: Brief
     seed: int
     weights: State | None
+    task_from: int  # The replay's. If that has changed by its return, it is of no use.
     batches: list[Unrolls] = field(default_factory=list)
     numbers: Array | None = None  # Of the rows, in the replay.
     rows: Array | None = None

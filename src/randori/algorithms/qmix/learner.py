@@ -50,6 +50,7 @@ class QMIXLearner:
         self._replay = Replay(self._kind, *self._replay_limits)
         self._steps = self._updates = 0
         self._earned = 0.0  # Updates that are still to be made.
+        self._reward_weights = dict(settings.reward_weights)  # Of the rewards in the replay.
 
     def retune(self, settings: QMIXSettings) -> None:
         self._require_room(settings)
@@ -58,13 +59,23 @@ class QMIXLearner:
             allow_fusing(team, settings.fused)
         self.threads = 1 if all(map(threads_for, self._team.agents)) else None
 
+    def begin_task(self) -> None:
+        """Drop the replay, and the updates that it earned. The unit of values is measured again."""
+        self._replay.begin_task()
+        self._earned, self._reward_weights = 0.0, dict(self.settings.reward_weights)
+
     def learn(self, experiences: Sequence[TeamSteps], steps: int) -> Lesson:
         settings, played = self.settings, sum(each.steps for each in experiences)
+        if (
+            settings.reward_weights != self._reward_weights
+        ):  # Not in `retune`, which may be a trial.
+            self.begin_task()
         self._steps = steps + played
         self._store(Items.join([each.items for each in experiences]))
         replay, lr = self._replay, scheduled(settings.lr, steps, settings.schedule_steps)
         # A window that has begun to drop episodes will never be fuller.
-        ready = replay.end >= settings.replay_fill or replay.first
+        overflowed = replay.first > replay.task_from
+        ready = replay.end - replay.first >= settings.replay_fill or self._updates or overflowed
         self._earned += settings.updates_per_step * played
         updates = int(self._earned + 1e-6) if ready and replay.starts else 0
         found, decisions = [], 0
@@ -100,6 +111,7 @@ class QMIXLearner:
             "generator": self._generator.bit_generator.state,
             "target": saving.weights_of(self._target),
             "replay": self._replay.state(),
+            "reward_weights": self._reward_weights,
             "counts": [self._steps, self._updates, self._earned],
         }
 
@@ -112,6 +124,7 @@ class QMIXLearner:
         self._generator.bit_generator.state = state["generator"]
         self._replay = Replay(self._kind, *self._replay_limits)
         self._replay.restore(state["replay"])
+        self._reward_weights = dict(state.get("reward_weights", self.settings.reward_weights))
         self._steps, self._updates, self._earned = state["counts"]
 
     def summary(self) -> str:
@@ -133,7 +146,7 @@ class QMIXLearner:
             members = items.rows[str(number)]
             if members["acting"].any():
                 agent.observations.measure(members["view"][members["acting"]])
-            agent.returns = agent.returns.merge(size)
+            agent.returns = size if self._replay.awaits_new_task else agent.returns.merge(size)
         self._replay.add(items, self._generator)
 
     def _update(self, items: Items, lr: float) -> list[float]:

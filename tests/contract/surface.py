@@ -44,7 +44,7 @@ _INTERNAL = {
     "Batch": "inputs magnet_odds shown split take teacher_odds whitened",
     "CompiledEnv": "layout restore snapshot",
     "Context": "inference teacher",
-    "Report": "absorb facing first_episodes keep_only_counts outcomes undescribed",
+    "Report": "absorb facing first_episodes keep_only_counts outcomes outcomes_pending undescribed",
     "Rollout": "carried cut_memories cut_observations join memories shown teacher_odds",
 }
 

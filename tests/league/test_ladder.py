@@ -11,10 +11,10 @@ from randori.maths.equilibria import nash_mixture
 SEATS = np.eye(2, dtype=bool)
 
 
-def games(first, second, returns, cut=False):
+def games(first, second, returns):
     returns = np.array(returns, float)
     players = np.tile([first, second], (len(returns), 1))
-    return outcomes(players, np.outer(returns, [1, -1]), np.full(len(returns), cut), SEATS)
+    return outcomes(players, np.outer(returns, [1, -1]), SEATS)
 
 
 def table(*played):
@@ -47,17 +47,28 @@ def test_the_two_sides_count_alike_however_often_each_was_played():
 def test_winning_most_hands_can_be_losing():
     record = table(games(0, 1, [1] * 8 + [-10] * 2))
     assert record.margins[0, 1] == pytest.approx(-1.2)
-    assert [record.win_rates(kind)[0, 1] for kind in (False, True)] == pytest.approx([0.8, 0.44])
+    assert [record.win_rates(kind)[0, 1] for kind in (False, True)] == pytest.approx([0.8, 8 / 28])
 
 
-def test_a_game_that_is_cut_short_while_level_is_no_draw():
-    record = table(games(0, 1, [0] * 50 + [1] * 8, cut=True))
-    assert (record.games[0, 1], record.scores[0, 1]) == (8, 1)
+def test_one_game_between_others_cannot_move_a_pairs_win_rate():
+    played = games(0, 1, [1] * 150 + [-1] * 50)
+    assert table(played, games(2, 3, [100]), games(0, 2, [100])).win_rates(True)[0, 1] == 0.75
+
+
+def test_a_table_that_was_stored_without_stakes_keeps_its_win_rates():
+    payoffs, players = Payoffs(), np.arange(4)
+    played = {(0, 1): [2] * 6 + [-2, 0], (1, 2): [2, -2] * 4, (0, 2): [2] * 8, (2, 3): [100]}
+    for pair, returns in played.items():
+        payoffs.add(games(*pair, returns))
+    older = Payoffs()
+    older.restore({"pairs": payoffs.pairs, "sums": payoffs.sums[:, :5], "stake": 100.0})
+    np.testing.assert_array_equal(older.sums, payoffs.sums)
+    assert older.record(players, players).win_rates(True)[0, 1] == 6.5 / 8
 
 
 def test_a_side_is_paid_the_mean_of_its_seats():
     sides = np.array([[1, 1, 0], [0, 0, 1]], bool)
-    (game,) = outcomes(np.array([[3, 4]]), np.array([[1.0, 3, 5]]), np.array([False]), sides)
+    (game,) = outcomes(np.array([[3, 4]]), np.array([[1.0, 3, 5]]), sides)
     assert game["returns"].tolist() == [2, 5]
 
 

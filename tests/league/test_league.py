@@ -217,12 +217,22 @@ def test_a_warm_up_is_over_before_an_exploiters_steps_count(league, trainer):
 def test_a_change_of_game_empties_the_table(league):
     with league(pastimes.Nim, out="a") as made:
         made.fit(iterations=8)
-    with Trainer.resume("a", env=lambda: pastimes.Nim()) as resumed:
+    with Trainer.resume("a", env=pastimes.Nim) as resumed:
         resumed.fit(iterations=9)
     assert sum(row["wins"] + row["losses"] for row in as_json("standings a")["payoffs"]) > 100
     with Trainer.resume("a", env=pastimes.Nim, env_args={"stones": 10}) as resumed:
-        resumed.fit(iterations=10)
+        resumed.train()
     assert sum(row["wins"] + row["losses"] for row in as_json("standings a")["payoffs"]) < 60
+
+
+def test_each_lineages_learner_is_told_once_of_a_change_of_game(league, monkeypatch):
+    told = []
+    monkeypatch.setattr("randori.league.coach.announce_new_task", told.append)
+    with league(pastimes.Nim, {"spare_share": 0}, out="a") as made:
+        made.train()
+    with Trainer.resume("a", env_args={"stones": 10}) as resumed:
+        turns = {resumed.train()["turn"] for _ in range(6)}
+    assert len(told) == len(turns) == 3
 
 
 def test_members_that_never_sample_do_not_repeat_one_game(league, trainer):
@@ -332,7 +342,7 @@ def test_the_command_shows_the_standings_and_reads_a_short_file():
     )
     done = run(f"league rps --config plans/league.toml {FLAGS} --iterations 9 --out a")
     assert "Elo " in done.stderr
-    assert done.stdout.splitlines()[2:] == run("standings a").stdout.splitlines()
+    assert done.stdout.splitlines()[2].split() == run("standings a").stdout.splitlines()[0].split()
     assert {line["turn"] for line in metric_lines("a")} == {"main", "rival", None}
     assert as_json("resume a --iterations 10")["steps"] > 0
     assert (

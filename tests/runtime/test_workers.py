@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import os
 import pickle
@@ -9,6 +10,7 @@ import signal
 import time
 from pathlib import Path
 
+import duels
 import gymnasium
 import masses
 import mentors
@@ -214,6 +216,12 @@ def test_a_leagues_learners_work_side_by_side_and_outlive_a_kill(trainer):
     made.close()
     with randori.Trainer.resume(made.run, workers=0) as alone:
         assert alone.fit(iterations=33)["members"] >= result["members"]
+
+
+def test_a_leagues_long_games_count_even_where_workers_play_ahead(trainer):
+    game, placed = functools.partial(duels.Duel, 0.5), {"workers": 2, "cluster": {"learners": 1}}
+    wins, _, losses = duels.against_the_script(trainer, game, 16, {"queue": 2}, **placed)
+    assert wins / (wins + losses) == pytest.approx(0.5, abs=0.09)
 
 
 def test_a_league_on_one_worker_with_a_served_teacher_is_the_same_as_on_none(trainer):

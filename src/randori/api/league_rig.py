@@ -16,6 +16,7 @@ from randori.base.errors import UsageError, blaming
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.shape import Env
+from randori.league import final_ratings
 from randori.league.charters import Charter, charters
 from randori.league.coach import Bouts, Coach, Debrief, Stint
 from randori.league.pool import Pool
@@ -90,7 +91,7 @@ class LeagueRig(BaseRig):
         pool = Pool(run.folder / MEMBERS, _revive)
         pool.lost |= settings.outsiders.keys() - self._guests.keys()
         population = Population(settings, self._record.seed, means, pool)
-        population.start = self._start
+        population.start, self._folder = self._start, run.folder
         self.learner = Schedule(population, settings, self._bench.learner.summary())
         self.learner.env_changes = self.env_changes
         self.source = Turns(self.learner, self._staff, self._gauges)
@@ -103,10 +104,14 @@ class LeagueRig(BaseRig):
         self._coach.forget()
         self._bench.refit(league.of_algorithm(), env_changes)
         self.learner.retune(league)
-        if self._is_new_task(env_changes):
-            self.learner.population.begin_new_task()
         self.settings = settings
         self.env_changes = self.learner.env_changes = env_changes
+
+    def conclude(self) -> None:
+        """Bring the Nash mixture up to date."""
+        ladder = self.learner.population.ladder
+        if final_ratings.read(self._folder, ladder) is None:
+            final_ratings.write(self._folder, ladder, self.learner.final_ratings(self._coach.do))
 
     def _try_out(self, settings: Settings) -> None:
         league = cast(LeagueSettings, settings)

@@ -1,20 +1,24 @@
 """What a league's run holds besides its main agent: members, lineages and standings."""
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from randori.base.errors import UsageError, unknown
-from randori.base.types import State
+from randori.base.types import Array, State
+from randori.league import final_ratings
 from randori.league.charters import BEST, NASH
 from randori.league.ladder import Ladder
-from randori.league.payoffs import COLUMNS
+from randori.league.payoffs import COLUMNS, FEW_GAMES
 from randori.league.pool import ABOUT, AGENT, OPTIMISER
 from randori.league.population import saved_ladder
 from randori.players import mixture
 from randori.storage import checkpoints
 from randori.storage.run import MEMBERS, is_run, peek_record, shelf_of
+
+log = logging.getLogger(__name__)
 
 
 class Member(NamedTuple):
@@ -56,10 +60,10 @@ def optimiser(run: Path, name: str | None) -> State:
 def standings(run: Path) -> State:
     """As of the run's latest checkpoint: the rated players, and the whole table of payoffs."""
     population = _population(run, "standings")
-    ladder, lead = saved_ladder(population)
+    ladder, lead = saved_ladder(population, run)
     payoffs = []
     for pair, sums in zip(ladder.names[ladder.payoffs.pairs], ladder.payoffs.sums, strict=True):
-        means = sums[3:] / sums[:3].sum()
+        means = sums[3:5] / sums[:3].sum()
         outcomes = dict(zip(COLUMNS[:3], sums[:3].tolist(), strict=True))
         payoffs.append({"sides": pair.tolist(), **outcomes, "return_means": means.tolist()})
     rated = ladder.standings(lead, ladder.ratings())
@@ -82,6 +86,16 @@ def _population(run: Path, wanted: str) -> State:
     return population
 
 
+def _warn_of_unrated(run: Path, ladder: Ladder, members: Array, shares: Array) -> None:
+    games = ladder.payoffs.record(members[shares[members] == 0], np.flatnonzero(shares)).games
+    if unrated := int((games < FEW_GAMES).any(axis=1).sum()):
+        log.warning(
+            "The Nash mixture leaves out %d members that have yet to play it. They will when the "
+            "run ends, or now with `randori resume %s --steps 1`.",
+            *(unrated, run),
+        )
+
+
 def _nash_mixture(run: Path, ladder: Ladder) -> State:
     """An agent can hold only agents, so where a script has a share it is solved without them."""
     field, shares = ladder.field(), ladder.nash
@@ -90,8 +104,13 @@ def _nash_mixture(run: Path, ladder: Ladder) -> State:
         raise UsageError(
             f"The league in {run} has yet to freeze an agent. Let it train for longer."
         )
-    if shares[field[agents]].sum() < 1 - 1e-9:
-        shares = ladder.equilibrium(field[agents])
+    final = final_ratings.read(run, ladder)
+    if final is not None and final.agents_nash.any():
+        shares = final.agents_nash
+    else:
+        if shares[field[agents]].sum() < 1 - 1e-9:
+            shares = ladder.equilibrium(field[agents])
+        _warn_of_unrated(run, ladder, field[agents], shares)
     members = [read(run, name) for name in ladder.names[shares > 0]]
     return {
         "kind": mixture.KIND,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from randori.api.probing import always_cancel, are_paid_alike
+from randori.api.probing import are_paid_alike, relation, roles
 from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.base.types import Array
@@ -74,10 +74,26 @@ def teams_for(env: Env, settings: Settings, opposed: bool, league: Array | None)
     if not together:
         return None
     if not layout.is_one_team:
-        if always_cancel(env):
-            raise UsageError(
-                "These seats are rivals: their rewards add up to 0, so as one team they would "
-                'learn nothing. Say who plays with whom, as in --set "teams=[[0], [1]]".'
-            )
+        _require_partners(env)
         log.warning("All %d seats are one team. If some are rivals, set `teams`.", layout.seats)
     return (tuple(range(layout.seats)),)
+
+
+def _require_partners(env: Env) -> None:
+    if (found := relation(env)) == "partners":
+        return
+    seats, by_role = list(range(env.layout.seats)), roles(env.layout)
+    apart = [list(role) for role in by_role] if len(by_role) > 1 else [[seat] for seat in seats]
+    if len(seats) > 16:
+        examples = "[[0, 1, ...], [...]]", "[[0, 1, ...]]"
+    else:
+        examples = str(apart), str([seats])
+    cause = {
+        "rivals": "These seats are rivals: in random play, some gain when others lose.",
+        "unclear": "These seats have different roles, and random play does not show them to be "
+        "partners.",
+    }
+    raise UsageError(
+        f'{cause[found]} Say who plays with whom, as in --set "teams={examples[0]}", or '
+        f'"teams={examples[1]}" if they are one team.'
+    )

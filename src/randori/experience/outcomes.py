@@ -2,22 +2,23 @@
 
 import numpy as np
 
-from randori.base.types import Array
+from randori.base.errors import UsageError
+from randori.base.types import Array, State
 
+ENDLESS = 200_000  # Steps after which an episode is taken to have no end.
+_MIN_EPISODES = 20  # For their variance to mean anything.
 # Who sat on each side, and what that side's seats were paid on average.
 OUTCOME = np.dtype([("players", "i8", (2,)), ("returns", "f8", (2,))])
 
 
-def outcomes(players: Array, returns: Array, cut: Array, sides: Array) -> Array:
-    """Those of some games that have an outcome.
+def outcomes(players: Array, returns: Array, sides: Array) -> Array:
+    """The `OUTCOME`s of some games. One that a time limit ended counts as it then stood.
 
-    `players` is [game, side], `returns` is [game, seat], and `sides` is [side, seat]. A game that
-    was `cut` [game] short with the sides level has none: it is no draw.
+    `players` is [game, side], `returns` is [game, seat], and `sides` is [side, seat].
     """
     games = np.empty(len(players), OUTCOME)
     games["players"], games["returns"] = players, returns @ (sides.T / sides.sum(axis=1))
-    decided: Array = games[~(cut & (margins(games) == 0))]
-    return decided
+    return games
 
 
 def margins(games: Array) -> Array:
@@ -28,3 +29,73 @@ def margins(games: Array) -> Array:
 def lead(first: Array, second: Array) -> Array:
     """By how much the `first` returns are above the `second`. What rounding could explain is 0."""
     return np.where(np.abs(first - second) <= 1e-9 * np.abs(second), 0, first - second)
+
+
+def returns_cancel(returns: Array) -> bool:
+    """Whether, in these `returns` [episode, seat], what some seats gain the others mostly lose.
+
+    That is so if they always add up to 0, or if their total varies much less than they do.
+    """
+    totals, sizes = returns.sum(axis=1), np.abs(returns).sum(axis=1)
+    if sizes.any() and (np.abs(totals) <= 1e-9 * sizes).all():
+        return True
+    if len(returns) < _MIN_EPISODES or not lead(returns, returns[0]).any():
+        return False
+    return bool(totals.var() < returns.var(axis=0).sum() / 3)
+
+
+class PendingOutcomes:
+    """Holds each outcome back until every game that began no later has ended too.
+
+    Short games end first, so the games that have ended are a biased sample. Those that began
+    before some time are not. Times are in steps of the table.
+    """
+
+    def __init__(self, copies: int) -> None:
+        self._began: Array = np.zeros(copies)  # [copy] infinite for a game that does not count
+        self._held: list[Array] = [np.zeros(0, OUTCOME)]
+        self._held_began: list[Array] = [np.zeros(0)]
+        self.now = 0
+
+    @property
+    def waiting(self) -> bool:
+        """Whether a game that counts is still in play."""
+        return bool(np.isfinite(self._began).any())
+
+    def begin(self, copies: Array, counts: bool) -> None:
+        """New games have begun in `copies` [row]."""
+        self._began[copies] = self.now if counts else np.inf
+
+    def end(self, copies: Array, games: Array) -> None:
+        """The games in `copies` [row] have ended with these outcomes [row]."""
+        counted = np.isfinite(self._began[copies])
+        self._held.append(games[counted])
+        self._held_began.append(self._began[copies][counted])
+
+    def release(self) -> Array:
+        """The outcomes that need wait no longer."""
+        if self.now - self._began.min() > ENDLESS:
+            raise UsageError(
+                f"A game did not end within {ENDLESS:,} steps. Give the environment a time limit."
+            )
+        games, began = np.concatenate(self._held), np.concatenate(self._held_began)
+        ready = began < self._began.min()
+        self._held, self._held_began = [games[~ready]], [began[~ready]]
+        return np.asarray(games[ready])
+
+    def state(self) -> State:
+        """All of it, with times counted back from now."""
+        games = np.concatenate(self._held)
+        return {
+            "ages": self.now - self._began,
+            "held_ages": self.now - np.concatenate(self._held_began),
+            "players": games["players"].copy(),
+            "returns": games["returns"].copy(),
+        }
+
+    def restore(self, state: State) -> None:
+        """Continue from `state`."""
+        games = np.empty(len(state["players"]), OUTCOME)
+        games["players"], games["returns"] = state["players"], state["returns"]
+        self._began = self.now - state["ages"]
+        self._held, self._held_began = [games], [self.now - state["held_ages"]]

@@ -10,7 +10,7 @@ from randori.base.errors import brief
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.shape import Step
-from randori.experience.outcomes import outcomes
+from randori.experience.outcomes import PendingOutcomes, outcomes
 from randori.experience.watching import Measure, Watcher
 from randori.players.roster import ITSELF
 from randori.players.table import Decision, Table
@@ -40,6 +40,7 @@ class Report:
     # Against a roster: `OUTCOME`s in which the learner is ITSELF, and who is still in play.
     outcomes: list[Array] = field(default_factory=list)
     facing: set[int] = field(default_factory=set)
+    outcomes_pending: bool = False  # Whether a game that counts was still in play afterwards.
 
     @property
     def episodes(self) -> int:
@@ -54,6 +55,7 @@ class Report:
     def absorb(self, other: "Report") -> None:
         """Add what happened in `other`, which came later."""
         self.first_episodes = other.first_episodes
+        self.outcomes_pending = other.outcomes_pending
         self.steps += other.steps
         self.undescribed += other.undescribed
         self.agent_steps += other.agent_steps
@@ -82,6 +84,7 @@ class Tally:
         self._returns: Array = np.zeros(table.env.copies)
         self._lengths: Array = np.zeros(table.env.copies, np.int64)
         self._in_first: Array = np.ones(table.env.copies, bool)
+        self._pending = PendingOutcomes(table.env.copies)
         self._report = Report()
         self._names: dict[str, set[str]] = {"info": set(), "custom": set()}
         self._warned = False
@@ -95,6 +98,7 @@ class Tally:
         seating, own, roster = self._table.seating, self._own, self._table.roster
         facing = None if roster is None else roster.facing
         step = self._table.advance()
+        self._pending.now += 1
         copies = _add_rewards(
             step.rewards, step.finished, seating, own, self._returns, self._by_seat
         )
@@ -112,7 +116,7 @@ class Tally:
                 by_seat[seating[copies] >= own] = None
                 report.seat_returns += by_seat.tolist()
             if facing is not None:
-                self._note_outcomes(copies[facing[copies] != ITSELF], facing, seating, step)
+                self._note_outcomes(copies, facing, seating)
             _forget(copies, self._returns, self._by_seat, self._lengths, self._in_first)
         return step
 
@@ -123,16 +127,21 @@ class Tally:
         report.first_episodes = bool(self._in_first.any())
         if (roster := self._table.roster) is not None:
             report.facing = set(roster.facing.tolist()) - {ITSELF}
+            report.outcomes.append(self._pending.release())
+            report.outcomes_pending = self._pending.waiting
         return report
 
     def state(self) -> State:
         """The episodes in progress."""
-        return {
+        state: State = {
             "returns": self._returns.copy(),
             "by_seat": self._by_seat.copy(),
             "lengths": self._lengths.copy(),
             "in_first": self._in_first.copy(),
         }
+        if self._table.roster is not None:
+            state["pending"] = self._pending.state()
+        return state
 
     def restore(self, state: State | None) -> None:
         """Continue the episodes of `state`, or begin new ones."""
@@ -140,14 +149,21 @@ class Tally:
         self._by_seat[:] = 0 if state is None else state["by_seat"]
         self._lengths[:] = 0 if state is None else state["lengths"]
         self._in_first[:] = True if state is None else state["in_first"]
+        self._pending = PendingOutcomes(len(self._lengths))
+        if (roster := self._table.roster) is not None:
+            self._pending.begin(np.arange(len(self._lengths)), roster.counts)
+            if state is not None and "pending" in state:
+                self._pending.restore(state["pending"])
         self.report()
 
-    def _note_outcomes(self, copies: Array, facing: Array, seating: Array, step: Step) -> None:
-        if len(copies) and (roster := self._table.roster) is not None:
-            own = seating[copies][:, roster.sides.argmax(axis=1)] < self._own
-            players = np.where(own, ITSELF, facing[copies, None])
-            games = outcomes(players, self._by_seat[copies], step.cut[copies], roster.sides)
-            self._report.outcomes.append(games)
+    def _note_outcomes(self, finished: Array, facing: Array, seating: Array) -> None:
+        roster = self._table.roster
+        assert roster is not None
+        copies = finished[facing[finished] != ITSELF]
+        own = seating[copies][:, roster.sides.argmax(axis=1)] < self._own
+        players = np.where(own, ITSELF, facing[copies, None])
+        self._pending.end(copies, outcomes(players, self._by_seat[copies], roster.sides))
+        self._pending.begin(finished, roster.counts)
 
     def _keep(self, record: Any) -> None:
         self._report.records.append(record)

@@ -24,9 +24,7 @@ from randori.players.table import Decision, Table
 from randori.players.value_agent import ValueAgent
 from randori.runtime.source import Gauges, Source
 from randori.storage.trees import with_shards
-from randori.toolkit.algorithm import Delegator, Learner, Lesson
-
-_MOST_OVERTIME = 16  # Times its steps, for a turn in which some copy has yet to finish a game.
+from randori.toolkit.algorithm import Delegator, Learner, Lesson, announce_new_task
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,8 @@ class Progress:
     weights: State
     learner: State
     source: State
-    env_changes: State  # Under which its games in progress began.
-    facing: list[int]  # Its opponents in them.
+    facing: list[int]  # Its opponents in the games in progress.
+    task_changed: bool = False  # Since the learner's last turn.
 
 
 @dataclass(frozen=True)
@@ -107,6 +105,7 @@ class Coach:
     ) -> None:
         self._bench, self._sides, self._watched = bench, sides, watched
         self._in_hand: tuple[int, int] | None = None  # The stamp of what the bench holds.
+        self._restores = True  # Whether the last games that were saved could be restored.
         # A task may be broken off, so the league must never hold a shard that a learner can change.
         self._sealed = weakref.WeakKeyDictionary[Shard, Shard]()
 
@@ -116,9 +115,14 @@ class Coach:
         if isinstance(task, Bouts):
             return self._referee(task)
         bench, progress = self._bench, task.progress
-        if bench.refit(task.settings, task.env_changes, task.cast) or in_hand != task.stamp:
+        restarted = bench.refit(task.settings, task.env_changes, task.cast)
+        if restarted or in_hand != task.stamp or not self._restores:
             bench.learner.restore(progress.weights, with_shards(progress.learner, self._lend))
-            bench.source.restore(progress.source, progress.env_changes == task.env_changes)
+            restored = bench.source.restore(progress.source)
+            if all(progress.source["actors"]):
+                self._restores = restored
+        if progress.task_changed:
+            announce_new_task(bench.learner)
         debrief = self._train(task)
         self._in_hand = task.stamp[0], task.stamp[1] + 1
         return debrief
@@ -129,29 +133,43 @@ class Coach:
 
     def _train(self, task: Stint) -> Debrief:
         learner, source = self._bench.learner, self._bench.source
-        errands = learner.errands if isinstance(learner, Delegator) else None
-        report, lessons, seconds = Report(), [], 0.0
-        while report.steps < task.steps * (_MOST_OVERTIME if report.first_episodes else 1):
-            with self._watched():
-                fragments = source.collect(learner.weights(), task.settings.batch, errands)
-            began = time.perf_counter()
-            experiences = [each.experience for each in fragments]
-            lessons.append(learner.learn(experiences, task.clock + report.steps))
-            seconds += time.perf_counter() - began
-            report.facing = set()
-            for fragment in fragments:
-                report.absorb(fragment.report)
-            if lessons[-1].trouble is not None:  # The loop raises it, once the turn is booked.
-                break
+        report, lessons = Report(), list[Lesson]()
+
+        def learn_while(is_unfinished: Callable[[], bool]) -> None:
+            # The loop raises any trouble, once the turn is booked.
+            while is_unfinished() and not (lessons and lessons[-1].trouble):
+                lessons.append(self._learn_a_batch(task, report))
+
+        learn_while(lambda: report.steps < task.steps)
+        games = source.state()
+        if not (self._restores and all(games["actors"])):
+            # The next task will drop the games in play, which tend to be the long ones. So they
+            # are played out now, and the games that begin meanwhile teach but do not count.
+            self._bench.refit(task.settings, task.env_changes, task.cast._replace(counts=False))
+            learn_while(lambda: report.outcomes_pending)
+            games = source.state()
         lesson = replace(
             lessons[-1],
             trained_steps=sum(each.trained_steps for each in lessons),
             updates=sum(each.updates for each in lessons),
-            early_seconds=seconds,
+            early_seconds=sum(each.early_seconds for each in lessons),
         )
-        states = learner.weights(), with_shards(learner.state(), self._seal), source.state()
-        progress = Progress(*states, task.env_changes, sorted(report.facing))
+        states = learner.weights(), with_shards(learner.state(), self._seal), games
+        progress = Progress(*states, sorted(report.facing))
         return Debrief(task.key, report, source.gauges(), lesson, progress)
+
+    def _learn_a_batch(self, task: Stint, report: Report) -> Lesson:
+        """Collect and learn once, and add what was played to the turn's `report`."""
+        learner = self._bench.learner
+        errands = learner.errands if isinstance(learner, Delegator) else None
+        with self._watched():
+            fragments = self._bench.source.collect(learner.weights(), task.settings.batch, errands)
+        began = time.perf_counter()
+        lesson = learner.learn([each.experience for each in fragments], task.clock + report.steps)
+        report.facing = set()
+        for fragment in fragments:
+            report.absorb(fragment.report)
+        return replace(lesson, early_seconds=time.perf_counter() - began)
 
     def _referee(self, task: Bouts) -> Debrief:
         if not task.pairs:  # Their members have been lost.
@@ -167,8 +185,8 @@ class Coach:
         steward = _Steward()
         with self._watched():
             games = play_games(table, range(task.games), task.seed, spectators=[opener, steward])
-        players, cut = np.resize(seated, (task.games, 2)), np.concatenate(steward.cut)[: task.games]
-        steps, ended = int(games.lengths.sum()), outcomes(players, games.returns, cut, self._sides)
+        players = np.resize(seated, (task.games, 2))
+        steps, ended = int(games.lengths.sum()), outcomes(players, games.returns, self._sides)
         report = Report(steps, steward.decisions, table.env_seconds, undescribed=task.games)
         report.outcomes.append(ended)
         return Debrief(task.key, report, self._bench.source.gauges())
@@ -190,16 +208,11 @@ def _never_samples(entrant: Entrant) -> bool:
 
 
 class _Steward(Spectator):
-    """Counts decisions, and notes which games were cut short."""
+    """Counts decisions."""
 
     def __init__(self) -> None:
-        self.cut: list[Array] = []  # [copy] for each round.
         self.decisions = 0
-
-    def begin(self, table: Table, first: int) -> None:
-        self.cut.append(np.zeros(table.env.copies, bool))
 
     def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
         playing = so_far.lengths > 0
-        self.cut[-1] |= playing & table.step.finished & table.step.cut
         self.decisions += sum(int(playing[each.turn.copies].sum()) for each in decisions)

@@ -55,10 +55,10 @@ class Lineage:
         """Take new weights, and all that goes with them."""
         self.progress, self.changes = progress, self.changes + 1
 
-    def drop_games(self) -> None:
-        """Abandon its games in progress."""
+    def begin_task(self) -> None:
+        """Abandon its games in progress, and have its learner told that the game has changed."""
         source = self.progress.source | {"actors": [None]}
-        self.go_on_from(replace(self.progress, source=source, facing=[]))
+        self.go_on_from(replace(self.progress, source=source, facing=[], task_changed=True))
 
     def mutate(self, charter: Charter, generator: np.random.Generator) -> None:
         """Perhaps change some settings. The value then has them to itself for a while."""
@@ -77,5 +77,6 @@ class Lineage:
     @classmethod
     def from_state(cls, state: State) -> Self:
         """The lineage that gave `state`. It needs that checkpoint no longer."""
-        progress = Progress(**with_shards(state["progress"], Shard.sealed))
+        saved = {key: value for key, value in state["progress"].items() if key != "env_changes"}
+        progress = Progress(**with_shards(saved, Shard.sealed))
         return replace(cls(**state), progress=progress)

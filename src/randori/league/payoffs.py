@@ -9,7 +9,8 @@ from randori.experience.outcomes import margins
 
 FEW_GAMES = 8  # With fewer, a win rate is taken to be a half.
 _LONG_MEMORY = 1000  # Games.
-COLUMNS = "wins", "draws", "losses", "returns", "their_returns"  # Of the first side's player.
+# Sums for the first side's player. A game's stake is the size of its margin.
+COLUMNS = "wins", "draws", "losses", "returns", "their_returns", "stakes"
 
 
 class Record(NamedTuple):
@@ -18,11 +19,14 @@ class Record(NamedTuple):
     games: Array
     scores: Array  # The share of games won, with a draw as half.
     margins: Array  # The mean of `outcomes.margins`.
-    stake: float  # The largest margin of any game.
+    stakes: Array  # The mean size of the margin, in the games that were not drawn.
 
     def win_rates(self, by_returns: bool) -> Array:
-        """From 0 to 1. Where every win pays the same, the two kinds are equal."""
-        rates = 0.5 + self.margins / (2 * self.stake or 1) if by_returns else self.scores
+        """From 0 to 1. `by_returns`, each win or loss weighs as much as its margin.
+
+        Where every win pays the same, the two kinds are equal.
+        """
+        rates = 0.5 + _ratio(self.margins, 2 * self.stakes) if by_returns else self.scores
         return np.where(self.games < FEW_GAMES, 0.5, rates.clip(0, 1))
 
 
@@ -32,19 +36,18 @@ class Payoffs:
     def __init__(self) -> None:
         self.pairs: Array = np.zeros((0, 2), np.int32)  # [cell, side] who sat there
         self.sums: Array = np.zeros((0, len(COLUMNS)))  # [cell, column]
-        self._stake = 0.0
 
     def add(self, games: Array) -> None:
         """Count these `OUTCOME`s."""
         leads = margins(games)
-        self._stake = float(np.abs(leads).max(initial=self._stake))
         keys, which = np.unique(_keys(games["players"]), return_inverse=True)
         new = np.setdiff1d(keys, known := _keys(self.pairs), assume_unique=True)
         places = np.searchsorted(known, new)
         self.pairs = np.insert(self.pairs, places, np.column_stack(np.divmod(new, 2**32)), axis=0)
         self.sums = np.insert(self.sums, places, 0, axis=0)
         cells = np.searchsorted(_keys(self.pairs), keys)
-        for column, values in enumerate([leads > 0, leads == 0, leads < 0, *games["returns"].T]):
+        columns = leads > 0, leads == 0, leads < 0, *games["returns"].T, np.abs(leads)
+        for column, values in enumerate(columns):
             self.sums[cells, column] += np.bincount(which, values, len(keys))
 
     def fade(self, player: int, share: float, games: int) -> None:
@@ -72,27 +75,52 @@ class Payoffs:
             row, column = rows[self.pairs[:, side]], columns[self.pairs[:, 1 - side]]
             wanted = (row >= 0) & (column >= 0)
             sums[side, row[wanted], column[wanted]] = self.sums[wanted]
-        wins, draws, losses, returns, their_returns = np.moveaxis(sums, -1, 0)
-        games = wins + draws + losses
+        wins, draws, losses, returns, their_returns, stakes = np.moveaxis(sums, -1, 0)
+        games = wins + draws + losses  # [side, own, other]
+        signs = np.array([1, -1])[:, None, None]  # The sums are those of whoever sat first.
 
-        def mean(leads: Array) -> Array:
-            first, second = leads / np.where(games > 0, games, 1)
-            return np.asarray((first - second) / np.maximum((games > 0).sum(axis=0), 1))
+        def mean(totals: Array) -> Array:
+            return _ratio(_ratio(totals, games).sum(axis=0), (games > 0).sum(axis=0))
 
-        scores, leads = 0.5 + mean(wins - losses) / 2, mean(returns - their_returns) / 2
-        return Record(games.sum(axis=0), scores, leads, self._stake)
+        return Record(
+            games=games.sum(axis=0),
+            scores=0.5 + mean(signs * (wins - losses)) / 2,
+            margins=mean(signs * (returns - their_returns)) / 2,
+            stakes=_ratio(mean(stakes), mean(wins + losses)),
+        )
 
     def state(self) -> State:
         """The table."""
-        return {"pairs": self.pairs.copy(), "sums": self.sums.copy(), "stake": self._stake}
+        sums, stakes = self.sums[:, :-1].copy(), self.sums[:, -1].copy()
+        return {"pairs": self.pairs.copy(), "sums": sums, "stakes": stakes}
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
-        self.pairs, self.sums = state["pairs"].copy(), state["sums"].copy()
-        self._stake = state["stake"]
+        sums = state["sums"]
+        stakes = state["stakes"] if "stakes" in state else _estimated_stakes(sums, state["stake"])
+        self.pairs, self.sums = state["pairs"].copy(), np.column_stack([sums, stakes])
 
     def _keep(self, cells: Array) -> None:
         self.pairs, self.sums = self.pairs[cells], self.sums[cells]
+
+
+def _estimated_stakes(sums: Array, max_stake: float) -> Array:
+    """[cell] for a table that was stored with only the largest stake of any game.
+
+    This is exact where every win paid the same, or one player won them all.
+    """
+    wins, _, losses, returns, their_returns = sums.T
+    net = np.abs(returns - their_returns) / 2
+    uneven = ~np.isclose(wins, losses)
+    per_win = net[uneven] / np.abs(wins - losses)[uneven]
+    usual = np.quantile(per_win, 0.5, method="lower") if uneven.any() else max_stake
+    both_won = np.minimum(wins, losses) > 0
+    return np.where(both_won, np.maximum(net, min(usual, max_stake) * (wins + losses)), net)
+
+
+def _ratio(numerators: Array, denominators: Array) -> Array:
+    """0 where the denominator is."""
+    return np.where(denominators > 0, numerators, 0) / np.where(denominators > 0, denominators, 1)
 
 
 def _keys(pairs: Array) -> Array:

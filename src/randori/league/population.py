@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from randori.base import user_code
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
+from randori.league import final_ratings
 from randori.league.charters import Charter, charters, lead_of
 from randori.league.coach import Progress
 from randori.league.ladder import Head, Ladder
@@ -58,7 +60,7 @@ class Population:
     """It is empty until `settle` is called, which `restore` may come before."""
 
     def __init__(self, settings: LeagueSettings, seed: int, means: Means, pool: Pool) -> None:
-        self._seed, self._means, self._pool = seed, means, pool
+        self.seed, self._means, self._pool = seed, means, pool
         self.ladder = Ladder(settings.rated, by_returns=True)
         self.lineages: dict[str, Lineage] = {}
         self.start: Start | None = None
@@ -119,10 +121,14 @@ class Population:
             return self._means.revive(name, self.lineages[name].progress.weights, False)
         return self._means.script(name) or self._pool.player(name)
 
+    def is_script(self, number: int) -> bool:
+        """Whether a member is a script, and not an agent."""
+        return self._means.script(str(self.ladder.names[number])) is not None
+
     def begin_new_task(self) -> None:
         """The game has changed, so nothing that was played in the old one counts."""
         for lineage in self.lineages.values():
-            lineage.drop_games()
+            lineage.begin_task()
         self.ladder.payoffs, self._ratings = Payoffs(), None
 
     def note_bouts(self, games: Array) -> None:
@@ -185,7 +191,7 @@ class Population:
 
     def _found(self, name: str, charter: Charter) -> None:
         number = self.ladder.enter(Head(name, charter.terms.role))
-        seed = derive(self._seed, Purpose.LEAGUE, number)
+        seed = derive(self.seed, Purpose.LEAGUE, number)
         progress = self._newborn(seed, self.start)
         served = min((each.served for each in self.lineages.values()), default=0.0)
         self.lineages[name] = Lineage(number, progress, self.start and self.start.name, served)
@@ -194,7 +200,7 @@ class Population:
             self._freeze(name)
 
     def _newborn(self, seed: int, start: Start | None) -> Progress:
-        return Progress(*self._means.newborn(seed, start), Seeds(seed).saved_with(), {}, [])
+        return Progress(*self._means.newborn(seed, start), Seeds(seed).saved_with(), [])
 
     def _freeze(self, name: str) -> str:
         lineage, charter = self.lineages[name], self.charters[name]
@@ -216,7 +222,7 @@ class Population:
         lead = Start(self.lead, self.lineages[self.lead].progress.weights, {})
         start = lead if settings.reset_to == "main" else self.start
         lineage.resets += 1
-        seed = derive(self._seed, Purpose.LEAGUE, lineage.number, lineage.resets)
+        seed = derive(self.seed, Purpose.LEAGUE, lineage.number, lineage.resets)
         lineage.go_on_from(self._newborn(seed, start))
         lineage.parent = start and start.name
         warm_up = max(lineage.warmup_steps, getattr(settings, "warmup_steps", 0))
@@ -248,6 +254,11 @@ class Population:
                 )
 
 
-def saved_ladder(state: State) -> tuple[Ladder, int]:
-    """The ladder in a population's `state`, and the number there of the run's own agent."""
-    return Ladder.from_state(state["ladder"]), state["lineages"][state["lead"]]["number"]
+def saved_ladder(state: State, run: Path | None = None) -> tuple[Ladder, int]:
+    """The ladder in a population's `state`, and the number there of the run's own agent.
+
+    If its `run` ended there, the ladder has the final ratings.
+    """
+    ladder = Ladder.from_state(state["ladder"])
+    final = run and final_ratings.read(run, ladder)
+    return final.ladder if final else ladder, state["lineages"][state["lead"]]["number"]

@@ -1,20 +1,22 @@
 """Deals a league's tasks and books their results. To the loop, this is a learner and a source."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from randori.base.plain import plain
-from randori.base.types import State
+from randori.base.types import Array, State
 from randori.experience.actor import Fragment
 from randori.experience.outcomes import OUTCOME
 from randori.league.coach import Bouts, Debrief, Stint
+from randori.league.final_ratings import FinalRatings, rate
 from randori.league.matchmaking import MAIN, blend, shortlist
 from randori.league.payoffs import FEW_GAMES
 from randori.league.population import Population
 from randori.league.settings import LeagueSettings
+from randori.maths.streams import Purpose, derive
 from randori.players.roster import ITSELF, Cast
 from randori.runtime.source import Errands, Gauges
 from randori.runtime.staff import Alone, Staff
@@ -38,12 +40,14 @@ class Schedule:
         self.env_changes: State = {}
         self._summary = summary
         self._orders: dict[int, State] = {}
+        self._outdated: set[Hashable] = set()  # Orders that were dealt before the game changed.
         self._counts = {"tasks": 0, "spare_steps": 0, "games": 0}
         self._metrics: dict[str, float | None] = {}  # The main agent's latest.
 
     def deal(self, in_hand: Collection[Hashable]) -> tuple[Hashable, Stint | Bouts] | None:
         """A `Dealer`. No lineage is ever in two orders."""
         active = self.population.charters
+        self._outdated &= set(in_hand)
         for key, order in list(self._orders.items()):
             if key not in in_hand:
                 if "pairs" in order or order["lineage"] in active:
@@ -63,6 +67,9 @@ class Schedule:
         ((debrief,), population) = experiences, self.population
         report, name = debrief.report, self._orders.pop(debrief.key).get("lineage")
         games, frozen = np.concatenate([np.zeros(0, OUTCOME), *report.outcomes]), None
+        outdated = debrief.key in self._outdated
+        if outdated:
+            games = games[:0]
         population.steps += report.steps
         self._counts["games"] += report.episodes
         if name is None or debrief.progress is None:
@@ -71,11 +78,35 @@ class Schedule:
         else:
             games["players"][games["players"] == ITSELF] = population.lineages[name].number
             frozen = population.note_turn(name, debrief.progress, report.steps, games)
+            if outdated:
+                population.lineages[name].begin_task()
         fields = {"turn": name, "frozen": frozen, **self._fields(name, debrief.lesson)}
         if name == population.lead:
             self._metrics = fields["lineages"][name]["metrics"]
             return replace(debrief.lesson, fields=fields)
         return replace(debrief.lesson, metrics=self._metrics, policies={}, fields=fields)
+
+    def begin_task(self) -> None:
+        """The game has changed. Other learners may still be playing the old one."""
+        self.population.begin_new_task()
+        self._outdated = set(self._orders)
+
+    def final_ratings(self, referee: Callable[[Bouts], Debrief]) -> FinalRatings:
+        """Have `referee` play the games that the Nash mixture lacks. The league is unchanged."""
+        population = self.population
+        generator = np.random.default_rng(derive(population.seed, Purpose.ARENA, population.steps))
+
+        def play(pairs: Array) -> Iterator[Array]:
+            for first in range(0, len(pairs), _MOST_PAIRS):
+                order = self._bouts_order(
+                    pairs[first : first + _MOST_PAIRS], _MOST_PAIRS, generator
+                )
+                yield from referee(self._bouts(0, order)).report.outcomes
+
+        field = population.ladder.field().tolist()
+        members = [number for number in field if population.player(number) is not None]
+        agents = [number for number in members if not population.is_script(number)]
+        return rate(population.ladder, members, agents, play)
 
     def retune(self, settings: LeagueSettings) -> None:
         self.population.settle(settings)
@@ -106,17 +137,23 @@ class Schedule:
         waiting = any("pairs" in order for order in self._orders.values())
         if waiting or counts["spare_steps"] >= settings.spare_share * population.steps:
             return None
-        length = population.steps / max(counts["games"], 1)
-        games = int(settings.least_turn_steps / length)
         field = population.ladder.field()
-        most = min(max(games // (2 * FEW_GAMES), 1), _MOST_PAIRS)
+        most = min(max(self._games_in_a_turn() // (2 * FEW_GAMES), 1), _MOST_PAIRS)
         pairs = population.ladder.least_certain(most, field[population.present[field]])
-        if not len(pairs):
-            return None
-        each = max(games // len(pairs) // 2 * 2, FEW_GAMES)
-        opening = min(int(length - 1) // 2, _MOST_OPENING)
-        seed = int(population.generator.integers(2**63))
+        return self._bouts_order(pairs, len(pairs), population.generator) if len(pairs) else None
+
+    def _bouts_order(self, pairs: Array, parts: int, generator: np.random.Generator) -> State:
+        """Each of `pairs` plays one of so many `parts` of a turn."""
+        each = max(self._games_in_a_turn() // parts // 2 * 2, FEW_GAMES)
+        opening = min(int(self._game_length() - 1) // 2, _MOST_OPENING)
+        seed = int(generator.integers(2**63))
         return {"pairs": pairs.tolist(), "each": each, "opening": opening, "seed": seed}
+
+    def _game_length(self) -> float:
+        return max(self.population.steps / max(self._counts["games"], 1), 1)
+
+    def _games_in_a_turn(self) -> int:
+        return int(self._settings.least_turn_steps / self._game_length())
 
     def _turn_order(self) -> State | None:
         population = self.population
@@ -137,10 +174,7 @@ class Schedule:
     def _task(self, key: int, order: State) -> Stint | Bouts:
         population = self.population
         if "pairs" in order:
-            players = self._players({number for pair in order["pairs"] for number in pair})
-            pairs = [pair for pair in order["pairs"] if players.keys() >= set(pair)]
-            common = self._settings.of_algorithm(), self.env_changes, len(pairs) * order["each"]
-            return Bouts(key, pairs, players, *common, order["opening"], order["seed"])
+            return self._bouts(key, order)
         lineage, charter = population.lineages[name := order["lineage"]], population.charters[name]
         odds, settings = dict(order["odds"]), lineage.settings(charter)
         players = self._players({*odds, *lineage.progress.facing} - {ITSELF})
@@ -156,6 +190,12 @@ class Schedule:
             clock=population.steps if charter.terms.role == MAIN else lineage.unfrozen_steps,
             steps=min(settings.least_turn_steps, lineage.warmup_steps or _ALWAYS),
         )
+
+    def _bouts(self, key: int, order: State) -> Bouts:
+        players = self._players({number for pair in order["pairs"] for number in pair})
+        pairs = [pair for pair in order["pairs"] if players.keys() >= set(pair)]
+        common = self._settings.of_algorithm(), self.env_changes, len(pairs) * order["each"]
+        return Bouts(key, pairs, players, *common, order["opening"], order["seed"])
 
     def _players(self, numbers: Collection[int]) -> dict[int, Any]:
         found = {number: self.population.player(number) for number in sorted(numbers)}
@@ -200,7 +240,5 @@ class Turns:
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         lineages = self._schedule.population.lineages.values()
-        if not same_task:
-            self._schedule.population.begin_new_task()
         sources = [lineage.progress.source for lineage in lineages]
-        return all(all(each["actors"]) for each in sources if each["seeds"]["starts"])
+        return all(same_task and all(each["actors"]) for each in sources if each["seeds"]["starts"])

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 from pydantic import BeforeValidator, Field, create_model
 
 from randori.base import user_code
+from randori.base.conditions import Condition, condition
 from randori.base.errors import UsageError, brief
 from randori.base.kinds import (
     ANY_CASE,
@@ -84,6 +85,13 @@ class LeagueSettings(Settings):
         *("freeze_steps", "freeze_win_rate", "reset_to", "turn_steps", "turn_opponents"),
         *("forgetting", "mutate", "mutation_chance", "mutation_warmup", "keep_optimiser"),
         *("rollout", "batch", "schedule_steps", "reward_weights"),
+    )
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        condition("reset_to", "a lineage with a `reset_chance` above 0", lambda _, run: run.resets),
+        condition("mutation_chance mutation_warmup", "`mutate`", lambda s, _: s.mutate),
+        condition(
+            "mutation_warmup", "an algorithm with `warmup_steps`", lambda s, _: s.can_warm_up
+        ),
     )
 
     lineages: Annotated[

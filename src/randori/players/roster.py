@@ -37,6 +37,7 @@ class Cast(NamedTuple):
     owner: int  # Whom they play against.
     players: Mapping[int, Contender]
     odds: Mapping[int, float]
+    counts: bool = True  # Whether the new games' outcomes count.
 
 
 class Roster:
@@ -64,7 +65,7 @@ class Roster:
         bank = Bank(entrants, lambda turn: self.facing[turn.copies])
         entrants[_BANK], self._banked = Entrant("of the league", bank), np.array(list(bank.held))
         self._entrants, self._numbers = entrants, np.array(list(cast.odds))
-        self._edges = np.cumsum(list(cast.odds.values()))
+        self._edges, self.counts = np.cumsum(list(cast.odds.values())), cast.counts
 
     def draw(self, copies: Array, streams: Array) -> None:
         """Choose who plays the new game in each of `copies` [row]."""

@@ -44,8 +44,8 @@ class RemoteSource(abc.ABC):
         self._weights: Any = None
         self._in_play: set[Member] = set()  # Those whose episodes go on.
         self._in_first: dict[int, bool] = {}  # Each worker's latest `first_episodes`.
-        self._task_from = 0  # The revision at which the task last changed.
-        self._own_from = 0  # Fragments from before this revision were played for another learner.
+        self._pending: dict[int, bool] = {}  # And its latest `outcomes_pending`.
+        self._own_from = 0  # Fragments from before this revision are another learner's or task's.
         self._trouble: RandoriError | None = None  # Met while saving, and yet to be raised.
         self._lags: list[int] = []
         self._depth = self._turn = 0
@@ -94,7 +94,7 @@ class RemoteSource(abc.ABC):
         if restart:
             self._in_play.clear()
         if new_task:
-            self._task_from = self._notice.revision
+            self._disown_earlier_play()
 
     def gauges(self) -> Gauges:
         lags, crew = self._lags or [0], self._crew
@@ -112,8 +112,7 @@ class RemoteSource(abc.ABC):
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         self._seeds, self._turn = Seeds(**state["seeds"]), state["turn"]
-        self._own_from = self._notice.revision
-        self._notice = self._notice._replace(errands={})
+        self._disown_earlier_play()
         pairs = zip(self._crew.members, state["actors"] if same_task else [], strict=False)
         calls = {
             member: ("restore", self._notice, pickle.dumps(saved))
@@ -141,6 +140,11 @@ class RemoteSource(abc.ABC):
     def _is_settled(self, member: Member) -> bool:
         """Whether an idle member stands just where the learner believes it to."""
         return member in self._in_play
+
+    def _disown_earlier_play(self) -> None:
+        """Drop the fragments and errands that are on their way."""
+        self._own_from, self._pending = self._notice.revision, {}
+        self._notice = self._notice._replace(errands={})
 
     def _hand_out(self, errands: Callable[[int], Sequence[Any]]) -> None:
         """A worker is given one for each fragment of its own that is learned from, at most."""
@@ -212,10 +216,14 @@ class RemoteSource(abc.ABC):
         fragments: list[Fragment[Any]] = [pickle.loads(each.pickled) for each in deliveries]
         chosen = self._options.metrics_workers
         for each, fragment in zip(deliveries, fragments, strict=True):
-            if each.revision >= self._task_from and (chosen is None or each.worker in chosen):
+            self._pending[each.worker] = fragment.report.outcomes_pending
+            if chosen is None or each.worker in chosen:
                 self._in_first[each.worker] = fragment.report.first_episodes
             else:
                 fragment.report.keep_only_counts()
+        # The games of a worker that has failed will never end.
+        pending = any(self._pending.get(member.number) for member in self._crew.ready)
         for fragment in fragments:
+            fragment.report.outcomes_pending = pending
             fragment.report.first_episodes = any(self._in_first.values())
         return fragments

@@ -48,6 +48,9 @@ class ImpalaSettings(ClippedSettings):
             raise ValueError("V-trace needs `max_c` to be at most `max_rho`. Change one of them.")
         return self
 
+    def _infers_whole_batches(self) -> bool:
+        return True
+
 
 class ImpalaLearner(ClippedLearner[ImpalaSettings]):
     """Works out targets with the policy as it is now, and steps towards them."""

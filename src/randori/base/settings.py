@@ -25,6 +25,7 @@ from randori.base.kinds import (
     TextOrNone,
     Whole,
 )
+from randori.base.memory import Need
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -161,6 +162,10 @@ class Settings(Checked):
     def may_lag(self) -> bool:
         """Whether workers may deliver fragments that were played with older weights."""
         return self.queue is not None or self.straggler_seconds is not None
+
+    def memory_needs(self, layout: Any) -> list[Need]:
+        """Estimates of what training would hold, in an environment with this `Layout`."""
+        return []
 
     @classmethod
     def conditions_on(cls, name: str) -> list[Condition]:

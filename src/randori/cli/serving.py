@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from randori.base.errors import UsageError, needing
+from randori.base.text import printable
 from randori.cli import options as flag
 from randori.cli.output import say, table, working
 from randori.cli.values import pairs
@@ -117,13 +118,16 @@ def export(
     file: Annotated[Path, Argument(metavar="FILE.onnx", help="The file to write.")],
     seat: Annotated[int | None, flag.whole("Whose policy, if the agent has several.")] = None,
     trust_code: flag.TrustCode = False,
+    overwrite: flag.Overwrite = False,
     as_json: flag.Json = False,
 ) -> None:
     """Write an agent as one ONNX file, which runs without Randori."""
     with working():
         from randori.serving import exporting
 
-        about = exporting.export(player, file, seat=seat, trust_code=trust_code)
+        about = exporting.export(
+            player, file, seat=seat, trust_code=trust_code, overwrite=overwrite
+        )
     if as_json:
         print(json.dumps(about))
         return
@@ -132,4 +136,4 @@ def export(
         for role in ("inputs", "outputs")
         for each in about[role]
     ]
-    print(f"Saved {file}. {about['description']}\n\n{table(rows)}")
+    print(f"Saved {printable(str(file))}. {about['description']}\n\n{table(rows)}")

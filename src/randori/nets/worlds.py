@@ -21,7 +21,7 @@ from randori.nets.network import Inputs
 
 _EPSILON = 1e-5
 _RIDGE = 1.0
-_MOST_KEPT = 512  # Features that a state may hold as they are.
+MOST_KEPT = 512  # Features that a state may hold as they are.
 _LARGEST = 1e6  # Of such a feature, however deep a search goes.
 
 
@@ -108,7 +108,7 @@ class Perceptrons(World):
     ) -> None:
         super().__init__()
         self.sizes, self.encoder, self._latent = sizes, encoder, latent
-        self._kept = features if (encoder is None and features <= _MOST_KEPT) or not latent else 0
+        self._kept = features if (encoder is None and features <= MOST_KEPT) or not latent else 0
         self.state_size = size = self._kept + latent
         if latent:
             self.representation = MLP([features, *dynamics_hidden[:1], latent], activation)

@@ -12,6 +12,7 @@ from torch import nn
 
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
+from randori.base.memory import FLOAT_BYTES, Need, require_memory
 from randori.envs.shape import Group
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.custom import CustomEncoder, CustomNetwork
@@ -20,7 +21,7 @@ from randori.nets.heads import Head
 from randori.nets.network import Inputs, Network
 from randori.players.codecs import ObservationCodec
 
-_MOST_WEIGHTS = 500_000_000
+_LOADED_COPIES = 3  # The file, its arrays and the network.
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,10 @@ def offered_for(codec: ObservationCodec, group: Group) -> dict[str, Any]:
 
 
 def require_modest(weights: int, settings: str) -> None:
-    """Refuse a network with too many `weights`, before it is built."""
-    if weights > _MOST_WEIGHTS:
-        raise UsageError(
-            f"The network would have over {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}. "
-            f"Lower {settings}, or make the spaces smaller."
-        )
+    """Refuse a network whose `weights` could not even be loaded, before it is built."""
+    size = _LOADED_COPIES * FLOAT_BYTES * weights
+    advice = f"Lower {settings}, or make the spaces smaller."
+    require_memory(Need(f"A network of over {weights:,} weights", size, advice))
 
 
 @contextlib.contextmanager

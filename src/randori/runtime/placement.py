@@ -18,6 +18,7 @@ from randori.base.kinds import (
     Whole,
     split,
 )
+from randori.base.memory import Need, require_memory
 from randori.base.paths import user_path
 from randori.base.settings import Checked, validated
 
@@ -157,10 +158,5 @@ class Placement(NamedTuple):
 
     def require_memory(self) -> None:
         """Refuse more processes than this machine could hold."""
-        if hasattr(os, "sysconf"):
-            most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _WORKER_BYTES
-            if self.workers > most:
-                raise UsageError(
-                    f"This machine's memory could hold {most} workers at most. Ask for fewer, or "
-                    "give a cluster's --address."
-                )
+        advice = "Ask for fewer, or give a cluster's --address."
+        require_memory(Need(f"{self.workers:,} workers", self.workers * _WORKER_BYTES, advice))

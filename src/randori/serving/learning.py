@@ -14,7 +14,9 @@ from randori.api.algorithms import find_algorithm
 from randori.api.players import PlayerLike
 from randori.api.rig import BaseRig, Commission
 from randori.api.trainer import Trainer
+from randori.base.conditions import Setup
 from randori.base.errors import UsageError, brief
+from randori.base.memory import require_memory
 from randori.base.settings import Settings, iteration_steps
 from randori.base.types import State
 from randori.experience.rollout import require_room
@@ -55,7 +57,7 @@ class ServedRig(BaseRig):
         for name in unused + ["--opponent"] * (record.opponent is not None):
             log.warning("The run's `%s` is not used while it is served.", name)
         self.base, self.settings = base, course.settings_over(base)
-        layout = find_layout(cast(str, task.env), task.env_args)
+        self._layout = layout = find_layout(cast(str, task.env), task.env_args)
         self.learner = self._new_learner(layout, self.settings, record.seed)
         self.source = Inbox(self.agent(), iteration_steps(self.settings), record.seed)
 
@@ -64,11 +66,15 @@ class ServedRig(BaseRig):
             raise UsageError("A server cannot change its clients' simulator. Leave set_env() out.")
         changed = {name for name, value in settings if value != getattr(self.settings, name)}
         _require_servable(settings, changed)
+        require_memory(*settings.memory_needs(self._layout))
         self.learner.retune(settings)
         self.settings, self.source.least_steps = settings, iteration_steps(settings)
 
     def evaluation_is_due(self, result: State, report: Report) -> bool:
         return False
+
+    def _setup(self, settings: Settings) -> Setup:
+        return self._setup_for(self._layout)._replace(served=True)
 
 
 class ServedTrainer(Trainer):

@@ -51,6 +51,12 @@ class ClippedSettings(PolicySettings):
         (1.0,), description="Weight of the actions that a server's clients log; a schedule."
     )
 
+    def _stored_distributions(self) -> int:
+        return bool(self.teacher) + any(self.magnet_weight)
+
+    def _infers_whole_batches(self) -> bool:
+        return super()._infers_whole_batches() or any(self.magnet_weight)
+
 
 OwnSettings = TypeVar("OwnSettings", bound=ClippedSettings)
 

@@ -1,7 +1,7 @@
 """The settings of algorithms whose agents are a network with an output for each action."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -24,8 +24,15 @@ from randori.base.kinds import (
     Whole,
     Widths,
 )
-from randori.base.settings import Settings
+from randori.base.memory import FLOAT_BYTES, Need
+from randori.base.settings import Settings, iteration_steps
+from randori.envs.forms import Form
+from randori.envs.shape import Group, Layout
+from randori.experience.overview import Overview
+from randori.nets.network import most_rows
 from randori.players.design import Design
+from randori.players.lens import Lens
+from randori.toolkit import sizes
 
 Activation = Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE]
 Memory = Annotated[Literal["none", "lstm", "gru"], ANY_CASE, NONE_AS_WORD]
@@ -110,6 +117,33 @@ class AgentSettings(Settings):
         """The settings that shape the agent."""
         return Design(**{field.name: getattr(self, field.name) for field in fields(Design)})
 
+    def _trained_groups(self, layout: Layout) -> list[Group]:
+        """The spaces and seats of each policy."""
+        wanted = set(range(layout.seats) if self.seats is None else self.seats)
+        groups = [group for group in layout.groups if wanted & set(group.seats)]
+        if self.policies == "shared":
+            return groups
+        return [replace(g, seats=(seat,)) for g in groups for seat in g.seats if seat in wanted]
+
+    def _network_size(self, group: Group) -> sizes.NetworkSize:
+        """Of one policy. A user's own module counts only by its inputs and outputs."""
+        size, features = sizes.encoder_size(self._view(group))
+        outputs = sum(leaf.width for leaf in group.actions.leaves)
+        if self.network:
+            return size.plus(sizes.mlp_size(features, (), outputs))._replace(weights=0)
+        features = 0 if self.encoder else features
+        memory = 0 if self.memory == "none" else self.memory_size
+        for width in [outputs + 1] if self.shared_network else [outputs, 1]:
+            size = size.plus(sizes.mlp_size(features, self.hidden, width, memory))
+        return size
+
+    def _view(self, group: Group) -> Form:
+        return Lens(group.observations, self.frames, self.image_size, self.greyscale).form
+
+    def _networks_need(self, layout: Layout, copies: int = sizes.TRAINED_COPIES) -> Need:
+        weights = sum(self._network_size(each).weights for each in self._trained_groups(layout))
+        return sizes.weights_need("networks", weights, "`hidden` or `memory_size`", copies)
+
 
 class PolicySettings(AgentSettings):
     """What a policy gradient adds."""
@@ -151,6 +185,44 @@ class PolicySettings(AgentSettings):
         """
         return {"warmup_steps": 4096, "hold_statistics": True, **preset}
 
+    def memory_needs(self, layout: Layout) -> list[Need]:
+        steps, groups = iteration_steps(self), self._trained_groups(layout)
+        batch = sum(steps * len(group.seats) * self._decision_bytes(group) for group in groups)
+        passes = [self._pass_need(group, steps * len(group.seats)) for group in groups]
+        return [
+            self._networks_need(layout),
+            Need(f"A batch of {steps:,} steps", batch, "Lower `envs`, `rollout` or `batch`."),
+            *sorted(passes, key=lambda each: each.size)[-1:],  # Policies learn one at a time.
+        ]
+
+    def _decision_bytes(self, group: Group) -> int:
+        """Of one row of a batch, as it is recorded, gathered and encoded."""
+        view, logits = self._view(group), sum(group.actions.choices)
+        features = sum(leaf.width for leaf in view.leaves if not leaf.image)
+        memory = 0 if self.memory == "none" else 4 * self.memory_size
+        numbers = features + memory + logits * self._stored_distributions()
+        return 3 * (view.bytes + logits * group.masked + FLOAT_BYTES * numbers + 64)
+
+    def _stored_distributions(self) -> int:
+        """How many other policies' probabilities a batch holds."""
+        return 0
+
+    def _infers_whole_batches(self) -> bool:
+        """Whether the policy's outputs, and not only values, are worked out for a whole batch."""
+        return self.shared_network or self.network is not None
+
+    def _pass_need(self, group: Group, decisions: int) -> Need:
+        """The largest pass through the network, with gradients or without."""
+        size = self._network_size(group)
+        rows = min(getattr(self, "minibatch", decisions), decisions)
+        step = sizes.minibatch_need(rows, size.gradient_bytes)
+        rows = self.envs * len(group.seats)
+        if self._infers_whole_batches():
+            rows = max(rows, min(decisions, most_rows(maps=False)))
+        advice = "Lower `envs` or `rollout`, or make the spaces smaller."
+        whole = Need(f"The outputs for {rows:,} decisions", rows * size.inference_bytes, advice)
+        return max(step, whole, key=lambda each: each.size)
+
 
 class TeamSettings(AgentSettings):
     """Of an algorithm that learns from a team's reward, and reads the global state to do so."""
@@ -158,3 +230,11 @@ class TeamSettings(AgentSettings):
     global_state: Annotated[Literal["own", "joined"], ANY_CASE] = Field(
         "own", description="The environment's own if it has one, or the observations joined."
     )
+
+    def _state_network_size(
+        self, layout: Layout, hidden: tuple[int, ...], outputs: int
+    ) -> sizes.NetworkSize:
+        """Of a network that reads the global state."""
+        state = Overview(layout, self.global_state == "own", self.design()).form
+        size, features = sizes.encoder_size(state)
+        return size.plus(sizes.mlp_size(features, hidden, outputs))

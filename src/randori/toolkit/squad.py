@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from randori.base.memory import require_memory
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.shape import Layout
@@ -26,6 +27,7 @@ def build_learner(
 ) -> Learner[Any]:
     """The algorithm's learner, or several as one if `settings` call for several policies."""
     layout = teamed(layout, getattr(settings, "teams", None))
+    require_memory(*settings.memory_needs(layout))
     if not isinstance(settings, PolicySettings):
         return algorithm.learner(layout, settings, seed, device)
     parts = [layout.part(group) for group in policy_groups(layout, settings)]

@@ -76,6 +76,12 @@ class ImitationSettings(Dealing, Extraction, PolicySettings):
             return settings
         return super().parse(_WITH_A_TEACHER | dict(values))
 
+    def _stored_distributions(self) -> int:
+        return int(self.teacher is not None)
+
+    def _infers_whole_batches(self) -> bool:
+        return super()._infers_whole_batches() or self.teacher is None  # To validate.
+
     def revised(self, changes: Mapping[str, Any], moved_code: bool = False) -> Self:
         new = super().revised(changes, moved_code)
         if (new.teacher is None) != (self.teacher is None):

@@ -19,6 +19,9 @@ from randori.base.kinds import (
     Whole,
     Widths,
 )
+from randori.base.memory import Need
+from randori.envs.shape import Layout
+from randori.toolkit import sizes
 from randori.toolkit.policy_settings import PolicySettings
 
 _default = PolicySettings._with_default
@@ -109,6 +112,27 @@ class MBMPOSettings(PolicySettings):
         if self.opening:
             raise ValueError("`mbmpo` would not keep the real steps of an `opening`. Set it to 0.")
         return self
+
+    def memory_needs(self, layout: Layout) -> list[Need]:
+        group, members = layout.groups[0], self.ensemble
+        if any(leaf.image for leaf in group.observations.leaves):
+            return []  # They are refused, whatever their size.
+        seen, acted = (sum(x.width for x in f.leaves) for f in (group.observations, group.actions))
+        model = sizes.mlp_size(seen + acted, self.model_hidden, seen)
+        # Each member has its own copy of the policy, and of its weights after each inner step.
+        copies = sizes.TRAINED_COPIES + 2 * members * (self.inner_steps + 1)
+        imagined = members * self.imagined_envs * self.horizon * (self.inner_steps + 1)
+        return [
+            self._networks_need(layout, copies),
+            sizes.weights_need("models", members * model.weights, "`ensemble` or `model_hidden`"),
+            sizes.minibatch_need(
+                members * self.model_minibatch, model.gradient_bytes, "`model_minibatch`"
+            ),
+            sizes.minibatch_need(
+                imagined, self._network_size(group).gradient_bytes, "`imagined_envs` or `horizon`"
+            ),
+            sizes.replay_need(self.replay_megabytes),
+        ]
 
     @classmethod
     def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The settings of MuZero and AlphaZero."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -24,11 +25,18 @@ from randori.base.kinds import (
     Whole,
     Widths,
 )
+from randori.base.memory import FLOAT_BYTES, Need
 from randori.base.settings import Settings
+from randori.envs.forms import Form
+from randori.envs.shape import Layout
+from randori.nets.worlds import MOST_KEPT
 from randori.players.guide import GuideDesign
+from randori.players.lens import Lens
+from randori.players.moves import Moves
 from randori.players.planner import MOST_SIMULATIONS
 from randori.search.guided import Style
-from randori.toolkit import PolicySettings
+from randori.search.tree import Tree
+from randori.toolkit import PolicySettings, sizes
 from randori.toolkit.policy_settings import Activation, ImageSize
 
 _Rule = Annotated[Literal["gumbel", "puct"], ANY_CASE]
@@ -250,6 +258,48 @@ class SearchSettings(Settings):
         """How the saved agent searches."""
         count = self.simulations if self.play_simulations is None else self.play_simulations
         return replace(self.style(), search=self.play_search or self.search, simulations=count)
+
+    def memory_needs(self, layout: Layout) -> list[Need]:
+        group, design, unroll = layout.groups[0], self.design(), getattr(self, "unroll", 0)
+        moves = Moves(group.actions).count
+        view = Lens(group.observations, design.frames, design.image_size, design.greyscale).form
+        network, state = self._network_size(view, moves, layout.seats)
+        row = view.bytes + (FLOAT_BYTES + 1) * moves  # With the search's policy, and a mask.
+        held = self.envs * (self.sequence + unroll + self.td_steps + self.rollout)
+        simulations = max(self.simulations, self.play_simulations or 0)
+        tree = (simulations + 1) * (Tree.node_bytes(moves, layout.seats) + FLOAT_BYTES * state)
+        widths = "`hidden`" if self.architecture == "mlp" else "`channels` or `blocks`"
+        copies = sizes.TRAINED_COPIES + 4  # The target network's too.
+        return [
+            sizes.weights_need("a network", network.weights, widths, copies),
+            sizes.minibatch_need(self.minibatch * (unroll + 1), network.gradient_bytes + 2 * row),
+            Need("The games in progress", 2 * held * row, "Lower `envs`, `sequence` or `rollout`."),
+            # Large trees grow one at a time on each of two threads.
+            Need(f"A search of {simulations:,} simulations", 2 * tree, "Ask for fewer."),
+            sizes.replay_need(self.replay_megabytes),
+        ]
+
+    def _network_size(self, view: Form, moves: int, seats: int) -> tuple[sizes.NetworkSize, int]:
+        """Its size, and the numbers in its state. A user's module counts only by its outputs."""
+        outputs = moves + 2 * seats * self.bins
+        if self.network:
+            return sizes.mlp_size(128, (), outputs), 0
+        if self.architecture == "resnet":
+            state = self.channels * min(math.prod(view.leaves[0].shape[-2:]), 400)
+            layers = 2 * self.blocks * (2 + self.dynamics)
+            maps = sizes.mlp_size(0, [state] * layers, 0)
+            heads = sizes.mlp_size(2 * state * self.dynamics + moves, [128], outputs)
+            return maps._replace(weights=layers * 9 * self.channels**2).plus(heads), state
+        size, features = sizes.encoder_size(view)
+        features += (self.design().frames - 1) * moves
+        state = self.latent + (features if features <= MOST_KEPT or not self.latent else 0)
+        size = size.plus(sizes.mlp_size(state, self.hidden, outputs))
+        if self.latent:
+            size = size.plus(sizes.mlp_size(features, self.dynamics_hidden[:1], self.latent))
+        if self.dynamics:
+            size = size.plus(sizes.mlp_size(state, (), state))
+            size = size.plus(sizes.mlp_size(state + moves, self.dynamics_hidden, state))
+        return size, state
 
 
 class AlphaZeroSettings(SearchSettings):

@@ -17,6 +17,9 @@ from randori.base.kinds import (
     Widths,
     split,
 )
+from randori.base.memory import Need
+from randori.envs.shape import Layout
+from randori.toolkit import sizes
 from randori.toolkit.policy_settings import Activation, Memory, TeamSettings
 
 _default = TeamSettings._with_default
@@ -73,3 +76,24 @@ class QMIXSettings(TeamSettings):
     replay_fill: Whole = Field(
         1000, ge=1, description="Steps in the replay before learning begins."
     )
+
+    def memory_needs(self, layout: Layout) -> list[Need]:
+        copies = sizes.TRAINED_COPIES + 4  # The target network's too.
+        needs = [self._networks_need(layout, copies), sizes.replay_need(self.replay_megabytes)]
+        step_bytes = stored_bytes = 0
+        for group in self._trained_groups(layout):
+            seats = len(group.seats)
+            step_bytes += seats * self._network_size(group).gradient_bytes
+            stored_bytes += seats * (self._view(group).bytes + sum(group.actions.choices))
+        if self.mixer == "qmix":
+            outputs = (layout.seats + 2) * self.mixer_size
+            mixer = self._state_network_size(layout, self.hyper_hidden, outputs)
+            needs.append(sizes.weights_need("a mixer", mixer.weights, "`hyper_hidden`", copies))
+            step_bytes += mixer.gradient_bytes
+        rows = self.minibatch * (self.sequence + 1)
+        held = 2 * self.envs * (self.sequence + self.rollout)
+        return [
+            *needs,
+            sizes.minibatch_need(rows, step_bytes, "`minibatch` or `sequence`"),
+            Need("The episodes in progress", held * stored_bytes, "Lower `envs` or `sequence`."),
+        ]

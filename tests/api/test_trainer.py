@@ -192,7 +192,7 @@ def test_returns_from_before_a_change_of_task_count_for_nothing(trainer):
     with Trainer.resume("run-0") as second:
         assert second.fit(iterations=6, stop_return=0.5)["iteration"] == 6
     assert not metric_lines("run-0")[1]["window_episodes"]
-    assert checkpoints("run-0") == [4, 5, 6]
+    assert checkpoints("run-0") == [1, 4, 5, 6]
     assert json.loads(Path("run-0/run.json").read_text())["changes"] == [
         {"steps": 256, "setting": "env_args", "old": {"length": 1}, "new": {"length": 20}}
     ]

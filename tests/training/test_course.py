@@ -100,6 +100,8 @@ def test_a_crash_goes_back_to_the_stage_of_its_checkpoint():
         while trainer.train()["iteration"] < 15:
             pass
         shutil.copytree("unbroken", "crashed")
+    for later in sorted(Path("crashed/checkpoints").iterdir())[1:]:  # Each stage's last agent.
+        shutil.rmtree(later)
     assert checkpoints("crashed") == [1]
     with Trainer.resume("crashed") as trainer:
         assert trainer.config["lr"] == 0.01
@@ -176,7 +178,7 @@ def test_a_callback_changes_settings_and_the_environment_adds_fields_and_stops(t
 
 def test_a_change_of_settings_keeps_the_optimiser_and_the_episodes(trainer):
     def nudge(control):
-        control.set(keep_records=control.result["iteration"])
+        control.set(keep_checkpoints=2 + control.result["iteration"])
 
     both = [trainer("CartPole-v1"), trainer("CartPole-v1", callback=nudge)]
     for each in both:

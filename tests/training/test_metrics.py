@@ -7,7 +7,6 @@ from toys import Counter, lean
 from randori import UsageError
 from randori.experience.tally import Report
 from randori.toolkit import Lesson
-from randori.training.limits import Limits
 from randori.training.metrics import Ledger, Phases
 
 
@@ -88,7 +87,9 @@ def test_the_number_of_fields_is_bounded(trainer, caplog):
     assert caplog.text.count("Only the first 64") == 1
 
 
-def test_a_lucky_first_episode_does_not_meet_the_return_limit():
-    ledger, limits = Ledger(), Limits(stop_return=5)
-    found = [limits.met(enter(ledger, [each], 3)) for each in (9, 9, -9, 9, 9, 9)]
-    assert found == [None] * 5 + ["stop_return"]
+def test_a_lucky_first_episode_does_not_meet_the_return_limit(trainer):
+    ledger = Ledger()
+    settled = [enter(ledger, [each], 3)["return_settled"] for each in (9, 9, -9, 9)]
+    assert settled == [False, False, True, True]
+    result = trainer("corridor", {"window": 10_000}).fit(iterations=2, stop_return=-1000)
+    assert (result["iteration"], result["score"]) == (2, None)

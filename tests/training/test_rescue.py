@@ -1,6 +1,7 @@
 """Simulators that hang in native code, use up the process's files, or change its folder."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -90,7 +91,7 @@ def test_paths_start_where_the_command_was_typed(tmp_path):
         ["report", "run", "--out", "report.html", "--episodes", "1"],
     ]:
         os.chdir(tmp_path)
-        as_json(*command)
+        as_json(shlex.join(command))
     assert not list(model.iterdir())
     made = {"run", "runs", "results.csv", "games.jsonl", "report.html"}
     assert made <= {each.name for each in tmp_path.iterdir()}

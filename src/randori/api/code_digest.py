@@ -114,7 +114,9 @@ def _imports(node: ast.Import | ast.ImportFrom, file: Path, name: str) -> list[t
 
 def _files(module: str, level: int, importer: Path) -> list[Path]:
     """The user's file for a `module`, if there is one. `level` counts a relative import's dots."""
-    roots = importer.parents[level - 1 : level] if level else [*importer.parents[:1], *sys.path]
+    roots = (
+        importer.parents[level - 1 : level] if level else [importer.parent, *map(Path, sys.path)]
+    )
     for root in roots:
         stem = Path(root, *module.split("."))
         for source in (stem / "__init__.py", Path(f"{stem}.py")):

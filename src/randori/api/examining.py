@@ -125,7 +125,16 @@ class Examiner:
 
     def loses_to(self, agent: Agent, rival: Agent, settings: Settings, env_changes: State) -> bool:
         """Whether `agent` loses more of an evaluation's games against `rival` than it wins."""
-        games = self._play(agent, settings, env_changes, opponent=find_player(rival), greedy=False)
+        plan = Plan(
+            episodes=settings.eval_episodes or _GAMES,
+            seed=_SEED,
+            max_steps=settings.eval_max_steps,
+            opponent=find_player(rival),
+            opening=None,
+            varies_any_pair=True,
+        )
+        changes = {**env_changes, **settings.eval_env_args}
+        games = evaluate_one(self.env, find_player(agent), plan, self.env_args, changes)
         return (games.losses or 0) > (games.wins or 0)
 
     def _play(

@@ -67,7 +67,8 @@ class Course:
 
     def state(self) -> State:
         """The course as plain data; `Course(**state)` brings it back, but for any secrets."""
-        return arguments.masked_within(asdict(self)) | {"notes": copy.deepcopy(self.notes)}
+        state: State = arguments.masked_within(asdict(self))
+        return state | {"notes": copy.deepcopy(self.notes)}
 
     def _so_far(self, base: Settings) -> tuple[State, ...]:
         return base.stages[: self.stage + 1]

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from randori.base import watchdog
 from randori.base.watchdog import hang_up as hang_up
-from randori.base.watchdog import stop_signals
 
 GRACE_SECONDS = 3.0
 
@@ -42,7 +41,7 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in stop_signals():
+            for number in watchdog.stop_signals():
                 self._previous[number] = signal.signal(number, self._handle)
             self._watch.enter_context(watchdog.watching())
             self._watch.enter_context(watchdog.before_exit(self._give_up))

@@ -137,7 +137,9 @@ class Scorer:
         if (best := self._shelf.best_of(rank.group)) is not None:
             folder, held = best
             gain = score - (held.score or 0.0)
-            noise = _CLEAR_GAP * math.hypot(error, held.score_error or 0.0)
+            noise = math.inf
+            if error is not None and held.score_error is not None:
+                noise = _CLEAR_GAP * math.hypot(error, held.score_error)
             if self._self_play and "opponent" in evaluation and abs(gain) <= noise:
                 self.evaluations += 1
                 try:
@@ -158,11 +160,13 @@ def _mean_return(evaluation: State) -> float | None:
     return statistics.fmean(numbers) if numbers else None
 
 
-def _standard_error(evaluation: State) -> float:
-    match evaluation.get("return_ci95"):
-        case [float(low), float(high)]:
+def _standard_error(evaluation: State) -> float | None:
+    match evaluation:
+        case {"return_ci95": [float(low), float(high)]}:
             return (high - low) / _CI95_ERRORS
-    return 0.0
+        case {"return_ci95": None, "episodes": int(episodes)} if episodes >= _ENOUGH_GAMES:
+            return 0.0  # Every return was the same.
+    return None
 
 
 def _are_opposed(returns: Any) -> bool:

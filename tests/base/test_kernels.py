@@ -1,8 +1,12 @@
+import importlib
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+from numba.core.caching import IndexDataCacheFile
 
 import randori
 
@@ -31,3 +35,50 @@ def test_the_cache_is_reused_until_a_callee_in_another_file_changes(tmp_path):
     for file in Path("cache").rglob("*.nb?"):
         file.write_bytes(file.read_bytes()[:20])
     assert [run(2), run(2)] == [(2, 1), (2, 0)]
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Writes a user's modules, and imports the last as a new process would."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def load(**sources):
+        for name, source in sources.items():
+            path, text = tmp_path / f"{name}.py", f"from randori.toolkit import kernel\n{source}\n"
+            if not path.exists() or path.read_text() != text:
+                path.write_text(text)
+        importlib.invalidate_caches()
+        module = importlib.import_module(name)
+        for name in sources:
+            del sys.modules[name]
+        return module
+
+    return load
+
+
+def test_a_write_that_fails_after_an_edit_leaves_no_old_code_to_run(load, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    assert load(own="@kernel\ndef answer(): return 1").answer() == 1
+    edited = "@kernel\ndef answer(): return 22"
+    with monkeypatch.context() as failing:
+        failing.setattr(IndexDataCacheFile, "_save_data", full_disk)
+        assert load(own=edited).answer() == 22
+    assert load(own=edited).answer() == 22
+    again = load(own=edited).answer
+    assert (again(), again.stats.cache_hits.total()) == (22, 1)
+
+
+@pytest.mark.parametrize(
+    ("other", "header", "use"),
+    [
+        ("RATE = {}", "from other import RATE", "RATE"),
+        ("import numpy\nRATES = numpy.array([{}])", "import other", "other.RATES[0]"),
+        ("@kernel\ndef rate(): return {}", "from other import rate", "rate()"),
+    ],
+)
+def test_a_users_kernel_follows_what_it_takes_from_another_file(load, other, header, use):
+    own = f"{header}\n@kernel\ndef answer(): return {use}"
+    assert [load(other=other.format(n), own=own).answer() for n in (1, 2)] == [1, 2]

@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.errors import require_within
+from randori.base.memory import Need, require_memory
 from randori.base.types import Array
 from randori.envs.teams import Slots
 from randori.experience.overview import Overview
 from randori.experience.replay import Items
 from randori.maths.returns import Trajectories, clipped_rewards, generalised_advantages
 from randori.players.policy import Policy
-
-_MOST_BYTES = 2**32
 
 
 class TeamSteps(NamedTuple):
@@ -59,7 +57,7 @@ def row_type(
 
 def require_room(kind: np.dtype[Any], rows: int, settings: str) -> None:
     """Refuse so many `rows`, which these `settings` ask for, if they could not be held at once."""
-    require_within("The steps in hand", rows * kind.itemsize, _MOST_BYTES, f"Lower {settings}.")
+    require_memory(Need("The steps in hand", rows * kind.itemsize, f"Lower {settings}."))
 
 
 def closing_rows(items: Items) -> Array:

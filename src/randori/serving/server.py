@@ -17,6 +17,7 @@ import numpy as np
 import uvicorn
 
 from randori.base.errors import UsageError, brief, whole_number
+from randori.base.watchdog import hang_up
 from randori.maths.streams import spawn
 from randori.players.own import OwnPlayer
 from randori.players.player import Turn
@@ -30,7 +31,6 @@ from randori.serving.connections import (
 from randori.serving.desk import Desk
 from randori.serving.guards import Gate, is_loopback
 from randori.serving.limits import GRACE_SECONDS, KEEP_ALIVE_SECONDS
-from randori.training.interrupts import hang_up
 
 _TOKEN = "RANDORI_TOKEN"
 _BACKLOG = 2048

@@ -16,6 +16,7 @@ from randori.api.configs import presets
 BOTH = pytest.mark.parametrize("algorithm", ["muzero", "alphazero"])
 TINY = {"envs": 8, "simulations": 4, "replay_fill": 50, "minibatch": 16, "eval_opponent": None}
 TINY |= {"updates_per_step": 0.03}
+RESNET = {"architecture": "resnet", "channels": 2}
 QUICK = TINY | {"hidden": [32], "minibatch": 64, "updates_per_step": 0.1, "lr": 0.01}
 
 
@@ -224,12 +225,12 @@ def test_actions_of_several_parts_are_flattened(actions, trainer):
     [
         ("muzero", "tictactoe", {"priority_power": 0.5, "replay_games": 30, "target_updates": 4}),
         ("muzero", "tictactoe", {"reanalyse_share": 0.5, "reanalyse_on": "games"}),
-        ("alphazero", "connect4", {"search": "puct", "optimiser": "sgd", "architecture": "resnet"}),
+        ("alphazero", "connect4", {"search": "puct", "optimiser": "sgd", **RESNET}),
         ("alphazero", "traffic", {"sequence": 4}),
     ],
 )
 def test_a_split_run_equals_an_unbroken_one(algorithm, env, config, trainer):
-    config = TINY | {"channels": 2, "rollout": 13} | config
+    config = TINY | {"rollout": 13} | config
     assert trainer(env, config, algorithm, out="whole").fit(iterations=6)["updates"] > 10
     with trainer(env, config, algorithm, out="split") as first:
         assert first.fit(iterations=3)["updates"]

@@ -82,6 +82,17 @@ def test_rewards_under_earlier_weights_are_dropped(algorithm, by, trainer):
         assert rewards_in(training) == {3}
 
 
+@pytest.mark.parametrize(("weights", "move"), [({}, 1), ({"bribe": 3, "reward": 2}, 0)])
+def test_alphazero_searches_for_the_reward_that_it_learns_from(weights, move, trainer):
+    game = type("Open", (Bribe,), {"perfect_information": True})
+    config = {"reward_weights": weights, "simulations": 64, "search": "puct"}
+    training = trainer(game, config, "alphazero")
+    training.save()
+    agent = randori.load(training.run)
+    found = randori.evaluate(game, agent, opponent=lowest, seats=[1], episodes=1)
+    assert found.returns == [move]
+
+
 def test_reanalysis_of_the_old_task_is_not_learned_from(trainer):
     learner = (
         training := trainer(Wage, TINY | {"reanalyse_on": "batches"}, "muzero")

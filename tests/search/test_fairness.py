@@ -145,6 +145,11 @@ def test_every_kind_of_search_refuses_dice_that_were_thrown_in_reset(trainer):
     assert trainer(Thrown, TINY, "muzero").train()["steps"]
 
 
+def test_luck_that_is_drawn_as_the_game_is_built_is_refused():
+    with pytest.raises(UsageError, match="not in __init__"):
+        randori.evaluate(Born, "minimax:10", episodes=1)
+
+
 def test_a_random_start_that_every_seat_sees_is_searched():
     assert randori.evaluate(Shown, "minimax:10", opponent="random", seats=[0], episodes=8).wins == 8
 
@@ -187,6 +192,16 @@ def test_each_openspiel_game_is_played_by_its_own_rules(tmp_path):
         (tmp_path / "game.efg").write_text(text)
         found = randori.evaluate("openspiel:efg_game(filename=game.efg)", "random", episodes=2)
         assert found.seat_returns == [pay, pay]
+
+
+def test_an_openspiel_game_that_samples_its_own_chance_follows_the_seed():
+    def first_views(seeds):
+        with environments.opened("openspiel:negotiation", 2, {}) as env:
+            return env.reset(np.uint64(seeds)).observations[0][:, 0].tolist()
+
+    one, other = first_views([1, 2])
+    assert one != other
+    assert first_views([2, 1]) == [other, one]
 
 
 def python_game(draw):

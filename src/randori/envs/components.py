@@ -28,6 +28,11 @@ def declared_by(env: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
+def own_weight(weights: Mapping[str, float]) -> float:
+    """The weight of the environment's own reward."""
+    return weights.get(_WHOLE, 0.0) if weights else 1.0
+
+
 class Weighing:
     """Pays the sum of the components by their `weights`. With none, it changes nothing."""
 
@@ -36,7 +41,7 @@ class Weighing:
             advice = "" if layout.components else f"This environment declares no `{KEY}`."
             raise unknown("reward component", name, [_WHOLE, *layout.components], advice)
         self._named = dict(weights)
-        self._whole = weights.get(_WHOLE, 0.0) if weights else None
+        self._whole = own_weight(weights) if weights else None
         self._weights = np.array([weights.get(name, 0.0) for name in layout.components])
 
     def state(self) -> State:

@@ -1,7 +1,7 @@
 """A user's `Game`, as a match and as positions."""
 
 import pickle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,12 +50,16 @@ class Spare(Referee):
     def start(self, seed: int) -> None:
         super().start(seed)
         self._unused = self.game.rng.bit_generator.state
+        self.components: dict[str, Array] = {}  # [seat] the sum of each so far
 
     def play(self, action: int) -> list[float]:
         rewards = super().play(action)
         if self.game.rng.bit_generator.state != self._unused:
             self.seed = -1  # So that it never stands there again without this check.
             raise dice_in_step(self.name)
+        if self.game.reward_components:
+            for name, paid in self.game.components().items():
+                self.components[name] = self.components.get(name, 0) + np.ravel(paid).astype(float)
         return rewards
 
 
@@ -80,6 +84,10 @@ class GamePosition(NamedTuple):
 
     def payoff(self, seat: int) -> float:
         return self._reached().returns[seat]
+
+    def components(self) -> Mapping[str, Array]:
+        """All that each seat [seat] has had so far of each reward component that was given."""
+        return self._reached().components
 
     def playout(self, streams: Array, row: int) -> "GamePosition":
         spare, draw = self._reached(), positions.generator(streams, row)

@@ -21,6 +21,7 @@ _Kind = pyspiel.GameType
 # Games in which the board decides all that can follow. In others, such as Go, history may matter.
 _MEMORYLESS = {"tic_tac_toe", "connect_four", "dots_and_boxes", "nim", "pig", "hex", "mnk", "catch"}
 _VETTED_GAMES, _VETTED_MOVES = 30, 200
+_SEED = "rng_seed"  # The parameter of a game that samples its own chance.
 
 
 def load(name: str, arguments: Mapping[str, Any]) -> Any:
@@ -70,7 +71,7 @@ class Spiel:
             self.shape = tuple(getattr(game, f"{self.tensor}_tensor_shape")())
         self.hidden = kind.information == _Kind.Information.IMPERFECT_INFORMATION
         self.simultaneous = kind.dynamics == _Kind.Dynamics.SIMULTANEOUS
-        # The rest draw from a generator of their own, which no seed of ours reaches.
+        # The rest draw from a generator of their own, which a clone of a state may share.
         self.repeatable = kind.chance_mode != _Kind.ChanceMode.SAMPLED_STOCHASTIC
 
     @property
@@ -107,6 +108,15 @@ class Spiel:
                 "a search would foresee. Draw only at chance nodes, or use `muzero` or a player "
                 "that does not search."
             )
+
+    def new_state(self, seed: int) -> Any:
+        """A first state. A game's own generator follows `seed`, unless the user has seeded it."""
+        if not self.repeatable and self.is_built_in:
+            parameters, defaults = self.game.get_parameters(), self.kind.parameter_specification
+            if _SEED in defaults and parameters.get(_SEED, defaults[_SEED]) == defaults[_SEED]:
+                parameters[_SEED] = seed % 2**31
+                return pyspiel.load_game(self.kind.short_name, parameters).new_initial_state()
+        return self.game.new_initial_state()
 
     def observe(self, state: Any, seat: int) -> Array:
         """What `seat` sees."""
@@ -212,7 +222,7 @@ class SpielMatch(RepeatableMatch):
         return SpielPosition(self._spiel, self._state.clone())
 
     def start(self, seed: int, reseed: bool, slate: Slate) -> None:
-        self._state, self._draw = self._spiel.game.new_initial_state(), random.Random(seed)
+        self._state, self._draw = self._spiel.new_state(seed), random.Random(seed)
         self._paid = [0.0] * self._spiel.seats
         slate.alive[:] = True
         self._go_on(slate)

@@ -1,7 +1,7 @@
 """The models that a guided search can look ahead with: the learned one, and a game's real rules."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from randori.base.errors import UsageError
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.boards import Board
+from randori.envs.components import own_weight
+from randori.envs.own_game import GamePosition
 from randori.envs.positions import CHANCE, OVER, Position, generator
 from randori.envs.shape import Step
 from randori.maths.streams import branch
@@ -62,10 +64,21 @@ class Learned(_Guided):
 
 
 class _Real(_Guided, abc.ABC):
-    """AlphaZero's. A subclass moves in the game, and writes what it finds in these arrays."""
+    """AlphaZero's. A subclass moves in the game, and writes what it finds in these arrays.
 
-    def __init__(self, guide: Guide, sights: Array, legal: Array, nodes: int) -> None:
+    The rewards are weighed by `reward_weights`, as were those that the values were learned from.
+    """
+
+    def __init__(
+        self,
+        reward_weights: Mapping[str, float],
+        guide: Guide,
+        sights: Array,
+        legal: Array,
+        nodes: int,
+    ) -> None:
         super().__init__(guide, sights, legal, nodes)
+        self._reward_weights, self._own_weight = reward_weights, own_weight(reward_weights)
         self._observations = guide.group.observations.zeros(len(sights))
         self._legal = np.ones_like(legal)
         self._rewards = np.zeros_like(self._roots.rewards)
@@ -98,6 +111,7 @@ class OnBoards(_Real):
     def _move(self, parents: Array, actions: Array, node: int) -> None:
         found = self._observations, self._legal, self._rewards, self._movers
         _move_on_boards(self._kind, self._boards, parents, actions, node, *found)
+        self._rewards *= self._own_weight
 
 
 class OnPositions(_Real):
@@ -128,7 +142,11 @@ class OnPositions(_Real):
         self._rewards[:] = self._paid[node] - self._paid[parents, self._rows]
 
     def _payoffs(self, position: Position) -> list[float]:
-        return [position.payoff(seat) for seat in range(self._guide.seats)]
+        paid = [self._own_weight * position.payoff(seat) for seat in range(self._guide.seats)]
+        if self._reward_weights and isinstance(position, GamePosition):  # No other has components.
+            for name, sums in position.components().items():
+                paid = (paid + self._reward_weights.get(name, 0.0) * sums).tolist()
+        return paid
 
 
 class OnSnapshots(_Real):
@@ -167,7 +185,8 @@ class OnSnapshots(_Real):
         self._legal[:] = guide.moves.legal(
             None if masks is None else masks[rows, movers], len(rows)
         )
-        self._rewards[:], self._movers[:] = step.rewards[rows], np.where(over, OVER, movers)
+        self._rewards[:] = self._own_weight * step.rewards[rows]
+        self._movers[:] = np.where(over, OVER, movers)
 
 
 def no_rules() -> UsageError:

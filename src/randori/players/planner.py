@@ -161,13 +161,14 @@ class Planner(Agent):
             start = guide, sights[rows], legal[rows], nodes
             if self.design.dynamics:
                 return models.Learned(*start)
+            real = style.reward_weights, *start
             if snapshot is not None and turn is not None:
                 return models.OnSnapshots(
-                    turn.env, snapshot, turn.copies[rows], streams[rows], *start
+                    turn.env, snapshot, turn.copies[rows], streams[rows], *real
                 )
             if compiled:
-                return models.OnBoards(at[rows], *start)
-            return models.OnPositions(at[rows], streams[rows], *start)
+                return models.OnBoards(at[rows], *real)
+            return models.OnPositions(at[rows], streams[rows], *real)
 
         def work(rows: slice) -> Found:
             span = _LEAST_SPAN * guide.support.unit

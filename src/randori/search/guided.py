@@ -8,8 +8,8 @@ even with very few simulations. Here it scales worths by the tree's span, as PUC
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -51,6 +51,7 @@ class Style:
     prior_weight: float = 1.25
     noise_share: float = 0.25
     noise_alpha: float = 1.0
+    reward_weights: Mapping[str, float] = field(default_factory=dict)  # For real rules' rewards.
 
 
 class Found(NamedTuple):

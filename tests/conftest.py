@@ -60,6 +60,8 @@ def trainer():
 
     def make(env="cartpole", config=None, algorithm="ppo", **options):
         small = {"rollout": 16, "hidden": [16]} | ({"epochs": 2} if algorithm == "ppo" else {})
+        if (config or {}).get("architecture") == "resnet":
+            del small["hidden"]
         options.setdefault("out", f"run-{next(numbers)}")
         made.append(randori.Trainer(algorithm, env, small | (config or {}), **options))
         return made[-1]

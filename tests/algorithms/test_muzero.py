@@ -16,6 +16,7 @@ from randori.api.configs import presets
 BOTH = pytest.mark.parametrize("algorithm", ["muzero", "alphazero"])
 TINY = {"envs": 8, "simulations": 4, "replay_fill": 50, "minibatch": 16, "eval_opponent": None}
 TINY |= {"updates_per_step": 0.03}
+LAGGING = {"reanalyse_values": True, "target_updates": 4}
 RESNET = {"architecture": "resnet", "channels": 2}
 QUICK = TINY | {"hidden": [32], "minibatch": 64, "updates_per_step": 0.1, "lr": 0.01}
 
@@ -97,7 +98,7 @@ def test_stacked_frames_give_it_a_memory(trainer):
 
 
 def test_a_residual_network_learns_from_pictures(trainer):
-    config = QUICK | {"architecture": "resnet", "channels": 4, "unroll": 1, "minibatch": 32}
+    config = TINY | RESNET | {"channels": 4, "unroll": 1, "minibatch": 32, "updates_per_step": 0.1}
     training = trainer(Spot, config | {"lr": 0.003}, "muzero", env_args={"side": 8})
     training.fit(1500)
     assert randori.evaluate(Spot, training.run, env_args={"side": 8}).return_mean > 0.9
@@ -223,7 +224,7 @@ def test_actions_of_several_parts_are_flattened(actions, trainer):
 @pytest.mark.parametrize(
     ("algorithm", "env", "config"),
     [
-        ("muzero", "tictactoe", {"priority_power": 0.5, "replay_games": 30, "target_updates": 4}),
+        ("muzero", "tictactoe", {"priority_power": 0.5, "replay_games": 30, **LAGGING}),
         ("muzero", "tictactoe", {"reanalyse_share": 0.5, "reanalyse_on": "games"}),
         ("alphazero", "connect4", {"search": "puct", "optimiser": "sgd", **RESNET}),
         ("alphazero", "traffic", {"sequence": 4}),

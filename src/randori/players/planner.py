@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from randori.base.errors import UsageError, require_within, whole_number
+from randori.base.errors import UsageError, whole_number
+from randori.base.memory import Need, require_memory
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.boards import Board
@@ -30,7 +31,7 @@ from randori.search.tree import Tree
 
 KIND = "planner"
 MOST_SIMULATIONS = 100_000
-_LOT_BYTES, _MOST_BYTES = 64 * 2**20, 2**30  # Of the trees that grow at once, and of any one.
+_LOT_BYTES = 64 * 2**20  # Of the trees that grow at once.
 _LEAST_SPAN = 0.1  # In typical rewards. Without it, noise among equal moves would pass for choice.
 
 log = logging.getLogger(__name__)
@@ -191,7 +192,7 @@ class Planner(Agent):
     def require_room(self, style: Style) -> None:
         """Refuse a search whose tree could not be held."""
         what = f"A search of {style.simulations:,} simulations"
-        require_within(what, self._tree_bytes(style), _MOST_BYTES, "Ask for fewer.")
+        require_memory(Need(what, self._tree_bytes(style), "Ask for fewer."))
 
     def state(self, spread: float | None = None) -> State:
         return {

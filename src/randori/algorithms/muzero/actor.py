@@ -7,7 +7,7 @@ import numpy as np
 from randori.algorithms.muzero.reanalyse import Errand, Reanalyser
 from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
 from randori.algorithms.muzero.suitability import at_once, only_group, symmetries_for, vet
-from randori.base.errors import require_within
+from randori.base.memory import Need, require_memory
 from randori.base.types import Array, State
 from randori.envs.components import Weighing
 from randori.envs.shape import Env, Group, Step
@@ -22,8 +22,6 @@ from randori.players.lineups import against
 from randori.players.planner import Planner
 from randori.players.player import Choice, Entrant, Turn
 from randori.players.table import Table
-
-_MOST_BYTES = 2**31  # Of the games in progress.
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class SearchActor:
         self._kind, overlap = row_type(guide), settings.unroll + settings.td_steps
         rows = env.copies * (settings.sequence + overlap + settings.rollout)
         advice = "Lower `envs`, `sequence` or `rollout`."
-        require_within("The games in progress", rows * self._kind.itemsize, _MOST_BYTES, advice)
+        require_memory(Need("The games in progress", rows * self._kind.itemsize, advice))
         self._recorder = GameRecorder(self._kind, env.copies, settings.sequence, overlap)
         self._memory = np.zeros((env.copies, guide.seats, guide.memory_size), np.float32)
         self._opening = np.zeros(env.copies, np.int64)  # Random moves left, or -1 before the draw.

@@ -39,9 +39,13 @@ def test_the_cache_is_reused_until_a_callee_in_another_file_changes(tmp_path):
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    """Writes a user's modules, and imports the last as a new process would."""
+    """Writes a user's modules, and imports `own` as a new process would."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def forget():
+        for name in ("own", "other"):
+            sys.modules.pop(name, None)
 
     def load(**sources):
         for name, source in sources.items():
@@ -49,12 +53,11 @@ def load(tmp_path, monkeypatch):
             if not path.exists() or path.read_text() != text:
                 path.write_text(text)
         importlib.invalidate_caches()
-        module = importlib.import_module(name)
-        for name in sources:
-            del sys.modules[name]
-        return module
+        forget()
+        return importlib.import_module("own")
 
-    return load
+    yield load
+    forget()
 
 
 def test_a_write_that_fails_after_an_edit_leaves_no_old_code_to_run(load, monkeypatch):

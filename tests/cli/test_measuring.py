@@ -33,15 +33,20 @@ def test_folders_globs_and_checkpoints_are_expanded_in_order(runs):
     assert names("greedy:runs") == [f"greedy:{each}" for each in every]
 
 
-def test_the_interquartile_mean_counts_each_run_once_and_no_script(runs):
+def test_only_like_runs_with_different_seeds_are_summed_up(runs):
     found = as_json("eval cartpole runs random")
-    low, middle, high = sorted(each["return_mean"] for each in found["results"][:3])
-    across = found["across_runs"]
-    assert (across["runs"], across["iqm"]) == (3, pytest.approx((low + 4 * middle + high) / 6))
-    assert across["iqm_ci95"][0] < across["iqm"] < across["iqm_ci95"][1]
-    assert as_json("eval cartpole runs#all")["across_runs"] == across
+    (group,) = found["groups"]
+    mean = (found["results"][0]["return_mean"] + found["results"][1]["return_mean"]) / 2
+    players = ["runs/r1", "runs/r2"]
+    assert group == {"runs": 2, "iqm": pytest.approx(mean), "iqm_ci95": None, "players": players}
+    assert found["across_runs"] is None
+    assert as_json("eval cartpole 'runs/r?' random")["across_runs"] == group
+    assert as_json("eval cartpole 'runs/r?#all'")["across_runs"]["iqm"] == group["iqm"]
     assert as_json("eval cartpole runs/r2")["results"] == found["results"][1:2]
-    assert "Interquartile mean of 3 runs" in run("eval cartpole runs").stdout
+    assert "Interquartile mean of 2 runs like runs/r1" in run("eval cartpole runs").stdout
+    shutil.copytree("runs/r1", "copy")
+    for unlike in ("copy", "greedy:runs/r2", "runs/r2#best", "runs/r2/checkpoints/00000001"):
+        assert as_json(f"eval cartpole runs/r1 {unlike} --episodes 2")["groups"] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -91,8 +96,8 @@ def test_a_broken_run_is_reported_and_the_rest_go_on(runs, trainer):
     with Path("sub/all.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert float(rows[0]["return_mean"]) == found["results"][0]["return_mean"]
-    assert [row["player"] for row in rows[2:4]] == ["'=cmd()", "(interquartile mean of 3 runs)"]
-    assert "damaged" in rows[5]["error"]
+    assert rows[2]["player"] == "'=cmd()"
+    assert "damaged" in rows[4]["error"]
     run("eval cartpole runs =cmd() absent --episodes 4 --out all.json")
     assert json.loads(Path("all.json").read_text()) == found
 
@@ -106,7 +111,7 @@ def test_eval_against_an_opponent_rotates_the_seats():
     assert "Give --opponent" in run("eval connect4 random").stderr
 
 
-def test_arena_prints_seats_and_finite_intervals():
+def test_arena_prints_seats_and_no_bound_where_the_games_give_none():
     found = as_json("arena connect4 mcts:500 random --games 10")
     assert {k: found["pairs"][0][k] for k in ("a", "b", "wins", "draws", "losses")} == {
         "a": "mcts:500",
@@ -116,14 +121,23 @@ def test_arena_prints_seats_and_finite_intervals():
         "losses": 0,
     }
     best = found["ratings"][0]
-    assert 0 < best["elo_ci95"][0] < best["elo"] < best["elo_ci95"][1] < 1000
-    assert "0: 5-0-0  1: 5-0-0" in run("arena connect4 mcts:500 random --games 10").stdout
+    assert 0 < best["elo_ci95"][0] < best["elo"] < 1000
+    assert (best["elo_ci95"][1], found["ratings"][1]["elo_ci95"][0]) == (None, None)
+    text = run("arena connect4 mcts:500 random --games 10").stdout
+    assert all(part in text for part in ("0: 5-0-0  1: 5-0-0", "or more", "or less"))
 
 
 def test_exploit_says_whether_it_is_exact():
     assert "0.458333, exact" in run("exploit openspiel:kuhn_poker random").stdout
     assert as_json("exploit rps expert")["exact"] is True
-    assert "lower bound" in run("exploit connect4 random --steps 100 --games 10").stdout
+
+
+def test_a_response_that_is_weaker_than_the_player_is_inconclusive():
+    line = "exploit connect4 mcts:50 --steps 1 --games 20 --set rollout=4"
+    found = as_json(line)
+    assert found["inconclusive"] is True
+    assert (found["exploitability"], found["exploitability_ci95"]) == (None, None)
+    assert "inconclusive" in run(line).stdout
 
 
 def analysed(line, text):

@@ -56,7 +56,7 @@ def test_both_seatings_meet_the_same_openings_and_the_same_luck():
     (dealt,) = randori.arena("openspiel:kuhn_poker", [highest, highest], games=50).pairs
     for pair in (opened, dealt):
         assert pair.wins == pair.losses > 0
-        assert pair.return_ci95 == (0, 0)
+        assert (pair.return_mean, pair.return_ci95) == (0, None)
     assert dealt.opening == 0
 
 

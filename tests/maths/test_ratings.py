@@ -3,8 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from randori.maths.ratings import elo
-from randori.maths.statistics import interquartile_interval, interquartile_mean, mean_interval
+from randori.maths.ratings import elo, unbounded
 
 
 def rate(*results):
@@ -63,18 +62,12 @@ def test_the_intervals_cover_the_truth(truth, draws):
     assert 0.92 <= np.mean(covered) <= 0.98
 
 
-def test_the_interquartile_mean_drops_a_quarter_at_each_end():
-    assert interquartile_mean(np.array([1000, 2, 4, -1000])) == 3
-    assert interquartile_mean(np.array([0, 10, 80])) == pytest.approx(20)  # 1/6, 2/3 and 1/6.
-
-
-def test_the_interval_across_runs_counts_the_luck_of_shared_episodes():
-    episodes = np.random.default_rng(0).normal(size=100)
-    assert interquartile_interval(np.array([episodes] * 5)) == pytest.approx(
-        mean_interval(episodes), abs=0.03
+def test_a_gap_across_which_no_point_was_taken_leaves_ratings_unbounded():
+    first, second = np.array([0, 1, 2]), np.array([1, 2, 3])
+    below, above = unbounded(
+        first=first, second=second, games=np.full(3, 10), points=np.array([6, 10, 10])
     )
-    low, high = interquartile_interval(np.arange(8)[:, None] * np.ones(100))
-    assert 1 <= low < 2.5 < 4.5 < high <= 6
+    assert (below.tolist(), above.tolist()) == ([0, 0, 1, 1], [1, 1, 1, 0])
 
 
 @pytest.mark.parametrize("crumb", [-1e-15, 1e-300, 1e-17, 1e-12, 1e-7, 1e-3])

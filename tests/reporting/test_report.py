@@ -108,7 +108,7 @@ def test_seeds_are_banded_and_compared_with_what_differs(trainer, look):
     expected.append((direct["across_runs"]["iqm"], direct["across_runs"]["iqm_ci95"]))
     fresh, latest = map(rows, page.locator(".scores").all())
     assert [row[4:6] for row in fresh[1:5]] == [
-        [figure(mean), " to ".join(map(figure, ends))] for mean, ends in expected
+        [figure(mean), " to ".join(map(figure, ends or ())) or "-"] for mean, ends in expected
     ]
     last = metric_lines("runs/0.001/0")[-1]["evaluation"]
     assert latest[-1][2:5] == ["768", "3", figure(last["return_mean"])]

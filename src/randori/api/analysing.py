@@ -6,10 +6,8 @@ from typing import Any
 
 from randori.api import environments
 from randori.api.environments import EnvLike
-from randori.api.players import (
-    PlayerLike,
-    find_for,
-)
+from randori.api.players import PlayerLike, find_searching
+from randori.api.tasks import arguments_for
 from randori.base.errors import UsageError, blaming, whole_number
 from randori.base.paths import user_path
 from randori.base.text import read_text
@@ -29,10 +27,11 @@ def analyse(
     """The player's opinion of each position in a file. Every line is checked before the first."""
     seed, path = whole_number("seed", seed, 0, MOST_SEED), user_path(positions)
     text = read_text(path, "positions file", most_mebibytes=16)
-    found = find_for(env, env_args, player, simulations, trust_code)
+    found = find_searching(player, simulations, trust_code)
     if found.is_human:
         raise UsageError("A person cannot be analysed. Use `randori play`.")
-    with environments.opened(env, 1, env_args) as one:
+    task = arguments_for(env, env_args, found)
+    with environments.opened(env, 1, task.initial, task.changes) as one:
         analyst = Analyst(one, found.seat(one), seed)
         with blaming(str(path)):
             analyst.check(lines := read_lines(text))

@@ -1,6 +1,7 @@
 """`record`: a player's episodes, as a Minari dataset or as game records."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +10,8 @@ from typing import Any
 from randori.api import environments
 from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, table_for
-from randori.api.players import (
-    PlayerLike,
-    find_for,
-    find_player,
-)
+from randori.api.players import PlayerLike, find_player, find_searching
+from randori.api.tasks import arguments_for
 from randori.base.errors import UsageError, whole_number
 from randori.base.paths import user_path
 from randori.datasets import minari_reading, tables
@@ -31,6 +29,8 @@ _MOST_EPISODES = 100_000_000
 _OTHER_FILES = ".gz", ".json", ".txt", ".xlsx", ".hdf5", ".h5", ".npz", ".parquet"
 _WRITTEN_AT_ONCE = 20  # Episodes. A full disk loses no more than these of what would have fitted.
 _STEP_BYTES = 200_000  # Of all copies' observations. Their episodes are held until they all end.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def record(
     count, path = whole_number("episodes", episodes, most=_MOST_EPISODES), user_path(out)
     who: dict[str, Any] = {"opponent": opponent, "seats": seats, "simulations": simulations}
     plan = Plan(1, seed, greedy, max_steps, opening=opening, **who)
-    suffix, arguments = path.suffix.lower(), env_args or {}
-    own = find_for(env, arguments, player, plan.simulations, trust_code)
+    suffix = path.suffix.lower()
+    own = find_searching(player, plan.simulations, trust_code)
     rival = None if opponent is None else find_player(opponent, trust_code)
     if suffix in _OTHER_FILES:
         raise UsageError(
@@ -83,22 +83,31 @@ def record(
     if not (as_records := suffix in tables.SUFFIXES):
         minari_reading.library()
     output = Output(path, overwrite, holds_only_datasets, is_folder=not as_records, is_data=True)
+    task = arguments_for(env, env_args, own, rival)
     shown = own.is_human or bool(rival and rival.is_human)
-    with environments.opened(env, 1, arguments) as one:
+    with environments.opened(env, 1, task.initial, task.changes) as one:
         size = sum(len(group.seats) * group.observations.bytes for group in one.layout.groups)
     copies = min(count, max(_STEP_BYTES // size, 1))
 
     done = Recording(str(path), "records" if as_records else "minari", 0, 0, 0.0)
     with contextlib.ExitStack() as held:
         batched = held.enter_context(
-            environments.opened_to_play(env, copies, arguments, None, shown)
+            environments.opened_to_play(env, copies, task.initial, task.changes, shown)
         )
         table = table_for(batched, own, rival, plan)
         if (steps := plan.opening) is None:
             steps = opening_for(table, count, plan.seed, plan.max_steps, shown)
         done = replace(done, opening=steps)
-        interrupts = held.enter_context(Interrupts())
-        draft = held.enter_context(output.drafted(lambda: done.episodes > 0))
+        saving = contextlib.ExitStack()
+
+        def rescue() -> None:
+            saving.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
+            if done.episodes:
+                log.warning("The first %s episodes are in %s.", f"{done.episodes:,}", path)
+
+        interrupts = held.enter_context(Interrupts(rescue))
+        held.enter_context(saving)
+        draft = saving.enter_context(output.drafted(lambda: done.episodes > 0))
         writer: RecordWriter | MinariWriter
         with output.writing():
             if as_records:
@@ -106,7 +115,7 @@ def record(
             else:
                 seated = (table.lineups == 0).any(axis=0)
                 writer = MinariWriter(draft, path.name, batched, seated, own.name)
-        held.callback(files.writing(path, files.TRY_AGAIN)(writer.close))
+        saving.callback(files.writing(path, files.TRY_AGAIN)(writer.close))
         batches = takes_at(table, count, plan.seed, plan.max_steps, [Onlooker()] * shown, steps)
         while done.episodes < count:
             if interrupts.requested:

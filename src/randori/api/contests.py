@@ -14,10 +14,10 @@ from randori.api.players import (
     PlayerLike,
     find_player,
     searching,
-    warn_of_omitted_arguments,
 )
 from randori.api.selecting import expand
 from randori.api.sharing import Sharing
+from randori.api.tasks import arguments_for
 from randori.base.errors import UsageError, whole_number, whole_or_none
 from randori.envs.shape import Env
 from randori.evaluation.arena import WAVE, Bout, Court, Format, Pair, Played, Standings, round_robin
@@ -67,20 +67,19 @@ def arena(
     if not 2 <= len(listed) <= _MOST_PLAYERS:
         raise UsageError(f"An arena takes 2 to {_MOST_PLAYERS} players, not {len(listed):,}.")
     found = searching([find_player(each, trust_code) for each in listed], simulations)
+    task = arguments_for(env, env_args, *found)
     shown = render or any(each.is_human for each in found)
     with contextlib.ExitStack() as held:
         Sharing.require_possible(env, placement, shown)
-        opening_it = environments.opened_to_play(env, form.games, env_args or {}, shown=shown)
+        opening_it = environments.opened_to_play(env, form.games, task.initial, task.changes, shown)
         batched = held.enter_context(opening_it)
         if batched.layout.is_one_team:
             raise UsageError("No one wins or loses here. Compare players with `randori eval`.")
-        for each in found:
-            warn_of_omitted_arguments(each, env, env_args or {})
         court = Court(batched, _entrants(found, greedy, batched), form, [Onlooker()] * shown)
         if not placement.workers:
             return round_robin(court, progress)
         at_once = form.games * min(len(found) * (len(found) - 1) // 2, WAVE)
-        sharing = Sharing(env, env_args or {}, batched, form.games, at_once, placement)
+        sharing = Sharing(env, task, batched, form.games, at_once, placement)
         held.enter_context(sharing)
         method = functools.partial(_bout_player, found, greedy, form)
         return round_robin(court, progress, functools.partial(_play_shared, sharing, method))

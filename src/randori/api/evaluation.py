@@ -16,9 +16,9 @@ from randori.api.players import (
     PlayerLike,
     find_player,
     searching,
-    warn_of_omitted_arguments,
 )
 from randori.api.sharing import Sharing
+from randori.api.tasks import EnvArguments, arguments_for
 from randori.base.errors import UsageError, whole_number, whole_or_none
 from randori.envs.shape import Env, Renderable, Teams
 from randori.envs.teams import teamed
@@ -97,6 +97,8 @@ def evaluate(
     `trust_code` is as in `load`. `workers`, `address` and `cluster` are as in `Trainer`, and change
     no result.
 
+    Any argument that is not in `env_args` is as it was when the players trained on `env`.
+
     In a game the player fills every seat, unless there is an `opponent`. Then it takes `seats`, or
     else one team or seat at a time, and the next in each episode. `opening` steps of each are
     played at random; by default none are, unless a player would repeat one game against itself.
@@ -104,7 +106,11 @@ def evaluate(
     given = episodes, seed, greedy, max_steps, metrics, video, trust_code, opponent, seats
     plan = Plan(*given, simulations=simulations, opening=opening, overwrite=overwrite)
     plan.placement = Placement.parse(workers, address, cluster)
-    return evaluate_one(env, find_player(player, trust_code), plan, env_args or {})
+    own = find_player(player, trust_code)
+    plan.opponent = rival = None if opponent is None else find_player(opponent, trust_code)
+    task = arguments_for(env, env_args, own, rival)
+    found = evaluate_one(env, own, plan, task.initial, task.changes)
+    return replace(found, env_args=task.shown())
 
 
 def evaluate_one(
@@ -147,7 +153,8 @@ class Trials(contextlib.ExitStack):
             self._sharing = None
             if plan.placement.workers:
                 counts = plan.episodes, plan.episodes
-                self._sharing = Sharing(env, env_args, self.env, *counts, plan.placement)
+                task = EnvArguments(env_args, env_changes or {})
+                self._sharing = Sharing(env, task, self.env, *counts, plan.placement)
                 held.enter_context(self._sharing)
             self.enter_context(held.pop_all())
 
@@ -155,7 +162,6 @@ class Trials(contextlib.ExitStack):
         """Play the episodes."""
         searching([player], self._plan.simulations)
         plan, table = self._plan, self._table(self.env, player)
-        warn_of_omitted_arguments(player, self._source, self._arguments[0])
         episodes, opening = range(plan.episodes), self._opening(player)
         if self._sharing is None:
             how = plan.seed, plan.max_steps, self._measure, [Onlooker()] * self._shown

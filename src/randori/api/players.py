@@ -4,13 +4,14 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from randori.api import members, naming
-from randori.api.environments import EnvLike
+from randori.api import members
+from randori.api.origins import Origin, read_origin
 from randori.base import user_code
 from randori.base.errors import UsageError, blaming, brief, unknown, whole_or_none
 from randori.base.paths import user_path
@@ -27,7 +28,7 @@ from randori.players.saving import require_trust
 from randori.players.scripts import ExpertPlayer, RandomPlayer
 from randori.players.searchers import MctsPlayer, MinimaxPlayer
 from randori.storage import checkpoints
-from randori.storage.run import is_run, peek_record, shelf_of
+from randori.storage.run import is_run, shelf_of
 from randori.tracking import fetching
 
 PlayerLike: TypeAlias = str | os.PathLike[str] | Agent | Callable[..., Any]
@@ -36,6 +37,9 @@ SCRIPTS: dict[str, Any] = {"random": RandomPlayer, "expert": ExpertPlayer, "huma
 SEARCHES: dict[str, Any] = {"minimax:D": MinimaxPlayer, "mcts:N": MctsPlayer}
 GREEDY = "greedy:"
 UNSAVED = "<agent>"  # The lasting name of an agent that was given as an object.
+
+# Of the agents that `load` and a trainer have handed out, so that they are measured as runs are.
+_origins = weakref.WeakKeyDictionary[Agent, Origin]()
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +53,7 @@ class Candidate:
     lasting_name: str  # By which it can be found from another folder.
     agent: Agent | None = None
     greedy: bool = False
+    origin: Origin | None = None
 
     @property
     def is_human(self) -> bool:
@@ -86,12 +91,26 @@ def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
     is run only if you pass `trust_code`.
     """
     script = is_script(player) and not Path(player).exists()
-    if script or (saved := _read(player).agent) is None:
+    member, origin = (None, None) if script else _read(player)
+    if member is None or member.agent is None:
         raise UsageError(
             f"`{player}` is a script with nothing to load, and plays only in a live game. Pass its "
             "name to evaluate or arena."
         )
-    return agent_from(saved, trust_code)
+    return with_origin(agent_from(member.agent, trust_code), origin)
+
+
+def with_origin(agent: Agent, origin: Origin | None) -> Agent:
+    """`agent`, which is from now on known to have this `origin`."""
+    if origin is not None:
+        _origins[agent] = origin
+    return agent
+
+
+def origin_of(player: str) -> Origin | None:
+    """That of a named player, without building its agent. A script has none."""
+    name = player.removeprefix(GREEDY)
+    return None if is_script(name) else _read(name)[1]
 
 
 def is_script(player: object) -> bool:
@@ -160,44 +179,30 @@ def searching(found: Sequence[Candidate], simulations: int | None) -> list[Candi
     return [each.searching(simulations) for each in found]
 
 
+def find_searching(player: PlayerLike, simulations: int | None, trust_code: bool) -> Candidate:
+    """The one player that a command is about."""
+    return searching([find_player(player, trust_code)], simulations)[0]
+
+
 def find_for(
-    env: EnvLike,
-    env_args: Mapping[str, Any],
-    player: PlayerLike,
-    simulations: int | None,
-    trust_code: bool,
+    env: object, env_args: object, player: PlayerLike, simulations: int | None, trust_code: bool
 ) -> Candidate:
-    """The one player that a command is about, as it is to play in `env`."""
-    (found,) = searching([find_player(player, trust_code)], simulations)
-    warn_of_omitted_arguments(found, env, env_args)
-    return found
-
-
-def warn_of_omitted_arguments(player: Candidate, env: EnvLike, env_args: Mapping[str, Any]) -> None:
-    """Say if `player` trained on this environment with arguments that are not given now."""
-    if player.agent is None:
-        return
-    record = peek_record(locate(player.lasting_name.removeprefix(GREEDY))[0])
-    if record is not None and record.env == naming.lasting_name(env):
-        stages = [stage.get("env_args", {}) for stage in record.settings.get("stages", [])]
-        trained = record.env_args | {name: value for s in stages for name, value in s.items()}
-        for name in (name for name in trained if name not in env_args):
-            log.warning(
-                "%s trained with %s=%s, which is not given here.", player.name, name, trained[name]
-            )
+    """`find_searching`, as `play` calls it."""
+    return find_searching(player, simulations, trust_code)
 
 
 def of_agent(name: str, agent: Agent, lasting_name: str) -> Candidate:
     """The candidate for an agent that is already loaded."""
-    return Candidate(name, lambda env: agent, lasting_name, agent)
+    return Candidate(name, lambda env: agent, lasting_name, agent, origin=_origins.get(agent))
 
 
-def _read(player: str | os.PathLike[str]) -> members.Member:
+def _read(player: str | os.PathLike[str]) -> tuple[members.Member, Origin | None]:
     folder, member = locate(player)
     if not fetching.is_tracked(player):
         require_present(player)
     if member not in (None, BEST):
-        return members.read(folder, member)
+        own, latest = members.read(folder, member), shelf_of(folder).newest_first()[:1]
+        return own, read_origin(latest[0]) if latest and own.agent is not None else None
     found = (
         shelf_of(folder).read(["agent"], best=member is not None)
         if is_run(folder)
@@ -205,17 +210,19 @@ def _read(player: str | os.PathLike[str]) -> members.Member:
     )
     if found is None:
         raise UsageError(f"The run {folder} has no checkpoint yet. Let it train for longer.")
-    return members.Member(found.parts["agent"])
+    return members.Member(found.parts["agent"]), read_origin(found.folder)
 
 
 def _saved(player: str | os.PathLike[str], trust_code: bool) -> Candidate:
-    name, (agent, script, greedy) = os.fspath(player), _read(player)
+    name = os.fspath(player)
+    (agent, script, greedy), origin = _read(player)
     if agent is None:
         source = str(script).removeprefix(GREEDY)
         require_trust(source if user_code.is_reference(source) else None, trust_code)
         return replace(find_player(str(script), trust_code), name=name)
     lasting = GREEDY * greedy + str(user_path(player).absolute())
-    return replace(of_agent(name, agent_from(agent, trust_code), lasting), greedy=greedy)
+    found = of_agent(name, agent_from(agent, trust_code), lasting)
+    return replace(found, greedy=greedy, origin=origin)
 
 
 def _arrived(name: str, lasting_name: str, saved: State | None, greedy: bool) -> Candidate:

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from randori.api import environments, registries
 from randori.api.environments import EnvLike
+from randori.api.tasks import EnvArguments
 from randori.base.errors import UsageError
 from randori.envs.gym_vector import GymVector
 from randori.envs.shape import Env
@@ -26,7 +27,7 @@ class Sharing(contextlib.ExitStack):
     def __init__(
         self,
         env: EnvLike,
-        env_args: Mapping[str, Any],
+        env_args: EnvArguments,
         own: Env,
         episodes: int,
         at_once: int,
@@ -36,9 +37,8 @@ class Sharing(contextlib.ExitStack):
         # A vector environment may draw all its copies' luck from one seed.
         whole = isinstance(own, GymVector)
         self._size = own.copies if whole else min(-(-at_once // _LOTS), episodes, own.copies)
-        opener = functools.partial(
-            environments.opened, registries.portable(env), self._size, env_args
-        )
+        how = self._size, env_args.initial, env_args.changes
+        opener = functools.partial(environments.opened, registries.portable(env), *how)
         self._start = functools.partial(Jobs, opener, placement)
         self._jobs: Jobs | None = None
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from randori.base.errors import UsageError
@@ -48,3 +49,8 @@ def shown(value: object) -> str:
     if value is None:
         return "none"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def listed(values: Mapping[str, object]) -> str:
+    """Several named values, as they would be typed."""
+    return ", ".join(f"{name}={shown(value)}" for name, value in values.items())

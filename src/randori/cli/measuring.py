@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import secrets
 from pathlib import Path
 from typing import Annotated, Any
@@ -77,11 +78,7 @@ def evaluate(
         file = None if out is None else ResultsFile(out, overwrite)
         found = compare(env, selection, plan, arguments, summaries.counter(len(selection.players)))
         results = found.plain()
-    print(
-        json.dumps(results)
-        if as_json
-        else summaries.evaluations(found.results, results["across_runs"])
-    )
+    print(json.dumps(results) if as_json else summaries.evaluations(found))
     with working():
         if file is not None:
             file.write(results)
@@ -117,7 +114,10 @@ def arena(
         from randori.api import contests
 
         standings = contests.arena(**arguments, progress=lambda p: say(summaries.pair_line(p)))
-    print(json.dumps(dataclasses.asdict(standings)) if as_json else summaries.standings(standings))
+    plain = dataclasses.asdict(standings)
+    for each in plain["ratings"]:  # JSON has no infinity.
+        each["elo_ci95"] = [end if math.isfinite(end) else None for end in each["elo_ci95"]]
+    print(json.dumps(plain) if as_json else summaries.standings(standings))
 
 
 def analyse(

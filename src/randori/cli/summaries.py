@@ -1,11 +1,13 @@
 """The tables that commands print for people."""
 
 import itertools
+import math
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from randori.base.text import figure, printable
+from randori.base.secrets import scrubbed
+from randori.base.text import figure, listed, printable
 from randori.cli.output import say, table
 
 if TYPE_CHECKING:
@@ -76,28 +78,41 @@ def counter(players: int) -> Callable[["Evaluation"], None]:
     return show
 
 
-def evaluations(results: Sequence["Evaluation"], across_runs: dict[str, Any] | None) -> str:
-    """A row for each player."""
+def evaluations(found: "Comparison") -> str:
+    """A row for each player, then the task, and a line for each group of like runs."""
+    results = found.results
     names = list(dict.fromkeys(name for each in results for name in each.metrics))
     contest = ["wins", "draws", "losses"] * any(each.opponent for each in results)
     seats = ["by seat"] * any(1 < len(each.seat_returns) <= _MOST_SEATS for each in results)
     rows = [["player", "episodes", "return", "95% interval", "length", *contest, *seats, *names]]
     for each in results:
-        interval = _interval(each.return_ci95) if each.episodes > 1 else "-"
+        interval = _interval(each.return_ci95)
         row = [each.player, str(each.episodes), figure(each.return_mean), interval]
         row += [figure(each.length_mean), *(getattr(each, name) for name in contest)]
         row += [_by_seat(each.seat_returns)] * len(seats)
         rows.append(row + [figure(each.metrics.get(name)) for name in names])
-    if across_runs is None:
-        return table(rows)
-    return (
-        f"{table(rows)}\n\nInterquartile mean of {across_runs['runs']} runs: "
-        f"{figure(across_runs['iqm'])} (95% interval {_interval(across_runs['iqm_ci95'])})"
-    )
+    lines = [f"Environment arguments: {listed(r.env_args)}" for r in results[:1] if r.env_args]
+    means = {each.player: each.return_mean for each in results}
+    for group in found.groups:
+        which = "" if found.across_runs else f" like {group.players[0]}"
+        own = [means[player] for player in group.players]
+        spread = f"95% interval {_interval(group.iqm_ci95)}"
+        if group.iqm_ci95 is None:
+            spread = f"no interval; their means range from {_interval((min(own), max(own)))}"
+        lines.append(
+            f"Interquartile mean of {group.runs} runs{which}: {figure(group.iqm)} ({spread})"
+        )
+    return "\n\n".join(filter(None, [table(rows), "\n".join(map(printable, lines))]))
 
 
 def evaluation_notes(found: "Comparison") -> Iterator[str]:
     """What a reader of the results should know."""
+    from randori.maths.intervals import MIN_SAMPLES
+
+    if any(each.return_ci95 is None for each in found.results):
+        yield f"An interval needs {MIN_SAMPLES} episodes, with returns that vary in some seating."
+    if found.runs > sum(group.runs for group in found.groups) and found.runs > 1:
+        yield "Runs are summed up only if their seeds differ, and their settings and steps do not."
     selves = [r for r in found.results if r.opponent is None and len(r.seat_returns) > 1]
     if any(max(map(abs, each.returns)) < 1e-9 and any(each.seat_returns) for each in selves):
         yield "A player filled every seat, so its wins cancel. Give --opponent, or use `arena`."
@@ -121,8 +136,7 @@ def standings(found: "Standings") -> str:
         returns = figure(pair.return_mean), _interval(pair.return_ci95)
         rows.append([pair.a, pair.b, _record(vars(pair)), "  ".join(seats), *returns])
     ratings = [["player", "Elo", "95% interval"]] + [
-        [each.player, f"{each.elo:z.0f}", " to ".join(f"{end:z.0f}" for end in each.elo_ci95)]
-        for each in found.ratings
+        [each.player, f"{each.elo:z.0f}", _elo_interval(*each.elo_ci95)] for each in found.ratings
     ]
     notes = [
         printable(f"Games of {pair.a} and {pair.b} opened with {pair.opening} random step(s).")
@@ -153,15 +167,30 @@ def exploitability(found: "Exploitability") -> str:
     name, gains = printable(found.player), f"By seat: {_by_seat(found.gains)}."
     if found.exact:
         return f"Exploitability of {name}: {found.exploitability:.6f}, exact. {gains}"
+    if found.inconclusive:
+        return (
+            f"Exploitability of {name}: inconclusive. {gains}\nAfter {found.steps:,} steps of "
+            "training, the response did not clearly do better than the player itself, which says "
+            "nothing of a stronger one. Give it more --steps or --seconds, or more --games."
+        )
+    spread = "the same in every game"
+    if found.exploitability_ci95 is not None:
+        spread = f"95% interval {_interval(found.exploitability_ci95)}"
     return (
-        f"Exploitability of {name}: at least {figure(found.exploitability)} (95% interval "
-        f"{_interval(found.exploitability_ci95)}). {gains}\nThis is a lower bound: it is what one "
-        f"response gained after {found.steps:,} steps of training, and a better one may gain more."
+        f"Exploitability of {name}: at least {figure(found.exploitability)} ({spread}). {gains}\n"
+        f"This is a lower bound: it is what one response gained after {found.steps:,} steps of "
+        "training, and a better one may gain more."
     )
 
 
-def _interval(ends: Sequence[float]) -> str:
-    return " to ".join(map(figure, ends))
+def _interval(ends: Sequence[float] | None) -> str:
+    return "-" if ends is None else " to ".join(map(figure, ends))
+
+
+def _elo_interval(low: float, high: float) -> str:
+    if math.isinf(high):
+        return "-" if math.isinf(low) else f"{low:z.0f} or more"
+    return f"{high:z.0f} or less" if math.isinf(low) else f"{low:z.0f} to {high:z.0f}"
 
 
 def _by_seat(values: Sequence[float | None]) -> str:
@@ -190,5 +219,6 @@ def checkup(found: "Checkup") -> str:
         rows.append(["random play", f"{found.episodes:,} episodes, mean {means}"])
     remarks = [f"Note: {text}" for text in found.notes]
     remarks += [f"Problem: {text}" for text in found.problems] or ["No problem was found."]
+    remarks = [printable(" ".join(scrubbed(remark).split())) for remark in remarks]
     wrapped = [textwrap.fill(remark, 100, subsequent_indent="  ") for remark in remarks]
     return "\n".join([*[table(rows), ""] * bool(rows), *wrapped])

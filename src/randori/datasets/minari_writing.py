@@ -1,6 +1,7 @@
 """Writes episodes as `randori.datasets.minari_reading` describes, with Minari's own storage."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from randori.base import secrets
 from randori.base.types import Array
 from randori.datasets.harvest import winners_by
 from randori.datasets.minari_reading import library, not_installed
@@ -143,5 +145,14 @@ def _spec_of(env: Env) -> Any:
     """That from which Minari could make the environment again, if it can be written down."""
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         spec = env.envs[0].spec  # type: ignore[attr-defined]
-        return spec.to_json() and spec
+        return type(spec).from_json(json.dumps(_without_secrets(json.loads(spec.to_json()))))
     return None
+
+
+def _without_secrets(tree: Any, name: str = "") -> Any:
+    """Those that are known by their names, and those that came from environment variables."""
+    if isinstance(tree := secrets.masked(tree, name), dict):
+        return {key: _without_secrets(value, key) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [_without_secrets(each, name) for each in tree]
+    return secrets.scrubbed(tree) if isinstance(tree, str) else tree

@@ -12,8 +12,8 @@ from randori.base.types import Array
 from randori.envs.shape import Env
 from randori.evaluation.games import Games, Spectator, play_games
 from randori.evaluation.variety import TRIAL_ROUNDS, WATCHED_TRIAL_ROUNDS, Diary, RandomOpenings
-from randori.maths.ratings import elo
-from randori.maths.statistics import mean_interval
+from randori.maths.intervals import Interval, mean_interval
+from randori.maths.ratings import elo, unbounded
 from randori.maths.streams import Purpose, derive
 from randori.players.human import HumanPlayer
 from randori.players.lineups import as_trained, both_ways
@@ -34,7 +34,7 @@ class Pair:
     draws: int
     losses: int
     return_mean: float  # Of one of its seats.
-    return_ci95: tuple[float, float]
+    return_ci95: Interval | None  # None if the games are too few or all alike.
     by_seat: list[dict[str, Any]]  # For each lineup: a's `seats`, `wins`, `draws` and `losses`.
     opening: int  # Steps that were played at random at the start of each game.
     unfinished: int  # Games that `max_steps` cut, which count as they stood.
@@ -46,7 +46,7 @@ class Rating:
 
     player: str
     elo: float
-    elo_ci95: tuple[float, float]
+    elo_ci95: Interval  # An end on which the games put no bound is infinite.
 
 
 @dataclass(frozen=True)
@@ -146,11 +146,12 @@ def round_robin(
             played, points = np.bincount(rounds), np.bincount(rounds, (games.outcomes + 1) / 2)
             rows.append((np.full(len(played), a), np.full(len(played), b), played, points))
     first, second, played, points = map(np.concatenate, zip(*rows, strict=True))
-    centres, reaches = elo(first=first, second=second, games=played, points=points)
-    ratings = [
-        Rating(entrant.name, centre, (centre - reach, centre + reach))
-        for entrant, centre, reach in zip(entrants, centres.tolist(), reaches.tolist(), strict=True)
-    ]
+    results = {"first": first, "second": second, "games": played, "points": points}
+    (centres, reaches), (no_floor, no_ceiling) = elo(**results), unbounded(**results)
+    lows = np.where(no_floor, -np.inf, centres - reaches).tolist()
+    highs = np.where(no_ceiling, np.inf, centres + reaches).tolist()
+    names = (entrant.name for entrant in entrants)
+    ratings = map(Rating, names, centres.tolist(), zip(lows, highs, strict=True))
     return Standings(pairs, sorted(ratings, key=lambda rating: -rating.elo))
 
 

@@ -13,7 +13,7 @@ from randori.evaluation.games import ENDLESS, Games, Spectator, play_games
 from randori.evaluation.variety import RandomOpenings
 from randori.experience.tally import MOST_FIELDS
 from randori.experience.watching import Measure, Watcher
-from randori.maths.statistics import mean_interval
+from randori.maths.intervals import Interval, are_equal, mean_interval
 from randori.maths.streams import Purpose, derive
 from randori.players.table import Decision, Table
 
@@ -27,7 +27,7 @@ class Evaluation:
     player: str
     episodes: int
     return_mean: float
-    return_ci95: tuple[float, float]  # A bootstrap interval for the mean.
+    return_ci95: Interval | None  # None if the episodes are too few, or do not vary.
     returns: list[float]
     length_mean: float
     metrics: dict[str, float]  # The mean of each number that a metrics function gave.
@@ -38,6 +38,7 @@ class Evaluation:
     draws: int | None = None
     losses: int | None = None
     opening: int = 0  # Steps that were played at random at the start of each episode.
+    env_args: dict[str, Any] = field(default_factory=dict)  # As they are shown, with no secret.
 
 
 class Lot(NamedTuple):
@@ -75,11 +76,13 @@ def summarise(table: Table, lots: Sequence[Lot], opening: int = 0) -> Evaluation
     returns, (own, *others) = games.own_returns, table.entrants
     seats = zip(games.returns.T, games.own.T, strict=True)
     contest: dict[str, Any] = {"opponent": others[0].name, **games.record()} if others else {}
+    size = len(table.lineups)  # Seatings take turns, so what only they change is no luck.
+    varies = not all(are_equal(returns[first::size]) for first in range(min(size, len(returns))))
     return Evaluation(
         player=own.name,
         episodes=len(returns),
         return_mean=float(returns.mean()),
-        return_ci95=mean_interval(returns),
+        return_ci95=mean_interval(returns) if varies else None,
         returns=returns.tolist(),
         length_mean=float(games.lengths.mean()),
         metrics={key: float(total / count) for key, (total, count) in meter.sums.items()},

@@ -24,7 +24,7 @@ class Onlooker(Spectator):
     def begin(self, table: Table, first: int) -> None:
         players = [each.player for each in table.entrants]
         self._people = [n for n, player in enumerate(players) if isinstance(player, HumanPlayer)]
-        self._secret = bool(self._people) and table.env.layout.hidden
+        self._secret = bool(self._people) and table.env.layout.hidden is not False
         self._withheld: list[str] = []
         self._frame_lines = 0
         seats = (f"seat {s}: {table.entrants[n].name}" for s, n in enumerate(table.seating[0]))

@@ -23,15 +23,8 @@ def elo(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Ar
     The intervals come from the observed scatter of the rows (Huber, 1967). So they narrow when
     draws are common, or when luck cancels within a row, and widen where Elo fits badly.
     """
-    count = int(max(first.max(), second.max())) + 1
-    met, taken = np.zeros((count, count)), np.zeros((count, count))
-    np.add.at(met, (first, second), games)
-    np.add.at(taken, (first, second), points)
-    met, taken = met + met.T, taken + (met - taken).T
-
-    reach = (taken > _LEAST_SHARE * met) | np.eye(count, dtype=bool)
-    for between in range(count):
-        reach |= reach[:, [between]] & reach[[between]]
+    met, taken = _tables(first, second, games, points)
+    count, reach = len(met), _reach(met, taken)
     share = (met > 0) * 2 / count
     imagined = share * ~(reach & reach.T)
     strengths = _most_likely(met + imagined, taken + imagined / 2)
@@ -46,6 +39,32 @@ def elo(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Ar
     inverse = _inverse_information(met + imagined, expected)
     variances = np.diag(inverse @ _laplacian(scatter) @ inverse)
     return _POINTS * strengths, _POINTS * _Z95 * np.sqrt(variances)
+
+
+def unbounded(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Array, Array]:
+    """Whether these games put no bound below, and no bound above, on each rating [player].
+
+    A gap across which no point was taken could be of any size. The arguments are those of `elo`.
+    """
+    reach = _reach(*_tables(first, second, games, points))
+    return ~reach.all(axis=1), ~reach.all(axis=0)
+
+
+def _tables(first: Array, second: Array, games: Array, points: Array) -> tuple[Array, Array]:
+    """[player, player] the games that each pair played, and the points that its first took."""
+    count = int(max(first.max(), second.max())) + 1
+    met, taken = np.zeros((count, count)), np.zeros((count, count))
+    np.add.at(met, (first, second), games)
+    np.add.at(taken, (first, second), points)
+    return met + met.T, taken + (met - taken).T
+
+
+def _reach(met: Array, taken: Array) -> Array:
+    """[player, player] whether the first took points from the second, if only through others."""
+    reach: Array = (taken > _LEAST_SHARE * met) | np.eye(len(met), dtype=bool)
+    for between in range(len(met)):
+        reach |= reach[:, [between]] & reach[[between]]
+    return reach
 
 
 def _most_likely(met: Array, taken: Array) -> Array:

@@ -6,19 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from randori.api.likeness import OF_THE_RUN, facts_of
 from randori.base import user_code
-from randori.base.plain import leaves
-from randori.base.text import shown
 from randori.evaluation.episodes import Evaluation
 from randori.reporting.history import EVALUATION, RETURN, History
 from randori.storage.run import RunRecord
 
-_OF_THE_RUN = {"algorithm", "league", "env", "env_args", "opponent", "init", "data"}
-_OF_THE_RUN |= {"callback", "evaluator", "workers", "device"}
-# These change neither what is learned nor how fast.
-_BOOKKEEPING = {"budget", "checkpoint_seconds", "keep_checkpoints", "keep_records", "tensorboard"}
-_BOOKKEEPING |= {"env_processes"}
-_BOOKKEEPING |= {"track_metrics", "track_checkpoints", "track_seconds"}
 _IN_A_LABEL = 3
 
 
@@ -37,16 +30,7 @@ class Subject:
     @functools.cached_property
     def facts(self) -> dict[str, str]:
         """All that it was told but its seed, as flat text."""
-        record = self.record
-        facts = record.model_dump(include=_OF_THE_RUN) | {
-            name: value for name, value in record.settings.items() if name not in _BOOKKEEPING
-        }
-        # What a resume changed: the record has only the latest value.
-        for change in reversed(record.changes):
-            if (name := change.get("setting")) in facts:
-                earlier = f"{shown(change.get('old'))} until step {change.get('steps')}"
-                facts[name] = f"{earlier}, then {shown(facts[name])}"
-        return {name.replace("/", "."): shown(value) for name, value in leaves(facts)}
+        return facts_of(self.record)
 
 
 @dataclass
@@ -108,7 +92,8 @@ def differing(groups: Sequence[Group]) -> list[str]:
     counts = {}
     for name in dict.fromkeys(name for group in groups for name in group.facts):
         root = name.partition(".")[0]
-        concerned = (g for g in groups if root in _OF_THE_RUN or root in g.runs[0].record.settings)
+        is_shared = root in {*OF_THE_RUN, "code"}
+        concerned = (g for g in groups if is_shared or root in g.runs[0].record.settings)
         counts[name] = len({group.facts.get(name) for group in concerned})
     return sorted((name for name in counts if counts[name] > 1), key=lambda name: -counts[name])
 

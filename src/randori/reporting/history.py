@@ -13,6 +13,7 @@ from pydantic_core import from_json
 
 from randori.base.plain import leaves
 from randori.base.types import Array, State
+from randori.maths.intervals import MIN_SAMPLES
 
 RETURN, EVALUATION = "return_mean", "evaluation/return_mean"
 PHASES = "environment", "acting", "waiting for workers", "learning", "evaluating", "saving"
@@ -144,7 +145,9 @@ def interval_of(evaluation: State) -> tuple[float, float] | None:
     """That of an evaluation's mean return. The user's own evaluator need not give one."""
     ends = evaluation.get("return_ci95")
     is_pair = isinstance(ends, list | tuple) and len(ends) == 2 and all(map(is_number, ends))
-    return (ends[0], ends[1]) if ends and is_pair else None
+    episodes = evaluation.get("episodes", MIN_SAMPLES)
+    is_enough = not is_number(episodes) or episodes >= MIN_SAMPLES  # Older runs kept any interval.
+    return (ends[0], ends[1]) if ends and is_pair and is_enough and ends[0] < ends[1] else None
 
 
 def is_number(value: object) -> bool:

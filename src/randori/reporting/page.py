@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from randori.base.secrets import scrubbed
 from randori.base.text import figure, printable
 from randori.base.version import __version__
 from randori.reporting import charts, leagues, tables
@@ -155,7 +156,7 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
-        finalize=lambda v: printable(v) if isinstance(v, str) and not isinstance(v, Markup) else v,
+        finalize=lambda v: _as_text(v) if isinstance(v, str) and not isinstance(v, Markup) else v,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -170,8 +171,12 @@ def _templates() -> jinja2.Environment:
 @jinja2.pass_context
 def _clipped(context: Any, value: object, most: int | None = None) -> str:
     """Text that users wrote, with the middle taken out if it is long."""
-    text, half = printable(str(value)), min(most or 10**9, context["detail"].text) // 2
+    text, half = _as_text(str(value)), min(most or 10**9, context["detail"].text) // 2
     return text if len(text) <= 2 * half else f"{text[:half]}…{text[-half:]}"
+
+
+def _as_text(text: str) -> str:
+    return printable(scrubbed(text))
 
 
 def _figure(value: Any) -> str:

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from randori.api.likeness import Scored, across_like_runs, shown_setting
+from randori.base.arguments import masked_within
 from randori.base.plain import leaves
 from randori.base.text import shown
 from randori.base.types import State
-from randori.maths.statistics import interquartile_interval, interquartile_mean
 from randori.reporting.groups import Group, Subject, differing
 from randori.reporting.history import PHASES, interval_of, is_number
 
 _MOST_DIFFERENCES, _MOST_CHANGES = 60, 50
-_LEAST_SHARE = 0.8  # Of the longest run's steps, for a mean across runs.
 
 
 class Score(NamedTuple):
@@ -43,10 +43,14 @@ def time_spent(group: Group) -> tuple[float, list[tuple[str, float]]]:
 
 def changes(run: Subject) -> list[tuple[float, str]]:
     """What stages, callbacks and resumes changed, and at which step."""
-    resumed = [(c["steps"], {c["setting"]: c["new"]}) for c in run.record.changes[:_MOST_CHANGES]]
+    resumed = [
+        (each["steps"], {each["setting"]: shown_setting(each["setting"], each["new"])})
+        for each in run.record.changes[:_MOST_CHANGES]
+    ]
+    staged = [(steps, masked_within(changed)) for steps, changed in run.history.changes]
     return [
         (steps, ", ".join(f"{name.replace('/', '.')} = {shown(v)}" for name, v in leaves(changed)))
-        for steps, changed in sorted(run.history.changes + resumed, key=lambda each: each[0])
+        for steps, changed in sorted(staged + resumed, key=lambda each: each[0])
     ]
 
 
@@ -58,11 +62,13 @@ def fresh_scores(groups: Sequence[Group]) -> list[Score]:
         for run, found in played:
             facts = vars(found) | {"task": run.task, "steps": run.steps}
             rows.append(_score(group, run.name, facts))
-        if group.has_distinct_seeds and _are_comparable([run for run, _ in played]):
-            returns = np.array([found.returns for _, found in played])
-            middle = float(interquartile_mean(returns.mean(axis=1)))
-            name = f"interquartile mean of {len(played)} runs"
-            rows.append(Score(group, name, {}, middle, interquartile_interval(returns), True))
+        scored = [
+            Scored(run.name, run.record, run.steps, run.task, found.returns)
+            for run, found in played
+        ]
+        for each in across_like_runs(scored):
+            name = f"interquartile mean of {each.runs} runs"
+            rows.append(Score(group, name, {}, each.iqm, each.iqm_ci95, True))
     return _with_bars(rows)
 
 
@@ -78,22 +84,15 @@ def latest_scores(groups: Sequence[Group]) -> list[Score]:
     return _with_bars(rows)
 
 
-def _are_comparable(runs: Sequence[Subject]) -> bool:
-    """Whether there are several, which met the same task after about as much training."""
-    steps = [run.steps for run in runs]
-    alike = len({run.task for run in runs}) == 1
-    return len(runs) > 1 and alike and min(steps) >= _LEAST_SHARE * max(steps)
-
-
 def _score(group: Group, name: str, facts: State) -> Score:
     mean = facts["return_mean"] if is_number(facts["return_mean"]) else None
-    lone = facts.get("episodes") == 1  # One episode says nothing of the spread.
-    return Score(group, name, facts, mean, None if lone else interval_of(facts))
+    return Score(group, name, facts, mean, interval_of(facts))
 
 
 def _with_bars(rows: list[Score]) -> list[Score]:
     points = [() if r.mean is None else (*(r.interval or [r.mean] * 2), r.mean) for r in rows]
-    if len(rows) == 1:  # A bar has no scale but its neighbours.
+    tasks = {(r.facts.get("task"), str(r.facts.get("opponent"))) for r in rows if r.facts}
+    if len(rows) == 1 or len(tasks) > 1:  # A bar has no scale but its neighbours on the same task.
         return rows
     every = [each for row in points for each in row] or [0]
     low, span = min(every), max(every) - min(every)

@@ -7,10 +7,11 @@ from typing import Any
 from randori.api import environments, naming, registries, run_record
 from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, Trials, table_for
-from randori.api.players import GREEDY, find_player, is_script, of_agent
-from randori.base import user_code
+from randori.api.players import GREEDY, UNSAVED, find_player, is_script, of_agent
+from randori.api.tasks import EnvArguments
+from randori.base import secrets, user_code
 from randori.base.errors import UsageError
-from randori.base.text import shown
+from randori.base.text import listed
 from randori.base.types import State
 from randori.envs.shape import Legible, Renderable
 from randori.evaluation.episodes import Evaluation, first_episode
@@ -42,13 +43,11 @@ class Trial:
         )
         named = short(naming.lasting_name(self._env) or "a Python object")
         is_own = naming.short_name(named) == naming.short_name(record.env) or not record.env
-        staged = parts["trainer"]["env_changes"] if is_own else {}
+        staged = secrets.masked(parts["trainer"]["env_changes"]) if is_own else {}
         self._changes = {name: v for name, v in staged.items() if name not in terms.env_args}
-        arguments = run_record.store_arguments(self._arguments | self._changes).items()
-        self.task = ", ".join([*[named] * (not is_own), *(f"{k}={shown(v)}" for k, v in arguments)])
-        self._player = of_agent(
-            subject.name, agent_from(parts["agent"], plan.trust_code), "<agent>"
-        )
+        in_force = listed(EnvArguments(self._arguments, self._changes).shown())
+        self.task = ", ".join(filter(None, ["" if is_own else named, in_force]))
+        self._player = of_agent(subject.name, agent_from(parts["agent"], plan.trust_code), UNSAVED)
         with environments.opened(self._env, 1, self._arguments, self._changes) as env:
             layout = as_trained(env.layout, [self._player.seat(env)])
             self._modes = getattr(env, "render_modes", ())

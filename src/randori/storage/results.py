@@ -63,17 +63,20 @@ def _is_own_csv(path: Path) -> bool:
 def _rows(results: State) -> Iterator[State]:
     for each in results["results"]:
         row = {name: each.get(name) for name in _COLUMNS}
-        row["return_low"], row["return_high"] = each["return_ci95"]
+        row["return_low"], row["return_high"] = each["return_ci95"] or (None, None)
         if each["opponent"] is not None:
             row |= {name: each[name] for name in ("opponent", "wins", "draws", "losses")}
+        if each["env_args"]:
+            row["env_args"] = json.dumps(each["env_args"], ensure_ascii=False)
         if each["opening"]:
             row["opening"] = each["opening"]
         if len(seats := each["seat_returns"]) > 1:
             row |= {f"seat_{seat}": mean for seat, mean in enumerate(seats)}
         yield row | {f"metrics/{name}": value for name, value in each["metrics"].items()}
-    if across := results["across_runs"]:
-        low, high = across["iqm_ci95"]
-        title = f"(interquartile mean of {across['runs']} runs)"
+    for across in results["groups"]:
+        low, high = across["iqm_ci95"] or (None, None)
+        which = "" if results["across_runs"] else f" like {across['players'][0]}"
+        title = f"(interquartile mean of {across['runs']} runs{which})"
         yield {
             "player": title,
             "return_mean": across["iqm"],

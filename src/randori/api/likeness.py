@@ -1,0 +1,88 @@
+"""Which runs are alike, and so may be summed up together, in `eval` and in a report."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from randori.base import arguments
+from randori.base.plain import leaves
+from randori.base.text import shown
+from randori.maths.intervals import Interval, interquartile_interval, interquartile_mean
+from randori.storage.run import RunRecord
+
+OF_THE_RUN = {"algorithm", "league", "env", "env_args", "opponent", "init", "data"}
+OF_THE_RUN |= {"callback", "evaluator", "workers", "device"}
+# These change neither what is learned nor how fast.
+_BOOKKEEPING = {"budget", "checkpoint_seconds", "keep_checkpoints", "keep_records", "tensorboard"}
+_BOOKKEEPING |= {"env_processes", "track_metrics", "track_checkpoints", "track_seconds"}
+_MIN_SHARE = 0.8  # Of the longest run's steps.
+_DIGEST_LENGTH = 8
+
+
+class Scored(NamedTuple):
+    """One run's returns, on the same episodes as the others."""
+
+    player: str
+    record: RunRecord
+    steps: int | None  # That it has trained for, if that is known.
+    conditions: str  # All else that its returns depend on, such as the task and the opponent.
+    returns: Sequence[float]
+
+
+@dataclass(frozen=True)
+class AcrossRuns:
+    """The interquartile mean of like runs' mean returns."""
+
+    runs: int
+    iqm: float
+    iqm_ci95: Interval | None
+    players: list[str]
+
+
+def facts_of(record: RunRecord) -> dict[str, str]:
+    """All that a run was told but its seed, as flat text. Like runs have the same."""
+    facts = record.model_dump(include=OF_THE_RUN) | {
+        name: value for name, value in record.settings.items() if name not in _BOOKKEEPING
+    }
+    facts["env_args"] = arguments.shown(record.env_args)
+    for name, value in record.env_args.items():
+        if not arguments.same_task({name: value}, {name: value}):  # Nothing is known of it.
+            facts["env_args"][name] += f" in run {record.id[:_DIGEST_LENGTH]}"
+    facts["code"] = {part: digest[:_DIGEST_LENGTH] for part, digest in record.code.items()}
+    # What a resume changed: the record has only the latest value.
+    for change in reversed(record.changes):
+        if (setting := change.get("setting")) in facts:
+            old = shown(shown_setting(setting, change.get("old")))
+            facts[setting] = f"{old} until step {change.get('steps')}, then {shown(facts[setting])}"
+    return {name.replace("/", "."): shown(value) for name, value in leaves(facts)}
+
+
+def shown_setting(name: str, value: Any) -> Any:
+    """A value from a run's log of changes, as JSON for people."""
+    return arguments.shown(value) if name == "env_args" and isinstance(value, dict) else value
+
+
+def across_like_runs(runs: Sequence[Scored]) -> list[AcrossRuns]:
+    """A summary of each set of two or more like runs.
+
+    They have the same facts and conditions, and about as many steps. A seed counts once, by its
+    longest run, since two runs with one seed are not independent.
+    """
+    by_seed: dict[str, dict[int, Scored]] = {}
+    for run in runs:
+        key = json.dumps([facts_of(run.record), run.conditions], sort_keys=True)
+        seeds = by_seed.setdefault(key, {})
+        if (run.steps or 0) >= (seeds.get(run.record.seed, run).steps or 0):
+            seeds[run.record.seed] = run
+    found = []
+    for alike in (list(seeds.values()) for seeds in by_seed.values()):
+        # Leaving the short ones out would bias the rest, since a run may stop for doing well.
+        steps = [run.steps or 0 for run in alike]
+        if len(alike) > 1 and min(steps) >= _MIN_SHARE * max(steps):
+            returns = np.array([run.returns for run in alike])
+            iqm, names = float(interquartile_mean(returns.mean(axis=1))), [r.player for r in alike]
+            found.append(AcrossRuns(len(alike), iqm, interquartile_interval(returns), names))
+    return found

@@ -124,13 +124,15 @@ def duel_with_bot(seed, games):
     bot = pyspiel.MCTSBot(
         game, pyspiel.RandomRolloutEvaluator(1, seed), 2.0, 1000, 1000, True, seed, False
     )
-    mcts(Connect4.empty, 1, (-1.0, 1.0), streams, 0)
+    mcts(Connect4.empty, 1, (-1.0, 1.0), streams, 0, stop := np.zeros(1, bool))
     points, seconds = 0, ([], [])
     for number in range(games):
         state, board = game.new_initial_state(), Connect4.empty
         while not state.is_terminal():
             ours, began = state.current_player() == number % 2, time.perf_counter()
-            action = mcts(board, 1000, (-1.0, 1.0), streams, 0)[0] if ours else bot.step(state)
+            action = (
+                mcts(board, 1000, (-1.0, 1.0), streams, 0, stop)[0] if ours else bot.step(state)
+            )
             seconds[not ours].append(time.perf_counter() - began)
             state.apply_action(action)
             board = board.after(action)

@@ -133,4 +133,4 @@ def test_a_game_that_cannot_be_played_is_refused_by_name(name, message):
 def test_a_loaded_game_or_its_factory_will_do():
     game = pyspiel.load_game("tic_tac_toe")
     for env in (game, lambda: game):
-        assert randori.evaluate(env, pastimes.lowest, episodes=2).seat_returns == [1, -1]
+        assert randori.evaluate(env, pastimes.lowest, episodes=2, opening=0).seat_returns == [1, -1]

@@ -88,7 +88,7 @@ def test_a_classic_game_is_what_pettingzoos_own_loop_gives():
         paid[agent] = paid.get(agent, 0) + reward
         env.step(None if over else int(np.flatnonzero(seen["action_mask"])[0]))
     for name in ("pettingzoo:classic/connect_four-v3", "connect4"):
-        found = randori.evaluate(name, pastimes.lowest, episodes=2)
+        found = randori.evaluate(name, pastimes.lowest, episodes=2, opening=0)
         assert (found.seat_returns, found.length_mean) == (list(paid.values()), 19)
 
 

@@ -7,7 +7,6 @@ from randori.maths.schedules import scheduled
 from randori.maths.statistics import (
     Moments,
     explained_variance,
-    mean_interval,
     standardise,
     whiten,
 )
@@ -41,11 +40,6 @@ def test_explained_variance_by_hand():
     targets = np.array([0.0, 2.0])
     assert explained_variance(predictions=np.array([0.5, 1.5]), targets=targets) == 0.75
     assert explained_variance(predictions=targets, targets=np.ones(2)) is None
-
-
-def test_the_interval_of_a_mean_is_about_two_standard_errors_each_way():
-    assert mean_interval(np.tile([0.0, 1.0], 200)) == pytest.approx((0.451, 0.549), abs=0.005)
-    assert mean_interval(np.array([3.0])) == (3, 3)
 
 
 def test_a_schedule_joins_its_points_and_then_holds():

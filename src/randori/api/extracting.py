@@ -108,10 +108,11 @@ def extract_into(
 ) -> store.Store:
     """Make the store in `folder`. If that fails, nothing is left of it."""
     output = Output(folder, overwrite, store.holds_only_frames, is_folder=True, is_data=True)
+    folder = folder.absolute()  # The environment may change the working folder.
     with environments.opened(env, 1, env_args) as one:
         layout = teamed(one.layout, teams or None)
     with output.drafted() as aside:
-        if store.is_store(data):
+        if store.is_store(data := user_path(data)):
             _copy(store.Store(data, layout), aside, options)
         else:
             lots = _lots(data, layout, options, trust_code)

@@ -71,7 +71,7 @@ def evaluate(
             "max_steps": max_steps,
         }
         given = {name: value for name, value in flags.items() if value is not None}
-        chosen = {"opening": None} | selection.options | given
+        chosen: dict[str, Any] = {"opening": None} | selection.options | given
         arguments = chosen.pop("env_args", {}) | pairs(env_args, "--env-arg")
         plan = Plan(**chosen, metrics=metrics, video=video, trust_code=trust_code, render=render)
         plan.placement, plan.overwrite = placement, overwrite
@@ -181,6 +181,13 @@ def play(
     seed: Annotated[int | None, flag.whole("Repeat the same luck; by default it is new.")] = None,
     greedy: flag.Greedy = False,
     simulations: flag.Simulations = None,
+    perfect_information: Annotated[
+        bool | None,
+        Option(
+            "--perfect-information/--hidden-information",
+            help="Whether every seat sees the whole game, if it does not say.",
+        ),
+    ] = None,
     env_args: flag.EnvArgs = None,
     trust_code: flag.TrustCode = False,
 ) -> None:

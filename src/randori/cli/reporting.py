@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from randori.base.paths import user_path
 from randori.base.text import printable
 from randori.cli import options as flag
 from randori.cli.output import draw_off_screen, say, working
@@ -40,6 +41,6 @@ def report(
         from randori.reporting import report as reporting
 
         path = reporting.report(**arguments, progress=lambda run: say(f"Reading {printable(run)}."))
-        size = path.stat().st_size
+        size = user_path(path).stat().st_size
     written = {"path": str(path), "bytes": size}
     print(json.dumps(written) if as_json else printable(f"Wrote {path} ({size / 1000:,.0f} kB)."))

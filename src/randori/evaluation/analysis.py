@@ -11,7 +11,7 @@ from gymnasium.spaces import Discrete
 
 from randori.base.errors import UsageError, blaming, brief
 from randori.base.types import Array
-from randori.envs.positions import CHANCE, OVER, rules_of
+from randori.envs.positions import CHANCE, OVER, HiddenChanceError, rules_of
 from randori.envs.shape import Env
 from randori.maths.streams import Purpose, derive, spawn
 from randori.players.planner import Planner
@@ -68,6 +68,15 @@ class Analyst:
         if not all(isinstance(group.action_space, Discrete) for group in env.layout.groups):
             raise UsageError("A position is a line of actions, so they must be Discrete.")
         self._env, self._entrant, self._seed = env, entrant, seed
+        self._rules = rules_of(env)
+        try:
+            if self._rules is not None:
+                self._rules.vet()
+        except HiddenChanceError:  # Lines are then followed in the live game.
+            own = entrant.player
+            if isinstance(own, Planner) and own.style.simulations and not own.design.dynamics:
+                raise
+            self._rules = None
 
     def check(self, lines: dict[int, list[int]]) -> None:
         """Raise an error that names the first line that is no position for this player."""
@@ -78,7 +87,7 @@ class Analyst:
 
     def opinions(self, lines: dict[int, list[int]]) -> Iterator[Opinion]:
         """The opinions of lines that have passed `check`."""
-        player, rules = self._entrant.player, rules_of(self._env)
+        player, rules = self._entrant.player, self._rules
         # A guided search of many positions costs little more than that of one.
         together = isinstance(player, Planner) and not player.memory_size and rules and rules.start
         numbers, size = list(lines), _SEARCHED_TOGETHER if together else 1
@@ -115,7 +124,7 @@ class Analyst:
 
     def _follow(self, actions: list[int]) -> Iterator[Any]:
         """The start, and the position after each action. Each is good only until the next."""
-        rules = rules_of(self._env)
+        rules = self._rules
         position: Any = rules and rules.start
         if position is None:
             position = _Live(self._env, self._seed)

@@ -9,8 +9,9 @@ import numpy as np
 
 from randori.base.types import Array
 from randori.envs.shape import Pausable
-from randori.evaluation.games import ENDLESS, Games, Spectator, play_games
+from randori.evaluation.games import Games, Spectator, play_games
 from randori.evaluation.variety import RandomOpenings
+from randori.experience.outcomes import ENDLESS
 from randori.experience.tally import MOST_FIELDS
 from randori.experience.watching import Measure, Watcher
 from randori.maths.intervals import Interval, are_equal, mean_interval

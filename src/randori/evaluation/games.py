@@ -9,11 +9,9 @@ import numpy as np
 from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.envs.shape import Pausable
-from randori.experience.outcomes import lead
+from randori.experience.outcomes import ENDLESS, lead
 from randori.maths.streams import Purpose, derive
 from randori.players.table import Decision, Table
-
-ENDLESS = 200_000  # Steps after which an episode is taken to have no end.
 
 
 @dataclass(frozen=True)

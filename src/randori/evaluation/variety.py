@@ -10,6 +10,7 @@ from randori.base.types import Array
 from randori.evaluation.games import Games, Spectator, play_games
 from randori.maths.streams import Purpose, derive, spawn
 from randori.players.human import HumanPlayer
+from randori.players.lineups import as_trained
 from randori.players.openings import Openings
 from randori.players.table import Decision, Table
 
@@ -70,17 +71,20 @@ class Diary(Spectator):
 def opening_for(table: Table, games: int, seed: int, max_steps: int | None, watched: bool) -> int:
     """The random steps with which `games` games must open, if they would all be the same; else 0.
 
-    This plays trial games, which are not counted. Only a contest is varied, since elsewhere a
-    return that repeats itself is the answer.
+    This plays trial games, which are not counted. Only a contest is varied: where the seats all
+    gain, or all lose, a return that repeats itself is the answer.
     """
     size = len(table.lineups)
     has_human = any(isinstance(each.player, HumanPlayer) for each in table.entrants)
-    if table.env.layout.is_one_team or has_human or games <= size:
+    if as_trained(table.env.layout, table.entrants).is_one_team or has_human or games <= size:
         return 0
     diary, lengths, opening = Diary(), list[int](), 0
     for rounds in (2, WATCHED_TRIAL_ROUNDS if watched else TRIAL_ROUNDS):  # Two mostly differ.
         if trial := range(len(lengths), min(games, rounds * size)):
-            lengths += play_games(table, trial, seed, max_steps, [diary]).lengths.tolist()
+            played = play_games(table, trial, seed, max_steps, [diary])
+            if (played.returns > 0).all() or (played.returns < 0).all():
+                return 0
+            lengths += played.lengths.tolist()
         if not (opening := diary.opening_needed(size, games, min(lengths))):
             break
     return opening

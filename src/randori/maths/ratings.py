@@ -47,7 +47,7 @@ def unbounded(*, first: Array, second: Array, games: Array, points: Array) -> tu
     A gap across which no point was taken could be of any size. The arguments are those of `elo`.
     """
     reach = _reach(*_tables(first, second, games, points))
-    return ~reach.all(axis=1), ~reach.all(axis=0)
+    return np.asarray(~reach.all(axis=1)), np.asarray(~reach.all(axis=0))
 
 
 def _tables(first: Array, second: Array, games: Array, points: Array) -> tuple[Array, Array]:

@@ -53,7 +53,7 @@ class League(NamedTuple):
 
 def read_league(run: Path, population: State) -> League:
     """From the `population` in a checkpoint of `run`."""
-    ladder, lead = saved_ladder(population)
+    ladder, lead = saved_ladder(population, run)
     standings = ladder.standings(lead, ladder.ratings())[:_MOST_RATED]
     players, payoffs = _payoffs(ladder, [row["player"] for row in standings])
     lanes, pool = list(population["lineages"]), ladder.names[ladder.frozen].tolist()

@@ -49,7 +49,7 @@ class ResultsFile:
 def _is_own_json(path: Path) -> bool:
     if not head(path).startswith(b'{"results": ['):
         return False
-    return json.loads(path.read_bytes()).keys() - {"groups"} == _KEYS
+    return set(json.loads(path.read_bytes())) - {"groups"} == _KEYS
 
 
 def _is_own_csv(path: Path) -> bool:

@@ -12,6 +12,7 @@ from randori.envs.shape import Group
 from randori.envs.symmetries import symmetries_of
 from randori.experience.examples import examples_of, turn_some
 from randori.experience.frames import frame_type, thinned
+from randori.experience.outliers import OutlierGuard
 from randori.players.codecs import ActionCodec
 from randori.players.design import Design
 from randori.players.policy_agent import PolicyAgent
@@ -29,7 +30,7 @@ def two_lives():
 
 def examples(max_reward=None, horizon=9, **design):
     policy = PolicyAgent(GROUP, Design((4,), "tanh", False, True, **design))
-    return examples_of(two_lives(), policy, 0.1, horizon, max_reward)
+    return examples_of(two_lives(), policy, 0.1, horizon, max_reward, OutlierGuard(1))
 
 
 def test_returns_match_hand_arithmetic_and_a_cut_life_leans_on_its_last_frame():

@@ -23,6 +23,7 @@ from randori.base.kinds import Widths
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor
+from randori.experience.outliers import Where, near_step
 from randori.experience.team_rollouts import TeamRollout, TeamRolloutScribe
 from randori.experience.team_steps import closing_rows, lambda_returns, paid
 from randori.maths.losses import half_squared_error
@@ -70,10 +71,12 @@ class MAPPOLearner(ClippedLearner[MAPPOSettings]):
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         settings, agent, (_, course, places) = self.settings, self.agent, self._played
-        self._critic.codec.measure(course.rows["state"])  # No ratio depends on how it reads.
+        where = near_step(self._steps)
+        # No ratio depends on how the critic reads, so its statistics can move first.
+        self._outliers.measure(self._critic.codec, course.rows["state"], where, "global state")
         states = self._critic.inputs(course.rows["state"])
         values = agent.returns.unstandardised(self._critic.infer(states)[:, 0])
-        rewards = paid(course, settings.max_reward)
+        rewards = self._outliers.clip_rewards(paid(course, settings.max_reward), where)
         returns = lambda_returns(course, rewards, values, settings.gamma, settings.gae_lambda)
         own = (returns - values)[places], returns[places], values[places]
         batch = self._aimed(self._recorded(rollout), *own)
@@ -100,6 +103,9 @@ class MAPPOLearner(ClippedLearner[MAPPOSettings]):
 
     def summary(self) -> str:
         return f"{super().summary()}\n{summarise(self._critic, self._critic.mlp.fused)}"
+
+    def _without_reward_outliers(self, rollout: Rollout, where: Where) -> Rollout:
+        return rollout  # Its rewards are not read. `improve` clips the team's.
 
     def _step_critic(self, states: Inputs, targets: Array) -> float:
         aims = self.agent.network.tensor(targets)

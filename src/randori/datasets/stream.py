@@ -20,6 +20,7 @@ from randori.experience.actor import Fragment
 from randori.experience.data_settings import Dealing
 from randori.experience.examples import Examples, Reading, examples_of, turn_some
 from randori.experience.frames import lives_of
+from randori.experience.outliers import OutlierGuard
 from randori.experience.tally import Report
 from randori.maths.streams import Purpose, derive
 from randori.players.policy import Policy
@@ -65,6 +66,7 @@ class Stream:
     ) -> None:
         self._store, self._layout, self._policies = store, layout, policies
         self._symmetries, self._seed, self._place = symmetries, seed, _Place()
+        self._outliers = OutlierGuard(layout.seats)
         self.retune(manner)
 
     def retune(self, manner: Manner) -> None:
@@ -166,7 +168,9 @@ class Stream:
         own = frames[self._layout.place_of(policy.group.seats[0])[0]]
         if not (wanted := np.isin(own["seat"], self._wanted[number])).all():
             own = own.take(np.flatnonzero(wanted))
-        found = examples_of(own, policy, manner.gamma, manner.dealing.td_steps, manner.max_reward)
+        found = examples_of(
+            own, policy, manner.gamma, manner.dealing.td_steps, manner.max_reward, self._outliers
+        )
         return replace(found, weights=found.weights / self._mean_weight)
 
     def _generator(self, *path: int) -> np.random.Generator:

@@ -10,8 +10,11 @@ from randori.base.types import Array
 from randori.envs.shape import Group
 from randori.envs.symmetries import Symmetries
 from randori.experience.frames import lives_of
+from randori.experience.outliers import REWARDS, OutlierGuard, Where
 from randori.maths.returns import clipped_rewards, discounted_sums
 from randori.players.policy import Policy
+
+_ACTIONS = REWARDS._replace(known=(-1, 1))  # Only an unbounded action can be an outlier.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Examples:
     returns: Array
     discounts: Array
     ahead: Array
+    origins: Array  # [row, 2] its episode in the dataset, and its step in that.
 
     def __len__(self) -> int:
         return len(self.seats)
@@ -68,17 +72,35 @@ class Reading(NamedTuple):
     skipped: int  # Replays that were left out of the dataset as bad.
 
 
+def in_dataset(origins: Array) -> Where:
+    """Names a row by its `origins`, as in `Examples`."""
+    return lambda row: f"at step {origins[row, 1]:,} of episode {origins[row, 0]:,} of the data"
+
+
 def examples_of(
-    frames: Array, policy: Policy, gamma: float, horizon: int, max_reward: float | None
+    frames: Array,
+    policy: Policy,
+    gamma: float,
+    horizon: int,
+    max_reward: float | None,
+    outliers: OutlierGuard,
 ) -> Examples:
     """What `policy` is to learn from the whole lives in `frames`.
 
     A return has the rewards of `horizon` frames, and then a value, unless the life ends first.
+    Outliers are judged among these frames alone, so every epoch has the same examples.
     """
     starts, ends = lives_of(frames["first"])
     rows, lasts = np.arange(len(frames)), np.repeat(ends - 1, ends - starts)
     cut = (rows == lasts) & ~frames["terminated"]
-    rewards = clipped_rewards(frames["reward"], max_reward)
+    origins = np.column_stack([frames["episode"], frames["step"]])
+    outliers.forget_ranges()
+    where = in_dataset(origins)
+    rewards = outliers.clip_rewards(clipped_rewards(frames["reward"], max_reward), where)
+    samples = policy.actions.encode(frames["action"])
+    if policy.actions.gaussians:
+        continuous = samples[:, -policy.actions.gaussians :]
+        continuous[:] = outliers.clip("action", continuous, _ACTIONS, where)
     decays = np.where(rows == lasts, 0, gamma ** frames["span"].astype(float))
     to_the_end = discounted_sums(np.where(cut, 0, rewards), decays)
     later, times = np.minimum(rows + horizon, lasts), frames["span"].cumsum() - frames["span"]
@@ -88,12 +110,13 @@ def examples_of(
         seats=frames["seat"].copy(),
         views=_views(np.ascontiguousarray(frames["observation"]), starts, ends, policy),
         masks=frames["mask"] | (frames["span"] == 0)[:, None],
-        samples=policy.actions.encode(frames["action"]),
+        samples=samples,
         weights=frames["weight"].copy(),
         first=frames["first"].copy(),
         returns=to_the_end - discounts * to_the_end[later],
         discounts=discounts,
         ahead=later - rows,
+        origins=origins,
     )
 
 

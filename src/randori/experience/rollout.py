@@ -41,6 +41,7 @@ class Rollout:
     cut_memories: Array  # [cut row, memory_size]
     teacher_odds: Array | None = None  # [row, ...] as in `randori.maths.sampling`
     shown: Array | None = None  # [row] someone else chose the action, so it has no `log_probs`
+    order: Array | None = None  # [row] with one seat, how many of its steps were played earlier
 
     def __len__(self) -> int:
         return len(self.seats)
@@ -204,6 +205,7 @@ class Recorder:
             cut_observations=self._next_observations.take(order[cut], 0),
             cut_memories=self._next_memories.take(order[cut], 0),
             teacher_odds=columns["teacher_odds"].take(order, 0) if self._taught else None,
+            order=order if self._seats == 1 else None,
         )
         self.restore(self.state())
         return rollout

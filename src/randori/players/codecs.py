@@ -55,7 +55,22 @@ class ObservationCodec:
     def measure(self, observations: Array) -> None:
         """Add `observations` [row, ...] to the moments."""
         if self.normalise:
-            self.adopt(self.moments.merge(Moments.of(self._flat(self.form.parts(observations)))))
+            self.add(self.box_values(observations))
+
+    def add(self, values: Array) -> None:
+        """Add what `box_values` gave to the moments."""
+        self.adopt(self.moments.merge(Moments.of(values)))
+
+    def box_values(self, observations: Array) -> Array:
+        """[row, feature] the entries of the Boxes that are not images, as they were given."""
+        return self._flat(self.form.parts(observations))
+
+    def place_of(self, feature: int) -> str:
+        """Where a column of `box_values` lies in an observation, such as ['arm'][2]."""
+        index = next(i for i in self.boxes if feature < self._columns[i].stop)
+        leaf = self.form.leaves[index]
+        entry = np.unravel_index(feature - self._columns[index].start, leaf.shape)
+        return leaf.place + "".join(f"[{each}]" for each in entry)
 
     def tame(self, observations: Array) -> int:
         """Pull in, in place, the numbers of `observations` [row, ...] that are so far out that they
@@ -155,6 +170,15 @@ class ActionCodec:
     def head(self) -> Head:
         """A new head whose samples this codec can decode."""
         return Head(self._form.choices, self.gaussians)
+
+    def bounds(self) -> Array:
+        """[2, gaussian] the lowest and highest sample of each normal part that is not clipped."""
+        boxes = [each for each in self.decoders if each.leaf.counts is None]
+        ends = [
+            (np.array([box.low, box.high]) - box.centre) / np.where(box.reach > 0, box.reach, 1)
+            for box in boxes
+        ]
+        return np.concatenate([np.zeros((2, 0)), *(each.reshape(2, -1) for each in ends)], axis=1)
 
     def decode(self, samples: Array) -> Array:
         """Actions [row, ...] that lie in the space."""

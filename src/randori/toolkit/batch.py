@@ -12,7 +12,7 @@ from randori.base.types import Array
 from randori.experience.sequences import Sequences
 from randori.maths.statistics import whiten
 from randori.maths.streams import MOST_SEED, shuffled
-from randori.nets.network import Inputs, Network
+from randori.nets.network import Inputs, Network, Outputs
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,12 @@ class Scores(NamedTuple):
 
 def score(network: Network, batch: Batch) -> Scores:
     """Run `network` over `batch`."""
-    outputs, values, _ = network(batch.inputs)
+    return score_outputs(network, network(batch.inputs), batch)
+
+
+def score_outputs(network: Network, found: Outputs, batch: Batch) -> Scores:
+    """Likewise, for what `network` has already `found` for the inputs of `batch`."""
+    outputs, values, _ = found
     masks = None if batch.masks is None else network.tensor(batch.masks)
     log_probs, entropies = network.head.score(outputs, masks, network.tensor(batch.samples))
     recorded = map(network.tensor, (batch.log_probs, batch.advantages, batch.targets))

@@ -11,6 +11,7 @@ import torch
 from randori.base.errors import DivergedError
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
+from randori.experience.outliers import OutlierGuard
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments
 from randori.maths.streams import Purpose, derive
@@ -35,6 +36,7 @@ class AgentLearner(Generic[OwnSettings]):
         torch.nn.init.constant_(network.head.log_stds, math.log(settings.initial_std))
         self._optimiser = Adam(network.to(device).parameters())
         self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
+        self._outliers = OutlierGuard(len(self.agent.group.seats))
         self.retune(settings)
         # Of the iteration in hand.
         self._steps, self._lr = 0, 0.0
@@ -65,6 +67,7 @@ class AgentLearner(Generic[OwnSettings]):
             "optimiser": self._optimiser.state(),
             "generator": self._generator.bit_generator.state,
             "notes": copy.deepcopy(self.notes),
+            "outliers": self._outliers.state(),
         }
 
     def restore(self, weights: State, state: State) -> None:
@@ -72,6 +75,7 @@ class AgentLearner(Generic[OwnSettings]):
         self._optimiser.restore(state["optimiser"])
         self._generator.bit_generator.state = state["generator"]
         self.notes = copy.deepcopy(state["notes"])
+        self._outliers.restore(state.get("outliers"))
 
     def summary(self) -> str:
         return summarise(self.agent.network, self.agent.network.fused)

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor
+from randori.experience.outliers import Where, near_step
 from randori.experience.rollout import Rollout, RolloutScribe, require_room
 from randori.experience.sequences import Sequences
+from randori.maths.returns import clipped_rewards
 from randori.nets.network import Inputs, most_rows
 from randori.players.policy import Policy
 from randori.players.policy_agent import PolicyAgent
@@ -76,15 +79,38 @@ class PolicyLearner(AdvantageLearner[OwnSettings], abc.ABC):
         if agent.design.code is not None and not (self.settings.may_lag and self._has_learned):
             self._require_agreement(rollout)
         self._has_learned = True
+        where = self._where(experiences, steps)
+        rollout = self._without_reward_outliers(rollout, where)
         # Observations must be read as they were when acting, so statistics move only after the
         # gradient steps.
         if first := self._awaiting_statistics:
-            agent.observations.measure(rollout.observations)
+            self._outliers.measure(agent.observations, rollout.observations, where)
         metrics = self.improve(rollout) | self._end(self._inputs(rollout, few))
         if not (first or self._holding_statistics):
-            agent.observations.measure(rollout.observations)
+            self._outliers.measure(agent.observations, rollout.observations, where)
         metrics["explained_variance"] = self._explained
         return Lesson(len(rollout), len(self._norms), metrics)
+
+    def _where(self, rollouts: Sequence[Rollout], steps: int) -> Where:
+        """Names the run's step for a row of the joined `rollouts`, which came after `steps`."""
+        if self.settings.opening or any(each.order is None for each in rollouts):
+            return near_step(steps)
+
+        def where(row: int) -> str:
+            before = 0
+            for rollout in rollouts:
+                if row < before + len(rollout):
+                    break
+                before += len(rollout)
+            assert rollout.order is not None
+            return f"at step {steps + before + int(rollout.order[row - before]) + 1:,}"
+
+        return where
+
+    def _without_reward_outliers(self, rollout: Rollout, where: Where) -> Rollout:
+        rewards = clipped_rewards(rollout.rewards, self.settings.max_reward)
+        clipped = self._outliers.clip_rewards(rewards, where)
+        return rollout if clipped is rewards else replace(rollout, rewards=clipped)
 
     def _reappraise(self, batch: Batch) -> tuple[Array, Array]:
         """Each row's log-probability and value under the network as it is now.

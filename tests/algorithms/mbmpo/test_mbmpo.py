@@ -37,6 +37,35 @@ def test_it_learns_the_point_mass_in_300_real_steps(small, inner_steps):
     assert abs(result["return_gap"]) < 1
 
 
+def test_real_steps_that_gather_at_the_goal_do_not_change_the_policy_elsewhere(small):
+    """The learning rate is too low to matter, so only new statistics could."""
+    stages = [{"until_steps": 100}, {"lr": 1e-12, "meta_steps": 1}]
+    training = small(config=LEARNING | {"stages": stages})
+    training.train()
+    before = training.agent.act(np.array([0.2, -0.1]), greedy=True)[0]
+    training.fit(400)
+    assert training.agent.act(np.array([0.2, -0.1]), greedy=True)[0] == pytest.approx(before)
+
+
+def test_the_statistics_of_the_policy_widen_when_observations_outgrow_them(small):
+    stages = [{"until_steps": 60}, {"env_args": {"unit": 1000.0}}]
+    training = small(config={"stages": stages})
+    training.fit(120)
+    assert training.agent.observations.scale == pytest.approx(350, rel=0.5)
+
+
+def test_a_mean_far_beyond_the_bounds_of_the_action_is_brought_back_and_corrected(small):
+    """Every sample is then the same action, so the policy gradient says nothing."""
+    training = small(config=LEARNING | {"inner_steps": 0, "meta_steps": 20})
+    training.train()
+    mlp = training._loop.rig.learner.agent.network.policy.mlp
+    *_, (_, bias) = mlp.layers(mlp.weights.detach())
+    bias += 5
+    training.fit(300)
+    found = randori.evaluate(masses.PointMass, training.agent, greedy=True)
+    assert found.return_mean > -8  # Random play scores -12, and that one action -29.
+
+
 def test_it_learns_discrete_actions_and_endings(small):
     training = small(masses.Ledge, LEARNING)
     training.fit(100)
@@ -146,6 +175,12 @@ def test_the_steps_of_an_earlier_task_are_set_aside_but_not_lost(small, caplog):
     assert as_json(f"resume {training.run} --steps 240 --env-arg offset=1")["replay_steps"] == 60
     again = as_json(f"resume {training.run} --steps 300 --set earlier_tasks=true")
     assert again["replay_steps"] == 300
+
+
+def test_new_reward_weights_set_the_earlier_steps_aside(small):
+    stages = [{"until_steps": 120}, {"reward_weights": {"reward": 2}}]
+    with small(config={"stages": stages}) as training:
+        assert [training.train()["replay_steps"] for _ in range(3)] == [60, 120, 60]
 
 
 def test_a_diverged_model_is_reported_left_out_and_replaced(small, caplog):

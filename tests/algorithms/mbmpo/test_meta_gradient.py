@@ -22,13 +22,13 @@ def problem(choices, gaussians, inner_steps, kind=np.float64):
         name: torch.tensor(generator.normal(0, 0.4, each.shape).astype(kind), requires_grad=True)
         for name, each in network.named_parameters()
     }
-    scorer, batches = Scorer(network), []
+    scorer, batches = Scorer(network, np.tile([[-0.3], [0.3]], gaussians)), []
     for _ in range(inner_steps + 1):
         inputs = Inputs(generator.normal(size=(ROWS, 3)).astype(kind), (), np.zeros((ROWS, 0)))
         parts = [generator.integers(count, size=(ROWS, 1)) for count in choices]
         samples = np.hstack([*parts, generator.normal(size=(ROWS, gaussians))]).astype(kind)
         noise, *rest = generator.normal(size=(3, ROWS)).astype(kind)
-        own = scorer.under(weights, Batch(inputs, None, samples, noise, *rest)).log_probs
+        own = scorer.under(weights, Batch(inputs, None, samples, noise, *rest))[0].log_probs
         batches.append(Batch(inputs, None, samples, own.detach().numpy() + noise / 5, *rest))
     return scorer, weights, batches
 
@@ -69,7 +69,7 @@ def test_the_meta_gradient_is_the_finite_difference(choices, gaussians, inner_st
 def test_first_order_takes_the_gradient_at_the_adapted_weights():
     scorer, weights, batches = problem((2,), 1, 1)
     only = Goal(0.3, True, [0], 0.2, 0.05, 0)
-    after = adapted(weights, scorer.under(weights, batches[0]), 0.3, first_order=True)
+    after = adapted(weights, scorer.under(weights, batches[0])[0], 0.3, first_order=True)
     after = {name: each.detach().requires_grad_() for name, each in after.items()}
     expected = gradient(scorer, after, batches[1:], only._replace(kl_weights=[]))
     np.testing.assert_allclose(gradient(scorer, weights, batches, only), expected, atol=1e-12)
@@ -83,12 +83,12 @@ def test_the_fused_kernels_give_the_same_meta_gradient():
 
 def test_an_inner_step_by_hand():
     # For a standard normal, d log p(x) is x for the mean and x² - 1 for the log spread.
-    scorer = Scorer(ActorCritic(1, Head((), 1), [], "tanh", shared=False))
+    scorer = Scorer(ActorCritic(1, Head((), 1), [], "tanh", shared=False), np.array([[-1], [1]]))
     weights, numbers = dict(scorer.network.named_parameters()), np.float32([[0], [0]])
     samples, advantages = np.float32([[2], [-1]]), np.float32([1, -1])
     log_probs = -0.5 * samples[:, 0] ** 2 - np.float32(0.5 * np.log(2 * np.pi))
     batch = Batch(Inputs(numbers, (), numbers[:, :0]), None, samples, log_probs, *[advantages] * 2)
-    after = adapted(weights, scorer.under(weights, batch), 0.1, first_order=False)
+    after = adapted(weights, scorer.under(weights, batch)[0], 0.1, first_order=False)
     assert after["policy.mlp.weights"].tolist() == pytest.approx([0, 0.1 * (2 + 1) / 2])
     assert after["head.log_stds"].item() == pytest.approx(0.1 * (3 - 0) / 2)
     assert after["critic.mlp.weights"] is weights["critic.mlp.weights"]

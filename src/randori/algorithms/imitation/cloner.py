@@ -11,7 +11,7 @@ from randori.algorithms.imitation.settings import ImitationSettings
 from randori.algorithms.imitation.stopping import Verdicts
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
-from randori.experience.examples import Examples, Reading
+from randori.experience.examples import Examples, Reading, in_dataset
 from randori.experience.sequences import Sequences
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.network import Inputs, Network, most_rows
@@ -89,7 +89,8 @@ class Cloner(AgentLearner[ImitationSettings]):
         settings, card = self.settings, Scorecard(self.agent.network)
         self._steps, is_new = steps, self._epoch < 1  # Later epochs hold nothing new.
         if self._awaiting_statistics or (is_new and not self._holding_statistics):
-            self.agent.observations.measure(examples.views)
+            where = in_dataset(examples.origins)
+            self._outliers.measure(self.agent.observations, examples.views, where)
         batch, sequences = self._prepare(examples, learning=True)
         few = batch.inputs.take(self._few(np.arange(len(batch))))
         self._begin(steps, few)

@@ -7,6 +7,7 @@ ends up in the policy, and what they dispute is left to that step.
 Departures from the paper:
 - The outer step is ProMP's (Rothfuss et al., 2019): PPO's clipped objective after the inner steps,
   and an adaptive KL penalty before each. The paper uses TRPO.
+- The loss penalises the mean of a continuous action for lying beyond its bounds.
 - Rewards and endings are learned too, unless the user gives functions for them.
 - Imagined episodes are short, start from any real observation, and end with a learned value. That
   value is also the baseline.

@@ -34,6 +34,7 @@ from randori.toolkit.advantages import AdvantageLearner
 from randori.toolkit.agents import allow_fusing, saved_policies
 
 _MOST_FAILED_FITS = 3  # In a row. Real steps are too costly to go on spending after that.
+_MAX_DEVIATIONS = 2  # The root mean square of a standardised feature in a batch of real steps.
 _METRICS = (
     *Terms._fields,
     *("grad_norm", "lr", "entropy_bonus", "explained_variance"),
@@ -52,7 +53,7 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         self._world = World(group, settings, seed, device)
         # Each task has a network for its adapted weights to play in and to pass through.
         copies = (PolicyAgent(group, settings.design()) for _ in range(settings.ensemble))
-        self._scorers = [Scorer(each.network.to(device)) for each in copies]
+        self._scorers = [Scorer(each.network.to(device), each.actions.bounds()) for each in copies]
         super().__init__(layout, settings, seed, device)
         if self.agent.memory_size:
             raise UsageError("`mbmpo` cannot train a network that has a memory. Use `ppo`.")
@@ -122,7 +123,8 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         example = agent.inputs(seen, np.zeros((len(seen), 0), np.float32), np.zeros(len(seen), int))
         self._begin(steps, example)
         if self._awaiting_statistics or not self._holding_statistics:
-            agent.observations.measure(play.steps["observation"])
+            observations = play.steps["observation"]
+            self._measure(observations[world.filter.are_ordinary(observations)])
         found: State = {}
         if world.ready:
             found["models"] = models = world.refit(self._generator)
@@ -130,6 +132,21 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
             if errors := [models[str(member)]["validation_error"] for member in world.sound]:
                 found |= self._meta_learn() | {"validation_error": float(np.mean(errors))}
         return found | self._end(example)
+
+    def _measure(self, observations: Array) -> None:
+        """Take the policy's statistics from the first real steps, and later only widen them.
+
+        New statistics change the policy everywhere. Running ones close in on wherever a good policy
+        stays, and so spoil what it does on the way there, where little is imagined any more.
+        """
+        codec = self.agent.observations
+        if codec.moments.count < self.settings.replay_fill:
+            codec.measure(observations)
+        elif len(observations):
+            held = codec.moments
+            mean_square = np.square(codec.box_values(observations) - held.mean).mean(axis=0)
+            variance = np.maximum(held.variance, mean_square / _MAX_DEVIATIONS**2)
+            codec.adopt(replace(held, variance=variance))
 
     def _meta_learn(self) -> State:
         settings, tasks = self.settings, self._tasks()
@@ -175,7 +192,7 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
                 advantages = whiten(batch.advantages.astype(float)).astype(np.float32)
                 batches[task].append(batch := replace(batch, advantages=advantages))
                 if step < settings.inner_steps:
-                    scores = self._scorers[task].under(weights[task], batch)
+                    scores, _ = self._scorers[task].under(weights[task], batch)
                     weights[task] = adapted(weights[task], scores, settings.inner_lr, True)
         return rollouts, batches
 

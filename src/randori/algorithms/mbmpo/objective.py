@@ -6,11 +6,14 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from randori.base.types import Array
 from randori.maths.losses import clipped_surrogate, half_squared_error, sampled_kl
 from randori.nets.network import Network
-from randori.toolkit.batch import Batch, Scores, score
+from randori.toolkit.batch import Batch, Scores, score_outputs
 
 Weights: TypeAlias = dict[str, Tensor]  # By the names of a network's parameters.
+
+_BOUND_WEIGHT = 0.02  # Beside advantages of size 1. A mean can still pass a bound, to act at it.
 
 
 class Goal(NamedTuple):
@@ -34,20 +37,34 @@ class Terms(NamedTuple):
 
 
 class Scorer(nn.Module):
-    """Runs `network` with any weights. They pass through it, so each thread needs its own."""
+    """Runs `network` with any weights. They pass through it, so each thread needs its own.
 
-    def __init__(self, network: Network) -> None:
+    `bounds` [2, gaussian] are those beyond which a continuous action is clipped.
+    """
+
+    def __init__(self, network: Network, bounds: Array) -> None:
         super().__init__()
-        self.network = network
+        self.network, self._bounds = network, bounds.astype("float32")
 
-    def forward(self, batch: Batch) -> Scores:
-        return score(self.network, batch)
+    def forward(self, batch: Batch) -> tuple[Scores, Tensor]:
+        network = self.network
+        found = network(batch.inputs)
+        return score_outputs(network, found, batch), found.policy[:, network.head.logits :]
 
-    def under(self, weights: Weights, batch: Batch) -> Scores:
-        """The scores of `batch`, with gradients that reach `weights`."""
+    def under(self, weights: Weights, batch: Batch) -> tuple[Scores, Tensor]:
+        """The scores of `batch` and its actions' means, with gradients that reach `weights`."""
         named = {f"network.{name}": each for name, each in weights.items()}
-        scores: Scores = torch.func.functional_call(self, named, (batch,))
-        return scores
+        found: tuple[Scores, Tensor] = torch.func.functional_call(self, named, (batch,))
+        return found
+
+    def bound_loss(self, means: Tensor) -> Tensor:
+        """The mean squared distance by which `means` [row, gaussian] lie beyond the bounds.
+
+        Out there every sample is clipped to the same action. Nothing else is tried, so no policy
+        gradient holds a mean in place or could bring it back, and it drifts with the others' steps.
+        """
+        low, high = self.network.tensor(self._bounds)
+        return (means - means.clamp(low, high)).square().sum(1).mean()
 
 
 def adapted(weights: Weights, scores: Scores, inner_lr: float, first_order: bool) -> Weights:
@@ -75,14 +92,15 @@ def outer_loss(
 
     With it come the fields of `Terms`, followed by the KL before each inner step.
     """
-    scores = scorer.under(weights, batches[0])
+    scores, means = scorer.under(weights, batches[0])
     value_loss = half_squared_error(predictions=scores.values, targets=scores.targets)
-    loss, inner_kls = goal.value_weight * value_loss, []
+    loss = goal.value_weight * value_loss + _BOUND_WEIGHT * scorer.bound_loss(means)
+    inner_kls = []
     for batch, kl_weight in zip(batches[1:], goal.kl_weights, strict=True):
         inner_kls.append(sampled_kl(scores.log_probs - scores.old_log_probs))
         loss = loss + kl_weight * inner_kls[-1]
         weights = adapted(weights, scores, goal.inner_lr, goal.first_order)
-        scores = scorer.under(weights, batch)
+        scores, _ = scorer.under(weights, batch)
     log_ratios, entropy = scores.log_probs - scores.old_log_probs, scores.entropies.mean()
     policy_loss = clipped_surrogate(
         log_ratios=log_ratios, advantages=scores.advantages, clip=goal.clip

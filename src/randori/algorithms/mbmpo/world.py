@@ -9,12 +9,14 @@ import torch
 from randori.algorithms.mbmpo.fitting import fit, held_out
 from randori.algorithms.mbmpo.imagined import ImaginedEnv
 from randori.algorithms.mbmpo.models import Ensemble
+from randori.algorithms.mbmpo.outliers import StepFilter
 from randori.algorithms.mbmpo.real import step_type
 from randori.algorithms.mbmpo.rules import Rules
 from randori.algorithms.mbmpo.settings import MBMPOSettings
 from randori.base.settings import iteration_steps
 from randori.base.types import Array, State
 from randori.envs.shape import Group
+from randori.experience.outliers import near_step
 from randori.experience.replay import Items, Replay, require_capacity
 from randori.maths.streams import Purpose, derive
 
@@ -36,6 +38,7 @@ class World:
         for member in range(settings.ensemble):
             self.ensemble.initialise(member, generator)
         self._replay = Replay(step_type(group), math.inf, settings.replay_megabytes)
+        self.filter = StepFilter(group)
         self.sound: list[int] = []  # The members that have been fitted, and did not diverge.
         self._task_from = 0  # The number of the present task's first step.
 
@@ -67,6 +70,7 @@ class World:
 
     def add(self, steps: Array, generator: np.random.Generator) -> None:
         """Keep real `steps`."""
+        self.filter.update(steps, near_step(self._replay.end))
         self._replay = self._replay.within(math.inf, self._settings.replay_megabytes)
         ones = np.ones(len(steps), np.int64)
         self._replay.add(Items(steps, ones, ones), generator)
@@ -77,7 +81,9 @@ class World:
         firsts = range(max(self._task_from, replay.first), replay.end, _CHECKED_AT_ONCE)
         for first in firsts if self._rules else ():
             numbers = np.arange(first, min(first + _CHECKED_AT_ONCE, replay.end))
-            self._rules.check(replay.read(numbers))
+            steps = replay.read(numbers)
+            ordinary = self.filter.rewards(steps) == steps["reward"]
+            self._rules.check(steps[ordinary & self.filter.are_usable(steps)])
 
     def refit(self, generator: np.random.Generator) -> State:
         """Fit the members to the real steps, and return each one's metrics by its number."""
@@ -85,9 +91,14 @@ class World:
         rows, most = np.arange(self.steps), _MOST_STUDIED // ensemble.mlp.sizes[0]
         if len(rows) > most:
             rows = generator.choice(rows, most, replace=False)
+        steps = replay.read(self._first + rows)
+        usable = self.filter.are_usable(steps)
+        if usable.any():
+            rows, steps = rows[usable], steps[usable]
+        steps["reward"] = self.filter.rewards(steps)
         edges = self._first, replay.end
         held = held_out(self._seed, settings.ensemble, *edges, settings.validation_share)[:, rows]
-        examples = ensemble.study(replay.read(self._first + rows))
+        examples = ensemble.study(steps)
         found = fit(ensemble, examples, held, settings, generator)
         self.sound = np.flatnonzero(~found.diverged).tolist()
         if lost := np.flatnonzero(found.diverged).tolist():
@@ -113,6 +124,8 @@ class World:
         """The sound members as an environment."""
         settings, rows = self._settings, self._replay.rows
         places = np.arange(self._first, self._replay.end) % len(rows)
+        if (ordinary := self.filter.are_ordinary(rows["observation"][places])).any():
+            places = places[ordinary]
         if settings.start_from == "first" and (firsts := rows["first"][places]).any():
             places = places[firsts]
         starts = rows["observation"][places]
@@ -121,7 +134,12 @@ class World:
 
     def state(self) -> State:
         """All but the ensemble, which goes with the agent."""
-        return {"replay": self._replay.state(), "sound": [*self.sound], "task": self._task_from}
+        return {
+            "replay": self._replay.state(),
+            "sound": [*self.sound],
+            "task": self._task_from,
+            "outliers": self.filter.guard.state(),
+        }
 
     def restore(self, aid: State | None, state: State) -> None:
         """Continue from `state`, with the ensemble in an agent's `aid` if it has one that fits."""
@@ -130,6 +148,10 @@ class World:
         self._replay = Replay(self._replay.rows.dtype, math.inf, self._settings.replay_megabytes)
         self._replay.restore(state["replay"])
         self.sound, self._task_from = list(state["sound"]), state["task"]
+        self.filter.guard.restore(state.get("outliers"))
+        if "outliers" not in state:
+            held = self._replay.read(np.arange(self._replay.first, self._replay.end))
+            self.filter.update(held, lambda row: f"near step {self._replay.first + row:,}")
 
     @property
     def _first(self) -> int:

@@ -20,6 +20,7 @@ from randori.base.types import Array, State
 from randori.envs.shape import Layout
 from randori.envs.symmetries import Symmetries
 from randori.experience.games import row_type
+from randori.experience.outliers import OutlierGuard, Where, near_step
 from randori.experience.replay import Items, Replay, require_capacity
 from randori.maths.schedules import scheduled
 from randori.maths.streams import Purpose, derive
@@ -62,6 +63,7 @@ class SearchLearner:
         self._kind, self.settings = row_type(self._guide), settings
         self._replay = self._new_replay(settings)
         self._symmetries: Symmetries | None = None
+        self._outliers = OutlierGuard(layout.seats)
         self._steps = self._updates = 0
         self._played = 0  # In a league, fewer than the steps that its schedules follow.
         self._earned = 0.0  # Updates that are still to be made.
@@ -79,6 +81,7 @@ class SearchLearner:
     def begin_task(self) -> None:
         """Drop the replay, and the updates that it earned. The values' range is measured again."""
         self._replay.begin_task()
+        self._outliers.forget_ranges()
         self._earned, self._reward_weights = 0.0, dict(self.settings.reward_weights)
         self._guide.support = self._guide.support._replace(fitted=False)
 
@@ -116,7 +119,7 @@ class SearchLearner:
         first_of_task = self._replay.awaits_new_task
         refreshed = sum(self._write_back(errand) for errand in done)
         items = Items.join([each.items for each in experiences])
-        self._store(items)
+        self._store(items, near_step(steps))
         if first_of_task:  # Its range of values is the old task's.
             self._target.agent.restore(self._agent.state())
 
@@ -173,6 +176,7 @@ class SearchLearner:
             "replay": self._replay.state(),
             "reward_weights": self._reward_weights,
             "symmetries": self._symmetries,
+            "outliers": self._outliers.state(),
             "counts": [self._steps, self._played, self._updates, self._earned],
         }
 
@@ -191,24 +195,28 @@ class SearchLearner:
         self._replay.restore(state["replay"])
         self._reward_weights = dict(state.get("reward_weights", self.settings.reward_weights))
         self._symmetries = state["symmetries"] and tuple(state["symmetries"])
+        self._outliers.restore(state.get("outliers"))
         self._steps, self._played, self._updates, self._earned = state["counts"]
 
     def summary(self) -> str:
         return summarise(self._guide.network, self._guide.network.fused)
 
-    def _store(self, items: Items) -> None:
+    def _store(self, items: Items, where: Where) -> None:
         settings, guide = self.settings, self._guide
         # Not in `retune`, which may be a mere trial.
         self._replay = self._replay.within(settings.replay_games, settings.replay_megabytes)
         if not len(items.rows):
             return
-        guide.observations.measure(items.rows["sight"]["view"])
-        if not guide.support.fitted and items.rows["rewards"].any():
+        self._outliers.measure(guide.observations, items.rows["sight"]["view"], where)
+        items.rows["rewards"] = self._outliers.clip_rewards(items.rows["rewards"], where)
+        # An outlier does not widen the support. Its targets stop at the last atom.
+        rewards = self._outliers.accepted_rewards(items.rows["rewards"])
+        if not guide.support.fitted and rewards.any():
             guide.support = scale.first_support(
-                items, settings.bins, settings.gamma, settings.max_value
+                items, rewards, settings.bins, settings.gamma, settings.max_value
             )
         elif settings.max_value is None:
-            guide.support = scale.widened(guide.support, items, settings.gamma)
+            guide.support = scale.widened(guide.support, items, rewards, settings.gamma)
         elif guide.support.fitted:  # It may be another run's, or from before a change of setting.
             guide.support = guide.support._replace(reach=settings.max_value)
         if not settings.priority_power:
@@ -221,7 +229,7 @@ class SearchLearner:
         if not all(np.isfinite(a).all() for a in guide.glance(last.rows["sight"][:8, 0])):
             raise DivergedError("the network's output")
         if settings.max_value is None:
-            rewards = last.rows["rewards"]
+            rewards = self._outliers.accepted_rewards(last.rows["rewards"])
             guide.support = scale.outgrown(guide.support, clipped_share, rewards, settings.gamma)
 
     def _write_back(self, errand: Errand) -> int:

@@ -11,22 +11,24 @@ _LENGTHENING = 8  # Games may come to last this many times as long as the first 
 _MOST_CLIPPED, _LONGEST_HORIZON = 0.01, 10_000
 
 
-def first_support(items: Items, bins: int, gamma: float, most: float | None) -> Support:
-    """For the first `items` that hold any reward. Until then every target is 0, on any scale.
+def first_support(
+    items: Items, rewards: Array, bins: int, gamma: float, most: float | None
+) -> Support:
+    """For the first `items` with any `rewards` [row, seat]. Until then any scale will do.
 
     The unit is a typical reward. The reach is `most`, or else room for the largest reward and for
     the usual ones going on as far as the discount sees.
     """
-    sizes = np.abs(items.rows["rewards"]).max(axis=1).astype(float)
+    sizes = np.abs(rewards).max(axis=1).astype(float)
     horizon = min(1 / max(1 - gamma, 1e-9), _LENGTHENING * int(items.lengths.max()))
     usual = np.mean(sizes * ~items.rows["ended"]) * horizon
-    reach = most or _MARGIN * max(float(usual), _largest_return(items, gamma))
+    reach = most or _MARGIN * max(float(usual), _largest_return(items, rewards, gamma))
     return Support(bins, min(float(sizes[sizes > 0].mean()), reach), reach, fitted=True)
 
 
-def widened(support: Support, items: Items, gamma: float) -> Support:
-    """`support`, with more reach if these `items` have really been paid more than it can hold."""
-    largest = _largest_return(items, gamma)
+def widened(support: Support, items: Items, rewards: Array, gamma: float) -> Support:
+    """`support`, with more reach if the `rewards` of these `items` come to more than it holds."""
+    largest = _largest_return(items, rewards, gamma)
     return support._replace(reach=_MARGIN * largest) if largest > support.reach else support
 
 
@@ -41,9 +43,8 @@ def outgrown(support: Support, clipped_share: float, rewards: Array, gamma: floa
     return support._replace(reach=min(_MARGIN * support.reach, possible))
 
 
-def _largest_return(items: Items, gamma: float) -> float:
+def _largest_return(items: Items, rewards: Array, gamma: float) -> float:
     """The size of the largest reward, or of the largest discounted sum over an item."""
-    rewards = items.rows["rewards"].astype(float)
     discounted = rewards * gamma ** items.offsets()[:, None]
     sums = np.add.reduceat(discounted, items.lengths.cumsum() - items.lengths)
     return float(max(np.abs(rewards).max(), np.abs(sums).max()))

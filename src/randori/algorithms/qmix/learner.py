@@ -13,6 +13,7 @@ from randori.base.errors import DivergedError
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
+from randori.experience.outliers import OutlierGuard, Where, near_step
 from randori.experience.replay import Items, Replay, require_capacity
 from randori.experience.team_steps import (
     TeamSteps,
@@ -48,6 +49,7 @@ class QMIXLearner:
         self._kind = row_type(self._team.agents, self._team.slots, self._team.overview)
         self.retune(settings)
         self._replay = Replay(self._kind, *self._replay_limits)
+        self._outliers = OutlierGuard(layout.seats)
         self._steps = self._updates = 0
         self._earned = 0.0  # Updates that are still to be made.
         self._reward_weights = dict(settings.reward_weights)  # Of the rewards in the replay.
@@ -62,6 +64,7 @@ class QMIXLearner:
     def begin_task(self) -> None:
         """Drop the replay, and the updates that it earned. The unit of values is measured again."""
         self._replay.begin_task()
+        self._outliers.forget_ranges()
         self._earned, self._reward_weights = 0.0, dict(self.settings.reward_weights)
 
     def learn(self, experiences: Sequence[TeamSteps], steps: int) -> Lesson:
@@ -71,7 +74,7 @@ class QMIXLearner:
         ):  # Not in `retune`, which may be a trial.
             self.begin_task()
         self._steps = steps + played
-        self._store(Items.join([each.items for each in experiences]))
+        self._store(Items.join([each.items for each in experiences]), near_step(steps))
         replay, lr = self._replay, scheduled(settings.lr, steps, settings.schedule_steps)
         # A window that has begun to drop episodes will never be fuller.
         overflowed = replay.first > replay.task_from
@@ -112,6 +115,7 @@ class QMIXLearner:
             "target": saving.weights_of(self._target),
             "replay": self._replay.state(),
             "reward_weights": self._reward_weights,
+            "outliers": self._outliers.state(),
             "counts": [self._steps, self._updates, self._earned],
         }
 
@@ -125,27 +129,32 @@ class QMIXLearner:
         self._replay = Replay(self._kind, *self._replay_limits)
         self._replay.restore(state["replay"])
         self._reward_weights = dict(state.get("reward_weights", self.settings.reward_weights))
+        self._outliers.restore(state.get("outliers"))
         self._steps, self._updates, self._earned = state["counts"]
 
     def summary(self) -> str:
         return summarise(self._team, self._is_fused)
 
-    def _store(self, items: Items) -> None:
+    def _store(self, items: Items, where: Where) -> None:
         self._replay = self._replay.within(*self._replay_limits)
         if not len(items.rows):
             return
         team, zeros = self._team, np.zeros(len(items.rows))
         if team.mixer is not None:
-            team.mixer.codec.measure(items.rows["state"])
+            self._outliers.measure(team.mixer.codec, items.rows["state"], where, "global state")
+        given = paid(items, self.settings.max_reward)
+        rewards = self._outliers.clip_rewards(given, where)
+        items.rows["reward"][rewards != given] = rewards[rewards != given]
         # The unit of values is the size of the returns that were really paid. It has no mean, since
         # nothing follows an episode's end in any unit.
-        rewards = paid(items, self.settings.max_reward)
         returns = lambda_returns(items, rewards, zeros, self.settings.gamma, 1)
         size = Moments(len(returns), np.zeros(1), np.square(returns).mean(keepdims=True))
         for number, agent in enumerate(team.agents):
             members = items.rows[str(number)]
             if members["acting"].any():
-                agent.observations.measure(members["view"][members["acting"]])
+                views = members["view"][members["acting"]]
+                field = f"policy {number} observation" if len(team.agents) > 1 else "observation"
+                self._outliers.measure(agent.observations, views, where, field)
             agent.returns = size if self._replay.awaits_new_task else agent.returns.merge(size)
         self._replay.add(items, self._generator)
 

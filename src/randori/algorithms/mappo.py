@@ -20,6 +20,7 @@ from randori.algorithms.ppo.learner import follow_ppo
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.base.conditions import Condition, condition
 from randori.base.kinds import Widths
+from randori.base.memory import Need
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout
 from randori.experience.actor import Context, PolicyActor
@@ -32,7 +33,7 @@ from randori.nets.network import Inputs, summarise
 from randori.nets.optimisers import Adam
 from randori.players.policy import Policy
 from randori.players.policy_agent import PolicyAgent
-from randori.toolkit import Algorithm, Lesson, Rollout
+from randori.toolkit import Algorithm, Lesson, Rollout, sizes
 from randori.toolkit.agents import actor_for, allow_fusing, saved_policies
 from randori.toolkit.central import CentralNetwork, overview_for
 from randori.toolkit.clipped import ClippedLearner
@@ -48,6 +49,15 @@ class MAPPOSettings(PPOSettings, TeamSettings):
     )
 
     critic_hidden: Widths = Field((64, 64), description="Widths of the central critic's layers.")
+
+    def memory_needs(self, layout: Layout) -> list[Need]:
+        critic = self._state_network_size(layout, self.critic_hidden, 1)
+        weights = critic.weights * len(self._trained_groups(layout))  # Each policy has its own.
+        return [
+            *super().memory_needs(layout),
+            sizes.weights_need("a critic", weights, "`critic_hidden`"),
+            sizes.minibatch_need(self.minibatch, critic.gradient_bytes),
+        ]
 
 
 class MAPPOLearner(ClippedLearner[MAPPOSettings]):

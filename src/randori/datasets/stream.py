@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.errors import UsageError, require_within
+from randori.base.errors import UsageError
+from randori.base.memory import Need, require_memory
 from randori.base.types import Array, State
 from randori.datasets.store import Store
 from randori.envs.shape import Layout
@@ -26,7 +27,7 @@ from randori.maths.streams import Purpose, derive
 from randori.players.policy import Policy
 from randori.runtime.source import Errands, Gauges
 
-_FRAMES, _BYTES, _MOST_BYTES = 200_000, 512 * 2**20, 16 * 2**30  # Of the buffer.
+_FRAMES, _BYTES = 200_000, 512 * 2**20  # Of the buffer.
 _ROW_BYTES = 50  # Roughly what an example takes besides its view, mask and sample.
 _LEAST_STEPS = 25_000  # Between validations. A small dataset's epoch is too few updates to judge.
 
@@ -84,7 +85,7 @@ class Stream:
                 f"`seats`: {np.flatnonzero(counts.any(axis=0)).tolist()}."
             )
         size = min(room, int(sizes.sum())) * row
-        require_within("The shuffle buffer", size, _MOST_BYTES, "Lower `shuffle_frames`.")
+        require_memory(Need("The shuffle buffer", size, "Lower `shuffle_frames`."))
         self._manner, self._room, self._wanted, self._sizes = manner, room, wanted, sizes
         self._buffers: list[_Buffer] = []
 

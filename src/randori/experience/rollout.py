@@ -6,15 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from randori.base.errors import require_within
 from randori.base.kernels import kernel
+from randori.base.memory import Need, require_memory
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Step
 from randori.players.player import Choice, Turn
 from randori.players.policy import Policy
 from randori.players.table import Decision
 
-_MOST_BATCH_BYTES = 4 * 2**30
 _ROW_BYTES = 100  # Roughly what a decision takes besides its observation.
 
 
@@ -66,7 +65,7 @@ def require_room(agent: Policy, steps: int) -> None:
         steps * len(agent.group.seats) * (agent.lens.form.bytes + 4 * numbers + masks + _ROW_BYTES)
     )
     advice = "Lower `envs`, `rollout` or `batch`."
-    require_within(f"A batch of {steps:,} steps", size, _MOST_BATCH_BYTES, advice)
+    require_memory(Need(f"A batch of {steps:,} steps", size, advice))
 
 
 class RolloutScribe:

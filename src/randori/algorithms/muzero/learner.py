@@ -14,7 +14,8 @@ from randori.algorithms.muzero.reanalyse import Brief, Errand, Reanalyser
 from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
 from randori.algorithms.muzero.suitability import only_group
 from randori.algorithms.muzero.unrolls import Unrolls, turn, unrolled
-from randori.base.errors import DivergedError, UsageError, require_within
+from randori.base.errors import DivergedError, UsageError
+from randori.base.memory import Need, require_memory
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
@@ -33,7 +34,6 @@ from randori.toolkit import Lesson
 
 _LEAST_PRIORITY = 0.01  # In typical rewards.
 _PRIMING_MOVES = 8192
-_MOST_BATCH_BYTES = 2**32
 
 
 class SearchLearner:
@@ -304,4 +304,4 @@ class SearchLearner:
         require_capacity(self._kind, settings.replay_megabytes, needed, "sequence")
         size = 2 * self._kind.itemsize + 4 * self._guide.network.state_size
         size *= settings.minibatch * (settings.unroll + 1)
-        require_within("A minibatch", size, _MOST_BATCH_BYTES, "Lower `minibatch`.")
+        require_memory(Need("A minibatch", size, "Lower `minibatch`."))

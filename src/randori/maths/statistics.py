@@ -1,6 +1,5 @@
-"""Running moments, standardisation and intervals."""
+"""Running moments and standardisation."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +9,6 @@ from randori.base.kernels import kernel
 from randori.base.types import Array
 
 MOST_DEVIATIONS = 10.0
-_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -67,47 +65,6 @@ def explained_variance(*, predictions: Array, targets: Array) -> float | None:
     """The share of the targets' variance that the predictions remove, if they have any."""
     variance = float(targets.var())
     return 1 - float((targets - predictions).var()) / variance if variance > 0 else None
-
-
-def mean_interval(sums: Array, counts: Array | None = None) -> tuple[float, float]:
-    """A 95% percentile-bootstrap interval for the mean. The same samples give the same one.
-
-    Each of `sums` is one sample, or else the sum of `counts` that are not independent.
-    """
-    weights = np.ones(len(sums)) if counts is None else counts
-    draws = _resampled(len(sums), np.random.default_rng(0))
-    return _middle_95(np.concatenate([sums[d].sum(axis=1) / weights[d].sum(axis=1) for d in draws]))
-
-
-def interquartile_mean(values: Array) -> Array:
-    """The mean of the middle half along the last axis. A value at its edge counts in part."""
-    edges = np.clip(np.linspace(0, 1, values.shape[-1] + 1), 0.25, 0.75)
-    return np.asarray(np.sort(values) @ (2 * np.diff(edges)))
-
-
-def interquartile_interval(returns: Array) -> tuple[float, float]:
-    """A 95% interval for the interquartile mean of the runs' means (Agarwal et al., 2021).
-
-    `returns` is [run, episode], with the same episodes in each run. Both are resampled.
-    """
-    generator, (runs, episodes) = np.random.default_rng(0), returns.shape
-    found = []
-    for draws in _resampled(episodes, generator):
-        shares = np.array([np.bincount(draw, minlength=episodes) for draw in draws]) / episodes
-        chosen = generator.integers(runs, size=(len(draws), runs))
-        found.append(interquartile_mean(np.take_along_axis(shares @ returns.T, chosen, axis=1)))
-    return _middle_95(np.concatenate(found))
-
-
-def _resampled(count: int, generator: np.random.Generator) -> Iterator[Array]:
-    """Indices [resample, count], in lots that bound the memory."""
-    lot = max(min(1_000_000 // count, _RESAMPLES), 1)
-    return (generator.integers(count, size=(lot, count)) for _ in range(0, _RESAMPLES, lot))
-
-
-def _middle_95(values: Array) -> tuple[float, float]:
-    low, high = np.percentile(values, [2.5, 97.5])
-    return float(low), float(high)
 
 
 def _floats(samples: Array) -> Array:

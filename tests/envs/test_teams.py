@@ -169,6 +169,25 @@ def test_a_mixture_draws_one_member_for_a_whole_team(trainer):
     assert (drawn[:, 0] != drawn[:, 1]).any()
 
 
+def test_a_mixtures_team_shares_its_draw_even_if_its_seats_move_in_turn(trainer):
+    config = {"teams": [[0, 1]], "eval_opponent": None}
+    members = [trainer("tictactoe", config, seed=seed).agent for seed in range(2)]
+    with environments.opened("tictactoe", 200, {}) as env:
+        table = Table(env, [Entrant("mixture", Mixture(members, [1, 3], [False, False]))])
+        table.reset(0)
+        games = [[set()] for _ in range(200)]
+        for _ in range(30):
+            ((turn, choice, _),) = table.choose()
+            finished = table.advance().finished
+            for copy, member in zip(turn.copies, choice.memory[:, -1], strict=True):
+                games[copy][-1].add(member)
+                games[copy] += [set()] * int(finished[copy])
+    assert all(len(game) <= 1 for copy in games for game in copy)
+    drawn = np.array([[min(game) for game in copy[:3]] for copy in games]) - 1
+    assert drawn.mean() == pytest.approx(0.75, abs=0.06)
+    assert (drawn[:, 0] != drawn[:, 1]).mean() == pytest.approx(0.375, abs=0.1)
+
+
 def test_a_mixture_of_squads_takes_back_the_memory_of_a_seat_that_needs_less():
     settings = PPOSettings.parse({"frames": 2})
     groups = Group((0,), Discrete(1), Discrete(2)), Group((1,), Box(0, 1, (3,)), Discrete(2))

@@ -235,6 +235,16 @@ def test_each_lineages_learner_is_told_once_of_a_change_of_game(league, monkeypa
     assert len(told) == len(turns) == 3
 
 
+def test_a_league_stores_no_secret_of_a_stage(league):
+    def nim(api_key=None):
+        return pastimes.Nim()
+
+    config = {"stages": [{"env_args": {"api_key": "hunter2hunter2"}}], "freeze_steps": 1}
+    league(nim, config, out="a").fit(iterations=2)
+    files = [path for path in Path("a").rglob("*") if path.is_file()]
+    assert [path for path in files if b"hunter2" in path.read_bytes()] == []
+
+
 def test_members_that_never_sample_do_not_repeat_one_game(league, trainer):
     trainer("tictactoe", out="clone").fit(iterations=1)
     twins = {"one": "greedy:clone", "other": "greedy:clone"}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base import user_code
+from randori.base import arguments, user_code
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.league import final_ratings
@@ -209,7 +209,7 @@ class Population:
         about = self._about(member, name, charter.terms.role, lineage.parent) | {
             "begun_at": begun_at,
             "steps": lineage.steps,
-            "settings": for_algorithm(settings.plain()),
+            "settings": arguments.masked_within(for_algorithm(settings.plain())),
         }
         optimiser = optimisers_in(lineage.progress.learner) if settings.keep_optimiser else None
         self._pool.add(about, lineage.progress.weights, optimiser)

@@ -74,10 +74,15 @@ class Mixture(Agent):
 
     def choose(self, turn: Turn) -> Choice:
         which = self._drawn(turn.memory, turn.streams)
-        for team in self.teams:  # Those who begin together follow the first one's draw.
+        for team in self.teams:  # A team is all one member, since only that was rated.
             rows = np.flatnonzero(np.isin(turn.seats, team) & (turn.memory[:, -1] == 0))
-            _, firsts, places = np.unique(turn.copies[rows], return_index=True, return_inverse=True)
-            which[rows] = which[rows[firsts[places]]]
+            copies = turn.copies[rows]
+            if turn.episode_seeds is None:  # Those who begin together follow the first one's draw.
+                _, firsts, places = np.unique(copies, return_index=True, return_inverse=True)
+                which[rows] = which[rows[firsts[places]]]
+            elif len(rows):
+                shared = turn.episode_seeds[np.ix_(copies, team)].sum(axis=1)
+                which[rows] = self._drawn(turn.memory[rows], shared)
         choice = choose_by(turn, which, self.entrants)
         choice.memory[:, -1] = which + 1
         return choice

@@ -24,6 +24,8 @@ class Turn:
     greedy: bool  # Whether to take the best action instead of sampling one.
     position: Callable[[int], Position] | None = None  # Of a copy, where the game has rules.
     env: Env | None = None  # The live one. Only a search of its snapshots may touch it.
+    # [copy, seat] random numbers that last an episode, for a player with memory at a table.
+    episode_seeds: Array | None = None
 
     def take(self, rows: Array) -> Self:
         """A copy of some rows."""

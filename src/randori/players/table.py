@@ -60,6 +60,9 @@ class Table:
             for number, entrant in enumerate(entrants)
             if (seats := [seat for seat in group.seats if number in self.lineups[:, seat]])
         ]
+        self._episode_seeds: Array | None = None
+        if any(party.memory.size for party in self._parties):
+            self._episode_seeds = np.zeros((env.copies, env.layout.seats), np.uint64)
         self._seat(np.arange(env.copies))
 
     def reset(
@@ -73,6 +76,7 @@ class Table:
         copies, seats = self.env.copies, self.env.layout.seats
         self._streams[:] = spawn(derive(seed, Purpose.PLAYERS), copies * seats, first_copy * seats)
         self._calls = 0
+        self._seed_episodes(np.ones(copies, bool))
         for party in self._parties:
             party.memory.fill(0)
         numbers = first_copy + np.arange(copies)
@@ -105,6 +109,7 @@ class Table:
                 party.entrant.greedy,
                 self._position,
                 self.env,
+                self._episode_seeds,
             )
             choice = party.entrant.player.choose(turn)
             if masks is not None or choice.samples is None:  # A policy's lie in the space.
@@ -144,6 +149,7 @@ class Table:
         for party in self._parties:
             if party.memory.size:
                 party.memory[(step.terminated | step.truncated).take(party.lanes)] = 0
+        self._seed_episodes(step.finished)
         if len(self.lineups) > 1 and step.finished.any():
             self._draw(step.finished.nonzero()[0])
             self._seat(self._rotation + step.finished)
@@ -157,6 +163,7 @@ class Table:
             "env": self.env.snapshot(),
             "calls": self._calls,
             "streams": self._streams.copy(),
+            "episode_seeds": None if self._episode_seeds is None else self._episode_seeds.copy(),
             "rotation": self._rotation.copy(),
             "facing": self.roster and self.roster.facing,
             "memory": [party.memory.copy() for party in self._parties],
@@ -178,11 +185,19 @@ class Table:
             self.roster.facing = state["facing"]
         self._calls = state["calls"]
         self._streams[:] = state["streams"]
+        self._seed_episodes(np.ones(self.env.copies, bool))
+        if state.get("episode_seeds") is not None:
+            self._episode_seeds = state["episode_seeds"].copy()
         self._seat(state["rotation"])
         for party, memory in zip(self._parties, state["memory"], strict=True):
             party.memory[:] = memory
         self._accept(step)
         return True
+
+    def _seed_episodes(self, begun: Array) -> None:
+        if (seeds := self._episode_seeds) is not None:
+            # Inverted, they are unrelated to what the seats go on to draw, and use none of it up.
+            np.invert(self._streams.reshape(seeds.shape), out=seeds, where=begun[:, None])
 
     def _draw(self, copies: Array) -> None:
         if self.roster is not None:

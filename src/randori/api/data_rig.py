@@ -11,6 +11,7 @@ from randori.api.extracting import counts_of, extract_into, find_data
 from randori.api.rig import BaseRig, Commission
 from randori.api.stand import require_same_spaces
 from randori.base.errors import UsageError, blaming
+from randori.base.memory import require_memory
 from randori.base.settings import Settings, iteration_steps
 from randori.base.types import State
 from randori.datasets.store import Store, is_store
@@ -119,6 +120,7 @@ class DataRig(BaseRig):
 
     def _manner(self, given: Settings) -> Manner:
         settings = cast(ImitationSettings, given)
+        require_memory(*settings.memory_needs(self._layout))
         if settings.symmetry_rate and (self._symmetries is None or len(self._symmetries[0]) == 1):
             raise UsageError("This environment lists no symmetries. Leave `symmetry_rate` out.")
         rest = settings.epochs, settings.gamma, settings.max_reward, settings.seats

@@ -198,7 +198,7 @@ def _adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool 
         return [first] if make is None else kept + [make() for _ in range(copies - len(kept))]
 
     if isinstance(first, Game):
-        extra = None if make is None else functools.cache(lambda: Spare(make()))
+        extra = None if make is None else functools.cache(lambda: Spare(make(), make))
         return RepeatableMatches([GameMatch(game, extra) for game in every()])
     if not isinstance(first, gymnasium.Env):
         match = ParallelMatch if _is_a(first, "pettingzoo", "ParallelEnv") else TurnsMatch

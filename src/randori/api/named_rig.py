@@ -12,6 +12,7 @@ from randori.api.sides import teams_for
 from randori.api.stand import Blueprint, Fitting, Stand, require_copies
 from randori.base.arguments import resolve
 from randori.base.errors import UsageError, blaming
+from randori.base.memory import require_memory
 from randori.base.settings import Settings
 from randori.base.threads import cores
 from randori.base.types import State
@@ -126,9 +127,11 @@ class NamedRig(BaseRig):
     def _retune(self, settings: Settings) -> None:
         if self._workers and settings.queue != self.settings.queue:
             raise UsageError("`queue` cannot change while workers run. Resume the run with it.")
+        gathered = settings
         if self._workers > 1 and settings.queue is None and settings.straggler_seconds != 0:
             steps = max(settings.batch, self._workers * settings.envs * settings.rollout)
-            self.learner.retune(settings.revised({"batch": steps}))  # It must have room for these.
+            gathered = settings.revised({"batch": steps})
+        require_memory(*gathered.memory_needs(self.examiner.layout))
         self.learner.retune(settings)
 
     def _try_ahead(self, course: Course) -> None:

@@ -12,6 +12,7 @@ from randori.api.environments import EnvLike
 from randori.api.examining import Evaluator, Examiner
 from randori.api.players import Candidate
 from randori.base.conditions import Setup
+from randori.base.memory import require_memory
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.shape import Layout
@@ -135,6 +136,7 @@ class BaseRig(abc.ABC):
         self.examiner = Examiner(task.env, task.env_args, task.evaluator, layout, record.trust_code)
         self.base = self.examiner.with_lasting_opponent(base, course.stage)
         self.settings = course.settings_over(self.base)
+        require_memory(*self.settings.memory_needs(layout))  # Before any actor is built.
 
     def _setup(self, settings: Settings) -> Setup:
         setup, examiner = self._setup_for(self.examiner.layout), self.examiner
@@ -152,6 +154,7 @@ class BaseRig(abc.ABC):
             has_images=effects.has_images(layout),
             has_continuous_actions=effects.has_continuous_actions(layout),
             has_eval_opponent=False,
+            has_opponent=self._task.opponent is not None,
         )
 
     def _is_new_task(self, env_changes: State) -> bool:

@@ -143,8 +143,15 @@ def note_changes(record: RunRecord, before: RunRecord, steps: int) -> None:
 
 def code_digests(env: Any, record: RunRecord) -> dict[str, str]:
     """The `code` of a record: a digest for each part of the task that the user's own code gives."""
-    found = {"env": code_digest.of(env), "opponent": code_digest.of(record.opponent)}
+    found = {part: code_digest.of(each) for part, each in (_parts(record) | {"env": env}).items()}
     return {part: digest for part, digest in found.items() if digest is not None}
+
+
+def _parts(record: RunRecord) -> dict[str, str | None]:
+    """The names of all that makes up the task, and that may be the user's code."""
+    outsiders = record.settings.get("outsiders", {})
+    named = {f"outsiders.{name}": player for name, player in outsiders.items()}
+    return {"env": record.env, "opponent": record.opponent, **named}
 
 
 def is_new_task(record: RunRecord, before: RunRecord) -> bool:
@@ -161,11 +168,11 @@ def is_new_task(record: RunRecord, before: RunRecord) -> bool:
         return True
     for part, digest in record.code.items():
         # The first release kept no digests, but the file that such a run names may still be there.
-        if digest != (before.code.get(part) or code_digest.of(getattr(before, part)) or digest):
+        if digest != (before.code.get(part) or code_digest.of(_parts(before).get(part)) or digest):
             log.warning(
                 "The code of %s is not what the run last had, so this is a new task: earlier "
                 "returns and replayed experience are set aside, and the best agent so far is kept.",
-                getattr(record, part) or "the environment",
+                _parts(record)[part] or "the environment",
             )
             return True
     return False

@@ -21,9 +21,10 @@ from randori.api.examining import Evaluator
 from randori.api.extracting import STRICT, find_data
 from randori.api.league_rig import LeagueRig
 from randori.api.named_rig import NamedRig
-from randori.api.players import PlayerLike, load
+from randori.api.origins import Origin
+from randori.api.players import PlayerLike, load, with_origin
 from randori.api.rig import BaseRig, Commission, Task
-from randori.base import arguments
+from randori.base import arguments, secrets
 from randori.base.errors import RandoriError, UsageError, whole_number
 from randori.base.paths import anchored, user_path
 from randori.base.settings import Settings
@@ -275,7 +276,11 @@ class Trainer:
     @property
     def agent(self) -> Agent:
         """A copy of the agent as it is now, which further training leaves alone."""
-        return self._loop.rig.agent()
+        loop = self._loop
+        changes = secrets.masked(loop.rig.env_changes)
+        return with_origin(
+            loop.rig.agent(), Origin(loop.record.masked(), changes, loop.result["steps"])
+        )
 
     def train(self) -> dict[str, Any]:
         """Run one iteration, and return its result."""

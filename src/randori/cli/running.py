@@ -143,7 +143,8 @@ def _train(flags: dict[str, Any], resumed: bool) -> None:
             Trainer.resume(**arguments) if resumed else Trainer(**arguments, limits=limits.given())
         )
         result, evaluated = training.fit(trainer, limits)
-    print(json.dumps(result) if flags["as_json"] else training.closing_line(result, evaluated))
+        text = json.dumps(result) if flags["as_json"] else training.closing_line(result, evaluated)
+    print(text)
 
 
 def standings(

@@ -1,7 +1,8 @@
 """What `train`, `league` and `resume` do once they have a trainer."""
 
+from randori.api import members
 from randori.api.trainer import Trainer
-from randori.base.paths import quoted
+from randori.base.paths import quoted, user_path
 from randori.base.text import printable
 from randori.base.types import State
 from randori.cli.output import say
@@ -62,7 +63,9 @@ def closing_line(result: State, evaluated: State | None) -> str:
     if evaluated is not None and (text := describe_evaluation(evaluated["evaluation"])):
         strength = f" At step {evaluated['steps']:,}, {text}."
     if "standings" in result:
-        return f"{line}, and {result['members']:,} members.{strength}\n\n{league_table(result)}"
+        final = members.standings(user_path(result["run"]))  # After the last rating games.
+        table = league_table(final | {"standings": final["standings"][: len(result["standings"])]})
+        return f"{line}, and {result['members']:,} members.{strength}\n\n{table}"
     if result["self_play"]:
         return f"{line}, over {result['episodes']:,} games of self-play.{strength}"
     if "epoch" in result:

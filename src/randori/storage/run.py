@@ -21,6 +21,7 @@ METRICS = "metrics.jsonl"
 BOARD = "tensorboard"
 _CHECKPOINTS = "checkpoints"
 MEMBERS = "members"
+RATINGS = "ratings"
 FRAMES = "frames"
 _OPPONENTS = "opponents"
 _WANDB = "wandb"  # Its client's own files.
@@ -51,7 +52,7 @@ class RunRecord(BaseModel):
     env: str | None  # None if it was a Python object that no name can find again.
     env_args: dict[str, Any]
     task: int = 0  # How many times a resume has changed the environment or the opponent.
-    code: dict[str, str] = {}  # Digests of the user's code for the "env" and the "opponent".
+    code: dict[str, str] = {}  # Digests of the user's code for the environment and opponents.
     metrics: str | None  # The name of the user's metrics function, if it has one.
     callback: str | None = None
     evaluator: str | None = None
@@ -195,7 +196,7 @@ class Run:
     def discard_if_unused(self) -> None:
         """After `close`, remove a run that was created just now and never saved."""
         if self._new and not self.shelf.newest_first():
-            for name in (BOARD, FRAMES, MEMBERS, _OPPONENTS, _WANDB):
+            for name in (BOARD, FRAMES, MEMBERS, RATINGS, _OPPONENTS, _WANDB):
                 shutil.rmtree(self.folder / name, ignore_errors=True)
             with contextlib.suppress(OSError):
                 for name in (METRICS, RECORD, _LOCK):

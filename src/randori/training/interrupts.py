@@ -8,7 +8,6 @@ from types import FrameType
 from typing import Any, Self
 
 from randori.base import watchdog
-from randori.base.watchdog import hang_up as hang_up
 
 GRACE_SECONDS = 3.0
 

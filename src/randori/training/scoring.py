@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from randori.base.errors import UsageError
-from randori.base.types import State
+from randori.base.types import Array, State
+from randori.experience.outcomes import returns_cancel
 from randori.experience.tally import Report
 from randori.storage import checkpoints
 from randori.storage.checkpoints import Rank, Shelf
@@ -169,9 +170,9 @@ def _standard_error(evaluation: State) -> float | None:
     return None
 
 
-def _are_opposed(returns: Any) -> bool:
+def _are_opposed(returns: Array) -> bool:
     """Whether some seats gain as others lose, given their `returns` [episode, seat]."""
-    if np.allclose(returns.sum(axis=1), 0, atol=1e-6 * np.abs(returns).max()):
+    if returns_cancel(returns):
         return True
     varied = returns[:, returns.std(axis=0) > 0]
     if len(returns) < _ENOUGH_GAMES or varied.shape[1] < 2:

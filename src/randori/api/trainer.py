@@ -279,7 +279,7 @@ class Trainer:
         loop = self._loop
         changes = secrets.masked(loop.rig.env_changes)
         return with_origin(
-            loop.rig.agent(), Origin(loop.record.masked(), changes, loop.result["steps"])
+            loop.rig.agent(), Origin(loop.record.masked(), changes, loop.result["iteration"])
         )
 
     def train(self) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any
 from randori.api import environments
 from randori.api.environments import EnvLike
 from randori.api.evaluation import MOST_EPISODES
-from randori.api.players import PlayerLike, find_for, find_player
+from randori.api.players import PlayerLike, find_player, find_searching
+from randori.api.tasks import arguments_for
 from randori.base.errors import UsageError, whole_number
 from randori.envs.shape import Layout, unsaid_information
 from randori.evaluation.episodes import Evaluation, play_lot, summarise
@@ -33,8 +34,9 @@ def play(
     """A person's games against `player`. The person takes `seats`, or else each seat in turn."""
     seed = whole_number("seed", seed, 0, MOST_SEED)
     games = whole_number("games", games, most=MOST_EPISODES)
-    found = find_for(env, env_args, player, simulations, trust_code)
-    with environments.opened_to_play(env, games, env_args, shown=True) as one:
+    found = find_searching(player, simulations, trust_code)
+    task = arguments_for(env, env_args, found)
+    with environments.opened_to_play(env, games, task.initial, task.changes, shown=True) as one:
         if one.layout.seats == 1 and found.is_human:
             table = Table(one, [found.seat(one)])
         elif one.layout.seats == 1:

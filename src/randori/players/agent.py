@@ -25,6 +25,7 @@ class Agent(abc.ABC):
     memory_size: int
     teams: Teams = ()  # Those that it was trained in.
     cloned = False  # Whether it learned by imitation, so that its values are of another's play.
+    origin: Any = None  # Its run and task, where it was loaded from one. It is not saved.
 
     def __getstate__(self) -> State:
         """A copy or a pickle gets a new stream from this one's, so no two draw the same samples."""

@@ -125,7 +125,7 @@ def _run(search: Any, position: Position, brief: bool, *arguments: Any) -> Any:
         return search(position, *arguments, stop)
     thread = ThreadPoolExecutor(1, "randori-search")
     try:
-        running = thread.submit(search, position, *arguments, stop)
+        running = thread.submit(lambda: search(position, *arguments, stop))
         while not running.done():
             wait([running], _SIGNAL_SECONDS)  # On Windows, no signal ends an endless wait.
         return running.result()

@@ -47,7 +47,7 @@ def _advance(env: Any, moves: Moves, pair: list[State], streams: Array) -> Array
     steps = [_view(env.restore(snapshot))[1] for snapshot in pair]
     legal = [moves.legal(masks, env.copies) for masks in steps]
     shared = legal[0] & legal[1]
-    alike: Array = shared.any(axis=1)
+    alike = np.asarray(shared.any(axis=1))
     common = draw_from(shared | ~alike[:, None], streams)
     for index, snapshot in enumerate(pair):
         chosen = np.where(alike, common, legal[index].argmax(axis=1))

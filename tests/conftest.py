@@ -60,7 +60,7 @@ def trainer():
 
     def make(env="cartpole", config=None, algorithm="ppo", **options):
         small = {"rollout": 16, "hidden": [16]} | ({"epochs": 2} if algorithm == "ppo" else {})
-        if (config or {}).get("architecture") == "resnet":
+        if (config or {}).get("architecture") == "resnet" or "network" in (config or {}):
             del small["hidden"]
         options.setdefault("out", f"run-{next(numbers)}")
         made.append(randori.Trainer(algorithm, env, small | (config or {}), **options))

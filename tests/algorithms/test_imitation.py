@@ -131,8 +131,8 @@ def test_it_clones_from_pictures(clone):
 @pytest.mark.parametrize(
     ("config", "remembers"),
     [
-        ({"memory": "lstm"}, True),
-        ({"memory": "gru", "shared_network": True}, True),
+        ({"memory": "lstm", "memory_size": 16}, True),
+        ({"memory": "gru", "memory_size": 16, "shared_network": True}, True),
         ({"frames": 4}, True),
         ({"network": f"{brought.FILE}:Remembering"}, True),
         ({}, False),
@@ -141,7 +141,7 @@ def test_it_clones_from_pictures(clone):
 def test_it_recalls_a_cue_only_with_memory(clone, config, remembers):
     arguments = {"env_args": {"where": "info"}}
     data = recorded(brought.Recall, mentors.Mindful, 40, "data.csv", **arguments)
-    training = clone(brought.Recall, data, config | {"epochs": 80, "memory_size": 16}, **arguments)
+    training = clone(brought.Recall, data, config | {"epochs": 80}, **arguments)
     training.fit()
     found = randori.evaluate(brought.Recall, training.agent, greedy=True, **arguments)
     assert found.return_mean == 1 if remembers else found.return_mean < 0.7
@@ -162,26 +162,26 @@ def test_sequences_carry_the_memory_that_play_would_have(trainer, longest):
 @pytest.mark.parametrize(
     ("both", "config", "value"),
     [
-        (False, {}, 10),
-        (False, {"memory": "gru"}, 10),
-        (True, {}, 2.63),
+        (False, {"gamma": 0.9}, 10),
+        (False, {"gamma": 0.9, "memory": "gru", "memory_size": 2}, 10),
+        (True, {"gamma": 0.9}, 2.63),
         (False, {"value_weight": 0}, 0),
     ],
 )
 def test_the_value_bootstraps_past_a_cut_and_not_past_an_end(clone, both, config, value):
     data = recorded(Forever, "random", 4, env_args={"both": both})
-    config = config | {"gamma": 0.9, "epochs": 400, "weight_decay": 0, "memory_size": 2}
+    config = config | {"epochs": 400, "weight_decay": 0}
     training = clone(Forever, data, config, env_args={"both": both})
     training.fit()
     assert training.agent.value([1]) == pytest.approx(value, rel=0.05)
 
 
 @pytest.mark.parametrize(
-    "config", [{"symmetry_rate": 0.5}, {"memory": "gru", "policies": "separate"}]
+    "config", [{"symmetry_rate": 0.5}, {"memory": "gru", "memory_size": 4, "policies": "separate"}]
 )
 def test_a_run_split_in_mid_epoch_equals_an_unbroken_one(clone, config):
     data = recorded("tictactoe", "mcts:5", 1100, "data.csv")
-    config = config | {"rollout": 100, "shuffle_frames": 100, "lr": 0.1, "memory_size": 4}
+    config = config | {"rollout": 100, "shuffle_frames": 100, "lr": 0.1}
     for name, count in (("whole", 9), ("split", 3)):
         with clone("tictactoe", data, config, out=name) as training:
             assert training.fit(iterations=count)["epoch"] % 1
@@ -319,7 +319,7 @@ def test_a_muzero_teaches_its_searchs_probabilities(trainer):
         ("train bc rps", "either --data PATH or --set teacher"),
         ("train bc rps --data games.csv --set teacher=random", "and not both"),
         ("train bc rps --data nothing", "There is no nothing"),
-        ("train bc rps --set teacher=random --set frame_skip=2", "`frame_skip` is for --data"),
+        ("train bc rps --set teacher=random --set frame_skip=2", "It needs --data"),
         ("train bc rps --data games.csv --set opening=2", "needs play"),
         ("train bc rps --data games.csv --opponent random", "Nothing is played"),
         (

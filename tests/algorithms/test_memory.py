@@ -6,7 +6,7 @@ from helpers import assert_same_run, flat_weights
 import randori
 from randori import UsageError
 
-QUICK = {"lr": 0.01, "epochs": 4, "memory_size": 16}
+QUICK = {"lr": 0.01, "epochs": 4}
 OWN = {"network": f"{FILE}:Remembering"}
 
 
@@ -22,7 +22,8 @@ OWN = {"network": f"{FILE}:Remembering"}
     ],
 )
 def test_it_learns_to_recall_a_cue(trainer, config, where):
-    training = trainer(Recall, QUICK | config, env_args={"where": where})
+    size = {"memory_size": 16} if "memory" in config else {}
+    training = trainer(Recall, QUICK | size | config, env_args={"where": where})
     training.fit(10_000)
     agent = randori.load(training.run, trust_code=True)
     found = randori.evaluate(Recall, agent, env_args={"where": where}, greedy=True)

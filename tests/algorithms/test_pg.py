@@ -87,7 +87,7 @@ def test_a_users_learner_may_call_zero_grad_and_keep_notes(trainer):
         "        self.notes['calls'] = self.notes.get('calls', 0) + 1\n        return self.notes"
     )
     Path("mine.py").write_text(source.replace("        names =", f"{counting}\n        names ="))
-    options = {"callback": lambda control: control.set(keep_records=control.result["steps"])}
+    options = {"callback": lambda control: control.set(keep_checkpoints=control.result["steps"])}
     built_in = trainer(algorithm="pg")
     built_in.fit(iterations=3)
     with trainer(algorithm="mine.py:PG", **options) as own:

@@ -23,15 +23,15 @@ from randori.maths.sampling import NO_MASKS, epsilon_greedy
 from randori.toolkit import Context
 from randori.toolkit.central import overview_for
 
-QUICK = {
+BRIEF = {
     "envs": 8,
-    "memory_size": 16,
     "lr": 5e-3,
     "replay_fill": 100,
     "updates_per_step": 0.1,
     "target_updates": 10,
     "schedule_steps": 4000,
 }
+QUICK, FORGETFUL = BRIEF | {"memory_size": 16}, BRIEF | {"memory": "none"}
 
 
 def scrambled(team, seed):
@@ -174,14 +174,14 @@ def test_under_full_exploration_only_qmix_finds_the_eight_of_two_step(mixer, bes
 @pytest.mark.parametrize(
     ("arguments", "config"),
     [
-        ({"scale": 0.01}, {"mixer": "vdn"}),
-        ({"scale": 1000}, {"mixer": "none", "memory": "none"}),
-        ({"delay": 2}, {}),
-        ({"delay": 1}, {"policies": "separate", "memory": "lstm", "fused": False}),
+        ({"scale": 0.01}, QUICK | {"mixer": "vdn"}),
+        ({"scale": 1000}, FORGETFUL | {"mixer": "none"}),
+        ({"delay": 2}, QUICK),
+        ({"delay": 1}, QUICK | {"policies": "separate", "memory": "lstm", "fused": False}),
     ],
 )
 def test_members_with_different_spaces_learn_to_pay_each_other(arguments, config, trainer):
-    training = trainer(Favours, QUICK | config, "qmix", env_args=arguments)
+    training = trainer(Favours, config, "qmix", env_args=arguments)
     training.fit(4000)
     found = randori.evaluate(Favours, training.run, episodes=20, env_args=arguments)
     assert found.return_mean == pytest.approx(2 * arguments.get("scale", 1))
@@ -189,14 +189,14 @@ def test_members_with_different_spaces_learn_to_pay_each_other(arguments, config
 
 @pytest.mark.parametrize("mixer", ["qmix", "none"])
 def test_values_bootstrap_through_a_time_limit(mixer, trainer):
-    config = QUICK | {"gamma": 0.9, "memory": "none", "mixer": mixer}
+    config = FORGETFUL | {"gamma": 0.9, "mixer": mixer}
     training = trainer(Treadmill, config, "qmix")
     assert training.fit(4000)["q_mean"] == pytest.approx(10, abs=0.3)
     assert training.agent.value(0, seat=1) == pytest.approx(10, abs=0.3)
 
 
 def test_it_learns_a_game_in_turns_against_an_opponent(trainer):
-    config = QUICK | {"memory": "none", "hidden": [64], "schedule_steps": 8000}
+    config = FORGETFUL | {"hidden": [64], "schedule_steps": 8000}
     training = trainer("tictactoe", config, "qmix", opponent="random")
     training.fit(8000)
     assert randori.evaluate("tictactoe", training.run, opponent="random").return_mean > 0.5
@@ -220,12 +220,13 @@ def test_continuous_actions_are_refused_by_name(trainer):
     ("config", "words"),
     [
         ({"replay_megabytes": 0.1}, "Raise `replay_megabytes`"),
-        ({"sequence": 10_000, "envs": 1000}, "Lower `envs` or `sequence`"),
+        ({"sequence": 10_000, "envs": 1000}, "Lower .* or `sequence`"),
         ({"minibatch": 65_536}, "Lower `minibatch` or `sequence`"),
         ({"epsilon": [2, 0]}, "`epsilon` cannot be"),
     ],
 )
-def test_what_cannot_fit_is_refused_at_the_start(config, words, trainer):
+def test_what_cannot_fit_is_refused_at_the_start(config, words, trainer, monkeypatch):
+    monkeypatch.setattr("randori.base.memory.usable_memory", lambda: 4 * 2**30)
     with pytest.raises(randori.UsageError, match=words):
         trainer("skirmish", config, "qmix")
 

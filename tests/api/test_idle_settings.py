@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from brought import Whole
 
 from randori import Trainer, UsageError
 from randori.api.algorithms import ALGORITHMS
@@ -30,7 +31,8 @@ def begin(folder, algorithm, env, config, **options):
         ("ppo", "corridor", {"eval_env_args.length": 3}, "`eval_steps`"),
         ("impala", "corridor", {"queue": 4}, "--workers"),
         ("ppo", "corridor", {"track_checkpoints": True}, "--track"),
-        ("ppo", "corridor", {"schedule_steps": 9, "lr": 0.1, "entropy_bonus": 0}, "a list"),
+        ("ppo", "corridor", {"hidden": [8], "network": Whole}, "without `network`"),
+        ("ppo", "corridor", {"keep_records": 5}, "--metrics"),
         ("ppo", "corridor", {"lr": 0.1, "stages": [{"lr": 0.2}]}, "`stages`"),
         ("ppo", "corridor", {"stages": [{"until_steps": 16}, {"memory_size": 64}]}, "Stage 2"),
         ("muzero", "corridor", {"noise_share": 0.5}, "`search` = puct"),
@@ -113,6 +115,13 @@ def test_a_callback_is_judged_on_all_that_it_set(tmp_path):
         trainer.train()
         with pytest.raises(UsageError, match="`magnet_lag` would have no effect"):
             trainer.train()
+
+
+def test_a_secret_is_refused_as_a_modules_argument(tmp_path):
+    config = {"network": Whole, "network_args.api_key": "sk-4f9a8b7c6d5e4f3a"}
+    with pytest.raises(UsageError, match="`network_args` holds a secret") as refusal:
+        begin(tmp_path, "ppo", "corridor", config)
+    assert "4f9a" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

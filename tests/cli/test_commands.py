@@ -93,7 +93,7 @@ def test_progress_is_live_on_a_terminal():
         ("train ppo corridor --env-arg length", "key=value"),
         ("train ppo cartpole --set gama=0.9", "Did you mean 'gamma'"),
         ("train ppo cartpole --set gamma=2", "less than or equal to 1"),
-        ("train ppo cartpole --set envs=6e4 --set rollout=1e6", "limit is 4 GiB"),
+        ("train ppo cartpole --set envs=6e4 --set rollout=1e6", "GiB of memory"),
         ("train ppo cartpole --steps 1.5", "not a whole number"),
         ("train ppo cartpole --steps -5", "above 0"),
         ("train ppo cartpole --seconds nan", "above 0"),
@@ -231,6 +231,7 @@ def test_own_network_callback_evaluator_init_and_video_from_the_command_line():
 
 def test_a_dotted_setting_changes_one_entry_of_a_table_and_none_is_a_kind_of_memory():
     line = """--set 'eval_env_args={"a": 1, "b": 2}' --set eval_env_args.b=3 --set memory=none"""
+    line += " --set eval_steps=1e6"
     as_json(f"train ppo corridor --out a --steps 1 {line}")
     as_json("resume a --set eval_env_args.c=4")
     assert settings_of("a")["eval_env_args"] == {"a": 1, "b": 3, "c": 4}

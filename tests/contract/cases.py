@@ -59,13 +59,15 @@ class Case:
 _SMALL = {"envs": 4, "rollout": 16, "hidden": [8], "lr": [0.03, 0.01], "schedule_steps": 1000}
 _SMALL |= {"window": 10, "eval_opponent": None, "tensorboard": False}
 _GRU, _NARROW = {"memory": "gru", "memory_size": 4}, _SMALL | {"hidden": [4]}
-_REPLAY = _SMALL | {"replay_fill": 20, "updates_per_step": 0.06, "target_updates": 5}
+_REPLAY = _SMALL | {"replay_fill": 20, "updates_per_step": 0.06}
 _SEARCH = _REPLAY | {"simulations": 4, "minibatch": 16, "bins": 5, "rollout": 13}
 _MUZERO = _SEARCH | {"latent": 4, "dynamics_hidden": [8], "frames": 2, "sequence": 5}
-_MUZERO |= {"reanalyse_share": 0.3, "admit": 0.7}
+_MUZERO |= {"reanalyse_share": 0.3, "admit": 0.7, "target_updates": 5}
 _QMIX = _REPLAY | _GRU | {"mixer_size": 4, "hyper_hidden": [4], "replay_games": 50}
+_QMIX |= {"target_updates": 5}
 _MAPPO = _NARROW | _GRU | {"critic_hidden": [4], "global_state": "joined", "envs": 2}
 _CLONE = _NARROW | {"symmetry_rate": 0.5, "shuffle_frames": 100, "minibatch": 32}
+del _CLONE["window"]  # No episode is played.
 _MODELS = {"ensemble": 2, "model_hidden": [8], "model_updates": 20, "replay_fill": 50}
 _MODELS |= {"meta_steps": 1, "epochs": 2, "horizon": 5, "imagined_envs": 8}
 _LEAGUE = _NARROW | {"epochs": 2, "turn_steps": 64, "freeze_steps": 32}

@@ -15,27 +15,31 @@ import randori
 from randori.algorithms import pg
 
 
-def varied(name, env=None, **config):
+def varied(name, env=None, without=(), **config):
     short = CASES[name].short
-    return dataclasses.replace(short, env=env or short.env, config=short.config | config)
+    kept = {name: value for name, value in short.config.items() if name not in without}
+    return dataclasses.replace(short, env=env or short.env, config=kept | config)
 
 
 PICTURES = f"{brought.FILE}:Spot"
+OF_MLP, OF_MIXER = ["hidden", "dynamics_hidden", "latent"], ["mixer_size", "hyper_hidden"]
 RECIPES = {name: case.short for name, case in CASES.items()} | {
     "ppo with pulls": varied("ppo", "corridor", teacher="expert", magnet_weight=1, warmup_steps=64),
     "ppo from pictures": varied("ppo", PICTURES, image_size=8, greyscale=True, eval_steps=100),
     "ppo with own encoder": varied("ppo", encoder=f"{brought.FILE}:Encoder", memory="gru"),
     "ppo with own network": varied(
-        "ppo", "cartpole", network=f"{brought.FILE}:Remembering", frames=1
+        "ppo", "cartpole", ["hidden"], network=f"{brought.FILE}:Remembering", frames=1
     ),
     "impala with upgo": varied("impala", "tictactoe", upgo=1, clip=None, policies="separate"),
     "muzero by actors": varied(
         "muzero", "tictactoe", reanalyse_on="batches", priority_power=0.5, optimiser="sgd"
     ),
     "muzero with planes": varied(
-        "muzero", "tictactoe", architecture="resnet", channels=2, reanalyse_on="games"
+        "muzero", "tictactoe", OF_MLP, architecture="resnet", channels=2, reanalyse_on="games"
     ),
-    "qmix with masks": varied("qmix", "skirmish", mixer="vdn", double_q=False, sequence=8),
+    "qmix with masks": varied(
+        "qmix", "skirmish", OF_MIXER, mixer="vdn", double_q=False, sequence=8
+    ),
     "bc with memory": varied("bc", memory="lstm", sequence=2, validation_steps=32, temperature=0.5),
     "mbmpo with choices": varied("mbmpo", "cartpole", first_order=True),
 }

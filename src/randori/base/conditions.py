@@ -32,11 +32,4 @@ def condition(names: str, needs: str, holds: Callable[[Any, Setup], object]) -> 
     return Condition(tuple(names.split()), needs, holds)
 
 
-def _has_schedule(settings: Any, _: Setup) -> bool:
-    schedules = (value for _, value in settings if isinstance(value, tuple) and len(value) > 1)
-    # A league also freezes its lineages by `schedule_steps`.
-    return hasattr(settings, "lineages") or any(isinstance(each[0], float) for each in schedules)
-
-
-SCHEDULE = condition("schedule_steps", "a schedule that is a list, such as `lr`", _has_schedule)
 IMAGES = condition("image_size greyscale", "images to observe", lambda _, run: run.has_images)

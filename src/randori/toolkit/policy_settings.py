@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from randori.base.conditions import IMAGES, SCHEDULE, Condition, condition
+from randori.base.conditions import IMAGES, Condition, condition
 from randori.base.kinds import (
     ANY_CASE,
     NONE_AS_WORD,
@@ -48,7 +48,6 @@ class AgentSettings(Settings):
     )
     acting: ClassVar[tuple[str, ...]] = (*Settings.acting, "opening", "fused")
     conditions: ClassVar[tuple[Condition, ...]] = (
-        SCHEDULE,
         IMAGES,
         condition(
             "hidden activation shared_network",

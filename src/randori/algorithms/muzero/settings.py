@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from randori.base.conditions import IMAGES, SCHEDULE, Condition, condition
+from randori.base.conditions import IMAGES, Condition, condition
 from randori.base.kinds import (
     ANY_CASE,
     OR_NONE,
@@ -71,7 +71,6 @@ class SearchSettings(Settings):
         "lr": (6e-3, 5e-4),
     }
     conditions: ClassVar[tuple[Condition, ...]] = (
-        SCHEDULE,
         IMAGES,
         condition(
             "considered q_weight",

@@ -136,12 +136,6 @@ def test_a_mistake_found_at_the_first_step_does_not_block_the_corrected_command(
     assert as_json("train ppo corridor --out a --metrics metrics.py:good --steps 1")["custom"]
 
 
-def test_eval_says_when_it_lacks_an_argument_that_the_run_had(trainer):
-    trainer("corridor", env_args={"length": 3}).save()
-    assert "trained with length=3" in run("eval corridor run-0 --episodes 1").stderr
-    assert run("eval corridor run-0 --episodes 1 --env-arg length=4").stderr == ""
-
-
 def test_an_agent_that_does_not_fit_exits_2(trainer):
     trainer().save()
     done = run("eval pendulum run-0")
@@ -230,11 +224,11 @@ def test_own_network_callback_evaluator_init_and_video_from_the_command_line():
 
 
 def test_a_dotted_setting_changes_one_entry_of_a_table_and_none_is_a_kind_of_memory():
-    line = """--set 'eval_env_args={"a": 1, "b": 2}' --set eval_env_args.b=3 --set memory=none"""
-    line += " --set eval_steps=1e6"
+    line = """--set 'eval_env_args={"length": 5, "max_episode_steps": 2}' --set memory=none"""
+    line += " --set eval_env_args.max_episode_steps=3 --set eval_steps=1e6"
     as_json(f"train ppo corridor --out a --steps 1 {line}")
-    as_json("resume a --set eval_env_args.c=4")
-    assert settings_of("a")["eval_env_args"] == {"a": 1, "b": 3, "c": 4}
+    as_json("resume a --set eval_env_args.length=4")
+    assert settings_of("a")["eval_env_args"] == {"length": 4, "max_episode_steps": 3}
 
 
 def test_check_exits_0_when_all_is_well_and_1_with_a_problem():

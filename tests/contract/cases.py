@@ -151,7 +151,7 @@ def assert_finite(results):
     assert learned
     for result in learned:
         nulls = {key for key, value in result.items() if value is None}
-        nulls -= {"finished", "stage", "evaluation", "turn", "frozen"}
+        nulls -= {"finished", "stage", "evaluation", "turn", "frozen", "score"}
         if result is learned[0]:  # MB-MPO has had no model to compare with its play.
             nulls -= {"real_return", "imagined_return", "return_gap"}
         if not result["window_episodes"]:

@@ -62,7 +62,11 @@ def test_no_tensor_is_left_on_the_wrong_device(name):
 
     # A write to a copy on the wrong device raises nothing. With no kernels on either, it shows.
     plain = {"fused": False} if "fused" in usual.config else {"activation": "elu"}
+    if usual.config.get("architecture") == "resnet":
+        plain = {}
     places = {key: str(DEVICE) for key in usual.config if key.endswith("_device")}
+    if not (usual.config.get("reanalyse_values") or usual.config.get("reanalyse_share")):
+        places.pop("reanalyse_device", None)
     with accelerator():
         there = train(recipe, "there", plain | places, DEVICE)
     for key, array in train(recipe, "here", plain, "cpu").items():

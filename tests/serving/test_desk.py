@@ -188,7 +188,7 @@ def test_a_wild_action_or_observation_within_the_limits_does_not_wreck_the_run(a
         assert front("log", name, observation=[wild], action=[1e6]) == {}
         front("end", name, observation=[0])
         assert front.learn()["kl"] < 1
-    assert front.learner.agent.observations.moments.scale == pytest.approx(1.6, abs=0.1)
+    assert front.learner.agent.observations.moments.scale == pytest.approx(0.58, abs=0.05)
     assert "Check the simulator" in caplog.text
 
 

@@ -122,7 +122,9 @@ def _require_met(name: str, phases: Sequence[_Phase]) -> None:
         if unmet is None:
             return
     if unmet is not None:
-        raise UsageError(f"`{name}` would have no effect. It needs {unmet.needs}, or leave it out.")
+        raise UsageError(
+            f"`{name}` would have no effect. It needs {unmet.needs}. Otherwise omit it."
+        )
 
 
 def _is_on(value: Any) -> bool:

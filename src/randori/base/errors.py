@@ -86,15 +86,6 @@ def whole_or_none(name: str, value: Any, least: int = 1, most: int = 10**9) -> i
     return None if value is None else whole_number(name, value, least, most)
 
 
-def require_within(what: str, size: float, most: int, advice: str) -> None:
-    """Refuse `what`, if its `size` in bytes is over the `most`, which is a whole number of GiB."""
-    if size > most:
-        raise UsageError(
-            f"{what} would take {size / 2**30:,.1f} GiB, and the limit is {most // 2**30} GiB. "
-            f"{advice}"
-        )
-
-
 def describe(error: BaseException) -> str:
     """An error in a line or so. Ours need no name."""
     if isinstance(error, RandoriError):

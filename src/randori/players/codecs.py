@@ -16,7 +16,6 @@ from randori.nets.encoders import Picture
 from randori.nets.heads import Head
 
 _UNBOUNDED = 1e18  # A bound as large as this stands for infinity.
-_WILD = 100  # Deviations.
 
 
 class ObservationCodec:
@@ -71,20 +70,6 @@ class ObservationCodec:
         leaf = self.form.leaves[index]
         entry = np.unravel_index(feature - self._columns[index].start, leaf.shape)
         return leaf.place + "".join(f"[{each}]" for each in entry)
-
-    def tame(self, observations: Array) -> int:
-        """Pull in, in place, the numbers of `observations` [row, ...] that are so far out that they
-        would swamp the moments. What `encode` gives is unchanged. Returns how many there were.
-        """
-        count, parts, mean = 0, self.form.parts(observations), self.moments.mean
-        if self.normalise and not self.unmeasured:
-            reach = np.maximum(_WILD * self.scale, 1e-2 * np.abs(mean))  # Beyond any rounding.
-            for i in (i for i in self.boxes if parts[i].dtype.kind == "f"):
-                ends = (mean - reach, mean + reach)
-                low, high = (end[self._columns[i]].reshape(parts[i].shape[1:]) for end in ends)
-                count += int(((parts[i] < low) | (parts[i] > high)).sum())
-                parts[i][...] = parts[i].clip(low, high)
-        return count
 
     def encode(self, observations: Array) -> tuple[Array, tuple[Array, ...]]:
         """Float32 numbers [row, feature], and each image as [row, height, width, channel]."""

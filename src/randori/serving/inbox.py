@@ -1,6 +1,5 @@
 """Where a server leaves what its clients play, and a learner waits for it."""
 
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 
 from randori.base.types import Array, State
 from randori.experience.actor import Fragment
-from randori.experience.rollout import Rollout
 from randori.experience.tally import Report
 from randori.experience.trails import Piece, Rows, Trail
 from randori.players.agent import Agent
@@ -20,8 +18,6 @@ from randori.runtime.source import Errands, Gauges, Seeds
 
 _QUEUED_ITERATIONS = 8
 _IDLE_SECONDS = 0.5
-
-log = logging.getLogger(__name__)
 
 
 class Closed(Exception):  # noqa: N818
@@ -54,7 +50,7 @@ class Inbox:
         # a copy's first, and until all of those have ended, the returns favour short episodes.
         self._first_episodes: set[Trail] = set()
         self._vacancies = 0
-        self._is_closed = self._has_warned = False
+        self._is_closed = False
 
     @property
     def capacity(self) -> int:
@@ -159,7 +155,6 @@ class Inbox:
         report.agent_steps = report.steps
         pairs = list(zip(self._rows, taken, strict=True))
         rollouts = tuple(rows.rollout(pieces, self._version) for rows, pieces in pairs)
-        self._tame(rollouts)
         lags = np.concatenate([rows.lags(pieces, self._version) for rows, pieces in pairs])
         mean = float(lags.sum() / max(len(lags), 1))
         self._gauges = Gauges(policy_lag=mean, policy_lag_max=int(lags.max(initial=0)))
@@ -189,14 +184,6 @@ class Inbox:
             return self._changed.wait_for(
                 lambda: self._is_closed or self.queued >= self.least_steps, _IDLE_SECONDS
             )
-
-    def _tame(self, rollouts: Sequence[Rollout]) -> None:
-        """One glitch in a simulator would otherwise flatten that number for the rest of the run."""
-        pairs = zip(policies_of(self._latest), rollouts, strict=True)
-        count = sum(policy.observations.tame(each.observations) for policy, each in pairs)
-        if count and not self._has_warned:
-            self._has_warned = True
-            log.warning("Some observations are far from all before. Check the simulator.")
 
     def _wake(self) -> None:
         if self.queued >= self.least_steps:

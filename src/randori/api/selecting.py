@@ -10,7 +10,7 @@ from typing import Any
 
 from randori.api.configs import read_toml
 from randori.api.players import GREEDY, is_script, locate
-from randori.base import user_code
+from randori.base import arguments, user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.paths import user_path
 from randori.storage import checkpoints
@@ -147,7 +147,8 @@ def _filtered(
         try:
             if (record := peek_record(run_of(player) or Path())) is None:
                 raise UsageError("Its run.json is missing or damaged, so its settings are unknown.")
-            own = record.model_dump(include={*_OF_RUN, "env_args"})
+            own = record.model_dump(include=set(_OF_RUN))
+            own["env_args"] = arguments.shown(record.env_args)
             facts[player] = record.settings | own
         except UsageError as error:
             failures[player] = str(error)

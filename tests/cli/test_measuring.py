@@ -40,8 +40,9 @@ def test_only_like_runs_with_different_seeds_are_summed_up(runs):
     players = ["runs/r1", "runs/r2"]
     assert group == {"runs": 2, "iqm": pytest.approx(mean), "iqm_ci95": None, "players": players}
     assert found["across_runs"] is None
-    assert as_json("eval cartpole 'runs/r?' random")["across_runs"] == group
-    assert as_json("eval cartpole 'runs/r?#all'")["across_runs"]["iqm"] == group["iqm"]
+    del group["players"]
+    for given in ("'runs/r?' random", "'runs/r?#all'"):
+        assert as_json(f"eval cartpole {given}")["across_runs"] == group
     assert as_json("eval cartpole runs/r2")["results"] == found["results"][1:2]
     assert "Interquartile mean of 2 runs like runs/r1" in run("eval cartpole runs").stdout
     shutil.copytree("runs/r1", "copy")

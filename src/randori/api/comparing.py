@@ -39,9 +39,10 @@ class Comparison:
 
     def plain(self) -> State:
         """All of it as JSON data."""
+        across = None if self.across_runs is None else asdict(self.across_runs)
         return {
             "results": [{k: v for k, v in vars(r).items() if k != "records"} for r in self.results],
-            "across_runs": None if self.across_runs is None else asdict(self.across_runs),
+            "across_runs": across and {k: v for k, v in across.items() if k != "players"},
             "groups": list(map(asdict, self.groups)),
             "failures": [{"player": name, "error": why} for name, why in self.failures.items()],
         }
@@ -106,12 +107,12 @@ def compare(
 
 
 def _scored(result: Evaluation, origin: Origin) -> Scored:
-    """A run's best agent may be from any step, so that goes by the steps of the whole run."""
+    """A run's best agent may be from any step, so that goes by the length of the whole run."""
     name = result.player.removeprefix(GREEDY)
     folder, member = locate(name)
-    steps = (origin_of(str(folder)) or origin).steps if member == BEST else origin.steps
+    latest = (origin_of(str(folder)) or origin) if member == BEST else origin
     conditions = repr([name != result.player, member])
-    return Scored(result.player, origin.record, steps, conditions, result.returns)
+    return Scored(result.player, origin.record, latest.iteration, conditions, result.returns)
 
 
 def _identity(player: str) -> object:

@@ -18,7 +18,7 @@ OF_THE_RUN |= {"callback", "evaluator", "workers", "device"}
 # These change neither what is learned nor how fast.
 _BOOKKEEPING = {"budget", "checkpoint_seconds", "keep_checkpoints", "keep_records", "tensorboard"}
 _BOOKKEEPING |= {"env_processes", "track_metrics", "track_checkpoints", "track_seconds"}
-_MIN_SHARE = 0.8  # Of the longest run's steps.
+_MIN_SHARE = 0.8  # Of the longest run's iterations.
 _DIGEST_LENGTH = 8
 
 
@@ -27,7 +27,7 @@ class Scored(NamedTuple):
 
     player: str
     record: RunRecord
-    steps: int | None  # That it has trained for, if that is known.
+    iteration: int  # That it has trained to.
     conditions: str  # All else that its returns depend on, such as the task and the opponent.
     returns: Sequence[float]
 
@@ -68,20 +68,20 @@ def shown_setting(name: str, value: Any) -> Any:
 def across_like_runs(runs: Sequence[Scored]) -> list[AcrossRuns]:
     """A summary of each set of two or more like runs.
 
-    They have the same facts and conditions, and about as many steps. A seed counts once, by its
+    They have the same facts and conditions, and about as much training. A seed counts once, by its
     longest run, since two runs with one seed are not independent.
     """
     by_seed: dict[str, dict[int, Scored]] = {}
     for run in runs:
         key = json.dumps([facts_of(run.record), run.conditions], sort_keys=True)
         seeds = by_seed.setdefault(key, {})
-        if (run.steps or 0) >= (seeds.get(run.record.seed, run).steps or 0):
+        if run.iteration >= seeds.get(run.record.seed, run).iteration:
             seeds[run.record.seed] = run
     found = []
     for alike in (list(seeds.values()) for seeds in by_seed.values()):
         # Leaving the short ones out would bias the rest, since a run may stop for doing well.
-        steps = [run.steps or 0 for run in alike]
-        if len(alike) > 1 and min(steps) >= _MIN_SHARE * max(steps):
+        lengths = [run.iteration for run in alike]
+        if len(alike) > 1 and min(lengths) >= _MIN_SHARE * max(lengths):
             returns = np.array([run.returns for run in alike])
             iqm, names = float(interquartile_mean(returns.mean(axis=1))), [r.player for r in alike]
             found.append(AcrossRuns(len(alike), iqm, interquartile_interval(returns), names))

@@ -16,7 +16,7 @@ class Origin:
 
     record: RunRecord
     env_changes: State | None  # Arguments from stages and callbacks, or None if they are unknown.
-    steps: int | None  # None if they are unknown, as for an agent from a tracker.
+    iteration: int
 
 
 def read_origin(checkpoint: Path) -> Origin | None:
@@ -25,6 +25,8 @@ def read_origin(checkpoint: Path) -> Origin | None:
         # The JSON alone, since the arrays beside it may be very large.
         state = json.loads((checkpoint / "trainer.json").read_bytes())
         record = RunRecord.model_validate(state["record"]).masked()
-        return Origin(record, secrets.masked(state["env_changes"]), state["ledger"]["steps"])
-    found = peek_record(checkpoint.parent.parent)
-    return None if found is None else Origin(found, None, None)
+        return Origin(record, secrets.masked(state["env_changes"]), state["ledger"]["iteration"])
+    found = peek_record(checkpoint.parent.parent)  # A tracker keeps only this and the agent.
+    if found is None or not checkpoint.name.isdecimal():
+        return None
+    return Origin(found, None, int(checkpoint.name))

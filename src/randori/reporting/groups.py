@@ -25,7 +25,8 @@ class Subject:
     history: History
     fresh: Evaluation | None = None  # Of its latest checkpoint, in episodes played for the report.
     task: str = ""  # Their environment if it is not the run's own, and its arguments.
-    steps: int = 0  # Of that checkpoint.
+    steps: int = 0  # These two are of that checkpoint.
+    iteration: int = 0
 
     @functools.cached_property
     def facts(self) -> dict[str, str]:

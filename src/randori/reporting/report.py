@@ -133,7 +133,8 @@ def _examine(subject: Subject, terms: Terms | None, exhibits: page.Exhibits) -> 
         return None
     trial = Trial(subject, checkpoint.parts, terms)
     subject.fresh, subject.task = trial.evaluate(), trial.task
-    subject.steps = checkpoint.parts["trainer"]["ledger"]["steps"]
+    ledger = checkpoint.parts["trainer"]["ledger"]
+    subject.steps, subject.iteration = ledger["steps"], ledger["iteration"]
     return trial
 
 

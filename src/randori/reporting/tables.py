@@ -63,7 +63,7 @@ def fresh_scores(groups: Sequence[Group]) -> list[Score]:
             facts = vars(found) | {"task": run.task, "steps": run.steps}
             rows.append(_score(group, run.name, facts))
         scored = [
-            Scored(run.name, run.record, run.steps, run.task, found.returns)
+            Scored(run.name, run.record, run.iteration, run.task, found.returns)
             for run, found in played
         ]
         for each in across_like_runs(scored):

@@ -71,7 +71,7 @@ def returns_of(line):
     return [each["return_mean"] for each in found]
 
 
-def test_all_the_players_meet_the_arguments_on_which_the_runs_agree(trained):
+def test_all_the_players_meet_the_arguments_on_which_the_runs_agree(trained, trainer):
     trained("a", {"pay": 3})
     assert returns_of("a a#best a#all greedy:a random") == [3] * 5
     assert returns_of("a --env-arg pay=4") == [4]
@@ -79,6 +79,7 @@ def test_all_the_players_meet_the_arguments_on_which_the_runs_agree(trained):
     for player in ("a", randori.load("a")):
         found = randori.evaluate(Paid, player, episodes=2)
         assert (found.return_mean, found.env_args) == (3, {"pay": 3})
+    assert randori.evaluate(Paid, trainer(Paid, env_args={"pay": 6}).agent).return_mean == 6
     assert randori.record(Paid, "a", episodes=2, out="a.csv").return_mean == 3
 
 
@@ -103,6 +104,7 @@ def test_the_commands_for_games_take_a_runs_arguments_too(trained):
     assert randori.arena(PaidGame, ["a", lambda: 1], greedy=False).pairs[0].return_mean < -1
     Path("lines.txt").write_text("-")
     assert "Playing with pay=8" in run(f"analyse {FILE}:PaidGame a --positions lines.txt").stderr
+    assert "Playing with pay=8" in run(f"play {FILE}:PaidGame a --seat 1").stderr
     with pytest.raises(UsageError, match="Which should they all play with"):
         randori.arena(PaidGame, ["a", "b"])
     with pytest.raises(UsageError, match="Which should they all play with"):

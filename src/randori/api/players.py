@@ -4,7 +4,6 @@ import functools
 import logging
 import os
 import re
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,9 +36,6 @@ SCRIPTS: dict[str, Any] = {"random": RandomPlayer, "expert": ExpertPlayer, "huma
 SEARCHES: dict[str, Any] = {"minimax:D": MinimaxPlayer, "mcts:N": MctsPlayer}
 GREEDY = "greedy:"
 UNSAVED = "<agent>"  # The lasting name of an agent that was given as an object.
-
-# Of the agents that `load` and a trainer have handed out, so that they are measured as runs are.
-_origins = weakref.WeakKeyDictionary[Agent, Origin]()
 
 log = logging.getLogger(__name__)
 
@@ -101,9 +97,8 @@ def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
 
 
 def with_origin(agent: Agent, origin: Origin | None) -> Agent:
-    """`agent`, which is from now on known to have this `origin`."""
-    if origin is not None:
-        _origins[agent] = origin
+    """`agent`, which is from now on measured as the run of this `origin` would be."""
+    agent.origin = origin
     return agent
 
 
@@ -184,16 +179,9 @@ def find_searching(player: PlayerLike, simulations: int | None, trust_code: bool
     return searching([find_player(player, trust_code)], simulations)[0]
 
 
-def find_for(
-    env: object, env_args: object, player: PlayerLike, simulations: int | None, trust_code: bool
-) -> Candidate:
-    """`find_searching`, as `play` calls it."""
-    return find_searching(player, simulations, trust_code)
-
-
 def of_agent(name: str, agent: Agent, lasting_name: str) -> Candidate:
     """The candidate for an agent that is already loaded."""
-    return Candidate(name, lambda env: agent, lasting_name, agent, origin=_origins.get(agent))
+    return Candidate(name, lambda env: agent, lasting_name, agent, origin=agent.origin)
 
 
 def _read(player: str | os.PathLike[str]) -> tuple[members.Member, Origin | None]:

@@ -112,7 +112,7 @@ def cartpole(book):
 
 def gymnasium_race(book, env):
     span = 6, 6  # A step's cost depends on how well the agent plays, so all are timed on these.
-    same = USUAL | {"initial_std": 1}
+    same = USUAL | ({"initial_std": 1} if env == "Hopper-v5" else {})  # As SB3 has it.
     jobs = {name: (ours, env, same | own, *span) for name, own in OURS.items()}
     setups = [("dummy", 1), ("dummy", 2), ("subprocess", 1), ("subprocess", 2)]
     jobs |= peers("sb3", setups, env, USUAL, *span)

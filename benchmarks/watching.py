@@ -52,7 +52,8 @@ def reports(book):
 
 def tracked(seed, tracker):
     train("ppo", "cartpole", "--updates", 1)  # Fill the kernel cache.
-    own = "--seconds", 20, "--seed", seed, "--track", tracker, "--set", "track_seconds=5"
+    own = "--seconds", 20, "--seed", seed, "--track", tracker
+    own += () if tracker == "none" else ("--set", "track_seconds=5")
     store = f"sqlite:///{Path('mlflow.db').resolve()}"
     result = train("ppo", "cartpole", *own, MLFLOW_TRACKING_URI=store).json
     return result["steps"] / result["seconds"]

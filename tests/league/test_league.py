@@ -352,7 +352,7 @@ def test_the_command_shows_the_standings_and_reads_a_short_file():
     )
     done = run(f"league rps --config plans/league.toml {FLAGS} --iterations 9 --out a")
     assert "Elo " in done.stderr
-    assert done.stdout.splitlines()[2].split() == run("standings a").stdout.splitlines()[0].split()
+    assert done.stdout.splitlines()[2:] == run("standings a").stdout.splitlines()
     assert {line["turn"] for line in metric_lines("a")} == {"main", "rival", None}
     assert as_json("resume a --iterations 10")["steps"] > 0
     assert (

@@ -120,7 +120,8 @@ def _estimated_stakes(sums: Array, max_stake: float) -> Array:
 
 def _ratio(numerators: Array, denominators: Array) -> Array:
     """0 where the denominator is."""
-    return np.where(denominators > 0, numerators, 0) / np.where(denominators > 0, denominators, 1)
+    known = denominators > 0
+    return np.asarray(np.where(known, numerators, 0) / np.where(known, denominators, 1))
 
 
 def _keys(pairs: Array) -> Array:

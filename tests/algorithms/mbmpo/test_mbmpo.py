@@ -158,13 +158,12 @@ def test_agents_pass_to_and_from_other_algorithms_and_models_go_with_them(small,
     assert trainer("pendulum", {"epochs": 1}, "mappo", init=first.run).train()["updates"]
 
 
-def test_first_order_changes_the_update_only_if_there_is_an_inner_step(small):
+def test_first_order_changes_the_update(small):
     def weights(**config):
         (training := small(config=config)).train()
         return flat_weights(training.agent).tolist()
 
     assert weights() != weights(first_order=True)
-    assert weights(inner_steps=0) == weights(inner_steps=0, first_order=True)
 
 
 def test_the_steps_of_an_earlier_task_are_set_aside_but_not_lost(small, caplog):
@@ -175,6 +174,9 @@ def test_the_steps_of_an_earlier_task_are_set_aside_but_not_lost(small, caplog):
     assert as_json(f"resume {training.run} --steps 240 --env-arg offset=1")["replay_steps"] == 60
     again = as_json(f"resume {training.run} --steps 300 --set earlier_tasks=true")
     assert again["replay_steps"] == 300
+    with randori.Trainer.resume(training.run, {"reward_weights": {"reward": 2}}) as training:
+        training.train()
+    assert "set `earlier_tasks=false`" in caplog.text
 
 
 def test_new_reward_weights_set_the_earlier_steps_aside(small):

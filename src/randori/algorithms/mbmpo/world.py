@@ -66,6 +66,11 @@ class World:
                 "dynamics and rewards are as they were, set `earlier_tasks=true`.",
                 f"{self.steps:,}",
             )
+        elif self._replay.end > self._task_from:  # The setting may be from an earlier change.
+            log.warning(
+                "The task has changed, and with `earlier_tasks` the models are still fitted to the "
+                "earlier real steps. If dynamics or rewards differ, set `earlier_tasks=false`."
+            )
         self._task_from = self._replay.end
 
     def add(self, steps: Array, generator: np.random.Generator) -> None:

@@ -119,7 +119,7 @@ class OutlierFilter:
         """A constant has no width, so a change in it is judged against its size, or against 1."""
         width, size = self.high - self.low, np.abs(self.high)
         rounding = 1e-3 * size
-        return np.where(width > 0, np.maximum(width, rounding), np.maximum(size, 1))
+        return np.asarray(np.where(width > 0, np.maximum(width, rounding), np.maximum(size, 1)))
 
     @property
     def _leniency(self) -> Array:

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from numba.core.caching import IndexDataCacheFile
 
 import randori
 
@@ -67,7 +66,7 @@ def test_a_write_that_fails_after_an_edit_leaves_no_old_code_to_run(load, monkey
     assert load(own="@kernel\ndef answer(): return 1").answer() == 1
     edited = "@kernel\ndef answer(): return 22"
     with monkeypatch.context() as failing:
-        failing.setattr(IndexDataCacheFile, "_save_data", full_disk)
+        failing.setattr(Path, "write_bytes", full_disk)
         assert load(own=edited).answer() == 22
     assert load(own=edited).answer() == 22
     again = load(own=edited).answer
@@ -85,3 +84,17 @@ def test_a_write_that_fails_after_an_edit_leaves_no_old_code_to_run(load, monkey
 def test_a_users_kernel_follows_what_it_takes_from_another_file(load, other, header, use):
     own = f"{header}\n@kernel\ndef answer(): return {use}"
     assert [load(other=other.format(n), own=own).answer() for n in (1, 2)] == [1, 2]
+
+
+def test_an_edit_elsewhere_in_the_file_compiles_nothing(load):
+    own = "{}\n@kernel\ndef answer(): return 1"
+    assert load(own=own.format("")).answer() == 1
+    again = load(own=own.format("@kernel\ndef unrelated(): return 2")).answer
+    assert (again(), again.stats.cache_hits.total()) == (1, 1)
+
+
+def test_a_kernel_follows_the_order_of_a_named_tuples_fields(load):
+    own = "import collections\nPair = collections.namedtuple('Pair', {!r})\n"
+    own += "@kernel\ndef first(pair): return pair.a"
+    modules = (load(own=own.format(fields)) for fields in ("a b", "b a"))
+    assert [each.first(each.Pair(1, 2)) for each in modules] == [1, 2]

@@ -1,0 +1,141 @@
+"""The cache of compiled kernels. Each file is named by a digest of all that went into its code.
+
+Numba's own cache checks only a kernel's own file, so it runs stale code after a change to a callee
+or a constant elsewhere. It also writes an index before the code, and the two disagree after a
+failed write. Here there is no index, and an edit recompiles only the kernels that it affects.
+
+This extends classes that are not Numba's public interface, so Numba's version range is narrow.
+"""
+
+import contextlib
+import enum
+import functools
+import hashlib
+import logging
+import pickle
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import serialize
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
+
+_LIBRARIES = "numba", "llvmlite", "numpy", "math"  # Numba has its own versions of their functions.
+_CONSTANTS = int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, type(None)
+
+log = logging.getLogger(__name__)
+
+
+class KernelCache(FunctionCache):  # type: ignore[misc]
+    """The cache of one kernel, which is Numba's dispatcher `compiled`."""
+
+    def __init__(self, compiled: Any) -> None:
+        super().__init__(compiled.py_func)
+        self._compiled = compiled
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own method first imports its whole compiler, which takes 0.4 s. Compiled code
+        # needs only the memory manager.
+        rtsys.initialize(context)
+        file = self._file(signature, context.codegen())
+        try:
+            return self._impl.rebuild(context, pickle.loads(file.read_bytes()))
+        except Exception:  # It is absent, or was torn by a power cut and can fail in any way.
+            _explain_the_wait()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not self._impl.check_cachable(result):
+            return
+        file = self._file(signature, result.codegen)
+        draft = file.with_suffix(f".{secrets.token_hex(4)}")
+        with contextlib.suppress(OSError):  # A full disk costs the next run time, nothing more.
+            try:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(serialize.dumps(self._impl.reduce(result)))
+                draft.replace(file)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def _file(self, signature: Any, codegen: Any) -> Path:
+        function = self._compiled.py_func
+        tools = sys.version_info[:2], numba.__version__, codegen.magic_tuple()
+        about = function.__module__, tools, bool(numba.config.BOUNDSCHECK), tuple(signature)
+        digest = hashlib.sha256(repr(about).encode())
+        for part in _compiled_in((self._compiled, *_records_in(signature)), (), set()):
+            digest.update(part)
+        folder = Path(numba.config.CACHE_DIR or self._cache_path)
+        return folder / f"{function.__name__.strip('<>')}-{digest.hexdigest()[:32]}.nbc"
+
+
+def _records_in(types: Any) -> Iterator[type]:
+    """The classes of the named tuples among some Numba types, at any depth."""
+    for each in types:
+        if isinstance(each, numba.types.BaseNamedTuple):
+            yield each.instance_class
+        if isinstance(each, numba.types.BaseTuple):
+            yield from _records_in(each.types)
+
+
+def _compiled_in(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator[bytes]:
+    """All that Numba would fix in compiled code that refers to `value`, and uses these `names`."""
+    if callable(value):
+        options = getattr(value, "targetoptions", {})
+        yield repr([(k, sorted(v) if type(v) is set else v) for k, v in options.items()]).encode()
+        value = getattr(value, "__wrapped__", value)  # A compiled function's source.
+    if isinstance(value, FunctionType) and not _is_library(value.__module__):
+        if value not in seen:
+            seen.add(value)
+            names = _names_in(value.__code__)
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            referred = [value.__globals__[name] for name in names if name in value.__globals__]
+            parts = value.__code__, value.__defaults__, *cells, *referred
+            yield from _compiled_in(parts, names, seen)
+    elif isinstance(value, ModuleType) and not _is_library(value.__name__):
+        if (value, names) not in seen:
+            seen.add((value, names))
+            yield from _compiled_in(tuple(map(vars(value).get, names)), names, seen)
+    elif isinstance(value, CodeType):
+        yield value.co_code
+        arguments = value.co_varnames[: value.co_argcount]
+        yield from _compiled_in((arguments, value.co_names, value.co_consts), names, seen)
+    elif isinstance(value, type) and issubclass(value, enum.Enum):
+        yield repr([*value]).encode()
+    elif isinstance(value, type) and hasattr(value, "_fields") and value not in seen:
+        seen.add(value)  # A named tuple, whose public methods kernels may call.
+        methods = [each for name, each in vars(value).items() if not name.startswith("_")]
+        yield from _compiled_in((repr(value), value._fields, *methods), names, seen)
+    elif isinstance(value, tuple | frozenset):
+        yield b"("
+        for each in value if isinstance(value, tuple) else sorted(value, key=repr):
+            yield from _compiled_in(each, names, seen)
+        yield b")"
+    elif isinstance(value, np.ndarray):
+        yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
+    elif isinstance(value, _CONSTANTS):
+        yield f"{value!r},".encode()
+    elif hasattr(value, "__name__"):  # A library's module, class or function.
+        yield f"{value.__name__},".encode()
+    elif type(value).__module__.startswith(("llvmlite.ir.types", "numba.core.types")):
+        yield f"{value},".encode()
+
+
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    """The globals and attributes that `code`, or any function within it, uses."""
+    nested = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return (*code.co_names, *(name for each in nested for name in _names_in(each)))
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+@functools.cache
+def _explain_the_wait() -> None:
+    log.warning("Compiling kernels for this processor. They are cached, so later runs start fast.")

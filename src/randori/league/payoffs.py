@@ -115,7 +115,8 @@ def _estimated_stakes(sums: Array, max_stake: float) -> Array:
     per_win = net[uneven] / np.abs(wins - losses)[uneven]
     usual = np.quantile(per_win, 0.5, method="lower") if uneven.any() else max_stake
     both_won = np.minimum(wins, losses) > 0
-    return np.where(both_won, np.maximum(net, min(usual, max_stake) * (wins + losses)), net)
+    estimates = np.maximum(net, min(usual, max_stake) * (wins + losses))
+    return np.asarray(np.where(both_won, estimates, net))
 
 
 def _ratio(numerators: Array, denominators: Array) -> Array:

@@ -81,7 +81,7 @@ class Mixture(Agent):
                 _, firsts, places = np.unique(copies, return_index=True, return_inverse=True)
                 which[rows] = which[rows[firsts[places]]]
             elif len(rows):
-                shared = turn.episode_seeds[np.ix_(copies, team)].sum(axis=1)
+                shared = turn.episode_seeds[copies][:, team].sum(axis=1)
                 which[rows] = self._drawn(turn.memory[rows], shared)
         choice = choose_by(turn, which, self.entrants)
         choice.memory[:, -1] = which + 1

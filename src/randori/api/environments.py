@@ -1,28 +1,16 @@
 """Turns whatever the user gave as an environment into the batched shape."""
 
 import contextlib
-import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
-
-import gymnasium
-from gymnasium.vector import VectorEnv
 
 from randori.api import registries
 from randori.base import user_code
 from randori.base.arguments import resolve
-from randori.base.errors import BrokenEnvError, UsageError, brief
+from randori.base.errors import BrokenEnvError, UsageError
+from randori.envs.adapt import adapt, is_adaptable, is_instance, is_one_copy, not_an_environment
 from randori.envs.builtin import BUILT_IN
-from randori.envs.calls import layout_of
-from randori.envs.game import Game
-from randori.envs.gym import GymCopies
-from randori.envs.gym_tuple import TupleMatch, has_agents
-from randori.envs.gym_vector import GymVector
-from randori.envs.matches import Matches, RepeatableMatches
-from randori.envs.own_game import GameMatch, Spare
 from randori.envs.shape import Adjustable, Env
-from randori.envs.zoo import ParallelMatch, TurnsMatch
 
 # A name, a class or function that makes an environment, or an environment of any kind.
 EnvLike: TypeAlias = str | Callable[..., Any] | object
@@ -116,8 +104,7 @@ def adjust(env: Env, changes: Mapping[str, Any]) -> None:
 
 def is_built(env: EnvLike) -> bool:
     """Whether `env` is an instance, so that no more can be made."""
-    found = registries.find_source(env) if isinstance(env, str) else env
-    return isinstance(found, Env | VectorEnv) or _is_one_copy(found)
+    return is_instance(registries.find_source(env) if isinstance(env, str) else env)
 
 
 def require_factory(env: EnvLike) -> EnvLike:
@@ -139,12 +126,12 @@ def _open(
     made: contextlib.ExitStack,
 ) -> Env:
     source = registries.find_source(env) if isinstance(env, str) else env
-    if is_built(source) or _is_a(source, "pyspiel", "Game"):
+    if is_adaptable(source):
         if arguments:
             raise UsageError("An environment that is already built cannot take arguments.")
-        return _adapt(source, copies, None)
+        return adapt(source, copies, None)
     if not callable(source):
-        raise _not_an_environment(source)
+        raise not_an_environment(source)
 
     accepted = user_code.argument_names(source)
     if render and registries.takes_render_mode(source):
@@ -165,74 +152,15 @@ def _open(
             if registries.place_of(error).filename != __file__:  # A bug inside, not in the call.
                 raise
             raise UsageError(f"{error}. Give arguments with --env-arg key=value.") from None
-        if isinstance(one, str) or not (is_built(one) or _is_a(one, "pyspiel", "Game")):
-            raise _not_an_environment(one)
+        if not is_adaptable(one):
+            raise not_an_environment(one)
         seen.append(core := getattr(one, "unwrapped", one))
         if len(seen) > 1 and core is seen[0]:
             raise BrokenEnvError("The factory returned one environment twice. Build a new one.")
         if hasattr(one, "close"):
             made.callback(one.close)
-        if render and _is_one_copy(one) and getattr(one, "render_mode", "") is None:
+        if render and is_one_copy(one) and getattr(one, "render_mode", "") is None:
             core.render_mode = render
         return one
 
-    return _adapt(make(), copies, make, spare)
-
-
-def _adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool = False) -> Env:
-    """The batched shape of `first`, with more copies from `make` if it needs them."""
-    if isinstance(first, Env | VectorEnv):
-        return first if isinstance(first, Env) else GymVector(first)
-    if _is_a(first, "pyspiel", "Game"):
-        from randori.envs.spiel import Spiel, SpielMatch
-        from randori.envs.spiel_tree import TreeGame, tree_of
-
-        spiel = Spiel(first)
-        if (tree := tree_of(spiel)) is not None:
-            return TreeGame(spiel, tree, copies)
-        kind = RepeatableMatches if spiel.repeatable else Matches
-        return kind([SpielMatch(spiel) for _ in range(copies)])
-
-    def every() -> list[Any]:
-        kept = [] if spare else [first]
-        return [first] if make is None else kept + [make() for _ in range(copies - len(kept))]
-
-    if isinstance(first, Game):
-        extra = None if make is None else functools.cache(lambda: Spare(make(), make))
-        return RepeatableMatches([GameMatch(game, extra) for game in every()])
-    if not isinstance(first, gymnasium.Env):
-        match = ParallelMatch if _is_a(first, "pettingzoo", "ParallelEnv") else TurnsMatch
-        lead = match(first)
-        return Matches([lead if env is first else match(env, lead) for env in every()], lead)
-    if has_agents(first):
-        return Matches([TupleMatch(env) for env in every()], TupleMatch(first))
-    layout_of(first, "observation_space", "action_space")  # Refuse its spaces before making many.
-    return GymCopies(every(), first)
-
-
-def _is_one_copy(thing: object) -> bool:
-    in_zoo = any(_is_a(thing, "pettingzoo", kind) for kind in ("AECEnv", "ParallelEnv"))
-    return in_zoo or isinstance(thing, gymnasium.Env | Game)
-
-
-def _is_a(thing: object, module: str, kind: str) -> bool:
-    """`isinstance` for an optional package, which need not be imported to say no."""
-    return isinstance(thing, getattr(sys.modules.get(module), kind, ()))
-
-
-def _not_an_environment(thing: object) -> UsageError:
-    if hasattr(thing, "legal_actions"):
-        return BrokenEnvError(
-            f"{type(thing).__name__} is not a game until it subclasses randori.Game."
-        )
-    if hasattr(thing, "step") and hasattr(thing, "reset"):
-        return BrokenEnvError(
-            f"{type(thing).__name__} is not an environment until it subclasses gymnasium.Env (not "
-            "the old gym.Env). Its reset(self, *, seed=None, options=None) must return "
-            "(observation, info), and its step() five values, not four: (observation, reward, "
-            "terminated, truncated, info)."
-        )
-    return UsageError(
-        f"{brief(thing)} is not an environment. Give a name, or a class or function that makes a "
-        "randori.Game or an environment of Gymnasium, PettingZoo or OpenSpiel."
-    )
+    return adapt(make(), copies, make, spare)

@@ -1,0 +1,91 @@
+"""Chooses the adapter that gives a built environment the batched shape."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+
+from randori.base.errors import BrokenEnvError, UsageError, brief
+from randori.envs.calls import layout_of
+from randori.envs.game import Game
+from randori.envs.gym import GymCopies
+from randori.envs.gym_tuple import TupleMatch, has_agents
+from randori.envs.gym_vector import GymVector
+from randori.envs.matches import Matches, RepeatableMatches
+from randori.envs.own_game import GameMatch, Spare
+from randori.envs.shape import Env
+from randori.envs.zoo import ParallelMatch, TurnsMatch
+
+
+def adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool = False) -> Env:
+    """The batched shape of `first`, with more copies from `make` if it needs them."""
+    if isinstance(first, Env | VectorEnv):
+        return first if isinstance(first, Env) else GymVector(first)
+    if _is_a(first, "pyspiel", "Game"):
+        from randori.envs.spiel import Spiel, SpielMatch
+        from randori.envs.spiel_tree import TreeGame, tree_of
+
+        spiel = Spiel(first)
+        if (tree := tree_of(spiel)) is not None:
+            return TreeGame(spiel, tree, copies)
+        kind = RepeatableMatches if spiel.repeatable else Matches
+        return kind([SpielMatch(spiel) for _ in range(copies)])
+
+    def every() -> list[Any]:
+        kept = [] if spare else [first]
+        return [first] if make is None else kept + [make() for _ in range(copies - len(kept))]
+
+    if isinstance(first, Game):
+        extra = None if make is None else functools.cache(lambda: Spare(make(), make))
+        return RepeatableMatches([GameMatch(game, extra) for game in every()])
+    if not isinstance(first, gymnasium.Env):
+        match = ParallelMatch if _is_a(first, "pettingzoo", "ParallelEnv") else TurnsMatch
+        lead = match(first)
+        return Matches([lead if env is first else match(env, lead) for env in every()], lead)
+    if has_agents(first):
+        return Matches([TupleMatch(env) for env in every()], TupleMatch(first))
+    layout_of(first, "observation_space", "action_space")  # Refuse its spaces before making many.
+    return GymCopies(every(), first)
+
+
+def is_instance(thing: object) -> bool:
+    """Whether `thing` is a built environment, of which no more can be made."""
+    return isinstance(thing, Env | VectorEnv) or is_one_copy(thing)
+
+
+def is_adaptable(thing: object) -> bool:
+    """Whether `adapt` takes `thing`."""
+    return is_instance(thing) or _is_a(thing, "pyspiel", "Game")
+
+
+def is_one_copy(thing: object) -> bool:
+    """Whether `thing` is a single environment or game, and not a batch of them."""
+    in_zoo = any(_is_a(thing, "pettingzoo", kind) for kind in ("AECEnv", "ParallelEnv"))
+    return in_zoo or isinstance(thing, gymnasium.Env | Game)
+
+
+def _is_a(thing: object, module: str, kind: str) -> bool:
+    """`isinstance` for an optional package, which need not be imported to say no."""
+    return isinstance(thing, getattr(sys.modules.get(module), kind, ()))
+
+
+def not_an_environment(thing: object) -> UsageError:
+    """The error for something that `adapt` does not take."""
+    if hasattr(thing, "legal_actions"):
+        return BrokenEnvError(
+            f"{type(thing).__name__} is not a game until it subclasses randori.Game."
+        )
+    if hasattr(thing, "step") and hasattr(thing, "reset"):
+        return BrokenEnvError(
+            f"{type(thing).__name__} is not an environment until it subclasses gymnasium.Env (not "
+            "the old gym.Env). Its reset(self, *, seed=None, options=None) must return "
+            "(observation, info), and its step() five values, not four: (observation, reward, "
+            "terminated, truncated, info)."
+        )
+    return UsageError(
+        f"{brief(thing)} is not an environment. Give a name, or a class or function that makes a "
+        "randori.Game or an environment of Gymnasium, PettingZoo or OpenSpiel."
+    )

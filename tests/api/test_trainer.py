@@ -234,7 +234,7 @@ def test_a_damaged_record_is_replaced_and_metrics_outlive_mislaid_checkpoints(tr
 def test_presets_are_valid_and_yield_to_the_caller():
     for name, values in presets("ppo").items():
         first = name.partition(", ")[0]
-        assert first in BUILT_IN or first in gymnasium.registry or name == "*ALE/*"
+        assert first in BUILT_IN or first in gymnasium.registry
         PPOSettings.parse(values)
     assert (
         preset_for("ppo", "pettingzoo:classic/tictactoe-v3") == preset_for("ppo", "tictactoe") != {}

@@ -9,6 +9,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from randori.api.algorithms import find_algorithm
+from randori.api.atari_settings import atari_settings
+from randori.api.registries import atari_spec
 from randori.base import user_code
 from randori.base.errors import UsageError, brief
 from randori.base.paths import user_path
@@ -25,8 +28,14 @@ def presets(algorithm: str) -> dict[str, dict[str, Any]]:
     return tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
 
 
-def preset_for(algorithm: str, env: object) -> dict[str, Any]:
-    """The tuned settings for `env`, if it is a name that has any. A `*` matches any text."""
+def preset_for(
+    algorithm: str, env: object, env_args: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The tuned settings for `env`, if it has any. In a name, a `*` matches any text."""
+    if (game := atari_spec(env)) is not None:
+        return atari_settings(
+            find_algorithm(algorithm).settings, {**game.kwargs, **(env_args or {})}
+        )
     matches = (
         settings
         for pattern, settings in presets(algorithm).items()

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.plain import is_plain
-from randori.envs.atari import AtariTiming
+from randori.envs.atari import EMULATOR, AtariTiming
 from randori.envs.builtin import BUILT_IN
 from randori.runtime.parcels import is_packaged
 
@@ -177,8 +178,25 @@ def _make_zoo(name: str, /, **arguments: Any) -> Any:
     raise unknown("PettingZoo environment", own, known, advice)
 
 
+def atari_spec(env: object) -> EnvSpec | None:
+    """The registration of `env`, if that is a Gymnasium id for the bare Atari emulator."""
+    if not isinstance(env, str) or env in BUILT_IN or user_code.is_reference(env):
+        return None
+    module, _, own = env.rpartition(":")
+    # Importing ale_py registers its games. Any other module is left for Gymnasium to import.
+    if module == "ale_py" or not (module or own in gymnasium.registry):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("ale_py")
+    spec = gymnasium.registry.get(own)
+    if spec is None:  # An id with no version stands for the latest.
+        versions = [s for key, s in gymnasium.registry.items() if key.startswith(f"{own}-v")]
+        spec = max(versions, key=lambda each: each.version or 0, default=None)
+    is_bare = spec is not None and spec.entry_point == EMULATOR and not spec.additional_wrappers
+    return spec if is_bare else None
+
+
 def _make_registered(name: str, /, **arguments: Any) -> Any:
-    if "ALE/" not in name or not arguments.pop("preprocess", True):
+    if atari_spec(name) is None or not arguments.pop("preprocess", True):
         return _make(name, arguments)
     timing = arguments.pop("frameskip", 4), arguments.pop("noop_max", 30)
     return AtariTiming(_make(name, {**arguments, "frameskip": 1}), *timing)
@@ -191,10 +209,7 @@ def _make(name: str, arguments: Mapping[str, Any]) -> Any:
         raise UsageError(str(error)) from None
     except gymnasium.error.UnregisteredEnv:
         if name.startswith("ALE/"):
-            raise UsageError(
-                f"Name the Atari games with their module, as ale_py:{name}. If that is missing: "
-                f"pip install {_INSTALLS['ale_py']}"
-            ) from None
+            importlib.import_module("ale_py")  # If that is what is missing, say so.
         raise _unknown_environment(name) from None
     except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled):
         raise

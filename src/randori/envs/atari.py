@@ -11,6 +11,8 @@ import numpy as np
 from randori.base.errors import whole_number
 from randori.base.types import Array
 
+EMULATOR = "ale_py.env:AtariEnv"  # The entry point of every game, under each of its ids.
+
 
 class AtariTiming(gymnasium.Wrapper[Array, Any, Array, Any]):
     """Wraps a game that skips no frames, and keeps its spaces.
@@ -44,6 +46,6 @@ class AtariTiming(gymnasium.Wrapper[Array, Any, Array, Any]):
             frames.append(frame)
             if terminated or truncated:
                 break
-        if len(frames) > 1 and frame.ndim > 1:  # Not for the console's RAM.
+        if len(frames) > 1 and np.ndim(frame) > 1:  # Not for the console's RAM, or with its sound.
             frame = np.maximum(frame, frames[-2])
         return frame, total, terminated, truncated, info

@@ -78,6 +78,16 @@ def watching() -> Iterator[None]:
             thread.join()
 
 
+def _stop_watching_in_child() -> None:
+    """A forked process shares the socket, where its own signals would pass for its parent's."""
+    if _is_watching.locked():
+        signal.set_wakeup_fd(-1)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_stop_watching_in_child)
+
+
 def _watch(
     reader: socket.socket,
     earlier: int,

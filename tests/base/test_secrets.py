@@ -21,6 +21,14 @@ from randori.base.secrets import MASK, masked
         ({"url": "http://h/a?n=1&token=abcd&b=2"}, {"url": f"http://h/a?n=1&token={MASK}&b=2"}),
         ({"dsn": "Server=h;Password=abc;Port=1"}, {"dsn": f"Server=h;Password={MASK};Port=1"}),
         ({"note": "sk-" + "a1" * 12}, {"note": MASK}),
+        ({"config": '{"api_key":"abc"}'}, {"config": f'{{"api_key":"{MASK}"}}'}),
+        ({"run": "sim --password abc --fast"}, {"run": f"sim --password {MASK} --fast"}),
+        ({"run": ["sim", "--api-key", "abc", "x"]}, {"run": ["sim", "--api-key", MASK, "x"]}),
+        ({"header": "X-Api-Key: abc"}, {"header": f"X-Api-Key: {MASK}"}),
+        ({"dsn": "host=h password = abc"}, {"dsn": f"host=h password = {MASK}"}),
+        ({"dsn": "Pwd={a;b};Port=1"}, {"dsn": f"Pwd={MASK};Port=1"}),
+        ({"secrets": {"db": "abcd"}}, {"secrets": {"db": MASK}}),
+        ({"vendor_key": "qXzRtvKWmbPLs"}, {"vendor_key": MASK}),
     ],
 )
 def test_secrets_are_masked_by_their_name_or_their_form(given, stored):
@@ -39,6 +47,16 @@ def test_ordinary_arguments_are_kept_whole():
         "compass": "north",
         "allow_pass": True,
         "size": (3, 4),
+        "n_cookies": 5,
+        "reward_pass": -1,
+        "eos_token": 128_001,
+        "image_key": "camera_0_rgb_image",
+        "sort_key": "closingPriceUsd",
+        "data": "hf_daily_prices_2020_to_2024.csv",
+        "model": "sk-learn-random-forest-v2",
+        "repository": "ssh://continuous-integration@host/x",
+        "run": ["sim", "--no-auth", "--fast"],
+        "command": "sim --no-auth --fast",
     }
     assert arguments.recall(arguments.store(given)) == given
 
@@ -77,4 +95,5 @@ def test_another_secret_is_the_same_task(monkeypatch):
     monkeypatch.setenv("DB", "postgres://ann:new@host/x")
     old = arguments.store({"token": "first", "db": "postgres://ann:old@host/x"})
     assert arguments.same_task(old, {"token": "env:UNSET_VARIABLE", "db": "env:DB"})
+    assert not arguments.same_task(*(arguments.store({"cookies": n}) for n in (5, 50)))
     assert not arguments.same_task(old, {"token": MASK, "db": "postgres://ann:old@other/x"})

@@ -13,27 +13,37 @@ _ALWAYS = re.compile(
     r"|(api|access|account|auth|app|client|encryption|licen[cs]e|master|private|secret|session"
     r"|signing|ssh|subscription)_?keys?)$"
 )
-_UNLESS_SHORT = re.compile(r"(token|secret|(^|_)(auth|bearer|sig|signature))$")
+_UNLESS_SHORT = re.compile(r"(token|secrets?|(^|_)(auth|bearer|sig|signature))$")
+_NEVER = re.compile(r"(^|_)((bos|eos|pad|unk|sep|cls|mask|stop)_token|time_signature)$")
+_PASSWORD = re.compile(r"(pass(word|wd|phrase)|(^|_)(pwd?|(db|user)_pass)|api_?key)$")
+_HOLDER = re.compile(rf"{_ALWAYS.pattern}|(^|_)(secrets|auth)$")
 _IF_RANDOM = re.compile(r"(^|_)key$")
 _SHORT = 3  # Characters, as in a board game's token="X".
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{12,}")
+_MIN_KEY = 100_000  # A smaller number is a count or a reward, as in n_cookies=5.
+# A phrase, such as camera_0_rgb_image, is not random.
+_WORD = r"([A-Z]?[a-z]{1,15}\d{0,2}|\d{1,4})"
+_NO_PHRASE = rf"(?!({_WORD}([_./-]{_WORD}){{1,15}}|[a-z]{{1,15}}([A-Z][a-z]{{2,15}})+)(?![\w-]))"
+_RANDOM = re.compile(rf"{_NO_PHRASE}(?=.*[\dA-Z])(?=.*[A-Za-z])\S{{12,}}")
+_FLAG = re.compile(r"--?[A-Za-z][\w-]*")
 
 # In each, the group `secret` is what to mask.
 _IN_TEXT = [
     re.compile(pattern)
     for pattern in (
         r"://[^\s:/@]{0,256}:(?!\d+[/?#])(?P<secret>[^\s'\"]{1,1024})@",  # A URL's password.
-        r"://(?P<secret>[^\s:/@]{16,1024})@",  # A token in place of its user.
-        r"\bBearer (?P<secret>[\w.~+/=-]{8,})",
-        r"\b(?P<secret>(sk|xox[abp]|glpat)-[\w-]{16,}|(gh[opsu]|github_pat|hf|sk_live)_\w{20,})",
-        r"\b(?P<secret>AKIA[0-9A-Z]{16}|eyJ[\w-]{8,}\.eyJ[\w.-]{8,})",
+        rf"://{_NO_PHRASE}(?P<secret>[^\s:/@]{{16,1024}})@",  # A token as its user.
+        r"\b(Bearer|Authorization: Basic) (?P<secret>[\w.~+/=-]{8,})",
+        rf"\b{_NO_PHRASE}(?P<secret>(sk|xox[abp]|glpat)-[\w-]{{16,}})",
+        rf"\b{_NO_PHRASE}(?P<secret>(gh[opsu]|github_pat|hf|sk_live)_\w{{20,}})",
+        r"\b(?P<secret>AKIA[0-9A-Z]{16}|AIza[\w-]{35}|eyJ[\w-]{8,}\.eyJ[\w.-]{8,})",
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?P<secret>[^-]+)",
     )
 ]
-# A query's or a connection string's name=value, and a 'name': 'value' as Python prints it.
+# A name and its value, as in a query, a connection string, a header, JSON or a command line.
 _ASSIGNMENT = re.compile(
-    r"(?<![\w-])(?P<name>[\w-]{1,64})(=|['\"]: (?=['\"]))"
-    r"(?=(?P<quote>['\"])?(?P<secret>(?(quote)[^'\"]{1,4096}|[^\s&;,'\")]{1,4096})))"
+    r"(?<![\w-])(?P<name>(?P<flag>--)?[\w-]{1,64})(=| = |: |['\"]: ?(?=['\"])|(?(flag) (?!-)|(?!)))"
+    r"(?=(?P<quote>['\"])?"
+    r"(?P<secret>(?(quote)[^'\"]{1,4096}|(\{[^}]{1,4096}\}|[^\s&;,'\")]{1,4096}))))"
 )
 
 # The secrets that this process has passed on. An environment's own errors may quote them.
@@ -70,10 +80,14 @@ def scrubbed(text: str) -> str:
 def _replaced(value: Any, name: str, found: set[str]) -> Any:
     if type(value) is dict:
         # All that is under `credentials` is secret, whatever it is called there.
-        outer = name if _ALWAYS.search(_words(name)) else None
+        outer = name if _HOLDER.search(_words(name)) else None
         return {key: _replaced(each, outer or str(key), found) for key, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_replaced(each, name, found) for each in value)
+        names = [name, *(each if _is_flag(each) else name for each in value)]
+        return type(value)(
+            _replaced(each, name if _is_flag(each) else own, found)
+            for each, own in zip(value, names, strict=False)
+        )
     if isinstance(value, bool) or not isinstance(value, str | bytes | int):
         return value
     if _is_secret(name, value):
@@ -90,11 +104,17 @@ def _is_secret(name: str, value: str | bytes | int) -> bool:
     if not any(kind.search(words) for kind in (_ALWAYS, _UNLESS_SHORT, _IF_RANDOM)):
         return False
     text = str(value)
-    if not text or REFERENCE.fullmatch(text):
+    if not text or REFERENCE.fullmatch(text) or _NEVER.search(words):
         return False
+    if isinstance(value, int) and value < _MIN_KEY:
+        return bool(_PASSWORD.search(words))
     if _UNLESS_SHORT.search(words):
         return len(text) > _SHORT
     return bool(_ALWAYS.search(words) or _RANDOM.fullmatch(text))
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, str) and _FLAG.fullmatch(value) is not None
 
 
 def _words(name: str) -> str:

@@ -48,6 +48,29 @@ def test_only_the_code_that_the_environment_depends_on_counts():
     assert code_digest.of("CartPole-v1") is None
 
 
+def test_a_table_that_is_filled_by_its_methods_counts_and_a_call_to_a_library_does_not():
+    def digest(ending):
+        return code_digest.of(write("a", SIMULATOR.replace("STEPS = 1", "STEPS = []") + ending))
+
+    filled = "for row in range({}):\n    STEPS.append(row)\n"
+    assert digest(filled.format(3)) != digest(filled.format(4))
+    assert digest("gymnasium.make('CartPole-v1').reset()") == digest("")
+
+
+def test_a_class_has_the_digest_of_its_name():
+    assert code_digest.of(Licensed) == code_digest.of(f"{__file__}:Licensed") is not None
+
+
+def test_what_an_id_is_registered_with_counts(monkeypatch):
+    def digest(**options):
+        spec = gymnasium.envs.registration.EnvSpec("Own-v0", Licensed, **options)
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+        return code_digest.of(spec.id)
+
+    assert len({digest(), digest(max_episode_steps=9), digest(kwargs={"database": "a"})}) == 3
+    assert digest(kwargs={"api_key": "old"}) == digest(kwargs={"api_key": "new"})
+
+
 @pytest.mark.parametrize(("steps", "is_new"), [(1, False), (-1, True)])
 def test_a_class_of_the_same_name_has_moved_only_if_it_is_the_same_code(
     trainer, caplog, steps, is_new

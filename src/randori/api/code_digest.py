@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
-from randori.base import user_code
+from randori.base import arguments, user_code
 from randori.runtime.parcels import is_local
 
 _ALL = "*"  # In place of a name, everything in a file.
@@ -35,26 +36,36 @@ def of(thing: Any) -> str | None:
             continue
         seen.add(wanted)
         file, name = wanted
+        imports = [each for each in parse(file) if isinstance(each, ast.Import | ast.ImportFrom)]
+        is_own = not any(name in _changed_by(each) for each in imports)
         for statement in parse(file):
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 waiting += _imports(statement, file, name)
-            elif name == _ALL or name in _changed_by(statement):
+            elif name in (_ALL, *_changed_by(statement, by_methods=is_own)):
                 texts.add(text := ast.unparse(statement))
                 waiting += [(file, each) for each in _globals(symtable.symtable(text, "", "exec"))]
                 for node in ast.walk(statement):
                     if isinstance(node, ast.Import | ast.ImportFrom):
                         waiting += _imports(node, file, _ALL)
+    if texts and (spec := _registration(thing)) is not None:
+        texts.add(repr((spec.max_episode_steps, arguments.store(spec.kwargs))))
     return hashlib.sha256("\n".join(sorted(texts)).encode()).hexdigest()[:16] if texts else None
+
+
+def _registration(thing: Any) -> EnvSpec | None:
+    is_id = isinstance(thing, str) and not user_code.is_reference(thing)
+    return gymnasium.registry.get(thing.rpartition(":")[2]) if is_id else None
 
 
 def _definition(thing: Any) -> tuple[Path, str] | None:
     """The file in which `thing` is defined, and its name there."""
     if isinstance(thing, str) and not user_code.is_reference(thing):
-        thing = getattr(gymnasium.registry.get(thing.rpartition(":")[2]), "entry_point", None)
+        thing = getattr(_registration(thing), "entry_point", None)
     if isinstance(thing, str):
         place, _, name = user_code.absolute(thing).rpartition(":")
     else:
-        thing = getattr(thing, "func", None) or getattr(thing, "unwrapped", thing)
+        if not isinstance(thing, type):  # A class's `unwrapped` is only the property.
+            thing = getattr(thing, "func", None) or getattr(thing, "unwrapped", thing)
         named = thing if hasattr(thing, "__qualname__") else type(thing)
         place, name = named.__module__, named.__qualname__.partition(".")[0]
     file = place if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", None)
@@ -84,17 +95,23 @@ def _globals(scope: symtable.SymbolTable) -> Iterator[str]:
         yield from _globals(inner)
 
 
-def _changed_by(node: ast.AST) -> Iterator[str]:
-    """The global names that a statement binds, or to whose items or attributes it assigns."""
+def _changed_by(node: ast.AST, by_methods: bool = False) -> Iterator[str]:
+    """The global names that a statement binds, or to whose items or attributes it assigns.
+
+    `by_methods` adds those whose methods it calls for their effect, as in `LINES.append(line)`.
+    """
     if isinstance(node, _DEFINITIONS):
         yield node.name
     elif isinstance(node, ast.alias):
         yield node.asname or node.name.partition(".")[0]
     elif isinstance(getattr(node, "ctx", None), ast.Store):
         yield from (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
+    elif by_methods and isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        if isinstance(method := node.value.func, ast.Attribute):
+            yield from (each.id for each in ast.walk(method) if isinstance(each, ast.Name))
     else:
         for child in ast.iter_child_nodes(node):
-            yield from _changed_by(child)
+            yield from _changed_by(child, by_methods)
 
 
 def _imports(node: ast.Import | ast.ImportFrom, file: Path, name: str) -> list[tuple[Path, str]]:

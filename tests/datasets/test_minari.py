@@ -9,7 +9,7 @@ import minari
 import numpy as np
 import pastimes
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from helpers import as_json, run
 from mentors import balance, echo, extracted, frames_in
 from minari.data_collector import EpisodeBuffer
@@ -191,3 +191,57 @@ def test_recording_overwrites_nothing_and_keeps_what_it_has_when_broken_off():
     with pytest.raises(UsageError, match="needs Discrete actions"):
         randori.record(gymnasium.make("Pendulum-v1"), "random", episodes=1, out="e.csv")
     assert [path.name for path in Path().iterdir()] == ["d"]
+
+
+@pytest.mark.parametrize(
+    ("out", "name"), [("plain", "plain-v0"), ("lab/deep/x-v2", "lab/deep/x-v2")]
+)
+def test_minari_lists_and_loads_what_is_recorded_in_its_folder(out, name):
+    def list_meanwhile(_):
+        assert minari.list_local_datasets() == {}
+
+    done = randori.record(Counter, "random", episodes=2, out=f"root/{out}", progress=list_meanwhile)
+    assert Path(done.path) == Path("root", name)
+    assert list(minari.list_local_datasets()) == [name]
+    assert minari.load_dataset(name).total_episodes == 2
+    assert len(extracted(Counter, name)) == 6
+
+
+@pytest.mark.parametrize("name", ["my data", "a/b-v0", "data/b"])
+def test_a_name_that_would_spoil_minaris_list_is_refused(name):
+    with pytest.raises(UsageError, match="must be a dataset's id"):
+        randori.record(Counter, "random", episodes=1, out=f"root/{name}")
+
+
+class OddKeys(gymnasium.Env):
+    observation_space = Dict(
+        {"arm/angle": Discrete(9), "more": Dict({2: Discrete(9), 10: Discrete(9)})}
+    )
+    action_space = Dict({0: Discrete(2)})
+
+    def reset(self, *, seed=None, options=None):
+        return {"arm/angle": 1, "more": {2: 3, 10: 5}}, {}
+
+    def step(self, action):
+        return self.reset()[0], float(action[0]), True, False, {}
+
+
+def test_keys_with_slashes_or_of_numbers_are_stored_and_read_back():
+    randori.record(OddKeys, "random", episodes=8, out="d")
+    seen = minari.MinariDataset("d/data")[0].observations
+    assert (seen["arm%2Fangle"][0], seen["more"]["2"][0], seen["more"]["10"][0]) == (1, 3, 5)
+    frames = extracted(OddKeys, "d", max_bad_share=0)
+    assert frames["observation"][0].tolist() == (1, (5, 3))
+    assert [action for (action,) in frames["action"].tolist()] == frames["reward"].tolist()
+
+
+@pytest.mark.parametrize("form", ["arrow", "parquet"])
+def test_an_episode_that_minari_cuts_short_is_refused(form):
+    steps = 40_000
+    never = np.zeros(steps, bool)
+    seen, done = np.zeros((steps + 1, 1), np.float32), np.zeros(steps, int)
+    long = counted(
+        observations=seen, actions=done, rewards=done, terminations=never, truncations=never
+    )
+    with pytest.raises(UsageError, match="of its 40,000 steps"):
+        extracted(Counter, theirs([long], data_format=form))

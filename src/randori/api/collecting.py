@@ -15,7 +15,7 @@ from randori.api.tasks import arguments_for
 from randori.base.errors import UsageError, whole_number
 from randori.base.paths import user_path
 from randori.datasets import minari_reading, tables
-from randori.datasets.minari_writing import MinariWriter, holds_only_datasets
+from randori.datasets.minari_writing import MinariWriter, destination, holds_only_datasets
 from randori.datasets.record_writing import RecordWriter
 from randori.evaluation.onlooker import Onlooker
 from randori.evaluation.takes import takes_at
@@ -82,7 +82,11 @@ def record(
         )
     if not (as_records := suffix in tables.SUFFIXES):
         minari_reading.library()
-    output = Output(path, overwrite, holds_only_datasets, is_folder=not as_records, is_data=True)
+        goal = destination(path)
+        path = goal.path
+    # Minari can list no dataset while its folder has a visible draft, whose name is no id.
+    kind = {"is_folder": not as_records, "hides_drafts": not as_records and goal.is_listed}
+    output = Output(path, overwrite, holds_only_datasets, is_data=True, **kind)
     task = arguments_for(env, env_args, own, rival)
     shown = own.is_human or bool(rival and rival.is_human)
     with environments.opened(env, 1, task.initial, task.changes) as one:
@@ -114,7 +118,7 @@ def record(
                 writer = RecordWriter(draft, suffix, batched, rival is not None, steps > 0)
             else:
                 seated = (table.lineups == 0).any(axis=0)
-                writer = MinariWriter(draft, path.name, batched, seated, own.name)
+                writer = MinariWriter(draft, goal, batched, seated, own.name)
         saving.callback(files.writing(path, files.TRY_AGAIN)(writer.close))
         batches = takes_at(table, count, plan.seed, plan.max_steps, [Onlooker()] * shown, steps)
         while done.episodes < count:

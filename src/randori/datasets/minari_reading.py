@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Dict, Tuple
 
 from randori.base.errors import UsageError, brief, lacking
 from randori.base.types import Array
@@ -42,6 +43,7 @@ def library() -> Any:
         import minari
         import minari.data_collector
         import minari.dataset.minari_storage
+        import minari.namespace
     except ImportError:
         raise not_installed() from None
     return minari
@@ -56,6 +58,27 @@ def data_folder(path: Path) -> Path | None:
 def named(name: str) -> Path:
     """Where Minari keeps the local dataset with this id."""
     return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets", name)
+
+
+def stored_key(key: object) -> str:
+    """A Dict's key as Minari can store it: as text, with no slash, which HDF5 takes for a path."""
+    return str(key).replace("/", "%2F")
+
+
+def _with_keys_of(space: Any, stored: Any) -> Any:
+    """A `stored` space or value, with the keys of its dicts as they are in `space`."""
+    is_space = isinstance(stored, Dict | Tuple)
+    if isinstance(space, Dict) and isinstance(stored, Mapping):
+        keys = {name: key for key in space.spaces for name in (str(key), stored_key(key))}
+        parts = {
+            keys.get(name, name): _with_keys_of(space.spaces.get(keys.get(name, name)), part)
+            for name, part in stored.items()
+        }
+        return Dict(parts) if is_space else parts
+    if isinstance(space, Tuple) and isinstance(stored, Tuple | tuple) and len(space) == len(stored):
+        items = tuple(map(_with_keys_of, space, stored))
+        return Tuple(items) if is_space else items
+    return stored
 
 
 class MinariLot(NamedTuple):
@@ -130,6 +153,11 @@ class _Reader:
             random_steps = list(map(int, about.get("random_steps", ())))
         except Exception as error:  # Each format fails in its own way.
             raise BadReplayError(f"Minari cannot read it: {brief(error)}") from None
+        if (steps := np.size(episode["rewards"])) < about.get("total_steps", 0):
+            raise BadReplayError(
+                f"Minari reads only {steps:,} of its {about['total_steps']:,} steps. Store such "
+                'long episodes with data_format="hdf5"'
+            )
         needed = {"seat": self._layout.seats > 1, "won": self._options.keep_seats == "winner"}
         for name in (name for name in needed if needed[name] and name not in about):
             raise UsageError(
@@ -154,14 +182,16 @@ class _Reader:
             ("action", done, group.action_space, spaces.same_values),
         ):
             with contextlib.suppress(UsageError):  # A kind of space that no environment here has.
-                if alike(own, needed):
+                if alike(_with_keys_of(needed, own), needed):
                     continue
             return f"its {role} space is {spaces.show(own)}, and not {spaces.show(needed)}"
         return None
 
     def _frames(self, episode: Mapping[str, Any], group: Group) -> Array:
-        steps = _length(group.actions, episode["actions"])
-        if (seen := _length(group.observations, episode["observations"])) != steps + 1 or not steps:
+        observations = _with_keys_of(group.observation_space, episode["observations"])
+        actions = _with_keys_of(group.action_space, episode["actions"])
+        steps = _length(group.actions, actions)
+        if (seen := _length(group.observations, observations)) != steps + 1 or not steps:
             raise BadReplayError(
                 f"it has {steps} actions and {seen} observations. It needs an observation before "
                 "each action, and one at the end"
@@ -173,8 +203,8 @@ class _Reader:
         whole = np.zeros(seen, frame_type(group))
         frames = whole[:-1]
         with np.errstate(over="ignore"):
-            group.observations.write(whole["observation"], episode["observations"])
-            group.actions.write(frames["action"], episode["actions"])
+            group.observations.write(whole["observation"], observations)
+            group.actions.write(frames["action"], actions)
         frames["reward"], frames["span"] = np.ravel(episode["rewards"]), 1
         frames["terminated"] = np.ravel(episode["terminations"])
         whole["step"], whole["action"][-1] = range(seen), frames["action"][-1]

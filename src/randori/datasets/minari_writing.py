@@ -6,14 +6,16 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Dict, Tuple
 
 from randori.base import secrets
+from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.datasets.harvest import winners_by
-from randori.datasets.minari_reading import library, not_installed
+from randori.datasets.minari_reading import library, named, not_installed, stored_key
 from randori.envs import masks, spaces
 from randori.envs.calls import small_seeds
 from randori.envs.forms import Form
@@ -34,17 +36,44 @@ def holds_only_datasets(folder: Path) -> bool:
     return all(re.fullmatch(own, each.as_posix()) for each in found)
 
 
+class Destination(NamedTuple):
+    """Where a dataset goes."""
+
+    path: Path
+    dataset_id: str
+    is_listed: bool  # It is in Minari's own folder.
+
+
+def destination(path: Path) -> Destination:
+    """That for the user's `path`. In Minari's own folder, the path must be the dataset's id."""
+    root, resolved = named("").resolve(), path.resolve()
+    version = "" if re.search(r".-v[0-9]+$", resolved.name) else "-v0"
+    if not resolved.is_relative_to(root):
+        return Destination(path, re.sub(r"[^\w-]+", "-", resolved.name) + version, False)
+    name = resolved.relative_to(root).as_posix() + version
+    if not re.fullmatch(r"([\w-]{2,}/)*[\w-]+", name) or "data" in name.split("/"):
+        raise UsageError(
+            f"{path} is in Minari's folder, so it must be a dataset's id, such as pole/expert-v0. "
+            "Use letters, digits, - and _, and no namespace of one letter or named data."
+        )
+    return Destination(path.with_name(path.name + version), name, True)
+
+
 class MinariWriter:
     """Writes the lives of some `seats` of `env` to a new dataset in `folder`.
 
     If they are in several groups, each has a dataset in a folder of its own. Close it.
     """
 
-    def __init__(self, folder: Path, name: str, env: Env, seats: Array, player: str) -> None:
+    def __init__(
+        self, folder: Path, goal: Destination, env: Env, seats: Array, player: str
+    ) -> None:
         self._minari, self._env, layout = library(), env, env.layout
         used = [i for i, group in enumerate(layout.groups) if seats[list(group.seats)].any()]
         kind = self._minari.dataset.minari_storage.MinariStorage
-        stem = re.sub(r"[^\w-]+", "-", name)
+        namespace = goal.dataset_id.rpartition("/")[0]
+        if namespace and namespace not in self._minari.namespace.list_local_namespaces():
+            self._minari.namespace.create_namespace(namespace)
         self._storages, self._totals = {}, {index: [0, 0] for index in used}
         for index in used:
             group, part = layout.groups[index], f"seat-{layout.groups[index].seats[0]}-v0"
@@ -52,12 +81,13 @@ class MinariWriter:
             try:
                 self._storages[index] = storage = kind.new(
                     home / "data",
-                    *(group.observation_space, group.action_space, _spec_of(env)),
+                    *map(_storable, (group.observation_space, group.action_space)),
+                    _spec_of(env),
                     jpeg_encoding=False,  # A clone must see the pixels that it will play from.
                 )
             except ImportError:
                 raise not_installed() from None
-            own = part if len(used) > 1 else stem if re.search(r".-v\d+$", stem) else f"{stem}-v0"
+            own = f"{goal.dataset_id}/{part}" if len(used) > 1 else goal.dataset_id
             version = self._minari.__version__
             storage.update_metadata(
                 {"dataset_id": own, "minari_version": version, "algorithm_name": player}
@@ -138,7 +168,18 @@ def _arrays(tree: Any) -> list[Array]:
 
 
 def _nested(form: Form, values: Array) -> Any:
-    return spaces.assemble(form.space, map(np.ascontiguousarray, form.parts(values)))
+    return _storable(spaces.assemble(form.space, map(np.ascontiguousarray, form.parts(values))))
+
+
+def _storable(tree: Any) -> Any:
+    """A space or its values, with keys that Minari can store."""
+    if isinstance(tree, Dict | dict):
+        parts = {stored_key(key): _storable(part) for key, part in tree.items()}
+        return Dict(list(parts.items())) if isinstance(tree, Dict) else parts
+    if isinstance(tree, Tuple | tuple):
+        items = tuple(map(_storable, tree))
+        return Tuple(items) if isinstance(tree, Tuple) else items
+    return tree
 
 
 def _spec_of(env: Env) -> Any:

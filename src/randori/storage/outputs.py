@@ -46,11 +46,13 @@ class Output:
         *,
         is_folder: bool = False,
         is_data: bool = False,
+        hides_drafts: bool = False,
     ) -> None:
         self.path = user_path(path)
         self._resolved = self.path.resolve()  # An environment may change the working folder.
         self._overwrite, self._is_own = overwrite, is_own
         self._is_folder, self._is_data = is_folder, is_data
+        self._stem = f".{self._resolved.name}" if hides_drafts else self._resolved.name
         if (refusal := self._refusal()) is not None:
             raise UsageError(refusal)
         with self._explained():
@@ -79,7 +81,7 @@ class Output:
                 held.enter_context(filelock.FileLock(lock, blocking=False))
                 if os.name == "posix":  # On Windows, the lock removes its own file.
                     held.callback(lock.unlink, missing_ok=True)
-                pattern = f"{glob.escape(self._resolved.name)}{_MARK}*{files.PARTIAL}"
+                pattern = f"{glob.escape(self._stem)}{_MARK}*{files.PARTIAL}"
                 for left in self._resolved.parent.glob(pattern):
                     if is_worth_keeping is None or _is_empty(left):
                         _remove(left)
@@ -135,7 +137,7 @@ class Output:
             return False
 
     def _beside(self, ending: str) -> Path:
-        return self._resolved.with_name(f"{self._resolved.name}{_MARK}{ending}")
+        return self._resolved.with_name(f"{self._stem}{_MARK}{ending}")
 
     def _new_draft(self) -> Path:
         draft = self._beside(secrets.token_hex(4) + files.PARTIAL)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pastimes
+import pyspiel
 import pytest
 import toys
 from helpers import as_json, run
@@ -78,9 +79,93 @@ def test_the_winner_is_kept_and_a_resignation_counts():
     assert not games("moves\n4 0 8")["terminated"].any()
 
 
-@pytest.mark.parametrize(("other", "reward"), [("-1", 0), ("0.5", -1), ('"0,5"', -1), ("1", -1)])
-def test_the_rest_of_the_file_says_whether_a_result_of_zero_is_a_draw(other, reward):
-    assert games(f"moves,result\n4,0\n4,{other}")["reward"][0] == reward
+@pytest.mark.parametrize(("other", "reward"), [("-1", 0), ("0.5", -1), ('"0,5"', -1)])
+def test_the_whole_file_says_whether_a_result_of_zero_is_a_draw(other, reward):
+    text = "moves,result\n4 0,0\n" + ",\n" * 10 + f"4 0,{other}"
+    assert games(text)["reward"][0] == reward
+
+
+@pytest.mark.parametrize("others", [["1"], ["-1", "0.5"], ["0.5", "-1"]])
+def test_a_result_of_zero_that_nothing_settles_needs_the_setting(others):
+    text = "moves,result\n4 0,0\n" + "".join(f"4 0,{each}\n" for each in others)
+    with pytest.raises(UsageError, match=r"row 2: .*--set draw=0.5"):
+        games(text)
+    assert [games(text, draw=draw)["reward"][0] for draw in (0, 0.5)] == [0, -1]
+
+
+def test_a_finished_game_settles_its_own_result_of_zero():
+    assert set(games(f"moves,result\n{O_WINS},0\n{DRAWN},0", keep_seats="winner")["seat"]) == {1}
+
+
+def kept_seats(text, **settings):
+    frames = games(text, keep_seats="winner", max_bad_share=0, **settings)
+    return frames[["episode", "seat"]][frames["first"]].tolist()
+
+
+@pytest.mark.parametrize(
+    "words", [("1", "-1", "0"), ("1", "2", "0"), ("1", "0", "0.5"), ("White", "black", "remis")]
+)
+def test_other_names_for_winners_are_refused_until_the_settings_give_them(words):
+    text = "moves,winner\n" + "".join(f"4 0 8,{word}\n" for word in words)
+    with pytest.raises(UsageError, match="--set winners="):
+        games(text, max_bad_share=0.5)
+    assert kept_seats(text, winners=",".join(words[:2]), draw=words[2]) == [(0, 0), (1, 1)]
+
+
+def test_results_may_have_colons_and_spaces():
+    rows = "".join(f"4 0 8,{each}\n" for each in ("1:0", "0 : 1", "1 - 0", "½ - ½", "0-1"))
+    assert kept_seats("moves,result\n" + rows) == [(0, 0), (1, 1), (2, 0), (4, 1)]
+
+
+def test_a_winner_that_contradicts_the_result_is_a_bad_row():
+    assert kept_seats("moves,winner,result\n4 0 8,1,0-1") == [(0, 1)]
+    with pytest.raises(UsageError, match="contradicts its result"):
+        games("moves,winner,result\n4 0 8,1,1-0")
+
+
+def test_results_ratings_weights_and_names_follow_who_moves_first():
+    state = pyspiel.load_game("chess").new_initial_state()
+    for name in ("e4", "e5", "Nf3"):
+        state.apply_action(state.parse_move_to_action(name))
+    moves = " ".join(map(str, state.history()))
+
+    def chess(headings, cells, **settings):
+        return extracted(
+            "openspiel:chess", written(f"moves,{headings}\n{moves},{cells}"), **settings
+        )
+
+    white = [(0, 0, 1), (2, 1, 1)]
+    for frames in (
+        chess("result,rating_1,rating_2", "1-0,2000,1000", keep_seats="winner", **RATED),
+        chess("winner,weight_0,weight_1", "white,1,0", winners="white,black"),
+    ):
+        assert frames[["step", "reward", "weight"]].tolist() == white
+    with pytest.raises(UsageError, match=r"Seat 1 moves first.*--set winners="):
+        chess("winner", "0")
+
+
+def test_a_recording_counts_by_seats_whoever_moves_first():
+    who = {"opponent": "random", "seats": [0], "max_steps": 4}
+    randori.record("openspiel:chess", "random", episodes=1, out="games.csv", **who)
+    assert extracted("openspiel:chess", "games.csv")[["seat", "step"]].tolist() == [(0, 1), (0, 3)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["result,moves,,,,\n1-0,4,0,8,,", "result,moves\n1-0,4,0,8", "moves,,,,result\n4,0,8,,1-0"],
+)
+def test_moves_may_have_a_cell_each(text):
+    assert_same_frames(games(text), games("moves,result\n4 0 8,1-0"))
+
+
+def test_all_of_a_files_columns_count_players_alike():
+    frames = games("moves,rating_1,rating_2,weight_1\n4 0,2000,1000,3", **RATED)
+    assert frames["weight"] == pytest.approx([3, 0.2])
+    assert games("moves,w\n4 0,3", columns={"weight_1": "w"})["weight"].tolist() == [1, 3]
+
+
+def test_a_column_of_small_numbers_is_read_as_moves_once_it_is_named():
+    assert games("moves\n40", columns={"moves": "moves"})["action"].tolist() == [4, 0]
 
 
 def test_skipped_and_dropped_frames_leave_their_rewards_to_those_before():
@@ -164,11 +249,11 @@ def test_in_json_lines_a_key_that_is_left_out_is_a_blank():
 
 
 def test_what_may_be_a_misreading_is_pointed_out(caplog):
-    games("moves,white_elo\n" + "123,1500\n" * 60, **RATED, converters={})
+    games("moves,white_elo\n" + "1234,1500\n" * 60, **RATED, converters={})
     assert "begins with 0" in caplog.text
     assert "has a rating" in caplog.text
-    with pytest.raises(UsageError, match="not UTF-8"):
-        extracted("tictactoe", written("moves,result\n1,½-½", encoding="cp1252"))
+    with pytest.raises(UsageError, match="as UTF-8"):
+        extracted("tictactoe", written("moves,result\n1 2,½-½", encoding="cp1252"))
 
 
 def test_extracted_frames_cannot_take_other_settings(trainer):
@@ -189,7 +274,7 @@ def test_a_resignation_pays_and_keeps_the_winners_whole_team(trainer):
 def test_a_folder_is_read_in_order():
     Path("all/more").mkdir(parents=True)
     for name, moves in (("a.csv", "1"), ("more/b.TSV", "2"), ("z.csv", "3"), ("~$a.csv", "4")):
-        written(f"moves\n{moves}", f"all/{name}")
+        written(f"moves\n[{moves}]", f"all/{name}")
     assert extracted("tictactoe", "all")[["episode", "action"]].tolist() == [(0, 1), (1, 2), (2, 3)]
 
 
@@ -252,22 +337,27 @@ def test_too_many_bad_rows_stop_a_run_and_leave_nothing_in_the_way():
         ('[\n{"moves": [1]}]', {}, "one JSON list"),
         ('{"moves": ' + "[" * 5000, {}, "not a JSON object"),
         ("moves\n" + "1" * 100_001, {}, "over 100,000 characters"),
-        ('moves,rating\n1,"1,850"', RATED, "could be read in two ways"),
-        ('moves,rating\n1,"1840,1610"', RATED, "could be read in two ways"),
-        ("moves,rating_2\n1,1500", {}, "the seats are 0 to 1"),
-        ("moves,winner\n1,1\n1,2", {}, "counts its winners from 1"),
-        ("moves\n1", {"keep_seats": "winner"}, "some game has a winner"),
-        ("moves,split\n1,1", {}, "Write train or validation"),
+        ('moves,rating\n1 2,"1,850"', RATED, "could be read in two ways"),
+        ('moves,rating\n1 2,"1840,1610"', RATED, "could be read in two ways"),
+        ("moves,rating_1\n1,1500", {}, "from 0 or from 1.*columns.rating_0="),
+        ("moves,rating_1,rating_2,weight_0\n1,1,1,1", {}, "from 0 or from 1"),
+        ("moves,winner\n12,1\n7,0", {}, "may be their count.*columns.moves="),
+        ("moves,move 2,move 3\n4,0,8", {}, "or only the first"),
+        ("moves\n1 2", {"winners": "x,o,z"}, "each of the 2 players"),
+        ("moves\n1 2", {"winners": "x,o", "draw": "X"}, "a different word"),
+        ("moves,winner\n1 2,1\n1 2,2", {}, "is no player"),
+        ("moves\n1 2", {"keep_seats": "winner"}, "some game has a winner"),
+        ("moves,split\n1 2,1", {}, "Write train or validation"),
         ("moves\n" + "123456712345671000\n" * 3, {}, "a spreadsheet has rounded them"),
-        ("moves\n1", {"transform": lambda f: setattr(f, "weight", 0) or f}, "no frame is left"),
-        ("moves\n1", {"columns.weight": "w"}, "`columns` names 'w'"),
-        ("moves\n1", {"columns.wieght": "w"}, "Did you mean 'weight'"),
-        ("moves\n1", {"rating_weights": [[2, 1], [1, 1]]}, "must rise"),
-        ("moves\n1", {"lr": 1}, "Unknown setting of extraction"),
-        ("moves\n1", {"transform": lambda frame: None}, "returns its frame"),
-        ("moves\n1", {"transform": lambda frame: 1}, "Return the frame"),
-        ("moves\n1", {"transform": lambda f: setattr(f, "action", 9) or f}, "outside its space"),
-        ("moves\n1", {"transform": lambda f: setattr(f, "mask", ~f.mask) or f}, "mask forbids"),
+        ("moves\n1 2", {"transform": lambda f: setattr(f, "weight", 0) or f}, "no frame is left"),
+        ("moves\n1 2", {"columns.weight": "w"}, "`columns` names 'w'"),
+        ("moves\n1 2", {"columns.wieght": "w"}, "Did you mean 'weight'"),
+        ("moves\n1 2", {"rating_weights": [[2, 1], [1, 1]]}, "must rise"),
+        ("moves\n1 2", {"lr": 1}, "Unknown setting of extraction"),
+        ("moves\n1 2", {"transform": lambda frame: None}, "returns its frame"),
+        ("moves\n1 2", {"transform": lambda frame: 1}, "Return the frame"),
+        ("moves\n1 2", {"transform": lambda f: setattr(f, "action", 9) or f}, "outside its space"),
+        ("moves\n1 2", {"transform": lambda f: setattr(f, "mask", ~f.mask) or f}, "mask forbids"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -280,8 +370,8 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_cause(text, config, mess
 @given(st.lists(st.text('0123456789 ,;"-.[]\n\tEx\N{SUPERSCRIPT TWO}', max_size=12), max_size=6))
 def test_whatever_the_rows_hold_it_gives_legal_frames_or_a_message(cells):
     shutil.rmtree("f", ignore_errors=True)
-    file = written("moves,result,rating,weight,seed\n4\n" + ",".join(cells))
-    randori.extract("tictactoe", file, RATED | {"max_bad_share": 1}, out="f")
+    file = written("moves,result,rating,weight,seed\n4 0\n" + ",".join(cells))
+    randori.extract("tictactoe", file, RATED | {"max_bad_share": 1, "draw": 0}, out="f")
     frames = frames_in("f", "tictactoe")
     assert frames["mask"][range(len(frames)), frames["action"]].all()
     assert (frames["weight"] > 0).all()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.errors import brief
+from randori.base.errors import UsageError, brief
 from randori.datasets.harvest import BadReplayError, weight_for
 from randori.envs.shape import Layout
 from randori.experience.data_settings import Extraction
@@ -19,8 +19,11 @@ Converter = Callable[[Any], Iterable[int]]
 
 _UNKNOWN = "", "*", "?", "-", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "unrated"
 _DRAWS = "draw", "drawn", "tie", "d", "1/2-1/2", "1/2", "½-½", "½", "0.5-0.5", "0.5"
-_RESULTS = dict.fromkeys(("1-0", "win", "won", "w", "1", "+1"), 1) | dict.fromkeys(_DRAWS, 0)
-_RESULTS |= dict.fromkeys(("0-1", "loss", "lost", "lose", "l", "-1"), -1)
+_WINS, _LOSSES = ("1-0", "win", "won", "w", "1", "+1"), ("0-1", "loss", "lost", "lose", "l", "-1")
+_NAME_WINNERS = (
+    "Say how the file names the players, in the order in which they move, and a draw: as in "
+    "--set winners=white,black, or --set winners=1,-1 --set draw=0"
+)
 _DOUBTFUL = {"rating": "[1-3][.,][0-9]{3}|[0-9]{3,4},[0-9]{3,4}", "weight": "[1-9][0-9]{0,2},000"}
 _PLAIN_MOVES = re.compile("[0-9]{1,9}(?: [0-9]{1,9})+")
 _OWN_NUMBER = re.compile("0[xX][0-9a-fA-F]{1,16}")
@@ -35,8 +38,9 @@ class Replay(NamedTuple):
 
     actions: list[int]
     first_move: int  # What the record calls action 0.
-    weights: list[float]  # [seat]
-    winner: int | None  # A seat, or DRAW, or None if the record does not say.
+    weights: list[float]  # [player], in the order in which they move, or by seat with a `seed`.
+    winner: str  # These two are empty if the record does not say.
+    result: str
     validation: bool | None
     seed: int | None  # These two are only ever written by `record`.
     check: int | None
@@ -50,29 +54,29 @@ class CellReader:
         self, layout: Layout, options: Extraction, converters: Mapping[str, Converter]
     ) -> None:
         self._layout, self._options = layout, options
-        self._converters = {_word(version): each for version, each in converters.items()}
+        self._converters = {word_of(version): each for version, each in converters.items()}
         forms = [group.actions for group in layout.groups]
         last = max(int(form.leaves[0].starts) + form.choices[0] - 1 for form in forms)
         self._has_digits = last + options.moves_from <= 9  # So moves may be run together.
         self._weight_roles = {"weight", *(f"weight_{seat}" for seat in range(layout.seats))}
-        rivals = [seat for seat in range(layout.seats) if seat not in team_of(layout, 0)]
-        self._rival = rivals[0] if rivals and team_of(layout, rivals[0]) == rivals else None
+        self._sides = [team_of(layout, seat)[0] for seat in range(layout.seats)]
+        self._names, self._draw = list(map(word_of, options.winners or ())), word_of(options.draw)
+        if self._names and len(self._names) not in (layout.seats, len(set(self._sides))):
+            raise UsageError(f"`winners` needs a name for each of the {layout.seats} players.")
 
-    def read(self, cells: Mapping[str, Any], zero_is_draw: bool) -> Replay:
+    def read(self, cells: Mapping[str, Any]) -> Replay:
         """The game in `cells`, or a `BadReplayError`."""
-        if "moves" not in cells:
-            raise BadReplayError("it has no moves")
-        converters = self._converters
-        converter = converters and converters.get(_word(cells.get("version")), converters.get("*"))
-        first = 0 if converter else self._options.moves_from
-        moves = _converted(converter, cells["moves"]) if converter else self._moves(cells["moves"])
+        converter = self._converters.get(word_of(cells.get("version")), self._converters.get("*"))
+        first, cell = 0 if converter else self._options.moves_from, cells.get("moves", "")
+        moves = _converted(converter, cell) if converter and cell != "" else self._moves(cell)
         if not moves:
             raise BadReplayError("it has no moves")
         return Replay(
             actions=[move - first for move in moves] if first else moves,
             first_move=first,
             weights=self._weights(cells),
-            winner=self._winner(cells, zero_is_draw),
+            winner=self._claim(cells.get("winner")),
+            result=self._claim(cells.get("result")),
             validation=_is_validation(cells),
             seed=_own_number(cells.get("seed")),
             check=_own_number(cells.get("check")),
@@ -83,23 +87,23 @@ class CellReader:
         if isinstance(cell, str) and _PLAIN_MOVES.fullmatch(cell):  # The usual case, for speed.
             return list(map(int, cell.split()))
         words = cell if isinstance(cell, list) else re.findall(r"[^\s,;|\[\]]+", str(cell))
+        if re.fullmatch(r"[0-9]([., ][0-9]+)?[eE]\+?[0-9]+", str(cell)):
+            raise BadReplayError(
+                f"a spreadsheet has rounded its moves to {brief(cell)}. Format the column as text"
+            )
         if not isinstance(cell, list) and len(words) == 1:
-            if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+?[0-9]+", words[0]):
-                raise _made_a_number(cell)
             if re.fullmatch("[0-9]+(-[0-9]+)+", words[0]):
                 words = words[0].split("-")
             elif self._has_digits and words[0].removeprefix("'").isdecimal():
                 words = list(words[0].removeprefix("'"))
-        elif re.fullmatch(r"[0-9],[0-9]+[eE]\+?[0-9]+", str(cell)):
-            raise _made_a_number(cell)
+            elif re.fullmatch("0[0-9]+", words[0]):
+                raise BadReplayError(f"{words[0]} may be one move or several. Part them by spaces")
         elif isinstance(cell, list) and float in map(type, cell):
-            words = list(map(_word, cell))
-        try:
+            words = list(map(word_of, cell))
+        with contextlib.suppress(ValueError):
             moves = list(map(int, map(str, words)))
             if max(map(abs, moves), default=0) < 10**9:
                 return moves
-        except ValueError:
-            pass
         place = next(i for i, w in enumerate(words) if not re.fullmatch("-?[0-9]{1,9}", str(w)))
         raise BadReplayError(f"move {place + 1} is {brief(words[place])}, and not a move's number")
 
@@ -119,34 +123,68 @@ class CellReader:
         if isinstance(given, str) and not _is_grouped(given):
             marks = r"[\s;/|\[\]]+" if given[0] != "[" else r"[\s,;\[\]]+"
             parts = [each for each in re.split(marks, given) if each]
-            given = parts if len(parts) > 1 and _word(given) not in _UNKNOWN else given
+            given = parts if len(parts) > 1 and word_of(given) not in _UNKNOWN else given
         common = given if isinstance(given, list) else [given] * seats
         if len(common) != seats:
             raise BadReplayError(f"its `{role}` has {len(common)} numbers, for {seats} seats")
         own = (cells.get(f"{role}_{seat}", each) for seat, each in enumerate(common))
         return [None if each is None else _number(each, role) for each in own]
 
-    def _winner(self, cells: Mapping[str, Any], zero_is_draw: bool) -> int | None:
-        if self._layout.is_one_team:
-            return None
-        if (word := _word(cells.get("winner"))) not in _UNKNOWN:
-            if word in _DRAWS or word == "-1":
-                return DRAW
-            if not (word.isdecimal() and len(word) < 5 and int(word) < self._layout.seats):
-                raise BadReplayError(
-                    f"its winner is {brief(word)}. Write a seat, counted from 0, or draw"
-                )
-            return int(word)
-        if (word := _word(cells.get("result"))) in _UNKNOWN:
-            return None
-        if (score := (0 if zero_is_draw else -1) if word == "0" else _RESULTS.get(word)) is None:
-            raise BadReplayError(
-                f"its result is {brief(cells['result'])}. Write 1-0, 0-1 or draw, in a column of "
-                "text, since a spreadsheet may take those for dates"
+    def _claim(self, cell: Any) -> str:
+        word = word_of(cell)
+        is_unknown = word in _UNKNOWN and word != self._draw and word not in self._names
+        return "" if is_unknown or self._layout.is_one_team else word
+
+    def winners(self, game: Replay, first: int, draw: str, is_over: bool) -> set[int]:
+        """The sides, by their lowest seats, that the record allows to have won, and perhaps DRAW.
+
+        Seat `first` moved first, and `draw` is the file's score for a draw, if that is known.
+        There is only one, unless the game `is_over` and so shows its own winner.
+        """
+        order = self._sides[first:] + self._sides[:first]
+        allowed = {DRAW, *order}
+        if game.winner:
+            allowed &= self._by_winner(game.winner, order, game.seed is not None)
+        if game.result:
+            allowed &= self._by_result(game.result, order, self._draw or draw)
+        if not allowed:
+            raise BadReplayError(f"its winner, {game.winner}, contradicts its result")
+        if is_over or len(allowed) == 1:
+            return allowed
+        if game.winner:
+            raise UsageError(f"Seat {first} moves first, so `winner` is unclear. {_NAME_WINNERS}.")
+        if DRAW in allowed:
+            raise UsageError(
+                "Its result, 0, may be a loss or a draw. Give --set draw=0.5 if games score 1, 0.5 "
+                "and 0, or --set draw=0 if they score 1, 0 and -1."
             )
-        if score < 0 and self._rival is None:
-            raise BadReplayError("a loss does not say which seat won. Give a `winner` column")
-        return {1: 0, 0: DRAW, -1: self._rival}[score]
+        raise BadReplayError("a loss does not say which seat won. Give a `winner` column")
+
+    def _by_winner(self, word: str, order: list[int], is_recorded: bool) -> set[int]:
+        if word in self._names:
+            named = order if len(self._names) == len(order) else list(dict.fromkeys(order))
+            return {named[self._names.index(word)]}
+        if word in map(str, range(len(order))) and (is_recorded or not self._names):
+            return {self._sides[int(word)]} | (set() if is_recorded else {order[int(word)]})
+        is_number = re.fullmatch(r"[-+]?[0-9.]+", word)
+        if word == self._draw or (word in _DRAWS and not is_number):
+            return {DRAW}
+        if is_number:  # That puts the file's other numbers in doubt too.
+            raise UsageError(f"Its winner, {brief(word)}, is no player. {_NAME_WINNERS}.")
+        raise BadReplayError(f"its winner is {brief(word)}. {_NAME_WINNERS}")
+
+    def _by_result(self, word: str, order: list[int], draw: str) -> set[int]:
+        rivals = set(order) - {order[0]}
+        if word in _WINS + _LOSSES:
+            return {order[0]} if word in _WINS else rivals
+        if word in _DRAWS or word == draw:
+            return {DRAW}
+        if word == "0":
+            return rivals if draw else rivals | {DRAW}
+        raise BadReplayError(
+            f"its result is {brief(word)}. Write 1-0, 0-1 or draw, as UTF-8 text, since a "
+            "spreadsheet may take those for dates. If it names who won, set `columns.winner` to it"
+        )
 
 
 def _random_steps(cell: Any) -> list[int]:
@@ -161,41 +199,15 @@ def team_of(layout: Layout, seat: int) -> list[int]:
     return sorted(next((team for team in layout.teams if seat in team), [seat]))
 
 
-class Habits(NamedTuple):
-    """What only many rows of a file can show."""
-
-    zero_is_draw: bool  # It scores a game 1, 0 or -1, and not 1, 0.5 or 0.
-    roles: set[str]  # Of the columns that hold anything.
-    winners: set[str]  # The seats that are said to have won.
-    rounded: bool  # Moves that are run together have only zeros after 15 digits.
-    unzeroed: bool  # None of them begins with a zero.
-
-    @classmethod
-    def of(cls, rows: Iterable[Mapping[str, Any]]) -> "Habits":
-        """Those of these rows' cells."""
-        scale, roles, starts, tails = None, set[str](), list[str](), list[bool]()
-        winners = set[str]()
-        for cells in rows:
-            roles.update(cells)
-            winners.add(str(cells.get("winner"))[:9])
-            if scale is None and "result" in cells:
-                scale = {"-1": True, "0.5": False}.get(_word(cells["result"]))
-            if len(moves := str(cells.get("moves"))) > 2 and moves.isdecimal():
-                starts.append(moves[0])
-                tails += [not moves[15:].strip("0")] if len(moves) > 17 else []
-        rounded, unzeroed = len(tails) > 2 and all(tails), len(starts) > 50 and "0" not in starts
-        return cls(bool(scale), roles, set(map(_word, winners)), rounded, unzeroed)
-
-
-def _word(cell: Any) -> str:
+def word_of(cell: Any) -> str:
     """A cell in lower case, with a number written as it would be before a spreadsheet had it."""
     return "" if cell is None else _plain(str(cell))
 
 
 @functools.lru_cache(256)
 def _plain(text: str) -> str:
-    text = text.strip().casefold()
-    text = text.replace(",", ".").replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-")
+    text = text.strip().casefold().replace(",", ".")
+    text = re.sub(r" ?[-:\N{MINUS SIGN}\N{EN DASH}\N{EM DASH}] ?", "-", text)
     return re.sub(r"^(-?[0-9]+)\.0+$|^(0\.5)0+$", lambda found: found[1] or found[2], text)
 
 
@@ -204,7 +216,7 @@ def _is_grouped(text: str) -> bool:
 
 
 def _number(cell: Any, role: str) -> float | None:
-    if (word := _word(cell)) in _UNKNOWN:
+    if (word := word_of(cell)) in _UNKNOWN:
         return None
     if isinstance(cell, str) and re.fullmatch(_DOUBTFUL[role], cell):
         raise BadReplayError(
@@ -221,7 +233,7 @@ def _number(cell: Any, role: str) -> float | None:
 def _is_validation(cells: Mapping[str, Any]) -> bool | None:
     for role in ("split", "validation", "train"):
         if role in cells:
-            if (word := _word(cells[role])) in _SIDES:
+            if (word := word_of(cells[role])) in _SIDES:
                 return _SIDES[word]
             if word not in ([""] if role == "split" else _YES + _NO):
                 raise BadReplayError(f"its {role} is {brief(word)}. Write train or validation")
@@ -243,9 +255,3 @@ def _converted(converter: Converter, cell: Any) -> list[int]:
         if not isinstance(move, int | np.integer) or abs(move) >= 10**9:
             raise BadReplayError(f"{name} gave {brief(move)} for move {place + 1}")
     return moves
-
-
-def _made_a_number(cell: Any) -> BadReplayError:
-    return BadReplayError(
-        f"a spreadsheet has rounded its moves to {brief(cell)}. Format the column as text"
-    )

@@ -1,18 +1,17 @@
 """Game records: lots of rows to extract, and the frames that come of them."""
 
 import functools
-import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from randori.base.errors import UsageError
+from randori.base.errors import UsageError, blaming
 from randori.base.types import Array
 from randori.datasets import tables
-from randori.datasets.cells import DRAW, CellReader, Converter, Habits, Replay, team_of
+from randori.datasets.cells import DRAW, CellReader, Converter, Replay, team_of, word_of
 from randori.datasets.harvest import (
     LOT_BYTES,
     BadReplayError,
@@ -41,7 +40,7 @@ class RecordLot(NamedTuple):
     file: str
     first: int
     rows: list[tables.Row]
-    zero_is_draw: bool
+    draw: str  # The score of a draw in that file, if it is needed and the file shows it.
 
     @property
     def episodes(self) -> int:
@@ -51,47 +50,57 @@ class RecordLot(NamedTuple):
 
 def lots_of(path: Path, first: int, layout: Layout, options: Extraction) -> Iterator[RecordLot]:
     """The rows of the file at `path`, cut where a lot would have about `LOT_BYTES` of frames."""
-    rows = functools.partial(tables.rows_of, path, tables.Headings(options.columns))
-    habits = Habits.of(row.cells for row in itertools.islice(rows(), tables.GLANCE))
-    _heed(habits, path, layout.seats, options)
+    rows = functools.partial(tables.rows_of, path, tables.Headings(options.columns, layout.seats))
+    if not options.converters:
+        _check_plain_numbers(rows(), path, options)
     most = LOT_BYTES / max(frame_type(group).itemsize for group in layout.groups)
     lot: list[tables.Row] = []
-    frames = 0
+    frames, draw, roles = 0, None, set[str]()
     for row in rows():
         if frames >= most or len(lot) == _MOST_ROWS:
-            yield RecordLot(str(path), first, lot, habits.zero_is_draw)
+            yield RecordLot(str(path), first, lot, draw or "")
             first, lot, frames = first + len(lot), [], 0
+        if draw is None and word_of(row.cells.get("result")) == "0":
+            scores = {word_of(each.cells.get("result")) for each in rows()} & {"-1", "0.5"}
+            draw = {("-1",): "0", ("0.5",): "0.5"}.get(tuple(scores), "")
         lot.append(row)
+        roles.update(row.cells)
         frames += len(str(row.cells.get("moves"))) // 2
+    needed = {"rating": options.rating_weights, "version": options.converters.keys() - {"*"}}
+    for role in {role for role in needed if needed[role]} - {r.partition("_")[0] for r in roles}:
+        log.warning("No row in %s has a %s. Name its column in `columns`.", path, role)
     if lot:
-        yield RecordLot(str(path), first, lot, habits.zero_is_draw)
+        yield RecordLot(str(path), first, lot, draw or "")
 
 
-def _heed(habits: Habits, path: Path, seats: int, options: Extraction) -> None:
-    for role in habits.roles:
-        if (seat := role.partition("_")[2]).isdecimal() and int(seat) >= seats:
-            raise UsageError(
-                f"{path} has a column for `{role}`, but the seats are 0 to {seats - 1}. Give every "
-                "seat its column, or count them from 0."
-            )
-    if seats > 1 and str(seats) in habits.winners and "0" not in habits.winners:
-        raise UsageError(f"{path} counts its winners from 1. Count seats from 0, or give results.")
-    if habits.rounded and not options.converters:
+def _check_plain_numbers(rows: Iterable[tables.Row], path: Path, options: Extraction) -> None:
+    """Refuse a column of moves that has only plain numbers, if they may be anything else."""
+    starts, longest, rounded = list[str](), 0, list[bool]()
+    for row in rows:
+        moves = str(row.cells.get("moves", ""))
+        if "check" in row.cells or any(mark in moves for mark in " ,;-["):
+            return
+        if moves.isdecimal():
+            starts.append(moves[0])
+            longest = max(longest, len(moves))
+            if len(moves) > 17:
+                rounded.append(not moves[15:].strip("0"))
+    if 0 < longest <= 3 and "moves" not in options.columns:
+        raise UsageError(
+            f"In {path}, the moves of every game are one small number, which may be their count or "
+            "only the first. Put each game's moves in one cell, and name that column with --set "
+            "columns.moves=HEADING, even if it is this one."
+        )
+    if len(rounded) > 2 and all(rounded):
         raise UsageError(
             f"In {path}, every long game has only zeros after move 15, so a spreadsheet has "
             "rounded them. Load the original again, with that column as text."
         )
-    if habits.unzeroed and not (options.moves_from or options.converters):
+    if len(starts) > 50 and "0" not in starts and not options.moves_from:
         log.warning(
             "No game in %s begins with 0. Set `moves_from` if moves are numbered from 1, and check "
             "that no spreadsheet has dropped leading zeros.",
             path,
-        )
-    needed = {"rating": options.rating_weights, "version": options.converters.keys() - {"*"}}
-    stems = {role.partition("_")[0] for role in habits.roles}
-    for role in (role for role in needed if needed[role] and role not in stems):
-        log.warning(
-            "No row in %s has a %s. Name its column in `columns`, if it has one.", path, role
         )
 
 
@@ -104,7 +113,6 @@ class Replayer:
         require_replayable(env)
         self._env, self._options, self._needs_seeds = env, options, has_chance(env)
         self._layout, self._reader = layout, CellReader(layout, options, converters)
-        self._teams = [team_of(layout, seat) for seat in range(layout.seats)]
 
     def __call__(self, lot: RecordLot) -> Harvest:
         """The frames of its good rows, and a problem for each of the others."""
@@ -112,10 +120,9 @@ class Replayer:
         faults: dict[int, str] = {}
         for place, row in enumerate(lot.rows):
             try:
-                games[place] = self._read(row, lot.zero_is_draw)
+                games[place] = self._read(row)
             except BadReplayError as error:
-                garbled = "\N{REPLACEMENT CHARACTER}" in str(error)
-                faults[place] = f"{error}. {tables.NOT_UTF8}" if garbled else str(error)
+                faults[place] = str(error)
         places, size = list(games), self._env.copies
         parts = [
             self._play({place: games[place] for place in places[at : at + size]}, lot, faults)
@@ -129,10 +136,10 @@ class Replayer:
         frames = list(map(joined, zip(*parts, strict=True)))
         return Harvest(frames, numbers[held_out], problems)
 
-    def _read(self, row: tables.Row, zero_is_draw: bool) -> Replay:
+    def _read(self, row: tables.Row) -> Replay:
         if row.fault is not None:
             raise BadReplayError(row.fault)
-        game = self._reader.read(row.cells, zero_is_draw)
+        game = self._reader.read(row.cells)
         if game.seed is None and self._needs_seeds:
             raise BadReplayError(
                 "this game has chance, so its moves need a `seed` like 0x1f, from `randori record`"
@@ -143,20 +150,24 @@ class Replayer:
         self, games: dict[int, Replay], lot: RecordLot, faults: dict[int, str]
     ) -> list[Array]:
         layout, places = self._layout, np.array(list(games))
-        tracer, returns, over, found = replay(self._env, list(games.values()))
+        tracer, returns, over, first, found = replay(self._env, list(games.values()))
         winners = winners_by(returns, layout) & over[:, None]
         for copy, game in enumerate(games.values()):
-            if game.winner is None or copy in found:
+            if not (game.winner or game.result) or copy in found:
                 continue
-            said = [] if game.winner == DRAW else self._teams[game.winner]
-            if not over[copy]:  # Someone resigned, or they agreed on a draw.
-                winners[copy, said] = True
-                tracer.conclude(np.array([copy]), np.where(winners[copy], 1, -1) * bool(said))
-            elif not (winners[copy, said[0]] if said else not winners[copy].any()):
-                real = next(iter(np.flatnonzero(winners[copy]).tolist()), DRAW)
-                found[copy] = (
-                    f"it claims {_outcome(game.winner)}, but its moves give {_outcome(real)}"
-                )
+            try:
+                with blaming(f"{lot.file}, row {lot.rows[places[copy]].line}"):
+                    said = self._reader.winners(game, int(first[copy]), lot.draw, over[copy])
+            except BadReplayError as error:
+                found[copy] = str(error)
+                continue
+            real, side = np.flatnonzero(winners[copy]).tolist() or [DRAW], max(said)
+            if over[copy] and said.isdisjoint(real):
+                found[copy] = f"it claims {_outcome(side)}, but its moves give {_outcome(real[0])}"
+            elif not over[copy]:  # Someone resigned, or they agreed on a draw.
+                team = [] if side == DRAW else team_of(layout, side)
+                winners[copy, team] = True
+                tracer.conclude(np.array([copy]), np.where(winners[copy], 1, -1) * bool(team))
         every = tracer.finish()
         checks = {c: game.check for c, game in enumerate(games.values()) if game.check is not None}
         for copy, real in zip(checks, fingerprints(every, layout, list(checks)), strict=True):
@@ -164,6 +175,8 @@ class Replayer:
                 found.setdefault(copy, _DIFFERENT)
         faults.update({int(places[copy]): why for copy, why in found.items()})
         weights = np.array([game.weights for game in games.values()])  # [replay, seat]
+        for copy in np.flatnonzero(first * [game.seed is None for game in games.values()]):
+            weights[copy] = np.roll(weights[copy], first[copy])
         weights[list(found)] = 0
         if self._options.keep_seats == "winner":
             weights *= winners

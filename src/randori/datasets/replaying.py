@@ -27,6 +27,7 @@ class Replayed(NamedTuple):
     tracer: Tracer
     returns: Array  # [replay, seat]
     over: Array  # The game ended with the last move.
+    first: Array  # The seat that moved first.
     faults: dict[int, str]
 
 
@@ -71,9 +72,11 @@ def replay(env: Env, replays: Sequence[Replay]) -> Replayed:
     playing, over = lengths > 0, np.zeros(env.copies, bool)
     tracer, returns = Tracer(layout, env.copies), np.zeros((env.copies, layout.seats))
     faults: dict[int, str] = {}
-    undecided = np.isin(range(env.copies), [n for n in range(count) if replays[n].winner is None])
+    undecided = np.zeros(env.copies, bool)
+    undecided[:count] = [not (each.winner or each.result) for each in replays]
 
     step, was_alive = env.reset(seeds), np.zeros(returns.shape, bool)
+    first = step.acting[:count].argmax(axis=1)
     pausable = env if isinstance(env, Pausable) else None  # That check is too slow for each step.
     if pausable is not None:
         pausable.stop_restarting()
@@ -108,7 +111,7 @@ def replay(env: Env, replays: Sequence[Replay]) -> Replayed:
     for copy in np.flatnonzero(made < lengths).tolist():
         why = "comes after the end of the game" if over[copy] else "lacks those made with it"
         faults.setdefault(copy, f"move {made[copy] + 1} {why}")
-    return Replayed(tracer, returns[:count], over[:count], faults)
+    return Replayed(tracer, returns[:count], over[:count], first, faults)
 
 
 def fingerprints(frames: Sequence[Array], layout: Layout, episodes: Sequence[int]) -> list[int]:

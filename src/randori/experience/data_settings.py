@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from randori.base.errors import unknown
-from randori.base.kinds import ANY_CASE, Code, CountOrNone, Number, Share, TextOrNone, Whole
+from randori.base.kinds import (
+    ANY_CASE,
+    OR_NONE,
+    Code,
+    CountOrNone,
+    Number,
+    Share,
+    TextOrNone,
+    Whole,
+    split,
+)
 from randori.base.settings import Checked
 
 FLAGS = "split", "validation", "train"
@@ -15,6 +25,10 @@ _COLUMNS = "moves", "result", "winner", "rating", "weight", "version", "seed", "
 
 def _named(table: Any) -> Any:
     return {str(key): each for key, each in table.items()} if isinstance(table, Mapping) else table
+
+
+_Word = Annotated[str, BeforeValidator(str), Field(max_length=200)]
+_Words = Annotated[tuple[_Word, ...], Field(max_length=1000), BeforeValidator(split)]
 
 
 class Extraction(Checked):
@@ -34,6 +48,12 @@ class Extraction(Checked):
     columns: dict[str, TextOrNone] = Field(
         {}, description="Your headings for the columns; none to ignore one."
     )
+    winners: Annotated[_Words | None, OR_NONE] = Field(
+        None, description="What `winner` calls each player, in the order of play; none for seats."
+    )
+    draw: Annotated[_Word | None, OR_NONE] = Field(
+        None, description="What `winner` or `result` holds for a draw, such as 0 or 0.5."
+    )
     converters: Annotated[dict[str, Code], BeforeValidator(_named)] = Field(
         {}, description="Your function from a record's moves to actions, for each version or *."
     )
@@ -48,6 +68,9 @@ class Extraction(Checked):
         ratings = [rating for rating, _ in self.rating_weights]
         if ratings != sorted(set(ratings)):
             raise ValueError("The ratings in `rating_weights` must rise, as in [[0, 0], [9, 1]].")
+        words = [word.strip().casefold() for word in (*(self.winners or ()), self.draw or "")]
+        if len(set(words)) < len(words):
+            raise ValueError("Each of `winners`, and `draw`, must be a different word or number.")
         for name in self.columns:
             stem, _, seat = name.rpartition("_")
             if (name, self.columns[name]) == ("mask", None):  # A Minari dataset's.

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from randori.base import numerals
 from randori.base.secrets import scrubbed
 
 
@@ -73,6 +74,8 @@ def unknown(kind: str, name: object, known: Iterable[str], otherwise: str = "") 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = 10**9) -> int:
     """An argument that must be a whole number within limits. 1e3 counts as one."""
+    if numerals.is_ambiguous(value):
+        raise UsageError(f"The point or comma in `{name}` is ambiguous. {numerals.ADVICE}.")
     number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (number and least <= value <= most and value % 1 == 0):
         raise UsageError(

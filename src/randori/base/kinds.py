@@ -1,6 +1,7 @@
 """The kinds of value that settings take, with their checks and the ways that people type them."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from pydantic import (
     StringConstraints,
 )
 
-from randori.base import user_code
+from randori.base import numerals, user_code
 from randori.base.plain import plain
 
 
@@ -20,6 +21,12 @@ def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
+
+
+def _unambiguous(value: Any) -> Any:
+    if numerals.is_ambiguous(value):
+        raise ValueError(f"its point or comma is ambiguous. {numerals.ADVICE}")
+    return _not_a_flag(value)
 
 
 def _none_by_name(value: Any) -> Any:
@@ -34,6 +41,22 @@ def _as_list(value: Any) -> Any:
 def split(value: Any) -> Any:
     """A list, from one value or from text with commas."""
     return value.split(",") if isinstance(value, str) else _as_list(value)
+
+
+def _split_wholes(value: Any) -> Any:
+    # 64,128 is plainly two numbers, but 1,024 and 1,536 are not.
+    if isinstance(value, str) and re.search(r"[0-9],0[0-9]{2}\b|\b[1-9],[0-9]{3}\b", value):
+        raise ValueError(
+            "a comma is ambiguous. Write no mark for thousands, and a list as in [8, 1024]"
+        )
+    return split(value)
+
+
+def split_decimals(value: Any) -> Any:
+    """`split`, for numbers that might have a decimal comma."""
+    if isinstance(value, str) and "." not in value and re.search(r"(^|[ ,])[0-9]+,[0-9]", value):
+        raise ValueError("a comma is ambiguous. Write a number as in 0.5, and a list as in [1, 0]")
+    return _split_wholes(value)
 
 
 def _countable(value: int) -> int:
@@ -66,7 +89,7 @@ OR_NONE = BeforeValidator(_none_by_name)
 NONE_AS_WORD = BeforeValidator(lambda value: "none" if value is None else value)
 Code = Annotated[str | None, BeforeValidator(as_reference)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_plain)]
-Whole = Annotated[int, BeforeValidator(_not_a_flag), AfterValidator(_countable)]
+Whole = Annotated[int, BeforeValidator(_unambiguous), AfterValidator(_countable)]
 Number = Annotated[float, BeforeValidator(_not_a_flag)]
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
@@ -79,7 +102,7 @@ Megabytes = Annotated[Positive, Field(le=2**20)]
 Widths = Annotated[
     tuple[Annotated[Whole, Field(ge=1, le=4096)], ...],
     Field(max_length=16),
-    BeforeValidator(split),
+    BeforeValidator(_split_wholes),
 ]
 Patterns = Annotated[
     tuple[Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)], ...],
@@ -110,5 +133,5 @@ TeamsOrNone = Annotated[
 
 # One number is a constant; see `randori.maths.schedules`.
 _POINTS = Field(min_length=1, max_length=100)
-Schedule = Annotated[tuple[NotNegative, ...], _POINTS, BeforeValidator(_as_list)]
-PositiveSchedule = Annotated[tuple[Positive, ...], _POINTS, BeforeValidator(_as_list)]
+Schedule = Annotated[tuple[NotNegative, ...], _POINTS, BeforeValidator(split_decimals)]
+PositiveSchedule = Annotated[tuple[Positive, ...], _POINTS, BeforeValidator(split_decimals)]

@@ -15,6 +15,7 @@ from pydantic import (
 from randori.base import user_code
 from randori.base.conditions import Condition, condition
 from randori.base.errors import UsageError, brief, unknown
+from randori.base.foreign_names import unknown_setting
 from randori.base.kinds import (
     OR_NONE,
     Arguments,
@@ -248,9 +249,10 @@ def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model
     """`values` as a `model`, or a `UsageError` that names the first bad one as a `kind`."""
     for name, value in values.items():
         if name not in model.model_fields:
-            heading = kind == "setting" and isinstance(value, dict)
-            advice = "Put settings at the top level, and not in a table." * heading
-            raise unknown(kind, name, model.model_fields, advice)
+            if kind != "setting":
+                raise unknown(kind, name, model.model_fields)
+            advice = "Put settings at the top level, and not in a table." * isinstance(value, dict)
+            raise unknown_setting(name, model.model_fields, advice)
     try:
         return model.model_validate(dict(values))
     except ValidationError as error:

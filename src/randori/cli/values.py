@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import json
 import math
 import re
@@ -10,6 +11,7 @@ from typing import Any
 
 import typer
 
+from randori.base import numerals
 from randori.base.errors import UsageError, brief
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -18,6 +20,8 @@ _MOST_CHARACTERS = 10_000
 
 def count(text: str | int) -> int:
     """A whole number, written as 1000000, 1_000_000 or 1e6."""
+    if numerals.is_ambiguous(text):
+        raise typer.BadParameter(f"{text} is ambiguous. {numerals.ADVICE}.")
     with contextlib.suppress(ValueError):
         return int(text)
     with contextlib.suppress(ValueError):
@@ -35,7 +39,10 @@ def pairs(texts: Sequence[str] | None, flag: str) -> dict[str, Any]:
             raise UsageError(f"{flag} takes key=value, not {brief(text)}.")
         if len(rest) > _MOST_CHARACTERS:
             raise UsageError(f"A value of {flag} may have {_MOST_CHARACTERS:,} characters at most.")
-        found[key] = _value(rest)
+        found[key] = value = _value(rest)
+        # Settings know whether they are whole numbers, but an environment's arguments do not.
+        if flag == "--env-arg" and isinstance(value, numerals.AmbiguousFloat):
+            raise UsageError(f"In {flag} {key}, {rest} is ambiguous. {numerals.ADVICE}.")
     return found
 
 
@@ -54,11 +61,12 @@ def _value(text: str) -> Any:
         with contextlib.suppress(ValueError):
             return int(text)
     with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(text)):
+        if math.isfinite(number := numerals.read_float(text)):
             # A count written as 1e6 must work wherever 1000000 would.
             return int(number) if re.fullmatch(r"\d+[eE]\+?\d{1,2}", text) else number
     if text.startswith(("[", "(", "{", '"', "'")):
-        for parse in (json.loads, ast.literal_eval):
+        read_json = functools.partial(json.loads, parse_float=numerals.read_float)
+        for parse in (read_json, ast.literal_eval):
             with contextlib.suppress(
                 ValueError, SyntaxError, TypeError, RecursionError, MemoryError
             ):

@@ -43,17 +43,25 @@ def read_lines(text: str) -> dict[int, list[int]]:
     """Each position's actions, by the number of its line. Blank lines and comments are skipped."""
     found: dict[int, list[int]] = {}
     for number, line in enumerate(text.split("\n"), 1):
-        if not (words := line.partition("#")[0].split()):
+        line = re.sub(r"^\s*\[\s*\]", "-", line.partition("#")[0])
+        if not (words := re.findall(r'[^\s,;|\[\]"]+', line)):
             continue
         if len(found) == _MOST_LINES or len(words) > _MOST_MOVES:
             raise UsageError(
                 f"Line {number}: the limit is {_MOST_LINES:,} positions of {_MOST_MOVES:,} actions."
             )
+        if len(words) == 1 and re.fullmatch("[0-9]+(-[0-9]+)+", words[0]):
+            words = words[0].split("-")
+        elif len(words) == 1 and re.fullmatch("0[0-9]+", words[0]):
+            raise UsageError(
+                f"Line {number}: {brief(words[0])} may be one action or several. Put spaces or "
+                "commas between actions, and no zero before one."
+            )
         for word in words if words != ["-"] else ():
             if not re.fullmatch("-?[0-9]{1,18}", word):
                 raise UsageError(
                     f"Line {number}: {brief(word)} is not an action. Write whole numbers with "
-                    "spaces between them, or - alone for the start."
+                    "spaces or commas between them, or - alone for the start."
                 )
         found[number] = [] if words == ["-"] else list(map(int, words))
     if not found:

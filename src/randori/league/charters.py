@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from randori.base.errors import UsageError, blaming, brief, unknown
+from randori.base.foreign_names import unknown_setting
 from randori.base.kinds import NotNegative, Share
 from randori.base.settings import Checked, Settings, validated
 from randori.base.types import State
@@ -69,7 +70,7 @@ def _charter(name: str, table: State, league: LeagueSettings) -> Charter:
     known, settable = type(league).model_fields, _settable(league)
     for key in (key.partition(".")[0] for key in own):
         if key not in known:
-            raise unknown("setting", key, [*Terms.model_fields, *settable])
+            raise unknown_setting(key, [*Terms.model_fields, *settable])
         if key not in settable:
             raise UsageError(f"`{key}` is the same for every lineage. Set it at the top level.")
     settings = league.revised({"freeze_steps": league.least_freeze_steps} | own)

@@ -18,6 +18,7 @@ from randori.api.configs import read_toml
 from randori.api.registries import is_space_file
 from randori.base.errors import UsageError, blaming, brief, unknown
 from randori.base.kinds import ANY_CASE, Whole
+from randori.base.numerals import read_float
 from randori.base.paths import user_path
 from randori.base.settings import Checked, validated
 from randori.base.text import read_text
@@ -127,7 +128,7 @@ def _read(path: Path) -> State:
         return read_toml(path, "file of spaces", _EXAMPLE)
     text = read_text(path, "file of spaces", most_mebibytes=1)
     try:
-        content = json.loads(text)
+        content = json.loads(text, parse_float=read_float)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):

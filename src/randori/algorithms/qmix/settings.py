@@ -15,7 +15,7 @@ from randori.base.kinds import (
     Share,
     Whole,
     Widths,
-    split,
+    split_decimals,
 )
 from randori.base.memory import Need
 from randori.envs.shape import Layout
@@ -23,7 +23,9 @@ from randori.toolkit import sizes
 from randori.toolkit.policy_settings import Activation, Memory, TeamSettings
 
 _default = TeamSettings._with_default
-_Chances = Annotated[tuple[Share, ...], Field(min_length=1, max_length=100), BeforeValidator(split)]
+_Chances = Annotated[
+    tuple[Share, ...], Field(min_length=1, max_length=100), BeforeValidator(split_decimals)
+]
 
 
 class QMIXSettings(TeamSettings):

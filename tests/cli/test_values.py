@@ -1,0 +1,91 @@
+"""Numbers and names of settings, as people type them."""
+
+import pytest
+from helpers import run
+
+from randori import UsageError
+from randori.algorithms.muzero.settings import MuZeroSettings
+from randori.algorithms.ppo.settings import PPOSettings
+from randori.algorithms.qmix.settings import QMIXSettings
+from randori.cli.options import settings
+from randori.cli.values import count, pairs
+from randori.evaluation.analysis import read_lines
+
+
+def parsed(text, kind=PPOSettings):
+    return kind.parse(settings(None, [text]))
+
+
+@pytest.mark.parametrize("number", ["100.000", "1,000", "1.000.000"])
+def test_a_flag_refuses_a_mark_for_thousands(number):
+    done = run(f"train ppo corridor --steps {number}")
+    assert done.exit_code == 2
+    assert "ambiguous" in done.stderr
+
+
+def test_a_flag_takes_whole_numbers_that_can_be_read_in_one_way():
+    assert [count(text) for text in ("1_000", "1e3", "1000.0", "1.000e3")] == [1000] * 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("budget=1.000", "budget=1,000", "hidden=[64, 1.000]", "hidden=64,1.000"),
+        *("hidden=1,024", "hidden=512,2,048", "hidden=1,536", "hidden=[1,024]"),
+        *("lr=0,001", "lr=2,5e-4", "clip=0,2"),
+    ],
+)
+def test_a_setting_that_can_be_read_in_two_ways_is_refused(text):
+    with pytest.raises(UsageError, match="ambiguous"):
+        parsed(text)
+
+
+def test_so_is_an_argument_of_an_environment():
+    with pytest.raises(UsageError, match="ambiguous"):
+        pairs(["days=10.000"], "--env-arg")
+    assert pairs(["g=9.807"], "--env-arg") == {"g": 9.807}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("lr=1e-3,1e-4", (1e-3, 1e-4)),
+        ("lr=0.1, 0.01", (0.1, 0.01)),
+        ("entropy_bonus=0.01,0", (0.01, 0)),
+        ("hidden=64,128", (64, 128)),
+        ("hidden=[8,128]", (8, 128)),
+        ("gamma=1.000", 1),
+    ],
+)
+def test_a_setting_that_can_be_read_in_one_way_is_taken(text, value):
+    assert getattr(parsed(text), text.partition("=")[0]) == value
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "advice"),
+    [
+        (PPOSettings, "batch_size", "'minibatch'"),
+        (PPOSettings, "n_steps", "'rollout'"),
+        (PPOSettings, "ent_coef", "'entropy_bonus'"),
+        (PPOSettings, "target_kl", "'max_kl'"),
+        (PPOSettings, "learning_rate", "'lr'"),
+        (PPOSettings, "train_batch_size", "'batch'"),
+        (PPOSettings, "lambda_", "'gae_lambda'"),
+        (QMIXSettings, "lambda_", "'trace_lambda'"),
+        (QMIXSettings, "target_kl", "none like it"),
+        (PPOSettings, "num_env_runners", "--workers"),
+        (MuZeroSettings, "support_size", "'bins'.*twice"),
+        (MuZeroSettings, "PER_alpha", "'priority_power'"),
+        (PPOSettings, "gama", "'gamma'"),
+    ],
+)
+def test_another_librarys_name_leads_to_the_setting(kind, name, advice):
+    with pytest.raises(UsageError, match=advice):
+        parsed(f"{name}=1", kind)
+
+
+def test_positions_may_be_parted_as_moves_in_records_are():
+    lines = read_lines('3 3 4\n3,3,4\n[3, 3, 4]\n"3;3;4",,\n3-3-4 # A note.\n-\n[]')
+    assert list(lines.values()) == [[3, 3, 4]] * 5 + [[], []]
+    with pytest.raises(UsageError, match="Line 2: '03' may be one action or several"):
+        read_lines("0\n03")

@@ -11,6 +11,7 @@ from randori.base.errors import RandoriError, UsageError
 from randori.base.version import __version__
 
 if TYPE_CHECKING:
+    from randori.api.checking import check
     from randori.api.collecting import record
     from randori.api.contests import arena
     from randori.api.evaluation import evaluate
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from randori.api.trainer import Trainer
     from randori.api.tuning import trainable
     from randori.envs.game import Game
+    from randori.evaluation.checkup import Checkup
     from randori.evaluation.episodes import Evaluation
     from randori.experience.frames import Frame
     from randori.experience.watching import Transition
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "Checkup",
     "Control",
     "Evaluation",
     "Frame",
@@ -47,6 +50,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "arena",
+    "check",
     "evaluate",
     "exploit",
     "export",
@@ -59,6 +63,7 @@ __all__ = [
 
 _HOMES = {
     "Agent": "players.agent",
+    "Checkup": "evaluation.checkup",
     "Control": "training.control",
     "Evaluation": "evaluation.episodes",
     "Frame": "experience.frames",
@@ -70,6 +75,7 @@ _HOMES = {
     "Trainer": "api.trainer",
     "Transition": "experience.watching",
     "arena": "api.contests",
+    "check": "api.checking",
     "evaluate": "api.evaluation",
     "exploit": "api.exploiting",
     "export": "serving.exporting",

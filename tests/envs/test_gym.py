@@ -8,10 +8,10 @@ from helpers import AsyncVector, started_actor
 from toys import Aim, Counter
 
 from randori import UsageError
-from randori.envs.calls import numeric_fields
 from randori.envs.forms import Form
 from randori.envs.gym import GymCopies
 from randori.envs.gym_vector import GymVector
+from randori.envs.values import numeric_fields
 
 
 def check_two_counters(env, calls, truncate):

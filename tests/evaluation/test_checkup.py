@@ -7,14 +7,14 @@ from brought import Anything, Mixed, Recall
 from gymnasium.spaces import Box, Dict, Discrete, Text
 from toys import Counter, Faulty, Forever
 
-from randori.api.checking import check_environment
+import randori
 
 
 def check(env, **arguments):
-    return check_environment(env, arguments, steps=300, seed=0)
+    return randori.check(env, steps=300, env_args=arguments)
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Blackjack-v1", "pendulum", "traffic", Mixed])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Blackjack-v1", "pendulum", "traffic"])
 def test_a_sound_environment_has_no_problem(env):
     found = check(env)
     assert (found.problems, found.notes, found.masks) == ([], [], None)
@@ -34,6 +34,12 @@ def test_it_reports_spaces_masks_and_episodes(where, shown):
     found = check(Recall, where=where)
     assert (found.masks, found.action_space) == (shown, "Discrete(3, start=10)")
     assert (found.legal_share, found.episodes, found.length_mean) == pytest.approx((2 / 3, 75, 4))
+
+
+def test_what_only_gymnasium_objects_to_is_a_note():
+    found = check(Mixed)  # It reuses its arrays.
+    assert not found.problems
+    assert ["share an object" in note for note in found.notes] == [True]
 
 
 class Narrow(Counter):
@@ -115,7 +121,7 @@ def test_each_usual_mistake_is_found(env, arguments, message):
 def test_what_may_be_a_mistake_is_only_a_note():
     found = check(Forever, both=True)
     assert not found.problems
-    assert [note.split(".")[0] for note in found.notes] == [
+    assert [note.split(".")[0] for note in found.notes[:2]] == [
         "Every reward was 1",
         "Different seeds gave the same episodes",
     ]

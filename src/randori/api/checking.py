@@ -1,4 +1,4 @@
-"""`randori check`, by name."""
+"""`randori.check`, and the command of that name."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +10,13 @@ from randori.evaluation.checkup import Checkup, examine
 from randori.maths.streams import MOST_SEED
 
 
-def check_environment(env: EnvLike, env_args: Mapping[str, Any], steps: int, seed: int) -> Checkup:
-    """Describe one copy of `env`, and list its mistakes."""
+def check(
+    env: EnvLike, *, steps: int = 10_000, seed: int = 0, env_args: Mapping[str, Any] | None = None
+) -> Checkup:
+    """Describe `env`, and list its mistakes, from up to `steps` steps of random play."""
     steps, seed = whole_number("steps", steps), whole_number("seed", seed, 0, MOST_SEED)
     try:
-        with environments.opened(env, 1, env_args) as one:
+        with environments.opened(env, 1, env_args or {}) as one:
             return examine(one, steps, seed)
     except BrokenEnvError as error:
         return Checkup(problems=[str(error)])

@@ -26,9 +26,9 @@ def check(
     The exit status is 1 if it finds any.
     """
     with working():
-        from randori.api.checking import check_environment
+        from randori.api import checking
 
-        found = check_environment(env, pairs(env_args, "--env-arg"), steps, seed)
+        found = checking.check(env, steps=steps, seed=seed, env_args=pairs(env_args, "--env-arg"))
     print(json.dumps(dataclasses.asdict(found)) if as_json else summaries.checkup(found))
     if found.problems:
         raise typer.Exit(1)

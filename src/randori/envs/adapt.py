@@ -10,20 +10,30 @@ from gymnasium.vector import VectorEnv
 
 from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.envs.calls import layout_of
+from randori.envs.compiled import CompiledEnv, require_one_seat
 from randori.envs.game import Game
 from randori.envs.gym import GymCopies
 from randori.envs.gym_tuple import TupleMatch, has_agents
 from randori.envs.gym_vector import GymVector
 from randori.envs.matches import Matches, RepeatableMatches
+from randori.envs.named_agents import NamedAgentsMatch
 from randori.envs.own_game import GameMatch, Spare
+from randori.envs.rllib import RLlibMatch, is_multi_agent
+from randori.envs.sb3_vector import SB3Vector, is_sb3_style
 from randori.envs.shape import Env
 from randori.envs.zoo import ParallelMatch, TurnsMatch
 
 
 def adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool = False) -> Env:
     """The batched shape of `first`, with more copies from `make` if it needs them."""
-    if isinstance(first, Env | VectorEnv):
-        return first if isinstance(first, Env) else GymVector(first)
+    if isinstance(first, CompiledEnv):
+        require_one_seat(first)
+    if isinstance(first, Env):
+        return first
+    if is_sb3_style(first):
+        return GymVector(SB3Vector(first))
+    if isinstance(first, VectorEnv):
+        return GymVector(first)
     if _is_a(first, "pyspiel", "Game"):
         from randori.envs.spiel import Spiel, SpielMatch
         from randori.envs.spiel_tree import TreeGame, tree_of
@@ -41,8 +51,7 @@ def adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool =
     if isinstance(first, Game):
         extra = None if make is None else functools.cache(lambda: Spare(make(), make))
         return RepeatableMatches([GameMatch(game, extra) for game in every()])
-    if not isinstance(first, gymnasium.Env):
-        match = ParallelMatch if _is_a(first, "pettingzoo", "ParallelEnv") else TurnsMatch
+    if (match := _match_of_named_agents(first)) is not None:
         lead = match(first)
         return Matches([lead if env is first else match(env, lead) for env in every()], lead)
     if has_agents(first):
@@ -53,7 +62,7 @@ def adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool =
 
 def is_instance(thing: object) -> bool:
     """Whether `thing` is a built environment, of which no more can be made."""
-    return isinstance(thing, Env | VectorEnv) or is_one_copy(thing)
+    return isinstance(thing, Env | VectorEnv) or is_one_copy(thing) or is_sb3_style(thing)
 
 
 def is_adaptable(thing: object) -> bool:
@@ -65,6 +74,12 @@ def is_one_copy(thing: object) -> bool:
     """Whether `thing` is a single environment or game, and not a batch of them."""
     in_zoo = any(_is_a(thing, "pettingzoo", kind) for kind in ("AECEnv", "ParallelEnv"))
     return in_zoo or isinstance(thing, gymnasium.Env | Game)
+
+
+def _match_of_named_agents(env: Any) -> type[NamedAgentsMatch] | None:
+    if isinstance(env, gymnasium.Env):
+        return RLlibMatch if is_multi_agent(env) else None
+    return ParallelMatch if _is_a(env, "pettingzoo", "ParallelEnv") else TurnsMatch
 
 
 def _is_a(thing: object, module: str, kind: str) -> bool:

@@ -1,20 +1,21 @@
 """Careful calls on an environment in Gymnasium's style or PettingZoo's, for every adapter."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from randori.base.errors import BrokenEnvError, UsageError, brief
+from randori.base.errors import BrokenEnvError, UsageError, brief, describe
 from randori.base.types import Array
 from randori.base.user_code import argument_names
 from randori.envs import masks
 from randori.envs.shape import Layout
+from randori.envs.values import as_info
 
-_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
-MOST_INFO_DEPTH = 4
 _SETTER = "set_parameters"  # The method by which an environment takes new arguments as it runs.
 
 
@@ -52,10 +53,30 @@ def call_setters(envs: Sequence[Any], arguments: Mapping[str, Any]) -> None:
 
 def method_of(env: Any, name: str) -> Any:
     """A method of `env` or of what it wraps, or None."""
-    found = getattr(env, name, None)
-    if isinstance(env, gymnasium.Env) and env.has_wrapper_attr(name):  # Wrappers forward nothing.
-        found = env.get_wrapper_attr(name)
+    found = _member(env, name)
     return found if callable(found) else None
+
+
+def has_masks(env: Any) -> bool:
+    """Whether `env`, once reset, has `action_masks`: a method, a property or an attribute."""
+    return _member(env, masks.METHOD) is not None
+
+
+def mask_reader(env: Any) -> Callable[[], Any]:
+    """A function that gives the present `action_masks` of `env`."""
+
+    def read() -> Any:
+        found = _member(env, masks.METHOD)
+        return found() if callable(found) else found
+
+    return read
+
+
+def _member(env: Any, name: str) -> Any:
+    found = getattr(env, name, None)
+    if found is None and isinstance(env, gymnasium.Wrapper):  # Wrappers forward nothing.
+        return _member(env.env, name)
+    return found
 
 
 def checked_reset(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, Any]:
@@ -71,11 +92,11 @@ def checked_reset(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, 
             "The environment's reset() takes no seed. Define it as reset(self, *, seed=None, "
             "options=None), and call super().reset(seed=seed) first."
         ) from None
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+    if not (isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "items")):
         raise BrokenEnvError(
             f"The environment's reset() must return (observation, info), not {brief(result)}."
         )
-    return result
+    return result[0], as_info(result[1])
 
 
 def bad_step(result: Any) -> UsageError:
@@ -103,6 +124,11 @@ def as_picture(render: Callable[[], Any]) -> Array:
     except gymnasium.error.DependencyNotInstalled as error:
         raise UsageError(f"Rendering needs something that is missing: {error}") from None
     except Exception as error:
+        if _is_from_mujoco(error):
+            raise UsageError(
+                "MuJoCo could not draw. With no display, set the environment variable MUJOCO_GL to "
+                f"egl (on a GPU) or osmesa (on the CPU), or use xvfb-run. {describe(error)}"
+            ) from None
         if type(error).__name__ != "NoSuchDisplayException":  # Pyglet's.
             raise
         raise UsageError("This environment needs a display to be drawn. Try xvfb-run.") from None
@@ -114,6 +140,12 @@ def as_picture(render: Callable[[], Any]) -> Array:
     if frame.dtype != np.uint8:
         raise UsageError(f"For a video, render() must return uint8 pixels, not {frame.dtype}.")
     return frame[:, :, :3].copy()
+
+
+def _is_from_mujoco(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = [type(error).__module__, *(f.f_globals.get("__name__", "") for f, _ in frames)]
+    return any("mujoco" in module.split(".") for module in modules)
 
 
 def layout_of(env: object, observation_name: str, action_name: str) -> Layout:
@@ -129,28 +161,8 @@ def small_seeds(seeds: Array) -> list[int]:
     return [int(seed) >> 33 for seed in seeds]
 
 
-def numeric_fields(info: Any, prefix: str = "", depth: int = 1) -> dict[str, float]:
-    """The single numbers in `info`. Nested names are joined with a slash."""
-    fields: dict[str, float] = {}
-    if type(info) is dict or isinstance(info, Mapping):
-        for name, value in info.items():
-            if name == masks.KEY:
-                continue
-            if isinstance(value, float) and not prefix and type(name) is str:  # As most are.
-                fields[name] = float(value)
-                continue
-            if isinstance(value, np.ndarray) and value.size == 1:
-                value = value.item()
-            if isinstance(value, _NUMBERS):
-                fields[f"{prefix}{name}"] = float(value)
-            elif depth < MOST_INFO_DEPTH:
-                fields.update(numeric_fields(value, f"{prefix}{name}/", depth + 1))
-    return fields
+class Copying(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Keeps an episode's last observation whole when a vector resets before handing it over."""
 
-
-def one_number(reward: Any) -> float:
-    """A reward as a float."""
-    try:
-        return float(reward.item() if hasattr(reward, "item") else reward)
-    except (TypeError, ValueError):
-        raise BrokenEnvError(f"A reward must be one number, not {brief(reward)}.") from None
+    def observation(self, observation: Any) -> Any:
+        return deepcopy(observation)

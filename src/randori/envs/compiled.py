@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from randori.base.errors import whole_number
+from randori.base.errors import BrokenEnvError, whole_number
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.shape import Env, Layout, Step
@@ -113,6 +113,17 @@ class CompiledEnv(Compiled):
         if (masks := self._step.masks[0]) is not None:
             self.legal(masks[:, 0])
         return self._step
+
+
+def require_one_seat(env: CompiledEnv) -> None:
+    """Refuse a task that declares `seats`, as a `Game` does, and would be played alone."""
+    seats = getattr(env, "seats", 1)
+    if isinstance(seats, int | np.integer) and seats != 1:
+        raise BrokenEnvError(
+            f"{type(env).__name__} has `seats = {seats}`, but a CompiledEnv has one seat. For "
+            "several, write a randori.Game or a PettingZoo environment. If `seats` means "
+            "something else, rename it."
+        )
 
 
 @kernel

@@ -15,16 +15,23 @@ from randori.envs.calls import (
     bad_step,
     call_setters,
     checked_reset,
+    has_masks,
     layers_of,
     layout_of,
-    method_of,
-    numeric_fields,
-    one_number,
+    mask_reader,
     setter_names,
     small_seeds,
 )
 from randori.envs.masks import Convention
 from randori.envs.shape import Env, Layout, Step
+from randori.envs.values import (
+    DiscreteAction,
+    as_action,
+    as_flag,
+    as_info,
+    as_reward,
+    numeric_fields,
+)
 
 
 class GymCopies(Env):
@@ -50,9 +57,9 @@ class GymCopies(Env):
             group.observations,
             group.actions,
             first_info=checked_reset(sample, 0)[1],
-            has_method=method_of(envs[0], masks.METHOD) is not None,
+            has_method=has_masks(sample),
         )
-        self._mask_methods = [method_of(env, masks.METHOD) for env in envs]
+        self._mask_readers = list(map(mask_reader, envs))
         self.layout = Layout.single(
             group.observation_space, group.action_space, self.convention is not None
         )
@@ -77,31 +84,29 @@ class GymCopies(Env):
         write, form, chosen = self._group.observations.write, self._group.actions, actions[0][:, 0]
         own: Any  # Theirs to keep or overwrite.
         if form.nested or (chosen.ndim == 1 and not self._discrete):
-            own = [form.read(chosen, copy) for copy in range(self.copies)]
+            own = [as_action(form.read(chosen, copy)) for copy in range(self.copies)]
         else:
-            own = chosen.tolist() if self._discrete else chosen.copy()
+            own = list(map(DiscreteAction, chosen.tolist())) if self._discrete else chosen.copy()
         for copy in step.acting[: self.own, 0].nonzero()[0].tolist():
             result = self.envs[copy].step(own[copy])
             if not isinstance(result, tuple) or len(result) != 5:
                 raise bad_step(result)
             observation, reward, terminated, truncated, info = result
             write(observations[copy, ...], observation)
-            step.rewards[copy, 0] = reward if type(reward) is float else one_number(reward)
+            step.rewards[copy, 0] = reward if type(reward) is float else as_reward(reward)
+            if type(info) is not dict:
+                info = as_info(info)
             if info:
                 step.infos[copy] = numeric_fields(info)
                 if self.convention is None and form.choices and masks.KEY in info:
                     raise masks.late_mask_error()
-            try:
-                finished = bool(terminated) | bool(truncated)
-            except ValueError:
-                raise BrokenEnvError(
-                    "`terminated` and `truncated` must each be one bool."
-                ) from None
-            if finished:
-                step.terminated[copy, 0], step.truncated[copy, 0] = map(bool, result[2:4])
+            if terminated is not False or truncated is not False:
+                terminated, truncated = as_flag(terminated), as_flag(truncated)
+            if terminated or truncated:
+                step.terminated[copy, 0], step.truncated[copy, 0] = terminated, truncated
                 step.finished[copy] = True
                 self._final_observations[copy] = observations[copy]
-                if self.convention is not None and not result[2]:
+                if self.convention is not None and not terminated:
                     self._read_last_mask(copy, observation, info)
                 if self._restarts:
                     self._start(copy, None)
@@ -155,7 +160,7 @@ class GymCopies(Env):
 
     def _mask(self, copy: int, observation: Any, info: Any) -> Array:
         if self.convention is Convention.METHOD:
-            mask = self._mask_methods[copy]()
+            mask = self._mask_readers[copy]()
         else:
             mask = masks.from_info(info if self.convention is Convention.INFO else observation)
         return masks.flatten(self._group.actions, mask)

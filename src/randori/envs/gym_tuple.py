@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.spaces import Tuple
 
 from randori.base.errors import BrokenEnvError, brief
@@ -18,13 +17,15 @@ from randori.envs.calls import (
     attribute_of,
     bad_step,
     checked_reset,
+    has_masks,
     layers_of,
+    mask_reader,
     method_of,
-    one_number,
 )
 from randori.envs.matches import Match, Slate, find_mask, grouped, hidden_by, with_state
 from randori.envs.shape import Layout
 from randori.envs.teams import as_declared
+from randori.envs.values import as_action, as_array, as_flag, as_info, as_reward
 
 
 def has_agents(env: Any) -> bool:
@@ -40,7 +41,7 @@ def has_agents(env: Any) -> bool:
         return count == other
     checked_reset(env, 0)
     with contextlib.suppress(Exception):  # The action may be illegal. A true fault will recur.
-        return bool(np.shape(env.step(tuple(map(_any_action, spaces[1])))[1]) == (count,))
+        return bool(as_array(env.step(tuple(map(_any_action, spaces[1])))[1]).shape == (count,))
     return False
 
 
@@ -48,6 +49,10 @@ def _any_action(space: gymnasium.Space[Any]) -> Any:
     space = copy.deepcopy(space)
     space.seed(0)
     return space.sample()
+
+
+def _is_listed(values: Any) -> bool:
+    return isinstance(values, list | tuple) or as_array(values).ndim > 0
 
 
 class TupleMatch(Match):
@@ -60,13 +65,13 @@ class TupleMatch(Match):
         self._env, self.metadata, self.parts = env, env.metadata, layers_of(env)
         self._spaces = list(zip(env.observation_space, env.action_space, strict=True))
         self._idle = [_any_action(actions) for _, actions in self._spaces]
-        self._mask_method = method_of(env, masks.METHOD)
+        self._read_masks = mask_reader(env)
         self._state = method_of(env, "state")
         self._masks_in_info = False
 
     def layout(self) -> Layout:
         in_info = find_mask(checked_reset(self._env, 0)[1]) is not None
-        groups = grouped(self._spaces, in_info or self._mask_method is not None)
+        groups = grouped(self._spaces, in_info or has_masks(self._env))
         hidden = hidden_by(self._env, len(self._spaces))
         layout = Layout(groups, hidden=hidden, components=components.declared_by(self._env))
         return as_declared(with_state(layout, self._env, self._state), self._env)
@@ -81,16 +86,20 @@ class TupleMatch(Match):
         self._ask(list(range(len(self._spaces))), observations, info, slate)
 
     def step(self, actions: dict[int, Any], slate: Slate) -> None:
-        result = self._env.step(tuple(actions.get(*each) for each in enumerate(self._idle)))
+        result = self._env.step(
+            as_action(tuple(actions.get(*each) for each in enumerate(self._idle)))
+        )
         if not isinstance(result, tuple) or len(result) != 5:
             raise bad_step(result)
         observations, rewards, terminated, truncated, info = result
-        seats = len(self._spaces)
-        if np.ndim(rewards) == 0:
-            rewards = [one_number(rewards) / len(actions) * (s in actions) for s in range(seats)]
+        seats, info = len(self._spaces), as_info(info)
+        if not _is_listed(rewards):
+            rewards = [as_reward(rewards) / len(actions) * (s in actions) for s in range(seats)]
         terminated, truncated = (
-            self._each([flag] * seats if np.ndim(flag) == 0 else flag, "ending")
-            for flag in (terminated, truncated)
+            list(
+                map(as_flag, self._each(flags if _is_listed(flags) else [flags] * seats, "ending"))
+            )
+            for flags in (terminated, truncated)
         )
         slate.note(info)
         slate.itemise(info)
@@ -127,9 +136,9 @@ class TupleMatch(Match):
         return mask
 
     def _masks_aside(self, info: Any, required: bool) -> Any:
-        """Those in `info`, where they may be `required`, or else the method's, or None."""
+        """Those in `info`, where they may be `required`, or else `action_masks`, or None."""
         found = masks.from_info(info) if required else find_mask(info)
-        return self._mask_method() if found is None and self._mask_method is not None else found
+        return self._read_masks() if found is None else found
 
     def _each(self, values: Any, what: str) -> Any:
         listed = hasattr(values, "__len__") and not isinstance(values, Mapping | str)

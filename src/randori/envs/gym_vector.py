@@ -2,26 +2,29 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from randori.base.errors import BrokenEnvError
 from randori.base.types import Array
 from randori.envs import masks, spaces
 from randori.envs.calls import (
-    MOST_INFO_DEPTH,
+    Copying,
     as_picture,
+    bad_step,
     call_setters,
+    has_masks,
     layout_of,
-    numeric_fields,
+    mask_reader,
     setter_names,
     small_seeds,
 )
 from randori.envs.masks import Convention
+from randori.envs.sb3_vector import SB3Vector
 from randori.envs.shape import Env, Layout, Step
+from randori.envs.values import MOST_INFO_DEPTH, as_info, numeric_fields, per_copy
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +49,15 @@ class GymVector(Env):
         # In same-step mode Gymnasium resets a copy before it hands over `final_obs`, and a copy
         # that reuses its array has overwritten that by then. In another process we can only warn.
         if same_step and isinstance(core, SyncVectorEnv):
-            core.envs = [e if isinstance(e, _Copying) else _Copying(e) for e in core.envs]
-        self._watch_finals = same_step and isinstance(core, AsyncVectorEnv)
+            core.envs = [e if isinstance(e, Copying) else Copying(e) for e in core.envs]
+        out_of_reach = isinstance(core, SB3Vector) and not core.envs
+        self._watch_finals = same_step and (out_of_reach or isinstance(core, AsyncVectorEnv))
+        first_info = _info_of(env.reset(seed=0)[1], 0)
+        self._reset_keys = set(first_info)
         self.convention = masks.find_convention(
             self._group.observations,
             self._group.actions,
-            first_info=_info_of(env.reset(seed=0)[1], 0),
+            first_info=first_info,
             has_method=self._has_mask_method(),
         )
         self.layout = Layout.single(
@@ -78,10 +84,13 @@ class GymVector(Env):
         stepped = step.acting[:, 0].copy()
         form, write = self._group.actions, self._group.observations.write
         own = spaces.assemble(form.space, (part.copy() for part in form.parts(actions[0][:, 0])))
-        latest, rewards, terminated, truncated, infos = self._env.step(own)
-        step.rewards[:, 0] = np.where(stepped, rewards, 0)
-        step.terminated[:, 0] = np.logical_and(stepped, terminated)
-        step.truncated[:, 0] = np.logical_and(stepped, truncated)
+        result = self._env.step(own)
+        if not isinstance(result, tuple) or len(result) != 5:
+            raise bad_step(result)
+        latest, rewards, terminated, truncated, infos = result
+        step.rewards[:, 0] = np.where(stepped, per_copy(rewards, self.copies, "reward"), 0)
+        step.terminated[:, 0] = np.logical_and(stepped, per_copy(terminated, self.copies, "ending"))
+        step.truncated[:, 0] = np.logical_and(stepped, per_copy(truncated, self.copies, "ending"))
         finished = np.logical_or(step.terminated[:, 0], step.truncated[:, 0], out=step.finished)
         step.infos.clear()
         if infos:
@@ -93,7 +102,7 @@ class GymVector(Env):
             before = observations[finished]
             write(observations, latest)
             for row, copy in enumerate(np.flatnonzero(finished).tolist()):
-                write(finals[copy, ...], infos["final_obs"][copy])
+                write(finals[copy, ...], _final_observation(infos, copy))
                 if self._watch_finals and step.truncated[copy, 0]:
                     self._warn_if_overwritten(before[row], finals[copy], observations[copy])
             self._read_masks(step.acting[:, 0], infos)
@@ -122,24 +131,25 @@ class GymVector(Env):
 
     def _in_reach(self) -> Sequence[Any]:
         core = self._env.unwrapped
-        return core.envs if isinstance(core, SyncVectorEnv) else [core]
+        return core.envs if isinstance(core, SyncVectorEnv | SB3Vector) and core.envs else [core]
 
     def _has_mask_method(self) -> bool:
         core = self._env.unwrapped
         if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
             return all(core.call("has_wrapper_attr", masks.METHOD))
-        return callable(getattr(core, masks.METHOD, None))
+        return has_masks(core)
 
     def _call_mask_method(self) -> Any:
         core = self._env.unwrapped
         if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
             return core.call(masks.METHOD)
-        return getattr(core, masks.METHOD)()
+        return mask_reader(core)()
 
     def _read_masks(self, chosen: Array, infos: Any) -> None:
         step, group = self._step, self._group
         if (into := step.masks[0]) is None:
-            if group.actions.choices and isinstance(infos, dict) and masks.KEY in infos:
+            fields = as_info(infos[0] if isinstance(infos, list) else infos)
+            if group.actions.choices and masks.KEY in fields:
                 raise masks.late_mask_error()
             return
         called = self._call_mask_method() if self.convention is Convention.METHOD else None
@@ -155,7 +165,11 @@ class GymVector(Env):
     def _info(self, infos: Any, copy: int) -> dict[str, float]:
         info: Any = _info_of(infos, copy)
         if self._mode is AutoresetMode.SAME_STEP and self._step.finished[copy]:
-            info = info.get("final_info")  # The rest comes from the reset.
+            # Beside `final_info` are the reset's fields, and any that a vector wrapper has added.
+            last = as_info(info.pop("final_info", None))
+            info.pop("final_obs", None)
+            added = {key: value for key, value in info.items() if key not in self._reset_keys}
+            info = {**added, **last}
         return numeric_fields(info)
 
     def _warn_if_overwritten(self, before: Array, final: Array, first: Array) -> None:
@@ -167,13 +181,23 @@ class GymVector(Env):
             self._watch_finals = False
             log.warning(
                 "An episode's last observation equals the next one's first. If the environment "
-                "reuses its array, AsyncVectorEnv has lost the true one: return a copy, or use "
+                "reuses its array, the vector has lost the true one: return a copy, or use "
                 "another autoreset mode."
             )
 
 
+def _final_observation(infos: Any, copy: int) -> Any:
+    try:
+        return infos[copy]["final_obs"] if isinstance(infos, list) else infos["final_obs"][copy]
+    except KeyError:
+        raise BrokenEnvError(
+            "The vector environment ended an episode without its last observation in `info`. Give "
+            "the single or PettingZoo environment that it is made from."
+        ) from None
+
+
 def _info_of(infos: Any, copy: int) -> dict[str, Any]:
-    return dict(infos[copy]) if isinstance(infos, list) else _column(infos, copy)
+    return dict(as_info(infos[copy])) if isinstance(infos, list) else _column(infos, copy)
 
 
 def _column(infos: dict[str, Any], copy: int, depth: int = 0) -> dict[str, Any]:
@@ -189,8 +213,3 @@ def _column(infos: dict[str, Any], copy: int, depth: int = 0) -> dict[str, Any]:
         elif isinstance(values, np.ndarray) and values.ndim and len(values) > copy:
             info[name] = values[copy]
     return info
-
-
-class _Copying(gymnasium.ObservationWrapper[Any, Any, Any]):
-    def observation(self, observation: Any) -> Any:
-        return deepcopy(observation)

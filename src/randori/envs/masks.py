@@ -11,8 +11,9 @@ from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs.forms import Form, pick
 from randori.envs.spaces import Leaf
+from randori.envs.values import MASK_KEY, as_array
 
-KEY, METHOD = "action_mask", "action_masks"
+KEY, METHOD = MASK_KEY, "action_masks"
 
 
 class Convention(enum.Enum):
@@ -58,7 +59,7 @@ def flatten(actions: Form, mask: Any) -> Array:
     discrete = [leaf for leaf in actions.leaves if leaf.counts is not None]
     if not actions.nested:
         return _of_leaf(discrete[0], mask)
-    if isinstance(mask, Mapping) or (_numbers(mask) is None or np.ndim(mask) > 1):
+    if isinstance(mask, Mapping) or (_numbers(mask) is None or as_array(mask).ndim > 1):
         return np.concatenate([_of_leaf(leaf, pick(mask, leaf, "mask")) for leaf in discrete])
     if len(discrete) == 1:
         return _of_leaf(discrete[0], mask)
@@ -119,8 +120,5 @@ def _joined(mask: Any) -> Array | None:
 
 
 def _numbers(mask: Any) -> Array | None:
-    try:
-        numbers = np.asarray(mask)
-    except ValueError:  # Ragged.
-        return None
+    numbers = as_array(mask)
     return numbers if numbers.dtype.kind in "biuf" else None

@@ -13,10 +13,11 @@ from gymnasium.spaces import Box
 from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.base.types import Array, State
 from randori.envs import components, masks
-from randori.envs.calls import attribute_of, numeric_fields, one_number
+from randori.envs.calls import attribute_of
 from randori.envs.forms import Form
 from randori.envs.positions import Position, Rules
 from randori.envs.shape import Env, Group, Layout, NotRestoredError, Step, Symmetry
+from randori.envs.values import as_array, as_info, as_reward, numeric_fields
 from randori.maths.streams import bits
 
 MOST_SEATS = 1000
@@ -43,14 +44,19 @@ class Slate:
         elif mask is not None and group.actions.choices:
             raise masks.late_mask_error()
 
+    def last_seen(self, seat: int) -> Any:
+        """The observation with which `seat` was last asked."""
+        group, index, member = self.places[seat]
+        return group.observations.read(self._step.observations[index][self._copy], member)
+
     def pay(self, seat: int, reward: Any) -> None:
         """Add to what `seat` earns in this step."""
         if type(reward) not in (int, float) or reward:
-            self._step.rewards[self._copy, seat] += one_number(reward)
+            self._step.rewards[self._copy, seat] += as_reward(reward)
 
     def itemise(self, info: Any, seat: int | None = None) -> None:
         """Add the reward components in `info`: one seat's, or else a list of every seat's."""
-        given = info.get(components.KEY) if self._components and isinstance(info, Mapping) else None
+        given = as_info(info).get(components.KEY) if self._components else None
         if given is None:
             return
         paid = self._step.components[self._copy, slice(None) if seat is None else seat]
@@ -84,7 +90,7 @@ class Slate:
 
     def note(self, info: Any, prefix: str = "") -> None:
         """Report the numbers in `info`."""
-        if info and self._step.infos:
+        if info is not None and self._step.infos:
             self._step.infos[self._copy].update(numeric_fields(info, prefix))
 
 
@@ -93,6 +99,7 @@ class Match(abc.ABC):
 
     metadata: Mapping[str, Any] = {}  # As Gymnasium has it.
     parts: Sequence[object] = ()  # Of the environment that it steps, as in `GymCopies`.
+    mistake: str | None = None  # One that play has shown in its environment, and that it corrects.
     shows_own_view = False  # Whether its `text` for a seat is only what that seat may see.
 
     @abc.abstractmethod
@@ -331,9 +338,9 @@ def with_state(layout: Layout, env: Any, method: Callable[[], Any] | None) -> La
         if first is None:
             return layout
         if not isinstance(space, Space):
-            if np.asarray(first).dtype.kind not in "biuf":
+            if as_array(first).dtype.kind not in "biuf":
                 raise BrokenEnvError(f"Without a `state_space`, {brief(first)} must be numbers.")
-            space = Box(-np.inf, np.inf, np.shape(first))
+            space = Box(-np.inf, np.inf, as_array(first).shape)
         return replace(layout, state_space=Form(space, "observation").space)
     except NotImplementedError:
         return layout

@@ -8,6 +8,7 @@ from randori.base.errors import BrokenEnvError, brief, whole_number
 from randori.envs.game import Game
 from randori.envs.matches import MOST_SEATS
 from randori.envs.positions import OVER
+from randori.envs.values import as_array, as_flag, as_reward
 
 
 class Referee:
@@ -39,9 +40,9 @@ class Referee:
         self.history.append(action)
         try:
             observation, given, over = result
-            rewards = [float(each) for each in (given if self.seats > 1 else np.ravel(given))]
+            rewards = list(map(as_reward, given if self.seats > 1 else as_array(given).ravel()))
             self.returns = [a + b for a, b in zip(self.returns, rewards, strict=True)]
-            over = bool(over)
+            over = as_flag(over)
         except (TypeError, ValueError):
             raise BrokenEnvError(
                 f"{self.name}.step() must return (observation, rewards, over), with a reward for "

@@ -4,6 +4,7 @@ import abc
 import collections
 import copy
 import functools
+import math
 import random
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -11,54 +12,19 @@ from typing import Any
 import numpy as np
 
 from randori.base.errors import BrokenEnvError, brief
-from randori.base.types import Array
-from randori.envs import components, masks
-from randori.envs.calls import as_picture, as_text, layers_of, one_number
-from randori.envs.matches import MOST_SEATS, Match, Slate, find_mask, grouped, hidden_by, with_state
-from randori.envs.shape import Layout
-from randori.envs.teams import as_declared
+from randori.envs.matches import MOST_SEATS, Slate, find_mask
+from randori.envs.named_agents import NamedAgentsMatch, are_dicts, changed_spaces
+from randori.envs.values import as_action, as_flag, as_reward
 
 _SCOUTED_EPISODES, _SCOUTED_STEPS = 20, 200
 
 
-class ZooMatch(Match):
-    """Each of `possible_agents` has a seat. `first` is the match that found the seats.
+class ZooMatch(NamedAgentsMatch):
+    """Each of `possible_agents` has a seat.
 
     Where there is no such list, random play shows which agents to expect, and one with a new name
     takes any free seat with its spaces.
     """
-
-    def __init__(self, env: Any, first: "ZooMatch | None" = None) -> None:
-        self._env, self.metadata = env, getattr(env, "metadata", {})
-        self.parts = layers_of(env)
-        self._first = first or self
-        self._seats: dict[Hashable, int] = {}  # Of the agents that are in play.
-        self._masking: set[Hashable] = set()  # The agents that have given a mask in this life.
-
-    def layout(self) -> Layout:
-        infos = self._reset(0)[1].values()
-        aside = any(find_mask(info) is not None for info in infos)
-        roll = self._roll
-        groups, names = grouped(list(roll.values()), aside), tuple(map(str, roll))
-        if not hasattr(self._env, "possible_agents"):  # Finding the seats played episodes out.
-            self._reset(0)
-        hidden = hidden_by(self._env, len(names))
-        layout = Layout(groups, names, hidden, components=components.declared_by(self._env))
-        layout = with_state(layout, self._env, getattr(self._env, "state", None))
-        return as_declared(layout, self._env)
-
-    def state(self) -> Any:
-        return self._env.state()
-
-    def text(self, seat: int | None) -> str | None:
-        return as_text(self._env)
-
-    def picture(self) -> Array:
-        return as_picture(self._env.render)
-
-    @abc.abstractmethod
-    def _reset(self, seed: int | None) -> tuple[Mapping[Hashable, Any], Mapping[Hashable, Any]]:
-        """Reset, and return any observations and the infos."""
 
     @abc.abstractmethod
     def _wander(self, seed: int) -> Iterator[None]:
@@ -66,7 +32,6 @@ class ZooMatch(Match):
 
     @functools.cached_property
     def _roll(self) -> dict[Hashable, tuple[Any, Any]]:
-        """The agent that each seat is for, with its spaces."""
         if hasattr(self._env, "possible_agents"):
             return {agent: self._spaces(agent) for agent in self._env.possible_agents}
         roll: dict[Hashable, tuple[Any, Any]] = {}
@@ -76,7 +41,7 @@ class ZooMatch(Match):
                 for agent in (agent for agent in self._env.agents if agent not in met):
                     met[agent] = self._spaces(agent)
                     if roll.get(agent, met[agent]) != met[agent]:
-                        raise _changed_spaces(agent)
+                        raise changed_spaces(agent)
             # Enough seats of each kind for all that one episode showed.
             lacking = collections.Counter(map(repr, met.values()))
             lacking.subtract(map(repr, roll.values()))
@@ -86,10 +51,6 @@ class ZooMatch(Match):
                     lacking[repr(spaces)] -= 1
         return roll
 
-    @functools.cached_property
-    def _numbers(self) -> dict[Hashable, int]:
-        return {agent: seat for seat, agent in enumerate(self._roll)}
-
     def _spaces(self, agent: Hashable) -> tuple[Any, Any]:
         return self._env.observation_space(agent), self._env.action_space(agent)
 
@@ -98,67 +59,63 @@ class ZooMatch(Match):
         space.seed(draw.getrandbits(31))
         return space.sample() if mask is None else space.sample(np.asarray(mask, np.int8))
 
-    def _begin(self, seed: int, reseed: bool) -> tuple[Any, Any]:
-        self._seats, self._masking = {}, set()
-        return self._reset(seed >> 22 if reseed else None)
-
-    def _seat(self, agent: Hashable, slate: Slate) -> int:
-        """The seat of an agent that is in play, which may be new."""
-        if agent not in self._seats:
-            seat, taken = self._first._numbers.get(agent), set(self._seats.values())
-            listed = hasattr(self._env, "possible_agents")
-            if seat is None or seat in taken or not listed:
-                free = (
-                    other
-                    for other, spaces in enumerate(self._first._roll.values())
-                    if other not in taken and spaces == self._spaces(agent)
-                )
-                if (seat := min(free, key=lambda other: other != seat, default=None)) is None:
-                    raise BrokenEnvError(
-                        f"The agent {brief(agent)} joined, and there is no seat for it. List every "
-                        "agent that can appear in the environment's `possible_agents`."
-                    )
-            self._seats[agent], slate.alive[seat] = seat, True
-        return self._seats[agent]
-
-    def _ask(self, agent: Hashable, observation: Any, info: Any, slate: Slate) -> None:
-        if (mask := find_mask(observation, info)) is not None:
-            self._masking.add(agent)
-        elif agent in self._masking:
-            masks.from_info(info)  # Raises.
-        seat = self._seat(agent, slate)
-        try:
-            slate.ask(seat, observation, mask)
-        except BrokenEnvError:
-            if self._spaces(agent) != list(self._first._roll.values())[seat]:
-                raise _changed_spaces(agent) from None
-            raise
-
-    def _leave(self, agent: Hashable, cut_at: Any, info: Any, slate: Slate) -> None:
-        self._masking.discard(agent)
-        slate.end(self._seats.pop(agent), cut_at, find_mask(cut_at, info))
-
 
 class TurnsMatch(ZooMatch):
     """An AEC environment. A seat is paid what `last()` gives, which is for its previous action.
 
     Where it can be, that is paid as it is earned, so that a team can tell whose move it was for.
+    If `last()` turns out to give the sum of a whole life's `rewards`, only the new part is paid.
     """
+
+    _sums_rewards = True  # Until `last()` gives something that is no sum of `rewards`.
 
     def start(self, seed: int, reseed: bool, slate: Slate) -> None:
         self._begin(seed, reseed)
         self._advanced: dict[Hashable, float] = {}  # Of what each agent's next `last()` will give.
+        # The sums of each agent's `rewards`, since it last acted and in its whole life.
+        self._recent: dict[Hashable, float] = collections.defaultdict(float)
+        self._total: dict[Hashable, float] = collections.defaultdict(float)
         self._go_on(slate, paying=False)
 
     def step(self, actions: dict[int, Any], slate: Slate) -> None:
         for action in actions.values():
-            self._env.step(action)
+            self._env.step(as_action(action))
+        for agent, reward in getattr(self._env, "rewards", {}).items():
+            if reward := as_reward(reward):
+                self._recent[agent] += reward
+                self._total[agent] += reward
         earned = getattr(self._env, "_cumulative_rewards", {})
         for agent in earned.keys() & self._seats.keys():
-            if due := one_number(earned[agent]) - self._advanced.get(agent, 0.0):
+            owed = self._owed(agent, as_reward(earned[agent]))
+            if due := owed - self._advanced.get(agent, 0.0):
                 slate.pay(self._seats[agent], due)
-                self._advanced[agent] = one_number(earned[agent])
+                self._advanced[agent] = owed
         self._go_on(slate, paying=True)
+
+    def _owed(self, agent: Hashable, stated: float) -> float:
+        """What `agent` has earned since it last acted, if the environment says `stated`."""
+        recent = self._recent[agent]
+        if stated == recent or not self._sums_rewards or _agree(stated, recent):
+            return stated
+        return recent if _agree(stated, self._total[agent]) else stated
+
+    def _settle(self, agent: Hashable, stated: float, slate: Slate) -> None:
+        """Pay the rest of the reward that `last()` has `stated`."""
+        owed = self._owed(agent, stated)
+        if owed != stated:
+            self.mistake = (
+                f"last() and `rewards` disagree: last() gave {brief(agent)} {stated:g}, but it had "
+                f"earned {owed:g} since its last action. Randori counts each reward once. In "
+                "step(), set self._cumulative_rewards[agent] = 0 for the agent that acts."
+            )
+        if not _agree(owed, self._recent.pop(agent, 0.0)):
+            self._sums_rewards = False
+        slate.pay(self._seats[agent], owed - self._advanced.pop(agent, 0.0))
+
+    def _leave(self, agent: Hashable, cut_at: Any, info: Any, slate: Slate) -> None:
+        for sums in (self._advanced, self._recent, self._total):
+            sums.pop(agent, None)
+        super()._leave(agent, cut_at, info, slate)
 
     def _go_on(self, slate: Slate, paying: bool) -> None:
         """See off the agents that are finished, up to the next one that must act."""
@@ -168,15 +125,15 @@ class TurnsMatch(ZooMatch):
             if self._seats.keys() != set(agents):
                 for agent in self._seats.keys() - set(agents):  # It went without a last step.
                     self._leave(agent, None, None, slate)
-                    self._advanced.pop(agent, None)
                 for agent in agents:
                     self._seat(agent, slate)
             if not agents:
                 return
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
+            terminated, truncated = as_flag(terminated), as_flag(truncated)
             if paying:
-                slate.pay(self._seats[agent], one_number(reward) - self._advanced.pop(agent, 0.0))
+                self._settle(agent, as_reward(reward), slate)
                 slate.itemise(info, self._seats[agent])
                 slate.note(info, f"{agent}/")
             if not (terminated or truncated):
@@ -205,7 +162,11 @@ class TurnsMatch(ZooMatch):
         while env.agents:
             yield
             agent, (observation, _, *endings, info) = env.agent_selection, env.last()
-            env.step(None if any(endings) else self._any_action(agent, observation, info, draw))
+            env.step(
+                None
+                if any(map(as_flag, endings))
+                else self._any_action(agent, observation, info, draw)
+            )
 
 
 class ParallelMatch(ZooMatch):
@@ -218,21 +179,22 @@ class ParallelMatch(ZooMatch):
 
     def step(self, actions: dict[int, Any], slate: Slate) -> None:
         acted = dict(self._seats)
-        result = self._env.step({agent: actions[seat] for agent, seat in acted.items()})
-        if not _are_dicts(result, 5):
+        result = self._env.step({agent: as_action(actions[seat]) for agent, seat in acted.items()})
+        if not are_dicts(result, 5):
             raise BrokenEnvError(
                 "A parallel environment's step() must return five dicts by agent (observations, "
                 f"rewards, terminations, truncations, infos), not {brief(result)}."
             )
         observations, rewards, terminations, truncations, infos = result
         present = set(self._env.agents)
-        over = {a for flags in (terminations, truncations) for a, flag in flags.items() if flag}
+        terminated = {agent for agent, flag in terminations.items() if as_flag(flag)}
+        over = terminated | {agent for agent, flag in truncations.items() if as_flag(flag)}
         for agent, seat in acted.items():
             slate.pay(seat, rewards.get(agent, 0))
             slate.itemise(infos.get(agent), seat)
             slate.note(infos.get(agent), f"{agent}/")
             if agent in over or agent not in present:
-                cut = truncations.get(agent) and not terminations.get(agent)
+                cut = agent in over and agent not in terminated
                 cut_at = _part(observations, agent) if cut else None
                 self._leave(agent, cut_at, infos.get(agent), slate)
         for agent in self._env.agents:
@@ -244,7 +206,7 @@ class ParallelMatch(ZooMatch):
 
     def _reset(self, seed: int | None) -> tuple[Any, Any]:
         result = self._env.reset(seed=seed)
-        if not _are_dicts(result, 2):
+        if not are_dicts(result, 2):
             raise BrokenEnvError(
                 "A parallel environment's reset() must return two dicts by agent (observations, "
                 f"infos), not {brief(result)}."
@@ -262,15 +224,8 @@ class ParallelMatch(ZooMatch):
             observations, *_, infos = env.step(actions)
 
 
-def _changed_spaces(agent: Hashable) -> BrokenEnvError:
-    return BrokenEnvError(
-        f"The spaces of the agent {brief(agent)} change from one episode to another, so no policy "
-        "could fit it. Keep them at their largest, and pad or mask what is not in use."
-    )
-
-
-def _are_dicts(result: Any, count: int) -> bool:
-    return isinstance(result, tuple) and [isinstance(r, Mapping) for r in result] == [True] * count
+def _agree(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-7)  # Sums may be in float32.
 
 
 def _part(observations: Mapping[Hashable, Any], agent: Hashable) -> Any:

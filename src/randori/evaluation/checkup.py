@@ -14,8 +14,10 @@ from randori.base.errors import RandoriError
 from randori.base.types import Array
 from randori.envs import spaces
 from randori.envs.checks import check_states
+from randori.envs.matches import Matches
 from randori.envs.shape import Env, Group, Revealable
 from randori.envs.spaces import Leaf
+from randori.evaluation.library_checks import library_failure
 from randori.experience.tally import Tally
 from randori.players.player import Entrant
 from randori.players.scripts import RandomPlayer
@@ -78,6 +80,11 @@ def examine(env: Env, steps: int, seed: int) -> Checkup:
         _check_seeds(table, min(found.steps, _REPLAYED), seed, found)
     except RandoriError as error:
         found.problems.append(str(error))
+    if isinstance(env, Matches) and env.matches[0].mistake is not None:
+        found.problems.append(env.matches[0].mistake)
+    # After a problem, the library would most likely say the same again.
+    if not found.problems and (failure := library_failure(env)) is not None:
+        found.notes.append(failure)
     return found
 
 
@@ -104,6 +111,7 @@ def _check_play(table: Table, steps: int, seed: int, found: Checkup) -> None:
             check_states(layout, step.states)
         if number == 0:
             table.env_seconds = 0.0  # It may have been compiling.
+            began = time.perf_counter()
         # A game need not show a seat anything once it is out.
         shown = step.truncated | (step.terminated & (layout.seats == 1))
         for group, finals in zip(layout.groups, step.final_observations, strict=True):

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from randori.base.errors import UsageError, brief
 from randori.base.types import Array
-from randori.envs.calls import numeric_fields
 from randori.envs.shape import Step
+from randori.envs.values import numeric_fields
 from randori.players.table import Decision
 
 

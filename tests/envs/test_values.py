@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 from helpers import started_actor
 from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils import BaseWrapper
 from toys import Counter
 
 import randori
@@ -206,6 +207,12 @@ def test_check_leaves_a_parallel_games_time_limit_alone():
     found = randori.check(one := Alone(), steps=30)
     assert (found.length_mean, one.max_cycles) == (3, 3)
     assert "parallel_api_test fails" in found.notes[-1]
+
+
+def test_a_game_may_keep_its_own_data_in_state():
+    one = Turns()
+    one.state = {}
+    assert not randori.check(BaseWrapper(one), steps=30).problems
 
 
 def test_seats_on_a_compiled_task_are_refused():

@@ -33,7 +33,9 @@ class NamedAgentsMatch(Match):
             self._reset(0)
         hidden = hidden_by(self._env, len(names))
         layout = Layout(groups, names, hidden, components=components.declared_by(self._env))
-        layout = with_state(layout, self._env, getattr(self._env, "state", None))
+        # A wrapper has the method even where the game uses the name `state` for its own data.
+        if callable(getattr(getattr(self._env, "unwrapped", self._env), "state", None)):
+            layout = with_state(layout, self._env, self._env.state)
         return as_declared(layout, self._env)
 
     def state(self) -> Any:

@@ -80,6 +80,25 @@ def test_evaluation_decides_the_stop(trainer):
     assert trainer(Lever, generous).fit(iterations=6, stop_return=10)["iteration"] == 1
 
 
+class Glitching(Lever):
+    steps = 0
+
+    def step(self, action):
+        Glitching.steps += 1
+        self.pay = 1e6 if Glitching.steps == 300 else 1.0
+        return super().step(1)
+
+
+def test_one_wild_return_is_reported_but_decides_nothing(trainer, monkeypatch):
+    monkeypatch.setattr(Glitching, "steps", 0)
+    stages = [{"until_return": 5}, {"lr": 1e-4}]
+    training = trainer(Glitching, {"stages": stages, "envs": 2, "rollout": 64})
+    assert training.fit(iterations=5)["stage"] == 1
+    lines = metric_lines(training.run)
+    assert max(line["return_max"] for line in lines) == 1e6
+    assert [line["score"] for line in lines] == [1, 1, None, 1, 1]
+
+
 def test_every_seed_is_evaluated_on_the_same_episodes(trainer):
     def evaluator(agent, play):
         return {"return_mean": 0, "first": play(episodes=3).returns}

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from randori.base.types import State
+from randori.experience.outliers import REWARDS
 from randori.experience.tally import Report
+from randori.maths.outliers import OutlierFilter
 from randori.toolkit.algorithm import Lesson
 
 _BINS = 16
@@ -85,7 +87,10 @@ class Ledger:
     def _describe(self, report: Report, lesson: Lesson, phases: Phases, window: int) -> State:
         """The result of an iteration whose episodes are not yet among the latest."""
         top_up = window - len(report.returns)
-        returns = _summary(_last(self.returns, top_up) + report.returns)
+        latest = _last(self.returns, top_up) + report.returns
+        returns = _summary(latest)
+        # A few episodes could be luck, and the first ones to end are the short ones.
+        enough = returns["count"] >= max(window, 1) and not report.first_episodes
         lengths = _summary(_last(self.lengths, top_up) + report.lengths)
         episodes = {"return": returns, "length": lengths}
         return {
@@ -98,8 +103,7 @@ class Ledger:
             "new_episodes": report.episodes,
             "window_episodes": returns["count"],
             **{f"{k}_{s}": v[s] for k, v in episodes.items() for s in ("min", "mean", "max")},
-            # A few episodes could be luck, and the first ones to end are the short ones.
-            "return_settled": returns["count"] >= max(window, 1) and not report.first_episodes,
+            "return_settled": enough and not _has_lone_outlier(latest),
             "seconds": self.seconds,
             "steps_per_second": _rate(report.steps, phases.sample + phases.learn + phases.save),
             "sample_seconds": phases.sample,
@@ -129,6 +133,12 @@ class Ledger:
     def state(self) -> State:
         """The ledger as plain data; `Ledger(**state)` brings it back."""
         return asdict(self)
+
+
+def _has_lone_outlier(returns: list[float]) -> bool:
+    """Whether one return, which may be a simulator's glitch, would decide the mean by itself."""
+    _, outlier = OutlierFilter(REWARDS, features=1, min_count=1).update(np.array(returns)[:, None])
+    return outlier is not None
 
 
 def _by_seat(episodes: list[list[float | None]], lesson: Lesson) -> State:

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 from randori import Trainer, UsageError
 from randori.algorithms.ppo import PPO
-from randori.base import memory
+from randori.base import cgroups, memory
 from randori.envs.shape import Layout
 from randori.toolkit.squad import build_learner
 
@@ -82,4 +82,4 @@ def test_a_containers_limit_is_found(tmp_path, listing, files):
     for name, text in (files | {"proc/self/cgroup": listing}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory.container_limits(tmp_path) == [1000]
+    assert cgroups.memory_limits(tmp_path) == [1000]

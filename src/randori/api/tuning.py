@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import ValidationError
 
 from randori.api import environments, naming, registries
@@ -20,6 +21,7 @@ from randori.api.players import PlayerLike, find_player
 from randori.api.trainer import Trainer
 from randori.base.errors import UsageError, lacking, whole_or_none
 from randori.base.settings import Settings
+from randori.base.threads import cores
 from randori.base.types import State
 from randori.experience.watching import Measure
 from randori.runtime import cluster
@@ -59,7 +61,7 @@ def trainable(
     """
     placement = Placement.parse(workers, None, cluster)._replace(address=address)
     settings, kind = read_config(config), find_algorithm(algorithm)
-    checked = kind.settings.parse(preset_for(algorithm, env) | settings).plain()
+    checked = kind.settings.parse(preset_for(algorithm, env, env_args) | settings).plain()
     with environments.opened(env, 1, env_args or {}):  # A mistake should not fail every trial.
         pass
     trial = functools.partial(
@@ -99,6 +101,9 @@ def _with_resources(parcel: Parcel, learner: Role, placement: Placement) -> Any:
 
     def randori_trial(config: State) -> None:
         cluster.note_private(private)
+        # The variable that it inherits is for the whole machine, which other trials share.
+        os.environ["OMP_NUM_THREADS"] = str(math.ceil(learner.cpus))
+        torch.set_num_threads(cores())
         parcel.open(cluster.scratch())(config)
 
     return tune.with_resources(randori_trial, tune.PlacementGroupFactory(bundles))

@@ -1,12 +1,16 @@
-"""A second thread, for work that is mostly kernels. It sleeps when idle."""
+"""How many cores there are to use, and a second thread for work that is mostly kernels."""
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import TypeVar
+
+from randori.base import cgroups
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
@@ -15,8 +19,9 @@ _NAME = "randori-second"
 
 
 def side_by_side(work: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
-    """`work` of each of `parts`. Every other one is done on the second thread."""
-    if threading.current_thread().name.startswith(_NAME):  # It would wait for itself.
+    """`work` of each of `parts`. Given two cores, every other one is done on the second thread."""
+    is_second = threading.current_thread().name.startswith(_NAME)  # It would wait for itself.
+    if is_second or cores() == 1:
         return list(map(work, parts))
     helped = [_helper(os.getpid()).submit(work, part) for part in parts[1::2]]
     try:
@@ -38,9 +43,19 @@ def alongside(work: Callable[[], object], wanted: bool) -> Iterator[None]:
 
 
 def cores() -> int:
-    """How many this process may use."""
+    """How many this process may use, by its affinity, its `cpu_quota` and `OMP_NUM_THREADS`."""
     allowed = getattr(os, "sched_getaffinity", None)
-    return len(allowed(0)) if allowed else os.cpu_count() or 1
+    limits = [len(allowed(0)) if allowed else os.cpu_count() or 1, cpu_quota()]
+    with contextlib.suppress(ValueError):  # OpenMP too ignores what is not a count.
+        limits.append(int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]))
+    return min(limit for limit in limits if limit is not None and limit > 0)
+
+
+@functools.cache
+def cpu_quota() -> int | None:
+    """How many cores this process's container may keep busy, rounded down but at least 1."""
+    quotas = cgroups.cpu_quotas(Path("/"))
+    return max(math.floor(min(quotas)), 1) if quotas else None
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from typing import Any
 
 from randori.base.errors import RandoriError, UsageError, brief, lacking
 from randori.base.threads import cores
-from randori.runtime.keeper import PrivateRay
+from randori.runtime.keeper import UV_HOOK, PrivateRay
 from randori.runtime.placement import Placement
 
 _REACH_SECONDS, _JOIN_SECONDS = 10, 30
@@ -49,13 +49,14 @@ class _Connection:
 
     def open(self, placement: Placement, spare_cpus: float) -> None:
         with contextlib.ExitStack() as held:
-            if placement.address is None:
+            address = _address_of(placement)
+            if address is None:
                 own, self.early = self.early or _begin_private(placement, spare_cpus), None
                 _join_private(own, held)
             else:
-                _join_cluster(placement.address, held)
-            self.held, self.address = held.pop_all(), placement.address
-        self.private = placement.address is None
+                _join_cluster(address, held)
+            self.held, self.address = held.pop_all(), address
+        self.private = address is None
         atexit.register(self.close)
 
     def close(self) -> None:
@@ -71,7 +72,7 @@ _connection = _Connection()
 @contextlib.contextmanager
 def connected(placement: Placement) -> Iterator[None]:
     """Be on the Ray that `placement` names. With no address, that is any that this process is
-    already on, or else a private one.
+    already on, or else its Ray job's, or else a private one.
     """
     with _connection.lock:
         _ensure(placement)
@@ -88,7 +89,7 @@ def connected(placement: Placement) -> Iterator[None]:
 @contextlib.contextmanager
 def expecting(placement: Placement) -> Iterator[None]:
     """Begin any private Ray that `placement` will need, to start while other work is done."""
-    wanted = placement.workers and placement.address is None and "ray" not in sys.modules
+    wanted = placement.workers and _address_of(placement) is None and "ray" not in sys.modules
     if wanted and importlib.util.find_spec("ray") is not None:
         _connection.early = _begin_private(placement, 0)
     try:
@@ -104,6 +105,11 @@ def stay_connected(placement: Placement, spare_cpus: float = 0) -> None:
     with _connection.lock:
         _ensure(placement, spare_cpus)
         _connection.users += 1
+
+
+def job_address() -> str | None:
+    """The address of the cluster on which `ray job submit` started this program, if it did."""
+    return os.environ.get("RAY_ADDRESS") if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None
 
 
 def is_private() -> bool:
@@ -162,6 +168,10 @@ def _ensure(placement: Placement, spare_cpus: float = 0) -> None:
             )
 
 
+def _address_of(placement: Placement) -> str | None:
+    return job_address() if placement.address is None else placement.address
+
+
 def _begin_private(placement: Placement, spare_cpus: float) -> PrivateRay:
     placement.require_memory()
     cpus = spare_cpus + sum(role.cpus for role in placement.roles)
@@ -169,15 +179,13 @@ def _begin_private(placement: Placement, spare_cpus: float) -> PrivateRay:
 
 
 def _join_private(own: PrivateRay, held: contextlib.ExitStack) -> None:
-    from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     tokens = AuthenticationTokenLoader.instance()
     held.callback(tokens.reset_cache)  # Last, when none of Ray's threads can still want one.
     held.callback(own.close)
-    # Ray read this when it was imported, which may have been before we could set its variable.
-    held.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    _turn_off("ENABLE_RAY_CLUSTER", held)
+    _turn_off(UV_HOOK, held)
     with _variables({"RAY_AUTH_TOKEN": own.token}):
         tokens.reset_cache()
         _join(own.address(), held)
@@ -187,6 +195,8 @@ def _join_cluster(address: Any, held: contextlib.ExitStack) -> None:
     if address != "auto":
         _require_listener(address)
     _require_answer(address)
+    if UV_HOOK not in os.environ:
+        _turn_off(UV_HOOK, held)
     try:
         _join(address, held)
     except Exception as error:  # Ray refuses in many ways.
@@ -195,6 +205,14 @@ def _join_cluster(address: Any, held: contextlib.ExitStack) -> None:
             f"Could not join the Ray at {address}. Run this on one of its nodes, with the same "
             f"Ray and Python, and with its token in RAY_AUTH_TOKEN. Ray says: {why}"
         ) from None
+
+
+def _turn_off(constant: str, held: contextlib.ExitStack) -> None:
+    """Ray read its variables when it was imported, which may have been before we could set them."""
+    from ray._private import ray_constants
+
+    held.callback(setattr, ray_constants, constant, getattr(ray_constants, constant))
+    setattr(ray_constants, constant, False)
 
 
 def _require_listener(address: Any) -> None:
@@ -218,7 +236,8 @@ def _require_answer(address: str) -> None:
     script = "import ray, sys; ray.init(sys.argv[1])"
     try:
         command = [sys.executable, "-P", "-c", script, address]
-        subprocess.run(command, capture_output=True, timeout=_JOIN_SECONDS, check=False)
+        env = os.environ | {UV_HOOK: "0"}
+        subprocess.run(command, env=env, capture_output=True, timeout=_JOIN_SECONDS, check=False)
     except subprocess.TimeoutExpired:
         raise UsageError(
             f"No Ray answered at {address} in {_JOIN_SECONDS} s. Run this on one of the cluster's "

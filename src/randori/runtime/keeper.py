@@ -23,6 +23,8 @@ from typing import Any
 
 from randori.base.errors import RandoriError
 
+# Unless this is 0, a Ray under `uv run` uploads the working folder and has uv start each worker.
+UV_HOOK = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 _LONGEST_FOLDER = 20  # Ray's sockets lie 80 characters deeper, and a socket's path has 107 at most.
 _BECOME_SUBREAPER = 36  # PR_SET_CHILD_SUBREAPER
 _HOMES = ("HOME", "USERPROFILE")
@@ -52,6 +54,7 @@ def confinement(folder: Path) -> dict[str, str]:
         "RAY_TMPDIR": str(folder),
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means loopback.
+        UV_HOOK: "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
         "RAY_enable_worker_prestart": "0",  # One for each core, needed or not.

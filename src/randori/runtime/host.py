@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 from randori.base.errors import RandoriError
@@ -80,10 +81,11 @@ class Pulse:
         published = -1
         while True:
             time.sleep(self._period)
-            stack = ""
+            frame = None
             if self._working and self._count == published:
-                stack = "".join(traceback.format_stack(sys._current_frames().get(self._thread), 50))
-            if not self._working or "numba/core" in stack:  # Compiling is slow, and does end.
+                frame = sys._current_frames().get(self._thread)
+            stack = "".join(traceback.format_stack(frame, 50)) if frame else ""
+            if not self._working or is_compiling(frame):  # That is slow, and does end.
                 self.beat()
             published = self._count
             with contextlib.suppress(Exception):  # A silence says the rest.
@@ -129,6 +131,12 @@ class Host:
         """Close the tenant."""
         with contextlib.suppress(BaseException):
             self._tenant.close()
+
+
+def is_compiling(frame: FrameType | None) -> bool:
+    """Whether Numba's compiler is in the stack that ends at `frame`."""
+    frames = traceback.walk_stack(frame) if frame else ()
+    return any(str(each.f_globals.get("__name__")).startswith("numba.core.") for each, _ in frames)
 
 
 def failure(error: BaseException) -> Failure:

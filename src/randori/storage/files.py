@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,12 +49,23 @@ def set_aside(path: Path, label: str) -> None:
         rename_synced(path, next(new for new in map(path.with_name, names) if not new.exists()))
 
 
+def sync(descriptor: int) -> None:
+    """Wait until what was written to an open file is on the disk."""
+    if sys.platform == "darwin":  # There, fsync leaves it in the drive's cache.
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Some file systems, such as SMB, have only fsync.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def write_synced(path: Path, content: bytes) -> None:
     """Write a file, and wait until it is on the disk."""
     with path.open("wb") as file:
         file.write(content)
         file.flush()
-        os.fsync(file.fileno())
+        sync(file.fileno())
 
 
 def rename_synced(old: Path, new: Path) -> None:
@@ -74,7 +86,7 @@ def sync_folder(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Windows cannot open a folder.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)
 

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from randori.base.types import State
-from randori.storage.files import set_aside, writing
+from randori.storage.files import set_aside, sync, writing
 
 
 class Journal:
@@ -42,7 +42,7 @@ class Journal:
     def sync(self) -> None:
         """Wait until the lines so far are on the disk."""
         with writing(self._path):
-            os.fsync(self._file.fileno())
+            sync(self._file.fileno())
 
     def close(self) -> None:
         """Close the file."""

@@ -2,15 +2,19 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.extending import overload_method, register_jitable
+import numpy as np
+from numba.extending import intrinsic, overload_method, register_jitable
 
 from randori.base.kernel_cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_thread = threading.local()
 
 
 def kernel(function: Function) -> Function:
@@ -55,6 +59,11 @@ def either_way(function: Function) -> Function:
     return cast(Function, register_jitable(error_model="numpy")(function))
 
 
+def llvm_kernel(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Numba's `intrinsic`, with a `plain` function that does the same when nothing is compiled."""
+    return lambda definition: plain if numba.config.DISABLE_JIT else intrinsic(definition)
+
+
 def share_methods(record: type, *names: str) -> None:
     """Let kernels call these methods of the NamedTuple `record`."""
     for name in names:
@@ -71,8 +80,31 @@ def share_methods(record: type, *names: str) -> None:
 def _compile(function: Function, **options: Any) -> Function:
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     if numba.config.DISABLE_JIT:  # Users debug their kernels so.
-        return function
+        return _interpreted(function)
     compiled = numba.njit(**{"_nrt": True} | options)(function)
     with contextlib.suppress(RuntimeError):  # Nowhere to write: compile in each process.
         compiled._cache = KernelCache(compiled)
     return cast(Function, compiled)
+
+
+def _interpreted(function: Function) -> Function:
+    """`function` as if it were compiled: it overflows silently, and returns Python's numbers."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        if getattr(_thread, "is_in_kernel", False):
+            return function(*arguments, **named)
+        _thread.is_in_kernel = True
+        try:
+            with np.errstate(all="ignore"):
+                return _as_python(function(*arguments, **named))
+        finally:
+            _thread.is_in_kernel = False
+
+    return cast(Function, call)
+
+
+def _as_python(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_as_python, value))
+    return value.item() if isinstance(value, np.number | np.bool_) else value

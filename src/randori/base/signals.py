@@ -7,18 +7,19 @@ has been kept waiting for one.
 
 import ctypes
 import sys
+import threading
+import time
 from typing import Any
 
 import numpy as np
 from llvmlite import binding
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.core import cgutils, config, types
 
-from randori.base.kernels import inner, lean_kernel
+from randori.base.kernels import inner, lean_kernel, llvm_kernel
 from randori.base.types import Array
 
 _APART = 16  # Each counter has cache lines of its own.
-_LOOKS = 400_000  # Roughly 200 microseconds.
+_LOOKS = 0 if config.DISABLE_JIT else 400_000  # Roughly 200 microseconds.
 
 # Both calls take 0 to mean the shortest wait that they can do. Kernels are cached with the name.
 if sys.platform == "win32":
@@ -27,6 +28,9 @@ else:
     _system = ctypes.CDLL(None).usleep
 binding.add_symbol("randori_sleep", ctypes.cast(_system, ctypes.c_void_p).value)
 _sleep: Any = types.ExternalFunction("randori_sleep", types.void(types.uint32))
+if config.DISABLE_JIT:
+    _sleep = time.sleep
+_raising = threading.Lock()
 
 
 def counters(count: int) -> Array:
@@ -40,7 +44,18 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return cgutils.get_item_pointer(context, builder, signature.args[0], array, place)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+def _plain_read(signals: Array, which: int) -> int:
+    return int(signals[which, 0])
+
+
+def _plain_raise_to(signals: Array, which: int, value: int) -> bool:
+    with _raising:
+        before = _plain_read(signals, which)
+        signals[which, 0] = max(before, value)
+    return before < value
+
+
+@llvm_kernel(_plain_read)
 def read(typer: Any, signals: Any, which: Any) -> Any:
     """A counter's value. All that was written before it was raised to that can then be seen."""
 
@@ -50,7 +65,7 @@ def read(typer: Any, signals: Any, which: Any) -> Any:
     return types.int64(signals, types.intp), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@llvm_kernel(_plain_raise_to)
 def raise_to(typer: Any, signals: Any, which: Any, value: Any) -> Any:
     """Make a counter at least `value`. Of all who ask for one value, only the first gets true."""
 

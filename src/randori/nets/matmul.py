@@ -12,9 +12,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic
 
-from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel, sum_kernel
+from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel, llvm_kernel, sum_kernel
 from randori.base.types import Array
 
 _LANES = 16  # LLVM splits a vector of this width to suit processors with narrower registers.
@@ -105,7 +104,14 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
             return types.void(c, a, b, start, *[types.intp] * 3), generate
         return None
 
-    return intrinsic(block)
+    def plain(c: Array, a: Array, b: Array, start: Array, row: int, column: int, at: int) -> None:
+        down = slice(row, min(row + rows, len(c)))
+        width = min(vectors * lanes, c.shape[1] - column)
+        across = slice(column, column + width)
+        first = start[0 if len(start) == 1 else down, across]
+        c[down, across] = first + a[down, : len(b)] @ b[:, at : at + width]
+
+    return llvm_kernel(plain)(block)
 
 
 _tall_block = _block(_ROWS, _VECTORS, _LANES, ragged=False)

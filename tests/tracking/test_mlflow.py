@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from helpers import as_json, flat_weights, metric_lines, run
 
 import randori
 from randori.tracking import mlflow_service
+from randori.tracking.tracker import TrackedRun
 
 pytestmark = pytest.mark.xdist_group("mlflow")
 
@@ -61,6 +63,32 @@ def test_a_resumed_run_is_one_run_with_all_its_chosen_metrics(store, logged):
     assert (runs["a"].data.params["lr"], runs["a"].data.tags["now/lr"]) == ("0.01", "0.02")
     assert runs["c"].data.tags["now/lr"] == "0.001"
     assert {each.info.status for each in runs.values()} == {"FINISHED"}
+
+
+def test_it_is_sent_nothing_but_the_config(store):
+    tags = {name for each in store[1].values() for name in each.data.tags}
+    assert tags == {"mlflow.runName", "randori.id", "randori.checkpoint", "now/lr"}
+
+
+def test_neither_an_old_file_store_nor_a_deleted_experiment_stops_tracking(logged, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    shutil.copy(logged / "mlflow.db", "mlflow.db")  # Making one takes seconds.
+    Path("mlruns/0").mkdir(parents=True)
+    Path("mlruns/0/meta.yaml").write_text("name: Default\n")
+    client = mlflow_service.mlflow.MlflowClient(f"sqlite:///{Path.cwd().as_posix()}/mlflow.db")
+    deleted = client.get_experiment_by_name("randori").experiment_id
+    client.delete_experiment(deleted)
+    Path("agent").mkdir()
+    Path("agent/manifest.json").write_text("{}")
+    for steps in (1, 2):
+        tracker = mlflow_service.tracker("randori")
+        tracker.begin(TrackedRun("id", "name", Path(), {}))
+        tracker.log({"kl": 0.5}, steps)
+        tracker.store(Path("agent"), steps)
+        tracker.end("finished")
+    (found,) = mlflow_service.search("randori", "", 10)
+    assert [each.step for each in client.get_metric_history(found.run, "kl")] == [1, 2]
+    assert client.get_experiment(deleted).lifecycle_stage == "deleted"
 
 
 def test_names_that_mlflow_refuses_are_changed_and_stay_apart(store):

@@ -4,10 +4,13 @@ of its `Api`, serves what that client wrote, and is held to the client's own cla
 
 import inspect
 import json
+import os
 import shutil
 import struct
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import wandb
@@ -16,9 +19,13 @@ from wandb.apis import public
 from wandb.proto import wandb_internal_pb2
 from wandb.sdk.artifacts.artifact_state import ArtifactState
 
+from randori.tracking import wandb_service
+from randori.tracking.tracker import TrackedRun
+
 pytestmark = pytest.mark.xdist_group("wandb")
 
 REAL_API = wandb.Api
+SECRET = "opensesame"
 
 
 def records(run_folder, kind):
@@ -43,8 +50,12 @@ def logged(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wandb")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-            patch.setenv(name, str(folder / name))
+        patch.setenv("HOME", str(folder / "home"))
+        for name in [name for name in os.environ if name.startswith("XDG_")]:
+            patch.delenv(name)
+        patch.setenv("SIMULATOR_TOKEN", SECRET)
+        for command in ("init -q", f"remote add origin https://{SECRET}@localhost/project.git"):
+            subprocess.run(["git", *command.split()], check=True)
         small = "--set rollout=16 --set track_checkpoints=true --set track_metrics=return_mean,kl"
         as_json(f"train ppo cartpole --out a --iterations 3 {small} --track wandb:club/poles")
     return folder / "a"
@@ -125,6 +136,37 @@ def test_the_client_logs_the_chosen_metrics_against_steps_with_the_config(logged
     assert (first.entity, first.project, first.display_name) == ("club", "poles", "a")
     assert first.run_id == json.loads((logged / "run.json").read_text())["id"]
     assert [each.exit_code for each in records(logged, "exit")] == [0]
+
+
+def test_the_client_is_given_no_command_line_variable_or_git_remote(logged):
+    (folder,) = logged.glob("wandb/offline-run-*")
+    sent = b"".join(map(Path.read_bytes, [*folder.glob("*.wandb"), *folder.glob("files/*")]))
+    assert b"return_mean" in sent
+    assert [text for text in (SECRET, "--iterations", "import sys") if text.encode() in sent] == []
+
+
+def test_offline_agents_wait_in_the_run_and_not_in_the_home_folder(logged):
+    (stored,) = records(logged, "artifact")
+    copies = [Path(entry.local_path) for entry in stored.manifest.contents]
+    assert {each.is_file() and each.is_relative_to(logged / "wandb") for each in copies} == {True}
+    assert list(filter(Path.is_file, (logged.parent / "home").rglob("*"))) == []
+
+
+def test_a_deleted_run_goes_on_under_the_next_id_and_a_slow_server_is_waited_for(monkeypatch):
+    tried = []
+
+    def init(id, settings, **_):
+        tried.append(id)
+        if id != "run-3":  # As the client reports the server's refusal.
+            refusal = f"HTTP 409: run {id} was previously created and deleted; try a new run id"
+            raise wandb.errors.CommError(f"Timed out while retrying: {refusal}")
+        if settings.init_timeout < 60:
+            raise wandb.errors.CommError("Timed out")
+        return mock.Mock(id=id)
+
+    monkeypatch.setattr(wandb, "init", init)
+    wandb_service.tracker("poles").begin(TrackedRun("run", "name", Path(), {}))
+    assert tried == ["run", "run-2", "run-3", "run-3"]
 
 
 def test_eval_picks_the_latest_whole_agent_by_id_or_filter_and_downloads_it_once(server, logged):

@@ -1,6 +1,7 @@
 """MLflow, at the address in `MLFLOW_TRACKING_URI`, or else in the working folder's `mlflow.db`."""
 
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -19,12 +20,16 @@ os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # The default wai
 import filelock
 import mlflow
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.environment_variables import MLFLOW_ALLOW_FILE_STORE
 from mlflow.exceptions import MlflowException
+from sqlalchemy import URL
 
 from randori.base.errors import UsageError, brief
 from randori.base.plain import leaves
 from randori.storage import files
 from randori.tracking.tracker import FAILED, FINISHED, INTERRUPTED, Stored, TrackedRun, Tracker
+
+log = logging.getLogger(__name__)
 
 _ID, _LATEST = "randori.id", "randori.checkpoint"  # Tags.
 _MOST_METRICS, _LONGEST_NAME, _LONGEST_VALUE, _PAGE = 1000, 250, 6000, 1000  # MLflow's limits.
@@ -42,13 +47,18 @@ class _Tracker:
     def begin(self, run: TrackedRun) -> None:
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         client = self._client = _client()
-        if (found := client.get_experiment_by_name(self._experiment)) is None:
+        name, found = _live_experiment(client, self._experiment)
+        if name != self._experiment:
+            log.warning(
+                "MLflow's experiment %r was deleted, so %r is used.", self._experiment, name
+            )
+        if found is None:
             try:
-                client.create_experiment(self._experiment)
+                client.create_experiment(name)
             except MlflowException as error:  # Another run may have got there first.
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-            found = client.get_experiment_by_name(self._experiment)
+            found = client.get_experiment_by_name(name)
         experiment = found.experiment_id
         earlier = client.search_runs([experiment], f"tags.`{_ID}` = '{run.id}'", max_results=1)
         own = (
@@ -116,7 +126,8 @@ def _runs(client: Any, place: str, where: str, most: int) -> list[Any]:
         if where:
             raise UsageError("A filter is for an experiment, and not for one run. Leave it out.")
         return [client.get_run(place)]
-    if (experiment := client.get_experiment_by_name(place)) is None:
+    _, experiment = _live_experiment(client, place)
+    if experiment is None:
         raise UsageError(
             f"MLflow has no experiment {brief(place)}. Check its name, and MLFLOW_TRACKING_URI."
         )
@@ -135,24 +146,42 @@ def _runs(client: Any, place: str, where: str, most: int) -> list[Any]:
     return runs[:most]
 
 
+def _live_experiment(client: Any, wanted: str) -> tuple[str, Any]:
+    """The name to use for `wanted`, and its experiment if there is one yet.
+
+    A deleted experiment keeps its name, and restoring it would bring back all of its runs.
+    """
+    name, numbers = wanted, itertools.count(2)
+    while (found := client.get_experiment_by_name(name)) and found.lifecycle_stage == "deleted":
+        name = f"{wanted} ({next(numbers)})"
+    return name, found
+
+
+def _address() -> str:
+    """Beside an old `mlruns/`, MLflow's default is that folder, which it then refuses to open."""
+    if mlflow.is_tracking_uri_set() or MLFLOW_ALLOW_FILE_STORE.get():
+        return str(mlflow.get_tracking_uri())
+    return URL.create("sqlite", database=Path("mlflow.db").absolute().as_posix()).render_as_string()
+
+
 def _client(may_create: bool = True) -> Any:
     """Clients that set up one SQLite file at once, or one that is killed meanwhile, ruin it."""
-    address = mlflow.get_tracking_uri()
+    address = _address()
     if not address.startswith("sqlite:///"):
-        return mlflow.MlflowClient()
+        return mlflow.MlflowClient(address)
     name = address.removeprefix("sqlite:///").partition("?")[0]
     file = Path(name if Path(name).exists() else unquote(name))
     unready = files.partial(file)
     if not may_create and not file.is_file():
         raise UsageError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI.")
     if file.is_file() and not unready.exists():
-        return mlflow.MlflowClient()
+        return mlflow.MlflowClient(address)
     with filelock.FileLock(file.with_name(f"{file.name}.lock")):
         if file.is_file() and unready.exists():
             files.set_aside(file, "damaged")
         if not file.is_file():
             unready.touch()
-        client = mlflow.MlflowClient()
+        client = mlflow.MlflowClient(address)
         unready.unlink(missing_ok=True)
     return client
 

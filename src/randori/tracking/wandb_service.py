@@ -1,9 +1,11 @@
 """Weights & Biases, with the account and mode that its own variables and `wandb login` give."""
 
+import functools
 import json
+import logging
 import os
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,20 @@ import wandb
 from randori.base.errors import UsageError, brief
 from randori.tracking.tracker import FAILED, FINISHED, INTERRUPTED, Stored, TrackedRun, Tracker
 
+log = logging.getLogger(__name__)
+
 _KIND, _STEM = "model", "randori-"  # Of our artifacts.
 _EXIT_CODES = {FINISHED: 0, INTERRUPTED: 255, FAILED: 1}  # As its client gives for the same.
+_SETTINGS = {
+    "console": "off",
+    "quiet": True,
+    # A command line, a git remote's URL or a file of code could hold a secret.
+    "disable_git": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+}
+_FIRST_TRY_SECONDS = 10.0
 
 
 class _Tracker:
@@ -24,17 +38,23 @@ class _Tracker:
         self._entity = entity or None
 
     def begin(self, run: TrackedRun) -> None:
-        # All that these would capture is of the tracker's own process.
-        settings = wandb.Settings(console="off", save_code=False, x_disable_meta=True, quiet=True)
-        self._run = wandb.init(
+        root = Path(os.environ.get("WANDB_DIR") or run.folder)
+        # Or the client's copy of every agent would stay in the home folder.
+        os.environ.setdefault("WANDB_DATA_DIR", str(root / "wandb"))
+        os.environ.setdefault("WANDB_CACHE_DIR", str(root / "wandb" / "cache"))
+        start = functools.partial(
+            wandb.init,
             entity=self._entity,
             project=self._project,
-            dir=os.environ.get("WANDB_DIR") or run.folder,
-            id=run.id,
+            dir=root,
             name=run.name,
             resume="allow",
-            settings=settings,
         )
+        # The id of a deleted run can never be used again.
+        ids = (run.id if number == 1 else f"{run.id}-{number}" for number in count(1))
+        self._run = next(filter(None, (_unless_deleted(start, each) for each in ids)))
+        if self._run.id != run.id:
+            log.warning("The W&B run %s was deleted, so %s is used.", run.id, self._run.id)
         self._run.config.update(run.config, allow_val_change=True)
         # Its own step may never go back, as ours does after a crash.
         self._run.define_metric("*", step_metric="steps")
@@ -45,7 +65,8 @@ class _Tracker:
     def store(self, folder: Path, iteration: int) -> None:
         artifact = wandb.Artifact(_STEM + self._run.id, _KIND, metadata={"iteration": iteration})
         for file in filter(Path.is_file, folder.rglob("*")):  # `add_dir` would announce itself.
-            artifact.add_file(str(file), file.relative_to(folder).as_posix())  # This takes a copy.
+            name = file.relative_to(folder).as_posix()
+            artifact.add_file(str(file), name, skip_cache=True)  # This takes a copy.
         self._run.log_artifact(artifact)
 
     def end(self, outcome: str) -> None:
@@ -74,6 +95,22 @@ def download(stored: Stored, into: Path) -> None:
     project, _, run = stored.run.rpartition("/")
     name = f"{project}/{_STEM}{run}:{stored.version}"
     wandb.Api().artifact(name, _KIND).download(into, skip_cache=True)
+
+
+def _unless_deleted(start: Callable[..., Any], run_id: str) -> Any:
+    """The started run, or None if the server refuses it as deleted.
+
+    The client repeats a refused request until its time is up, so the first try has little time.
+    """
+    for timeout in ({"init_timeout": _FIRST_TRY_SECONDS}, {}):
+        try:
+            return start(id=run_id, settings=wandb.Settings(**_SETTINGS, **timeout))
+        except wandb.errors.CommError as error:
+            if "previously created and deleted" in str(error):
+                break
+            if not timeout:
+                raise
+    return None
 
 
 def _latest(runs: Any) -> Iterator[Stored]:

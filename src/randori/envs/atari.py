@@ -7,6 +7,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
+from gymnasium.utils import RecordConstructorArgs
 
 from randori.base.errors import whole_number
 from randori.base.types import Array
@@ -14,7 +15,7 @@ from randori.base.types import Array
 EMULATOR = "ale_py.env:AtariEnv"  # The entry point of every game, under each of its ids.
 
 
-class AtariTiming(gymnasium.Wrapper[Array, Any, Array, Any]):
+class AtariTiming(gymnasium.Wrapper[Array, Any, Array, Any], RecordConstructorArgs):
     """Wraps a game that skips no frames, and keeps its spaces.
 
     Each action lasts `frameskip` frames. The observation is the brighter of the last two, since
@@ -23,7 +24,8 @@ class AtariTiming(gymnasium.Wrapper[Array, Any, Array, Any]):
     """
 
     def __init__(self, env: gymnasium.Env[Array, Any], frameskip: int, noop_max: int) -> None:
-        super().__init__(env)
+        RecordConstructorArgs.__init__(self, frameskip=frameskip, noop_max=noop_max)
+        gymnasium.Wrapper.__init__(self, env)
         self._frameskip = whole_number("frameskip", frameskip, most=1000)
         self._noop_max = whole_number("noop_max", noop_max, 0, 1000)
 

@@ -136,7 +136,7 @@ def deep(depth):
     ("space", "message"),
     [
         (gym.Text(5), "is a Text"),
-        (Dict(a=Tuple([Discrete(2), gym.Sequence(Discrete(2))])), r"at \['a'\]\[1\] is a Sequence"),
+        (Dict(a=Tuple([gym.Sequence(Discrete(2))])), r"at \['a'\]\[0\] is a Sequence"),
         (gym.Graph(Box(0, 1), None), "is a Graph"),
         (gym.OneOf([Discrete(2)]), "is a OneOf"),
         (Dict(), "0 parts"),

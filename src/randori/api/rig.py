@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from randori.base.conditions import Setup
 from randori.base.memory import require_memory
 from randori.base.settings import Settings
 from randori.base.types import State
+from randori.envs import spaces
 from randori.envs.shape import Layout
 from randori.experience.tally import Report
 from randori.experience.watching import Measure
@@ -29,6 +31,8 @@ from randori.storage.run import Run, RunRecord
 from randori.toolkit.algorithm import Learner
 from randori.toolkit.squad import build_learner
 from randori.training.course import Course
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,13 @@ class BaseRig(abc.ABC):
     def _settle(self, layout: Layout, base: Settings, course: Course) -> None:
         """Take `base` as the run's own settings, and make an examiner for `layout`."""
         task, record = self._task, self._record
+        unread = {p for group in layout.groups for p in spaces.left_out(group.observation_space)}
+        if unread:
+            log.warning(
+                "The agent does not see %s: only Box, Discrete, MultiDiscrete and MultiBinary can "
+                "be read. If the task depends on it, encode it as one of those.",
+                ", ".join(f"observation{place}" for place in sorted(unread)),
+            )
         self.examiner = Examiner(task.env, task.env_args, task.evaluator, layout, record.trust_code)
         self.base = self.examiner.with_lasting_opponent(base, course.stage)
         self.settings = course.settings_over(self.base)

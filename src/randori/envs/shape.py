@@ -31,6 +31,7 @@ class Group:
     masked: bool = False  # Whether steps say which actions are legal.
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "observation_space", spaces.readable(self.observation_space))
         _ = self.observations  # Refuses a space that is not supported.
         if not self.actions.choices and self.masked:
             raise ValueError("Only discrete actions can be masked.")

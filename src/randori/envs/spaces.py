@@ -16,6 +16,7 @@ Key: TypeAlias = str | int
 
 _MOST_ENTRIES, _MOST_PIXELS, _MOST_LEAVES, MOST_DEPTH = 1_000_000, 2**24, 1000, 32
 _LEAST_SIDE = 8  # Anything smaller gains nothing from convolutions.
+_LEAF_KINDS = Box, Discrete, MultiDiscrete, MultiBinary
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,41 @@ def children(space: Any) -> list[tuple[Key, Space[Any]]] | None:
     return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
 
 
+def readable(space: Space[Any]) -> Space[Any]:
+    """`space` with an empty Tuple in place of each part that no network can read, such as Text.
+
+    The other parts keep their keys, so they can still be picked from the raw observation.
+    """
+
+    def of(part: Any, depth: int) -> Any:
+        if (parts := children(part)) is None:
+            is_unreadable = depth and isinstance(part, Space) and not isinstance(part, _LEAF_KINDS)
+            return Tuple(()) if is_unreadable else part
+        if depth == MOST_DEPTH:
+            return part
+        built = {key: of(inner, depth + 1) for key, inner in parts}
+        if all(built[key] is inner for key, inner in parts):
+            return part
+        if isinstance(part, Dict):
+            return Dict([(key, built[key]) for key in part.spaces])
+        return Tuple(built.values())
+
+    kept: Space[Any] = of(space, 0)
+    return kept if kept is space or leaves(kept) else space  # With nothing left, it is refused.
+
+
+def is_left_out(part: Space[Any]) -> bool:
+    """Whether `part` is what `readable` puts in place of one."""
+    return isinstance(part, Tuple) and not part.spaces
+
+
+def left_out(space: Space[Any]) -> list[str]:
+    """The places in `space` that `readable` has emptied, such as ['mission']."""
+    if is_left_out(space):
+        return [""]
+    return [f"[{key!r}]{rest}" for key, part in children(space) or [] for rest in left_out(part)]
+
+
 def leaves(space: Space[Any], role: str = "given") -> list[Leaf]:
     """The leaves in order. A space that cannot serve as `role` is refused by name."""
     found = list(_walk(space, (), role))
@@ -123,7 +159,7 @@ def _walk(space: Any, path: tuple[Key, ...], role: str) -> Iterator[Leaf]:
             )
         for key, part in parts:
             yield from _walk(part, (*path, key), role)
-    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+    elif isinstance(space, _LEAF_KINDS):
         yield Leaf.of(space, path)
     else:
         raise BrokenEnvError(
@@ -173,7 +209,7 @@ def _alike(one: Space[Any], other: Space[Any], bounds: bool) -> bool:
             return False
         return np.array_equal([a.counts, a.starts], [b.counts, b.starts])
 
-    ours, theirs = leaves(one), leaves(other)
+    ours, theirs = leaves(readable(one)), leaves(readable(other))
     return len(ours) == len(theirs) and all(map(agree, ours, theirs))
 
 
@@ -182,6 +218,8 @@ def show(space: Space[Any]) -> str:
     if isinstance(space, Box) and space.low.size:
         kind = "" if space.low.dtype.kind == "f" else f", {space.dtype}"
         return f"Box({space.low.min():g} to {space.high.max():g}, shape {space.shape}{kind})"
+    if is_left_out(space):
+        return "left out"
     if (parts := children(space)) is None:
         return " ".join(str(space).split())
     named = isinstance(space, Dict)

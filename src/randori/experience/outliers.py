@@ -48,6 +48,7 @@ class OutlierGuard:
         if codec.normalise:
             values = codec.box_values(observations)
             codec.add(self.clip(field, values, OBSERVATIONS, where, codec.place_of))
+        codec.measure_images(observations)
 
     def clip_rewards(self, rewards: Array, where: Where, tolerance: Tolerance = REWARDS) -> Array:
         """New `rewards` [row, ...] with any outliers clipped, or else the very same array."""

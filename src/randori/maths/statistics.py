@@ -9,6 +9,7 @@ from randori.base.kernels import kernel
 from randori.base.types import Array
 
 MOST_DEVIATIONS = 10.0
+FLOAT32_NOISE = 1e-6  # The rounding noise in a computed float32, as a share of its size.
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,11 @@ class Moments:
     @property
     def scale(self) -> Array:
         """The standard deviation, with a floor that keeps rounding noise in a constant small."""
-        floor: Array = 1e-8 + 1e-6 * np.abs(self.mean)
+        return self.scale_above(FLOAT32_NOISE)
+
+    def scale_above(self, noise: Array | float) -> Array:
+        """`scale`, for features whose rounding `noise` is this share of their size."""
+        floor: Array = 1e-8 + noise * np.abs(self.mean)
         return np.maximum(np.sqrt(self.variance), floor)
 
     def unstandardised(self, values: Array) -> Array:

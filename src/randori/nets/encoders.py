@@ -3,12 +3,13 @@
 import abc
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from randori.base.types import Array
 from randori.nets.network import orthogonal
 
 # (channels, kernel, stride, padding) of each layer, and the features at the end.
@@ -17,22 +18,30 @@ _SMALL = [(16, 3, 1, 1), (32, 3, 2, 1)], 128
 _HALVING = (64, 3, 2, 1)
 _LEAST_LARGE_SIDE = 36  # Where the large layers leave one position.
 _MOST_POSITIONS = 100
+_MAX_STANDARD = 64  # Far enough out that rare codes stay distinct.
 
 
-class Picture(NamedTuple):
-    """The form of one image input."""
+@dataclass
+class Picture:
+    """The form of one image input, and how its values are scaled."""
 
     channels: int
     height: int
     width: int
     brightest: int
+    # Float32 [channel] each, if the values are standardised and not divided by `brightest`.
+    mean_and_scale: tuple[Array, Array] | None = None
 
     def floats(self, images: Tensor) -> Tensor:
-        """Uint8 `images` [row, height, width, channel] as [row, channel, height, width] in 0 to 1.
+        """Uint8 `images` [row, height, width, channel] as floats [row, channel, height, width].
 
         Channels stay last in memory, where convolutions are fastest.
         """
-        return images.float().mul_(1 / self.brightest).permute(0, 3, 1, 2)
+        if self.mean_and_scale is None:
+            return images.float().mul_(1 / self.brightest).permute(0, 3, 1, 2)
+        mean, scale = (torch.tensor(each, device=images.device) for each in self.mean_and_scale)
+        standard = images.float().sub_(mean).div_(scale).clamp_(-_MAX_STANDARD, _MAX_STANDARD)
+        return standard.permute(0, 3, 1, 2)
 
 
 class Encoder(nn.Module, abc.ABC):
@@ -80,7 +89,7 @@ class _Flatten(nn.Module):
 
 
 def _stack(picture: Picture) -> tuple[nn.Sequential, int]:
-    channels, *sides = picture[:3]
+    channels, sides = picture.channels, [picture.height, picture.width]
     planned, features = _LARGE if min(sides) >= _LEAST_LARGE_SIDE else _SMALL
     plan, layers = list(planned), list[nn.Module]()
     while plan or math.prod(sides) > _MOST_POSITIONS:

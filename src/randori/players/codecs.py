@@ -1,31 +1,38 @@
 """Translation between an environment's own values and a network's numbers."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary
 from torch import Tensor
 
-from randori.base.types import Array
+from randori.base.types import Array, State
 from randori.envs import masks, spaces
 from randori.envs.forms import Form
 from randori.envs.spaces import Leaf
-from randori.maths.statistics import Moments, standardise
+from randori.maths.statistics import FLOAT32_NOISE, Moments, standardise
 from randori.nets.encoders import Picture
 from randori.nets.heads import Head
+from randori.players.image_statistics import ImageStatistics
 
+_FLOAT64_NOISE = 1e-13
 _UNBOUNDED = 1e18  # A bound as large as this stands for infinity.
+# So does one as large as this, if the action may also be small. Many write 1e10 for "no bound".
+MAX_BOUND = 1e9
+_SMALL_ACTION = 1e3
 
 
 class ObservationCodec:
     """Sorts an observation's leaves into flat numbers and uint8 images.
 
     The numbers are first the Boxes, standardised if asked, then the discrete leaves: a MultiBinary
-    or an action mask as it is, and the others one-hot.
+    or an action mask as it is, and the others one-hot. Images that hold small codes are
+    standardised too, unless they are for a user's module, which is promised `unit_images`.
     """
 
-    def __init__(self, form: Form, normalise: bool) -> None:
+    def __init__(self, form: Form, normalise: bool, unit_images: bool = False) -> None:
         self.form = form
         leaves = form.leaves
         self.images = [i for i, leaf in enumerate(leaves) if leaf.image]
@@ -37,24 +44,51 @@ class ObservationCodec:
             first, self.features = self.features, self.features + int(np.prod(_shape(leaves[i])))
             self._columns[i] = slice(first, self.features)
         self.pictures = [_picture(leaves[i]) for i in self.images]
+        self._image_statistics = [
+            ImageStatistics(picture, normalise and not unit_images) for picture in self.pictures
+        ]
         self.normalise = normalise and bool(self.boxes)
+        boxes = [leaves[i] for i in self.boxes if normalise]
+        self._noise = np.concatenate([np.zeros(0), *map(_rounding_noise, boxes)])
         self.adopt(Moments.initial(sum(leaves[i].size for i in self.boxes) * self.normalise))
 
     @property
     def unmeasured(self) -> bool:
         """Whether it is still waiting for its first statistics."""
-        return self.normalise and self.moments.count == 0
+        images = any(each.unmeasured for each in self._image_statistics)
+        return images or (self.normalise and self.moments.count == 0)
+
+    def state(self) -> State:
+        """All that it has measured, and how it reads that."""
+        images = [each.state() for each in self._image_statistics]
+        return {**asdict(self.moments), "noise": self._noise, "images": images}
+
+    def restore(self, state: State) -> None:
+        """Continue from `state`. One with only moments takes all for float32s and pictures."""
+        self._noise = state.get("noise", np.full(len(state["mean"]), FLOAT32_NOISE))
+        self.adopt(Moments(state["count"], state["mean"], state["variance"]))
+        images = state.get("images", [None] * len(self.images))
+        for statistics, saved in zip(self._image_statistics, images, strict=True):
+            statistics.restore(saved)
 
     def adopt(self, moments: Moments) -> None:
         """Standardise by `moments` from now on."""
         # A feature that has never varied has no scale, so a change is judged against its size.
         size = np.maximum(np.abs(moments.mean), 1)
-        self.moments, self.scale = moments, np.where(moments.variance > 0, moments.scale, size)
+        self.moments = moments
+        self.scale = np.where(moments.variance > 0, moments.scale_above(self._noise), size)
 
     def measure(self, observations: Array) -> None:
         """Add `observations` [row, ...] to the moments."""
         if self.normalise:
             self.add(self.box_values(observations))
+        self.measure_images(observations)
+
+    def measure_images(self, observations: Array) -> None:
+        """The part of `measure` that `add` leaves out."""
+        for i, statistics in zip(self.images, self._image_statistics, strict=True):
+            if not statistics.is_picture:
+                statistics.measure(self.form.leaves[i].planes(self.form.parts(observations)[i]))
 
     def add(self, values: Array) -> None:
         """Add what `box_values` gave to the moments."""
@@ -109,6 +143,14 @@ def _is_discrete(leaf: Leaf) -> bool:
     return leaf.counts is not None or (leaf.path[:1] == (masks.KEY,) and not leaf.image)
 
 
+def _rounding_noise(leaf: Leaf) -> Array:
+    """[entry] as a share of a value's size. Whole numbers are exact."""
+    number_type = np.dtype(leaf.space.dtype)
+    if number_type.kind != "f":
+        return np.zeros(leaf.size)
+    return np.full(leaf.size, _FLOAT64_NOISE if number_type.itemsize >= 8 else FLOAT32_NOISE)
+
+
 def _shape(leaf: Leaf) -> tuple[int, ...]:
     if leaf.counts is None or isinstance(leaf.space, MultiBinary):
         return leaf.image or leaf.shape or (1,)
@@ -138,19 +180,24 @@ def _side_by_side(columns: list[Array]) -> Array:
 class ActionCodec:
     """Makes actions from a head's samples. For a Box, -1 and 1 stand for its bounds."""
 
-    def __init__(self, form: Form) -> None:
-        self._form = form
+    def __init__(self, form: Form, max_bound: float = MAX_BOUND) -> None:
+        self._form, self.max_bound = form, max_bound
         self.decoders = []
         self._from_zero = isinstance(form.space, Discrete) and not form.space.start
         discrete, continuous = 0, len(form.choices)
         for leaf in form.leaves:
             if leaf.counts is None:
-                self.decoders.append(Decoder(leaf, continuous))
+                self.decoders.append(Decoder(leaf, continuous, max_bound))
                 continuous += leaf.size
             else:
-                self.decoders.append(Decoder(leaf, discrete))
+                self.decoders.append(Decoder(leaf, discrete, max_bound))
                 discrete += leaf.size
         self.gaussians = continuous - discrete
+
+    def with_max_bound(self, max_bound: float | None) -> "ActionCodec":
+        """This codec as a saved agent had it. One that does not say had the widest `max_bound`."""
+        max_bound = max_bound or _UNBOUNDED
+        return self if max_bound == self.max_bound else ActionCodec(self._form, max_bound)
 
     def head(self) -> Head:
         """A new head whose samples this codec can decode."""
@@ -200,16 +247,19 @@ class ActionCodec:
 class Decoder:
     """For the leaf whose samples begin at column `first`."""
 
-    def __init__(self, leaf: Leaf, first: int) -> None:
+    def __init__(self, leaf: Leaf, first: int, max_bound: float) -> None:
         self.leaf, self.columns = leaf, slice(first, first + leaf.size)
         if isinstance(space := leaf.space, Box):
             low, high = (
                 np.clip(bound.astype(np.float64), -_UNBOUNDED, _UNBOUNDED)
                 for bound in (space.low, space.high)
             )
-            bounded = high - low < _UNBOUNDED / 2
+            smallest = np.clip(0, low, high)
+            is_huge = np.maximum(-low, high) >= max_bound
+            is_open = is_huge & (np.abs(smallest) <= _SMALL_ACTION)
+            bounded = (high - low < _UNBOUNDED / 2) & ~is_open
             self.low, self.high = low, high
-            self.centre = np.where(bounded, (low + high) / 2, np.clip(0, low, high))
+            self.centre = np.where(bounded, (low + high) / 2, smallest)
             self.reach = np.where(bounded, (high - low) / 2, 1)
             self.whole = space.low.dtype.kind != "f"
 

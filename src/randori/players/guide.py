@@ -59,7 +59,9 @@ class Guide:
         self.group, self.design, self.seats = group, design, len(group.seats)
         self.moves = Moves(group.actions)
         self.lens = Lens(group.observations, design.frames, design.image_size, design.greyscale)
-        self.observations = ObservationCodec(self.lens.form, design.normalise_observations)
+        self.observations = ObservationCodec(
+            self.lens.form, design.normalise_observations, unit_images=design.code is not None
+        )
         self.support = Support(design.bins)
         self._recent = design.frames - 1
         self.memory_size = self._recent + self.lens.memory_size

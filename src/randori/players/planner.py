@@ -16,7 +16,6 @@ from randori.envs.boards import Board
 from randori.envs.positions import rules_of
 from randori.envs.shape import Group, copywise_snapshot
 from randori.maths.sampling import draw_from
-from randori.maths.statistics import Moments
 from randori.maths.streams import Purpose, derive
 from randori.maths.support import Support
 from randori.players import models, saving
@@ -201,14 +200,14 @@ class Planner(Agent):
             "design": asdict(self.design),
             "style": asdict(self.style),
             "weights": saving.weights_of(self.guide.network),
-            "observation_moments": asdict(self.guide.observations.moments),
+            "observation_moments": self.guide.observations.state(),
             "support": self.guide.support._asdict(),
         }
 
     def restore(self, state: State) -> None:
         """Take the weights and statistics of an agent of the same form."""
         saving.load_weights(self.guide.network, state["weights"], self.design.code)
-        self.guide.observations.adopt(Moments(**state["observation_moments"]))
+        self.guide.observations.restore(state["observation_moments"])
         self.guide.support = Support(**state["support"])
 
     @classmethod

@@ -53,7 +53,9 @@ class Policy(abc.ABC):
     def __init__(self, group: Group, design: Design) -> None:
         self.group, self.design = group, design
         self.lens = Lens(group.observations, design.frames, design.image_size, design.greyscale)
-        self.observations = ObservationCodec(self.lens.form, design.normalise_observations)
+        self.observations = ObservationCodec(
+            self.lens.form, design.normalise_observations, unit_images=design.code is not None
+        )
         self.actions = ActionCodec(group.actions)
         self.head = self.actions.head()
 

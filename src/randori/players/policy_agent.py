@@ -110,14 +110,16 @@ class PolicyAgent(Policy, Agent):
             **saving.describe(self.group),
             "design": asdict(self.design),
             "weights": weights,
-            "observation_moments": asdict(self.observations.moments),
+            "observation_moments": self.observations.state(),
+            "max_action_bound": self.actions.max_bound,
             "return_moments": asdict(self.returns),
         }
 
     def restore(self, state: State) -> None:
         """Take the weights and statistics of an agent of the same form."""
         saving.load_weights(self.network, state["weights"], self.design.code)
-        self.observations.adopt(Moments(**state["observation_moments"]))
+        self.observations.restore(state["observation_moments"])
+        self.actions = self.actions.with_max_bound(state.get("max_action_bound"))
         self.returns = Moments(**state["return_moments"])
 
     @classmethod

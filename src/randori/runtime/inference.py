@@ -27,20 +27,23 @@ from randori.runtime.placement import Placement
 
 Agents: TypeAlias = Mapping[str | None, State]  # By the first part of a `PolicyKey`.
 Memories: TypeAlias = Mapping[PolicyKey, int]
+Answer: TypeAlias = tuple[Draw, float]  # With the `max_bound` by which its samples are decoded.
 
 
 class ServedPolicy(Policy):
     """Holds no weights, and puts its questions to `ask`."""
 
     def __init__(
-        self, group: Group, design: Design, network_memory: int, ask: Callable[[Question], Draw]
+        self, group: Group, design: Design, network_memory: int, ask: Callable[[Question], Answer]
     ) -> None:
         super().__init__(group, design)
         self._remember(network_memory)
         self._ask = ask
 
     def draw(self, question: Question) -> Draw:
-        return self._ask(question)
+        draw, max_bound = self._ask(question)
+        self.actions = self.actions.with_max_bound(max_bound)
+        return draw
 
     def restore(self, state: State) -> None:
         raise TypeError("A served policy takes no weights.")
@@ -95,7 +98,7 @@ class Client:
         self.used |= key[0] is None
         return ServedPolicy(group, design, self._memories[key], functools.partial(self._ask, key))
 
-    def _ask(self, key: PolicyKey, question: Question) -> Draw:
+    def _ask(self, key: PolicyKey, question: Question) -> Answer:
         ray = cluster.library()
         try:
             with self._pulse.working(False):  # The service has a pulse of its own.
@@ -106,8 +109,8 @@ class Client:
             raise answer.deliberate or RuntimeError(
                 f"The inference service raised:\n{answer.trace}"
             )
-        draw: Draw = pickle.loads(answer)
-        return draw
+        loaded: Answer = pickle.loads(answer)
+        return loaded
 
 
 class Oracle:
@@ -131,7 +134,7 @@ class Oracle:
     def close(self) -> None:
         """It holds nothing that needs closing."""
 
-    def _answer(self, requests: Sequence[tuple[PolicyKey, Question]]) -> list[Draw]:
+    def _answer(self, requests: Sequence[tuple[PolicyKey, Question]]) -> list[Answer]:
         draws: dict[int, Draw] = {}
         with self._pulse.working():
             for key, policy in self._policies.items():
@@ -141,7 +144,9 @@ class Oracle:
                     whole = policy.draw(Question.join(list(own.values())))
                     parts = zip(*(np.split(array, edges) for array in whole), strict=True)
                     draws |= zip(own, map(Draw._make, parts), strict=True)
-        return [draws[i] for i in range(len(requests))]
+        return [
+            (draws[i], self._policies[key].actions.max_bound) for i, (key, _) in enumerate(requests)
+        ]
 
 
 class _OracleHost(Host):

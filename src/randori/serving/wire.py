@@ -116,6 +116,9 @@ def _part(value: Any, leaf: Leaf) -> Any:
 
 def _nested(form: Form, of_leaf: Callable[[Leaf], Rule]) -> Rule:
     def rule(space: Any, leaves: Iterator[Leaf]) -> Rule:
+        if spaces.is_left_out(space):
+            ignored = core.with_default_schema(core.any_schema(), default=None)
+            return Rule(ignored, {"description": "Not read. It may be anything."})
         if (parts := spaces.children(space)) is None:
             return of_leaf(next(leaves))
         inner = {str(key): rule(part, leaves) for key, part in parts}

@@ -1,7 +1,6 @@
 """A network that reads a team's global state. It helps a team to learn, and never acts."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 
 import numpy as np
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from randori.base.types import Array, State
 from randori.envs.shape import Layout
 from randori.experience.overview import Overview
-from randori.maths.statistics import Moments
 from randori.nets.encoders import Convolutions
 from randori.nets.mlp import MLP
 from randori.nets.network import Inputs, most_rows
@@ -69,7 +67,7 @@ class CentralNetwork(nn.Module):
 
     def state(self) -> State:
         """Its weights and statistics."""
-        return {"weights": saving.weights_of(self), "moments": asdict(self.codec.moments)}
+        return {"weights": saving.weights_of(self), "moments": self.codec.state()}
 
     def restore(self, state: State | None) -> None:
         """Continue from `state` if that fits. It may be another run's, with another form."""
@@ -80,4 +78,4 @@ class CentralNetwork(nn.Module):
             return
         if len(state["moments"]["mean"]) == len(self.codec.moments.mean):
             saving.load_weights(self, state["weights"], None)
-            self.codec.adopt(Moments(**state["moments"]))
+            self.codec.restore(state["moments"])

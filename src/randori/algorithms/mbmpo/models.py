@@ -135,7 +135,7 @@ class Ensemble:
         return {
             "models": self.weights.numpy(force=True).copy(),
             "sizes": list(self.mlp.sizes),
-            **{name: asdict(codec.moments) for name, codec in self._codecs.items()},
+            **{name: codec.state() for name, codec in self._codecs.items()},
             "amounts": asdict(self._amounts),
             "ending": self._ending,
             "reach": self._reach.copy(),
@@ -152,7 +152,7 @@ class Ensemble:
         """Continue from `state`."""
         self.weights.detach().copy_(torch.tensor(state["models"]))
         for name, codec in self._codecs.items():
-            codec.adopt(Moments(**state[name]))
+            codec.restore(state[name])
         self._amounts, self._ending = Moments(**state["amounts"]), state["ending"]
         self._reach, self._bounds = state["reach"], state["bounds"]
 

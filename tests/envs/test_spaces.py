@@ -136,6 +136,7 @@ def deep(depth):
     ("space", "message"),
     [
         (gym.Text(5), "is a Text"),
+        (type("Discrete", (), {"__module__": "gym.spaces.discrete"})(), "old `gym`"),
         (Dict(a=Tuple([gym.Sequence(Discrete(2))])), r"at \['a'\]\[0\] is a Sequence"),
         (gym.Graph(Box(0, 1), None), "is a Graph"),
         (gym.OneOf([Discrete(2)]), "is a OneOf"),

@@ -14,6 +14,7 @@ from randori.api.atari_settings import atari_settings
 from randori.api.registries import atari_spec
 from randori.base import user_code
 from randori.base.errors import UsageError, brief
+from randori.base.numerals import read_float
 from randori.base.paths import user_path
 from randori.base.text import read_text
 
@@ -59,7 +60,7 @@ def league_preset_for(algorithm: str, env: object, given: Collection[str] = ()) 
 def read_toml(path: Path, what: str, example: str) -> dict[str, Any]:
     """The content of a file that the user wrote. `example` shows a line or two of it."""
     try:
-        values = tomllib.loads(read_text(path, what, most_mebibytes=1))
+        values = tomllib.loads(read_text(path, what, most_mebibytes=1), parse_float=read_float)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(
             f"{path} is not valid TOML: {error}. Write lines like {example}."

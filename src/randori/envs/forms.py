@@ -15,6 +15,7 @@ from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
 from randori.envs import spaces
 from randori.envs.spaces import Leaf
+from randori.envs.values import as_array
 
 
 class Form:
@@ -122,11 +123,13 @@ def pick(whole: Any, leaf: Leaf, what: str) -> Any:
 
 def _receive(into: Array, value: Any, leaf: Leaf) -> None:
     """Copy `value`, refusing what a plain assignment would quietly broadcast or round."""
-    try:
-        given = np.asarray(value)
-    except ValueError:  # Ragged.
-        given = np.array(None)
-    if given.shape != into.shape or given.dtype.kind not in "biuf":
+    given = as_array(value)
+    if given.dtype.kind not in "biuf":
+        raise BrokenEnvError(
+            f"The observation space{leaf.place} calls for numbers of shape {into.shape}, but the "
+            f"observation {brief(value)} is not an array of numbers. Make the two agree."
+        )
+    if given.shape != into.shape:
         raise BrokenEnvError(
             f"The observation space{leaf.place} calls for numbers of shape {into.shape}, but the "
             f"observation is {brief(value)}, of shape {given.shape}. Make the two agree."

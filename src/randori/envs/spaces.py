@@ -161,6 +161,12 @@ def _walk(space: Any, path: tuple[Key, ...], role: str) -> Iterator[Leaf]:
             yield from _walk(part, (*path, key), role)
     elif isinstance(space, _LEAF_KINDS):
         yield Leaf.of(space, path)
+    elif any(kind.__module__.startswith("gym.spaces") for kind in type(space).__mro__):
+        raise BrokenEnvError(
+            f"The {role} space{where} is a {type(space).__name__} of the old `gym` package. Import "
+            "it from `gymnasium.spaces` instead. To use a whole old environment, wrap it with "
+            "Shimmy."
+        )
     else:
         raise BrokenEnvError(
             f"The {role} space{where} is a {type(space).__name__}, {brief(space)}, which is not "

@@ -20,7 +20,7 @@ from randori.base.settings import Settings
 from randori.base.types import State
 from randori.base.version import __version__
 from randori.experience.data_settings import Extraction
-from randori.runtime.cluster import is_connected, is_private
+from randori.runtime.cluster import is_connected, is_private, job_address
 from randori.runtime.placement import Placement
 from randori.storage.run import RunRecord
 from randori.training.course import Course
@@ -85,7 +85,8 @@ def note_placement(record: RunRecord, placement: Placement) -> None:
 
 def recall_placement(record: RunRecord, workers: Any, address: Any, cluster: Any) -> Placement:
     """Where to resume: as the caller says, or else as the run last did."""
-    if workers is None and address is None and record.on_cluster and not is_connected():
+    has_cluster = address is not None or is_connected() or job_address() is not None
+    if workers is None and record.on_cluster and not has_cluster:
         raise UsageError(
             f"This run had {record.workers} workers on a cluster. Give its --address again, or "
             "--workers to use this machine."

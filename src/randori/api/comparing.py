@@ -83,6 +83,7 @@ def compare(
         plan, rivals = replace(plan, opponent=opponent), [(opponent.name, opponent.origin)]
     task = agreed_arguments(env, env_args, [*origins.items(), *rivals])
     scored: dict[tuple[object, str], Scored] = {}  # A run counts once, by its last player.
+    plan = replace(plan, one_copy=task.one_copy)
     with Trials(env, plan, task.initial, task.changes, human) as trials:
         trials.agree_on_teams(() if alone else _loadable(selection.players, plan.trust_code))
         filmed: dict[str, Candidate] = {}

@@ -71,7 +71,9 @@ def arena(
     shown = render or any(each.is_human for each in found)
     with contextlib.ExitStack() as held:
         Sharing.require_possible(env, placement, shown)
-        opening_it = environments.opened_to_play(env, form.games, task.initial, task.changes, shown)
+        opening_it = environments.opened_to_play(
+            env, form.games, task.initial, task.changes, shown, task.one_copy
+        )
         batched = held.enter_context(opening_it)
         if batched.layout.is_one_team:
             raise UsageError("No one wins or loses here. Compare players with `randori eval`.")

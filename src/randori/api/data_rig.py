@@ -61,6 +61,7 @@ class DataRig(BaseRig):
         super().__init__(commission)
         record, task, base, given, course, self._placement = commission
         self._given = {str(name).partition(".")[0] for name in given}
+        ahead: list[State] = []  # The arguments of each stage's evaluations.
         with environments.opened(task.env, 1, task.env_args) as env:
             self._layout = layout = teamed(env.layout, cast(ImitationSettings, base).teams)
             (group, *others), self._symmetries = layout.groups, None
@@ -75,10 +76,11 @@ class DataRig(BaseRig):
                     self.examiner.rehearse(env, self.agent, later)
                 if later.eval_steps is not None:
                     self.examiner.require_own_environments()
-                changes = Course(stage).env_changes(self.base) | later.eval_env_args
-                if changes and not environments.is_built(task.env):
-                    with environments.opened(task.env, 1, task.env_args, changes) as other:
-                        require_same_spaces(other.layout, env.layout)
+                ahead.append(Course(stage).env_changes(self.base) | later.eval_env_args)
+        for changes in ahead:
+            if changes and not environments.is_built(task.env):
+                with environments.opened(task.env, 1, task.env_args, changes) as other:
+                    require_same_spaces(other.layout, env.layout)
         self._manner(self.settings)
 
     def move_into(self, run: Run, resumed: bool) -> None:

@@ -1,15 +1,21 @@
 """Turns whatever the user gave as an environment into the batched shape."""
 
 import contextlib
+import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from randori.api import registries
+from randori.api import coexistence, registries
+from randori.api.coexistence import Limit, OneCopyError
+from randori.api.interference import disturb_each_other
 from randori.base import user_code
 from randori.base.arguments import resolve
 from randori.base.errors import BrokenEnvError, UsageError
 from randori.envs.adapt import adapt, is_adaptable, is_instance, is_one_copy, not_an_environment
 from randori.envs.builtin import BUILT_IN
+from randori.envs.calls import layers_of
+from randori.envs.game import Game
 from randori.envs.shape import Adjustable, Env
 
 # A name, a class or function that makes an environment, or an environment of any kind.
@@ -17,6 +23,8 @@ EnvLike: TypeAlias = str | Callable[..., Any] | object
 
 _MOST_COPIES = 20  # Enough to share each network call, and few enough to build quickly.
 _MOST_COMPILED_COPIES = 1000
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -26,43 +34,68 @@ def opened(
     arguments: Mapping[str, Any],
     changes: Mapping[str, Any] | None = None,
     render: str | None = None,
-    spare: bool = False,
 ) -> Iterator[Env]:
     """`copies` copies of `env`, unless it fixes their number. Closes only what it made.
 
-    `changes` lie over `arguments`. An environment that can be adjusted need not take them when it
-    is built. `render` is the `render_mode` to ask it for. Finding a Python environment's layout
-    disturbs its first copy, or else a `spare` one.
+    There is just one if copies disturb each other, or if no more can be built. A trainer's copy is
+    then closed first. `changes` lie over `arguments`: an environment that can be adjusted need not
+    take them when it is built. `render` is the `render_mode` to ask it for.
     """
-    with contextlib.ExitStack() as made:
-        with registries.explaining_missing_modules():
-            arguments, changes = resolve(arguments), resolve(changes or {})
-
-            def make(names: Iterable[str]) -> Env:
-                made.close()
-                given = {**arguments, **{name: changes[name] for name in names}}
-                return _open(env, copies, given, render, spare, made)
-
-            try:
-                batched = make(changes)
-            except UsageError as error:
-                try:
-                    own = adjustable(batched := make([])) & changes.keys() if changes else set()
-                except UsageError:
-                    own = set()
-                if not own:
-                    raise error from None
-                if rest := changes.keys() - own:
-                    batched = make(rest)
-            adjust(batched, changes)
+    with contextlib.ExitStack() as held:
+        try:
+            batched = held.enter_context(_within_limit(env, copies, arguments, changes, render))
+        except UsageError:
+            raise
+        except Exception:
+            if not coexistence.make_room(env):  # A trainer's copy may be what is in the way.
+                raise
+            batched = held.enter_context(_within_limit(env, copies, arguments, changes, render))
+        if batched.copies < copies and (limit := known_limit(env, arguments)):
+            log.warning("%s", limit.reason)
         yield batched
+
+
+@contextlib.contextmanager
+def opened_untested(
+    env: EnvLike,
+    copies: int,
+    arguments: Mapping[str, Any],
+    changes: Mapping[str, Any] | None = None,
+    spare: bool = False,
+) -> Iterator[Env]:
+    """`opened`, for a number of copies that an earlier test, perhaps in another process, allows.
+
+    Finding a Python environment's layout disturbs its first copy, or else a `spare` one.
+    """
+    if is_alone := known_limit(env, arguments) is not None:
+        coexistence.make_room(env)
+    request = _Request(copies, spare=spare, is_alone=is_alone and copies == 1)
+    with _adjusted(env, arguments, changes, request) as batched:
+        yield batched
+
+
+def known_limit(env: EnvLike, arguments: Mapping[str, Any]) -> Limit | None:
+    """Why `env` allows only one copy at a time, if opening several has shown that."""
+    with registries.explaining_missing_modules():
+        return coexistence.limit_on(env, resolve(arguments))
+
+
+def find_limit(env: EnvLike, arguments: Mapping[str, Any]) -> Limit | None:
+    """`known_limit`, after trying two copies. Close any others first."""
+    with _within_limit(env, 2, arguments, None, None):
+        return known_limit(env, arguments)
+
+
+def may_have_side_effects(env: EnvLike) -> bool:
+    """Whether a further copy of `env` might take a licence or share a simulator."""
+    return not (is_built(env) or registries.only_simulates(env))
 
 
 def opened_elsewhere(
     env: EnvLike, arguments: Mapping[str, Any], copies: int, changes: Mapping[str, Any]
 ) -> contextlib.AbstractContextManager[Env]:
     """Copies that are to be just like those after the first of another process's."""
-    return opened(env, copies, arguments, changes, spare=True)
+    return opened_untested(env, copies, arguments, changes, spare=True)
 
 
 @contextlib.contextmanager
@@ -72,6 +105,7 @@ def opened_to_play(
     arguments: Mapping[str, Any],
     changes: Mapping[str, Any] | None = None,
     shown: bool = False,
+    one_copy: bool = False,
 ) -> Iterator[Env]:
     """As many copies as suit `episodes`. If it is to be `shown`, one that draws itself."""
     mode = None
@@ -79,7 +113,7 @@ def opened_to_play(
         with opened(env, 1, arguments, changes) as plain:
             mode = "ansi" if "ansi" in getattr(plain, "render_modes", ()) else "rgb_array"
             mode = mode if mode in getattr(plain, "render_modes", ()) else None
-    copies = 1 if shown else min(episodes, most_copies(env))
+    copies = 1 if shown or one_copy else min(episodes, most_copies(env))
     with opened(env, copies, arguments, changes, mode) as batched:
         if shown and batched.copies > 1:
             raise UsageError("Only one copy can be shown. Give a factory that makes just one.")
@@ -117,14 +151,70 @@ def require_factory(env: EnvLike) -> EnvLike:
     return env
 
 
-def _open(
-    env: Any,
+class _Request(NamedTuple):
+    copies: int
+    render: str | None = None
+    spare: bool = False
+    is_alone: bool = False  # Whether even a search must do without a copy of its own.
+    on_tested: Callable[[], None] | None = None  # If it is given, the copies are tested first.
+
+
+@contextlib.contextmanager
+def _within_limit(
+    env: EnvLike,
     copies: int,
     arguments: Mapping[str, Any],
+    changes: Mapping[str, Any] | None,
     render: str | None,
-    spare: bool,
-    made: contextlib.ExitStack,
+) -> Iterator[Env]:
+    with contextlib.ExitStack() as held:
+        if known_limit(env, arguments) is None:
+            note = functools.partial(coexistence.note, env, resolve(arguments))
+            is_tested = coexistence.is_tested(env, resolve(arguments))
+            request = _Request(copies, render, on_tested=None if is_tested else lambda: note(None))
+            try:
+                batched = held.enter_context(_adjusted(env, arguments, changes, request))
+            except OneCopyError as error:
+                note(error.limit)
+        if known_limit(env, arguments) is not None:
+            coexistence.make_room(env)
+            request = _Request(1, render, is_alone=True)
+            batched = held.enter_context(_adjusted(env, arguments, changes, request))
+        yield batched
+
+
+@contextlib.contextmanager
+def _adjusted(
+    env: EnvLike, arguments: Mapping[str, Any], changes: Mapping[str, Any] | None, request: _Request
+) -> Iterator[Env]:
+    with contextlib.ExitStack() as made:
+        with registries.explaining_missing_modules():
+            arguments, changes = resolve(arguments), resolve(changes or {})
+
+            def make(names: Iterable[str]) -> Env:
+                made.close()
+                given = {**arguments, **{name: changes[name] for name in names}}
+                return _open(env, given, request, made)
+
+            try:
+                batched = make(changes)
+            except UsageError as error:
+                try:
+                    own = adjustable(batched := make([])) & changes.keys() if changes else set()
+                except UsageError:
+                    own = set()
+                if not own:
+                    raise error from None
+                if rest := changes.keys() - own:
+                    batched = make(rest)
+            adjust(batched, changes)
+        yield batched
+
+
+def _open(
+    env: Any, arguments: Mapping[str, Any], request: _Request, made: contextlib.ExitStack
 ) -> Env:
+    copies, render = request.copies, request.render
     source = registries.find_source(env) if isinstance(env, str) else env
     if is_adaptable(source):
         if arguments:
@@ -163,4 +253,37 @@ def _open(
             core.render_mode = render
         return one
 
-    return adapt(make(), copies, make, spare)
+    def make_further() -> Any:
+        try:
+            return make()
+        except UsageError:
+            raise
+        except Exception as error:
+            raise OneCopyError(coexistence.unbuildable(error)) from error
+
+    first = make()
+    if request.on_tested is not None and _needs_test(env, arguments, first, copies):
+        # The copies that are tested are not kept, so that a seed gives what it would have.
+        with _closed_quietly(made):
+            if disturb_each_other(adapt(first, 1, None), lambda: adapt(make_further(), 1, None)):
+                raise OneCopyError(coexistence.SHARED_STATE)
+        request.on_tested()
+        first = make()
+    return adapt(first, copies, None if request.is_alone else make_further, request.spare)
+
+
+def _needs_test(env: EnvLike, arguments: Mapping[str, Any], first: Any, copies: int) -> bool:
+    # A search looks ahead in a second copy of a game.
+    has_company = copies > 1 or (isinstance(first, Game) and bool(first.perfect_information))
+    if not (has_company and is_one_copy(first)):
+        return False
+    return not registries.has_no_side_effects(env, arguments, layers_of(first))
+
+
+@contextlib.contextmanager
+def _closed_quietly(made: contextlib.ExitStack) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with contextlib.suppress(Exception):  # One may have closed the simulator that they share.
+            made.close()

@@ -56,6 +56,7 @@ class Plan:
     opening: int | None = 0
     varies_any_pair: bool = False  # Whether an `opening` of None acts against another player too.
     overwrite: bool = False
+    one_copy: bool = False  # Whether no more than one may be open.
 
     def __post_init__(self) -> None:
         self.episodes = whole_number("episodes", self.episodes, most=MOST_EPISODES)
@@ -109,6 +110,7 @@ def evaluate(
     own = find_player(player, trust_code)
     plan.opponent = rival = None if opponent is None else find_player(opponent, trust_code)
     task = arguments_for(env, env_args, own, rival)
+    plan.one_copy = task.one_copy
     found = evaluate_one(env, own, plan, task.initial, task.changes)
     return replace(found, env_args=task.shown())
 
@@ -146,8 +148,8 @@ class Trials(contextlib.ExitStack):
         self._shown = plan.render or human or bool(self._opponent and self._opponent.is_human)
         Sharing.require_possible(env, plan.placement, self._shown)
         with contextlib.ExitStack() as held:
-            opening = environments.opened_to_play(env, plan.episodes, *self._arguments, self._shown)
-            self.env = held.enter_context(opening)
+            self._copies = held.enter_context(contextlib.ExitStack())
+            self._open(plan.episodes)
             if self._opponent is not None:  # A mistake in it is no fault of any one player.
                 self._table(self.env, find_player("random"))
             self._sharing = None
@@ -177,13 +179,16 @@ class Trials(contextlib.ExitStack):
         if self._video is None:
             return
         plan = self._plan
+        openings = [(player, self._opening(player)) for player in players]
+        self._copies.close()  # It may allow only one copy.
         with environments.opened(self._source, 1, *self._arguments, render="rgb_array") as drawn:
             if not isinstance(drawn, Renderable):
                 raise UsageError("This environment cannot be drawn. Give it a `render` method.")
-            tables = [(self._table(drawn, player), self._opening(player)) for player in players]
+            tables = [(self._table(drawn, player), steps) for player, steps in openings]
             episodes = (first_episode(t, plan.seed, plan.max_steps, steps) for t, steps in tables)
             pauses = itertools.chain.from_iterable(episodes)
             self._video.write((drawn.render(0) for _ in pauses), drawn.frames_per_second)
+        self._open(self.env.copies)
 
     def agree_on_teams(self, players: Iterable[Candidate]) -> None:
         """Seat everyone in the teams of the first of `players` that has any, so returns compare."""
@@ -195,6 +200,12 @@ class Trials(contextlib.ExitStack):
     def check(self, player: Candidate) -> None:
         """Raise `UsageError` unless `player` can play."""
         self._table(self.env, player)
+
+    def _open(self, episodes: int) -> None:
+        how = *self._arguments, self._shown, self._plan.one_copy
+        self.env = self._copies.enter_context(
+            environments.opened_to_play(self._source, episodes, *how)
+        )
 
     def _opening(self, player: Candidate) -> int:
         """Against another player, the game from its real start is what is being measured."""

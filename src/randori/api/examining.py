@@ -44,6 +44,8 @@ class Examiner:
     evaluator: Evaluator | None
     layout: Layout
     trust_code: bool
+    # Closes training's copy if only one may be open, and says whether that is so.
+    make_room: Callable[[], bool] = field(default=lambda: False)
     _opponents: dict[str, Candidate] = field(default_factory=dict)  # Each is loaded once.
 
     def is_due(self, settings: Settings, result: State, report: Report) -> bool:
@@ -132,6 +134,7 @@ class Examiner:
             opponent=find_player(rival),
             opening=None,
             varies_any_pair=True,
+            one_copy=self.make_room(),
         )
         changes = {**env_changes, **settings.eval_env_args}
         games = evaluate_one(self.env, find_player(agent), plan, self.env_args, changes)
@@ -160,6 +163,7 @@ class Examiner:
             raise unknown("argument of play():", name, [*defaults, "env_args", *_OTHERS])
         changes = {**env_changes, **settings.eval_env_args, **(env_args or {})}
         plan = Plan(**defaults | options, trust_code=self.trust_code)
+        plan.one_copy = self.make_room()
         return evaluate_one(self.env, find_player(agent), plan, self.env_args, changes)
 
     def _require_factory(self) -> None:

@@ -18,6 +18,7 @@ from randori.base.threads import cores
 from randori.base.types import State
 from randori.envs.shape import Env, Layout
 from randori.envs.teams import teamed
+from randori.experience.tally import Report
 from randori.players.roster import Cast
 from randori.players.squad import policies_of
 from randori.runtime import cluster
@@ -37,6 +38,8 @@ class NamedRig(BaseRig):
     """
 
     source: LocalSource | RemoteSource
+    _is_due = False  # Whether an evaluation is waiting.
+    _last_evaluated = 0, 0  # The steps and episodes at that time.
 
     def __init__(self, commission: Commission) -> None:
         super().__init__(commission)
@@ -54,10 +57,10 @@ class NamedRig(BaseRig):
             contest=task.contest,
         )
         with contextlib.ExitStack() as held:
-            copies = course.settings_over(base).envs
-            self._stand = stand = Stand(blueprint, copies, self.env_changes)
+            self._stand = stand = Stand(blueprint, course.settings_over(base), self.env_changes)
             held.callback(stand.close)
-            base = _for_copies(base, stand.env.copies, course, given)
+            is_limited = environments.known_limit(task.env, task.env_args) is not None
+            base = _for_copies(base, stand.env.copies, course, given, is_limited)
             sides = task.contest and task.contest.sides
             if teams := teams_for(stand.env, base, task.opponent is not None, sides):
                 base = base.parse(base.plain() | {"teams": teams})
@@ -66,14 +69,16 @@ class NamedRig(BaseRig):
                 defaults = {k: v for k, v in base.in_self_play.items() if k not in given}
                 base = base.parse(base.plain() | defaults)
             self._settle(layout, base, course)
+            self.examiner = replace(self.examiner, make_room=stand.make_room)
             stand.change(self.settings, self.env_changes)
             self.learner = self._new_learner(layout, self.settings, record.seed)
             self._try_ahead(course)
             if placement.workers:
+                stand.make_room()
                 self.source = self._remote_source(blueprint, placement, record.seed)
                 held.callback(self.source.close)
             else:
-                self.source = LocalSource(stand.actor, record.seed)
+                self.source = LocalSource(stand.actor, record.seed, self._reopen)
             self._held = held.pop_all()
 
     @property
@@ -86,7 +91,24 @@ class NamedRig(BaseRig):
     @property
     def env(self) -> Env:
         """The environment of its own stand."""
+        self._reopen()
         return self._stand.env
+
+    def evaluation_is_due(self, result: State, report: Report) -> bool:
+        """An evaluation that needs training's copy ends the episode in it.
+
+        So that long episodes are still seen to their end, it then waits until one has ended since
+        the last evaluation, or the steps have doubled.
+        """
+        self._is_due |= super().evaluation_is_due(result, report)
+        if not self._is_due:
+            return False
+        steps, episodes = self._last_evaluated
+        is_early = result["episodes"] == episodes and result["steps"] < 2 * steps
+        if is_early and not self._workers and self._stand.takes_turns:
+            return False
+        self._is_due, self._last_evaluated = False, (result["steps"], result["episodes"])
+        return True
 
     def refit(self, settings: Settings, env_changes: State, cast: Cast | None = None) -> bool:
         with contextlib.ExitStack() as undo:
@@ -94,6 +116,8 @@ class NamedRig(BaseRig):
             self._retune(settings)
             restart = self._stand.change(settings, env_changes, cast)
             undo.pop_all()
+        if self._workers:
+            self._stand.make_room()
         if isinstance(self.source, RemoteSource):
             reweighted = settings.reward_weights != self.settings.reward_weights
             new_task = self._is_new_task(env_changes) or reweighted
@@ -112,6 +136,16 @@ class NamedRig(BaseRig):
             self._retune(settings)
         if any(getattr(settings, n) != getattr(self.settings, n) for n in settings.acting):
             self._stand.try_actor(settings)
+
+    def _reopen(self) -> None:
+        """Open the copies again if they have made room, and go on with any game that can be."""
+        if self._stand.is_open:
+            return
+        self._stand.change(self.settings, self.env_changes)
+        if isinstance(self.source, LocalSource):
+            state = self.source.state()
+            self.source.replace(self._stand.actor)
+            self.source.restore(state)
 
     def _remote_source(self, blueprint: Blueprint, placement: Placement, seed: int) -> RemoteSource:
         settings = self.settings
@@ -138,11 +172,17 @@ class NamedRig(BaseRig):
         """Try all that the run will need later, so that a mistake shows now."""
         tried = [self.env_changes]
 
-        def make(changes: State) -> None:
+        def make(changes: State, copies: int = 1) -> Env:
+            with contextlib.ExitStack() as held:
+                env = self._stand.open_alike(self.settings.revised({"envs": copies}), changes, held)
+            if not self._stand.is_open:
+                self._stand.change(self.settings, self.env_changes)
+            return env
+
+        def make_once(changes: State) -> None:
             if changes not in tried:
                 tried.append(changes)
-                with contextlib.ExitStack() as held:
-                    self._stand.open_alike(1, changes, held)
+                make(changes)
 
         later = [Course(stage) for stage in range(course.stage + 1, len(self.base.stages))]
         for each in [course, *later]:
@@ -150,20 +190,18 @@ class NamedRig(BaseRig):
             with blaming(f"Stage {each.stage + 1}" if self.base.stages else None):
                 self.try_out(settings)
                 if settings.envs != self.settings.envs:
-                    with contextlib.ExitStack() as held:
-                        env = self._stand.open(settings.envs, self.env_changes, held)
-                        require_copies(env, settings)
+                    require_copies(make(self.env_changes, settings.envs), settings)
                 # Trying them on the instance that is in use would change it.
                 live = changes.keys() <= environments.adjustable(self._stand.env)
                 if not (live and environments.is_built(self._task.env)):
-                    make(changes)
+                    make_once(changes)
                 with blaming("`eval_opponent`"):
                     self.examiner.rehearse(self._stand.env, self.agent, settings)
                 if settings.eval_steps is not None:
                     self.examiner.require_own_environments()
                     with blaming("Evaluation"):
                         if not environments.is_built(self._task.env):
-                            make(changes | settings.eval_env_args)
+                            make_once(changes | settings.eval_env_args)
 
 
 def _is_contest(layout: Layout) -> bool:
@@ -171,12 +209,14 @@ def _is_contest(layout: Layout) -> bool:
     return not layout.is_one_team and all(g.masked for g in layout.groups)
 
 
-def _for_copies(base: Settings, copies: int, course: Course, given: Mapping[str, Any]) -> Settings:
+def _for_copies(
+    base: Settings, copies: int, course: Course, given: Mapping[str, Any], is_limited: bool
+) -> Settings:
     """`base`, for an environment that may have fixed its own number of copies."""
     wanted = course.settings_over(base).envs
     if copies == wanted:
         return base
-    if "envs" in given or wanted != base.envs:
+    if ("envs" in given and not is_limited) or wanted != base.envs:
         raise UsageError(
             f"`envs` is {wanted}, but this environment comes with {copies} copies. Leave `envs` "
             "out, or give a factory that makes one copy."

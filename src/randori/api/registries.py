@@ -90,6 +90,20 @@ def has_no_side_effects(env: Any, arguments: Mapping[str, Any], parts: Sequence[
     return all(is_packaged(each) and each.partition(".")[0] in _PURE_PACKAGES for each in modules)
 
 
+def only_simulates(env: Any) -> bool:
+    """Whether `env` is a name from a package that only simulates, judged without building it."""
+    if not isinstance(env, str) or user_code.is_reference(env):
+        return False
+    family, _, rest = env.partition(":")
+    if env in BUILT_IN or family == "openspiel":
+        return True
+    if family == "pettingzoo":
+        return (rest.rpartition(":")[0] or family).partition(".")[0] in _PURE_PACKAGES
+    maker = getattr(gymnasium.registry.get(env.rpartition(":")[2]), "entry_point", None)
+    module = maker if isinstance(maker, str) else getattr(maker, "__module__", family)
+    return re.split("[.:]", module)[0] in _PURE_PACKAGES
+
+
 def portable(env: Any) -> Any:
     """What to send to another process, so that unpickling it there gives `env`.
 

@@ -38,7 +38,7 @@ class Sharing(contextlib.ExitStack):
         whole = isinstance(own, GymVector)
         self._size = own.copies if whole else min(-(-at_once // _LOTS), episodes, own.copies)
         how = self._size, env_args.initial, env_args.changes
-        opener = functools.partial(environments.opened, registries.portable(env), *how)
+        opener = functools.partial(environments.opened_untested, registries.portable(env), *how)
         self._start = functools.partial(Jobs, opener, placement)
         self._jobs: Jobs | None = None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from randori.api import environments, registries
+from randori.api import coexistence, environments, registries
 from randori.api.algorithms import find_algorithm
 from randori.api.environments import EnvLike
 from randori.api.players import Candidate
@@ -42,7 +42,7 @@ class Blueprint:
         """A stand with an actor, for the settings with these `values`."""
         settings = find_algorithm(self.algorithm).settings.parse(values)
         with contextlib.ExitStack() as held:
-            stand = Stand(self, settings.envs, env_changes, inference)
+            stand = Stand(self, settings, env_changes, inference, is_tested=True)
             held.callback(stand.close)
             stand.change(settings, env_changes)
             held.pop_all()
@@ -58,23 +58,47 @@ class Fitting(NamedTuple):
 
 
 class Stand:
-    """Opens `copies` of the environment. The first `change` gives it an actor. Close it."""
+    """Opens the environment's copies. The first `change` gives it an actor. Close it.
+
+    If only one copy may be open at a time, it closes its own for any other. The next `change` then
+    opens it again.
+    """
 
     actor: Actor[Any]
 
     def __init__(
         self,
         blueprint: Blueprint,
-        copies: int,
+        settings: Settings,
         env_changes: State,
         inference: Inference | None = None,
+        is_tested: bool = False,
     ) -> None:
         self._blueprint, self._inference = blueprint, inference
         self._algorithm = find_algorithm(blueprint.algorithm)
         self._settings: Settings | None = None
         self._env_changes, self._held = env_changes, contextlib.ExitStack()
-        self.env = self.open(copies, env_changes, self._held)
+        self._allowed = settings.envs if is_tested else 0  # A number of copies that needs no test.
+        self.env = self.open(settings, env_changes, self._held)
         self._roster = self._new_roster(self.env)
+        self._hold()
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its copies must be closed before another is opened.
+
+        That is so for any environment that was given `envs=1`, unless it is known to be harmless.
+        """
+        plan = self._blueprint
+        if environments.known_limit(plan.env, plan.env_args) is not None:
+            return True
+        return self.env.copies == 1 and environments.may_have_side_effects(plan.env)
+
+    def make_room(self) -> bool:
+        """Close its copies if it `takes_turns`, and say whether it does."""
+        if takes_turns := self.takes_turns:
+            self.close()
+        return takes_turns
 
     def change(self, settings: Settings, env_changes: State, cast: Cast | None = None) -> bool:
         """Go on with these, and say whether that took a new actor. An error changes nothing."""
@@ -84,11 +108,12 @@ class Stand:
         }
         reopen = settings.envs != env.copies or not changed <= environments.adjustable(env)
         reopen |= old is not None and settings.env_processes != old.env_processes
+        reopen |= not self.is_open
         with contextlib.ExitStack() as held:
             if old is None and not reopen:
                 env = self._spread(env, settings, env_changes, self._held)
             if reopen:
-                env = self.open_alike(settings.envs, env_changes, held)
+                env = self.open_alike(settings, env_changes, held)
                 require_copies(env, settings)
                 env = self._spread(env, settings, env_changes, held)
                 roster = self._new_roster(env)
@@ -105,6 +130,8 @@ class Stand:
                 self.actor = actor
             self.env, self._settings, self._env_changes = env, settings, env_changes
             self._roster = roster
+            if reopen:
+                self._hold()
         if roster is not None and cast is not None:
             roster.enter(cast)
         return actor is not None
@@ -118,20 +145,34 @@ class Stand:
         """Raise `UsageError` unless there could be an actor with these `settings`."""
         self._actor(self.env, settings, self._new_roster(self.env))
 
-    def open(self, copies: int, changes: State, held: contextlib.ExitStack) -> Env:
+    def open(self, settings: Settings, changes: State, held: contextlib.ExitStack) -> Env:
         """Another environment, which `held` will close."""
-        plan = self._blueprint
-        return held.enter_context(environments.opened(plan.env, copies, plan.env_args, changes))
+        plan, copies = self._blueprint, settings.envs
+        how = plan.env, copies, plan.env_args, changes
+        if copies == self._allowed:
+            return held.enter_context(environments.opened_untested(*how))
+        if 1 < copies <= (settings.env_processes or 1):  # Each copy is to have its own process.
+            limit = environments.find_limit(plan.env, plan.env_args)
+            if limit is not None and limit.is_per_process:
+                return held.enter_context(environments.opened_untested(*how))
+        return held.enter_context(environments.opened(*how))
 
-    def open_alike(self, copies: int, changes: State, held: contextlib.ExitStack) -> Env:
+    def open_alike(self, settings: Settings, changes: State, held: contextlib.ExitStack) -> Env:
         """`open`, refusing other spaces than the present ones."""
-        env = self.open(copies, changes, held)
+        self.make_room()
+        env = self.open(settings, changes, held)
         require_same_spaces(env.layout, self.env.layout)
         return env
 
     def close(self) -> None:
         """Close the environment."""
+        self.is_open = False
         self._held.close()
+
+    def _hold(self) -> None:
+        self.is_open, self._allowed = True, self.env.copies
+        if environments.may_have_side_effects(env := self._blueprint.env):
+            self._held.enter_context(coexistence.holding(env, self.close))
 
     def _spread(
         self, env: Env, settings: Settings, changes: State, held: contextlib.ExitStack

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
-from randori.api.environments import EnvLike
+from randori.api.environments import EnvLike, may_have_side_effects
 from randori.api.naming import lasting_name
 from randori.api.origins import Origin
 from randori.api.players import Candidate
@@ -27,6 +27,7 @@ class EnvArguments:
 
     initial: Mapping[str, Any]
     changes: Mapping[str, Any]
+    one_copy: bool = False  # Whether a player trained with one, so that no more may be possible.
 
     def shown(self) -> State:
         """All those in force, as JSON with no secret."""
@@ -70,6 +71,8 @@ def agreed_arguments(
     return EnvArguments(
         {key: value for key, value in every.items() if key not in only_staged},
         {key: value for key, value in every.items() if key in staged},
+        any(o.record.settings.get("envs") == 1 for o in runs.values())
+        and may_have_side_effects(env),
     )
 
 

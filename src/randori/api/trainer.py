@@ -100,7 +100,9 @@ class Trainer:
         if isinstance(init, str) and fetching.is_tracked(init):
             init = fetching.pin_one(init)
         first = init if isinstance(init, Agent | None) else load(init, trust_code=trust_code)
-        tuned = league_preset_for(algorithm, env, given) if league else preset_for(algorithm, env)
+        tuned = preset_for(algorithm, env, env_args)
+        if league:
+            tuned = league_preset_for(algorithm, env, given)
         settings = first_settings(kind, tuned, given, first, evaluator is not None)
         placement = Placement.parse(workers, address, cluster)
         first_limits = Limits.parse(limits or {})

@@ -58,6 +58,8 @@ class Trial:
             opponent=(plan.opponent or _yardstick(record, plan.trust_code)) if opposed else None,
             seats=seats if opposed else None,
             max_steps=record.settings.get("eval_max_steps"),
+            one_copy=record.settings.get("envs") == 1
+            and environments.may_have_side_effects(self._env),
         )
 
     def evaluate(self) -> Evaluation:

@@ -84,10 +84,12 @@ class StallGuard:
 
 
 class LocalSource:
-    """One actor, in this process."""
+    """One actor, in this process. `prepare` is called before any play, and may `replace` it."""
 
-    def __init__(self, actor: Actor[Any], seed: int) -> None:
-        self._actor, self._seeds = actor, Seeds(seed)
+    def __init__(
+        self, actor: Actor[Any], seed: int, prepare: Callable[[], None] = lambda: None
+    ) -> None:
+        self._actor, self._seeds, self._prepare = actor, Seeds(seed), prepare
         self._in_play = False
 
     def replace(self, actor: Actor[Any]) -> None:
@@ -97,6 +99,7 @@ class LocalSource:
     def collect(
         self, weights: State, least_steps: int, errands: Errands = None
     ) -> list[Fragment[Any]]:
+        self._prepare()
         # Play that an error breaks off is abandoned, and never mistaken for an episode's end.
         in_play, self._in_play = self._in_play, False
         self._actor.load(weights)

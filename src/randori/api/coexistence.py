@@ -89,8 +89,9 @@ def make_room(env: Any) -> bool:
 
 def _source(env: Any) -> Any:
     """A class is the same environment whether it is given or named."""
-    is_named = isinstance(env, str) and user_code.is_reference(env)
-    return registries.find_source(env) if is_named else env
+    if isinstance(env, str) and registries.is_object(env):
+        return user_code.find(env)
+    return env
 
 
 def _identity(env: Any) -> Hashable:

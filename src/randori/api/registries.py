@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from randori.base import user_code
+from randori.base import imports, user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.plain import is_plain
 from randori.envs.atari import EMULATOR, AtariTiming
@@ -55,7 +55,7 @@ def find_source(name: str) -> Any:
     """The class, function or instance that `name` stands for."""
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if user_code.is_reference(name):
+    if is_object(name):
         return user_code.find(name)
     if is_space_file(name):
         raise UsageError(
@@ -65,11 +65,34 @@ def find_source(name: str) -> Any:
     family, _, rest = name.partition(":")
     if family == "openspiel":
         return functools.partial(_load_spiel, rest)
+    if user_code.is_in_file(name):
+        return functools.partial(_make_registered, name)
     if not re.fullmatch(r"([A-Za-z_][\w.]*:)?[\w./-]+", rest if family == "pettingzoo" else name):
         raise _unknown_environment(name)
     if family == "pettingzoo":
         return functools.partial(_make_zoo, rest)
     return functools.partial(_make_registered, name)
+
+
+def is_object(name: str) -> bool:
+    """Whether `name` is of a class or function, and not of an id that its module registers."""
+    if not user_code.is_reference(name):
+        return False
+    place, _, own = name.rpartition(":")
+    if not place or not own or place == "__main__" or user_code.is_held(name):
+        return True
+    if not (user_code.is_in_file(name) or imports.local_file(place)):
+        importlib.import_module(place)  # If it is missing, that error says what to install.
+    module = user_code.module_at(place)
+    return hasattr(module, own) or not any(_is_version(key, own) for key in gymnasium.registry)
+
+
+def _import_own(place: str) -> bool:
+    """Import the module that registers an id if it is the user's own, and say whether it is."""
+    is_own = place.endswith(".py") or bool(place and imports.local_file(place))
+    if is_own:
+        user_code.module_at(place)
+    return is_own
 
 
 def has_no_side_effects(env: Any, arguments: Mapping[str, Any], parts: Sequence[object]) -> bool:
@@ -164,7 +187,7 @@ def _make_zoo(name: str, /, **arguments: Any) -> Any:
     from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
 
     module, _, own = name.rpartition(":")
-    if module:
+    if module and not _import_own(module):
         importlib.import_module(module)
     # Seats that move at once are stepped at once, wherever the game allows it.
     for kind in ("parallel", "aec"):
@@ -194,7 +217,7 @@ def _make_zoo(name: str, /, **arguments: Any) -> Any:
 
 def atari_spec(env: object) -> EnvSpec | None:
     """The registration of `env`, if that is a Gymnasium id for the bare Atari emulator."""
-    if not isinstance(env, str) or env in BUILT_IN or user_code.is_reference(env):
+    if not isinstance(env, str) or env in BUILT_IN or user_code.is_in_file(env):
         return None
     module, _, own = env.rpartition(":")
     # Importing ale_py registers its games. Any other module is left for Gymnasium to import.
@@ -210,6 +233,8 @@ def atari_spec(env: object) -> EnvSpec | None:
 
 
 def _make_registered(name: str, /, **arguments: Any) -> Any:
+    place, _, own = name.rpartition(":")
+    name = own if _import_own(place) else name
     if atari_spec(name) is None or not arguments.pop("preprocess", True):
         return _make(name, arguments)
     timing = arguments.pop("frameskip", 4), arguments.pop("noop_max", 30)
@@ -238,7 +263,8 @@ def _make(name: str, arguments: Mapping[str, Any]) -> Any:
 
 def place_of(error: BaseException) -> traceback.FrameSummary:
     """Where `error` was raised."""
-    return traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if frame.filename != imports.__file__][-1]
 
 
 def refuse_unknown_argument(

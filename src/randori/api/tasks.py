@@ -83,7 +83,8 @@ def is_same_env(recorded: str | None, env: EnvLike) -> bool:
         if not user_code.is_reference(name):
             return name
         place, _, own = name.rpartition(":")
-        return f"{PureWindowsPath(place).stem}:{own}"  # That splits at either kind of slash.
+        last = PureWindowsPath(place).name  # That splits at either kind of slash.
+        return f"{last.removesuffix('.py').rpartition('.')[2]}:{own}"
 
     named = lasting_name(env)
     return recorded is not None and named is not None and identity(recorded) == identity(named)

@@ -64,8 +64,8 @@ def _chosen(listed: list[Any], record: RunRecord) -> dict[str, object]:
 def _named(name: str, here: Path) -> tuple[str, object]:
     if user_code.is_reference(name):
         found, name = user_code.find(name), user_code.absolute(name)
-        # Only a file can be found again by another process.
-        in_a_file = name.rpartition(":")[0].endswith(".py")
+        # Only a file or a module can be found again by another process.
+        in_a_file = not (name.startswith("__main__:") or user_code.is_held(name))
         _require_log(found)
         return name, Outpost(name, here) if in_a_file else _built(found)
     kind, _, place = name.partition(":")

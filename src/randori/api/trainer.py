@@ -24,7 +24,7 @@ from randori.api.named_rig import NamedRig
 from randori.api.origins import Origin
 from randori.api.players import PlayerLike, load, with_origin
 from randori.api.rig import BaseRig, Commission, Task
-from randori.base import arguments, secrets
+from randori.base import arguments, imports, secrets
 from randori.base.errors import RandoriError, UsageError, whole_number
 from randori.base.paths import anchored, user_path
 from randori.base.settings import Settings
@@ -198,6 +198,8 @@ class Trainer:
             checkpoint = folder.shelf.read(CHECKPOINT_PARTS)
             saved = checkpoint.parts["trainer"] if checkpoint else None
             before = folder.read_record(saved and saved["record"])
+            if before.imported_from is not None:
+                imports.search_in(Path(before.imported_from))
             placement = run_record.recall_placement(before, workers, address, cluster)
             algorithm = run_record.recall_algorithm(before, algorithm)
             kind = settings_kind(algorithm, before.league)
@@ -359,6 +361,7 @@ class Trainer:
         else:
             rig = NamedRig(commission)
         run_record.note_placement(record, placement)
+        record.imported_from = record.imported_from or imports.searched_working_folder()
         return rig
 
 

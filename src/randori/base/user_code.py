@@ -1,6 +1,8 @@
-"""Finds the user's classes and functions by `path/to/file.py:name`, and names them in return."""
+"""Finds the user's classes and functions by name, and names them in return.
 
-import hashlib
+A reference is `path/to/file.py:name` or `package.module:name`.
+"""
+
 import importlib
 import importlib.util
 import inspect
@@ -12,6 +14,7 @@ from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
+from randori.base import imports
 from randori.base.errors import UsageError, unknown
 from randori.base.paths import user_path
 
@@ -19,6 +22,9 @@ from randori.base.paths import user_path
 _MAIN = "__main__"
 # An object that no import can reach, such as a class defined inside a function.
 _UNNAMED = "<unnamed"
+_OTHER_PREFIXES = {
+    *("env", "greedy", "ismcts", "mcts", "minimax", "mlflow", "openspiel", "pettingzoo", "wandb")
+}
 _held: dict[str, object] = {}
 _imported: dict[str, str] = {}  # The module of each file that has been named, by its full path.
 _adopted: dict[str, str] = {}  # Likewise, for the files of another process.
@@ -28,7 +34,13 @@ log = logging.getLogger(__name__)
 
 
 def is_reference(text: str) -> bool:
-    """Whether `text` is meant as a name in a Python file."""
+    """Whether `text` is meant as a name in a Python file or module."""
+    place, _, name = text.rpartition(":")
+    return is_in_file(text) or (_is_module(place) and name.isidentifier())
+
+
+def is_in_file(text: str) -> bool:
+    """Whether `text` is a reference that no other kind of name looks like."""
     place = text.rpartition(":")[0]
     return _in_process(place) or place.endswith(".py") or text.endswith(".py")
 
@@ -38,13 +50,15 @@ def absolute(reference: str) -> str:
     place, _, name = reference.rpartition(":")
     if _in_process(place) or place in _adopted or not place:
         return reference
+    if _is_module(place):
+        return f"{imports.local_file(place) or place}:{name}"
     return f"{user_path(place).resolve()}:{name}"
 
 
 def beside(file: Path, reference: str) -> str:
     """`reference` as written in `file`: a relative path starts from there, if it can."""
     place, _, name = reference.rpartition(":")
-    near = file.parent / place
+    near = file.parent / (f"{place.replace('.', '/')}.py" if _is_module(place) else place)
     return f"{near}:{name}" if place and user_path(near).is_file() else reference
 
 
@@ -111,7 +125,7 @@ def find_nearby(reference: str) -> Any:
     """`find`, but a file that has gone is looked for by name in the working directory."""
     place, _, name = reference.rpartition(":")
     here = Path(PureWindowsPath(place).name)  # That splits at either kind of slash.
-    known = _in_process(place) or place in _adopted or reference in _held
+    known = _in_process(place) or _is_module(place) or place in _adopted or reference in _held
     if not known and not user_path(place).is_file() and user_path(here).is_file():
         log.warning("There is no %s, so %s in this folder is used.", place, here)
         return find(f"{here}:{name}")
@@ -149,13 +163,9 @@ def find(reference: str) -> Any:
                 "--env."
             )
         return getattr(sys.modules[_MAIN], name)
-    if not place.endswith(".py") or not name:
+    if not (place.endswith(".py") or _is_module(place)) or not name:
         raise UsageError(f"Name something in a Python file as file.py:name, not {reference!r}.")
-    if place in _adopted:
-        module = importlib.import_module(_adopted[place])
-    else:
-        module = _import(user_path(place))
-        _imported[str(user_path(place).resolve())] = module.__name__
+    module = module_at(place)
     if not hasattr(module, name):
         own = [
             k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
@@ -168,49 +178,39 @@ def _in_process(place: str) -> bool:
     return place == _MAIN or place.startswith(_UNNAMED)
 
 
-def _import(given: Path) -> ModuleType:
-    if not given.is_file():
-        raise UsageError(f"There is no file {given}. Check the path.")
-    path = given.resolve()
-    for module in list(sys.modules.values()):
-        if isinstance(module, ModuleType) and vars(module).get("__file__") == str(path):
-            return module
-    # Let it import its neighbours, and its own package if it is in one.
-    root = path.parent
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root = root.parent
-    if str(root) not in sys.path:
-        sys.path.append(str(root))
+def _is_module(place: str) -> bool:
+    """A single letter is a drive, and some words begin other kinds of name."""
+    parts = place.split(".")
+    is_dotted = all(part.isidentifier() for part in parts) and parts[-1] != "py"
+    return is_dotted and len(place) > 1 and place not in _OTHER_PREFIXES and place != _MAIN
+
+
+def module_at(place: str) -> ModuleType:
+    """The module that a file's path or a dotted name stands for. This runs it."""
+    if place in _adopted:
+        return importlib.import_module(_adopted[place])
     try:
-        if root != path.parent:
-            name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-            if _resolves_to(name, path):
-                return importlib.import_module(name)
-        return _import_alone(path)
+        if _is_module(place):
+            return _import_by_name(place)
+        if not (path := user_path(place)).is_file():
+            raise UsageError(f"There is no file {path}. Check the path.")
+        module = imports.import_file(path.resolve())
     except SyntaxError as error:
         raise UsageError(f"{error.filename}, line {error.lineno}: {error.msg}.") from None
+    _imported[str(path.resolve())] = module.__name__
+    return module
 
 
-def _resolves_to(name: str, path: Path) -> bool:
+def _import_by_name(name: str) -> ModuleType:
     try:
-        found = importlib.util.find_spec(name)
-    except ModuleNotFoundError:
-        return False
-    return found is not None and Path(found.origin or "").resolve() == path
-
-
-def _import_alone(path: Path) -> ModuleType:
-    # Under its own name where that is free, so that a child process can import it too.
-    name = path.stem
-    if name in sys.modules or not _resolves_to(name, path):
-        name = f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
+        module = imports.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(
+            f"There is no module `{name}`, in this folder or installed. Check the name, or give "
+            "path/to/file.py:name."
+        ) from None
+    if (path := imports.local_file(name)) is not None:
+        _imported[str(path)] = module.__name__
     return module

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from randori.api import environments, naming, registries, run_record
@@ -9,7 +10,7 @@ from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, Trials, table_for
 from randori.api.players import GREEDY, UNSAVED, find_player, is_script, of_agent
 from randori.api.tasks import EnvArguments
-from randori.base import secrets, user_code
+from randori.base import imports, secrets, user_code
 from randori.base.errors import UsageError
 from randori.base.text import listed
 from randori.base.types import State
@@ -38,6 +39,8 @@ class Trial:
         record, plan = subject.record, terms.plan
         if terms.env is None:
             _require_playable(record, plan.trust_code)
+        if plan.trust_code and record.imported_from is not None:
+            imports.search_in(Path(record.imported_from))
         self._env, self._arguments = run_record.recall_environment(
             record, terms.env, terms.env_args
         )

@@ -20,7 +20,7 @@ from typing import Any, Self
 
 import cloudpickle
 
-from randori.base import user_code
+from randori.base import imports, user_code
 from randori.base.errors import UsageError
 
 _MOST_BYTES = 64 * 2**20
@@ -38,6 +38,7 @@ class Parcel:
     search_path: list[str]
     folder: str  # The working directory.
     places: dict[str, str]  # The module of each file that the object names as file.py:name.
+    packages: dict[str, str]  # The folder of each package that the sender made up for its files.
 
     @classmethod
     def pack(cls, thing: Any, extras: Sequence[str] = ()) -> Self:
@@ -52,14 +53,17 @@ class Parcel:
         modules = {name: file for name, file in modules.items() if file in files}
         with _explained():
             pickled = cloudpickle.dumps(thing), cloudpickle.dumps(held)
-        return cls(*pickled, files, modules, search_path, _folder(), places)
+        return cls(*pickled, files, modules, search_path, _folder(), places, imports.packages())
 
     def open(self, scratch: Path) -> Any:
         """The object. The sender's own files serve if they are here and unchanged; otherwise they
         are written in `scratch`.
         """
         here = Path if all(map(_is_here, self.files.items())) else self._unpack(scratch)
-        sys.path += [p for path in self.search_path if (p := str(here(path))) not in sys.path]
+        for path in self.search_path:
+            imports.search_in(here(path))
+        for name, path in self.packages.items():
+            imports.package_for(here(path), name)
         _FINDER.files |= {name: here(file) for name, file in self.modules.items()}
         if _FINDER not in sys.meta_path:
             sys.meta_path.insert(0, _FINDER)
@@ -110,7 +114,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         file = self.files.get(name)
-        return file and importlib.util.spec_from_file_location(name, file)
+        return file and imports.spec_for(name, file)
 
 
 _FINDER = _Finder()

@@ -59,6 +59,7 @@ class RunRecord(BaseModel):
     trackers: list[str] = []
     tracked_at: str | None = None  # Its folder when it last had any, to tell a copy from a move.
     tracked_from: str | None = None  # The working folder then, where a local store may be.
+    imported_from: str | None = None  # The working folder, if its code may import from there.
     init: str | None = None  # The agent that it started from. Its weights are in the checkpoints.
     data: str | None = None  # What it clones. It needs that only until the frames are extracted.
     opponent: str | None = None

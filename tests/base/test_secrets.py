@@ -13,6 +13,9 @@ from randori.base.secrets import MASK, masked
     ("given", "stored"),
     [
         ({"api_key": "hunter2"}, {"api_key": MASK}),
+        ({"api_key_prod": "hunter2"}, {"api_key_prod": MASK}),
+        ({"token": {"value": "hunter2"}}, {"token": {"value": MASK}}),
+        ({"headers": [["X-Api-Key", "k"]]}, {"headers": [["X-Api-Key", MASK]]}),
         ({"dbPassword": 1234}, {"dbPassword": MASK}),
         ({"headers": {"X-Api-Key": "k"}}, {"headers": {"X-Api-Key": MASK}}),
         ({"credentials": {"user": "ann"}}, {"credentials": {"user": MASK}}),

@@ -71,3 +71,11 @@ def test_a_restored_filter_remembers_its_range_and_what_has_recurred():
     first.update(batch([2], [1e6]))
     second.restore(first.state())
     assert second.update(batch([0], [1e6]))[0].max() == 2 + 300 * 2
+
+
+def test_rare_glitches_never_add_up_to_acceptance():
+    rewards = OutlierFilter(REWARDS, 1, 16)
+    for _ in range(10):
+        assert rewards.update(batch([1], [1e6]))[0].max() == 31
+        for _ in range(25):
+            rewards.update(batch([1]))

@@ -81,8 +81,13 @@ def _replaced(value: Any, name: str, found: set[str]) -> Any:
     if type(value) is dict:
         # All that is under `credentials` is secret, whatever it is called there.
         outer = name if _HOLDER.search(_words(name)) else None
-        return {key: _replaced(each, outer or str(key), found) for key, each in value.items()}
+        return {
+            key: _replaced(each, outer or _inner_name(name, key), found)
+            for key, each in value.items()
+        }
     if type(value) in (list, tuple):
+        if len(value) == 2 and isinstance(value[0], str) and _ALWAYS.search(_words(value[0])):
+            return type(value)([value[0], _replaced(value[1], value[0], found)])  # A header.
         names = [name, *(each if _is_flag(each) else name for each in value)]
         return type(value)(
             _replaced(each, name if _is_flag(each) else own, found)
@@ -99,8 +104,12 @@ def _replaced(value: Any, name: str, found: set[str]) -> Any:
     return value
 
 
+def _inner_name(name: str, key: object) -> str:
+    return name if key == "value" else str(key)
+
+
 def _is_secret(name: str, value: str | bytes | int) -> bool:
-    words = _words(name)
+    words = re.sub(r"_(prod|production|staging|dev|test|live|value)$", "", _words(name))
     if not any(kind.search(words) for kind in (_ALWAYS, _UNLESS_SHORT, _IF_RANDOM)):
         return False
     text = str(value)

@@ -2,7 +2,7 @@
 
 A simulator's glitch and the first of a rare, real value look alike, so only recurrence can tell
 them apart. An outlier is therefore clipped, which keeps its direction and bounds its harm, and the
-limits widen each time that it comes back.
+limits widen each time that it soon comes back.
 """
 
 import math
@@ -14,6 +14,7 @@ from randori.base.types import Array, State
 
 _GROWTH = 10.0  # Of the limits, with each further batch that has outliers.
 _MAX_RECURRENCES = 30
+_MEMORY = 20  # Batches without an outlier, after which the earlier ones no longer count.
 
 
 class Tolerance(NamedTuple):
@@ -47,6 +48,7 @@ class OutlierFilter:
         self.low = np.full(features, min(tolerance.known, default=np.inf), float)
         self.high = np.full(features, max(tolerance.known, default=-np.inf), float)
         self._recurrences = np.zeros(features, np.int64)  # Batches that have had outliers.
+        self._quiet = 0  # Batches since the last that had a far value.
         self._is_new = True
 
     def update(self, values: Array) -> tuple[Array, Outlier | None]:
@@ -58,7 +60,11 @@ class OutlierFilter:
             self._accept(self._trimmed_range(values))
             self._is_new = False
             if self._are_far(extremes).any():
+                self._quiet = 0
                 return self._judge(values)
+        self._quiet += 1
+        if self._quiet == _MEMORY:  # Or a long run's rare glitches would add up to acceptance.
+            self._recurrences[:] = 0
         self._accept(extremes)
         return values, None
 
@@ -75,12 +81,14 @@ class OutlierFilter:
     def state(self) -> State:
         """All that it has learned."""
         arrays = {"low": self.low, "high": self.high, "recurrences": self._recurrences}
-        return {name: each.copy() for name, each in arrays.items()} | {"new": self._is_new}
+        copies = {name: each.copy() for name, each in arrays.items()}
+        return copies | {"new": self._is_new, "quiet": self._quiet}
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
         self.low, self.high = state["low"].copy(), state["high"].copy()
         self._recurrences, self._is_new = state["recurrences"].copy(), state["new"]
+        self._quiet = state["quiet"]
 
     def _judge(self, values: Array) -> tuple[Array, Outlier | None]:
         far = self._are_far(values)

@@ -7,6 +7,7 @@ from randori import UsageError
 from randori.algorithms.muzero.settings import MuZeroSettings
 from randori.algorithms.ppo.settings import PPOSettings
 from randori.algorithms.qmix.settings import QMIXSettings
+from randori.api.selecting import select
 from randori.cli.options import settings
 from randori.cli.values import count, pairs
 from randori.evaluation.analysis import read_lines
@@ -82,6 +83,13 @@ def test_a_setting_that_can_be_read_in_one_way_is_taken(text, value):
 def test_another_librarys_name_leads_to_the_setting(kind, name, advice):
     with pytest.raises(UsageError, match=advice):
         parsed(f"{name}=1", kind)
+
+
+@pytest.mark.parametrize("text", ['players = [""]', 'players = "random"\nopponent = ""'])
+def test_an_empty_name_in_a_job_does_not_stand_for_its_folder(text, tmp_path):
+    (job := tmp_path / "job.toml").write_text(text)
+    with pytest.raises(UsageError, match="name is empty"):
+        select([str(job)])
 
 
 def test_positions_may_be_parted_as_moves_in_records_are():

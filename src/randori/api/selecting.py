@@ -127,6 +127,8 @@ def _read_job(path: Path, into: Selection) -> None:
         isinstance(job.get("greedy", False), bool) and isinstance(job.get("opponent", ""), str)
     ):
         raise UsageError(f"In {path}, `greedy` must be true or false, and `opponent` a name.")
+    if "" in (*listed, job.get("opponent")):  # As a path, it would be every run beside the file.
+        raise UsageError(f"In {path}, a player's name is empty. Fill it in, or leave it out.")
     if "opponent" in job:
         job["opponent"], *others = expand(job["opponent"], path.parent)
         if others:

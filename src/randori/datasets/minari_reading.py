@@ -69,7 +69,7 @@ def _with_keys_of(space: Any, stored: Any) -> Any:
     """A `stored` space or value, with the keys of its dicts as they are in `space`."""
     is_space = isinstance(stored, Dict | Tuple)
     if isinstance(space, Dict) and isinstance(stored, Mapping):
-        keys = {name: key for key in space.spaces for name in (str(key), stored_key(key))}
+        keys: Any = {name: key for key in space.spaces for name in (str(key), stored_key(key))}
         parts = {
             keys.get(name, name): _with_keys_of(space.spaces.get(keys.get(name, name)), part)
             for name, part in stored.items()

@@ -62,7 +62,7 @@ def lots_of(path: Path, first: int, layout: Layout, options: Extraction) -> Iter
             first, lot, frames = first + len(lot), [], 0
         if draw is None and word_of(row.cells.get("result")) == "0":
             scores = {word_of(each.cells.get("result")) for each in rows()} & {"-1", "0.5"}
-            draw = {("-1",): "0", ("0.5",): "0.5"}.get(tuple(scores), "")
+            draw = "0" if scores == {"-1"} else "0.5" if scores == {"0.5"} else ""
         lot.append(row)
         roles.update(row.cells)
         frames += len(str(row.cells.get("moves"))) // 2
@@ -161,9 +161,9 @@ class Replayer:
             except BadReplayError as error:
                 found[copy] = str(error)
                 continue
-            real, side = np.flatnonzero(winners[copy]).tolist() or [DRAW], max(said)
-            if over[copy] and said.isdisjoint(real):
-                found[copy] = f"it claims {_outcome(side)}, but its moves give {_outcome(real[0])}"
+            won, side = np.flatnonzero(winners[copy]).tolist() or [DRAW], max(said)
+            if over[copy] and said.isdisjoint(won):
+                found[copy] = f"it claims {_outcome(side)}, but its moves give {_outcome(won[0])}"
             elif not over[copy]:  # Someone resigned, or they agreed on a draw.
                 team = [] if side == DRAW else team_of(layout, side)
                 winners[copy, team] = True
@@ -175,7 +175,8 @@ class Replayer:
                 found.setdefault(copy, _DIFFERENT)
         faults.update({int(places[copy]): why for copy, why in found.items()})
         weights = np.array([game.weights for game in games.values()])  # [replay, seat]
-        for copy in np.flatnonzero(first * [game.seed is None for game in games.values()]):
+        in_order_of_play = [game.seed is None for game in games.values()]
+        for copy in np.flatnonzero(first * in_order_of_play).tolist():
             weights[copy] = np.roll(weights[copy], first[copy])
         weights[list(found)] = 0
         if self._options.keep_seats == "winner":

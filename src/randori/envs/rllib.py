@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 
 from randori.base.errors import BrokenEnvError, brief
+from randori.base.user_code import argument_names
 from randori.envs.calls import attribute_of, checked_reset
 from randori.envs.matches import Slate
 from randori.envs.named_agents import NamedAgentsMatch, are_dicts
@@ -21,10 +22,21 @@ def is_multi_agent(env: Any) -> bool:
     if not isinstance(env, gymnasium.Env):
         return False
     core = env.unwrapped
-    if all(hasattr(core, name) for name in ("get_action_space", "possible_agents")):
+    if _has_methods(core):
         return True
     has_dicts = isinstance(getattr(core, "action_spaces", None), Mapping)
     return has_dicts and getattr(env, "action_space", None) is None
+
+
+def empty_config(source: Any) -> dict[str, Any]:
+    """The argument that RLlib gives such a class when the user sets none. Others get nothing."""
+    if not (isinstance(source, type) and _has_methods(source)):
+        return {}
+    return {name: {} for name in ("config", "env_config") if name in argument_names(source)}
+
+
+def _has_methods(env: Any) -> bool:
+    return hasattr(env, "get_action_space") and hasattr(env, "possible_agents")
 
 
 class RLlibMatch(NamedAgentsMatch):

@@ -10,6 +10,7 @@ from toys import Counter
 
 import randori
 from randori.envs.adapt import adapt
+from randori.envs.rllib import empty_config
 
 
 class FakeVecEnv:
@@ -107,9 +108,10 @@ def test_a_normaliser_whose_statistics_would_be_lost_is_refused():
 class FakeMultiAgentEnv(gymnasium.Env):
     """In turns, for four moves. Each move pays its mover 1 and the other -2."""
 
+    agents = possible_agents = ("a", "b")
+
     def __init__(self, truncate=True):
         self.truncate = truncate
-        self.agents = self.possible_agents = ["a", "b"]
 
     def get_observation_space(self, agent):
         return Box(0, 9, (1,))
@@ -144,6 +146,14 @@ def test_a_multi_agent_env_in_turns_pays_and_ends_every_seat(truncate):
     assert step.terminated[0].tolist() == [not truncate] * 2
     if truncate:
         assert step.final_observations[0].ravel().tolist() == [4, 3]
+
+
+def test_only_a_multi_agent_env_is_given_an_empty_config():
+    def configure(self, config=None):
+        pass
+
+    assert empty_config(type("A", (FakeMultiAgentEnv,), {"__init__": configure})) == {"config": {}}
+    assert empty_config(type("B", (Counter,), {"__init__": configure})) == {}
 
 
 def test_an_agent_of_a_multi_agent_env_can_end_before_the_others():

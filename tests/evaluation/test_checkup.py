@@ -132,3 +132,12 @@ def test_what_may_be_a_mistake_is_only_a_note():
 
 def test_a_vector_environment_can_be_checked():
     assert not check(lambda num_envs: gymnasium.make_vec("CartPole-v1", num_envs)).problems
+
+
+def test_copies_that_disturb_each_other_are_noted():
+    class Shared(Counter):
+        count = property(lambda _: Shared.world, lambda _, new: setattr(Shared, "world", new))
+
+    found = check(Shared)
+    assert not found.problems
+    assert "disturb each other" in found.notes[0]

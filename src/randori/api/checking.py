@@ -16,7 +16,11 @@ def check(
     """Describe `env`, and list its mistakes, from up to `steps` steps of random play."""
     steps, seed = whole_number("steps", steps), whole_number("seed", seed, 0, MOST_SEED)
     try:
+        limit = environments.find_limit(env, env_args or {})
         with environments.opened(env, 1, env_args or {}) as one:
-            return examine(one, steps, seed)
+            found = examine(one, steps, seed)
     except BrokenEnvError as error:
         return Checkup(problems=[str(error)])
+    if limit is not None:
+        found.notes.insert(0, limit.reason)
+    return found

@@ -3,7 +3,7 @@ import pytest
 
 from randori.api import environments
 from randori.api.algorithms import find_algorithm
-from randori.api.configs import preset_for
+from randori.api.configs import league_preset_for, preset_for
 from randori.envs.atari import EMULATOR
 
 
@@ -33,3 +33,7 @@ def test_a_game_is_known_by_its_emulator_and_not_its_name(monkeypatch):
     assert settings_for("impala", "Bats-v0").frames == 4
     with environments.opened("Bats-v0", 1, {"noop_max": 0}) as batched:
         assert batched.envs[0].step(0)[4]["episode_frame_number"] == 4
+
+
+def test_a_league_finds_the_same_settings():
+    assert league_preset_for("ppo", "ALE/Pong-v5") == preset_for("ppo", "ALE/Pong-v5")

@@ -37,6 +37,10 @@ def preset_for(
         return atari_settings(
             find_algorithm(algorithm).settings, {**game.kwargs, **(env_args or {})}
         )
+    return _named_preset(algorithm, env)
+
+
+def _named_preset(algorithm: str, env: object) -> dict[str, Any]:
     matches = (
         settings
         for pattern, settings in presets(algorithm).items()
@@ -50,7 +54,7 @@ def league_preset_for(algorithm: str, env: object, given: Collection[str] = ()) 
 
     Its lineages do not override the settings that the user has `given`.
     """
-    preset = preset_for(algorithm, env) | preset_for(f"league_{algorithm}", env)
+    preset = preset_for(algorithm, env) | _named_preset(f"league_{algorithm}", env)
     for table in preset.get("lineages", {}).values():
         for name in given:
             table.pop(name, None)

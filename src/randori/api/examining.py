@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from randori.api import environments
+from randori.api import code_digest, environments
 from randori.api.environments import EnvLike
 from randori.api.evaluation import Plan, evaluate_one
 from randori.api.opponents import invite
@@ -47,6 +47,7 @@ class Examiner:
     # Closes training's copy if only one may be open, and says whether that is so.
     make_room: Callable[[], bool] = field(default=lambda: False)
     _opponents: dict[str, Candidate] = field(default_factory=dict)  # Each is loaded once.
+    _digests: dict[int, str | None] = field(default_factory=dict)
 
     def is_due(self, settings: Settings, result: State, report: Report) -> bool:
         """Whether to evaluate after the iteration that gave `result` and `report`.
@@ -123,7 +124,14 @@ class Examiner:
             "opponent": opponent and Path(opponent.lasting_name).name,
             "options": [settings.eval_episodes, settings.eval_greedy, settings.eval_max_steps],
             "seats": _seats(settings),
+            "code": [*map(self._digest, (self.evaluator, opponent and opponent.lasting_name))],
         }
+
+    def _digest(self, thing: Any) -> str | None:
+        """Of the code as it was first seen, since a later edit has not been imported."""
+        if id(thing) not in self._digests:
+            self._digests[id(thing)] = code_digest.of(thing)
+        return self._digests[id(thing)]
 
     def loses_to(self, agent: Agent, rival: Agent, settings: Settings, env_changes: State) -> bool:
         """Whether `agent` loses more of an evaluation's games against `rival` than it wins."""

@@ -202,7 +202,7 @@ def test_a_run_that_loses_its_frames_goes_on(clone):
     with randori.Trainer.resume("a") as training:
         assert training.result["epoch"] + 1 == training.train()["epoch"] > 2
     shutil.rmtree("a/frames")
-    written("moves\n1", data)
+    written("moves\n1 2", data)
     with pytest.raises(UsageError, match="not those that this run began with"):
         randori.Trainer.resume("a")
 
@@ -337,6 +337,6 @@ def test_a_muzero_teaches_its_searchs_probabilities(trainer):
     ],
 )
 def test_a_mistake_is_refused_and_leaves_no_run(line, message):
-    written("moves,weight_1\n0 1,0")
+    written("moves,weight_0,weight_1\n0 1,1,0")
     done = run(f"{line} --out r")
     assert (done.exit_code, message in done.stderr, Path("r").exists()) == (2, True, False)

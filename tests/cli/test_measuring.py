@@ -173,7 +173,7 @@ def test_analyse_gives_an_agent_the_memory_of_the_line_even_without_rules(traine
     ("env", "text", "message"),
     [
         ("tictactoe", "-\n\n4 4", "Line 3: action number 2, 4, is illegal"),
-        ("tictactoe", "0\n1,2", "Line 2: '1,2' is not an action"),
+        ("tictactoe", "0\n1.2", "Line 2: '1.2' is not an action"),
         ("tictactoe", "0 3 1 4 2", "Line 1: the game is over, so"),
         ("tictactoe", "0 3 1 4 2 5", "over before action number 6"),
         ("connect4", "7", "Line 1: action number 1, 7"),

@@ -41,6 +41,12 @@ def test_a_setting_that_can_be_read_in_two_ways_is_refused(text):
         parsed(text)
 
 
+def test_so_is_one_in_a_config_file(tmp_path):
+    (file := tmp_path / "config.toml").write_text("gamma = 1.000\nbudget = 100.000")
+    with pytest.raises(UsageError, match=r"`budget`.*ambiguous"):
+        PPOSettings.parse(settings(file, None))
+
+
 def test_so_is_an_argument_of_an_environment():
     with pytest.raises(UsageError, match="ambiguous"):
         pairs(["days=10.000"], "--env-arg")

@@ -96,7 +96,9 @@ def record(
     done = Recording(str(path), "records" if as_records else "minari", 0, 0, 0.0)
     with contextlib.ExitStack() as held:
         batched = held.enter_context(
-            environments.opened_to_play(env, copies, task.initial, task.changes, shown)
+            environments.opened_to_play(
+                env, copies, task.initial, task.changes, shown, task.one_copy
+            )
         )
         table = table_for(batched, own, rival, plan)
         if (steps := plan.opening) is None:

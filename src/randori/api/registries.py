@@ -18,6 +18,7 @@ from randori.base.errors import UsageError, brief, unknown
 from randori.base.plain import is_plain
 from randori.envs.atari import EMULATOR, AtariTiming
 from randori.envs.builtin import BUILT_IN
+from randori.envs.plugins import register_namespace
 from randori.runtime.parcels import is_packaged
 
 COUNTS = ("copies", "num_envs")  # A factory with one of these arguments makes the whole batch.
@@ -235,6 +236,7 @@ def atari_spec(env: object) -> EnvSpec | None:
 def _make_registered(name: str, /, **arguments: Any) -> Any:
     place, _, own = name.rpartition(":")
     name = own if _import_own(place) else name
+    register_namespace(name)
     if atari_spec(name) is None or not arguments.pop("preprocess", True):
         return _make(name, arguments)
     timing = arguments.pop("frameskip", 4), arguments.pop("noop_max", 30)

@@ -122,8 +122,8 @@ def test_a_wild_value_in_a_dataset_is_reported_and_does_not_spoil_the_clone(fiel
     calls = itertools.count()
 
     def once(name, value):
-        """The tenth value of the field is wild."""
-        return value + 1e15 if name == field and next(calls) == 9 else value
+        """One value of the field is wild, later than any in the copies that are tested first."""
+        return value + 1e15 if name == field and next(calls) == 209 else value
 
     def demonstrator(observation):
         return once("action", observation.clip(-1, 1))

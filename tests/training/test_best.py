@@ -90,9 +90,9 @@ class Glitching(Lever):
 
 
 def test_one_wild_return_is_reported_but_decides_nothing(trainer, monkeypatch):
-    monkeypatch.setattr(Glitching, "steps", 0)
     stages = [{"until_return": 5}, {"lr": 1e-4}]
     training = trainer(Glitching, {"stages": stages, "envs": 2, "rollout": 64})
+    monkeypatch.setattr(Glitching, "steps", 0)
     assert training.fit(iterations=5)["stage"] == 1
     lines = metric_lines(training.run)
     assert max(line["return_max"] for line in lines) == 1e6

@@ -34,6 +34,9 @@ class Base(gymnasium.Env):
             self.misbehave()
         return np.zeros(1, np.float32), 1.0, True, False, {}
 
+    def close(self):
+        Base.steps = 0  # Those of the copies that are tested first do not count.
+
 
 class Hangs(Base):
     def misbehave(self):

@@ -16,6 +16,7 @@ from randori.envs.adapt import adapt, is_adaptable, is_instance, is_one_copy, no
 from randori.envs.builtin import BUILT_IN
 from randori.envs.calls import layers_of
 from randori.envs.game import Game
+from randori.envs.rllib import empty_config
 from randori.envs.shape import Adjustable, Env
 
 # A name, a class or function that makes an environment, or an environment of any kind.
@@ -224,6 +225,7 @@ def _open(
         raise not_an_environment(source)
 
     accepted = user_code.argument_names(source)
+    arguments = {**empty_config(source), **arguments}
     if render and registries.takes_render_mode(source):
         arguments = {**arguments, "render_mode": render}
     counts = {name: copies for name in registries.COUNTS if name in accepted}

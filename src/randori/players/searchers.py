@@ -35,7 +35,7 @@ class Searcher(abc.ABC):
             raise UsageError(
                 "A search needs the game's rules. The built-in games give them, as do OpenSpiel's "
                 "unless they sample their own chance, and a randori.Game with "
-                "`perfect_information = True`."
+                "`perfect_information = True` of which there can be a second, independent copy."
             )
         if rules.simultaneous:
             raise UsageError("Seats move at once in this game, and a search needs them in turn.")

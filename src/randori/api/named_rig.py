@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -78,7 +79,9 @@ class NamedRig(BaseRig):
                 self.source = self._remote_source(blueprint, placement, record.seed)
                 held.callback(self.source.close)
             else:
-                self.source = LocalSource(stand.actor, record.seed, self._reopen)
+                # A cycle of references would keep a native simulator alive until Python exits.
+                reopen = functools.partial(NamedRig._reopen, weakref.proxy(self))
+                self.source = LocalSource(stand.actor, record.seed, reopen)
             self._held = held.pop_all()
 
     @property

@@ -72,8 +72,6 @@ def test_first_order_takes_the_gradient_at_the_adapted_weights():
     after = adapted(weights, scorer.under(weights, batches[0])[0], 0.3, first_order=True)
     after = {name: each.detach().requires_grad_() for name, each in after.items()}
     expected = gradient(scorer, after, batches[1:], only._replace(kl_weights=[]))
-    unadapted = only._replace(kl_weights=[], entropy_bonus=0)
-    expected += gradient(scorer, weights, batches[:1], unadapted)
     np.testing.assert_allclose(gradient(scorer, weights, batches, only), expected, atol=1e-12)
 
 

@@ -96,11 +96,6 @@ def outer_loss(
     value_loss = half_squared_error(predictions=scores.values, targets=scores.targets)
     loss = goal.value_weight * value_loss + _BOUND_WEIGHT * scorer.bound_loss(means)
     inner_kls = []
-    if len(batches) > 1:  # The policy that is saved and played is the one before adaptation.
-        ratios = scores.log_probs - scores.old_log_probs
-        loss = loss + clipped_surrogate(
-            log_ratios=ratios, advantages=scores.advantages, clip=goal.clip
-        )
     for batch, kl_weight in zip(batches[1:], goal.kl_weights, strict=True):
         inner_kls.append(sampled_kl(scores.log_probs - scores.old_log_probs))
         loss = loss + kl_weight * inner_kls[-1]

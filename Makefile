@@ -4,12 +4,13 @@ BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet $(LAZILY) --constraint constraints.txt --editable
 RLLIB := .venv-rllib
 JAX := .venv-jax
+RANGE := .venv-range
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 # Or what is compiled on import would be compiled in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test lint portable browser docs surface formats dist benchmarks
+.PHONY: demo install test lint portable browser oldest newest docs surface formats dist benchmarks
 .NOTPARALLEL:
 
 demo: $(VENV)/installed-video
@@ -36,6 +37,21 @@ lint: $(VENV)/installed-dev
 portable: $(VENV)/installed-dev
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+
+# These try one end of the ranges in pyproject.toml, with the tests that lean most on each library.
+RANGE_TESTS ?= tests/storage/test_board.py tests/serving/test_export.py tests/tracking \
+    tests/storage/test_video.py tests/datasets/test_minari.py tests/cli/test_commands.py \
+    tests/serving/test_connections.py tests/contract/test_formats.py
+oldest: RESOLUTION := lowest-direct
+newest: RESOLUTION := highest
+oldest newest:
+	$(PYTHON) -m venv --clear $(RANGE)
+	$(RANGE)/bin/python -m pip install --quiet uv
+	$(RANGE)/bin/uv pip compile --quiet --python $(RANGE) --resolution $(RESOLUTION) \
+	    --only-binary :all: --extra all pyproject.toml --output-file $(RANGE)/versions.txt
+	$(RANGE)/bin/uv pip install --quiet --python $(RANGE) --requirement $(RANGE)/versions.txt \
+	    --editable . ale-py hypothesis lbforaging mpe2 onnxruntime pytest pytest-xdist
+	$(RANGE)/bin/pytest $(RANGE_TESTS)
 
 # Reports are tested in Chromium. This installs Debian's if it can do so without asking.
 browser:

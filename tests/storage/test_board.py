@@ -34,6 +34,12 @@ def test_tensorboard_reads_the_scalars_histograms_settings_and_model(trainer):
     assert "115 parameters" in page("model")
 
 
+def test_the_installed_tensorboard_can_load_its_own_dashboards():
+    from tensorboard import default
+
+    assert "ScalarsPlugin" in str(default.get_plugins())
+
+
 def test_steps_that_a_resume_repeats_are_shown_once(trainer):
     with trainer() as first:
         first.fit(iterations=2)

@@ -42,13 +42,15 @@ portable: $(VENV)/installed-dev
 RANGE_TESTS ?= tests/storage/test_board.py tests/serving/test_export.py tests/tracking \
     tests/storage/test_video.py tests/datasets/test_minari.py tests/cli/test_commands.py \
     tests/serving/test_connections.py tests/contract/test_formats.py
+RANGE_EXTRAS ?= all
 oldest: RESOLUTION := lowest-direct
 newest: RESOLUTION := highest
 oldest newest:
 	$(PYTHON) -m venv --clear $(RANGE)
 	$(RANGE)/bin/python -m pip install --quiet uv
 	$(RANGE)/bin/uv pip compile --quiet --python $(RANGE) --resolution $(RESOLUTION) \
-	    --only-binary :all: --extra all pyproject.toml --output-file $(RANGE)/versions.txt
+	    --only-binary :all: $(RANGE_EXTRAS:%=--extra %) pyproject.toml \
+	    --output-file $(RANGE)/versions.txt
 	$(RANGE)/bin/uv pip install --quiet --python $(RANGE) --requirement $(RANGE)/versions.txt \
 	    --editable . ale-py hypothesis lbforaging mpe2 onnxruntime pytest pytest-xdist
 	$(RANGE)/bin/pytest $(RANGE_TESTS)

@@ -105,7 +105,7 @@ def _policy(agent: Agent, seat: int | None) -> PolicyAgent | Planner:
 def _traced(graph: Graph, code: str | None) -> Any:
     allow_fusing(graph.eval().requires_grad_(False), False)
     examples = [torch.from_numpy(np.ones((_EXAMPLE_ROWS, *p.shape), p.type)) for p in graph.inputs]
-    batch = torch.export.Dim("batch", max=2**31 - 1)  # PyTorch 2.6 needs a bound.
+    batch = torch.export.Dim("batch")
     try:
         with _quietly():
             traced = torch.export.export(

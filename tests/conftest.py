@@ -12,7 +12,8 @@ import randori
 from randori.runtime import keeper
 
 # Tests run side by side, where PyTorch's threads would only fight for the cores.
-os.environ["OMP_NUM_THREADS"] = "1"
+# OMP_NUM_THREADS would also turn off Randori's own second thread, which the tests should use.
+os.environ |= {"MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # A stray call must never start a Ray with its defaults, and other tests must not starve workers.
 os.environ |= {"RAY_ENABLE_AUTO_CONNECT": "0", "RAY_worker_niceness": "0"}
 # These would otherwise report to their makers, or log to the developer's own account.

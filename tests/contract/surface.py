@@ -30,6 +30,7 @@ _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__iter__", "__len__")
 # Users are handed these, and never make one.
 _HANDED = (
     "Batch",
+    "Checkup",
     "Control",
     "Episode",
     "Evaluation",
@@ -40,12 +41,12 @@ _HANDED = (
 )
 # These have no underscore because other rooms use them, and are not promised.
 _INTERNAL = {
-    "Agent": "appraise check_fit choose cloned design memory_size state teams",
+    "Agent": "appraise check_fit choose cloned design memory_size origin state teams",
     "Batch": "inputs magnet_odds shown split take teacher_odds whitened",
     "CompiledEnv": "layout restore snapshot",
     "Context": "inference teacher",
     "Report": "absorb facing first_episodes keep_only_counts outcomes outcomes_pending undescribed",
-    "Rollout": "carried cut_memories cut_observations join memories shown teacher_odds",
+    "Rollout": "carried cut_memories cut_observations join memories order shown teacher_odds",
 }
 
 

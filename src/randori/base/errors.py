@@ -13,8 +13,8 @@ from randori.base.secrets import scrubbed
 class RandoriError(Exception):
     """A failure that its message explains in full. The command line exits with status 1."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(scrubbed(message))
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(scrubbed(each) if isinstance(each, str) else each for each in args))
 
 
 class UsageError(RandoriError, ValueError):

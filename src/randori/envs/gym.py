@@ -94,8 +94,7 @@ class GymCopies(Env):
             observation, reward, terminated, truncated, info = result
             write(observations[copy, ...], observation)
             step.rewards[copy, 0] = reward if type(reward) is float else as_reward(reward)
-            if type(info) is not dict:
-                info = as_info(info)
+            info = info if type(info) is dict else as_info(info)
             if info:
                 step.infos[copy] = numeric_fields(info)
                 if self.convention is None and form.choices and masks.KEY in info:

@@ -39,7 +39,7 @@ portable: $(VENV)/installed-dev
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 
 # These try one end of the ranges in pyproject.toml, with the tests that lean most on each library.
-RANGE_TESTS ?= tests/storage/test_board.py tests/serving/test_export.py tests/tracking \
+RANGE_TESTS ?= tests/storage/test_tensorboard.py tests/exporting/test_export.py tests/tracking \
     tests/storage/test_video.py tests/datasets/test_minari.py tests/cli/test_commands.py \
     tests/serving/test_connections.py tests/contract/test_formats.py
 RANGE_EXTRAS ?= all

@@ -77,11 +77,11 @@ def ours(seed):
 
 
 def theirs(seed, setup):
-    from randori.runtime import keeper
+    from randori.distributed import local_ray
 
-    command, folder = [python_of("rllib"), HERE / "rllib_peer.py"], keeper.short_folder()
+    command, folder = [python_of("rllib"), HERE / "rllib_peer.py"], local_ray.short_folder()
     try:
-        variables = keeper.confinement(folder) | {"OMP_NUM_THREADS": "1"}
+        variables = local_ray.confinement(folder) | {"OMP_NUM_THREADS": "1"}
         return watched([*command, seed, 450, setup], variables)
     finally:
         shutil.rmtree(folder)
@@ -147,7 +147,7 @@ def killing(folder, seed):
 def learned_among_kills(seed, algorithm):
     from sleepy import Sleepy
 
-    from randori.api.configs import preset_for
+    from randori.registry.configs import preset_for
 
     config = preset_for(algorithm, "CartPole-v1") | {"schedule_steps": 300_000}
     folder = tempfile.mkdtemp(dir=Path.cwd())

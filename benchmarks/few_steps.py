@@ -6,7 +6,7 @@ from common import evaluated, flags, megabytes, timed, train
 from tables import Figures, spreads, table
 
 CHEETAH = "HalfCheetah-v5"
-MOST_STEPS = {"mbmpo": 20_000, "ppo": 50_000}
+MAX_STEPS = {"mbmpo": 20_000, "ppo": 50_000}
 VARIANTS = {"`mbmpo`": {}, "`mbmpo`, `inner_steps=0`": {"inner_steps": 0}}
 # The best of some 60 and 90 settings that were tried for the fewest steps.
 FRUGAL_PPO = {
@@ -28,7 +28,7 @@ def climb(seed, algorithm, env, settings, target):
 
     with randori.Trainer(algorithm, env, settings, seed=seed, out="run") as trainer:
         steps, score = 0, -float("inf")
-        while score < target and steps < MOST_STEPS[algorithm]:
+        while score < target and steps < MAX_STEPS[algorithm]:
             steps = trainer.train()["steps"]
             for episodes in (10, 100):
                 fresh = {"episodes": episodes, "seed": steps + episodes}

@@ -84,13 +84,13 @@ def exact(book):
 def millions_of_steps(seed, copies=4096, steps=2000):
     """Through a table, which also gathers the observations and checks every step and action."""
     pin()
+    from randori.agents.player import NamedPlayer
+    from randori.collect.runner import EnvRunner
     from randori.envs.builtin import Connect4
-    from randori.players.player import Entrant
     from randori.players.scripts import RandomPlayer
-    from randori.players.table import Table
 
     env = Connect4(copies)
-    seated = Table(env, [Entrant("random", RandomPlayer(env))])
+    seated = EnvRunner(env, [NamedPlayer("random", RandomPlayer(env))])
     for _ in range(2):  # The first warms up.
         seated.reset(seed)
         began, seated.env_seconds = time.perf_counter(), 0

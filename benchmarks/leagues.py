@@ -43,8 +43,8 @@ def rps_league(seed):
 def rps_both(seed):
     """The league, and the same learner for as many steps, playing only itself."""
     import randori
-    from randori.api.algorithms import ALGORITHMS
-    from randori.api.configs import league_preset_for
+    from randori.registry.algorithms import ALGORITHMS
+    from randori.registry.configs import league_preset_for
 
     found, own = rps_league(seed), ALGORITHMS["ppo"].settings.model_fields
     same = {name: value for name, value in league_preset_for("ppo", "rps").items() if name in own}
@@ -139,7 +139,7 @@ def poker(book):
 def responded(seed, algorithm):
     """Ten minutes of training, and three of a response. Each schedule ends with its run."""
     import randori
-    from randori.api.configs import league_preset_for
+    from randori.registry.configs import league_preset_for
 
     def score(player, opponent, games):
         found = randori.evaluate("connect4", player, opponent=opponent, episodes=games, seed=1)
@@ -190,7 +190,7 @@ def rate(trainer, seconds=5):
 def rates(seed):
     """Both learn with connect4's preset. No game of the league's is self-play."""
     import randori
-    from randori.api.configs import league_preset_for
+    from randori.registry.configs import league_preset_for
 
     grown(seed, 50, lineages={"main": {"opponents": "last:50"}}, spare_share=0).close()
     preset = league_preset_for("ppo", "connect4")

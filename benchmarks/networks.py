@@ -11,7 +11,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 import numpy as np
 import torch
 
-from randori.nets.matmul import multiply
+from randori.nets.fused.matmul import multiply
 from randori.nets.mlp import MLP
 
 

@@ -15,7 +15,7 @@ COSTS = "Steps", "Seconds", "Peak MB"
 
 def within(algorithm, env, seconds, seed):
     """Train "run" for the preset's budget, or for `seconds` if those run out first."""
-    from randori.api.configs import preset_for
+    from randori.registry.configs import preset_for
 
     limits = "--steps", preset_for(algorithm, env)["budget"], "--seconds", seconds
     return timed(algorithm, env, *limits, "--seed", seed, out="run").cost
@@ -30,7 +30,7 @@ def lines_lost(agent, seat):
     import numpy as np
 
     from randori.envs.builtin.board_games import TicTacToe
-    from randori.envs.positions import OVER
+    from randori.envs.game_state import OVER
 
     @functools.cache
     def count(board):

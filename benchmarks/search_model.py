@@ -5,9 +5,9 @@ import time
 
 import numpy as np
 
-from randori.maths.streams import spawn
+from randori.maths.rng import spawn
 from randori.nets.mlp import MLP
-from randori.search.guided import Leaves, Style, search
+from randori.search.guided import ModelOutput, SearchConfig, search
 from randori.toolkit import kernel
 
 ROOTS, ACTIONS, LATENT, WIDTH, SECONDS = 256, 7, 64, 128, 1.5
@@ -58,7 +58,7 @@ class Model:
     def _leaves(self, states):
         outputs = self.parts["prediction"].infer(states) if self.with_model else self.table[states]
         logits, values = outputs[:, :ACTIONS].copy(), outputs[:, ACTIONS:].copy()
-        return Leaves(logits, values, self.rewards, self.movers)
+        return ModelOutput(logits, values, self.rewards, self.movers)
 
     def save(self, file):
         arrays = {"states": self.first, "table": self.table}
@@ -70,7 +70,7 @@ class Model:
 
 
 def timing(model, rule):
-    style, streams = Style(rule, model.simulations, gamma=0.99), spawn(0, ROOTS)
+    style, streams = SearchConfig(rule, model.simulations, gamma=0.99), spawn(0, ROOTS)
     depth = search(model, style, 0.01, streams, temperature=1.0).depths.mean()  # Compiles.
     times, began = [], time.perf_counter()
     while time.perf_counter() - began < SECONDS:

@@ -4,10 +4,10 @@ import json
 import re
 from pathlib import Path
 
-from randori.api import catalogue
-from randori.api.algorithms import ALGORITHMS
 from randori.base.settings import Settings
+from randori.cli import catalogue
 from randori.league.settings import OWN, LeagueSettings
+from randori.registry.algorithms import ALGORITHMS
 from randori.toolkit import PolicySettings
 
 PAGES = sorted(Path(__file__).parent.rglob("*.md"))

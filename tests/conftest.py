@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 import randori
-from randori.runtime import keeper
+from randori.distributed import local_ray
 
 # Tests run side by side, where PyTorch's threads would only fight for the cores.
 # OMP_NUM_THREADS would also turn off Randori's own second thread, which the tests should use.
@@ -85,9 +85,9 @@ def nodes():
 
 @contextlib.contextmanager
 def _cluster():
-    folder = keeper.short_folder()
+    folder = local_ray.short_folder()
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in keeper.confinement(folder).items():
+        for name, value in local_ray.confinement(folder).items():
             patch.setenv(name, value)
         import ray
         from ray.cluster_utils import Cluster

@@ -13,9 +13,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 from typer.testing import CliRunner
 
-from randori.algorithms.ppo.settings import PPOSettings
+from randori.algorithms.ppo import PPOSettings
 from randori.cli.main import app
-from randori.storage.run import shelf_of
+from randori.storage.run import checkpoints_of
 from randori.toolkit import Context, policy_actor
 
 COMMAND = [sys.executable, "-m", "randori"]
@@ -61,13 +61,13 @@ def timeless(result):
 
 
 def checkpoints(run):
-    return [int(folder.name) for folder in reversed(shelf_of(Path(run)).newest_first())]
+    return [int(folder.name) for folder in reversed(checkpoints_of(Path(run)).newest_first())]
 
 
 def assert_same_run(one, other):
     """Both have the same metrics, and their last checkpoints the same bits in every array."""
     assert list(map(timeless, metric_lines(one))) == list(map(timeless, metric_lines(other)))
-    first, second = (shelf_of(Path(run)).newest_first()[0] for run in (one, other))
+    first, second = (checkpoints_of(Path(run)).newest_first()[0] for run in (one, other))
     for name in ("agent.safetensors", "agent.json", "trainer.safetensors"):
         assert (first / name).read_bytes() == (second / name).read_bytes()
 

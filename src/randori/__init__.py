@@ -11,27 +11,27 @@ from randori.base.errors import RandoriError, UsageError
 from randori.base.version import __version__
 
 if TYPE_CHECKING:
-    from randori.api.checking import check
-    from randori.api.collecting import record
-    from randori.api.contests import arena
-    from randori.api.evaluation import evaluate
-    from randori.api.exploiting import exploit
-    from randori.api.extracting import extract
-    from randori.api.players import load
-    from randori.api.trainer import Trainer
-    from randori.api.tuning import trainable
+    from randori.agents.agent import Agent
+    from randori.api.arena import arena
+    from randori.api.check import check
+    from randori.api.evaluate import evaluate
+    from randori.api.extract import extract
+    from randori.api.record import record
+    from randori.collect.user_metrics import Transition
+    from randori.datasets.frames import Frame
+    from randori.distributed.queue import Queue
     from randori.envs.game import Game
-    from randori.evaluation.checkup import Checkup
+    from randori.evaluation.env_check import Checkup
     from randori.evaluation.episodes import Evaluation
-    from randori.experience.frames import Frame
-    from randori.experience.watching import Transition
+    from randori.exporting.onnx_file import export
     from randori.league.matchmaking import Matchups
-    from randori.players.agent import Agent
+    from randori.registry.players import load
     from randori.reporting.report import report
-    from randori.runtime.queue import Queue
-    from randori.serving.exporting import export
     from randori.tracking.tracker import TrackedRun, Tracker
-    from randori.training.control import Control
+    from randori.training.best_response import exploit
+    from randori.training.callbacks import Control
+    from randori.training.trainer import Trainer
+    from randori.training.tune import trainable
 
 __all__ = [
     "Agent",
@@ -62,28 +62,28 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Agent": "players.agent",
-    "Checkup": "evaluation.checkup",
-    "Control": "training.control",
+    "Agent": "agents.agent",
+    "Checkup": "evaluation.env_check",
+    "Control": "training.callbacks",
     "Evaluation": "evaluation.episodes",
-    "Frame": "experience.frames",
+    "Frame": "datasets.frames",
     "Game": "envs.game",
     "Matchups": "league.matchmaking",
-    "Queue": "runtime.queue",
+    "Queue": "distributed.queue",
     "TrackedRun": "tracking.tracker",
     "Tracker": "tracking.tracker",
-    "Trainer": "api.trainer",
-    "Transition": "experience.watching",
-    "arena": "api.contests",
-    "check": "api.checking",
-    "evaluate": "api.evaluation",
-    "exploit": "api.exploiting",
-    "export": "serving.exporting",
-    "extract": "api.extracting",
-    "load": "api.players",
-    "record": "api.collecting",
+    "Trainer": "training.trainer",
+    "Transition": "collect.user_metrics",
+    "arena": "api.arena",
+    "check": "api.check",
+    "evaluate": "api.evaluate",
+    "exploit": "training.best_response",
+    "export": "exporting.onnx_file",
+    "extract": "api.extract",
+    "load": "registry.players",
+    "record": "api.record",
     "report": "reporting.report",
-    "trainable": "api.tuning",
+    "trainable": "training.tune",
 }
 
 

@@ -1,16 +1,16 @@
 import shutil
 
+import fake_games
 import numpy as np
-import pastimes
 import pytest
 import torch
+from fake_envs import Relay
 from helpers import assert_same_run, flat_weights, metric_lines
-from toys import Relay
 
 import randori
 from randori import UsageError
 
-FILE = pastimes.FILE
+FILE = fake_games.FILE
 QUICK = {"envs": 64, "rollout": 16, "hidden": [64], "lr": 0.01, "minibatch": 256}
 
 
@@ -49,7 +49,7 @@ def test_against_an_opponent_only_the_agents_seats_count_and_even_one_copy_rotat
     training = trainer(
         "rps",
         {"envs": 1, "rollout": 64, "lr": 0.03},
-        opponent=pastimes.lowest,
+        opponent=fake_games.lowest,
         metrics=lambda t: seats.append(t.seat),
     )
     result = training.fit(1280)
@@ -108,9 +108,11 @@ def test_a_game_with_no_preset_explores_more_in_self_play(trainer):
     def bonus(env, config=None, **options):
         return trainer(env, config, **options).config["entropy_bonus"]
 
-    assert bonus(pastimes.Nim) == bonus(pastimes.Nim, algorithm="pg") == [0.2, 0.05]
-    assert bonus(pastimes.Nim, opponent="random") == bonus("openspiel:tiny_hanabi") == [0.01, 0.001]
-    assert bonus(pastimes.Nim, {"entropy_bonus": 0}) == 0
+    assert bonus(fake_games.Nim) == bonus(fake_games.Nim, algorithm="pg") == [0.2, 0.05]
+    assert (
+        bonus(fake_games.Nim, opponent="random") == bonus("openspiel:tiny_hanabi") == [0.01, 0.001]
+    )
+    assert bonus(fake_games.Nim, {"entropy_bonus": 0}) == 0
 
 
 def test_a_users_module_is_not_blamed_for_decisions_that_waited_for_their_outcome(trainer):

@@ -3,20 +3,20 @@
 import shutil
 from pathlib import Path
 
-import brought
+import fake_experts
+import fake_games
+import fake_user_code
 import gymnasium
-import mentors
 import numpy as np
-import pastimes
 import pytest
+from fake_envs import Aim, Counter, Forever, Match
+from fake_experts import written
 from helpers import as_json, assert_same_run, flat_weights, metric_lines, run
-from mentors import written
-from toys import Aim, Counter, Forever, Match
 
 import randori
 from randori import UsageError
-from randori.algorithms.imitation.cloner import recall
-from randori.experience.sequences import Sequences
+from randori.algorithms.bc import recall
+from randori.buffers.sequences import Sequences
 
 QUICK = {"lr": 0.02, "rollout": 512, "eval_opponent": None, "validation_steps": 2000}
 
@@ -34,7 +34,7 @@ def recorded(env, player, episodes, out="data", **options):
 
 
 def test_a_clone_balances_the_pole_and_needs_its_data_no_longer(clone):
-    data = recorded("cartpole", mentors.balance, 10, "data.csv")
+    data = recorded("cartpole", fake_experts.balance, 10, "data.csv")
     with clone("cartpole", data, {"epochs": 10}, out="a") as training:
         result = training.fit()
     assert (result["finished"], result["epoch"], result["steps"]) == ("epochs", 10, 45_000)
@@ -83,10 +83,14 @@ def test_validation_is_never_trained_on_and_its_best_agent_is_kept(clone):
 
 
 def test_it_clones_nested_discrete_and_continuous_actions(clone):
-    training = clone(brought.Mixed, recorded(brought.Mixed, mentors.echo, 100), {"epochs": 200})
+    training = clone(
+        fake_user_code.Mixed,
+        recorded(fake_user_code.Mixed, fake_experts.echo, 100),
+        {"epochs": 200},
+    )
     result = training.fit()
     assert (result["validation_accuracy"], result["validation_action_error"] < 0.1) == (1, True)
-    assert randori.evaluate(brought.Mixed, training.agent, greedy=True).return_mean > 3.95
+    assert randori.evaluate(fake_user_code.Mixed, training.agent, greedy=True).return_mean > 3.95
 
 
 @pytest.mark.parametrize("scale", [0.01, 1000])
@@ -108,7 +112,7 @@ def test_with_few_of_many_actions_legal_all_stays_finite(clone):
         def action_masks(self):
             return np.isin(range(5000), [7, 4000][: self.count + 1]) & (self.count < 3)
 
-    training = clone(Wide, recorded(Wide, pastimes.highest, 5), {"epochs": 20, "lr": 1})
+    training = clone(Wide, recorded(Wide, fake_games.highest, 5), {"epochs": 20, "lr": 1})
     assert 0 <= training.fit()["validation_loss"] < 0.01
     assert training.agent.probabilities([1], mask=np.arange(5000) < 9)[9:].max() == 0
 
@@ -122,10 +126,10 @@ def test_the_reward_at_a_time_limit_is_learned(clone, out):
 
 
 def test_it_clones_from_pictures(clone):
-    data = recorded(brought.Spot, mentors.spot, 80)
-    training = clone(brought.Spot, data, {"epochs": 30, "lr": 0.003, "minibatch": 32})
+    data = recorded(fake_user_code.Spot, fake_experts.spot, 80)
+    training = clone(fake_user_code.Spot, data, {"epochs": 30, "lr": 0.003, "minibatch": 32})
     training.fit()
-    assert randori.evaluate(brought.Spot, training.agent, greedy=True).return_mean > 0.9
+    assert randori.evaluate(fake_user_code.Spot, training.agent, greedy=True).return_mean > 0.9
 
 
 @pytest.mark.parametrize(
@@ -134,16 +138,16 @@ def test_it_clones_from_pictures(clone):
         ({"memory": "lstm", "memory_size": 16}, True),
         ({"memory": "gru", "memory_size": 16, "shared_network": True}, True),
         ({"frames": 4}, True),
-        ({"network": f"{brought.FILE}:Remembering"}, True),
+        ({"network": f"{fake_user_code.FILE}:Remembering"}, True),
         ({}, False),
     ],
 )
 def test_it_recalls_a_cue_only_with_memory(clone, config, remembers):
     arguments = {"env_args": {"where": "info"}}
-    data = recorded(brought.Recall, mentors.Mindful, 40, "data.csv", **arguments)
-    training = clone(brought.Recall, data, config | {"epochs": 80}, **arguments)
+    data = recorded(fake_user_code.Recall, fake_experts.Mindful, 40, "data.csv", **arguments)
+    training = clone(fake_user_code.Recall, data, config | {"epochs": 80}, **arguments)
     training.fit()
-    found = randori.evaluate(brought.Recall, training.agent, greedy=True, **arguments)
+    found = randori.evaluate(fake_user_code.Recall, training.agent, greedy=True, **arguments)
     assert found.return_mean == 1 if remembers else found.return_mean < 0.7
 
 
@@ -215,7 +219,7 @@ def test_a_games_strength_is_shown_while_it_is_cloned(clone):
 
 
 def test_ppo_warms_its_critic_first_and_keeps_a_clones_skill(clone, trainer):
-    data = recorded("cartpole", mentors.balance, 10, "data.csv")
+    data = recorded("cartpole", fake_experts.balance, 10, "data.csv")
     with clone("cartpole", data, {"epochs": 10, "value_weight": 0}, out="a") as cloning:
         cloning.fit()
     with trainer(config={"rollout": 128, "epochs": 8}, init="a", out="b") as training:
@@ -230,7 +234,7 @@ def test_ppo_warms_its_critic_first_and_keeps_a_clones_skill(clone, trainer):
 
 
 def test_a_run_from_a_clone_is_gentler_unless_told_otherwise(clone):
-    data = recorded("CartPole-v1", mentors.balance, 2, "data.csv")
+    data = recorded("CartPole-v1", fake_experts.balance, 2, "data.csv")
     with clone("CartPole-v1", data, {"epochs": 1}, out="a") as cloning:
         cloning.fit()
     cloned = randori.load("a").observations.moments.count
@@ -247,7 +251,7 @@ def test_a_run_from_a_clone_is_gentler_unless_told_otherwise(clone):
 
 @pytest.mark.parametrize("holding", [{"hold_statistics": True}, {"warmup_steps": 10**6}])
 def test_a_fresh_clone_takes_its_first_statistics_even_if_they_are_to_be_held(clone, holding):
-    data = recorded("cartpole", mentors.balance, 2, "data.csv")
+    data = recorded("cartpole", fake_experts.balance, 2, "data.csv")
     training = clone("cartpole", data, holding | {"rollout": 128})
     counts = []
     for _ in range(2):
@@ -279,9 +283,9 @@ def test_a_clone_starts_teaches_and_resets_a_league(clone, trainer):
 @pytest.mark.parametrize(
     ("env", "teacher", "least"),
     [
-        (Aim, f"{mentors.FILE}:aim", -3),
-        (brought.Mixed, f"{mentors.FILE}:echo", 3.9),
-        (brought.Recall, f"{mentors.FILE}:Mindful", 0.99),
+        (Aim, f"{fake_experts.FILE}:aim", -3),
+        (fake_user_code.Mixed, f"{fake_experts.FILE}:echo", 3.9),
+        (fake_user_code.Recall, f"{fake_experts.FILE}:Mindful", 0.99),
     ],
 )
 def test_it_distils_a_script_in_any_space(trainer, env, teacher, least):
@@ -293,10 +297,10 @@ def test_it_distils_a_script_in_any_space(trainer, env, teacher, least):
 
 def test_it_distils_a_search_and_not_the_bare_policy_on_the_students_own_states(trainer):
     game = {"env_args": {"stones": 6}}
-    with trainer(pastimes.Nim, {"simulations": 32}, "alphazero", out="t", **game) as teacher:
+    with trainer(fake_games.Nim, {"simulations": 32}, "alphazero", out="t", **game) as teacher:
         teacher.save()  # It knows nothing but how to search.
     config = {"teacher": "t", "lr": 0.03, "envs": 8, "eval_opponent": None}
-    training = trainer(pastimes.Nim, config, "bc", **game)
+    training = trainer(fake_games.Nim, config, "bc", **game)
     assert training.train()["length_max"] > 4  # The teacher would have won in three moves.
     training.fit(1000)
     agent = training.agent

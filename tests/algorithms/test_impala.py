@@ -4,14 +4,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from fake_envs import Aim, Forever, Match
 from helpers import started_actor
-from toys import Aim, Forever, Match
 
 import randori
 from randori.algorithms.impala import ImpalaLearner, ImpalaSettings
+from randori.collect.source import LocalSource
 from randori.envs.builtin import BUILT_IN
-from randori.runtime.source import LocalSource
-from randori.toolkit.surrogate import Objective
+from randori.learning.ppo_loss import LossWeights
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_with_no_clip_the_gradient_is_the_papers(memory):
     value_loss = 0.5 * (scores.values - scores.targets).square().mean()
     (value_loss - (scores.advantages * scores.log_probs).mean()).backward()
     expected = gradient()
-    learner._add_surrogate(minibatch, Objective(np.inf, 0, 1))
+    learner._add_surrogate(minibatch, LossWeights(np.inf, 0, 1))
     assert gradient() == pytest.approx(expected, abs=1e-5)
 
 
@@ -92,7 +92,7 @@ def test_with_a_clip_that_never_binds_the_weights_are_truncated_as_in_the_paper(
     def gradient(clip):
         settings = ImpalaSettings(hidden=(4,), clip=clip)
         learner = ImpalaLearner(env.layout, settings, 0, torch.device("cpu"))
-        learner._add_surrogate(learner._targets(stale)[0], Objective(np.inf, 0, 1))
+        learner._add_surrogate(learner._targets(stale)[0], LossWeights(np.inf, 0, 1))
         return torch.cat([each.grad.ravel() for each in learner.agent.network.parameters()]).numpy()
 
     assert gradient(1e9) == pytest.approx(gradient(None), abs=1e-5)

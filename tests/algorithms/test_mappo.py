@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from crews import Cameras, Favours, Lottery, Mortals, Relay, Treadmill
-from pastimes import Visitors, VisitorsInTurn
+from fake_games import Visitors, VisitorsInTurn
+from fake_team_envs import Cameras, Favours, Lottery, Mortals, Relay, Treadmill
 
 import randori
 

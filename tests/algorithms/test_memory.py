@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from brought import FILE, Recall
+from fake_user_code import FILE, Recall
 from helpers import assert_same_run, flat_weights
 
 import randori

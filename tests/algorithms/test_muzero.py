@@ -1,17 +1,17 @@
 """MuZero and AlphaZero in training."""
 
+import fake_games
 import numpy as np
-import pastimes
 import pytest
-from brought import Anything, Recall, Spot
+from fake_envs import Forever, Match
+from fake_user_code import Anything, Recall, Spot
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from helpers import assert_same_run, flat_weights, metric_lines
-from toys import Forever, Match
 
 import randori
 from randori import UsageError
-from randori.api.algorithms import ALGORITHMS
-from randori.api.configs import presets
+from randori.registry.algorithms import ALGORITHMS
+from randori.registry.configs import presets
 
 BOTH = pytest.mark.parametrize("algorithm", ["muzero", "alphazero"])
 TINY = {"envs": 8, "simulations": 4, "replay_fill": 50, "minibatch": 16, "eval_opponent": None}
@@ -171,7 +171,7 @@ def test_symmetries_teach_positions_that_play_never_reached(trainer):
         assert training.agent.with_simulations(0).probabilities(seen, mask=[1, 1])[cell] > 0.9
 
 
-class Counted(pastimes.Nim):
+class Counted(fake_games.Nim):
     steps = 0
 
     def step(self, action):
@@ -203,9 +203,9 @@ def test_chance_is_accepted(algorithm, env, trainer):
 
 
 def test_dice_that_a_search_of_the_rules_would_foresee_are_left_to_muzero(trainer):
-    assert trainer(pastimes.DicedNim, TINY, "muzero").fit(iterations=2)["updates"]
+    assert trainer(fake_games.DicedNim, TINY, "muzero").fit(iterations=2)["updates"]
     with pytest.raises(UsageError, match="would see the dice"):
-        trainer(pastimes.DicedNim, TINY, "alphazero").train()
+        trainer(fake_games.DicedNim, TINY, "alphazero").train()
 
 
 @pytest.mark.parametrize(
@@ -276,9 +276,9 @@ def test_init_takes_only_an_agent_of_the_same_algorithm(trainer):
 
 
 def test_the_defaults_of_self_play_leave_the_form_of_a_starting_agent_alone(trainer):
-    first = trainer(pastimes.Nim, TINY | {"latent": 3}, "muzero", out="first")
+    first = trainer(fake_games.Nim, TINY | {"latent": 3}, "muzero", out="first")
     first.fit(iterations=1)
-    config = trainer(pastimes.Nim, None, "muzero", init="first").config
+    config = trainer(fake_games.Nim, None, "muzero", init="first").config
     assert (config["latent"], config["bins"], config["consistency_weight"]) == (3, 11, 30)
 
 
@@ -316,7 +316,7 @@ def test_what_cannot_work_is_refused_before_it_starts(algorithm, env, config, me
 
 def test_moves_at_once_that_show_only_in_play_are_refused_there(trainer):
     with pytest.raises(UsageError, match=r"at once.*Use `ppo`"):
-        trainer(pastimes.Pair, None, "muzero").train()
+        trainer(fake_games.Pair, None, "muzero").train()
 
 
 @BOTH

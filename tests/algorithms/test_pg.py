@@ -3,9 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from brought import Mixed, Recall
+from fake_envs import Aim, Forever, Match
+from fake_user_code import Mixed, Recall
 from helpers import assert_same_run, flat_weights
-from toys import Aim, Forever, Match
 
 import randori
 from randori import UsageError

@@ -2,8 +2,8 @@ import math
 
 import numpy as np
 import pytest
+from fake_envs import Aim, Forever, Match, Relay, Scripted
 from helpers import flat_weights
-from toys import Aim, Forever, Match, Relay, Scripted
 
 import randori
 from randori.envs.builtin import BUILT_IN

@@ -3,25 +3,22 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from crews import Favours, Shifts, Treadmill
+from fake_games import Tug, VisitorsInTurn
+from fake_team_envs import Favours, Shifts, Treadmill
 from helpers import assert_same_run, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pastimes import Tug, VisitorsInTurn
 
 import randori
-from randori.algorithms.qmix import QMIX
-from randori.algorithms.qmix.decisions import Decisions
-from randori.algorithms.qmix.loss import loss_and_terms
-from randori.algorithms.qmix.mixer import Mixer
-from randori.algorithms.qmix.team import Team
-from randori.api import environments
+from randori.algorithms.qmix import QMIX, Decisions, loss_and_terms
+from randori.algorithms.qmix_mixer import Mixer, Team
+from randori.buffers.replay import Episodes
+from randori.buffers.team_steps import lambda_returns
 from randori.envs.builtin.skirmish import Skirmish
-from randori.experience.replay import Items
-from randori.experience.team_steps import lambda_returns
+from randori.learning.central_critic import global_state_spec
 from randori.maths.sampling import NO_MASKS, epsilon_greedy
+from randori.registry import environments
 from randori.toolkit import Context
-from randori.toolkit.central import overview_for
 
 BRIEF = {
     "envs": 8,
@@ -58,14 +55,14 @@ def played(**changes):
 @given(seed=st.integers(0, 2**31), slots=st.integers(1, 6), size=st.floats(0.01, 100))
 def test_the_mixer_never_falls_as_a_utility_rises(seed, slots, size):
     draw = np.random.default_rng(seed)
-    overview = overview_for(Skirmish(1).layout, QMIX.settings())
-    mixer = scrambled(Mixer(overview, slots, 8, [16], normalise=False), seed)
-    states = overview.form.zeros(64)
+    state_spec = global_state_spec(Skirmish(1).layout, QMIX.settings())
+    mixer = scrambled(Mixer(state_spec, slots, 8, [16], normalise=False), seed)
+    states = state_spec.form.zeros(64)
     states["state"] = draw.normal(size=states["state"].shape)
     utilities = torch.tensor(size * draw.normal(size=(64, slots)), requires_grad=True)
     values = mixer.mix(utilities, inputs := mixer.inputs(states))
-    (slopes,) = torch.autograd.grad(values.sum(), utilities)
-    assert slopes.min() >= 0 < slopes.max()
+    (grads,) = torch.autograd.grad(values.sum(), utilities)
+    assert grads.min() >= 0 < grads.max()
     rises = torch.tensor(
         size * draw.exponential(size=(64, slots)) * (draw.random((64, slots)) < 0.5)
     )
@@ -79,7 +76,7 @@ def test_the_mixer_never_falls_as_a_utility_rises(seed, slots, size):
 def test_lambda_returns_match_hand_arithmetic(trace_lambda, expected):
     rows = np.zeros(5, [("terminated", bool)])
     rows["terminated"][4] = True  # The first item is cut, and its third row closes it.
-    items = Items(rows, np.array([3, 2]), np.ones(2))
+    items = Episodes(rows, np.array([3, 2]), np.ones(2))
     rewards, values = np.array([1.0, 2, 99, 4, 5]), np.array([7.0, 2, 3, 7, 5])
     assert lambda_returns(items, rewards, values, 0.1, trace_lambda) == pytest.approx(expected)
 

@@ -3,8 +3,8 @@
 import gymnasium
 import numpy as np
 import pytest
+from fake_games import Bribe, lowest
 from gymnasium.spaces import Box, Discrete
-from pastimes import Bribe, lowest
 from pettingzoo import AECEnv
 
 import randori
@@ -98,10 +98,10 @@ def test_reanalysis_of_the_old_task_is_not_learned_from(trainer):
         training := trainer(Wage, TINY | {"reanalyse_on": "batches"}, "muzero")
     )._loop.rig.learner
     training.train()
-    errands, source = learner.errands(1), training._loop.rig.source
+    actor_tasks, source = learner.actor_tasks(1), training._loop.rig.source
     learner.begin_task()
-    (fragment,) = source.collect(learner.weights(), 1, lambda count: errands)
-    assert fragment.experience.errand.batches
+    (fragment,) = source.collect(learner.weights(), 1, lambda count: actor_tasks)
+    assert fragment.experience.actor_task.batches
     assert learner.learn([fragment.experience], 32).metrics["served_share"] == 0
 
 

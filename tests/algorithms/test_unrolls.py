@@ -3,17 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from toys import Counter
+from fake_envs import Counter
 
+from randori.agents.search_agent import SearchAgent
 from randori.algorithms.muzero.actor import SearchActor
-from randori.algorithms.muzero.loss import losses
-from randori.algorithms.muzero.reanalyse import Brief, Reanalyser
+from randori.algorithms.muzero.episodes import GameRecorder
+from randori.algorithms.muzero.loss import losses, turn, unrolled
+from randori.algorithms.muzero.reanalyse import ReanalyseConfig, Reanalyser
 from randori.algorithms.muzero.settings import MuZeroSettings
-from randori.algorithms.muzero.unrolls import turn, unrolled
-from randori.api import environments
-from randori.experience.games import GameRecorder
-from randori.experience.replay import Replay
-from randori.players.planner import Planner
+from randori.buffers.replay import ReplayBuffer
+from randori.registry import environments
 from randori.toolkit import Context
 
 KIND = np.dtype(
@@ -26,7 +25,7 @@ FIRST, NONE = np.array([0]), np.zeros(0, int)
 
 
 def every_start(items, unroll, td_steps, gamma):
-    replay = Replay(items.rows.dtype, 1000, 4)
+    replay = ReplayBuffer(items.rows.dtype, 1000, 4)
     replay.add(items, None)
     numbers = np.flatnonzero(items.offsets() < items.starts.repeat(items.lengths))
     return unrolled(replay, numbers, np.ones(len(numbers)), unroll, td_steps, gamma)
@@ -70,7 +69,7 @@ def played(env, **settings):
         actor = SearchActor(made, settings, Context())
         actor.start(0)
         play = actor.collect().experience
-        agent = Planner(made.layout.groups[0], settings.design(), settings.style())
+        agent = SearchAgent(made.layout.groups[0], settings.design(), settings.style())
     for parameter in agent.guide.network.parameters():
         torch.nn.init.normal_(parameter, std=0.1, generator=torch.Generator().manual_seed(0))
     return play, agent
@@ -129,7 +128,9 @@ def test_with_two_legal_actions_of_ten_fresh_targets_lie_on_those_two(rule):
     batch = every_start(play.items, 2, 1, 0.9)
     old = batch.rows["policy"].copy()
     reanalyser = Reanalyser(agent.state(), torch.device("cpu"))
-    batch = reanalyser.finish(batch, Brief(True, 0.5, agent.style), np.random.default_rng(0))
+    batch = reanalyser.finish(
+        batch, ReanalyseConfig(True, 0.5, agent.style), np.random.default_rng(0)
+    )
     new, half = batch.rows["policy"], batch.researched
     assert half == pytest.approx(len(old) / 2, abs=0.5)
     assert ((new[:half] != old[:half]).any(), (new[half:] != old[half:]).any()) == (True, False)

@@ -8,8 +8,9 @@ import gymnasium
 import pytest
 
 import randori
-from randori.api import code_digest, environments, registries
 from randori.base import user_code
+from randori.registry import env_ids, environments
+from randori.training import code_digest
 
 MAKE = "\nimport gymnasium\ndef make(): return gymnasium.make('CartPole-v1', max_episode_steps=N)\n"
 REGISTER = (
@@ -100,7 +101,7 @@ def test_a_missing_module_is_named():
 
 
 def test_a_module_is_code_that_needs_trust_and_whose_edits_show(project):
-    assert registries.names_code("package.dotted:make")
+    assert env_ids.names_code("package.dotted:make")
     before = code_digest.of("package.dotted:make")
     (project / "package/dotted.py").write_text("N = 9" + MAKE)
     assert code_digest.of("package.dotted:make") not in (None, before)

@@ -1,7 +1,7 @@
 import pytest
 
 from randori import UsageError
-from randori.algorithms.ppo.settings import PPOSettings
+from randori.algorithms.ppo import PPOSettings
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import brought
+import fake_user_code
 import pytest
+from fake_envs import FILE
 from helpers import COMMAND, as_json, checkpoints, run
-from toys import FILE
 
-from randori.cli.values import pairs
+from randori.cli.parsing import pairs
 
 TOYS = shlex.quote(str(FILE))
 
@@ -147,7 +147,7 @@ def test_an_agent_that_does_not_fit_exits_2(trainer):
 def test_a_failing_environment_shows_its_traceback_saves_and_exits_1(fault, cause):
     done = run(f"train ppo {TOYS}:Faulty --env-arg fault={fault} --set rollout=16 --out a")
     assert done.exit_code == 1
-    assert all(part in done.stderr for part in ("toys.py", cause, "randori resume a"))
+    assert all(part in done.stderr for part in ("fake_envs.py", cause, "randori resume a"))
     assert checkpoints("a") == [6]
 
 
@@ -202,7 +202,7 @@ def test_help_imports_nothing_heavy():
 
 def test_own_network_callback_evaluator_init_and_video_from_the_command_line():
     Path("project").mkdir()
-    Path("project/nets.py").write_text(brought.FILE.read_text())
+    Path("project/nets.py").write_text(fake_user_code.FILE.read_text())
     Path("project/run.toml").write_text('encoder = "nets.py:Encoder"\n[encoder_args]\nwidth = 3')
     Path("hooks.py").write_text(
         "def stop(control): control.stop()\n"
@@ -246,7 +246,7 @@ def test_an_exception_in_the_environment_shows_its_traceback_saves_and_exits_1(a
     faulty = f"{TOYS}:Faulty --env-arg fault=raise --env-arg at={at}"
     done = run(f"train ppo {faulty} --set rollout=4 --out a")
     assert done.exit_code == 1
-    assert 'toys.py", line' in done.stderr
+    assert 'fake_envs.py", line' in done.stderr
     assert "ZeroDivisionError: the simulator broke" in done.stderr
     assert checkpoints("a") == [saved]
     assert as_json("resume a --env-arg at=-1 --iterations 3")["iteration"] == 3

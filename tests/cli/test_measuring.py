@@ -4,12 +4,12 @@ import shlex
 import shutil
 from pathlib import Path
 
-import pastimes
+import fake_games
 import pytest
 from helpers import as_json, run
 from PIL import Image
 
-PASTIMES = shlex.quote(str(pastimes.FILE))
+PASTIMES = shlex.quote(str(fake_games.FILE))
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from helpers import run
 
 from randori import UsageError
 from randori.algorithms.muzero.settings import MuZeroSettings
-from randori.algorithms.ppo.settings import PPOSettings
-from randori.algorithms.qmix.settings import QMIXSettings
-from randori.api.selecting import select
+from randori.algorithms.ppo import PPOSettings
+from randori.algorithms.qmix import QMIXSettings
 from randori.cli.options import settings
-from randori.cli.values import count, pairs
+from randori.cli.parsing import count, pairs
 from randori.evaluation.analysis import read_lines
+from randori.registry.player_sets import select
 
 
 def parsed(text, kind=PPOSettings):

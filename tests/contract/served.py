@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from randori.players.player import Entrant
-from randori.players.squad import policies_of
-from randori.serving.calls import read_entry
-from randori.serving.desk import Desk
-from randori.serving.learning import ServedTrainer
+from randori.agents.multi_policy import policies_of
+from randori.agents.player import NamedPlayer
 from randori.serving.limits import ServerLimits
+from randori.serving.messages import read_entry
+from randori.serving.online_training import ServedTrainer
+from randori.serving.policy_server import PolicyServer
 
 CONFIG = {"envs": 1, "rollout": 8, "hidden": [4], "lr": 0.03, "tensorboard": False}
 SEEN = [0.5, 0, -0.25, 1]
@@ -21,10 +21,12 @@ def play(trainer, episodes):
     """Episodes of one step, which pays its action."""
     agent = trainer.agent
     groups = [policy.group for policy in policies_of(agent)]
-    desk = Desk(Entrant("served", agent), groups, ServerLimits(), 0, trainer.inbox)
+    policy_server = PolicyServer(
+        NamedPlayer("served", agent), groups, ServerLimits(), 0, trainer.inbox
+    )
 
     def call(kind, **body):
-        return desk.answer([read_entry({"call": kind, **body})])[0]
+        return policy_server.answer([read_entry({"call": kind, **body})])[0]
 
     for number in range(episodes):
         episode = call("start")["episode"]

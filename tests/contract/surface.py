@@ -41,7 +41,7 @@ _HANDED = (
 )
 # These have no underscore because other rooms use them, and are not promised.
 _INTERNAL = {
-    "Agent": "appraise check_fit choose cloned design memory_size origin state teams",
+    "Agent": "analyse check_fit choose cloned design memory_size origin state teams",
     "Batch": "inputs magnet_odds shown split take teacher_odds whitened",
     "CompiledEnv": "layout restore snapshot",
     "Context": "inference teacher",

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-import brought
+import fake_user_code
 import numpy as np
 import pytest
 import torch
@@ -21,14 +21,14 @@ def varied(name, env=None, without=(), **config):
     return dataclasses.replace(short, env=env or short.env, config=kept | config)
 
 
-PICTURES = f"{brought.FILE}:Spot"
+PICTURES = f"{fake_user_code.FILE}:Spot"
 OF_MLP, OF_MIXER = ["hidden", "dynamics_hidden", "latent"], ["mixer_size", "hyper_hidden"]
 RECIPES = {name: case.short for name, case in CASES.items()} | {
     "ppo with pulls": varied("ppo", "corridor", teacher="expert", magnet_weight=1, warmup_steps=64),
     "ppo from pictures": varied("ppo", PICTURES, image_size=8, greyscale=True, eval_steps=100),
-    "ppo with own encoder": varied("ppo", encoder=f"{brought.FILE}:Encoder", memory="gru"),
+    "ppo with own encoder": varied("ppo", encoder=f"{fake_user_code.FILE}:Encoder", memory="gru"),
     "ppo with own network": varied(
-        "ppo", "cartpole", ["hidden"], network=f"{brought.FILE}:Remembering", frames=1
+        "ppo", "cartpole", ["hidden"], network=f"{fake_user_code.FILE}:Remembering", frames=1
     ),
     "impala with upgo": varied("impala", "tictactoe", upgo=1, clip=None, policies="separate"),
     "muzero by actors": varied(

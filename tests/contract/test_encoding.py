@@ -7,12 +7,12 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
 
 import randori
-from randori.envs.shape import Group
-from randori.players.codecs import ActionCodec, ObservationCodec
-from randori.players.loading import agent_from
-from randori.players.policy_agent import PolicyAgent
-from randori.serving.graph import Graph
-from randori.serving.wire import Wire, packed
+from randori.agents.codecs import ActionCodec, ObservationCodec
+from randori.agents.loading import agent_from
+from randori.agents.policy_agent import PolicyAgent
+from randori.envs.env import SeatGroup
+from randori.exporting.graph import ExportModule
+from randori.serving.json_codec import JsonCodec, packed
 from randori.toolkit import PolicySettings
 
 GRID = Box(0, 255, (8, 8, 2), np.uint8)
@@ -54,7 +54,7 @@ def contrasts(codec):
 
 
 def measured_agent(actions):
-    agent = PolicyAgent(Group((0,), RAW, actions), PolicySettings().design())
+    agent = PolicyAgent(SeatGroup((0,), RAW, actions), PolicySettings().design())
     agent.observations.measure(rows_of(agent.group.observations, [raw(0), raw(1)]))
     return agent
 
@@ -94,13 +94,13 @@ def test_an_export_reads_as_its_agent_does():
         torch.nn.init.normal_(weights, std=0.1)
     for observation in (raw(0), raw(1)):
         tensors = (torch.from_numpy(observation[key][None]) for key in ("clock", "grid"))
-        action, _ = Graph(agent)(*tensors)
+        action, _ = ExportModule(agent)(*tensors)
         assert action.item() == pytest.approx(agent.act(observation, greedy=True)[0][0], abs=1e-5)
 
 
 @pytest.mark.parametrize(("brightest", "unit_images"), [(255, False), (3, True)])
 def test_pictures_and_a_users_module_keep_the_range_0_to_1(brightest, unit_images):
-    codec = ObservationCodec(Group((0,), GRID, Discrete(2)).observations, True, unit_images)
+    codec = ObservationCodec(SeatGroup((0,), GRID, Discrete(2)).observations, True, unit_images)
     images = np.random.default_rng(0).integers(0, brightest + 1, (4, *GRID.shape), np.uint8)
     codec.measure(images)
     floats = codec.pictures[0].floats(torch.from_numpy(images))
@@ -112,7 +112,7 @@ def test_pictures_and_a_users_module_keep_the_range_0_to_1(brightest, unit_image
     [(-1e10, 1e10, [-1, 1]), (0, 1e9, [0, 1]), (1e9, 3e9, [1e9, 3e9]), (-1e6, 1e6, [-1e6, 1e6])],
 )
 def test_only_a_huge_bound_of_an_action_that_may_be_small_is_no_bound(low, high, actions):
-    codec = ActionCodec(Group((0,), GRID, Box(low, high, (1,))).actions)
+    codec = ActionCodec(SeatGroup((0,), GRID, Box(low, high, (1,))).actions)
     assert codec.decode(np.float32([[-1], [1]])).ravel().tolist() == actions
 
 
@@ -125,11 +125,11 @@ def test_only_a_huge_bound_of_an_action_that_may_be_small_is_no_bound(low, high,
     ],
 )
 def test_a_server_takes_a_part_that_is_left_out(space, observation):
-    group = Group((0,), space, Discrete(2))
-    rows = packed(group.observations, [Wire(group).check("observation", observation)])
+    group = SeatGroup((0,), space, Discrete(2))
+    rows = packed(group.observations, [JsonCodec(group).check("observation", observation)])
     assert group.observations.indices(rows).tolist() == [[2]]
 
 
 def test_an_observation_with_nothing_to_read_is_refused():
     with pytest.raises(randori.UsageError, match=r"at \['say'\] is a Text"):
-        Group((0,), Dict(say=Text(9)), Discrete(2))
+        SeatGroup((0,), Dict(say=Text(9)), Discrete(2))

@@ -13,7 +13,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 
 import randori
 from randori.algorithms.mbmpo.imagined import ImaginedEnv
-from randori.players.table import Table
+from randori.collect.runner import EnvRunner
 
 RECIPES = {name: case.short for name, case in CASES.items() if not case.short.demonstration}
 # The short runs of these have no observations that are floats.
@@ -31,7 +31,7 @@ def glitch(monkeypatch):
     """
 
     def arrange(field, value, number, only_roster=False):
-        advance, calls = Table.advance, []
+        advance, calls = EnvRunner.advance, []
 
         def spoiled(array):
             if array is None or array.dtype.kind != "f":
@@ -42,7 +42,9 @@ def glitch(monkeypatch):
 
         def faulty(table):
             step = advance(table)
-            if isinstance(table.env, ImaginedEnv) or (table.roster is None and only_roster):
+            if isinstance(table.env, ImaginedEnv) or (
+                table.opponent_sampler is None and only_roster
+            ):
                 return step
             calls.append(None)
             if len(calls) == number and field == "reward":
@@ -53,7 +55,7 @@ def glitch(monkeypatch):
                 table.step = replace(step, observations=observations, states=spoiled(step.states))
             return table.step
 
-        monkeypatch.setattr(Table, "advance", faulty)
+        monkeypatch.setattr(EnvRunner, "advance", faulty)
 
     return arrange
 

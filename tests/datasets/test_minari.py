@@ -3,17 +3,17 @@
 import json
 from pathlib import Path
 
-import brought
+import fake_games
+import fake_user_code
 import gymnasium
 import minari
 import numpy as np
-import pastimes
 import pytest
+from fake_envs import Counter, Faulty
+from fake_experts import balance, echo, extracted, frames_in
 from gymnasium.spaces import Box, Dict, Discrete
 from helpers import as_json, run
-from mentors import balance, echo, extracted, frames_in
 from minari.data_collector import EpisodeBuffer
-from toys import Counter, Faulty
 
 import randori
 from randori import UsageError
@@ -78,13 +78,13 @@ def test_a_vector_environment_gives_the_same_episodes_in_each_mode(mode):
 
 
 def test_nested_spaces_with_starts_and_pictures_come_back_exactly():
-    randori.record(brought.Mixed, echo, episodes=5, out="mixed")
+    randori.record(fake_user_code.Mixed, echo, episodes=5, out="mixed")
     for episode in minari.MinariDataset("mixed/data"):
         assert episode.actions[0]["turn"][0] == 400 + 100 * episode.observations["left"][0]
         assert episode.actions[0]["pick"][0, 0] == episode.observations["more"][0][0]
-    frames = extracted(brought.Mixed, "mixed")
+    frames = extracted(fake_user_code.Mixed, "mixed")
     assert (frames["action"]["0"]["turn"] == 400 + 100 * frames["observation"]["left"]).all()
-    env = brought.Anything(Box(0, 255, (32, 32, 3), np.uint8), Discrete(3, start=-1))
+    env = fake_user_code.Anything(Box(0, 255, (32, 32, 3), np.uint8), Discrete(3, start=-1))
     randori.record(env, "random", episodes=1, out="pictures")
     np.testing.assert_array_equal(
         minari.MinariDataset("pictures/data")[0].observations, env.shown[-4:]
@@ -92,15 +92,15 @@ def test_nested_spaces_with_starts_and_pictures_come_back_exactly():
 
 
 def test_each_life_is_an_episode_and_each_kind_of_seat_has_a_dataset():
-    returns = randori.evaluate(pastimes.Visitors, "random", episodes=1).seat_returns
-    randori.record(pastimes.Visitors, "random", episodes=1, out="d")
+    returns = randori.evaluate(fake_games.Visitors, "random", episodes=1).seat_returns
+    randori.record(fake_games.Visitors, "random", episodes=1, out="d")
     assert len(minari.MinariDataset("d/seat-2-v0/data")) == 1
-    randori.extract(pastimes.Visitors, "d", out="f")
-    plain, other = (frames_in("f", pastimes.Visitors, group=group) for group in (0, 1))
+    randori.extract(fake_games.Visitors, "d", out="f")
+    plain, other = (frames_in("f", fake_games.Visitors, group=group) for group in (0, 1))
     paid = [each["reward"][each["seat"] == s].sum() for s, each in enumerate([plain, plain, other])]
     assert paid == returns
     for seat, name in enumerate("ab"):
-        times = [time for time, present in enumerate(pastimes.PRESENT) if name in present]
+        times = [time for time, present in enumerate(fake_games.PRESENT) if name in present]
         own = plain[plain["seat"] == seat]
         assert own["observation"].ravel().tolist() == times
         assert own["first"].tolist() == [time - 1 not in times for time in times]

@@ -11,12 +11,12 @@ from pathlib import Path
 import minari
 import numpy as np
 import pytest
+from fake_games import highest, lowest
 from helpers import as_json, run
-from pastimes import highest, lowest
 
 import randori
-from randori.api import environments
 from randori.datasets.store import Store
+from randori.registry import environments
 
 
 def games_in(path):

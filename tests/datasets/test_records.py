@@ -5,15 +5,15 @@ import json
 import shutil
 from pathlib import Path
 
+import fake_envs
+import fake_games
 import numpy as np
-import pastimes
 import pyspiel
 import pytest
-import toys
+from fake_experts import FILE, assert_same_frames, extracted, frames_in, late_only, letters, written
 from helpers import as_json, run
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from mentors import FILE, assert_same_frames, extracted, frames_in, late_only, letters, written
 
 import randori
 from randori import UsageError
@@ -266,8 +266,8 @@ def test_extracted_frames_cannot_take_other_settings(trainer):
 def test_a_resignation_pays_and_keeps_the_winners_whole_team(trainer):
     config = {"teams": [[0, 2], [1, 3]], "keep_seats": "winner", "eval_opponent": None}
     data, arguments = written("moves,result\n0 0 0 0,0-1"), {"seats": 4}
-    made = trainer(pastimes.Tug, config, "bc", data=data, env_args=arguments)
-    frames = frames_in(made.run / "frames", pastimes.Tug, **arguments)
+    made = trainer(fake_games.Tug, config, "bc", data=data, env_args=arguments)
+    frames = frames_in(made.run / "frames", fake_games.Tug, **arguments)
     assert frames[["seat", "reward"]].tolist() == [(1, 1), (3, 1)]
 
 
@@ -385,9 +385,9 @@ def test_whatever_the_rows_hold_it_gives_legal_frames_or_a_message(cells):
         ("cartpole", "jsonl"),
         ("FrozenLake-v1", "csv"),
         ("skirmish", "csv"),
-        (toys.Match, "csv"),
+        (fake_envs.Match, "csv"),
         ("openspiel:leduc_poker", "csv"),
-        (pastimes.DicedNim, "jsonl"),
+        (fake_games.DicedNim, "jsonl"),
     ],
 )
 def test_replayed_moves_give_the_frames_that_were_seen_in_play(env, suffix):
@@ -399,8 +399,8 @@ def test_replayed_moves_give_the_frames_that_were_seen_in_play(env, suffix):
 
 def test_a_game_of_chance_is_not_replayed_with_other_luck():
     with pytest.raises(UsageError, match="has chance"):
-        extracted(pastimes.DicedNim, written("moves\n0 0"))
-    assert len(extracted(pastimes.Nim, "games.csv")) == 2
+        extracted(fake_games.DicedNim, written("moves\n0 0"))
+    assert len(extracted(fake_games.Nim, "games.csv")) == 2
 
 
 def test_a_recording_is_not_replayed_in_another_environment():
@@ -410,7 +410,7 @@ def test_a_recording_is_not_replayed_in_another_environment():
 
 
 def test_an_opponents_moves_are_replayed_and_not_learned():
-    randori.record("tictactoe", pastimes.lowest, opponent="random", episodes=20, out="games.csv")
+    randori.record("tictactoe", fake_games.lowest, opponent="random", episodes=20, out="games.csv")
     frames = extracted("tictactoe", "games.csv")
     assert (frames["action"] == frames["mask"].argmax(axis=1)).all()
     assert (frames["seat"] == frames["episode"] % 2).all()

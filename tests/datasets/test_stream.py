@@ -4,18 +4,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fake_experts import written
 from gymnasium.spaces import Box, Discrete
-from mentors import written
 
 from randori import RandoriError, UsageError
-from randori.algorithms.imitation.settings import ImitationSettings
+from randori.agents.policy_agent import PolicyAgent
+from randori.algorithms.bc import ImitationSettings
 from randori.datasets import store
-from randori.datasets.stream import Manner, Stream
-from randori.envs.shape import Layout
-from randori.experience.frames import frame_type
-from randori.players.policy_agent import PolicyAgent
+from randori.datasets.frames import frame_type
+from randori.datasets.source import DatasetSource, LoaderConfig
+from randori.envs.env import EnvSpec
 
-LAYOUT = Layout.single(Box(0, 9999, (1,)), Discrete(2))
+LAYOUT = EnvSpec.single(Box(0, 9999, (1,)), Discrete(2))
 
 
 @pytest.fixture
@@ -35,8 +35,8 @@ def stream():
     def make(seed=0, size=64, **given):
         settings = ImitationSettings.parse({"shuffle_frames": 220, "td_steps": 10} | given)
         policy = PolicyAgent(LAYOUT.groups[0], settings.design())
-        manner = Manner(settings, size, 500, 0.9, None, None)
-        return Stream(store.Store(Path(), LAYOUT), LAYOUT, [policy], None, manner, seed)
+        manner = LoaderConfig(settings, size, 500, 0.9, None, None)
+        return DatasetSource(store.Store(Path(), LAYOUT), LAYOUT, [policy], None, manner, seed)
 
     return make
 

@@ -3,7 +3,7 @@ import pyspiel
 import pytest
 
 from randori.envs.builtin import BUILT_IN, Connect4, RockPaperScissors, TicTacToe
-from randori.envs.positions import OVER
+from randori.envs.game_state import OVER
 
 
 def any_legal(step, generator):

@@ -4,7 +4,7 @@ import pytest
 
 from randori import UsageError
 from randori.envs.builtin import BUILT_IN
-from randori.maths.streams import spawn
+from randori.maths.rng import spawn
 
 
 def balance(observation, generator):

@@ -3,15 +3,15 @@ import functools
 import gymnasium
 import numpy as np
 import pytest
+from fake_envs import Aim, Counter
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import AsyncVector, started_actor
-from toys import Aim, Counter
 
 from randori import UsageError
-from randori.envs.forms import Form
-from randori.envs.gym import GymCopies
-from randori.envs.gym_vector import GymVector
-from randori.envs.values import numeric_fields
+from randori.envs.adapters.gym import GymCopies
+from randori.envs.adapters.gym_vector import GymVector
+from randori.envs.adapters.values import numeric_fields
+from randori.envs.space_spec import SpaceSpec
 
 
 def check_two_counters(env, calls, truncate):
@@ -98,10 +98,10 @@ def test_a_malformed_answer_is_named(method, returned, message):
 @pytest.mark.parametrize("value", [0.5, np.nan, np.inf, 300, -1, "3", None])
 def test_an_observation_that_a_cast_would_change_is_refused(value):
     into = np.zeros(1, np.uint8)
-    Form(gymnasium.spaces.Box(0, 255, (1,), np.uint8)).write(into, [255.0])
+    SpaceSpec(gymnasium.spaces.Box(0, 255, (1,), np.uint8)).write(into, [255.0])
     assert into[0] == 255
     with pytest.raises(UsageError, match="Make the two agree"):
-        Form(gymnasium.spaces.Box(0, 255, (1,), np.uint8)).write(into, [value])
+        SpaceSpec(gymnasium.spaces.Box(0, 255, (1,), np.uint8)).write(into, [value])
 
 
 def test_only_single_numbers_are_taken_from_an_info_even_a_circular_one():

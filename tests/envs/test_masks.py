@@ -1,7 +1,7 @@
 import gymnasium
 import numpy as np
 import pytest
-from brought import Anything, Recall
+from fake_user_code import Anything, Recall
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
@@ -9,8 +9,8 @@ from helpers import AsyncVector
 
 import randori
 from randori import RandoriError, UsageError
-from randori.envs.forms import Form
 from randori.envs.masks import flatten
+from randori.envs.space_spec import SpaceSpec
 
 WAYS = ["info", "observation", "method"]
 
@@ -77,7 +77,7 @@ MIXED = Dict(b=MultiBinary(1), a=Tuple([Box(0, 1), Discrete(2)]))
     ],
 )
 def test_the_forms_that_a_mask_may_take(space, mask, flat):
-    assert flatten(Form(space), mask).tolist() == flat
+    assert flatten(SpaceSpec(space), mask).tolist() == flat
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_the_forms_that_a_mask_may_take(space, mask, flat):
 )
 def test_a_mask_that_could_be_misread_is_refused(space, mask, message):
     with pytest.raises(UsageError, match=message):
-        flatten(Form(space), mask)
+        flatten(SpaceSpec(space), mask)
 
 
 class Masked(Anything):

@@ -3,14 +3,14 @@
 import gymnasium
 import numpy as np
 import pytest
+from fake_envs import Counter
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import VectorEnv
 from helpers import started_actor
-from toys import Counter
 
 import randori
-from randori.envs.adapt import adapt
-from randori.envs.rllib import empty_config
+from randori.envs.adapters.adapt import adapt
+from randori.envs.adapters.rllib import empty_config
 
 
 class FakeVecEnv:

@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from pastimes import DicedNim, Nim, Pair, WildNim, lowest
+from fake_games import DicedNim, Nim, Pair, WildNim, lowest
 
 import randori
 from randori import UsageError

@@ -1,6 +1,6 @@
 import gymnasium
 
-from randori.api import environments
+from randori.registry import environments
 
 PACKAGE = """
 import gymnasium

@@ -6,11 +6,11 @@ from helpers import as_json, run
 from PIL import Image
 
 import randori
+from randori.agents.player import NamedPlayer
+from randori.collect.runner import EnvRunner
 from randori.envs.builtin.skirmish import Skirmish
 from randori.envs.builtin.two_step import TwoStep
-from randori.players.player import Entrant
 from randori.players.scripts import RandomPlayer
-from randori.players.table import Table
 
 WAIT, FORWARD, BACK, LEFT, RIGHT, ATTACK = range(6)
 
@@ -92,7 +92,7 @@ def test_the_expert_goes_for_the_nearest_living_enemy():
 
 @pytest.mark.parametrize(("blue", "red"), [(3, 3), (1, 4), (5, 2)])
 def test_random_play_stays_in_its_spaces_and_a_snapshot_restores_it(blue, red):
-    table = Table(env := Skirmish(16, blue, red), [Entrant("random", RandomPlayer(env))])
+    table = EnvRunner(env := Skirmish(16, blue, red), [NamedPlayer("random", RandomPlayer(env))])
     table.reset(0)
 
     def play():

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
-from brought import Anything, Mixed
+from fake_user_code import Anything, Mixed
 from gymnasium import spaces as gym
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.utils.env_checker import data_equivalence
@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 import randori
 from randori import RandoriError, UsageError
+from randori.agents.codecs import ObservationCodec
 from randori.envs import spaces
-from randori.envs.forms import Form
-from randori.envs.gym import GymCopies
-from randori.envs.gym_vector import GymVector
-from randori.players.codecs import ObservationCodec
+from randori.envs.adapters.gym import GymCopies
+from randori.envs.adapters.gym_vector import GymVector
+from randori.envs.space_spec import SpaceSpec
 from randori.storage import trees
 
 LEAVES = [
@@ -59,7 +59,7 @@ def pick(value, path):
 
 @given(SPACES)
 def test_values_and_spaces_come_back_unchanged(space):
-    form, saved = Form(space), trees.decode(*trees.encode(spaces.describe(space), None), None)
+    form, saved = SpaceSpec(space), trees.decode(*trees.encode(spaces.describe(space), None), None)
     assert spaces.same_values(spaces.rebuild(saved), space)
     space.seed(0)
     values, rows = [space.sample() for _ in range(3)], form.zeros(3)
@@ -97,7 +97,7 @@ def test_nested_values_pass_through_a_vector_environment_in_each_mode(mode):
     wanted = started_actor(GymCopies([make(), make()]), 6).collect().experience
     assert np.array_equal(found.observations, wanted.observations)
     assert np.array_equal(found.cut_observations, wanted.cut_observations)
-    form = Form(Mixed.observation_space)
+    form = SpaceSpec(Mixed.observation_space)
     assert data_equivalence(
         form.read(found.cut_observations, 0)["left"], copies[0].shown[4]["left"]
     )
@@ -116,13 +116,13 @@ def test_mixed_nested_actions_are_learned_from_keys_in_any_order():
 def test_the_order_in_which_a_dict_was_declared_does_not_matter():
     parts = [("b", Box(0, 1, (1,))), ("a", Box(0, 1, (1,)))]
     for order in itertools.permutations(parts):
-        form = Form(Dict(OrderedDict(order)))
+        form = SpaceSpec(Dict(OrderedDict(order)))
         form.write(rows := form.zeros(1), {"b": [[1]], "a": [[0.25]]})
         assert ObservationCodec(form, False).encode(rows)[0].tolist() == [[0.25, 1]]
 
 
 def test_features_by_hand():
-    form = Form(Tuple([MultiDiscrete([2, 3], start=[5, -1]), MultiBinary(2), Box(0, 9, (1,))]))
+    form = SpaceSpec(Tuple([MultiDiscrete([2, 3], start=[5, -1]), MultiBinary(2), Box(0, 9, (1,))]))
     form.write((rows := form.zeros(1))[0, ...], ([6, -1], [0, 1], [7]))
     assert ObservationCodec(form, False).encode(rows)[0].tolist() == [[7, 0, 1, 1, 0, 0, 0, 1]]
 
@@ -171,7 +171,7 @@ def test_a_bad_part_of_an_observation_is_named(trainer, change, message):
 
 
 def test_a_feature_that_never_varied_is_not_magnified_when_it_does():
-    codec = ObservationCodec(Form(Box(0, np.inf, (2,))), True)
+    codec = ObservationCodec(SpaceSpec(Box(0, np.inf, (2,))), True)
     for _ in range(2):
         codec.measure(np.tile(np.float32([0.3, 1000]), (7, 1)))
     assert codec.encode(np.float32([[0.301, 1100]]))[0][0] == pytest.approx([0.001, 0.1], rel=1e-3)

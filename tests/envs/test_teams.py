@@ -2,27 +2,27 @@ import functools
 import json
 from pathlib import Path
 
+import fake_games
 import gymnasium
 import numpy as np
-import pastimes
 import pytest
-from crews import Lottery, Shifts, Treadmill
+from fake_games import Tug, Visitors
+from fake_team_envs import Lottery, Shifts, Treadmill
 from gymnasium.spaces import Box, Discrete
 from helpers import as_json
-from pastimes import Tug, Visitors
 
 import randori
-from randori.algorithms.ppo.settings import PPOSettings
-from randori.api import environments
-from randori.envs.calls import attribute_of
-from randori.envs.shape import Group
+from randori.agents.mixture import Mixture
+from randori.agents.multi_policy import MultiPolicyAgent
+from randori.agents.player import NamedPlayer
+from randori.agents.policy_agent import PolicyAgent
+from randori.algorithms.ppo import PPOSettings
+from randori.collect.runner import EnvRunner
+from randori.envs.adapters.calls import attribute_of
+from randori.envs.env import SeatGroup
 from randori.envs.teams import Slots, teamed
-from randori.evaluation.checkup import examine
-from randori.players.mixture import Mixture
-from randori.players.player import Entrant
-from randori.players.policy_agent import PolicyAgent
-from randori.players.squad import Squad
-from randori.players.table import Table
+from randori.evaluation.env_check import examine
+from randori.registry import environments
 
 PULLING = [[0, 2], [1, 3]]
 
@@ -127,7 +127,7 @@ def test_a_team_is_one_player_in_eval_and_the_arena(algorithm, trainer):
     training.fit(iterations=1)
     for pair in randori.arena(Tug, ["random", training.run, "random"], games=4).pairs:
         assert [each["seats"] for each in pair.by_seat] == PULLING
-    line = f"eval {pastimes.__file__}:Tug random {training.run} --opponent random --episodes 1"
+    line = f"eval {fake_games.__file__}:Tug random {training.run} --opponent random --episodes 1"
     for result in as_json(line)["results"]:
         assert [each is not None for each in result["seat_returns"]] == [True, False, True, False]
     found = randori.evaluate(Tug, training.run, opponent="random", episodes=1)
@@ -161,7 +161,7 @@ def test_a_league_takes_its_sides_from_the_teams_and_mutates_reward_weights(algo
 def test_a_mixture_draws_one_member_for_a_whole_team(trainer):
     members = [trainer(Tug, {"teams": PULLING}, seed=seed).agent for seed in range(2)]
     with environments.opened(Tug, 20, {}) as env:
-        table = Table(env, [Entrant("mixture", Mixture(members, [1, 1], [False, False]))])
+        table = EnvRunner(env, [NamedPlayer("mixture", Mixture(members, [1, 1], [False, False]))])
         table.reset(0)
         ((_, choice, _),) = table.choose()
     drawn = choice.memory[:, -1].reshape(20, 4)
@@ -173,7 +173,7 @@ def test_a_mixtures_team_shares_its_draw_even_if_its_seats_move_in_turn(trainer)
     config = {"teams": [[0, 1]], "eval_opponent": None}
     members = [trainer("tictactoe", config, seed=seed).agent for seed in range(2)]
     with environments.opened("tictactoe", 200, {}) as env:
-        table = Table(env, [Entrant("mixture", Mixture(members, [1, 3], [False, False]))])
+        table = EnvRunner(env, [NamedPlayer("mixture", Mixture(members, [1, 3], [False, False]))])
         table.reset(0)
         games = [[set()] for _ in range(200)]
         for _ in range(30):
@@ -190,8 +190,11 @@ def test_a_mixtures_team_shares_its_draw_even_if_its_seats_move_in_turn(trainer)
 
 def test_a_mixture_of_squads_takes_back_the_memory_of_a_seat_that_needs_less():
     settings = PPOSettings.parse({"frames": 2})
-    groups = Group((0,), Discrete(1), Discrete(2)), Group((1,), Box(0, 1, (3,)), Discrete(2))
-    squad = Squad([PolicyAgent(group, settings.design()) for group in groups])
+    groups = (
+        SeatGroup((0,), Discrete(1), Discrete(2)),
+        SeatGroup((1,), Box(0, 1, (3,)), Discrete(2)),
+    )
+    squad = MultiPolicyAgent([PolicyAgent(group, settings.design()) for group in groups])
     mixture = Mixture([squad, squad], [1, 1], [False, False])
     _, memory = mixture.act(0)
     assert mixture.act(0, memory)[1].tolist() == memory.tolist()

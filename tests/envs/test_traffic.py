@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 import randori
 from randori import UsageError
-from randori.envs.builtin.fixed_cycle import waiting
-from randori.envs.builtin.traffic import Traffic, tuned_cycle
-from randori.maths.streams import spawn
+from randori.envs.builtin.traffic import Traffic, tuned_cycle, waiting
+from randori.maths.rng import spawn
 
 
 def test_one_junction_by_hand():

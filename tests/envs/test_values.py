@@ -6,20 +6,20 @@ import numpy as np
 import pandas
 import pytest
 import torch
+from fake_envs import Counter
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 from helpers import started_actor
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import BaseWrapper
-from toys import Counter
 
 import randori
 from randori import UsageError
-from randori.envs import values
-from randori.envs.adapt import adapt
+from randori.envs.adapters import values
+from randori.envs.adapters.adapt import adapt
+from randori.envs.adapters.calls import as_picture
 from randori.envs.builtin import BUILT_IN
-from randori.envs.calls import as_picture
 
 
 def report_of(env, calls=6):

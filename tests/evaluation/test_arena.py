@@ -1,13 +1,13 @@
 import collections
 
+import fake_games
 import numpy as np
-import pastimes
 import pytest
-from pastimes import Cycling, Duel, Nim, highest, lowest
+from fake_games import Cycling, Duel, Nim, highest, lowest
 
 import randori
 from randori import UsageError
-from randori.api import environments
+from randori.registry import environments
 
 
 def record(pair):
@@ -16,7 +16,7 @@ def record(pair):
 
 @pytest.mark.parametrize("games", [1, 7, 17, 45])
 def test_exactly_the_games_asked_for_are_played_with_seats_rotated(games):
-    found = randori.arena(Nim, ["random", pastimes.whim, "random"], games=games)
+    found = randori.arena(Nim, ["random", fake_games.whim, "random"], games=games)
     assert [(pair.a, pair.b) for pair in found.pairs] == [
         ("random", "whim"),
         ("random", "random (2)"),
@@ -83,7 +83,7 @@ def test_results_do_not_depend_on_how_many_games_share_a_batch(monkeypatch):
         ]
 
     together = play()
-    monkeypatch.setattr(environments, "_MOST_COMPILED_COPIES", 3)
+    monkeypatch.setattr(environments, "_MAX_COMPILED_COPIES", 3)
     assert play() == together
 
 
@@ -134,7 +134,12 @@ def test_different_networks_meet_each_with_its_own_memory_and_view(trainer):
         ("rps", "random", {}, "2 to 200 players, not 1"),
         ("rps", ["random", "random"], {"games": 0}, "`games` must be"),
         ("rps", ["random", "random"], {"seats": [0, 1]}, "leave the rest"),
-        ("tictactoe", ["random", pastimes.centre], {}, "player centre chose the illegal action 4"),
+        (
+            "tictactoe",
+            ["random", fake_games.centre],
+            {},
+            "player centre chose the illegal action 4",
+        ),
     ],
 )
 def test_mistakes_are_named(env, players, options, message):

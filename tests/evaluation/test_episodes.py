@@ -1,10 +1,10 @@
 import functools
 
+import fake_games
 import gymnasium
-import pastimes
 import pytest
+from fake_envs import Counter, Noise, ShortOrLong
 from gymnasium.vector import SyncVectorEnv
-from toys import Counter, Noise, ShortOrLong
 
 import randori
 from randori import UsageError
@@ -56,8 +56,8 @@ def test_an_endless_episode_is_an_error_unless_it_is_cut_on_purpose(monkeypatch)
 
 
 def test_a_deterministic_player_meets_itself_in_varied_games():
-    alone = randori.evaluate("connect4", pastimes.lowest)
+    alone = randori.evaluate("connect4", fake_games.lowest)
     assert (alone.opening, abs(alone.seat_returns[0]) < 0.9) == (3, True)
-    assert randori.evaluate("connect4", pastimes.lowest, opponent=pastimes.lowest).opening == 3
-    assert randori.evaluate("connect4", pastimes.lowest, opening=0).seat_returns == [1, -1]
+    assert randori.evaluate("connect4", fake_games.lowest, opponent=fake_games.lowest).opening == 3
+    assert randori.evaluate("connect4", fake_games.lowest, opening=0).seat_returns == [1, -1]
     assert randori.evaluate("connect4", "random").opening == 0

@@ -5,14 +5,14 @@ import json
 import shutil
 from pathlib import Path
 
+import fake_games
 import numpy as np
-import pastimes
 import pytest
 from helpers import as_json, assert_same_run, flat_weights, metric_lines, run
 
 import randori
 from randori import Trainer, UsageError
-from randori.league.coach import Coach
+from randori.league.worker import LeagueWorker
 
 SMALL = {"turn_steps": 256, "freeze_steps": 256, "eval_opponent": None, "tensorboard": False}
 SMALL |= {"envs": 16, "spare_share": 0.05}
@@ -33,8 +33,10 @@ def league(trainer):
 @pytest.fixture
 def tasks(monkeypatch):
     """Every lineage's turn that a coach is given."""
-    seen, train = [], Coach._train
-    monkeypatch.setattr(Coach, "_train", lambda self, task: seen.append(task) or train(self, task))
+    seen, train = [], LeagueWorker._train
+    monkeypatch.setattr(
+        LeagueWorker, "_train", lambda self, task: seen.append(task) or train(self, task)
+    )
     return seen
 
 
@@ -47,9 +49,9 @@ def same_agent(one, other):
 
 
 def test_a_league_learns_perfect_nim(league):
-    made = league(pastimes.Nim, {"lr": 0.01, "entropy_bonus": 0.05, "freeze_steps": 1000})
+    made = league(fake_games.Nim, {"lr": 0.01, "entropy_bonus": 0.05, "freeze_steps": 1000})
     result = made.fit(20_000)
-    assert randori.exploit(pastimes.Nim, f"greedy:{made.run}").exploitability == 0
+    assert randori.exploit(fake_games.Nim, f"greedy:{made.run}").exploitability == 0
     assert result["lineages"]["main"]["elo"] > 150
     steps = [each["steps"] for each in result["lineages"].values()]
     assert np.array(steps) / result["steps"] == pytest.approx([0.475, 0.24, 0.24], abs=0.02)
@@ -57,7 +59,7 @@ def test_a_league_learns_perfect_nim(league):
 
 def test_the_nash_mixture_escapes_the_circle_that_its_members_go_round(league, trainer):
     rock = trainer(
-        "rps", {"teacher": f"{pastimes.FILE}:rock_heavy", "teacher_weight": 50, "lr": 0.02}
+        "rps", {"teacher": f"{fake_games.FILE}:rock_heavy", "teacher_weight": 50, "lr": 0.02}
     )
     rock.fit(4000)
     config = {"envs": 128, "turn_steps": 4096, "freeze_steps": 4096, "minibatch": 512, "lr": 0.03}
@@ -141,7 +143,7 @@ def test_each_task_has_its_lineages_settings_and_a_mutation_is_followed_by_a_war
 def test_ratings_use_the_true_outcome_whatever_a_lineage_is_paid(league):
     bribed = {"role": "main", "reward_weights": {"bribe": 1}}
     config = {"lineages": {"main": {}, "bribed": bribed}, "lr": 0.03, "entropy_bonus": 0}
-    result = league(pastimes.Bribe, config | {"freeze_steps": 1000}).fit(10_000)
+    result = league(fake_games.Bribe, config | {"freeze_steps": 1000}).fit(10_000)
     assert result["lineages"]["main"]["elo"] > 100 > -100 > result["lineages"]["bribed"]["elo"]
 
 
@@ -215,20 +217,20 @@ def test_a_warm_up_is_over_before_an_exploiters_steps_count(league, trainer):
 
 
 def test_a_change_of_game_empties_the_table(league):
-    with league(pastimes.Nim, out="a") as made:
+    with league(fake_games.Nim, out="a") as made:
         made.fit(iterations=8)
-    with Trainer.resume("a", env=pastimes.Nim) as resumed:
+    with Trainer.resume("a", env=fake_games.Nim) as resumed:
         resumed.fit(iterations=9)
     assert sum(row["wins"] + row["losses"] for row in as_json("standings a")["payoffs"]) > 100
-    with Trainer.resume("a", env=pastimes.Nim, env_args={"stones": 10}) as resumed:
+    with Trainer.resume("a", env=fake_games.Nim, env_args={"stones": 10}) as resumed:
         resumed.train()
     assert sum(row["wins"] + row["losses"] for row in as_json("standings a")["payoffs"]) < 60
 
 
 def test_each_lineages_learner_is_told_once_of_a_change_of_game(league, monkeypatch):
     told = []
-    monkeypatch.setattr("randori.league.coach.announce_new_task", told.append)
-    with league(pastimes.Nim, {"spare_share": 0}, out="a") as made:
+    monkeypatch.setattr("randori.league.worker.announce_new_task", told.append)
+    with league(fake_games.Nim, {"spare_share": 0}, out="a") as made:
         made.train()
     with Trainer.resume("a", env_args={"stones": 10}) as resumed:
         turns = {resumed.train()["turn"] for _ in range(6)}
@@ -237,7 +239,7 @@ def test_each_lineages_learner_is_told_once_of_a_change_of_game(league, monkeypa
 
 def test_a_league_stores_no_secret_of_a_stage(league):
     def nim(api_key=None):
-        return pastimes.Nim()
+        return fake_games.Nim()
 
     config = {"stages": [{"env_args": {"api_key": "hunter2hunter2"}}], "freeze_steps": 1}
     league(nim, config, out="a").fit(iterations=2)
@@ -273,7 +275,7 @@ def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):
 
 def test_teams_are_sides_and_games_outlast_no_turn(league):
     config = {"sides": [[0, 2], [1, 3]], "lr": 0.02, "turn_steps": 16, "envs": 4, "rollout": 4}
-    made = league(pastimes.Tug, config, env_args={"length": 10, "timed": True})
+    made = league(fake_games.Tug, config, env_args={"length": 10, "timed": True})
     result = made.fit(4000)
     assert result["lineages"]["main"]["elo"] > 100
     assert made.agent.probabilities(0, seat=3)[1] > 0.8
@@ -285,7 +287,7 @@ def test_teams_are_sides_and_games_outlast_no_turn(league):
         ("ppo", "tictactoe", {"memory": "gru", "memory_size": 4, "mutate": {"lr": [1e-4, 0.1]}}),
         (
             "ppo",
-            pastimes.Bribe,
+            fake_games.Bribe,
             {"reward_weights.bribe": 1, "mutate": {"reward_weights.bribe": [0, 3]}},
         ),
         ("impala", "openspiel:kuhn_poker", {"policies": "separate", "magnet_weight": 0.1}),
@@ -335,7 +337,7 @@ def test_members_from_after_the_last_checkpoint_are_set_aside_and_a_damaged_one_
 
 
 def test_only_a_few_members_are_in_memory(league, monkeypatch):
-    monkeypatch.setattr("randori.league.pool._MOST_LOADED", 3)
+    monkeypatch.setattr("randori.league.pool._MAX_LOADED", 3)
     made = league("rps", {"freeze_steps": 1, "rated": 4})
     result = made.fit(iterations=20)
     assert result["members"] > 15
@@ -365,10 +367,10 @@ def test_the_command_shows_the_standings_and_reads_a_short_file():
     [
         ("cartpole", {}, "has one seat"),
         ("openspiel:tiny_hanabi", {}, "always paid alike"),
-        (lambda: pastimes.Tug(2, allies=True), {}, "always paid alike"),
-        (pastimes.Tug, {}, "has 4 seats"),
-        (pastimes.Tug, {"sides": [[0, 1], [2, 3]]}, "always paid alike"),
-        (pastimes.Tug, {"sides": [[0, 1], [1, 3]]}, "each of the seats 0 to 3"),
+        (lambda: fake_games.Tug(2, allies=True), {}, "always paid alike"),
+        (fake_games.Tug, {}, "has 4 seats"),
+        (fake_games.Tug, {"sides": [[0, 1], [2, 3]]}, "always paid alike"),
+        (fake_games.Tug, {"sides": [[0, 1], [1, 3]]}, "each of the seats 0 to 3"),
         ("rps", {"seats": 0}, "plays both sides"),
         ("rps", {"lineages": "main_exploiter"}, "main_exploiter: It has no possible opponent"),
         ("rps", {"lineages": "league_exploiter"}, "pool would begin empty"),

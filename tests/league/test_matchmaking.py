@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from randori import Matchups, UsageError
 from randori.base import user_code
 from randori.league.matchmaking import blend, shortlist
-from randori.league.roles import ROLES, is_ripe
+from randori.league.roles import ROLES, should_freeze
 
 NAMES = ["main", "main-0", "mx", "main-1", "mx-0", "lx-0", "bot"]
 ROLE = {"main": "main", "mx": "main_exploiter", "lx": "league_exploiter", "bot": "outsider"}
@@ -95,7 +95,7 @@ def test_the_roles_have_their_targets_and_resets():
     ],
 )
 def test_a_lineage_is_frozen_once_it_beats_every_target_or_at_twice_the_steps(steps, rates, ripe):
-    assert is_ripe(steps, 100, np.array(rates), 0.7) == ripe
+    assert should_freeze(steps, 100, np.array(rates), 0.7) == ripe
 
 
 @given(st.lists(st.sampled_from([0, 0.01, 1, 30]), min_size=1, max_size=30), st.integers(1, 8))

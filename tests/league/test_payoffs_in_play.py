@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from duels import SMALL, Duel, RestorableDuel, against_the_script
+from fake_league_games import SMALL, Duel, RestorableDuel, against_the_script
 from helpers import as_json
 
 import randori
 from randori import Trainer, UsageError
-from randori.experience.outcomes import ENDLESS, OUTCOME, PendingOutcomes
+from randori.collect.outcomes import ENDLESS, OUTCOME, PendingOutcomes
 from randori.league.final_ratings import rate
-from randori.league.ladder import Head, Ladder
+from randori.league.standings import Founder, LeagueStandings
 
 
 def test_a_level_game_that_a_time_limit_ends_is_a_draw(trainer):
@@ -63,8 +63,8 @@ def test_the_final_mixture_is_that_of_the_whole_table_and_needs_only_part_of_it(
         rows = [(pair, [beats[*pair], -beats[*pair]]) for pair in pairs.repeat(8, axis=0)]
         return [np.array(rows, OUTCOME)]
 
-    ladder, played = Ladder(32, by_returns=True), []
-    ladder.enter(Head("main", "main"))
+    ladder, played = LeagueStandings(32, by_returns=True), []
+    ladder.enter(Founder("main", "main"))
     members = [ladder.freeze(0) for _ in range(8)]
     final = rate(ladder, members, members[:-1], play)
     assert final.ladder.nash == pytest.approx([0] * 6 + [1 / 3] * 3)

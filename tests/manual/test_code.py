@@ -7,13 +7,13 @@ import types
 from pathlib import Path
 from unittest import mock
 
-import crews
+import fake_team_envs
 import pytest
 from helpers import ROOT, as_json, code
 
 import randori
 from randori import toolkit
-from randori.api.algorithms import ALGORITHMS
+from randori.registry.algorithms import ALGORITHMS
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,9 @@ def test_the_example_team_acts_and_the_wrapper_for_smac_works_on_a_stand_in(monk
     assert names["action"] == 1
     Path("starcraft.py").write_text(f"import gymnasium{wrapper}")
     monkeypatch.setitem(sys.modules, "smac", types.ModuleType("smac"))
-    monkeypatch.setitem(sys.modules, "smac.env", types.SimpleNamespace(StarCraft2Env=crews.Marines))
+    monkeypatch.setitem(
+        sys.modules, "smac.env", types.SimpleNamespace(StarCraft2Env=fake_team_envs.Marines)
+    )
     config = {"envs": 4, "replay_fill": 50, "updates_per_step": 0.1}
     training = trainer("starcraft.py:Smac", config, "qmix")
     training.fit(1000)

@@ -4,7 +4,7 @@ import generate
 import pytest
 from helpers import ROOT
 
-from randori.api.algorithms import ALGORITHMS
+from randori.registry.algorithms import ALGORITHMS
 
 PAGES = [ROOT / "README.md", *generate.PAGES]
 

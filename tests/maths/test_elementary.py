@@ -1,7 +1,7 @@
 import numpy as np
 
 from randori.maths.elementary import add_logs, exponentiate
-from randori.maths.streams import shuffled
+from randori.maths.rng import shuffled
 
 
 def test_the_exponential_is_as_good_as_float32_allows():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from randori.maths.rng import Purpose, bits, derive, spawn
 from randori.maths.sampling import NO_MASKS, sample
-from randori.maths.streams import Purpose, bits, derive, spawn
 
 
 def sample_categorical(logits, masks, streams, greedy):

@@ -4,12 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from randori.maths.schedules import scheduled
-from randori.maths.statistics import (
-    Moments,
-    explained_variance,
-    standardise,
-    whiten,
-)
+from randori.maths.statistics import Moments, explained_variance, standardise, whiten
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=5), st.sampled_from([0, 1e9]))

@@ -9,8 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from randori.nets import fused, matmul
-from randori.nets.matmul import multiply
+from randori.nets.fused import matmul
+from randori.nets.fused import mlp as fused
+from randori.nets.fused.matmul import multiply
 from randori.nets.mlp import MLP
 
 
@@ -81,14 +82,14 @@ def test_the_compiled_tanh_is_as_good_as_float32_allows():
 def test_fused_outputs_and_gradients_equal_plain_pytorch(sizes, rows, activation):
     mlp, generator = random_mlp(sizes, activation)
     inputs = torch.randn(rows, sizes[0], generator=generator).requires_grad_()
-    slopes = torch.randn(rows, sizes[-1], generator=generator)
+    grads = torch.randn(rows, sizes[-1], generator=generator)
     found = []
     for mlp.allow_fusing in (True, False):
         outputs = mlp(inputs)
         assert ("Fused" in outputs.grad_fn.name()) == mlp.allow_fusing
         inferred = torch.from_numpy(mlp.infer(inputs.detach().numpy()))
         found.append(
-            [outputs, inferred, *torch.autograd.grad(outputs, [inputs, mlp.weights], slopes)]
+            [outputs, inferred, *torch.autograd.grad(outputs, [inputs, mlp.weights], grads)]
         )
     torch.testing.assert_close(*found, atol=3e-5, rtol=1e-4)
 

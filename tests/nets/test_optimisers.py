@@ -53,6 +53,6 @@ def test_after_confined_steps_the_other_weights_move_no_faster_than_at_a_start()
     optimiser = Adam([weights])
     for step in range(510):
         weights.grad.fill_(1)
-        optimiser.confine({weights: torch.tensor([1, 0])}) if step < 500 else optimiser.release()
+        optimiser.freeze({weights: torch.tensor([1, 0])}) if step < 500 else optimiser.release()
         optimiser.step(0.1, None)
     assert weights[1].item() == pytest.approx(-1, abs=1e-3)

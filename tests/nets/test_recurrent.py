@@ -23,14 +23,14 @@ def test_it_matches_pytorchs_own_whatever_junk_that_is_padded_with(kind, fused, 
     padded = torch.randn(64, len(lengths), 3)
     real = torch.arange(64)[:, None] < torch.tensor(lengths)
     padded[~real] *= 1000
-    slopes = torch.randn(sum(lengths), size)
+    grads = torch.randn(sum(lengths), size)
 
     start = tuple(part[None].contiguous() for part in memory.split(size, dim=1))
     wanted = theirs(padded.requires_grad_(), start if kind == "lstm" else start[0])[0][real]
-    (wanted * slopes).sum().backward()
+    (wanted * grads).sum().backward()
     packed = pack_padded_sequence(padded.detach(), lengths)
     found, _ = ours(packed.data.requires_grad_(), memory, packed.batch_sizes.numpy())
-    (found * slopes).sum().backward()
+    (found * grads).sum().backward()
 
     close = {"rtol": 1e-3, "atol": 3e-5}
     torch.testing.assert_close(found, wanted, **close)

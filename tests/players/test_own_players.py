@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from pastimes import Cycling, Nim, lowest, rock_heavy
+from fake_games import Cycling, Nim, lowest, rock_heavy
 
 import randori
 from randori import UsageError

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from randori.reporting import charts, films
+from randori.reporting import charts, videos
 from randori.reporting.history import EVALUATION, PHASES, RETURN, Curve, read_history
 
 
@@ -94,7 +94,7 @@ def test_any_curves_fit_their_chart(runs):
 
 def test_a_long_film_of_noise_is_cut_down_to_size():
     noise = np.random.default_rng(0)
-    film = films.in_pictures(range(600), lambda: noise.integers(0, 255, (64, 64, 3), np.uint8), 30)
+    film = videos.in_pictures(range(600), lambda: noise.integers(0, 255, (64, 64, 3), np.uint8), 30)
     assert (film.steps, 50_000 < len(film.source) < 340_000) == (599, True)
 
 

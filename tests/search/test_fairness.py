@@ -10,14 +10,15 @@ import threading
 import numpy as np
 import pyspiel
 import pytest
+from fake_games import Nim
 from gymnasium.spaces import Box, Discrete
-from pastimes import Nim
 
 import randori
 from randori import UsageError
-from randori.api import environments, playing
+from randori.api import play as playing
 from randori.envs.builtin import Connect4
 from randori.players import searchers
+from randori.registry import environments
 from randori.search.mcts import mcts
 from randori.search.minimax import minimax
 from randori.toolkit import CompiledEnv, uniform
@@ -271,9 +272,9 @@ def test_play_asks_too_and_keeps_the_other_players_moves_secret(monkeypatch, cap
 
 
 def test_a_person_is_not_shown_the_whole_of_a_game_that_may_hide_something():
-    from pastimes import VisitorsInTurn
+    from fake_games import VisitorsInTurn
 
-    from randori.envs import display
+    from randori.envs import terminal
 
     class Table(VisitorsInTurn):
         def __init__(self, perfect_information):
@@ -285,8 +286,8 @@ def test_a_person_is_not_shown_the_whole_of_a_game_that_may_hide_something():
 
     for said in (True, False, None):
         with environments.opened(Table, 1, {"perfect_information": said}) as env:
-            assert display.draw(env, 0, None) == "every hand"
-            assert display.draw(env, 0, 0) == ("every hand" if said else None)
+            assert terminal.draw(env, 0, None) == "every hand"
+            assert terminal.draw(env, 0, 0) == ("every hand" if said else None)
 
 
 @pytest.mark.parametrize("algorithm", ["muzero", "ppo"])

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from randori import RandoriError
+from randori.envs.adapters.openspiel import OpenSpielInfo, OpenSpielState
 from randori.envs.builtin import TicTacToe
-from randori.envs.positions import OVER
-from randori.envs.spiel import Spiel, SpielPosition
+from randori.envs.game_state import OVER
+from randori.maths.rng import spawn
 from randori.maths.sampling import dirichlet, gumbels
-from randori.maths.streams import spawn
-from randori.search.guided import Leaves, Style, halving, search
+from randori.search.guided import ModelOutput, SearchConfig, halving, search
 
 RULES = ["puct", "gumbel"]
 LEAST_SPAN = 0.01
@@ -39,7 +39,9 @@ class Table:
 
     def leaves(self):
         *floats, movers = zip(*map(self.node, self.paths[-1]), strict=True)
-        return Leaves(*(np.array(each, np.float32) for each in floats), np.array(movers, np.intp))
+        return ModelOutput(
+            *(np.array(each, np.float32) for each in floats), np.array(movers, np.intp)
+        )
 
 
 @functools.cache
@@ -122,7 +124,7 @@ class Plain:
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("simulations", "considered"), [(2, 16), (7, 2), (40, 4)])
 def test_it_grows_the_same_trees_as_a_plain_search(rule, simulations, considered):
-    style, model = Style(rule, simulations, 0.9, considered), Table(arbitrary, range(12))
+    style, model = SearchConfig(rule, simulations, 0.9, considered), Table(arbitrary, range(12))
     legal = np.isfinite(model.roots().logits)
     noise = dirichlet(legal, 1.0, spawn(3, 12)) if rule == "puct" else gumbels(spawn(3, 12), 5)
     found = search(model, style, LEAST_SPAN, spawn(3, 12), temperature=1.0)
@@ -148,7 +150,7 @@ def test_it_grows_the_same_trees_as_a_plain_search(rule, simulations, considered
 def test_a_row_finds_the_same_alone_as_among_others(rule, roots):
     def run(rows):
         model, streams = Table(arbitrary, roots[rows]), spawn(1, len(roots))[rows]
-        return search(model, Style(rule, 12, 0.9), LEAST_SPAN, streams, temperature=0.5)
+        return search(model, SearchConfig(rule, 12, 0.9), LEAST_SPAN, streams, temperature=0.5)
 
     together = run(slice(None))
     for row in range(len(roots)):
@@ -200,11 +202,11 @@ def test_with_the_exact_model_it_agrees_with_minimax_whoever_moves_next(rule, ga
     else:
         spiel = pyspiel.load_game(game)
         positions, width = (
-            endings(SpielPosition(Spiel(spiel), spiel.new_initial_state()), 8, 16),
+            endings(OpenSpielState(OpenSpielInfo(spiel), spiel.new_initial_state()), 8, 16),
             12,
         )
         assert any(at.after(a).mover() == at.mover() for at in positions for a in at.legal())
-    found = search(exact(positions, width), Style(rule, 400), LEAST_SPAN, spawn(0, 16))
+    found = search(exact(positions, width), SearchConfig(rule, 400), LEAST_SPAN, spawn(0, 16))
     assert {position.mover() for position in positions} == {0, 1}
     for row, position in enumerate(positions):
         seat = position.mover()
@@ -220,7 +222,7 @@ def test_with_the_exact_model_it_agrees_with_minimax_whoever_moves_next(rule, ga
 def test_either_seat_wins_in_one_and_blocks(rule):
     lines = {(0, 3, 1, 4): 2, (0, 3, 1, 4, 8): 5, (0, 4, 8, 1): 7, (0, 4, 1): 2}
     model = exact([after(TicTacToe.empty, line) for line in lines], 9)
-    found = search(model, Style(rule, 200, 0.95), LEAST_SPAN, spawn(0, 4))
+    found = search(model, SearchConfig(rule, 200, 0.95), LEAST_SPAN, spawn(0, 4))
     assert found.actions.tolist() == list(lines.values())
 
 
@@ -232,14 +234,14 @@ def test_halving_gives_each_phase_an_equal_part():
 def test_with_equal_worths_gumbels_action_is_a_sample_of_the_prior():
     prior = np.array([0.6, 0.3, 0.1])
     model = Table(lambda path: (np.log(prior), [0], [0], 0), range(2000))
-    found = search(model, Style("gumbel", 3), LEAST_SPAN, spawn(0, 2000), temperature=1.0)
+    found = search(model, SearchConfig("gumbel", 3), LEAST_SPAN, spawn(0, 2000), temperature=1.0)
     assert np.bincount(found.actions) / 2000 == pytest.approx(prior, abs=0.03)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5, 1e-3])
 def test_puct_draws_by_visits_to_the_power_of_one_over_the_temperature(temperature):
     model = Table(lambda path: (np.log([0.7, 0.3]), [0], [0], 0), range(1000))
-    style = Style("puct", 6, noise_share=0)
+    style = SearchConfig("puct", 6, noise_share=0)
     found = search(model, style, LEAST_SPAN, spawn(0, 1000), temperature)
     odds = softmax(np.log(found.visits[0]) / temperature)
     assert np.mean(found.actions) == pytest.approx(odds[1], abs=0.04)
@@ -248,4 +250,4 @@ def test_puct_draws_by_visits_to_the_power_of_one_over_the_temperature(temperatu
 def test_a_model_that_gives_nan_stops_the_search():
     model = Table(lambda path: ([0, 0], [math.nan if len(path) > 2 else 0], [0], 0), [0])
     with pytest.raises(RandoriError, match="diverged"):
-        search(model, Style("puct", 8), LEAST_SPAN, spawn(0, 1))
+        search(model, SearchConfig("puct", 8), LEAST_SPAN, spawn(0, 1))

@@ -3,15 +3,15 @@ import functools
 import numpy as np
 import pyspiel
 import pytest
+from fake_games import Nim
 from hypothesis import given
 from hypothesis import strategies as st
-from pastimes import Nim
 
 import randori
 from randori import UsageError
+from randori.envs.adapters.openspiel import OpenSpielInfo, OpenSpielState
 from randori.envs.builtin import Connect4, TicTacToe
-from randori.envs.positions import CHANCE, OVER
-from randori.envs.spiel import Spiel, SpielPosition
+from randori.envs.game_state import CHANCE, OVER
 from randori.players import searchers
 from randori.search.mcts import mcts
 from randori.search.minimax import minimax
@@ -21,7 +21,7 @@ GO_ON = np.zeros(1, bool)
 
 def start_of(name):
     game = pyspiel.load_game(name)
-    return SpielPosition(Spiel(game), game.new_initial_state())
+    return OpenSpielState(OpenSpielInfo(game), game.new_initial_state())
 
 
 def after(position, actions):
@@ -140,7 +140,7 @@ def test_a_search_plays_a_users_game_perfectly(player):
     ],
 )
 def test_a_search_is_refused_where_it_cannot_work(env, player, message, monkeypatch):
-    monkeypatch.setattr(searchers, "_MOST_COMPILED", 10_000)
+    monkeypatch.setattr(searchers, "_MAX_COMPILED", 10_000)
     with pytest.raises(UsageError, match=message):
         randori.evaluate(env, player)
 

@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-import served
+import server_processes
 import uvicorn
 from helpers import checkpoints
 from uvicorn.server import ServerState
@@ -25,12 +25,12 @@ POST = b"POST / HTTP/1.1\r\nHost: localhost\r\n"
 
 
 def test_more_silent_connections_than_files_stop_neither_clients_nor_saving(monkeypatch, tmp_path):
-    monkeypatch.setattr(served, "COMMAND", [sys.executable, "-c", UNDER_ULIMIT])
+    monkeypatch.setattr(server_processes, "COMMAND", [sys.executable, "-c", UNDER_ULIMIT])
     run = tmp_path / "run"
     quick = "--set", "envs=1", "--set", "rollout=8", "--set", "checkpoint_seconds=0"
     with contextlib.ExitStack() as held:
         server = held.enter_context(
-            served.serving("--learn", "ppo", "--spaces", "cartpole", "--out", run, *quick)
+            server_processes.serving("--learn", "ppo", "--spaces", "cartpole", "--out", run, *quick)
         )
         earlier = held.enter_context(Client(server.url, patience=0))
         episodes = [earlier.start()]

@@ -12,20 +12,20 @@ import sys
 import time
 from pathlib import Path
 
-import brought
+import fake_user_code
 import pytest
 import simulator
 from contract import served
 from helpers import as_json, checkpoints, metric_lines, run, wait_for
-from served import serving
+from server_processes import serving
 
 import randori
 from randori import client as clients
 from randori.client import Client, EpisodeLostError, ServerError
-from randori.serving import guards
-from randori.serving.learning import ServedTrainer
+from randori.serving import auth
+from randori.serving.online_training import ServedTrainer
 
-ROOT, MIXED = Path(__file__).parents[2], f"{brought.FILE}:Mixed"
+ROOT, MIXED = Path(__file__).parents[2], f"{fake_user_code.FILE}:Mixed"
 SEEN = {"left": [0.5], "right": [0.5], "more": [0, {"bits": [0, 1]}]}
 LINE = 'observation = { type = "box", shape = [1] }\naction = { type = "discrete", n = 2 }'
 
@@ -121,7 +121,7 @@ def test_requests_that_come_together_share_a_call_to_the_network(server):
 
 @shared
 def test_the_page_needs_no_other_host_and_keeps_text_as_text(server):
-    from randori.serving.page import page
+    from randori.serving.openapi import page
 
     assert "/v1/episodes/{episode}/log" in (text := server.send("/docs")[1])
     assert not re.search("<script|https?://", text)
@@ -160,7 +160,7 @@ def test_the_client_sends_again_what_got_no_reply_and_it_counts_once(server):
         return response
 
     client._connection.getresponse, before = lossy, server.health()["actions"]
-    action = episode.act(brought.Mixed().reset(seed=0)[0])
+    action = episode.act(fake_user_code.Mixed().reset(seed=0)[0])
     logged = {"observation": SEEN, "action": action}
     calls = [(episode, "log", logged), (episode, "act", {}), (None, "start", {"train": False})]
     nothing, refusal, other = client.batch(calls)
@@ -192,8 +192,8 @@ def test_the_client_gives_up_on_a_server_that_never_answers():
 
 def test_a_token_is_compared_in_constant_time_and_lifts_the_rule_on_hosts(monkeypatch):
     compared = []
-    monkeypatch.setattr(guards.hmac, "compare_digest", lambda a, b: compared.append(a) or a == b)
-    gate, foreign = guards.Gate(None, b"secret", local=False), {b"host": b"example.com"}
+    monkeypatch.setattr(auth.hmac, "compare_digest", lambda a, b: compared.append(a) or a == b)
+    gate, foreign = auth.AuthMiddleware(None, b"secret", local=False), {b"host": b"example.com"}
     assert gate._refusal(foreign | {b"authorization": b"bearer secret"}) is None
     assert gate._refusal(foreign | {b"authorization": b"Basic secret"}).status == 401
     assert gate._refusal(foreign).status == 401

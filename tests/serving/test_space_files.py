@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
 
-import brought
+import fake_user_code
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
@@ -30,7 +30,9 @@ def test_a_file_as_an_editor_saves_it_gives_its_spaces(encoding):
     assert (group.action_space, group.masked) == (MultiDiscrete([3, 2], start=[-1, -1]), True)
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "tictactoe", "skirmish", f"{brought.FILE}:Mixed"])
+@pytest.mark.parametrize(
+    "env", ["CartPole-v1", "tictactoe", "skirmish", f"{fake_user_code.FILE}:Mixed"]
+)
 def test_what_a_server_says_of_its_spaces_reads_back(env):
     groups = find_layout(env, {}).groups
     Path("a.json").write_text(json.dumps(describe(groups), allow_nan=False))

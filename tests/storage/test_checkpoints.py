@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from randori import UsageError
 from randori.storage import files, trees
-from randori.storage.checkpoints import Rank, Shelf, is_checkpoint
-from randori.storage.journal import Journal
+from randori.storage.checkpoints import CheckpointManager, Rank, is_checkpoint
+from randori.storage.metrics_log import MetricsLog
 
 ARRAYS = st.sampled_from(
     [
@@ -33,19 +33,21 @@ def test_a_tree_comes_back_exactly(tree):
 
 
 def shelf_with(scores):
-    shelf = Shelf(Path("shelf"))
+    checkpoint_manager = CheckpointManager(Path("checkpoint_manager"))
     for iteration, score in enumerate(scores, 1):
-        shelf.write(iteration, {"agent": {"n": np.full(20, iteration)}}, Rank(score=score))
-    return shelf
+        checkpoint_manager.write(
+            iteration, {"agent": {"n": np.full(20, iteration)}}, Rank(score=score)
+        )
+    return checkpoint_manager
 
 
 def test_the_best_and_the_last_few_are_kept():
-    shelf = shelf_with([None, -1, -5, -4, -9, -7])
+    checkpoint_manager = shelf_with([None, -1, -5, -4, -9, -7])
     Path("shelf/00000007.partial").mkdir()
-    shelf.prune(2)
-    assert sorted(int(path.name) for path in Path("shelf").iterdir()) == [2, 5, 6]
-    assert shelf.read(["agent"]).parts["agent"]["n"][0] == 6
-    assert shelf.read(["agent"], best=True).parts["agent"]["n"][0] == 2
+    checkpoint_manager.prune(2)
+    assert sorted(int(path.name) for path in Path("checkpoint_manager").iterdir()) == [2, 5, 6]
+    assert checkpoint_manager.read(["agent"]).parts["agent"]["n"][0] == 6
+    assert checkpoint_manager.read(["agent"], best=True).parts["agent"]["n"][0] == 2
 
 
 def flip_a_bit(path):
@@ -59,20 +61,20 @@ def flip_a_bit(path):
     "damage", [Path.unlink, flip_a_bit, lambda p: p.write_bytes(b""), lambda p: p.write_text("[]")]
 )
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(name, damage, caplog):
-    shelf = shelf_with([1, 2])
+    checkpoint_manager = shelf_with([1, 2])
     damage(Path("shelf/00000002", name))
-    assert shelf.read(["agent"]).folder.name == "00000001"
+    assert checkpoint_manager.read(["agent"]).folder.name == "00000001"
     assert "00000002 is damaged" in caplog.text
     damage(Path("shelf/00000001", name))
     with pytest.raises(UsageError, match="Every checkpoint"):
-        shelf.read(["agent"])
+        checkpoint_manager.read(["agent"])
 
 
 def test_a_newer_format_is_refused_rather_than_passed_over():
-    shelf = shelf_with([1, 2])
+    checkpoint_manager = shelf_with([1, 2])
     Path("shelf/00000002/manifest.json").write_text(json.dumps({"format": 2, "new": "layout"}))
     with pytest.raises(UsageError, match=r"format 2.*Upgrade"):
-        shelf.read(["agent"])
+        checkpoint_manager.read(["agent"])
 
 
 @pytest.mark.parametrize("tail", [b"", b'{"iteration": 2}', b'{"itera', b"\0\0\0\n\0"])
@@ -80,16 +82,20 @@ def test_a_newer_format_is_refused_rather_than_passed_over():
 def test_the_journal_drops_torn_and_later_lines(tail, kept):
     lines = [b'{"iteration": %d}\n' % number for number in range(1, 5)]
     Path("log").write_bytes(b"".join(lines[:3]) + tail)
-    journal = Journal(Path("log"), kept)
+    journal = MetricsLog(Path("log"), kept)
     journal.append({"iteration": kept + 1})
     journal.close()
     assert Path("log").read_bytes() == b"".join(lines[: kept + 1])
 
 
 def test_a_reader_that_windows_would_not_disturb_only_delays_a_rename(monkeypatch):
-    shelf, replace, refusals = Shelf(Path("shelf")), Path.replace, [1]
+    checkpoint_manager, replace, refusals = (
+        CheckpointManager(Path("checkpoint_manager")),
+        Path.replace,
+        [1],
+    )
     for iteration in range(4):
-        shelf.write(iteration, {"part": {"n": iteration}})
+        checkpoint_manager.write(iteration, {"part": {"n": iteration}})
 
     def refusing(old, new):
         if refusals and refusals.pop():
@@ -97,10 +103,10 @@ def test_a_reader_that_windows_would_not_disturb_only_delays_a_rename(monkeypatc
         return replace(old, new)
 
     monkeypatch.setattr(Path, "replace", refusing)
-    shelf.prune(3)
-    assert len(shelf.newest_first()) == 4
-    shelf.prune(3)
-    assert len(shelf.newest_first()) == 3
+    checkpoint_manager.prune(3)
+    assert len(checkpoint_manager.newest_first()) == 4
+    checkpoint_manager.prune(3)
+    assert len(checkpoint_manager.newest_first()) == 3
     refusals += [1, 1]
     monkeypatch.setattr(files, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
     files.replace_whole(Path("run.json"), b"new")

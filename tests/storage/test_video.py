@@ -4,9 +4,9 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from brought import Spot
+from fake_envs import Counter
+from fake_user_code import Spot
 from PIL import Image
-from toys import Counter
 
 import randori
 from randori import UsageError
@@ -44,7 +44,7 @@ def test_a_users_class_is_asked_for_pictures_even_of_an_odd_size():
 
 
 def test_a_fast_gif_drops_frames_to_keep_time_and_a_long_one_stops(monkeypatch, caplog):
-    monkeypatch.setattr(video, "MOST_FRAMES", 30)
+    monkeypatch.setattr(video, "MAX_FRAMES", 30)
     video.Video("a.gif").write((np.full((4, 4, 3), 8 * n, np.uint8) for n in range(32)), 150)
     with Image.open("a.gif") as gif:
         assert (gif.n_frames, gif.info["duration"]) == (10, 20)

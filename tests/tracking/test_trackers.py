@@ -16,9 +16,9 @@ import pytest
 from helpers import as_json, assert_same_run, flat_weights, metric_lines, run, start, wait_for
 
 import randori
-from randori.serving.learning import ServedTrainer
-from randori.tracking import relay
-from randori.tracking.outpost import Outpost
+from randori.serving.online_training import ServedTrainer
+from randori.tracking import async_tracker
+from randori.tracking.subprocess_tracker import SubprocessTracker
 from randori.tracking.tracker import TrackedRun
 from randori.training.limits import Limits
 
@@ -180,7 +180,9 @@ def test_a_server_that_stops_at_its_limit_has_not_failed():
     ) as served:
         served.inbox.shut()
         (stopping := threading.Event()).set()
-        served.learn_from(types.SimpleNamespace(entrant=mock.Mock()), Limits(), print, stopping)
+        served.learn_from(
+            types.SimpleNamespace(named_player=mock.Mock()), Limits(), print, stopping
+        )
     assert heard.ended == ["finished"]
 
 
@@ -205,7 +207,7 @@ def test_a_service_that_is_down_at_first_gets_everything_once_it_is_up(trainer):
 def test_a_stalled_tracker_holds_up_nothing_and_its_backlog_is_thinned_evenly(
     trainer, monkeypatch, caplog
 ):
-    monkeypatch.setattr(relay, "MOST_WAITING", 8)
+    monkeypatch.setattr(async_tracker, "MAX_WAITING", 8)
     slow, released = Listener(), threading.Event()
     slow.begin = lambda run: released.wait()
     with trainer(track=slow) as training:
@@ -307,7 +309,7 @@ def test_a_missing_client_is_named_and_a_resume_can_do_without_it(trainer, monke
 
 def test_a_trackers_process_ends_though_another_holds_its_pipe():
     Path("quiet.py").write_text("class Quiet: ...")
-    outpost = Outpost("quiet.py:Quiet", Path.cwd())
+    outpost = SubprocessTracker("quiet.py:Quiet", Path.cwd())
     outpost.begin(SimpleNamespace(**dict.fromkeys(TrackedRun.__annotations__, "a")))
     with os.fdopen(os.dup(outpost._process.stdin.fileno()), "w"):  # As a fork would.
         outpost.end("finished")

@@ -9,7 +9,7 @@ import pytest
 from helpers import checkpoints, flat_weights, metric_lines
 
 import randori
-from randori.cli import training
+from randori.cli import fit as training
 from randori.training.limits import Limits
 
 

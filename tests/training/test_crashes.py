@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fake_envs import FILE, Faulty
 from helpers import assert_same_run, checkpoints, metric_lines, start, wait_for
-from toys import FILE, Faulty
 
 import randori
 from randori import RandoriError, Trainer, UsageError
-from randori.storage import board, files
+from randori.storage import files, tensorboard
 
 SMALL = {"rollout": 16, "epochs": 2, "hidden": [16], "checkpoint_seconds": 0, "keep_checkpoints": 2}
 FLAGS = [word for name, value in SMALL.items() for word in ("--set", f"{name}={value}")]
@@ -150,7 +150,7 @@ def test_a_disk_that_fills_during_a_save_loses_nothing(monkeypatch, writes_left)
 @pytest.mark.parametrize("with_board", [False, True])
 def test_a_disk_that_fills_in_the_middle_of_a_line_leaves_no_torn_one(monkeypatch, with_board):
     if not with_board:
-        monkeypatch.setattr(board.Board, "add_result", lambda *_: None)
+        monkeypatch.setattr(tensorboard.TensorBoardWriter, "add_result", lambda *_: None)
     unbroken(40)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))

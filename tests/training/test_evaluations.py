@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from brought import Mixed
+from fake_envs import Counter, Noise
+from fake_user_code import Mixed
 from helpers import assert_same_run, flat_weights, metric_lines
-from toys import Counter, Noise
 
 import randori
 from randori import Trainer, UsageError

@@ -1,18 +1,18 @@
 import json
 
 import pytest
+from fake_envs import Counter, lean
 from helpers import metric_lines
-from toys import Counter, lean
 
 from randori import UsageError
-from randori.experience.tally import Report
+from randori.collect.episode_stats import Report
 from randori.toolkit import Lesson
-from randori.training.metrics import Ledger, Phases
+from randori.training.metrics import RunCounters, Timings
 
 
 def enter(ledger, returns, window, **fields):
     report = Report(10, 20, 0.5, returns=returns, lengths=list(map(abs, returns)), **fields)
-    return ledger.enter(report, Lesson(18, 4, {"loss": float("nan")}), Phases(1, 3, 1), window)
+    return ledger.enter(report, Lesson(18, 4, {"loss": float("nan")}), Timings(1, 3, 1), window)
 
 
 def pick(result, *names):
@@ -20,7 +20,7 @@ def pick(result, *names):
 
 
 def test_an_iterations_episodes_are_all_used_and_topped_up_with_the_latest():
-    ledger, names = Ledger(), ("return_min", "return_mean", "return_max", "new_episodes")
+    ledger, names = RunCounters(), ("return_min", "return_mean", "return_max", "new_episodes")
     assert pick(enter(ledger, [], 3), *names, "length_mean") == (None, None, None, 0, None)
     assert pick(enter(ledger, [-9, -1, -2, -3, -5], 3), *names) == (-9, -4, -1, 5)
     assert pick(enter(ledger, [], 3), *names) == (-5, -10 / 3, -2, 0)
@@ -30,12 +30,12 @@ def test_an_iterations_episodes_are_all_used_and_topped_up_with_the_latest():
 
 
 def test_a_window_of_zero_means_no_top_up():
-    ledger = Ledger()
+    ledger = RunCounters()
     assert [enter(ledger, new, 0)["return_mean"] for new in ([1, 3], [], [7])] == [2, None, 7]
 
 
 def test_counters_add_up_and_each_phase_has_its_throughput():
-    ledger = Ledger()
+    ledger = RunCounters()
     enter(ledger, [], 0)
     result = enter(ledger, [], 0)
     counters = pick(
@@ -47,7 +47,9 @@ def test_counters_add_up_and_each_phase_has_its_throughput():
 
 
 def test_fields_are_summarised_and_the_result_is_strict_json():
-    result = enter(Ledger(), [], 0, info={"a": [-4, -4, -1, float("nan")], "b": [float("inf")]})
+    result = enter(
+        RunCounters(), [], 0, info={"a": [-4, -4, -1, float("nan")], "b": [float("inf")]}
+    )
     histogram = {"low": -4, "high": -1, "counts": [2, *[0] * 14, 1]}
     assert result["info"]["a"] == {
         "count": 3,
@@ -88,7 +90,7 @@ def test_the_number_of_fields_is_bounded(trainer, caplog):
 
 
 def test_a_lucky_first_episode_does_not_meet_the_return_limit(trainer):
-    ledger = Ledger()
+    ledger = RunCounters()
     settled = [enter(ledger, [each], 3)["return_settled"] for each in (9, 9, -9, 9)]
     assert settled == [False, False, True, True]
     result = trainer("corridor", {"window": 10_000}).fit(iterations=2, stop_return=-1000)

@@ -10,7 +10,7 @@ from pathlib import Path
 import gymnasium
 from helpers import as_json, checkpoints
 
-from randori.cli import training
+from randori.cli import fit
 from randori.training.limits import Limits
 
 SIMULATORS = """
@@ -101,7 +101,7 @@ def test_paths_start_where_the_command_was_typed(tmp_path):
 
 
 def test_a_name_with_terminal_escapes_stays_text(trainer, capsys):
-    result, _ = training.fit(trainer(out="a\x1b[2Jb"), Limits(iterations=1))
-    said = capsys.readouterr().err + training.closing_line(result, None)
+    result, _ = fit.fit(trainer(out="a\x1b[2Jb"), Limits(iterations=1))
+    said = capsys.readouterr().err + fit.closing_line(result, None)
     assert said.count(r"a\x1b[2Jb") == 2
     assert "\x1b" not in said

@@ -20,11 +20,19 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from randori.base.kinds import OR_NONE, Number, Positive, PositiveSchedule, QueueSize, Share, Whole
+from randori.base.setting_types import (
+    OR_NONE,
+    Number,
+    Positive,
+    PositiveSchedule,
+    QueueSize,
+    Share,
+    Whole,
+)
 from randori.base.types import Array
+from randori.learning.ppo_epochs import ClippedLearner, ClippedSettings
 from randori.maths.returns import upgo_returns, vtrace
 from randori.toolkit import Algorithm, Batch, Rollout, policy_actor
-from randori.toolkit.clipped import ClippedLearner, ClippedSettings
 
 
 class ImpalaSettings(ClippedSettings):

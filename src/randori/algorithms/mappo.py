@@ -16,28 +16,28 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from randori.algorithms.ppo.learner import follow_ppo
-from randori.algorithms.ppo.settings import PPOSettings
+from randori.agents.policy import Policy
+from randori.agents.policy_agent import PolicyAgent
+from randori.algorithms.ppo import PPOSettings, follow_ppo
 from randori.base.conditions import Condition, condition
-from randori.base.kinds import Widths
 from randori.base.memory import Need
+from randori.base.setting_types import Widths
 from randori.base.types import Array, State
-from randori.envs.shape import Env, Layout
-from randori.experience.actor import Context, PolicyActor
-from randori.experience.outliers import Where, near_step
-from randori.experience.team_rollouts import TeamRollout, TeamRolloutScribe
-from randori.experience.team_steps import closing_rows, lambda_returns, paid
+from randori.buffers.team_rollout import TeamRollout, TeamRolloutWriter
+from randori.buffers.team_steps import closing_rows, lambda_returns, paid
+from randori.collect.actor import Context, PolicyActor
+from randori.envs.env import Env, EnvSpec
+from randori.learning import memory_estimates
+from randori.learning.central_critic import CentralNetwork, global_state_spec
+from randori.learning.factory import actor_for, allow_fusing, saved_policies
+from randori.learning.outliers import Where, near_step
+from randori.learning.ppo_epochs import ClippedLearner
+from randori.learning.settings import TeamSettings
 from randori.maths.losses import half_squared_error
-from randori.maths.streams import Purpose, derive
+from randori.maths.rng import Purpose, derive
 from randori.nets.network import Inputs, summarise
 from randori.nets.optimisers import Adam
-from randori.players.policy import Policy
-from randori.players.policy_agent import PolicyAgent
-from randori.toolkit import Algorithm, Lesson, Rollout, sizes
-from randori.toolkit.agents import actor_for, allow_fusing, saved_policies
-from randori.toolkit.central import CentralNetwork, overview_for
-from randori.toolkit.clipped import ClippedLearner
-from randori.toolkit.policy_settings import TeamSettings
+from randori.toolkit import Algorithm, Lesson, Rollout
 
 
 class MAPPOSettings(PPOSettings, TeamSettings):
@@ -50,13 +50,13 @@ class MAPPOSettings(PPOSettings, TeamSettings):
 
     critic_hidden: Widths = Field((64, 64), description="Widths of the central critic's layers.")
 
-    def memory_needs(self, layout: Layout) -> list[Need]:
+    def memory_needs(self, layout: EnvSpec) -> list[Need]:
         critic = self._state_network_size(layout, self.critic_hidden, 1)
         weights = critic.weights * len(self._trained_groups(layout))  # Each policy has its own.
         return [
             *super().memory_needs(layout),
-            sizes.weights_need("a critic", weights, "`critic_hidden`"),
-            sizes.minibatch_need(self.minibatch, critic.gradient_bytes),
+            memory_estimates.weights_need("a critic", weights, "`critic_hidden`"),
+            memory_estimates.minibatch_need(self.minibatch, critic.gradient_bytes),
         ]
 
 
@@ -66,11 +66,11 @@ class MAPPOLearner(ClippedLearner[MAPPOSettings]):
     _played: TeamRollout  # In the iteration in hand.
 
     def __init__(
-        self, layout: Layout, settings: MAPPOSettings, seed: int, device: torch.device
+        self, layout: EnvSpec, settings: MAPPOSettings, seed: int, device: torch.device
     ) -> None:
         super().__init__(layout, settings, seed, device)
         form = (*settings.critic_hidden, 1), settings.activation, settings.normalise_observations
-        self._critic = CentralNetwork(overview_for(layout, settings), *form)
+        self._critic = CentralNetwork(global_state_spec(layout, settings), *form)
         self._critic.initialise(np.random.default_rng(derive(seed, Purpose.NETWORK, 1)), blind=True)
         self._critic_optimiser = Adam(self._critic.to(device).parameters())
 
@@ -127,11 +127,11 @@ class MAPPOLearner(ClippedLearner[MAPPOSettings]):
 
 
 def _actor(env: Env, settings: MAPPOSettings, context: Context) -> PolicyActor:
-    def scribe(layout: Layout, policies: Sequence[Policy]) -> TeamRolloutScribe:
-        overview, taught = overview_for(layout, settings), bool(context.teacher)
-        return TeamRolloutScribe(env, layout, policies, overview, settings.rollout, taught)
+    def writer(layout: EnvSpec, policies: Sequence[Policy]) -> TeamRolloutWriter:
+        state_spec, taught = global_state_spec(layout, settings), bool(context.teacher)
+        return TeamRolloutWriter(env, layout, policies, state_spec, settings.rollout, taught)
 
-    return actor_for(PolicyAgent, env, settings, context, scribe)
+    return actor_for(PolicyAgent, env, settings, context, writer)
 
 
 MAPPO = Algorithm("PPO for a team, with a central critic.", MAPPOSettings, MAPPOLearner, _actor)

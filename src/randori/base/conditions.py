@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
-class Setup(NamedTuple):
+class RunFacts(NamedTuple):
     """What decides that, besides the other settings."""
 
     workers: int
@@ -24,10 +24,10 @@ class Condition(NamedTuple):
 
     names: tuple[str, ...]
     needs: str  # What makes it hold, in words that follow "It needs". Blank if it always does.
-    holds: Callable[[Any, Setup], object]
+    holds: Callable[[Any, RunFacts], object]
 
 
-def condition(names: str, needs: str, holds: Callable[[Any, Setup], object]) -> Condition:
+def condition(names: str, needs: str, holds: Callable[[Any, RunFacts], object]) -> Condition:
     """A `Condition` on the settings in `names`, which are separated by spaces."""
     return Condition(tuple(names.split()), needs, holds)
 

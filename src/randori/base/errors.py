@@ -39,7 +39,7 @@ class DivergedError(RandoriError):
 
 
 @contextlib.contextmanager
-def blaming(name: str | None) -> Iterator[None]:
+def error_context(name: str | None) -> Iterator[None]:
     """Begin the message of any `UsageError` with `name`."""
     try:
         yield
@@ -48,15 +48,15 @@ def blaming(name: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def needing(extra: str, task: str) -> Iterator[None]:
+def needs_extra(extra: str, task: str) -> Iterator[None]:
     """Turn a failed import into the advice to install an `extra`."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise lacking(extra, f"{task} needs `{error.name}`") from None
+        raise missing_extra(extra, f"{task} needs `{error.name}`") from None
 
 
-def lacking(extra: str, need: str) -> UsageError:
+def missing_extra(extra: str, need: str) -> UsageError:
     """The error for a `need` that an extra would meet. Pip keeps the Randori that is installed."""
     return UsageError(f'{need}. Run: pip install "randori[{extra}]"')
 

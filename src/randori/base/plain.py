@@ -7,7 +7,7 @@ from typing import Any
 
 from randori.base.errors import UsageError, brief
 
-_MOST_DEPTH, _MOST_VALUES = 16, 100_000
+_MAX_DEPTH, _MAX_VALUES = 16, 100_000
 
 
 def plain(value: Any, what: str, exact: bool = True) -> Any:
@@ -16,14 +16,14 @@ def plain(value: Any, what: str, exact: bool = True) -> Any:
     What would not come back as it was is refused if `exact`. Otherwise a number that is not finite
     becomes None, and a key that is a number becomes text.
     """
-    left = _MOST_VALUES
+    left = _MAX_VALUES
 
     def convert(node: Any, depth: int) -> Any:
         nonlocal left
         left -= 1
-        if left < 0 or depth > _MOST_DEPTH:
+        if left < 0 or depth > _MAX_DEPTH:
             raise UsageError(
-                f"{what} may hold up to {_MOST_VALUES:,} values, nested up to {_MOST_DEPTH} deep."
+                f"{what} may hold up to {_MAX_VALUES:,} values, nested up to {_MAX_DEPTH} deep."
             )
         node = node.tolist() if hasattr(node, "tolist") and not isinstance(node, type) else node
         if isinstance(node, Mapping) and not exact:

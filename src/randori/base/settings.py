@@ -16,7 +16,8 @@ from randori.base import user_code
 from randori.base.conditions import Condition, condition
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.foreign_names import unknown_setting
-from randori.base.kinds import (
+from randori.base.memory import Need
+from randori.base.setting_types import (
     OR_NONE,
     Arguments,
     CountOrNone,
@@ -26,7 +27,6 @@ from randori.base.kinds import (
     TextOrNone,
     Whole,
 )
-from randori.base.memory import Need
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -165,7 +165,7 @@ class Settings(Checked):
         return self.queue is not None or self.straggler_seconds is not None
 
     def memory_needs(self, layout: Any) -> list[Need]:
-        """Estimates of what training would hold, in an environment with this `Layout`."""
+        """Estimates of what training would hold, in an environment with this `EnvSpec`."""
         return []
 
     @classmethod

@@ -8,18 +8,18 @@ from pathlib import Path
 from randori.base.errors import UsageError
 
 
-def read_text(path: Path, what: str, most_mebibytes: int) -> str:
+def read_text(path: Path, what: str, max_mebibytes: int) -> str:
     """A file as editors save it: UTF-8 or UTF-16, with any line ends.
 
     A byte of another encoding becomes U+FFFD, which does no harm in a comment.
     """
     try:
         with path.open("rb") as file:
-            content = file.read(most_mebibytes * 2**20 + 1)
+            content = file.read(max_mebibytes * 2**20 + 1)
     except OSError as error:
         raise UsageError(f"Could not read the {what} {path}: {error.strerror}.") from None
-    if len(content) > most_mebibytes * 2**20:
-        raise UsageError(f"{path} is larger than {most_mebibytes} MiB, the limit for a {what}.")
+    if len(content) > max_mebibytes * 2**20:
+        raise UsageError(f"{path} is larger than {max_mebibytes} MiB, the limit for a {what}.")
     text = content.decode(encoding_of(content), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 

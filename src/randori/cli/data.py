@@ -48,7 +48,7 @@ def record(
 
     diverted = as_json or "human" not in (player, opponent)
     with working(diverted), flag.as_arguments(flags) as arguments:
-        from randori.api import collecting
+        from randori.api import record as collecting
 
         try:
             done = collecting.record(**arguments, progress=show)
@@ -90,7 +90,7 @@ def extract(
     It takes the settings of `bc` that are about extraction.
     """
     with working(), flag.as_arguments(locals()) as arguments:
-        from randori.api import extracting
+        from randori.api import extract as extracting
 
         done = extracting.extract(**arguments)
     line = printable(f"Saved {done.path}: {done}")

@@ -11,7 +11,7 @@ from randori.base.text import shown
 from randori.cli import options as flag
 from randori.cli import summaries
 from randori.cli.output import table, working
-from randori.cli.values import pairs
+from randori.cli.parsing import pairs
 
 
 def check(
@@ -26,7 +26,7 @@ def check(
     The exit status is 1 if it finds any.
     """
     with working():
-        from randori.api import checking
+        from randori.api import check as checking
 
         found = checking.check(env, steps=steps, seed=seed, env_args=pairs(env_args, "--env-arg"))
     print(json.dumps(dataclasses.asdict(found)) if as_json else summaries.checkup(found))
@@ -42,7 +42,7 @@ def list_names(
 ) -> None:
     """List algorithms, environments and players, or settings."""
     with working():
-        from randori.api import catalogue
+        from randori.cli import catalogue
 
         sections = catalogue.names() if algorithm is None else catalogue.settings(algorithm)
     if as_json:

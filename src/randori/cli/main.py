@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from randori.base.version import __version__
-from randori.cli import data, listing, measuring, reporting, running, serving
+from randori.cli import data, evaluate, listing, reporting, serving, train
 
 app = typer.Typer(
     add_completion=False,
@@ -42,15 +42,15 @@ def _root(
 
 
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "train": running.train,
-    "league": running.league,
-    "resume": running.resume,
-    "standings": running.standings,
-    "eval": measuring.evaluate,
-    "arena": measuring.arena,
-    "analyse": measuring.analyse,
-    "exploit": measuring.exploit,
-    "play": measuring.play,
+    "train": train.train,
+    "league": train.league,
+    "resume": train.resume,
+    "standings": train.standings,
+    "eval": evaluate.evaluate,
+    "arena": evaluate.arena,
+    "analyse": evaluate.analyse,
+    "exploit": evaluate.exploit,
+    "play": evaluate.play,
     "report": reporting.report,
     "record": data.record,
     "extract": data.extract,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from randori.base.errors import UsageError
-from randori.cli.values import count, pairs, seat_numbers
+from randori.cli.parsing import count, pairs, seat_numbers
 
 
 def whole(text: str) -> Any:
@@ -120,8 +120,8 @@ def placed(workers: int | None, address: str | None, cluster: list[str] | None) 
     options = pairs(cluster, "--cluster")
     with contextlib.ExitStack() as held:
         if workers:
-            from randori.runtime.cluster import expecting
-            from randori.runtime.placement import Placement
+            from randori.distributed.cluster import expecting
+            from randori.distributed.placement import Placement
 
             # A mistake is found again later, when a resumed run's own options are known.
             with contextlib.suppress(UsageError):
@@ -131,6 +131,6 @@ def placed(workers: int | None, address: str | None, cluster: list[str] | None) 
 
 def settings(config: Path | None, sets: list[str] | None) -> dict[str, Any]:
     """The settings of --config, under those of --set."""
-    from randori.api.configs import read_config
+    from randori.registry.configs import read_config
 
     return read_config(config) | pairs(sets, "--set")

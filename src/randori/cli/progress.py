@@ -25,7 +25,7 @@ from randori.cli.summaries import (
 )
 
 _LINE_SECONDS = 1.0  # The first gap between plain lines. It widens as the run goes on.
-_MOST_LINE_SECONDS = 30.0
+_MAX_LINE_SECONDS = 30.0
 _FOR_EVER = 1e8  # Seconds. A limit that is so far off is not what will end the run.
 _RECENT = 20  # Iterations from which the time left is judged.
 
@@ -114,7 +114,7 @@ def _lines() -> Iterator[Callable[[float | None, str], None]]:
         if (now := time.monotonic()) >= due:
             say(text)
             unsaid = None
-            due = now + min(_LINE_SECONDS + (now - began) / 10, _MOST_LINE_SECONDS)
+            due = now + min(_LINE_SECONDS + (now - began) / 10, _MAX_LINE_SECONDS)
 
     try:
         yield show

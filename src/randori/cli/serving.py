@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from randori.base.errors import UsageError, needing
+from randori.base.errors import UsageError, needs_extra
 from randori.base.text import printable
 from randori.cli import options as flag
 from randori.cli.output import say, table, working
-from randori.cli.values import pairs
+from randori.cli.parsing import pairs
 
 _TO_LEARN = (
     *("out", "init", "config", "sets", "steps", "seconds", "stop_return"),
@@ -66,13 +66,13 @@ def serve(
     flags = dict(locals())
     with working(), contextlib.ExitStack() as held:
         _require_one_mode(flags)
-        with needing("serve", "Serving"):
+        with needs_extra("serve", "Serving"):
             from randori.serving.server import Server
         from randori.cli.progress import progress
-        from randori.serving import starting
-        from randori.serving.learning import ServedTrainer
-        from randori.serving.lending import Lender
+        from randori.serving import start
+        from randori.serving.agent_loader import AgentLoader
         from randori.serving.limits import ServerLimits
+        from randori.serving.online_training import ServedTrainer
         from randori.training.limits import Limits
 
         limits = ServerLimits.parse(pairs(limit, "--limit"))
@@ -83,8 +83,8 @@ def serve(
             if limits.queued_steps is not None:
                 raise UsageError("The limit `queued_steps` is for --learn. Leave it out.")
             manner = {name: flags[name] for name in (*_TO_LEND, "trust_code")}
-            lender = Lender(player, spaces, arguments, **manner)
-            return starting.serve_player(server, lender, limits, seed, follow)
+            lender = AgentLoader(player, spaces, arguments, **manner)
+            return start.serve_player(server, lender, limits, seed, follow)
 
         assert learn is not None and spaces is not None and out is not None  # noqa: PT018
         always = {"env_args": arguments, "callback": callback, "trust_code": trust_code}
@@ -95,7 +95,7 @@ def serve(
         say(f"Resuming {out} from step {first:,}." if first else f"Training in {out}.")
         try:
             with trainer, progress(until.share_done) as show:
-                starting.serve_learner(server, trainer, limits, until, show)
+                start.serve_learner(server, trainer, limits, until, show)
         except KeyboardInterrupt:
             say(f"Saved {out}: {trainer.result['steps']:,} steps. The same command resumes it.")
             raise
@@ -123,9 +123,9 @@ def export(
 ) -> None:
     """Write an agent as one ONNX file, which runs without Randori."""
     with working():
-        from randori.serving import exporting
+        from randori.exporting import onnx_file
 
-        about = exporting.export(
+        about = onnx_file.export(
             player, file, seat=seat, trust_code=trust_code, overwrite=overwrite
         )
     if as_json:

@@ -11,21 +11,21 @@ from randori.base.text import figure, listed, printable
 from randori.cli.output import say, table
 
 if TYPE_CHECKING:
-    from randori.api.comparing import Comparison
-    from randori.api.exploiting import Exploitability
-    from randori.evaluation.analysis import Opinion
+    from randori.api.compare import Comparison
+    from randori.evaluation.analysis import PositionAnalysis
     from randori.evaluation.arena import Pair, Standings
-    from randori.evaluation.checkup import Checkup
+    from randori.evaluation.env_check import Checkup
     from randori.evaluation.episodes import Evaluation
+    from randori.training.best_response import Exploitability
 
-_MOST_SEATS, _MOST_ACTIONS = 4, 12  # To list in one line.
+_MAX_SEATS, _MAX_ACTIONS = 4, 12  # To list in one line.
 _LEADERS = 3
 
 
 def describe_returns(result: dict[str, Any]) -> str:
     """A training result's mean return. In self-play it may always be 0, so seats are added."""
     seats = [each["return_mean"] for each in result["seats"].values()]
-    by_seat = f" (by seat {_by_seat(seats)})" * (1 < len(seats) <= _MOST_SEATS)
+    by_seat = f" (by seat {_by_seat(seats)})" * (1 < len(seats) <= _MAX_SEATS)
     return f"return {figure(result['return_mean'])}{by_seat}"
 
 
@@ -83,7 +83,7 @@ def evaluations(found: "Comparison") -> str:
     results = found.results
     names = list(dict.fromkeys(name for each in results for name in each.metrics))
     contest = ["wins", "draws", "losses"] * any(each.opponent for each in results)
-    seats = ["by seat"] * any(1 < len(each.seat_returns) <= _MOST_SEATS for each in results)
+    seats = ["by seat"] * any(1 < len(each.seat_returns) <= _MAX_SEATS for each in results)
     rows = [["player", "episodes", "return", "95% interval", "length", *contest, *seats, *names]]
     for each in results:
         interval = _interval(each.return_ci95)
@@ -148,11 +148,11 @@ def standings(found: "Standings") -> str:
     return "\n\n".join(filter(None, [table(rows), table(ratings), "\n".join(notes)]))
 
 
-def opinions(found: Sequence["Opinion"]) -> str:
+def opinions(found: Sequence["PositionAnalysis"]) -> str:
     """A row for each position. Of very many actions, only the best one's probability is shown."""
     rows: list[list[Any]] = [["position", "seat", "action", "value", "probabilities"]]
     for each in found:
-        many = len(each.probabilities) > _MOST_ACTIONS
+        many = len(each.probabilities) > _MAX_ACTIONS
         odds = [max(each.probabilities)] if many else each.probabilities
         listed = " ".join(f"{p:.2f}" for p in odds) + " at most" * many
         rows.append([each.position, each.seat, each.action, figure(each.value), listed])

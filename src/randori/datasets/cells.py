@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from randori.base.errors import UsageError, brief
-from randori.datasets.harvest import BadReplayError, weight_for
-from randori.envs.shape import Layout
-from randori.experience.data_settings import Extraction
+from randori.datasets.chunks import BadReplayError, weight_for
+from randori.datasets.settings import ExtractionSettings
+from randori.envs.env import EnvSpec
 
 DRAW = -1  # In place of a winning seat.
 Converter = Callable[[Any], Iterable[int]]
@@ -33,7 +33,7 @@ _SIDES = dict.fromkeys(("validation", "validate", "valid", "val", "dev", "test")
 _SIDES |= dict.fromkeys(("train", "training"), False)
 
 
-class Replay(NamedTuple):
+class GameRecord(NamedTuple):
     """One game, as its record has it."""
 
     actions: list[int]
@@ -51,7 +51,7 @@ class CellReader:
     """Reads the records of a game with `layout`."""
 
     def __init__(
-        self, layout: Layout, options: Extraction, converters: Mapping[str, Converter]
+        self, layout: EnvSpec, options: ExtractionSettings, converters: Mapping[str, Converter]
     ) -> None:
         self._layout, self._options = layout, options
         self._converters = {word_of(version): each for version, each in converters.items()}
@@ -64,14 +64,14 @@ class CellReader:
         if self._names and len(self._names) not in (layout.seats, len(set(self._sides))):
             raise UsageError(f"`winners` needs a name for each of the {layout.seats} players.")
 
-    def read(self, cells: Mapping[str, Any]) -> Replay:
+    def read(self, cells: Mapping[str, Any]) -> GameRecord:
         """The game in `cells`, or a `BadReplayError`."""
         converter = self._converters.get(word_of(cells.get("version")), self._converters.get("*"))
         first, cell = 0 if converter else self._options.moves_from, cells.get("moves", "")
         moves = _converted(converter, cell) if converter and cell != "" else self._moves(cell)
         if not moves:
             raise BadReplayError("it has no moves")
-        return Replay(
+        return GameRecord(
             actions=[move - first for move in moves] if first else moves,
             first_move=first,
             weights=self._weights(cells),
@@ -135,7 +135,7 @@ class CellReader:
         is_unknown = word in _UNKNOWN and word != self._draw and word not in self._names
         return "" if is_unknown or self._layout.is_one_team else word
 
-    def winners(self, game: Replay, first: int, draw: str, is_over: bool) -> set[int]:
+    def winners(self, game: GameRecord, first: int, draw: str, is_over: bool) -> set[int]:
         """The sides, by their lowest seats, that the record allows to have won, and perhaps DRAW.
 
         Seat `first` moved first, and `draw` is the file's score for a draw, if that is known.
@@ -194,7 +194,7 @@ def _random_steps(cell: Any) -> list[int]:
     return list(map(int, words))
 
 
-def team_of(layout: Layout, seat: int) -> list[int]:
+def team_of(layout: EnvSpec, seat: int) -> list[int]:
     """`seat` and its partners."""
     return sorted(next((team for team in layout.teams if seat in team), [seat]))
 

@@ -22,15 +22,15 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.datasets import minari_reading, record_reading, store, tables
 from randori.datasets.cells import Converter
-from randori.datasets.harvest import Harvest, Problem
-from randori.envs.shape import Env, Group, Layout, Teams
+from randori.datasets.chunks import ExtractedChunk, Problem
+from randori.datasets.frames import Frame, first_fault, lives_of, thinned
+from randori.datasets.settings import ExtractionSettings
+from randori.envs.env import Env, EnvSpec, SeatGroup, Teams
 from randori.envs.teams import teamed
-from randori.experience.data_settings import Extraction
-from randori.experience.frames import Frame, first_fault, lives_of, thinned
 from randori.storage import files
 from randori.storage.run import is_run
 
-Lot: TypeAlias = record_reading.RecordLot | minari_reading.MinariLot
+Chunk: TypeAlias = record_reading.RecordChunk | minari_reading.MinariChunk
 Transform: TypeAlias = Callable[[Frame], Frame | None]
 
 _QUIET_SECONDS = 5  # Between lines of progress.
@@ -41,7 +41,7 @@ _ENOUGH = 1000  # Replays, of which most being bad shows that the whole file is 
 log = logging.getLogger(__name__)
 
 
-class Yield(NamedTuple):
+class ChunkResult(NamedTuple):
     """What comes back for a lot."""
 
     episodes: int
@@ -69,16 +69,16 @@ def sources_in(path: Path) -> list[Path]:
     return [found for each in wanted for found in sources_in(each)]
 
 
-def lots_of(
-    sources: Sequence[Path], layout: Layout, options: Extraction, trust_code: bool
-) -> Iterator[Lot]:
+def chunks_of(
+    sources: Sequence[Path], layout: EnvSpec, options: ExtractionSettings, trust_code: bool
+) -> Iterator[Chunk]:
     """Every episode of `sources`, numbered in order."""
     first = 0
     for source in sources:
-        lots: Iterator[Lot] = (
-            record_reading.lots_of(source, first, layout, options)
+        lots: Iterator[Chunk] = (
+            record_reading.chunks_of(source, first, layout, options)
             if source.is_file()
-            else minari_reading.lots_of(source, first, layout, options, trust_code)
+            else minari_reading.chunks_of(source, first, layout, options, trust_code)
         )
         for lot in lots:
             first += lot.episodes
@@ -90,7 +90,7 @@ class Extractor:
 
     def __init__(
         self,
-        options: Extraction,
+        options: ExtractionSettings,
         converters: Mapping[str, Converter],
         transform: Transform | None,
         teams: Teams,
@@ -101,11 +101,11 @@ class Extractor:
         replayer = functools.partial(record_reading.Replayer, env, layout, options, converters)
         self._replayer = functools.cache(replayer)
 
-    def __call__(self, lot: Lot) -> Yield:
+    def __call__(self, lot: Chunk) -> ChunkResult:
         """Its shards."""
         return self._packed(lot.episodes, self._harvest(lot))
 
-    def map(self, lots: Iterable[Lot]) -> Iterator[Yield]:
+    def map(self, lots: Iterable[Chunk]) -> Iterator[ChunkResult]:
         """The shards of each. A thread compresses one lot while the next is replayed."""
         with ThreadPoolExecutor(1) as packer:
             begun = (packer.submit(self._packed, x.episodes, self._harvest(x)) for x in lots)
@@ -113,11 +113,13 @@ class Extractor:
                 assert packing is not None
                 yield packing.result()
 
-    def _harvest(self, lot: Lot) -> Harvest:
-        found = self._replayer()(lot) if isinstance(lot, record_reading.RecordLot) else lot.harvest
+    def _harvest(self, lot: Chunk) -> ExtractedChunk:
+        found = (
+            self._replayer()(lot) if isinstance(lot, record_reading.RecordChunk) else lot.harvest
+        )
         return found._replace(frames=list(map(self._refined, found.frames, self._layout.groups)))
 
-    def _packed(self, episodes: int, harvest: Harvest) -> Yield:
+    def _packed(self, episodes: int, harvest: ExtractedChunk) -> ChunkResult:
         frames = harvest.frames
         held = [np.isin(each["episode"], harvest.held_out) for each in frames]
         sides = (
@@ -128,9 +130,9 @@ class Extractor:
             store.pack(side, self._layout) if any(each["weight"].any() for each in side) else None
             for side in sides
         )
-        return Yield(episodes, training, validation, harvest.problems)
+        return ChunkResult(episodes, training, validation, harvest.problems)
 
-    def _refined(self, frames: Array, group: Group) -> Array:
+    def _refined(self, frames: Array, group: SeatGroup) -> Array:
         if self._skip > 1:
             starts, ends = lives_of(frames["first"])
             age = np.arange(len(frames)) - np.repeat(starts, ends - starts)
@@ -140,7 +142,7 @@ class Extractor:
         return frames
 
 
-def _transformed(frames: Array, group: Group, transform: Transform) -> Array:
+def _transformed(frames: Array, group: SeatGroup, transform: Transform) -> Array:
     frames, kept = frames.copy(), np.ones(len(frames), bool)
     seen, done, masks = frames["observation"], frames["action"], frames["mask"]
     name = user_code.short_name(user_code.hold(transform))
@@ -175,7 +177,11 @@ def _transformed(frames: Array, group: Group, transform: Transform) -> Array:
 
 
 def gather(
-    yields: Iterable[Yield], folder: Path, source: str, options: Extraction, layout: Layout
+    yields: Iterable[ChunkResult],
+    folder: Path,
+    source: str,
+    options: ExtractionSettings,
+    layout: EnvSpec,
 ) -> None:
     """Write a store in the empty `folder`, unless too much of the data is bad."""
     manifest = store.Manifest(source=source, options=options.model_dump(mode="json"))
@@ -224,7 +230,9 @@ def gather(
         store.write_manifest(folder, manifest, layout)
 
 
-def _too_bad(manifest: store.Manifest, first: Sequence[Problem], options: Extraction) -> UsageError:
+def _too_bad(
+    manifest: store.Manifest, first: Sequence[Problem], options: ExtractionSettings
+) -> UsageError:
     other = 1 - options.moves_from
     misread = any("which is illegal" in problem.why for problem in first)
     hint = f" If its moves are numbered from {other}, give --set moves_from={other}." * misread

@@ -15,24 +15,24 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
-from randori.base.errors import UsageError, brief, lacking
+from randori.base.errors import UsageError, brief, missing_extra
 from randori.base.types import Array
-from randori.datasets.harvest import (
+from randori.datasets.chunks import (
     LOT_BYTES,
     BadReplayError,
-    Harvest,
+    ExtractedChunk,
     Problem,
     is_held_out,
     weight_for,
 )
+from randori.datasets.frames import first_fault, frame_type
+from randori.datasets.settings import ExtractionSettings
 from randori.envs import masks, spaces
-from randori.envs.forms import Form, pick
-from randori.envs.shape import Group, Layout
-from randori.experience.data_settings import Extraction
-from randori.experience.frames import first_fault, frame_type
+from randori.envs.env import EnvSpec, SeatGroup
+from randori.envs.space_spec import SpaceSpec, pick
 
 _METADATA = "metadata.json"
-_MOST_EPISODES = 1000  # In a lot.
+_MAX_EPISODES = 1000  # In a lot.
 
 log = logging.getLogger(__name__)
 
@@ -81,16 +81,16 @@ def _with_keys_of(space: Any, stored: Any) -> Any:
     return stored
 
 
-class MinariLot(NamedTuple):
+class MinariChunk(NamedTuple):
     """Episodes that have been read and checked, since a worker may not see the file."""
 
-    harvest: Harvest
+    harvest: ExtractedChunk
     episodes: int
 
 
-def lots_of(
-    folder: Path, first: int, layout: Layout, options: Extraction, trust_code: bool
-) -> Iterator[MinariLot]:
+def chunks_of(
+    folder: Path, first: int, layout: EnvSpec, options: ExtractionSettings, trust_code: bool
+) -> Iterator[MinariChunk]:
     """The episodes of the dataset in `folder`, numbered from `first`."""
     reader = _Reader(folder, layout, options, trust_code)
     if options.moves_from or options.converters or options.rating_weights:
@@ -99,7 +99,7 @@ def lots_of(
     while number < reader.count:
         parts = [[np.zeros(0, frame_type(group))] for group in layout.groups]
         start, size, held_out, problems = number, 0, [], []
-        while number < min(reader.count, start + _MOST_EPISODES) and size < LOT_BYTES:
+        while number < min(reader.count, start + _MAX_EPISODES) and size < LOT_BYTES:
             try:
                 frames, seat, game = reader.read(number)
             except BadReplayError as error:
@@ -110,12 +110,16 @@ def lots_of(
                 if is_held_out(game, options.validation_share):
                     held_out.append(first + number)
             number += 1
-        harvest = Harvest(list(map(np.concatenate, parts)), np.array(held_out, int), problems)
-        yield MinariLot(harvest, number - start)
+        harvest = ExtractedChunk(
+            list(map(np.concatenate, parts)), np.array(held_out, int), problems
+        )
+        yield MinariChunk(harvest, number - start)
 
 
 class _Reader:
-    def __init__(self, folder: Path, layout: Layout, options: Extraction, trust_code: bool) -> None:
+    def __init__(
+        self, folder: Path, layout: EnvSpec, options: ExtractionSettings, trust_code: bool
+    ) -> None:
         self._folder, self._layout, self._options = folder, layout, options
         kind, self._has_warned = library().dataset.minari_storage.MinariStorage, False
         try:
@@ -175,7 +179,7 @@ class _Reader:
         frames["weight"][np.isin(frames["step"], random_steps)] = 0
         return frames if kept else frames[:0], int(seat), game
 
-    def _misfit(self, group: Group) -> str | None:
+    def _misfit(self, group: SeatGroup) -> str | None:
         seen, done = self._storage.observation_space, self._storage.action_space
         for role, own, needed, alike in (
             ("observation", seen, group.observation_space, spaces.same_form),
@@ -187,7 +191,7 @@ class _Reader:
             return f"its {role} space is {spaces.show(own)}, and not {spaces.show(needed)}"
         return None
 
-    def _frames(self, episode: Mapping[str, Any], group: Group) -> Array:
+    def _frames(self, episode: Mapping[str, Any], group: SeatGroup) -> Array:
         observations = _with_keys_of(group.observation_space, episode["observations"])
         actions = _with_keys_of(group.action_space, episode["actions"])
         steps = _length(group.actions, actions)
@@ -217,7 +221,7 @@ class _Reader:
             raise BadReplayError(fault + remedy * ("mask" in fault))
         return frames
 
-    def _masks(self, episode: Mapping[str, Any], group: Group, observations: Array) -> Any:
+    def _masks(self, episode: Mapping[str, Any], group: SeatGroup, observations: Array) -> Any:
         steps, given = len(observations), (episode["infos"] or {}).get(masks.KEY)
         if "mask" in self._options.columns:
             return True
@@ -236,9 +240,9 @@ class _Reader:
         return [masks.flatten(group.actions, each) for each in given]
 
 
-def _length(form: Form, values: Any) -> int:
+def _length(form: SpaceSpec, values: Any) -> int:
     return int(np.shape(np.atleast_1d(pick(values, form.leaves[0], "episode")))[0])
 
 
 def not_installed() -> UsageError:
-    return lacking("minari", "This needs Minari")
+    return missing_extra("minari", "This needs Minari")

@@ -14,14 +14,14 @@ from gymnasium.spaces import Dict, Tuple
 from randori.base import secrets
 from randori.base.errors import UsageError
 from randori.base.types import Array
-from randori.datasets.harvest import winners_by
+from randori.datasets.chunks import winners_by
+from randori.datasets.frames import RecordedEpisode, lives_of
 from randori.datasets.minari_reading import library, named, not_installed, stored_key
 from randori.envs import masks, spaces
-from randori.envs.calls import small_seeds
-from randori.envs.forms import Form
-from randori.envs.gym import GymCopies
-from randori.envs.shape import Env
-from randori.experience.frames import Take, lives_of
+from randori.envs.adapters.calls import small_seeds
+from randori.envs.adapters.gym import GymCopies
+from randori.envs.env import Env
+from randori.envs.space_spec import SpaceSpec
 
 _FILE = "main_data.hdf5"
 # More than HDF5 takes, beyond the data: for each array, and for the file's indices and metadata.
@@ -96,7 +96,7 @@ class MinariWriter:
             os.truncate(file, 0)  # HDF5 begins only an empty file.
             storage.update_episodes([])
 
-    def write(self, takes: Sequence[Take]) -> None:
+    def write(self, takes: Sequence[RecordedEpisode]) -> None:
         """Add these episodes, or if the disk has no room for them all, none."""
         by_group = {i: [x for take in takes for x in self._lives(take, i)] for i in self._storages}
         files = {index: storage.data_path / _FILE for index, storage in self._storages.items()}
@@ -118,7 +118,7 @@ class MinariWriter:
             if (storage := self._storages[index]).total_episodes != episodes:
                 storage.update_metadata({"total_episodes": episodes, "total_steps": steps})
 
-    def _lives(self, take: Take, index: int) -> Iterator[tuple[Any, dict[str, Any]]]:
+    def _lives(self, take: RecordedEpisode, index: int) -> Iterator[tuple[Any, dict[str, Any]]]:
         layout, frames = self._env.layout, take.frames[index]
         group = layout.groups[index]
         won = winners_by(take.returns[None], layout)[0] & take.over
@@ -167,7 +167,7 @@ def _arrays(tree: Any) -> list[Array]:
     return [tree] if isinstance(tree, np.ndarray) else []
 
 
-def _nested(form: Form, values: Array) -> Any:
+def _nested(form: SpaceSpec, values: Array) -> Any:
     return _storable(spaces.assemble(form.space, map(np.ascontiguousarray, form.parts(values))))
 
 

@@ -8,33 +8,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from randori.base.errors import UsageError, blaming
+from randori.base.errors import UsageError, error_context
 from randori.base.types import Array
 from randori.datasets import tables
-from randori.datasets.cells import DRAW, CellReader, Converter, Replay, team_of, word_of
-from randori.datasets.harvest import (
+from randori.datasets.cells import DRAW, CellReader, Converter, GameRecord, team_of, word_of
+from randori.datasets.chunks import (
     LOT_BYTES,
     BadReplayError,
-    Harvest,
+    ExtractedChunk,
     Problem,
     is_held_out,
     winners_by,
 )
+from randori.datasets.frames import frame_type, joined
 from randori.datasets.replaying import fingerprints, has_chance, replay, require_replayable
-from randori.envs.shape import Env, Layout
-from randori.experience.data_settings import Extraction
-from randori.experience.frames import frame_type, joined
+from randori.datasets.settings import ExtractionSettings
+from randori.envs.env import Env, EnvSpec
 
 _DIFFERENT = (
     "its replay fails its `check`. Use the environment and arguments that recorded it. If its luck "
     "does not all come from its seed, record a Minari dataset"
 )
-_MOST_ROWS = 1000  # In a lot.
+_MAX_ROWS = 1000  # In a lot.
 
 log = logging.getLogger(__name__)
 
 
-class RecordLot(NamedTuple):
+class RecordChunk(NamedTuple):
     """Rows of one file. The first is episode number `first` of all the data."""
 
     file: str
@@ -48,7 +48,9 @@ class RecordLot(NamedTuple):
         return len(self.rows)
 
 
-def lots_of(path: Path, first: int, layout: Layout, options: Extraction) -> Iterator[RecordLot]:
+def chunks_of(
+    path: Path, first: int, layout: EnvSpec, options: ExtractionSettings
+) -> Iterator[RecordChunk]:
     """The rows of the file at `path`, cut where a lot would have about `LOT_BYTES` of frames."""
     rows = functools.partial(tables.rows_of, path, tables.Headings(options.columns, layout.seats))
     if not options.converters:
@@ -57,8 +59,8 @@ def lots_of(path: Path, first: int, layout: Layout, options: Extraction) -> Iter
     lot: list[tables.Row] = []
     frames, draw, roles = 0, None, set[str]()
     for row in rows():
-        if frames >= most or len(lot) == _MOST_ROWS:
-            yield RecordLot(str(path), first, lot, draw or "")
+        if frames >= most or len(lot) == _MAX_ROWS:
+            yield RecordChunk(str(path), first, lot, draw or "")
             first, lot, frames = first + len(lot), [], 0
         if draw is None and word_of(row.cells.get("result")) == "0":
             scores = {word_of(each.cells.get("result")) for each in rows()} & {"-1", "0.5"}
@@ -70,10 +72,12 @@ def lots_of(path: Path, first: int, layout: Layout, options: Extraction) -> Iter
     for role in {role for role in needed if needed[role]} - {r.partition("_")[0] for r in roles}:
         log.warning("No row in %s has a %s. Name its column in `columns`.", path, role)
     if lot:
-        yield RecordLot(str(path), first, lot, draw or "")
+        yield RecordChunk(str(path), first, lot, draw or "")
 
 
-def _check_plain_numbers(rows: Iterable[tables.Row], path: Path, options: Extraction) -> None:
+def _check_plain_numbers(
+    rows: Iterable[tables.Row], path: Path, options: ExtractionSettings
+) -> None:
     """Refuse a column of moves that has only plain numbers, if they may be anything else."""
     starts, longest, rounded = list[str](), 0, list[bool]()
     for row in rows:
@@ -108,15 +112,19 @@ class Replayer:
     """Turns lots into frames, by playing them through `env`. Its `layout` may have teams."""
 
     def __init__(
-        self, env: Env, layout: Layout, options: Extraction, converters: Mapping[str, Converter]
+        self,
+        env: Env,
+        layout: EnvSpec,
+        options: ExtractionSettings,
+        converters: Mapping[str, Converter],
     ) -> None:
         require_replayable(env)
         self._env, self._options, self._needs_seeds = env, options, has_chance(env)
         self._layout, self._reader = layout, CellReader(layout, options, converters)
 
-    def __call__(self, lot: RecordLot) -> Harvest:
+    def __call__(self, lot: RecordChunk) -> ExtractedChunk:
         """The frames of its good rows, and a problem for each of the others."""
-        games: dict[int, Replay] = {}
+        games: dict[int, GameRecord] = {}
         faults: dict[int, str] = {}
         for place, row in enumerate(lot.rows):
             try:
@@ -134,9 +142,9 @@ class Replayer:
             held_out[place] = held_out[place] if game.validation is None else game.validation
         problems = [Problem(lot.file, f"row {lot.rows[p].line}", faults[p]) for p in sorted(faults)]
         frames = list(map(joined, zip(*parts, strict=True)))
-        return Harvest(frames, numbers[held_out], problems)
+        return ExtractedChunk(frames, numbers[held_out], problems)
 
-    def _read(self, row: tables.Row) -> Replay:
+    def _read(self, row: tables.Row) -> GameRecord:
         if row.fault is not None:
             raise BadReplayError(row.fault)
         game = self._reader.read(row.cells)
@@ -147,7 +155,7 @@ class Replayer:
         return game
 
     def _play(
-        self, games: dict[int, Replay], lot: RecordLot, faults: dict[int, str]
+        self, games: dict[int, GameRecord], lot: RecordChunk, faults: dict[int, str]
     ) -> list[Array]:
         layout, places = self._layout, np.array(list(games))
         tracer, returns, over, first, found = replay(self._env, list(games.values()))
@@ -156,7 +164,7 @@ class Replayer:
             if not (game.winner or game.result) or copy in found:
                 continue
             try:
-                with blaming(f"{lot.file}, row {lot.rows[places[copy]].line}"):
+                with error_context(f"{lot.file}, row {lot.rows[places[copy]].line}"):
                     said = self._reader.winners(game, int(first[copy]), lot.draw, over[copy])
             except BadReplayError as error:
                 found[copy] = str(error)

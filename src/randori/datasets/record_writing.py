@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from randori.datasets.harvest import winners_by
+from randori.datasets.chunks import winners_by
+from randori.datasets.frames import RecordedEpisode
 from randori.datasets.replaying import fingerprints, require_replayable
-from randori.envs.shape import Env
-from randori.experience.frames import Take
+from randori.envs.env import Env
 
 
 class RecordWriter:
@@ -27,7 +27,7 @@ class RecordWriter:
         self._opened = opened  # Whether games begin with random steps.
         self._mark, self._whole = {".csv": ",", ".tsv": "\t"}.get(suffix), 0
 
-    def write(self, takes: Sequence[Take]) -> None:
+    def write(self, takes: Sequence[RecordedEpisode]) -> None:
         """Add these episodes."""
         rows, text = list(map(self._row, takes)), io.StringIO()
         if self._mark is None:
@@ -46,7 +46,7 @@ class RecordWriter:
         with self._path.open("ab") as file:
             file.truncate(self._whole)
 
-    def _row(self, take: Take) -> dict[str, Any]:
+    def _row(self, take: RecordedEpisode) -> dict[str, Any]:
         decisions = (each[each["span"] > 0][["step", "seat", "action"]] for each in take.frames)
         made = sorted(row for each in decisions for row in each.tolist())
         row: dict[str, Any] = {"moves": [action for *_, action in made]}

@@ -11,12 +11,12 @@ from gymnasium.spaces import Discrete
 from randori.base.errors import UsageError, brief
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.datasets.cells import Replay
+from randori.datasets.cells import GameRecord
+from randori.datasets.frames import EpisodeRecorder
+from randori.envs.adapters.gym_vector import GymVector
 from randori.envs.checks import check_step
-from randori.envs.gym_vector import GymVector
-from randori.envs.shape import Env, Layout, Pausable, Step
-from randori.experience.frames import Tracer
-from randori.maths.streams import spawn
+from randori.envs.env import Env, EnvSpec, Pausable, Step
+from randori.maths.rng import spawn
 
 _PROBES, _PROBE_STEPS = 8, 200
 
@@ -24,7 +24,7 @@ _PROBES, _PROBE_STEPS = 8, 200
 class Replayed(NamedTuple):
     """The arrays are [replay]."""
 
-    tracer: Tracer
+    tracer: EpisodeRecorder
     returns: Array  # [replay, seat]
     over: Array  # The game ended with the last move.
     first: Array  # The seat that moved first.
@@ -61,7 +61,7 @@ def has_chance(env: Env) -> bool:
     return any(one != other for one, other in games)
 
 
-def replay(env: Env, replays: Sequence[Replay]) -> Replayed:
+def replay(env: Env, replays: Sequence[GameRecord]) -> Replayed:
     """Play one of `replays` in each of the first copies. Seats that move at once go in order."""
     layout, count = env.layout, len(replays)
     lengths, seeds = np.zeros(env.copies, np.int64), np.zeros(env.copies, np.uint64)
@@ -70,7 +70,7 @@ def replay(env: Env, replays: Sequence[Replay]) -> Replayed:
     moves = np.fromiter(itertools.chain.from_iterable(each.actions for each in replays), np.int64)
     starts, made = lengths.cumsum() - lengths, np.zeros_like(lengths)
     playing, over = lengths > 0, np.zeros(env.copies, bool)
-    tracer, returns = Tracer(layout, env.copies), np.zeros((env.copies, layout.seats))
+    tracer, returns = EpisodeRecorder(layout, env.copies), np.zeros((env.copies, layout.seats))
     faults: dict[int, str] = {}
     undecided = np.zeros(env.copies, bool)
     undecided[:count] = [not (each.winner or each.result) for each in replays]
@@ -114,7 +114,7 @@ def replay(env: Env, replays: Sequence[Replay]) -> Replayed:
     return Replayed(tracer, returns[:count], over[:count], first, faults)
 
 
-def fingerprints(frames: Sequence[Array], layout: Layout, episodes: Sequence[int]) -> list[int]:
+def fingerprints(frames: Sequence[Array], layout: EnvSpec, episodes: Sequence[int]) -> list[int]:
     """A checksum of what was seen in each of `episodes`, from each group's `frames`, in order."""
     totals = [0] * len(episodes)
     for own, group in zip(frames, layout.groups, strict=True):
@@ -138,7 +138,7 @@ def _next_moves(moves: Array, places: Array, acting: Array) -> tuple[Array, Arra
     return chosen, needed
 
 
-def _illegal(layout: Layout, step: Step, chosen: Array, playing: Array) -> list[tuple[int, int]]:
+def _illegal(layout: EnvSpec, step: Step, chosen: Array, playing: Array) -> list[tuple[int, int]]:
     """The copies and seats whose `chosen` moves cannot be made, with the last first."""
     found: list[tuple[int, int]] = []
     rows = np.flatnonzero(playing)
@@ -153,7 +153,9 @@ def _illegal(layout: Layout, step: Step, chosen: Array, playing: Array) -> list[
     return sorted(found, reverse=True)
 
 
-def _describe(layout: Layout, step: Step, copy: int, seat: int, place: int, game: Replay) -> str:
+def _describe(
+    layout: EnvSpec, step: Step, copy: int, seat: int, place: int, game: GameRecord
+) -> str:
     index, member = layout.place_of(seat)
     masks, (count,) = step.masks[index], layout.groups[index].actions.choices
     legal = np.arange(count) if masks is None else np.flatnonzero(masks[copy, member])
@@ -162,7 +164,7 @@ def _describe(layout: Layout, step: Step, copy: int, seat: int, place: int, game
     return f"move {place + 1} is {move}, which is illegal. The legal ones are {brief(shown)}"
 
 
-def _any_legal(layout: Layout, step: Step, generator: np.random.Generator) -> list[Array]:
+def _any_legal(layout: EnvSpec, step: Step, generator: np.random.Generator) -> list[Array]:
     actions = []
     for group, masks in zip(layout.groups, step.masks, strict=True):
         draws = 1 + generator.random((len(group.seats), *group.actions.choices))
@@ -172,5 +174,5 @@ def _any_legal(layout: Layout, step: Step, generator: np.random.Generator) -> li
     return actions
 
 
-def _first(layout: Layout, seat: int) -> int:
+def _first(layout: EnvSpec, seat: int) -> int:
     return int(layout.group_of(seat).actions.leaves[0].starts)

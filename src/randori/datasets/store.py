@@ -17,13 +17,13 @@ import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel
 
+from randori.agents import saving
 from randori.base.errors import RandoriError, UsageError
 from randori.base.types import Array, Shard, State
+from randori.buffers.columns import columns
+from randori.datasets.frames import frame_type
 from randori.envs import spaces
-from randori.envs.shape import Group, Layout
-from randori.experience.columns import columns
-from randori.experience.frames import frame_type
-from randori.players import saving
+from randori.envs.env import EnvSpec, SeatGroup
 from randori.storage import files, trees
 
 MANIFEST, SKIPPED, _SPACES = "frames.json", "skipped.jsonl", "spaces.safetensors"
@@ -59,7 +59,7 @@ class Packed(NamedTuple):
     content: bytes
 
 
-def pack(frames: Sequence[Array], layout: Layout) -> Packed:
+def pack(frames: Sequence[Array], layout: EnvSpec) -> Packed:
     """The shard of each group's `frames`."""
     arrays = {
         name: np.ascontiguousarray(column)
@@ -75,7 +75,7 @@ def pack(frames: Sequence[Array], layout: Layout) -> Packed:
     return Packed(Entry(name=_name(content), rows=len(seats), frames=counts, weight=total), content)
 
 
-def write_manifest(folder: Path, manifest: Manifest, layout: Layout) -> None:
+def write_manifest(folder: Path, manifest: Manifest, layout: EnvSpec) -> None:
     """Finish the store in `folder`."""
     described = {str(i): saving.describe(group) for i, group in enumerate(layout.groups)}
     text, tensors = trees.encode(described, str)
@@ -98,10 +98,10 @@ def holds_only_frames(folder: Path) -> bool:
 class Store:
     """The frames in `folder`, for an environment with `layout`. They must fit it."""
 
-    def __init__(self, folder: Path, layout: Layout) -> None:
+    def __init__(self, folder: Path, layout: EnvSpec) -> None:
         self.folder, self._layout = folder, layout
         self.manifest, groups = _read_manifest(folder)
-        if not layout.is_like(Layout(tuple(groups))):
+        if not layout.is_like(EnvSpec(tuple(groups))):
             own = groups[0].observation_space, groups[0].action_space
             seen, done = map(spaces.show, own)
             raise UsageError(
@@ -146,7 +146,7 @@ class Store:
                 shutil.copyfile(self.folder / name, folder / name)
 
 
-def _read_manifest(folder: Path) -> tuple[Manifest, list[Group]]:
+def _read_manifest(folder: Path) -> tuple[Manifest, list[SeatGroup]]:
     path = folder / MANIFEST
     try:
         if (manifest := files.parse_versioned(Manifest, path.read_bytes(), path)) is not None:

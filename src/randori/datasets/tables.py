@@ -17,11 +17,11 @@ from typing import IO, Any, NamedTuple
 
 from randori.base.errors import UsageError, brief
 from randori.base.text import encoding_of
-from randori.experience.data_settings import FLAGS
+from randori.datasets.settings import FLAGS
 
 SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson"
-_MOST_CHARACTERS = 100_000  # In a row.
-_MOST_TITLE_LINES, _MOST_ROW_LINES = 20, 100
+_MAX_CHARACTERS = 100_000  # In a row.
+_MAX_TITLE_LINES, _MAX_ROW_LINES = 20, 100
 _ROLES = {  # By heading, in lower case and without punctuation.
     **{role: role for role in ("moves", "result", "winner", "version", "seed", "check", *FLAGS)},
     **dict.fromkeys(("rating", "ratings", "elo"), "rating"),
@@ -87,7 +87,7 @@ def rows_of(path: Path, headings: Headings) -> Iterator[Row]:
     try:
         with _opened(path) as file:
             lines = _lines(file, path)
-            head = list(itertools.islice((x for x in lines if x[1].strip()), _MOST_TITLE_LINES))
+            head = list(itertools.islice((x for x in lines if x[1].strip()), _MAX_TITLE_LINES))
             is_json = any(re.match(r'\s*\{\s*"', text) for _, text in head[:2])
             is_json |= any(each.lower() in (".jsonl", ".ndjson") for each in path.suffixes[-2:])
             if head and re.match(r"\s*\[\s*(\{|$)", head[0][1]):
@@ -111,11 +111,11 @@ def _opened(path: Path) -> Any:
 
 def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
     for number in itertools.count(1):
-        if not (text := file.readline(_MOST_CHARACTERS + 2)):
+        if not (text := file.readline(_MAX_CHARACTERS + 2)):
             return
-        if len(text.rstrip("\n")) > _MOST_CHARACTERS:
+        if len(text.rstrip("\n")) > _MAX_CHARACTERS:
             raise UsageError(
-                f"{path}, row {number} has over {_MOST_CHARACTERS:,} characters, which is the "
+                f"{path}, row {number} has over {_MAX_CHARACTERS:,} characters, which is the "
                 "limit. Keep such long episodes in a Minari dataset."
             )
         yield number, text
@@ -182,7 +182,7 @@ def _find_header(
     if not found:
         start = f"It begins {brief(head[0][1].strip())}" if head else "It is empty"
         raise UsageError(
-            f"{path} has no column headed `{headings.wanted}` in its first {_MOST_TITLE_LINES} "
+            f"{path} has no column headed `{headings.wanted}` in its first {_MAX_TITLE_LINES} "
             f"rows. {start}. Add a header, or name the column with --set columns.moves=HEADING. "
             "Save a workbook as CSV UTF-8, and give a Minari dataset by its folder."
         )
@@ -198,7 +198,7 @@ def _split(lines: Iterator[tuple[int, str]], mark: str) -> Iterator[tuple[int, l
 
 
 def _unquoted(text: str, lines: Iterator[tuple[int, str]], mark: str) -> list[str] | None:
-    ahead = (line for _, line in itertools.islice(itertools.tee(lines)[1], _MOST_ROW_LINES - 1))
+    ahead = (line for _, line in itertools.islice(itertools.tee(lines)[1], _MAX_ROW_LINES - 1))
     source = itertools.chain([text], ahead)
     reader = csv.reader(source, delimiter=mark, strict=True, skipinitialspace=True)
     with contextlib.suppress(csv.Error):

@@ -11,12 +11,12 @@ import numpy as np
 
 from randori.base.kernels import share_methods
 from randori.base.types import Array
-from randori.envs.positions import OVER
-from randori.maths.streams import uniform
+from randori.envs.game_state import OVER
+from randori.maths.rng import uniform
 
 
 class Board(NamedTuple):
-    """A `Position`. Seat 0 moves first."""
+    """A `GameState`. Seat 0 moves first."""
 
     rows: int
     columns: int

@@ -7,11 +7,11 @@ import numpy as np
 from randori.base.errors import RandoriError, brief
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.envs.forms import pick
-from randori.envs.shape import Group, Layout, Step
+from randori.envs.env import EnvSpec, SeatGroup, Step
+from randori.envs.space_spec import pick
 
 
-def check_step(layout: Layout, step: Step, was_alive: Array, number: int) -> None:
+def check_step(layout: EnvSpec, step: Step, was_alive: Array, number: int) -> None:
     """Raise an error that names the field, copy and seat of anything unusable in `step`."""
     copy, seat, any_truncated = _scan(
         step.rewards, step.terminated, step.truncated, step.finished, was_alive
@@ -34,7 +34,7 @@ def check_step(layout: Layout, step: Step, was_alive: Array, number: int) -> Non
                 raise _fault("a mask with no legal action", number, copy, seat)
 
 
-def check_states(layout: Layout, states: Array) -> None:
+def check_states(layout: EnvSpec, states: Array) -> None:
     """Likewise for global `states` [row, ...]."""
     assert layout.states is not None
     for leaf, _ in layout.states.find_invalid(states) if len(states) else ():
@@ -76,7 +76,7 @@ def _first_stuck(masks: Array, acting: Array, seats: Array, edges: Array) -> tup
     return -1, -1
 
 
-def _check_observations(group: Group, observations: Array, needed: Array, number: int) -> None:
+def _check_observations(group: SeatGroup, observations: Array, needed: Array, number: int) -> None:
     if not group.observations.find_invalid(observations):
         return
     rows = observations.reshape(-1, *observations.shape[2:])

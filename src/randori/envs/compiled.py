@@ -10,14 +10,14 @@ from gymnasium import Space
 from randori.base.errors import BrokenEnvError, whole_number
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
-from randori.envs.shape import Env, Layout, Step
+from randori.envs.env import Env, EnvSpec, Step
 
 
 class Compiled(Env):
     """An environment whose whole state is a few arrays, which are therefore its snapshot."""
 
     def __init__(
-        self, copies: int, layout: Layout, state_size: int, max_episode_steps: int
+        self, copies: int, layout: EnvSpec, state_size: int, max_episode_steps: int
     ) -> None:
         self.layout, self.copies = layout, copies
         self.states: Array = np.zeros((copies, state_size))
@@ -79,7 +79,7 @@ class CompiledEnv(Compiled):
         max_episode_steps: int,
     ) -> None:
         masked = type(self).legal is not CompiledEnv.legal
-        layout = Layout.single(observation_space, action_space, masked)
+        layout = EnvSpec.single(observation_space, action_space, masked)
         super().__init__(copies, layout, state_size, max_episode_steps)
         step = self._step
         self._observations = step.observations[0][:, 0]

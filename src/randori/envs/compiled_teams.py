@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.compiled import Compiled
-from randori.envs.shape import Pausing, Step
+from randori.envs.env import Pausing, Step
 
 
 class CompiledTeams(Pausing, Compiled):

@@ -9,14 +9,14 @@ from gymnasium.spaces import Dict, MultiBinary, MultiDiscrete
 
 from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
-from randori.envs.forms import Form, pick
+from randori.envs.adapters.values import MASK_KEY, as_array
+from randori.envs.space_spec import SpaceSpec, pick
 from randori.envs.spaces import Leaf
-from randori.envs.values import MASK_KEY, as_array
 
 KEY, METHOD = MASK_KEY, "action_masks"
 
 
-class Convention(enum.Enum):
+class MaskSource(enum.Enum):
     """Where a Gymnasium environment keeps its mask. With several, the first here is used."""
 
     OBSERVATION = f"observation[{KEY!r}]"
@@ -24,22 +24,22 @@ class Convention(enum.Enum):
     METHOD = f"{METHOD}()"
 
 
-def in_observation(observations: Form) -> bool:
+def in_observation(observations: SpaceSpec) -> bool:
     """Whether these observations carry their own mask."""
     return isinstance(observations.space, Dict) and KEY in observations.space.spaces
 
 
-def find_convention(
-    observations: Form, actions: Form, first_info: Any, has_method: bool
-) -> Convention | None:
+def find_mask_source(
+    observations: SpaceSpec, actions: SpaceSpec, first_info: Any, has_method: bool
+) -> MaskSource | None:
     """The convention that an environment follows, if it has actions to mask."""
     if not actions.choices:
         return None
     if in_observation(observations):
-        return Convention.OBSERVATION
+        return MaskSource.OBSERVATION
     if isinstance(first_info, Mapping) and KEY in first_info:
-        return Convention.INFO
-    return Convention.METHOD if has_method else None
+        return MaskSource.INFO
+    return MaskSource.METHOD if has_method else None
 
 
 def from_info(info: Any) -> Any:
@@ -54,7 +54,7 @@ def late_mask_error() -> BrokenEnvError:
     return BrokenEnvError(f"step() gives info[{KEY!r}], but reset() does not. Give it there too.")
 
 
-def flatten(actions: Form, mask: Any) -> Array:
+def flatten(actions: SpaceSpec, mask: Any) -> Array:
     """`mask` as bools [action]. It may be flat already, or nested as the action space is."""
     discrete = [leaf for leaf in actions.leaves if leaf.counts is not None]
     if not actions.nested:
@@ -69,7 +69,7 @@ def flatten(actions: Form, mask: Any) -> Array:
     return _as_bools(_numbers(mask), sum(actions.choices), mask, "")
 
 
-def at_the_end(actions: Form, mask: Any) -> Array | bool:
+def at_the_end(actions: SpaceSpec, mask: Any) -> Array | bool:
     """`flatten` for a life that was cut short. Nothing acts on it, so it may be anything."""
     try:
         return mask is not None and flatten(actions, mask)

@@ -14,8 +14,8 @@ from randori.base.types import Array, State
 
 Key: TypeAlias = str | int
 
-_MOST_ENTRIES, _MOST_PIXELS, _MOST_LEAVES, MOST_DEPTH = 1_000_000, 2**24, 1000, 32
-_LEAST_SIDE = 8  # Anything smaller gains nothing from convolutions.
+_MAX_ENTRIES, _MAX_PIXELS, _MAX_LEAVES, MAX_DEPTH = 1_000_000, 2**24, 1000, 32
+_MIN_SIDE = 8  # Anything smaller gains nothing from convolutions.
 _LEAF_KINDS = Box, Discrete, MultiDiscrete, MultiBinary
 
 
@@ -71,7 +71,7 @@ def _image(
     if not isinstance(space, Box) or space.dtype != np.uint8 or not 2 <= len(shape) <= 5:
         return None
     height, width = shape[-3:-1] if channels_last else shape[-2:]
-    if min(height, width) < _LEAST_SIDE:
+    if min(height, width) < _MIN_SIDE:
         return None
     return int(np.prod(shape)) // (height * width), height, width
 
@@ -103,7 +103,7 @@ def readable(space: Space[Any]) -> Space[Any]:
         if (parts := children(part)) is None:
             is_unreadable = depth and isinstance(part, Space) and not isinstance(part, _LEAF_KINDS)
             return Tuple(()) if is_unreadable else part
-        if depth == MOST_DEPTH:
+        if depth == MAX_DEPTH:
             return part
         built = {key: of(inner, depth + 1) for key, inner in parts}
         if all(built[key] is inner for key, inner in parts):
@@ -136,9 +136,9 @@ def leaves(space: Space[Any], role: str = "given") -> list[Leaf]:
     if role == "given":
         return found
     for count, what, least, most in [
-        (len(found), "parts", 1, _MOST_LEAVES),
-        (pixels, "bytes of images", 0, _MOST_PIXELS),
-        (entries - pixels, "entries", 0 if pixels else 1, _MOST_ENTRIES),
+        (len(found), "parts", 1, _MAX_LEAVES),
+        (pixels, "bytes of images", 0, _MAX_PIXELS),
+        (entries - pixels, "entries", 0 if pixels else 1, _MAX_ENTRIES),
     ]:
         if not least <= count <= most:
             raise BrokenEnvError(
@@ -150,8 +150,8 @@ def leaves(space: Space[Any], role: str = "given") -> list[Leaf]:
 def _walk(space: Any, path: tuple[Key, ...], role: str) -> Iterator[Leaf]:
     where = f" at {''.join(f'[{key!r}]' for key in path)}" if path else ""
     if (parts := children(space)) is not None:
-        if len(path) == MOST_DEPTH:
-            raise BrokenEnvError(f"The {role} space is nested more than {MOST_DEPTH} deep.")
+        if len(path) == MAX_DEPTH:
+            raise BrokenEnvError(f"The {role} space is nested more than {MAX_DEPTH} deep.")
         names = {str(key) for key, _ in parts if isinstance(key, str | int) and key != ""}
         if len(names) < len(parts):
             raise BrokenEnvError(

@@ -4,13 +4,13 @@ import numpy as np
 
 from randori.base.errors import BrokenEnvError
 from randori.base.types import Array
-from randori.envs.forms import Form
-from randori.envs.shape import Env, Symmetric
+from randori.envs.env import Env, Symmetric
+from randori.envs.space_spec import SpaceSpec
 
 Symmetries = tuple[Array, Array]  # The indices [symmetry, ...] of observations and of actions.
 
 
-def symmetries_of(env: Env, observations: Form, actions: int) -> Symmetries | None:
+def symmetries_of(env: Env, observations: SpaceSpec, actions: int) -> Symmetries | None:
     """Each of them once, with the identity first, if `env` lists any."""
     if not isinstance(env, Symmetric) or not (listed := env.symmetries()):
         return None

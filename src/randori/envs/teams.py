@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from randori.base.errors import BrokenEnvError, UsageError, brief, unknown
-from randori.envs.calls import attribute_of
-from randori.envs.shape import Group, Layout
+from randori.envs.adapters.calls import attribute_of
+from randori.envs.env import EnvSpec, SeatGroup
 
 KEY = "teams"  # An environment's attribute.
 
 
-def teamed(layout: Layout, given: Sequence[Sequence[int | str]] | None) -> Layout:
+def teamed(layout: EnvSpec, given: Sequence[Sequence[int | str]] | None) -> EnvSpec:
     """`layout` with the `given` teams, if there are any. Seats go by number or by name."""
     if given is None:
         return layout
@@ -39,7 +39,7 @@ def teamed(layout: Layout, given: Sequence[Sequence[int | str]] | None) -> Layou
     return replace(layout, teams=teams)
 
 
-def as_declared(layout: Layout, env: Any) -> Layout:
+def as_declared(layout: EnvSpec, env: Any) -> EnvSpec:
     """`layout` with the teams of a user's environment. Any other use of the name is ignored."""
     given = attribute_of(env, KEY)
     given = list(given.values()) if isinstance(given, Mapping) else given
@@ -66,7 +66,7 @@ class Slots:
     all its seats are one.
     """
 
-    def __init__(self, layout: Layout, groups: Sequence[Group]) -> None:
+    def __init__(self, layout: EnvSpec, groups: Sequence[SeatGroup]) -> None:
         teams = layout.teams or (tuple(range(layout.seats)),)
         self.teams = len(teams)
         self.team_of = np.zeros(layout.seats, np.int64)  # [seat]

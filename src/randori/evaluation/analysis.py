@@ -9,22 +9,22 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from randori.base.errors import UsageError, blaming, brief
+from randori.agents.dispatch import analyse, turn_at
+from randori.agents.player import ActInput, NamedPlayer, PolicyValue, RemembersActions
+from randori.agents.search_agent import SearchAgent
+from randori.base.errors import UsageError, brief, error_context
 from randori.base.types import Array
-from randori.envs.positions import CHANCE, OVER, HiddenChanceError, rules_of
-from randori.envs.shape import Env
-from randori.maths.streams import Purpose, derive, spawn
-from randori.players.planner import Planner
-from randori.players.player import Appraisal, Entrant, Recaller, Turn
-from randori.players.questions import appraise, turn_at
-from randori.players.table import require_fit
+from randori.collect.runner import require_fit
+from randori.envs.env import Env
+from randori.envs.game_state import CHANCE, OVER, HiddenChanceError, rules_of
+from randori.maths.rng import Purpose, derive, spawn
 
-_MOST_LINES, _MOST_MOVES = 100_000, 10_000
+_MAX_LINES, _MAX_MOVES = 100_000, 10_000
 _SEARCHED_TOGETHER = 256
 
 
 @dataclass(frozen=True)
-class Opinion:
+class PositionAnalysis:
     """About the position on one line of a file."""
 
     line: int
@@ -46,9 +46,9 @@ def read_lines(text: str) -> dict[int, list[int]]:
         line = re.sub(r"^\s*\[\s*\]", "-", line.partition("#")[0])
         if not (words := re.findall(r'[^\s,;|\[\]"]+', line)):
             continue
-        if len(found) == _MOST_LINES or len(words) > _MOST_MOVES:
+        if len(found) == _MAX_LINES or len(words) > _MAX_MOVES:
             raise UsageError(
-                f"Line {number}: the limit is {_MOST_LINES:,} positions of {_MOST_MOVES:,} actions."
+                f"Line {number}: the limit is {_MAX_LINES:,} positions of {_MAX_MOVES:,} actions."
             )
         if len(words) == 1 and re.fullmatch("[0-9]+(-[0-9]+)+", words[0]):
             words = words[0].split("-")
@@ -69,35 +69,37 @@ def read_lines(text: str) -> dict[int, list[int]]:
     return found
 
 
-class Analyst:
+class PositionAnalyser:
     """Follows lines in one copy of `env`. Chance that a line cannot name comes from `seed`."""
 
-    def __init__(self, env: Env, entrant: Entrant, seed: int) -> None:
+    def __init__(self, env: Env, named_player: NamedPlayer, seed: int) -> None:
         if not all(isinstance(group.action_space, Discrete) for group in env.layout.groups):
             raise UsageError("A position is a line of actions, so they must be Discrete.")
-        self._env, self._entrant, self._seed = env, entrant, seed
+        self._env, self._entrant, self._seed = env, named_player, seed
         self._rules = rules_of(env)
         try:
             if self._rules is not None:
                 self._rules.vet()
         except HiddenChanceError:  # Lines are then followed in the live game.
-            own = entrant.player
-            if isinstance(own, Planner) and own.style.simulations and not own.design.dynamics:
+            own = named_player.player
+            if isinstance(own, SearchAgent) and own.style.simulations and not own.design.dynamics:
                 raise
             self._rules = None
 
     def check(self, lines: dict[int, list[int]]) -> None:
         """Raise an error that names the first line that is no position for this player."""
         for number, actions in lines.items():
-            with blaming(f"Line {number}"):
+            with error_context(f"Line {number}"):
                 seats = [position.mover() for position in self._follow(actions)]
                 require_fit(self._entrant, self._env.layout.group_of(seats[-1]), seats[-1:])
 
-    def opinions(self, lines: dict[int, list[int]]) -> Iterator[Opinion]:
+    def opinions(self, lines: dict[int, list[int]]) -> Iterator[PositionAnalysis]:
         """The opinions of lines that have passed `check`."""
         player, rules = self._entrant.player, self._rules
         # A guided search of many positions costs little more than that of one.
-        together = isinstance(player, Planner) and not player.memory_size and rules and rules.start
+        together = (
+            isinstance(player, SearchAgent) and not player.memory_size and rules and rules.start
+        )
         numbers, size = list(lines), _SEARCHED_TOGETHER if together else 1
         for lot in (numbers[first : first + size] for first in range(0, len(numbers), size)):
             if together:
@@ -105,29 +107,29 @@ class Analyst:
                 turn = turn_at(self._env.layout, ends, self._entrant, self._streams(len(lot)))
             else:
                 turn = self._turn_after(lines[lot[0]])
-            found = appraise(self._entrant, turn)
+            found = analyse(self._entrant, turn)
             for row, number in enumerate(lot):
                 yield _opinion(number, lines[number], turn, found, row)
 
     def _streams(self, count: int) -> Array:
         return spawn(derive(self._seed, Purpose.PLAYERS), 1).repeat(count)
 
-    def _turn_after(self, actions: list[int]) -> Turn:
+    def _turn_after(self, actions: list[int]) -> ActInput:
         """Its memory holds the whole line."""
-        layout, entrant, streams = self._env.layout, self._entrant, self._streams(1)
+        layout, named_player, streams = self._env.layout, self._entrant, self._streams(1)
         *_, seat = (position.mover() for position in self._follow(actions))
         memory: Array | float = 0
         for done, position in enumerate(self._follow(actions)):
             last = done == len(actions)
-            if position.mover() == seat and (last or entrant.player.memory_size):
-                turn = turn_at(layout, [position], entrant, streams)
+            if position.mover() == seat and (last or named_player.player.memory_size):
+                turn = turn_at(layout, [position], named_player, streams)
                 turn.memory[:] = memory
                 if isinstance(position, _Live):
                     turn = replace(turn, position=None, env=self._env)
                 if not last:
-                    memory = entrant.player.choose(turn).memory
-                if not last and isinstance(entrant.player, Recaller):
-                    memory = entrant.player.recall(np.array(memory), np.array([actions[done]]))
+                    memory = named_player.player.choose(turn).memory
+                if not last and isinstance(named_player.player, RemembersActions):
+                    memory = named_player.player.recall(np.array(memory), np.array([actions[done]]))
         return turn
 
     def _follow(self, actions: list[int]) -> Iterator[Any]:
@@ -156,7 +158,9 @@ class Analyst:
         yield position
 
 
-def _opinion(number: int, actions: list[int], turn: Turn, found: Appraisal, row: int) -> Opinion:
+def _opinion(
+    number: int, actions: list[int], turn: ActInput, found: PolicyValue, row: int
+) -> PositionAnalysis:
     first, value, searched = turn.group.actions.leaves[0].starts, float(found.values[row]), {}
     if (search := found.found) is not None:
         searched = {
@@ -164,7 +168,7 @@ def _opinion(number: int, actions: list[int], turn: Turn, found: Appraisal, row:
             "depth": search.depths[row].item(),
             "principal_line": (search.lines[row][search.lines[row] >= 0] + first).tolist(),
         }
-    return Opinion(
+    return PositionAnalysis(
         line=number,
         position=" ".join(map(str, actions)) or "-",
         seat=int(turn.seats[row]),
@@ -176,7 +180,7 @@ def _opinion(number: int, actions: list[int], turn: Turn, found: Appraisal, row:
 
 
 class _Live:
-    """Stands in for a `Position` in a game without rules, by stepping the environment itself."""
+    """Stands in for a `GameState` in a game without rules, by stepping the environment itself."""
 
     def __init__(self, env: Env, seed: int) -> None:
         self._env, self._over = env, False

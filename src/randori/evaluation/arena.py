@@ -7,18 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from randori.agents.player import NamedPlayer
 from randori.base.errors import UsageError
 from randori.base.types import Array
-from randori.envs.shape import Env
-from randori.evaluation.games import Games, Spectator, play_games
-from randori.evaluation.variety import TRIAL_ROUNDS, WATCHED_TRIAL_ROUNDS, Diary, RandomOpenings
+from randori.collect.lineups import as_trained, both_ways
+from randori.collect.runner import EnvRunner
+from randori.envs.env import Env
+from randori.evaluation.games import Games, StepObserver, play_games
+from randori.evaluation.openings import (
+    TRIAL_ROUNDS,
+    WATCHED_TRIAL_ROUNDS,
+    RandomOpenings,
+    TrajectoryLog,
+)
 from randori.maths.intervals import Interval, mean_interval
 from randori.maths.ratings import elo, unbounded
-from randori.maths.streams import Purpose, derive
+from randori.maths.rng import Purpose, derive
 from randori.players.human import HumanPlayer
-from randori.players.lineups import as_trained, both_ways
-from randori.players.player import Entrant
-from randori.players.table import Table
 
 _FEW_ROUNDS = 25
 WAVE = 64  # Pairs that are played side by side, where they can be.
@@ -58,7 +63,7 @@ class Standings:
 
 
 @dataclass(frozen=True)
-class Format:
+class ArenaConfig:
     """How each pair plays. The fields are `randori.arena`'s arguments."""
 
     games: int
@@ -68,7 +73,7 @@ class Format:
     max_steps: int | None
 
 
-class Bout(NamedTuple):
+class Pairing(NamedTuple):
     """Some of the games between the entrants `a` and `b`."""
 
     a: int
@@ -78,34 +83,34 @@ class Bout(NamedTuple):
     trial: bool = False  # Whether to note what happens, with no one watching.
 
 
-class Played(NamedTuple):
+class PairingResult(NamedTuple):
     """What came of a bout."""
 
     games: Games
-    diary: Diary
+    diary: TrajectoryLog
 
     @classmethod
-    def join(cls, parts: Sequence["Played"]) -> "Played":
+    def join(cls, parts: Sequence["PairingResult"]) -> "PairingResult":
         """One bout, from the parts that it was played in."""
-        diary = Diary()
+        diary = TrajectoryLog()
         for part in parts:
             diary.absorb(part.diary)
         return cls(Games.join([part.games for part in parts]), diary)
 
 
 @dataclass(frozen=True)
-class Court:
+class MatchRunner:
     """Plays bouts. A round is one game in each lineup, all with the same luck and opening."""
 
     env: Env
-    entrants: Sequence[Entrant]
-    form: Format
-    spectators: Sequence[Spectator] = ()
+    named_players: Sequence[NamedPlayer]
+    form: ArenaConfig
+    observers: Sequence[StepObserver] = ()
 
     def lineups(self, a: int, b: int) -> Array:
         """Of one round."""
-        pair = [self.entrants[a], self.entrants[b]]
-        lineups = both_ways(as_trained(self.env.layout, self.entrants), pair, self.form.seats)
+        pair = [self.named_players[a], self.named_players[b]]
+        lineups = both_ways(as_trained(self.env.layout, self.named_players), pair, self.form.seats)
         if {tuple(each) for each in lineups} != {tuple(each) for each in 1 - lineups}:
             raise UsageError(
                 f"{pair[0].name} and {pair[1].name} cannot swap seats, so a rating would measure "
@@ -113,25 +118,29 @@ class Court:
             )
         return lineups
 
-    def play(self, bout: Bout) -> Played:
+    def play(self, bout: Pairing) -> PairingResult:
         """Play one bout here."""
         a, b, games, opening, trial = bout
-        table = Table(self.env, [self.entrants[a], self.entrants[b]], self.lineups(a, b))
+        table = EnvRunner(
+            self.env, [self.named_players[a], self.named_players[b]], self.lineups(a, b)
+        )
         seed = derive(self.form.seed, Purpose.ARENA, a, b)  # Shared luck would tie pairs together.
-        diary = Diary()
+        diary = TrajectoryLog()
         opener = RandomOpenings(table, opening, seed, paired=True)
-        watching = [diary] if trial else [opener, *self.spectators]
-        return Played(play_games(table, games, seed, self.form.max_steps, watching, True), diary)
+        watching = [diary] if trial else [opener, *self.observers]
+        return PairingResult(
+            play_games(table, games, seed, self.form.max_steps, watching, True), diary
+        )
 
 
 def round_robin(
-    court: Court,
+    court: MatchRunner,
     progress: Callable[[Pair], object] | None = None,
-    play_all: Callable[[list[Bout]], list[Played]] | None = None,
+    play_all: Callable[[list[Pairing]], list[PairingResult]] | None = None,
 ) -> Standings:
     """Play every pair: one after another, or many at a time if there is `play_all` to do so."""
-    entrants, form = court.entrants, court.form
-    numbers = list(itertools.combinations(range(len(entrants)), 2))
+    named_players, form = court.named_players, court.form
+    numbers = list(itertools.combinations(range(len(named_players)), 2))
     lineups = {(a, b): court.lineups(a, b) for a, b in numbers}
     wave = 1 if play_all is None else WAVE
     pairs, rows = [], []
@@ -139,7 +148,9 @@ def round_robin(
         sizes = {pair: len(lineups[pair]) for pair in numbers[start : start + wave]}
         found = _play_pairs(court, sizes, play_all or (lambda bouts: [*map(court.play, bouts)]))
         for (a, b), (games, opening) in found.items():
-            pairs.append(_describe(entrants[a], entrants[b], lineups[a, b], games, opening))
+            pairs.append(
+                _describe(named_players[a], named_players[b], lineups[a, b], games, opening)
+            )
             if progress is not None:
                 progress(pairs[-1])
             rounds = np.arange(form.games) // sizes[a, b]
@@ -150,31 +161,33 @@ def round_robin(
     (centres, reaches), (no_floor, no_ceiling) = elo(**results), unbounded(**results)
     lows = np.where(no_floor, -np.inf, centres - reaches).tolist()
     highs = np.where(no_ceiling, np.inf, centres + reaches).tolist()
-    names = (entrant.name for entrant in entrants)
+    names = (named_player.name for named_player in named_players)
     ratings = map(Rating, names, centres.tolist(), zip(lows, highs, strict=True))
     return Standings(pairs, sorted(ratings, key=lambda rating: -rating.elo))
 
 
 def _play_pairs(
-    court: Court, sizes: dict[tuple[int, int], int], play_all: Callable[[list[Bout]], list[Played]]
+    court: MatchRunner,
+    sizes: dict[tuple[int, int], int],
+    play_all: Callable[[list[Pairing]], list[PairingResult]],
 ) -> dict[tuple[int, int], tuple[Games, int]]:
     """The games and opening of each pair. `sizes` are those of their rounds."""
-    form, watched = court.form, bool(court.spectators)
+    form, watched = court.form, bool(court.observers)
     # Random moves would blur good play, so they are used only where a trial shows a need.
     rounds = WATCHED_TRIAL_ROUNDS if watched else TRIAL_ROUNDS
     trials = [
-        Bout(*pair, range(min(form.games, rounds * size)), trial=True)
+        Pairing(*pair, range(min(form.games, rounds * size)), trial=True)
         for pair, size in sizes.items()
         if form.opening is None
         and form.games > size
-        and not any(isinstance(court.entrants[n].player, HumanPlayer) for n in pair)
+        and not any(isinstance(court.named_players[n].player, HumanPlayer) for n in pair)
     ]
-    bouts = {pair: Bout(*pair, range(form.games), form.opening or 0) for pair in sizes}
+    bouts = {pair: Pairing(*pair, range(form.games), form.opening or 0) for pair in sizes}
     parts: dict[tuple[int, int], list[Games]] = {pair: [] for pair in sizes}
     for (a, b, tried, *_), (games, diary) in zip(trials, play_all(trials), strict=True):
         opening = diary.opening_needed(sizes[a, b], form.games, int(games.lengths.min()))
         stands = not (opening or watched)
-        bouts[a, b] = Bout(a, b, range(tried.stop * stands, form.games), opening)
+        bouts[a, b] = Pairing(a, b, range(tried.stop * stands, form.games), opening)
         parts[a, b] += [games] * stands
     left = [bout for bout in bouts.values() if bout.games]
     for bout, played in zip(left, play_all(left), strict=True):
@@ -182,7 +195,7 @@ def _play_pairs(
     return {pair: (Games.join(parts[pair]), bouts[pair].opening) for pair in sizes}
 
 
-def _describe(a: Entrant, b: Entrant, lineups: Array, games: Games, opening: int) -> Pair:
+def _describe(a: NamedPlayer, b: NamedPlayer, lineups: Array, games: Games, opening: int) -> Pair:
     size = len(lineups)
     returns = games.own_returns / games.own.sum(axis=1)
     # A few rounds say little of their own scatter. Single games overstate it, which is safer.

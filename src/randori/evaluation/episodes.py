@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from randori.base.types import Array
-from randori.envs.shape import Pausable
-from randori.evaluation.games import Games, Spectator, play_games
-from randori.evaluation.variety import RandomOpenings
-from randori.experience.outcomes import ENDLESS
-from randori.experience.tally import MOST_FIELDS
-from randori.experience.watching import Measure, Watcher
+from randori.collect.episode_stats import MAX_FIELDS
+from randori.collect.outcomes import ENDLESS
+from randori.collect.runner import Decision, EnvRunner
+from randori.collect.user_metrics import MetricsFn, MetricsHook
+from randori.envs.env import Pausable
+from randori.evaluation.games import Games, StepObserver, play_games
+from randori.evaluation.openings import RandomOpenings
 from randori.maths.intervals import Interval, are_equal, mean_interval
-from randori.maths.streams import Purpose, derive
-from randori.players.table import Decision, Table
+from randori.maths.rng import Purpose, derive
 
-_MOST_RECORDS = 10_000
+_MAX_RECORDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Evaluation:
     env_args: dict[str, Any] = field(default_factory=dict)  # As they are shown, with no secret.
 
 
-class Lot(NamedTuple):
+class EpisodeBatch(NamedTuple):
     """Some episodes, and what a metrics function made of them."""
 
     games: Games
@@ -50,31 +50,31 @@ class Lot(NamedTuple):
     records: list[Any]
 
 
-def play_lot(
-    table: Table,
+def play_batch(
+    table: EnvRunner,
     episodes: range,
     seed: int,
     max_steps: int | None,
-    measure: Measure | None,
-    spectators: Sequence[Spectator] = (),
+    measure: MetricsFn | None,
+    observers: Sequence[StepObserver] = (),
     opening: int = 0,
-) -> Lot:
+) -> EpisodeBatch:
     """Play some episodes to evaluate the table's first entrant. Any second is its opponent."""
     opener = RandomOpenings(table, opening, seed) if opening else None
     meter = _Meter(measure, opener)
-    watching = [*filter(None, [opener]), *spectators, *[meter] * (measure is not None)]
+    watching = [*filter(None, [opener]), *observers, *[meter] * (measure is not None)]
     games = play_games(table, episodes, seed, max_steps, watching)
-    return Lot(games, meter.sums, list(meter.records))
+    return EpisodeBatch(games, meter.sums, list(meter.records))
 
 
-def summarise(table: Table, lots: Sequence[Lot], opening: int = 0) -> Evaluation:
+def summarise(table: EnvRunner, lots: Sequence[EpisodeBatch], opening: int = 0) -> Evaluation:
     """The evaluation that is made up of `lots`, which were played at tables like this one."""
     games, meter = Games.join([lot.games for lot in lots]), _Meter(None)
     for lot in lots:
         meter.records.extend(lot.records)
         for key, sums in lot.sums.items():
             meter.add(key, sums)
-    returns, (own, *others) = games.own_returns, table.entrants
+    returns, (own, *others) = games.own_returns, table.named_players
     seats = zip(games.returns.T, games.own.T, strict=True)
     contest: dict[str, Any] = {"opponent": others[0].name, **games.record()} if others else {}
     size = len(table.lineups)  # Seatings take turns, so what only they change is no luck.
@@ -95,7 +95,7 @@ def summarise(table: Table, lots: Sequence[Lot], opening: int = 0) -> Evaluation
 
 
 def first_episode(
-    table: Table, seed: int, max_steps: int | None, opening: int = 0
+    table: EnvRunner, seed: int, max_steps: int | None, opening: int = 0
 ) -> Iterator[int]:
     """Play the first episode of an evaluation, pausing for it to be drawn.
 
@@ -118,23 +118,23 @@ def first_episode(
         yield steps
 
 
-class _Meter(Spectator):
+class _Meter(StepObserver):
     """Shows the first entrant's steps to the user's metrics function."""
 
-    def __init__(self, measure: Measure | None, opener: RandomOpenings | None = None) -> None:
+    def __init__(self, measure: MetricsFn | None, opener: RandomOpenings | None = None) -> None:
         self._measure, self._opener = measure, opener
-        self.records: collections.deque[Any] = collections.deque(maxlen=_MOST_RECORDS)
+        self.records: collections.deque[Any] = collections.deque(maxlen=_MAX_RECORDS)
         self.sums: dict[str, Array] = {}
 
     def add(self, key: str, sums: Array) -> None:
-        if key in self.sums or len(self.sums) < MOST_FIELDS:
+        if key in self.sums or len(self.sums) < MAX_FIELDS:
             self.sums[key] = self.sums.get(key, 0) + sums
 
-    def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
+    def after(self, table: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
         assert self._measure is not None
         chosen = decisions if self._opener is None else self._opener.standing
-        own = [each for each in chosen if each.entrant == 0]
-        watcher = Watcher(self._measure, self.records.append)
+        own = [each for each in chosen if each.named_player == 0]
+        watcher = MetricsHook(self._measure, self.records.append)
         for values in watcher.watch(own, table.step, so_far.own_returns, so_far.lengths):
             for key, value in values.items():
                 if np.isfinite(value):

@@ -8,10 +8,10 @@ import numpy as np
 
 from randori.base.errors import UsageError
 from randori.base.types import Array
-from randori.envs.shape import Pausable
-from randori.experience.outcomes import ENDLESS, lead
-from randori.maths.streams import Purpose, derive
-from randori.players.table import Decision, Table
+from randori.collect.outcomes import ENDLESS, lead
+from randori.collect.runner import Decision, EnvRunner
+from randori.envs.env import Pausable
+from randori.maths.rng import Purpose, derive
 
 
 @dataclass(frozen=True)
@@ -49,45 +49,45 @@ class Games:
         return {name: int(np.sum(outcomes == outcome)) for name, outcome in names.items()}
 
 
-class Spectator:
+class StepObserver:
     """Is shown each step. In `so_far`, a copy that is not in play has a length of 0."""
 
-    def begin(self, table: Table, first: int) -> None:
+    def begin(self, table: EnvRunner, first: int) -> None:
         """The copies are about to play the episodes from number `first` on."""
 
-    def before(self, table: Table, decisions: list[Decision]) -> None:
+    def before(self, table: EnvRunner, decisions: list[Decision]) -> None:
         """The `decisions` are about to be applied."""
 
-    def after(self, table: Table, decisions: list[Decision], so_far: Games) -> None:
+    def after(self, table: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
         """They have been."""
 
 
 def play_games(
-    table: Table,
+    table: EnvRunner,
     episodes: range,
     seed: int,
     max_steps: int | None = None,
-    spectators: Sequence[Spectator] = (),
+    observers: Sequence[StepObserver] = (),
     paired: bool = False,
 ) -> Games:
     """Play the episodes with these numbers, cutting each at `max_steps` if that is given.
 
     Each has its own seeds and lineup, and is played to its end. Taking the first ones to finish
-    would favour short episodes. `paired` is as in `Table.reset`.
+    would favour short episodes. `paired` is as in `EnvRunner.reset`.
     """
     parts = []
     for first in episodes[:: table.env.copies]:
         table.reset(derive(seed, Purpose.EVALUATION), first, paired=paired)
-        for spectator in spectators:
+        for spectator in observers:
             spectator.begin(table, first)
         left = episodes.stop - first
         playing = np.arange(table.env.copies) < left
-        parts.append(_one_each(table, playing, max_steps, spectators).take(slice(left)))
+        parts.append(_one_each(table, playing, max_steps, observers).take(slice(left)))
     return Games.join(parts)
 
 
 def _one_each(
-    table: Table, playing: Array, max_steps: int | None, spectators: Sequence[Spectator]
+    table: EnvRunner, playing: Array, max_steps: int | None, observers: Sequence[StepObserver]
 ) -> Games:
     returns, own = np.zeros(table.seating.shape), table.seating == 0
     lengths = np.zeros(len(playing), np.int64)
@@ -97,11 +97,11 @@ def _one_each(
     for _ in range(max_steps or ENDLESS):
         lengths += playing & table.step.acting.any(axis=1)
         decisions = table.choose()
-        for spectator in spectators:
+        for spectator in observers:
             spectator.before(table, decisions)
         step = table.advance()
         returns += playing[:, None] * step.rewards
-        for spectator in spectators:
+        for spectator in observers:
             spectator.after(
                 table, decisions, Games(returns, own, lengths * playing, playing & ~step.finished)
             )

@@ -10,10 +10,10 @@ from typing import Any
 from gymnasium.utils import env_checker
 
 from randori.base.errors import describe
-from randori.envs.gym import GymCopies
-from randori.envs.matches import Matches
-from randori.envs.shape import Env
-from randori.envs.zoo import ParallelMatch, TurnsMatch
+from randori.envs.adapters.gym import GymCopies
+from randori.envs.adapters.pettingzoo import AECGame, ParallelGame
+from randori.envs.adapters.python_games import PythonGameVector
+from randori.envs.env import Env
 
 _CYCLES = 25  # Of play in PettingZoo's tests.
 _MAX_MESSAGE = 300
@@ -40,12 +40,12 @@ def library_failure(env: Env) -> str | None:
 
 def _checker(env: Env) -> tuple[str, Callable[[Any], None], Any] | None:
     if isinstance(env, GymCopies):
-        run = _check_env if env.convention is None else _check_resets
+        run = _check_env if env.mask_source is None else _check_resets
         return "Gymnasium's check_env", run, env.envs[0]
-    match = env.matches[0] if isinstance(env, Matches) else None
-    if isinstance(match, TurnsMatch):
+    match = env.matches[0] if isinstance(env, PythonGameVector) else None
+    if isinstance(match, AECGame):
         return "PettingZoo's api_test", _api_test, match.parts[0]
-    if isinstance(match, ParallelMatch):
+    if isinstance(match, ParallelGame):
         return "PettingZoo's parallel_api_test", _parallel_api_test, match.parts[0]
     return None
 

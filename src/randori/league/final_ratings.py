@@ -14,8 +14,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from randori.base.types import Array
-from randori.league.ladder import Ladder
 from randori.league.payoffs import FEW_GAMES
+from randori.league.standings import LeagueStandings
 from randori.maths.equilibria import nash_mixture
 from randori.storage import checkpoints
 
@@ -28,20 +28,22 @@ log = logging.getLogger(__name__)
 class FinalRatings(NamedTuple):
     """A league's ladder with those games in it."""
 
-    ladder: Ladder
+    ladder: LeagueStandings
     agents_nash: Array  # [player] the mixture among the members that are not scripts
 
 
-def rate(ladder: Ladder, members: list[int], agents: list[int], play: Play) -> FinalRatings:
+def rate(
+    ladder: LeagueStandings, members: list[int], agents: list[int], play: Play
+) -> FinalRatings:
     """Solve the mixtures of `members` and of the `agents` among them, on a copy of `ladder`."""
-    ladder = Ladder.from_state(ladder.state())
+    ladder = LeagueStandings.from_state(ladder.state())
     ladder.nash = _double_oracle(ladder, members, play)
     if set(np.flatnonzero(ladder.nash).tolist()) <= set(agents):
         return FinalRatings(ladder, ladder.nash)
     return FinalRatings(ladder, _double_oracle(ladder, agents, play))
 
 
-def _double_oracle(ladder: Ladder, members: list[int], play: Play) -> Array:
+def _double_oracle(ladder: LeagueStandings, members: list[int], play: Play) -> Array:
     """A mixture [player] that none of `members` beats (McMahan et al., 2003).
 
     It is solved among a few candidates, whom the best response then joins. So only the pairs with
@@ -66,7 +68,7 @@ def _double_oracle(ladder: Ladder, members: list[int], play: Play) -> Array:
         chosen.append(int(gains.argmax()))
 
 
-def read(run: Path, ladder: Ladder) -> FinalRatings | None:
+def read(run: Path, ladder: LeagueStandings) -> FinalRatings | None:
     """Those that `run` has for the league's own `ladder`, if it ended with that one."""
     if not (folder := _folder(run, ladder)).exists():
         return None
@@ -75,10 +77,10 @@ def read(run: Path, ladder: Ladder) -> FinalRatings | None:
     except checkpoints.DamagedError as error:
         log.warning("%s Passing over it.", error)
         return None
-    return FinalRatings(Ladder.from_state(state["ladder"]), state["agents_nash"])
+    return FinalRatings(LeagueStandings.from_state(state["ladder"]), state["agents_nash"])
 
 
-def write(run: Path, ladder: Ladder, ratings: FinalRatings) -> None:
+def write(run: Path, ladder: LeagueStandings, ratings: FinalRatings) -> None:
     """Keep `ratings` for the league's own `ladder`, in place of any earlier ones."""
     for earlier in (run / _FOLDER).glob("[0-9a-f]" * 16):
         shutil.rmtree(earlier, ignore_errors=True)
@@ -86,7 +88,7 @@ def write(run: Path, ladder: Ladder, ratings: FinalRatings) -> None:
     checkpoints.write(_folder(run, ladder), {_PART: state})
 
 
-def _folder(run: Path, ladder: Ladder) -> Path:
+def _folder(run: Path, ladder: LeagueStandings) -> Path:
     """It is named for the ladder's content, so that no other checkpoint can take it for its own."""
     digest = hashlib.sha256(f"{ladder.names.tolist()} {ladder.rated} {ladder.by_returns}".encode())
     for array in (ladder.payoffs.pairs, ladder.payoffs.sums, ladder.nash):

@@ -10,9 +10,9 @@ import numpy as np
 from randori.base.errors import UsageError
 from randori.base.types import Shard, State
 from randori.league import mutation
-from randori.league.charters import Charter
-from randori.league.coach import Progress
+from randori.league.lineage_config import LineageConfig
 from randori.league.settings import LeagueSettings
+from randori.league.worker import LineageState
 from randori.storage.trees import with_shards
 
 
@@ -26,7 +26,7 @@ class Lineage:
     """Its counts are of its own steps."""
 
     number: int  # On the ladder.
-    progress: Progress
+    progress: LineageState
     parent: str | None  # The player that its weights last were.
     served: float = 0.0  # Its steps over its share. The one with the least goes next.
     changes: int = 0  # Of `progress`.
@@ -38,7 +38,7 @@ class Lineage:
     # By setting: what was laid down, and the value that has taken its place.
     mutated: dict[str, list[object]] = field(default_factory=dict)
 
-    def settings(self, charter: Charter) -> LeagueSettings:
+    def settings(self, charter: LineageConfig) -> LeagueSettings:
         """Those in force. A mutation lapses once its setting is given another value."""
         laid = charter.settings
         changes = {
@@ -51,7 +51,7 @@ class Lineage:
         except UsageError:  # A setting that they must agree with has been changed.
             return laid
 
-    def go_on_from(self, progress: Progress) -> None:
+    def go_on_from(self, progress: LineageState) -> None:
         """Take new weights, and all that goes with them."""
         self.progress, self.changes = progress, self.changes + 1
 
@@ -60,7 +60,7 @@ class Lineage:
         source = self.progress.source | {"actors": [None]}
         self.go_on_from(replace(self.progress, source=source, facing=[], task_changed=True))
 
-    def mutate(self, charter: Charter, generator: np.random.Generator) -> None:
+    def mutate(self, charter: LineageConfig, generator: np.random.Generator) -> None:
         """Perhaps change some settings. The value then has them to itself for a while."""
         settings = self.settings(charter)
         for name, new in mutation.mutations(settings, generator).items():
@@ -68,7 +68,7 @@ class Lineage:
                 settings = settings.revised({name: new})
                 self.mutated[name] = [mutation.value_of(charter.settings, name), new]
                 share = settings.mutation_warmup * settings.can_warm_up
-                self.warmup_steps = round(share * settings.least_freeze_steps)
+                self.warmup_steps = round(share * settings.min_freeze_steps)
 
     def state(self) -> State:
         """As a checkpoint holds it."""
@@ -78,5 +78,5 @@ class Lineage:
     def from_state(cls, state: State) -> Self:
         """The lineage that gave `state`. It needs that checkpoint no longer."""
         saved = {key: value for key, value in state["progress"].items() if key != "env_changes"}
-        progress = Progress(**with_shards(saved, Shard.sealed))
+        progress = LineageState(**with_shards(saved, Shard.sealed))
         return replace(cls(**state), progress=progress)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from randori.base.errors import UsageError, blaming, unknown
+from randori.base.errors import UsageError, error_context, unknown
 from randori.base.types import State
 from randori.league.settings import LeagueSettings
 
@@ -31,7 +31,7 @@ def require_bounds(settings: LeagueSettings, mutable: Collection[str]) -> None:
             raise UsageError(f"`{name}` can mutate only if it is set to a real number or schedule.")
         if low > high:
             raise UsageError(f"In `mutate`, `{name}` must be [least, most], not [{low}, {high}].")
-        with blaming("In `mutate`"):
+        with error_context("In `mutate`"):
             for bound in (low, high):
                 settings.revised({name: bound})
 

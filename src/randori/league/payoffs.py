@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from randori.base.types import Array, State
-from randori.experience.outcomes import margins
+from randori.collect.outcomes import margins
 
 FEW_GAMES = 8  # With fewer, a win rate is taken to be a half.
 _LONG_MEMORY = 1000  # Games.

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from randori.base.types import State
-from randori.players.roster import Contender
+from randori.players.opponent_sampler import Seatable
 from randori.storage import checkpoints, files
 
 ABOUT, AGENT, OPTIMISER = "member", "agent", "optimiser"  # The parts of a member's folder.
-_MOST_LOADED, _MOST_BYTES = 64, 256 * 2**20
+_MAX_LOADED, _MAX_BYTES = 64, 256 * 2**20
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,9 @@ class Pool:
     `revive` makes a player from a name, an agent's state, and whether it is greedy.
     """
 
-    def __init__(self, folder: Path, revive: Callable[[str, State, bool], Contender]) -> None:
+    def __init__(self, folder: Path, revive: Callable[[str, State, bool], Seatable]) -> None:
         self._folder, self._revive = folder, revive
-        self._loaded: collections.OrderedDict[str, Contender] = collections.OrderedDict()
+        self._loaded: collections.OrderedDict[str, Seatable] = collections.OrderedDict()
         self.lost: set[str] = set()
 
     def add(self, about: State, agent: State | None, optimiser: State | None = None) -> None:
@@ -33,7 +33,7 @@ class Pool:
         present = {name: part for name, part in parts.items() if part is not None}
         checkpoints.write(self._folder / about["name"], present)
 
-    def player(self, name: str) -> Contender | None:
+    def player(self, name: str) -> Seatable | None:
         """The member with this name, unless its files are damaged."""
         if name not in self._loaded and name not in self.lost:
             try:
@@ -44,7 +44,7 @@ class Pool:
                 self.lost.add(name)
                 return None
             size = (self._folder / name / f"{AGENT}.safetensors").stat().st_size
-            while len(self._loaded) >= min(_MOST_LOADED, max(_MOST_BYTES // size, 1)):
+            while len(self._loaded) >= min(_MAX_LOADED, max(_MAX_BYTES // size, 1)):
                 self._loaded.popitem(last=False)
             self._loaded[name] = self._revive(name, parts[AGENT], parts[ABOUT]["greedy"])
         if name in self.lost:

@@ -10,24 +10,24 @@ import numpy as np
 from randori.base import arguments, user_code
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
+from randori.collect.source import Seeds
 from randori.league import final_ratings
-from randori.league.charters import Charter, charters, lead_of
-from randori.league.coach import Progress
-from randori.league.ladder import Head, Ladder
 from randori.league.lineage import Lineage, now
+from randori.league.lineage_config import LineageConfig, lead_of, lineage_configs
 from randori.league.matchmaking import MAIN, OUTSIDER, Matchups
 from randori.league.payoffs import Payoffs
 from randori.league.pool import Pool
-from randori.league.roles import ROLES, is_ripe
+from randori.league.roles import ROLES, should_freeze
 from randori.league.settings import LeagueSettings, for_algorithm
-from randori.maths.streams import Purpose, derive
-from randori.players.roster import Contender
-from randori.runtime.source import Seeds
-from randori.toolkit.algorithm import Learner
-from randori.toolkit.squad import optimisers_in, with_optimisers
+from randori.league.standings import Founder, LeagueStandings
+from randori.league.worker import LineageState
+from randori.learning.algorithm import Learner
+from randori.learning.multi_policy import optimisers_in, with_optimisers
+from randori.maths.rng import Purpose, derive
+from randori.players.opponent_sampler import Seatable
 
 
-class Start(NamedTuple):
+class WarmStart(NamedTuple):
     """The agent that a run, or a lineage, begins as."""
 
     name: str
@@ -39,7 +39,7 @@ class Start(NamedTuple):
         learner.restore(self.weights, with_optimisers(learner.state(), self.optimiser))
 
 
-class Outsider(NamedTuple):
+class ExternalPlayer(NamedTuple):
     """A player from outside, on its way into the pool."""
 
     player: str  # Its own name.
@@ -47,27 +47,31 @@ class Outsider(NamedTuple):
     greedy: bool
 
 
-class Means(NamedTuple):
+class LeagueFactories(NamedTuple):
     """What a league needs from the rest of the program."""
 
-    newborn: Callable[[int, Start | None], tuple[State, State]]  # A seed's weights and learner.
-    revive: Callable[[str, State, bool], Contender]  # As in `Pool`.
-    outsider: Callable[[str], Outsider]  # By its name in the league.
-    script: Callable[[str], Contender | None]  # Likewise, if it is one.
+    init_agent: Callable[
+        [int, WarmStart | None], tuple[State, State]
+    ]  # A seed's weights and learner.
+    revive: Callable[[str, State, bool], Seatable]  # As in `Pool`.
+    outsider: Callable[[str], ExternalPlayer]  # By its name in the league.
+    script: Callable[[str], Seatable | None]  # Likewise, if it is one.
 
 
 class Population:
     """It is empty until `settle` is called, which `restore` may come before."""
 
-    def __init__(self, settings: LeagueSettings, seed: int, means: Means, pool: Pool) -> None:
+    def __init__(
+        self, settings: LeagueSettings, seed: int, means: LeagueFactories, pool: Pool
+    ) -> None:
         self.seed, self._means, self._pool = seed, means, pool
-        self.ladder = Ladder(settings.rated, by_returns=True)
+        self.ladder = LeagueStandings(settings.rated, by_returns=True)
         self.lineages: dict[str, Lineage] = {}
-        self.start: Start | None = None
+        self.start: WarmStart | None = None
         self.generator = np.random.default_rng(derive(seed, Purpose.LEAGUE))
         self.steps = 0  # Of the whole league.
-        self.charters = charters(settings)
-        self.lead = lead_of(self.charters)
+        self.lineage_configs = lineage_configs(settings)
+        self.lead = lead_of(self.lineage_configs)
         self._ratings: Array | None = None
 
     def settle(self, settings: LeagueSettings) -> None:
@@ -75,12 +79,12 @@ class Population:
 
         A lineage that they leave out is kept, and takes no turns. An error changes nothing.
         """
-        found, ladder = charters(settings), self.ladder
+        found, ladder = lineage_configs(settings), self.ladder
         self._require_continuity(found, settings.outsiders)
         known = {head.name for head in ladder.heads}
         new = {name: self._means.outsider(name) for name in settings.outsiders if name not in known}
         self._pool.keep_only(set(ladder.names.tolist()))
-        self.charters = found
+        self.lineage_configs = found
         ladder.rated, ladder.by_returns = settings.rated, settings.win_rate == "returns"
         ladder.heads = [
             head._replace(player=settings.outsiders.get(head.name, head.player))
@@ -90,7 +94,7 @@ class Population:
             self._found(name, found[name])
         for name, (player, agent, greedy) in new.items():
             self._pool.add(self._about(name, name, OUTSIDER, player, greedy), agent)
-            ladder.enter(Head(name, OUTSIDER, player))
+            ladder.enter(Founder(name, OUTSIDER, player))
         self._ratings = None
 
     @property
@@ -114,7 +118,7 @@ class Population:
         roles = np.where(present, view.roles, "")
         return replace(view, frozen=view.frozen & present, roles=roles, nash=view.nash * present)
 
-    def player(self, number: int) -> Contender | None:
+    def player(self, number: int) -> Seatable | None:
         """A lineage as it now is, or a member unless its files are damaged."""
         name = str(self.ladder.names[number])
         if name in self.lineages:
@@ -138,14 +142,14 @@ class Population:
         field = ladder.field()
         ladder.nash, self._ratings = ladder.equilibrium(field[self.present[field]]), None
 
-    def note_turn(self, name: str, progress: Progress, steps: int, games: Array) -> str | None:
+    def note_turn(self, name: str, progress: LineageState, steps: int, games: Array) -> str | None:
         """Take a lineage's turn. Returns the name of the member that it became, if it did."""
         lineage, ladder = self.lineages[name], self.ladder
         lineage.go_on_from(progress)
         lineage.steps += steps
         lineage.unfrozen_steps += 0 if lineage.warmup_steps else steps
         lineage.warmup_steps = max(lineage.warmup_steps - steps, 0)
-        if (charter := self.charters.get(name)) is None:  # It was retired in mid-turn.
+        if (charter := self.lineage_configs.get(name)) is None:  # It was retired in mid-turn.
             return None
         settings, self._ratings = charter.settings, None
         lineage.served += steps / (charter.terms.share or np.inf)
@@ -154,8 +158,8 @@ class Population:
         ladder.payoffs.add(games)
         view = self.matchups(name)
         rates = view.win_rates[ROLES[charter.terms.role].targets(view)]
-        least, enough = settings.least_freeze_steps, settings.freeze_win_rate
-        if not is_ripe(lineage.unfrozen_steps, least, rates, enough):
+        least, enough = settings.min_freeze_steps, settings.freeze_win_rate
+        if not should_freeze(lineage.unfrozen_steps, least, rates, enough):
             return None
         member = self._freeze(name)
         lineage.mutate(charter, self.generator)
@@ -176,21 +180,21 @@ class Population:
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
-        self.ladder = Ladder.from_state(state["ladder"])
+        self.ladder = LeagueStandings.from_state(state["ladder"])
         self.lineages = {name: Lineage.from_state(s) for name, s in state["lineages"].items()}
         self.lead, self.steps = state["lead"], state["steps"]
-        self.start = state["start"] and Start(**state["start"])
+        self.start = state["start"] and WarmStart(**state["start"])
         self.generator.bit_generator.state = state["generator"]
 
     def _catch_up(self) -> None:
         """A lineage is owed nothing for the time in which it had no share."""
-        active = [name for name, charter in self.charters.items() if charter.terms.share]
+        active = [name for name, charter in self.lineage_configs.items() if charter.terms.share]
         least = min(self.lineages[name].served for name in active)
         for name in self.lineages.keys() - set(active):
             self.lineages[name].served = least
 
-    def _found(self, name: str, charter: Charter) -> None:
-        number = self.ladder.enter(Head(name, charter.terms.role))
+    def _found(self, name: str, charter: LineageConfig) -> None:
+        number = self.ladder.enter(Founder(name, charter.terms.role))
         seed = derive(self.seed, Purpose.LEAGUE, number)
         progress = self._newborn(seed, self.start)
         served = min((each.served for each in self.lineages.values()), default=0.0)
@@ -199,11 +203,11 @@ class Population:
         if charter.terms.role == MAIN:
             self._freeze(name)
 
-    def _newborn(self, seed: int, start: Start | None) -> Progress:
-        return Progress(*self._means.newborn(seed, start), Seeds(seed).saved_with(), [])
+    def _newborn(self, seed: int, start: WarmStart | None) -> LineageState:
+        return LineageState(*self._means.init_agent(seed, start), Seeds(seed).saved_with(), [])
 
     def _freeze(self, name: str) -> str:
-        lineage, charter = self.lineages[name], self.charters[name]
+        lineage, charter = self.lineages[name], self.lineage_configs[name]
         lineage.begun_at, begun_at = now(), lineage.begun_at
         member, settings = self.ladder.next_name(lineage.number), lineage.settings(charter)
         about = self._about(member, name, charter.terms.role, lineage.parent) | {
@@ -219,7 +223,7 @@ class Population:
         return member
 
     def _reset(self, lineage: Lineage, settings: LeagueSettings) -> None:
-        lead = Start(self.lead, self.lineages[self.lead].progress.weights, {})
+        lead = WarmStart(self.lead, self.lineages[self.lead].progress.weights, {})
         start = lead if settings.reset_to == "main" else self.start
         lineage.resets += 1
         seed = derive(self.seed, Purpose.LEAGUE, lineage.number, lineage.resets)
@@ -236,7 +240,7 @@ class Population:
         return origin | {"greedy": greedy, "frozen_at": now(), "league_steps": self.steps}
 
     def _require_continuity(
-        self, found: Mapping[str, Charter], outsiders: Mapping[str, str]
+        self, found: Mapping[str, LineageConfig], outsiders: Mapping[str, str]
     ) -> None:
         if self.lead not in found:
             raise UsageError(f"The lineage {self.lead} is the run's agent, so it must stay.")
@@ -254,11 +258,11 @@ class Population:
                 )
 
 
-def saved_ladder(state: State, run: Path | None = None) -> tuple[Ladder, int]:
+def saved_ladder(state: State, run: Path | None = None) -> tuple[LeagueStandings, int]:
     """The ladder in a population's `state`, and the number there of the run's own agent.
 
     If its `run` ended there, the ladder has the final ratings.
     """
-    ladder = Ladder.from_state(state["ladder"])
+    ladder = LeagueStandings.from_state(state["ladder"])
     final = run and final_ratings.read(run, ladder)
     return final.ladder if final else ladder, state["lineages"][state["lead"]]["number"]

@@ -4,13 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from randori.base.types import Array
-from randori.league.matchmaking import (
-    LEAGUE_EXPLOITER,
-    MAIN,
-    MAIN_EXPLOITER,
-    Matchups,
-    live_mains,
-)
+from randori.league.matchmaking import LEAGUE_EXPLOITER, MAIN, MAIN_EXPLOITER, Matchups, live_mains
 
 
 class Role(NamedTuple):
@@ -33,7 +27,7 @@ ROLES = {
 }
 
 
-def is_ripe(steps: int, least: int, win_rates: Array, enough: float) -> bool:
+def should_freeze(steps: int, least: int, win_rates: Array, enough: float) -> bool:
     """Whether to freeze a lineage `steps` after the last time, given how it does by its targets."""
     beaten = len(win_rates) > 0 and win_rates.min() >= enough
     return bool(steps >= 2 * least or (steps >= least and beaten))

@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, Field, create_model
 from randori.base import user_code
 from randori.base.conditions import Condition, condition
 from randori.base.errors import UsageError, brief
-from randori.base.kinds import (
+from randori.base.plain import plain
+from randori.base.setting_types import (
     ANY_CASE,
     OR_NONE,
     CountOrNone,
@@ -20,12 +21,11 @@ from randori.base.kinds import (
     as_reference,
     split,
 )
-from randori.base.plain import plain
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.league.roles import ROLES
 
-_MOST_LINEAGES = _MOST_OUTSIDERS = 64
+_MAX_LINEAGES = _MAX_OUTSIDERS = 64
 
 
 def name_for(player: str) -> str:
@@ -96,11 +96,11 @@ class LeagueSettings(Settings):
 
     lineages: Annotated[
         dict[str, dict[str, Any]],
-        Field(min_length=1, max_length=_MOST_LINEAGES),
+        Field(min_length=1, max_length=_MAX_LINEAGES),
         BeforeValidator(_tables),
     ] = Field({role: {} for role in ROLES}, description="A table for each lineage, by its name.")
     outsiders: Annotated[
-        dict[str, str], Field(max_length=_MOST_OUTSIDERS), BeforeValidator(_by_name)
+        dict[str, str], Field(max_length=_MAX_OUTSIDERS), BeforeValidator(_by_name)
     ] = Field({}, description="Players to put in the pool: a list, or a table by name.")
     sides: _Sides = Field(
         None, description="The seats of each side; none for the two teams or seats."
@@ -140,14 +140,14 @@ class LeagueSettings(Settings):
     keep_optimiser: bool = Field(False, description="Store its optimiser with each member.")
 
     @property
-    def least_freeze_steps(self) -> int:
+    def min_freeze_steps(self) -> int:
         """`freeze_steps`, or what stands for it."""
         return self.freeze_steps or max(self.schedule_steps // 40, 1)
 
     @property
-    def least_turn_steps(self) -> int:
+    def min_turn_steps(self) -> int:
         """`turn_steps`, likewise."""
-        return self.turn_steps or min(-(-self.least_freeze_steps // 4), 8192)
+        return self.turn_steps or min(-(-self.min_freeze_steps // 4), 8192)
 
     @property
     def can_warm_up(self) -> bool:

@@ -8,7 +8,7 @@ from randori.base.types import Array
 
 _POINTS = 400 / math.log(10)  # Of Elo, for each unit of log-odds.
 _Z95 = 1.959964
-_LEAST_SHARE = 1e-6  # Of the points. Less is rounding, or long forgotten, and counts as none.
+_MIN_SHARE = 1e-6  # Of the points. Less is rounding, or long forgotten, and counts as none.
 
 
 def elo(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Array, Array]:
@@ -27,7 +27,7 @@ def elo(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Ar
     count, reach = len(met), _reach(met, taken)
     share = (met > 0) * 2 / count
     imagined = share * ~(reach & reach.T)
-    strengths = _most_likely(met + imagined, taken + imagined / 2)
+    strengths = _max_likely(met + imagined, taken + imagined / 2)
 
     expected = _expected(strengths)
     # Fitting hides one row's scatter for each rating. It is put back as that of coin tosses, which
@@ -61,13 +61,13 @@ def _tables(first: Array, second: Array, games: Array, points: Array) -> tuple[A
 
 def _reach(met: Array, taken: Array) -> Array:
     """[player, player] whether the first took points from the second, if only through others."""
-    reach: Array = (taken > _LEAST_SHARE * met) | np.eye(len(met), dtype=bool)
+    reach: Array = (taken > _MIN_SHARE * met) | np.eye(len(met), dtype=bool)
     for between in range(len(met)):
         reach |= reach[:, [between]] & reach[[between]]
     return reach
 
 
-def _most_likely(met: Array, taken: Array) -> Array:
+def _max_likely(met: Array, taken: Array) -> Array:
     """Newton's method, in steps short enough that it cannot overshoot far."""
     strengths = np.zeros(len(met))
     for _ in range(500):

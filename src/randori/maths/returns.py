@@ -94,7 +94,7 @@ def look_ahead(
     rewards: Array,
     ended: Array,
     strayed: Array,
-    followers: Array,
+    steps_remaining: Array,
     numbers: Array,
     steps: int,
     gamma: float,
@@ -109,7 +109,7 @@ def look_ahead(
     for row in range(len(numbers)):
         for _ in range(steps):
             at = landings[row] % len(ended)
-            if strayed[at] or not (ended[at] or followers[at]):
+            if strayed[at] or not (ended[at] or steps_remaining[at]):
                 break
             for seat in range(rewards.shape[1]):
                 sums[row, seat] += discounts[row] * rewards[at, seat]

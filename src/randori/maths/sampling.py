@@ -8,7 +8,7 @@ with no rows, every value is.
 A row of `odds` is a whole distribution: a probability for each logit, then each Gaussian part's
 mean, then each one's log standard deviation.
 
-`randori.nets.heads` has the differentiable form.
+`randori.nets.distributions` has the differentiable form.
 """
 
 import math
@@ -18,11 +18,11 @@ import numpy as np
 from randori.base.kernels import inner, kernel, lean_kernel
 from randori.base.types import Array
 from randori.maths.elementary import add_logs, exponentiate
-from randori.maths.streams import gamma_variate, normal, uniform
+from randori.maths.rng import gamma_variate, normal, uniform
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 NO_MASKS = np.zeros((0, 0), bool)
-LEAST_CHANCE = 1e-30  # Stands for 0 under a logarithm.
+MIN_CHANCE = 1e-30  # Stands for 0 under a logarithm.
 _NEVER = np.float32(-np.inf)
 
 
@@ -104,7 +104,7 @@ def sample(
 
 
 @kernel
-def odds_of(outputs: Array, masks: Array, edges: Array, log_stds: Array) -> Array:
+def probs_of(outputs: Array, masks: Array, edges: Array, log_stds: Array) -> Array:
     """The float32 `odds` [row, ...] that `sample` draws from."""
     logits, gaussians = edges[-1], len(log_stds)
     odds = np.empty((len(outputs), logits + 2 * gaussians), np.float32)

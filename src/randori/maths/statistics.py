@@ -8,7 +8,7 @@ import numpy as np
 from randori.base.kernels import kernel
 from randori.base.types import Array
 
-MOST_DEVIATIONS = 10.0
+MAX_DEVIATIONS = 10.0
 FLOAT32_NOISE = 1e-6  # The rounding noise in a computed float32, as a share of its size.
 
 
@@ -97,5 +97,5 @@ def _standardise(samples: Array, mean: Array, scale: Array) -> Array:
     for row in range(samples.shape[0]):
         for i in range(samples.shape[1]):
             value = (samples[row, i] - mean[i]) / scale[i]
-            standard[row, i] = min(max(value, -MOST_DEVIATIONS), MOST_DEVIATIONS)
+            standard[row, i] = min(max(value, -MAX_DEVIATIONS), MAX_DEVIATIONS)
     return standard

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.types import Array
+from randori.nets.distributions import ActionDistribution
 from randori.nets.encoders import Encoder
-from randori.nets.heads import Head
 from randori.nets.mlp import MLP
 from randori.nets.network import Inputs, Network, Outputs
 from randori.nets.recurrent import Recurrent
@@ -60,7 +60,7 @@ class ActorCritic(Network):
     def __init__(
         self,
         features: int,
-        head: Head,
+        head: ActionDistribution,
         hidden: Sequence[int],
         activation: str,
         shared: bool,

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from randori.base.errors import UsageError, brief
 from randori.base.user_code import argument_names
+from randori.nets.distributions import ActionDistribution
 from randori.nets.encoders import Encoder
-from randori.nets.heads import Head
 from randori.nets.network import Inputs, Network, Outputs
 from randori.nets.recurrent import unroll
 
@@ -48,7 +48,9 @@ class CustomNetwork(Network):
     If it has a `memory_size`, it also takes and returns a memory, one step at a time.
     """
 
-    def __init__(self, module: nn.Module, arrange: Arrange, seats: int, head: Head) -> None:
+    def __init__(
+        self, module: nn.Module, arrange: Arrange, seats: int, head: ActionDistribution
+    ) -> None:
         super().__init__()
         self.module, self._arrange, self.head = module, arrange, head
         self.memory_size = int(getattr(module, "memory_size", 0))

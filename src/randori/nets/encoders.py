@@ -16,13 +16,13 @@ from randori.nets.network import orthogonal
 _LARGE = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512  # Mnih et al., 2015
 _SMALL = [(16, 3, 1, 1), (32, 3, 2, 1)], 128
 _HALVING = (64, 3, 2, 1)
-_LEAST_LARGE_SIDE = 36  # Where the large layers leave one position.
-_MOST_POSITIONS = 100
+_MIN_LARGE_SIDE = 36  # Where the large layers leave one position.
+_MAX_POSITIONS = 100
 _MAX_STANDARD = 64  # Far enough out that rare codes stay distinct.
 
 
 @dataclass
-class Picture:
+class ImageSpec:
     """The form of one image input, and how its values are scaled."""
 
     channels: int
@@ -60,7 +60,7 @@ class Encoder(nn.Module, abc.ABC):
 class Convolutions(Encoder):
     """A convolutional network for each image. The `numbers` pass by unchanged."""
 
-    def __init__(self, numbers: int, pictures: Sequence[Picture]) -> None:
+    def __init__(self, numbers: int, pictures: Sequence[ImageSpec]) -> None:
         super().__init__()
         self._pictures = pictures
         stacks = [_stack(picture) for picture in pictures]
@@ -88,11 +88,11 @@ class _Flatten(nn.Module):
         return maps.permute(0, 2, 3, 1).flatten(1)
 
 
-def _stack(picture: Picture) -> tuple[nn.Sequential, int]:
+def _stack(picture: ImageSpec) -> tuple[nn.Sequential, int]:
     channels, sides = picture.channels, [picture.height, picture.width]
-    planned, features = _LARGE if min(sides) >= _LEAST_LARGE_SIDE else _SMALL
+    planned, features = _LARGE if min(sides) >= _MIN_LARGE_SIDE else _SMALL
     plan, layers = list(planned), list[nn.Module]()
-    while plan or math.prod(sides) > _MOST_POSITIONS:
+    while plan or math.prod(sides) > _MAX_POSITIONS:
         wide, kernel, stride, padding = plan.pop(0) if plan else _HALVING
         layers += [nn.Conv2d(channels, wide, kernel, stride, padding), nn.ReLU(inplace=True)]
         channels, sides = wide, [(side + 2 * padding - kernel) // stride + 1 for side in sides]

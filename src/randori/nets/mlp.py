@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.types import Array
-from randori.nets import fused
-from randori.nets.matmul import aligned
+from randori.nets.fused import mlp as fused
+from randori.nets.fused.matmul import aligned
+from randori.nets.fused.views import View
 from randori.nets.network import orthogonal
-from randori.nets.views import View
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
@@ -31,7 +31,7 @@ _SMALL = 200_000
 class MLP(nn.Module):
     """Linear layers of widths `sizes`, from input to output, with an activation between them.
 
-    All the weights are one flat parameter, laid out as `randori.nets.fused` describes.
+    All the weights are one flat parameter, laid out as `randori.nets.fused.mlp` describes.
     """
 
     def __init__(self, sizes: Sequence[int], activation: str) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from randori.base.errors import UsageError
 from randori.base.threads import side_by_side
 from randori.base.types import Array
-from randori.nets.heads import Head
+from randori.nets.distributions import ActionDistribution
 
-_MOST_ROWS, _MOST_IMAGES = 4096, 256  # Bound the activations that are held at once.
+_MAX_ROWS, _MAX_IMAGES = 4096, 256  # Bound the activations that are held at once.
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Outputs(NamedTuple):
 class Network(nn.Module, abc.ABC):
     """A policy and a value function."""
 
-    head: Head
+    head: ActionDistribution
     memory_size: int  # Of all that it carries from one step to the next.
     blind_at_first = False  # Whether a fresh one's outputs ignore its inputs.
     fused = False  # Whether all of it runs on the compiled kernels.
@@ -101,7 +101,7 @@ class Network(nn.Module, abc.ABC):
 
     def infer_values(self, inputs: Inputs) -> Array:
         """The values of any number of single steps, without gradients."""
-        most = most_rows(bool(inputs.images))
+        most = max_rows(bool(inputs.images))
         lots = [inputs.span(slice(first, first + most)) for first in range(0, len(inputs), most)]
         work = self._infer_some_values
         values = side_by_side(work, lots) if len(lots) > 1 and self.fused else map(work, lots)
@@ -112,8 +112,8 @@ class Network(nn.Module, abc.ABC):
         weights = [each for each in self.parameters() if each.requires_grad]
         policy, _, memory = self.forward(inputs)
         read = policy.sum() + memory.sum() + self.head.log_stds.sum()
-        slopes = torch.autograd.grad(read, weights, allow_unused=True)
-        return {w: torch.ones_like(w) for w, s in zip(weights, slopes, strict=True) if s is None}
+        grads = torch.autograd.grad(read, weights, allow_unused=True)
+        return {w: torch.ones_like(w) for w, s in zip(weights, grads, strict=True) if s is None}
 
     def is_finite(self, inputs: Inputs) -> bool:
         """Whether the outputs for `inputs` are usable, the variance of actions included."""
@@ -126,9 +126,9 @@ class Network(nn.Module, abc.ABC):
             return self.forward(inputs).values.numpy(force=True)
 
 
-def most_rows(maps: bool) -> int:
+def max_rows(maps: bool) -> int:
     """How many rows to put through a network at once, given whether it makes `maps` of them."""
-    return _MOST_IMAGES if maps else _MOST_ROWS
+    return _MAX_IMAGES if maps else _MAX_ROWS
 
 
 def summarise(network: nn.Module, fused: bool) -> str:

@@ -23,11 +23,11 @@ _TINY = np.float32(1e-30)
 _LARGEST_NORM = 1e19  # Its square is the largest float32.
 
 
-class Stride(NamedTuple):
+class StepConfig(NamedTuple):
     """How to take a step. The weights shrink by `lr * weight_decay`, apart from the gradient."""
 
     lr: float
-    most_norm: float
+    max_norm: float
     momentum: float = _FIRST_DECAY
     weight_decay: float = 0.0
 
@@ -60,7 +60,7 @@ class Optimiser(abc.ABC):
         """Forget the gradient so far."""
         self._gradient.zero_()
 
-    def slopes(self, loss: torch.Tensor) -> Sequence[torch.Tensor | None]:
+    def grads(self, loss: torch.Tensor) -> Sequence[torch.Tensor | None]:
         """The gradient of `loss` in each parameter. Several threads may ask at once."""
         return torch.autograd.grad(loss, [each for each, _ in self._views], allow_unused=True)
 
@@ -68,11 +68,11 @@ class Optimiser(abc.ABC):
         """Make the gradient the sum of these `slopes`, in order."""
         self.zero_gradient()
         for part in parts:
-            for (_, view), slopes in zip(self._views, part, strict=True):
-                if slopes is not None:
-                    view += slopes
+            for (_, view), grads in zip(self._views, part, strict=True):
+                if grads is not None:
+                    view += grads
 
-    def confine(self, free: Mapping[nn.Parameter, torch.Tensor]) -> None:
+    def freeze(self, free: Mapping[nn.Parameter, torch.Tensor]) -> None:
         """Let the coming step move only the entries at which `free` is true."""
         self._was_confined = True
         for parameter, view in self._views:
@@ -95,7 +95,7 @@ class Optimiser(abc.ABC):
     def step(
         self,
         lr: float,
-        most_norm: float | None,
+        max_norm: float | None,
         momentum: float = _FIRST_DECAY,
         weight_decay: float = 0.0,
     ) -> float:
@@ -106,7 +106,7 @@ class Optimiser(abc.ABC):
                     view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
                 )
         norm = self._step(
-            Stride(float(lr), float(most_norm or math.inf), float(momentum), float(weight_decay))
+            StepConfig(float(lr), float(max_norm or math.inf), float(momentum), float(weight_decay))
         )
         self.count(np.array([norm]))
         return norm
@@ -117,11 +117,11 @@ class Optimiser(abc.ABC):
         if not np.isfinite(norms).all():
             raise DivergedError("a gradient")
 
-    def _step(self, stride: Stride) -> float:
+    def _step(self, stride: StepConfig) -> float:
         norm = float(torch.linalg.vector_norm(self._gradient))
         if math.isfinite(norm):
-            if norm > stride.most_norm:
-                self._gradient.mul_(stride.most_norm / norm)
+            if norm > stride.max_norm:
+                self._gradient.mul_(stride.max_norm / norm)
             if stride.weight_decay:
                 self._weights.mul_(1 - stride.lr * stride.weight_decay)
             self._move(stride)
@@ -139,7 +139,7 @@ class Optimiser(abc.ABC):
             moment.copy_(torch.from_numpy(state[name]))
 
     @abc.abstractmethod
-    def _move(self, stride: Stride) -> None:
+    def _move(self, stride: StepConfig) -> None:
         """Update the moments, and the weights from them."""
 
 
@@ -155,13 +155,13 @@ class Adam(Optimiser):
         in_reach = self._weights.is_cpu and self._weights.dtype == torch.float32
         return tuple(each.numpy() for each in buffers) if in_reach else ()
 
-    def _step(self, stride: Stride) -> float:
+    def _step(self, stride: StepConfig) -> float:
         if not self.arrays:
             return super()._step(stride)
         weights, gradient, first, second = self.arrays
         return adam_step(weights, gradient, first, second, self.steps + 1, stride)
 
-    def _move(self, stride: Stride) -> None:
+    def _move(self, stride: StepConfig) -> None:
         gradient, (first, second) = self._gradient, self._moments.values()
         first.lerp_(gradient, 1 - stride.momentum)
         second.lerp_(gradient * gradient, 1 - _SECOND_DECAY)
@@ -174,7 +174,7 @@ class SGD(Optimiser):
 
     _moment_names = ("velocity",)
 
-    def _move(self, stride: Stride) -> None:
+    def _move(self, stride: StepConfig) -> None:
         velocity = self._moments["velocity"].mul_(stride.momentum).add_(self._gradient)
         self._weights.sub_(velocity, alpha=stride.lr)
 
@@ -186,14 +186,14 @@ def adam_step(
     first: Array,
     second: Array,
     number: int,
-    stride: Stride,
+    stride: StepConfig,
 ) -> float:
     """Adam's step with this `number`, in one pass. Returns the gradient's norm."""
-    lr, most_norm, momentum, weight_decay = stride
+    lr, max_norm, momentum, weight_decay = stride
     norm = math.sqrt(_sum_of_squares(gradient))
     if not norm < _LARGEST_NORM:
         return math.inf
-    clipped, kept = np.float32(min(most_norm / norm, 1)), np.float32(1 - lr * weight_decay)
+    clipped, kept = np.float32(min(max_norm / norm, 1)), np.float32(1 - lr * weight_decay)
     fast, slow = np.float32(1 - momentum), np.float32(1 - _SECOND_DECAY)
     exact = _corrected(number, lr, momentum)
     size, floor = np.float32(exact[0]), np.float32(exact[1])

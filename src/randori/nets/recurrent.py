@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.types import Array
-from randori.nets import fused_recurrent
-from randori.nets.fused_recurrent import Tape
+from randori.nets.fused import recurrent as fused_recurrent
+from randori.nets.fused.recurrent import Tape
+from randori.nets.fused.views import View
 from randori.nets.network import orthogonal
-from randori.nets.views import View
 
 
 class Recurrent(nn.Module):
     """One layer of `size` units. Its memory is its output, followed for an LSTM by its cell.
 
-    The weights are laid out as `randori.nets.fused_recurrent` describes.
+    The weights are laid out as `randori.nets.fused.recurrent` describes.
     """
 
     def __init__(self, kind: str, features: int, size: int) -> None:

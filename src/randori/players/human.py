@@ -5,16 +5,16 @@ import sys
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from randori.agents.legality import legal_actions, require_legal
+from randori.agents.player import ActInput, ActOutput
 from randori.base.errors import UsageError, brief
 from randori.base.types import Array
-from randori.envs import display, spaces
-from randori.envs.shape import Env, Group
-from randori.players.legality import legal_actions, require_legal
-from randori.players.own import write_action
-from randori.players.player import Choice, Turn
+from randori.envs import spaces, terminal
+from randori.envs.env import Env, SeatGroup
+from randori.players.user import write_action
 
-_MOST_CHARACTERS = 1000
-_MOST_LISTED = 60
+_MAX_CHARACTERS = 1000
+_MAX_LISTED = 60
 
 
 class LeftError(UsageError):
@@ -29,56 +29,56 @@ class HumanPlayer:
     def __init__(self, env: Env) -> None:
         self._env = env
 
-    def check_fit(self, group: Group) -> None:
+    def check_fit(self, group: SeatGroup) -> None:
         if group.actions.nested:
             raise UsageError("An action that is a Tuple or a Dict cannot be typed.")
 
-    def choose(self, turn: Turn) -> Choice:
+    def choose(self, turn: ActInput) -> ActOutput:
         actions = turn.group.actions.zeros(len(turn.seats))
         for row in range(len(actions)):
             self._ask(turn.take(np.array([row])), actions[row : row + 1])
-        return Choice(actions, turn.memory)
+        return ActOutput(actions, turn.memory)
 
-    def _ask(self, turn: Turn, into: Array) -> None:
+    def _ask(self, turn: ActInput, into: Array) -> None:
         copy, seat, space = int(turn.copies[0]), int(turn.seats[0]), turn.group.action_space
-        drawn = display.draw(self._env, copy, seat)
-        display.say("")
+        drawn = terminal.draw(self._env, copy, seat)
+        terminal.say("")
         seen = turn.group.observations.read(turn.observations, 0)
-        display.say(str(seen) if drawn is None else drawn)
+        terminal.say(str(seen) if drawn is None else drawn)
         named: dict[str, int] = {}
         hint = f"{int(np.prod(space.shape or ()))} number(s) for {spaces.show(space)}"
         if isinstance(space, Discrete):
             names = {
-                a: display.action_name(self._env, copy, seat, a) for a in legal_actions(turn, 0)
+                a: terminal.action_name(self._env, copy, seat, a) for a in legal_actions(turn, 0)
             }
             named = {name.casefold(): action for action, name in names.items() if name}
-            listed = [display.label(*each) for each in list(names.items())[:_MOST_LISTED]]
-            hint = ", ".join(listed + ["..."] * (len(names) > _MOST_LISTED))
+            listed = [terminal.label(*each) for each in list(names.items())[:_MAX_LISTED]]
+            hint = ", ".join(listed + ["..."] * (len(names) > _MAX_LISTED))
         while True:
-            display.say(f"Your move in seat {seat} ({hint}; q quits): ", end="")
+            terminal.say(f"Your move in seat {seat} ({hint}; q quits): ", end="")
             typed = _read_line()
             if _accept(named.get(typed.casefold()), typed, turn, into):
                 return
-            display.say(f"{brief(typed)} is not a legal move.")
+            terminal.say(f"{brief(typed)} is not a legal move.")
 
 
 def _read_line() -> str:
     try:
-        line = sys.stdin.readline(_MOST_CHARACTERS)
+        line = sys.stdin.readline(_MAX_CHARACTERS)
         rest = line
-        while len(rest) == _MOST_CHARACTERS and not rest.endswith("\n"):
-            rest = sys.stdin.readline(_MOST_CHARACTERS)
+        while len(rest) == _MAX_CHARACTERS and not rest.endswith("\n"):
+            rest = sys.stdin.readline(_MAX_CHARACTERS)
     except UnicodeDecodeError:
         return "?"
     typed = line.strip().lstrip("\N{ZERO WIDTH NO-BREAK SPACE}")
     if not (line and sys.stdin.isatty()):  # Nothing has echoed it.
-        display.say(typed)
+        terminal.say(typed)
     if not line or typed.casefold() in ("q", "quit", "exit"):
         raise LeftError("The person left before the games were over.")
     return typed
 
 
-def _accept(named: int | None, typed: str, turn: Turn, into: Array) -> bool:
+def _accept(named: int | None, typed: str, turn: ActInput, into: Array) -> bool:
     """Write the action that was typed, and say whether it is a legal one. Numbers come first."""
     form = turn.group.actions
     candidates: list[object] = [] if named is None else [named]

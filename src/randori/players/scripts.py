@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from randori.agents.codecs import ActionCodec
+from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.base.errors import UsageError
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.envs.shape import Env, Group, HasExpert
+from randori.envs.env import Env, HasExpert, SeatGroup
+from randori.maths.rng import uniform
 from randori.maths.sampling import NO_MASKS, draw_from
-from randori.maths.streams import uniform
-from randori.players.codecs import ActionCodec
-from randori.players.player import Appraisal, Choice, Turn
 
 
 class RandomPlayer:
@@ -23,22 +23,22 @@ class RandomPlayer:
     def __init__(self, env: Env) -> None:
         self._codecs = {group.seats: ActionCodec(group.actions) for group in env.layout.groups}
 
-    def check_fit(self, group: Group) -> None:
+    def check_fit(self, group: SeatGroup) -> None:
         """It fits anywhere."""
 
-    def choose(self, turn: Turn) -> Choice:
+    def choose(self, turn: ActInput) -> ActOutput:
         codec, rows = self._codecs[turn.group.seats], len(turn.seats)
         edges = turn.group.actions.edges
         masks = NO_MASKS if turn.masks is None else turn.masks
         samples = np.zeros((rows, len(edges) - 1 + codec.gaussians), np.float32)
         _fill(samples, masks, edges, turn.streams)
-        return Choice(codec.decode(samples), turn.memory)
+        return ActOutput(codec.decode(samples), turn.memory)
 
-    def appraise(self, turn: Turn) -> Appraisal:
+    def analyse(self, turn: ActInput) -> PolicyValue:
         shape = len(turn.seats), *turn.group.actions.choices
         legal = np.ones(shape) if turn.masks is None else turn.masks
         odds = legal / legal.sum(axis=1, keepdims=True)
-        return Appraisal(
+        return PolicyValue(
             odds, draw_from(odds, turn.streams), np.full(len(odds), np.nan), heeds_greedy=False
         )
 
@@ -53,11 +53,11 @@ class ExpertPlayer:
             raise UsageError("This environment has no script. Compare with `random` instead.")
         self._env = env
 
-    def check_fit(self, group: Group) -> None:
+    def check_fit(self, group: SeatGroup) -> None:
         """It fits every seat of its own environment."""
 
-    def choose(self, turn: Turn) -> Choice:
-        return Choice(self._env.expert(turn.copies, turn.seats), turn.memory)
+    def choose(self, turn: ActInput) -> ActOutput:
+        return ActOutput(self._env.expert(turn.copies, turn.seats), turn.memory)
 
 
 @kernel

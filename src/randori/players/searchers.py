@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.base.errors import UsageError, whole_number
 from randori.base.types import Array
 from randori.envs.boards import Board
-from randori.envs.positions import Position, rules_of
-from randori.envs.shape import Env, Group
+from randori.envs.env import Env, SeatGroup
+from randori.envs.game_state import GameState, rules_of
 from randori.maths.sampling import draw_from
-from randori.players.player import Appraisal, Choice, Turn
 from randori.search.mcts import mcts
 from randori.search.minimax import TIE, minimax
 
-_MOST_DEPTH, _MOST_ROLLOUTS = 64, 1_000_000
-_MOST_COMPILED, _MOST_INTERPRETED = 100_000_000, 2_000_000  # Positions for one move: some seconds.
+_MAX_DEPTH, _MAX_ROLLOUTS = 64, 1_000_000
+_MAX_COMPILED, _MAX_INTERPRETED = 100_000_000, 2_000_000  # Positions for one move: some seconds.
 _BRIEF_POSITIONS, _BRIEF_ROLLOUTS = 10_000_000, 20_000  # Compiled, well under a second.
 _SIGNAL_SECONDS = 0.1
 
@@ -42,28 +42,30 @@ class Searcher(abc.ABC):
         rules.vet()
         self._bounds = float(rules.least), float(rules.most)
 
-    def check_fit(self, group: Group) -> None:  # noqa: B027
+    def check_fit(self, group: SeatGroup) -> None:  # noqa: B027
         """It fits every seat of its own game."""
 
-    def choose(self, turn: Turn) -> Choice:
-        found = self.appraise(turn)
+    def choose(self, turn: ActInput) -> ActOutput:
+        found = self.analyse(turn)
         sampling = found.is_policy and not turn.greedy
         actions = draw_from(found.probabilities, turn.streams) if sampling else found.best
-        return Choice(actions, turn.memory)
+        return ActOutput(actions, turn.memory)
 
-    def appraise(self, turn: Turn) -> Appraisal:
+    def analyse(self, turn: ActInput) -> PolicyValue:
         assert turn.position is not None
         rows = len(turn.seats)
         weights = np.zeros((rows, *turn.group.actions.choices))
         best, values = np.zeros(rows, np.int64), np.zeros(rows)
         for row, copy in enumerate(turn.copies.tolist()):
             best[row], values[row] = self._weigh(turn.position(copy), turn, row, weights[row])
-        return Appraisal(
+        return PolicyValue(
             weights / weights.sum(axis=1, keepdims=True), best, values, self._is_policy
         )
 
     @abc.abstractmethod
-    def _weigh(self, position: Position, turn: Turn, row: int, weights: Array) -> tuple[int, float]:
+    def _weigh(
+        self, position: GameState, turn: ActInput, row: int, weights: Array
+    ) -> tuple[int, float]:
         """Write the actions' `weights`, and return the best action and its value."""
 
 
@@ -73,13 +75,15 @@ class MinimaxPlayer(Searcher):
     _is_policy = True
 
     def __init__(self, env: Env, depth: int) -> None:
-        self._depth = whole_number("D", depth, most=_MOST_DEPTH)
+        self._depth = whole_number("D", depth, most=_MAX_DEPTH)
         super().__init__(env)
 
-    def _weigh(self, position: Position, turn: Turn, row: int, weights: Array) -> tuple[int, float]:
-        budget = _MOST_COMPILED if isinstance(position, Board) else _MOST_INTERPRETED
+    def _weigh(
+        self, position: GameState, turn: ActInput, row: int, weights: Array
+    ) -> tuple[int, float]:
+        budget = _MAX_COMPILED if isinstance(position, Board) else _MAX_INTERPRETED
         legal = np.array(position.legal())
-        brief = isinstance(position, Board) and self._most_lines(position) <= _BRIEF_POSITIONS
+        brief = isinstance(position, Board) and self._max_lines(position) <= _BRIEF_POSITIONS
         worths = np.array(_run(minimax, position, brief, self._depth, budget))
         if len(worths) == 0:
             raise UsageError(
@@ -90,7 +94,7 @@ class MinimaxPlayer(Searcher):
         weights[legal[worths >= best - TIE * max(abs(best), 1)]] = 1
         return int(weights.argmax()), float(f"{best:.6g}")
 
-    def _most_lines(self, board: Board) -> int:
+    def _max_lines(self, board: Board) -> int:
         empty = board.rows * board.columns - board.moves
         return int(min(board.actions(), empty) ** min(self._depth, empty))
 
@@ -101,10 +105,12 @@ class MctsPlayer(Searcher):
     _is_policy = False
 
     def __init__(self, env: Env, rollouts: int) -> None:
-        self._rollouts = whole_number("N", rollouts, most=_MOST_ROLLOUTS)
+        self._rollouts = whole_number("N", rollouts, most=_MAX_ROLLOUTS)
         super().__init__(env)
 
-    def _weigh(self, position: Position, turn: Turn, row: int, weights: Array) -> tuple[int, float]:
+    def _weigh(
+        self, position: GameState, turn: ActInput, row: int, weights: Array
+    ) -> tuple[int, float]:
         brief = self._rollouts <= _BRIEF_ROLLOUTS
         stream = turn.streams[row : row + 1].copy()  # So that asking again gives the same search.
         best, value, actions, visits = _run(
@@ -116,7 +122,7 @@ class MctsPlayer(Searcher):
         return best, value
 
 
-def _run(search: Any, position: Position, brief: bool, *arguments: Any) -> Any:
+def _run(search: Any, position: GameState, brief: bool, *arguments: Any) -> Any:
     """A search's result. Ctrl-C cannot reach a kernel, so a long one runs on another thread."""
     stop = np.zeros(1, bool)
     if not isinstance(position, Board):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from randori.api.likeness import OF_THE_RUN, facts_of
+from randori.api.compare import OF_THE_RUN, facts_of
 from randori.base import user_code
 from randori.evaluation.episodes import Evaluation
 from randori.reporting.history import EVALUATION, RETURN, History
@@ -16,7 +16,7 @@ _IN_A_LABEL = 3
 
 
 @dataclass
-class Subject:
+class RunData:
     """One run."""
 
     name: str
@@ -35,11 +35,11 @@ class Subject:
 
 
 @dataclass
-class Group:
+class RunGroup:
     """Runs with equal `facts`."""
 
     facts: dict[str, str]
-    runs: list[Subject] = field(default_factory=list)
+    runs: list[RunData] = field(default_factory=list)
     letter: str = ""
     label: str = ""
     colour: int | None = None  # None if it is not drawn.
@@ -64,19 +64,19 @@ class Group:
         return values[len(values) // 2] if values else -float("inf")
 
 
-def grouped(subjects: Iterable[Subject]) -> dict[str, list[Group]]:
+def grouped(subjects: Iterable[RunData]) -> dict[str, list[RunGroup]]:
     """The groups in each environment, with their letters and labels."""
-    groups: dict[str, Group] = {}
+    groups: dict[str, RunGroup] = {}
     for subject in subjects:
         facts = subject.facts
-        groups.setdefault(json.dumps(facts, sort_keys=True), Group(facts)).runs.append(subject)
-    by_env: dict[str, list[Group]] = {}
+        groups.setdefault(json.dumps(facts, sort_keys=True), RunGroup(facts)).runs.append(subject)
+    by_env: dict[str, list[RunGroup]] = {}
     for group in groups.values():
         by_env.setdefault(group.runs[0].record.env or "", []).append(group)
     for number, group in enumerate(group for rivals in by_env.values() for group in rivals):
         group.letter = _letters(number)
     for rivals in by_env.values():
-        kinds: dict[str, list[Group]] = {}
+        kinds: dict[str, list[RunGroup]] = {}
         for group in rivals:
             record = group.runs[0].record
             kinds.setdefault(short(record.algorithm) + " league" * record.league, []).append(group)
@@ -88,7 +88,7 @@ def grouped(subjects: Iterable[Subject]) -> dict[str, list[Group]]:
     return by_env
 
 
-def differing(groups: Sequence[Group]) -> list[str]:
+def differing(groups: Sequence[RunGroup]) -> list[str]:
     """The facts on which those that have them disagree, the most varied first."""
     counts = {}
     for name in dict.fromkeys(name for group in groups for name in group.facts):

@@ -19,7 +19,7 @@ RETURN, EVALUATION = "return_mean", "evaluation/return_mean"
 PHASES = "environment", "acting", "waiting for workers", "learning", "evaluating", "saving"
 _POINTS = 300
 _SAMPLES = 1200  # Lines whose every metric is read, in a file that has more.
-_MOST_CURVES, _MOST_CHANGES = 200, 50
+_MAX_CURVES, _MAX_CHANGES = 200, 50
 _LONGEST_LINE = 16 * 2**20
 _LARGEST = 1e37  # Beyond this, sums and spans overflow.
 
@@ -94,7 +94,7 @@ class _Series:
 def _room_for(name: str) -> int:
     """How many curves there may be before this one. A page's main ones can come late."""
     is_main = name in (RETURN, EVALUATION, "validation_loss") or name.endswith("/elo")
-    return _MOST_CURVES * (2 if is_main else 1)
+    return _MAX_CURVES * (2 if is_main else 1)
 
 
 def read_history(path: Path) -> History:
@@ -129,7 +129,7 @@ def read_history(path: Path) -> History:
                 for name, value in leaves(line.evaluation, "evaluation/"):
                     ends = interval_of(line.evaluation) if name == EVALUATION else ()
                     chart(line, name, value, *((value, value) if ends is None else ends))
-            if line.changes and len(found.changes) < _MOST_CHANGES:
+            if line.changes and len(found.changes) < _MAX_CHANGES:
                 found.changes.append((line.steps, line.changes))
             if end > next_sample:
                 chart_all(line, text)

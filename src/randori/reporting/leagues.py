@@ -8,15 +8,15 @@ import numpy as np
 
 from randori.base.text import shown
 from randori.base.types import State
-from randori.league.ladder import Ladder
 from randori.league.payoffs import FEW_GAMES
 from randori.league.pool import ABOUT
 from randori.league.population import saved_ladder
+from randori.league.standings import LeagueStandings
 from randori.reporting.charts import COLOURS, WIDTH, Axis
 from randori.storage import checkpoints
 from randori.storage.run import MEMBERS
 
-_MOST_RATED, MOST_MEMBERS = 40, 400  # Players in the standings, and in the family tree.
+_MAX_RATED, MAX_MEMBERS = 40, 400  # Players in the standings, and in the family tree.
 LANE = 44
 
 
@@ -54,16 +54,18 @@ class League(NamedTuple):
 def read_league(run: Path, population: State) -> League:
     """From the `population` in a checkpoint of `run`."""
     ladder, lead = saved_ladder(population, run)
-    standings = ladder.standings(lead, ladder.ratings())[:_MOST_RATED]
+    standings = ladder.standings(lead, ladder.ratings())[:_MAX_RATED]
     players, payoffs = _payoffs(ladder, [row["player"] for row in standings])
     lanes, pool = list(population["lineages"]), ladder.names[ladder.frozen].tolist()
-    abouts = [each for each in _abouts(run, pool[-MOST_MEMBERS:]) if each["lineage"] in lanes]
+    abouts = [each for each in _abouts(run, pool[-MAX_MEMBERS:]) if each["lineage"] in lanes]
     axis = Axis(0, population["steps"], WIDTH)
     nodes = _family(abouts, lanes, axis, {row["player"]: row["elo"] for row in standings})
     return League(len(pool), standings, players, payoffs, lanes, nodes, axis.ticks())
 
 
-def _payoffs(ladder: Ladder, rated: list[str]) -> tuple[list[str], list[list[Payoff | None]]]:
+def _payoffs(
+    ladder: LeagueStandings, rated: list[str]
+) -> tuple[list[str], list[list[Payoff | None]]]:
     """Those of `rated` that have met any of the others, and their table."""
     numbers = np.array([ladder.names.tolist().index(name) for name in rated])
     record = ladder.payoffs.record(numbers, numbers)

@@ -14,11 +14,11 @@ from randori.base.text import figure, printable
 from randori.base.version import __version__
 from randori.reporting import charts, leagues, tables
 from randori.reporting.charts import COLOURS, Chart, Series
-from randori.reporting.films import MOST_STEPS, Film
-from randori.reporting.groups import Group, Subject
+from randori.reporting.groups import RunData, RunGroup
 from randori.reporting.history import EVALUATION, RETURN, is_number
+from randori.reporting.videos import MAX_STEPS, EpisodeVideo
 
-MOST_BYTES = 4_900_000
+MAX_BYTES = 4_900_000
 _HEADLINES = {
     RETURN: "Return in training",
     EVALUATION: "Return in evaluation",
@@ -48,18 +48,18 @@ _DETAILS = (
     _Detail(100, 0, 20, 2, 2, 300, 80),
     _Detail(50, 0, 6, 1, 0, 60, 40),
 )
-MOST_LEAGUES, MOST_FILMS = _DETAILS[0].leagues, _DETAILS[0].films
+MAX_LEAGUES, MAX_VIDEOS = _DETAILS[0].leagues, _DETAILS[0].films
 
 
-class Exhibits(NamedTuple):
+class ReportData(NamedTuple):
     """What was gathered besides the runs' histories. Leagues and films are by a run's name."""
 
     leagues: dict[str, leagues.League]
-    films: dict[str, Film]
+    films: dict[str, EpisodeVideo]
     notes: list[str]
 
 
-def render(by_env: Mapping[str, list[Group]], exhibits: Exhibits) -> bytes:
+def render(by_env: Mapping[str, list[RunGroup]], exhibits: ReportData) -> bytes:
     """The whole file."""
     colours = 0
     for rivals in by_env.values():
@@ -68,12 +68,12 @@ def render(by_env: Mapping[str, list[Group]], exhibits: Exhibits) -> bytes:
             group.colour, colours = colours % COLOURS, colours + 1
     for detail in _DETAILS:
         content = _render(list(by_env.values()), exhibits, detail)
-        if len(content) <= MOST_BYTES:
+        if len(content) <= MAX_BYTES:
             break
     return content
 
 
-def _render(sections: list[list[Group]], exhibits: Exhibits, detail: _Detail) -> bytes:
+def _render(sections: list[list[RunGroup]], exhibits: ReportData, detail: _Detail) -> bytes:
     groups = [group for rivals in sections for group in rivals]
     shown_leagues = dict(list(exhibits.leagues.items())[: detail.leagues])
     text = (
@@ -98,7 +98,7 @@ def _render(sections: list[list[Group]], exhibits: Exhibits, detail: _Detail) ->
     return text.encode()
 
 
-def _section(rivals: list[Group], detail: _Detail) -> dict[str, Any]:
+def _section(rivals: list[RunGroup], detail: _Detail) -> dict[str, Any]:
     drawn = [group for group in rivals if group.colour is not None]
     names = dict.fromkeys(name for run in _runs(drawn) for name in run.history.curves)
     headlines = [name for name in _HEADLINES if name in names]
@@ -125,7 +125,7 @@ def _section(rivals: list[Group], detail: _Detail) -> dict[str, Any]:
     }
 
 
-def _ratings(run: Subject, lineages: Sequence[str], detail: _Detail) -> Chart | None:
+def _ratings(run: RunData, lineages: Sequence[str], detail: _Detail) -> Chart | None:
     found = [
         (n, name, run.history.curves.get(f"lineages/{name}/elo")) for n, name in enumerate(lineages)
     ]
@@ -133,7 +133,7 @@ def _ratings(run: Subject, lineages: Sequence[str], detail: _Detail) -> Chart | 
     return charts.chart("Ratings (Elo)", series, "steps", detail.points, True) if series else None
 
 
-def _series(groups: Iterable[Group], name: str) -> list[Series]:
+def _series(groups: Iterable[RunGroup], name: str) -> list[Series]:
     found = []
     for group in groups:
         if curves := [run.history.curves[name] for run in group.runs if name in run.history.curves]:
@@ -141,13 +141,13 @@ def _series(groups: Iterable[Group], name: str) -> list[Series]:
     return found
 
 
-def _values(groups: Iterable[Group], name: str) -> set[float]:
+def _values(groups: Iterable[RunGroup], name: str) -> set[float]:
     """The ends of every curve's range."""
     values = (curve.values for series in _series(groups, name) for curve in series.curves)
     return {round(float(end), 12) for each in values for end in (each.min(), each.max())}
 
 
-def _runs(groups: Iterable[Group]) -> list[Subject]:
+def _runs(groups: Iterable[RunGroup]) -> list[RunData]:
     return [run for group in groups for run in group.runs]
 
 
@@ -164,7 +164,7 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {"clip": _clipped, "figure": _figure, "duration": _duration}
     templates.globals |= {"tables": tables, "version": __version__, "lane": leagues.LANE}
     templates.globals |= {"width": charts.WIDTH, "height": charts.HEIGHT, "colours": COLOURS}
-    templates.globals |= {"longest_film": MOST_STEPS, "most_members": leagues.MOST_MEMBERS}
+    templates.globals |= {"longest_film": MAX_STEPS, "most_members": leagues.MAX_MEMBERS}
     return templates
 
 

@@ -7,26 +7,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from randori.api import environments
-from randori.api.environments import EnvLike
-from randori.api.evaluation import MOST_EPISODES, Plan
-from randori.api.players import PlayerLike, find_player
-from randori.api.selecting import expand
+from randori.api.evaluate import MAX_EPISODES, EvalConfig
 from randori.base.errors import UsageError, brief, describe, whole_number
 from randori.base.paths import user_path
+from randori.registry import environments
+from randori.registry.environments import EnvLike
+from randori.registry.player_sets import expand
+from randori.registry.players import PlayerLike, find_player
 from randori.reporting import page
-from randori.reporting.groups import Subject, grouped
+from randori.reporting.evaluations import EvalRequest, RunEvaluator
+from randori.reporting.groups import RunData, grouped
 from randori.reporting.history import read_history
 from randori.reporting.leagues import read_league
-from randori.reporting.trials import Terms, Trial
 from randori.storage.outputs import Output, head
-from randori.storage.run import METRICS, RECORD, is_run, peek_record, shelf_of
-from randori.tracking.fetching import is_tracked
+from randori.storage.run import METRICS, RECORD, checkpoints_of, is_run, peek_record
+from randori.tracking.downloads import is_tracked
 from randori.training.loop import CHECKPOINT_PARTS
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_MOST_RUNS = 1000
+_MAX_RUNS = 1000
 _FILMS_OF_AN_ENVIRONMENT = 3
 
 log = logging.getLogger(__name__)
@@ -52,10 +52,10 @@ def report(
     `trust_code`. What cannot be shown is noted on the page. `progress` is called with each run's
     name. A file that is no earlier report is replaced only with `overwrite`.
     """
-    episodes = whole_number("episodes", episodes, 0, MOST_EPISODES)
+    episodes = whole_number("episodes", episodes, 0, MAX_EPISODES)
     rival = None if opponent is None else find_player(opponent, trust_code)
-    plan = Plan(episodes or 1, seed, trust_code=trust_code, opponent=rival)
-    terms = Terms(plan, env, env_args or {}) if episodes else None
+    plan = EvalConfig(episodes or 1, seed, trust_code=trust_code, opponent=rival)
+    terms = EvalRequest(plan, env, env_args or {}) if episodes else None
     folders, path = _folders(runs), user_path(out)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UsageError(f"A report must be a file that ends in .html, not {path}.")
@@ -64,7 +64,11 @@ def report(
         with environments.opened(env, 1, env_args or {}):  # A mistake in it is no run's fault.
             pass
 
-    exhibits, subjects, to_film = page.Exhibits({}, {}, []), [], list[tuple[Subject, Trial]]()
+    exhibits, subjects, to_film = (
+        page.ReportData({}, {}, []),
+        [],
+        list[tuple[RunData, RunEvaluator]](),
+    )
     for name, folder in folders.items():
         if progress is not None:
             progress(name)
@@ -105,48 +109,50 @@ def _folders(runs: PathLike | Sequence[PathLike]) -> dict[str, Path]:
                     f"{brief(name)} is not a run. Give a run's own folder, or a folder of runs."
                 )
             found.setdefault(folder.resolve(), name)
-    if not 1 <= len(found) <= _MOST_RUNS:
-        raise UsageError(f"A report takes 1 to {_MOST_RUNS:,} runs, not {len(found):,}.")
+    if not 1 <= len(found) <= _MAX_RUNS:
+        raise UsageError(f"A report takes 1 to {_MAX_RUNS:,} runs, not {len(found):,}.")
     return {name: folder for folder, name in found.items()}
 
 
-def _subject(name: str, folder: Path, exhibits: page.Exhibits) -> Subject:
+def _subject(name: str, folder: Path, exhibits: page.ReportData) -> RunData:
     if (record := peek_record(folder)) is None:
         raise UsageError(f"Its {RECORD} is missing or damaged.")
     history = read_history(folder / METRICS)
     if history.damaged:
         _note(f"{name} has damaged lines in its {METRICS}: {history.damaged:,}.", exhibits)
-    return Subject(name, folder, record, history)
+    return RunData(name, folder, record, history)
 
 
-def _examine(subject: Subject, terms: Terms | None, exhibits: page.Exhibits) -> Trial | None:
+def _examine(
+    subject: RunData, terms: EvalRequest | None, exhibits: page.ReportData
+) -> RunEvaluator | None:
     """Take all that needs a checkpoint from the same one, since the run may soon delete it."""
-    is_league = subject.record.league and len(exhibits.leagues) < page.MOST_LEAGUES
+    is_league = subject.record.league and len(exhibits.leagues) < page.MAX_LEAGUES
     if terms is None and not is_league:
         return None
-    if (checkpoint := shelf_of(subject.folder).read(CHECKPOINT_PARTS)) is None:
+    if (checkpoint := checkpoints_of(subject.folder).read(CHECKPOINT_PARTS)) is None:
         raise UsageError("It has no checkpoint yet.")
     if is_league:
         population = checkpoint.parts["trainer"]["learner"]["population"]
         exhibits.leagues[subject.name] = read_league(subject.folder, population)
     if terms is None:
         return None
-    trial = Trial(subject, checkpoint.parts, terms)
+    trial = RunEvaluator(subject, checkpoint.parts, terms)
     subject.fresh, subject.task = trial.evaluate(), trial.task
     ledger = checkpoint.parts["trainer"]["ledger"]
     subject.steps, subject.iteration = ledger["steps"], ledger["iteration"]
     return trial
 
 
-def _is_to_film(subject: Subject, filmed: list[Subject]) -> bool:
+def _is_to_film(subject: RunData, filmed: list[RunData]) -> bool:
     """One seed stands for the rest."""
     rivals = [each.facts for each in filmed if each.record.env == subject.record.env]
-    has_room = len(filmed) < page.MOST_FILMS and len(rivals) < _FILMS_OF_AN_ENVIRONMENT
+    has_room = len(filmed) < page.MAX_VIDEOS and len(rivals) < _FILMS_OF_AN_ENVIRONMENT
     return has_room and subject.facts not in rivals
 
 
 @contextlib.contextmanager
-def _noting(outcome: str, exhibits: page.Exhibits) -> Iterator[None]:
+def _noting(outcome: str, exhibits: page.ReportData) -> Iterator[None]:
     """One run's trouble costs only that part of the page."""
     try:
         yield
@@ -154,6 +160,6 @@ def _noting(outcome: str, exhibits: page.Exhibits) -> Iterator[None]:
         _note(f"{outcome} {describe(error)}", exhibits)
 
 
-def _note(text: str, exhibits: page.Exhibits) -> None:
+def _note(text: str, exhibits: page.ReportData) -> None:
     log.warning("%s", text)
     exhibits.notes.append(text)

@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from randori.api.likeness import Scored, across_like_runs, shown_setting
+from randori.api.compare import Scored, across_like_runs, shown_setting
 from randori.base.arguments import masked_within
 from randori.base.plain import leaves
 from randori.base.text import shown
 from randori.base.types import State
-from randori.reporting.groups import Group, Subject, differing
+from randori.reporting.groups import RunData, RunGroup, differing
 from randori.reporting.history import PHASES, interval_of, is_number
 
-_MOST_DIFFERENCES, _MOST_CHANGES = 60, 50
+_MAX_DIFFERENCES, _MAX_CHANGES = 60, 50
 
 
 class Score(NamedTuple):
     """A row of evaluations."""
 
-    group: Group
+    group: RunGroup
     name: str
     facts: State  # As in a result's `evaluation`, of which any may be missing.
     mean: float | None
@@ -28,24 +28,24 @@ class Score(NamedTuple):
     bar: tuple[float, ...] = ()  # The interval's ends and the mean, from 0 to 100.
 
 
-def differences(groups: Sequence[Group]) -> list[tuple[str, list[str | None]]]:
+def differences(groups: Sequence[RunGroup]) -> list[tuple[str, list[str | None]]]:
     """Each fact that differs, with each group's value."""
-    names = differing(groups)[:_MOST_DIFFERENCES]
+    names = differing(groups)[:_MAX_DIFFERENCES]
     return [(name, [group.facts.get(name) for group in groups]) for name in names]
 
 
-def time_spent(group: Group) -> tuple[float, list[tuple[str, float]]]:
+def time_spent(group: RunGroup) -> tuple[float, list[tuple[str, float]]]:
     """A run's seconds on average, and each phase's share of them."""
     seconds = np.mean([run.history.phases for run in group.runs], axis=0)
     shares = seconds / (seconds.sum() or 1)
     return float(seconds.sum()), list(zip(PHASES, shares.tolist(), strict=True))
 
 
-def changes(run: Subject) -> list[tuple[float, str]]:
+def changes(run: RunData) -> list[tuple[float, str]]:
     """What stages, callbacks and resumes changed, and at which step."""
     resumed = [
         (each["steps"], {each["setting"]: shown_setting(each["setting"], each["new"])})
-        for each in run.record.changes[:_MOST_CHANGES]
+        for each in run.record.changes[:_MAX_CHANGES]
     ]
     staged = [(steps, masked_within(changed)) for steps, changed in run.history.changes]
     return [
@@ -54,7 +54,7 @@ def changes(run: Subject) -> list[tuple[float, str]]:
     ]
 
 
-def fresh_scores(groups: Sequence[Group]) -> list[Score]:
+def fresh_scores(groups: Sequence[RunGroup]) -> list[Score]:
     """Each run's fresh episodes, and for several seeds their interquartile mean."""
     rows = []
     for group in groups:
@@ -72,7 +72,7 @@ def fresh_scores(groups: Sequence[Group]) -> list[Score]:
     return _with_bars(rows)
 
 
-def latest_scores(groups: Sequence[Group]) -> list[Score]:
+def latest_scores(groups: Sequence[RunGroup]) -> list[Score]:
     """Each run's last evaluation during training, and any that are nested in it."""
     rows = []
     for group, run in ((each, run) for each in groups for run in each.runs):
@@ -84,7 +84,7 @@ def latest_scores(groups: Sequence[Group]) -> list[Score]:
     return _with_bars(rows)
 
 
-def _score(group: Group, name: str, facts: State) -> Score:
+def _score(group: RunGroup, name: str, facts: State) -> Score:
     mean = facts["return_mean"] if is_number(facts["return_mean"]) else None
     return Score(group, name, facts, mean, interval_of(facts))
 

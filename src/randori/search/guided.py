@@ -17,10 +17,10 @@ import numpy as np
 from randori.base.errors import DivergedError
 from randori.base.types import Array
 from randori.maths.sampling import NO_MASKS, dirichlet, draw_from, gumbels, softmax
-from randori.search.tree import Tree, conclude, descend, grow, trace
+from randori.search.tree import Tree, expand_and_backup, principal_variation, root_summary, select
 
 
-class Leaves(NamedTuple):
+class ModelOutput(NamedTuple):
     """One new node for each root. The floats are float32."""
 
     logits: Array  # [root, action] of the prior, with -inf where an action is known to be illegal
@@ -32,15 +32,15 @@ class Leaves(NamedTuple):
 class Model(Protocol):
     """What a search knows of a game: its real rules, or learned ones. It keeps nodes' states."""
 
-    def roots(self) -> Leaves:
+    def roots(self) -> ModelOutput:
         """Node 0 of each tree."""
 
-    def expand(self, parents: Array, actions: Array, node: int) -> Leaves:
+    def expand(self, parents: Array, actions: Array, node: int) -> ModelOutput:
         """Where `actions` [root] lead from the nodes `parents` [root]. Keep that as `node`."""
 
 
 @dataclass(frozen=True)
-class Style:
+class SearchConfig:
     """How to search. Each field is the setting of the same name."""
 
     search: str = "gumbel"
@@ -54,7 +54,7 @@ class Style:
     reward_weights: Mapping[str, float] = field(default_factory=dict)  # For real rules' rewards.
 
 
-class Found(NamedTuple):
+class SearchOutput(NamedTuple):
     """What searches found. Actions are counted from 0."""
 
     actions: Array  # [root] to play
@@ -65,7 +65,7 @@ class Found(NamedTuple):
     lines: Array  # [root, move] the play that it expects, and then -1
 
     @classmethod
-    def join(cls, parts: Sequence["Found"]) -> "Found":
+    def join(cls, parts: Sequence["SearchOutput"]) -> "SearchOutput":
         """The roots of all of `parts`."""
         *columns, lines = zip(*parts, strict=True)
         longest = max(each.shape[1] for each in lines)
@@ -74,22 +74,26 @@ class Found(NamedTuple):
 
 
 def search(
-    model: Model, style: Style, least_span: float, streams: Array, temperature: float | None = None
-) -> Found:
+    model: Model,
+    style: SearchConfig,
+    min_span: float,
+    streams: Array,
+    temperature: float | None = None,
+) -> SearchOutput:
     """Search from each of the model's roots, with one call to it for each simulation.
 
-    Worths that span less than `least_span` are not magnified further. With a `temperature` the
+    Worths that span less than `min_span` are not magnified further. With a `temperature` the
     search explores, drawing from each root's own entry of `streams`. With none it draws nothing.
     """
     first = model.roots()
     (roots, width), legal = first.logits.shape, first.logits > -np.inf
     tree = Tree.allocate(roots, style.simulations + 1, width, first.values.shape[1])
     gamma, start = float(style.gamma), np.zeros(roots, np.intp)
-    _require_finite(grow(tree, _priors(first), *first, start, start, 0, gamma))
+    _require_finite(expand_and_backup(tree, _priors(first), *first, start, start, 0, gamma))
 
     if style.search == "gumbel":
         noise = temperature * gumbels(streams, width) if temperature else np.zeros((roots, width))
-        rule = float(least_span), float(style.q_weight), noise
+        rule = float(min_span), float(style.q_weight), noise
         counts, which = np.unique(legal.sum(axis=1).clip(max=style.considered), return_inverse=True)
         rounds = np.stack([halving(int(count), style.simulations) for count in counts], axis=1)
         wanted = np.ascontiguousarray(rounds[:, which])
@@ -97,20 +101,24 @@ def search(
         if temperature is not None:
             priors = tree.edges["prior"][0]
             priors += style.noise_share * (dirichlet(legal, style.noise_alpha, streams) - priors)
-        rule = float(least_span), float(style.prior_weight), np.zeros((0, 0))
+        rule = float(min_span), float(style.prior_weight), np.zeros((0, 0))
         wanted = np.zeros((style.simulations, 0), np.intp)
 
     parents, actions = np.zeros((2, roots), np.intp)
     for node in range(1, style.simulations + 1):
-        descend(tree, *rule, wanted[node - 1], parents, actions)
+        select(tree, *rule, wanted[node - 1], parents, actions)
         leaves = model.expand(parents, actions, node)
-        _require_finite(grow(tree, _priors(leaves), *leaves, parents, actions, node, gamma))
+        _require_finite(
+            expand_and_backup(tree, _priors(leaves), *leaves, parents, actions, node, gamma)
+        )
 
-    policies, best, values = conclude(tree, *rule, gamma)
+    policies, best, values = root_summary(tree, *rule, gamma)
     if temperature and style.search == "puct":
         best = draw_from((policies / policies.max(1, keepdims=True)) ** (1 / temperature), streams)
     visits = tree.edges["visits"][0].copy()
-    return Found(best, policies, values, visits, *trace(tree.edges, tree.nodes, best))
+    return SearchOutput(
+        best, policies, values, visits, *principal_variation(tree.edges, tree.nodes, best)
+    )
 
 
 @functools.lru_cache(256)
@@ -128,7 +136,7 @@ def halving(actions: int, simulations: int) -> Array:
     return np.array(wanted[:simulations], np.intp)
 
 
-def _priors(leaves: Leaves) -> Array:
+def _priors(leaves: ModelOutput) -> Array:
     return softmax(leaves.logits, NO_MASKS, np.array([0, leaves.logits.shape[1]]))[0]
 
 

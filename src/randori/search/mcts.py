@@ -9,15 +9,15 @@ import math
 
 from randori.base.kernels import either_way, kernel
 from randori.base.types import Array
-from randori.envs.positions import CHANCE, OVER, Position
-from randori.maths.streams import uniform
+from randori.envs.game_state import CHANCE, OVER, GameState
+from randori.maths.rng import uniform
 
 _EXPLORATION = 2.0  # For returns between -1 and 1.
 
 
 @kernel
 def mcts(
-    root: Position,
+    root: GameState,
     rollouts: int,
     bounds: tuple[float, float],
     streams: Array,

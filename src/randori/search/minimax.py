@@ -9,14 +9,14 @@ import math
 
 from randori.base.kernels import either_way, kernel
 from randori.base.types import Array
-from randori.envs.positions import CHANCE, OVER, Position
+from randori.envs.game_state import CHANCE, OVER, GameState
 
 _HASTE = 1e-9  # A payoff shrinks by this share for each move, so wins come soon and losses late.
 TIE = 1e-12
 
 
 @kernel
-def minimax(root: Position, depth: int, budget: int, stop: Array) -> list[float]:
+def minimax(root: GameState, depth: int, budget: int, stop: Array) -> list[float]:
     """The worth of each of the root's legal actions, or none if that takes over `budget` positions.
 
     Only the worths within `TIE` of the best are exact; the others are upper bounds. Another
@@ -36,7 +36,7 @@ def minimax(root: Position, depth: int, budget: int, stop: Array) -> list[float]
 
 @either_way
 def _worth(
-    position: Position, seat: int, depth: int, low: float, budget: int, stop: Array
+    position: GameState, seat: int, depth: int, low: float, budget: int, stop: Array
 ) -> tuple[float, int]:
     """A position's worth to `seat`, and what is left of `budget`. Kernels cannot recurse."""
     high, best, weight, mover, first = math.inf, 0.0, 1.0, 0, 0

@@ -15,7 +15,7 @@ import numpy as np
 
 from randori.base.kernels import inner, kernel, lean_kernel
 from randori.base.types import Array
-from randori.envs.positions import OVER
+from randori.envs.game_state import OVER
 from randori.maths.elementary import exp
 
 # `child` is 0 until the action is tried. `worth` is its reward plus its child's discounted mean.
@@ -29,7 +29,7 @@ _NODE = np.dtype([(name, "i4") for name in ("mover", "parent", "action", "visits
 _SHARE = np.dtype([("reward", "f4"), ("estimate", "f4"), ("total", "f8")], align=True)
 
 _PUCT_BASE = 19652  # Schrittwieser et al., 2020
-_LEAST_VISITS = 50  # c_visit in Danihelka et al., 2022
+_MIN_VISITS = 50  # c_visit in Danihelka et al., 2022
 _LOW = 2**31 - 1
 
 
@@ -71,7 +71,7 @@ def _urges(nodes: int) -> Array:
 
 
 @lean_kernel
-def grow(
+def expand_and_backup(
     tree: Tree,
     priors: Array,
     logits: Array,
@@ -132,9 +132,9 @@ def grow(
 
 
 @lean_kernel
-def descend(
+def select(
     tree: Tree,
-    least_span: float,
+    min_span: float,
     weight: float,
     noise: Array,
     wanted: Array,
@@ -157,16 +157,16 @@ def descend(
             node = np.uintp(parents[root])
             here, options = nodes[node, root], edges[node, root]
             seat, visits = np.uintp(here["mover"]), np.uintp(here["visits"])
-            share, span = shares[node, root, seat], _span(bounds, root, seat, least_span)
+            share, span = shares[node, root, seat], _span(bounds, root, seat, min_span)
             if len(noise) == 0:
                 urge = span * urges[visits, 0] * (weight + urges[visits, 1])
-                actions[root] = _most_promising(options, share["total"] / here["visits"], urge)
+                actions[root] = _max_promising(options, share["total"] / here["visits"], urge)
                 continue
             _improve(options, share["estimate"], weight / span, scores)
             if node == 0:
                 actions[root] = _best_with(options, scores, noise[root], wanted[root], wanted[root])
             else:
-                actions[root] = _most_owed(options, scores, here["visits"])
+                actions[root] = _max_owed(options, scores, here["visits"])
         left, count = count, 0
         for i in range(left):
             root = pending[i]
@@ -178,9 +178,9 @@ def descend(
 
 
 @kernel
-def conclude(
+def root_summary(
     tree: Tree,
-    least_span: float,
+    min_span: float,
     weight: float,
     noise: Array,
     gamma: float,
@@ -196,9 +196,9 @@ def conclude(
     values = np.zeros((roots, shares.shape[2]), np.float32)
     for root in range(roots):
         options, policy, seat = edges[0, root], policies[root], nodes[0, root]["mover"]
-        best[root] = _most_visited(options)
+        best[root] = _max_visited(options)
         if len(noise):
-            span = _span(bounds, root, seat, least_span)
+            span = _span(bounds, root, seat, min_span)
             _improve(options, shares[0, root, seat]["estimate"], weight / span, policy)
             # The simulations may have run out in the middle of a round.
             most = options[best[root]]["visits"]
@@ -220,7 +220,7 @@ def conclude(
 
 
 @kernel
-def trace(edges: Array, nodes: Array, best: Array) -> tuple[Array, Array]:
+def principal_variation(edges: Array, nodes: Array, best: Array) -> tuple[Array, Array]:
     """Each tree's depth [root], and its principal line [root, move] with -1 past the end.
 
     A line begins with `best`, and goes on by the most visited actions.
@@ -240,7 +240,7 @@ def trace(edges: Array, nodes: Array, best: Array) -> tuple[Array, Array]:
         while edges[node, root, action]["visits"]:
             lines[root, depths[root, node]] = action
             node = edges[node, root, action]["child"]
-            action = _most_visited(edges[node, root])
+            action = _max_visited(edges[node, root])
     return deepest, lines
 
 
@@ -252,7 +252,7 @@ def _span(bounds: Array, root: int, seat: int | np.uintp, least: float) -> float
 
 @inner
 @lean_kernel
-def _most_promising(options: Array, mean: float, urge: float) -> int:
+def _max_promising(options: Array, mean: float, urge: float) -> int:
     """PUCT. An untried action is taken to be worth the node's `mean`."""
     best, untried, weight = 0, np.float32(mean), np.float32(urge)
     for action in range(len(options)):
@@ -298,7 +298,7 @@ def _improve(options: Array, estimate: float, scale: float, scores: Array) -> No
     for action in range(len(options)):
         edge = options[action]
         gain = (edge["worth"] - mixed) * (edge["visits"] > 0)
-        scores[action] = edge["logit"] + (_LEAST_VISITS + most) * scale * gain
+        scores[action] = edge["logit"] + (_MIN_VISITS + most) * scale * gain
 
 
 @inner
@@ -314,7 +314,7 @@ def _best_with(options: Array, scores: Array, noise: Array, fewest: int, most: i
 
 @inner
 @lean_kernel
-def _most_owed(options: Array, scores: Array, visits: int) -> int:
+def _max_owed(options: Array, scores: Array, visits: int) -> int:
     """The action whose share of the visits is furthest below its improved probability."""
     _normalise(scores)
     best = 0
@@ -326,7 +326,7 @@ def _most_owed(options: Array, scores: Array, visits: int) -> int:
 
 @inner
 @lean_kernel
-def _most_visited(options: Array) -> int:
+def _max_visited(options: Array) -> int:
     best = 0
     for action in range(len(options)):
         edge, leader = options[action], options[best]

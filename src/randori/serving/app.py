@@ -12,13 +12,13 @@ from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 
 from randori.base.version import __version__
-from randori.serving import described, space_files
-from randori.serving.calls import KINDS, Call, read_call, read_entry
-from randori.serving.desk import Desk, Reply
-from randori.serving.guards import read_json, respond
-from randori.serving.limits import MOST_CALLS
-from randori.serving.page import POLICY, page
-from randori.serving.refusal import Refusal
+from randori.serving import openapi, space_files
+from randori.serving.auth import read_json, respond
+from randori.serving.errors import RequestError
+from randori.serving.limits import MAX_CALLS
+from randori.serving.messages import KINDS, Call, read_call, read_entry
+from randori.serving.openapi import POLICY, page
+from randori.serving.policy_server import PolicyServer, Reply
 
 
 class Batcher:
@@ -27,11 +27,11 @@ class Batcher:
     So a lone call is answered at once, and batches grow by themselves under load.
     """
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-        self._waiting: list[tuple[list[Call | Refusal], asyncio.Future[list[Reply]]]] = []
+    def __init__(self, policy_server: PolicyServer) -> None:
+        self._policy_server = policy_server
+        self._waiting: list[tuple[list[Call | RequestError], asyncio.Future[list[Reply]]]] = []
 
-    def answer(self, calls: list[Call | Refusal]) -> asyncio.Future[list[Reply]]:
+    def answer(self, calls: list[Call | RequestError]) -> asyncio.Future[list[Reply]]:
         """The replies to one request."""
         loop = asyncio.get_running_loop()
         if not self._waiting:
@@ -42,7 +42,9 @@ class Batcher:
     def _flush(self) -> None:
         waiting, self._waiting = [each for each in self._waiting if not each[1].done()], []
         try:
-            replies = iter(self._desk.answer([call for calls, _ in waiting for call in calls]))
+            replies = iter(
+                self._policy_server.answer([call for calls, _ in waiting for call in calls])
+            )
         except Exception as error:  # A fault of ours, which must not leave anyone waiting.
             for _, future in waiting:
                 future.set_exception(error)
@@ -51,42 +53,44 @@ class Batcher:
             future.set_result([next(replies) for _ in calls])
 
 
-def build_app(desk: Desk, has_token: bool) -> FastAPI:
+def build_app(policy_server: PolicyServer, has_token: bool) -> FastAPI:
     """The application for `desk`."""
     app = FastAPI(
         title="Randori",
         version=__version__,
-        description=described.ABOUT,
+        description=openapi.ABOUT,
         docs_url=None,  # FastAPI's pages fetch their scripts from other hosts.
         redoc_url=None,
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    batcher, spec = Batcher(desk), described.Operations(desk.wires)
-    groups = [wire.group for wire in desk.wires]
+    batcher, spec = Batcher(policy_server), openapi.Operations(policy_server.codecs)
+    groups = [wire.group for wire in policy_server.codecs]
     numbers = max(sum(leaf.size for leaf in each.observations.leaves) for each in groups)
-    most_bytes = desk.limits.most_body_bytes(numbers)
+    max_bytes = policy_server.limits.max_body_bytes(numbers)
 
     def route(kind: str) -> Callable[[Request], Awaitable[Response]]:
         async def one(request: Request) -> Response:
-            body = await read_json(request, most_bytes)
+            body = await read_json(request, max_bytes)
             call = read_call(kind, request.path_params.get("episode", ""), body)
             return respond((await batcher.answer([call]))[0])
 
         return one
 
     async def batch(request: Request) -> Response:
-        body = await read_json(request, most_bytes)
+        body = await read_json(request, max_bytes)
         if not isinstance(body, dict) or not isinstance(body.get("calls"), list) or len(body) > 1:
-            raise Refusal(422, "calls", "the body must be an object with just this list.")
-        if len(body["calls"]) > MOST_CALLS:
-            raise Refusal(413, "calls", f"there may be {MOST_CALLS:,} at most.")
+            raise RequestError(422, "calls", "the body must be an object with just this list.")
+        if len(body["calls"]) > MAX_CALLS:
+            raise RequestError(413, "calls", f"there may be {MAX_CALLS:,} at most.")
         replies = await batcher.answer(list(map(read_entry, body["calls"])))
-        shown = [{"status": r.status, **r.body()} if isinstance(r, Refusal) else r for r in replies]
+        shown = [
+            {"status": r.status, **r.body()} if isinstance(r, RequestError) else r for r in replies
+        ]
         return respond({"replies": shown})
 
     async def health() -> Response:
-        return respond(desk.health())
+        return respond(policy_server.health())
 
     async def spaces() -> Response:
         return respond(space_files.describe(groups))
@@ -98,7 +102,9 @@ def build_app(desk: Desk, has_token: bool) -> FastAPI:
         return respond(refusal)
 
     async def astray(request: Request, error: Any) -> Response:
-        response = respond(Refusal(error.status_code, "route", "see /docs for those that exist."))
+        response = respond(
+            RequestError(error.status_code, "route", "see /docs for those that exist.")
+        )
         response.headers.update(error.headers or {})
         return response
 
@@ -109,8 +115,8 @@ def build_app(desk: Desk, has_token: bool) -> FastAPI:
     app.get("/v1/health", **spec.health())(health)
     app.get("/v1/spaces", **spec.spaces())(spaces)
     app.get("/docs", include_in_schema=False)(docs)
-    app.add_exception_handler(Refusal, refused)
+    app.add_exception_handler(RequestError, refused)
     app.add_exception_handler(HTTPException, astray)
     if has_token:
-        app.openapi().update(described.BEARER)
+        app.openapi().update(openapi.BEARER)
     return app

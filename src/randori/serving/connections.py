@@ -15,7 +15,7 @@ from randori.serving.limits import (
     HEADER_SECONDS,
     KEEP_ALIVE_SECONDS,
     MAX_CONNECTIONS,
-    MOST_HEADER_BYTES,
+    MAX_HEADER_BYTES,
 )
 
 ACCEPTED_AT_ONCE = 16  # In one turn of the event loop. It takes a few more to close any excess.
@@ -112,7 +112,7 @@ class HttpConnection(HttpToolsProtocol):
             self._parse(data)
         except httptools.HttpParserError:
             self.send_400_response("Invalid HTTP request received.")
-        if self._header_bytes > MOST_HEADER_BYTES:
+        if self._header_bytes > MAX_HEADER_BYTES:
             self.transport.abort()
 
     def on_headers_complete(self) -> None:

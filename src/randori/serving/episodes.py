@@ -6,10 +6,10 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from randori.base.types import Array, State
-from randori.experience.trails import Trail
-from randori.serving.calls import Act, Move
+from randori.serving.episode_buffer import EpisodeBuffer
+from randori.serving.errors import RequestError
 from randori.serving.limits import KEPT_ENDINGS, KEPT_REPLIES
-from randori.serving.refusal import Refusal
+from randori.serving.messages import Act, Move
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class Replies:
         if kind is not Act and step <= self._forgotten.get(kind, -1):
             return {}  # As they all are.
         why = f"this route is past {step}, and has no reply for it. Numbers must rise."
-        raise Refusal(409, "step", why)
+        raise RequestError(409, "step", why)
 
     def keep(self, call: Move, reply: State) -> None:
         """For a repeat of `call`."""
@@ -60,7 +60,7 @@ class Episode:
     slot: int  # No other open episode has it.
     seat: int
     greedy: bool
-    trail: Trail | None = None  # If it is learned from.
+    trail: EpisodeBuffer | None = None  # If it is learned from.
     memory: Array | None = None
     steps: int = 0
     called_at: float = field(default_factory=time.monotonic)
@@ -83,7 +83,7 @@ class Episodes:
         """A new one, and its name."""
         if len(self) >= self._most:
             why = f"{self._most:,} are open, which is the limit. End some, or raise that."
-            raise Refusal(429, "episodes", why)
+            raise RequestError(429, "episodes", why)
         slot = self._free_slots.pop() if self._free_slots else len(self)
         name, episode = secrets.token_hex(12), Episode(slot, seat, greedy)
         self._open[name] = episode
@@ -97,11 +97,11 @@ class Episodes:
             return episode
         if name not in self._over:
             why = "there is no such episode, or it is from before a restart. Begin another."
-            raise Refusal(404, "episode", why)
+            raise RequestError(404, "episode", why)
         if self._over[name] is _EXPIRED:
             why = f"it expired after {self._idle_seconds:g} s with no call. Begin another."
-            raise Refusal(410, "episode", why)
-        raise Refusal(409, "episode", "it has ended. Begin another.")
+            raise RequestError(410, "episode", why)
+        raise RequestError(409, "episode", "it has ended. Begin another.")
 
     def last_reply(self, name: str, call: Move) -> State | None:
         """The first reply, if the episode has ended and `call` is a repeat."""

@@ -5,14 +5,14 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from randori.base.kinds import Positive, Whole
+from randori.base.setting_types import Positive, Whole
 from randori.base.settings import Checked, validated
 
-MOST_NESTING = 200  # The JSON parser's own.
-MOST_HEADER_BYTES = 2**16  # Of those that are still unfinished after a read.
-MOST_CALLS = 4096  # In one request.
-MOST_NUMBER = 10**15  # Whole numbers are exact up to here, and squares stay within float32.
-MOST_REWARD = 10**12
+MAX_NESTING = 200  # The JSON parser's own.
+MAX_HEADER_BYTES = 2**16  # Of those that are still unfinished after a read.
+MAX_CALLS = 4096  # In one request.
+MAX_NUMBER = 10**15  # Whole numbers are exact up to here, and squares stay within float32.
+MAX_REWARD = 10**12
 KEPT_REPLIES = 16  # Of each open episode.
 KEPT_ENDINGS = 10_000  # Episodes that are remembered after they are over.
 MAX_CONNECTIONS = 4096  # By default.
@@ -38,10 +38,10 @@ class ServerLimits(Checked):
         """Validate `values`, or raise a `UsageError` that names the first bad one."""
         return validated(cls, values, "limit")
 
-    def most_body_bytes(self, numbers: int) -> int:
+    def max_body_bytes(self, numbers: int) -> int:
         """Where an observation has so many `numbers`."""
         return self.body_bytes or max(4 * 2**20, 32 * numbers)
 
-    def most_episodes(self, each_bytes: int) -> int:
+    def max_episodes(self, each_bytes: int) -> int:
         """Where an open episode holds so many bytes."""
         return self.episodes or min(50_000, max(512 * 2**20 // max(each_bytes, 1), 1))

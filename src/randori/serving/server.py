@@ -16,21 +16,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import uvicorn
 
+from randori.agents.player import ActInput
 from randori.base.errors import UsageError, brief, whole_number
 from randori.base.watchdog import hang_up
-from randori.maths.streams import spawn
-from randori.players.own import OwnPlayer
-from randori.players.player import Turn
+from randori.maths.rng import spawn
+from randori.players.user import UserPlayer
 from randori.serving.app import build_app
+from randori.serving.auth import AuthMiddleware, is_loopback
 from randori.serving.connections import (
     ACCEPTED_AT_ONCE,
     Connections,
     HttpConnection,
     max_connections,
 )
-from randori.serving.desk import Desk
-from randori.serving.guards import Gate, is_loopback
 from randori.serving.limits import GRACE_SECONDS, KEEP_ALIVE_SECONDS
+from randori.serving.policy_server import PolicyServer
 
 _TOKEN = "RANDORI_TOKEN"
 _BACKLOG = 2048
@@ -69,7 +69,7 @@ class Server:
 
     def run(
         self,
-        desk: Desk,
+        policy_server: PolicyServer,
         beside: Callable[[threading.Event], object] | None = None,
         hurry: Callable[[], object] | None = None,
     ) -> None:
@@ -78,9 +78,11 @@ class Server:
         `beside` runs on another thread. Once the requests in hand are done, its event is set and
         `hurry` is called, and it is waited for.
         """
-        _rehearse(desk)
+        _rehearse(policy_server)
         config = uvicorn.Config(
-            Gate(build_app(desk, self._token is not None), self._token, self._local),
+            AuthMiddleware(
+                build_app(policy_server, self._token is not None), self._token, self._local
+            ),
             http=functools.partial(HttpConnection, self._connections),  # type: ignore[arg-type]
             backlog=ACCEPTED_AT_ONCE,
             ws="none",
@@ -99,18 +101,18 @@ class Server:
         with _hanging_up_as_sigterm(), _running(beside, hurry, fail):
             log.warning("Serving at %s. Its routes are described at %s/docs.", self.url, self.url)
             with asyncio.Runner() as runner:  # Unlike its run(), this leaves Ctrl-C to uvicorn.
-                runner.get_loop().run_until_complete(self._serve(server, desk))
+                runner.get_loop().run_until_complete(self._serve(server, policy_server))
 
     def close(self) -> None:
         """Free the address."""
         self._socket.close()
 
-    async def _serve(self, server: uvicorn.Server, desk: Desk) -> None:
+    async def _serve(self, server: uvicorn.Server, policy_server: PolicyServer) -> None:
         def sweep() -> None:
             asyncio.get_running_loop().call_later(
-                min(desk.limits.idle_seconds / 4, 1) + 0.01, sweep
+                min(policy_server.limits.idle_seconds / 4, 1) + 0.01, sweep
             )
-            desk.expire()
+            policy_server.expire()
             self._connections.expire(time.monotonic())
 
         sweep()
@@ -155,11 +157,11 @@ def _running(
             done.result()
 
 
-def _rehearse(desk: Desk) -> None:
+def _rehearse(policy_server: PolicyServer) -> None:
     """Load the kernels now, and not while the first caller waits."""
-    if isinstance(player := desk.entrant.player, OwnPlayer):
+    if isinstance(player := policy_server.named_player.player, UserPlayer):
         return
-    for group in (wire.group for wire in desk.wires):
+    for group in (wire.group for wire in policy_server.codecs):
         seen, row = group.observations.zeros(1), np.zeros(1, np.int64)
         for leaf, part in zip(
             group.observations.leaves, group.observations.parts(seen), strict=True
@@ -168,4 +170,6 @@ def _rehearse(desk: Desk) -> None:
         masks = np.ones((1, group.actions.edges[-1]), bool) if group.masked else None
         memory = np.zeros((1, player.memory_size), np.float32)
         streams = spawn(0, 1)
-        player.choose(Turn(group, row, row + group.seats[0], seen, masks, memory, streams, False))
+        player.choose(
+            ActInput(group, row, row + group.seats[0], seen, masks, memory, streams, False)
+        )

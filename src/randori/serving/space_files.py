@@ -13,22 +13,22 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from pydantic import Field
 
-from randori.api import environments
-from randori.api.configs import read_toml
-from randori.api.registries import is_space_file
-from randori.base.errors import UsageError, blaming, brief, unknown
-from randori.base.kinds import ANY_CASE, Whole
+from randori.base.errors import UsageError, brief, error_context, unknown
 from randori.base.numerals import read_float
 from randori.base.paths import user_path
+from randori.base.setting_types import ANY_CASE, Whole
 from randori.base.settings import Checked, validated
 from randori.base.text import read_text
 from randori.base.types import Array, State
 from randori.envs import spaces
-from randori.envs.matches import MOST_SEATS, grouped
-from randori.envs.shape import Group, Layout
+from randori.envs.adapters.python_games import MAX_SEATS, grouped
+from randori.envs.env import EnvSpec, SeatGroup
+from randori.registry import environments
+from randori.registry.configs import read_toml
+from randori.registry.env_ids import is_space_file
 
 _EXAMPLE = 'observation = { type = "box", shape = [4] }'
-_MOST_ENTRIES = 2**24
+_MAX_ENTRIES = 2**24
 _NUMBERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 _NUMBERS += "float16", "float32", "float64", "bool"
 
@@ -39,7 +39,7 @@ class _Group(Checked):
     observation: Any
     action: Any
     masked: bool = False
-    seats: list[Annotated[Whole, Field(ge=0, lt=MOST_SEATS)]] = Field([0], min_length=1)
+    seats: list[Annotated[Whole, Field(ge=0, lt=MAX_SEATS)]] = Field([0], min_length=1)
 
 
 class _Box(Checked):
@@ -59,7 +59,7 @@ class _Box(Checked):
 
 
 class _Discrete(Checked):
-    n: Whole = Field(ge=1, le=_MOST_ENTRIES)
+    n: Whole = Field(ge=1, le=_MAX_ENTRIES)
     start: Whole = Field(0, ge=-(10**15), le=10**15)
 
     def space(self) -> Space[Any]:
@@ -90,7 +90,7 @@ _LEAVES: dict[str, Any] = {
 }
 
 
-def find_layout(name: str, env_args: Mapping[str, Any]) -> Layout:
+def find_layout(name: str, env_args: Mapping[str, Any]) -> EnvSpec:
     """The seats and spaces of a file or of an environment, which is not kept open."""
     if not is_space_file(name):
         with environments.opened(name, 1, env_args) as env:
@@ -99,17 +99,17 @@ def find_layout(name: str, env_args: Mapping[str, Any]) -> Layout:
         raise UsageError("A file of spaces takes no --env-arg. Leave it out.")
     content = _read(path := user_path(name))
     listed = content["groups"] if content.keys() == {"groups"} else [content]
-    with blaming(str(path)):
+    with error_context(str(path)):
         if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
             raise UsageError("`groups` must be a list of tables.")
-        groups = tuple(_group(each) for each in listed[: MOST_SEATS + 1])
+        groups = tuple(_group(each) for each in listed[: MAX_SEATS + 1])
         seats = sorted(seat for group in groups for seat in group.seats)
         if not seats or seats != list(range(len(seats))):
             raise UsageError(f"`seats` must number each seat once, from 0, not {brief(seats)}.")
-    return Layout(groups)
+    return EnvSpec(groups)
 
 
-def describe(groups: Sequence[Group]) -> State:
+def describe(groups: Sequence[SeatGroup]) -> State:
     """What `find_layout` reads."""
     listed = [
         {
@@ -126,7 +126,7 @@ def describe(groups: Sequence[Group]) -> State:
 def _read(path: Path) -> State:
     if path.suffix.lower() == ".toml":
         return read_toml(path, "file of spaces", _EXAMPLE)
-    text = read_text(path, "file of spaces", most_mebibytes=1)
+    text = read_text(path, "file of spaces", max_mebibytes=1)
     try:
         content = json.loads(text, parse_float=read_float)
     except (ValueError, RecursionError) as error:
@@ -136,7 +136,7 @@ def _read(path: Path) -> State:
     return content
 
 
-def _group(table: State) -> Group:
+def _group(table: State) -> SeatGroup:
     given = _filled(_Group, table)
     observations, actions = (_space(getattr(given, n), n) for n in ("observation", "action"))
     (group,) = grouped([(observations, actions)], given.masked)
@@ -148,8 +148,8 @@ def _group(table: State) -> Group:
 def _space(table: Any, place: str, depth: int = 0) -> Space[Any]:
     if not isinstance(table, dict) or "type" not in table:
         raise UsageError(f"`{place}` must be a table with a `type`, as in {_EXAMPLE}.")
-    if depth > spaces.MOST_DEPTH:
-        raise UsageError(f"Spaces may be nested {spaces.MOST_DEPTH} deep at most.")
+    if depth > spaces.MAX_DEPTH:
+        raise UsageError(f"Spaces may be nested {spaces.MAX_DEPTH} deep at most.")
     rest = dict(table)
     kind = str(rest.pop("type")).lower().replace("_", "-").replace("multi", "multi-")
     kind, parts = kind.replace("--", "-"), rest.get("spaces")
@@ -157,7 +157,7 @@ def _space(table: Any, place: str, depth: int = 0) -> Space[Any]:
         return Dict({key: _space(each, f"{place}.{key}", depth + 1) for key, each in parts.items()})
     if kind == "tuple" and isinstance(parts, list) and len(rest) == 1:
         return Tuple([_space(each, f"{place}.{n}", depth + 1) for n, each in enumerate(parts)])
-    with blaming(f"`{place}`"):
+    with error_context(f"`{place}`"):
         if kind in ("dict", "tuple"):
             raise UsageError("Give only `spaces`: a table for a dict, or a list for a tuple.")
         if kind not in _LEAVES:
@@ -180,8 +180,8 @@ def _filled(model: Any, table: State) -> Any:
 
 
 def _modest(shape: Sequence[int]) -> tuple[int, ...]:
-    if math.prod(shape) > _MOST_ENTRIES:
-        raise UsageError(f"A space may have {_MOST_ENTRIES:,} entries at most.")
+    if math.prod(shape) > _MAX_ENTRIES:
+        raise UsageError(f"A space may have {_MAX_ENTRIES:,} entries at most.")
     return tuple(shape)
 
 

@@ -143,7 +143,7 @@ def _read_manifest(folder: Path) -> _Manifest:
     return manifest
 
 
-class Shelf:
+class CheckpointManager:
     """One run's checkpoints, in folders named by iteration."""
 
     def __init__(self, folder: Path) -> None:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from randori.base import arguments
 from randori.base.errors import UsageError
 from randori.storage import files
-from randori.storage.checkpoints import Shelf, copy_part
+from randori.storage.checkpoints import CheckpointManager, copy_part
 
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
@@ -35,7 +35,7 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-class Guest(BaseModel):
+class ExternalPlayerRecord(BaseModel):
     """A player from outside the run."""
 
     player: str  # By which it can be found from any folder.
@@ -64,7 +64,7 @@ class RunRecord(BaseModel):
     data: str | None = None  # What it clones. It needs that only until the frames are extracted.
     opponent: str | None = None
     opponent_copy: int | None = None  # If that is an agent, the number of the run's own copy.
-    teachers: dict[str, Guest] = {}  # By the names that the settings use.
+    teachers: dict[str, ExternalPlayerRecord] = {}  # By the names that the settings use.
     trust_code: bool = False  # Whether the players that it names may run their code.
     seed: int
     device: str
@@ -104,14 +104,14 @@ def _parse_record(folder: Path) -> RunRecord | None:
         return None
 
 
-def shelf_of(folder: Path) -> Shelf:
+def checkpoints_of(folder: Path) -> CheckpointManager:
     """The checkpoints of the run in `folder`. Reading them needs no lock."""
-    return Shelf(folder / _CHECKPOINTS)
+    return CheckpointManager(folder / _CHECKPOINTS)
 
 
 def copy_latest(folder: Path, copy: Path) -> None:
     """Copy the run in `folder`, but for its older checkpoints and its TensorBoard files."""
-    left = {folder / _LOCK, folder / BOARD, *shelf_of(folder).newest_first()[1:]}
+    left = {folder / _LOCK, folder / BOARD, *checkpoints_of(folder).newest_first()[1:]}
     shutil.copytree(
         folder, copy, ignore=lambda at, names: [n for n in names if Path(at, n) in left]
     )
@@ -131,8 +131,8 @@ class Run:
         self.folder = folder.absolute()  # The user's code may change the working directory.
         self.name = str(folder)
         self._new = False
-        self.shelf = shelf_of(self.folder)
-        self.opponents = Shelf(self.folder / _OPPONENTS)
+        self.checkpoint_manager = checkpoints_of(self.folder)
+        self.opponents = CheckpointManager(self.folder / _OPPONENTS)
         self._lock = filelock.FileLock(self.folder / _LOCK, thread_local=False)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -196,7 +196,7 @@ class Run:
 
     def discard_if_unused(self) -> None:
         """After `close`, remove a run that was created just now and never saved."""
-        if self._new and not self.shelf.newest_first():
+        if self._new and not self.checkpoint_manager.newest_first():
             for name in (BOARD, FRAMES, MEMBERS, RATINGS, _OPPONENTS, _WANDB):
                 shutil.rmtree(self.folder / name, ignore_errors=True)
             with contextlib.suppress(OSError):

@@ -16,8 +16,8 @@ from randori.base.paths import user_path
 from randori.base.types import Array
 from randori.storage.outputs import Output
 
-MOST_FRAMES = 20_000
-_MOST_GIF_PIXELS = 500_000_000  # A GIF is held in memory until it is whole, at a byte a pixel.
+MAX_FRAMES = 20_000
+_MAX_GIF_PIXELS = 500_000_000  # A GIF is held in memory until it is whole, at a byte a pixel.
 _COMMENT = "Filmed by Randori"  # By which a later command knows that it may replace the file.
 _FASTEST_GIF = 50  # Frames a second. Browsers play any faster GIF at 10.
 
@@ -40,9 +40,9 @@ class Video:
         """Write uint8 `frames` [height, width, 3], to be played at `rate` a second."""
         with self._output.drafted() as draft:
             first = next(frames)
-            most = MOST_FRAMES
+            most = MAX_FRAMES
             if self._kind == ".gif":
-                most = max(min(most, _MOST_GIF_PIXELS // first[..., 0].size), 1)
+                most = max(min(most, _MAX_GIF_PIXELS // first[..., 0].size), 1)
             kept = itertools.chain([first], itertools.islice(frames, most - 1))
             size = first.shape[1::-1]
             pictures = (Image.fromarray(frame).resize(size) for frame in kept)

@@ -2,15 +2,15 @@
 
 from randori.base.kernels import kernel
 from randori.base.settings import Settings
+from randori.buffers.rollout import Rollout
+from randori.collect.actor import Actor, Context, Fragment
+from randori.collect.episode_stats import Report
 from randori.envs.compiled import CompiledEnv
-from randori.experience.actor import Actor, Context, Fragment
-from randori.experience.rollout import Rollout
-from randori.experience.tally import Report
-from randori.maths.streams import normal, uniform
-from randori.toolkit.algorithm import Algorithm, Learner, Lesson
-from randori.toolkit.batch import Batch
-from randori.toolkit.policy import PolicyLearner, policy_actor
-from randori.toolkit.policy_settings import PolicySettings
+from randori.learning.algorithm import Algorithm, Learner, Lesson
+from randori.learning.batch import Batch
+from randori.learning.on_policy import PolicyLearner, policy_actor
+from randori.learning.settings import PolicySettings
+from randori.maths.rng import normal, uniform
 
 __all__ = [
     "Actor",

@@ -32,7 +32,7 @@ from randori.tracking.tracker import FAILED, FINISHED, INTERRUPTED, Stored, Trac
 log = logging.getLogger(__name__)
 
 _ID, _LATEST = "randori.id", "randori.checkpoint"  # Tags.
-_MOST_METRICS, _LONGEST_NAME, _LONGEST_VALUE, _PAGE = 1000, 250, 6000, 1000  # MLflow's limits.
+_MAX_METRICS, _LONGEST_NAME, _LONGEST_VALUE, _PAGE = 1000, 250, 6000, 1000  # MLflow's limits.
 _BATCH_SECONDS = 1.0
 _STATUSES = {FINISHED: "FINISHED", INTERRUPTED: "KILLED", FAILED: "FAILED"}
 _USERS_FAULTS = "INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "BAD_REQUEST"
@@ -80,7 +80,7 @@ class _Tracker:
         own = [Metric(_allowed(name), value, now, steps) for name, value in metrics.items()]
         batch = self._waiting + own
         # A call costs more than many a whole iteration.
-        if len(batch) >= _MOST_METRICS or time.monotonic() > self._sent_at + _BATCH_SECONDS:
+        if len(batch) >= _MAX_METRICS or time.monotonic() > self._sent_at + _BATCH_SECONDS:
             self._client.log_batch(self._run, batch)  # If this fails, only `own` is lost.
             batch, self._sent_at = [], time.monotonic()
         self._waiting = batch

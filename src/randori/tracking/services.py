@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 from typing import Protocol, cast
 
-from randori.base.errors import lacking, needing
+from randori.base.errors import missing_extra, needs_extra
 from randori.tracking.tracker import Stored, Tracker
 
 SERVICES = {"mlflow": "MLflow", "wandb": "Weights & Biases"}  # Each is a module here, and an extra.
@@ -27,10 +27,10 @@ class Service(Protocol):
 def require_installed(name: str) -> None:
     """Say how to get a service's client if it is missing. This imports nothing."""
     if importlib.util.find_spec(name) is None:
-        raise lacking(name, f"{SERVICES[name]} needs `{name}`")
+        raise missing_extra(name, f"{SERVICES[name]} needs `{name}`")
 
 
 def service(name: str) -> Service:
     """Import a service, and its client."""
-    with needing(name, SERVICES[name]):
+    with needs_extra(name, SERVICES[name]):
         return cast(Service, importlib.import_module(f"{__package__}.{name}_service"))

@@ -12,22 +12,22 @@ import torch
 
 from randori.base import arguments, secrets
 from randori.base.errors import RandoriError, UsageError
+from randori.base.interrupts import Interrupts
 from randori.base.types import State
-from randori.experience.tally import Report
-from randori.storage.board import Board
+from randori.collect.episode_stats import Report
+from randori.learning.algorithm import HasActorTasks, announce_new_task, finished
 from randori.storage.checkpoints import Checkpoint
-from randori.storage.journal import Journal
+from randori.storage.metrics_log import MetricsLog
 from randori.storage.run import BOARD, METRICS, Run, RunRecord
-from randori.toolkit.algorithm import Delegator, announce_new_task, finished
-from randori.tracking.dispatch import Dispatch
+from randori.storage.tensorboard import TensorBoardWriter
 from randori.tracking.tracker import FINISHED, outcome_of
-from randori.training.control import Callback, Outcome, consult
-from randori.training.course import Course
-from randori.training.interrupts import Interrupts
+from randori.tracking.tracker_group import TrackerGroup
+from randori.training.callbacks import Callback, CallbackOutcome, run_callback
+from randori.training.curriculum import Curriculum
 from randori.training.limits import Limits
-from randori.training.metrics import Ledger, Phases, RecordLog
-from randori.training.rig import Rig
+from randori.training.metrics import RecordLog, RunCounters, Timings
 from randori.training.scoring import Scorer
+from randori.training.setup import TrainingSetup
 
 CHECKPOINT_PARTS = ("agent", "trainer")
 _SPARE_FILES = 8  # Held open, to be freed for a last save if the environment takes all the rest.
@@ -43,8 +43,8 @@ class Loop:
 
     def __init__(
         self,
-        rig: Rig,
-        course: Course,
+        rig: TrainingSetup,
+        course: Curriculum,
         callback: Callback | None,
         run: Run,
         record: RunRecord,
@@ -54,7 +54,7 @@ class Loop:
         self.rig, self.run, self.record = rig, run, record
         self.records = RecordLog()
         self._course, self._callback = course, callback
-        self._ledger, self._scorer = Ledger(), Scorer(rig, run.shelf, record)
+        self._ledger, self._scorer = RunCounters(), Scorer(rig, run.checkpoint_manager, record)
         result = None
         self._saved: Path | None = None  # The checkpoint of the present state, if it has one.
         if checkpoint is not None:
@@ -66,7 +66,7 @@ class Loop:
             reweighted = state["record"]["settings"]["reward_weights"] != rig.base.reward_weights
             if not rig.source.restore(state["source"], same_task and not reweighted):
                 log.warning("The episodes in progress cannot be restored, so fresh episodes begin.")
-            self._ledger = Ledger(**state["ledger"])
+            self._ledger = RunCounters(**state["ledger"])
             self._scorer.restore(state.get("scorer", {}))
             if same_task:
                 result = self._ledger.blank() | arguments.masked_within(state["result"])
@@ -82,10 +82,12 @@ class Loop:
         self._save_seconds = 0.0
         self._whole = True  # False while learner, counters and journal may disagree.
 
-        run.shelf.set_aside_after(self._ledger.iteration)
-        self._journal = Journal(run.folder / METRICS, self._ledger.iteration)
+        run.checkpoint_manager.set_aside_after(self._ledger.iteration)
+        self._journal = MetricsLog(run.folder / METRICS, self._ledger.iteration)
         self._board = (
-            Board(run.folder / BOARD, self._ledger.steps) if rig.base.tensorboard else None
+            TensorBoardWriter(run.folder / BOARD, self._ledger.steps)
+            if rig.base.tensorboard
+            else None
         )
         if self._board is not None:
             about = record.model_dump(include={"algorithm", "env", "seed", "device"})
@@ -95,7 +97,7 @@ class Loop:
         self._spare_files = contextlib.ExitStack()
         for _ in range(_SPARE_FILES):
             self._spare_files.enter_context(Path(os.devnull).open("rb"))  # noqa: SIM115
-        self.trackers = Dispatch(trackers, run, record, lambda: rig.settings)
+        self.trackers = TrackerGroup(trackers, run, record, lambda: rig.settings)
         if self._saved is not None:  # They may be new, or have missed it.
             self.trackers.add_checkpoint(self._saved)
 
@@ -150,11 +152,11 @@ class Loop:
                 "source": self.rig.source.state(),
             }
             parts = dict(zip(CHECKPOINT_PARTS, (self.rig.learner.weights(), state), strict=True))
-            shelf = self.run.shelf
-            self._saved = shelf.write(self._ledger.iteration, parts, self._rank)
+            checkpoint_manager = self.run.checkpoint_manager
+            self._saved = checkpoint_manager.write(self._ledger.iteration, parts, self._rank)
             self._saved_at = time.perf_counter()
             self.trackers.add_checkpoint(self._saved)
-            shelf.prune(self.rig.settings.keep_checkpoints)
+            checkpoint_manager.prune(self.rig.settings.keep_checkpoints)
         return self._saved
 
     def save_progress(self) -> None:
@@ -180,9 +182,9 @@ class Loop:
         began = time.perf_counter()
         learner = self.rig.learner
         weights = learner.weights()
-        errands = learner.errands if isinstance(learner, Delegator) else None
+        actor_tasks = learner.actor_tasks if isinstance(learner, HasActorTasks) else None
         with interrupts.abandonable():
-            fragments = self.rig.source.collect(weights, self.rig.settings.batch, errands)
+            fragments = self.rig.source.collect(weights, self.rig.settings.batch, actor_tasks)
         report = Report()
         for fragment in fragments:
             report.absorb(fragment.report)
@@ -193,7 +195,7 @@ class Loop:
         learned = time.perf_counter()
 
         sampled -= min(lesson.early_seconds, sampled - began)
-        phases = Phases(sampled - began, learned - sampled, self._save_seconds)
+        phases = Timings(sampled - began, learned - sampled, self._save_seconds)
         settings = self.rig.settings
         result = self._labelled(self._ledger.enter(report, lesson, phases, settings.window))
         result["records_dropped"] = self.records.add(report.records, settings.keep_records)
@@ -239,13 +241,13 @@ class Loop:
             result["eval_seconds"] += seconds
             result["seconds"] = self._ledger.seconds = result["seconds"] + seconds
 
-    def _consult(self, result: State) -> Outcome:
+    def _consult(self, result: State) -> CallbackOutcome:
         course = self._course.after(result, self.rig.base)
         if self._callback is None:
-            return Outcome(course, {}, save=False)
-        return consult(self._callback, result, course, self.rig, self.records)
+            return CallbackOutcome(course, {}, save=False)
+        return run_callback(self._callback, result, course, self.rig, self.records)
 
-    def _follow(self, course: Course, result: State) -> None:
+    def _follow(self, course: Curriculum, result: State) -> None:
         """Put `course` in force, and say in `result` what that changed."""
         if course is self._course:
             return
@@ -256,7 +258,7 @@ class Loop:
         if new_args := _differences(env_changes, old_args):
             changes["env_args"] = new_args
         if changes:
-            rig.refit(settings, env_changes)
+            rig.reconfigure(settings, env_changes)
         rig.env_changes = env_changes
         if new_args:
             self._leave_task()
@@ -313,7 +315,7 @@ class Loop:
             log.warning("The run is saved up to iteration %s.", f"{self._ledger.iteration:,}")
 
     def _labelled(self, result: State) -> State:
-        labels: State = {"run": self.run.name, **self.rig.source.gauges()._asdict()}
+        labels: State = {"run": self.run.name, **self.rig.source.worker_stats()._asdict()}
         labels["finished"] = finished(self.rig.learner)
         if stages := len(self.rig.base.stages):  # A resume may have changed how many.
             stage = min(result["stage"] or self._course.stage + 1, stages)

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from randori.base.types import State
-from randori.experience.outliers import REWARDS
-from randori.experience.tally import Report
+from randori.collect.episode_stats import Report
+from randori.learning.algorithm import Lesson
+from randori.learning.outliers import REWARDS
 from randori.maths.outliers import OutlierFilter
-from randori.toolkit.algorithm import Lesson
 
 _BINS = 16
 
 
 @dataclass(frozen=True)
-class Phases:
+class Timings:
     """Seconds spent in an iteration."""
 
     sample: float = 0.0
@@ -47,7 +47,7 @@ class RecordLog:
 
 
 @dataclass
-class Ledger:
+class RunCounters:
     """A run's counters, and its latest episodes."""
 
     iteration: int = 0
@@ -61,7 +61,7 @@ class Ledger:
     lengths: list[int] = field(default_factory=list)
     seat_returns: list[list[float | None]] = field(default_factory=list)
 
-    def enter(self, report: Report, lesson: Lesson, phases: Phases, window: int) -> State:
+    def enter(self, report: Report, lesson: Lesson, phases: Timings, window: int) -> State:
         """Count one iteration, and return its result."""
         self.iteration += 1
         self.steps += report.steps
@@ -82,9 +82,9 @@ class Ledger:
 
     def blank(self) -> State:
         """A result with the counters alone, for when no iteration has given one."""
-        return self._describe(Report(), Lesson(0, 0, {}), Phases(), window=0)
+        return self._describe(Report(), Lesson(0, 0, {}), Timings(), window=0)
 
-    def _describe(self, report: Report, lesson: Lesson, phases: Phases, window: int) -> State:
+    def _describe(self, report: Report, lesson: Lesson, phases: Timings, window: int) -> State:
         """The result of an iteration whose episodes are not yet among the latest."""
         top_up = window - len(report.returns)
         latest = _last(self.returns, top_up) + report.returns
@@ -131,7 +131,7 @@ class Ledger:
         }
 
     def state(self) -> State:
-        """The ledger as plain data; `Ledger(**state)` brings it back."""
+        """The ledger as plain data; `RunCounters(**state)` brings it back."""
         return asdict(self)
 
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
-from randori.experience.outcomes import returns_cancel
-from randori.experience.tally import Report
+from randori.collect.episode_stats import Report
+from randori.collect.outcomes import returns_cancel
 from randori.storage import checkpoints
-from randori.storage.checkpoints import Rank, Shelf
+from randori.storage.checkpoints import CheckpointManager, Rank
 from randori.storage.run import RunRecord
 from randori.training.limits import Limits
-from randori.training.rig import Rig
+from randori.training.setup import TrainingSetup
 
 _ENOUGH_GAMES = 20  # To tell rivals from partners.
 _CLEAR_GAP = 3.0  # Standard errors between two evaluations against a fixed opponent.
@@ -37,8 +37,10 @@ class Scorer:
     that opponent cannot tell the agent from the best so far, a match between the two decides.
     """
 
-    def __init__(self, rig: Rig, shelf: Shelf, record: RunRecord) -> None:
-        self._rig, self._shelf, self._record = rig, shelf, record
+    def __init__(
+        self, rig: TrainingSetup, checkpoint_manager: CheckpointManager, record: RunRecord
+    ) -> None:
+        self._rig, self._shelf, self._record = rig, checkpoint_manager, record
         self._rivals: bool | None = None  # What the first games showed, if nothing declares it.
         self._self_play = bool(rig.has_rivals)
         self._evaluator_has_returns = True

@@ -1,13 +1,13 @@
 """The whole algorithm."""
 
-import brought
-import masses
+import fake_dynamics
+import fake_user_code
 import numpy as np
 import pytest
 from helpers import as_json, assert_same_run, flat_weights, run
 
 import randori
-from randori.algorithms.mbmpo import learner, world
+from randori.algorithms.mbmpo import dynamics_trainer, learner
 
 SMALL = {
     **{"rollout": 60, "replay_fill": 50, "meta_steps": 2, "epochs": 2, "horizon": 5},
@@ -22,7 +22,7 @@ LEARNING = {
 
 @pytest.fixture
 def small(trainer):
-    def make(env=masses.PointMass, config=None, **options):
+    def make(env=fake_dynamics.PointMass, config=None, **options):
         return trainer(env, SMALL | (config or {}), "mbmpo", **options)
 
     return make
@@ -32,8 +32,10 @@ def small(trainer):
 def test_it_learns_the_point_mass_in_300_real_steps(small, inner_steps):
     training = small(config=LEARNING | {"inner_steps": inner_steps})
     result = training.fit(300)
-    found = randori.evaluate(masses.PointMass, training.agent, episodes=200, greedy=True)
-    assert found.return_mean > masses.best_return() - 0.8  # Random play is 11 below the best.
+    found = randori.evaluate(fake_dynamics.PointMass, training.agent, episodes=200, greedy=True)
+    assert (
+        found.return_mean > fake_dynamics.best_return() - 0.8
+    )  # Random play is 11 below the best.
     assert abs(result["return_gap"]) < 1
 
 
@@ -62,21 +64,26 @@ def test_a_mean_far_beyond_the_bounds_of_the_action_is_brought_back_and_correcte
     *_, (_, bias) = mlp.layers(mlp.weights.detach())
     bias += 5
     training.fit(300)
-    found = randori.evaluate(masses.PointMass, training.agent, greedy=True)
+    found = randori.evaluate(fake_dynamics.PointMass, training.agent, greedy=True)
     assert found.return_mean > -8  # Random play scores -12, and that one action -29.
 
 
 def test_it_learns_discrete_actions_and_endings(small):
-    training = small(masses.Ledge, LEARNING)
+    training = small(fake_dynamics.Ledge, LEARNING)
     training.fit(100)
-    assert randori.evaluate(masses.Ledge, training.agent, episodes=50).return_mean > 0.95
+    assert randori.evaluate(fake_dynamics.Ledge, training.agent, episodes=50).return_mean > 0.95
     start = {"cell": 3, "lamp": 0, "place": np.array([3])}
     assert training.agent.value(start) == pytest.approx(0.8, abs=0.1)
 
 
 @pytest.mark.parametrize(
     "network",
-    [{}, {"encoder": brought.Encoder}, {"network": brought.Whole}, {"shared_network": True}],
+    [
+        {},
+        {"encoder": fake_user_code.Encoder},
+        {"network": fake_user_code.Whole},
+        {"shared_network": True},
+    ],
     ids=lambda config: "".join(config),
 )
 def test_an_inner_step_raises_the_imagined_return(small, network):
@@ -114,7 +121,7 @@ def test_real_and_imagined_steps_are_counted_apart(small):
     assert (first["imagined_steps"], first["return_gap"]) == (2 * 2 * rollout, None)
     assert second["imagined_steps"] == (2 * 2 * 2 + 1) * rollout
     assert (second["steps"], second["replay_steps"], second["episodes"]) == (180, 180, 18)
-    assert (second["length_mean"], second["updates"]) == (masses.LENGTH, 8)
+    assert (second["length_mean"], second["updates"]) == (fake_dynamics.LENGTH, 8)
     assert second["real_return"] == pytest.approx(second["return_mean"] / 2, rel=0.3)
     assert second["return_gap"] == second["imagined_return"] - second["real_return"]
     errors = [each["validation_error"] for each in second["models"].values()]
@@ -168,7 +175,7 @@ def test_first_order_changes_the_update(small):
 
 def test_the_steps_of_an_earlier_task_are_set_aside_but_not_lost(small, caplog):
     stages = [{"until_steps": 120}, {"env_args": {"unit": 2.0}}]
-    with small(f"{masses.FILE}:PointMass", {"stages": stages}) as training:
+    with small(f"{fake_dynamics.FILE}:PointMass", {"stages": stages}) as training:
         assert [training.train()["replay_steps"] for _ in range(3)] == [60, 120, 60]
     assert "leave its 120 earlier real steps aside" in caplog.text
     assert as_json(f"resume {training.run} --steps 240 --env-arg offset=1")["replay_steps"] == 60
@@ -189,17 +196,17 @@ def test_a_diverged_model_is_reported_left_out_and_replaced(small, caplog):
     def spoiled(ensemble, *arguments):
         ensemble.weights.detach()[1] = np.nan
         monkeypatch.undo()
-        return world.fit(ensemble, *arguments)
+        return dynamics_trainer.fit(ensemble, *arguments)
 
     training = small(config=LEARNING)
     monkeypatch = pytest.MonkeyPatch()
-    monkeypatch.setattr(world, "fit", spoiled)
+    monkeypatch.setattr(dynamics_trainer, "fit", spoiled)
     result = training.train()
     assert "Models [1] diverged" in caplog.text
     assert (result["diverged_models"], result["imagined_steps"]) == (1, 10 * 2 * 2 * 16 * 10)
     assert result["models"]["1"] == {"validation_error": None, "updates": 0, "diverged": True}
     assert training.fit(300)["diverged_models"] == 0
-    assert randori.evaluate(masses.PointMass, training.agent, greedy=True).return_mean > -2
+    assert randori.evaluate(fake_dynamics.PointMass, training.agent, greedy=True).return_mean > -2
 
 
 @pytest.mark.parametrize("model_lr", [1e3, 1e30])
@@ -215,8 +222,8 @@ def test_when_all_diverge_the_policy_is_untouched_and_no_more_steps_are_spent(sm
 
 
 def only_real(observations, actions, next_observations):
-    assert np.allclose(next_observations, observations + masses.SPEED * actions)
-    return masses.cost(observations, actions, next_observations)
+    assert np.allclose(next_observations, observations + fake_dynamics.SPEED * actions)
+    return fake_dynamics.cost(observations, actions, next_observations)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +231,10 @@ def only_real(observations, actions, next_observations):
     [
         ({"inner_lr": 1e6}, "large `inner_lr`"),
         ({"reward_function": only_real}, "asked about imagined steps"),
-        ({"reward_function": lambda *step: masses.cost(*step)[:1].repeat(len(step[0]))}, "Mend"),
+        (
+            {"reward_function": lambda *step: fake_dynamics.cost(*step)[:1].repeat(len(step[0]))},
+            "Mend",
+        ),
     ],
 )
 def test_a_failure_in_learning_is_undone_and_costs_no_real_step(small, config, message):
@@ -240,8 +250,14 @@ def test_a_failure_in_learning_is_undone_and_costs_no_real_step(small, config, m
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"reward_function": lambda o, a, n: masses.cost(n, a, o)}, "gave .* raise `reward_tol"),
-        ({"reward_function": lambda o, a, n: masses.cost(o, a, n) * np.nan}, "gave nan where"),
+        (
+            {"reward_function": lambda o, a, n: fake_dynamics.cost(n, a, o)},
+            "gave .* raise `reward_tol",
+        ),
+        (
+            {"reward_function": lambda o, a, n: fake_dynamics.cost(o, a, n) * np.nan},
+            "gave nan where",
+        ),
         ({"reward_function": lambda o, a, n: -np.abs(n).sum()}, "one number for each row"),
         ({"reward_function": lambda o, a, n: -np.abs(n).sum(keepdims=True)[0]}, "batch of 60"),
         ({"ending_function": lambda o, a, n: n[:, 0] < 9}, "gave 1 where the environment gave 0"),
@@ -255,22 +271,22 @@ def test_a_function_that_disagrees_with_real_steps_is_refused(small, config, mes
 
 def test_a_function_may_be_as_far_out_as_it_is_allowed(small):
     def rough(*step):
-        return masses.cost(*step) + 0.05
+        return fake_dynamics.cost(*step) + 0.05
 
-    assert small(config={"reward_function": masses.cost}).train()["updates"]
+    assert small(config={"reward_function": fake_dynamics.cost}).train()["updates"]
     assert small(config={"reward_function": rough, "reward_tolerance": 0.05}).train()["updates"]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (f"{brought.FILE}:Spot", "cannot model pixels"),
+        (f"{fake_user_code.FILE}:Spot", "cannot model pixels"),
         ("rps", "has 2 seats"),
         ("Taxi-v4", "has masks"),
         ("cartpole --set memory=lstm", "takes no `memory`"),
         ("cartpole --set opening=2", "real steps of an `opening`"),
         ("cartpole --set frames=2", "takes no `memory` or `frames`"),
-        (f"cartpole --set network={brought.FILE}:Remembering", "has a memory"),
+        (f"cartpole --set network={fake_user_code.FILE}:Remembering", "has a memory"),
         ("cartpole --set horizon=10000 --set imagined_envs=10000", "Lower `imagined_envs`"),
         ("cartpole --set replay_megabytes=0.001", "Raise `replay_megabytes`"),
     ],

@@ -4,9 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from randori.algorithms.mbmpo.objective import Goal, Scorer, adapted, outer_loss, revised_weight
+from randori.algorithms.mbmpo.meta_gradient import (
+    LossWeights,
+    Scorer,
+    adapted,
+    outer_loss,
+    revised_weight,
+)
 from randori.nets.actor_critic import ActorCritic
-from randori.nets.heads import Head
+from randori.nets.distributions import ActionDistribution
 from randori.nets.network import Inputs
 from randori.toolkit import Batch
 
@@ -16,7 +22,7 @@ ROWS = 24
 def problem(choices, gaussians, inner_steps, kind=np.float64):
     """Batches that were played with other weights, so that no ratio is 1."""
     generator = np.random.default_rng(0)
-    network = ActorCritic(3, Head(choices, gaussians), [5], "tanh", shared=False)
+    network = ActorCritic(3, ActionDistribution(choices, gaussians), [5], "tanh", shared=False)
     network = network.double() if kind is np.float64 else network
     weights = {
         name: torch.tensor(generator.normal(0, 0.4, each.shape).astype(kind), requires_grad=True)
@@ -34,13 +40,13 @@ def problem(choices, gaussians, inner_steps, kind=np.float64):
 
 
 def goal(inner_steps, first_order=False):
-    return Goal(0.3, first_order, [0.7, 0.2][:inner_steps], 0.2, 0.05, 0.5)
+    return LossWeights(0.3, first_order, [0.7, 0.2][:inner_steps], 0.2, 0.05, 0.5)
 
 
 def gradient(scorer, weights, batches, goal):
     loss, _ = outer_loss(scorer, weights, batches, goal)
-    slopes = torch.autograd.grad(loss, [*weights.values()], materialize_grads=True)
-    return torch.cat(slopes).numpy()
+    grads = torch.autograd.grad(loss, [*weights.values()], materialize_grads=True)
+    return torch.cat(grads).numpy()
 
 
 def differences(scorer, weights, batches, goal):
@@ -68,7 +74,7 @@ def test_the_meta_gradient_is_the_finite_difference(choices, gaussians, inner_st
 
 def test_first_order_takes_the_gradient_at_the_adapted_weights():
     scorer, weights, batches = problem((2,), 1, 1)
-    only = Goal(0.3, True, [0], 0.2, 0.05, 0)
+    only = LossWeights(0.3, True, [0], 0.2, 0.05, 0)
     after = adapted(weights, scorer.under(weights, batches[0])[0], 0.3, first_order=True)
     after = {name: each.detach().requires_grad_() for name, each in after.items()}
     expected = gradient(scorer, after, batches[1:], only._replace(kl_weights=[]))
@@ -83,7 +89,9 @@ def test_the_fused_kernels_give_the_same_meta_gradient():
 
 def test_an_inner_step_by_hand():
     # For a standard normal, d log p(x) is x for the mean and x² - 1 for the log spread.
-    scorer = Scorer(ActorCritic(1, Head((), 1), [], "tanh", shared=False), np.array([[-1], [1]]))
+    scorer = Scorer(
+        ActorCritic(1, ActionDistribution((), 1), [], "tanh", shared=False), np.array([[-1], [1]])
+    )
     weights, numbers = dict(scorer.network.named_parameters()), np.float32([[0], [0]])
     samples, advantages = np.float32([[2], [-1]]), np.float32([1, -1])
     log_probs = -0.5 * samples[:, 0] ** 2 - np.float32(0.5 * np.log(2 * np.pi))

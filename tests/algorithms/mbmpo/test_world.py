@@ -3,21 +3,20 @@
 import functools
 import itertools
 
-import masses
+import fake_dynamics
 import numpy as np
 import pytest
 import torch
+from fake_envs import Counter
 from gymnasium.spaces import Box
-from toys import Counter
 
 from randori.algorithms.mbmpo import MBMPO
-from randori.algorithms.mbmpo.fitting import fit, held_out
-from randori.algorithms.mbmpo.models import Ensemble
-from randori.algorithms.mbmpo.real import RealPlay
+from randori.algorithms.mbmpo.dynamics import Ensemble, fit, held_out
+from randori.algorithms.mbmpo.dynamics_trainer import DynamicsTrainer
+from randori.algorithms.mbmpo.real_steps import RealSteps
 from randori.algorithms.mbmpo.settings import MBMPOSettings
-from randori.algorithms.mbmpo.world import World
-from randori.envs.gym import GymCopies
-from randori.maths.streams import spawn
+from randori.envs.adapters.gym import GymCopies
+from randori.maths.rng import spawn
 from randori.toolkit import Context
 
 CPU = torch.device("cpu")
@@ -34,10 +33,10 @@ def actor_in(make, copies=1, **settings):
 def fitted(make, **changes):
     group, actor = actor_in(make, rollout=400)
     settings, generator = MBMPOSettings.parse(SMALL | changes), np.random.default_rng(0)
-    world = World(group, settings, 0, CPU)
+    world = DynamicsTrainer(group, settings, 0, CPU)
     world.retune(settings)
     world.add(actor.collect().experience.steps, generator)
-    return world, world.refit(generator)
+    return world, world.reconfigure(generator)
 
 
 def imagined(world, actions):
@@ -53,7 +52,7 @@ def imagined(world, actions):
 @pytest.mark.parametrize("rollout", [1, 2, 7])
 def test_real_steps_end_on_the_true_last_observation(truncate, rollout):
     _, actor = actor_in(lambda: Counter(truncate=truncate, reuse=True), rollout=rollout)
-    steps = RealPlay.join([actor.collect().experience for _ in range(7)]).steps[:7]
+    steps = RealSteps.join([actor.collect().experience for _ in range(7)]).steps[:7]
     assert steps["observation"][:, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
     assert steps["next"][:, 0].tolist() == steps["reward"].tolist() == [1, 2, 3, 1, 2, 3, 1]
     assert steps["first"].tolist() == [1, 0, 0, 1, 0, 0, 1]
@@ -77,7 +76,7 @@ def test_each_member_has_its_own_split_and_a_step_keeps_its_side():
 
 
 def test_the_batch_of_members_is_each_member_alone():
-    ensemble = fitted(masses.PointMass, model_updates=50)[0].ensemble
+    ensemble = fitted(fake_dynamics.PointMass, model_updates=50)[0].ensemble
     inputs = torch.randn(3, 7, 4, generator=torch.Generator().manual_seed(0))
     alone = [ensemble.mlp.plain(*pair) for pair in zip(inputs, ensemble.weights, strict=True)]
     torch.testing.assert_close(ensemble.mlp.plain(inputs, ensemble.weights), torch.stack(alone))
@@ -85,18 +84,18 @@ def test_the_batch_of_members_is_each_member_alone():
 
 @pytest.mark.parametrize(("unit", "offset"), [(1, 0), (0.01, 1000), (1000, 0)])
 def test_every_member_learns_the_point_mass_at_any_scale(unit, offset):
-    world, models = fitted(functools.partial(masses.PointMass, unit, offset), horizon=3)
+    world, models = fitted(functools.partial(fake_dynamics.PointMass, unit, offset), horizon=3)
     assert all(each["validation_error"] < 0.05 for each in models.values())
     actions = np.random.default_rng(1).uniform(-1, 1, (4, 96, 2)).astype(np.float32)
     for time, (before, step) in enumerate(imagined(world, actions)):
-        place = (before - offset) / unit + masses.SPEED * actions[time]
+        place = (before - offset) / unit + fake_dynamics.SPEED * actions[time]
         assert np.abs((step.final_observations[0][:, 0] - offset) / unit - place).mean() < 0.01
         assert np.abs(step.rewards[:, 0] / unit + np.abs(place).sum(axis=1)).mean() < 0.1
         assert step.truncated.tolist() == [[time == 2]] * 96
 
 
 def test_choices_chance_and_endings_are_learned_and_episodes_begin_as_real_ones_do():
-    world, _ = fitted(masses.Ledge, start_from="first", imagined_envs=200)
+    world, _ = fitted(fake_dynamics.Ledge, start_from="first", imagined_envs=200)
     right = np.arange(600) % 2
     for time, (before, step) in enumerate(imagined(world, [right - 1] * 3)):
         after, moved = step.final_observations[0][:, 0], (2 * right - 1) * (time % 2 + 1)
@@ -111,7 +110,7 @@ def test_a_function_overrules_the_models_wherever_it_has_an_answer():
     def root(observations, actions, next_observations):
         return 100 + np.sqrt(next_observations[:, 0])
 
-    world, _ = fitted(masses.PointMass, model_updates=50, reward_function=root)
+    world, _ = fitted(fake_dynamics.PointMass, model_updates=50, reward_function=root)
     ((_, step),) = imagined(world, np.zeros((1, 96, 2), np.float32))
     place, rewards = step.final_observations[0][:, 0, 0], step.rewards[:, 0]
     np.testing.assert_allclose(rewards[place > 0], 100 + np.sqrt(place[place > 0]))
@@ -124,7 +123,7 @@ def test_a_function_can_end_imagined_episodes_and_its_wild_rewards_are_tamed():
         "reward_function": lambda _, actions, __: np.full(len(actions), -1e9),
         "ending_function": lambda observations, *_: observations["cell"] == 3,
     }
-    world, _ = fitted(masses.Ledge, model_updates=50)
+    world, _ = fitted(fake_dynamics.Ledge, model_updates=50)
     world.retune(MBMPOSettings.parse(SMALL | functions))
     ((before, step),) = imagined(world, np.zeros((1, 96), int))
     assert (step.terminated[:, 0] == (before["cell"] == 3)).all()
@@ -133,7 +132,7 @@ def test_a_function_can_end_imagined_episodes_and_its_wild_rewards_are_tamed():
 
 @pytest.mark.parametrize("wreck", [1e6, np.nan])
 def test_a_simulator_that_ends_by_blowing_up_is_still_modelled(wreck):
-    class Fragile(masses.PointMass):
+    class Fragile(fake_dynamics.PointMass):
         def step(self, action):
             place, reward, _, over, info = super().step(action)
             broken = place[0] > 1.5
@@ -164,7 +163,7 @@ def test_a_whole_number_that_rises_by_chance_does_so_in_imagination():
 
 @pytest.mark.parametrize("wrong", [1e6, np.nan])
 def test_a_wild_prediction_ends_its_episode_and_stays_near_what_is_real(wrong):
-    world, _ = fitted(masses.PointMass, model_updates=50)
+    world, _ = fitted(fake_dynamics.PointMass, model_updates=50)
     world.ensemble.weights.detach()[1] *= wrong
     ((_, step),) = imagined(world, np.zeros((1, 96, 2), np.float32))
     assert step.finished.tolist() == [False] * 32 + [True] * 32 + [False] * 32
@@ -173,7 +172,7 @@ def test_a_wild_prediction_ends_its_episode_and_stays_near_what_is_real(wrong):
 
 
 def three_members(spoil):
-    group, actor = actor_in(masses.PointMass, rollout=200)
+    group, actor = actor_in(fake_dynamics.PointMass, rollout=200)
     ensemble, generator = Ensemble(group, 3, [32], CPU), np.random.default_rng(0)
     for member in range(3):
         ensemble.initialise(member, generator)

@@ -17,26 +17,27 @@ Departures from the paper:
 
 from collections.abc import Sequence
 
+from randori.agents.policy import Policy
+from randori.agents.policy_agent import PolicyAgent
 from randori.algorithms.mbmpo.learner import MBMPOLearner
-from randori.algorithms.mbmpo.real import RealScribe
-from randori.algorithms.mbmpo.rules import Rules
+from randori.algorithms.mbmpo.real_steps import RealStepWriter, RewardAndDoneFns
+from randori.algorithms.mbmpo.requirements import require_supported
 from randori.algorithms.mbmpo.settings import MBMPOSettings
-from randori.algorithms.mbmpo.suitability import vet
-from randori.envs.shape import Env, Layout
-from randori.experience.actor import Context, PolicyActor
-from randori.players.policy import Policy
-from randori.players.policy_agent import PolicyAgent
+from randori.collect.actor import Context, PolicyActor
+from randori.envs.env import Env, EnvSpec
+from randori.learning.factory import actor_for
 from randori.toolkit import Algorithm
-from randori.toolkit.agents import actor_for
 
 
 def _actor(env: Env, settings: MBMPOSettings, context: Context) -> PolicyActor:
-    group = vet(env.layout)
+    group = require_supported(env.layout)
 
-    def scribe(layout: Layout, policies: Sequence[Policy]) -> RealScribe:
-        return RealScribe(group, env.copies, settings.rollout, Rules(group, settings))
+    def writer(layout: EnvSpec, policies: Sequence[Policy]) -> RealStepWriter:
+        return RealStepWriter(
+            group, env.copies, settings.rollout, RewardAndDoneFns(group, settings)
+        )
 
-    return actor_for(PolicyAgent, env, settings, context, scribe)
+    return actor_for(PolicyAgent, env, settings, context, writer)
 
 
 MBMPO = Algorithm(

@@ -7,36 +7,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from randori.algorithms.mbmpo.objective import (
-    Goal,
+from randori.agents.policy_agent import PolicyAgent
+from randori.algorithms.mbmpo.dynamics_trainer import DynamicsTrainer
+from randori.algorithms.mbmpo.imagined import Tasks
+from randori.algorithms.mbmpo.meta_gradient import (
+    LossInfo,
+    LossWeights,
     Scorer,
-    Terms,
     Weights,
     adapted,
     outer_loss,
     revised_weight,
 )
-from randori.algorithms.mbmpo.real import RealPlay, step_type
+from randori.algorithms.mbmpo.real_steps import RealSteps, step_type
+from randori.algorithms.mbmpo.requirements import require_room, require_supported
 from randori.algorithms.mbmpo.settings import MBMPOSettings
-from randori.algorithms.mbmpo.suitability import require_room, vet
-from randori.algorithms.mbmpo.tasks import Tasks
-from randori.algorithms.mbmpo.world import World
 from randori.base.errors import DivergedError, RandoriError, UsageError
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
-from randori.envs.shape import Layout
-from randori.experience.rollout import Rollout
+from randori.buffers.rollout import Rollout
+from randori.envs.env import EnvSpec
+from randori.learning.factory import allow_fusing, saved_policies
+from randori.learning.on_policy import AdvantageLearner
+from randori.maths.rng import MAX_SEED
 from randori.maths.statistics import whiten
-from randori.maths.streams import MOST_SEED
-from randori.players.policy_agent import PolicyAgent
 from randori.toolkit import Batch, Lesson
-from randori.toolkit.advantages import AdvantageLearner
-from randori.toolkit.agents import allow_fusing, saved_policies
 
-_MOST_FAILED_FITS = 3  # In a row. Real steps are too costly to go on spending after that.
+_MAX_FAILED_FITS = 3  # In a row. Real steps are too costly to go on spending after that.
 _MAX_DEVIATIONS = 2  # The root mean square of a standardised feature in a batch of real steps.
 _METRICS = (
-    *Terms._fields,
+    *LossInfo._fields,
     *("grad_norm", "lr", "entropy_bonus", "explained_variance"),
     *("validation_error", "diverged_models", "disagreement", "escapes"),
     *("real_return", "imagined_return", "return_gap"),
@@ -47,10 +47,10 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
     """Imagines in its own process, in one batch for all the members."""
 
     def __init__(
-        self, layout: Layout, settings: MBMPOSettings, seed: int, device: torch.device
+        self, layout: EnvSpec, settings: MBMPOSettings, seed: int, device: torch.device
     ) -> None:
-        group = vet(layout)
-        self._world = World(group, settings, seed, device)
+        group = require_supported(layout)
+        self._world = DynamicsTrainer(group, settings, seed, device)
         # Each task has a network for its adapted weights to play in and to pass through.
         copies = (PolicyAgent(group, settings.design()) for _ in range(settings.ensemble))
         self._scorers = [Scorer(each.network.to(device), each.actions.bounds()) for each in copies]
@@ -71,8 +71,8 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         """The real steps so far are of another task."""
         self._world.begin_task()
 
-    def learn(self, experiences: Sequence[RealPlay], steps: int) -> Lesson:
-        play, world = RealPlay.join(experiences), self._world
+    def learn(self, experiences: Sequence[RealSteps], steps: int) -> Lesson:
+        play, world = RealSteps.join(experiences), self._world
         if self.notes["reward_weights"] != self.settings.reward_weights:
             self.notes["reward_weights"] = self.settings.reward_weights
             world.begin_task()
@@ -111,14 +111,14 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
     def summary(self) -> str:
         return f"{super().summary()}\n{self.settings.ensemble} models: {self._world.ensemble.mlp}"
 
-    def _compare(self, play: RealPlay) -> dict[str, float]:
+    def _compare(self, play: RealSteps) -> dict[str, float]:
         """Imagine `play` again, from the same observations and with the policy that played it."""
         tasks, stretches = self._tasks(), play.stretches(self.settings.horizon)
         imagined, real = tasks.replay(self._own_weights(), stretches, self._fresh_seed())
         self.notes["imagined_steps"] += tasks.env.steps
         return {"real_return": real, "imagined_return": imagined, "return_gap": imagined - real}
 
-    def _improve(self, play: RealPlay, steps: int) -> State:
+    def _improve(self, play: RealSteps, steps: int) -> State:
         agent, world, seen = self.agent, self._world, self._few(play.steps["observation"])
         example = agent.inputs(seen, np.zeros((len(seen), 0), np.float32), np.zeros(len(seen), int))
         self._begin(steps, example)
@@ -127,7 +127,7 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
             self._measure(observations[world.filter.are_ordinary(observations)])
         found: State = {}
         if world.ready:
-            found["models"] = models = world.refit(self._generator)
+            found["models"] = models = world.reconfigure(self._generator)
             found["diverged_models"] = len(models) - len(world.sound)
             if errors := [models[str(member)]["validation_error"] for member in world.sound]:
                 found |= self._meta_learn() | {"validation_error": float(np.mean(errors))}
@@ -155,14 +155,14 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         for _ in range(max(round(self.now(settings.meta_steps)), 1)):
             rollouts, batches = self._adapt(tasks)
             terms = self._take_outer_steps(batches, kl_weights)
-            pairs = zip(kl_weights, terms[len(Terms._fields) :].tolist(), strict=True)
+            pairs = zip(kl_weights, terms[len(LossInfo._fields) :].tolist(), strict=True)
             kl_weights = [revised_weight(*pair, settings.inner_kl_target) for pair in pairs]
             all_returns.append([tasks.returns(each).mean() for each in rollouts])
             all_terms.append(terms)
         self.notes["kl_weights"] = kl_weights
         self.notes["imagined_steps"] += tasks.env.steps
         returns, means = (np.mean(each, axis=0).tolist() for each in (all_returns, all_terms))
-        metrics: State = dict(zip(Terms._fields, means, strict=False))
+        metrics: State = dict(zip(LossInfo._fields, means, strict=False))
         metrics["explained_variance"] = self._explained
         metrics["disagreement"] = self._disagreement(rollouts[0])
         metrics["escapes"] = tasks.env.escapes / tasks.env.steps
@@ -170,7 +170,7 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
             str(step): {
                 "return_before": returns[step],
                 "return_after": returns[step + 1],
-                "kl": means[len(Terms._fields) + step],
+                "kl": means[len(LossInfo._fields) + step],
                 "kl_weight": kl_weights[step],
             }
             for step in range(settings.inner_steps)
@@ -199,7 +199,7 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
     def _take_outer_steps(self, batches: list[list[Batch]], kl_weights: list[float]) -> Array:
         """Returns the last step's terms, as a mean over the tasks."""
         settings, weights = self.settings, self._own_weights()
-        goal = Goal(
+        goal = LossWeights(
             inner_lr=settings.inner_lr,
             first_order=settings.first_order,
             kl_weights=kl_weights,
@@ -210,7 +210,7 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
 
         def work(task: int) -> tuple[Sequence[Tensor | None], Array]:
             loss, terms = outer_loss(self._scorers[task], weights, batches[task], goal)
-            return self._optimiser.slopes(loss / len(batches)), terms.numpy(force=True)
+            return self._optimiser.grads(loss / len(batches)), terms.numpy(force=True)
 
         for _ in range(settings.epochs):
             gradients, terms = zip(*side_by_side(work, range(len(batches))), strict=True)
@@ -234,8 +234,8 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
 
     def _count_failure(self) -> RandoriError | None:
         count = 0 if self._world.sound else self.notes["failed_fits"] + 1
-        self.notes["failed_fits"] = count % _MOST_FAILED_FITS
-        if count < _MOST_FAILED_FITS:
+        self.notes["failed_fits"] = count % _MAX_FAILED_FITS
+        if count < _MAX_FAILED_FITS:
             return None
         return RandoriError(
             f"Every model has diverged {count} times in a row. Resume with a lower `model_lr`."
@@ -245,4 +245,4 @@ class MBMPOLearner(AdvantageLearner[MBMPOSettings]):
         return {name: w for name, w in self.agent.network.named_parameters() if w.requires_grad}
 
     def _fresh_seed(self) -> int:
-        return int(self._generator.integers(MOST_SEED))
+        return int(self._generator.integers(MAX_SEED))

@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from randori.base.conditions import Condition, condition
-from randori.base.kinds import (
+from randori.base.memory import Need
+from randori.base.setting_types import (
     ANY_CASE,
     Code,
     Megabytes,
@@ -19,10 +20,9 @@ from randori.base.kinds import (
     Whole,
     Widths,
 )
-from randori.base.memory import Need
-from randori.envs.shape import Layout
-from randori.toolkit import sizes
-from randori.toolkit.policy_settings import PolicySettings
+from randori.envs.env import EnvSpec
+from randori.learning import memory_estimates
+from randori.learning.settings import PolicySettings
 
 _default = PolicySettings._with_default
 
@@ -113,25 +113,27 @@ class MBMPOSettings(PolicySettings):
             raise ValueError("`mbmpo` would not keep the real steps of an `opening`. Set it to 0.")
         return self
 
-    def memory_needs(self, layout: Layout) -> list[Need]:
+    def memory_needs(self, layout: EnvSpec) -> list[Need]:
         group, members = layout.groups[0], self.ensemble
         if any(leaf.image for leaf in group.observations.leaves):
             return []  # They are refused, whatever their size.
         seen, acted = (sum(x.width for x in f.leaves) for f in (group.observations, group.actions))
-        model = sizes.mlp_size(seen + acted, self.model_hidden, seen)
+        model = memory_estimates.mlp_size(seen + acted, self.model_hidden, seen)
         # Each member has its own copy of the policy, and of its weights after each inner step.
-        copies = sizes.TRAINED_COPIES + 2 * members * (self.inner_steps + 1)
+        copies = memory_estimates.TRAINED_COPIES + 2 * members * (self.inner_steps + 1)
         imagined = members * self.imagined_envs * self.horizon * (self.inner_steps + 1)
         return [
             self._networks_need(layout, copies),
-            sizes.weights_need("models", members * model.weights, "`ensemble` or `model_hidden`"),
-            sizes.minibatch_need(
+            memory_estimates.weights_need(
+                "models", members * model.weights, "`ensemble` or `model_hidden`"
+            ),
+            memory_estimates.minibatch_need(
                 members * self.model_minibatch, model.gradient_bytes, "`model_minibatch`"
             ),
-            sizes.minibatch_need(
+            memory_estimates.minibatch_need(
                 imagined, self._network_size(group).gradient_bytes, "`imagined_envs` or `horizon`"
             ),
-            sizes.replay_need(self.replay_megabytes),
+            memory_estimates.replay_need(self.replay_megabytes),
         ]
 
     @classmethod

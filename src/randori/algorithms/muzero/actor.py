@@ -4,36 +4,41 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from randori.algorithms.muzero.reanalyse import Errand, Reanalyser
+from randori.agents.player import ActInput, ActOutput, NamedPlayer
+from randori.agents.search_agent import SearchAgent
+from randori.algorithms.muzero.episodes import GameRecorder, row_type
+from randori.algorithms.muzero.reanalyse import Reanalyser, ReanalyseTask
+from randori.algorithms.muzero.requirements import (
+    at_once,
+    only_group,
+    require_supported,
+    symmetries_for,
+)
 from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
-from randori.algorithms.muzero.suitability import at_once, only_group, symmetries_for, vet
 from randori.base.memory import Need, require_memory
 from randori.base.types import Array, State
-from randori.envs.components import Weighing
-from randori.envs.shape import Env, Group, Step
+from randori.buffers.replay import Episodes
+from randori.collect.actor import Context, Fragment, require_opponent
+from randori.collect.episode_stats import EpisodeTracker
+from randori.collect.lineups import against
+from randori.collect.runner import EnvRunner
+from randori.envs.env import Env, SeatGroup, Step
+from randori.envs.reward_components import RewardWeights
 from randori.envs.symmetries import Symmetries
-from randori.experience.actor import Context, Fragment, require_opponent
-from randori.experience.games import GameRecorder, row_type
-from randori.experience.replay import Items
-from randori.experience.tally import Tally
 from randori.maths.sampling import draw_from, uniforms
 from randori.nets.network import find_device
-from randori.players.lineups import against
-from randori.players.planner import Planner
-from randori.players.player import Choice, Entrant, Turn
-from randori.players.table import Table
 
 
 @dataclass(frozen=True)
-class Play:
+class SelfPlayData:
     """A fragment's experience."""
 
-    items: Items
+    items: Episodes
     steps: int
     values: Array  # [search] to the mover
     depths: Array  # [search]
     symmetries: Symmetries | None
-    errand: Errand | None  # One that it has done.
+    actor_task: ReanalyseTask | None  # One that it has done.
 
 
 class SearchActor:
@@ -47,20 +52,20 @@ class SearchActor:
     def __init__(
         self, env: Env, settings: MuZeroSettings | AlphaZeroSettings, context: Context
     ) -> None:
-        vet(env, settings.dynamics, settings.perfect_information)
+        require_supported(env, settings.dynamics, settings.perfect_information)
         require_opponent(settings.seats, context)
         self._settings, self._style = settings, settings.style()
-        self._agent = Planner(only_group(env.layout), settings.design(), self._style)
+        self._agent = SearchAgent(only_group(env.layout), settings.design(), self._style)
         self._guide = guide = self._agent.guide
         guide.network.to(find_device(settings.actor_device))
         self._agent.require_room(self._style)
-        entrants, lineups = [Entrant("in training", self)], None
+        named_players, lineups = [NamedPlayer("in training", self)], None
         if context.opponent is not None:
-            entrants.append(context.opponent)
-            lineups = against(env.layout, entrants, settings.seats)
-        self._table = Table(env, entrants, lineups)
-        self._tally = Tally(self._table, context.measure)
-        self._weigh = Weighing(env.layout, settings.reward_weights)
+            named_players.append(context.opponent)
+            lineups = against(env.layout, named_players, settings.seats)
+        self._table = EnvRunner(env, named_players, lineups)
+        self._tally = EpisodeTracker(self._table, context.measure)
+        self._weigh = RewardWeights(env.layout, settings.reward_weights)
         self._kind, overlap = row_type(guide), settings.unroll + settings.td_steps
         rows = env.copies * (settings.sequence + overlap + settings.rollout)
         advice = "Lower `envs`, `sequence` or `rollout`."
@@ -72,7 +77,7 @@ class SearchActor:
         # An opponent may favour one side of the board, and then a mirrored game is a false one.
         self._symmetries = symmetries if context.opponent is None else None
         self._searches: list[tuple[Array, Array]] = []
-        self._errand: Errand | None = None
+        self._errand: ReanalyseTask | None = None
         self._reanalyser: Reanalyser | None = None
 
     def start(self, seed: int) -> None:
@@ -89,28 +94,30 @@ class SearchActor:
         self._agent.restore(weights)
         self._temperature = weights["temperature"]
 
-    def assign(self, errand: Errand) -> None:
-        self._errand = errand
+    def assign(self, actor_task: ReanalyseTask) -> None:
+        self._errand = actor_task
 
-    def collect(self) -> Fragment[Play]:
+    def collect(self) -> Fragment[SelfPlayData]:
         table, self._searches = self._table, [(np.zeros(0), np.zeros(0, np.intp))]
         for _ in range(self._settings.rollout):
             if (table.step.acting.sum(axis=1) > 1).any():
                 raise at_once()
             decisions = table.choose()
-            for turn, choice, entrant in decisions:
-                if entrant > 0:
+            for turn, choice, named_player in decisions:
+                if named_player > 0:
                     self._watch(turn, choice)
             self._observe(self._weigh(self._tally.advance(decisions)))
         report = self._tally.report()
         values, depths = map(np.concatenate, zip(*self._searches, strict=True))
-        items, errand = self._recorder.take(), self._run_errand()
-        return Fragment(Play(items, report.steps, values, depths, self._symmetries, errand), report)
+        items, actor_task = self._recorder.take(), self._run_errand()
+        return Fragment(
+            SelfPlayData(items, report.steps, values, depths, self._symmetries, actor_task), report
+        )
 
-    def check_fit(self, group: Group) -> None:
+    def check_fit(self, group: SeatGroup) -> None:
         """It was made for these seats."""
 
-    def choose(self, turn: Turn) -> Choice:
+    def choose(self, turn: ActInput) -> ActOutput:
         rows, memory = self._rows(turn.copies, turn.seats, turn.observations, turn.masks)
         legal, settings = rows["legal"].copy(), self._settings
         found = self._agent.plan(
@@ -126,7 +133,7 @@ class SearchActor:
         moves = np.where(at_random, draw_from(legal, turn.streams), found.actions)
         rows["policy"], rows["values"], rows["strayed"] = found.policies, found.values, strayed
         self._record(turn, rows, memory, moves)
-        return Choice(self._guide.moves.actions(moves), turn.memory)
+        return ActOutput(self._guide.moves.actions(moves), turn.memory)
 
     def state(self) -> State | None:
         if (table := self._table.state()) is None:
@@ -149,7 +156,7 @@ class SearchActor:
         self._memory[:], self._opening[:] = state["memory"], state["opening"]
         return True
 
-    def _watch(self, turn: Turn, choice: Choice) -> None:
+    def _watch(self, turn: ActInput, choice: ActOutput) -> None:
         """Record the opponent's turn. It teaches the dynamics and values, and no policy."""
         rows, memory = self._rows(turn.copies, turn.seats, turn.observations, turn.masks)
         _, rows["values"] = self._guide.glance(rows["sight"])
@@ -179,16 +186,16 @@ class SearchActor:
         rows["legal"] = self._guide.moves.legal(masks, len(rows))
         return rows, memory
 
-    def _record(self, turn: Turn, rows: Array, memory: Array, moves: Array) -> None:
+    def _record(self, turn: ActInput, rows: Array, memory: Array, moves: Array) -> None:
         rows["move"] = moves
         self._memory[turn.copies, turn.seats] = self._guide.remember(memory, moves)
         self._recorder.add(turn.copies, rows)
 
-    def _run_errand(self) -> Errand | None:
-        errand, self._errand, settings = self._errand, None, self._settings
-        if errand is None or errand.weights is None:
+    def _run_errand(self) -> ReanalyseTask | None:
+        actor_task, self._errand, settings = self._errand, None, self._settings
+        if actor_task is None or actor_task.weights is None:
             return None
         if self._reanalyser is None:
             device = find_device(settings.reanalyse_device or settings.actor_device)
-            self._reanalyser = Reanalyser(errand.weights, device)
-        return self._reanalyser.run(errand)
+            self._reanalyser = Reanalyser(actor_task.weights, device)
+        return self._reanalyser.run(actor_task)

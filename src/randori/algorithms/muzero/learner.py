@@ -7,32 +7,31 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from randori.algorithms.muzero import scale
-from randori.algorithms.muzero.actor import Play
-from randori.algorithms.muzero.loss import Losses, losses
-from randori.algorithms.muzero.reanalyse import Brief, Errand, Reanalyser
+from randori.agents.policy import require_alike
+from randori.agents.saving import group_of
+from randori.agents.search_agent import KIND, SearchAgent
+from randori.algorithms.muzero import value_range
+from randori.algorithms.muzero.actor import SelfPlayData
+from randori.algorithms.muzero.episodes import row_type
+from randori.algorithms.muzero.loss import Losses, Unrolls, losses, turn, unrolled
+from randori.algorithms.muzero.reanalyse import ReanalyseConfig, Reanalyser, ReanalyseTask
+from randori.algorithms.muzero.requirements import only_group
 from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
-from randori.algorithms.muzero.suitability import only_group
-from randori.algorithms.muzero.unrolls import Unrolls, turn, unrolled
 from randori.base.errors import DivergedError, UsageError
 from randori.base.memory import Need, require_memory
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
-from randori.envs.shape import Layout
+from randori.buffers.replay import Episodes, ReplayBuffer, require_capacity
+from randori.envs.env import EnvSpec
 from randori.envs.symmetries import Symmetries
-from randori.experience.games import row_type
-from randori.experience.outliers import OutlierGuard, Where, near_step
-from randori.experience.replay import Items, Replay, require_capacity
+from randori.learning.outliers import OutlierGuard, Where, near_step
+from randori.maths.rng import Purpose, derive
 from randori.maths.schedules import scheduled
-from randori.maths.streams import Purpose, derive
 from randori.nets.network import Inputs, find_device, summarise
 from randori.nets.optimisers import SGD, Adam
-from randori.players.planner import KIND, Planner
-from randori.players.policy import require_alike
-from randori.players.saving import group_of
 from randori.toolkit import Lesson
 
-_LEAST_PRIORITY = 0.01  # In typical rewards.
+_MIN_PRIORITY = 0.01  # In typical rewards.
 _PRIMING_MOVES = 8192
 
 
@@ -44,16 +43,16 @@ class SearchLearner:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: EnvSpec,
         settings: MuZeroSettings | AlphaZeroSettings,
         seed: int,
         device: torch.device,
     ) -> None:
         group, design, own = only_group(layout), settings.design(), derive(seed, Purpose.NETWORK)
-        self._agent = Planner(group, design, settings.play_style())
+        self._agent = SearchAgent(group, design, settings.play_style())
         self._guide, network = self._agent.guide, self._agent.guide.network
         if not network.fused:  # As in `newborn`, only what is saved follows the run's seed.
-            drawn = Planner(group, design, settings.play_style(), own)
+            drawn = SearchAgent(group, design, settings.play_style(), own)
             network.load_state_dict(drawn.guide.network.state_dict())
         network.initialise(np.random.default_rng(own))
         kind = Adam if settings.optimiser == "adam" else SGD
@@ -85,27 +84,29 @@ class SearchLearner:
         self._earned, self._reward_weights = 0.0, dict(self.settings.reward_weights)
         self._guide.support = self._guide.support._replace(fitted=False)
 
-    def errands(self, count: int) -> list[Errand]:
+    def actor_tasks(self, count: int) -> list[ReanalyseTask]:
         """Enough reanalysis, in each, for the updates that one fragment earns."""
         settings, replay, generator = self.settings, self._replay, self._generator
         if settings.reanalyse_on == "learner" or not (self._updates and replay.starts):
             return []
         updates = math.ceil(settings.updates_per_step * settings.envs * settings.rollout)
-        weights, errands = self._target.agent.state(), []
+        weights, actor_tasks = self._target.agent.state(), []
         for _ in range(count):
             seed = int(generator.integers(2**63))
             start = self._brief(settings.reanalyse_share), seed, weights, replay.task_from
             if settings.reanalyse_on == "batches":
-                errands.append(Errand(*start, batches=[self._draw() for _ in range(updates)]))
+                actor_tasks.append(
+                    ReanalyseTask(*start, batches=[self._draw() for _ in range(updates)])
+                )
                 continue
             held = replay.end - replay.first
             wanted = min(math.ceil(settings.reanalyse_share * updates * settings.minibatch), held)
             # Rows that lie together, so that few shards need saving again.
             numbers = replay.first + (generator.integers(held) + np.arange(wanted)) % held
-            errands.append(Errand(*start, numbers=numbers, rows=replay.read(numbers)))
-        return errands
+            actor_tasks.append(ReanalyseTask(*start, numbers=numbers, rows=replay.read(numbers)))
+        return actor_tasks
 
-    def learn(self, experiences: Sequence[Play], steps: int) -> Lesson:
+    def learn(self, experiences: Sequence[SelfPlayData], steps: int) -> Lesson:
         settings, played = self.settings, sum(each.steps for each in experiences)
         if (
             settings.reward_weights != self._reward_weights
@@ -114,11 +115,15 @@ class SearchLearner:
         self._symmetries, self._steps = experiences[-1].symmetries, steps + played
         self._played += played
         self._earned += settings.updates_per_step * played
-        errands = [each.errand for each in experiences if each.errand is not None]
-        done = [errand for errand in errands if errand.task_from == self._replay.task_from]
+        actor_tasks = [each.actor_task for each in experiences if each.actor_task is not None]
+        done = [
+            actor_task
+            for actor_task in actor_tasks
+            if actor_task.task_from == self._replay.task_from
+        ]
         first_of_task = self._replay.awaits_new_task
-        refreshed = sum(self._write_back(errand) for errand in done)
-        items = Items.join([each.items for each in experiences])
+        refreshed = sum(self._write_back(actor_task) for actor_task in done)
+        items = Episodes.join([each.items for each in experiences])
         self._store(items, near_step(steps))
         if first_of_task:  # Its range of values is the old task's.
             self._target.agent.restore(self._agent.state())
@@ -128,7 +133,7 @@ class SearchLearner:
         overflowed = replay.first > replay.task_from
         ready = replay.starts >= settings.replay_fill or self._updates or overflowed
         updates = int(self._earned + 1e-6) if ready and replay.starts else 0
-        finished = collections.deque(batch for errand in done for batch in errand.batches)
+        finished = collections.deque(batch for actor_task in done for batch in actor_task.batches)
         own = self._brief(settings.reanalyse_share * (settings.reanalyse_on != "games"))
         totals: collections.Counter[str] = collections.Counter()
         if updates and settings.dynamics and not self._updates:
@@ -201,7 +206,7 @@ class SearchLearner:
     def summary(self) -> str:
         return summarise(self._guide.network, self._guide.network.fused)
 
-    def _store(self, items: Items, where: Where) -> None:
+    def _store(self, items: Episodes, where: Where) -> None:
         settings, guide = self.settings, self._guide
         # Not in `retune`, which may be a mere trial.
         self._replay = self._replay.within(settings.replay_games, settings.replay_megabytes)
@@ -212,11 +217,11 @@ class SearchLearner:
         # An outlier does not widen the support. Its targets stop at the last atom.
         rewards = self._outliers.accepted_rewards(items.rows["rewards"])
         if not guide.support.fitted and rewards.any():
-            guide.support = scale.first_support(
+            guide.support = value_range.first_support(
                 items, rewards, settings.bins, settings.gamma, settings.max_value
             )
         elif settings.max_value is None:
-            guide.support = scale.widened(guide.support, items, rewards, settings.gamma)
+            guide.support = value_range.widened(guide.support, items, rewards, settings.gamma)
         elif guide.support.fitted:  # It may be another run's, or from before a change of setting.
             guide.support = guide.support._replace(reach=settings.max_value)
         if not settings.priority_power:
@@ -230,15 +235,17 @@ class SearchLearner:
             raise DivergedError("the network's output")
         if settings.max_value is None:
             rewards = self._outliers.accepted_rewards(last.rows["rewards"])
-            guide.support = scale.outgrown(guide.support, clipped_share, rewards, settings.gamma)
+            guide.support = value_range.outgrown(
+                guide.support, clipped_share, rewards, settings.gamma
+            )
 
-    def _write_back(self, errand: Errand) -> int:
-        if errand.rows is None or errand.numbers is None:
+    def _write_back(self, actor_task: ReanalyseTask) -> int:
+        if actor_task.rows is None or actor_task.numbers is None:
             return 0
         self._replay.revise(
-            errand.numbers, policy=errand.rows["policy"], values=errand.rows["values"]
+            actor_task.numbers, policy=actor_task.rows["policy"], values=actor_task.rows["values"]
         )
-        return len(errand.rows)
+        return len(actor_task.rows)
 
     def _draw(self) -> Unrolls:
         settings, generator = self.settings, self._generator
@@ -262,7 +269,7 @@ class SearchLearner:
         def work(starts: slice) -> tuple[Sequence[torch.Tensor | None], Array, Array]:
             terms, values = losses(guide, batch.take(starts), settings.consistency_weight > 0)
             each = torch.stack(terms) / size
-            found = self._optimiser.slopes(each @ each.new_tensor(weights))
+            found = self._optimiser.grads(each @ each.new_tensor(weights))
             return found, each.numpy(force=True), values
 
         # Whether to halve depends on sizes alone, so every machine adds the same terms in order.
@@ -278,7 +285,7 @@ class SearchLearner:
         targets = batch.values()
         if settings.priority_power:
             own = targets[np.arange(size), 0, batch.rows["sight"]["seat"][:, 0]]
-            errors = np.abs(np.concatenate(values) - own) / guide.support.unit + _LEAST_PRIORITY
+            errors = np.abs(np.concatenate(values) - own) / guide.support.unit + _MIN_PRIORITY
             self._replay.prioritise(batch.numbers, errors**settings.priority_power)
         return {
             **dict(zip(Losses._fields, np.sum(terms, axis=0).tolist(), strict=True)),
@@ -288,15 +295,15 @@ class SearchLearner:
             "researched_share": batch.researched / size,
         }
 
-    def _brief(self, share: float) -> Brief:
-        return Brief(self.settings.reanalyse_values, share, self.settings.style())
+    def _brief(self, share: float) -> ReanalyseConfig:
+        return ReanalyseConfig(self.settings.reanalyse_values, share, self.settings.style())
 
     def _temperature(self, steps: int) -> float:
         return scheduled(self.settings.temperature, steps, self.settings.schedule_steps)
 
-    def _new_replay(self, settings: MuZeroSettings | AlphaZeroSettings) -> Replay:
+    def _new_replay(self, settings: MuZeroSettings | AlphaZeroSettings) -> ReplayBuffer:
         self._require_room(settings)
-        return Replay(self._kind, settings.replay_games, settings.replay_megabytes)
+        return ReplayBuffer(self._kind, settings.replay_games, settings.replay_megabytes)
 
     def _require_room(self, settings: MuZeroSettings | AlphaZeroSettings) -> None:
         piece = settings.sequence + settings.unroll + settings.td_steps + 1

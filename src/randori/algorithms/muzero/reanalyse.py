@@ -5,31 +5,31 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from randori.algorithms.muzero.unrolls import Unrolls
+from randori.agents.search_agent import SearchAgent
+from randori.algorithms.muzero.loss import Unrolls
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
-from randori.maths.streams import spawn
-from randori.players.planner import Planner
-from randori.search.guided import Style
+from randori.maths.rng import spawn
+from randori.search.guided import SearchConfig
 
 
 @dataclass(frozen=True)
-class Brief:
+class ReanalyseConfig:
     """What to refresh, and how."""
 
     values: bool
     share: float  # Of a batch's starts, whose policies are searched for again.
-    style: Style
+    style: SearchConfig
 
 
 @dataclass(frozen=True)
-class Errand:
+class ReanalyseTask:
     """Reanalysis for an actor to do beside its play: `batches` to finish, or stored `rows`.
 
     It comes back done, and without the target network's `weights`.
     """
 
-    brief: Brief
+    brief: ReanalyseConfig
     seed: int
     weights: State | None
     task_from: int  # The replay's. If that has changed by its return, it is of no use.
@@ -42,10 +42,12 @@ class Reanalyser:
     """Holds the target network, on `device`."""
 
     def __init__(self, weights: State, device: torch.device) -> None:
-        self.agent = Planner.from_state(weights, trust_code=True)
+        self.agent = SearchAgent.from_state(weights, trust_code=True)
         self.agent.guide.network.to(device)
 
-    def finish(self, batch: Unrolls, brief: Brief, generator: np.random.Generator) -> Unrolls:
+    def finish(
+        self, batch: Unrolls, brief: ReanalyseConfig, generator: np.random.Generator
+    ) -> Unrolls:
         """`batch`, whose arrays are changed in place, with fresh targets."""
         wanted = batch.looked & (batch.discounts > 0) & brief.values
         if wanted.any():
@@ -55,7 +57,9 @@ class Reanalyser:
         self._search_again(batch.rows[:starts], brief.style, generator)
         return replace(batch, reanalysed=int(wanted.sum()), researched=starts)
 
-    def _search_again(self, rows: Array, style: Style, generator: np.random.Generator) -> None:
+    def _search_again(
+        self, rows: Array, style: SearchConfig, generator: np.random.Generator
+    ) -> None:
         """Replace the policy and values of each of `rows` [...] that was searched before."""
         searched = rows["policy"].any(axis=-1)
         if count := int(searched.sum()):
@@ -64,15 +68,15 @@ class Reanalyser:
             found = self.agent.plan(sights, legal, streams, style, temperature=1.0)
             rows["policy"][searched], rows["values"][searched] = found.policies, found.values
 
-    def run(self, errand: Errand) -> Errand:
+    def run(self, actor_task: ReanalyseTask) -> ReanalyseTask:
         """Do an errand."""
-        assert errand.weights is not None
-        self.agent.restore(errand.weights)
-        generator = np.random.default_rng(errand.seed)
-        if errand.rows is not None:
-            self._search_again(errand.rows, errand.brief.style, generator)
-        batches = [self.finish(each, errand.brief, generator) for each in errand.batches]
-        return replace(errand, weights=None, batches=batches)
+        assert actor_task.weights is not None
+        self.agent.restore(actor_task.weights)
+        generator = np.random.default_rng(actor_task.seed)
+        if actor_task.rows is not None:
+            self._search_again(actor_task.rows, actor_task.brief.style, generator)
+        batches = [self.finish(each, actor_task.brief, generator) for each in actor_task.batches]
+        return replace(actor_task, weights=None, batches=batches)
 
     def _values(self, sights: Array) -> Array:
         guide = self.agent.guide

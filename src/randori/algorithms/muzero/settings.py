@@ -7,8 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from randori.agents.muzero_model import FlatActionSpace, MuZeroConfig
+from randori.agents.preprocessing import FramePreprocessor
+from randori.agents.search_agent import MAX_SIMULATIONS
 from randori.base.conditions import IMAGES, Condition, condition
-from randori.base.kinds import (
+from randori.base.memory import FLOAT_BYTES, Need
+from randori.base.setting_types import (
     ANY_CASE,
     OR_NONE,
     Arguments,
@@ -25,19 +29,15 @@ from randori.base.kinds import (
     Whole,
     Widths,
 )
-from randori.base.memory import FLOAT_BYTES, Need
 from randori.base.settings import Settings
-from randori.envs.forms import Form
-from randori.envs.shape import Layout
-from randori.nets.worlds import MOST_KEPT
-from randori.players.guide import GuideDesign
-from randori.players.lens import Lens
-from randori.players.moves import Moves
-from randori.players.planner import MOST_SIMULATIONS
-from randori.search.guided import Style
+from randori.envs.env import EnvSpec
+from randori.envs.space_spec import SpaceSpec
+from randori.learning import memory_estimates
+from randori.learning.settings import Activation, ImageSize
+from randori.nets.muzero import MAX_KEPT
+from randori.search.guided import SearchConfig
 from randori.search.tree import Tree
-from randori.toolkit import PolicySettings, sizes
-from randori.toolkit.policy_settings import Activation, ImageSize
+from randori.toolkit import PolicySettings
 
 _Rule = Annotated[Literal["gumbel", "puct"], ANY_CASE]
 
@@ -51,12 +51,12 @@ class SearchSettings(Settings):
 
     dynamics: ClassVar[bool]
     fixed: ClassVar[tuple[str, ...]] = (
-        *(field.name for field in fields(GuideDesign)),
+        *(field.name for field in fields(MuZeroConfig)),
         *("optimiser", "seats"),
     )
     acting: ClassVar[tuple[str, ...]] = (
         *Settings.acting,
-        *(field.name for field in fields(Style)),
+        *(field.name for field in fields(SearchConfig)),
         *("opening", "random_share", "sequence", "td_steps", "actor_device", "reanalyse_device"),
     )
     in_self_play: ClassVar[Mapping[str, Any]] = {
@@ -128,13 +128,13 @@ class SearchSettings(Settings):
 
     search: _Rule = Field("gumbel", description="gumbel or puct.")
     simulations: Whole = Field(
-        16, ge=2, le=MOST_SIMULATIONS, description="Simulations for each move in training."
+        16, ge=2, le=MAX_SIMULATIONS, description="Simulations for each move in training."
     )
     play_search: Annotated[_Rule | None, OR_NONE] = Field(
         None, description="The saved agent's rule; none for that of training."
     )
     play_simulations: Annotated[
-        Annotated[Whole, Field(ge=0, le=MOST_SIMULATIONS)] | None, OR_NONE
+        Annotated[Whole, Field(ge=0, le=MAX_SIMULATIONS)] | None, OR_NONE
     ] = Field(None, description="The saved agent's simulations; none for those of training.")
     temperature: Schedule = Field(
         (1.0,), description="Of PUCT's visit counts, or the size of Gumbel's noise; a schedule."
@@ -245,59 +245,71 @@ class SearchSettings(Settings):
             )
         return self
 
-    def design(self) -> GuideDesign:
+    def design(self) -> MuZeroConfig:
         """The settings that shape the agent."""
-        return GuideDesign(**{each.name: getattr(self, each.name) for each in fields(GuideDesign)})
+        return MuZeroConfig(
+            **{each.name: getattr(self, each.name) for each in fields(MuZeroConfig)}
+        )
 
-    def style(self) -> Style:
+    def style(self) -> SearchConfig:
         """How to search in training."""
-        return Style(**{each.name: getattr(self, each.name) for each in fields(Style)})
+        return SearchConfig(
+            **{each.name: getattr(self, each.name) for each in fields(SearchConfig)}
+        )
 
-    def play_style(self) -> Style:
+    def play_style(self) -> SearchConfig:
         """How the saved agent searches."""
         count = self.simulations if self.play_simulations is None else self.play_simulations
         return replace(self.style(), search=self.play_search or self.search, simulations=count)
 
-    def memory_needs(self, layout: Layout) -> list[Need]:
+    def memory_needs(self, layout: EnvSpec) -> list[Need]:
         group, design, unroll = layout.groups[0], self.design(), getattr(self, "unroll", 0)
-        moves = Moves(group.actions).count
-        view = Lens(group.observations, design.frames, design.image_size, design.greyscale).form
+        moves = FlatActionSpace(group.actions).count
+        view = FramePreprocessor(
+            group.observations, design.frames, design.image_size, design.greyscale
+        ).form
         network, state = self._network_size(view, moves, layout.seats)
         row = view.bytes + (FLOAT_BYTES + 1) * moves  # With the search's policy, and a mask.
         held = self.envs * (self.sequence + unroll + self.td_steps + self.rollout)
         simulations = max(self.simulations, self.play_simulations or 0)
         tree = (simulations + 1) * (Tree.node_bytes(moves, layout.seats) + FLOAT_BYTES * state)
         widths = "`hidden`" if self.architecture == "mlp" else "`channels` or `blocks`"
-        copies = sizes.TRAINED_COPIES + 4  # The target network's too.
+        copies = memory_estimates.TRAINED_COPIES + 4  # The target network's too.
         return [
-            sizes.weights_need("a network", network.weights, widths, copies),
-            sizes.minibatch_need(self.minibatch * (unroll + 1), network.gradient_bytes + 2 * row),
+            memory_estimates.weights_need("a network", network.weights, widths, copies),
+            memory_estimates.minibatch_need(
+                self.minibatch * (unroll + 1), network.gradient_bytes + 2 * row
+            ),
             Need("The games in progress", 2 * held * row, "Lower `envs`, `sequence` or `rollout`."),
             # Large trees grow one at a time on each of two threads.
             Need(f"A search of {simulations:,} simulations", 2 * tree, "Ask for fewer."),
-            sizes.replay_need(self.replay_megabytes),
+            memory_estimates.replay_need(self.replay_megabytes),
         ]
 
-    def _network_size(self, view: Form, moves: int, seats: int) -> tuple[sizes.NetworkSize, int]:
+    def _network_size(
+        self, view: SpaceSpec, moves: int, seats: int
+    ) -> tuple[memory_estimates.NetworkSize, int]:
         """Its size, and the numbers in its state. A user's module counts only by its outputs."""
         outputs = moves + 2 * seats * self.bins
         if self.network:
-            return sizes.mlp_size(128, (), outputs), 0
+            return memory_estimates.mlp_size(128, (), outputs), 0
         if self.architecture == "resnet":
             state = self.channels * min(math.prod(view.leaves[0].shape[-2:]), 400)
             layers = 2 * self.blocks * (2 + self.dynamics)
-            maps = sizes.mlp_size(0, [state] * layers, 0)
-            heads = sizes.mlp_size(2 * state * self.dynamics + moves, [128], outputs)
+            maps = memory_estimates.mlp_size(0, [state] * layers, 0)
+            heads = memory_estimates.mlp_size(2 * state * self.dynamics + moves, [128], outputs)
             return maps._replace(weights=layers * 9 * self.channels**2).plus(heads), state
-        size, features = sizes.encoder_size(view)
+        size, features = memory_estimates.encoder_size(view)
         features += (self.design().frames - 1) * moves
-        state = self.latent + (features if features <= MOST_KEPT or not self.latent else 0)
-        size = size.plus(sizes.mlp_size(state, self.hidden, outputs))
+        state = self.latent + (features if features <= MAX_KEPT or not self.latent else 0)
+        size = size.plus(memory_estimates.mlp_size(state, self.hidden, outputs))
         if self.latent:
-            size = size.plus(sizes.mlp_size(features, self.dynamics_hidden[:1], self.latent))
+            size = size.plus(
+                memory_estimates.mlp_size(features, self.dynamics_hidden[:1], self.latent)
+            )
         if self.dynamics:
-            size = size.plus(sizes.mlp_size(state, (), state))
-            size = size.plus(sizes.mlp_size(state + moves, self.dynamics_hidden, state))
+            size = size.plus(memory_estimates.mlp_size(state, (), state))
+            size = size.plus(memory_estimates.mlp_size(state + moves, self.dynamics_hidden, state))
         return size, state
 
 

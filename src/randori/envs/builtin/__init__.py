@@ -8,7 +8,7 @@ from randori.envs.builtin.rps import RockPaperScissors
 from randori.envs.builtin.skirmish import Skirmish
 from randori.envs.builtin.traffic import Traffic
 from randori.envs.builtin.two_step import TwoStep
-from randori.envs.shape import Env
+from randori.envs.env import Env
 
 BUILT_IN: dict[str, type[Env]] = {
     "cartpole": CartPole,

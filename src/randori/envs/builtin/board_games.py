@@ -8,10 +8,10 @@ from gymnasium.spaces import Box, Discrete
 
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
-from randori.envs import canvas
 from randori.envs.boards import Board
-from randori.envs.positions import OVER, Rules
-from randori.envs.shape import Env, Group, Layout, Pausing, Step, Symmetry
+from randori.envs.builtin import canvas
+from randori.envs.env import Env, EnvSpec, Pausing, SeatGroup, Step, Symmetry
+from randori.envs.game_state import OVER, Rules
 
 
 class BoardGame(Pausing, Env):
@@ -26,7 +26,7 @@ class BoardGame(Pausing, Env):
     def __init__(self, copies: int) -> None:
         empty = self.empty
         planes = Box(0, 1, (2, empty.rows, empty.columns), np.int8)
-        self.layout = Layout((Group((0, 1), planes, Discrete(empty.actions()), masked=True),))
+        self.layout = EnvSpec((SeatGroup((0, 1), planes, Discrete(empty.actions()), masked=True),))
         self.copies = copies
         self.rules = Rules(empty, least=-1.0, most=1.0)
         self._step = Step.allocate(self.layout, copies)

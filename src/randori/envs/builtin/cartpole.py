@@ -7,9 +7,9 @@ from gymnasium.spaces import Box, Discrete
 
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.envs import canvas
+from randori.envs.builtin import canvas
 from randori.envs.compiled import CompiledEnv, observe_states
-from randori.maths.streams import uniform
+from randori.maths.rng import uniform
 
 _GRAVITY, _PUSH, _TICK = 9.8, 10.0, 0.02
 _POLE_MASS, _WHOLE_MASS, _HALF_POLE = 0.1, 1.1, 0.5

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from randori.base.errors import whole_number
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.envs import canvas
+from randori.envs.builtin import canvas
 from randori.envs.compiled import CompiledEnv, observe_states
 
 

@@ -8,13 +8,13 @@ from gymnasium.spaces import Box
 from randori.base.errors import UsageError, brief
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.envs import canvas
+from randori.envs.builtin import canvas
 from randori.envs.compiled import CompiledEnv
-from randori.maths.streams import uniform
+from randori.maths.rng import uniform
 
-_TICK, _MOST_SPIN = 0.05, 8.0
+_TICK, _MAX_SPIN = 0.05, 8.0
 # Pendulum-v1 keeps whatever it computes from the torque alone in float32.
-_MOST_TORQUE, _LEVERAGE, _EFFORT_COST = np.float32(2), np.float32(3), np.float32(0.001)
+_MAX_TORQUE, _LEVERAGE, _EFFORT_COST = np.float32(2), np.float32(3), np.float32(0.001)
 
 
 class Pendulum(CompiledEnv):
@@ -27,11 +27,11 @@ class Pendulum(CompiledEnv):
         if isinstance(g, bool) or not isinstance(g, int | float) or not math.isfinite(g):
             raise UsageError(f"`g` must be a number, not {brief(g)}.")
         self._gravity = float(g)
-        high = np.array([1, 1, _MOST_SPIN], np.float32)
+        high = np.array([1, 1, _MAX_SPIN], np.float32)
         super().__init__(
             copies,
             observation_space=Box(-high, high),
-            action_space=Box(-_MOST_TORQUE, _MOST_TORQUE, (1,)),
+            action_space=Box(-_MAX_TORQUE, _MAX_TORQUE, (1,)),
             state_size=2,
             max_episode_steps=max_episode_steps,
         )
@@ -65,11 +65,11 @@ def _start(states: Array, streams: Array, chosen: Array) -> None:
 def _advance(states: Array, gravity: float, actions: Array, rewards: Array) -> None:
     for copy in range(len(states)):
         angle, spin = states[copy, 0], states[copy, 1]
-        torque = min(max(actions[copy, 0], -_MOST_TORQUE), _MOST_TORQUE)
+        torque = min(max(actions[copy, 0], -_MAX_TORQUE), _MAX_TORQUE)
         from_upright = (angle + math.pi) % math.tau - math.pi
         rewards[copy] = -(from_upright**2 + 0.1 * spin**2 + _EFFORT_COST * (torque * torque))
         spin += (1.5 * gravity * math.sin(angle) + _LEVERAGE * torque) * _TICK
-        states[copy, 1] = min(max(spin, -_MOST_SPIN), _MOST_SPIN)
+        states[copy, 1] = min(max(spin, -_MAX_SPIN), _MAX_SPIN)
         states[copy, 0] = angle + states[copy, 1] * _TICK
 
 

@@ -8,14 +8,14 @@ from gymnasium.spaces import Box, Discrete
 
 from randori.base.kernels import either_way, kernel
 from randori.base.types import Array, State
-from randori.envs.positions import OVER, Rules, generator
-from randori.envs.shape import Env, Group, Layout, Pausing, Step, Symmetry
+from randori.envs.env import Env, EnvSpec, Pausing, SeatGroup, Step, Symmetry
+from randori.envs.game_state import OVER, Rules, generator
 
 _HANDS = "rock", "paper", "scissors"
 
 
 class Hands(NamedTuple):
-    """A `Position`: the hands that have been chosen so far."""
+    """A `GameState`: the hands that have been chosen so far."""
 
     chosen: tuple[int, ...] = ()
 
@@ -54,7 +54,7 @@ class RockPaperScissors(Pausing, Env):
     rules = Rules(Hands(), simultaneous=True, least=-1.0, most=1.0)
 
     def __init__(self, copies: int) -> None:
-        self.layout = Layout((Group((0, 1), Box(0, 1, (1,)), Discrete(3)),))
+        self.layout = EnvSpec((SeatGroup((0, 1), Box(0, 1, (1,)), Discrete(3)),))
         self.copies = copies
         self._step = Step.allocate(self.layout, copies)
         self._restarts = True

@@ -8,12 +8,12 @@ from gymnasium.spaces import Box, Discrete
 from randori.base.errors import whole_number
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.envs import canvas
+from randori.envs.builtin import canvas
 from randori.envs.compiled_teams import CompiledTeams
-from randori.envs.shape import Group, Layout, Step
-from randori.maths.streams import uniform
+from randori.envs.env import EnvSpec, SeatGroup, Step
+from randori.maths.rng import uniform
 
-_MOST_UNITS = 32
+_MAX_UNITS = 32
 _EDGE, _SIGHT, _RANGE = 8.0, 7.0, 4.0  # The field reaches from -_EDGE to _EDGE. A move is 1.
 _FULL_HEALTH, _RELOAD = 6, 1  # A shot takes 1, and its unit then waits so many steps.
 
@@ -39,12 +39,12 @@ class Skirmish(CompiledTeams):
     def __init__(
         self, copies: int, blue: int = 3, red: int = 3, max_episode_steps: int = 64
     ) -> None:
-        self._blue = blue = whole_number("blue", blue, most=_MOST_UNITS)
-        red = whole_number("red", red, most=_MOST_UNITS)
+        self._blue = blue = whole_number("blue", blue, most=_MAX_UNITS)
+        red = whole_number("red", red, most=_MAX_UNITS)
         seats, most = tuple(range(blue + red)), max(blue, red)
         seen = Box(-1, 1, (_UNIT + _SIGHTING * (2 * most - 1),))
-        layout = Layout(
-            (Group(seats, seen, Discrete(_ATTACK + most), masked=True),),
+        layout = EnvSpec(
+            (SeatGroup(seats, seen, Discrete(_ATTACK + most), masked=True),),
             names=(*(f"blue_{n}" for n in range(blue)), *(f"red_{n}" for n in range(red))),
             hidden=True,
             components=_COMPONENTS,

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.envs.compiled_teams import CompiledTeams
-from randori.envs.shape import Group, Layout, Step
+from randori.envs.env import EnvSpec, SeatGroup, Step
 
 _START, _SAFE, _RISKY = range(3)
 _PAYOFFS = np.array([[[0, 0], [0, 0]], [[7, 7], [7, 7]], [[0, 1], [1, 8]]], float)
@@ -22,7 +22,9 @@ class TwoStep(CompiledTeams):
 
     def __init__(self, copies: int) -> None:
         space = Box(0, 1, (3,))
-        layout = Layout((Group((0, 1), space, Discrete(2)),), cooperative=True, state_space=space)
+        layout = EnvSpec(
+            (SeatGroup((0, 1), space, Discrete(2)),), cooperative=True, state_space=space
+        )
         super().__init__(copies, layout, state_size=1, max_episode_steps=2)
 
     def start(self, chosen: Array) -> None:

@@ -1,0 +1,109 @@
+"""The one interface of everything that acts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self, runtime_checkable
+
+from randori.base.types import Array
+from randori.envs.env import Env, SeatGroup
+from randori.envs.game_state import GameState
+from randori.search.guided import SearchOutput
+
+
+@dataclass(frozen=True)
+class ActInput:
+    """A batch of decisions that one player must make. Rows are independent of each other."""
+
+    group: SeatGroup
+    copies: Array  # [row] the copy that each decision is for
+    seats: Array  # [row] and its seat
+    observations: Array  # [row, ...] in the environment's own terms; see `randori.envs.space_spec`
+    masks: Array | None  # [row, action] true where legal
+    memory: Array  # [row, memory_size] float32, zero at the start of a life
+    streams: Array  # [row] all the randomness that the player may use
+    greedy: bool  # Whether to take the best action instead of sampling one.
+    position: Callable[[int], GameState] | None = None  # Of a copy, where the game has rules.
+    env: Env | None = None  # The live one. Only a search of its snapshots may touch it.
+    # [copy, seat] random numbers that last an episode, for a player with memory at a table.
+    episode_seeds: Array | None = None
+
+    def take(self, rows: Array) -> Self:
+        """A copy of some rows."""
+        return replace(
+            self,
+            copies=self.copies[rows],
+            seats=self.seats[rows],
+            observations=self.observations.take(rows, 0),
+            masks=None if self.masks is None else self.masks.take(rows, 0),
+            memory=self.memory[rows],
+            streams=self.streams[rows],
+        )
+
+
+@dataclass(frozen=True)
+class ActOutput:
+    """A player's answer to a turn."""
+
+    actions: Array  # [row, ...] in the environment's own terms
+    memory: Array  # [row, memory_size] to come back in each seat's next turn
+    # Only a player that draws from a policy has these, and only its choices can be recorded.
+    views: Array | None = None  # [row, ...] the observations as it saw them
+    samples: Array | None = None  # [row, part] the draws that the actions were decoded from
+    log_probs: Array | None = None  # [row] of those draws
+    odds: Array | None = None  # [row, action] from a player that cannot safely be asked twice
+    teacher_odds: Array | None = None  # [row, ...] a teacher's; see `randori.maths.sampling`
+
+    def take(self, rows: Array) -> Self:
+        """A copy of some rows."""
+        return type(self)(*(None if a is None else a.take(rows, 0) for a in vars(self).values()))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class PolicyValue:
+    """What a player thinks of a turn with one discrete choice. Actions are counted from 0."""
+
+    probabilities: Array  # [row, action]
+    best: Array  # [row]
+    values: Array  # [row] to the seat that moves, or NaN if the player has no idea
+    is_policy: bool = True  # Whether it samples its actions with just these probabilities.
+    heeds_greedy: bool = True  # Whether it takes `best` when asked to be greedy.
+    found: SearchOutput | None = None  # By a guided search.
+
+
+@runtime_checkable
+class Player(Protocol):
+    """Anything that acts. The table keeps its memory, so it can fill many seats at once."""
+
+    @property
+    def memory_size(self) -> int:
+        """How many numbers it carries from one turn to the next in each seat."""
+
+    def check_fit(self, group: SeatGroup) -> None:
+        """Raise `UsageError` if it cannot play in these seats."""
+
+    def choose(self, turn: ActInput) -> ActOutput:
+        """Decide every row of `turn`."""
+
+
+@runtime_checkable
+class Analysable(Protocol):
+    """A player that can say why it chooses as it does."""
+
+    def analyse(self, turn: ActInput) -> PolicyValue:
+        """Weigh every row of `turn`. This changes nothing but the turn's streams."""
+
+
+@runtime_checkable
+class RemembersActions(Protocol):
+    """A player whose memory holds its own actions."""
+
+    def recall(self, memory: Array, actions: Array) -> Array:
+        """The `memory` of a choice, as it would be had these `actions` been chosen."""
+
+
+class NamedPlayer(NamedTuple):
+    """A player as it is seated. Errors use its name."""
+
+    name: str
+    player: Player
+    greedy: bool = False

@@ -1,0 +1,26 @@
+"""`randori.check`, and the command of that name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from randori.base.errors import BrokenEnvError, whole_number
+from randori.evaluation.env_check import Checkup, examine
+from randori.maths.rng import MAX_SEED
+from randori.registry import environments
+from randori.registry.environments import EnvLike
+
+
+def check(
+    env: EnvLike, *, steps: int = 10_000, seed: int = 0, env_args: Mapping[str, Any] | None = None
+) -> Checkup:
+    """Describe `env`, and list its mistakes, from up to `steps` steps of random play."""
+    steps, seed = whole_number("steps", steps), whole_number("seed", seed, 0, MAX_SEED)
+    try:
+        limit = environments.find_limit(env, env_args or {})
+        with environments.opened(env, 1, env_args or {}) as one:
+            found = examine(one, steps, seed)
+    except BrokenEnvError as error:
+        return Checkup(problems=[str(error)])
+    if limit is not None:
+        found.notes.insert(0, limit.reason)
+    return found

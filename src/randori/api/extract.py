@@ -1,0 +1,178 @@
+"""`extract`: recorded play into compressed shards, in this process or on Ray."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from randori.base.errors import UsageError
+from randori.base.paths import user_path
+from randori.base.settings import gather_dotted, validated
+from randori.datasets import extraction, minari_reading, store
+from randori.datasets.extraction import Chunk, ChunkResult, Extractor
+from randori.datasets.settings import ExtractionSettings
+from randori.distributed.jobs import Jobs
+from randori.distributed.placement import Placement
+from randori.envs.env import EnvSpec, Teams
+from randori.envs.teams import teamed
+from randori.registry import env_ids, environments
+from randori.registry.configs import ConfigLike, read_config
+from randori.registry.environments import EnvLike
+from randori.registry.references import find_function
+from randori.storage import files
+from randori.storage.outputs import Output
+
+STRICT = {"max_bad_share": 0}
+_LOTS_IN_HAND = 4  # For each worker.
+
+
+@dataclass(frozen=True)
+class Extracted:
+    """What a store of frames holds."""
+
+    path: str
+    replays: int
+    skipped: int
+    training_frames: int
+    validation_frames: int
+
+    def __str__(self) -> str:
+        text = (
+            f"{self.training_frames:,} frames for training and {self.validation_frames:,} for "
+            f"validation, from {self.replays - self.skipped:,} replays."
+        )
+        listed = f" {self.skipped:,} more were skipped; see {Path(self.path, store.SKIPPED)}."
+        return text + listed * bool(self.skipped)
+
+
+def extract(
+    env: EnvLike,
+    data: str | os.PathLike[str],
+    config: ConfigLike = None,
+    *,
+    out: str | os.PathLike[str],
+    strict: bool = False,
+    env_args: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+    overwrite: bool = False,
+    workers: int = 0,
+    address: str | None = None,
+    cluster: Mapping[str, Any] | None = None,
+) -> Extracted:
+    """Turn `data` into frames in the new folder `out`, which any number of runs can then read.
+
+    `config` holds the settings of extraction. With `strict`, one bad replay is an error. With
+    `overwrite`, frames that are already there are replaced. The rest is as in `Trainer`.
+    """
+    values = gather_dotted(read_config(config)) | (STRICT if strict else {})
+    options = validated(ExtractionSettings, values, "setting of extraction")
+    placement, folder = Placement.parse(workers, address, cluster), user_path(out)
+    where = find_data(data), options, placement, trust_code
+    found = extract_into(folder, env, env_args or {}, *where, overwrite=overwrite)
+    return counts_of(found, str(folder))
+
+
+def counts_of(found: store.Store, name: str) -> Extracted:
+    """What `found`, which goes by this `name`, holds."""
+    manifest = found.manifest
+    sides = manifest.training, manifest.validation
+    frames = (sum(sum(entry.frames) for entry in side) for side in sides)
+    return Extracted(name, manifest.replays, manifest.skipped, *frames)
+
+
+def find_data(data: str | os.PathLike[str]) -> Path:
+    """Where `data` is. It may be the id of a dataset that Minari keeps on this machine."""
+    path = user_path(data)
+    if not path.exists() and not (path := minari_reading.named(str(path))).exists():
+        raise UsageError(
+            f"There is no {data}. Give a Minari dataset's folder or id, a CSV, TSV or JSON Lines "
+            "file, or a folder of those."
+        )
+    return path
+
+
+def extract_into(
+    folder: Path,
+    env: EnvLike,
+    env_args: Mapping[str, Any],
+    data: Path,
+    options: ExtractionSettings,
+    placement: Placement,
+    trust_code: bool,
+    teams: Teams = (),
+    overwrite: bool = False,
+) -> store.Store:
+    """Make the store in `folder`. If that fails, nothing is left of it."""
+    output = Output(folder, overwrite, store.holds_only_frames, is_folder=True, is_data=True)
+    folder = folder.absolute()  # The environment may change the working folder.
+    with environments.opened(env, 1, env_args) as one:
+        layout = teamed(one.layout, teams or None)
+    with output.drafted() as aside:
+        if store.is_store(data := user_path(data)):
+            _copy(store.Store(data, layout), aside, options)
+        else:
+            lots = _lots(data, layout, options, trust_code)
+            done = _done(lots, env, env_args, options, teams, placement)
+            with contextlib.closing(done) as yields:
+                extraction.gather(yields, aside, str(data), options, layout)
+    return store.Store(folder, layout)
+
+
+def _copy(found: store.Store, folder: Path, options: ExtractionSettings) -> None:
+    own, manifest = options.model_dump(mode="json", exclude_unset=True), found.manifest
+    if manifest.skipped > own.pop("max_bad_share", 1) * manifest.replays:
+        raise UsageError(
+            f"{manifest.skipped:,} replays were bad, which is more than is allowed now. See "
+            f"{found.folder / store.SKIPPED}."
+        )
+    for name, value in own.items():
+        if value != manifest.options.get(name):
+            raise UsageError(
+                f"{found.folder} was extracted with another `{name}`. Leave the setting out, or "
+                "give the data that it was made from."
+            )
+    with files.writing(folder, files.TRY_AGAIN):
+        found.copy_into(folder)
+
+
+def _lots(
+    data: Path, layout: EnvSpec, options: ExtractionSettings, trust_code: bool
+) -> Iterator[Chunk]:
+    try:
+        sources = extraction.sources_in(data)
+    except OSError as error:
+        raise UsageError(f"Could not read {error.filename}: {error.strerror}.") from None
+    if not sources:
+        raise UsageError(f"{data} holds no Minari dataset, and no CSV, TSV or JSON Lines file.")
+    if options.keep_seats == "winner" and layout.is_one_team:
+        raise UsageError("No seat wins against another here. Leave `keep_seats` out.")
+    return extraction.chunks_of(sources, layout, options, trust_code)
+
+
+def _done(
+    lots: Iterator[Chunk],
+    env: EnvLike,
+    env_args: Mapping[str, Any],
+    options: ExtractionSettings,
+    teams: Teams,
+    placement: Placement,
+) -> Generator[ChunkResult, None, None]:
+    converters = {key: find_function("converters", f) for key, f in options.converters.items()}
+    transform = find_function("transform", options.transform)
+    method = functools.partial(Extractor, options, converters, transform, teams)
+    first = list(itertools.islice(lots, 1))  # A mistake in the file shows before workers start.
+    lots = itertools.chain(first, lots)
+    if placement.workers:
+        env = env_ids.portable(environments.require_factory(env))
+    opener = functools.partial(environments.opened, env, environments.max_copies(env), env_args)
+    if not placement.workers:
+        with opener() as own:
+            yield from method(own).map(lots)
+        return
+    with Jobs(opener, placement) as jobs:
+        while in_hand := list(itertools.islice(lots, _LOTS_IN_HAND * placement.workers)):
+            yield from jobs.map(method, in_hand)

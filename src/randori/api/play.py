@@ -1,0 +1,67 @@
+"""`randori play`, by name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from randori.api.evaluate import MAX_EPISODES
+from randori.api.task_arguments import arguments_for
+from randori.base.errors import UsageError, whole_number
+from randori.collect.lineups import against
+from randori.collect.runner import EnvRunner
+from randori.envs.env import EnvSpec, unsaid_information
+from randori.evaluation.episodes import Evaluation, play_batch, summarise
+from randori.evaluation.terminal import TerminalRenderer
+from randori.maths.rng import MAX_SEED
+from randori.registry import environments
+from randori.registry.environments import EnvLike
+from randori.registry.players import PlayerLike, find_player, find_searching
+
+
+def play(
+    env: EnvLike,
+    player: PlayerLike,
+    *,
+    games: int,
+    seed: int,
+    greedy: bool,
+    simulations: int | None,
+    seats: Sequence[int] | None,
+    env_args: Mapping[str, Any],
+    trust_code: bool,
+    perfect_information: bool | None = None,
+) -> Evaluation:
+    """A person's games against `player`. The person takes `seats`, or else each seat in turn."""
+    seed = whole_number("seed", seed, 0, MAX_SEED)
+    games = whole_number("games", games, most=MAX_EPISODES)
+    found = find_searching(player, simulations, trust_code)
+    task = arguments_for(env, env_args, found)
+    with environments.opened_to_play(env, games, task.initial, task.changes, shown=True) as one:
+        if one.layout.seats == 1 and found.is_human:
+            table = EnvRunner(one, [found.seat(one)])
+        elif one.layout.seats == 1:
+            raise UsageError(
+                "This environment has one seat. Play it yourself by naming `human`, or watch a "
+                "player with `randori eval --render`."
+            )
+        else:
+            one.layout = _as_said(one.layout, perfect_information)
+            pair = [find_player("human").seat(one), found.seat(one, greedy)]
+            table = EnvRunner(one, pair, against(one.layout, pair, seats))
+        return summarise(
+            table, [play_batch(table, range(games), seed, None, None, [TerminalRenderer()])]
+        )
+
+
+def _as_said(layout: EnvSpec, perfect_information: bool | None) -> EnvSpec:
+    """`layout`, with the person's answer to whether every seat sees the whole game."""
+    if perfect_information is None:
+        if layout.hidden is None:
+            raise unsaid_information(
+                "If so, give --perfect-information. If not, give --hidden-information, and the "
+                "other player's moves stay secret until the end."
+            )
+        return layout
+    if perfect_information and layout.hidden:
+        raise UsageError("This game says that it hides information. Omit --perfect-information.")
+    return replace(layout, hidden=not perfect_information)

@@ -1,0 +1,1 @@
+"""Where experience is held: rollouts, replay buffers and sequences."""

@@ -1,0 +1,208 @@
+"""The commands that play and measure, and train nothing that lasts."""
+
+import dataclasses
+import json
+import math
+import secrets
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from randori.cli import options as flag
+from randori.cli import summaries
+from randori.cli.output import draw_off_screen, say, working
+from randori.cli.parsing import pairs, seat_numbers
+
+_MANY = "A player, or a folder or glob of runs; RUN#all is every checkpoint."
+
+
+def evaluate(
+    env: flag.Env,
+    players: Annotated[list[str], Argument(metavar="PLAYER...", help=f"{_MANY} Or JOB.toml.")],
+    episodes: Annotated[int | None, flag.whole("Episodes for each player; by default 100.")] = None,
+    seed: Annotated[int | None, flag.whole("Picks the episodes; by default 0.")] = None,
+    greedy: flag.Greedy = False,
+    simulations: flag.Simulations = None,
+    opponent: flag.Opponent = None,
+    seats: flag.Seats = None,
+    opening: flag.Opening = None,
+    env_args: flag.EnvArgs = None,
+    max_steps: flag.MaxSteps = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write results: .json or .csv.")
+    ] = None,
+    video: Annotated[
+        Path | None, Option(metavar="FILE", help="Film each player's first episode: .gif or .mp4.")
+    ] = None,
+    overwrite: flag.Overwrite = False,
+    render: flag.Render = False,
+    metrics: flag.Metrics = None,
+    trust_code: flag.TrustCode = False,
+    workers: flag.Workers = 0,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
+    as_json: flag.Json = False,
+) -> None:
+    """Measure players on the same fresh episodes.
+
+    If one of several is broken, the rest go on, and the exit status is 1.
+    """
+    if video is not None:
+        draw_off_screen()
+    with working(), flag.placed(workers, address, cluster) as place:
+        from randori.api.compare import compare
+        from randori.api.evaluate import EvalConfig
+        from randori.distributed.placement import Placement
+        from randori.registry.player_sets import select
+        from randori.storage.results import ResultsFile
+
+        placement = Placement.parse(**place)
+        selection = select(players)
+        flags: dict[str, Any] = {
+            "episodes": episodes,
+            "seed": seed,
+            "greedy": greedy or None,
+            "simulations": simulations,
+            "opponent": opponent,
+            "seats": seat_numbers(seats),
+            "opening": opening,
+            "max_steps": max_steps,
+        }
+        given = {name: value for name, value in flags.items() if value is not None}
+        chosen: dict[str, Any] = {"opening": None} | selection.options | given
+        arguments = chosen.pop("env_args", {}) | pairs(env_args, "--env-arg")
+        plan = EvalConfig(
+            **chosen, metrics=metrics, video=video, trust_code=trust_code, render=render
+        )
+        plan.placement, plan.overwrite = placement, overwrite
+        file = None if out is None else ResultsFile(out, overwrite)
+        found = compare(env, selection, plan, arguments, summaries.counter(len(selection.players)))
+        results = found.plain()
+    print(json.dumps(results) if as_json else summaries.evaluations(found))
+    with working():
+        if file is not None:
+            file.write(results)
+    for line in summaries.evaluation_notes(found):
+        say(line)
+    if found.failures:
+        raise typer.Exit(1 if found.results else 2)
+
+
+def arena(
+    env: flag.Env,
+    players: Annotated[list[str], Argument(metavar="PLAYER PLAYER...", help=_MANY)],
+    games: Annotated[int, flag.whole("Games for each pair.")] = 100,
+    seed: flag.Seed = 0,
+    greedy: flag.Greedy = False,
+    simulations: flag.Simulations = None,
+    seats: Annotated[
+        str | None,
+        Option(metavar="N,N", help="The seats of one side; by default each team or seat."),
+    ] = None,
+    opening: flag.Opening = None,
+    env_args: flag.EnvArgs = None,
+    max_steps: flag.MaxSteps = None,
+    render: flag.Render = False,
+    trust_code: flag.TrustCode = False,
+    workers: flag.Workers = 0,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
+    as_json: flag.Json = False,
+) -> None:
+    """Play every pair, with seats rotated, and rate the players."""
+    with working(), flag.as_arguments(locals()) as arguments:
+        from randori.api import arena as contests
+
+        standings = contests.arena(**arguments, progress=lambda p: say(summaries.pair_line(p)))
+    plain = dataclasses.asdict(standings)
+    for each in plain["ratings"]:  # JSON has no infinity.
+        each["elo_ci95"] = [end if math.isfinite(end) else None for end in each["elo_ci95"]]
+    print(json.dumps(plain) if as_json else summaries.standings(standings))
+
+
+def analyse(
+    env: flag.Env,
+    player: flag.Player,
+    positions: Annotated[
+        Path,
+        Option(metavar="FILE", help="On each line, the actions from the start, or - for none."),
+    ],
+    seed: flag.Seed = 0,
+    simulations: flag.Simulations = None,
+    env_args: flag.EnvArgs = None,
+    trust_code: flag.TrustCode = False,
+    as_json: flag.Json = False,
+) -> None:
+    """Give a player's best action, probabilities and value for each position."""
+    with working(), flag.as_arguments(locals()) as arguments:
+        from randori.api import analyse as analysing
+
+        opinions = list(analysing.analyse(**arguments))
+    lines = (json.dumps(dataclasses.asdict(each)) for each in opinions)
+    print("\n".join(lines) if as_json else summaries.opinions(opinions))
+
+
+def exploit(
+    env: flag.Env,
+    player: flag.Player,
+    seed: flag.Seed = 0,
+    simulations: flag.Simulations = None,
+    steps: Annotated[int | None, flag.whole("Train a best response for this many steps.")] = None,
+    seconds: Annotated[float | None, Option(metavar="S", help="Or for this long.")] = None,
+    games: Annotated[int, flag.whole("Games that measure a trained response.")] = 1000,
+    config: flag.Config = None,
+    sets: flag.Sets = None,
+    env_args: flag.EnvArgs = None,
+    trust_code: flag.TrustCode = False,
+    as_json: flag.Json = False,
+) -> None:
+    """Measure what a best response gains against a player.
+
+    It is exact where the game can be walked. Elsewhere PPO trains a response, by default for
+    2,000,000 steps or 60 seconds, and the figure is a lower bound.
+    """
+    with working(), flag.as_arguments(locals()) as arguments:
+        from randori.cli.progress import progress
+        from randori.training import best_response
+
+        with progress(lambda result: None) as show:
+            found = best_response.exploit(**arguments, progress=show)
+    print(json.dumps(dataclasses.asdict(found)) if as_json else summaries.exploitability(found))
+
+
+def play(
+    env: flag.Env,
+    player: flag.Player,
+    seats: Annotated[
+        str | None,
+        Option("--seats", "--seat", metavar="N,N", help="Yours; by default each in turn."),
+    ] = None,
+    games: Annotated[int, flag.whole("Games to play.")] = 1,
+    seed: Annotated[int | None, flag.whole("Repeat the same luck; by default it is new.")] = None,
+    greedy: flag.Greedy = False,
+    simulations: flag.Simulations = None,
+    perfect_information: Annotated[
+        bool | None,
+        Option(
+            "--perfect-information/--hidden-information",
+            help="Whether every seat sees the whole game, if it does not say.",
+        ),
+    ] = None,
+    env_args: flag.EnvArgs = None,
+    trust_code: flag.TrustCode = False,
+) -> None:
+    """Play against a player in the terminal."""
+    seed = secrets.randbits(63) if seed is None else seed
+    with working(diverted=False), flag.as_arguments(locals()) as arguments:
+        from randori.api import play as playing
+        from randori.players.human import LeftError
+
+        try:
+            result = playing.play(**arguments)
+        except LeftError:
+            print("You left the game.")
+            return
+    if games > 1 and result.opponent is not None:
+        print(f"\nYou won {result.wins}, drew {result.draws} and lost {result.losses}.")

@@ -1,0 +1,160 @@
+"""The commands that begin and continue runs."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from randori.cli import options as flag
+from randori.cli import summaries
+from randori.cli.output import working
+
+
+def train(
+    algorithm: Annotated[
+        str,
+        Argument(
+            metavar="ALGO",
+            help="ppo, impala, pg, muzero, alphazero, qmix, mappo, bc, mbmpo or file.py:name.",
+        ),
+    ],
+    env: flag.Env,
+    out: flag.Out = None,
+    seed: flag.Seed = 0,
+    init: flag.Init = None,
+    opponent: flag.Opponent = None,
+    data: flag.Data = None,
+    strict: flag.Strict = False,
+    trust_code: flag.TrustCode = False,
+    config: flag.Config = None,
+    sets: flag.Sets = None,
+    env_args: flag.EnvArgs = None,
+    steps: flag.Steps = None,
+    updates: flag.Updates = None,
+    iterations: flag.Iterations = None,
+    seconds: flag.Seconds = None,
+    stop_return: flag.StopReturn = None,
+    metrics: flag.Metrics = None,
+    callback: flag.Callback = None,
+    evaluator: flag.Evaluator = None,
+    track: flag.Track = None,
+    workers: flag.Workers = 0,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
+    device: flag.Device = None,
+    as_json: flag.Json = False,
+) -> None:
+    """Train an agent in a new run.
+
+    It stops at the first limit that it meets, or with none given, at the `budget` setting. In a
+    game it plays itself, unless there is an --opponent.
+    """
+    _train(locals() | {"device": device or "cpu"}, resumed=False)
+
+
+def league(
+    env: flag.Env,
+    algorithm: Annotated[
+        str, Option("--algo", metavar="ALGO", help="What each lineage learns with.")
+    ] = "ppo",
+    out: flag.Out = None,
+    seed: flag.Seed = 0,
+    init: flag.Init = None,
+    opponent: Annotated[
+        str | None, Option(metavar="PLAYER", help="A player to put in the pool.")
+    ] = None,
+    data: Annotated[Path | None, Option(hidden=True)] = None,  # To say what to do instead.
+    trust_code: flag.TrustCode = False,
+    config: flag.Config = None,
+    sets: flag.Sets = None,
+    env_args: flag.EnvArgs = None,
+    steps: flag.Steps = None,
+    updates: flag.Updates = None,
+    iterations: flag.Iterations = None,
+    seconds: flag.Seconds = None,
+    stop_return: flag.StopReturn = None,
+    metrics: flag.Metrics = None,
+    callback: flag.Callback = None,
+    evaluator: flag.Evaluator = None,
+    track: flag.Track = None,
+    workers: flag.Workers = 0,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
+    device: flag.Device = None,
+    as_json: flag.Json = False,
+) -> None:
+    """Train a league in a new run: agents that play their past selves and those who exploit them.
+
+    The game needs two opposed sides. The run is its main agent, and RUN#main-3 is one of its
+    members. `randori list league` shows the settings that a league adds.
+    """
+    _train(locals() | {"device": device or "cpu", "league": True}, resumed=False)
+
+
+def resume(
+    run: Annotated[Path, Argument(metavar="RUN", help="The run's folder.")],
+    config: flag.Config = None,
+    sets: flag.Sets = None,
+    env: Annotated[
+        str | None, Option("--env", metavar="ENV", help="The environment, if it has moved.")
+    ] = None,
+    algorithm: Annotated[
+        str | None, Option("--algo", metavar="ALGO", help="Your algorithm's file, if it has moved.")
+    ] = None,
+    opponent: Annotated[
+        str | None, Option(metavar="PLAYER", help="A new opponent, or none; in a league, one more.")
+    ] = None,
+    trust_code: flag.TrustCode = False,
+    env_args: flag.EnvArgs = None,
+    steps: flag.Steps = None,
+    updates: flag.Updates = None,
+    iterations: flag.Iterations = None,
+    seconds: flag.Seconds = None,
+    stop_return: flag.StopReturn = None,
+    metrics: flag.Metrics = None,
+    callback: flag.Callback = None,
+    evaluator: flag.Evaluator = None,
+    track: flag.Track = None,
+    workers: Annotated[
+        int | None, flag.whole("Processes to play in; by default as before.")
+    ] = None,
+    address: flag.Address = None,
+    cluster: flag.Cluster = None,
+    device: flag.Device = None,
+    as_json: flag.Json = False,
+) -> None:
+    """Continue a run from its last whole checkpoint.
+
+    With no limit given, it goes on to the limits that it had before.
+    """
+    _train(locals(), resumed=True)
+
+
+def _train(flags: dict[str, Any], resumed: bool) -> None:
+    with working(), flag.as_arguments(flags) as arguments:
+        from randori.cli import fit
+        from randori.training.limits import Limits
+        from randori.training.trainer import Trainer
+
+        limits = Limits(*(arguments.pop(each.name) for each in dataclasses.fields(Limits)))
+        trainer = (
+            Trainer.resume(**arguments) if resumed else Trainer(**arguments, limits=limits.given())
+        )
+        result, evaluated = fit.fit(trainer, limits)
+        text = json.dumps(result) if flags["as_json"] else fit.closing_line(result, evaluated)
+    print(text)
+
+
+def standings(
+    run: Annotated[Path, Argument(metavar="RUN", help="A league's folder.")],
+    as_json: flag.Json = False,
+) -> None:
+    """Show a league's ratings and Nash mixture, and with --json its payoffs."""
+    with working():
+        from randori.base.paths import user_path
+        from randori.registry import league_members
+
+        found = league_members.standings(user_path(run))
+    print(json.dumps(found) if as_json else summaries.league_table(found))

@@ -1,0 +1,1 @@
+"""Steps environments with players in their seats, to collect experience."""

@@ -1,0 +1,130 @@
+"""Where the trainer gets its experience."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+
+from randori.base.errors import RandoriError
+from randori.base.types import State
+from randori.collect.actor import Actor, Fragment, RunsTasks
+from randori.maths.rng import Purpose, derive
+
+ActorTasks: TypeAlias = Callable[[int], Sequence[Any]] | None  # Gives up to so many.
+
+_MAX_EMPTY_FRAGMENTS = 1000
+
+
+class WorkerStats(NamedTuple):
+    """How a source stands after a `collect`. The fields are keys of a result."""
+
+    healthy_workers: int = 0
+    worker_restarts: int = 0
+    policy_lag: float = 0.0
+    policy_lag_max: int = 0
+    queue_depth: int = 0
+
+
+class Source(Protocol):
+    """Supplies experience, and hides where it was made."""
+
+    def collect(
+        self, weights: State, min_steps: int, actor_tasks: ActorTasks = None
+    ) -> list[Fragment[Any]]:
+        """Whole fragments that hold at least `min_steps` steps. `weights` are the latest."""
+
+    def worker_stats(self) -> WorkerStats:
+        """How it stands now."""
+
+    def state(self) -> State:
+        """All that is needed to go on, even after a `collect` that failed."""
+
+    def restore(self, state: State, same_task: bool = True) -> bool:
+        """Continue from `state`, with fresh episodes unless the task is the same.
+
+        Say whether that lost no episode in progress.
+        """
+
+
+class Seeds:
+    """A seed for each start of each actor, so that fresh episodes are new ones.
+
+    The actor in the trainer's own process is number 0. Counts outlast a change in the number of
+    workers, so no stream is ever played twice.
+    """
+
+    def __init__(self, seed: int, starts: Sequence[int] = ()) -> None:
+        self._seed, self.starts = seed, list(starts)
+
+    def saved_with(self, actors: Sequence[State | None] = (None,), turn: int = 0) -> State:
+        """The state of a source that has these seeds, which any other source of actors can take.
+
+        An actor with no episodes in progress is None. `Seeds(**state["seeds"])` brings them back.
+        """
+        seeds = {"seed": self._seed, "starts": list(self.starts)}
+        return {"seeds": seeds, "actors": list(actors), "turn": turn}
+
+    def next(self, worker: int) -> int:
+        """The seed for another start of `worker`."""
+        self.starts += [0] * (worker + 1 - len(self.starts))
+        self.starts[worker] += 1
+        return derive(self._seed, Purpose.ACTOR, worker, self.starts[worker])
+
+
+@dataclass
+class StallGuard:
+    """Refuses an environment that gives fragments for ever, and never a step."""
+
+    empty: int = 0
+
+    def count(self, steps: int) -> None:
+        """Note a fragment of `steps`."""
+        self.empty = 0 if steps else self.empty + 1
+        if self.empty > _MAX_EMPTY_FRAGMENTS:
+            raise RandoriError("The environment never marks a seat as `acting`.")
+
+
+class LocalSource:
+    """One actor, in this process. `prepare` is called before any play, and may `replace` it."""
+
+    def __init__(
+        self, actor: Actor[Any], seed: int, prepare: Callable[[], None] = lambda: None
+    ) -> None:
+        self._actor, self._seeds, self._prepare = actor, Seeds(seed), prepare
+        self._in_play = False
+
+    def replace(self, actor: Actor[Any]) -> None:
+        """Go on with another actor, in fresh episodes."""
+        self._actor, self._in_play = actor, False
+
+    def collect(
+        self, weights: State, min_steps: int, actor_tasks: ActorTasks = None
+    ) -> list[Fragment[Any]]:
+        self._prepare()
+        # Play that an error breaks off is abandoned, and never mistaken for an episode's end.
+        in_play, self._in_play = self._in_play, False
+        self._actor.load(weights)
+        if not in_play:
+            self._actor.start(self._seeds.next(0))
+        fragments: list[Fragment[Any]] = []
+        steps, guard = 0, StallGuard()
+        while steps < min_steps:
+            for actor_task in actor_tasks(1) if actor_tasks else ():
+                cast(RunsTasks, self._actor).assign(actor_task)
+            fragments.append(self._actor.collect())
+            steps += fragments[-1].report.steps
+            guard.count(fragments[-1].report.steps)
+        self._in_play = True
+        return fragments
+
+    def worker_stats(self) -> WorkerStats:
+        return WorkerStats()
+
+    def state(self) -> State:
+        actor = self._actor.state() if self._in_play else None
+        return self._seeds.saved_with([actor])
+
+    def restore(self, state: State, same_task: bool = True) -> bool:
+        self._seeds = Seeds(**state["seeds"])
+        saved = state["actors"][0] if same_task else None
+        self._in_play = saved is not None and self._actor.restore(saved)
+        return self._in_play or not self._seeds.starts

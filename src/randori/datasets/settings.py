@@ -1,0 +1,95 @@
+"""The settings that say how recorded play becomes frames, and how those are dealt out."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from randori.base.errors import unknown
+from randori.base.setting_types import (
+    ANY_CASE,
+    OR_NONE,
+    Code,
+    CountOrNone,
+    Number,
+    Share,
+    TextOrNone,
+    Whole,
+    split,
+)
+from randori.base.settings import Checked
+
+FLAGS = "split", "validation", "train"
+_COLUMNS = "moves", "result", "winner", "rating", "weight", "version", "seed", "check", *FLAGS
+
+
+def _named(table: Any) -> Any:
+    return {str(key): each for key, each in table.items()} if isinstance(table, Mapping) else table
+
+
+_Word = Annotated[str, BeforeValidator(str), Field(max_length=200)]
+_Words = Annotated[tuple[_Word, ...], Field(max_length=1000), BeforeValidator(split)]
+
+
+class ExtractionSettings(Checked):
+    """What is settled once the frames have been extracted."""
+
+    model_config = ConfigDict(validate_default=True)
+
+    keep_seats: Annotated[Literal["all", "winner"], ANY_CASE] = Field(
+        "all", description="Whose frames to keep from each game: all, or the winner."
+    )
+    rating_weights: tuple[tuple[Number, Annotated[Number, Field(ge=0, le=1e9)]], ...] = Field(
+        (), max_length=100, description="Pairs of a rating and its weight, joined by lines."
+    )
+    default_rating: Number = Field(1500, description="The rating of a seat that has none.")
+    frame_skip: Whole = Field(1, ge=1, le=10**6, description="Keep one in so many decisions.")
+    moves_from: Whole = Field(0, ge=0, le=1, description="The number of the first move: 0 or 1.")
+    columns: dict[str, TextOrNone] = Field(
+        {}, description="Your headings for the columns; none to ignore one."
+    )
+    winners: Annotated[_Words | None, OR_NONE] = Field(
+        None, description="What `winner` calls each player, in the order of play; none for seats."
+    )
+    draw: Annotated[_Word | None, OR_NONE] = Field(
+        None, description="What `winner` or `result` holds for a draw, such as 0 or 0.5."
+    )
+    converters: Annotated[dict[str, Code], BeforeValidator(_named)] = Field(
+        {}, description="Your function from a record's moves to actions, for each version or *."
+    )
+    transform: Code = Field(None, description="Your function that changes or drops each frame.")
+    validation_share: Annotated[Share, Field(lt=1)] = Field(
+        0.1, description="Share of episodes held out, where the records do not say which."
+    )
+    max_bad_share: Share = Field(0.1, description="Stop if more of the replays than this are bad.")
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        ratings = [rating for rating, _ in self.rating_weights]
+        if ratings != sorted(set(ratings)):
+            raise ValueError("The ratings in `rating_weights` must rise, as in [[0, 0], [9, 1]].")
+        words = [word.strip().casefold() for word in (*(self.winners or ()), self.draw or "")]
+        if len(set(words)) < len(words):
+            raise ValueError("Each of `winners`, and `draw`, must be a different word or number.")
+        for name in self.columns:
+            stem, _, seat = name.rpartition("_")
+            if (name, self.columns[name]) == ("mask", None):  # A Minari dataset's.
+                continue
+            if name not in _COLUMNS and not (stem in ("rating", "weight") and seat.isdecimal()):
+                raise unknown("name in `columns`:", name, [*_COLUMNS, "rating_0", "weight_0"])
+        return self
+
+
+class LoaderSettings(BaseModel):
+    """What may change while a dataset is being read."""
+
+    symmetry_rate: Share = Field(
+        0.0, description="Chance that a life is mirrored or turned, drawn anew in each epoch."
+    )
+    td_steps: Whole = Field(10, ge=1, le=10**9, description="Real rewards in a value's target.")
+    shuffle_frames: CountOrNone = Field(
+        None, description="Frames in the shuffle buffer; none for 200,000, within 512 MiB."
+    )
+    validation_steps: CountOrNone = Field(
+        None, description="Frames between validations; none for whole epochs, of 25,000 or more."
+    )

@@ -1,0 +1,1 @@
+"""Actors, learners and jobs in other processes. Tune aside, only this imports Ray."""

@@ -1,0 +1,270 @@
+"""This process's one connection to Ray: the user's own, a cluster's, or a private one."""
+
+import atexit
+import contextlib
+import importlib.util
+import logging
+import math
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from randori.base.errors import RandoriError, UsageError, brief, missing_extra
+from randori.base.threads import cores
+from randori.distributed.local_ray import UV_HOOK, PrivateRay
+from randori.distributed.placement import Placement
+
+_REACH_SECONDS, _JOIN_SECONDS = 10, 30
+MAX_CALLS = 100_000  # That wait in one service at once.
+
+
+def library() -> Any:
+    """The `ray` module."""
+    try:
+        import ray
+    except ModuleNotFoundError as error:
+        if error.name != "ray":
+            raise
+        raise missing_extra("ray", "Workers and queues need Ray") from None
+    return ray
+
+
+class _Connection:
+    """It is closed when its last user leaves, unless it is not ours."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.users = 0
+        self.held: contextlib.ExitStack | None = None
+        self.private = False
+        self.address: str | None = None
+        self.early: PrivateRay | None = None  # Begun, and not yet joined.
+
+    def open(self, placement: Placement, spare_cpus: float) -> None:
+        with contextlib.ExitStack() as held:
+            address = _address_of(placement)
+            if address is None:
+                own, self.early = self.early or _begin_private(placement, spare_cpus), None
+                _join_private(own, held)
+            else:
+                _join_cluster(address, held)
+            self.held, self.address = held.pop_all(), address
+        self.private = address is None
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        held, self.held, self.private, self.address = self.held, None, False, None
+        atexit.unregister(self.close)
+        if held is not None:
+            held.close()
+
+
+_connection = _Connection()
+
+
+@contextlib.contextmanager
+def connected(placement: Placement) -> Iterator[None]:
+    """Be on the Ray that `placement` names. With no address, that is any that this process is
+    already on, or else its Ray job's, or else a private one.
+    """
+    with _connection.lock:
+        _ensure(placement)
+        _connection.users += 1
+    try:
+        yield
+    finally:
+        with _connection.lock:
+            _connection.users -= 1
+            if _connection.users == 0:
+                _connection.close()
+
+
+@contextlib.contextmanager
+def expecting(placement: Placement) -> Iterator[None]:
+    """Begin any private Ray that `placement` will need, to start while other work is done."""
+    wanted = placement.workers and _address_of(placement) is None and "ray" not in sys.modules
+    if wanted and importlib.util.find_spec("ray") is not None:
+        _connection.early = _begin_private(placement, 0)
+    try:
+        yield
+    finally:
+        unused, _connection.early = _connection.early, None
+        if unused is not None:
+            unused.close()
+
+
+def stay_connected(placement: Placement, spare_cpus: float = 0) -> None:
+    """`connected`, until this process ends. A new private Ray declares `spare_cpus` more."""
+    with _connection.lock:
+        _ensure(placement, spare_cpus)
+        _connection.users += 1
+
+
+def job_address() -> str | None:
+    """The address of the cluster on which `ray job submit` started this program, if it did."""
+    return os.environ.get("RAY_ADDRESS") if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None
+
+
+def is_private() -> bool:
+    """Whether the Ray that this process is on is one that Randori started."""
+    return _connection.private
+
+
+def note_private(private: bool) -> None:
+    """In one of Ray's own processes, take on the `is_private` of the program that it works for."""
+    _connection.private = private
+
+
+def is_connected() -> bool:
+    """Whether Ray can be called. If it is not, any call would start one with Ray's defaults."""
+    return "ray" in sys.modules and bool(library().is_initialized())
+
+
+def require_connection() -> None:
+    """Raise an error unless `is_connected`."""
+    if not is_connected():
+        raise RandoriError("Ray was shut down while its workers were in use.")
+
+
+def start_here(service: type, *arguments: Any) -> Any:
+    """An actor of the asyncio class `service`, on this node so that it is lost only with us."""
+    ray = library()
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"num_cpus": 0, "max_concurrency": MAX_CALLS, "enable_task_events": False}
+    return ray.remote(service).options(scheduling_strategy=here, **options).remote(*arguments)
+
+
+def scratch() -> Path:
+    """The folder in which this node's Ray keeps what it has been sent."""
+    return Path(library()._private.worker._global_node.get_session_dir_path())
+
+
+def kill(actor: Any) -> None:
+    """End an actor at once."""
+    if is_connected():
+        library().kill(actor)
+
+
+def _ensure(placement: Placement, spare_cpus: float = 0) -> None:
+    ray, address = library(), placement.address
+    if not ray.is_initialized():
+        _connection.close()  # The user may have called ray.shutdown().
+        _connection.open(placement, spare_cpus)
+    elif address not in (None, _connection.address):
+        present = ray.get_runtime_context().gcs_address
+        if _connection.private or address not in ("auto", present):
+            raise UsageError(
+                f"This process is already on the Ray at {present}, and can join only one. Leave "
+                "`address` out, or call ray.init() with it before anything else starts Ray."
+            )
+
+
+def _address_of(placement: Placement) -> str | None:
+    return job_address() if placement.address is None else placement.address
+
+
+def _begin_private(placement: Placement, spare_cpus: float) -> PrivateRay:
+    placement.require_memory()
+    cpus = spare_cpus + sum(role.cpus for role in placement.roles)
+    return PrivateRay(max(math.ceil(cpus), cores()))
+
+
+def _join_private(own: PrivateRay, held: contextlib.ExitStack) -> None:
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    tokens = AuthenticationTokenLoader.instance()
+    held.callback(tokens.reset_cache)  # Last, when none of Ray's threads can still want one.
+    held.callback(own.close)
+    _turn_off("ENABLE_RAY_CLUSTER", held)
+    _turn_off(UV_HOOK, held)
+    with _variables({"RAY_AUTH_TOKEN": own.token}):
+        tokens.reset_cache()
+        _join(own.address(), held)
+
+
+def _join_cluster(address: Any, held: contextlib.ExitStack) -> None:
+    if address != "auto":
+        _require_listener(address)
+    _require_answer(address)
+    if UV_HOOK not in os.environ:
+        _turn_off(UV_HOOK, held)
+    try:
+        _join(address, held)
+    except Exception as error:  # Ray refuses in many ways.
+        why = " ".join(str(error.__cause__ or error).split()).partition(". To connect")[0][:300]
+        raise UsageError(
+            f"Could not join the Ray at {address}. Run this on one of its nodes, with the same "
+            f"Ray and Python, and with its token in RAY_AUTH_TOKEN. Ray says: {why}"
+        ) from None
+
+
+def _turn_off(constant: str, held: contextlib.ExitStack) -> None:
+    """Ray read its variables when it was imported, which may have been before we could set them."""
+    from ray._private import ray_constants
+
+    held.callback(setattr, ray_constants, constant, getattr(ray_constants, constant))
+    setattr(ray_constants, constant, False)
+
+
+def _require_listener(address: Any) -> None:
+    parts = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", str(address))
+    if parts is None or int(parts[2]) > 65535:
+        raise UsageError(
+            f"`address` must be the head node's HOST:PORT, or auto, not {brief(address)}. Ray "
+            "Client's ray:// is not supported: run this on one of the cluster's nodes."
+        )
+    try:
+        socket.create_connection((parts[1], int(parts[2])), _REACH_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"Nothing answers at {address} ({error}). Give the address that `ray start --head` "
+            "printed."
+        ) from None
+
+
+def _require_answer(address: str) -> None:
+    """Rehearse in another process. Ray can go on trying for many minutes, deaf to Ctrl-C."""
+    script = "import ray, sys; ray.init(sys.argv[1])"
+    try:
+        command = [sys.executable, "-P", "-c", script, address]
+        env = os.environ | {UV_HOOK: "0"}
+        subprocess.run(command, env=env, capture_output=True, timeout=_JOIN_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        raise UsageError(
+            f"No Ray answered at {address} in {_JOIN_SECONDS} s. Run this on one of the cluster's "
+            "nodes, with the address that `ray start --head` printed, and not its dashboard's."
+        ) from None
+
+
+def _join(address: str, held: contextlib.ExitStack) -> None:
+    ray = library()
+    handler = signal.getsignal(signal.SIGTERM)
+    if not sys.stderr.isatty():  # Ray colours what workers print, even in a file.
+        held.enter_context(_variables({"RAY_COLOR_PREFIX": "0"}))
+    held.callback(ray.shutdown)
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    finally:  # Ray puts in a handler that exits at once.
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})

@@ -1,0 +1,162 @@
+"""Where actors run, and what they ask of Ray. None of this is a hyperparameter."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from randori.base.errors import UsageError, brief, whole_number
+from randori.base.memory import Need, require_memory
+from randori.base.paths import user_path
+from randori.base.setting_types import (
+    OR_NONE,
+    CountOrNone,
+    Number,
+    Positive,
+    Seats,
+    TextOrNone,
+    Whole,
+    split,
+)
+from randori.base.settings import Checked, validated
+
+_MAX_WORKERS = 10_000
+_WORKER_BYTES = 200 * 2**20  # The least that a process with PyTorch and Ray takes.
+
+
+def _absolute(path: Any) -> Any:
+    return str(user_path(path).absolute()) if isinstance(path, str | os.PathLike) else path
+
+
+def require_amount(name: str, amount: Any) -> float:
+    """`amount`, if Ray could give that many CPUs or GPUs."""
+    usable = (
+        isinstance(amount, int | float) and not isinstance(amount, bool) and 0 <= amount <= 1024
+    )
+    if not usable or (amount > 1 and amount % 1) or 0 < amount < 0.001:
+        raise UsageError(
+            f"`{name}` must be a whole number, or a share from 0.001 to 1, not {brief(amount)}."
+        )
+    return float(amount)
+
+
+_Amount = Annotated[Number, Field(ge=0, le=1024)]
+_Seconds = Annotated[Positive, Field(le=10**7)]
+_Paths = Annotated[tuple[Annotated[str, BeforeValidator(_absolute)], ...], BeforeValidator(split)]
+
+
+class Role(NamedTuple):
+    """A kind of process, and what each one asks for."""
+
+    name: str
+    cpus: float
+    gpus: float
+
+
+class Options(Checked):
+    """What `--cluster` sets."""
+
+    worker_cpus: _Amount = Field(1, description="CPUs that each worker asks for.")
+    worker_gpus: _Amount = Field(0, description="GPUs for each worker's simulator, such as 0.25.")
+    learners: CountOrNone = Field(
+        None, description="In a league, learners that share the workers; none for all it can use."
+    )
+    learner_gpus: Annotated[_Amount | None, OR_NONE] = Field(
+        None, description="GPUs for each of several learners; none for 1 on cuda, and else 0."
+    )
+    hang_seconds: Annotated[_Seconds, Field(ge=1)] = Field(
+        120, description="Replace a worker whose environments take this long over one step."
+    )
+    wait_seconds: _Seconds = Field(60, description="How long to wait for room on the cluster.")
+    retries: Whole = Field(
+        3, ge=0, le=1000, description="Failures in a row that a worker or a job is forgiven."
+    )
+    files: _Paths = Field((), description="Files and folders to send besides your code.")
+    metrics_workers: Seats = Field(
+        None, description="The workers whose episodes the metrics describe; none for all."
+    )
+    inference: TextOrNone = Field(
+        None, description="The device of a service that acts for every worker; none for no service."
+    )
+    inference_cpus: _Amount = Field(1, description="CPUs that the service asks for.")
+    inference_gpus: Annotated[_Amount | None, OR_NONE] = Field(
+        None, description="GPUs that it asks for; none for 1 on cuda, and else 0."
+    )
+    inference_rows: Whole = Field(4096, ge=1, description="Decisions that make its batch full.")
+    inference_seconds: Annotated[Number, Field(ge=0, le=60)] = Field(
+        0.002, description="The deadline after which it answers a partial batch."
+    )
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        for name in (n for n in type(self).model_fields if n.endswith(("_cpus", "_gpus"))):
+            require_amount(name, getattr(self, name) or 0)
+        for name in self.model_fields_set:
+            if name.startswith("inference_") and "inference" not in self.model_fields_set:
+                raise ValueError(f"`{name}` needs a service. Set `inference` to cpu or cuda too.")
+        return self
+
+    @property
+    def worker(self) -> Role:
+        """The role of a process that plays."""
+        return Role("worker", self.worker_cpus, self.worker_gpus)
+
+    @property
+    def service(self) -> Role:
+        """The role of the process that acts for the workers."""
+        on_gpu = (self.inference or "").startswith("cuda")
+        gpus = float(on_gpu) if self.inference_gpus is None else self.inference_gpus
+        return Role("inference service", self.inference_cpus, gpus)
+
+
+class Placement(NamedTuple):
+    """How many other processes play, on which Ray, and how."""
+
+    workers: int = 0
+    address: str | None = None
+    options: Options = Options.model_validate({})
+    learners: tuple[Role, ...] = ()  # In a league, if they have processes of their own.
+
+    @classmethod
+    def parse(cls, workers: Any, address: Any, cluster: Any) -> "Placement":
+        """Check the user's arguments of these names."""
+        count = whole_number("workers", workers, 0, _MAX_WORKERS)
+        if not isinstance(cluster, Mapping | None):
+            raise UsageError(f"`cluster` must be a dict of options, not {brief(cluster)}.")
+        options = validated(Options, cluster or {}, "cluster option")
+        if count == 0 and (address is not None or cluster):
+            given = "cluster" if address is None else "address"
+            raise UsageError(f"`{given}` is for workers, and there are none. Give --workers N.")
+        chosen = options.metrics_workers
+        if chosen is not None and not (chosen and set(chosen) <= set(range(count))):
+            raise UsageError(f"`metrics_workers` must list some of the workers 0 to {count - 1}.")
+        for path in options.files:
+            if not Path(path).exists():
+                raise UsageError(f"`files` lists {path}, and there is no such file or folder.")
+        return cls(count, address, options)
+
+    @property
+    def roles(self) -> list[Role]:
+        """One for each process."""
+        options = self.options
+        services = [options.service] * bool(options.inference) * max(len(self.learners), 1)
+        return [*self.learners, *[options.worker] * self.workers, *services]
+
+    def shared_out(self, count: int, on_gpu: bool) -> tuple["Placement", "Placement"]:
+        """With `count` learners in processes of their own: the whole placement, and each one's.
+
+        A learner that would have just one worker plays for itself.
+        """
+        options = self.options
+        each = self.workers // count if self.workers > count or options.inference else 0
+        gpus = float(on_gpu) if options.learner_gpus is None else options.learner_gpus
+        role = Role("learner", options.worker_cpus, max(gpus, 0 if each else options.worker_gpus))
+        whole = self._replace(workers=each * count, learners=(role,) * count)
+        return whole, Placement(each, None, options)
+
+    def require_memory(self) -> None:
+        """Refuse more processes than this machine could hold."""
+        advice = "Ask for fewer, or give a cluster's --address."
+        require_memory(Need(f"{self.workers:,} workers", self.workers * _WORKER_BYTES, advice))

@@ -1,0 +1,1 @@
+"""Other libraries' environments, and users' games, as batched environments."""

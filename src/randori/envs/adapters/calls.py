@@ -1,0 +1,168 @@
+"""Careful calls on an environment in Gymnasium's style or PettingZoo's, for every adapter."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from randori.base.errors import BrokenEnvError, UsageError, brief, describe
+from randori.base.types import Array
+from randori.base.user_code import argument_names
+from randori.envs import masks
+from randori.envs.adapters.values import as_info
+from randori.envs.env import EnvSpec
+
+_SETTER = "set_parameters"  # The method by which an environment takes new arguments as it runs.
+
+
+def layers_of(env: Any) -> list[object]:
+    """`env`, and all that it wraps in Gymnasium's way or PettingZoo's."""
+    inner = vars(env).get("env", vars(env).get("aec_env")) if hasattr(env, "__dict__") else None
+    return [env] if inner is None or inner is env else [env, *layers_of(inner)]
+
+
+def attribute_of(env: Any, name: str, default: Any = None) -> Any:
+    """An attribute of `env` or of what it wraps, and not of a simulator that it merely holds."""
+    for each in layers_of(env):
+        if hasattr(each, name) or getattr(each, "unwrapped", each) is each:
+            return getattr(each, name, default)
+    return getattr(getattr(env, "unwrapped", None), name, default)
+
+
+def setter_names(env: Any) -> frozenset[str]:
+    """The arguments that `env`'s setter names. A `**` would swallow mistakes, so names none."""
+    setter = method_of(env, _SETTER)
+    return frozenset(() if setter is None else argument_names(setter))
+
+
+def call_setters(envs: Sequence[Any], arguments: Mapping[str, Any]) -> None:
+    """Give `arguments` to the setter of each of `envs`."""
+    try:
+        inspect.signature(method_of(envs[0], _SETTER)).bind(**arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"Cannot call {_SETTER}(): {error}. Give it, or give it a default."
+        ) from None
+    for env in envs:
+        method_of(env, _SETTER)(**arguments)
+
+
+def method_of(env: Any, name: str) -> Any:
+    """A method of `env` or of what it wraps, or None."""
+    found = _member(env, name)
+    return found if callable(found) else None
+
+
+def has_masks(env: Any) -> bool:
+    """Whether `env`, once reset, has `action_masks`: a method, a property or an attribute."""
+    return _member(env, masks.METHOD) is not None
+
+
+def mask_reader(env: Any) -> Callable[[], Any]:
+    """A function that gives the present `action_masks` of `env`."""
+
+    def read() -> Any:
+        found = _member(env, masks.METHOD)
+        return found() if callable(found) else found
+
+    return read
+
+
+def _member(env: Any, name: str) -> Any:
+    found = getattr(env, name, None)
+    if found is None and isinstance(env, gymnasium.Wrapper):  # Wrappers forward nothing.
+        return _member(env.env, name)
+    return found
+
+
+def checked_reset(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, Any]:
+    """The observation and info of a reset."""
+    try:
+        result = env.reset() if seed is None else env.reset(seed=seed)
+    except gymnasium.error.DependencyNotInstalled as error:  # Such as pygame, to render.
+        raise UsageError(f"The environment needs something that is missing: {error}") from None
+    except TypeError as error:
+        if "reset() got an unexpected keyword argument 'seed'" not in str(error):
+            raise
+        raise BrokenEnvError(
+            "The environment's reset() takes no seed. Define it as reset(self, *, seed=None, "
+            "options=None), and call super().reset(seed=seed) first."
+        ) from None
+    if not (isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "items")):
+        raise BrokenEnvError(
+            f"The environment's reset() must return (observation, info), not {brief(result)}."
+        )
+    return result[0], as_info(result[1])
+
+
+def bad_step(result: Any) -> UsageError:
+    """The error for a `result` of step() that is not five values."""
+    wanted = "step() must return (observation, reward, terminated, truncated, info)"
+    if isinstance(result, tuple) and len(result) == 4:
+        return BrokenEnvError(
+            f"The environment's {wanted}, not the old Gym's four values. Split `done` into "
+            "`terminated` (a true end) and `truncated` (a time limit)."
+        )
+    return BrokenEnvError(f"The environment's {wanted}, not {brief(result)}.")
+
+
+def as_text(env: Any) -> str | None:
+    """What a Gymnasium or PettingZoo environment renders, if it was made to render text."""
+    return str(env.render()) if getattr(env, "render_mode", None) == "ansi" else None
+
+
+def as_picture(render: Callable[[], Any]) -> Array:
+    """What a Gymnasium environment's `render` gives, which must be a picture."""
+    try:
+        frame = render()
+    except NotImplementedError:
+        frame = None
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UsageError(f"Rendering needs something that is missing: {error}") from None
+    except Exception as error:
+        if _is_from_mujoco(error):
+            raise UsageError(
+                "MuJoCo could not draw. With no display, set the environment variable MUJOCO_GL to "
+                f"egl (on a GPU) or osmesa (on the CPU), or use xvfb-run. {describe(error)}"
+            ) from None
+        if type(error).__name__ != "NoSuchDisplayException":  # Pyglet's.
+            raise
+        raise UsageError("This environment needs a display to be drawn. Try xvfb-run.") from None
+    if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] in (3, 4)):
+        raise UsageError(
+            "For a video, the environment's render() must return an array [height, width, 3] when "
+            f'its render_mode is "rgb_array", not {brief(frame)}.'
+        )
+    if frame.dtype != np.uint8:
+        raise UsageError(f"For a video, render() must return uint8 pixels, not {frame.dtype}.")
+    return frame[:, :, :3].copy()
+
+
+def _is_from_mujoco(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = [type(error).__module__, *(f.f_globals.get("__name__", "") for f, _ in frames)]
+    return any("mujoco" in module.split(".") for module in modules)
+
+
+def layout_of(env: object, observation_name: str, action_name: str) -> EnvSpec:
+    """The layout that two attributes of a Gymnasium environment declare."""
+    for name in (observation_name, action_name):
+        if getattr(env, name, None) is None:
+            raise BrokenEnvError(f"The environment has no `{name}`. Set it in __init__.")
+    return EnvSpec.single(getattr(env, observation_name), getattr(env, action_name))
+
+
+def small_seeds(seeds: Array) -> list[int]:
+    """Seeds below 2**31, which simulators with 32-bit generators can take."""
+    return [int(seed) >> 33 for seed in seeds]
+
+
+class Copying(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Keeps an episode's last observation whole when a vector resets before handing it over."""
+
+    def observation(self, observation: Any) -> Any:
+        return deepcopy(observation)

@@ -1,0 +1,166 @@
+"""Gymnasium's single environments in the batched shape."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+
+from randori.base.errors import BrokenEnvError
+from randori.base.types import Array
+from randori.envs import masks
+from randori.envs.adapters.calls import (
+    as_picture,
+    as_text,
+    bad_step,
+    call_setters,
+    checked_reset,
+    has_masks,
+    layers_of,
+    layout_of,
+    mask_reader,
+    setter_names,
+    small_seeds,
+)
+from randori.envs.adapters.values import (
+    DiscreteAction,
+    as_action,
+    as_flag,
+    as_info,
+    as_reward,
+    numeric_fields,
+)
+from randori.envs.env import Env, EnvSpec, Step
+from randori.envs.masks import MaskSource
+
+
+class GymCopies(Env):
+    """Steps a list of Gymnasium environments in turn. Whatever they return is copied at once.
+
+    It steps only its `own` first copies, and leaves any others' rows of `latest` to its caller.
+    """
+
+    def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]], sample: Any = None) -> None:
+        """Only a reset can show whether `info` has a mask. It is of `sample`, or else the first."""
+        sample = envs[0] if sample is None else sample
+        plain = layout_of(sample, "observation_space", "action_space")
+        for env in envs:
+            if layout_of(env, "observation_space", "action_space") != plain:
+                raise BrokenEnvError("The factory's environments must all have the same spaces.")
+        self.copies = self.own = len(envs)
+        self.envs = envs
+        self.frames_per_second = envs[0].metadata.get("render_fps") or 30
+        self.render_modes = envs[0].metadata.get("render_modes") or ()
+        self._restarts = True
+        self._group = group = plain.groups[0]
+        self.mask_source = masks.find_mask_source(
+            group.observations,
+            group.actions,
+            first_info=checked_reset(sample, 0)[1],
+            has_method=has_masks(sample),
+        )
+        self._mask_readers = list(map(mask_reader, envs))
+        self.layout = EnvSpec.single(
+            group.observation_space, group.action_space, self.mask_source is not None
+        )
+        self._discrete = isinstance(group.action_space, gymnasium.spaces.Discrete)
+        self.latest = Step.allocate(self.layout, self.copies)
+        self._observations = self.latest.observations[0][:, 0]
+        self._final_observations = self.latest.final_observations[0][:, 0]
+
+    def reset(self, seeds: Array) -> Step:
+        self.latest.clear_outcome()
+        self.latest.alive.fill(True)
+        self.latest.acting.fill(True)
+        self._restarts = True
+        for copy, seed in enumerate(small_seeds(seeds[: self.own])):
+            self._start(copy, seed)
+        return self.latest
+
+    def step(self, actions: Sequence[Array]) -> Step:
+        step, observations = self.latest, self._observations
+        step.clear_outcome()
+        step.infos.extend([{}] * self.copies)
+        write, form, chosen = self._group.observations.write, self._group.actions, actions[0][:, 0]
+        own: Any  # Theirs to keep or overwrite.
+        if form.nested or (chosen.ndim == 1 and not self._discrete):
+            own = [as_action(form.read(chosen, copy)) for copy in range(self.copies)]
+        else:
+            own = list(map(DiscreteAction, chosen.tolist())) if self._discrete else chosen.copy()
+        for copy in step.acting[: self.own, 0].nonzero()[0].tolist():
+            result = self.envs[copy].step(own[copy])
+            if not isinstance(result, tuple) or len(result) != 5:
+                raise bad_step(result)
+            observation, reward, terminated, truncated, info = result
+            write(observations[copy, ...], observation)
+            step.rewards[copy, 0] = reward if type(reward) is float else as_reward(reward)
+            if type(info) is not dict:
+                info = dict(as_info(info))
+            if info:
+                step.infos[copy] = numeric_fields(info)
+                if self.mask_source is None and form.choices and masks.KEY in info:
+                    raise masks.late_mask_error()
+            if terminated is not False or truncated is not False:
+                terminated, truncated = as_flag(terminated), as_flag(truncated)
+            if terminated or truncated:
+                step.terminated[copy, 0], step.truncated[copy, 0] = terminated, truncated
+                step.finished[copy] = True
+                self._final_observations[copy] = observations[copy]
+                if self.mask_source is not None and not terminated:
+                    self._read_last_mask(copy, observation, info)
+                if self._restarts:
+                    self._start(copy, None)
+                else:
+                    step.alive[copy] = step.acting[copy] = False
+            elif self.mask_source is not None:
+                self._read_mask(copy, observation, info)
+        return step
+
+    @property
+    def parts(self) -> list[object]:
+        """One copy's wrappers, and what they wrap."""
+        return layers_of(self.envs[0])
+
+    def pause(self, copies: Array) -> None:
+        self.latest.alive[copies] = self.latest.acting[copies] = False
+
+    def stop_restarting(self) -> None:
+        self._restarts = False
+
+    @property
+    def adjustable(self) -> frozenset[str]:
+        return setter_names(self.envs[0])
+
+    def adjust(self, arguments: Mapping[str, Any]) -> None:
+        call_setters(self.envs, arguments)
+
+    def render(self, copy: int) -> Array:
+        return as_picture(self.envs[copy].render)
+
+    def text(self, copy: int, seat: int | None) -> str | None:
+        return as_text(self.envs[copy])
+
+    def action_name(self, copy: int, seat: int, action: int) -> None:
+        return None
+
+    def _start(self, copy: int, seed: int | None) -> None:
+        observation, info = checked_reset(self.envs[copy], seed)
+        self._group.observations.write(self._observations[copy, ...], observation)
+        if self.mask_source is not None:
+            self._read_mask(copy, observation, info)
+
+    def _read_mask(self, copy: int, observation: Any, info: Any) -> None:
+        self.latest.masks[0][copy, 0] = self._mask(copy, observation, info)  # type: ignore[index]
+
+    def _read_last_mask(self, copy: int, observation: Any, info: Any) -> None:
+        legal: Array = self.latest.final_masks[0]  # type: ignore[assignment]
+        legal[copy] = False
+        with contextlib.suppress(Exception):  # A finished environment need not have one.
+            legal[copy] = self._mask(copy, observation, info)
+
+    def _mask(self, copy: int, observation: Any, info: Any) -> Array:
+        if self.mask_source is MaskSource.METHOD:
+            mask = self._mask_readers[copy]()
+        else:
+            mask = masks.from_info(info if self.mask_source is MaskSource.INFO else observation)
+        return masks.flatten(self._group.actions, mask)

@@ -1,0 +1,157 @@
+"""Gymnasium environments with a tuple entry for each agent, as matches."""
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.spaces import Tuple
+
+from randori.base.errors import BrokenEnvError, brief
+from randori.base.types import Array
+from randori.envs import masks, reward_components
+from randori.envs.adapters.calls import (
+    as_picture,
+    as_text,
+    attribute_of,
+    bad_step,
+    checked_reset,
+    has_masks,
+    layers_of,
+    mask_reader,
+    method_of,
+)
+from randori.envs.adapters.python_games import (
+    PythonGame,
+    StepWriter,
+    find_mask,
+    grouped,
+    hidden_by,
+    with_state,
+)
+from randori.envs.adapters.values import as_action, as_array, as_flag, as_info, as_reward
+from randori.envs.env import EnvSpec
+from randori.envs.teams import as_declared
+
+
+def has_agents(env: Any) -> bool:
+    """Whether the entries of `env`'s spaces are agents, and not the parts of one agent.
+
+    They are if it has that many `n_agents`, or if a trial step pays a reward for each.
+    """
+    spaces: list[Any] = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+    if not all(isinstance(space, Tuple | list | tuple) for space in spaces):
+        return False
+    count, other = (len(space) for space in spaces)
+    if count != other or attribute_of(env, "n_agents") == count:
+        return count == other
+    checked_reset(env, 0)
+    with contextlib.suppress(Exception):  # The action may be illegal. A true fault will recur.
+        return bool(as_array(env.step(tuple(map(_any_action, spaces[1])))[1]).shape == (count,))
+    return False
+
+
+def _any_action(space: gymnasium.Space[Any]) -> Any:
+    space = copy.deepcopy(space)
+    space.seed(0)
+    return space.sample()
+
+
+def _is_listed(values: Any) -> bool:
+    return isinstance(values, list | tuple) or as_array(values).ndim > 0
+
+
+class TupleGame(PythonGame):
+    """Rewards and endings are one for each agent, or one for all. The living share one reward.
+
+    The episode goes on until every agent has ended. Meanwhile the others get a fixed action.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.metadata, self.parts = env, env.metadata, layers_of(env)
+        self._spaces = list(zip(env.observation_space, env.action_space, strict=True))
+        self._idle = [_any_action(actions) for _, actions in self._spaces]
+        self._read_masks = mask_reader(env)
+        self._state = method_of(env, "state")
+        self._masks_in_info = False
+
+    def layout(self) -> EnvSpec:
+        in_info = find_mask(checked_reset(self._env, 0)[1]) is not None
+        groups = grouped(self._spaces, in_info or has_masks(self._env))
+        hidden = hidden_by(self._env, len(self._spaces))
+        layout = EnvSpec(groups, hidden=hidden, components=reward_components.declared_by(self._env))
+        return as_declared(with_state(layout, self._env, self._state), self._env)
+
+    def state(self) -> Any:
+        assert self._state is not None
+        return self._state()
+
+    def start(self, seed: int, reseed: bool, slate: StepWriter) -> None:
+        observations, info = checked_reset(self._env, seed >> 22 if reseed else None)
+        self._masks_in_info = find_mask(info) is not None
+        self._ask(list(range(len(self._spaces))), observations, info, slate)
+
+    def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
+        result = self._env.step(
+            as_action(tuple(actions.get(*each) for each in enumerate(self._idle)))
+        )
+        if not isinstance(result, tuple) or len(result) != 5:
+            raise bad_step(result)
+        observations, rewards, terminated, truncated, info = result
+        seats, info = len(self._spaces), as_info(info)
+        if not _is_listed(rewards):
+            rewards = [as_reward(rewards) / len(actions) * (s in actions) for s in range(seats)]
+        terminated, truncated = (
+            list(
+                map(as_flag, self._each(flags if _is_listed(flags) else [flags] * seats, "ending"))
+            )
+            for flags in (terminated, truncated)
+        )
+        slate.note(info)
+        slate.itemise(info)
+        for seat, reward in enumerate(self._each(rewards, "reward")):
+            slate.pay(seat, reward)
+            if seat in actions and (terminated[seat] or truncated[seat]):
+                cut_at = None if terminated[seat] else self._each(observations, "observation")[seat]
+                slate.end(
+                    seat, cut_at, None if cut_at is None else self._last_mask(seat, cut_at, info)
+                )
+        going = [seat for seat in actions if not (terminated[seat] or truncated[seat])]
+        if going:
+            self._ask(going, observations, info, slate)
+
+    def text(self, seat: int | None) -> str | None:
+        return as_text(self._env)
+
+    def picture(self) -> Array:
+        return as_picture(self._env.render)
+
+    def _ask(self, seats: list[int], observations: Any, info: Any, slate: StepWriter) -> None:
+        aside = self._masks_aside(info, required=self._masks_in_info)
+        observations = self._each(observations, "observation")
+        for seat in seats:
+            mask = find_mask(observations[seat])
+            if mask is None and aside is not None:
+                mask = self._each(aside, "mask")[seat]
+            slate.ask(seat, observations[seat], mask)
+
+    def _last_mask(self, seat: int, observation: Any, info: Any) -> Any:
+        if (mask := find_mask(observation)) is None:
+            with contextlib.suppress(Exception):  # A finished environment need not have any.
+                return self._masks_aside(info, required=False)[seat]
+        return mask
+
+    def _masks_aside(self, info: Any, required: bool) -> Any:
+        """Those in `info`, where they may be `required`, or else `action_masks`, or None."""
+        found = masks.from_info(info) if required else find_mask(info)
+        return self._read_masks() if found is None else found
+
+    def _each(self, values: Any, what: str) -> Any:
+        listed = hasattr(values, "__len__") and not isinstance(values, Mapping | str)
+        if not listed or len(values) != len(self._spaces):
+            raise BrokenEnvError(
+                f"The environment must give one {what} for each of its {len(self._spaces)} agents, "
+                f"not {brief(values)}."
+            )
+        return values

@@ -1,0 +1,268 @@
+"""OpenSpiel's games, as matches and as positions."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyspiel
+from gymnasium.spaces import Box, Discrete
+
+from randori.base.errors import BrokenEnvError, UsageError, unknown
+from randori.base.types import Array
+from randori.envs import game_state
+from randori.envs.adapters.python_games import ReplayableGame, StepWriter, grouped
+from randori.envs.env import EnvSpec
+from randori.envs.game_state import CHANCE, MAX_PLIES, OVER, HiddenChanceError, Rules
+
+_Kind = pyspiel.GameType
+# Games in which the board decides all that can follow. In others, such as Go, history may matter.
+_MEMORYLESS = {"tic_tac_toe", "connect_four", "dots_and_boxes", "nim", "pig", "hex", "mnk", "catch"}
+_VETTED_GAMES, _VETTED_MOVES = 30, 200
+_SEED = "rng_seed"  # The parameter of a game that samples its own chance.
+
+
+def load(name: str, arguments: Mapping[str, Any]) -> Any:
+    """The game of this name, such as `pig(winscore=20)`, with more parameters in `arguments`."""
+    short = name.partition("(")[0]
+    if "python_" in name:
+        import open_spiel.python.games  # noqa: F401  (It registers them.)
+    if short not in (known := pyspiel.registered_names()):
+        raise unknown("OpenSpiel game", short, known, "See pyspiel.registered_names().")
+    with _explaining(f"OpenSpiel cannot load {name}"):
+        parameters = pyspiel.game_parameters_from_string(name)
+        parameters.pop("name")
+        kind = next(each for each in pyspiel.registered_games() if each.short_name == short)
+        for key, value in {**parameters, **arguments}.items():
+            widen = type(value) is int and type(kind.parameter_specification.get(key)) is float
+            parameters[key] = float(value) if widen else value
+        return pyspiel.load_game(short, parameters)
+
+
+@contextlib.contextmanager
+def _explaining(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        why = "a parameter has the wrong type" if isinstance(error, TypeError) else str(error)
+        raise UsageError(f"{what}: {' '.join(why.split())[:300].removesuffix('.')}.") from None
+
+
+class OpenSpielInfo:
+    """What is worth asking a game only once."""
+
+    def __init__(self, game: Any) -> None:
+        self.game, self.kind = game, game.get_type()
+        kind, self.seats = self.kind, game.num_players()
+        if kind.dynamics == _Kind.Dynamics.MEAN_FIELD:
+            raise BrokenEnvError(f"{kind.short_name} is a mean-field game, which is not supported.")
+        if not (kind.provides_information_state_tensor or kind.provides_observation_tensor):
+            raise BrokenEnvError(
+                f"OpenSpiel's {kind.short_name} has no tensors, so there is nothing for a player "
+                "to observe. Choose a game with an information-state or observation tensor."
+            )
+        self.tensor = (
+            "information_state" if kind.provides_information_state_tensor else "observation"
+        )
+        with _explaining(f"OpenSpiel's {kind.short_name} cannot be played with these parameters"):
+            game.new_initial_state()
+            self.shape = tuple(getattr(game, f"{self.tensor}_tensor_shape")())
+        self.hidden = kind.information == _Kind.Information.IMPERFECT_INFORMATION
+        self.simultaneous = kind.dynamics == _Kind.Dynamics.SIMULTANEOUS
+        # The rest draw from a generator of their own, which a clone of a state may share.
+        self.repeatable = kind.chance_mode != _Kind.ChanceMode.SAMPLED_STOCHASTIC
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its name and parameters settle its rules: it is no Python, file or wrapper."""
+        defaults = self.kind.parameter_specification
+        wraps = "filename" in defaults or any(isinstance(each, dict) for each in defaults.values())
+        return type(self.game).__module__.partition(".")[0] == "pyspiel" and not wraps
+
+    @functools.cached_property
+    def hides_luck(self) -> bool:
+        """Whether it draws other than at chance nodes, so that a clone of a state holds luck."""
+
+        def transcript(seed: int) -> list[Any]:
+            position: OpenSpielState = OpenSpielState(self, self.game.new_initial_state())
+            draw, seen = random.Random(seed), list[Any]()
+            while (mover := position.mover()) != OVER and len(seen) < _VETTED_MOVES:
+                view = position.observation().tobytes() if mover != CHANCE else None
+                if not (legal := position.legal()):
+                    break
+                position = position.after(draw.choice(legal))
+                seen.append((mover, view, legal, list(map(position.payoff, range(self.seats)))))
+            return seen
+
+        if not self.repeatable or self.is_built_in:
+            return not self.repeatable
+        return any(transcript(seed) != transcript(seed) for seed in range(_VETTED_GAMES))
+
+    def vet(self) -> None:
+        """As in `Rules`."""
+        if self.hides_luck:
+            raise HiddenChanceError(
+                f"The same moves gave another game of {self.kind.short_name}, so it has luck that "
+                "a search would foresee. Draw only at chance nodes, or use `muzero` or a player "
+                "that does not search."
+            )
+
+    def new_state(self, seed: int) -> Any:
+        """A first state. A game's own generator follows `seed`, unless the user has seeded it."""
+        if not self.repeatable and self.is_built_in:
+            parameters, defaults = self.game.get_parameters(), self.kind.parameter_specification
+            if _SEED in defaults and parameters.get(_SEED, defaults[_SEED]) == defaults[_SEED]:
+                parameters[_SEED] = seed % 2**31
+                return pyspiel.load_game(self.kind.short_name, parameters).new_initial_state()
+        return self.game.new_initial_state()
+
+    def observe(self, state: Any, seat: int) -> Array:
+        """What `seat` sees."""
+        numbers = getattr(state, f"{self.tensor}_tensor")(seat)
+        return np.array(numbers, np.float32).reshape(self.shape)
+
+    def text(self, state: Any, seat: int | None) -> str:
+        """As in `TextRenderable`."""
+        if seat is None or not self.hidden:
+            return str(state).rstrip()
+        if self.kind.provides_information_state_string:
+            return str(state.information_state_string(seat))
+        return str(state.observation_string(seat)) if self.kind.provides_observation_string else ""
+
+
+class OpenSpielState:
+    """A `GameState`. At a simultaneous node, `chosen` holds the actions of the first seats."""
+
+    def __init__(self, spiel: OpenSpielInfo, state: Any, chosen: tuple[int, ...] = ()) -> None:
+        while state.is_simultaneous_node():
+            if len(chosen) == spiel.seats:
+                state = state.clone()
+                state.apply_actions(chosen)
+                chosen = ()
+            elif state.legal_actions(len(chosen)):
+                break
+            else:
+                chosen = (*chosen, 0)
+        self._spiel, self._state, self._chosen = spiel, state, chosen
+        player = state.current_player()
+        self._at_once = player == pyspiel.PlayerId.SIMULTANEOUS
+        self._mover: int = len(chosen) if self._at_once else OVER if player < CHANCE else player
+
+    def mover(self) -> int:
+        return self._mover
+
+    def legal(self) -> Sequence[int]:
+        if self._mover == CHANCE:
+            return [outcome for outcome, _ in self._state.chance_outcomes()]
+        actions: list[int] = self._state.legal_actions(self._mover)
+        return actions
+
+    def chances(self) -> Sequence[float]:
+        return [chance for _, chance in self._state.chance_outcomes()]
+
+    def after(self, action: int) -> "OpenSpielState":
+        if self._at_once:
+            return OpenSpielState(self._spiel, self._state, (*self._chosen, action))
+        return OpenSpielState(self._spiel, self._state.child(action))
+
+    def payoff(self, seat: int) -> float:
+        return float(self._state.player_return(seat))
+
+    def playout(self, streams: Array, row: int) -> "OpenSpielState":
+        state, draw = self._state.clone(), game_state.generator(streams, row)
+        for _ in range(MAX_PLIES):
+            if state.is_terminal():
+                return OpenSpielState(self._spiel, state)
+            chance = state.is_chance_node()
+            state.apply_action(
+                _outcome(state, draw) if chance else draw.choice(state.legal_actions())
+            )
+        raise game_state.endless()
+
+    def observation(self) -> Array:
+        return self._spiel.observe(self._state, self._mover)
+
+    def knowledge(self) -> Hashable:
+        spiel, state = self._spiel, self._state
+        if spiel.hidden:
+            return str(state.information_state_string(self._mover))
+        if spiel.kind.short_name not in _MEMORYLESS:
+            return tuple(state.history())
+        seen = self.observation().tobytes()
+        return str(state), seen, state.move_number(), tuple(state.returns())
+
+
+class OpenSpielGame(ReplayableGame):
+    """Chance is drawn from the episode's seed, before anyone observes."""
+
+    shows_own_view = True
+
+    def __init__(self, spiel: OpenSpielInfo) -> None:
+        self._spiel = spiel
+
+    def layout(self) -> EnvSpec:
+        spiel = self._spiel
+        spaces = Box(-np.inf, np.inf, spiel.shape), Discrete(spiel.game.num_distinct_actions())
+        return EnvSpec(
+            grouped([spaces] * spiel.seats, masks_aside=True),
+            hidden=spiel.hidden,
+            cooperative=spiel.kind.utility == _Kind.Utility.IDENTICAL,
+        )
+
+    def rules(self) -> Rules | None:
+        spiel, game = self._spiel, self._spiel.game
+        if spiel.hidden and not spiel.kind.provides_information_state_string:
+            return None
+        start = OpenSpielState(spiel, game.new_initial_state())
+        return Rules(start, spiel.simultaneous, game.min_utility(), game.max_utility(), spiel.vet)
+
+    def position(self) -> OpenSpielState:
+        return OpenSpielState(self._spiel, self._state.clone())
+
+    def start(self, seed: int, reseed: bool, slate: StepWriter) -> None:
+        self._state, self._draw = self._spiel.new_state(seed), random.Random(seed)
+        self._paid = [0.0] * self._spiel.seats
+        slate.alive[:] = True
+        self._go_on(slate)
+
+    def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
+        state = self._state
+        if state.is_simultaneous_node():
+            state.apply_actions([actions.get(seat, 0) for seat in range(self._spiel.seats)])
+        else:
+            for action in actions.values():
+                state.apply_action_with_legality_check(action)
+        self._go_on(slate)
+        # Some games pay along the way, even at chance nodes. Returns hold all of that.
+        if (returns := state.returns()) != self._paid:
+            for seat, (now, before) in enumerate(zip(returns, self._paid, strict=True)):
+                slate.pay(seat, now - before)
+            self._paid = returns
+
+    def text(self, seat: int | None) -> str:
+        return self._spiel.text(self._state, seat)
+
+    def action_name(self, seat: int, action: int) -> str:
+        return str(self._state.action_to_string(seat, action))
+
+    def _go_on(self, slate: StepWriter) -> None:
+        spiel, state = self._spiel, self._state
+        while state.is_chance_node():
+            state.apply_action(_outcome(state, self._draw))
+        if state.is_terminal():
+            return
+        movers = range(spiel.seats) if state.is_simultaneous_node() else [state.current_player()]
+        for seat in movers:
+            if legal := state.legal_actions(seat):
+                mask = np.zeros(slate.places[seat][0].actions.choices, bool)
+                mask[legal] = True
+                slate.ask(seat, spiel.observe(state, seat), mask)
+
+
+def _outcome(state: Any, draw: random.Random) -> int:
+    if not (listed := state.chance_outcomes()):
+        raise BrokenEnvError("Chance is to move, and has no outcome. Check the game's parameters.")
+    outcomes, chances = zip(*listed, strict=True)
+    return int(draw.choices(outcomes, chances)[0])

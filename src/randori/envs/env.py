@@ -1,0 +1,343 @@
+"""The one shape that every environment takes: a batch of copies, each with seats.
+
+A single-agent task has one seat. In a turn-based game one seat acts at a time, and in a
+simultaneous one they all do. No algorithm needs to know which it has.
+"""
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+
+import numpy as np
+from gymnasium import Space
+
+from randori.base.errors import UsageError
+from randori.base.types import Array, State
+from randori.envs import spaces
+from randori.envs.space_spec import SpaceSpec
+
+Teams: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class SeatGroup:
+    """Seats with equal spaces, which therefore share arrays."""
+
+    seats: tuple[int, ...]
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    masked: bool = False  # Whether steps say which actions are legal.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "observation_space", spaces.readable(self.observation_space))
+        _ = self.observations  # Refuses a space that is not supported.
+        if not self.actions.choices and self.masked:
+            raise ValueError("Only discrete actions can be masked.")
+
+    @cached_property
+    def observations(self) -> SpaceSpec:
+        """How observations are held."""
+        return SpaceSpec(self.observation_space, "observation")
+
+    @cached_property
+    def actions(self) -> SpaceSpec:
+        """How actions are held."""
+        return SpaceSpec(self.action_space, "action")
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """An environment's seats, in groups. Seats are numbered from 0 across all groups.
+
+    A learner may be given a layout that holds only some of them.
+    """
+
+    groups: tuple[SeatGroup, ...]
+    names: tuple[str, ...] = field(default=(), compare=False)  # The seats' own, if they have any.
+    hidden: bool | None = False  # Whether a seat may not see all that others do; None if unsaid.
+    cooperative: bool = False  # Whether every seat is known to be paid alike.
+    components: tuple[str, ...] = ()  # Named parts of the reward, or other things worth rewarding.
+    teams: Teams = ()  # If they are known, each seat is in one.
+    state_space: Space[Any] | None = None  # Of its own global state, if it has one.
+    state_fault: str | None = None  # Why one that it offers cannot be used.
+    whole: "EnvSpec | None" = field(default=None, compare=False)  # If this is only a `part`.
+
+    def __post_init__(self) -> None:
+        seats = sorted(seat for group in self.groups for seat in group.seats)
+        if not seats or len(set(seats)) < len(seats):
+            raise ValueError(f"Groups must hold each seat once, not {seats}.")
+
+    @classmethod
+    def single(
+        cls, observation_space: Space[Any], action_space: Space[Any], masked: bool = False
+    ) -> Self:
+        """The layout of a single-agent task."""
+        return cls((SeatGroup((0,), observation_space, action_space, masked),))
+
+    def part(self, group: SeatGroup) -> Self:
+        """The layout for the learner of one policy."""
+        return replace(self, groups=(group,), whole=self)
+
+    @cached_property
+    def seats(self) -> int:
+        """How many seats a copy has."""
+        return sum(len(group.seats) for group in self.groups)
+
+    @property
+    def is_one_team(self) -> bool:
+        """Whether its seats are known to be all on one side."""
+        return self.seats == 1 or self.cooperative or len(self.teams) == 1
+
+    @cached_property
+    def states(self) -> SpaceSpec | None:
+        """How global states are held."""
+        return None if self.state_space is None else SpaceSpec(self.state_space, "observation")
+
+    def shows_all(self, seat: int | None) -> bool:
+        """Whether `seat` is known to be allowed to see the whole game. An onlooker, None, is."""
+        return seat is None or self.hidden is False
+
+    def is_like(self, other: "EnvSpec") -> bool:
+        """Whether the same policies would fit both."""
+        return len(self.groups) == len(other.groups) and all(
+            (a.seats, a.masked) == (b.seats, b.masked)
+            and spaces.same_form(a.observation_space, b.observation_space)
+            and spaces.same_values(a.action_space, b.action_space)
+            for a, b in zip(self.groups, other.groups, strict=True)
+        )
+
+    def place_of(self, seat: int) -> tuple[int, int]:
+        """The index of the group that holds `seat`, and which member of it the seat is."""
+        return self._places[seat]
+
+    def group_of(self, seat: int) -> SeatGroup:
+        """The group that holds `seat`."""
+        return self.groups[self._places[seat][0]]
+
+    @cached_property
+    def _places(self) -> dict[int, tuple[int, int]]:
+        groups = enumerate(self.groups)
+        return {seat: (i, member) for i, group in groups for member, seat in enumerate(group.seats)}
+
+
+def unsaid_information(answers: str) -> UsageError:
+    """The error for a layout whose `hidden` is None. `answers` says how else it can be settled."""
+    return UsageError(
+        f"Does every seat see the whole game? It does not say. {answers} Or set "
+        "`perfect_information` to True or False in the game's class."
+    )
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the last actions led to, and what can be done next.
+
+    The environment owns these arrays and rewrites them at its next call. Tuples have one entry
+    for each group. A finished copy starts its next episode by itself, so `observations` may
+    belong to the new episode while `final_observations` closes the old one.
+    """
+
+    # What happened.
+    rewards: Array  # [copy, seat] float64, paid whether or not the seat acted
+    components: Array  # [copy, seat, component] float64, paid likewise
+    terminated: Array  # [copy, seat] this life is over and has no future
+    truncated: Array  # [copy, seat] this life was cut short; `terminated` wins if both are set
+    final_observations: tuple[Array, ...]  # [copy, member, ...] valid where a life just ended
+    final_masks: tuple[Array | None, ...]  # Likewise where one was cut short; all false if unknown.
+    final_states: Array | None  # [copy, ...] valid where an episode was cut short
+    final_movers: Array  # [copy] the seat whose turn came as a life was cut short; -1 if unknown
+    finished: Array  # [copy] the episode is over, and with it every life in the copy
+    infos: list[dict[str, float]]  # One for each copy, or none at all.
+    # What comes next.
+    observations: tuple[Array, ...]  # [copy, member, ...] valid where acting
+    masks: tuple[Array | None, ...]  # [copy, member, action] true where legal
+    states: Array | None  # [copy, ...] the global state; see `LazyGlobalState`
+    alive: Array  # [copy, seat] the seat is in play
+    acting: Array  # [copy, seat] the seat must act; a copy where none does takes no step
+
+    @classmethod
+    def allocate(cls, layout: EnvSpec, copies: int) -> Self:
+        """Arrays for an environment to fill, with every seat alive and acting."""
+        seats = (copies, layout.seats)
+
+        def observations() -> tuple[Array, ...]:
+            return tuple(g.observations.zeros(copies, len(g.seats)) for g in layout.groups)
+
+        def masks(legal: bool) -> tuple[Array | None, ...]:
+            shapes = ((g, (copies, len(g.seats), sum(g.actions.choices))) for g in layout.groups)
+            return tuple(np.full(shape, legal) if g.masked else None for g, shape in shapes)
+
+        def states() -> Array | None:
+            return None if layout.states is None else layout.states.zeros(copies)
+
+        return cls(
+            rewards=np.zeros(seats),
+            components=np.zeros((*seats, len(layout.components))),
+            terminated=np.zeros(seats, bool),
+            truncated=np.zeros(seats, bool),
+            final_observations=observations(),
+            final_masks=masks(False),
+            final_states=states(),
+            final_movers=np.full(copies, -1),
+            finished=np.zeros(copies, bool),
+            infos=[],
+            observations=observations(),
+            masks=masks(True),
+            states=states(),
+            alive=np.ones(seats, bool),
+            acting=np.ones(seats, bool),
+        )
+
+    @property
+    def cut(self) -> Array:
+        """[copy] whether a life was cut short."""
+        return np.asarray((self.truncated & ~self.terminated).any(axis=1))
+
+    def clear_outcome(self) -> None:
+        """Record that nothing has happened."""
+        for array in (
+            self.rewards,
+            self.components,
+            self.terminated,
+            self.truncated,
+            self.finished,
+        ):
+            array.fill(0)
+        self.infos.clear()
+
+
+class Env(abc.ABC):
+    """`copies` independent copies of one task or game, stepped together."""
+
+    layout: EnvSpec
+    copies: int
+
+    @abc.abstractmethod
+    def reset(self, seeds: Array) -> Step:
+        """Start a new episode in every copy, from uint64 `seeds` [copy]."""
+
+    @abc.abstractmethod
+    def step(self, actions: Sequence[Array]) -> Step:
+        """Apply each group's actions [copy, member, ...]. Those of idle seats are ignored."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the environment holds."""
+
+
+class NotRestoredError(Exception):
+    """An environment did not come back to the state of its snapshot."""
+
+
+@runtime_checkable
+class Restorable(Protocol):
+    """An environment that can return to an exact earlier state, its randomness included."""
+
+    def snapshot(self) -> State:
+        """A copy of the whole state."""
+
+    def restore(self, snapshot: State) -> Step:
+        """Return to `snapshot`, or raise `NotRestoredError` if that turns out impossible."""
+
+
+def copywise_snapshot(env: Any) -> State | None:
+    """A snapshot of plain arrays [copy, ...], whose copies can be mixed, if `env` gives one."""
+    snapshot: State = env.snapshot() if isinstance(env, Restorable) else {}
+    shapes = [each.shape if isinstance(each, np.ndarray) else () for each in snapshot.values()]
+    return snapshot if {shape[:1] for shape in shapes} == {(getattr(env, "copies", 0),)} else None
+
+
+@runtime_checkable
+class Pausable(Protocol):
+    """An environment whose copies are costly enough that it pays to stop the unwanted ones."""
+
+    def pause(self, copies: Array) -> None:
+        """Leave the copies where `copies` [copy] is true idle until the next reset."""
+
+    def stop_restarting(self) -> None:
+        """Until the next reset, leave a copy idle where its episode ends."""
+
+
+class Pausing:
+    """Makes `Pausable` an environment that heeds its step's `acting`, and `_restarts`."""
+
+    _step: Step
+    _restarts: bool
+
+    def pause(self, copies: Array) -> None:
+        self._step.alive[copies] = self._step.acting[copies] = False
+
+    def stop_restarting(self) -> None:
+        self._restarts = False
+
+
+@runtime_checkable
+class LazyGlobalState(Protocol):
+    """An environment whose global state is costly enough that its steps hold it only on request."""
+
+    def reveal(self) -> None:
+        """Write the states from the next reset on."""
+
+
+@runtime_checkable
+class Adjustable(Protocol):
+    """An environment that can change some arguments in the middle of its episodes."""
+
+    @property
+    def adjustable(self) -> frozenset[str]:
+        """The names of those arguments."""
+
+    def adjust(self, arguments: Mapping[str, Any]) -> None:
+        """Apply `arguments` to every copy."""
+
+
+@runtime_checkable
+class Renderable(Protocol):
+    """An environment that can be drawn."""
+
+    frames_per_second: float
+
+    def render(self, copy: int) -> Array:
+        """A uint8 picture [height, width, 3] of one copy."""
+
+
+@runtime_checkable
+class TextRenderable(Protocol):
+    """An environment that can be shown in words."""
+
+    def text(self, copy: int, seat: int | None) -> str | None:
+        """One copy as `seat` may see it, or with None as an onlooker does, if there is any text."""
+
+    def action_name(self, copy: int, seat: int, action: int) -> str | None:
+        """What a discrete action is called at this moment, if it is more than a number."""
+
+
+class Symmetry(NamedTuple):
+    """Indices that turn a position into one that is just as good."""
+
+    observation: Array  # Its flat observation is the old one's at these.
+    actions: Array  # Its mask and policy are the old one's at these.
+
+
+@runtime_checkable
+class Symmetric(Protocol):
+    """A game that looks the same when it is turned or mirrored."""
+
+    def symmetries(self) -> list[Symmetry]:
+        """Every symmetry. The identity may be among them."""
+
+
+@runtime_checkable
+class NamesExpert(Protocol):
+    """A game whose expert is one of the general players."""
+
+    expert_name: str
+
+
+@runtime_checkable
+class HasExpert(Protocol):
+    """An environment with a script that plays it well."""
+
+    def expert(self, copies: Array, seats: Array) -> Array:
+        """The script's actions [row, ...] for these seats [row] of these copies [row]."""

@@ -1,0 +1,94 @@
+"""A game as a tree of positions, for whatever must look ahead: searches and exact solutions."""
+
+import math
+import random
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self, runtime_checkable
+
+from randori.base.errors import UsageError
+from randori.base.types import Array
+from randori.maths.rng import bits
+
+CHANCE, OVER = -1, -2  # In place of a seat to move.
+MAX_PLIES = 100_000
+
+
+class GameState(Protocol):
+    """One moment of a game with discrete actions. It never changes.
+
+    Seats that move at once do so here in turn, each knowing nothing of the others' actions.
+    """
+
+    def mover(self) -> int:
+        """The seat to move, or CHANCE, or OVER."""
+
+    def legal(self) -> Sequence[int]:
+        """The mover's actions, or chance's outcomes."""
+
+    def chances(self) -> Sequence[float]:
+        """At CHANCE, the probability of each of `legal`."""
+
+    def after(self, action: int) -> Self:
+        """The position that `action` leads to."""
+
+    def payoff(self, seat: int) -> float:
+        """All that `seat` has been paid so far."""
+
+    def playout(self, streams: Array, row: int) -> Self:
+        """The end of a game that is played at random from here."""
+
+    def observation(self) -> Any:
+        """The mover's observation."""
+
+    def knowledge(self) -> Hashable:
+        """Equal for just those positions that the mover cannot tell apart, whatever it recalls.
+
+        With nothing hidden and no simultaneous moves, it may be the same for two ways to one
+        position, but only if all that can follow is the same too.
+        """
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What is known of a game's tree."""
+
+    start: GameState | None  # None if it is drawn from chances that are not listed.
+    simultaneous: bool = False
+    least: float = -math.inf  # Bounds on a seat's return.
+    most: float = math.inf
+    # Raises `HiddenChanceError` if looking ahead would show luck that the mover has not seen.
+    vet: Callable[[], None] = field(default_factory=lambda: lambda: None)
+
+
+class HiddenChanceError(UsageError):
+    """A game draws at random where looking ahead would have to know the odds."""
+
+
+@runtime_checkable
+class HasRules(Protocol):
+    """An environment whose copies may be positions. They are if it has `rules`."""
+
+    @property
+    def rules(self) -> Rules | None:
+        """The game's rules, if they can be had."""
+
+    def position(self, copy: int) -> GameState:
+        """Where one copy stands."""
+
+
+def rules_of(env: object) -> Rules | None:
+    """The rules of any environment, if they can be had."""
+    return env.rules if isinstance(env, HasRules) else None
+
+
+def generator(streams: Array, row: int) -> random.Random:
+    """Python's own generator, which is the quickest for single draws, seeded from a stream."""
+    return random.Random(int(bits(streams, row)))
+
+
+def endless() -> UsageError:
+    """The error for random play that outlasts `MAX_PLIES`."""
+    return UsageError(
+        f"Random play did not end within {MAX_PLIES:,} moves. Give the game a limit on its length."
+    )

@@ -1,1 +1,0 @@
-"""What actors make of play: rollouts to learn from, and tallies to report."""

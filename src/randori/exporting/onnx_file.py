@@ -1,0 +1,152 @@
+"""Writes an agent as one ONNX file."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from randori.agents.agent import Agent
+from randori.agents.loading import agent_from
+from randori.agents.multi_policy import policies_of
+from randori.agents.policy_agent import PolicyAgent
+from randori.agents.search_agent import SearchAgent
+from randori.base.errors import UsageError, brief, needs_extra
+from randori.base.paths import user_path
+from randori.base.types import State
+from randori.base.version import __version__
+from randori.exporting.graph import ExportModule, TensorSpec
+from randori.learning.factory import allow_fusing
+from randori.registry.players import load
+from randori.storage.outputs import Output, head
+
+_OPSET = 18
+_ABOUT = "Each input and output has a first axis for the batch."
+_BARE = "This is the agent's bare policy. It does not search, so it plays less well than the agent."
+_EXAMPLE_ROWS = 3  # With one, the tracer would take the batch to be fixed.
+
+
+def export(
+    player: Agent | str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    seat: int | None = None,
+    trust_code: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write `player` to the ONNX file at `path`, and return what the file says of itself.
+
+    An agent that has several policies gives the one for `seat`. A file that is no earlier export
+    is replaced only with `overwrite`.
+    """
+    file = user_path(path)
+    if file.suffix.lower() != ".onnx" or file.is_dir():
+        raise UsageError(f"Give the name of a file that ends in .onnx, not {brief(str(file))}.")
+    if not file.parent.is_dir():
+        raise UsageError(f"The folder {file.parent} does not exist. Make it first.")
+    output = Output(file, overwrite, _is_export)
+    with needs_extra("onnx", "Exporting"):
+        import onnxscript  # noqa: F401
+    if isinstance(player, Agent):
+        whole = agent_from(player.state(), trust_code=True)  # Tracing changes its modules' flags.
+    else:
+        whole = load(player, trust_code=trust_code)
+    agent = _policy(whole, seat)
+    graph, bare = ExportModule(agent), isinstance(agent, SearchAgent)
+    if len(names := [port.name for port in graph.inputs + graph.outputs]) > len(set(names)):
+        raise UsageError("Two parts of a space have one name, once keys are joined by dots.")
+    about = {
+        "description": f"{_BARE} {_ABOUT}" if bare else _ABOUT,
+        "bare_policy": bare,
+        "inputs": list(map(_described, graph.inputs)),
+        "outputs": list(map(_described, graph.outputs)),
+    }
+    model = _traced(graph, agent.design.code)
+    model.producer_name, model.producer_version = "randori", __version__
+    model.doc_string = about["description"]
+    model.metadata_props.add(key="randori", value=json.dumps(about))
+    values = [*model.graph.input, *model.graph.output]
+    for value, port in zip(values, graph.inputs + graph.outputs, strict=True):
+        value.doc_string = port.description
+    # The tracer's notes name files on this machine.
+    for part in (model.graph, *model.graph.node, *model.graph.value_info, *values):
+        part.ClearField("metadata_props")
+    output.write(model.SerializeToString())
+    return about
+
+
+def _is_export(path: Path) -> bool:
+    """A model's first two fields are the version of its format and the name of its producer."""
+    return re.match(rb"\x08.\x12\x07randori", head(path), re.DOTALL) is not None
+
+
+def _policy(agent: Agent, seat: int | None) -> PolicyAgent | SearchAgent:
+    found: list[PolicyAgent | SearchAgent] = [agent] if isinstance(agent, SearchAgent) else []
+    if not (found := found or list(policies_of(agent))):
+        raise UsageError("A mixture is several agents. Export one member, as in RUN#main-3.")
+    seats = sorted(each for policy in found for each in policy.group.seats)
+    if seat is None and len(found) > 1:
+        raise UsageError(
+            f"This agent has {len(found)} policies. Give a --seat from {brief(seats)}."
+        )
+    if seat is not None and seat not in seats:
+        raise UsageError(f"The agent plays seats {brief(seats)}, not {brief(seat)}.")
+    return next(each for each in found if seat is None or seat in each.group.seats)
+
+
+def _traced(graph: ExportModule, code: str | None) -> Any:
+    allow_fusing(graph.eval().requires_grad_(False), False)
+    examples = [torch.from_numpy(np.ones((_EXAMPLE_ROWS, *p.shape), p.type)) for p in graph.inputs]
+    batch = torch.export.Dim("batch")
+    try:
+        with _quietly():
+            traced = torch.export.export(
+                graph,
+                tuple(examples),
+                dynamic_shapes={"tensors": tuple({0: batch} for _ in examples)},
+                strict=False,
+            )
+            program = torch.onnx.export(
+                traced,
+                input_names=[port.name for port in graph.inputs],
+                output_names=[port.name for port in graph.outputs],
+                dynamic_shapes={"tensors": tuple({0: "batch"} for _ in examples)},
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:  # The tracer has many of its own.
+        if code is None:
+            raise
+        why = " ".join(str(error).split())[:300]
+        raise UsageError(
+            f"{code} cannot be traced. It must use only PyTorch's operations, not branch on "
+            f"values, and write x.shape[0] for len(x). ({why})"
+        ) from None
+    assert program is not None
+    return program.model_proto
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The tracer's warnings are for those who write it."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _described(port: TensorSpec) -> State:
+    return port._asdict() | {"type": port.type.name, "shape": ["batch", *port.shape]}

@@ -1,0 +1,171 @@
+"""A league's players and their standings. It holds no weights, so it is cheap to save."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from randori.base.types import Array, State
+from randori.league.matchmaking import OUTSIDER, Matchups
+from randori.league.payoffs import FEW_GAMES, Payoffs
+from randori.maths.equilibria import nash_mixture
+from randori.maths.ratings import elo
+
+_LIVE = -1  # In place of a member's serial number.
+
+
+class Founder(NamedTuple):
+    """A lineage, or an outsider."""
+
+    name: str
+    role: str
+    player: str | None = None  # An outsider's own name.
+
+
+class LeagueStandings:
+    """Players are numbered in the order in which they joined. Arrays are [player].
+
+    To keep the cost flat as the pool grows, only the lineages and `rated` members are rated: the
+    oldest, outsiders, those in the Nash mixture, and then the newest.
+    """
+
+    def __init__(self, rated: int, by_returns: bool) -> None:
+        self.rated, self.by_returns = rated, by_returns
+        self.payoffs = Payoffs()
+        self.heads: list[Founder] = []
+        self.names: Array = np.zeros(0, str)
+        self.nash: Array = np.zeros(0)
+        self._heads: Array = np.zeros(0, np.int32)
+        self._serials: Array = np.zeros(0, np.int32)
+
+    @property
+    def frozen(self) -> Array:
+        """True for the pool's members."""
+        return np.asarray(self._serials != _LIVE)
+
+    def enter(self, head: Founder) -> int:
+        """Add a lineage or an outsider, and return its number."""
+        self.heads.append(head)
+        return self._add(len(self.heads) - 1, 0 if head.role == OUTSIDER else _LIVE)
+
+    def next_name(self, lineage: int) -> str:
+        """The name that the next member from a lineage will have."""
+        return self._name(self._heads[lineage], self._next_serial(lineage))
+
+    def freeze(self, lineage: int) -> int:
+        """Add a member that comes from a lineage, and return its number."""
+        return self._add(self._heads[lineage], self._next_serial(lineage))
+
+    def field(self) -> Array:
+        """The members that are rated, the most needed first."""
+        members = np.flatnonzero(self.frozen)[::-1]
+        outsider = np.array([head.role == OUTSIDER for head in self.heads])[self._heads[members]]
+        need = 3 * (members == members[-1:]) + 2 * outsider + self.nash[members]
+        need[:1] += 1.5  # However large the mixture, there is room for a challenger.
+        return np.asarray(members[np.argsort(-need, kind="stable")][: self.rated])
+
+    def equilibrium(self, among: Array) -> Array:
+        """The Nash mixture [player] of as many of these members as have all met each other."""
+        record, chosen = self.payoffs.record(among, among), list[int]()
+        # The last mixture's members have the first claim, and then those that beat it.
+        claims = np.where(self.nash[among] > 0, np.inf, record.margins @ self.nash[among])
+        for index in np.argsort(-claims, kind="stable").tolist():
+            if (record.games[index, chosen] >= FEW_GAMES).all():
+                chosen.append(index)
+        shares = np.zeros(len(self.names))
+        if chosen:
+            table = record.margins[np.ix_(chosen, chosen)]
+            shares[among[chosen]] = nash_mixture(table) if len(chosen) > 1 else 1
+        return shares
+
+    def min_certain(self, count: int, among: Array) -> Array:
+        """Up to `count` pairs [pair, 2] of these members, by the variance of their win rates.
+
+        Of the pairs that have yet to meet, those that the Nash mixture waits for come first.
+        """
+        record = self.payoffs.record(among, among)
+        # The variance of a Beta distribution that began as uniform.
+        rates = (record.win_rates(self.by_returns) * record.games + 1) / (record.games + 2)
+        doubts = rates * (1 - rates) / (record.games + 3)
+        doubts += (record.games < FEW_GAMES) * (1 + np.add.outer(*[self.nash[among] > 0] * 2))
+        pairs = np.column_stack(np.triu_indices(len(among), 1))
+        return np.asarray(among[pairs[np.argsort(-doubts[*pairs.T], kind="stable")[:count]]])
+
+    def ratings(self) -> Array:
+        """Elo, with the oldest member at 0. It is NaN for those that no games link to that one."""
+        ratings = np.full(len(self.names), np.nan)
+        players = np.append(np.sort(self.field()), np.flatnonzero(~self.frozen))
+        record = self.payoffs.record(players, players)
+        met = record.games >= FEW_GAMES
+        linked = np.arange(len(players)) == met.any(axis=1).argmax()
+        while (wider := linked | met[linked].any(axis=0)).sum() > linked.sum():
+            linked = wider
+        if linked.sum() > 1:
+            part = np.ix_(linked, linked)
+            first, second = np.nonzero(np.triu(met[part]))
+            games = record.games[part][first, second]
+            points = games * record.win_rates(self.by_returns)[part][first, second]
+            found = elo(first=first, second=second, games=games, points=points)[0]
+            ratings[players[linked]] = found - found[0]
+        return ratings
+
+    def matchups(self, me: int, ratings: Array) -> Matchups:
+        """The league as one lineage sees it."""
+        record = self.payoffs.record(np.array([me]), np.arange(len(self.names)))
+        lineages, roles, _ = (np.array(each)[self._heads] for each in zip(*self.heads, strict=True))
+        known = record.win_rates(self.by_returns)[0], record.games[0], ratings.copy()
+        return Matchups(me, self.names.copy(), lineages, roles, self.frozen, *known, self.nash + 0)
+
+    def standings(self, lead: int, ratings: Array) -> list[State]:
+        """The lineages and the rated members, the strongest first."""
+        view = self.matchups(lead, ratings)
+        players = np.append(np.flatnonzero(~self.frozen), self.field())
+        return [
+            {
+                "player": str(view.names[each]),
+                "role": str(view.roles[each]),
+                "elo": None if np.isnan(ratings[each]) else round(float(ratings[each]), 1),
+                "nash": round(float(view.nash[each]), 4),
+                "main_win_rate": (
+                    round(float(view.win_rates[each]), 3) if view.games[each] >= FEW_GAMES else None
+                ),
+            }
+            for each in players[np.argsort(-ratings[players], kind="stable")]
+        ]
+
+    def state(self) -> State:
+        """All of it."""
+        return {
+            "rated": self.rated,
+            "by_returns": self.by_returns,
+            "heads": [head._asdict() for head in self.heads],
+            "players": np.column_stack([self._heads, self._serials]),
+            "nash": self.nash.copy(),
+            "payoffs": self.payoffs.state(),
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> "LeagueStandings":
+        """The ladder that gave `state`."""
+        ladder = cls(state["rated"], state["by_returns"])
+        ladder.heads, ladder.nash = (
+            [Founder(**each) for each in state["heads"]],
+            state["nash"].copy(),
+        )
+        ladder._heads, ladder._serials = state["players"].T.copy()
+        ladder.names = np.array([ladder._name(*each) for each in state["players"].tolist()])
+        ladder.payoffs.restore(state["payoffs"])
+        return ladder
+
+    def _add(self, head: int, serial: int) -> int:
+        self._heads = np.append(self._heads, np.int32(head))
+        self._serials = np.append(self._serials, np.int32(serial))
+        self.names = np.append(self.names, self._name(head, serial))
+        self.nash = np.append(self.nash, float(serial != _LIVE and not self.nash.any()))
+        return len(self.names) - 1
+
+    def _next_serial(self, lineage: int) -> int:
+        return int(self._serials[self._heads == self._heads[lineage]].max()) + 1
+
+    def _name(self, head: int, serial: int) -> str:
+        name, role, _ = self.heads[head]
+        return name if serial == _LIVE or role == OUTSIDER else f"{name}-{serial}"

@@ -1,0 +1,116 @@
+"""Trains several policies side by side, each with a learner of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from randori.agents.multi_policy import joined
+from randori.base.memory import require_memory
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.envs.env import EnvSpec
+from randori.envs.teams import teamed
+from randori.learning.algorithm import Algorithm, Learner, Lesson, announce_new_task, finished
+from randori.learning.factory import policy_groups, saved_policies
+from randori.learning.settings import PolicySettings
+from randori.maths.rng import Purpose, derive
+
+
+def build_learner(
+    algorithm: Algorithm[Any, Any],
+    layout: EnvSpec,
+    settings: Settings,
+    seed: int,
+    device: torch.device,
+) -> Learner[Any]:
+    """The algorithm's learner, or several as one if `settings` call for several policies."""
+    layout = teamed(layout, getattr(settings, "teams", None))
+    require_memory(*settings.memory_needs(layout))
+    if not isinstance(settings, PolicySettings):
+        return algorithm.learner(layout, settings, seed, device)
+    parts = [layout.part(group) for group in policy_groups(layout, settings)]
+    if len(parts) == 1:
+        return algorithm.learner(parts[0], settings, seed, device)
+    seeds = [derive(seed, Purpose.LEARNER, 1, number) for number in range(len(parts))]
+    pairs = zip(parts, seeds, strict=True)
+    return IndependentLearners(
+        [algorithm.learner(part, settings, own, device) for part, own in pairs]
+    )
+
+
+class IndependentLearners:
+    """Its experience is a tuple with an entry for each of `learners`."""
+
+    def __init__(self, learners: Sequence[Learner[Any]]) -> None:
+        self._learners = learners
+        self._seats = [tuple(learner.weights()["seats"]) for learner in learners]
+
+    @property
+    def threads(self) -> int | None:
+        wishes = {learner.threads for learner in self._learners}
+        return wishes.pop() if len(wishes) == 1 else None
+
+    @property
+    def finished(self) -> str | None:
+        reasons = list(map(finished, self._learners))
+        return reasons[0] if all(reasons) else None
+
+    def learn(self, experiences: Sequence[tuple[Any, ...]], steps: int) -> Lesson:
+        shares = zip(self._learners, zip(*experiences, strict=True), strict=True)
+        lessons = [learner.learn(own, steps) for learner, own in shares]
+        gathered: dict[str, list[float]] = {}
+        for name, value in (item for lesson in lessons for item in lesson.metrics.items()):
+            gathered.setdefault(name, []).extend([] if value is None else [value])
+        return Lesson(
+            trained_steps=sum(lesson.trained_steps for lesson in lessons),
+            updates=sum(lesson.updates for lesson in lessons),
+            metrics={name: float(np.mean(v)) if v else None for name, v in gathered.items()},
+            policies=dict(zip(self._seats, (lesson.metrics for lesson in lessons), strict=True)),
+            fields=lessons[0].fields,
+            trouble=next((each.trouble for each in lessons if each.trouble is not None), None),
+        )
+
+    def begin_task(self) -> None:
+        """Tell each learner that wants to know."""
+        for learner in self._learners:
+            announce_new_task(learner)
+
+    def retune(self, settings: Any) -> None:
+        for learner in self._learners:
+            learner.retune(settings)
+
+    def weights(self) -> State:
+        return joined([learner.weights() for learner in self._learners])
+
+    def state(self) -> State:
+        return {"learners": [learner.state() for learner in self._learners]}
+
+    def restore(self, weights: State, state: State) -> None:
+        saved = saved_policies(weights, self._seats)
+        for learner, own, rest in zip(self._learners, saved, state["learners"], strict=True):
+            learner.restore(own, rest)
+
+    def summary(self) -> str:
+        pairs = zip(self._seats, self._learners, strict=True)
+        return "\n\n".join(f"Seats {list(seats)}:\n{learner.summary()}" for seats, learner in pairs)
+
+
+def optimisers_in(state: State) -> State:
+    """The part of a learner's state that is its optimisers', or those of its several policies."""
+    if "learners" in state:
+        return {"learners": [optimisers_in(each) for each in state["learners"]]}
+    return {name: each for name, each in state.items() if name.endswith("optimiser")}
+
+
+def with_optimisers(state: State, saved: State) -> State:
+    """`state`, with those that fit it among what `optimisers_in` gave."""
+    if "learners" in state and len(state["learners"]) == len(saved.get("learners", ())):
+        return {"learners": list(map(with_optimisers, state["learners"], saved["learners"]))}
+
+    def form(optimiser: State) -> State:
+        return {name: np.shape(each) for name, each in optimiser.items()}
+
+    own = optimisers_in(state).keys() - {"learners"}
+    return state | {k: v for k, v in saved.items() if k in own and form(v) == form(state[k])}

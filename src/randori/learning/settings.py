@@ -1,0 +1,247 @@
+"""The settings of algorithms whose agents are a network with an output for each action."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from randori.agents.network_config import NetworkConfig
+from randori.agents.preprocessing import FramePreprocessor
+from randori.base.conditions import IMAGES, Condition, condition
+from randori.base.memory import FLOAT_BYTES, Need
+from randori.base.setting_types import (
+    ANY_CASE,
+    NONE_AS_WORD,
+    OR_NONE,
+    Arguments,
+    Code,
+    Number,
+    Positive,
+    PositiveOrNone,
+    PositiveSchedule,
+    Schedule,
+    Seats,
+    Share,
+    TeamsOrNone,
+    Whole,
+    Widths,
+)
+from randori.base.settings import Settings, iteration_steps
+from randori.buffers.global_state import GlobalStateSpec
+from randori.envs.env import EnvSpec, SeatGroup
+from randori.envs.space_spec import SpaceSpec
+from randori.learning import memory_estimates
+from randori.nets.network import max_rows
+
+Activation = Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], ANY_CASE]
+Memory = Annotated[Literal["none", "lstm", "gru"], ANY_CASE, NONE_AS_WORD]
+ImageSize = Annotated[Annotated[Whole, Field(ge=8, le=1024)] | None, OR_NONE]
+
+
+class AgentSettings(Settings):
+    """A schedule is one number, or a list of them spread evenly over `schedule_steps`."""
+
+    fixed: ClassVar[tuple[str, ...]] = (
+        *(field.name for field in fields(NetworkConfig)),
+        *("policies", "seats", "teams"),
+    )
+    acting: ClassVar[tuple[str, ...]] = (*Settings.acting, "opening", "fused")
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        IMAGES,
+        condition(
+            "hidden activation shared_network",
+            "the built-in network, without `network`",
+            lambda s, _: not s.network,
+        ),
+        condition("memory_size", "`memory` = lstm or gru", lambda s, _: s.memory != "none"),
+    )
+
+    lr: PositiveSchedule = Field((1e-3, 1e-4), description="Adam's learning rate; a schedule.")
+    gamma: Share = Field(0.99, description="Discount for each decision.")
+    max_grad_norm: PositiveOrNone = Field(0.5, description="Clip the gradient's norm to this.")
+    max_reward: PositiveOrNone = Field(
+        None, description="Learn from rewards clipped to this size. Reported ones never are."
+    )
+    policies: Annotated[Literal["shared", "separate"], ANY_CASE] = Field(
+        "shared", description="shared among seats with equal spaces, or separate for each seat."
+    )
+    seats: Seats = Field(
+        None, description="The agent's seats against an opponent; none for each team or seat."
+    )
+    teams: TeamsOrNone = Field(
+        None, description="The seats of each team, by number or name; none for the game's own."
+    )
+    opening: Whole = Field(
+        0,
+        ge=0,
+        le=10_000,
+        description="Each training episode opens with up to this many random steps.",
+    )
+    hidden: Widths = Field((64, 64), description="Widths of the hidden layers.")
+    activation: Activation = Field(
+        "tanh", description="tanh, relu, elu, gelu or silu. The first two are fused."
+    )
+    shared_network: bool = Field(False, description="Policy and value share their hidden layers.")
+    memory: Memory = Field("none", description="none, lstm or gru.")
+    memory_size: Whole = Field(64, ge=1, le=4096, description="Units of the LSTM or GRU.")
+    sequence: Whole = Field(
+        32, ge=1, description="Greatest length of the sequences that memory is trained on."
+    )
+    frames: Whole = Field(1, ge=1, le=64, description="Latest observations that the agent sees.")
+    image_size: ImageSize = Field(None, description="Resize images to a square with this side.")
+    greyscale: bool = Field(False, description="Turn colour images grey.")
+    encoder: Code = Field(None, description="Your module from observations to features.")
+    encoder_args: Arguments = Field({}, description="Arguments for `encoder`.")
+    network: Code = Field(None, description="Your module in place of the whole network.")
+    network_args: Arguments = Field({}, description="Arguments for `network`.")
+    normalise_observations: bool = Field(True, description="Standardise Box observations.")
+    fused: bool = Field(True, description="Run small networks on compiled kernels on the CPU.")
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.network and self.encoder:
+            raise ValueError("Give `encoder` or `network`, not both: a network includes its own.")
+        if self.network and self.memory != "none":
+            raise ValueError(
+                "`memory` cannot be added to a whole `network`. Give your module as `encoder`, or "
+                "give it a `memory_size` and a memory of its own."
+            )
+        for role in ("encoder", "network"):
+            if getattr(self, f"{role}_args") and not getattr(self, role):
+                raise ValueError(f"`{role}_args` is set, but `{role}` is not. Name your module.")
+        return self
+
+    def design(self) -> NetworkConfig:
+        """The settings that shape the agent."""
+        return NetworkConfig(
+            **{field.name: getattr(self, field.name) for field in fields(NetworkConfig)}
+        )
+
+    def _trained_groups(self, layout: EnvSpec) -> list[SeatGroup]:
+        """The spaces and seats of each policy."""
+        wanted = set(range(layout.seats) if self.seats is None else self.seats)
+        groups = [group for group in layout.groups if wanted & set(group.seats)]
+        if self.policies == "shared":
+            return groups
+        return [replace(g, seats=(seat,)) for g in groups for seat in g.seats if seat in wanted]
+
+    def _network_size(self, group: SeatGroup) -> memory_estimates.NetworkSize:
+        """Of one policy. A user's own module counts only by its inputs and outputs."""
+        size, features = memory_estimates.encoder_size(self._view(group))
+        outputs = sum(leaf.width for leaf in group.actions.leaves)
+        if self.network:
+            return size.plus(memory_estimates.mlp_size(features, (), outputs))._replace(weights=0)
+        features = 0 if self.encoder else features
+        memory = 0 if self.memory == "none" else self.memory_size
+        for width in [outputs + 1] if self.shared_network else [outputs, 1]:
+            size = size.plus(memory_estimates.mlp_size(features, self.hidden, width, memory))
+        return size
+
+    def _view(self, group: SeatGroup) -> SpaceSpec:
+        return FramePreprocessor(
+            group.observations, self.frames, self.image_size, self.greyscale
+        ).form
+
+    def _networks_need(
+        self, layout: EnvSpec, copies: int = memory_estimates.TRAINED_COPIES
+    ) -> Need:
+        weights = sum(self._network_size(each).weights for each in self._trained_groups(layout))
+        return memory_estimates.weights_need(
+            "networks", weights, "`hidden` or `memory_size`", copies
+        )
+
+
+class PolicySettings(AgentSettings):
+    """What a policy gradient adds."""
+
+    fixed: ClassVar[tuple[str, ...]] = (*AgentSettings.fixed, "initial_std", "normalise_returns")
+    # With less exploration, self-play settles on one line and knows nothing of the others.
+    in_self_play: ClassVar[Mapping[str, Any]] = {"entropy_bonus": (0.2, 0.05)}
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        condition(
+            "sequence",
+            "`memory`, or a `network` that has one",
+            lambda s, _: s.memory != "none" or s.network,
+        ),
+        condition("initial_std", "continuous actions", lambda _, run: run.has_continuous_actions),
+        condition(
+            "hold_statistics", "`normalise_observations`", lambda s, _: s.normalise_observations
+        ),
+    )
+
+    entropy_bonus: Schedule = Field((0.01, 0.001), description="Weight of the entropy; a schedule.")
+    value_weight: Number = Field(1.0, ge=0, description="Weight of the value loss.")
+    warmup_steps: Whole = Field(
+        0, ge=0, description="Until this total of steps, only the value learns."
+    )
+    hold_statistics: bool = Field(
+        False, description="Keep observation statistics as they are. For use with --init."
+    )
+    initial_std: Positive = Field(
+        1.0, description="First spread of continuous actions, in halves of their range."
+    )
+    normalise_returns: bool = Field(True, description="Learn values as standardised returns.")
+
+    @classmethod
+    def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
+        """What becomes of `preset` in a run that starts from a clone.
+
+        Its value is of another's play, if it has one at all. New statistics would change its
+        policy in ways that no gradient asked for.
+        """
+        return {"warmup_steps": 4096, "hold_statistics": True, **preset}
+
+    def memory_needs(self, layout: EnvSpec) -> list[Need]:
+        steps, groups = iteration_steps(self), self._trained_groups(layout)
+        batch = sum(steps * len(group.seats) * self._decision_bytes(group) for group in groups)
+        passes = [self._pass_need(group, steps * len(group.seats)) for group in groups]
+        return [
+            self._networks_need(layout),
+            Need(f"A batch of {steps:,} steps", batch, "Lower `envs`, `rollout` or `batch`."),
+            *sorted(passes, key=lambda each: each.size)[-1:],  # Policies learn one at a time.
+        ]
+
+    def _decision_bytes(self, group: SeatGroup) -> int:
+        """Of one row of a batch, as it is recorded, gathered and encoded."""
+        view, logits = self._view(group), sum(group.actions.choices)
+        features = sum(leaf.width for leaf in view.leaves if not leaf.image)
+        memory = 0 if self.memory == "none" else 4 * self.memory_size
+        numbers = features + memory + logits * self._stored_distributions()
+        return 3 * (view.bytes + logits * group.masked + FLOAT_BYTES * numbers + 64)
+
+    def _stored_distributions(self) -> int:
+        """How many other policies' probabilities a batch holds."""
+        return 0
+
+    def _infers_whole_batches(self) -> bool:
+        """Whether the policy's outputs, and not only values, are worked out for a whole batch."""
+        return self.shared_network or self.network is not None
+
+    def _pass_need(self, group: SeatGroup, decisions: int) -> Need:
+        """The largest pass through the network, with gradients or without."""
+        size = self._network_size(group)
+        rows = min(getattr(self, "minibatch", decisions), decisions)
+        step = memory_estimates.minibatch_need(rows, size.gradient_bytes)
+        rows = self.envs * len(group.seats)
+        if self._infers_whole_batches():
+            rows = max(rows, min(decisions, max_rows(maps=False)))
+        advice = "Lower `envs` or `rollout`, or make the spaces smaller."
+        whole = Need(f"The outputs for {rows:,} decisions", rows * size.inference_bytes, advice)
+        return max(step, whole, key=lambda each: each.size)
+
+
+class TeamSettings(AgentSettings):
+    """Of an algorithm that learns from a team's reward, and reads the global state to do so."""
+
+    global_state: Annotated[Literal["own", "joined"], ANY_CASE] = Field(
+        "own", description="The environment's own if it has one, or the observations joined."
+    )
+
+    def _state_network_size(
+        self, layout: EnvSpec, hidden: tuple[int, ...], outputs: int
+    ) -> memory_estimates.NetworkSize:
+        """Of a network that reads the global state."""
+        state = GlobalStateSpec(layout, self.global_state == "own", self.design()).form
+        size, features = memory_estimates.encoder_size(state)
+        return size.plus(memory_estimates.mlp_size(features, hidden, outputs))

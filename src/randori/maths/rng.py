@@ -1,0 +1,100 @@
+"""Random numbers whose whole state is an array, so that kernels can use it and runs can save it.
+
+A stream is one uint64, advanced by SplitMix64 (Steele, Lea and Flood, 2014). Any well-mixed
+uint64 starts a new stream, so a draw from one stream can seed another.
+"""
+
+import enum
+import math
+
+import numpy as np
+
+from randori.base.kernels import kernel, lean_kernel
+from randori.base.types import Array
+
+MAX_SEED = 2**63 - 1
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Purpose(enum.IntEnum):
+    """What a seed is for. Seeds derived for different purposes share no stream."""
+
+    NETWORK = 0
+    LEARNER = 1
+    ACTOR = 2
+    EVALUATION = 3
+    ENVIRONMENT = 4
+    PLAYERS = 5
+    ARENA = 6
+    OPENINGS = 7
+    LEAGUE = 8
+    DATA = 9
+
+
+def derive(seed: int, purpose: Purpose, *path: int) -> int:
+    """A seed that is independent of `seed` itself and of every other purpose and path."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(purpose, *path))
+    return int(sequence.generate_state(1, np.uint64)[0])
+
+
+def spawn(seed: int, count: int, first: int = 0) -> Array:
+    """`count` of the endless independent streams of a derived `seed`, from number `first` on."""
+    counters = np.uint64(seed) + _INCREMENT * np.arange(first, first + count, dtype=np.uint64)
+    return branch(counters, np.arange(count))
+
+
+@lean_kernel
+def bits(streams: Array, i: int) -> np.uint64:
+    """Advance stream `i` and return 64 random bits."""
+    streams[i] += _INCREMENT
+    z: np.uint64 = streams[i]
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+@lean_kernel
+def uniform(streams: Array, i: int) -> float:
+    """A draw from [0, 1)."""
+    return float(bits(streams, i) >> np.uint64(11)) * 2.0**-53
+
+
+@lean_kernel
+def normal(streams: Array, i: int) -> float:
+    """A draw from the standard normal distribution, by the Box-Muller transform."""
+    radius = math.sqrt(-2.0 * math.log(1.0 - uniform(streams, i)))
+    return radius * math.cos(2.0 * math.pi * uniform(streams, i))
+
+
+@lean_kernel
+def gamma_variate(streams: Array, i: int, shape: float) -> float:
+    """A draw from the gamma distribution with a scale of 1 (Marsaglia and Tsang, 2000)."""
+    boost = uniform(streams, i) ** (1 / shape) if shape < 1 else 1.0
+    centre = shape + (shape < 1) - 1 / 3
+    while True:
+        x = normal(streams, i)
+        cube = (1 + x / math.sqrt(9 * centre)) ** 3
+        level = math.log(1.0 - uniform(streams, i))
+        if cube > 0 and level < x * x / 2 + centre * (1 - cube + math.log(cube)):
+            return float(boost * centre * cube)
+
+
+@kernel
+def branch(streams: Array, chosen: Array) -> Array:
+    """One new stream from each of the streams whose index is in `chosen`."""
+    branches = np.empty(len(chosen), np.uint64)
+    for row in range(len(chosen)):
+        branches[row] = bits(streams, chosen[row])
+    return branches
+
+
+@kernel
+def shuffled(count: int, seed: int) -> Array:
+    """The numbers below `count` in a random order (Fisher and Yates)."""
+    order, stream = np.empty(count, np.int64), np.empty(1, np.uint64)
+    stream[0] = seed
+    for i in range(count):
+        j = int(uniform(stream, len(stream) - 1) * (i + 1))
+        order[i] = order[j]
+        order[j] = i
+    return order

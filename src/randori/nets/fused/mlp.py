@@ -1,0 +1,198 @@
+"""Compiled forward and backward passes of a multilayer perceptron.
+
+`sizes` holds the widths from input to output. `weights` is flat: each layer in turn is an
+[input, output] matrix followed by its bias. `hidden` is a flat workspace in which the forward pass
+leaves each hidden layer's activations [row, width] for the backward pass.
+"""
+
+import numpy as np
+
+from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel
+from randori.base.types import Array
+from randori.nets.fused.matmul import (
+    aligned,
+    is_worth_skipping,
+    multiply,
+    multiply_sparse,
+    multiply_thin,
+)
+
+TANH, RELU = 0, 1
+
+_TILE = 64  # Rows that go through all the layers together, and so stay in the first-level cache.
+_THIN = 3  # Outputs so few that a product is quicker with its matrix turned.
+
+# tanh(x) / x is P(x²) / Q(x²) to a relative error of 2e-8, fitted by minimax on [0, 9]. Beyond 9,
+# tanh is 1 in float32.
+_P = tuple(map(np.float32, (1, 0.133839803, 0.00349899612, 2.06612634e-05, 1.34198232e-08)))
+_Q = tuple(map(np.float32, (1, 0.467173018, 0.0258902066, 0.000329103845, 7.80472987e-07)))
+_SATURATED = np.float32(9)
+_ONE = np.float32(1)
+_NOTHING = np.zeros(0, np.float32)
+
+
+@inner
+@fast_kernel
+def tanh(x: np.float32) -> np.float32:
+    """Without branches or calls, so that a loop over it is vectorised. NaN stays NaN."""
+    x = _SATURATED if x > _SATURATED else x
+    x = -_SATURATED if x < -_SATURATED else x
+    z = x * x
+    above = _P[0] + z * (_P[1] + z * (_P[2] + z * (_P[3] + z * _P[4])))
+    below = _Q[0] + z * (_Q[1] + z * (_Q[2] + z * (_Q[3] + z * _Q[4])))
+    return x * above / below
+
+
+@fast_kernel
+def activate(values: Array, activation: int) -> None:
+    """Apply the activation to flat `values` in place. NaN stays NaN."""
+    if activation == RELU:
+        for i in range(len(values)):
+            values[i] *= np.float32(values[i] > 0)  # A choice would become a slow, masked store.
+        return
+    for i in range(len(values)):
+        values[i] = tanh(values[i])
+
+
+@inner
+@fast_kernel
+def _chain_activation(gradient: Array, activations: Array, activation: int) -> None:
+    if activation == RELU:
+        for i in range(len(gradient)):
+            gradient[i] *= np.float32(activations[i] > 0)
+        return
+    for i in range(len(gradient)):
+        gradient[i] *= _ONE - activations[i] * activations[i]
+
+
+@inner
+@kernel
+def _matrix(flat: Array, start: np.intp, rows: int, columns: int) -> Array:
+    return flat[start : start + rows * columns].reshape(rows, columns)
+
+
+@inner
+@lean_kernel
+def hidden_width(sizes: Array) -> int:
+    """How many floats of `hidden` a row needs."""
+    total = 0
+    for layer in range(1, len(sizes) - 1):
+        total += sizes[layer]
+    return total
+
+
+@inner
+@kernel
+def _turn(turned: Array, matrix: Array) -> Array:
+    for j in range(len(turned)):
+        for i in range(len(matrix)):
+            turned[j, i] = matrix[i, j]
+    return turned
+
+
+@kernel
+def forward(
+    weights: Array, sizes: Array, activation: int, inputs: Array, hidden: Array, outputs: Array
+) -> None:
+    """Write `outputs` [row, sizes[-1]] for `inputs` [row, sizes[0]].
+
+    If `hidden` is empty, nothing is kept, and each tile uses the same small workspace.
+    """
+    rows, layers, thin = len(inputs), len(sizes) - 1, sizes[-1] <= _THIN
+    last = _matrix(weights, len(weights) - (sizes[-2] + 1) * sizes[-1], sizes[-2], sizes[-1])
+    turned = _turn(np.empty((sizes[-1] * thin, sizes[-2]), np.float32), last)
+    kept = len(hidden) > 0
+    held = rows if kept else min(rows, _TILE)
+    workspace = hidden if kept else aligned(held * hidden_width(sizes))
+    for first in range(0, rows, _TILE):
+        tile = min(_TILE, rows - first)
+        below = inputs[first : first + tile]
+        at_weight = at_hidden = np.intp(0)
+        for layer in range(layers):
+            narrow, wide = sizes[layer], sizes[layer + 1]
+            matrix = _matrix(weights, at_weight, narrow + 1, wide)
+            if layer == layers - 1:
+                above = outputs[first : first + tile]
+            else:
+                above = _matrix(workspace, at_hidden + kept * first * wide, tile, wide)
+            if layer == layers - 1 and thin:
+                multiply_thin(above, below, turned, matrix[narrow:])
+            elif layer == 0 and is_worth_skipping(below, wide):
+                multiply_sparse(above, below, matrix[:narrow], matrix[narrow:])
+            else:
+                multiply(above, below, matrix[:narrow], matrix[narrow:])
+            if layer < layers - 1:
+                activate(above.reshape(above.size), activation)
+            below = above
+            at_weight += matrix.size
+            at_hidden += held * wide
+
+
+def infer(weights: Array, sizes: Array, activation: int, inputs: Array) -> Array:
+    """The outputs of `forward`, with nothing kept."""
+    outputs = np.empty((len(inputs), sizes[-1]), np.float32)
+    forward(weights, sizes, activation, inputs, _NOTHING, outputs)
+    return outputs
+
+
+@kernel
+def backward(
+    weights: Array,
+    sizes: Array,
+    activation: int,
+    inputs: Array,
+    hidden: Array,
+    output_gradient: Array,
+    weight_gradient: Array,
+    input_gradient: Array,
+) -> None:
+    """Add to `weight_gradient`, and write `input_gradient` unless it has no rows."""
+    rows, layers = len(inputs), len(sizes) - 1
+    transposed = aligned(len(weights))
+    widest = all_hidden = at_weight = np.intp(0)
+    for layer in range(layers):
+        narrow, wide = sizes[layer], sizes[layer + 1]
+        if layer > 0 or len(input_gradient):
+            matrix = _matrix(weights, at_weight, narrow, wide)
+            _turn(_matrix(transposed, at_weight, wide, narrow), matrix)
+        at_weight += (narrow + 1) * wide
+        widest = max(widest, narrow)
+        all_hidden += rows * narrow if layer > 0 else 0
+
+    scratch = aligned(2 * _TILE * widest)  # Layers take turns with its halves.
+    ones, zeros = np.ones((1, _TILE), np.float32), np.zeros((1, widest), np.float32)
+    thin = np.zeros((sizes[-1] * (sizes[-1] <= _THIN), sizes[-2]), np.float32)  # Turned.
+    for first in range(0, rows, _TILE):
+        tile = min(_TILE, rows - first)
+        above = output_gradient[first : first + tile]
+        at_weight, at_hidden = np.intp(len(weights)), all_hidden
+        for layer in range(layers - 1, -1, -1):
+            narrow, wide = sizes[layer], sizes[layer + 1]
+            at_weight -= (narrow + 1) * wide
+            if layer > 0:
+                at_hidden -= rows * narrow
+                activations = _matrix(hidden, at_hidden + first * narrow, tile, narrow)
+                below = _matrix(scratch, layer % 2 * _TILE * widest, tile, narrow)
+            else:
+                activations = inputs[first : first + tile]
+                below = input_gradient[first : first + tile]
+            matrix = _matrix(weight_gradient, at_weight, narrow + 1, wide)
+            if layer == layers - 1 and len(thin):
+                multiply(thin, above[:tile].T, activations, thin)
+            elif layer == 0 and is_worth_skipping(activations, wide):
+                multiply_sparse(matrix[:narrow], activations.T, above, matrix[:narrow])
+            else:
+                multiply(matrix[:narrow], activations.T, above, matrix[:narrow])
+            multiply(matrix[narrow:], ones, above, matrix[narrow:])
+            if len(below):
+                multiply(below, above, _matrix(transposed, at_weight, wide, narrow), zeros)
+            if layer > 0:
+                flat = below.reshape(below.size)
+                _chain_activation(flat, activations.reshape(below.size), activation)
+            above = below
+    last = _matrix(
+        weight_gradient, len(weights) - (sizes[-2] + 1) * sizes[-1], sizes[-2], sizes[-1]
+    )
+    for j in range(len(thin)):
+        for i in range(len(last)):
+            last[i, j] += thin[j, i]

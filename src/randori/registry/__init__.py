@@ -1,0 +1,1 @@
+"""Turns names into objects: algorithms, environments, players, trackers and configs."""

@@ -1,0 +1,99 @@
+"""What this process knows of which environments allow one copy at a time, and who has theirs open.
+
+`environments.opened` is the one place that acts on it.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from randori.base import user_code
+from randori.base.errors import RandoriError, describe
+from randori.registry import env_ids
+
+
+class Limit(NamedTuple):
+    """Why only one copy may be open at a time."""
+
+    cause: str
+    advice: str
+    is_per_process: bool  # Whether a copy in another process is likely to be independent.
+
+    @property
+    def reason(self) -> str:
+        """What to tell the user."""
+        return f"{self.cause} One copy is used at a time. {self.advice}"
+
+
+SHARED_STATE = Limit(
+    "Copies of this environment disturb each other: they share one simulator or other state.",
+    "For more, give each its own state (in pybullet, a BulletClient), or use --workers.",
+    is_per_process=True,
+)
+
+# Each entry also keeps its environment's source alive, whose id may be in the key.
+_limits: dict[tuple[Hashable, str], tuple[Limit | None, object]] = {}
+_holders: list[tuple[Hashable, Callable[[], None]]] = []
+
+
+class OneCopyError(RandoriError):
+    """Opening several copies has shown that there is a `limit`."""
+
+    def __init__(self, limit: Limit) -> None:
+        super().__init__(limit.cause)
+        self.limit = limit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.limit,)
+
+
+def unbuildable(error: Exception) -> Limit:
+    """The limit of an environment that raised `error` as a further copy was built."""
+    cause = f"A further copy of this environment could not be built ({describe(error)})."
+    return Limit(cause, "With `--set envs=1`, no other is tried.", is_per_process=False)
+
+
+def is_tested(env: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether `note` has been called for these."""
+    return (_identity(env), repr(arguments)) in _limits
+
+
+def limit_on(env: Any, arguments: Mapping[str, Any]) -> Limit | None:
+    """The limit that has been found, if any."""
+    return _limits.get((_identity(env), repr(arguments)), (None, None))[0]
+
+
+def note(env: Any, arguments: Mapping[str, Any], limit: Limit | None) -> None:
+    """Remember what a test of `env` has shown."""
+    _limits[_identity(env), repr(arguments)] = limit, _source(env)
+
+
+@contextlib.contextmanager
+def holding(env: Any, close: Callable[[], None]) -> Iterator[None]:
+    """Say that copies of `env` are open, and how `make_room` can `close` them."""
+    _holders.append(entry := (_identity(env), close))
+    try:
+        yield
+    finally:
+        _holders.remove(entry)
+
+
+def make_room(env: Any) -> bool:
+    """Close the copies of `env` that are held, and say whether there were any."""
+    identity = _identity(env)
+    closers = [close for held, close in _holders if held == identity]
+    for close in closers:
+        close()
+    return bool(closers)
+
+
+def _source(env: Any) -> Any:
+    """A class is the same environment whether it is given or named."""
+    if isinstance(env, str) and env_ids.is_object(env):
+        return user_code.find(env)
+    return env
+
+
+def _identity(env: Any) -> Hashable:
+    source = _source(env)
+    return source if isinstance(source, str) else id(source)

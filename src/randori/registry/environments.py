@@ -1,0 +1,297 @@
+"""Turns whatever the user gave as an environment into the batched shape."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from randori.base import user_code
+from randori.base.arguments import resolve
+from randori.base.errors import BrokenEnvError, UsageError
+from randori.envs.adapters.adapt import (
+    adapt,
+    is_adaptable,
+    is_instance,
+    is_one_copy,
+    not_an_environment,
+)
+from randori.envs.adapters.calls import layers_of
+from randori.envs.adapters.rllib import empty_config
+from randori.envs.builtin import BUILT_IN
+from randori.envs.env import Adjustable, Env
+from randori.envs.game import Game
+from randori.registry import copy_limits, env_ids
+from randori.registry.copy_limits import Limit, OneCopyError
+from randori.registry.interference import disturb_each_other
+
+# A name, a class or function that makes an environment, or an environment of any kind.
+EnvLike: TypeAlias = str | Callable[..., Any] | object
+
+_MAX_COPIES = 20  # Enough to share each network call, and few enough to build quickly.
+_MAX_COMPILED_COPIES = 1000
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def opened(
+    env: EnvLike,
+    copies: int,
+    arguments: Mapping[str, Any],
+    changes: Mapping[str, Any] | None = None,
+    render: str | None = None,
+) -> Iterator[Env]:
+    """`copies` copies of `env`, unless it fixes their number. Closes only what it made.
+
+    There is just one if copies disturb each other, or if no more can be built. A trainer's copy is
+    then closed first. `changes` lie over `arguments`: an environment that can be adjusted need not
+    take them when it is built. `render` is the `render_mode` to ask it for.
+    """
+    with contextlib.ExitStack() as held:
+        try:
+            batched = held.enter_context(_within_limit(env, copies, arguments, changes, render))
+        except UsageError:
+            raise
+        except Exception:
+            if not copy_limits.make_room(env):  # A trainer's copy may be what is in the way.
+                raise
+            batched = held.enter_context(_within_limit(env, copies, arguments, changes, render))
+        if batched.copies < copies and (limit := known_limit(env, arguments)):
+            log.warning("%s", limit.reason)
+        yield batched
+
+
+@contextlib.contextmanager
+def opened_untested(
+    env: EnvLike,
+    copies: int,
+    arguments: Mapping[str, Any],
+    changes: Mapping[str, Any] | None = None,
+    spare: bool = False,
+) -> Iterator[Env]:
+    """`opened`, for a number of copies that an earlier test, perhaps in another process, allows.
+
+    Finding a Python environment's layout disturbs its first copy, or else a `spare` one.
+    """
+    if is_alone := known_limit(env, arguments) is not None:
+        copy_limits.make_room(env)
+    request = _Request(copies, spare=spare, is_alone=is_alone and copies == 1)
+    with _adjusted(env, arguments, changes, request) as batched:
+        yield batched
+
+
+def known_limit(env: EnvLike, arguments: Mapping[str, Any]) -> Limit | None:
+    """Why `env` allows only one copy at a time, if opening several has shown that."""
+    with env_ids.explaining_missing_modules():
+        return copy_limits.limit_on(env, resolve(arguments))
+
+
+def find_limit(env: EnvLike, arguments: Mapping[str, Any]) -> Limit | None:
+    """`known_limit`, after trying two copies. Close any others first."""
+    with _within_limit(env, 2, arguments, None, None):
+        return known_limit(env, arguments)
+
+
+def may_have_side_effects(env: EnvLike) -> bool:
+    """Whether a further copy of `env` might take a licence or share a simulator."""
+    return not (is_built(env) or env_ids.only_simulates(env))
+
+
+def opened_elsewhere(
+    env: EnvLike, arguments: Mapping[str, Any], copies: int, changes: Mapping[str, Any]
+) -> contextlib.AbstractContextManager[Env]:
+    """Copies that are to be just like those after the first of another process's."""
+    return opened_untested(env, copies, arguments, changes, spare=True)
+
+
+@contextlib.contextmanager
+def opened_to_play(
+    env: EnvLike,
+    episodes: int,
+    arguments: Mapping[str, Any],
+    changes: Mapping[str, Any] | None = None,
+    shown: bool = False,
+    one_copy: bool = False,
+) -> Iterator[Env]:
+    """As many copies as suit `episodes`. If it is to be `shown`, one that draws itself."""
+    mode = None
+    if shown:
+        with opened(env, 1, arguments, changes) as plain:
+            mode = "ansi" if "ansi" in getattr(plain, "render_modes", ()) else "rgb_array"
+            mode = mode if mode in getattr(plain, "render_modes", ()) else None
+    copies = 1 if shown or one_copy else min(episodes, max_copies(env))
+    with opened(env, copies, arguments, changes, mode) as batched:
+        if shown and batched.copies > 1:
+            raise UsageError("Only one copy can be shown. Give a factory that makes just one.")
+        yield batched
+
+
+def max_copies(env: EnvLike) -> int:
+    """How many copies of `env` are worth opening to play episodes in."""
+    return _MAX_COMPILED_COPIES if isinstance(env, str) and env in BUILT_IN else _MAX_COPIES
+
+
+def adjustable(env: Env) -> frozenset[str]:
+    """The arguments that `env` can change without being rebuilt."""
+    return env.adjustable if isinstance(env, Adjustable) else frozenset()
+
+
+def adjust(env: Env, changes: Mapping[str, Any]) -> None:
+    """Apply those of `changes` that are `adjustable`."""
+    if isinstance(env, Adjustable) and (names := env.adjustable & changes.keys()):
+        env.adjust(resolve({name: changes[name] for name in names}))
+
+
+def is_built(env: EnvLike) -> bool:
+    """Whether `env` is an instance, so that no more can be made."""
+    return is_instance(env_ids.find_source(env) if isinstance(env, str) else env)
+
+
+def require_factory(env: EnvLike) -> EnvLike:
+    """`env`, unless it is an instance, of which workers could not make their own."""
+    if is_built(env):
+        raise UsageError(
+            "Each worker builds its own environments. Give the class or a function that makes one, "
+            "and not an instance."
+        )
+    return env
+
+
+class _Request(NamedTuple):
+    copies: int
+    render: str | None = None
+    spare: bool = False
+    is_alone: bool = False  # Whether even a search must do without a copy of its own.
+    on_tested: Callable[[], None] | None = None  # If it is given, the copies are tested first.
+
+
+@contextlib.contextmanager
+def _within_limit(
+    env: EnvLike,
+    copies: int,
+    arguments: Mapping[str, Any],
+    changes: Mapping[str, Any] | None,
+    render: str | None,
+) -> Iterator[Env]:
+    with contextlib.ExitStack() as held:
+        if known_limit(env, arguments) is None:
+            note = functools.partial(copy_limits.note, env, resolve(arguments))
+            is_tested = copy_limits.is_tested(env, resolve(arguments))
+            request = _Request(copies, render, on_tested=None if is_tested else lambda: note(None))
+            try:
+                batched = held.enter_context(_adjusted(env, arguments, changes, request))
+            except OneCopyError as error:
+                note(error.limit)
+        if known_limit(env, arguments) is not None:
+            copy_limits.make_room(env)
+            request = _Request(1, render, is_alone=True)
+            batched = held.enter_context(_adjusted(env, arguments, changes, request))
+        yield batched
+
+
+@contextlib.contextmanager
+def _adjusted(
+    env: EnvLike, arguments: Mapping[str, Any], changes: Mapping[str, Any] | None, request: _Request
+) -> Iterator[Env]:
+    with contextlib.ExitStack() as made:
+        with env_ids.explaining_missing_modules():
+            arguments, changes = resolve(arguments), resolve(changes or {})
+
+            def make(names: Iterable[str]) -> Env:
+                made.close()
+                given = {**arguments, **{name: changes[name] for name in names}}
+                return _open(env, given, request, made)
+
+            try:
+                batched = make(changes)
+            except UsageError as error:
+                try:
+                    own = adjustable(batched := make([])) & changes.keys() if changes else set()
+                except UsageError:
+                    own = set()
+                if not own:
+                    raise error from None
+                if rest := changes.keys() - own:
+                    batched = make(rest)
+            adjust(batched, changes)
+        yield batched
+
+
+def _open(
+    env: Any, arguments: Mapping[str, Any], request: _Request, made: contextlib.ExitStack
+) -> Env:
+    copies, render = request.copies, request.render
+    source = env_ids.find_source(env) if isinstance(env, str) else env
+    if is_adaptable(source):
+        if arguments:
+            raise UsageError("An environment that is already built cannot take arguments.")
+        return adapt(source, copies, None)
+    if not callable(source):
+        raise not_an_environment(source)
+
+    accepted = user_code.argument_names(source)
+    arguments = {**empty_config(source), **arguments}
+    if render and env_ids.takes_render_mode(source):
+        arguments = {**arguments, "render_mode": render}
+    counts = {name: copies for name in env_ids.COUNTS if name in accepted}
+
+    if set(counts) & set(arguments):
+        raise UsageError("The number of copies is the setting `envs`, and not an argument.")
+    if missing := sorted(getattr(source, "__abstractmethods__", ())):
+        raise BrokenEnvError(f"{source.__name__} needs these methods too: {', '.join(missing)}.")
+    seen: list[Any] = []
+
+    def make() -> Any:
+        try:
+            one = source(**counts, **arguments)
+        except TypeError as error:
+            env_ids.refuse_unknown_argument(error, arguments, accepted)
+            if env_ids.place_of(error).filename != __file__:  # A bug inside, not in the call.
+                raise
+            raise UsageError(f"{error}. Give arguments with --env-arg key=value.") from None
+        if not is_adaptable(one):
+            raise not_an_environment(one)
+        seen.append(core := getattr(one, "unwrapped", one))
+        if len(seen) > 1 and core is seen[0]:
+            raise BrokenEnvError("The factory returned one environment twice. Build a new one.")
+        if hasattr(one, "close"):
+            made.callback(one.close)
+        if render and is_one_copy(one) and getattr(one, "render_mode", "") is None:
+            core.render_mode = render
+        return one
+
+    def make_further() -> Any:
+        try:
+            return make()
+        except UsageError:
+            raise
+        except Exception as error:
+            raise OneCopyError(copy_limits.unbuildable(error)) from error
+
+    first = make()
+    if request.on_tested is not None and _needs_test(env, arguments, first, copies):
+        # The copies that are tested are not kept, so that a seed gives what it would have.
+        with _closed_quietly(made):
+            if disturb_each_other(adapt(first, 1, None), lambda: adapt(make_further(), 1, None)):
+                raise OneCopyError(copy_limits.SHARED_STATE)
+        request.on_tested()
+        first = make()
+    return adapt(first, copies, None if request.is_alone else make_further, request.spare)
+
+
+def _needs_test(env: EnvLike, arguments: Mapping[str, Any], first: Any, copies: int) -> bool:
+    # A search looks ahead in a second copy of a game.
+    has_company = copies > 1 or (isinstance(first, Game) and bool(first.perfect_information))
+    if not (has_company and is_one_copy(first)):
+        return False
+    return not env_ids.has_no_side_effects(env, arguments, layers_of(first))
+
+
+@contextlib.contextmanager
+def _closed_quietly(made: contextlib.ExitStack) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with contextlib.suppress(Exception):  # One may have closed the simulator that they share.
+            made.close()

@@ -1,1 +1,0 @@
-"""Where actors run."""

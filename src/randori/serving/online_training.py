@@ -1,0 +1,158 @@
+"""An ordinary run, whose source of experience is a server's clients."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from randori.agents.multi_policy import policies_of
+from randori.base.conditions import RunFacts
+from randori.base.errors import UsageError, brief
+from randori.base.memory import require_memory
+from randori.base.settings import Settings, iteration_steps
+from randori.base.types import State
+from randori.buffers.rollout import require_room
+from randori.collect.episode_stats import Report
+from randori.registry.algorithms import find_algorithm
+from randori.registry.players import PlayerLike
+from randori.serving.external_source import ExternalEnvSource, SourceClosedError
+from randori.serving.policy_server import PolicyServer
+from randori.serving.space_files import find_layout
+from randori.storage.run import Run, is_run, peek_record
+from randori.tracking.tracker import FINISHED
+from randori.training.limits import Limits
+from randori.training.setup import BaseSetup, RunSpec
+from randori.training.trainer import Trainer
+
+_ALGORITHMS = "ppo", "impala"
+_OF_AN_ENVIRONMENT = "teacher", "opening", "reward_weights", "seats", "eval_steps", "eval_env_args"
+_NEWS = "iteration", "steps", "return_mean"
+
+log = logging.getLogger(__name__)
+
+
+def _require_servable(settings: Settings, chosen: Collection[str]) -> None:
+    for name in _OF_AN_ENVIRONMENT:
+        if name in chosen and getattr(settings, name):
+            raise UsageError(f"`{name}` needs an environment that Randori steps. Leave it out.")
+
+
+class ExternalEnvSetup(BaseSetup):
+    """It steps no environment, and reads only the spaces of its task's."""
+
+    source: ExternalEnvSource
+
+    def __init__(self, commission: RunSpec) -> None:
+        super().__init__(commission)
+        record, task, base, given, course, _ = commission
+        _require_servable(base, {str(name).partition(".")[0] for name in given})
+        if any(stage.keys() & {"env_args", *_OF_AN_ENVIRONMENT} for stage in base.stages):
+            raise UsageError("A stage can change only how a server learns, and not the simulator.")
+        unused = [name for name in ("teacher", "reward_weights") if getattr(base, name)]
+        for name in unused + ["--opponent"] * (record.opponent is not None):
+            log.warning("The run's `%s` is not used while it is served.", name)
+        self.base, self.settings = base, course.settings_over(base)
+        self._layout = layout = find_layout(cast(str, task.env), task.env_args)
+        self.learner = self._new_learner(layout, self.settings, record.seed)
+        self.source = ExternalEnvSource(self.agent(), iteration_steps(self.settings), record.seed)
+
+    def reconfigure(self, settings: Settings, env_changes: State) -> None:
+        if self._is_new_task(env_changes):
+            raise UsageError("A server cannot change its clients' simulator. Leave set_env() out.")
+        changed = {name for name, value in settings if value != getattr(self.settings, name)}
+        _require_servable(settings, changed)
+        require_memory(*settings.memory_needs(self._layout))
+        self.learner.retune(settings)
+        self.settings, self.source.min_steps = settings, iteration_steps(settings)
+
+    def evaluation_is_due(self, result: State, report: Report) -> bool:
+        return False
+
+    def _setup(self, settings: Settings) -> RunFacts:
+        return self._setup_for(self._layout)._replace(served=True)
+
+
+class ServedTrainer(Trainer):
+    """Its `env` gives only the spaces."""
+
+    @classmethod
+    def opened(
+        cls, algorithm: str, spaces: str, out: Path, config: State, new: State, **always: Any
+    ) -> "ServedTrainer":
+        """The run in `out` if there is one, and otherwise a new one, which also takes `new`."""
+        if algorithm not in _ALGORITHMS:
+            raise UsageError(f"--learn takes {' or '.join(_ALGORITHMS)}, not {brief(algorithm)}.")
+        if not is_run(out):
+            return cls(algorithm, spaces, config, out=out, **new, **always)
+        if (record := peek_record(out)) is not None and record.league:
+            raise UsageError(f"{out} is a league. Give it as --init, with another --out.")
+        if any(value and value != getattr(record, name, value) for name, value in new.items()):
+            log.warning("%s has begun already, so --seed and --init are not used.", out)
+        if record is not None and record.algorithm == algorithm:
+            config = find_algorithm(algorithm).settings.parse(record.settings).news_in(config)
+        return cls.resume(out, config, env=spaces, algorithm=algorithm, workers=0, **always)
+
+    @classmethod
+    def _placed_rig(
+        cls, commission: RunSpec, opponent: PlayerLike | None, run: Run | None
+    ) -> BaseSetup:
+        return ExternalEnvSetup(commission)
+
+    @property
+    def inbox(self) -> ExternalEnvSource:
+        """Where its experience is to be left."""
+        return cast(ExternalEnvSetup, self._loop.rig).source
+
+    def require_room(self, queued_steps: int | None) -> None:
+        """Let so many steps wait, if they can be held."""
+        self.inbox.max_steps = queued_steps
+        for policy in policies_of(self.agent):
+            try:
+                require_room(policy, self.inbox.capacity // len(policy.group.seats))
+            except UsageError as error:
+                raise UsageError(f"{error} Or lower the limit `queued_steps`.") from None
+
+    def news(self, learning: bool = True) -> State:
+        """For the health route."""
+        return {"learning": learning} | {name: self._loop.result[name] for name in _NEWS}
+
+    def learn_from(
+        self,
+        policy_server: PolicyServer,
+        limits: Limits,
+        show: Callable[[State], object],
+        stopping: threading.Event,
+    ) -> None:
+        """Train until the inbox is shut or a limit is met, and leave `desk` the last agent."""
+        loop, inbox = self._loop, self.inbox
+        deadline = time.monotonic() + (limits.seconds or math.inf)
+        counts = replace(limits, seconds=None)
+
+        def idle() -> None:
+            loop.save_if_due()
+            if time.monotonic() >= deadline:
+                inbox.shut()
+
+        inbox.publish = lambda new: setattr(
+            policy_server, "named_player", policy_server.named_player._replace(player=new)
+        )
+        inbox.idle, over = idle, bool(counts.met(loop.result))
+        with contextlib.suppress(SourceClosedError):
+            while not over:
+                loop.train()
+                policy_server.news = self.news()
+                show(loop.result)
+                late = time.monotonic() >= deadline
+                over = bool(counts.met(loop.result) or loop.result["stopped"] or late)
+        loop.trackers.outcome = FINISHED  # A closed inbox is no failure.
+        if not stopping.is_set():
+            inbox.shut()
+            inbox.offer(loop.rig.learner.weights())
+            self.save()
+            policy_server.news = self.news(learning=False)
+            log.warning("Learning is over, and the run is saved. Its agent is still being served.")

@@ -1,0 +1,200 @@
+"""Evaluation in the middle of training."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from randori.agents.agent import Agent
+from randori.api.evaluate import EvalConfig, evaluate_one
+from randori.base import arguments
+from randori.base.errors import UsageError, brief, error_context, unknown
+from randori.base.plain import plain
+from randori.base.settings import Settings
+from randori.base.types import State
+from randori.collect.episode_stats import Report
+from randori.collect.lineups import against
+from randori.collect.runner import EnvRunner
+from randori.envs.env import Env, EnvSpec
+from randori.evaluation.episodes import Evaluation
+from randori.maths.rng import MAX_SEED, Purpose, derive
+from randori.registry import environments
+from randori.registry.environments import EnvLike
+from randori.registry.players import PlayerSpec, find_player
+from randori.training import code_digest
+from randori.training.opponents import find_training_player
+
+EvaluatorFn: TypeAlias = Callable[
+    [Agent, Callable[..., Evaluation]], Mapping[str, Any] | Evaluation
+]
+
+_OTHERS = "metrics", "video", "simulations", "overwrite", "opening"  # Of play(), with no setting.
+_EPISODES, _GAMES = 10, 100
+_SEED = derive(0, Purpose.EVALUATION, 1) & MAX_SEED
+_TRAINING_SHARE = 10  # Episodes of training for each one that shows strength unasked.
+
+
+@dataclass(frozen=True)
+class PeriodicEvaluator:
+    """Plays the same episodes in every evaluation of every run, so that results compare.
+
+    They share no seed with training, or with `evaluate` at its default seed.
+    """
+
+    env: EnvLike
+    env_args: Mapping[str, Any]
+    evaluator: EvaluatorFn | None
+    layout: EnvSpec
+    trust_code: bool
+    # Closes training's copy if only one may be open, and says whether that is so.
+    make_room: Callable[[], bool] = field(default=lambda: False)
+    _opponents: dict[str, PlayerSpec] = field(default_factory=dict)  # Each is loaded once.
+    _digests: dict[int, str | None] = field(default_factory=dict)
+
+    def is_due(self, settings: Settings, result: State, report: Report) -> bool:
+        """Whether to evaluate after the iteration that gave `result` and `report`.
+
+        A game is evaluated unasked, since the return of self-play says nothing of strength.
+        """
+        if settings.eval_steps is not None:
+            return bool(result["steps"] % settings.eval_steps < report.steps)
+        if not self.has_eval_opponent(settings):
+            return False
+        games = settings.eval_episodes or _GAMES
+        return bool((result["episodes"] - games) % (_TRAINING_SHARE * games) < report.episodes)
+
+    def has_eval_opponent(self, settings: Settings) -> bool:
+        """Whether there is an opponent to show strength against, and somewhere to play it."""
+        return self.opponent(settings) is not None and not environments.is_built(self.env)
+
+    def with_lasting_opponent(self, settings: Settings, stage: int) -> Settings:
+        """`settings`, where each `eval_opponent` from `stage` on is found from any folder."""
+
+        def renamed(values: State) -> State:
+            if "eval_opponent" not in values:
+                return values
+            with error_context("`eval_opponent`"):
+                found = self.opponent(settings.revised({"eval_opponent": values["eval_opponent"]}))
+            return values | {"eval_opponent": found.portable_name} if found else values
+
+        values = renamed(settings.plain())
+        values["stages"][stage:] = map(renamed, values["stages"][stage:])
+        return settings.parse(values)
+
+    def opponent(self, settings: Settings) -> PlayerSpec | None:
+        """The fixed player that evaluation is against, if any."""
+        name = settings.eval_opponent
+        alone = self.layout.seats == 1 or (self.layout.is_one_team and not _seats(settings))
+        if name is None or (alone and name == Settings.model_fields["eval_opponent"].default):
+            return None
+        if name not in self._opponents:
+            found = find_training_player(name, self.trust_code)
+            self._opponents[name] = self._opponents[found.portable_name] = found
+        return self._opponents[name]
+
+    def rehearse(self, env: Env, agent: Callable[[], Agent], settings: Settings) -> None:
+        """Raise `UsageError` unless the players of an evaluation could be seated in `env`."""
+        if (opponent := self.opponent(settings)) is not None:
+            against(
+                env.layout, [find_player(agent()).seat(env), opponent.seat(env)], _seats(settings)
+            )
+        elif settings.eval_steps is not None and _seats(settings):
+            EnvRunner(env, [find_player(agent()).seat(env)])
+
+    def require_own_environments(self) -> None:
+        """Refuse an environment that could only be borrowed from training."""
+        if self.evaluator is None:
+            self._require_factory()
+
+    def examine(self, agent: Agent, settings: Settings, env_changes: State) -> State:
+        """The `evaluation` part of a result."""
+        agent.seed(_SEED)
+        play = functools.partial(self._play, agent, settings, env_changes)
+        found = play() if self.evaluator is None else self.evaluator(agent, play)
+        if not isinstance(found, Mapping | Evaluation):
+            raise UsageError(f"An evaluator must return a dict of metrics, not {brief(found)}.")
+        metrics: State = plain(_summarised(found), "What an evaluator returns", exact=False)
+        return metrics
+
+    def conditions(self, settings: Settings, env_changes: State) -> State | None:
+        """All that evaluations must share to be compared, or None if there are none."""
+        if settings.eval_steps is None and not self.has_eval_opponent(settings):
+            return None
+        opponent = self.opponent(settings)
+        return {
+            "env_args": arguments.store({**env_changes, **settings.eval_env_args}),
+            "opponent": opponent and Path(opponent.portable_name).name,
+            "options": [settings.eval_episodes, settings.eval_greedy, settings.eval_max_steps],
+            "seats": _seats(settings),
+            "code": [*map(self._digest, (self.evaluator, opponent and opponent.portable_name))],
+        }
+
+    def _digest(self, thing: Any) -> str | None:
+        """Of the code as it was first seen, since a later edit has not been imported."""
+        if id(thing) not in self._digests:
+            self._digests[id(thing)] = code_digest.of(thing)
+        return self._digests[id(thing)]
+
+    def loses_to(self, agent: Agent, rival: Agent, settings: Settings, env_changes: State) -> bool:
+        """Whether `agent` loses more of an evaluation's games against `rival` than it wins."""
+        plan = EvalConfig(
+            episodes=settings.eval_episodes or _GAMES,
+            seed=_SEED,
+            max_steps=settings.eval_max_steps,
+            opponent=find_player(rival),
+            opening=None,
+            varies_any_pair=True,
+            one_copy=self.make_room(),
+        )
+        changes = {**env_changes, **settings.eval_env_args}
+        games = evaluate_one(self.env, find_player(agent), plan, self.env_args, changes)
+        return (games.losses or 0) > (games.wins or 0)
+
+    def _play(
+        self,
+        agent: Agent,
+        settings: Settings,
+        env_changes: State,
+        *,
+        env_args: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Evaluation:
+        self._require_factory()
+        opponent = options.get("opponent", self.opponent(settings))
+        defaults: State = {
+            "episodes": settings.eval_episodes or (_EPISODES if opponent is None else _GAMES),
+            "opponent": opponent,
+            "seats": None if opponent is None else _seats(settings),
+            "seed": _SEED,
+            "greedy": settings.eval_greedy,
+            "max_steps": settings.eval_max_steps,
+        }
+        for name in options.keys() - {*defaults, *_OTHERS}:
+            raise unknown("argument of play():", name, [*defaults, "env_args", *_OTHERS])
+        changes = {**env_changes, **settings.eval_env_args, **(env_args or {})}
+        plan = EvalConfig(**defaults | options, trust_code=self.trust_code)
+        plan.one_copy = self.make_room()
+        return evaluate_one(self.env, find_player(agent), plan, self.env_args, changes)
+
+    def _require_factory(self) -> None:
+        if environments.is_built(self.env):
+            raise UsageError(
+                "Evaluation needs environments of its own. Give the environment's class or a "
+                "function that makes one, and not an instance."
+            )
+
+
+def _seats(settings: Settings) -> tuple[int, ...] | None:
+    return getattr(settings, "seats", None)
+
+
+def _summarised(found: Any) -> Any:
+    if isinstance(found, Evaluation):
+        names = ["episodes", "return_mean", "return_ci95", "length_mean"]
+        names += ["seat_returns"] * (len(found.seat_returns) > 1)
+        names += ["opponent", "wins", "draws", "losses"] * (found.opponent is not None)
+        return found.metrics | {name: getattr(found, name) for name in names}
+    if isinstance(found, Mapping):
+        return {k: _summarised(v) if isinstance(v, Evaluation) else v for k, v in found.items()}
+    return found

@@ -1,0 +1,160 @@
+"""The private Ray, from outside the process that starts it."""
+
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import fake_failing_env
+import psutil
+import pytest
+from fake_failing_env import eventually, is_alive, players, tell
+from helpers import checkpoints, run, start, wait_for
+
+import randori
+
+pytestmark = pytest.mark.xdist_group("private")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
+    return tmp_path / "home"
+
+
+def confined(process):
+    """The processes under `process` and Ray's folder, once they are seen to keep to loopback."""
+    family = psutil.Process(process.pid).children(recursive=True)
+    sockets = [s for each in [psutil.Process(process.pid), *family] for s in each.net_connections()]
+    assert sum(each.status == psutil.CONN_LISTEN for each in sockets) >= 4
+    for end in (end for each in sockets for end in (each.laddr, each.raddr) if end):
+        assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback
+    variables = family[0].environ()
+    assert Path(variables["HOME"], "ray_bootstrap_config.yaml").is_file()
+    assert variables["RAY_USAGE_STATS_ENABLED"] == "0"
+    return [each.pid for each in family], Path(variables["RAY_TMPDIR"])
+
+
+def test_it_listens_only_on_loopback_and_ctrl_c_saves_and_leaves_nothing(tmp_path, home):
+    flags = "--env-arg", f"folder={tmp_path}", "--out", "run", "--set", "checkpoint_seconds=0"
+    flags += "--set", "envs=1"
+    # More CPUs than the machine has.
+    flags += "--workers", 1, "--cluster", f"worker_cpus={os.cpu_count() + 1}"
+    driver = start("train", "ppo", f"{fake_failing_env.__file__}:Unruly", *flags)
+    wait_for(lambda: Path("run/checkpoints").is_dir() and checkpoints("run"), driver)
+    family, folder = confined(driver)
+    (worker,) = players(tmp_path)
+    assert worker in family
+    assert (tmp_path / f"{worker}.pid").read_text() == str(home)
+
+    tell(tmp_path, worker, "hang")
+    driver.send_signal(signal.SIGINT)
+    assert "The run is saved" in driver.communicate()[1]
+    assert driver.returncode == 130
+    assert (list(filter(is_alive, family)), folder.exists()) == ([], False)
+    assert list(home.iterdir()) == []
+
+
+def test_a_queue_starts_it_even_after_ray_is_imported_and_it_ends_with_a_killed_owner(home):
+    script = """
+import os, ray, randori
+queue = randori.Queue()
+ray.remote(lambda q: q.put(os.environ["HOME"])).remote(queue)
+print(queue.get(), os.environ["HOME"], "RAY_AUTH_TOKEN" in os.environ, flush=True)
+input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as owner:
+        assert owner.stdout.readline().split() == [str(home), str(home), "False"]
+        family, folder = confined(owner)
+        owner.kill()
+    eventually(lambda: not any(map(is_alive, family)) and not folder.exists())
+
+
+def test_a_trial_runs_on_one_that_was_started_with_too_few_cpus_and_resumes_without_it():
+    script = """
+import json, os, pathlib, randori
+from ray import tune
+randori.Queue()
+options = {"workers": 1, "cluster": {"worker_cpus": os.cpu_count()}}
+trial = randori.trainable("ppo", "cartpole", steps=1, **options)
+(result,) = tune.Tuner(trial, run_config=tune.RunConfig(storage_path=os.getcwd())).fit()
+record = json.loads(pathlib.Path(result.checkpoint.path, "run.json").read_text())
+assert (result.metrics["healthy_workers"], record["on_cluster"]) == (1, False)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_no_workers_never_imports_ray_and_workers_without_it_say_what_to_install():
+    script = """
+import sys, randori
+from randori import *
+with Trainer("impala", "tictactoe", {"envs": 2}) as trainer:
+    trainer.train()
+arena("tictactoe", [trainer.run, "random"], games=2)
+assert "ray" not in sys.modules
+sys.modules["ray"] = None
+evaluate("cartpole", "random", workers=1)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr.strip().endswith('Run: pip install "randori[ray]"')
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--address 127.0.0.1:1", "Give --workers"),
+        ("--cluster retries=1", "Give --workers"),
+        ("--workers 1 --address ray://127.0.0.1:10001", "HOST:PORT"),
+        ("--workers 1 --address 127.0.0.1", "HOST:PORT"),
+        ("--workers 10000", "10,000 workers would take"),
+        ("--workers 1 --cluster worker_gpu=1", "Did you mean 'worker_gpus'"),
+        ("--workers 1 --cluster worker_gpus=1.5", "a whole number, or a share"),
+        ("--workers 1 --cluster hang_seconds=0", "`hang_seconds` cannot be 0"),
+        ("--workers 1 --cluster inference_gpus=1", "Set `inference`"),
+        ("--workers 2 --cluster metrics_workers=2", "workers 0 to 1"),
+        ("--workers 1 --cluster files=absent", "no such file"),
+    ],
+)
+def test_a_bad_placement_is_refused_before_anything_starts(flags, message):
+    done = run(f"train ppo cartpole --out run {flags}")
+    assert (done.exit_code, Path("run").exists()) == (2, False)
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(("listens", "message"), [(False, "Nothing answers"), (True, "No Ray")])
+def test_an_address_with_no_ray_is_an_error_and_not_a_hang(monkeypatch, listens, message):
+    monkeypatch.setattr("randori.distributed.cluster._JOIN_SECONDS", 1)
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "any")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        if listens:
+            silent.listen()
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        done = run(f"eval cartpole random --workers 1 --address {address}")
+    assert done.exit_code == 2
+    assert message in done.stderr
+
+
+def test_what_cannot_reach_a_worker_is_refused_before_ray_starts(trainer, tmp_path):
+    with pytest.raises(randori.UsageError, match="not an instance"):
+        trainer(fake_failing_env.Unruly(tmp_path), workers=1)
+    with socket.socket() as held, pytest.raises(randori.UsageError, match="cannot be sent"):
+        trainer(lambda: held and fake_failing_env.Unruly(tmp_path), workers=1)
+    with pytest.raises(randori.UsageError, match="no terminal"):
+        randori.arena("rps", ["human", "random"], workers=1)
+    with pytest.raises(randori.UsageError, match="would take"):
+        trainer(config={"envs": 1000, "rollout": 1000}, workers=100)
+    with Path("large").open("wb") as file:
+        file.truncate(65 * 2**20)
+    with pytest.raises(randori.UsageError, match="64 MiB"):
+        trainer(workers=1, cluster={"files": ["large"]})

@@ -10,7 +10,7 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Or what is compiled on import would be compiled in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test lint portable browser oldest newest docs surface formats dist benchmarks
+.PHONY: demo install test quick lint portable browser oldest newest docs surface formats dist benchmarks
 .NOTPARALLEL:
 
 demo: $(VENV)/installed-video
@@ -26,6 +26,12 @@ test: LAZILY := --no-compile
 test: browser $(VENV)/installed-dev
 	$(MAKE) lint & linting=$$!; $(BIN)/pytest --numprocesses 2 --dist loadgroup; tested=$$?; \
 	wait $$linting && exit $$tested
+
+# For every commit: ruff, and the tests that are not marked as slow.
+quick: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -92,9 +98,9 @@ $(RLLIB)/installed: constraints.txt
 	@touch $@
 
 # So have the peers in JAX. SBX builds on SB3, and gets the same versions of what they share.
-$(JAX)/installed: benchmarks/jax.txt constraints.txt
+$(JAX)/installed: benchmarks/peers/jax.txt constraints.txt
 	$(PYTHON) -m venv $(JAX)
-	$(JAX)/bin/python -m pip install --quiet --requirement benchmarks/jax.txt \
+	$(JAX)/bin/python -m pip install --quiet --requirement benchmarks/peers/jax.txt \
 	    $$(grep -iE '^(torch|numpy|gymnasium|box2d|mujoco|stable_baselines3)==' constraints.txt)
 	@touch $@
 

@@ -12,19 +12,19 @@ import threading
 import traceback
 from pathlib import Path
 
-import tables
-from book import Book, FailureError, circumstances, side_by_side, write
-from checks import CHECKS
-from common import HERE, ROOT
-from tables import TABLES, markdown
+from harness import tables
+from harness.common import HERE, ROOT
+from harness.jobs import FailureError, Measurements, circumstances, side_by_side, write
+from harness.tables import TABLES, markdown
+from subjects.checks import CHECKS
 
 TOPICS = (
-    *("throughput", "time_to_solve", "acting", "search", "proportion", "learning", "games"),
+    *("throughput", "time_to_solve", "acting", "search", "scaling", "learning", "games"),
     *("planning", "leagues", "teams", "imitation", "few_steps", "serving", "cluster"),
-    *("watching", "installs", "footprint"),
+    *("reports", "installs", "footprint"),
 )
 for topic in TOPICS:  # Each registers its tables.
-    importlib.import_module(topic)
+    importlib.import_module(f"subjects.{topic}")
 
 _writing = threading.Lock()
 
@@ -71,13 +71,13 @@ def matching(wanted, known):
 
 
 def book_of(name, options):
-    return Book(options.results / ("checks" if options.check else "tables") / name, options)
+    return Measurements(options.results / ("checks" if options.check else "tables") / name, options)
 
 
-def state(book):
-    if book.outcome is None:
-        return "begun" if any(book.folder.glob("job-*")) else ""
-    same = book.outcome["source"] == circumstances()["source"]
+def state(measurements):
+    if measurements.outcome is None:
+        return "begun" if any(measurements.folder.glob("job-*")) else ""
+    same = measurements.outcome["source"] == circumstances()["source"]
     return "saved" if same else "saved, but the library has changed since"
 
 
@@ -96,18 +96,18 @@ def edit(options, name, make):
         write(options.page, tables.with_table(page, name, make(page)))
 
 
-def measure_table(name, book):
+def measure_table(name, measurements):
     table = TABLES[name]
-    if book.open(table.compares_times):
+    if measurements.open(table.compares_times):
         print("  What was saved is from another sitting, so it begins again.", file=sys.stderr)
-    figures = table.make(book)
-    counts = " or ".join(map(str, sorted(book.seeds or {1})))
+    figures = table.make(measurements)
+    counts = " or ".join(map(str, sorted(measurements.seeds or {1})))
     seeds = figures.seeds or f"{counts} seed{'s' * (counts != '1')}"
     caption, summary = f"{seeds}; {circumstances()['machine']}.", {}
     for target, score in zip(table.targets, figures.scores, strict=True):
         cells = score.text, target.floor, target.aim, target.met(score.value), score.against_jax
         summary[target.title] = [target.title, *map(str, cells)]
-    book.finish(text=markdown(figures.header, figures.rows, caption), summary=summary)
+    measurements.finish(text=markdown(figures.header, figures.rows, caption), summary=summary)
 
 
 def write_table(name, outcome, options):
@@ -124,9 +124,9 @@ def write_table(name, outcome, options):
     return True
 
 
-def measure_check(name, book):
-    book.open(one_sitting=False)
-    book.finish(**CHECKS[name].take(name, book))
+def measure_check(name, measurements):
+    measurements.open(one_sitting=False)
+    measurements.finish(**CHECKS[name].take(name, measurements))
 
 
 def write_check(name, outcome, options):
@@ -148,13 +148,13 @@ def write_check(name, outcome, options):
 
 def attempt(name, options):
     """Measure what is not saved, and write it. Says whether all went well."""
-    book = book_of(name, options)
+    measurements = book_of(name, options)
     measure, put = (measure_check, write_check) if options.check else (measure_table, write_table)
-    print(f"{name}: {state(book) or 'measuring'}", file=sys.stderr)
+    print(f"{name}: {state(measurements) or 'measuring'}", file=sys.stderr)
     try:
-        if book.outcome is None:
-            measure(name, book)
-        return put(name, book.outcome, options)
+        if measurements.outcome is None:
+            measure(name, measurements)
+        return put(name, measurements.outcome, options)
     except FailureError as error:
         print(f"{name}: {error}", file=sys.stderr)
     except Exception:

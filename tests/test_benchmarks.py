@@ -16,8 +16,8 @@ TOY = """
 import os, signal, time
 from pathlib import Path
 
-from checks import CHECKS, Check, job, least
-from tables import Figures, Score, median, spread, table, times
+from subjects.checks import CHECKS, Check, job, least
+from harness.tables import Figures, Score, median, spread, table, times
 
 HOME = Path(__file__).parent
 
@@ -32,15 +32,15 @@ def product(seed, factor):
     return {"product": factor * (seed + 1)}
 
 @table("toy-race", 1, targets=[times("Toys", 2, 5)])
-def race(book):
-    found = book.turns({factor: (product, factor) for factor in (3, 1)}, range(2))
+def race(measurements):
+    found = measurements.turns({factor: (product, factor) for factor in (3, 1)}, range(2))
     ratio = median(found[3], "product") / median(found[1], "product")
     rows = [[n, spread([r["product"] for r in runs], "g")] for n, runs in found.items()]
     return Figures(["Factor", "Product"], rows, [Score(ratio, f"{ratio:g}x")])
 
 @table("toy-broken", 1)
-def broken(book):
-    book.measure((product, None))
+def broken(measurements):
+    measurements.measure((product, None))
 
 for factor in (2, 7):
     floors = {"product": least(5)}

@@ -1,4 +1,4 @@
-"""What is built, away from the checkout. benchmarks/installs.py tries whole installs by pip."""
+"""What is built, away from the checkout. The benchmark `installs` tries whole installs."""
 
 import email
 import json

@@ -4,8 +4,8 @@ import json
 import random
 from pathlib import Path
 
-from common import PROPS, cli, results, train
-from tables import Figures, medians, spread, table
+from harness.common import FIXTURES, cli, results, train
+from harness.tables import Figures, medians, spread, table
 
 
 def stretched(model, folder, lines, seed, **changes):
@@ -41,10 +41,10 @@ def reported(_, groups, seeds, lines):
 
 
 @table("reports", 10)
-def reports(book):
+def reports(measurements):
     rows = []
     for groups, seeds, lines in (1, 1, 1_000_000), (10, 5, 20_000), (250, 4, 1000):
-        found = [book.measure((reported, groups, seeds, lines))]
+        found = [measurements.measure((reported, groups, seeds, lines))]
         runs = f"{groups * seeds:,} in {groups:,} group{'s' * (groups > 1)}"
         rows.append([runs, *medians(found, metrics=".1f", page=".2f", seconds=".0f", peak=".0f")])
     return Figures(["Runs", "Metrics, GB", "Report, MB", "Seconds", "Peak memory, MB"], rows)
@@ -60,8 +60,8 @@ def tracked(seed, tracker):
 
 
 @table("trackers", 7, compares_times=True)
-def trackers(book):
+def trackers(measurements):
     named = {"None": "none", "MLflow, in SQLite": "mlflow", "W&B, offline": "wandb"}
-    named["One that has stalled"] = f"{PROPS}:Stalled"
-    speeds = book.turns({name: (tracked, tracker) for name, tracker in named.items()})
+    named["One that has stalled"] = f"{FIXTURES}:Stalled"
+    speeds = measurements.turns({name: (tracked, tracker) for name, tracker in named.items()})
     return Figures(["Tracker", "Steps/s"], [[n, spread(s, ",.0f")] for n, s in speeds.items()])

@@ -11,11 +11,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+HERE = Path(__file__).resolve().parents[1]  # The benchmarks' folder.
 ROOT = HERE.parent
 FRESH = 1000  # A seed for evaluation, which no recording has.
 RECALL = "popgym:popgym-RepeatPreviousEasy-v0"
-PROPS = HERE / "props.py"
+FIXTURES = HERE / "subjects/fixtures.py"
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def python_of(peer):
 def peer(library, task, seed, threads, *arguments):
     """Run a task of `sb3_peer.py` or `rejax_peer.py`."""
     python = sys.executable if library == "sb3" else python_of("jax")
-    script = HERE / ("rejax_peer.py" if library == "rejax" else "sb3_peer.py")
+    script = HERE / "peers" / ("rejax_peer.py" if library == "rejax" else "sb3_peer.py")
     # As with Randori's kernels, only a first run compiles.
     cache = {"JAX_COMPILATION_CACHE_DIR": str(HERE / "results/jax")}
     cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

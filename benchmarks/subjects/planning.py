@@ -5,9 +5,9 @@ import json
 import statistics
 from pathlib import Path
 
-from book import FailureError
-from common import cli, flags, match, mean_return, timed, train
-from tables import Figures, column, highest_peak, medians, spread, spreads, table
+from harness.common import cli, flags, match, mean_return, timed, train
+from harness.jobs import FailureError
+from harness.tables import Figures, column, highest_peak, medians, spread, spreads, table
 
 DOTS = "openspiel:dots_and_boxes"
 COSTS = "Steps", "Seconds", "Peak MB"
@@ -61,11 +61,11 @@ def balanced(seed, settings, seconds=None):
 
 
 @table("planning-cartpole", 16)
-def cartpole(book):
+def cartpole(measurements):
     preset, values = "Values and policies (the preset)", {"reanalyse_share": 0}
-    found = book.turns({preset: (balanced, {}, 240)})
+    found = measurements.turns({preset: (balanced, {}, 240)})
     less = {"Values": values, "None": values | {"reanalyse_values": False}}
-    found |= book.together({name: (balanced, settings) for name, settings in less.items()})
+    found |= measurements.together({name: (balanced, settings) for name, settings in less.items()})
     rows = [
         [
             name,
@@ -120,10 +120,10 @@ def twenty_minutes(seed, algorithm, positions):
 
 
 @table("planning-connect4", 50)
-def connect4(book):
-    rows, positions = [], positions_in(book.options)
+def connect4(measurements):
+    rows, positions = [], positions_in(measurements.options)
     for algorithm in ("muzero", "alphazero"):
-        run = book.measure((twenty_minutes, algorithm, positions))
+        run = measurements.measure((twenty_minutes, algorithm, positions))
         for played in run["played"]:
             name, *cost = [f"`{algorithm}`", *costs([run])] if played["simulations"] else [""] * 4
             record = "{score:.1%} ({wins}, {draws}, {losses})".format(**played)
@@ -138,8 +138,8 @@ def dots_won(seed, algorithm):
 
 
 @table("planning-dots", 20)
-def dots(book):
-    found = book.turns({f"`{name}`": (dots_won, name) for name in ("muzero", "alphazero")})
+def dots(measurements):
+    found = measurements.turns({f"`{name}`": (dots_won, name) for name in ("muzero", "alphazero")})
     rows = [[name, *spreads(runs, wins=".1%"), *costs(runs)] for name, runs in found.items()]
     return Figures(["", "Wins against `random`", *COSTS], rows)
 
@@ -151,7 +151,7 @@ def traffic_returns(seed):
 
 
 @table("planning-traffic", 10)
-def traffic(book):
-    runs = book.together({"": (traffic_returns,)})[""]
+def traffic(measurements):
+    runs = measurements.together({"": (traffic_returns,)})[""]
     row = *spreads(runs, run=",.0f"), *medians(runs, expert=",.0f"), *costs(runs)[::2]
     return Figures(["`muzero`", "`expert`", *COSTS[::2]], [row])

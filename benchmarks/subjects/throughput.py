@@ -1,7 +1,7 @@
 """PPO's steps a second against its peers, at the same settings and over the same span of steps."""
 
-from common import RECALL, flags, peer, results, timed
-from tables import Figures, Score, lead, median, spread, table, times
+from harness.common import RECALL, flags, peer, results, timed
+from harness.tables import Figures, Score, lead, median, spread, table, times
 
 # SB3's defaults, but for the sizes. Only Randori also normalises and writes logs.
 SAME = {"lr": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "entropy_bonus": 0, "max_kl": "none"}
@@ -65,9 +65,9 @@ def in_the_running(name, speeds):
     return library == "Randori" or median(speeds[name]) >= OUTCLASSED * best(speeds, library)
 
 
-def race(book, title, jobs, *also, goes_on=in_the_running):
+def race(measurements, title, jobs, *also, goes_on=in_the_running):
     """Scores are against SB3's best set-up, and then the best whose names begin with `also`."""
-    speeds = book.turns(jobs, goes_on=goes_on)
+    speeds = measurements.turns(jobs, goes_on=goes_on)
     own, sb3 = median(speeds["Randori"]), best(speeds, "SB3", "sb3")
     rows = [
         [
@@ -92,7 +92,7 @@ def race(book, title, jobs, *also, goes_on=in_the_running):
         times("The same, against its `DummyVecEnv`", 8, 15),
     ],
 )
-def cartpole(book):
+def cartpole(measurements):
     """A step of this one costs the same under any policy, so the quick get more iterations."""
     task = "CartPole-v1", SMALL, 2
     jobs = {
@@ -107,17 +107,17 @@ def cartpole(book):
     def goes_on(name, speeds):
         return name.startswith("SB3") or in_the_running(name, speeds)
 
-    return race(book, "cartpole", jobs, "SB3, `DummyVecEnv`", goes_on=goes_on)
+    return race(measurements, "cartpole", jobs, "SB3, `DummyVecEnv`", goes_on=goes_on)
 
 
-def gymnasium_race(book, env):
+def gymnasium_race(measurements, env):
     span = 6, 6  # A step's cost depends on how well the agent plays, so all are timed on these.
     same = USUAL | ({"initial_std": 1} if env == "Hopper-v5" else {})  # As SB3 has it.
     jobs = {name: (ours, env, same | own, *span) for name, own in OURS.items()}
     setups = [("dummy", 1), ("dummy", 2), ("subprocess", 1), ("subprocess", 2)]
     jobs |= peers("sb3", setups, env, USUAL, *span)
     jobs |= peers("sbx", [("dummy", 1), ("dummy", 2), ("subprocess", 2)], env, USUAL, *span)
-    return race(book, env, jobs)
+    return race(measurements, env, jobs)
 
 
 for name, env in {"lander": "LunarLander-v3", "hopper": "Hopper-v5"}.items():
@@ -125,14 +125,14 @@ for name, env in {"lander": "LunarLander-v3", "hopper": "Hopper-v5"}.items():
     table(f"steps-{name}", 4, env, targets=[target])(gymnasium_race)
 
 
-def recurrent(book, size):
+def recurrent(measurements, size):
     # As in sb3-contrib, only an episode's end or the rollout's cuts a sequence.
     sizes = USUAL | {"sequence": 128, "memory": "lstm", "memory_size": size}
     jobs = {"Randori": (ours, RECALL, sizes, 1, 8 if size < 256 else 3)}
     for threads in (1, 2):
         job = theirs, "sb3", threads, RECALL, "dummy", sizes, 1, 1
         jobs[f"sb3-contrib, {plural(threads, 'thread')}"] = job
-    return race(book, f"lstm-{size}", jobs)
+    return race(measurements, f"lstm-{size}", jobs)
 
 
 for size, minutes in (64, 2), (256, 3):
@@ -141,7 +141,7 @@ for size, minutes in (64, 2), (256, 3):
 
 
 @table("steps-pong", 5, compares_times=True)
-def pong(book):
+def pong(measurements):
     jobs = {"Randori": (ours, PONG, ATARI, 1, 3)}
     jobs |= peers("sb3", [("dummy", 2), ("subprocess", 2)], PONG, ATARI, 1, 3)
-    return race(book, "pong", jobs)._replace(scores=())
+    return race(measurements, "pong", jobs)._replace(scores=())

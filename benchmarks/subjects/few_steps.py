@@ -2,8 +2,8 @@
 
 import resource
 
-from common import evaluated, flags, megabytes, timed, train
-from tables import Figures, spreads, table
+from harness.common import evaluated, flags, megabytes, timed, train
+from harness.tables import Figures, spreads, table
 
 CHEETAH = "HalfCheetah-v5"
 MAX_STEPS = {"mbmpo": 20_000, "ppo": 50_000}
@@ -41,12 +41,12 @@ def climb(seed, algorithm, env, settings, target):
 
 @table("mbmpo-cartpole", 14, "CartPole-v1", 450)
 @table("mbmpo-pendulum", 14, "Pendulum-v1", -250)
-def steps_to(book, env, target):
+def steps_to(measurements, env, target):
     jobs = {name: (climb, "mbmpo", env, own, target) for name, own in VARIANTS.items()}
     jobs["`ppo`, tuned for few steps"] = climb, "ppo", env, FRUGAL_PPO[env], target
     rows = [
         [name, *spreads(runs, steps=",.0f", score=",.0f", training=",.0f", peak=",.0f")]
-        for name, runs in book.turns(jobs, range(5)).items()
+        for name, runs in measurements.turns(jobs, range(5)).items()
     ]
     header = "Real steps", "Score", "Training seconds", "Peak MB"
     return Figures([f"{env} to {target}", *header], rows)
@@ -58,9 +58,11 @@ def run_cheetah(seed, settings):
 
 
 @table("mbmpo-cheetah", 20)
-def cheetah(book):
+def cheetah(measurements):
     rows = [
         [name, *spreads(runs, score=",.0f", seconds=",.0f", peak=",.0f")]
-        for name, runs in book.turns({n: (run_cheetah, own) for n, own in VARIANTS.items()}).items()
+        for name, runs in measurements.turns(
+            {n: (run_cheetah, own) for n, own in VARIANTS.items()}
+        ).items()
     ]
     return Figures([f"{CHEETAH} after 100,000 steps", "Return", "Seconds", "Peak MB"], rows)

@@ -3,9 +3,10 @@
 import statistics
 import time
 
-from common import pin, resident
-from tables import Figures, column, median, spread, table
-from throughput import SAME, SMALL, USUAL
+from harness.common import pin, resident
+from harness.tables import Figures, column, median, spread, table
+
+from subjects.throughput import SAME, SMALL, USUAL
 
 SECONDS = 1.5  # Of timed work, at the least.
 ROOM = 2048  # Megabytes for a replay, so that only its games limit it.
@@ -48,7 +49,7 @@ def copies(seed, algorithm, env, settings, least):
 
 def simulations(seed, rule, least):
     pin()
-    from search_model import Model, timing
+    from subjects.search_model import Model, timing
 
     rates = (timing(Model(seed, True, count), rule)["rate"] for count in (least, 10 * least))
     return [{"µs a simulation": 1e6 / rate} for rate in rates]
@@ -114,9 +115,9 @@ JOBS = {  # The last argument is the smaller size.
 
 
 @table("proportion", 5, compares_times=True)
-def proportion(book):
+def proportion(measurements):
     rows = []
-    for name, runs in book.turns(JOBS).items():
+    for name, runs in measurements.turns(JOBS).items():
         for number, unit in enumerate(runs[0][0]):
             small, large = (column(sizes, unit) for sizes in zip(*runs, strict=True))
             form = ",.0f" if median(small) >= 100 else ".2f"

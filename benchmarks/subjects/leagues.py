@@ -4,9 +4,9 @@ import itertools
 import statistics
 import time
 
-from book import SEEDS, write
-from common import PROPS, flags, resident, timed, train
-from tables import Figures, column, median, medians, spread, spreads, table
+from harness.common import FIXTURES, flags, resident, timed, train
+from harness.jobs import SEEDS, write
+from harness.tables import Figures, column, median, medians, spread, spreads, table
 
 QUIET = {"eval_opponent": None, "eval_steps": None}
 
@@ -32,7 +32,7 @@ def rps_league(seed):
     """Trains "start" to play mostly rock, and then "league" from it."""
     import randori
 
-    taught = {"teacher": f"{PROPS}:mostly_rock", "teacher_weight": 1000} | QUIET
+    taught = {"teacher": f"{FIXTURES}:mostly_rock", "teacher_weight": 1000} | QUIET
     with randori.Trainer("ppo", "rps", taught, seed=seed, out="start") as trainer:
         trainer.fit(30_000)
     cost = train("league", "rps", "--init", "start", "--seed", seed, out="league").cost
@@ -57,8 +57,8 @@ def rps_both(seed):
 
 
 @table("leagues-rps", 3)
-def rps(book):
-    runs = book.repeat((rps_both,))
+def rps(measurements):
+    runs = measurements.repeat((rps_both,))
     names = {
         "start": "The start",
         "mixture": "The Nash mixture",
@@ -66,7 +66,7 @@ def rps(book):
         "naive": "Naive self-play, over its second half",
     }
     rows = [[name, spread(column(runs, key), ".3f")] for key, name in names.items()]
-    write(book.options.page.with_name("rps.svg"), runs[0]["picture"])
+    write(measurements.options.page.with_name("rps.svg"), runs[0]["picture"])
     title = "rps, {} steps in {} s".format(*medians(runs, steps=",.0f", training=".0f"))
     return Figures([title, "Exploitability"], rows)
 
@@ -127,10 +127,10 @@ def poker_league(seed, name, seconds):
 
 
 @table("leagues-poker", 15)
-def poker(book):
+def poker(measurements):
     rows = []
     for name, seconds, seeds in ("kuhn_poker", 60, SEEDS), ("leduc_poker", 600, [0]):
-        runs = book.repeat((poker_league, name, seconds), seeds)
+        runs = measurements.repeat((poker_league, name, seconds), seeds)
         cells = *medians(runs, steps=",.0f"), *spreads(runs, main=".3f", mixture=".3f")
         rows.append([name, seconds, *cells])
     return Figures(["Exploitability", "Seconds", "Steps", "Main agent", "Nash mixture"], rows)
@@ -158,10 +158,10 @@ RESPONSES = {"League": (responded, "league"), "Plain self-play": (responded, "pp
 
 
 @table("leagues-connect4", 27, compares_times=True)
-def connect4(book):
+def connect4(measurements):
     rows = [
         [name, *medians(runs, steps=",.0f", response=",.0f", score=".1%", search=".1%")]
-        for name, runs in book.turns(RESPONSES, [0]).items()
+        for name, runs in measurements.turns(RESPONSES, [0]).items()
     ]
     header = "Steps", "The response's steps", "Its score", "Score against `mcts:1000`"
     return Figures(["connect4", *header], rows)
@@ -204,8 +204,8 @@ def rates(seed):
 
 
 @table("leagues-speed", 2, compares_times=True)
-def speed(book):
-    runs = book.repeat((rates,))
+def speed(measurements):
+    runs = measurements.repeat((rates,))
     plain = median(runs, "Plain self-play")
     rows = [
         [name, spread(column(runs, name), ",.0f"), f"{median(runs, name) / plain:.2f}x"]
@@ -231,8 +231,8 @@ def growing(seed, sizes):
 
 
 @table("leagues-pool", 3)
-def pool(book):
-    small, large = book.measure((growing, [100, 1000]))
+def pool(measurements):
+    small, large = measurements.measure((growing, [100, 1000]))
     rows = [
         [
             key,

@@ -3,8 +3,8 @@
 import statistics
 import time
 
-from common import unnamed
-from tables import Figures, Score, lead, median, spreads, table, times
+from harness.common import unnamed
+from harness.tables import Figures, Score, lead, median, spreads, table, times
 
 TASKS = {"Discrete": "LunarLander-v3", "Continuous": "Hopper-v5"}
 MODES = {"sampled": False, "greedy": True}
@@ -50,9 +50,11 @@ def microseconds(seed, name):
 
 
 @table("act", 1.5, targets=[times("`agent.act` against SB3's `predict`, the least of four", 3, 10)])
-def act(book):
+def act(measurements):
     rows, ratios = [], []
-    for kind, runs in book.turns({k: (microseconds, env) for k, env in TASKS.items()}).items():
+    for kind, runs in measurements.turns(
+        {k: (microseconds, env) for k, env in TASKS.items()}
+    ).items():
         for mode in MODES:
             pairs = [run[mode] for run in runs]
             ratios.append(median([pair["theirs"] / pair["ours"] for pair in pairs]))

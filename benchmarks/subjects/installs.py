@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import ROOT
-from tables import Figures, table
+from harness.common import ROOT
+from harness.tables import Figures, table
 
 # Root ignores permissions, unless it gives that up.
 AS_A_USER = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
@@ -67,7 +67,7 @@ def trials(_, python):
 
 
 @table("installs", 15)
-def installs(book):
-    pythons = book.options.python or [sys.executable]
-    rows = [row for each in pythons for row in book.measure((trials, each))]
+def installs(measurements):
+    pythons = measurements.options.python or [sys.executable]
+    rows = [row for each in pythons for row in measurements.measure((trials, each))]
     return Figures(["Python", "From", "PyTorch", "Ray", "Return on CartPole-v1"], rows)

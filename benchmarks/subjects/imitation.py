@@ -3,9 +3,20 @@
 import sys
 from pathlib import Path
 
-from book import kept
-from common import PROPS, RECALL, cli, execute, flags, match, mean_return, results, timed, train
-from tables import Figures, column, median, medians, spread, spreads, table
+from harness.common import (
+    FIXTURES,
+    RECALL,
+    cli,
+    execute,
+    flags,
+    match,
+    mean_return,
+    results,
+    timed,
+    train,
+)
+from harness.jobs import kept
+from harness.tables import Figures, column, median, medians, spread, spreads, table
 
 LANDER = "LunarLander-v3"
 
@@ -42,9 +53,9 @@ def cloned_memory(seed, kinds):
 
 
 @table("imitation-clones", 10)
-def clones(book):
+def clones(measurements):
     jobs = {LANDER: (cloned_lander,), RECALL: (cloned_memory, ["lstm", "none"])}
-    lander, recall = book.together(jobs).values()
+    lander, recall = measurements.together(jobs).values()
     rows = [
         [LANDER, 50, *spreads(lander, agent=".0f", clone=".0f")],
         ["RepeatPreviousEasy, `memory=lstm`", 200, *spreads(recall, agent=".3f", lstm=".3f")],
@@ -58,7 +69,7 @@ def improved(seed):
 
     def curve(run, goal, *arguments):
         watched = flags({"eval_steps": 4096, "eval_episodes": 50})
-        train("ppo", LANDER, "--callback", f"{PROPS}:{goal}", *watched, *arguments, out=run)
+        train("ppo", LANDER, "--callback", f"{FIXTURES}:{goal}", *watched, *arguments, out=run)
         return [
             (r["steps"], r["evaluation"]["return_mean"]) for r in results(run) if r["evaluation"]
         ]
@@ -75,8 +86,8 @@ def improved(seed):
 
 
 @table("imitation-improving", 20)
-def improving(book):
-    runs = book.together({"": (improved,)}, range(9))[""]  # Seeds differ widely.
+def improving(measurements):
+    runs = measurements.together({"": (improved,)}, range(9))[""]  # Seeds differ widely.
     cells = spreads(runs, clone=".0f", least=".0%", warm=",.0f", cold=",.0f")
     ratio = median(runs, "warm") / median(runs, "cold")
     header = "The clone", "Least share of its gain", "Steps to 200", "From nothing"
@@ -106,8 +117,8 @@ def connect4_scores(seed):
 
 
 @table("imitation-connect4", 25)
-def connect4(book):
-    runs = book.repeat((connect4_scores,))
+def connect4(measurements):
+    runs = measurements.repeat((connect4_scores,))
     names = {
         "clone": "The clone",
         "hot": "The same at `temperature=1`, and not the preset's",
@@ -141,7 +152,7 @@ def extracted(seed, player, repeats):
 
 
 @table("imitation-extraction", 12)
-def extraction(book):
+def extraction(measurements):
     """Rows cost more than moves do, so the short games of a weak player are the slowest."""
     jobs = {
         "20,000 games of `mcts:200`": (extracted, "mcts:200", 1),
@@ -150,7 +161,7 @@ def extraction(book):
     }
     rows = [
         [name, *medians(runs, steps=",.0f", size=".0f"), *spreads(runs, speed=",.0f", peak=",.0f")]
-        for name, runs in book.turns(jobs).items()
+        for name, runs in measurements.turns(jobs).items()
     ]
     return Figures(["`connect4`", "Training frames", "MB on disk", "Frames/s", "Peak MB"], rows)
 
@@ -164,8 +175,8 @@ def distilled(seed):
 
 
 @table("imitation-distilling", 5)
-def distilling(book):
-    runs = book.together({"": (distilled,)})[""]
+def distilling(measurements):
+    runs = measurements.together({"": (distilled,)})[""]
     cells = (spread(each, ".3f") for each in zip(*runs, strict=True))
     header = "", "`muzero`", "Its bare policy", "Its student"
     return Figures(header, [["Exact exploitability", *cells]])

@@ -15,8 +15,8 @@ import threading
 import time
 from pathlib import Path
 
-from common import HERE, python_of, train
-from tables import Figures, column, median, medians, spread, spreads, table
+from harness.common import HERE, python_of, train
+from harness.tables import Figures, column, median, medians, spread, spreads, table
 
 import randori
 
@@ -29,20 +29,22 @@ def trainer(*arguments, **options):
 
 
 def rate(seed, algorithm, workers):
-    from sleepy import Sleepy
+    from subjects.slow_env import SlowCartPole
 
     with trainer(
-        algorithm, Sleepy, {"envs": 1, "rollout": 200}, seed=seed, workers=workers
+        algorithm, SlowCartPole, {"envs": 1, "rollout": 200}, seed=seed, workers=workers
     ) as made:
         first, began = made.fit(400 * workers)["steps"], time.perf_counter()
         return (made.fit(2400 * workers)["steps"] - first) / (time.perf_counter() - began)
 
 
 @table("workers-scaling", 8, compares_times=True)
-def scaling(book):
+def scaling(measurements):
     rows = []
     for algorithm in ("ppo", "impala"):
-        one, eight = book.turns({count: (rate, algorithm, count) for count in (1, 8)}).values()
+        one, eight = measurements.turns(
+            {count: (rate, algorithm, count) for count in (1, 8)}
+        ).values()
         ratio = median(eight) / median(one)
         rows.append([f"`{algorithm}`", spread(one, ",.0f"), spread(eight, ",.0f"), f"{ratio:.1f}x"])
     return Figures(["Steps/s at 5 ms a step", "1 worker", "8 workers", "Ratio"], rows)
@@ -79,7 +81,7 @@ def ours(seed):
 def theirs(seed, setup):
     from randori.distributed import local_ray
 
-    command, folder = [python_of("rllib"), HERE / "rllib_peer.py"], local_ray.short_folder()
+    command, folder = [python_of("rllib"), HERE / "peers/rllib_peer.py"], local_ray.short_folder()
     try:
         variables = local_ray.confinement(folder) | {"OMP_NUM_THREADS": "1"}
         return watched([*command, seed, 450, setup], variables)
@@ -88,9 +90,9 @@ def theirs(seed, setup):
 
 
 @table("workers-rllib", 10, compares_times=True)
-def rllib(book):
+def rllib(measurements):
     peers = {"RLlib, its example": (theirs, "example"), "RLlib, tuned": (theirs, "tuned")}
-    found = book.turns({"Randori": (ours,), **peers})
+    found = measurements.turns({"Randori": (ours,), **peers})
     rows = [
         [
             name,
@@ -114,11 +116,13 @@ def lagging(seed, config):
 
 
 @table("workers-impala", 4)
-def impala(book):
+def impala(measurements):
     setups = {"Preset": {}, "`upgo=1`": {"upgo": 1}, "`clip=none`, `epochs=1`": PLAIN}
     rows = [
         [name, *spreads(runs, steps=",.0f", fresh=".0f", lag=".1f")]
-        for name, runs in book.turns({n: (lagging, own) for n, own in setups.items()}).items()
+        for name, runs in measurements.turns(
+            {n: (lagging, own) for n, own in setups.items()}
+        ).items()
     ]
     header = "Steps to 475", "Then, on fresh episodes", "Policy lag"
     return Figures(["`impala`, 2 workers", *header], rows)
@@ -145,37 +149,36 @@ def killing(folder, seed):
 
 
 def learned_among_kills(seed, algorithm):
-    from sleepy import Sleepy
-
     from randori.registry.configs import preset_for
+    from subjects.slow_env import SlowCartPole
 
     config = preset_for(algorithm, "CartPole-v1") | {"schedule_steps": 300_000}
     folder = tempfile.mkdtemp(dir=Path.cwd())
     options = {"seed": seed, "workers": 2, "env_args": {"seconds": 0, "folder": folder}}
-    with trainer(algorithm, Sleepy, config, **options) as made, killing(folder, seed):
+    with trainer(algorithm, SlowCartPole, config, **options) as made, killing(folder, seed):
         while made.result["worker_restarts"] < KILLS or made.result["steps"] < 300_000:
             made.train()
         return randori.evaluate("CartPole-v1", made.agent).return_mean
 
 
 def lost_among_kills(seed):
-    from sleepy import Sleepy
+    from subjects.slow_env import SlowCartPole
 
     options, folder = {"episodes": 1000, "seed": seed}, tempfile.mkdtemp(dir=Path.cwd())
-    expected = randori.evaluate(Sleepy, "random", env_args={"seconds": 0}, **options).returns
+    expected = randori.evaluate(SlowCartPole, "random", env_args={"seconds": 0}, **options).returns
     with killing(folder, seed) as killed:
         options |= {"workers": 2, "env_args": {"seconds": 0.002, "folder": folder}}
-        found = randori.evaluate(Sleepy, "random", **options).returns
+        found = randori.evaluate(SlowCartPole, "random", **options).returns
     assert len(killed) == KILLS, "The evaluation ended before all its kills."
     return sum(a != b for a, b in zip(found, expected, strict=True))
 
 
 @table("workers-kills", 12)
-def kills(book):
+def kills(measurements):
     jobs = {"`eval`: episodes lost or changed, of 1,000": (lost_among_kills,)}
     for name in ("ppo", "impala"):
         jobs[f"`{name}`: return on fresh episodes"] = learned_among_kills, name
-    rows = [[name, spread(values, ".0f")] for name, values in book.turns(jobs).items()]
+    rows = [[name, spread(values, ".0f")] for name, values in measurements.turns(jobs).items()]
     return Figures([f"{KILLS} kills in a run with 2 workers", ""], rows)
 
 
@@ -223,11 +226,11 @@ def queue_rates(_, way, kind, turns):
 
 
 @table("workers-queue", 8)
-def queue(book, turns=31):
+def queue(measurements, turns=31):
     rows = []
     for way in WAYS:
         for kind in ITEMS:
-            own, rays = book.measure((queue_rates, way, kind, turns))
+            own, rays = measurements.measure((queue_rates, way, kind, turns))
             ratio = f"{median(own) / median(rays):.2f}x"
             rows.append([f"{way}; {kind}", spread(own, ",.0f"), spread(rays, ",.0f"), ratio])
     header = "Items put and got in a second", "Randori", "Ray", "Ratio"
@@ -250,12 +253,12 @@ def fragment_of(_, env):
 
 
 @table("workers-fragments", 1)
-def fragments(book):
+def fragments(measurements):
     """What the arithmetic in docs/cluster.md starts from."""
     jobs = {env: (fragment_of, env) for env in ("CartPole-v1", "connect4", "ale_py:ALE/Pong-v5")}
     rows = [
         [env, *medians(runs, **dict.fromkeys(runs[0], ",.0f"))]
-        for env, runs in book.turns(jobs, [0]).items()
+        for env, runs in measurements.turns(jobs, [0]).items()
     ]
     header = "Steps in a fragment", "Its kB", "Weights, kB", "Worker, steps/s", "Learner, steps/s"
     return Figures(["`ppo`'s preset for", *header], rows)
@@ -274,11 +277,13 @@ def milliseconds_each(_, config, cluster):
 
 
 @table("workers-messages", 2, compares_times=True)
-def messages(book):
+def messages(measurements):
     jobs = {
         "Lockstep": (milliseconds_each, {"batch": 2}, {}),
         "Through the queue": (milliseconds_each, {"batch": 2, "queue": 8}, {}),
         "Through the inference service": (milliseconds_each, {"batch": 20}, {"inference": "cpu"}),
     }
-    rows = [[name, spread(spent, ".2f")] for name, (spent,) in book.turns(jobs, [0]).items()]
+    rows = [
+        [name, spread(spent, ".2f")] for name, (spent,) in measurements.turns(jobs, [0]).items()
+    ]
     return Figures(["One-step fragments from 2 workers", "Milliseconds each"], rows)

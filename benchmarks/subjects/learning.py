@@ -3,8 +3,8 @@
 import time
 from typing import NamedTuple
 
-from common import RECALL, peer, unnamed
-from tables import Figures, column, median, medians, spread, table
+from harness.common import RECALL, peer, unnamed
+from harness.tables import Figures, column, median, medians, spread, table
 
 
 class Task(NamedTuple):
@@ -58,9 +58,9 @@ def describe(task):
 
 
 @table("learning", 25)
-def learning(book):
+def learning(measurements):
     rows = []
-    for task, returns in book.together({task: (score, *task) for task in TASKS}).items():
+    for task, returns in measurements.together({task: (score, *task) for task in TASKS}).items():
         form = ".3f" if task.env in POPGYM else ",.1f"
         name = task.env.removeprefix("popgym:popgym-")
         rows.append([name, describe(task), f"{task.steps:,}", spread(returns, form), task.floor])
@@ -95,9 +95,9 @@ def both_defaults(seed, name):
 
 
 @table("defaults", 16)
-def defaults(book):
+def defaults(measurements):
     rows = []
-    for name, pairs in book.turns({name: (both_defaults, name) for name in KINDS}).items():
+    for name, pairs in measurements.turns({name: (both_defaults, name) for name in KINDS}).items():
         sides, cells = list(zip(*pairs, strict=True)), []
         for runs in sides:
             returns = column(runs, "return")
@@ -125,7 +125,7 @@ def waiting(seed, grid):
 
 
 @table("traffic", 5)
-def traffic(book):
+def traffic(measurements):
     rows = [
         [
             name,
@@ -133,6 +133,8 @@ def traffic(book):
             spread(column(runs, "run"), ",.0f"),
             *medians(runs, saved=".1%"),
         ]
-        for name, runs in book.together({n: (waiting, grid) for n, grid in GRIDS.items()}).items()
+        for name, runs in measurements.together(
+            {n: (waiting, grid) for n, grid in GRIDS.items()}
+        ).items()
     ]
     return Figures(["Grid", "`random`", "`expert`", "PPO", "Less than `expert`"], rows)

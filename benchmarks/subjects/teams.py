@@ -1,7 +1,7 @@
 """Teams: QMIX, VDN and MAPPO, each with its preset."""
 
-from common import evaluated, flags, match, timed
-from tables import Figures, column, highest_peak, medians, spreads, table
+from harness.common import evaluated, flags, match, timed
+from harness.tables import Figures, column, highest_peak, medians, spreads, table
 
 FORAGING = "lbforaging:Foraging-2s-8x8-2p-2f-coop-v3"
 SPREAD = "pettingzoo:mpe2:mpe/simple_spread-v4"
@@ -19,11 +19,11 @@ def greedy_return(seed, mixer):
 
 
 @table("teams-two-step", 4)
-def two_step(book):
+def two_step(measurements):
     jobs = {f"`mixer={mixer}`": (greedy_return, mixer) for mixer in ("qmix", "vdn")}
     rows = [
         [name, ", ".join(f"{n:g}" for n in column(runs, "return")), *spreads(runs, seconds=".0f")]
-        for name, runs in book.turns(jobs, range(5)).items()
+        for name, runs in measurements.turns(jobs, range(5)).items()
     ]
     return Figures(["two-step", "Greedy return, by seed", "Seconds"], rows)
 
@@ -38,14 +38,14 @@ def cooperated(seed, algorithm, env, steps, seconds):
 
 
 @table("teams-others", 45)
-def cooperation(book):
+def cooperation(measurements):
     rows = []
     for algorithm, env, *limits, form in [
         ("qmix", FORAGING, 1_200_000, 900, ".3f"),
         ("mappo", SPREAD, 300_000, 600, ".1f"),
     ]:
-        runs = book.repeat((cooperated, algorithm, env, *limits))
-        blind = book.measure((team_return, env, "random"))
+        runs = measurements.repeat((cooperated, algorithm, env, *limits))
+        blind = measurements.measure((team_return, env, "random"))
         name = f"{env.rpartition(':')[2]}, `{algorithm}`"
         rows.append([name, *spreads(runs, run=form), f"{blind:{form}}", *costs(runs)])
     return Figures(["", "Return", "`random`", *COSTS], rows)
@@ -69,12 +69,14 @@ def league(seed):
 
 
 @table("teams-skirmish", 22)
-def skirmish(book):
+def skirmish(measurements):
     budgets = {"qmix": 500_000, "mappo": 2_000_000}
-    found = book.turns({f"`{name}`": (skirmished, name, steps) for name, steps in budgets.items()})
-    main = book.measure((league,))
+    found = measurements.turns(
+        {f"`{name}`": (skirmished, name, steps) for name, steps in budgets.items()}
+    )
+    main = measurements.measure((league,))
     found[f"The main of a `mappo` league of {main['members']} members"] = [main]
     rows = [[name, *spreads(runs, wins=".1%"), *costs(runs)] for name, runs in found.items()]
     for script in ("expert", "random"):
-        rows.append([f"`{script}`", f"{book.measure((wins, script)):.1%}", "", "", ""])
+        rows.append([f"`{script}`", f"{measurements.measure((wins, script)):.1%}", "", "", ""])
     return Figures(["skirmish", "Wins against `expert`", *COSTS], rows)

@@ -6,7 +6,7 @@ import time
 
 import jax
 import numpy as np
-from common import pin
+from harness.common import pin
 from rejax import PPO
 
 # SB3's defaults, as in the other comparisons of speed.

@@ -58,18 +58,20 @@ class Figures(NamedTuple):
 
 
 class Table(NamedTuple):
-    make: Callable  # From a `Book` to `Figures`.
+    make: Callable  # From a `Measurements` to `Figures`.
     minutes: float
     compares_times: bool  # If so, it must be measured in one sitting.
     targets: Sequence[Target]
 
 
 def table(name, minutes, *arguments, compares_times=False, targets=()):
-    """Registers a function of a book and `arguments` as the maker of a table."""
+    """Registers a function of a measurements and `arguments` as the maker of a table."""
 
     def register(make):
         one_sitting = compares_times or bool(targets)
-        TABLES[name] = Table(lambda book: make(book, *arguments), minutes, one_sitting, targets)
+        TABLES[name] = Table(
+            lambda measurements: make(measurements, *arguments), minutes, one_sitting, targets
+        )
         return make
 
     return register

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from common import HERE, cli, execute, timed, train
-from tables import Figures, median, spread, table
+from harness.common import HERE, cli, execute, timed, train
+from harness.tables import Figures, median, spread, table
 
 
 def compile_seconds(_, env, *arguments):
@@ -27,27 +27,29 @@ def help_seconds(_):
 
 
 @table("footprint", 8)
-def footprint(book):
-    short, long = book.turns({steps: (peak, steps) for steps in (100_000, 1_000_000)}).values()
+def footprint(measurements):
+    short, long = measurements.turns(
+        {steps: (peak, steps) for steps in (100_000, 1_000_000)}
+    ).values()
     rows = [
         ["Peak memory over 100,000 steps of CartPole-v1, MB", spread(short, ".0f"), 600],
         ["Its growth over 1,000,000 steps", f"{median(long) / median(short) - 1:.1%}", "5%"],
-        ["`randori --help`, s", spread(book.measure((help_seconds,)), ".2f"), 0.4],
+        ["`randori --help`, s", spread(measurements.measure((help_seconds,)), ".2f"), 0.4],
     ]
     for name, most, *arguments in [
         ("of CartPole-v1", 20, "CartPole-v1"),
         ("of pendulum", 20, "pendulum"),
         ("with `memory=lstm`", "", "CartPole-v1", "--set", "memory=lstm"),
     ]:
-        times = book.repeat((compile_seconds, *arguments))
+        times = measurements.repeat((compile_seconds, *arguments))
         rows.append([f"Compiling on a first run {name}, s", spread(times, ".1f"), most])
     return Figures(["", "Measured", "Most allowed"], rows)
 
 
 def pieces(_):
-    return execute(sys.executable, HERE / "networks.py").json
+    return execute(sys.executable, HERE / "subjects/networks.py").json
 
 
 @table("fast-path", 1)
-def fast_path(book):
-    return Figures(["", "Randori", "PyTorch", "OpenBLAS"], book.measure((pieces,)))
+def fast_path(measurements):
+    return Figures(["", "Randori", "PyTorch", "OpenBLAS"], measurements.measure((pieces,)))

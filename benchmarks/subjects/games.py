@@ -4,8 +4,8 @@ import math
 import statistics
 import time
 
-from common import cli, evaluated, pin, timed
-from tables import Figures, column, median, spreads, table
+from harness.common import cli, evaluated, pin, timed
+from harness.tables import Figures, column, median, spreads, table
 
 ZOO_TICTACTOE = "pettingzoo:classic/tictactoe-v3"
 
@@ -22,8 +22,8 @@ def self_played(seed, env, opponents):
 
 @table("games-tictactoe", 7, ZOO_TICTACTOE, ["random"])
 @table("games-connect4", 7, "connect4", ["random", "mcts:100"])
-def self_play(book, env, opponents):
-    runs = book.repeat((self_played, env, opponents))
+def self_play(measurements, env, opponents):
+    runs = measurements.repeat((self_played, env, opponents))
     rows = [
         [f"`{name}`", *spreads(column(runs, name), wins=".1%", draws=".1%", losses=".1%")]
         for name in opponents
@@ -44,9 +44,8 @@ SETUPS = [  # True ratings, games for each pair, and draws.
 
 
 def covered(_, elos, games, draws):
-    from props import Duel, of_strength
-
     import randori
+    from subjects.fixtures import Duel, of_strength
 
     held = []
     for seed in range(ARENAS):
@@ -58,8 +57,8 @@ def covered(_, elos, games, draws):
 
 
 @table("games-intervals", 3)
-def intervals(book):
-    found = book.together({setup: (covered, *setup) for setup in SETUPS}, [0])
+def intervals(measurements):
+    found = measurements.together({setup: (covered, *setup) for setup in SETUPS}, [0])
     rows = [
         [", ".join(map(str, elos)), games, f"{draws:.0%}", f"{share:.1%}"]
         for (elos, games, draws), (share,) in found.items()
@@ -73,10 +72,10 @@ def exploited(_, game):
 
 
 @table("games-exact", 0.3)
-def exact(book):
+def exact(measurements):
     rows = []
     for game, known in [("kuhn_poker", "0.458333"), ("leduc_poker", "2.373611")]:
-        found = book.measure((exploited, game))
+        found = measurements.measure((exploited, game))
         rows.append([game, f"{found['exploitability']:.6f}", found["exact"], known])
     return Figures(["`exploit` of `random`", "Measured", "Exact", "Known"], rows, seeds="No seed")
 
@@ -105,8 +104,8 @@ def millions_of_steps(seed, copies=4096, steps=2000):
 
 
 @table("games-steps", 0.5)
-def steps(book):
-    whole, alone = spreads(book.repeat((millions_of_steps,)), whole=".1f", alone=".1f")
+def steps(measurements):
+    whole, alone = spreads(measurements.repeat((millions_of_steps,)), whole=".1f", alone=".1f")
     rows = [["With the `random` player", whole], ["The game alone", alone]]
     return Figures(["connect4 on one core", "Million steps/s"], rows)
 
@@ -142,8 +141,8 @@ def duel_with_bot(seed, games):
 
 
 @table("games-mcts", 8)
-def search(book, games=1500):
-    runs = book.repeat((duel_with_bot, games))
+def search(measurements, games=1500):
+    runs = measurements.repeat((duel_with_bot, games))
     mean, total = statistics.mean(column(runs, "score")), games * len(runs)
     score = f"{mean:.1%} ± {1.96 * 0.5 / math.sqrt(total):.1%} over {total:,} games"
     ours, theirs = spreads(runs, ours=".2f", theirs=".2f")

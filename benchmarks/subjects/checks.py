@@ -5,17 +5,20 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import cluster
-import few_steps
-import games
-import imitation
-import leagues
-import learning
-import planning
-import serving
-import teams
-from common import FRESH, unnamed
-from tables import Bound
+from harness.common import FRESH, unnamed
+from harness.tables import Bound
+
+from subjects import (
+    cluster,
+    few_steps,
+    games,
+    imitation,
+    leagues,
+    learning,
+    planning,
+    serving,
+    teams,
+)
 
 LOOKS = 10  # Into how many parts `reach` cuts a limit.
 
@@ -27,8 +30,10 @@ class Check(NamedTuple):
     find: Callable  # From `measure` and the command's options to a dict of results.
     floors: dict  # By the keys of that dict.
 
-    def take(self, name, book):
-        found = self.find(functools.partial(book.measure, beside=not self.alone), book.options)
+    def take(self, name, measurements):
+        found = self.find(
+            functools.partial(measurements.measure, beside=not self.alone), measurements.options
+        )
         floors = self.floors.items()
         met = all(floor.holds(found[key]) for key, floor in floors)
         measured = "; ".join(floor.form.format(found[key]) for key, floor in floors)

@@ -24,7 +24,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common import ROOT
+from harness.common import HERE, ROOT
 
 SEEDS = range(3)
 LONGEST_BREAK = 3600  # Seconds, after which timings no longer belong to one sitting.
@@ -44,7 +44,7 @@ class FailureError(Exception):
     """A measurement did not finish."""
 
 
-class Book:
+class Measurements:
     """The measurements of one table, in `folder`. `options` are those of the command."""
 
     def __init__(self, folder, options):
@@ -192,9 +192,12 @@ def _lane():
 def _run(function, order, variables):
     variables = os.environ | PRIVATE | variables
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every timed process would compile anew.
+    paths = filter(None, [str(HERE), variables.get("PYTHONPATH")])
+    variables["PYTHONPATH"] = os.pathsep.join(paths)  # The peers' scripts inherit it.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        answer, home = Path(scratch, ".found.json"), Path(inspect.getfile(function)).parent
-        command = sys.executable, __file__, home.resolve(), order, answer
+        answer = Path(scratch, ".found.json")
+        home = Path(inspect.getfile(function)).resolve().parents[function.__module__.count(".")]
+        command = sys.executable, "-m", __name__, home, order, answer
         options = {"cwd": scratch, "env": variables, "start_new_session": True}
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.stderr, **options)
         _running.add(process)

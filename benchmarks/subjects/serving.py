@@ -11,8 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-from common import PROPS, cli, flags, mean_return, resident, train
-from tables import Figures, spreads, table
+from harness.common import FIXTURES, cli, flags, mean_return, resident, train
+from harness.tables import Figures, spreads, table
 
 from randori.client import Client, ServerError
 
@@ -50,7 +50,7 @@ def learned(seed, algorithm, spaces):
 
 
 @table("serving-learning", 7)
-def learning(book):
+def learning(measurements):
     jobs = {
         "`ppo`, `--spaces CartPole-v1`": (learned, "ppo", POLE),
         "`ppo`, a file and so no preset": (learned, "ppo", "spaces.toml"),
@@ -58,7 +58,7 @@ def learning(book):
     }
     rows = [
         [name, *spreads(runs, seconds=",.0f", steps=",.0f", fresh=",.0f")]
-        for name, runs in book.turns(jobs).items()
+        for name, runs in measurements.turns(jobs).items()
     ]
     return Figures(["", "Seconds", "Steps", "Return"], rows)
 
@@ -121,7 +121,7 @@ def called(seed, memory, learns):
 
 
 @table("serving-calls", 5)
-def calls(book):
+def calls(measurements):
     jobs = {
         "An agent": (called, "none", False),
         "With an LSTM": (called, "lstm", False),
@@ -129,7 +129,7 @@ def calls(book):
     }
     rows = [
         [name, *spreads(runs, calls=",.0f", slow=",.0f", batched=",.0f")]
-        for name, runs in book.turns(jobs).items()
+        for name, runs in measurements.turns(jobs).items()
     ]
     return Figures(["", "Single calls/s", "99% within, ms", "Actions/s in batches of 256"], rows)
 
@@ -153,11 +153,11 @@ def sizes_while_learning(_, idle_seconds, hundreds=1000):
 
 
 @table("serving-memory", 2)
-def memory(book):
+def memory(measurements):
     rows = []
     default = "The default, which is too long for any to expire"
     for name, limit in ("`idle_seconds=1`", 1), (default, 300):
-        sizes, statuses = book.measure((sizes_while_learning, limit))
+        sizes, statuses = measurements.measure((sizes_while_learning, limit))
         rows.append([name, *(f"{each:.0f}" for each in sizes), statuses or "None"])
     return Figures(["MB after so many episodes", "25,000", "50,000", "100,000", "Refusals"], rows)
 
@@ -167,7 +167,7 @@ KINDS = {
     "LSTM": (POLE, {"memory": "lstm"}),
     "Continuous": ("Pendulum-v1", {}),
     "Masks": ("Taxi-v4", {}),
-    "Dict": (f"{PROPS}:pole_in_parts", {}),
+    "Dict": (f"{FIXTURES}:pole_in_parts", {}),
     "Pixels": ("ale_py:ALE/Pong-v5", {"envs": 2, "rollout": 64, "epochs": 1}),
 }
 
@@ -177,9 +177,9 @@ def differences(_, name):
     import gymnasium
     import numpy as np
     import onnxruntime
-    from props import pole_in_parts
 
     from randori import load
+    from subjects.fixtures import pole_in_parts
 
     source, settings = KINDS[name]
     train("ppo", source, "--iterations", 10, *flags(settings), out="run")
@@ -209,10 +209,12 @@ def differences(_, name):
 
 
 @table("serving-export", 3)
-def exporting(book):
+def exporting(measurements):
     keys = "action", "probabilities", "value"
     rows = [
         [name, *(f"{gaps[key]:.0e}".replace("0e+00", "0") if key in gaps else "" for key in keys)]
-        for name, (gaps,) in book.together({n: (differences, n) for n in KINDS}, [0]).items()
+        for name, (gaps,) in measurements.together(
+            {n: (differences, n) for n in KINDS}, [0]
+        ).items()
     ]
     return Figures(["", *(f"`{key}`" for key in keys)], rows)

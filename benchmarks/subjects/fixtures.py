@@ -1,4 +1,4 @@
-"""Environments, players and callbacks that the benchmarks name as props.py:NAME."""
+"""Environments, players and callbacks that the benchmarks name as fixtures.py:NAME."""
 
 import time
 

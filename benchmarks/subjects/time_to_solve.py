@@ -2,9 +2,8 @@
 
 import math
 
-from common import peer, timed
-from planning import games_lost
-from tables import (
+from harness.common import peer, timed
+from harness.tables import (
     Bound,
     Figures,
     Score,
@@ -18,6 +17,8 @@ from tables import (
     times,
 )
 
+from subjects.planning import games_lost
+
 
 def ours(seed, env, goal):
     done = timed("ppo", env, "--seed", seed, "--stop-return", goal, "--steps", 10**6)
@@ -30,8 +31,8 @@ def theirs(seed, library, cores, env, goal, cap):
     return {"seconds": min(done.seconds, cap), "steps": done.json["steps"], "solved": solved}
 
 
-def race(book, env, goal):
-    cap = float(book.options.cap)
+def race(measurements, env, goal):
+    cap = float(measurements.options.cap)
     # With networks this small, SB3 is faster on one thread than on two.
     jobs = {
         "Randori": (ours, env, goal),
@@ -45,7 +46,7 @@ def race(book, env, goal):
     def goes_on(name, found):
         return name.startswith("Randori") or sum(column(found[name], "seconds")) < cap
 
-    found = book.turns(jobs, goes_on=goes_on)
+    found = measurements.turns(jobs, goes_on=goes_on)
     seconds = {name: median(runs, "seconds") for name, runs in found.items()}
     # Whether the median is only the least that it could be.
     short = {
@@ -101,8 +102,8 @@ def whole_run(seed):
         )
     ],
 )
-def tictactoe(book):
-    runs = book.repeat((whole_run,))
+def tictactoe(measurements):
+    runs = measurements.repeat((whole_run,))
     rows = [
         [i, f"{r['steps']:,}", f"{r['seconds']:.1f}", r["lost"], r["bare"]]
         for i, r in enumerate(runs)

@@ -11,7 +11,7 @@ import time
 import gymnasium
 import numpy as np
 import torch
-from common import pin
+from harness.common import pin
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy

@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium
 
 
-class Sleepy(gymnasium.Wrapper):
+class SlowCartPole(gymnasium.Wrapper):
     """Sleeps in each step. A process that steps it leaves its id in any `folder`."""
 
     def __init__(self, seconds=0.005, folder=None):

@@ -1,0 +1,1 @@
+"""Runs measurements and writes their tables."""

@@ -1,0 +1,1 @@
+"""The other libraries' side of each comparison. Each is a script."""

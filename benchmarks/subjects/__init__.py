@@ -1,0 +1,1 @@
+"""What is measured, with its targets. Each module registers its tables."""

@@ -168,7 +168,10 @@ class PolicyActor:
             if self._opening:
                 decisions = self._openings.apply(decisions)
             writer.decide([each for each in decisions if each.named_player < own])
-            writer.observe(step := self._weigh(self._tally.advance(decisions)))
+            self._tally.decide(decisions)
+            step = self._table.advance()
+            self._tally.observe(step)
+            writer.observe(self._weigh(step))
             if self._opening:
                 self._openings.draw_lengths(step.finished.nonzero()[0], self._opening)
         return Fragment(writer.finish(self._table.step), self._tally.report())

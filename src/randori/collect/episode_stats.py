@@ -89,19 +89,27 @@ class EpisodeTracker:
         self._names: dict[str, set[str]] = {"info": set(), "custom": set()}
         self._warned = False
 
-    def advance(self, decisions: list[Decision]) -> Step:
-        """Apply `decisions`, which the table has just chosen."""
-        report = self._report
-        steps, agent_steps = _count_steps(self._table.step.acting, self._lengths)
+    def decide(self, decisions: list[Decision]) -> None:
+        """Note `decisions`, which the runner has chosen and is about to apply."""
+        runner, report = self._table, self._report
+        steps, agent_steps = _count_steps(runner.step.acting, self._lengths)
         report.steps += steps
         report.agent_steps += agent_steps
-        seating, own, opponent_sampler = (
-            self._table.seating,
-            self._own,
-            self._table.opponent_sampler,
-        )
-        facing = None if opponent_sampler is None else opponent_sampler.facing
+        # The step may begin new episodes, with other players in the seats.
+        self._decisions, self._seating = decisions, runner.seating
+        self._facing = None if runner.opponent_sampler is None else runner.opponent_sampler.facing
+
+    def advance(self, decisions: list[Decision]) -> Step:
+        """Apply `decisions`, which the table has just chosen."""
+        self.decide(decisions)
         step = self._table.advance()
+        self.observe(step)
+        return step
+
+    def observe(self, step: Step) -> None:
+        """Note the `step` that followed those decisions."""
+        report, own = self._report, self._own
+        decisions, seating, facing = self._decisions, self._seating, self._facing
         self._pending.now += 1
         copies = _add_rewards(
             step.rewards, step.finished, seating, own, self._returns, self._by_seat
@@ -122,7 +130,6 @@ class EpisodeTracker:
             if facing is not None:
                 self._note_outcomes(copies, facing, seating)
             _forget(copies, self._returns, self._by_seat, self._lengths, self._in_first)
-        return step
 
     def report(self) -> Report:
         """What has happened since the last report."""

@@ -1,11 +1,14 @@
-"""What every trained agent offers.
+"""The base class of trained agents, and the checks of what a caller passes to one.
 
-Checks the observation, memory and mask that a caller gives an agent, and makes rows of them.
+Code outside this package asks an agent what it can do through the members of `Agent`, and does not
+test its class. A new kind therefore needs only a subclass, and a line in `randori.agents.loading`.
 """
 
 import abc
 import contextlib
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,29 +17,169 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array, State
 from randori.envs import masks, spaces
 from randori.envs.env import SeatGroup, Teams
-from randori.maths.rng import branch
+from randori.maths.rng import Purpose, branch, derive
+
+
+class Agent(abc.ABC):
+    """A trained player, with its spaces and statistics. Get one from `load`.
+
+    Acting changes none of these. `act`, `probabilities` and `value` take one observation, just as
+    the environment gives it, and a mask is true where an action is legal. `memory` is None at the
+    start of an episode, and after that whatever `act` last returned for that seat.
+
+    Those three and `seed` are all that is public.
+    """
+
+    kind: ClassVar[str]  # Its name in a saved agent, by which `randori.agents.loading` finds it.
+    group: SeatGroup  # Its seats and spaces. One that has several overrides `groups` instead.
+    design: Any = None  # A dataclass of the settings that fix its architecture, if it has any.
+    memory_size: int  # Of the hidden state and stacked frames that it carries between steps.
+    teams: Teams = ()  # Those that it was trained in.
+    cloned = False  # Whether it learned by imitation, so that its values are of another's play.
+    origin: Any = None  # Its run and task, where it was loaded from one. It is not saved.
+
+    def __getstate__(self) -> State:
+        """The attributes for a copy or a pickle, with a new random state so that they differ."""
+        state = dict(vars(self))
+        if "_stream" in state:
+            state["_stream"] = branch(state["_stream"], np.zeros(1, np.intp))
+        return state
+
+    # One observation at a time, for users.
+
+    def seed(self, seed: int) -> None:
+        """Make the actions that `act` samples from here on repeatable."""
+        self._stream = np.array([derive(seed, Purpose.PLAYERS)], np.uint64)
+
+    @abc.abstractmethod
+    def act(
+        self,
+        observation: Any,
+        memory: Array | None = None,
+        mask: Any = None,
+        seat: int = 0,
+        greedy: bool = False,
+    ) -> tuple[Any, Array | None]:
+        """An action, and the memory to pass with this episode's next observation."""
+
+    @abc.abstractmethod
+    def probabilities(
+        self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
+    ) -> Any:
+        """Each discrete action's probability, from the space's first action upwards.
+
+        Where there are several choices, this has an array for each, nested as the space is.
+        """
+
+    @abc.abstractmethod
+    def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
+        """The expected discounted return, in the environment's reward units."""
+
+    # A batch at a time, as a `Player`.
+
+    def check_fit(self, group: SeatGroup) -> None:
+        """Raise `UsageError` unless this agent can play in the seats of `group`."""
+        require_alike(self.group, group)
+
+    @abc.abstractmethod
+    def choose(self, turn: ActInput) -> ActOutput:
+        """An action and the next memory for every row of `turn`."""
+
+    @abc.abstractmethod
+    def analyse(self, turn: ActInput) -> PolicyValue:
+        """The action probabilities and the value for every row of `turn`."""
+
+    # Saving.
+
+    @abc.abstractmethod
+    def state(self, std: float | None = None, /) -> State:
+        """The whole agent as plain data, sharing nothing that training will change.
+
+        A `std` replaces the standard deviation of its continuous actions.
+        """
+
+    # What it can do. The defaults are those of a policy that samples and does not search.
+
+    @property
+    def groups(self) -> Sequence[SeatGroup]:
+        """The seats that it can fill, with their spaces."""
+        return [self.group]
+
+    @property
+    def samples_actions(self) -> bool:
+        """Whether it may choose otherwise when it is not asked to be greedy."""
+        return True
+
+    @property
+    def reports_probs(self) -> bool:
+        """Whether `analyse` gives its real probabilities, and not just the action that it chose."""
+        return True
+
+    @property
+    def simulations(self) -> int | None:
+        """The size of the search before each action, or None if it cannot search."""
+        return None
+
+    @property
+    def searches_real_rules(self) -> bool:
+        """Whether any search is of the live game's rules, and not of a learned model."""
+        return False
+
+    def with_simulations(self, simulations: int) -> Self:
+        """The same agent with another size of search, or itself if it cannot search."""
+        return self
+
+    def fixed_settings(self) -> State:
+        """The settings that fix its architecture, which a run that starts from it must keep."""
+        return {} if self.design is None else dataclasses.asdict(self.design)
+
+    def default_settings(self) -> State:
+        """The settings that a run which starts from it takes, unless the user gives others."""
+        return {}
+
+
+def require_alike(own: SeatGroup, group: SeatGroup) -> None:
+    """Raise `UsageError` unless an agent made for `own` can play in the seats of `group`."""
+    if not set(group.seats) <= set(own.seats):
+        raise UsageError(
+            f"The agent plays seats {own.seats}, not {group.seats}. Use the game that it trained "
+            "on, and fill the other seats with --opponent."
+        )
+    if not spaces.same_form(own.observation_space, group.observation_space):
+        raise _wrong_space("observes", own.observation_space, group.observation_space)
+    if not spaces.same_values(own.action_space, group.action_space):
+        raise _wrong_space("acts in", own.action_space, group.action_space)
+    if own.masked and not group.masked:
+        raise UsageError("The agent was trained with masks, and the environment gives none.")
+
+
+def _wrong_space(verb: str, agent_space: Any, env_space: Any) -> UsageError:
+    return UsageError(
+        f"The agent does not fit this environment: it {verb} {spaces.show(agent_space)}, and the "
+        f"environment's space is {spaces.show(env_space)}. Use the environment that it trained on."
+    )
 
 
 def one_row(
     group: SeatGroup, memory_size: int, observation: Any, memory: Any, seat: int
 ) -> tuple[Array, Array, Array]:
-    """The observations, memories and seats [1, ...]."""
+    """A caller's observation, memory and seat, checked and made into batches of one row."""
     if seat not in group.seats:
         raise UsageError(f"The agent plays seats {group.seats}, not {brief(seat)}.")
-    form = group.observations
-    rows = form.zeros(1)
+    spec = group.observations
+    obs = spec.zeros(1)
     try:
-        form.write(rows[0, ...], observation)
-        fault = f", not {brief(observation)}." if form.find_invalid(rows) else ""
+        spec.write(obs[0, ...], observation)
+        fault = f", not {brief(observation)}." if spec.find_invalid(obs) else ""
     except UsageError as error:
         fault = f". {error}"
     if fault:
-        raise UsageError(f"Expected one finite observation from {spaces.show(form.space)}{fault}")
-    return rows, _one_memory(memory_size, memory), np.array([seat])
+        raise UsageError(f"Expected one finite observation from {spaces.show(spec.space)}{fault}")
+    return obs, _one_memory(memory_size, memory), np.array([seat])
 
 
 def one_mask(group: SeatGroup, mask: Any, observations: Array) -> Array | None:
-    """The masks [1, action], which may come from the observation."""
+    """A caller's mask, or else the one in the observation, checked and flattened to [1, action]."""
     actions = group.actions
     if mask is None and group.masked:
         if not masks.in_observation(group.observations):
@@ -63,74 +206,3 @@ def _one_memory(size: int, memory: Any) -> Array:
         "`memory` must be None at the start of an episode, and then what this agent's act() "
         f"last returned, not {brief(memory)}."
     )
-
-
-class Agent(abc.ABC):
-    """A trained player, with its spaces and statistics. Get one from `load`.
-
-    Acting changes none of these. `act`, `probabilities` and `value` take one observation, just as
-    the environment gives it, and a mask is true where an action is legal. `memory` is None at the
-    start of an episode, and after that whatever `act` last returned for that seat.
-
-    Those three and `seed` are all that is public.
-    """
-
-    design: Any  # A dataclass of the settings that fix its form.
-    memory_size: int
-    teams: Teams = ()  # Those that it was trained in.
-    cloned = False  # Whether it learned by imitation, so that its values are of another's play.
-    origin: Any = None  # Its run and task, where it was loaded from one. It is not saved.
-
-    def __getstate__(self) -> State:
-        """A copy or a pickle gets a new stream from this one's, so no two draw the same samples."""
-        state = dict(vars(self))
-        if "_stream" in state:
-            state["_stream"] = branch(state["_stream"], np.zeros(1, np.intp))
-        return state
-
-    @abc.abstractmethod
-    def seed(self, seed: int) -> None:
-        """Make the actions that `act` samples from here on repeatable."""
-
-    @abc.abstractmethod
-    def act(
-        self,
-        observation: Any,
-        memory: Array | None = None,
-        mask: Any = None,
-        seat: int = 0,
-        greedy: bool = False,
-    ) -> tuple[Any, Array | None]:
-        """An action, and the memory to pass with this episode's next observation."""
-
-    @abc.abstractmethod
-    def probabilities(
-        self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
-    ) -> Any:
-        """Each discrete action's probability, from the space's first action upwards.
-
-        Where there are several choices, this has an array for each, nested as the space is.
-        """
-
-    @abc.abstractmethod
-    def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
-        """The expected discounted return, in the environment's reward units."""
-
-    @abc.abstractmethod
-    def check_fit(self, group: SeatGroup) -> None:
-        """Raise `UsageError` unless this agent can play in the seats of `group`."""
-
-    @abc.abstractmethod
-    def choose(self, turn: ActInput) -> ActOutput:
-        """Decide a batch of turns."""
-
-    @abc.abstractmethod
-    def analyse(self, turn: ActInput) -> PolicyValue:
-        """Weigh a batch of turns."""
-
-    @abc.abstractmethod
-    def state(self, spread: float | None = None) -> State:
-        """The whole agent as plain data, sharing nothing that training will change.
-
-        A `spread` replaces that of its continuous actions.
-        """

@@ -1,7 +1,4 @@
-"""Shares a turn out among several players, in one batch for each.
-
-Asks a player about positions, away from any table.
-"""
+"""Functions that put an `ActInput` to any player, or split one among several players."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +12,7 @@ from randori.agents.player import (
     ActOutput,
     Analysable,
     NamedPlayer,
+    Player,
     PolicyValue,
     RemembersActions,
 )
@@ -23,99 +21,112 @@ from randori.envs.env import EnvSpec
 from randori.envs.game_state import GameState
 from randori.maths.rng import branch
 
+IndexedPlayers: TypeAlias = Mapping[int, NamedPlayer] | Sequence[NamedPlayer]
+
 
 def turn_at(
-    layout: EnvSpec, at: Sequence[GameState], named_player: NamedPlayer, streams: Array
+    env_spec: EnvSpec, states: Sequence[GameState], player: NamedPlayer, rng_states: Array
 ) -> ActInput:
-    """A turn with a row for each position, whose movers share a group. Its memory is blank."""
-    rows, seats = np.arange(len(at)), np.array([position.mover() for position in at])
-    group = layout.group_of(int(seats[0]))
-    observations = group.observations.zeros(len(at))
-    masks = np.zeros((len(at), *group.actions.choices), bool)
-    for row, position in enumerate(at):
-        group.observations.write(observations[row, ...], position.observation())
-        masks[row, np.array(position.legal()) - group.actions.leaves[0].starts] = True
+    """An input with a row for each game state, and zero memory. The movers share a seat group."""
+    rows = np.arange(len(states))
+    seats = np.array([state.mover() for state in states])
+    group = env_spec.group_of(int(seats[0]))
+    obs = group.observations.zeros(len(states))
+    masks = np.zeros((len(states), *group.actions.choices), bool)
+    for row, state in enumerate(states):
+        group.observations.write(obs[row, ...], state.observation())
+        masks[row, np.array(state.legal()) - group.actions.leaves[0].starts] = True
     return ActInput(
         group=group,
         copies=rows,
         seats=seats,
-        observations=observations,
+        observations=obs,
         masks=masks if group.masked else None,
-        memory=np.zeros((len(at), named_player.player.memory_size), np.float32),
-        streams=branch(streams, rows),
-        greedy=named_player.greedy,
-        position=at.__getitem__,
+        memory=np.zeros((len(states), player.player.memory_size), np.float32),
+        streams=branch(rng_states, rows),
+        greedy=player.greedy,
+        position=states.__getitem__,
     )
 
 
 def analyse(named_player: NamedPlayer, turn: ActInput) -> PolicyValue:
-    """What any player makes of a turn. One that cannot say is taken at its move."""
-    if isinstance(named_player.player, Analysable):
-        found = named_player.player.analyse(turn)
-        if not turn.greedy or not found.heeds_greedy:
-            return found
-        return replace(found, probabilities=_certain(found.best, turn))
-    actions = named_player.player.choose(turn).actions
-    require_legal(named_player.name, turn, actions)
+    """The policy and value of any player, with all the probability on one action if greedy."""
+    name, player, _ = named_player
+    if not isinstance(player, Analysable):
+        return analyse_choice(name, player, turn)
+    result = player.analyse(turn)
+    if turn.greedy and result.heeds_greedy:
+        return replace(result, probabilities=_one_hot(result.best, turn))
+    return result
+
+
+def analyse_choice(name: str, player: Player, turn: ActInput) -> PolicyValue:
+    """The analysis of a player that can only act: its action is certain, and its value unknown."""
+    actions = player.choose(turn).actions
+    require_legal(name, turn, actions)
     best = actions - turn.group.actions.leaves[0].starts
-    return PolicyValue(_certain(best, turn), best, np.full(len(best), np.nan), is_policy=False)
+    return PolicyValue(_one_hot(best, turn), best, np.full(len(best), np.nan), is_policy=False)
 
 
-def _certain(best: Array, turn: ActInput) -> Array:
-    return np.asarray(np.arange(turn.group.actions.choices[0]) == best[:, None], float)
+def _one_hot(indices: Array, turn: ActInput) -> Array:
+    return np.asarray(np.arange(turn.group.actions.choices[0]) == indices[:, None], float)
 
 
-Entrants: TypeAlias = Mapping[int, NamedPlayer] | Sequence[NamedPlayer]
+def choose_by(turn: ActInput, indices: Array, players: IndexedPlayers) -> ActOutput:
+    """Each row's action, from the player that `indices` [row] names.
 
-
-def choose_by(turn: ActInput, which: Array, named_players: Entrants) -> ActOutput:
-    """Each row is decided by the entrant that `which` [row] names, with its first memory."""
-    actions, memory = turn.group.actions.zeros(len(which)), turn.memory.copy()
-    for named_player, rows, part in _parts(turn, which, named_players):
-        choice = named_player.player.choose(part)
-        if choice.samples is None:  # Here the error can still name who is to blame.
-            require_legal(named_player.name, part, choice.actions)
-        actions[rows] = choice.actions
-        if width := named_player.player.memory_size:
-            memory[rows, :width] = choice.memory
+    Each player is called once, and uses as many of the first columns of the memory as it needs.
+    """
+    actions = turn.group.actions.zeros(len(indices))
+    memory = turn.memory.copy()
+    for (name, player, _), rows, part in _split(turn, indices, players):
+        output = player.choose(part)
+        if output.samples is None:  # Not from a masked policy, so check while its name is known.
+            require_legal(name, part, output.actions)
+        actions[rows] = output.actions
+        if size := player.memory_size:
+            memory[rows, :size] = output.memory
     return ActOutput(actions, memory)
 
 
-def analyse_by(turn: ActInput, which: Array, named_players: Entrants) -> PolicyValue:
-    """Likewise for `Analysable.appraise`."""
-    odds, values = np.zeros((len(which), *turn.group.actions.choices)), np.zeros(len(which))
-    for named_player, rows, part in _parts(turn, which, named_players):
-        found = analyse(named_player, part)
-        odds[rows], values[rows] = found.probabilities, found.values
-    return PolicyValue(odds, odds.argmax(axis=1), values)
+def analyse_by(turn: ActInput, indices: Array, players: IndexedPlayers) -> PolicyValue:
+    """Each row's policy and value, from the player that `indices` [row] names."""
+    probs = np.zeros((len(indices), *turn.group.actions.choices))
+    values = np.zeros(len(indices))
+    for player, rows, part in _split(turn, indices, players):
+        result = analyse(player, part)
+        probs[rows] = result.probabilities
+        values[rows] = result.values
+    return PolicyValue(probs, probs.argmax(axis=1), values)
 
 
-def recall_by(memory: Array, actions: Array, which: Array, named_players: Entrants) -> Array:
-    """Likewise for `RemembersActions.recall`."""
+def recall_by(memory: Array, actions: Array, indices: Array, players: IndexedPlayers) -> Array:
+    """Each row's `RemembersActions.recall`, from the player that `indices` [row] names."""
     memory = memory.copy()
-    for number in np.unique(which).tolist():
-        player, rows = named_players[number].player, which == number
-        if (width := player.memory_size) and isinstance(player, RemembersActions):
-            memory[rows, :width] = player.recall(memory[rows, :width], actions[rows])
+    for index in np.unique(indices).tolist():
+        player = players[index].player
+        size = player.memory_size
+        if size and isinstance(player, RemembersActions):
+            rows = indices == index
+            memory[rows, :size] = player.recall(memory[rows, :size], actions[rows])
     return memory
 
 
-def runs(which: Array) -> tuple[Array, list[tuple[int, slice]]]:
-    """An order that puts equal numbers together, and where each number then lies."""
-    order = np.argsort(which, kind="stable")
-    numbers, starts = (each.tolist() for each in np.unique(which[order], return_index=True))
-    return order, list(zip(numbers, map(slice, starts, [*starts[1:], None]), strict=True))
+def runs(indices: Array) -> tuple[Array, list[tuple[int, slice]]]:
+    """A stable order that sorts `indices`, and each distinct index with its slice of that order."""
+    order = np.argsort(indices, kind="stable")
+    distinct, starts = (each.tolist() for each in np.unique(indices[order], return_index=True))
+    return order, list(zip(distinct, map(slice, starts, [*starts[1:], None]), strict=True))
 
 
-def _parts(
-    turn: ActInput, which: Array, named_players: Entrants
+def _split(
+    turn: ActInput, indices: Array, players: IndexedPlayers
 ) -> Iterator[tuple[NamedPlayer, Array, ActInput]]:
-    order, parts = runs(which)
-    for number, place in parts:
-        named_player, part = named_players[number], turn.take(order[place])
-        own = part.memory[:, : named_player.player.memory_size]
-        yield (
-            named_player,
-            order[place],
-            replace(part, memory=own, greedy=turn.greedy or named_player.greedy),
-        )
+    """Each player that `indices` names, with its rows and the input for them."""
+    order, slices = runs(indices)
+    for index, span in slices:
+        player = players[index]
+        rows = order[span]
+        part = turn.take(rows)
+        memory = part.memory[:, : player.player.memory_size]
+        yield player, rows, replace(part, memory=memory, greedy=turn.greedy or player.greedy)

@@ -1,4 +1,4 @@
-"""An agent that is one of several, drawn anew for each episode."""
+"""A mixed strategy: an agent that is one of several, sampled anew for each episode."""
 
 import secrets
 from collections.abc import Sequence
@@ -19,26 +19,32 @@ KIND = "mixture"
 
 
 class Mixture(Agent):
-    """Draws from `members` by their `shares`, at a seat's first turn. Some may be `greedy`.
+    """An agent that samples one of `members` by their `shares`, at a seat's first step.
 
-    Its memory is that member's, and last of all 1 more than the member's index.
+    `greedy` says which members never sample their actions. The mixture's memory is the member's,
+    padded, and then one entry that is the member's index plus 1, or 0 until one has been sampled.
     """
+
+    kind = KIND
 
     def __init__(
         self, members: Sequence[Agent], shares: Sequence[float], greedy: Sequence[bool]
     ) -> None:
-        self.members, self.shares = members, np.array(shares) / np.sum(shares)
+        self.members = members
+        self.shares = np.array(shares) / np.sum(shares)
         self.named_players = [
-            NamedPlayer("agent", *each) for each in zip(members, greedy, strict=True)
+            NamedPlayer("agent", member, is_greedy)
+            for member, is_greedy in zip(members, greedy, strict=True)
         ]
-        self.design, self.teams = members[0].design, members[0].teams
+        self.design = members[0].design
+        self.teams = members[0].teams
         self.memory_size = 1 + max(member.memory_size for member in members)
         self.seed(secrets.randbits(64))
 
     def seed(self, seed: int) -> None:
-        self._stream = np.array([derive(seed, Purpose.PLAYERS)], np.uint64)
-        for number, member in enumerate(self.members):
-            member.seed(derive(seed, Purpose.PLAYERS, number))
+        super().seed(seed)
+        for index, member in enumerate(self.members):
+            member.seed(derive(seed, Purpose.PLAYERS, index))
 
     def act(
         self,
@@ -48,87 +54,113 @@ class Mixture(Agent):
         seat: int = 0,
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
-        whole = np.zeros(self.memory_size, np.float32) if memory is None else self._checked(memory)
-        (number,) = self._drawn(whole[None], self._stream)
-        member, greedy = self.members[number], greedy or self.named_players[number].greedy
-        action, own = member.act(observation, self._own(memory), mask, seat, greedy)
-        if own is not None:
-            whole[: len(own)] = own
-        whole[-1] = number + 1
-        return action, whole
+        next_memory = self._checked(np.zeros(self.memory_size) if memory is None else memory)
+        (index,) = self._members_in_play(next_memory[None], self._stream)
+        greedy = greedy or self.named_players[index].greedy
+        action, member_memory = self.members[index].act(
+            observation, self._member_memory(memory), mask, seat, greedy
+        )
+        if member_memory is not None:
+            next_memory[: len(member_memory)] = member_memory
+        next_memory[-1] = index + 1
+        return action, next_memory
 
     def probabilities(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
     ) -> Any:
-        shares, own = self._belief(memory), self._own(memory)
-        found = [self.members[n].probabilities(observation, own, mask, seat) for n in shares]
-        if len(found) > 1 and not isinstance(found[0], np.ndarray):
+        shares = self._member_probs(memory)
+        memory = self._member_memory(memory)
+        probs = [self.members[i].probabilities(observation, memory, mask, seat) for i in shares]
+        if len(probs) == 1:
+            return probs[0]
+        if not isinstance(probs[0], np.ndarray):
             raise UsageError("With several choices, a mixture needs the memory that act() gave.")
-        return found[0] if len(found) == 1 else np.average(found, 0, list(shares.values()))
+        return np.average(probs, 0, list(shares.values()))
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
-        shares, own = self._belief(memory).items(), self._own(memory)
-        return sum(share * self.members[n].value(observation, own, seat) for n, share in shares)
+        shares = self._member_probs(memory)
+        memory = self._member_memory(memory)
+        return sum(shares[i] * self.members[i].value(observation, memory, seat) for i in shares)
 
     def check_fit(self, group: SeatGroup) -> None:
         for member in self.members:
             member.check_fit(group)
 
     def choose(self, turn: ActInput) -> ActOutput:
-        which = self._drawn(turn.memory, turn.streams)
+        indices = self._members_in_play(turn.memory, turn.streams)
         for team in self.teams:  # A team is all one member, since only that was rated.
             rows = np.flatnonzero(np.isin(turn.seats, team) & (turn.memory[:, -1] == 0))
             copies = turn.copies[rows]
-            if turn.episode_seeds is None:  # Those who begin together follow the first one's draw.
-                _, firsts, places = np.unique(copies, return_index=True, return_inverse=True)
-                which[rows] = which[rows[firsts[places]]]
+            if turn.episode_seeds is None:  # Seats that begin together follow the first of them.
+                _, firsts, inverse = np.unique(copies, return_index=True, return_inverse=True)
+                indices[rows] = indices[rows[firsts[inverse]]]
             elif len(rows):
-                shared = turn.episode_seeds[copies][:, team].sum(axis=1)
-                which[rows] = self._drawn(turn.memory[rows], shared)
-        choice = choose_by(turn, which, self.named_players)
-        choice.memory[:, -1] = which + 1
-        return choice
+                team_seeds = turn.episode_seeds[copies][:, team].sum(axis=1)
+                indices[rows] = self._members_in_play(turn.memory[rows], team_seeds)
+        output = choose_by(turn, indices, self.named_players)
+        output.memory[:, -1] = indices + 1
+        return output
 
     def analyse(self, turn: ActInput) -> PolicyValue:
-        """Where no member has been drawn yet, this is the mean over them all."""
-        marks = turn.memory[:, -1].astype(np.intp)
-        each = [
-            analyse_by(turn, np.where(marks > 0, marks - 1, number), self.named_players)
-            for number in range(len(self.members) if (marks == 0).any() else 1)
+        """The member's policy and value, or the mean over all where none is sampled yet."""
+        indices = _member_indices(turn.memory)
+        candidates = len(self.members) if (indices < 0).any() else 1
+        results = [
+            analyse_by(turn, np.where(indices >= 0, indices, candidate), self.named_players)
+            for candidate in range(candidates)
         ]
-        shares = self.shares[: len(each)]
-        odds = np.average([found.probabilities for found in each], 0, shares)
-        values = np.average([found.values for found in each], 0, shares)
-        return PolicyValue(odds, odds.argmax(axis=1), values)
+        shares = self.shares[:candidates]
+        probs = np.average([result.probabilities for result in results], 0, shares)
+        values = np.average([result.values for result in results], 0, shares)
+        return PolicyValue(probs, probs.argmax(axis=1), values)
 
     def recall(self, memory: Array, actions: Array) -> Array:
-        return recall_by(memory, actions, memory[:, -1].astype(np.intp) - 1, self.named_players)
+        """As in `RemembersActions`."""
+        return recall_by(memory, actions, _member_indices(memory), self.named_players)
 
-    def state(self, spread: float | None = None) -> State:
+    def state(self, std: float | None = None, /) -> State:
         return {
-            "kind": KIND,
-            "members": [member.state(spread) for member in self.members],
+            "kind": self.kind,
+            "members": [member.state(std) for member in self.members],
             "shares": self.shares.tolist(),
-            "greedy": [each.greedy for each in self.named_players],
+            "greedy": [player.greedy for player in self.named_players],
         }
 
-    def _drawn(self, memory: Array, streams: Array) -> Array:
-        fresh = draw_from(np.tile(self.shares, (len(memory), 1)), streams)
-        return np.where(memory[:, -1] > 0, memory[:, -1].astype(np.intp) - 1, fresh)
+    @property
+    def groups(self) -> Sequence[SeatGroup]:
+        return self.members[0].groups
 
-    def _belief(self, memory: Array | None) -> dict[int, float]:
-        """The share of each member that may be playing."""
-        mark = 0 if memory is None else int(self._checked(memory)[-1])
-        return {mark - 1: 1.0} if mark else dict(enumerate(self.shares.tolist()))
+    @property
+    def reports_probs(self) -> bool:
+        return all(member.reports_probs for member in self.members)
 
-    def _own(self, memory: Array | None) -> Array | None:
-        if len(shares := self._belief(memory)) > 1 or memory is None:
+    def _members_in_play(self, memory: Array, rng_states: Array) -> Array:
+        """Each row's member: the one in its memory, or else a new sample."""
+        sampled = draw_from(np.tile(self.shares, (len(memory), 1)), rng_states)
+        indices = _member_indices(memory)
+        return np.where(indices >= 0, indices, sampled)
+
+    def _member_probs(self, memory: Array | None) -> dict[int, float]:
+        """The probability of each member that may be playing, by its index."""
+        index = -1 if memory is None else int(self._checked(memory)[-1]) - 1
+        return {index: 1.0} if index >= 0 else dict(enumerate(self.shares.tolist()))
+
+    def _member_memory(self, memory: Array | None) -> Array | None:
+        """The part of `memory` that belongs to the member in play, if there is one."""
+        candidates = self._member_probs(memory)
+        if memory is None or len(candidates) > 1:
             return None
-        width = self.members[min(shares)].memory_size
-        return self._checked(memory)[:width] if width else None
+        size = self.members[min(candidates)].memory_size
+        return self._checked(memory)[:size] if size else None
 
     def _checked(self, memory: Any) -> Array:
-        whole = np.array(memory, np.float32)
-        if whole.shape != (self.memory_size,) or whole[-1] not in range(len(self.members) + 1):
+        """A float32 copy of a caller's `memory`."""
+        array = np.array(memory, np.float32)
+        if array.shape != (self.memory_size,) or array[-1] not in range(len(self.members) + 1):
             raise UsageError("`memory` must be None, or what this agent's act() last returned.")
-        return whole
+        return array
+
+
+def _member_indices(memory: Array) -> Array:
+    """The member in each row of a mixture's `memory`, or -1 where none is sampled yet."""
+    return memory[:, -1].astype(np.intp) - 1

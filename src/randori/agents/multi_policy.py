@@ -15,30 +15,27 @@ from randori.base.types import Array, State
 from randori.envs.env import SeatGroup
 from randori.maths.rng import Purpose, derive
 
-KIND = "squad"
-
 
 class MultiPolicyAgent(Agent):
-    """Hands each call to the policy for its seat."""
+    """An agent that passes each call on to the policy for its seat."""
+
+    kind = "squad"
 
     def __init__(self, policies: Sequence[PolicyAgent]) -> None:
         self.policies = policies
-        self.design, self.teams = policies[0].design, policies[0].teams
+        self.design = policies[0].design
+        self.teams = policies[0].teams
         self.cloned = policies[0].cloned
         self.memory_size = max(policy.memory_size for policy in policies)
-        self._entrants = [NamedPlayer("agent", policy) for policy in policies]
-        self._numbers = np.zeros(1 + max(max(each.group.seats) for each in policies), np.intp)
-        for number, policy in enumerate(policies):
-            self._numbers[list(policy.group.seats)] = number
-
-    @property
-    def is_separate(self) -> bool:
-        """Whether each seat has a policy of its own."""
-        return all(len(policy.group.seats) == 1 for policy in self.policies)
+        self._players = [NamedPlayer("agent", policy) for policy in policies]
+        last_seat = max(max(policy.group.seats) for policy in policies)
+        self._policy_of_seat = np.zeros(last_seat + 1, np.intp)
+        for index, policy in enumerate(policies):
+            self._policy_of_seat[list(policy.group.seats)] = index
 
     def seed(self, seed: int) -> None:
-        for number, policy in enumerate(self.policies):
-            policy.seed(derive(seed, Purpose.PLAYERS, number))
+        for index, policy in enumerate(self.policies):
+            policy.seed(derive(seed, Purpose.PLAYERS, index))
 
     def act(
         self,
@@ -48,31 +45,49 @@ class MultiPolicyAgent(Agent):
         seat: int = 0,
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
-        return self._policy(seat).act(observation, self._own(memory, seat), mask, seat, greedy)
+        return self._policy(seat).act(observation, self._trimmed(memory, seat), mask, seat, greedy)
 
     def probabilities(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
     ) -> Any:
-        return self._policy(seat).probabilities(observation, self._own(memory, seat), mask, seat)
+        policy = self._policy(seat)
+        return policy.probabilities(observation, self._trimmed(memory, seat), mask, seat)
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
-        return self._policy(seat).value(observation, self._own(memory, seat), seat)
+        return self._policy(seat).value(observation, self._trimmed(memory, seat), seat)
 
     def check_fit(self, group: SeatGroup) -> None:
         for seat in group.seats:
             self._policy(seat).check_fit(replace(group, seats=(seat,)))
 
     def choose(self, turn: ActInput) -> ActOutput:
-        return choose_by(turn, self._numbers[turn.seats], self._entrants)
+        return choose_by(turn, self._policy_of_seat[turn.seats], self._players)
 
     def analyse(self, turn: ActInput) -> PolicyValue:
-        return analyse_by(replace(turn, greedy=False), self._numbers[turn.seats], self._entrants)
+        sampling = replace(turn, greedy=False)
+        return analyse_by(sampling, self._policy_of_seat[turn.seats], self._players)
 
-    def state(self, spread: float | None = None) -> State:
-        return joined([policy.state(spread) for policy in self.policies])
+    def state(self, std: float | None = None, /) -> State:
+        return joined([policy.state(std) for policy in self.policies])
 
-    def _own(self, memory: Array | None, seat: int) -> Array | None:
-        """A mixture keeps room for the largest memory, whatever the seat."""
+    @property
+    def groups(self) -> Sequence[SeatGroup]:
+        return [policy.group for policy in self.policies]
+
+    @property
+    def samples_actions(self) -> bool:
+        return all(policy.samples_actions for policy in self.policies)
+
+    @property
+    def is_separate(self) -> bool:
+        """Whether each seat has a policy of its own."""
+        return all(len(group.seats) == 1 for group in self.groups)
+
+    def default_settings(self) -> State:
+        return {"policies": "separate"} if self.is_separate else {}
+
+    def _trimmed(self, memory: Array | None, seat: int) -> Array | None:
+        """The part of `memory` that the seat's policy uses. A mixture pads it to the largest."""
         if isinstance(memory, np.ndarray) and memory.shape == (self.memory_size,):
             return memory[: self._policy(seat).memory_size]
         return memory
@@ -81,22 +96,24 @@ class MultiPolicyAgent(Agent):
         for policy in self.policies:
             if seat in policy.group.seats:
                 return policy
-        seats = tuple(sorted(seat for policy in self.policies for seat in policy.group.seats))
+        seats = tuple(sorted(seat for group in self.groups for seat in group.seats))
         raise UsageError(f"The agent plays seats {seats}, not {brief(seat)}.")
 
 
 def policies_of(player: object) -> Sequence[PolicyAgent]:
-    """The policies of a player, if that is all that it is."""
+    """The policy networks that make up `player`, or none if it is anything else."""
     if isinstance(player, MultiPolicyAgent):
         return player.policies
     return [player] if isinstance(player, PolicyAgent) else []
 
 
 def joined(policies: Sequence[State]) -> State:
-    """The saved form of an agent with these saved policies."""
-    return policies[0] if len(policies) == 1 else {"kind": KIND, "policies": list(policies)}
+    """The saved agent that is made of these saved policies."""
+    if len(policies) == 1:
+        return policies[0]
+    return {"kind": MultiPolicyAgent.kind, "policies": list(policies)}
 
 
 def policies_in(state: State) -> list[State]:
     """The saved policies that `joined` was given."""
-    return list(state["policies"]) if state["kind"] == KIND else [state]
+    return list(state["policies"]) if state["kind"] == MultiPolicyAgent.kind else [state]

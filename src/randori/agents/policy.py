@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from randori.agents.agent import require_alike
 from randori.agents.codecs import ActionCodec, ObservationCodec
 from randori.agents.network_config import NetworkConfig
 from randori.agents.player import ActInput, ActOutput
 from randori.agents.preprocessing import FramePreprocessor
-from randori.base.errors import UsageError
 from randori.base.types import Array, State
-from randori.envs import spaces
 from randori.envs.env import SeatGroup
 
 
@@ -114,25 +113,3 @@ class Policy(abc.ABC):
 
 def _asked(turn: ActInput) -> tuple[Array, Array, Array, Array | None, Array, bool]:
     return turn.observations, turn.memory, turn.seats, turn.masks, turn.streams, turn.greedy
-
-
-def require_alike(own: SeatGroup, group: SeatGroup) -> None:
-    """Raise `UsageError` unless an agent made for `own` can play in the seats of `group`."""
-    if not set(group.seats) <= set(own.seats):
-        raise UsageError(
-            f"The agent plays seats {own.seats}, not {group.seats}. Use the game that it trained "
-            "on, and fill the other seats with --opponent."
-        )
-    if not spaces.same_form(own.observation_space, group.observation_space):
-        misfit = "observes", own.observation_space, group.observation_space
-    elif not spaces.same_values(own.action_space, group.action_space):
-        misfit = "acts in", own.action_space, group.action_space
-    elif own.masked and not group.masked:
-        raise UsageError("The agent was trained with masks, and the environment gives none.")
-    else:
-        return
-    verb, has, needs = misfit
-    raise UsageError(
-        f"The agent does not fit this environment: it {verb} {spaces.show(has)}, and the "
-        f"environment's space is {spaces.show(needs)}. Use the environment that it trained on."
-    )

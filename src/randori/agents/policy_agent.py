@@ -16,17 +16,14 @@ from randori.agents.policy import InferenceRequest, InferenceResult, Policy
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.envs.env import SeatGroup
-from randori.maths.rng import Purpose, derive
 from randori.maths.statistics import Moments
 from randori.nets.network import Inputs
-
-KIND = "actor-critic"
 
 
 class PolicyAgent(Policy, Agent):
     """One policy and its value function, for seats with equal spaces."""
 
-    kind = KIND
+    kind = "actor-critic"
     design: NetworkConfig
     aid: State | None = None  # What helped to train it, such as a central critic. It never acts.
 
@@ -42,9 +39,6 @@ class PolicyAgent(Policy, Agent):
             self.network = build_network(design, self.observations, seats, self.head, offered)
         self._remember(self.network.memory_size)
         self.seed(secrets.randbits(64))
-
-    def seed(self, seed: int) -> None:
-        self._stream = np.array([derive(seed, Purpose.PLAYERS)], np.uint64)
 
     def act(
         self,
@@ -97,10 +91,10 @@ class PolicyAgent(Policy, Agent):
         """Values [row] in the environment's reward units."""
         return self.returns.unstandardised(self.network.infer_values(inputs))
 
-    def state(self, spread: float | None = None) -> State:
+    def state(self, std: float | None = None, /) -> State:
         weights = saving.weights_of(self.network)
-        if spread is not None:
-            weights["head.log_stds"].fill(math.log(spread))
+        if std is not None:
+            weights["head.log_stds"].fill(math.log(std))
         return {
             "kind": self.kind,
             "teams": list(map(list, self.teams)),

@@ -1,15 +1,19 @@
-"""What the trainer needs from an algorithm."""
+"""The interface between the trainer and an algorithm: its settings, learner, actor and abilities.
+
+The trainer, the league and the server read what an `Algorithm` declares, and know no algorithm by
+its name or by the class of its settings.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import torch
 
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.collect.actor import Actor, Context
-from randori.envs.env import Env, EnvSpec
+from randori.envs.env import Env, EnvSpec, Teams
 
 Experience = TypeVar("Experience")
 Experience_contra = TypeVar("Experience_contra", contravariant=True)
@@ -18,7 +22,7 @@ OwnSettings = TypeVar("OwnSettings", bound=Settings)
 
 @dataclass(frozen=True)
 class Lesson:
-    """What one call to a learner did."""
+    """The result of one call to `Learner.learn`."""
 
     trained_steps: int  # Decisions learned from, each counted once however many epochs saw it.
     updates: int  # Optimiser steps.
@@ -33,7 +37,11 @@ class Lesson:
 
 
 class Learner(Protocol[Experience_contra]):
-    """Turns experience into weights. It writes no file and prints nothing."""
+    """The part of an algorithm that turns experience into weights.
+
+    It writes no file and prints nothing, so that the one training loop can save, log and stop every
+    algorithm alike.
+    """
 
     @property
     def threads(self) -> int | None:
@@ -46,10 +54,10 @@ class Learner(Protocol[Experience_contra]):
         """Go on with these settings, none of whose `fixed` ones differ, or raise `UsageError`."""
 
     def weights(self) -> State:
-        """The agent as it stands: what actors load, and what a checkpoint's agent is made from."""
+        """The agent's present `state`: what actors load, and what a checkpoint's agent is."""
 
     def state(self) -> State:
-        """All the rest that it needs in order to go on."""
+        """All else that it needs in order to resume, such as its optimiser and replay buffer."""
 
     def restore(self, weights: State, state: State) -> None:
         """Continue from `weights` and `state`."""
@@ -60,27 +68,55 @@ class Learner(Protocol[Experience_contra]):
 
 @runtime_checkable
 class HasActorTasks(Protocol):
-    """A learner with work that its actors can do for it. They must be `RunsTasks`s."""
+    """A learner with work, such as reanalysis, for actors that implement `RunsTasks`.
+
+    A task travels with the weights and its result returns in a fragment, so tasks need no
+    processes, queue or fault handling of their own.
+    """
 
     def actor_tasks(self, count: int) -> Sequence[Any]:
-        """Up to `count` errands, as plain data. Any of them may be late, or never come back."""
+        """Up to `count` tasks, as plain data. Any of them may be late, or never come back."""
+
+
+# `finished` and `begin_task` are optional for users' learners and actors, so are not in `Learner`.
 
 
 def finished(learner: object) -> str | None:
-    """Why there is nothing left to learn, if `learner` has a `finished` that says so."""
+    """The reason that there is nothing left to learn, if `learner.finished` gives one."""
     return getattr(learner, "finished", None)
 
 
 def announce_new_task(learner: object) -> None:
-    """Call `learner`'s `begin_task`, if it has one: its experience so far is of another task."""
+    """Call `learner.begin_task`, if there is one, since the environment has changed."""
     getattr(learner, "begin_task", lambda: None)()
 
 
 @dataclass(frozen=True)
 class Algorithm(Generic[OwnSettings, Experience]):
-    """Settings, and the makers of a learner and of actors that agree on a kind of experience."""
+    """A settings class, and factories for a learner and actors that share a type of experience."""
 
     description: str
     settings: type[OwnSettings]
     learner: Callable[[EnvSpec, OwnSettings, int, torch.device], Learner[Experience]]  # int: seed
     actor: Callable[[Env, OwnSettings, Context], Actor[Experience]]
+    _: KW_ONLY
+    learns_from_data: bool = False  # Whether it imitates: either `--data` or a `teacher`.
+    can_be_served: bool = False  # Whether it can learn from a server's clients, whose policy lags.
+    is_for_teams: bool = False  # Whether it trains a team as one, so that a run must have teams.
+    can_join_league: bool = True  # Whether it plays to win, so that a league can train with it.
+
+
+class OptionalSettings(NamedTuple):
+    """The settings that only some algorithms have, and that the trainer acts on if they do."""
+
+    teams: Teams | None = None
+    seats: tuple[int, ...] | None = None
+    teacher: str | None = None
+    initial_std: float | None = None
+    warmup_steps: int = 0
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """Those in `settings`, with the default above for each that it lacks."""
+        present = type(settings).model_fields.keys() & cls._fields
+        return cls(**{name: getattr(settings, name) for name in present})

@@ -41,16 +41,22 @@ def test_a_setting_that_can_be_read_in_two_ways_is_refused(text):
         parsed(text)
 
 
-def test_so_is_one_in_a_config_file(tmp_path):
+def test_an_ambiguous_number_in_a_config_file_is_refused(tmp_path):
     (file := tmp_path / "config.toml").write_text("gamma = 1.000\nbudget = 100.000")
     with pytest.raises(UsageError, match=r"`budget`.*ambiguous"):
         PPOSettings.parse(settings(file, None))
 
 
-def test_so_is_an_argument_of_an_environment():
+@pytest.mark.parametrize("text", ["10.000", "1,000", "12,500", "1.000.000", "2,500,000"])
+def test_an_env_arg_with_a_mark_for_thousands_is_refused(text):
     with pytest.raises(UsageError, match="ambiguous"):
-        pairs(["days=10.000"], "--env-arg")
-    assert pairs(["g=9.807"], "--env-arg") == {"g": 9.807}
+        pairs([f"n={text}"], "--env-arg")
+    assert pairs([f'n="{text}"'], "--env-arg") == {"n": text}
+
+
+@pytest.mark.parametrize("value", [9.807, "192.168.100.200", "10.0.0.1", "1.100.200", "3,4"])
+def test_an_env_arg_may_be_a_decimal_an_address_or_a_version(value):
+    assert pairs([f"n={value}"], "--env-arg") == {"n": value}
 
 
 @pytest.mark.parametrize(

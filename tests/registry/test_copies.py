@@ -1,5 +1,6 @@
 """Environments whose copies share a simulator, or of which only one can be open."""
 
+import itertools
 import random
 from typing import ClassVar
 
@@ -9,7 +10,7 @@ import pettingzoo
 import pytest
 
 import randori
-from randori.registry import environments
+from randori.registry import environments, interference
 
 SMALL = {"rollout": 25, "hidden": [8]}
 
@@ -71,6 +72,51 @@ class Cycling(Cue):
 
     def draw(self):
         return self.day % 2
+
+
+class SharedClock(Cue):
+    """Pays 1 for each of 200 steps, which it counts on a clock that is shared and not observed."""
+
+    time, length = 0, 200
+
+    def reset(self, *, seed=None, options=None):
+        type(self).time = 0
+        return np.float32([self.draw()]), {}
+
+    def draw(self):
+        return 0
+
+    def step(self, action):
+        type(self).time += 1
+        return np.float32([self.draw()]), 1.0, self.time >= self.length, False, {}
+
+
+class UnseededSharedClock(SharedClock):
+    length = 10
+
+    def draw(self):
+        return np.random.default_rng().random()
+
+
+class UnseededSharedBody(Cue):
+    """Starts anywhere, and stays there. Each copy has its own clock."""
+
+    def draw(self):
+        if self.time == 0:
+            UnseededSharedBody.position = np.random.default_rng().random()
+        return UnseededSharedBody.position
+
+    def reset(self, **options):
+        self.time = 0
+        return super().reset(**options)
+
+    def step(self, action):
+        self.time += 1
+        return np.float32([self.draw()]), 0.0, False, self.time == 100, {}
+
+
+class UnseededShared(Shared, Unseeded):
+    """Random play scores alike whether or not another copy redraws the cue."""
 
 
 class SharedInZoo(pettingzoo.ParallelEnv):
@@ -146,11 +192,17 @@ def perfect(observation):
     return int(observation[0])
 
 
-@pytest.mark.parametrize("env", [Shared, SharedWithGlobalDraws, SharedInZoo, SharedPile])
+@pytest.mark.parametrize(
+    "env",
+    [
+        *(Shared, SharedWithGlobalDraws, SharedInZoo, SharedPile),
+        *(SharedClock, UnseededSharedClock, UnseededSharedBody),
+    ],
+)
 def test_copies_that_disturb_each_other_are_noticed(env, caplog):
     with environments.opened(env, 4, {}) as batched:
         assert batched.copies == 1
-    assert "disturb each other" in caplog.text
+    assert "they share one simulator" in caplog.text
 
 
 @pytest.mark.parametrize("env", [Cue, GlobalDraws, Unseeded, Cycling])
@@ -158,7 +210,37 @@ def test_independent_copies_raise_no_false_alarm(env):
     assert environments.find_limit(env, {}) is None
 
 
-def test_the_test_leaves_no_trace_in_the_copies_or_the_global_generators():
+def test_where_the_probe_cannot_tell_evaluation_uses_one_copy():
+    assert randori.evaluate(UnseededShared, perfect, episodes=8).returns == [10] * 8
+
+
+def test_a_shared_clock_that_outlasts_the_probe_is_evaluated_in_one_copy(monkeypatch):
+    class Long(SharedClock):
+        pass
+
+    monkeypatch.setattr(interference, "_MAX_STEPS", 40)
+    assert randori.evaluate(Long, "random", episodes=2).returns == [200] * 2
+
+
+def test_where_the_probe_cannot_tell_training_says_so(tmp_path, caplog):
+    with randori.Trainer("ppo", UnseededShared, SMALL, out=tmp_path / "run"):
+        assert "Could not tell whether copies" in caplog.text
+
+
+@pytest.mark.parametrize("failing_build", [2, 3, 5])
+def test_a_build_that_fails_once_is_retried(failing_build):
+    builds = itertools.count(1)
+
+    def flaky():
+        if next(builds) == failing_build:
+            raise OSError("Connection reset")
+        return Cue()
+
+    with environments.opened(flaky, 4, {}) as batched:
+        assert batched.copies == 4
+
+
+def test_the_probe_leaves_no_trace_in_the_copies_or_the_global_generators():
     class Fresh(Cycling, GlobalDraws):
         pass
 
@@ -201,7 +283,7 @@ def test_with_no_settings_one_copy_is_used_and_that_is_said(licensed, tmp_path, 
         assert scored.returns == [10] * 3
         assert trainer.fit(steps=64)["episodes"] == 6
     assert "Address already in use" in caplog.text
-    assert (licensed.refusals, licensed.in_use) == (1, False)
+    assert (licensed.refusals, licensed.in_use) == (2, False)
 
 
 def test_evaluations_leave_time_for_long_episodes_to_end(licensed, tmp_path):

@@ -168,7 +168,8 @@ def _done(
     lots = itertools.chain(first, lots)
     if placement.workers:
         env = env_ids.portable(environments.require_factory(env))
-    opener = functools.partial(environments.opened, env, environments.max_copies(env), env_args)
+    copies = environments.max_copies(env)
+    opener = functools.partial(environments.opened, env, copies, env_args, cautious=True)
     if not placement.workers:
         with opener() as own:
             yield from method(own).map(lots)

@@ -39,11 +39,19 @@ def pairs(texts: Sequence[str] | None, flag: str) -> dict[str, Any]:
             raise UsageError(f"{flag} takes key=value, not {brief(text)}.")
         if len(rest) > _MAX_CHARACTERS:
             raise UsageError(f"A value of {flag} may have {_MAX_CHARACTERS:,} characters at most.")
-        found[key] = value = _value(rest)
+        found[key] = _value(rest)
         # Settings know whether they are whole numbers, but an environment's arguments do not.
-        if flag == "--env-arg" and isinstance(value, numerals.AmbiguousFloat):
-            raise UsageError(f"In {flag} {key}, {rest} is ambiguous. {numerals.ADVICE}.")
+        if flag == "--env-arg" and _may_group_thousands(rest):
+            raise UsageError(
+                f"In {flag} {key}, {rest} is ambiguous. {numerals.ADVICE}. For text, write "
+                f"""'{key}="{rest}"'."""
+            )
     return found
+
+
+def _may_group_thousands(text: str) -> bool:
+    """Whether `text` is like 1,500 or 1.000.000, and not a decimal, a version or an IP address."""
+    return numerals.is_ambiguous(text) and ("," in text or text.endswith(".000"))
 
 
 def seat_numbers(text: str | None) -> list[int] | None:

@@ -5,11 +5,13 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from randori.base import user_code
 from randori.base.errors import RandoriError, describe
 from randori.registry import env_ids
+from randori.registry.interference import Verdict
 
 
 class Limit(NamedTuple):
@@ -31,8 +33,28 @@ SHARED_STATE = Limit(
     is_per_process=True,
 )
 
-# Each entry also keeps its environment's source alive, whose id may be in the key.
-_limits: dict[tuple[Hashable, str], tuple[Limit | None, object]] = {}
+UNREPEATABLE_WARNING = (
+    "Could not tell whether copies of this environment disturb each other, since the same seed and "
+    "actions give different episodes. If they share a simulator or other state, training will be "
+    "wrong: use `--set envs=1`. To have it tested, draw only from the seed that reset() is given."
+)
+
+
+@dataclass
+class Findings:
+    """What opening one environment, with one set of arguments, has shown."""
+
+    source: object  # Kept alive, since its id may be in the key.
+    limit: Limit | None = None
+    verdict: Verdict | None = None  # None until it has been probed.
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the probe could not tell that copies are independent."""
+        return self.verdict in (Verdict.UNFINISHED, Verdict.UNREPEATABLE)
+
+
+_findings: dict[tuple[Hashable, str], Findings] = {}
 _holders: list[tuple[Hashable, Callable[[], None]]] = []
 
 
@@ -53,19 +75,9 @@ def unbuildable(error: Exception) -> Limit:
     return Limit(cause, "With `--set envs=1`, no other is tried.", is_per_process=False)
 
 
-def is_tested(env: Any, arguments: Mapping[str, Any]) -> bool:
-    """Whether `note` has been called for these."""
-    return (_identity(env), repr(arguments)) in _limits
-
-
-def limit_on(env: Any, arguments: Mapping[str, Any]) -> Limit | None:
-    """The limit that has been found, if any."""
-    return _limits.get((_identity(env), repr(arguments)), (None, None))[0]
-
-
-def note(env: Any, arguments: Mapping[str, Any], limit: Limit | None) -> None:
-    """Remember what a test of `env` has shown."""
-    _limits[_identity(env), repr(arguments)] = limit, _source(env)
+def findings(env: Any, arguments: Mapping[str, Any]) -> Findings:
+    """This process's one record about `env` with these `arguments`, for the caller to fill in."""
+    return _findings.setdefault((_identity(env), repr(arguments)), Findings(_source(env)))
 
 
 @contextlib.contextmanager

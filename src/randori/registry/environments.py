@@ -1,7 +1,6 @@
 """Turns whatever the user gave as an environment into the batched shape."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -22,8 +21,8 @@ from randori.envs.builtin import BUILT_IN
 from randori.envs.env import Adjustable, Env
 from randori.envs.game import Game
 from randori.registry import copy_limits, env_ids
-from randori.registry.copy_limits import Limit, OneCopyError
-from randori.registry.interference import disturb_each_other
+from randori.registry.copy_limits import Findings, Limit, OneCopyError
+from randori.registry.interference import Verdict, probe
 
 # A name, a class or function that makes an environment, or an environment of any kind.
 EnvLike: TypeAlias = str | Callable[..., Any] | object
@@ -41,24 +40,32 @@ def opened(
     arguments: Mapping[str, Any],
     changes: Mapping[str, Any] | None = None,
     render: str | None = None,
+    cautious: bool = False,
 ) -> Iterator[Env]:
-    """`copies` copies of `env`, unless it fixes their number. Closes only what it made.
+    """`copies` copies of `env`, unless it fixes their number. Only what is built here is closed.
 
     There is just one if copies disturb each other, or if no more can be built. A trainer's copy is
-    then closed first. `changes` lie over `arguments`: an environment that can be adjusted need not
-    take them when it is built. `render` is the `render_mode` to ask it for.
+    then closed first. If the probe cannot tell, there is one if `cautious`, and otherwise a warning
+    where the seed is ignored.
+
+    `changes` override `arguments`: an environment that can be adjusted need not take them when it
+    is built. `render` is the `render_mode` to ask it for.
     """
-    with contextlib.ExitStack() as held:
+    request = _Request(copies, render, cautious=cautious)
+    with contextlib.ExitStack() as stack:
         try:
-            batched = held.enter_context(_within_limit(env, copies, arguments, changes, render))
+            batched = stack.enter_context(_within_limit(env, arguments, changes, request))
         except UsageError:
             raise
         except Exception:
             if not copy_limits.make_room(env):  # A trainer's copy may be what is in the way.
                 raise
-            batched = held.enter_context(_within_limit(env, copies, arguments, changes, render))
-        if batched.copies < copies and (limit := known_limit(env, arguments)):
-            log.warning("%s", limit.reason)
+            batched = stack.enter_context(_within_limit(env, arguments, changes, request))
+        findings = _findings(env, arguments)
+        if batched.copies < copies and findings.limit is not None:
+            log.warning("%s", findings.limit.reason)
+        elif batched.copies > 1 and findings.verdict is Verdict.UNREPEATABLE:
+            log.warning("%s", copy_limits.UNREPEATABLE_WARNING)
         yield batched
 
 
@@ -74,7 +81,8 @@ def opened_untested(
 
     Finding a Python environment's layout disturbs its first copy, or else a `spare` one.
     """
-    if is_alone := known_limit(env, arguments) is not None:
+    is_alone = known_limit(env, arguments) is not None
+    if is_alone:
         copy_limits.make_room(env)
     request = _Request(copies, spare=spare, is_alone=is_alone and copies == 1)
     with _adjusted(env, arguments, changes, request) as batched:
@@ -83,13 +91,12 @@ def opened_untested(
 
 def known_limit(env: EnvLike, arguments: Mapping[str, Any]) -> Limit | None:
     """Why `env` allows only one copy at a time, if opening several has shown that."""
-    with env_ids.explaining_missing_modules():
-        return copy_limits.limit_on(env, resolve(arguments))
+    return _findings(env, arguments).limit
 
 
 def find_limit(env: EnvLike, arguments: Mapping[str, Any]) -> Limit | None:
     """`known_limit`, after trying two copies. Close any others first."""
-    with _within_limit(env, 2, arguments, None, None):
+    with _within_limit(env, arguments, None, _Request(2)):
         return known_limit(env, arguments)
 
 
@@ -121,7 +128,7 @@ def opened_to_play(
             mode = "ansi" if "ansi" in getattr(plain, "render_modes", ()) else "rgb_array"
             mode = mode if mode in getattr(plain, "render_modes", ()) else None
     copies = 1 if shown or one_copy else min(episodes, max_copies(env))
-    with opened(env, copies, arguments, changes, mode) as batched:
+    with opened(env, copies, arguments, changes, mode, cautious=True) as batched:
         if shown and batched.copies > 1:
             raise UsageError("Only one copy can be shown. Give a factory that makes just one.")
         yield batched
@@ -163,30 +170,32 @@ class _Request(NamedTuple):
     render: str | None = None
     spare: bool = False
     is_alone: bool = False  # Whether even a search must do without a copy of its own.
-    on_tested: Callable[[], None] | None = None  # If it is given, the copies are tested first.
+    cautious: bool = False  # Whether to use one copy where the probe cannot tell.
+    findings: Findings | None = None  # If these are given and have no verdict, it is probed first.
+
+
+def _findings(env: EnvLike, arguments: Mapping[str, Any]) -> Findings:
+    with env_ids.explaining_missing_modules():
+        return copy_limits.findings(env, resolve(arguments))
 
 
 @contextlib.contextmanager
 def _within_limit(
-    env: EnvLike,
-    copies: int,
-    arguments: Mapping[str, Any],
-    changes: Mapping[str, Any] | None,
-    render: str | None,
+    env: EnvLike, arguments: Mapping[str, Any], changes: Mapping[str, Any] | None, request: _Request
 ) -> Iterator[Env]:
-    with contextlib.ExitStack() as held:
-        if known_limit(env, arguments) is None:
-            note = functools.partial(copy_limits.note, env, resolve(arguments))
-            is_tested = copy_limits.is_tested(env, resolve(arguments))
-            request = _Request(copies, render, on_tested=None if is_tested else lambda: note(None))
+    """The copies that `request` asks for, or one if there is a limit or trying them finds one."""
+    findings = _findings(env, arguments)
+    with contextlib.ExitStack() as stack:
+        if findings.limit is None:
+            request = request._replace(findings=findings)
             try:
-                batched = held.enter_context(_adjusted(env, arguments, changes, request))
+                batched = stack.enter_context(_adjusted(env, arguments, changes, request))
             except OneCopyError as error:
-                note(error.limit)
-        if known_limit(env, arguments) is not None:
+                findings.limit = error.limit
+        if findings.limit is not None:
             copy_limits.make_room(env)
-            request = _Request(1, render, is_alone=True)
-            batched = held.enter_context(_adjusted(env, arguments, changes, request))
+            request = _Request(1, request.render, is_alone=True)
+            batched = stack.enter_context(_adjusted(env, arguments, changes, request))
         yield batched
 
 
@@ -261,22 +270,33 @@ def _open(
             core.render_mode = render
         return one
 
-    def make_further() -> Any:
+    def make_with_retry() -> Any:
+        """One failure may be a passing one, such as a dropped connection."""
         try:
             return make()
+        except UsageError:
+            raise
+        except Exception:
+            return make()
+
+    def make_further() -> Any:
+        try:
+            return make_with_retry()
         except UsageError:
             raise
         except Exception as error:
             raise OneCopyError(copy_limits.unbuildable(error)) from error
 
-    first = make()
-    if request.on_tested is not None and _needs_test(env, arguments, first, copies):
-        # The copies that are tested are not kept, so that a seed gives what it would have.
+    first, findings = make(), request.findings
+    if findings and findings.verdict is None and _needs_test(env, arguments, first, copies):
+        # The copies that are probed are not kept, so that a seed gives what it would have.
         with _closed_quietly(made):
-            if disturb_each_other(adapt(first, 1, None), lambda: adapt(make_further(), 1, None)):
+            findings.verdict = probe(adapt(first, 1, None), lambda: adapt(make_further(), 1, None))
+            if findings.verdict is Verdict.SHARED:
                 raise OneCopyError(copy_limits.SHARED_STATE)
-        request.on_tested()
-        first = make()
+        first = make_with_retry()
+    if findings and findings.is_in_doubt and request.cautious:
+        copies = 1
     return adapt(first, copies, None if request.is_alone else make_further, request.spare)
 
 

@@ -39,11 +39,12 @@ def test_a_finished_copy_is_not_stepped_while_others_play_on():
     made = []
 
     def make():
-        made.append(Counter(length=1 + 9 * len(made)))
+        made.append(Counter(length=10 if len(made) % 2 else 1))
         return made[-1]
 
     randori.evaluate(make, "random", episodes=2)
-    assert [(env.total, env.closed) for env in made] == [(1, True), (10, True)]
+    played = made[-2:]  # The first two were only probed.
+    assert [(env.total, env.closed) for env in played] == [(1, True), (10, True)]
 
 
 def test_an_endless_episode_is_an_error_unless_it_is_cut_on_purpose(monkeypatch):

@@ -106,7 +106,9 @@ def _check_play(table: EnvRunner, steps: int, seed: int, found: Checkup) -> None
         for turn, *_ in decisions:
             _check_bounds(turn.group, turn.observations, number, strays, found)
             legal += [] if turn.masks is None else [turn.masks.mean()]
-        step = tally.advance(decisions)
+        tally.decide(decisions)
+        step = table.advance()
+        tally.observe(step)
         if step.states is not None:
             check_states(layout, step.states)
         if number == 0:

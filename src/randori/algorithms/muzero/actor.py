@@ -106,7 +106,10 @@ class SearchActor:
             for turn, choice, named_player in decisions:
                 if named_player > 0:
                     self._watch(turn, choice)
-            self._observe(self._weigh(self._tally.advance(decisions)))
+            self._tally.decide(decisions)
+            step = table.advance()
+            self._tally.observe(step)
+            self._observe(self._weigh(step))
         report = self._tally.report()
         values, depths = map(np.concatenate, zip(*self._searches, strict=True))
         items, actor_task = self._recorder.take(), self._run_errand()

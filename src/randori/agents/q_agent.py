@@ -16,6 +16,10 @@ class QAgent(PolicyAgent):
     kind = KIND
     epsilon = 0.0  # The chance that each choice is made at random.
 
+    @property
+    def samples_actions(self) -> bool:
+        return False
+
     def state(self, spread: float | None = None) -> State:
         return super().state(spread) | {"epsilon": self.epsilon}
 

@@ -52,6 +52,7 @@ class SearchResult:
 class SearchAgent(Agent):
     """It plays the best move that its search finds. With no simulations it is its bare policy."""
 
+    kind = KIND
     design: MuZeroConfig
 
     def __init__(
@@ -61,6 +62,18 @@ class SearchAgent(Agent):
         self.group, self.design, self.memory_size = group, design, self.guide.memory_size
         self._has_said = False
         self.seed(secrets.randbits(64))
+
+    @property
+    def simulations(self) -> int:
+        return self.style.simulations
+
+    @property
+    def searches_real_rules(self) -> bool:
+        return not self.design.dynamics
+
+    @property
+    def samples_actions(self) -> bool:
+        return self.style.simulations == 0
 
     def with_simulations(self, simulations: int) -> Self:
         """The same agent, with another size of search."""

@@ -42,13 +42,13 @@ class CustomMuZero(MuZeroNetwork):
             states = self._first_states(example)
             width, features = states[0].numel(), self._features(states).shape[1]
             self.state_size, self.context = width, nn.Parameter(torch.zeros(context, width))
-            self.prediction_size = MLP([features, _HEAD_WIDTH, sizes.prediction_size], "relu")
+            self.outlook = MLP([features, _HEAD_WIDTH, sizes.prediction_size], "relu")
             if sizes.outcome:
                 self.outcome = MLP([2 * width + sizes.actions, _HEAD_WIDTH, sizes.outcome], "relu")
                 self.advance(states, torch.zeros(len(states)))  # Checks what it gives.
 
     def initialise(self, generator: np.random.Generator) -> None:
-        for head in [self.prediction_size, *([self.outcome] if self.sizes.outcome else [])]:
+        for head in [self.outlook, *([self.outcome] if self.sizes.outcome else [])]:
             head.initialise(generator)
 
     def represent(self, inputs: Inputs) -> Tensor:
@@ -66,7 +66,7 @@ class CustomMuZero(MuZeroNetwork):
         return after, outcomes, self.predict(after)
 
     def predict(self, states: Tensor) -> Tensor:
-        outlooks: Tensor = self.prediction_size(self._features(states))
+        outlooks: Tensor = self.outlook(self._features(states))
         return outlooks
 
     def _first_states(self, inputs: Inputs) -> Tensor:

@@ -6,19 +6,21 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
+from randori.algorithms.ppo import LossWeights
 from randori.buffers.sequences import Sequences
-from randori.learning.ppo_loss import LossWeights
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.network import Inputs
 from randori.toolkit import Batch
 
 HEADS = st.tuples(st.lists(st.integers(1, 5), max_size=4), st.integers(0, 3)).filter(any)
-GOAL = LossWeights(
+LOSS_WEIGHTS = LossWeights(
     clip=0.2, entropy_bonus=0.3, value_weight=0.7, teacher_weight=0.4, magnet_weight=0.9
 )
 
 
-def problem(head, rows, shared=False, masked=False, activation="tanh", memory=None, longest=7):
+def network_and_batch(
+    head, rows, shared=False, masked=False, activation="tanh", memory=None, max_length=7
+):
     generator = np.random.default_rng(rows)
 
     def normal(*shape):
@@ -32,14 +34,14 @@ def problem(head, rows, shared=False, masked=False, activation="tanh", memory=No
         masks = np.zeros((rows, head.logits), bool)
         for first, end in itertools.pairwise(head.edges):
             np.put_along_axis(masks, generator.integers(first, end, (rows, 3)), True, axis=1)
-    streams = generator.integers(2**63, size=rows, dtype=np.uint64)
-    samples, log_probs = head.sample(network.infer_policy(inputs)[0], masks, streams, False)
+    rng_states = generator.integers(2**63, size=rows, dtype=np.uint64)
+    samples, log_probs = head.sample(network.infer_policy(inputs)[0], masks, rng_states, False)
     moved = log_probs + 0.3 * normal(rows)  # So that ratios are clipped on both sides.
-    odds = [head.odds(normal(rows, head.size), masks) for _ in range(2)]
-    for each in odds:
+    dist_params = [head.odds(normal(rows, head.size), masks) for _ in range(2)]
+    for each in dist_params:
         each[:, head.size :] += 0.3 * normal(rows, len(head.log_stds))
-    batch = Batch(inputs, masks, samples, moved, normal(rows), normal(rows), *odds)
+    batch = Batch(inputs, masks, samples, moved, normal(rows), normal(rows), *dist_params)
     if memory:
         ends = np.append(generator.random(rows - 1) < 0.2, True)
-        (batch,) = batch.split(rows, Sequences.cut(ends, longest), generator)
+        (batch,) = batch.split(rows, Sequences.cut(ends, max_length), generator)
     return network, batch

@@ -15,7 +15,7 @@ from helpers import as_json, assert_same_run, flat_weights, metric_lines, run
 
 import randori
 from randori import UsageError
-from randori.algorithms.bc import recall
+from randori.algorithms.bc import fill_hidden_states
 from randori.buffers.sequences import Sequences
 
 QUICK = {"lr": 0.02, "rollout": 512, "eval_opponent": None, "validation_steps": 2000}
@@ -156,7 +156,7 @@ def test_sequences_carry_the_memory_that_play_would_have(trainer, longest):
     agent = trainer(config={"memory": "lstm", "memory_size": 4}).agent
     views, first = np.random.default_rng(0).normal(size=(20, 4)), np.isin(range(20), [0, 1, 8, 14])
     inputs = agent.inputs(views, np.zeros((20, agent.memory_size), np.float32), np.zeros(20, int))
-    recall(agent.network, inputs, Sequences.cut(np.roll(first, -1), longest), first)
+    fill_hidden_states(agent.network, inputs, Sequences.cut(np.roll(first, -1), longest), first)
     for view, is_first, given in zip(views, first, inputs.memory, strict=True):
         memory = np.zeros(agent.memory_size, np.float32) if is_first else memory  # noqa: F821
         np.testing.assert_allclose(given, memory, atol=1e-5)

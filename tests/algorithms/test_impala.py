@@ -9,9 +9,9 @@ from helpers import started_actor
 
 import randori
 from randori.algorithms.impala import ImpalaLearner, ImpalaSettings
+from randori.algorithms.ppo import LossWeights, ppo_backward
 from randori.collect.source import LocalSource
 from randori.envs.builtin import BUILT_IN
-from randori.learning.ppo_loss import LossWeights
 
 
 @pytest.fixture
@@ -70,17 +70,17 @@ def test_with_no_clip_the_gradient_is_the_papers(memory):
 
     def gradient():
         found = torch.cat([each.grad.ravel() for each in parameters]).numpy().copy()
-        learner._optimiser.zero_gradient()
+        learner.train_state.optimiser.zero_gradient()
         return found
 
-    batch, ratios = learner._targets(rollout)
+    batch, ratios = learner._vtrace_batch(rollout)
     assert ratios.min() < 1 < ratios.max()
     (minibatch,) = learner.minibatches(batch, 999)
     scores = learner.score(minibatch)
     value_loss = 0.5 * (scores.values - scores.targets).square().mean()
     (value_loss - (scores.advantages * scores.log_probs).mean()).backward()
     expected = gradient()
-    learner._add_surrogate(minibatch, LossWeights(np.inf, 0, 1))
+    ppo_backward(learner.agent.network, minibatch, LossWeights(np.inf, 0, 1))
     assert gradient() == pytest.approx(expected, abs=1e-5)
 
 
@@ -92,7 +92,9 @@ def test_with_a_clip_that_never_binds_the_weights_are_truncated_as_in_the_paper(
     def gradient(clip):
         settings = ImpalaSettings(hidden=(4,), clip=clip)
         learner = ImpalaLearner(env.layout, settings, 0, torch.device("cpu"))
-        learner._add_surrogate(learner._targets(stale)[0], LossWeights(np.inf, 0, 1))
+        ppo_backward(
+            learner.agent.network, learner._vtrace_batch(stale)[0], LossWeights(np.inf, 0, 1)
+        )
         return torch.cat([each.grad.ravel() for each in learner.agent.network.parameters()]).numpy()
 
     assert gradient(1e9) == pytest.approx(gradient(None), abs=1e-5)

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from ppo_minibatches import GOAL, HEADS, problem
+from ppo_minibatches import HEADS, LOSS_WEIGHTS, network_and_batch
 
 from randori import RandoriError
-from randori.learning import fused_ppo_epochs, ppo_loss
+from randori.algorithms.ppo import ppo_backward
+from randori.learning import fused_ppo_epochs
 from randori.learning.factory import allow_fusing
 from randori.nets.distributions import ActionDistribution
 from randori.nets.optimisers import Adam, StepConfig
@@ -16,8 +17,8 @@ from randori.nets.optimisers import Adam, StepConfig
 def compiled(network, batch, size, epochs=2, max_kl=None):
     optimiser = Adam(network.parameters())
     seeds = np.random.default_rng(0).integers(2**63 - 1, size=epochs)
-    found = fused_ppo_epochs.run_epochs(
-        network, optimiser, batch, GOAL, StepConfig(3e-3, 0.5), size, seeds, max_kl
+    found = fused_ppo_epochs.fused_epochs(
+        network, optimiser, batch, LOSS_WEIGHTS, StepConfig(3e-3, 0.5), size, seeds, max_kl
     )
     assert optimiser.steps == len(found[1])
     return *found, optimiser.arrays[0]
@@ -35,7 +36,7 @@ def plain(network, batch, size):
     for _ in range(2):
         for minibatch in batch.split(size, None, generator):
             optimiser.zero_gradient()
-            terms.append(ppo_loss.add_gradient(network, minibatch, GOAL))
+            terms.append(ppo_backward(network, minibatch, LOSS_WEIGHTS))
             norms.append(optimiser.step(3e-3, 0.5))
     return np.array(terms), np.array(norms), weights
 
@@ -44,29 +45,29 @@ def plain(network, batch, size):
 def test_compiled_epochs_equal_plain_ones(parts, sizes, shared, masked):
     (rows, size), masked = sizes, masked and bool(parts[0])
     found, known = (
-        way(*problem(ActionDistribution(*parts), rows, shared, masked), size)
+        way(*network_and_batch(ActionDistribution(*parts), rows, shared, masked), size)
         for way in (compiled, plain)
     )
     for own, reference in zip(found, known, strict=True):
         np.testing.assert_allclose(own, reference, rtol=2e-3, atol=2e-3 if own.ndim > 1 else 2e-4)
 
 
-def test_who_takes_the_second_half_changes_no_bit(monkeypatch):
+def test_results_do_not_depend_on_which_thread_takes_the_second_half(monkeypatch):
     found = set()
     for cores in (1, 2, 2, 2):
         monkeypatch.setattr(fused_ppo_epochs, "cores", lambda cores=cores: cores)
-        results = compiled(*problem(ActionDistribution([3], 2), 6000), 1000, epochs=20)
+        results = compiled(*network_and_batch(ActionDistribution([3], 2), 6000), 1000, epochs=20)
         found.add(b"".join(each.tobytes() for each in results))
     assert len(found) == 1
 
 
 def test_a_minibatch_past_the_kl_limit_is_the_last_and_takes_no_step():
-    terms, norms, _ = compiled(*problem(ActionDistribution([3]), 6000), 1000, max_kl=1e-9)
+    terms, norms, _ = compiled(*network_and_batch(ActionDistribution([3]), 6000), 1000, max_kl=1e-9)
     assert (len(terms), len(norms)) == (2, 1)
 
 
 def test_a_gradient_that_is_not_finite_stops_the_epochs_before_it_reaches_the_weights():
-    network, batch = problem(ActionDistribution([3]), 6000)
+    network, batch = network_and_batch(ActionDistribution([3]), 6000)
     batch.targets[4000] = math.nan
     with pytest.raises(RandoriError, match="diverged"):
         compiled(network, batch, 1000)

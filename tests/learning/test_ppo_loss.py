@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from ppo_minibatches import GOAL, HEADS, problem
+from ppo_minibatches import HEADS, LOSS_WEIGHTS, network_and_batch
 
-from randori.learning import fused_ppo_loss as fused_surrogate
-from randori.learning import ppo_loss as surrogate
+from randori.algorithms import ppo
+from randori.learning import fused_ppo_loss
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.distributions import ActionDistribution
 from randori.nets.mlp import MLP
@@ -23,11 +23,11 @@ def terms_and_gradient(module, network, batch, fused_parts=False):
         parameter.grad = torch.zeros_like(parameter)
     for part in network.modules():
         if isinstance(part, MLP | Recurrent):
-            part.allow_fusing = fused_parts or module is fused_surrogate
-    if module is fused_surrogate:
-        terms = fused_surrogate.FusedGradient(network)(batch, GOAL)
+            part.allow_fusing = fused_parts or module is fused_ppo_loss
+    if module is fused_ppo_loss:
+        terms = fused_ppo_loss.FusedGradient(network)(batch, LOSS_WEIGHTS)
     else:
-        terms = surrogate.add_gradient(network, batch, GOAL)
+        terms = ppo.ppo_backward(network, batch, LOSS_WEIGHTS)
     return terms, torch.cat([parameter.grad.ravel() for parameter in network.parameters()]).numpy()
 
 
@@ -44,9 +44,11 @@ MEMORIES = [None, "lstm", "gru"]
 )
 def test_the_fused_objective_equals_the_plain_one(memory, parts, rows, shared, masked, activation):
     masked = masked and bool(parts[0])
-    network, batch = problem(ActionDistribution(*parts), rows, shared, masked, activation, memory)
-    plain_terms, plain_gradient = terms_and_gradient(surrogate, network, batch)
-    for module in (fused_surrogate, surrogate):
+    network, batch = network_and_batch(
+        ActionDistribution(*parts), rows, shared, masked, activation, memory
+    )
+    plain_terms, plain_gradient = terms_and_gradient(ppo, network, batch)
+    for module in (fused_ppo_loss, ppo):
         terms, gradient = terms_and_gradient(module, network, batch, fused_parts=True)
         assert terms == pytest.approx(plain_terms, rel=1e-4, abs=1e-5)
         scale = np.abs(plain_gradient).max()
@@ -55,16 +57,16 @@ def test_the_fused_objective_equals_the_plain_one(memory, parts, rows, shared, m
 
 @pytest.mark.parametrize("memory", MEMORIES)
 def test_a_second_thread_changes_no_bit(memory, monkeypatch):
-    network, batch = problem(ActionDistribution([3], 2), 3000, memory=memory)
+    network, batch = network_and_batch(ActionDistribution([3], 2), 3000, memory=memory)
     found = []
     for threshold in (1, math.inf):
-        monkeypatch.setattr(fused_surrogate, "_WORTH_A_THREAD", threshold)
-        terms, gradient = terms_and_gradient(fused_surrogate, network, batch)
+        monkeypatch.setattr(fused_ppo_loss, "_MIN_WORK_FOR_A_THREAD", threshold)
+        terms, gradient = terms_and_gradient(fused_ppo_loss, network, batch)
         found.append((terms, gradient.tobytes()))
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize("module", [surrogate, fused_surrogate])
+@pytest.mark.parametrize("module", [ppo, fused_ppo_loss])
 def test_the_terms_match_hand_arithmetic(module):
     # The new policy is uniform over two actions, so the ratios are 2, 2, 0.625 and 0.625.
     batch = Batch(
@@ -74,8 +76,8 @@ def test_the_terms_match_hand_arithmetic(module):
         log_probs=np.log([0.25, 0.25, 0.8, 0.8], dtype=np.float32),
         advantages=np.float32([1, -1, 1, -1]),
         targets=np.float32([1, 1, 3, 3]),
-        teacher_odds=np.float32([[1, 0]] * 4),
-        magnet_odds=np.float32([[0.2, 0.8]] * 4),
+        teacher_params=np.float32([[1, 0]] * 4),
+        magnet_params=np.float32([[0.2, 0.8]] * 4),
     )
     terms, _ = terms_and_gradient(
         module, ActorCritic(1, ActionDistribution([2]), [], "tanh", False), batch
@@ -85,24 +87,26 @@ def test_the_terms_match_hand_arithmetic(module):
     assert terms == pytest.approx((*own, math.log(2), math.log(1.25)), rel=1e-5)
 
 
-@pytest.mark.parametrize("from_odds", [False, True])
-def test_the_divergence_of_gaussians_is_pytorchs(from_odds):
+@pytest.mark.parametrize("forward_kl", [False, True])
+def test_the_divergence_of_gaussians_is_pytorchs(forward_kl):
     head, normal = ActionDistribution((), 2), torch.distributions.Normal
     head.log_stds.data = torch.tensor([0.3, -1.0])
-    means, odds = torch.tensor([[0.5, 2.0]]), torch.tensor([[1.0, -1.0, 0.0, 0.7]])
-    pair = [normal(means, head.log_stds.exp()), normal(odds[:, :2], odds[:, 2:].exp())]
-    known = torch.distributions.kl_divergence(*(pair[::-1] if from_odds else pair)).sum()
-    assert head.divergence(means, None, odds, from_odds).item() == pytest.approx(known.item())
+    means, reference = torch.tensor([[0.5, 2.0]]), torch.tensor([[1.0, -1.0, 0.0, 0.7]])
+    pair = [normal(means, head.log_stds.exp()), normal(reference[:, :2], reference[:, 2:].exp())]
+    known = torch.distributions.kl_divergence(*(pair[::-1] if forward_kl else pair)).sum()
+    assert head.divergence(means, None, reference, forward_kl).item() == pytest.approx(known.item())
 
 
-@pytest.mark.parametrize("module", [surrogate, fused_surrogate])
+@pytest.mark.parametrize("module", [ppo, fused_ppo_loss])
 def test_5000_actions_with_few_legal_and_huge_logits_stay_finite(module):
-    network, batch = problem(ActionDistribution([5000]), 16, masked=True)
+    network, batch = network_and_batch(ActionDistribution([5000]), 16, masked=True)
     with torch.no_grad():
         list(network.policy.mlp.layers())[-1][1].copy_(torch.linspace(-100, 100, 5000))
     logits = network.infer_policy(batch.inputs)[0]
-    streams = np.arange(16, dtype=np.uint64)
-    batch.samples[:], batch.log_probs[:] = network.head.sample(logits, batch.masks, streams, False)
+    rng_states = np.arange(16, dtype=np.uint64)
+    batch.samples[:], batch.log_probs[:] = network.head.sample(
+        logits, batch.masks, rng_states, False
+    )
     terms, gradient = terms_and_gradient(module, network, batch)
     assert np.isfinite([*terms, *gradient]).all()
     assert batch.masks[np.arange(16), batch.samples[:, 0].astype(int)].all()
@@ -113,9 +117,9 @@ def test_5000_actions_with_few_legal_and_huge_logits_stay_finite(module):
 @pytest.mark.parametrize("memory", MEMORIES)
 def test_no_tensor_is_left_behind_when_the_network_is_on_another_device(memory):
     # Like a GPU, the meta device refuses to mix with the CPU.
-    network, batch = problem(ActionDistribution([3, 2], 2), 8, masked=True, memory=memory)
+    network, batch = network_and_batch(ActionDistribution([3, 2], 2), 8, masked=True, memory=memory)
     Adam(network.to("meta").parameters())
     assert not network.fused
-    loss, terms = surrogate.loss_and_terms(network, batch, GOAL)
+    loss, terms = ppo.ppo_loss(network, batch, LOSS_WEIGHTS)
     loss.backward()
     assert all(each.is_meta for each in [terms, *(p.grad for p in network.parameters())])

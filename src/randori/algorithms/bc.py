@@ -8,17 +8,12 @@ Departures from the papers:
 - A value is learned too, so that reinforcement learning can begin with a critic.
 - The student always drives, and learns from its latest states only. None are aggregated.
 
-The settings of cloning and distillation.
-
-The loss of imitation, and the measures of how well it is going.
-
-Early stopping: what the validations so far say about going on.
-
-Learns the actions of a dataset, until the validation loss stops falling.
-
-Learns what a teacher would do in the states that the student reaches.
+Distillation is an on-policy algorithm with a teacher, so it needs no actor of its own, and has
+workers and opponents. Below are the settings, the loss, cloning and then distillation.
 """
 
+import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, cast
@@ -46,7 +41,7 @@ from randori.buffers.sequences import Sequences
 from randori.datasets.examples import DatasetBatch, Examples, in_dataset
 from randori.datasets.settings import ExtractionSettings, LoaderSettings
 from randori.envs.env import EnvSpec
-from randori.learning.base import AgentLearner
+from randori.learning.train_state import TrainState
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.network import Inputs, Network, max_rows
 from randori.toolkit import (
@@ -60,20 +55,28 @@ from randori.toolkit import (
     policy_actor,
 )
 
-# A teacher never runs out, so only a budget ends its lessons.
+# A teacher never runs out, so only a budget ends distillation.
 _WITH_A_TEACHER = {"rollout": 64, "epochs": 4, "lr": (3e-3, 1e-4), "budget": 300_000}
 _WITH_A_TEACHER["schedule_steps"] = _WITH_A_TEACHER["budget"]
-FOR_DATA = *ExtractionSettings.model_fields, *LoaderSettings.model_fields, "temperature", "patience"
+_DATA_ONLY = (
+    *ExtractionSettings.model_fields,
+    *LoaderSettings.model_fields,
+    "temperature",
+    "patience",
+)
+
+_MIN_IMPROVEMENT = 1e-3  # Without it, a loss that tends to 0 would never stop improving.
+_GAE_LAMBDA = 0.95  # For the value's targets in distillation.
 
 
 class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
-    """The defaults are for data. `_WITH_A_TEACHER` replaces some."""
+    """The settings of cloning. For distillation, `_WITH_A_TEACHER` replaces some defaults."""
 
     fixed: ClassVar[tuple[str, ...]] = (*PolicySettings.fixed, *ExtractionSettings.model_fields)
     acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
     in_self_play: ClassVar[Mapping[str, Any]] = {}
     conditions: ClassVar[tuple[Condition, ...]] = (
-        Condition(FOR_DATA, "--data, in place of a `teacher`", lambda s, _: not s.teacher),
+        Condition(_DATA_ONLY, "--data, in place of a `teacher`", lambda s, _: not s.teacher),
         condition("default_rating", "`rating_weights`", lambda s, _: s.rating_weights),
         condition(
             "gamma td_steps max_reward normalise_returns",
@@ -119,8 +122,8 @@ class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
     def _stored_distributions(self) -> int:
         return int(self.teacher is not None)
 
-    def _infers_whole_batches(self) -> bool:
-        return super()._infers_whole_batches() or self.teacher is None  # To validate.
+    def _evaluates_whole_batches(self) -> bool:
+        return self.teacher is None  # To validate.
 
     def revised(self, changes: Mapping[str, Any], moved_code: bool = False) -> Self:
         new = super().revised(changes, moved_code)
@@ -132,112 +135,214 @@ class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
         return new
 
 
-@dataclass
 class ImitationMetrics:
-    """Means over every batch that it is shown, weighted by each row's `advantages`.
+    """Weighted means of the loss's terms, and of accuracy, over all the rows that were added."""
 
-    A row is to be like its teacher's odds if it has any, and otherwise like its sample.
-    """
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = {}
+        self._total_weight = 0.0
 
-    network: Network
-    _sums: dict[str, float] = field(default_factory=dict)
-    _weight: float = 0.0
-
-    def loss(self, batch: Batch, value_weight: float, entropy_bonus: float) -> torch.Tensor:
-        """The mean over `batch` of weight * (policy loss + value loss - entropy)."""
-        network, head = self.network, self.network.head
-        outputs, values, _ = network(batch.inputs)
-        masks = None if batch.masks is None else network.tensor(batch.masks)
-        log_probs, entropies = head.score(outputs, masks, network.tensor(batch.samples))
-        losses = -log_probs
-        if batch.teacher_odds is not None:
-            losses = head.divergence(outputs, masks, network.tensor(batch.teacher_odds), True)
-        errors = 0.5 * (values - network.tensor(batch.targets)).square()
-
-        terms = {"policy_loss": losses, "entropy": entropies, "value_loss": errors}
-        rows = {name: each.numpy(force=True) for name, each in terms.items()}
-        if not value_weight:
-            del rows["value_loss"]
-        gaps = head.likeliest(outputs.numpy(force=True), batch.masks) - batch.samples
-        if discrete := len(head.edges) - 1:
-            rows["accuracy"] = (gaps[:, :discrete] == 0).all(axis=1)
-        if head.parts > discrete:
-            rows["action_error"] = np.abs(gaps[:, discrete:]).mean(axis=1)
-        self._weight += float(batch.advantages.sum(dtype=float))
-        for name, each in rows.items():
-            total = float((each * batch.advantages).sum(dtype=float))
-            self._sums[name] = self._sums.get(name, 0.0) + total
-
-        whole: torch.Tensor = losses + value_weight * errors - entropy_bonus * entropies
-        return (whole * network.tensor(batch.advantages)).mean()
+    def add(self, terms: Mapping[str, Array], weights: Array) -> None:
+        """Count `terms`, which are each [row], with these `weights` [row]."""
+        self._total_weight += float(weights.sum(dtype=float))
+        for name, term in terms.items():
+            self._sums[name] = self._sums.get(name, 0.0) + float((term * weights).sum(dtype=float))
 
     def means(self) -> dict[str, float]:
-        """As metrics."""
-        return {name: total / self._weight for name, total in self._sums.items()}
+        """The means, under the names of training metrics."""
+        return {name: total / self._total_weight for name, total in self._sums.items()}
 
-    def as_validation(self) -> dict[str, float]:
-        """The same, for rows that have not been learned from."""
+    def validation_means(self) -> dict[str, float]:
+        """The means, under the names of validation metrics."""
         means = self.means().items()
         return {f"validation_{name.removeprefix('policy_')}": mean for name, mean in means}
 
 
-_MIN_GAIN = 1e-3  # Of the loss. Without it, a loss that tends to 0 would never stop improving.
+def imitation_loss(
+    network: Network,
+    batch: Batch,
+    metrics: ImitationMetrics,
+    *,
+    value_weight: float,
+    entropy_bonus: float,
+) -> torch.Tensor:
+    """The loss on `batch`, whose `advantages` are the rows' weights. It also adds to `metrics`.
+
+    The policy loss is KL(teacher, policy) if there is a teacher, and otherwise the negative
+    log-likelihood of the recorded action.
+    """
+    head = network.head
+    outputs, values, _ = network(batch.inputs)
+    masks = None if batch.masks is None else network.tensor(batch.masks)
+    log_probs, entropies = head.score(outputs, masks, network.tensor(batch.samples))
+    if batch.teacher_params is None:
+        policy_losses = -log_probs
+    else:
+        teacher = network.tensor(batch.teacher_params)
+        policy_losses = head.divergence(outputs, masks, teacher, True)
+    value_losses = 0.5 * (values - network.tensor(batch.targets)).square()
+
+    terms = {"policy_loss": policy_losses.numpy(force=True), "entropy": entropies.numpy(force=True)}
+    if value_weight:
+        terms["value_loss"] = value_losses.numpy(force=True)
+    errors = head.likeliest(outputs.numpy(force=True), batch.masks) - batch.samples
+    discrete_parts = len(head.edges) - 1
+    if discrete_parts:
+        terms["accuracy"] = (errors[:, :discrete_parts] == 0).all(axis=1)
+    if head.parts > discrete_parts:
+        terms["action_error"] = np.abs(errors[:, discrete_parts:]).mean(axis=1)
+    metrics.add(terms, batch.advantages)
+
+    losses: torch.Tensor = policy_losses + value_weight * value_losses - entropy_bonus * entropies
+    return (losses * network.tensor(batch.advantages)).mean()
 
 
 @dataclass
 class EarlyStopping:
-    """`best` and `latest` are the metrics of validations."""
+    """The record of validations that decides when cloning stops. Its fields are stored by name."""
 
-    latest: dict[str, float] = field(default_factory=dict)
-    best: dict[str, float] = field(default_factory=dict)
+    latest: dict[str, float] = field(default_factory=dict)  # The metrics of the latest validation.
+    best: dict[str, float] = field(default_factory=dict)  # Those of the one with the lowest loss.
     best_weights: State | None = None
-    stale: int = 0  # Validations in a row with no real gain.
-    lr_share: float = 1.0  # It halves at each of those.
-    goal: float | None = None  # A loss below this is a real gain.
-    terms: list[float | None] = field(default_factory=list)
+    stale: int = 0  # Validations in a row with no real improvement.
+    lr_share: float = 1.0  # A factor on the learning rate, which halves at each of those.
+    goal: float | None = None  # A loss below this is a real improvement.
+    terms: list[float | None] = field(default_factory=list)  # The `patience` and `lr` in force.
 
-    def hold_to(self, terms: list[float | None]) -> None:
+    def retune(self, patience: int | None, lr: Sequence[float]) -> None:
         """Go on under these settings. If they are new, the count and the rate begin afresh."""
+        terms: list[float | None] = [patience, *lr]
         if terms != self.terms:
-            self.terms, self.stale, self.lr_share = terms, 0, 1.0
+            self.terms = terms
+            self.stale = 0
+            self.lr_share = 1.0
 
-    def note(self, metrics: dict[str, float], weights: State) -> None:
+    def update(self, metrics: dict[str, float], weights: State) -> None:
         """Count a validation of `weights`."""
-        self.latest, loss = metrics, metrics["validation_loss"]
+        self.latest = metrics
+        loss = metrics["validation_loss"]
         if not self.best or loss <= self.best["validation_loss"]:
-            self.best, self.best_weights = metrics, weights
+            self.best = metrics
+            self.best_weights = weights
         if self.goal is None or loss < self.goal:
-            self.goal, self.stale = loss - _MIN_GAIN, 0
+            self.goal = loss - _MIN_IMPROVEMENT
+            self.stale = 0
         else:
-            self.stale, self.lr_share = self.stale + 1, self.lr_share / 2
+            self.stale += 1
+            self.lr_share /= 2
 
     @property
     def has_worsened(self) -> bool:
         """Whether the latest validation is not the best."""
         return self.latest != self.best
 
-    def metrics(self, with_best: bool) -> dict[str, float]:
-        """Those of the latest validation, and if they are wanted the chief ones of the best."""
-        chief = "validation_loss", "validation_accuracy", "validation_action_error"
-        return self.latest | {
-            f"best_{name}": self.best[name] for name in chief if name in self.best and with_best
-        }
+    def best_metrics(self) -> dict[str, float]:
+        """The chief metrics of the best validation."""
+        names = "validation_loss", "validation_accuracy", "validation_action_error"
+        return {f"best_{name}": self.best[name] for name in names if name in self.best}
 
 
-class BCLearner(AgentLearner[ImitationSettings]):
-    """While the latest validation is not the best, the run's agent is the one that was.
+class BCLearner:
+    """The `Learner` of a dataset's actions, which stops once the validation loss stops falling.
 
-    That agent has the `temperature` in its weights. The one that learns never does.
+    While the latest validation is not the best, the run's agent is the one that was. That agent has
+    the `temperature` in its weights. The one that learns never does.
     """
 
-    _spare: PolicyAgent | None = None
-    _temperature: float | None = None  # At the last iteration, or at the start from an agent.
-
     def __init__(
-        self, layout: EnvSpec, settings: ImitationSettings, seed: int, device: torch.device
+        self, env_spec: EnvSpec, settings: ImitationSettings, seed: int, device: torch.device
     ) -> None:
-        self._verdicts, self._epoch = EarlyStopping(), 0.0
-        super().__init__(layout, settings, seed, device)
+        self.train_state = TrainState(env_spec, settings, seed, device)
+        self.agent = self.train_state.agent
+        self._early_stopping = EarlyStopping()
+        self._epoch = 0.0
+        self._temperature: float | None = None  # At the last iteration, or at a start from `init`.
+        self._tempered_agent: PolicyAgent | None = None  # A copy in which to apply it.
+        self.retune(settings)
+
+    def learn(self, experiences: Sequence[DatasetBatch], steps: int) -> Lesson:
+        ((examples, epoch, validation, skipped),) = experiences
+        metrics: dict[str, float | None] = {}
+        rows, updates = int(np.count_nonzero(examples.weights)), 0
+        if rows:
+            metrics = self._fit(examples, steps)
+            updates = len(self.train_state.grad_norms)
+        if validation is not None:
+            self._validate(validation)
+        self._epoch = epoch
+        self._temperature = self.settings.temperature
+        metrics |= self._early_stopping.latest
+        if self.settings.patience is not None:
+            metrics |= self._early_stopping.best_metrics()
+        return Lesson(rows, updates, metrics, fields={"epoch": epoch, "skipped": skipped})
+
+    def _fit(self, examples: Examples, steps: int) -> dict[str, float | None]:
+        """Make one pass of gradient steps over `examples`, and return the metrics."""
+        settings, train_state = self.settings, self.train_state
+        train_state.steps = steps  # Whether statistics are held depends on it.
+        is_new = self._epoch < 1  # Later epochs repeat the same observations.
+        if train_state.awaits_statistics or (is_new and not train_state.holds_statistics):
+            where = in_dataset(examples.origins)
+            train_state.outliers.measure(self.agent.observations, examples.views, where)
+        batch, sequences = self._make_batch(examples, update_statistics=True)
+        check_inputs = batch.inputs.take(train_state.first_few(np.arange(len(batch))))
+        train_state.begin_iteration(steps, check_inputs)
+        if settings.patience is not None:
+            train_state.lr *= self._early_stopping.lr_share
+
+        metrics = ImitationMetrics()
+        for minibatch in batch.split(settings.minibatch, sequences, train_state.generator):
+            loss = imitation_loss(
+                self.agent.network,
+                minibatch,
+                metrics,
+                value_weight=settings.value_weight,
+                entropy_bonus=train_state.now(settings.entropy_bonus),
+            )
+            loss.backward()
+            train_state.step(settings.weight_decay)
+        return metrics.means() | train_state.end_iteration(check_inputs)
+
+    def _validate(self, chunks: Iterable[Examples]) -> None:
+        network, value_weight = self.agent.network, self.settings.value_weight
+        metrics = ImitationMetrics()
+        for examples in chunks:
+            if not examples.weights.any():
+                continue
+            batch, sequences = self._make_batch(examples, update_statistics=False)
+            size = max_rows(bool(batch.inputs.images))
+            with torch.no_grad():
+                for rows in batch.split(size, sequences, np.random.default_rng(0)):
+                    imitation_loss(
+                        network, rows, metrics, value_weight=value_weight, entropy_bonus=0
+                    )
+        if means := metrics.validation_means():
+            self._early_stopping.update(means, self.agent.state())
+
+    def _make_batch(
+        self, examples: Examples, update_statistics: bool
+    ) -> tuple[Batch, Sequences | None]:
+        """`examples` with n-step value targets, and their sequences if the network has memory."""
+        agent, count = self.agent, len(examples)
+        hidden_states = np.zeros((count, agent.network.memory_size), np.float32)
+        inputs = agent.inputs(examples.views, hidden_states, examples.seats)
+        sequences = None
+        if hidden_states.size:
+            sequences = Sequences.cut(np.roll(examples.first, -1), self.settings.sequence)
+            fill_hidden_states(agent.network, inputs, sequences, examples.first)
+        targets = zeros = np.zeros(count, np.float32)
+        if self.settings.value_weight:
+            bootstrap_rows = np.arange(count) + examples.ahead
+            needed = np.unique(bootstrap_rows[examples.discounts > 0])
+            values = np.zeros(count)
+            values[needed] = agent.values(inputs.take(needed))
+            returns = examples.returns + examples.discounts * values[bootstrap_rows]
+            targets = self.train_state.value_targets(returns, update_statistics)
+        masks = examples.masks if examples.masks.size else None
+        batch = Batch(inputs, masks, examples.samples, zeros, examples.weights, targets)
+        if sequences is None and not examples.weights.all():
+            batch = batch.take(np.flatnonzero(examples.weights))
+        return batch, sequences
 
     @property
     def finished(self) -> str | None:
@@ -245,148 +350,108 @@ class BCLearner(AgentLearner[ImitationSettings]):
         patience = self.settings.patience
         if self._temperature not in (None, self.settings.temperature):
             return None  # The agent has yet to be saved with the new one.
-        if patience is not None and self._verdicts.stale >= patience:
+        if patience is not None and self._early_stopping.stale >= patience:
             return "patience"
         return "epochs" if self._epoch >= self.settings.epochs else None
 
-    def learn(self, experiences: Sequence[DatasetBatch], steps: int) -> Lesson:
-        ((examples, epoch, validation, skipped),) = experiences
-        metrics: dict[str, float | None] = {}
-        self._norms = []
-        if rows := np.count_nonzero(examples.weights):
-            metrics = self._fit(examples, steps)
-        if validation is not None:
-            self._validate(validation)
-        self._epoch, self._temperature = epoch, self.settings.temperature
-        fields = {"epoch": epoch, "skipped": skipped}
-        metrics |= self._verdicts.metrics(with_best=self.settings.patience is not None)
-        return Lesson(int(rows), len(self._norms), metrics, fields=fields)
-
     def retune(self, settings: ImitationSettings) -> None:
-        super().retune(settings)
-        self._verdicts.hold_to([settings.patience, *settings.lr])
+        self.train_state.retune(settings)
+        self.settings = settings
+        self.threads = self.train_state.threads
+        self._early_stopping.retune(settings.patience, settings.lr)
 
     def weights(self) -> State:
-        verdicts, settings, weights = self._verdicts, self.settings, super().weights()
-        if verdicts.has_worsened and settings.patience is not None:
-            weights = verdicts.best_weights or weights
+        settings, weights = self.settings, self.agent.state()
+        if self._early_stopping.has_worsened and settings.patience is not None:
+            weights = self._early_stopping.best_weights or weights
         if settings.temperature == 1:
             return weights
-        self._spare = self._spare or PolicyAgent(self.agent.group, self.agent.design)
-        self._spare.restore(weights)
-        cast(ActorCritic, self._spare.network).sharpen(settings.temperature)
-        return weights | {"weights": weights_of(self._spare.network)}
+        if self._tempered_agent is None:
+            self._tempered_agent = PolicyAgent(self.agent.group, self.agent.design)
+        self._tempered_agent.restore(weights)
+        network = cast(ActorCritic, self._tempered_agent.network)
+        network.sharpen(settings.temperature)
+        return weights | {"weights": weights_of(network)}
 
     def state(self) -> State:
-        latest = None if self._temperature is None else super().weights()
-        own = {"verdicts": dict(vars(self._verdicts)), "epoch": self._epoch, "latest": latest}
-        return super().state() | own | {"temperature": self._temperature}
+        return self.train_state.state() | {
+            "verdicts": dict(vars(self._early_stopping)),
+            "epoch": self._epoch,
+            "latest": None if self._temperature is None else self.agent.state(),
+            "temperature": self._temperature,
+        }
 
     def restore(self, weights: State, state: State) -> None:
-        super().restore(state["latest"] or weights, state)
-        self._verdicts, self._epoch = EarlyStopping(**state["verdicts"]), state["epoch"]
+        self.train_state.restore(state["latest"] or weights, state)
+        self._early_stopping = EarlyStopping(**state["verdicts"])
+        self._epoch = state["epoch"]
         self._temperature = state["temperature"] or self.settings.temperature
         self.retune(self.settings)
 
-    def _fit(self, examples: Examples, steps: int) -> dict[str, float | None]:
-        settings, card = self.settings, ImitationMetrics(self.agent.network)
-        self._steps, is_new = steps, self._epoch < 1  # Later epochs hold nothing new.
-        if self._awaiting_statistics or (is_new and not self._holding_statistics):
-            where = in_dataset(examples.origins)
-            self._outliers.measure(self.agent.observations, examples.views, where)
-        batch, sequences = self._prepare(examples, learning=True)
-        few = batch.inputs.take(self._few(np.arange(len(batch))))
-        self._begin(steps, few)
-        self._lr *= 1 if settings.patience is None else self._verdicts.lr_share
-        for minibatch in batch.split(settings.minibatch, sequences, self._generator):
-            card.loss(minibatch, settings.value_weight, self.now(settings.entropy_bonus)).backward()
-            self.step(settings.weight_decay)
-        return card.means() | self._end(few)
-
-    def _validate(self, parts: Iterable[Examples]) -> None:
-        card = ImitationMetrics(self.agent.network)
-        for examples in (each for each in parts if each.weights.any()):
-            batch, sequences = self._prepare(examples, learning=False)
-            size, order = max_rows(bool(batch.inputs.images)), np.random.default_rng(0)
-            with torch.no_grad():
-                for minibatch in batch.split(size, sequences, order):
-                    card.loss(minibatch, self.settings.value_weight, 0)
-        if metrics := card.as_validation():
-            self._verdicts.note(metrics, super().weights())
-
-    def _prepare(self, examples: Examples, learning: bool) -> tuple[Batch, Sequences | None]:
-        agent, count, sequences = self.agent, len(examples), None
-        memory = np.zeros((count, agent.network.memory_size), np.float32)
-        inputs = agent.inputs(examples.views, memory, examples.seats)
-        if memory.size:
-            sequences = Sequences.cut(np.roll(examples.first, -1), self.settings.sequence)
-            recall(agent.network, inputs, sequences, examples.first)
-        targets = blank = np.zeros(count, np.float32)
-        if self.settings.value_weight:
-            lasts, values = np.arange(count) + examples.ahead, np.zeros(count)
-            needed = np.unique(lasts[examples.discounts > 0])
-            values[needed] = agent.values(inputs.take(needed))
-            targets = self._standardised(
-                examples.returns + examples.discounts * values[lasts], measure=learning
-            )
-        masks = examples.masks if examples.masks.size else None
-        batch = Batch(inputs, masks, examples.samples, blank, examples.weights, targets)
-        whole = sequences is not None or examples.weights.all()
-        return batch if whole else batch.take(np.flatnonzero(examples.weights)), sequences
+    def summary(self) -> str:
+        return self.train_state.summary()
 
 
-def recall(network: Network, inputs: Inputs, sequences: Sequences, first: Array) -> None:
-    """Give each row of `inputs` the memory that the earlier rows of its life lead to."""
-    onward = ~np.roll(first, -1)
-    for lot in _in_order(sequences, first, max_rows(bool(inputs.images))):
-        rows, counts = sequences.packed(lot)
+def fill_hidden_states(
+    network: Network, inputs: Inputs, sequences: Sequences, is_first: Array
+) -> None:
+    """Give each row of `inputs` the hidden state that the earlier rows of its episode lead to."""
+    has_next = ~np.roll(is_first, -1)
+    for chunk in _in_time_order(sequences, is_first, max_rows(bool(inputs.images))):
+        rows, counts = sequences.packed(chunk)
         with torch.no_grad():
             after = network(inputs.take(rows, counts)).memory.numpy(force=True)
-        inputs.memory[rows[onward[rows]] + 1] = after[onward[rows]]
+        inputs.memory[rows[has_next[rows]] + 1] = after[has_next[rows]]
 
 
-def _in_order(sequences: Sequences, first: Array, size: int) -> Iterator[Array]:
-    """Lots of about `size` rows: each life's first sequence, then its second, and so on."""
-    begins = np.append(first[sequences.starts], True)
-    wave = np.flatnonzero(begins[:-1])
-    while len(wave):
-        yield from np.array_split(wave, min(-(-sequences.lengths[wave].sum() // size), len(wave)))
-        wave = wave[~begins[wave + 1]] + 1
-
-
-_GAE_LAMBDA = 0.95  # For the value's targets.
+def _in_time_order(sequences: Sequences, is_first: Array, size: int) -> Iterator[Array]:
+    """Chunks of about `size` rows: each episode's first sequence, then its second, and so on."""
+    begins_episode = np.append(is_first[sequences.starts], True)
+    current = np.flatnonzero(begins_episode[:-1])
+    while len(current):
+        chunks = math.ceil(sequences.lengths[current].sum() / size)
+        yield from np.array_split(current, min(chunks, len(current)))
+        current = current[~begins_episode[current + 1]] + 1
 
 
 class DistillationLearner(PolicyLearner[ImitationSettings]):
-    """Every rollout is new, so each is first used for validation. The value is the student's."""
+    """The learner of what a teacher would do in the states that the student reaches.
+
+    Every rollout is new, so each is first used for validation. The value is the student's.
+    """
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
-        settings, network, odds = self.settings, self.agent.network, rollout.teacher_odds
-        assert odds is not None
+        settings, network = self.settings, self.agent.network
+        teacher_params = rollout.teacher_odds
+        assert teacher_params is not None
         batch = replace(
             self.prepare(rollout, _GAE_LAMBDA)[0],
-            samples=network.head.likeliest(odds, None),
+            samples=network.head.likeliest(teacher_params, None),  # For the accuracy.
             advantages=np.ones(len(rollout), np.float32),
-            teacher_odds=odds,
+            teacher_params=teacher_params,
         )
-        unseen, seen = ImitationMetrics(network), ImitationMetrics(network)
-        weights = settings.value_weight, self.now(settings.entropy_bonus)
+        loss = functools.partial(
+            imitation_loss,
+            network,
+            value_weight=settings.value_weight,
+            entropy_bonus=self.now(settings.entropy_bonus),
+        )
+        validation, training = ImitationMetrics(), ImitationMetrics()
         with torch.no_grad():
             for minibatch in self.minibatches(batch, settings.minibatch):
-                unseen.loss(minibatch, *weights)
+                loss(minibatch, validation)
         for _ in range(settings.epochs):
             for minibatch in self.minibatches(batch, settings.minibatch):
-                seen.loss(minibatch, *weights).backward()
+                loss(minibatch, training).backward()
                 self.step(settings.weight_decay)
-        return seen.means() | unseen.as_validation()
+        return training.means() | validation.validation_means()
 
 
 def _learner(
-    layout: EnvSpec, settings: ImitationSettings, seed: int, device: torch.device
+    env_spec: EnvSpec, settings: ImitationSettings, seed: int, device: torch.device
 ) -> Learner[Any]:
-    learner = (BCLearner if settings.teacher is None else DistillationLearner)(
-        layout, settings, seed, device
-    )
+    cls = BCLearner if settings.teacher is None else DistillationLearner
+    learner = cls(env_spec, settings, seed, device)
     learner.agent.cloned = True
     return learner
 

@@ -15,11 +15,13 @@ Departures from the paper:
 
 import math
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
+import torch
 from pydantic import Field, model_validator
 
+from randori.algorithms.ppo import loss_weights, mean_info, ppo_epochs, whiten_own_actions
 from randori.base.setting_types import (
     OR_NONE,
     Number,
@@ -29,16 +31,24 @@ from randori.base.setting_types import (
     Share,
     Whole,
 )
-from randori.base.types import Array
-from randori.learning.ppo_epochs import ClippedLearner, ClippedSettings
+from randori.base.types import Array, State
+from randori.envs.env import EnvSpec
+from randori.learning.batch import inference_chunks
+from randori.learning.on_policy import rollout_batch, trajectories_of, with_targets
+from randori.learning.regularisers import Regularisers, RegulariserSettings
 from randori.maths.returns import upgo_returns, vtrace
-from randori.toolkit import Algorithm, Batch, Rollout, policy_actor
+from randori.toolkit import Algorithm, Batch, PolicyLearner, PolicySettings, Rollout, policy_actor
+
+_MAX_LOG_RATIO = 50  # Keeps importance ratios finite.
+_ROUNDING = 1e-4  # An on-policy ratio may be this far from 1, and does not count as truncated.
 
 
-class ImpalaSettings(ClippedSettings):
-    """What IMPALA adds to the settings of any policy."""
+class ImpalaSettings(RegulariserSettings, PolicySettings):
+    """The settings that IMPALA adds to those of any policy."""
 
-    queue: QueueSize = ClippedSettings._with_default("queue", 2)
+    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
+
+    queue: QueueSize = PolicySettings._with_default("queue", 2)
     epochs: Whole = Field(4, ge=1, le=1000, description="Passes, each with fresh targets.")
     minibatch: Whole = Field(128, ge=1, description="Decisions in one gradient step.")
     trace_lambda: Share = Field(0.95, description="Decay of V-trace's trace.")
@@ -56,33 +66,44 @@ class ImpalaSettings(ClippedSettings):
             raise ValueError("V-trace needs `max_c` to be at most `max_rho`. Change one of them.")
         return self
 
-    def _infers_whole_batches(self) -> bool:
+    def _evaluates_whole_batches(self) -> bool:
         return True
 
 
-class ImpalaLearner(ClippedLearner[ImpalaSettings]):
-    """Works out targets with the policy as it is now, and steps towards them."""
+class ImpalaLearner(PolicyLearner[ImpalaSettings]):
+    """IMPALA's learner: in each epoch, fresh V-trace targets and one pass of PPO's loss."""
+
+    def __init__(
+        self, layout: EnvSpec, settings: ImpalaSettings, seed: int, device: torch.device
+    ) -> None:
+        super().__init__(layout, settings, seed, device)
+        self._regularisers = Regularisers(self.train_state)
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
-        settings = self.settings
-        clip = math.inf if settings.clip is None else self.now(settings.clip)
-        goal = self.objective(clip)
-        terms, truncated = [], []
+        settings, regularisers = self.settings, self._regularisers
+        weights = loss_weights(self, math.inf if settings.clip is None else self.now(settings.clip))
+        size = settings.minibatch
+        infos, truncated = [], []
         for _ in range(settings.epochs):
-            batch, ratios = self._targets(rollout)
-            truncated.append(np.mean(ratios > settings.max_rho * (1 + 1e-4)))
-            terms.append(self.take_epochs(batch, goal, 1, settings.minibatch))
-        means = self.mean_terms(np.concatenate(terms))
-        return means | {"truncated_fraction": float(np.mean(truncated))}
+            batch, ratios = self._vtrace_batch(rollout)
+            truncated.append(np.mean(ratios > settings.max_rho * (1 + _ROUNDING)))
+            batch = regularisers.attach(batch, rollout)
+            infos.append(
+                ppo_epochs(self, batch, weights, regularisers, epochs=1, minibatch_size=size)
+            )
+        metrics = regularisers.end_iteration(len(rollout), mean_info(np.concatenate(infos)))
+        return metrics | {"truncated_fraction": float(np.mean(truncated))}
 
-    def _targets(self, rollout: Rollout) -> tuple[Batch, Array]:
+    def _vtrace_batch(self, rollout: Rollout) -> tuple[Batch, Array]:
+        """A batch with V-trace's advantages and targets, and its importance ratios [row]."""
         settings = self.settings
-        batch = self._recorded(rollout)
-        log_probs, values = self._reappraise(batch)
-        ratios = np.exp(np.minimum(log_probs.astype(float) - rollout.log_probs, 50))
-        if rollout.shown is not None:  # Such an action counts as a part of the environment.
-            ratios[rollout.shown] = 1
-        trajectories = self._trajectories(rollout, values)
+        batch = rollout_batch(self.agent, rollout)
+        log_probs, values = self._current_log_probs_and_values(batch)
+        ratios = np.exp(np.minimum(log_probs.astype(float) - rollout.log_probs, _MAX_LOG_RATIO))
+        is_logged_action = rollout.shown
+        if is_logged_action is not None:  # Such an action counts as a part of the environment.
+            ratios[is_logged_action] = 1
+        trajectories = trajectories_of(self.train_state, rollout, values)
         returns, advantages = vtrace(
             trajectories,
             ratios=ratios,
@@ -92,13 +113,39 @@ class ImpalaLearner(ClippedLearner[ImpalaSettings]):
         )
         if settings.upgo:
             advantages += settings.upgo * (upgo_returns(trajectories) - values)
-        # The surrogate multiplies by a ratio of its own. With a clip that is to the actor's policy,
-        # and only needs truncating. With none it is to the policy as it is now, so starts at 1.
+
+        # The loss multiplies by a ratio of its own. With a clip that is to the actor's policy, and
+        # only needs truncating. With none it is to the policy as it is now, and so starts at 1.
         weights = np.minimum(1, settings.max_rho / np.maximum(ratios, 1e-30))
         if settings.clip is None:
-            weights, batch = weights * ratios, replace(batch, log_probs=log_probs)
-        advantages = batch.whitened(advantages) * weights
-        return self._aimed(batch, advantages, returns, values), ratios
+            weights = weights * ratios
+            batch = replace(batch, log_probs=log_probs)
+        advantages = whiten_own_actions(advantages, is_logged_action) * weights
+        batch = with_targets(
+            self.train_state, batch, advantages=advantages, returns=returns, values=values
+        )
+        return batch, ratios
+
+    def _current_log_probs_and_values(self, batch: Batch) -> tuple[Array, Array]:
+        """Both [row], with hidden states worked out afresh from the start of each sequence."""
+        log_probs, values = np.empty((2, len(batch)), np.float32)
+        chunks: list[tuple[Array, Array | None]]
+        chunks = [(rows, None) for rows in inference_chunks(batch.inputs)]
+        if self._sequences is not None:
+            chunks = list(self._sequences.deal(len(chunks), self.train_state.generator))
+        with torch.no_grad():
+            for rows, counts in chunks:
+                scores = self.score(batch.take(rows, counts))
+                log_probs[rows] = scores.log_probs.numpy(force=True)
+                values[rows] = scores.values.numpy(force=True)
+        return log_probs, self.agent.returns.unstandardised(values)
+
+    def state(self) -> State:
+        return super().state() | self._regularisers.state()
+
+    def restore(self, weights: State, state: State) -> None:
+        super().restore(weights, state)
+        self._regularisers.restore(state)
 
 
 IMPALA = Algorithm(

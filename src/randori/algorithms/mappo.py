@@ -6,10 +6,15 @@ return, and each decision takes the advantage of the team's step in which it was
 Departures from the paper, besides PPO's own:
 - The critic reads the state alone, and so is the same for every member, alive or dead. It has no
   memory, and its loss is a plain squared error.
-- Each policy also learns the team's return from its own observation, for `agent.value`.
+- Each policy also learns the team's return from its own observation, for `agent.value`, which has
+  no global state to read.
+
+Returns run along the team's steps. A member's own would stop, or lose its discount, at a death, and
+members would learn to die. The critic is saved in the agent, so `--init` and a league keep it.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,10 +23,16 @@ from pydantic import Field
 
 from randori.agents.policy import Policy
 from randori.agents.policy_agent import PolicyAgent
-from randori.algorithms.ppo import PPOSettings, follow_ppo
+from randori.algorithms.ppo import (
+    PPOSettings,
+    loss_weights,
+    mean_info,
+    ppo_epochs,
+    whiten_advantages,
+)
 from randori.base.conditions import Condition, condition
 from randori.base.memory import Need
-from randori.base.setting_types import Widths
+from randori.base.setting_types import PositiveOrNone, PositiveSchedule, Share, Whole, Widths
 from randori.base.types import Array, State
 from randori.buffers.team_rollout import TeamRollout, TeamRolloutWriter
 from randori.buffers.team_steps import closing_rows, lambda_returns, paid
@@ -30,25 +41,40 @@ from randori.envs.env import Env, EnvSpec
 from randori.learning import memory_estimates
 from randori.learning.central_critic import CentralNetwork, global_state_spec
 from randori.learning.factory import actor_for, allow_fusing, saved_policies
+from randori.learning.on_policy import rollout_batch, with_targets
 from randori.learning.outliers import Where, near_step
-from randori.learning.ppo_epochs import ClippedLearner
+from randori.learning.regularisers import Regularisers, RegulariserSettings
 from randori.learning.settings import TeamSettings
 from randori.maths.losses import half_squared_error
 from randori.maths.rng import Purpose, derive
 from randori.nets.network import Inputs, summarise
 from randori.nets.optimisers import Adam
-from randori.toolkit import Algorithm, Lesson, Rollout
+from randori.toolkit import Algorithm, Lesson, PolicyLearner, PolicySettings, Rollout
 
 
-class MAPPOSettings(PPOSettings, TeamSettings):
-    """What a central critic adds to PPO's settings."""
+def _as_in_ppo(name: str) -> Any:
+    return PPOSettings._with_default(name, PPOSettings.model_fields[name].default)
 
-    fixed: ClassVar[tuple[str, ...]] = (*PPOSettings.fixed, "global_state", "critic_hidden")
+
+class MAPPOSettings(RegulariserSettings, PolicySettings, TeamSettings):
+    """The settings of PPO, and those of a central critic."""
+
+    fixed: ClassVar[tuple[str, ...]] = (*PolicySettings.fixed, "global_state", "critic_hidden")
+    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
     conditions: ClassVar[tuple[Condition, ...]] = (
         condition("activation", "", lambda *_: True),  # The critic has it, even with a `network`.
     )
 
+    epochs: Whole = _as_in_ppo("epochs")
+    minibatch: Whole = _as_in_ppo("minibatch")
+    gae_lambda: Share = _as_in_ppo("gae_lambda")
+    clip: PositiveSchedule = _as_in_ppo("clip")
+    max_kl: PositiveOrNone = _as_in_ppo("max_kl")
     critic_hidden: Widths = Field((64, 64), description="Widths of the central critic's layers.")
+
+    @classmethod
+    def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
+        return PPOSettings.after_a_clone(preset)
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
         critic = self._state_network_size(layout, self.critic_hidden, 1)
@@ -60,78 +86,115 @@ class MAPPOSettings(PPOSettings, TeamSettings):
         ]
 
 
-class MAPPOLearner(ClippedLearner[MAPPOSettings]):
-    """Its experience is `TeamRollout`s. The critic has an optimiser of its own."""
+class MAPPOLearner(PolicyLearner[MAPPOSettings]):
+    """MAPPO's learner, of `TeamRollout`s. The critic has an optimiser of its own."""
 
-    _played: TeamRollout  # In the iteration in hand.
+    _team_rollout: TeamRollout  # Of the current iteration.
 
     def __init__(
         self, layout: EnvSpec, settings: MAPPOSettings, seed: int, device: torch.device
     ) -> None:
         super().__init__(layout, settings, seed, device)
-        form = (*settings.critic_hidden, 1), settings.activation, settings.normalise_observations
-        self._critic = CentralNetwork(global_state_spec(layout, settings), *form)
+        self._regularisers = Regularisers(self.train_state)
+        self._critic = CentralNetwork(
+            global_state_spec(layout, settings),
+            (*settings.critic_hidden, 1),
+            settings.activation,
+            settings.normalise_observations,
+        )
         self._critic.initialise(np.random.default_rng(derive(seed, Purpose.NETWORK, 1)), blind=True)
         self._critic_optimiser = Adam(self._critic.to(device).parameters())
 
     def learn(self, experiences: Sequence[Any], steps: int) -> Lesson:
         allow_fusing(self._critic, self.settings.fused)
-        self._played = TeamRollout.join(experiences)
-        return super().learn([self._played.decisions], steps)
+        self._team_rollout = TeamRollout.join(experiences)
+        return super().learn([self._team_rollout.decisions], steps)
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
-        settings, agent, (_, course, places) = self.settings, self.agent, self._played
-        where = near_step(self._steps)
-        # No ratio depends on how the critic reads, so its statistics can move first.
-        self._outliers.measure(self._critic.codec, course.rows["state"], where, "global state")
-        states = self._critic.inputs(course.rows["state"])
-        values = agent.returns.unstandardised(self._critic.infer(states)[:, 0])
-        rewards = self._outliers.clip_rewards(paid(course, settings.max_reward), where)
-        returns = lambda_returns(course, rewards, values, settings.gamma, settings.gae_lambda)
-        own = (returns - values)[places], returns[places], values[places]
-        batch = self._aimed(self._recorded(rollout), *own)
+        settings, train_state, regularisers = self.settings, self.train_state, self._regularisers
+        _, team_steps, step_of_decision = self._team_rollout
 
-        targets = self._standardised(returns, measure=False)
-        real, parts = np.flatnonzero(~closing_rows(course)), -(-len(batch) // settings.minibatch)
-        losses = [
-            self._step_critic(states.take(rows), targets[rows])
-            for _ in range(settings.epochs)
-            for rows in np.array_split(self._generator.permutation(real), min(parts, len(real)))
-        ]
-        return follow_ppo(self, batch) | {"critic_loss": float(np.mean(losses))}
+        # The critic's values and the team's returns, for each of the team's steps. No probability
+        # ratio depends on the critic's input statistics, so they can move first.
+        where, global_states = near_step(train_state.steps), team_steps.rows["state"]
+        train_state.outliers.measure(self._critic.codec, global_states, where, "global state")
+        states = self._critic.inputs(global_states)
+        values = self.agent.returns.unstandardised(self._critic.infer(states)[:, 0])
+        rewards = train_state.outliers.clip_rewards(paid(team_steps, settings.max_reward), where)
+        returns = lambda_returns(team_steps, rewards, values, settings.gamma, settings.gae_lambda)
+
+        # Each decision takes the advantage and the return of its step.
+        batch = with_targets(
+            train_state,
+            rollout_batch(self.agent, rollout),
+            advantages=(returns - values)[step_of_decision],
+            returns=returns[step_of_decision],
+            values=values[step_of_decision],
+        )
+        batch = whiten_advantages(regularisers.attach(batch, rollout))
+
+        critic_loss = self._fit_critic(
+            states,
+            targets=train_state.value_targets(returns, update_statistics=False),
+            rows=np.flatnonzero(~closing_rows(team_steps)),
+            minibatches=math.ceil(len(batch) / settings.minibatch),
+        )
+        weights = loss_weights(self, clip=self.now(settings.clip))
+        infos = ppo_epochs(
+            self,
+            batch,
+            weights,
+            regularisers,
+            epochs=settings.epochs,
+            minibatch_size=settings.minibatch,
+            max_kl=settings.max_kl,
+        )
+        metrics = regularisers.end_iteration(len(batch), mean_info(infos))
+        return metrics | {"clip": weights.clip, "critic_loss": critic_loss}
+
+    def _fit_critic(self, states: Inputs, targets: Array, rows: Array, minibatches: int) -> float:
+        """Regress the critic on `targets` at `rows` for every epoch, and return the mean loss."""
+        losses = []
+        for _ in range(self.settings.epochs):
+            order = self.train_state.generator.permutation(rows)
+            for minibatch in np.array_split(order, min(minibatches, len(rows))):
+                loss = half_squared_error(
+                    predictions=self._critic(states.take(minibatch))[:, 0],
+                    targets=self.agent.network.tensor(targets[minibatch]),
+                )
+                self._critic_optimiser.zero_gradient()
+                loss.backward()
+                self._critic_optimiser.step(self.train_state.lr, self.settings.max_grad_norm)
+                losses.append(loss.item())
+        return float(np.mean(losses))
+
+    def _clip_reward_outliers(self, rollout: Rollout, where: Where) -> Rollout:
+        return rollout  # Its rewards are not read. `improve` clips the team's.
 
     def weights(self) -> State:
         return super().weights() | {"aid": self._critic.state()}
 
     def state(self) -> State:
-        return super().state() | {"critic_optimiser": self._critic_optimiser.state()}
+        critic_state = {"critic_optimiser": self._critic_optimiser.state()}
+        return super().state() | self._regularisers.state() | critic_state
 
     def restore(self, weights: State, state: State) -> None:
         super().restore(weights, state)
+        self._regularisers.restore(state)
         self._critic.restore(saved_policies(weights, [self.agent.group.seats])[0]["aid"])
         self._critic_optimiser.restore(state["critic_optimiser"])
 
     def summary(self) -> str:
         return f"{super().summary()}\n{summarise(self._critic, self._critic.mlp.fused)}"
 
-    def _without_reward_outliers(self, rollout: Rollout, where: Where) -> Rollout:
-        return rollout  # Its rewards are not read. `improve` clips the team's.
-
-    def _step_critic(self, states: Inputs, targets: Array) -> float:
-        aims = self.agent.network.tensor(targets)
-        loss = half_squared_error(predictions=self._critic(states)[:, 0], targets=aims)
-        self._critic_optimiser.zero_gradient()
-        loss.backward()
-        self._critic_optimiser.step(self._lr, self.settings.max_grad_norm)
-        return loss.item()
-
 
 def _actor(env: Env, settings: MAPPOSettings, context: Context) -> PolicyActor:
-    def writer(layout: EnvSpec, policies: Sequence[Policy]) -> TeamRolloutWriter:
-        state_spec, taught = global_state_spec(layout, settings), bool(context.teacher)
-        return TeamRolloutWriter(env, layout, policies, state_spec, settings.rollout, taught)
+    def make_writer(env_spec: EnvSpec, policies: Sequence[Policy]) -> TeamRolloutWriter:
+        state_spec = global_state_spec(env_spec, settings)
+        has_teacher = bool(context.teacher)
+        return TeamRolloutWriter(env, env_spec, policies, state_spec, settings.rollout, has_teacher)
 
-    return actor_for(PolicyAgent, env, settings, context, writer)
+    return actor_for(PolicyAgent, env, settings, context, make_writer)
 
 
 MAPPO = Algorithm("PPO for a team, with a central critic.", MAPPOSettings, MAPPOLearner, _actor)

@@ -9,26 +9,43 @@ Departures from the paper:
 - Advantages are whitened over the whole batch, and the gradient's norm is clipped.
 - Output layers start at zero.
 - The epochs can stop early on a KL limit.
+- `Regularisers`, which are off by default, add KL penalties towards a teacher and towards a moving
+  average of the policy (the magnet), and imitate actions that a server's clients chose themselves.
 
-PPO's settings.
-
-PPO's learner.
+Below are the settings, the learner, the loss and the epochs. IMPALA and MAPPO call the last two.
 """
 
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from randori.base.setting_types import PositiveOrNone, PositiveSchedule, Share, Whole
-from randori.learning.ppo_epochs import ClippedLearner, ClippedSettings
-from randori.toolkit import Algorithm, Batch, Rollout, policy_actor
+from randori.base.types import Array, State
+from randori.envs.env import EnvSpec
+from randori.learning.batch import score
+from randori.learning.fused_ppo_epochs import fused_epochs
+from randori.learning.fused_ppo_loss import FusedGradient
+from randori.learning.regularisers import Regularisers, RegulariserSettings
+from randori.maths.losses import half_squared_error, sampled_kl
+from randori.maths.rng import MAX_SEED
+from randori.maths.statistics import whiten
+from randori.nets.actor_critic import ActorCritic
+from randori.nets.network import Network
+from randori.nets.optimisers import StepConfig
+from randori.toolkit import Algorithm, Batch, PolicyLearner, PolicySettings, Rollout, policy_actor
 
 
-class PPOSettings(ClippedSettings):
-    """What PPO adds to the settings of any policy."""
+class PPOSettings(RegulariserSettings, PolicySettings):
+    """The settings that PPO adds to those of any policy."""
+
+    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
 
     epochs: Whole = Field(8, ge=1, le=1000, description="Passes over each batch.")
     minibatch: Whole = Field(256, ge=1, description="Decisions in one gradient step.")
@@ -42,34 +59,180 @@ class PPOSettings(ClippedSettings):
 
     @classmethod
     def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
-        """A preset's small batches and large steps would undo a skill that is already there."""
-        most = cls.model_fields["lr"].default[0]
-        rates = cls.parse({k: v for k, v in preset.items() if k == "lr"}).lr
-        gentle = {"batch": 2048, "entropy_bonus": 0}
-        return gentle | super().after_a_clone(preset) | {"lr": [min(r, most) for r in rates]}
+        """The `preset` for fine-tuning. Its small batches and large steps would undo the skill."""
+        max_lr = cls.model_fields["lr"].default[0]
+        preset_lr = cls.parse({name: preset[name] for name in preset if name == "lr"}).lr
+        capped = {"lr": [min(lr, max_lr) for lr in preset_lr]}
+        return {"batch": 2048, "entropy_bonus": 0} | super().after_a_clone(preset) | capped
 
 
-class PPOLearner(ClippedLearner[PPOSettings]):
-    """Makes several passes over each rollout."""
+class PPOLearner(PolicyLearner[PPOSettings]):
+    """PPO's learner: advantages once for each rollout, and then several epochs over it."""
+
+    def __init__(
+        self, layout: EnvSpec, settings: PPOSettings, seed: int, device: torch.device
+    ) -> None:
+        super().__init__(layout, settings, seed, device)
+        self._regularisers = Regularisers(self.train_state)
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
-        batch, _ = self.prepare(rollout, self.settings.gae_lambda)
-        return follow_ppo(self, batch)
+        settings, regularisers = self.settings, self._regularisers
+        batch, _ = self.prepare(rollout, settings.gae_lambda)
+        batch = whiten_advantages(regularisers.attach(batch, rollout))
+        weights = loss_weights(self, clip=self.now(settings.clip))
+        infos = ppo_epochs(
+            self,
+            batch,
+            weights,
+            regularisers,
+            epochs=settings.epochs,
+            minibatch_size=settings.minibatch,
+            max_kl=settings.max_kl,
+        )
+        return regularisers.end_iteration(len(batch), mean_info(infos)) | {"clip": weights.clip}
+
+    def state(self) -> State:
+        return super().state() | self._regularisers.state()
+
+    def restore(self, weights: State, state: State) -> None:
+        super().restore(weights, state)
+        self._regularisers.restore(state)
 
 
-def follow_ppo(learner: ClippedLearner[Any], batch: Batch) -> dict[str, float]:
-    """Have `learner`, whose settings are PPO's, step through `batch`. Returns the metrics."""
-    settings: PPOSettings = learner.settings
-    advantages = batch.whitened(batch.advantages.astype(float))
-    batch = replace(batch, advantages=advantages.astype(np.float32))
-    goal = learner.objective(learner.now(settings.clip))
-    terms = learner.take_epochs(batch, goal, settings.epochs, settings.minibatch, settings.max_kl)
-    return {**learner.mean_terms(terms), "clip": goal.clip}
+def whiten_advantages(batch: Batch) -> Batch:
+    """`batch` with advantages of mean 0 and standard deviation 1."""
+    advantages = whiten_own_actions(batch.advantages.astype(float), batch.is_logged_action)
+    return replace(batch, advantages=advantages.astype(np.float32))
 
 
-PPO = Algorithm(
-    "Proximal policy optimisation.",
-    PPOSettings,
-    PPOLearner,
-    policy_actor,
-)
+def whiten_own_actions(advantages: Array, is_logged_action: Array | None) -> Array:
+    """`advantages` [row] whitened among the policy's own actions, and 0 for any logged ones."""
+    if is_logged_action is None:
+        return whiten(advantages)
+    whitened = np.zeros_like(advantages)
+    is_own = ~is_logged_action
+    if is_own.any():
+        whitened[is_own] = whiten(advantages[is_own])
+    return whitened
+
+
+class LossWeights(NamedTuple):
+    """The clip range ε, and the weights of the loss's terms. The kernels rely on this order."""
+
+    clip: float
+    entropy_bonus: float
+    value_weight: float
+    teacher_weight: float = 0.0
+    magnet_weight: float = 0.0
+
+
+class LossInfo(NamedTuple):
+    """The loss's terms and diagnostics, as means over a minibatch. The kernels keep this order."""
+
+    policy_loss: float
+    value_loss: float
+    entropy: float
+    kl: float  # From the policy that acted.
+    clip_fraction: float
+    teacher_kl: float
+    magnet_kl: float
+
+
+def loss_weights(learner: PolicyLearner[Any], clip: float) -> LossWeights:
+    """The weights that the schedules of `learner` now give."""
+    settings = learner.settings
+    return LossWeights(
+        clip=clip,
+        entropy_bonus=learner.now(settings.entropy_bonus),
+        value_weight=settings.value_weight,
+        teacher_weight=learner.now(settings.teacher_weight),
+        magnet_weight=learner.now(settings.magnet_weight),
+    )
+
+
+def clipped_surrogate(*, log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """The policy loss: the mean of -min(r * A, clamp(r, 1 - ε, 1 + ε) * A), for ratios r [row]."""
+    ratios = log_ratios.exp()
+    clipped = ratios.clamp(1 - clip, 1 + clip)
+    return -torch.minimum(ratios * advantages, clipped * advantages).mean()
+
+
+def ppo_loss(network: Network, minibatch: Batch, weights: LossWeights) -> tuple[Tensor, Tensor]:
+    """The loss, and the fields of `LossInfo` as one tensor. It runs on any device."""
+    scores = score(network, minibatch)  # One forward pass.
+    log_ratios = scores.log_probs - scores.old_log_probs
+    policy_loss = clipped_surrogate(
+        log_ratios=log_ratios, advantages=scores.advantages, clip=weights.clip
+    )
+    value_loss = half_squared_error(predictions=scores.values, targets=scores.targets)
+    entropy = scores.entropies.mean()
+    teacher_kl = scores.teacher_kls.mean()  # 0 without a teacher.
+    magnet_kl = scores.magnet_kls.mean()  # 0 without a magnet.
+    loss = policy_loss + weights.value_weight * value_loss - weights.entropy_bonus * entropy
+    loss = loss + weights.teacher_weight * teacher_kl + weights.magnet_weight * magnet_kl
+
+    with torch.no_grad():
+        kl = sampled_kl(log_ratios)
+        clip_fraction = (log_ratios.expm1().abs() > weights.clip).float().mean()
+        info = [policy_loss, value_loss, entropy, kl, clip_fraction, teacher_kl, magnet_kl]
+        return loss, torch.stack(info)
+
+
+def ppo_backward(network: Network, minibatch: Batch, weights: LossWeights) -> list[float]:
+    """Add the loss's gradient to that of `network`, and return the fields of `LossInfo`."""
+    loss, info = ppo_loss(network, minibatch, weights)
+    loss.backward()
+    return info.tolist()
+
+
+def ppo_epochs(
+    learner: PolicyLearner[Any],
+    batch: Batch,
+    weights: LossWeights,
+    regularisers: Regularisers,
+    *,
+    epochs: int,
+    minibatch_size: int,
+    max_kl: float | None = None,
+) -> Array:
+    """Make `epochs` shuffled passes over `batch`, with an optimiser step for each minibatch.
+
+    Returns each minibatch's `LossInfo`, as [minibatch, field]. One after the first whose KL is over
+    `max_kl` is the last, and takes no step.
+    """
+    network, train_state = learner.agent.network, learner.train_state
+    backward: Callable[[Batch, LossWeights], Sequence[float]]
+    backward = functools.partial(ppo_backward, network)
+
+    # On a small network, autograd and Python cost more than the arithmetic. So compiled kernels,
+    # which tests hold to the code in this file, replace the whole loop below or else its gradient.
+    if isinstance(network, ActorCritic) and network.fused:
+        has_logged_actions = batch.is_logged_action is not None and batch.is_logged_action.any()
+        if not (network.memory_size or train_state.is_warming_up or has_logged_actions):
+            max_grad_norm = learner.settings.max_grad_norm or math.inf
+            step = StepConfig(float(train_state.lr), float(max_grad_norm))
+            seeds = train_state.generator.integers(MAX_SEED, size=epochs)
+            fused_infos, grad_norms = fused_epochs(
+                network, train_state.optimiser, batch, weights, step, minibatch_size, seeds, max_kl
+            )
+            train_state.grad_norms += grad_norms.tolist()
+            return fused_infos
+        backward = FusedGradient(network)
+
+    infos: list[LossInfo] = []
+    for _ in range(epochs):
+        for rows in learner.minibatches(batch, minibatch_size):
+            minibatch = regularisers.imitate_logged_actions(rows)
+            infos.append(LossInfo(*backward(minibatch, weights)))
+            if max_kl is not None and len(infos) > 1 and infos[-1].kl > max_kl:
+                return np.array(infos)
+            learner.step()
+    return np.array(infos)
+
+
+def mean_info(infos: Array) -> dict[str, float]:
+    """The means of `infos` [minibatch, field], by the names of `LossInfo`."""
+    return LossInfo(*np.mean(infos, axis=0).tolist())._asdict()
+
+
+PPO = Algorithm("Proximal policy optimisation.", PPOSettings, PPOLearner, policy_actor)

@@ -1,11 +1,15 @@
-"""Whole epochs on the clipped objective in one kernel, for fused networks without memory.
+"""The loop of `randori.algorithms.ppo.ppo_epochs` as one kernel, for fused networks without memory.
 
 Between small minibatches, Python would cost more than the arithmetic. A minibatch that is large
 enough is halved, and a second thread takes the second half if it gets there first. The halves and
-the order of their sums follow from sizes alone, so who did which changes no bit.
+the order of their sums follow from sizes alone, so which thread took which changes no bit.
+
+The second thread spins on a counter, since waking it would take longer than its half does. If it is
+late the first does both, so a busy core costs little.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,50 +17,56 @@ import numpy as np
 from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel
 from randori.base.threads import alongside, cores
 from randori.base.types import Array
-from randori.learning.batch import Batch, parts_of
-from randori.learning.fused_ppo_loss import KL, TERMS, Recorded, recorded_in, through_mlp
-from randori.learning.ppo_loss import LossWeights
+from randori.learning.batch import Batch, minibatch_edges
+from randori.learning.fused_ppo_loss import (
+    KL,
+    TERMS,
+    BatchArrays,
+    Coefficients,
+    batch_arrays,
+    mlp_gradient,
+)
 from randori.maths.rng import shuffled
 from randori.nets.actor_critic import ActorCritic
-from randori.nets.fused import atomics as signals
+from randori.nets.fused import atomics
 from randori.nets.fused.matmul import aligned
 from randori.nets.optimisers import Adam, StepConfig, adam_step
 
-_WORTH_HALVING = 500_000  # Rows times weights.
-_POSTED, _CLAIMED, _DONE = range(3)  # Each counts minibatches, from 1.
-_NO_MORE = 2**62
+_MIN_WORK_TO_HALVE = 500_000  # Rows times weights.
+_POSTED, _CLAIMED, _DONE = range(3)  # Indices of the counters, which count minibatches from 1.
+_NO_MORE = 2**62  # A count that tells the other thread to stop.
 
 
-class _Work(NamedTuple):
-    """All that a half of a minibatch needs. Places are in the optimiser's flat buffers."""
+class _SharedArrays(NamedTuple):
+    """The arrays that the two threads have in common. Offsets are in the optimiser's buffers."""
 
     weights: Array
     gradient: Array
-    second_gradient: Array
+    second_gradient: Array  # Of a minibatch's second half.
     sizes: Array  # [tower, layer]
-    places: Array  # [tower, 2] where its weights begin and end, and lastly those of the log stds
+    offsets: Array  # [tower, 2] where its weights begin and end, and lastly those of the log stds
     activation: int
-    edges: Array
+    edges: Array  # Of the categorical parts, among the logits.
     features: Array
-    recorded: Recorded
-    objective: LossWeights
-    order: Array  # [row] of the epoch in hand
+    arrays: BatchArrays
+    coefficients: Coefficients
+    order: Array  # [row] of the current epoch
     bounds: Array  # [minibatch, 3] where in that order it begins, is halved and ends
     sums: Array  # [half, term]
-    signals: Array
+    counters: Array
 
 
-def run_epochs(
+def fused_epochs(
     network: ActorCritic,
     optimiser: Adam,
     batch: Batch,
-    objective: LossWeights,
-    stride: StepConfig,
+    loss_weights: Sequence[float],
+    step_config: StepConfig,
     size: int,
     seeds: Array,
     max_kl: float | None,
 ) -> tuple[Array, Array]:
-    """A pass over `batch` for each of `seeds`, in minibatches of about `size` rows.
+    """Make a pass over `batch` for each of `seeds`, in minibatches of about `size` rows.
 
     Returns the terms [minibatch, term] and the gradients' norms [step]. A minibatch after the first
     whose KL is over `max_kl` is the last, and takes no step.
@@ -64,129 +74,149 @@ def run_epochs(
     weights, gradient, first, second = optimiser.arrays
     mlps = [tower.mlp for tower in network.towers]
     parameters = [*(mlp.weights for mlp in mlps), network.head.log_stds]
-    edges = parts_of(len(batch), size)
-    halved = edges[1] * len(weights) >= _WORTH_HALVING
+    edges = minibatch_edges(len(batch), size)
+    halved = edges[1] * len(weights) >= _MIN_WORK_TO_HALVE
     middles = (edges[:-1] + edges[1:] + 1) // 2 if halved else edges[1:]
-    work = _Work(
-        *(weights, gradient, aligned(len(gradient)), np.array([mlp.sizes for mlp in mlps])),
-        np.array([(at := each.storage_offset(), at + each.numel()) for each in parameters]),
-        mlps[0].kernel_arguments()[2],
-        network.head.edges,
-        np.ascontiguousarray(batch.inputs.numbers),
-        recorded_in(batch),
-        LossWeights(*map(float, objective)),
-        np.empty(len(batch), np.int64),
-        np.stack([edges[:-1], middles, edges[1:]], axis=1),
-        np.zeros((2, 2 * TERMS + 8)),  # Wide, so that the halves share no cache line.
-        signals.counters(3),
+    starts = [each.storage_offset() for each in parameters]
+    ends = [each.storage_offset() + each.numel() for each in parameters]
+    shared = _SharedArrays(
+        weights=weights,
+        gradient=gradient,
+        second_gradient=aligned(len(gradient)),
+        sizes=np.array([mlp.sizes for mlp in mlps]),
+        offsets=np.stack([starts, ends], axis=1),
+        activation=mlps[0].kernel_arguments()[2],
+        edges=network.head.edges,
+        features=np.ascontiguousarray(batch.inputs.numbers),
+        arrays=batch_arrays(batch),
+        coefficients=tuple(map(float, loss_weights)),
+        order=np.empty(len(batch), np.int64),
+        bounds=np.stack([edges[:-1], middles, edges[1:]], axis=1),
+        sums=np.zeros((2, 2 * TERMS + 8)),  # Wide, so that the halves have no cache line in common.
+        counters=atomics.counters(3),
     )
     limit = math.inf if max_kl is None else float(max_kl)
 
-    def take_part(leads: bool) -> tuple[Array, Array]:
+    def run_thread(is_leader: bool) -> tuple[Array, Array]:
         try:
-            return _take_part(work, first, second, optimiser.steps, stride, seeds, limit, leads)
+            return _run_thread(
+                shared, first, second, optimiser.steps, step_config, seeds, limit, is_leader
+            )
         except BaseException:  # The other must not wait for ever.
-            work.signals[_DONE] = _NO_MORE
+            shared.counters[_DONE] = _NO_MORE
             raise
         finally:
-            if leads:
-                work.signals[_POSTED] = _NO_MORE
+            if is_leader:
+                shared.counters[_POSTED] = _NO_MORE
 
-    with alongside(lambda: take_part(False), wanted=halved and cores() > 1):
-        terms, norms = take_part(True)
+    with alongside(lambda: run_thread(False), wanted=halved and cores() > 1):
+        terms, norms = run_thread(True)
     optimiser.zero_gradient()
     optimiser.count(norms)
     return terms, norms
 
 
 @kernel
-def _take_part(
-    work: _Work,
+def _run_thread(
+    shared: _SharedArrays,
     first_moment: Array,
     second_moment: Array,
     steps: int,
-    stride: StepConfig,
+    step_config: StepConfig,
     seeds: Array,
     max_kl: float,
-    leads: bool,
+    is_leader: bool,
 ) -> tuple[Array, Array]:
-    """One thread's part. The leader posts each minibatch, and takes every step."""
-    parts = len(work.bounds)
+    """One thread's loop. The leader posts each minibatch, and takes every optimiser step."""
+    parts = len(shared.bounds)  # Minibatches in an epoch.
     total = parts * len(seeds)
-    terms, norms = np.empty((total * leads, TERMS)), np.empty(total * leads)
+    results = total if is_leader else 0
+    terms, norms = np.empty((results, TERMS)), np.empty(results)
     number = 0
     while number < total:
-        if leads:
+        # The leader shuffles at each epoch's start and posts a minibatch. The other waits for one.
+        if is_leader:
             if number % parts == 0:
-                _assign(work.order, shuffled(len(work.order), seeds[number // parts]))
+                _copy(shared.order, shuffled(len(shared.order), seeds[number // parts]))
             number += 1
-            signals.raise_to(work.signals, _POSTED, number)
+            atomics.raise_to(shared.counters, _POSTED, number)
         else:
-            number = signals.wait_for(work.signals, _POSTED, number + 1)
+            number = atomics.wait_for(shared.counters, _POSTED, number + 1)
             if number > total:
                 break
-        first, middle, end = work.bounds[(number - 1) % parts]
-        for half in range(0 if leads else 1, 2):
-            if half == 0 or signals.raise_to(work.signals, _CLAIMED, number):
-                rows = work.order[middle:end] if half else work.order[first:middle]
-                _add_gradient(work, half, rows, 1 / (end - first))
-                signals.raise_to(work.signals, _DONE, number * half)
-        if not leads:
+
+        # The leader takes the first half, and whichever thread claims it takes the second.
+        first, middle, end = shared.bounds[(number - 1) % parts]
+        for half in range(0 if is_leader else 1, 2):
+            if half == 0 or atomics.raise_to(shared.counters, _CLAIMED, number):
+                rows = shared.order[middle:end] if half else shared.order[first:middle]
+                _half_gradient(shared, half, rows, 1 / (end - first))
+                if half == 1:
+                    atomics.raise_to(shared.counters, _DONE, number)
+        if not is_leader:
             continue
-        if signals.wait_for(work.signals, _DONE, number) == _NO_MORE:
+
+        # Once both halves are done, the leader adds them up and steps.
+        if atomics.wait_for(shared.counters, _DONE, number) == _NO_MORE:
             break  # The other thread has failed, and its error is raised next.
         for term in range(TERMS):
-            terms[number - 1, term] = (work.sums[0, term] + work.sums[1, term]) / (end - first)
+            terms[number - 1, term] = (shared.sums[0, term] + shared.sums[1, term]) / (end - first)
         if number > 1 and terms[number - 1, KL] > max_kl:
             return terms[:number], norms[: number - 1]
-        for i in range(len(work.gradient)):
-            work.gradient[i] += work.second_gradient[i]
-        buffers = work.weights, work.gradient, first_moment, second_moment
-        norms[number - 1] = adam_step(*buffers, steps + number, stride)
+        for i in range(len(shared.gradient)):
+            shared.gradient[i] += shared.second_gradient[i]
+        buffers = shared.weights, shared.gradient, first_moment, second_moment
+        norms[number - 1] = adam_step(*buffers, steps + number, step_config)
         if not math.isfinite(norms[number - 1]):
             break
     return terms[:number], norms[:number]
 
 
 @inlined_kernel
-def _add_gradient(work: _Work, half: int, rows: Array, share: float) -> None:
-    """Write one half's gradient and sums."""
-    gradient, sums = work.second_gradient if half else work.gradient, work.sums[half]
-    gradient[:], sums[:] = 0, 0
-    masks, samples, log_probs, advantages, targets, teacher_odds, magnet_odds = work.recorded
-    features = _taken(work.features, rows)
-    recorded = Recorded(
-        _taken(masks, rows),
-        _taken(samples, rows),
-        _taken(log_probs, rows),
-        _taken(advantages, rows),
-        _taken(targets, rows),
-        _taken(teacher_odds, rows),
-        _taken(magnet_odds, rows),
+def _half_gradient(shared: _SharedArrays, half: int, rows: Array, row_weight: float) -> None:
+    """Write the gradient and the sums of terms for one half of a minibatch."""
+    gradient = shared.second_gradient if half else shared.gradient
+    sums = shared.sums[half]
+    gradient[:] = 0
+    sums[:] = 0
+    masks, samples, log_probs, advantages, targets, teacher_params, magnet_params = shared.arrays
+    features = _gather(shared.features, rows)
+    arrays = BatchArrays(
+        _gather(masks, rows),
+        _gather(samples, rows),
+        _gather(log_probs, rows),
+        _gather(advantages, rows),
+        _gather(targets, rows),
+        _gather(teacher_params, rows),
+        _gather(magnet_params, rows),
     )
-    towers, stds = len(work.sizes), slice(work.places[-1, 0], work.places[-1, 1])
-    head = work.edges, work.weights[stds], gradient[stds]
+    towers = len(shared.sizes)
+    stds = slice(shared.offsets[-1, 0], shared.offsets[-1, 1])
+    head = shared.edges, shared.weights[stds], gradient[stds]
     for tower in range(towers):
-        own = slice(work.places[tower, 0], work.places[tower, 1])
-        mlp = work.weights[own], work.sizes[tower], work.activation, gradient[own]
-        roles = tower == 0, tower == towers - 1
-        through_mlp(mlp, roles, head, features, features[:0], recorded, work.objective, share, sums)
+        own = slice(shared.offsets[tower, 0], shared.offsets[tower, 1])
+        mlp = shared.weights[own], shared.sizes[tower], shared.activation, gradient[own]
+        roles = tower == 0, tower == towers - 1  # Whether it has the policy, and the value.
+        mlp_gradient(
+            mlp, roles, head, features, features[:0], arrays, shared.coefficients, row_weight, sums
+        )
 
 
 @inner
 @kernel
-def _taken(values: Array, rows: Array) -> Array:
+def _gather(values: Array, rows: Array) -> Array:
     """A copy of some `rows` of `values` [row, column], or none if that has none."""
-    taken = np.empty((len(rows) if len(values) else 0, values.shape[1]), values.dtype)
-    for i in range(len(taken)):
+    gathered = np.empty((len(rows) if len(values) else 0, values.shape[1]), values.dtype)
+    for i in range(len(gathered)):
         row = np.uintp(rows[i])
         for j in range(values.shape[1]):
-            taken[i, j] = values[row, j]
-    return taken
+            gathered[i, j] = values[row, j]
+    return gathered
 
 
 @inner
 @lean_kernel
-def _assign(into: Array, values: Array) -> None:
+def _copy(into: Array, values: Array) -> None:
+    """Copy `values` into an array that both threads read."""
     for i in range(len(into)):
         into[i] = values[i]

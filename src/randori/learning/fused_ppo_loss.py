@@ -1,13 +1,12 @@
-"""The gradient of `surrogate.py`, worked by hand and compiled, for fused networks.
+"""The gradient of `randori.algorithms.ppo.ppo_loss`, worked by hand and compiled.
 
-On a small network, autograd's bookkeeping costs more than the arithmetic. Tests hold the two
-to the same terms and gradients.
+It serves fused networks, on which autograd's bookkeeping costs more than the arithmetic. Tests hold
+the two to the same terms and gradients.
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel, sum
 from randori.base.threads import side_by_side
 from randori.base.types import Array
 from randori.learning.batch import Batch
-from randori.learning.ppo_loss import LossInfo, LossWeights, add_gradient
 from randori.maths.elementary import exp
 from randori.maths.sampling import (
     HALF_LOG_TWO_PI,
@@ -31,16 +29,17 @@ from randori.nets.fused import recurrent
 from randori.nets.fused.matmul import aligned
 from randori.nets.fused.mlp import backward, forward, hidden_width
 from randori.nets.mlp import gradient_of
-from randori.nets.network import Network
 
 _TILE = 512  # Rows whose activations stay in cache from the forward pass to the backward one.
-_WORTH_A_THREAD = 3_000_000  # Rows times weights. Below this, waking a thread costs more.
-TERMS = len(LossInfo._fields)
+_MIN_WORK_FOR_A_THREAD = 3_000_000  # Rows times weights. Below this, waking one costs more.
+TERMS = 7  # The fields of PPO's `LossInfo`, in order:
 _POLICY_LOSS, _VALUE_LOSS, _ENTROPY, KL, _CLIPPED, _TEACHER_KL, _MAGNET_KL = range(TERMS)
-_NO_ODDS = np.zeros((0, 0), np.float32)
+_NO_REFERENCE = np.zeros((0, 0), np.float32)
+
+Coefficients: TypeAlias = tuple[float, ...]  # The fields of PPO's `LossWeights`, in order.
 
 
-class Recorded(NamedTuple):
+class BatchArrays(NamedTuple):
     """The arrays of a `Batch`, each as [row, column]. One that it lacks has no rows."""
 
     masks: Array
@@ -48,27 +47,21 @@ class Recorded(NamedTuple):
     log_probs: Array
     advantages: Array
     targets: Array
-    teacher_odds: Array
-    magnet_odds: Array
+    teacher_params: Array
+    magnet_params: Array
 
 
-def recorded_in(batch: Batch) -> Recorded:
-    """`batch` as the kernels take it."""
+def batch_arrays(batch: Batch) -> BatchArrays:
+    """The arrays of `batch`, as the kernels take them."""
     masks = NO_MASKS if batch.masks is None else batch.masks
     columns = (a[:, None] for a in (batch.log_probs, batch.advantages, batch.targets))
-    odds = (_NO_ODDS if a is None else a for a in (batch.teacher_odds, batch.magnet_odds))
-    return Recorded._make(map(np.ascontiguousarray, (masks, batch.samples, *columns, *odds)))
-
-
-def gradient_adder(network: Network) -> Callable[[Batch, LossWeights], LossInfo]:
-    """The quickest way to add the loss's gradient to that of `network`."""
-    if isinstance(network, ActorCritic) and network.fused:
-        return FusedGradient(network)
-    return functools.partial(add_gradient, network)
+    references = batch.teacher_params, batch.magnet_params
+    params = (_NO_REFERENCE if each is None else each for each in references)
+    return BatchArrays._make(map(np.ascontiguousarray, (masks, batch.samples, *columns, *params)))
 
 
 class FusedGradient:
-    """The counterpart of `surrogate.add_gradient` for one network.
+    """The compiled counterpart of `ppo_backward`, for one network.
 
     It holds views of the weights and their gradients, so make it after the optimiser. With a large
     minibatch, a separate critic runs on a second thread. It shares no sum with the policy, so the
@@ -83,16 +76,20 @@ class FusedGradient:
         critic = [] if network.critic is None else network.critic.parameters()
         self._critic_weights = sum(parameter.numel() for parameter in critic)
 
-    def __call__(self, batch: Batch, objective: LossWeights) -> LossInfo:
-        """Add the gradient of the loss on `batch` to the network's own."""
-        if len(batch) * self._critic_weights >= _WORTH_A_THREAD:
-            parts = side_by_side(lambda tower: tower(batch, objective), self._towers)
+    def __call__(self, batch: Batch, loss_weights: Sequence[float]) -> list[float]:
+        """Add the loss's gradient to the network's own, and return the fields of `LossInfo`."""
+        coefficients = tuple(map(float, loss_weights))
+        if len(batch) * self._critic_weights >= _MIN_WORK_FOR_A_THREAD:
+            parts = side_by_side(lambda tower: tower(batch, coefficients), self._towers)
         else:
-            parts = [tower(batch, objective) for tower in self._towers]
-        return LossInfo(*sum(parts[1:], parts[0]).tolist())
+            parts = [tower(batch, coefficients) for tower in self._towers]
+        info: list[float] = sum(parts[1:], parts[0]).tolist()
+        return info
 
 
 class _FusedTower:
+    """The policy's or the critic's part of a network, or both if they share their layers."""
+
     def __init__(
         self, tower: Tower, head: ActionDistribution, has_policy: bool, has_value: bool
     ) -> None:
@@ -106,63 +103,72 @@ class _FusedTower:
             (head.edges, head.log_stds.detach().numpy(), gradient_of(head.log_stds)),
         )
 
-    def __call__(self, batch: Batch, objective: LossWeights) -> Array:
+    def __call__(self, batch: Batch, coefficients: Coefficients) -> Array:
         """Add to this tower's gradient, and return its part of the terms."""
-        sums, share = np.zeros(TERMS), 1 / len(batch)
-        recorded, goal = recorded_in(batch), LossWeights(*map(float, objective))
+        sums = np.zeros(TERMS)
+        row_weight = 1 / len(batch)
+        arrays = batch_arrays(batch)
         inputs, features = batch.inputs, batch.inputs.numbers
         if self._core is None:
-            through_mlp(*self._constant, features, features[:0], recorded, goal, share, sums)
-            return sums * share
-        passed = self._core.run_kernel(features, inputs.memory[:, self._span], inputs.times)
-        both = np.concatenate([features, passed[-1].after[:, : self._core.size]], axis=1)
+            mlp_gradient(
+                *self._constant, features, features[:0], arrays, coefficients, row_weight, sums
+            )
+            return sums * row_weight
+        # The MLP reads the features beside the recurrent core's output, and passes gradients back.
+        forward_pass = self._core.run_kernel(features, inputs.memory[:, self._span], inputs.times)
+        both = np.concatenate([features, forward_pass[-1].after[:, : self._core.size]], axis=1)
         grads = np.empty_like(both)
-        through_mlp(*self._constant, both, grads, recorded, goal, share, sums)
-        recurrent.backward(*passed, grads, *self._core_gradients, features[:0])  # type: ignore[call-arg]
-        return sums * share
+        mlp_gradient(*self._constant, both, grads, arrays, coefficients, row_weight, sums)
+        recurrent.backward(*forward_pass, grads, *self._core_gradients, features[:0])  # type: ignore[call-arg]
+        return sums * row_weight
 
 
 @inlined_kernel
-def through_mlp(
+def mlp_gradient(
     mlp: tuple[Array, Array, int, Array],
     roles: tuple[bool, bool],
     head: tuple[Array, Array, Array],
     features: Array,
     feature_gradient: Array,
-    recorded: Recorded,
-    objective: LossWeights,
-    share: float,
+    arrays: BatchArrays,
+    coefficients: Coefficients,
+    row_weight: float,
     sums: Array,
 ) -> None:
-    """Add to one perceptron's gradient, with this `share` for each row, and to the terms' `sums`.
+    """Add to one MLP's gradient, in which each row has `row_weight`, and to the terms' `sums`.
 
-    Its first outputs are the head's, and its last is the value. `head` is the edges, the log stds
-    and their gradient. `feature_gradient` is written unless it has no rows.
+    Its first outputs are the policy's, and its last is the value. `head` is the edges of the
+    categorical parts, the log stds and their gradient. `feature_gradient` is written unless it has
+    no rows.
     """
-    (weights, sizes, activation, gradient), (has_policy, has_value) = mlp, roles
-    masks, samples, log_probs, advantages, targets, teacher_odds, magnet_odds = recorded
-    clip, entropy_bonus, value_weight, teacher_weight, magnet_weight = objective
-    most = min(_TILE, len(features))
-    hidden = aligned(most * hidden_width(sizes))
-    outputs = np.empty((most, sizes[-1]), np.float32)
-    grads = np.empty((most, sizes[-1]), np.float32)  # Of the loss, in each output.
+    weights, sizes, activation, gradient = mlp
+    has_policy, has_value = roles
+    masks, samples, log_probs, advantages, targets, teacher_params, magnet_params = arrays
+    clip, entropy_bonus, value_weight, teacher_weight, magnet_weight = coefficients
+    tile_rows = min(_TILE, len(features))
+    hidden = aligned(tile_rows * hidden_width(sizes))
+    outputs = np.empty((tile_rows, sizes[-1]), np.float32)
+    grads = np.empty((tile_rows, sizes[-1]), np.float32)  # Of the loss, in each output.
+    # For each tile of rows: a forward pass, the loss's gradient in the outputs, a backward pass.
     for first in range(0, len(features), _TILE):
         rows = slice(first, first + _TILE)
         inputs = features[rows]
         forward(weights, sizes, activation, inputs, hidden, outputs)
         if has_policy:
             own = masks[rows], samples[rows], log_probs[rows], advantages[rows]
-            _policy(*head, *own, clip, entropy_bonus, share, outputs[: len(inputs)], grads, sums)
-            for odds, weight, term in (
-                (teacher_odds[rows], teacher_weight, _TEACHER_KL),
-                (magnet_odds[rows], magnet_weight, _MAGNET_KL),
+            _policy(
+                *head, *own, clip, entropy_bonus, row_weight, outputs[: len(inputs)], grads, sums
+            )
+            for reference, weight, term in (
+                (teacher_params[rows], teacher_weight, _TEACHER_KL),
+                (magnet_params[rows], magnet_weight, _MAGNET_KL),
             ):
-                from_odds = term == _TEACHER_KL
-                sums[term] += _pull(
-                    *head, masks[rows], odds, from_odds, share * weight, outputs, grads
+                forward_kl = term == _TEACHER_KL
+                sums[term] += _kl_penalty(
+                    *head, masks[rows], reference, forward_kl, row_weight * weight, outputs, grads
                 )
         if has_value:
-            _value(targets[rows], share * value_weight, outputs, grads, sums)
+            _value(targets[rows], row_weight * value_weight, outputs, grads, sums)
         backward(
             weights, sizes, activation, inputs, hidden, grads, gradient, feature_gradient[rows]
         )
@@ -171,21 +177,22 @@ def through_mlp(
 @inner
 @sum_kernel
 def _surrogate(log_ratios: Array, advantages: Array, clip: float, sums: Array) -> None:
-    """Add to `sums`, and turn `log_ratios` into the policy loss's slopes in them."""
-    one, margin = np.float32(1), np.float32(clip)
-    loss = kl = outside = np.float32(0)
+    """Add to `sums`, and turn `log_ratios` into the policy loss's gradients in them."""
+    one = np.float32(1)
+    epsilon = np.float32(clip)
+    loss = kl = clip_count = np.float32(0)
     for row in range(len(log_ratios)):
         ratio = exp(log_ratios[row])
-        held = one + margin if ratio > one + margin else ratio
-        held = one - margin if held < one - margin else held
-        free, clipped = ratio * advantages[row], held * advantages[row]
-        loss -= clipped if clipped < free else free
+        clipped_ratio = one + epsilon if ratio > one + epsilon else ratio
+        clipped_ratio = one - epsilon if clipped_ratio < one - epsilon else clipped_ratio
+        unclipped, clipped = ratio * advantages[row], clipped_ratio * advantages[row]
+        loss -= clipped if clipped < unclipped else unclipped
         kl += ratio - one - log_ratios[row]
-        outside += np.float32(held != ratio)
-        log_ratios[row] = np.float32(0) if clipped < free else -free
+        clip_count += np.float32(clipped_ratio != ratio)
+        log_ratios[row] = np.float32(0) if clipped < unclipped else -unclipped
     sums[_POLICY_LOSS] += loss
     sums[KL] += kl
-    sums[_CLIPPED] += outside
+    sums[_CLIPPED] += clip_count
 
 
 @inner
@@ -200,104 +207,127 @@ def _policy(
     advantages: Array,
     clip: float,
     entropy_bonus: float,
-    share: float,
+    row_weight: float,
     outputs: Array,
     grads: Array,
     sums: Array,
 ) -> None:
-    """In a categorical part's logit a: d log p[chosen] = (a is chosen) - p[a], and its entropy H
+    """Write the gradients of the policy loss and the entropy bonus in the policy's outputs.
+
+    In a categorical part's logit a: d log p[chosen] = (a is chosen) - p[a], and its entropy H
     has dH = -p[a] * (log p[a] + H).
 
     In a Gaussian part, with z = (sample - mean) / std: d log p / d mean = z / std and
     d log p / d log std = z² - 1, and the entropy rises by 1 with the log std.
     """
-    rows, parts, total = len(samples), len(edges) - 1, 0.0
+    rows, parts = samples.shape[0], len(edges) - 1
+    total = 0.0
     p, normalisers = softmax(outputs, masks, edges)
-    pulls = np.empty(rows, np.float32)  # At first, the log ratios.
+
+    # The log ratios: each part's new log-probability, summed, less the old one.
+    log_prob_grads = np.empty(rows, np.float32)
     for row in range(rows):
-        pulls[row] = -log_probs[row, 0]
+        log_prob_grads[row] = -log_probs[row, 0]
     for part in range(parts):
         for row in range(rows):
             chosen = np.uintp(edges[part] + np.intp(samples[row, part]))
-            pulls[row] += outputs[row, chosen] - normalisers[row, part]
+            log_prob_grads[row] += outputs[row, chosen] - normalisers[row, part]
     for a in range(len(log_stds)):
-        column, inverse = edges[-1] + a, math.exp(-log_stds[a])
+        column = edges[-1] + a
+        inverse_std = math.exp(-log_stds[a])
         total += rows * (log_stds[a] + HALF_LOG_TWO_PI + 0.5)
         for row in range(rows):
-            z = (samples[row, parts + a] - outputs[row, column]) * inverse
-            pulls[row] += gaussian_log_prob(z, log_stds[a])
+            z = (samples[row, parts + a] - outputs[row, column]) * inverse_std
+            log_prob_grads[row] += gaussian_log_prob(z, log_stds[a])
 
-    _surrogate(pulls, advantages.reshape(rows), clip, sums)
-    each, bonus = np.float32(share), np.float32(share * entropy_bonus)
+    # The same array now becomes the policy loss's gradient in each row's log-probability.
+    _surrogate(log_prob_grads, advantages.reshape(rows), clip, sums)
+
+    # The chain rule into the logits, with the entropy's gradient.
+    scale = np.float32(row_weight)
+    bonus = np.float32(row_weight * entropy_bonus)
     for part in range(parts):
         columns = span(edges, part)
         for row in range(rows):
-            pull, normaliser, entropy = each * pulls[row], normalisers[row, part], np.float32(0)
+            log_prob_grad = scale * log_prob_grads[row]
+            normaliser = normalisers[row, part]
+            entropy = np.float32(0)
             for a in columns:
                 entropy -= p[row, a] * (outputs[row, a] - normaliser)
             for a in columns:
                 grads[row, a] = p[row, a] * (
-                    bonus * (outputs[row, a] - normaliser + entropy) - pull
+                    bonus * (outputs[row, a] - normaliser + entropy) - log_prob_grad
                 )
-            grads[row, np.uintp(edges[part] + np.intp(samples[row, part]))] += pull
+            grads[row, np.uintp(edges[part] + np.intp(samples[row, part]))] += log_prob_grad
             total += float(entropy)
+
+    # The same for the Gaussians' means and log stds.
     for a in range(len(log_stds)):
-        column, inverse, widening = edges[-1] + a, math.exp(-log_stds[a]), 0.0
+        column = edges[-1] + a
+        inverse_std = math.exp(-log_stds[a])
+        log_std_grad = 0.0
         for row in range(rows):
-            z = (samples[row, parts + a] - outputs[row, column]) * inverse
-            grads[row, column] = share * pulls[row] * z * inverse
-            widening += pulls[row] * (z * z - 1) - entropy_bonus
-        log_std_gradient[a] += share * widening
+            z = (samples[row, parts + a] - outputs[row, column]) * inverse_std
+            grads[row, column] = row_weight * log_prob_grads[row] * z * inverse_std
+            log_std_grad += log_prob_grads[row] * (z * z - 1) - entropy_bonus
+        log_std_gradient[a] += row_weight * log_std_grad
     sums[_ENTROPY] += total
 
 
 @inner
 @kernel
-def _pull(
+def _kl_penalty(
     edges: Array,
     log_stds: Array,
     log_std_gradient: Array,
     masks: Array,
-    odds: Array,
-    from_odds: bool,
+    reference: Array,
+    forward_kl: bool,
     weight: float,
     outputs: Array,
     grads: Array,
 ) -> float:
-    """Add the slopes of `ActionDistribution.divergence`, and return its sum over the rows of `odds`.
+    """Add the gradient of a KL between the policy p and a reference q, and return the KL's sum.
 
-    In a logit a, with the given probabilities q: d KL(q, p) = p[a] - q[a], and d KL(p, q) =
-    p[a] * (log(p[a] / q[a]) - KL(p, q)).
+    It is KL(q, p) if `forward_kl`, and otherwise KL(p, q). In a logit a, d KL(q, p) = p[a] - q[a],
+    and d KL(p, q) = p[a] * (log(p[a] / q[a]) - KL(p, q)).
     """
-    logits, gaussians, total = edges[-1], len(log_stds), 0.0
-    (p, normalisers), gaps = softmax(outputs[: len(odds)], masks, edges), np.empty(logits)
-    for row in range(len(odds)):
+    logits, gaussians = edges[-1], len(log_stds)
+    p, normalisers = softmax(outputs[: len(reference)], masks, edges)
+    gaps = np.empty(logits)  # log(p / q)
+    total = 0.0
+    for row in range(len(reference)):
         for part in range(len(edges) - 1):
             first, end = edges[part], edges[part + 1]
-            normaliser, kl = normalisers[row, part], 0.0
+            normaliser = normalisers[row, part]
+            kl = 0.0
             for a in range(first, end):
-                gaps[a] = outputs[row, a] - normaliser - math.log(max(odds[row, a], MIN_CHANCE))
-                kl += -odds[row, a] * gaps[a] if from_odds else p[row, a] * gaps[a]
+                gaps[a] = (
+                    outputs[row, a] - normaliser - math.log(max(reference[row, a], MIN_CHANCE))
+                )
+                kl += -reference[row, a] * gaps[a] if forward_kl else p[row, a] * gaps[a]
             for a in range(first, end):
-                slope = p[row, a] - odds[row, a] if from_odds else p[row, a] * (gaps[a] - kl)
-                grads[row, a] += weight * slope
+                grad = p[row, a] - reference[row, a] if forward_kl else p[row, a] * (gaps[a] - kl)
+                grads[row, a] += weight * grad
             total += kl
+        # Gaussians have a closed form. `near` and `far` are the log stds in KL(near, far).
         for a in range(gaussians):
-            gap = outputs[row, logits + a] - odds[row, logits + a]
-            own, given = log_stds[a], odds[row, logits + gaussians + a]
-            near, far = (given, own) if from_odds else (own, given)
+            gap = outputs[row, logits + a] - reference[row, logits + a]
+            own, given = log_stds[a], reference[row, logits + gaussians + a]
+            near, far = (given, own) if forward_kl else (own, given)
             precision = math.exp(-2 * far)
             ratio = math.exp(2 * near) * precision
             total += far - near + 0.5 * (ratio + gap * gap * precision - 1)
             grads[row, logits + a] += weight * gap * precision
-            widening = 1 - ratio - gap * gap * precision if from_odds else ratio - 1
-            log_std_gradient[a] += weight * widening
+            log_std_grad = 1 - ratio - gap * gap * precision if forward_kl else ratio - 1
+            log_std_gradient[a] += weight * log_std_grad
     return total
 
 
 @inner
 @lean_kernel
 def _value(targets: Array, weight: float, outputs: Array, grads: Array, sums: Array) -> None:
+    """Write the gradient of the half squared error in the value output."""
     for row in range(len(targets)):
         error = outputs[row, -1] - targets[row, 0]
         sums[_VALUE_LOSS] += 0.5 * error * error

@@ -214,9 +214,9 @@ class PolicySettings(AgentSettings):
         """How many other policies' probabilities a batch holds."""
         return 0
 
-    def _infers_whole_batches(self) -> bool:
-        """Whether the policy's outputs, and not only values, are worked out for a whole batch."""
-        return self.shared_network or self.network is not None
+    def _evaluates_whole_batches(self) -> bool:
+        """Whether learning needs a policy's outputs, and not only values, for a whole batch."""
+        return False
 
     def _pass_need(self, group: SeatGroup, decisions: int) -> Need:
         """The largest pass through the network, with gradients or without."""
@@ -224,7 +224,8 @@ class PolicySettings(AgentSettings):
         rows = min(getattr(self, "minibatch", decisions), decisions)
         step = memory_estimates.minibatch_need(rows, size.gradient_bytes)
         rows = self.envs * len(group.seats)
-        if self._infers_whole_batches():
+        values_need_policy = self.shared_network or self.network is not None
+        if values_need_policy or self._evaluates_whole_batches():
             rows = max(rows, min(decisions, max_rows(maps=False)))
         advice = "Lower `envs` or `rollout`, or make the spaces smaller."
         whole = Need(f"The outputs for {rows:,} decisions", rows * size.inference_bytes, advice)

@@ -1,0 +1,185 @@
+"""Optional terms of the clipped objective: a teacher, a magnet, and a server's logged actions.
+
+All are off by default. The teacher and the magnet each add a KL penalty, for which a batch carries
+their distributions. The actor asks the teacher, who may need its own hidden state or the live game.
+The learner asks the magnet, which changes as the learner does.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from randori.agents import saving
+from randori.agents.policy_agent import PolicyAgent
+from randori.base.conditions import Condition, condition
+from randori.base.setting_types import Schedule, TextOrNone, Whole
+from randori.base.settings import Checked
+from randori.base.types import Array, State
+from randori.buffers.rollout import Rollout
+from randori.learning.batch import Batch, inference_chunks
+from randori.learning.train_state import TrainState
+from randori.nets.network import Inputs
+
+# For each part of an action. Past this, a row's loss grows as its logarithm, so no one row rules.
+_MAX_LINEAR_LOSS = 50.0
+
+
+class RegulariserSettings(Checked):
+    """The settings of `Regularisers`, which an algorithm lists before `PolicySettings`."""
+
+    conditions: ClassVar[tuple[Condition, ...]] = (
+        condition("teacher_weight", "a `teacher`", lambda s, _: s.teacher),
+        condition("magnet_lag", "a `magnet_weight` above 0", lambda s, _: any(s.magnet_weight)),
+        condition("imitation_weight", "`serve --learn`", lambda _, run: run.served),
+    )
+
+    teacher: TextOrNone = Field(None, description="A player whose probabilities to stay near.")
+    teacher_weight: Schedule = Field(
+        (0.1,), description="Weight of KL(teacher, policy); a schedule."
+    )
+    magnet_weight: Schedule = Field(
+        (0.0,), description="Weight of KL(policy, a slowly moving copy of it); a schedule."
+    )
+    magnet_lag: Whole = Field(
+        100_000, ge=1, description="Decisions by which that copy trails, on average."
+    )
+    imitation_weight: Schedule = Field(
+        (1.0,), description="Weight of the actions that a server's clients log; a schedule."
+    )
+
+    def _stored_distributions(self) -> int:
+        return [bool(self.teacher), any(self.magnet_weight)].count(True)
+
+    def _evaluates_whole_batches(self) -> bool:
+        return any(self.magnet_weight)
+
+
+class Magnet:
+    """An exponential moving average of a policy, for magnetic mirror descent (Sokota et al., 2023).
+
+    Self-play circles an equilibrium. A KL penalty towards any fixed policy turns the circle into an
+    inward spiral, whose centre is off by as much as that policy is. An average removes the offset.
+
+    The paper averages log-probabilities. This averages weights, starting from the agent's, and
+    reads the agent's own inputs, hidden states included.
+    """
+
+    def __init__(self, agent: PolicyAgent) -> None:
+        self._online = agent.network
+        self._average = PolicyAgent(agent.group, agent.design).network.to(self._online.device)
+        self._average.load_state_dict(self._online.state_dict())
+
+    def dist_params(self, inputs: Inputs, masks: Array | None) -> Array:
+        """Its action distribution for each of these single steps."""
+        network = self._average
+        outputs = [network.infer_policy(inputs.take(rows))[0] for rows in inference_chunks(inputs)]
+        return network.head.odds(np.concatenate(outputs), masks)
+
+    def update(self, time_constants: float) -> None:
+        """Move towards the agent's weights, as the average does in so many `time_constants`."""
+        pairs = zip(self._average.parameters(), self._online.parameters(), strict=True)
+        with torch.no_grad():
+            for average, online in pairs:
+                average.lerp_(online, -math.expm1(-time_constants))
+
+    def state(self) -> State:
+        """Its weights."""
+        return saving.weights_of(self._average)
+
+    def restore(self, state: State) -> None:
+        """Continue from `state`."""
+        saving.load_weights(self._average, state, None)
+
+
+class Regularisers:
+    """The teacher, magnet and logged actions of one policy, as its settings now call for them.
+
+    In an iteration, call `attach` before the gradient steps, `imitate_logged_actions` for each
+    minibatch, and then `end_iteration`.
+    """
+
+    def __init__(self, train_state: TrainState[Any]) -> None:
+        self._train_state = train_state
+        self._magnet: Magnet | None = None
+        self._imitation_losses: list[float] = []  # Of the current iteration.
+
+    @property
+    def _settings(self) -> RegulariserSettings:
+        settings: RegulariserSettings = self._train_state.settings
+        return settings
+
+    def attach(self, batch: Batch, rollout: Rollout) -> Batch:
+        """The `batch` of `rollout`, with the distributions to stay near and the rows to imitate."""
+        magnet_params = None
+        if any(self._settings.magnet_weight):
+            self._magnet = self._magnet or Magnet(self._train_state.agent)
+            magnet_params = self._magnet.dist_params(batch.inputs, batch.masks)
+        else:
+            self._magnet = None
+        return replace(
+            batch,
+            teacher_params=rollout.teacher_odds,
+            magnet_params=magnet_params,
+            is_logged_action=rollout.shown,
+        )
+
+    def imitate_logged_actions(self, minibatch: Batch) -> Batch:
+        """Add the gradient of any logged actions' negative log-likelihood, and return the rest.
+
+        In the result, those rows have the policy's likeliest action instead. Its probability ratio
+        is 1, however unlikely the logged action was, so they add nothing to the policy loss or KL.
+        """
+        is_logged, masks = minibatch.is_logged_action, minibatch.masks
+        if is_logged is None or not is_logged.any():
+            return minibatch
+        network = self._train_state.agent.network
+        outputs = network(minibatch.inputs).policy
+        legal = None if masks is None else network.tensor(masks)
+        log_probs, _ = network.head.score(outputs, legal, network.tensor(minibatch.samples))
+        losses = -log_probs[network.tensor(is_logged)]
+        limit = _MAX_LINEAR_LOSS * network.head.parts
+        loss = (losses.clamp(max=limit) + limit * (losses.clamp(min=limit) / limit).log()).mean()
+        weight = self._train_state.now(self._settings.imitation_weight)
+        (weight * float(is_logged.mean()) * loss).backward()
+        self._imitation_losses.append(loss.item())
+
+        unused_rng_states = np.zeros(len(is_logged), np.uint64)
+        likeliest, likeliest_log_probs = network.head.sample(
+            outputs.contiguous().numpy(force=True), masks, unused_rng_states, greedy=True
+        )
+        return replace(
+            minibatch,
+            samples=np.where(is_logged[:, None], likeliest, minibatch.samples),
+            log_probs=np.where(is_logged, likeliest_log_probs, minibatch.log_probs),
+        )
+
+    def end_iteration(self, decisions: int, loss_metrics: dict[str, float]) -> dict[str, float]:
+        """Update the magnet, and return `loss_metrics` with those of just the terms in use."""
+        metrics = dict(loss_metrics)
+        if not self._settings.teacher:
+            del metrics["teacher_kl"]
+        if self._magnet is None:
+            del metrics["magnet_kl"]
+        else:
+            self._magnet.update(decisions / self._settings.magnet_lag)
+        if self._imitation_losses:
+            metrics["imitation_loss"] = float(np.mean(self._imitation_losses))
+        self._imitation_losses = []
+        return metrics
+
+    def state(self) -> State:
+        """Its entries in a learner's state."""
+        return {"magnet": None if self._magnet is None else self._magnet.state()}
+
+    def restore(self, state: State) -> None:
+        """Continue from a learner's `state`."""
+        self._imitation_losses = []
+        if state["magnet"] is None:
+            self._magnet = None
+        else:
+            self._magnet = self._magnet or Magnet(self._train_state.agent)
+            self._magnet.restore(state["magnet"])

@@ -461,4 +461,6 @@ BC: Algorithm[ImitationSettings, Any] = Algorithm(
     ImitationSettings,
     _learner,
     policy_actor,
+    learns_from_data=True,
+    can_join_league=False,
 )

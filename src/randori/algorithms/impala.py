@@ -149,5 +149,9 @@ class ImpalaLearner(PolicyLearner[ImpalaSettings]):
 
 
 IMPALA = Algorithm(
-    "Asynchronous actors, corrected by V-trace.", ImpalaSettings, ImpalaLearner, policy_actor
+    "Asynchronous actors, corrected by V-trace.",
+    ImpalaSettings,
+    ImpalaLearner,
+    policy_actor,
+    can_be_served=True,
 )

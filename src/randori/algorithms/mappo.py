@@ -197,4 +197,6 @@ def _actor(env: Env, settings: MAPPOSettings, context: Context) -> PolicyActor:
     return actor_for(PolicyAgent, env, settings, context, make_writer)
 
 
-MAPPO = Algorithm("PPO for a team, with a central critic.", MAPPOSettings, MAPPOLearner, _actor)
+MAPPO = Algorithm(
+    "PPO for a team, with a central critic.", MAPPOSettings, MAPPOLearner, _actor, is_for_teams=True
+)

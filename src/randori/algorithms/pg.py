@@ -20,14 +20,14 @@ from randori.toolkit import Algorithm, PolicyLearner, PolicySettings, Rollout, p
 
 
 class PGSettings(PolicySettings):
-    """Each field becomes a setting, with its checks and its line in `randori list`."""
+    """The settings. Each field becomes one, with its checks and its line in `randori list`."""
 
     baseline: bool = Field(True, description="Take the learned value away from each return.")
     minibatch: int = Field(256, ge=1, description="Decisions in one gradient step.")
 
 
 class PGLearner(PolicyLearner[PGSettings]):
-    """Makes one pass over each rollout."""
+    """The learner, which makes one pass over each rollout."""
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         settings = self.settings

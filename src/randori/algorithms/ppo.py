@@ -235,4 +235,6 @@ def mean_info(infos: Array) -> dict[str, float]:
     return LossInfo(*np.mean(infos, axis=0).tolist())._asdict()
 
 
-PPO = Algorithm("Proximal policy optimisation.", PPOSettings, PPOLearner, policy_actor)
+PPO = Algorithm(
+    "Proximal policy optimisation.", PPOSettings, PPOLearner, policy_actor, can_be_served=True
+)

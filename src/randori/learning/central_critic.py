@@ -1,4 +1,4 @@
-"""A network that reads a team's global state. It helps a team to learn, and never acts."""
+"""A network over a team's global state: MAPPO's critic, or QMIX's mixer. It never acts."""
 
 from collections.abc import Sequence
 
@@ -12,21 +12,22 @@ from randori.agents.network_config import require_modest, seeded
 from randori.base.types import Array, State
 from randori.buffers.global_state import GlobalStateSpec
 from randori.envs.env import EnvSpec
+from randori.learning.batch import inference_chunks
 from randori.learning.settings import TeamSettings
 from randori.nets.encoders import Convolutions
 from randori.nets.mlp import MLP
-from randori.nets.network import Inputs, max_rows
+from randori.nets.network import Inputs
 
 
-def global_state_spec(layout: EnvSpec, settings: TeamSettings) -> GlobalStateSpec:
-    """The form of the global states in a run."""
+def global_state_spec(env_spec: EnvSpec, settings: TeamSettings) -> GlobalStateSpec:
+    """The space of the global states in a run."""
     return GlobalStateSpec(
-        layout.whole or layout, settings.global_state == "own", settings.design()
+        env_spec.whole or env_spec, settings.global_state == "own", settings.design()
     )
 
 
 class CentralNetwork(nn.Module):
-    """A perceptron of these `widths` over a state. Any images go through convolutions first."""
+    """An MLP of these `widths` over a global state. Any images go through convolutions first."""
 
     def __init__(
         self, state_spec: GlobalStateSpec, widths: Sequence[int], activation: str, normalise: bool
@@ -41,38 +42,37 @@ class CentralNetwork(nn.Module):
         self.mlp = MLP(sizes, activation)
 
     def initialise(self, generator: np.random.Generator, blind: bool) -> None:
-        """As in `MLP`."""
+        """Draw the first weights, as `MLP.initialise` does."""
         self.mlp.initialise(generator, blind)
         if self.encoder is not None:
             self.encoder.initialise(generator)
 
     def inputs(self, states: Array) -> Inputs:
-        """What it reads for `states` [row]."""
-        numbers, images = self.codec.encode(states)
-        return Inputs(numbers, images, numbers[:, :0])
+        """The encoded inputs for `states` [row]."""
+        features, images = self.codec.encode(states)
+        return Inputs(features, images, features[:, :0])
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Outputs [row, widths[-1]]."""
         arrays = inputs.numbers, *inputs.images
-        numbers, *images = (torch.from_numpy(a).to(self.mlp.weights.device) for a in arrays)
+        features, *images = (torch.from_numpy(a).to(self.mlp.weights.device) for a in arrays)
         outputs: Tensor = self.mlp(
-            numbers if self.encoder is None else self.encoder(numbers, images)
+            features if self.encoder is None else self.encoder(features, images)
         )
         return outputs
 
     def infer(self, inputs: Inputs) -> Array:
         """The outputs for any number of rows, without gradients."""
-        parts = -(-len(inputs) // max_rows(bool(inputs.images)))
         with torch.no_grad():
-            lots = np.array_split(np.arange(len(inputs)), parts)
-            return np.concatenate([self(inputs.take(rows)).numpy(force=True) for rows in lots])
+            chunks = inference_chunks(inputs)
+            return np.concatenate([self(inputs.take(rows)).numpy(force=True) for rows in chunks])
 
     def state(self) -> State:
         """Its weights and statistics."""
         return {"weights": saving.weights_of(self), "moments": self.codec.state()}
 
     def restore(self, state: State | None) -> None:
-        """Continue from `state` if that fits. It may be another run's, with another form."""
+        """Continue from `state` if that fits. It may be another run's, with other shapes."""
         shapes = {name: tuple(each.shape) for name, each in self.state_dict().items()}
         if state is None or "weights" not in state:
             return

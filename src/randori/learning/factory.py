@@ -1,4 +1,4 @@
-"""Makes the policies that a run's settings call for: to learn with, and to play with."""
+"""Factories for the policies that a run's settings call for, in learners and in actors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,9 +7,12 @@ from typing import TypeVar
 import numpy as np
 from torch import nn
 
-from randori.agents import mixture, search_agent
+from randori.agents import search_agent
+from randori.agents.agent import require_alike
+from randori.agents.custom_agent import CustomAgent
+from randori.agents.mixture import Mixture
 from randori.agents.multi_policy import policies_in
-from randori.agents.policy import Policy, require_alike
+from randori.agents.policy import Policy
 from randori.agents.policy_agent import PolicyAgent
 from randori.agents.saving import group_of
 from randori.base.errors import UsageError
@@ -25,18 +28,22 @@ from randori.nets.recurrent import Recurrent
 
 _MAX_POLICIES = 100
 
-Kind = TypeVar("Kind", bound=PolicyAgent)
+AgentType = TypeVar("AgentType", bound=PolicyAgent)
 
 
-def policy_groups(layout: EnvSpec, settings: AgentSettings) -> list[SeatGroup]:
+def policy_groups(env_spec: EnvSpec, settings: AgentSettings) -> list[SeatGroup]:
     """The seats and spaces of each policy that is to be trained."""
     wanted = (
-        np.ones(layout.seats, bool) if settings.seats is None else sides(layout, settings.seats)[0]
+        np.ones(env_spec.seats, bool)
+        if settings.seats is None
+        else sides(env_spec, settings.seats)[0]
     )
     if settings.policies == "shared":
-        groups = [group for group in layout.groups if wanted[list(group.seats)].any()]
+        groups = [group for group in env_spec.groups if wanted[list(group.seats)].any()]
     else:
-        groups = [replace(layout.group_of(s), seats=(s,)) for s in np.flatnonzero(wanted).tolist()]
+        groups = [
+            replace(env_spec.group_of(s), seats=(s,)) for s in np.flatnonzero(wanted).tolist()
+        ]
     if len(groups) > _MAX_POLICIES:
         raise UsageError(
             f"That makes {len(groups)} policies, and the limit is {_MAX_POLICIES}. Share them."
@@ -45,16 +52,18 @@ def policy_groups(layout: EnvSpec, settings: AgentSettings) -> list[SeatGroup]:
 
 
 def init_agent(
-    kind: type[Kind], layout: EnvSpec, group: SeatGroup, settings: AgentSettings, seed: int
-) -> Kind:
+    cls: type[AgentType], env_spec: EnvSpec, group: SeatGroup, settings: AgentSettings, seed: int
+) -> AgentType:
     """A policy for `group` with its first weights."""
-    agent, own = kind(group, settings.design()), derive(seed, Purpose.NETWORK)
-    agent.teams = layout.teams
+    agent = cls(group, settings.design())
+    network_seed = derive(seed, Purpose.NETWORK)
+    agent.teams = env_spec.teams
     if agent.design.code is not None:
         # Every copy of a user's module is built from one seed, so that they agree even in what
         # they do not save. Only what they do save can follow the run's seed.
-        agent.network.load_state_dict(kind(group, agent.design, own).network.state_dict())
-    agent.network.initialise(np.random.default_rng(own))
+        seeded_copy = cls(group, agent.design, network_seed)
+        agent.network.load_state_dict(seeded_copy.network.state_dict())
+    agent.network.initialise(np.random.default_rng(network_seed))
     return agent
 
 
@@ -76,8 +85,10 @@ def saved_policies(weights: State, wanted: Sequence[tuple[int, ...]]) -> list[St
     """The policies in `weights` that are for just the `wanted` seats."""
     if weights["kind"] == search_agent.KIND:
         raise UsageError("An agent that searches can start only a run of its own algorithm.")
-    if weights["kind"] == mixture.KIND:
+    if weights["kind"] == Mixture.kind:
         raise UsageError("A mixture is several agents, so cannot start a run. Give one member.")
+    if weights["kind"] == CustomAgent.kind:
+        raise UsageError("An agent of your own kind can start only a run of its own algorithm.")
     saved = {tuple(policy["seats"]): policy for policy in policies_in(weights)}
     if not saved.keys() >= set(wanted):
         raise UsageError(
@@ -88,38 +99,48 @@ def saved_policies(weights: State, wanted: Sequence[tuple[int, ...]]) -> list[St
 
 
 def allow_fusing(module: nn.Module, allowed: bool) -> None:
-    """Say whether the parts of `module` may run on the compiled kernels."""
+    """Set whether the parts of `module` may run on the compiled kernels."""
     for part in module.modules():
         if isinstance(part, MLP | Recurrent):
             part.allow_fusing = allowed
 
 
 def threads_for(agent: PolicyAgent) -> int | None:
-    """As in `Learner`. A second gains a small network little, and costs much if a core is busy."""
+    """The number of PyTorch threads that suits `agent`, or None for PyTorch's own choice.
+
+    A second thread gains a small network little, and slows it several times over if a core is busy.
+    """
     weights = sum(parameter.numel() for parameter in agent.network.parameters())
     pixels = sum(each.height * each.width for each in agent.observations.pictures)
     return 1 if agent.network.fused or (weights <= 400_000 and pixels <= 1024) else None
 
 
 def actor_for(
-    kind: type[PolicyAgent],
+    cls: type[PolicyAgent],
     env: Env,
     settings: AgentSettings,
     context: Context,
     writer: Callable[[EnvSpec, Sequence[Policy]], TrajectoryWriter],
 ) -> PolicyActor:
-    """An actor that plays on the CPU. Its `scribe` is made from the teams and the policies."""
+    """An actor that plays on the CPU. `writer` makes its writer, given teams and policies."""
     require_opponent(settings.seats, context)
-    layout, design = teamed(env.layout, settings.teams), settings.design()
+    env_spec = teamed(env.layout, settings.teams)
+    network_config = settings.design()
     policies: list[Policy] = []
-    for number, group in enumerate(policy_groups(layout, settings)):
+    for number, group in enumerate(policy_groups(env_spec, settings)):
         if context.inference is None:
-            policies.append(agent := kind(group, design))
+            agent = cls(group, network_config)
             allow_fusing(agent.network, settings.fused)
+            policies.append(agent)
         else:
-            policies.append(context.inference.policy((None, number), group, design))
+            policies.append(context.inference.policy((None, number), group, network_config))
     return PolicyActor(
-        *(env, layout, policies, writer(layout, policies), settings.rollout, context),
+        env,
+        env_spec,
+        policies,
+        writer(env_spec, policies),
+        settings.rollout,
+        context,
         seats=settings.seats,
         opening=settings.opening,
         reward_weights=settings.reward_weights,

@@ -11,7 +11,7 @@ from randori.agents.codecs import ObservationCodec
 from randori.base.memory import FLOAT_BYTES, Need
 from randori.envs.space_spec import SpaceSpec
 
-# The learner's and the actor's weights, the gradient, Adam's moments, and checkpoints in hand.
+# The learner's and the actor's weights, the gradient, Adam's moments, and unwritten checkpoints.
 TRAINED_COPIES = 16
 _ACTIVATION_COPIES = 4  # Before and after the activation function, and their gradients.
 _OUTPUT_COPIES = 8  # Logits are also masked, normalised and exponentiated.
@@ -21,7 +21,7 @@ _GATES = 4  # Of an LSTM. A GRU has fewer.
 
 
 class NetworkSize(NamedTuple):
-    """How large a network is."""
+    """The size of a network, in weights and in the memory of its passes."""
 
     weights: int
     gradient_bytes: int  # For each row of a minibatch.
@@ -33,35 +33,36 @@ class NetworkSize(NamedTuple):
 
 
 def mlp_size(inputs: int, hidden: Sequence[int], outputs: int, memory: int = 0) -> NetworkSize:
-    """Of a perceptron, which also reads a recurrent core with `memory` units."""
+    """The size of an MLP, which also reads a recurrent core with `memory` units."""
     widths = [inputs + memory, *hidden, outputs]
-    weights = sum((narrow + 1) * wide for narrow, wide in itertools.pairwise(widths))
+    weights = sum((fan_in + 1) * fan_out for fan_in, fan_out in itertools.pairwise(widths))
     weights += _GATES * memory * (inputs + memory)
-    kept = _ACTIVATION_COPIES * (sum(hidden) + _GATES * memory) + _OUTPUT_COPIES * outputs
-    return NetworkSize(weights, FLOAT_BYTES * (inputs + kept), FLOAT_BYTES * 4 * max(widths))
+    activations = _ACTIVATION_COPIES * (sum(hidden) + _GATES * memory) + _OUTPUT_COPIES * outputs
+    return NetworkSize(weights, FLOAT_BYTES * (inputs + activations), FLOAT_BYTES * 4 * max(widths))
 
 
-def encoder_size(form: SpaceSpec) -> tuple[NetworkSize, int]:
-    """The size of the convolutions for any images in `form`, and the features that follow."""
-    codec = ObservationCodec(form, normalise=False)
+def encoder_size(spec: SpaceSpec) -> tuple[NetworkSize, int]:
+    """The size of the convolutions for any images in `spec`, and the features that follow."""
+    codec = ObservationCodec(spec, normalise=False)
     pixels = sum(each.channels * each.height * each.width for each in codec.pictures)
-    maps, images = FLOAT_BYTES * _PIXEL_COPIES * pixels, len(codec.pictures)
+    maps = FLOAT_BYTES * _PIXEL_COPIES * pixels
+    images = len(codec.pictures)
     # At most 256 images are run at once without gradients, which is a sixteenth of other rows.
     size = NetworkSize(images * _IMAGE_WEIGHTS, maps, maps // 16)
     return size, codec.features + images * _IMAGE_FEATURES
 
 
 def weights_need(what: str, weights: int, settings: str, copies: int = TRAINED_COPIES) -> Need:
-    """For training so many `weights`, whose number follows from the `settings`."""
+    """The memory to train so many `weights`, whose number follows from the `settings`."""
     advice = f"Lower {settings}, or make the spaces smaller."
     return Need(f"Training {what} of {weights:,} weights", FLOAT_BYTES * copies * weights, advice)
 
 
 def minibatch_need(rows: int, row_bytes: float, settings: str = "`minibatch`") -> Need:
-    """For one gradient step."""
+    """The memory for one gradient step."""
     return Need(f"A gradient step on {rows:,} rows", rows * row_bytes, f"Lower {settings}.")
 
 
 def replay_need(megabytes: float) -> Need:
-    """For a replay buffer once it is full."""
+    """The memory for a replay buffer once it is full."""
     return Need("The replay", megabytes * 2**20, "Lower `replay_megabytes`.")

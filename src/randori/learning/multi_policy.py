@@ -1,4 +1,4 @@
-"""Trains several policies side by side, each with a learner of its own."""
+"""Independent learning of several policies, each with a learner of its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,14 @@ from randori.base.settings import Settings
 from randori.base.types import State
 from randori.envs.env import EnvSpec
 from randori.envs.teams import teamed
-from randori.learning.algorithm import Algorithm, Learner, Lesson, announce_new_task, finished
+from randori.learning.algorithm import (
+    Algorithm,
+    Learner,
+    Lesson,
+    OptionalSettings,
+    announce_new_task,
+    finished,
+)
 from randori.learning.factory import policy_groups, saved_policies
 from randori.learning.settings import PolicySettings
 from randori.maths.rng import Purpose, derive
@@ -20,17 +27,17 @@ from randori.maths.rng import Purpose, derive
 
 def build_learner(
     algorithm: Algorithm[Any, Any],
-    layout: EnvSpec,
+    env_spec: EnvSpec,
     settings: Settings,
     seed: int,
     device: torch.device,
 ) -> Learner[Any]:
     """The algorithm's learner, or several as one if `settings` call for several policies."""
-    layout = teamed(layout, getattr(settings, "teams", None))
-    require_memory(*settings.memory_needs(layout))
+    env_spec = teamed(env_spec, OptionalSettings.of(settings).teams)
+    require_memory(*settings.memory_needs(env_spec))
     if not isinstance(settings, PolicySettings):
-        return algorithm.learner(layout, settings, seed, device)
-    parts = [layout.part(group) for group in policy_groups(layout, settings)]
+        return algorithm.learner(env_spec, settings, seed, device)
+    parts = [env_spec.part(group) for group in policy_groups(env_spec, settings)]
     if len(parts) == 1:
         return algorithm.learner(parts[0], settings, seed, device)
     seeds = [derive(seed, Purpose.LEARNER, 1, number) for number in range(len(parts))]
@@ -41,7 +48,7 @@ def build_learner(
 
 
 class IndependentLearners:
-    """Its experience is a tuple with an entry for each of `learners`."""
+    """Several `learners` as one `Learner`, whose experience is a tuple with an entry for each."""
 
     def __init__(self, learners: Sequence[Learner[Any]]) -> None:
         self._learners = learners
@@ -49,8 +56,8 @@ class IndependentLearners:
 
     @property
     def threads(self) -> int | None:
-        wishes = {learner.threads for learner in self._learners}
-        return wishes.pop() if len(wishes) == 1 else None
+        counts = {learner.threads for learner in self._learners}
+        return counts.pop() if len(counts) == 1 else None
 
     @property
     def finished(self) -> str | None:
@@ -58,15 +65,12 @@ class IndependentLearners:
         return reasons[0] if all(reasons) else None
 
     def learn(self, experiences: Sequence[tuple[Any, ...]], steps: int) -> Lesson:
-        shares = zip(self._learners, zip(*experiences, strict=True), strict=True)
-        lessons = [learner.learn(own, steps) for learner, own in shares]
-        gathered: dict[str, list[float]] = {}
-        for name, value in (item for lesson in lessons for item in lesson.metrics.items()):
-            gathered.setdefault(name, []).extend([] if value is None else [value])
+        per_policy = zip(self._learners, zip(*experiences, strict=True), strict=True)
+        lessons = [learner.learn(own, steps) for learner, own in per_policy]
         return Lesson(
             trained_steps=sum(lesson.trained_steps for lesson in lessons),
             updates=sum(lesson.updates for lesson in lessons),
-            metrics={name: float(np.mean(v)) if v else None for name, v in gathered.items()},
+            metrics=_mean_metrics(lessons),
             policies=dict(zip(self._seats, (lesson.metrics for lesson in lessons), strict=True)),
             fields=lessons[0].fields,
             trouble=next((each.trouble for each in lessons if each.trouble is not None), None),
@@ -97,6 +101,17 @@ class IndependentLearners:
         return "\n\n".join(f"Seats {list(seats)}:\n{learner.summary()}" for seats, learner in pairs)
 
 
+def _mean_metrics(lessons: Sequence[Lesson]) -> dict[str, float | None]:
+    """Each metric's mean over the policies that have a value for it."""
+    gathered: dict[str, list[float]] = {}
+    for lesson in lessons:
+        for name, value in lesson.metrics.items():
+            values = gathered.setdefault(name, [])
+            if value is not None:
+                values.append(value)
+    return {name: float(np.mean(values)) if values else None for name, values in gathered.items()}
+
+
 def optimisers_in(state: State) -> State:
     """The part of a learner's state that is its optimisers', or those of its several policies."""
     if "learners" in state:
@@ -105,12 +120,12 @@ def optimisers_in(state: State) -> State:
 
 
 def with_optimisers(state: State, saved: State) -> State:
-    """`state`, with those that fit it among what `optimisers_in` gave."""
+    """`state`, with any optimisers of the same shapes from `saved`, which `optimisers_in` gave."""
     if "learners" in state and len(state["learners"]) == len(saved.get("learners", ())):
         return {"learners": list(map(with_optimisers, state["learners"], saved["learners"]))}
 
-    def form(optimiser: State) -> State:
+    def shapes(optimiser: State) -> State:
         return {name: np.shape(each) for name, each in optimiser.items()}
 
     own = optimisers_in(state).keys() - {"learners"}
-    return state | {k: v for k, v in saved.items() if k in own and form(v) == form(state[k])}
+    return state | {k: v for k, v in saved.items() if k in own and shapes(v) == shapes(state[k])}

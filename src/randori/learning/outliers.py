@@ -1,4 +1,4 @@
-"""Keeps outliers in a learner's experience out of its statistics and targets, and reports them."""
+"""A guard that keeps outliers out of a learner's statistics and targets, and reports them."""
 
 import logging
 from collections.abc import Callable
@@ -14,8 +14,8 @@ OBSERVATIONS = Tolerance(threshold=10, margin=1, min_share=0.01)
 # A real reward is often hundreds of times the usual one, and the first of its kind must teach.
 REWARDS = Tolerance(threshold=300, margin=30, known=(0,))
 
-_MIN_COUNT = 16  # Rows for each seat. One glitch may reach several workers, frames or pieces.
-_MIN_REPORTED = 300  # Widths. A nearer observation is an ordinary heavy tail.
+_MIN_COUNT = 16  # Rows for each seat. One glitch may reach several workers, frames or trajectories.
+_MIN_REPORTED = 300  # Widths of the range. A nearer observation is an ordinary heavy tail.
 _MAX_WARNINGS = 5
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ Where = Callable[[int], str]  # Says where a row came from, such as "at step 5,0
 
 
 def near_step(steps: int) -> Where:
-    """For rows that are known only to have reached the learner after `steps`."""
+    """A `Where` for rows that are known only to have reached the learner after `steps`."""
     return lambda row: f"near step {steps:,}"
 
 
@@ -59,9 +59,10 @@ class OutlierGuard:
 
     def accepted_rewards(self, rewards: Array) -> Array:
         """`rewards` held to the range of those that have been accepted."""
-        if (own := self.filters.get("reward")) is None:
+        accepted = self.filters.get("reward")
+        if accepted is None:
             return rewards
-        return np.asarray(rewards.clip(own.low[0], own.high[0]))
+        return np.asarray(rewards.clip(accepted.low[0], accepted.high[0]))
 
     def clip(
         self,

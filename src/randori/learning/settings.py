@@ -40,7 +40,10 @@ ImageSize = Annotated[Annotated[Whole, Field(ge=8, le=1024)] | None, OR_NONE]
 
 
 class AgentSettings(Settings):
-    """A schedule is one number, or a list of them spread evenly over `schedule_steps`."""
+    """The settings of a network and its optimiser, for policy gradients and Q-learning alike.
+
+    A schedule is one number, or a list of them spread evenly over `schedule_steps`.
+    """
 
     fixed: ClassVar[tuple[str, ...]] = (
         *(field.name for field in fields(NetworkConfig)),
@@ -127,7 +130,7 @@ class AgentSettings(Settings):
         return [replace(g, seats=(seat,)) for g in groups for seat in g.seats if seat in wanted]
 
     def _network_size(self, group: SeatGroup) -> memory_estimates.NetworkSize:
-        """Of one policy. A user's own module counts only by its inputs and outputs."""
+        """The size of one policy. A user's own module counts only by its inputs and outputs."""
         size, features = memory_estimates.encoder_size(self._view(group))
         outputs = sum(leaf.width for leaf in group.actions.leaves)
         if self.network:
@@ -139,6 +142,7 @@ class AgentSettings(Settings):
         return size
 
     def _view(self, group: SeatGroup) -> SpaceSpec:
+        """The space of observations once they are resized and stacked."""
         return FramePreprocessor(
             group.observations, self.frames, self.image_size, self.greyscale
         ).form
@@ -146,6 +150,7 @@ class AgentSettings(Settings):
     def _networks_need(
         self, layout: EnvSpec, copies: int = memory_estimates.TRAINED_COPIES
     ) -> Need:
+        """The memory for so many `copies` of every policy's weights."""
         weights = sum(self._network_size(each).weights for each in self._trained_groups(layout))
         return memory_estimates.weights_need(
             "networks", weights, "`hidden` or `memory_size`", copies
@@ -153,7 +158,7 @@ class AgentSettings(Settings):
 
 
 class PolicySettings(AgentSettings):
-    """What a policy gradient adds."""
+    """The settings of an algorithm that learns a stochastic policy and a value."""
 
     fixed: ClassVar[tuple[str, ...]] = (*AgentSettings.fixed, "initial_std", "normalise_returns")
     # With less exploration, self-play settles on one line and knows nothing of the others.
@@ -185,15 +190,16 @@ class PolicySettings(AgentSettings):
 
     @classmethod
     def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
-        """What becomes of `preset` in a run that starts from a clone.
+        """The `preset` for a run that starts from a cloned agent.
 
-        Its value is of another's play, if it has one at all. New statistics would change its
-        policy in ways that no gradient asked for.
+        A clone's value is of another's play, if it has one at all. New statistics would change
+        its policy in ways that no gradient asked for.
         """
         return {"warmup_steps": 4096, "hold_statistics": True, **preset}
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
-        steps, groups = iteration_steps(self), self._trained_groups(layout)
+        steps = iteration_steps(self)
+        groups = self._trained_groups(layout)
         batch = sum(steps * len(group.seats) * self._decision_bytes(group) for group in groups)
         passes = [self._pass_need(group, steps * len(group.seats)) for group in groups]
         return [
@@ -203,15 +209,17 @@ class PolicySettings(AgentSettings):
         ]
 
     def _decision_bytes(self, group: SeatGroup) -> int:
-        """Of one row of a batch, as it is recorded, gathered and encoded."""
-        view, logits = self._view(group), sum(group.actions.choices)
-        features = sum(leaf.width for leaf in view.leaves if not leaf.image)
+        """The size of one row of a batch, as it is recorded, gathered and encoded."""
+        obs_spec = self._view(group)
+        logits = sum(group.actions.choices)
+        mask_bytes = logits if group.masked else 0
+        features = sum(leaf.width for leaf in obs_spec.leaves if not leaf.image)
         memory = 0 if self.memory == "none" else 4 * self.memory_size
-        numbers = features + memory + logits * self._stored_distributions()
-        return 3 * (view.bytes + logits * group.masked + FLOAT_BYTES * numbers + 64)
+        floats = features + memory + logits * self._stored_distributions()
+        return 3 * (obs_spec.bytes + mask_bytes + FLOAT_BYTES * floats + 64)
 
     def _stored_distributions(self) -> int:
-        """How many other policies' probabilities a batch holds."""
+        """The number of other policies whose distributions a batch holds."""
         return 0
 
     def _evaluates_whole_batches(self) -> bool:
@@ -233,7 +241,7 @@ class PolicySettings(AgentSettings):
 
 
 class TeamSettings(AgentSettings):
-    """Of an algorithm that learns from a team's reward, and reads the global state to do so."""
+    """The settings of an algorithm that learns from a team's reward and its global state."""
 
     global_state: Annotated[Literal["own", "joined"], ANY_CASE] = Field(
         "own", description="The environment's own if it has one, or the observations joined."
@@ -242,7 +250,7 @@ class TeamSettings(AgentSettings):
     def _state_network_size(
         self, layout: EnvSpec, hidden: tuple[int, ...], outputs: int
     ) -> memory_estimates.NetworkSize:
-        """Of a network that reads the global state."""
+        """The size of a network that reads the global state."""
         state = GlobalStateSpec(layout, self.global_state == "own", self.design()).form
         size, features = memory_estimates.encoder_size(state)
         return size.plus(memory_estimates.mlp_size(features, hidden, outputs))

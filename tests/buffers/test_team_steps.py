@@ -26,8 +26,8 @@ def collected(algorithm, env, arguments, steps, **settings):
         for _ in range(-(-steps // settings.rollout)):
             found.append(actor.collect().experience)
             saved = actor._writer.state()
-            actor._writer.restore(None, actor._table.step)
-            actor._writer.restore(saved, actor._table.step)
+            actor._writer.restore(None, actor._runner.step)
+            actor._writer.restore(saved, actor._runner.step)
         return found
 
 

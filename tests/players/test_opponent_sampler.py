@@ -93,7 +93,7 @@ def test_a_bank_plays_just_as_its_policies_would(form, trainer):
         table.advance()
     turn, which = replace(turn, memory=turn.memory[:, :0]), np.arange(100) % 3
     bank = BatchedPolicies(named_players, lambda turn: which)
-    assert list(bank.held) == [0, 1, 2]
+    assert list(bank.agents) == [0, 1, 2]
     np.testing.assert_array_equal(
         bank.choose(turn).actions, choose_by(turn, which, named_players).actions
     )

@@ -1,4 +1,4 @@
-"""A structured array as plain ones, which is how files hold it."""
+"""Conversion between a structured array and plain columns, which are what files can hold."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from randori.base.types import Array
 
 
 def columns(rows: Array, name: str = "") -> Iterator[tuple[str, Array]]:
-    """A view of each plain field of structured `rows`, however deep."""
+    """The name and a view of each plain field of structured `rows`, however deeply nested."""
     if rows.dtype.names is None:
         yield name, rows
     for field in rows.dtype.names or ():
@@ -17,13 +17,13 @@ def columns(rows: Array, name: str = "") -> Iterator[tuple[str, Array]]:
 
 
 def as_columns(rows: Array) -> dict[str, Array]:
-    """A copy of its `columns`, since a checkpoint cannot hold a structured array."""
+    """A copy of each of the `columns` of `rows`, by name."""
     return {name: column.copy() for name, column in columns(rows)}
 
 
-def from_columns(kind: np.dtype[Any], count: int, arrays: dict[str, Array]) -> Array:
-    """The `count` rows that have these `columns`."""
-    rows = np.zeros(count, kind)
+def from_columns(dtype: np.dtype[Any], count: int, arrays: dict[str, Array]) -> Array:
+    """A structured array of `count` rows, filled from what `as_columns` gave."""
+    rows = np.zeros(count, dtype)
     for name, column in columns(rows):
         column[...] = arrays[name]
     return rows

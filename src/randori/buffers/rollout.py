@@ -1,8 +1,13 @@
-"""On-policy experience: one row for each decision, however the seats took turns."""
+"""On-policy experience: a flat table with one row for each decision, however seats took turns.
+
+Each seat's trajectories lie end to end, so returns are one backward scan, and joining rollouts is
+concatenation. Each row keeps the hidden state with which it was read, so values are one flat pass,
+and a sequence can start at any row.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,11 +24,11 @@ _ROW_BYTES = 100  # Roughly what a decision takes besides its observation.
 
 @dataclass(frozen=True)
 class Rollout:
-    """Trajectories laid end to end. Each is one seat's consecutive decisions within one life.
+    """Trajectories laid end to end. Each is one seat's consecutive decisions within one episode.
 
-    A trajectory's last row is either `terminated` or `cut`. It is cut when it was truncated or
-    the rollout ended, and then what the seat saw next is in `cut_observations`. Observations
-    are as the agent's lens showed them, and memories are its network's when it read them.
+    A trajectory's last row is either `terminated` or `cut`. It is cut when it was truncated or the
+    rollout ended, and then what the seat saw next is in `cut_observations`. Observations are
+    already preprocessed, and memories are the network's hidden states when it read them.
     """
 
     seats: Array  # [row]
@@ -32,14 +37,14 @@ class Rollout:
     masks: Array | None  # [row, action]
     samples: Array  # [row, part] as the policy drew them
     log_probs: Array  # [row]
-    rewards: Array  # [row] all that the seat was paid from this decision until its next
+    rewards: Array  # [row] the sum of the seat's rewards from this decision until its next
     terminated: Array  # [row]
     cut: Array  # [row]
     carried: Array  # [row] it was decided in an earlier rollout, and so with earlier weights
     cut_observations: Array  # [cut row, ...]
     cut_memories: Array  # [cut row, memory_size]
-    teacher_odds: Array | None = None  # [row, ...] as in `randori.maths.sampling`
-    shown: Array | None = None  # [row] someone else chose the action, so it has no `log_probs`
+    teacher_odds: Array | None = None  # [row, ...] the parameters of the teacher's distribution
+    shown: Array | None = None  # [row] a client chose it, so it has no log-probability
     order: Array | None = None  # [row] with one seat, how many of its steps were played earlier
 
     def __len__(self) -> int:
@@ -50,92 +55,101 @@ class Rollout:
         """One rollout that holds all of `rollouts`."""
         if len(rollouts) == 1:
             return rollouts[0]
-        columns = [[getattr(each, field.name) for each in rollouts] for field in fields(cls)]
-        # A worker that is behind may have played before a teacher came, or after one left.
-        whole = (all(part is not None for part in parts) for parts in columns)
-        pairs = zip(columns, whole, strict=True)
-        return cls(*(np.concatenate(parts) if kept else None for parts, kept in pairs))  # type: ignore[arg-type]
+        columns: dict[str, Any] = {}
+        for field in fields(cls):
+            parts = [getattr(each, field.name) for each in rollouts]
+            # A worker that is behind may have played before a teacher came, or after one left.
+            is_missing = any(part is None for part in parts)
+            columns[field.name] = None if is_missing else np.concatenate(parts)
+        return cls(**columns)
 
 
-def require_room(agent: Policy, steps: int) -> None:
-    """Refuse a batch of `steps` that could not be held, both as it was seen and as features."""
-    numbers = agent.observations.features + agent.network_memory + agent.head.parts
-    masks = agent.head.logits * agent.group.masked
-    size = (
-        steps
-        * len(agent.group.seats)
-        * (agent.preprocessor.form.bytes + 4 * numbers + masks + _ROW_BYTES)
-    )
+def require_room(policy: Policy, steps: int) -> None:
+    """Refuse a batch of `steps` that would not fit in memory, as observations and as features."""
+    floats = policy.observations.features + policy.network_memory + policy.head.parts
+    mask_bytes = policy.head.logits if policy.group.masked else 0
+    row_bytes = policy.preprocessor.form.bytes + 4 * floats + mask_bytes + _ROW_BYTES
+    size = steps * len(policy.group.seats) * row_bytes
     advice = "Lower `envs`, `rollout` or `batch`."
     require_memory(Need(f"A batch of {steps:,} steps", size, advice))
 
 
 class RolloutWriter:
-    """A `TrajectoryWriter` whose experience is a rollout, or a tuple of one for each of `policies`."""
+    """A `TrajectoryWriter` that gives a `Rollout`, or a tuple of one for each of `policies`."""
 
-    def __init__(self, env: Env, length: int, policies: Sequence[Policy], taught: bool) -> None:
-        self._recorders = [RolloutBuffer(env, length, policy, taught) for policy in policies]
+    def __init__(
+        self, env: Env, length: int, policies: Sequence[Policy], has_teacher: bool
+    ) -> None:
+        self._buffers = [RolloutBuffer(env, length, policy, has_teacher) for policy in policies]
 
     def decide(self, decisions: Sequence[Decision]) -> None:
-        for turn, choice, named_player in decisions:
-            self._recorders[named_player].decide(turn, choice)
+        for turn, choice, policy_index in decisions:
+            self._buffers[policy_index].decide(turn, choice)
 
     def observe(self, step: Step) -> None:
-        for recorder in self._recorders:
-            recorder.observe(step)
+        for buffer in self._buffers:
+            buffer.observe(step)
 
     def finish(self, step: Step) -> Rollout | tuple[Rollout, ...]:
-        rollouts = tuple(recorder.finish(step) for recorder in self._recorders)
+        rollouts = tuple(buffer.finish(step) for buffer in self._buffers)
         return rollouts[0] if len(rollouts) == 1 else rollouts
 
     def state(self) -> State:
-        return {"recorders": [recorder.state() for recorder in self._recorders]}
+        return {"recorders": [buffer.state() for buffer in self._buffers]}
 
     def fits(self, state: State) -> bool:
-        return all(r.fits(s) for r, s in zip(self._recorders, state["recorders"], strict=True))
+        return all(r.fits(s) for r, s in zip(self._buffers, state["recorders"], strict=True))
 
     def restore(self, state: State | None, step: Step) -> None:
-        for number, recorder in enumerate(self._recorders):
-            recorder.restore(state and state["recorders"][number])
+        for index, buffer in enumerate(self._buffers):
+            buffer.restore(state and state["recorders"][index])
 
 
 class RolloutBuffer:
-    """Builds rollouts of up to `length` steps for `agent`, in preallocated arrays.
+    """Preallocated arrays in which one policy's rollouts of up to `length` steps are built.
 
-    A decision stays open, gathering rewards, until its seat decides again or its life ends. One
-    whose seat is still waiting for its turn when a rollout ends moves on to the next rollout,
-    because its reward is incomplete and it has no observation to bootstrap from. The last decision
-    of a seat that dies stays open until it returns or the episode ends, since it may yet be paid.
+    A decision's row stays open, gathering rewards, until its seat decides again or is done. If the
+    seat is still waiting for its turn when a rollout ends, the row is carried into the next
+    rollout, because its reward is incomplete and it has no observation to bootstrap from. The last
+    row of a seat that dies stays open until the seat returns or the episode ends, since it may yet
+    get a reward.
     """
 
-    def __init__(self, env: Env, length: int, agent: Policy, taught: bool = False) -> None:
-        self._agent, group = agent, env.layout.group_of(agent.group.seats[0])
+    def __init__(self, env: Env, length: int, policy: Policy, has_teacher: bool = False) -> None:
+        self._policy = policy
+        group = env.layout.group_of(policy.group.seats[0])
         self._group_index = env.layout.place_of(group.seats[0])[0]
-        self._seats = env.layout.seats
-        self._members = np.zeros(self._seats, np.int64)
-        self._members[list(group.seats)] = range(len(group.seats))
-        rows = (length + 1) * env.copies * len(agent.group.seats)
-        head, memory_size = agent.head, agent.network_memory
+        self._seat_count = env.layout.seats
+        self._member_of_seat = np.zeros(self._seat_count, np.int64)
+        self._member_of_seat[list(group.seats)] = range(len(group.seats))
+        rows = (length + 1) * env.copies * len(policy.group.seats)
+        memory_size = policy.network_memory
+        mask_size = policy.head.logits if group.masked else 0
+        teacher_size = policy.head.params_size if has_teacher else 0
+        # These names are stored in checkpoints.
         self._columns: dict[str, Array] = {
             "lanes": np.zeros(rows, np.int64),
-            "observations": agent.preprocessor.form.zeros(rows),
+            "observations": policy.preprocessor.form.zeros(rows),
             "memories": np.zeros((rows, memory_size), np.float32),
-            "masks": np.zeros((rows, head.logits * group.masked), bool),
-            "samples": np.zeros((rows, head.parts), np.float32),
+            "masks": np.zeros((rows, mask_size), bool),
+            "samples": np.zeros((rows, policy.head.parts), np.float32),
             "log_probs": np.zeros(rows, np.float32),
-            "teacher_odds": np.zeros((rows, head.params_size * taught), np.float32),
+            "teacher_odds": np.zeros((rows, teacher_size), np.float32),
             "rewards": np.zeros(rows),
             "terminated": np.zeros(rows, bool),
         }
-        self._masked, self._taught = group.masked, taught
-        self._terminated, self._cut = self._columns["terminated"], np.zeros(rows, bool)
-        self._next_observations = agent.preprocessor.form.zeros(rows)
+        self._masked, self._has_teacher = group.masked, has_teacher
+        self._terminated = self._columns["terminated"]
+        self._cut = np.zeros(rows, bool)
+        self._next_observations = policy.preprocessor.form.zeros(rows)
         self._next_memories = np.zeros((rows, memory_size), np.float32)
-        # [lane, ...] the whole memory after its last decision. A truncation wipes the table's.
-        self._latest = np.zeros((env.copies * self._seats, agent.memory_size), np.float32)
-        self._open = np.full(env.copies * self._seats, -1)  # [lane] its open row, or -1
-        self._truncated_rows = np.zeros(len(self._open), np.int64)
-        self._rows = self._carried = 0
+        # [lane, ...] the whole memory after its last decision. A truncation wipes the runner's.
+        self._latest_memories = np.zeros(
+            (env.copies * self._seat_count, policy.memory_size), np.float32
+        )
+        self._open_row = np.full(env.copies * self._seat_count, -1)  # [lane] its open row, or -1
+        self._truncated_rows = np.zeros(len(self._open_row), np.int64)
+        self._size = self._carried_rows = 0
 
     def decide(self, turn: ActInput, choice: ActOutput) -> None:
         """Open a row for each of these decisions."""
@@ -143,24 +157,28 @@ class RolloutBuffer:
         assert choice.samples is not None
         assert choice.log_probs is not None
         columns = self._columns
-        rows = slice(self._rows, self._rows + len(turn.seats))
-        _open_rows(self._open, columns["lanes"], self._rows, turn.copies, turn.seats, self._seats)
+        rows = slice(self._size, self._size + len(turn.seats))
+        _open_rows(
+            self._open_row, columns["lanes"], self._size, turn.copies, turn.seats, self._seat_count
+        )
         columns["observations"][rows] = choice.views
-        if self._latest.size:
+        if self._latest_memories.size:
             columns["memories"][rows] = turn.memory[:, : self._next_memories.shape[1]]
-            self._latest[columns["lanes"][rows]] = choice.memory[:, : self._latest.shape[1]]
+            self._latest_memories[columns["lanes"][rows]] = choice.memory[
+                :, : self._latest_memories.shape[1]
+            ]
         columns["samples"][rows] = choice.samples
         columns["log_probs"][rows] = choice.log_probs
         if turn.masks is not None:
             columns["masks"][rows] = turn.masks
         if choice.teacher_odds is not None:
             columns["teacher_odds"][rows] = choice.teacher_odds
-        self._rows = rows.stop
+        self._size = rows.stop
 
     def observe(self, step: Step) -> None:
-        """Credit the open rows with what happened, and close those whose life ended."""
-        count = _credit(
-            self._open,
+        """Add the rewards to the open rows, and close those whose seat is done."""
+        count = _add_rewards(
+            self._open_row,
             step.rewards.ravel(),
             step.terminated.ravel(),
             step.truncated.ravel(),
@@ -174,26 +192,29 @@ class RolloutBuffer:
             self._cut_at(self._truncated_rows[:count], step.final_observations)
 
     def finish(self, step: Step) -> Rollout:
-        """The rollout so far, which ends at `step`. It shares no array with the recorder."""
+        """The rollout so far, which ends at `step`. It shares no array with the buffer."""
+        # A seat that is about to act has an observation to bootstrap from, so its row closes.
         acting = step.acting.ravel()
-        self._cut_at(self._open[(self._open >= 0) & acting], step.observations)
-        self._open[acting] = -1
+        self._cut_at(self._open_row[(self._open_row >= 0) & acting], step.observations)
+        self._open_row[acting] = -1
 
+        # Sorting by lane lays each trajectory out in one piece.
         columns = self._columns
-        lanes = columns["lanes"][: self._rows]
+        lanes = columns["lanes"][: self._size]
         order = np.argsort(lanes, kind="stable")
-        waiting = self._open[lanes[order]] == order
+        waiting = self._open_row[lanes[order]] == order
         # A waiting row leaves its trajectory, which is therefore cut one row earlier.
-        places = np.flatnonzero(waiting[1:] & (lanes[order[1:]] == lanes[order[:-1]]))
-        places = places[~(self._terminated | self._cut)[order[places]]]
-        self._cut[order[places]] = True
-        self._next_observations[order[places]] = columns["observations"][order[places + 1]]
-        self._next_memories[order[places]] = columns["memories"][order[places + 1]]
+        before = np.flatnonzero(waiting[1:] & (lanes[order[1:]] == lanes[order[:-1]]))
+        before = before[~(self._terminated | self._cut)[order[before]]]
+        last_rows, waiting_rows = order[before], order[before + 1]
+        self._cut[last_rows] = True
+        self._next_observations[last_rows] = columns["observations"][waiting_rows]
+        self._next_memories[last_rows] = columns["memories"][waiting_rows]
 
         order = order[~waiting]
         cut = self._cut[order]
         rollout = Rollout(
-            seats=lanes[order] % self._seats,
+            seats=lanes[order] % self._seat_count,
             observations=columns["observations"].take(order, 0),
             memories=columns["memories"].take(order, 0),
             masks=columns["masks"].take(order, 0) if self._masked else None,
@@ -202,62 +223,64 @@ class RolloutBuffer:
             rewards=columns["rewards"][order],
             terminated=self._terminated[order],
             cut=cut,
-            carried=order < self._carried,
+            carried=order < self._carried_rows,
             cut_observations=self._next_observations.take(order[cut], 0),
             cut_memories=self._next_memories.take(order[cut], 0),
-            teacher_odds=columns["teacher_odds"].take(order, 0) if self._taught else None,
-            order=order if self._seats == 1 else None,
+            teacher_odds=columns["teacher_odds"].take(order, 0) if self._has_teacher else None,
+            order=order if self._seat_count == 1 else None,
         )
-        self.restore(self.state())
+        self.restore(self.state())  # Only the waiting rows remain.
         return rollout
 
     def state(self) -> State:
         """The open rows."""
-        rows = self._open[self._open >= 0]
+        rows = self._open_row[self._open_row >= 0]
         state = {name: column[rows] for name, column in self._columns.items()}
         # As bytes, since a checkpoint cannot hold a structured array.
         state["observations"] = state["observations"].ravel().view(np.uint8)
-        return state | {"latest": self._latest[state["lanes"]]}
+        return state | {"latest": self._latest_memories[state["lanes"]]}
 
     def fits(self, state: State) -> bool:
         """Whether `state` can be restored. A teacher may have come or gone since."""
-        return bool(state["teacher_odds"].shape[1]) == self._taught
+        return bool(state["teacher_odds"].shape[1]) == self._has_teacher
 
     def restore(self, state: State | None) -> None:
         """Begin a rollout with the open rows of `state`, or with none."""
         for array in (self._columns["rewards"], self._terminated, self._cut):
             array.fill(0)
-        self._open.fill(-1)
-        self._rows = self._carried = 0
+        self._open_row.fill(-1)
+        self._size = self._carried_rows = 0
         if state is not None:
-            self._rows = self._carried = len(state["lanes"])
+            self._size = self._carried_rows = len(state["lanes"])
             for name, column in self._columns.items():
-                part = column[: self._rows]
+                part = column[: self._size]
                 part[:] = state[name].view(part.dtype).reshape(part.shape)
-            self._latest[state["lanes"]] = state["latest"]
-            self._open[state["lanes"]] = np.arange(self._rows)
+            self._latest_memories[state["lanes"]] = state["latest"]
+            self._open_row[state["lanes"]] = np.arange(self._size)
 
     def _cut_at(self, rows: Array, observations: tuple[Array, ...]) -> None:
+        """Cut the trajectories that end in `rows`, to be bootstrapped from `observations`."""
         lanes = self._columns["lanes"][rows]
-        copies, seats = np.divmod(lanes, self._seats)
-        seen = observations[self._group_index][copies, self._members[seats]]
-        memory = self._latest[lanes]
+        copies, seats = np.divmod(lanes, self._seat_count)
+        obs = observations[self._group_index][copies, self._member_of_seat[seats]]
+        memory = self._latest_memories[lanes]
         self._cut[rows] = True
-        self._next_observations[rows] = self._agent.look(seen, memory)[0]
+        self._next_observations[rows] = self._policy.look(obs, memory)[0]
         self._next_memories[rows] = memory[:, : self._next_memories.shape[1]]
 
 
 @kernel
 def _open_rows(
-    open_rows: Array, lanes: Array, first: int, copies: Array, seats: Array, all_seats: int
+    open_rows: Array, lanes: Array, first: int, copies: Array, seats: Array, seat_count: int
 ) -> None:
+    """Make the rows from `first` on the open ones of these `copies` and `seats` [row]."""
     for i in range(len(copies)):
-        lanes[first + i] = copies[i] * all_seats + seats[i]
+        lanes[first + i] = copies[i] * seat_count + seats[i]
         open_rows[lanes[first + i]] = first + i
 
 
 @kernel
-def _credit(
+def _add_rewards(
     open_rows: Array,
     rewards: Array,
     terminated: Array,
@@ -268,8 +291,12 @@ def _credit(
     row_terminated: Array,
     truncated_rows: Array,
 ) -> int:
-    """The first five arrays are [lane]. Returns how many `truncated_rows` it wrote."""
-    count, seats = 0, len(open_rows) // len(finished)
+    """Add each lane's reward to its open row, and close the row if its trajectory is over.
+
+    The first five arrays are [lane]. Returns how many `truncated_rows` it wrote.
+    """
+    seats = len(open_rows) // len(finished)
+    count = 0
     for lane in range(len(open_rows)):
         row = open_rows[lane]
         if row < 0:
@@ -277,6 +304,7 @@ def _credit(
         row_rewards[row] += rewards[lane]
         if terminated[lane] or row_terminated[row]:
             row_terminated[row] = True
+            # A dead seat may still get rewards, until it returns or the episode ends.
             if alive[lane] or finished[lane // seats]:
                 open_rows[lane] = -1
         elif truncated[lane]:

@@ -1,4 +1,8 @@
-"""Actors turn an environment and weights into experience."""
+"""Actors, which play an environment with given weights and return fragments of experience.
+
+One `PolicyActor` serves every algorithm that does not search. Algorithms differ in its
+`TrajectoryWriter`, which keeps what their learner needs.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -20,18 +24,17 @@ from randori.collect.teacher import WithTeacher
 from randori.collect.user_metrics import MetricsFn
 from randori.envs.env import Env, EnvSpec, SeatGroup, Step
 from randori.envs.reward_components import RewardWeights
-from randori.maths.rng import Purpose, derive, spawn
 
 Experience_co = TypeVar("Experience_co", covariant=True)
-# A teacher's name, or None for the agent in training; and the number of one of its policies.
+# A teacher's name, or None for the agent in training; and the index of one of its policies.
 PolicyKey: TypeAlias = tuple[str | None, int]
 
 
 class Inference(Protocol):
-    """A service that holds the weights, so that an actor need not."""
+    """An inference service, which holds the weights so that an actor need not."""
 
     def policy(self, key: PolicyKey, group: SeatGroup, design: NetworkConfig) -> Policy:
-        """What stands in for the policy with this `key`."""
+        """A proxy for the policy with this `key`."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,10 @@ class Fragment(Generic[Experience_co]):
 
 
 class Actor(Protocol[Experience_co]):
-    """Plays and records. All that goes in or out is plain data, so it can live anywhere."""
+    """A collector of experience, with its own copy of the agent.
+
+    Only plain data goes in or out, so it can run in any process.
+    """
 
     def start(self, seed: int) -> None:
         """Drop any episodes in progress and begin new ones."""
@@ -66,17 +72,21 @@ class Actor(Protocol[Experience_co]):
         """Play on for one fragment."""
 
     def state(self) -> State | None:
-        """Play as it stands between fragments, or None if that cannot be restored."""
+        """A snapshot taken between fragments, or None if the episodes cannot be restored."""
 
     def restore(self, state: State) -> bool:
         """Continue from `state` in place of `start` if possible, and say whether it was."""
 
 
 class RunsTasks(Protocol):
-    """An actor that does its learner's errands, if the learner has any."""
+    """An actor that also runs tasks for its learner, such as reanalysis.
 
-    def assign(self, actor_task: Any) -> None:
-        """Do `errand` with the next fragment, and put what comes of it in the experience."""
+    A task travels with the weights and its result comes back in a fragment, so tasks need no
+    processes, queue or fault handling of their own.
+    """
+
+    def assign(self, task: Any) -> None:
+        """Run `task` with the next fragment, and put its result in the experience."""
 
 
 def require_opponent(seats: Sequence[int] | None, context: Context) -> None:
@@ -86,34 +96,34 @@ def require_opponent(seats: Sequence[int] | None, context: Context) -> None:
 
 
 class TrajectoryWriter(Protocol):
-    """Writes down what some policies decide, and what comes of it."""
+    """A recorder of some policies' decisions and their results, like Acme's adder."""
 
     def decide(self, decisions: Sequence[Decision]) -> None:
-        """These are about to be applied. Each entrant is a policy's number."""
+        """Record `decisions` before they are applied. A player's index is its policy's."""
 
     def observe(self, step: Step) -> None:
-        """They have been."""
+        """Record the `step` that followed those decisions."""
 
     def finish(self, step: Step) -> Any:
-        """The experience up to `step`. It shares no array with the scribe."""
+        """The experience up to `step`. It shares no array with the writer."""
 
     def state(self) -> State:
-        """What it holds back for later experience."""
+        """The incomplete experience that it holds for a later fragment."""
 
     def fits(self, state: State) -> bool:
         """Whether `state` can be restored."""
 
     def restore(self, state: State | None, step: Step) -> None:
-        """Continue from `state`, or from nothing, with play standing at `step`."""
+        """Continue from `state`, or from nothing, with the environment at `step`."""
 
 
 class PolicyActor:
-    """Plays `policies` for `length` steps of each copy in a fragment, which `scribe` records.
+    """An actor that plays `policies` for `length` steps of each copy in a fragment.
 
-    They fill every seat, unless there is an opponent. Then they take `seats`, or else one team of
-    `layout` or one seat at a time, and the next in each episode.
+    The policies fill every seat, unless there is an opponent. Then they take `seats`, or else one
+    team of `layout` or one seat at a time, and the next in each episode.
 
-    Up to `opening` steps at the start of each episode are random, and are not recorded.
+    Up to `opening` steps at the start of each episode are random, and `writer` does not see them.
     """
 
     def __init__(
@@ -129,32 +139,39 @@ class PolicyActor:
         opening: int = 0,
         reward_weights: Mapping[str, float] | None = None,
     ) -> None:
-        self._policies, self._writer, self._length = policies, writer, length
-        self._weigh, teacher = RewardWeights(env.layout, reward_weights or {}), context.teacher
+        self._policies = policies
+        self._writer = writer
+        self._length = length
+        self._max_opening = opening
+        self._reward_weights = RewardWeights(env.layout, reward_weights or {})
+
+        teacher = context.teacher
         named_players = [
-            NamedPlayer("in training", WithTeacher(p, teacher) if teacher else p) for p in policies
+            NamedPlayer("in training", WithTeacher(policy, teacher) if teacher else policy)
+            for policy in policies
         ]
-        lineups = np.full((1, env.layout.seats), len(policies))
-        for number, policy in enumerate(policies):
-            lineups[:, policy.group.seats] = number
+        opponent_index = len(policies)
+        lineups = np.full((1, env.layout.seats), opponent_index)
+        for index, policy in enumerate(policies):
+            lineups[:, policy.group.seats] = index
         if context.opponent is not None:
             named_players.append(context.opponent)
-            own = sides_against(layout, context.opponent, seats)
-            lineups = fitting(env.layout, named_players, np.where(own, lineups, len(policies)))
-        self._table = EnvRunner(env, named_players, lineups)
-        self._opening, self._openings = opening, Openings(self._table)
-        self._tally = EpisodeTracker(self._table, context.measure, own=len(policies))
+            own_seats = sides_against(layout, context.opponent, seats)
+            lineups = np.where(own_seats, lineups, opponent_index)
+            lineups = fitting(env.layout, named_players, lineups)
+
+        self._runner = EnvRunner(env, named_players, lineups)
+        self._openings = Openings(self._runner)
+        self._tracker = EpisodeTracker(self._runner, context.measure, own_players=len(policies))
 
     def start(self, seed: int) -> None:
-        self._table.reset(seed)
-        openings = self._openings
-        openings.streams.flat[:] = spawn(derive(seed, Purpose.OPENINGS), openings.streams.size)
-        openings.draw_lengths(np.arange(len(openings.left)), self._opening)
-        self._writer.restore(None, self._table.step)
-        self._tally.restore(None)
+        self._runner.reset(seed)
+        self._openings.start(seed, self._max_opening)
+        self._writer.restore(None, self._runner.step)
+        self._tracker.restore(None)
 
     def begin_task(self) -> None:
-        """The environment has changed in mid-episode. Tell a scribe that wants to know."""
+        """Tell the writer, if it cares, that the environment has changed in mid-episode."""
         getattr(self._writer, "begin_task", lambda: None)()
 
     def load(self, weights: State) -> None:
@@ -162,37 +179,41 @@ class PolicyActor:
             policy.restore(state)
 
     def collect(self) -> Fragment[Any]:
-        writer, own = self._writer, len(self._policies)
+        runner, writer, tracker = self._runner, self._writer, self._tracker
+        own_players = len(self._policies)
         for _ in range(self._length):
-            decisions = self._table.choose()
-            if self._opening:
+            decisions = runner.choose()
+            if self._max_opening:
                 decisions = self._openings.apply(decisions)
-            writer.decide([each for each in decisions if each.named_player < own])
-            self._tally.decide(decisions)
-            step = self._table.advance()
-            self._tally.observe(step)
-            writer.observe(self._weigh(step))
-            if self._opening:
-                self._openings.draw_lengths(step.finished.nonzero()[0], self._opening)
-        return Fragment(writer.finish(self._table.step), self._tally.report())
+            writer.decide([each for each in decisions if each.player_index < own_players])
+            tracker.decide(decisions)
+
+            step = runner.advance()
+
+            tracker.observe(step)  # Metrics are of the environment's own rewards.
+            writer.observe(self._reward_weights(step))
+            if self._max_opening:
+                self._openings.sample_lengths(step.finished.nonzero()[0], self._max_opening)
+        return Fragment(writer.finish(runner.step), tracker.report())
 
     def state(self) -> State | None:
-        if (table := self._table.state()) is None:
+        runner_state = self._runner.state()
+        if runner_state is None:
             return None
         return {
-            "table": table,
+            "table": runner_state,
             "scribe": self._writer.state(),
-            "tally": self._tally.state(),
+            "tally": self._tracker.state(),
             "openings": self._openings.state(),
-            **self._weigh.state(),
+            **self._reward_weights.state(),
         }
 
     def restore(self, state: State) -> bool:
-        if not self._weigh.is_as_in(state):
+        if not self._reward_weights.is_as_in(state):
             return False
-        if not (self._writer.fits(state["scribe"]) and self._table.restore(state["table"])):
+        if not (self._writer.fits(state["scribe"]) and self._runner.restore(state["table"])):
             return False
-        self._writer.restore(state["scribe"], self._table.step)
-        self._tally.restore(state["tally"])
+        self._writer.restore(state["scribe"], self._runner.step)
+        self._tracker.restore(state["tally"])
         self._openings.restore(state["openings"])
         return True

@@ -1,4 +1,4 @@
-"""Counts what happens at a table, for every algorithm's metrics."""
+"""Episode statistics, from which every algorithm's metrics are made."""
 
 import logging
 from dataclasses import KW_ONLY, dataclass, field
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Report:
-    """What happened during some play."""
+    """The counts and episode statistics of some play."""
 
     steps: int = 0  # Transitions of a copy.
     agent_steps: int = 0  # Decisions of a seat.
@@ -37,18 +37,18 @@ class Report:
     custom: dict[str, list[float]] = field(default_factory=dict)
     records: list[Any] = field(default_factory=list)  # That the metrics function logged.
     undescribed: int = 0  # More episodes, which are only counted.
-    # Against a roster: `OUTCOME`s in which the learner is ITSELF, and who is still in play.
+    # In a league: `OUTCOME`s in which the learner is ITSELF, and the opponents still in play.
     outcomes: list[Array] = field(default_factory=list)
     facing: set[int] = field(default_factory=set)
     outcomes_pending: bool = False  # Whether a game that counts was still in play afterwards.
 
     @property
     def episodes(self) -> int:
-        """How many ended."""
+        """The number of episodes that ended."""
         return len(self.returns) + self.undescribed
 
     def keep_only_counts(self) -> None:
-        """Let it add to the run's totals and its records, and to no other metric."""
+        """Drop all statistics but the counts and the logged records."""
         self.undescribed = self.episodes
         self.returns, self.lengths, self.seat_returns, self.info, self.custom = [], [], [], {}, {}
 
@@ -72,72 +72,70 @@ class Report:
 
 
 class EpisodeTracker:
-    """Advances `table` and keeps count. `measure` is the user's metrics function, if any.
+    """The returns, lengths and other statistics of the episodes that `runner` plays.
 
-    The first `own` entrants are the ones that count. Any other is an opponent.
+    It only observes: call `decide` before each step of the runner, and `observe` after it.
+
+    The runner's first `own_players` count towards an episode's return, and any other is an
+    opponent. `metrics_fn` is the user's metrics function, if any.
     """
 
-    def __init__(self, table: EnvRunner, measure: MetricsFn | None, own: int = 1) -> None:
-        self._table, self._own = table, own
-        self._by_seat: Array = np.zeros(table.seating.shape)
-        self._watcher = None if measure is None else MetricsHook(measure, self._keep)
-        self._returns: Array = np.zeros(table.env.copies)
-        self._lengths: Array = np.zeros(table.env.copies, np.int64)
-        self._in_first: Array = np.ones(table.env.copies, bool)
-        self._pending = PendingOutcomes(table.env.copies)
+    def __init__(
+        self, runner: EnvRunner, metrics_fn: MetricsFn | None, own_players: int = 1
+    ) -> None:
+        copies = runner.env.copies
+        self._runner = runner
+        self._own_players = own_players
+        self._metrics_hook = None if metrics_fn is None else MetricsHook(metrics_fn, self._log)
         self._report = Report()
-        self._names: dict[str, set[str]] = {"info": set(), "custom": set()}
+        self._field_names: dict[str, set[str]] = {"info": set(), "custom": set()}
         self._warned = False
+        # Of the episodes in progress.
+        self._returns: Array = np.zeros(copies)
+        self._seat_returns: Array = np.zeros(runner.seating.shape)
+        self._lengths: Array = np.zeros(copies, np.int64)
+        self._in_first_episode: Array = np.ones(copies, bool)
+        self._pending = PendingOutcomes(copies)
+        # As they were before the latest step, which may have seated others for a new episode.
+        self._decisions: list[Decision] = []
+        self._seating = runner.seating
+        self._opponents: Array | None = None
 
     def decide(self, decisions: list[Decision]) -> None:
-        """Note `decisions`, which the runner has chosen and is about to apply."""
-        runner, report = self._table, self._report
+        """Count the step in which the runner is about to apply `decisions`."""
+        runner, report = self._runner, self._report
         steps, agent_steps = _count_steps(runner.step.acting, self._lengths)
         report.steps += steps
         report.agent_steps += agent_steps
-        # The step may begin new episodes, with other players in the seats.
-        self._decisions, self._seating = decisions, runner.seating
-        self._facing = None if runner.opponent_sampler is None else runner.opponent_sampler.facing
-
-    def advance(self, decisions: list[Decision]) -> Step:
-        """Apply `decisions`, which the table has just chosen."""
-        self.decide(decisions)
-        step = self._table.advance()
-        self.observe(step)
-        return step
+        self._decisions = decisions
+        self._seating = runner.seating
+        if runner.opponent_sampler is not None:
+            self._opponents = runner.opponent_sampler.facing
 
     def observe(self, step: Step) -> None:
-        """Note the `step` that followed those decisions."""
-        report, own = self._report, self._own
-        decisions, seating, facing = self._decisions, self._seating, self._facing
+        """Add up the rewards and metrics of `step`, and report the episodes that it ended."""
+        report, own = self._report, self._own_players
         self._pending.now += 1
-        copies = _add_rewards(
-            step.rewards, step.finished, seating, own, self._returns, self._by_seat
+        finished = _add_rewards(
+            step.rewards, step.finished, self._seating, own, self._returns, self._seat_returns
         )
         for info in filter(None, step.infos):
-            self._note("info", report.info, info)
-        if self._watcher is not None:
-            watched = [each for each in decisions if each.named_player < own]
-            for values in self._watcher.watch(watched, step, self._returns, self._lengths):
-                self._note("custom", report.custom, values)
-        if len(copies):
-            report.returns += self._returns[copies].tolist()
-            report.lengths += self._lengths[copies].tolist()
-            if seating.shape[1] > 1:
-                by_seat = self._by_seat[copies].astype(object)
-                by_seat[seating[copies] >= own] = None
-                report.seat_returns += by_seat.tolist()
-            if facing is not None:
-                self._note_outcomes(copies, facing, seating)
-            _forget(copies, self._returns, self._by_seat, self._lengths, self._in_first)
+            self._add_fields("info", report.info, info)
+        if self._metrics_hook is not None:
+            decisions = [each for each in self._decisions if each.player_index < own]
+            for values in self._metrics_hook.watch(decisions, step, self._returns, self._lengths):
+                self._add_fields("custom", report.custom, values)
+        if len(finished):
+            self._end_episodes(finished)
 
     def report(self) -> Report:
         """What has happened since the last report."""
         report, self._report = self._report, Report()
-        report.env_seconds, self._table.env_seconds = self._table.env_seconds, 0.0
-        report.first_episodes = bool(self._in_first.any())
-        if (opponent_sampler := self._table.opponent_sampler) is not None:
-            report.facing = set(opponent_sampler.facing.tolist()) - {ITSELF}
+        report.env_seconds = self._runner.env_seconds
+        self._runner.env_seconds = 0.0
+        report.first_episodes = bool(self._in_first_episode.any())
+        if (sampler := self._runner.opponent_sampler) is not None:
+            report.facing = set(sampler.facing.tolist()) - {ITSELF}
             report.outcomes.append(self._pending.release())
             report.outcomes_pending = self._pending.waiting
         return report
@@ -146,84 +144,113 @@ class EpisodeTracker:
         """The episodes in progress."""
         state: State = {
             "returns": self._returns.copy(),
-            "by_seat": self._by_seat.copy(),
+            "by_seat": self._seat_returns.copy(),
             "lengths": self._lengths.copy(),
-            "in_first": self._in_first.copy(),
+            "in_first": self._in_first_episode.copy(),
         }
-        if self._table.opponent_sampler is not None:
+        if self._runner.opponent_sampler is not None:
             state["pending"] = self._pending.state()
         return state
 
     def restore(self, state: State | None) -> None:
         """Continue the episodes of `state`, or begin new ones."""
         self._returns[:] = 0 if state is None else state["returns"]
-        self._by_seat[:] = 0 if state is None else state["by_seat"]
+        self._seat_returns[:] = 0 if state is None else state["by_seat"]
         self._lengths[:] = 0 if state is None else state["lengths"]
-        self._in_first[:] = True if state is None else state["in_first"]
+        self._in_first_episode[:] = True if state is None else state["in_first"]
         self._pending = PendingOutcomes(len(self._lengths))
-        if (opponent_sampler := self._table.opponent_sampler) is not None:
-            self._pending.begin(np.arange(len(self._lengths)), opponent_sampler.counts)
+        if (sampler := self._runner.opponent_sampler) is not None:
+            self._pending.begin(np.arange(len(self._lengths)), sampler.counts)
             if state is not None and "pending" in state:
                 self._pending.restore(state["pending"])
-        self.report()
+        self.report()  # Drops what was counted before.
 
-    def _note_outcomes(self, finished: Array, facing: Array, seating: Array) -> None:
-        opponent_sampler = self._table.opponent_sampler
-        assert opponent_sampler is not None
-        copies = finished[facing[finished] != ITSELF]
-        own = seating[copies][:, opponent_sampler.sides.argmax(axis=1)] < self._own
-        players = np.where(own, ITSELF, facing[copies, None])
-        self._pending.end(copies, outcomes(players, self._by_seat[copies], opponent_sampler.sides))
-        self._pending.begin(finished, opponent_sampler.counts)
+    def _end_episodes(self, copies: Array) -> None:
+        report = self._report
+        report.returns += self._returns[copies].tolist()
+        report.lengths += self._lengths[copies].tolist()
+        if self._seating.shape[1] > 1:
+            seat_returns = self._seat_returns[copies].astype(object)
+            seat_returns[self._seating[copies] >= self._own_players] = None
+            report.seat_returns += seat_returns.tolist()
+        if self._opponents is not None:
+            self._add_outcomes(copies, self._opponents)
+        _clear(copies, self._returns, self._seat_returns, self._lengths, self._in_first_episode)
 
-    def _keep(self, record: Any) -> None:
+    def _add_outcomes(self, finished: Array, opponents: Array) -> None:
+        """Keep the outcomes of the `finished` copies' games, other than those of self-play."""
+        sampler = self._runner.opponent_sampler
+        assert sampler is not None
+        copies = finished[opponents[finished] != ITSELF]
+        first_seats = sampler.sides.argmax(axis=1)  # [side]
+        is_own_side = self._seating[copies][:, first_seats] < self._own_players
+        players = np.where(is_own_side, ITSELF, opponents[copies, None])
+        self._pending.end(copies, outcomes(players, self._seat_returns[copies], sampler.sides))
+        self._pending.begin(finished, sampler.counts)
+
+    def _log(self, record: Any) -> None:
         self._report.records.append(record)
 
-    def _note(self, kind: str, into: dict[str, list[float]], values: dict[str, float]) -> None:
-        names = self._names[kind]
+    def _add_fields(
+        self, kind: str, into: dict[str, list[float]], values: dict[str, float]
+    ) -> None:
+        names = self._field_names[kind]
         for name, value in values.items():
             if name in names or len(names) < MAX_FIELDS:
                 names.add(name)
                 into.setdefault(name, []).append(value)
             elif not self._warned:
                 self._warned = True
-                log.warning(
-                    "Only the first %d %s metrics are kept; %s is one too many.",
-                    *(MAX_FIELDS, kind, brief(name)),
-                )
+                message = "Only the first %d %s metrics are kept; %s is one too many."
+                log.warning(message, MAX_FIELDS, kind, brief(name))
 
 
 @kernel
 def _count_steps(acting: Array, lengths: Array) -> tuple[int, int]:
+    """Add a step to `lengths` [copy] where a seat acts. Returns the steps and the agent steps."""
     steps = agent_steps = 0
     for copy in range(acting.shape[0]):
-        actors = 0
+        acting_seats = 0
         for seat in range(acting.shape[1]):
-            actors += acting[copy, seat]
-        agent_steps += actors
-        steps += actors > 0
-        lengths[copy] += actors > 0
+            acting_seats += acting[copy, seat]
+        if acting_seats:  # A copy in which no seat acts takes no step.
+            agent_steps += acting_seats
+            steps += 1
+            lengths[copy] += 1
     return steps, agent_steps
 
 
 @kernel
 def _add_rewards(
-    rewards: Array, finished: Array, seating: Array, own: int, returns: Array, by_seat: Array
+    rewards: Array,
+    finished: Array,
+    seating: Array,
+    own_players: int,
+    returns: Array,
+    seat_returns: Array,
 ) -> Array:
-    """Returns the copies that have finished."""
-    copies, count = np.empty(len(finished), np.int64), 0
+    """Add `rewards` to `returns` and `seat_returns`. Returns the copies that have finished."""
+    copies = np.empty(len(finished), np.int64)
+    count = 0
     for copy in range(rewards.shape[0]):
-        copies[count] = copy
-        count += finished[copy]
         for seat in range(rewards.shape[1]):
-            returns[copy] += rewards[copy, seat] * (seating[copy, seat] < own)
-            by_seat[copy, seat] += rewards[copy, seat]
+            seat_returns[copy, seat] += rewards[copy, seat]
+            if seating[copy, seat] < own_players:
+                returns[copy] += rewards[copy, seat]
+        if finished[copy]:
+            copies[count] = copy
+            count += 1
     return copies[:count]
 
 
 @kernel
-def _forget(copies: Array, returns: Array, by_seat: Array, lengths: Array, in_first: Array) -> None:
+def _clear(
+    copies: Array, returns: Array, seat_returns: Array, lengths: Array, in_first_episode: Array
+) -> None:
+    """Begin new episodes in `copies`. Four NumPy assignments would cost more than a cheap step."""
     for copy in copies:
-        returns[copy], lengths[copy], in_first[copy] = 0, 0, False
-        for seat in range(by_seat.shape[1]):
-            by_seat[copy, seat] = 0
+        returns[copy] = 0
+        lengths[copy] = 0
+        in_first_episode[copy] = False
+        for seat in range(seat_returns.shape[1]):
+            seat_returns[copy, seat] = 0

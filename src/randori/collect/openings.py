@@ -1,4 +1,4 @@
-"""Random first steps, which take play to positions that the players would not reach themselves."""
+"""Random openings, which take play to positions that the players would not reach themselves."""
 
 from dataclasses import replace
 
@@ -6,48 +6,54 @@ import numpy as np
 
 from randori.base.types import Array, State
 from randori.collect.runner import Decision, EnvRunner
-from randori.maths.rng import branch
+from randori.maths.rng import Purpose, branch, derive, spawn
 from randori.players.scripts import RandomPlayer
 
 
 class Openings:
-    """Overrules each copy's next `left` [copy] steps, drawing from `streams` [copy, seat].
+    """The random actions that replace the players' own at the start of each episode.
 
     Players are still asked, so that their memories follow the game.
     """
 
-    def __init__(self, table: EnvRunner) -> None:
-        self._table, self._player = table, RandomPlayer(table.env)
-        self.left: Array = np.zeros(table.env.copies, np.int64)
-        self.streams: Array = np.zeros(table.seating.shape, np.uint64)
+    def __init__(self, runner: EnvRunner) -> None:
+        self._runner = runner
+        self._random_player = RandomPlayer(runner.env)
+        self._steps_left: Array = np.zeros(runner.env.copies, np.int64)  # [copy]
+        self._rng_states: Array = np.zeros(runner.seating.shape, np.uint64)  # [copy, seat]
+
+    def start(self, seed: int, max_length: int) -> None:
+        """Begin an opening of 0 to `max_length` steps in every copy."""
+        self._rng_states.flat[:] = spawn(derive(seed, Purpose.OPENINGS), self._rng_states.size)
+        self.sample_lengths(np.arange(len(self._steps_left)), max_length)
 
     def apply(self, decisions: list[Decision]) -> list[Decision]:
-        """Call before each step. Returns what stands of `decisions`."""
-        opening = (self.left > 0) & self._table.step.acting.any(axis=1)
-        if not opening.any():
+        """Overrule the copies in an opening, before a step. Returns the remaining `decisions`."""
+        in_opening = (self._steps_left > 0) & self._runner.step.acting.any(axis=1)
+        if not in_opening.any():
             return decisions
-        self.left -= opening
-        standing = []
-        for turn, choice, named_player in decisions:
-            overruled = opening[turn.copies]
+        self._steps_left[in_opening] -= 1
+        kept = []
+        for turn, choice, player_index in decisions:
+            overruled = in_opening[turn.copies]
             if len(rows := np.flatnonzero(overruled)):
-                part = turn.take(rows)
-                lanes = part.copies * self.streams.shape[1] + part.seats
-                part = replace(part, streams=branch(self.streams.ravel(), lanes))
-                self._table.overrule(part, self._player.choose(part).actions)
+                random_turn = turn.take(rows)
+                lanes = random_turn.copies * self._rng_states.shape[1] + random_turn.seats
+                random_turn = replace(random_turn, streams=branch(self._rng_states.ravel(), lanes))
+                self._runner.overrule(random_turn, self._random_player.choose(random_turn).actions)
             if len(rows := np.flatnonzero(~overruled)):
-                standing.append(Decision(turn.take(rows), choice.take(rows), named_player))
-        return standing
+                kept.append(Decision(turn.take(rows), choice.take(rows), player_index))
+        return kept
 
-    def draw_lengths(self, copies: Array, most: int) -> None:
-        """Give each of `copies` [row] an opening of 0 to `most` steps."""
-        draws = branch(self.streams.ravel(), copies * self.streams.shape[1])
-        self.left[copies] = draws % np.uint64(most + 1)
+    def sample_lengths(self, copies: Array, max_length: int) -> None:
+        """Give each of `copies` [row] an opening of 0 to `max_length` steps."""
+        draws = branch(self._rng_states.ravel(), copies * self._rng_states.shape[1])
+        self._steps_left[copies] = draws % np.uint64(max_length + 1)
 
     def state(self) -> State:
         """The openings in progress."""
-        return {"left": self.left.copy(), "streams": self.streams.copy()}
+        return {"left": self._steps_left.copy(), "streams": self._rng_states.copy()}
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
-        self.left[:], self.streams[:] = state["left"], state["streams"]
+        self._steps_left[:], self._rng_states[:] = state["left"], state["streams"]

@@ -1,4 +1,4 @@
-"""How games between two sides ended, as a league counts them."""
+"""Outcomes of games between two sides, as a league counts them."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from randori.base.types import Array, State
 
 ENDLESS = 200_000  # Steps after which an episode is taken to have no end.
 _MIN_EPISODES = 20  # For their variance to mean anything.
-# Who sat on each side, and what that side's seats were paid on average.
+# Who sat on each side, and the mean return of that side's seats.
 OUTCOME = np.dtype([("players", "i8", (2,)), ("returns", "f8", (2,))])
 
 
@@ -22,17 +22,17 @@ def outcomes(players: Array, returns: Array, sides: Array) -> Array:
 
 
 def margins(games: Array) -> Array:
-    """[game] half of the first side's lead: its return, in a game whose returns add up to 0."""
+    """Half of the first side's lead [game], which in a zero-sum game is that side's return."""
     return lead(*games["returns"].T) / 2
 
 
 def lead(first: Array, second: Array) -> Array:
-    """By how much the `first` returns are above the `second`. What rounding could explain is 0."""
+    """The `first` returns minus the `second`, or 0 where rounding could explain the gap."""
     return np.where(np.abs(first - second) <= 1e-9 * np.abs(second), 0, first - second)
 
 
 def returns_cancel(returns: Array) -> bool:
-    """Whether, in these `returns` [episode, seat], what some seats gain the others mostly lose.
+    """Whether these `returns` [episode, seat] look like those of a zero-sum game.
 
     That is so if they always add up to 0, or if their total varies much less than they do.
     """
@@ -45,50 +45,52 @@ def returns_cancel(returns: Array) -> bool:
 
 
 class PendingOutcomes:
-    """Holds each outcome back until every game that began no later has ended too.
+    """A buffer that holds each outcome until every game that began no later has ended too.
 
-    Short games end first, so the games that have ended are a biased sample. Those that began
-    before some time are not. Times are in steps of the table.
+    Short games end first, so the games that have ended are a biased sample. Those that began before
+    some time are not. Times are in steps of the runner.
     """
 
     def __init__(self, copies: int) -> None:
-        self._began: Array = np.zeros(copies)  # [copy] infinite for a game that does not count
+        self._start_times: Array = np.zeros(
+            copies
+        )  # [copy] infinite for a game that does not count
         self._held: list[Array] = [np.zeros(0, OUTCOME)]
-        self._held_began: list[Array] = [np.zeros(0)]
+        self._held_start_times: list[Array] = [np.zeros(0)]
         self.now = 0
 
     @property
     def waiting(self) -> bool:
         """Whether a game that counts is still in play."""
-        return bool(np.isfinite(self._began).any())
+        return bool(np.isfinite(self._start_times).any())
 
     def begin(self, copies: Array, counts: bool) -> None:
-        """New games have begun in `copies` [row]."""
-        self._began[copies] = self.now if counts else np.inf
+        """Note that new games have begun in `copies` [row]."""
+        self._start_times[copies] = self.now if counts else np.inf
 
     def end(self, copies: Array, games: Array) -> None:
-        """The games in `copies` [row] have ended with these outcomes [row]."""
-        counted = np.isfinite(self._began[copies])
+        """Note that the games in `copies` [row] have ended with the outcomes `games` [row]."""
+        counted = np.isfinite(self._start_times[copies])
         self._held.append(games[counted])
-        self._held_began.append(self._began[copies][counted])
+        self._held_start_times.append(self._start_times[copies][counted])
 
     def release(self) -> Array:
         """The outcomes that need wait no longer."""
-        if self.now - self._began.min() > ENDLESS:
+        if self.now - self._start_times.min() > ENDLESS:
             raise UsageError(
                 f"A game did not end within {ENDLESS:,} steps. Give the environment a time limit."
             )
-        games, began = np.concatenate(self._held), np.concatenate(self._held_began)
-        ready = began < self._began.min()
-        self._held, self._held_began = [games[~ready]], [began[~ready]]
+        games, start_times = np.concatenate(self._held), np.concatenate(self._held_start_times)
+        ready = start_times < self._start_times.min()
+        self._held, self._held_start_times = [games[~ready]], [start_times[~ready]]
         return np.asarray(games[ready])
 
     def state(self) -> State:
-        """All of it, with times counted back from now."""
+        """The games in play and the held outcomes, with times counted back from now."""
         games = np.concatenate(self._held)
         return {
-            "ages": self.now - self._began,
-            "held_ages": self.now - np.concatenate(self._held_began),
+            "ages": self.now - self._start_times,
+            "held_ages": self.now - np.concatenate(self._held_start_times),
             "players": games["players"].copy(),
             "returns": games["returns"].copy(),
         }
@@ -97,5 +99,5 @@ class PendingOutcomes:
         """Continue from `state`."""
         games = np.empty(len(state["players"]), OUTCOME)
         games["players"], games["returns"] = state["players"], state["returns"]
-        self._began = self.now - state["ages"]
-        self._held, self._held_began = [games], [self.now - state["held_ages"]]
+        self._start_times = self.now - state["ages"]
+        self._held, self._held_start_times = [games], [self.now - state["held_ages"]]

@@ -1,4 +1,8 @@
-"""Where the trainer gets its experience."""
+"""Sources, from which the training loop gets its experience.
+
+`LocalSource` runs one actor in this process. Other sources sample from workers on Ray, read a
+dataset, wait for a server's clients, or give a league's finished tasks.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,13 +13,14 @@ from randori.base.types import State
 from randori.collect.actor import Actor, Fragment, RunsTasks
 from randori.maths.rng import Purpose, derive
 
-ActorTasks: TypeAlias = Callable[[int], Sequence[Any]] | None  # Gives up to so many.
+# A function that gives up to the asked number of the learner's tasks for its actors.
+ActorTasks: TypeAlias = Callable[[int], Sequence[Any]] | None
 
 _MAX_EMPTY_FRAGMENTS = 1000
 
 
 class WorkerStats(NamedTuple):
-    """How a source stands after a `collect`. The fields are keys of a result."""
+    """The health and policy lag of a source's workers. The fields are keys of a result."""
 
     healthy_workers: int = 0
     worker_restarts: int = 0
@@ -25,7 +30,7 @@ class WorkerStats(NamedTuple):
 
 
 class Source(Protocol):
-    """Supplies experience, and hides where it was made."""
+    """A supplier of fragments, which hides where they were made."""
 
     def collect(
         self, weights: State, min_steps: int, actor_tasks: ActorTasks = None
@@ -33,7 +38,7 @@ class Source(Protocol):
         """Whole fragments that hold at least `min_steps` steps. `weights` are the latest."""
 
     def worker_stats(self) -> WorkerStats:
-        """How it stands now."""
+        """The statistics as of the latest `collect`."""
 
     def state(self) -> State:
         """All that is needed to go on, even after a `collect` that failed."""
@@ -46,10 +51,10 @@ class Source(Protocol):
 
 
 class Seeds:
-    """A seed for each start of each actor, so that fresh episodes are new ones.
+    """A seed for each start of each actor, so that a restart plays new episodes.
 
     The actor in the trainer's own process is number 0. Counts outlast a change in the number of
-    workers, so no stream is ever played twice.
+    workers, so no seed is ever used twice.
     """
 
     def __init__(self, seed: int, starts: Sequence[int] = ()) -> None:
@@ -72,59 +77,65 @@ class Seeds:
 
 @dataclass
 class StallGuard:
-    """Refuses an environment that gives fragments for ever, and never a step."""
+    """A guard against an environment that gives fragments for ever, and never a step."""
 
     empty: int = 0
 
     def count(self, steps: int) -> None:
-        """Note a fragment of `steps`."""
+        """Count a fragment of `steps`, and raise an error after too many empty ones in a row."""
         self.empty = 0 if steps else self.empty + 1
         if self.empty > _MAX_EMPTY_FRAGMENTS:
             raise RandoriError("The environment never marks a seat as `acting`.")
 
 
 class LocalSource:
-    """One actor, in this process. `prepare` is called before any play, and may `replace` it."""
+    """A source of one actor, in this process.
+
+    `prepare` is called before each collection, and may `replace` the actor.
+    """
 
     def __init__(
         self, actor: Actor[Any], seed: int, prepare: Callable[[], None] = lambda: None
     ) -> None:
-        self._actor, self._seeds, self._prepare = actor, Seeds(seed), prepare
-        self._in_play = False
+        self._actor = actor
+        self._seeds = Seeds(seed)
+        self._prepare = prepare
+        self._has_episodes = False
 
     def replace(self, actor: Actor[Any]) -> None:
         """Go on with another actor, in fresh episodes."""
-        self._actor, self._in_play = actor, False
+        self._actor, self._has_episodes = actor, False
 
     def collect(
         self, weights: State, min_steps: int, actor_tasks: ActorTasks = None
     ) -> list[Fragment[Any]]:
         self._prepare()
         # Play that an error breaks off is abandoned, and never mistaken for an episode's end.
-        in_play, self._in_play = self._in_play, False
+        had_episodes, self._has_episodes = self._has_episodes, False
         self._actor.load(weights)
-        if not in_play:
+        if not had_episodes:
             self._actor.start(self._seeds.next(0))
         fragments: list[Fragment[Any]] = []
-        steps, guard = 0, StallGuard()
+        guard = StallGuard()
+        steps = 0
         while steps < min_steps:
-            for actor_task in actor_tasks(1) if actor_tasks else ():
-                cast(RunsTasks, self._actor).assign(actor_task)
+            for task in actor_tasks(1) if actor_tasks else ():
+                cast(RunsTasks, self._actor).assign(task)
             fragments.append(self._actor.collect())
             steps += fragments[-1].report.steps
             guard.count(fragments[-1].report.steps)
-        self._in_play = True
+        self._has_episodes = True
         return fragments
 
     def worker_stats(self) -> WorkerStats:
         return WorkerStats()
 
     def state(self) -> State:
-        actor = self._actor.state() if self._in_play else None
+        actor = self._actor.state() if self._has_episodes else None
         return self._seeds.saved_with([actor])
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         self._seeds = Seeds(**state["seeds"])
         saved = state["actors"][0] if same_task else None
-        self._in_play = saved is not None and self._actor.restore(saved)
-        return self._in_play or not self._seeds.starts
+        self._has_episodes = saved is not None and self._actor.restore(saved)
+        return self._has_episodes or not self._seeds.starts

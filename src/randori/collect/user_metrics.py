@@ -1,4 +1,4 @@
-"""Shows each step to the user's metrics function, in training and in evaluation alike."""
+"""The hook for the user's metrics function, in training and in evaluation alike."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -26,11 +26,11 @@ class Transition:
     seat: int
     episode_return: float  # So far, with this step, over all but an opponent's seats.
     episode_length: int
-    _keep: Callable[[Any], None] = field(repr=False, compare=False)
+    _log_record: Callable[[Any], None] = field(repr=False, compare=False)
 
     def log(self, record: Any) -> None:
         """Add a copy of `record`, which may be anything, to the bounded log of records."""
-        self._keep(copy.deepcopy(record))
+        self._log_record(copy.deepcopy(record))
 
 
 MetricsFn: TypeAlias = Callable[[Transition], Mapping[str, float] | None]
@@ -38,43 +38,43 @@ MetricsFn: TypeAlias = Callable[[Transition], Mapping[str, float] | None]
 
 @dataclass(frozen=True)
 class MetricsHook:
-    """Calls `measure`, and hands what it logs to `keep`."""
+    """A caller of `metrics_fn`, which hands the records that it logs to `log_record`."""
 
-    measure: MetricsFn
-    keep: Callable[[Any], None]
+    metrics_fn: MetricsFn
+    log_record: Callable[[Any], None]
 
     def watch(
         self, decisions: list[Decision], step: Step, returns: Array, lengths: Array
     ) -> Iterator[dict[str, float]]:
-        """The numbers that `measure` gives for the `decisions` that led to `step`.
+        """The numbers that `metrics_fn` gives for the `decisions` that led to `step`.
 
-        `returns` and `lengths` [copy] include this step. A copy of length 0 is passed over.
+        `returns` and `lengths` [copy] include this step. A copy of length 0 is skipped.
         """
         for turn, choice, _ in decisions:
-            for row, (which, seat) in enumerate(zip(turn.copies, turn.seats, strict=True)):
-                if lengths[which] == 0:
+            for row, (copy_index, seat) in enumerate(zip(turn.copies, turn.seats, strict=True)):
+                if lengths[copy_index] == 0:
                     continue
                 transition = Transition(
                     observation=turn.group.observations.read(turn.observations, row),
                     action=turn.group.actions.read(choice.actions, row),
-                    reward=float(step.rewards[which, seat]),
-                    terminated=bool(step.terminated[which, seat]),
-                    truncated=bool(step.truncated[which, seat]),
-                    info=dict(step.infos[which]) if step.infos else {},
-                    copy=int(which),
+                    reward=float(step.rewards[copy_index, seat]),
+                    terminated=bool(step.terminated[copy_index, seat]),
+                    truncated=bool(step.truncated[copy_index, seat]),
+                    info=dict(step.infos[copy_index]) if step.infos else {},
+                    copy=int(copy_index),
                     seat=int(seat),
-                    episode_return=float(returns[which]),
-                    episode_length=int(lengths[which]),
-                    _keep=self.keep,
+                    episode_return=float(returns[copy_index]),
+                    episode_length=int(lengths[copy_index]),
+                    _log_record=self.log_record,
                 )
-                if (given := self.measure(transition)) is not None:
-                    yield _numbers(given)
+                if (result := self.metrics_fn(transition)) is not None:
+                    yield _require_numbers(result)
 
 
-def _numbers(given: Any) -> dict[str, float]:
-    values = numeric_fields(given)
-    if not isinstance(given, Mapping) or len(values) < len(given):
+def _require_numbers(result: Any) -> dict[str, float]:
+    values = numeric_fields(result)
+    if not isinstance(result, Mapping) or len(values) < len(result):
         raise UsageError(
-            f"A metrics function must return a dict of numbers or None, not {brief(given)}."
+            f"A metrics function must return a dict of numbers or None, not {brief(result)}."
         )
     return values

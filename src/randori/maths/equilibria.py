@@ -1,11 +1,11 @@
-"""The Nash equilibrium of a zero-sum game that is given as a table."""
+"""The Nash equilibrium of a zero-sum matrix game."""
 
 import numpy as np
 
 from randori.base.errors import RandoriError
 from randori.base.types import Array
 
-_DUST = 1e-6
+_MIN_PROB = 1e-6  # Less is the solver's rounding.
 
 
 def nash_mixture(payoffs: Array) -> Array:
@@ -14,8 +14,8 @@ def nash_mixture(payoffs: Array) -> Array:
 
     rows, columns = payoffs.shape
     scaled = payoffs / (np.abs(payoffs).max() or 1)
-    # The unknowns are the mixture, and the mean that it makes sure of.
-    found = linprog(
+    # The unknowns are the mixture, and the payoff that it guarantees.
+    solution = linprog(
         c=np.append(np.zeros(rows), -1),
         A_ub=np.column_stack([-scaled.T, np.ones(columns)]),
         b_ub=np.zeros(columns),
@@ -23,7 +23,7 @@ def nash_mixture(payoffs: Array) -> Array:
         b_eq=[1],
         bounds=[(0, None)] * rows + [(None, None)],
     )
-    if not found.success:
-        raise RandoriError(f"The Nash mixture could not be found: {found.message}")
-    shares = np.where(found.x[:-1] > _DUST, found.x[:-1], 0)
-    return np.asarray(shares / shares.sum())
+    if not solution.success:
+        raise RandoriError(f"The Nash mixture could not be found: {solution.message}")
+    probs = np.where(solution.x[:-1] > _MIN_PROB, solution.x[:-1], 0)
+    return np.asarray(probs / probs.sum())

@@ -2,8 +2,8 @@
 
 Both reweight the samples at random, as the Bayesian bootstrap does (Rubin, 1981). Samples tend to
 miss their distribution's tails, so each end of an interval also gives a share of the weight to one
-imagined sample, at or beyond the extreme on its side (Gaffke, 2005). For wins and losses that is
-Clopper and Pearson's exact interval. The same samples always give the same interval.
+extrapolated sample, at or beyond the extreme on its side (Gaffke, 2005). For wins and losses that
+is Clopper and Pearson's exact interval. The same samples always give the same interval.
 """
 
 from collections.abc import Callable
@@ -32,14 +32,14 @@ def mean_interval(sums: Array, counts: Array | None = None) -> Interval | None:
     if len(means) < MIN_SAMPLES or are_equal(means):
         return None
     values, which = np.unique(means, return_inverse=True)
-    shapes = np.append(np.bincount(which, sizes / sizes.max()), 1)
-    with_lowest, with_highest = (np.append(values, end) for end in _imagined_extremes(means))
+    alphas = np.append(np.bincount(which, sizes / sizes.max()), 1)
+    with_lowest, with_highest = (np.append(values, end) for end in _extrapolated_extremes(means))
 
-    def draw(generator: np.random.Generator, count: int) -> tuple[Array, Array]:
-        weights = generator.dirichlet(shapes, count)
+    def bootstrap(generator: np.random.Generator, count: int) -> tuple[Array, Array]:
+        weights = generator.dirichlet(alphas, count)
         return weights @ with_lowest, weights @ with_highest
 
-    return _interval(draw, len(shapes))
+    return _interval(bootstrap, len(alphas))
 
 
 def interquartile_mean(values: Array, weights: Array | None = None) -> Array:
@@ -64,20 +64,23 @@ def interquartile_interval(returns: Array) -> Interval | None:
     if runs < MIN_RUNS or episodes < MIN_SAMPLES or are_equal(returns):
         return None
     # Luck that all the runs share is in no run's difference from another.
-    luck = returns.mean(axis=0)
-    extremes = [returns.mean(axis=1) + end - luck.mean() for end in _imagined_extremes(luck)]
+    episode_means = returns.mean(axis=0)
+    extremes = [
+        returns.mean(axis=1) + end - episode_means.mean()
+        for end in _extrapolated_extremes(episode_means)
+    ]
 
-    def draw(generator: np.random.Generator, count: int) -> tuple[Array, Array]:
-        of_episodes = generator.dirichlet(np.ones(episodes + 1), count)
-        of_runs = generator.dirichlet(np.ones(runs + 1), count)
+    def bootstrap(generator: np.random.Generator, count: int) -> tuple[Array, Array]:
+        episode_weights = generator.dirichlet(np.ones(episodes + 1), count)
+        run_weights = generator.dirichlet(np.ones(runs + 1), count)
         ends = []
         for side, extreme in enumerate(extremes):
-            means = of_episodes @ np.column_stack([returns, extreme]).T  # [draw, run]
-            imagined = _imagined_extremes(means)[side]
-            ends.append(interquartile_mean(np.column_stack([means, imagined]), of_runs))
+            means = episode_weights @ np.column_stack([returns, extreme]).T  # [draw, run]
+            extrapolated = _extrapolated_extremes(means)[side]
+            ends.append(interquartile_mean(np.column_stack([means, extrapolated]), run_weights))
         return ends[0], ends[1]
 
-    return _interval(draw, runs + episodes)
+    return _interval(bootstrap, runs + episodes)
 
 
 def are_equal(values: Array) -> bool:
@@ -85,8 +88,8 @@ def are_equal(values: Array) -> bool:
     return bool(np.ptp(values) <= 1e-12 * max(np.abs(values).max(), 1))
 
 
-def _imagined_extremes(values: Array) -> tuple[Array, Array]:
-    """As far beyond the lowest and the highest, along the last axis, as they are from the next.
+def _extrapolated_extremes(values: Array) -> tuple[Array, Array]:
+    """Points as far beyond each extreme of the last axis as that is from its neighbour.
 
     A long tail has wide gaps. A bound, such as a win, is mostly reached twice, and then has none.
     """
@@ -95,9 +98,11 @@ def _imagined_extremes(values: Array) -> tuple[Array, Array]:
 
 
 def _interval(
-    draw: Callable[[np.random.Generator, int], tuple[Array, Array]], width: int
+    bootstrap: Callable[[np.random.Generator, int], tuple[Array, Array]], width: int
 ) -> Interval:
-    """`draw` gives that many estimates for each end, and takes `width` weights for each."""
-    generator, count = np.random.default_rng(0), min(max(_MAX_WEIGHTS // width, 1), _MAX_DRAWS)
-    lows, highs = zip(*(draw(generator, count) for _ in range(0, _MIN_DRAWS, count)), strict=True)
+    """The percentile interval of `bootstrap`, each of whose draws takes `width` weights."""
+    generator = np.random.default_rng(0)
+    count = min(max(_MAX_WEIGHTS // width, 1), _MAX_DRAWS)
+    draws = [bootstrap(generator, count) for _ in range(0, _MIN_DRAWS, count)]
+    lows, highs = zip(*draws, strict=True)
     return float(np.percentile(lows, 2.5)), float(np.percentile(highs, 97.5))

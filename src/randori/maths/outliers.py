@@ -14,11 +14,11 @@ from randori.base.types import Array, State
 
 _GROWTH = 10.0  # Of the limits, with each further batch that has outliers.
 _MAX_RECURRENCES = 30
-_MEMORY = 20  # Batches without an outlier, after which the earlier ones no longer count.
+_QUIET_BATCHES = 20  # Batches without an outlier, after which the earlier ones no longer count.
 
 
 class Tolerance(NamedTuple):
-    """Distances are beyond the range of the accepted values, in widths of that range."""
+    """The limits of a filter, as distances beyond the accepted range, in widths of that range."""
 
     threshold: float  # A value that is further out is an outlier.
     margin: float  # An outlier is clipped to this distance.
@@ -37,7 +37,7 @@ class Outlier(NamedTuple):
 
 
 class OutlierFilter:
-    """The range of each feature's accepted values. Batches are [row, feature].
+    """A filter that tracks the accepted range of each feature. Batches are [row, feature].
 
     A value is accepted at once if more than `min_count` rows of its batch, or an eighth of them,
     are as far out. That also gives the first batch a range that its outliers have no part in.
@@ -48,7 +48,7 @@ class OutlierFilter:
         self.low = np.full(features, min(tolerance.known, default=np.inf), float)
         self.high = np.full(features, max(tolerance.known, default=-np.inf), float)
         self._recurrences = np.zeros(features, np.int64)  # Batches that have had outliers.
-        self._quiet = 0  # Batches since the last that had a far value.
+        self._quiet_batches = 0  # Batches since the last that had a far value.
         self._is_new = True
 
     def update(self, values: Array) -> tuple[Array, Outlier | None]:
@@ -60,41 +60,44 @@ class OutlierFilter:
             self._accept(self._trimmed_range(values))
             self._is_new = False
             if self._are_far(extremes).any():
-                self._quiet = 0
-                return self._judge(values)
-        self._quiet += 1
-        if self._quiet == _MEMORY:  # Or a long run's rare glitches would add up to acceptance.
+                self._quiet_batches = 0
+                return self._clip_outliers(values)
+        self._quiet_batches += 1
+        if (
+            self._quiet_batches == _QUIET_BATCHES
+        ):  # Or a long run's rare glitches would add up to acceptance.
             self._recurrences[:] = 0
         self._accept(extremes)
         return values, None
 
     def find(self, values: Array) -> Array:
-        """[row, feature] which of `values` are outliers by the present limits."""
-        return self._distances(values) > self._tolerance.threshold * self._leniency
+        """A mask [row, feature] of the `values` that are outliers by the present limits."""
+        return self._distances(values) > self._tolerance.threshold * self._limit_scale
 
     def clip(self, values: Array) -> Array:
         """`values` as float64, with the outliers among them clipped."""
-        margin = self._tolerance.margin * self._leniency * self._width
+        margin = self._tolerance.margin * self._limit_scale * self._width
         clipped = np.clip(values, self.low - margin, self.high + margin)
         return np.where(self.find(values), clipped, values)
 
     def state(self) -> State:
-        """All that it has learned."""
+        """The accepted ranges, and the counts of recent outliers."""
         arrays = {"low": self.low, "high": self.high, "recurrences": self._recurrences}
         copies = {name: each.copy() for name, each in arrays.items()}
-        return copies | {"new": self._is_new, "quiet": self._quiet}
+        return copies | {"new": self._is_new, "quiet": self._quiet_batches}
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
         self.low, self.high = state["low"].copy(), state["high"].copy()
         self._recurrences, self._is_new = state["recurrences"].copy(), state["new"]
-        self._quiet = state["quiet"]
+        self._quiet_batches = state["quiet"]
 
-    def _judge(self, values: Array) -> tuple[Array, Outlier | None]:
+    def _clip_outliers(self, values: Array) -> tuple[Array, Outlier | None]:
         far = self._are_far(values)
         recurring = far.any(axis=0) & (far.mean(axis=0) >= self._tolerance.min_share)
         self._recurrences = np.minimum(self._recurrences + recurring, _MAX_RECURRENCES)
-        outliers, clipped, furthest = self.find(values), self.clip(values), None
+        outliers, clipped = self.find(values), self.clip(values)
+        furthest = None
         if outliers.any():
             distances = np.where(outliers, self._distances(values), 0)
             row, feature = divmod(int(distances.argmax()), values.shape[1])
@@ -107,8 +110,8 @@ class OutlierFilter:
 
     def _trimmed_range(self, values: Array) -> Array:
         rows = len(values)
-        few = min(self._min_count, math.ceil(rows / 8), (rows - 1) // 2)
-        trim = max(few, int(self._tolerance.min_share * rows))
+        max_trimmed = min(self._min_count, math.ceil(rows / 8), (rows - 1) // 2)
+        trim = max(max_trimmed, int(self._tolerance.min_share * rows))
         ranks = [trim, rows - 1 - trim]
         return np.partition(values, ranks, axis=0)[ranks]
 
@@ -130,5 +133,5 @@ class OutlierFilter:
         return np.asarray(np.where(width > 0, np.maximum(width, rounding), np.maximum(size, 1)))
 
     @property
-    def _leniency(self) -> Array:
+    def _limit_scale(self) -> Array:
         return np.asarray(_GROWTH ** np.maximum(self._recurrences - 1, 0))

@@ -23,20 +23,20 @@ def elo(*, first: Array, second: Array, games: Array, points: Array) -> tuple[Ar
     The intervals come from the observed scatter of the rows (Huber, 1967). So they narrow when
     draws are common, or when luck cancels within a row, and widen where Elo fits badly.
     """
-    met, taken = _tables(first, second, games, points)
-    count, reach = len(met), _reach(met, taken)
-    share = (met > 0) * 2 / count
-    imagined = share * ~(reach & reach.T)
-    strengths = _max_likely(met + imagined, taken + imagined / 2)
+    pair_games, pair_points = _pair_totals(first, second, games, points)
+    reach = _reachable(pair_games, pair_points)
+    share = np.where(pair_games > 0, 2 / len(pair_games), 0)
+    prior_games = np.where(reach & reach.T, 0, share)
+    strengths = _maximum_likelihood(pair_games + prior_games, pair_points + prior_games / 2)
 
     expected = _expected(strengths)
     # Fitting hides one row's scatter for each rating. It is put back as that of coin tosses, which
     # also keeps a few equal results from passing for certainty.
     scatter = share * games.max() / 4
-    misses = (points - games * expected[first, second]) ** 2
-    np.add.at(scatter, (first, second), misses)
-    np.add.at(scatter, (second, first), misses)
-    inverse = _inverse_information(met + imagined, expected)
+    squared_residuals = (points - games * expected[first, second]) ** 2
+    np.add.at(scatter, (first, second), squared_residuals)
+    np.add.at(scatter, (second, first), squared_residuals)
+    inverse = _inverse_information(pair_games + prior_games, expected)
     variances = np.diag(inverse @ _laplacian(scatter) @ inverse)
     return _POINTS * strengths, _POINTS * _Z95 * np.sqrt(variances)
 
@@ -46,33 +46,35 @@ def unbounded(*, first: Array, second: Array, games: Array, points: Array) -> tu
 
     A gap across which no point was taken could be of any size. The arguments are those of `elo`.
     """
-    reach = _reach(*_tables(first, second, games, points))
+    reach = _reachable(*_pair_totals(first, second, games, points))
     return np.asarray(~reach.all(axis=1)), np.asarray(~reach.all(axis=0))
 
 
-def _tables(first: Array, second: Array, games: Array, points: Array) -> tuple[Array, Array]:
+def _pair_totals(first: Array, second: Array, games: Array, points: Array) -> tuple[Array, Array]:
     """[player, player] the games that each pair played, and the points that its first took."""
     count = int(max(first.max(), second.max())) + 1
-    met, taken = np.zeros((count, count)), np.zeros((count, count))
-    np.add.at(met, (first, second), games)
-    np.add.at(taken, (first, second), points)
-    return met + met.T, taken + (met - taken).T
+    pair_games, pair_points = np.zeros((count, count)), np.zeros((count, count))
+    np.add.at(pair_games, (first, second), games)
+    np.add.at(pair_points, (first, second), points)
+    return pair_games + pair_games.T, pair_points + (pair_games - pair_points).T
 
 
-def _reach(met: Array, taken: Array) -> Array:
+def _reachable(pair_games: Array, pair_points: Array) -> Array:
     """[player, player] whether the first took points from the second, if only through others."""
-    reach: Array = (taken > _MIN_SHARE * met) | np.eye(len(met), dtype=bool)
-    for between in range(len(met)):
+    reach: Array = (pair_points > _MIN_SHARE * pair_games) | np.eye(len(pair_games), dtype=bool)
+    for between in range(len(pair_games)):
         reach |= reach[:, [between]] & reach[[between]]
     return reach
 
 
-def _max_likely(met: Array, taken: Array) -> Array:
+def _maximum_likelihood(pair_games: Array, pair_points: Array) -> Array:
     """Newton's method, in steps short enough that it cannot overshoot far."""
-    strengths = np.zeros(len(met))
+    strengths = np.zeros(len(pair_games))
     for _ in range(500):
         expected = _expected(strengths)
-        step = _inverse_information(met, expected) @ (taken - met * expected).sum(axis=1)
+        step = _inverse_information(pair_games, expected) @ (
+            pair_points - pair_games * expected
+        ).sum(axis=1)
         strengths += step / max(np.abs(step).max(), 1)
         if np.abs(step).max() < 1e-10:
             break
@@ -84,10 +86,10 @@ def _expected(strengths: Array) -> Array:
     return np.asarray(0.5 + 0.5 * np.tanh((strengths[:, None] - strengths) / 2))
 
 
-def _inverse_information(met: Array, expected: Array) -> Array:
+def _inverse_information(pair_games: Array, expected: Array) -> Array:
     # Only differences can be measured. Adding a constant pins the mean, and is then taken out.
-    pin = 1 / len(met)
-    return np.linalg.inv(_laplacian(met * expected * expected.T) + pin) - pin
+    pin = 1 / len(pair_games)
+    return np.linalg.inv(_laplacian(pair_games * expected * expected.T) + pin) - pin
 
 
 def _laplacian(weights: Array) -> Array:

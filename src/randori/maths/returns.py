@@ -9,10 +9,11 @@ from randori.base.types import Array
 
 
 class Trajectories(NamedTuple):
-    """Every trajectory's last row is either `terminated` or `cut`, and any trace stops there.
+    """Rewards and values of trajectories laid end to end.
 
-    The next value is zero after the first kind, and the next entry of `cut_values` after the
-    second. That has one entry for each cut row, in order; the other arrays are [row].
+    Every trajectory's last row is either `terminated` or `cut`, and any trace stops there. The next
+    value is zero after the first kind, and the next entry of `cut_values` after the second. That
+    has one entry for each cut row, in order; the other arrays are [row].
     """
 
     rewards: Array
@@ -23,23 +24,23 @@ class Trajectories(NamedTuple):
     gamma: float
 
     def errors(self) -> Array:
-        """delta[t] = reward[t] + gamma * value[t + 1] - value[t]"""
+        """The TD errors: delta[t] = reward[t] + gamma * value[t + 1] - value[t]."""
         if len(self.cut_values) != np.count_nonzero(self.cut):
             raise ValueError("There must be one cut value for each cut row.")
-        following = np.append(self.values[1:], 0.0)
-        following[self.cut] = self.cut_values
-        following[self.terminated] = 0
-        return np.asarray(self.rewards + self.gamma * following - self.values, np.float64)
+        next_values = np.append(self.values[1:], 0.0)
+        next_values[self.cut] = self.cut_values
+        next_values[self.terminated] = 0
+        return np.asarray(self.rewards + self.gamma * next_values - self.values, np.float64)
 
     @property
     def discounts(self) -> Array:
-        """gamma, or 0 at a trajectory's last row."""
+        """The discount of each row: gamma, or 0 at a trajectory's last."""
         return np.where(self.terminated | self.cut, 0, float(self.gamma))
 
 
-def clipped_rewards(rewards: Array, most: float | None) -> Array:
-    """`rewards`, held to a size of `most` if there is one."""
-    return rewards if most is None else rewards.clip(-most, most)
+def clipped_rewards(rewards: Array, max_reward: float | None) -> Array:
+    """The `rewards`, clipped to ±`max_reward` if that is given."""
+    return rewards if max_reward is None else rewards.clip(-max_reward, max_reward)
 
 
 def generalised_advantages(trajectories: Trajectories, gae_lambda: float) -> Array:
@@ -82,8 +83,9 @@ def upgo_returns(trajectories: Trajectories) -> Array:
 
 @kernel
 def discounted_sums(terms: Array, decays: Array) -> Array:
-    """total[t] = term[t] + decay[t] * total[t + 1]"""
-    totals, total = np.empty(len(terms)), 0.0
+    """The backward scan total[t] = term[t] + decay[t] * total[t + 1]."""
+    totals = np.empty(len(terms))
+    total = 0.0
     for row in range(len(terms) - 1, -1, -1):
         totals[row] = total = terms[row] + decays[row] * total
     return totals
@@ -93,23 +95,26 @@ def discounted_sums(terms: Array, decays: Array) -> Array:
 def look_ahead(
     rewards: Array,
     ended: Array,
-    strayed: Array,
+    is_random_action: Array,
     steps_remaining: Array,
-    numbers: Array,
+    indices: Array,
     steps: int,
     gamma: float,
 ) -> tuple[Array, Array, Array]:
-    """The parts of n-step returns: sums[row, seat] + discounts[row] * the value at landings[row].
+    """The parts of the n-step returns from a replay buffer's `indices` [row].
 
-    The first four arguments are a replay's. A return stops early at a game's end, where its
-    discount is 0, and before a move that strayed or was never made.
+        G[row, seat] = sums[row, seat] + discounts[row] * value[bootstrap_indices[row], seat]
+
+    The first four arguments are the buffer's columns. A return stops early at a game's end, where
+    its discount is 0, and before an action that was random or was never taken.
     """
-    sums = np.zeros((len(numbers), rewards.shape[1]), np.float32)
-    discounts, landings = np.ones(len(numbers), np.float32), numbers.copy()
-    for row in range(len(numbers)):
+    sums = np.zeros((len(indices), rewards.shape[1]), np.float32)
+    discounts = np.ones(len(indices), np.float32)
+    bootstrap_indices = indices.copy()
+    for row in range(len(indices)):
         for _ in range(steps):
-            at = landings[row] % len(ended)
-            if strayed[at] or not (ended[at] or steps_remaining[at]):
+            at = bootstrap_indices[row] % len(ended)  # The buffer is a ring.
+            if is_random_action[at] or not (ended[at] or steps_remaining[at]):
                 break
             for seat in range(rewards.shape[1]):
                 sums[row, seat] += discounts[row] * rewards[at, seat]
@@ -117,5 +122,5 @@ def look_ahead(
                 discounts[row] = 0
                 break
             discounts[row] *= gamma
-            landings[row] += 1
-    return sums, discounts, landings
+            bootstrap_indices[row] += 1
+    return sums, discounts, bootstrap_indices

@@ -1,7 +1,9 @@
 """Random numbers whose whole state is an array, so that kernels can use it and runs can save it.
 
-A stream is one uint64, advanced by SplitMix64 (Steele, Lea and Flood, 2014). Any well-mixed
-uint64 starts a new stream, so a draw from one stream can seed another.
+An RNG state is one uint64, from which SplitMix64 (Steele, Lea and Flood, 2014) makes a stream of
+draws. Any well-mixed uint64 starts a new stream, so a draw from one can seed another.
+
+There is no global seed. `derive` gives each purpose its own seed from the run's.
 """
 
 import enum
@@ -38,63 +40,65 @@ def derive(seed: int, purpose: Purpose, *path: int) -> int:
 
 
 def spawn(seed: int, count: int, first: int = 0) -> Array:
-    """`count` of the endless independent streams of a derived `seed`, from number `first` on."""
+    """The RNG states of `count` independent streams of a derived `seed`, from number `first`."""
     counters = np.uint64(seed) + _INCREMENT * np.arange(first, first + count, dtype=np.uint64)
     return branch(counters, np.arange(count))
 
 
 @lean_kernel
-def bits(streams: Array, i: int) -> np.uint64:
-    """Advance stream `i` and return 64 random bits."""
-    streams[i] += _INCREMENT
-    z: np.uint64 = streams[i]
+def bits(rng_states: Array, i: int) -> np.uint64:
+    """Advance `rng_states[i]` and return 64 random bits."""
+    rng_states[i] += _INCREMENT
+    z: np.uint64 = rng_states[i]
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
 
 
 @lean_kernel
-def uniform(streams: Array, i: int) -> float:
+def uniform(rng_states: Array, i: int) -> float:
     """A draw from [0, 1)."""
-    return float(bits(streams, i) >> np.uint64(11)) * 2.0**-53
+    return float(bits(rng_states, i) >> np.uint64(11)) * 2.0**-53
 
 
 @lean_kernel
-def normal(streams: Array, i: int) -> float:
+def normal(rng_states: Array, i: int) -> float:
     """A draw from the standard normal distribution, by the Box-Muller transform."""
-    radius = math.sqrt(-2.0 * math.log(1.0 - uniform(streams, i)))
-    return radius * math.cos(2.0 * math.pi * uniform(streams, i))
+    radius = math.sqrt(-2.0 * math.log(1.0 - uniform(rng_states, i)))
+    return radius * math.cos(2.0 * math.pi * uniform(rng_states, i))
 
 
 @lean_kernel
-def gamma_variate(streams: Array, i: int, shape: float) -> float:
+def gamma_variate(rng_states: Array, i: int, shape: float) -> float:
     """A draw from the gamma distribution with a scale of 1 (Marsaglia and Tsang, 2000)."""
-    boost = uniform(streams, i) ** (1 / shape) if shape < 1 else 1.0
-    centre = shape + (shape < 1) - 1 / 3
+    # The method needs a shape of at least 1. A smaller one is raised by 1, and the draw scaled.
+    boost = uniform(rng_states, i) ** (1 / shape) if shape < 1 else 1.0
+    centre = (shape + 1 if shape < 1 else shape) - 1 / 3
     while True:
-        x = normal(streams, i)
+        x = normal(rng_states, i)
         cube = (1 + x / math.sqrt(9 * centre)) ** 3
-        level = math.log(1.0 - uniform(streams, i))
+        level = math.log(1.0 - uniform(rng_states, i))
         if cube > 0 and level < x * x / 2 + centre * (1 - cube + math.log(cube)):
             return float(boost * centre * cube)
 
 
 @kernel
-def branch(streams: Array, chosen: Array) -> Array:
-    """One new stream from each of the streams whose index is in `chosen`."""
+def branch(rng_states: Array, chosen: Array) -> Array:
+    """A new, independent RNG state from each of the `rng_states` whose index is in `chosen`."""
     branches = np.empty(len(chosen), np.uint64)
     for row in range(len(chosen)):
-        branches[row] = bits(streams, chosen[row])
+        branches[row] = bits(rng_states, chosen[row])
     return branches
 
 
 @kernel
 def shuffled(count: int, seed: int) -> Array:
     """The numbers below `count` in a random order (Fisher and Yates)."""
-    order, stream = np.empty(count, np.int64), np.empty(1, np.uint64)
-    stream[0] = seed
+    order = np.empty(count, np.int64)
+    rng_state = np.empty(1, np.uint64)
+    rng_state[0] = seed
     for i in range(count):
-        j = int(uniform(stream, len(stream) - 1) * (i + 1))
+        j = int(uniform(rng_state, len(rng_state) - 1) * (i + 1))
         order[i] = order[j]
         order[j] = i
     return order

@@ -5,8 +5,8 @@ them comes the mean of a Gaussian part for each entry of `log_stds`. A row of `s
 number for each part. `masks` is laid out as the logits are, and is true where a value is legal;
 with no rows, every value is.
 
-A row of `odds` is a whole distribution: a probability for each logit, then each Gaussian part's
-mean, then each one's log standard deviation.
+A row of `dist_params` is a whole distribution: a probability for each logit, then each Gaussian
+part's mean, then each one's log standard deviation.
 
 `randori.nets.distributions` has the differentiable form.
 """
@@ -23,7 +23,7 @@ from randori.maths.rng import gamma_variate, normal, uniform
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 NO_MASKS = np.zeros((0, 0), bool)
 MIN_CHANCE = 1e-30  # Stands for 0 under a logarithm.
-_NEVER = np.float32(-np.inf)
+_MINUS_INFINITY = np.float32(-np.inf)
 
 
 @kernel
@@ -33,93 +33,102 @@ def softmax(outputs: Array, masks: Array, edges: Array) -> tuple[Array, Array]:
     So the log-probability of a legal value is its logit minus the second. An illegal one gets
     exactly 0.
     """
-    rows, parts, free = len(outputs), len(edges) - 1, len(masks) == 0
-    p = np.empty((rows, edges[-1]), np.float32)
-    normalisers, totals = np.empty((rows, parts), np.float32), np.empty((rows, parts), np.float32)
+    rows, parts = len(outputs), len(edges) - 1
+    unmasked = len(masks) == 0
+    probs = np.empty((rows, edges[-1]), np.float32)
+    normalisers = np.empty((rows, parts), np.float32)
+    totals = np.empty((rows, parts), np.float32)
+    # Mask the logits, and subtract each part's largest so that none overflows.
     for part in range(parts):
         columns = span(edges, part)
         for row in range(rows):
-            largest = _NEVER
+            largest = _MINUS_INFINITY
             for a in columns:
-                p[row, a] = outputs[row, a] if free or masks[row, a] else _NEVER
-                largest = p[row, a] if p[row, a] > largest else largest
+                probs[row, a] = outputs[row, a] if unmasked or masks[row, a] else _MINUS_INFINITY
+                largest = probs[row, a] if probs[row, a] > largest else largest
             for a in columns:
-                p[row, a] -= largest
+                probs[row, a] -= largest
             normalisers[row, part] = largest
-    exponentiate(p.reshape(p.size))
+    exponentiate(probs.reshape(probs.size))  # In one flat pass, which is vectorised.
+    # Normalise each part.
     for part in range(parts):
         columns = span(edges, part)
         for row in range(rows):
             total = 0.0
             for a in columns:
-                total += p[row, a]
-            totals[row, part], share = total, np.float32(1 / total)
+                total += probs[row, a]
+            totals[row, part] = total
+            share = np.float32(1 / total)
             for a in columns:
-                p[row, a] *= share
+                probs[row, a] *= share
     add_logs(normalisers.reshape(totals.size), totals.reshape(totals.size))
-    return p, normalisers
+    return probs, normalisers
 
 
 @inner
 @lean_kernel
 def span(edges: Array, part: int) -> range:
-    """One part's columns. They are unsigned, which spares each use a check for negative ones."""
+    """One part's columns. They are unsigned, so that indexing need not check for negative ones."""
     return range(np.uintp(edges[part]), np.uintp(edges[part + 1]))
 
 
 @kernel
-def gaussian_log_prob(distance: float, log_std: float) -> float:
-    """The log-density `distance` standard deviations away from the mean."""
-    return -0.5 * distance * distance - log_std - HALF_LOG_TWO_PI
+def gaussian_log_prob(z_score: float, log_std: float) -> float:
+    """The log-density `z_score` standard deviations away from the mean."""
+    return -0.5 * z_score * z_score - log_std - HALF_LOG_TWO_PI
 
 
 @kernel
 def sample(
-    outputs: Array, masks: Array, edges: Array, log_stds: Array, streams: Array, greedy: bool
+    outputs: Array, masks: Array, edges: Array, log_stds: Array, rng_states: Array, greedy: bool
 ) -> tuple[Array, Array]:
     """Samples [row, part] and their joint log-probabilities [row], both float32."""
     parts = len(edges) - 1
     samples = np.zeros((len(outputs), parts + len(log_stds)), np.float32)
     log_probs = np.empty(len(outputs), np.float32)
-    p, normalisers = softmax(outputs, masks, edges)
+    probs, normalisers = softmax(outputs, masks, edges)
     for row in range(len(outputs)):
         log_prob = 0.0
         for part in range(parts):
-            left, best, chosen = uniform(streams, row), _NEVER, span(edges, part).start
+            # A categorical part: invert its cumulative distribution, or take its largest logit.
+            remaining = uniform(rng_states, row)
+            best = _MINUS_INFINITY
+            chosen = span(edges, part).start
             for a in span(edges, part):
                 if not greedy:  # Rounding leaves the last legal one.
-                    chosen = a if (left >= 0) & (p[row, a] > 0) else chosen
-                    left -= p[row, a]
-                elif p[row, a] > 0 and outputs[row, a] > best:
+                    chosen = a if (remaining >= 0) & (probs[row, a] > 0) else chosen
+                    remaining -= probs[row, a]
+                elif probs[row, a] > 0 and outputs[row, a] > best:
                     chosen, best = a, outputs[row, a]
             samples[row, part] = np.intp(chosen) - edges[part]
             log_prob += outputs[row, chosen] - normalisers[row, part]
-        for a in range(len(log_stds)):
-            distance = 0.0 if greedy else normal(streams, row)
-            value = outputs[row, edges[-1] + a] + math.exp(log_stds[a]) * distance
+        for a in range(len(log_stds)):  # The Gaussian parts.
+            z_score = 0.0 if greedy else normal(rng_states, row)
+            value = outputs[row, edges[-1] + a] + math.exp(log_stds[a]) * z_score
             samples[row, parts + a] = value
-            log_prob += gaussian_log_prob(distance, log_stds[a])
+            log_prob += gaussian_log_prob(z_score, log_stds[a])
         log_probs[row] = log_prob
     return samples, log_probs
 
 
 @kernel
 def probs_of(outputs: Array, masks: Array, edges: Array, log_stds: Array) -> Array:
-    """The float32 `odds` [row, ...] that `sample` draws from."""
+    """The float32 `dist_params` [row, ...] of the distribution that `sample` draws from."""
     logits, gaussians = edges[-1], len(log_stds)
-    odds = np.empty((len(outputs), logits + 2 * gaussians), np.float32)
-    p, _ = softmax(outputs, masks, edges)
+    dist_params = np.empty((len(outputs), logits + 2 * gaussians), np.float32)
+    probs, _ = softmax(outputs, masks, edges)
     for row in range(len(outputs)):
         for a in range(logits):
-            odds[row, a] = p[row, a]
+            dist_params[row, a] = probs[row, a]
         for a in range(logits, logits + gaussians):
-            odds[row, a], odds[row, a + gaussians] = outputs[row, a], log_stds[a - logits]
-    return odds
+            dist_params[row, a] = outputs[row, a]
+            dist_params[row, a + gaussians] = log_stds[a - logits]
+    return dist_params
 
 
 @kernel
 def best_of(outputs: Array, masks: Array, edges: Array) -> Array:
-    """[row, part] the column of each part's largest legal output, and the first of equals."""
+    """The column [row, part] of each part's largest legal output, and the first of equals."""
     best = np.empty((len(outputs), len(edges) - 1), np.int64)
     for row in range(len(outputs)):
         for part in range(len(edges) - 1):
@@ -131,10 +140,11 @@ def best_of(outputs: Array, masks: Array, edges: Array) -> Array:
 
 
 @kernel
-def epsilon_greedy(utilities: Array, masks: Array, edges: Array, epsilon: float) -> Array:
+def epsilon_greedy(q_values: Array, masks: Array, edges: Array, epsilon: float) -> Array:
     """Logits under which each part takes its best value, or with chance `epsilon` any legal one."""
-    logits, best = np.empty_like(utilities), best_of(utilities, masks, edges)
-    for row in range(len(utilities)):
+    logits = np.empty_like(q_values)
+    best = best_of(q_values, masks, edges)
+    for row in range(len(q_values)):
         for part in range(len(edges) - 1):
             first, end = edges[part], edges[part + 1]
             share = epsilon / (masks[row, first:end].sum() if len(masks) else end - first)
@@ -144,38 +154,40 @@ def epsilon_greedy(utilities: Array, masks: Array, edges: Array, epsilon: float)
     return logits
 
 
-def draw_from(probabilities: Array, streams: Array, greedy: bool = False) -> Array:
-    """An index [row] for each row of `probabilities` [row, action]."""
+def draw_from(probabilities: Array, rng_states: Array, greedy: bool = False) -> Array:
+    """An index [row] sampled from each row of `probabilities` [row, action]."""
     possible = probabilities > 0
     logits = np.log(np.where(possible, probabilities, 1), dtype=np.float32)
-    edges, no_gaussians = np.array([0, possible.shape[1]]), np.zeros(0, np.float32)
-    return sample(logits, possible, edges, no_gaussians, streams, greedy)[0][:, 0].astype(np.int64)
+    edges = np.array([0, possible.shape[1]])
+    no_gaussians = np.zeros(0, np.float32)
+    samples, _ = sample(logits, possible, edges, no_gaussians, rng_states, greedy)
+    return samples[:, 0].astype(np.int64)
 
 
 @kernel
-def uniforms(streams: Array, count: int) -> Array:
+def uniforms(rng_states: Array, count: int) -> Array:
     """Draws [row, count] from [0, 1)."""
-    draws = np.empty((len(streams), count))
-    for row in range(len(streams)):
+    draws = np.empty((len(rng_states), count))
+    for row in range(len(rng_states)):
         for i in range(count):
-            draws[row, i] = uniform(streams, row)
+            draws[row, i] = uniform(rng_states, row)
     return draws
 
 
-def gumbels(streams: Array, count: int) -> Array:
+def gumbels(rng_states: Array, count: int) -> Array:
     """Standard Gumbel draws [row, count]. Added to logits, the largest sum is a sample."""
-    return np.asarray(-np.log(-np.log(uniforms(streams, count).clip(1e-300))))
+    return np.asarray(-np.log(-np.log(uniforms(rng_states, count).clip(1e-300))))
 
 
 @kernel
-def dirichlet(legal: Array, alpha: float, streams: Array) -> Array:
+def dirichlet(legal: Array, alpha: float, rng_states: Array) -> Array:
     """For each row of `legal` [row, action], a draw from the symmetric Dirichlet on its trues."""
     draws = np.zeros(legal.shape)
     for row in range(len(legal)):
         total = 0.0
         for action in range(legal.shape[1]):
             if legal[row, action]:
-                draws[row, action] = max(gamma_variate(streams, row, alpha), 1e-300)
+                draws[row, action] = max(gamma_variate(rng_states, row, alpha), 1e-300)
                 total += draws[row, action]
         for action in range(legal.shape[1]):
             draws[row, action] /= total

@@ -36,9 +36,9 @@ class Moments:
             return self if self.count else other
         count = self.count + other.count
         share = other.count / count
-        gap = other.mean - self.mean
-        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
-        return type(self)(count, self.mean + share * gap, variance)
+        delta = other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * delta**2) + share * other.variance
+        return type(self)(count, self.mean + share * delta, variance)
 
     @property
     def scale(self) -> Array:
@@ -85,9 +85,9 @@ def _mean_and_variance(samples: Array) -> tuple[Array, Array]:
     for row in range(rows):  # Welford's update
         share = 1.0 / (row + 1)
         for i in range(features):
-            gap = samples[row, i] - mean[i]
-            mean[i] += share * gap
-            variance[i] += gap * (samples[row, i] - mean[i]) / rows
+            delta = samples[row, i] - mean[i]
+            mean[i] += share * delta
+            variance[i] += delta * (samples[row, i] - mean[i]) / rows
     return mean, variance
 
 

@@ -1,4 +1,4 @@
-"""Weights from which one can be drawn, or changed, in logarithmic time."""
+"""A sum tree, for prioritised replay."""
 
 import numpy as np
 
@@ -7,7 +7,10 @@ from randori.base.types import Array
 
 
 class SumTree:
-    """`size` weights, all 0 at first. Its sums follow from them alone, whatever came before."""
+    """A tree of `size` weights, in which sampling or changing one takes logarithmic time.
+
+    All are 0 at first. The sums follow from the weights alone, whatever they were before.
+    """
 
     def __init__(self, size: int) -> None:
         self._leaves = 1 << max(size - 1, 1).bit_length()
@@ -23,28 +26,31 @@ class SumTree:
         """Replace some weights."""
         _set(self._sums, indices + self._leaves, weights.astype(np.float64))
 
-    def find(self, shares: Array) -> Array:
-        """The index at each of `shares` of the way through the total. None has a weight of 0."""
-        return _find(self._sums, shares * self.total) - self._leaves
+    def find(self, fractions: Array) -> Array:
+        """The index at each of `fractions` of the way through the total. None has a weight of 0."""
+        return _find(self._sums, fractions * self.total) - self._leaves
 
 
 @kernel
-def _set(sums: Array, places: Array, weights: Array) -> None:
-    for i in range(len(places)):
-        sums[places[i]] = weights[i]
-    while len(places) and places[0] > 1:
-        for i in range(len(places)):
-            places[i] >>= 1
-            sums[places[i]] = sums[2 * places[i]] + sums[2 * places[i] + 1]
+def _set(sums: Array, nodes: Array, weights: Array) -> None:
+    """Write the leaves `nodes`, and then add up their ancestors afresh, one level at a time."""
+    for i in range(len(nodes)):
+        sums[nodes[i]] = weights[i]
+    while len(nodes) and nodes[0] > 1:
+        for i in range(len(nodes)):
+            nodes[i] >>= 1
+            sums[nodes[i]] = sums[2 * nodes[i]] + sums[2 * nodes[i] + 1]
 
 
 @kernel
 def _find(sums: Array, masses: Array) -> Array:
-    places = np.ones(len(masses), np.intp)
-    while len(places) and 2 * places[0] < len(sums):
-        for i in range(len(places)):
-            left = 2 * places[i]
+    """The leaf at each of the cumulative `masses`, found by descending one level at a time."""
+    nodes = np.ones(len(masses), np.intp)
+    while len(nodes) and 2 * nodes[0] < len(sums):
+        for i in range(len(nodes)):
+            left = 2 * nodes[i]
+            # Rounding must not lead into an empty subtree.
             right = masses[i] >= sums[left] and sums[left + 1] > 0
             masses[i] -= sums[left] * right
-            places[i] = left + right
-    return places
+            nodes[i] = left + right
+    return nodes

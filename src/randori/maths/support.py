@@ -1,4 +1,4 @@
-"""Values as distributions over a few atoms, on a scale that squeezes large ones.
+"""MuZero's categorical values: distributions over a few atoms, on a scale that squeezes large ones.
 
 The scale is that of Pohlen et al. (2018): h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x.
 """
@@ -12,14 +12,14 @@ from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.maths.elementary import exp
 
-_SLOPE = 0.001
+_EPSILON = 0.001
 
 
 class Support(NamedTuple):
-    """`bins` atoms, evenly spaced in h(value / unit) between the values -`reach` and `reach`.
+    """The `bins` atoms, evenly spaced in h(value / unit) between the values -`reach` and `reach`.
 
-    A row has a distribution for each seat. They begin with that of the seat in `firsts` [row], and
-    go on round the table, so a network need not learn each seat apart.
+    A row has a distribution for each seat. They begin with that of the seat in `first_seats` [row],
+    and go on in order of play, so a network need not learn each seat apart.
     """
 
     bins: int
@@ -27,55 +27,66 @@ class Support(NamedTuple):
     reach: float = 1.0
     fitted: bool = False  # Whether those two have been measured.
 
-    def spread(self, values: Array, firsts: Array) -> Array:
-        """Probabilities [row, seat, bin] on the two atoms around each of `values` [row, seat]."""
-        return _spread(np.ascontiguousarray(values, np.float32), firsts.astype(np.intp), *self[:3])
+    def spread(self, values: Array, first_seats: Array) -> Array:
+        """The two-hot probabilities [row, seat, bin] of `values` [row, seat]."""
+        return _two_hot(
+            np.ascontiguousarray(values, np.float32), first_seats.astype(np.intp), *self[:3]
+        )
 
-    def read(self, outputs: Array, start: int, seats: int, firsts: Array) -> Array:
+    def read(self, outputs: Array, start: int, seats: int, first_seats: Array) -> Array:
         """The values [row, seat] whose logits are in `outputs` [row, ...], from column `start`."""
-        return _read(outputs, start, seats, firsts.astype(np.intp, copy=False), *self[:3])
+        return _expected_values(
+            outputs, start, seats, first_seats.astype(np.intp, copy=False), *self[:3]
+        )
 
 
 @kernel
 def squeeze(x: float) -> float:
-    """h(x)"""
-    return math.copysign(math.sqrt(abs(x) + 1) - 1, x) + _SLOPE * x
+    """The value transform h(x)."""
+    return math.copysign(math.sqrt(abs(x) + 1) - 1, x) + _EPSILON * x
 
 
 @kernel
 def stretch(y: float) -> float:
-    """The x for which h(x) is y."""
-    root = (math.sqrt(1 + 4 * _SLOPE * (abs(y) + 1 + _SLOPE)) - 1) / (2 * _SLOPE)
+    """The inverse transform: the x for which h(x) is y."""
+    root = (math.sqrt(1 + 4 * _EPSILON * (abs(y) + 1 + _EPSILON)) - 1) / (2 * _EPSILON)
     return math.copysign(root * root - 1, y)
 
 
 @kernel
-def _spread(values: Array, firsts: Array, bins: int, unit: float, reach: float) -> Array:
+def _two_hot(values: Array, first_seats: Array, bins: int, unit: float, reach: float) -> Array:
     rows, seats = values.shape
-    odds, top = np.zeros((rows, seats, bins), np.float32), squeeze(reach / unit)
+    probs = np.zeros((rows, seats, bins), np.float32)
+    top = squeeze(reach / unit)
     for row in range(rows):
-        for place in range(seats):
-            share = squeeze(values[row, (firsts[row] + place) % seats] / unit) / top
-            at = ((min(share, 1.0) if share > -1 else -1.0) + 1) / 2 * (bins - 1)
-            below = min(int(at), bins - 2)
-            odds[row, place, below], odds[row, place, below + 1] = below + 1 - at, at - below
-    return odds
+        for offset in range(seats):
+            # Find the value's position among the atoms, and share it between the nearest two.
+            share = squeeze(values[row, (first_seats[row] + offset) % seats] / unit) / top
+            position = ((min(share, 1.0) if share > -1 else -1.0) + 1) / 2 * (bins - 1)
+            below = min(int(position), bins - 2)
+            probs[row, offset, below] = below + 1 - position
+            probs[row, offset, below + 1] = position - below
+    return probs
 
 
 @kernel
-def _read(
-    outputs: Array, start: int, seats: int, firsts: Array, bins: int, unit: float, reach: float
+def _expected_values(
+    outputs: Array, start: int, seats: int, first_seats: Array, bins: int, unit: float, reach: float
 ) -> Array:
-    values, top = np.empty((len(outputs), seats), np.float32), squeeze(reach / unit)
+    values = np.empty((len(outputs), seats), np.float32)
+    top = squeeze(reach / unit)
     for row in range(len(outputs)):
-        for place in range(seats):
-            first, largest = start + place * bins, np.float32(-np.inf)
+        for offset in range(seats):
+            # Take the mean atom under the softmax of this seat's logits, and undo the transform.
+            first = start + offset * bins
+            largest = np.float32(-np.inf)
             for i in range(bins):
                 largest = max(largest, outputs[row, first + i])
             total = moment = 0.0
             for i in range(bins):
                 weight = float(exp(outputs[row, first + i] - largest))
-                total, moment = total + weight, moment + weight * i
+                total += weight
+                moment += weight * i
             mean = top * (2 * moment / total / (bins - 1) - 1)
-            values[row, (firsts[row] + place) % seats] = unit * stretch(mean)
+            values[row, (first_seats[row] + offset) % seats] = unit * stretch(mean)
     return values

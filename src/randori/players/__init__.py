@@ -1,1 +1,1 @@
-"""Anything that acts, and the table that seats it in an environment."""
+"""Players other than trained agents: scripts, tree searches, people and users' code."""

@@ -1,6 +1,7 @@
-"""Many small policies of one form, which share all the work of a turn but their own weights.
+"""Many small policies of one architecture, played as one batch.
 
-With a few rows for each, a call costs several times what the arithmetic does.
+In a league each opponent has only a few rows of a turn. Encoding and sampling then cost several
+times what the network does, so those are done once for all.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,47 +18,58 @@ from randori.nets.fused import mlp
 
 
 class BatchedPolicies:
-    """Plays, to the last bit, as those of `entrants` would whose numbers are in `held`.
+    """A player that stands in for those of `named_players` that can be batched, bit for bit.
 
-    `which` gives the number of the one that is to decide each row of a turn.
+    Those are in `agents`, by their ids. `player_ids` gives the id that is to decide each row of a
+    turn.
     """
 
     memory_size = 0
 
     def __init__(
-        self, named_players: Mapping[int, NamedPlayer], which: Callable[[ActInput], Array]
+        self, named_players: Mapping[int, NamedPlayer], player_ids: Callable[[ActInput], Array]
     ) -> None:
-        self._which = which
-        self.held: dict[int, PolicyAgent] = {}
+        self._player_ids = player_ids
+        self.agents: dict[int, PolicyAgent] = {}
         self._weights: dict[int, tuple[Array, Array, int]] = {}
-        for number, (_, agent, greedy) in named_players.items():
+        for player_id, (_, agent, greedy) in named_players.items():
             if greedy or type(agent) is not PolicyAgent or agent.memory_size:
                 continue
-            first, network = next(iter(self.held.values()), agent), agent.network
-            alike = (agent.design, agent.group) == (first.design, first.group)
-            alike &= len(agent.head.log_stds) == 0  # One head samples for them all.
-            if alike and isinstance(network, ActorCritic) and network.fused:
-                self.held[number] = agent
-                self._weights[number] = network.policy.mlp.kernel_arguments()
+            first = next(iter(self.agents.values()), agent)
+            network = agent.network
+            is_compatible = (agent.design, agent.group) == (first.design, first.group)
+            is_compatible &= len(agent.head.log_stds) == 0  # One distribution samples for them all.
+            if is_compatible and isinstance(network, ActorCritic) and network.fused:
+                self.agents[player_id] = agent
+                self._weights[player_id] = network.policy.mlp.kernel_arguments()
 
     def check_fit(self, group: SeatGroup) -> None:
         """Each has been checked already."""
 
     def choose(self, turn: ActInput) -> ActOutput:
-        order, parts = runs(self._which(turn))
-        turn, first = turn.take(order), self.held[parts[0][0]]
-        sizes = self._weights[parts[0][0]][1]
+        order, parts = runs(self._player_ids(turn))
+        turn = turn.take(order)
+        first_id = parts[0][0]
+        first = self.agents[first_id]
+        sizes = self._weights[first_id][1]
 
-        def read(agent: PolicyAgent, rows: slice) -> Array:
+        def features(agent: PolicyAgent, rows: slice) -> Array:
             return agent.inputs(
                 turn.observations[rows], turn.memory[rows], turn.seats[rows]
             ).numbers
 
-        shared = None if first.observations.moments.mean.size else read(first, slice(None))
+        # Without observation statistics, every agent encodes alike.
+        shared_features = (
+            None if first.observations.moments.mean.size else features(first, slice(None))
+        )
         outputs = np.empty((len(order), sizes[-1]), np.float32)
-        for number, rows in parts:
-            inputs = read(self.held[number], rows) if shared is None else shared[rows]
-            outputs[rows] = mlp.infer(*self._weights[number], inputs)
+        for player_id, rows in parts:
+            inputs = (
+                features(self.agents[player_id], rows)
+                if shared_features is None
+                else shared_features[rows]
+            )
+            outputs[rows] = mlp.infer(*self._weights[player_id], inputs)
         logits = np.ascontiguousarray(outputs[:, : first.head.size])
         samples = np.empty((len(order), first.head.parts), np.float32)
         samples[order] = first.head.sample(logits, turn.masks, turn.streams, turn.greedy)[0]

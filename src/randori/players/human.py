@@ -1,4 +1,4 @@
-"""A person at the terminal."""
+"""A player for a person at the terminal."""
 
 import sys
 
@@ -40,11 +40,12 @@ class HumanPlayer:
         return ActOutput(actions, turn.memory)
 
     def _ask(self, turn: ActInput, into: Array) -> None:
-        copy, seat, space = int(turn.copies[0]), int(turn.seats[0]), turn.group.action_space
+        copy, seat = int(turn.copies[0]), int(turn.seats[0])
+        space = turn.group.action_space
         drawn = terminal.draw(self._env, copy, seat)
         terminal.say("")
-        seen = turn.group.observations.read(turn.observations, 0)
-        terminal.say(str(seen) if drawn is None else drawn)
+        obs = turn.group.observations.read(turn.observations, 0)
+        terminal.say(str(obs) if drawn is None else drawn)
         named: dict[str, int] = {}
         hint = f"{int(np.prod(space.shape or ()))} number(s) for {spaces.show(space)}"
         if isinstance(space, Discrete):
@@ -53,11 +54,13 @@ class HumanPlayer:
             }
             named = {name.casefold(): action for action, name in names.items() if name}
             listed = [terminal.label(*each) for each in list(names.items())[:_MAX_LISTED]]
-            hint = ", ".join(listed + ["..."] * (len(names) > _MAX_LISTED))
+            if len(names) > _MAX_LISTED:
+                listed.append("...")
+            hint = ", ".join(listed)
         while True:
             terminal.say(f"Your move in seat {seat} ({hint}; q quits): ", end="")
             typed = _read_line()
-            if _accept(named.get(typed.casefold()), typed, turn, into):
+            if _parse_action(named.get(typed.casefold()), typed, turn, into):
                 return
             terminal.say(f"{brief(typed)} is not a legal move.")
 
@@ -78,18 +81,18 @@ def _read_line() -> str:
     return typed
 
 
-def _accept(named: int | None, typed: str, turn: ActInput, into: Array) -> bool:
+def _parse_action(named: int | None, typed: str, turn: ActInput, into: Array) -> bool:
     """Write the action that was typed, and say whether it is a legal one. Numbers come first."""
-    form = turn.group.actions
+    action_spec = turn.group.actions
     candidates: list[object] = [] if named is None else [named]
     try:
         numbers = [float(word) for word in typed.replace(",", " ").split()]
-        candidates.insert(0, np.reshape(numbers, form.leaves[0].shape))
+        candidates.insert(0, np.reshape(numbers, action_spec.leaves[0].shape))
     except ValueError:
         pass
     for action in candidates:
         try:
-            if write_action(form, into[0, ...], action):
+            if write_action(action_spec, into[0, ...], action):
                 require_legal("human", turn, into)
                 return True
         except UsageError:

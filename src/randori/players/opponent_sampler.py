@@ -1,4 +1,7 @@
-"""An opponent who is someone else in each game."""
+"""A league's opponent, who is a different player in each game.
+
+To the runner it is one player, so no actor or learner knows about the league.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
@@ -13,26 +16,26 @@ from randori.maths.sampling import uniforms
 from randori.players.batched_policies import BatchedPolicies
 from randori.players.user import UserPlayer
 
-ITSELF = -1  # In place of a player's number: the learner fills both sides.
-_BANK = -2
+ITSELF = -1  # In place of a player's id: the learner fills both sides.
+_BATCHED = -2  # The id of the `BatchedPolicies`.
 
 
 class Seatable(Protocol):
-    """A player that has yet to meet an environment. It can be pickled."""
+    """A description of a player that can be pickled, and built once its environment exists."""
 
     def seat(self, env: Env) -> NamedPlayer:
         """The player for `env`."""
 
 
 class MatchSpec(NamedTuple):
-    """What a roster must know from the start."""
+    """The facts of a league's games that an `OpponentSampler` needs before it has any player."""
 
     sides: Array  # [2, seat] true where that side sits
     memory_size: int  # The largest of any player's.
 
 
 class OpponentDistribution(NamedTuple):
-    """Players by their numbers, and the odds with which each new game draws one."""
+    """Players by their ids, and the probability with which a new game samples each."""
 
     owner: int  # Whom they play against.
     players: Mapping[int, Seatable]
@@ -41,62 +44,60 @@ class OpponentDistribution(NamedTuple):
 
 
 class OpponentSampler:
-    """A table asks it to `draw` for each new game, and it then plays as the one that was drawn.
+    """A player that acts, in each game, as the opponent that was sampled for that game.
 
-    Where any player has a memory, its own is that player's, and last of all the player's number.
+    The runner calls `draw` as each game begins. If any opponent has a memory, the sampler's own is
+    that of the game's opponent, followed by the opponent's id.
     """
 
-    def __init__(self, env: Env, contest: MatchSpec) -> None:
-        self._env, self.sides = env, contest.sides
-        self.memory_size = contest.memory_size + bool(contest.memory_size)
-        self.facing: Array = np.full(env.copies, ITSELF)  # [copy] A change makes a new array.
-        self._entrants: dict[int, NamedPlayer] = {}
-        self._scripts: dict[tuple[int, int], NamedPlayer] = {}
+    def __init__(self, env: Env, match: MatchSpec) -> None:
+        self._env = env
+        self.sides = match.sides
+        self.memory_size = match.memory_size + 1 if match.memory_size else 0
+        # [copy] the id of each game's opponent. It is replaced, never mutated.
+        self.facing: Array = np.full(env.copies, ITSELF)
+        self._players: dict[int, NamedPlayer] = {}
+        self._user_players: dict[tuple[int, int], NamedPlayer] = {}
         self.enter(OpponentDistribution(0, {}, {ITSELF: 1.0}))
 
-    def enter(self, cast: OpponentDistribution) -> None:
-        """Draw from `cast` from now on. Whoever is in the middle of a game stays to finish it."""
-        staying = set(self.facing.tolist())
-        named_players = {
-            number: each for number, each in self._entrants.items() if number in staying
-        }
-        for number, contender in cast.players.items():
-            named_players[number] = self._scripts.get((cast.owner, number)) or contender.seat(
-                self._env
-            )
-            if isinstance(
-                named_players[number].player, UserPlayer
-            ):  # It holds its memories itself.
-                self._scripts[cast.owner, number] = named_players[number]
-        bank = BatchedPolicies(named_players, lambda turn: self.facing[turn.copies])
-        named_players[_BANK], self._banked = (
-            NamedPlayer("of the league", bank),
-            np.array(list(bank.held)),
-        )
-        self._entrants, self._numbers = named_players, np.array(list(cast.odds))
-        self._edges, self.counts = np.cumsum(list(cast.odds.values())), cast.counts
+    def enter(self, distribution: OpponentDistribution) -> None:
+        """Sample from `distribution` from now on. An opponent in mid-game stays to finish it."""
+        in_play = set(self.facing.tolist())
+        players = {i: player for i, player in self._players.items() if i in in_play}
+        for player_id, player_spec in distribution.players.items():
+            key = distribution.owner, player_id
+            players[player_id] = self._user_players.get(key) or player_spec.seat(self._env)
+            if isinstance(players[player_id].player, UserPlayer):  # It holds its memories itself.
+                self._user_players[key] = players[player_id]
+        batched = BatchedPolicies(players, lambda turn: self.facing[turn.copies])
+        players[_BATCHED] = NamedPlayer("of the league", batched)
+        self._players = players
+        self._batched_ids = np.array(list(batched.agents))
+        self._ids = np.array(list(distribution.odds))
+        self._cumulative_probs = np.cumsum(list(distribution.odds.values()))
+        self.counts = distribution.counts
 
-    def draw(self, copies: Array, streams: Array) -> None:
-        """Choose who plays the new game in each of `copies` [row]."""
-        points = uniforms(streams, 1)[:, 0] * self._edges[-1]
+    def draw(self, copies: Array, rng_states: Array) -> None:
+        """Sample the opponent for the new game in each of `copies` [row]."""
+        points = uniforms(rng_states, 1)[:, 0] * self._cumulative_probs[-1]
         self.facing = self.facing.copy()
-        self.facing[copies] = self._numbers[np.searchsorted(self._edges[:-1], points, "right")]
+        chosen = np.searchsorted(self._cumulative_probs[:-1], points, "right")
+        self.facing[copies] = self._ids[chosen]
 
     def knows(self, facing: Array) -> bool:
-        """Whether it could go on with games against these."""
-        return set(facing.tolist()) <= {ITSELF, *self._entrants}
+        """Whether it has all the players in `facing`, and so could continue their games."""
+        return set(facing.tolist()) <= {ITSELF, *self._players}
 
     def check_fit(self, group: SeatGroup) -> None:
         """A league checks each player as it joins."""
 
     def choose(self, turn: ActInput) -> ActOutput:
-        which = self.facing[turn.copies]
-        choice = choose_by(
-            turn, np.where(np.isin(which, self._banked), _BANK, which), self._entrants
-        )
+        player_ids = self.facing[turn.copies]
+        is_batched = np.isin(player_ids, self._batched_ids)
+        choice = choose_by(turn, np.where(is_batched, _BATCHED, player_ids), self._players)
         if self.memory_size:
-            choice.memory[:, -1] = which
+            choice.memory[:, -1] = player_ids
         return choice
 
     def recall(self, memory: Array, actions: Array) -> Array:
-        return recall_by(memory, actions, memory[:, -1].astype(np.intp), self._entrants)
+        return recall_by(memory, actions, memory[:, -1].astype(np.intp), self._players)

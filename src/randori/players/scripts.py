@@ -1,4 +1,4 @@
-"""Players that need no training."""
+"""Scripted players: the random one, and an environment's own expert."""
 
 import numpy as np
 
@@ -27,19 +27,19 @@ class RandomPlayer:
         """It fits anywhere."""
 
     def choose(self, turn: ActInput) -> ActOutput:
-        codec, rows = self._codecs[turn.group.seats], len(turn.seats)
+        codec = self._codecs[turn.group.seats]
         edges = turn.group.actions.edges
         masks = NO_MASKS if turn.masks is None else turn.masks
-        samples = np.zeros((rows, len(edges) - 1 + codec.gaussians), np.float32)
-        _fill(samples, masks, edges, turn.streams)
+        samples = np.zeros((len(turn.seats), len(edges) - 1 + codec.gaussians), np.float32)
+        _sample_uniformly(samples, masks, edges, turn.streams)
         return ActOutput(codec.decode(samples), turn.memory)
 
     def analyse(self, turn: ActInput) -> PolicyValue:
         shape = len(turn.seats), *turn.group.actions.choices
         legal = np.ones(shape) if turn.masks is None else turn.masks
-        odds = legal / legal.sum(axis=1, keepdims=True)
+        probs = legal / legal.sum(axis=1, keepdims=True)
         return PolicyValue(
-            odds, draw_from(odds, turn.streams), np.full(len(odds), np.nan), heeds_greedy=False
+            probs, draw_from(probs, turn.streams), np.full(len(probs), np.nan), heeds_greedy=False
         )
 
 
@@ -61,15 +61,16 @@ class ExpertPlayer:
 
 
 @kernel
-def _fill(samples: Array, masks: Array, edges: Array, streams: Array) -> None:
-    """Uniform `samples`, laid out as in `randori.maths.sampling`."""
+def _sample_uniformly(samples: Array, masks: Array, edges: Array, rng_states: Array) -> None:
+    """Fill `samples`, which are laid out as in `randori.maths.sampling`."""
     legal = np.zeros(edges[-1] + 1, np.int64)
     for row in range(len(samples)):
         for part in range(len(edges) - 1):
+            # List this categorical part's legal values, and pick one.
             count = 0
             for action in range(edges[part], edges[part + 1]):
                 legal[count] = action - edges[part]
                 count += len(masks) == 0 or masks[row, action]
-            samples[row, part] = legal[int(uniform(streams, row) * count)]
-        for part in range(len(edges) - 1, samples.shape[1]):
-            samples[row, part] = 2 * uniform(streams, row) - 1
+            samples[row, part] = legal[int(uniform(rng_states, row) * count)]
+        for part in range(len(edges) - 1, samples.shape[1]):  # The continuous parts.
+            samples[row, part] = 2 * uniform(rng_states, row) - 1

@@ -1,4 +1,4 @@
-"""Players that look ahead through a game's real rules."""
+"""Players that search a game's real rules: minimax and Monte Carlo tree search."""
 
 import abc
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -18,12 +18,12 @@ from randori.search.minimax import TIE, minimax
 
 _MAX_DEPTH, _MAX_ROLLOUTS = 64, 1_000_000
 _MAX_COMPILED, _MAX_INTERPRETED = 100_000_000, 2_000_000  # Positions for one move: some seconds.
-_BRIEF_POSITIONS, _BRIEF_ROLLOUTS = 10_000_000, 20_000  # Compiled, well under a second.
+_QUICK_POSITIONS, _QUICK_ROLLOUTS = 10_000_000, 20_000  # Compiled, well under a second.
 _SIGNAL_SECONDS = 0.1
 
 
 class Searcher(abc.ABC):
-    """It is refused wherever looking at the real position would be cheating."""
+    """The base of players that search the true state. It refuses games where that is cheating."""
 
     memory_size = 0
     _is_policy: bool
@@ -46,25 +46,26 @@ class Searcher(abc.ABC):
         """It fits every seat of its own game."""
 
     def choose(self, turn: ActInput) -> ActOutput:
-        found = self.analyse(turn)
-        sampling = found.is_policy and not turn.greedy
-        actions = draw_from(found.probabilities, turn.streams) if sampling else found.best
+        analysis = self.analyse(turn)
+        sampling = analysis.is_policy and not turn.greedy
+        actions = draw_from(analysis.probabilities, turn.streams) if sampling else analysis.best
         return ActOutput(actions, turn.memory)
 
     def analyse(self, turn: ActInput) -> PolicyValue:
         assert turn.position is not None
         rows = len(turn.seats)
         weights = np.zeros((rows, *turn.group.actions.choices))
-        best, values = np.zeros(rows, np.int64), np.zeros(rows)
+        best = np.zeros(rows, np.int64)
+        values = np.zeros(rows)
         for row, copy in enumerate(turn.copies.tolist()):
-            best[row], values[row] = self._weigh(turn.position(copy), turn, row, weights[row])
+            best[row], values[row] = self._search(turn.position(copy), turn, row, weights[row])
         return PolicyValue(
             weights / weights.sum(axis=1, keepdims=True), best, values, self._is_policy
         )
 
     @abc.abstractmethod
-    def _weigh(
-        self, position: GameState, turn: ActInput, row: int, weights: Array
+    def _search(
+        self, state: GameState, turn: ActInput, row: int, weights: Array
     ) -> tuple[int, float]:
         """Write the actions' `weights`, and return the best action and its value."""
 
@@ -78,23 +79,23 @@ class MinimaxPlayer(Searcher):
         self._depth = whole_number("D", depth, most=_MAX_DEPTH)
         super().__init__(env)
 
-    def _weigh(
-        self, position: GameState, turn: ActInput, row: int, weights: Array
+    def _search(
+        self, state: GameState, turn: ActInput, row: int, weights: Array
     ) -> tuple[int, float]:
-        budget = _MAX_COMPILED if isinstance(position, Board) else _MAX_INTERPRETED
-        legal = np.array(position.legal())
-        brief = isinstance(position, Board) and self._max_lines(position) <= _BRIEF_POSITIONS
-        worths = np.array(_run(minimax, position, brief, self._depth, budget))
-        if len(worths) == 0:
+        budget = _MAX_COMPILED if isinstance(state, Board) else _MAX_INTERPRETED
+        legal = np.array(state.legal())
+        is_quick = isinstance(state, Board) and self._max_leaves(state) <= _QUICK_POSITIONS
+        q_values = np.array(_run(minimax, state, is_quick, self._depth, budget))
+        if len(q_values) == 0:
             raise UsageError(
                 f"minimax:{self._depth} needs over {budget:,} positions for one move of this game. "
                 "Lower the depth, or use mcts:N."
             )
-        best = float(worths.max())
-        weights[legal[worths >= best - TIE * max(abs(best), 1)]] = 1
+        best = float(q_values.max())
+        weights[legal[q_values >= best - TIE * max(abs(best), 1)]] = 1
         return int(weights.argmax()), float(f"{best:.6g}")
 
-    def _max_lines(self, board: Board) -> int:
+    def _max_leaves(self, board: Board) -> int:
         empty = board.rows * board.columns - board.moves
         return int(min(board.actions(), empty) ** min(self._depth, empty))
 
@@ -108,13 +109,15 @@ class MctsPlayer(Searcher):
         self._rollouts = whole_number("N", rollouts, most=_MAX_ROLLOUTS)
         super().__init__(env)
 
-    def _weigh(
-        self, position: GameState, turn: ActInput, row: int, weights: Array
+    def _search(
+        self, state: GameState, turn: ActInput, row: int, weights: Array
     ) -> tuple[int, float]:
-        brief = self._rollouts <= _BRIEF_ROLLOUTS
-        stream = turn.streams[row : row + 1].copy()  # So that asking again gives the same search.
+        is_quick = self._rollouts <= _QUICK_ROLLOUTS
+        rng_state = turn.streams[
+            row : row + 1
+        ].copy()  # So that asking again gives the same search.
         best, value, actions, visits = _run(
-            mcts, position, brief, self._rollouts, self._bounds, stream, 0
+            mcts, state, is_quick, self._rollouts, self._bounds, rng_state, 0
         )
         weights[actions] = visits
         if weights[best] < max(visits):  # A proof outweighs visits.
@@ -122,16 +125,16 @@ class MctsPlayer(Searcher):
         return best, value
 
 
-def _run(search: Any, position: GameState, brief: bool, *arguments: Any) -> Any:
+def _run(search: Any, state: GameState, is_quick: bool, *arguments: Any) -> Any:
     """A search's result. Ctrl-C cannot reach a kernel, so a long one runs on another thread."""
     stop = np.zeros(1, bool)
-    if not isinstance(position, Board):
-        return search.py_func(position, *arguments, stop)
-    if brief:
-        return search(position, *arguments, stop)
+    if not isinstance(state, Board):
+        return search.py_func(state, *arguments, stop)
+    if is_quick:
+        return search(state, *arguments, stop)
     thread = ThreadPoolExecutor(1, "randori-search")
     try:
-        running = thread.submit(lambda: search(position, *arguments, stop))
+        running = thread.submit(lambda: search(state, *arguments, stop))
         while not running.done():
             wait([running], _SIGNAL_SECONDS)  # On Windows, no signal ends an endless wait.
         return running.result()

@@ -90,7 +90,7 @@ class Tasks:
     ) -> None:
         self.env, self._networks, self._horizon = env, networks, horizon
         policies = [_Adaptations(agent, networks)]
-        writer = RolloutWriter(env, horizon, policies, taught=False)
+        writer = RolloutWriter(env, horizon, policies, has_teacher=False)
         self._actor = PolicyActor(env, env.layout, policies, writer, horizon, Context())
 
     def play(self, weights: Sequence[Weights], starts: Array, seed: int) -> Rollout:

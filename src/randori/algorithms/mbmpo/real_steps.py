@@ -136,7 +136,7 @@ class RealSteps(NamedTuple):
 
 
 class RealStepWriter:
-    """A `TrajectoryWriter` of `RealSteps`, which tries the user's `rules` on the first step of each."""
+    """A `TrajectoryWriter` of `RealSteps`."""
 
     def __init__(self, group: SeatGroup, copies: int, length: int, rules: RewardAndDoneFns) -> None:
         self._rules = rules

@@ -19,7 +19,7 @@ EMPTY, ALL = TicTacToe.empty.observation(), np.ones(9, bool)
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """Agents that have hardly begun to learn."""
-    folder = tmp_path_factory.mktemp("planners")
+    folder = tmp_path_factory.mktemp("agents")
     config = {"envs": 8, "rollout": 32, "replay_fill": 50, "hidden": [16], "eval_opponent": None}
     config |= {"play_simulations": 6, "latent": 4}
     for name in ("muzero", "alphazero"):
@@ -30,10 +30,10 @@ def runs(tmp_path_factory):
 
 def test_act_probabilities_and_search_agree_and_keep_to_the_mask(runs):
     agent, mask = randori.load(runs / "muzero"), np.isin(range(9), [2, 7])
-    thought = agent.search(EMPTY, mask=mask)
-    assert (thought.visits[[2, 7]].sum(), thought.principal_line[0]) == (6, thought.action)
-    assert {agent.act(EMPTY, mask=mask)[0] for _ in range(10)} == {thought.action}
-    assert agent.probabilities(EMPTY, mask=mask) == pytest.approx(thought.probabilities)
+    result = agent.search(EMPTY, mask=mask)
+    assert (result.visits[[2, 7]].sum(), result.principal_line[0]) == (6, result.action)
+    assert {agent.act(EMPTY, mask=mask)[0] for _ in range(10)} == {result.action}
+    assert agent.probabilities(EMPTY, mask=mask) == pytest.approx(result.probabilities)
     assert agent.with_simulations(30).search(EMPTY, mask=mask).visits.sum() == 30
     (bare := agent.with_simulations(0)).seed(0)
     assert {bare.act(EMPTY, mask=mask)[0] for _ in range(40)} == {2, 7}
@@ -45,8 +45,8 @@ def test_act_probabilities_and_search_agree_and_keep_to_the_mask(runs):
 
 def test_with_no_live_game_alphazero_uses_its_bare_policy_and_says_so_once(runs, caplog):
     agent = randori.load(runs / "alphazero")
-    odds = [agent.probabilities(EMPTY, mask=ALL) for _ in range(2)][1]
-    assert odds == pytest.approx(agent.with_simulations(0).probabilities(EMPTY, mask=ALL))
+    probs = [agent.probabilities(EMPTY, mask=ALL) for _ in range(2)][1]
+    assert probs == pytest.approx(agent.with_simulations(0).probabilities(EMPTY, mask=ALL))
     assert caplog.text.count("uses its bare policy") == 1
 
 
@@ -85,3 +85,9 @@ def test_analyse_shows_the_search(runs):
     assert win["value"] == pytest.approx(1, abs=0.05)
     assert json.loads(run(f"{command} 0 --json").stdout.splitlines()[0])["visits"] is None
     assert run(f"{command} 100001").exit_code == 2
+
+
+def test_a_residual_network_keeps_the_names_of_its_stored_weights(trainer):
+    agent = trainer("tictactoe", {"architecture": "resnet", "channels": 2}, "muzero").agent
+    parts = {name.partition(".")[0] for name in agent.state()["weights"]}
+    assert parts == {"body", "context", "outlook", "outcome"}

@@ -77,7 +77,7 @@ def test_a_resumed_run_takes_a_new_scale_and_can_drop_its_priorities(trainer):
         assert first.fit(iterations=4)["clipped_share"] > 0
     with randori.Trainer.resume(first.run, {"max_value": 500, "priority_power": 0}) as second:
         assert second.train()["clipped_share"] == 0
-        assert set(second._loop.rig.learner._replay.state()["priorities"]) <= {0, 1}
+        assert set(second._loop.rig.learner.replay.state()["priorities"]) <= {0, 1}
 
 
 @pytest.mark.parametrize(
@@ -137,9 +137,9 @@ def test_values_follow_the_mover_when_a_seat_moves_twice_and_the_seat_is_told(al
     assert [agent.value([1], seat=seat) for seat in (0, 1)] == pytest.approx([1, 1], abs=0.25)
     assert agent.act([0], mask=both, greedy=True)[0] == 1
     if algorithm == "muzero":
-        thought = agent.search([0], mask=both)
-        assert (thought.principal_line, thought.depth) == ([1, 1], 2)  # It foresees the end too.
-        assert thought.value == pytest.approx(1, abs=0.25)
+        result = agent.search([0], mask=both)
+        assert (result.principal_line, result.depth) == ([1, 1], 2)  # It foresees the end too.
+        assert result.value == pytest.approx(1, abs=0.25)
 
 
 class Mirrored(randori.Game):
@@ -216,9 +216,9 @@ def test_actions_of_several_parts_are_flattened(actions, trainer):
     seen = Dict(cell=Discrete(3), image=Box(0, 255, (8, 8, 3), np.uint8))
     training = trainer(lambda: Anything(seen, actions), TINY | {"frames": 2}, "muzero")
     training.fit(iterations=2)
-    thought = training.agent.search(seen.sample())
-    assert all(actions.contains(action) for action in thought.principal_line)
-    assert (len(thought.visits), thought.visits.sum()) == (6 if actions.shape else 8, 4)
+    result = training.agent.search(seen.sample())
+    assert all(actions.contains(action) for action in result.principal_line)
+    assert (len(result.visits), result.visits.sum()) == (6 if actions.shape else 8, 4)
 
 
 @pytest.mark.parametrize(
@@ -258,7 +258,7 @@ def test_against_a_fixed_opponent_it_learns_policies_for_its_own_seat_alone(trai
     fixed.fit(iterations=1)
     training = trainer("tictactoe", TINY | {"seats": [1]}, "muzero", opponent="fixed")
     assert list(training.fit(iterations=2)["seats"]) == ["1"]
-    replay = training._loop.rig.learner._replay
+    replay = training._loop.rig.learner.replay
     rows = replay.read(np.arange(replay.end))
     assert rows["policy"].any(axis=1).tolist() == (rows["sight"]["seat"] == 1).tolist()
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import randori
-from randori.algorithms.qmix import QMIX, Decisions, loss_and_terms
-from randori.algorithms.qmix_mixer import Mixer, Team
+from randori.algorithms.qmix import QMIX, Decisions, build_team, qmix_loss
+from randori.algorithms.qmix_mixer import Mixer
 from randori.buffers.replay import Episodes
 from randori.buffers.team_steps import lambda_returns
 from randori.envs.builtin.skirmish import Skirmish
@@ -40,33 +40,31 @@ def scrambled(team, seed):
 
 
 def played(**changes):
-    """Settings, a team and a lagged one with random weights, and what the first did in `Shifts`."""
-    chosen = QMIX.settings.parse({"hidden": [8], "memory_size": 4, "rollout": 11} | changes)
+    """Settings, a team and a target one with random weights, and what the first did in `Shifts`."""
+    config = QMIX.settings.parse({"hidden": [8], "memory_size": 4, "rollout": 11} | changes)
     with environments.opened(Shifts, 2, {"tell": True}) as env:
-        team, lagged = (scrambled(Team(env.layout, chosen, 0), seed) for seed in range(2))
-        actor = QMIX.actor(env, chosen, Context())
+        team, target = (scrambled(build_team(env.layout, config, 0), seed) for seed in range(2))
+        actor = QMIX.actor(env, config, Context())
         for policy, agent in zip(actor._policies, team.agents, strict=True):
             policy.restore(agent.state() | {"epsilon": 0.5})
         actor.start(0)
-        return chosen, team, lagged, actor.collect().experience.items
+        return config, team, target, actor.collect().experience.items
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(seed=st.integers(0, 2**31), slots=st.integers(1, 6), size=st.floats(0.01, 100))
-def test_the_mixer_never_falls_as_a_utility_rises(seed, slots, size):
-    draw = np.random.default_rng(seed)
+def test_the_mixer_never_falls_as_a_q_value_rises(seed, slots, size):
+    rng = np.random.default_rng(seed)
     state_spec = global_state_spec(Skirmish(1).layout, QMIX.settings())
     mixer = scrambled(Mixer(state_spec, slots, 8, [16], normalise=False), seed)
     states = state_spec.form.zeros(64)
-    states["state"] = draw.normal(size=states["state"].shape)
-    utilities = torch.tensor(size * draw.normal(size=(64, slots)), requires_grad=True)
-    values = mixer.mix(utilities, inputs := mixer.inputs(states))
-    (grads,) = torch.autograd.grad(values.sum(), utilities)
+    states["state"] = rng.normal(size=states["state"].shape)
+    q_values = torch.tensor(size * rng.normal(size=(64, slots)), requires_grad=True)
+    values = mixer.mix(q_values, inputs := mixer.inputs(states))
+    (grads,) = torch.autograd.grad(values.sum(), q_values)
     assert grads.min() >= 0 < grads.max()
-    rises = torch.tensor(
-        size * draw.exponential(size=(64, slots)) * (draw.random((64, slots)) < 0.5)
-    )
-    assert (mixer.mix(utilities + rises, inputs) >= values).all()
+    rises = torch.tensor(size * rng.exponential(size=(64, slots)) * (rng.random((64, slots)) < 0.5))
+    assert (mixer.mix(q_values + rises, inputs) >= values).all()
 
 
 @pytest.mark.parametrize(
@@ -76,26 +74,26 @@ def test_the_mixer_never_falls_as_a_utility_rises(seed, slots, size):
 def test_lambda_returns_match_hand_arithmetic(trace_lambda, expected):
     rows = np.zeros(5, [("terminated", bool)])
     rows["terminated"][4] = True  # The first item is cut, and its third row closes it.
-    items = Episodes(rows, np.array([3, 2]), np.ones(2))
+    episodes = Episodes(rows, np.array([3, 2]), np.ones(2))
     rewards, values = np.array([1.0, 2, 99, 4, 5]), np.array([7.0, 2, 3, 7, 5])
-    assert lambda_returns(items, rewards, values, 0.1, trace_lambda) == pytest.approx(expected)
+    assert lambda_returns(episodes, rewards, values, 0.1, trace_lambda) == pytest.approx(expected)
 
 
 def test_exploration_shares_epsilon_among_the_legal_actions_of_each_part():
-    utilities, edges = np.float32([[9, 1, 2, 0, -5, -4]]), np.array([0, 4, 6])
-    odds = np.exp(epsilon_greedy(utilities, np.array([[0, 1, 1, 1, 1, 1]], bool), edges, 0.3))
-    assert odds[0, 1:] == pytest.approx([0.1, 0.8, 0.1, 0.15, 0.85], abs=1e-5)
-    assert np.exp(epsilon_greedy(utilities, NO_MASKS, edges, 0.0)).round().tolist() == [
+    q_values, edges = np.float32([[9, 1, 2, 0, -5, -4]]), np.array([0, 4, 6])
+    probs = np.exp(epsilon_greedy(q_values, np.array([[0, 1, 1, 1, 1, 1]], bool), edges, 0.3))
+    assert probs[0, 1:] == pytest.approx([0.1, 0.8, 0.1, 0.15, 0.85], abs=1e-5)
+    assert np.exp(epsilon_greedy(q_values, NO_MASKS, edges, 0.0)).round().tolist() == [
         [1, 0, 0, 0, 0, 1]
     ]
 
 
 @pytest.mark.parametrize("memory", ["gru", "lstm"])
-def test_replay_recomputes_the_memories_of_play_across_cuts_and_lives(memory):
-    _, team, _, items = played(sequence=3, memory=memory)
+def test_replay_recomputes_the_hidden_states_of_play_across_pieces_and_episodes(memory):
+    _, team, _, episodes = played(sequence=3, memory=memory)
     agent = team.agents[0]
-    decisions = Decisions.of(items, 0, agent, 0)
-    members = items.rows["0"][decisions.rows, decisions.slots]
+    decisions = Decisions.of(episodes, 0, agent, 0)
+    members = episodes.rows["0"][decisions.rows, decisions.slots]
     alone = agent.inputs(members["view"], members["memory"], members["seat"])
     replayed = agent.network(decisions.inputs).policy.detach().numpy()
     assert replayed == pytest.approx(agent.network.infer_policy(alone)[0], abs=1e-5)
@@ -104,50 +102,52 @@ def test_replay_recomputes_the_memories_of_play_across_cuts_and_lives(memory):
 @pytest.mark.parametrize("double_q", [True, False])
 @pytest.mark.parametrize("mixer", ["qmix", "vdn"])
 def test_the_loss_matches_a_plain_reference_on_sequences_cut_mid_episode(mixer, double_q):
-    chosen, team, lagged, items = played(
+    config, team, target, episodes = played(
         sequence=2, memory="none", mixer=mixer, double_q=double_q, trace_lambda=0, gamma=0.9
     )
 
     def value(of, row, pick):
-        utilities = []
+        q_values = []
         for number in range(2):
             for member in row[str(number)]:
-                own = [each.agents[number] for each in (team, lagged, of)]
+                own = [each.agents[number] for each in (team, target, of)]
                 inputs = own[0].inputs(member["view"][None], np.zeros((1, 0)), member["seat"][None])
                 found = [each.network.infer_policy(inputs)[0][0] for each in own]
-                utilities.append(found[2][pick(member, *found[:2])] * member["acting"])
+                q_values.append(found[2][pick(member, *found[:2])] * member["acting"])
         if mixer == "vdn":
-            return sum(utilities)
-        return of.mixer.mix(torch.tensor([utilities]), of.mixer.inputs(row["state"][None])).item()
+            return sum(q_values)
+        return of.mixer.mix(torch.tensor([q_values]), of.mixer.inputs(row["state"][None])).item()
 
     def best(member, live, old):
         return np.where(member["mask"], live if double_q else old, -np.inf).argmax()
 
-    items.rows["1"]["view"] = items.rows["1"]["view"].clip(1)  # So that the absent can be read.
+    episodes.rows["1"]["view"] = episodes.rows["1"]["view"].clip(
+        1
+    )  # So that the absent can be read.
     errors = [
         value(team, row, lambda member, *_: int(member["samples"][0]))
-        - (row["reward"] + 0.9 * value(lagged, following, best))
-        for rows in np.split(items.rows, items.lengths.cumsum()[:-1])
+        - (row["reward"] + 0.9 * value(target, following, best))
+        for rows in np.split(episodes.rows, episodes.lengths.cumsum()[:-1])
         for row, following in itertools.pairwise(rows)
     ]
-    terms = loss_and_terms(team, lagged, items, chosen)[1]
-    assert terms.td_loss == pytest.approx(np.square(errors).mean() / 2, rel=1e-4)
+    info = qmix_loss(team, target, episodes, config)[1]
+    assert info.td_loss == pytest.approx(np.square(errors).mean() / 2, rel=1e-4)
 
 
 @pytest.mark.parametrize("mixer", ["qmix", "vdn", "none"])
 def test_junk_in_the_places_of_absent_members_changes_no_loss_or_gradient(mixer):
-    chosen, team, lagged, items = played(sequence=4, mixer=mixer)
+    config, team, target, episodes = played(sequence=4, mixer=mixer)
 
     def gradient():
-        loss, terms = loss_and_terms(team, lagged, items, chosen)
+        loss, info = qmix_loss(team, target, episodes, config)
         weights = [each for each in team.parameters() if each.numel()]
-        return terms, torch.cat(
+        return info, torch.cat(
             [each.ravel() for each in torch.autograd.grad(loss, weights)]
         ).tolist()
 
     clean = gradient()
-    for members in (items.rows["0"], items.rows["1"]):
-        for name, junk in {"view": 77, "memory": np.nan, "samples": 99, "fresh": True}.items():
+    for members in (episodes.rows["0"], episodes.rows["1"]):
+        for name, junk in {"view": 77, "memory": np.nan, "samples": 99, "fresh": True}.episodes():
             members[name][~members["acting"]] = junk
     assert gradient() == clean
 

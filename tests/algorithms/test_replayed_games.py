@@ -15,7 +15,7 @@ REPLAYING = pytest.mark.parametrize("algorithm", ["muzero", "qmix"])
 
 
 def held(training):
-    replay = training._loop.rig.learner._replay
+    replay = training._loop.rig.learner.replay
     return replay.read(np.arange(replay.first, replay.end))
 
 
@@ -175,6 +175,6 @@ class Turns(AECEnv):
 def test_a_game_that_is_cut_short_ends_with_its_real_next_mover(limit, reordered, trainer):
     training = trainer(Turns, TINY, "muzero", env_args={"limit": limit, "reordered": reordered})
     training.train()
-    sights = held(training)["sight"]
-    assert limit in sights["view"]
-    assert sights["seat"].tolist() == (sights["view"].ravel() == 3).tolist()
+    model_input = held(training)["sight"]
+    assert limit in model_input["view"]
+    assert model_input["seat"].tolist() == (model_input["view"].ravel() == 3).tolist()

@@ -13,8 +13,8 @@ SMALL = np.dtype([("number", "i8")])
 LARGE = np.dtype([("number", "i8"), ("inner", [("pixels", "u1", (2**20 - 8,))])])
 
 
-def items(lengths, first=0, kind=SMALL, unplayed=0):
-    rows = np.zeros(sum(lengths), kind)
+def episodes(lengths, first=0, dtype=SMALL, unplayed=0):
+    rows = np.zeros(sum(lengths), dtype)
     rows["number"] = first + np.arange(len(rows))
     return Episodes(rows, np.array(lengths), np.array(lengths) - unplayed)
 
@@ -42,61 +42,61 @@ def test_the_sum_tree_finds_what_a_running_total_does(weights, share):
     st.integers(1, 8),
     st.floats(4e-4, 1.5e-3),
 )
-def test_it_holds_the_latest_whole_items_that_fit_both_bounds(lots, max_items, megabytes):
+def test_it_holds_the_latest_whole_episodes_that_fit_both_bounds(batches, max_episodes, megabytes):
     replay, lengths, generator = (
-        ReplayBuffer(SMALL, max_items, megabytes),
+        ReplayBuffer(SMALL, max_episodes, megabytes),
         [],
         np.random.default_rng(0),
     )
-    for lot in lots:
-        replay.add(items(lot, sum(lengths)), generator)
-        lengths += lot
-        kept = lengths[-max_items:]
+    for batch in batches:
+        replay.add(episodes(batch, sum(lengths)), generator)
+        lengths += batch
+        kept = lengths[-max_episodes:]
         while sum(kept) > capacity(SMALL, megabytes):
             kept = kept[1:]
         assert held(replay) == list(range(sum(lengths) - sum(kept), sum(lengths)))
-        assert (replay.items, replay.starts) == (len(kept), sum(kept))
+        assert (replay.num_episodes, replay.num_starts) == (len(kept), sum(kept))
         assert replay.megabytes <= megabytes
-        numbers, _ = replay.draw(5, generator)
-        assert replay.read(numbers)["number"].tolist() == numbers.tolist()
+        indices, _ = replay.sample(5, generator)
+        assert replay.read(indices)["number"].tolist() == indices.tolist()
 
 
-def test_draws_follow_priorities_and_weights_undo_that(generator):
+def test_samples_follow_priorities_and_weights_undo_that(generator):
     replay = ReplayBuffer(SMALL, 10, 1000 / 2**20)
-    replay.add(items([3, 2], unplayed=1), generator)
-    replay.prioritise(np.array([0, 1, 3]), np.array([1.0, 2.0, 5.0]))
-    numbers, weights = replay.draw(800, generator)
-    assert np.bincount(numbers).tolist() == [100, 200, 0, 500]
-    assert np.bincount(numbers, weights) == pytest.approx(np.array([1, 1, 0, 1]) * 800 / 3)
-    assert set(replay.draw(8, generator, correction=0)[1]) == {1}
-    replay.add(items([1], 5), generator)
-    assert np.mean(replay.draw(1300, generator)[0] == 5) == pytest.approx(5 / 13, abs=0.002)
+    replay.add(episodes([3, 2], unplayed=1), generator)
+    replay.update_priorities(np.array([0, 1, 3]), np.array([1.0, 2.0, 5.0]))
+    indices, weights = replay.sample(800, generator)
+    assert np.bincount(indices).tolist() == [100, 200, 0, 500]
+    assert np.bincount(indices, weights) == pytest.approx(np.array([1, 1, 0, 1]) * 800 / 3)
+    assert set(replay.sample(8, generator, correction=0)[1]) == {1}
+    replay.add(episodes([1], 5), generator)
+    assert np.mean(replay.sample(1300, generator)[0] == 5) == pytest.approx(5 / 13, abs=0.002)
 
 
-def test_whole_items_are_admitted_by_chance(generator):
+def test_whole_episodes_are_admitted_by_chance(generator):
     replay = ReplayBuffer(SMALL, 10_000, 1)
-    replay.add(items([2] * 4000), generator, admit=0.25)
-    assert replay.items == pytest.approx(1000, abs=80)
+    replay.add(episodes([2] * 4000), generator, admit=0.25)
+    assert replay.num_episodes == pytest.approx(1000, abs=80)
     assert set(np.diff(np.reshape(held(replay), (-1, 2))).ravel()) == {1}
 
 
-def test_news_of_rows_that_have_gone_is_ignored(generator):
+def test_updates_to_rows_that_have_gone_are_ignored(generator):
     replay = ReplayBuffer(SMALL, 1, 100 / 2**20)
-    replay.add(items([2, 2]), generator)
-    replay.revise(np.array([0, 3]), number=np.array([-1, -2]))
-    replay.prioritise(np.array([0, 3]), np.array([99.0, 1.0]))
+    replay.add(episodes([2, 2]), generator)
+    replay.update_rows(np.array([0, 3]), number=np.array([-1, -2]))
+    replay.update_priorities(np.array([0, 3]), np.array([99.0, 1.0]))
     assert held(replay) == [2, -2]
-    assert np.bincount(replay.draw(10, generator)[0]).tolist() == [0, 0, 5, 5]
+    assert np.bincount(replay.sample(10, generator)[0]).tolist() == [0, 0, 5, 5]
 
 
 def saved(replay, iteration):
-    return checkpoints.CheckpointManager(Path("shelf")).write(
+    return checkpoints.CheckpointManager(Path("checkpoints")).write(
         iteration, {"replay": replay.state()}, None
     )
 
 
-def restored(folder, max_items=100):
-    replay = ReplayBuffer(LARGE, max_items, 32)
+def restored(folder, max_episodes=100):
+    replay = ReplayBuffer(LARGE, max_episodes, 32)
     replay.restore(checkpoints.read(folder, ["replay"]).parts["replay"])
     return replay
 
@@ -107,23 +107,23 @@ def files(folder):
 
 def test_a_save_writes_only_the_shards_that_changed_even_after_a_restore(generator):
     replay = ReplayBuffer(LARGE, 100, 32)  # Four rows to a shard.
-    replay.add(items([3, 3, 3], kind=LARGE), generator)
+    replay.add(episodes([3, 3, 3], dtype=LARGE), generator)
     first = saved(replay, 1)
     replay = restored(first)
-    replay.add(items([2], 9, LARGE), generator)
+    replay.add(episodes([2], 9, LARGE), generator)
     second = saved(replay, 2)
     assert (len(files(second)), len(files(second) - files(first))) == (3, 1)
-    replay.revise(np.array([5]), number=np.array([-5]))
+    replay.update_rows(np.array([5]), number=np.array([-5]))
     third = saved(replay, 3)
     assert len(files(third) - files(second)) == 1
     assert held(restored(first)) == list(range(9))
     assert held(restored(third)) == [0, 1, 2, 3, 4, -5, 6, 7, 8, 9, 10]
-    assert held(restored(third, max_items=2)) == [6, 7, 8, 9, 10]
+    assert held(restored(third, max_episodes=2)) == [6, 7, 8, 9, 10]
 
 
 def test_a_damaged_shard_costs_old_games_and_not_the_run(generator, caplog):
     replay = ReplayBuffer(LARGE, 100, 32)
-    replay.add(items([3, 3, 3, 3], kind=LARGE), generator)
+    replay.add(episodes([3, 3, 3, 3], dtype=LARGE), generator)
     folder = saved(replay, 1)
     replay.state()["shards"][0].file.write_bytes(b"torn")
     assert held(restored(folder)) == list(range(4, 12))

@@ -16,13 +16,14 @@ from randori.envs.builtin import TicTacToe
 from randori.envs.game_state import OVER
 from randori.maths.rng import spawn
 from randori.maths.sampling import dirichlet, gumbels
-from randori.search.guided import ModelOutput, SearchConfig, halving, search
+from randori.search.guided import ModelOutput, SearchConfig, search
+from randori.search.gumbel import sequential_halving
 
 RULES = ["puct", "gumbel"]
-LEAST_SPAN = 0.01
+MIN_Q_RANGE = 0.01
 
 
-class Table:
+class FakeModel:
     """A model whose `node(path)` gives a leaf. A path is a root and then actions."""
 
     def __init__(self, node, roots):
@@ -56,20 +57,20 @@ def arbitrary(path, seats=3, width=5):
 
 
 def softmax(logits):
-    odds = np.exp(logits - logits.max())
-    return odds / odds.sum()
+    probs = np.exp(logits - logits.max())
+    return probs / probs.sum()
 
 
-class Plain:
+class ReferenceSearch:
     """One tree in dictionaries, written from the papers' formulas."""
 
-    def __init__(self, root, style, noise):
-        self.root, self.style, self.noise = (root,), style, noise
+    def __init__(self, root, config, noise):
+        self.root, self.config, self.noise = (root,), config, noise
         self.returns = collections.defaultdict(list)  # By path.
         self.seen = [arbitrary(self.root)[1]]
         self.back_up(self.root)
         legal = np.isfinite(arbitrary(self.root)[0]).sum()
-        for wanted in halving(int(min(legal, style.considered)), style.simulations):
+        for wanted in sequential_halving(int(min(legal, config.considered)), config.simulations):
             path = (*self.root, self.pick(self.root, wanted))
             while self.returns[path] and arbitrary(path)[3] != OVER:
                 path = (*path, self.pick(path))
@@ -79,12 +80,12 @@ class Plain:
         value = arbitrary(path)[1]
         for depth in range(len(path), 0, -1):
             self.returns[path[:depth]].append(value)
-            value = arbitrary(path[:depth])[2] + self.style.gamma * value
+            value = arbitrary(path[:depth])[2] + self.config.gamma * value
             if depth > 1:
-                self.seen.append(self.worth(path[:depth]))
+                self.seen.append(self.q_value(path[:depth]))
 
-    def worth(self, path):
-        return arbitrary(path)[2] + self.style.gamma * np.mean(self.returns[path], axis=0)
+    def q_value(self, path):
+        return arbitrary(path)[2] + self.config.gamma * np.mean(self.returns[path], axis=0)
 
     def visits(self, path):
         return np.array([len(self.returns[*path, action]) for action in range(5)])
@@ -93,25 +94,25 @@ class Plain:
         seat = arbitrary(path)[3]
         low, high = np.min(self.seen, axis=0)[seat], np.max(self.seen, axis=0)[seat]
         tried = enumerate(self.visits(path))
-        worths = [self.worth((*path, a))[seat] if count else untried for a, count in tried]
-        return (np.array(worths) - low) / max(high - low, LEAST_SPAN)
+        q_values = [self.q_value((*path, a))[seat] if count else untried for a, count in tried]
+        return (np.array(q_values) - low) / max(high - low, MIN_Q_RANGE)
 
     def improved(self, path):
         (logits, values, _, seat), visits = arbitrary(path), self.visits(path)
         mixed = values[seat]
         if len(tried := np.flatnonzero(visits)):
-            worths = [self.worth((*path, int(a)))[seat] for a in tried]
-            mean = np.average(worths, weights=softmax(logits)[tried])
+            q_values = [self.q_value((*path, int(a)))[seat] for a in tried]
+            mean = np.average(q_values, weights=softmax(logits)[tried])
             mixed = (mixed + visits.sum() * mean) / (1 + visits.sum())
-        return logits + (50 + visits.max()) * self.style.q_weight * self.normalised(path, mixed)
+        return logits + (50 + visits.max()) * self.config.q_weight * self.normalised(path, mixed)
 
     def pick(self, path, wanted=None):
-        (logits, _, _, seat), visits, style = arbitrary(path), self.visits(path), self.style
-        if style.search == "puct":
+        (logits, _, _, seat), visits, config = arbitrary(path), self.visits(path), self.config
+        if config.search == "puct":
             priors, count = softmax(logits), len(self.returns[path])
             if path == self.root:
-                priors = (1 - style.noise_share) * priors + style.noise_share * self.noise
-            weight = style.prior_weight + math.log((count + 19653) / 19652)
+                priors = (1 - config.noise_share) * priors + config.noise_share * self.noise
+            weight = config.prior_weight + math.log((count + 19653) / 19652)
             scores = self.normalised(path, np.mean(self.returns[path], axis=0)[seat])
             scores += weight * priors * math.sqrt(count) / (1 + visits)
         elif path == self.root:
@@ -124,23 +125,28 @@ class Plain:
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("simulations", "considered"), [(2, 16), (7, 2), (40, 4)])
 def test_it_grows_the_same_trees_as_a_plain_search(rule, simulations, considered):
-    style, model = SearchConfig(rule, simulations, 0.9, considered), Table(arbitrary, range(12))
+    config, model = (
+        SearchConfig(rule, simulations, 0.9, considered),
+        FakeModel(arbitrary, range(12)),
+    )
     legal = np.isfinite(model.roots().logits)
     noise = dirichlet(legal, 1.0, spawn(3, 12)) if rule == "puct" else gumbels(spawn(3, 12), 5)
-    found = search(model, style, LEAST_SPAN, spawn(3, 12), temperature=1.0)
+    output = search(model, config, MIN_Q_RANGE, spawn(3, 12), temperature=1.0)
     assert model.calls == simulations
     for row in range(12):
-        plain = Plain(row, style, noise[row])
+        plain = ReferenceSearch(row, config, noise[row])
         visits = plain.visits(plain.root)
-        assert found.visits[row].tolist() == visits.tolist()
+        assert output.visits[row].tolist() == visits.tolist()
         policy = visits / simulations if rule == "puct" else softmax(plain.improved(plain.root))
-        assert found.policies[row] == pytest.approx(policy, abs=1e-4)
-        worths = [plain.worth((row, int(action))) for action in np.flatnonzero(visits)]
-        value = np.average(worths, axis=0, weights=policy[visits > 0])
-        assert found.values[row] == pytest.approx(value, abs=1e-4)
-        assert found.depths[row] == max(len(path) for path, got in plain.returns.items() if got) - 1
-        line = found.lines[row][found.lines[row] >= 0].tolist()
-        assert (line[0], plain.visits((row, *line)).sum()) == (found.actions[row], 0)
+        assert output.policies[row] == pytest.approx(policy, abs=1e-4)
+        q_values = [plain.q_value((row, int(action))) for action in np.flatnonzero(visits)]
+        value = np.average(q_values, axis=0, weights=policy[visits > 0])
+        assert output.values[row] == pytest.approx(value, abs=1e-4)
+        assert (
+            output.depths[row] == max(len(path) for path, got in plain.returns.items() if got) - 1
+        )
+        line = output.lines[row][output.lines[row] >= 0].tolist()
+        assert (line[0], plain.visits((row, *line)).sum()) == (output.actions[row], 0)
         for depth in range(1, len(line)):
             counts = plain.visits((row, *line[:depth]))
             assert counts[line[depth]] == counts.max()
@@ -149,8 +155,8 @@ def test_it_grows_the_same_trees_as_a_plain_search(rule, simulations, considered
 @given(st.sampled_from(RULES), st.lists(st.integers(0, 50), min_size=2, max_size=6))
 def test_a_row_finds_the_same_alone_as_among_others(rule, roots):
     def run(rows):
-        model, streams = Table(arbitrary, roots[rows]), spawn(1, len(roots))[rows]
-        return search(model, SearchConfig(rule, 12, 0.9), LEAST_SPAN, streams, temperature=0.5)
+        model, rng_states = FakeModel(arbitrary, roots[rows]), spawn(1, len(roots))[rows]
+        return search(model, SearchConfig(rule, 12, 0.9), MIN_Q_RANGE, rng_states, temperature=0.5)
 
     together = run(slice(None))
     for row in range(len(roots)):
@@ -173,7 +179,7 @@ def exact(positions, width):
         rewards = [at.payoff(seat) - before.payoff(seat) for seat in (0, 1)]
         return np.where(legal, 0, -np.inf), [0, 0], rewards, at.mover()
 
-    return Table(node, range(len(positions)))
+    return FakeModel(node, range(len(positions)))
 
 
 def minimax(position, seat):
@@ -184,14 +190,14 @@ def minimax(position, seat):
 
 
 def endings(start, played, count):
-    draw, found = np.random.default_rng(0), []
-    while len(found) < count:
+    draw, output = np.random.default_rng(0), []
+    while len(output) < count:
         position = start
-        for _ in range(played + len(found) % 2):
+        for _ in range(played + len(output) % 2):
             if position.mover() != OVER:
                 position = position.after(int(draw.choice(position.legal())))
-        found += [position] * (position.mover() != OVER)
-    return found
+        output += [position] * (position.mover() != OVER)
+    return output
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -206,48 +212,50 @@ def test_with_the_exact_model_it_agrees_with_minimax_whoever_moves_next(rule, ga
             12,
         )
         assert any(at.after(a).mover() == at.mover() for at in positions for a in at.legal())
-    found = search(exact(positions, width), SearchConfig(rule, 400), LEAST_SPAN, spawn(0, 16))
+    output = search(exact(positions, width), SearchConfig(rule, 400), MIN_Q_RANGE, spawn(0, 16))
     assert {position.mover() for position in positions} == {0, 1}
     for row, position in enumerate(positions):
         seat = position.mover()
-        worths = {action: minimax(position.after(action), seat) for action in position.legal()}
-        best = [action for action in worths if worths[action] == max(worths.values())]
-        assert found.actions[row] in best
-        assert found.policies[row, best].sum() > 0.7
-        assert round(found.values[row, seat]) == worths[best[0]]  # A mean, with exploration in it.
-        assert found.values[row].sum() == pytest.approx(0, abs=1e-6)
+        q_values = {action: minimax(position.after(action), seat) for action in position.legal()}
+        best = [action for action in q_values if q_values[action] == max(q_values.values())]
+        assert output.actions[row] in best
+        assert output.policies[row, best].sum() > 0.7
+        assert (
+            round(output.values[row, seat]) == q_values[best[0]]
+        )  # A mean, with exploration in it.
+        assert output.values[row].sum() == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_either_seat_wins_in_one_and_blocks(rule):
     lines = {(0, 3, 1, 4): 2, (0, 3, 1, 4, 8): 5, (0, 4, 8, 1): 7, (0, 4, 1): 2}
     model = exact([after(TicTacToe.empty, line) for line in lines], 9)
-    found = search(model, SearchConfig(rule, 200, 0.95), LEAST_SPAN, spawn(0, 4))
-    assert found.actions.tolist() == list(lines.values())
+    output = search(model, SearchConfig(rule, 200, 0.95), MIN_Q_RANGE, spawn(0, 4))
+    assert output.actions.tolist() == list(lines.values())
 
 
 def test_halving_gives_each_phase_an_equal_part():
-    assert halving(4, 16).tolist() == [0] * 4 + [1] * 4 + [2, 2, 3, 3, 4, 4, 5, 5]
-    assert halving(1, 3).tolist() == [0, 1, 2]
+    assert sequential_halving(4, 16).tolist() == [0] * 4 + [1] * 4 + [2, 2, 3, 3, 4, 4, 5, 5]
+    assert sequential_halving(1, 3).tolist() == [0, 1, 2]
 
 
-def test_with_equal_worths_gumbels_action_is_a_sample_of_the_prior():
+def test_with_equal_q_values_gumbels_action_is_a_sample_of_the_prior():
     prior = np.array([0.6, 0.3, 0.1])
-    model = Table(lambda path: (np.log(prior), [0], [0], 0), range(2000))
-    found = search(model, SearchConfig("gumbel", 3), LEAST_SPAN, spawn(0, 2000), temperature=1.0)
-    assert np.bincount(found.actions) / 2000 == pytest.approx(prior, abs=0.03)
+    model = FakeModel(lambda path: (np.log(prior), [0], [0], 0), range(2000))
+    output = search(model, SearchConfig("gumbel", 3), MIN_Q_RANGE, spawn(0, 2000), temperature=1.0)
+    assert np.bincount(output.actions) / 2000 == pytest.approx(prior, abs=0.03)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5, 1e-3])
 def test_puct_draws_by_visits_to_the_power_of_one_over_the_temperature(temperature):
-    model = Table(lambda path: (np.log([0.7, 0.3]), [0], [0], 0), range(1000))
-    style = SearchConfig("puct", 6, noise_share=0)
-    found = search(model, style, LEAST_SPAN, spawn(0, 1000), temperature)
-    odds = softmax(np.log(found.visits[0]) / temperature)
-    assert np.mean(found.actions) == pytest.approx(odds[1], abs=0.04)
+    model = FakeModel(lambda path: (np.log([0.7, 0.3]), [0], [0], 0), range(1000))
+    config = SearchConfig("puct", 6, noise_share=0)
+    output = search(model, config, MIN_Q_RANGE, spawn(0, 1000), temperature)
+    probs = softmax(np.log(output.visits[0]) / temperature)
+    assert np.mean(output.actions) == pytest.approx(probs[1], abs=0.04)
 
 
 def test_a_model_that_gives_nan_stops_the_search():
-    model = Table(lambda path: ([0, 0], [math.nan if len(path) > 2 else 0], [0], 0), [0])
+    model = FakeModel(lambda path: ([0, 0], [math.nan if len(path) > 2 else 0], [0], 0), [0])
     with pytest.raises(RandoriError, match="diverged"):
-        search(model, SearchConfig("puct", 8), LEAST_SPAN, spawn(0, 1))
+        search(model, SearchConfig("puct", 8), MIN_Q_RANGE, spawn(0, 1))

@@ -1,4 +1,4 @@
-"""An agent that takes the action which it values most."""
+"""An agent that takes the action with the greatest Q-value."""
 
 from typing import Self
 
@@ -11,17 +11,17 @@ KIND = "action-values"
 
 
 class QAgent(PolicyAgent):
-    """Its network's outputs are utilities, and not logits. It explores only while it trains."""
+    """A `PolicyAgent` whose network gives Q-values, and not logits. In training it is ε-greedy."""
 
     kind = KIND
-    epsilon = 0.0  # The chance that each choice is made at random.
+    epsilon = 0.0  # The probability that each choice is made at random.
 
     @property
     def samples_actions(self) -> bool:
         return False
 
-    def state(self, spread: float | None = None) -> State:
-        return super().state(spread) | {"epsilon": self.epsilon}
+    def state(self, std: float | None = None, /) -> State:
+        return super().state(std) | {"epsilon": self.epsilon}
 
     def restore(self, state: State) -> None:
         super().restore(state)
@@ -32,6 +32,6 @@ class QAgent(PolicyAgent):
         return super().from_state(state | {"epsilon": 0.0}, trust_code)
 
     def _outputs(self, inputs: Inputs, legal: Array | None) -> tuple[Array, Array]:
-        utilities, after = self.network.infer_policy(inputs)
+        q_values, hidden_state = self.network.infer_policy(inputs)
         masks = NO_MASKS if legal is None else legal
-        return epsilon_greedy(utilities, masks, self.head.edges, float(self.epsilon)), after
+        return epsilon_greedy(q_values, masks, self.head.edges, float(self.epsilon)), hidden_state

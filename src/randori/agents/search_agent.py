@@ -2,18 +2,26 @@
 
 import copy
 import logging
+import math
 import secrets
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from randori.agents import saving, search_models
+from randori.agents import saving
 from randori.agents.agent import Agent, one_mask, one_row
 from randori.agents.muzero_model import MuZeroConfig, MuZeroModel
 from randori.agents.player import ActInput, ActOutput, PolicyValue
-from randori.agents.policy import require_alike
-from randori.agents.search_models import require_no_hidden_luck
+from randori.agents.search_fairness import require_no_hidden_chance
+from randori.agents.search_models import (
+    BoardSimulator,
+    GameStateSimulator,
+    LearnedModel,
+    SnapshotSimulator,
+    no_rules_error,
+)
 from randori.base.errors import UsageError, whole_number
 from randori.base.memory import Need, require_memory
 from randori.base.threads import side_by_side
@@ -21,7 +29,6 @@ from randori.base.types import Array, State
 from randori.envs.boards import Board
 from randori.envs.env import SeatGroup, copywise_snapshot
 from randori.envs.game_state import rules_of
-from randori.maths.rng import Purpose, derive
 from randori.maths.sampling import draw_from
 from randori.maths.support import Support
 from randori.search.guided import Model, SearchConfig, SearchOutput, search
@@ -29,16 +36,19 @@ from randori.search.tree import Tree
 
 KIND = "planner"
 MAX_SIMULATIONS = 100_000
-_LOT_BYTES = 64 * 2**20  # Of the trees that grow at once.
-_MIN_SPAN = 0.1  # In typical rewards. Without it, noise among equal moves would pass for choice.
+_CHUNK_BYTES = 64 * 2**20  # Of the trees that grow at once.
+# In typical rewards. Without it, normalising would magnify the noise among equally good moves.
+_MIN_Q_RANGE = 0.1
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class SearchResult:
-    """What one search found. Where actions have several parts, arrays run over every combination,
-    with the last part changing fastest.
+    """The result of one search.
+
+    Where actions have several parts, arrays run over every combination, with the last part changing
+    fastest.
     """
 
     action: Any
@@ -50,17 +60,20 @@ class SearchResult:
 
 
 class SearchAgent(Agent):
-    """It plays the best move that its search finds. With no simulations it is its bare policy."""
+    """An agent that plays its search's best move, or with no simulations its policy's."""
 
     kind = KIND
     design: MuZeroConfig
 
     def __init__(
-        self, group: SeatGroup, design: MuZeroConfig, style: SearchConfig, seed: int = 0
+        self, group: SeatGroup, config: MuZeroConfig, search_config: SearchConfig, seed: int = 0
     ) -> None:
-        self.guide, self.style = MuZeroModel(group, design, seed), style
-        self.group, self.design, self.memory_size = group, design, self.guide.memory_size
-        self._has_said = False
+        self.group = group
+        self.design = config
+        self.style = search_config
+        self.guide = MuZeroModel(group, config, seed)
+        self.memory_size = self.guide.memory_size
+        self._has_warned = False
         self.seed(secrets.randbits(64))
 
     @property
@@ -83,9 +96,6 @@ class SearchAgent(Agent):
         other.require_room(other.style)
         return other
 
-    def seed(self, seed: int) -> None:
-        self._stream = np.array([derive(seed, Purpose.PLAYERS)], np.uint64)
-
     def act(
         self,
         observation: Any,
@@ -101,113 +111,135 @@ class SearchAgent(Agent):
     def probabilities(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
     ) -> Any:
-        found = self.analyse(self._one_turn(observation, memory, mask, seat))
-        return self.guide.moves.by_choice(found.probabilities[0])
+        output = self.analyse(self._one_turn(observation, memory, mask, seat))
+        return self.guide.moves.by_choice(output.probabilities[0])
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
         row = one_row(self.group, self.memory_size, observation, memory, seat)
-        return float(self.guide.glance(self.guide.look(*row)[0])[1][0, seat])
+        return float(self.guide.evaluate(self.guide.preprocess(*row)[0])[1][0, seat])
 
     def search(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
     ) -> SearchResult:
-        """What lies behind the action that `act` would take greedily."""
+        """The search behind the action that `act` would take greedily."""
         turn = self._one_turn(observation, memory, mask, seat)
-        found = self._ponder(self.guide.look(turn.observations, turn.memory, turn.seats)[0], turn)
-        moves = found.lines[0][found.lines[0] >= 0]
+        output = self._search_or_policy(
+            self.guide.preprocess(turn.observations, turn.memory, turn.seats)[0], turn
+        )
+        moves = output.lines[0][output.lines[0] >= 0]
         line = [
             self.group.actions.read(self.guide.moves.actions(moves), i) for i in range(len(moves))
         ]
-        value, depth = float(found.values[0, seat]), int(found.depths[0])
-        return SearchResult(line[0], found.policies[0], value, found.visits[0], depth, line)
-
-    def check_fit(self, group: SeatGroup) -> None:
-        require_alike(self.group, group)
+        value = float(output.values[0, seat])
+        depth = int(output.depths[0])
+        return SearchResult(line[0], output.policies[0], value, output.visits[0], depth, line)
 
     def choose(self, turn: ActInput) -> ActOutput:
-        guide = self.guide
-        sights, memory = guide.look(turn.observations, turn.memory, turn.seats)
-        found = self._ponder(sights, turn)
-        sampling = not turn.greedy and not found.depths.any()
-        moves = draw_from(found.policies, turn.streams) if sampling else found.actions
-        return ActOutput(guide.moves.actions(moves), guide.remember(memory, moves))
+        model_input, memory = self.guide.preprocess(turn.observations, turn.memory, turn.seats)
+        output = self._search_or_policy(model_input, turn)
+        sampling = not turn.greedy and not output.depths.any()
+        moves = draw_from(output.policies, turn.streams) if sampling else output.actions
+        return ActOutput(self.guide.moves.actions(moves), self.guide.record_moves(memory, moves))
 
     def analyse(self, turn: ActInput) -> PolicyValue:
-        sights, _ = self.guide.look(turn.observations, turn.memory, turn.seats)
-        found = self._ponder(sights, replace(turn, streams=turn.streams.copy()))
-        odds = found.policies / found.policies.sum(axis=1, keepdims=True, dtype=float)
-        values, searched = found.values[np.arange(len(sights)), turn.seats], found.depths.any()
+        model_input, _ = self.guide.preprocess(turn.observations, turn.memory, turn.seats)
+        output = self._search_or_policy(model_input, replace(turn, streams=turn.streams.copy()))
+        probs = output.policies / output.policies.sum(axis=1, keepdims=True, dtype=float)
+        values = output.values[np.arange(len(model_input)), turn.seats]
+        searched = output.depths.any()
         return PolicyValue(
-            odds, found.actions, values, not searched, found=found if searched else None
+            probs, output.actions, values, not searched, found=output if searched else None
         )
 
     def recall(self, memory: Array, actions: Array) -> Array:
-        return self.guide.remember(memory, self.guide.moves.of(actions))
+        return self.guide.record_moves(memory, self.guide.moves.of(actions))
 
-    def plan(
+    def search_batch(
         self,
-        sights: Array,
+        model_input: Array,
         legal: Array,
-        streams: Array,
-        style: SearchConfig,
+        rng_states: Array,
+        config: SearchConfig,
         temperature: float | None = None,
         turn: ActInput | None = None,
     ) -> SearchOutput:
-        """Search from `sights` [root]. The real rules need the `turn` that they are from."""
-        guide, roots, nodes = self.guide, len(sights), style.simulations + 1
-        at: list[Any] = []
-        snapshot = None
-        if not self.design.dynamics:
-            assert turn is not None
-            if turn.env is not None and turn.env.layout.hidden:
-                raise UsageError(
-                    "This game hides information, which a search would see. Give --simulations 0."
+        """Search from `model_input` [root]. The real rules need the `turn` that it is from."""
+
+        def run(make_model: Callable[..., Model], is_compiled: bool) -> SearchOutput:
+            def search_rows(rows: slice) -> SearchOutput:
+                roots = self.guide, model_input[rows], legal[rows], config.simulations + 1
+                model = make_model(rows, *roots)
+                min_q_range = _MIN_Q_RANGE * self.guide.support.unit
+                return search(model, config, min_q_range, rng_states[rows], temperature)
+
+            return self._in_chunks(search_rows, len(model_input), config, is_compiled)
+
+        if self.design.dynamics:
+            return run(lambda _, *roots: LearnedModel(*roots), is_compiled=True)
+
+        assert turn is not None
+        env: Any = turn.env
+        weights = config.reward_weights
+        if env is not None and env.layout.hidden:
+            raise UsageError(
+                "This game hides information, which a search would see. Give --simulations 0."
+            )
+        if turn.position is not None:
+            states: list[Any] = [turn.position(each) for each in turn.copies.tolist()]
+            if (rules := rules_of(env)) is not None:
+                rules.vet()
+            if isinstance(states[0], Board):
+                return run(
+                    lambda rows, *roots: BoardSimulator(states[rows], weights, *roots),
+                    is_compiled=True,
                 )
-            if turn.position is not None:
-                at = [turn.position(each) for each in turn.copies.tolist()]
-                if (rules := rules_of(turn.env)) is not None:
-                    rules.vet()
-            elif (snapshot := copywise_snapshot(turn.env)) is None:
-                raise search_models.no_rules()
-        compiled = self.design.dynamics or bool(at and isinstance(at[0], Board))
+            return run(
+                lambda rows, *roots: GameStateSimulator(
+                    states[rows], rng_states[rows], weights, *roots
+                ),
+                is_compiled=False,
+            )
 
-        def model(rows: slice) -> Model:
-            start = guide, sights[rows], legal[rows], nodes
-            if self.design.dynamics:
-                return search_models.LearnedModel(*start)
-            real = style.reward_weights, *start
-            if snapshot is not None and turn is not None:
-                return search_models.SnapshotSimulator(
-                    turn.env, snapshot, turn.copies[rows], streams[rows], *real
-                )
-            if compiled:
-                return search_models.BoardSimulator(at[rows], *real)
-            return search_models.GameStateSimulator(at[rows], streams[rows], *real)
-
-        def work(rows: slice) -> SearchOutput:
-            span = _MIN_SPAN * guide.support.unit
-            return search(model(rows), style, span, streams[rows], temperature)
-
-        # Rows are independent, so no way of dividing them changes a result.
-        shared = compiled and guide.is_worth_a_thread(roots)
-        count = min(-(-roots * self._tree_bytes(style) // _LOT_BYTES), roots)
-        size = -(-roots // (count + count % 2 * shared))
-        lots = [slice(first, first + size) for first in range(0, roots, size)]
+        snapshot = copywise_snapshot(env)
+        if snapshot is None:
+            raise no_rules_error()
         try:
-            if snapshot is not None and turn is not None:
-                require_no_hidden_luck(turn.env, guide.moves)
-            found = side_by_side(work, lots) if shared else [work(rows) for rows in lots]
+            require_no_hidden_chance(env, self.guide.moves)
+            return run(
+                lambda rows, *roots: SnapshotSimulator(
+                    env, snapshot, turn.copies[rows], rng_states[rows], weights, *roots
+                ),
+                is_compiled=False,
+            )
         finally:
-            if snapshot is not None:
-                turn.env.restore(snapshot)  # type: ignore[union-attr]
-        return found[0] if len(found) == 1 else SearchOutput.join(found)
+            env.restore(snapshot)
 
-    def require_room(self, style: SearchConfig) -> None:
-        """Refuse a search whose tree could not be held."""
-        what = f"A search of {style.simulations:,} simulations"
-        require_memory(Need(what, self._tree_bytes(style), "Ask for fewer."))
+    def _in_chunks(
+        self,
+        search_rows: Callable[[slice], SearchOutput],
+        roots: int,
+        config: SearchConfig,
+        is_compiled: bool,
+    ) -> SearchOutput:
+        """Search in chunks that bound the trees' memory, on two threads if the work is large.
 
-    def state(self, spread: float | None = None) -> State:
+        Rows are independent, so no way of dividing them changes a result.
+        """
+        two_threads = is_compiled and self.guide.should_use_two_threads(roots)
+        count = min(math.ceil(roots * self._tree_bytes(config) / _CHUNK_BYTES), roots)
+        if two_threads and count % 2:
+            count += 1
+        size = math.ceil(roots / count)
+        chunks = [slice(first, first + size) for first in range(0, roots, size)]
+        parts = side_by_side(search_rows, chunks) if two_threads else list(map(search_rows, chunks))
+        return parts[0] if len(parts) == 1 else SearchOutput.join(parts)
+
+    def require_room(self, config: SearchConfig) -> None:
+        """Refuse a search whose tree would not fit in memory."""
+        what = f"A search of {config.simulations:,} simulations"
+        require_memory(Need(what, self._tree_bytes(config), "Ask for fewer."))
+
+    def state(self, std: float | None = None, /) -> State:
         return {
             "kind": KIND,
             **saving.describe(self.group),
@@ -219,7 +251,7 @@ class SearchAgent(Agent):
         }
 
     def restore(self, state: State) -> None:
-        """Take the weights and statistics of an agent of the same form."""
+        """Take the weights and statistics of an agent of the same architecture."""
         saving.load_weights(self.guide.network, state["weights"], self.design.code)
         self.guide.observations.restore(state["observation_moments"])
         self.guide.support = Support(**state["support"])
@@ -228,43 +260,49 @@ class SearchAgent(Agent):
     def from_state(cls, state: State, trust_code: bool = False) -> Self:
         """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
         widths = {name: tuple(state["design"][name]) for name in ("hidden", "dynamics_hidden")}
-        design = MuZeroConfig(**state["design"] | widths)
-        saving.require_trust(design.code, trust_code)
-        agent = cls(saving.group_of(state), design, SearchConfig(**state["style"]))
+        config = MuZeroConfig(**state["design"] | widths)
+        saving.require_trust(config.code, trust_code)
+        agent = cls(saving.group_of(state), config, SearchConfig(**state["style"]))
         agent.restore(state)
         return agent
 
-    def _ponder(self, sights: Array, turn: ActInput) -> SearchOutput:
-        legal = self.guide.moves.legal(turn.masks, len(sights))
+    def _search_or_policy(self, model_input: Array, turn: ActInput) -> SearchOutput:
+        """A search without exploration, or the bare policy in the same form."""
+        legal = self.guide.moves.legal(turn.masks, len(model_input))
         if self.style.simulations and (self.design.dynamics or self._has_rules(turn)):
-            return self.plan(sights, legal, turn.streams, self.style, turn=turn)
-        logits, values = self.guide.glance(sights, legal)
-        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-        best, none = odds.argmax(axis=1), np.zeros(odds.shape, np.int32)
+            return self.search_batch(model_input, legal, turn.streams, self.style, turn=turn)
+        logits, values = self.guide.evaluate(model_input, legal)
+        probs = np.exp(logits - logits.max(axis=1, keepdims=True))
+        best = probs.argmax(axis=1)
+        visits = np.zeros(probs.shape, np.int32)
         return SearchOutput(
-            best, odds / odds.sum(1, keepdims=True), values, none, none[:, 0], best[:, None]
+            best, probs / probs.sum(1, keepdims=True), values, visits, visits[:, 0], best[:, None]
         )
 
     def _has_rules(self, turn: ActInput) -> bool:
         if turn.position is not None or copywise_snapshot(turn.env) is not None:
             return True
-        if not self._has_said:
-            self._has_said = True
+        if not self._has_warned:
+            self._has_warned = True
             log.warning(
                 "An `alphazero` agent searches the live game's rules. It has none here, so it uses "
                 "its bare policy."
             )
         return False
 
-    def _tree_bytes(self, style: SearchConfig) -> int:
-        guide, learned = self.guide, self.design.dynamics
-        # The size of a real position can only be guessed at.
-        state = 4 * guide.network.state_size if learned else 2 * self.group.observations.bytes
-        return (Tree.node_bytes(guide.moves.count, guide.seats) + state) * (style.simulations + 1)
+    def _tree_bytes(self, config: SearchConfig) -> int:
+        if self.design.dynamics:
+            state_bytes = 4 * self.guide.network.state_size
+        else:
+            state_bytes = 2 * self.group.observations.bytes  # A guess at a real position's size.
+        node_bytes = Tree.node_bytes(self.guide.moves.count, self.guide.seats) + state_bytes
+        return node_bytes * (config.simulations + 1)
 
     def _one_turn(
         self, observation: Any, memory: Any, mask: Any, seat: int, greedy: bool = True
     ) -> ActInput:
-        seen, memories, seats = one_row(self.group, self.memory_size, observation, memory, seat)
-        legal = one_mask(self.group, mask, seen)
-        return ActInput(self.group, 0 * seats, seats, seen, legal, memories, self._stream, greedy)
+        obs, memories, seats = one_row(self.group, self.memory_size, observation, memory, seat)
+        legal = one_mask(self.group, mask, obs)
+        return ActInput(
+            self.group, np.zeros_like(seats), seats, obs, legal, memories, self._stream, greedy
+        )

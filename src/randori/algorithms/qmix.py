@@ -1,9 +1,9 @@
 """QMIX (Rashid et al., 2018), with VDN (Sunehag et al., 2018) and independent Q-learning.
 
-Each member gives every action a utility, from its own observations. A mixer turns the utilities of
-the chosen actions into the team's value, which learns from a replay of whole episodes. The mixer
-reads the global state, but never falls as a utility rises, so members that each take their own best
-action take the team's.
+Each member of a team gives every action a Q-value, from its own observations. A mixer turns the
+Q-values of the chosen actions into the team's, which learns from a replay buffer of whole episodes.
+The mixer reads the global state, but never falls as a member's Q-value rises, so members that each
+take their own best action take the team's. The networks are in `qmix_mixer.py`.
 
 Departures from the paper:
 - Targets are Peng's Q(λ), with double Q-learning, and the optimiser is Adam (Hu et al., 2021).
@@ -12,14 +12,6 @@ Departures from the paper:
 - A network is not told its own last action.
 - Values are learned in units of the returns' size, so no setting depends on the rewards' scale.
 - Each member also learns the team's best value from its own observation, for `agent.value`.
-
-QMIX's settings.
-
-Replayed items, as a member's network reads them.
-
-How far a team's values are from their targets.
-
-Keeps the replay, and trains the members and their mixer on it at a set ratio to play.
 """
 
 from collections.abc import Sequence
@@ -35,15 +27,13 @@ from randori.agents.multi_policy import joined
 from randori.agents.policy import Policy
 from randori.agents.policy_agent import PolicyAgent
 from randori.agents.q_agent import QAgent
-from randori.algorithms.qmix_mixer import Team, require_discrete
+from randori.algorithms.qmix_mixer import Mixer, Team
 from randori.base.conditions import Condition, condition
-from randori.base.errors import DivergedError
+from randori.base.errors import DivergedError, UsageError
 from randori.base.memory import Need
 from randori.base.setting_types import (
     ANY_CASE,
     NONE_AS_WORD,
-    Megabytes,
-    Positive,
     PositiveOrNone,
     PositiveSchedule,
     Share,
@@ -53,7 +43,7 @@ from randori.base.setting_types import (
 )
 from randori.base.threads import side_by_side
 from randori.base.types import Array, State
-from randori.buffers.replay import Episodes, ReplayBuffer, require_capacity
+from randori.buffers.replay import Episodes
 from randori.buffers.sequences import Sequences
 from randori.buffers.team_steps import (
     TeamSteps,
@@ -66,11 +56,21 @@ from randori.buffers.team_steps import (
     row_type,
 )
 from randori.collect.actor import Context, PolicyActor
+from randori.envs import spaces
 from randori.envs.env import Env, EnvSpec
+from randori.envs.teams import Slots
 from randori.learning import memory_estimates
 from randori.learning.central_critic import global_state_spec
-from randori.learning.factory import actor_for, allow_fusing, restore_policies, threads_for
-from randori.learning.outliers import OutlierGuard, Where, near_step
+from randori.learning.factory import (
+    actor_for,
+    allow_fusing,
+    init_agent,
+    policy_groups,
+    restore_policies,
+    threads_for,
+)
+from randori.learning.off_policy import OffPolicyLearner, OffPolicySettings
+from randori.learning.outliers import Where, near_step
 from randori.learning.settings import Activation, Memory, TeamSettings
 from randori.maths.losses import half_squared_error
 from randori.maths.rng import Purpose, derive
@@ -81,14 +81,17 @@ from randori.nets.network import Inputs, summarise
 from randori.nets.optimisers import Adam
 from randori.toolkit import Algorithm, Lesson
 
+_MEMBER_VALUE_WEIGHT = 0.1  # Of the loss on the members' own value estimates.
+_MIN_DECISIONS_TO_SPLIT = 512  # A minibatch this large is halved between two threads.
+
 _default = TeamSettings._with_default
-_Chances = Annotated[
+_ProbabilitySchedule = Annotated[
     tuple[Share, ...], Field(min_length=1, max_length=100), BeforeValidator(split_decimals)
 ]
 
 
-class QMIXSettings(TeamSettings):
-    """What QMIX adds to the settings of any agent, and the defaults that it changes."""
+class QMIXSettings(OffPolicySettings, TeamSettings):
+    """QMIX's own settings, and the defaults that it changes."""
 
     fixed: ClassVar[tuple[str, ...]] = (
         *TeamSettings.fixed,
@@ -118,25 +121,12 @@ class QMIXSettings(TeamSettings):
     )
     mixer_size: Whole = Field(32, ge=1, le=1024, description="Width of the mixer's hidden layer.")
     hyper_hidden: Widths = Field((64,), description="Widths of the hypernetwork's layers.")
-    epsilon: _Chances = Field(
+    epsilon: _ProbabilitySchedule = Field(
         (1.0, 0.1, *[0.05] * 7), description="The chance of a random action; a schedule."
     )
     trace_lambda: Share = Field(0.5, description="TD(λ)'s weight on real rewards over values.")
     double_q: bool = Field(True, description="Choose a target's actions with the live network.")
-    target_updates: Whole = Field(
-        50, ge=1, description="Updates between copies to the target network."
-    )
-    updates_per_step: Annotated[Positive, Field(le=1000)] = Field(
-        0.01, description="Gradient steps for each step of play."
-    )
     minibatch: Whole = Field(32, ge=1, le=65_536, description="Sequences in one gradient step.")
-    replay_games: Whole = Field(
-        5000, ge=1, description="Latest episodes, or pieces of long ones, that the replay keeps."
-    )
-    replay_megabytes: Megabytes = Field(512, description="The replay's greatest size, in MiB.")
-    replay_fill: Whole = Field(
-        1000, ge=1, description="Steps in the replay before learning begins."
-    )
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
         copies = memory_estimates.TRAINED_COPIES + 4  # The target network's too.
@@ -157,45 +147,67 @@ class QMIXSettings(TeamSettings):
             )
             step_bytes += mixer.gradient_bytes
         rows = self.minibatch * (self.sequence + 1)
-        held = 2 * self.envs * (self.sequence + self.rollout)
+        held_rows = 2 * self.envs * (self.sequence + self.rollout)
         return [
             *needs,
             memory_estimates.minibatch_need(rows, step_bytes, "`minibatch` or `sequence`"),
-            Need("The episodes in progress", held * stored_bytes, "Lower `envs` or `sequence`."),
+            Need(
+                "The episodes in progress", held_rows * stored_bytes, "Lower `envs` or `sequence`."
+            ),
         ]
 
 
+def build_team(env_spec: EnvSpec, settings: QMIXSettings, seed: int) -> Team:
+    """A team with freshly initialised networks."""
+    groups = policy_groups(env_spec, settings)
+    agents = [
+        init_agent(QAgent, env_spec, group, settings, derive(seed, Purpose.NETWORK, index))
+        for index, group in enumerate(groups)
+    ]
+    _require_discrete(agents)
+    slots = Slots(env_spec, groups)
+    mixer = None
+    if settings.mixer == "qmix":
+        mixer = Mixer(
+            global_state_spec(env_spec, settings),
+            slots.count,
+            settings.mixer_size,
+            settings.hyper_hidden,
+            settings.normalise_observations,
+        )
+        mixer.initialise(np.random.default_rng(derive(seed, Purpose.NETWORK)))
+    return Team(agents, slots, mixer, summed=settings.mixer == "vdn")
+
+
 class Decisions(NamedTuple):
-    """All that one policy decided in some items, packed with a sequence for each life in each."""
+    """One policy's decisions in a minibatch, packed as a sequence for each member's episode."""
 
     inputs: Inputs
-    rows: Array  # [decision] of the items
+    rows: Array  # [decision] of the minibatch
     slots: Array  # [decision] among all the policies' slots
     masks: Array  # [decision, action]
-    columns: Array  # [decision, part] of the outputs that were chosen
+    actions: Array  # [decision, part] as columns of the network's output
 
     @classmethod
-    def of(cls, items: Episodes, number: int, agent: PolicyAgent, first_slot: int) -> Self | None:
-        """Those of the policy with this `number`, if it made any."""
-        members, (rows, slots, begins) = items.rows[str(number)], lives(items, number)
+    def of(cls, batch: Episodes, policy: int, agent: PolicyAgent, first_slot: int) -> Self | None:
+        """The decisions of the policy with this index, or None if it made none."""
+        rows, slots, is_first = lives(batch, policy)
         if len(rows) == 0:
             return None
-        starts = np.flatnonzero(begins)
+        starts = np.flatnonzero(is_first)
         sequences = Sequences(starts, np.diff(starts, append=len(rows)))
-        order, counts = sequences.packed(np.arange(len(starts)))
-        at = rows, slots = rows[order], slots[order]
-        memory = members["memory"][rows[: counts[0]], slots[: counts[0]]]
-        read = agent.inputs(members["view"][at], memory, members["seat"][at])
-        inputs = Inputs(read.numbers, read.images, memory, counts)
-        columns = members["samples"][at].astype(np.int64) + agent.head.edges[:-1]
-        return cls(inputs, rows, first_slot + slots, members["mask"][at], columns)
-
-
-_OWN_VALUE_WEIGHT = 0.1
+        order, batch_sizes = sequences.packed(np.arange(len(starts)))
+        rows, slots = rows[order], slots[order]
+        members, at = batch.rows[str(policy)], (rows, slots)
+        hidden_state = members["memory"][rows[: batch_sizes[0]], slots[: batch_sizes[0]]]
+        encoded = agent.inputs(members["view"][at], hidden_state, members["seat"][at])
+        inputs = Inputs(encoded.numbers, encoded.images, hidden_state, batch_sizes)
+        actions = members["samples"][at].astype(np.int64) + agent.head.edges[:-1]
+        return cls(inputs, rows, first_slot + slots, members["mask"][at], actions)
 
 
 class LossInfo(NamedTuple):
-    """Means over some items. The last two are in reward units."""
+    """The terms of the loss, as means over a minibatch. The last two are in reward units."""
 
     td_loss: float
     value_loss: float  # Of the members' own estimates.
@@ -203,204 +215,177 @@ class LossInfo(NamedTuple):
     target_mean: float
 
 
-def loss_and_terms(
-    team: Team, lagged: Team, items: Episodes, settings: QMIXSettings
+def qmix_loss(
+    team: Team, target_team: Team, batch: Episodes, settings: QMIXSettings
 ) -> tuple[Tensor, LossInfo]:
-    """The loss on `items`, with targets from the `lagged` copy of `team`."""
-    tensor, unit = team.agents[0].network.tensor, float(team.agents[0].returns.scale[0])
-    every = {
-        number: decisions
-        for number, (agent, span) in enumerate(zip(team.agents, team.slots.spans, strict=True))
-        if (decisions := Decisions.of(items, number, agent, span.start)) is not None
-    }
-    rows = np.concatenate([each.rows for each in every.values()])
-    places = rows * team.slots.count + np.concatenate([each.slots for each in every.values()])
-    states = None if team.mixer is None else team.mixer.inputs(items.rows["state"])
-    where = tensor(places), len(items.rows), states
+    """The TD(λ) loss of the team's Q-values on `batch`, plus that of the members' own values."""
+    tensor = team.agents[0].network.tensor
+    value_unit = float(team.agents[0].returns.scale[0])
+    by_policy = {}
+    for policy, (agent, span) in enumerate(zip(team.agents, team.slots.spans, strict=True)):
+        if (decisions := Decisions.of(batch, policy, agent, span.start)) is not None:
+            by_policy[policy] = decisions
+    rows = np.concatenate([each.rows for each in by_policy.values()])
+    cells = rows * team.slots.count + np.concatenate([each.slots for each in by_policy.values()])
+    states = None if team.mixer is None else team.mixer.inputs(batch.rows["state"])
+    mixing = tensor(cells), len(batch.rows), states
 
-    chosen, best, own_values = [], [], []
-    for number, each in every.items():
-        utilities, values, _ = team.agents[number].network(each.inputs)
-        chosen.append(utilities.gather(1, tensor(each.columns)).sum(dim=1))
-        own_values.append(values)
+    # Each member's Q-value of the action that it took, and the target network's of its best one.
+    taken_qs, best_qs, member_values = [], [], []
+    for policy, decisions in by_policy.items():
+        agent = team.agents[policy]
+        q_values, values, _ = agent.network(decisions.inputs)
+        taken_qs.append(q_values.gather(1, tensor(decisions.actions)).sum(dim=1))
+        member_values.append(values)
         with torch.no_grad():
-            old = lagged.agents[number].network(each.inputs).policy
-            chooser = (utilities if settings.double_q else old).numpy(force=True)
-            columns = best_of(chooser, each.masks, team.agents[number].head.edges)
-            best.append(old.gather(1, tensor(columns)).sum(dim=1))
+            target_qs = target_team.agents[policy].network(decisions.inputs).policy
+            selector = (q_values if settings.double_q else target_qs).numpy(force=True)
+            best_actions = best_of(selector, decisions.masks, agent.head.edges)
+            best_qs.append(target_qs.gather(1, tensor(best_actions)).sum(dim=1))
     with torch.no_grad():
-        ahead = lagged.values(best, *where).numpy(force=True)
+        best_values = target_team.q_values(best_qs, *mixing).numpy(force=True)
 
-    present = np.ones(ahead.shape, bool)
-    if ahead.shape[1] > 1:  # Each member estimates the same return, so one can stand for another.
-        present = np.bincount(places, minlength=ahead.size).reshape(ahead.shape) > 0
-        ahead = np.where(present, ahead, ahead.mean(axis=1, where=present, keepdims=True))
-    rewards = paid(items, settings.max_reward) / unit
-    trace = settings.gamma, settings.trace_lambda
-    targets = np.stack([lambda_returns(items, rewards, a, *trace) for a in ahead.T], axis=1)
-    targets, real = targets.astype(np.float32), ~closing_rows(items)
+    # The targets [row, 1], or for independent learners [row, slot].
+    is_present = np.ones(best_values.shape, bool)
+    if best_values.shape[1] > 1:  # All estimate the same return, so one can stand for another.
+        is_present = np.bincount(cells, minlength=best_values.size).reshape(best_values.shape) > 0
+        means = best_values.mean(axis=1, where=is_present, keepdims=True)
+        best_values = np.where(is_present, best_values, means)
+    rewards = paid(batch, settings.max_reward) / value_unit
+    returns = [
+        lambda_returns(batch, rewards, column, settings.gamma, settings.trace_lambda)
+        for column in best_values.T
+    ]
 
-    taught, acted = np.flatnonzero(present & real[:, None]), np.flatnonzero(real[rows])
-    predictions, aims = team.values(chosen, *where).ravel()[tensor(taught)], targets.take(taught)
-    td_loss = half_squared_error(predictions=predictions, targets=tensor(aims))
+    # A row that closes an episode is only bootstrapped from.
+    is_step = ~closing_rows(batch)
+    trained = np.flatnonzero(is_present & is_step[:, None])
+    acted = np.flatnonzero(is_step[rows])
+    predictions = team.q_values(taken_qs, *mixing).ravel()[tensor(trained)]
+    targets = np.stack(returns, axis=1).astype(np.float32).take(trained)
+    td_loss = half_squared_error(predictions=predictions, targets=tensor(targets))
     value_loss = half_squared_error(
-        predictions=torch.cat(own_values)[tensor(acted)],
-        targets=tensor(ahead.mean(axis=1)[rows[acted]]),  # Of the best actions, not those taken.
+        predictions=torch.cat(member_values)[tensor(acted)],
+        targets=tensor(best_values.mean(axis=1)[rows[acted]]),
     )
-    means = predictions.mean().item() * unit, float(aims.mean()) * unit
-    terms = LossInfo(td_loss.item(), value_loss.item(), *means)
-    return td_loss + _OWN_VALUE_WEIGHT * value_loss, terms
+    info = LossInfo(
+        td_loss=td_loss.item(),
+        value_loss=value_loss.item(),
+        q_mean=predictions.mean().item() * value_unit,
+        target_mean=float(targets.mean()) * value_unit,
+    )
+    return td_loss + _MEMBER_VALUE_WEIGHT * value_loss, info
 
 
-_WORTH_A_THREAD = 512  # Decisions in a minibatch.
-
-
-class QMIXLearner:
-    """Each step of play earns `updates_per_step` updates, to be made once the replay has filled."""
+class QMIXLearner(OffPolicyLearner[QMIXSettings]):
+    """The learner of a team's Q-networks and their mixer."""
 
     def __init__(
-        self, layout: EnvSpec, settings: QMIXSettings, seed: int, device: torch.device
+        self, env_spec: EnvSpec, settings: QMIXSettings, seed: int, device: torch.device
     ) -> None:
-        self._team, self._target = (Team(layout, settings, seed).to(device) for _ in range(2))
-        self._target.requires_grad_(False)
-        self._optimiser = Adam(self._team.parameters())
-        self._generator = np.random.default_rng(derive(seed, Purpose.LEARNER))
-        self._kind = row_type(self._team.agents, self._team.slots, self._team.state_spec)
-        self.retune(settings)
-        self._replay = ReplayBuffer(self._kind, *self._replay_limits)
-        self._outliers = OutlierGuard(layout.seats)
-        self._steps = self._updates = 0
-        self._earned = 0.0  # Updates that are still to be made.
-        self._reward_weights = dict(settings.reward_weights)  # Of the rewards in the replay.
+        self._team = team = build_team(env_spec, settings, seed).to(device)
+        self._target = build_team(env_spec, settings, seed).to(device).requires_grad_(False)
+        row_dtype = row_type(team.agents, team.slots, global_state_spec(env_spec, settings))
+        super().__init__(settings, seed, env_spec.seats, row_dtype, Adam(team.parameters()))
 
     def retune(self, settings: QMIXSettings) -> None:
-        self._require_room(settings)
+        self.require_replay_capacity(settings, settings.sequence + 1)
+        rows = 4 * settings.minibatch * (settings.sequence + 1)  # With what is made of them.
+        require_room(self.row_dtype, rows, "`minibatch` or `sequence`")
         self.settings = settings
         for team in (self._team, self._target):
             allow_fusing(team, settings.fused)
         self.threads = 1 if all(map(threads_for, self._team.agents)) else None
 
-    def begin_task(self) -> None:
-        """Drop the replay, and the updates that it earned. The unit of values is measured again."""
-        self._replay.begin_task()
-        self._outliers.forget_ranges()
-        self._earned, self._reward_weights = 0.0, dict(self.settings.reward_weights)
-
     def learn(self, experiences: Sequence[TeamSteps], steps: int) -> Lesson:
-        settings, played = self.settings, sum(each.steps for each in experiences)
-        if (
-            settings.reward_weights != self._reward_weights
-        ):  # Not in `retune`, which may be a trial.
-            self.begin_task()
-        self._steps = steps + played
+        settings = self.settings
+        self.begin_iteration(steps, sum(each.steps for each in experiences))
         self._store(Episodes.join([each.items for each in experiences]), near_step(steps))
-        replay, lr = self._replay, scheduled(settings.lr, steps, settings.schedule_steps)
-        # A window that has begun to drop episodes will never be fuller.
-        overflowed = replay.first > replay.task_from
-        ready = replay.end - replay.first >= settings.replay_fill or self._updates or overflowed
-        self._earned += settings.updates_per_step * played
-        updates = int(self._earned + 1e-6) if ready and replay.starts else 0
-        found, decisions = [], 0
-        for _ in range(updates):
-            if self._updates % settings.target_updates == 0:
-                self._target.load_state_dict(self._team.state_dict())
-            items = replay.draw_items(settings.minibatch, self._generator)
-            found.append(self._update(items, lr))
-            decisions += self._decisions(items)
-        self._earned -= updates
+
+        lr = scheduled(settings.lr, steps, settings.schedule_steps)
+        results, trained_steps = [], 0
+        for _ in self.gradient_steps():
+            batch = self.replay.sample_episodes(settings.minibatch, self.generator)
+            results.append(self._update(batch, lr))
+            trained_steps += self._count_decisions(batch)
         if not all(each.isfinite().all() for each in self._team.parameters()):
             raise DivergedError("the network's output")
+
         names = [*LossInfo._fields, "grad_norm"]
-        means = np.mean(found, axis=0).tolist() if found else [None] * len(names)
+        means = np.mean(results, axis=0).tolist() if results else [None] * len(names)
         metrics = {
             **dict(zip(names, means, strict=True)),
             "lr": lr,
             "epsilon": self._epsilon(steps),
-            "replay_games": replay.items,
-            "replay_steps": replay.end - replay.first,
-            "replay_megabytes": replay.megabytes,
+            **self.replay_metrics(),
         }
-        return Lesson(decisions, updates, metrics)
+        return Lesson(trained_steps, len(results), metrics)
+
+    def _store(self, episodes: Episodes, where: Where) -> None:
+        """Add `episodes` to the buffer, and update the statistics of observations and returns."""
+        if not len(episodes.rows):
+            return
+        team, rows = self._team, episodes.rows
+        if team.mixer is not None:
+            self.outliers.measure(team.mixer.codec, rows["state"], where, "global state")
+        raw_rewards = paid(episodes, self.settings.max_reward)
+        rewards = self.outliers.clip_rewards(raw_rewards, where)
+        was_clipped = rewards != raw_rewards
+        rows["reward"][was_clipped] = rewards[was_clipped]
+        # The unit of values is the root mean square of the observed returns. No mean is taken off,
+        # since the value after an episode's end must be 0 in any unit. Each task measures its own.
+        returns = lambda_returns(episodes, rewards, np.zeros(len(rows)), self.settings.gamma, 1)
+        moments = Moments(len(returns), np.zeros(1), np.square(returns).mean(keepdims=True))
+        for policy, agent in enumerate(team.agents):
+            members = rows[str(policy)]
+            if members["acting"].any():
+                obs = members["view"][members["acting"]]
+                label = f"policy {policy} observation" if len(team.agents) > 1 else "observation"
+                self.outliers.measure(agent.observations, obs, where, label)
+            agent.returns = moments if self.replay.awaits_new_task else agent.returns.merge(moments)
+        self.replay.add(episodes, self.generator)
+
+    def _update(self, batch: Episodes, lr: float) -> list[float]:
+        """Take one gradient step. Returns the fields of `LossInfo`, then the gradient's norm."""
+
+        def grads_of(part: Episodes) -> tuple[Sequence[Tensor | None], Array]:
+            share = len(part.rows) / len(batch.rows)
+            loss, info = qmix_loss(self._team, self._target, part, self.settings)
+            return self.optimiser.grads(loss * share), np.array(info) * share
+
+        # Whether to split depends on sizes alone, so the number of cores changes no bit.
+        is_large = len(batch.rows) * self._team.slots.count >= _MIN_DECISIONS_TO_SPLIT
+        split = is_large and self._is_fused and len(batch.lengths) > 1
+        parts = batch.halves() if split else [batch]
+        grads, infos = zip(*side_by_side(grads_of, parts), strict=True)
+        self.optimiser.set_gradient(grads)
+        return [*np.sum(infos, axis=0), self.optimiser.step(lr, self.settings.max_grad_norm)]
+
+    def update_target(self) -> None:
+        self._target.load_state_dict(self._team.state_dict())
 
     def weights(self) -> State:
-        mixer, epsilon = self._team.mixer, self._epsilon(self._steps)
+        mixer, epsilon = self._team.mixer, self._epsilon(self.steps)
         first, *others = (agent.state() | {"epsilon": epsilon} for agent in self._team.agents)
-        return joined([first | {"aid": mixer and mixer.state()}, *others])
+        return joined([first | {"aid": None if mixer is None else mixer.state()}, *others])
 
     def state(self) -> State:
-        return {
-            "optimiser": self._optimiser.state(),
-            "generator": self._generator.bit_generator.state,
-            "target": saving.weights_of(self._target),
-            "replay": self._replay.state(),
-            "reward_weights": self._reward_weights,
-            "outliers": self._outliers.state(),
-            "counts": [self._steps, self._updates, self._earned],
-        }
+        return super().state() | {"target": saving.weights_of(self._target)}
 
     def restore(self, weights: State, state: State) -> None:
         first, *_ = restore_policies(self._team.agents, weights)
         if self._team.mixer is not None:
             self._team.mixer.restore(first["aid"])
         saving.load_weights(self._target, state["target"], None)
-        self._optimiser.restore(state["optimiser"])
-        self._generator.bit_generator.state = state["generator"]
-        self._replay = ReplayBuffer(self._kind, *self._replay_limits)
-        self._replay.restore(state["replay"])
-        self._reward_weights = dict(state.get("reward_weights", self.settings.reward_weights))
-        self._outliers.restore(state.get("outliers"))
-        self._steps, self._updates, self._earned = state["counts"]
+        super().restore(weights, state)
 
     def summary(self) -> str:
         return summarise(self._team, self._is_fused)
 
-    def _store(self, items: Episodes, where: Where) -> None:
-        self._replay = self._replay.within(*self._replay_limits)
-        if not len(items.rows):
-            return
-        team, zeros = self._team, np.zeros(len(items.rows))
-        if team.mixer is not None:
-            self._outliers.measure(team.mixer.codec, items.rows["state"], where, "global state")
-        given = paid(items, self.settings.max_reward)
-        rewards = self._outliers.clip_rewards(given, where)
-        items.rows["reward"][rewards != given] = rewards[rewards != given]
-        # The unit of values is the size of the returns that were really paid. It has no mean, since
-        # nothing follows an episode's end in any unit.
-        returns = lambda_returns(items, rewards, zeros, self.settings.gamma, 1)
-        size = Moments(len(returns), np.zeros(1), np.square(returns).mean(keepdims=True))
-        for number, agent in enumerate(team.agents):
-            members = items.rows[str(number)]
-            if members["acting"].any():
-                views = members["view"][members["acting"]]
-                field = f"policy {number} observation" if len(team.agents) > 1 else "observation"
-                self._outliers.measure(agent.observations, views, where, field)
-            agent.returns = size if self._replay.awaits_new_task else agent.returns.merge(size)
-        self._replay.add(items, self._generator)
-
-    def _update(self, items: Episodes, lr: float) -> list[float]:
-        """Take one step, and return its terms and then its gradient's norm."""
-
-        def work(part: Episodes) -> tuple[Sequence[Tensor | None], Array]:
-            share = len(part.rows) / len(items.rows)
-            loss, terms = loss_and_terms(self._team, self._target, part, self.settings)
-            return self._optimiser.grads(loss * share), np.array(terms) * share
-
-        # Whether to halve depends on sizes alone, so every machine adds the same terms in order.
-        large = len(items.rows) * self._team.slots.count >= _WORTH_A_THREAD
-        halved = large and self._is_fused and len(items.lengths) > 1
-        parts = items.halves() if halved else [items]
-        gradients, terms = zip(*side_by_side(work, parts), strict=True)
-        self._optimiser.set_gradient(gradients)
-        self._updates += 1
-        return [*np.sum(terms, axis=0), self._optimiser.step(lr, self.settings.max_grad_norm)]
-
-    def _decisions(self, items: Episodes) -> int:
-        real, numbers = ~closing_rows(items), range(len(self._team.agents))
-        return sum(int(items.rows[str(n)]["acting"][real].sum()) for n in numbers)
-
-    @property
-    def _replay_limits(self) -> tuple[int, float]:
-        return self.settings.replay_games, self.settings.replay_megabytes
+    def _count_decisions(self, batch: Episodes) -> int:
+        is_step = ~closing_rows(batch)
+        policies = range(len(self._team.agents))
+        return sum(int(batch.rows[str(policy)]["acting"][is_step].sum()) for policy in policies)
 
     @property
     def _is_fused(self) -> bool:
@@ -409,23 +394,31 @@ class QMIXLearner:
     def _epsilon(self, steps: int) -> float:
         return scheduled(self.settings.epsilon, steps, self.settings.schedule_steps)
 
-    def _require_room(self, settings: QMIXSettings) -> None:
-        needed = max(settings.replay_fill, settings.sequence + 1)
-        require_capacity(self._kind, settings.replay_megabytes, needed, "sequence")
-        rows = 4 * settings.minibatch * (settings.sequence + 1)  # With what is made of them.
-        require_room(self._kind, rows, "`minibatch` or `sequence`")
+
+def _make_actor(env: Env, settings: QMIXSettings, context: Context) -> PolicyActor:
+    """The usual actor, with ε-greedy agents and a writer of one row for each team step."""
+
+    def make_writer(env_spec: EnvSpec, policies: Sequence[Policy]) -> TeamStepWriter:
+        _require_discrete(policies)
+        state_spec = global_state_spec(env_spec, settings)
+        return TeamStepWriter(env, env_spec, policies, state_spec, settings.sequence)
+
+    return actor_for(QAgent, env, settings, context, make_writer)
 
 
-def _actor(env: Env, settings: QMIXSettings, context: Context) -> PolicyActor:
-    def writer(layout: EnvSpec, policies: Sequence[Policy]) -> TeamStepWriter:
-        require_discrete(policies)
-        return TeamStepWriter(
-            env, layout, policies, global_state_spec(layout, settings), settings.sequence
-        )
-
-    return actor_for(QAgent, env, settings, context, writer)
+def _require_discrete(policies: Sequence[Policy]) -> None:
+    for policy in policies:
+        if policy.actions.gaussians:
+            raise UsageError(
+                f"`qmix` needs discrete actions, and seat {policy.group.seats[0]} has continuous "
+                f"ones: {spaces.show(policy.group.action_space)}. Use `mappo`."
+            )
 
 
 QMIX = Algorithm(
-    "Q-learning for a team, through a monotonic mixer.", QMIXSettings, QMIXLearner, _actor
+    "Q-learning for a team, through a monotonic mixer.",
+    QMIXSettings,
+    QMIXLearner,
+    _make_actor,
+    is_for_teams=True,
 )

@@ -1,8 +1,8 @@
-"""The networks that guide a search: representation, dynamics and prediction.
+"""MuZero's networks: representation, dynamics and prediction.
 
-A state is [row, ...]. What is learned of it is standardised in each row, so that unrolling keeps
-its size. An outlook holds the logits of a policy and of values, and an outcome those of rewards and
-of who moves next, which at a game's end is no one.
+A hidden state is [row, ...]. Its learned part is standardised in each row, so that unrolling keeps
+its scale. The heads of the prediction come packed in one matrix, as do those of the dynamics, so
+that each takes one multiplication. `HeadSizes` is the one description of that packing.
 """
 
 import abc
@@ -21,43 +21,76 @@ from randori.nets.network import Inputs
 
 _EPSILON = 1e-5
 _RIDGE = 1.0
-MAX_KEPT = 512  # Features that a state may hold as they are.
-_LARGEST = 1e6  # Of such a feature, however deep a search goes.
+MAX_KEPT_FEATURES = 512  # Features that a state may hold as they are.
+_MAX_FEATURE = 1e6  # Of such a feature, however deep a search goes.
 
 
-class Sizes(NamedTuple):
-    """The widths that a game calls for."""
+class PredictionHeads(NamedTuple):
+    """What the prediction says of a state. Seats are in turn order, from the one to move."""
+
+    policy_logits: Tensor  # [row, action]
+    value_logits: Tensor  # [row, seat * bin]
+
+
+class DynamicsHeads(NamedTuple):
+    """What the dynamics say of a move. Seats are in turn order, from the one that made it."""
+
+    reward_logits: Tensor  # [row, seat * bin]
+    mover_logits: Tensor  # [row, seat + 1] of who moves next. The last is no one: the game is over.
+
+
+class HeadSizes(NamedTuple):
+    """The sizes of the network's outputs in one game."""
 
     actions: int
-    prediction_size: int
-    outcome: int  # 0 where the real rules stand in for the dynamics.
+    seats: int
+    bins: int
+    has_dynamics: bool  # False where the real rules stand in for them.
+
+    @property
+    def prediction(self) -> int:
+        """The width of the packed `PredictionHeads`."""
+        return self.actions + self.seats * self.bins
+
+    @property
+    def dynamics(self) -> int:
+        """The width of the packed `DynamicsHeads`, or 0 without them."""
+        return self.seats * self.bins + self.seats + 1 if self.has_dynamics else 0
+
+    def unpack_prediction(self, logits: Tensor) -> PredictionHeads:
+        """The heads in `logits` [row, prediction]."""
+        return PredictionHeads(*logits.split([self.actions, self.seats * self.bins], 1))
+
+    def unpack_dynamics(self, logits: Tensor) -> DynamicsHeads:
+        """The heads in `logits` [row, dynamics]."""
+        return DynamicsHeads(*logits.split([self.seats * self.bins, self.seats + 1], 1))
 
 
 class MuZeroNetwork(nn.Module, abc.ABC):
-    """The `infer` methods take and give arrays, and track no gradients."""
+    """The interface of the three networks. The two inferences use arrays and no gradients."""
 
-    sizes: Sizes
+    sizes: HeadSizes
     state_size: int  # How many numbers a state has.
     fused = False  # Whether all of it runs on the compiled kernels.
 
     @abc.abstractmethod
     def represent(self, inputs: Inputs) -> Tensor:
-        """The states of what has been seen."""
+        """The hidden states of `inputs`."""
 
     @abc.abstractmethod
     def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The states that `actions` [row] lead to, the outcomes, and those states' outlooks."""
+        """The states after `actions` [row], the dynamics logits, and the prediction logits."""
 
     @abc.abstractmethod
     def predict(self, states: Tensor) -> Tensor:
-        """The outlooks."""
+        """The packed prediction logits of `states`."""
 
     @abc.abstractmethod
     def initialise(self, generator: np.random.Generator) -> None:
         """Draw fresh weights, for the parts that did not draw their own when they were built."""
 
-    def prime(self, moves: Iterable[tuple[Inputs, Inputs]]) -> None:
-        """Begin from what was seen before and after some `moves`, if that helps."""
+    def fit_linear_dynamics(self, transitions: Iterable[tuple[Inputs, Inputs]]) -> None:
+        """Initialise the dynamics from inputs before and after some moves, if that helps."""
 
     @property
     def device(self) -> torch.device:
@@ -70,17 +103,19 @@ class MuZeroNetwork(nn.Module, abc.ABC):
             return array
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
 
-    def infer_start(self, inputs: Inputs) -> tuple[Array, Array]:
-        """The states of what has been seen, and their outlooks."""
+    def initial_inference(self, inputs: Inputs) -> tuple[Array, Array]:
+        """The hidden states of `inputs`, and their packed prediction logits."""
         with torch.no_grad():
             states = self.represent(inputs)
             return _array(states), _array(self.predict(states))
 
-    def infer_step(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
-        """As `advance`."""
+    def recurrent_inference(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """What `advance` gives. Any columns past the prediction logits are to be ignored."""
         with torch.no_grad():
-            after, outcomes, outlooks = self.advance(self.tensor(states), self.tensor(actions))
-            return _array(after), _array(outcomes), _array(outlooks)
+            after, dynamics_logits, prediction_logits = self.advance(
+                self.tensor(states), self.tensor(actions)
+            )
+            return _array(after), _array(dynamics_logits), _array(prediction_logits)
 
     def one_hot(self, actions: Tensor) -> Tensor:
         """`actions` [row] as floats [row, action]."""
@@ -88,18 +123,18 @@ class MuZeroNetwork(nn.Module, abc.ABC):
 
 
 class MLPMuZero(MuZeroNetwork):
-    """A state is the features themselves, unless they are many, and then `latent` learned numbers.
+    """Networks made of MLPs. A state is the input features, if few, then `latent` learned ones.
 
-    A perceptron is slow to find a board's cells again once they have been mixed. Kept apart, they
-    also give the consistency loss a target that cannot drift. The dynamics are a linear map, which
-    can turn a board round for the next mover, plus a perceptron. The prediction adds to the
-    outcome, since a win is far easier to see after the move than before it.
+    An MLP is slow to find a board's cells again once they have been mixed. Kept apart, they also
+    give the consistency loss a target that cannot drift. The dynamics are a linear map, which can
+    turn a board round for the next mover, plus an MLP. The prediction network adds to the dynamics
+    logits, since a win is far easier to see after the move than before it.
     """
 
     def __init__(
         self,
         features: int,
-        sizes: Sizes,
+        sizes: HeadSizes,
         hidden: tuple[int, ...],
         dynamics_hidden: tuple[int, ...],
         latent: int,
@@ -107,15 +142,19 @@ class MLPMuZero(MuZeroNetwork):
         encoder: Encoder | None,
     ) -> None:
         super().__init__()
-        self.sizes, self.encoder, self._latent = sizes, encoder, latent
-        self._kept = features if (encoder is None and features <= MAX_KEPT) or not latent else 0
+        self.sizes = sizes
+        self.encoder = encoder
+        self._latent = latent
+        self._kept = (
+            features if (encoder is None and features <= MAX_KEPT_FEATURES) or not latent else 0
+        )
         self.state_size = size = self._kept + latent
         if latent:
             self.representation = MLP([features, *dynamics_hidden[:1], latent], activation)
-        self.prediction = MLP([size, *hidden, sizes.prediction_size + sizes.outcome], activation)
-        if sizes.outcome:
+        self.prediction = MLP([size, *hidden, sizes.prediction + sizes.dynamics], activation)
+        if sizes.has_dynamics:
             self.shortcut = MLP([size, size], activation)
-            widths = [size + sizes.actions, *dynamics_hidden, size + sizes.outcome]
+            widths = [size + sizes.actions, *dynamics_hidden, size + sizes.dynamics]
             self.dynamics = MLP(widths, activation)
         self._parts = [part for part in self.children() if isinstance(part, MLP)]
 
@@ -134,18 +173,19 @@ class MLPMuZero(MuZeroNetwork):
             if isinstance(part, MLP):
                 part.initialise(generator, blind=name != "representation")
 
-    def prime(self, moves: Iterable[tuple[Inputs, Inputs]]) -> None:
+    def fit_linear_dynamics(self, transitions: Iterable[tuple[Inputs, Inputs]]) -> None:
         """Fit the linear map by ridge regression, unless it has been trained already.
 
-        Left to gradients, the perceptron takes on that job, and its units go linear for good.
+        Left to gradients, the MLP takes on that job, and its units go linear for good.
         """
-        if self.encoder is not None or not (kept := self._kept) or self.shortcut.weights.any():
+        kept = self._kept
+        if self.encoder is not None or not kept or self.shortcut.weights.any():
             return
-        pairs = [(before.numbers, after.numbers) for before, after in moves]
+        pairs = [(before.numbers, after.numbers) for before, after in transitions]
         before, after = (np.concatenate(each, dtype=float) for each in zip(*pairs, strict=True))
-        known = np.pad(before, [(0, 0), (0, 1)], constant_values=1)
-        squares = known.T @ known + _RIDGE * np.eye(kept + 1)
-        fit = self.tensor(np.linalg.lstsq(squares, known.T @ (after - before))[0])
+        regressors = np.pad(before, [(0, 0), (0, 1)], constant_values=1)
+        gram = regressors.T @ regressors + _RIDGE * np.eye(kept + 1)
+        fit = self.tensor(np.linalg.lstsq(gram, regressors.T @ (after - before))[0])
         with torch.no_grad():
             ((matrix, bias),) = self.shortcut.layers()
             matrix[:kept, :kept], bias[:kept] = fit[:-1], fit[-1]
@@ -162,41 +202,42 @@ class MLPMuZero(MuZeroNetwork):
     def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sizes = self.sizes
         outputs = self.dynamics(torch.cat([states, self.one_hot(actions)], dim=1))
-        changes, before = outputs.split([self.state_size, sizes.outcome], dim=1)
-        after = (states + self.shortcut(states) + changes).clamp(-_LARGEST, _LARGEST)
+        changes, logits_before = outputs.split([self.state_size, sizes.dynamics], dim=1)
+        after = (states + self.shortcut(states) + changes).clamp(-_MAX_FEATURE, _MAX_FEATURE)
         if self._latent:
             kept, learned = after.split([self._kept, self._latent], dim=1)
             after = torch.cat([kept, standardised(learned)], dim=1)
-        outlooks, seen = self.prediction(after).split([sizes.prediction_size, sizes.outcome], dim=1)
-        return after, before + seen, outlooks
+        prediction_logits, logits_after = self.prediction(after).split(
+            [sizes.prediction, sizes.dynamics], dim=1
+        )
+        return after, logits_before + logits_after, prediction_logits
 
     def predict(self, states: Tensor) -> Tensor:
-        outlooks: Tensor = self.prediction(states)[:, : self.sizes.prediction_size]
-        return outlooks
+        prediction_logits: Tensor = self.prediction(states)[:, : self.sizes.prediction]
+        return prediction_logits
 
-    def infer_start(self, inputs: Inputs) -> tuple[Array, Array]:
+    def initial_inference(self, inputs: Inputs) -> tuple[Array, Array]:
         if not self.fused:
-            return super().infer_start(inputs)
+            return super().initial_inference(inputs)
         states = inputs.numbers
         if self._latent:
             learned = self.representation.infer(states)
-            _standardise(
-                states := np.concatenate([states[:, : self._kept], learned], 1), self._kept
-            )
+            states = np.concatenate([states[:, : self._kept], learned], 1)
+            _standardise(states, self._kept)
         return states, self.prediction.infer(states)
 
-    def infer_step(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
+    def recurrent_inference(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
         if not self.fused:
-            return super().infer_step(states, actions)
-        outputs = self.dynamics.infer(_joined(states, actions, self.sizes.actions))
-        _add(after := self.shortcut.infer(states), states, outputs)
+            return super().recurrent_inference(states, actions)
+        outputs = self.dynamics.infer(_with_one_hot(states, actions, self.sizes.actions))
+        after = self.shortcut.infer(states)
+        _add_clamped(after, states, outputs)
         _standardise(after, self._kept)
-        outlooks = self.prediction.infer(after)  # Its last columns are left on.
-        return (
-            after,
-            outputs[:, self.state_size :] + outlooks[:, self.sizes.prediction_size :],
-            outlooks,
+        prediction_logits = self.prediction.infer(after)
+        dynamics_logits = (
+            outputs[:, self.state_size :] + prediction_logits[:, self.sizes.prediction :]
         )
+        return after, dynamics_logits, prediction_logits
 
 
 def standardised(states: Tensor) -> Tensor:
@@ -215,7 +256,8 @@ def _standardise(states: Array, first: int) -> None:
     for row in range(len(states) if width else 0):
         total = squares = 0.0
         for i in range(first, first + width):
-            total, squares = total + states[row, i], squares + np.float64(states[row, i]) ** 2
+            total += states[row, i]
+            squares += np.float64(states[row, i]) ** 2
         mean = total / width
         scale = np.float32(1 / np.sqrt(squares / width - mean * mean + _EPSILON))
         for i in range(first, first + width):
@@ -223,16 +265,18 @@ def _standardise(states: Array, first: int) -> None:
 
 
 @kernel
-def _add(after: Array, states: Array, changes: Array) -> None:
-    most = np.float32(_LARGEST)
+def _add_clamped(after: Array, states: Array, changes: Array) -> None:
+    """Add `states` and the first columns of `changes` to `after`, up to ±`_MAX_FEATURE`."""
+    limit = np.float32(_MAX_FEATURE)
     for row in range(len(after)):
         for i in range(after.shape[1]):
             total = states[row, i] + after[row, i] + changes[row, i]
-            after[row, i] = most if total > most else -most if total < -most else total
+            after[row, i] = limit if total > limit else -limit if total < -limit else total
 
 
 @kernel
-def _joined(states: Array, actions: Array, width: int) -> Array:
+def _with_one_hot(states: Array, actions: Array, width: int) -> Array:
+    """Each state, followed by its action as a one-hot of `width`."""
     inputs = np.zeros((len(states), states.shape[1] + width), np.float32)
     for row in range(len(states)):
         for i in range(states.shape[1]):

@@ -1,4 +1,4 @@
-"""Worlds that are built around a body: the user's own, or residual convolutions.
+"""MuZero networks that are built around a body: the user's own module, or a residual network.
 
 A body is a module with `represent(observations)`, `dynamics(states, actions)` and
 `predict(states)`. The first two give states, and the last gives features. The heads are added here.
@@ -14,74 +14,90 @@ from torch import Tensor, nn
 from randori.base.errors import UsageError
 from randori.nets.custom import Arrange, misfit
 from randori.nets.mlp import MLP
-from randori.nets.muzero import MuZeroNetwork, Sizes, standardised
+from randori.nets.muzero import HeadSizes, MuZeroNetwork, standardised
 from randori.nets.network import Inputs
 
 _HEAD_WIDTH = 128
-_MAX_POSITIONS = 400  # A Go board fits. Anything larger is halved, until it has 64 at most.
+_MAX_POSITIONS = (
+    400  # A Go board fits. Anything larger is halved, until it has 64 at max_positions.
+)
 _HALVED_POSITIONS = 64
 
 
 class CustomMuZero(MuZeroNetwork):
-    """The last `context` numbers of its inputs, which are the seat and earlier actions, are mapped
-    onto the state. So a body need not know of them.
+    """A `MuZeroNetwork` around `body`.
+
+    The last `context` features of its inputs, which are the seat and earlier actions, are mapped
+    onto the state, so a body need not know of them.
     """
 
     def __init__(
-        self, body: Any, arrange: Arrange, context: int, sizes: Sizes, example: Inputs
+        self, body: Any, arrange: Arrange, context: int, sizes: HeadSizes, example: Inputs
     ) -> None:
         super().__init__()
-        for name in ("represent", "predict", *["dynamics"] * bool(sizes.outcome)):
+        required = ["represent", "predict"] + (["dynamics"] if sizes.has_dynamics else [])
+        for name in required:
             if not callable(getattr(body, name, None)):
                 raise UsageError(
                     f"The network needs a method {name}(). See docs/algorithms/muzero.md."
                 )
-        self.body, self._arrange, self._context, self.sizes = body, arrange, context, sizes
+        self.body = body
+        self.sizes = sizes
+        self._arrange = arrange
+        self._context = context
         self.context = nn.Parameter(torch.zeros(0))
         with torch.no_grad():
-            states = self._first_states(example)
-            width, features = states[0].numel(), self._features(states).shape[1]
-            self.state_size, self.context = width, nn.Parameter(torch.zeros(context, width))
-            self.outlook = MLP([features, _HEAD_WIDTH, sizes.prediction_size], "relu")
-            if sizes.outcome:
-                self.outcome = MLP([2 * width + sizes.actions, _HEAD_WIDTH, sizes.outcome], "relu")
+            states = self._body_states(example)
+            width = states[0].numel()
+            features = self._features(states).shape[1]
+            self.state_size = width
+            self.context = nn.Parameter(torch.zeros(context, width))
+            # The prediction's head and the dynamics'. Saved weights go by these two names.
+            self.outlook = MLP([features, _HEAD_WIDTH, sizes.prediction], "relu")
+            if sizes.has_dynamics:
+                self.outcome = MLP([2 * width + sizes.actions, _HEAD_WIDTH, sizes.dynamics], "relu")
                 self.advance(states, torch.zeros(len(states)))  # Checks what it gives.
 
     def initialise(self, generator: np.random.Generator) -> None:
-        for head in [self.outlook, *([self.outcome] if self.sizes.outcome else [])]:
-            head.initialise(generator)
+        self.outlook.initialise(generator)
+        if self.sizes.has_dynamics:
+            self.outcome.initialise(generator)
 
     def represent(self, inputs: Inputs) -> Tensor:
-        states = self._first_states(inputs)
+        states = self._body_states(inputs)
         context = self.tensor(inputs.numbers[:, inputs.numbers.shape[1] - self._context :])
         return standardised(states + (context @ self.context).view(states.shape))
 
     def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        chosen = self.one_hot(actions)
-        after = self.body.dynamics(states.clone(), chosen.clone())
+        one_hot = self.one_hot(actions)
+        after = self.body.dynamics(states.clone(), one_hot.clone())
         if getattr(after, "shape", None) != states.shape:
             raise misfit("The network's dynamics()", f"states {list(states.shape)}", after)
         after = standardised(after.float())
-        outcomes = self.outcome(torch.cat([states.flatten(1), chosen, after.flatten(1)], dim=1))
-        return after, outcomes, self.predict(after)
+        dynamics_logits = self.outcome(
+            torch.cat([states.flatten(1), one_hot, after.flatten(1)], dim=1)
+        )
+        return after, dynamics_logits, self.predict(after)
 
     def predict(self, states: Tensor) -> Tensor:
-        outlooks: Tensor = self.outlook(self._features(states))
-        return outlooks
+        prediction_logits: Tensor = self.outlook(self._features(states))
+        return prediction_logits
 
-    def _first_states(self, inputs: Inputs) -> Tensor:
-        seen = self._arrange(self.tensor(inputs.numbers), [self.tensor(a) for a in inputs.images])
-        states = _rows("represent", "states", self.body.represent(seen), inputs.numbers.shape[0])
+    def _body_states(self, inputs: Inputs) -> Tensor:
+        obs = self._arrange(self.tensor(inputs.numbers), [self.tensor(a) for a in inputs.images])
+        states = _checked_batch(
+            "represent", "states", self.body.represent(obs), inputs.numbers.shape[0]
+        )
         if states[0].numel() < 2:
             raise misfit("The network's represent()", "states of several numbers", states)
         return states
 
     def _features(self, states: Tensor) -> Tensor:
         features = self.body.predict(states.clone())
-        return _rows("predict", "features", features, states.shape[0]).flatten(1)
+        return _checked_batch("predict", "features", features, states.shape[0]).flatten(1)
 
 
-def _rows(method: str, what: str, given: Any, rows: int) -> Tensor:
+def _checked_batch(method: str, what: str, given: Any, rows: int) -> Tensor:
     if not (isinstance(given, Tensor) and given.dim() > 1 and given.shape[0] == rows):
         raise misfit(f"The network's {method}()", f"{what} [row, ...]", given)
     return given.float()
@@ -93,13 +109,15 @@ class ResNet(nn.Module):
     It has no batch normalisation, under which a row's result would depend on the others.
     """
 
-    def __init__(self, shape: tuple[int, ...], sizes: Sizes, channels: int, blocks: int) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], sizes: HeadSizes, channels: int, blocks: int
+    ) -> None:
         super().__init__()
         sides = list(shape[-2:])
         self._planes = math.prod(shape[:-2]), *sides
-        most = _MAX_POSITIONS if math.prod(sides) <= _MAX_POSITIONS else _HALVED_POSITIONS
+        max_positions = _MAX_POSITIONS if math.prod(sides) <= _MAX_POSITIONS else _HALVED_POSITIONS
         stem: list[nn.Module] = []
-        while math.prod(sides) > most:
+        while math.prod(sides) > max_positions:
             stem += [nn.Conv2d(channels if stem else self._planes[0], channels, 3, 2, 1), nn.ReLU()]
             sides = [(side + 1) // 2 for side in sides]
         stem.append(nn.Conv2d(channels if stem else self._planes[0], channels, 3, 1, 1))
@@ -109,7 +127,7 @@ class ResNet(nn.Module):
 
         self.representation = nn.Sequential(*stem, *tower())
         self.prediction = nn.Sequential(*tower(), nn.ReLU(), nn.Conv2d(channels, 8, 1), nn.ReLU())
-        if sizes.outcome:
+        if sizes.has_dynamics:
             self.action = nn.Linear(sizes.actions, 2 * math.prod(sides))  # As two planes.
             self.entry = nn.Conv2d(2, channels, 3, 1, 1)
             self.transition = nn.Sequential(*tower())

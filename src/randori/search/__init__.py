@@ -1,4 +1,6 @@
-"""Looking ahead through a game's real rules.
+"""Tree searches.
 
-Each search is written once. It runs compiled on a `Board`, and as Python on any other position.
+`mcts` and `minimax` search a game's real rules. Each is written once, and runs compiled on a
+`Board` and as Python on any other `GameState`. `guided` is the search of MuZero and AlphaZero: it
+grows a `tree` with a model's priors and values, by the rule in `puct` or in `gumbel`.
 """

@@ -1,13 +1,9 @@
 """Tree search that a model guides, for a batch of roots at once.
 
-There are two rules. PUCT is MuZero's (Schrittwieser et al., 2020), but for an untried action, which
-is worth its node's mean and not the least that has been seen. Gumbel (Danihelka et al., 2022) draws
-a few root actions without replacement and halves them until two are left, which improves the policy
-even with very few simulations. Here it scales worths by the tree's span, as PUCT does.
+There is one search. A `Model` gives it priors, values and rewards, and is all that it knows of the
+game. A `SearchRule` picks the actions at decision nodes, and makes the improved policy.
 """
 
-import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -16,32 +12,44 @@ import numpy as np
 
 from randori.base.errors import DivergedError
 from randori.base.types import Array
-from randori.maths.sampling import NO_MASKS, dirichlet, draw_from, gumbels, softmax
-from randori.search.tree import Tree, expand_and_backup, principal_variation, root_summary, select
+from randori.maths.sampling import NO_MASKS, softmax
+from randori.search.gumbel import Gumbel
+from randori.search.puct import PUCT
+from randori.search.tree import Tree, expand_and_backup, principal_variation, root_values
 
 
 class ModelOutput(NamedTuple):
     """One new node for each root. The floats are float32."""
 
     logits: Array  # [root, action] of the prior, with -inf where an action is known to be illegal
-    values: Array  # [root, seat] all that is to come after it
+    values: Array  # [root, seat] the expected return from the node on
     rewards: Array  # [root, seat] for reaching it
-    movers: Array  # [root] the seat that is to move, or OVER
+    movers: Array  # [root] the seat to move at a decision node, or OVER at a terminal one
 
 
 class Model(Protocol):
-    """What a search knows of a game: its real rules, or learned ones. It keeps nodes' states."""
+    """A game as a search sees it, by its real rules or learned ones. It keeps the nodes' states."""
 
     def roots(self) -> ModelOutput:
         """Node 0 of each tree."""
 
     def expand(self, parents: Array, actions: Array, node: int) -> ModelOutput:
-        """Where `actions` [root] lead from the nodes `parents` [root]. Keep that as `node`."""
+        """The nodes that `actions` [root] lead to from `parents` [root], to be kept as `node`."""
+
+
+class SearchRule(Protocol):
+    """A way to pick actions, made for one batch of trees."""
+
+    def select(self, simulation: int, parents: Array, actions: Array) -> None:
+        """Descend each tree, and write the node [root] and the action [root] to expand."""
+
+    def finish(self) -> tuple[Array, Array]:
+        """The improved policies [root, action], and the actions to play [root]."""
 
 
 @dataclass(frozen=True)
 class SearchConfig:
-    """How to search. Each field is the setting of the same name."""
+    """The settings of a search, under their own names. An agent stores them."""
 
     search: str = "gumbel"
     simulations: int = 16
@@ -55,14 +63,14 @@ class SearchConfig:
 
 
 class SearchOutput(NamedTuple):
-    """What searches found. Actions are counted from 0."""
+    """The results of a batch of searches. Actions are counted from 0."""
 
     actions: Array  # [root] to play
-    policies: Array  # [root, action] better than the priors
-    values: Array  # [root, seat]
+    policies: Array  # [root, action] the improved policy
+    values: Array  # [root, seat] of following that policy
     visits: Array  # [root, action]
     depths: Array  # [root] of the deepest node
-    lines: Array  # [root, move] the play that it expects, and then -1
+    lines: Array  # [root, move] the principal variation, and then -1
 
     @classmethod
     def join(cls, parts: Sequence["SearchOutput"]) -> "SearchOutput":
@@ -75,71 +83,57 @@ class SearchOutput(NamedTuple):
 
 def search(
     model: Model,
-    style: SearchConfig,
-    min_span: float,
-    streams: Array,
+    config: SearchConfig,
+    min_q_range: float,
+    rng_states: Array,
     temperature: float | None = None,
 ) -> SearchOutput:
     """Search from each of the model's roots, with one call to it for each simulation.
 
-    Worths that span less than `min_span` are not magnified further. With a `temperature` the
-    search explores, drawing from each root's own entry of `streams`. With none it draws nothing.
+    Normalising never divides Q-values by less than `min_q_range`. With a `temperature` the search
+    explores, drawing from each root's own entry of `rng_states`. With none it draws nothing.
     """
-    first = model.roots()
-    (roots, width), legal = first.logits.shape, first.logits > -np.inf
-    tree = Tree.allocate(roots, style.simulations + 1, width, first.values.shape[1])
-    gamma, start = float(style.gamma), np.zeros(roots, np.intp)
-    _require_finite(expand_and_backup(tree, _priors(first), *first, start, start, 0, gamma))
+    roots = model.roots()
+    num_roots, num_actions = roots.logits.shape
+    tree = Tree.allocate(num_roots, config.simulations + 1, num_actions, roots.values.shape[1])
+    parents, actions = np.zeros((2, num_roots), np.intp)
+    gamma = float(config.gamma)
+    action_edges = np.array([0, num_actions])
 
-    if style.search == "gumbel":
-        noise = temperature * gumbels(streams, width) if temperature else np.zeros((roots, width))
-        rule = float(min_span), float(style.q_weight), noise
-        counts, which = np.unique(legal.sum(axis=1).clip(max=style.considered), return_inverse=True)
-        rounds = np.stack([halving(int(count), style.simulations) for count in counts], axis=1)
-        wanted = np.ascontiguousarray(rounds[:, which])
-    else:
-        if temperature is not None:
-            priors = tree.edges["prior"][0]
-            priors += style.noise_share * (dirichlet(legal, style.noise_alpha, streams) - priors)
-        rule = float(min_span), float(style.prior_weight), np.zeros((0, 0))
-        wanted = np.zeros((style.simulations, 0), np.intp)
+    def add(output: ModelOutput, node: int) -> None:
+        priors, _ = softmax(output.logits, NO_MASKS, action_edges)
+        if not expand_and_backup(tree, priors, *output, parents, actions, node, gamma):
+            raise DivergedError("the network's output")
 
-    parents, actions = np.zeros((2, roots), np.intp)
-    for node in range(1, style.simulations + 1):
-        select(tree, *rule, wanted[node - 1], parents, actions)
-        leaves = model.expand(parents, actions, node)
-        _require_finite(
-            expand_and_backup(tree, _priors(leaves), *leaves, parents, actions, node, gamma)
-        )
+    add(roots, 0)
+    rule = _make_rule(config, tree, roots.logits > -np.inf, rng_states, temperature, min_q_range)
+    for simulation in range(config.simulations):
+        rule.select(simulation, parents, actions)
+        add(model.expand(parents, actions, simulation + 1), simulation + 1)
 
-    policies, best, values = root_summary(tree, *rule, gamma)
-    if temperature and style.search == "puct":
-        best = draw_from((policies / policies.max(1, keepdims=True)) ** (1 / temperature), streams)
+    policies, best = rule.finish()
+    depths, lines = principal_variation(tree.edges, tree.nodes, best)
     visits = tree.edges["visits"][0].copy()
-    return SearchOutput(
-        best, policies, values, visits, *principal_variation(tree.edges, tree.nodes, best)
+    return SearchOutput(best, policies, root_values(tree, policies), visits, depths, lines)
+
+
+def _make_rule(
+    config: SearchConfig,
+    tree: Tree,
+    legal: Array,
+    rng_states: Array,
+    temperature: float | None,
+    min_q_range: float,
+) -> SearchRule:
+    common = tree, legal, rng_states, temperature
+    if config.search == "gumbel":
+        return Gumbel(
+            *common, min_q_range=min_q_range, q_weight=config.q_weight, considered=config.considered
+        )
+    return PUCT(
+        *common,
+        min_q_range=min_q_range,
+        prior_weight=config.prior_weight,
+        noise_share=config.noise_share,
+        noise_alpha=config.noise_alpha,
     )
-
-
-@functools.lru_cache(256)
-def halving(actions: int, simulations: int) -> Array:
-    """Sequential halving: how many visits the action of each simulation must have had before it.
-
-    Each phase has an equal part of the simulations, and half the actions of the one before.
-    """
-    phases, left, done = max(math.ceil(math.log2(actions)), 1), actions, 0
-    wanted: list[int] = []
-    while len(wanted) < simulations:
-        for _ in range(max(simulations // (phases * left), 1)):
-            wanted, done = wanted + [done] * left, done + 1
-        left = max(left // 2, min(left, 2))
-    return np.array(wanted[:simulations], np.intp)
-
-
-def _priors(leaves: ModelOutput) -> Array:
-    return softmax(leaves.logits, NO_MASKS, np.array([0, leaves.logits.shape[1]]))[0]
-
-
-def _require_finite(finite: bool) -> None:
-    if not finite:
-        raise DivergedError("the network's output")

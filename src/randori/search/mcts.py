@@ -1,7 +1,7 @@
 """Monte Carlo tree search with random rollouts (UCT; Kocsis and Szepesvari, 2006).
 
 Each seat maximises its own return, so turns need not alternate. Exact outcomes are carried up the
-tree (Winands, Bjornsson and Saito, 2008). Exploration is scaled by the spread of the returns seen,
+tree (Winands, Bjornsson and Saito, 2008). Exploration is scaled by the range of the returns seen,
 so it needs no setting for each game.
 """
 
@@ -20,7 +20,7 @@ def mcts(
     root: GameState,
     rollouts: int,
     bounds: tuple[float, float],
-    streams: Array,
+    rng_states: Array,
     row: int,
     stop: Array,
 ) -> tuple[int, float, list[int], list[int]]:
@@ -29,8 +29,9 @@ def mcts(
     `bounds` are the least and the most that a seat's return can be. Another thread may set
     `stop` [1], to end the search early.
     """
-    # [node]. A node's children lie together. `totals` are for the seat that chose the node.
-    actions, visits, totals, children = [0], [1], [0.0], [(0, 0)]
+    # [node]. A node's children lie together. `value_sums` are for the seat that chose the node.
+    # A list that is made by an empty comprehension gets its type from it.
+    actions, visits, value_sums, children = [0], [1], [0.0], [(0, 0)]
     proofs = [-1]  # Where best play from the node is known to end, as an index into `ends`.
     ends = [root for _ in range(0)]
     payoffs = [0.0]  # [node] of its proof, to the seat that chose it
@@ -40,6 +41,7 @@ def mcts(
         node, position, mover = 0, root, root.mover()
         scale = _EXPLORATION * ((high - low) / 2 if high > low else 1.0)
         path.clear()
+        # Select, adding children on the way, down to a node that is new, terminal or solved.
         while mover != OVER and proofs[node] < 0 and (visits[node] > 0 or mover == CHANCE):
             if children[node][1] == 0:
                 legal = position.legal()
@@ -47,42 +49,50 @@ def mcts(
                 for action in legal:
                     actions.append(action)
                     visits.append(0)
-                    totals.append(0.0)
+                    value_sums.append(0.0)
                     children.append((0, 0))
                     proofs.append(-1)
                     payoffs.append(0.0)
                 if mover != CHANCE:
-                    _shuffle(actions, children[node][0], streams, row)
+                    _shuffle(actions, children[node][0], rng_states, row)
             path.append((node, mover))
             first, end = children[node]
             if mover == CHANCE:
-                node, left = first, uniform(streams, row)
-                for chance in position.chances():
-                    left -= chance
-                    node += left >= 0 and node + 1 < end
+                node = first
+                remainder = uniform(rng_states, row)
+                for prob in position.chances():
+                    remainder -= prob
+                    if remainder >= 0 and node + 1 < end:
+                        node += 1
             else:
-                reach, best = scale * math.sqrt(math.log(visits[node])), -math.inf
+                exploration = scale * math.sqrt(math.log(visits[node]))
+                best = -math.inf
                 node = first
                 for child in range(first, end):
                     if visits[child] == 0:
                         node = child
                         break
-                    mean = totals[child] / visits[child] if proofs[child] < 0 else payoffs[child]
+                    mean = (
+                        value_sums[child] / visits[child] if proofs[child] < 0 else payoffs[child]
+                    )
                     lost = proofs[child] >= 0 and mean <= bounds[0]
-                    if not lost and mean + reach / math.sqrt(visits[child]) > best:
-                        node, best = child, mean + reach / math.sqrt(visits[child])
+                    ucb = mean + exploration / math.sqrt(visits[child])
+                    if not lost and ucb > best:
+                        node, best = child, ucb
             position = position.after(actions[node])
             mover = position.mover()
 
+        # Evaluate it, by its known ending or by a random rollout.
         if mover == OVER and proofs[node] < 0:
             proofs[node] = len(ends)
             ends.append(position)
-        last = position.playout(streams, row) if proofs[node] < 0 else ends[proofs[node]]
+        last = position.playout(rng_states, row) if proofs[node] < 0 else ends[proofs[node]]
+        # Back up the payoffs, and solve each parent whose best child is now known.
         for parent, mover in path[::-1]:
             visits[node] += 1
             if mover != CHANCE:
                 payoff = last.payoff(mover)
-                totals[node] += payoff
+                value_sums[node] += payoff
                 low, high = min(low, payoff), max(high, payoff)
                 if proofs[node] >= 0:
                     payoffs[node] = ends[proofs[node]].payoff(mover)
@@ -93,21 +103,22 @@ def mcts(
         if proofs[0] >= 0 or stop[0]:
             break
 
+    # Play the child that is proved best, or else the most visited that is not a proved loss.
     first, end = children[0]
     chosen = _proved_child(children[0], proofs, payoffs, bounds[1])
     if chosen < 0:
         chosen, rank = first, (-1, -math.inf)
         for child in range(first, end):
             lost = proofs[child] >= 0 and payoffs[child] <= bounds[0]
-            if not lost and (visits[child], totals[child]) > rank:
-                chosen, rank = child, (visits[child], totals[child])
-    value = totals[chosen] / max(visits[chosen], 1) if proofs[chosen] < 0 else payoffs[chosen]
+            if not lost and (visits[child], value_sums[child]) > rank:
+                chosen, rank = child, (visits[child], value_sums[child])
+    value = value_sums[chosen] / max(visits[chosen], 1) if proofs[chosen] < 0 else payoffs[chosen]
     return actions[chosen], value, actions[first:end], visits[first:end]
 
 
 @either_way
 def _proved_child(
-    span: tuple[int, int], proofs: list[int], payoffs: list[float], most: float
+    span: tuple[int, int], proofs: list[int], payoffs: list[float], max_return: float
 ) -> int:
     """The child that is known to be the best, or -1."""
     best, all_proved = -1, True
@@ -116,11 +127,11 @@ def _proved_child(
             all_proved = False
         elif best < 0 or payoffs[child] > payoffs[best]:
             best = child
-    return best if best >= 0 and (all_proved or payoffs[best] >= most) else -1
+    return best if best >= 0 and (all_proved or payoffs[best] >= max_return) else -1
 
 
 @either_way
-def _shuffle(items: list[int], first: int, streams: Array, row: int) -> None:
+def _shuffle(items: list[int], first: int, rng_states: Array, row: int) -> None:
     for i in range(len(items) - 1, first, -1):
-        j = first + int(uniform(streams, row) * (i - first + 1))
+        j = first + int(uniform(rng_states, row) * (i - first + 1))
         items[i], items[j] = items[j], items[i]

@@ -2,7 +2,7 @@
 
 The other seats are taken to work together against the one that searches, which is exact for two
 seats with opposed payoffs. Chance is averaged over and costs no depth. Where the depth runs out, a
-position is worth what has been paid so far.
+position's value is its payoff so far.
 """
 
 import math
@@ -11,68 +11,77 @@ from randori.base.kernels import either_way, kernel
 from randori.base.types import Array
 from randori.envs.game_state import CHANCE, OVER, GameState
 
-_HASTE = 1e-9  # A payoff shrinks by this share for each move, so wins come soon and losses late.
+# A payoff shrinks by this share for each move, so wins come soon and losses late.
+_DEPTH_PENALTY = 1e-9
 TIE = 1e-12
 
 
 @kernel
 def minimax(root: GameState, depth: int, budget: int, stop: Array) -> list[float]:
-    """The worth of each of the root's legal actions, or none if that takes over `budget` positions.
+    """The value of each of the root's legal actions, or none if that takes over `budget` positions.
 
-    Only the worths within `TIE` of the best are exact; the others are upper bounds. Another
+    Only the values within `TIE` of the best are exact; the others are upper bounds. Another
     thread may set `stop` [1], which spends the budget.
     """
-    worths = [0.0 for _ in range(0)]
+    values = [0.0 for _ in range(0)]
     seat, best = root.mover(), -math.inf
     for action in root.legal():
-        floor = best - 2 * TIE * max(abs(best), 1.0)
-        worth, budget = _worth(root.after(action), seat, depth - 1, floor, budget, stop)
+        alpha = best - 2 * TIE * max(abs(best), 1.0)
+        value, budget = _alpha_beta(root.after(action), seat, depth - 1, alpha, budget, stop)
         if budget < 0:
-            return worths[:0]
-        worths.append(worth)
-        best = max(best, worth)
-    return worths
+            return values[:0]
+        values.append(value)
+        best = max(best, value)
+    return values
 
 
 @either_way
-def _worth(
-    position: GameState, seat: int, depth: int, low: float, budget: int, stop: Array
+def _alpha_beta(
+    position: GameState, seat: int, depth: int, alpha: float, budget: int, stop: Array
 ) -> tuple[float, int]:
-    """A position's worth to `seat`, and what is left of `budget`. Kernels cannot recurse."""
-    high, best, weight, mover, first = math.inf, 0.0, 1.0, 0, 0
-    stack = [(position, mover, first, depth, low, high, best, weight) for _ in range(0)]
-    waiting = [(0, 1.0) for _ in range(0)]  # Each frame's untried actions, from its `first` on.
+    """A position's value to `seat`, and what is left of `budget`. Kernels cannot recurse."""
+    beta = math.inf
+    best = 0.0  # Of the actions tried so far, or at a chance node their weighted sum.
+    prob = 1.0  # Of the action in hand, at a chance node.
+    mover = first = 0
+    stack = [(position, mover, first, depth, alpha, beta, best, prob) for _ in range(0)]
+    untried = [(0, 1.0) for _ in range(0)]  # Each frame's untried actions, from its `first` on.
     while budget >= 0 and not stop[0]:
         budget -= 1
         mover = position.mover()
         if mover == OVER or (depth == 0 and mover != CHANCE):
-            worth = position.payoff(seat) * (1 - _HASTE * len(stack))
+            value = position.payoff(seat) * (1 - _DEPTH_PENALTY * len(stack))
+            # Return the value up the stack, to the first frame that has more to try.
             while True:
                 if not stack:
-                    return worth, budget
-                position, mover, first, depth, low, high, best, weight = stack.pop()
+                    return value, budget
+                position, mover, first, depth, alpha, beta, best, prob = stack.pop()
                 if mover == CHANCE:
-                    best += weight * worth
+                    best += prob * value
                 elif mover == seat:
-                    best, low = max(best, worth), max(low, worth)
+                    best, alpha = max(best, value), max(alpha, value)
                 else:
-                    best, high = min(best, worth), min(high, worth)
-                if len(waiting) > first and low < high:
+                    best, beta = min(best, value), min(beta, value)
+                if len(untried) > first and alpha < beta:
                     break
-                del waiting[first:]
-                worth = best
+                del untried[first:]
+                value = best
         else:
-            first, legal = len(waiting), position.legal()
+            # Open a frame for this position, with all its actions untried.
+            first, legal = len(untried), position.legal()
             if mover == CHANCE:
-                low, high, best, chances = -math.inf, math.inf, 0.0, position.chances()
+                alpha, beta = -math.inf, math.inf  # A mean cannot be pruned.
+                best = 0.0
+                chances = position.chances()
                 for i in range(len(legal)):
-                    waiting.append((legal[i], chances[i]))
+                    untried.append((legal[i], chances[i]))
             else:
                 best = -math.inf if mover == seat else math.inf
                 for action in legal:
-                    waiting.append((action, 1.0))
-        action, weight = waiting.pop()
-        stack.append((position, mover, first, depth, low, high, best, weight))
+                    untried.append((action, 1.0))
+        action, prob = untried.pop()
+        stack.append((position, mover, first, depth, alpha, beta, best, prob))
         position = position.after(action)
-        depth -= mover != CHANCE
+        if mover != CHANCE:
+            depth -= 1
     return 0.0, -1

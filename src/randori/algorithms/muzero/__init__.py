@@ -1,17 +1,20 @@
 """MuZero (Schrittwieser et al., 2020) and AlphaZero (Silver et al., 2018).
 
 Actors play by tree search, and the network learns the search's policies and n-step returns from a
-replay. MuZero also learns the dynamics that it searches with, by unrolling them along recorded
-moves. AlphaZero is the same with the real rules in their place.
+replay buffer. MuZero also learns the dynamics that it searches with, by unrolling them along
+recorded moves. AlphaZero is the same actor and learner, with the real rules and nothing unrolled.
+
+In the order in which things happen: `settings`, `actor` (self-play), `episodes` (what it records),
+`learner`, and that one's `reanalyse` and `loss`.
 
 Departures from the papers:
 - The search is Gumbel's by default, which learns with far fewer simulations.
 - Values and rewards are predicted for every seat, and the dynamics predict who moves next.
 - They predict a game's end too, so nothing is trained on the absorbing states after it.
-- A perceptron's state holds the observation's own features, beside any learned ones.
+- An MLP's hidden state holds the observation's own features, beside any learned ones.
 - What is learned of a state is standardised, and not scaled to the range 0 to 1.
 - The consistency loss (Ye et al., 2021) compares states themselves, with no projection.
-- Reanalyse searches with the lagged network that also refreshes values, as in Ye et al.
+- Reanalyse searches with the target network that also refreshes values, as in Ye et al.
 - The values' range and unit are measured from the first games.
 - Games can open with random moves. They teach the dynamics, and no return looks past one.
 """

@@ -1,6 +1,6 @@
-"""The loss of a batch of unrolls.
+"""The loss of MuZero, and the minibatch of unrolls that it is taken on.
 
-Batches: a few steps of play from each of some positions in a replay, with their targets.
+An unroll is a few steps of play from a sampled position, with the targets for each step.
 """
 
 from dataclasses import dataclass, replace
@@ -16,33 +16,35 @@ from randori.base.types import Array, State
 from randori.buffers.replay import ReplayBuffer
 from randori.envs.symmetries import Symmetries
 from randori.maths.returns import look_ahead
+from randori.nets.muzero import MuZeroNetwork
 
 
 @dataclass(frozen=True)
 class Unrolls:
-    """The arrays are [start, step, ...], and step 0 is the position that was drawn.
+    """A minibatch. Unless noted, arrays are [start, step], and step 0 is the sampled position.
 
     An unroll may run past the last recorded position. If the game ended there, that is what it
     teaches. Nothing is learned of the later steps.
     """
 
-    numbers: Array  # [start] in the replay
-    weights: Array  # [start] of importance
-    rows: Array  # See `row_type`. Past the last real one they repeat it, with no policy.
-    real: Array  # Whether the step is a recorded position.
-    moved: Array  # Whether what came of the step's move is known.
-    valued: Array  # Whether the step has a value to learn.
-    sums: Array  # [start, step, seat] the discounted rewards up to a landing
-    discounts: Array  # Of the landing's value.
-    landings: Array  # Rows.
-    looked: Array  # Whether the landing is a later row. If not, the value is the search's own.
-    reanalysed: int = 0  # Values that a target network has refreshed.
+    indices: Array  # [start] in the replay buffer
+    weights: Array  # [start] importance weights
+    rows: Array  # Of `row_type`. Past the last real one they repeat it, with no policy.
+    is_real: Array  # Whether the step is a recorded position.
+    has_transition: Array  # Whether the result of the step's move is known.
+    has_value: Array  # Whether the step has a value target.
+    reward_sums: Array  # [start, step, seat] the n-step return, before it bootstraps
+    discounts: Array  # Of the value that it bootstraps from.
+    bootstrap_rows: Array  # The rows that hold those values.
+    bootstraps: Array  # Whether that row is a later one. If not, the value is the step's own.
+    reanalysed: int = 0  # Values that the target network has refreshed.
     researched: int = 0  # Starts whose policies come from a new search.
 
-    def values(self) -> Array:
-        """The values' targets [start, step, seat]."""
-        ends = np.where(self.looked[..., None], self.landings["values"], self.rows["values"])
-        return np.asarray(self.sums + self.discounts[..., None] * ends)
+    def value_targets(self) -> Array:
+        """The n-step returns [start, step, seat]."""
+        bootstraps = self.bootstraps[..., None]
+        values = np.where(bootstraps, self.bootstrap_rows["values"], self.rows["values"])
+        return np.asarray(self.reward_sums + self.discounts[..., None] * values)
 
     def take(self, starts: slice) -> Self:
         """A view of some starts."""
@@ -50,62 +52,74 @@ class Unrolls:
         return replace(self, **arrays)
 
 
-def unrolled(
-    replay: ReplayBuffer, numbers: Array, weights: Array, unroll: int, td_steps: int, gamma: float
+def make_unrolls(
+    replay: ReplayBuffer, indices: Array, weights: Array, unroll: int, td_steps: int, gamma: float
 ) -> Unrolls:
-    """The unrolls that begin at the rows with these `numbers`."""
-    steps, left = np.arange(unroll + 1), replay.steps_remaining[numbers % len(replay.rows)][:, None]
-    real, visited = steps <= left, numbers[:, None] + np.minimum(steps, left)
-    rows, all_rows = replay.read(visited), replay.rows
-    sums, discounts, landings = look_ahead(
-        *(all_rows["rewards"], all_rows["ended"], all_rows["strayed"], replay.steps_remaining),
-        *(visited.ravel(), td_steps, float(gamma)),
+    """The unrolls that begin at the rows with these `indices`."""
+    steps = np.arange(unroll + 1)
+    remaining = replay.steps_remaining[indices % len(replay.rows)][:, None]
+    is_real = steps <= remaining
+    visited = indices[:, None] + np.minimum(steps, remaining)
+    rows = replay.read(visited)
+    reward_sums, discounts, bootstrap_indices = look_ahead(
+        replay.rows["rewards"],
+        replay.rows["ended"],
+        replay.rows["strayed"],
+        replay.steps_remaining,
+        visited.ravel(),
+        td_steps,
+        float(gamma),
     )
-    sums, discounts = sums.reshape(*real.shape, -1), discounts.reshape(real.shape)
-    landings = landings.reshape(real.shape)
-    looked = real & (landings > visited)
-    sums[~real] = discounts[~real] = rows["policy"][~real] = 0
+    reward_sums = reward_sums.reshape(*is_real.shape, -1)
+    discounts = discounts.reshape(is_real.shape)
+    bootstrap_indices = bootstrap_indices.reshape(is_real.shape)
+    bootstraps = is_real & (bootstrap_indices > visited)
+    reward_sums[~is_real] = discounts[~is_real] = rows["policy"][~is_real] = 0
     return Unrolls(
-        numbers=numbers,
+        indices=indices,
         weights=weights.astype(np.float32),
         rows=rows,
-        real=real,
-        moved=(steps < left) | (real & rows["ended"]),
-        valued=looked | (real & (rows["ended"] | rows["strayed"])),
-        sums=sums,
+        is_real=is_real,
+        has_transition=(steps < remaining) | (is_real & rows["ended"]),
+        has_value=bootstraps | (is_real & (rows["ended"] | rows["strayed"])),
+        reward_sums=reward_sums,
         discounts=discounts,
-        landings=replay.read(landings),
-        looked=looked,
+        bootstrap_rows=replay.read(bootstrap_indices),
+        bootstraps=bootstraps,
     )
 
 
-def turn(unrolls: Unrolls, symmetries: Symmetries, generator: np.random.Generator) -> None:
-    """Put each start and all its steps under one symmetry, drawn at random."""
-    rows, (of_cells, of_moves) = unrolls.rows, symmetries
-    which, sights = generator.integers(len(of_cells), size=len(rows)), rows["sight"]
+def augment(unrolls: Unrolls, symmetries: Symmetries, generator: np.random.Generator) -> None:
+    """Put each start and all its steps under one symmetry, drawn at random, in place."""
+    cell_orders, move_orders = symmetries
+    rows, model_input = unrolls.rows, unrolls.rows["sight"]
+    which = generator.integers(len(cell_orders), size=len(rows))
     for column, orders in (
-        (sights["view"], of_cells),
-        *((rows[n], of_moves) for n in ("legal", "policy")),
+        (model_input["view"], cell_orders),
+        (rows["legal"], move_orders),
+        (rows["policy"], move_orders),
     ):
         flat = np.ascontiguousarray(column).reshape(len(rows), -1, orders.shape[1])
-        column[...] = _reordered(flat, orders, which).reshape(column.shape)
-    places = np.pad(np.argsort(of_moves, axis=1) + 1, [(0, 0), (1, 0)])  # Counted from 1.
-    rows["move"] = places[which[:, None], rows["move"] + 1] - 1
-    sights["recent"] = places[which[:, None, None], sights["recent"]]
+        column[...] = _permuted(flat, orders, which).reshape(column.shape)
+    # [symmetry, move] what each move becomes, counted from 1 with 0 for none
+    new_moves = np.pad(np.argsort(move_orders, axis=1) + 1, [(0, 0), (1, 0)])
+    rows["move"] = new_moves[which[:, None], rows["move"] + 1] - 1
+    model_input["recent"] = new_moves[which[:, None, None], model_input["recent"]]
 
 
 @kernel
-def _reordered(values: Array, orders: Array, which: Array) -> Array:
-    turned = np.empty_like(values)
+def _permuted(values: Array, orders: Array, which: Array) -> Array:
+    """`values` [start, part, i], with each start's last axis in the order `orders[which]`."""
+    result = np.empty_like(values)
     for start in range(values.shape[0]):
         for part in range(values.shape[1]):
             for i in range(values.shape[2]):
-                turned[start, part, i] = values[start, part, orders[which[start], i]]
-    return turned
+                result[start, part, i] = values[start, part, orders[which[start], i]]
+    return result
 
 
 class Losses(NamedTuple):
-    """Each is summed over the starts. A cross-entropy is given less its target's own entropy."""
+    """The terms of the loss, each summed over the starts. All but the last are KL divergences."""
 
     policy_loss: Tensor
     value_loss: Tensor
@@ -114,56 +128,66 @@ class Losses(NamedTuple):
     consistency_loss: Tensor
 
 
-def losses(guide: MuZeroModel, batch: Unrolls, consistency: bool) -> tuple[Losses, Array]:
-    """The losses, and the value that the network gave each start's mover.
+def muzero_losses(model: MuZeroModel, batch: Unrolls, consistency: bool) -> tuple[Losses, Array]:
+    """The losses, and the value [start] that the network gave each start's mover.
 
     The first step counts in full, and the unrolled ones count as one between them.
     """
-    network, support, seats, moves = guide.network, guide.support, guide.seats, guide.moves.count
-    rows, real, moved, valued = (a.T for a in (batch.rows, batch.real, batch.moved, batch.valued))
-    (steps, starts), movers = rows.shape, rows["sight"]["seat"]
+    network, support, seats = model.network, model.support, model.seats
+    rows, is_real = batch.rows.T, batch.is_real.T  # From here on, arrays are [step, start].
+    steps, starts = rows.shape
+    movers = rows["sight"]["seat"]
     weights = np.outer([1] + [1 / max(steps - 1, 1)] * (steps - 1), batch.weights).astype("f4")
 
-    def divergence(logits: Tensor, odds: Array, counted: Array) -> Tensor:
-        """`odds` [row, ..., choice] against `logits`, with weights `counted` [row]."""
-        each = counted.reshape(-1, *[1] * (odds.ndim - 1)) / np.float32(odds[0, ..., 0].size)
-        weighted = odds * each
-        # With the choices first, the softmax is vectorised however few they are.
-        log_probs = logits.reshape(-1, odds.shape[-1]).T.log_softmax(0)
-        cross = (network.tensor(weighted.reshape(-1, odds.shape[-1]).T) * log_probs).sum()
-        return float((weighted * np.log(odds + np.float32(1e-30))).sum()) - cross
-
-    states, outcomes = [network.represent(guide.inputs(rows["sight"][0]))], []
-    outlooks = [network.predict(states[0])]
+    # Unroll the dynamics along the recorded moves.
+    states = [network.represent(model.inputs(rows["sight"][0]))]
+    prediction_logits = [network.predict(states[0])]
+    dynamics_logits = []
     for step in range(steps - 1):
         # Halving the gradient that goes back keeps its total the same for any length of unroll.
         before = torch.lerp(states[-1].detach(), states[-1], 0.5) if step else states[-1]
-        state, outcome, prediction_size = network.advance(
-            before, network.tensor(rows["move"][step])
-        )
+        state, dynamics, prediction = network.advance(before, network.tensor(rows["move"][step]))
         states.append(state)
-        outcomes.append(outcome)
-        outlooks.append(prediction_size)
-    logits, value_logits = torch.cat(outlooks).split([moves, seats * support.bins], 1)
+        dynamics_logits.append(dynamics)
+        prediction_logits.append(prediction)
 
-    targets = support.spread(batch.values().transpose(1, 0, 2).reshape(-1, seats), movers.ravel())
-    policy = divergence(logits, rows["policy"].reshape(-1, moves), weights)
-    value = divergence(value_logits, targets, weights * valued)
-    reward = mover = gap = policy.new_zeros(())
-    if outcomes:
-        reward_logits, mover_logits = torch.cat(outcomes).split(
-            [seats * support.bins, seats + 1], 1
-        )
-        paid = support.spread(rows["rewards"][:-1].reshape(-1, seats), movers[:-1].ravel())
-        passed = np.where(real[1:], np.diff(movers, axis=0) % seats, seats).ravel()
-        known = weights[1:] * moved[:-1]
-        reward = divergence(reward_logits, paid, known)
-        mover = divergence(mover_logits, np.eye(seats + 1, dtype=np.float32)[passed], known)
-    if outcomes and consistency:
+    predicted = network.sizes.unpack_prediction(torch.cat(prediction_logits))
+    policies = rows["policy"].reshape(-1, model.moves.count)
+    returns = batch.value_targets().transpose(1, 0, 2).reshape(-1, seats)
+    value_probs = support.spread(returns, movers.ravel())
+    policy_loss = _kl(network, policies, predicted.policy_logits, weights)
+    value_loss = _kl(network, value_probs, predicted.value_logits, weights * batch.has_value.T)
+
+    reward_loss = mover_loss = consistency_loss = policy_loss.new_zeros(())
+    if dynamics_logits:
+        moved = network.sizes.unpack_dynamics(torch.cat(dynamics_logits))
+        reward_probs = support.spread(rows["rewards"][:-1].reshape(-1, seats), movers[:-1].ravel())
+        # The places that the turn moves on by, or `seats` for the end of the game.
+        next_movers = np.where(is_real[1:], np.diff(movers, axis=0) % seats, seats).ravel()
+        mover_probs = np.eye(seats + 1, dtype=np.float32)[next_movers]
+        move_weights = weights[1:] * batch.has_transition.T[:-1]
+        reward_loss = _kl(network, reward_probs, moved.reward_logits, move_weights)
+        mover_loss = _kl(network, mover_probs, moved.mover_logits, move_weights)
+    if dynamics_logits and consistency:
         with torch.no_grad():
-            seen = network.represent(guide.inputs(rows["sight"][1:].ravel()))
-        gaps = (torch.cat(states[1:]) - seen).square().flatten(1).mean(1)
-        gap = gaps @ network.tensor((weights[1:] * real[1:]).ravel())
+            real_states = network.represent(model.inputs(rows["sight"][1:].ravel()))
+        errors = (torch.cat(states[1:]) - real_states).square().flatten(1).mean(1)
+        consistency_loss = errors @ network.tensor((weights[1:] * is_real[1:]).ravel())
 
-    _, first = guide.read(outlooks[0].contiguous().numpy(force=True), movers[0], None)
-    return Losses(policy, value, reward, mover, gap), first[np.arange(starts), movers[0]]
+    _, values = model.decode(prediction_logits[0].contiguous().numpy(force=True), movers[0], None)
+    losses = Losses(policy_loss, value_loss, reward_loss, mover_loss, consistency_loss)
+    return losses, values[np.arange(starts), movers[0]]
+
+
+def _kl(network: MuZeroNetwork, probs: Array, logits: Tensor, weights: Array) -> Tensor:
+    """KL(`probs` || softmax of `logits`), summed over rows with `weights` [row].
+
+    `probs` are [row, ..., choice], and any axes in the middle are averaged over.
+    """
+    choices = probs.shape[-1]
+    row_weights = weights.reshape(-1, *[1] * (probs.ndim - 1)) / np.float32(probs[0, ..., 0].size)
+    weighted = probs * row_weights
+    # With the choices first, the softmax is vectorised however few they are.
+    log_probs = logits.reshape(-1, choices).T.log_softmax(0)
+    log_likelihood = (network.tensor(weighted.reshape(-1, choices).T) * log_probs).sum()
+    return float((weighted * np.log(probs + np.float32(1e-30))).sum()) - log_likelihood

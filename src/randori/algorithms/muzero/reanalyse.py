@@ -1,4 +1,4 @@
-"""Fresh targets for old games, from a network that lags the learner's a little."""
+"""Reanalyse: fresh value and policy targets for old games, from the target network."""
 
 from dataclasses import dataclass, field, replace
 
@@ -15,70 +15,76 @@ from randori.search.guided import SearchConfig
 
 @dataclass(frozen=True)
 class ReanalyseConfig:
-    """What to refresh, and how."""
+    """The settings of reanalysis."""
 
-    values: bool
+    values: bool  # Whether to refresh the values that n-step returns bootstrap from.
     share: float  # Of a batch's starts, whose policies are searched for again.
-    style: SearchConfig
+    search: SearchConfig
 
 
 @dataclass(frozen=True)
 class ReanalyseTask:
-    """Reanalysis for an actor to do beside its play: `batches` to finish, or stored `rows`.
+    """Reanalysis for an actor to do beside its play: `batches` to refresh, or stored `rows`.
 
     It comes back done, and without the target network's `weights`.
     """
 
-    brief: ReanalyseConfig
+    config: ReanalyseConfig
     seed: int
     weights: State | None
-    task_from: int  # The replay's. If that has changed by its return, it is of no use.
+    task_start: int  # The replay buffer's. If that has changed by its return, it is of no use.
     batches: list[Unrolls] = field(default_factory=list)
-    numbers: Array | None = None  # Of the rows, in the replay.
+    indices: Array | None = None  # Of the rows, in the replay buffer.
     rows: Array | None = None
 
 
 class Reanalyser:
-    """Holds the target network, on `device`."""
+    """The target network, on `device`, and the targets that it refreshes."""
 
     def __init__(self, weights: State, device: torch.device) -> None:
         self.agent = SearchAgent.from_state(weights, trust_code=True)
         self.agent.guide.network.to(device)
 
-    def finish(
-        self, batch: Unrolls, brief: ReanalyseConfig, generator: np.random.Generator
+    def refresh(
+        self, batch: Unrolls, config: ReanalyseConfig, generator: np.random.Generator
     ) -> Unrolls:
         """`batch`, whose arrays are changed in place, with fresh targets."""
-        wanted = batch.looked & (batch.discounts > 0) & brief.values
+        wanted = batch.bootstraps & (batch.discounts > 0) & config.values
         if wanted.any():
-            batch.landings["values"][wanted] = self._values(batch.landings["sight"][wanted])
-        # The starts are in no order, so the first are as good as any. Rounding is by chance.
-        starts = int(brief.share * len(batch.rows) + generator.random())
-        self._search_again(batch.rows[:starts], brief.style, generator)
+            batch.bootstrap_rows["values"][wanted] = self._values(
+                batch.bootstrap_rows["sight"][wanted]
+            )
+        # The starts are in no order, so the first are as good as any. Rounding is random.
+        starts = int(config.share * len(batch.rows) + generator.random())
+        self._search_again(batch.rows[:starts], config.search, generator)
         return replace(batch, reanalysed=int(wanted.sum()), researched=starts)
 
     def _search_again(
-        self, rows: Array, style: SearchConfig, generator: np.random.Generator
+        self, rows: Array, search_config: SearchConfig, generator: np.random.Generator
     ) -> None:
         """Replace the policy and values of each of `rows` [...] that was searched before."""
         searched = rows["policy"].any(axis=-1)
         if count := int(searched.sum()):
-            streams = spawn(int(generator.integers(2**63)), count)
-            sights, legal = rows["sight"][searched], rows["legal"][searched]
-            found = self.agent.plan(sights, legal, streams, style, temperature=1.0)
-            rows["policy"][searched], rows["values"][searched] = found.policies, found.values
+            rng_states = spawn(int(generator.integers(2**63)), count)
+            model_input, legal = rows["sight"][searched], rows["legal"][searched]
+            output = self.agent.search_batch(
+                model_input, legal, rng_states, search_config, temperature=1.0
+            )
+            rows["policy"][searched], rows["values"][searched] = output.policies, output.values
 
-    def run(self, actor_task: ReanalyseTask) -> ReanalyseTask:
-        """Do an errand."""
-        assert actor_task.weights is not None
-        self.agent.restore(actor_task.weights)
-        generator = np.random.default_rng(actor_task.seed)
-        if actor_task.rows is not None:
-            self._search_again(actor_task.rows, actor_task.brief.style, generator)
-        batches = [self.finish(each, actor_task.brief, generator) for each in actor_task.batches]
-        return replace(actor_task, weights=None, batches=batches)
+    def run(self, task: ReanalyseTask) -> ReanalyseTask:
+        """The task, done."""
+        assert task.weights is not None
+        self.agent.restore(task.weights)
+        generator = np.random.default_rng(task.seed)
+        if task.rows is not None:
+            self._search_again(task.rows, task.config.search, generator)
+        batches = [self.refresh(each, task.config, generator) for each in task.batches]
+        return replace(task, weights=None, batches=batches)
 
-    def _values(self, sights: Array) -> Array:
-        guide = self.agent.guide
-        halves = np.array_split(sights, 2 if guide.is_worth_a_thread(len(sights) // 4) else 1)
-        return np.concatenate(side_by_side(lambda half: guide.glance(half)[1], halves))
+    def _values(self, model_input: Array) -> Array:
+        model = self.agent.guide
+        halves = np.array_split(
+            model_input, 2 if model.should_use_two_threads(len(model_input) // 4) else 1
+        )
+        return np.concatenate(side_by_side(lambda half: model.evaluate(half)[1], halves))

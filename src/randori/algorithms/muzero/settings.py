@@ -33,8 +33,9 @@ from randori.base.settings import Settings
 from randori.envs.env import EnvSpec
 from randori.envs.space_spec import SpaceSpec
 from randori.learning import memory_estimates
+from randori.learning.off_policy import OffPolicySettings, ReplayRatio
 from randori.learning.settings import Activation, ImageSize
-from randori.nets.muzero import MAX_KEPT
+from randori.nets.muzero import MAX_KEPT_FEATURES
 from randori.search.guided import SearchConfig
 from randori.search.tree import Tree
 from randori.toolkit import PolicySettings
@@ -43,13 +44,14 @@ _Rule = Annotated[Literal["gumbel", "puct"], ANY_CASE]
 
 
 def _as_in_policies(name: str) -> Any:
+    """The field of this name that PPO has too, with its default and description."""
     return PolicySettings._with_default(name, PolicySettings.model_fields[name].default)
 
 
-class SearchSettings(Settings):
-    """What the two share."""
+class SearchSettings(OffPolicySettings):
+    """The settings that the two share."""
 
-    dynamics: ClassVar[bool]
+    dynamics: ClassVar[bool]  # Whether the rules are learned.
     fixed: ClassVar[tuple[str, ...]] = (
         *(field.name for field in fields(MuZeroConfig)),
         *("optimiser", "seats"),
@@ -153,10 +155,7 @@ class SearchSettings(Settings):
     replay_games: Whole = Field(
         20_000, ge=1, description="Latest games, or pieces of long ones, that the replay keeps."
     )
-    replay_megabytes: Megabytes = Field(256, description="The replay's greatest size, in MiB.")
-    replay_fill: Whole = Field(
-        1000, ge=1, description="Steps in the replay before learning begins."
-    )
+    replay_megabytes: Megabytes = OffPolicySettings._with_default("replay_megabytes", 256)
     admit: Annotated[Share, Field(gt=0)] = Field(
         1.0, description="Probability that a game enters the replay."
     )
@@ -185,9 +184,7 @@ class SearchSettings(Settings):
         description="learner, or have actors finish batches, or in muzero refresh stored games.",
     )
 
-    updates_per_step: Annotated[Positive, Field(le=1000)] = Field(
-        0.05, description="Gradient steps for each step of play."
-    )
+    updates_per_step: ReplayRatio = OffPolicySettings._with_default("updates_per_step", 0.05)
     minibatch: Whole = Field(128, ge=1, le=65_536, description="Positions in one gradient step.")
     optimiser: Annotated[Literal["adam", "sgd"], ANY_CASE] = Field(
         "adam", description="adam or sgd."
@@ -251,26 +248,30 @@ class SearchSettings(Settings):
             **{each.name: getattr(self, each.name) for each in fields(MuZeroConfig)}
         )
 
-    def style(self) -> SearchConfig:
-        """How to search in training."""
+    def search_config(self) -> SearchConfig:
+        """The settings of the search in training."""
         return SearchConfig(
             **{each.name: getattr(self, each.name) for each in fields(SearchConfig)}
         )
 
-    def play_style(self) -> SearchConfig:
-        """How the saved agent searches."""
+    def play_search_config(self) -> SearchConfig:
+        """The settings of the saved agent's search."""
         count = self.simulations if self.play_simulations is None else self.play_simulations
-        return replace(self.style(), search=self.play_search or self.search, simulations=count)
+        return replace(
+            self.search_config(), search=self.play_search or self.search, simulations=count
+        )
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
-        group, design, unroll = layout.groups[0], self.design(), getattr(self, "unroll", 0)
+        group = layout.groups[0]
+        design = self.design()
+        unroll = getattr(self, "unroll", 0)
         moves = FlatActionSpace(group.actions).count
-        view = FramePreprocessor(
+        obs_spec = FramePreprocessor(
             group.observations, design.frames, design.image_size, design.greyscale
         ).form
-        network, state = self._network_size(view, moves, layout.seats)
-        row = view.bytes + (FLOAT_BYTES + 1) * moves  # With the search's policy, and a mask.
-        held = self.envs * (self.sequence + unroll + self.td_steps + self.rollout)
+        network, state = self._network_size(obs_spec, moves, layout.seats)
+        row = obs_spec.bytes + (FLOAT_BYTES + 1) * moves  # With the search's policy, and a mask.
+        held_rows = self.envs * (self.sequence + unroll + self.td_steps + self.rollout)
         simulations = max(self.simulations, self.play_simulations or 0)
         tree = (simulations + 1) * (Tree.node_bytes(moves, layout.seats) + FLOAT_BYTES * state)
         widths = "`hidden`" if self.architecture == "mlp" else "`channels` or `blocks`"
@@ -280,28 +281,33 @@ class SearchSettings(Settings):
             memory_estimates.minibatch_need(
                 self.minibatch * (unroll + 1), network.gradient_bytes + 2 * row
             ),
-            Need("The games in progress", 2 * held * row, "Lower `envs`, `sequence` or `rollout`."),
+            Need(
+                "The games in progress",
+                2 * held_rows * row,
+                "Lower `envs`, `sequence` or `rollout`.",
+            ),
             # Large trees grow one at a time on each of two threads.
             Need(f"A search of {simulations:,} simulations", 2 * tree, "Ask for fewer."),
             memory_estimates.replay_need(self.replay_megabytes),
         ]
 
     def _network_size(
-        self, view: SpaceSpec, moves: int, seats: int
+        self, obs_spec: SpaceSpec, moves: int, seats: int
     ) -> tuple[memory_estimates.NetworkSize, int]:
-        """Its size, and the numbers in its state. A user's module counts only by its outputs."""
+        """The network's size, and its hidden state's. A user's module counts only by outputs."""
         outputs = moves + 2 * seats * self.bins
         if self.network:
             return memory_estimates.mlp_size(128, (), outputs), 0
         if self.architecture == "resnet":
-            state = self.channels * min(math.prod(view.leaves[0].shape[-2:]), 400)
-            layers = 2 * self.blocks * (2 + self.dynamics)
+            state = self.channels * min(math.prod(obs_spec.leaves[0].shape[-2:]), 400)
+            layers = 2 * self.blocks * (3 if self.dynamics else 2)
             maps = memory_estimates.mlp_size(0, [state] * layers, 0)
-            heads = memory_estimates.mlp_size(2 * state * self.dynamics + moves, [128], outputs)
+            head_inputs = moves + (2 * state if self.dynamics else 0)
+            heads = memory_estimates.mlp_size(head_inputs, [128], outputs)
             return maps._replace(weights=layers * 9 * self.channels**2).plus(heads), state
-        size, features = memory_estimates.encoder_size(view)
+        size, features = memory_estimates.encoder_size(obs_spec)
         features += (self.design().frames - 1) * moves
-        state = self.latent + (features if features <= MAX_KEPT or not self.latent else 0)
+        state = self.latent + (features if features <= MAX_KEPT_FEATURES or not self.latent else 0)
         size = size.plus(memory_estimates.mlp_size(state, self.hidden, outputs))
         if self.latent:
             size = size.plus(
@@ -314,7 +320,10 @@ class SearchSettings(Settings):
 
 
 class AlphaZeroSettings(SearchSettings):
-    """It unrolls nothing. A stored game has no live position, so cannot be searched again."""
+    """The settings of AlphaZero, with constants in place of those that only MuZero has.
+
+    It unrolls nothing. A stored game has no live position, so cannot be searched again.
+    """
 
     dynamics: ClassVar[bool] = False
     frames: ClassVar[int] = 1
@@ -326,7 +335,7 @@ class AlphaZeroSettings(SearchSettings):
 
 
 class MuZeroSettings(SearchSettings):
-    """What learning the rules adds."""
+    """The settings of MuZero, which add those for learning the rules."""
 
     dynamics: ClassVar[bool] = True
     acting: ClassVar[tuple[str, ...]] = (*SearchSettings.acting, "unroll")

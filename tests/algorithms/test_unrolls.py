@@ -60,7 +60,8 @@ def test_targets_are_the_same_wherever_a_game_is_split(ending, targets, sequence
 
 
 def test_no_return_looks_past_a_random_move():
-    assert four_moves("ended", strayed=1).values()[:, 0, 0].tolist() == [1 + 100, 200, 8, 8]
+    batch = four_moves("ended", strayed=1)
+    assert batch.value_targets()[:, 0, 0].tolist() == [1 + 100, 200, 8, 8]
 
 
 def played(env, **settings):

@@ -70,12 +70,8 @@ class LearnedModel(_NetworkRoots):
         rewards *= self._reach_probs[parents, self._rows, None]
         values *= self._reach_probs[node, :, None]
         self._movers[node] = movers
-        return ModelOutput(
-            logits,
-            values,
-            rewards,
-            np.where(self._reach_probs[node] < _MIN_REACH_PROB, OVER, movers),
-        )
+        is_terminal = self._reach_probs[node] < _MIN_REACH_PROB
+        return ModelOutput(logits, values, rewards, np.where(is_terminal, OVER, movers))
 
 
 class _Simulator(_NetworkRoots, abc.ABC):
@@ -100,9 +96,7 @@ class _Simulator(_NetworkRoots, abc.ABC):
         self._legal = np.ones_like(legal)
         self._rewards = np.zeros_like(self._roots.rewards)
         self._movers = np.zeros_like(self._roots.movers)
-        self._truncated = np.zeros(
-            len(model_input), bool
-        )  # Over only by a time limit, so it has a value.
+        self._truncated = np.zeros(len(legal), bool)  # Over by a time limit, so it has a value.
 
     def expand(self, parents: Array, actions: Array, node: int) -> ModelOutput:
         self._move(parents, actions, node)
@@ -230,9 +224,7 @@ def _next_movers(
     """The likeliest seats [root] to move after those `before`. It writes `reach_probs[node]`."""
     movers = np.empty_like(before)
     for root in range(len(before)):
-        logits = dynamics_logits[
-            root, -seats - 1 :
-        ]  # The mover logits, whose last is for "game over".
+        logits = dynamics_logits[root, -seats - 1 :]  # `DynamicsHeads.mover_logits`
         passed = 0  # The places that the turn moves on by.
         going_on = 0.0  # The odds that the game goes on.
         for seat in range(seats):

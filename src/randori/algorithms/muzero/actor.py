@@ -121,10 +121,8 @@ class SearchActor:
         values, depths = map(np.concatenate, zip(*self._searches, strict=True))
         episodes = self._recorder.pop_episodes()
         actor_task = self._run_task()
-        return Fragment(
-            SelfPlayData(episodes, report.steps, values, depths, self._symmetries, actor_task),
-            report,
-        )
+        data = SelfPlayData(episodes, report.steps, values, depths, self._symmetries, actor_task)
+        return Fragment(data, report)
 
     def check_fit(self, group: SeatGroup) -> None:
         """It was made for these seats."""
@@ -180,29 +178,28 @@ class SearchActor:
     def _observe(self, step: Step) -> None:
         self._recorder.add_rewards(step.rewards)
         over = np.flatnonzero(step.finished)
-        stopped = step.truncated & ~step.terminated
+        stopped = step.truncated & ~step.terminated  # [copy, seat]
         is_truncated = stopped[over].any(axis=1)
-        truncated = over[is_truncated]
-        if len(truncated):
-            # Record the last position, to bootstrap from. Its mover is the seat that was to move,
-            # or if that seat's episode has ended, the next that was in play.
-            first = step.final_movers[truncated, None].clip(0)
-            order = (first + np.arange(self._model.seats)) % self._model.seats
-            seats = order[
-                np.arange(len(truncated)), stopped[truncated[:, None], order].argmax(axis=1)
-            ]
-            rows, _ = self._new_rows(
-                truncated, seats, step.final_observations[0][truncated, seats], None
-            )
-            _, rows["values"] = self._model.evaluate(rows["sight"])
-            self._recorder.add(truncated, rows)
-        self._recorder.end_step(over[~is_truncated], truncated)
+        if is_truncated.any():
+            self._record_final_positions(step, over[is_truncated], stopped)
+        self._recorder.end_step(over[~is_truncated], over[is_truncated])
         self._memory[step.terminated | step.truncated] = 0
         self._opening[over] = -1
+
+    def _record_final_positions(self, step: Step, copies: Array, stopped: Array) -> None:
+        """Record where the truncated games of `copies` stood, to bootstrap from."""
+        # The mover is the seat that was to move, or if it had terminated, the next that had not.
+        first = step.final_movers[copies, None].clip(0)
+        order = (first + np.arange(self._model.seats)) % self._model.seats
+        seats = order[np.arange(len(copies)), stopped[copies[:, None], order].argmax(axis=1)]
+        rows, _ = self._new_rows(copies, seats, step.final_observations[0][copies, seats], None)
+        _, rows["values"] = self._model.evaluate(rows["sight"])
+        self._recorder.add(copies, rows)
 
     def _new_rows(
         self, copies: Array, seats: Array, observations: Array, masks: Array | None
     ) -> tuple[Array, Array]:
+        """Rows with the model input and the legal moves, and the memory for `_record`."""
         rows = np.zeros(len(copies), self._row_dtype)
         rows["sight"], memory = self._model.preprocess(
             observations, self._memory[copies, seats], seats
@@ -249,13 +246,13 @@ def _require_supported(env: Env, learns_rules: bool, perfect_information: bool |
         )
 
 
-def only_group(layout: EnvSpec) -> SeatGroup:
+def only_group(env_spec: EnvSpec) -> SeatGroup:
     """The group that holds every seat."""
-    if len(layout.groups) > 1 or layout.groups[0].seats != tuple(range(layout.seats)):
+    if len(env_spec.groups) > 1 or env_spec.groups[0].seats != tuple(range(env_spec.seats)):
         raise UsageError("A search needs every seat to have the same spaces. Use `ppo`.")
-    if layout.seats > _MAX_SEATS:
+    if env_spec.seats > _MAX_SEATS:
         raise UsageError(f"A search takes {_MAX_SEATS} seats at most. Use `ppo`.")
-    return layout.groups[0]
+    return env_spec.groups[0]
 
 
 def _simultaneous_error() -> UsageError:

@@ -29,24 +29,43 @@ _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__iter__", "__len__")
 
 # Users are handed these, and never make one.
 _HANDED = (
+    "ActInput",
     "Batch",
     "Checkup",
     "Control",
+    "EnvSpec",
     "Episode",
     "Evaluation",
     "Matchups",
     "Rollout",
+    "SeatGroup",
+    "Step",
     "TrackedRun",
     "Transition",
 )
 # These have no underscore because other rooms use them, and are not promised.
 _INTERNAL = {
-    "Agent": "analyse check_fit choose cloned design memory_size origin state teams",
-    "Batch": "inputs magnet_odds shown split take teacher_odds whitened",
+    "Algorithm": "can_be_served can_join_league is_for_teams learns_from_data",
+    "Batch": "inputs magnet_odds shown split take teacher_odds whitened "
+    "is_logged_action magnet_params teacher_params",
     "CompiledEnv": "layout restore snapshot",
     "Context": "inference teacher",
+    "PolicyLearner": "train_state",
     "Report": "absorb facing first_episodes keep_only_counts outcomes outcomes_pending undescribed",
-    "Rollout": "carried cut_memories cut_observations join memories order shown teacher_odds",
+    "Rollout": "carried cut_memories cut_observations join memories order shown teacher_odds "
+    "is_logged_action teacher_params",
+}
+# Of these, only the members named here are promised.
+_PROMISED = {
+    "ActInput": "greedy masks memory observations seats streams",
+    "ActOutput": "actions memory",
+    "Agent": "act probabilities seed value",
+    "CustomAgent": "act check_fit choose from_data from_state group memory_size probabilities seed "
+    "state to_data value",
+    "Env": "copies layout reset step",
+    "EnvSpec": "groups seats",
+    "SeatGroup": "action_space masked observation_space seats",
+    "Step": "acting final_observations finished masks observations rewards terminated truncated",
 }
 
 
@@ -132,6 +151,8 @@ def _class(name, kind):
         members[member] += f", {_REQUIRED}"
     public = {m: members[m] for m in sorted(members) if m[0] != "_" or m in _PROTOCOLS}
     internal = _INTERNAL.get(kind.__name__, "").split()
+    if kind.__name__ in _PROMISED:
+        internal = public.keys() - _PROMISED[kind.__name__].split()
     public = {member: words for member, words in public.items() if member not in internal}
     errors = [base.__name__ for base in kind.__mro__[1:-2] if issubclass(kind, Exception)]
     yield f"class {name}", public | dict.fromkeys(errors, "base class")

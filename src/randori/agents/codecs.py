@@ -1,4 +1,4 @@
-"""Translation between an environment's own values and a network's numbers."""
+"""Codecs between an environment's observations and actions and a network's arrays."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -25,32 +25,34 @@ _SMALL_ACTION = 1e3
 
 
 class ObservationCodec:
-    """Sorts an observation's leaves into flat numbers and uint8 images.
+    """The encoding of observations as flat features and uint8 images, with its running statistics.
 
-    The numbers are first the Boxes, standardised if asked, then the discrete leaves: a MultiBinary
+    The features are first the Boxes, standardised if asked, then the discrete leaves: a MultiBinary
     or an action mask as it is, and the others one-hot. Images that hold small codes are
     standardised too, unless they are for a user's module, which is promised `unit_images`.
     """
 
-    def __init__(self, form: SpaceSpec, normalise: bool, unit_images: bool = False) -> None:
-        self.form = form
-        leaves = form.leaves
+    def __init__(self, spec: SpaceSpec, normalise: bool, unit_images: bool = False) -> None:
+        self.form = spec
+        leaves = spec.leaves
         self.images = [i for i, leaf in enumerate(leaves) if leaf.image]
         self.discrete = [i for i, leaf in enumerate(leaves) if _is_discrete(leaf)]
         self.boxes = [i for i in range(len(leaves)) if i not in self.images + self.discrete]
         self._columns: dict[int, slice] = {}
         self.features = 0
         for i in self.boxes + self.discrete:
-            first, self.features = self.features, self.features + int(np.prod(_shape(leaves[i])))
-            self._columns[i] = slice(first, self.features)
-        self.pictures = [_picture(leaves[i]) for i in self.images]
+            start = self.features
+            self.features += int(np.prod(_shape(leaves[i])))
+            self._columns[i] = slice(start, self.features)
+        self.pictures = [_image_spec(leaves[i]) for i in self.images]
         self._image_statistics = [
-            ImageStatistics(picture, normalise and not unit_images) for picture in self.pictures
+            ImageStatistics(image_spec, normalise and not unit_images)
+            for image_spec in self.pictures
         ]
         self.normalise = normalise and bool(self.boxes)
         boxes = [leaves[i] for i in self.boxes if normalise]
         self._noise = np.concatenate([np.zeros(0), *map(_rounding_noise, boxes)])
-        self.adopt(Moments.initial(sum(leaves[i].size for i in self.boxes) * self.normalise))
+        self.adopt(Moments.initial(sum(leaf.size for leaf in boxes)))
 
     @property
     def unmeasured(self) -> bool:
@@ -59,12 +61,12 @@ class ObservationCodec:
         return images or (self.normalise and self.moments.count == 0)
 
     def state(self) -> State:
-        """All that it has measured, and how it reads that."""
+        """Its statistics, as plain data."""
         images = [each.state() for each in self._image_statistics]
         return {**asdict(self.moments), "noise": self._noise, "images": images}
 
     def restore(self, state: State) -> None:
-        """Continue from `state`. One with only moments takes all for float32s and pictures."""
+        """Continue from `state`. If that has only moments, all are float32s and pictures."""
         self._noise = state.get("noise", np.full(len(state["mean"]), FLOAT32_NOISE))
         self.adopt(Moments(state["count"], state["mean"], state["variance"]))
         images = state.get("images", [None] * len(self.images))
@@ -95,7 +97,7 @@ class ObservationCodec:
         self.adopt(self.moments.merge(Moments.of(values)))
 
     def box_values(self, observations: Array) -> Array:
-        """[row, feature] the entries of the Boxes that are not images, as they were given."""
+        """The raw entries [row, feature] of the Boxes that are not images."""
         return self._flat(self.form.parts(observations))
 
     def place_of(self, feature: int) -> str:
@@ -106,28 +108,28 @@ class ObservationCodec:
         return leaf.place + "".join(f"[{each}]" for each in entry)
 
     def encode(self, observations: Array) -> tuple[Array, tuple[Array, ...]]:
-        """Float32 numbers [row, feature], and each image as [row, height, width, channel]."""
+        """Float32 features [row, feature], and each image as [row, height, width, channel]."""
         if self.normalise and not self.form.nested:  # The commonest case, in the fewest calls.
             rows = observations.reshape(len(observations), self.features)
             return standardise(rows, self.moments.mean, self.scale), ()
         parts, leaves = self.form.parts(observations), self.form.leaves
-        columns = [_indicators(leaves[i], parts[i]) for i in self.discrete]
+        columns = [_one_hot(leaves[i], parts[i]) for i in self.discrete]
         if self.normalise:
             columns.insert(0, standardise(self._flat(parts), self.moments.mean, self.scale))
         elif self.boxes:
             columns.insert(0, self._flat(parts).astype(np.float32))
         images = (np.moveaxis(leaves[i].planes(parts[i]), 1, -1) for i in self.images)
-        numbers = _side_by_side(columns or [np.zeros((len(observations), 0), np.float32)])
-        return numbers, tuple(map(np.ascontiguousarray, images))
+        features = _concatenate(columns or [np.zeros((len(observations), 0), np.float32)])
+        return features, tuple(map(np.ascontiguousarray, images))
 
-    def arrange(self, numbers: Tensor, images: Sequence[Tensor]) -> Any:
+    def arrange(self, features: Tensor, images: Sequence[Tensor]) -> Any:
         """What `encode` gave, as float tensors [row, ...] nested as the space is."""
         tensors = {
-            i: numbers[:, columns].reshape(numbers.shape[0], *_shape(self.form.leaves[i])).clone()
+            i: features[:, columns].reshape(features.shape[0], *_shape(self.form.leaves[i])).clone()
             for i, columns in self._columns.items()
         }
-        for i, picture, image in zip(self.images, self.pictures, images, strict=True):
-            tensors[i] = picture.floats(image).contiguous()  # So that users can call view().
+        for i, image_spec, image in zip(self.images, self.pictures, images, strict=True):
+            tensors[i] = image_spec.floats(image).contiguous()  # So that users can call view().
         return spaces.assemble(self.form.space, (tensors[i] for i in range(len(tensors))))
 
     def shapes(self) -> Any:
@@ -136,7 +138,7 @@ class ObservationCodec:
 
     def _flat(self, parts: list[Array]) -> Array:
         leaves = self.form.leaves
-        return _side_by_side([parts[i].reshape(len(parts[i]), leaves[i].size) for i in self.boxes])
+        return _concatenate([parts[i].reshape(len(parts[i]), leaves[i].size) for i in self.boxes])
 
 
 def _is_discrete(leaf: Leaf) -> bool:
@@ -144,11 +146,11 @@ def _is_discrete(leaf: Leaf) -> bool:
 
 
 def _rounding_noise(leaf: Leaf) -> Array:
-    """[entry] as a share of a value's size. Whole numbers are exact."""
-    number_type = np.dtype(leaf.space.dtype)
-    if number_type.kind != "f":
+    """Each entry's rounding error, as a share of its size. Integers are exact."""
+    dtype = np.dtype(leaf.space.dtype)
+    if dtype.kind != "f":
         return np.zeros(leaf.size)
-    return np.full(leaf.size, _FLOAT64_NOISE if number_type.itemsize >= 8 else FLOAT32_NOISE)
+    return np.full(leaf.size, _FLOAT64_NOISE if dtype.itemsize >= 8 else FLOAT32_NOISE)
 
 
 def _shape(leaf: Leaf) -> tuple[int, ...]:
@@ -157,13 +159,13 @@ def _shape(leaf: Leaf) -> tuple[int, ...]:
     return (leaf.width,)
 
 
-def _picture(leaf: Leaf) -> ImageSpec:
+def _image_spec(leaf: Leaf) -> ImageSpec:
     assert isinstance(leaf.space, Box)
     assert leaf.image is not None
-    return ImageSpec(*leaf.image, brightest=max(int(leaf.space.high.max()), 1))
+    return ImageSpec(*leaf.image, max_value=max(int(leaf.space.high.max()), 1))
 
 
-def _indicators(leaf: Leaf, values: Array) -> Array:
+def _one_hot(leaf: Leaf, values: Array) -> Array:
     rows = values.reshape(len(values), leaf.size)
     if leaf.counts is None or isinstance(leaf.space, MultiBinary):
         return rows.astype(np.float32)
@@ -173,38 +175,41 @@ def _indicators(leaf: Leaf, values: Array) -> Array:
     return one_hot
 
 
-def _side_by_side(columns: list[Array]) -> Array:
+def _concatenate(columns: list[Array]) -> Array:
     return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
 
 
 class ActionCodec:
-    """Makes actions from a head's samples. For a Box, -1 and 1 stand for its bounds."""
+    """The mapping between a distribution's samples and actions. -1 and 1 are a Box's bounds."""
 
-    def __init__(self, form: SpaceSpec, max_bound: float = MAX_BOUND) -> None:
-        self._form, self.max_bound = form, max_bound
+    def __init__(self, spec: SpaceSpec, max_bound: float = MAX_BOUND) -> None:
+        self._spec = spec
+        self.max_bound = max_bound
         self.decoders = []
-        self._from_zero = isinstance(form.space, Discrete) and not form.space.start
-        discrete, continuous = 0, len(form.choices)
-        for leaf in form.leaves:
+        self._is_plain_discrete = isinstance(spec.space, Discrete) and not spec.space.start
+        # The next column of a sample for each type of part. The categorical ones come first.
+        discrete = 0
+        continuous = len(spec.choices)
+        for leaf in spec.leaves:
             if leaf.counts is None:
-                self.decoders.append(Decoder(leaf, continuous, max_bound))
+                self.decoders.append(_LeafDecoder(leaf, continuous, max_bound))
                 continuous += leaf.size
             else:
-                self.decoders.append(Decoder(leaf, discrete, max_bound))
+                self.decoders.append(_LeafDecoder(leaf, discrete, max_bound))
                 discrete += leaf.size
         self.gaussians = continuous - discrete
 
     def with_max_bound(self, max_bound: float | None) -> "ActionCodec":
         """This codec as a saved agent had it. One that does not say had the widest `max_bound`."""
         max_bound = max_bound or _UNBOUNDED
-        return self if max_bound == self.max_bound else ActionCodec(self._form, max_bound)
+        return self if max_bound == self.max_bound else ActionCodec(self._spec, max_bound)
 
     def head(self) -> ActionDistribution:
-        """A new head whose samples this codec can decode."""
-        return ActionDistribution(self._form.choices, self.gaussians)
+        """A new distribution whose samples this codec can decode."""
+        return ActionDistribution(self._spec.choices, self.gaussians)
 
     def bounds(self) -> Array:
-        """[2, gaussian] the lowest and highest sample of each normal part that is not clipped."""
+        """The lowest and highest sample [2, gaussian] that decode without being clipped."""
         boxes = [each for each in self.decoders if each.leaf.counts is None]
         ends = [
             (np.array([box.low, box.high]) - box.centre) / np.where(box.reach > 0, box.reach, 1)
@@ -214,62 +219,66 @@ class ActionCodec:
 
     def decode(self, samples: Array) -> Array:
         """Actions [row, ...] that lie in the space."""
-        if self._from_zero:
-            return samples[:, 0].astype(self._form.type)
-        if not self._form.nested:
-            return self.decoders[0](samples).astype(self._form.space.dtype, copy=False)
-        actions = self._form.zeros(len(samples))
-        for decode, part in zip(self.decoders, self._form.parts(actions), strict=True):
+        if self._is_plain_discrete:
+            return samples[:, 0].astype(self._spec.type)
+        if not self._spec.nested:
+            return self.decoders[0](samples).astype(self._spec.space.dtype, copy=False)
+        actions = self._spec.zeros(len(samples))
+        for decode, part in zip(self.decoders, self._spec.parts(actions), strict=True):
             part[...] = decode(samples)
         return actions
 
     def encode(self, actions: Array) -> Array:
         """The float32 samples [row, part] that `decode` turns into `actions` [row, ...]."""
-        samples = np.empty((len(actions), len(self._form.choices) + self.gaussians), np.float32)
-        for decoder, part in zip(self.decoders, self._form.parts(actions), strict=True):
+        samples = np.empty((len(actions), len(self._spec.choices) + self.gaussians), np.float32)
+        for decoder, part in zip(self.decoders, self._spec.parts(actions), strict=True):
             decoder.invert(part, samples)
         return samples
 
-    def by_choice(self, numbers: Array) -> Any:
-        """Flat `numbers` [action] nested as the space is: an array for a Discrete, a list of one
+    def by_choice(self, values: Array) -> Any:
+        """Flat `values` [action] nested as the space is: an array for a Discrete, a list of one
         for each entry of any other discrete leaf, and None for a Box.
         """
-        rows = iter(np.split(numbers, np.cumsum(self._form.choices)[:-1]))
+        rows = iter(np.split(values, np.cumsum(self._spec.choices)[:-1]))
 
         def of(leaf: Leaf) -> Any:
             if isinstance(leaf.space, Discrete):
                 return next(rows)
             return None if leaf.counts is None else [next(rows) for _ in range(leaf.size)]
 
-        return spaces.assemble(self._form.space, map(of, self._form.leaves))
+        return spaces.assemble(self._spec.space, map(of, self._spec.leaves))
 
 
-class Decoder:
-    """For the leaf whose samples begin at column `first`."""
+class _LeafDecoder:
+    """The decoder of one leaf of an action, whose samples begin at column `start`."""
 
-    def __init__(self, leaf: Leaf, first: int, max_bound: float) -> None:
-        self.leaf, self.columns = leaf, slice(first, first + leaf.size)
-        if isinstance(space := leaf.space, Box):
+    def __init__(self, leaf: Leaf, start: int, max_bound: float) -> None:
+        self.leaf = leaf
+        self.columns = slice(start, start + leaf.size)
+        space = leaf.space
+        if isinstance(space, Box):
             low, high = (
                 np.clip(bound.astype(np.float64), -_UNBOUNDED, _UNBOUNDED)
                 for bound in (space.low, space.high)
             )
+            # A bounded entry maps [-1, 1] to its range. Any other is unscaled, and centred on its
+            # value nearest to 0.
             smallest = np.clip(0, low, high)
             is_huge = np.maximum(-low, high) >= max_bound
             is_open = is_huge & (np.abs(smallest) <= _SMALL_ACTION)
             bounded = (high - low < _UNBOUNDED / 2) & ~is_open
             self.low, self.high = low, high
             self.centre = np.where(bounded, (low + high) / 2, smallest)
-            self.reach = np.where(bounded, (high - low) / 2, 1)
-            self.whole = space.low.dtype.kind != "f"
+            self.reach = np.where(bounded, (high - low) / 2, 1)  # Half of the range.
+            self.whole = space.low.dtype.kind != "f"  # Whether its actions are integers.
 
     def __call__(self, samples: Array) -> Array:
-        own = samples[:, self.columns].reshape(len(samples), *self.leaf.shape)
+        values = samples[:, self.columns].reshape(len(samples), *self.leaf.shape)
         actions: Array
         if self.leaf.counts is not None:
-            actions = own.astype(np.int64) + self.leaf.starts
+            actions = values.astype(np.int64) + self.leaf.starts
         else:
-            actions = np.maximum(self.centre + self.reach * own, self.low)
+            actions = np.maximum(self.centre + self.reach * values, self.low)
             np.minimum(actions, self.high, out=actions)
             if self.whole:
                 np.rint(actions, out=actions)
@@ -278,8 +287,8 @@ class Decoder:
     def invert(self, actions: Array, samples: Array) -> None:
         """Write this leaf's columns of `samples`. An action beyond a bound counts as at it."""
         if self.leaf.counts is not None:
-            own = actions.astype(np.int64) - self.leaf.starts
+            values = actions.astype(np.int64) - self.leaf.starts
         else:
-            gaps = np.clip(actions, self.low, self.high) - self.centre
-            own = gaps / np.where(self.reach > 0, self.reach, 1)
-        samples[:, self.columns] = own.reshape(len(samples), self.leaf.size)
+            offsets = np.clip(actions, self.low, self.high) - self.centre
+            values = offsets / np.where(self.reach > 0, self.reach, 1)
+        samples[:, self.columns] = values.reshape(len(samples), self.leaf.size)

@@ -1,4 +1,4 @@
-"""Stops an illegal action before a game can turn it into a quiet loss."""
+"""Checks that stop an illegal action before a game can turn it into a silent loss."""
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -13,12 +13,13 @@ from randori.maths.sampling import NO_MASKS
 
 def require_legal(name: str, turn: ActInput, actions: Array) -> None:
     """Raise an error that names the player, if a discrete part of an action is illegal."""
-    form = turn.group.actions
-    if not form.choices:
+    spec = turn.group.actions
+    if not spec.choices:
         return
     masks = NO_MASKS if turn.masks is None else turn.masks
-    if (row := _first_illegal(form.indices(actions), masks, form.edges)) >= 0:
-        raise illegal(name, form.read(actions, row), turn, row)
+    row = _first_illegal(spec.indices(actions), masks, spec.edges)
+    if row >= 0:
+        raise illegal(name, spec.read(actions, row), turn, row)
 
 
 def illegal(name: str, action: object, turn: ActInput, row: int) -> UsageError:
@@ -27,7 +28,8 @@ def illegal(name: str, action: object, turn: ActInput, row: int) -> UsageError:
     if isinstance(space, Discrete):
         allowed = f"The legal ones are {brief(legal_actions(turn, row))}"
     else:
-        allowed = f"It must be in {spaces.show(space)}{', under its mask' * turn.group.masked}"
+        masked = ", under its mask" if turn.group.masked else ""
+        allowed = f"It must be in {spaces.show(space)}{masked}"
     return UsageError(
         f"The player {name} chose the illegal action {brief(action)} in seat {turn.seats[row]}. "
         f"{allowed}."
@@ -36,9 +38,9 @@ def illegal(name: str, action: object, turn: ActInput, row: int) -> UsageError:
 
 def legal_actions(turn: ActInput, row: int) -> list[int]:
     """The legal actions in one row of a turn whose action space is Discrete."""
-    form = turn.group.actions
-    indices = np.arange(form.choices[0]) if turn.masks is None else np.flatnonzero(turn.masks[row])
-    return list((indices + form.leaves[0].starts).tolist())
+    spec = turn.group.actions
+    indices = np.arange(spec.choices[0]) if turn.masks is None else np.flatnonzero(turn.masks[row])
+    return list((indices + spec.leaves[0].starts).tolist())
 
 
 @kernel

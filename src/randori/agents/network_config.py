@@ -1,9 +1,14 @@
-"""The choices that fix an agent's form, and the network that they call for."""
+"""The settings that fix a network's architecture, and the functions that build it.
+
+A network is an encoder (`build_encoder`), a torso (`randori.nets.actor_critic.build_tower`) and a
+head (a `Distribution`). `build_network` joins them into the standard actor-critic. A learner that
+needs another shape, such as Q(s, a), builds the parts itself.
+"""
 
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +31,7 @@ _LOADED_COPIES = 3  # The file, its arrays and the network.
 
 @dataclass(frozen=True)
 class NetworkConfig:
-    """Each field is the setting of the same name."""
+    """A network's architecture. Each field is the setting of the same name."""
 
     hidden: tuple[int, ...]
     activation: str
@@ -49,44 +54,61 @@ class NetworkConfig:
 
 
 def build_network(
-    design: NetworkConfig,
+    config: NetworkConfig,
     codec: ObservationCodec,
-    seats: int,
+    seat_features: int,
     head: ActionDistribution,
     offered: Mapping[str, Any],
 ) -> Network:
-    """The network for `codec`'s numbers followed by `seats` more.
+    """The actor-critic that reads `codec`'s features, followed by `seat_features` more.
 
-    A user's class is given those of the `offered` arguments that it names. It stays in evaluation
-    mode: with dropout or batch statistics, learning would not see the policy that acted.
+    A user's class is given those of the `offered` arguments that it names.
     """
-    features = codec.features + seats
-    example = example_of(codec, features)
-    if design.network is not None:
-        offered = {**offered, "outputs": head.size}
-        module = build_module("network", design.network, offered, design.network_args)
-        network = CustomNetwork(module, codec.arrange, seats, head)
-        memory = np.zeros((2, network.memory_size), np.float32)
-        network.infer_policy(Inputs(example.numbers, example.images, memory))  # Checks its outputs.
-        return network
-    encoder: Encoder | None = None
-    if design.encoder is not None:
-        module = build_module("encoder", design.encoder, offered, design.encoder_args)
-        encoder = CustomEncoder(module, codec.arrange, seats, example)
-    elif codec.pictures:
-        encoder = Convolutions(features, codec.pictures)
-    features = features if encoder is None else encoder.features
-    core = None if design.memory == "none" else (design.memory, design.memory_size)
-    widths = [features, *design.hidden, head.size]
-    weights = int(np.dot(widths[:-1], widths[1:])) + (4 * features * core[1] if core else 0)
+    if config.network is not None:
+        return _custom_network(config.network, config, codec, seat_features, head, offered)
+    encoder = build_encoder(config, codec, seat_features, offered)
+    features = codec.features + seat_features if encoder is None else encoder.features
+    core = None if config.memory == "none" else (config.memory, config.memory_size)
+    widths = [features, *config.hidden, head.size]
+    weights = int(np.dot(widths[:-1], widths[1:]))
+    if core is not None:
+        weights += 4 * features * config.memory_size
     require_modest(weights, "`hidden` or `memory_size`")
     return ActorCritic(
-        features, head, design.hidden, design.activation, design.shared_network, core, encoder
+        features, head, config.hidden, config.activation, config.shared_network, core, encoder
     )
 
 
+def build_encoder(
+    config: NetworkConfig, codec: ObservationCodec, seat_features: int, offered: Mapping[str, Any]
+) -> Encoder | None:
+    """The user's encoder, or convolutions for any images, or None if the features are flat."""
+    features = codec.features + seat_features
+    if config.encoder is not None:
+        module = build_module("encoder", config.encoder, offered, config.encoder_args)
+        return CustomEncoder(module, codec.arrange, seat_features, example_of(codec, features))
+    return Convolutions(features, codec.pictures) if codec.pictures else None
+
+
+def _custom_network(
+    reference: str,
+    config: NetworkConfig,
+    codec: ObservationCodec,
+    seat_features: int,
+    head: ActionDistribution,
+    offered: Mapping[str, Any],
+) -> Network:
+    offered = {**offered, "outputs": head.size}
+    module = build_module("network", reference, offered, config.network_args)
+    network = CustomNetwork(module, codec.arrange, seat_features, head)
+    example = example_of(codec, codec.features + seat_features)
+    memory = np.zeros((len(example), network.memory_size), np.float32)
+    network.infer_policy(replace(example, memory=memory))  # This checks the outputs' shapes.
+    return network
+
+
 def example_of(codec: ObservationCodec, features: int) -> Inputs:
-    """Two blank rows, on which to try a network."""
+    """Inputs of two rows of zeros, on which to try a network."""
     return Inputs(
         numbers=np.zeros((2, features), np.float32),
         images=tuple(
@@ -97,7 +119,7 @@ def example_of(codec: ObservationCodec, features: int) -> Inputs:
 
 
 def offered_for(codec: ObservationCodec, group: SeatGroup) -> dict[str, Any]:
-    """The arguments that any user's module may ask for."""
+    """The arguments that any user's module may ask for, by name."""
     return {
         "shape": codec.shapes(),
         "observation_space": codec.form.space,
@@ -123,7 +145,11 @@ def seeded(seed: int) -> Iterator[None]:
 def build_module(
     role: str, reference: str, offered: Mapping[str, Any], options: Mapping[str, Any]
 ) -> nn.Module:
-    """The user's module, given its `options` and those of the `offered` arguments it names."""
+    """The user's module, given its `options` and those of the `offered` arguments it names.
+
+    It stays in evaluation mode: with dropout or batch statistics, learning would not see the policy
+    that acted.
+    """
     make = user_code.find_nearby(reference)
     if isinstance(make, nn.Module) or not callable(make):
         raise UsageError(
@@ -141,6 +167,7 @@ def build_module(
             f"Cannot build the {role} {user_code.short_name(reference)}: {error}. It can ask for "
             f"{', '.join(offered)}; give anything else in `{role}_args`."
         ) from None
-    if not isinstance(module := make(**arguments), nn.Module):
+    module = make(**arguments)
+    if not isinstance(module, nn.Module):
         raise UsageError(f"The {role} must be a torch.nn.Module, not {brief(module)}.")
     return module.eval()

@@ -1,4 +1,9 @@
-"""The one interface of everything that acts."""
+"""The interface of everything that acts: agents, scripts, searches and people.
+
+A player maps a batch of decisions to a batch of actions, and keeps nothing between calls. The
+runner owns each seat's memory and random state, so one player can fill many seats, and an episode
+does not depend on what shares its batch.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,12 +24,12 @@ class ActInput:
     seats: Array  # [row] and its seat
     observations: Array  # [row, ...] in the environment's own terms; see `randori.envs.space_spec`
     masks: Array | None  # [row, action] true where legal
-    memory: Array  # [row, memory_size] float32, zero at the start of a life
-    streams: Array  # [row] all the randomness that the player may use
+    memory: Array  # [row, memory_size] float32, zero at the start of a seat's episode
+    streams: Array  # [row] random states: all the randomness that the player may use
     greedy: bool  # Whether to take the best action instead of sampling one.
     position: Callable[[int], GameState] | None = None  # Of a copy, where the game has rules.
     env: Env | None = None  # The live one. Only a search of its snapshots may touch it.
-    # [copy, seat] random numbers that last an episode, for a player with memory at a table.
+    # [copy, seat] random numbers that last an episode, for a player with memory under a runner.
     episode_seeds: Array | None = None
 
     def take(self, rows: Array) -> Self:
@@ -42,16 +47,16 @@ class ActInput:
 
 @dataclass(frozen=True)
 class ActOutput:
-    """A player's answer to a turn."""
+    """A player's actions for an `ActInput`."""
 
     actions: Array  # [row, ...] in the environment's own terms
-    memory: Array  # [row, memory_size] to come back in each seat's next turn
-    # Only a player that draws from a policy has these, and only its choices can be recorded.
-    views: Array | None = None  # [row, ...] the observations as it saw them
-    samples: Array | None = None  # [row, part] the draws that the actions were decoded from
-    log_probs: Array | None = None  # [row] of those draws
-    odds: Array | None = None  # [row, action] from a player that cannot safely be asked twice
-    teacher_odds: Array | None = None  # [row, ...] a teacher's; see `randori.maths.sampling`
+    memory: Array  # [row, memory_size] to come back in each seat's next input
+    # Only a player that samples from a policy has these, and only its actions can be recorded.
+    views: Array | None = None  # [row, ...] the preprocessed observations
+    samples: Array | None = None  # [row, part] the samples that the actions were decoded from
+    log_probs: Array | None = None  # [row] of those samples
+    odds: Array | None = None  # [row, action] probabilities, if it cannot safely be asked twice
+    teacher_odds: Array | None = None  # [row, ...] the parameters of a teacher's distribution
 
     def take(self, rows: Array) -> Self:
         """A copy of some rows."""
@@ -60,37 +65,37 @@ class ActOutput:
 
 @dataclass(frozen=True)
 class PolicyValue:
-    """What a player thinks of a turn with one discrete choice. Actions are counted from 0."""
+    """A player's policy and value, where the action is one discrete choice counted from 0."""
 
     probabilities: Array  # [row, action]
     best: Array  # [row]
-    values: Array  # [row] to the seat that moves, or NaN if the player has no idea
+    values: Array  # [row] to the seat that moves, or NaN if the player has no estimate
     is_policy: bool = True  # Whether it samples its actions with just these probabilities.
     heeds_greedy: bool = True  # Whether it takes `best` when asked to be greedy.
-    found: SearchOutput | None = None  # By a guided search.
+    found: SearchOutput | None = None  # The search behind it, if there was one.
 
 
 @runtime_checkable
 class Player(Protocol):
-    """Anything that acts. The table keeps its memory, so it can fill many seats at once."""
+    """Anything that acts."""
 
     @property
     def memory_size(self) -> int:
-        """How many numbers it carries from one turn to the next in each seat."""
+        """The number of floats that it carries from one step to the next in each seat."""
 
     def check_fit(self, group: SeatGroup) -> None:
         """Raise `UsageError` if it cannot play in these seats."""
 
     def choose(self, turn: ActInput) -> ActOutput:
-        """Decide every row of `turn`."""
+        """An action and the next memory for every row of `turn`."""
 
 
 @runtime_checkable
 class Analysable(Protocol):
-    """A player that can say why it chooses as it does."""
+    """A player that can report its policy and value."""
 
     def analyse(self, turn: ActInput) -> PolicyValue:
-        """Weigh every row of `turn`. This changes nothing but the turn's streams."""
+        """The policy and value for every row of `turn`. Only its random states change."""
 
 
 @runtime_checkable
@@ -98,11 +103,11 @@ class RemembersActions(Protocol):
     """A player whose memory holds its own actions."""
 
     def recall(self, memory: Array, actions: Array) -> Array:
-        """The `memory` of a choice, as it would be had these `actions` been chosen."""
+        """The `memory` of an `ActOutput`, as it would be had these `actions` been chosen."""
 
 
 class NamedPlayer(NamedTuple):
-    """A player as it is seated. Errors use its name."""
+    """A player with the name that errors call it by, and whether it is to act greedily."""
 
     name: str
     player: Player

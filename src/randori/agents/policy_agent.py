@@ -17,26 +17,32 @@ from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.envs.env import SeatGroup
 from randori.maths.statistics import Moments
+from randori.nets.distributions import ActionDistribution
 from randori.nets.network import Inputs
 
 
 class PolicyAgent(Policy, Agent):
-    """One policy and its value function, for seats with equal spaces."""
+    """An actor-critic agent: one policy and its value function, for seats with equal spaces."""
 
     kind = "actor-critic"
     design: NetworkConfig
-    aid: State | None = None  # What helped to train it, such as a central critic. It never acts.
+    head: ActionDistribution
+    # The networks that only helped to train it, such as a central critic, a mixer or a dynamics
+    # model. They are saved in the agent so that `--init` and a league's members keep them.
+    aid: State | None = None
 
-    def __init__(self, group: SeatGroup, design: NetworkConfig, seed: int = 0) -> None:
-        super().__init__(group, design)
+    def __init__(self, group: SeatGroup, config: NetworkConfig, seed: int = 0) -> None:
+        super().__init__(group, config)
         self.returns = Moments.initial(1)  # The network's values are standardised by these.
-        # A policy that fills several seats is told which one it is in.
+        # A policy that fills several seats is told which one it is in, by a one-hot code.
         self._seat_features = np.zeros((max(group.seats) + 1, len(group.seats)), np.float32)
         self._seat_features[group.seats, range(len(group.seats))] = 1
-        seats = len(group.seats) if len(group.seats) > 1 else 0
+        seat_features = len(group.seats) if len(group.seats) > 1 else 0
         offered = offered_for(self.observations, group)
         with seeded(seed):
-            self.network = build_network(design, self.observations, seats, self.head, offered)
+            self.network = build_network(
+                config, self.observations, seat_features, self.head, offered
+            )
         self._remember(self.network.memory_size)
         self.seed(secrets.randbits(64))
 
@@ -49,10 +55,10 @@ class PolicyAgent(Policy, Agent):
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
         observations, memories, seats = self._one_row(observation, memory, seat)
-        legal = one_mask(self.group, mask, observations)
-        _, found = self._consult(observations, memories, seats, legal, self._stream, greedy)
-        after = found.memory[0] if self.memory_size else None
-        return self.group.actions.read(self.actions.decode(found.samples), 0), after
+        masks = one_mask(self.group, mask, observations)
+        _, result = self._infer(observations, memories, seats, masks, self._stream, greedy)
+        next_memory = result.memory[0] if self.memory_size else None
+        return self.group.actions.read(self.actions.decode(result.samples), 0), next_memory
 
     def probabilities(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
@@ -60,32 +66,31 @@ class PolicyAgent(Policy, Agent):
         if not self.group.actions.choices:
             raise UsageError("This agent's actions are continuous, so have no probabilities.")
         observations, memories, seats = self._one_row(observation, memory, seat)
-        inputs = self._read(observations, memories, seats)
-        return self.actions.by_choice(
-            self._odds(inputs, one_mask(self.group, mask, observations))[0]
-        )
+        inputs = self._raw_inputs(observations, memories, seats)
+        probs = self._probs(inputs, one_mask(self.group, mask, observations))
+        return self.actions.by_choice(probs[0])
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
-        return float(self.values(self._read(*self._one_row(observation, memory, seat)))[0])
+        return float(self.values(self._raw_inputs(*self._one_row(observation, memory, seat)))[0])
 
-    def draw(self, question: InferenceRequest) -> InferenceResult:
-        views, memory, seats, legal, streams, greedy, wants_odds = question
-        outputs, after = self._outputs(self.inputs(views, memory, seats), legal)
-        odds = self.head.odds(outputs, legal) if wants_odds else outputs[:, :0]
-        samples, log_probs = self.head.sample(outputs, legal, streams, greedy)
-        return InferenceResult(samples, log_probs, after, odds)
+    def draw(self, request: InferenceRequest, /) -> InferenceResult:
+        obs, memory, seats, masks, rng_states, greedy, wants_params = request
+        outputs, next_memory = self._outputs(self.inputs(obs, memory, seats), masks)
+        dist_params = self.head.odds(outputs, masks) if wants_params else outputs[:, :0]
+        samples, log_probs = self.head.sample(outputs, masks, rng_states, greedy)
+        return InferenceResult(samples, log_probs, next_memory, dist_params)
 
     def analyse(self, turn: ActInput) -> PolicyValue:
-        inputs = self._read(turn.observations, turn.memory, turn.seats)
-        odds = self._odds(inputs, turn.masks)
-        return PolicyValue(odds, odds.argmax(axis=1), self.values(inputs))
+        inputs = self._raw_inputs(turn.observations, turn.memory, turn.seats)
+        probs = self._probs(inputs, turn.masks)
+        return PolicyValue(probs, probs.argmax(axis=1), self.values(inputs))
 
-    def inputs(self, views: Array, memory: Array, seats: Array) -> Inputs:
-        """What the network reads. Only its own first columns of `memory` are used."""
-        numbers, images = self.observations.encode(views)
+    def inputs(self, obs: Array, memory: Array, seats: Array) -> Inputs:
+        """The network's inputs for preprocessed `obs`. Of `memory` it takes the hidden state."""
+        features, images = self.observations.encode(obs)
         if len(self.group.seats) > 1:
-            numbers = np.concatenate([numbers, self._seat_features[seats]], axis=1)
-        return Inputs(numbers, images, memory[:, : self.network_memory])
+            features = np.concatenate([features, self._seat_features[seats]], axis=1)
+        return Inputs(features, images, memory[:, : self.network_memory])
 
     def values(self, inputs: Inputs) -> Array:
         """Values [row] in the environment's reward units."""
@@ -109,7 +114,6 @@ class PolicyAgent(Policy, Agent):
         }
 
     def restore(self, state: State) -> None:
-        """Take the weights and statistics of an agent of the same form."""
         saving.load_weights(self.network, state["weights"], self.design.code)
         self.observations.restore(state["observation_moments"])
         self.actions = self.actions.with_max_bound(state.get("max_action_bound"))
@@ -118,25 +122,27 @@ class PolicyAgent(Policy, Agent):
     @classmethod
     def from_state(cls, state: State, trust_code: bool = False) -> Self:
         """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
-        design = NetworkConfig(**{**state["design"], "hidden": tuple(state["design"]["hidden"])})
-        saving.require_trust(design.code, trust_code)
-        agent = cls(saving.group_of(state), design)
+        config = NetworkConfig(**{**state["design"], "hidden": tuple(state["design"]["hidden"])})
+        saving.require_trust(config.code, trust_code)
+        agent = cls(saving.group_of(state), config)
         agent.restore(state)
-        agent.teams, agent.aid = tuple(map(tuple, state["teams"])), state["aid"]
+        agent.teams = tuple(map(tuple, state["teams"]))
+        agent.aid = state["aid"]
         agent.cloned = state.get("cloned", False)
         return agent
 
-    def _read(self, observations: Array, memory: Array, seats: Array) -> Inputs:
+    def _raw_inputs(self, observations: Array, memory: Array, seats: Array) -> Inputs:
+        """`inputs`, from the environment's own observations."""
         return self.inputs(self.look(observations, memory)[0], memory, seats)
 
-    def _outputs(self, inputs: Inputs, legal: Array | None) -> tuple[Array, Array]:
-        """What the head samples from, and the next memory."""
+    def _outputs(self, inputs: Inputs, masks: Array | None, /) -> tuple[Array, Array]:
+        """The outputs that the head samples from, and the next hidden state."""
         return self.network.infer_policy(inputs)
 
-    def _odds(self, inputs: Inputs, legal: Array | None) -> Array:
-        outputs, _ = self._outputs(inputs, legal)
+    def _probs(self, inputs: Inputs, masks: Array | None) -> Array:
+        outputs, _ = self._outputs(inputs, masks)
         log_probs = self.network.head.log_probs(
-            torch.from_numpy(outputs).double(), None if legal is None else torch.from_numpy(legal)
+            torch.from_numpy(outputs).double(), None if masks is None else torch.from_numpy(masks)
         )
         return log_probs.exp().numpy()
 

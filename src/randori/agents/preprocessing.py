@@ -1,4 +1,4 @@
-"""What an agent does to observations before it reads them: grey, resize and stack.
+"""The preprocessing of observations: greyscale, resizing and frame stacking.
 
 This is part of the agent, and not a wrapper around the environment, so a saved agent takes the
 environment's own observations wherever it plays. Earlier frames travel in its memory.
@@ -21,7 +21,7 @@ _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 
 
 class FramePreprocessor:
-    """Turns observations of the form `source` into views of the form `form`.
+    """The map from observations laid out as `source` to preprocessed ones, laid out as `form`.
 
     With several `frames`, each leaf gains a first axis that runs from the oldest frame to the
     present one. An episode's first observation stands in for those before it.
@@ -30,67 +30,74 @@ class FramePreprocessor:
     def __init__(
         self, source: SpaceSpec, frames: int, image_size: int | None, greyscale: bool
     ) -> None:
-        self.source, self.frames = source, frames
+        self.source = source
+        self.frames = frames
         self.shapes = [_new_shape(leaf, image_size, greyscale) for leaf in source.leaves]
-        self._clear = frames == 1 and not any(self.shapes)
-        viewed = map(self._viewed_space, source.leaves, self.shapes)
-        space = source.space if self._clear else spaces.with_leaves(source.space, viewed)
-        self.form = source if self._clear else SpaceSpec(space, "observation")
+        self._is_identity = frames == 1 and not any(self.shapes)
+        new_spaces = map(self._output_space, source.leaves, self.shapes)
+        space = source.space if self._is_identity else spaces.with_leaves(source.space, new_spaces)
+        self.form = source if self._is_identity else SpaceSpec(space, "observation")
         # A new shape must not be taken for another kind of image, or for an image at all.
         self.form.leaves = list(
-            map(self._viewed_leaf, self.form.leaves, source.leaves, self.shapes)
+            map(self._output_leaf, self.form.leaves, source.leaves, self.shapes)
         )
         # The earlier frames, after one number that is 1 once there are any.
         earlier = sum(leaf.size for leaf in self.form.leaves) // frames * (frames - 1)
-        self.memory_size = earlier + (frames > 1)
+        self.memory_size = earlier + 1 if frames > 1 else 0
 
     def look(self, observations: Array, memory: Array) -> tuple[Array, Array]:
-        """The views [row, ...] and the next memory."""
-        if self._clear:
+        """The preprocessed observations [row, ...] and the next memory."""
+        if self._is_identity:
             return observations, memory
         rows = len(observations)
-        views, after, first = self.form.zeros(rows), np.empty_like(memory), 1
-        after[:, :1] = 1
-        parts = self.source.parts(observations), self.form.parts(views)
-        for leaf, shape, part, view in zip(self.source.leaves, self.shapes, *parts, strict=True):
+        outputs = self.form.zeros(rows)
+        next_memory = np.empty_like(memory)
+        next_memory[:, :1] = 1
+        start = 1
+        parts = self.source.parts(observations), self.form.parts(outputs)
+        for leaf, shape, part, output in zip(self.source.leaves, self.shapes, *parts, strict=True):
             present = part
             if shape is not None:
                 present = redrawn(torch.from_numpy(leaf.planes(part)), shape).byte().numpy()
             if self.frames == 1:
-                view[...] = present
+                output[...] = present
                 continue
-            earlier = view[:, :-1]
-            columns = slice(first, first := first + int(np.prod(earlier.shape[1:])))
+            earlier = output[:, :-1]
+            columns = slice(start, start + int(np.prod(earlier.shape[1:])))
+            start = columns.stop
             earlier[...] = memory[:, columns].reshape(earlier.shape)
-            fresh = memory[:, 0] == 0
-            earlier[fresh] = present[fresh, None]
-            view[:, -1] = present
-            after[:, columns] = view[:, 1:].reshape(rows, columns.stop - columns.start)
-        return views, after
+            is_first_step = memory[:, 0] == 0
+            earlier[is_first_step] = present[is_first_step, None]
+            output[:, -1] = present
+            next_memory[:, columns] = output[:, 1:].reshape(rows, columns.stop - columns.start)
+        return outputs, next_memory
 
-    def _viewed_leaf(self, view: Leaf, leaf: Leaf, shape: tuple[int, int, int] | None) -> Leaf:
-        one = shape or leaf.image
-        image = one and (one[0] * self.frames, one[1], one[2])
-        return replace(view, image=image, channels_last=leaf.channels_last and shape is None)
+    def _output_leaf(self, output: Leaf, leaf: Leaf, shape: tuple[int, int, int] | None) -> Leaf:
+        frame = shape or leaf.image
+        image = frame and (frame[0] * self.frames, frame[1], frame[2])
+        return replace(output, image=image, channels_last=leaf.channels_last and shape is None)
 
-    def _viewed_space(self, leaf: Leaf, shape: tuple[int, ...] | None) -> Space[object]:
-        space, stack = leaf.space, (self.frames,) * (self.frames > 1)
-        whole = (*stack, *(shape or leaf.shape))
+    def _output_space(self, leaf: Leaf, shape: tuple[int, ...] | None) -> Space[object]:
+        space = leaf.space
+        stack = (self.frames,) if self.frames > 1 else ()
+        full_shape = (*stack, *(shape or leaf.shape))
         if isinstance(space, Box) and shape:
-            return Box(0, int(space.high.max()), whole, np.uint8)
+            return Box(0, int(space.high.max()), full_shape, np.uint8)
         if not stack:
             return space
         if isinstance(space, Box):
-            low, high = (np.broadcast_to(bound, whole).copy() for bound in (space.low, space.high))
-            return Box(low, high, whole, low.dtype)
+            low, high = (
+                np.broadcast_to(bound, full_shape).copy() for bound in (space.low, space.high)
+            )
+            return Box(low, high, full_shape, low.dtype)
         if isinstance(space, MultiBinary):
-            return MultiBinary(whole)
-        counts, starts = (np.broadcast_to(a, whole) for a in (leaf.counts, leaf.starts))  # type: ignore[arg-type]
+            return MultiBinary(full_shape)
+        counts, starts = (np.broadcast_to(a, full_shape) for a in (leaf.counts, leaf.starts))  # type: ignore[arg-type]
         return MultiDiscrete(counts, start=starts)
 
 
 def _new_shape(leaf: Leaf, size: int | None, greyscale: bool) -> tuple[int, int, int] | None:
-    """An image's channels, height and width once it is redrawn, if it must be."""
+    """An image's channels, height and width once preprocessed, or None if they stay."""
     if leaf.image is None:
         return None
     channels, height, width = leaf.image
@@ -100,7 +107,7 @@ def _new_shape(leaf: Leaf, size: int | None, greyscale: bool) -> tuple[int, int,
 
 
 def redrawn(planes: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Images [row, channel, height, width] in another `shape`, as whole floats."""
+    """Images [row, channel, height, width] greyed and resized to `shape`, as whole floats."""
     if shape[0] < planes.shape[1]:
         red, green, blue = planes.unflatten(1, (shape[0], 3)).unbind(2)
         planes = (red * _LUMA[0]).add_(green, alpha=_LUMA[1]).add_(blue, alpha=_LUMA[2])

@@ -1,4 +1,4 @@
-"""The parts of a saved agent that every kind has."""
+"""The parts of a saved agent that several kinds share: spaces, weights and the trust rule."""
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ def group_of(state: State) -> SeatGroup:
 
 
 def weights_of(network: nn.Module) -> dict[str, Array]:
-    """A copy of its weights."""
+    """A copy of the weights of `network`, by name."""
     return {name: np.array(each.numpy(force=True)) for name, each in network.state_dict().items()}
 
 

@@ -1,9 +1,10 @@
-"""Encoders make flat features from observations that a perceptron should not read directly."""
+"""Encoders, which turn images into the flat features that an MLP reads."""
 
 import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,25 +13,41 @@ from torch import Tensor, nn
 from randori.base.types import Array
 from randori.nets.network import orthogonal
 
-# (channels, kernel, stride, padding) of each layer, and the features at the end.
-_LARGE = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512  # Mnih et al., 2015
-_SMALL = [(16, 3, 1, 1), (32, 3, 2, 1)], 128
-_HALVING = (64, 3, 2, 1)
-_MIN_LARGE_SIDE = 36  # Where the large layers leave one position.
+
+class _Conv(NamedTuple):
+    """The shape of one convolution."""
+
+    channels: int
+    kernel: int
+    stride: int
+    padding: int
+
+
+# The convolutions of each size of network, and the features of the dense layer after them.
+_LARGE = [_Conv(32, 8, 4, 0), _Conv(64, 4, 2, 0), _Conv(64, 3, 1, 0)], 512  # Mnih et al., 2015
+_SMALL = [_Conv(16, 3, 1, 1), _Conv(32, 3, 2, 1)], 128
+_HALVING = _Conv(64, 3, 2, 1)  # Repeated after those, until at most `_MAX_POSITIONS` are left.
 _MAX_POSITIONS = 100
-_MAX_STANDARD = 64  # Far enough out that rare codes stay distinct.
+_MIN_LARGE_SIDE = 36  # Where the large layers leave one position.
+_MAX_DEVIATIONS = 64  # Far enough out that rare codes stay distinct.
 
 
 @dataclass
 class ImageSpec:
-    """The form of one image input, and how its values are scaled."""
+    """The shape of one image input, and how its values are scaled.
+
+    The scaling is an observation statistic and not a weight, so it is not in a `state_dict`. A copy
+    of a network must therefore `share_image_scaling`.
+    """
 
     channels: int
     height: int
     width: int
-    brightest: int
-    # Float32 [channel] each, if the values are standardised and not divided by `brightest`.
+    max_value: int
+    # Float32 [channel] each, if the values are standardised and not divided by `max_value`.
     mean_and_scale: tuple[Array, Array] | None = None
+    # Float32 [channel, 256] what each value is replaced by before it is standardised, if anything.
+    levels: Array | None = None
 
     def floats(self, images: Tensor) -> Tensor:
         """Uint8 `images` [row, height, width, channel] as floats [row, channel, height, width].
@@ -38,34 +55,40 @@ class ImageSpec:
         Channels stay last in memory, where convolutions are fastest.
         """
         if self.mean_and_scale is None:
-            return images.float().mul_(1 / self.brightest).permute(0, 3, 1, 2)
-        mean, scale = (torch.tensor(each, device=images.device) for each in self.mean_and_scale)
-        standard = images.float().sub_(mean).div_(scale).clamp_(-_MAX_STANDARD, _MAX_STANDARD)
-        return standard.permute(0, 3, 1, 2)
+            return images.float().mul_(1 / self.max_value).permute(0, 3, 1, 2)
+        device = images.device
+        if self.levels is None:
+            values = images.float()
+        else:
+            offsets = 256 * torch.arange(self.channels, device=device)
+            values = torch.tensor(self.levels.ravel(), device=device)[images.long() + offsets]
+        mean, scale = (torch.tensor(each, device=device) for each in self.mean_and_scale)
+        standardised = values.sub_(mean).div_(scale).clamp_(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+        return standardised.permute(0, 3, 1, 2)
 
 
 class Encoder(nn.Module, abc.ABC):
-    """Policy and value share it."""
+    """A module that turns observations into `features` numbers. Policy and value share one."""
 
     features: int
 
     @abc.abstractmethod
-    def forward(self, numbers: Tensor, images: Sequence[Tensor]) -> Tensor:
-        """Features [row, feature] from the two kinds of `Inputs`."""
+    def forward(self, features: Tensor, images: Sequence[Tensor], /) -> Tensor:
+        """Features [row, feature] from the flat part and the images of `Inputs`."""
 
     def initialise(self, generator: np.random.Generator) -> None:
         """Draw fresh weights, unless it drew its own when it was built."""
 
 
 class Convolutions(Encoder):
-    """A convolutional network for each image. The `numbers` pass by unchanged."""
+    """A convolutional network for each image. The `flat_features` pass through unchanged."""
 
-    def __init__(self, numbers: int, pictures: Sequence[ImageSpec]) -> None:
+    def __init__(self, flat_features: int, image_specs: Sequence[ImageSpec]) -> None:
         super().__init__()
-        self._pictures = pictures
-        stacks = [_stack(picture) for picture in pictures]
+        self.image_specs = image_specs
+        stacks = [_conv_stack(spec) for spec in image_specs]
         self.stacks = nn.ModuleList(stack for stack, _ in stacks)
-        self.features = numbers + sum(features for _, features in stacks)
+        self.features = flat_features + sum(features for _, features in stacks)
 
     def initialise(self, generator: np.random.Generator) -> None:
         with torch.no_grad():
@@ -76,25 +99,42 @@ class Convolutions(Encoder):
                     weight.copy_(matrix.reshape(weight.shape))
                     nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
-    def forward(self, numbers: Tensor, images: Sequence[Tensor]) -> Tensor:
-        each = zip(self.stacks, self._pictures, images, strict=True)
-        return torch.cat([numbers, *(stack(form.floats(image)) for stack, form, image in each)], 1)
+    def forward(self, features: Tensor, images: Sequence[Tensor], /) -> Tensor:
+        parts = zip(self.stacks, self.image_specs, images, strict=True)
+        return torch.cat(
+            [features, *(stack(spec.floats(batch)) for stack, spec, batch in parts)], 1
+        )
+
+
+def share_image_scaling(copy: nn.Module, original: nn.Module) -> None:
+    """Make `copy`, such as a target network, always scale images as `original` does.
+
+    Flat features are standardised before any network reads them, but images stay uint8 until they
+    are inside one. Without this, equal weights would give different outputs for the same `Inputs`.
+    """
+    for own, source in zip(copy.modules(), original.modules(), strict=True):
+        if isinstance(own, Convolutions) and isinstance(source, Convolutions):
+            own.image_specs = source.image_specs
 
 
 class _Flatten(nn.Module):
-    """In the order of memory, which saves a copy."""
+    """A flattening layer that keeps channels last, as they are in memory, to save a copy."""
 
-    def forward(self, maps: Tensor) -> Tensor:
-        return maps.permute(0, 2, 3, 1).flatten(1)
+    def forward(self, feature_maps: Tensor) -> Tensor:
+        return feature_maps.permute(0, 2, 3, 1).flatten(1)
 
 
-def _stack(picture: ImageSpec) -> tuple[nn.Sequential, int]:
-    channels, sides = picture.channels, [picture.height, picture.width]
-    planned, features = _LARGE if min(sides) >= _MIN_LARGE_SIDE else _SMALL
-    plan, layers = list(planned), list[nn.Module]()
-    while plan or math.prod(sides) > _MAX_POSITIONS:
-        wide, kernel, stride, padding = plan.pop(0) if plan else _HALVING
-        layers += [nn.Conv2d(channels, wide, kernel, stride, padding), nn.ReLU(inplace=True)]
-        channels, sides = wide, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+def _conv_stack(spec: ImageSpec) -> tuple[nn.Sequential, int]:
+    """The layers for one image, and how many features they give."""
+    channels = spec.channels
+    sides = [spec.height, spec.width]
+    convolutions, features = _LARGE if min(sides) >= _MIN_LARGE_SIDE else _SMALL
+    remaining = list(convolutions)
+    layers: list[nn.Module] = []
+    while remaining or math.prod(sides) > _MAX_POSITIONS:
+        conv = remaining.pop(0) if remaining else _HALVING
+        layers += [nn.Conv2d(channels, *conv), nn.ReLU(inplace=True)]
+        channels = conv.channels
+        sides = [(side + 2 * conv.padding - conv.kernel) // conv.stride + 1 for side in sides]
     dense = nn.Linear(channels * math.prod(sides), features)
     return nn.Sequential(*layers, _Flatten(), dense, nn.ReLU(inplace=True)), features

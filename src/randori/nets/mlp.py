@@ -1,4 +1,7 @@
-"""A multilayer perceptron that runs on compiled kernels where it can, and PyTorch elsewhere."""
+"""A multilayer perceptron that runs on compiled kernels where it can, and PyTorch elsewhere.
+
+Plain PyTorch is the reference, and tests hold the kernels to its outputs and gradients.
+"""
 
 import itertools
 import math
@@ -25,7 +28,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _FUSED_ACTIVATIONS = {"tanh": fused.TANH, "relu": fused.RELU}
 
 # Weights that fit in one core's cache. Up to here the kernels win.
-_SMALL = 200_000
+_MAX_FUSED_WEIGHTS = 200_000
 
 
 class MLP(nn.Module):
@@ -39,11 +42,12 @@ class MLP(nn.Module):
         self.sizes = tuple(sizes)
         self.activation = activation
         self.allow_fusing = True
-        count = sum((narrow + 1) * wide for narrow, wide in itertools.pairwise(sizes))
+        count = sum((fan_in + 1) * fan_out for fan_in, fan_out in itertools.pairwise(sizes))
         self.weights = nn.Parameter(torch.zeros(count, dtype=torch.float32))
-        self._sizes, self._view = np.array(sizes, np.int64), View("weights")
+        self._sizes = np.array(sizes, np.int64)
+        self._view = View("weights")
         self._hidden = sum(sizes[1:-1])
-        self._fusable = count <= _SMALL and activation in _FUSED_ACTIVATIONS
+        self._fusable = count <= _MAX_FUSED_WEIGHTS and activation in _FUSED_ACTIVATIONS
 
     def initialise(self, generator: np.random.Generator, blind: bool = True) -> None:
         """Make the layers orthogonal, but if `blind` leave the last one at zero.
@@ -58,7 +62,7 @@ class MLP(nn.Module):
 
     def layers(self, weights: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of each layer's [..., input, output] matrix, and its bias [..., output]."""
-        shapes = [(narrow + 1, wide) for narrow, wide in itertools.pairwise(self.sizes)]
+        shapes = [(fan_in + 1, fan_out) for fan_in, fan_out in itertools.pairwise(self.sizes)]
         flat = self.weights if weights is None else weights
         for part, shape in zip(flat.split([a * b for a, b in shapes], -1), shapes, strict=True):
             matrix, bias = part.view(*flat.shape[:-1], *shape).split([shape[0] - 1, 1], -2)
@@ -82,11 +86,11 @@ class MLP(nn.Module):
         With `weights` [member, weight] it is several networks, for `inputs` [member, row, ...].
         """
         for depth, (matrix, bias) in enumerate(self.layers(weights)):
-            below = _ACTIVATIONS[self.activation](inputs) if depth else inputs
+            activations = _ACTIVATIONS[self.activation](inputs) if depth else inputs
             if weights.dim() == 1:
-                inputs = nn.functional.linear(below, matrix.T, bias)
+                inputs = nn.functional.linear(activations, matrix.T, bias)
             else:
-                inputs = torch.baddbmm(bias[:, None], below, matrix)
+                inputs = torch.baddbmm(bias[:, None], activations, matrix)
         return inputs
 
     def infer(self, inputs: Array) -> Array:
@@ -123,6 +127,8 @@ class MLP(nn.Module):
 
 
 class _FusedFunction(torch.autograd.Function):
+    """The kernels behind autograd, so that any loss that is written in PyTorch gains from them."""
+
     @staticmethod
     def forward(context: Any, inputs: Tensor, weights: Tensor, mlp: MLP) -> Tensor:
         context.save_for_backward(inputs, weights)
@@ -131,18 +137,18 @@ class _FusedFunction(torch.autograd.Function):
         return torch.from_numpy(outputs)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(context: Any, output_grads: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         inputs, weights = context.saved_tensors
         if torch.is_grad_enabled():  # A second derivative will follow, and needs a real graph.
             wanted = [tensor for tensor in (inputs, weights) if tensor.requires_grad]
             outputs = context.mlp.plain(inputs, weights)
-            found = iter(torch.autograd.grad(outputs, wanted, gradient, create_graph=True))
-            return next(found) if inputs.requires_grad else None, next(found, None), None
-        of_weights = torch.zeros_like(weights)
-        of_inputs = inputs.new_empty(inputs.shape if inputs.requires_grad else (0, 0))
-        gradients = gradient.contiguous(), of_weights, of_inputs
-        fused.backward(*context.arguments, *(each.numpy() for each in gradients))
-        return of_inputs if inputs.requires_grad else None, of_weights, None
+            grads = iter(torch.autograd.grad(outputs, wanted, output_grads, create_graph=True))
+            return next(grads) if inputs.requires_grad else None, next(grads, None), None
+        weight_grads = torch.zeros_like(weights)
+        input_grads = inputs.new_empty(inputs.shape if inputs.requires_grad else (0, 0))
+        all_grads = output_grads.contiguous(), weight_grads, input_grads
+        fused.backward(*context.arguments, *(each.numpy() for each in all_grads))
+        return input_grads if inputs.requires_grad else None, weight_grads, None
 
 
 def gradient_of(parameter: nn.Parameter) -> Array:

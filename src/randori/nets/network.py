@@ -1,4 +1,4 @@
-"""What an agent needs of its network, whoever wrote it."""
+"""The interface of a policy and value network, whether it is Randori's or a user's."""
 
 import abc
 from collections.abc import Sequence
@@ -14,12 +14,14 @@ from randori.base.threads import side_by_side
 from randori.base.types import Array
 from randori.nets.distributions import ActionDistribution
 
-_MAX_ROWS, _MAX_IMAGES = 4096, 256  # Bound the activations that are held at once.
+# Limits on the rows of one forward pass, which bound the activations that are held at once.
+_MAX_ROWS = 4096
+_MAX_IMAGES = 256
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Rows for a network to read.
+    """A batch of encoded observations, with the hidden states to read them with.
 
     Without `counts`, each row is one step, read with its own row of `memory`. With `counts`, the
     rows are sequences packed without padding: the first step of every sequence, longest sequence
@@ -27,7 +29,7 @@ class Inputs:
     rows each time has, and `memory` has a row for each sequence.
     """
 
-    numbers: Array  # [row, feature] float32
+    numbers: Array  # [row, feature] float32: the flat features
     images: tuple[Array, ...]  # Each [row, height, width, channel] uint8.
     memory: Array  # [row or sequence, memory_size] float32
     counts: Array | None = None
@@ -37,17 +39,19 @@ class Inputs:
 
     @property
     def times(self) -> Array:
-        """How many rows each time has."""
+        """The number of rows at each time step [time]."""
         return np.array([len(self)]) if self.counts is None else self.counts
 
     def take(self, rows: Array, counts: Array | None = None) -> Self:
         """A copy of `rows` of these single steps, as packed sequences if there are `counts`."""
-        firsts = rows if counts is None else rows[: counts[0]]
+        first_steps = rows if counts is None else rows[: counts[0]]
         return replace(
             self,
             numbers=self.numbers.take(rows, 0),
             images=tuple(images.take(rows, 0) for images in self.images),
-            memory=self.memory.take(firsts, 0) if self.memory.size else self.memory[: len(firsts)],
+            memory=self.memory.take(first_steps, 0)
+            if self.memory.size
+            else self.memory[: len(first_steps)],
             counts=counts,
         )
 
@@ -58,7 +62,7 @@ class Inputs:
 
 
 class Outputs(NamedTuple):
-    """What a network makes of its inputs, with gradients."""
+    """A network's outputs, with gradients."""
 
     policy: Tensor  # [row, head.size]
     values: Tensor  # [row]
@@ -69,7 +73,7 @@ class Network(nn.Module, abc.ABC):
     """A policy and a value function."""
 
     head: ActionDistribution
-    memory_size: int  # Of all that it carries from one step to the next.
+    memory_size: int  # Of its hidden state.
     blind_at_first = False  # Whether a fresh one's outputs ignore its inputs.
     fused = False  # Whether all of it runs on the compiled kernels.
 
@@ -78,12 +82,12 @@ class Network(nn.Module, abc.ABC):
         """The outputs for every row."""
 
     @abc.abstractmethod
-    def step(self, numbers: Tensor, images: Sequence[Tensor], memory: Tensor) -> Outputs:
+    def step(self, flat: Tensor, images: Sequence[Tensor], memory: Tensor, /) -> Outputs:
         """`forward` for single steps, in plain PyTorch that can be traced for any batch."""
 
     @property
     def device(self) -> torch.device:
-        """Where its weights are."""
+        """The device that its weights are on."""
         return self.head.log_stds.device
 
     def initialise(self, generator: np.random.Generator) -> None:
@@ -101,25 +105,26 @@ class Network(nn.Module, abc.ABC):
 
     def infer_values(self, inputs: Inputs) -> Array:
         """The values of any number of single steps, without gradients."""
-        most = max_rows(bool(inputs.images))
-        lots = [inputs.span(slice(first, first + most)) for first in range(0, len(inputs), most)]
-        work = self._infer_some_values
-        values = side_by_side(work, lots) if len(lots) > 1 and self.fused else map(work, lots)
+        size = max_rows(bool(inputs.images))
+        chunks = [inputs.span(slice(start, start + size)) for start in range(0, len(inputs), size)]
+        infer = self._infer_some_values
+        in_parallel = len(chunks) > 1 and self.fused
+        values = side_by_side(infer, chunks) if in_parallel else map(infer, chunks)
         return np.concatenate([np.zeros(0, np.float32), *values], dtype=np.float32)
 
     def value_only(self, inputs: Inputs) -> dict[nn.Parameter, Tensor]:
-        """Masks of the weights on which the policy does not depend, as one of its steps shows."""
+        """Masks of the weights that affect only the value, as the gradients at `inputs` show."""
         weights = [each for each in self.parameters() if each.requires_grad]
         policy, _, memory = self.forward(inputs)
-        read = policy.sum() + memory.sum() + self.head.log_stds.sum()
-        grads = torch.autograd.grad(read, weights, allow_unused=True)
-        return {w: torch.ones_like(w) for w, s in zip(weights, grads, strict=True) if s is None}
+        policy_total = policy.sum() + memory.sum() + self.head.log_stds.sum()
+        grads = torch.autograd.grad(policy_total, weights, allow_unused=True)
+        return {w: torch.ones_like(w) for w, g in zip(weights, grads, strict=True) if g is None}
 
     def is_finite(self, inputs: Inputs) -> bool:
         """Whether the outputs for `inputs` are usable, the variance of actions included."""
         variances = (2 * self.head.log_stds.detach().abs()).exp().numpy(force=True)
-        numbers = [*self.infer_policy(inputs), self.infer_values(inputs), variances]
-        return all(np.isfinite(each).all() for each in numbers)
+        arrays = [*self.infer_policy(inputs), self.infer_values(inputs), variances]
+        return all(np.isfinite(each).all() for each in arrays)
 
     def _infer_some_values(self, inputs: Inputs) -> Array:
         with torch.no_grad():
@@ -127,7 +132,7 @@ class Network(nn.Module, abc.ABC):
 
 
 def max_rows(maps: bool) -> int:
-    """How many rows to put through a network at once, given whether it makes `maps` of them."""
+    """The most rows to put through a network at once: fewer if it makes feature `maps` of them."""
     return _MAX_IMAGES if maps else _MAX_ROWS
 
 

@@ -18,23 +18,27 @@ from randori.base.errors import DivergedError
 from randori.base.kernels import either_way, fast_kernel, inner, sum_kernel
 from randori.base.types import Array, State
 
-_FIRST_DECAY, _SECOND_DECAY, _EPSILON = 0.9, 0.999, 1e-5
+_BETA_1 = 0.9
+_BETA_2 = 0.999
+_EPSILON = 1e-5
+_CACHE_LINE = 16  # In floats.
 _TINY = np.float32(1e-30)
-_LARGEST_NORM = 1e19  # Its square is the largest float32.
+_MAX_NORM = 1e19  # Its square is the largest float32.
 
 
 class StepConfig(NamedTuple):
-    """How to take a step. The weights shrink by `lr * weight_decay`, apart from the gradient."""
+    """The hyperparameters of one step. Weight decay is decoupled from the gradient, as in AdamW."""
 
     lr: float
     max_norm: float
-    momentum: float = _FIRST_DECAY
+    momentum: float = _BETA_1
     weight_decay: float = 0.0
 
 
 class Optimiser(abc.ABC):
-    """The parameters and their gradients become views of its buffers, so move a network to its
-    device first.
+    """An optimiser that keeps all weights, gradients and moments in flat buffers.
+
+    The parameters and their gradients become views of those, so move a network to its device first.
     """
 
     _moment_names: tuple[str, ...]
@@ -42,11 +46,13 @@ class Optimiser(abc.ABC):
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
         # Each parameter begins on a cache line. The gaps have no gradient, and stay zero.
-        lengths = [-(-parameter.numel() // 16) * 16 for parameter in parameters]
+        lengths = [math.ceil(each.numel() / _CACHE_LINE) * _CACHE_LINE for each in parameters]
         self._weights = parameters[0].detach().new_zeros(sum(lengths))
         self._gradient = torch.zeros_like(self._weights)
         self._moments = {name: torch.zeros_like(self._weights) for name in self._moment_names}
-        self.steps, self._was_confined = 0, False
+        self.steps = 0
+        self._was_frozen = False
+        # Each parameter, with its part of the flat gradient.
         self._views: list[tuple[nn.Parameter, torch.Tensor]] = []
         for index, parameter in enumerate(parameters):
             start = sum(lengths[:index])
@@ -65,30 +71,31 @@ class Optimiser(abc.ABC):
         return torch.autograd.grad(loss, [each for each, _ in self._views], allow_unused=True)
 
     def set_gradient(self, parts: Iterable[Sequence[torch.Tensor | None]]) -> None:
-        """Make the gradient the sum of these `slopes`, in order."""
+        """Make the gradient the sum of these results of `grads`, in order."""
         self.zero_gradient()
         for part in parts:
             for (_, view), grads in zip(self._views, part, strict=True):
                 if grads is not None:
                     view += grads
 
-    def freeze(self, free: Mapping[nn.Parameter, torch.Tensor]) -> None:
-        """Let the coming step move only the entries at which `free` is true."""
-        self._was_confined = True
+    def freeze(self, trainable: Mapping[nn.Parameter, torch.Tensor]) -> None:
+        """Let the coming step move only the entries at which `trainable` is true."""
+        self._was_frozen = True
         for parameter, view in self._views:
-            place = view.storage_offset()
-            momentum = self._moments[self._moment_names[0]][place : place + view.numel()]
+            offset = view.storage_offset()
+            momentum = self._moments[self._moment_names[0]][offset : offset + view.numel()]
             for each in (parameter.grad, momentum.view_as(view)):
                 if each is not None:
-                    each.mul_(free.get(parameter, 0))
+                    each.mul_(trainable.get(parameter, 0))
 
     def release(self) -> None:
-        """Begin afresh if steps have been confined.
+        """Reset the moments if any weights have been frozen.
 
-        The other entries' gradients were taken for 0, so Adam would now move them far too fast.
+        Their gradients were taken for 0, so Adam would now move them far too fast.
         """
-        if self._was_confined:
-            self.steps, self._was_confined = 0, False
+        if self._was_frozen:
+            self.steps = 0
+            self._was_frozen = False
             for moment in self._moments.values():
                 moment.zero_()
 
@@ -96,7 +103,7 @@ class Optimiser(abc.ABC):
         self,
         lr: float,
         max_norm: float | None,
-        momentum: float = _FIRST_DECAY,
+        momentum: float = _BETA_1,
         weight_decay: float = 0.0,
     ) -> float:
         """Take one step, and return the gradient's norm before it was clipped."""
@@ -117,56 +124,58 @@ class Optimiser(abc.ABC):
         if not np.isfinite(norms).all():
             raise DivergedError("a gradient")
 
-    def _step(self, stride: StepConfig) -> float:
+    def _step(self, config: StepConfig) -> float:
         norm = float(torch.linalg.vector_norm(self._gradient))
         if math.isfinite(norm):
-            if norm > stride.max_norm:
-                self._gradient.mul_(stride.max_norm / norm)
-            if stride.weight_decay:
-                self._weights.mul_(1 - stride.lr * stride.weight_decay)
-            self._move(stride)
+            if norm > config.max_norm:
+                self._gradient.mul_(config.max_norm / norm)
+            if config.weight_decay:
+                self._weights.mul_(1 - config.lr * config.weight_decay)
+            self._update(config)
         return norm
 
     def state(self) -> State:
         """The moments and the step count."""
         moments = {name: each.numpy(force=True).copy() for name, each in self._moments.items()}
-        return {"steps": self.steps, "confined": self._was_confined, **moments}
+        return {"steps": self.steps, "confined": self._was_frozen, **moments}
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
-        self.steps, self._was_confined = state["steps"], state.get("confined", False)
+        self.steps = state["steps"]
+        self._was_frozen = state.get("confined", False)
         for name, moment in self._moments.items():
             moment.copy_(torch.from_numpy(state[name]))
 
     @abc.abstractmethod
-    def _move(self, stride: StepConfig) -> None:
+    def _update(self, config: StepConfig) -> None:
         """Update the moments, and the weights from them."""
 
 
 class Adam(Optimiser):
-    """Kingma and Ba, 2015."""
+    """Adam (Kingma and Ba, 2015), as one kernel on the CPU."""
 
     _moment_names = "first_moment", "second_moment"
 
     @functools.cached_property
     def arrays(self) -> tuple[Array, ...]:
-        """The first arguments of `adam_step`, or none if the weights are out of its reach."""
+        """The first arguments of `adam_step`, or none unless they are float32 on the CPU."""
         buffers = self._weights, self._gradient, *self._moments.values()
-        in_reach = self._weights.is_cpu and self._weights.dtype == torch.float32
-        return tuple(each.numpy() for each in buffers) if in_reach else ()
+        is_cpu_float32 = self._weights.is_cpu and self._weights.dtype == torch.float32
+        return tuple(each.numpy() for each in buffers) if is_cpu_float32 else ()
 
-    def _step(self, stride: StepConfig) -> float:
+    def _step(self, config: StepConfig) -> float:
         if not self.arrays:
-            return super()._step(stride)
+            return super()._step(config)
         weights, gradient, first, second = self.arrays
-        return adam_step(weights, gradient, first, second, self.steps + 1, stride)
+        return adam_step(weights, gradient, first, second, self.steps + 1, config)
 
-    def _move(self, stride: StepConfig) -> None:
-        gradient, (first, second) = self._gradient, self._moments.values()
-        first.lerp_(gradient, 1 - stride.momentum)
-        second.lerp_(gradient * gradient, 1 - _SECOND_DECAY)
-        size, floor = _corrected(self.steps + 1, stride.lr, stride.momentum)
-        self._weights.addcdiv_(first, second.sqrt().add_(floor), value=-size)
+    def _update(self, config: StepConfig) -> None:
+        gradient = self._gradient
+        first, second = self._moments.values()
+        first.lerp_(gradient, 1 - config.momentum)
+        second.lerp_(gradient * gradient, 1 - _BETA_2)
+        step_size, epsilon = _bias_corrected(self.steps + 1, config.lr, config.momentum)
+        self._weights.addcdiv_(first, second.sqrt().add_(epsilon), value=-step_size)
 
 
 class SGD(Optimiser):
@@ -174,9 +183,9 @@ class SGD(Optimiser):
 
     _moment_names = ("velocity",)
 
-    def _move(self, stride: StepConfig) -> None:
-        velocity = self._moments["velocity"].mul_(stride.momentum).add_(self._gradient)
-        self._weights.sub_(velocity, alpha=stride.lr)
+    def _update(self, config: StepConfig) -> None:
+        velocity = self._moments["velocity"].mul_(config.momentum).add_(self._gradient)
+        self._weights.sub_(velocity, alpha=config.lr)
 
 
 @fast_kernel
@@ -185,28 +194,28 @@ def adam_step(
     gradient: Array,
     first: Array,
     second: Array,
-    number: int,
-    stride: StepConfig,
+    step: int,
+    config: StepConfig,
 ) -> float:
-    """Adam's step with this `number`, in one pass. Returns the gradient's norm."""
-    lr, max_norm, momentum, weight_decay = stride
+    """Adam's update number `step`, in one pass over the weights. Returns the gradient's norm."""
+    lr, max_norm, momentum, weight_decay = config
     norm = math.sqrt(_sum_of_squares(gradient))
-    if not norm < _LARGEST_NORM:
+    if not norm < _MAX_NORM:
         return math.inf
-    clipped, kept = np.float32(min(max_norm / norm, 1)), np.float32(1 - lr * weight_decay)
-    fast, slow = np.float32(1 - momentum), np.float32(1 - _SECOND_DECAY)
-    exact = _corrected(number, lr, momentum)
-    size, floor = np.float32(exact[0]), np.float32(exact[1])
+    # Every factor is made float32, so that the loop is vectorised.
+    clip_factor = np.float32(min(max_norm / norm, 1))
+    decay = np.float32(1 - lr * weight_decay)
+    first_rate, second_rate = np.float32(1 - momentum), np.float32(1 - _BETA_2)
+    exact = _bias_corrected(step, lr, momentum)
+    step_size, epsilon = np.float32(exact[0]), np.float32(exact[1])
     for i in range(len(weights)):
-        slope = clipped * gradient[i]
-        mean, square = (
-            first[i] + fast * (slope - first[i]),
-            second[i] + slow * (slope * slope - second[i]),
-        )
+        grad = clip_factor * gradient[i]
+        mean = first[i] + first_rate * (grad - first[i])
+        square = second[i] + second_rate * (grad * grad - second[i])
         # A dead unit's moments would decay into denormal numbers, which are often slow.
         first[i] = mean = mean if abs(mean) > _TINY else np.float32(0)
         second[i] = square = square if square > _TINY else np.float32(0)
-        weights[i] = kept * weights[i] - size * mean / (np.sqrt(square) + floor)
+        weights[i] = decay * weights[i] - step_size * mean / (np.sqrt(square) + epsilon)
     return norm
 
 
@@ -220,7 +229,7 @@ def _sum_of_squares(values: Array) -> float:
 
 
 @either_way
-def _corrected(number: int, lr: float, momentum: float) -> tuple[float, float]:
-    """The step's size and the floor of its divisor, allowing for moments that began at zero."""
-    correction = math.sqrt(1 - _SECOND_DECAY**number)
-    return lr * correction / (1 - momentum**number), _EPSILON * correction
+def _bias_corrected(step: int, lr: float, momentum: float) -> tuple[float, float]:
+    """The step size and epsilon, with Adam's correction for moments that began at zero."""
+    correction = math.sqrt(1 - _BETA_2**step)
+    return lr * correction / (1 - momentum**step), _EPSILON * correction

@@ -15,14 +15,15 @@ from randori.nets.network import orthogonal
 
 
 class Recurrent(nn.Module):
-    """One layer of `size` units. Its memory is its output, followed for an LSTM by its cell.
+    """A recurrent layer of `size` units. Its hidden state is its output, then an LSTM's cell.
 
     The weights are laid out as `randori.nets.fused.recurrent` describes.
     """
 
     def __init__(self, kind: str, features: int, size: int) -> None:
         super().__init__()
-        self.kind, self.size = kind, size
+        self.kind = kind
+        self.size = size
         self.allow_fusing = True
         gates, self.memory_size = {"lstm": (4, 2 * size), "gru": (3, size)}[kind]
         self.first = nn.Parameter(torch.zeros(features + 1, gates * size, dtype=torch.float32))
@@ -30,7 +31,7 @@ class Recurrent(nn.Module):
         self._views = View("first"), View("second")
 
     def initialise(self, generator: np.random.Generator) -> None:
-        """Make each gate orthogonal, and lean the one that keeps the past towards keeping it."""
+        """Make each gate orthogonal, and bias the forget or update gate towards remembering."""
         with torch.no_grad():
             for weights in (self.first, self.second):
                 weights.zero_()
@@ -56,8 +57,10 @@ class Recurrent(nn.Module):
             )
             return both
         terms = torch.addmm(self.first[-1], inputs, self.first[:-1]).split(counts.tolist())
-        after = unroll(lambda time, before: self._step(terms[time], before), memory, counts)
-        return after[:, : self.size], after
+        next_memory = unroll(
+            lambda time, previous: self._step(terms[time], previous), memory, counts
+        )
+        return next_memory[:, : self.size], next_memory
 
     def step(self, inputs: Tensor, memory: Tensor) -> Tensor:
         """The memory after single steps, in plain PyTorch."""
@@ -102,15 +105,17 @@ class Recurrent(nn.Module):
 
 
 def unroll(step: Callable[[int, Tensor], Tensor], memory: Tensor, counts: Array) -> Tensor:
-    """The memory after every row of packed sequences, where `step(time, before)` gives a time's."""
-    after = []
+    """The memory after every row of packed sequences, where `step(time, memory)` gives a time's."""
+    next_memory = []
     for time, count in enumerate(counts.tolist()):
         memory = step(time, memory[:count])
-        after.append(memory)
-    return torch.cat(after)
+        next_memory.append(memory)
+    return torch.cat(next_memory)
 
 
 class _FusedFunction(torch.autograd.Function):
+    """The kernels behind autograd."""
+
     @staticmethod
     def forward(
         context: Any,
@@ -124,16 +129,16 @@ class _FusedFunction(torch.autograd.Function):
         context.save_for_backward(inputs, first, second)
         arrays = inputs.detach().numpy(), memory.detach().numpy()
         context.arguments = core.run_kernel(*arrays, counts)
-        after = torch.from_numpy(context.arguments[-1].after)
-        context.mark_non_differentiable(after)
-        return after[:, : core.size].clone(), after
+        next_memory = torch.from_numpy(context.arguments[-1].after)
+        context.mark_non_differentiable(next_memory)
+        return next_memory[:, : core.size].clone(), next_memory
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, output_grads: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         inputs, *weights = context.saved_tensors
-        of_weights = [torch.zeros_like(each) for each in weights]
-        of_inputs = inputs.new_empty(inputs.shape if inputs.requires_grad else (0, 0))
-        gradients = gradient.contiguous(), *of_weights, of_inputs
-        fused_recurrent.backward(*context.arguments, *(each.numpy() for each in gradients))
-        return of_inputs if inputs.requires_grad else None, *of_weights, None, None, None
+        weight_grads = [torch.zeros_like(each) for each in weights]
+        input_grads = inputs.new_empty(inputs.shape if inputs.requires_grad else (0, 0))
+        all_grads = output_grads.contiguous(), *weight_grads, input_grads
+        fused_recurrent.backward(*context.arguments, *(each.numpy() for each in all_grads))
+        return input_grads if inputs.requires_grad else None, *weight_grads, None, None, None

@@ -1,7 +1,7 @@
 """Counters by which two threads hand each other work without leaving their kernels.
 
 Waking a sleeping thread takes longer than a small minibatch does. So a thread that waits here
-watches its counter for a while first, and only then naps, which frees the core if its partner
+spins on its counter for a while first, and only then sleeps, which frees the core if its partner
 has been kept waiting for one.
 """
 
@@ -18,8 +18,8 @@ from numba.core import cgutils, config, types
 from randori.base.kernels import inner, lean_kernel, llvm_kernel
 from randori.base.types import Array
 
-_APART = 16  # Each counter has cache lines of its own.
-_LOOKS = 0 if config.DISABLE_JIT else 400_000  # Roughly 200 microseconds.
+_STRIDE = 16  # Each counter has cache lines of its own.
+_MAX_SPINS = 0 if config.DISABLE_JIT else 400_000  # Roughly 200 microseconds.
 
 # Both calls take 0 to mean the shortest wait that they can do. Kernels are cached with the name.
 if sys.platform == "win32":
@@ -30,12 +30,12 @@ binding.add_symbol("randori_sleep", ctypes.cast(_system, ctypes.c_void_p).value)
 _sleep: Any = types.ExternalFunction("randori_sleep", types.void(types.uint32))
 if config.DISABLE_JIT:
     _sleep = time.sleep
-_raising = threading.Lock()
+_lock = threading.Lock()
 
 
 def counters(count: int) -> Array:
-    """So many counters, all at 0."""
-    return np.zeros((count, _APART), np.int64)
+    """An array of `count` counters, all at 0."""
+    return np.zeros((count, _STRIDE), np.int64)
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -49,7 +49,7 @@ def _plain_read(signals: Array, which: int) -> int:
 
 
 def _plain_raise_to(signals: Array, which: int, value: int) -> bool:
-    with _raising:
+    with _lock:
         before = _plain_read(signals, which)
         signals[which, 0] = max(before, value)
     return before < value
@@ -79,11 +79,11 @@ def raise_to(typer: Any, signals: Any, which: Any, value: Any) -> Any:
 
 @inner
 @lean_kernel
-def wait_for(signals: Array, which: int, least: int) -> int:
-    """Wait until a counter has reached `least`, and return its value."""
-    looks = 0
-    while read(signals, which) < least:
-        looks += 1
-        if looks > _LOOKS:
+def wait_for(signals: Array, which: int, min_value: int) -> int:
+    """Wait until a counter has reached `min_value`, and return its value."""
+    spins = 0
+    while read(signals, which) < min_value:
+        spins += 1
+        if spins > _MAX_SPINS:
             _sleep(0)
     return int(read(signals, which))

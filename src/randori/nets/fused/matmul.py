@@ -1,8 +1,9 @@
 """A matrix product for small float32 matrices, callable from kernels.
 
 BLAS spends much of a 64-wide product on packing and dispatch, and its results depend on its thread
-count. This keeps a block of the result in vector registers and adds terms in one fixed order.
-Numba cannot be made to do that from Python loops, so the block is written as LLVM instructions.
+count. This keeps a block of the result in vector registers and adds terms in one fixed order, so
+a row's result does not depend on its batch either. Numba cannot be made to do that from Python
+loops, so the block is written as LLVM instructions.
 """
 
 import itertools
@@ -46,7 +47,7 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
             kind = ir.FunctionType(result, [value.type for value in values])
             return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
-        def spread(value: Any) -> Any:
+        def broadcast(value: Any) -> Any:
             first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, int32(0))
             return builder.shuffle_vector(first, first, ir.VectorType(int32, lanes)(None))
 
@@ -58,8 +59,8 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
         depth, _ = cgutils.unpack_tuple(builder, arrays[b].shape)
         start_rows, _ = cgutils.unpack_tuple(builder, arrays[start].shape)
         repeated = builder.icmp_signed("==", start_rows, index(1))
-        numbers = ir.VectorType(index, lanes)(list(range(lanes)))
-        inside = builder.icmp_signed("<", numbers, spread(builder.sub(width, column)))
+        lane_indices = ir.VectorType(index, lanes)(list(range(lanes)))
+        inside = builder.icmp_signed("<", lane_indices, broadcast(builder.sub(width, column)))
 
         def load(pointer: Any) -> Any:
             pointer = builder.bitcast(pointer, vector.as_pointer())
@@ -78,17 +79,18 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
         last = builder.sub(height, index(1))
         down = [builder.add(row, index(i)) for i in range(rows)]
         down = [builder.select(builder.icmp_signed("<", i, last), i, last) for i in down]
-        across, of_b = (
+        across, b_columns = (
             [builder.add(first, index(j * lanes)) for j in range(vectors)] for first in (column, at)
         )
+        # Begin the sums from `start`, add a column of a times a row of b at a time, and store.
         sums = {}
         for i, j in itertools.product(range(rows), range(vectors)):
             first = load(address(start, builder.select(repeated, index(0), down[i]), across[j]))
             sums[i, j] = cgutils.alloca_once_value(builder, first)
         with cgutils.for_range(builder, depth) as loop:
-            right = [load(address(b, loop.index, j)) for j in of_b]
+            right = [load(address(b, loop.index, j)) for j in b_columns]
             for i in range(rows):
-                left = spread(builder.load(address(a, down[i], loop.index)))
+                left = broadcast(builder.load(address(a, down[i], loop.index)))
                 for j in range(vectors):
                     terms = left, right[j], builder.load(sums[i, j])
                     builder.store(call(f"llvm.fmuladd.v{lanes}f32", vector, *terms), sums[i, j])
@@ -123,9 +125,9 @@ _narrow_block = _block(_NARROW_ROWS, 1, _NARROW_LANES, ragged=True)
 @kernel
 def aligned(count: int | np.intp) -> Array:
     """Uninitialised floats that begin on a cache line, so that no vector straddles two."""
-    spare = np.empty(count + 16, np.float32)
-    start = -np.intp(spare.ctypes.data) % 64 // 4
-    return spare[start : start + count]
+    buffer = np.empty(count + 16, np.float32)
+    start = -np.intp(buffer.ctypes.data) % 64 // 4
+    return buffer[start : start + count]
 
 
 @lean_kernel
@@ -145,7 +147,7 @@ def multiply(c: Array, a: Array, b: Array, start: Array) -> None:
 @kernel
 def packed(b: Array) -> Array:
     """`b`, which may be a transposed view, as the panels that `multiply_packed` reads in order."""
-    count = -(-b.shape[1] // _PANEL)
+    count = (b.shape[1] + _PANEL - 1) // _PANEL
     panels = aligned(count * len(b) * _PANEL).reshape(count, len(b), _PANEL)
     for i in range(count):
         columns = b[:, i * _PANEL : (i + 1) * _PANEL]
@@ -165,13 +167,13 @@ def multiply_packed(c: Array, a: Array, panels: Array, start: Array) -> None:
 
 @inner
 @sum_kernel
-def multiply_thin(c: Array, a: Array, turned: Array, bias: Array) -> None:
-    """c = a @ turned.T + bias, for a c with too few columns to fill a vector."""
-    for column in range(len(turned)):
+def multiply_thin(c: Array, a: Array, transposed: Array, bias: Array) -> None:
+    """c = a @ transposed.T + bias, for a c with too few columns to fill a vector."""
+    for column in range(len(transposed)):
         for row in range(len(c)):
             total = np.float32(0)
             for k in range(a.shape[1]):
-                total += a[row, k] * turned[column, k]
+                total += a[row, k] * transposed[column, k]
             c[row, column] = total + bias[0, column]
 
 
@@ -200,10 +202,10 @@ def is_worth_skipping(a: Array, width: int) -> bool:
     """Whether `a` has so many zeros that `multiply_sparse` is the quicker, at this width of b."""
     if width < _MIN_SPARSE_WIDTH:
         return False
-    flat, filled = a.reshape(a.size), 0
+    flat, nonzeros = a.reshape(a.size), 0
     for i in range(len(flat)):
-        filled += flat[i] != 0
-    return bool(4 * filled < a.size)
+        nonzeros += flat[i] != 0
+    return bool(4 * nonzeros < a.size)
 
 
 @fast_kernel
@@ -212,11 +214,11 @@ def multiply_sparse(c: Array, a: Array, b: Array, start: Array) -> None:
 
     The other terms are added in the same order, so the result is the same.
     """
-    found, factors = np.zeros(len(b) + 4, np.intp), np.zeros(len(b) + 4, np.float32)
+    nonzero, factors = np.zeros(len(b) + 4, np.intp), np.zeros(len(b) + 4, np.float32)
     for row in range(len(c)):
-        count = 0
+        count = 0  # List the row's nonzero entries without a branch, then pad to a multiple of 4.
         for k in range(len(b)):
-            found[count], factors[count] = k, a[row, k]
+            nonzero[count], factors[count] = k, a[row, k]
             count += a[row, k] != 0
         for k in range(count, count + 4):
             factors[k] = 0
@@ -225,7 +227,7 @@ def multiply_sparse(c: Array, a: Array, b: Array, start: Array) -> None:
             for j in range(len(sums)):
                 sums[j] = first[j]
         for k in range(0, count, 4):  # Four at a time, to save on loading and storing the sums.
-            b0, b1, b2, b3 = b[found[k]], b[found[k + 1]], b[found[k + 2]], b[found[k + 3]]
+            b0, b1, b2, b3 = b[nonzero[k]], b[nonzero[k + 1]], b[nonzero[k + 2]], b[nonzero[k + 3]]
             a0, a1, a2, a3 = factors[k], factors[k + 1], factors[k + 2], factors[k + 3]
             for j in range(len(sums)):
                 sums[j] = sums[j] + a0 * b0[j] + a1 * b1[j] + a2 * b2[j] + a3 * b3[j]

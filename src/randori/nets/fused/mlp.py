@@ -20,7 +20,7 @@ from randori.nets.fused.matmul import (
 TANH, RELU = 0, 1
 
 _TILE = 64  # Rows that go through all the layers together, and so stay in the first-level cache.
-_THIN = 3  # Outputs so few that a product is quicker with its matrix turned.
+_THIN = 3  # Outputs so few that a product is quicker with its matrix transposed.
 
 # tanh(x) / x is P(x²) / Q(x²) to a relative error of 2e-8, fitted by minimax on [0, 9]. Beyond 9,
 # tanh is 1 in float32.
@@ -34,13 +34,13 @@ _NOTHING = np.zeros(0, np.float32)
 @inner
 @fast_kernel
 def tanh(x: np.float32) -> np.float32:
-    """Without branches or calls, so that a loop over it is vectorised. NaN stays NaN."""
+    """tanh without branches or calls, so that a loop over it is vectorised. NaN stays NaN."""
     x = _SATURATED if x > _SATURATED else x
     x = -_SATURATED if x < -_SATURATED else x
     z = x * x
-    above = _P[0] + z * (_P[1] + z * (_P[2] + z * (_P[3] + z * _P[4])))
-    below = _Q[0] + z * (_Q[1] + z * (_Q[2] + z * (_Q[3] + z * _Q[4])))
-    return x * above / below
+    numerator = _P[0] + z * (_P[1] + z * (_P[2] + z * (_P[3] + z * _P[4])))
+    denominator = _Q[0] + z * (_Q[1] + z * (_Q[2] + z * (_Q[3] + z * _Q[4])))
+    return x * numerator / denominator
 
 
 @fast_kernel
@@ -83,11 +83,11 @@ def hidden_width(sizes: Array) -> int:
 
 @inner
 @kernel
-def _turn(turned: Array, matrix: Array) -> Array:
-    for j in range(len(turned)):
+def _transpose(transposed: Array, matrix: Array) -> Array:
+    for j in range(len(transposed)):
         for i in range(len(matrix)):
-            turned[j, i] = matrix[i, j]
-    return turned
+            transposed[j, i] = matrix[i, j]
+    return transposed
 
 
 @kernel
@@ -98,34 +98,37 @@ def forward(
 
     If `hidden` is empty, nothing is kept, and each tile uses the same small workspace.
     """
-    rows, layers, thin = len(inputs), len(sizes) - 1, sizes[-1] <= _THIN
+    rows = len(inputs)
+    layers = len(sizes) - 1
+    thin = sizes[-1] <= _THIN
     last = _matrix(weights, len(weights) - (sizes[-2] + 1) * sizes[-1], sizes[-2], sizes[-1])
-    turned = _turn(np.empty((sizes[-1] * thin, sizes[-2]), np.float32), last)
-    kept = len(hidden) > 0
-    held = rows if kept else min(rows, _TILE)
-    workspace = hidden if kept else aligned(held * hidden_width(sizes))
-    for first in range(0, rows, _TILE):
-        tile = min(_TILE, rows - first)
-        below = inputs[first : first + tile]
-        at_weight = at_hidden = np.intp(0)
+    transposed = _transpose(np.empty((sizes[-1] if thin else 0, sizes[-2]), np.float32), last)
+    keeps_hidden = len(hidden) > 0
+    held_rows = rows if keeps_hidden else min(rows, _TILE)
+    workspace = hidden if keeps_hidden else aligned(held_rows * hidden_width(sizes))
+    for top in range(0, rows, _TILE):
+        tile = min(_TILE, rows - top)
+        below = inputs[top : top + tile]  # Each layer reads `below` and writes `above`.
+        weight_offset = hidden_offset = np.intp(0)
         for layer in range(layers):
-            narrow, wide = sizes[layer], sizes[layer + 1]
-            matrix = _matrix(weights, at_weight, narrow + 1, wide)
+            fan_in, fan_out = sizes[layer], sizes[layer + 1]
+            matrix = _matrix(weights, weight_offset, fan_in + 1, fan_out)
             if layer == layers - 1:
-                above = outputs[first : first + tile]
+                above = outputs[top : top + tile]
             else:
-                above = _matrix(workspace, at_hidden + kept * first * wide, tile, wide)
+                start = hidden_offset + (top * fan_out if keeps_hidden else 0)
+                above = _matrix(workspace, start, tile, fan_out)
             if layer == layers - 1 and thin:
-                multiply_thin(above, below, turned, matrix[narrow:])
-            elif layer == 0 and is_worth_skipping(below, wide):
-                multiply_sparse(above, below, matrix[:narrow], matrix[narrow:])
+                multiply_thin(above, below, transposed, matrix[fan_in:])
+            elif layer == 0 and is_worth_skipping(below, fan_out):
+                multiply_sparse(above, below, matrix[:fan_in], matrix[fan_in:])
             else:
-                multiply(above, below, matrix[:narrow], matrix[narrow:])
+                multiply(above, below, matrix[:fan_in], matrix[fan_in:])
             if layer < layers - 1:
                 activate(above.reshape(above.size), activation)
             below = above
-            at_weight += matrix.size
-            at_hidden += held * wide
+            weight_offset += matrix.size
+            hidden_offset += held_rows * fan_out
 
 
 def infer(weights: Array, sizes: Array, activation: int, inputs: Array) -> Array:
@@ -147,45 +150,52 @@ def backward(
     input_gradient: Array,
 ) -> None:
     """Add to `weight_gradient`, and write `input_gradient` unless it has no rows."""
-    rows, layers = len(inputs), len(sizes) - 1
+    rows = len(inputs)
+    layers = len(sizes) - 1
+    # Transpose each matrix through which a gradient must pass, once for all the tiles.
     transposed = aligned(len(weights))
-    widest = all_hidden = at_weight = np.intp(0)
+    widest = all_hidden = weight_offset = np.intp(0)
     for layer in range(layers):
-        narrow, wide = sizes[layer], sizes[layer + 1]
+        fan_in, fan_out = sizes[layer], sizes[layer + 1]
         if layer > 0 or len(input_gradient):
-            matrix = _matrix(weights, at_weight, narrow, wide)
-            _turn(_matrix(transposed, at_weight, wide, narrow), matrix)
-        at_weight += (narrow + 1) * wide
-        widest = max(widest, narrow)
-        all_hidden += rows * narrow if layer > 0 else 0
+            matrix = _matrix(weights, weight_offset, fan_in, fan_out)
+            _transpose(_matrix(transposed, weight_offset, fan_out, fan_in), matrix)
+        weight_offset += (fan_in + 1) * fan_out
+        widest = max(widest, fan_in)
+        all_hidden += rows * fan_in if layer > 0 else 0
 
     scratch = aligned(2 * _TILE * widest)  # Layers take turns with its halves.
-    ones, zeros = np.ones((1, _TILE), np.float32), np.zeros((1, widest), np.float32)
-    thin = np.zeros((sizes[-1] * (sizes[-1] <= _THIN), sizes[-2]), np.float32)  # Turned.
-    for first in range(0, rows, _TILE):
-        tile = min(_TILE, rows - first)
-        above = output_gradient[first : first + tile]
-        at_weight, at_hidden = np.intp(len(weights)), all_hidden
+    ones = np.ones((1, _TILE), np.float32)
+    zeros = np.zeros((1, widest), np.float32)
+    # A thin last layer's gradient is gathered transposed, and added at the end.
+    thin = np.zeros((sizes[-1] if sizes[-1] <= _THIN else 0, sizes[-2]), np.float32)
+    for top in range(0, rows, _TILE):
+        tile = min(_TILE, rows - top)
+        # `above` is the gradient in a layer's outputs, and `below` that in its inputs.
+        above = output_gradient[top : top + tile]
+        weight_offset, hidden_offset = np.intp(len(weights)), all_hidden
         for layer in range(layers - 1, -1, -1):
-            narrow, wide = sizes[layer], sizes[layer + 1]
-            at_weight -= (narrow + 1) * wide
+            fan_in, fan_out = sizes[layer], sizes[layer + 1]
+            weight_offset -= (fan_in + 1) * fan_out
             if layer > 0:
-                at_hidden -= rows * narrow
-                activations = _matrix(hidden, at_hidden + first * narrow, tile, narrow)
-                below = _matrix(scratch, layer % 2 * _TILE * widest, tile, narrow)
+                hidden_offset -= rows * fan_in
+                activations = _matrix(hidden, hidden_offset + top * fan_in, tile, fan_in)
+                below = _matrix(scratch, layer % 2 * _TILE * widest, tile, fan_in)
             else:
-                activations = inputs[first : first + tile]
-                below = input_gradient[first : first + tile]
-            matrix = _matrix(weight_gradient, at_weight, narrow + 1, wide)
+                activations = inputs[top : top + tile]
+                below = input_gradient[top : top + tile]
+            # The gradients of the matrix, and then of the bias.
+            matrix = _matrix(weight_gradient, weight_offset, fan_in + 1, fan_out)
             if layer == layers - 1 and len(thin):
                 multiply(thin, above[:tile].T, activations, thin)
-            elif layer == 0 and is_worth_skipping(activations, wide):
-                multiply_sparse(matrix[:narrow], activations.T, above, matrix[:narrow])
+            elif layer == 0 and is_worth_skipping(activations, fan_out):
+                multiply_sparse(matrix[:fan_in], activations.T, above, matrix[:fan_in])
             else:
-                multiply(matrix[:narrow], activations.T, above, matrix[:narrow])
-            multiply(matrix[narrow:], ones, above, matrix[narrow:])
+                multiply(matrix[:fan_in], activations.T, above, matrix[:fan_in])
+            multiply(matrix[fan_in:], ones, above, matrix[fan_in:])
+            # Pass the gradient back through the matrix and the activation.
             if len(below):
-                multiply(below, above, _matrix(transposed, at_weight, wide, narrow), zeros)
+                multiply(below, above, _matrix(transposed, weight_offset, fan_out, fan_in), zeros)
             if layer > 0:
                 flat = below.reshape(below.size)
                 _chain_activation(flat, activations.reshape(below.size), activation)

@@ -2,7 +2,8 @@
 
 Rows are packed as `randori.nets.network.Inputs` describes, so there is no padding to compute or
 to mask. `first` [feature + 1, gates] acts on the input and `second` [size + 1, gates] on the
-previous output; each ends with its bias. The gates are in PyTorch's order.
+previous output; each ends with its bias. The gates are in PyTorch's order. `d_x` is the loss's
+gradient in `x`.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,7 @@ _HALF, _ONE = np.float32(0.5), np.float32(1)
 
 
 class Tape(NamedTuple):
-    """What the forward pass leaves for the backward one. Each is [row, ...]."""
+    """The activations that the forward pass keeps for the backward one. Each is [row, ...]."""
 
     gates: Array  # After their activations.
     before: Array  # The previous output.
@@ -35,7 +36,7 @@ def _sigmoid(x: np.float32) -> np.float32:
 
 @inner
 @kernel
-def _blank(rows: int | np.intp, columns: int | np.intp) -> Array:
+def _empty(rows: int | np.intp, columns: int | np.intp) -> Array:
     return aligned(np.intp(rows * columns)).reshape(rows, columns)
 
 
@@ -67,23 +68,23 @@ def _lstm_step(gates: Array, recurrent: Array, cell: Array, after: Array) -> Non
 
 @inner
 @fast_kernel
-def _lstm_slopes(
-    gates: Array, cell: Array, after: Array, of_output: Array, of_cell: Array, grads: Array
+def _lstm_grads(
+    gates: Array, cell: Array, after: Array, d_output: Array, d_cell: Array, grads: Array
 ) -> None:
-    """Write the `slopes` in the gates' inputs, and move `of_cell` back by one step."""
+    """Write the `grads` in the gates' inputs, and move `d_cell` back by one step."""
     size = len(cell)
     f, g, o, new_cell = gates[size:], gates[2 * size :], gates[3 * size :], after[size:]
-    of_f, of_g, of_o = grads[size:], grads[2 * size :], grads[3 * size :]
+    d_f, d_g, d_o = grads[size:], grads[2 * size :], grads[3 * size :]
     for j in range(size):
         squashed = tanh(new_cell[j])
-        of_o[j] = of_output[j] * squashed * o[j] * (_ONE - o[j])
-        of_cell[j] += of_output[j] * o[j] * (_ONE - squashed * squashed)
+        d_o[j] = d_output[j] * squashed * o[j] * (_ONE - o[j])
+        d_cell[j] += d_output[j] * o[j] * (_ONE - squashed * squashed)
     for j in range(size):
-        grads[j] = of_cell[j] * g[j] * gates[j] * (_ONE - gates[j])
-        of_g[j] = of_cell[j] * gates[j] * (_ONE - g[j] * g[j])
+        grads[j] = d_cell[j] * g[j] * gates[j] * (_ONE - gates[j])
+        d_g[j] = d_cell[j] * gates[j] * (_ONE - g[j] * g[j])
     for j in range(size):
-        of_f[j] = of_cell[j] * cell[j] * f[j] * (_ONE - f[j])
-        of_cell[j] *= f[j]
+        d_f[j] = d_cell[j] * cell[j] * f[j] * (_ONE - f[j])
+        d_cell[j] *= f[j]
 
 
 @inner
@@ -102,21 +103,21 @@ def _gru_step(gates: Array, recurrent: Array, before: Array, term: Array, after:
 
 @inner
 @fast_kernel
-def _gru_slopes(
-    gates: Array, before: Array, term: Array, of_output: Array, grads: Array, of_recurrent: Array
+def _gru_grads(
+    gates: Array, before: Array, term: Array, d_output: Array, grads: Array, d_recurrent: Array
 ) -> None:
-    """Write the slopes in both terms of the gates. `of_output` keeps what passes straight on."""
+    """Write the gradients in both terms of the gates. `d_output` keeps what passes straight on."""
     size = len(before)
-    z, n, of_z, of_n = gates[size:], gates[2 * size :], grads[size:], grads[2 * size :]
+    z, n, d_z, d_n = gates[size:], gates[2 * size :], grads[size:], grads[2 * size :]
     for j in range(size):
-        of_n[j] = of_output[j] * (_ONE - z[j]) * (_ONE - n[j] * n[j])
-        of_z[j] = of_output[j] * (before[j] - n[j]) * z[j] * (_ONE - z[j])
-    of_term = of_recurrent[2 * size :]
+        d_n[j] = d_output[j] * (_ONE - z[j]) * (_ONE - n[j] * n[j])
+        d_z[j] = d_output[j] * (before[j] - n[j]) * z[j] * (_ONE - z[j])
+    d_term = d_recurrent[2 * size :]
     for j in range(size):
-        grads[j] = of_n[j] * term[j] * gates[j] * (_ONE - gates[j])
-        of_term[j] = of_n[j] * gates[j]
-        of_output[j] *= z[j]
-    _copy(of_recurrent[: 2 * size], grads)
+        grads[j] = d_n[j] * term[j] * gates[j] * (_ONE - gates[j])
+        d_term[j] = d_n[j] * gates[j]
+        d_output[j] *= z[j]
+    _copy(d_recurrent[: 2 * size], grads)
 
 
 @kernel
@@ -124,8 +125,9 @@ def forward(first: Array, second: Array, inputs: Array, memory: Array, counts: A
     """Run over `inputs` [row, feature], from `memory` [sequence, ...]."""
     rows, size, width = len(inputs), len(second) - 1, second.shape[1]
     is_lstm = width == 4 * size
-    gates, before, extra = _blank(rows, width), _blank(rows, size), _blank(rows, size)
-    after, recurrent = _blank(rows, memory.shape[1]), _blank(counts[0], width)
+    gates, before, extra = _empty(rows, width), _empty(rows, size), _empty(rows, size)
+    after, recurrent = _empty(rows, memory.shape[1]), _empty(counts[0], width)
+    # The input terms of all time steps are one product. Only the recurrent ones need the loop.
     multiply(gates, inputs, first[:-1], first[-1:])
     start, previous = 0, memory
     panels = packed(second[:-1] if len(counts) > 1 else second[:0])
@@ -167,33 +169,34 @@ def backward(
     gates, before, extra, after = tape
     rows, size, width = len(inputs), len(second) - 1, second.shape[1]
     is_lstm = width == 4 * size
-    grads = _blank(rows, width)
-    of_recurrent = grads if is_lstm else _blank(rows, width)
-    of_output = np.zeros((counts[0], size), np.float32)
-    of_cell = np.zeros((counts[0], size), np.float32)
+    grads = _empty(rows, width)
+    d_recurrent = grads if is_lstm else _empty(rows, width)
+    d_output = np.zeros((counts[0], size), np.float32)
+    d_cell = np.zeros((counts[0], size), np.float32)
     zeros = np.zeros((1, max(size, len(first))), np.float32)
-    turned = packed(second[:-1].T)
+    transposed = packed(second[:-1].T)
     end = rows
     for time in range(len(counts) - 1, -1, -1):
         count = counts[time]
         start = end - count
         for k in range(count):
-            row, total = start + k, of_output[k]
-            own = output_gradient[row, output_gradient.shape[1] - size :]
+            row, total = start + k, d_output[k]
+            given = output_gradient[row, output_gradient.shape[1] - size :]
             for j in range(size):
-                total[j] += own[j]
+                total[j] += given[j]
             if is_lstm:
-                _lstm_slopes(gates[row], extra[row], after[row], total, of_cell[k], grads[row])
+                _lstm_grads(gates[row], extra[row], after[row], total, d_cell[k], grads[row])
             else:
-                _gru_slopes(
-                    gates[row], before[row], extra[row], total, grads[row], of_recurrent[row]
-                )
-        if time:
-            carried = of_output[:count]
-            multiply_packed(carried, of_recurrent[start:end], turned, zeros if is_lstm else carried)
+                _gru_grads(gates[row], before[row], extra[row], total, grads[row], d_recurrent[row])
+        if time:  # Carry the gradient through the recurrent weights to the previous output.
+            carried = d_output[:count]
+            multiply_packed(
+                carried, d_recurrent[start:end], transposed, zeros if is_lstm else carried
+            )
         end = start
+    # With every row's gate gradients known, each weight gradient is one product.
     _add_layer_gradient(first_gradient, inputs, grads)
-    _add_layer_gradient(second_gradient, before, of_recurrent)
+    _add_layer_gradient(second_gradient, before, d_recurrent)
     if len(input_gradient):
         multiply_packed(input_gradient, grads, packed(first[:-1].T), zeros)
 

@@ -40,6 +40,12 @@ class SquashedGaussian:
     def odds(self, outputs, masks):
         return outputs
 
+    def params_at(self, samples, std):
+        return np.hstack([np.arctanh(samples), np.full_like(samples, math.log(std))])
+
+    def likeliest(self, outputs, masks):
+        return np.tanh(outputs[:, :1])
+
 
 class SquashedPolicy(Policy):
     def __init__(self):

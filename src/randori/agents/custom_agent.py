@@ -57,7 +57,7 @@ class CustomAgent(Agent):
     @classmethod
     def from_state(cls, state: State) -> Self:
         """The agent that gave `state`, as this class. It runs no code that `state` names."""
-        name = user_code.short_name(state.get("class", state["kind"]))
+        name = user_code.short_name(state.get("class") or state["kind"])
         if state["kind"] != CustomAgent.kind or name != cls.__name__:
             raise UsageError(
                 f"The agent is of the kind {brief(name)}, and this needs a {cls.__name__}. Give "

@@ -44,6 +44,12 @@ class Distribution(Protocol):
     def odds(self, outputs: Array, masks: Array | None) -> Array:
         """The parameters [row, params_size] that fix each row's distribution."""
 
+    def params_at(self, samples: Array, std: float) -> Array:
+        """The parameters that are certain of `samples`, but for `std`, as a teacher's label."""
+
+    def likeliest(self, outputs_or_params: Array, masks: Array | None) -> Array:
+        """The mode of each row's distribution, as a sample."""
+
     def score(
         self, outputs: Tensor, masks: Tensor | None, samples: Tensor
     ) -> tuple[Tensor, Tensor]:

@@ -20,8 +20,8 @@ from urllib.parse import quote, urlsplit
 
 __all__ = ["Client", "Episode", "EpisodeLostError", "ServerError"]
 
-_PASSING = 408, 429, 502, 503, 504
-_FIRST_WAIT, _LONGEST_WAIT = 0.02, 1.0
+_RETRIED_STATUSES = 408, 429, 502, 503, 504
+_FIRST_WAIT, _MAX_WAIT = 0.02, 1.0
 
 
 class ServerError(Exception):
@@ -51,18 +51,26 @@ class Client:
         timeout: float = 10,
         patience: float = 60,
     ) -> None:
-        place = urlsplit(url if "://" in url else f"http://{url}")
-        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-        if place.scheme not in kinds or not place.hostname:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        connection_types = {
+            "http": http.client.HTTPConnection,
+            "https": http.client.HTTPSConnection,
+        }
+        if parts.scheme not in connection_types or not parts.hostname:
             raise ValueError(f"Give a URL such as http://127.0.0.1:8000, not {url!r}.")
-        self._url, self._prefix, self._patience = url, place.path.rstrip("/"), patience
-        self._connection = kinds[place.scheme](place.hostname, place.port, timeout=timeout)
+        self._url = url
+        self._prefix = parts.path.rstrip("/")
+        self._patience = patience
+        self._connection = connection_types[parts.scheme](
+            parts.hostname, parts.port, timeout=timeout
+        )
         self._headers = {"Content-Type": b"application/json"}
-        if token := (os.environ.get("RANDORI_TOKEN", "") if token is None else token).strip():
+        token = (os.environ.get("RANDORI_TOKEN", "") if token is None else token).strip()
+        if token:
             self._headers["Authorization"] = b"Bearer " + os.fsencode(token)
 
     def health(self) -> dict[str, Any]:
-        """How the server stands."""
+        """The server's status and counters."""
         return self._request("/v1/health", None)
 
     def start(
@@ -70,7 +78,7 @@ class Client:
     ) -> Episode:
         """Begin an episode. If the reply is lost, an empty one is left to expire."""
         body = {"train": train, "seat": seat, "greedy": greedy}
-        return Episode(self, self._request("/v1/episodes", _given(body))["episode"])
+        return Episode(self, self._request("/v1/episodes", _without_nones(body))["episode"])
 
     def batch(self, calls: Iterable[tuple[Episode | None, str, Mapping[str, Any]]]) -> list[Any]:
         """Make many calls in one request, each as (episode, "act", {"observation": ...}) or the
@@ -80,22 +88,28 @@ class Client:
         raise.
         """
         entries = [
-            {"call": kind, **(_given(body) if each is None else each._numbered(body, named=True))}
+            {
+                "call": kind,
+                **(_without_nones(body) if each is None else each._numbered(body, named=True)),
+            }
             for each, kind, body in calls
         ]
         results: list[Any] = [None] * len(entries)
-        left, pause = list(range(len(entries))), _Pause(self._patience)
-        while left:
-            replies = self._request("/v1/batch", {"calls": [entries[i] for i in left]})["replies"]
-            for i, reply in zip(left, replies):  # noqa: B905
+        pending = list(range(len(entries)))
+        backoff = _Backoff(self._patience)
+        while pending:
+            replies = self._request("/v1/batch", {"calls": [entries[i] for i in pending]})[
+                "replies"
+            ]
+            for i, reply in zip(pending, replies):  # noqa: B905
                 if "status" in reply:
                     results[i] = _error(reply["status"], reply)
                 elif "episode" in reply:
                     results[i] = Episode(self, reply["episode"])
                 else:
                     results[i] = reply.get("action")
-            left = [i for i in left if getattr(results[i], "field", None) == "queued_steps"]
-            if left and not pause():
+            pending = [i for i in pending if getattr(results[i], "field", None) == "queued_steps"]
+            if pending and not backoff():
                 break
         return results
 
@@ -110,13 +124,14 @@ class Client:
         self.close()
 
     def _request(self, path: str, body: Mapping[str, Any] | None) -> dict[str, Any]:
-        content = None if body is None else json.dumps(body, default=_plain).encode()
-        method, pause = "GET" if body is None else "POST", _Pause(self._patience)
+        content = None if body is None else json.dumps(body, default=_to_json).encode()
+        method = "GET" if body is None else "POST"
+        backoff = _Backoff(self._patience)
         while True:
             try:
                 self._connection.request(method, self._prefix + path, content, self._headers)
                 response = self._connection.getresponse()
-                reply = _parsed(response.read())
+                reply = _parse_reply(response.read())
             except (OSError, http.client.HTTPException) as cause:
                 self.close()
                 error = ServerError(f"No reply from {self._url}: {cause}. Is the server running?")
@@ -127,20 +142,23 @@ class Client:
                 if response.status == 200 and reply is not None:
                     return reply
                 error = _error(response.status, reply or {})
-                if response.status not in _PASSING:
+                if response.status not in _RETRIED_STATUSES:
                     raise error
-            if not pause():
+            if not backoff():
                 raise error
 
 
 class Episode:
-    """From `Client.start`. A `reward` belongs to the previous action. Arrays may be NumPy's.
+    """An open episode, from `Client.start`.
 
-    After a `ServerError` with no status, the call may have been taken. Leave the episode.
+    A `reward` belongs to the previous action. Arrays may be NumPy's. After a `ServerError` with no
+    status, the call may have been taken. Leave the episode.
     """
 
     def __init__(self, client: Client, name: str) -> None:
-        self.name, self._client, self._calls = name, client, 0
+        self.name = name
+        self._client = client
+        self._calls = 0
 
     def act(self, observation: Any, reward: float | None = None, mask: Any = None) -> Any:
         """The action to take, as numbers, lists and dicts."""
@@ -166,34 +184,39 @@ class Episode:
 
     def _numbered(self, body: Mapping[str, Any], named: bool = False) -> dict[str, Any]:
         self._calls += 1
-        return {**_given(body), "step": self._calls, **({"episode": self.name} if named else {})}
+        return {
+            **_without_nones(body),
+            "step": self._calls,
+            **({"episode": self.name} if named else {}),
+        }
 
 
-class _Pause:
-    """Each call waits longer, and says whether to try again."""
+class _Backoff:
+    """Exponential backoff. Each call sleeps for longer, and says whether to try again."""
 
     def __init__(self, patience: float) -> None:
-        self._deadline, self._wait = time.monotonic() + patience, _FIRST_WAIT
+        self._deadline = time.monotonic() + patience
+        self._wait = _FIRST_WAIT
 
     def __call__(self) -> bool:
         if time.monotonic() + self._wait > self._deadline:
             return False
         time.sleep(self._wait)
-        self._wait = min(2 * self._wait, _LONGEST_WAIT)
+        self._wait = min(2 * self._wait, _MAX_WAIT)
         return True
 
 
-def _given(body: Mapping[str, Any]) -> dict[str, Any]:
+def _without_nones(body: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in body.items() if value is not None}
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if not hasattr(value, "tolist"):
         raise TypeError(f"A {type(value).__name__} cannot be sent. Use numbers, lists and dicts.")
     return value.tolist()
 
 
-def _parsed(content: bytes) -> dict[str, Any] | None:
+def _parse_reply(content: bytes) -> dict[str, Any] | None:
     try:
         reply = json.loads(content)
     except ValueError:

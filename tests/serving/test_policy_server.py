@@ -27,32 +27,31 @@ from randori.learning.multi_policy import build_learner
 from randori.registry.players import find_player
 from randori.serving import episodes
 from randori.serving.agent_loader import AgentLoader
-from randori.serving.errors import RequestError
 from randori.serving.external_source import ExternalEnvSource, SourceClosedError
 from randori.serving.limits import ServerLimits
-from randori.serving.messages import read_entry
+from randori.serving.messages import RequestError, read_entry
 from randori.serving.policy_server import PolicyServer
 
 LINE = SeatGroup((0,), Box(-100, 100, (1,)), Discrete(2))
 
 
-class Front:
-    """A desk whose inbox gives all that it has."""
+class ServerHarness:
+    """A policy server with a learner, whose source gives all that it has."""
 
     def __init__(self, *groups, algorithm=PPO, limits=None, **settings):
         settings = algorithm.settings.parse({"hidden": [16], "lr": 0.01} | settings)
         layout = EnvSpec(groups or (LINE,))
         self.learner = build_learner(algorithm, layout, settings, 0, torch.device("cpu"))
         agent = agent_from(self.learner.weights())
-        self.inbox, own = (
+        self.source, own = (
             ExternalEnvSource(agent, 1, 0),
             [each.group for each in policies_of(agent)],
         )
-        self.inbox.max_steps = (limits or {}).get("queued_steps", 10**6)
+        self.source.max_steps = (limits or {}).get("queued_steps", 10**6)
         self.policy_server = PolicyServer(
-            NamedPlayer("a", agent), own, ServerLimits(**limits or {}), 0, self.inbox
+            NamedPlayer("a", agent), own, ServerLimits(**limits or {}), 0, self.source
         )
-        self.inbox.publish = lambda new: setattr(
+        self.source.publish = lambda new: setattr(
             self.policy_server, "named_player", NamedPlayer("a", new)
         )
 
@@ -68,13 +67,13 @@ class Front:
         return self("start", **body)["episode"]
 
     def taken(self):
-        assert self.inbox.queued
-        (fragment,) = self.inbox.collect(self.learner.weights(), 1)
+        assert self.source.queued
+        (fragment,) = self.source.collect(self.learner.weights(), 1)
         return fragment.experience, fragment.report
 
     def learn(self):
         lesson = self.learner.learn([self.taken()[0]], 0)
-        self.inbox.offer(self.learner.weights())
+        self.source.set_weights(self.learner.weights())
         return lesson.metrics
 
     def play(self, envs, chooser=None):
@@ -107,18 +106,23 @@ def seeded(kind, count, **arguments):
 
 
 def test_rewards_add_up_until_the_next_action_and_each_ending_is_kept_apart():
-    front = Front()
-    over, cut, going, apart = front.start(), front.start(), front.start(), front.start(train=False)
+    harness = ServerHarness()
+    over, cut, going, apart = (
+        harness.start(),
+        harness.start(),
+        harness.start(),
+        harness.start(train=False),
+    )
     for name, first in (over, 10), (cut, 20), (going, 30), (apart, 40):
-        front("act", name, observation=[first], reward=0.5)  # It belongs to no action.
-        front("reward", name, reward=1)
-        front("reward", name, reward=2)
-        front("act", name, observation=[first + 1], reward=4)
-        front("reward", name, reward=8)
-    front("end", over, observation=[12], reward=16)
-    front("end", cut, observation=[22], reward=16, truncated=True)
-    front("end", apart, observation=[42], reward=16)
-    rollout, report = front.taken()
+        harness("act", name, observation=[first], reward=0.5)  # It belongs to no action.
+        harness("reward", name, reward=1)
+        harness("reward", name, reward=2)
+        harness("act", name, observation=[first + 1], reward=4)
+        harness("reward", name, reward=8)
+    harness("end", over, observation=[12], reward=16)
+    harness("end", cut, observation=[22], reward=16, truncated=True)
+    harness("end", apart, observation=[42], reward=16)
+    rollout, report = harness.taken()
     assert rollout.observations.ravel().tolist() == [10, 11, 20, 21, 30]
     assert rollout.rewards.tolist() == [7, 24, 7, 24, 7]
     assert rollout.terminated.tolist() == [0, 1, 0, 0, 0]
@@ -126,10 +130,10 @@ def test_rewards_add_up_until_the_next_action_and_each_ending_is_kept_apart():
     assert rollout.cut_observations.ravel().tolist() == [22, 31]
     assert (report.steps, report.returns, report.lengths) == (6, [31.5, 31.5], [2, 2])
 
-    front("end", going, observation=[32], reward=32)
-    rollout, report = front.taken()
+    harness("end", going, observation=[32], reward=32)
+    rollout, report = harness.taken()
     assert (rollout.observations.tolist(), rollout.rewards.tolist()) == ([[31]], [40])
-    assert (report.steps, report.returns, front.inbox.worker_stats().policy_lag_max) == (
+    assert (report.steps, report.returns, harness.source.worker_stats().policy_lag_max) == (
         0,
         [47.5],
         2,
@@ -138,134 +142,139 @@ def test_rewards_add_up_until_the_next_action_and_each_ending_is_kept_apart():
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from("aalrett!"), st.booleans())))
 def test_however_calls_interleave_and_repeat_every_decision_and_reward_comes_once(script):
-    front, names, acted, paid, rollouts = Front(), {}, 0, 0, []
+    harness, names, acted, paid, rollouts = ServerHarness(), {}, 0, 0, []
     closing = [(lane, "e", False) for lane in range(3)]
     for step, (lane, letter, twice) in enumerate(script + closing):
         if letter == "!":
-            rollouts += [front.taken()[0]] if front.inbox.queued else []
+            rollouts += [harness.taken()[0]] if harness.source.queued else []
             continue
         if lane not in names:
-            names[lane] = front.start()
-            acted += bool(front("act", names[lane], observation=[0]))
+            names[lane] = harness.start()
+            acted += bool(harness("act", names[lane], observation=[0]))
         kind = {"a": "act", "l": "log", "r": "reward"}.get(letter, "end")
         entry = {"call": kind, "episode": names[lane], "step": step, "reward": step}
         entry |= {} if kind == "reward" else {"observation": [step]}
         entry |= {"l": {"action": 1}, "t": {"truncated": True}}.get(letter, {})
-        replies = front.many([entry] * (1 + twice))
+        replies = harness.many([entry] * (1 + twice))
         assert replies[0] == replies[-1] != None  # noqa: E711
         acted, paid = acted + (letter in "al"), paid + step
         if kind == "end":
             del names[lane]
-    rollouts.append(front.taken()[0])
+    rollouts.append(harness.taken()[0])
     assert sum(map(len, rollouts)) == acted
     assert sum(each.rewards.sum() for each in rollouts) == paid
     assert all((each.terminated ^ each.cut)[-1] for each in rollouts)
 
 
 def test_a_repeated_step_gives_the_first_reply_even_later_and_an_old_one_is_refused():
-    front = Front(SeatGroup((0,), LINE.observation_space, Box(-np.inf, np.inf, (1,))))
-    name = front.start()
-    first = front("act", name, observation=[0], step=0)
-    assert front("reward", name, reward=1, step=0) == {}  # Each route has its own numbers.
-    assert front("act", name, observation=[0], step=1.0) != first
-    assert front("act", name, observation=[5], reward=9, step=0) == first
+    harness = ServerHarness(SeatGroup((0,), LINE.observation_space, Box(-np.inf, np.inf, (1,))))
+    name = harness.start()
+    first = harness("act", name, observation=[0], step=0)
+    assert harness("reward", name, reward=1, step=0) == {}  # Each route has its own numbers.
+    assert harness("act", name, observation=[0], step=1.0) != first
+    assert harness("act", name, observation=[5], reward=9, step=0) == first
     for step in range(2, 40):
-        front("act", name, observation=[0], step=step)
-    assert front("act", name, observation=[0], step=0) == (409, "step")
-    assert front("end", name, observation=[0], step=7) == {}
-    assert front("end", name, observation=[0], step=7) == {}
-    assert front("end", name, observation=[0], step=8) == (409, "episode")
-    assert front.taken()[1].returns == [1]
+        harness("act", name, observation=[0], step=step)
+    assert harness("act", name, observation=[0], step=0) == (409, "step")
+    assert harness("end", name, observation=[0], step=7) == {}
+    assert harness("end", name, observation=[0], step=7) == {}
+    assert harness("end", name, observation=[0], step=8) == (409, "episode")
+    assert harness.taken()[1].returns == [1]
 
 
 def test_a_whole_batch_that_ends_an_episode_can_be_sent_again():
-    front = Front()
-    each = {"episode": front.start(), "observation": [0], "reward": 1}
+    harness = ServerHarness()
+    each = {"episode": harness.start(), "observation": [0], "reward": 1}
     calls = [each | {"call": "log", "action": 0, "step": step} for step in range(100)]
     calls += [each | {"call": "act", "step": 100}, each | {"call": "end", "step": 101}]
-    assert front.many(calls[:100]) == front.many(calls[:100]) == [{}] * 100
-    assert front.many(calls) == front.many(calls)
-    assert front.taken()[1].returns == [102]
+    assert harness.many(calls[:100]) == harness.many(calls[:100]) == [{}] * 100
+    assert harness.many(calls) == harness.many(calls)
+    assert harness.taken()[1].returns == [102]
 
 
 @pytest.mark.parametrize("algorithm", [PPO, IMPALA])
 def test_a_wild_action_or_observation_within_the_limits_does_not_wreck_the_run(algorithm, caplog):
     group = SeatGroup((0,), LINE.observation_space, Box(-np.inf, np.inf, (1,)))
-    front = Front(group, algorithm=algorithm, initial_std=0.01, lr=1e-4)
+    harness = ServerHarness(group, algorithm=algorithm, initial_std=0.01, lr=1e-4)
     for wild in 0, 1e15, 0:
-        name = front.start()
+        name = harness.start()
         for seen in np.linspace(-1, 1, 500):
-            front("act", name, observation=[seen], reward=1)
-        assert front("log", name, observation=[wild], action=[1e6]) == {}
-        front("end", name, observation=[0])
-        assert front.learn()["kl"] < 1
-    assert front.learner.agent.observations.moments.scale == pytest.approx(0.58, abs=0.05)
+            harness("act", name, observation=[seen], reward=1)
+        assert harness("log", name, observation=[wild], action=[1e6]) == {}
+        harness("end", name, observation=[0])
+        assert harness.learn()["kl"] < 1
+    assert harness.learner.agent.observations.moments.scale == pytest.approx(0.58, abs=0.05)
     assert "Check the simulator" in caplog.text
 
 
 def test_episodes_keep_their_own_memory_and_share_one_call_to_the_network():
-    front = Front(memory="lstm", frames=2)
-    for weights in front.learner.agent.network.parameters():
+    harness = ServerHarness(memory="lstm", frames=2)
+    for weights in harness.learner.agent.network.parameters():
         torch.nn.init.normal_(weights, generator=torch.Generator().manual_seed(0))
-    front.inbox.offer(front.learner.weights())
+    harness.source.set_weights(harness.learner.weights())
     agent, seen = (
-        front.policy_server.named_player.player,
+        harness.policy_server.named_player.player,
         np.random.default_rng(0).normal(size=(6, 20, 1)),
     )
-    names, memories = [front.start(train=False, greedy=True) for _ in range(20)], [None] * 20
+    names, memories = [harness.start(train=False, greedy=True) for _ in range(20)], [None] * 20
     for step in seen:
         pairs = zip(names, step, strict=True)
-        replies = front.many({"call": "act", "episode": n, "observation": o} for n, o in pairs)
+        replies = harness.many({"call": "act", "episode": n, "observation": o} for n, o in pairs)
         actions, memories = zip(*map(lambda o, m: agent.act(o, m, greedy=True), step, memories))  # noqa: B905
         assert [reply["action"] for reply in replies] == list(actions)
     assert len(set(actions)) == 2
-    assert (front.policy_server.health()["actions"], front.policy_server.health()["batches"]) == (
+    assert (
+        harness.policy_server.health()["actions"],
+        harness.policy_server.health()["batches"],
+    ) == (
         120,
         6,
     )
 
 
 def test_an_idle_episode_expires_as_truncated_and_a_busy_one_does_not(monkeypatch):
-    front = Front(limits={"idle_seconds": 100})
-    idle, empty, busy = front.start(), front.start(), front.start()
-    front("act", idle, observation=[1])
-    front("act", idle, observation=[2], reward=3)
+    harness = ServerHarness(limits={"idle_seconds": 100})
+    idle, empty, busy = harness.start(), harness.start(), harness.start()
+    harness("act", idle, observation=[1])
+    harness("act", idle, observation=[2], reward=3)
     now = time.monotonic()
     monkeypatch.setattr(episodes.time, "monotonic", lambda: now + 101)
-    front("reward", busy, reward=1)
-    front.policy_server.expire()
-    assert [front("reward", n, reward=1) for n in (idle, empty, busy)] == [(410, "episode")] * 2 + [
-        {}
-    ]
-    rollout, report = front.taken()
+    harness("reward", busy, reward=1)
+    harness.policy_server.expire()
+    assert [harness("reward", n, reward=1) for n in (idle, empty, busy)] == [
+        (410, "episode")
+    ] * 2 + [{}]
+    rollout, report = harness.taken()
     assert (rollout.cut.tolist(), rollout.cut_observations.tolist()) == ([True], [[2]])
     assert (rollout.rewards.tolist(), report.returns, report.episodes) == ([3], [], 1)
 
 
 def test_each_limit_refuses_and_then_lifts():
-    front = Front(limits={"episodes": 2, "episode_steps": 3, "queued_steps": 3})
-    long, apart = front.start(), front.start(train=False)
-    assert front("start") == (429, "episodes")
-    assert all("action" in front("act", long, observation=[0]) for _ in range(3))
-    assert front("act", long, observation=[0]) == (413, "episode_steps")
-    assert front("end", long, observation=[0], truncated=True) == {}
-    later = front.start()
-    assert front("act", later, observation=[0], step=1) == (429, "queued_steps")
-    assert "action" in front("act", apart, observation=[0])
-    assert len(front.taken()[0]) == 3
-    assert "action" in front("act", later, observation=[0], step=1)
+    harness = ServerHarness(limits={"episodes": 2, "episode_steps": 3, "queued_steps": 3})
+    long, apart = harness.start(), harness.start(train=False)
+    assert harness("start") == (429, "episodes")
+    assert all("action" in harness("act", long, observation=[0]) for _ in range(3))
+    assert harness("act", long, observation=[0]) == (413, "episode_steps")
+    assert harness("end", long, observation=[0], truncated=True) == {}
+    later = harness.start()
+    assert harness("act", later, observation=[0], step=1) == (429, "queued_steps")
+    assert "action" in harness("act", apart, observation=[0])
+    assert len(harness.taken()[0]) == 3
+    assert "action" in harness("act", later, observation=[0], step=1)
 
 
 def test_memory_is_flat_over_many_episodes_of_which_some_are_abandoned(monkeypatch):
     monkeypatch.setattr(episodes, "KEPT_ENDINGS", 100)
-    front, sizes = Front(limits={"idle_seconds": 1e-9}, memory="gru"), []
+    harness, sizes = ServerHarness(limits={"idle_seconds": 1e-9}, memory="gru"), []
     tracemalloc.start()
     for _ in range(20):
-        names = [reply["episode"] for reply in front.many([{"call": "start"}] * 100)]
+        names = [reply["episode"] for reply in harness.many([{"call": "start"}] * 100)]
         for kind, chosen in ("act", names), ("end", names[10:]):
-            front.many({"call": kind, "episode": n, "observation": [0], "step": 1} for n in chosen)
-        front.policy_server.expire()
-        assert front.taken()[1].episodes == 100
+            harness.many(
+                {"call": kind, "episode": n, "observation": [0], "step": 1} for n in chosen
+            )
+        harness.policy_server.expire()
+        assert harness.taken()[1].episodes == 100
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[-1] - sizes[4] < 30_000  # A leak of 20 bytes for each would be more.
@@ -316,20 +325,20 @@ ACTION = {"pick": 0, "both": [0, 1], "turn": [0.7]}
     ],
 )
 def test_a_bad_call_is_named_spoils_no_other_and_never_reaches_training(change, words):
-    front = Front(ODD)
-    good = {"episode": front.start(), "observation": SEEN, "mask": MASK, "reward": 1}
+    harness = ServerHarness(ODD)
+    good = {"episode": harness.start(), "observation": SEEN, "mask": MASK, "reward": 1}
     logged = good | {"call": "log", "action": ACTION}
-    first, refusal, last = front.many([logged, logged | change, good | {"call": "act"}])
+    first, refusal, last = harness.many([logged, logged | change, good | {"call": "act"}])
     assert 400 <= refusal.status < 500
     assert str(refusal).startswith(words)
     assert (first, last["action"]["pick"], last["action"]["both"]) == ({}, 0, [0, 1])
-    rollout, report = front.taken()
+    rollout, report = harness.taken()
     assert (rollout.rewards.tolist(), report.steps) == ([1], 2)
     assert rollout.samples[0] == pytest.approx([0, 1, 1, 1])
 
 
 def test_masks_are_needed_or_refused_as_the_spaces_say():
-    masked, free = Front(ODD), Front()
+    masked, free = ServerHarness(ODD), ServerHarness()
     assert masked("act", masked.start(), observation=SEEN) == (422, "mask")
     assert masked("log", masked.start(), observation=SEEN, action=ACTION) == {}
     assert free("act", free.start(), observation=[0], mask=[0, 1]) == (422, "mask")
@@ -337,7 +346,7 @@ def test_masks_are_needed_or_refused_as_the_spaces_say():
     assert {free("act", apart, observation=[0], mask=[0, 1])["action"] for _ in range(20)} == {1}
     assert (free("start", greedy=True), free("start", seat=1)) == ((422, "greedy"), (422, "seat"))
     env = fake_user_code.Recall(where="observation")
-    inside = Front(SeatGroup((0,), env.observation_space, env.action_space, masked=True))
+    inside = ServerHarness(SeatGroup((0,), env.observation_space, env.action_space, masked=True))
     inside.play(
         seeded(fake_user_code.Recall, 30, where="observation")
     )  # It asserts that each is legal.
@@ -349,25 +358,25 @@ def test_masks_are_needed_or_refused_as_the_spaces_say():
 def test_an_agent_with_memory_learns_from_callers(algorithm):
     envs = seeded(fake_user_code.Recall, 64, length=3)
     group = SeatGroup((0,), envs[0].observation_space, envs[0].action_space)
-    front = Front(group, algorithm=algorithm, memory="lstm", memory_size=16)
+    harness = ServerHarness(group, algorithm=algorithm, memory="lstm", memory_size=16)
     for _ in range(25):
-        mean = front.play(envs)
-        front.learn()
+        mean = harness.play(envs)
+        harness.learn()
     assert mean > 0.9
 
 
 @pytest.mark.parametrize("algorithm", [PPO, IMPALA])
 def test_logged_actions_are_imitated_and_their_rewards_never_move_the_policy(algorithm):
     def trained(weight):
-        front = Front(algorithm=algorithm, imitation_weight=weight, entropy_bonus=0)
+        harness = ServerHarness(algorithm=algorithm, imitation_weight=weight, entropy_bonus=0)
         for _ in range(8):
             for number in range(40):
-                name, action = front.start(), int(number % 4 > 0)
-                front("log", name, observation=[number % 3], action=action)
-                front("end", name, observation=[0], reward=100 * (1 - action))
-            metrics = front.learn()
+                name, action = harness.start(), int(number % 4 > 0)
+                harness("log", name, observation=[number % 3], action=action)
+                harness("end", name, observation=[0], reward=100 * (1 - action))
+            metrics = harness.learn()
         assert (metrics["policy_loss"], metrics["kl"]) == pytest.approx((0, 0), abs=1e-6)
-        return front.learner.agent, metrics
+        return harness.learner.agent, metrics
 
     assert trained(0)[0].probabilities([1]).tolist() == [0.5, 0.5]
     agent, metrics = trained(1)
@@ -377,75 +386,82 @@ def test_logged_actions_are_imitated_and_their_rewards_never_move_the_policy(alg
 
 
 def test_a_reward_that_follows_a_logged_action_reaches_the_agents_own_before_it():
-    front = Front()
+    harness = ServerHarness()
     for _ in range(10):
         for _ in range(40):
-            action = front("act", name := front.start(), observation=[0])["action"]
-            front("log", name, observation=[5], action=0)
-            front("end", name, observation=[0], reward=action)
-        front.learn()
-    agent = front.learner.agent
+            action = harness("act", name := harness.start(), observation=[0])["action"]
+            harness("log", name, observation=[5], action=0)
+            harness("end", name, observation=[0], reward=action)
+        harness.learn()
+    agent = harness.learner.agent
     assert min(agent.probabilities([0])[1], agent.probabilities([5])[0]) > 0.9
 
 
 def test_logged_nested_and_continuous_actions_are_imitated():
     envs = seeded(fake_user_code.Mixed, 64)
-    front = Front(SeatGroup((0,), envs[0].observation_space, envs[0].action_space), minibatch=32)
+    harness = ServerHarness(
+        SeatGroup((0,), envs[0].observation_space, envs[0].action_space), minibatch=32
+    )
     for _ in range(12):
-        best = front.play(envs, fake_experts.echo)
-        front.learn()
+        best = harness.play(envs, fake_experts.echo)
+        harness.learn()
     assert (
-        randori.evaluate(fake_user_code.Mixed, front.learner.agent, episodes=50).return_mean
+        randori.evaluate(fake_user_code.Mixed, harness.learner.agent, episodes=50).return_mean
         > 0.9 * best
     )
 
 
 def test_seats_with_different_spaces_each_feed_their_own_policy():
-    front = Front(LINE, SeatGroup((1,), Discrete(2), Box(300, 500, (1,))))
-    before = [flat_weights(each) for each in policies_of(front.policy_server.named_player.player)]
+    harness = ServerHarness(LINE, SeatGroup((1,), Discrete(2), Box(300, 500, (1,))))
+    before = [flat_weights(each) for each in policies_of(harness.policy_server.named_player.player)]
     for reward in range(4):
-        name = front.start(seat=1)
-        assert 300 <= front("act", name, observation=1)["action"][0] <= 500
-        front("end", name, observation=0, reward=reward)
-    assert front("act", front.start(seat=1), observation=[0.0]) == (422, "observation")
-    front.learn()
-    after = [flat_weights(each) for each in policies_of(front.policy_server.named_player.player)]
+        name = harness.start(seat=1)
+        assert 300 <= harness("act", name, observation=1)["action"][0] <= 500
+        harness("end", name, observation=0, reward=reward)
+    assert harness("act", harness.start(seat=1), observation=[0.0]) == (422, "observation")
+    harness.learn()
+    after = [flat_weights(each) for each in policies_of(harness.policy_server.named_player.player)]
     assert list(map(np.array_equal, before, after)) == [True, False]
 
 
 def test_what_is_short_of_an_iteration_at_a_stop_is_counted_once_and_learned_later():
-    front, later = Front(), Front()
+    harness, later = ServerHarness(), ServerHarness()
     for seen in range(3):
-        front("act", name := front.start(), observation=[seen])
-        front("end", name, observation=[0], reward=seen)
-    front.inbox.shut()
-    rollout, report = front.taken()
+        harness("act", name := harness.start(), observation=[seen])
+        harness("end", name, observation=[0], reward=seen)
+    harness.source.shut()
+    rollout, report = harness.taken()
     assert (len(rollout), report.steps) == (0, 3)
     with pytest.raises(SourceClosedError):
-        front.taken()
-    later.inbox.restore(front.inbox.state())
+        harness.taken()
+    later.source.restore(harness.source.state())
     rollout, report = later.taken()
     assert (rollout.rewards.tolist(), report.steps) == ([0, 1, 2], 0)
 
 
 def test_replies_go_on_while_the_learner_is_held_up():
-    front, started, go_on = Front(), threading.Event(), threading.Event()
-    front.inbox.publish = lambda agent: (started.set(), go_on.wait())
-    name = front.start()
+    harness, started, go_on = ServerHarness(), threading.Event(), threading.Event()
+    harness.source.publish = lambda agent: (started.set(), go_on.wait())
+    name = harness.start()
     (
-        thread := threading.Thread(target=front.inbox.collect, args=(front.learner.weights(), 1))
+        thread := threading.Thread(
+            target=harness.source.collect, args=(harness.learner.weights(), 1)
+        )
     ).start()
     started.wait()
-    assert all("action" in front("act", name, observation=[0]) for _ in range(5))
+    assert all("action" in harness("act", name, observation=[0]) for _ in range(5))
     go_on.set()
     thread.join()
 
 
-def lent(name, spaces=None, **options):
-    manner = {"follow": False, "greedy": False, "simulations": None, "trust_code": False}
-    lender, front = AgentLoader(name, spaces, {}, **manner | options), Front.__new__(Front)
-    front.policy_server = PolicyServer(lender.named_player, lender.groups, ServerLimits(), 0)
-    return front
+def loaded(name, spaces=None, **options):
+    defaults = {"follow": False, "greedy": False, "simulations": None, "trust_code": False}
+    loader, harness = (
+        AgentLoader(name, spaces, {}, **defaults | options),
+        ServerHarness.__new__(ServerHarness),
+    )
+    harness.policy_server = PolicyServer(loader.named_player, loader.groups, ServerLimits(), 0)
+    return harness
 
 
 def test_scripts_are_served_with_a_memory_for_each_episode_and_their_errors_stay_apart(caplog):
@@ -456,42 +472,45 @@ def test_scripts_are_served_with_a_memory_for_each_episode_and_their_errors_stay
         "        self.seen += 1\n"
         "        return self.seen % 2 + int(1 / (float(observation[0]) - 9))"
     )
-    front = lent("mine.py:Counts", "cartpole")
-    one, other = front.start(), front.start()
+    harness = loaded("mine.py:Counts", "cartpole")
+    one, other = harness.start(), harness.start()
     calls = [(one, 0), (other, 0), (one, 0), (other, 9)]
-    replies = front.many({"call": "act", "episode": n, "observation": [x] * 4} for n, x in calls)
+    replies = harness.many({"call": "act", "episode": n, "observation": [x] * 4} for n, x in calls)
     assert replies[:3] == [{"action": 1}, {"action": 1}, {"action": 0}]
     assert (replies[3].status, "ZeroDivisionError" in caplog.text) == (500, True)
-    front("end", one, observation=[0] * 4)
-    assert front("act", front.start(), observation=[0] * 4) == {"action": 1}
-    front = lent("random", "CartPole-v1")
-    assert {front("act", front.start(), observation=[0] * 4)["action"] for _ in range(30)} == {0, 1}
+    harness("end", one, observation=[0] * 4)
+    assert harness("act", harness.start(), observation=[0] * 4) == {"action": 1}
+    harness = loaded("random", "CartPole-v1")
+    assert {harness("act", harness.start(), observation=[0] * 4)["action"] for _ in range(30)} == {
+        0,
+        1,
+    }
 
 
 def test_an_agent_that_searches_is_served_and_remembers_the_callers_action(trainer):
     trainer("cartpole", {"frames": 2, "envs": 1}, "muzero", out="a").save()
-    front = lent("a", simulations=4)
-    name = front.start()
+    harness = loaded("a", simulations=4)
+    name = harness.start()
     for action in 0, 1:
-        assert front("log", name, observation=[0] * 4, action=action) == {}
-        assert front.policy_server._episodes.called(name).memory[0] == action + 1
-    assert front("act", name, observation=[0] * 4, mask=[0, 1]) == {"action": 1}
+        assert harness("log", name, observation=[0] * 4, action=action) == {}
+        assert harness.policy_server._episodes.touch(name).memory[0] == action + 1
+    assert harness("act", name, observation=[0] * 4, mask=[0, 1]) == {"action": 1}
     assert find_player("a").agent.style.simulations != 4
 
 
 def test_returns_are_not_settled_while_only_the_short_episodes_have_ended():
-    front = Front()
-    names = [front.start() for _ in range(10)]
-    front.many({"call": "act", "episode": name, "observation": [0]} for name in names)
+    harness = ServerHarness()
+    names = [harness.start() for _ in range(10)]
+    harness.many({"call": "act", "episode": name, "observation": [0]} for name in names)
 
     def end_and_replace(ended):
         for name in ended:
-            front("end", name, observation=[0])
-            front("act", front.start(), observation=[0])
-        return front.taken()[1].first_episodes
+            harness("end", name, observation=[0])
+            harness("act", harness.start(), observation=[0])
+        return harness.taken()[1].first_episodes
 
     assert end_and_replace(names[:9])
     assert not end_and_replace(names[9:])  # Those that took their places are still open.
-    front("act", joined := front.start(), observation=[0])
-    front("act", joined, observation=[0])
-    assert front.taken()[1].first_episodes
+    harness("act", joined := harness.start(), observation=[0])
+    harness("act", joined, observation=[0])
+    assert harness.taken()[1].first_episodes

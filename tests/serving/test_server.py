@@ -22,7 +22,7 @@ from server_processes import serving
 import randori
 from randori import client as clients
 from randori.client import Client, EpisodeLostError, ServerError
-from randori.serving import auth
+from randori.serving import app
 from randori.serving.online_training import ServedTrainer
 
 ROOT, MIXED = Path(__file__).parents[2], f"{fake_user_code.FILE}:Mixed"
@@ -121,12 +121,12 @@ def test_requests_that_come_together_share_a_call_to_the_network(server):
 
 @shared
 def test_the_page_needs_no_other_host_and_keeps_text_as_text(server):
-    from randori.serving.openapi import page
+    from randori.serving.openapi import docs_page
 
     assert "/v1/episodes/{episode}/log" in (text := server.send("/docs")[1])
     assert not re.search("<script|https?://", text)
     document = json.dumps(server.send("/openapi.json")[1]).replace("bits", "<b>bits")
-    assert "<b>" not in page(json.loads(document))
+    assert "<b>" not in docs_page(json.loads(document))
 
 
 @shared
@@ -192,11 +192,14 @@ def test_the_client_gives_up_on_a_server_that_never_answers():
 
 def test_a_token_is_compared_in_constant_time_and_lifts_the_rule_on_hosts(monkeypatch):
     compared = []
-    monkeypatch.setattr(auth.hmac, "compare_digest", lambda a, b: compared.append(a) or a == b)
-    gate, foreign = auth.AuthMiddleware(None, b"secret", local=False), {b"host": b"example.com"}
-    assert gate._refusal(foreign | {b"authorization": b"bearer secret"}) is None
-    assert gate._refusal(foreign | {b"authorization": b"Basic secret"}).status == 401
-    assert gate._refusal(foreign).status == 401
+    monkeypatch.setattr(app.hmac, "compare_digest", lambda a, b: compared.append(a) or a == b)
+    middleware, foreign = (
+        app.AuthMiddleware(None, b"secret", local=False),
+        {b"host": b"example.com"},
+    )
+    assert middleware._check(foreign | {b"authorization": b"bearer secret"}) is None
+    assert middleware._check(foreign | {b"authorization": b"Basic secret"}).status == 401
+    assert middleware._check(foreign).status == 401
     assert compared == [b"secret", b"secret", b""]
 
 
@@ -314,10 +317,12 @@ def test_a_callback_cannot_change_what_a_server_does_not_step(callback, words):
 
 
 def test_the_walk_through_and_the_example_simulator_work():
-    page = (ROOT / "docs/serving.md").read_text()
-    (walk,) = (each for each in re.findall("```sh\n(.*?)```", page, re.DOTALL) if "curl" in each)
+    docs_page = (ROOT / "docs/serving.md").read_text()
+    (walk,) = (
+        each for each in re.findall("```sh\n(.*?)```", docs_page, re.DOTALL) if "curl" in each
+    )
     spaces = ROOT / "examples/lander.toml"
-    assert spaces.read_text().partition("\n")[2] in page
+    assert spaces.read_text().partition("\n")[2] in docs_page
     with serving(
         "--learn", "ppo", "--spaces", spaces, "--out", "a", "--set", "rollout=8", "--seconds", 4
     ) as server:

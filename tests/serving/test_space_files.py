@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import randori
-from randori.serving.space_files import describe, find_layout
+from randori.serving.space_files import describe, find_env_spec
 
 TOML = """masked = true
 [observation]
@@ -24,7 +24,7 @@ start = -1
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_an_editor_saves_it_gives_its_spaces(encoding):
     Path("Spaces.TOML").write_text(TOML, encoding, newline="\r\n")
-    (group,) = find_layout("Spaces.TOML", {}).groups
+    (group,) = find_env_spec("Spaces.TOML", {}).groups
     speed = Box(np.float32([0, -np.inf]), np.float32([1.5, np.inf]))
     assert group.observation_space == Dict(speed=speed, view=Box(0, 255, (8, 8), np.uint8))
     assert (group.action_space, group.masked) == (MultiDiscrete([3, 2], start=[-1, -1]), True)
@@ -34,9 +34,9 @@ def test_a_file_as_an_editor_saves_it_gives_its_spaces(encoding):
     "env", ["CartPole-v1", "tictactoe", "skirmish", f"{fake_user_code.FILE}:Mixed"]
 )
 def test_what_a_server_says_of_its_spaces_reads_back(env):
-    groups = find_layout(env, {}).groups
+    groups = find_env_spec(env, {}).groups
     Path("a.json").write_text(json.dumps(describe(groups), allow_nan=False))
-    assert find_layout("a.json", {}).groups == groups
+    assert find_env_spec("a.json", {}).groups == groups
 
 
 def test_groups_give_seats_their_own_spaces():
@@ -45,7 +45,7 @@ def test_groups_give_seats_their_own_spaces():
         {"observation": two, "action": a, "seats": s} for a, s in [(two, [1]), (three, [0, 2])]
     ]
     Path("a.json").write_text(json.dumps({"groups": groups}))
-    assert find_layout("a.json", {}).group_of(2).action_space == Discrete(3)
+    assert find_env_spec("a.json", {}).group_of(2).action_space == Discrete(3)
 
 
 @pytest.mark.parametrize(
@@ -76,11 +76,11 @@ def test_a_mistake_is_named(change, words):
     good = {name: {"type": "discrete", "n": 2} for name in ("observation", "action")}
     Path("a.json").write_text(json.dumps(good | change))
     with pytest.raises(randori.UsageError, match=words):
-        find_layout("a.json", {})
+        find_env_spec("a.json", {})
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{'a': 1}", "[" * 10**5, '{"groups": 1}', "1" * 5000])
 def test_a_file_that_is_not_of_spaces_is_refused(text):
     Path("a.json").write_text(text)
     with pytest.raises(randori.UsageError, match=r"a\.json"):
-        find_layout("a.json", {})
+        find_env_spec("a.json", {})

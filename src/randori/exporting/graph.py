@@ -1,7 +1,8 @@
-"""All that an agent does between an observation and an action, as one PyTorch module.
+"""An agent's whole path from observation to action, as one PyTorch module that can be traced.
 
-An agent does the steps around its network in NumPy and kernels, which cannot be traced. So they
-are written here again, and tests hold the two to the same results.
+An agent preprocesses, encodes and decodes in NumPy and kernels, and only PyTorch can be traced. So
+those steps are restated here, and tests hold the two to the same results. The networks are not
+restated.
 """
 
 import itertools
@@ -16,7 +17,6 @@ from torch import Tensor, nn
 from randori.agents.codecs import ActionCodec, ObservationCodec
 from randori.agents.policy_agent import PolicyAgent
 from randori.agents.preprocessing import FramePreprocessor, redrawn
-from randori.agents.q_agent import QAgent
 from randori.agents.search_agent import SearchAgent
 from randori.base.types import Array
 from randori.envs import masks, spaces
@@ -25,7 +25,7 @@ from randori.envs.spaces import Leaf
 from randori.maths.statistics import MAX_DEVIATIONS
 from randori.nets.network import Inputs
 
-_ORDER = "Each discrete entry's values lie side by side, from its first."
+_MASK_ORDER = "Each discrete entry's values lie side by side, from its first."
 
 
 class TensorSpec(NamedTuple):
@@ -38,99 +38,116 @@ class TensorSpec(NamedTuple):
 
 
 class ExportModule(nn.Module):
-    """`forward` takes a tensor for each of `inputs`, and gives one for each of `outputs`."""
+    """The module to export. It takes a tensor for each of `inputs`, and gives its `outputs`."""
 
     def __init__(self, agent: PolicyAgent | SearchAgent) -> None:
         super().__init__()
-        self._agent, self._group = agent, agent.group
+        self._agent = agent
+        self._group = agent.group
         self.network: Any = agent.guide.network if isinstance(agent, SearchAgent) else agent.network
         observations, actions = agent.group.observations, agent.group.actions
         seats = agent.group.seats
-        self.inputs, self.outputs = _ports("observation", observations), _ports("action", actions)
-        keys = [n for n, leaf in enumerate(observations.leaves) if leaf.path == (masks.KEY,)]
-        flat = [n for n in keys if observations.leaves[n].size == sum(actions.choices)]
-        self._mask_at = flat[0] if flat and not actions.nested else len(self.inputs)
-        each = (sum(actions.choices),)
-        if agent.group.masked and self._mask_at == len(self.inputs):
+        self.inputs = _tensor_specs("observation", observations)
+        self.outputs = _tensor_specs("action", actions)
+        # An observation that holds a flat mask needs no input for one.
+        named_masks = [n for n, leaf in enumerate(observations.leaves) if leaf.path == (masks.KEY,)]
+        flat = [n for n in named_masks if observations.leaves[n].size == sum(actions.choices)]
+        self._mask_index = flat[0] if flat and not actions.nested else len(self.inputs)
+        mask_shape = (sum(actions.choices),)
+        if agent.group.masked and self._mask_index == len(self.inputs):
             self.inputs.append(
-                TensorSpec("mask", np.dtype(bool), each, f"True where legal. {_ORDER}")
+                TensorSpec("mask", np.dtype(bool), mask_shape, f"True where legal. {_MASK_ORDER}")
             )
         if len(seats) > 1:
             self.inputs.append(TensorSpec("seat", np.dtype("i8"), (), f"One of {list(seats)}."))
         if actions.choices:
             self.outputs.append(
-                TensorSpec("probabilities", np.dtype("f4"), each, f"To sample. {_ORDER}")
+                TensorSpec("probabilities", np.dtype("f4"), mask_shape, f"To sample. {_MASK_ORDER}")
             )
         if isinstance(agent, PolicyAgent):
             self.outputs.append(
                 TensorSpec("value", np.dtype("f4"), (), "The expected discounted return.")
             )
         if size := agent.memory_size:
-            about = "Zeros at an episode's start, and then the last next_memory."
-            self.inputs.append(TensorSpec("memory", np.dtype("f4"), (size,), about))
-            about = (
+            description = "Zeros at an episode's start, and then the last next_memory."
+            self.inputs.append(TensorSpec("memory", np.dtype("f4"), (size,), description))
+            description = (
                 "It holds `action` as taken." if isinstance(agent, SearchAgent) else "To pass back."
             )
-            self.outputs.append(TensorSpec("next_memory", np.dtype("f4"), (size,), about))
+            self.outputs.append(TensorSpec("next_memory", np.dtype("f4"), (size,), description))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """One step of a batch of episodes."""
-        given, rows = {p.name: t for p, t in zip(self.inputs, tensors, strict=True)}, tensors[0]
+        by_name = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
         parts = tensors[: len(self._group.observations.leaves)]
-        legal = tensors[self._mask_at].flatten(1).bool() if self._group.masked else None
-        memory = given.get("memory", torch.zeros(rows.shape[0], 0))
+        mask = tensors[self._mask_index].flatten(1).bool() if self._group.masked else None
+        memory = by_name.get("memory", torch.zeros(tensors[0].shape[0], 0))
         seats = []
-        if "seat" in given:
-            seats = [(given["seat"][:, None] == torch.tensor(self._group.seats)).float()]
-        step = self._plan if isinstance(self._agent, SearchAgent) else self._act
-        *outputs, after = step(parts, legal, seats, memory)
-        return (*outputs, *([_joined(after)] if "memory" in given else []))
+        if "seat" in by_name:
+            seats = [(by_name["seat"][:, None] == torch.tensor(self._group.seats)).float()]
+        step = self._act_without_search if isinstance(self._agent, SearchAgent) else self._act
+        *outputs, next_memory = step(parts, mask, seats, memory)
+        return (*outputs, *([_concat(next_memory)] if "memory" in by_name else []))
 
     def _act(
-        self, parts: Sequence[Tensor], legal: Tensor | None, seats: list[Tensor], memory: Tensor
+        self, parts: Sequence[Tensor], mask: Tensor | None, seats: list[Tensor], memory: Tensor
     ) -> tuple[Any, ...]:
+        """The actions, probabilities, value and parts of the next memory of a `PolicyAgent`."""
         agent = cast(PolicyAgent, self._agent)
-        head, own = agent.network.head, agent.network_memory
-        views, frames = _look(agent.preprocessor, parts, memory, own)
-        columns, images = _encode(agent.observations, views)
-        numbers = _joined([*columns, *seats], memory)
-        outputs, values, after = self.network.step(numbers, images, memory[:, :own])
-        samples, odds = [outputs[:, head.logits :]], []
+        head = agent.network.head
+        hidden_size = agent.network_memory
+        model_inputs, frames = _preprocess(agent.preprocessor, parts, memory, hidden_size)
+        columns, images = _encode(agent.observations, model_inputs)
+        features = _concat([*columns, *seats], memory)
+        outputs, values, next_memory = self.network.step(features, images, memory[:, :hidden_size])
+        samples = [outputs[:, head.logits :]]  # The means of continuous actions.
+        probs = []
         if head.logits:
-            scores = head.log_probs(outputs, legal)
+            log_probs = head.log_probs(outputs, mask)
             spans = list(itertools.pairwise(head.edges.tolist()))
-            best = torch.stack([scores[:, first:end].argmax(1) for first, end in spans], 1)
+            best = torch.stack([log_probs[:, first:end].argmax(1) for first, end in spans], 1)
             samples.insert(0, best.float())
-            sure = isinstance(agent, QAgent)
-            odds = [_one_hot(best, np.diff(head.edges)) if sure else scores.exp()]
+            is_greedy = not agent.samples_actions
+            probs = [_one_hot(best, np.diff(head.edges)) if is_greedy else log_probs.exp()]
         value = values * agent.returns.scale.item() + agent.returns.mean.item()
-        return *_decode(agent.actions, _joined(samples)), *odds, value, [after, *frames]
+        return *_decode(agent.actions, _concat(samples)), *probs, value, [next_memory, *frames]
 
-    def _plan(
-        self, parts: Sequence[Tensor], legal: Tensor | None, seats: list[Tensor], memory: Tensor
+    def _act_without_search(
+        self, parts: Sequence[Tensor], mask: Tensor | None, seats: list[Tensor], memory: Tensor
     ) -> tuple[Any, ...]:
-        guide, form = cast(SearchAgent, self._agent).guide, self._group.actions
-        count, recent = guide.moves.count, guide.design.frames - 1
-        views, frames = _look(guide.preprocessor, parts, memory, recent)
-        columns, images = _encode(guide.observations, views)
-        if recent:  # They are counted from 1, so that none has no column.
-            columns.append(_one_hot(memory[:, :recent].long() - 1, np.full(recent, count)))
-        numbers = _joined([*columns, *seats], memory)
-        inputs = Inputs(*cast(Any, (numbers, tuple(images), numbers[:, :0])))
+        """The actions, probabilities and parts of the next memory, from the prior policy."""
+        model = cast(SearchAgent, self._agent).guide
+        space_spec = self._group.actions
+        count = model.moves.count
+        past_actions = model.design.frames - 1
+        model_inputs, frames = _preprocess(model.preprocessor, parts, memory, past_actions)
+        columns, images = _encode(model.observations, model_inputs)
+        if past_actions:  # They are counted from 1, so that none has no column.
+            columns.append(
+                _one_hot(memory[:, :past_actions].long() - 1, np.full(past_actions, count))
+            )
+        features = _concat([*columns, *seats], memory)
+        inputs = Inputs(*cast(Any, (features, tuple(images), features[:, :0])))
         logits = self.network.predict(self.network.represent(inputs))[:, :count]
-        indices = torch.from_numpy(form.indices(guide.moves.actions(np.arange(count))))
+        indices = torch.from_numpy(space_spec.indices(model.moves.actions(np.arange(count))))
         # [move, action] which values each move is made of.
-        uses = _one_hot(indices, np.array(form.choices)) if len(form.choices) > 1 else None
-        if legal is not None:
-            allowed = legal if uses is None else legal.float() @ uses.T == indices.shape[1]
+        components = (
+            _one_hot(indices, np.array(space_spec.choices)) if len(space_spec.choices) > 1 else None
+        )
+        if mask is not None:
+            allowed = (
+                mask if components is None else mask.float() @ components.T == indices.shape[1]
+            )
             logits = logits.masked_fill(~allowed, -1e30)
-        move, odds = logits.argmax(1), logits.softmax(1)
-        actions = _decode(ActionCodec(form), indices[move].float())
-        after = [memory[:, 1:recent], move[:, None].float() + 1] * bool(recent) + frames
-        return *actions, odds if uses is None else odds @ uses, after
+        move = logits.argmax(1)
+        probs = logits.softmax(1)
+        actions = _decode(ActionCodec(space_spec), indices[move].float())
+        history = [memory[:, 1:past_actions], move[:, None].float() + 1] if past_actions else []
+        next_memory = history + frames
+        return *actions, probs if components is None else probs @ components, next_memory
 
 
-def _ports(role: str, form: SpaceSpec) -> list[TensorSpec]:
+def _tensor_specs(role: str, space_spec: SpaceSpec) -> list[TensorSpec]:
     best = "The best action, in" if role == "action" else "As it comes, in"
     return [
         TensorSpec(
@@ -139,12 +156,12 @@ def _ports(role: str, form: SpaceSpec) -> list[TensorSpec]:
             leaf.shape,
             f"{best} {spaces.show(leaf.space)}.",
         )
-        for leaf in form.leaves
+        for leaf in space_spec.leaves
     ]
 
 
-def _joined(columns: Sequence[Tensor], like: Tensor | None = None) -> Tensor:
-    """Side by side. Where there may be none, `like` has as many rows."""
+def _concat(columns: Sequence[Tensor], like: Tensor | None = None) -> Tensor:
+    """The `columns` side by side. If all may be empty, `like` gives the number of rows."""
     kept = [each for each in columns if each.shape[1]]
     return torch.cat(kept, 1) if kept or like is None else like[:, :0]
 
@@ -166,60 +183,71 @@ def _planes(leaf: Leaf, images: Tensor) -> Tensor:
     return moved.reshape(images.shape[0], *leaf.image)
 
 
-def _look(
+def _preprocess(
     preprocessor: FramePreprocessor, parts: Sequence[Tensor], memory: Tensor, first: int
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """As `FramePreprocessor.look`, whose own columns of `memory` begin at `first`."""
-    views, after, started = [], [], memory[:, first : first + 1]
+    """The preprocessor's resizing and frame stacking. Its `memory` begins at column `first`."""
+    model_inputs = []
+    next_memory = []
+    started = memory[:, first : first + 1]  # 0 at an episode's first step.
     first += 1
     for leaf, shape, part in zip(
         preprocessor.source.leaves, preprocessor.shapes, parts, strict=True
     ):
-        view = part.float() if leaf.image else part.double()
-        view = view if shape is None else redrawn(_planes(leaf, view), shape)
+        model_input = part.float() if leaf.image else part.double()
+        model_input = model_input if shape is None else redrawn(_planes(leaf, model_input), shape)
         if preprocessor.frames > 1:
-            present = _flat(view, size := int(np.prod(shape or leaf.shape)))
-            kept = memory[:, first : (first := first + size * (preprocessor.frames - 1))].to(
-                view.dtype
-            )
-            earlier = torch.where(started == 0, present.repeat(1, preprocessor.frames - 1), kept)
-            stack = torch.cat([earlier, present], 1)
-            view = stack.reshape(stack.shape[0], preprocessor.frames, *(shape or leaf.shape))
-            after.append(stack[:, size:].float())
-        views.append(view)
-    return views, [torch.ones_like(started), *after] if after else []
+            size = int(np.prod(shape or leaf.shape))
+            frame = _flat(model_input, size)
+            end = first + size * (preprocessor.frames - 1)
+            kept = memory[:, first:end].to(model_input.dtype)
+            first = end
+            earlier = torch.where(started == 0, frame.repeat(1, preprocessor.frames - 1), kept)
+            stack = torch.cat([earlier, frame], 1)
+            model_input = stack.reshape(stack.shape[0], preprocessor.frames, *(shape or leaf.shape))
+            next_memory.append(stack[:, size:].float())
+        model_inputs.append(model_input)
+    return model_inputs, [torch.ones_like(started), *next_memory] if next_memory else []
 
 
-def _encode(codec: ObservationCodec, views: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """As `ObservationCodec.encode`, with the numbers not yet joined."""
-    leaves, columns = codec.form.leaves, []
+def _encode(
+    codec: ObservationCodec, model_inputs: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The feature columns and the images, as `ObservationCodec` computes them."""
+    leaves = codec.form.leaves
+    columns = []
     if codec.boxes:
-        numbers = torch.cat([_flat(views[i], leaves[i].size) for i in codec.boxes], 1)
+        features = torch.cat([_flat(model_inputs[i], leaves[i].size) for i in codec.boxes], 1)
         if codec.normalise:
             mean, scale = torch.tensor(codec.moments.mean), torch.tensor(codec.scale)
-            numbers = ((numbers - mean) / scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-        columns.append(numbers.float())
+            features = ((features - mean) / scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        columns.append(features.float())
     for i in codec.discrete:
-        leaf, values = leaves[i], _flat(views[i], leaves[i].size)
+        leaf = leaves[i]
+        values = _flat(model_inputs[i], leaf.size)
         if leaf.counts is None or isinstance(leaf.space, MultiBinary):
             columns.append(values.float())
         else:
             indices = values.long() - torch.tensor(leaf.starts.ravel())
             columns.append(_one_hot(indices, leaf.counts.ravel()))
-    images = [_planes(leaves[i], views[i]).movedim(1, -1).to(torch.uint8) for i in codec.images]
+    images = [
+        _planes(leaves[i], model_inputs[i]).movedim(1, -1).to(torch.uint8) for i in codec.images
+    ]
     return columns, images
 
 
 def _decode(codec: ActionCodec, samples: Tensor) -> list[Tensor]:
     """As `ActionCodec.decode`, leaf by leaf."""
     actions = []
-    for each in codec.decoders:
-        own = samples[:, each.columns].reshape(samples.shape[0], *each.leaf.shape)
-        if each.leaf.counts is not None:
-            actions.append(own.long() + torch.tensor(each.leaf.starts))
+    for decoder in codec.decoders:
+        leaf_samples = samples[:, decoder.columns].reshape(samples.shape[0], *decoder.leaf.shape)
+        if decoder.leaf.counts is not None:
+            actions.append(leaf_samples.long() + torch.tensor(decoder.leaf.starts))
             continue
-        centre, reach, low, high = map(torch.tensor, (each.centre, each.reach, each.low, each.high))
-        action = torch.minimum(torch.maximum(centre + reach * own.double(), low), high)
-        kind = torch.from_numpy(np.zeros(0, each.leaf.space.dtype)).dtype
-        actions.append((action.round() if each.whole else action).to(kind))
+        centre, reach, low, high = map(
+            torch.tensor, (decoder.centre, decoder.reach, decoder.low, decoder.high)
+        )
+        action = torch.minimum(torch.maximum(centre + reach * leaf_samples.double(), low), high)
+        dtype = torch.from_numpy(np.zeros(0, decoder.leaf.space.dtype)).dtype
+        actions.append((action.round() if decoder.whole else action).to(dtype))
     return actions

@@ -1,4 +1,4 @@
-"""Writes an agent as one ONNX file."""
+"""The export of an agent as one ONNX file that describes its own inputs and outputs."""
 
 import contextlib
 import io
@@ -16,6 +16,7 @@ import torch
 
 from randori.agents.agent import Agent
 from randori.agents.loading import agent_from
+from randori.agents.mixture import Mixture
 from randori.agents.multi_policy import policies_of
 from randori.agents.policy_agent import PolicyAgent
 from randori.agents.search_agent import SearchAgent
@@ -56,68 +57,79 @@ def export(
     with needs_extra("onnx", "Exporting"):
         import onnxscript  # noqa: F401
     if isinstance(player, Agent):
-        whole = agent_from(player.state(), trust_code=True)  # Tracing changes its modules' flags.
+        whole_agent = agent_from(
+            player.state(), trust_code=True
+        )  # Tracing changes its modules' flags.
     else:
-        whole = load(player, trust_code=trust_code)
-    agent = _policy(whole, seat)
-    graph, bare = ExportModule(agent), isinstance(agent, SearchAgent)
-    if len(names := [port.name for port in graph.inputs + graph.outputs]) > len(set(names)):
+        whole_agent = load(player, trust_code=trust_code)
+    agent = _policy_for_seat(whole_agent, seat)
+    module = ExportModule(agent)
+    is_bare_policy = isinstance(agent, SearchAgent)
+    names = [spec.name for spec in module.inputs + module.outputs]
+    if len(names) > len(set(names)):
         raise UsageError("Two parts of a space have one name, once keys are joined by dots.")
-    about = {
-        "description": f"{_BARE} {_ABOUT}" if bare else _ABOUT,
-        "bare_policy": bare,
-        "inputs": list(map(_described, graph.inputs)),
-        "outputs": list(map(_described, graph.outputs)),
+    metadata = {
+        "description": f"{_BARE} {_ABOUT}" if is_bare_policy else _ABOUT,
+        "bare_policy": is_bare_policy,
+        "inputs": list(map(_describe, module.inputs)),
+        "outputs": list(map(_describe, module.outputs)),
     }
-    model = _traced(graph, agent.design.code)
+    model = _trace(module, agent.design.code)
     model.producer_name, model.producer_version = "randori", __version__
-    model.doc_string = about["description"]
-    model.metadata_props.add(key="randori", value=json.dumps(about))
+    model.doc_string = metadata["description"]
+    model.metadata_props.add(key="randori", value=json.dumps(metadata))
     values = [*model.graph.input, *model.graph.output]
-    for value, port in zip(values, graph.inputs + graph.outputs, strict=True):
-        value.doc_string = port.description
+    for value, spec in zip(values, module.inputs + module.outputs, strict=True):
+        value.doc_string = spec.description
     # The tracer's notes name files on this machine.
     for part in (model.graph, *model.graph.node, *model.graph.value_info, *values):
         part.ClearField("metadata_props")
     output.write(model.SerializeToString())
-    return about
+    return metadata
 
 
 def _is_export(path: Path) -> bool:
-    """A model's first two fields are the version of its format and the name of its producer."""
+    """Whether Randori wrote `path`. A model's second field is the name of its producer."""
     return re.match(rb"\x08.\x12\x07randori", head(path), re.DOTALL) is not None
 
 
-def _policy(agent: Agent, seat: int | None) -> PolicyAgent | SearchAgent:
-    found: list[PolicyAgent | SearchAgent] = [agent] if isinstance(agent, SearchAgent) else []
-    if not (found := found or list(policies_of(agent))):
+def _policy_for_seat(agent: Agent, seat: int | None) -> PolicyAgent | SearchAgent:
+    if isinstance(agent, Mixture):
         raise UsageError("A mixture is several agents. Export one member, as in RUN#main-3.")
-    seats = sorted(each for policy in found for each in policy.group.seats)
-    if seat is None and len(found) > 1:
+    policies: list[PolicyAgent | SearchAgent]
+    policies = [agent] if isinstance(agent, SearchAgent) else list(policies_of(agent))
+    if not policies:
         raise UsageError(
-            f"This agent has {len(found)} policies. Give a --seat from {brief(seats)}."
+            "Only Randori's own networks can be exported, and this agent is of your own kind."
+        )
+    seats = sorted(each for policy in policies for each in policy.group.seats)
+    if seat is None and len(policies) > 1:
+        raise UsageError(
+            f"This agent has {len(policies)} policies. Give a --seat from {brief(seats)}."
         )
     if seat is not None and seat not in seats:
         raise UsageError(f"The agent plays seats {brief(seats)}, not {brief(seat)}.")
-    return next(each for each in found if seat is None or seat in each.group.seats)
+    return next(each for each in policies if seat is None or seat in each.group.seats)
 
 
-def _traced(graph: ExportModule, code: str | None) -> Any:
-    allow_fusing(graph.eval().requires_grad_(False), False)
-    examples = [torch.from_numpy(np.ones((_EXAMPLE_ROWS, *p.shape), p.type)) for p in graph.inputs]
+def _trace(module: ExportModule, code: str | None) -> Any:
+    allow_fusing(module.eval().requires_grad_(False), False)
+    examples = [
+        torch.from_numpy(np.ones((_EXAMPLE_ROWS, *spec.shape), spec.type)) for spec in module.inputs
+    ]
     batch = torch.export.Dim("batch")
     try:
         with _quietly():
             traced = torch.export.export(
-                graph,
+                module,
                 tuple(examples),
                 dynamic_shapes={"tensors": tuple({0: batch} for _ in examples)},
                 strict=False,
             )
             program = torch.onnx.export(
                 traced,
-                input_names=[port.name for port in graph.inputs],
-                output_names=[port.name for port in graph.outputs],
+                input_names=[spec.name for spec in module.inputs],
+                output_names=[spec.name for spec in module.outputs],
                 dynamic_shapes={"tensors": tuple({0: "batch"} for _ in examples)},
                 opset_version=_OPSET,
                 dynamo=True,
@@ -126,10 +138,10 @@ def _traced(graph: ExportModule, code: str | None) -> Any:
     except Exception as error:  # The tracer has many of its own.
         if code is None:
             raise
-        why = " ".join(str(error).split())[:300]
+        reason = " ".join(str(error).split())[:300]
         raise UsageError(
             f"{code} cannot be traced. It must use only PyTorch's operations, not branch on "
-            f"values, and write x.shape[0] for len(x). ({why})"
+            f"values, and write x.shape[0] for len(x). ({reason})"
         ) from None
     assert program is not None
     return program.model_proto
@@ -137,7 +149,7 @@ def _traced(graph: ExportModule, code: str | None) -> Any:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The tracer's warnings are for those who write it."""
+    """A context that hides the tracer's warnings, which users can do nothing about."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -148,5 +160,5 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _described(port: TensorSpec) -> State:
-    return port._asdict() | {"type": port.type.name, "shape": ["batch", *port.shape]}
+def _describe(spec: TensorSpec) -> State:
+    return spec._asdict() | {"type": spec.type.name, "shape": ["batch", *spec.shape]}

@@ -1,4 +1,4 @@
-"""Finds a player to serve, and keeps up with its run."""
+"""The loading of the player to serve, and of its run's later checkpoints with `--follow`."""
 
 import logging
 import threading
@@ -8,10 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
-from randori.agents.mixture import Mixture
-from randori.agents.multi_policy import policies_of
+from randori.agents.agent import Agent
 from randori.agents.player import NamedPlayer
-from randori.agents.search_agent import SearchAgent
 from randori.base import user_code
 from randori.base.errors import RandoriError, UsageError
 from randori.envs.env import Env, EnvSpec, SeatGroup
@@ -19,16 +17,16 @@ from randori.league.lineage_config import NASH
 from randori.registry import players
 from randori.registry.players import GREEDY, PlayerSpec
 from randori.serving.policy_server import PolicyServer
-from randori.serving.space_files import find_layout
+from randori.serving.space_files import find_env_spec
 from randori.storage.run import checkpoints_of, is_run
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
 
 class AgentLoader:
-    """Loads `name`, which with `spaces` may be a script. To `follow`, it must be a run."""
+    """A loader of the player `name`. A script needs `spaces`, and `follow` needs a run."""
 
     def __init__(
         self,
@@ -41,73 +39,78 @@ class AgentLoader:
         simulations: int | None,
         trust_code: bool,
     ) -> None:
-        self._name, self._options = name, (greedy, simulations, trust_code)
-        bare = name.removeprefix(GREEDY)
-        if players.is_script(bare) and bare != "random" and not user_code.is_reference(bare):
+        self._name = name
+        self._greedy = greedy
+        self._simulations = simulations
+        self._trust_code = trust_code
+        bare_name = name.removeprefix(GREEDY)
+        if (
+            players.is_script(bare_name)
+            and bare_name != "random"
+            and not user_code.is_reference(bare_name)
+        ):
             raise UsageError(
-                f"`{bare}` needs the live game, and a server has only observations. Clone it with "
-                "`randori train bc`, and serve that."
+                f"`{bare_name}` needs the live game, and a server has only observations. Clone it "
+                "with `randori train bc`, and serve that."
             )
-        self._run, member = players.locate(bare)
+        self._run, member = players.locate(bare_name)
         if follow:
-            if not players.is_script(bare):
-                players.require_present(bare)
+            if not players.is_script(bare_name):
+                players.require_present(bare_name)
             if not is_run(self._run) or member == NASH:
                 raise UsageError("--follow takes a run's folder, or its #best, or a lineage.")
-            if self._latest() is None:
+            if self._latest_checkpoint() is None:
                 log.warning("Waiting for the first checkpoint of %s.", self._run)
-            while self._latest() is None:
-                time.sleep(_LOOK_SECONDS)
-        self._seen = self._latest() if is_run(self._run) else None
-        found = self._find()
+            while self._latest_checkpoint() is None:
+                time.sleep(_POLL_SECONDS)
+        self._checkpoint = self._latest_checkpoint() if is_run(self._run) else None
+        player_spec = self._find_player()
         if spaces is None and env_args:
             raise UsageError("--env-arg is for the environment in --spaces. Leave it out.")
-        if spaces is None and found.agent is None:
+        if spaces is None and player_spec.agent is None:
             raise UsageError(f"`{name}` has no spaces of its own. Give --spaces ENV or FILE.")
-        layout = None if spaces is None else find_layout(spaces, env_args)
-        self.groups = _groups_of(found.agent) if layout is None else list(layout.groups)
-        self.named_player = self._seat(found)
+        env_spec = None if spaces is None else find_env_spec(spaces, env_args)
+        self.groups = _groups_of(player_spec.agent) if env_spec is None else list(env_spec.groups)
+        self.named_player = self._build_player(player_spec)
 
-    def news(self) -> dict[str, Any]:
-        """For the health route."""
-        return {} if self._seen is None else {"iteration": int(self._seen.name)}
+    def status(self) -> dict[str, Any]:
+        """The fields that the loader adds to the health route."""
+        return {} if self._checkpoint is None else {"iteration": int(self._checkpoint.name)}
 
     def follow(self, policy_server: PolicyServer, stopping: threading.Event) -> None:
-        """Give `desk` each new checkpoint, until `stopping`. Open episodes go on with it."""
-        tried = self._seen
-        while not stopping.wait(_LOOK_SECONDS):
-            if (latest := self._latest()) in (tried, None):
+        """Give the server each new checkpoint until `stopping`. Open episodes switch to it too."""
+        tried = self._checkpoint
+        while not stopping.wait(_POLL_SECONDS):
+            latest = self._latest_checkpoint()
+            if latest in (tried, None):
                 continue
             tried = latest
             try:
-                named_player = self._seat(self._find())
+                named_player = self._build_player(self._find_player())
                 if named_player.player.memory_size != self.named_player.player.memory_size:
                     raise UsageError("Its memory has another size.")
             except (RandoriError, OSError) as error:
                 log.warning("Passing over %s, and serving as before. %s", latest, error)
                 continue
-            self._seen = latest
-            policy_server.named_player, policy_server.news = named_player, self.news()
+            self._checkpoint = latest
+            policy_server.named_player = named_player
+            policy_server.status = self.status()
 
-    def _latest(self) -> Path | None:
+    def _latest_checkpoint(self) -> Path | None:
         return next(iter(checkpoints_of(self._run).newest_first()), None)
 
-    def _find(self) -> PlayerSpec:
-        _, simulations, trust_code = self._options
-        return players.searching([players.find_player(self._name, trust_code)], simulations)[0]
+    def _find_player(self) -> PlayerSpec:
+        player_spec = players.find_player(self._name, self._trust_code)
+        return players.searching([player_spec], self._simulations)[0]
 
-    def _seat(self, found: PlayerSpec) -> NamedPlayer:
-        # The only script that is built from its environment reads just this.
-        spaces_alone = cast(Env, SimpleNamespace(layout=EnvSpec(tuple(self.groups))))
-        named_player = found.seat(spaces_alone, greedy=self._options[0])
+    def _build_player(self, player_spec: PlayerSpec) -> NamedPlayer:
+        # The only script that is built from its environment reads just the spaces.
+        spaces_only_env = cast(Env, SimpleNamespace(layout=EnvSpec(tuple(self.groups))))
+        named_player = player_spec.seat(spaces_only_env, greedy=self._greedy)
         for group in self.groups:
             named_player.player.check_fit(group)
         return named_player
 
 
 def _groups_of(agent: object) -> list[SeatGroup]:
-    if isinstance(agent, Mixture):
-        return _groups_of(agent.members[0])
-    if isinstance(agent, SearchAgent):
-        return [agent.group]
-    return [policy.group for policy in policies_of(agent)]
+    return list(agent.groups) if isinstance(agent, Agent) else []

@@ -22,17 +22,18 @@ ACCEPTED_AT_ONCE = 16  # In one turn of the event loop. It takes a few more to c
 _RESERVED_FILES = 256  # For that excess, and for checkpoints, logs and trackers.
 
 
-def max_connections(wanted: int | None) -> int:
-    """How many connections may be open, once the limit on open files has been raised to suit."""
-    count = wanted or MAX_CONNECTIONS
+def max_connections(requested: int | None) -> int:
+    """The limit on open connections. The process's limit on open files is raised to suit."""
+    count = requested or MAX_CONNECTIONS
     if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         files = count + _RESERVED_FILES
         if hard != resource.RLIM_INFINITY and hard < files:
-            files, count = hard, max(hard - _RESERVED_FILES, hard // 4)
-        if wanted is not None and count < wanted:
+            files = hard
+            count = max(hard - _RESERVED_FILES, hard // 4)
+        if requested is not None and count < requested:
             raise UsageError(
                 f"This process may open {hard:,} files, which leaves room for {count:,} "
                 "connections. Lower the limit `connections`, or raise `ulimit -n`."
@@ -43,7 +44,7 @@ def max_connections(wanted: int | None) -> int:
 
 
 class Connections:
-    """The open connections. A new one past the `limit` displaces one that has long been silent."""
+    """The open connections. Past the `limit`, a new one evicts one that has long been silent."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -52,7 +53,7 @@ class Connections:
         self._answered: OrderedDict[HttpConnection, None] = OrderedDict()
 
     def add(self, connection: "HttpConnection") -> None:
-        """Take a new connection."""
+        """Track a new connection, evicting another if the limit is reached."""
         if len(self._new) + len(self._answered) >= self._limit:
             # New ones keep a share, or each would displace the last before it could be heard.
             crowded = len(self._new) > self._limit // 4
@@ -60,13 +61,13 @@ class Connections:
         self._new[connection] = None
 
     def note_reply(self, connection: "HttpConnection") -> None:
-        """Make `connection` the last to be displaced."""
+        """Make `connection` the last to be evicted."""
         if connection in self._new or connection in self._answered:
             self.discard(connection)
             self._answered[connection] = None
 
     def discard(self, connection: "HttpConnection") -> None:
-        """Forget one that has closed."""
+        """Forget a connection that has closed."""
         self._new.pop(connection, None)
         self._answered.pop(connection, None)
 
@@ -82,20 +83,20 @@ class Connections:
 
 
 class HttpConnection(HttpToolsProtocol):
-    """uvicorn's protocol, which by itself waits for ever for a request and keeps any headers."""
+    """uvicorn's HTTP protocol, with the deadline and the limit on headers that it lacks."""
 
     def __init__(self, connections: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._connections = connections
-        self._header_bytes = 0  # Since the last that were a body's.
+        self._header_bytes = 0  # Received since the last bytes of a body.
         self.expires_at = time.monotonic() + HEADER_SECONDS
 
     @property
     def awaits_reply(self) -> bool:
         """Whether it is the server that keeps the client waiting."""
         cycle = self.cycle
-        asked = cycle is not None and not (cycle.more_body or cycle.response_complete)
-        return asked and not self.flow.write_paused
+        request_is_complete = cycle is not None and not (cycle.more_body or cycle.response_complete)
+        return request_is_complete and not self.flow.write_paused
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -148,6 +149,6 @@ class HttpConnection(HttpToolsProtocol):
                 if method == b"CONNECT":
                     raise httptools.HttpParserError from None
                 lines = [b"%s %s HTTP/%s" % (method, self.url, version.encode())]
-                lines += [b"%s: %s" % each for each in self.headers if each[0] != b"upgrade"]
+                lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
                 data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
                 self.parser = httptools.HttpRequestParser(self)

@@ -1,4 +1,4 @@
-"""What a server refuses to go past."""
+"""The server's limits on sizes, counts and waiting times."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -35,13 +35,13 @@ class ServerLimits(Checked):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate `values`, or raise a `UsageError` that names the first bad one."""
+        """The limits in `values`. A `UsageError` names the first bad one."""
         return validated(cls, values, "limit")
 
-    def max_body_bytes(self, numbers: int) -> int:
-        """Where an observation has so many `numbers`."""
-        return self.body_bytes or max(4 * 2**20, 32 * numbers)
+    def max_body_bytes(self, obs_size: int) -> int:
+        """The largest request body, for observations of `obs_size` numbers."""
+        return self.body_bytes or max(4 * 2**20, 32 * obs_size)
 
-    def max_episodes(self, each_bytes: int) -> int:
-        """Where an open episode holds so many bytes."""
-        return self.episodes or min(50_000, max(512 * 2**20 // max(each_bytes, 1), 1))
+    def max_episodes(self, episode_bytes: int) -> int:
+        """The most episodes that may be open, if each holds `episode_bytes`."""
+        return self.episodes or min(50_000, max(512 * 2**20 // max(episode_bytes, 1), 1))

@@ -1,27 +1,58 @@
-"""The protocol's calls. Their observations, masks and actions are checked later, by seat."""
+"""The messages of the serving protocol: the calls that a client makes, and the error reply.
+
+Observations, masks and actions depend on the episode's seat, so `json_codec` checks them later.
+"""
 
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
-from randori.serving.errors import RequestError
+from randori.base.errors import brief
+from randori.base.types import State
 from randori.serving.limits import MAX_NUMBER, MAX_REWARD
 
 
-def _whole(value: Any) -> Any:
+class RequestError(Exception):
+    """A refused call, which has changed nothing. `field` is the part of the request at fault."""
+
+    def __init__(self, status: int, field: str, reason: str) -> None:
+        super().__init__(f"`{field}`: {reason}")
+        self.status, self.field = status, field
+
+    @classmethod
+    def from_validation(cls, error: ValidationError, field: str = "") -> "RequestError":
+        """The error for pydantic's first complaint about `field`, or about a whole body."""
+        problem = error.errors(include_url=False, include_input=False)[0]
+        path = [field, *problem["loc"]] if field else list(problem["loc"]) or ["body"]
+        location = str(path[0])[:100] + "".join(f"[{brief(key)}]" for key in path[1:])
+        reason = problem["msg"].replace(" after validation", "").replace("Input should", "it must")
+        reason = reason.replace("keyword argument", "field")
+        request_error = cls(422, location, f"{reason[0].lower()}{reason[1:]}.")
+        request_error.field = str(path[0])[:100]
+        return request_error
+
+    def body(self) -> State:
+        """The JSON body of the reply."""
+        return {"detail": str(self), "field": self.field}
+
+
+def _int_if_integral(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-_Count: TypeAlias = Annotated[int, Field(strict=True, ge=0, le=MAX_NUMBER), BeforeValidator(_whole)]
+_Count: TypeAlias = Annotated[
+    int, Field(strict=True, ge=0, le=MAX_NUMBER), BeforeValidator(_int_if_integral)
+]
 _Reward: TypeAlias = Annotated[float, Field(strict=True, ge=-MAX_REWARD, le=MAX_REWARD)]
 
 
-# Dataclasses are quicker than models to build and to tell apart.
-_RULES = ConfigDict(extra="forbid", allow_inf_nan=False)
+# Dataclasses are quicker than models to build and to tell apart. Their docstrings are the routes'
+# summaries in the OpenAPI document.
+_CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-@dataclass(config=_RULES, kw_only=True)
+@dataclass(config=_CONFIG, kw_only=True)
 class Start:
     """Begin an episode: one life of one seat."""
 
@@ -34,24 +65,24 @@ class Start:
     )
 
 
-@dataclass(config=_RULES, kw_only=True)
-class Move:
+@dataclass(config=_CONFIG, kw_only=True)
+class EpisodeCall:
     """A call within an episode."""
 
     step: _Count | None = Field(None, description="Repeat a number to repeat its reply.")
     reward: _Reward | None = Field(None, description="Added to that of the previous action.")
 
 
-@dataclass(config=_RULES, kw_only=True)
-class Act(Move):
+@dataclass(config=_CONFIG, kw_only=True)
+class Act(EpisodeCall):
     """Ask for an action."""
 
     observation: Any
     mask: Any = None
 
 
-@dataclass(config=_RULES, kw_only=True)
-class Log(Move):
+@dataclass(config=_CONFIG, kw_only=True)
+class Log(EpisodeCall):
     """Report an action that the caller chose. A learner imitates it."""
 
     observation: Any
@@ -59,15 +90,15 @@ class Log(Move):
     mask: Any = None
 
 
-@dataclass(config=_RULES, kw_only=True)
-class Reward(Move):
+@dataclass(config=_CONFIG, kw_only=True)
+class Reward(EpisodeCall):
     """Add to the reward of the previous action."""
 
     reward: _Reward = Field()
 
 
-@dataclass(config=_RULES, kw_only=True)
-class End(Move):
+@dataclass(config=_CONFIG, kw_only=True)
+class End(EpisodeCall):
     """Close an episode with its last observation."""
 
     observation: Any
@@ -76,22 +107,24 @@ class End(Move):
     )
 
 
-KINDS: dict[str, type[Start | Move]] = {
-    each.__name__.lower(): each for each in (Start, Act, Log, Reward, End)
+CALL_TYPES: dict[str, type[Start | EpisodeCall]] = {
+    call_type.__name__.lower(): call_type for call_type in (Start, Act, Log, Reward, End)
 }
-READERS = {name: TypeAdapter(kind) for name, kind in KINDS.items()}
+ADAPTERS = {name: TypeAdapter(kind) for name, kind in CALL_TYPES.items()}
 
-Call: TypeAlias = tuple[str, Start | Move]  # An episode, which a start lacks, and a body.
+Call: TypeAlias = tuple[
+    str, Start | EpisodeCall
+]  # An episode's name (empty for a start) and a body.
 
 
 def read_call(kind: str, episode: str, body: Any) -> Call:
-    """The call of a route."""
+    """The validated call in the `body` of a request to the route `kind`."""
     if not isinstance(body, dict):
         raise RequestError(422, "body", "it must be a JSON object.")
     try:
-        return episode, READERS[kind].validator.validate_python(body)
+        return episode, ADAPTERS[kind].validator.validate_python(body)
     except ValidationError as error:
-        raise RequestError.of(error) from None
+        raise RequestError.from_validation(error) from None
 
 
 def read_entry(entry: Any) -> Call | RequestError:
@@ -99,11 +132,12 @@ def read_entry(entry: Any) -> Call | RequestError:
     if not isinstance(entry, dict):
         return RequestError(422, "calls", "each must be a JSON object.")
     kind = entry.pop("call", None)
-    if not isinstance(kind, str) or kind not in KINDS:
-        return RequestError(422, "call", f"it must be one of {', '.join(KINDS)}.")
-    if not isinstance(episode := "" if kind == "start" else entry.pop("episode", None), str):
+    if not isinstance(kind, str) or kind not in CALL_TYPES:
+        return RequestError(422, "call", f"it must be one of {', '.join(CALL_TYPES)}.")
+    episode = "" if kind == "start" else entry.pop("episode", None)
+    if not isinstance(episode, str):
         return RequestError(422, "episode", "it must be the text that a start gave.")
     try:
         return read_call(kind, episode, entry)
-    except RequestError as refusal:
-        return refusal
+    except RequestError as request_error:
+        return request_error

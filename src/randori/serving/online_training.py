@@ -1,4 +1,7 @@
-"""An ordinary run, whose source of experience is a server's clients."""
+"""Training on a server's clients: an ordinary run, whose `Source` is an `ExternalEnvSource`.
+
+The learner is a thread beside the event loop, since kernels and PyTorch release the GIL.
+"""
 
 import contextlib
 import logging
@@ -10,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from randori.agents.agent import Agent
 from randori.agents.multi_policy import policies_of
 from randori.base.conditions import RunFacts
 from randori.base.errors import UsageError, brief
@@ -22,7 +26,7 @@ from randori.registry.algorithms import find_algorithm
 from randori.registry.players import PlayerLike
 from randori.serving.external_source import ExternalEnvSource, SourceClosedError
 from randori.serving.policy_server import PolicyServer
-from randori.serving.space_files import find_layout
+from randori.serving.space_files import find_env_spec
 from randori.storage.run import Run, is_run, peek_record
 from randori.tracking.tracker import FINISHED
 from randori.training.limits import Limits
@@ -30,14 +34,14 @@ from randori.training.setup import BaseSetup, RunSpec
 from randori.training.trainer import Trainer
 
 _ALGORITHMS = "ppo", "impala"
-_OF_AN_ENVIRONMENT = "teacher", "opening", "reward_weights", "seats", "eval_steps", "eval_env_args"
-_NEWS = "iteration", "steps", "return_mean"
+_ENV_SETTINGS = "teacher", "opening", "reward_weights", "seats", "eval_steps", "eval_env_args"
+_STATUS_KEYS = "iteration", "steps", "return_mean"
 
 log = logging.getLogger(__name__)
 
 
 def _require_servable(settings: Settings, chosen: Collection[str]) -> None:
-    for name in _OF_AN_ENVIRONMENT:
+    for name in _ENV_SETTINGS:
         if name in chosen and getattr(settings, name):
             raise UsageError(f"`{name}` needs an environment that Randori steps. Leave it out.")
 
@@ -51,13 +55,13 @@ class ExternalEnvSetup(BaseSetup):
         super().__init__(commission)
         record, task, base, given, course, _ = commission
         _require_servable(base, {str(name).partition(".")[0] for name in given})
-        if any(stage.keys() & {"env_args", *_OF_AN_ENVIRONMENT} for stage in base.stages):
+        if any(stage.keys() & {"env_args", *_ENV_SETTINGS} for stage in base.stages):
             raise UsageError("A stage can change only how a server learns, and not the simulator.")
         unused = [name for name in ("teacher", "reward_weights") if getattr(base, name)]
         for name in unused + ["--opponent"] * (record.opponent is not None):
             log.warning("The run's `%s` is not used while it is served.", name)
         self.base, self.settings = base, course.settings_over(base)
-        self._layout = layout = find_layout(cast(str, task.env), task.env_args)
+        self._layout = layout = find_env_spec(cast(str, task.env), task.env_args)
         self.learner = self._new_learner(layout, self.settings, record.seed)
         self.source = ExternalEnvSource(self.agent(), iteration_steps(self.settings), record.seed)
 
@@ -78,7 +82,7 @@ class ExternalEnvSetup(BaseSetup):
 
 
 class ServedTrainer(Trainer):
-    """Its `env` gives only the spaces."""
+    """A `Trainer` that learns from a server's clients. Its `env` gives only the spaces."""
 
     @classmethod
     def opened(
@@ -105,11 +109,11 @@ class ServedTrainer(Trainer):
 
     @property
     def inbox(self) -> ExternalEnvSource:
-        """Where its experience is to be left."""
+        """The source in which the server records its clients' steps."""
         return cast(ExternalEnvSetup, self._loop.rig).source
 
     def require_room(self, queued_steps: int | None) -> None:
-        """Let so many steps wait, if they can be held."""
+        """Let `queued_steps` wait for the learner, or raise if memory cannot hold them."""
         self.inbox.max_steps = queued_steps
         for policy in policies_of(self.agent):
             try:
@@ -117,9 +121,9 @@ class ServedTrainer(Trainer):
             except UsageError as error:
                 raise UsageError(f"{error} Or lower the limit `queued_steps`.") from None
 
-    def news(self, learning: bool = True) -> State:
-        """For the health route."""
-        return {"learning": learning} | {name: self._loop.result[name] for name in _NEWS}
+    def status(self, learning: bool = True) -> State:
+        """The fields that the trainer adds to the health route."""
+        return {"learning": learning} | {name: self._loop.result[name] for name in _STATUS_KEYS}
 
     def learn_from(
         self,
@@ -128,31 +132,35 @@ class ServedTrainer(Trainer):
         show: Callable[[State], object],
         stopping: threading.Event,
     ) -> None:
-        """Train until the inbox is shut or a limit is met, and leave `desk` the last agent."""
-        loop, inbox = self._loop, self.inbox
+        """Train until the source is shut or a limit is met, and leave the server the last agent."""
+        loop = self._loop
+        source = self.inbox
+        # The server checks the time limit itself, since it mostly waits and serves on afterwards.
         deadline = time.monotonic() + (limits.seconds or math.inf)
-        counts = replace(limits, seconds=None)
+        count_limits = replace(limits, seconds=None)
 
-        def idle() -> None:
+        def on_idle() -> None:
             loop.save_if_due()
             if time.monotonic() >= deadline:
-                inbox.shut()
+                source.shut()
 
-        inbox.publish = lambda new: setattr(
-            policy_server, "named_player", policy_server.named_player._replace(player=new)
-        )
-        inbox.idle, over = idle, bool(counts.met(loop.result))
+        def publish(agent: Agent) -> None:
+            policy_server.named_player = policy_server.named_player._replace(player=agent)
+
+        source.publish = publish
+        source.on_idle = on_idle
+        is_done = bool(count_limits.met(loop.result))
         with contextlib.suppress(SourceClosedError):
-            while not over:
+            while not is_done:
                 loop.train()
-                policy_server.news = self.news()
+                policy_server.status = self.status()
                 show(loop.result)
-                late = time.monotonic() >= deadline
-                over = bool(counts.met(loop.result) or loop.result["stopped"] or late)
-        loop.trackers.outcome = FINISHED  # A closed inbox is no failure.
+                is_late = time.monotonic() >= deadline
+                is_done = bool(count_limits.met(loop.result) or loop.result["stopped"] or is_late)
+        loop.trackers.outcome = FINISHED  # A closed source is no failure.
         if not stopping.is_set():
-            inbox.shut()
-            inbox.offer(loop.rig.learner.weights())
+            source.shut()
+            source.set_weights(loop.rig.learner.weights())
             self.save()
-            policy_server.news = self.news(learning=False)
+            policy_server.status = self.status(learning=False)
             log.warning("Learning is over, and the run is saved. Its agent is still being served.")

@@ -1,4 +1,4 @@
-"""Answers calls, with one call to the player for all that ask for actions together."""
+"""The server's core, which turns clients' calls into batched inference. It knows no HTTP."""
 
 import logging
 import traceback
@@ -16,16 +16,15 @@ from randori.envs.env import SeatGroup
 from randori.maths.rng import Purpose, derive, spawn
 from randori.nets.network import max_rows
 from randori.players.user import UserPlayer
-from randori.serving.episodes import Episode, Episodes
-from randori.serving.errors import RequestError
+from randori.serving.episodes import Episode, EpisodeRegistry
 from randori.serving.external_source import ExternalEnvSource
 from randori.serving.json_codec import JsonCodec, packed, unpacked
 from randori.serving.limits import KEPT_REPLIES, ServerLimits
-from randori.serving.messages import Act, Call, End, Log, Move, Start
+from randori.serving.messages import Act, Call, End, EpisodeCall, Log, RequestError, Start
 
 Reply: TypeAlias = State | RequestError
 
-_ASKING = Act, Log
+_ACTION_CALLS = Act, Log
 _REPLY_BYTES = 400  # Roughly, besides its action.
 
 log = logging.getLogger(__name__)
@@ -34,18 +33,22 @@ log = logging.getLogger(__name__)
 class _ActionRequest(NamedTuple):
     """An `act` or a `log` that has been checked."""
 
-    place: int  # Among the replies.
+    index: int  # Among the replies.
     episode: Episode
     call: Act | Log
     observation: Any
-    legal: list[Any] | None
-    action: Any  # The caller's own, or None.
+    flat_mask: list[Any] | None
+    action: Any  # The one that the client logged, or None.
 
 
 class PolicyServer:
-    """Serves `entrant` in the seats of `groups`, and gives any `inbox` what is played.
+    """A runner for episodes that each go at their own pace.
 
-    One thread calls it. Another may replace `entrant` with one of the same form, or set `news`.
+    It holds each episode's hidden state, and gives `named_player` the waiting calls of each of
+    `groups` as one batch. If there is a `source`, what is played is recorded there for a learner.
+
+    One thread calls it. Another may set `status`, or replace `named_player` with a player of the
+    same spaces and memory size.
     """
 
     def __init__(
@@ -54,202 +57,236 @@ class PolicyServer:
         groups: Sequence[SeatGroup],
         limits: ServerLimits,
         seed: int,
-        inbox: ExternalEnvSource | None = None,
+        source: ExternalEnvSource | None = None,
     ) -> None:
-        self.named_player, self.limits, self._inbox = named_player, limits, inbox
-        self.news: State = {}  # For the health route.
+        self.named_player = named_player
+        self.limits = limits
+        self._source = source
+        self.status: State = {}  # More fields for the health route.
         self.codecs = [JsonCodec(group) for group in groups]
-        self._wire_of = {seat: wire for wire in self.codecs for seat in wire.group.seats}
-        numbers = max(sum(leaf.size for leaf in group.actions.leaves) for group in groups)
-        held = KEPT_REPLIES * (_REPLY_BYTES + 32 * numbers) + 4 * named_player.player.memory_size
-        held += inbox.row_bytes if inbox else 0
-        self._episodes = Episodes(limits.max_episodes(held), limits.idle_seconds)
+        self._codec_of_seat = {seat: codec for codec in self.codecs for seat in codec.group.seats}
+        action_size = max(sum(leaf.size for leaf in group.actions.leaves) for group in groups)
+        episode_bytes = (
+            KEPT_REPLIES * (_REPLY_BYTES + 32 * action_size) + 4 * named_player.player.memory_size
+        )
+        episode_bytes += source.row_bytes if source else 0
+        self._episodes = EpisodeRegistry(limits.max_episodes(episode_bytes), limits.idle_seconds)
         self._seed = derive(seed, Purpose.PLAYERS)
-        self._actions = self._batches = 0
+        self._action_count = self._batch_count = 0
 
     def health(self) -> State:
-        """How it stands."""
-        counts = {"actions": self._actions, "batches": self._batches}
-        queued = {} if self._inbox is None else {"queued_steps": self._inbox.queued}
-        return {"status": "ok", "episodes": len(self._episodes), **counts, **queued, **self.news}
+        """The body of the health route."""
+        counts = {"actions": self._action_count, "batches": self._batch_count}
+        queued = {} if self._source is None else {"queued_steps": self._source.queued}
+        return {"status": "ok", "episodes": len(self._episodes), **counts, **queued, **self.status}
 
     def answer(self, calls: Sequence[Call | RequestError]) -> list[Reply]:
-        """A reply to each. The calls of one episode take effect in order."""
+        """A reply to each of `calls`. The calls of one episode take effect in order."""
         replies: list[Any] = list(calls)
         # Asked once, so that no episode has a call refused and its next one taken.
-        swamped = self._inbox is not None and self._inbox.is_full
-        rounds: list[list[tuple[int, Call]]] = []
-        taken: dict[str, int] = {}
-        for place, call in enumerate(calls):
-            if not isinstance(call, RequestError):
-                taken[call[0]] = number = taken.get(call[0], -1) + 1 if call[0] else 0
-                rounds += [[]] * (number == len(rounds))
-                rounds[number].append((place, call))
-        for each in rounds:
-            self._take_round(each, replies, swamped)
+        learner_is_behind = self._source is not None and self._source.is_full
+        for round_calls in _rounds(calls):
+            self._answer_round(round_calls, replies, learner_is_behind)
         return replies
 
     def expire(self) -> None:
-        """Close idle episodes, as cut short."""
+        """Close idle episodes, as truncated."""
         for episode in self._episodes.expire():
-            if self._inbox is not None and episode.trail is not None:
-                self._inbox.close(episode.trail, terminated=False)
+            if self._source is not None and episode.buffer is not None:
+                self._source.close(episode.buffer, terminated=False)
 
-    def _take_round(self, calls: list[tuple[int, Call]], replies: list[Any], swamped: bool) -> None:
-        """No episode has two of `calls`."""
-        lots: defaultdict[tuple[JsonCodec, bool], list[_ActionRequest]] = defaultdict(list)
-        for place, (name, call) in calls:
+    def _answer_round(
+        self, calls: list[tuple[int, Call]], replies: list[Any], learner_is_behind: bool
+    ) -> None:
+        """Fill in the `replies` to `calls`, which are all of different episodes."""
+        waiting: defaultdict[tuple[JsonCodec, bool], list[_ActionRequest]] = defaultdict(list)
+        for index, (name, call) in calls:
+            result: State | _ActionRequest
             try:
-                found = (
-                    self._start(call)
-                    if isinstance(call, Start)
-                    else self._move(place, name, call, swamped)
-                )
-            except RequestError as refusal:
-                replies[place] = refusal.with_traceback(None)
+                if isinstance(call, Start):
+                    result = self._start(call)
+                else:
+                    result = self._continue_episode(index, name, call, learner_is_behind)
+            except RequestError as error:
+                replies[index] = error.with_traceback(None)
                 continue
-            if isinstance(found, _ActionRequest):
-                lots[self._wire_of[found.episode.seat], found.episode.greedy].append(found)
+            if isinstance(result, _ActionRequest):
+                waiting[self._codec_of_seat[result.episode.seat], result.episode.greedy].append(
+                    result
+                )
             else:
-                replies[place] = found
-        for (wire, greedy), lot in lots.items():
+                replies[index] = result
+
+        for (codec, greedy), requests in waiting.items():
             # A script gains nothing from a batch, and one row's error must not spoil the others.
-            images = any(leaf.image for leaf in wire.group.observations.leaves)
-            size = 1 if isinstance(self.named_player.player, UserPlayer) else max_rows(images)
-            for questions in (lot[first : first + size] for first in range(0, len(lot), size)):
-                decided = self._decide(wire.group, greedy, questions)
-                for question, reply in zip(questions, decided, strict=True):
-                    replies[question.place] = reply
+            is_script = isinstance(self.named_player.player, UserPlayer)
+            has_images = any(leaf.image for leaf in codec.group.observations.leaves)
+            batch_size = 1 if is_script else max_rows(has_images)
+            for first in range(0, len(requests), batch_size):
+                batch = requests[first : first + batch_size]
+                for request, reply in zip(
+                    batch, self._act(codec.group, greedy, batch), strict=True
+                ):
+                    replies[request.index] = reply
 
     def _start(self, call: Start) -> State:
-        seat = min(self._wire_of) if call.seat is None else call.seat
-        if seat not in self._wire_of:
-            raise RequestError(422, "seat", f"the player has seats {sorted(self._wire_of)}.")
-        inbox = self._inbox if call.train is not False else None
-        if inbox is not None and call.greedy:
+        seat = min(self._codec_of_seat) if call.seat is None else call.seat
+        if seat not in self._codec_of_seat:
+            raise RequestError(422, "seat", f"the player has seats {sorted(self._codec_of_seat)}.")
+        source = self._source if call.train is not False else None
+        if source is not None and call.greedy:
             raise RequestError(
                 422, "greedy", "a learner needs sampled actions. Set `train` to false."
             )
         greedy = self.named_player.greedy if call.greedy is None else call.greedy
         name, episode = self._episodes.begin(seat, greedy)
-        episode.trail = None if inbox is None else inbox.begin(seat)
+        episode.buffer = None if source is None else source.begin(seat)
         return {"episode": name}
 
-    def _move(self, place: int, name: str, call: Move, swamped: bool) -> State | _ActionRequest:
-        if (earlier := self._episodes.last_reply(name, call)) is not None:
-            return earlier
-        episode = self._episodes.called(name)
-        if (earlier := episode.replies.earlier(call)) is not None:
-            return earlier
-        wire, trail = self._wire_of[episode.seat], episode.trail
-        if swamped and trail is not None:
+    def _continue_episode(
+        self, index: int, name: str, call: EpisodeCall, learner_is_behind: bool
+    ) -> State | _ActionRequest:
+        """The reply to a call within an episode, or a request if it needs the player."""
+        if (cached := self._episodes.lookup_ended(name, call)) is not None:
+            return cached
+        episode = self._episodes.touch(name)
+        if (cached := episode.replies.lookup(call)) is not None:
+            return cached
+        codec = self._codec_of_seat[episode.seat]
+        buffer = episode.buffer
+        if learner_is_behind and buffer is not None:
             raise RequestError(429, "queued_steps", "the learner is behind. Try again in a moment.")
-        if isinstance(call, _ASKING):
-            return self._question(place, episode, call, wire)
-        seen = wire.check("observation", call.observation) if isinstance(call, End) else None
-        if self._inbox is not None and trail is not None:
-            trail.pay(call.reward or 0.0)
+        if isinstance(call, _ACTION_CALLS):
+            return self._action_request(index, episode, call, codec)
+        obs = codec.check("observation", call.observation) if isinstance(call, End) else None
+        if self._source is not None and buffer is not None:
+            buffer.add_reward(call.reward or 0.0)
             if isinstance(call, End):
-                last = packed(wire.group.observations, [seen]) if call.truncated else None
-                self._inbox.close(trail, not call.truncated, last, episode.memory)
-        episode.replies.keep(call, {})
+                final_obs = packed(codec.group.observations, [obs]) if call.truncated else None
+                self._source.close(buffer, not call.truncated, final_obs, episode.memory)
+        episode.replies.store(call, {})
         if isinstance(call, End):
             self._episodes.end(name)
         return {}
 
-    def _question(
-        self, place: int, episode: Episode, call: Act | Log, wire: JsonCodec
+    def _action_request(
+        self, index: int, episode: Episode, call: Act | Log, codec: JsonCodec
     ) -> _ActionRequest:
-        if episode.steps >= (most := self.limits.episode_steps):
-            why = f"the episode has had {most:,} actions, which is the limit. End it as truncated."
-            raise RequestError(413, "episode_steps", why)
-        seen = wire.check("observation", call.observation)
-        legal = wire.legal(call.mask, seen)
-        if isinstance(call, Log):
-            return _ActionRequest(
-                place, episode, call, seen, legal, wire.chosen(call.action, legal)
+        limit = self.limits.episode_steps
+        if episode.steps >= limit:
+            reason = (
+                f"the episode has had {limit:,} actions, which is the limit. End it as truncated."
             )
-        if legal is None and wire.needs_mask:
+            raise RequestError(413, "episode_steps", reason)
+        obs = codec.check("observation", call.observation)
+        flat_mask = codec.flat_mask(call.mask, obs)
+        if isinstance(call, Log):
+            action = codec.check_logged_action(call.action, flat_mask)
+            return _ActionRequest(index, episode, call, obs, flat_mask, action)
+        if flat_mask is None and codec.needs_mask:
             raise RequestError(422, "mask", "this player needs one with every observation.")
-        if legal is not None and episode.trail is not None and not wire.group.masked:
+        if flat_mask is not None and episode.buffer is not None and not codec.group.masked:
             raise RequestError(422, "mask", "the run's spaces have no masks. Leave it out.")
-        return _ActionRequest(place, episode, call, seen, legal, None)
+        return _ActionRequest(index, episode, call, obs, flat_mask, None)
 
-    def _decide(
-        self, group: SeatGroup, greedy: bool, questions: list[_ActionRequest]
+    def _act(
+        self, group: SeatGroup, greedy: bool, requests: list[_ActionRequest]
     ) -> Sequence[Reply]:
-        name, whole, _ = self.named_player
-        # A squad would pass on only the actions, and a learner needs the draws behind them.
-        own = (each for each in policies_of(whole) if each.group.seats == group.seats)
-        player = next(own, whole)
-        turn = self._turn(group, greedy, questions, player.memory_size)
-        shown = np.array([each.action is not None for each in questions])
-        self._actions, self._batches = self._actions + len(questions), self._batches + 1
+        """The replies to `requests`, from one call to the player."""
+        name, served_player, _ = self.named_player
+        # A multi-policy agent returns only actions, and a learner needs their log-probabilities.
+        group_policies = (
+            each for each in policies_of(served_player) if each.group.seats == group.seats
+        )
+        player = next(group_policies, served_player)
+        act_input = self._act_input(group, greedy, requests, player.memory_size)
+        is_logged_action = np.array([each.action is not None for each in requests])
+        self._action_count += len(requests)
+        self._batch_count += 1
         try:
-            if isinstance(player, UserPlayer) and not player.memory_size and shown.all():
-                choice = ActOutput(group.actions.zeros(len(shown)), turn.memory)
-            elif (choice := player.choose(turn)).samples is None:
-                require_legal(name, turn, choice.actions)
+            if isinstance(player, UserPlayer) and not player.memory_size and is_logged_action.all():
+                act_output = ActOutput(group.actions.zeros(len(is_logged_action)), act_input.memory)
+            else:
+                act_output = player.choose(act_input)
+                if act_output.samples is None:
+                    require_legal(name, act_input, act_output.actions)
         except Exception as error:  # The user's own code, which no request should be able to stop.
             *_, at = traceback.extract_tb(error.__traceback__)
             log.warning("The player failed in %s, line %s: %r", at.filename, at.lineno, error)
-            return [RequestError(500, "player", "it failed. See the server's log.")] * len(
-                questions
-            )
-        usable, memory = _usable(group, choice), choice.memory
-        if shown.any():
-            theirs = [each.action for each in questions if each.action is not None]
-            choice.actions[shown] = packed(group.actions, theirs)
+            failure = RequestError(500, "player", "it failed. See the server's log.")
+            return [failure] * len(requests)
+        is_finite = _finite_rows(group, act_output)
+        memory = act_output.memory
+        if is_logged_action.any():
+            logged_actions = [each.action for each in requests if each.action is not None]
+            act_output.actions[is_logged_action] = packed(group.actions, logged_actions)
             if isinstance(player, RemembersActions):
-                memory = player.recall(memory, choice.actions)
+                memory = player.recall(memory, act_output.actions)
 
         replies: list[Reply] = []
-        for row, action in enumerate(unpacked(group.actions, choice.actions)):
-            _, episode, call, *_ = questions[row]
-            if not usable[row]:
+        for row, action in enumerate(unpacked(group.actions, act_output.actions)):
+            _, episode, call, *_ = requests[row]
+            if not is_finite[row]:
                 replies.append(RequestError(422, "observation", "the network overflows on it."))
                 continue
-            replies.append(reply := {"action": action} if isinstance(call, Act) else {})
-            episode.replies.keep(call, reply)
+            reply = {"action": action} if isinstance(call, Act) else {}
+            replies.append(reply)
+            episode.replies.store(call, reply)
             episode.steps += 1
             if memory.size:
                 episode.memory = memory[row].copy()
-            if episode.trail is not None:
-                episode.trail.pay(call.reward or 0.0)
-        if self._inbox is not None:
-            pairs = zip(questions, usable, strict=True)
-            trails = [each.episode.trail if kept else None for each, kept in pairs]
-            self._inbox.record(trails, turn, choice, shown, whole)
+            if episode.buffer is not None:
+                episode.buffer.add_reward(call.reward or 0.0)
+        if self._source is not None:
+            pairs = zip(requests, is_finite, strict=True)
+            buffers = [each.episode.buffer if kept else None for each, kept in pairs]
+            self._source.record(buffers, act_input, act_output, is_logged_action, served_player)
         return replies
 
-    def _turn(
-        self, group: SeatGroup, greedy: bool, questions: list[_ActionRequest], size: int
+    def _act_input(
+        self, group: SeatGroup, greedy: bool, requests: list[_ActionRequest], memory_size: int
     ) -> ActInput:
-        memory = np.zeros((len(questions), size), np.float32)
-        masked = group.masked or any(each.legal is not None for each in questions)
-        masks = np.ones((len(questions), group.actions.edges[-1]), bool) if masked else None
-        for row, each in enumerate(questions):
+        memory = np.zeros((len(requests), memory_size), np.float32)
+        masked = group.masked or any(each.flat_mask is not None for each in requests)
+        masks = np.ones((len(requests), group.actions.edges[-1]), bool) if masked else None
+        for row, each in enumerate(requests):
             if each.episode.memory is not None:
                 memory[row] = each.episode.memory
-            if masks is not None and each.legal is not None:
-                masks[row] = each.legal
+            if masks is not None and each.flat_mask is not None:
+                masks[row] = each.flat_mask
         return ActInput(
             group=group,
-            copies=np.array([each.episode.slot for each in questions]),
-            seats=np.array([each.episode.seat for each in questions]),
-            observations=packed(group.observations, [each.observation for each in questions]),
+            copies=np.array([each.episode.slot for each in requests]),
+            seats=np.array([each.episode.seat for each in requests]),
+            observations=packed(group.observations, [each.observation for each in requests]),
             masks=masks,
             memory=memory,
-            streams=spawn(self._seed, len(questions), self._actions),
+            streams=spawn(self._seed, len(requests), self._action_count),
             greedy=greedy,
         )
 
 
-def _usable(group: SeatGroup, choice: ActOutput) -> list[bool]:
+def _rounds(calls: Sequence[Call | RequestError]) -> list[list[tuple[int, Call]]]:
+    """The valid calls with their indices, split so that round n has each episode's nth call."""
+    rounds: list[list[tuple[int, Call]]] = []
+    counts: dict[str, int] = {}
+    for index, call in enumerate(calls):
+        if isinstance(call, RequestError):
+            continue
+        name = call[0]
+        number = counts.get(name, 0) if name else 0  # A start has no episode yet.
+        counts[name] = number + 1
+        if number == len(rounds):
+            rounds.append([])
+        rounds[number].append((index, call))
+    return rounds
+
+
+def _finite_rows(group: SeatGroup, act_output: ActOutput) -> list[bool]:
     """[row] whether all that the player gave is finite."""
-    usable = np.asarray(np.isfinite(choice.memory).all(axis=1))
-    if choice.log_probs is not None:
-        usable &= np.isfinite(choice.log_probs)
-    for _, rows in group.actions.find_invalid(choice.actions):
-        usable &= ~rows
-    return list(usable.tolist())
+    is_finite = np.asarray(np.isfinite(act_output.memory).all(axis=1))
+    if act_output.log_probs is not None:
+        is_finite &= np.isfinite(act_output.log_probs)
+    for _, rows in group.actions.find_invalid(act_output.actions):
+        is_finite &= ~rows
+    return list(is_finite.tolist())

@@ -1,4 +1,9 @@
-"""Spaces as a TOML or JSON file, for a simulator that has no Python side."""
+"""Spaces as a TOML or JSON file, for a simulator that has no Python side.
+
+The schema of a space is that of `spaces.describe` and `spaces.rebuild`, which checkpoints store and
+which alone know Gymnasium's classes. A file is a shorthand for it that people can write: it has
+defaults, one number in place of an array, and null for infinity.
+"""
 
 import contextlib
 import json
@@ -9,8 +14,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from pydantic import Field
 
 from randori.base.errors import UsageError, brief, error_context, unknown
@@ -29,80 +32,82 @@ from randori.registry.env_ids import is_space_file
 
 _EXAMPLE = 'observation = { type = "box", shape = [4] }'
 _MAX_ENTRIES = 2**24
-_NUMBERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
-_NUMBERS += "float16", "float32", "float64", "bool"
+_DTYPES = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
+_DTYPES += "float16", "float32", "float64", "bool"
 
 Shape = Annotated[list[Annotated[Whole, Field(ge=1)]], Field(max_length=16)]
 
 
-class _Group(Checked):
+class _GroupTable(Checked):
     observation: Any
     action: Any
     masked: bool = False
     seats: list[Annotated[Whole, Field(ge=0, lt=MAX_SEATS)]] = Field([0], min_length=1)
 
 
-class _Box(Checked):
+class _BoxTable(Checked):
     shape: Shape | None = None
     low: Any = None
     high: Any = None
-    dtype: Annotated[Literal[_NUMBERS], ANY_CASE] = "float32"  # type: ignore[valid-type]
+    dtype: Annotated[Literal[_DTYPES], ANY_CASE] = "float32"  # type: ignore[valid-type]
 
-    def space(self) -> Space[Any]:
-        kind = np.dtype(self.dtype)
-        low, high = _bound(self.low, kind, -1), _bound(self.high, kind, 1)
+    def description(self) -> State:
+        dtype = np.dtype(self.dtype)
+        low, high = _bound(self.low, dtype, -1), _bound(self.high, dtype, 1)
         if self.shape is None and not (low.ndim or high.ndim):
             raise UsageError("A box needs a `shape`, or lists as `low` and `high`.")
-        shape = _modest(self.shape if self.shape is not None else low.shape or high.shape)
+        shape = _check_size(self.shape if self.shape is not None else low.shape or high.shape)
         low, high = (np.broadcast_to(each, shape).copy() for each in (low, high))
-        return Box(low, high, shape, kind)
+        return {"low": low, "high": high}
 
 
-class _Discrete(Checked):
+class _DiscreteTable(Checked):
     n: Whole = Field(ge=1, le=_MAX_ENTRIES)
     start: Whole = Field(0, ge=-(10**15), le=10**15)
 
-    def space(self) -> Space[Any]:
-        return Discrete(self.n, start=self.start)
+    def description(self) -> State:
+        return {"n": self.n, "start": self.start}
 
 
-class _MultiDiscrete(Checked):
+class _MultiDiscreteTable(Checked):
     n: list[Any]
     start: Any = 0
 
-    def space(self) -> Space[Any]:
+    def description(self) -> State:
         counts, starts = (_bound(each, np.dtype(int), 1) for each in (self.n, self.start))
-        return MultiDiscrete(counts, start=np.broadcast_to(starts, counts.shape).copy())
+        return {"n": counts, "start": np.broadcast_to(starts, counts.shape).copy()}
 
 
-class _MultiBinary(Checked):
+class _MultiBinaryTable(Checked):
     shape: Shape
 
-    def space(self) -> Space[Any]:
-        return MultiBinary(self.shape[0] if len(_modest(self.shape)) == 1 else self.shape)
+    def description(self) -> State:
+        return {"shape": list(_check_size(self.shape))}
 
 
-_LEAVES: dict[str, Any] = {
-    "box": _Box,
-    "discrete": _Discrete,
-    "multi-discrete": _MultiDiscrete,
-    "multi-binary": _MultiBinary,
+_LEAF_TABLES: dict[str, Any] = {
+    "box": _BoxTable,
+    "discrete": _DiscreteTable,
+    "multi-discrete": _MultiDiscreteTable,
+    "multi-binary": _MultiBinaryTable,
 }
+_CONTAINERS = {"dict": dict, "tuple": list}  # With the type of their `spaces`.
 
 
-def find_layout(name: str, env_args: Mapping[str, Any]) -> EnvSpec:
+def find_env_spec(name: str, env_args: Mapping[str, Any]) -> EnvSpec:
     """The seats and spaces of a file or of an environment, which is not kept open."""
     if not is_space_file(name):
         with environments.opened(name, 1, env_args) as env:
             return env.layout
     if env_args:
         raise UsageError("A file of spaces takes no --env-arg. Leave it out.")
-    content = _read(path := user_path(name))
-    listed = content["groups"] if content.keys() == {"groups"} else [content]
+    path = user_path(name)
+    content = _read_file(path)
+    tables = content["groups"] if content.keys() == {"groups"} else [content]
     with error_context(str(path)):
-        if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
             raise UsageError("`groups` must be a list of tables.")
-        groups = tuple(_group(each) for each in listed[: MAX_SEATS + 1])
+        groups = tuple(_read_group(each) for each in tables[: MAX_SEATS + 1])
         seats = sorted(seat for group in groups for seat in group.seats)
         if not seats or seats != list(range(len(seats))):
             raise UsageError(f"`seats` must number each seat once, from 0, not {brief(seats)}.")
@@ -110,20 +115,20 @@ def find_layout(name: str, env_args: Mapping[str, Any]) -> EnvSpec:
 
 
 def describe(groups: Sequence[SeatGroup]) -> State:
-    """What `find_layout` reads."""
-    listed = [
+    """The content of a file of spaces for `groups`, which `find_env_spec` reads back."""
+    tables = [
         {
-            "observation": _described(group.observation_space),
-            "action": _described(group.action_space),
+            "observation": _to_table(spaces.describe(group.observation_space)),
+            "action": _to_table(spaces.describe(group.action_space)),
             "masked": group.masked,
             "seats": list(group.seats),
         }
         for group in groups
     ]
-    return listed[0] if len(listed) == 1 else {"groups": listed}
+    return tables[0] if len(tables) == 1 else {"groups": tables}
 
 
-def _read(path: Path) -> State:
+def _read_file(path: Path) -> State:
     if path.suffix.lower() == ".toml":
         return read_toml(path, "file of spaces", _EXAMPLE)
     text = read_text(path, "file of spaces", max_mebibytes=1)
@@ -136,94 +141,107 @@ def _read(path: Path) -> State:
     return content
 
 
-def _group(table: State) -> SeatGroup:
-    given = _filled(_Group, table)
-    observations, actions = (_space(getattr(given, n), n) for n in ("observation", "action"))
+def _read_group(table: State) -> SeatGroup:
+    given = _validate(_GroupTable, table)
+    observations = spaces.rebuild(_from_table(given.observation, "observation"))
+    actions = spaces.rebuild(_from_table(given.action, "action"))
     (group,) = grouped([(observations, actions)], given.masked)
     if given.masked and not group.masked:
         raise UsageError("Only discrete actions can be `masked`.")
     return replace(group, seats=tuple(given.seats))
 
 
-def _space(table: Any, place: str, depth: int = 0) -> Space[Any]:
+def _from_table(table: Any, place: str, depth: int = 0) -> State:
+    """The description of the space in a file's `table`. Errors name its `place` in the file."""
     if not isinstance(table, dict) or "type" not in table:
         raise UsageError(f"`{place}` must be a table with a `type`, as in {_EXAMPLE}.")
     if depth > spaces.MAX_DEPTH:
         raise UsageError(f"Spaces may be nested {spaces.MAX_DEPTH} deep at most.")
-    rest = dict(table)
-    kind = str(rest.pop("type")).lower().replace("_", "-").replace("multi", "multi-")
-    kind, parts = kind.replace("--", "-"), rest.get("spaces")
-    if kind == "dict" and isinstance(parts, dict) and len(rest) == 1:
-        return Dict({key: _space(each, f"{place}.{key}", depth + 1) for key, each in parts.items()})
-    if kind == "tuple" and isinstance(parts, list) and len(rest) == 1:
-        return Tuple([_space(each, f"{place}.{n}", depth + 1) for n, each in enumerate(parts)])
+    fields = dict(table)
+    # MultiDiscrete, multi_discrete and multi-discrete are all the same.
+    kind = str(fields.pop("type")).lower().replace("_", "-")
+    kind = kind.replace("multi", "multi-").replace("--", "-")
+
     with error_context(f"`{place}`"):
-        if kind in ("dict", "tuple"):
+        if kind in _LEAF_TABLES:
+            return _leaf_from_table(kind, fields)
+        if kind not in _CONTAINERS:
+            raise unknown("type", table["type"], [*_LEAF_TABLES, *_CONTAINERS])
+        if fields.keys() != {"spaces"} or not isinstance(fields["spaces"], _CONTAINERS[kind]):
             raise UsageError("Give only `spaces`: a table for a dict, or a list for a tuple.")
-        if kind not in _LEAVES:
-            raise unknown("type", table["type"], [*_LEAVES, "dict", "tuple"])
-        leaf = _filled(_LEAVES[kind], rest)
-        try:
-            space: Space[Any] = leaf.space()
-        except UsageError:
-            raise
-        except (ValueError, TypeError, AssertionError) as error:  # Gymnasium's own checks.
-            raise UsageError(f"Its parts do not agree: {str(error)[:200]}") from None
-    return space
+    children = fields["spaces"].items() if kind == "dict" else enumerate(fields["spaces"])
+    parts = [[key, _from_table(child, f"{place}.{key}", depth + 1)] for key, child in children]
+    return {"kind": kind, "parts": parts}
 
 
-def _filled(model: Any, table: State) -> Any:
+def _leaf_from_table(kind: str, fields: State) -> State:
+    table = _validate(_LEAF_TABLES[kind], fields)
+    try:
+        description = {"kind": kind, **table.description()}
+        spaces.rebuild(description)  # Gymnasium's own checks, while the place is known.
+    except UsageError:
+        raise
+    except (ValueError, TypeError, AssertionError) as error:
+        raise UsageError(f"Its parts do not agree: {str(error)[:200]}") from None
+    return description
+
+
+def _validate(model: Any, table: State) -> Any:
     for name, field in model.model_fields.items():
         if field.is_required() and name not in table and table.keys() <= model.model_fields.keys():
             raise UsageError(f"The key `{name}` is missing.")
     return validated(model, table, "key")
 
 
-def _modest(shape: Sequence[int]) -> tuple[int, ...]:
+def _check_size(shape: Sequence[int]) -> tuple[int, ...]:
     if math.prod(shape) > _MAX_ENTRIES:
         raise UsageError(f"A space may have {_MAX_ENTRIES:,} entries at most.")
     return tuple(shape)
 
 
-def _bound(given: Any, kind: np.dtype[Any], sign: int) -> Array:
-    """JSON has no infinity, so null is no bound."""
-    if kind.kind == "f":
+def _bound(given: Any, dtype: np.dtype[Any], sign: int) -> Array:
+    """The array of a lower (`sign` -1) or upper (1) bound. Null is the widest that fits."""
+    if dtype.kind == "f":
         widest: Any = sign * math.inf
+    elif dtype.kind == "b":
+        widest = sign > 0
     else:
-        widest = sign > 0 if kind.kind == "b" else getattr(np.iinfo(kind), ("min", "max")[sign > 0])
+        widest = np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
     entries = np.array(given, object)
     entries[np.equal(entries, None)] = widest  # type: ignore[call-overload]
     if not all(isinstance(each, int | float) and each == each for each in entries.flat):
         raise UsageError(f"{brief(given)} must be a number, or even lists of numbers.")
     with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
-        bound = entries.astype(kind)
-        if kind.kind == "f" or (bound == entries).all():
+        bound = entries.astype(dtype)
+        if dtype.kind == "f" or (bound == entries).all():
             return bound
-    raise UsageError(f"{kind} cannot hold {brief(given)}.")
+    raise UsageError(f"{dtype} cannot hold {brief(given)}.")
 
 
-def _described(space: Any) -> State:
-    if (parts := spaces.children(space)) is not None:
-        if isinstance(space, Dict):
-            return {"type": "dict", "spaces": {str(key): _described(part) for key, part in parts}}
-        return {"type": "tuple", "spaces": [_described(part) for _, part in parts]}
-    if isinstance(space, Discrete):
-        return {"type": "discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, MultiDiscrete):
-        return {"type": "multi-discrete", "n": space.nvec.tolist(), "start": _short(space.start)}
-    if isinstance(space, MultiBinary):
-        return {"type": "multi-binary", "shape": list(map(int, space.shape))}
-    bounds = {"low": _short(space.low), "high": _short(space.high)}
-    return {
-        "type": "box",
-        "shape": list(map(int, space.shape)),
-        **bounds,
-        "dtype": str(space.dtype),
-    }
+def _to_table(description: State) -> State:
+    """The inverse of `_from_table`."""
+    kind = description["kind"]
+    fields = {key: value for key, value in description.items() if key != "kind"}
+    match kind:
+        case "dict":
+            fields = {"spaces": {str(key): _to_table(part) for key, part in fields["parts"]}}
+        case "tuple":
+            fields = {"spaces": [_to_table(part) for _, part in fields["parts"]]}
+        case "multi-discrete":
+            fields = {"n": fields["n"].tolist(), "start": _compact(fields["start"])}
+        case "box":
+            low, high = fields["low"], fields["high"]
+            fields = {
+                "shape": list(low.shape),
+                "low": _compact(low),
+                "high": _compact(high),
+                "dtype": str(low.dtype),
+            }
+    return {"type": kind, **fields}
 
 
-def _short(numbers: Array) -> Any:
+def _compact(values: Array) -> Any:
     """One number if they are all alike, and None for infinity."""
-    if numbers.size and (numbers == numbers.flat[0]).all():
-        numbers = np.array(numbers.flat[0])
-    return np.where(np.isfinite(numbers), numbers.astype(object), None).tolist()  # type: ignore[call-overload]
+    if values.size and (values == values.flat[0]).all():
+        values = np.array(values.flat[0])
+    return np.where(np.isfinite(values), values.astype(object), None).tolist()  # type: ignore[call-overload]

@@ -1,4 +1,4 @@
-"""The two ways to serve: a player as it is, and an agent that learns."""
+"""The two modes of `randori serve`: a fixed player, and an agent that learns from its clients."""
 
 import functools
 from collections.abc import Callable
@@ -21,36 +21,39 @@ from randori.training.limits import Limits
 
 
 def serve_player(
-    server: Server, lender: AgentLoader, limits: ServerLimits, seed: int, follow: bool
+    server: Server, loader: AgentLoader, limits: ServerLimits, seed: int, follow: bool
 ) -> None:
-    """Until a signal."""
+    """Serve the loader's player until a signal. With `follow`, serve each new checkpoint."""
     policy_server = PolicyServer(
-        lender.named_player, lender.groups, limits, whole_number("seed", seed, 0, MAX_SEED)
+        loader.named_player, loader.groups, limits, whole_number("seed", seed, 0, MAX_SEED)
     )
-    policy_server.news = lender.news()
-    _choose_threads(lender.named_player.player)
-    server.run(policy_server, functools.partial(lender.follow, policy_server) if follow else None)
+    policy_server.status = loader.status()
+    _choose_threads(loader.named_player.player)
+    server.run(policy_server, functools.partial(loader.follow, policy_server) if follow else None)
 
 
 def serve_learner(
     server: Server,
     trainer: ServedTrainer,
     limits: ServerLimits,
-    until: Limits,
+    training_limits: Limits,
     show: Callable[[State], object],
 ) -> None:
-    """Until a signal, or until learning fails."""
+    """Serve and train the trainer's agent, until a signal or a failure of the learner."""
     trainer.require_room(limits.queued_steps)
     trainer.save()  # So that the run can be loaded from the start.
-    agent, inbox = trainer.agent, trainer.inbox
+    agent = trainer.agent
+    source = trainer.inbox
     groups = [policy.group for policy in policies_of(agent)]
     policy_server = PolicyServer(
-        NamedPlayer("agent", agent), groups, limits, inbox.seeds.next(0), inbox
+        NamedPlayer("agent", agent), groups, limits, source.seeds.next(0), source
     )
-    policy_server.news = trainer.news()
+    policy_server.status = trainer.status()
     _choose_threads(agent)
     server.run(
-        policy_server, functools.partial(trainer.learn_from, policy_server, until, show), inbox.shut
+        policy_server,
+        functools.partial(trainer.learn_from, policy_server, training_limits, show),
+        source.shut,
     )
 
 

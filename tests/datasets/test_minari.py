@@ -62,7 +62,9 @@ def test_minari_opens_a_recording_whose_episodes_the_environment_repeats():
 
 
 @pytest.mark.parametrize(("most", "length"), [(None, 3), (2, 2)])
-def test_a_cut_episode_ends_with_its_true_last_observation_though_arrays_are_reused(most, length):
+def test_a_truncated_episode_ends_with_its_true_last_observation_though_arrays_are_reused(
+    most, length
+):
     randori.record(Counter, "random", episodes=2, out="d", env_args={"reuse": True}, max_steps=most)
     for episode in minari.MinariDataset("d/data"):
         assert episode.observations.ravel().tolist() == list(range(length + 1))
@@ -77,7 +79,7 @@ def test_a_vector_environment_gives_the_same_episodes_in_each_mode(mode):
     assert seen == [[0, 1, 2, 3]] * 5
 
 
-def test_nested_spaces_with_starts_and_pictures_come_back_exactly():
+def test_nested_spaces_with_starts_and_images_come_back_exactly():
     randori.record(fake_user_code.Mixed, echo, episodes=5, out="mixed")
     for episode in minari.MinariDataset("mixed/data"):
         assert episode.actions[0]["turn"][0] == 400 + 100 * episode.observations["left"][0]
@@ -91,7 +93,7 @@ def test_nested_spaces_with_starts_and_pictures_come_back_exactly():
     )
 
 
-def test_each_life_is_an_episode_and_each_kind_of_seat_has_a_dataset():
+def test_each_trajectory_is_an_episode_and_each_kind_of_seat_has_a_dataset():
     returns = randori.evaluate(fake_games.Visitors, "random", episodes=1).seat_returns
     randori.record(fake_games.Visitors, "random", episodes=1, out="d")
     assert len(minari.MinariDataset("d/seat-2-v0/data")) == 1

@@ -32,7 +32,7 @@ def games(text, **settings):
     return extracted("tictactoe", written(text), **settings)
 
 
-def test_each_seat_gets_its_own_view_masks_and_reward():
+def test_each_seat_gets_its_own_observation_masks_and_reward():
     frames = games(f"moves\n{X_WINS}")
     assert frames["seat"].tolist() == [0, 0, 0, 1, 1]
     assert frames["action"].tolist() == [0, 1, 2, 3, 4]
@@ -152,7 +152,12 @@ def test_a_recording_counts_by_seats_whoever_moves_first():
 
 @pytest.mark.parametrize(
     "text",
-    ["result,moves,,,,\n1-0,4,0,8,,", "result,moves\n1-0,4,0,8", "moves,,,,result\n4,0,8,,1-0"],
+    [
+        "result,moves,Unnamed: 2,Unnamed: 3\n1-0,4,0,8",
+        "result,moves,,,,\n1-0,4,0,8,,",
+        "result,moves\n1-0,4,0,8",
+        "moves,,,,result\n4,0,8,,1-0",
+    ],
 )
 def test_moves_may_have_a_cell_each(text):
     assert_same_frames(games(text), games("moves,result\n4 0 8,1-0"))
@@ -342,6 +347,7 @@ def test_too_many_bad_rows_stop_a_run_and_leave_nothing_in_the_way():
         ("moves,rating_1\n1,1500", {}, "from 0 or from 1.*columns.rating_0="),
         ("moves,rating_1,rating_2,weight_0\n1,1,1,1", {}, "from 0 or from 1"),
         ("moves,winner\n12,1\n7,0", {}, "may be their count.*columns.moves="),
+        ("moves,winner\n12,1\nnot played - rain,\n7,0", {}, "may be their count"),
         ("moves,move 2,move 3\n4,0,8", {}, "or only the first"),
         ("moves\n1 2", {"winners": "x,o,z"}, "each of the 2 players"),
         ("moves\n1 2", {"winners": "x,o", "draw": "X"}, "a different word"),

@@ -1,4 +1,4 @@
-"""What the cells of a game's record mean."""
+"""The parsing of a game record's cells: moves, weights, ratings, the result and the split."""
 
 import contextlib
 import functools
@@ -24,13 +24,16 @@ _NAME_WINNERS = (
     "Say how the file names the players, in the order in which they move, and a draw: as in "
     "--set winners=white,black, or --set winners=1,-1 --set draw=0"
 )
-_DOUBTFUL = {"rating": "[1-3][.,][0-9]{3}|[0-9]{3,4},[0-9]{3,4}", "weight": "[1-9][0-9]{0,2},000"}
+_AMBIGUOUS_NUMBERS = {
+    "rating": "[1-3][.,][0-9]{3}|[0-9]{3,4},[0-9]{3,4}",
+    "weight": "[1-9][0-9]{0,2},000",
+}
 _PLAIN_MOVES = re.compile("[0-9]{1,9}(?: [0-9]{1,9})+")
-_OWN_NUMBER = re.compile("0[xX][0-9a-fA-F]{1,16}")
+_HEX_NUMBER = re.compile("0[xX][0-9a-fA-F]{1,16}")
 _YES = "1", "true", "yes", "y", "x", "t"
 _NO = "", "0", "false", "no", "n", "f"
-_SIDES = dict.fromkeys(("validation", "validate", "valid", "val", "dev", "test"), True)
-_SIDES |= dict.fromkeys(("train", "training"), False)
+_IS_VALIDATION = dict.fromkeys(("validation", "validate", "valid", "val", "dev", "test"), True)
+_IS_VALIDATION |= dict.fromkeys(("train", "training"), False)
 
 
 class GameRecord(NamedTuple):
@@ -48,26 +51,31 @@ class GameRecord(NamedTuple):
 
 
 class CellReader:
-    """Reads the records of a game with `layout`."""
+    """A parser of the rows of records for a game with `env_spec`."""
 
     def __init__(
-        self, layout: EnvSpec, options: ExtractionSettings, converters: Mapping[str, Converter]
+        self, env_spec: EnvSpec, settings: ExtractionSettings, converters: Mapping[str, Converter]
     ) -> None:
-        self._layout, self._options = layout, options
-        self._converters = {word_of(version): each for version, each in converters.items()}
-        forms = [group.actions for group in layout.groups]
-        last = max(int(form.leaves[0].starts) + form.choices[0] - 1 for form in forms)
-        self._has_digits = last + options.moves_from <= 9  # So moves may be run together.
-        self._weight_roles = {"weight", *(f"weight_{seat}" for seat in range(layout.seats))}
-        self._sides = [team_of(layout, seat)[0] for seat in range(layout.seats)]
-        self._names, self._draw = list(map(word_of, options.winners or ())), word_of(options.draw)
-        if self._names and len(self._names) not in (layout.seats, len(set(self._sides))):
-            raise UsageError(f"`winners` needs a name for each of the {layout.seats} players.")
+        self._env_spec = env_spec
+        self._settings = settings
+        self._converters = {normalised(version): each for version, each in converters.items()}
+        action_specs = [group.actions for group in env_spec.groups]
+        last = max(int(spec.leaves[0].starts) + spec.choices[0] - 1 for spec in action_specs)
+        self._moves_are_digits = last + settings.moves_from <= 9  # So "408" may be three moves.
+        self._weight_roles = {"weight", *(f"weight_{seat}" for seat in range(env_spec.seats))}
+        self._team_of_seat = [team_of(env_spec, seat)[0] for seat in range(env_spec.seats)]
+        self._names = list(map(normalised, settings.winners or ()))
+        self._draw = normalised(settings.draw)
+        if self._names and len(self._names) not in (env_spec.seats, len(set(self._team_of_seat))):
+            raise UsageError(f"`winners` needs a name for each of the {env_spec.seats} players.")
 
     def read(self, cells: Mapping[str, Any]) -> GameRecord:
         """The game in `cells`, or a `BadReplayError`."""
-        converter = self._converters.get(word_of(cells.get("version")), self._converters.get("*"))
-        first, cell = 0 if converter else self._options.moves_from, cells.get("moves", "")
+        converter = self._converters.get(
+            normalised(cells.get("version")), self._converters.get("*")
+        )
+        first = 0 if converter else self._settings.moves_from
+        cell = cells.get("moves", "")
         moves = _converted(converter, cell) if converter and cell != "" else self._moves(cell)
         if not moves:
             raise BadReplayError("it has no moves")
@@ -75,11 +83,11 @@ class CellReader:
             actions=[move - first for move in moves] if first else moves,
             first_move=first,
             weights=self._weights(cells),
-            winner=self._claim(cells.get("winner")),
-            result=self._claim(cells.get("result")),
+            winner=self._outcome_word(cells.get("winner")),
+            result=self._outcome_word(cells.get("result")),
             validation=_is_validation(cells),
-            seed=_own_number(cells.get("seed")),
-            check=_own_number(cells.get("check")),
+            seed=_hex_number(cells.get("seed")),
+            check=_hex_number(cells.get("check")),
             random_steps=_random_steps(cells.get("random_steps", "")),
         )
 
@@ -94,54 +102,55 @@ class CellReader:
         if not isinstance(cell, list) and len(words) == 1:
             if re.fullmatch("[0-9]+(-[0-9]+)+", words[0]):
                 words = words[0].split("-")
-            elif self._has_digits and words[0].removeprefix("'").isdecimal():
+            elif self._moves_are_digits and words[0].removeprefix("'").isdecimal():
                 words = list(words[0].removeprefix("'"))
             elif re.fullmatch("0[0-9]+", words[0]):
                 raise BadReplayError(f"{words[0]} may be one move or several. Part them by spaces")
         elif isinstance(cell, list) and float in map(type, cell):
-            words = list(map(word_of, cell))
+            words = list(map(normalised, cell))
         with contextlib.suppress(ValueError):
             moves = list(map(int, map(str, words)))
             if max(map(abs, moves), default=0) < 10**9:
                 return moves
-        place = next(i for i, w in enumerate(words) if not re.fullmatch("-?[0-9]{1,9}", str(w)))
-        raise BadReplayError(f"move {place + 1} is {brief(words[place])}, and not a move's number")
+        index = next(i for i, w in enumerate(words) if not re.fullmatch("-?[0-9]{1,9}", str(w)))
+        raise BadReplayError(f"move {index + 1} is {brief(words[index])}, and not a move's number")
 
     def _weights(self, cells: Mapping[str, Any]) -> list[float]:
-        weights = [1.0] * self._layout.seats
+        weights = [1.0] * self._env_spec.seats
         if not self._weight_roles.isdisjoint(cells):
             weights = [1.0 if each is None else each for each in self._by_seat(cells, "weight")]
             if not 0 <= min(weights) <= max(weights) <= 1e9:
                 raise BadReplayError(f"a weight must be from 0 to 1e9, not {brief(weights)}")
-        if not self._options.rating_weights:
+        if not self._settings.rating_weights:
             return weights
         ratings = self._by_seat(cells, "rating")
-        return [w * weight_for(r, self._options) for w, r in zip(weights, ratings, strict=True)]
+        return [w * weight_for(r, self._settings) for w, r in zip(weights, ratings, strict=True)]
 
     def _by_seat(self, cells: Mapping[str, Any], role: str) -> list[float | None]:
-        seats, given = self._layout.seats, cells.get(role)
-        if isinstance(given, str) and not _is_grouped(given):
-            marks = r"[\s;/|\[\]]+" if given[0] != "[" else r"[\s,;\[\]]+"
-            parts = [each for each in re.split(marks, given) if each]
-            given = parts if len(parts) > 1 and word_of(given) not in _UNKNOWN else given
+        seats = self._env_spec.seats
+        given = cells.get(role)
+        if isinstance(given, str) and not _has_thousands_mark(given):
+            separators = r"[\s;/|\[\]]+" if given[0] != "[" else r"[\s,;\[\]]+"
+            parts = [each for each in re.split(separators, given) if each]
+            given = parts if len(parts) > 1 and normalised(given) not in _UNKNOWN else given
         common = given if isinstance(given, list) else [given] * seats
         if len(common) != seats:
             raise BadReplayError(f"its `{role}` has {len(common)} numbers, for {seats} seats")
         own = (cells.get(f"{role}_{seat}", each) for seat, each in enumerate(common))
         return [None if each is None else _number(each, role) for each in own]
 
-    def _claim(self, cell: Any) -> str:
-        word = word_of(cell)
+    def _outcome_word(self, cell: Any) -> str:
+        word = normalised(cell)
         is_unknown = word in _UNKNOWN and word != self._draw and word not in self._names
-        return "" if is_unknown or self._layout.is_one_team else word
+        return "" if is_unknown or self._env_spec.is_one_team else word
 
     def winners(self, game: GameRecord, first: int, draw: str, is_over: bool) -> set[int]:
-        """The sides, by their lowest seats, that the record allows to have won, and perhaps DRAW.
+        """The teams, by their lowest seats, that the record allows to have won, and perhaps DRAW.
 
-        Seat `first` moved first, and `draw` is the file's score for a draw, if that is known.
-        There is only one, unless the game `is_over` and so shows its own winner.
+        Seat `first` moved first, and `draw` is the file's score for a draw, if that is known. There
+        is only one, unless the game `is_over` and so shows its own winner.
         """
-        order = self._sides[first:] + self._sides[:first]
+        order = self._team_of_seat[first:] + self._team_of_seat[:first]
         allowed = {DRAW, *order}
         if game.winner:
             allowed &= self._by_winner(game.winner, order, game.seed is not None)
@@ -165,7 +174,7 @@ class CellReader:
             named = order if len(self._names) == len(order) else list(dict.fromkeys(order))
             return {named[self._names.index(word)]}
         if word in map(str, range(len(order))) and (is_recorded or not self._names):
-            return {self._sides[int(word)]} | (set() if is_recorded else {order[int(word)]})
+            return {self._team_of_seat[int(word)]} | (set() if is_recorded else {order[int(word)]})
         is_number = re.fullmatch(r"[-+]?[0-9.]+", word)
         if word == self._draw or (word in _DRAWS and not is_number):
             return {DRAW}
@@ -174,13 +183,13 @@ class CellReader:
         raise BadReplayError(f"its winner is {brief(word)}. {_NAME_WINNERS}")
 
     def _by_result(self, word: str, order: list[int], draw: str) -> set[int]:
-        rivals = set(order) - {order[0]}
+        opponents = set(order) - {order[0]}
         if word in _WINS + _LOSSES:
-            return {order[0]} if word in _WINS else rivals
+            return {order[0]} if word in _WINS else opponents
         if word in _DRAWS or word == draw:
             return {DRAW}
         if word == "0":
-            return rivals if draw else rivals | {DRAW}
+            return opponents if draw else opponents | {DRAW}
         raise BadReplayError(
             f"its result is {brief(word)}. Write 1-0, 0-1 or draw, as UTF-8 text, since a "
             "spreadsheet may take those for dates. If it names who won, set `columns.winner` to it"
@@ -194,37 +203,37 @@ def _random_steps(cell: Any) -> list[int]:
     return list(map(int, words))
 
 
-def team_of(layout: EnvSpec, seat: int) -> list[int]:
-    """`seat` and its partners."""
-    return sorted(next((team for team in layout.teams if seat in team), [seat]))
+def team_of(env_spec: EnvSpec, seat: int) -> list[int]:
+    """The seats of the team that `seat` is in."""
+    return sorted(next((team for team in env_spec.teams if seat in team), [seat]))
 
 
-def word_of(cell: Any) -> str:
+def normalised(cell: Any) -> str:
     """A cell in lower case, with a number written as it would be before a spreadsheet had it."""
-    return "" if cell is None else _plain(str(cell))
+    return "" if cell is None else _normalise_text(str(cell))
 
 
 @functools.lru_cache(256)
-def _plain(text: str) -> str:
+def _normalise_text(text: str) -> str:
     text = text.strip().casefold().replace(",", ".")
     text = re.sub(r" ?[-:\N{MINUS SIGN}\N{EN DASH}\N{EM DASH}] ?", "-", text)
     return re.sub(r"^(-?[0-9]+)\.0+$|^(0\.5)0+$", lambda found: found[1] or found[2], text)
 
 
-def _is_grouped(text: str) -> bool:
+def _has_thousands_mark(text: str) -> bool:
     return re.fullmatch(r"[1-9][\s'][0-9]{3}([.,][0-9]+)?", text) is not None
 
 
 def _number(cell: Any, role: str) -> float | None:
-    if (word := word_of(cell)) in _UNKNOWN:
+    if (word := normalised(cell)) in _UNKNOWN:
         return None
-    if isinstance(cell, str) and re.fullmatch(_DOUBTFUL[role], cell):
+    if isinstance(cell, str) and re.fullmatch(_AMBIGUOUS_NUMBERS[role], cell):
         raise BadReplayError(
             f"its {role} {cell} could be read in two ways. Leave out any mark for thousands, put a "
             "point before decimals, and part two numbers with a slash"
         )
     with contextlib.suppress(ValueError):
-        number = float(re.sub(r"[\s']", "", word) if _is_grouped(word) else word)
+        number = float(re.sub(r"[\s']", "", word) if _has_thousands_mark(word) else word)
         if math.isfinite(number):
             return number
     raise BadReplayError(f"its {role} is {brief(cell)}, and not a number")
@@ -233,16 +242,16 @@ def _number(cell: Any, role: str) -> float | None:
 def _is_validation(cells: Mapping[str, Any]) -> bool | None:
     for role in ("split", "validation", "train"):
         if role in cells:
-            if (word := word_of(cells[role])) in _SIDES:
-                return _SIDES[word]
+            if (word := normalised(cells[role])) in _IS_VALIDATION:
+                return _IS_VALIDATION[word]
             if word not in ([""] if role == "split" else _YES + _NO):
                 raise BadReplayError(f"its {role} is {brief(word)}. Write train or validation")
             return (word in _YES) != (role == "train")
     return None
 
 
-def _own_number(cell: Any) -> int | None:
-    return int(cell, 16) if isinstance(cell, str) and _OWN_NUMBER.fullmatch(cell) else None
+def _hex_number(cell: Any) -> int | None:
+    return int(cell, 16) if isinstance(cell, str) and _HEX_NUMBER.fullmatch(cell) else None
 
 
 def _converted(converter: Converter, cell: Any) -> list[int]:
@@ -251,7 +260,7 @@ def _converted(converter: Converter, cell: Any) -> list[int]:
         moves = list(converter(cell))
     except Exception as error:  # That is how a converter says that a record is bad.
         raise BadReplayError(f"{name} raised {brief(error)}") from None
-    for place, move in enumerate(moves):
+    for index, move in enumerate(moves):
         if not isinstance(move, int | np.integer) or abs(move) >= 10**9:
-            raise BadReplayError(f"{name} gave {brief(move)} for move {place + 1}")
+            raise BadReplayError(f"{name} gave {brief(move)} for move {index + 1}")
     return moves

@@ -1,4 +1,4 @@
-"""Frames as a policy reads them, with their returns, ready to be learned from in any order."""
+"""Training examples: frames preprocessed for a policy, with their n-step returns."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import numpy as np
 
 from randori.agents.policy import Policy
 from randori.base.types import Array
-from randori.datasets.frames import lives_of
+from randori.datasets.frames import trajectory_bounds
 from randori.envs.env import SeatGroup
 from randori.envs.symmetries import Symmetries
 from randori.learning.outliers import REWARDS, OutlierGuard, Where
@@ -19,18 +19,19 @@ _ACTIONS = REWARDS._replace(known=(-1, 1))  # Only an unbounded action can be an
 
 @dataclass(frozen=True)
 class Examples:
-    """The arrays are [row, ...]. A row with no weight is there only for its value.
+    """A batch of examples, as arrays [row, ...]. A row with no weight is only bootstrapped from.
 
-    A row's return is `returns`, plus `discounts` times the value of the row that is `ahead` of it.
-    That is in the same life. The last row of a life that was cut short leans on itself.
+    A row's value target is `returns`, plus `discounts` times the value of the row that is `ahead`
+    rows later in the same trajectory. The last row of a truncated trajectory bootstraps from
+    itself.
     """
 
     seats: Array
-    views: Array
+    views: Array  # Preprocessed observations.
     masks: Array  # With no columns, if there are none.
-    samples: Array
+    samples: Array  # Actions, as the policy's distribution encodes them.
     weights: Array
-    first: Array  # It begins a life. This means something only while lives are whole.
+    first: Array  # It begins a trajectory. This holds only while trajectories are whole.
     returns: Array
     discounts: Array
     ahead: Array
@@ -41,22 +42,22 @@ class Examples:
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """All of `parts`, in order."""
+        """The concatenation of `parts`."""
         return cls(*map(np.concatenate, zip(*(vars(each).values() for each in parts), strict=True)))
 
-    def lives(self, starts: Array, ends: Array) -> Self:
-        """The whole lives that run from `starts` [life] up to `ends`."""
+    def trajectories(self, starts: Array, ends: Array) -> Self:
+        """The whole trajectories that run from `starts` up to `ends`."""
         lengths = ends - starts
         shifts = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
         return self._take(shifts + np.arange(len(shifts)))
 
-    def picked(self, rows: Array) -> Self:
-        """Any `rows`, followed by those whose values they need."""
-        cut = self.discounts[rows] > 0
-        needed, places = np.unique((rows + self.ahead[rows])[cut], return_inverse=True)
+    def with_bootstrap_rows(self, rows: Array) -> Self:
+        """The given `rows`, followed by those that they bootstrap from."""
+        bootstraps = self.discounts[rows] > 0
+        needed, places = np.unique((rows + self.ahead[rows])[bootstraps], return_inverse=True)
         found = self._take(np.concatenate([rows, needed]))
         found.weights[len(rows) :] = found.ahead[:] = 0
-        found.ahead[: len(rows)][cut] = len(rows) + places - np.flatnonzero(cut)
+        found.ahead[: len(rows)][bootstraps] = len(rows) + places - np.flatnonzero(bootstraps)
         return found
 
     def _take(self, rows: Array) -> Self:
@@ -64,7 +65,7 @@ class Examples:
 
 
 class DatasetBatch(NamedTuple):
-    """What a dataset gives one policy in an iteration."""
+    """One policy's data for an iteration."""
 
     examples: Examples
     epoch: float  # How many passes over the data these complete.
@@ -73,7 +74,7 @@ class DatasetBatch(NamedTuple):
 
 
 def in_dataset(origins: Array) -> Where:
-    """Names a row by its `origins`, as in `Examples`."""
+    """A function that says where a row is in the dataset, for messages."""
     return lambda row: f"at step {origins[row, 1]:,} of episode {origins[row, 0]:,} of the data"
 
 
@@ -85,14 +86,15 @@ def examples_of(
     max_reward: float | None,
     outliers: OutlierGuard,
 ) -> Examples:
-    """What `policy` is to learn from the whole lives in `frames`.
+    """The examples for `policy` in the whole trajectories of `frames`.
 
-    A return has the rewards of `horizon` frames, and then a value, unless the life ends first.
+    A return has the rewards of `horizon` frames and then a value, unless the trajectory ends first.
     Outliers are judged among these frames alone, so every epoch has the same examples.
     """
-    starts, ends = lives_of(frames["first"])
-    rows, lasts = np.arange(len(frames)), np.repeat(ends - 1, ends - starts)
-    cut = (rows == lasts) & ~frames["terminated"]
+    starts, ends = trajectory_bounds(frames["first"])
+    rows = np.arange(len(frames))
+    last_rows = np.repeat(ends - 1, ends - starts)
+    bootstraps = (rows == last_rows) & ~frames["terminated"]
     origins = np.column_stack([frames["episode"], frames["step"]])
     outliers.forget_ranges()
     where = in_dataset(origins)
@@ -101,57 +103,62 @@ def examples_of(
     if policy.actions.gaussians:
         continuous = samples[:, -policy.actions.gaussians :]
         continuous[:] = outliers.clip("action", continuous, _ACTIONS, where)
-    decays = np.where(rows == lasts, 0, gamma ** frames["span"].astype(float))
-    to_the_end = discounted_sums(np.where(cut, 0, rewards), decays)
-    later, times = np.minimum(rows + horizon, lasts), frames["span"].cumsum() - frames["span"]
-    ended = (rows + horizon > lasts) & frames["terminated"][lasts]
-    discounts = np.where(ended, 0, gamma ** (times[later] - times).astype(float))
+    decays = np.where(rows == last_rows, 0, gamma ** frames["span"].astype(float))
+    returns_to_go = discounted_sums(np.where(bootstraps, 0, rewards), decays)
+    bootstrap_rows = np.minimum(rows + horizon, last_rows)
+    times = frames["span"].cumsum() - frames["span"]
+    ended = (rows + horizon > last_rows) & frames["terminated"][last_rows]
+    discounts = np.where(ended, 0, gamma ** (times[bootstrap_rows] - times).astype(float))
     return Examples(
         seats=frames["seat"].copy(),
-        views=_views(np.ascontiguousarray(frames["observation"]), starts, ends, policy),
+        views=_preprocess(np.ascontiguousarray(frames["observation"]), starts, ends, policy),
         masks=frames["mask"] | (frames["span"] == 0)[:, None],
         samples=samples,
         weights=frames["weight"].copy(),
         first=frames["first"].copy(),
-        returns=to_the_end - discounts * to_the_end[later],
+        returns=returns_to_go - discounts * returns_to_go[bootstrap_rows],
         discounts=discounts,
-        ahead=later - rows,
+        ahead=bootstrap_rows - rows,
         origins=origins,
     )
 
 
-def turn_some(
+def apply_symmetries(
     frames: Array,
     group: SeatGroup,
     symmetries: Symmetries,
     rate: float,
-    generator: np.random.Generator,
+    rng: np.random.Generator,
 ) -> None:
-    """With a chance of `rate`, put each life under one symmetry other than the identity."""
-    life, (of_cells, of_moves) = frames["first"].cumsum() - 1, symmetries
+    """Augment `frames` in place: with probability `rate`, mirror or turn each trajectory."""
+    cell_permutations, action_permutations = symmetries
+    trajectory = frames["first"].cumsum() - 1
     count = np.count_nonzero(frames["first"])
-    which = generator.integers(1, len(of_cells), count) * (generator.random(count) < rate)
-    for number in np.unique(which[which > 0]).tolist():
-        rows = np.flatnonzero(which[life] == number)
-        seen = frames["observation"][rows]
-        flat = seen.reshape(len(rows), -1)
-        frames["observation"][rows] = flat[:, of_cells[number]].reshape(seen.shape)
+    choices = rng.integers(1, len(cell_permutations), count)
+    choices[rng.random(count) >= rate] = 0  # The identity.
+    for number in np.unique(choices[choices > 0]).tolist():
+        rows = np.flatnonzero(choices[trajectory] == number)
+        obs = frames["observation"][rows]
+        flat = obs.reshape(len(rows), -1)
+        frames["observation"][rows] = flat[:, cell_permutations[number]].reshape(obs.shape)
         start = group.actions.leaves[0].starts
         frames["action"][rows] = (
-            np.argsort(of_moves[number])[frames["action"][rows] - start] + start
+            np.argsort(action_permutations[number])[frames["action"][rows] - start] + start
         )
         if frames["mask"].size:
-            frames["mask"][rows] = frames["mask"][rows][:, of_moves[number]]
+            frames["mask"][rows] = frames["mask"][rows][:, action_permutations[number]]
 
 
-def _views(observations: Array, starts: Array, ends: Array, policy: Policy) -> Array:
+def _preprocess(observations: Array, starts: Array, ends: Array, policy: Policy) -> Array:
     preprocessor = policy.preprocessor
     if preprocessor.form is policy.group.observations:
         return observations
-    views = preprocessor.form.zeros(len(observations))
-    rows, memory = starts, np.zeros((len(starts), preprocessor.memory_size), np.float32)
+    model_inputs = preprocessor.form.zeros(len(observations))
+    # All trajectories advance together, since frame stacking needs each one's earlier frames.
+    rows = starts
+    memory = np.zeros((len(starts), preprocessor.memory_size), np.float32)
     while len(rows):
-        views[rows], memory = preprocessor.look(observations[rows], memory)
-        going = rows + 1 < ends
-        rows, ends, memory = rows[going] + 1, ends[going], memory[going]
-    return views
+        model_inputs[rows], memory = preprocessor.look(observations[rows], memory)
+        continues = rows + 1 < ends
+        rows, ends, memory = rows[continues] + 1, ends[continues], memory[continues]
+    return model_inputs

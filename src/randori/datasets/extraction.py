@@ -1,7 +1,8 @@
-"""Turns recorded play of any format into a store of frames, one lot at a time.
+"""The extraction of recorded play, in any format, into a store of frames.
 
-A job is a lot of (replay, seat) pairs, in which the seats of one replay share a pass through the
-game. A lot depends on the data alone, so workers change no frame.
+Even a Minari dataset is extracted: it is then checked once, before training, and a shard of many
+episodes is far quicker to read. The unit of work is a chunk of episodes, whose seats share one pass
+through the game. Chunks depend on the data alone, so the number of workers changes no frame.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from randori.base.types import Array
 from randori.datasets import minari_reading, record_reading, store, tables
 from randori.datasets.cells import Converter
 from randori.datasets.chunks import ExtractedChunk, Problem
-from randori.datasets.frames import Frame, first_fault, lives_of, thinned
+from randori.datasets.frames import Frame, first_fault, keep_frames, trajectory_bounds
 from randori.datasets.settings import ExtractionSettings
 from randori.envs.env import Env, EnvSpec, SeatGroup, Teams
 from randori.envs.teams import teamed
@@ -33,16 +34,16 @@ from randori.storage.run import is_run
 Chunk: TypeAlias = record_reading.RecordChunk | minari_reading.MinariChunk
 Transform: TypeAlias = Callable[[Frame], Frame | None]
 
-_QUIET_SECONDS = 5  # Between lines of progress.
-_SHOWN = 10  # Problems. The rest are only in the file.
+_PROGRESS_SECONDS = 5  # Between lines of progress.
+_MAX_LOGGED = 10  # Problems. The rest are only in the file.
 _PLACE = ["episode", "seat", "step"]
-_ENOUGH = 1000  # Replays, of which most being bad shows that the whole file is misread.
+_MIN_REPLAYS_TO_GIVE_UP = 1000  # If most of so many are bad, the whole file is being misread.
 
 log = logging.getLogger(__name__)
 
 
 class ChunkResult(NamedTuple):
-    """What comes back for a lot."""
+    """The shards made from one chunk, and the episodes that were skipped."""
 
     episodes: int
     training: store.Packed | None
@@ -51,7 +52,7 @@ class ChunkResult(NamedTuple):
 
 
 def sources_in(path: Path) -> list[Path]:
-    """`path` if it is a file or a Minari dataset, and otherwise all of those beneath it."""
+    """The files of records and the Minari datasets at or beneath `path`."""
     if path.is_file():
         return [path]
     if (folder := minari_reading.data_folder(path)) is not None:
@@ -70,87 +71,93 @@ def sources_in(path: Path) -> list[Path]:
 
 
 def chunks_of(
-    sources: Sequence[Path], layout: EnvSpec, options: ExtractionSettings, trust_code: bool
+    sources: Sequence[Path], env_spec: EnvSpec, settings: ExtractionSettings, trust_code: bool
 ) -> Iterator[Chunk]:
-    """Every episode of `sources`, numbered in order."""
+    """The chunks of all `sources`, with their episodes numbered in order."""
     first = 0
     for source in sources:
-        lots: Iterator[Chunk] = (
-            record_reading.chunks_of(source, first, layout, options)
+        chunks: Iterator[Chunk] = (
+            record_reading.chunks_of(source, first, env_spec, settings)
             if source.is_file()
-            else minari_reading.chunks_of(source, first, layout, options, trust_code)
+            else minari_reading.chunks_of(source, first, env_spec, settings, trust_code)
         )
-        for lot in lots:
-            first += lot.episodes
-            yield lot
+        for chunk in chunks:
+            first += chunk.episodes
+            yield chunk
 
 
 class Extractor:
-    """Does lots in `env`, here or on a worker."""
+    """A converter of chunks into shards, which replays games in `env`, here or on a worker."""
 
     def __init__(
         self,
-        options: ExtractionSettings,
+        settings: ExtractionSettings,
         converters: Mapping[str, Converter],
         transform: Transform | None,
         teams: Teams,
         env: Env,
     ) -> None:
-        self._layout = layout = teamed(env.layout, teams or None)
-        self._skip, self._transform = options.frame_skip, transform
-        replayer = functools.partial(record_reading.Replayer, env, layout, options, converters)
+        env_spec = teamed(env.layout, teams or None)
+        self._env_spec = env_spec
+        self._frame_skip = settings.frame_skip
+        self._transform = transform
+        replayer = functools.partial(record_reading.Replayer, env, env_spec, settings, converters)
         self._replayer = functools.cache(replayer)
 
-    def __call__(self, lot: Chunk) -> ChunkResult:
-        """Its shards."""
-        return self._packed(lot.episodes, self._harvest(lot))
+    def __call__(self, chunk: Chunk) -> ChunkResult:
+        """The shards of `chunk`."""
+        return self._pack(chunk.episodes, self._extract(chunk))
 
-    def map(self, lots: Iterable[Chunk]) -> Iterator[ChunkResult]:
-        """The shards of each. A thread compresses one lot while the next is replayed."""
+    def map(self, chunks: Iterable[Chunk]) -> Iterator[ChunkResult]:
+        """The shards of each of `chunks`. A thread compresses one while the next is replayed."""
         with ThreadPoolExecutor(1) as packer:
-            begun = (packer.submit(self._packed, x.episodes, self._harvest(x)) for x in lots)
-            for packing, _ in itertools.pairwise(itertools.chain(begun, [None])):
-                assert packing is not None
-                yield packing.result()
+            futures = (packer.submit(self._pack, x.episodes, self._extract(x)) for x in chunks)
+            # Looking one ahead replays the next chunk before this one is waited for.
+            for future, _ in itertools.pairwise(itertools.chain(futures, [None])):
+                assert future is not None
+                yield future.result()
 
-    def _harvest(self, lot: Chunk) -> ExtractedChunk:
+    def _extract(self, chunk: Chunk) -> ExtractedChunk:
         found = (
-            self._replayer()(lot) if isinstance(lot, record_reading.RecordChunk) else lot.harvest
+            self._replayer()(chunk)
+            if isinstance(chunk, record_reading.RecordChunk)
+            else chunk.extracted
         )
-        return found._replace(frames=list(map(self._refined, found.frames, self._layout.groups)))
+        return found._replace(
+            frames=list(map(self._skip_and_transform, found.frames, self._env_spec.groups))
+        )
 
-    def _packed(self, episodes: int, harvest: ExtractedChunk) -> ChunkResult:
-        frames = harvest.frames
-        held = [np.isin(each["episode"], harvest.held_out) for each in frames]
-        sides = (
-            [each.take(np.flatnonzero(out == side)) for each, out in zip(frames, held, strict=True)]
-            for side in (False, True)
-        )
-        training, validation = (
-            store.pack(side, self._layout) if any(each["weight"].any() for each in side) else None
-            for side in sides
-        )
-        return ChunkResult(episodes, training, validation, harvest.problems)
+    def _pack(self, episodes: int, extracted: ExtractedChunk) -> ChunkResult:
+        def shard(for_validation: bool) -> store.Packed | None:
+            frames = []
+            for group_frames in extracted.frames:
+                is_held_out = np.isin(group_frames["episode"], extracted.held_out)
+                frames.append(group_frames.take(np.flatnonzero(is_held_out == for_validation)))
+            has_weight = any(each["weight"].any() for each in frames)
+            return store.pack(frames, self._env_spec) if has_weight else None
 
-    def _refined(self, frames: Array, group: SeatGroup) -> Array:
-        if self._skip > 1:
-            starts, ends = lives_of(frames["first"])
+        return ChunkResult(episodes, shard(False), shard(True), extracted.problems)
+
+    def _skip_and_transform(self, frames: Array, group: SeatGroup) -> Array:
+        if self._frame_skip > 1:
+            starts, ends = trajectory_bounds(frames["first"])
             age = np.arange(len(frames)) - np.repeat(starts, ends - starts)
-            frames = thinned(frames, (age % self._skip == 0) | (frames["span"] == 0))
+            frames = keep_frames(frames, (age % self._frame_skip == 0) | (frames["span"] == 0))
         if self._transform is not None and len(frames):
             frames = _transformed(frames, group, self._transform)
         return frames
 
 
 def _transformed(frames: Array, group: SeatGroup, transform: Transform) -> Array:
-    frames, kept = frames.copy(), np.ones(len(frames), bool)
-    seen, done, masks = frames["observation"], frames["action"], frames["mask"]
+    frames = frames.copy()
+    kept = np.ones(len(frames), bool)
+    observations, actions, masks = frames["observation"], frames["action"], frames["mask"]
     name = user_code.short_name(user_code.hold(transform))
-    plain = frames[["reward", "weight", "seat", "step", "first"]].tolist()
-    for row, numbers in enumerate(plain):
-        values = group.observations.read(seen, row), group.actions.read(done, row)
+    scalar_rows = frames[["reward", "weight", "seat", "step", "first"]].tolist()
+    for row, scalars in enumerate(scalar_rows):
+        values = group.observations.read(observations, row), group.actions.read(actions, row)
         try:
-            new = transform(Frame(*values, masks[row].copy() if group.masked else None, *numbers))
+            new = transform(Frame(*values, masks[row].copy() if group.masked else None, *scalars))
         except Exception as error:
             place = "replay {} (from 0), seat {} and step {}".format(*frames[_PLACE][row].tolist())
             error.add_note(f"This came from calling {name}(frame), at {place}.")
@@ -159,85 +166,91 @@ def _transformed(frames: Array, group: SeatGroup, transform: Transform) -> Array
             kept[row] = False
             continue
         try:
-            group.observations.write(seen[row, ...], new.observation)
-            group.actions.write(done[row, ...], new.action)
+            group.observations.write(observations[row, ...], new.observation)
+            group.actions.write(actions[row, ...], new.action)
             masks[row] = np.asarray(new.mask if group.masked else []).reshape(masks.shape[1])
             frames["reward"][row], frames["weight"][row] = new.reward, new.weight
             if not 0 <= new.weight <= 1e9:
                 raise ValueError("A weight must be from 0 to 1e9.")
         except (AttributeError, TypeError, ValueError) as error:
-            why = "Return the frame, or None to drop it."
-            why = str(error) if isinstance(new, Frame) else why
-            raise UsageError(f"The transform {name} gave {brief(new)}. {why}") from None
+            reason = (
+                str(error) if isinstance(new, Frame) else "Return the frame, or None to drop it."
+            )
+            raise UsageError(f"The transform {name} gave {brief(new)}. {reason}") from None
     frames["weight"][frames["span"] == 0] = 0
-    frames = thinned(frames, kept)
+    frames = keep_frames(frames, kept)
     if len(frames) and (fault := first_fault(frames, group)) is not None:
         raise UsageError(f"After the transform {name}, {fault}. Keep frames within the spaces.")
     return frames
 
 
 def gather(
-    yields: Iterable[ChunkResult],
+    results: Iterable[ChunkResult],
     folder: Path,
     source: str,
-    options: ExtractionSettings,
-    layout: EnvSpec,
+    settings: ExtractionSettings,
+    env_spec: EnvSpec,
 ) -> None:
     """Write a store in the empty `folder`, unless too much of the data is bad."""
-    manifest = store.Manifest(source=source, options=options.model_dump(mode="json"))
-    first: list[Problem] = []
-    share, said = options.max_bad_share, time.monotonic()
+    manifest = store.Manifest(source=source, options=settings.model_dump(mode="json"))
+    first_problems: list[Problem] = []
+    share = settings.max_bad_share
+    last_progress = time.monotonic()
     writing = functools.partial(files.writing, folder, files.TRY_AGAIN)
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         with writing():
-            skipped = held.enter_context((folder / store.SKIPPED).open("wb", buffering=0))
-        for each in yields:
-            for problem in each.problems:
+            skipped = stack.enter_context((folder / store.SKIPPED).open("wb", buffering=0))
+        for result in results:
+            for problem in result.problems:
                 if share == 0:
                     raise UsageError(f"{problem} Mend it, or skip it by leaving --strict out.")
                 with writing():
                     skipped.write(json.dumps(problem._asdict()).encode() + b"\n")
-                if len(first) < _SHOWN:
-                    first.append(problem)
+                if len(first_problems) < _MAX_LOGGED:
+                    first_problems.append(problem)
                     log.warning("Skipped %s", problem)
-            manifest.replays += each.episodes
-            manifest.skipped += len(each.problems)
-            if time.monotonic() > said + _QUIET_SECONDS:
-                said = time.monotonic()
+            manifest.replays += result.episodes
+            manifest.skipped += len(result.problems)
+            if time.monotonic() > last_progress + _PROGRESS_SECONDS:
+                last_progress = time.monotonic()
                 log.warning("Extracted %s replays so far.", f"{manifest.replays:,}")
             mostly_bad = manifest.skipped > max(share, 0.5) * manifest.replays
-            if mostly_bad and manifest.replays >= _ENOUGH:
+            if mostly_bad and manifest.replays >= _MIN_REPLAYS_TO_GIVE_UP:
                 break
             for packed, entries in (
-                (each.training, manifest.training),
-                (each.validation, manifest.validation),
+                (result.training, manifest.training),
+                (result.validation, manifest.validation),
             ):
                 if packed is not None:
                     with writing():
                         files.write_synced(folder / packed.entry.name, packed.content)
                     entries.append(packed.entry)
     if manifest.skipped > share * manifest.replays:
-        raise _too_bad(manifest, first, options)
+        raise _too_many_bad(manifest, first_problems, settings)
     if not manifest.training:
         causes = ["the weights", "the split"]
-        causes += ["that some game has a winner"] * (options.keep_seats == "winner")
-        causes += ["that `transform` returns its frame"] * (options.transform is not None)
+        if settings.keep_seats == "winner":
+            causes.append("that some game has a winner")
+        if settings.transform is not None:
+            causes.append("that `transform` returns its frame")
         raise UsageError(
             f"Of {manifest.replays:,} replays in {source}, no frame is left to train on. Check "
             f"{', and '.join(causes)}."
         )
     with writing():
-        store.write_manifest(folder, manifest, layout)
+        store.write_manifest(folder, manifest, env_spec)
 
 
-def _too_bad(
-    manifest: store.Manifest, first: Sequence[Problem], options: ExtractionSettings
+def _too_many_bad(
+    manifest: store.Manifest, first_problems: Sequence[Problem], settings: ExtractionSettings
 ) -> UsageError:
-    other = 1 - options.moves_from
-    misread = any("which is illegal" in problem.why for problem in first)
-    hint = f" If its moves are numbered from {other}, give --set moves_from={other}." * misread
+    other = 1 - settings.moves_from
+    hint = ""
+    if any("which is illegal" in problem.why for problem in first_problems):
+        hint = f" If its moves are numbered from {other}, give --set moves_from={other}."
     return UsageError(
         f"{manifest.skipped:,} of the {manifest.replays:,} replays read are bad, and "
-        f"`max_bad_share` allows {options.max_bad_share:g} of them. The first is {first[0]}{hint} "
-        "To list them all, use `randori extract` with --set max_bad_share=1."
+        f"`max_bad_share` allows {settings.max_bad_share:g} of them. The first is "
+        f"{first_problems[0]}{hint} To list them all, use `randori extract` with --set "
+        "max_bad_share=1."
     )

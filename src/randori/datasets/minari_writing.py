@@ -1,4 +1,4 @@
-"""Writes episodes as `randori.datasets.minari_reading` describes, with Minari's own storage."""
+"""The writing of episodes as a Minari dataset, laid out as `minari_reading` describes."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from randori.base import secrets
 from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.datasets.chunks import winners_by
-from randori.datasets.frames import RecordedEpisode, lives_of
+from randori.datasets.frames import RecordedEpisode, trajectory_bounds
 from randori.datasets.minari_reading import library, named, not_installed, stored_key
 from randori.envs import masks, spaces
 from randori.envs.adapters.calls import small_seeds
@@ -25,19 +25,19 @@ from randori.envs.space_spec import SpaceSpec
 
 _FILE = "main_data.hdf5"
 # More than HDF5 takes, beyond the data: for each array, and for the file's indices and metadata.
-_ARRAY_BYTES, _SPARE_BYTES = 8_192, 131_072
+_ARRAY_BYTES, _MARGIN_BYTES = 8_192, 131_072
 _ZEROS = bytes(2**20)
 
 
 def holds_only_datasets(folder: Path) -> bool:
     """Whether `folder` holds what a `MinariWriter` writes, and nothing else."""
-    own = rf"(seat-[0-9]+-v0/)?data/(metadata\.json|{_FILE})"
+    pattern = rf"(seat-[0-9]+-v0/)?data/(metadata\.json|{_FILE})"
     found = (each.relative_to(folder) for each in folder.rglob("*") if not each.is_dir())
-    return all(re.fullmatch(own, each.as_posix()) for each in found)
+    return all(re.fullmatch(pattern, each.as_posix()) for each in found)
 
 
 class Destination(NamedTuple):
-    """Where a dataset goes."""
+    """The folder and id of a new dataset."""
 
     path: Path
     dataset_id: str
@@ -45,7 +45,7 @@ class Destination(NamedTuple):
 
 
 def destination(path: Path) -> Destination:
-    """That for the user's `path`. In Minari's own folder, the path must be the dataset's id."""
+    """The destination for the user's `path`. In Minari's own folder, the path must be an id."""
     root, resolved = named("").resolve(), path.resolve()
     version = "" if re.search(r".-v[0-9]+$", resolved.name) else "-v0"
     if not resolved.is_relative_to(root):
@@ -60,57 +60,73 @@ def destination(path: Path) -> Destination:
 
 
 class MinariWriter:
-    """Writes the lives of some `seats` of `env` to a new dataset in `folder`.
+    """A writer of the trajectories of some `seats` of `env` to a new dataset in `folder`.
 
-    If they are in several groups, each has a dataset in a folder of its own. Close it.
+    If the seats are in several groups, each has a dataset in a folder of its own. Close it.
     """
 
     def __init__(
-        self, folder: Path, goal: Destination, env: Env, seats: Array, player: str
+        self, folder: Path, target: Destination, env: Env, seats: Array, player: str
     ) -> None:
-        self._minari, self._env, layout = library(), env, env.layout
-        used = [i for i, group in enumerate(layout.groups) if seats[list(group.seats)].any()]
-        kind = self._minari.dataset.minari_storage.MinariStorage
-        namespace = goal.dataset_id.rpartition("/")[0]
+        self._minari = library()
+        self._env = env
+        env_spec = env.layout
+        used = [i for i, group in enumerate(env_spec.groups) if seats[list(group.seats)].any()]
+        storage_class = self._minari.dataset.minari_storage.MinariStorage
+        namespace = target.dataset_id.rpartition("/")[0]
         if namespace and namespace not in self._minari.namespace.list_local_namespaces():
             self._minari.namespace.create_namespace(namespace)
-        self._storages, self._totals = {}, {index: [0, 0] for index in used}
+        self._storages = {}
+        self._totals = {index: [0, 0] for index in used}  # Episodes and steps written whole.
         for index in used:
-            group, part = layout.groups[index], f"seat-{layout.groups[index].seats[0]}-v0"
-            (home := folder / part if len(used) > 1 else folder).mkdir(exist_ok=True)
+            group = env_spec.groups[index]
+            part = f"seat-{group.seats[0]}-v0"
+            dataset_folder = folder / part if len(used) > 1 else folder
+            dataset_folder.mkdir(exist_ok=True)
             try:
-                self._storages[index] = storage = kind.new(
-                    home / "data",
+                self._storages[index] = storage = storage_class.new(
+                    dataset_folder / "data",
                     *map(_storable, (group.observation_space, group.action_space)),
                     _spec_of(env),
                     jpeg_encoding=False,  # A clone must see the pixels that it will play from.
                 )
             except ImportError:
                 raise not_installed() from None
-            own = f"{goal.dataset_id}/{part}" if len(used) > 1 else goal.dataset_id
+            dataset_id = f"{target.dataset_id}/{part}" if len(used) > 1 else target.dataset_id
             version = self._minari.__version__
             storage.update_metadata(
-                {"dataset_id": own, "minari_version": version, "algorithm_name": player}
+                {"dataset_id": dataset_id, "minari_version": version, "algorithm_name": player}
             )
-            _reserve(file := storage.data_path / _FILE, 0)
+            file = storage.data_path / _FILE
+            _reserve(file, 0)
             os.truncate(file, 0)  # HDF5 begins only an empty file.
             storage.update_episodes([])
 
-    def write(self, takes: Sequence[RecordedEpisode]) -> None:
+    def write(self, recorded: Sequence[RecordedEpisode]) -> None:
         """Add these episodes, or if the disk has no room for them all, none."""
-        by_group = {i: [x for take in takes for x in self._lives(take, i)] for i in self._storages}
+        by_group = {
+            i: [x for episode in recorded for x in self._minari_episodes(episode, i)]
+            for i in self._storages
+        }
         files = {index: storage.data_path / _FILE for index, storage in self._storages.items()}
-        for index, lives in by_group.items():
-            arrays = [array for buffer, _ in lives for array in _arrays(vars(buffer))]
+        for index, trajectories in by_group.items():
+            arrays = [array for buffer, _ in trajectories for array in _arrays(vars(buffer))]
             # Padding an array to whole chunks at most doubles it.
             _reserve(files[index], sum(2 * array.nbytes + _ARRAY_BYTES for array in arrays))
-        for index, lives in by_group.items():
-            storage, (episodes, steps) = self._storages[index], self._totals[index]
-            storage.update_episodes(buffers := [buffer for buffer, _ in lives])
-            _reserve(files[index], _ARRAY_BYTES * len(lives))
-            about = [each for _, each in lives]
-            storage.update_episode_metadata(about, range(episodes, episodes + len(lives)))
-            self._totals[index] = [episodes + len(lives), steps + sum(map(len, buffers))]
+        for index, trajectories in by_group.items():
+            storage = self._storages[index]
+            episode_count, steps = self._totals[index]
+            buffers = [buffer for buffer, _ in trajectories]
+            storage.update_episodes(buffers)
+            _reserve(files[index], _ARRAY_BYTES * len(trajectories))
+            metadata = [each for _, each in trajectories]
+            storage.update_episode_metadata(
+                metadata, range(episode_count, episode_count + len(trajectories))
+            )
+            self._totals[index] = [
+                episode_count + len(trajectories),
+                steps + sum(map(len, buffers)),
+            ]
 
     def close(self) -> None:
         """Count only the episodes that were written whole."""
@@ -118,31 +134,42 @@ class MinariWriter:
             if (storage := self._storages[index]).total_episodes != episodes:
                 storage.update_metadata({"total_episodes": episodes, "total_steps": steps})
 
-    def _lives(self, take: RecordedEpisode, index: int) -> Iterator[tuple[Any, dict[str, Any]]]:
-        layout, frames = self._env.layout, take.frames[index]
-        group = layout.groups[index]
-        won = winners_by(take.returns[None], layout)[0] & take.over
-        gym_seed = small_seeds(np.array([take.seed], np.uint64))[0]
-        for start, end in zip(*lives_of(frames["first"]), strict=True):
-            if not take.own[seat := int(frames["seat"][start])]:
+    def _minari_episodes(
+        self, episode: RecordedEpisode, index: int
+    ) -> Iterator[tuple[Any, dict[str, Any]]]:
+        env_spec = self._env.layout
+        frames = episode.frames[index]
+        group = env_spec.groups[index]
+        won = winners_by(episode.returns[None], env_spec)[0] & episode.over
+        gym_seed = small_seeds(np.array([episode.seed], np.uint64))[0]
+        for start, end in zip(*trajectory_bounds(frames["first"]), strict=True):
+            seat = int(frames["seat"][start])
+            if not episode.own[seat]:
                 continue
             steps = np.count_nonzero(frames["span"][start:end])
-            # With no closing row, as in a game that is over, the last observation is repeated.
-            life = frames[start : start + steps]
-            seen = frames[[*range(start, start + steps), end - 1]]
+            # With no final row, as in a game that is over, the last observation is repeated.
+            decisions = frames[start : start + steps]
+            observed = frames[[*range(start, start + steps), end - 1]]
             buffer = self._minari.data_collector.EpisodeBuffer(
                 seed=gym_seed if isinstance(self._env, GymCopies) else None,
-                observations=_nested(group.observations, seen["observation"]),
-                actions=_nested(group.actions, life["action"]),
-                rewards=life["reward"].copy(),
-                terminations=life["terminated"].copy(),
-                truncations=(np.arange(len(life)) == len(life) - 1) & ~life["terminated"],
-                infos={masks.KEY: seen["mask"].astype(np.int8)} if group.masked else {},
+                observations=_nested(group.observations, observed["observation"]),
+                actions=_nested(group.actions, decisions["action"]),
+                rewards=decisions["reward"].copy(),
+                terminations=decisions["terminated"].copy(),
+                truncations=(np.arange(len(decisions)) == len(decisions) - 1)
+                & ~decisions["terminated"],
+                infos={masks.KEY: observed["mask"].astype(np.int8)} if group.masked else {},
             )
-            about: dict[str, Any] = {"game": take.number, "seat": seat, "won": bool(won[seat])}
-            if random_steps := np.flatnonzero(np.isin(life["step"], take.random_steps)).tolist():
-                about["random_steps"] = random_steps
-            yield buffer, about | {"rewards_sum": float(life["reward"].sum())}
+            metadata: dict[str, Any] = {
+                "game": episode.number,
+                "seat": seat,
+                "won": bool(won[seat]),
+            }
+            if random_steps := np.flatnonzero(
+                np.isin(decisions["step"], episode.random_steps)
+            ).tolist():
+                metadata["random_steps"] = random_steps
+            yield buffer, metadata | {"rewards_sum": float(decisions["reward"].sum())}
 
 
 def _reserve(file: Path, size: int) -> None:
@@ -153,7 +180,7 @@ def _reserve(file: Path, size: int) -> None:
     length = file.stat().st_size
     try:
         with file.open("ab") as opened:
-            for left in range(size + _SPARE_BYTES, 0, -len(_ZEROS)):
+            for left in range(size + _MARGIN_BYTES, 0, -len(_ZEROS)):
                 opened.write(_ZEROS[:left])
     except OSError:
         os.truncate(file, length)
@@ -167,8 +194,10 @@ def _arrays(tree: Any) -> list[Array]:
     return [tree] if isinstance(tree, np.ndarray) else []
 
 
-def _nested(form: SpaceSpec, values: Array) -> Any:
-    return _storable(spaces.assemble(form.space, map(np.ascontiguousarray, form.parts(values))))
+def _nested(space_spec: SpaceSpec, values: Array) -> Any:
+    return _storable(
+        spaces.assemble(space_spec.space, map(np.ascontiguousarray, space_spec.parts(values)))
+    )
 
 
 def _storable(tree: Any) -> Any:
@@ -183,7 +212,7 @@ def _storable(tree: Any) -> Any:
 
 
 def _spec_of(env: Env) -> Any:
-    """That from which Minari could make the environment again, if it can be written down."""
+    """The Gymnasium spec from which Minari could make `env` again, if it can be serialised."""
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         spec = env.envs[0].spec  # type: ignore[attr-defined]
         return type(spec).from_json(json.dumps(_without_secrets(json.loads(spec.to_json()))))
@@ -191,7 +220,7 @@ def _spec_of(env: Env) -> Any:
 
 
 def _without_secrets(tree: Any, name: str = "") -> Any:
-    """Those that are known by their names, and those that came from environment variables."""
+    """`tree` without the secrets known by their names or taken from environment variables."""
     if isinstance(tree := secrets.masked(tree, name), dict):
         return {key: _without_secrets(value, key) for key, value in tree.items()}
     if isinstance(tree, list):

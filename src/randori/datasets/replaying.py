@@ -1,4 +1,4 @@
-"""Plays recorded moves through a game, to find what each seat saw."""
+"""The replaying of recorded moves through a game, to recover each seat's observations."""
 
 import itertools
 import zlib
@@ -21,10 +21,10 @@ from randori.maths.rng import spawn
 _PROBES, _PROBE_STEPS = 8, 200
 
 
-class Replayed(NamedTuple):
-    """The arrays are [replay]."""
+class ReplayResult(NamedTuple):
+    """The outcome of replaying some games. The arrays are [replay]."""
 
-    tracer: EpisodeRecorder
+    recorder: EpisodeRecorder
     returns: Array  # [replay, seat]
     over: Array  # The game ended with the last move.
     first: Array  # The seat that moved first.
@@ -42,82 +42,91 @@ def require_replayable(env: Env) -> None:
 def has_chance(env: Env) -> bool:
     """Whether the same random moves lead to different games under different seeds."""
 
-    def play(seed: int, generator: np.random.Generator) -> list[bytes]:
-        step, seen = env.reset(spawn(seed, env.copies)), []
+    def play(seed: int, rng: np.random.Generator) -> list[bytes]:
+        step = env.reset(spawn(seed, env.copies))
+        trace = []
         if isinstance(env, Pausable):
             env.pause(np.arange(env.copies) > 0)
         for _ in range(_PROBE_STEPS):
-            seen.append(step.acting[0].tobytes())
+            trace.append(step.acting[0].tobytes())
             for group, every in zip(env.layout.groups, step.observations, strict=True):
                 own = every[0][step.acting[0, group.seats]]
-                seen += [part.tobytes() for part in group.observations.parts(own)]
-            step = env.step(_any_legal(env.layout, step, generator))
-            seen.append(step.rewards[0].tobytes())
+                trace += [part.tobytes() for part in group.observations.parts(own)]
+            step = env.step(_random_legal_actions(env.layout, step, rng))
+            trace.append(step.rewards[0].tobytes())
             if step.finished[0]:
                 break
-        return seen
+        return trace
 
     games = ([play(2 * n + k, np.random.default_rng(n)) for k in (0, 1)] for n in range(_PROBES))
     return any(one != other for one, other in games)
 
 
-def replay(env: Env, replays: Sequence[GameRecord]) -> Replayed:
+def replay(env: Env, replays: Sequence[GameRecord]) -> ReplayResult:
     """Play one of `replays` in each of the first copies. Seats that move at once go in order."""
-    layout, count = env.layout, len(replays)
-    lengths, seeds = np.zeros(env.copies, np.int64), np.zeros(env.copies, np.uint64)
+    env_spec = env.layout
+    count = len(replays)
+    lengths = np.zeros(env.copies, np.int64)
+    seeds = np.zeros(env.copies, np.uint64)
     lengths[:count] = [len(each.actions) for each in replays]
     seeds[:count] = np.array([each.seed or 0 for each in replays], np.uint64)
     moves = np.fromiter(itertools.chain.from_iterable(each.actions for each in replays), np.int64)
-    starts, made = lengths.cumsum() - lengths, np.zeros_like(lengths)
-    playing, over = lengths > 0, np.zeros(env.copies, bool)
-    tracer, returns = EpisodeRecorder(layout, env.copies), np.zeros((env.copies, layout.seats))
+    starts = lengths.cumsum() - lengths  # Of each copy's part of `moves`.
+    moves_made = np.zeros_like(lengths)
+    playing = lengths > 0
+    over = np.zeros(env.copies, bool)
+    returns = np.zeros((env.copies, env_spec.seats))
+    recorder = EpisodeRecorder(env_spec, env.copies)
     faults: dict[int, str] = {}
     undecided = np.zeros(env.copies, bool)
     undecided[:count] = [not (each.winner or each.result) for each in replays]
 
-    step, was_alive = env.reset(seeds), np.zeros(returns.shape, bool)
+    step = env.reset(seeds)
+    was_alive = np.zeros(returns.shape, bool)
     first = step.acting[:count].argmax(axis=1)
     pausable = env if isinstance(env, Pausable) else None  # That check is too slow for each step.
     if pausable is not None:
         pausable.stop_restarting()
     for time in itertools.count():
-        check_step(layout, step, was_alive, time)
-        chosen, needed = _next_moves(moves, starts + made, step.acting)
-        spent = playing & (made + np.maximum(needed, 1) > lengths)
-        tracer.cut(step, spent & undecided)
-        playing &= ~spent
-        for copy, seat in _illegal(layout, step, chosen, playing):
-            place = made[copy] + step.acting[copy, :seat].sum()
-            faults[copy] = _describe(layout, step, copy, seat, place, replays[copy])
+        check_step(env_spec, step, was_alive, time)
+        chosen, needed = _next_moves(moves, starts + moves_made, step.acting)
+        out_of_moves = playing & (moves_made + np.maximum(needed, 1) > lengths)
+        recorder.cut(step, out_of_moves & undecided)
+        playing &= ~out_of_moves
+        for copy, seat in _illegal(env_spec, step, chosen, playing):
+            place = moves_made[copy] + step.acting[copy, :seat].sum()
+            faults[copy] = _illegal_move_message(env_spec, step, copy, seat, place, replays[copy])
             playing[copy] = False
         if not playing.any():
             break
-        actions = [chosen[:, group.seats] for group in layout.groups]
+        actions = [chosen[:, group.seats] for group in env_spec.groups]
         if pausable is not None:
             pausable.pause(~playing)
         else:  # The rest must play something.
-            spare = _any_legal(layout, step, np.random.default_rng(0))
+            filler_actions = _random_legal_actions(env_spec, step, np.random.default_rng(0))
             actions = [
-                np.where(playing[:, None], *both) for both in zip(actions, spare, strict=True)
+                np.where(playing[:, None], *both)
+                for both in zip(actions, filler_actions, strict=True)
             ]
-        actions = [a.astype(g.actions.type) for a, g in zip(actions, layout.groups, strict=True)]
-        tracer.decide(step, actions, playing)
-        made, was_alive = made + needed * playing, step.alive.copy()
+        actions = [a.astype(g.actions.type) for a, g in zip(actions, env_spec.groups, strict=True)]
+        recorder.decide(step, actions, playing)
+        moves_made += np.where(playing, needed, 0)
+        was_alive = step.alive.copy()
         step = env.step(actions)
-        tracer.observe(step, playing)
+        recorder.observe(step, playing)
         np.add(returns, step.rewards, out=returns, where=playing[:, None])
         over |= playing & step.finished
         playing &= ~step.finished
-    for copy in np.flatnonzero(made < lengths).tolist():
-        why = "comes after the end of the game" if over[copy] else "lacks those made with it"
-        faults.setdefault(copy, f"move {made[copy] + 1} {why}")
-    return Replayed(tracer, returns[:count], over[:count], first, faults)
+    for copy in np.flatnonzero(moves_made < lengths).tolist():
+        reason = "comes after the end of the game" if over[copy] else "lacks those made with it"
+        faults.setdefault(copy, f"move {moves_made[copy] + 1} {reason}")
+    return ReplayResult(recorder, returns[:count], over[:count], first, faults)
 
 
-def fingerprints(frames: Sequence[Array], layout: EnvSpec, episodes: Sequence[int]) -> list[int]:
-    """A checksum of what was seen in each of `episodes`, from each group's `frames`, in order."""
+def fingerprints(frames: Sequence[Array], env_spec: EnvSpec, episodes: Sequence[int]) -> list[int]:
+    """A checksum of the observations in each of `episodes`, from each group's sorted `frames`."""
     totals = [0] * len(episodes)
-    for own, group in zip(frames, layout.groups, strict=True):
+    for own, group in zip(frames, env_spec.groups, strict=True):
         rows = np.flatnonzero(own["span"])
         numbers = own["episode"][rows]
         starts, ends = numbers.searchsorted(episodes), numbers.searchsorted(episodes, "right")
@@ -133,46 +142,48 @@ def _next_moves(moves: Array, places: Array, acting: Array) -> tuple[Array, Arra
     chosen, needed = np.zeros(acting.shape, np.int64), np.zeros(len(acting), np.int64)
     for copy in range(acting.shape[0]):
         for seat in range(acting.shape[1]):
+            # Every seat is given the next move, but only one that acts uses it up.
             chosen[copy, seat] = moves[min(places[copy] + needed[copy], len(moves) - 1)]
             needed[copy] += acting[copy, seat]
     return chosen, needed
 
 
-def _illegal(layout: EnvSpec, step: Step, chosen: Array, playing: Array) -> list[tuple[int, int]]:
+def _illegal(env_spec: EnvSpec, step: Step, chosen: Array, playing: Array) -> list[tuple[int, int]]:
     """The copies and seats whose `chosen` moves cannot be made, with the last first."""
     found: list[tuple[int, int]] = []
     rows = np.flatnonzero(playing)
-    for group, masks in zip(layout.groups, step.masks, strict=True):
+    for group, masks in zip(env_spec.groups, step.masks, strict=True):
         places, members = np.nonzero(step.acting.take(rows, 0).take(group.seats, 1))
         copies, seats = rows[places], np.take(group.seats, members)
-        indices = chosen[copies, seats] - _first(layout, group.seats[0])
+        indices = chosen[copies, seats] - _first_action(env_spec, group.seats[0])
         legal = (indices >= 0) & (indices < group.actions.choices[0])
         if masks is not None:
-            legal &= masks[copies, members, indices * legal]
+            legal &= masks[copies, members, np.where(legal, indices, 0)]
         found += zip(copies[~legal].tolist(), seats[~legal].tolist(), strict=True)
     return sorted(found, reverse=True)
 
 
-def _describe(
-    layout: EnvSpec, step: Step, copy: int, seat: int, place: int, game: GameRecord
+def _illegal_move_message(
+    env_spec: EnvSpec, step: Step, copy: int, seat: int, place: int, game: GameRecord
 ) -> str:
-    index, member = layout.place_of(seat)
-    masks, (count,) = step.masks[index], layout.groups[index].actions.choices
+    index, member = env_spec.place_of(seat)
+    masks = step.masks[index]
+    (count,) = env_spec.groups[index].actions.choices
     legal = np.arange(count) if masks is None else np.flatnonzero(masks[copy, member])
-    shown = (legal + _first(layout, seat) + game.first_move).tolist()
+    legal_moves = (legal + _first_action(env_spec, seat) + game.first_move).tolist()
     move = game.actions[place] + game.first_move
-    return f"move {place + 1} is {move}, which is illegal. The legal ones are {brief(shown)}"
+    return f"move {place + 1} is {move}, which is illegal. The legal ones are {brief(legal_moves)}"
 
 
-def _any_legal(layout: EnvSpec, step: Step, generator: np.random.Generator) -> list[Array]:
+def _random_legal_actions(env_spec: EnvSpec, step: Step, rng: np.random.Generator) -> list[Array]:
     actions = []
-    for group, masks in zip(layout.groups, step.masks, strict=True):
-        draws = 1 + generator.random((len(group.seats), *group.actions.choices))
-        every = draws * (np.ones((len(step.acting), 1, 1)) if masks is None else masks)
-        best = every.argmax(axis=2) + _first(layout, group.seats[0])
+    for group, masks in zip(env_spec.groups, step.masks, strict=True):
+        scores = 1 + rng.random((len(group.seats), *group.actions.choices))
+        every = scores * (np.ones((len(step.acting), 1, 1)) if masks is None else masks)
+        best = every.argmax(axis=2) + _first_action(env_spec, group.seats[0])
         actions.append(best.astype(group.actions.type))
     return actions
 
 
-def _first(layout: EnvSpec, seat: int) -> int:
-    return int(layout.group_of(seat).actions.leaves[0].starts)
+def _first_action(env_spec: EnvSpec, seat: int) -> int:
+    return int(env_spec.group_of(seat).actions.leaves[0].starts)

@@ -1,4 +1,4 @@
-"""The settings that say how recorded play becomes frames, and how those are dealt out."""
+"""The settings for extracting frames from recorded play, and for loading them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -19,11 +19,21 @@ from randori.base.setting_types import (
 )
 from randori.base.settings import Checked
 
-FLAGS = "split", "validation", "train"
-_COLUMNS = "moves", "result", "winner", "rating", "weight", "version", "seed", "check", *FLAGS
+SPLIT_COLUMNS = "split", "validation", "train"
+_COLUMNS = (
+    "moves",
+    "result",
+    "winner",
+    "rating",
+    "weight",
+    "version",
+    "seed",
+    "check",
+    *SPLIT_COLUMNS,
+)
 
 
-def _named(table: Any) -> Any:
+def _with_text_keys(table: Any) -> Any:
     return {str(key): each for key, each in table.items()} if isinstance(table, Mapping) else table
 
 
@@ -32,7 +42,7 @@ _Words = Annotated[tuple[_Word, ...], Field(max_length=1000), BeforeValidator(sp
 
 
 class ExtractionSettings(Checked):
-    """What is settled once the frames have been extracted."""
+    """The settings of extraction, which are fixed once the frames have been extracted."""
 
     model_config = ConfigDict(validate_default=True)
 
@@ -54,7 +64,7 @@ class ExtractionSettings(Checked):
     draw: Annotated[_Word | None, OR_NONE] = Field(
         None, description="What `winner` or `result` holds for a draw, such as 0 or 0.5."
     )
-    converters: Annotated[dict[str, Code], BeforeValidator(_named)] = Field(
+    converters: Annotated[dict[str, Code], BeforeValidator(_with_text_keys)] = Field(
         {}, description="Your function from a record's moves to actions, for each version or *."
     )
     transform: Code = Field(None, description="Your function that changes or drops each frame.")
@@ -81,7 +91,7 @@ class ExtractionSettings(Checked):
 
 
 class LoaderSettings(BaseModel):
-    """What may change while a dataset is being read."""
+    """The settings of the data loader, which may change during a run."""
 
     symmetry_rate: Share = Field(
         0.0, description="Chance that a life is mirrored or turned, drawn anew in each epoch."

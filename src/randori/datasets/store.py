@@ -1,6 +1,8 @@
 """Extracted frames on disk: compressed shards, and a manifest that lists them.
 
-A shard is a gzipped safetensors file, with an array for each field of each group's frames.
+A shard is a gzipped safetensors file, with an array for each field of each group's frames. It holds
+nothing preprocessed, no returns and no augmentation, so it suits any network and `gamma`, and each
+epoch can be augmented afresh.
 """
 
 import gzip
@@ -31,7 +33,7 @@ _REMEDY = "Delete its folder. Then extract the data again, or for a run's own fr
 
 
 class Entry(BaseModel):
-    """One shard."""
+    """The manifest's entry for one shard."""
 
     name: str  # It has the file's SHA-256.
     rows: int
@@ -40,7 +42,7 @@ class Entry(BaseModel):
 
 
 class Manifest(BaseModel):
-    """`frames.json`."""
+    """The content of `frames.json`."""
 
     format: int = files.FORMAT
     source: str
@@ -53,13 +55,13 @@ class Manifest(BaseModel):
 
 
 class Packed(NamedTuple):
-    """A shard on its way to the disk."""
+    """A compressed shard that has yet to be written."""
 
     entry: Entry
     content: bytes
 
 
-def pack(frames: Sequence[Array], layout: EnvSpec) -> Packed:
+def pack(frames: Sequence[Array], env_spec: EnvSpec) -> Packed:
     """The shard of each group's `frames`."""
     arrays = {
         name: np.ascontiguousarray(column)
@@ -70,14 +72,16 @@ def pack(frames: Sequence[Array], layout: EnvSpec) -> Packed:
     seats, weights = (
         np.concatenate([each[name] for each in frames]) for name in ("seat", "weight")
     )
-    counts = np.bincount(seats[weights > 0], minlength=layout.seats).tolist()
+    counts = np.bincount(seats[weights > 0], minlength=env_spec.seats).tolist()
     total = float(weights.sum(dtype=float))
-    return Packed(Entry(name=_name(content), rows=len(seats), frames=counts, weight=total), content)
+    return Packed(
+        Entry(name=_shard_name(content), rows=len(seats), frames=counts, weight=total), content
+    )
 
 
-def write_manifest(folder: Path, manifest: Manifest, layout: EnvSpec) -> None:
+def write_manifest(folder: Path, manifest: Manifest, env_spec: EnvSpec) -> None:
     """Finish the store in `folder`."""
-    described = {str(i): saving.describe(group) for i, group in enumerate(layout.groups)}
+    described = {str(i): saving.describe(group) for i, group in enumerate(env_spec.groups)}
     text, tensors = trees.encode(described, str)
     files.write_synced(folder / _SPACES, tensors)
     whole = manifest.model_copy(update={"groups": json.loads(text)})
@@ -96,23 +100,25 @@ def holds_only_frames(folder: Path) -> bool:
 
 
 class Store:
-    """The frames in `folder`, for an environment with `layout`. They must fit it."""
+    """The frames in `folder`, for an environment with `env_spec`. They must fit it."""
 
-    def __init__(self, folder: Path, layout: EnvSpec) -> None:
-        self.folder, self._layout = folder, layout
+    def __init__(self, folder: Path, env_spec: EnvSpec) -> None:
+        self.folder = folder
+        self._env_spec = env_spec
         self.manifest, groups = _read_manifest(folder)
-        if not layout.is_like(EnvSpec(tuple(groups))):
-            own = groups[0].observation_space, groups[0].action_space
-            seen, done = map(spaces.show, own)
+        if not env_spec.is_like(EnvSpec(tuple(groups))):
+            obs_space = spaces.show(groups[0].observation_space)
+            action_space = spaces.show(groups[0].action_space)
+            with_masks = ", with masks" if groups[0].masked else ""
             raise UsageError(
                 f"The frames in {folder} do not fit this environment: they are for seats "
-                f"{groups[0].seats} that observe {seen} and act in {done}"
-                f"{', with masks' * groups[0].masked}. Use the one that they were extracted for."
+                f"{groups[0].seats} that observe {obs_space} and act in {action_space}"
+                f"{with_masks}. Use the one that they were extracted for."
             )
 
     @property
     def digest(self) -> str:
-        """It changes with any frame."""
+        """A hash that changes with any frame."""
         names = [each.name for each in (*self.manifest.training, *self.manifest.validation)]
         return hashlib.sha256(" ".join(names).encode()).hexdigest()
 
@@ -120,14 +126,16 @@ class Store:
         """Each group's frames in one shard."""
         path = self.folder / Path(entry.name).name
         try:
-            if _name(content := path.read_bytes()) != entry.name:
+            content = path.read_bytes()
+            if _shard_name(content) != entry.name:
                 raise ValueError
             arrays = safetensors.numpy.load(gzip.decompress(content))
         except (OSError, ValueError, EOFError, zlib.error):
             raise RandoriError(f"{path} is damaged or missing. {_REMEDY}") from None
         found = []
-        for index, group in enumerate(self._layout.groups):
-            found.append(frames := np.zeros(len(arrays[f"{index}/seat"]), frame_type(group)))
+        for index, group in enumerate(self._env_spec.groups):
+            frames = np.zeros(len(arrays[f"{index}/seat"]), frame_type(group))
+            found.append(frames)
             for name, column in columns(frames, str(index)):
                 column[...] = arrays[name]
         return found
@@ -149,8 +157,10 @@ class Store:
 def _read_manifest(folder: Path) -> tuple[Manifest, list[SeatGroup]]:
     path = folder / MANIFEST
     try:
-        if (manifest := files.parse_versioned(Manifest, path.read_bytes(), path)) is not None:
-            text, tensors = json.dumps(manifest.groups).encode(), (folder / _SPACES).read_bytes()
+        manifest = files.parse_versioned(Manifest, path.read_bytes(), path)
+        if manifest is not None:
+            text = json.dumps(manifest.groups).encode()
+            tensors = (folder / _SPACES).read_bytes()
             described = trees.decode(text, tensors, _no_shard).values()
             return manifest, list(map(saving.group_of, described))
     except UsageError:
@@ -160,7 +170,7 @@ def _read_manifest(folder: Path) -> tuple[Manifest, list[SeatGroup]]:
     raise UsageError(f"{path} is damaged. {_REMEDY}")
 
 
-def _name(content: bytes) -> str:
+def _shard_name(content: bytes) -> str:
     return f"shard-{hashlib.sha256(content).hexdigest()}.safetensors.gz"
 
 

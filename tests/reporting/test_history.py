@@ -65,9 +65,9 @@ def test_a_band_is_the_median_and_range_of_the_seeds_that_reach_each_point():
     seeds = [curve([0, 20], [0, 20]), curve([0, 10, 20, 30], [1, 5, 9, 7]), curve([10, 20], [0, 3])]
     found = charts.band(seeds, "steps", runs=3, points=50)
     assert found.x.tolist() == [0, 10, 20, 30]
-    assert found.middle.tolist() == [0.5, 5, 9, 7]
+    assert found.median.tolist() == [0.5, 5, 9, 7]
     assert (found.low.tolist(), found.high.tolist()) == ([0, 0, 3, 7], [1, 10, 20, 7])
-    assert found.whole.tolist() == [False, True, True, False]
+    assert found.has_all_seeds.tolist() == [False, True, True, False]
     assert charts.band(seeds, "seconds", 3, 50).x.tolist() == [0, 1, 2, 3]
 
 
@@ -92,10 +92,12 @@ def test_any_curves_fit_their_chart(runs):
     assert all(0 <= x <= charts.WIDTH for x, _ in found.x_ticks)
 
 
-def test_a_long_film_of_noise_is_cut_down_to_size():
+def test_a_long_video_of_noise_is_cut_down_to_size():
     noise = np.random.default_rng(0)
-    film = videos.in_pictures(range(600), lambda: noise.integers(0, 255, (64, 64, 3), np.uint8), 30)
-    assert (film.steps, 50_000 < len(film.source) < 340_000) == (599, True)
+    video = videos.image_video(
+        range(600), lambda: noise.integers(0, 255, (64, 64, 3), np.uint8), 30
+    )
+    assert (video.steps, 50_000 < len(video.source) < 340_000) == (599, True)
 
 
 def test_the_main_curves_are_kept_when_other_metrics_have_taken_every_place():

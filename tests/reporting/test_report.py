@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 import randori
 from randori.base.text import figure
-from randori.reporting import page as layout
+from randori.reporting import page as report_page
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -260,7 +260,7 @@ def test_a_page_that_would_be_too_large_has_less_detail(trainer, look, monkeypat
         shutil.copy("one/metrics.jsonl", copy)
         (copy / "run.json").write_text(json.dumps(record | {"env_args": {"n": number}}))
     whole = randori.report("runs", episodes=0).stat().st_size
-    monkeypatch.setattr(layout, "MAX_BYTES", whole // 2)
+    monkeypatch.setattr(report_page, "MAX_BYTES", whole // 2)
     page = look("runs --episodes 0")
     assert Path("report.html").stat().st_size <= whole // 2
     assert (page.locator("label").count(), len(rows(page.locator(".runs")))) == (12, 41)

@@ -1,4 +1,4 @@
-"""Has a run's latest agent play fresh episodes for the report."""
+"""Fresh evaluation episodes, and a video, of a run's latest agent."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -26,41 +26,48 @@ from randori.training import run_record
 
 @dataclass(frozen=True)
 class EvalRequest:
-    """What the caller asked for. An `env` or `opponent` of None is each run's own."""
+    """The evaluation that the user asked for. An `env` or opponent of None is each run's own."""
 
-    plan: EvalConfig
+    config: EvalConfig
     env: EnvLike | None
     env_args: Mapping[str, Any]
 
 
 class RunEvaluator:
-    """A checkpoint's agent, in the environment as its run had it at that moment."""
+    """An evaluator of a checkpoint's agent, in the environment as its run then had it."""
 
-    def __init__(self, subject: RunData, parts: Mapping[str, State], terms: EvalRequest) -> None:
-        record, plan = subject.record, terms.plan
-        if terms.env is None:
-            _require_playable(record, plan.trust_code)
-        if plan.trust_code and record.imported_from is not None:
+    def __init__(self, run: RunData, parts: Mapping[str, State], request: EvalRequest) -> None:
+        record = run.record
+        config = request.config
+        if request.env is None:
+            _require_playable(record, config.trust_code)
+        if config.trust_code and record.imported_from is not None:
             imports.search_in(Path(record.imported_from))
         self._env, self._arguments = run_record.recall_environment(
-            record, terms.env, terms.env_args
+            record, request.env, request.env_args
         )
-        named = short(references.portable_name(self._env) or "a Python object")
-        is_own = references.short_name(named) == references.short_name(record.env) or not record.env
-        staged = secrets.masked(parts["trainer"]["env_changes"]) if is_own else {}
-        self._changes = {name: v for name, v in staged.items() if name not in terms.env_args}
-        in_force = listed(EnvArguments(self._arguments, self._changes).shown())
-        self.task = ", ".join(filter(None, ["" if is_own else named, in_force]))
-        self._player = of_agent(subject.name, agent_from(parts["agent"], plan.trust_code), UNSAVED)
+        env_name = short(references.portable_name(self._env) or "a Python object")
+        is_own_env = (
+            references.short_name(env_name) == references.short_name(record.env) or not record.env
+        )
+        curriculum_changes = secrets.masked(parts["trainer"]["env_changes"]) if is_own_env else {}
+        self._changes = {
+            name: v for name, v in curriculum_changes.items() if name not in request.env_args
+        }
+        shown_arguments = listed(EnvArguments(self._arguments, self._changes).shown())
+        self.task = ", ".join(filter(None, ["" if is_own_env else env_name, shown_arguments]))
+        self._player = of_agent(run.name, agent_from(parts["agent"], config.trust_code), UNSAVED)
         with environments.opened(self._env, 1, self._arguments, self._changes) as env:
-            layout = as_trained(env.layout, [self._player.seat(env)])
+            env_spec = as_trained(env.layout, [self._player.seat(env)])
             self._modes = getattr(env, "render_modes", ())
         seats = record.settings.get("seats")
-        opposed = layout.seats > 1 and (seats or not layout.is_one_team)
-        self._plan = replace(
-            plan,
-            opponent=(plan.opponent or _yardstick(record, plan.trust_code)) if opposed else None,
-            seats=seats if opposed else None,
+        has_opponent = env_spec.seats > 1 and (seats or not env_spec.is_one_team)
+        self._config = replace(
+            config,
+            opponent=(config.opponent or _default_opponent(record, config.trust_code))
+            if has_opponent
+            else None,
+            seats=seats if has_opponent else None,
             max_steps=record.settings.get("eval_max_steps"),
             one_copy=record.settings.get("envs") == 1
             and environments.may_have_side_effects(self._env),
@@ -68,35 +75,40 @@ class RunEvaluator:
 
     def evaluate(self) -> Evaluation:
         """Play the episodes."""
-        with Evaluator(self._env, self._plan, self._arguments, self._changes) as trials:
-            return trials.evaluate(self._player)
+        with Evaluator(self._env, self._config, self._arguments, self._changes) as evaluator:
+            return evaluator.evaluate(self._player)
 
-    def film(self) -> videos.EpisodeVideo | None:
-        """The first of them, unless the environment cannot be drawn at all."""
+    def record_video(self) -> videos.EpisodeVideo | None:
+        """A video of the first episode, or None if the environment cannot be rendered."""
         failure = None
         for mode in ("rgb_array", "ansi"):
             if self._modes and mode not in self._modes:
                 continue
             try:
-                if (film := self._filmed(mode)) is not None:
-                    return film
+                if (video := self._record_in_mode(mode)) is not None:
+                    return video
             except UsageError as error:
                 failure = error if mode in self._modes else failure
         if failure is not None:
             raise failure
         return None
 
-    def _filmed(self, mode: str) -> videos.EpisodeVideo | None:
-        plan, asked = self._plan, mode if self._modes else None
-        opponent = None if plan.opponent is None else find_player(plan.opponent, plan.trust_code)
-        most = min(plan.max_steps or videos.MAX_STEPS, videos.MAX_STEPS)
-        with environments.opened(self._env, 1, self._arguments, self._changes, asked) as env:
-            pauses = first_episode(table_for(env, self._player, opponent, plan), plan.seed, most)
+    def _record_in_mode(self, mode: str) -> videos.EpisodeVideo | None:
+        config = self._config
+        render_mode = mode if self._modes else None
+        opponent = (
+            None if config.opponent is None else find_player(config.opponent, config.trust_code)
+        )
+        max_steps = min(config.max_steps or videos.MAX_STEPS, videos.MAX_STEPS)
+        with environments.opened(self._env, 1, self._arguments, self._changes, render_mode) as env:
+            steps = first_episode(
+                table_for(env, self._player, opponent, config), config.seed, max_steps
+            )
             if mode == "rgb_array" and isinstance(env, Renderable):
-                return videos.in_pictures(pauses, lambda: env.render(0), env.frames_per_second)
+                return videos.image_video(steps, lambda: env.render(0), env.frames_per_second)
             if mode == "ansi" and isinstance(env, TextRenderable):
-                film = videos.in_text(pauses, lambda: env.text(0, None))
-                return film if any(lines for _, lines in film.texts) else None
+                video = videos.text_video(steps, lambda: env.text(0, None))
+                return video if any(lines for _, lines in video.texts) else None
         return None
 
 
@@ -108,7 +120,7 @@ def _require_playable(record: RunRecord, trust_code: bool) -> None:
         raise UsageError(f"Its environment {record.env} is code. {way} with --env FILE.py:NAME.")
 
 
-def _yardstick(record: RunRecord, trust_code: bool) -> str:
+def _default_opponent(record: RunRecord, trust_code: bool) -> str:
     """The script that the run played or was measured against, or else `random`."""
     for name in (record.opponent, record.settings.get("eval_opponent")):
         bare = str(name).removeprefix(GREEDY)

@@ -12,25 +12,25 @@ from randori.evaluation.episodes import Evaluation
 from randori.reporting.history import EVALUATION, RETURN, History
 from randori.storage.run import RunRecord
 
-_IN_A_LABEL = 3
+_MAX_LABEL_FACTS = 3
 
 
 @dataclass
 class RunData:
-    """One run."""
+    """Everything that the report knows about one run."""
 
     name: str
     folder: Path
     record: RunRecord
     history: History
-    fresh: Evaluation | None = None  # Of its latest checkpoint, in episodes played for the report.
-    task: str = ""  # Their environment if it is not the run's own, and its arguments.
+    evaluation: Evaluation | None = None  # Of its latest checkpoint, played for the report.
+    task: str = ""  # That evaluation's environment if it is not the run's own, and its arguments.
     steps: int = 0  # These two are of that checkpoint.
     iteration: int = 0
 
     @functools.cached_property
     def facts(self) -> dict[str, str]:
-        """All that it was told but its seed, as flat text."""
+        """The run's configuration apart from its seed, as flat text."""
         return facts_of(self.record)
 
 
@@ -47,7 +47,7 @@ class RunGroup:
     @property
     def env(self) -> str:
         """Its environment's name, without the folder of a file."""
-        return short(self.runs[0].record.env or "a Python object")
+        return short_name(self.runs[0].record.env or "a Python object")
 
     @property
     def has_distinct_seeds(self) -> bool:
@@ -56,35 +56,41 @@ class RunGroup:
 
     @property
     def score(self) -> float:
-        """Roughly how well it ended, to choose among more groups than can be drawn."""
-        ends = (
+        """A rough final return, to choose among more groups than can be drawn."""
+        final_curves = (
             run.history.curves.get(EVALUATION, run.history.curves.get(RETURN)) for run in self.runs
         )
-        values = sorted(float(curve.values[-1]) for curve in ends if curve is not None)
+        values = sorted(float(curve.values[-1]) for curve in final_curves if curve is not None)
         return values[len(values) // 2] if values else -float("inf")
 
 
-def grouped(subjects: Iterable[RunData]) -> dict[str, list[RunGroup]]:
+def group_runs(runs: Iterable[RunData]) -> dict[str, list[RunGroup]]:
     """The groups in each environment, with their letters and labels."""
     groups: dict[str, RunGroup] = {}
-    for subject in subjects:
-        facts = subject.facts
-        groups.setdefault(json.dumps(facts, sort_keys=True), RunGroup(facts)).runs.append(subject)
+    for run in runs:
+        facts = run.facts
+        groups.setdefault(json.dumps(facts, sort_keys=True), RunGroup(facts)).runs.append(run)
     by_env: dict[str, list[RunGroup]] = {}
     for group in groups.values():
         by_env.setdefault(group.runs[0].record.env or "", []).append(group)
-    for number, group in enumerate(group for rivals in by_env.values() for group in rivals):
+    for number, group in enumerate(group for env_groups in by_env.values() for group in env_groups):
         group.letter = _letters(number)
-    for rivals in by_env.values():
-        kinds: dict[str, list[RunGroup]] = {}
-        for group in rivals:
+    for env_groups in by_env.values():
+        by_algorithm: dict[str, list[RunGroup]] = {}
+        for group in env_groups:
             record = group.runs[0].record
-            kinds.setdefault(short(record.algorithm) + " league" * record.league, []).append(group)
-        for kind, alike in kinds.items():
-            names = differing(alike)
-            for group in alike:
-                own = [f"{n}={short(group.facts.get(n, 'unset'))}" for n in names[:_IN_A_LABEL]]
-                group.label = " ".join([kind, *own, *["…"] * (len(names) > _IN_A_LABEL)])
+            suffix = " league" if record.league else ""
+            by_algorithm.setdefault(short_name(record.algorithm) + suffix, []).append(group)
+        for algorithm, same_algorithm in by_algorithm.items():
+            names = differing(same_algorithm)
+            for group in same_algorithm:
+                differences = [
+                    f"{n}={short_name(group.facts.get(n, 'unset'))}"
+                    for n in names[:_MAX_LABEL_FACTS]
+                ]
+                if len(names) > _MAX_LABEL_FACTS:
+                    differences.append("…")
+                group.label = " ".join([algorithm, *differences])
     return by_env
 
 
@@ -99,7 +105,7 @@ def differing(groups: Sequence[RunGroup]) -> list[str]:
     return sorted((name for name in counts if counts[name] > 1), key=lambda name: -counts[name])
 
 
-def short(name: str) -> str:
+def short_name(name: str) -> str:
     """A name, without the folders if it is in a Python file."""
     return name.replace("\\", "/").rpartition("/")[2] if user_code.is_reference(name) else name
 

@@ -1,4 +1,4 @@
-"""A league as of a checkpoint: who beats whom, and who came from whom."""
+"""A league's standings, payoff matrix and family tree, as of a checkpoint."""
 
 import contextlib
 from pathlib import Path
@@ -17,11 +17,12 @@ from randori.storage import checkpoints
 from randori.storage.run import MEMBERS
 
 _MAX_RATED, MAX_MEMBERS = 40, 400  # Players in the standings, and in the family tree.
-LANE = 44
+LANE_HEIGHT = 44  # Of each lineage's row in the family tree.
+_LABEL_WIDTH = 22
 
 
 class Payoff(NamedTuple):
-    """How one player has done against another."""
+    """One player's results against another."""
 
     win_rate: float
     games: float
@@ -40,36 +41,39 @@ class Node(NamedTuple):
 
 
 class League(NamedTuple):
-    """What the page shows of one."""
+    """The parts of a league that the page shows."""
 
     members: int
     standings: list[State]
     players: list[str]  # The strongest first.
     payoffs: list[list[Payoff | None]]  # [row][column]
-    lanes: list[str]
+    lineages: list[str]
     nodes: list[Node]
     ticks: list[tuple[int, str]]
 
 
 def read_league(run: Path, population: State) -> League:
-    """From the `population` in a checkpoint of `run`."""
-    ladder, lead = saved_ladder(population, run)
-    standings = ladder.standings(lead, ladder.ratings())[:_MAX_RATED]
-    players, payoffs = _payoffs(ladder, [row["player"] for row in standings])
-    lanes, pool = list(population["lineages"]), ladder.names[ladder.frozen].tolist()
-    abouts = [each for each in _abouts(run, pool[-MAX_MEMBERS:]) if each["lineage"] in lanes]
+    """The league whose `population` is in a checkpoint of `run`."""
+    league_standings, lead = saved_ladder(population, run)
+    standings = league_standings.standings(lead, league_standings.ratings())[:_MAX_RATED]
+    players, payoffs = _payoffs(league_standings, [row["player"] for row in standings])
+    lineages = list(population["lineages"])
+    pool = league_standings.names[league_standings.frozen].tolist()
+    members = [
+        each for each in _read_members(run, pool[-MAX_MEMBERS:]) if each["lineage"] in lineages
+    ]
     axis = Axis(0, population["steps"], WIDTH)
-    nodes = _family(abouts, lanes, axis, {row["player"]: row["elo"] for row in standings})
-    return League(len(pool), standings, players, payoffs, lanes, nodes, axis.ticks())
+    nodes = _family_tree(members, lineages, axis, {row["player"]: row["elo"] for row in standings})
+    return League(len(pool), standings, players, payoffs, lineages, nodes, axis.ticks())
 
 
 def _payoffs(
-    ladder: LeagueStandings, rated: list[str]
+    league_standings: LeagueStandings, rated: list[str]
 ) -> tuple[list[str], list[list[Payoff | None]]]:
     """Those of `rated` that have met any of the others, and their table."""
-    numbers = np.array([ladder.names.tolist().index(name) for name in rated])
-    record = ladder.payoffs.record(numbers, numbers)
-    rates = record.win_rates(ladder.by_returns)
+    indices = np.array([league_standings.names.tolist().index(name) for name in rated])
+    record = league_standings.payoffs.record(indices, indices)
+    rates = record.win_rates(league_standings.by_returns)
     met = (record.games >= FEW_GAMES) & ~np.eye(len(rated), dtype=bool)
     kept = np.flatnonzero(met.any(axis=1)).tolist()
     table = [
@@ -79,7 +83,7 @@ def _payoffs(
     return [rated[each] for each in kept], table
 
 
-def _abouts(run: Path, names: list[str]) -> list[State]:
+def _read_members(run: Path, names: list[str]) -> list[State]:
     found = []
     for name in names:
         with contextlib.suppress(checkpoints.DamagedError):  # The league goes on without it too.
@@ -87,27 +91,29 @@ def _abouts(run: Path, names: list[str]) -> list[State]:
     return found
 
 
-def _family(abouts: list[State], lanes: list[str], axis: Axis, elos: State) -> list[Node]:
-    places: dict[str, tuple[int, int]] = {}
+def _family_tree(members: list[State], lineages: list[str], axis: Axis, elos: State) -> list[Node]:
+    positions: dict[str, tuple[int, int]] = {}
     settings: dict[str, State] = {}  # Of each lineage's last member.
-    labelled = dict.fromkeys(lanes, -WIDTH)
+    last_label_x = dict.fromkeys(lineages, -WIDTH)
     nodes = []
-    for about in abouts:
-        name, lineage, parent = about["name"], about["lineage"], about["parent"]
-        lane = lanes.index(lineage)
-        x, y = int(axis(about["league_steps"])), LANE * lane + LANE // 2
-        lines = [name, f"from {parent or 'fresh weights'}", f"after {about['steps']:,} own steps"]
+    for member in members:
+        name, lineage, parent = member["name"], member["lineage"], member["parent"]
+        lane = lineages.index(lineage)
+        x, y = int(axis(member["league_steps"])), LANE_HEIGHT * lane + LANE_HEIGHT // 2
+        lines = [name, f"from {parent or 'fresh weights'}", f"after {member['steps']:,} own steps"]
         lines += [f"Elo {elos[name]:.0f}"] if elos.get(name) is not None else []
-        own: State = about["settings"]
-        before, settings[lineage] = settings.get(lineage, own), own
-        changed = (item for item in own.items() if before.get(item[0]) != item[1])
+        member_settings: State = member["settings"]
+        before = settings.get(lineage, member_settings)
+        settings[lineage] = member_settings
+        changed = (item for item in member_settings.items() if before.get(item[0]) != item[1])
         lines += [f"{key} = {shown(value)}" for key, value in changed][:8]
         # A reset to the main agent is from it as it then was, which its last member stands for.
-        edge = "M{} {}L{} {}".format(*places[parent], x, y) if parent in places else ""
-        places[name] = places[lineage] = x, y
-        has_room = x - labelled[lineage] >= 22
-        labelled[lineage] = x if has_room else labelled[lineage]
-        label = name.rpartition("-")[2] * has_room
+        edge = "M{} {}L{} {}".format(*positions[parent], x, y) if parent in positions else ""
+        positions[name] = positions[lineage] = x, y
+        label = ""
+        if x - last_label_x[lineage] >= _LABEL_WIDTH:
+            last_label_x[lineage] = x
+            label = name.rpartition("-")[2]
         is_fresh = parent is None or not parent.startswith(f"{lineage}-")
         nodes.append(Node(x, y, lane % COLOURS, is_fresh, lines, edge, label))
     return nodes

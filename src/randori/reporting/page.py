@@ -1,4 +1,4 @@
-"""Lays out the page, with as much detail as its limit of size allows."""
+"""The rendering of the page, with as much detail as its limit of size allows."""
 
 import datetime
 import functools
@@ -19,7 +19,7 @@ from randori.reporting.history import EVALUATION, RETURN, is_number
 from randori.reporting.videos import MAX_STEPS, EpisodeVideo
 
 MAX_BYTES = 4_900_000
-_HEADLINES = {
+_MAIN_CHARTS = {
     RETURN: "Return in training",
     EVALUATION: "Return in evaluation",
     "validation_loss": "Validation loss",
@@ -33,11 +33,13 @@ _UNCHARTED = re.compile(
 
 
 class _Detail(NamedTuple):
+    """A level of detail: the most of each thing that the page shows."""
+
     points: int  # In a headline curve.
     small_charts: int  # For each environment.
     environments: int  # That have any charts.
     leagues: int
-    films: int
+    videos: int
     rows: int  # In a table.
     text: int  # Characters of a name or a value.
 
@@ -48,34 +50,35 @@ _DETAILS = (
     _Detail(100, 0, 20, 2, 2, 300, 80),
     _Detail(50, 0, 6, 1, 0, 60, 40),
 )
-MAX_LEAGUES, MAX_VIDEOS = _DETAILS[0].leagues, _DETAILS[0].films
+MAX_LEAGUES, MAX_VIDEOS = _DETAILS[0].leagues, _DETAILS[0].videos
 
 
 class ReportData(NamedTuple):
-    """What was gathered besides the runs' histories. Leagues and films are by a run's name."""
+    """The report's content besides the runs' histories. Leagues and videos go by run name."""
 
     leagues: dict[str, leagues.League]
-    films: dict[str, EpisodeVideo]
+    videos: dict[str, EpisodeVideo]
     notes: list[str]
 
 
-def render(by_env: Mapping[str, list[RunGroup]], exhibits: ReportData) -> bytes:
-    """The whole file."""
+def render(by_env: Mapping[str, list[RunGroup]], data: ReportData) -> bytes:
+    """The page as UTF-8, at the highest level of detail that fits in `MAX_BYTES`."""
     colours = 0
-    for rivals in by_env.values():
-        best = {id(group) for group in sorted(rivals, key=lambda g: -g.score)[:COLOURS]}
-        for group in (group for group in rivals if id(group) in best):
-            group.colour, colours = colours % COLOURS, colours + 1
+    for env_groups in by_env.values():
+        best = {id(group) for group in sorted(env_groups, key=lambda g: -g.score)[:COLOURS]}
+        for group in (group for group in env_groups if id(group) in best):
+            group.colour = colours % COLOURS
+            colours += 1
     for detail in _DETAILS:
-        content = _render(list(by_env.values()), exhibits, detail)
+        content = _render(list(by_env.values()), data, detail)
         if len(content) <= MAX_BYTES:
             break
     return content
 
 
-def _render(sections: list[list[RunGroup]], exhibits: ReportData, detail: _Detail) -> bytes:
-    groups = [group for rivals in sections for group in rivals]
-    shown_leagues = dict(list(exhibits.leagues.items())[: detail.leagues])
+def _render(sections: list[list[RunGroup]], data: ReportData, detail: _Detail) -> bytes:
+    groups = [group for env_groups in sections for group in env_groups]
+    shown_leagues = dict(list(data.leagues.items())[: detail.leagues])
     text = (
         _templates()
         .get_template("report.html")
@@ -83,37 +86,41 @@ def _render(sections: list[list[RunGroup]], exhibits: ReportData, detail: _Detai
             detail=detail,
             is_reduced=detail is not _DETAILS[0],
             groups=groups,
-            sections=[_section(rivals, detail) for rivals in sections[: detail.environments]],
+            sections=[
+                _section(env_groups, detail) for env_groups in sections[: detail.environments]
+            ],
             leagues=shown_leagues,
             ratings={
-                run.name: _ratings(run, shown_leagues[run.name].lanes, detail)
+                run.name: _ratings(run, shown_leagues[run.name].lineages, detail)
                 for run in _runs(groups)
                 if run.name in shown_leagues
             },
-            films=dict(list(exhibits.films.items())[: detail.films]),
-            notes=exhibits.notes,
+            videos=dict(list(data.videos.items())[: detail.videos]),
+            notes=data.notes,
             made=datetime.datetime.now(datetime.UTC),
         )
     )
     return text.encode()
 
 
-def _section(rivals: list[RunGroup], detail: _Detail) -> dict[str, Any]:
-    drawn = [group for group in rivals if group.colour is not None]
+def _section(env_groups: list[RunGroup], detail: _Detail) -> dict[str, Any]:
+    drawn = [group for group in env_groups if group.colour is not None]
     names = dict.fromkeys(name for run in _runs(drawn) for name in run.history.curves)
-    headlines = [name for name in _HEADLINES if name in names]
-    if len(headlines) > 1 and RETURN in headlines and _values(drawn, RETURN) == {0}:
+    headlines = [name for name in _MAIN_CHARTS if name in names]
+    if len(headlines) > 1 and RETURN in headlines and _extremes(drawn, RETURN) == {0}:
         headlines.remove(RETURN)  # Self-play's wins and losses cancel.
-    rest = (name for name in names if name not in _HEADLINES and not _UNCHARTED.fullmatch(name))
-    varying = [name for name in rest if len(_values(drawn, name)) > 1]
+    rest = (name for name in names if name not in _MAIN_CHARTS and not _UNCHARTED.fullmatch(name))
+    varying = [name for name in rest if len(_extremes(drawn, name)) > 1]
     axes: tuple[Literal["steps", "seconds"], ...] = "steps", "seconds"
     return {
-        "groups": rivals,
+        "groups": env_groups,
         "drawn": drawn,
-        "runs": _runs(rivals),
-        "changed": [run for run in _runs(rivals) if tables.changes(run)],
+        "runs": _runs(env_groups),
+        "changed": [run for run in _runs(env_groups) if tables.changes(run)],
         "headlines": [
-            charts.chart(_HEADLINES[name], _series(drawn, name), by, detail.points, readable=True)
+            charts.chart(
+                _MAIN_CHARTS[name], _series(drawn, name), by, detail.points, with_tooltips=True
+            )
             for name in headlines
             for by in axes
         ],
@@ -141,7 +148,7 @@ def _series(groups: Iterable[RunGroup], name: str) -> list[Series]:
     return found
 
 
-def _values(groups: Iterable[RunGroup], name: str) -> set[float]:
+def _extremes(groups: Iterable[RunGroup], name: str) -> set[float]:
     """The ends of every curve's range."""
     values = (curve.values for series in _series(groups, name) for curve in series.curves)
     return {round(float(end), 12) for each in values for end in (each.min(), each.max())}
@@ -162,16 +169,17 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters |= {"clip": _clipped, "figure": _figure, "duration": _duration}
-    templates.globals |= {"tables": tables, "version": __version__, "lane": leagues.LANE}
+    templates.globals |= {"tables": tables, "version": __version__, "lane": leagues.LANE_HEIGHT}
     templates.globals |= {"width": charts.WIDTH, "height": charts.HEIGHT, "colours": COLOURS}
-    templates.globals |= {"longest_film": MAX_STEPS, "most_members": leagues.MAX_MEMBERS}
+    templates.globals |= {"max_video_steps": MAX_STEPS, "max_members": leagues.MAX_MEMBERS}
     return templates
 
 
 @jinja2.pass_context
-def _clipped(context: Any, value: object, most: int | None = None) -> str:
+def _clipped(context: Any, value: object, max_length: int | None = None) -> str:
     """Text that users wrote, with the middle taken out if it is long."""
-    text, half = _as_text(str(value)), min(most or 10**9, context["detail"].text) // 2
+    text = _as_text(str(value))
+    half = min(max_length or 10**9, context["detail"].text) // 2
     return text if len(text) <= 2 * half else f"{text[:half]}…{text[-half:]}"
 
 

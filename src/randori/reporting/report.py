@@ -1,4 +1,4 @@
-"""Gathers what a report shows. It only ever reads the runs, so they may be in progress."""
+"""`randori.report`, which gathers what the page shows. It only reads, so runs may be training."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from randori.registry.player_sets import expand
 from randori.registry.players import PlayerLike, find_player
 from randori.reporting import page
 from randori.reporting.evaluations import EvalRequest, RunEvaluator
-from randori.reporting.groups import RunData, grouped
+from randori.reporting.groups import RunData, group_runs
 from randori.reporting.history import read_history
 from randori.reporting.leagues import read_league
 from randori.storage.outputs import Output, head
@@ -27,7 +27,7 @@ from randori.training.loop import CHECKPOINT_PARTS
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _MAX_RUNS = 1000
-_FILMS_OF_AN_ENVIRONMENT = 3
+_MAX_VIDEOS_PER_ENV = 3
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +53,11 @@ def report(
     name. A file that is no earlier report is replaced only with `overwrite`.
     """
     episodes = whole_number("episodes", episodes, 0, MAX_EPISODES)
-    rival = None if opponent is None else find_player(opponent, trust_code)
-    plan = EvalConfig(episodes or 1, seed, trust_code=trust_code, opponent=rival)
-    terms = EvalRequest(plan, env, env_args or {}) if episodes else None
-    folders, path = _folders(runs), user_path(out)
+    opponent_spec = None if opponent is None else find_player(opponent, trust_code)
+    config = EvalConfig(episodes or 1, seed, trust_code=trust_code, opponent=opponent_spec)
+    request = EvalRequest(config, env, env_args or {}) if episodes else None
+    folders = _folders(runs)
+    path = user_path(out)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UsageError(f"A report must be a file that ends in .html, not {path}.")
     output = Output(path, overwrite, _is_report)
@@ -64,30 +65,29 @@ def report(
         with environments.opened(env, 1, env_args or {}):  # A mistake in it is no run's fault.
             pass
 
-    exhibits, subjects, to_film = (
-        page.ReportData({}, {}, []),
-        [],
-        list[tuple[RunData, RunEvaluator]](),
-    )
+    data = page.ReportData({}, {}, [])
+    run_data: list[RunData] = []
+    to_record: list[tuple[RunData, RunEvaluator]] = []
     for name, folder in folders.items():
         if progress is not None:
             progress(name)
-        with _noting(f"{name} is left out.", exhibits):
-            subjects.append(subject := _subject(name, folder, exhibits))
-            with _noting(f"{name} has not played.", exhibits):
-                trial = _examine(subject, terms, exhibits)
-                if trial and _is_to_film(subject, [each for each, _ in to_film]):
-                    to_film.append((subject, trial))
-    if not subjects:
+        with _noting_errors(f"{name} is left out.", data):
+            run = _read_run(name, folder, data)
+            run_data.append(run)
+            with _noting_errors(f"{name} has not played.", data):
+                evaluator = _evaluate_checkpoint(run, request, data)
+                if evaluator and _needs_video(run, [each for each, _ in to_record]):
+                    to_record.append((run, evaluator))
+    if not run_data:
         raise UsageError("No run could be read, so there is no report.")
-    groups = grouped(subjects)
-    output.write(page.render(groups, exhibits))
-    if to_film:  # The rest is written first, since a renderer with no display may end the process.
-        for subject, trial in to_film:
-            with _noting(f"{subject.name} has no film.", exhibits):
-                if (film := trial.film()) is not None:
-                    exhibits.films[subject.name] = film
-        output.write(page.render(groups, exhibits))
+    groups = group_runs(run_data)
+    output.write(page.render(groups, data))
+    if to_record:  # The rest is written first: a renderer with no display may end the process.
+        for run, evaluator in to_record:
+            with _noting_errors(f"{run.name} has no film.", data):
+                if (video := evaluator.record_video()) is not None:
+                    data.videos[run.name] = video
+        output.write(page.render(groups, data))
     return path
 
 
@@ -114,52 +114,52 @@ def _folders(runs: PathLike | Sequence[PathLike]) -> dict[str, Path]:
     return {name: folder for folder, name in found.items()}
 
 
-def _subject(name: str, folder: Path, exhibits: page.ReportData) -> RunData:
+def _read_run(name: str, folder: Path, data: page.ReportData) -> RunData:
     if (record := peek_record(folder)) is None:
         raise UsageError(f"Its {RECORD} is missing or damaged.")
     history = read_history(folder / METRICS)
     if history.damaged:
-        _note(f"{name} has damaged lines in its {METRICS}: {history.damaged:,}.", exhibits)
+        _note(f"{name} has damaged lines in its {METRICS}: {history.damaged:,}.", data)
     return RunData(name, folder, record, history)
 
 
-def _examine(
-    subject: RunData, terms: EvalRequest | None, exhibits: page.ReportData
+def _evaluate_checkpoint(
+    run: RunData, request: EvalRequest | None, data: page.ReportData
 ) -> RunEvaluator | None:
     """Take all that needs a checkpoint from the same one, since the run may soon delete it."""
-    is_league = subject.record.league and len(exhibits.leagues) < page.MAX_LEAGUES
-    if terms is None and not is_league:
+    is_league = run.record.league and len(data.leagues) < page.MAX_LEAGUES
+    if request is None and not is_league:
         return None
-    if (checkpoint := checkpoints_of(subject.folder).read(CHECKPOINT_PARTS)) is None:
+    if (checkpoint := checkpoints_of(run.folder).read(CHECKPOINT_PARTS)) is None:
         raise UsageError("It has no checkpoint yet.")
     if is_league:
         population = checkpoint.parts["trainer"]["learner"]["population"]
-        exhibits.leagues[subject.name] = read_league(subject.folder, population)
-    if terms is None:
+        data.leagues[run.name] = read_league(run.folder, population)
+    if request is None:
         return None
-    trial = RunEvaluator(subject, checkpoint.parts, terms)
-    subject.fresh, subject.task = trial.evaluate(), trial.task
-    ledger = checkpoint.parts["trainer"]["ledger"]
-    subject.steps, subject.iteration = ledger["steps"], ledger["iteration"]
-    return trial
+    evaluator = RunEvaluator(run, checkpoint.parts, request)
+    run.evaluation, run.task = evaluator.evaluate(), evaluator.task
+    counters = checkpoint.parts["trainer"]["ledger"]
+    run.steps, run.iteration = counters["steps"], counters["iteration"]
+    return evaluator
 
 
-def _is_to_film(subject: RunData, filmed: list[RunData]) -> bool:
-    """One seed stands for the rest."""
-    rivals = [each.facts for each in filmed if each.record.env == subject.record.env]
-    has_room = len(filmed) < page.MAX_VIDEOS and len(rivals) < _FILMS_OF_AN_ENVIRONMENT
-    return has_room and subject.facts not in rivals
+def _needs_video(run: RunData, recorded: list[RunData]) -> bool:
+    """Whether `run` gets a video. One seed stands for its whole group."""
+    same_env = [each.facts for each in recorded if each.record.env == run.record.env]
+    has_room = len(recorded) < page.MAX_VIDEOS and len(same_env) < _MAX_VIDEOS_PER_ENV
+    return has_room and run.facts not in same_env
 
 
 @contextlib.contextmanager
-def _noting(outcome: str, exhibits: page.ReportData) -> Iterator[None]:
-    """One run's trouble costs only that part of the page."""
+def _noting_errors(outcome: str, data: page.ReportData) -> Iterator[None]:
+    """A context that turns an error into a note, so that it costs only that part of the page."""
     try:
         yield
     except Exception as error:
-        _note(f"{outcome} {describe(error)}", exhibits)
+        _note(f"{outcome} {describe(error)}", data)
 
 
-def _note(text: str, exhibits: page.ReportData) -> None:
+def _note(text: str, data: page.ReportData) -> None:
     log.warning("%s", text)
-    exhibits.notes.append(text)
+    data.notes.append(text)

@@ -35,14 +35,14 @@ def differences(groups: Sequence[RunGroup]) -> list[tuple[str, list[str | None]]
 
 
 def time_spent(group: RunGroup) -> tuple[float, list[tuple[str, float]]]:
-    """A run's seconds on average, and each phase's share of them."""
+    """The mean seconds of a group's runs, and each phase's share of them."""
     seconds = np.mean([run.history.phases for run in group.runs], axis=0)
     shares = seconds / (seconds.sum() or 1)
     return float(seconds.sum()), list(zip(PHASES, shares.tolist(), strict=True))
 
 
 def changes(run: RunData) -> list[tuple[float, str]]:
-    """What stages, callbacks and resumes changed, and at which step."""
+    """The changes that stages, callbacks and resumes made, each with its step."""
     resumed = [
         (each["steps"], {each["setting"]: shown_setting(each["setting"], each["new"])})
         for each in run.record.changes[:_MAX_CHANGES]
@@ -58,13 +58,13 @@ def fresh_scores(groups: Sequence[RunGroup]) -> list[Score]:
     """Each run's fresh episodes, and for several seeds their interquartile mean."""
     rows = []
     for group in groups:
-        played = [(run, run.fresh) for run in group.runs if run.fresh is not None]
-        for run, found in played:
-            facts = vars(found) | {"task": run.task, "steps": run.steps}
+        played = [(run, run.evaluation) for run in group.runs if run.evaluation is not None]
+        for run, evaluation in played:
+            facts = vars(evaluation) | {"task": run.task, "steps": run.steps}
             rows.append(_score(group, run.name, facts))
         scored = [
-            Scored(run.name, run.record, run.iteration, run.task, found.returns)
-            for run, found in played
+            Scored(run.name, run.record, run.iteration, run.task, evaluation.returns)
+            for run, evaluation in played
         ]
         for each in across_like_runs(scored):
             name = f"interquartile mean of {each.runs} runs"

@@ -1,4 +1,4 @@
-"""One episode, small enough to put in a page: as moving pictures, or else as text."""
+"""A video of one episode, small enough to embed in a page: animated WebP, or else text."""
 
 import base64
 import io
@@ -11,58 +11,67 @@ from PIL import Image
 from randori.base.types import Array
 
 MAX_STEPS = 2000
-_MAX_PICTURES, _MAX_TEXTS = 250, 12
-_LARGEST_SIDE, _MAX_BYTES = 420, 250_000
-_MAX_LINES, _LONGEST_LINE = 24, 80
-_LONGEST_SECONDS, _SHORTEST_FRAME, _LAST_FRAME = 20, 20, 1000  # The frames' are in milliseconds.
+_MAX_IMAGES, _MAX_TEXTS = 250, 12
+_MAX_SIDE, _MAX_BYTES = 420, 250_000
+_MAX_LINES, _MAX_LINE_LENGTH = 24, 80
+_MAX_SECONDS = 20
+_MIN_FRAME_MS, _LAST_FRAME_MS = 20, 1000
 
 
 class EpisodeVideo(NamedTuple):
-    """It has either a `source`, which is a data URL, or `texts`: some steps, with their lines."""
+    """A video, with either a `source` (a data URL) or `texts` (some steps and their lines)."""
 
     steps: int
     source: str = ""
     texts: tuple[tuple[int, list[str]], ...] = ()
 
 
-def in_pictures(pauses: Iterable[int], draw: Callable[[], Array], rate: float) -> EpisodeVideo:
-    """Film an episode that is meant to be seen at `rate` steps a second. A long one is sped up."""
-    images, stride, steps = list[Image.Image](), 1, 0
-    for steps in pauses:
+def image_video(
+    step_numbers: Iterable[int], render: Callable[[], Array], fps: float
+) -> EpisodeVideo:
+    """The video of an episode that plays at `fps` steps a second. A long one is sped up."""
+    images: list[Image.Image] = []
+    stride = 1
+    steps = 0
+    for steps in step_numbers:
         if steps % stride == 0:
-            image = Image.fromarray(draw())
-            image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+            image = Image.fromarray(render())
+            image.thumbnail((_MAX_SIDE, _MAX_SIDE))
             images.append(image.resize(images[0].size) if images else image)
-        if len(images) > _MAX_PICTURES:
-            images, stride = images[::2], 2 * stride
-    seconds = min((steps + 1) / rate, _LONGEST_SECONDS)
+        if len(images) > _MAX_IMAGES:
+            images = images[::2]
+            stride *= 2
+    seconds = min((steps + 1) / fps, _MAX_SECONDS)
     content = _encoded(images, seconds, lossless=True)  # Best for flat colours, and for no others.
     while len(content) > _MAX_BYTES:
         content = _encoded(images, seconds, lossless=False)
+        # Thin from the end, so that the last image stays.
         images = images[:: -(len(content) // _MAX_BYTES + 1)][::-1]
     return EpisodeVideo(steps, f"data:image/webp;base64,{base64.b64encode(content).decode()}")
 
 
-def in_text(pauses: Iterable[int], draw: Callable[[], str | None]) -> EpisodeVideo:
-    """Some positions of an episode, the last among them."""
-    seen = [(step, (draw() or "")[: _MAX_LINES * _LONGEST_LINE * 4]) for step in pauses]
-    last = len(seen) - 1
+def text_video(step_numbers: Iterable[int], render: Callable[[], str | None]) -> EpisodeVideo:
+    """The text renderings of a few steps of an episode, the last among them."""
+    rendered = [
+        (step, (render() or "")[: _MAX_LINES * _MAX_LINE_LENGTH * 4]) for step in step_numbers
+    ]
+    last = len(rendered) - 1
     chosen = sorted({round(last * n / (_MAX_TEXTS - 1)) for n in range(_MAX_TEXTS)})
-    texts = [(step, _lines(text)) for step, text in map(seen.__getitem__, chosen)]
-    return EpisodeVideo(seen[-1][0], texts=tuple(texts))
+    texts = [(step, _lines(text)) for step, text in map(rendered.__getitem__, chosen)]
+    return EpisodeVideo(rendered[-1][0], texts=tuple(texts))
 
 
 def _encoded(images: list[Image.Image], seconds: float, lossless: bool) -> bytes:
-    each = max(round(1000 * seconds / len(images)), _SHORTEST_FRAME)
-    durations = [*[each] * (len(images) - 1), max(each, _LAST_FRAME)]
-    manner = {"lossless": lossless, "quality": 20 if lossless else 70, "method": 1}
+    frame_ms = max(round(1000 * seconds / len(images)), _MIN_FRAME_MS)
+    durations = [*[frame_ms] * (len(images) - 1), max(frame_ms, _LAST_FRAME_MS)]
+    options = {"lossless": lossless, "quality": 20 if lossless else 70, "method": 1}
     file = io.BytesIO()
     images[0].save(
-        file, "WEBP", save_all=True, append_images=images[1:], duration=durations, **manner
+        file, "WEBP", save_all=True, append_images=images[1:], duration=durations, **options
     )
     return file.getvalue()
 
 
 def _lines(text: str) -> list[str]:
-    bare = re.sub(r"\x1b\[[0-9;]*m", "", text).expandtabs().strip("\n")  # No terminal's colours.
-    return [line[:_LONGEST_LINE] for line in bare.splitlines()[:_MAX_LINES]]
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", text).expandtabs().strip("\n")  # No terminal's colours.
+    return [line[:_MAX_LINE_LENGTH] for line in plain.splitlines()[:_MAX_LINES]]

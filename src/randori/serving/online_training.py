@@ -22,7 +22,7 @@ from randori.base.settings import Settings, iteration_steps
 from randori.base.types import State
 from randori.buffers.rollout import require_room
 from randori.collect.episode_stats import Report
-from randori.registry.algorithms import find_algorithm
+from randori.registry.algorithms import ALGORITHMS, find_algorithm
 from randori.registry.players import PlayerLike
 from randori.serving.external_source import ExternalEnvSource, SourceClosedError
 from randori.serving.policy_server import PolicyServer
@@ -33,7 +33,7 @@ from randori.training.limits import Limits
 from randori.training.setup import BaseSetup, RunSpec
 from randori.training.trainer import Trainer
 
-_ALGORITHMS = "ppo", "impala"
+_ALGORITHMS = [name for name, each in ALGORITHMS.items() if each.can_be_served]
 _ENV_SETTINGS = "teacher", "opening", "reward_weights", "seats", "eval_steps", "eval_env_args"
 _STATUS_KEYS = "iteration", "steps", "return_mean"
 

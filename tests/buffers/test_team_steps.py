@@ -125,7 +125,7 @@ def test_a_team_that_is_all_dead_may_return_and_one_that_is_cut_short_ends_befor
 
 
 @pytest.mark.parametrize("rollout", range(1, 7))
-def test_a_central_critics_course_runs_through_deaths_and_each_decision_knows_its_step(rollout):
+def test_the_teams_steps_run_through_deaths_and_each_decision_knows_its_step(rollout):
     found = collected(MAPPO, Shifts, {"tell": True}, 60, rollout=rollout)
     decisions, course, places = TeamRollout.join([first for first, _ in found])
     times, closing = course.rows["state"]["state"][:, 0].astype(int) - 100, closing_rows(course)

@@ -12,7 +12,7 @@ from randori.envs.env import Env, EnvSpec, SeatGroup, Step
 from randori.players.scripts import RandomPlayer
 
 
-class Remembering:
+class CountingPlayer:
     """Counts its own turns in memory, and logs what it was shown."""
 
     memory_size = 1
@@ -29,41 +29,41 @@ class Remembering:
 
 
 def seated(env, *players, lineups=((0, 1),)):
-    named_players = [NamedPlayer(str(number), player) for number, player in enumerate(players)]
+    named_players = [NamedPlayer(str(index), player) for index, player in enumerate(players)]
     return EnvRunner(env, named_players, np.array(lineups) if len(players) > 1 else None)
 
 
-def play(table, steps):
-    table.reset(0)
+def play(runner, steps):
+    runner.reset(0)
     for _ in range(steps):
-        table.choose()
-        table.advance()
+        runner.choose()
+        runner.advance()
 
 
 SCRIPT = [([0], [0, 0], "--"), ([0, 1], [0, 0], "t-"), ([0, 1], [0, 0], "cc")]
 
 
-def test_each_player_sees_only_its_seats_with_fresh_memory_for_each_life():
-    first, second = Remembering(), Remembering()
+def test_each_player_sees_only_its_seats_with_fresh_memory_for_each_trajectory():
+    first, second = CountingPlayer(), CountingPlayer()
     play(seated(Scripted(1, SCRIPT), first, second), 5)
     assert first.seen == [([0], [count]) for count in (0, 1, 0, 0, 1)]
     assert second.seen == [([1], [count]) for count in (0, 1, 0)]
 
 
 def test_lineups_change_only_between_episodes():
-    first, second = Remembering(), Remembering()
+    first, second = CountingPlayer(), CountingPlayer()
     play(seated(Scripted(2, SCRIPT), first, second, lineups=[[0, 1], [1, 0]]), 4)
     assert [seats for seats, _ in first.seen] == [[0], [0, 1], [0, 1], [0]]
     assert [memory for _, memory in first.seen] == [[0], [1, 0], [0, 1], [0]]
 
 
 def test_one_player_in_several_seats_is_asked_once_for_them_all():
-    player = Remembering()
+    player = CountingPlayer()
     play(seated(Scripted(2, SCRIPT), player), 2)
     assert player.seen == [([0, 0], [0, 0]), ([0, 1, 0, 1], [1, 0, 1, 0])]
 
 
-class Unlike(Env):
+class TwoGroupEnv(Env):
     layout = EnvSpec(
         (
             SeatGroup((0, 2), Discrete(1), Discrete(2, start=7)),
@@ -81,7 +81,7 @@ class Unlike(Env):
 
 
 def test_groups_with_different_spaces_have_their_own_arrays():
-    env = Unlike()
+    env = TwoGroupEnv()
     play(seated(env, RandomPlayer(env)), 1)
     discrete, continuous = env.actions
     assert (discrete.shape, set(discrete.ravel())) == ((50, 2), {7, 8})
@@ -89,22 +89,22 @@ def test_groups_with_different_spaces_have_their_own_arrays():
     assert 4 <= continuous.min() < 4.1 < 4.9 < continuous.max() <= 5
 
 
-def test_a_layout_must_hold_every_seat_once():
+def test_an_env_spec_must_hold_every_seat_once():
     with pytest.raises(ValueError, match="each seat"):
-        EnvSpec((replace(Unlike.layout.groups[0], seats=(0, 0)),))
+        EnvSpec((replace(TwoGroupEnv.layout.groups[0], seats=(0, 0)),))
 
 
 def test_an_empty_mask_is_an_error_only_when_its_seat_must_act():
     env = Relay(2, stuck=True)
-    table = seated(env, RandomPlayer(env))
-    table.reset(0)
-    table.choose()
+    runner = seated(env, RandomPlayer(env))
+    runner.reset(0)
+    runner.choose()
     with pytest.raises(RandoriError, match=r"no legal action at its step 1 \(copy 0, seat 1\)"):
-        table.advance()
+        runner.advance()
 
 
-def test_an_episode_cannot_end_while_a_life_in_it_goes_on():
+def test_an_episode_cannot_end_while_a_seat_in_it_plays_on():
     env = Scripted(1, [([0], [0, 0], "t-")])
-    table = seated(env, RandomPlayer(env))
+    runner = seated(env, RandomPlayer(env))
     with pytest.raises(RandoriError, match=r"neither terminates nor truncates.*seat 1"):
-        play(table, 1)
+        play(runner, 1)

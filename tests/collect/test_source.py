@@ -33,15 +33,15 @@ def test_copies_seeds_and_evaluation_share_no_stream():
     assert len(set().union(*(actions for _, actions, _ in runs))) == 4
 
 
-def test_fresh_episodes_after_a_resume_are_new_ones_and_are_owned_up_to():
+def test_fresh_episodes_after_a_resume_are_new_ones_and_the_loss_is_reported():
     before, _, state = noise(0)
     assert not before & noise(0, state)[0]
     assert not LocalSource(started_actor(GymCopies([Noise()]), 5), 0).restore(state)
 
 
-@pytest.mark.parametrize(("least", "steps"), [(1, 10), (10, 10), (11, 20), (35, 40)])
-def test_a_batch_is_made_of_whole_fragments(least, steps):
-    fragments, _ = collect(GymCopies([Noise(), Noise()]), min_steps=least)
+@pytest.mark.parametrize(("min_steps", "steps"), [(1, 10), (10, 10), (11, 20), (35, 40)])
+def test_a_batch_is_made_of_whole_fragments(min_steps, steps):
+    fragments, _ = collect(GymCopies([Noise(), Noise()]), min_steps=min_steps)
     assert np.sum([fragment.report.steps for fragment in fragments]) == steps
 
 

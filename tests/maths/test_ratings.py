@@ -70,10 +70,10 @@ def test_a_gap_across_which_no_point_was_taken_leaves_ratings_unbounded():
     assert (below.tolist(), above.tolist()) == ([0, 0, 1, 1], [1, 1, 1, 0])
 
 
-@pytest.mark.parametrize("crumb", [-1e-15, 1e-300, 1e-17, 1e-12, 1e-7, 1e-3])
-def test_a_mere_crumb_of_a_point_still_gives_finite_ratings(crumb):
+@pytest.mark.parametrize("fraction", [-1e-15, 1e-300, 1e-17, 1e-12, 1e-7, 1e-3])
+def test_a_tiny_fraction_of_a_point_still_gives_finite_ratings(fraction):
     first, second = np.triu_indices(8, 1)
     games = np.full(len(first), 100.0)
-    ratings, widths = elo(first=first, second=second, games=games, points=games * 0 + crumb)
+    ratings, widths = elo(first=first, second=second, games=games, points=games * 0 + fraction)
     assert np.isfinite(widths).all()
     assert (np.diff(ratings) > 0).all()

@@ -6,13 +6,13 @@ from randori.maths.rng import Purpose, bits, derive, spawn
 from randori.maths.sampling import NO_MASKS, sample
 
 
-def sample_categorical(logits, masks, streams, greedy):
-    samples, log_probs = sample(logits, masks, np.array([0, 4]), np.float32([]), streams, greedy)
+def sample_categorical(logits, masks, rng_states, greedy):
+    samples, log_probs = sample(logits, masks, np.array([0, 4]), np.float32([]), rng_states, greedy)
     return samples[:, 0].astype(int), log_probs
 
 
-def sample_gaussian(means, log_stds, streams, greedy):
-    return sample(means, NO_MASKS, np.array([0]), log_stds, streams, greedy)
+def sample_gaussian(means, log_stds, rng_states, greedy):
+    return sample(means, NO_MASKS, np.array([0]), log_stds, rng_states, greedy)
 
 
 def test_mixed_parts_are_independent_and_their_probabilities_multiply():
@@ -27,8 +27,8 @@ def test_mixed_parts_are_independent_and_their_probabilities_multiply():
 
 
 def test_streams_are_splitmix64():
-    streams = np.zeros(1, np.uint64)
-    assert [bits(streams, 0), bits(streams, 0)] == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+    rng_states = np.zeros(1, np.uint64)
+    assert [bits(rng_states, 0), bits(rng_states, 0)] == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
 
 
 def test_a_stream_does_not_depend_on_how_many_are_spawned():
@@ -36,8 +36,8 @@ def test_a_stream_does_not_depend_on_how_many_are_spawned():
 
 
 def test_neighbouring_seeds_and_purposes_share_no_stream():
-    streams = [spawn(derive(seed, purpose), 50) for seed in range(4) for purpose in Purpose]
-    assert len(np.unique(streams)) == 4 * len(Purpose) * 50
+    rng_states = [spawn(derive(seed, purpose), 50) for seed in range(4) for purpose in Purpose]
+    assert len(np.unique(rng_states)) == 4 * len(Purpose) * 50
 
 
 def test_categorical_samples_follow_the_legal_probabilities():

@@ -26,16 +26,16 @@ from randori.players.opponent_sampler import (
 from randori.toolkit import Context, policy_actor
 
 
-class Witness:
+class RecordingOpponent:
     """Counts its own moves in its memory, and notes what it is shown."""
 
     memory_size = 1
 
-    def __init__(self, number, seen):
-        self.number, self.seen, self.calls = number, seen, 0
+    def __init__(self, player_id, seen):
+        self.player_id, self.seen, self.calls = player_id, seen, 0
 
     def seat(self, env):
-        return NamedPlayer(f"witness {self.number}", self)
+        return NamedPlayer(f"opponent {self.player_id}", self)
 
     def choose(self, turn):
         self.calls += 1
@@ -43,14 +43,14 @@ class Witness:
         np.testing.assert_array_equal(turn.memory[:, 0], own_pieces)
         for copy, seat, pieces in zip(turn.copies, turn.seats, own_pieces, strict=True):
             self.seen[copy] += [[]] * int(pieces == 0)
-            self.seen[copy][-1].append((self.number, seat))
+            self.seen[copy][-1].append((self.player_id, seat))
         return ActOutput(turn.masks.argmax(axis=1), turn.memory + 1)
 
 
 def test_an_opponent_keeps_its_seat_and_memory_for_a_whole_game_and_is_asked_in_batches():
     env, seen = Connect4(200), collections.defaultdict(list)
     opponent_sampler = OpponentSampler(env, MatchSpec(np.eye(2, dtype=bool), memory_size=1))
-    players = {number: Witness(number, seen) for number in (3, 5, 9)}
+    players = {player_id: RecordingOpponent(player_id, seen) for player_id in (3, 5, 9)}
     settings = PPOSettings(rollout=50, hidden=(4,))
     actor = policy_actor(env, settings, Context(opponent=NamedPlayer("league", opponent_sampler)))
     opponent_sampler.enter(
@@ -72,35 +72,39 @@ def test_an_opponent_keeps_its_seat_and_memory_for_a_whole_game_and_is_asked_in_
     counted = collections.Counter((max(pair), int(pair.argmax())) for pair in ended)
     begun = collections.Counter(game[0] for copy in seen.values() for game in copy)
     assert all(
-        counted[number, seat] == begun[number, seat] > 0 for number in (3, 5) for seat in (0, 1)
+        counted[player_id, seat] == begun[player_id, seat] > 0
+        for player_id in (3, 5)
+        for seat in (0, 1)
     )
 
 
-@pytest.mark.parametrize("form", [{}, {"normalise_observations": False, "shared_network": True}])
-def test_a_bank_plays_just_as_its_policies_would(form, trainer):
+@pytest.mark.parametrize(
+    "architecture", [{}, {"normalise_observations": False, "shared_network": True}]
+)
+def test_batched_policies_play_just_as_each_would_alone(architecture, trainer):
     config = {"lr": 0.05, "eval_opponent": None}
     made = [
         trainer("tictactoe", config | more, seed=s)
-        for s, more in enumerate([form] * 3 + [{"frames": 2}])
+        for s, more in enumerate([architecture] * 3 + [{"frames": 2}])
     ]
     named_players = {
         n: NamedPlayer("agent", each.train() and each.agent) for n, each in enumerate(made)
     }
-    table = EnvRunner(TicTacToe(100), [named_players[3]])
-    table.reset(0)
+    runner = EnvRunner(TicTacToe(100), [named_players[3]])
+    runner.reset(0)
     for _ in range(4):
-        turn = table.choose()[0].turn
-        table.advance()
+        turn = runner.choose()[0].turn
+        runner.advance()
     turn, which = replace(turn, memory=turn.memory[:, :0]), np.arange(100) % 3
-    bank = BatchedPolicies(named_players, lambda turn: which)
-    assert list(bank.agents) == [0, 1, 2]
+    batched = BatchedPolicies(named_players, lambda turn: which)
+    assert list(batched.agents) == [0, 1, 2]
     np.testing.assert_array_equal(
-        bank.choose(turn).actions, choose_by(turn, which, named_players).actions
+        batched.choose(turn).actions, choose_by(turn, which, named_players).actions
     )
 
 
 @pytest.fixture
-def gamblers(trainer):
+def poker_agents(trainer):
     made = [
         trainer("openspiel:kuhn_poker", {"lr": 0.03, "eval_opponent": None}, seed=s) for s in (0, 1)
     ]
@@ -109,9 +113,9 @@ def gamblers(trainer):
     return [each.agent for each in made]
 
 
-def test_a_mixtures_exploitability_is_openspiels(gamblers):
+def test_a_mixtures_exploitability_is_openspiels(poker_agents):
     game, tables = pyspiel.load_game("kuhn_poker"), []
-    for agent in gamblers:
+    for agent in poker_agents:
         tables.append(table := policy.TabularPolicy(game))
         for row, state in zip(table.action_probability_array, table.states, strict=True):
             seen, seat = state.information_state_tensor(), state.current_player()
@@ -119,16 +123,20 @@ def test_a_mixtures_exploitability_is_openspiels(gamblers):
     blended = policy_aggregator.PolicyAggregator(game).aggregate(
         [0, 1], [tables] * 2, [[0.3, 0.7]] * 2
     )
-    found = randori.exploit("openspiel:kuhn_poker", Mixture(gamblers, [0.3, 0.7], [False] * 2))
+    found = randori.exploit("openspiel:kuhn_poker", Mixture(poker_agents, [0.3, 0.7], [False] * 2))
     assert found.exact
     assert found.exploitability == pytest.approx(
         exploitability.exploitability(game, blended), abs=1e-6
     )
 
 
-def test_a_mixture_stays_one_member_for_an_episode(gamblers):
-    mixed, seen, mask = Mixture(gamblers, [0.25, 0.75], [False] * 2), np.eye(11)[2], [True, True]
-    own = [agent.probabilities(seen, mask=mask) for agent in gamblers]
+def test_a_mixture_stays_one_member_for_an_episode(poker_agents):
+    mixed, seen, mask = (
+        Mixture(poker_agents, [0.25, 0.75], [False] * 2),
+        np.eye(11)[2],
+        [True, True],
+    )
+    own = [agent.probabilities(seen, mask=mask) for agent in poker_agents]
     assert mixed.probabilities(seen, mask=mask) == pytest.approx(0.25 * own[0] + 0.75 * own[1])
     mixed.seed(0)
     memories = [mixed.act(seen, mask=mask)[1] for _ in range(200)]
@@ -136,6 +144,6 @@ def test_a_mixture_stays_one_member_for_an_episode(gamblers):
     for memory in memories[:10]:
         assert mixed.act(seen, memory, mask)[1] == memory
         assert mixed.probabilities(seen, memory, mask) == pytest.approx(own[int(memory[0]) - 1])
-    assert mixed.value(seen, memories[0]) == gamblers[int(memories[0][0]) - 1].value(seen)
+    assert mixed.value(seen, memories[0]) == poker_agents[int(memories[0][0]) - 1].value(seen)
     with pytest.raises(randori.UsageError, match="`memory` must be"):
         mixed.act(seen, [7], mask)

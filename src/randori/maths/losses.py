@@ -1,14 +1,6 @@
 """Differentiable losses. Every argument is [row], and every result is a mean over rows."""
 
-import torch
 from torch import Tensor
-
-
-def clipped_surrogate(*, log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """PPO's policy loss: -min(r * A, clamp(r, 1 - clip, 1 + clip) * A) for ratios r."""
-    ratios = log_ratios.exp()
-    clipped = ratios.clamp(1 - clip, 1 + clip)
-    return -torch.minimum(ratios * advantages, clipped * advantages).mean()
 
 
 def half_squared_error(*, predictions: Tensor, targets: Tensor) -> Tensor:

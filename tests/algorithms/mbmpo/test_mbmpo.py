@@ -97,8 +97,8 @@ def test_an_inner_step_raises_the_imagined_return(small, network):
 def test_each_task_has_its_own_standardised_advantages_and_adapted_weights(small, monkeypatch):
     seen, outer_loss = [], learner.outer_loss
 
-    def spy(scorer, weights, batches, goal):
-        loss, terms = outer_loss(scorer, weights, batches, goal)
+    def spy(policy, weights, batches, config):
+        loss, terms = outer_loss(policy, weights, batches, config)
         seen.append((batches, terms))
         return loss, terms
 

@@ -1,10 +1,21 @@
 """Model-based meta-policy optimisation (Clavera et al., 2018).
 
-Fit an ensemble of models to the real steps so far, and treat each as a task. Then learn, in
-imagination, a policy that a gradient step would adapt to any one of them. What the models agree on
-ends up in the policy, and what they dispute is left to that step.
+An ensemble of dynamics models is fitted to the real steps so far, and each model is treated as a
+task. The policy is then meta-learned on imagined rollouts, so that a gradient step would adapt it
+to any one model. What the models agree on ends up in the policy, and what they dispute is left to
+that step.
+
+The files, in the order in which things happen:
+
+1. `settings`: the hyperparameters, and which environments can be modelled.
+2. `real_steps`: the transitions that actors record, and the user's reward and ending functions.
+3. `dynamics`: the ensemble.
+4. `dynamics_trainer`: the replay buffer of real steps, and how the ensemble is fitted to it.
+5. `imagined`: the ensemble as an environment, and rollouts in it.
+6. `learner`: one iteration, the inner steps and the outer loss.
 
 Departures from the paper:
+
 - The outer step is ProMP's (Rothfuss et al., 2019): PPO's clipped objective after the inner steps,
   and an adaptive KL penalty before each. The paper uses TRPO.
 - The loss penalises the mean of a continuous action for lying beyond its bounds.
@@ -21,8 +32,7 @@ from randori.agents.policy import Policy
 from randori.agents.policy_agent import PolicyAgent
 from randori.algorithms.mbmpo.learner import MBMPOLearner
 from randori.algorithms.mbmpo.real_steps import RealStepWriter, RewardAndDoneFns
-from randori.algorithms.mbmpo.requirements import require_supported
-from randori.algorithms.mbmpo.settings import MBMPOSettings
+from randori.algorithms.mbmpo.settings import MBMPOSettings, require_supported
 from randori.collect.actor import Context, PolicyActor
 from randori.envs.env import Env, EnvSpec
 from randori.learning.factory import actor_for
@@ -33,9 +43,8 @@ def _actor(env: Env, settings: MBMPOSettings, context: Context) -> PolicyActor:
     group = require_supported(env.layout)
 
     def writer(layout: EnvSpec, policies: Sequence[Policy]) -> RealStepWriter:
-        return RealStepWriter(
-            group, env.copies, settings.rollout, RewardAndDoneFns(group, settings)
-        )
+        user_fns = RewardAndDoneFns(group, settings)
+        return RealStepWriter(group, env.copies, settings.rollout, user_fns)
 
     return actor_for(PolicyAgent, env, settings, context, writer)
 

@@ -1,9 +1,4 @@
-"""Real steps, as the actors write them down.
-
-The user's functions for rewards and endings.
-
-Each takes batches of observations, actions and next observations, and gives a number for each row.
-"""
+"""Real transitions as the actors record them, and the user's functions for rewards and endings."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,90 +18,15 @@ _SETTINGS = {"reward": "reward_function", "terminated": "ending_function"}  # By
 _SIGNATURE = "f(observations, actions, next_observations)"
 
 
-class RewardAndDoneFns:
-    """Those that `settings` name, if any. Steps are as in `real.step_type`."""
-
-    def __init__(self, group: SeatGroup, settings: MBMPOSettings) -> None:
-        self._group = group
-        self._tolerances = {"reward": settings.reward_tolerance, "terminated": 0}
-        references = {field: getattr(settings, name) for field, name in _SETTINGS.items()}
-        self._functions = {f: _function(_SETTINGS[f], r) for f, r in references.items() if r}
-
-    def __bool__(self) -> bool:
-        return bool(self._functions)
-
-    def apply(self, steps: Array, max_reward: float) -> None:
-        """Overrule imagined `steps`, except where a function has no finite answer.
-
-        A model may imagine what cannot be, such as a cosine above 1. So an answer may also be wild,
-        and one such reward would swamp the statistics of the returns for good.
-        """
-        for field in self._functions:
-            try:
-                with np.errstate(all="ignore"):
-                    given = self._ask(field, steps)
-            except Exception as error:
-                error.add_note(f"`{_SETTINGS[field]}` was asked about imagined steps.")
-                raise
-            tamed = given.clip(-max_reward, max_reward)
-            steps[field] = np.where(np.isfinite(given), tamed, steps[field])
-
-    def check(self, steps: Array) -> None:
-        """Raise `UsageError` unless the functions agree with real `steps`."""
-        for field in self._functions if len(steps) else ():
-            given, real = self._ask(field, steps), steps[field].astype(float)
-            agreed = np.abs(given - real) <= self._tolerances[field] * (1 + np.abs(real))
-            for row in np.flatnonzero(~agreed):
-                raise self._disagreement(field, steps[row : row + 1], given[row])
-
-    def _ask(self, field: str, steps: Array) -> Array:
-        observed, acted = self._group.observations, self._group.actions
-        parts = (observed, "observation"), (acted, "action"), (observed, "next")
-        answer = self._functions[field](*(_batch(form, steps[name]) for form, name in parts))
-        given = np.asarray(answer)
-        if given.shape != steps.shape or given.dtype.kind not in "biuf":
-            raise UsageError(
-                f"`{_SETTINGS[field]}` gave {brief(answer)} for a batch of {len(steps)}. Write it "
-                f"as {_SIGNATURE} on arrays [row, ...], with one number for each row."
-            )
-        return given.astype(float)
-
-    def _disagreement(self, field: str, step: Array, given: float) -> UsageError:
-        def shown(form: SpaceSpec, name: str) -> str:
-            value = form.read(step[name], 0)
-            return brief(value.tolist() if isinstance(value, np.ndarray) else value)
-
-        observed, acted = self._group.observations, self._group.actions
-        looser = ", raise `reward_tolerance`," if field == "reward" else ""
-        return UsageError(
-            f"`{_SETTINGS[field]}` gave {given:g} where the environment gave "
-            f"{float(step[field][0]):g}, for the action {shown(acted, 'action')} from "
-            f"{shown(observed, 'observation')} to {shown(observed, 'next')}. Mend it{looser} or "
-            "leave it out, so that this is learned."
-        )
-
-
-def _function(setting: str, reference: str) -> Callable[..., Any]:
-    function: Callable[..., Any] = user_code.find_nearby(reference)
-    if not user_code.takes(function, 3):
-        raise UsageError(f"`{setting}` must be a function {_SIGNATURE}, not {brief(function)}.")
-    return function
-
-
-def _batch(form: SpaceSpec, values: Array) -> Any:
-    """A copy, nested as the space is."""
-    return spaces.assemble(form.space, (part.copy() for part in form.parts(values)))
-
-
 def step_type(group: SeatGroup) -> np.dtype[Any]:
-    """The structured type of one step. `first` marks the first of an episode."""
-    seen = group.observations.type
-    fields = [("observation", seen), ("action", group.actions.type), ("next", seen)]
+    """The dtype of one transition. `first` marks the first of an episode. The names are stored."""
+    obs_dtype = group.observations.type
+    fields = [("observation", obs_dtype), ("action", group.actions.type), ("next", obs_dtype)]
     return np.dtype([*fields, ("reward", float), ("terminated", bool), ("first", bool)], align=True)
 
 
 class Segments(NamedTuple):
-    """Stretches of real play, to be compared with imagined ones. The arrays are [stretch, ...]."""
+    """Short segments of real play, to compare with imagined ones. The arrays are [segment, ...]."""
 
     starts: Array  # Observations.
     limits: Array  # How many steps it would have had, if its episode had not terminated.
@@ -117,29 +37,34 @@ class RealSteps(NamedTuple):
     """A fragment's steps, copy by copy. The arrays are [row]."""
 
     steps: Array
-    left: Array  # Steps from this one to the fragment's end, or to a truncation, both counted.
+    steps_remaining: Array  # To the fragment's end or a truncation, with this step.
 
     @classmethod
     def join(cls, parts: Sequence["RealSteps"]) -> "RealSteps":
         """The steps of all of `parts`."""
         return cls._make(np.concatenate(a, dtype=a[0].dtype) for a in zip(*parts, strict=True))
 
-    def stretches(self, horizon: int) -> Segments:
-        """All of it, in stretches that last `horizon` steps unless play ends sooner."""
-        steps, firsts, row = self.steps, [], 0
+    def segments(self, horizon: int) -> Segments:
+        """All the steps, in segments that last `horizon` steps unless play ends sooner."""
+        steps = self.steps
+        first_rows = []
+        row = 0
         while row < len(steps):
-            firsts.append(row)
-            ahead = steps["terminated"][row : row + min(horizon, self.left[row])]
+            first_rows.append(row)
+            ahead = steps["terminated"][row : row + min(horizon, self.steps_remaining[row])]
             row += int(ahead.argmax()) + 1 if ahead.any() else len(ahead)
-        returns = np.add.reduceat(steps["reward"], firsts)
-        return Segments(steps["observation"][firsts], self.left[firsts].clip(max=horizon), returns)
+        returns = np.add.reduceat(steps["reward"], first_rows)
+        limits = self.steps_remaining[first_rows].clip(max=horizon)
+        return Segments(steps["observation"][first_rows], limits, returns)
 
 
 class RealStepWriter:
-    """A `TrajectoryWriter` of `RealSteps`."""
+    """A `TrajectoryWriter` of `RealSteps`. It tries `user_fns` on each fragment's first step."""
 
-    def __init__(self, group: SeatGroup, copies: int, length: int, rules: RewardAndDoneFns) -> None:
-        self._rules = rules
+    def __init__(
+        self, group: SeatGroup, copies: int, length: int, user_fns: "RewardAndDoneFns"
+    ) -> None:
+        self._user_fns = user_fns
         self._steps = np.zeros((copies, length), step_type(group))
         self._decided, self._cut = np.zeros((2, copies, length), bool)
         self._first = np.ones(copies, bool)
@@ -154,21 +79,25 @@ class RealStepWriter:
             now["action"][turn.copies] = choice.actions
 
     def observe(self, step: Step) -> None:
-        now, ended = self._steps[:, self._time], step.finished
+        now = self._steps[:, self._time]
+        ended = step.finished
         now["reward"], now["terminated"] = step.rewards[:, 0], step.terminated[:, 0]
-        now["next"], now["first"] = step.observations[0][:, 0], self._first
+        now["first"] = self._first
+        now["next"] = step.observations[0][:, 0]
         now["next"][ended] = step.final_observations[0][ended, 0]
         decided = self._decided[:, self._time]
-        self._cut[:, self._time], self._first = step.cut, ended | (self._first & ~decided)
+        self._cut[:, self._time] = step.cut
+        self._first = ended | (self._first & ~decided)
         if self._time == 0:  # Most mistakes show at once. The learner checks the other steps.
-            self._rules.check(now[decided])
+            self._user_fns.check(now[decided])
         self._time += 1
 
     def finish(self, step: Step) -> RealSteps:
-        self._time, times = 0, np.arange(self._steps.shape[1])
+        self._time = 0
+        times = np.arange(self._steps.shape[1])
         ends = np.where(self._cut, times, times[-1])
-        left = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1] - times + 1
-        return RealSteps(self._steps[self._decided], left[self._decided])
+        steps_remaining = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1] - times + 1
+        return RealSteps(self._steps[self._decided], steps_remaining[self._decided])
 
     def state(self) -> State:
         return {"first": self._first.copy()}
@@ -179,3 +108,88 @@ class RealStepWriter:
     def restore(self, state: State | None, step: Step) -> None:
         self._time = 0
         self._first = np.ones_like(self._first) if state is None else state["first"].copy()
+
+
+class RewardAndDoneFns:
+    """The user's `reward_function` and `ending_function`, which replace the learned ones.
+
+    Each takes batches of observations, actions and next observations, and gives a number for each
+    row. Steps have the dtype `step_type`.
+    """
+
+    def __init__(self, group: SeatGroup, settings: MBMPOSettings) -> None:
+        self._group = group
+        self._tolerances = {"reward": settings.reward_tolerance, "terminated": 0}
+        self._functions = {
+            field: _load_function(setting, reference)
+            for field, setting in _SETTINGS.items()
+            if (reference := getattr(settings, setting))
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._functions)
+
+    def apply(self, steps: Array, max_reward: float) -> None:
+        """Overwrite the rewards and endings of imagined `steps`, where the answer is finite.
+
+        A model may imagine what cannot be, such as a cosine above 1. So an answer may be huge, and
+        is clipped, since one such reward would swamp the statistics of the returns for good.
+        """
+        for field in self._functions:
+            try:
+                with np.errstate(all="ignore"):
+                    predicted = self._call(field, steps)
+            except Exception as error:
+                error.add_note(f"`{_SETTINGS[field]}` was asked about imagined steps.")
+                raise
+            clipped = predicted.clip(-max_reward, max_reward)
+            steps[field] = np.where(np.isfinite(predicted), clipped, steps[field])
+
+    def check(self, steps: Array) -> None:
+        """Raise `UsageError` unless the functions agree with real `steps`."""
+        if len(steps) == 0:
+            return
+        for field in self._functions:
+            predicted, real = self._call(field, steps), steps[field].astype(float)
+            agreed = np.abs(predicted - real) <= self._tolerances[field] * (1 + np.abs(real))
+            if not agreed.all():
+                row = int(agreed.argmin())
+                raise self._mismatch_error(field, steps[row : row + 1], predicted[row])
+
+    def _call(self, field: str, steps: Array) -> Array:
+        obs_spec, action_spec = self._group.observations, self._group.actions
+        parts = (obs_spec, "observation"), (action_spec, "action"), (obs_spec, "next")
+        answer = self._functions[field](*(_nested_copy(spec, steps[name]) for spec, name in parts))
+        predicted = np.asarray(answer)
+        if predicted.shape != steps.shape or predicted.dtype.kind not in "biuf":
+            raise UsageError(
+                f"`{_SETTINGS[field]}` gave {brief(answer)} for a batch of {len(steps)}. Write it "
+                f"as {_SIGNATURE} on arrays [row, ...], with one number for each row."
+            )
+        return predicted.astype(float)
+
+    def _mismatch_error(self, field: str, step: Array, predicted: float) -> UsageError:
+        def describe(spec: SpaceSpec, name: str) -> str:
+            value = spec.read(step[name], 0)
+            return brief(value.tolist() if isinstance(value, np.ndarray) else value)
+
+        obs_spec, action_spec = self._group.observations, self._group.actions
+        looser = ", raise `reward_tolerance`," if field == "reward" else ""
+        return UsageError(
+            f"`{_SETTINGS[field]}` gave {predicted:g} where the environment gave "
+            f"{float(step[field][0]):g}, for the action {describe(action_spec, 'action')} from "
+            f"{describe(obs_spec, 'observation')} to {describe(obs_spec, 'next')}. "
+            f"Mend it{looser} or leave it out, so that this is learned."
+        )
+
+
+def _load_function(setting: str, reference: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = user_code.find_nearby(reference)
+    if not user_code.takes(function, 3):
+        raise UsageError(f"`{setting}` must be a function {_SIGNATURE}, not {brief(function)}.")
+    return function
+
+
+def _nested_copy(spec: SpaceSpec, values: Array) -> Any:
+    """A copy of a batch of `values`, nested as the space is."""
+    return spaces.assemble(spec.space, (part.copy() for part in spec.parts(values)))

@@ -1,11 +1,13 @@
-"""MB-MPO's settings."""
+"""MB-MPO's settings, and the checks of which environments can be modelled at what size."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from randori.agents.policy import Policy
 from randori.base.conditions import Condition, condition
+from randori.base.errors import UsageError
 from randori.base.memory import Need
 from randori.base.setting_types import (
     ANY_CASE,
@@ -20,9 +22,12 @@ from randori.base.setting_types import (
     Whole,
     Widths,
 )
-from randori.envs.env import EnvSpec
+from randori.envs.env import EnvSpec, SeatGroup
 from randori.learning import memory_estimates
 from randori.learning.settings import PolicySettings
+
+_MAX_FEATURES = 2048  # In an observation and an action, with a one-hot code for each choice.
+_MAX_HELD = 30_000_000  # Numbers in one round's rollouts, or in one gradient step of the models.
 
 _default = PolicySettings._with_default
 
@@ -114,11 +119,13 @@ class MBMPOSettings(PolicySettings):
         return self
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
-        group, members = layout.groups[0], self.ensemble
+        group = layout.groups[0]
+        members = self.ensemble
         if any(leaf.image for leaf in group.observations.leaves):
             return []  # They are refused, whatever their size.
-        seen, acted = (sum(x.width for x in f.leaves) for f in (group.observations, group.actions))
-        model = memory_estimates.mlp_size(seen + acted, self.model_hidden, seen)
+        obs_size = sum(leaf.width for leaf in group.observations.leaves)
+        action_size = sum(leaf.width for leaf in group.actions.leaves)
+        model = memory_estimates.mlp_size(obs_size + action_size, self.model_hidden, obs_size)
         # Each member has its own copy of the policy, and of its weights after each inner step.
         copies = memory_estimates.TRAINED_COPIES + 2 * members * (self.inner_steps + 1)
         imagined = members * self.imagined_envs * self.horizon * (self.inner_steps + 1)
@@ -140,3 +147,49 @@ class MBMPOSettings(PolicySettings):
     def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
         """The value warms up in imagination, so it needs few real steps."""
         return super().after_a_clone({"warmup_steps": 400, **preset})
+
+
+def require_supported(env_spec: EnvSpec) -> SeatGroup:
+    """The group of the only seat, or `UsageError` if the environment does not suit."""
+    whole = env_spec.whole or env_spec
+    group = whole.groups[0]
+    if whole.seats > 1:
+        raise UsageError(
+            f"`mbmpo` models one agent, and this environment has {whole.seats} seats. Use `ppo`."
+        )
+    for leaf in group.observations.leaves:
+        if leaf.image:
+            raise UsageError(
+                f"`mbmpo` cannot model pixels, and the observation{leaf.place} is an image. Give "
+                "it the state as numbers, or use `ppo` or `muzero`."
+            )
+    if group.masked:
+        raise UsageError(
+            "`mbmpo` cannot imagine which actions are legal, and this environment has masks. Use "
+            "`ppo` or `muzero`."
+        )
+    features = sum(leaf.width for leaf in (*group.observations.leaves, *group.actions.leaves))
+    if features > _MAX_FEATURES:
+        raise UsageError(
+            f"An observation and an action make {features:,} numbers, and `mbmpo` can model "
+            f"{_MAX_FEATURES:,}. If they are pixels, give it the state instead, or use `ppo`."
+        )
+    return group
+
+
+def require_room(agent: Policy, settings: MBMPOSettings) -> None:
+    """Refuse `settings` under which too much would be held at once."""
+    features = agent.observations.features + agent.head.size
+    members = settings.ensemble
+    rows = members * settings.imagined_envs * settings.horizon * (settings.inner_steps + 1)
+    model_rows = members * settings.model_minibatch
+    for held, names in (
+        (rows * (features + sum(settings.hidden)), "`imagined_envs`, `horizon`, `inner_steps`"),
+        (model_rows * (features + sum(settings.model_hidden)), "`model_minibatch`"),
+        (settings.envs * settings.rollout * features, "`envs`, `rollout`"),
+    ):
+        if held > _MAX_HELD:
+            raise UsageError(
+                f"These settings would hold {held:,} numbers at once, and the limit is "
+                f"{_MAX_HELD:,}. Lower {names} or `ensemble`."
+            )

@@ -11,8 +11,8 @@ from fake_envs import Counter
 from gymnasium.spaces import Box
 
 from randori.algorithms.mbmpo import MBMPO
-from randori.algorithms.mbmpo.dynamics import Ensemble, fit, held_out
-from randori.algorithms.mbmpo.dynamics_trainer import DynamicsTrainer
+from randori.algorithms.mbmpo.dynamics import Ensemble
+from randori.algorithms.mbmpo.dynamics_trainer import DynamicsTrainer, fit, validation_split
 from randori.algorithms.mbmpo.real_steps import RealSteps
 from randori.algorithms.mbmpo.settings import MBMPOSettings
 from randori.envs.adapters.gym import GymCopies
@@ -33,15 +33,15 @@ def actor_in(make, copies=1, **settings):
 def fitted(make, **changes):
     group, actor = actor_in(make, rollout=400)
     settings, generator = MBMPOSettings.parse(SMALL | changes), np.random.default_rng(0)
-    world = DynamicsTrainer(group, settings, 0, CPU)
-    world.retune(settings)
-    world.add(actor.collect().experience.steps, generator)
-    return world, world.reconfigure(generator)
+    dynamics = DynamicsTrainer(group, settings, 0, CPU)
+    dynamics.retune(settings)
+    dynamics.add(actor.collect().experience.steps, generator)
+    return dynamics, dynamics.fit_models(generator)
 
 
-def imagined(world, actions):
+def imagined(dynamics, actions):
     """Copies of what a step holds, before each of `actions` [time, copy, ...] and after it."""
-    env = world.imagine()
+    env = dynamics.imagined_env()
     step = env.reset(spawn(0, env.copies))
     for each in actions:
         before = step.observations[0][:, 0].copy()
@@ -60,19 +60,19 @@ def test_real_steps_end_on_the_true_last_observation(truncate, rollout):
 
 
 @pytest.mark.parametrize(("truncate", "limits"), [(True, [2, 1, 2]), (False, [2, 2, 2])])
-def test_only_a_truncation_or_the_fragments_end_shortens_a_stretch(truncate, limits):
+def test_only_a_truncation_or_the_fragments_end_shortens_a_segment(truncate, limits):
     _, actor = actor_in(lambda: Counter(truncate=truncate), copies=2, rollout=6)
-    found = actor.collect().experience.stretches(horizon=2)
+    found = actor.collect().experience.segments(horizon=2)
     assert found.starts[:, 0].tolist() == [0, 2, 0, 2] * 2
     assert found.limits.tolist() == [*limits, 1] * 2
     assert found.returns.tolist() == [1 + 2, 3] * 4
 
 
 def test_each_member_has_its_own_split_and_a_step_keeps_its_side():
-    held = held_out(0, 4, 0, 5000, 0.2)
-    np.testing.assert_allclose(held.mean(axis=1), 0.2, atol=0.02)
-    assert (held[0] & held[1]).mean() == pytest.approx(0.04, abs=0.01)
-    assert (held_out(0, 4, 3000, 6000, 0.2)[:, :2000] == held[:, 3000:]).all()
+    is_validation = validation_split(0, 4, 0, 5000, 0.2)
+    np.testing.assert_allclose(is_validation.mean(axis=1), 0.2, atol=0.02)
+    assert (is_validation[0] & is_validation[1]).mean() == pytest.approx(0.04, abs=0.01)
+    assert (validation_split(0, 4, 3000, 6000, 0.2)[:, :2000] == is_validation[:, 3000:]).all()
 
 
 def test_the_batch_of_members_is_each_member_alone():
@@ -84,10 +84,10 @@ def test_the_batch_of_members_is_each_member_alone():
 
 @pytest.mark.parametrize(("unit", "offset"), [(1, 0), (0.01, 1000), (1000, 0)])
 def test_every_member_learns_the_point_mass_at_any_scale(unit, offset):
-    world, models = fitted(functools.partial(fake_dynamics.PointMass, unit, offset), horizon=3)
+    dynamics, models = fitted(functools.partial(fake_dynamics.PointMass, unit, offset), horizon=3)
     assert all(each["validation_error"] < 0.05 for each in models.values())
     actions = np.random.default_rng(1).uniform(-1, 1, (4, 96, 2)).astype(np.float32)
-    for time, (before, step) in enumerate(imagined(world, actions)):
+    for time, (before, step) in enumerate(imagined(dynamics, actions)):
         place = (before - offset) / unit + fake_dynamics.SPEED * actions[time]
         assert np.abs((step.final_observations[0][:, 0] - offset) / unit - place).mean() < 0.01
         assert np.abs(step.rewards[:, 0] / unit + np.abs(place).sum(axis=1)).mean() < 0.1
@@ -95,9 +95,9 @@ def test_every_member_learns_the_point_mass_at_any_scale(unit, offset):
 
 
 def test_choices_chance_and_endings_are_learned_and_episodes_begin_as_real_ones_do():
-    world, _ = fitted(fake_dynamics.Ledge, start_from="first", imagined_envs=200)
+    dynamics, _ = fitted(fake_dynamics.Ledge, start_from="first", imagined_envs=200)
     right = np.arange(600) % 2
-    for time, (before, step) in enumerate(imagined(world, [right - 1] * 3)):
+    for time, (before, step) in enumerate(imagined(dynamics, [right - 1] * 3)):
         after, moved = step.final_observations[0][:, 0], (2 * right - 1) * (time % 2 + 1)
         assert time == 1 or (before["cell"] == 3).mean() > 0.98
         assert ((after["cell"] == 3 + moved) & (after["place"][:, 0] == 3 + moved)).mean() > 0.95
@@ -110,22 +110,22 @@ def test_a_function_overrules_the_models_wherever_it_has_an_answer():
     def root(observations, actions, next_observations):
         return 100 + np.sqrt(next_observations[:, 0])
 
-    world, _ = fitted(fake_dynamics.PointMass, model_updates=50, reward_function=root)
-    ((_, step),) = imagined(world, np.zeros((1, 96, 2), np.float32))
+    dynamics, _ = fitted(fake_dynamics.PointMass, model_updates=50, reward_function=root)
+    ((_, step),) = imagined(dynamics, np.zeros((1, 96, 2), np.float32))
     place, rewards = step.final_observations[0][:, 0, 0], step.rewards[:, 0]
     np.testing.assert_allclose(rewards[place > 0], 100 + np.sqrt(place[place > 0]))
     assert (rewards[place < 0] < 1).all()
     assert 10 < (place < 0).sum() < 86
 
 
-def test_a_function_can_end_imagined_episodes_and_its_wild_rewards_are_tamed():
+def test_a_function_can_end_imagined_episodes_and_its_huge_rewards_are_clipped():
     functions = {
         "reward_function": lambda _, actions, __: np.full(len(actions), -1e9),
         "ending_function": lambda observations, *_: observations["cell"] == 3,
     }
-    world, _ = fitted(fake_dynamics.Ledge, model_updates=50)
-    world.retune(MBMPOSettings.parse(SMALL | functions))
-    ((before, step),) = imagined(world, np.zeros((1, 96), int))
+    dynamics, _ = fitted(fake_dynamics.Ledge, model_updates=50)
+    dynamics.retune(MBMPOSettings.parse(SMALL | functions))
+    ((before, step),) = imagined(dynamics, np.zeros((1, 96), int))
     assert (step.terminated[:, 0] == (before["cell"] == 3)).all()
     np.testing.assert_allclose(step.rewards, -200, rtol=1e-3)
 
@@ -141,10 +141,10 @@ def test_a_simulator_that_ends_by_blowing_up_is_still_modelled(wreck):
     def wrecked(observations, actions, next_observations):
         return ~(np.abs(next_observations[:, 0]) < 100)
 
-    world, _ = fitted(Fragile, ending_function=wrecked)
-    world.check_rules()
-    assert world.ensemble.state()["ending"] > -6  # It did blow up.
-    ((before, step),) = imagined(world, np.zeros((1, 96, 2), np.float32))
+    dynamics, _ = fitted(Fragile, ending_function=wrecked)
+    dynamics.check_user_fns()
+    assert dynamics.ensemble.state()["ending"] > -6  # It did blow up.
+    ((before, step),) = imagined(dynamics, np.zeros((1, 96, 2), np.float32))
     assert np.abs(step.final_observations[0][:, 0] - before).mean() < 0.02
 
 
@@ -156,16 +156,16 @@ def test_a_whole_number_that_rises_by_chance_does_so_in_imagination():
             self.count -= self.np_random.random() > 0.3
             return super().step(action)
 
-    world, _ = fitted(lambda: Sticky(length=20), imagined_envs=300)
-    ((before, step),) = imagined(world, np.zeros((1, 900), int))
+    dynamics, _ = fitted(lambda: Sticky(length=20), imagined_envs=300)
+    ((before, step),) = imagined(dynamics, np.zeros((1, 900), int))
     assert (step.final_observations[0][:, 0] - before).mean() == pytest.approx(0.3, abs=0.08)
 
 
 @pytest.mark.parametrize("wrong", [1e6, np.nan])
 def test_a_wild_prediction_ends_its_episode_and_stays_near_what_is_real(wrong):
-    world, _ = fitted(fake_dynamics.PointMass, model_updates=50)
-    world.ensemble.weights.detach()[1] *= wrong
-    ((_, step),) = imagined(world, np.zeros((1, 96, 2), np.float32))
+    dynamics, _ = fitted(fake_dynamics.PointMass, model_updates=50)
+    dynamics.ensemble.weights.detach()[1] *= wrong
+    ((_, step),) = imagined(dynamics, np.zeros((1, 96, 2), np.float32))
     assert step.finished.tolist() == [False] * 32 + [True] * 32 + [False] * 32
     assert np.abs(step.final_observations[0]).max() < 12
     assert np.abs(step.rewards).max() < 12
@@ -176,18 +176,18 @@ def three_members(spoil):
     ensemble, generator = Ensemble(group, 3, [32], CPU), np.random.default_rng(0)
     for member in range(3):
         ensemble.initialise(member, generator)
-    examples = ensemble.study(actor.collect().experience.steps)
-    held = np.arange(200) // 20 == np.arange(5, 8)[:, None]  # Rows 100 to 119, and so on.
+    examples = ensemble.prepare(actor.collect().experience.steps)
+    is_validation = np.arange(200) // 20 == np.arange(5, 8)[:, None]  # Rows 100 to 119, and so on.
     spoil(ensemble, examples)
     settings = MBMPOSettings.parse(SMALL | {"model_patience": 50})
-    found = fit(ensemble, examples, held, settings, generator)
-    judged = examples.take(np.array([np.flatnonzero(each) for each in held]))
-    return found, ensemble.errors(ensemble.weights, judged).mean(1).detach().numpy()
+    found = fit(ensemble, examples, is_validation, settings, generator)
+    validation = examples.take(np.array([np.flatnonzero(each) for each in is_validation]))
+    return found, ensemble.errors(ensemble.weights, validation).mean(1).detach().numpy()
 
 
 def test_each_member_stops_by_itself_and_keeps_its_best_weights():
     def contradict_the_first(ensemble, examples):
-        examples.amounts[100:120] *= -1
+        examples.deltas[100:120] *= -1
 
     found, errors = three_members(contradict_the_first)
     assert found.updates[0] == 50 < found.updates[1:].min()

@@ -61,7 +61,7 @@ __all__ = [
     "trainable",
 ]
 
-_HOMES = {
+_MODULES = {
     "Agent": "agents.agent",
     "Checkup": "evaluation.env_check",
     "Control": "training.callbacks",
@@ -88,9 +88,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'randori' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"randori.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"randori.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

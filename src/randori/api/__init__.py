@@ -1,1 +1,1 @@
-"""Turns names into objects, and joins the rooms below."""
+"""The verbs of the public interface, which take environments and players by name."""

@@ -1,4 +1,4 @@
-"""`randori analyse`, by name."""
+"""The `analyse` verb: a player's policy and value in given positions."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -24,15 +24,17 @@ def analyse(
     env_args: Mapping[str, Any],
     trust_code: bool,
 ) -> Iterator[PositionAnalysis]:
-    """The player's opinion of each position in a file. Every line is checked before the first."""
-    seed, path = whole_number("seed", seed, 0, MAX_SEED), user_path(positions)
+    """The analysis of each position in a file. Every line is checked before the first result."""
+    seed = whole_number("seed", seed, 0, MAX_SEED)
+    path = user_path(positions)
     text = read_text(path, "positions file", max_mebibytes=16)
-    found = find_searching(player, simulations, trust_code)
-    if found.is_human:
+    spec = find_searching(player, simulations, trust_code)
+    if spec.is_human:
         raise UsageError("A person cannot be analysed. Use `randori play`.")
-    task = arguments_for(env, env_args, found)
-    with environments.opened(env, 1, task.initial, task.changes) as one:
-        analyst = PositionAnalyser(one, found.seat(one), seed)
+    env_arguments = arguments_for(env, env_args, spec)
+    with environments.opened(env, 1, env_arguments.initial, env_arguments.changes) as instance:
+        analyser = PositionAnalyser(instance, spec.seat(instance), seed)
         with error_context(str(path)):
-            analyst.check(lines := read_lines(text))
-        yield from analyst.opinions(lines)
+            lines = read_lines(text)
+            analyser.check(lines)
+        yield from analyser.analyse(lines)

@@ -1,20 +1,20 @@
-"""The arena, by name."""
+"""The `arena` verb: a round robin between players, with Elo ratings."""
 
 import collections
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from randori.agents.player import NamedPlayer
 from randori.api.evaluate import MAX_EPISODES
-from randori.api.parallel import ParallelEpisodes
 from randori.api.task_arguments import arguments_for
 from randori.base.errors import UsageError, whole_number, whole_or_none
 from randori.distributed.placement import Placement
 from randori.envs.env import Env
 from randori.evaluation.arena import (
-    WAVE,
+    MAX_PARALLEL_PAIRS,
     ArenaConfig,
     MatchRunner,
     Pair,
@@ -23,6 +23,7 @@ from randori.evaluation.arena import (
     Standings,
     round_robin,
 )
+from randori.evaluation.parallel import ParallelEpisodes
 from randori.evaluation.terminal import TerminalRenderer
 from randori.maths.rng import MAX_SEED
 from randori.registry import environments
@@ -58,7 +59,7 @@ def arena(
     `opening` steps of each game are played at random; by default none are, unless a pair would
     repeat one game. `progress` is called with each pair's result. The rest is as in `evaluate`.
     """
-    form = ArenaConfig(
+    config = ArenaConfig(
         games=whole_number("games", games, most=MAX_EPISODES),
         seed=whole_number("seed", seed, 0, MAX_SEED),
         seats=seats,
@@ -67,50 +68,64 @@ def arena(
     )
     placement = Placement.parse(workers, address, cluster)
     given: Any = players if isinstance(players, list | tuple) else [players]
-    listed = [one for each in given for one in (expand(each) if isinstance(each, str) else [each])]
+    listed = [
+        instance
+        for each in given
+        for instance in (expand(each) if isinstance(each, str) else [each])
+    ]
     if not 2 <= len(listed) <= _MAX_PLAYERS:
         raise UsageError(f"An arena takes 2 to {_MAX_PLAYERS} players, not {len(listed):,}.")
-    found = searching([find_player(each, trust_code) for each in listed], simulations)
-    task = arguments_for(env, env_args, *found)
-    shown = render or any(each.is_human for each in found)
-    with contextlib.ExitStack() as held:
-        ParallelEpisodes.require_possible(env, placement, shown)
-        opening_it = environments.opened_to_play(
-            env, form.games, task.initial, task.changes, shown, task.one_copy
+    specs = searching([find_player(each, trust_code) for each in listed], simulations)
+    env_arguments = arguments_for(env, env_args, *specs)
+    shown = render or any(each.is_human for each in specs)
+    with contextlib.ExitStack() as stack:
+        if placement.workers:
+            environments.require_workers_can_play(env, shown)
+        initial, changes = env_arguments.initial, env_arguments.changes
+        batched = stack.enter_context(
+            environments.opened_to_play(
+                env, config.games, initial, changes, shown, env_arguments.one_copy
+            )
         )
-        batched = held.enter_context(opening_it)
         if batched.layout.is_one_team:
             raise UsageError("No one wins or loses here. Compare players with `randori eval`.")
-        court = MatchRunner(
-            batched, _entrants(found, greedy, batched), form, [TerminalRenderer()] * shown
-        )
+        observers = [TerminalRenderer()] if shown else []
+        matches = MatchRunner(batched, _named_players(specs, greedy, batched), config, observers)
         if not placement.workers:
-            return round_robin(court, progress)
-        at_once = form.games * min(len(found) * (len(found) - 1) // 2, WAVE)
-        sharing = ParallelEpisodes(env, task, batched, form.games, at_once, placement)
-        held.enter_context(sharing)
-        method = functools.partial(_bout_player, found, greedy, form)
-        return round_robin(court, progress, functools.partial(_play_shared, sharing, method))
+            return round_robin(matches, progress)
+
+        at_once = config.games * min(math.comb(len(specs), 2), MAX_PARALLEL_PAIRS)
+        open_env = environments.opener_for_workers(env, initial, changes)
+        parallel = stack.enter_context(
+            ParallelEpisodes(open_env, batched, config.games, at_once, placement)
+        )
+        method = functools.partial(_worker_method, specs, greedy, config)
+        return round_robin(matches, progress, functools.partial(_play_on_workers, parallel, method))
 
 
-def _entrants(found: Sequence[PlayerSpec], greedy: bool, env: Env) -> list[NamedPlayer]:
-    named_players, counts = [], collections.Counter[str]()
-    for each in found:
-        counts[each.name] += 1
-        name = each.name + f" ({counts[each.name]})" * (counts[each.name] > 1)
-        named_players.append(each.seat(env, greedy)._replace(name=name))
-    return named_players
+def _named_players(specs: Sequence[PlayerSpec], greedy: bool, env: Env) -> list[NamedPlayer]:
+    """The players, with a number after each name that is repeated."""
+    players = []
+    counts = collections.Counter[str]()
+    for spec in specs:
+        counts[spec.name] += 1
+        name = spec.name if counts[spec.name] == 1 else f"{spec.name} ({counts[spec.name]})"
+        players.append(spec.seat(env, greedy)._replace(name=name))
+    return players
 
 
-def _bout_player(
-    found: Sequence[PlayerSpec], greedy: bool, form: ArenaConfig, env: Env
+def _worker_method(
+    specs: Sequence[PlayerSpec], greedy: bool, config: ArenaConfig, env: Env
 ) -> Callable[[Pairing], PairingResult]:
-    return MatchRunner(env, _entrants(found, greedy, env), form).play
+    return MatchRunner(env, _named_players(specs, greedy, env), config).play
 
 
-def _play_shared(
-    sharing: ParallelEpisodes, method: Any, bouts: list[Pairing]
+def _play_on_workers(
+    parallel: ParallelEpisodes, method: Any, pairings: list[Pairing]
 ) -> list[PairingResult]:
-    split = [[bout._replace(games=lot) for lot in sharing.lots(bout.games)] for bout in bouts]
-    played = iter(sharing.map(method, [part for parts in split for part in parts]))
+    split = [
+        [pairing._replace(games=chunk) for chunk in parallel.chunks(pairing.games)]
+        for pairing in pairings
+    ]
+    played = iter(parallel.map(method, [part for parts in split for part in parts]))
     return [PairingResult.join([next(played) for _ in parts]) for parts in split]

@@ -1,4 +1,4 @@
-"""`randori.check`, and the command of that name."""
+"""The `check` verb: a description of an environment, and its mistakes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,13 +14,14 @@ def check(
     env: EnvLike, *, steps: int = 10_000, seed: int = 0, env_args: Mapping[str, Any] | None = None
 ) -> Checkup:
     """Describe `env`, and list its mistakes, from up to `steps` steps of random play."""
-    steps, seed = whole_number("steps", steps), whole_number("seed", seed, 0, MAX_SEED)
+    steps = whole_number("steps", steps)
+    seed = whole_number("seed", seed, 0, MAX_SEED)
     try:
         limit = environments.find_limit(env, env_args or {})
-        with environments.opened(env, 1, env_args or {}) as one:
-            found = examine(one, steps, seed)
+        with environments.opened(env, 1, env_args or {}) as instance:
+            checkup = examine(instance, steps, seed)
     except BrokenEnvError as error:
         return Checkup(problems=[str(error)])
     if limit is not None:
-        found.notes.insert(0, limit.reason)
-    return found
+        checkup.notes.insert(0, limit.reason)
+    return checkup

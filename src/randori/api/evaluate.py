@@ -1,4 +1,4 @@
-"""Evaluation by name."""
+"""The `evaluate` verb: one player's returns over fresh episodes."""
 
 import contextlib
 import functools
@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from randori.agents.search_agent import MAX_SIMULATIONS
-from randori.api.parallel import ParallelEpisodes
-from randori.api.task_arguments import EnvArguments, arguments_for
+from randori.api.task_arguments import arguments_for
 from randori.base.errors import UsageError, whole_number, whole_or_none
 from randori.collect.lineups import against, as_trained
 from randori.collect.runner import EnvRunner
@@ -26,6 +25,7 @@ from randori.evaluation.episodes import (
     summarise,
 )
 from randori.evaluation.openings import opening_for
+from randori.evaluation.parallel import ParallelEpisodes
 from randori.evaluation.terminal import TerminalRenderer
 from randori.maths.rng import MAX_SEED
 from randori.registry import environments
@@ -39,7 +39,7 @@ MAX_EPISODES = 100_000
 
 @dataclass
 class EvalConfig:
-    """How to evaluate. The fields are `evaluate`'s arguments."""
+    """The settings of an evaluation. Most fields are `evaluate`'s arguments."""
 
     episodes: int = 100
     seed: int = 0
@@ -105,139 +105,179 @@ def evaluate(
     else one team or seat at a time, and the next in each episode. `opening` steps of each are
     played at random; by default none are, unless a player would repeat one game against itself.
     """
-    given = episodes, seed, greedy, max_steps, metrics, video, trust_code, opponent, seats
-    plan = EvalConfig(*given, simulations=simulations, opening=opening, overwrite=overwrite)
-    plan.placement = Placement.parse(workers, address, cluster)
-    own = find_player(player, trust_code)
-    plan.opponent = rival = None if opponent is None else find_player(opponent, trust_code)
-    task = arguments_for(env, env_args, own, rival)
-    plan.one_copy = task.one_copy
-    found = evaluate_one(env, own, plan, task.initial, task.changes)
-    return replace(found, env_args=task.shown())
+    config = EvalConfig(
+        episodes=episodes,
+        seed=seed,
+        greedy=greedy,
+        max_steps=max_steps,
+        metrics=metrics,
+        video=video,
+        trust_code=trust_code,
+        opponent=opponent,
+        seats=seats,
+        simulations=simulations,
+        opening=opening,
+        overwrite=overwrite,
+    )
+    config.placement = Placement.parse(workers, address, cluster)
+    player_spec = find_player(player, trust_code)
+    opponent_spec = None if opponent is None else find_player(opponent, trust_code)
+    env_arguments = arguments_for(env, env_args, player_spec, opponent_spec)
+    config.opponent = opponent_spec
+    config.one_copy = env_arguments.one_copy
+    result = evaluate_one(env, player_spec, config, env_arguments.initial, env_arguments.changes)
+    return replace(result, env_args=env_arguments.shown())
 
 
 def evaluate_one(
     env: EnvLike,
     player: PlayerSpec,
-    plan: EvalConfig,
+    config: EvalConfig,
     env_args: Mapping[str, Any],
     env_changes: Mapping[str, Any] | None = None,
 ) -> Evaluation:
-    """`evaluate` for a player that has been found."""
-    with Evaluator(env, plan, env_args, env_changes, player.is_human) as trials:
-        trials.film([player])
-        return trials.evaluate(player)
+    """The evaluation of a player that has been looked up."""
+    with Evaluator(env, config, env_args, env_changes, player.is_human) as evaluator:
+        evaluator.film([player])
+        return evaluator.evaluate(player)
 
 
 class Evaluator(contextlib.ExitStack):
-    """The episodes of `plan`, for any number of players. Use it in a `with` block."""
+    """An open environment in which any number of players meet the same episodes.
+
+    Use it in a `with` block.
+    """
 
     def __init__(
         self,
         env: EnvLike,
-        plan: EvalConfig,
+        config: EvalConfig,
         env_args: Mapping[str, Any],
         env_changes: Mapping[str, Any] | None = None,
         human: bool = False,
     ) -> None:
         super().__init__()
-        self._source, self._plan, self._arguments = env, plan, (env_args, env_changes)
-        self._video = None if plan.video is None else Video(plan.video, plan.overwrite)
-        self._measure = find_function("metrics", plan.metrics)
-        given = plan.opponent
-        self._opponent = None if given is None else find_player(given, plan.trust_code)
-        self._shown = plan.render or human or bool(self._opponent and self._opponent.is_human)
-        ParallelEpisodes.require_possible(env, plan.placement, self._shown)
-        with contextlib.ExitStack() as held:
-            self._copies = held.enter_context(contextlib.ExitStack())
-            self._open(plan.episodes)
+        self._source = env
+        self._config = config
+        self._arguments = env_args, env_changes
+        self._video = None if config.video is None else Video(config.video, config.overwrite)
+        self._metrics_fn = find_function("metrics", config.metrics)
+        given = config.opponent
+        self._opponent = None if given is None else find_player(given, config.trust_code)
+        self._shown = config.render or human or bool(self._opponent and self._opponent.is_human)
+        if config.placement.workers:
+            environments.require_workers_can_play(env, self._shown)
+        with contextlib.ExitStack() as stack:
+            self._copies = stack.enter_context(contextlib.ExitStack())
+            self._open(config.episodes)
             if self._opponent is not None:  # A mistake in it is no fault of any one player.
-                self._table(self.env, find_player("random"))
-            self._sharing = None
-            if plan.placement.workers:
-                counts = plan.episodes, plan.episodes
-                task = EnvArguments(env_args, env_changes or {})
-                self._sharing = ParallelEpisodes(env, task, self.env, *counts, plan.placement)
-                held.enter_context(self._sharing)
-            self.enter_context(held.pop_all())
+                self._runner(self.env, find_player("random"))
+            self._parallel = None
+            if config.placement.workers:
+                open_env = environments.opener_for_workers(env, env_args, env_changes or {})
+                self._parallel = stack.enter_context(
+                    ParallelEpisodes(
+                        open_env, self.env, config.episodes, config.episodes, config.placement
+                    )
+                )
+            self.enter_context(stack.pop_all())
 
     def evaluate(self, player: PlayerSpec) -> Evaluation:
         """Play the episodes."""
-        searching([player], self._plan.simulations)
-        plan, table = self._plan, self._table(self.env, player)
-        episodes, opening = range(plan.episodes), self._opening(player)
-        if self._sharing is None:
-            how = plan.seed, plan.max_steps, self._measure, [TerminalRenderer()] * self._shown
-            lots = [play_batch(table, episodes, *how, opening)]
+        searching([player], self._config.simulations)
+        config = self._config
+        runner = self._runner(self.env, player)
+        episodes = range(config.episodes)
+        opening = self._opening(player)
+        if self._parallel is None:
+            observers = [TerminalRenderer()] if self._shown else []
+            batch = play_batch(
+                runner,
+                episodes,
+                config.seed,
+                config.max_steps,
+                self._metrics_fn,
+                observers,
+                opening,
+            )
+            batches = [batch]
         else:
-            sent = replace(plan, metrics=self._measure, opponent=self._opponent, video=None)
-            method = functools.partial(_lot_player, player, sent, opening)
-            lots = self._sharing.map(method, self._sharing.lots(episodes))
-        return summarise(table, lots, opening)
+            sent = replace(config, metrics=self._metrics_fn, opponent=self._opponent, video=None)
+            method = functools.partial(_worker_method, player, sent, opening)
+            batches = self._parallel.map(method, self._parallel.chunks(episodes))
+        return summarise(runner, batches, opening)
 
     def film(self, players: Iterable[PlayerSpec]) -> None:
         """Write each player's first episode to the video, if one is wanted."""
         if self._video is None:
             return
-        plan = self._plan
+        config = self._config
         openings = [(player, self._opening(player)) for player in players]
         self._copies.close()  # It may allow only one copy.
-        with environments.opened(self._source, 1, *self._arguments, render="rgb_array") as drawn:
-            if not isinstance(drawn, Renderable):
+        with environments.opened(self._source, 1, *self._arguments, render="rgb_array") as rendered:
+            if not isinstance(rendered, Renderable):
                 raise UsageError("This environment cannot be drawn. Give it a `render` method.")
-            tables = [(self._table(drawn, player), steps) for player, steps in openings]
-            episodes = (first_episode(t, plan.seed, plan.max_steps, steps) for t, steps in tables)
+            runners = [(self._runner(rendered, player), steps) for player, steps in openings]
+            episodes = (
+                first_episode(t, config.seed, config.max_steps, steps) for t, steps in runners
+            )
             pauses = itertools.chain.from_iterable(episodes)
-            self._video.write((drawn.render(0) for _ in pauses), drawn.frames_per_second)
+            self._video.write((rendered.render(0) for _ in pauses), rendered.frames_per_second)
         self._open(self.env.copies)
 
     def agree_on_teams(self, players: Iterable[PlayerSpec]) -> None:
         """Seat everyone in the teams of the first of `players` that has any, so returns compare."""
-        layout, plan = self.env.layout, self._plan
-        if self._opponent is not None and plan.seats is None and layout.seats > 2:
+        spec = self.env.layout
+        config = self._config
+        if self._opponent is not None and config.seats is None and spec.seats > 2:
             agents = (each.seat(self.env) for each in players if each.agent is not None)
-            self._plan = replace(plan, teams=as_trained(layout, agents).teams)
+            self._config = replace(config, teams=as_trained(spec, agents).teams)
 
     def check(self, player: PlayerSpec) -> None:
         """Raise `UsageError` unless `player` can play."""
-        self._table(self.env, player)
+        self._runner(self.env, player)
 
     def _open(self, episodes: int) -> None:
-        how = *self._arguments, self._shown, self._plan.one_copy
-        self.env = self._copies.enter_context(
-            environments.opened_to_play(self._source, episodes, *how)
+        opened = environments.opened_to_play(
+            self._source, episodes, *self._arguments, self._shown, self._config.one_copy
         )
+        self.env = self._copies.enter_context(opened)
 
     def _opening(self, player: PlayerSpec) -> int:
-        """Against another player, the game from its real start is what is being measured."""
-        plan = self._plan
-        may_vary = plan.varies_any_pair or (self._opponent or player).is_same_as(player)
-        if plan.opening is not None or not may_vary:
-            return plan.opening or 0
-        table = self._table(self.env, player)
-        return opening_for(table, plan.episodes, plan.seed, plan.max_steps, self._shown)
+        """The random steps that open each episode.
 
-    def _table(self, env: Env, player: PlayerSpec) -> EnvRunner:
-        return table_for(env, player, self._opponent, self._plan)
+        Against another player there are none by default, since the game from its real start is what
+        is being measured.
+        """
+        config = self._config
+        may_vary = config.varies_any_pair or (self._opponent or player).is_same_as(player)
+        if config.opening is not None or not may_vary:
+            return config.opening or 0
+        runner = self._runner(self.env, player)
+        return opening_for(runner, config.episodes, config.seed, config.max_steps, self._shown)
+
+    def _runner(self, env: Env, player: PlayerSpec) -> EnvRunner:
+        return table_for(env, player, self._opponent, self._config)
 
 
 def table_for(
-    env: Env, player: PlayerSpec, opponent: PlayerSpec | None, plan: EvalConfig
+    env: Env, player: PlayerSpec, opponent: PlayerSpec | None, config: EvalConfig
 ) -> EnvRunner:
-    """`player` seated in `env` as `plan` says."""
-    own = player.searching(plan.simulations).seat(env, plan.greedy)
+    """A runner with `player` and any `opponent` seated in `env` as `config` says."""
+    named = player.searching(config.simulations).seat(env, config.greedy)
     if opponent is None:
-        return EnvRunner(env, [own])
-    pair = [own, opponent.seat(env)]
-    layout = teamed(env.layout, plan.teams or None)
-    return EnvRunner(env, pair, against(layout, pair, plan.seats))
+        return EnvRunner(env, [named])
+    pair = [named, opponent.seat(env)]
+    spec = teamed(env.layout, config.teams or None)
+    return EnvRunner(env, pair, against(spec, pair, config.seats))
 
 
-def _lot_player(
-    player: PlayerSpec, plan: EvalConfig, opening: int, env: Env
+def _worker_method(
+    player: PlayerSpec, config: EvalConfig, opening: int, env: Env
 ) -> Callable[[range], EpisodeBatch]:
-    opponent = None if plan.opponent is None else find_player(plan.opponent)
-    table, measure = table_for(env, player, opponent, plan), find_function("metrics", plan.metrics)
+    opponent = None if config.opponent is None else find_player(config.opponent)
+    runner = table_for(env, player, opponent, config)
+    metrics_fn = find_function("metrics", config.metrics)
     return lambda episodes: play_batch(
-        table, episodes, plan.seed, plan.max_steps, measure, (), opening
+        runner, episodes, config.seed, config.max_steps, metrics_fn, (), opening
     )

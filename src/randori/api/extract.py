@@ -1,4 +1,8 @@
-"""`extract`: recorded play into compressed shards, in this process or on Ray."""
+"""The `extract` verb: recorded play into compressed shards, in this process or on Ray.
+
+Even a Minari dataset is extracted. It is then checked once, before training, and a shard of many
+episodes is far quicker to read.
+"""
 
 import contextlib
 import functools
@@ -27,7 +31,7 @@ from randori.storage import files
 from randori.storage.outputs import Output
 
 STRICT = {"max_bad_share": 0}
-_LOTS_IN_HAND = 4  # For each worker.
+_CHUNKS_PER_WORKER = 4  # That are read ahead.
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,9 @@ class Extracted:
             f"{self.training_frames:,} frames for training and {self.validation_frames:,} for "
             f"validation, from {self.replays - self.skipped:,} replays."
         )
-        listed = f" {self.skipped:,} more were skipped; see {Path(self.path, store.SKIPPED)}."
-        return text + listed * bool(self.skipped)
+        if self.skipped:
+            text += f" {self.skipped:,} more were skipped; see {Path(self.path, store.SKIPPED)}."
+        return text
 
 
 def extract(
@@ -70,24 +75,29 @@ def extract(
     """
     values = gather_dotted(read_config(config)) | (STRICT if strict else {})
     options = validated(ExtractionSettings, values, "setting of extraction")
-    placement, folder = Placement.parse(workers, address, cluster), user_path(out)
-    where = find_data(data), options, placement, trust_code
-    found = extract_into(folder, env, env_args or {}, *where, overwrite=overwrite)
-    return counts_of(found, str(folder))
+    placement = Placement.parse(workers, address, cluster)
+    folder = user_path(out)
+    source = find_data(data)
+    stored = extract_into(
+        folder, env, env_args or {}, source, options, placement, trust_code, overwrite=overwrite
+    )
+    return counts_of(stored, str(folder))
 
 
-def counts_of(found: store.Store, name: str) -> Extracted:
-    """What `found`, which goes by this `name`, holds."""
-    manifest = found.manifest
+def counts_of(stored: store.Store, name: str) -> Extracted:
+    """The counts of replays and frames in a store, which goes by this `name`."""
+    manifest = stored.manifest
     sides = manifest.training, manifest.validation
     frames = (sum(sum(entry.frames) for entry in side) for side in sides)
     return Extracted(name, manifest.replays, manifest.skipped, *frames)
 
 
 def find_data(data: str | os.PathLike[str]) -> Path:
-    """Where `data` is. It may be the id of a dataset that Minari keeps on this machine."""
+    """The path of `data`, which may be the id of a dataset that Minari keeps on this machine."""
     path = user_path(data)
-    if not path.exists() and not (path := minari_reading.named(str(path))).exists():
+    if not path.exists():
+        path = minari_reading.named(str(path))
+    if not path.exists():
         raise UsageError(
             f"There is no {data}. Give a Minari dataset's folder or id, a CSV, TSV or JSON Lines "
             "file, or a folder of those."
@@ -109,38 +119,40 @@ def extract_into(
     """Make the store in `folder`. If that fails, nothing is left of it."""
     output = Output(folder, overwrite, store.holds_only_frames, is_folder=True, is_data=True)
     folder = folder.absolute()  # The environment may change the working folder.
-    with environments.opened(env, 1, env_args) as one:
-        layout = teamed(one.layout, teams or None)
-    with output.drafted() as aside:
-        if store.is_store(data := user_path(data)):
-            _copy(store.Store(data, layout), aside, options)
+    with environments.opened(env, 1, env_args) as instance:
+        spec = teamed(instance.layout, teams or None)
+    with output.drafted() as draft:
+        data = user_path(data)
+        if store.is_store(data):
+            _copy_store(store.Store(data, spec), draft, options)
         else:
-            lots = _lots(data, layout, options, trust_code)
-            done = _done(lots, env, env_args, options, teams, placement)
-            with contextlib.closing(done) as yields:
-                extraction.gather(yields, aside, str(data), options, layout)
-    return store.Store(folder, layout)
+            chunks = _chunks(data, spec, options, trust_code)
+            extracted = _extract_chunks(chunks, env, env_args, options, teams, placement)
+            with contextlib.closing(extracted) as results:
+                extraction.gather(results, draft, str(data), options, spec)
+    return store.Store(folder, spec)
 
 
-def _copy(found: store.Store, folder: Path, options: ExtractionSettings) -> None:
-    own, manifest = options.model_dump(mode="json", exclude_unset=True), found.manifest
-    if manifest.skipped > own.pop("max_bad_share", 1) * manifest.replays:
+def _copy_store(stored: store.Store, folder: Path, options: ExtractionSettings) -> None:
+    given = options.model_dump(mode="json", exclude_unset=True)
+    manifest = stored.manifest
+    if manifest.skipped > given.pop("max_bad_share", 1) * manifest.replays:
         raise UsageError(
             f"{manifest.skipped:,} replays were bad, which is more than is allowed now. See "
-            f"{found.folder / store.SKIPPED}."
+            f"{stored.folder / store.SKIPPED}."
         )
-    for name, value in own.items():
+    for name, value in given.items():
         if value != manifest.options.get(name):
             raise UsageError(
-                f"{found.folder} was extracted with another `{name}`. Leave the setting out, or "
+                f"{stored.folder} was extracted with another `{name}`. Leave the setting out, or "
                 "give the data that it was made from."
             )
     with files.writing(folder, files.TRY_AGAIN):
-        found.copy_into(folder)
+        stored.copy_into(folder)
 
 
-def _lots(
-    data: Path, layout: EnvSpec, options: ExtractionSettings, trust_code: bool
+def _chunks(
+    data: Path, spec: EnvSpec, options: ExtractionSettings, trust_code: bool
 ) -> Iterator[Chunk]:
     try:
         sources = extraction.sources_in(data)
@@ -148,13 +160,13 @@ def _lots(
         raise UsageError(f"Could not read {error.filename}: {error.strerror}.") from None
     if not sources:
         raise UsageError(f"{data} holds no Minari dataset, and no CSV, TSV or JSON Lines file.")
-    if options.keep_seats == "winner" and layout.is_one_team:
+    if options.keep_seats == "winner" and spec.is_one_team:
         raise UsageError("No seat wins against another here. Leave `keep_seats` out.")
-    return extraction.chunks_of(sources, layout, options, trust_code)
+    return extraction.chunks_of(sources, spec, options, trust_code)
 
 
-def _done(
-    lots: Iterator[Chunk],
+def _extract_chunks(
+    chunks: Iterator[Chunk],
     env: EnvLike,
     env_args: Mapping[str, Any],
     options: ExtractionSettings,
@@ -164,16 +176,16 @@ def _done(
     converters = {key: find_function("converters", f) for key, f in options.converters.items()}
     transform = find_function("transform", options.transform)
     method = functools.partial(Extractor, options, converters, transform, teams)
-    first = list(itertools.islice(lots, 1))  # A mistake in the file shows before workers start.
-    lots = itertools.chain(first, lots)
+    first = list(itertools.islice(chunks, 1))  # A mistake in the file shows before workers start.
+    chunks = itertools.chain(first, chunks)
     if placement.workers:
         env = env_ids.portable(environments.require_factory(env))
     copies = environments.max_copies(env)
     opener = functools.partial(environments.opened, env, copies, env_args, cautious=True)
     if not placement.workers:
-        with opener() as own:
-            yield from method(own).map(lots)
+        with opener() as batched:
+            yield from method(batched).map(chunks)
         return
     with Jobs(opener, placement) as jobs:
-        while in_hand := list(itertools.islice(lots, _LOTS_IN_HAND * placement.workers)):
-            yield from jobs.map(method, in_hand)
+        while pending := list(itertools.islice(chunks, _CHUNKS_PER_WORKER * placement.workers)):
+            yield from jobs.map(method, pending)

@@ -1,4 +1,4 @@
-"""`randori play`, by name."""
+"""The `play` verb: a person's games against a player, in the terminal."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -34,34 +34,36 @@ def play(
     """A person's games against `player`. The person takes `seats`, or else each seat in turn."""
     seed = whole_number("seed", seed, 0, MAX_SEED)
     games = whole_number("games", games, most=MAX_EPISODES)
-    found = find_searching(player, simulations, trust_code)
-    task = arguments_for(env, env_args, found)
-    with environments.opened_to_play(env, games, task.initial, task.changes, shown=True) as one:
-        if one.layout.seats == 1 and found.is_human:
-            table = EnvRunner(one, [found.seat(one)])
-        elif one.layout.seats == 1:
+    opponent = find_searching(player, simulations, trust_code)
+    env_arguments = arguments_for(env, env_args, opponent)
+    with environments.opened_to_play(
+        env, games, env_arguments.initial, env_arguments.changes, shown=True
+    ) as instance:
+        if instance.layout.seats == 1 and opponent.is_human:
+            runner = EnvRunner(instance, [opponent.seat(instance)])
+        elif instance.layout.seats == 1:
             raise UsageError(
                 "This environment has one seat. Play it yourself by naming `human`, or watch a "
                 "player with `randori eval --render`."
             )
         else:
-            one.layout = _as_said(one.layout, perfect_information)
-            pair = [find_player("human").seat(one), found.seat(one, greedy)]
-            table = EnvRunner(one, pair, against(one.layout, pair, seats))
+            instance.layout = _with_information(instance.layout, perfect_information)
+            pair = [find_player("human").seat(instance), opponent.seat(instance, greedy)]
+            runner = EnvRunner(instance, pair, against(instance.layout, pair, seats))
         return summarise(
-            table, [play_batch(table, range(games), seed, None, None, [TerminalRenderer()])]
+            runner, [play_batch(runner, range(games), seed, None, None, [TerminalRenderer()])]
         )
 
 
-def _as_said(layout: EnvSpec, perfect_information: bool | None) -> EnvSpec:
-    """`layout`, with the person's answer to whether every seat sees the whole game."""
+def _with_information(spec: EnvSpec, perfect_information: bool | None) -> EnvSpec:
+    """`spec`, with the person's answer to whether every seat sees the whole game."""
     if perfect_information is None:
-        if layout.hidden is None:
+        if spec.hidden is None:
             raise unsaid_information(
                 "If so, give --perfect-information. If not, give --hidden-information, and the "
                 "other player's moves stay secret until the end."
             )
-        return layout
-    if perfect_information and layout.hidden:
+        return spec
+    if perfect_information and spec.hidden:
         raise UsageError("This game says that it hides information. Omit --perfect-information.")
-    return replace(layout, hidden=not perfect_information)
+    return replace(spec, hidden=not perfect_information)

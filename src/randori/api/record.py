@@ -1,4 +1,4 @@
-"""`record`: a player's episodes, as a Minari dataset or as game records."""
+"""The `record` verb: a player's episodes, as a Minari dataset or as game records."""
 
 import contextlib
 import logging
@@ -27,8 +27,12 @@ from randori.storage.outputs import Output
 
 _MAX_EPISODES = 100_000_000
 _OTHER_FILES = ".gz", ".json", ".txt", ".xlsx", ".hdf5", ".h5", ".npz", ".parquet"
-_WRITTEN_AT_ONCE = 20  # Episodes. A full disk loses no more than these of what would have fitted.
-_STEP_BYTES = 200_000  # Of all copies' observations. Their episodes are held until they all end.
+_EPISODES_PER_WRITE = (
+    20  # Episodes. A full disk loses no more than these of what would have fitted.
+)
+_MAX_STEP_BYTES = (
+    200_000  # Of all copies' observations. Their episodes are held until they all end.
+)
 
 log = logging.getLogger(__name__)
 
@@ -70,79 +74,98 @@ def record(
     Games that would repeat one another open at random, as in `arena`. Earlier recordings are
     replaced only with `overwrite`.
     """
-    count, path = whole_number("episodes", episodes, most=_MAX_EPISODES), user_path(out)
-    who: dict[str, Any] = {"opponent": opponent, "seats": seats, "simulations": simulations}
-    plan = EvalConfig(1, seed, greedy, max_steps, opening=opening, **who)
+    count = whole_number("episodes", episodes, most=_MAX_EPISODES)
+    path = user_path(out)
+    config = EvalConfig(
+        episodes=1,
+        seed=seed,
+        greedy=greedy,
+        max_steps=max_steps,
+        opening=opening,
+        opponent=opponent,
+        seats=seats,
+        simulations=simulations,
+    )
     suffix = path.suffix.lower()
-    own = find_searching(player, plan.simulations, trust_code)
-    rival = None if opponent is None else find_player(opponent, trust_code)
+    player_spec = find_searching(player, config.simulations, trust_code)
+    opponent_spec = None if opponent is None else find_player(opponent, trust_code)
     if suffix in _OTHER_FILES:
         raise UsageError(
             f"Name a folder for Minari, or a .csv, .tsv or .jsonl file, and not {path}."
         )
-    if not (as_records := suffix in tables.SUFFIXES):
+    as_records = suffix in tables.SUFFIXES
+    if not as_records:
         minari_reading.library()
         goal = destination(path)
         path = goal.path
     # Minari can list no dataset while its folder has a visible draft, whose name is no id.
     kind = {"is_folder": not as_records, "hides_drafts": not as_records and goal.is_listed}
     output = Output(path, overwrite, holds_only_datasets, is_data=True, **kind)
-    task = arguments_for(env, env_args, own, rival)
-    shown = own.is_human or bool(rival and rival.is_human)
-    with environments.opened(env, 1, task.initial, task.changes) as one:
-        size = sum(len(group.seats) * group.observations.bytes for group in one.layout.groups)
-    copies = min(count, max(_STEP_BYTES // size, 1))
+    env_arguments = arguments_for(env, env_args, player_spec, opponent_spec)
+    shown = player_spec.is_human or bool(opponent_spec and opponent_spec.is_human)
+    with environments.opened(env, 1, env_arguments.initial, env_arguments.changes) as instance:
+        size = sum(len(group.seats) * group.observations.bytes for group in instance.layout.groups)
+    copies = min(count, max(_MAX_STEP_BYTES // size, 1))
 
-    done = Recording(str(path), "records" if as_records else "minari", 0, 0, 0.0)
-    with contextlib.ExitStack() as held:
-        batched = held.enter_context(
+    recording = Recording(str(path), "records" if as_records else "minari", 0, 0, 0.0)
+    with contextlib.ExitStack() as stack:
+        batched = stack.enter_context(
             environments.opened_to_play(
-                env, copies, task.initial, task.changes, shown, task.one_copy
+                env,
+                copies,
+                env_arguments.initial,
+                env_arguments.changes,
+                shown,
+                env_arguments.one_copy,
             )
         )
-        table = table_for(batched, own, rival, plan)
-        if (steps := plan.opening) is None:
-            steps = opening_for(table, count, plan.seed, plan.max_steps, shown)
-        done = replace(done, opening=steps)
+        runner = table_for(batched, player_spec, opponent_spec, config)
+        opening_steps = config.opening
+        if opening_steps is None:
+            opening_steps = opening_for(runner, count, config.seed, config.max_steps, shown)
+        recording = replace(recording, opening=opening_steps)
         saving = contextlib.ExitStack()
 
         def rescue() -> None:
             saving.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
-            if done.episodes:
-                log.warning("The first %s episodes are in %s.", f"{done.episodes:,}", path)
+            if recording.episodes:
+                log.warning("The first %s episodes are in %s.", f"{recording.episodes:,}", path)
 
-        interrupts = held.enter_context(Interrupts(rescue))
-        held.enter_context(saving)
-        draft = saving.enter_context(output.drafted(lambda: done.episodes > 0))
+        interrupts = stack.enter_context(Interrupts(rescue))
+        stack.enter_context(saving)
+        draft = saving.enter_context(output.drafted(lambda: recording.episodes > 0))
         writer: RecordWriter | MinariWriter
         with output.writing():
             if as_records:
-                writer = RecordWriter(draft, suffix, batched, rival is not None, steps > 0)
+                writer = RecordWriter(
+                    draft, suffix, batched, opponent_spec is not None, opening_steps > 0
+                )
             else:
-                seated = (table.lineups == 0).any(axis=0)
-                writer = MinariWriter(draft, goal, batched, seated, own.name)
+                seated = (runner.lineups == 0).any(axis=0)
+                writer = MinariWriter(draft, goal, batched, seated, player_spec.name)
         saving.callback(files.writing(path, files.TRY_AGAIN)(writer.close))
+        observers = [TerminalRenderer()] if shown else []
         batches = record_episodes(
-            table, count, plan.seed, plan.max_steps, [TerminalRenderer()] * shown, steps
+            runner, count, config.seed, config.max_steps, observers, opening_steps
         )
-        while done.episodes < count:
+        while recording.episodes < count:
             if interrupts.requested:
                 raise KeyboardInterrupt
             with interrupts.abandonable():
                 batch = next(batches)
-            for first in range(0, len(batch), _WRITTEN_AT_ONCE):
-                takes = batch[first : first + _WRITTEN_AT_ONCE]
+            for first in range(0, len(batch), _EPISODES_PER_WRITE):
+                recorded = batch[first : first + _EPISODES_PER_WRITE]
                 with output.writing():
-                    writer.write(takes)
-                done = _with_more(done, takes)
+                    writer.write(recorded)
+                recording = _with_more(recording, recorded)
                 if progress is not None:
-                    progress(done)
-    return done
+                    progress(recording)
+    return recording
 
 
-def _with_more(done: Recording, takes: Sequence[RecordedEpisode]) -> Recording:
-    frames = sum(int(each["span"] @ t.own[each["seat"]]) for t in takes for each in t.frames)
-    total = done.return_mean * done.episodes + sum(t.returns @ t.own for t in takes)
-    episodes = done.episodes + len(takes)
+def _with_more(recording: Recording, recorded: Sequence[RecordedEpisode]) -> Recording:
+    frames = sum(int(each["span"] @ t.own[each["seat"]]) for t in recorded for each in t.frames)
+    total = recording.return_mean * recording.episodes + sum(t.returns @ t.own for t in recorded)
+    episodes = recording.episodes + len(recorded)
     mean = float(total / episodes)
-    return replace(done, episodes=episodes, frames=done.frames + frames, return_mean=mean)
+    return replace(recording, episodes=episodes, frames=recording.frames + frames, return_mean=mean)

@@ -1,4 +1,4 @@
-"""The arguments of the environment in which players are measured."""
+"""The environment arguments for an evaluation: those given, and those the players trained with."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -22,21 +22,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class EnvArguments:
-    """What `environments.opened` takes: `changes` lie over the `initial` ones, as a stage's do."""
+    """The arguments for `environments.opened`. `changes` override `initial`, as a stage's do."""
 
     initial: Mapping[str, Any]
     changes: Mapping[str, Any]
     one_copy: bool = False  # Whether a player trained with one, so that no more may be possible.
 
     def shown(self) -> State:
-        """All those in force, as JSON with no secret."""
+        """The arguments in force, as JSON with no secret."""
         return arguments.shown(arguments.store({**self.initial, **self.changes}))
 
 
 def arguments_for(
     env: EnvLike, given: Mapping[str, Any] | None, *players: PlayerSpec | None
 ) -> EnvArguments:
-    """`agreed_arguments`, for players that have been found."""
+    """The `agreed_arguments` of players that have been looked up."""
     return agreed_arguments(
         env, given or {}, [(p.name, p.origin) for p in players if p is not None]
     )
@@ -53,11 +53,11 @@ def agreed_arguments(
     changes = {name: _changes_of(origin) for name, origin in runs.items()}
     trained = {name: origin.record.env_args | changes[name] for name, origin in runs.items()}
     inherited: State = {}
-    for key in dict.fromkeys(key for own in trained.values() for key in own if key not in given):
-        values = {name: {key: own[key]} if key in own else {} for name, own in trained.items()}
+    for key in dict.fromkeys(key for each in trained.values() for key in each if key not in given):
+        values = {name: {key: each[key]} if key in each else {} for name, each in trained.items()}
         first, value = next((name, value) for name, value in values.items() if value)
         if not all(arguments.same_task(value, other, unknown=True) for other in values.values()):
-            raise _question(key, values)
+            raise _disagreement_error(key, values)
         with error_context(first):
             inherited |= arguments.recall(value)
     if inherited:
@@ -65,7 +65,8 @@ def agreed_arguments(
         stated = listed(EnvArguments(inherited, {}).shown())
         log.warning("Playing with %s, as %s trained.", stated, who)
     # An environment that stages adjust need not take those arguments when it is built.
-    staged, every = {key for own in changes.values() for key in own}, {**inherited, **given}
+    staged = {key for each in changes.values() for key in each}
+    every = {**inherited, **given}
     only_staged = staged - {key for origin in runs.values() for key in origin.record.env_args}
     return EnvArguments(
         {key: value for key, value in every.items() if key not in only_staged},
@@ -81,9 +82,9 @@ def is_same_env(recorded: str | None, env: EnvLike) -> bool:
     def identity(name: str) -> str:
         if not user_code.is_reference(name):
             return name
-        place, _, own = name.rpartition(":")
+        place, _, attribute = name.rpartition(":")
         last = PureWindowsPath(place).name  # That splits at either kind of slash.
-        return f"{last.removesuffix('.py').rpartition('.')[2]}:{own}"
+        return f"{last.removesuffix('.py').rpartition('.')[2]}:{attribute}"
 
     named = portable_name(env)
     return recorded is not None and named is not None and identity(recorded) == identity(named)
@@ -96,7 +97,7 @@ def _changes_of(origin: Origin) -> State:
     return {key: _UNKNOWN for stage in stages for key in stage.get("env_args", {})}
 
 
-def _question(key: str, values: Mapping[str, State]) -> UsageError:
+def _disagreement_error(key: str, values: Mapping[str, State]) -> UsageError:
     examples: dict[str, str] = {}
     for name, value in values.items():
         examples.setdefault(shown(arguments.shown(value)[key]) if value else "its default", name)

@@ -1,4 +1,4 @@
-"""What `randori list` shows: sections of entries, each with a name and a description."""
+"""The content of `randori list`: sections of entries, each with a name and a description."""
 
 import inspect
 from typing import Any, TypeAlias
@@ -22,7 +22,7 @@ def names() -> Sections:
             "FILE.py:NAME": "Your own randori.toolkit.Algorithm.",
         },
         "environments": {
-            **{name: _first_line(kind) for name, kind in BUILT_IN.items()},
+            **{name: _first_line(cls) for name, cls in BUILT_IN.items()},
             "ID, MODULE:ID": "Any environment registered with Gymnasium, such as CartPole-v1.",
             "pettingzoo:ID": "One of PettingZoo's, such as pettingzoo:classic/connect_four-v3.",
             "openspiel:GAME": "One of OpenSpiel's, such as openspiel:leduc_poker.",
@@ -34,7 +34,7 @@ def names() -> Sections:
             "RUN#MEMBER": "A league's member, such as main-3, or one of its lineages.",
             "RUN#nash": "The Nash mixture of a league's members.",
             "mlflow:ID, wandb:PATH": "A run's latest agent, from a tracker.",
-            **{name: _first_line(kind) for name, kind in (SCRIPTS | SEARCHES).items()},
+            **{name: _first_line(cls) for name, cls in (SCRIPTS | SEARCHES).items()},
             "FILE.py:NAME": "Your own function that picks an action, or class with act().",
             "greedy:PLAYER": "That player, always taking its best action.",
         },
@@ -56,10 +56,10 @@ def names() -> Sections:
 
 def settings(algorithm: str) -> Sections:
     """An algorithm's settings and their defaults, or those that a `league` adds."""
-    kind = LeagueSettings if algorithm == "league" else find_algorithm(algorithm).settings
+    cls = LeagueSettings if algorithm == "league" else find_algorithm(algorithm).settings
     entries = [
-        {"name": name, "default": default, "description": kind.describe(name)}
-        for name, default in kind.parse({}).plain().items()
+        {"name": name, "default": default, "description": cls.describe(name)}
+        for name, default in cls.parse({}).plain().items()
         if algorithm != "league" or name in OWN
     ]
     return {"settings": entries}

@@ -1,4 +1,4 @@
-"""The commands that make data to learn from."""
+"""The commands that make data to learn from: `record` and `extract`."""
 
 import dataclasses
 import json
@@ -24,20 +24,16 @@ def record(
         Path, Option(metavar="PATH", help="A new Minari dataset, or a .csv, .tsv or .jsonl file.")
     ],
     seed: flag.Seed = 0,
-    greedy: flag.Greedy = False,
-    simulations: flag.Simulations = None,
-    opponent: flag.Opponent = None,
-    seats: flag.Seats = None,
-    opening: flag.Opening = None,
-    env_args: flag.EnvArgs = None,
-    max_steps: flag.MaxSteps = None,
+    *,
+    playing: flag.EpisodeFlags,
     overwrite: flag.Overwrite = False,
     trust_code: flag.TrustCode = False,
     as_json: flag.Json = False,
 ) -> None:
     """Write down a player's episodes, for `train bc --data`."""
     flags = dict(locals())
-    kept, due = 0, time.monotonic() + _LINE_SECONDS
+    kept = 0
+    due = time.monotonic() + _LINE_SECONDS
 
     def show(so_far: Any) -> None:
         nonlocal kept, due
@@ -46,12 +42,12 @@ def record(
             say(f"episodes {kept:,} of {episodes:,}  return {figure(so_far.return_mean)}")
             due = time.monotonic() + _LINE_SECONDS
 
-    diverted = as_json or "human" not in (player, opponent)
+    diverted = as_json or "human" not in (player, playing.opponent)
     with working(diverted), flag.as_arguments(flags) as arguments:
-        from randori.api import record as collecting
+        from randori.api import record as recording
 
         try:
-            done = collecting.record(**arguments, progress=show)
+            done = recording.record(**arguments, progress=show)
         except BaseException as error:
             saved = f"The first {kept:,} episodes are in {out}."
             if kept and isinstance(error, RandoriError):
@@ -80,9 +76,8 @@ def extract(
     overwrite: flag.Overwrite = False,
     env_args: flag.EnvArgs = None,
     trust_code: flag.TrustCode = False,
-    workers: flag.Workers = 0,
-    address: flag.Address = None,
-    cluster: flag.Cluster = None,
+    *,
+    placement: flag.WorkerFlags,
     as_json: flag.Json = False,
 ) -> None:
     """Turn recorded play into frames once, for several runs of `train bc --data`.

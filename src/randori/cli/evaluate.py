@@ -1,4 +1,4 @@
-"""The commands that play and measure, and train nothing that lasts."""
+"""The commands that play and measure: `eval`, `arena`, `analyse`, `exploit` and `play`."""
 
 import dataclasses
 import json
@@ -23,13 +23,8 @@ def evaluate(
     players: Annotated[list[str], Argument(metavar="PLAYER...", help=f"{_MANY} Or JOB.toml.")],
     episodes: Annotated[int | None, flag.whole("Episodes for each player; by default 100.")] = None,
     seed: Annotated[int | None, flag.whole("Picks the episodes; by default 0.")] = None,
-    greedy: flag.Greedy = False,
-    simulations: flag.Simulations = None,
-    opponent: flag.Opponent = None,
-    seats: flag.Seats = None,
-    opening: flag.Opening = None,
-    env_args: flag.EnvArgs = None,
-    max_steps: flag.MaxSteps = None,
+    *,
+    playing: flag.EpisodeFlags,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Write results: .json or .csv.")
     ] = None,
@@ -40,9 +35,7 @@ def evaluate(
     render: flag.Render = False,
     metrics: flag.Metrics = None,
     trust_code: flag.TrustCode = False,
-    workers: flag.Workers = 0,
-    address: flag.Address = None,
-    cluster: flag.Cluster = None,
+    placement: flag.WorkerFlags,
     as_json: flag.Json = False,
 ) -> None:
     """Measure players on the same fresh episodes.
@@ -51,34 +44,38 @@ def evaluate(
     """
     if video is not None:
         draw_off_screen()
-    with working(), flag.placed(workers, address, cluster) as place:
-        from randori.api.compare import compare
+    with working(), placement.as_arguments() as worker_arguments:
         from randori.api.evaluate import EvalConfig
+        from randori.api.evaluate_many import evaluate_many
         from randori.distributed.placement import Placement
         from randori.registry.player_sets import select
         from randori.storage.results import ResultsFile
 
-        placement = Placement.parse(**place)
+        placed = Placement.parse(**worker_arguments)
         selection = select(players)
-        flags: dict[str, Any] = {
+        flags = vars(playing) | {
             "episodes": episodes,
             "seed": seed,
-            "greedy": greedy or None,
-            "simulations": simulations,
-            "opponent": opponent,
-            "seats": seat_numbers(seats),
-            "opening": opening,
-            "max_steps": max_steps,
+            "greedy": playing.greedy or None,
+            "seats": seat_numbers(playing.seats),
+            "env_args": None,
         }
+        # A flag that is given overrides a job file's option.
         given = {name: value for name, value in flags.items() if value is not None}
         chosen: dict[str, Any] = {"opening": None} | selection.options | given
-        arguments = chosen.pop("env_args", {}) | pairs(env_args, "--env-arg")
-        plan = EvalConfig(
-            **chosen, metrics=metrics, video=video, trust_code=trust_code, render=render
+        env_args = chosen.pop("env_args", {}) | pairs(playing.env_args, "--env-arg")
+        config = EvalConfig(
+            **chosen,
+            metrics=metrics,
+            video=video,
+            trust_code=trust_code,
+            render=render,
+            placement=placed,
+            overwrite=overwrite,
         )
-        plan.placement, plan.overwrite = placement, overwrite
         file = None if out is None else ResultsFile(out, overwrite)
-        found = compare(env, selection, plan, arguments, summaries.counter(len(selection.players)))
+        show = summaries.counter(len(selection.players))
+        found = evaluate_many(env, selection, config, env_args, show)
         results = found.plain()
     print(json.dumps(results) if as_json else summaries.evaluations(found))
     with working():
@@ -106,16 +103,15 @@ def arena(
     max_steps: flag.MaxSteps = None,
     render: flag.Render = False,
     trust_code: flag.TrustCode = False,
-    workers: flag.Workers = 0,
-    address: flag.Address = None,
-    cluster: flag.Cluster = None,
+    *,
+    placement: flag.WorkerFlags,
     as_json: flag.Json = False,
 ) -> None:
     """Play every pair, with seats rotated, and rate the players."""
     with working(), flag.as_arguments(locals()) as arguments:
-        from randori.api import arena as contests
+        from randori.api import arena as round_robin
 
-        standings = contests.arena(**arguments, progress=lambda p: say(summaries.pair_line(p)))
+        standings = round_robin.arena(**arguments, progress=lambda p: say(summaries.pair_line(p)))
     plain = dataclasses.asdict(standings)
     for each in plain["ratings"]:  # JSON has no infinity.
         each["elo_ci95"] = [end if math.isfinite(end) else None for end in each["elo_ci95"]]
@@ -139,9 +135,9 @@ def analyse(
     with working(), flag.as_arguments(locals()) as arguments:
         from randori.api import analyse as analysing
 
-        opinions = list(analysing.analyse(**arguments))
-    lines = (json.dumps(dataclasses.asdict(each)) for each in opinions)
-    print("\n".join(lines) if as_json else summaries.opinions(opinions))
+        analyses = list(analysing.analyse(**arguments))
+    lines = (json.dumps(dataclasses.asdict(each)) for each in analyses)
+    print("\n".join(lines) if as_json else summaries.analyses(analyses))
 
 
 def exploit(

@@ -1,4 +1,4 @@
-"""What `train`, `league` and `resume` do once they have a trainer."""
+"""The part of `train`, `league` and `resume` that runs a trainer and reports on it."""
 
 from randori.base.paths import quoted, user_path
 from randori.base.text import printable
@@ -23,9 +23,10 @@ def fit(trainer: Trainer, asked: Limits) -> tuple[State, State | None]:
     This returns the last result, and the last one that had an evaluation.
     """
     evaluated: list[State] = []
-    name, first, iteration = map(trainer.result.__getitem__, ("run", "steps", "iteration"))
+    before = trainer.result
+    name, first_step, first_iteration = before["run"], before["steps"], before["iteration"]
     shown = printable(name)
-    say(f"Resuming {shown} from step {first:,}." if first else f"Training in {shown}.")
+    say(f"Resuming {shown} from step {first_step:,}." if first_step else f"Training in {shown}.")
     try:
         with trainer, progress(lambda result: Limits(**trainer.limits).share_done(result)) as show:
 
@@ -42,13 +43,13 @@ def fit(trainer: Trainer, asked: Limits) -> tuple[State, State | None]:
                 f"randori resume {quoted(name)}"
             )
         raise
-    if result["steps"] > first and result["stopped"]:
+    if result["steps"] > first_step and result["stopped"]:
         say("The callback stopped the run.")
     if (reason := result["finished"]) is not None:
         say(_ENDINGS.get(reason, reason))
         if result["stages_left"]:
             say("Its later stages were not reached.")
-    elif result["iteration"] == iteration:
+    elif result["iteration"] == first_iteration:
         limit = Limits(**trainer.limits).met(result) or ""
         say(f"The run has already met its limit. To go on, raise --{limit.replace('_', '-')}.")
     return result, next(iter(evaluated), None)
@@ -69,7 +70,7 @@ def closing_line(result: State, evaluated: State | None) -> str:
     if result["self_play"]:
         return f"{line}, over {result['episodes']:,} games of self-play.{strength}"
     if "epoch" in result:
-        best = "best_" * ("best_validation_loss" in result)
+        best = "best_" if "best_validation_loss" in result else ""
         return (
             f"{line}, over {result['epoch']:.3g} epochs, with {describe_imitation(result, best)}."
         )

@@ -1,4 +1,4 @@
-"""The command line's entry."""
+"""The entry point of the command line, and its list of commands."""
 
 import gc
 import io
@@ -10,7 +10,8 @@ import typer
 from typer import Option
 
 from randori.base.version import __version__
-from randori.cli import data, evaluate, listing, reporting, serving, train
+from randori.cli import data, describe, evaluate, serving, train
+from randori.cli.options import expand_groups
 
 app = typer.Typer(
     add_completion=False,
@@ -45,22 +46,22 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "league": train.league,
     "resume": train.resume,
-    "standings": train.standings,
+    "standings": describe.standings,
     "eval": evaluate.evaluate,
     "arena": evaluate.arena,
     "analyse": evaluate.analyse,
     "exploit": evaluate.exploit,
     "play": evaluate.play,
-    "report": reporting.report,
+    "report": describe.report,
     "record": data.record,
     "extract": data.extract,
     "serve": serving.serve,
     "export": serving.export,
-    "check": listing.check,
-    "list": listing.list_names,
+    "check": describe.check,
+    "list": describe.list_names,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(_command)
+    app.command(_name)(expand_groups(_command))
 
 
 def main() -> None:

@@ -1,7 +1,15 @@
-"""The arguments and flags that several commands share."""
+"""The arguments and flags that several commands share, each declared once.
+
+A single flag is an annotated type. Flags that go together are a dataclass, which a command takes as
+one parameter.
+"""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,21 +46,8 @@ Sets = Annotated[
     Option("--set", metavar="KEY=VALUE", help="A setting; repeatable. See `randori list ALGO`."),
 ]
 Seed = Annotated[int, whole("The same seed gives the same result.")]
-Steps = Annotated[int | None, whole("Stop at this total of environment steps.")]
-Updates = Annotated[int | None, whole("Stop at this total of gradient steps.")]
-Iterations = Annotated[int | None, whole("Stop at this total of iterations.")]
-Seconds = Annotated[float | None, Option(metavar="S", help="Stop after this much more training.")]
 StopReturn = Annotated[
     float | None, Option(metavar="R", help="Stop once the mean return has settled at this.")
-]
-Workers = Annotated[int, whole("Other processes to play in, on Ray.")]
-Address = Annotated[
-    str | None,
-    Option(metavar="HOST:PORT", help="Your Ray cluster, or auto; by default a private one."),
-]
-Cluster = Annotated[
-    list[str] | None,
-    Option(metavar="KEY=VALUE", help="An option for the workers; repeatable. See `randori list`."),
 ]
 Device = Annotated[str | None, Option(metavar="D", help="Where to learn: cpu, cuda, cuda:1, mps.")]
 Metrics = Annotated[
@@ -61,9 +56,6 @@ Metrics = Annotated[
 ]
 Callback = Annotated[
     str | None, Option(metavar="FILE.py:NAME", help="Your function to call between iterations.")
-]
-Evaluator = Annotated[
-    str | None, Option(metavar="FILE.py:NAME", help="Your function to evaluate during training.")
 ]
 Track = Annotated[
     list[str] | None,
@@ -83,10 +75,6 @@ Player = Annotated[
 Opponent = Annotated[
     str | None, Option(metavar="PLAYER", help="In a game, who fills the other seats.")
 ]
-Seats = Annotated[
-    str | None,
-    Option(metavar="N,N", help="The player's seats; by default each team or seat in turn."),
-]
 Greedy = Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")]
 Simulations = Annotated[int | None, whole("For an agent that searches; 0 is its bare policy.")]
 MaxSteps = Annotated[int | None, whole("Cut each episode at this length.")]
@@ -96,41 +84,130 @@ Opening = Annotated[
 Render = Annotated[bool, Option("--render", help="Show each episode in the terminal.")]
 
 
+@dataclass(frozen=True)
+class TrainingFlags:
+    """The limits and hooks that `train`, `league` and `resume` take."""
+
+    steps: Annotated[int | None, whole("Stop at this total of environment steps.")] = None
+    updates: Annotated[int | None, whole("Stop at this total of gradient steps.")] = None
+    iterations: Annotated[int | None, whole("Stop at this total of iterations.")] = None
+    seconds: Annotated[
+        float | None, Option(metavar="S", help="Stop after this much more training.")
+    ] = None
+    stop_return: StopReturn = None
+    metrics: Metrics = None
+    callback: Callback = None
+    evaluator: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="Your function to evaluate during training."),
+    ] = None
+    track: Track = None
+
+
+@dataclass(frozen=True)
+class EpisodeFlags:
+    """The flags that say how `eval` and `record` play a player's episodes."""
+
+    greedy: Greedy = False
+    simulations: Simulations = None
+    opponent: Opponent = None
+    seats: Annotated[
+        str | None,
+        Option(metavar="N,N", help="The player's seats; by default each team or seat in turn."),
+    ] = None
+    opening: Opening = None
+    env_args: EnvArgs = None
+    max_steps: MaxSteps = None
+
+
+@dataclass(frozen=True)
+class WorkerFlags:
+    """The flags that place a command's work on Ray."""
+
+    workers: Annotated[int | None, whole("Other processes to play in, on Ray.")] = 0
+    address: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Your Ray cluster, or auto; by default a private one."),
+    ] = None
+    cluster: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=VALUE", help="An option for the workers; repeatable. See `randori list`."
+        ),
+    ] = None
+
+    @contextlib.contextmanager
+    def as_arguments(self) -> Iterator[dict[str, Any]]:
+        """These flags as arguments. A private Ray starts meanwhile, alongside the slow imports."""
+        options = pairs(self.cluster, "--cluster")
+        with contextlib.ExitStack() as stack:
+            if self.workers:
+                from randori.distributed.cluster import expecting
+                from randori.distributed.placement import Placement
+
+                # A mistake is found again later, when a resumed run's own options are known.
+                with contextlib.suppress(UsageError):
+                    placement = Placement.parse(self.workers, self.address, options)
+                    stack.enter_context(expecting(placement))
+            yield {"workers": self.workers, "address": self.address, "cluster": options}
+
+
+@dataclass(frozen=True)
+class ResumedWorkerFlags(WorkerFlags):
+    """The worker flags of `resume`, where the default is the run's own."""
+
+    workers: Annotated[int | None, whole("Processes to play in; by default as before.")] = None
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` as Typer needs it, with a flag for each field of its dataclass parameters."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        cls: Any = parameter.annotation
+        if isinstance(cls, type) and dataclasses.is_dataclass(cls):
+            groups[parameter.name] = cls
+            fields = inspect.signature(cls).parameters.values()
+            parameters += [each.replace(kind=parameter.kind) for each in fields]
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def expanded(**flags: Any) -> None:
+        for name, cls in groups.items():
+            flags[name] = cls(*(flags.pop(each.name) for each in dataclasses.fields(cls)))
+        command(**flags)
+
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+    return expanded
+
+
 @contextlib.contextmanager
 def as_arguments(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """A command's `flags`, as the arguments of the same names that its function in `api` takes.
+    """A command's `flags`, as the arguments of the same names that its verb takes.
 
-    --set joins `config`, and --json is left out.
+    Groups are flattened, --set joins `config`, and --json is left out.
     """
-    arguments = {name: value for name, value in flags.items() if name != "as_json"}
-    with contextlib.ExitStack() as held:
-        if "workers" in flags:
-            where = (flags[name] for name in ("workers", "address", "cluster"))
-            arguments |= held.enter_context(placed(*where))
-        if "sets" in flags:
-            arguments["config"] = settings(flags["config"], arguments.pop("sets"))
-        if "seats" in flags:
-            arguments["seats"] = seat_numbers(flags["seats"])
-        yield arguments | {"env_args": pairs(flags["env_args"], "--env-arg")}
-
-
-@contextlib.contextmanager
-def placed(workers: int | None, address: str | None, cluster: list[str] | None) -> Iterator[Any]:
-    """These flags as arguments. A private Ray starts meanwhile, alongside the slow imports."""
-    options = pairs(cluster, "--cluster")
-    with contextlib.ExitStack() as held:
-        if workers:
-            from randori.distributed.cluster import expecting
-            from randori.distributed.placement import Placement
-
-            # A mistake is found again later, when a resumed run's own options are known.
-            with contextlib.suppress(UsageError):
-                held.enter_context(expecting(Placement.parse(workers, address, options)))
-        yield {"workers": workers, "address": address, "cluster": options}
+    arguments: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        for name, value in flags.items():
+            if isinstance(value, WorkerFlags):
+                arguments |= stack.enter_context(value.as_arguments())
+            elif dataclasses.is_dataclass(value):
+                arguments |= vars(value)
+            elif name != "as_json":
+                arguments[name] = value
+        if "sets" in arguments:
+            arguments["config"] = settings(arguments["config"], arguments.pop("sets"))
+        if "seats" in arguments:
+            arguments["seats"] = seat_numbers(arguments["seats"])
+        arguments["env_args"] = pairs(arguments["env_args"], "--env-arg")
+        yield arguments
 
 
 def settings(config: Path | None, sets: list[str] | None) -> dict[str, Any]:
-    """The settings of --config, under those of --set."""
+    """The settings of --config, overridden by those of --set."""
     from randori.registry.configs import read_config
 
     return read_config(config) | pairs(sets, "--set")

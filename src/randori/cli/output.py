@@ -1,4 +1,4 @@
-"""Where a command's words go, and how it ends."""
+"""A command's output streams, error messages and exit statuses."""
 
 import contextlib
 import logging
@@ -28,7 +28,8 @@ def say(text: str) -> None:
 @contextlib.contextmanager
 def working(diverted: bool = True) -> Iterator[None]:
     """Surround a command's work: keep standard output clean, and turn errors into statuses."""
-    log, handler = logging.getLogger("randori"), _Notices()
+    log = logging.getLogger("randori")
+    handler = _LogHandler()
     log.addHandler(handler)
     log.propagate = False
     previous = {n: signal.signal(n, signal.default_int_handler) for n in watchdog.stop_signals()}
@@ -64,7 +65,9 @@ def table(rows: list[list[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-class _Notices(logging.Handler):
+class _LogHandler(logging.Handler):
+    """A handler that writes the library's warnings to standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(printable(record.getMessage()))
 

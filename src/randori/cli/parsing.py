@@ -1,4 +1,4 @@
-"""Reads numbers and `key=value` pairs as people type them."""
+"""Parsers of numbers and `key=value` pairs as people type them."""
 
 import ast
 import contextlib

@@ -1,4 +1,4 @@
-"""Shows training as it goes: one live line on a terminal, and plain lines anywhere else."""
+"""The display of training's progress: one live line on a terminal, and plain lines elsewhere."""
 
 import collections
 import contextlib
@@ -26,14 +26,14 @@ from randori.cli.summaries import (
 
 _LINE_SECONDS = 1.0  # The first gap between plain lines. It widens as the run goes on.
 _MAX_LINE_SECONDS = 30.0
-_FOR_EVER = 1e8  # Seconds. A limit that is so far off is not what will end the run.
-_RECENT = 20  # Iterations from which the time left is judged.
+_MAX_SECONDS_LEFT = 1e8  # A limit that is so far off is not what will end the run.
+_RECENT_ITERATIONS = 20  # From which the time left is judged.
 
 
 @contextlib.contextmanager
 def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[State], None]]:
     """A function to call with each result. `share_done` says how far along a result is."""
-    recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=_RECENT)
+    recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=_RECENT_ITERATIONS)
     evaluated: list[str] = []  # The latest evaluation.
 
     def describe(result: State) -> tuple[float | None, str]:
@@ -46,7 +46,8 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
             # In self-play the sides' returns cancel, however strong the agent is.
             games = f"games {result['episodes']:,}"
             parts.append(games if result["self_play"] else describe_returns(result))
-            parts += [describe_imitation(result)] * ("validation_loss" in result)
+            if "validation_loss" in result:
+                parts.append(describe_imitation(result))
         if "imagined_steps" in result:
             parts.append(f"imagined {result['imagined_steps']:,}")
         if result["healthy_workers"] or result["worker_restarts"]:
@@ -60,7 +61,7 @@ def progress(share_done: Callable[[State], float | None]) -> Iterator[Callable[[
             recent.append((result["seconds"], share))
             seconds, gain = (now - then for now, then in zip(recent[-1], recent[0], strict=True))
             if gain > 0:
-                if (left := max(1 - share, 0) * seconds / gain) > _FOR_EVER:
+                if (left := max(1 - share, 0) * seconds / gain) > _MAX_SECONDS_LEFT:
                     return None, "  ".join(parts)
                 parts.append(f"{datetime.timedelta(seconds=round(left))} left")
         return share, "  ".join(parts)
@@ -106,18 +107,18 @@ def _live(console: Console) -> Iterator[Callable[[float | None, str], None]]:
 @contextlib.contextmanager
 def _lines() -> Iterator[Callable[[float | None, str], None]]:
     began = due = time.monotonic()
-    unsaid = None
+    pending = None
 
     def show(share: float | None, text: str) -> None:
-        nonlocal due, unsaid
-        unsaid = text
+        nonlocal due, pending
+        pending = text
         if (now := time.monotonic()) >= due:
             say(text)
-            unsaid = None
+            pending = None
             due = now + min(_LINE_SECONDS + (now - began) / 10, _MAX_LINE_SECONDS)
 
     try:
         yield show
     finally:
-        if unsaid is not None:
-            say(unsaid)
+        if pending is not None:
+            say(pending)

@@ -1,4 +1,4 @@
-"""The commands that take an agent out of Python."""
+"""The commands that take an agent out of Python: `serve` and `export`."""
 
 import contextlib
 import json
@@ -13,11 +13,11 @@ from randori.cli import options as flag
 from randori.cli.output import say, table, working
 from randori.cli.parsing import pairs
 
-_TO_LEARN = (
+_LEARNING_FLAGS = (
     *("out", "init", "config", "sets", "steps", "seconds", "stop_return"),
     *("callback", "track", "device"),
 )
-_TO_LEND = "follow", "greedy", "simulations"
+_PLAYER_FLAGS = "follow", "greedy", "simulations"
 
 
 def serve(
@@ -64,7 +64,7 @@ def serve(
           randori serve --learn ppo --spaces CartPole-v1 --out runs/served
     """
     flags = dict(locals())
-    with working(), contextlib.ExitStack() as held:
+    with working(), contextlib.ExitStack() as stack:
         _require_one_mode(flags)
         with needs_extra("serve", "Serving"):
             from randori.serving.server import Server
@@ -78,19 +78,20 @@ def serve(
         limits = ServerLimits.parse(pairs(limit, "--limit"))
         arguments = pairs(env_args, "--env-arg")
         until = Limits(steps=steps, seconds=seconds, stop_return=stop_return)
-        server = held.enter_context(contextlib.closing(Server(host, port, limits.connections)))
+        server = stack.enter_context(contextlib.closing(Server(host, port, limits.connections)))
         if player is not None:
             if limits.queued_steps is not None:
                 raise UsageError("The limit `queued_steps` is for --learn. Leave it out.")
-            manner = {name: flags[name] for name in (*_TO_LEND, "trust_code")}
-            lender = AgentLoader(player, spaces, arguments, **manner)
-            return start.serve_player(server, lender, limits, seed, follow)
+            player_options = {name: flags[name] for name in (*_PLAYER_FLAGS, "trust_code")}
+            loader = AgentLoader(player, spaces, arguments, **player_options)
+            return start.serve_player(server, loader, limits, seed, follow)
 
         assert learn is not None and spaces is not None and out is not None  # noqa: PT018
-        always = {"env_args": arguments, "callback": callback, "trust_code": trust_code}
-        always |= {name: flags[name] for name in ("track", "device") if flags[name]}
-        new, settings = {"seed": seed, "init": init}, flag.settings(config, sets)
-        trainer = ServedTrainer.opened(learn, spaces, out, settings, new, **always)
+        options = {"env_args": arguments, "callback": callback, "trust_code": trust_code}
+        options |= {name: flags[name] for name in ("track", "device") if flags[name]}
+        new_run_options = {"seed": seed, "init": init}
+        settings = flag.settings(config, sets)
+        trainer = ServedTrainer.opened(learn, spaces, out, settings, new_run_options, **options)
         first = trainer.result["steps"]
         say(f"Resuming {out} from step {first:,}." if first else f"Training in {out}.")
         try:
@@ -105,10 +106,11 @@ def _require_one_mode(flags: dict[str, Any]) -> None:
     if (flags["player"] is None) == (flags["learn"] is None):
         raise UsageError("Give a PLAYER to serve, or --learn ALGO. To learn from one, use --init.")
     learning = flags["learn"] is not None
-    for name in _TO_LEND if learning else _TO_LEARN:
+    for name in _PLAYER_FLAGS if learning else _LEARNING_FLAGS:
         if flags[name] is not None and flags[name] is not False:
             shown = "--set" if name == "sets" else f"--{name.replace('_', '-')}"
-            raise UsageError(f"{shown} is {'not ' * learning}for --learn. Leave it out.")
+            purpose = "not for --learn" if learning else "for --learn"
+            raise UsageError(f"{shown} is {purpose}. Leave it out.")
     if learning and None in (flags["spaces"], flags["out"]):
         raise UsageError("--learn needs --spaces ENV or FILE, and --out RUN.")
 
@@ -125,15 +127,15 @@ def export(
     with working():
         from randori.exporting import onnx_file
 
-        about = onnx_file.export(
+        description = onnx_file.export(
             player, file, seat=seat, trust_code=trust_code, overwrite=overwrite
         )
     if as_json:
-        print(json.dumps(about))
+        print(json.dumps(description))
         return
     rows = [
         [role[:-1], each["name"], each["type"], each["shape"], each["description"]]
         for role in ("inputs", "outputs")
-        for each in about[role]
+        for each in description[role]
     ]
-    print(f"Saved {printable(str(file))}. {about['description']}\n\n{table(rows)}")
+    print(f"Saved {printable(str(file))}. {description['description']}\n\n{table(rows)}")

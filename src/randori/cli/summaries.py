@@ -1,4 +1,4 @@
-"""The tables that commands print for people."""
+"""The tables and sentences that commands print for people."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from randori.base.text import figure, listed, printable
 from randori.cli.output import say, table
 
 if TYPE_CHECKING:
-    from randori.api.compare import Comparison
+    from randori.api.evaluate_many import Comparison
     from randori.evaluation.analysis import PositionAnalysis
     from randori.evaluation.arena import Pair, Standings
     from randori.evaluation.env_check import Checkup
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
     from randori.training.best_response import Exploitability
 
 _MAX_SEATS, _MAX_ACTIONS = 4, 12  # To list in one line.
-_LEADERS = 3
+_MAX_LEADERS = 3
 
 
 def describe_returns(result: dict[str, Any]) -> str:
     """A training result's mean return. In self-play it may always be 0, so seats are added."""
     seats = [each["return_mean"] for each in result["seats"].values()]
-    by_seat = f" (by seat {_by_seat(seats)})" * (1 < len(seats) <= _MAX_SEATS)
-    return f"return {figure(result['return_mean'])}{by_seat}"
+    text = f"return {figure(result['return_mean'])}"
+    return f"{text} (by seat {_by_seat(seats)})" if 1 < len(seats) <= _MAX_SEATS else text
 
 
 def describe_imitation(result: dict[str, Any], prefix: str = "") -> str:
-    """How like the data or the teacher a clone is, on frames that it has not learned from."""
+    """A clone's agreement with the data or the teacher, on held-out frames."""
     stem = f"{prefix}validation_"
     if result.get(f"{stem}loss") is None:
         return f"loss {figure(result.get('policy_loss'))}"
@@ -45,30 +45,32 @@ def describe_imitation(result: dict[str, Any], prefix: str = "") -> str:
 def describe_strength(evaluation: dict[str, Any]) -> str:
     """An evaluation against an opponent."""
     wins, losses = (evaluation[name] / evaluation["episodes"] for name in ("wins", "losses"))
-    name, mean = printable(str(evaluation["opponent"])[-30:]), figure(evaluation.get("return_mean"))
+    name = printable(str(evaluation["opponent"])[-30:])
+    mean = figure(evaluation.get("return_mean"))
     return f"against {name}: {mean}, wins {wins:.0%}, loses {losses:.0%}"
 
 
 def describe_standings(result: dict[str, Any]) -> str:
     """The size of a league, and its leaders by Elo."""
     rated = [row for row in result["standings"] if row["elo"] is not None]
-    leaders = ", ".join(f"{row['player']} {row['elo']:.0f}" for row in rated[:_LEADERS])
-    return f"members {result['members']}" + f"  Elo {leaders}" * bool(rated)
+    leaders = ", ".join(f"{row['player']} {row['elo']:.0f}" for row in rated[:_MAX_LEADERS])
+    text = f"members {result['members']}"
+    return f"{text}  Elo {leaders}" if rated else text
 
 
-def league_table(found: dict[str, Any]) -> str:
+def league_table(result: dict[str, Any]) -> str:
     """A league's standings."""
     rows = [["player", "role", "Elo", "Nash", "main's win rate"]]
-    for row in found["standings"]:
-        forms = {"elo": ".0f", "nash": ".1%", "main_win_rate": ".1%"}
+    for row in result["standings"]:
+        formats = {"elo": ".0f", "nash": ".1%", "main_win_rate": ".1%"}
         shown = {**row, "nash": row["nash"] or None}
-        cells = ["-" if shown[key] is None else format(shown[key], f) for key, f in forms.items()]
+        cells = ["-" if shown[key] is None else format(shown[key], f) for key, f in formats.items()]
         rows.append([row["player"], row["role"], *cells])
     return table(rows)
 
 
 def counter(players: int) -> Callable[["Evaluation"], None]:
-    """Says how far an evaluation of many players has come."""
+    """A callback that reports the progress of an evaluation of many players."""
     done = itertools.count(1)
 
     def show(each: "Evaluation") -> None:
@@ -78,49 +80,53 @@ def counter(players: int) -> Callable[["Evaluation"], None]:
     return show
 
 
-def evaluations(found: "Comparison") -> str:
+def evaluations(result: "Comparison") -> str:
     """A row for each player, then the task, and a line for each group of like runs."""
-    results = found.results
+    results = result.results
     names = list(dict.fromkeys(name for each in results for name in each.metrics))
-    contest = ["wins", "draws", "losses"] * any(each.opponent for each in results)
-    seats = ["by seat"] * any(1 < len(each.seat_returns) <= _MAX_SEATS for each in results)
-    rows = [["player", "episodes", "return", "95% interval", "length", *contest, *seats, *names]]
+    outcomes = ["wins", "draws", "losses"] if any(each.opponent for each in results) else []
+    has_seats = any(1 < len(each.seat_returns) <= _MAX_SEATS for each in results)
+    seats = ["by seat"] if has_seats else []
+    rows = [["player", "episodes", "return", "95% interval", "length", *outcomes, *seats, *names]]
     for each in results:
         interval = _interval(each.return_ci95)
         row = [each.player, str(each.episodes), figure(each.return_mean), interval]
-        row += [figure(each.length_mean), *(getattr(each, name) for name in contest)]
-        row += [_by_seat(each.seat_returns)] * len(seats)
+        row += [figure(each.length_mean), *(getattr(each, name) for name in outcomes)]
+        if has_seats:
+            row.append(_by_seat(each.seat_returns))
         rows.append(row + [figure(each.metrics.get(name)) for name in names])
     lines = [f"Environment arguments: {listed(r.env_args)}" for r in results[:1] if r.env_args]
     means = {each.player: each.return_mean for each in results}
-    for group in found.groups:
-        which = "" if found.across_runs else f" like {group.players[0]}"
-        own = [means[player] for player in group.players]
-        spread = f"95% interval {_interval(group.iqm_ci95)}"
+    for group in result.groups:
+        which = "" if result.across_runs else f" like {group.players[0]}"
+        group_means = [means[player] for player in group.players]
+        uncertainty = f"95% interval {_interval(group.iqm_ci95)}"
         if group.iqm_ci95 is None:
-            spread = f"no interval; their means range from {_interval((min(own), max(own)))}"
+            ends = min(group_means), max(group_means)
+            uncertainty = f"no interval; their means range from {_interval(ends)}"
         lines.append(
-            f"Interquartile mean of {group.runs} runs{which}: {figure(group.iqm)} ({spread})"
+            f"Interquartile mean of {group.runs} runs{which}: {figure(group.iqm)} ({uncertainty})"
         )
     return "\n\n".join(filter(None, [table(rows), "\n".join(map(printable, lines))]))
 
 
-def evaluation_notes(found: "Comparison") -> Iterator[str]:
-    """What a reader of the results should know."""
+def evaluation_notes(result: "Comparison") -> Iterator[str]:
+    """The notes that a reader of the results needs."""
     from randori.maths.intervals import MIN_SAMPLES
 
-    if any(each.return_ci95 is None for each in found.results):
+    if any(each.return_ci95 is None for each in result.results):
         yield f"An interval needs {MIN_SAMPLES} episodes, with returns that vary in some seating."
-    if found.runs > sum(group.runs for group in found.groups) and found.runs > 1:
+    if result.runs > sum(group.runs for group in result.groups) and result.runs > 1:
         yield "Runs are summed up only if their seeds differ, and their settings and steps do not."
-    selves = [r for r in found.results if r.opponent is None and len(r.seat_returns) > 1]
-    if any(max(map(abs, each.returns)) < 1e-9 and any(each.seat_returns) for each in selves):
+    self_play = [r for r in result.results if r.opponent is None and len(r.seat_returns) > 1]
+    if any(max(map(abs, each.returns)) < 1e-9 and any(each.seat_returns) for each in self_play):
         yield "A player filled every seat, so its wins cancel. Give --opponent, or use `arena`."
-    for each in (each for each in found.results if each.opening):
+    for each in (each for each in result.results if each.opening):
         yield printable(f"Games of {each.player} opened with {each.opening} random step(s).")
-    if found.failures:
-        count, names = len(found.failures), ", ".join(map(printable, list(found.failures)[:5]))
-        yield f"Error: {count} of {count + len(found.results)} players failed: {names}"
+    if result.failures:
+        count = len(result.failures)
+        names = ", ".join(map(printable, list(result.failures)[:5]))
+        yield f"Error: {count} of {count + len(result.results)} players failed: {names}"
 
 
 def pair_line(pair: "Pair") -> str:
@@ -128,57 +134,62 @@ def pair_line(pair: "Pair") -> str:
     return printable(f"{pair.a} against {pair.b}: {_record(vars(pair))}")
 
 
-def standings(found: "Standings") -> str:
+def standings(result: "Standings") -> str:
     """Each pair, then the ratings."""
     rows = [["a", "b", "a's wins-draws-losses", "by a's seat", "a's return", "95% interval"]]
-    for pair in found.pairs:
+    for pair in result.pairs:
         seats = (f"{','.join(map(str, s['seats']))}: {_record(s)}" for s in pair.by_seat)
         returns = figure(pair.return_mean), _interval(pair.return_ci95)
         rows.append([pair.a, pair.b, _record(vars(pair)), "  ".join(seats), *returns])
     ratings = [["player", "Elo", "95% interval"]] + [
-        [each.player, f"{each.elo:z.0f}", _elo_interval(*each.elo_ci95)] for each in found.ratings
+        [each.player, f"{each.elo:z.0f}", _elo_interval(*each.elo_ci95)] for each in result.ratings
     ]
     notes = [
         printable(f"Games of {pair.a} and {pair.b} opened with {pair.opening} random step(s).")
-        for pair in found.pairs
+        for pair in result.pairs
         if pair.opening
     ]
-    if unfinished := sum(pair.unfinished for pair in found.pairs):
+    if unfinished := sum(pair.unfinished for pair in result.pairs):
         notes.append(f"--max-steps cut {unfinished:,} game(s), which count as they stood.")
     return "\n\n".join(filter(None, [table(rows), table(ratings), "\n".join(notes)]))
 
 
-def opinions(found: Sequence["PositionAnalysis"]) -> str:
+def analyses(result: Sequence["PositionAnalysis"]) -> str:
     """A row for each position. Of very many actions, only the best one's probability is shown."""
     rows: list[list[Any]] = [["position", "seat", "action", "value", "probabilities"]]
-    for each in found:
+    for each in result:
         many = len(each.probabilities) > _MAX_ACTIONS
-        odds = [max(each.probabilities)] if many else each.probabilities
-        listed = " ".join(f"{p:.2f}" for p in odds) + " at most" * many
+        probs = [max(each.probabilities)] if many else each.probabilities
+        listed = " ".join(f"{p:.2f}" for p in probs)
+        if many:
+            listed += " at most"
         rows.append([each.position, each.seat, each.action, figure(each.value), listed])
         if each.principal_line is not None:
             rows[-1] += [each.depth, " ".join(map(str, each.principal_line))]
-    rows[0] += ["depth", "principal line"] * (len(rows[-1]) > len(rows[0]))
+    if len(rows[-1]) > len(rows[0]):
+        rows[0] += ["depth", "principal line"]
     return table(rows)
 
 
-def exploitability(found: "Exploitability") -> str:
+def exploitability(result: "Exploitability") -> str:
     """The figure, and how far it can be trusted."""
-    name, gains = printable(found.player), f"By seat: {_by_seat(found.gains)}."
-    if found.exact:
-        return f"Exploitability of {name}: {found.exploitability:.6f}, exact. {gains}"
-    if found.inconclusive:
+    name = printable(result.player)
+    gains = f"By seat: {_by_seat(result.gains)}."
+    if result.exact:
+        return f"Exploitability of {name}: {result.exploitability:.6f}, exact. {gains}"
+    if result.inconclusive:
         return (
-            f"Exploitability of {name}: inconclusive. {gains}\nAfter {found.steps:,} steps of "
+            f"Exploitability of {name}: inconclusive. {gains}\nAfter {result.steps:,} steps of "
             "training, the response did not clearly do better than the player itself, which says "
             "nothing of a stronger one. Give it more --steps or --seconds, or more --games."
         )
-    spread = "the same in every game"
-    if found.exploitability_ci95 is not None:
-        spread = f"95% interval {_interval(found.exploitability_ci95)}"
+    uncertainty = "the same in every game"
+    if result.exploitability_ci95 is not None:
+        uncertainty = f"95% interval {_interval(result.exploitability_ci95)}"
     return (
-        f"Exploitability of {name}: at least {figure(found.exploitability)} ({spread}). {gains}\n"
-        f"This is a lower bound: it is what one response gained after {found.steps:,} steps of "
+        f"Exploitability of {name}: at least {figure(result.exploitability)} ({uncertainty}). "
+        f"{gains}\n"
+        f"This is a lower bound: it is what one response gained after {result.steps:,} steps of "
         "training, and a better one may gain more."
     )
 
@@ -201,24 +212,28 @@ def _record(counts: dict[str, Any]) -> str:
     return f"{counts['wins']}-{counts['draws']}-{counts['losses']}"
 
 
-def checkup(found: "Checkup") -> str:
+def checkup(result: "Checkup") -> str:
     """The facts, then the notes and problems."""
     rows = []
-    if found.observation_space is not None:
-        rows += [["seats", ", ".join(found.seats)]] * (len(found.seats) > 1)
-        rows += [["teams", ", ".join(map(str, found.teams))]] * bool(found.teams)
-        share = "" if found.legal_share is None else f", {found.legal_share:.0%} legal on average"
-        rows += [["observations", found.observation_space], ["actions", found.action_space or ""]]
-        rows += [["global state", found.state_space]] if found.state_space else []
-        rows.append(["masks", f"{found.masks}{share}" if found.masks else "none"])
-    if found.steps_per_second is not None:
-        rows.append(["speed", f"{figure(found.steps_per_second)} steps/s for one copy"])
-    if found.episodes:
-        means = f"length {figure(found.length_mean)}, return {figure(found.return_mean)}"
-        means += f" (by seat {_by_seat(found.seat_returns)})" * bool(found.seat_returns)
-        rows.append(["random play", f"{found.episodes:,} episodes, mean {means}"])
-    remarks = [f"Note: {text}" for text in found.notes]
-    remarks += [f"Problem: {text}" for text in found.problems] or ["No problem was found."]
+    if result.observation_space is not None:
+        if len(result.seats) > 1:
+            rows.append(["seats", ", ".join(result.seats)])
+        if result.teams:
+            rows.append(["teams", ", ".join(map(str, result.teams))])
+        share = "" if result.legal_share is None else f", {result.legal_share:.0%} legal on average"
+        rows += [["observations", result.observation_space], ["actions", result.action_space or ""]]
+        if result.state_space:
+            rows.append(["global state", result.state_space])
+        rows.append(["masks", f"{result.masks}{share}" if result.masks else "none"])
+    if result.steps_per_second is not None:
+        rows.append(["speed", f"{figure(result.steps_per_second)} steps/s for one copy"])
+    if result.episodes:
+        means = f"length {figure(result.length_mean)}, return {figure(result.return_mean)}"
+        if result.seat_returns:
+            means += f" (by seat {_by_seat(result.seat_returns)})"
+        rows.append(["random play", f"{result.episodes:,} episodes, mean {means}"])
+    remarks = [f"Note: {text}" for text in result.notes]
+    remarks += [f"Problem: {text}" for text in result.problems] or ["No problem was found."]
     remarks = [printable(" ".join(scrubbed(remark).split())) for remark in remarks]
     wrapped = [textwrap.fill(remark, 100, subsequent_indent="  ") for remark in remarks]
-    return "\n".join([*[table(rows), ""] * bool(rows), *wrapped])
+    return "\n".join([table(rows), "", *wrapped] if rows else wrapped)

@@ -1,4 +1,4 @@
-"""The commands that begin and continue runs."""
+"""The commands that begin and continue runs: `train`, `league` and `resume`."""
 
 import dataclasses
 import json
@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from randori.cli import options as flag
-from randori.cli import summaries
 from randori.cli.output import working
 
 
@@ -31,18 +30,9 @@ def train(
     config: flag.Config = None,
     sets: flag.Sets = None,
     env_args: flag.EnvArgs = None,
-    steps: flag.Steps = None,
-    updates: flag.Updates = None,
-    iterations: flag.Iterations = None,
-    seconds: flag.Seconds = None,
-    stop_return: flag.StopReturn = None,
-    metrics: flag.Metrics = None,
-    callback: flag.Callback = None,
-    evaluator: flag.Evaluator = None,
-    track: flag.Track = None,
-    workers: flag.Workers = 0,
-    address: flag.Address = None,
-    cluster: flag.Cluster = None,
+    *,
+    training: flag.TrainingFlags,
+    placement: flag.WorkerFlags,
     device: flag.Device = None,
     as_json: flag.Json = False,
 ) -> None:
@@ -70,18 +60,9 @@ def league(
     config: flag.Config = None,
     sets: flag.Sets = None,
     env_args: flag.EnvArgs = None,
-    steps: flag.Steps = None,
-    updates: flag.Updates = None,
-    iterations: flag.Iterations = None,
-    seconds: flag.Seconds = None,
-    stop_return: flag.StopReturn = None,
-    metrics: flag.Metrics = None,
-    callback: flag.Callback = None,
-    evaluator: flag.Evaluator = None,
-    track: flag.Track = None,
-    workers: flag.Workers = 0,
-    address: flag.Address = None,
-    cluster: flag.Cluster = None,
+    *,
+    training: flag.TrainingFlags,
+    placement: flag.WorkerFlags,
     device: flag.Device = None,
     as_json: flag.Json = False,
 ) -> None:
@@ -108,20 +89,9 @@ def resume(
     ] = None,
     trust_code: flag.TrustCode = False,
     env_args: flag.EnvArgs = None,
-    steps: flag.Steps = None,
-    updates: flag.Updates = None,
-    iterations: flag.Iterations = None,
-    seconds: flag.Seconds = None,
-    stop_return: flag.StopReturn = None,
-    metrics: flag.Metrics = None,
-    callback: flag.Callback = None,
-    evaluator: flag.Evaluator = None,
-    track: flag.Track = None,
-    workers: Annotated[
-        int | None, flag.whole("Processes to play in; by default as before.")
-    ] = None,
-    address: flag.Address = None,
-    cluster: flag.Cluster = None,
+    *,
+    training: flag.TrainingFlags,
+    placement: flag.ResumedWorkerFlags,
     device: flag.Device = None,
     as_json: flag.Json = False,
 ) -> None:
@@ -139,22 +109,10 @@ def _train(flags: dict[str, Any], resumed: bool) -> None:
         from randori.training.trainer import Trainer
 
         limits = Limits(*(arguments.pop(each.name) for each in dataclasses.fields(Limits)))
-        trainer = (
-            Trainer.resume(**arguments) if resumed else Trainer(**arguments, limits=limits.given())
-        )
+        if resumed:
+            trainer = Trainer.resume(**arguments)
+        else:
+            trainer = Trainer(**arguments, limits=limits.given())
         result, evaluated = fit.fit(trainer, limits)
         text = json.dumps(result) if flags["as_json"] else fit.closing_line(result, evaluated)
     print(text)
-
-
-def standings(
-    run: Annotated[Path, Argument(metavar="RUN", help="A league's folder.")],
-    as_json: flag.Json = False,
-) -> None:
-    """Show a league's ratings and Nash mixture, and with --json its payoffs."""
-    with working():
-        from randori.base.paths import user_path
-        from randori.registry import league_members
-
-        found = league_members.standings(user_path(run))
-    print(json.dumps(found) if as_json else summaries.league_table(found))

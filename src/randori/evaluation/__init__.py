@@ -1,1 +1,1 @@
-"""Measuring players on fresh episodes."""
+"""The measurement of players on fresh episodes, and the check of an environment."""

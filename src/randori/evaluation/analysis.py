@@ -1,4 +1,4 @@
-"""A player's opinion of positions that are given as lines of actions."""
+"""A player's policy and value in positions that are given as sequences of actions."""
 
 import math
 import re
@@ -20,12 +20,12 @@ from randori.envs.game_state import CHANCE, OVER, HiddenChanceError, rules_of
 from randori.maths.rng import Purpose, derive, spawn
 
 _MAX_LINES, _MAX_MOVES = 100_000, 10_000
-_SEARCHED_TOGETHER = 256
+_SEARCH_BATCH = 256
 
 
 @dataclass(frozen=True)
 class PositionAnalysis:
-    """About the position on one line of a file."""
+    """The analysis of the position on one line of a file."""
 
     line: int
     position: str
@@ -70,19 +70,28 @@ def read_lines(text: str) -> dict[int, list[int]]:
 
 
 class PositionAnalyser:
-    """Follows lines in one copy of `env`. Chance that a line cannot name comes from `seed`."""
+    """An analyser that follows lines in one copy of `env`.
+
+    Chance events that a line cannot name come from `seed`.
+    """
 
     def __init__(self, env: Env, named_player: NamedPlayer, seed: int) -> None:
         if not all(isinstance(group.action_space, Discrete) for group in env.layout.groups):
             raise UsageError("A position is a line of actions, so they must be Discrete.")
-        self._env, self._entrant, self._seed = env, named_player, seed
+        self._env = env
+        self._player = named_player
+        self._seed = seed
         self._rules = rules_of(env)
         try:
             if self._rules is not None:
                 self._rules.vet()
         except HiddenChanceError:  # Lines are then followed in the live game.
-            own = named_player.player
-            if isinstance(own, SearchAgent) and own.style.simulations and not own.design.dynamics:
+            player = named_player.player
+            if (
+                isinstance(player, SearchAgent)
+                and player.style.simulations
+                and not player.design.dynamics
+            ):
                 raise
             self._rules = None
 
@@ -91,40 +100,44 @@ class PositionAnalyser:
         for number, actions in lines.items():
             with error_context(f"Line {number}"):
                 seats = [position.mover() for position in self._follow(actions)]
-                require_fit(self._entrant, self._env.layout.group_of(seats[-1]), seats[-1:])
+                require_fit(self._player, self._env.layout.group_of(seats[-1]), seats[-1:])
 
-    def opinions(self, lines: dict[int, list[int]]) -> Iterator[PositionAnalysis]:
-        """The opinions of lines that have passed `check`."""
-        player, rules = self._entrant.player, self._rules
+    def analyse(self, lines: dict[int, list[int]]) -> Iterator[PositionAnalysis]:
+        """The analysis of each of `lines`, which have passed `check`."""
+        player = self._player.player
+        rules = self._rules
         # A guided search of many positions costs little more than that of one.
-        together = (
+        is_batched = (
             isinstance(player, SearchAgent) and not player.memory_size and rules and rules.start
         )
-        numbers, size = list(lines), _SEARCHED_TOGETHER if together else 1
-        for lot in (numbers[first : first + size] for first in range(0, len(numbers), size)):
-            if together:
-                ends = [list(self._follow(lines[number]))[-1] for number in lot]
-                turn = turn_at(self._env.layout, ends, self._entrant, self._streams(len(lot)))
+        numbers = list(lines)
+        size = _SEARCH_BATCH if is_batched else 1
+        for batch in (numbers[first : first + size] for first in range(0, len(numbers), size)):
+            if is_batched:
+                ends = [list(self._follow(lines[number]))[-1] for number in batch]
+                turn = turn_at(self._env.layout, ends, self._player, self._rng_states(len(batch)))
             else:
-                turn = self._turn_after(lines[lot[0]])
-            found = analyse(self._entrant, turn)
-            for row, number in enumerate(lot):
-                yield _opinion(number, lines[number], turn, found, row)
+                turn = self._input_after(lines[batch[0]])
+            found = analyse(self._player, turn)
+            for row, number in enumerate(batch):
+                yield _row_analysis(number, lines[number], turn, found, row)
 
-    def _streams(self, count: int) -> Array:
+    def _rng_states(self, count: int) -> Array:
         return spawn(derive(self._seed, Purpose.PLAYERS), 1).repeat(count)
 
-    def _turn_after(self, actions: list[int]) -> ActInput:
-        """Its memory holds the whole line."""
-        layout, named_player, streams = self._env.layout, self._entrant, self._streams(1)
+    def _input_after(self, actions: list[int]) -> ActInput:
+        """The player's input after `actions`, with its hidden state from the whole line."""
+        spec = self._env.layout
+        named_player = self._player
+        rng_states = self._rng_states(1)
         *_, seat = (position.mover() for position in self._follow(actions))
         memory: Array | float = 0
         for done, position in enumerate(self._follow(actions)):
             last = done == len(actions)
             if position.mover() == seat and (last or named_player.player.memory_size):
-                turn = turn_at(layout, [position], named_player, streams)
+                turn = turn_at(spec, [position], named_player, rng_states)
                 turn.memory[:] = memory
-                if isinstance(position, _Live):
+                if isinstance(position, _LiveState):
                     turn = replace(turn, position=None, env=self._env)
                 if not last:
                     memory = named_player.player.choose(turn).memory
@@ -137,7 +150,7 @@ class PositionAnalyser:
         rules = self._rules
         position: Any = rules and rules.start
         if position is None:
-            position = _Live(self._env, self._seed)
+            position = _LiveState(self._env, self._seed)
             position = self._env.position(0) if rules else position  # type: ignore[attr-defined]
         for count, action in enumerate(actions, 1):
             yield position
@@ -158,10 +171,12 @@ class PositionAnalyser:
         yield position
 
 
-def _opinion(
+def _row_analysis(
     number: int, actions: list[int], turn: ActInput, found: PolicyValue, row: int
 ) -> PositionAnalysis:
-    first, value, searched = turn.group.actions.leaves[0].starts, float(found.values[row]), {}
+    first = turn.group.actions.leaves[0].starts
+    value = float(found.values[row])
+    searched = {}
     if (search := found.found) is not None:
         searched = {
             "visits": search.visits[row].tolist(),
@@ -179,11 +194,12 @@ def _opinion(
     )
 
 
-class _Live:
-    """Stands in for a `GameState` in a game without rules, by stepping the environment itself."""
+class _LiveState:
+    """A stand-in for `GameState` in a game without rules, which steps the environment itself."""
 
     def __init__(self, env: Env, seed: int) -> None:
-        self._env, self._over = env, False
+        self._env = env
+        self._over = False
         self._step = env.reset(spawn(derive(seed, Purpose.ENVIRONMENT), env.copies))
         self._actions = [g.actions.zeros(env.copies, len(g.seats)) for g in env.layout.groups]
         self._waiting: list[int] = np.flatnonzero(self._step.acting[0]).tolist()
@@ -192,19 +208,22 @@ class _Live:
         return OVER if self._over or not self._waiting else self._waiting[0]
 
     def legal(self) -> Sequence[int]:
-        index, member = self._place()
-        form, masks = self._env.layout.groups[index].actions, self._step.masks[index]
-        legal = np.arange(form.choices[0]) if masks is None else np.flatnonzero(masks[0, member])
-        return list((legal + form.leaves[0].starts).tolist())
+        index, member = self._group_and_member()
+        action_spec = self._env.layout.groups[index].actions
+        masks = self._step.masks[index]
+        legal = (
+            np.arange(action_spec.choices[0]) if masks is None else np.flatnonzero(masks[0, member])
+        )
+        return list((legal + action_spec.leaves[0].starts).tolist())
 
     def observation(self) -> Any:
-        index, member = self._place()
+        index, member = self._group_and_member()
         return self._env.layout.groups[index].observations.read(
             self._step.observations[index][0], member
         )
 
     def after(self, action: int) -> Self:
-        index, member = self._place()
+        index, member = self._group_and_member()
         self._actions[index][:, member] = action
         del self._waiting[0]
         if not self._waiting:
@@ -213,5 +232,5 @@ class _Live:
             self._waiting = np.flatnonzero(self._step.acting[0]).tolist()
         return self
 
-    def _place(self) -> tuple[int, int]:
+    def _group_and_member(self) -> tuple[int, int]:
         return self._env.layout.place_of(self.mover())

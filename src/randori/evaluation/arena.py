@@ -26,7 +26,7 @@ from randori.maths.rng import Purpose, derive
 from randori.players.human import HumanPlayer
 
 _FEW_ROUNDS = 25
-WAVE = 64  # Pairs that are played side by side, where they can be.
+MAX_PARALLEL_PAIRS = 64  # Pairs that are played side by side, where they can be.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Rating:
 
 @dataclass(frozen=True)
 class Standings:
-    """What an arena found. `ratings` has the strongest first."""
+    """The results of an arena. `ratings` has the strongest first."""
 
     pairs: list[Pair]
     ratings: list[Rating]
@@ -64,7 +64,7 @@ class Standings:
 
 @dataclass(frozen=True)
 class ArenaConfig:
-    """How each pair plays. The fields are `randori.arena`'s arguments."""
+    """The settings for each pair's games. The fields are `randori.arena`'s arguments."""
 
     games: int
     seed: int
@@ -74,43 +74,45 @@ class ArenaConfig:
 
 
 class Pairing(NamedTuple):
-    """Some of the games between the entrants `a` and `b`."""
+    """Some of the games between the players with the indices `a` and `b`."""
 
     a: int
     b: int
     games: range
     opening: int = 0
-    trial: bool = False  # Whether to note what happens, with no one watching.
+    trial: bool = False  # Whether to log trajectories, and show nothing.
 
 
 class PairingResult(NamedTuple):
-    """What came of a bout."""
+    """The results of a pairing's games."""
 
     games: Games
-    diary: TrajectoryLog
+    trajectories: TrajectoryLog
 
     @classmethod
     def join(cls, parts: Sequence["PairingResult"]) -> "PairingResult":
-        """One bout, from the parts that it was played in."""
-        diary = TrajectoryLog()
+        """One pairing's result, from the parts that it was played in."""
+        trajectories = TrajectoryLog()
         for part in parts:
-            diary.absorb(part.diary)
-        return cls(Games.join([part.games for part in parts]), diary)
+            trajectories.merge(part.trajectories)
+        return cls(Games.join([part.games for part in parts]), trajectories)
 
 
 @dataclass(frozen=True)
 class MatchRunner:
-    """Plays bouts. A round is one game in each lineup, all with the same luck and opening."""
+    """A runner of pairings. A round is one game in each lineup, with one seed and opening."""
 
     env: Env
     named_players: Sequence[NamedPlayer]
-    form: ArenaConfig
+    config: ArenaConfig
     observers: Sequence[StepObserver] = ()
 
     def lineups(self, a: int, b: int) -> Array:
-        """Of one round."""
+        """The lineups of one round between players `a` and `b`."""
         pair = [self.named_players[a], self.named_players[b]]
-        lineups = both_ways(as_trained(self.env.layout, self.named_players), pair, self.form.seats)
+        lineups = both_ways(
+            as_trained(self.env.layout, self.named_players), pair, self.config.seats
+        )
         if {tuple(each) for each in lineups} != {tuple(each) for each in 1 - lineups}:
             raise UsageError(
                 f"{pair[0].name} and {pair[1].name} cannot swap seats, so a rating would measure "
@@ -118,87 +120,95 @@ class MatchRunner:
             )
         return lineups
 
-    def play(self, bout: Pairing) -> PairingResult:
-        """Play one bout here."""
-        a, b, games, opening, trial = bout
-        table = EnvRunner(
+    def play(self, pairing: Pairing) -> PairingResult:
+        """Play one pairing in this process."""
+        a, b, games, opening, trial = pairing
+        runner = EnvRunner(
             self.env, [self.named_players[a], self.named_players[b]], self.lineups(a, b)
         )
-        seed = derive(self.form.seed, Purpose.ARENA, a, b)  # Shared luck would tie pairs together.
-        diary = TrajectoryLog()
-        opener = RandomOpenings(table, opening, seed, paired=True)
-        watching = [diary] if trial else [opener, *self.observers]
+        seed = derive(self.config.seed, Purpose.ARENA, a, b)  # One seed would correlate the pairs.
+        trajectories = TrajectoryLog()
+        openings = RandomOpenings(runner, opening, seed, paired=True)
+        observers = [trajectories] if trial else [openings, *self.observers]
         return PairingResult(
-            play_games(table, games, seed, self.form.max_steps, watching, True), diary
+            play_games(runner, games, seed, self.config.max_steps, observers, True), trajectories
         )
 
 
 def round_robin(
-    court: MatchRunner,
+    matches: MatchRunner,
     progress: Callable[[Pair], object] | None = None,
     play_all: Callable[[list[Pairing]], list[PairingResult]] | None = None,
 ) -> Standings:
     """Play every pair: one after another, or many at a time if there is `play_all` to do so."""
-    named_players, form = court.named_players, court.form
-    numbers = list(itertools.combinations(range(len(named_players)), 2))
-    lineups = {(a, b): court.lineups(a, b) for a, b in numbers}
-    wave = 1 if play_all is None else WAVE
+    named_players = matches.named_players
+    config = matches.config
+    indices = list(itertools.combinations(range(len(named_players)), 2))
+    lineups = {(a, b): matches.lineups(a, b) for a, b in indices}
+    at_once = 1 if play_all is None else MAX_PARALLEL_PAIRS
     pairs, rows = [], []
-    for start in range(0, len(numbers), wave):
-        sizes = {pair: len(lineups[pair]) for pair in numbers[start : start + wave]}
-        found = _play_pairs(court, sizes, play_all or (lambda bouts: [*map(court.play, bouts)]))
+    for start in range(0, len(indices), at_once):
+        sizes = {pair: len(lineups[pair]) for pair in indices[start : start + at_once]}
+        found = _play_pairs(
+            matches, sizes, play_all or (lambda pairings: [*map(matches.play, pairings)])
+        )
         for (a, b), (games, opening) in found.items():
             pairs.append(
                 _describe(named_players[a], named_players[b], lineups[a, b], games, opening)
             )
             if progress is not None:
                 progress(pairs[-1])
-            rounds = np.arange(form.games) // sizes[a, b]
-            played, points = np.bincount(rounds), np.bincount(rounds, (games.outcomes + 1) / 2)
+            rounds = np.arange(config.games) // sizes[a, b]
+            played = np.bincount(rounds)
+            points = np.bincount(rounds, (games.outcomes + 1) / 2)
             rows.append((np.full(len(played), a), np.full(len(played), b), played, points))
     first, second, played, points = map(np.concatenate, zip(*rows, strict=True))
     results = {"first": first, "second": second, "games": played, "points": points}
-    (centres, reaches), (no_floor, no_ceiling) = elo(**results), unbounded(**results)
-    lows = np.where(no_floor, -np.inf, centres - reaches).tolist()
-    highs = np.where(no_ceiling, np.inf, centres + reaches).tolist()
+    elos, half_widths = elo(**results)
+    no_floor, no_ceiling = unbounded(**results)
+    lows = np.where(no_floor, -np.inf, elos - half_widths).tolist()
+    highs = np.where(no_ceiling, np.inf, elos + half_widths).tolist()
     names = (named_player.name for named_player in named_players)
-    ratings = map(Rating, names, centres.tolist(), zip(lows, highs, strict=True))
+    ratings = map(Rating, names, elos.tolist(), zip(lows, highs, strict=True))
     return Standings(pairs, sorted(ratings, key=lambda rating: -rating.elo))
 
 
 def _play_pairs(
-    court: MatchRunner,
+    matches: MatchRunner,
     sizes: dict[tuple[int, int], int],
     play_all: Callable[[list[Pairing]], list[PairingResult]],
 ) -> dict[tuple[int, int], tuple[Games, int]]:
     """The games and opening of each pair. `sizes` are those of their rounds."""
-    form, watched = court.form, bool(court.observers)
+    config = matches.config
+    watched = bool(matches.observers)
     # Random moves would blur good play, so they are used only where a trial shows a need.
     rounds = WATCHED_TRIAL_ROUNDS if watched else TRIAL_ROUNDS
     trials = [
-        Pairing(*pair, range(min(form.games, rounds * size)), trial=True)
+        Pairing(*pair, range(min(config.games, rounds * size)), trial=True)
         for pair, size in sizes.items()
-        if form.opening is None
-        and form.games > size
-        and not any(isinstance(court.named_players[n].player, HumanPlayer) for n in pair)
+        if config.opening is None
+        and config.games > size
+        and not any(isinstance(matches.named_players[n].player, HumanPlayer) for n in pair)
     ]
-    bouts = {pair: Pairing(*pair, range(form.games), form.opening or 0) for pair in sizes}
+    pairings = {pair: Pairing(*pair, range(config.games), config.opening or 0) for pair in sizes}
     parts: dict[tuple[int, int], list[Games]] = {pair: [] for pair in sizes}
-    for (a, b, tried, *_), (games, diary) in zip(trials, play_all(trials), strict=True):
-        opening = diary.opening_needed(sizes[a, b], form.games, int(games.lengths.min()))
-        stands = not (opening or watched)
-        bouts[a, b] = Pairing(a, b, range(tried.stop * stands, form.games), opening)
-        parts[a, b] += [games] * stands
-    left = [bout for bout in bouts.values() if bout.games]
-    for bout, played in zip(left, play_all(left), strict=True):
-        parts[bout.a, bout.b].append(played.games)
-    return {pair: (Games.join(parts[pair]), bouts[pair].opening) for pair in sizes}
+    for (a, b, tried, *_), (games, trajectories) in zip(trials, play_all(trials), strict=True):
+        opening = trajectories.opening_needed(sizes[a, b], config.games, int(games.lengths.min()))
+        if opening or watched:
+            pairings[a, b] = Pairing(a, b, range(config.games), opening)
+        else:  # The trial games count.
+            pairings[a, b] = Pairing(a, b, range(tried.stop, config.games))
+            parts[a, b].append(games)
+    remaining = [pairing for pairing in pairings.values() if pairing.games]
+    for pairing, played in zip(remaining, play_all(remaining), strict=True):
+        parts[pairing.a, pairing.b].append(played.games)
+    return {pair: (Games.join(parts[pair]), pairings[pair].opening) for pair in sizes}
 
 
 def _describe(a: NamedPlayer, b: NamedPlayer, lineups: Array, games: Games, opening: int) -> Pair:
     size = len(lineups)
     returns = games.own_returns / games.own.sum(axis=1)
-    # A few rounds say little of their own scatter. Single games overstate it, which is safer.
+    # A few rounds say little of their own variance. Single games overstate it, which is safer.
     rounds = np.arange(len(returns)) // (size if len(returns) >= _FEW_ROUNDS * size else 1)
     record: dict[str, Any] = games.record()
     return Pair(

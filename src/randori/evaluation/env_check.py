@@ -1,31 +1,42 @@
-"""Plays an environment at random, to describe it and to find the usual mistakes in it."""
+"""The check of an environment: a description from random play, and the usual mistakes.
 
+If that finds no problem, Gymnasium's or PettingZoo's own checker is run on the same copy.
+"""
+
+import contextlib
 import hashlib
+import io
+import textwrap
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
+from gymnasium.utils import env_checker
 
 from randori.agents.player import NamedPlayer
-from randori.base.errors import RandoriError
+from randori.base.errors import RandoriError, describe
 from randori.base.types import Array
 from randori.collect.episode_stats import EpisodeTracker
 from randori.collect.runner import EnvRunner
 from randori.envs import spaces
+from randori.envs.adapters.gym import GymCopies
+from randori.envs.adapters.pettingzoo import AECGame, ParallelGame
 from randori.envs.adapters.python_games import PythonGameVector
 from randori.envs.checks import check_states
 from randori.envs.env import Env, LazyGlobalState, SeatGroup
 from randori.envs.spaces import Leaf
-from randori.evaluation.library_checks import library_failure
 from randori.players.scripts import RandomPlayer
 
-_REPLAYED = 200  # Steps that are played again, to see whether the seed decides them.
+_REPLAYED_STEPS = 200  # Steps that are played again, to see whether the seed decides them.
 _ENOUGH_SECONDS = 5.0  # To stop after, once an episode has ended.
 _MAX_SECONDS = 60.0
+_API_TEST_CYCLES = 25
+_MAX_MESSAGE = 300  # Characters of a library's complaint.
 
 
 @dataclass
@@ -52,161 +63,229 @@ class Checkup:
 def examine(env: Env, steps: int, seed: int) -> Checkup:
     """Play up to `steps` steps. An exception from the environment's own code passes through."""
     groups = env.layout.groups
-    found = Checkup(
+    checkup = Checkup(
         observation_space=_by_group(groups, [group.observation_space for group in groups]),
         action_space=_by_group(groups, [group.action_space for group in groups]),
         seats=list(env.layout.names or map(str, range(env.layout.seats))),
     )
-    found.teams = list(map(list, env.layout.teams))
+    checkup.teams = list(map(list, env.layout.teams))
     if env.layout.state_space is not None:
-        found.state_space = spaces.show(env.layout.state_space)
+        checkup.state_space = spaces.show(env.layout.state_space)
     if env.layout.state_fault is not None:
-        found.problems.append(env.layout.state_fault)
+        checkup.problems.append(env.layout.state_fault)
     if isinstance(env, LazyGlobalState):
         env.reveal()
     if any(group.masked for group in groups):
         mask_source = getattr(env, "mask_source", None)
-        found.masks = "the environment" if mask_source is None else mask_source.value
+        checkup.masks = "the environment" if mask_source is None else mask_source.value
     for leaf in (leaf for group in groups for leaf in group.observations.leaves):
         as_bytes = Leaf.of(Box(0, 255, leaf.shape, np.uint8))
         if not leaf.image and leaf.counts is None and as_bytes.image and leaf.size > 1000:
-            found.notes.append(
+            checkup.notes.append(
                 f"observation{leaf.place} holds {leaf.space.dtype}, so it will be flattened. If it "
                 "is a picture, make it uint8 to have it read by convolutions."
             )
-    table = EnvRunner(env, [NamedPlayer("random", RandomPlayer(env))])
+    runner = EnvRunner(env, [NamedPlayer("random", RandomPlayer(env))])
     try:
-        _check_play(table, steps, seed, found)
-        _check_seeds(table, min(found.steps, _REPLAYED), seed, found)
+        _check_play(runner, steps, seed, checkup)
+        _check_seeds(runner, min(checkup.steps, _REPLAYED_STEPS), seed, checkup)
     except RandoriError as error:
-        found.problems.append(str(error))
+        checkup.problems.append(str(error))
     if isinstance(env, PythonGameVector) and env.matches[0].mistake is not None:
-        found.problems.append(env.matches[0].mistake)
+        checkup.problems.append(env.matches[0].mistake)
     # After a problem, the library would most likely say the same again.
-    if not found.problems and (failure := library_failure(env)) is not None:
-        found.notes.append(failure)
-    return found
+    if not checkup.problems and (failure := _library_failure(env)) is not None:
+        checkup.notes.append(failure)
+    return checkup
 
 
-def _by_group(groups: Sequence[SeatGroup], own: Sequence[Space[Any]]) -> str:
+def _by_group(groups: Sequence[SeatGroup], group_spaces: Sequence[Space[Any]]) -> str:
     if len(groups) == 1:
-        return spaces.show(own[0])
-    pairs = zip(groups, own, strict=True)
+        return spaces.show(group_spaces[0])
+    pairs = zip(groups, group_spaces, strict=True)
     return "; ".join(f"seats {list(group.seats)}: {spaces.show(space)}" for group, space in pairs)
 
 
-def _check_play(table: EnvRunner, steps: int, seed: int, found: Checkup) -> None:
-    tally, layout = EpisodeTracker(table, None), table.env.layout
-    table.reset(seed)
-    strays: set[str] = set()
-    legal, rewards, truncations, ended = [], set[float](), 0, False
+def _check_play(runner: EnvRunner, steps: int, seed: int, checkup: Checkup) -> None:
+    tracker = EpisodeTracker(runner, None)
+    spec = runner.env.layout
+    runner.reset(seed)
+    reported: set[str] = set()
+    legal = []
+    rewards: set[float] = set()
+    truncations = 0
+    ended = False
     began = time.perf_counter()
     for number in range(steps):
-        decisions = table.choose()
+        decisions = runner.choose()
         for turn, *_ in decisions:
-            _check_bounds(turn.group, turn.observations, number, strays, found)
-            legal += [] if turn.masks is None else [turn.masks.mean()]
-        tally.decide(decisions)
-        step = table.advance()
-        tally.observe(step)
+            _check_bounds(turn.group, turn.observations, number, reported, checkup)
+            if turn.masks is not None:
+                legal.append(turn.masks.mean())
+        tracker.decide(decisions)
+        step = runner.advance()
+        tracker.observe(step)
         if step.states is not None:
-            check_states(layout, step.states)
+            check_states(spec, step.states)
         if number == 0:
-            table.env_seconds = 0.0  # It may have been compiling.
+            runner.env_seconds = 0.0  # It may have been compiling.
             began = time.perf_counter()
         # A game need not show a seat anything once it is out.
-        shown = step.truncated | (step.terminated & (layout.seats == 1))
-        for group, finals in zip(layout.groups, step.final_observations, strict=True):
-            _check_bounds(group, finals[shown[:, group.seats]], number + 1, strays, found)
-        found.steps = number + 1
+        shown = step.truncated | (step.terminated & (spec.seats == 1))
+        for group, finals in zip(spec.groups, step.final_observations, strict=True):
+            _check_bounds(group, finals[shown[:, group.seats]], number + 1, reported, checkup)
+        checkup.steps = number + 1
         if len(rewards) < 2:
             rewards.update(step.rewards.ravel().tolist())
         truncations += bool(step.truncated.any())
         ended |= bool(step.finished.any())
         if time.perf_counter() - began > (_ENOUGH_SECONDS if ended else _MAX_SECONDS):
             break
-    report = tally.report()
+    report = tracker.report()
     if report.env_seconds > 0:
-        found.steps_per_second = (found.steps - 1) * table.env.copies / report.env_seconds
-    found.legal_share = float(np.mean(legal)) if legal else None
-    found.episodes = len(report.returns)
+        checkup.steps_per_second = (checkup.steps - 1) * runner.env.copies / report.env_seconds
+    checkup.legal_share = float(np.mean(legal)) if legal else None
+    checkup.episodes = len(report.returns)
     if not ended:
-        found.problems.append(
-            f"No episode ended in {found.steps:,} steps. Return `truncated` at a time limit, or "
+        checkup.problems.append(
+            f"No episode ended in {checkup.steps:,} steps. Return `truncated` at a time limit, or "
             "wrap the environment in gymnasium.wrappers.TimeLimit. If episodes are meant to be "
             "longer, check with more --steps."
         )
         return
-    found.return_mean, found.length_mean = (
-        float(np.mean(v)) for v in (report.returns, report.lengths)
-    )
+    checkup.return_mean = float(np.mean(report.returns))
+    checkup.length_mean = float(np.mean(report.lengths))
     if report.seat_returns:
-        found.seat_returns = np.array(report.seat_returns, float).mean(axis=0).tolist()
+        checkup.seat_returns = np.array(report.seat_returns, float).mean(axis=0).tolist()
     if (
-        found.episodes >= 5
-        and layout.seats == 1
+        checkup.episodes >= 5
+        and spec.seats == 1
         and len(set(report.lengths)) == 1 < report.lengths[0]
         and not truncations
     ):
-        found.notes.append(
+        checkup.notes.append(
             f"Every episode is `terminated` at step {report.lengths[0]:,}. If that is a time limit "
             "which the agent cannot see, return `truncated` instead."
         )
     if len(rewards) == 1 and len(set(report.returns)) == 1:
-        found.notes.append(
+        checkup.notes.append(
             f"Every reward was {rewards.pop():g}. If random play never earns another, learning "
             "has nothing to start from: shape the reward, or begin with an easier stage."
         )
 
 
 def _check_bounds(
-    group: SeatGroup, observations: Array, number: int, strays: set[str], found: Checkup
+    group: SeatGroup, observations: Array, number: int, reported: set[str], checkup: Checkup
 ) -> None:
-    form = group.observations
+    obs_spec = group.observations
     # Only an episode's last observation can get this far, since learning never reads it.
-    for leaf, _ in form.find_invalid(observations) if len(observations) else ():
-        if leaf.place not in strays:
-            strays.add(leaf.place)
+    for leaf, _ in obs_spec.find_invalid(observations) if len(observations) else ():
+        if leaf.place not in reported:
+            reported.add(leaf.place)
             flaw = "not finite" if leaf.counts is None else "outside its space"
-            found.problems.append(
+            checkup.problems.append(
                 f"At step {number:,}, an episode's last observation{leaf.place} is {flaw}."
             )
-    for leaf, part in zip(form.leaves, form.parts(observations), strict=True):
-        if isinstance(space := leaf.space, Box) and leaf.place not in strays:
+    for leaf, part in zip(obs_spec.leaves, obs_spec.parts(observations), strict=True):
+        if isinstance(space := leaf.space, Box) and leaf.place not in reported:
             for row, *entry in np.argwhere((part < space.low) | (part > space.high))[:1].tolist():
-                strays.add(leaf.place)
+                reported.add(leaf.place)
                 at = tuple(entry)
-                found.problems.append(
+                checkup.problems.append(
                     f"At step {number:,}, observation{leaf.place}{entry or ''} is "
                     f"{part[row, *at]:g}, outside its space's {space.low[at]:g} to "
                     f"{space.high[at]:g}. Widen the space, or clip the observation."
                 )
 
 
-def _check_seeds(table: EnvRunner, steps: int, seed: int, found: Checkup) -> None:
-    first, again = (_digest(table, steps, seed, seed) for _ in range(2))
+def _check_seeds(runner: EnvRunner, steps: int, seed: int, checkup: Checkup) -> None:
+    first, again = (_digest(runner, steps, seed, seed) for _ in range(2))
     if first != again:
-        found.problems.append(
+        checkup.problems.append(
             "The same seed and actions gave different episodes, so no run can be repeated. Call "
             "super().reset(seed=seed) first in reset(), draw only from self.np_random (in a Game, "
             "self.rng), and keep nothing from the episode before."
         )
-    elif table.env.layout.seats == 1 and all(
-        first == _digest(table, steps, seed, seed + other) for other in (1, 2, 3)
+    elif runner.env.layout.seats == 1 and all(
+        first == _digest(runner, steps, seed, seed + other) for other in (1, 2, 3)
     ):
-        found.notes.append(
+        checkup.notes.append(
             "Different seeds gave the same episodes. That is right only if nothing in the "
             "environment is random; otherwise it ignores reset()'s seed."
         )
 
 
-def _digest(table: EnvRunner, steps: int, players_seed: int, env_seed: int) -> bytes:
+def _digest(runner: EnvRunner, steps: int, players_seed: int, env_seed: int) -> bytes:
     digest = hashlib.sha256()
-    table.reset(players_seed, env_seed=env_seed)
+    runner.reset(players_seed, env_seed=env_seed)
     for _ in range(steps):
-        for turn, *_rest in table.choose():
+        for turn, *_rest in runner.choose():
             for part in turn.group.observations.parts(turn.observations):
                 digest.update(part.tobytes())
-        step = table.advance()
+        step = runner.advance()
         digest.update(step.rewards.tobytes() + step.finished.tobytes())
     return digest.digest()
+
+
+def _library_failure(env: Env) -> str | None:
+    """The first thing that the checker of `env`'s library fails it for, if anything.
+
+    The checker's warnings are about style, and are dropped.
+    """
+    if (checker := _checker(env)) is None:
+        return None
+    name, run, instance = checker
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        try:
+            run(instance)
+        except Exception as error:
+            assertion = str(error) if isinstance(error, AssertionError) else ""
+            why = textwrap.shorten(assertion or describe(error), _MAX_MESSAGE, placeholder="...")
+            return f"Randori can play it, but {name} fails, so other libraries may not: {why}"
+    return None
+
+
+def _checker(env: Env) -> tuple[str, Callable[[Any], None], Any] | None:
+    if isinstance(env, GymCopies):
+        run = _check_env if env.mask_source is None else _check_resets
+        return "Gymnasium's check_env", run, env.envs[0]
+    game = env.matches[0] if isinstance(env, PythonGameVector) else None
+    if isinstance(game, AECGame):
+        return "PettingZoo's api_test", _api_test, game.parts[0]
+    if isinstance(game, ParallelGame):
+        return "PettingZoo's parallel_api_test", _parallel_api_test, game.parts[0]
+    return None
+
+
+def _check_env(env: Any) -> None:
+    # The checks of render() and close() would build more copies.
+    env_checker.check_env(env, skip_render_check=True, skip_close_check=True)
+
+
+def _check_resets(env: Any) -> None:
+    """The part of `check_env` that takes no step, since its actions ignore masks."""
+    env_checker.check_reset_seed_determinism(env)
+    env_checker.check_reset_options(env)
+
+
+def _api_test(env: Any) -> None:
+    from pettingzoo.test import api_test
+
+    api_test(env, _API_TEST_CYCLES)
+
+
+def _parallel_api_test(env: Any) -> None:
+    from pettingzoo.test import parallel_api_test
+
+    parallel_api_test(_Forwarding(env), _API_TEST_CYCLES)
+
+
+class _Forwarding:
+    """A proxy that reads from `env` and keeps what is set: the test overwrites `max_cycles`."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)

@@ -43,7 +43,7 @@ class Evaluation:
 
 
 class EpisodeBatch(NamedTuple):
-    """Some episodes, and what a metrics function made of them."""
+    """Some episodes, and the results of a metrics function on them."""
 
     games: Games
     sums: dict[str, Array]  # Each is a total and a count.
@@ -51,33 +51,37 @@ class EpisodeBatch(NamedTuple):
 
 
 def play_batch(
-    table: EnvRunner,
+    runner: EnvRunner,
     episodes: range,
     seed: int,
     max_steps: int | None,
-    measure: MetricsFn | None,
+    metrics_fn: MetricsFn | None,
     observers: Sequence[StepObserver] = (),
     opening: int = 0,
 ) -> EpisodeBatch:
-    """Play some episodes to evaluate the table's first entrant. Any second is its opponent."""
-    opener = RandomOpenings(table, opening, seed) if opening else None
-    meter = _Meter(measure, opener)
-    watching = [*filter(None, [opener]), *observers, *[meter] * (measure is not None)]
-    games = play_games(table, episodes, seed, max_steps, watching)
-    return EpisodeBatch(games, meter.sums, list(meter.records))
+    """Play some episodes to evaluate the runner's first player. Any second is its opponent."""
+    openings = RandomOpenings(runner, opening, seed) if opening else None
+    metrics = _MetricsObserver(metrics_fn, openings)
+    every_observer = [openings, *observers] if openings else [*observers]
+    if metrics_fn is not None:
+        every_observer.append(metrics)
+    games = play_games(runner, episodes, seed, max_steps, every_observer)
+    return EpisodeBatch(games, metrics.sums, list(metrics.records))
 
 
-def summarise(table: EnvRunner, lots: Sequence[EpisodeBatch], opening: int = 0) -> Evaluation:
-    """The evaluation that is made up of `lots`, which were played at tables like this one."""
-    games, meter = Games.join([lot.games for lot in lots]), _Meter(None)
-    for lot in lots:
-        meter.records.extend(lot.records)
-        for key, sums in lot.sums.items():
-            meter.add(key, sums)
-    returns, (own, *others) = games.own_returns, table.named_players
+def summarise(runner: EnvRunner, batches: Sequence[EpisodeBatch], opening: int = 0) -> Evaluation:
+    """The evaluation made up of `batches`, which were played by runners like this one."""
+    games = Games.join([batch.games for batch in batches])
+    metrics = _MetricsObserver(None)
+    for batch in batches:
+        metrics.records.extend(batch.records)
+        for key, sums in batch.sums.items():
+            metrics.add(key, sums)
+    returns = games.own_returns
+    own, *others = runner.named_players
     seats = zip(games.returns.T, games.own.T, strict=True)
-    contest: dict[str, Any] = {"opponent": others[0].name, **games.record()} if others else {}
-    size = len(table.lineups)  # Seatings take turns, so what only they change is no luck.
+    versus: dict[str, Any] = {"opponent": others[0].name, **games.record()} if others else {}
+    size = len(runner.lineups)  # Lineups take turns, so what only they change is not noise.
     varies = not all(are_equal(returns[first::size]) for first in range(min(size, len(returns))))
     return Evaluation(
         player=own.name,
@@ -86,43 +90,52 @@ def summarise(table: EnvRunner, lots: Sequence[EpisodeBatch], opening: int = 0) 
         return_ci95=mean_interval(returns) if varies else None,
         returns=returns.tolist(),
         length_mean=float(games.lengths.mean()),
-        metrics={key: float(total / count) for key, (total, count) in meter.sums.items()},
-        records=list(meter.records),
-        seat_returns=[float(paid[sat].mean()) if sat.any() else None for paid, sat in seats],
+        metrics={key: float(total / count) for key, (total, count) in metrics.sums.items()},
+        records=list(metrics.records),
+        seat_returns=[
+            float(rewards[is_seated].mean()) if is_seated.any() else None
+            for rewards, is_seated in seats
+        ],
         opening=opening,
-        **contest,
+        **versus,
     )
 
 
 def first_episode(
-    table: EnvRunner, seed: int, max_steps: int | None, opening: int = 0
+    runner: EnvRunner, seed: int, max_steps: int | None, opening: int = 0
 ) -> Iterator[int]:
     """Play the first episode of an evaluation, pausing for it to be drawn.
 
     That is before each step, and at a game's last position, which shows who won. Each pause gives
     the number of steps so far.
     """
-    env, steps = table.env, 0
-    table.reset(derive(seed, Purpose.EVALUATION))
-    opener = RandomOpenings(table, opening, seed)
-    opener.begin(table, 0)
-    if lingers := env.layout.seats > 1 and isinstance(env, Pausable):
+    env = runner.env
+    steps = 0
+    runner.reset(derive(seed, Purpose.EVALUATION))
+    openings = RandomOpenings(runner, opening, seed)
+    openings.begin(runner, 0)
+    shows_end = False
+    if env.layout.seats > 1 and isinstance(env, Pausable):
+        shows_end = True
         env.stop_restarting()
     while steps < (max_steps or ENDLESS):
         yield steps
-        opener.before(table, table.choose())
+        openings.before(runner, runner.choose())
         steps += 1
-        if table.advance().finished[0]:
+        if runner.advance().finished[0]:
             break
-    if lingers:
+    if shows_end:
         yield steps
 
 
-class _Meter(StepObserver):
-    """Shows the first entrant's steps to the user's metrics function."""
+class _MetricsObserver(StepObserver):
+    """An observer that passes the first player's steps to the user's metrics function."""
 
-    def __init__(self, measure: MetricsFn | None, opener: RandomOpenings | None = None) -> None:
-        self._measure, self._opener = measure, opener
+    def __init__(
+        self, metrics_fn: MetricsFn | None, openings: RandomOpenings | None = None
+    ) -> None:
+        self._metrics_fn = metrics_fn
+        self._openings = openings
         self.records: collections.deque[Any] = collections.deque(maxlen=_MAX_RECORDS)
         self.sums: dict[str, Array] = {}
 
@@ -130,12 +143,12 @@ class _Meter(StepObserver):
         if key in self.sums or len(self.sums) < MAX_FIELDS:
             self.sums[key] = self.sums.get(key, 0) + sums
 
-    def after(self, table: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
-        assert self._measure is not None
-        chosen = decisions if self._opener is None else self._opener.standing
+    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
+        assert self._metrics_fn is not None
+        chosen = decisions if self._openings is None else self._openings.unreplaced
         own = [each for each in chosen if each.named_player == 0]
-        watcher = MetricsHook(self._measure, self.records.append)
-        for values in watcher.watch(own, table.step, so_far.own_returns, so_far.lengths):
+        hook = MetricsHook(self._metrics_fn, self.records.append)
+        for values in hook.watch(own, runner.step, so_far.own_returns, so_far.lengths):
             for key, value in values.items():
                 if np.isfinite(value):
                     self.add(key, np.array([value, 1]))

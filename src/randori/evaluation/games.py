@@ -1,4 +1,4 @@
-"""Plays a set number of episodes at a table, each to its end."""
+"""The loop that plays a set number of episodes, each to its end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,16 +16,16 @@ from randori.maths.rng import Purpose, derive
 
 @dataclass(frozen=True)
 class Games:
-    """Episodes, as they went for entrant 0."""
+    """The results of some episodes, from the side of the runner's first player."""
 
     returns: Array  # [episode, seat]
-    own: Array  # [episode, seat] true where it sat
+    own: Array  # [episode, seat] true where the player sat
     lengths: Array  # [episode]
     unfinished: Array  # [episode]
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """All of `parts`, in order."""
+        """The episodes of all `parts`, in order."""
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def take(self, rows: slice | Array) -> Self:
@@ -34,36 +34,37 @@ class Games:
 
     @property
     def own_returns(self) -> Array:
-        """[episode] summed over its seats."""
+        """The player's return [episode], summed over its seats."""
         return np.asarray((self.returns * self.own).sum(axis=1))
 
     @property
     def outcomes(self) -> Array:
-        """[episode] 1, 0 or -1 as its seats were paid more, the same or less, on average."""
+        """The outcome [episode]: 1, 0 or -1 as the player's seats got more, the same or less."""
         own, others = (self.returns.mean(axis=1, where=side) for side in (self.own, ~self.own))
         return np.asarray(np.sign(lead(own, others)))
 
     def record(self) -> dict[str, int]:
-        """Its wins, draws and losses."""
-        outcomes, names = self.outcomes, {"wins": 1, "draws": 0, "losses": -1}
+        """The player's wins, draws and losses."""
+        outcomes = self.outcomes
+        names = {"wins": 1, "draws": 0, "losses": -1}
         return {name: int(np.sum(outcomes == outcome)) for name, outcome in names.items()}
 
 
 class StepObserver:
-    """Is shown each step. In `so_far`, a copy that is not in play has a length of 0."""
+    """A hook that sees each step. In `so_far`, a copy that is not in play has a length of 0."""
 
-    def begin(self, table: EnvRunner, first: int) -> None:
-        """The copies are about to play the episodes from number `first` on."""
+    def begin(self, runner: EnvRunner, first: int) -> None:
+        """Called as the copies start the episodes from number `first` on."""
 
-    def before(self, table: EnvRunner, decisions: list[Decision]) -> None:
-        """The `decisions` are about to be applied."""
+    def before(self, runner: EnvRunner, decisions: list[Decision]) -> None:
+        """Called before `decisions` are applied."""
 
-    def after(self, table: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
-        """They have been."""
+    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
+        """Called after `decisions` are applied."""
 
 
 def play_games(
-    table: EnvRunner,
+    runner: EnvRunner,
     episodes: range,
     seed: int,
     max_steps: int | None = None,
@@ -76,36 +77,38 @@ def play_games(
     would favour short episodes. `paired` is as in `EnvRunner.reset`.
     """
     parts = []
-    for first in episodes[:: table.env.copies]:
-        table.reset(derive(seed, Purpose.EVALUATION), first, paired=paired)
-        for spectator in observers:
-            spectator.begin(table, first)
-        left = episodes.stop - first
-        playing = np.arange(table.env.copies) < left
-        parts.append(_one_each(table, playing, max_steps, observers).take(slice(left)))
+    for first in episodes[:: runner.env.copies]:
+        runner.reset(derive(seed, Purpose.EVALUATION), first, paired=paired)
+        for observer in observers:
+            observer.begin(runner, first)
+        remaining = episodes.stop - first
+        playing = np.arange(runner.env.copies) < remaining
+        parts.append(
+            _play_one_per_copy(runner, playing, max_steps, observers).take(slice(remaining))
+        )
     return Games.join(parts)
 
 
-def _one_each(
-    table: EnvRunner, playing: Array, max_steps: int | None, observers: Sequence[StepObserver]
+def _play_one_per_copy(
+    runner: EnvRunner, playing: Array, max_steps: int | None, observers: Sequence[StepObserver]
 ) -> Games:
-    returns, own = np.zeros(table.seating.shape), table.seating == 0
+    returns = np.zeros(runner.seating.shape)
+    own = runner.seating == 0
     lengths = np.zeros(len(playing), np.int64)
-    if isinstance(table.env, Pausable):
-        table.env.pause(~playing)
-        table.env.stop_restarting()
+    if isinstance(runner.env, Pausable):
+        runner.env.pause(~playing)
+        runner.env.stop_restarting()
     for _ in range(max_steps or ENDLESS):
-        lengths += playing & table.step.acting.any(axis=1)
-        decisions = table.choose()
-        for spectator in observers:
-            spectator.before(table, decisions)
-        step = table.advance()
+        lengths += playing & runner.step.acting.any(axis=1)
+        decisions = runner.choose()
+        for observer in observers:
+            observer.before(runner, decisions)
+        step = runner.advance()
         returns += playing[:, None] * step.rewards
-        for spectator in observers:
-            spectator.after(
-                table, decisions, Games(returns, own, lengths * playing, playing & ~step.finished)
-            )
-        playing = playing & ~step.finished
+        unfinished = playing & ~step.finished
+        for observer in observers:
+            observer.after(runner, decisions, Games(returns, own, lengths * playing, unfinished))
+        playing = unfinished
         if not playing.any():
             return Games(returns, own, lengths, playing)
     if max_steps is None:

@@ -1,4 +1,4 @@
-"""Shows episodes in the terminal as they are played."""
+"""The display of episodes in the terminal as they are played."""
 
 import sys
 import time
@@ -13,86 +13,98 @@ from randori.evaluation.games import Games, StepObserver
 from randori.players.human import HumanPlayer
 from randori.players.user import UserPlayer
 
-_MAX_ODDS = 12
+_MAX_PROBS = 12
 
 
 class TerminalRenderer(StepObserver):
-    """Follows copy 0. Where a person plays, it shows only what they may know, and adds what their
-    opponent thought of each move.
+    """An observer that draws copy 0.
+
+    Where a person plays, it shows only what they may know, and adds their opponent's probabilities
+    and value for each move.
     """
 
-    def begin(self, table: EnvRunner, first: int) -> None:
-        players = [each.player for each in table.named_players]
-        self._people = [n for n, player in enumerate(players) if isinstance(player, HumanPlayer)]
-        self._secret = bool(self._people) and table.env.layout.hidden is not False
+    def begin(self, runner: EnvRunner, first: int) -> None:
+        players = [each.player for each in runner.named_players]
+        self._humans = [n for n, player in enumerate(players) if isinstance(player, HumanPlayer)]
+        self._secret = bool(self._humans) and runner.env.layout.hidden is not False
         self._withheld: list[str] = []
         self._frame_lines = 0
-        seats = (f"seat {s}: {table.named_players[n].name}" for s, n in enumerate(table.seating[0]))
+        seats = (
+            f"seat {s}: {runner.named_players[n].name}" for s, n in enumerate(runner.seating[0])
+        )
         terminal.say(f"\nEpisode {first + 1}; {', '.join(seats)}")
-        if not self._people:
-            self._draw(table)
+        if not self._humans:
+            self._draw(runner)
 
-    def before(self, table: EnvRunner, decisions: list[Decision]) -> None:
+    def before(self, runner: EnvRunner, decisions: list[Decision]) -> None:
         for turn, choice, named_player in decisions:
-            if named_player in self._people or self._frame_lines:
+            if named_player in self._humans or self._frame_lines:
                 continue
             for row in np.flatnonzero(turn.copies == 0).tolist():
                 rows = np.array([row])
-                line = self._move(table, Decision(turn.take(rows), choice.take(rows), named_player))
-                (self._withheld.append if self._secret else terminal.say)(line)
+                line = self._describe_move(
+                    runner, Decision(turn.take(rows), choice.take(rows), named_player)
+                )
+                if self._secret:
+                    self._withheld.append(line)
+                else:
+                    terminal.say(line)
 
-    def after(self, table: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
-        over = bool(table.step.finished[0]) and so_far.lengths[0] > 0
+    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
+        over = bool(runner.step.finished[0]) and so_far.lengths[0] > 0
         if over:
             for line in self._withheld:
                 terminal.say(line)
         # One that has restarted by itself has lost its last position.
-        if (over and not table.step.alive[0].any()) or not (over or self._people):
-            self._draw(table)
+        if (over and not runner.step.alive[0].any()) or not (over or self._humans):
+            self._draw(runner)
         if over:
-            paid = ", ".join(f"{value:g}" for value in so_far.returns[0])
-            terminal.say(f"{self._verdict(table, so_far)}Returns: {paid}")
+            returns = ", ".join(f"{value:g}" for value in so_far.returns[0])
+            terminal.say(f"{self._verdict(runner, so_far)}Returns: {returns}")
 
-    def _draw(self, table: EnvRunner) -> None:
-        if not (drawn := terminal.draw(table.env, 0, None)):
+    def _draw(self, runner: EnvRunner) -> None:
+        if not (drawn := terminal.draw(runner.env, 0, None)):
             return
-        live = sys.stdout.isatty() and not self._people
-        if live and isinstance(drawn, terminal.Drawing):  # A film: each frame replaces the last.
+        live = sys.stdout.isatty() and not self._humans
+        if live and isinstance(
+            drawn, terminal.Drawing
+        ):  # An animation: each frame replaces the last.
             terminal.say(terminal.Drawing("\x1b[F" * self._frame_lines + drawn))
             self._frame_lines = drawn.count("\n") + 1
         else:
             terminal.say(drawn)
         if live:
-            time.sleep(1 / getattr(table.env, "frames_per_second", 2))
+            time.sleep(1 / getattr(runner.env, "frames_per_second", 2))
 
-    def _move(self, table: EnvRunner, decision: Decision) -> str:
-        turn, named_player = decision.turn, table.named_players[decision.named_player]
-        seat, form = int(turn.seats[0]), turn.group.actions
-        action, discrete = table.chosen(0, seat), isinstance(form.space, Discrete)
-        name = terminal.action_name(table.env, 0, seat, action) if discrete else None
+    def _describe_move(self, runner: EnvRunner, decision: Decision) -> str:
+        turn = decision.turn
+        named_player = runner.named_players[decision.named_player]
+        seat = int(turn.seats[0])
+        action_spec = turn.group.actions
+        action = runner.chosen(0, seat)
+        discrete = isinstance(action_spec.space, Discrete)
+        name = terminal.action_name(runner.env, 0, seat, action) if discrete else None
         line = f"{named_player.name} (seat {seat}) plays {terminal.label(action, name)}"
-        if not (self._people and discrete and isinstance(named_player.player, Analysable)):
+        if not (self._humans and discrete and isinstance(named_player.player, Analysable)):
             return line
         if not isinstance(named_player.player, UserPlayer):
-            found = named_player.player.analyse(turn)
-            odds, value = found.probabilities[0], found.values[0]
+            analysis = named_player.player.analyse(turn)
+            probs, value = analysis.probabilities[0], analysis.values[0]
         elif decision.choice.odds is not None:
-            odds, value = decision.choice.odds[0], np.nan
+            probs, value = decision.choice.odds[0], np.nan
         else:
             return line
-        shown = sorted(a for a in np.argsort(-odds, kind="stable")[:_MAX_ODDS] if odds[a] > 0)
-        listed = "  ".join(f"{a + form.leaves[0].starts}: {odds[a]:.0%}" for a in shown)
-        worth = "" if np.isnan(value) else f"   value {value:+.2f}"
-        return f"{line}\n  probabilities  {listed}{worth}"
+        shown = sorted(a for a in np.argsort(-probs, kind="stable")[:_MAX_PROBS] if probs[a] > 0)
+        listed = "  ".join(f"{a + action_spec.leaves[0].starts}: {probs[a]:.0%}" for a in shown)
+        value_text = "" if np.isnan(value) else f"   value {value:+.2f}"
+        return f"{line}\n  probabilities  {listed}{value_text}"
 
-    def _verdict(self, table: EnvRunner, so_far: Games) -> str:
-        if len(table.named_players) == 1 or table.env.layout.is_one_team:
+    def _verdict(self, runner: EnvRunner, so_far: Games) -> str:
+        if len(runner.named_players) == 1 or runner.env.layout.is_one_team:
             return ""
         if (outcome := so_far.take(slice(1)).outcomes[0]) == 0:
             return "A draw. "
         winner = int(outcome < 0)
-        return (
-            "You win. "
-            if self._people == [winner]
-            else f"{table.named_players[winner].name} wins. "
-        )
+        if self._humans == [winner]:
+            return "You win. "
+        return f"{runner.named_players[winner].name} wins. "

@@ -1,1 +1,1 @@
-"""Turns names into objects: algorithms, environments, players, trackers and configs."""
+"""The lookup of objects by name: algorithms, environments, players, trackers and configs."""

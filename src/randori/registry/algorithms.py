@@ -25,13 +25,15 @@ ALGORITHMS: dict[str, Algorithm[Any, Any]] = {
     "bc": BC,
     "mbmpo": MBMPO,
 }
+# Names from the literature that are `qmix` with another mixer.
 _MIXERS = {"vdn": "vdn", "iql": "none"}
 
 
 def find_algorithm(name: str) -> Algorithm[Any, Any]:
     """The algorithm called `name`, which may be the user's own."""
     if isinstance(name, str) and user_code.is_reference(name):
-        if not isinstance(found := user_code.find(name), Algorithm):
+        found = user_code.find(name)
+        if not isinstance(found, Algorithm):
             raise UsageError(f"{name} must be a randori.toolkit.Algorithm, not {brief(found)}.")
         return found
     if not isinstance(name, str) or name not in ALGORITHMS:

@@ -1,4 +1,4 @@
-"""Gathers settings from presets, files and the caller."""
+"""Settings from presets and from the user's config files."""
 
 import fnmatch
 import functools
@@ -9,16 +9,35 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from randori.algorithms.mappo import MAPPOSettings
+from randori.algorithms.ppo import PPOSettings
 from randori.base import user_code
 from randori.base.errors import UsageError, brief
 from randori.base.numerals import read_float
 from randori.base.paths import user_path
+from randori.base.settings import Settings
 from randori.base.text import read_text
+from randori.learning.settings import AgentSettings
 from randori.registry.algorithms import find_algorithm
-from randori.registry.atari_settings import atari_settings
 from randori.registry.env_ids import atari_spec
 
 ConfigLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
+
+# The rewards, frames and network of Mnih et al. (2015). The convolutions end in a dense layer.
+_ATARI_REWARDS = {"max_reward": 1}
+_ATARI_FRAMES = {"frames": 4, "image_size": 84, "greyscale": True}
+_ATARI_NETWORK = {"hidden": [], "lr": 2.5e-4}
+# Schulman et al. (2017).
+_ATARI_PPO = {
+    "envs": 8,
+    "epochs": 4,
+    "lr": [2.5e-4, 2.5e-5],
+    "clip": [0.1, 0.02],
+    "entropy_bonus": 0.01,
+    "schedule_steps": 10_000_000,
+    "budget": 10_000_000,
+}
+_MAX_DEPTH = 4  # Of the tables in a config file in which Python files are looked for.
 
 
 def presets(algorithm: str) -> dict[str, dict[str, Any]]:
@@ -33,11 +52,23 @@ def preset_for(
     algorithm: str, env: object, env_args: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """The tuned settings for `env`, if it has any. In a name, a `*` matches any text."""
-    if (game := atari_spec(env)) is not None:
-        return atari_settings(
-            find_algorithm(algorithm).settings, {**game.kwargs, **(env_args or {})}
-        )
-    return _named_preset(algorithm, env)
+    registration = atari_spec(env)
+    if registration is None:
+        return _named_preset(algorithm, env)
+    arguments = {**registration.kwargs, **(env_args or {})}
+    return _atari_preset(find_algorithm(algorithm).settings, arguments)
+
+
+def _atari_preset(cls: type[Settings], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The usual Atari settings that `cls` has, for an emulator made with these `arguments`."""
+    settings: dict[str, Any] = dict(_ATARI_REWARDS)
+    if arguments.get("obs_type") != "ram":
+        settings |= _ATARI_FRAMES
+        if issubclass(cls, AgentSettings):
+            settings |= _ATARI_NETWORK
+    if issubclass(cls, PPOSettings | MAPPOSettings):
+        settings |= _ATARI_PPO
+    return {name: value for name, value in settings.items() if name in cls.model_fields}
 
 
 def _named_preset(algorithm: str, env: object) -> dict[str, Any]:
@@ -50,14 +81,14 @@ def _named_preset(algorithm: str, env: object) -> dict[str, Any]:
 
 
 def league_preset_for(algorithm: str, env: object, given: Collection[str] = ()) -> dict[str, Any]:
-    """`preset_for`, under any settings that were tuned for a league.
+    """The preset for `env`, overridden by any settings that were tuned for a league.
 
     Its lineages do not override the settings that the user has `given`.
     """
     preset = preset_for(algorithm, env) | _named_preset(f"league_{algorithm}", env)
-    for table in preset.get("lineages", {}).values():
+    for lineage in preset.get("lineages", {}).values():
         for name in given:
-            table.pop(name, None)
+            lineage.pop(name, None)
     return preset
 
 
@@ -88,15 +119,15 @@ def read_config(config: ConfigLike) -> dict[str, Any]:
     if isinstance(values.get("stages"), dict):
         raise UsageError(f"{path} has [stages]. Begin each stage with [[stages]].")
     for name, value in values.items():
-        values[name] = value if name.endswith("_args") else _beside(path, value)
+        values[name] = value if name.endswith("_args") else _resolve_references(path, value)
     return values
 
 
-def _beside(path: Path, value: Any, depth: int = 0) -> Any:
+def _resolve_references(path: Path, value: Any, depth: int = 0) -> Any:
     """`value`, with each Python file that it names found from the file at `path`."""
     if isinstance(value, str):
         return user_code.beside(path, value) if user_code.is_reference(value) else value
-    inner = functools.partial(_beside, path, depth=depth + 1)
-    if isinstance(value, dict) and depth < 4:
-        return {inner(k): v if k.endswith("_args") else inner(v) for k, v in value.items()}
-    return list(map(inner, value)) if isinstance(value, list) and depth < 4 else value
+    resolve = functools.partial(_resolve_references, path, depth=depth + 1)
+    if isinstance(value, dict) and depth < _MAX_DEPTH:
+        return {resolve(k): v if k.endswith("_args") else resolve(v) for k, v in value.items()}
+    return list(map(resolve, value)) if isinstance(value, list) and depth < _MAX_DEPTH else value

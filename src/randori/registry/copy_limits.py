@@ -1,4 +1,4 @@
-"""What this process knows of which environments allow one copy at a time, and who has theirs open.
+"""This process's record of which environments allow one copy at a time, and of open copies.
 
 `environments.opened` is the one place that acts on it.
 """
@@ -15,7 +15,7 @@ from randori.registry.interference import Verdict
 
 
 class Limit(NamedTuple):
-    """Why only one copy may be open at a time."""
+    """The reason why only one copy may be open at a time."""
 
     cause: str
     advice: str
@@ -23,7 +23,7 @@ class Limit(NamedTuple):
 
     @property
     def reason(self) -> str:
-        """What to tell the user."""
+        """The message for the user."""
         return f"{self.cause} One copy is used at a time. {self.advice}"
 
 
@@ -42,7 +42,7 @@ UNREPEATABLE_WARNING = (
 
 @dataclass
 class Findings:
-    """What opening one environment, with one set of arguments, has shown."""
+    """The results of opening one environment with one set of arguments."""
 
     source: object  # Kept alive, since its id may be in the key.
     limit: Limit | None = None
@@ -55,11 +55,11 @@ class Findings:
 
 
 _findings: dict[tuple[Hashable, str], Findings] = {}
-_holders: list[tuple[Hashable, Callable[[], None]]] = []
+_open_copies: list[tuple[Hashable, Callable[[], None]]] = []
 
 
 class OneCopyError(RandoriError):
-    """Opening several copies has shown that there is a `limit`."""
+    """The error raised when opening several copies shows that there is a `limit`."""
 
     def __init__(self, limit: Limit) -> None:
         super().__init__(limit.cause)
@@ -69,7 +69,7 @@ class OneCopyError(RandoriError):
         return type(self), (self.limit,)
 
 
-def unbuildable(error: Exception) -> Limit:
+def build_failure_limit(error: Exception) -> Limit:
     """The limit of an environment that raised `error` as a further copy was built."""
     cause = f"A further copy of this environment could not be built ({describe(error)})."
     return Limit(cause, "With `--set envs=1`, no other is tried.", is_per_process=False)
@@ -82,18 +82,19 @@ def findings(env: Any, arguments: Mapping[str, Any]) -> Findings:
 
 @contextlib.contextmanager
 def holding(env: Any, close: Callable[[], None]) -> Iterator[None]:
-    """Say that copies of `env` are open, and how `make_room` can `close` them."""
-    _holders.append(entry := (_identity(env), close))
+    """Register open copies of `env`, with the function by which another user can `close` them."""
+    entry = _identity(env), close
+    _open_copies.append(entry)
     try:
         yield
     finally:
-        _holders.remove(entry)
+        _open_copies.remove(entry)
 
 
-def make_room(env: Any) -> bool:
-    """Close the copies of `env` that are held, and say whether there were any."""
+def close_open_copies(env: Any) -> bool:
+    """Close the registered copies of `env`, and return whether there were any."""
     identity = _identity(env)
-    closers = [close for held, close in _holders if held == identity]
+    closers = [close for other, close in _open_copies if other == identity]
     for close in closers:
         close()
     return bool(closers)

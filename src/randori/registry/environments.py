@@ -1,6 +1,7 @@
-"""Turns whatever the user gave as an environment into the batched shape."""
+"""Context managers that open whatever the user gave as an environment, as a batched `Env`."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -58,7 +59,9 @@ def opened(
         except UsageError:
             raise
         except Exception:
-            if not copy_limits.make_room(env):  # A trainer's copy may be what is in the way.
+            if not copy_limits.close_open_copies(
+                env
+            ):  # A trainer's copy may be what is in the way.
                 raise
             batched = stack.enter_context(_within_limit(env, arguments, changes, request))
         findings = _findings(env, arguments)
@@ -77,25 +80,25 @@ def opened_untested(
     changes: Mapping[str, Any] | None = None,
     spare: bool = False,
 ) -> Iterator[Env]:
-    """`opened`, for a number of copies that an earlier test, perhaps in another process, allows.
+    """Copies of `env` in a number that an earlier probe, perhaps in another process, allows.
 
-    Finding a Python environment's layout disturbs its first copy, or else a `spare` one.
+    Finding a Python environment's spaces disturbs its first copy, or else a `spare` one.
     """
     is_alone = known_limit(env, arguments) is not None
     if is_alone:
-        copy_limits.make_room(env)
+        copy_limits.close_open_copies(env)
     request = _Request(copies, spare=spare, is_alone=is_alone and copies == 1)
     with _adjusted(env, arguments, changes, request) as batched:
         yield batched
 
 
 def known_limit(env: EnvLike, arguments: Mapping[str, Any]) -> Limit | None:
-    """Why `env` allows only one copy at a time, if opening several has shown that."""
+    """The reason why `env` allows only one copy, if opening several has shown one."""
     return _findings(env, arguments).limit
 
 
 def find_limit(env: EnvLike, arguments: Mapping[str, Any]) -> Limit | None:
-    """`known_limit`, after trying two copies. Close any others first."""
+    """The `known_limit`, after trying two copies. Close any others first."""
     with _within_limit(env, arguments, None, _Request(2)):
         return known_limit(env, arguments)
 
@@ -108,7 +111,7 @@ def may_have_side_effects(env: EnvLike) -> bool:
 def opened_elsewhere(
     env: EnvLike, arguments: Mapping[str, Any], copies: int, changes: Mapping[str, Any]
 ) -> contextlib.AbstractContextManager[Env]:
-    """Copies that are to be just like those after the first of another process's."""
+    """Copies for a subprocess, which must equal the parent's copies after its first."""
     return opened_untested(env, copies, arguments, changes, spare=True)
 
 
@@ -125,8 +128,8 @@ def opened_to_play(
     mode = None
     if shown:
         with opened(env, 1, arguments, changes) as plain:
-            mode = "ansi" if "ansi" in getattr(plain, "render_modes", ()) else "rgb_array"
-            mode = mode if mode in getattr(plain, "render_modes", ()) else None
+            offered = getattr(plain, "render_modes", ())
+        mode = next((each for each in ("ansi", "rgb_array") if each in offered), None)
     copies = 1 if shown or one_copy else min(episodes, max_copies(env))
     with opened(env, copies, arguments, changes, mode, cautious=True) as batched:
         if shown and batched.copies > 1:
@@ -134,8 +137,23 @@ def opened_to_play(
         yield batched
 
 
+def opener_for_workers(
+    env: EnvLike, arguments: Mapping[str, Any], changes: Mapping[str, Any]
+) -> Callable[[int], contextlib.AbstractContextManager[Env]]:
+    """A picklable function that opens so many copies of `env`, which has been probed here."""
+    source = env_ids.portable(env)
+    return functools.partial(opened_untested, source, arguments=arguments, changes=changes)
+
+
+def require_workers_can_play(env: EnvLike, shown: bool) -> None:
+    """Raise an error unless other processes can play the episodes."""
+    if shown:
+        raise UsageError("Workers have no terminal. Leave --workers out to watch or to play.")
+    require_factory(env)
+
+
 def max_copies(env: EnvLike) -> int:
-    """How many copies of `env` are worth opening to play episodes in."""
+    """The most copies of `env` that it pays to open for evaluation."""
     return _MAX_COMPILED_COPIES if isinstance(env, str) and env in BUILT_IN else _MAX_COPIES
 
 
@@ -166,9 +184,11 @@ def require_factory(env: EnvLike) -> EnvLike:
 
 
 class _Request(NamedTuple):
+    """The number of copies to open, and how."""
+
     copies: int
     render: str | None = None
-    spare: bool = False
+    spare: bool = False  # Whether to find the spaces in a copy that is not kept.
     is_alone: bool = False  # Whether even a search must do without a copy of its own.
     cautious: bool = False  # Whether to use one copy where the probe cannot tell.
     findings: Findings | None = None  # If these are given and have no verdict, it is probed first.
@@ -193,7 +213,7 @@ def _within_limit(
             except OneCopyError as error:
                 findings.limit = error.limit
         if findings.limit is not None:
-            copy_limits.make_room(env)
+            copy_limits.close_open_copies(env)
             request = _Request(1, request.render, is_alone=True)
             batched = stack.enter_context(_adjusted(env, arguments, changes, request))
         yield batched
@@ -203,34 +223,39 @@ def _within_limit(
 def _adjusted(
     env: EnvLike, arguments: Mapping[str, Any], changes: Mapping[str, Any] | None, request: _Request
 ) -> Iterator[Env]:
-    with contextlib.ExitStack() as made:
+    """The copies, with `changes` given to their constructor or else to their setters."""
+    with contextlib.ExitStack() as closers:
         with env_ids.explaining_missing_modules():
             arguments, changes = resolve(arguments), resolve(changes or {})
 
             def make(names: Iterable[str]) -> Env:
-                made.close()
+                closers.close()
                 given = {**arguments, **{name: changes[name] for name in names}}
-                return _open(env, given, request, made)
+                return _open(env, given, request, closers)
 
             try:
                 batched = make(changes)
             except UsageError as error:
-                try:
-                    own = adjustable(batched := make([])) & changes.keys() if changes else set()
-                except UsageError:
-                    own = set()
-                if not own:
+                # The constructor may not take arguments that the environment has setters for.
+                settable: set[str] = set()
+                if changes:
+                    with contextlib.suppress(UsageError):
+                        batched = make([])
+                        settable = changes.keys() & adjustable(batched)
+                if not settable:
                     raise error from None
-                if rest := changes.keys() - own:
+                if rest := changes.keys() - settable:
                     batched = make(rest)
             adjust(batched, changes)
         yield batched
 
 
 def _open(
-    env: Any, arguments: Mapping[str, Any], request: _Request, made: contextlib.ExitStack
+    env: Any, arguments: Mapping[str, Any], request: _Request, closers: contextlib.ExitStack
 ) -> Env:
-    copies, render = request.copies, request.render
+    """Build the copies, probing them first if need be, and register each with `closers`."""
+    copies = request.copies
+    render = request.render
     source = env_ids.find_source(env) if isinstance(env, str) else env
     if is_adaptable(source):
         if arguments:
@@ -243,7 +268,7 @@ def _open(
     arguments = {**empty_config(source), **arguments}
     if render and env_ids.takes_render_mode(source):
         arguments = {**arguments, "render_mode": render}
-    counts = {name: copies for name in env_ids.COUNTS if name in accepted}
+    counts = {name: copies for name in env_ids.COUNT_ARGUMENTS if name in accepted}
 
     if set(counts) & set(arguments):
         raise UsageError("The number of copies is the setting `envs`, and not an argument.")
@@ -253,22 +278,23 @@ def _open(
 
     def make() -> Any:
         try:
-            one = source(**counts, **arguments)
+            instance = source(**counts, **arguments)
         except TypeError as error:
             env_ids.refuse_unknown_argument(error, arguments, accepted)
-            if env_ids.place_of(error).filename != __file__:  # A bug inside, not in the call.
+            if env_ids.raising_frame(error).filename != __file__:  # A bug inside, not in the call.
                 raise
             raise UsageError(f"{error}. Give arguments with --env-arg key=value.") from None
-        if not is_adaptable(one):
-            raise not_an_environment(one)
-        seen.append(core := getattr(one, "unwrapped", one))
-        if len(seen) > 1 and core is seen[0]:
+        if not is_adaptable(instance):
+            raise not_an_environment(instance)
+        unwrapped = getattr(instance, "unwrapped", instance)
+        seen.append(unwrapped)
+        if len(seen) > 1 and unwrapped is seen[0]:
             raise BrokenEnvError("The factory returned one environment twice. Build a new one.")
-        if hasattr(one, "close"):
-            made.callback(one.close)
-        if render and is_one_copy(one) and getattr(one, "render_mode", "") is None:
-            core.render_mode = render
-        return one
+        if hasattr(instance, "close"):
+            closers.callback(instance.close)
+        if render and is_one_copy(instance) and getattr(instance, "render_mode", "") is None:
+            unwrapped.render_mode = render
+        return instance
 
     def make_with_retry() -> Any:
         """One failure may be a passing one, such as a dropped connection."""
@@ -285,12 +311,13 @@ def _open(
         except UsageError:
             raise
         except Exception as error:
-            raise OneCopyError(copy_limits.unbuildable(error)) from error
+            raise OneCopyError(copy_limits.build_failure_limit(error)) from error
 
-    first, findings = make(), request.findings
-    if findings and findings.verdict is None and _needs_test(env, arguments, first, copies):
+    first = make()
+    findings = request.findings
+    if findings and findings.verdict is None and _needs_probe(env, arguments, first, copies):
         # The copies that are probed are not kept, so that a seed gives what it would have.
-        with _closed_quietly(made):
+        with _closed_quietly(closers):
             findings.verdict = probe(adapt(first, 1, None), lambda: adapt(make_further(), 1, None))
             if findings.verdict is Verdict.SHARED:
                 raise OneCopyError(copy_limits.SHARED_STATE)
@@ -300,18 +327,18 @@ def _open(
     return adapt(first, copies, None if request.is_alone else make_further, request.spare)
 
 
-def _needs_test(env: EnvLike, arguments: Mapping[str, Any], first: Any, copies: int) -> bool:
+def _needs_probe(env: EnvLike, arguments: Mapping[str, Any], first: Any, copies: int) -> bool:
     # A search looks ahead in a second copy of a game.
-    has_company = copies > 1 or (isinstance(first, Game) and bool(first.perfect_information))
-    if not (has_company and is_one_copy(first)):
+    wants_several = copies > 1 or (isinstance(first, Game) and bool(first.perfect_information))
+    if not (wants_several and is_one_copy(first)):
         return False
     return not env_ids.has_no_side_effects(env, arguments, layers_of(first))
 
 
 @contextlib.contextmanager
-def _closed_quietly(made: contextlib.ExitStack) -> Iterator[None]:
+def _closed_quietly(closers: contextlib.ExitStack) -> Iterator[None]:
     try:
         yield
     finally:
         with contextlib.suppress(Exception):  # One may have closed the simulator that they share.
-            made.close()
+            closers.close()

@@ -1,4 +1,4 @@
-"""Turns folders, globs, trackers' runs and job files into the names of single players."""
+"""The expansion of folders, globs, tracked runs and job files into names of single players."""
 
 import glob
 import os
@@ -19,9 +19,11 @@ from randori.tracking import downloads
 
 _MAX_PLAYERS = 10_000
 _MAX_DEPTH = 6  # Of the folders in which runs are looked for.
-_OPTIONS = ["episodes", "seed", "greedy", "simulations", "opponent", "seats", "opening"]
-_OPTIONS += ["max_steps", "env_args"]
-_OF_RUN = "algorithm", "env", "seed", "opponent"  # What a job can filter by, besides settings.
+_JOB_OPTIONS = [
+    *("episodes", "seed", "greedy", "simulations", "opponent", "seats", "opening"),
+    *("max_steps", "env_args"),
+]
+_RUN_FIELDS = "algorithm", "env", "seed", "opponent"  # What a job can filter by, besides settings.
 
 
 @dataclass
@@ -48,43 +50,40 @@ def select(given: Sequence[str]) -> Selection:
     return found
 
 
-def expand(name: str, beside: Path = Path()) -> list[str]:
+def expand(name: str, base: Path = Path()) -> list[str]:
     """Every run in a folder or glob, and with `#all`, every checkpoint of each.
 
-    A relative path starts from `beside`.
+    A relative path starts from `base`.
     """
     if name.startswith(GREEDY):
-        return [GREEDY + each for each in expand(re.sub(f"^({GREEDY})+", "", name), beside)]
+        return [GREEDY + each for each in expand(re.sub(f"^({GREEDY})+", "", name), base)]
     if downloads.is_tracked(name):
         return downloads.pin(name)
     if is_script(name):
-        return [user_code.beside(beside / "job", name) if user_code.is_reference(name) else name]
-    stem, mark, which = name.rpartition("#")
-    if not mark or which not in ("all", "best") or (beside / user_path(name)).exists():
-        stem, which = name, ""
-    path = beside / user_path(stem)
-    if (
-        not stem
-        or _is_player(path)
-        or not (path.is_dir() or (glob.has_magic(stem) and not path.exists()))
-    ):
+        return [user_code.beside(base / "job", name) if user_code.is_reference(name) else name]
+    stem, mark, suffix = name.rpartition("#")
+    if not mark or suffix not in ("all", "best") or (base / user_path(name)).exists():
+        stem, suffix = name, ""
+    path = base / user_path(stem)
+    is_pattern = glob.has_magic(stem) and not path.exists()
+    if not stem or _is_player(path) or not (path.is_dir() or is_pattern):
         runs = [path]
     else:
         pattern = str(user_path(stem))
-        matches = [""] if path.is_dir() else glob.glob(pattern, root_dir=beside, recursive=True)  # noqa: PTH207
-        places = [beside / each if each else path for each in matches]
-        runs = sorted({run for place in places for run in _runs_in(place)}, key=_natural_order)
+        matches = [""] if path.is_dir() else glob.glob(pattern, root_dir=base, recursive=True)  # noqa: PTH207
+        folders = [base / each if each else path for each in matches]
+        runs = sorted({run for folder in folders for run in _runs_in(folder)}, key=_natural_order)
         # `**` reaches into runs too.
         runs = [run for run in runs if not set(run.parents) & set(runs)]
         if not runs:
             raise UsageError(f"There is no run in {brief(str(path))}. Check the path.")
-    if which == "all":
+    if suffix == "all":
         return [
             str(each) for run in runs for each in checkpoints_of(run).newest_first()[::-1] or [run]
         ]
-    if runs == [path] and beside == Path():
+    if runs == [path] and base == Path():
         return [name]
-    return [f"{run}{'#best' * bool(which)}" for run in runs]
+    return [f"{run}#best" if suffix else str(run) for run in runs]
 
 
 def run_of(player: str) -> Path | None:
@@ -114,12 +113,13 @@ def _natural_order(path: Path) -> list[Any]:
     return [int(p) if p.isdecimal() else p for p in re.split("([0-9]+)", str(path))]
 
 
-def _read_job(path: Path, into: Selection) -> None:
+def _read_job(path: Path, selection: Selection) -> None:
     job = read_toml(path, "job file", 'players = ["runs/*"]')
-    for key in job.keys() - {"players", "where", *_OPTIONS}:
+    for key in job.keys() - {"players", "where", *_JOB_OPTIONS}:
         advice = "Put the settings to filter by under [where]."
-        raise unknown(f"key in {path}:", key, ["players", "where", *_OPTIONS], advice)
-    listed, where = job.pop("players", []), job.pop("where", {})
+        raise unknown(f"key in {path}:", key, ["players", "where", *_JOB_OPTIONS], advice)
+    listed = job.pop("players", [])
+    where = job.pop("where", {})
     listed = [listed] if isinstance(listed, str) else listed
     if not (listed and isinstance(listed, list) and all(isinstance(p, str) for p in listed)):
         raise UsageError(f'{path} must list its players, as in: players = ["runs/*", "random"]')
@@ -135,33 +135,38 @@ def _read_job(path: Path, into: Selection) -> None:
         job["opponent"], *others = expand(job["opponent"], path.parent)
         if others:
             raise UsageError(f"In {path}, `opponent` stands for several players. Name just one.")
-    if any(into.options.get(key, value) != value for key, value in job.items()):
+    if any(selection.options.get(key, value) != value for key, value in job.items()):
         raise UsageError(f"{path} disagrees with an earlier job file. Run them one at a time.")
-    into.options |= job
+    selection.options |= job
     players = [each for name in listed for each in expand(name, path.parent)]
-    into.players += _filtered(players, where, into.failures, path) if where else players
+    selection.players += _filtered(players, where, selection.failures, path) if where else players
 
 
 def _filtered(
     players: list[str], where: Mapping[str, Any], failures: dict[str, str], job: Path
 ) -> list[str]:
     """The scripts, and the players whose runs have the values in `where`."""
-    facts: dict[str, dict[str, Any]] = {}
+    settings_by_player: dict[str, dict[str, Any]] = {}
     for player in (player for player in players if run_of(player)):
         try:
             if (record := peek_record(run_of(player) or Path())) is None:
                 raise UsageError("Its run.json is missing or damaged, so its settings are unknown.")
-            own = record.model_dump(include=set(_OF_RUN))
-            own["env_args"] = arguments.shown(record.env_args)
-            facts[player] = record.settings | own
+            fields = record.model_dump(include=set(_RUN_FIELDS))
+            fields["env_args"] = arguments.shown(record.env_args)
+            settings_by_player[player] = record.settings | fields
         except UsageError as error:
             failures[player] = str(error)
-    known = {key for each in facts.values() for key in each}
-    for key in where.keys() - known if facts else ():
+    known = {key for each in settings_by_player.values() for key in each}
+    for key in where.keys() - known if settings_by_player else ():
         raise unknown(f"setting in {job}:", key, sorted(known), "Options go above [where].")
-    kept = {player for player, own in facts.items() if _matches(own, dict(where))}
-    if facts and not kept:
-        seen = {key: list({brief(own.get(key)) for own in facts.values()}) for key in where}
+    kept = {
+        player for player, fields in settings_by_player.items() if _matches(fields, dict(where))
+    }
+    if settings_by_player and not kept:
+        seen = {
+            key: list({brief(fields.get(key)) for fields in settings_by_player.values()})
+            for key in where
+        }
         shown = "; ".join(
             f"{key} = {', '.join(sorted(values)[:8])}" for key, values in seen.items()
         )
@@ -170,7 +175,7 @@ def _filtered(
 
 
 def _matches(value: Any, wanted: Any) -> bool:
-    """A table asks for some keys, and a list for itself or any of its entries."""
+    """Whether `value` passes a filter. A dict tests some keys; a list allows any of its entries."""
     if isinstance(wanted, dict):
         return isinstance(value, dict) and all(
             key in value and _matches(value[key], each) for key, each in wanted.items()

@@ -1,7 +1,4 @@
-"""Turns a player's name into the player.
-
-What a saved agent was trained on, as its checkpoint has it.
-"""
+"""Players by name: scripts, searches, the user's own code, and saved agents with their origin."""
 
 import contextlib
 import functools
@@ -34,10 +31,19 @@ from randori.storage import checkpoints
 from randori.storage.run import RunRecord, checkpoints_of, is_run, peek_record
 from randori.tracking import downloads
 
+PlayerLike: TypeAlias = str | os.PathLike[str] | Agent | Callable[..., Any]
+
+SCRIPTS: dict[str, Any] = {"random": RandomPlayer, "expert": ExpertPlayer, "human": HumanPlayer}
+SEARCHES: dict[str, Any] = {"minimax:D": MinimaxPlayer, "mcts:N": MctsPlayer}
+GREEDY = "greedy:"
+UNSAVED = "<agent>"  # The portable name of an agent that was given as an object.
+
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Origin:
-    """An agent's run, at the moment of its checkpoint. It holds no secret."""
+    """The run that an agent comes from, as of its checkpoint. It holds no secret."""
 
     record: RunRecord
     env_changes: State | None  # Arguments from stages and callbacks, or None if they are unknown.
@@ -45,7 +51,7 @@ class Origin:
 
 
 def read_origin(checkpoint: Path) -> Origin | None:
-    """That of the agent in a checkpoint's folder, or None if nothing says where it came from."""
+    """The origin of the agent in a checkpoint's folder, or None if that is not recorded."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         # The JSON alone, since the arrays beside it may be very large.
         state = json.loads((checkpoint / "trainer.json").read_bytes())
@@ -57,19 +63,9 @@ def read_origin(checkpoint: Path) -> Origin | None:
     return Origin(found, None, int(checkpoint.name))
 
 
-PlayerLike: TypeAlias = str | os.PathLike[str] | Agent | Callable[..., Any]
-
-SCRIPTS: dict[str, Any] = {"random": RandomPlayer, "expert": ExpertPlayer, "human": HumanPlayer}
-SEARCHES: dict[str, Any] = {"minimax:D": MinimaxPlayer, "mcts:N": MctsPlayer}
-GREEDY = "greedy:"
-UNSAVED = "<agent>"  # The lasting name of an agent that was given as an object.
-
-log = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class PlayerSpec:
-    """A player that has been found, and has yet to meet an environment."""
+    """A player that has been looked up, and can be built for any environment."""
 
     name: str
     build: Callable[[Env], Player]
@@ -85,16 +81,18 @@ class PlayerSpec:
 
     def is_same_as(self, other: "PlayerSpec") -> bool:
         """Whether both are one agent or script, greedy or not."""
-        own, theirs = (each.portable_name.removeprefix(GREEDY) for each in (self, other))
-        return own == theirs and (own != UNSAVED or self.agent is other.agent)
+        name = self.portable_name.removeprefix(GREEDY)
+        if name != other.portable_name.removeprefix(GREEDY):
+            return False
+        return name != UNSAVED or self.agent is other.agent
 
     def seat(self, env: Env, greedy: bool = False) -> NamedPlayer:
-        """The player for `env`."""
+        """The player, built for `env`."""
         with error_context(self.name):
             return NamedPlayer(self.name, self.build(env), greedy or self.greedy)
 
     def searching(self, simulations: int | None) -> "PlayerSpec":
-        """The same with that many simulations, if it is an agent that searches."""
+        """A spec with that many simulations, if this is of an agent that searches."""
         if simulations is None or not isinstance(self.agent, SearchAgent):
             return self
         agent = self.agent.with_simulations(simulations)
@@ -103,7 +101,7 @@ class PlayerSpec:
     def __reduce__(self) -> tuple[Any, ...]:
         # An agent goes as it is now, since its run may move on or be out of a worker's reach.
         saved = None if self.agent is None else self.agent.state()
-        return _arrived, (self.name, self.portable_name.removeprefix(GREEDY), saved, self.greedy)
+        return _unpickle, (self.name, self.portable_name.removeprefix(GREEDY), saved, self.greedy)
 
 
 def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
@@ -124,13 +122,13 @@ def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
 
 
 def with_origin(agent: Agent, origin: Origin | None) -> Agent:
-    """`agent`, which is from now on measured as the run of this `origin` would be."""
+    """`agent`, with the origin from which evaluations take their environment arguments."""
     agent.origin = origin
     return agent
 
 
 def origin_of(player: str) -> Origin | None:
-    """That of a named player, without building its agent. A script has none."""
+    """The origin of a named player, without building its agent. A script has none."""
     name = player.removeprefix(GREEDY)
     return None if is_script(name) else _read(name)[1]
 
@@ -138,7 +136,7 @@ def origin_of(player: str) -> Origin | None:
 def is_script(player: object) -> bool:
     """Whether `player` names anything but a saved agent."""
     return isinstance(player, str) and (
-        player in SCRIPTS or _search_in(player) is not None or user_code.is_reference(player)
+        player in SCRIPTS or _parse_search(player) is not None or user_code.is_reference(player)
     )
 
 
@@ -146,12 +144,12 @@ def require_present(player: str | os.PathLike[str]) -> None:
     """Raise an error unless `player` names a run or a checkpoint."""
     folder = locate(player)[0]
     if not (is_run(folder) or checkpoints.is_checkpoint(folder)):
-        beside = [str(path) for path in folder.parent.glob("*") if is_run(path)]
+        nearby_runs = [str(path) for path in folder.parent.glob("*") if is_run(path)]
         names = [*SCRIPTS, *SEARCHES]
         advice = (
             f"Give a run's folder, a checkpoint's, file.py:name, or one of: {', '.join(names)}."
         )
-        raise unknown("player", str(player), [*names, *beside], advice)
+        raise unknown("player", str(player), [*names, *nearby_runs], advice)
 
 
 def locate(player: str | os.PathLike[str]) -> tuple[Path, str | None]:
@@ -164,38 +162,40 @@ def locate(player: str | os.PathLike[str]) -> tuple[Path, str | None]:
 
 
 def find_player(player: PlayerLike | PlayerSpec, trust_code: bool = False) -> PlayerSpec:
-    """Whatever the user gave as a player."""
+    """The spec of whatever the user gave as a player."""
     if isinstance(player, PlayerSpec):
         return player
     if isinstance(player, str) and player.startswith(GREEDY):
         found = find_player(re.sub(f"^({GREEDY})+", "", player), trust_code)
-        lasting = GREEDY + found.portable_name.removeprefix(GREEDY)
-        return replace(found, name=player, portable_name=lasting, greedy=True)
+        portable = GREEDY + found.portable_name.removeprefix(GREEDY)
+        return replace(found, name=player, portable_name=portable, greedy=True)
     if isinstance(player, str) and downloads.is_tracked(player):
         pinned = downloads.pin_one(player)
         return replace(
-            _saved(downloads.fetch(pinned), trust_code), name=player, portable_name=pinned
+            _saved_player(downloads.fetch(pinned), trust_code), name=player, portable_name=pinned
         )
     if isinstance(player, str) and player in SCRIPTS:
         return PlayerSpec(player, _expert if player == "expert" else SCRIPTS[player], player)
-    if isinstance(player, str) and (search := _search_in(player)) is not None:
-        kind, size = search
+    if isinstance(player, str) and (search := _parse_search(player)) is not None:
+        searcher, size = search
         if not re.fullmatch("[0-9][0-9_]{0,11}", size):
             raise UsageError(
                 f"Write {brief(player)} with a whole number, as in minimax:4 or mcts:1000."
             )
-        return PlayerSpec(player, lambda env: kind(env, int(size.replace("_", ""))), player)
+        return PlayerSpec(player, lambda env: searcher(env, int(size.replace("_", ""))), player)
     if isinstance(player, str) and user_code.is_reference(player):
-        return _own(player, user_code.find(player), user_code.absolute(player))
+        return _user_player(player, user_code.find(player), user_code.absolute(player))
     if isinstance(player, str | os.PathLike):
-        return _saved(player, trust_code)
+        return _saved_player(player, trust_code)
     if isinstance(player, Agent):
         return of_agent("agent", player, UNSAVED)
-    return _own(getattr(player, "__name__", type(player).__name__), player, user_code.hold(player))
+    return _user_player(
+        getattr(player, "__name__", type(player).__name__), player, user_code.hold(player)
+    )
 
 
 def searching(found: Sequence[PlayerSpec], simulations: int | None) -> list[PlayerSpec]:
-    """`found`, with that many simulations for each agent that searches."""
+    """The specs in `found`, with that many simulations for each agent that searches."""
     whole_or_none("simulations", simulations, 0, MAX_SIMULATIONS)
     if simulations and not any(isinstance(each.agent, SearchAgent) for each in found):
         names = ", ".join(each.name for each in found[:3])
@@ -204,12 +204,12 @@ def searching(found: Sequence[PlayerSpec], simulations: int | None) -> list[Play
 
 
 def find_searching(player: PlayerLike, simulations: int | None, trust_code: bool) -> PlayerSpec:
-    """The one player that a command is about."""
+    """The spec of one player, with that many simulations if it searches."""
     return searching([find_player(player, trust_code)], simulations)[0]
 
 
 def of_agent(name: str, agent: Agent, portable_name: str) -> PlayerSpec:
-    """The candidate for an agent that is already loaded."""
+    """The spec of an agent that is already loaded."""
     return PlayerSpec(name, lambda env: agent, portable_name, agent, origin=agent.origin)
 
 
@@ -218,50 +218,56 @@ def _read(player: str | os.PathLike[str]) -> tuple[league_members.Member, Origin
     if not downloads.is_tracked(player):
         require_present(player)
     if member not in (None, BEST):
-        own, latest = league_members.read(folder, member), checkpoints_of(folder).newest_first()[:1]
-        return own, read_origin(latest[0]) if latest and own.agent is not None else None
-    found = (
-        checkpoints_of(folder).read(["agent"], best=member is not None)
-        if is_run(folder)
-        else checkpoints.read(folder, ["agent"])
-    )
+        saved = league_members.read(folder, member)
+        latest = checkpoints_of(folder).newest_first()[:1]
+        return saved, read_origin(latest[0]) if latest and saved.agent is not None else None
+    if is_run(folder):
+        found = checkpoints_of(folder).read(["agent"], best=member is not None)
+    else:
+        found = checkpoints.read(folder, ["agent"])
     if found is None:
         raise UsageError(f"The run {folder} has no checkpoint yet. Let it train for longer.")
     return league_members.Member(found.parts["agent"]), read_origin(found.folder)
 
 
-def _saved(player: str | os.PathLike[str], trust_code: bool) -> PlayerSpec:
+def _saved_player(player: str | os.PathLike[str], trust_code: bool) -> PlayerSpec:
     name = os.fspath(player)
     (agent, script, greedy), origin = _read(player)
     if agent is None:
         source = str(script).removeprefix(GREEDY)
         require_trust(source if user_code.is_reference(source) else None, trust_code)
         return replace(find_player(str(script), trust_code), name=name)
-    lasting = GREEDY * greedy + str(user_path(player).absolute())
-    found = of_agent(name, agent_from(agent, trust_code), lasting)
+    portable = _prefixed(str(user_path(player).absolute()), greedy)
+    found = of_agent(name, agent_from(agent, trust_code), portable)
     return replace(found, greedy=greedy, origin=origin)
 
 
-def _arrived(name: str, portable_name: str, saved: State | None, greedy: bool) -> PlayerSpec:
-    """A candidate that another process had found, and so trusted."""
+def _unpickle(name: str, portable_name: str, saved: State | None, greedy: bool) -> PlayerSpec:
+    """A spec that another process had looked up, and so trusted."""
     agent = None if saved is None else agent_from(saved, trust_code=True)
     found = find_player(portable_name) if agent is None else of_agent(name, agent, portable_name)
-    return replace(found, name=name, portable_name=GREEDY * greedy + portable_name, greedy=greedy)
+    return replace(found, name=name, portable_name=_prefixed(portable_name, greedy), greedy=greedy)
 
 
-def _search_in(name: str) -> tuple[Any, str] | None:
-    kind, _, size = name.partition(":")
-    found = [search for title, search in SEARCHES.items() if title.startswith(f"{kind}:")]
+def _prefixed(name: str, greedy: bool) -> str:
+    return GREEDY + name if greedy else name
+
+
+def _parse_search(name: str) -> tuple[Any, str] | None:
+    """The class and the size in a name such as `mcts:100`, or None for any other name."""
+    searcher, _, size = name.partition(":")
+    found = [search for title, search in SEARCHES.items() if title.startswith(f"{searcher}:")]
     # A run may be called `mcts`.
     return (found[0], size) if found and (":" in name or not Path(name).exists()) else None
 
 
 def _expert(env: Env) -> Player:
-    named = isinstance(env, NamesExpert)
-    return find_player(env.expert_name).build(env) if named else ExpertPlayer(env)  # type: ignore[attr-defined]
+    if isinstance(env, NamesExpert):
+        return find_player(env.expert_name).build(env)
+    return ExpertPlayer(env)
 
 
-def _own(name: str, source: Any, portable_name: str) -> PlayerSpec:
+def _user_player(name: str, source: Any, portable_name: str) -> PlayerSpec:
     if isinstance(source, Agent):
         return of_agent(name, source, portable_name)
     build = functools.partial(UserPlayer, name, source)

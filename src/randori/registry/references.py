@@ -1,4 +1,4 @@
-"""The user's environments and functions by name, and their names in return."""
+"""References such as `file.py:name` to the user's environments and functions."""
 
 from typing import Any
 
@@ -14,12 +14,12 @@ def portable_name(thing: object) -> str | None:
 
 
 def short_name(name: str | None) -> str:
-    """A lasting name without its file or module."""
+    """A portable name without its file or module."""
     return user_code.short_name(name or "env")
 
 
 def required_name(function: object) -> str | None:
-    """A name for a function that the run cannot do without, so that a resume misses it aloud."""
+    """A name for a function that the run needs, so that a resume which lacks it raises an error."""
     return portable_name(function) or (None if function is None else user_code.hold(function))
 
 

@@ -13,13 +13,14 @@ from helpers import COMMAND, as_json, checkpoints, run
 
 from randori.cli.parsing import pairs
 
-TOYS = shlex.quote(str(FILE))
+FAKE_ENVS = shlex.quote(str(FILE))
 
 
 def settings_of(folder):
     return json.loads(Path(folder, "run.json").read_text())["settings"]
 
 
+@pytest.mark.slow
 def test_train_resume_and_eval_solve_gymnasiums_cartpole():
     first = as_json("train ppo CartPole-v1 --out a --steps 1e4")
     assert first["run"] == "a"
@@ -33,8 +34,10 @@ def test_train_resume_and_eval_solve_gymnasiums_cartpole():
     assert run("eval cartpole a --greedy").stdout.splitlines()[1].split()[:2] == ["a", "100"]
 
 
-def test_progress_is_plain_lines_on_standard_error_and_chatter_stays_out_of_the_json():
-    done = run(f"train ppo {TOYS}:Faulty --env-arg fault=print --set rollout=4 --steps 640 --json")
+def test_progress_and_prints_go_to_standard_error_and_not_into_the_json():
+    done = run(
+        f"train ppo {FAKE_ENVS}:Faulty --env-arg fault=print --set rollout=4 --steps 640 --json"
+    )
     assert json.loads(done.stdout)["steps"] == 640
     assert "chatter" in done.stderr
     assert "\x1b" not in done.stderr
@@ -42,6 +45,7 @@ def test_progress_is_plain_lines_on_standard_error_and_chatter_stays_out_of_the_
     assert (last[0], last[2:]) == ("steps 640", ["return 28", "0:00:00 left"])
 
 
+@pytest.mark.slow
 def test_what_c_code_prints_stays_out_of_the_json_too():
     Path("loud.py").write_text(
         "import ctypes, gymnasium\nctypes.CDLL(None).puts(b'banner')\n"
@@ -51,6 +55,7 @@ def test_what_c_code_prints_stays_out_of_the_json_too():
     assert json.loads(subprocess.check_output(command))["results"][0]["episodes"] == 100
 
 
+@pytest.mark.slow
 def test_progress_is_live_on_a_terminal():
     ours, theirs = pty.openpty()
     command = [*COMMAND, "train", "ppo", "corridor", "--steps", "8192"]
@@ -84,10 +89,10 @@ def test_progress_is_live_on_a_terminal():
         ("eval cartpole ~no-such-user/run", "cannot be used"),
         ("train ppo missing.py:Env", "no file missing.py"),
         ("train ppo broken.py:Env", "broken.py, line 1"),
-        (f"train ppo {TOYS}", "file.py:name"),
-        (f"train ppo {TOYS}:Countr", "Did you mean 'Counter'"),
-        (f"train ppo {TOYS}:FILE", "is not an environment"),
-        (f"train ppo {TOYS}:Faulty", "'fault'. Give arguments with --env-arg"),
+        (f"train ppo {FAKE_ENVS}", "file.py:name"),
+        (f"train ppo {FAKE_ENVS}:Countr", "Did you mean 'Counter'"),
+        (f"train ppo {FAKE_ENVS}:FILE", "is not an environment"),
+        (f"train ppo {FAKE_ENVS}:Faulty", "'fault'. Give arguments with --env-arg"),
         ("train ppo corridor --env-arg lenght=3", "Did you mean 'length'"),
         ("train ppo CartPole-v1 --env-arg length=3", "argument 'length'"),
         ("train ppo corridor --env-arg length", "key=value"),
@@ -145,7 +150,7 @@ def test_an_agent_that_does_not_fit_exits_2(trainer):
 
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "simulator broke"), ("exit", "SystemExit")])
 def test_a_failing_environment_shows_its_traceback_saves_and_exits_1(fault, cause):
-    done = run(f"train ppo {TOYS}:Faulty --env-arg fault={fault} --set rollout=16 --out a")
+    done = run(f"train ppo {FAKE_ENVS}:Faulty --env-arg fault={fault} --set rollout=16 --out a")
     assert done.exit_code == 1
     assert all(part in done.stderr for part in ("fake_envs.py", cause, "randori resume a"))
     assert checkpoints("a") == [6]
@@ -191,6 +196,7 @@ def test_list_shows_names_and_settings():
     ] == 100
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -200,6 +206,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "numba", "gymnasium", "pydantic"}
 
 
+@pytest.mark.slow
 def test_own_network_callback_evaluator_init_and_video_from_the_command_line():
     Path("project").mkdir()
     Path("project/nets.py").write_text(fake_user_code.FILE.read_text())
@@ -235,7 +242,7 @@ def test_check_exits_0_when_all_is_well_and_1_with_a_problem():
     done = run("check Blackjack-v1 --steps 100")
     assert done.exit_code == 0
     assert "Tuple(Discrete(32), Discrete(11), Discrete(2))" in done.stdout
-    done = run(f"check {TOYS}:Faulty --env-arg fault=reward --json")
+    done = run(f"check {FAKE_ENVS}:Faulty --env-arg fault=reward --json")
     assert (done.exit_code, len(json.loads(done.stdout)["problems"])) == (1, 1)
     assert run("check nothing-v0").exit_code == 2
     assert "no script" in run("eval cartpole expert").stderr
@@ -243,7 +250,7 @@ def test_check_exits_0_when_all_is_well_and_1_with_a_problem():
 
 @pytest.mark.parametrize(("at", "saved"), [(3, 0), (11, 2)])
 def test_an_exception_in_the_environment_shows_its_traceback_saves_and_exits_1(at, saved):
-    faulty = f"{TOYS}:Faulty --env-arg fault=raise --env-arg at={at}"
+    faulty = f"{FAKE_ENVS}:Faulty --env-arg fault=raise --env-arg at={at}"
     done = run(f"train ppo {faulty} --set rollout=4 --out a")
     assert done.exit_code == 1
     assert 'fake_envs.py", line' in done.stderr

@@ -51,7 +51,7 @@ def test_two_deterministic_players_do_not_repeat_one_game():
     assert [seat["wins"] for seat in repeated.by_seat] == [50, 0]
 
 
-def test_both_seatings_meet_the_same_openings_and_the_same_luck():
+def test_both_seatings_meet_the_same_openings_and_the_same_seeds():
     (opened,) = randori.arena("connect4", [lowest, lowest], games=200).pairs
     (dealt,) = randori.arena("openspiel:kuhn_poker", [highest, highest], games=50).pairs
     for pair in (opened, dealt):
@@ -117,7 +117,7 @@ def test_games_that_are_cut_are_counted():
     assert randori.arena("connect4", ["random"] * 2, games=9, max_steps=3).pairs[0].unfinished == 9
 
 
-def test_different_networks_meet_each_with_its_own_memory_and_view(trainer):
+def test_different_networks_meet_each_with_its_own_hidden_state_and_preprocessing(trainer):
     configs = [{"memory": "lstm", "memory_size": 5}, {"frames": 3, "policies": "separate"}]
     agents = [trainer("tictactoe", config).agent for config in configs]
     found = randori.arena(

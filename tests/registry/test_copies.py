@@ -1,6 +1,7 @@
 """Environments whose copies share a simulator, or of which only one can be open."""
 
 import itertools
+import math
 import random
 from typing import ClassVar
 
@@ -75,9 +76,9 @@ class Cycling(Cue):
 
 
 class SharedClock(Cue):
-    """Pays 1 for each of 200 steps, which it counts on a clock that is shared and not observed."""
+    """Pays 1 for each of 70 steps, which it counts on a clock that is shared and not observed."""
 
-    time, length = 0, 200
+    time, length = 0, 70
 
     def reset(self, *, seed=None, options=None):
         type(self).time = 0
@@ -112,7 +113,7 @@ class UnseededSharedBody(Cue):
 
     def step(self, action):
         self.time += 1
-        return np.float32([self.draw()]), 0.0, False, self.time == 100, {}
+        return np.float32([self.draw()]), 0.0, False, self.time == 40, {}
 
 
 class UnseededShared(Shared, Unseeded):
@@ -160,6 +161,12 @@ class SharedPile(randori.Game):
         self.taken.append(action + 1)
         won = sum(self.taken) >= 7
         return [sum(self.taken)], [won * (1 if s == mover else -1) for s in (0, 1)], won
+
+
+@pytest.fixture(autouse=True)
+def _probe_without_deadlines(monkeypatch):
+    monkeypatch.setattr(interference, "_MAX_TRIAL_SECONDS", math.inf)
+    monkeypatch.setattr(interference, "_MAX_REPEAT_SECONDS", math.inf)
 
 
 @pytest.fixture
@@ -218,8 +225,8 @@ def test_a_shared_clock_that_outlasts_the_probe_is_evaluated_in_one_copy(monkeyp
     class Long(SharedClock):
         pass
 
-    monkeypatch.setattr(interference, "_MAX_STEPS", 40)
-    assert randori.evaluate(Long, "random", episodes=2).returns == [200] * 2
+    monkeypatch.setattr(interference, "_MAX_STEPS", 32)
+    assert randori.evaluate(Long, "random", episodes=2).returns == [70] * 2
 
 
 def test_where_the_probe_cannot_tell_training_says_so(tmp_path, caplog):

@@ -13,7 +13,7 @@ from randori.registry.environments import opened
 USER_FILE = """
 from dataclasses import dataclass
 from {neighbour} import LENGTH
-from toys import Counter
+from fake_envs import Counter
 
 @dataclass
 class Options:

@@ -69,8 +69,8 @@ def shown_setting(name: str, value: Any) -> Any:
 def across_like_runs(runs: Sequence[Scored]) -> list[AcrossRuns]:
     """A summary of each set of two or more like runs.
 
-    They have the same settings and conditions, and about as much training. A seed counts once, by its
-    longest run, since two runs with one seed are not independent.
+    They have the same settings and conditions, and about as much training. A seed counts once, by
+    its longest run, since two runs with one seed are not independent.
     """
     by_seed: dict[str, dict[int, Scored]] = {}
     for run in runs:

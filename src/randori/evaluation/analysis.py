@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from randori.agents.agent import Agent
 from randori.agents.dispatch import analyse, turn_at
 from randori.agents.player import ActInput, NamedPlayer, PolicyValue, RemembersActions
-from randori.agents.search_agent import SearchAgent
 from randori.base.errors import UsageError, brief, error_context
 from randori.base.types import Array
 from randori.collect.runner import require_fit
@@ -87,11 +87,7 @@ class PositionAnalyser:
                 self._rules.vet()
         except HiddenChanceError:  # Lines are then followed in the live game.
             player = named_player.player
-            if (
-                isinstance(player, SearchAgent)
-                and player.style.simulations
-                and not player.design.dynamics
-            ):
+            if isinstance(player, Agent) and player.simulations and player.searches_real_rules:
                 raise
             self._rules = None
 
@@ -107,9 +103,8 @@ class PositionAnalyser:
         player = self._player.player
         rules = self._rules
         # A guided search of many positions costs little more than that of one.
-        is_batched = (
-            isinstance(player, SearchAgent) and not player.memory_size and rules and rules.start
-        )
+        searches = isinstance(player, Agent) and player.simulations is not None
+        is_batched = searches and not player.memory_size and rules and rules.start
         numbers = list(lines)
         size = _SEARCH_BATCH if is_batched else 1
         for batch in (numbers[first : first + size] for first in range(0, len(numbers), size)):

@@ -146,7 +146,7 @@ class _MetricsObserver(StepObserver):
     def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
         assert self._metrics_fn is not None
         chosen = decisions if self._openings is None else self._openings.unreplaced
-        own = [each for each in chosen if each.named_player == 0]
+        own = [each for each in chosen if each.player_index == 0]
         hook = MetricsHook(self._metrics_fn, self.records.append)
         for values in hook.watch(own, runner.step, so_far.own_returns, so_far.lengths):
             for key, value in values.items():

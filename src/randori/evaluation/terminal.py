@@ -37,13 +37,13 @@ class TerminalRenderer(StepObserver):
             self._draw(runner)
 
     def before(self, runner: EnvRunner, decisions: list[Decision]) -> None:
-        for turn, choice, named_player in decisions:
-            if named_player in self._humans or self._frame_lines:
+        for turn, choice, player_index in decisions:
+            if player_index in self._humans or self._frame_lines:
                 continue
             for row in np.flatnonzero(turn.copies == 0).tolist():
                 rows = np.array([row])
                 line = self._describe_move(
-                    runner, Decision(turn.take(rows), choice.take(rows), named_player)
+                    runner, Decision(turn.take(rows), choice.take(rows), player_index)
                 )
                 if self._secret:
                     self._withheld.append(line)
@@ -78,7 +78,7 @@ class TerminalRenderer(StepObserver):
 
     def _describe_move(self, runner: EnvRunner, decision: Decision) -> str:
         turn = decision.turn
-        named_player = runner.named_players[decision.named_player]
+        named_player = runner.named_players[decision.player_index]
         seat = int(turn.seats[0])
         action_spec = turn.group.actions
         action = runner.chosen(0, seat)

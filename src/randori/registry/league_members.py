@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from randori.agents import mixture
+from randori.agents.mixture import Mixture
 from randori.base.errors import UsageError, unknown
 from randori.base.types import Array, State
 from randori.league import final_ratings
@@ -121,7 +121,7 @@ def _nash_mixture(run: Path, league: LeagueStandings) -> State:
         _warn_of_unrated(run, league, rated_members[is_agent], shares)
     members = [read(run, name) for name in league.names[shares > 0]]
     return {
-        "kind": mixture.KIND,
+        "kind": Mixture.kind,
         "members": [each.agent for each in members],
         "shares": shares[shares > 0].tolist(),
         "greedy": [each.greedy for each in members],

@@ -15,7 +15,7 @@ from randori.agents.agent import Agent
 from randori.agents.loading import agent_from
 from randori.agents.player import NamedPlayer, Player
 from randori.agents.saving import require_trust
-from randori.agents.search_agent import MAX_SIMULATIONS, SearchAgent
+from randori.agents.search_agent import MAX_SIMULATIONS
 from randori.base import secrets, user_code
 from randori.base.errors import UsageError, brief, error_context, unknown, whole_or_none
 from randori.base.paths import user_path
@@ -93,7 +93,7 @@ class PlayerSpec:
 
     def searching(self, simulations: int | None) -> "PlayerSpec":
         """A spec with that many simulations, if this is of an agent that searches."""
-        if simulations is None or not isinstance(self.agent, SearchAgent):
+        if simulations is None or self.agent is None or self.agent.simulations is None:
             return self
         agent = self.agent.with_simulations(simulations)
         return replace(self, build=lambda env: agent, agent=agent)
@@ -197,7 +197,8 @@ def find_player(player: PlayerLike | PlayerSpec, trust_code: bool = False) -> Pl
 def searching(found: Sequence[PlayerSpec], simulations: int | None) -> list[PlayerSpec]:
     """The specs in `found`, with that many simulations for each agent that searches."""
     whole_or_none("simulations", simulations, 0, MAX_SIMULATIONS)
-    if simulations and not any(isinstance(each.agent, SearchAgent) for each in found):
+    agents = [each.agent for each in found if each.agent is not None]
+    if simulations and all(agent.simulations is None for agent in agents):
         names = ", ".join(each.name for each in found[:3])
         log.warning("`simulations` is for `muzero` and `alphazero` agents, so not for %s.", names)
     return [each.searching(simulations) for each in found]

@@ -83,7 +83,7 @@ def test_all_the_players_meet_the_arguments_on_which_the_runs_agree(trained, tra
     assert randori.record(Paid, "a", episodes=2, out="a.csv").return_mean == 3
 
 
-def test_runs_that_disagree_are_a_question_and_so_are_stages(trained):
+def test_runs_or_stages_that_disagree_on_an_argument_are_refused(trained):
     trained("a", {"pay": 3})
     trained("b", {})
     done = run(f"eval {FILE}:Paid a b")

@@ -93,6 +93,7 @@ def test_with_three_seats_each_player_sits_alone_in_each():
     assert pair.return_mean > 1
 
 
+@pytest.mark.slow
 def test_simulated_players_of_known_strength_are_covered():
     players, covered = [lambda: 0, lambda: 2, lambda: 4], []
     for seed in range(30):
@@ -104,6 +105,7 @@ def test_simulated_players_of_known_strength_are_covered():
     assert 0.88 <= np.mean(covered) < 1
 
 
+@pytest.mark.slow
 def test_equal_players_are_seldom_told_apart_in_a_few_rounds_of_many_seats():
     arenas = [
         randori.arena("openspiel:kuhn_poker(players=6)", ["random"] * 2, games=24, seed=seed)

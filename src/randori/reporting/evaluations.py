@@ -19,7 +19,7 @@ from randori.registry import env_ids, environments, references
 from randori.registry.environments import EnvLike
 from randori.registry.players import GREEDY, UNSAVED, find_player, is_script, of_agent
 from randori.reporting import videos
-from randori.reporting.groups import RunData, short
+from randori.reporting.groups import RunData, short_name
 from randori.storage.run import RunRecord
 from randori.training import run_record
 
@@ -46,7 +46,7 @@ class RunEvaluator:
         self._env, self._arguments = run_record.recall_environment(
             record, request.env, request.env_args
         )
-        env_name = short(references.portable_name(self._env) or "a Python object")
+        env_name = short_name(references.portable_name(self._env) or "a Python object")
         is_own_env = (
             references.short_name(env_name) == references.short_name(record.env) or not record.env
         )

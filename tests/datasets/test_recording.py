@@ -24,6 +24,7 @@ def games_in(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_the_games_so_far(number, hang_ups):
     def stop(so_far):
@@ -35,6 +36,7 @@ def test_a_signal_saves_the_games_so_far(number, hang_ups):
     assert (len(games_in("games.csv")), os.listdir()) == (40, ["games.csv"])  # noqa: PTH208
 
 
+@pytest.mark.slow
 def test_what_a_killed_recording_left_is_kept_and_named(caplog):
     left = {}
 
@@ -60,6 +62,7 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_one_line_and_keeps_the_whole_episodes():
     whole = as_json("record cartpole random --episodes 20 --out whole")
     with room_for(2_000_000):
@@ -72,6 +75,7 @@ def test_a_full_disk_is_one_line_and_keeps_the_whole_episodes():
     assert all(each.terminations[-1] for each in episodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", ["games.csv", "games.jsonl", "dataset"])
 def test_deterministic_games_are_varied_and_a_clone_sees_only_the_players_own_moves(out):
     assert randori.record("connect4", lowest, episodes=40, out=out).opening == 3

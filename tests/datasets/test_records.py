@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import randori
 from randori import UsageError
+from randori.datasets import record_reading
 
 X_WINS, O_WINS, DRAWN = "0 3 1 4 2", "0 3 1 4 8 5", "0 1 2 4 3 5 7 6 8"
 CLEAN = f"""moves,result,rating_0,rating_1,weight,split
@@ -26,6 +27,12 @@ CLEAN = f"""moves,result,rating_0,rating_1,weight,split
 4 0 8,0-1,1900,1000,2,train
 """
 RATED = {"rating_weights": [[1000, 0.2], [2000, 1]]}
+
+
+@pytest.fixture
+def no_probe_for_chance(monkeypatch):
+    """The probe plays 16 random games for each extraction, and has tests of its own."""
+    monkeypatch.setattr(record_reading, "has_chance", lambda env: False)
 
 
 def games(text, **settings):
@@ -123,7 +130,8 @@ def test_a_winner_that_contradicts_the_result_is_a_bad_row():
         games("moves,winner,result\n4 0 8,1,1-0")
 
 
-def test_results_ratings_weights_and_names_follow_who_moves_first():
+@pytest.mark.slow
+def test_results_ratings_weights_and_names_follow_who_moves_first(no_probe_for_chance):
     state = pyspiel.load_game("chess").new_initial_state()
     for name in ("e4", "e5", "Nf3"):
         state.apply_action(state.parse_move_to_action(name))
@@ -144,7 +152,8 @@ def test_results_ratings_weights_and_names_follow_who_moves_first():
         chess("winner", "0")
 
 
-def test_a_recording_counts_by_seats_whoever_moves_first():
+@pytest.mark.slow
+def test_a_recording_counts_by_seats_whoever_moves_first(no_probe_for_chance):
     who = {"opponent": "random", "seats": [0], "max_steps": 4}
     randori.record("openspiel:chess", "random", episodes=1, out="games.csv", **who)
     assert extracted("openspiel:chess", "games.csv")[["seat", "step"]].tolist() == [(0, 1), (0, 3)]
@@ -372,9 +381,10 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_cause(text, config, mess
         games(text, **config)
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.text('0123456789 ,;"-.[]\n\tEx\N{SUPERSCRIPT TWO}', max_size=12), max_size=6))
-def test_whatever_the_rows_hold_it_gives_legal_frames_or_a_message(cells):
+def test_whatever_the_rows_hold_it_gives_legal_frames_or_a_message(no_probe_for_chance, cells):
     shutil.rmtree("f", ignore_errors=True)
     file = written("moves,result,rating,weight,seed\n4 0\n" + ",".join(cells))
     randori.extract("tictactoe", file, RATED | {"max_bad_share": 1, "draw": 0}, out="f")
@@ -383,6 +393,7 @@ def test_whatever_the_rows_hold_it_gives_legal_frames_or_a_message(cells):
     assert (frames["weight"] > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "suffix"),
     [

@@ -112,6 +112,7 @@ def assert_same_play(agent, rows=5, steps=3):
     return about
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -133,6 +134,7 @@ def test_onnx_runtime_plays_as_the_agent_does(make):
     assert not assert_same_play(make())["bare_policy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "config"),
     [
@@ -147,6 +149,7 @@ def test_an_agent_that_searches_gives_its_bare_policy_and_says_so(env, config, t
     assert "bare policy" in onnx.load("agent.onnx").doc_string
 
 
+@pytest.mark.slow
 def test_the_command_writes_one_file_that_describes_itself_and_names_no_path(trainer):
     trainer("tictactoe", {"policies": "separate"}, out="a").fit(iterations=1)
     assert "--seat from [0, 1]" in run("export a a.onnx").stderr
@@ -164,6 +167,7 @@ def test_the_command_writes_one_file_that_describes_itself_and_names_no_path(tra
     assert odds[0] == pytest.approx(agent.probabilities(board[0], None, [1] * 9, 1), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_exported_is_refused_and_leaves_no_file(monkeypatch):
     Path("odd.py").write_text(
         "import torch\n"

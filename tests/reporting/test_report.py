@@ -83,6 +83,7 @@ def train(trainer, out, env="cartpole", iterations=3, **options):
         training.fit(iterations=iterations)
 
 
+@pytest.mark.slow
 def test_seeds_are_banded_and_compared_with_what_differs(trainer, look):
     for lr, seed in ((0.01, 0), (0.01, 1), (0.01, 2), (0.001, 0)):
         config = {"lr": lr, "eval_steps": 256, "eval_episodes": 3, "keep_checkpoints": 2 + seed}
@@ -124,6 +125,7 @@ def test_seeds_are_banded_and_compared_with_what_differs(trainer, look):
     look("runs --episodes 1", width=380)
 
 
+@pytest.mark.slow
 def test_a_league_has_its_payoffs_ratings_and_lineages(trainer, look):
     config = {"freeze_steps": 500, "turn_steps": 256, "spare_share": 0.3, "reset_to": "main"}
     train(trainer, "league", "tictactoe", 30, config=config, league=True, opponent="minimax:6")
@@ -146,6 +148,7 @@ def test_a_league_has_its_payoffs_ratings_and_lineages(trainer, look):
     assert page.locator(".family .edge").count() == sum("fresh" not in tip for tip in tips)
 
 
+@pytest.mark.slow
 def test_markup_in_names_and_settings_stays_text(trainer, look):
     Path("wordy.py").write_text(WORDY)
 
@@ -178,6 +181,7 @@ def test_markup_in_names_and_settings_stays_text(trainer, look):
         assert text in page.locator(place).inner_text()
 
 
+@pytest.mark.slow
 def test_code_that_a_run_names_is_not_run_without_trust(trainer):
     Path("wordy.py").write_text(WORDY)
     train(trainer, "a", "wordy.py:Pile", config={"eval_opponent": None})
@@ -196,6 +200,7 @@ def test_code_that_a_run_names_is_not_run_without_trust(trainer):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_fresh_episodes_are_in_the_stage_that_the_run_has_reached(trainer, look):
     stages = [{"env_args": {"length": 2}, "until_steps": 1}, {"env_args": {"length": 3}}]
     train(trainer, "a", "corridor", config={"stages": stages})
@@ -205,6 +210,7 @@ def test_fresh_episodes_are_in_the_stage_that_the_run_has_reached(trainer, look)
         assert row[2:6] == [f"length={length}", "768", "20", figure(played["return_mean"])]
 
 
+@pytest.mark.slow
 def test_scores_say_where_they_were_made_and_unlike_runs_are_not_pooled(trainer, look):
     for name, seed, iterations in (("a", 0, 3), ("b", 1, 6), ("c", 0, 3)):
         train(trainer, name, seed=seed, iterations=iterations)
@@ -218,6 +224,7 @@ def test_scores_say_where_they_were_made_and_unlike_runs_are_not_pooled(trainer,
     assert rows(look("c --episodes 0").locator(".changes"))[1] == ["c", "768", "lr = 0.5"]
 
 
+@pytest.mark.slow
 def test_a_run_in_progress_is_reported_and_left_alone(trainer, look):
     flags = "--set", "checkpoint_seconds=0", "--set", "rollout=8", "--set", "keep_checkpoints=2"
     process = start("train", "ppo", "cartpole", "--out", "live", "--steps", "1e9", *flags)
@@ -237,6 +244,7 @@ def test_a_run_in_progress_is_reported_and_left_alone(trainer, look):
     assert rows(page.locator(".runs"))[2][4] == "no iteration yet"
 
 
+@pytest.mark.slow
 def test_a_broken_run_costs_only_its_own_part(trainer, look):
     for name in "abc":
         train(trainer, f"runs/{name}")
@@ -252,6 +260,7 @@ def test_a_broken_run_costs_only_its_own_part(trainer, look):
     assert not list(Path().glob("never*"))
 
 
+@pytest.mark.slow
 def test_a_page_that_would_be_too_large_has_less_detail(trainer, look, monkeypatch):
     train(trainer, "one", iterations=20)
     record = json.loads(Path("one/run.json").read_text())

@@ -24,6 +24,7 @@ H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: A
 POST = b"POST / HTTP/1.1\r\nHost: localhost\r\n"
 
 
+@pytest.mark.slow
 def test_more_silent_connections_than_files_stop_neither_clients_nor_saving(monkeypatch, tmp_path):
     monkeypatch.setattr(server_processes, "COMMAND", [sys.executable, "-c", UNDER_ULIMIT])
     run = tmp_path / "run"

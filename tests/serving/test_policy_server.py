@@ -263,6 +263,7 @@ def test_each_limit_refuses_and_then_lifts():
     assert "action" in harness("act", later, observation=[0], step=1)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_many_episodes_of_which_some_are_abandoned(monkeypatch):
     monkeypatch.setattr(episodes, "KEPT_ENDINGS", 100)
     harness, sizes = ServerHarness(limits={"idle_seconds": 1e-9}, memory="gru"), []
@@ -354,6 +355,7 @@ def test_masks_are_needed_or_refused_as_the_spaces_say():
     assert inside("act", inside.start(), observation=blocked) == (422, "observation")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [PPO, IMPALA])
 def test_an_agent_with_memory_learns_from_callers(algorithm):
     envs = seeded(fake_user_code.Recall, 64, length=3)
@@ -365,6 +367,7 @@ def test_an_agent_with_memory_learns_from_callers(algorithm):
     assert mean > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [PPO, IMPALA])
 def test_logged_actions_are_imitated_and_their_rewards_never_move_the_policy(algorithm):
     def trained(weight):
@@ -385,6 +388,7 @@ def test_logged_actions_are_imitated_and_their_rewards_never_move_the_policy(alg
     assert agent.value([1]) == pytest.approx(25, abs=8)
 
 
+@pytest.mark.slow
 def test_a_reward_that_follows_a_logged_action_reaches_the_agents_own_before_it():
     harness = ServerHarness()
     for _ in range(10):
@@ -397,6 +401,7 @@ def test_a_reward_that_follows_a_logged_action_reaches_the_agents_own_before_it(
     assert min(agent.probabilities([0])[1], agent.probabilities([5])[0]) > 0.9
 
 
+@pytest.mark.slow
 def test_logged_nested_and_continuous_actions_are_imitated():
     envs = seeded(fake_user_code.Mixed, 64)
     harness = ServerHarness(
@@ -487,6 +492,7 @@ def test_scripts_are_served_with_a_memory_for_each_episode_and_their_errors_stay
     }
 
 
+@pytest.mark.slow
 def test_an_agent_that_searches_is_served_and_remembers_the_callers_action(trainer):
     trainer("cartpole", {"frames": 2, "envs": 1}, "muzero", out="a").save()
     harness = loaded("a", simulations=4)

@@ -41,6 +41,7 @@ def server(tmp_path_factory):
         assert started.stop() == 130
 
 
+@pytest.mark.slow
 @shared
 @pytest.mark.parametrize(
     ("body", "status", "field"),
@@ -65,6 +66,7 @@ def test_a_bad_body_gets_a_status_and_its_field(server, body, status, field):
     assert len(reply["detail"]) < 200
 
 
+@pytest.mark.slow
 @shared
 def test_a_body_in_chunks_is_cut_off_too_and_one_that_is_dropped_does_no_harm(server):
     with contextlib.closing(server.connect()) as connection:
@@ -78,6 +80,7 @@ def test_a_body_in_chunks_is_cut_off_too_and_one_that_is_dropped_does_no_harm(se
     assert server.send("/v1/episodes", b"\xef\xbb\xbf{}")[0] == 200
 
 
+@pytest.mark.slow
 @shared
 def test_unknown_and_finished_episodes_are_told_apart(server):
     episode, body = server.begin(), {"observation": SEEN}
@@ -88,6 +91,7 @@ def test_unknown_and_finished_episodes_are_told_apart(server):
     assert (status, reply["field"]) == (409, "episode")
 
 
+@pytest.mark.slow
 @shared
 def test_on_loopback_foreign_hosts_and_origins_are_refused(server):
     for name, value, status in [
@@ -104,6 +108,7 @@ def test_on_loopback_foreign_hosts_and_origins_are_refused(server):
         assert server.send("/v1/episodes", {}, {name: value})[0] == status, value
 
 
+@pytest.mark.slow
 @shared
 def test_requests_that_come_together_share_a_call_to_the_network(server):
     episodes, before = [server.begin() for _ in range(32)], server.health()
@@ -119,6 +124,7 @@ def test_requests_that_come_together_share_a_call_to_the_network(server):
     assert batches < actions == 96
 
 
+@pytest.mark.slow
 @shared
 def test_the_page_needs_no_other_host_and_keeps_text_as_text(server):
     from randori.serving.openapi import docs_page
@@ -129,6 +135,7 @@ def test_the_page_needs_no_other_host_and_keeps_text_as_text(server):
     assert "<b>" not in docs_page(json.loads(document))
 
 
+@pytest.mark.slow
 @shared
 def test_schemathesis_finds_nothing_that_the_spec_does_not_say(server):
     options = "--seed 0 --max-examples 6 --generation-database none --no-color"
@@ -148,6 +155,7 @@ def test_schemathesis_finds_nothing_that_the_spec_does_not_say(server):
     assert server.health()["learning"]
 
 
+@pytest.mark.slow
 @shared
 def test_the_client_sends_again_what_got_no_reply_and_it_counts_once(server):
     client, losses = Client(server.url), [TimeoutError, None, ConnectionResetError, None]
@@ -172,6 +180,7 @@ def test_the_client_sends_again_what_got_no_reply_and_it_counts_once(server):
     client.close()
 
 
+@pytest.mark.slow
 @shared
 def test_the_client_is_one_file_that_needs_only_the_standard_library(server):
     tree = ast.walk(ast.parse(source := Path(clients.__file__).read_text(), feature_version=(3, 8)))
@@ -203,6 +212,7 @@ def test_a_token_is_compared_in_constant_time_and_lifts_the_rule_on_hosts(monkey
     assert compared == [b"secret", b"secret", b""]
 
 
+@pytest.mark.slow
 def test_a_run_is_followed_as_it_trains_behind_a_token_and_sigterm_finishes_a_request(trainer):
     training = trainer(config={"lr": 0.02}, out="a")
     training.fit(iterations=1)
@@ -244,6 +254,7 @@ def one_steps(client, count):
     return sum(actions) / count
 
 
+@pytest.mark.slow
 def test_a_learner_saves_at_sigterm_and_resumes_by_itself_even_after_kill_9(hang_ups):
     Path("line.toml").write_text(LINE)
     command = "--learn impala --spaces line.toml --out a --set envs=1 --set rollout=50"
@@ -316,6 +327,7 @@ def test_a_callback_cannot_change_what_a_server_does_not_step(callback, words):
             trainer.train()
 
 
+@pytest.mark.slow
 def test_the_walk_through_and_the_example_simulator_work():
     docs_page = (ROOT / "docs/serving.md").read_text()
     (walk,) = (
@@ -335,6 +347,7 @@ def test_the_walk_through_and_the_example_simulator_work():
     assert metric_lines("a")[-1]["iteration"] == checkpoints("a")[-1] > 0
 
 
+@pytest.mark.slow
 def test_a_served_run_is_an_ordinary_one_and_a_failure_to_learn_stops_the_server(trainer):
     Path("hooks.py").write_text("def fail(control): raise KeyError('from the callback')")
     with trainer(out="a") as training:

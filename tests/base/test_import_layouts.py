@@ -23,6 +23,18 @@ FILES = {
     "package/logging.py": "raise RuntimeError",
     "package/bare.py": "from helper import N" + MAKE,
     "package/dotted.py": "import logging\nfrom package.helper import N" + MAKE,
+    "package/util/value.py": "N = 5",
+    "package/namespace.py": "from util.value import N" + MAKE,
+    "package/only_by_call.py": "N = 6",
+    "package/dynamic.py": "import importlib\nN = importlib.import_module('only_by_call').N" + MAKE,
+    "package/core/__init__.py": "",
+    "package/core/first.py": "from core.second import N",
+    "package/core/second.py": "N = 7",
+    "package/nested.py": "from core.first import N" + MAKE,
+    "broken/__init__.py": "import not_installed",
+    "broken/alone.py": "N = 3" + MAKE,
+    "broken/absolute.py": "from broken.alone import make",
+    "broken/with_dots.py": "from .alone import make",
     "constants_of_mine.py": "N = 3",
     "plain/helper.py": "N = 2",
     "plain/ray.py": "cast = 4",
@@ -39,6 +51,10 @@ LENGTHS = {
     "package/bare.py:make": 1,
     "package/dotted.py:make": 1,
     "package.dotted:make": 1,
+    "package/namespace.py:make": 5,
+    "package/dynamic.py:make": 6,
+    "package/nested.py:make": 7,
+    "broken/alone.py:make": 3,
     "plain/beside.py:make": 2,
     "plain/working.py:make": 3,
     "plain/relative.py:make": 2,
@@ -56,7 +72,7 @@ def forget(folder):
     sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(folder))]
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__") or ""
-        if file.startswith(str(folder)) or name == "plain":
+        if file.startswith(str(folder)) or name in ("plain", "util"):
             del sys.modules[name]
     for name in ("Mine-v0", "Other"):
         gymnasium.registry.pop(name, None)
@@ -93,6 +109,12 @@ def test_a_neighbour_hides_no_package_from_anyone_else(project):
 def test_an_installed_module_can_be_named():
     with environments.opened("gymnasium.envs.classic_control:CartPoleEnv", 2, {}) as batched:
         assert batched.copies == 2
+
+
+@pytest.mark.parametrize("file", ["absolute", "with_dots"])
+def test_a_file_that_needs_its_broken_package_gets_the_packages_error(file):
+    with pytest.raises(ModuleNotFoundError, match="not_installed"):
+        user_code.find(f"broken/{file}.py:make")
 
 
 def test_a_missing_module_is_named():

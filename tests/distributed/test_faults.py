@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import fake_failing_env
 import pytest
@@ -15,12 +16,13 @@ from helpers import checkpoints, metric_lines, run, start, wait_for
 
 import randori
 
-pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("nodes")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("nodes")]
 
 ENV = f"{fake_failing_env.__file__}:Unruly"
 OWN = {
     "world.py": """
 from pathlib import Path
+from unittest import mock
 from unruly import Unruly
 
 class World(Unruly):
@@ -57,28 +59,28 @@ def test_training_outlasts_each_fault_on_nodes_that_lack_the_users_files(
     # The learner checks that a user's network agrees with the copy that acted, so a worker with
     # any weights or statistics but the latest would end the run.
     config = {"envs": 2, "network": "own/json.py:Net", "lr": 0.05}
-    made = trainer(
+    training = trainer(
         "own/world.py:World", config, workers=2, cluster=options, env_args={"folder": tmp_path}
     )
-    made.train()
+    training.train()
 
     def recovers(restarts, left):
         results = []
 
         def whole():
             time.sleep(0.2)
-            results.append(made.train())
+            results.append(training.train())
             return (
                 results[-1]["worker_restarts"] >= restarts and results[-1]["healthy_workers"] == 2
             )
 
         eventually(whole)
         assert min(result["healthy_workers"] for result in results) <= left
-        before = made.result["steps"]
-        assert made.train()["steps"] == before + 64
-        assert (made.result["worker_restarts"], len(players(tmp_path))) == (restarts, 2)
-        assert made.result["info"]["bonus"]["mean"] == 42
-        assert made.result["length_min"] == 5  # No crash was taken for an episode's end.
+        before = training.result["steps"]
+        assert training.train()["steps"] == before + 64
+        assert (training.result["worker_restarts"], len(players(tmp_path))) == (restarts, 2)
+        assert training.result["info"]["bonus"]["mean"] == 42
+        assert training.result["length_min"] == 5  # No crash was taken for an episode's end.
 
     os.kill(players(tmp_path)[0], signal.SIGKILL)
     recovers(1, left=1)
@@ -110,27 +112,27 @@ def test_a_worker_that_always_fails_ends_the_run_with_its_traceback(tmp_path):
 
 
 def test_a_simulator_that_never_lasts_a_whole_batch_still_fills_it(trainer):
-    made = trainer(
+    training = trainer(
         Leaky, {"envs": 1, "rollout": 10, "batch": 50}, workers=1, cluster={"retries": 1}
     )
-    result = made.train()
+    result = training.train()
     assert (result["steps"], result["worker_restarts"]) == (50, 1)
 
 
 def test_impala_outlasts_a_worker_and_its_service_and_stops_at_a_bad_number(trainer, tmp_path):
     options = {"workers": 1, "cluster": {"inference": "cpu"}, "env_args": {"folder": tmp_path}}
-    made = trainer(Unruly, {"envs": 2}, "impala", **options)
-    made.train()
+    training = trainer(Unruly, {"envs": 2}, "impala", **options)
+    training.train()
     (first,) = players(tmp_path)
-    ray.kill(made._loop.rig.source._service.actor_pool.members[0].actor)
-    assert made.fit(iterations=10)["worker_restarts"] == 0
+    ray.kill(training._loop.rig.source._service.actor_pool.handles[0].actor)
+    assert training.fit(iterations=10)["worker_restarts"] == 0
     os.kill(first, signal.SIGKILL)
-    assert made.fit(iterations=20)["worker_restarts"] == 1
+    assert training.fit(iterations=20)["worker_restarts"] == 1
     assert players(tmp_path) not in ([], [first])
     tell(tmp_path, "all", "nan")
     with pytest.raises(randori.RandoriError, match="The environment gave a reward of nan"):
-        made.fit(iterations=10_000)
-    assert made.result["worker_restarts"] == 1
+        training.fit(iterations=10_000)
+    assert training.result["worker_restarts"] == 1
 
 
 def test_a_job_that_keeps_killing_workers_is_reported_and_the_other_players_go_on():
@@ -156,7 +158,8 @@ def test_a_killed_driver_leaves_no_worker_and_resumes_with_another_number(nodes,
     eventually(lambda: not players(tmp_path))
 
     saved = checkpoints("run")[-1]
-    assert "Give its --address again" in start("resume", "run").communicate()[1]
+    with mock.patch.object(ray, "is_initialized", return_value=False):  # As in a new process.
+        assert "Give its --address again" in run("resume run").stderr
     assert (
         run(f"resume run --workers 1 --address {nodes.address} --iterations {saved + 2}").exit_code
         == 0

@@ -1,7 +1,7 @@
 import collections
 import random
 
-from randori.distributed.jobs import step_back
+from randori.distributed.jobs import requeue_position
 
 
 def deaths_until_blame(dies):
@@ -15,15 +15,14 @@ def deaths_until_blame(dies):
         deaths[job] += 1
         if deaths[job] == 4:
             return deaths.total()
-        waiting.insert(step_back(finished), job)
+        waiting.insert(requeue_position(finished), job)
     return None
 
 
 def test_twenty_kills_at_random_are_seldom_blamed_on_one_job():
-    generator = random.Random(0)
+    rng = random.Random(0)
     blamed = [
-        deaths_until_blame(lambda so_far: so_far < 20 and generator.random() < 0.4)
-        for _ in range(500)
+        deaths_until_blame(lambda so_far: so_far < 20 and rng.random() < 0.4) for _ in range(500)
     ]
     assert sum(map(bool, blamed)) <= 5
 

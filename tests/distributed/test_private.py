@@ -29,17 +29,20 @@ def home(tmp_path, monkeypatch):
 
 def confined(process):
     """The processes under `process` and Ray's folder, once they are seen to keep to loopback."""
-    family = psutil.Process(process.pid).children(recursive=True)
-    sockets = [s for each in [psutil.Process(process.pid), *family] for s in each.net_connections()]
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    sockets = [
+        s for each in [psutil.Process(process.pid), *descendants] for s in each.net_connections()
+    ]
     assert sum(each.status == psutil.CONN_LISTEN for each in sockets) >= 4
     for end in (end for each in sockets for end in (each.laddr, each.raddr) if end):
         assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback
-    variables = family[0].environ()
+    variables = descendants[0].environ()
     assert Path(variables["HOME"], "ray_bootstrap_config.yaml").is_file()
     assert variables["RAY_USAGE_STATS_ENABLED"] == "0"
-    return [each.pid for each in family], Path(variables["RAY_TMPDIR"])
+    return [each.pid for each in descendants], Path(variables["RAY_TMPDIR"])
 
 
+@pytest.mark.slow
 def test_it_listens_only_on_loopback_and_ctrl_c_saves_and_leaves_nothing(tmp_path, home):
     flags = "--env-arg", f"folder={tmp_path}", "--out", "run", "--set", "checkpoint_seconds=0"
     flags += "--set", "envs=1"
@@ -47,52 +50,50 @@ def test_it_listens_only_on_loopback_and_ctrl_c_saves_and_leaves_nothing(tmp_pat
     flags += "--workers", 1, "--cluster", f"worker_cpus={os.cpu_count() + 1}"
     driver = start("train", "ppo", f"{fake_failing_env.__file__}:Unruly", *flags)
     wait_for(lambda: Path("run/checkpoints").is_dir() and checkpoints("run"), driver)
-    family, folder = confined(driver)
+    descendants, folder = confined(driver)
     (worker,) = players(tmp_path)
-    assert worker in family
+    assert worker in descendants
     assert (tmp_path / f"{worker}.pid").read_text() == str(home)
 
     tell(tmp_path, worker, "hang")
     driver.send_signal(signal.SIGINT)
     assert "The run is saved" in driver.communicate()[1]
     assert driver.returncode == 130
-    assert (list(filter(is_alive, family)), folder.exists()) == ([], False)
+    assert (list(filter(is_alive, descendants)), folder.exists()) == ([], False)
     assert list(home.iterdir()) == []
 
 
-def test_a_queue_starts_it_even_after_ray_is_imported_and_it_ends_with_a_killed_owner(home):
+@pytest.mark.slow
+def test_one_that_a_queue_starts_runs_a_larger_trial_and_ends_with_its_killed_owner(home):
     script = """
-import os, ray, randori
+import json, os, pathlib, ray, randori  # Ray is imported first, and so has read its variables.
 queue = randori.Queue()
 ray.remote(lambda q: q.put(os.environ["HOME"])).remote(queue)
 print(queue.get(), os.environ["HOME"], "RAY_AUTH_TOKEN" in os.environ, flush=True)
 input()
-"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", script], **pipes) as owner:
-        assert owner.stdout.readline().split() == [str(home), str(home), "False"]
-        family, folder = confined(owner)
-        owner.kill()
-    eventually(lambda: not any(map(is_alive, family)) and not folder.exists())
-
-
-def test_a_trial_runs_on_one_that_was_started_with_too_few_cpus_and_resumes_without_it():
-    script = """
-import json, os, pathlib, randori
 from ray import tune
-randori.Queue()
-options = {"workers": 1, "cluster": {"worker_cpus": os.cpu_count()}}
+options = {"workers": 1, "cluster": {"worker_cpus": os.cpu_count()}}  # More than it declares.
 trial = randori.trainable("ppo", "cartpole", steps=1, **options)
 (result,) = tune.Tuner(trial, run_config=tune.RunConfig(storage_path=os.getcwd())).fit()
 record = json.loads(pathlib.Path(result.checkpoint.path, "run.json").read_text())
-assert (result.metrics["healthy_workers"], record["on_cluster"]) == (1, False)
+print("\\nOUTCOME", result.metrics["healthy_workers"], record["on_cluster"], flush=True)
+input()
 """
-    done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as owner:
+        try:
+            assert owner.stdout.readline().split() == [str(home), str(home), "False"]
+            descendants, folder = confined(owner)
+            print(file=owner.stdin, flush=True)
+            outcome = next(line for line in owner.stdout if line.startswith("OUTCOME"))
+            assert outcome.split() == ["OUTCOME", "1", "False"]
+            descendants += [each.pid for each in psutil.Process(owner.pid).children(recursive=True)]
+        finally:
+            owner.kill()
+    eventually(lambda: not any(map(is_alive, descendants)) and not folder.exists())
 
 
+@pytest.mark.slow
 def test_no_workers_never_imports_ray_and_workers_without_it_say_what_to_install():
     script = """
 import sys, randori
@@ -131,6 +132,7 @@ def test_a_bad_placement_is_refused_before_anything_starts(flags, message):
 
 
 @pytest.mark.parametrize(("listens", "message"), [(False, "Nothing answers"), (True, "No Ray")])
+@pytest.mark.slow
 def test_an_address_with_no_ray_is_an_error_and_not_a_hang(monkeypatch, listens, message):
     monkeypatch.setattr("randori.distributed.cluster._JOIN_SECONDS", 1)
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

@@ -14,7 +14,7 @@ def synchronous(test):
     return lambda: asyncio.run(asyncio.wait_for(test(), 60))
 
 
-async def begun(call):
+async def started(call):
     task = asyncio.ensure_future(call)
     await asyncio.sleep(0)
     return task
@@ -23,111 +23,111 @@ async def begun(call):
 @given(st.integers(0, 5), st.lists(st.tuples(st.booleans(), st.integers(0, 4)), max_size=30))
 def test_it_agrees_with_a_plain_bounded_list(maxsize, calls):
     async def check():
-        depot, model = QueueActor(maxsize, 1), collections.deque()
+        queue, model = QueueActor(maxsize, 1), collections.deque()
         for number, (putting, count) in enumerate(calls):
             if putting:
                 items = [(number, i) for i in range(count)]
                 fits = not maxsize or len(model) + count <= maxsize
-                assert bool(await depot.put(items, 0)) == fits
+                assert bool(await queue.put(items, 0)) == fits
                 model.extend(items * fits)
             else:
                 oldest = [model.popleft() for _ in range(count)] if count <= len(model) else None
-                assert await depot.take(count, 0) == oldest
-            assert await depot.counts() == (len(model), 0)
+                assert await queue.take(count, 0) == oldest
+            assert await queue.counts() == (len(model), 0)
 
     asyncio.run(check())
 
 
 @synchronous
 async def test_blocked_producers_go_in_the_order_in_which_they_came():
-    depot = QueueActor(1, 1)
-    puts = [await begun(depot.put([n], None)) for n in range(4)]
+    queue = QueueActor(1, 1)
+    puts = [await started(queue.put([n], None)) for n in range(4)]
     assert [each.done() for each in puts] == [True, False, False, False]
-    assert [await depot.take(1, 0) for _ in range(5)] == [[0], [1], [2], [3], None]
+    assert [await queue.take(1, 0) for _ in range(5)] == [[0], [1], [2], [3], None]
 
 
 @synchronous
 async def test_a_taker_that_has_waited_long_is_handed_nothing_and_asked_to_come_again():
-    depot = QueueActor(0, 1)
-    old = await begun(depot.take(1, None))
+    queue = QueueActor(0, 1)
+    old = await started(queue.take(1, None))
     await asyncio.sleep(0.15)
-    await depot.put(["a"], 0)
-    assert (await old, await depot.take(1, 0)) == (AGAIN, ["a"])
+    await queue.put(["a"], 0)
+    assert (await old, await queue.take(1, 0)) == (AGAIN, ["a"])
 
 
 @synchronous
 async def test_a_lease_keeps_its_room_and_comes_back_first():
-    depot = QueueActor(2, 3)
-    await depot.put(["a", "b"], 0)
-    ticket, item, attempt = await depot.lease(None, "ann", 0)
-    assert (item, attempt, await depot.put(["c"], 0)) == ("a", 1, None)
-    await depot.forget("ann", "died")
-    assert not await depot.ack(ticket)
-    assert await depot.lease(None, "ann", 0) == AGAIN
-    ticket, item, attempt = await depot.lease(None, "bob", 0)
-    waiting = await begun(depot.put(["c"], None))
-    assert (item, attempt, await depot.ack(ticket), await waiting) == ("a", 2, True, True)
-    assert await depot.take(2, 0) == ["b", "c"]
+    queue = QueueActor(2, 3)
+    await queue.put(["a", "b"], 0)
+    lease_id, item, attempt = await queue.lease(None, "ann", 0)
+    assert (item, attempt, await queue.put(["c"], 0)) == ("a", 1, None)
+    await queue.release_all("ann", "died")
+    assert not await queue.ack(lease_id)
+    assert await queue.lease(None, "ann", 0) == AGAIN
+    lease_id, item, attempt = await queue.lease(None, "bob", 0)
+    waiting = await started(queue.put(["c"], None))
+    assert (item, attempt, await queue.ack(lease_id), await waiting) == ("a", 2, True, True)
+    assert await queue.take(2, 0) == ["b", "c"]
 
 
 @given(st.permutations(range(4)))
 def test_items_that_come_back_in_any_order_are_delivered_in_their_first(order):
     async def check():
-        depot = QueueActor(0, 3)
-        await depot.put(list("abcde"), 0)
+        queue = QueueActor(0, 3)
+        await queue.put(list("abcde"), 0)
         for _ in range(2):
-            leases = [await depot.lease(None, None, 0) for _ in range(4)]
+            leases = [await queue.lease(None, None, 0) for _ in range(4)]
             for index in order:
-                await depot.release(leases[index][0], "no")
-        assert await depot.take(5, 0) == list("abcde")
+                await queue.release(leases[index][0], "no")
+        assert await queue.take(5, 0) == list("abcde")
 
     asyncio.run(check())
 
 
 @synchronous
 async def test_an_item_that_uses_up_its_attempts_is_set_aside():
-    depot = QueueActor(0, 2)
-    await depot.put(["bad"], 0)
-    await depot.release((await depot.lease(None, None, 0))[0], "no")
-    await depot.lease(0.001, None, 0)
-    while not await depot.set_aside():
+    queue = QueueActor(0, 2)
+    await queue.put(["bad"], 0)
+    await queue.release((await queue.lease(None, None, 0))[0], "no")
+    await queue.lease(0.001, None, 0)
+    while not await queue.set_aside():
         await asyncio.sleep(0.001)
-    assert await depot.set_aside() == [("bad", 2, "its lease of 0.001 s ran out")]
-    assert await depot.counts() == (0, 0)
+    assert await queue.set_aside() == [("bad", 2, "its lease of 0.001 s ran out")]
+    assert await queue.counts() == (0, 0)
 
 
 @synchronous
 async def test_a_job_has_one_result_even_if_its_first_holder_was_only_thought_dead():
-    board = JobQueue(2)
-    await board.put(["job"], 0)
-    first = await board.lease(None, "ann", 0)
-    await board.forget("ann", "hung")
-    second = await board.lease(None, "bob", 0)
-    await board.finish(first[0], "ann's")
-    await board.finish(second[0], "bob's")
-    assert await board.results() == [("job", "bob's", None)]
+    queue = JobQueue(2)
+    await queue.put(["job"], 0)
+    first = await queue.lease(None, "ann", 0)
+    await queue.release_all("ann", "hung")
+    second = await queue.lease(None, "bob", 0)
+    await queue.finish(first[0], "ann's")
+    await queue.finish(second[0], "bob's")
+    assert await queue.results() == [("job", "bob's", None)]
 
 
 @synchronous
 async def test_a_burst_of_deaths_is_not_all_blamed_on_one_job():
-    board, held = JobQueue(2), []
-    await board.put(list("abcde"), 0)
+    queue, held = JobQueue(2), []
+    await queue.put(list("abcde"), 0)
     for holder in "1234":
-        held.append((await board.lease(None, holder, 0))[1])
-        await board.forget(holder, "died", behind=2)
+        held.append((await queue.lease(None, holder, 0))[1])
+        await queue.release_all(holder, "died", min_position=2)
     assert held == list("abca")
-    assert await board.results() == [("a", None, "died")]
+    assert await queue.results() == [("a", None, "died")]
 
 
 @synchronous
 async def test_a_worker_hears_of_weights_only_when_its_own_are_stale():
-    exchange = FragmentQueue(2, 1)
-    await exchange.post(3, "third")
-    assert [await exchange.hand_in("x", version) for version in (3, 2)] == [None, "third"]
-    held_up = await begun(exchange.hand_in("y", 3))
-    await exchange.post(4, "fourth")
+    queue = FragmentQueue(2, 1)
+    await queue.publish(3, "third")
+    assert [await queue.put_fragment("x", version) for version in (3, 2)] == [None, "third"]
+    held_up = await started(queue.put_fragment("y", 3))
+    await queue.publish(4, "fourth")
     assert not held_up.done()
-    assert (await exchange.draw(1), await held_up) == ((["x"], 2), "fourth")
+    assert (await queue.take_fragments(1), await held_up) == ((["x"], 2), "fourth")
 
 
 @synchronous
@@ -138,11 +138,11 @@ async def test_a_batch_is_answered_when_it_is_full_or_everyone_waits_or_time_is_
         batches.append(requests)
         return [2 * each for each in requests]
 
-    patient = Batcher(double, rows=10, callers=3, seconds=1000)
-    assert await asyncio.gather(patient.ask(1, 4), patient.ask(2, 6)) == [2, 4]
-    assert await asyncio.gather(*(patient.ask(n, 1) for n in (3, 4, 5))) == [6, 8, 10]
-    hasty = Batcher(double, rows=10, callers=3, seconds=0.01)
-    assert await asyncio.gather(hasty.ask(6, 1), hasty.ask(7, 1)) == [12, 14]
+    patient = Batcher(double, max_rows=10, num_callers=3, max_wait_seconds=1000)
+    assert await asyncio.gather(patient.submit(1, 4), patient.submit(2, 6)) == [2, 4]
+    assert await asyncio.gather(*(patient.submit(n, 1) for n in (3, 4, 5))) == [6, 8, 10]
+    hasty = Batcher(double, max_rows=10, num_callers=3, max_wait_seconds=0.01)
+    assert await asyncio.gather(hasty.submit(6, 1), hasty.submit(7, 1)) == [12, 14]
     assert batches == [[1, 2], [3, 4, 5], [6, 7]]
-    failed = await asyncio.gather(hasty.ask(None, 1), hasty.ask(1, 1), return_exceptions=True)
+    failed = await asyncio.gather(hasty.submit(None, 1), hasty.submit(1, 1), return_exceptions=True)
     assert [type(each) for each in failed] == [TypeError, TypeError]

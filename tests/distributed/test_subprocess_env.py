@@ -13,12 +13,14 @@ import gymnasium
 import numpy as np
 import psutil
 import pytest
+from fake_failing_env import eventually, is_alive
+from helpers import wait_for
 
 import randori
 from randori.base import user_code
 from randori.base.code_bundle import CodeBundle
 from randori.distributed import subprocess_env
-from randori.distributed.env_process import Rows
+from randori.distributed.env_process import EnvProcess, StepSlice
 from randori.distributed.subprocess_env import SubprocessEnv
 from randori.maths.rng import spawn
 from randori.registry import environments
@@ -77,46 +79,48 @@ def walk(tmp_path):
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(subprocess_env, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(subprocess_env, "_START_AFTER_SECONDS", 0)
     monkeypatch.setattr(subprocess_env, "_MIN_SHARE_SECONDS", 1e-9)
     monkeypatch.setattr(subprocess_env, "cores", lambda: 2)
 
 
 @contextlib.contextmanager
-def twins(env, processes, **arguments):
+def plain_and_subprocess_envs(env, processes, **arguments):
     opener = functools.partial(environments.opened, env, 5, arguments)
-    parcel = CodeBundle.pack(functools.partial(environments.opened_elsewhere, env, arguments))
+    bundle = CodeBundle.pack(functools.partial(environments.opened_elsewhere, env, arguments))
     with (
         opener() as plain,
         opener() as local,
-        contextlib.closing(SubprocessEnv(local, lambda: parcel, {}, processes)) as shared,
+        contextlib.closing(SubprocessEnv(local, lambda: bundle, {}, processes)) as shared,
     ):
         yield plain, shared
 
 
-def play_alike(plain, shared, steps):
+def step_both(plain, shared, steps):
     """Step both, and yield after each step."""
-    generator = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for _ in steps:
         groups = plain.layout.groups
-        actions = [generator.integers(3, size=(5, len(group.seats))) for group in groups]
+        actions = [rng.integers(3, size=(5, len(group.seats))) for group in groups]
         known, found = plain.step(actions), shared.step(actions)
-        assert Rows(found, slice(None)).read() == Rows(known, slice(None)).read()
+        assert StepSlice(found, slice(None)).read() == StepSlice(known, slice(None)).read()
         assert [each.keys() for each in found.infos] == [each.keys() for each in known.infos]
         yield found
 
 
-def annexes():
+def env_processes():
     children = psutil.Process().children()
-    return [p for p in children if p.status() != "zombie" and "runtime.annex" in str(p.cmdline())]
+    return [
+        p for p in children if p.status() != "zombie" and EnvProcess.__module__ in str(p.cmdline())
+    ]
 
 
 def test_copies_in_other_processes_play_as_they_would_here_and_are_closed(walk):
-    with twins(walk, 3) as (plain, shared):
+    with plain_and_subprocess_envs(walk, 3) as (plain, shared):
         for env in (plain, shared):
             env.adjust({"pace": 0.5})
             env.reset(spawn(0, 5))
-        *_, step = play_alike(plain, shared, range(40))
+        *_, step = step_both(plain, shared, range(40))
         pids = [int(info["pid"]) for info in step.infos]
         assert [pids.index(pid) for pid in pids] == [0, 0, 2, 2, 4]
         assert (pids[0], step.infos[4]["light"], step.infos[4]["ray"]) == (os.getpid(), 1, 0)
@@ -124,27 +128,28 @@ def test_copies_in_other_processes_play_as_they_would_here_and_are_closed(walk):
             env.adjust({"pace": 2.0})
             env.pause(np.arange(5) == 2)
             env.stop_restarting()
-        assert not list(play_alike(plain, shared, range(9)))[-1].acting.any()
-    assert not annexes()
+        assert not list(step_both(plain, shared, range(9)))[-1].acting.any()
+    assert not env_processes()
     assert {path.name for path in Path().glob("closed-*")} == {f"closed-{pid}" for pid in pids}
     assert Path(f"closed-{pids[-1]}").read_text() == "done"
 
 
+@pytest.mark.slow
 def test_a_game_and_its_global_state_move_in_mid_play_without_a_trace(eager):
-    with twins(SPREAD, None) as (plain, shared):
+    with plain_and_subprocess_envs(SPREAD, None) as (plain, shared):
         for env in (plain, shared):
             env.reveal()
             env.reset(spawn(0, 5))
-        assert any(shared.processes == 2 for _ in play_alike(plain, shared, range(50_000)))
-        assert list(play_alike(plain, shared, range(60)))[-1].states.all(axis=0).any()
+        assert any(shared.processes == 2 for _ in step_both(plain, shared, range(50_000)))
+        assert list(step_both(plain, shared, range(60)))[-1].states.all(axis=0).any()
 
 
 @pytest.mark.parametrize("flaw", [{"shared": True}, {"fault": "os._exit(3)"}])
-def test_unasked_an_environment_that_plays_otherwise_elsewhere_stays_here(walk, eager, flaw):
-    with twins(walk, None, sleep=1e-3, **flaw) as (_, shared):
+def test_by_default_an_environment_that_plays_otherwise_elsewhere_stays_here(walk, eager, flaw):
+    with plain_and_subprocess_envs(walk, None, sleep=1e-3, **flaw) as (_, shared):
         shared.reset(spawn(0, 5))
         started = False
-        while (running := bool(annexes())) or not started:
+        while (running := bool(env_processes())) or not started:
             started |= running
             step = shared.step([np.ones((5, 1), int)])
             assert {info["pid"] for info in step.infos} == {os.getpid()}
@@ -152,27 +157,28 @@ def test_unasked_an_environment_that_plays_otherwise_elsewhere_stays_here(walk, 
 
 
 def test_quick_steps_start_no_process(monkeypatch):
-    monkeypatch.setattr(subprocess_env, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(subprocess_env, "_START_AFTER_SECONDS", 0)
     monkeypatch.setattr(subprocess_env, "_MIN_SHARE_SECONDS", 10)
-    with twins("CartPole-v1", None) as (_, shared):
+    with plain_and_subprocess_envs("CartPole-v1", None) as (_, shared):
         shared.reset(spawn(0, 5))
         for _ in range(50):
             shared.step([np.ones((5, 1), int)])
-        assert not annexes()
+        assert not env_processes()
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "qmix"])
+@pytest.mark.slow
 def test_a_run_and_its_resume_have_the_same_weights_in_any_number_of_processes(
     trainer, walk, algorithm
 ):
     env, own = (walk, {}) if algorithm == "ppo" else (SPREAD, {"replay_fill": 100})
     found = []
     for processes in (1, 2):
-        with trainer(env, {"env_processes": processes, "envs": 4} | own, algorithm) as made:
-            run = made.fit(steps=128)["run"]
+        with trainer(env, {"env_processes": processes, "envs": 4} | own, algorithm) as training:
+            run = training.fit(steps=128)["run"]
         with randori.Trainer.resume(run) as resumed:
             assert resumed.fit(steps=256)["updates"] > 0
-            assert len(annexes()) == processes - 1
+            assert len(env_processes()) == processes - 1
         found.append(randori.load(run).state())
     np.testing.assert_equal(*found)
 
@@ -191,7 +197,7 @@ gymnasium.register("Given-v0", POLE, kwargs={"sutton_barto_reward": plain})
 @pytest.mark.parametrize(
     "env", ["CartPole-v1", "mine.py:plain", "Wrapped-v0", "Made-v0", "Given-v0"]
 )
-def test_unasked_no_code_of_the_users_moves_and_the_run_says_how(
+def test_by_default_no_code_of_the_users_moves_and_the_run_says_how(
     trainer, eager, monkeypatch, caplog, env
 ):
     Path("mine.py").write_text(WRAPPED)
@@ -201,7 +207,7 @@ def test_unasked_no_code_of_the_users_moves_and_the_run_says_how(
         user_code.find("mine.py:plain")
         trainer(env, {"envs": 2}).fit(iterations=2)
     moves = env == "CartPole-v1"
-    assert (len(annexes()), caplog.text.count("`env_processes=2`")) == (moves, not moves)
+    assert (len(env_processes()), caplog.text.count("`env_processes=2`")) == (moves, not moves)
 
 
 def test_an_argument_that_is_not_data_makes_an_environment_the_users():
@@ -214,8 +220,8 @@ def test_a_file_that_is_edited_in_mid_run_stays_the_same_in_every_process(traine
         Path("walk.py").write_text(WALK.replace('"pid": os.getpid()', '"edited": 1'))
 
     stages = [{"until_steps": 64}, {"envs": 6}]
-    made = trainer(walk, {"env_processes": 2, "envs": 4, "stages": stages}, callback=edit)
-    info = made.fit(iterations=3)["info"]
+    training = trainer(walk, {"env_processes": 2, "envs": 4, "stages": stages}, callback=edit)
+    info = training.fit(iterations=3)["info"]
     assert (info["pid"]["count"], info["light"]["mean"], "edited" in info) == (96, 0.5, False)
 
 
@@ -230,25 +236,25 @@ def test_a_failure_elsewhere_gives_its_cause_and_is_no_episodes_end(
     trainer, walk, fault, kind, words
 ):
     arguments = {"fault": f"if not os.path.exists('mended'): {fault}"}
-    made = trainer(walk, {"env_processes": 2, "envs": 4}, env_args=arguments)
+    training = trainer(walk, {"env_processes": 2, "envs": 4}, env_args=arguments)
     with pytest.raises(kind, match=words):
-        made.train()
-    assert not annexes()
+        training.train()
+    assert not env_processes()
     Path("mended").touch()
-    result = made.train()
-    assert (result["iteration"], result["steps"], len(annexes())) == (1, 64, 1)
+    result = training.train()
+    assert (result["iteration"], result["steps"], len(env_processes())) == (1, 64, 1)
 
 
 def test_processes_that_start_again_have_every_adjustment_and_no_default_timeout(walk):
     socket.setdefaulttimeout(30)
     try:
-        with twins(walk, 2) as (_, shared):
+        with plain_and_subprocess_envs(walk, 2) as (_, shared):
             shared.reset(spawn(0, 5))
             shared.adjust({"pace": 0.5})
             shared.close()
             step = shared.reset(spawn(1, 5))
             before = step.observations[0]["at"][4, 0, 0]
-            time.sleep(0.05)  # So that the annex has gone to sleep on its socket.
+            time.sleep(0.05)  # So that the child has gone to sleep on its socket.
             step = shared.step([np.full((5, 1), 2)])
             assert step.rewards[4, 0] == pytest.approx(before + 0.5)
             assert shared.processes == 2
@@ -263,24 +269,47 @@ def test_a_process_whose_spaces_differ_is_refused(trainer, walk):
         trainer(walk, {"env_processes": 2, "envs": 4}).train()
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
-def test_a_hung_process_does_not_outlive_the_trainer(walk, sent):
+HUNG = "time.sleep(999)"
+WITHOUT_A_TRAINER = f"""
+import functools, sys, numpy as np
+from randori.base.code_bundle import CodeBundle
+from {SubprocessEnv.__module__} import SubprocessEnv
+from {environments.__name__} import {environments.opened.__name__} as opened
+from {environments.__name__} import {environments.opened_elsewhere.__name__} as opened_elsewhere
+sys.modules["pytest"] = None  # So that the copy in this process does not hang.
+arguments = dict(fault={HUNG!r})
+with opened(sys.argv[1], 2, arguments) as local:
+    bundle = CodeBundle.pack(functools.partial(opened_elsewhere, sys.argv[1], arguments))
+    env = SubprocessEnv(local, lambda: bundle, dict(), 2)
+    env.reset(np.arange(2, dtype=np.uint64))
+    env.step([np.ones((2, 1), int)])
+"""
+
+
+def pid_once_hung(parent):
+    wait_for(lambda: Path("pid").exists() and Path("pid").read_text(), parent)
+    return int(Path("pid").read_text())
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_the_trainer_and_its_hung_process(walk):
     command = [sys.executable, "-m", "randori", "train", "ppo", walk, "--set", "env_processes=2"]
-    with subprocess.Popen([*command, "--env-arg", "fault=time.sleep(999)"]) as process:
-        while not (Path("pid").exists() and Path("pid").read_text()):
-            assert process.poll() is None
-            time.sleep(0.05)
-        hung = psutil.Process(int(Path("pid").read_text()))
-        process.send_signal(sent)
-        assert process.wait(60) == (130 if sent == signal.SIGINT else -sent)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        deadline = time.monotonic() + 60
-        while hung.status() != "zombie":
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+    with subprocess.Popen([*command, "--env-arg", f"fault={HUNG}"]) as parent:
+        hung = pid_once_hung(parent)
+        parent.send_signal(signal.SIGINT)
+        assert parent.wait(60) == 130
+    eventually(lambda: not is_alive(hung))
+
+
+@pytest.mark.slow
+def test_a_hung_process_does_not_outlive_a_killed_parent(walk):
+    with subprocess.Popen([sys.executable, "-c", WITHOUT_A_TRAINER, walk]) as parent:
+        hung = pid_once_hung(parent)
+        parent.kill()
+    eventually(lambda: not is_alive(hung))
 
 
 @pytest.mark.parametrize("env", ["cartpole", "openspiel:negotiation"])
-def test_an_environment_that_cannot_be_spread_says_so(trainer, env):
+def test_an_environment_that_cannot_use_subprocesses_says_so(trainer, env):
     with pytest.raises(randori.UsageError, match="`env_processes` is for Gymnasium's"):
         trainer(env, {"env_processes": 2})

@@ -23,12 +23,12 @@ from helpers import as_json, assert_same_run, flat_weights
 
 import randori
 
-pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("nodes")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("nodes")]
 
 
 def test_three_workers_count_every_step_and_episode_once(trainer, tmp_path):
     changes, seen, results = {}, [], []
-    made = trainer(
+    training = trainer(
         Unruly,
         {"envs": 1, "rollout": 200, "batch": 128},
         workers=3,
@@ -40,9 +40,9 @@ def test_three_workers_count_every_step_and_episode_once(trainer, tmp_path):
 
     def steps(**settings_for_the_next):
         changes.update(settings_for_the_next)
-        before = made.result["steps"]
-        results.append(made.train())
-        seen.extend(made.read_records())
+        before = training.result["steps"]
+        results.append(training.train())
+        seen.extend(training.read_records())
         return results[-1]["steps"] - before
 
     assert steps(batch=900) == 600
@@ -67,17 +67,17 @@ def test_three_workers_count_every_step_and_episode_once(trainer, tmp_path):
     assert (results[-1]["policy_lag_max"], results[-1]["new_episodes"]) == (1, 120)
 
     assert (len(seen), sum(ended for _, _, ended in seen)) == (
-        made.result["steps"],
-        made.result["episodes"],
+        training.result["steps"],
+        training.result["episodes"],
     )
     shown = np.array([observation for _, observation, _ in seen])
     assert len({tuple(episode) for episode in shown.reshape(-1, 5)}) == len(shown) // 5
-    moments = made.agent.state()["observation_moments"]
+    moments = training.agent.state()["observation_moments"]
     assert moments["count"] == len(shown)
     assert [*moments["mean"], *moments["variance"]] == pytest.approx([shown.mean(), shown.var()])
 
     workers = players(tmp_path)
-    made.close()
+    training.close()
     assert sorted(int(path.stem) for path in tmp_path.glob("*.closed")) == workers
     eventually(lambda: not players(tmp_path))
 
@@ -111,20 +111,23 @@ def test_a_team_on_one_worker_with_central_inference_is_the_same_as_on_none(trai
     placed = {"workers": 1, "cluster": {"inference": "cpu"}}
     agents = []
     for options in ({}, placed):
-        with trainer("skirmish", config, "qmix", opponent="expert", **options) as made:
-            assert made.fit(800)["updates"]
-            agents.append(flat_weights(made.agent))
+        with trainer("skirmish", config, "qmix", opponent="expert", **options) as training:
+            assert training.fit(800)["updates"]
+            agents.append(flat_weights(training.agent))
     assert np.array_equal(*agents)
 
 
 def test_impala_learns_from_stale_fragments_and_is_held_back_by_its_queue(trainer):
     options = {"workers": 2, "cluster": {"metrics_workers": [1]}}
-    made, results = trainer(Match, {"queue": 3, "lr": 0.01, "window": 0}, "impala", **options), []
-    made.fit(15_000, progress=results.append)
-    assert randori.evaluate(Match, made.agent).return_mean > 0.9
+    training, results = (
+        trainer(Match, {"queue": 3, "lr": 0.01, "window": 0}, "impala", **options),
+        [],
+    )
+    training.fit(15_000, progress=results.append)
+    assert randori.evaluate(Match, training.agent).return_mean > 0.9
     assert max(result["policy_lag"] for result in results) > 1
     assert {result["queue_depth"] for result in results} <= {0, 1, 2, 3}
-    eventually(lambda: time.sleep(0.1) or made.train()["queue_depth"] == 3)
+    eventually(lambda: time.sleep(0.1) or training.train()["queue_depth"] == 3)
     # Each step is an episode. All are counted, and only the chosen worker's are described.
     assert {(r["new_episodes"], r["window_episodes"]) for r in results} == {(256, 0), (256, 256)}
 
@@ -165,8 +168,8 @@ def test_a_request_that_the_cluster_cannot_meet_is_an_error_and_leaves_no_run(tr
 def test_a_worker_reanalyses_and_the_ratio_of_updates_holds(where, queue, trainer):
     config = {"envs": 8, "simulations": 4, "replay_fill": 50, "updates_per_step": 1 / 16}
     config |= {"reanalyse_share": 0.5, "reanalyse_on": where, "minibatch": 16, "queue": queue}
-    made = trainer("tictactoe", config | {"eval_opponent": None}, "muzero", workers=1)
-    results = [made.train() for _ in range(20)]
+    training = trainer("tictactoe", config | {"eval_opponent": None}, "muzero", workers=1)
+    results = [training.train() for _ in range(20)]
     assert [r["updates"] for r in results] == [r["steps"] // 16 for r in results]
     assert np.mean([r["researched_share"] for r in results[10:]]) == pytest.approx(0.5, abs=0.2)
     assert (np.mean([r["served_share"] for r in results[10:]]) > 0.5) == (where == "batches")
@@ -175,10 +178,10 @@ def test_a_worker_reanalyses_and_the_ratio_of_updates_holds(where, queue, traine
 def test_every_model_is_used_and_two_workers_are_sent_them_with_the_policy(trainer):
     config = {"rollout": 50, "replay_fill": 100, "ensemble": 3, "model_updates": 20}
     config |= {"meta_steps": 1, "epochs": 1, "horizon": 4, "reward_function": fake_dynamics.cost}
-    made = trainer(fake_dynamics.PointMass, config, "mbmpo", workers=2)
-    made.train()
-    aid, result = made.agent.aid, made.train()
-    sent = pickle.loads(ray.get(made._loop.rig.source._weights))
+    training = trainer(fake_dynamics.PointMass, config, "mbmpo", workers=2)
+    training.train()
+    aid, result = training.agent.aid, training.train()
+    sent = pickle.loads(ray.get(training._loop.rig.source._weights))
     assert (sent["aid"]["models"] == aid["models"]).all()
     assert sent["aid"]["amounts"]["count"] == sent["observation_moments"]["count"] == 100
     assert (result["steps"], result["replay_steps"], len(result["models"])) == (200, 200, 3)
@@ -196,12 +199,12 @@ def test_a_leagues_learners_work_side_by_side_and_outlive_a_kill(trainer):
 
     Path("mine.py").write_text("def first(legal): return legal[0]")
     config = LEAGUE | {"outsiders": "mine.py:first", "spare_share": 0}
-    made, turns = trainer("tictactoe", config, workers=2, league=True, metrics=stamp), []
+    training, turns = trainer("tictactoe", config, workers=2, league=True, metrics=stamp), []
 
     def play(count):
         for _ in range(count):
-            result = made.train()
-            pids, times = zip(*made.read_records(), strict=True)
+            result = training.train()
+            pids, times = zip(*training.read_records(), strict=True)
             turns.append((result["turn"], pids[0], min(times), max(times)))
         return result
 
@@ -213,8 +216,8 @@ def test_a_leagues_learners_work_side_by_side_and_outlive_a_kill(trainer):
     result = play(10)
     assert (result["worker_restarts"], result["steps"]) == (1, 30 * 256)
     assert sum(each["steps"] for each in result["lineages"].values()) == result["steps"]
-    made.close()
-    with randori.Trainer.resume(made.run, workers=0) as alone:
+    training.close()
+    with randori.Trainer.resume(training.run, workers=0) as alone:
         assert alone.fit(iterations=33)["members"] >= result["members"]
 
 
@@ -234,8 +237,8 @@ def test_a_league_on_one_worker_with_a_served_teacher_is_the_same_as_on_none(tra
     config = LEAGUE | {"lineages.main.teacher": "teacher"}
     placed = {"workers": 1, "cluster": {"inference": "cpu"}}
     for out, options in {"alone": {}, "placed": placed}.items():
-        with trainer("tictactoe", config, league=True, out=out, **options) as made:
-            made.fit(iterations=10)
+        with trainer("tictactoe", config, league=True, out=out, **options) as training:
+            training.fit(iterations=10)
     assert as_json("standings alone") == as_json("standings placed")
     assert np.array_equal(*(flat_weights(randori.load(run)) for run in ("alone", "placed")))
 

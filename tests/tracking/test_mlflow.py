@@ -14,7 +14,7 @@ import randori
 from randori.tracking import mlflow_service
 from randori.tracking.tracker import TrackedRun
 
-pytestmark = pytest.mark.xdist_group("mlflow")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mlflow")]
 
 ODD = "<b>&'..'/../x"
 

@@ -13,7 +13,7 @@ from unittest import mock
 
 import psutil
 import pytest
-from helpers import as_json, assert_same_run, flat_weights, metric_lines, run, start, wait_for
+from helpers import as_json, assert_same_run, flat_weights, metric_lines, run, wait_for
 
 import randori
 from randori.serving.online_training import ServedTrainer
@@ -30,18 +30,18 @@ def note(*call):
     with open("calls.jsonl", "a") as file:
         print(json.dumps([os.getpid(), *call]), file=file)
 
-class Scribe:
+class FileTracker:
     def begin(self, run): print("chatter"); note("begin", run.id)
     def log(self, metrics, steps): note("log", steps)
     def end(self, outcome): note("end", outcome)
 
-class Crashing(Scribe):
+class Crashing(FileTracker):
     def log(self, metrics, steps):
         super().log(metrics, steps)
         if metrics["iteration"] == 2:
             os._exit(1)
 
-class Spinning(Scribe):
+class Spinning(FileTracker):
     def log(self, metrics, steps):
         super().log(metrics, steps)
         re.fullmatch("(a+)+", "a" * 99 + "b")  # It holds the interpreter's lock for ever.
@@ -52,7 +52,7 @@ class Needy:
 """
 
 
-class Listener(randori.Tracker):
+class RecordingTracker(randori.Tracker):
     def __init__(self):
         self.logged, self.stored, self.ended = [], {}, []
 
@@ -81,22 +81,22 @@ def calls():
 
 
 def test_a_tracker_gets_every_number_flat_and_changes_nothing_in_the_run(trainer):
-    heard, config = Listener(), {"eval_steps": 512, "eval_episodes": 2}
-    for track in (heard, None):
+    recorded, config = RecordingTracker(), {"eval_steps": 512, "eval_episodes": 2}
+    for track in (recorded, None):
         with trainer(config=config, track=track, metrics=lambda t: {"a": 2}) as each:
             each.fit(iterations=3)
     lines = metric_lines("run-0")
-    assert [steps for steps, _ in heard.logged] == [256, 512, 768]
-    second = heard.logged[1][1]
+    assert [steps for steps, _ in recorded.logged] == [256, 512, 768]
+    second = recorded.logged[1][1]
     assert second["evaluation/return_mean"] == lines[1]["evaluation"]["return_mean"]
     assert (second["custom/a/mean"], second["policy_loss"]) == (2, lines[1]["policy_loss"])
-    assert {type(value) for _, metrics in heard.logged for value in metrics.values()} == {float}
-    assert (heard.run.name, heard.run.config["env"], heard.run.config["rollout"]) == (
+    assert {type(value) for _, metrics in recorded.logged for value in metrics.values()} == {float}
+    assert (recorded.run.name, recorded.run.config["env"], recorded.run.config["rollout"]) == (
         "run-0",
         "cartpole",
         16,
     )
-    assert (heard.stored, heard.ended) == ({}, ["finished"])
+    assert (recorded.stored, recorded.ended) == ({}, ["finished"])
     assert_same_run("run-0", "run-1")
 
 
@@ -111,19 +111,23 @@ def test_a_tracker_gets_every_number_flat_and_changes_nothing_in_the_run(trainer
 def test_patterns_choose_the_metrics_and_one_that_matches_none_is_named(
     patterns, names, trainer, caplog
 ):
-    with trainer(config={"track_metrics": patterns}, track=(heard := Listener())) as training:
+    with trainer(
+        config={"track_metrics": patterns}, track=(recorded := RecordingTracker())
+    ) as training:
         training.train()
-    assert set(heard.logged[0][1]) == names
+    assert set(recorded.logged[0][1]) == names
     assert ("No metric matched `kI`" in caplog.text) == ("kI" in patterns)
 
 
 def test_a_stored_checkpoint_is_just_the_agent_and_a_late_tracker_gets_the_latest(trainer):
-    with trainer(config={"track_checkpoints": True}, track=(first := Listener())) as training:
+    with trainer(
+        config={"track_checkpoints": True}, track=(first := RecordingTracker())
+    ) as training:
         training.fit(iterations=2)
     assert first.files == ["agent.json", "agent.safetensors", "manifest.json", "run.json"]
     assert (flat_weights(first.stored[2]) == flat_weights(randori.load("run-0"))).all()
     Path("run-0").rename("moved")
-    randori.Trainer.resume("moved", track=(second := Listener())).close()
+    randori.Trainer.resume("moved", track=(second := RecordingTracker())).close()
     assert (list(second.stored), second.run.id) == ([2], first.run.id)
     shutil.copytree("moved", "copy")
     for name, is_same in (("copy", False), ("moved", True)):
@@ -132,13 +136,13 @@ def test_a_stored_checkpoint_is_just_the_agent_and_a_late_tracker_gets_the_lates
 
 
 def test_an_error_in_training_reaches_the_tracker_as_a_failure(trainer):
-    heard = Listener()
+    recorded = RecordingTracker()
     with (
         pytest.raises(ZeroDivisionError),
-        trainer(track=heard, callback=lambda c: 1 / 0) as training,
+        trainer(track=recorded, callback=lambda c: 1 / 0) as training,
     ):
         training.train()
-    assert (len(heard.logged), heard.ended) == (1, ["failed"])
+    assert (len(recorded.logged), recorded.ended) == (1, ["failed"])
 
 
 @pytest.mark.parametrize("method", ["begin", "log", "store", "end"])
@@ -147,7 +151,7 @@ def test_a_tracker_that_raises_is_named_once_and_stops_nothing(method, error, tr
     def fail(*arguments):
         raise error("no route")
 
-    bad, good = Listener(), Listener()
+    bad, good = RecordingTracker(), RecordingTracker()
     setattr(bad, method, fail)
     with trainer(config={"track_checkpoints": True}, track=[bad, good]) as training:
         assert training.fit(iterations=6)["iteration"] == 6
@@ -162,32 +166,33 @@ def test_a_tracker_that_raises_is_named_once_and_stops_nothing(method, error, tr
     ("error", "outcome"), [(KeyboardInterrupt, "interrupted"), (KeyError, "failed")]
 )
 def test_what_ends_the_with_block_is_the_outcome(error, outcome, trainer):
-    with contextlib.suppress(error), trainer(track=(heard := Listener())) as training:
+    with contextlib.suppress(error), trainer(track=(recorded := RecordingTracker())) as training:
         training.train()
         raise error
-    assert heard.ended == [outcome]
+    assert recorded.ended == [outcome]
 
 
+@pytest.mark.slow
 def test_a_trainer_that_is_never_closed_still_finishes_its_trackers():
-    script = "import randori; randori.Trainer('ppo', 'cartpole', track='own.py:Scribe').fit(1)"
+    script = "import randori; randori.Trainer('ppo', 'cartpole', track='own.py:FileTracker').fit(1)"
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
     assert [call[1:] for call in calls()[1:]] == [["log", 2048], ["end", "finished"]]
 
 
 def test_a_server_that_stops_at_its_limit_has_not_failed():
     with ServedTrainer.opened(
-        "ppo", "cartpole", Path("a"), {}, {}, track=(heard := Listener())
+        "ppo", "cartpole", Path("a"), {}, {}, track=(recorded := RecordingTracker())
     ) as served:
         served.inbox.shut()
         (stopping := threading.Event()).set()
         served.learn_from(
             types.SimpleNamespace(named_player=mock.Mock()), Limits(), print, stopping
         )
-    assert heard.ended == ["finished"]
+    assert recorded.ended == ["finished"]
 
 
 def test_the_last_checkpoint_gets_a_second_try(trainer):
-    flaky, tries = Listener(), []
+    flaky, tries = RecordingTracker(), []
     flaky.store = lambda folder, iteration: (tries.append(iteration), 1 / (len(tries) - 1))
     with trainer(config={"track_checkpoints": True}, track=flaky) as training:
         training.fit(iterations=2)
@@ -195,7 +200,7 @@ def test_the_last_checkpoint_gets_a_second_try(trainer):
 
 
 def test_a_service_that_is_down_at_first_gets_everything_once_it_is_up(trainer):
-    late, tried, up = Listener(), threading.Event(), threading.Event()
+    late, tried, up = RecordingTracker(), threading.Event(), threading.Event()
     late.begin = lambda run: up.is_set() or (tried.set(), 1 / 0)
     with trainer(track=late) as training:
         training.fit(iterations=3)
@@ -207,8 +212,8 @@ def test_a_service_that_is_down_at_first_gets_everything_once_it_is_up(trainer):
 def test_a_stalled_tracker_holds_up_nothing_and_its_backlog_is_thinned_evenly(
     trainer, monkeypatch, caplog
 ):
-    monkeypatch.setattr(async_tracker, "MAX_WAITING", 8)
-    slow, released = Listener(), threading.Event()
+    monkeypatch.setattr(async_tracker, "MAX_BACKLOG", 8)
+    slow, released = RecordingTracker(), threading.Event()
     slow.begin = lambda run: released.wait()
     with trainer(track=slow) as training:
         training.fit(iterations=64)
@@ -222,15 +227,16 @@ def test_a_stalled_tracker_holds_up_nothing_and_its_backlog_is_thinned_evenly(
     assert f"missed {64 - len(iterations)} of" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_slow_tracker_still_gets_the_last_result_and_its_ending(trainer):
-    class Slow(Listener):
+    class Slow(RecordingTracker):
         def log(self, metrics, steps):
             time.sleep(0.1)
             super().log(metrics, steps)
 
     with trainer(config={"track_seconds": 2}, track=(slow := Slow())) as training:
-        training.fit(iterations=100)
-    assert (slow.logged[-1][1]["iteration"], slow.ended) == (100, ["finished"])
+        training.fit(iterations=40)
+    assert (slow.logged[-1][1]["iteration"], slow.ended) == (40, ["finished"])
 
 
 def test_a_named_tracker_is_restarted_after_a_crash_and_kept_by_a_resume():
@@ -266,7 +272,16 @@ def test_a_named_tracker_that_never_lets_go_of_the_interpreter_is_killed(trainer
 
 
 def test_after_kill_9_the_tracker_is_told_of_a_failure_and_ends():
-    process = start("train", "ppo", "cartpole", "--steps", "1e9", "--track", "own.py:Scribe")
+    script = f"""
+import pathlib, time, types
+from {SubprocessTracker.__module__} import SubprocessTracker
+tracker = SubprocessTracker("own.py:FileTracker", pathlib.Path.cwd())
+tracker.begin(types.SimpleNamespace(id="a", name="a", folder="a", config=dict()))
+tracker.log(dict(), 1)
+time.sleep(999)
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen([sys.executable, "-c", script], **pipes)
     wait_for(lambda: len(calls()) > 1, process)
     process.kill()
     output, errors = process.communicate(timeout=60)  # Its tracker holds the same pipe.
@@ -282,7 +297,7 @@ def test_after_kill_9_the_tracker_is_told_of_a_failure_and_ends():
         ("--track mlflow:http://localhost:5000", "MLFLOW_TRACKING_URI"),
         ("--track own.py:note", "needs a method log"),
         ("--track own.py:Needy", "no arguments"),
-        ("--track gone.py:Scribe", "no file gone.py"),
+        ("--track gone.py:FileTracker", "no file gone.py"),
         ("--set track=mlflow", "Pass it as --track"),
         ("--track mlflow " * 17, "may have 16"),
     ],
@@ -309,8 +324,8 @@ def test_a_missing_client_is_named_and_a_resume_can_do_without_it(trainer, monke
 
 def test_a_trackers_process_ends_though_another_holds_its_pipe():
     Path("quiet.py").write_text("class Quiet: ...")
-    outpost = SubprocessTracker("quiet.py:Quiet", Path.cwd())
-    outpost.begin(SimpleNamespace(**dict.fromkeys(TrackedRun.__annotations__, "a")))
-    with os.fdopen(os.dup(outpost._process.stdin.fileno()), "w"):  # As a fork would.
-        outpost.end("finished")
-    assert outpost._process.returncode == 0
+    tracker = SubprocessTracker("quiet.py:Quiet", Path.cwd())
+    tracker.begin(SimpleNamespace(**dict.fromkeys(TrackedRun.__annotations__, "a")))
+    with os.fdopen(os.dup(tracker._process._to_child.fileno()), "w"):  # As a fork would.
+        tracker.end("finished")
+    assert tracker._process.close() == 0

@@ -22,7 +22,7 @@ from wandb.sdk.artifacts.artifact_state import ArtifactState
 from randori.tracking import wandb_service
 from randori.tracking.tracker import TrackedRun
 
-pytestmark = pytest.mark.xdist_group("wandb")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wandb")]
 
 REAL_API = wandb.Api
 SECRET = "opensesame"

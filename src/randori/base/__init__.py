@@ -1,4 +1,4 @@
-"""What every other room needs: errors, types, settings and the kernel decorator."""
+"""What every other package needs: errors, types, settings, user code and kernel decorators."""
 
 import os
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 
 def memory_limits(root: Path) -> list[int]:
-    """In bytes, according to the files under `root`."""
+    """The memory limits in bytes, according to the files under `root`."""
     return [size for (size,) in _limits(root, "memory", ["memory.limit_in_bytes"])]
 
 
 def cpu_quotas(root: Path) -> list[float]:
-    """In cores, according to the files under `root`."""
+    """The CPU quotas in cores, according to the files under `root`."""
     found = _limits(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     return [quota / period for quota, period in found if quota > 0]  # No limit may be -1.
 
@@ -20,14 +20,14 @@ def _limits(root: Path, controller: str, version_1_files: list[str]) -> Iterator
     """The numbers that make up the limit of each of this process's cgroups and their parents."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text("utf-8", "replace").splitlines() if listing.exists() else []:
-        _, controllers, place = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
         if not controllers:  # Version 2.
             mount, names = root / "sys/fs/cgroup", [f"{controller}.max"]
         elif controller in controllers.split(","):
             mount, names = root / "sys/fs/cgroup" / controller, version_1_files
         else:
             continue
-        group = Path(place.lstrip("/"))
+        group = Path(path.lstrip("/"))
         for folder in (group, *group.parents):
             with contextlib.suppress(OSError, ValueError):  # No limit is "max", or no file.
                 text = " ".join((mount / folder / name).read_text("utf-8") for name in names)

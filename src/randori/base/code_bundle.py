@@ -1,4 +1,8 @@
-"""Sends an object to another machine, with the user's files that it may need."""
+"""A pickled object with the user's files that it may need, for another process or machine.
+
+Ray's runtime environments are not used for this, because they cannot take local folders once a
+program is connected.
+"""
 
 import contextlib
 import functools
@@ -32,18 +36,18 @@ class CodeBundle:
     """An object, and every module of the sender's that is not installed in its environment."""
 
     pickled: bytes
-    held: bytes  # What the object names and no import can reach, by its reference.
+    held_objects: bytes  # What the object names and no import can reach, by its reference.
     files: dict[str, bytes]  # By the sender's path, as are the rest.
     modules: dict[str, str]  # The file of each, by the name that it was imported under.
     search_path: list[str]
     folder: str  # The working directory.
-    places: dict[str, str]  # The module of each file that the object names as file.py:name.
+    file_modules: dict[str, str]  # The module of each file that the object names as file.py:name.
     packages: dict[str, str]  # The folder of each package that the sender made up for its files.
 
     @classmethod
-    def pack(cls, thing: Any, extras: Sequence[str] = ()) -> Self:
-        """`extras` are more files and folders to send."""
-        places, held = user_code.needed_for(_Scanner.references_in(thing))
+    def pack(cls, obj: Any, extras: Sequence[str] = ()) -> Self:
+        """A bundle of `obj`. `extras` are more files and folders to send."""
+        file_modules, held_objects = user_code.needed_for(_ReferenceScanner.references_in(obj))
         modules = _local_modules()
         script = getattr(sys.modules["__main__"], "__file__", None) or ""
         folders = {Path(file).parent for file in [*modules.values(), script] if is_local(file)}
@@ -51,30 +55,34 @@ class CodeBundle:
         roots = {str(parent) for file in files for parent in Path(file).parents}
         search_path = [path for entry in sys.path if (path := str(Path(entry).resolve())) in roots]
         modules = {name: file for name, file in modules.items() if file in files}
-        with _explained():
-            pickled = cloudpickle.dumps(thing), cloudpickle.dumps(held)
-        return cls(*pickled, files, modules, search_path, _folder(), places, imports.packages())
+        with _explaining_errors():
+            pickled = cloudpickle.dumps(obj), cloudpickle.dumps(held_objects)
+        return cls(
+            *pickled, files, modules, search_path, _folder(), file_modules, imports.packages()
+        )
 
     def open(self, scratch: Path) -> Any:
-        """The object. The sender's own files serve if they are here and unchanged; otherwise they
+        """Unpickle the object, after making its code importable.
+
+        The sender's own files are used if they are on this machine and unchanged. Otherwise copies
         are written in `scratch`.
         """
-        here = Path if all(map(_is_here, self.files.items())) else self._unpack(scratch)
+        locate = Path if all(map(_is_unchanged, self.files.items())) else self._unpack(scratch)
         for path in self.search_path:
-            imports.search_in(here(path))
+            imports.search_in(locate(path))
         for name, path in self.packages.items():
-            imports.package_for(here(path), name)
-        _FINDER.files |= {name: here(file) for name, file in self.modules.items()}
+            imports.package_for(locate(path), name)
+        _FINDER.files |= {name: locate(file) for name, file in self.modules.items()}
         if _FINDER not in sys.meta_path:
             sys.meta_path.insert(0, _FINDER)
         importlib.invalidate_caches()
         # Code has been found above. Data is found from the working directory, so must be the same.
         usable = Path(self.folder).exists() and all(
-            Path(path).exists() if path.endswith(".py") else _is_here((path, content))
+            Path(path).exists() if path.endswith(".py") else _is_unchanged((path, content))
             for path, content in self.files.items()
         )
         os.chdir(self.folder if usable else self._unpack(scratch)(self.folder))
-        user_code.adopt(self.places, pickle.loads(self.held))
+        user_code.adopt(self.file_modules, pickle.loads(self.held_objects))
         return pickle.loads(self.pickled)
 
     def _unpack(self, scratch: Path) -> Callable[[str], Path]:
@@ -120,24 +128,24 @@ class _Finder:
 _FINDER = _Finder()
 
 
-class _Scanner(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes each text that names the user's code."""
+class _ReferenceScanner(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that collects each string that refers to the user's code."""
 
     @classmethod
-    def references_in(cls, thing: Any) -> set[str]:
+    def references_in(cls, obj: Any) -> set[str]:
         scanner = cls(io.BytesIO())
         scanner.found = set()
-        with _explained():
-            scanner.dump(thing)
+        with _explaining_errors():
+            scanner.dump(obj)
         return set(scanner.found)
 
-    def persistent_id(self, thing: Any) -> None:
-        if type(thing) is str and user_code.is_reference(thing):
-            self.found.add(thing)
+    def persistent_id(self, obj: Any) -> None:
+        if type(obj) is str and user_code.is_reference(obj):
+            self.found.add(obj)
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _explaining_errors() -> Iterator[None]:
     try:
         yield
     except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
@@ -218,7 +226,7 @@ def _read(sources: Sequence[Path], extras: Sequence[str]) -> dict[str, bytes]:
     return files
 
 
-def _is_here(entry: tuple[str, bytes]) -> bool:
+def _is_unchanged(entry: tuple[str, bytes]) -> bool:
     try:
         return Path(entry[0]).read_bytes() == entry[1]
     except OSError:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class RunFacts(NamedTuple):
-    """What decides that, besides the other settings."""
+    """The facts about a run, other than its settings, that conditions depend on."""
 
     workers: int
     tracked: bool
@@ -20,7 +20,7 @@ class RunFacts(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """The settings `names` have an effect only where `holds(settings, setup)`."""
+    """A rule that the settings `names` have an effect only if `holds(settings, run_facts)`."""
 
     names: tuple[str, ...]
     needs: str  # What makes it hold, in words that follow "It needs". Blank if it always does.

@@ -85,12 +85,12 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = 10**9) -> in
 
 
 def whole_or_none(name: str, value: Any, least: int = 1, most: int = 10**9) -> int | None:
-    """Likewise, for one that may be None."""
+    """`whole_number`, for an argument that may be None."""
     return None if value is None else whole_number(name, value, least, most)
 
 
 def describe(error: BaseException) -> str:
-    """An error in a line or so. Ours need no name."""
+    """A short description of `error`, with its class's name unless it is Randori's."""
     if isinstance(error, RandoriError):
         return str(error)
     return scrubbed(f"{type(error).__name__}: {error}")

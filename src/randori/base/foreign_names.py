@@ -82,7 +82,8 @@ _WITHOUT_EQUIVALENT = (
 
 def unknown_setting(name: str, known: Collection[str], otherwise: str = "") -> UsageError:
     """The error for a setting that is not among `known`. It may be another library's."""
-    word, start = str(name).casefold().replace("-", "_"), f"Unknown setting {name!r}."
+    word = str(name).casefold().replace("-", "_")
+    start = f"Unknown setting {name!r}."
     ours = [own for own, theirs in _THEIRS.items() if word in theirs.split()]
     if found := next((own for own in ours if own in known), None):
         unit = f" It {_UNITS[word]}." if word in _UNITS else ""

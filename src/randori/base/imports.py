@@ -34,6 +34,7 @@ def import_file(path: Path) -> ModuleType:
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
     search_in(root)
+    search_in(path.parent)
     search_in(starting_folder())
     *folders, stem = path.relative_to(root).with_suffix("").parts
     name = ".".join([*folders, stem]).removesuffix(".__init__")
@@ -43,7 +44,15 @@ def import_file(path: Path) -> ModuleType:
         name = ".".join([package_for(root), *folders, stem.replace(".", "_")])
         name = name.removesuffix(".__init__")
     if parent := name.rpartition(".")[0]:
-        importlib.import_module(parent)
+        try:
+            importlib.import_module(parent)
+        except Exception:
+            if depth or stem == "__init__":
+                raise
+            # `python file.py` never runs the package. If the file imports it, the error recurs.
+            sys.modules.pop(name, None)
+            alone = f"{package_for(path.parent)}.{stem.replace('.', '_')}"
+            name = stem if _file_of(stem) == path else alone
     return sys.modules.get(name) or _run(name, path)
 
 
@@ -142,7 +151,8 @@ def _load_from(folder: Path) -> None:
 
 
 def _missed_neighbours(path: Path) -> set[str]:
-    in_package, missed = (path.parent / "__init__.py").is_file(), set()
+    in_package = (path.parent / "__init__.py").is_file()
+    missed = set()
     for name in {name.partition(".")[0] for name, level in _imports_in(path) if level == 0}:
         neighbour = _file_in(path.parent, name)
         if neighbour in (None, path) or name in sys.builtin_module_names:

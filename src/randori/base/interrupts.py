@@ -26,32 +26,32 @@ class Interrupts:
 
     def __init__(self, rescue: Callable[[], object] = lambda: None) -> None:
         self._rescue, self._rescuing = rescue, threading.Lock()
-        self._watch = contextlib.ExitStack()
-        self._count = 0
+        self._watchdog_stack = contextlib.ExitStack()
+        self._signal_count = 0
         self._abandonable = False
-        self._previous: dict[int, Any] = {}
-        self._timer = threading.Timer(GRACE_SECONDS, self._nudge)
+        self._previous_handlers: dict[int, Any] = {}
+        self._timer = threading.Timer(GRACE_SECONDS, self._interrupt_main_thread)
         self._timer.daemon = True
 
     @property
     def requested(self) -> bool:
         """Whether a signal has come."""
-        return self._count > 0
+        return self._signal_count > 0
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in watchdog.stop_signals():
-                self._previous[number] = signal.signal(number, self._handle)
-            self._watch.enter_context(watchdog.watching())
-            self._watch.enter_context(watchdog.before_exit(self._give_up))
+                self._previous_handlers[number] = signal.signal(number, self._handle)
+            self._watchdog_stack.enter_context(watchdog.watching())
+            self._watchdog_stack.enter_context(watchdog.before_exit(self._rescue_if_abandonable))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._watch.close()
+        self._watchdog_stack.close()
         self._timer.cancel()
         if self._timer.is_alive():
             self._timer.join()
-        for number, handler in self._previous.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     @contextlib.contextmanager
@@ -64,22 +64,22 @@ class Interrupts:
             with self._rescuing:  # The native code may return after all, in the middle of a rescue.
                 self._abandonable = False
 
-    def _give_up(self) -> None:
+    def _rescue_if_abandonable(self) -> None:
         with self._rescuing:
             if not self._abandonable:
                 raise watchdog.NotYetError
             self._rescue()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self._count += 1
-        if self._count == 1:
+        self._signal_count += 1
+        if self._signal_count == 1:
             self._timer.start()
-        elif self._abandonable or self._count > 3:
+        elif self._abandonable or self._signal_count > 3:
             self._abandonable = False
             raise KeyboardInterrupt
 
     @staticmethod
-    def _nudge() -> None:
+    def _interrupt_main_thread() -> None:
         # Only a signal sent to the main thread itself wakes it from a blocking call.
         if hasattr(signal, "pthread_kill"):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

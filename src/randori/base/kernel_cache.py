@@ -47,7 +47,7 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
         try:
             return self._impl.rebuild(context, pickle.loads(file.read_bytes()))
         except Exception:  # It is absent, or was torn by a power cut and can fail in any way.
-            _explain_the_wait()
+            _warn_compiling()
             return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
@@ -68,22 +68,22 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
         tools = sys.version_info[:2], numba.__version__, codegen.magic_tuple()
         about = function.__module__, tools, bool(numba.config.BOUNDSCHECK), tuple(signature)
         digest = hashlib.sha256(repr(about).encode())
-        for part in _compiled_in((self._compiled, *_records_in(signature)), (), set()):
+        for part in _fingerprint((self._compiled, *_named_tuples_in(signature)), (), set()):
             digest.update(part)
         folder = Path(numba.config.CACHE_DIR or self._cache_path)
         return folder / f"{function.__name__.strip('<>')}-{digest.hexdigest()[:32]}.nbc"
 
 
-def _records_in(types: Any) -> Iterator[type]:
+def _named_tuples_in(types: Any) -> Iterator[type]:
     """The classes of the named tuples among some Numba types, at any depth."""
     for each in types:
         if isinstance(each, numba.types.BaseNamedTuple):
             yield each.instance_class
         if isinstance(each, numba.types.BaseTuple):
-            yield from _records_in(each.types)
+            yield from _named_tuples_in(each.types)
 
 
-def _compiled_in(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator[bytes]:
+def _fingerprint(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator[bytes]:
     """All that Numba would fix in compiled code that refers to `value`, and uses these `names`."""
     if callable(value):
         options = getattr(value, "targetoptions", {})
@@ -96,25 +96,25 @@ def _compiled_in(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             referred = [value.__globals__[name] for name in names if name in value.__globals__]
             parts = value.__code__, value.__defaults__, *cells, *referred
-            yield from _compiled_in(parts, names, seen)
+            yield from _fingerprint(parts, names, seen)
     elif isinstance(value, ModuleType) and not _is_library(value.__name__):
         if (value, names) not in seen:
             seen.add((value, names))
-            yield from _compiled_in(tuple(map(vars(value).get, names)), names, seen)
+            yield from _fingerprint(tuple(map(vars(value).get, names)), names, seen)
     elif isinstance(value, CodeType):
         yield value.co_code
         arguments = value.co_varnames[: value.co_argcount]
-        yield from _compiled_in((arguments, value.co_names, value.co_consts), names, seen)
+        yield from _fingerprint((arguments, value.co_names, value.co_consts), names, seen)
     elif isinstance(value, type) and issubclass(value, enum.Enum):
         yield repr([*value]).encode()
     elif isinstance(value, type) and hasattr(value, "_fields") and value not in seen:
         seen.add(value)  # A named tuple, whose public methods kernels may call.
         methods = [each for name, each in vars(value).items() if not name.startswith("_")]
-        yield from _compiled_in((repr(value), value._fields, *methods), names, seen)
+        yield from _fingerprint((repr(value), value._fields, *methods), names, seen)
     elif isinstance(value, tuple | frozenset):
         yield b"("
         for each in value if isinstance(value, tuple) else sorted(value, key=repr):
-            yield from _compiled_in(each, names, seen)
+            yield from _fingerprint(each, names, seen)
         yield b")"
     elif isinstance(value, np.ndarray):
         yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
@@ -137,5 +137,5 @@ def _is_library(module: str | None) -> bool:
 
 
 @functools.cache
-def _explain_the_wait() -> None:
+def _warn_compiling() -> None:
     log.warning("Compiling kernels for this processor. They are cached, so later runs start fast.")

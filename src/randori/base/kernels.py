@@ -49,7 +49,7 @@ def inlined_kernel(function: Function) -> Function:
 
 
 def inner(compiled: Function) -> Function:
-    """Mark a kernel that Python never calls, which spares compiling a way in."""
+    """Mark a kernel that Python never calls, so that no Python wrapper is compiled for it."""
     getattr(compiled, "targetoptions", {})["no_cpython_wrapper"] = True
     return compiled
 

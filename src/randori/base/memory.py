@@ -25,13 +25,14 @@ class Need(NamedTuple):
 
 def require_memory(*needs: Need) -> None:
     """Raise `UsageError`, naming the largest, unless all of the `needs` fit at once."""
-    total, room = sum(each.size for each in needs), usable_memory()
+    total = sum(each.size for each in needs)
+    room = usable_memory()
     if total > room:
         largest = max(needs, key=lambda each: each.size)
-        in_all = f", of {_shown(total)} in all" if total > 1.05 * largest.size else ""
+        in_all = f", of {_format_size(total)} in all" if total > 1.05 * largest.size else ""
         raise UsageError(
-            f"{largest.what} would take about {_shown(largest.size)} of memory{in_all}, and there "
-            f"is room for {_shown(room)}. {largest.advice}"
+            f"{largest.what} would take about {_format_size(largest.size)} of memory{in_all}, "
+            f"and there is room for {_format_size(room)}. {largest.advice}"
         )
 
 
@@ -43,10 +44,10 @@ def usable_memory() -> float:
         process = psutil.Process()
         used = process.memory_info()
         for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
-            if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                limits.append(most - taken)
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                limits.append(limit - taken)
     return float(_USABLE_SHARE * min(limits))
 
 
-def _shown(size: float) -> str:
+def _format_size(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"

@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, with their checks and the ways that people type them."""
+"""The pydantic types of settings, with their checks and the ways that people type them."""
 
 import inspect
 import re
@@ -17,16 +17,16 @@ from randori.base import numerals, user_code
 from randori.base.plain import plain
 
 
-def _not_a_flag(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
 
 
-def _unambiguous(value: Any) -> Any:
+def _reject_ambiguous(value: Any) -> Any:
     if numerals.is_ambiguous(value):
         raise ValueError(f"its point or comma is ambiguous. {numerals.ADVICE}")
-    return _not_a_flag(value)
+    return _reject_bool(value)
 
 
 def _none_by_name(value: Any) -> Any:
@@ -43,7 +43,7 @@ def split(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else _as_list(value)
 
 
-def _split_wholes(value: Any) -> Any:
+def _split_integers(value: Any) -> Any:
     # 64,128 is plainly two numbers, but 1,024 and 1,536 are not.
     if isinstance(value, str) and re.search(r"[0-9],0[0-9]{2}\b|\b[1-9],[0-9]{3}\b", value):
         raise ValueError(
@@ -56,10 +56,10 @@ def split_decimals(value: Any) -> Any:
     """`split`, for numbers that might have a decimal comma."""
     if isinstance(value, str) and "." not in value and re.search(r"(^|[ ,])[0-9]+,[0-9]", value):
         raise ValueError("a comma is ambiguous. Write a number as in 0.5, and a list as in [1, 0]")
-    return _split_wholes(value)
+    return _split_integers(value)
 
 
-def _countable(value: int) -> int:
+def _reject_huge(value: int) -> int:
     if value > 10**15:
         raise ValueError("it must be at most 1e15")
     return value
@@ -89,8 +89,8 @@ OR_NONE = BeforeValidator(_none_by_name)
 NONE_AS_WORD = BeforeValidator(lambda value: "none" if value is None else value)
 Code = Annotated[str | None, BeforeValidator(as_reference)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_plain)]
-Whole = Annotated[int, BeforeValidator(_unambiguous), AfterValidator(_countable)]
-Number = Annotated[float, BeforeValidator(_not_a_flag)]
+Whole = Annotated[int, BeforeValidator(_reject_ambiguous), AfterValidator(_reject_huge)]
+Number = Annotated[float, BeforeValidator(_reject_bool)]
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
@@ -102,7 +102,7 @@ Megabytes = Annotated[Positive, Field(le=2**20)]
 Widths = Annotated[
     tuple[Annotated[Whole, Field(ge=1, le=4096)], ...],
     Field(max_length=16),
-    BeforeValidator(_split_wholes),
+    BeforeValidator(_split_integers),
 ]
 Patterns = Annotated[
     tuple[Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)], ...],

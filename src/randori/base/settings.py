@@ -52,13 +52,13 @@ _NOT_SETTINGS = (
 
 
 class Checked(BaseModel):
-    """Values that a user gave. They never change, and none is unknown or infinite."""
+    """A frozen pydantic model that refuses unknown fields and numbers that are not finite."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Settings(Checked):
-    """What every algorithm's settings start from."""
+    """The base class of every algorithm's settings."""
 
     model_config = ConfigDict(validate_default=True)
 
@@ -152,7 +152,7 @@ class Settings(Checked):
     )
 
     @model_validator(mode="after")
-    def _has_one_pace(self) -> Self:
+    def _check_sampling_mode(self) -> Self:
         if self.queue is not None and self.straggler_seconds is not None:
             raise ValueError(
                 "A `queue` waits for no worker. Set `queue` or `straggler_seconds` to none."
@@ -207,7 +207,7 @@ class Settings(Checked):
         return dict(changes)
 
     def revised(self, changes: Mapping[str, Any], moved_code: bool = False) -> Self:
-        """These settings with `changes`, which must leave the agent's form alone."""
+        """These settings with `changes`, which must not touch the `fixed` ones."""
         new = self.parse(self.plain() | self.itemised(changes))
         for name in self.differences_in_form(new, moved_code):
             raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
@@ -241,7 +241,7 @@ class Settings(Checked):
 
 
 def iteration_steps(settings: Settings) -> int:
-    """The least steps in an iteration of one actor."""
+    """The minimum number of steps in an iteration of one actor."""
     return max(settings.batch, settings.envs * settings.rollout)
 
 
@@ -251,20 +251,21 @@ def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model
         if name not in model.model_fields:
             if kind != "setting":
                 raise unknown(kind, name, model.model_fields)
-            advice = "Put settings at the top level, and not in a table." * isinstance(value, dict)
+            is_table = isinstance(value, dict)
+            advice = "Put settings at the top level, and not in a table." if is_table else ""
             raise unknown_setting(name, model.model_fields, advice)
     try:
         return model.model_validate(dict(values))
     except ValidationError as error:
         problem = error.errors()[0]
-        why = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-        why = why.replace("valid tuple", "list, written as in JSON or Python")
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        reason = reason.replace("valid tuple", "list, written as in JSON or Python")
         if not problem["loc"]:  # Values that disagree with each other.
-            raise UsageError(why) from None
+            raise UsageError(reason) from None
         name = str(problem["loc"][0])
         raise UsageError(
             f"The {kind} `{name}` cannot be {brief(values.get(name))}: "
-            f"{why[0].lower()}{why[1:].removesuffix('.')}."
+            f"{reason[0].lower()}{reason[1:].removesuffix('.')}."
         ) from None
 
 

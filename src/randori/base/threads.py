@@ -15,35 +15,37 @@ from randori.base import cgroups
 Part = TypeVar("Part")
 Result = TypeVar("Result")
 
-_NAME = "randori-second"
+_THREAD_NAME = "randori-second"
 
 
 def side_by_side(work: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
-    """`work` of each of `parts`. Given two cores, every other one is done on the second thread."""
-    is_second = threading.current_thread().name.startswith(_NAME)  # It would wait for itself.
+    """The result of `work` for each of `parts`. With two cores, the second thread does half."""
+    is_second = threading.current_thread().name.startswith(
+        _THREAD_NAME
+    )  # It would wait for itself.
     if is_second or cores() == 1:
         return list(map(work, parts))
-    helped = [_helper(os.getpid()).submit(work, part) for part in parts[1::2]]
+    futures = [_second_thread(os.getpid()).submit(work, part) for part in parts[1::2]]
     try:
         own = [work(part) for part in parts[::2]]
     finally:
-        wait(helped)
-    return [helped[i // 2].result() if i % 2 else own[i // 2] for i in range(len(parts))]
+        wait(futures)
+    return [futures[i // 2].result() if i % 2 else own[i // 2] for i in range(len(parts))]
 
 
 @contextlib.contextmanager
 def alongside(work: Callable[[], object], wanted: bool) -> Iterator[None]:
     """Offer `work` to the second thread while the block runs. It may never be started."""
-    offer = _helper(os.getpid()).submit(work) if wanted else None
+    future = _second_thread(os.getpid()).submit(work) if wanted else None
     try:
         yield
     finally:
-        if offer is not None and not offer.cancel():
-            offer.result()
+        if future is not None and not future.cancel():
+            future.result()
 
 
 def cores() -> int:
-    """How many this process may use, by its affinity, its `cpu_quota` and `OMP_NUM_THREADS`."""
+    """The number of usable cores, by CPU affinity, `cpu_quota` and `OMP_NUM_THREADS`."""
     allowed = getattr(os, "sched_getaffinity", None)
     limits = [len(allowed(0)) if allowed else os.cpu_count() or 1, cpu_quota()]
     with contextlib.suppress(ValueError):  # OpenMP too ignores what is not a count.
@@ -59,5 +61,5 @@ def cpu_quota() -> int | None:
 
 
 @functools.cache
-def _helper(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, _NAME)  # A forked process has none of its parent's threads.
+def _second_thread(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, _THREAD_NAME)  # A forked process has none of its parent's threads.

@@ -3,7 +3,7 @@
 Shapes are written with these axis names throughout:
 
     copy     one of an environment's independent copies
-    seat     one place at the table in a copy
+    seat     one agent's or player's position in a copy
     member   a seat's position within its group
     lane     one seat of one copy: [copy, seat] flattened
     row      one entry of a flat batch, such as one decision
@@ -37,5 +37,5 @@ class Shard:
     file: Path | None = None  # Where it was last stored.
 
     def sealed(self) -> "Shard":
-        """One that holds the arrays itself, so it outlasts their owner and can be pickled."""
+        """A shard that holds the arrays itself, so it outlasts their owner and can be pickled."""
         return Shard(functools.partial(dict, self.arrays()), self.file)

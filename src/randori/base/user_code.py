@@ -27,7 +27,7 @@ _OTHER_PREFIXES = {
 }
 _held: dict[str, object] = {}
 _imported: dict[str, str] = {}  # The module of each file that has been named, by its full path.
-_adopted: dict[str, str] = {}  # Likewise, for the files of another process.
+_adopted: dict[str, str] = {}  # The same, for the files of another process.
 
 
 log = logging.getLogger(__name__)
@@ -35,31 +35,31 @@ log = logging.getLogger(__name__)
 
 def is_reference(text: str) -> bool:
     """Whether `text` is meant as a name in a Python file or module."""
-    place, _, name = text.rpartition(":")
-    return is_in_file(text) or (_is_module(place) and name.isidentifier())
+    location, _, name = text.rpartition(":")
+    return is_in_file(text) or (_is_module(location) and name.isidentifier())
 
 
 def is_in_file(text: str) -> bool:
     """Whether `text` is a reference that no other kind of name looks like."""
-    place = text.rpartition(":")[0]
-    return _in_process(place) or place.endswith(".py") or text.endswith(".py")
+    location = text.rpartition(":")[0]
+    return _in_process(location) or location.endswith(".py") or text.endswith(".py")
 
 
 def absolute(reference: str) -> str:
     """The form of `reference` that works from any folder."""
-    place, _, name = reference.rpartition(":")
-    if _in_process(place) or place in _adopted or not place:
+    location, _, name = reference.rpartition(":")
+    if _in_process(location) or location in _adopted or not location:
         return reference
-    if _is_module(place):
-        return f"{imports.local_file(place) or place}:{name}"
-    return f"{user_path(place).resolve()}:{name}"
+    if _is_module(location):
+        return f"{imports.local_file(location) or location}:{name}"
+    return f"{user_path(location).resolve()}:{name}"
 
 
 def beside(file: Path, reference: str) -> str:
     """`reference` as written in `file`: a relative path starts from there, if it can."""
-    place, _, name = reference.rpartition(":")
-    near = file.parent / (f"{place.replace('.', '/')}.py" if _is_module(place) else place)
-    return f"{near}:{name}" if place and user_path(near).is_file() else reference
+    location, _, name = reference.rpartition(":")
+    near = file.parent / (f"{location.replace('.', '/')}.py" if _is_module(location) else location)
+    return f"{near}:{name}" if location and user_path(near).is_file() else reference
 
 
 def short_name(reference: str) -> str:
@@ -67,11 +67,11 @@ def short_name(reference: str) -> str:
     return reference.rpartition(":")[2]
 
 
-def reference_to(thing: object) -> str | None:
+def reference_to(obj: object) -> str | None:
     """A reference that `find` turns back into `thing`, if there is one."""
-    module = sys.modules.get(getattr(thing, "__module__", ""))
-    name = getattr(thing, "__qualname__", "")
-    if module is None or getattr(module, name, None) is not thing:
+    module = sys.modules.get(getattr(obj, "__module__", ""))
+    name = getattr(obj, "__qualname__", "")
+    if module is None or getattr(module, name, None) is not obj:
         return None
     if module.__name__ == _MAIN:
         return f"{_MAIN}:{name}"
@@ -83,14 +83,14 @@ def reference_to(thing: object) -> str | None:
     return reference
 
 
-def hold(thing: object) -> str:
+def hold(obj: object) -> str:
     """A reference to `thing`, which works in this process even if it has no importable name."""
-    if (reference := reference_to(thing)) is None:
-        name = getattr(thing, "__name__", type(thing).__name__)
+    if (reference := reference_to(obj)) is None:
+        name = getattr(obj, "__name__", type(obj).__name__)
         # Not a count, which would name some other object in a later process.
         fresh = f"{_UNNAMED}-{secrets.token_hex(4)}>:{name}"
-        reference = next((known for known, held in _held.items() if held is thing), fresh)
-        _held[reference] = thing
+        reference = next((known for known, held in _held.items() if held is obj), fresh)
+        _held[reference] = obj
     return reference
 
 
@@ -106,12 +106,12 @@ def needed_for(references: Iterable[str]) -> tuple[dict[str, str], dict[str, obj
     """
     modules, objects = {}, {}
     for reference in references:
-        place, _, name = reference.rpartition(":")
-        module = _MAIN if place == _MAIN else (_imported | _adopted).get(place)
+        location, _, name = reference.rpartition(":")
+        module = _MAIN if location == _MAIN else (_imported | _adopted).get(location)
         if reference in _held or (module == _MAIN and hasattr(sys.modules[_MAIN], name)):
             objects[reference] = find(reference)
         elif module not in (None, _MAIN):
-            modules[place] = str(module)
+            modules[location] = str(module)
     return modules, objects
 
 
@@ -123,11 +123,13 @@ def adopt(modules: Mapping[str, str], objects: Mapping[str, object]) -> None:
 
 def find_nearby(reference: str) -> Any:
     """`find`, but a file that has gone is looked for by name in the working directory."""
-    place, _, name = reference.rpartition(":")
-    here = Path(PureWindowsPath(place).name)  # That splits at either kind of slash.
-    known = _in_process(place) or _is_module(place) or place in _adopted or reference in _held
-    if not known and not user_path(place).is_file() and user_path(here).is_file():
-        log.warning("There is no %s, so %s in this folder is used.", place, here)
+    location, _, name = reference.rpartition(":")
+    here = Path(PureWindowsPath(location).name)  # That splits at either kind of slash.
+    known = (
+        _in_process(location) or _is_module(location) or location in _adopted or reference in _held
+    )
+    if not known and not user_path(location).is_file() and user_path(here).is_file():
+        log.warning("There is no %s, so %s in this folder is used.", location, here)
         return find(f"{here}:{name}")
     return find(reference)
 
@@ -152,10 +154,10 @@ def takes(function: Any, count: int) -> bool:
 
 def find(reference: str) -> Any:
     """The object that `reference` names. This runs the file."""
-    place, _, name = reference.rpartition(":")
+    location, _, name = reference.rpartition(":")
     if reference in _held:
         return _held[reference]
-    if _in_process(place):
+    if _in_process(location):
         if not hasattr(sys.modules[_MAIN], name):
             raise UsageError(
                 f"`{name}` was defined in the script that began this run. Define or import it in "
@@ -163,36 +165,36 @@ def find(reference: str) -> Any:
                 "--env."
             )
         return getattr(sys.modules[_MAIN], name)
-    if not (place.endswith(".py") or _is_module(place)) or not name:
+    if not (location.endswith(".py") or _is_module(location)) or not name:
         raise UsageError(f"Name something in a Python file as file.py:name, not {reference!r}.")
-    module = module_at(place)
+    module = module_at(location)
     if not hasattr(module, name):
         own = [
             k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
         ]
-        raise unknown(f"name in {place}:", name, own)
+        raise unknown(f"name in {location}:", name, own)
     return getattr(module, name)
 
 
-def _in_process(place: str) -> bool:
-    return place == _MAIN or place.startswith(_UNNAMED)
+def _in_process(location: str) -> bool:
+    return location == _MAIN or location.startswith(_UNNAMED)
 
 
-def _is_module(place: str) -> bool:
+def _is_module(location: str) -> bool:
     """A single letter is a drive, and some words begin other kinds of name."""
-    parts = place.split(".")
+    parts = location.split(".")
     is_dotted = all(part.isidentifier() for part in parts) and parts[-1] != "py"
-    return is_dotted and len(place) > 1 and place not in _OTHER_PREFIXES and place != _MAIN
+    return is_dotted and len(location) > 1 and location not in _OTHER_PREFIXES and location != _MAIN
 
 
-def module_at(place: str) -> ModuleType:
+def module_at(location: str) -> ModuleType:
     """The module that a file's path or a dotted name stands for. This runs it."""
-    if place in _adopted:
-        return importlib.import_module(_adopted[place])
+    if location in _adopted:
+        return importlib.import_module(_adopted[location])
     try:
-        if _is_module(place):
-            return _import_by_name(place)
-        if not (path := user_path(place)).is_file():
+        if _is_module(location):
+            return _import_by_name(location)
+        if not (path := user_path(location)).is_file():
             raise UsageError(f"There is no file {path}. Check the path.")
         module = imports.import_file(path.resolve())
     except SyntaxError as error:

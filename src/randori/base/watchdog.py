@@ -1,8 +1,8 @@
-"""Ends a process that was asked to stop while its main thread is stuck in native code.
+"""A watchdog that ends a process that was asked to stop while it is stuck in native code.
 
-Python runs signal handlers only between bytecodes of the main thread, so a simulator that waits
-for ever in C would ignore Ctrl-C. A thread learns of each signal from `signal.set_wakeup_fd`, and
-then tests whether handlers still run by sending the main thread a harmless signal of its own.
+Python runs signal handlers only between bytecodes of the main thread, so a simulator that waits for
+ever in C would ignore Ctrl-C. A thread learns of each signal from `signal.set_wakeup_fd`, and then
+tests whether handlers still run by sending the main thread a harmless signal of its own.
 """
 
 import contextlib
@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterator
 
 STUCK_SECONDS = 4.0
 _PROBE_SECONDS = 1.0  # Between tests, since it may be closing the simulator that hangs.
-_INSISTENT = 4  # After so many signals, nothing is waited for.
+_FORCE_AFTER_SIGNALS = 4  # After so many signals, nothing is waited for.
 _INTERRUPTED = 130
 
-_last_calls: list[Callable[[], object]] = []
+_exit_callbacks: list[Callable[[], object]] = []
 _is_watching = threading.Lock()
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,11 @@ def stop_signals() -> list[int]:
 @contextlib.contextmanager
 def before_exit(function: Callable[[], object]) -> Iterator[None]:
     """Have the watchdog's thread call `function` if it must end the process, the latest first."""
-    _last_calls.append(function)
+    _exit_callbacks.append(function)
     try:
         yield
     finally:
-        _last_calls.remove(function)
+        _exit_callbacks.remove(function)
 
 
 @contextlib.contextmanager
@@ -56,23 +56,26 @@ def watching() -> Iterator[None]:
     if sys.platform == "win32" or not _is_watching.acquire(blocking=False):
         yield  # Windows cannot signal one thread. There, Ctrl-Break ends any process.
         return
-    answered, over = threading.Event(), threading.Event()
+    answered = threading.Event()
+    stopped = threading.Event()
     with contextlib.ExitStack() as undo:
         undo.callback(_is_watching.release)
         reader, writer = map(undo.enter_context, socket.socketpair())
         writer.setblocking(False)
         handler = signal.signal(signal.SIGURG, lambda *_: answered.set())
         undo.callback(signal.signal, signal.SIGURG, handler or signal.SIG_DFL)
-        earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        previous_fd = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         thread = threading.Thread(
-            target=_watch, args=(reader, earlier, set(stop_signals()), answered, over), daemon=True
+            target=_watch,
+            args=(reader, previous_fd, set(stop_signals()), answered, stopped),
+            daemon=True,
         )
         thread.start()
         try:
             yield
         finally:
-            signal.set_wakeup_fd(earlier)
-            over.set()
+            signal.set_wakeup_fd(previous_fd)
+            stopped.set()
             answered.set()
             writer.shutdown(socket.SHUT_WR)
             thread.join()
@@ -90,40 +93,40 @@ if sys.platform != "win32":
 
 def _watch(
     reader: socket.socket,
-    earlier: int,
-    stops: set[int],
+    previous_fd: int,
+    stop_numbers: set[int],
     answered: threading.Event,
-    over: threading.Event,
+    stopped: threading.Event,
 ) -> None:
     count = 0
-    while not over.is_set():
+    while not stopped.is_set():
         with contextlib.suppress(TimeoutError):
             numbers = reader.recv(256)
-            count += sum(number in stops for number in numbers)
-            if earlier != -1 and (others := bytes(n for n in numbers if n not in stops)):
+            count += sum(number in stop_numbers for number in numbers)
+            if previous_fd != -1 and (others := bytes(n for n in numbers if n not in stop_numbers)):
                 with contextlib.suppress(OSError):
-                    os.write(earlier, others)  # An event loop is waiting for them.
-        if count and not over.wait(_PROBE_SECONDS) and _is_stuck(answered, over):
+                    os.write(previous_fd, others)  # An event loop is waiting for them.
+        if count and not stopped.wait(_PROBE_SECONDS) and _is_stuck(answered, stopped):
             with contextlib.suppress(NotYetError):
-                _end(insistent=count >= _INSISTENT)
+                _exit_process(force=count >= _FORCE_AFTER_SIGNALS)
                 count = 0
         reader.settimeout(0.01 if count else None)
 
 
-def _is_stuck(answered: threading.Event, over: threading.Event) -> bool:
+def _is_stuck(answered: threading.Event, stopped: threading.Event) -> bool:
     answered.clear()
-    if sys.platform != "win32" and not over.is_set():
+    if sys.platform != "win32" and not stopped.is_set():
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
         return not answered.wait(STUCK_SECONDS)
     return False
 
 
-def _end(insistent: bool) -> None:
-    for function in reversed(list(_last_calls)):
+def _exit_process(force: bool) -> None:
+    for function in reversed(list(_exit_callbacks)):
         try:
             function()
         except NotYetError:
-            if not insistent:
+            if not force:
                 raise
         except Exception as error:
             log.warning("Could not save before stopping: %s", error)

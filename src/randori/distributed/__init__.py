@@ -1,1 +1,1 @@
-"""Actors, learners and jobs in other processes. Tune aside, only this imports Ray."""
+"""Rollout workers, learners and jobs on Ray. Apart from Tune, only this package imports Ray."""

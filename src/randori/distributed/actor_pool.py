@@ -1,4 +1,8 @@
-"""A number of like processes on Ray, each replaced when it dies, hangs or raises."""
+"""A pool of identical Ray actors, each of which is replaced when it dies, hangs or raises.
+
+The pool restarts them and Ray does not, because a new worker needs a new seed, the present
+curriculum stage and the latest weights, and because failures must be counted.
+"""
 
 import enum
 import logging
@@ -14,104 +18,114 @@ from randori.base.version import __version__
 from randori.distributed import cluster
 from randori.distributed.placement import Placement, Role
 from randori.distributed.ray_actor import Failure, Heartbeat, RayActor
-from randori.distributed.resources import affordable
+from randori.distributed.resources import fit_to_cluster
 
 POLL_SECONDS = 0.25
-_LOOKS = 8  # At each pulse, in the time after which a process counts as hung.
-_OPENING_SECONDS = 120  # More time for imports and for building environments.
-_CLOSING_SECONDS = 3
+_CHECKS_PER_TIMEOUT = 8  # Of each heartbeat, in `hang_seconds`.
+_STARTUP_SECONDS = 120  # Extra time for imports and for building environments.
+_CLOSE_SECONDS = 3
 
 log = logging.getLogger(__name__)
 
 
-class _Stage(enum.Enum):
-    PLACING = enum.auto()
-    OPENING = enum.auto()
+class _Status(enum.Enum):
+    PLACING = enum.auto()  # Ray has yet to find a node for it.
+    STARTING = enum.auto()  # It is building its worker object.
     READY = enum.auto()
 
 
 @dataclass(eq=False)
 class WorkerHandle:
-    """One life of the process in one place of a crew."""
+    """One actor of a pool. Its replacement gets a new handle."""
 
-    number: int  # Of its place.
-    key: str  # Of this life.
+    index: int  # Its position in the pool, which its replacement inherits.
+    key: str  # Unique to this process.
     actor: Any
-    call: Any  # The one call that it has yet to answer, if any.
-    stage: _Stage = _Stage.PLACING
+    pending_call: Any  # The object reference of its one unfinished call, or None.
+    status: _Status = _Status.PLACING
     heartbeat: int = 0
-    since: float = field(default_factory=time.monotonic)  # It last showed progress.
+    last_progress: float = field(default_factory=time.monotonic)
 
 
 class WorkerEvent(NamedTuple):
-    """A member's `answer`, or else why it was `lost`, and whether it `died` without a word."""
+    """The `result` of an actor's call, or else the `failure` for which it was replaced.
 
-    member: WorkerHandle
-    answer: Any = None
-    lost: str | None = None
+    `died` is true if its process ended, and false if it hung or raised.
+    """
+
+    handle: WorkerHandle
+    result: Any = None
+    failure: str | None = None
     died: bool = False
 
 
 class ActorPool:
-    """Begins to start the processes that have `role`, each with the tenant in `parcel`. Close it.
+    """One actor for each `role` in `placement`, started in the background. Close it.
 
-    Nothing happens between calls to `poll`. A place whose members fail more than `retries` times
-    with no `forgive` in between is an error, and so is having no member for `wait_seconds`.
-    With `excuses`, a member that had started is not to blame, since its job may be.
+    Each builds its worker object with the factory in `bundle`. The pool acts only inside `poll`. It
+    raises an error if one index fails more than `retries` times with no `reset_failures` between,
+    or if no actor has a node for `wait_seconds`. With `blame_jobs`, failures after startup are not
+    counted, since the actor's job may have caused them.
     """
 
     def __init__(
         self,
         role: Role,
-        parcel: CodeBundle,
+        bundle: CodeBundle,
         placement: Placement,
-        host: type = RayActor,
-        excuses: bool = False,
+        actor_class: type = RayActor,
+        blame_jobs: bool = False,
     ) -> None:
-        options, size = placement.options, placement.roles.count(role)
-        self._excuses = excuses
-        self._ray, self._options = cluster.library(), options
-        self._role, self._parcel = affordable(role, placement), self._ray.put(parcel)
+        options = placement.options
+        size = placement.roles.count(role)
+        self._blame_jobs = blame_jobs
+        self._ray = cluster.library()
+        self._options = options
+        self._role = fit_to_cluster(role, placement)
+        self._bundle = self._ray.put(bundle)
         self._threads = max(int(role.cpus), 1)
-        self._host = self._ray.remote(host).options(
+        self._actor_class = self._ray.remote(actor_class).options(
             num_cpus=self._role.cpus,
             num_gpus=self._role.gpus,
             enable_task_events=False,
-            **getattr(host, "ray_options", {}),
+            **getattr(actor_class, "ray_options", {}),
         )
-        self._period = options.hang_seconds / _LOOKS
-        self._looked = self._manned = time.monotonic()
+        self._period = options.hang_seconds / _CHECKS_PER_TIMEOUT
+        self._last_check = self._last_placed = time.monotonic()
         self._failures = [0] * size
         self.restarts = 0
-        self.members = [self._recruit(number) for number in range(size)]
+        self.handles = [self._start_actor(index) for index in range(size)]
 
     @property
     def ready(self) -> list[WorkerHandle]:
-        """The members that have started, and are not known to have failed."""
-        return [member for member in self.members if member.stage is _Stage.READY]
+        """The actors that have started and are not known to have failed."""
+        return [handle for handle in self.handles if handle.status is _Status.READY]
 
     @property
     def idle(self) -> list[WorkerHandle]:
-        """Those that can be asked."""
-        return [member for member in self.ready if member.call is None]
+        """The ready actors that have no unfinished call."""
+        return [handle for handle in self.ready if handle.pending_call is None]
 
-    def assemble(self) -> None:
-        """Wait until every member is ready."""
-        # On a private Ray there is room, and many processes are only slow to start.
-        patience = self._options.wait_seconds + cluster.is_private() * 5 * len(self.members)
-        while len(self.ready) < len(self.members):
+    def wait_until_ready(self) -> None:
+        """Block until every actor has started."""
+        timeout = self._options.wait_seconds
+        if cluster.is_private():  # It has room, but many processes are slow to start.
+            timeout += 5 * len(self.handles)
+        while len(self.ready) < len(self.handles):
             self.poll()
-            waiting = [each.since for each in self.members if each.stage is _Stage.PLACING]
-            if waiting and time.monotonic() > min(waiting) + patience:
-                raise UsageError(self._no_room(len(self.members) - len(waiting)))
+            waiting = [
+                each.last_progress for each in self.handles if each.status is _Status.PLACING
+            ]
+            if waiting and time.monotonic() > min(waiting) + timeout:
+                raise UsageError(self._no_room_message(len(self.handles) - len(waiting)))
 
-    def ask(self, member: WorkerHandle, method: str, *arguments: Any) -> None:
-        """Call a method of an idle member's tenant. The answer comes from `poll`."""
-        member.call = member.actor.call.remote(method, *arguments)
+    def submit(self, handle: WorkerHandle, method: str, *args: Any) -> None:
+        """Call a method of an idle actor's worker object. The result comes from `poll`."""
+        handle.pending_call = handle.actor.call.remote(method, *args)
 
-    def forgive(self, number: int) -> None:
-        """Note that the place `number` has done some good."""
-        self._failures[number] = 0
+    def reset_failures(self, index: int) -> None:
+        """Forget the failures at `index`, whose actor has now done useful work."""
+        self._failures[index] = 0
 
     def poll(
         self,
@@ -119,110 +133,121 @@ class ActorPool:
         also: Sequence[Any] = (),
         only: Iterable[WorkerHandle] | None = None,
     ) -> list[WorkerEvent]:
-        """Wait up to `seconds` for any call to end, or any of `also`, and see to the members, or
-        to `only` some.
+        """The results and failures since the last poll. Failed actors are replaced.
+
+        It waits up to `seconds` for any call to finish, or any object reference in `also`. With
+        `only`, other actors are left alone.
         """
-        members = list(self.members if only is None else only)
+        handles = list(self.handles if only is None else only)
         cluster.require_connection()
-        calls = {member.call: member for member in members if member.call is not None}
+        calls = {
+            handle.pending_call: handle for handle in handles if handle.pending_call is not None
+        }
         if seconds and (calls or also):
             self._ray.wait([*calls, *also], timeout=seconds)
         ended = self._ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else []
-        news = [each for call in ended for each in self._hear(calls[call])]
+        events = [event for ref in ended for event in self._read_result(calls[ref])]
         now = time.monotonic()
-        if now >= self._looked + self._period:
-            self._looked = now
-            living = [member for member in members if self.members[member.number] is member]
-            news += [each for member in living for each in self._look_at(member, now)]
-        if any(member.stage is not _Stage.PLACING for member in self.members):
-            self._manned = now
-        elif self.restarts and now > self._manned + self._options.wait_seconds:
-            raise RandoriError(self._no_room(0))
-        return news
+        if now >= self._last_check + self._period:
+            self._last_check = now
+            current = [handle for handle in handles if self.handles[handle.index] is handle]
+            events += [event for handle in current for event in self._check_heartbeat(handle, now)]
+        if any(handle.status is not _Status.PLACING for handle in self.handles):
+            self._last_placed = now
+        elif self.restarts and now > self._last_placed + self._options.wait_seconds:
+            raise RandoriError(self._no_room_message(0))
+        return events
 
     def close(self) -> None:
-        """Give the members a moment to finish and to close their tenants, and then end them."""
+        """Give the actors a moment to close their worker objects, and then kill them."""
         try:
             if cluster.is_connected() and (ready := self.ready):
-                closing = [member.actor.close.remote() for member in ready]
-                self._ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
+                closing = [handle.actor.close.remote() for handle in ready]
+                self._ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         finally:
-            members, self.members = self.members, []
-            for member in members:
-                self._dismiss(member)
+            handles, self.handles = self.handles, []
+            for handle in handles:
+                self._kill(handle)
 
-    def _recruit(self, number: int) -> WorkerHandle:
+    def _start_actor(self, index: int) -> WorkerHandle:
         key = secrets.token_hex(8)
-        actor = self._host.remote(key, self._period)
-        return WorkerHandle(number, key, actor, actor.version.remote())
+        actor = self._actor_class.remote(key, self._period)
+        return WorkerHandle(index, key, actor, actor.version.remote())
 
-    def _hear(self, member: WorkerHandle) -> list[WorkerEvent]:
-        call, member.call = member.call, None
+    def _read_result(self, handle: WorkerHandle) -> list[WorkerEvent]:
+        ref = handle.pending_call
+        handle.pending_call = None
         try:
-            answer = self._ray.get(call)
+            result = self._ray.get(ref)
         except self._ray.exceptions.RayError as error:
-            return self._replace(member, "died", str(error))
-        if isinstance(answer, Failure):
-            if answer.deliberate is None:
-                return self._replace(member, "raised an error", answer.trace)
-            if member.stage is not _Stage.READY:
-                self._dismiss(member)
-                self.members[member.number] = self._recruit(member.number)
-            raise answer.deliberate
-        if member.stage is _Stage.READY:
-            return [WorkerEvent(member, answer)]
-        member.since = time.monotonic()
-        if member.stage is _Stage.OPENING:
-            member.stage = _Stage.READY
-        elif answer != __version__:
-            raise UsageError(f"A node has Randori {answer}, not {__version__}. Install one on all.")
+            return self._replace(handle, "died", str(error))
+        if isinstance(result, Failure):
+            if result.error is None:
+                return self._replace(handle, "raised an error", result.trace)
+            if handle.status is not _Status.READY:
+                self._kill(handle)
+                self.handles[handle.index] = self._start_actor(handle.index)
+            raise result.error
+        if handle.status is _Status.READY:
+            return [WorkerEvent(handle, result)]
+        handle.last_progress = time.monotonic()
+        if handle.status is _Status.STARTING:
+            handle.status = _Status.READY
+        elif result != __version__:
+            raise UsageError(f"A node has Randori {result}, not {__version__}. Install one on all.")
         else:
-            member.stage = _Stage.OPENING
-            member.call = member.actor.open.remote(self._parcel, self._threads)
+            handle.status = _Status.STARTING
+            handle.pending_call = handle.actor.open.remote(self._bundle, self._threads)
         return []
 
-    def _look_at(self, member: WorkerHandle, now: float) -> list[WorkerEvent]:
-        if member.stage is _Stage.PLACING:
+    def _check_heartbeat(self, handle: WorkerHandle, now: float) -> list[WorkerEvent]:
+        if handle.status is _Status.PLACING:
             return []
-        heartbeat, stack = Heartbeat.read(member.key)
-        if heartbeat != member.heartbeat:
-            member.heartbeat, member.since = heartbeat, now
-        limit = self._options.hang_seconds + _OPENING_SECONDS * (member.stage is _Stage.OPENING)
-        if now - member.since <= limit:
+        heartbeat, stack = Heartbeat.read(handle.key)
+        if heartbeat != handle.heartbeat:
+            handle.heartbeat, handle.last_progress = heartbeat, now
+        limit = self._options.hang_seconds
+        if handle.status is _Status.STARTING:
+            limit += _STARTUP_SECONDS
+        if now - handle.last_progress <= limit:
             return []
         detail = f"It was last seen here:\n{stack}" if stack else ""
         advice = "If it is only slow, raise `hang_seconds` with --cluster."
-        return self._replace(member, f"made no progress for {limit:g} s", detail + advice)
+        return self._replace(handle, f"made no progress for {limit:g} s", detail + advice)
 
-    def _replace(self, member: WorkerHandle, what: str, detail: str) -> list[WorkerEvent]:
-        number, name = member.number, self._role.name.capitalize()
-        name += f" {number}" * (len(self.members) > 1 or self._role.name == "worker")
-        self._manned = time.monotonic()
-        self._dismiss(member)
-        self.members[number] = self._recruit(number)
+    def _replace(self, handle: WorkerHandle, what: str, detail: str) -> list[WorkerEvent]:
+        index = handle.index
+        name = self._role.name.capitalize()
+        if len(self.handles) > 1 or self._role.name == "worker":
+            name += f" {index}"
+        self._last_placed = time.monotonic()
+        self._kill(handle)
+        self.handles[index] = self._start_actor(index)
         self.restarts += 1
-        excused = self._excuses and member.stage is _Stage.READY
-        self._failures[number] = 0 if excused else self._failures[number] + 1
-        if (count := self._failures[number]) > self._options.retries:
-            self.forgive(number)
+        excused = self._blame_jobs and handle.status is _Status.READY
+        self._failures[index] = 0 if excused else self._failures[index] + 1
+        if (count := self._failures[index]) > self._options.retries:
+            self.reset_failures(index)
             times = f"{count} times in a row" if count > 1 else "once"
             if "\nFileNotFoundError" in detail and not cluster.is_private():
                 detail += "\nIf that is a file of yours, send it with --cluster files=PATH."
             raise RandoriError(f"{name} failed {times}. In the end it {what}.\n{detail}")
         cause = f" ({detail.splitlines()[-1][:200]})" if what.startswith("raised") else ""
         log.warning("%s %s%s, and is being replaced.", name, what, cause)
-        return [WorkerEvent(member, lost=f"it {what}.\n{detail}", died=what == "died")]
+        return [WorkerEvent(handle, failure=f"it {what}.\n{detail}", died=what == "died")]
 
-    def _dismiss(self, member: WorkerHandle) -> None:
+    def _kill(self, handle: WorkerHandle) -> None:
         if cluster.is_connected():
-            cluster.kill(member.actor)
-            Heartbeat.erase(member.key)
+            cluster.kill(handle.actor)
+            Heartbeat.erase(handle.key)
 
-    def _no_room(self, placed: int) -> str:
-        role, has = self._role, self._ray.cluster_resources()
+    def _no_room_message(self, placed: int) -> str:
+        role = self._role
+        total = self._ray.cluster_resources()
         return (
             f"In {self._options.wait_seconds:g} s the cluster found room for {placed} of "
-            f"{len(self.members)} {role.name}s. Each asks for {role.cpus:g} of its "
-            f"{has.get('CPU', 0):g} CPUs and {role.gpus:g} of its {has.get('GPU', 0):g} GPUs. Ask "
+            f"{len(self.handles)} {role.name}s. Each asks for {role.cpus:g} of its "
+            f"{total.get('CPU', 0):g} CPUs and {role.gpus:g} of its "
+            f"{total.get('GPU', 0):g} GPUs. Ask "
             "for less, or raise `wait_seconds` with --cluster if nodes are on their way."
         )

@@ -1,4 +1,4 @@
-"""This process's one connection to Ray: the user's own, a cluster's, or a private one."""
+"""This process's one connection to Ray: made by the user, to a cluster, or to a private Ray."""
 
 import atexit
 import contextlib
@@ -21,12 +21,12 @@ from randori.base.threads import cores
 from randori.distributed.local_ray import UV_HOOK, PrivateRay
 from randori.distributed.placement import Placement
 
-_REACH_SECONDS, _JOIN_SECONDS = 10, 30
-MAX_CALLS = 100_000  # That wait in one service at once.
+_CONNECT_SECONDS, _JOIN_SECONDS = 10, 30
+MAX_CALLS = 100_000  # Concurrent calls that one asyncio actor may hold.
 
 
 def library() -> Any:
-    """The `ray` module."""
+    """The `ray` module, or an error that says how to install it."""
     try:
         import ray
     except ModuleNotFoundError as error:
@@ -37,33 +37,37 @@ def library() -> Any:
 
 
 class _Connection:
-    """It is closed when its last user leaves, unless it is not ours."""
+    """A reference-counted connection. One that the user made is never closed."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.users = 0
-        self.held: contextlib.ExitStack | None = None
+        self.ref_count = 0
+        self.stack: contextlib.ExitStack | None = None
         self.private = False
         self.address: str | None = None
-        self.early: PrivateRay | None = None  # Begun, and not yet joined.
+        self.prestarted: PrivateRay | None = None  # Starting, and not yet joined.
 
     def open(self, placement: Placement, spare_cpus: float) -> None:
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as stack:
             address = _address_of(placement)
             if address is None:
-                own, self.early = self.early or _begin_private(placement, spare_cpus), None
-                _join_private(own, held)
+                private_ray = self.prestarted or _start_private(placement, spare_cpus)
+                self.prestarted = None
+                _join_private(private_ray, stack)
             else:
-                _join_cluster(address, held)
-            self.held, self.address = held.pop_all(), address
+                _join_cluster(address, stack)
+            self.stack = stack.pop_all()
+        self.address = address
         self.private = address is None
         atexit.register(self.close)
 
     def close(self) -> None:
-        held, self.held, self.private, self.address = self.held, None, False, None
+        stack, self.stack = self.stack, None
+        self.private = False
+        self.address = None
         atexit.unregister(self.close)
-        if held is not None:
-            held.close()
+        if stack is not None:
+            stack.close()
 
 
 _connection = _Connection()
@@ -71,40 +75,42 @@ _connection = _Connection()
 
 @contextlib.contextmanager
 def connected(placement: Placement) -> Iterator[None]:
-    """Be on the Ray that `placement` names. With no address, that is any that this process is
-    already on, or else its Ray job's, or else a private one.
+    """A context in which this process is connected to the Ray that `placement` names.
+
+    With no address, that is the one that it is already connected to, or else its Ray job's, or else
+    a private one.
     """
     with _connection.lock:
-        _ensure(placement)
-        _connection.users += 1
+        _ensure_connected(placement)
+        _connection.ref_count += 1
     try:
         yield
     finally:
         with _connection.lock:
-            _connection.users -= 1
-            if _connection.users == 0:
+            _connection.ref_count -= 1
+            if _connection.ref_count == 0:
                 _connection.close()
 
 
 @contextlib.contextmanager
 def expecting(placement: Placement) -> Iterator[None]:
-    """Begin any private Ray that `placement` will need, to start while other work is done."""
+    """A context that starts any private Ray that `placement` needs, in the background."""
     wanted = placement.workers and _address_of(placement) is None and "ray" not in sys.modules
     if wanted and importlib.util.find_spec("ray") is not None:
-        _connection.early = _begin_private(placement, 0)
+        _connection.prestarted = _start_private(placement, 0)
     try:
         yield
     finally:
-        unused, _connection.early = _connection.early, None
+        unused, _connection.prestarted = _connection.prestarted, None
         if unused is not None:
             unused.close()
 
 
 def stay_connected(placement: Placement, spare_cpus: float = 0) -> None:
-    """`connected`, until this process ends. A new private Ray declares `spare_cpus` more."""
+    """Connect until this process ends. A new private Ray gets `spare_cpus` extra CPUs."""
     with _connection.lock:
-        _ensure(placement, spare_cpus)
-        _connection.users += 1
+        _ensure_connected(placement, spare_cpus)
+        _connection.ref_count += 1
 
 
 def job_address() -> str | None:
@@ -118,7 +124,7 @@ def is_private() -> bool:
 
 
 def note_private(private: bool) -> None:
-    """In one of Ray's own processes, take on the `is_private` of the program that it works for."""
+    """Set `is_private` in a Ray worker process, to match its driver's."""
     _connection.private = private
 
 
@@ -133,29 +139,30 @@ def require_connection() -> None:
         raise RandoriError("Ray was shut down while its workers were in use.")
 
 
-def start_here(service: type, *arguments: Any) -> Any:
-    """An actor of the asyncio class `service`, on this node so that it is lost only with us."""
+def start_here(actor_class: type, *args: Any) -> Any:
+    """An actor of the asyncio `actor_class`, pinned to this node so that it outlasts the others."""
     ray = library()
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     options = {"num_cpus": 0, "max_concurrency": MAX_CALLS, "enable_task_events": False}
-    return ray.remote(service).options(scheduling_strategy=here, **options).remote(*arguments)
+    return ray.remote(actor_class).options(scheduling_strategy=here, **options).remote(*args)
 
 
 def scratch() -> Path:
-    """The folder in which this node's Ray keeps what it has been sent."""
+    """This node's Ray session folder, where code bundles are unpacked."""
     return Path(library()._private.worker._global_node.get_session_dir_path())
 
 
 def kill(actor: Any) -> None:
-    """End an actor at once."""
+    """Kill an actor, if Ray is still running."""
     if is_connected():
         library().kill(actor)
 
 
-def _ensure(placement: Placement, spare_cpus: float = 0) -> None:
-    ray, address = library(), placement.address
+def _ensure_connected(placement: Placement, spare_cpus: float = 0) -> None:
+    ray = library()
+    address = placement.address
     if not ray.is_initialized():
         _connection.close()  # The user may have called ray.shutdown().
         _connection.open(placement, spare_cpus)
@@ -172,46 +179,46 @@ def _address_of(placement: Placement) -> str | None:
     return job_address() if placement.address is None else placement.address
 
 
-def _begin_private(placement: Placement, spare_cpus: float) -> PrivateRay:
+def _start_private(placement: Placement, spare_cpus: float) -> PrivateRay:
     placement.require_memory()
     cpus = spare_cpus + sum(role.cpus for role in placement.roles)
     return PrivateRay(max(math.ceil(cpus), cores()))
 
 
-def _join_private(own: PrivateRay, held: contextlib.ExitStack) -> None:
+def _join_private(private_ray: PrivateRay, stack: contextlib.ExitStack) -> None:
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     tokens = AuthenticationTokenLoader.instance()
-    held.callback(tokens.reset_cache)  # Last, when none of Ray's threads can still want one.
-    held.callback(own.close)
-    _turn_off("ENABLE_RAY_CLUSTER", held)
-    _turn_off(UV_HOOK, held)
-    with _variables({"RAY_AUTH_TOKEN": own.token}):
+    stack.callback(tokens.reset_cache)  # Last, when none of Ray's threads can still want one.
+    stack.callback(private_ray.close)
+    _disable_ray_constant("ENABLE_RAY_CLUSTER", stack)
+    _disable_ray_constant(UV_HOOK, stack)
+    with _env_vars({"RAY_AUTH_TOKEN": private_ray.token}):
         tokens.reset_cache()
-        _join(own.address(), held)
+        _join(private_ray.address(), stack)
 
 
-def _join_cluster(address: Any, held: contextlib.ExitStack) -> None:
+def _join_cluster(address: Any, stack: contextlib.ExitStack) -> None:
     if address != "auto":
         _require_listener(address)
     _require_answer(address)
     if UV_HOOK not in os.environ:
-        _turn_off(UV_HOOK, held)
+        _disable_ray_constant(UV_HOOK, stack)
     try:
-        _join(address, held)
+        _join(address, stack)
     except Exception as error:  # Ray refuses in many ways.
-        why = " ".join(str(error.__cause__ or error).split()).partition(". To connect")[0][:300]
+        reason = " ".join(str(error.__cause__ or error).split()).partition(". To connect")[0][:300]
         raise UsageError(
             f"Could not join the Ray at {address}. Run this on one of its nodes, with the same "
-            f"Ray and Python, and with its token in RAY_AUTH_TOKEN. Ray says: {why}"
+            f"Ray and Python, and with its token in RAY_AUTH_TOKEN. Ray says: {reason}"
         ) from None
 
 
-def _turn_off(constant: str, held: contextlib.ExitStack) -> None:
-    """Ray read its variables when it was imported, which may have been before we could set them."""
+def _disable_ray_constant(constant: str, stack: contextlib.ExitStack) -> None:
+    """Ray reads its environment variables on import, which may be before we can set them."""
     from ray._private import ray_constants
 
-    held.callback(setattr, ray_constants, constant, getattr(ray_constants, constant))
+    stack.callback(setattr, ray_constants, constant, getattr(ray_constants, constant))
     setattr(ray_constants, constant, False)
 
 
@@ -223,7 +230,7 @@ def _require_listener(address: Any) -> None:
             "Client's ray:// is not supported: run this on one of the cluster's nodes."
         )
     try:
-        socket.create_connection((parts[1], int(parts[2])), _REACH_SECONDS).close()
+        socket.create_connection((parts[1], int(parts[2])), _CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
         raise UsageError(
             f"Nothing answers at {address} ({error}). Give the address that `ray start --head` "
@@ -232,7 +239,7 @@ def _require_listener(address: Any) -> None:
 
 
 def _require_answer(address: str) -> None:
-    """Rehearse in another process. Ray can go on trying for many minutes, deaf to Ctrl-C."""
+    """Try joining from a subprocess first, since Ray can retry for minutes and ignore Ctrl-C."""
     script = "import ray, sys; ray.init(sys.argv[1])"
     try:
         command = [sys.executable, "-P", "-c", script, address]
@@ -245,12 +252,12 @@ def _require_answer(address: str) -> None:
         ) from None
 
 
-def _join(address: str, held: contextlib.ExitStack) -> None:
+def _join(address: str, stack: contextlib.ExitStack) -> None:
     ray = library()
     handler = signal.getsignal(signal.SIGTERM)
     if not sys.stderr.isatty():  # Ray colours what workers print, even in a file.
-        held.enter_context(_variables({"RAY_COLOR_PREFIX": "0"}))
-    held.callback(ray.shutdown)
+        stack.enter_context(_env_vars({"RAY_COLOR_PREFIX": "0"}))
+    stack.callback(ray.shutdown)
     try:
         ray.init(address=address, logging_level=logging.ERROR)
     finally:  # Ray puts in a handler that exits at once.
@@ -259,7 +266,7 @@ def _join(address: str, held: contextlib.ExitStack) -> None:
 
 
 @contextlib.contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
+def _env_vars(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

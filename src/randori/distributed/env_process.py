@@ -1,7 +1,9 @@
-"""A light local process that holds some copies of an environment, and does as it is told.
+"""A child process that holds some copies of an environment and steps them on request.
 
-It imports neither PyTorch nor Ray. Messages are pickles on a socket that only the two ends have.
-It is never started on Windows, which lacks some of these calls.
+It imports neither PyTorch nor Ray, so it starts quickly. Calls are pickles on a socket pair, with
+arrays as raw bytes. Unlike shared memory, that shows a death at once and leaves nothing behind
+after `kill -9`, and it costs only microseconds. It is never started on Windows, which lacks some of
+these system calls.
 """
 
 # mypy: disable-error-code=attr-defined
@@ -13,10 +15,8 @@ import select
 import signal
 import socket
 import struct
-import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
 import zlib
@@ -26,29 +26,30 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from randori.base.child_process import ChildProcess, Parent, kill_process_group
 from randori.base.errors import BrokenEnvError, RandoriError, describe
 from randori.base.types import Array, State
 from randori.envs.env import Env, EnvSpec, Step
 
 Call: TypeAlias = tuple[str, tuple[Any, ...]]  # The name of a method, and its arguments.
 
-_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 _LENGTH = struct.Struct("<Q")
-_WATCH_SECONDS = 1e-3  # Waking from sleep costs a tenth of this, or more.
-_OFTEN, _CROWDED_SECONDS = 4, 0.25
-_CLOSING_SECONDS = 5.0
+_SPIN_SECONDS = 1e-3  # Of busy-waiting for a message. Waking from sleep costs a tenth of this.
+_MAX_PREEMPTIONS = 4  # More recent ones than this show that cores are scarce.
+_NO_SPIN_SECONDS = 0.25  # How long busy-waiting then stays off.
+_CLOSE_SECONDS = 5.0
 
 
-def outline(layout: EnvSpec) -> object:
-    """What two processes must agree on, if their bytes are to mean the same."""
-    forms = [form for group in layout.groups for form in (group.observations, group.actions)]
-    arrays = [form.zeros(0) for form in (*forms, layout.states) if form is not None]
-    seats = [(group.seats, group.masked) for group in layout.groups]
-    return layout.names, layout.components, seats, [(each.dtype, each.shape) for each in arrays]
+def spec_signature(spec: EnvSpec) -> object:
+    """The parts of `spec` that two processes must agree on to exchange raw bytes."""
+    spaces = [space for group in spec.groups for space in (group.observations, group.actions)]
+    arrays = [space.zeros(0) for space in (*spaces, spec.states) if space is not None]
+    seats = [(group.seats, group.masked) for group in spec.groups]
+    return spec.names, spec.components, seats, [(each.dtype, each.shape) for each in arrays]
 
 
-class Rows:
-    """Some copies' part of the arrays of `step`, as bytes."""
+class StepSlice:
+    """Byte views of the rows that `copies` have in each array of `step`."""
 
     def __init__(self, step: Step, copies: slice) -> None:
         def views(*arrays: Array | None) -> list[Any]:
@@ -57,100 +58,108 @@ class Rows:
 
         self._step, self._copies = step, copies
         outcome = step.terminated, step.truncated, step.finished, step.rewards, step.components
-        coming = step.alive, step.acting, step.states, *step.observations, *step.masks
-        self._usual = views(*outcome, *coming)
-        self._all = self._usual + views(
+        next_inputs = step.alive, step.acting, step.states, *step.observations, *step.masks
+        self._every_step = views(*outcome, *next_inputs)
+        self._all = self._every_step + views(
             step.final_states, step.final_movers, *step.final_observations, *step.final_masks
         )
 
     def read(self) -> list[bytes]:
-        """Last observations are left out unless a life has just ended."""
-        parts = list(map(bytes, self._usual))
+        """The rows as bytes. Final observations are included only if an episode just ended."""
+        parts = list(map(bytes, self._every_step))
+        # The first three parts are the terminated, truncated and finished flags.
         if b"\1" in parts[0] or b"\1" in parts[1] or b"\1" in parts[2]:
             parts += map(bytes, self._all[len(parts) :])
         return parts
 
     def write(self, parts: Sequence[bytes], infos: list[dict[str, float]]) -> None:
-        """Take what another's `read` gave."""
+        """Overwrite the rows with what `read` returned in another process."""
         for view, part in zip(self._all, parts, strict=False):
             view[:] = part
         if infos:
             self._step.infos[self._copies] = infos
 
     def checksum(self) -> int:
-        """Of what `read` gives."""
+        """The CRC-32 of what `read` returns."""
         return zlib.crc32(b"".join(self.read()))
 
 
-class _Line:
-    def __init__(self, end: socket.socket) -> None:
-        end.settimeout(None)  # The user's code may have set a default.
-        self.end, self._poll = end, select.poll()
-        self._poll.register(end, select.POLLIN)
-        self._crowded_until = 0.0
-        self._displaced = 0.0  # A fading count of the times that it has lost its core.
+class _Connection:
+    """One end of a socket that carries length-prefixed pickles."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.settimeout(None)  # The user's code may have set a default.
+        self.socket = sock
+        self._poll = select.poll()
+        self._poll.register(sock, select.POLLIN)
+        self._no_spin_until = 0.0
+        self._preemptions = 0.0  # A decaying count of the times that this process lost its core.
 
     def send(self, message: Any) -> None:
         body = pickle.dumps(message)
-        self.end.sendall(_LENGTH.pack(len(body)) + body)
+        self.socket.sendall(_LENGTH.pack(len(body)) + body)
 
-    def has_news(self) -> bool:
+    def poll(self) -> bool:
         return bool(self._poll.poll(0))
 
     def receive(self) -> Any:
-        """The next message. It watches for a while before it sleeps, unless cores are scarce."""
-        began = now = time.perf_counter()
-        while self._crowded_until < now < began + _WATCH_SECONDS and not self._poll.poll(0):
+        """The next message.
+
+        Waking from sleep costs as much as a cheap step, so this busy-waits first, unless cores are
+        scarce.
+        """
+        start = now = time.perf_counter()
+        while self._no_spin_until < now < start + _SPIN_SECONDS and not self._poll.poll(0):
             os.sched_yield()
             before, now = now, time.perf_counter()
-            self._displaced += now - before > _WATCH_SECONDS / 2
-        self._displaced *= 0.95
-        if self._displaced > _OFTEN:
-            self._crowded_until, self._displaced = now + _CROWDED_SECONDS, 0.0
+            if now - before > _SPIN_SECONDS / 2:
+                self._preemptions += 1
+        self._preemptions *= 0.95
+        if self._preemptions > _MAX_PREEMPTIONS:
+            self._no_spin_until = now + _NO_SPIN_SECONDS
+            self._preemptions = 0.0
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return pickle.loads(self._read(length))
 
     def _read(self, count: int) -> bytes:
-        found = b""
-        while len(found) < count:
-            if not (more := self.end.recv(count - len(found), socket.MSG_WAITALL)):
+        data = b""
+        while len(data) < count:
+            if not (chunk := self.socket.recv(count - len(data), socket.MSG_WAITALL)):
                 raise EOFError
-            found += more
-        return found
+            data += chunk
+        return data
 
 
 class EnvProcess:
-    """The process, from outside. It greets us, and after that answers each call once."""
+    """The parent's handle on the process. It has one result on starting, then one for each call."""
 
     def __init__(self) -> None:
-        near, far = socket.socketpair()
-        self._line = _Line(near)
-        with far:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(far.fileno()), *map(str, sys.path)],
-                stdin=subprocess.PIPE,  # It closes when we die.
-                pass_fds=[far.fileno()],
+        parent_socket, child_socket = socket.socketpair()
+        self._connection = _Connection(parent_socket)
+        with child_socket:
+            self._process = ChildProcess(
+                _serve,
+                child_socket.fileno(),
                 env={"OMP_NUM_THREADS": "1", **os.environ},
-                start_new_session=True,  # Ctrl-C is for the trainer, which has yet to save.
+                pass_fds=[child_socket.fileno()],
             )
 
-    def ask(self, call: Call) -> None:
-        """Have it begin on `call`."""
-        with contextlib.suppress(ConnectionError):  # `answer` will say why.
-            self._line.send(call)
+    def send_call(self, call: Call) -> None:
+        """Start `call`, without waiting for it."""
+        with contextlib.suppress(ConnectionError):  # `result` will say why.
+            self._connection.send(call)
 
-    def has_answered(self) -> bool:
-        """Whether `answer` would not have to wait."""
-        return self._line.has_news()
+    def has_result(self) -> bool:
+        """Whether `result` would return at once."""
+        return self._connection.poll()
 
-    def answer(self) -> Any:
-        """What the call returned. If it raised an error, so does this."""
+    def result(self) -> Any:
+        """The return value of the last call. If the call raised an error, so does this."""
         try:
-            result, error = self._line.receive()
+            value, error = self._connection.receive()
         except (EOFError, ConnectionError):
-            self.dismiss(is_idle=True)
-            self.wait()
-            status = self._process.returncode
+            self.request_exit(is_idle=True)
+            status = self.wait()
             how = f"exited with status {status}" if status >= 0 else f"got signal {-status}"
             raise RandoriError(
                 f"A process that stepped the environment {how}. Resume the run, with "
@@ -158,46 +167,39 @@ class EnvProcess:
             ) from None
         if error is not None:
             raise error
-        return result
+        return value
 
-    def dismiss(self, is_idle: bool) -> None:
+    def request_exit(self, is_idle: bool) -> None:
         """Have it close its environments and exit. Unless it `is_idle`, it is interrupted."""
-        self._line.end.close()
+        self._connection.socket.close()
         if not is_idle:
             self._process.terminate()
 
-    def wait(self) -> None:
-        """Give it a moment for that, and then end it and whatever it has started."""
-        process = self._process
-        if process.stdin is None or process.stdin.closed:
-            return
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_CLOSING_SECONDS)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        process.stdin.close()
+    def wait(self) -> int:
+        """Wait briefly for it to exit, kill what is left of it, and return its exit status."""
+        return self._process.close_within(_CLOSE_SECONDS)
 
 
-class _Inside:
-    """The calls. Any other is a method of the environment."""
+class _EnvServer:
+    """The child's handler of calls. Those that it does not define go to the environment."""
 
     env: Env
 
-    def __init__(self, held: contextlib.ExitStack) -> None:
-        self._held = held
-        self._errors = os.dup(2)
-        with Path(os.devnull).open("wb") as nowhere:  # The trainer has printed it all once already.
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self._stderr = os.dup(2)
+        with Path(os.devnull).open("wb") as devnull:  # The trainer has printed it all once already.
             for stream in (1, 2):
-                os.dup2(nowhere.fileno(), stream)
+                os.dup2(devnull.fileno(), stream)
 
-    def do(self, name: str, arguments: tuple[Any, ...]) -> Any:
-        return getattr(self if hasattr(self, name) else self.env, name)(*arguments)
+    def dispatch(self, name: str, args: tuple[Any, ...]) -> Any:
+        return getattr(self if hasattr(self, name) else self.env, name)(*args)
 
-    def open(self, parcel: Any, copies: int, changes: State, expected: object) -> None:
-        scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
-        self.env = self._held.enter_context(parcel.open(scratch)(copies, changes))
-        if outline(self.env.layout) != expected:
+    def open(self, bundle: Any, copies: int, changes: State, expected: object) -> None:
+        """Build the copies, and check their `spec_signature` against the `expected` one."""
+        scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        self.env = self._stack.enter_context(bundle.open(scratch)(copies, changes))
+        if spec_signature(self.env.layout) != expected:
             raise BrokenEnvError(
                 "The environment has other agents or spaces in another process. List them in a "
                 "fixed order, and not from a set, or use `env_processes=1`."
@@ -207,59 +209,59 @@ class _Inside:
         self._views = [each.reshape(-1).view(np.uint8).data for each in self._actions]
 
     def replay(self, calls: Sequence[tuple[Call, int | None]]) -> bool:
-        """Whether each call leaves the step with the checksum that is beside it."""
+        """Make the `calls`, and return whether each gave a step with the checksum beside it."""
         for call, checksum in calls:
-            self.do(*call)
-            if checksum is not None and checksum != self._rows.checksum():
+            self.dispatch(*call)
+            if checksum is not None and checksum != self._step_slice.checksum():
                 return False
         return True
 
-    def speak_up(self) -> None:
+    def unmute(self) -> None:
+        """Let the environment print from now on, to standard error."""
         sys.stdout.flush()
         sys.stdout = sys.stderr  # Standard output may be for JSON.
         for stream in (1, 2):
-            os.dup2(self._errors, stream)
+            os.dup2(self._stderr, stream)
 
     def reset(self, seeds: Array) -> tuple[list[bytes], list[dict[str, float]]]:
-        self._rows = Rows(self.env.reset(seeds), slice(None))
-        return self._rows.read(), []
+        self._step_slice = StepSlice(self.env.reset(seeds), slice(None))
+        return self._step_slice.read(), []
 
     def step(self, *actions: bytes) -> tuple[list[bytes], list[dict[str, float]]]:
-        for view, given in zip(self._views, actions, strict=True):
-            view[:] = given
+        for view, data in zip(self._views, actions, strict=True):
+            view[:] = data
         infos = self.env.step(self._actions).infos
-        return self._rows.read(), infos
+        return self._step_slice.read(), infos
 
 
-def serve(descriptor: str) -> None:
-    """Be that process."""
+def _serve(parent: Parent, descriptor: int) -> None:
+    """The child's main loop. It replies to each call with a value and an error, or None."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    os.set_inheritable(int(descriptor), False)
-    line = _Line(socket.socket(fileno=int(descriptor)))
-    threading.Thread(target=_end_with_the_trainer, args=[os.dup(0)], daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as held:
-        inside = _Inside(held)
-        line.send((None, None))
+    os.set_inheritable(descriptor, False)
+    connection = _Connection(socket.socket(fileno=descriptor))
+    parent.on_close(_exit_as_orphan)
+    with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as stack:
+        server = _EnvServer(stack)
+        connection.send((None, None))  # It has started.
         while True:
-            call = line.receive()
+            call = connection.receive()
             reply: tuple[Any, Exception | None]
             try:
-                reply = inside.do(*call), None
+                reply = server.dispatch(*call), None
             except Exception as error:
-                reply = None, _portable(error)
-            line.send(reply)
+                reply = None, _picklable_error(error)
+            connection.send(reply)
 
 
-def _end_with_the_trainer(pipe: int) -> None:
-    os.read(pipe, 1)
+def _exit_as_orphan() -> None:
     time.sleep(1)  # If it is idle, it has seen the socket close.
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_CLOSING_SECONDS)  # It is still here only if the environment hangs.
-    os.killpg(0, signal.SIGKILL)
+    time.sleep(_CLOSE_SECONDS)  # It is still here only if the environment hangs.
+    kill_process_group(os.getpid())
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable_error(error: Exception) -> Exception:
+    """`error`, or a substitute that the trainer is sure to be able to unpickle."""
     trace = "".join(traceback.format_exception(error))
     try:
         sent: Exception = pickle.loads(pickle.dumps(error))

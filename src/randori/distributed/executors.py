@@ -1,4 +1,4 @@
-"""Those who do tasks that carry all that they need: one in this process, or several on Ray."""
+"""Executors of self-contained tasks, such as a league's: in this process, or on Ray actors."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from randori.distributed.ray_actor import Heartbeat
 
 
 class TaskRunner(Protocol):
-    """Does tasks."""
+    """An object that runs tasks, one at a time."""
 
     def do(self, task: Any) -> Any:
         """The result of `task`."""
@@ -25,79 +25,84 @@ class TaskRunner(Protocol):
         """Release what it holds."""
 
 
-# Given the keys of the tasks in hand: the next key and task, if there is one.
-Dealer = Callable[[Collection[Hashable]], tuple[Hashable, Any] | None]
+# Takes the keys of the running tasks, and returns the next key and task, if there is one.
+NextTask = Callable[[Collection[Hashable]], tuple[Hashable, Any] | None]
 
 
 class LocalExecutor:
-    """One hand, here."""
+    """An executor that runs each task in this process, with the function `do`."""
 
     def __init__(self, do: Callable[[Any], Any]) -> None:
         self._do = do
 
-    def next_result(self, deal: Dealer) -> Any:
-        """Do one task."""
-        dealt = deal(())
-        assert dealt is not None
-        return self._do(dealt[1])
+    def next_result(self, next_task: NextTask) -> Any:
+        """Run the next task, and return its result."""
+        keyed_task = next_task(())
+        assert keyed_task is not None
+        return self._do(keyed_task[1])
 
 
 class RayExecutor:
-    """A hand from `hire` in a process for each of the `learners` of `placement`. Close it.
+    """An executor with a Ray actor for each of `placement.learners`. Close it.
 
-    The task of one that fails is no longer in hand, and so can be dealt again.
+    Each actor gets a runner from `make_runner`. The task of an actor that fails no longer counts as
+    running, so it can be given out again.
     """
 
-    def __init__(self, hire: Callable[[Heartbeat], TaskRunner], placement: Placement) -> None:
-        self._keys: dict[WorkerHandle, Hashable] = {}  # Of the tasks in hand.
-        self._done: list[bytes] = []
-        with contextlib.ExitStack() as held:
-            held.enter_context(cluster.connected(placement))
-            tenant = functools.partial(_Tenant, hire, cluster.is_private())
-            parcel = CodeBundle.pack(tenant, placement.options.files)
-            self.actor_pool = ActorPool(placement.learners[0], parcel, placement)
-            held.callback(self.actor_pool.close)
-            self.actor_pool.assemble()
-            self._held = held.pop_all()
+    def __init__(
+        self, make_runner: Callable[[Heartbeat], TaskRunner], placement: Placement
+    ) -> None:
+        self._running: dict[WorkerHandle, Hashable] = {}  # The key of each actor's task.
+        self._results: list[bytes] = []
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(cluster.connected(placement))
+            factory = functools.partial(_RemoteRunner, make_runner, cluster.is_private())
+            bundle = CodeBundle.pack(factory, placement.options.files)
+            self.actor_pool = ActorPool(placement.learners[0], bundle, placement)
+            stack.callback(self.actor_pool.close)
+            self.actor_pool.wait_until_ready()
+            self._stack = stack.pop_all()
 
-    def next_result(self, deal: Dealer) -> Any:
-        """Keep every hand busy until one has a result."""
-        # A result is booked before its hand is dealt another, which may well be its sequel.
-        while not self._done:
-            for member in self.actor_pool.idle:
-                if (dealt := deal(self._keys.values())) is not None:
-                    self.actor_pool.ask(member, "do", cloudpickle.dumps(dealt[1]))
-                    self._keys[member] = dealt[0]
-            self._listen()
-        return pickle.loads(self._done.pop(0))
+    def next_result(self, next_task: NextTask) -> Any:
+        """Keep every actor busy, and return the first result."""
+        # A result is returned before more tasks are taken, since the next may depend on it.
+        while not self._results:
+            for handle in self.actor_pool.idle:
+                if (keyed_task := next_task(self._running.values())) is not None:
+                    self.actor_pool.submit(handle, "do", cloudpickle.dumps(keyed_task[1]))
+                    self._running[handle] = keyed_task[0]
+            self._collect_results()
+        return pickle.loads(self._results.pop(0))
 
     def close(self) -> None:
         """End the processes, and a private Ray that nothing else is using."""
-        self._held.close()
+        self._stack.close()
 
-    def _listen(self) -> None:
+    def _collect_results(self) -> None:
         try:
-            for member, answer, lost, _ in self.actor_pool.poll():
-                if lost is None:
-                    self.actor_pool.forgive(member.number)
-                    self._done.append(answer)
+            for handle, result, failure, _ in self.actor_pool.poll():
+                if failure is None:
+                    self.actor_pool.reset_failures(handle.index)
+                    self._results.append(result)
         finally:
-            busy = {member for member in self.actor_pool.ready if member.call is not None}
-            self._keys = {member: key for member, key in self._keys.items() if member in busy}
+            busy = {handle for handle in self.actor_pool.ready if handle.pending_call is not None}
+            self._running = {handle: key for handle, key in self._running.items() if handle in busy}
 
 
-class _Tenant:
+class _RemoteRunner:
+    """The worker object that wraps a `TaskRunner`, and pickles its tasks and results."""
+
     def __init__(
-        self, hire: Callable[[Heartbeat], TaskRunner], private: bool, heartbeat: Heartbeat
+        self, make_runner: Callable[[Heartbeat], TaskRunner], private: bool, heartbeat: Heartbeat
     ) -> None:
         cluster.note_private(private)
         self._heartbeat = heartbeat
         with heartbeat.working(False):  # It may be waiting for workers of its own.
-            self._hand = hire(heartbeat)
+            self._runner = make_runner(heartbeat)
 
     def do(self, pickled: bytes) -> bytes:
-        with self._heartbeat.working(False):  # The hand marks the work that could hang.
-            return bytes(cloudpickle.dumps(self._hand.do(pickle.loads(pickled))))
+        with self._heartbeat.working(False):  # The runner marks the work that could hang.
+            return bytes(cloudpickle.dumps(self._runner.do(pickle.loads(pickled))))
 
     def close(self) -> None:
-        self._hand.close()
+        self._runner.close()

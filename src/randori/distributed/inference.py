@@ -1,4 +1,4 @@
-"""Central inference: one process holds the weights, and acts for every worker in batches."""
+"""Central inference: one process holds the weights, and runs every worker's requests in batches."""
 
 import asyncio
 import functools
@@ -21,35 +21,34 @@ from randori.distributed import cluster
 from randori.distributed.actor_pool import ActorPool, WorkerHandle
 from randori.distributed.batching import Batcher
 from randori.distributed.placement import Placement
-from randori.distributed.ray_actor import Failure, Heartbeat, RayActor, failure
+from randori.distributed.ray_actor import Failure, Heartbeat, RayActor, as_failure
 from randori.envs.env import SeatGroup
 from randori.nets.network import find_device
 
-Agents: TypeAlias = Mapping[str | None, State]  # By the first part of a `PolicyKey`.
-Memories: TypeAlias = Mapping[PolicyKey, int]
-Answer: TypeAlias = tuple[
-    InferenceResult, float
-]  # With the `max_bound` by which its samples are decoded.
+AgentStates: TypeAlias = Mapping[str | None, State]  # By the first part of a `PolicyKey`.
+MemorySizes: TypeAlias = Mapping[PolicyKey, int]
+# A result, and the `max_bound` with which its samples are decoded.
+Response: TypeAlias = tuple[InferenceResult, float]
 
 
 class ServedPolicy(Policy):
-    """Holds no weights, and puts its questions to `ask`."""
+    """A policy with no weights, which sends each request to the service through `infer`."""
 
     def __init__(
         self,
         group: SeatGroup,
-        design: NetworkConfig,
+        network_config: NetworkConfig,
         network_memory: int,
-        ask: Callable[[InferenceRequest], Answer],
+        infer: Callable[[InferenceRequest], Response],
     ) -> None:
-        super().__init__(group, design)
+        super().__init__(group, network_config)
         self._remember(network_memory)
-        self._ask = ask
+        self._infer = infer
 
-    def draw(self, question: InferenceRequest) -> InferenceResult:
-        draw, max_bound = self._ask(question)
+    def draw(self, request: InferenceRequest) -> InferenceResult:
+        result, max_bound = self._infer(request)
         self.actions = self.actions.with_max_bound(max_bound)
-        return draw
+        return result
 
     def restore(self, state: State) -> None:
         raise TypeError("A served policy takes no weights.")
@@ -59,33 +58,39 @@ class ServiceLostError(Exception):
     """The service died while a worker was waiting for it."""
 
 
-def memory_sizes(agents: Agents) -> Memories:
-    """Of each policy's network, which a worker cannot tell without building one."""
+def memory_sizes(agents: AgentStates) -> MemorySizes:
+    """The hidden state size of each policy, which a worker cannot tell without a network."""
     return {key: policy.network.memory_size for key, policy in _policies(agents).items()}
 
 
 class InferenceService:
-    """The trainer's end. Close it."""
+    """The trainer's handle on the inference process. Close it."""
 
-    def __init__(self, placement: Placement, agents: Agents) -> None:
+    def __init__(self, placement: Placement, agents: AgentStates) -> None:
         options = placement.options
-        parcel = CodeBundle.pack(
+        bundle = CodeBundle.pack(
             functools.partial(InferenceServer, placement, agents), options.files
         )
-        self.actor_pool = ActorPool(options.service, parcel, placement, _OracleHost)
-        self._holds: tuple[WorkerHandle, int] | None = None
+        self.actor_pool = ActorPool(options.service, bundle, placement, _InferenceActor)
+        self._loaded: tuple[WorkerHandle, int] | None = None
 
-    def loaded(self, version: int, weights: Any, doubted: bool) -> Any:
-        """The actor, once it has this `version`. If it is `doubted`, see that it still answers."""
+    def ready_actor(self, version: int, weights: Any, check_alive: bool) -> Any:
+        """The Ray actor, once it has loaded this `version` of the weights.
+
+        With `check_alive` they are loaded again, which shows whether the actor has died.
+        """
         self.actor_pool.poll(0)
-        if doubted:
-            self._holds = None
-        while self._holds != (member := self.actor_pool.members[0], version):
-            if member in self.actor_pool.idle:
-                self.actor_pool.ask(member, "load", version, weights)
-            for news in self.actor_pool.poll():
-                self._holds = None if news.lost else (news.member, news.answer)
-        return member.actor
+        if check_alive:
+            self._loaded = None
+        while True:
+            handle = self.actor_pool.handles[0]
+            if self._loaded == (handle, version):
+                break
+            if handle in self.actor_pool.idle:
+                self.actor_pool.submit(handle, "load", version, weights)
+            for event in self.actor_pool.poll():
+                self._loaded = None if event.failure else (event.handle, event.result)
+        return handle.actor
 
     def close(self) -> None:
         """End its process."""
@@ -93,83 +98,93 @@ class InferenceService:
 
 
 class InferenceClient:
-    """A worker's end."""
+    """A worker's connection to the service."""
 
     service: Any  # The actor.
 
-    def __init__(self, memories: Memories, heartbeat: Heartbeat) -> None:
-        self._memories, self._heartbeat = memories, heartbeat
-        self.used = False
+    def __init__(self, sizes: MemorySizes, heartbeat: Heartbeat) -> None:
+        self._memory_sizes = sizes
+        self._heartbeat = heartbeat
+        self.is_used = False  # Whether the actor has asked for the learner's own policy.
 
-    def policy(self, key: PolicyKey, group: SeatGroup, design: NetworkConfig) -> ServedPolicy:
-        """What stands in for the service's policy with this `key`."""
-        self.used |= key[0] is None
-        return ServedPolicy(group, design, self._memories[key], functools.partial(self._ask, key))
+    def policy(
+        self, key: PolicyKey, group: SeatGroup, network_config: NetworkConfig
+    ) -> ServedPolicy:
+        """A proxy for the service's policy with this `key`."""
+        self.is_used |= key[0] is None
+        return ServedPolicy(
+            group, network_config, self._memory_sizes[key], functools.partial(self._infer, key)
+        )
 
-    def _ask(self, key: PolicyKey, question: InferenceRequest) -> Answer:
+    def _infer(self, key: PolicyKey, request: InferenceRequest) -> Response:
         ray = cluster.library()
         try:
-            with self._heartbeat.working(False):  # The service has a pulse of its own.
-                answer = ray.get(self.service.draw.remote(key, pickle.dumps(question)))
+            with self._heartbeat.working(False):  # The service has its own heartbeat.
+                response = ray.get(self.service.draw.remote(key, pickle.dumps(request)))
         except ray.exceptions.RayActorError:
             raise ServiceLostError from None
-        if isinstance(answer, Failure):
-            raise answer.deliberate or RuntimeError(
-                f"The inference service raised:\n{answer.trace}"
-            )
-        loaded: Answer = pickle.loads(answer)
-        return loaded
+        if isinstance(response, Failure):
+            raise response.error or RuntimeError(f"The inference service raised:\n{response.trace}")
+        unpickled: Response = pickle.loads(response)
+        return unpickled
 
 
 class InferenceServer:
-    """The service's tenant."""
+    """The worker object of the inference process, which holds the policies."""
 
-    def __init__(self, placement: Placement, agents: Agents, heartbeat: Heartbeat) -> None:
+    def __init__(self, placement: Placement, agents: AgentStates, heartbeat: Heartbeat) -> None:
         options = placement.options
         device = find_device(options.inference or "cpu")
-        self._policies, self._heartbeat = _policies(agents), heartbeat
+        self._policies = _policies(agents)
+        self._heartbeat = heartbeat
         for policy in self._policies.values():
             policy.network.to(device)
-        limits = options.inference_rows, placement.workers, options.inference_seconds
-        self.batcher = Batcher(self._answer, *limits)
+        self.batcher = Batcher(
+            self._infer_batch, options.inference_rows, placement.workers, options.inference_seconds
+        )
 
     def load(self, version: int, pickled: bytes) -> int:
-        """Act with these weights from now on."""
+        """Use these weights from now on, and return their `version`."""
         for number, state in enumerate(policies_in(pickle.loads(pickled))):
             self._policies[None, number].restore(state)
         return version
 
     def close(self) -> None:
-        """It holds nothing that needs closing."""
+        """Do nothing, as it holds no resources."""
 
-    def _answer(self, requests: Sequence[tuple[PolicyKey, InferenceRequest]]) -> list[Answer]:
-        draws: dict[int, InferenceResult] = {}
+    def _infer_batch(
+        self, requests: Sequence[tuple[PolicyKey, InferenceRequest]]
+    ) -> list[Response]:
+        results: dict[int, InferenceResult] = {}
         with self._heartbeat.working():
             for key, policy in self._policies.items():
-                own = {i: question for i, (to, question) in enumerate(requests) if to == key}
-                if own:
-                    edges = np.cumsum([len(question.seats) for question in own.values()])[:-1]
-                    whole = policy.draw(InferenceRequest.join(list(own.values())))
-                    parts = zip(*(np.split(array, edges) for array in whole), strict=True)
-                    draws |= zip(own, map(InferenceResult._make, parts), strict=True)
+                matching = {i: request for i, (to, request) in enumerate(requests) if to == key}
+                if matching:
+                    edges = np.cumsum([len(request.seats) for request in matching.values()])[:-1]
+                    batched = policy.draw(InferenceRequest.join(list(matching.values())))
+                    parts = zip(*(np.split(array, edges) for array in batched), strict=True)
+                    results |= zip(matching, map(InferenceResult._make, parts), strict=True)
         return [
-            (draws[i], self._policies[key].actions.max_bound) for i, (key, _) in enumerate(requests)
+            (results[i], self._policies[key].actions.max_bound)
+            for i, (key, _) in enumerate(requests)
         ]
 
 
-class _OracleHost(RayActor):
+class _InferenceActor(RayActor):
+    """A `RayActor` that also takes concurrent inference requests."""
+
     ray_options: ClassVar[dict[str, int]] = {"max_concurrency": cluster.MAX_CALLS}
 
     async def draw(self, key: PolicyKey, pickled: bytes) -> bytes | Failure:
         try:
-            question = pickle.loads(pickled)
-            answer = await self._tenant.batcher.ask((key, question), len(question.seats))
-            return pickle.dumps(answer)
+            request = pickle.loads(pickled)
+            response = await self._worker.batcher.submit((key, request), len(request.seats))
+            return pickle.dumps(response)
         except (Exception, asyncio.CancelledError) as error:
-            return failure(error)
+            return as_failure(error)
 
 
-def _policies(agents: Agents) -> dict[PolicyKey, PolicyAgent]:
+def _policies(agents: AgentStates) -> dict[PolicyKey, PolicyAgent]:
     try:
         return {
             (name, number): policy_from(each, trust_code=True)

@@ -1,4 +1,7 @@
-"""Where actors run, and what they ask of Ray. None of this is a hyperparameter."""
+"""The placement of a run's processes, and the resources that they request from Ray.
+
+None of this is a hyperparameter.
+"""
 
 import os
 from collections.abc import Mapping
@@ -23,7 +26,7 @@ from randori.base.setting_types import (
 from randori.base.settings import Checked, validated
 
 _MAX_WORKERS = 10_000
-_WORKER_BYTES = 200 * 2**20  # The least that a process with PyTorch and Ray takes.
+_WORKER_BYTES = 200 * 2**20  # The minimum that a process with PyTorch and Ray takes.
 
 
 def _absolute(path: Any) -> Any:
@@ -31,7 +34,7 @@ def _absolute(path: Any) -> Any:
 
 
 def require_amount(name: str, amount: Any) -> float:
-    """`amount`, if Ray could give that many CPUs or GPUs."""
+    """`amount` as a float, or an error unless Ray accepts it as a number of CPUs or GPUs."""
     usable = (
         isinstance(amount, int | float) and not isinstance(amount, bool) and 0 <= amount <= 1024
     )
@@ -48,7 +51,7 @@ _Paths = Annotated[tuple[Annotated[str, BeforeValidator(_absolute)], ...], Befor
 
 
 class Role(NamedTuple):
-    """A kind of process, and what each one asks for."""
+    """A kind of process, and the resources that each one requests."""
 
     name: str
     cpus: float
@@ -56,7 +59,7 @@ class Role(NamedTuple):
 
 
 class Options(Checked):
-    """What `--cluster` sets."""
+    """The options of `--cluster`."""
 
     worker_cpus: _Amount = Field(1, description="CPUs that each worker asks for.")
     worker_gpus: _Amount = Field(0, description="GPUs for each worker's simulator, such as 0.25.")
@@ -100,19 +103,19 @@ class Options(Checked):
 
     @property
     def worker(self) -> Role:
-        """The role of a process that plays."""
+        """The role of a rollout or evaluation worker."""
         return Role("worker", self.worker_cpus, self.worker_gpus)
 
     @property
     def service(self) -> Role:
-        """The role of the process that acts for the workers."""
+        """The role of the inference service."""
         on_gpu = (self.inference or "").startswith("cuda")
         gpus = float(on_gpu) if self.inference_gpus is None else self.inference_gpus
         return Role("inference service", self.inference_cpus, gpus)
 
 
 class Placement(NamedTuple):
-    """How many other processes play, on which Ray, and how."""
+    """The number of workers, the Ray cluster that they run on, and their options."""
 
     workers: int = 0
     address: str | None = None
@@ -139,22 +142,24 @@ class Placement(NamedTuple):
 
     @property
     def roles(self) -> list[Role]:
-        """One for each process."""
+        """The role of each process that will be started."""
         options = self.options
-        services = [options.service] * bool(options.inference) * max(len(self.learners), 1)
+        services = [options.service] * max(len(self.learners), 1) if options.inference else []
         return [*self.learners, *[options.worker] * self.workers, *services]
 
     def shared_out(self, count: int, on_gpu: bool) -> tuple["Placement", "Placement"]:
-        """With `count` learners in processes of their own: the whole placement, and each one's.
+        """The overall placement and each learner's own, with `count` learner processes.
 
-        A learner that would have just one worker plays for itself.
+        A learner that would have just one worker collects its own experience instead.
         """
         options = self.options
-        each = self.workers // count if self.workers > count or options.inference else 0
+        per_learner = self.workers // count if self.workers > count or options.inference else 0
         gpus = float(on_gpu) if options.learner_gpus is None else options.learner_gpus
-        role = Role("learner", options.worker_cpus, max(gpus, 0 if each else options.worker_gpus))
-        whole = self._replace(workers=each * count, learners=(role,) * count)
-        return whole, Placement(each, None, options)
+        role = Role(
+            "learner", options.worker_cpus, max(gpus, 0 if per_learner else options.worker_gpus)
+        )
+        overall = self._replace(workers=per_learner * count, learners=(role,) * count)
+        return overall, Placement(per_learner, None, options)
 
     def require_memory(self) -> None:
         """Refuse more processes than this machine could hold."""

@@ -1,6 +1,8 @@
 """A queue that any Ray task or actor can use.
 
-Pickles a queue's items, so that its process need not import what they are made of.
+It is our own actor because Ray's queue has no leases or blocking batches, and gives an item to a
+consumer that has died. Senders pickle the items, so that the actor need not import the user's code,
+and so that arrays come back writable.
 """
 
 import contextlib
@@ -21,37 +23,39 @@ from randori.distributed import cluster
 from randori.distributed.placement import Placement
 from randori.distributed.queue_actor import AGAIN, QueueActor
 
-_PLAIN = frozenset({int, float, bool, str, type(None)})
+_PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 
 
 def serialise(items: Iterable[Any]) -> list[Any]:
-    """`items` as a queue holds them."""
+    """`items` in the form that the queue's actor holds."""
     items = list(items)
-    sealer = None if _PLAIN.issuperset(map(type, items)) else _Sealer()
-    return items if sealer is None else [sealer.seal(item) for item in items]
+    if _PLAIN_TYPES.issuperset(map(type, items)):
+        return items
+    pickler = _ItemPickler()
+    return [pickler.serialise(item) for item in items]
 
 
-def deserialise(sealed: Any) -> Any:
-    """One of the items that `seal` was given."""
-    if type(sealed) is not list:
-        return pickle.loads(sealed) if type(sealed) is bytes else sealed
-    data, *handles = sealed
-    reader = _Reader(io.BytesIO(data))
-    reader.handles = handles
-    return reader.load()
+def deserialise(serialised: Any) -> Any:
+    """The item for one element of what `serialise` returned."""
+    if type(serialised) is not list:
+        return pickle.loads(serialised) if type(serialised) is bytes else serialised
+    data, *handles = serialised
+    unpickler = _ItemUnpickler(io.BytesIO(data))
+    unpickler.handles = handles
+    return unpickler.load()
 
 
 def _handle(number: int) -> Any:
-    """Stands in a pickle for one of the handles that travel beside it."""
+    """A placeholder in a pickle for one of the Ray handles that are sent beside it."""
     raise pickle.UnpicklingError("The item's handles are missing.")
 
 
-class _Sealer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves Ray's references and actor handles out, since Ray must see them to keep them alive."""
+class _ItemPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that leaves out object references and actor handles, which Ray must count."""
 
     def __init__(self) -> None:
         ray = cluster.library()
-        self._kinds = ray.ObjectRef, ray.actor.ActorHandle
+        self._handle_types = ray.ObjectRef, ray.actor.ActorHandle
         self._file = io.BytesIO()
         super().__init__(self._file)
 
@@ -65,14 +69,14 @@ class _Sealer(cloudpickle.Pickler):  # type: ignore[misc]
         data = self._file.getvalue()
         return [data, *self._handles] if self._handles else data
 
-    def reducer_override(self, thing: Any) -> Any:
-        if not isinstance(thing, self._kinds):
-            return super().reducer_override(thing)
-        self._handles.append(thing)
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, self._handle_types):
+            return super().reducer_override(obj)
+        self._handles.append(obj)
         return _handle, (len(self._handles) - 1,)
 
 
-class _Reader(pickle.Unpickler):
+class _ItemUnpickler(pickle.Unpickler):
     handles: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -103,7 +107,7 @@ class Queue:
         self.maxsize = whole_number("maxsize", maxsize, 0)
         attempts = whole_number("attempts", attempts)
         cluster.stay_connected(Placement())
-        self._depot = cluster.start_here(QueueActor, self.maxsize, attempts)
+        self._actor = cluster.start_here(QueueActor, self.maxsize, attempts)
 
     def qsize(self) -> int:
         """How many items are waiting. Leased ones are not."""
@@ -133,30 +137,30 @@ class Queue:
         self, items: Iterable[Any], block: bool = True, timeout: float | None = None
     ) -> None:
         """Add all of `items` side by side, or none of them."""
-        patience, sealed = _patience(block, timeout), serialise(items)
-        self._require_possible(len(sealed), block)
-        if not self._call("put", sealed, patience):
+        wait, serialised = _wait_seconds(block, timeout), serialise(items)
+        self._require_fits(len(serialised), block)
+        if not self._call("put", serialised, wait):
             raise Full
 
     def get_batch(
         self, num_items: int, block: bool = True, timeout: float | None = None
     ) -> list[Any]:
         """Remove and return the oldest `num_items` items, or none of them."""
-        patience, count = _patience(block, timeout), whole_number("num_items", num_items, 0)
-        self._require_possible(count, block)
-        return [deserialise(each) for each in self._ask("take", patience, count)]
+        wait, count = _wait_seconds(block, timeout), whole_number("num_items", num_items, 0)
+        self._require_fits(count, block)
+        return [deserialise(each) for each in self._call_until_served("take", wait, count)]
 
     async def put_async(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         """`put`, for an async actor, whose other calls go on meanwhile."""
-        if not await self._call_async("put", serialise([item]), _patience(block, timeout)):
+        if not await self._call_async("put", serialise([item]), _wait_seconds(block, timeout)):
             raise Full
 
     async def get_async(self, block: bool = True, timeout: float | None = None) -> Any:
-        """`get`, likewise."""
-        left = _countdown(_patience(block, timeout))
-        while (answer := await self._call_async("take", 1, next(left))) == AGAIN:
+        """`get`, for an async actor, whose other calls go on meanwhile."""
+        remaining = _countdown(_wait_seconds(block, timeout))
+        while (result := await self._call_async("take", 1, next(remaining))) == AGAIN:
             pass
-        return deserialise(_found(answer)[0])
+        return deserialise(_or_empty(result)[0])
 
     def put_nowait(self, item: Any) -> None:
         """`put` without blocking."""
@@ -180,10 +184,10 @@ class Queue:
         """Borrow the oldest item. Unless it is acknowledged in `seconds`, it is delivered again."""
         if not (isinstance(seconds, numbers.Real) and 0 < seconds <= 10**7):
             raise UsageError(f"`seconds` must be above 0 and at most 1e7, not {brief(seconds)}.")
-        ticket, sealed, attempt = self._ask(
-            "lease", _patience(block, timeout), float(seconds), None
+        lease_id, serialised, attempt = self._call_until_served(
+            "lease", _wait_seconds(block, timeout), float(seconds), None
         )
-        return Lease(self, ticket, deserialise(sealed), attempt, float(seconds))
+        return Lease(self, lease_id, deserialise(serialised), attempt, float(seconds))
 
     def set_aside(self) -> list[SetAside]:
         """The items that used up their attempts, oldest first."""
@@ -191,28 +195,28 @@ class Queue:
 
     def shutdown(self) -> None:
         """Drop the items, and end the queue's process. Any call then raises `RandoriError`."""
-        cluster.kill(self._depot)
+        cluster.kill(self._actor)
 
-    def _require_possible(self, count: int, block: bool) -> None:
+    def _require_fits(self, count: int, block: bool) -> None:
         if block and 0 < self.maxsize < count:
             raise UsageError(
                 f"A batch of {count:,} would wait for ever on a queue of {self.maxsize:,}. Split "
                 "it, or raise `maxsize`."
             )
 
-    def _ask(self, method: str, patience: float | None, *arguments: Any) -> Any:
-        left = _countdown(patience)
-        while (answer := self._call(method, *arguments, next(left))) == AGAIN:
+    def _call_until_served(self, method: str, wait: float | None, *args: Any) -> Any:
+        remaining = _countdown(wait)
+        while (result := self._call(method, *args, next(remaining))) == AGAIN:
             pass
-        return _found(answer)
+        return _or_empty(result)
 
     def _call(self, *request: Any) -> Any:
-        with _reaching() as ray:
-            return ray.get(self._depot.call.remote(list(request)))
+        with _calling_actor() as ray:
+            return ray.get(self._actor.call.remote(list(request)))
 
     async def _call_async(self, *request: Any) -> Any:
-        with _reaching():
-            return await self._depot.call.remote(list(request))
+        with _calling_actor():
+            return await self._actor.call.remote(list(request))
 
 
 class Lease:
@@ -223,21 +227,25 @@ class Lease:
     with someone else.
     """
 
-    def __init__(self, queue: Queue, ticket: int, item: Any, attempt: int, seconds: float) -> None:
+    def __init__(
+        self, queue: Queue, lease_id: int, item: Any, attempt: int, seconds: float
+    ) -> None:
         self.item, self.attempt = item, attempt
-        self._queue, self._ticket, self._seconds = queue, ticket, seconds
+        self._queue = queue
+        self._lease_id = lease_id
+        self._seconds = seconds
 
     def ack(self) -> bool:
         """Be done with the item."""
-        return bool(self._queue._call("ack", self._ticket))
+        return bool(self._queue._call("ack", self._lease_id))
 
     def release(self, reason: str = "its consumer released it") -> bool:
         """Give the item back, in its old place in the order. This uses up an attempt."""
-        return bool(self._queue._call("release", self._ticket, str(reason)))
+        return bool(self._queue._call("release", self._lease_id, str(reason)))
 
     def renew(self) -> bool:
         """Start the lease's seconds afresh."""
-        return bool(self._queue._call("renew", self._ticket, self._seconds))
+        return bool(self._queue._call("renew", self._lease_id, self._seconds))
 
     def __enter__(self) -> Self:
         self._ended = threading.Event()
@@ -262,8 +270,8 @@ class Lease:
 
 
 @contextlib.contextmanager
-def _reaching() -> Iterator[Any]:
-    """Surround a call to a queue's process. Gives the `ray` module."""
+def _calling_actor() -> Iterator[Any]:
+    """A context that yields `ray`, and turns the loss of the queue's actor into an error."""
     ray = cluster.library()
     if ray.is_initialized():
         with contextlib.suppress(ray.exceptions.RayActorError):
@@ -274,20 +282,20 @@ def _reaching() -> Iterator[Any]:
     )
 
 
-def _countdown(patience: float | None) -> Iterator[float | None]:
-    """What is left of `patience`, each time that it is asked."""
-    began = time.monotonic()
+def _countdown(wait: float | None) -> Iterator[float | None]:
+    """The seconds of `wait` that remain, each time that it is advanced."""
+    start = time.monotonic()
     while True:
-        yield None if patience is None else max(patience - (time.monotonic() - began), 0)
+        yield None if wait is None else max(wait - (time.monotonic() - start), 0)
 
 
-def _found(answer: Any) -> Any:
-    if answer is None:
+def _or_empty(result: Any) -> Any:
+    if result is None:
         raise Empty
-    return answer
+    return result
 
 
-def _patience(block: bool, timeout: Any) -> float | None:
+def _wait_seconds(block: bool, timeout: Any) -> float | None:
     if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
         raise UsageError(f"`timeout` must be None or at least 0, not {brief(timeout)}.")
     if not block:

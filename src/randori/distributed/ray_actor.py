@@ -1,4 +1,4 @@
-"""A process on Ray, as it looks from inside. It runs a tenant, and shows that it is not hung."""
+"""The actor's side of an `ActorPool`: a Ray actor that hosts a worker object, with a heartbeat."""
 
 import contextlib
 import gc
@@ -20,62 +20,68 @@ _NAMESPACE = "randori"
 
 
 class Failure(NamedTuple):
-    """A call's answer when it raised. Trying again would not mend a `deliberate` error."""
+    """The result of a call that raised. `error` is set if it was Randori's, and is not retried."""
 
     trace: str
-    deliberate: RandoriError | None = None
+    error: RandoriError | None = None
 
 
 class Heartbeat:
-    """A count in the cluster's key store, which rises unless work has stopped making progress.
+    """A counter in Ray's key-value store, which rises unless work has stopped making progress.
 
-    Calls run on the main thread, as many simulators need, so a hung one could not answer another.
+    Calls run on the main thread, as many simulators need, so a hung actor could not answer a health
+    check. Counting environment steps tells slow from hung, whatever a fragment's length.
     """
 
     def __init__(self, key: str, period: float) -> None:
-        self._key, self._period = key, period
-        self._count, self._working = 0, False
-        self._watched: Any = None
-        self._thread = threading.get_ident()
+        self._key = key
+        self._period = period
+        self._count = 0
+        self._working = False
+        self._watched_env: Any = None
+        self._thread_id = threading.get_ident()
         threading.Thread(target=self._publish, daemon=True).start()
 
     def beat(self) -> None:
-        """Note some progress."""
+        """Record progress."""
         self._count += 1
 
     @contextlib.contextmanager
     def working(self, working: bool = True) -> Iterator[None]:
-        """Mark work that must `beat`, or with False, a wait within it that need not."""
-        before, self._working, self._thread = self._working, working, threading.get_ident()
+        """Mark work that counts as hung unless it beats; or, with False, a wait that does not."""
+        was_working = self._working
+        self._working = working
+        self._thread_id = threading.get_ident()
         try:
             yield
         finally:
-            self._working = before
+            self._working = was_working
             self.beat()
 
     def watch(self, env: Any) -> None:
         """Let each of `env`'s steps count as progress, unless they already do."""
-        if env is self._watched:
+        if env is self._watched_env:
             return
-        self._watched, step = env, env.step
+        self._watched_env = env
+        step = env.step
 
-        def watched(actions: Any) -> Any:
+        def counted_step(actions: Any) -> Any:
             self._count += 1
             return step(actions)
 
-        env.step = watched
+        env.step = counted_step
 
     @staticmethod
     def read(key: str) -> tuple[int, str]:
-        """The count, and where the work is."""
-        found = _store()._internal_kv_get(key, namespace=_NAMESPACE)
-        count, _, stack = (found or b"0").decode(errors="replace").partition("\n")
+        """The count under `key`, and a stack trace if the actor is making no progress."""
+        value = _kv_store()._internal_kv_get(key, namespace=_NAMESPACE)
+        count, _, stack = (value or b"0").decode(errors="replace").partition("\n")
         return int(count), stack
 
     @staticmethod
     def erase(key: str) -> None:
         """Remove the count of a process that has gone."""
-        _store()._internal_kv_del(key, namespace=_NAMESPACE)
+        _kv_store()._internal_kv_del(key, namespace=_NAMESPACE)
 
     def _publish(self) -> None:
         published = -1
@@ -83,54 +89,57 @@ class Heartbeat:
             time.sleep(self._period)
             frame = None
             if self._working and self._count == published:
-                frame = sys._current_frames().get(self._thread)
+                frame = sys._current_frames().get(self._thread_id)
             stack = "".join(traceback.format_stack(frame, 50)) if frame else ""
-            if not self._working or is_compiling(frame):  # That is slow, and does end.
+            if not self._working or is_compiling(frame):  # Compiling is slow, but ends.
                 self.beat()
             published = self._count
-            with contextlib.suppress(Exception):  # A silence says the rest.
+            with contextlib.suppress(Exception):  # The pool will see the count stop.
                 text = f"{published}\n{stack[-4000:]}".encode(errors="replace")
-                _store()._internal_kv_put(self._key, text, namespace=_NAMESPACE)
+                _kv_store()._internal_kv_put(self._key, text, namespace=_NAMESPACE)
 
 
 class RayActor:
-    """The Ray actor. A tenant is made from a `Heartbeat`, and has `close`."""
+    """A Ray actor that forwards calls to a worker object.
+
+    That is any object with a `close` method, made by a factory that takes a `Heartbeat`.
+    """
 
     def __init__(self, key: str, period: float) -> None:
         self._heartbeat = Heartbeat(key, period)
-        self._tenant: Any = None
+        self._worker: Any = None
 
     def version(self) -> str:
-        """Of Randori on this node."""
+        """The version of Randori on this node."""
         return __version__
 
-    def open(self, parcel: CodeBundle, threads: int) -> Failure | None:
-        """Make the tenant."""
+    def open(self, bundle: CodeBundle, threads: int) -> Failure | None:
+        """Build the worker object with the factory in `bundle`."""
         with self._heartbeat.working():
             try:
-                gc.disable()  # Searching PyTorch for cycles would be a fifth of the start.
-                make = parcel.open(cluster.scratch())
+                gc.disable()  # Collections while PyTorch is imported would be a fifth of startup.
+                factory = bundle.open(cluster.scratch())
                 gc.freeze()
                 gc.enable()
                 if "torch" in sys.modules:
                     sys.modules["torch"].set_num_threads(threads)
-                self._tenant = make(self._heartbeat)
+                self._worker = factory(self._heartbeat)
             except BaseException as error:
-                return failure(error)
+                return as_failure(error)
         return None
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """One of the tenant's methods."""
+    def call(self, method: str, *args: Any) -> Any:
+        """Call a method of the worker object. An error is returned, as a `Failure`."""
         with self._heartbeat.working():
             try:
-                return getattr(self._tenant, method)(*arguments)
+                return getattr(self._worker, method)(*args)
             except BaseException as error:  # An environment that calls exit() has failed too.
-                return failure(error)
+                return as_failure(error)
 
     def close(self) -> None:
-        """Close the tenant."""
+        """Close the worker object."""
         with contextlib.suppress(BaseException):
-            self._tenant.close()
+            self._worker.close()
 
 
 def is_compiling(frame: FrameType | None) -> bool:
@@ -139,8 +148,8 @@ def is_compiling(frame: FrameType | None) -> bool:
     return any(str(each.f_globals.get("__name__")).startswith("numba.core.") for each, _ in frames)
 
 
-def failure(error: BaseException) -> Failure:
-    """`error` in a form that can be read anywhere."""
+def as_failure(error: BaseException) -> Failure:
+    """`error` in a form that any process can unpickle."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     with contextlib.suppress(Exception):
         if isinstance(error, RandoriError) and type(error).__module__.startswith("randori."):
@@ -148,7 +157,7 @@ def failure(error: BaseException) -> Failure:
     return Failure(trace)
 
 
-def _store() -> Any:
+def _kv_store() -> Any:
     from ray.experimental import internal_kv
 
     return internal_kv

@@ -1,4 +1,4 @@
-"""Fits requests for CPUs and GPUs to the Ray in use, or refuses those that it could never meet."""
+"""Checks of CPU and GPU requests against what the connected Ray has."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ from randori.distributed import cluster
 from randori.distributed.placement import Placement, Role
 
 
-def affordable(role: Role, placement: Placement) -> Role:
-    """`role`, as the processes of `placement` should ask for it."""
+def fit_to_cluster(role: Role, placement: Placement) -> Role:
+    """`role`, with its CPU request dropped if a private Ray is short of CPUs."""
     if not cluster.is_private():
         return role
     _require_gpus(placement.roles)
@@ -19,8 +19,12 @@ def affordable(role: Role, placement: Placement) -> Role:
 
 
 def bundles_for(learner: Role, placement: Placement) -> list[dict[str, float]]:
-    """What to reserve for a learner and its workers together, once there is nothing else to run."""
-    ray, roles = cluster.library(), [learner, *placement.roles]
+    """The placement group bundles of a Tune trial: a learner and its workers.
+
+    It is an error if they would not fit even on an idle cluster.
+    """
+    ray = cluster.library()
+    roles = [learner, *placement.roles]
     if cluster.is_private():
         _require_gpus(roles)
         if (cpus := ray.cluster_resources()["CPU"]) < sum(role.cpus for role in roles):
@@ -33,25 +37,29 @@ def bundles_for(learner: Role, placement: Placement) -> list[dict[str, float]]:
         finally:
             ray.util.remove_placement_group(group)
         if not arrived:
-            has = ray.cluster_resources()
+            total = ray.cluster_resources()
+            cpus = sum(role.cpus for role in roles)
+            gpus = sum(role.gpus for role in roles)
             raise UsageError(
                 f"In {placement.options.wait_seconds:g} s the cluster's nodes had no room for a "
-                f"trial. It asks for {sum(r.cpus for r in roles):g} of their {has.get('CPU', 0):g} "
-                f"CPUs and {sum(r.gpus for r in roles):g} of their {has.get('GPU', 0):g} GPUs. Ask "
-                "for less, or raise `wait_seconds` in `cluster` if nodes are on their way."
+                f"trial. It asks for {cpus:g} of their {total.get('CPU', 0):g} CPUs and {gpus:g} "
+                f"of their {total.get('GPU', 0):g} GPUs. Ask for less, or raise `wait_seconds` in "
+                "`cluster` if nodes are on their way."
             )
     return bundles
 
 
 def _would_fit(roles: Sequence[Role]) -> bool:
-    """Whether the present nodes, if they were idle, could take them, the largest first."""
+    """Whether `roles` would fit on the present nodes if they were idle, largest first."""
     nodes = [node["Resources"] for node in cluster.library().nodes() if node["Alive"]]
-    left = [[node.get("CPU", 0) + 1e-6, node.get("GPU", 0) + 1e-6] for node in nodes]
+    free = [[node.get("CPU", 0) + 1e-6, node.get("GPU", 0) + 1e-6] for node in nodes]
     for role in sorted(roles, key=lambda each: (each.gpus, each.cpus), reverse=True):
-        room = next((each for each in left if each[0] >= role.cpus and each[1] >= role.gpus), None)
-        if room is None:
+        node_free = next(
+            (each for each in free if each[0] >= role.cpus and each[1] >= role.gpus), None
+        )
+        if node_free is None:
             return False
-        room[:] = room[0] - role.cpus, room[1] - role.gpus
+        node_free[:] = node_free[0] - role.cpus, node_free[1] - role.gpus
     return True
 
 

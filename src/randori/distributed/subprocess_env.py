@@ -1,16 +1,22 @@
-"""Steps the copies of a Python environment in several local processes at once.
+"""A vector environment whose copies are stepped in several processes, like `SubprocVecEnv`.
 
-This process keeps the first copies, and each annex has some of the rest.
+This process keeps the first copies, and each child process has a shard of the rest.
 
-Unless it is told how many processes to use, it begins alone and times the steps. If they are slow
-enough, annexes start in the background, and replay every call so far from the same seeds. They take
-over their copies once they have caught up, and only if the steps came out the same for long enough.
-So the run is the one that it would have been, and it never waits for a process to start.
+If the number of processes is not given, every copy starts here and the steps are timed. If they are
+slow enough, children start in the background. Environments cannot be pickled, so each child replays
+every call so far from the same seeds, and compares checksums of the steps. That also shows whether
+the environment depends on its process. A child takes over its shard once it has caught up and
+matched for long enough. So the results are those of a single process, and training never waits for
+a child to start.
+
+No replay reveals a counter that copies share, a file that they write or a licence that they take.
+So callers allow this automatic move only for environments known to have no side effects.
 """
 
 import contextlib
 import itertools
 import logging
+import math
 import statistics
 import sys
 import time
@@ -21,264 +27,283 @@ from randori.base.code_bundle import CodeBundle
 from randori.base.errors import RandoriError
 from randori.base.threads import cores
 from randori.base.types import Array, State
-from randori.distributed.env_process import Call, EnvProcess, Rows, outline
+from randori.distributed.env_process import Call, EnvProcess, StepSlice, spec_signature
 from randori.envs.adapters.gym import GymCopies
 from randori.envs.adapters.python_games import PythonGameVector
 from randori.envs.env import Env, EnvSpec, Step
 
-_Order: TypeAlias = Callable[[slice], Call]  # A call, for whichever copies are to have it.
+_CallFactory: TypeAlias = Callable[[slice], Call]  # Makes the call for a given slice of the copies.
 
 _TIMED_STEPS = 16
-_MIN_SHARE_SECONDS = 1e-4  # Of a step, for each process. Less would mostly go on messages.
+_MIN_SHARE_SECONDS = 1e-4  # Least work per process and step, or messages would dominate.
 _MAX_PROCESSES = 8
-_PATIENCE_SECONDS = 0.25  # Of stepping, before it is worth starting anything.
-_MAX_BACKLOG = 100_000  # Calls. An annex that is so far behind is given up.
-_CAUGHT_UP = 8  # Calls.
-_ENOUGH_PROOF = 1000  # Checked calls that will do, if no episode has ended in them.
-_HINT_SECONDS = 5.0
+_START_AFTER_SECONDS = 0.25  # Time spent stepping before any process is started.
+_MAX_BACKLOG = 100_000  # Calls. A process that is this far behind is given up.
+_MAX_HANDOVER_BACKLOG = 8  # Calls.
+_MIN_CHECKED_STEPS = 1000  # Before a handover, unless a whole episode has been checked.
+_HINT_SECONDS = 5.0  # Time spent stepping before `env_processes` is suggested.
 
 log = logging.getLogger(__name__)
 
 
 def can_use_subprocesses(env: Env) -> TypeGuard[GymCopies | PythonGameVector]:
-    """Whether it is made of Gymnasium's copies or PettingZoo's, which follow from their seeds."""
+    """Whether `env` is Gymnasium or PettingZoo copies, which their seeds can reproduce."""
     if type(env) is GymCopies or type(env) is PythonGameVector:
         return bool(env.parts) and sys.platform != "win32"  # OpenSpiel's have no parts.
     return False
 
 
-def _to_all(name: str, arguments: tuple[Any, ...]) -> _Order:
+def _broadcast(name: str, arguments: tuple[Any, ...]) -> _CallFactory:
     return lambda _: (name, arguments)
 
 
-class _Understudy:
-    """Brings an annex to where some `copies` of `step` are, by the `calls` that led there."""
+class _Shard:
+    """A slice of the copies, and the process that steps it or is catching up to do so.
 
-    annex: EnvProcess | None = None
+    `history` is the calls that have brought the copies to `step`.
+    """
 
-    def __init__(self, step: Step, copies: slice, calls: Sequence[_Order]) -> None:
-        self.copies, self.rows = copies, Rows(step, copies)
-        self.backlog: list[tuple[Call, int | None]] = [(call(copies), None) for call in calls]
-        self._opening: Call | None = None
-        self._idle, self._proof = False, 0
+    process: EnvProcess
 
-    def start(self, parcel: CodeBundle, changes: State, layout: EnvSpec) -> None:
-        """Start the annex, which is to open its copies with what is in `parcel`."""
-        self.annex = EnvProcess()
+    def __init__(self, step: Step, copies: slice, history: Sequence[_CallFactory]) -> None:
+        self.copies = copies
+        self.rows = StepSlice(step, copies)
+        # Calls that the process has yet to replay, each with the checksum that it must give.
+        self.backlog: list[tuple[Call, int | None]] = [(call(copies), None) for call in history]
+        self.is_started = False
+        self.is_checked = False  # Whether the checksums so far are enough to trust the process.
+        self._checked_steps = 0
+        self._open_call: Call | None = None
+        self._is_idle = False
+
+    def start(self, bundle: CodeBundle, changes: State, spec: EnvSpec) -> None:
+        """Start the process, which will build its copies with the factory in `bundle`."""
+        self.process = EnvProcess()
+        self.is_started = True
         count = self.copies.stop - self.copies.start
-        self._opening = "open", (parcel, count, changes, outline(layout))
+        self._open_call = "open", (bundle, count, changes, spec_signature(spec))
 
-    def note(self, call: _Order, step: Step | None) -> None:
-        """Add to the backlog a `call`, which must lead to `step` if there is one."""
+    def record(self, call: _CallFactory, step: Step | None) -> None:
+        """Add `call` to the backlog, with the checksum of the `step` that it gave, if any."""
         self.backlog.append((call(self.copies), None if step is None else self.rows.checksum()))
         if step is not None:
-            self._proof += _ENOUGH_PROOF if step.finished[self.copies].any() else 1
+            self._checked_steps += 1
+            if self._checked_steps >= _MIN_CHECKED_STEPS or step.finished[self.copies].any():
+                self.is_checked = True
 
-    @property
-    def is_tried(self) -> bool:
-        """Whether it will have shown enough, once it has caught up."""
-        return self._proof >= _ENOUGH_PROOF
+    def catch_up(self, wait: bool) -> bool:
+        """Send the backlog if the process is idle, and return whether it has nearly caught up.
 
-    def keep_up(self, wait: bool) -> bool:
-        """Give it more to do if it is idle. Returns whether it has nearly caught up, or with
-        `wait`, wholly.
+        With `wait`, block until it has wholly caught up.
         """
-        assert self.annex is not None
         while True:
-            if not self._idle:
-                if not (wait or self.annex.has_answered()):
+            if not self._is_idle:
+                if not (wait or self.process.has_result()):
                     return False
-                if self.annex.answer() is False:
+                if self.process.result() is False:
                     raise RandoriError("The same seeds and actions gave other steps there.")
-                self._idle = True
-            if self._opening is not None:
-                self.annex.ask(self._opening)
-                self._opening = None
-            elif len(self.backlog) > (0 if wait else _CAUGHT_UP):
-                self.annex.ask(("replay", (self.backlog,)))
+                self._is_idle = True
+            if self._open_call is not None:
+                self.process.send_call(self._open_call)
+                self._open_call = None
+            elif len(self.backlog) > (0 if wait else _MAX_HANDOVER_BACKLOG):
+                self.process.send_call(("replay", (self.backlog,)))
                 self.backlog = []
             else:
                 return True
-            self._idle = False
+            self._is_idle = False
 
 
 class SubprocessEnv(Env):
-    """`local`, in so many `processes`, or with None in as many as pay. Close it.
+    """The copies of `local`, split over `processes`; with None, over as many as help. Close it.
 
-    The `recipe` gives a function from a count and `changes` to as many more copies. With none, it
-    only says when other processes would pay.
+    `get_bundle` returns a bundled factory, which makes more copies from a count and `changes`.
+    Without it no child is started, and a warning says when children would help.
     """
 
     def __init__(
         self,
         local: GymCopies | PythonGameVector,
-        recipe: Callable[[], CodeBundle] | None,
+        get_bundle: Callable[[], CodeBundle] | None,
         changes: State,
         processes: int | None,
     ) -> None:
         self.layout, self.copies = local.layout, local.copies
-        self._local, self._recipe, self._changes = local, recipe, changes
+        self._local, self._get_bundle, self._changes = local, get_bundle, changes
         self._processes = processes
-        if recipe is not None and processes is not None:
-            recipe()  # So that a mistake shows now.
-        self._stale = False  # Whether some copies have come back, and still need a reset.
-        self._calls: list[_Order] | None = []  # Until it is settled who is to have which copies.
-        self._lasting: dict[str, tuple[Any, ...]] = {}  # Calls that outlast a reset.
-        self._understudies: list[_Understudy] = []
-        self._annexes: list[tuple[EnvProcess, slice, Rows]] = []  # That have taken over.
-        self._seconds: list[float] = []
-        self._spent = 0.0
+        if get_bundle is not None and processes is not None:
+            get_bundle()  # So that a mistake shows now.
+        self._needs_reset = False  # Whether some copies have come back, and still need a reset.
+        self._history: list[_CallFactory] | None = []  # Every call, until the shards are made.
+        self._persistent_calls: dict[str, tuple[Any, ...]] = {}  # Calls that outlast a reset.
+        self._pending: list[_Shard] = []  # Still stepped here, while their processes catch up.
+        self._active: list[_Shard] = []  # Stepped by their processes.
+        self._step_seconds: list[float] = []
+        self._total_seconds = 0.0
 
     @property
     def processes(self) -> int:
-        """How many are stepping copies now."""
-        return 1 + len(self._annexes)
+        """The number of processes that are stepping copies now, including this one."""
+        return 1 + len(self._active)
 
     def reset(self, seeds: Array) -> Step:
-        if self._processes is not None and not self._annexes:  # At first, and after an error.
-            self._calls = [_to_all(*call) for call in self._lasting.items()]
-            with self._alone_after_an_error():
-                self._share_out(self._processes)
-                self._start()
+        if self._processes is not None and not self._active:  # At first, and after an error.
+            self._history = [_broadcast(*call) for call in self._persistent_calls.items()]
+            with self._closing_on_error():
+                self._make_shards(self._processes)
+                self._start_processes()
                 self._hand_over()
-        kept, self._stale = seeds.copy(), False
-        return self._play(lambda copies: ("reset", (kept[copies],)), self._local.reset, seeds)
+        saved = seeds.copy()
+        self._needs_reset = False
+        return self._step_all(lambda copies: ("reset", (saved[copies],)), self._local.reset, seeds)
 
     def step(self, actions: Sequence[Array]) -> Step:
-        if self._stale:
+        if self._needs_reset:
             raise RandoriError("An error has ended the environment's processes. Resume the run.")
-        if self._calls is None and not (self._annexes or self._understudies):
+        if self._history is None and not (self._active or self._pending):
             return self._local.step(actions)
-        kept = actions if self._calls is None else [each.copy() for each in actions]
+        saved = actions if self._history is None else [each.copy() for each in actions]
 
         def call(copies: slice) -> Call:
-            return "step", tuple([each[copies].tobytes() for each in kept])
+            return "step", tuple([each[copies].tobytes() for each in saved])
 
-        began = time.perf_counter()
-        step = self._play(call, self._local.step, actions)
-        if not self._annexes:
+        start = time.perf_counter()
+        step = self._step_all(call, self._local.step, actions)
+        if not self._active:
             try:
-                with self._alone_after_an_error():
-                    self._consider(time.perf_counter() - began)
+                with self._closing_on_error():
+                    self._advance_handover(time.perf_counter() - start)
             except Exception as error:  # Nobody asked for other processes, and none is needed.
                 log.debug("The environment stays in this process: %s", error)
         return step
 
     def pause(self, copies: Array) -> None:
-        kept = copies.copy()
-        self._tell(lambda some: ("pause", (kept[some],)))
+        saved = copies.copy()
+        self._call_all(lambda some: ("pause", (saved[some],)))
 
     def stop_restarting(self) -> None:
-        self._tell(_to_all("stop_restarting", ()))
+        self._call_all(_broadcast("stop_restarting", ()))
 
     def reveal(self) -> None:
         if isinstance(self._local, PythonGameVector):
-            self._tell(_to_all("reveal", ()))
-            self._lasting["reveal"] = ()
+            self._call_all(_broadcast("reveal", ()))
+            self._persistent_calls["reveal"] = ()
 
     @property
     def adjustable(self) -> frozenset[str]:
         return self._local.adjustable if isinstance(self._local, GymCopies) else frozenset()
 
     def adjust(self, arguments: Mapping[str, Any]) -> None:
-        self._tell(_to_all("adjust", (dict(arguments),)))
-        (earlier,) = self._lasting.get("adjust", ({},))
-        self._lasting["adjust"] = ({**earlier, **arguments},)
+        self._call_all(_broadcast("adjust", (dict(arguments),)))
+        (earlier,) = self._persistent_calls.get("adjust", ({},))
+        self._persistent_calls["adjust"] = ({**earlier, **arguments},)
 
-    def close(self, gently: bool = True) -> None:
-        """End the annexes. Any copies that they had come back to this process."""
-        working, waiting = self._annexes, self._understudies
-        self._annexes, self._understudies, self._calls = [], [], None
-        self._local.own, self._stale = self.copies, self._stale or bool(working)
-        annexes = [(each.annex, False) for each in waiting if each.annex is not None]
-        annexes += [(annex, gently) for annex, _, _ in working]
-        for annex, is_idle in annexes:
-            annex.dismiss(is_idle)
-        for annex, _ in annexes:
-            annex.wait()
+    def close(self, graceful: bool = True) -> None:
+        """End the child processes. Their copies return to this process, and need a reset."""
+        active, pending = self._active, self._pending
+        self._active, self._pending = [], []
+        self._history = None
+        self._local.own = self.copies
+        if active:
+            self._needs_reset = True
+        started = [shard for shard in pending if shard.is_started]
+        for shard in started:
+            shard.process.request_exit(is_idle=False)
+        for shard in active:
+            shard.process.request_exit(is_idle=graceful)
+        for shard in started + active:
+            shard.process.wait()
 
-    def _play(self, call: _Order, own: Callable[[Any], Step], given: Any) -> Step:
+    def _step_all(
+        self, call: _CallFactory, local_call: Callable[[Any], Step], argument: Any
+    ) -> Step:
+        """Reset or step every copy: the children's while this process does its own."""
         try:
-            for annex, copies, _ in self._annexes:
-                annex.ask(call(copies))
-            step = own(given)
-            for annex, _, rows in self._annexes:
-                rows.write(*annex.answer())
+            for shard in self._active:
+                shard.process.send_call(call(shard.copies))
+            step = local_call(argument)
+            for shard in self._active:
+                shard.rows.write(*shard.process.result())
         except BaseException:
-            self.close(gently=False)  # An answer may be half read, and play is abandoned anyway.
+            self.close(graceful=False)  # An answer may be half read, and play is abandoned anyway.
             raise
-        self._note(call, step)
+        self._record(call, step)
         return step
 
-    def _tell(self, call: _Order) -> None:
+    def _call_all(self, call: _CallFactory) -> None:
         name, arguments = call(slice(None))
         getattr(self._local, name)(*arguments)
-        with self._alone_after_an_error():
-            for annex, copies, _ in self._annexes:
-                annex.ask(call(copies))
-                annex.answer()
-        self._note(call, None)
+        with self._closing_on_error():
+            for shard in self._active:
+                shard.process.send_call(call(shard.copies))
+                shard.process.result()
+        self._record(call, None)
 
-    def _note(self, call: _Order, step: Step | None) -> None:
-        if self._calls is not None:
-            self._calls.append(call)
-        for each in self._understudies:
-            each.note(call, step)
+    def _record(self, call: _CallFactory, step: Step | None) -> None:
+        if self._history is not None:
+            self._history.append(call)
+        for shard in self._pending:
+            shard.record(call, step)
 
-    def _consider(self, seconds: float) -> None:
-        """Move towards sharing the work, after a step that took `seconds`."""
-        if self._calls is not None:
-            self._seconds.append(seconds)
-            if len(self._seconds) == _TIMED_STEPS:
-                worth = int(statistics.median(self._seconds) / _MIN_SHARE_SECONDS)
-                self._share_out(min(worth, cores(), _MAX_PROCESSES))
-        elif self._understudies[0].annex is None:
-            self._spent += seconds
-            if self._spent > (_PATIENCE_SECONDS if self._recipe else _HINT_SECONDS):
-                self._start()
-        elif max(len(each.backlog) for each in self._understudies) > _MAX_BACKLOG:
+    def _advance_handover(self, seconds: float) -> None:
+        """Take the next stage of the automatic move, after a step that took `seconds`.
+
+        The stages are: time the steps, start the children, let them catch up, and hand over.
+        """
+        if self._history is not None:
+            self._step_seconds.append(seconds)
+            if len(self._step_seconds) == _TIMED_STEPS:
+                useful = int(statistics.median(self._step_seconds) / _MIN_SHARE_SECONDS)
+                self._make_shards(min(useful, cores(), _MAX_PROCESSES))
+        elif not self._pending[0].is_started:
+            self._total_seconds += seconds
+            if self._total_seconds > (_START_AFTER_SECONDS if self._get_bundle else _HINT_SECONDS):
+                self._start_processes()
+        elif max(len(shard.backlog) for shard in self._pending) > _MAX_BACKLOG:
             raise RandoriError("Another process could not keep up.")
-        elif False not in [e.keep_up(wait=False) and e.is_tried for e in self._understudies]:
-            self._hand_over()
+        else:
+            # A list, so that every process is sent its backlog.
+            ready = [shard.catch_up(wait=False) and shard.is_checked for shard in self._pending]
+            if all(ready):
+                self._hand_over()
 
-    def _share_out(self, processes: int) -> None:
+    def _make_shards(self, processes: int) -> None:
         count = max(min(processes, self.copies), 1)
-        edges = [-(-self.copies * part // count) for part in range(1, count + 1)]
-        calls, self._calls = self._calls or [], None
-        self._understudies = [
-            _Understudy(self._local.latest, slice(*ends), calls)
-            for ends in itertools.pairwise(edges)
+        edges = [math.ceil(self.copies * part / count) for part in range(1, count + 1)]
+        history = self._history or []
+        self._history = None
+        self._pending = [
+            _Shard(self._local.latest, slice(*ends), history) for ends in itertools.pairwise(edges)
         ]
 
-    def _start(self) -> None:
-        if self._recipe is None:
+    def _start_processes(self) -> None:
+        if self._get_bundle is None:
             log.warning(
                 "If the environment's copies share no variable or file, `env_processes=%d` would "
                 "step them sooner.",
-                len(self._understudies) + 1,
+                len(self._pending) + 1,
             )
             self.close()
             return
-        for each in self._understudies:
-            each.start(self._recipe(), self._changes, self.layout)
+        for shard in self._pending:
+            shard.start(self._get_bundle(), self._changes, self.layout)
 
     def _hand_over(self) -> None:
-        for each in self._understudies:
-            each.keep_up(wait=False)  # So that they all work at once.
-        for each in self._understudies:
-            each.keep_up(wait=True)
-        ready, self._understudies = self._understudies, []
-        self._annexes = [(each.annex, each.copies, each.rows) for each in ready if each.annex]
-        for annex, copies, _ in self._annexes:
-            annex.ask(("speak_up", ()))
-            annex.answer()
-            self._local.own = min(self._local.own, copies.start)
+        for shard in self._pending:
+            shard.catch_up(wait=False)  # So that they all work at once.
+        for shard in self._pending:
+            shard.catch_up(wait=True)
+        self._active, self._pending = self._pending, []
+        for shard in self._active:
+            shard.process.send_call(("unmute", ()))
+            shard.process.result()
+            self._local.own = min(self._local.own, shard.copies.start)
         log.debug("%d processes step the environment.", self.processes)
 
     @contextlib.contextmanager
-    def _alone_after_an_error(self) -> Iterator[None]:
+    def _closing_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self.close(gently=False)
+            self.close(graceful=False)
             raise

@@ -1,4 +1,4 @@
-"""What a worker does in training: it keeps an actor, and plays as it is told."""
+"""The worker's side of distributed sampling, and the messages that it exchanges."""
 
 import pickle
 from collections.abc import Callable
@@ -9,135 +9,144 @@ import cloudpickle
 from randori.base.errors import UsageError
 from randori.collect.actor import Actor, RunsTasks
 from randori.distributed import cluster
-from randori.distributed.inference import InferenceClient, Memories, ServiceLostError
+from randori.distributed.inference import InferenceClient, MemorySizes, ServiceLostError
 from randori.distributed.ray_actor import Heartbeat
 from randori.envs.env import Env
 
 
 class HasActor(Protocol):
-    """An environment and the actor that plays in it."""
+    """A rollout worker: an environment and the actor that acts in it."""
 
     env: Env
     actor: Actor[Any]
 
-    def reconfigure(self, fitting: Any) -> object:
-        """Go on as `fitting` says, with a new environment or actor where it must."""
+    def reconfigure(self, update: Any, /) -> object:
+        """Apply `update`, with a new environment or actor if it needs one."""
 
     def close(self) -> None:
         """Close the environment."""
 
 
 class WorkerCommand(NamedTuple):
-    """What is in force. A worker fetches the large parts only when its own are stale."""
+    """The learner's instructions. A worker fetches the large parts only if its own are stale."""
 
     version: int  # Of the weights.
-    weights: Any  # A reference to their pickle, or None if a service acts.
-    revision: int  # Of the fitting.
-    fitting: Any  # A reference to its pickle.
+    weights: Any  # An object reference to their pickle, or None with central inference.
+    revision: int  # Of the update.
+    update: Any  # An object reference to the pickle of the latest update, for `reconfigure`.
     service: Any  # The inference service's actor, if there is one.
-    actor_tasks: dict[
-        int, tuple[int, Any]
-    ]  # By worker: the version then, and a reference to a pickle.
+    # By worker: the version of the weights when it was assigned, and a reference to its pickle.
+    actor_tasks: dict[int, tuple[int, Any]]
 
 
 class WorkerResult(NamedTuple):
-    """A fragment on its way to the learner."""
+    """A fragment on its way to the learner.
+
+    Episode statistics travel inside it, since a separate call could lose them or count them twice.
+    """
 
     worker: int
     version: int  # Of the weights that it began with.
     revision: int
     steps: int
-    pickled: bytes  # Ray's own way would give read-only arrays.
+    pickled: bytes  # Ray's serialiser gives read-only arrays, for which kernels compile again.
 
 
 class Worker:
-    """A crew's tenant. `build` makes its stand, with the way to any service.
+    """The worker object for sampling. `build` makes its environment and actor.
 
-    A `seed` begins fresh episodes. If the service is lost, play is broken off with None.
+    `hidden_sizes` is given only with central inference, and `build` then gets a client. In the
+    methods, a `seed` starts fresh episodes, and a result of None means that the inference service
+    was lost.
     """
 
     def __init__(
         self,
         build: Callable[[InferenceClient | None], HasActor],
-        memories: Memories | None,
+        hidden_sizes: MemorySizes | None,
         heartbeat: Heartbeat,
     ) -> None:
         self._heartbeat = heartbeat
-        self._client = None if memories is None else InferenceClient(memories, heartbeat)
-        self._stand = build(self._client)
-        if self._client is not None and not self._client.used:
-            self._stand.close()
+        self._client = None if hidden_sizes is None else InferenceClient(hidden_sizes, heartbeat)
+        self._rollout_worker = build(self._client)
+        if self._client is not None and not self._client.is_used:
+            self._rollout_worker.close()
             raise UsageError("This algorithm's actors need their weights. Leave `inference` out.")
-        heartbeat.watch(self._stand.env)
-        self._version, self._revision, self._errand = -1, 0, 0
+        heartbeat.watch(self._rollout_worker.env)
+        self._version = -1
+        self._revision = 0
+        self._task_version = 0
 
-    def play(self, number: int, notice: WorkerCommand, seed: int | None) -> WorkerResult | None:
-        """A fragment, as the worker with this `number`."""
-        self._heed(notice)
-        self._take_errand(*notice.actor_tasks.get(number, (0, None)))
+    def sample(self, index: int, command: WorkerCommand, seed: int | None) -> WorkerResult | None:
+        """One fragment, collected as the worker at `index`."""
+        self._apply_command(command)
+        self._assign_task(*command.actor_tasks.get(index, (0, None)))
         try:
             if seed is not None:
-                self._stand.actor.start(seed)
-            return self._deliver(number)
+                self._rollout_worker.actor.start(seed)
+            return self._collect(index)
         except ServiceLostError:
             return None
 
     def stream(
-        self, number: int, notice: WorkerCommand, seed: int | None, exchange: Any
+        self, index: int, command: WorkerCommand, seed: int | None, queue: Any
     ) -> bool | None:
-        """Hand fragments in at `exchange` until it closes or the fitting changes."""
+        """Put fragments in `queue` until it is killed or there is a new update."""
         ray = cluster.library()
-        while (played := self.play(number, notice, seed)) is not None:
+        while (result := self.sample(index, command, seed)) is not None:
             try:
                 with self._heartbeat.working(False):
-                    latest = ray.get(exchange.hand_in.remote(tuple(played), notice.version))
+                    latest = ray.get(queue.put_fragment.remote(tuple(result), command.version))
             except ray.exceptions.RayActorError:
                 return True
-            notice, seed = notice if latest is None else WorkerCommand(*latest), None
-            if notice.revision != self._revision:
+            seed = None
+            if latest is not None:
+                command = WorkerCommand(*latest)
+            if command.revision != self._revision:
                 return True
         return None
 
     def state(self) -> bytes:
-        """The actor's."""
-        return pickle.dumps(self._stand.actor.state())
+        """The actor's pickled state."""
+        return pickle.dumps(self._rollout_worker.actor.state())
 
-    def restore(self, notice: WorkerCommand, pickled: bytes) -> bool:
+    def restore(self, command: WorkerCommand, pickled: bytes) -> bool:
         """Continue from an actor's state if possible, and say whether it was."""
-        self._refit(notice)
-        return self._stand.actor.restore(pickle.loads(pickled))
+        self._apply_update(command)
+        return self._rollout_worker.actor.restore(pickle.loads(pickled))
 
     def close(self) -> None:
         """Close the environment."""
-        self._stand.close()
+        self._rollout_worker.close()
 
-    def _refit(self, notice: WorkerCommand) -> None:
-        ray, stand = cluster.library(), self._stand
-        if notice.revision != self._revision:
-            stand.reconfigure(pickle.loads(ray.get(notice.fitting)))
-            self._heartbeat.watch(stand.env)
-            self._version, self._revision = -1, notice.revision
+    def _apply_update(self, command: WorkerCommand) -> None:
+        ray = cluster.library()
+        if command.revision != self._revision:
+            self._rollout_worker.reconfigure(pickle.loads(ray.get(command.update)))
+            self._heartbeat.watch(self._rollout_worker.env)
+            self._version = -1  # A new actor needs the weights again.
+            self._revision = command.revision
 
-    def _heed(self, notice: WorkerCommand) -> None:
-        self._refit(notice)
-        ray, stand = cluster.library(), self._stand
+    def _apply_command(self, command: WorkerCommand) -> None:
+        self._apply_update(command)
+        ray = cluster.library()
         if self._client is not None:
-            self._client.service = notice.service
-        elif notice.version != self._version:
+            self._client.service = command.service
+        elif command.version != self._version:
             with self._heartbeat.working(False):
-                weights = ray.get(notice.weights)
-            stand.actor.load(pickle.loads(weights))
-        self._version = notice.version
+                weights = ray.get(command.weights)
+            self._rollout_worker.actor.load(pickle.loads(weights))
+        self._version = command.version
 
-    def _take_errand(self, version: int, reference: Any) -> None:
-        if version > self._errand:
-            self._errand = version
+    def _assign_task(self, version: int, reference: Any) -> None:
+        if version > self._task_version:
+            self._task_version = version
             with self._heartbeat.working(False):
                 pickled = cluster.library().get(reference)
-            cast(RunsTasks, self._stand.actor).assign(pickle.loads(pickled))
+            cast(RunsTasks, self._rollout_worker.actor).assign(pickle.loads(pickled))
 
-    def _deliver(self, number: int) -> WorkerResult:
-        fragment = self._stand.actor.collect()
+    def _collect(self, index: int) -> WorkerResult:
+        fragment = self._rollout_worker.actor.collect()
         self._heartbeat.beat()
         pickled = cloudpickle.dumps(fragment)
-        return WorkerResult(number, self._version, self._revision, fragment.report.steps, pickled)
+        return WorkerResult(index, self._version, self._revision, fragment.report.steps, pickled)

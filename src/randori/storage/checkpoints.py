@@ -28,12 +28,12 @@ log = logging.getLogger(__name__)
 class DamagedError(UsageError):
     """A checkpoint is not as it was written."""
 
-    def __init__(self, folder: Path, flaw: str) -> None:
-        super().__init__(f"The checkpoint {folder} is damaged: {flaw}.")
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {problem}.")
 
 
 class Rank(BaseModel):
-    """What decides whether a checkpoint is its task's best."""
+    """The score and conditions that decide whether a checkpoint is its task's best."""
 
     task: int = 0  # Scores from different tasks cannot be compared.
     evaluation: str | None = None  # If evaluation gives the scores, a digest of its conditions.
@@ -43,7 +43,7 @@ class Rank(BaseModel):
 
     @property
     def group(self) -> str | int:
-        """What is equal among checkpoints that can be compared."""
+        """The key that is equal among checkpoints whose scores can be compared."""
         return self.evaluation or self.task
 
 
@@ -55,7 +55,7 @@ class _Manifest(Rank):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The parts that were read from one folder."""
+    """The state trees that were read from one checkpoint's folder, by part."""
 
     folder: Path
     parts: dict[str, State]
@@ -94,28 +94,30 @@ def write(
     folder: Path, parts: Mapping[str, State], rank: Rank | None = None, iteration: int | None = None
 ) -> None:
     """Make a checkpoint, which takes its name only when all of it is on the disk."""
-    aside = files.partial(folder)
+    partial = files.partial(folder)
     stored: dict[Shard, str] = {}
 
     def store(shard: Shard) -> str:
-        stored[shard] = shards.store(shard, aside)
+        stored[shard] = shards.store(shard, partial)
         return stored[shard]
 
     try:
         with files.writing(folder):
-            aside.mkdir(parents=True, exist_ok=True)
-            sums = {}
+            partial.mkdir(parents=True, exist_ok=True)
+            checksums = {}
             for part, tree in parts.items():
                 for suffix, content in zip(_SUFFIXES, trees.encode(tree, store), strict=True):
-                    files.write_synced(aside / (part + suffix), content)
-                    sums[part + suffix] = hashlib.sha256(content).hexdigest()
+                    files.write_synced(partial / (part + suffix), content)
+                    checksums[part + suffix] = hashlib.sha256(content).hexdigest()
             ranking = (rank or Rank()).model_dump()
-            manifest = _Manifest(format=files.FORMAT, iteration=iteration, sha256=sums, **ranking)
-            files.write_synced(aside / _MANIFEST, manifest.model_dump_json(indent=2).encode())
-            files.sync_folder(aside)
-            files.rename_synced(aside, folder)
+            manifest = _Manifest(
+                format=files.FORMAT, iteration=iteration, sha256=checksums, **ranking
+            )
+            files.write_synced(partial / _MANIFEST, manifest.model_dump_json(indent=2).encode())
+            files.sync_folder(partial)
+            files.rename_synced(partial, folder)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
     for shard, name in stored.items():
         shard.file = folder / name
 
@@ -193,8 +195,8 @@ class CheckpointManager:
 
     def prune(self, keep: int) -> None:
         """Delete all but the latest `keep` and each task's best, and what a crash left over."""
-        firsts = [group[0] for group in self._groups().values()]
-        best = [folder for folder, rank in firsts if rank.score is not None][:_MAX_BESTS]
+        group_bests = [group[0] for group in self._groups().values()]
+        best = [folder for folder, rank in group_bests if rank.score is not None][:_MAX_BESTS]
         with files.writing(self._folder):
             for folder in self.newest_first()[keep:]:
                 if folder not in best:
@@ -219,10 +221,10 @@ class CheckpointManager:
         """Whether `folder` holds another iteration than its name says. Damage is found later."""
         iteration = int(folder.name)
         with contextlib.suppress(UsageError, OSError, ValueError, LookupError, TypeError):
-            stated = _read_manifest(folder).iteration
-            if stated is None:
-                stated = json.loads((folder / "trainer.json").read_bytes())["ledger"]["iteration"]
-            iteration = int(stated)
+            recorded = _read_manifest(folder).iteration
+            if recorded is None:
+                recorded = json.loads((folder / "trainer.json").read_bytes())["ledger"]["iteration"]
+            iteration = int(recorded)
         return folder != self.place_of(iteration)
 
     def _groups(self) -> dict[str | int, list[tuple[Path, Rank]]]:
@@ -236,11 +238,11 @@ class CheckpointManager:
             except DamagedError:
                 damaged.append((folder, Rank()))
 
-        def merit(entry: tuple[Path, Rank]) -> float:
+        def sort_key(entry: tuple[Path, Rank]) -> float:
             rank = entry[1]
             if rank.score is None:
                 return -math.inf
             return 0.0 if rank.evaluation else rank.score  # Each new best has beaten the last.
 
-        ordered = {key: sorted(each, key=merit, reverse=True) for key, each in groups.items()}
+        ordered = {key: sorted(each, key=sort_key, reverse=True) for key, each in groups.items()}
         return ordered | ({"damaged": damaged} if damaged else {})

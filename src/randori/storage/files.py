@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves either the old version or the new one."""
+"""Atomic and durable file writes: a crash leaves either the old version or the new one."""
 
 import contextlib
 import itertools
@@ -18,8 +18,10 @@ Model = TypeVar("Model", bound=BaseModel)
 
 FORMAT = 1  # Of runs and checkpoints.
 PARTIAL = ".partial"  # Ends the name of anything that is not yet, or no longer, whole.
-_PAUSES = 0.01, 0.05, 0.25, 1.0, 4.0  # Seconds.
-_RESUME = "What was saved before is whole. Free some space or mend the cause, then resume the run."
+_RETRY_SECONDS = 0.01, 0.05, 0.25, 1.0, 4.0
+_RESUME_ADVICE = (
+    "What was saved before is whole. Free some space or mend the cause, then resume the run."
+)
 TRY_AGAIN = "Free some space or mend the cause, then try again."
 
 
@@ -38,12 +40,12 @@ def parse_versioned(model: type[Model], content: bytes, path: Path) -> Model | N
 
 
 def partial(path: Path) -> Path:
-    """The name that `path` has while it is not whole."""
+    """The temporary name of `path`, while it is being written or deleted."""
     return path.with_name(path.name + PARTIAL)
 
 
 def set_aside(path: Path, label: str) -> None:
-    """Free the name of something that is in the way but must not be lost."""
+    """Rename `path` to an unused name that ends in `label`, so that it is kept."""
     names = (f"{path.name}.{label}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
     with writing(path):
         rename_synced(path, next(new for new in map(path.with_name, names) if not new.exists()))
@@ -70,12 +72,12 @@ def write_synced(path: Path, content: bytes) -> None:
 
 def rename_synced(old: Path, new: Path) -> None:
     """Rename in one step, and wait until the new name is on the disk."""
-    for pause in _PAUSES if os.name == "nt" else ():  # It refuses while a reader has either open.
+    for seconds in _RETRY_SECONDS if os.name == "nt" else ():  # Windows refuses an open file.
         try:
             old.replace(new)
             break
         except PermissionError:
-            time.sleep(pause)
+            time.sleep(seconds)
     else:
         old.replace(new)
     sync_folder(new.parent)
@@ -92,18 +94,18 @@ def sync_folder(folder: Path) -> None:
 
 
 def replace_whole(path: Path, content: bytes) -> None:
-    """Give a file of a run new content in one step. One that the user names is an `Output`."""
-    aside = partial(path)
+    """Replace a run's file atomically. For a path that the user names, use `Output`."""
+    draft = partial(path)
     with writing(path):
-        write_synced(aside, content)
-        rename_synced(aside, path)
+        write_synced(draft, content)
+        rename_synced(draft, path)
 
 
 @contextlib.contextmanager
-def writing(path: Path, advice: str = _RESUME) -> Iterator[None]:
+def writing(path: Path, advice: str = _RESUME_ADVICE) -> Iterator[None]:
     """Explain a failure to write `path`, such as a full disk."""
     try:
         yield
     except OSError as error:
-        why = error.strerror or error
-        raise RandoriError(f"Could not write {path}: {why}. {advice}") from error
+        reason = error.strerror or error
+        raise RandoriError(f"Could not write {path}: {reason}. {advice}") from error

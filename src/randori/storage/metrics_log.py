@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one whole line for each iteration, and never two."""
+"""A run's `metrics.jsonl`, which has exactly one complete line for each iteration."""
 
 import contextlib
 import json
@@ -11,9 +11,10 @@ from randori.storage.files import set_aside, sync, writing
 
 
 class MetricsLog:
-    """Appends to `path`, after dropping a torn line and any lines later than `iteration`.
+    """A writer that appends to `path`, after dropping a torn line and any after `iteration`.
 
-    If that would be all of them, the checkpoints may have been mislaid, so the file is kept aside.
+    If that would drop every line, the checkpoints may have been mislaid, so the file is renamed and
+    kept.
     """
 
     def __init__(self, path: Path, iteration: int) -> None:
@@ -49,6 +50,7 @@ class MetricsLog:
         self._file.close()
 
     def _end_of(self, iteration: int) -> int:
+        """The offset just after the last valid line of `iteration` or earlier."""
         if os.fstat(self._file.fileno()).st_size == 0:
             return 0
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as content:

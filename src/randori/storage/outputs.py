@@ -18,8 +18,8 @@ from randori.storage import checkpoints, files
 from randori.storage.run import FRAMES, METRICS, RECORD, is_run
 
 _HEAD_BYTES = 65_536
-_FULL = errno.ENOSPC, errno.EDQUOT  # A failure, and not a mistake in the command.
-_MARK = ".randori-"  # In each temporary name, so that none is ever the user's.
+_DISK_FULL = errno.ENOSPC, errno.EDQUOT  # A failure, and not a mistake in the command.
+_TEMP_MARKER = ".randori-"  # In each temporary name, so that none is ever the user's.
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,14 @@ class Output:
     ) -> None:
         self.path = user_path(path)
         self._resolved = self.path.resolve()  # An environment may change the working folder.
-        self._overwrite, self._is_own = overwrite, is_own
-        self._is_folder, self._is_data = is_folder, is_data
+        self._overwrite = overwrite
+        self._is_own = is_own
+        self._is_folder = is_folder
+        self._is_data = is_data
         self._stem = f".{self._resolved.name}" if hides_drafts else self._resolved.name
         if (refusal := self._refusal()) is not None:
             raise UsageError(refusal)
-        with self._explained():
+        with self._explaining_errors():
             self._resolved.parent.mkdir(parents=True, exist_ok=True)
             _remove(self._new_draft())
 
@@ -75,18 +77,18 @@ class Output:
         After an error it does so only if it `is_worth_keeping`. With that function, a draft that a
         killed process left is kept too.
         """
-        with contextlib.ExitStack() as held:
-            with self._explained():
-                lock = self._beside("lock")
-                held.enter_context(filelock.FileLock(lock, blocking=False))
+        with contextlib.ExitStack() as stack:
+            with self._explaining_errors():
+                lock = self._temp_path("lock")
+                stack.enter_context(filelock.FileLock(lock, blocking=False))
                 if os.name == "posix":  # On Windows, the lock removes its own file.
-                    held.callback(lock.unlink, missing_ok=True)
-                pattern = f"{glob.escape(self._stem)}{_MARK}*{files.PARTIAL}"
-                for left in self._resolved.parent.glob(pattern):
-                    if is_worth_keeping is None or _is_empty(left):
-                        _remove(left)
+                    stack.callback(lock.unlink, missing_ok=True)
+                pattern = f"{glob.escape(self._stem)}{_TEMP_MARKER}*{files.PARTIAL}"
+                for leftover in self._resolved.parent.glob(pattern):
+                    if is_worth_keeping is None or _is_empty(leftover):
+                        _remove(leftover)
                     else:
-                        log.warning("%s is from a killed command. Rename it to use it.", left)
+                        log.warning("%s is from a killed command. Rename it to use it.", leftover)
                 draft = self._new_draft()
             kept = False
             try:
@@ -103,7 +105,7 @@ class Output:
             kept = draft.rename(draft.with_suffix(self._resolved.suffix))
             raise RandoriError(f"Something else was put at {self.path}, so the output is {kept}.")
         with files.writing(self.path, f"Move {draft} there by hand."):
-            replaced = self._beside(secrets.token_hex(4) + files.PARTIAL)
+            replaced = self._temp_path(secrets.token_hex(4) + files.PARTIAL)
             if self._is_folder and self._resolved.exists():  # Only a file can replace in one step.
                 self._resolved.rename(replaced)
             files.rename_synced(draft, self._resolved)
@@ -136,23 +138,23 @@ class Output:
         except Exception:  # It may be any file, and each format's reader fails in its own way.
             return False
 
-    def _beside(self, ending: str) -> Path:
-        return self._resolved.with_name(f"{self._stem}{_MARK}{ending}")
+    def _temp_path(self, ending: str) -> Path:
+        return self._resolved.with_name(f"{self._stem}{_TEMP_MARKER}{ending}")
 
     def _new_draft(self) -> Path:
-        draft = self._beside(secrets.token_hex(4) + files.PARTIAL)
+        draft = self._temp_path(secrets.token_hex(4) + files.PARTIAL)
         (draft.mkdir if self._is_folder else draft.touch)(exist_ok=False)
         return draft
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except filelock.Timeout:
             raise UsageError(f"Another process is writing {self.path}. Choose another.") from None
         except OSError as error:
-            kind = RandoriError if error.errno in _FULL else UsageError
-            raise kind(f"Cannot write {self.path}: {error.strerror}.") from None
+            error_class = RandoriError if error.errno in _DISK_FULL else UsageError
+            raise error_class(f"Cannot write {self.path}: {error.strerror}.") from None
 
 
 def _is_empty(path: Path) -> bool:

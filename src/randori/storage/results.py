@@ -21,7 +21,7 @@ _KEYS = {"results", "across_runs", "failures"}
 
 
 class ResultsFile:
-    """Checks `path` at once, so that no work is lost to a mistake in it."""
+    """A results file, whose `path` is checked at once so that no work is lost to a mistake."""
 
     def __init__(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         file = user_path(path)
@@ -39,7 +39,8 @@ class ResultsFile:
         else:
             rows = list(_rows(results))
             columns = dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row), "error"])
-            writer = csv.writer(table := io.StringIO())
+            table = io.StringIO()
+            writer = csv.writer(table)
             writer.writerow(map(_as_text, columns))
             writer.writerows([_as_text(row.get(name)) for name in columns] for row in rows)
             text = table.getvalue()

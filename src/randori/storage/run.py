@@ -1,4 +1,4 @@
-"""A run's folder, and the sole right to write it."""
+"""A run's folder: its layout, its `run.json`, and the lock that allows one writer."""
 
 import contextlib
 import json
@@ -31,12 +31,12 @@ log = logging.getLogger(__name__)
 
 
 def new_id() -> str:
-    """One that no other run has."""
+    """A random id for a run."""
     return secrets.token_hex(8)
 
 
 class ExternalPlayerRecord(BaseModel):
-    """A player from outside the run."""
+    """The stored description of a player from outside the run."""
 
     player: str  # By which it can be found from any folder.
     number: int | None = None  # If it is an agent, that of the run's own copy.
@@ -111,9 +111,9 @@ def checkpoints_of(folder: Path) -> CheckpointManager:
 
 def copy_latest(folder: Path, copy: Path) -> None:
     """Copy the run in `folder`, but for its older checkpoints and its TensorBoard files."""
-    left = {folder / _LOCK, folder / BOARD, *checkpoints_of(folder).newest_first()[1:]}
+    skipped = {folder / _LOCK, folder / BOARD, *checkpoints_of(folder).newest_first()[1:]}
     shutil.copytree(
-        folder, copy, ignore=lambda at, names: [n for n in names if Path(at, n) in left]
+        folder, copy, ignore=lambda at, names: [n for n in names if Path(at, n) in skipped]
     )
 
 
@@ -130,7 +130,7 @@ class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()  # The user's code may change the working directory.
         self.name = str(folder)
-        self._new = False
+        self._is_new = False
         self.checkpoint_manager = checkpoints_of(self.folder)
         self.opponents = CheckpointManager(self.folder / _OPPONENTS)
         self._lock = filelock.FileLock(self.folder / _LOCK, thread_local=False)
@@ -152,7 +152,7 @@ class Run:
         try:
             require_vacant(folder)  # Again, now that no other process can be starting here.
             run.write_record(record)
-            run._new = True
+            run._is_new = True
         except BaseException:
             run.close()
             raise
@@ -180,15 +180,15 @@ class Run:
             raise UsageError(f"{folder} is not a run: it has no {RECORD}. Give a run's own folder.")
         return cls(folder)
 
-    def read_record(self, spare: dict[str, Any] | None) -> RunRecord:
-        """The content of `run.json`, or a checkpoint's `spare` copy if that is damaged."""
+    def read_record(self, backup: dict[str, Any] | None) -> RunRecord:
+        """The content of `run.json`, or a checkpoint's `backup` of it if that is damaged."""
         if (record := _parse_record(self.folder)) is not None:
             return record
         problem = f"{self.folder / RECORD} is damaged"
-        if spare is None:
+        if backup is None:
             raise UsageError(f"{problem}, and there is no checkpoint. Begin a new run.")
         log.warning("%s, so the checkpoint's copy is used.", problem)
-        return RunRecord.model_validate(spare)
+        return RunRecord.model_validate(backup)
 
     def write_record(self, record: RunRecord) -> None:
         """Replace `run.json`."""
@@ -196,7 +196,7 @@ class Run:
 
     def discard_if_unused(self) -> None:
         """After `close`, remove a run that was created just now and never saved."""
-        if self._new and not self.checkpoint_manager.newest_first():
+        if self._is_new and not self.checkpoint_manager.newest_first():
             for name in (BOARD, FRAMES, MEMBERS, RATINGS, _OPPONENTS, _WANDB):
                 shutil.rmtree(self.folder / name, ignore_errors=True)
             with contextlib.suppress(OSError):

@@ -36,13 +36,13 @@ def encode(tree: State, store: Callable[[Shard], str]) -> tuple[bytes, bytes]:
     return text.encode(), safetensors.numpy.save(arrays)
 
 
-def with_shards(tree: Any, swap: Callable[[Shard], Shard]) -> Any:
-    """A tree that has what `swap` gives in place of each shard, and shares the other leaves."""
+def with_shards(tree: Any, replace: Callable[[Shard], Shard]) -> Any:
+    """A copy of `tree` with each shard passed through `replace`. Other leaves are shared."""
     if isinstance(tree, dict):
-        return {key: with_shards(value, swap) for key, value in tree.items()}
+        return {key: with_shards(value, replace) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return [with_shards(value, swap) for value in tree]
-    return swap(tree) if isinstance(tree, Shard) else tree
+        return [with_shards(value, replace) for value in tree]
+    return replace(tree) if isinstance(tree, Shard) else tree
 
 
 def decode(text: bytes, tensors: bytes, find: Callable[[str], Shard]) -> State:

@@ -1,6 +1,7 @@
-"""Players that a service holds, by names such as `mlflow:EXPERIMENT?FILTER`.
+"""Downloads of agents from tracking services, by names such as `mlflow:EXPERIMENT?FILTER`.
 
-Each is downloaded once, into a cache in which it is an ordinary run with one checkpoint.
+A tracker stores a run with one checkpoint's agent. So once downloaded into the cache it is an
+ordinary player, with checksums and with settings to filter by.
 """
 
 import contextlib
@@ -37,14 +38,16 @@ def pin(name: str) -> list[str]:
     """A name for each run that `name` picks, with the version of its latest agent."""
     if _PINNED.fullmatch(name):
         return [name]
-    kind, _, rest = name.partition(":")
-    place, _, where = rest.partition("?")
-    if not place:
-        raise UsageError(f"Say which runs of {SERVICES[kind]} to take, as in {kind}:randori.")
-    if place.endswith(("#best", "#all")):
+    service_name, _, rest = name.partition(":")
+    location, _, where = rest.partition("?")
+    if not location:
+        raise UsageError(
+            f"Say which runs of {SERVICES[service_name]} to take, as in {service_name}:randori."
+        )
+    if location.endswith(("#best", "#all")):
         raise UsageError("A tracker gives only a run's latest agent. Leave out the # and the rest.")
-    with _asking(kind):
-        found = service(kind).search(place, where, _MAX_RUNS + 1)
+    with _service_errors(service_name):
+        found = service(service_name).search(location, where, _MAX_RUNS + 1)
     if not found:
         raise UsageError(
             f"{brief(name)} has no run with a checkpoint. Check any filter, and train with "
@@ -52,7 +55,7 @@ def pin(name: str) -> list[str]:
         )
     if len(found) > _MAX_RUNS:
         raise UsageError(f"{brief(name)} has over {_MAX_RUNS:,} runs. Pick fewer, with ?FILTER.")
-    return [f"{kind}:{each.run}@{each.version}" for each in found]
+    return [f"{service_name}:{each.run}@{each.version}" for each in found]
 
 
 def pin_one(name: str) -> str:
@@ -65,39 +68,41 @@ def pin_one(name: str) -> str:
 
 def fetch(name: str) -> Path:
     """The folder in the cache of the one agent that `name` picks."""
-    if (parts := _PINNED.fullmatch(name := pin_one(name))) is None:
+    name = pin_one(name)
+    parts = _PINNED.fullmatch(name)
+    if parts is None:
         raise UsageError(f"{brief(name)} was not stored by Randori.")
-    kind, run, version = parts.groups()
+    service_name, run, version = parts.groups()
     # No text from a server becomes a path.
-    folder = _cache() / kind / hashlib.sha256(run.encode()).hexdigest()[:20] / version
-    if not _is_whole(folder):
+    folder = _cache() / service_name / hashlib.sha256(run.encode()).hexdigest()[:20] / version
+    if not _is_complete(folder):
         with files.writing(folder, "Set RANDORI_CACHE to a folder with room."):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(folder.parent / "lock"):
-                if not _is_whole(folder):  # Another process may have fetched it meanwhile.
+                if not _is_complete(folder):  # Another process may have fetched it meanwhile.
                     log.warning("Downloading %s.", name)
-                    _download(kind, Stored(run, version), folder)
+                    _download(service_name, Stored(run, version), folder)
     return folder
 
 
-def _download(kind: str, stored: Stored, folder: Path) -> None:
-    aside = files.partial(folder)
-    for stale in (aside, folder):
+def _download(service_name: str, stored: Stored, folder: Path) -> None:
+    partial = files.partial(folder)
+    for stale in (partial, folder):
         shutil.rmtree(stale, ignore_errors=True)
-    aside.mkdir()
+    partial.mkdir()
     try:
-        with _asking(kind):
-            service(kind).download(stored, aside)
-        if not _is_whole(aside):
+        with _service_errors(service_name):
+            service(service_name).download(stored, partial)
+        if not _is_complete(partial):
             raise UsageError(
-                f"{SERVICES[kind]} has no whole agent as {stored.version} of that run."
+                f"{SERVICES[service_name]} has no whole agent as {stored.version} of that run."
             )
-        files.rename_synced(aside, folder)
+        files.rename_synced(partial, folder)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     with contextlib.suppress(checkpoints.DamagedError):
         for latest in checkpoints_of(folder).newest_first()[:1]:
             checkpoints.read(latest, ["agent"])
@@ -110,10 +115,12 @@ def _cache() -> Path:
 
 
 @contextlib.contextmanager
-def _asking(kind: str) -> Iterator[None]:
+def _service_errors(service_name: str) -> Iterator[None]:
     try:
         yield
     except RandoriError:
         raise
     except Exception as error:
-        raise RandoriError(f"{SERVICES[kind]} did not answer: {describe(error)[:500]}") from error
+        raise RandoriError(
+            f"{SERVICES[service_name]} did not answer: {describe(error)[:500]}"
+        ) from error

@@ -31,11 +31,15 @@ from randori.tracking.tracker import FAILED, FINISHED, INTERRUPTED, Stored, Trac
 
 log = logging.getLogger(__name__)
 
-_ID, _LATEST = "randori.id", "randori.checkpoint"  # Tags.
-_MAX_METRICS, _LONGEST_NAME, _LONGEST_VALUE, _PAGE = 1000, 250, 6000, 1000  # MLflow's limits.
+_ID_TAG, _LATEST_TAG = "randori.id", "randori.checkpoint"
+# MLflow's limits.
+_MAX_METRICS = 1000
+_MAX_NAME_LENGTH = 250
+_MAX_VALUE_LENGTH = 6000
+_PAGE_SIZE = 1000
 _BATCH_SECONDS = 1.0
 _STATUSES = {FINISHED: "FINISHED", INTERRUPTED: "KILLED", FAILED: "FAILED"}
-_USERS_FAULTS = "INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "BAD_REQUEST"
+_USAGE_ERROR_CODES = "INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "BAD_REQUEST"
 
 
 class _Tracker:
@@ -60,36 +64,44 @@ class _Tracker:
                     raise
             found = client.get_experiment_by_name(name)
         experiment = found.experiment_id
-        earlier = client.search_runs([experiment], f"tags.`{_ID}` = '{run.id}'", max_results=1)
-        own = (
-            earlier[0] if earlier else client.create_run(experiment, None, {_ID: run.id}, run.name)
+        earlier = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{run.id}'", max_results=1)
+        mlflow_run = (
+            earlier[0]
+            if earlier
+            else client.create_run(experiment, None, {_ID_TAG: run.id}, run.name)
         )
-        self._run, known = own.info.run_id, own.data.params
-        given = {_allowed(name): _as_text(value) for name, value in leaves(run.config)}
-        tags = {name: _allowed(f"now/{name}") for name in given}  # A parameter can never change.
-        changed = [k for k, v in given.items() if known.get(k, v) != v or tags[k] in own.data.tags]
+        self._run = mlflow_run.info.run_id
+        known = mlflow_run.data.params
+        params = {_valid_name(name): _as_text(value) for name, value in leaves(run.config)}
+        tags = {
+            name: _valid_name(f"now/{name}") for name in params
+        }  # A parameter can never change.
+        changed = [
+            k for k, v in params.items() if known.get(k, v) != v or tags[k] in mlflow_run.data.tags
+        ]
         client.log_batch(
             self._run,
-            params=[Param(name, text) for name, text in given.items() if name not in known],
-            tags=[RunTag(tags[name], given[name]) for name in changed],
+            params=[Param(name, text) for name, text in params.items() if name not in known],
+            tags=[RunTag(tags[name], params[name]) for name in changed],
         )
         client.update_run(self._run, status="RUNNING")
 
     def log(self, metrics: dict[str, float], steps: int) -> None:
         now = int(time.time() * 1000)
-        own = [Metric(_allowed(name), value, now, steps) for name, value in metrics.items()]
-        batch = self._waiting + own
-        # A call costs more than many a whole iteration.
+        new = [Metric(_valid_name(name), value, now, steps) for name, value in metrics.items()]
+        batch = self._waiting + new
+        # Batched, since a call can take longer than an iteration.
         if len(batch) >= _MAX_METRICS or time.monotonic() > self._sent_at + _BATCH_SECONDS:
-            self._client.log_batch(self._run, batch)  # If this fails, only `own` is lost.
-            batch, self._sent_at = [], time.monotonic()
+            self._client.log_batch(self._run, batch)  # If this fails, only `new` is lost.
+            batch = []
+            self._sent_at = time.monotonic()
         self._waiting = batch
 
     def store(self, folder: Path, iteration: int) -> None:
         digest = hashlib.sha256(b"".join(map(Path.read_bytes, folder.rglob("manifest.json"))))
         version = f"{iteration}-{digest.hexdigest()[:8]}"
         self._client.log_artifacts(self._run, str(folder), f"agents/{version}")
-        self._client.set_tag(self._run, _LATEST, version)  # Last, so that it names a whole one.
+        self._client.set_tag(self._run, _LATEST_TAG, version)  # Last, so that it names a whole one.
 
     def end(self, outcome: str) -> None:
         try:
@@ -98,21 +110,26 @@ class _Tracker:
             self._client.set_terminated(self._run, _STATUSES[outcome])
 
 
-def tracker(place: str) -> Tracker:
-    return _Tracker(place)
+def tracker(location: str) -> Tracker:
+    """A tracker that logs to `location`."""
+    return _Tracker(location)
 
 
-def search(place: str, where: str, most: int) -> list[Stored]:
+def search(location: str, where: str, max_runs: int) -> list[Stored]:
+    """The latest agent of up to `max_runs` runs in `location` that pass the filter `where`."""
     try:
-        runs = _runs(_client(may_create=False), place, where, most)
+        runs = _runs(_client(may_create=False), location, where, max_runs)
     except MlflowException as error:
-        if error.error_code not in _USERS_FAULTS:
+        if error.error_code not in _USAGE_ERROR_CODES:
             raise
         raise UsageError(f"MLflow says: {error.message}") from None
-    return [Stored(r.info.run_id, r.data.tags[_LATEST]) for r in runs if _LATEST in r.data.tags]
+    return [
+        Stored(r.info.run_id, r.data.tags[_LATEST_TAG]) for r in runs if _LATEST_TAG in r.data.tags
+    ]
 
 
 def download(stored: Stored, into: Path) -> None:
+    """Fill the empty folder `into` with a stored agent."""
     path = f"agents/{stored.version}"
     fetched = _client(may_create=False).download_artifacts(stored.run, path, str(into))
     for each in Path(fetched).iterdir():
@@ -121,29 +138,30 @@ def download(stored: Stored, into: Path) -> None:
         (into / emptied).rmdir()
 
 
-def _runs(client: Any, place: str, where: str, most: int) -> list[Any]:
-    if re.fullmatch("[0-9a-f]{32}", place):
+def _runs(client: Any, location: str, where: str, max_runs: int) -> list[Any]:
+    if re.fullmatch("[0-9a-f]{32}", location):
         if where:
             raise UsageError("A filter is for an experiment, and not for one run. Leave it out.")
-        return [client.get_run(place)]
-    _, experiment = _live_experiment(client, place)
+        return [client.get_run(location)]
+    _, experiment = _live_experiment(client, location)
     if experiment is None:
         raise UsageError(
-            f"MLflow has no experiment {brief(place)}. Check its name, and MLFLOW_TRACKING_URI."
+            f"MLflow has no experiment {brief(location)}. Check its name, and MLFLOW_TRACKING_URI."
         )
-    runs, token = list[Any](), None
-    while len(runs) < most:
+    runs: list[Any] = []
+    token = None
+    while len(runs) < max_runs:
         page = client.search_runs(
             [experiment.experiment_id],
             where,
-            max_results=_PAGE,
+            max_results=_PAGE_SIZE,
             order_by=["attributes.start_time ASC"],
             page_token=token,
         )
-        runs += [each for each in page if _LATEST in each.data.tags]
+        runs += [each for each in page if _LATEST_TAG in each.data.tags]
         if not (token := page.token):
             break
-    return runs[:most]
+    return runs[:max_runs]
 
 
 def _live_experiment(client: Any, wanted: str) -> tuple[str, Any]:
@@ -157,7 +175,7 @@ def _live_experiment(client: Any, wanted: str) -> tuple[str, Any]:
     return name, found
 
 
-def _address() -> str:
+def _tracking_uri() -> str:
     """Beside an old `mlruns/`, MLflow's default is that folder, which it then refuses to open."""
     if mlflow.is_tracking_uri_set() or MLFLOW_ALLOW_FILE_STORE.get():
         return str(mlflow.get_tracking_uri())
@@ -166,34 +184,34 @@ def _address() -> str:
 
 def _client(may_create: bool = True) -> Any:
     """Clients that set up one SQLite file at once, or one that is killed meanwhile, ruin it."""
-    address = _address()
+    address = _tracking_uri()
     if not address.startswith("sqlite:///"):
         return mlflow.MlflowClient(address)
     name = address.removeprefix("sqlite:///").partition("?")[0]
     file = Path(name if Path(name).exists() else unquote(name))
-    unready = files.partial(file)
+    setup_marker = files.partial(file)
     if not may_create and not file.is_file():
         raise UsageError(f"There is no MLflow store at {file}. Set MLFLOW_TRACKING_URI.")
-    if file.is_file() and not unready.exists():
+    if file.is_file() and not setup_marker.exists():
         return mlflow.MlflowClient(address)
     with filelock.FileLock(file.with_name(f"{file.name}.lock")):
-        if file.is_file() and unready.exists():
+        if file.is_file() and setup_marker.exists():
             files.set_aside(file, "damaged")
         if not file.is_file():
-            unready.touch()
+            setup_marker.touch()
         client = mlflow.MlflowClient(address)
-        unready.unlink(missing_ok=True)
+        setup_marker.unlink(missing_ok=True)
     return client
 
 
-def _allowed(name: str) -> str:
+def _valid_name(name: str) -> str:
     """A name that MLflow takes. One that had to change is marked, so that no two become one."""
     parts = (re.sub(r"[^\w.\- ]|^\.+|^$", "_", part) for part in name.split("/"))
-    if (kept := "/".join(parts)[:_LONGEST_NAME]) == name:
+    if (kept := "/".join(parts)[:_MAX_NAME_LENGTH]) == name:
         return name
-    mark = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:4]
-    return f"{kept[: _LONGEST_NAME - 5]}-{mark}"
+    suffix = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:4]
+    return f"{kept[: _MAX_NAME_LENGTH - 5]}-{suffix}"
 
 
 def _as_text(value: object) -> str:
-    return (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
+    return (value if isinstance(value, str) else json.dumps(value))[:_MAX_VALUE_LENGTH]

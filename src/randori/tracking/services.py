@@ -1,4 +1,4 @@
-"""The services that are built in."""
+"""The built-in tracking services, which are imported only when they are used."""
 
 import importlib
 import importlib.util
@@ -8,17 +8,17 @@ from typing import Protocol, cast
 from randori.base.errors import missing_extra, needs_extra
 from randori.tracking.tracker import Stored, Tracker
 
-SERVICES = {"mlflow": "MLflow", "wandb": "Weights & Biases"}  # Each is a module here, and an extra.
+SERVICES = {"mlflow": "MLflow", "wandb": "Weights & Biases"}  # Each has a module and an extra.
 
 
 class Service(Protocol):
-    """What each of those modules has. A `place` is a project, an experiment or one run."""
+    """The interface of a service's module. A `location` is a project, experiment or run."""
 
-    def tracker(self, place: str) -> Tracker:
-        """One that logs to `place`."""
+    def tracker(self, location: str) -> Tracker:
+        """A tracker that logs to `location`."""
 
-    def search(self, place: str, where: str, most: int) -> list[Stored]:
-        """The latest agent of each run in `place` that passes the filter, for up to `most` runs."""
+    def search(self, location: str, where: str, max_runs: int) -> list[Stored]:
+        """The latest agent of up to `max_runs` runs in `location` that pass the filter `where`."""
 
     def download(self, stored: Stored, into: Path) -> None:
         """Fill an empty folder with what the tracker was given to store."""

@@ -1,4 +1,4 @@
-"""What a tracker is told."""
+"""The tracker interface, and the records that trackers and services exchange."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ FINISHED, INTERRUPTED, FAILED = "finished", "interrupted", "failed"
 
 @dataclass(frozen=True)
 class TrackedRun:
-    """A run, as a tracker meets it."""
+    """The description of a run that a tracker gets in `begin`."""
 
     id: str  # The same after a resume or a move.
     name: str
@@ -37,7 +37,7 @@ class Tracker(Protocol):
 
 
 def outcome_of(error: BaseException | None) -> str:
-    """How training ended, if it was with this."""
+    """The outcome of training that ended with `error`, or with None."""
     return FINISHED if error is None else FAILED if isinstance(error, Exception) else INTERRUPTED
 
 

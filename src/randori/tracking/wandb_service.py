@@ -18,7 +18,8 @@ from randori.tracking.tracker import FAILED, FINISHED, INTERRUPTED, Stored, Trac
 
 log = logging.getLogger(__name__)
 
-_KIND, _STEM = "model", "randori-"  # Of our artifacts.
+_ARTIFACT_TYPE = "model"
+_ARTIFACT_PREFIX = "randori-"
 _EXIT_CODES = {FINISHED: 0, INTERRUPTED: 255, FAILED: 1}  # As its client gives for the same.
 _SETTINGS = {
     "console": "off",
@@ -33,8 +34,8 @@ _FIRST_TRY_SECONDS = 10.0
 
 
 class _Tracker:
-    def __init__(self, place: str) -> None:
-        entity, _, self._project = place.rpartition("/")
+    def __init__(self, location: str) -> None:
+        entity, _, self._project = location.rpartition("/")
         self._entity = entity or None
 
     def begin(self, run: TrackedRun) -> None:
@@ -63,7 +64,9 @@ class _Tracker:
         self._run.log(metrics | {"steps": steps})
 
     def store(self, folder: Path, iteration: int) -> None:
-        artifact = wandb.Artifact(_STEM + self._run.id, _KIND, metadata={"iteration": iteration})
+        artifact = wandb.Artifact(
+            _ARTIFACT_PREFIX + self._run.id, _ARTIFACT_TYPE, metadata={"iteration": iteration}
+        )
         for file in filter(Path.is_file, folder.rglob("*")):  # `add_dir` would announce itself.
             name = file.relative_to(folder).as_posix()
             artifact.add_file(str(file), name, skip_cache=True)  # This takes a copy.
@@ -73,17 +76,25 @@ class _Tracker:
         self._run.finish(exit_code=_EXIT_CODES[outcome])
 
 
-def tracker(place: str) -> Tracker:
-    return _Tracker(place)
+def tracker(location: str) -> Tracker:
+    """A tracker that logs to `location`."""
+    return _Tracker(location)
 
 
-def search(place: str, where: str, most: int) -> list[Stored]:
-    if (one := place.count("/") == 2) and where:
+def search(location: str, where: str, max_runs: int) -> list[Stored]:
+    """The latest agent of up to `max_runs` runs in `location` that pass the filter `where`."""
+    is_one_run = location.count("/") == 2
+    if is_one_run and where:
         raise UsageError("A filter is for a project, and not for one run. Leave it out.")
     filters = _filters(where)
     try:
         api = wandb.Api()
-        return list(islice(_latest([api.run(place)] if one else api.runs(place, filters)), most))
+        return list(
+            islice(
+                _latest([api.run(location)] if is_one_run else api.runs(location, filters)),
+                max_runs,
+            )
+        )
     except Exception as error:
         cause = getattr(error, "exc", None) or error  # It wraps some as failures to connect.
         if not isinstance(cause, ValueError | wandb.errors.UsageError):
@@ -92,9 +103,10 @@ def search(place: str, where: str, most: int) -> list[Stored]:
 
 
 def download(stored: Stored, into: Path) -> None:
+    """Fill the empty folder `into` with a stored agent."""
     project, _, run = stored.run.rpartition("/")
-    name = f"{project}/{_STEM}{run}:{stored.version}"
-    wandb.Api().artifact(name, _KIND).download(into, skip_cache=True)
+    name = f"{project}/{_ARTIFACT_PREFIX}{run}:{stored.version}"
+    wandb.Api().artifact(name, _ARTIFACT_TYPE).download(into, skip_cache=True)
 
 
 def _unless_deleted(start: Callable[..., Any], run_id: str) -> Any:
@@ -118,7 +130,7 @@ def _latest(runs: Any) -> Iterator[Stored]:
         numbers = [
             int(each.version.removeprefix("v"))
             for each in run.logged_artifacts()
-            if each.name.startswith(f"{_STEM}{run.id}:") and each.state == "COMMITTED"
+            if each.name.startswith(f"{_ARTIFACT_PREFIX}{run.id}:") and each.state == "COMMITTED"
         ]
         if numbers:
             yield Stored(f"{run.entity}/{run.project}/{run.id}", f"v{max(numbers)}")

@@ -8,7 +8,7 @@ SENDER = """
 import pickle, sys
 import randori
 from randori.base import user_code
-from randori.runtime.parcels import Parcel
+from randori.base.code_bundle import CodeBundle
 from game.rules import Rules
 
 class InScript:
@@ -22,7 +22,7 @@ def unnamed():
 user_code.find("beside/os.py:Loose")
 references = [user_code.hold(each) for each in (InScript, unnamed(), Rules)]
 references.append(user_code.absolute("beside/os.py:Loose"))
-sys.stdout.buffer.write(pickle.dumps(Parcel.pack((references, Rules()), ["data"])))
+sys.stdout.buffer.write(pickle.dumps(CodeBundle.pack((references, Rules()), ["data"])))
 """
 RECEIVER = """
 import pickle, sys
@@ -48,11 +48,11 @@ def test_code_arrives_as_it_was_sent_whether_the_files_are_there_edited_or_gone(
     for name, text in FILES.items():
         Path("sender", name).parent.mkdir(parents=True, exist_ok=True)
         Path("sender", name).write_text(text)
-    parcel = subprocess.check_output([sys.executable, "send.py"], cwd="sender")
-    assert not any("secret" in path for path in pickle.loads(parcel).files)
+    bundle = subprocess.check_output([sys.executable, "send.py"], cwd="sender")
+    assert not any("secret" in path for path in pickle.loads(bundle).files)
 
     def received():
-        return subprocess.check_output([sys.executable, "-c", RECEIVER], input=parcel).strip()
+        return subprocess.check_output([sys.executable, "-c", RECEIVER], input=bundle).strip()
 
     assert received() == b"1 2 3 4 5 6"
     Path("sender/game/extra/__init__.py").write_text("N = 50")

@@ -10,6 +10,7 @@ import pytest
 import randori
 
 
+@pytest.mark.slow
 def test_the_cache_is_reused_until_a_callee_in_another_file_changes(tmp_path):
     package = tmp_path / "randori"
     shutil.copytree(Path(randori.__file__).parent / "base", package / "base")

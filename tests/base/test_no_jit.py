@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from helpers import ROOT, as_json, code, metric_lines
 
 from randori.envs.builtin import BUILT_IN
@@ -21,19 +22,20 @@ LINES = [
 SCRIPT = """
 import json, sys
 from helpers import as_json
-from randori.base import signals
+from randori.nets.fused import atomics
 from contract.cases import CASES
 
 for name in ("impala", "alphazero"):
     with CASES[name].short.begin(name) as trainer:
         trainer.fit(iterations=2)
-counters = signals.counters(1)
-assert [signals.raise_to(counters, 0, value) for value in (2, 2, 1)] == [True, False, False]
-assert signals.wait_for(counters, 0, 1) == 2
+counters = atomics.counters(1)
+assert [atomics.raise_to(counters, 0, value) for value in (2, 2, 1)] == [True, False, False]
+assert atomics.wait_for(counters, 0, 1) == 2
 print(json.dumps([as_json(line) for line in sys.argv[1:]]))
 """
 
 
+@pytest.mark.slow
 def test_interpreted_kernels_check_evaluate_and_train_as_compiled_ones_do():
     end = "-queues[copy].sum()"
     Path("junction.py").write_text(code("docs/extending.md").partition(end)[0] + end)

@@ -32,22 +32,20 @@ def test_a_tree_comes_back_exactly(tree):
     assert repr(trees.decode(*trees.encode({"root": tree}, None), None)) == repr({"root": tree})
 
 
-def shelf_with(scores):
-    checkpoint_manager = CheckpointManager(Path("checkpoint_manager"))
+def manager_with(scores):
+    manager = CheckpointManager(Path("checkpoints"))
     for iteration, score in enumerate(scores, 1):
-        checkpoint_manager.write(
-            iteration, {"agent": {"n": np.full(20, iteration)}}, Rank(score=score)
-        )
-    return checkpoint_manager
+        manager.write(iteration, {"agent": {"n": np.full(20, iteration)}}, Rank(score=score))
+    return manager
 
 
 def test_the_best_and_the_last_few_are_kept():
-    checkpoint_manager = shelf_with([None, -1, -5, -4, -9, -7])
-    Path("shelf/00000007.partial").mkdir()
-    checkpoint_manager.prune(2)
-    assert sorted(int(path.name) for path in Path("checkpoint_manager").iterdir()) == [2, 5, 6]
-    assert checkpoint_manager.read(["agent"]).parts["agent"]["n"][0] == 6
-    assert checkpoint_manager.read(["agent"], best=True).parts["agent"]["n"][0] == 2
+    manager = manager_with([None, -1, -5, -4, -9, -7])
+    Path("checkpoints/00000007.partial").mkdir()
+    manager.prune(2)
+    assert sorted(int(path.name) for path in Path("checkpoints").iterdir()) == [2, 5, 6]
+    assert manager.read(["agent"]).parts["agent"]["n"][0] == 6
+    assert manager.read(["agent"], best=True).parts["agent"]["n"][0] == 2
 
 
 def flip_a_bit(path):
@@ -61,20 +59,22 @@ def flip_a_bit(path):
     "damage", [Path.unlink, flip_a_bit, lambda p: p.write_bytes(b""), lambda p: p.write_text("[]")]
 )
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(name, damage, caplog):
-    checkpoint_manager = shelf_with([1, 2])
-    damage(Path("shelf/00000002", name))
-    assert checkpoint_manager.read(["agent"]).folder.name == "00000001"
+    manager = manager_with([1, 2])
+    damage(Path("checkpoints/00000002", name))
+    assert manager.read(["agent"]).folder.name == "00000001"
     assert "00000002 is damaged" in caplog.text
-    damage(Path("shelf/00000001", name))
+    damage(Path("checkpoints/00000001", name))
     with pytest.raises(UsageError, match="Every checkpoint"):
-        checkpoint_manager.read(["agent"])
+        manager.read(["agent"])
 
 
 def test_a_newer_format_is_refused_rather_than_passed_over():
-    checkpoint_manager = shelf_with([1, 2])
-    Path("shelf/00000002/manifest.json").write_text(json.dumps({"format": 2, "new": "layout"}))
+    manager = manager_with([1, 2])
+    Path("checkpoints/00000002/manifest.json").write_text(
+        json.dumps({"format": 2, "new": "layout"})
+    )
     with pytest.raises(UsageError, match=r"format 2.*Upgrade"):
-        checkpoint_manager.read(["agent"])
+        manager.read(["agent"])
 
 
 @pytest.mark.parametrize("tail", [b"", b'{"iteration": 2}', b'{"itera', b"\0\0\0\n\0"])
@@ -89,13 +89,13 @@ def test_the_journal_drops_torn_and_later_lines(tail, kept):
 
 
 def test_a_reader_that_windows_would_not_disturb_only_delays_a_rename(monkeypatch):
-    checkpoint_manager, replace, refusals = (
-        CheckpointManager(Path("checkpoint_manager")),
+    manager, replace, refusals = (
+        CheckpointManager(Path("checkpoints")),
         Path.replace,
         [1],
     )
     for iteration in range(4):
-        checkpoint_manager.write(iteration, {"part": {"n": iteration}})
+        manager.write(iteration, {"part": {"n": iteration}})
 
     def refusing(old, new):
         if refusals and refusals.pop():
@@ -103,10 +103,10 @@ def test_a_reader_that_windows_would_not_disturb_only_delays_a_rename(monkeypatc
         return replace(old, new)
 
     monkeypatch.setattr(Path, "replace", refusing)
-    checkpoint_manager.prune(3)
-    assert len(checkpoint_manager.newest_first()) == 4
-    checkpoint_manager.prune(3)
-    assert len(checkpoint_manager.newest_first()) == 3
+    manager.prune(3)
+    assert len(manager.newest_first()) == 4
+    manager.prune(3)
+    assert len(manager.newest_first()) == 3
     refusals += [1, 1]
     monkeypatch.setattr(files, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
     files.replace_whole(Path("run.json"), b"new")

@@ -44,6 +44,7 @@ def test_only_a_commands_own_output_is_replaced_unasked(line, name, replaces_its
     assert (set(Path().iterdir()), neighbour.read_bytes()) == (before, MINE)
 
 
+@pytest.mark.slow
 def test_an_export_replaces_only_an_export(trainer):
     agent = trainer().agent
     Path("model.onnx").write_bytes(MINE)

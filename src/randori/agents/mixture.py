@@ -15,8 +15,6 @@ from randori.envs.env import SeatGroup
 from randori.maths.rng import Purpose, derive
 from randori.maths.sampling import draw_from
 
-KIND = "mixture"
-
 
 class Mixture(Agent):
     """An agent that samples one of `members` by their `shares`, at a seat's first step.
@@ -25,7 +23,7 @@ class Mixture(Agent):
     padded, and then one entry that is the member's index plus 1, or 0 until one has been sampled.
     """
 
-    kind = KIND
+    kind = "mixture"
 
     def __init__(
         self, members: Sequence[Agent], shares: Sequence[float], greedy: Sequence[bool]

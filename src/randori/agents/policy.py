@@ -25,7 +25,7 @@ class InferenceRequest(NamedTuple):
     masks: Array | None
     streams: Array  # Random states.
     greedy: bool
-    wants_odds: bool = False  # Whether to give the distributions' parameters too.
+    wants_params: bool = False  # Whether to give the distributions' parameters too.
 
     @classmethod
     def join(cls, requests: Sequence["InferenceRequest"]) -> "InferenceRequest":

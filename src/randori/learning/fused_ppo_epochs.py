@@ -84,7 +84,7 @@ def fused_epochs(
         gradient=gradient,
         second_gradient=aligned(len(gradient)),
         sizes=np.array([mlp.sizes for mlp in mlps]),
-        offsets=np.stack([starts, ends], axis=1),
+        offsets=np.array(list(zip(starts, ends, strict=True))),
         activation=mlps[0].kernel_arguments()[2],
         edges=network.head.edges,
         features=np.ascontiguousarray(batch.inputs.numbers),

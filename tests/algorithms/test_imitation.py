@@ -46,6 +46,7 @@ def test_a_clone_balances_the_pole_and_needs_its_data_no_longer(clone):
     assert as_json("resume b --set epochs=11")["steps"] == 49_500
 
 
+@pytest.mark.slow
 def test_the_likelihood_is_weighted(clone):
     rows = "0 0,6,\n1 1,3,\n2 2,1,\n2 2,0,\n0 0,3,x\n1 1,1,x\n"
     training = clone("rps", written(f"moves,weight,validation\n{rows}"), {"epochs": 300})
@@ -56,6 +57,7 @@ def test_the_likelihood_is_weighted(clone):
     assert result["validation_loss"] == pytest.approx(loss, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_temperature_sharpens_the_saved_agent_and_can_change_once_it_has_finished(clone):
     with clone("rps", written("moves\n0 0\n0 0\n1 1"), {"epochs": 300}, out="a") as training:
         loss = training.fit()["policy_loss"]
@@ -71,10 +73,10 @@ def test_validation_is_never_trained_on_and_its_best_agent_is_kept(clone):
         result = training.fit()
     losses = [line["validation_loss"] for line in metric_lines("a")]
     assert (result["finished"], np.argmin(losses) + 1 < len(losses)) == ("patience", True)
-    odds = [randori.load("a").probabilities([0], seat=seat) for seat in (0, 1)]
-    assert -np.log(odds)[:, :2].mean() == pytest.approx(min(losses), abs=1e-5)
+    probs = [randori.load("a").probabilities([0], seat=seat) for seat in (0, 1)]
+    assert -np.log(probs)[:, :2].mean() == pytest.approx(min(losses), abs=1e-5)
     assert result["best_validation_loss"] == min(losses)
-    assert odds[0][1] == pytest.approx(odds[0][2])
+    assert probs[0][1] == pytest.approx(probs[0][2])
     with randori.Trainer.resume("a", {"patience": 4}) as training:
         assert (training.result["finished"], training.train()["lr"]) == (None, 0.05)
     with randori.Trainer.resume("a", {"patience": None, "epochs": 100}) as training:
@@ -82,6 +84,7 @@ def test_validation_is_never_trained_on_and_its_best_agent_is_kept(clone):
         assert training.agent.probabilities([0])[0] > 0.99
 
 
+@pytest.mark.slow
 def test_it_clones_nested_discrete_and_continuous_actions(clone):
     training = clone(
         fake_user_code.Mixed,
@@ -125,7 +128,8 @@ def test_the_reward_at_a_time_limit_is_learned(clone, out):
     assert [training.agent.value([n]) for n in range(3)] == pytest.approx([1, 2, 3], abs=0.1)
 
 
-def test_it_clones_from_pictures(clone):
+@pytest.mark.slow
+def test_it_clones_from_images(clone):
     data = recorded(fake_user_code.Spot, fake_experts.spot, 80)
     training = clone(fake_user_code.Spot, data, {"epochs": 30, "lr": 0.003, "minibatch": 32})
     training.fit()
@@ -151,16 +155,21 @@ def test_it_recalls_a_cue_only_with_memory(clone, config, remembers):
     assert found.return_mean == 1 if remembers else found.return_mean < 0.7
 
 
-@pytest.mark.parametrize("longest", [1, 3, 50])
-def test_sequences_carry_the_memory_that_play_would_have(trainer, longest):
+@pytest.mark.parametrize("max_length", [1, 3, 50])
+def test_sequences_carry_the_hidden_state_that_play_would_have(trainer, max_length):
     agent = trainer(config={"memory": "lstm", "memory_size": 4}).agent
-    views, first = np.random.default_rng(0).normal(size=(20, 4)), np.isin(range(20), [0, 1, 8, 14])
-    inputs = agent.inputs(views, np.zeros((20, agent.memory_size), np.float32), np.zeros(20, int))
-    fill_hidden_states(agent.network, inputs, Sequences.cut(np.roll(first, -1), longest), first)
-    for view, is_first, given in zip(views, first, inputs.memory, strict=True):
+    observations, first = (
+        np.random.default_rng(0).normal(size=(20, 4)),
+        np.isin(range(20), [0, 1, 8, 14]),
+    )
+    inputs = agent.inputs(
+        observations, np.zeros((20, agent.memory_size), np.float32), np.zeros(20, int)
+    )
+    fill_hidden_states(agent.network, inputs, Sequences.cut(np.roll(first, -1), max_length), first)
+    for obs, is_first, given in zip(observations, first, inputs.memory, strict=True):
         memory = np.zeros(agent.memory_size, np.float32) if is_first else memory  # noqa: F821
         np.testing.assert_allclose(given, memory, atol=1e-5)
-        _, memory = agent.act(view, memory)
+        _, memory = agent.act(obs, memory)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +181,7 @@ def test_sequences_carry_the_memory_that_play_would_have(trainer, longest):
         (False, {"value_weight": 0}, 0),
     ],
 )
+@pytest.mark.slow
 def test_the_value_bootstraps_past_a_cut_and_not_past_an_end(clone, both, config, value):
     data = recorded(Forever, "random", 4, env_args={"both": both})
     config = config | {"epochs": 400, "weight_decay": 0}
@@ -281,20 +291,22 @@ def test_a_clone_starts_teaches_and_resets_a_league(clone, trainer):
 
 
 @pytest.mark.parametrize(
-    ("env", "teacher", "least"),
+    ("env", "teacher", "min_return"),
     [
         (Aim, f"{fake_experts.FILE}:aim", -3),
         (fake_user_code.Mixed, f"{fake_experts.FILE}:echo", 3.9),
         (fake_user_code.Recall, f"{fake_experts.FILE}:Mindful", 0.99),
     ],
 )
-def test_it_distils_a_script_in_any_space(trainer, env, teacher, least):
+@pytest.mark.slow
+def test_it_distils_a_script_in_any_space(trainer, env, teacher, min_return):
     config = {"teacher": teacher, "lr": 0.02, "memory": "gru", "memory_size": 8, "minibatch": 64}
     training = trainer(env, config, "bc")
     assert training.fit(4000)["validation_loss"] < metric_lines(training.run)[0]["validation_loss"]
-    assert randori.evaluate(env, training.agent, greedy=True).return_mean > least
+    assert randori.evaluate(env, training.agent, greedy=True).return_mean > min_return
 
 
+@pytest.mark.slow
 def test_it_distils_a_search_and_not_the_bare_policy_on_the_students_own_states(trainer):
     game = {"env_args": {"stones": 6}}
     with trainer(fake_games.Nim, {"simulations": 32}, "alphazero", out="t", **game) as teacher:
@@ -308,6 +320,7 @@ def test_it_distils_a_search_and_not_the_bare_policy_on_the_students_own_states(
     assert acts == [1, 2, 1]
 
 
+@pytest.mark.slow
 def test_a_muzero_teaches_its_searchs_probabilities(trainer):
     with trainer(Forever, {"simulations": 8, "replay_fill": 64}, "muzero", out="t") as teacher:
         teacher.fit(iterations=2)

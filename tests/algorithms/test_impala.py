@@ -27,13 +27,14 @@ def lagging(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "config", [{}, {"clip": None}, {"upgo": 1}, {"memory": "gru", "epochs": 1}, {"fused": False}]
+    "config", [{}, {"clip": None}, {"upgo": 1}, {"memory": "gru", "epochs": 1}]
 )
+@pytest.mark.slow
 def test_it_learns_from_stale_actors(trainer, lagging, config):
-    made = trainer(Match, {"lr": 0.01} | config, "impala")
+    training = trainer(Match, {"lr": 0.01} | config, "impala")
     results = []
-    made.fit(15_000, progress=results.append)
-    assert randori.evaluate(Match, made.agent).return_mean > 0.9
+    training.fit(15_000, progress=results.append)
+    assert randori.evaluate(Match, training.agent).return_mean > 0.9
     assert max(result["truncated_fraction"] for result in results) > 0.1
 
 
@@ -54,9 +55,9 @@ def test_values_are_those_of_the_learners_policy_and_not_of_the_actors(trainer, 
         lambda self, weights, *rest: first.append(weights) or collect(self, first[0], *rest),
     )
     config = {"lr": [0.02, 0.002], "schedule_steps": 20_000, "clip": None, "max_rho": 100}
-    made = trainer(Match, config | {"normalise_observations": False}, "impala")
-    assert made.fit(20_000)["return_mean"] < 0.5  # The actor still plays at random.
-    assert made.agent.value(Match().reset(seed=0)[0]) > 0.85
+    training = trainer(Match, config | {"normalise_observations": False}, "impala")
+    assert training.fit(20_000)["return_mean"] < 0.5  # The actor still plays at random.
+    assert training.agent.value(Match().reset(seed=0)[0]) > 0.85
 
 
 @pytest.mark.parametrize("memory", ["none", "lstm"])

@@ -16,6 +16,7 @@ QUICK = {"envs": 8, "rollout": 32, "lr": 0.01, "epochs": 4}
         ({"delay": 1}, {"memory": "gru", "memory_size": 16}),
     ],
 )
+@pytest.mark.slow
 def test_members_with_different_spaces_learn_to_pay_each_other(arguments, config, trainer):
     training = trainer(Favours, QUICK | config, "mappo", env_args=arguments)
     training.fit(5000)
@@ -23,6 +24,7 @@ def test_members_with_different_spaces_learn_to_pay_each_other(arguments, config
     assert found.return_mean == pytest.approx(2 * arguments.get("scale", 1))
 
 
+@pytest.mark.slow
 def test_independent_learners_are_paid_only_their_own_rewards(trainer):
     assert trainer(Favours, QUICK).fit(5000)["return_mean"] < 1.6
 
@@ -46,7 +48,8 @@ def test_values_bootstrap_through_a_time_limit(trainer):
         ("qmix", {"envs": 8, "replay_fill": 50, "updates_per_step": 0.03}),
     ],
 )
-def test_a_state_may_be_joined_from_pictures(algorithm, config, trainer):
+@pytest.mark.slow
+def test_a_global_state_may_be_joined_from_images(algorithm, config, trainer):
     training = trainer(Cameras, config, algorithm)
     training.fit(1500)
     assert randori.evaluate(Cameras, training.run, episodes=10, greedy=True).return_mean == 2
@@ -75,6 +78,7 @@ def test_a_member_gains_nothing_by_dying(arguments, best, trainer):
         ("qmix", {"envs": 8, "memory": "none", "trace_lambda": 0, "updates_per_step": 0.05}),
     ],
 )
+@pytest.mark.slow
 def test_members_who_take_turns_are_credited_with_their_own_moves(algorithm, config, trainer):
     training = trainer(Relay, config | {"gamma": 0.5, "opening": 1, "frames": 2}, algorithm)
     training.fit(4000)

@@ -18,7 +18,7 @@ def test_it_learns_cartpole_without_a_baseline():
 
 
 @pytest.mark.parametrize(
-    ("env", "arguments", "config", "least"),
+    ("env", "arguments", "config", "min_return"),
     [
         (Match, {"scale": 0.01}, {}, 0.0095),
         (Match, {"scale": 1000}, {"baseline": False}, 950),
@@ -27,10 +27,14 @@ def test_it_learns_cartpole_without_a_baseline():
         (Recall, {"where": "observation"}, {"memory": "lstm", "memory_size": 16}, 0.95),
     ],
 )
-def test_it_learns_with_every_feature_and_at_any_scale(trainer, env, arguments, config, least):
+@pytest.mark.slow
+def test_it_learns_with_every_feature_and_at_any_scale(trainer, env, arguments, config, min_return):
     training = trainer(env, {"lr": 0.01, "minibatch": 128} | config, "pg", env_args=arguments)
     training.fit(15_000)
-    assert randori.evaluate(env, training.run, greedy=True, env_args=arguments).return_mean > least
+    assert (
+        randori.evaluate(env, training.run, greedy=True, env_args=arguments).return_mean
+        > min_return
+    )
 
 
 @pytest.mark.parametrize(("baseline", "weights"), [(False, [1.5, 1.0]), (True, [-0.5, -1.0])])
@@ -48,6 +52,7 @@ def test_each_action_is_weighted_by_the_return_that_followed(trainer, baseline, 
 
 
 @pytest.mark.parametrize("baseline", [True, False])
+@pytest.mark.slow
 def test_truncation_bootstraps(trainer, baseline):
     config = {"gamma": 0.9, "envs": 4, "rollout": 10, "minibatch": 8, "lr": 0.01}
     training = trainer(Forever, config | {"baseline": baseline}, "pg")

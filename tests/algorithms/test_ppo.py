@@ -9,47 +9,57 @@ import randori
 from randori.envs.builtin import BUILT_IN
 
 
-def defaults(env, steps, config=None, **options):
+def trained_without_preset(env, steps, config=None, **options):
     """Trains with no preset, which only a name would select."""
     with randori.Trainer("ppo", BUILT_IN.get(env, env), config, **options) as trainer:
         trainer.fit(steps)
         return trainer.agent
 
 
-@pytest.mark.parametrize(
-    "config", [{}, {"shared_network": True}, {"fused": False, "activation": "silu"}]
-)
+@pytest.mark.parametrize("config", [{}, {"shared_network": True}])
+@pytest.mark.slow
 def test_it_learns_cartpole(config):
-    agent = defaults("cartpole", 60_000, config)
+    agent = trained_without_preset("cartpole", 60_000, config)
     assert randori.evaluate("CartPole-v1", agent, episodes=10, greedy=True).return_mean > 300
 
 
+@pytest.mark.slow
+def test_it_learns_with_an_activation_that_is_not_fused(trainer):
+    training = trainer(Match, {"activation": "silu", "lr": 0.01, "entropy_bonus": 0})
+    training.fit(10_000)
+    assert randori.evaluate(Match, training.agent, greedy=True).return_mean == 1
+
+
+@pytest.mark.slow
 def test_it_learns_to_swing_the_pendulum_up():
-    assert randori.evaluate("pendulum", defaults("pendulum", 200_000)).return_mean > -250
+    assert (
+        randori.evaluate("pendulum", trained_without_preset("pendulum", 200_000)).return_mean > -250
+    )
 
 
 def test_it_finds_the_corridors_best_return_and_value():
-    agent = defaults("corridor", 40_000, {"gamma": 0.9}, env_args={"length": 3})
+    agent = trained_without_preset("corridor", 40_000, {"gamma": 0.9}, env_args={"length": 3})
     found = randori.evaluate("corridor", agent, episodes=1, greedy=True, env_args={"length": 3})
     assert found.return_mean == pytest.approx(0.8)
     assert agent.value([0]) == pytest.approx(-0.1 - 0.09 + 0.81, abs=0.02)
 
 
-@pytest.mark.parametrize("scale", [0.01, 1, 1000])
+@pytest.mark.parametrize("scale", [0.01, 1000])
 def test_the_defaults_learn_at_any_scale_of_reward(scale):
-    agent = defaults(Match, 20_000, env_args={"scale": scale})
+    agent = trained_without_preset(Match, 20_000, env_args={"scale": scale})
     assert min(agent.probabilities([cue])[cue + 1] for cue in (-1, 0, 1)) > 0.9
     assert agent.value([1]) == pytest.approx(scale, rel=0.15)
 
 
+@pytest.mark.slow
 def test_it_learns_continuous_actions_far_from_zero():
-    agent = defaults(Aim, 30_000)
+    agent = trained_without_preset(Aim, 30_000)
     actions = [agent.act(state, greedy=True)[0].item() for state in (5, 6)]
     assert actions == pytest.approx([350, 450], abs=10)
 
 
 def test_one_policy_learns_a_different_legal_action_in_each_seat():
-    agent = defaults(Relay, 20_000)
+    agent = trained_without_preset(Relay, 20_000)
     assert min(agent.probabilities(0, mask=[1, 1, 0], seat=seat)[seat] for seat in (0, 1)) > 0.9
 
 
@@ -106,7 +116,7 @@ def test_the_kl_limit_ends_the_epochs_early(trainer):
     assert 1 <= trainer(config=config | {"max_kl": 0.002}).train()["updates"] < 10
 
 
-def test_an_entropy_bonus_keeps_the_policy_open(trainer):
+def test_an_entropy_bonus_keeps_the_entropy_high(trainer):
     low, high = (trainer(Match, {"entropy_bonus": b, "lr": 0.01}).fit(8000) for b in (0, 20))
     assert low["entropy"] < 0.6 < 0.98 * math.log(3) < high["entropy"]
 

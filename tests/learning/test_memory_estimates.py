@@ -15,7 +15,7 @@ from randori.learning.multi_policy import build_learner
 DEEP = {"hidden": [4096] * 14}
 
 
-class Choosing(gymnasium.Env):
+class ManyActionsEnv(gymnasium.Env):
     def __init__(self, actions=2):
         self.observation_space, self.action_space = Box(0, 1, (3,)), Discrete(actions)
 
@@ -57,16 +57,18 @@ def small_machine(monkeypatch):
 )
 def test_what_cannot_fit_is_refused_with_its_size(tmp_path, algorithm, actions, config, advice):
     with pytest.raises(UsageError, match=r"about [\d,.]+ GiB of memory.* 4\.0 GiB") as refusal:
-        Trainer(algorithm, Choosing, config, env_args={"actions": actions}, out=tmp_path / "run")
+        Trainer(
+            algorithm, ManyActionsEnv, config, env_args={"actions": actions}, out=tmp_path / "run"
+        )
     assert advice in str(refusal.value)
 
 
 @pytest.mark.parametrize("config", [{}, {"shared_network": True, "hidden": [7, 5]}])
 def test_the_estimate_counts_the_weights_that_are_built(config):
-    layout, settings = EnvSpec.single(Box(0, 1, (3,)), Discrete(11)), PPO.settings.parse(config)
-    network = build_learner(PPO, layout, settings, 0, torch.device("cpu")).agent.network
+    env_spec, settings = EnvSpec.single(Box(0, 1, (3,)), Discrete(11)), PPO.settings.parse(config)
+    network = build_learner(PPO, env_spec, settings, 0, torch.device("cpu")).agent.network
     weights = sum(each.numel() for each in network.parameters())
-    assert f" {weights:,} weights" in settings.memory_needs(layout)[0].what
+    assert f" {weights:,} weights" in settings.memory_needs(env_spec)[0].what
 
 
 @pytest.mark.parametrize(

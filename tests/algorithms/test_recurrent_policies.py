@@ -21,6 +21,7 @@ OWN = {"network": f"{FILE}:Remembering"}
         (OWN, None),
     ],
 )
+@pytest.mark.slow
 def test_it_learns_to_recall_a_cue(trainer, config, where):
     size = {"memory_size": 16} if "memory" in config else {}
     training = trainer(Recall, QUICK | size | config, env_args={"where": where})

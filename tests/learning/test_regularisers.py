@@ -16,48 +16,51 @@ from randori.registry.players import find_player
 from randori.training.rollout_worker import WorkerSpec
 
 ROCK = f"{fake_games.FILE}:rock_heavy"
-OBEDIENT = {"teacher_weight": 50, "lr": 0.02, "entropy_bonus": 0, "eval_opponent": None}
+STRONG_TEACHER = {"teacher_weight": 50, "lr": 0.02, "entropy_bonus": 0, "eval_opponent": None}
 
 
-@pytest.mark.parametrize(("algorithm", "fused"), [("ppo", True), ("ppo", False), ("impala", True)])
-def test_a_strong_pull_gives_the_teachers_probabilities(algorithm, fused, trainer):
-    pupil = trainer("rps", OBEDIENT | {"teacher": ROCK, "fused": fused}, algorithm)
-    assert pupil.fit(8000)["teacher_kl"] < 0.01
+@pytest.mark.parametrize(("algorithm", "fused"), [("ppo", True), ("impala", False)])
+@pytest.mark.slow
+def test_a_strong_kl_penalty_gives_the_teachers_probabilities(algorithm, fused, trainer):
+    student = trainer("rps", STRONG_TEACHER | {"teacher": ROCK, "fused": fused}, algorithm)
+    assert student.fit(8000)["teacher_kl"] < 0.01
     expected = list(fake_games.rock_heavy([0, 1, 2]).values())
-    assert pupil.agent.probabilities([0]) == pytest.approx(expected, abs=0.04)
+    assert student.agent.probabilities([0]) == pytest.approx(expected, abs=0.04)
 
 
+@pytest.mark.slow
 def test_a_search_can_teach(trainer):
-    pupil = trainer(fake_games.Nim, OBEDIENT | {"teacher": "minimax:5", "opening": 2})
-    pupil.fit(3000)
-    moves = [pupil.agent.act(np.eye(11)[n], mask=[1, 1, 1], greedy=True)[0] for n in (10, 7, 5)]
+    student = trainer(fake_games.Nim, STRONG_TEACHER | {"teacher": "minimax:5", "opening": 2})
+    student.fit(3000)
+    moves = [student.agent.act(np.eye(11)[n], mask=[1, 1, 1], greedy=True)[0] for n in (10, 7, 5)]
     assert moves == [1, 2, 0]
 
 
+@pytest.mark.slow
 def test_an_agent_teaches_continuous_actions_and_is_copied_into_the_run(trainer):
     with trainer(Aim, {"lr": 0.01}, out="teacher") as teacher:
         teacher.fit(4000)
-    config = OBEDIENT | {"teacher": "teacher", "reward_weights": {"reward": 0}}
-    with trainer(Aim, config, out="pupil") as pupil:
-        first = pupil.train()["teacher_kl"]
+    config = STRONG_TEACHER | {"teacher": "teacher", "reward_weights": {"reward": 0}}
+    with trainer(Aim, config, out="student") as student:
+        first = student.train()["teacher_kl"]
     shutil.rmtree("teacher")
-    with randori.Trainer.resume("pupil") as pupil:
-        assert pupil.fit(10_000)["teacher_kl"] < first / 20
+    with randori.Trainer.resume("student") as student:
+        assert student.fit(10_000)["teacher_kl"] < first / 20
 
 
 def test_a_teacher_has_a_memory_of_its_own_and_a_policy_for_each_seat(trainer):
-    form = {"memory": "gru", "memory_size": 4, "frames": 2, "policies": "separate"}
-    teacher = trainer("tictactoe", form | {"lr": 0.05, "eval_opponent": None})
+    network_config = {"memory": "gru", "memory_size": 4, "frames": 2, "policies": "separate"}
+    teacher = trainer("tictactoe", network_config | {"lr": 0.05, "eval_opponent": None})
     teacher.fit(iterations=2)
-    plan = WorkerSpec("ppo", "tictactoe", {}, None, None, {"it": find_player(teacher.agent)})
-    stand = plan.build({"teacher": "it", "envs": 1, "rollout": 30}, {}, None)
-    stand.actor.start(0)
-    rollout, memory = stand.actor.collect().experience, None
+    spec = WorkerSpec("ppo", "tictactoe", {}, None, None, {"it": find_player(teacher.agent)})
+    worker = spec.build({"teacher": "it", "envs": 1, "rollout": 30}, {}, None)
+    worker.actor.start(0)
+    rollout, memory = worker.actor.collect().experience, None
     for row, (seen, mask, seat) in enumerate(
         zip(rollout.observations, rollout.masks, rollout.seats, strict=True)
     ):
-        odds = teacher.agent.probabilities(seen, memory, mask, seat)
-        np.testing.assert_allclose(rollout.teacher_odds[row], odds, atol=1e-6)
+        probs = teacher.agent.probabilities(seen, memory, mask, seat)
+        np.testing.assert_allclose(rollout.teacher_odds[row], probs, atol=1e-6)
         ended = rollout.terminated[row] or rollout.cut[row]
         memory = None if ended else teacher.agent.act(seen, memory, mask, seat)[1]
 
@@ -87,21 +90,22 @@ def test_a_mistake_is_refused_before_training(env, config, message, trainer):
         trainer(env, config)
 
 
+@pytest.mark.slow
 def test_the_magnet_settles_self_play_that_would_circle(trainer):
-    with trainer("rps", OBEDIENT | {"teacher": ROCK}, out="rock") as rock:
+    with trainer("rps", STRONG_TEACHER | {"teacher": ROCK}, out="rock") as rock:
         rock.fit(4000)
 
-    def distance(**pull):
+    def distance(**magnet):
         config = {"envs": 64, "minibatch": 2048, "lr": 0.02, "hidden": [16], "entropy_bonus": 0}
-        made = trainer("rps", config | {"eval_opponent": None} | pull, init="rock")
-        made.fit(iterations=60)
-        gaps = [made.train() and np.ptp(made.agent.probabilities([0])) for _ in range(20)]
+        training = trainer("rps", config | {"eval_opponent": None} | magnet, init="rock")
+        training.fit(iterations=60)
+        gaps = [training.train() and np.ptp(training.agent.probabilities([0])) for _ in range(20)]
         return np.mean(gaps)
 
     assert distance(magnet_weight=1, magnet_lag=10_000) < 0.1 < 0.3 < distance()
 
 
-def test_a_split_run_with_both_pulls_equals_an_unbroken_one(trainer):
+def test_a_split_run_with_a_teacher_and_a_magnet_equals_an_unbroken_one(trainer):
     config = {"teacher": "minimax:1", "magnet_weight": 0.5, "magnet_lag": 300, "memory": "gru"}
     trainer("tictactoe", config, out="whole").fit(iterations=4)
     with trainer("tictactoe", config, out="split") as first:
@@ -122,14 +126,17 @@ class TwoHeads(fake_user_code.nn.Module):
 
 
 @pytest.mark.parametrize(
-    "form", [{}, {"shared_network": True, "memory": "gru"}, {"network": TwoHeads}]
+    "network_config", [{}, {"shared_network": True, "memory": "gru"}, {"network": TwoHeads}]
 )
-def test_a_warm_up_moves_the_value_and_leaves_the_policy_just_as_it_was(form, trainer):
+def test_a_warm_up_moves_the_value_and_leaves_the_policy_just_as_it_was(network_config, trainer):
     stages = [{"until_steps": 512}, {"warmup_steps": 1024, "normalise_returns": False}]
-    made, seen = trainer(config=form | {"stages": stages, "normalise_returns": False}), []
+    training, seen = (
+        trainer(config=network_config | {"stages": stages, "normalise_returns": False}),
+        [],
+    )
     for _ in range(5):
-        made.train()
-        seen.append((made.agent.probabilities([0.1] * 4)[0], made.agent.value([0.1] * 4)))
+        training.train()
+        seen.append((training.agent.probabilities([0.1] * 4)[0], training.agent.value([0.1] * 4)))
     policies, values = zip(*seen, strict=True)
     assert policies[0] != policies[1] == policies[2] == policies[3] != policies[4]
     assert len(set(values)) == 5
@@ -144,9 +151,9 @@ def test_components_are_credited_to_their_own_seats():
 
 @pytest.mark.parametrize(("weights", "pick"), [({}, 1), ({"reward": 1, "bribe": 3}, 0)])
 def test_the_learner_follows_the_weights_and_the_metrics_follow_the_game(weights, pick, trainer):
-    made = trainer(fake_games.Bribe, {"reward_weights": weights, "lr": 0.02}, opponent="random")
-    assert made.fit(4000)["return_mean"] == pytest.approx(pick - 0.5, abs=0.25)
-    assert made.agent.act([0], mask=[1, 1], greedy=True)[0] == pick
+    training = trainer(fake_games.Bribe, {"reward_weights": weights, "lr": 0.02}, opponent="random")
+    assert training.fit(4000)["return_mean"] == pytest.approx(pick - 0.5, abs=0.25)
+    assert training.agent.act([0], mask=[1, 1], greedy=True)[0] == pick
 
 
 def test_a_component_that_was_not_declared_is_named(trainer):

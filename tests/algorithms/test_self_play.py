@@ -15,16 +15,17 @@ QUICK = {"envs": 64, "rollout": 16, "hidden": [64], "lr": 0.01, "minibatch": 256
 
 
 @pytest.mark.parametrize("policies", ["shared", "separate"])
+@pytest.mark.slow
 def test_self_play_learns_tictactoe_and_shows_its_strength(policies, trainer):
     training = trainer("tictactoe", QUICK | {"policies": policies, "schedule_steps": 80_000})
     result = training.fit(80_000)
     assert result["return_mean"] == 0
     assert result["seats"]["0"]["return_mean"] == -result["seats"]["1"]["return_mean"]
     assert len(result["policies"]) == (1 if policies == "shared" else 2)
-    shown = [line["evaluation"] for line in metric_lines(training.run) if line["evaluation"]]
-    assert {(each["opponent"], each["episodes"]) for each in shown} == {("random", 100)}
-    assert len(shown) == 1 + (result["episodes"] - 100) // 1000
-    assert shown[0]["wins"] < 60 < 75 < shown[-1]["wins"]
+    evaluations = [line["evaluation"] for line in metric_lines(training.run) if line["evaluation"]]
+    assert {(each["opponent"], each["episodes"]) for each in evaluations} == {("random", 100)}
+    assert len(evaluations) == 1 + (result["episodes"] - 100) // 1000
+    assert evaluations[0]["wins"] < 60 < 75 < evaluations[-1]["wins"]
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "pg"])
@@ -133,7 +134,7 @@ def test_a_resume_can_change_or_drop_the_opponent(trainer):
         assert gained[0] == share * gained[1]
 
 
-def test_the_yardstick_can_be_changed_or_dropped(trainer):
+def test_the_evaluation_opponent_can_be_changed_or_dropped(trainer):
     config = {"eval_opponent": "minimax:9", "eval_steps": 1, "eval_episodes": 6}
     found = trainer("tictactoe", config).train()["evaluation"]
     assert (found["opponent"], found["wins"], found["draws"] + found["losses"]) == (

@@ -25,7 +25,6 @@ from randori.buffers.sequences import Sequences
 from randori.collect.actor import Context, PolicyActor
 from randori.envs.env import Env, EnvSpec
 from randori.learning.algorithm import Lesson
-from randori.learning.base import AgentLearner
 from randori.learning.batch import ActionEvaluation, Batch, score
 from randori.learning.factory import actor_for
 from randori.learning.outliers import Where, near_step
@@ -244,20 +243,3 @@ def _step_of_row(rollouts: Sequence[Rollout], steps: int) -> Where:
 
 def _require_room(agent: Policy, settings: PolicySettings, copies: int) -> None:
     require_room(agent, max(settings.batch, copies * settings.rollout))
-
-
-class AdvantageLearner(AgentLearner[OwnSettings]):
-    """MB-MPO's base class."""
-
-    _explained: float | None = None
-
-    def prepare(self, rollout: Rollout, gae_lambda: float) -> tuple[Batch, Array]:
-        """As in `PolicyLearner`."""
-        batch = rollout_batch(self.agent, rollout)
-        values = self.agent.values(batch.inputs)
-        trajectories = trajectories_of(self, rollout, values)  # type: ignore[arg-type]
-        advantages = generalised_advantages(trajectories, gae_lambda)
-        returns = values + advantages
-        targets = self._standardised(returns)
-        self._explained = explained_variance(predictions=values, targets=returns)
-        return replace(batch, advantages=advantages.astype(np.float32), targets=targets), returns

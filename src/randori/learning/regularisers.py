@@ -22,6 +22,7 @@ from randori.base.types import Array, State
 from randori.buffers.rollout import Rollout
 from randori.learning.batch import Batch, inference_chunks
 from randori.learning.train_state import TrainState
+from randori.nets.encoders import share_image_scaling
 from randori.nets.network import Inputs
 
 # For each part of an action. Past this, a row's loss grows as its logarithm, so no one row rules.
@@ -72,6 +73,7 @@ class Magnet:
         self._online = agent.network
         self._average = PolicyAgent(agent.group, agent.design).network.to(self._online.device)
         self._average.load_state_dict(self._online.state_dict())
+        share_image_scaling(self._average, self._online)
 
     def dist_params(self, inputs: Inputs, masks: Array | None) -> Array:
         """Its action distribution for each of these single steps."""

@@ -61,6 +61,7 @@ def test_the_kernels_search_as_plain_pytorch_does(runs):
     torch.testing.assert_close(plain.probabilities, fused.probabilities, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_simulations_set_the_strength_in_every_command(runs):
     agent, strength = runs / "alphazero", {}
     for count in (0, 400):

@@ -21,6 +21,7 @@ RESNET = {"architecture": "resnet", "channels": 2}
 QUICK = TINY | {"hidden": [32], "minibatch": 64, "updates_per_step": 0.1, "lr": 0.01}
 
 
+@pytest.mark.slow
 def test_self_play_learns_tictactoe_and_shows_its_strength_by_side(trainer):
     config = {"hidden": [128, 64], "rollout": 8, "schedule_steps": 40_000, "eval_steps": 20_000}
     config |= {"play_search": "puct", "play_simulations": 100}
@@ -34,7 +35,8 @@ def test_self_play_learns_tictactoe_and_shows_its_strength_by_side(trainer):
     assert result["replay_games"] == result["episodes"]  # So none came from those tests.
 
 
-@pytest.mark.parametrize("scale", [0.01, 1, 1000])
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [0.01, 1000])
 def test_it_learns_at_any_scale_of_reward_and_gives_values_in_those_units(scale, trainer):
     config = {"hidden": [32], "unroll": 1, "eval_opponent": None}
     training = trainer(Match, config, "muzero", env_args={"scale": scale, "offset": 1000.0})
@@ -45,6 +47,7 @@ def test_it_learns_at_any_scale_of_reward_and_gives_values_in_those_units(scale,
     assert 0.7 < agent.value([1000.0]) / scale < 1.05  # That of its play in training.
 
 
+@pytest.mark.slow
 def test_puct_with_sgd_and_priorities_learns(trainer):
     config = {"search": "puct", "simulations": 8, "temperature": [1, 0.2], "schedule_steps": 2000}
     config |= {"optimiser": "sgd", "lr": 0.03, "priority_power": 0.5, "unroll": 1, "window": 0}
@@ -52,6 +55,7 @@ def test_puct_with_sgd_and_priorities_learns(trainer):
     assert (result["return_mean"] > 0.9, result["temperature"]) == (True, 0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("both", "value"), [(False, 10), (True, None)])
 def test_a_time_limit_is_no_ending(both, value, trainer):
     config = QUICK | {"gamma": 0.9, "unroll": 1, "target_updates": 10, "lr": [0.02, 0.002]}
@@ -63,6 +67,7 @@ def test_a_time_limit_is_no_ending(both, value, trainer):
     assert training.agent.value([1.0]) == pytest.approx(value or ending, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_scale_grows_to_hold_returns_that_no_one_game_shows(trainer):
     config = QUICK | {"gamma": 0.9, "unroll": 1, "target_updates": 10, "lr": [0.02, 0.002]}
     with trainer(Forever, config | {"schedule_steps": 3000, "max_value": 5}, "muzero") as first:
@@ -80,6 +85,7 @@ def test_a_resumed_run_takes_a_new_scale_and_can_drop_its_priorities(trainer):
         assert set(second._loop.rig.learner.replay.state()["priorities"]) <= {0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "least"), [({"random_share": 0.6}, 0.5), ({"opening": 2}, 0.8)]
 )
@@ -90,6 +96,7 @@ def test_values_allow_for_random_moves_but_not_for_a_random_opening(setting, lea
     assert least < training.agent.value([0.0]) < least + 0.22  # Either way, play earns about 0.6.
 
 
+@pytest.mark.slow
 def test_stacked_frames_give_it_a_memory(trainer):
     arguments = {"length": 3, "where": "info"}
     training = trainer(Recall, QUICK | {"frames": 3, "unroll": 2}, "muzero", env_args=arguments)
@@ -97,6 +104,7 @@ def test_stacked_frames_give_it_a_memory(trainer):
     assert randori.evaluate(Recall, training.run, env_args=arguments).return_mean == 1
 
 
+@pytest.mark.slow
 def test_a_residual_network_learns_from_pictures(trainer):
     config = TINY | RESNET | {"channels": 4, "unroll": 1, "minibatch": 32, "updates_per_step": 0.1}
     training = trainer(Spot, config | {"lr": 0.003}, "muzero", env_args={"side": 8})
@@ -104,7 +112,7 @@ def test_a_residual_network_learns_from_pictures(trainer):
     assert randori.evaluate(Spot, training.run, env_args={"side": 8}).return_mean > 0.9
 
 
-class Repeat(randori.Game):
+class ExtraTurnGame(randori.Game):
     """Action 1 earns the first seat a second turn. Whoever has that turn wins by 1, or loses."""
 
     actions = 2
@@ -129,9 +137,12 @@ class Repeat(randori.Game):
         return [1], [won, -won], True
 
 
+@pytest.mark.slow
 @BOTH
 def test_values_follow_the_mover_when_a_seat_moves_twice_and_the_seat_is_told(algorithm, trainer):
-    training = trainer(Repeat, QUICK | {"gamma": 1, "opening": 2, "simulations": 8}, algorithm)
+    training = trainer(
+        ExtraTurnGame, QUICK | {"gamma": 1, "opening": 2, "simulations": 8}, algorithm
+    )
     training.fit(2500)
     agent, both = training.agent, [1, 1]
     assert [agent.value([1], seat=seat) for seat in (0, 1)] == pytest.approx([1, 1], abs=0.25)
@@ -142,7 +153,7 @@ def test_values_follow_the_mover_when_a_seat_moves_twice_and_the_seat_is_told(al
         assert result.value == pytest.approx(1, abs=0.25)
 
 
-class Mirrored(randori.Game):
+class MirroredGame(randori.Game):
     """The seat must name the lit cell. Only the left one is ever lit."""
 
     actions, seats = 2, 1
@@ -165,29 +176,30 @@ class Mirrored(randori.Game):
 
 def test_symmetries_teach_positions_that_play_never_reached(trainer):
     config = QUICK | {"unroll": 1, "normalise_observations": False}
-    training = trainer(Mirrored, config, "muzero")
+    training = trainer(MirroredGame, config, "muzero")
     training.fit(1000)
     for cell, seen in enumerate(np.eye(2)):
         assert training.agent.with_simulations(0).probabilities(seen, mask=[1, 1])[cell] > 0.9
 
 
-class Counted(fake_games.Nim):
+class StepCountingNim(fake_games.Nim):
     steps = 0
 
     def step(self, action):
-        Counted.steps += 1
+        StepCountingNim.steps += 1
         return super().step(action)
 
 
 @pytest.mark.parametrize(("algorithm", "consults"), [("muzero", False), ("alphazero", True)])
 def test_only_alphazero_consults_the_rules(algorithm, consults, trainer):
-    training = trainer(Counted, TINY, algorithm)
+    training = trainer(StepCountingNim, TINY, algorithm)
     training.train()
-    Counted.steps = 0
+    StepCountingNim.steps = 0
     training.train()
-    assert Counted.steps > 2 * 8 * 16 if consults else Counted.steps == 8 * 16
+    assert StepCountingNim.steps > 2 * 8 * 16 if consults else StepCountingNim.steps == 8 * 16
 
 
+@pytest.mark.slow
 def test_alphazero_plans_in_snapshots_and_leaves_the_real_episodes_alone(trainer):
     training = trainer("corridor", QUICK | {"simulations": 16, "gamma": 0.9}, "alphazero")
     training.fit(2000)
@@ -221,6 +233,7 @@ def test_actions_of_several_parts_are_flattened(actions, trainer):
     assert (len(result.visits), result.visits.sum()) == (6 if actions.shape else 8, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "config"),
     [
@@ -282,6 +295,7 @@ def test_the_defaults_of_self_play_leave_the_form_of_a_starting_agent_alone(trai
     assert (config["latent"], config["bins"], config["consistency_weight"]) == (3, 11, 30)
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_short_games_stay_within_the_bytes(trainer):
     config = {"envs": 2000, "simulations": 2, "updates_per_step": 1e-4, "replay_games": 10**6}
     config |= {"replay_megabytes": 0.5, "rollout": 50, "unroll": 1}

@@ -152,6 +152,7 @@ def test_junk_in_the_places_of_absent_members_changes_no_loss_or_gradient(mixer)
     assert gradient() == clean
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mixer", "best"), [("qmix", 8), ("vdn", 7), ("none", 7)])
 def test_under_full_exploration_only_qmix_finds_the_eight_of_two_step(mixer, best):
     with randori.Trainer("qmix", "two-step", {"mixer": mixer}, out="run") as training:
@@ -168,6 +169,7 @@ def test_under_full_exploration_only_qmix_finds_the_eight_of_two_step(mixer, bes
     assert agent.value(branch, memory, seat=1) == pytest.approx(best, abs=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "config"),
     [
@@ -184,6 +186,7 @@ def test_members_with_different_spaces_learn_to_pay_each_other(arguments, config
     assert found.return_mean == pytest.approx(2 * arguments.get("scale", 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixer", ["qmix", "none"])
 def test_values_bootstrap_through_a_time_limit(mixer, trainer):
     config = FORGETFUL | {"gamma": 0.9, "mixer": mixer}
@@ -192,6 +195,7 @@ def test_values_bootstrap_through_a_time_limit(mixer, trainer):
     assert training.agent.value(0, seat=1) == pytest.approx(10, abs=0.3)
 
 
+@pytest.mark.slow
 def test_it_learns_a_game_in_turns_against_an_opponent(trainer):
     config = FORGETFUL | {"hidden": [64], "schedule_steps": 8000}
     training = trainer("tictactoe", config, "qmix", opponent="random")
@@ -199,6 +203,7 @@ def test_it_learns_a_game_in_turns_against_an_opponent(trainer):
     assert randori.evaluate("tictactoe", training.run, opponent="random").return_mean > 0.5
 
 
+@pytest.mark.slow
 def test_two_teams_learn_side_by_side(trainer):
     training = trainer(Tug, QUICK | {"teams": [[0, 2], [1, 3]]}, "qmix")
     training.fit(2000)
@@ -228,6 +233,7 @@ def test_what_cannot_fit_is_refused_at_the_start(config, words, trainer, monkeyp
         trainer("skirmish", config, "qmix")
 
 
+@pytest.mark.slow
 def test_a_split_run_equals_an_unbroken_one_and_its_replay_stays_bounded(trainer):
     config = QUICK | {"sequence": 12, "replay_games": 40, "global_state": "joined"}
     config |= {"updates_per_step": 0.03}

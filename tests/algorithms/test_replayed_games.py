@@ -14,17 +14,17 @@ TINY |= {"eval_opponent": None, "sequence": 8}
 REPLAYING = pytest.mark.parametrize("algorithm", ["muzero", "qmix"])
 
 
-def held(training):
+def replay_rows(training):
     replay = training._loop.rig.learner.replay
     return replay.read(np.arange(replay.first, replay.end))
 
 
 def rewards_in(training):
-    rows = held(training)
+    rows = replay_rows(training)
     return set(rows["rewards" if "rewards" in rows.dtype.names else "reward"].ravel()) - {0}
 
 
-class Wage(gymnasium.Env):
+class FixedRewardEnv(gymnasium.Env):
     """Pays `pay` for each of 5 steps."""
 
     observation_space, action_space = Box(0, 9, (1,)), Discrete(2)
@@ -46,20 +46,20 @@ class Wage(gymnasium.Env):
 
 @REPLAYING
 def test_a_resume_with_another_task_learns_only_from_that_task(algorithm, trainer):
-    with trainer(Wage, TINY, algorithm) as first:
+    with trainer(FixedRewardEnv, TINY, algorithm) as first:
         updates = first.fit(iterations=2)["updates"]
-    with randori.Trainer.resume(first.run, env=Wage, env_args={"pay": 2.0}) as second:
+    with randori.Trainer.resume(first.run, env=FixedRewardEnv, env_args={"pay": 2.0}) as second:
         assert second.train()["updates"] == updates + 4
         assert rewards_in(second) == {2}
         assert abs(second.agent.value([0.0])) < 50  # Its range is no longer in thousands.
-    with randori.Trainer.resume(first.run, env=Wage) as third:
+    with randori.Trainer.resume(first.run, env=FixedRewardEnv) as third:
         assert third.train()["replay_games"] == 8
 
 
 @REPLAYING
 def test_a_change_in_mid_episode_drops_the_steps_that_were_held_back(algorithm, trainer):
     stages = [{"until_steps": 32}, {"env_args": {"pay": 2.0}}]
-    training = trainer(Wage, TINY | {"stages": stages}, algorithm)
+    training = trainer(FixedRewardEnv, TINY | {"stages": stages}, algorithm)
     training.fit(iterations=2)
     assert rewards_in(training) == {2}
 
@@ -94,9 +94,8 @@ def test_alphazero_searches_for_the_reward_that_it_learns_from(weights, move, tr
 
 
 def test_reanalysis_of_the_old_task_is_not_learned_from(trainer):
-    learner = (
-        training := trainer(Wage, TINY | {"reanalyse_on": "batches"}, "muzero")
-    )._loop.rig.learner
+    training = trainer(FixedRewardEnv, TINY | {"reanalyse_on": "batches"}, "muzero")
+    learner = training._loop.rig.learner
     training.train()
     actor_tasks, source = learner.actor_tasks(1), training._loop.rig.source
     learner.begin_task()
@@ -105,7 +104,7 @@ def test_reanalysis_of_the_old_task_is_not_learned_from(trainer):
     assert learner.learn([fragment.experience], 32).metrics["served_share"] == 0
 
 
-class Sides(randori.Game):
+class PickSidesGame(randori.Game):
     """Each seat picks a side, and the first wins if they differ."""
 
     actions, perfect_information = 2, True
@@ -131,12 +130,12 @@ class Sides(randori.Game):
 
 def test_games_against_a_lopsided_opponent_are_not_mirrored(trainer):
     config = {"envs": 8, "simulations": 4, "replay_fill": 50, "seats": [0], "lr": 0.01, "unroll": 1}
-    training = trainer(Sides, config | {"eval_opponent": None}, "muzero", opponent=lowest)
+    training = trainer(PickSidesGame, config | {"eval_opponent": None}, "muzero", opponent=lowest)
     training.fit(1000)
     assert training.agent.with_simulations(0).probabilities([0, 0], mask=[1, 1])[1] > 0.9
 
 
-class Turns(AECEnv):
+class UnevenTurnsEnv(AECEnv):
     """Seat 0 moves three times running, and seat 1 once. It is cut after `limit` moves."""
 
     possible_agents, perfect_information = ("a", "b"), True
@@ -173,8 +172,10 @@ class Turns(AECEnv):
 
 @pytest.mark.parametrize(("limit", "reordered"), [(2, False), (3, False), (3, True)])
 def test_a_game_that_is_cut_short_ends_with_its_real_next_mover(limit, reordered, trainer):
-    training = trainer(Turns, TINY, "muzero", env_args={"limit": limit, "reordered": reordered})
+    training = trainer(
+        UnevenTurnsEnv, TINY, "muzero", env_args={"limit": limit, "reordered": reordered}
+    )
     training.train()
-    model_input = held(training)["sight"]
+    model_input = replay_rows(training)["sight"]
     assert limit in model_input["view"]
     assert model_input["seat"].tolist() == (model_input["view"].ravel() == 3).tolist()

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pyspiel
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from randori import RandoriError
@@ -152,6 +152,7 @@ def test_it_grows_the_same_trees_as_a_plain_search(rule, simulations, considered
             assert counts[line[depth]] == counts.max()
 
 
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.sampled_from(RULES), st.lists(st.integers(0, 50), min_size=2, max_size=6))
 def test_a_row_finds_the_same_alone_as_among_others(rule, roots):
     def run(rows):

@@ -5,6 +5,8 @@ import pytest
 import torch
 from fake_games import Tug, VisitorsInTurn
 from fake_team_envs import Favours, Shifts, Treadmill
+from fake_user_code import Anything
+from gymnasium.spaces import Box, Discrete
 from helpers import assert_same_run, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +19,7 @@ from randori.buffers.team_steps import lambda_returns
 from randori.envs.builtin.skirmish import Skirmish
 from randori.learning.central_critic import global_state_spec
 from randori.maths.sampling import NO_MASKS, epsilon_greedy
+from randori.nets.encoders import Convolutions
 from randori.registry import environments
 from randori.toolkit import Context
 
@@ -147,7 +150,7 @@ def test_junk_in_the_places_of_absent_members_changes_no_loss_or_gradient(mixer)
 
     clean = gradient()
     for members in (episodes.rows["0"], episodes.rows["1"]):
-        for name, junk in {"view": 77, "memory": np.nan, "samples": 99, "fresh": True}.episodes():
+        for name, junk in {"view": 77, "memory": np.nan, "samples": 99, "fresh": True}.items():
             members[name][~members["acting"]] = junk
     assert gradient() == clean
 
@@ -254,3 +257,23 @@ def test_a_new_run_can_start_from_its_agent_and_mixer_but_ppo_cannot(trainer):
     assert trainer("two-step", {"mixer": "vdn"}, "qmix", init=first.run).train()["updates"]
     with pytest.raises(randori.UsageError, match="action values"):
         trainer("two-step", init=first.run)
+
+
+def test_the_target_network_and_mixer_scale_a_grid_of_codes_as_the_online_ones_do(trainer):
+    grid = Box(0, 255, (8, 8, 3), np.uint8)
+    grid.sample = lambda: np.arange(192, dtype=np.uint8).reshape(8, 8, 3) % 5
+    config = FORGETFUL | {"envs": 2, "rollout": 8, "sequence": 4}
+    training = trainer(lambda: Anything(grid, Discrete(2)), config, "qmix")
+    training.train()
+    learner = training._loop.rig.learner
+    online, target = (
+        [
+            part.image_specs[0].floats(torch.full((1, 8, 8, 3), 2, dtype=torch.uint8)).tolist()
+            for part in team.modules()
+            if isinstance(part, Convolutions)
+        ]
+        for team in (learner._team, learner._target)
+    )
+    assert len(online) == 2
+    assert all(np.ravel(each)[0] != pytest.approx(2 / 255) for each in online)
+    assert target == online

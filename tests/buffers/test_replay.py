@@ -2,11 +2,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from randori.buffers.replay import Episodes, ReplayBuffer, capacity
+from randori.learning.off_policy import OffPolicyLearner, OffPolicySettings
 from randori.maths.sum_tree import SumTree
+from randori.nets.optimisers import Adam
 from randori.storage import checkpoints
 
 SMALL = np.dtype([("number", "i8")])
@@ -128,3 +131,43 @@ def test_a_damaged_shard_costs_old_games_and_not_the_run(generator, caplog):
     replay.state()["shards"][0].file.write_bytes(b"torn")
     assert held(restored(folder)) == list(range(4, 12))
     assert "is damaged or missing" in caplog.text
+
+
+class FakeOffPolicyLearner(OffPolicyLearner):
+    """It stores single transitions, as DQN would, and learns nothing."""
+
+    def __init__(self, **settings):
+        self.target_updated_at = []
+        optimiser = Adam(torch.nn.Linear(1, 1).parameters())
+        super().__init__(OffPolicySettings(**settings), 0, 1, SMALL, optimiser)
+
+    def retune(self, settings):
+        self.require_replay_capacity(settings, 1)
+        self.settings = settings
+
+    def update_target(self):
+        self.target_updated_at.append(self.updates)
+
+    def learn(self, new_steps):
+        self.begin_iteration(self.steps, new_steps)
+        ones = np.ones(new_steps, int)
+        self.replay.add(Episodes(np.zeros(new_steps, SMALL), ones, ones), self.generator)
+        return len(list(self.gradient_steps()))
+
+
+def test_updates_wait_for_the_buffer_and_then_catch_up_with_the_replay_ratio():
+    learner = FakeOffPolicyLearner(replay_fill=25, updates_per_step=0.25, target_updates=4)
+    assert [learner.learn(10) for _ in range(4)] == [0, 0, 7, 3]
+    assert learner.target_updated_at == [0, 4, 8]
+
+
+def test_a_buffer_that_drops_episodes_before_it_fills_is_learned_from():
+    learner = FakeOffPolicyLearner(replay_fill=100, replay_games=15, updates_per_step=0.1)
+    assert [learner.learn(10) for _ in range(2)] == [0, 2]
+
+
+def test_a_new_task_drops_the_experience_and_the_updates_due_for_it():
+    learner = FakeOffPolicyLearner(replay_fill=20, updates_per_step=0.5)
+    learner.learn(10)
+    learner.begin_task()
+    assert (learner.learn(20), learner.replay_metrics()["replay_steps"]) == (10, 20)

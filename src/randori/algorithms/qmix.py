@@ -77,6 +77,7 @@ from randori.maths.rng import Purpose, derive
 from randori.maths.sampling import best_of
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments
+from randori.nets.encoders import share_image_scaling
 from randori.nets.network import Inputs, summarise
 from randori.nets.optimisers import Adam
 from randori.toolkit import Algorithm, Lesson
@@ -285,6 +286,7 @@ class QMIXLearner(OffPolicyLearner[QMIXSettings]):
     ) -> None:
         self._team = team = build_team(env_spec, settings, seed).to(device)
         self._target = build_team(env_spec, settings, seed).to(device).requires_grad_(False)
+        share_image_scaling(self._target, team)
         row_dtype = row_type(team.agents, team.slots, global_state_spec(env_spec, settings))
         super().__init__(settings, seed, env_spec.seats, row_dtype, Adam(team.parameters()))
 

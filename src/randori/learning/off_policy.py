@@ -90,7 +90,10 @@ class OffPolicyLearner(abc.ABC, Generic[OwnSettings]):
 
     @abc.abstractmethod
     def update_target(self) -> None:
-        """Bring the target network up to date with the online one."""
+        """Bring the target network up to date with the online one.
+
+        One that copies only a `state_dict` must `share_image_scaling` when it is built.
+        """
 
     def require_replay_capacity(self, settings: OwnSettings, max_episode_rows: int) -> None:
         """Refuse a buffer that could not hold `replay_fill` steps, or the longest episode."""

@@ -9,7 +9,11 @@ from randori import UsageError
 def test_a_class_has_a_fresh_instance_in_each_seat_of_each_episode():
     moves = []
     randori.evaluate(
-        Nim, Cycling, episodes=25, metrics=lambda t: moves.append((t.episode_length, t.action))
+        Nim,
+        Cycling,
+        episodes=25,
+        opening=0,
+        metrics=lambda t: moves.append((t.episode_length, t.action)),
     )
     assert sorted(moves) == sorted([(1, 0), (2, 0), (3, 1), (4, 1), (5, 2), (6, 0)] * 25)
 

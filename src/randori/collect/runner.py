@@ -194,7 +194,9 @@ class EnvRunner:
             p.memory.shape for p in self._seated_players
         ]:
             return False
-        if self.opponent_sampler is not None and not self.opponent_sampler.knows(state["facing"]):
+        if self.opponent_sampler is not None and not self.opponent_sampler.has_players(
+            state["facing"]
+        ):
             return False
         try:
             step = self.env.restore(state["env"])
@@ -221,7 +223,7 @@ class EnvRunner:
 
     def _sample_opponents(self, copies: Array) -> None:
         if self.opponent_sampler is not None:
-            self.opponent_sampler.draw(
+            self.opponent_sampler.sample_opponents(
                 copies, branch(self._rng_states, copies * self.env.layout.seats)
             )
 

@@ -46,8 +46,8 @@ class OpponentDistribution(NamedTuple):
 class OpponentSampler:
     """A player that acts, in each game, as the opponent that was sampled for that game.
 
-    The runner calls `draw` as each game begins. If any opponent has a memory, the sampler's own is
-    that of the game's opponent, followed by the opponent's id.
+    The runner calls `sample_opponents` as each game begins. If any opponent has a memory, the
+    sampler's own is that of the game's opponent, followed by the opponent's id.
     """
 
     def __init__(self, env: Env, match: MatchSpec) -> None:
@@ -77,14 +77,14 @@ class OpponentSampler:
         self._cumulative_probs = np.cumsum(list(distribution.odds.values()))
         self.counts = distribution.counts
 
-    def draw(self, copies: Array, rng_states: Array) -> None:
+    def sample_opponents(self, copies: Array, rng_states: Array) -> None:
         """Sample the opponent for the new game in each of `copies` [row]."""
         points = uniforms(rng_states, 1)[:, 0] * self._cumulative_probs[-1]
         self.facing = self.facing.copy()
         chosen = np.searchsorted(self._cumulative_probs[:-1], points, "right")
         self.facing[copies] = self._ids[chosen]
 
-    def knows(self, facing: Array) -> bool:
+    def has_players(self, facing: Array) -> bool:
         """Whether it has all the players in `facing`, and so could continue their games."""
         return set(facing.tolist()) <= {ITSELF, *self._players}
 

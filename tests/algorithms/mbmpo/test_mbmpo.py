@@ -29,6 +29,7 @@ def small(trainer):
 
 
 @pytest.mark.parametrize("inner_steps", [1, 0])
+@pytest.mark.slow
 def test_it_learns_the_point_mass_in_300_real_steps(small, inner_steps):
     training = small(config=LEARNING | {"inner_steps": inner_steps})
     result = training.fit(300)
@@ -39,9 +40,10 @@ def test_it_learns_the_point_mass_in_300_real_steps(small, inner_steps):
     assert abs(result["return_gap"]) < 1
 
 
+@pytest.mark.slow
 def test_real_steps_that_gather_at_the_goal_do_not_change_the_policy_elsewhere(small):
     """The learning rate is too low to matter, so only new statistics could."""
-    stages = [{"until_steps": 100}, {"lr": 1e-12, "meta_steps": 1}]
+    stages = [{"until_steps": 100}, {"lr": 1e-12, "meta_steps": 1, "model_updates": 1}]
     training = small(config=LEARNING | {"stages": stages})
     training.train()
     before = training.agent.act(np.array([0.2, -0.1]), greedy=True)[0]
@@ -56,6 +58,7 @@ def test_the_statistics_of_the_policy_widen_when_observations_outgrow_them(small
     assert training.agent.observations.scale == pytest.approx(350, rel=0.5)
 
 
+@pytest.mark.slow
 def test_a_mean_far_beyond_the_bounds_of_the_action_is_brought_back_and_corrected(small):
     """Every sample is then the same action, so the policy gradient says nothing."""
     training = small(config=LEARNING | {"inner_steps": 0, "meta_steps": 20})
@@ -68,6 +71,7 @@ def test_a_mean_far_beyond_the_bounds_of_the_action_is_brought_back_and_correcte
     assert found.return_mean > -8  # Random play scores -12, and that one action -29.
 
 
+@pytest.mark.slow
 def test_it_learns_discrete_actions_and_endings(small):
     training = small(fake_dynamics.Ledge, LEARNING)
     training.fit(100)
@@ -134,6 +138,7 @@ def test_the_penalty_grows_while_the_kl_is_too_large(small):
     assert [training.train()["inner"]["0"]["kl_weight"] for _ in range(2)] == [4, 16]
 
 
+@pytest.mark.slow
 def test_a_split_run_that_drops_old_steps_equals_an_unbroken_one(small):
     config = {"envs": 2, "replay_megabytes": 0.02}
     whole, split = small("cartpole", config), small("cartpole", config)
@@ -173,6 +178,7 @@ def test_first_order_changes_the_update(small):
     assert weights() != weights(first_order=True)
 
 
+@pytest.mark.slow
 def test_the_steps_of_an_earlier_task_are_set_aside_but_not_lost(small, caplog):
     stages = [{"until_steps": 120}, {"env_args": {"unit": 2.0}}]
     with small(f"{fake_dynamics.FILE}:PointMass", {"stages": stages}) as training:
@@ -192,6 +198,7 @@ def test_new_reward_weights_set_the_earlier_steps_aside(small):
         assert [training.train()["replay_steps"] for _ in range(3)] == [60, 120, 60]
 
 
+@pytest.mark.slow
 def test_a_diverged_model_is_reported_left_out_and_replaced(small, caplog):
     def spoiled(ensemble, *arguments):
         ensemble.weights.detach()[1] = np.nan

@@ -200,7 +200,7 @@ class PolicyActor:
         runner_state = self._runner.state()
         if runner_state is None:
             return None
-        return {
+        return {  # Checkpoints store these keys, so they cannot change.
             "table": runner_state,
             "scribe": self._writer.state(),
             "tally": self._tracker.state(),

@@ -26,11 +26,6 @@ class Decision(NamedTuple):
     choice: ActOutput
     player_index: int  # Among the runner's `named_players`.
 
-    @property
-    def named_player(self) -> int:
-        """`player_index`."""
-        return self.player_index
-
 
 class EnvRunner:
     """A vector environment with a player in each seat.

@@ -56,16 +56,16 @@ def bits(rng_states: Array, i: int) -> np.uint64:
 
 
 @lean_kernel
-def uniform(rng_states: Array, i: int) -> float:
-    """A draw from [0, 1)."""
-    return float(bits(rng_states, i) >> np.uint64(11)) * 2.0**-53
+def uniform(streams: Array, i: int) -> float:
+    """A draw from [0, 1), which advances the RNG state `streams[i]`."""
+    return float(bits(streams, i) >> np.uint64(11)) * 2.0**-53
 
 
 @lean_kernel
-def normal(rng_states: Array, i: int) -> float:
+def normal(streams: Array, i: int) -> float:
     """A draw from the standard normal distribution, by the Box-Muller transform."""
-    radius = math.sqrt(-2.0 * math.log(1.0 - uniform(rng_states, i)))
-    return radius * math.cos(2.0 * math.pi * uniform(rng_states, i))
+    radius = math.sqrt(-2.0 * math.log(1.0 - uniform(streams, i)))
+    return radius * math.cos(2.0 * math.pi * uniform(streams, i))
 
 
 @lean_kernel

@@ -62,9 +62,7 @@ class Ensemble:
         self.mlp = MLP(sizes, "silu")  # Only its architecture is used.
         self.weights = nn.Parameter(torch.zeros(size, len(self.mlp.weights), device=device))
         self._delta_moments = Moments.initial(deltas)
-        self._termination_logit = (
-            0.0  # The log-odds that a step terminates, from which a member starts.
-        )
+        self._termination_logit = 0.0  # That of the real steps, from which a member starts.
         # [2, delta] the minimum and maximum of each entry of a Box, and of the reward.
         self._trusted_range, self._bounds = np.zeros((2, 2, deltas))
 

@@ -59,16 +59,11 @@ class BatchedPolicies:
             ).numbers
 
         # Without observation statistics, every agent encodes alike.
-        shared_features = (
-            None if first.observations.moments.mean.size else features(first, slice(None))
-        )
+        is_shared = first.observations.moments.mean.size == 0
+        shared = features(first, slice(None)) if is_shared else None
         outputs = np.empty((len(order), sizes[-1]), np.float32)
         for player_id, rows in parts:
-            inputs = (
-                features(self.agents[player_id], rows)
-                if shared_features is None
-                else shared_features[rows]
-            )
+            inputs = features(self.agents[player_id], rows) if shared is None else shared[rows]
             outputs[rows] = mlp.infer(*self._weights[player_id], inputs)
         logits = np.ascontiguousarray(outputs[:, : first.head.size])
         samples = np.empty((len(order), first.head.parts), np.float32)

@@ -128,10 +128,8 @@ class Ensemble:
         classes = self._categoricals.sample(logits, None, rng_states, greedy=False)[0].astype(
             np.int64
         )
-        values = (
-            outputs[:, self._categoricals.size :] * self._delta_moments.scale
-            + self._delta_moments.mean
-        )
+        deltas = outputs[:, self._categoricals.size :]
+        values = self._delta_moments.unstandardised(deltas)
         values += self._continuous(steps["observation"], np.zeros(len(steps)))
         escaped = ((values < self._trusted_range[0]) | (values > self._trusted_range[1])).any(
             axis=1
@@ -185,9 +183,8 @@ class Ensemble:
 
         A simulator may end by blowing up. No policy reads that, but it would swamp the statistics.
         """
-        before, after = (
-            self._continuous(steps[n], steps["reward"]) for n in ("observation", "next")
-        )
+        before = self._continuous(steps["observation"], steps["reward"])
+        after = self._continuous(steps["next"], steps["reward"])
         blown_up = ~(np.abs(after) <= 20 * np.maximum(np.abs(before).max(axis=0), 1)).all(axis=1)
         for _, invalid in self._obs_spec.find_invalid(steps["next"]):
             blown_up |= invalid

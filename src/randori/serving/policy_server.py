@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class _ActionRequest(NamedTuple):
     """An `act` or a `log` that has been checked."""
 
-    index: int  # Among the replies.
+    reply_index: int
     episode: Episode
     call: Act | Log
     observation: Any
@@ -127,7 +127,7 @@ class PolicyServer:
                 for request, reply in zip(
                     batch, self._act(codec.group, greedy, batch), strict=True
                 ):
-                    replies[request.index] = reply
+                    replies[request.reply_index] = reply
 
     def _start(self, call: Start) -> State:
         seat = min(self._codec_of_seat) if call.seat is None else call.seat

@@ -46,6 +46,7 @@ def test_samples_span_a_bounded_box_and_are_unscaled_in_an_unbounded_one():
     assert codec(Discrete(3, start=-1)).decode(np.float32([[0], [1], [2]])).tolist() == [-1, 0, 1]
 
 
+@pytest.mark.slow
 def test_observations_near_1000_give_the_same_distribution_in_a_new_process(trainer):
     training = trainer(Match, {"lr": 0.01}, env_args={"offset": 1000.0})
     training.fit(iterations=20)

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from randori.agents.loading import agent_from
 from randori.agents.policy_agent import PolicyAgent
 from randori.envs.env import SeatGroup
+from randori.learning.regularisers import Magnet
 from randori.nets.encoders import share_image_scaling
 from randori.toolkit import PolicySettings
 
@@ -59,3 +60,14 @@ def test_a_copy_that_shares_the_scaling_gives_the_same_outputs_as_the_statistics
     inputs = agent.inputs(grids([0, 1, 2]), np.zeros((16, 0), np.float32), np.zeros(16, int))
     expected = agent.network.infer_values(inputs)
     np.testing.assert_array_equal(copy.network.infer_values(inputs), expected)
+
+
+def test_the_magnet_reads_a_grid_as_its_agent_does():
+    agent = new_agent()
+    for weights in agent.network.parameters():
+        torch.nn.init.normal_(weights, std=0.1, generator=torch.Generator().manual_seed(0))
+    magnet = Magnet(agent)
+    agent.observations.measure(grids([0, 1, 2]))
+    inputs = agent.inputs(grids([0, 1, 2]), np.zeros((16, 0), np.float32), np.zeros(16, int))
+    expected = agent.network.infer_values(inputs)
+    np.testing.assert_array_equal(magnet._average.infer_values(inputs), expected)

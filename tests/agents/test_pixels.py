@@ -24,6 +24,7 @@ def image(*shape):
     ("side", "config"),
     [(12, {}), (48, {"image_size": 36, "greyscale": True, "memory": "gru", "memory_size": 8})],
 )
+@pytest.mark.slow
 def test_it_learns_from_pixels(trainer, side, config):
     training = trainer(Spot, {"epochs": 4, "minibatch": 64} | config, env_args={"side": side})
     training.fit(3000)
@@ -99,6 +100,7 @@ def test_grey_and_resize_by_hand():
     assert views.sum() == 93
 
 
+@pytest.mark.slow
 def test_atari_skips_four_frames_shows_the_brighter_of_the_last_two_and_idles_first():
     plain = gymnasium.make(PONG, frameskip=1, repeat_action_probability=0)
     arguments = {"repeat_action_probability": 0}
@@ -122,6 +124,7 @@ def test_atari_skips_four_frames_shows_the_brighter_of_the_last_two_and_idles_fi
         assert batched.envs[0].reset(seed=0)[1]["episode_frame_number"] == 0
 
 
+@pytest.mark.slow
 def test_an_atari_agent_takes_the_games_own_frames(trainer):
     training = trainer(PONG, {"envs": 1, "rollout": 8})
     training.fit(iterations=1)

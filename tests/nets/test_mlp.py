@@ -61,6 +61,7 @@ def test_the_kernels_follow_weights_that_are_moved_or_copied():
     assert not mlp.infer(inputs).any()
 
 
+@pytest.mark.slow
 def test_the_product_is_also_right_on_a_processor_without_wide_vectors():
     check = test_the_product_is_right_and_writes_nothing_beyond_its_matrix.__name__
     plain = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": "cache"}

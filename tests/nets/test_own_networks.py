@@ -26,6 +26,7 @@ from randori.agents.loading import agent_from
         (Aim, "network", Whole, -15),
     ],
 )
+@pytest.mark.slow
 def test_it_learns_and_loads_only_with_trust(trainer, env, role, module, least):
     training = trainer(env, {role: module, f"{role}_args": {"width": 11}, "lr": 0.01, "epochs": 4})
     training.fit(iterations=25)
@@ -35,11 +36,14 @@ def test_it_learns_and_loads_only_with_trust(trainer, env, role, module, least):
         lambda run: randori.evaluate(env, run),
         lambda run: trainer(env, init=run),
     ):
-        with pytest.raises(UsageError, match=rf"brought\.py:{module.__name__}.*--trust-code"):
+        with pytest.raises(
+            UsageError, match=rf"fake_user_code\.py:{module.__name__}.*--trust-code"
+        ):
             refused(training.run)
     assert randori.evaluate(env, training.run, greedy=True, trust_code=True).return_mean > least
 
 
+@pytest.mark.slow
 def test_without_trust_the_file_is_never_run_and_with_it_a_moved_one_is_found(trainer):
     Path("first").mkdir()
     Path("first/nets.py").write_text(f"{fake_user_code.FILE.read_text()}\nopen('ran', 'w').close()")

@@ -48,6 +48,7 @@ def same_agent(one, other):
     return np.array_equal(*(flat_weights(randori.load(each)) for each in (one, other)))
 
 
+@pytest.mark.slow
 def test_a_league_learns_perfect_nim(league):
     made = league(fake_games.Nim, {"lr": 0.01, "entropy_bonus": 0.05, "freeze_steps": 1000})
     result = made.fit(20_000)
@@ -57,6 +58,7 @@ def test_a_league_learns_perfect_nim(league):
     assert np.array(steps) / result["steps"] == pytest.approx([0.475, 0.24, 0.24], abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_nash_mixture_escapes_the_circle_that_its_members_go_round(league, trainer):
     rock = trainer(
         "rps", {"teacher": f"{fake_games.FILE}:rock_heavy", "teacher_weight": 50, "lr": 0.02}
@@ -112,7 +114,7 @@ def test_exploiters_are_reset_and_mains_are_not(reset_to, league, trainer, tasks
     assert same_agent("a#main_exploiter", clone.run if reset_to == "start" else "a")
     assert [each["resets"] for each in result["lineages"].values()] == [0, 1]
     assert result["lineages"]["main_exploiter"]["elo"] is None  # Its record went with its weights.
-    assert {tuple(task.cast.players) for task in tasks if task.cast.owner} == {(0,)}
+    assert {tuple(task.opponents.players) for task in tasks if task.opponents.owner} == {(0,)}
 
 
 def test_each_task_has_its_lineages_settings_and_a_mutation_is_followed_by_a_warm_up(league, tasks):
@@ -121,7 +123,7 @@ def test_each_task_has_its_lineages_settings_and_a_mutation_is_followed_by_a_war
     lineages = {"main": {}, "odd": own | {"role": "main", "mutate": mutate, "mutation_chance": 1}}
     made = league(config={"lineages": lineages, "freeze_win_rate": 1, "spare_share": 0}, out="a")
     made.fit(iterations=30)
-    plain, odd = ([task for task in tasks if task.cast.owner == n] for n in (0, 2))
+    plain, odd = ([task for task in tasks if task.opponents.owner == n] for n in (0, 2))
     assert {(t.settings.gamma, t.settings.teacher, t.settings.warmup_steps) for t in plain} == {
         (0.9, None, 0)
     }
@@ -201,7 +203,7 @@ def test_stages_callbacks_and_resumes_change_only_the_entries_that_they_name(lea
     assert turns == pytest.approx(
         {"main": 4, "late": 2, "main_exploiter": 2, "league_exploiter": 2}, abs=1
     )
-    last = [task.settings for task in tasks if task.cast.owner == 0][-1]
+    last = [task.settings for task in tasks if task.opponents.owner == 0][-1]
     assert (last.gamma, last.lr) == (0.5, (0.01,))
 
 
@@ -216,7 +218,7 @@ def test_a_warm_up_is_over_before_an_exploiters_steps_count(league, trainer):
     assert (first != frozen).all()
 
 
-def test_a_change_of_game_empties_the_table(league):
+def test_a_change_of_game_empties_the_payoff_table(league):
     with league(fake_games.Nim, out="a") as made:
         made.fit(iterations=8)
     with Trainer.resume("a", env=fake_games.Nim) as resumed:
@@ -258,7 +260,7 @@ def test_members_that_never_sample_do_not_repeat_one_game(league, trainer):
 
 def test_a_presets_lineages_do_not_override_what_the_user_sets(league, tasks):
     league("openspiel:kuhn_poker", {"magnet_weight": 0.5, "lr": 0.1}).train()
-    assert (tasks[0].settings.magnet_weight, tasks[0].cast.odds[-1]) == ((0.5,), 0.97)
+    assert (tasks[0].settings.magnet_weight, tasks[0].opponents.odds[-1]) == ((0.5,), 0.97)
 
 
 def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):
@@ -267,7 +269,7 @@ def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):
 
     lineages = {"main": {"opponents": oldest}, "league_exploiter": {"opponents": "fixed:random"}}
     league(config={"lineages": lineages}, opponent="random").fit(iterations=12)
-    assert {(t.cast.owner, *t.cast.players, t.cast.odds[-1]) for t in tasks} == {
+    assert {(t.opponents.owner, *t.opponents.players, t.opponents.odds[-1]) for t in tasks} == {
         (0, 1, 0),
         (2, 3, 0),
     }
@@ -305,7 +307,7 @@ def test_a_split_league_equals_an_unbroken_one(algorithm, env, config, league):
     assert_same_run("whole", "split")
 
 
-def test_a_task_that_is_broken_off_counts_nothing_and_is_dealt_again(league):
+def test_a_task_that_is_broken_off_counts_nothing_and_is_assigned_again(league):
     def fails_once(transition):
         calls.append(None)
         assert len(calls) != 700

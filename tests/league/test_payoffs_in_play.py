@@ -63,17 +63,17 @@ def test_the_final_mixture_is_that_of_the_whole_table_and_needs_only_part_of_it(
         rows = [(pair, [beats[*pair], -beats[*pair]]) for pair in pairs.repeat(8, axis=0)]
         return [np.array(rows, OUTCOME)]
 
-    ladder, played = LeagueStandings(32, by_returns=True), []
-    ladder.enter(Founder("main", "main"))
-    members = [ladder.freeze(0) for _ in range(8)]
-    final = rate(ladder, members, members[:-1], play)
-    assert final.ladder.nash == pytest.approx([0] * 6 + [1 / 3] * 3)
+    standings, played = LeagueStandings(32, by_returns=True), []
+    standings.add_founder(Founder("main", "main"))
+    members = [standings.freeze(0) for _ in range(8)]
+    final = rate(standings, members, members[:-1], play)
+    assert final.standings.nash == pytest.approx([0] * 6 + [1 / 3] * 3)
     assert final.agents_nash.tolist() == np.eye(9)[7].tolist()
     assert len(played) == len(set(map(tuple, played)))
-    assert (len(ladder.payoffs.pairs), ladder.nash[1]) == (0, 1)
+    assert (len(standings.payoffs.pairs), standings.nash[1]) == (0, 1)
 
 
-def test_the_nash_mixture_at_the_end_has_members_that_had_no_spare_games(trainer, caplog):
+def test_the_nash_mixture_at_the_end_has_members_that_had_no_rating_games(trainer, caplog):
     Path("paper.py").write_text("def paper(): return 1")
     config = SMALL | {"lineages": {"main": {"opponents": "itself"}}, "freeze_steps": 512}
     config |= {"teacher": "paper.py:paper", "teacher_weight": 50, "lr": 0.05, "turn_steps": 512}

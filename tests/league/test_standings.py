@@ -24,9 +24,9 @@ def table(*played):
     return payoffs.record(np.arange(2), np.arange(2))
 
 
-def ladder(members, rated=32):
+def standings(members, rated=32):
     made = LeagueStandings(rated, by_returns=True)
-    made.enter(Founder("main", "main"))
+    made.add_founder(Founder("main", "main"))
     for _ in range(members):
         made.freeze(0)
     return made
@@ -109,12 +109,12 @@ def test_nothing_beats_the_nash_mixture(size, seed, scale):
 
 
 def test_a_member_joins_the_nash_mixture_only_once_it_has_met_the_others():
-    made = ladder(4)
+    made = standings(4)
     for winner, loser in [(2, 1), (3, 2), (1, 3)]:
         made.payoffs.add(games(winner, loser, [1] * 8))
     made.nash = made.equilibrium(np.arange(1, 5))
     assert made.nash == pytest.approx([0, 1 / 3, 1 / 3, 1 / 3, 0])
-    assert sorted(map(sorted, made.min_certain(3, made.field()).tolist())) == [
+    assert sorted(map(sorted, made.least_certain_pairs(3, made.field()).tolist())) == [
         [1, 4],
         [2, 4],
         [3, 4],
@@ -125,21 +125,21 @@ def test_a_member_joins_the_nash_mixture_only_once_it_has_met_the_others():
 
 
 def test_the_least_certain_pair_is_the_one_with_few_games_and_no_clear_winner():
-    made = ladder(3)
+    made = standings(3)
     for pair, returns in {(1, 2): [1] * 20, (1, 3): [1, -1] * 10, (2, 3): [1, -1] * 500}.items():
         made.payoffs.add(games(*pair, returns))
-    assert list(map(sorted, made.min_certain(2, made.field()).tolist())) == [[1, 3], [1, 2]]
+    assert list(map(sorted, made.least_certain_pairs(2, made.field()).tolist())) == [[1, 3], [1, 2]]
 
 
 def test_elo_is_from_the_oldest_member_and_needs_a_link_to_it():
-    made = ladder(3)
+    made = standings(3)
     made.payoffs.add(np.concatenate([games(2, 1, [1] * 100 + [-1] * 10), games(0, 2, [1, -1] * 9)]))
     assert made.ratings() == pytest.approx([400, 0, 400, np.nan], nan_ok=True)
 
 
 def test_the_rated_are_the_oldest_the_newest_outsiders_and_the_mixture():
-    made = ladder(5, rated=5)
-    made.enter(Founder("bot", "outsider", "random"))
+    made = standings(5, rated=5)
+    made.add_founder(Founder("bot", "outsider", "random"))
     for _ in range(5):
         made.freeze(0)
     made.nash = np.eye(len(made.names))[3]

@@ -29,6 +29,14 @@ def unbroken(iterations, out="unbroken"):
         trainer.fit(iterations=iterations)
 
 
+@pytest.fixture(scope="module")
+def six_iterations(tmp_path_factory):
+    """An unbroken run, to compare others with."""
+    run = tmp_path_factory.mktemp("crashes") / "unbroken"
+    unbroken(6, run)
+    return run
+
+
 def finish(run, iterations):
     with Trainer.resume(run) as trainer:
         trainer.fit(iterations=iterations)
@@ -39,6 +47,7 @@ def line_count(run):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
+@pytest.mark.slow
 def test_a_crash_before_any_call_to_the_file_system_loses_nothing():
     """Copies the folder at every such moment, which is just what kill -9 would leave."""
     moments, watched = [], {"write", "truncate", "fsync", "replace", "mkdir", "unlink", "rmdir"}
@@ -67,6 +76,7 @@ def test_a_crash_before_any_call_to_the_file_system_loses_nothing():
         assert_same_run(moment, "unbroken")
 
 
+@pytest.mark.slow
 def test_a_process_killed_and_killed_again_still_gives_the_unbroken_run():
     delays = random.Random(0)
     command = ["train", "ppo", "cartpole", "--out", "killed", *FLAGS]
@@ -90,11 +100,25 @@ def test_a_process_killed_and_killed_again_still_gives_the_unbroken_run():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_saves_every_iteration_so_far_and_exits_130(number, hang_ups):
+def test_each_signal_saves_every_iteration_so_far(number, hang_ups, six_iterations):
+    def send(result):
+        if result["iteration"] == 3:
+            signal.raise_signal(number)
+
+    with Trainer("ppo", "cartpole", SMALL | {"checkpoint_seconds": 1e6}, out="stopped") as trainer:
+        with pytest.raises(KeyboardInterrupt):
+            trainer.fit(iterations=6, progress=send)
+        assert checkpoints("stopped") == [3]
+    finish("stopped", 6)
+    assert_same_run("stopped", six_iterations)
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_every_iteration_so_far_and_exits_130():
     flags = [*FLAGS, "--set", "checkpoint_seconds=1e6", "--steps", "1e9"]
     with start("train", "ppo", "cartpole", "--out", "stopped", *flags) as process:
         wait_for(lambda: line_count("stopped") >= 3, process)
-        process.send_signal(number)
+        process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=60)
     assert process.returncode == 130
     assert "randori resume stopped" in errors
@@ -106,6 +130,7 @@ def test_a_signal_saves_every_iteration_so_far_and_exits_130(number, hang_ups):
     assert_same_run("stopped", "unbroken")
 
 
+@pytest.mark.slow
 def test_a_signal_saves_even_when_the_environment_hangs():
     arguments = ["--env-arg", "fault=hang", "--out", "hung", "--set", "rollout=16"]
     with start("train", "ppo", f"{FILE}:Faulty", *arguments) as process:
@@ -129,7 +154,7 @@ def test_a_signal_between_calls_to_train_is_saved_too_and_handlers_are_put_back(
 
 
 @pytest.mark.parametrize("writes_left", range(0, 24, 2))
-def test_a_disk_that_fills_during_a_save_loses_nothing(monkeypatch, writes_left):
+def test_a_disk_that_fills_during_a_save_loses_nothing(monkeypatch, writes_left, six_iterations):
     real, calls = files.write_synced, itertools.count()
 
     def write_until_full(path, content):
@@ -143,11 +168,11 @@ def test_a_disk_that_fills_during_a_save_loses_nothing(monkeypatch, writes_left)
         with pytest.raises(RandoriError, match="No space left"):
             unbroken(6, "full")
     finish("full", 6)
-    unbroken(6)
-    assert_same_run("full", "unbroken")
+    assert_same_run("full", six_iterations)
 
 
 @pytest.mark.parametrize("with_board", [False, True])
+@pytest.mark.slow
 def test_a_disk_that_fills_in_the_middle_of_a_line_leaves_no_torn_one(monkeypatch, with_board):
     if not with_board:
         monkeypatch.setattr(tensorboard.TensorBoardWriter, "add_result", lambda *_: None)

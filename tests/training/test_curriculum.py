@@ -225,7 +225,7 @@ def test_a_resume_that_cannot_find_its_callback_says_so(trainer):
         Trainer.resume("run-0")
 
 
-def test_init_starts_from_another_agent_with_its_form_and_statistics(trainer):
+def test_init_starts_from_another_agent_with_its_network_and_statistics(trainer):
     source = trainer("pendulum", {"memory": "gru", "memory_size": 5, "frames": 2})
     source.fit(iterations=3)
     with Trainer("pg", "Pendulum-v1", {"lr": 1e-5}, init="run-0", out="new") as new:
@@ -302,7 +302,7 @@ def test_a_callback_can_save_and_a_resume_can_remove_it(trainer):
         assert checkpoints("run-0") == [1, 2]
 
 
-def test_init_keeps_the_spread_unless_it_is_given(trainer):
+def test_init_keeps_the_std_unless_it_is_given(trainer):
     source = trainer("pendulum", {"initial_std": 0.5}).agent
     agents = [trainer("pendulum", own, init=source).agent for own in ({}, {"initial_std": 0.1})]
     spreads = [np.exp(each.state()["weights"]["head.log_stds"].item()) for each in agents]

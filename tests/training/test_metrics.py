@@ -10,9 +10,9 @@ from randori.toolkit import Lesson
 from randori.training.metrics import RunCounters, Timings
 
 
-def enter(ledger, returns, window, **fields):
+def add(counters, returns, window, **fields):
     report = Report(10, 20, 0.5, returns=returns, lengths=list(map(abs, returns)), **fields)
-    return ledger.enter(report, Lesson(18, 4, {"loss": float("nan")}), Timings(1, 3, 1), window)
+    return counters.add(report, Lesson(18, 4, {"loss": float("nan")}), Timings(1, 3, 1), window)
 
 
 def pick(result, *names):
@@ -20,24 +20,24 @@ def pick(result, *names):
 
 
 def test_an_iterations_episodes_are_all_used_and_topped_up_with_the_latest():
-    ledger, names = RunCounters(), ("return_min", "return_mean", "return_max", "new_episodes")
-    assert pick(enter(ledger, [], 3), *names, "length_mean") == (None, None, None, 0, None)
-    assert pick(enter(ledger, [-9, -1, -2, -3, -5], 3), *names) == (-9, -4, -1, 5)
-    assert pick(enter(ledger, [], 3), *names) == (-5, -10 / 3, -2, 0)
-    result = enter(ledger, [2], 3)
+    counters, names = RunCounters(), ("return_min", "return_mean", "return_max", "new_episodes")
+    assert pick(add(counters, [], 3), *names, "length_mean") == (None, None, None, 0, None)
+    assert pick(add(counters, [-9, -1, -2, -3, -5], 3), *names) == (-9, -4, -1, 5)
+    assert pick(add(counters, [], 3), *names) == (-5, -10 / 3, -2, 0)
+    result = add(counters, [2], 3)
     assert pick(result, *names, "episodes", "window_episodes") == (-5, -2, 2, 1, 6, 3)
     assert pick(result, "length_min", "length_mean", "length_max") == (2, 10 / 3, 5)
 
 
 def test_a_window_of_zero_means_no_top_up():
-    ledger = RunCounters()
-    assert [enter(ledger, new, 0)["return_mean"] for new in ([1, 3], [], [7])] == [2, None, 7]
+    counters = RunCounters()
+    assert [add(counters, new, 0)["return_mean"] for new in ([1, 3], [], [7])] == [2, None, 7]
 
 
 def test_counters_add_up_and_each_phase_has_its_throughput():
-    ledger = RunCounters()
-    enter(ledger, [], 0)
-    result = enter(ledger, [], 0)
+    counters = RunCounters()
+    add(counters, [], 0)
+    result = add(counters, [], 0)
     counters = pick(
         result, "iteration", "steps", "agent_steps", "trained_steps", "updates", "seconds"
     )
@@ -47,9 +47,7 @@ def test_counters_add_up_and_each_phase_has_its_throughput():
 
 
 def test_fields_are_summarised_and_the_result_is_strict_json():
-    result = enter(
-        RunCounters(), [], 0, info={"a": [-4, -4, -1, float("nan")], "b": [float("inf")]}
-    )
+    result = add(RunCounters(), [], 0, info={"a": [-4, -4, -1, float("nan")], "b": [float("inf")]})
     histogram = {"low": -4, "high": -1, "counts": [2, *[0] * 14, 1]}
     assert result["info"]["a"] == {
         "count": 3,
@@ -90,8 +88,8 @@ def test_the_number_of_fields_is_bounded(trainer, caplog):
 
 
 def test_a_lucky_first_episode_does_not_meet_the_return_limit(trainer):
-    ledger = RunCounters()
-    settled = [enter(ledger, [each], 3)["return_settled"] for each in (9, 9, -9, 9)]
+    counters = RunCounters()
+    settled = [add(counters, [each], 3)["return_settled"] for each in (9, 9, -9, 9)]
     assert settled == [False, False, True, True]
     result = trainer("corridor", {"window": 10_000}).fit(iterations=2, stop_return=-1000)
     assert (result["iteration"], result["score"]) == (2, None)

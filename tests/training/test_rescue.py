@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gymnasium
+import pytest
 from helpers import as_json, checkpoints
 
 from randori.cli import fit
@@ -59,6 +60,7 @@ def train(simulator):
     return subprocess.Popen([sys.executable, *command.split()], stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stuck_in_native_code_is_saved_and_ends_on_one_signal():
     with train("Hangs") as process:
         assert "stuck\n" in process.stderr
@@ -67,6 +69,7 @@ def test_a_run_that_is_stuck_in_native_code_is_saved_and_ends_on_one_signal():
     assert checkpoints("run") == [3]
 
 
+@pytest.mark.slow
 def test_a_run_is_saved_when_the_simulator_has_taken_every_file_descriptor():
     with train("Leaks") as process:
         assert "Too many open files" in process.stderr.read()

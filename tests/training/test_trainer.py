@@ -30,6 +30,7 @@ def test_the_same_seed_gives_the_same_weights_on_gymnasiums_environments(trainer
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_ten_iterations_equal_five_and_five_more_in_a_new_process(trainer):
     config = {"batch": 1024, "minibatch": 1024, "hidden": [64, 64]}  # Enough for a second thread.
     config |= {"schedule_steps": 2000, "lr": [3e-3, 1e-4], "window": 20}
@@ -244,6 +245,7 @@ def test_presets_are_valid_and_yield_to_the_caller():
         assert trainer.config["budget"] == presets("ppo")["CartPole-v1"]["budget"]
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_100000_one_step_episodes(trainer):
     config = {"envs": 256, "epochs": 1, "checkpoint_seconds": 0}
     training = trainer("corridor", config, env_args={"max_episode_steps": 1})

@@ -10,6 +10,7 @@ from randori.training.tune import _within_range
 pytestmark = pytest.mark.xdist_group("ray")
 
 
+@pytest.mark.slow
 def test_the_example_sweep_finds_the_rate_that_learns_with_a_worker_in_each_trial(nodes):
     options = {"config": {"rollout": 16}, "workers": 1}
     results = sweep(Match, steps=4096, rates=(1e-7, 1e-3), seeds=(3,), **options)
@@ -21,6 +22,7 @@ def test_the_example_sweep_finds_the_rate_that_learns_with_a_worker_in_each_tria
         assert (more.train()["steps"], more.config["lr"]) == (4096 + 256, 1e-3)
 
 
+@pytest.mark.slow
 def test_in_the_example_population_a_weak_trial_takes_over_a_strong_ones_weights(nodes):
     results = population(Match, steps=3 * 4096, rates=(1e-9, 1e-3), generations=3)
     assert results.num_errors == 0
@@ -30,6 +32,7 @@ def test_in_the_example_population_a_weak_trial_takes_over_a_strong_ones_weights
 
 
 @pytest.mark.parametrize("asked", [{"worker_cpus": 4}, {"worker_gpus": 2}])
+@pytest.mark.slow
 def test_a_trial_that_could_never_start_is_an_error_and_not_a_hang(nodes, asked):
     with pytest.raises(randori.UsageError, match="no room for a trial"):
         randori.trainable("ppo", "cartpole", workers=1, cluster=asked | {"wait_seconds": 0.2})

@@ -26,40 +26,40 @@ log = logging.getLogger(__name__)
 
 
 class FinalRatings(NamedTuple):
-    """A league's ladder with those games in it."""
+    """A league's standings with those games in it."""
 
-    ladder: LeagueStandings
+    standings: LeagueStandings
     agents_nash: Array  # [player] the mixture among the members that are not scripts
 
 
 def rate(
-    ladder: LeagueStandings, members: list[int], agents: list[int], play: Play
+    standings: LeagueStandings, members: list[int], agents: list[int], play: Play
 ) -> FinalRatings:
-    """Solve the mixtures of `members` and of the `agents` among them, on a copy of `ladder`."""
-    ladder = LeagueStandings.from_state(ladder.state())
-    ladder.nash = _double_oracle(ladder, members, play)
-    if set(np.flatnonzero(ladder.nash).tolist()) <= set(agents):
-        return FinalRatings(ladder, ladder.nash)
-    return FinalRatings(ladder, _double_oracle(ladder, agents, play))
+    """Solve the mixtures of `members` and of the `agents` among them, on a copy of `standings`."""
+    standings = LeagueStandings.from_state(standings.state())
+    standings.nash = _double_oracle(standings, members, play)
+    if set(np.flatnonzero(standings.nash).tolist()) <= set(agents):
+        return FinalRatings(standings, standings.nash)
+    return FinalRatings(standings, _double_oracle(standings, agents, play))
 
 
-def _double_oracle(ladder: LeagueStandings, members: list[int], play: Play) -> Array:
+def _double_oracle(standings: LeagueStandings, members: list[int], play: Play) -> Array:
     """A mixture [player] that none of `members` beats (McMahan et al., 2003).
 
     It is solved among a few candidates, whom the best response then joins. So only the pairs with
     a candidate in them need games.
     """
-    shares, everyone = np.zeros(len(ladder.names)), np.array(members)
+    shares, everyone = np.zeros(len(standings.names)), np.array(members)
     if not members:
         return shares
-    chosen = np.flatnonzero(ladder.nash[everyone]).tolist() or [0]  # Indices into `everyone`.
+    chosen = np.flatnonzero(standings.nash[everyone]).tolist() or [0]  # Indices into `everyone`.
     while True:
         candidates = everyone[chosen]
-        rows, columns = np.nonzero(ladder.payoffs.record(everyone, candidates).games < FEW_GAMES)
+        rows, columns = np.nonzero(standings.payoffs.record(everyone, candidates).games < FEW_GAMES)
         pairs = np.unique(np.sort(np.column_stack([everyone[rows], candidates[columns]])), axis=0)
         for games in play(pairs[pairs[:, 0] != pairs[:, 1]]):
-            ladder.payoffs.add(games)
-        margins = ladder.payoffs.record(everyone, candidates).margins
+            standings.payoffs.add(games)
+        margins = standings.payoffs.record(everyone, candidates).margins
         shares[candidates] = nash_mixture(margins[chosen]) if len(chosen) > 1 else 1
         gains = margins @ shares[candidates]
         gains[chosen] = 0
@@ -68,9 +68,9 @@ def _double_oracle(ladder: LeagueStandings, members: list[int], play: Play) -> A
         chosen.append(int(gains.argmax()))
 
 
-def read(run: Path, ladder: LeagueStandings) -> FinalRatings | None:
-    """Those that `run` has for the league's own `ladder`, if it ended with that one."""
-    if not (folder := _folder(run, ladder)).exists():
+def read(run: Path, standings: LeagueStandings) -> FinalRatings | None:
+    """The final ratings that `run` has for the league's own `standings`, if it ended with them."""
+    if not (folder := _folder(run, standings)).exists():
         return None
     try:
         state = checkpoints.read(folder, [_PART]).parts[_PART]
@@ -80,17 +80,19 @@ def read(run: Path, ladder: LeagueStandings) -> FinalRatings | None:
     return FinalRatings(LeagueStandings.from_state(state["ladder"]), state["agents_nash"])
 
 
-def write(run: Path, ladder: LeagueStandings, ratings: FinalRatings) -> None:
-    """Keep `ratings` for the league's own `ladder`, in place of any earlier ones."""
+def write(run: Path, standings: LeagueStandings, ratings: FinalRatings) -> None:
+    """Keep `ratings` for the league's own `standings`, in place of any earlier ones."""
     for earlier in (run / _FOLDER).glob("[0-9a-f]" * 16):
         shutil.rmtree(earlier, ignore_errors=True)
-    state = {"ladder": ratings.ladder.state(), "agents_nash": ratings.agents_nash}
-    checkpoints.write(_folder(run, ladder), {_PART: state})
+    state = {"ladder": ratings.standings.state(), "agents_nash": ratings.agents_nash}
+    checkpoints.write(_folder(run, standings), {_PART: state})
 
 
-def _folder(run: Path, ladder: LeagueStandings) -> Path:
-    """It is named for the ladder's content, so that no other checkpoint can take it for its own."""
-    digest = hashlib.sha256(f"{ladder.names.tolist()} {ladder.rated} {ladder.by_returns}".encode())
-    for array in (ladder.payoffs.pairs, ladder.payoffs.sums, ladder.nash):
+def _folder(run: Path, standings: LeagueStandings) -> Path:
+    """The ratings' folder. It is named for the standings, so no other checkpoint can claim it."""
+    digest = hashlib.sha256(
+        f"{standings.names.tolist()} {standings.rated} {standings.by_returns}".encode()
+    )
+    for array in (standings.payoffs.pairs, standings.payoffs.sums, standings.nash):
         digest.update(array.tobytes())
     return run / _FOLDER / digest.hexdigest()[:16]

@@ -23,9 +23,9 @@ def now() -> str:
 
 @dataclass
 class Lineage:
-    """Its counts are of its own steps."""
+    """A learning agent of the league, with its counters. They count its own steps."""
 
-    number: int  # On the ladder.
+    number: int  # In the standings.
     progress: LineageState
     parent: str | None  # The player that its weights last were.
     served: float = 0.0  # Its steps over its share. The one with the least goes next.
@@ -35,43 +35,44 @@ class Lineage:
     warmup_steps: int = 0  # That are left.
     resets: int = 0
     begun_at: str = field(default_factory=now)
-    # By setting: what was laid down, and the value that has taken its place.
+    # By setting: the configured value, and the value that has taken its place.
     mutated: dict[str, list[object]] = field(default_factory=dict)
 
-    def settings(self, charter: LineageConfig) -> LeagueSettings:
-        """Those in force. A mutation lapses once its setting is given another value."""
-        laid = charter.settings
+    def settings(self, config: LineageConfig) -> LeagueSettings:
+        """The settings in force. A mutation lapses once its setting is changed."""
+        configured = config.settings
         changes = {
             name: new
             for name, (old, new) in self.mutated.items()
-            if name in laid.mutate and mutation.value_of(laid, name) == old
+            if name in configured.mutate and mutation.value_of(configured, name) == old
         }
         try:
-            return laid.revised(changes) if changes else laid
+            return configured.revised(changes) if changes else configured
         except UsageError:  # A setting that they must agree with has been changed.
-            return laid
+            return configured
 
-    def go_on_from(self, progress: LineageState) -> None:
+    def set_state(self, progress: LineageState) -> None:
         """Take new weights, and all that goes with them."""
-        self.progress, self.changes = progress, self.changes + 1
+        self.progress = progress
+        self.changes += 1
 
     def begin_task(self) -> None:
         """Abandon its games in progress, and have its learner told that the game has changed."""
         source = self.progress.source | {"actors": [None]}
-        self.go_on_from(replace(self.progress, source=source, facing=[], task_changed=True))
+        self.set_state(replace(self.progress, source=source, facing=[], task_changed=True))
 
-    def mutate(self, charter: LineageConfig, generator: np.random.Generator) -> None:
-        """Perhaps change some settings. The value then has them to itself for a while."""
-        settings = self.settings(charter)
+    def mutate(self, config: LineageConfig, generator: np.random.Generator) -> None:
+        """Perhaps mutate some settings. Only the value function then learns for a while."""
+        settings = self.settings(config)
         for name, new in mutation.mutations(settings, generator).items():
             with contextlib.suppress(UsageError):  # It may disagree with another setting.
                 settings = settings.revised({name: new})
-                self.mutated[name] = [mutation.value_of(charter.settings, name), new]
-                share = settings.mutation_warmup * settings.can_warm_up
+                self.mutated[name] = [mutation.value_of(config.settings, name), new]
+                share = settings.mutation_warmup if settings.can_warm_up else 0
                 self.warmup_steps = round(share * settings.min_freeze_steps)
 
     def state(self) -> State:
-        """As a checkpoint holds it."""
+        """The lineage as a checkpoint holds it."""
         return vars(self) | {"progress": vars(self.progress), "mutated": dict(self.mutated)}
 
     @classmethod

@@ -13,9 +13,10 @@ from randori.league import mutation
 from randori.league.matchmaking import MAIN, MAIN_EXPLOITER, find_rule
 from randori.league.roles import ROLES
 from randori.league.settings import OWN, LeagueSettings
+from randori.learning.algorithm import OptionalSettings
 
 _RESERVED = BEST, NASH = "best", "nash"  # After RUN#.
-_OF_MEMBERS = "latest", "last", "hard", "even", "capped", "closest", "nash", "forgotten"
+_POOL_RULES = "latest", "last", "hard", "even", "capped", "closest", "nash", "forgotten"
 
 
 class LineageOptions(Checked):
@@ -29,43 +30,43 @@ class LineageOptions(Checked):
 
 @dataclass(frozen=True)
 class LineageConfig:
-    """All that has been laid down for one lineage."""
+    """The options and settings of one lineage."""
 
-    terms: LineageOptions
+    options: LineageOptions
     settings: LeagueSettings
 
 
 def lineage_configs(league: LeagueSettings) -> dict[str, LineageConfig]:
-    """By name. Raises `UsageError` unless these lineages could make a league."""
-    if getattr(league, "seats", None) is not None:
+    """Each lineage's config by name. Raises `UsageError` unless they could make a league."""
+    if OptionalSettings.of(league).seats is not None:
         raise UsageError("Every lineage plays both sides, so leave `seats` out. Teams are `sides`.")
     _require_names([*league.lineages, *league.outsiders])
-    found = {}
+    configs = {}
     for name, table in league.lineages.items():
         with error_context(f"The lineage {name}"):
-            found[name] = _charter(name, table, league)
-    if not any(each.terms.share for each in found.values()):
+            configs[name] = _lineage_config(name, table, league)
+    if not any(each.options.share for each in configs.values()):
         raise UsageError("No lineage would learn. Give one a `share` above 0.")
-    mains = [name for name, each in found.items() if each.terms.role == MAIN]
-    for name, each in found.items():
+    mains = [name for name, each in configs.items() if each.options.role == MAIN]
+    for name, each in configs.items():
         with error_context(f"The lineage {name}"):
-            _require_opponents(each.terms, mains, league)
-    return found
+            _require_opponents(each.options, mains, league)
+    return configs
 
 
-def lead_of(found: Mapping[str, LineageConfig]) -> str:
+def lead_of(configs: Mapping[str, LineageConfig]) -> str:
     """The lineage whose agent is the run's: the first main, if there is one."""
-    return min(found, key=lambda name: found[name].terms.role != MAIN)
+    return min(configs, key=lambda name: configs[name].options.role != MAIN)
 
 
-def _charter(name: str, table: State, league: LeagueSettings) -> LineageConfig:
+def _lineage_config(name: str, table: State, league: LeagueSettings) -> LineageConfig:
     if "role" not in table and name not in ROLES:
         raise UsageError(f"It needs a `role`, which is one of: {', '.join(ROLES)}.")
     if not isinstance(role := table.get("role", name), str) or role not in ROLES:
         raise unknown("role", role, ROLES)
     given = {key: value for key, value in table.items() if key in LineageOptions.model_fields}
-    usual = {key: value for key, value in ROLES[role]._asdict().items() if key != "targets"}
-    terms = validated(LineageOptions, usual | given | {"role": role}, "entry")
+    defaults = {key: value for key, value in ROLES[role]._asdict().items() if key != "targets"}
+    options = validated(LineageOptions, defaults | given | {"role": role}, "entry")
     own = {key: value for key, value in table.items() if key not in given}
     known, settable = type(league).model_fields, _settable(league)
     for key in (key.partition(".")[0] for key in own):
@@ -77,7 +78,7 @@ def _charter(name: str, table: State, league: LeagueSettings) -> LineageConfig:
     if role != MAIN and "schedule_steps" not in own:
         settings = settings.revised({"schedule_steps": 2 * settings.min_freeze_steps})
     mutation.require_bounds(settings, [key for key in settable if key not in OWN])
-    return LineageConfig(terms, settings)
+    return LineageConfig(options, settings)
 
 
 def _settable(league: LeagueSettings) -> list[str]:
@@ -98,16 +99,16 @@ def _require_names(names: list[str]) -> None:
 
 
 def _require_opponents(
-    terms: LineageOptions, mains: Collection[str], league: LeagueSettings
+    options: LineageOptions, mains: Collection[str], league: LeagueSettings
 ) -> None:
-    rules = [name for name, share in terms.opponents.items() if share]
+    rules = [name for name, share in options.opponents.items() if share]
     if not rules:
         raise UsageError("Its `opponents` must give some rule a share above 0.")
-    if not mains and (terms.role == MAIN_EXPLOITER or "mains" in rules):
+    if not mains and (options.role == MAIN_EXPLOITER or "mains" in rules):
         raise UsageError(
             "It has no possible opponent, since no lineage has the role main. Add one."
         )
-    if not (mains or league.outsiders) and all(r.partition(":")[0] in _OF_MEMBERS for r in rules):
+    if not (mains or league.outsiders) and all(r.partition(":")[0] in _POOL_RULES for r in rules):
         raise UsageError(
             "It has no possible opponent, since the pool would begin empty. Add a main lineage, or "
             "`outsiders`."

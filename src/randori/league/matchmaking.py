@@ -1,4 +1,4 @@
-"""Whom to play. Each rule is a pure function from a `Matchups` to a weight for every player."""
+"""Matchmaking rules: pure functions from a `Matchups` to a weight for every opponent."""
 
 import functools
 import re
@@ -128,31 +128,33 @@ def find_rule(name: str) -> Rule:
     return RULES[name]
 
 
-def blend(league: Matchups, rules: Mapping[str, float]) -> Array:
-    """The odds [player] when each of `rules` picks its share of the games.
+def opponent_probs(league: Matchups, rules: Mapping[str, float]) -> Array:
+    """The probabilities [player] when each of `rules` picks its share of the games.
 
     A rule that finds no one leaves its share to self-play. One of the three weightings that finds
     every member beaten picks evenly among them.
     """
-    odds = np.zeros(len(league.names))
+    probs = np.zeros(len(league.names))
     for name, share in rules.items():
         rule = find_rule(name)
         evenly = rule in _OF_THE_POOL and league.frozen.any()
-        odds += share * _shares(rule(league), league.frozen if evenly else itself(league))
-    return np.asarray(odds / odds.sum())
+        probs += share * _shares(rule(league), league.frozen if evenly else itself(league))
+    return np.asarray(probs / probs.sum())
 
 
-def shortlist(odds: Array, most: int, luck: float) -> Array:
-    """Odds with the same sum on `most` players at most, which are `odds` on average over `luck`.
+def shortlist(probs: Array, max_players: int, offset: float) -> Array:
+    """Probabilities with the same sum on `max_players` at most, which are `probs` on average.
 
-    This is systematic sampling: `luck`, from 0 to 1, shifts a comb with evenly spaced teeth.
+    This is systematic sampling: `offset`, uniform from 0 to 1, shifts evenly spaced picks.
     """
-    if np.count_nonzero(odds) <= most:
-        return odds
-    edges = odds.cumsum()
-    picks = np.searchsorted(edges, (np.arange(most) + luck) / most * edges[-1], "right")
-    picks = picks.clip(max=np.flatnonzero(odds)[-1])
-    return np.asarray(np.bincount(picks, minlength=len(odds)) * edges[-1] / most)
+    if np.count_nonzero(probs) <= max_players:
+        return probs
+    edges = probs.cumsum()
+    picks = np.searchsorted(
+        edges, (np.arange(max_players) + offset) / max_players * edges[-1], "right"
+    )
+    picks = picks.clip(max=np.flatnonzero(probs)[-1])
+    return np.asarray(np.bincount(picks, minlength=len(probs)) * edges[-1] / max_players)
 
 
 def _shares(weights: Array, otherwise: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Who has beaten whom, from which side, and by how much."""
+"""A league's payoff table: who has beaten whom, from which side, and by how much."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ COLUMNS = "wins", "draws", "losses", "returns", "their_returns", "stakes"
 
 
 class Record(NamedTuple):
-    """How players have done against others. Both sides count alike. Arrays are [own, other]."""
+    """Results of players against others. Both sides count alike. Arrays are [own, other]."""
 
     games: Array
     scores: Array  # The share of games won, with a draw as half.
@@ -22,7 +22,7 @@ class Record(NamedTuple):
     stakes: Array  # The mean size of the margin, in the games that were not drawn.
 
     def win_rates(self, by_returns: bool) -> Array:
-        """From 0 to 1. `by_returns`, each win or loss weighs as much as its margin.
+        """Win rates from 0 to 1. With `by_returns`, each win or loss weighs as much as its margin.
 
         Where every win pays the same, the two kinds are equal.
         """
@@ -31,7 +31,7 @@ class Record(NamedTuple):
 
 
 class Payoffs:
-    """Only pairs that have met take any room."""
+    """A sparse table of sums over games. Only pairs that have met take any room."""
 
     def __init__(self) -> None:
         self.pairs: Array = np.zeros((0, 2), np.int32)  # [cell, side] who sat there
@@ -41,7 +41,8 @@ class Payoffs:
         """Count these `OUTCOME`s."""
         leads = margins(games)
         keys, which = np.unique(_keys(games["players"]), return_inverse=True)
-        new = np.setdiff1d(keys, known := _keys(self.pairs), assume_unique=True)
+        known = _keys(self.pairs)
+        new = np.setdiff1d(keys, known, assume_unique=True)
         places = np.searchsorted(known, new)
         self.pairs = np.insert(self.pairs, places, np.column_stack(np.divmod(new, 2**32)), axis=0)
         self.sums = np.insert(self.sums, places, 0, axis=0)
@@ -66,7 +67,7 @@ class Payoffs:
         self._keep((self.pairs != player).all(axis=1))
 
     def record(self, own: Array, others: Array) -> Record:
-        """Of the players `own` against `others`."""
+        """The record of the players `own` against `others`."""
         sums = np.zeros((2, len(own), len(others), len(COLUMNS)))
         size = 1 + max(each.max(initial=0) for each in (self.pairs, own, others))
         rows, columns = np.full((2, size), -1)
@@ -90,7 +91,7 @@ class Payoffs:
         )
 
     def state(self) -> State:
-        """The table."""
+        """The table as plain data."""
         sums, stakes = self.sums[:, :-1].copy(), self.sums[:, -1].copy()
         return {"pairs": self.pairs.copy(), "sums": sums, "stakes": stakes}
 
@@ -120,7 +121,7 @@ def _estimated_stakes(sums: Array, max_stake: float) -> Array:
 
 
 def _ratio(numerators: Array, denominators: Array) -> Array:
-    """0 where the denominator is."""
+    """The ratios, with 0 where the denominator is 0."""
     known = denominators > 0
     return np.asarray(np.where(known, numerators, 0) / np.where(known, denominators, 1))
 

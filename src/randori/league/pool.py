@@ -1,4 +1,7 @@
-"""The frozen members, each in a folder of its own that is written once."""
+"""A league's pool of frozen members, each in a folder of its own that is written once.
+
+They are not linked into checkpoints, which would then slow down as the pool grew.
+"""
 
 import collections
 import logging
@@ -17,13 +20,13 @@ log = logging.getLogger(__name__)
 
 
 class Pool:
-    """Keeps the members in `folder`, and only those that played lately in memory.
+    """The members in `folder`, of which only those that played lately are kept in memory.
 
-    `revive` makes a player from a name, an agent's state, and whether it is greedy.
+    `load_player` makes a player from a name, an agent's state, and whether it is greedy.
     """
 
-    def __init__(self, folder: Path, revive: Callable[[str, State, bool], Seatable]) -> None:
-        self._folder, self._revive = folder, revive
+    def __init__(self, folder: Path, load_player: Callable[[str, State, bool], Seatable]) -> None:
+        self._folder, self._load_player = folder, load_player
         self._loaded: collections.OrderedDict[str, Seatable] = collections.OrderedDict()
         self.lost: set[str] = set()
 
@@ -46,7 +49,7 @@ class Pool:
             size = (self._folder / name / f"{AGENT}.safetensors").stat().st_size
             while len(self._loaded) >= min(_MAX_LOADED, max(_MAX_BYTES // size, 1)):
                 self._loaded.popitem(last=False)
-            self._loaded[name] = self._revive(name, parts[AGENT], parts[ABOUT]["greedy"])
+            self._loaded[name] = self._load_player(name, parts[AGENT], parts[ABOUT]["greedy"])
         if name in self.lost:
             return None
         self._loaded.move_to_end(name)

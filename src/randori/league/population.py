@@ -1,5 +1,6 @@
-"""The lineages and the pool, and what happens to them: founding, freezing and resetting."""
+"""A league's population: its lineages and pool, and their founding, freezing and resetting."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from randori.league.roles import ROLES, should_freeze
 from randori.league.settings import LeagueSettings, for_algorithm
 from randori.league.standings import Founder, LeagueStandings
 from randori.league.worker import LineageState
-from randori.learning.algorithm import Learner
+from randori.learning.algorithm import Learner, OptionalSettings
 from randori.learning.multi_policy import optimisers_in, with_optimisers
 from randori.maths.rng import Purpose, derive
 from randori.players.opponent_sampler import Seatable
@@ -34,8 +35,8 @@ class WarmStart(NamedTuple):
     weights: State
     optimiser: State  # As `optimisers_in` gives it, or empty.
 
-    def give_to(self, learner: Learner[Any]) -> None:
-        """Have a new `learner` go on from it."""
+    def load_into(self, learner: Learner[Any]) -> None:
+        """Give a new `learner` these weights and this optimiser."""
         learner.restore(self.weights, with_optimisers(learner.state(), self.optimiser))
 
 
@@ -48,129 +49,144 @@ class ExternalPlayer(NamedTuple):
 
 
 class LeagueFactories(NamedTuple):
-    """What a league needs from the rest of the program."""
+    """The functions with which a league makes its players."""
 
-    init_agent: Callable[
-        [int, WarmStart | None], tuple[State, State]
-    ]  # A seed's weights and learner.
-    revive: Callable[[str, State, bool], Seatable]  # As in `Pool`.
+    # From a seed to a new agent's weights and its learner's state.
+    init_agent: Callable[[int, WarmStart | None], tuple[State, State]]
+    load_player: Callable[[str, State, bool], Seatable]  # As in `Pool`.
     outsider: Callable[[str], ExternalPlayer]  # By its name in the league.
     script: Callable[[str], Seatable | None]  # Likewise, if it is one.
 
 
 class Population:
-    """It is empty until `settle` is called, which `restore` may come before."""
+    """The lineages, the pool and their standings. `configure` fills it, after any `restore`."""
 
     def __init__(
-        self, settings: LeagueSettings, seed: int, means: LeagueFactories, pool: Pool
+        self,
+        settings: LeagueSettings,
+        seed: int,
+        factories: LeagueFactories,
+        pool: Pool,
+        start: WarmStart | None,
     ) -> None:
-        self.seed, self._means, self._pool = seed, means, pool
-        self.ladder = LeagueStandings(settings.rated, by_returns=True)
+        self.seed, self._factories, self._pool = seed, factories, pool
+        self.standings = LeagueStandings(settings.rated, by_returns=True)
         self.lineages: dict[str, Lineage] = {}
-        self.start: WarmStart | None = None
+        self.start = start
         self.generator = np.random.default_rng(derive(seed, Purpose.LEAGUE))
         self.steps = 0  # Of the whole league.
         self.lineage_configs = lineage_configs(settings)
         self.lead = lead_of(self.lineage_configs)
         self._ratings: Array | None = None
 
-    def settle(self, settings: LeagueSettings) -> None:
+    def configure(self, settings: LeagueSettings) -> None:
         """Go on with `settings`, founding any new lineage and admitting any new outsider.
 
         A lineage that they leave out is kept, and takes no turns. An error changes nothing.
         """
-        found, ladder = lineage_configs(settings), self.ladder
-        self._require_continuity(found, settings.outsiders)
-        known = {head.name for head in ladder.heads}
-        new = {name: self._means.outsider(name) for name in settings.outsiders if name not in known}
-        self._pool.keep_only(set(ladder.names.tolist()))
-        self.lineage_configs = found
-        ladder.rated, ladder.by_returns = settings.rated, settings.win_rate == "returns"
-        ladder.heads = [
-            head._replace(player=settings.outsiders.get(head.name, head.player))
-            for head in ladder.heads
+        configs, standings = lineage_configs(settings), self.standings
+        self._require_continuity(configs, settings.outsiders)
+        known = {founder.name for founder in standings.founders}
+        new = {
+            name: self._factories.outsider(name) for name in settings.outsiders if name not in known
+        }
+        self._pool.keep_only(set(standings.names.tolist()))
+        self.lineage_configs = configs
+        standings.rated = settings.rated
+        standings.by_returns = settings.win_rate == "returns"
+        standings.founders = [
+            founder._replace(player=settings.outsiders.get(founder.name, founder.player))
+            for founder in standings.founders
         ]
-        for name in sorted(found.keys() - known, key=[self.lead, *found].index):
-            self._found(name, found[name])
+        for name in sorted(configs.keys() - known, key=[self.lead, *configs].index):
+            self._add_lineage(name, configs[name])
         for name, (player, agent, greedy) in new.items():
-            self._pool.add(self._about(name, name, OUTSIDER, player, greedy), agent)
-            ladder.enter(Founder(name, OUTSIDER, player))
+            self._pool.add(self._member_record(name, name, OUTSIDER, player, greedy), agent)
+            standings.add_founder(Founder(name, OUTSIDER, player))
         self._ratings = None
 
     @property
     def ratings(self) -> Array:
         """Each player's Elo."""
         if self._ratings is None:
-            self._ratings = self.ladder.ratings()
+            self._ratings = self.standings.ratings()
         return self._ratings
 
     @property
     def present(self) -> Array:
         """[player] false for a member whose files have been found damaged."""
-        return ~np.isin(self.ladder.names, list(self._pool.lost))
+        return ~np.isin(self.standings.names, list(self._pool.lost))
 
     def matchups(self, name: str) -> Matchups:
         """The league as one lineage sees it."""
-        view = self.ladder.matchups(self.lineages[name].number, self.ratings)
+        matchups = self.standings.matchups(self.lineages[name].number, self.ratings)
         if not self._pool.lost:
-            return view
+            return matchups
         present = self.present
-        roles = np.where(present, view.roles, "")
-        return replace(view, frozen=view.frozen & present, roles=roles, nash=view.nash * present)
+        roles = np.where(present, matchups.roles, "")
+        return replace(
+            matchups, frozen=matchups.frozen & present, roles=roles, nash=matchups.nash * present
+        )
 
     def player(self, number: int) -> Seatable | None:
         """A lineage as it now is, or a member unless its files are damaged."""
-        name = str(self.ladder.names[number])
+        name = str(self.standings.names[number])
         if name in self.lineages:
-            return self._means.revive(name, self.lineages[name].progress.weights, False)
-        return self._means.script(name) or self._pool.player(name)
+            return self._factories.load_player(name, self.lineages[name].progress.weights, False)
+        return self._factories.script(name) or self._pool.player(name)
 
     def is_script(self, number: int) -> bool:
         """Whether a member is a script, and not an agent."""
-        return self._means.script(str(self.ladder.names[number])) is not None
+        return self._factories.script(str(self.standings.names[number])) is not None
 
     def begin_new_task(self) -> None:
         """The game has changed, so nothing that was played in the old one counts."""
         for lineage in self.lineages.values():
             lineage.begin_task()
-        self.ladder.payoffs, self._ratings = Payoffs(), None
+        self.standings.payoffs = Payoffs()
+        self._ratings = None
 
-    def note_bouts(self, games: Array) -> None:
+    def record_rating_games(self, games: Array) -> None:
         """Count `OUTCOME`s between members."""
-        ladder = self.ladder
-        ladder.payoffs.add(games)
-        field = ladder.field()
-        ladder.nash, self._ratings = ladder.equilibrium(field[self.present[field]]), None
+        standings = self.standings
+        standings.payoffs.add(games)
+        field = standings.field()
+        standings.nash = standings.equilibrium(field[self.present[field]])
+        self._ratings = None
 
-    def note_turn(self, name: str, progress: LineageState, steps: int, games: Array) -> str | None:
-        """Take a lineage's turn. Returns the name of the member that it became, if it did."""
-        lineage, ladder = self.lineages[name], self.ladder
-        lineage.go_on_from(progress)
+    def record_turn(
+        self, name: str, progress: LineageState, steps: int, games: Array
+    ) -> str | None:
+        """Record a lineage's turn. Returns the name of the member that it became, if it did."""
+        lineage, standings = self.lineages[name], self.standings
+        lineage.set_state(progress)
         lineage.steps += steps
         lineage.unfrozen_steps += 0 if lineage.warmup_steps else steps
         lineage.warmup_steps = max(lineage.warmup_steps - steps, 0)
-        if (charter := self.lineage_configs.get(name)) is None:  # It was retired in mid-turn.
+        config = self.lineage_configs.get(name)
+        if config is None:  # It was retired in mid-turn.
             return None
-        settings, self._ratings = charter.settings, None
-        lineage.served += steps / (charter.terms.share or np.inf)
+        settings = config.settings
+        self._ratings = None
+        lineage.served += steps / (config.options.share or np.inf)
         self._catch_up()
-        ladder.payoffs.fade(lineage.number, settings.forgetting, len(games))
-        ladder.payoffs.add(games)
-        view = self.matchups(name)
-        rates = view.win_rates[ROLES[charter.terms.role].targets(view)]
-        least, enough = settings.min_freeze_steps, settings.freeze_win_rate
-        if not should_freeze(lineage.unfrozen_steps, least, rates, enough):
+        standings.payoffs.fade(lineage.number, settings.forgetting, len(games))
+        standings.payoffs.add(games)
+        matchups = self.matchups(name)
+        rates = matchups.win_rates[ROLES[config.options.role].targets(matchups)]
+        min_steps, min_win_rate = settings.min_freeze_steps, settings.freeze_win_rate
+        if not should_freeze(lineage.unfrozen_steps, min_steps, rates, min_win_rate):
             return None
         member = self._freeze(name)
-        lineage.mutate(charter, self.generator)
-        if self.generator.random() < charter.terms.reset_chance:
+        lineage.mutate(config, self.generator)
+        if self.generator.random() < config.options.reset_chance:
             self._reset(lineage, settings)
         return member
 
     def state(self) -> State:
         """All of it but the members' own folders."""
         return {
-            "ladder": self.ladder.state(),
+            "ladder": self.standings.state(),
             "lineages": {name: each.state() for name, each in self.lineages.items()},
             "lead": self.lead,
             "start": self.start and self.start._asdict(),
@@ -180,7 +196,7 @@ class Population:
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
-        self.ladder = LeagueStandings.from_state(state["ladder"])
+        self.standings = LeagueStandings.from_state(state["ladder"])
         self.lineages = {name: Lineage.from_state(s) for name, s in state["lineages"].items()}
         self.lead, self.steps = state["lead"], state["steps"]
         self.start = state["start"] and WarmStart(**state["start"])
@@ -188,36 +204,36 @@ class Population:
 
     def _catch_up(self) -> None:
         """A lineage is owed nothing for the time in which it had no share."""
-        active = [name for name, charter in self.lineage_configs.items() if charter.terms.share]
-        least = min(self.lineages[name].served for name in active)
+        active = [name for name, config in self.lineage_configs.items() if config.options.share]
+        min_served = min(self.lineages[name].served for name in active)
         for name in self.lineages.keys() - set(active):
-            self.lineages[name].served = least
+            self.lineages[name].served = min_served
 
-    def _found(self, name: str, charter: LineageConfig) -> None:
-        number = self.ladder.enter(Founder(name, charter.terms.role))
+    def _add_lineage(self, name: str, config: LineageConfig) -> None:
+        number = self.standings.add_founder(Founder(name, config.options.role))
         seed = derive(self.seed, Purpose.LEAGUE, number)
-        progress = self._newborn(seed, self.start)
+        progress = self._initial_state(seed, self.start)
         served = min((each.served for each in self.lineages.values()), default=0.0)
         self.lineages[name] = Lineage(number, progress, self.start and self.start.name, served)
-        self.lineages[name].warmup_steps = getattr(charter.settings, "warmup_steps", 0)
-        if charter.terms.role == MAIN:
+        self.lineages[name].warmup_steps = OptionalSettings.of(config.settings).warmup_steps
+        if config.options.role == MAIN:
             self._freeze(name)
 
-    def _newborn(self, seed: int, start: WarmStart | None) -> LineageState:
-        return LineageState(*self._means.init_agent(seed, start), Seeds(seed).saved_with(), [])
+    def _initial_state(self, seed: int, start: WarmStart | None) -> LineageState:
+        return LineageState(*self._factories.init_agent(seed, start), Seeds(seed).saved_with(), [])
 
     def _freeze(self, name: str) -> str:
-        lineage, charter = self.lineages[name], self.lineage_configs[name]
+        lineage, config = self.lineages[name], self.lineage_configs[name]
         lineage.begun_at, begun_at = now(), lineage.begun_at
-        member, settings = self.ladder.next_name(lineage.number), lineage.settings(charter)
-        about = self._about(member, name, charter.terms.role, lineage.parent) | {
+        member, settings = self.standings.next_name(lineage.number), lineage.settings(config)
+        about = self._member_record(member, name, config.options.role, lineage.parent) | {
             "begun_at": begun_at,
             "steps": lineage.steps,
             "settings": arguments.masked_within(for_algorithm(settings.plain())),
         }
         optimiser = optimisers_in(lineage.progress.learner) if settings.keep_optimiser else None
         self._pool.add(about, lineage.progress.weights, optimiser)
-        self.ladder.freeze(lineage.number)
+        self.standings.freeze(lineage.number)
         lineage.parent, lineage.unfrozen_steps = member, 0
         self._ratings = None
         return member
@@ -227,30 +243,29 @@ class Population:
         start = lead if settings.reset_to == "main" else self.start
         lineage.resets += 1
         seed = derive(self.seed, Purpose.LEAGUE, lineage.number, lineage.resets)
-        lineage.go_on_from(self._newborn(seed, start))
+        lineage.set_state(self._initial_state(seed, start))
         lineage.parent = start and start.name
-        warm_up = max(lineage.warmup_steps, getattr(settings, "warmup_steps", 0))
+        warm_up = max(lineage.warmup_steps, OptionalSettings.of(settings).warmup_steps)
         lineage.warmup_steps = 0 if start is None else warm_up  # Fresh weights have no skill.
-        self.ladder.payoffs.erase(lineage.number)
+        self.standings.payoffs.erase(lineage.number)
 
-    def _about(
+    def _member_record(
         self, name: str, lineage: str, role: str, parent: str | None, greedy: bool = False
     ) -> State:
         origin = {"name": name, "lineage": lineage, "role": role, "parent": parent}
         return origin | {"greedy": greedy, "frozen_at": now(), "league_steps": self.steps}
 
     def _require_continuity(
-        self, found: Mapping[str, LineageConfig], outsiders: Mapping[str, str]
+        self, configs: Mapping[str, LineageConfig], outsiders: Mapping[str, str]
     ) -> None:
-        if self.lead not in found:
+        if self.lead not in configs:
             raise UsageError(f"The lineage {self.lead} is the run's agent, so it must stay.")
-        roles = {name: each.terms.role for name, each in found.items()}
+        roles = {name: each.options.role for name, each in configs.items()}
         roles |= dict.fromkeys(outsiders, OUTSIDER)
-        for old, (name, role) in ((h, each) for h in self.ladder.heads for each in roles.items()):
+        for old, (name, role) in itertools.product(self.standings.founders, roles.items()):
             same = old.name == name and old.role == role
-            if role == OUTSIDER and same and old.player != (new := outsiders[name]):
-                moved = [user_code.is_reference(each) for each in (new, old.player or "")]
-                same = all(moved) and len({*map(user_code.short_name, (new, old.player or ""))}) < 2
+            if same and role == OUTSIDER:
+                same = _is_same_player(old.player or "", outsiders[name])
             if old.name.lower() == name.lower() and not same:
                 raise UsageError(
                     f"{old.name} is already in this league as {old.player or old.role}, and that "
@@ -258,11 +273,18 @@ class Population:
                 )
 
 
-def saved_ladder(state: State, run: Path | None = None) -> tuple[LeagueStandings, int]:
-    """The ladder in a population's `state`, and the number there of the run's own agent.
+def _is_same_player(old: str, new: str) -> bool:
+    """Whether two names are of one player, whose file may have moved."""
+    if user_code.is_reference(old) and user_code.is_reference(new):
+        return user_code.short_name(old) == user_code.short_name(new)
+    return old == new
 
-    If its `run` ended there, the ladder has the final ratings.
+
+def saved_ladder(state: State, run: Path | None = None) -> tuple[LeagueStandings, int]:
+    """The standings in a population's `state`, and the number there of the run's own agent.
+
+    If its `run` ended there, they are the final ratings.
     """
-    ladder = LeagueStandings.from_state(state["ladder"])
-    final = run and final_ratings.read(run, ladder)
-    return final.ladder if final else ladder, state["lineages"][state["lead"]]["number"]
+    standings = LeagueStandings.from_state(state["ladder"])
+    final = run and final_ratings.read(run, standings)
+    return final.standings if final else standings, state["lineages"][state["lead"]]["number"]

@@ -1,4 +1,4 @@
-"""What each kind of lineage is for."""
+"""The roles of lineages, as in AlphaStar, and the rule for freezing one."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from randori.league.matchmaking import LEAGUE_EXPLOITER, MAIN, MAIN_EXPLOITER, M
 
 
 class Role(NamedTuple):
-    """A lineage's table may replace the first three."""
+    """The defaults of a role. A lineage's table may replace the first three."""
 
     share: float  # Of the league's steps, against the other lineages'.
     opponents: Mapping[str, float]  # Matchmaking rules, and the share of games that each picks.
@@ -27,7 +27,7 @@ ROLES = {
 }
 
 
-def should_freeze(steps: int, least: int, win_rates: Array, enough: float) -> bool:
+def should_freeze(steps: int, min_steps: int, win_rates: Array, min_win_rate: float) -> bool:
     """Whether to freeze a lineage `steps` after the last time, given how it does by its targets."""
-    beaten = len(win_rates) > 0 and win_rates.min() >= enough
-    return bool(steps >= 2 * least or (steps >= least and beaten))
+    beaten = len(win_rates) > 0 and win_rates.min() >= min_win_rate
+    return bool(steps >= 2 * min_steps or (steps >= min_steps and beaten))

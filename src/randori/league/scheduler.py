@@ -1,4 +1,4 @@
-"""Deals a league's tasks and books their results. To the loop, this is a learner and a source."""
+"""A league's scheduler, which assigns tasks and records their results, and its task source."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from randori.collect.outcomes import OUTCOME
 from randori.collect.source import ActorTasks, WorkerStats
 from randori.distributed.executors import LocalExecutor, RayExecutor
 from randori.league.final_ratings import FinalRatings, rate
-from randori.league.matchmaking import MAIN, blend, shortlist
+from randori.league.matchmaking import MAIN, opponent_probs, shortlist
 from randori.league.payoffs import FEW_GAMES
 from randori.league.population import Population
 from randori.league.settings import LeagueSettings
@@ -22,92 +22,105 @@ from randori.learning.algorithm import Lesson
 from randori.maths.rng import Purpose, derive
 from randori.players.opponent_sampler import ITSELF, OpponentDistribution
 
-_MAX_PAIRS, _MAX_OPENING, _SHOWN = 16, 4, 10
-_ALWAYS = 10**15
+_MAX_PAIRS = 16  # In one task of rating games.
+_MAX_OPENING = 4  # Random steps.
+_SHOWN = 10  # Rows of the standings in a result.
+_ALWAYS = 10**15  # Steps.
 
 
 class LeagueScheduler:
     """A `Learner` whose experience is `TaskResult`s, and whose weights are the main agent's.
 
-    A task is first an order, which is small and is kept until the task is done. So one that is
-    lost with its coach or its process is dealt again.
+    A task is made from a request: plain data, which is kept and checkpointed until the task is
+    done. So a task that is lost with its worker or its process is assigned again.
     """
 
     threads: int | None = None
 
-    def __init__(self, population: Population, settings: LeagueSettings, summary: str) -> None:
+    def __init__(
+        self, population: Population, settings: LeagueSettings, env_changes: State, summary: str
+    ) -> None:
         self.population, self._settings = population, settings
-        self.env_changes: State = {}
+        self.env_changes = env_changes
         self._summary = summary
-        self._orders: dict[int, State] = {}
-        self._outdated: set[Hashable] = set()  # Orders that were dealt before the game changed.
+        self._requests: dict[int, State] = {}
+        self._outdated: set[Hashable] = set()  # Tasks that were assigned before the game changed.
         self._counts = {"tasks": 0, "spare_steps": 0, "games": 0}
         self._metrics: dict[str, float | None] = {}  # The main agent's latest.
 
-    def deal(self, in_hand: Collection[Hashable]) -> tuple[Hashable, TrainTask | EvalTask] | None:
-        """A `Dealer`. No lineage is ever in two orders."""
+    def next_task(
+        self, running: Collection[Hashable]
+    ) -> tuple[Hashable, TrainTask | EvalTask] | None:
+        """The next task and its key, given the keys of those running. A lineage has one at most."""
         active = self.population.lineage_configs
-        self._outdated &= set(in_hand)
-        for key, order in list(self._orders.items()):
-            if key not in in_hand:
-                if "pairs" in order or order["lineage"] in active:
-                    return key, self._task(key, order)
-                del self._orders[key]
-        if (new := self._spare_order() or self._turn_order()) is None:
+        self._outdated &= set(running)
+        for key, request in list(self._requests.items()):
+            if key not in running:
+                if "pairs" in request or request["lineage"] in active:
+                    return key, self._task(key, request)
+                del self._requests[key]
+        new = self._rating_request() or self._turn_request()
+        if new is None:
             return None
         self._counts["tasks"] += 1
-        self._orders[key := self._counts["tasks"]] = new
+        key = self._counts["tasks"]
+        self._requests[key] = new
         return key, self._task(key, new)
 
     def is_main(self, key: int) -> bool:
         """Whether the task with this `key` is the main agent's turn."""
-        return self._orders[key].get("lineage") == self.population.lead
+        return self._requests[key].get("lineage") == self.population.lead
 
     def learn(self, experiences: Sequence[TaskResult], steps: int) -> Lesson:
-        ((debrief,), population) = experiences, self.population
-        report, name = debrief.report, self._orders.pop(debrief.key).get("lineage")
-        games, frozen = np.concatenate([np.zeros(0, OUTCOME), *report.outcomes]), None
-        outdated = debrief.key in self._outdated
+        """Record the result of one task."""
+        (result,) = experiences
+        population, report = self.population, result.report
+        name = self._requests.pop(result.key).get("lineage")
+        games = np.concatenate([np.zeros(0, OUTCOME), *report.outcomes])
+        frozen = None
+        outdated = result.key in self._outdated
         if outdated:
             games = games[:0]
         population.steps += report.steps
         self._counts["games"] += report.episodes
-        if name is None or debrief.progress is None:
+        if name is None or result.progress is None:
             self._counts["spare_steps"] += report.steps
-            population.note_bouts(games)
+            population.record_rating_games(games)
         else:
             games["players"][games["players"] == ITSELF] = population.lineages[name].number
-            frozen = population.note_turn(name, debrief.progress, report.steps, games)
+            frozen = population.record_turn(name, result.progress, report.steps, games)
             if outdated:
                 population.lineages[name].begin_task()
-        fields = {"turn": name, "frozen": frozen, **self._fields(name, debrief.lesson)}
+        fields = {"turn": name, "frozen": frozen, **self._fields(name, result.lesson)}
         if name == population.lead:
             self._metrics = fields["lineages"][name]["metrics"]
-            return replace(debrief.lesson, fields=fields)
-        return replace(debrief.lesson, metrics=self._metrics, policies={}, fields=fields)
+            return replace(result.lesson, fields=fields)
+        return replace(result.lesson, metrics=self._metrics, policies={}, fields=fields)
 
     def begin_task(self) -> None:
         """The game has changed. Other learners may still be playing the old one."""
         self.population.begin_new_task()
-        self._outdated = set(self._orders)
+        self._outdated = set(self._requests)
 
-    def final_ratings(self, referee: Callable[[EvalTask], TaskResult]) -> FinalRatings:
-        """Have `referee` play the games that the Nash mixture lacks. The league is unchanged."""
+    def final_ratings(self, evaluate: Callable[[EvalTask], TaskResult]) -> FinalRatings:
+        """Have `evaluate` play the games that the Nash mixture lacks. The league is unchanged."""
         population = self.population
         generator = np.random.default_rng(derive(population.seed, Purpose.ARENA, population.steps))
 
         def play(pairs: Array) -> Iterator[Array]:
             for first in range(0, len(pairs), _MAX_PAIRS):
-                order = self._bouts_order(pairs[first : first + _MAX_PAIRS], _MAX_PAIRS, generator)
-                yield from referee(self._bouts(0, order)).report.outcomes
+                request = self._eval_request(
+                    pairs[first : first + _MAX_PAIRS], _MAX_PAIRS, generator
+                )
+                yield from evaluate(self._eval_task(0, request)).report.outcomes
 
-        field = population.ladder.field().tolist()
-        members = [number for number in field if population.player(number) is not None]
+        rated = population.standings.field().tolist()
+        members = [number for number in rated if population.player(number) is not None]
         agents = [number for number in members if not population.is_script(number)]
-        return rate(population.ladder, members, agents, play)
+        return rate(population.standings, members, agents, play)
 
     def retune(self, settings: LeagueSettings) -> None:
-        self.population.settle(settings)
+        self.population.configure(settings)
         self._settings = settings
 
     def weights(self) -> State:
@@ -116,32 +129,35 @@ class LeagueScheduler:
     def state(self) -> State:
         return {
             "population": self.population.state(),
-            "orders": [[key, order] for key, order in self._orders.items()],
+            "orders": [[key, request] for key, request in self._requests.items()],
             "counts": dict(self._counts),
             "metrics": self._metrics,
         }
 
     def restore(self, weights: State, state: State) -> None:
         self.population.restore(state["population"])
-        self._orders, self._counts = dict(state["orders"]), dict(state["counts"])
+        self._requests, self._counts = dict(state["orders"]), dict(state["counts"])
         self._metrics = state["metrics"]
-        self.population.settle(self._settings)
+        self.population.configure(self._settings)
 
     def summary(self) -> str:
         return self._summary
 
-    def _spare_order(self) -> State | None:
+    def _rating_request(self) -> State | None:
+        """A request for rating games, if they have had less than their share of the steps."""
         population, settings, counts = self.population, self._settings, self._counts
-        waiting = any("pairs" in order for order in self._orders.values())
+        waiting = any("pairs" in request for request in self._requests.values())
         if waiting or counts["spare_steps"] >= settings.spare_share * population.steps:
             return None
-        field = population.ladder.field()
-        most = min(max(self._games_in_a_turn() // (2 * FEW_GAMES), 1), _MAX_PAIRS)
-        pairs = population.ladder.min_certain(most, field[population.present[field]])
-        return self._bouts_order(pairs, len(pairs), population.generator) if len(pairs) else None
+        rated = population.standings.field()
+        max_pairs = min(max(self._games_in_a_turn() // (2 * FEW_GAMES), 1), _MAX_PAIRS)
+        pairs = population.standings.least_certain_pairs(
+            max_pairs, rated[population.present[rated]]
+        )
+        return self._eval_request(pairs, len(pairs), population.generator) if len(pairs) else None
 
-    def _bouts_order(self, pairs: Array, parts: int, generator: np.random.Generator) -> State:
-        """Each of `pairs` plays one of so many `parts` of a turn."""
+    def _eval_request(self, pairs: Array, parts: int, generator: np.random.Generator) -> State:
+        """A request in which each of `pairs` plays one of so many `parts` of a turn."""
         each = max(self._games_in_a_turn() // parts // 2 * 2, FEW_GAMES)
         opening = min(int(self._game_length() - 1) // 2, _MAX_OPENING)
         seed = int(generator.integers(2**63))
@@ -153,54 +169,57 @@ class LeagueScheduler:
     def _games_in_a_turn(self) -> int:
         return int(self._settings.min_turn_steps / self._game_length())
 
-    def _turn_order(self) -> State | None:
+    def _turn_request(self) -> State | None:
+        """A request for the turn of the free lineage that is furthest behind its share."""
         population = self.population
-        busy = {order.get("lineage") for order in self._orders.values()}
+        busy = {request.get("lineage") for request in self._requests.values()}
         free = [
             n
             for n, each in population.lineage_configs.items()
-            if each.terms.share and n not in busy
+            if each.options.share and n not in busy
         ]
         if not free:
             return None
         name = min(
             free, key=lambda each: (population.lineages[each].served, each != population.lead)
         )
-        charter, view = population.lineage_configs[name], population.matchups(name)
-        odds = blend(view, charter.terms.opponents)
-        own, odds[view.me] = float(odds[view.me]), 0
-        odds = shortlist(odds, charter.settings.turn_opponents, population.generator.random())
-        others = [[number, float(odds[number])] for number in np.flatnonzero(odds).tolist()]
+        config, matchups = population.lineage_configs[name], population.matchups(name)
+        probs = opponent_probs(matchups, config.options.opponents)
+        own = float(probs[matchups.me])
+        probs[matchups.me] = 0
+        # Each opponent costs a load, and a call at every step. So a turn has only a few.
+        probs = shortlist(probs, config.settings.turn_opponents, population.generator.random())
+        others = [[number, float(probs[number])] for number in np.flatnonzero(probs).tolist()]
         return {"lineage": name, "odds": [[ITSELF, own], *others]}
 
-    def _task(self, key: int, order: State) -> TrainTask | EvalTask:
+    def _task(self, key: int, request: State) -> TrainTask | EvalTask:
         population = self.population
-        if "pairs" in order:
-            return self._bouts(key, order)
-        lineage, charter = (
-            population.lineages[name := order["lineage"]],
-            population.lineage_configs[name],
-        )
-        odds, settings = dict(order["odds"]), lineage.settings(charter)
-        players = self._players({*odds, *lineage.progress.facing} - {ITSELF})
-        odds[ITSELF] += sum(odds.pop(number) for number in odds.keys() - {ITSELF, *players})
-        warm_up = {"warmup_steps": _ALWAYS * bool(lineage.warmup_steps)}
+        if "pairs" in request:
+            return self._eval_task(key, request)
+        lineage = population.lineages[request["lineage"]]
+        config = population.lineage_configs[request["lineage"]]
+        probs, settings = dict(request["odds"]), lineage.settings(config)
+        players = self._players({*probs, *lineage.progress.facing} - {ITSELF})
+        probs[ITSELF] += sum(probs.pop(number) for number in probs.keys() - {ITSELF, *players})
+        warm_up = {"warmup_steps": _ALWAYS if lineage.warmup_steps else 0}
         return TrainTask(
             key=key,
-            stamp=(lineage.number, lineage.changes),
+            version=(lineage.number, lineage.changes),
             progress=lineage.progress,
             settings=settings.of_algorithm(**warm_up if settings.can_warm_up else {}),
             env_changes=self.env_changes,
-            cast=OpponentDistribution(lineage.number, players, odds),
-            clock=population.steps if charter.terms.role == MAIN else lineage.unfrozen_steps,
+            opponents=OpponentDistribution(lineage.number, players, probs),
+            schedule_steps=population.steps
+            if config.options.role == MAIN
+            else lineage.unfrozen_steps,
             steps=min(settings.min_turn_steps, lineage.warmup_steps or _ALWAYS),
         )
 
-    def _bouts(self, key: int, order: State) -> EvalTask:
-        players = self._players({number for pair in order["pairs"] for number in pair})
-        pairs = [pair for pair in order["pairs"] if players.keys() >= set(pair)]
-        common = self._settings.of_algorithm(), self.env_changes, len(pairs) * order["each"]
-        return EvalTask(key, pairs, players, *common, order["opening"], order["seed"])
+    def _eval_task(self, key: int, request: State) -> EvalTask:
+        players = self._players({number for pair in request["pairs"] for number in pair})
+        pairs = [pair for pair in request["pairs"] if players.keys() >= set(pair)]
+        common = self._settings.of_algorithm(), self.env_changes, len(pairs) * request["each"]
+        return EvalTask(key, pairs, players, *common, request["opening"], request["seed"])
 
     def _players(self, numbers: Collection[int]) -> dict[int, Any]:
         found = {number: self.population.player(number) for number in sorted(numbers)}
@@ -209,16 +228,16 @@ class LeagueScheduler:
     def _fields(self, name: str | None, lesson: Lesson) -> State:
         population = self.population
         lead = population.lineages[population.lead].number
-        standings = population.ladder.standings(lead, population.ratings)
-        elos = {row["player"]: row["elo"] for row in standings}
+        rows = population.standings.standings(lead, population.ratings)
+        elos = {row["player"]: row["elo"] for row in rows}
         lineages: State = {
             each: {"steps": lineage.steps, "resets": lineage.resets, "elo": elos[each]}
             for each, lineage in population.lineages.items()
         }
         if name is not None:
             lineages[name]["metrics"] = plain(lesson.metrics, "A learner's metrics", exact=False)
-        members = int(population.ladder.frozen.sum())
-        return {"members": members, "lineages": lineages, "standings": standings[:_SHOWN]}
+        members = int(population.standings.frozen.sum())
+        return {"members": members, "lineages": lineages, "standings": rows[:_SHOWN]}
 
 
 class TaskSource:
@@ -226,29 +245,29 @@ class TaskSource:
 
     def __init__(
         self,
-        schedule: LeagueScheduler,
-        staff: LocalExecutor | RayExecutor,
-        gauge: Callable[[WorkerStats], WorkerStats],
+        scheduler: LeagueScheduler,
+        executor: LocalExecutor | RayExecutor,
+        worker_stats: Callable[[WorkerStats], WorkerStats],
     ):
-        self._schedule, self._staff, self._gauge = schedule, staff, gauge
+        self._scheduler, self._executor, self._worker_stats = scheduler, executor, worker_stats
         self._latest: WorkerStats | None = None
 
     def collect(
         self, weights: State, min_steps: int, actor_tasks: ActorTasks = None
     ) -> list[Fragment[Any]]:
-        debrief: TaskResult = self._staff.next_result(self._schedule.deal)
-        self._latest = debrief.worker_stats
-        if not self._schedule.is_main(debrief.key):  # The run's returns are its own agent's.
-            debrief.report.keep_only_counts()
-        return [Fragment(debrief, debrief.report)]
+        result: TaskResult = self._executor.next_result(self._scheduler.next_task)
+        self._latest = result.worker_stats
+        if not self._scheduler.is_main(result.key):  # The run's returns are its own agent's.
+            result.report.keep_only_counts()
+        return [Fragment(result, result.report)]
 
     def worker_stats(self) -> WorkerStats:
-        return self._gauge(self._latest or WorkerStats())
+        return self._worker_stats(self._latest or WorkerStats())
 
     def state(self) -> State:
         return {}  # Each lineage has its own.
 
     def restore(self, state: State, same_task: bool = True) -> bool:
-        lineages = self._schedule.population.lineages.values()
+        lineages = self._scheduler.population.lineages.values()
         sources = [lineage.progress.source for lineage in lineages]
         return all(same_task and all(each["actors"]) for each in sources if each["seeds"]["starts"])

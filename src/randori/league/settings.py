@@ -1,4 +1,4 @@
-"""What describes a league. Its settings lie beside those of its algorithm, in one namespace."""
+"""The settings of a league. They lie beside those of its algorithm, in one namespace."""
 
 import functools
 import re
@@ -78,7 +78,7 @@ _Sides = Annotated[tuple[tuple[Whole, ...], tuple[Whole, ...]] | None, OR_NONE]
 
 
 class LeagueSettings(Settings):
-    """Those in `by_lineage` may be given again in a lineage's table."""
+    """A league's settings. Those in `by_lineage` may be given again in a lineage's table."""
 
     algorithm_kind: ClassVar[type[Settings]]
     by_lineage: ClassVar[tuple[str, ...]] = (
@@ -152,10 +152,10 @@ class LeagueSettings(Settings):
     @property
     def can_warm_up(self) -> bool:
         """Whether its algorithm can have the value learn alone."""
-        return hasattr(self, "warmup_steps")
+        return "warmup_steps" in type(self).model_fields
 
     def of_algorithm(self, **changes: Any) -> Settings:
-        """Those that are its algorithm's own, with any `changes`."""
+        """The settings that are its algorithm's own, with any `changes`."""
         return self.algorithm_kind.parse(for_algorithm(self.plain()) | changes)
 
     @classmethod

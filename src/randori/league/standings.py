@@ -22,19 +22,20 @@ class Founder(NamedTuple):
 
 
 class LeagueStandings:
-    """Players are numbered in the order in which they joined. Arrays are [player].
+    """The players, their payoffs and their ratings. Arrays are [player], in the order of joining.
 
-    To keep the cost flat as the pool grows, only the lineages and `rated` members are rated: the
-    oldest, outsiders, those in the Nash mixture, and then the newest.
+    Elo and the Nash mixture cost the cube of the number of players, and rating games its square.
+    So only the lineages and `rated` members are rated: the oldest, outsiders, those in the Nash
+    mixture, and then the newest.
     """
 
     def __init__(self, rated: int, by_returns: bool) -> None:
         self.rated, self.by_returns = rated, by_returns
         self.payoffs = Payoffs()
-        self.heads: list[Founder] = []
+        self.founders: list[Founder] = []
         self.names: Array = np.zeros(0, str)
         self.nash: Array = np.zeros(0)
-        self._heads: Array = np.zeros(0, np.int32)
+        self._founder_indices: Array = np.zeros(0, np.int32)
         self._serials: Array = np.zeros(0, np.int32)
 
     @property
@@ -42,33 +43,40 @@ class LeagueStandings:
         """True for the pool's members."""
         return np.asarray(self._serials != _LIVE)
 
-    def enter(self, head: Founder) -> int:
+    def add_founder(self, founder: Founder) -> int:
         """Add a lineage or an outsider, and return its number."""
-        self.heads.append(head)
-        return self._add(len(self.heads) - 1, 0 if head.role == OUTSIDER else _LIVE)
+        self.founders.append(founder)
+        return self._add(len(self.founders) - 1, 0 if founder.role == OUTSIDER else _LIVE)
 
     def next_name(self, lineage: int) -> str:
         """The name that the next member from a lineage will have."""
-        return self._name(self._heads[lineage], self._next_serial(lineage))
+        return self._name(self._founder_indices[lineage], self._next_serial(lineage))
 
     def freeze(self, lineage: int) -> int:
-        """Add a member that comes from a lineage, and return its number."""
-        return self._add(self._heads[lineage], self._next_serial(lineage))
+        """Add a member that comes from a lineage, and return its number.
+
+        It inherits no payoffs: the lineage's are of earlier weights, and the Nash mixture is
+        sensitive to small errors.
+        """
+        return self._add(self._founder_indices[lineage], self._next_serial(lineage))
 
     def field(self) -> Array:
         """The members that are rated, the most needed first."""
         members = np.flatnonzero(self.frozen)[::-1]
-        outsider = np.array([head.role == OUTSIDER for head in self.heads])[self._heads[members]]
-        need = 3 * (members == members[-1:]) + 2 * outsider + self.nash[members]
-        need[:1] += 1.5  # However large the mixture, there is room for a challenger.
-        return np.asarray(members[np.argsort(-need, kind="stable")][: self.rated])
+        outsider = np.array([founder.role == OUTSIDER for founder in self.founders])[
+            self._founder_indices[members]
+        ]
+        oldest = members == members[-1:]
+        priorities = np.where(oldest, 3, 0) + np.where(outsider, 2, 0) + self.nash[members]
+        priorities[:1] += 1.5  # However large the mixture, there is room for a challenger.
+        return np.asarray(members[np.argsort(-priorities, kind="stable")][: self.rated])
 
     def equilibrium(self, among: Array) -> Array:
         """The Nash mixture [player] of as many of these members as have all met each other."""
         record, chosen = self.payoffs.record(among, among), list[int]()
-        # The last mixture's members have the first claim, and then those that beat it.
-        claims = np.where(self.nash[among] > 0, np.inf, record.margins @ self.nash[among])
-        for index in np.argsort(-claims, kind="stable").tolist():
+        # The last mixture's members come first, and then those that beat it.
+        priorities = np.where(self.nash[among] > 0, np.inf, record.margins @ self.nash[among])
+        for index in np.argsort(-priorities, kind="stable").tolist():
             if (record.games[index, chosen] >= FEW_GAMES).all():
                 chosen.append(index)
         shares = np.zeros(len(self.names))
@@ -77,7 +85,7 @@ class LeagueStandings:
             shares[among[chosen]] = nash_mixture(table) if len(chosen) > 1 else 1
         return shares
 
-    def min_certain(self, count: int, among: Array) -> Array:
+    def least_certain_pairs(self, count: int, among: Array) -> Array:
         """Up to `count` pairs [pair, 2] of these members, by the variance of their win rates.
 
         Of the pairs that have yet to meet, those that the Nash mixture waits for come first.
@@ -85,10 +93,10 @@ class LeagueStandings:
         record = self.payoffs.record(among, among)
         # The variance of a Beta distribution that began as uniform.
         rates = (record.win_rates(self.by_returns) * record.games + 1) / (record.games + 2)
-        doubts = rates * (1 - rates) / (record.games + 3)
-        doubts += (record.games < FEW_GAMES) * (1 + np.add.outer(*[self.nash[among] > 0] * 2))
+        variances = rates * (1 - rates) / (record.games + 3)
+        variances += (record.games < FEW_GAMES) * (1 + np.add.outer(*[self.nash[among] > 0] * 2))
         pairs = np.column_stack(np.triu_indices(len(among), 1))
-        return np.asarray(among[pairs[np.argsort(-doubts[*pairs.T], kind="stable")[:count]]])
+        return np.asarray(among[pairs[np.argsort(-variances[*pairs.T], kind="stable")[:count]]])
 
     def ratings(self) -> Array:
         """Elo, with the oldest member at 0. It is NaN for those that no games link to that one."""
@@ -111,61 +119,65 @@ class LeagueStandings:
     def matchups(self, me: int, ratings: Array) -> Matchups:
         """The league as one lineage sees it."""
         record = self.payoffs.record(np.array([me]), np.arange(len(self.names)))
-        lineages, roles, _ = (np.array(each)[self._heads] for each in zip(*self.heads, strict=True))
+        lineages, roles, _ = (
+            np.array(each)[self._founder_indices] for each in zip(*self.founders, strict=True)
+        )
         known = record.win_rates(self.by_returns)[0], record.games[0], ratings.copy()
-        return Matchups(me, self.names.copy(), lineages, roles, self.frozen, *known, self.nash + 0)
+        return Matchups(
+            me, self.names.copy(), lineages, roles, self.frozen, *known, self.nash.copy()
+        )
 
     def standings(self, lead: int, ratings: Array) -> list[State]:
         """The lineages and the rated members, the strongest first."""
-        view = self.matchups(lead, ratings)
+        matchups = self.matchups(lead, ratings)
         players = np.append(np.flatnonzero(~self.frozen), self.field())
         return [
             {
-                "player": str(view.names[each]),
-                "role": str(view.roles[each]),
+                "player": str(matchups.names[each]),
+                "role": str(matchups.roles[each]),
                 "elo": None if np.isnan(ratings[each]) else round(float(ratings[each]), 1),
-                "nash": round(float(view.nash[each]), 4),
+                "nash": round(float(matchups.nash[each]), 4),
                 "main_win_rate": (
-                    round(float(view.win_rates[each]), 3) if view.games[each] >= FEW_GAMES else None
+                    round(float(matchups.win_rates[each]), 3)
+                    if matchups.games[each] >= FEW_GAMES
+                    else None
                 ),
             }
             for each in players[np.argsort(-ratings[players], kind="stable")]
         ]
 
     def state(self) -> State:
-        """All of it."""
+        """The standings as plain data."""
         return {
             "rated": self.rated,
             "by_returns": self.by_returns,
-            "heads": [head._asdict() for head in self.heads],
-            "players": np.column_stack([self._heads, self._serials]),
+            "heads": [founder._asdict() for founder in self.founders],
+            "players": np.column_stack([self._founder_indices, self._serials]),
             "nash": self.nash.copy(),
             "payoffs": self.payoffs.state(),
         }
 
     @classmethod
     def from_state(cls, state: State) -> "LeagueStandings":
-        """The ladder that gave `state`."""
-        ladder = cls(state["rated"], state["by_returns"])
-        ladder.heads, ladder.nash = (
-            [Founder(**each) for each in state["heads"]],
-            state["nash"].copy(),
-        )
-        ladder._heads, ladder._serials = state["players"].T.copy()
-        ladder.names = np.array([ladder._name(*each) for each in state["players"].tolist()])
-        ladder.payoffs.restore(state["payoffs"])
-        return ladder
+        """The standings that gave `state`."""
+        standings = cls(state["rated"], state["by_returns"])
+        standings.founders = [Founder(**each) for each in state["heads"]]
+        standings.nash = state["nash"].copy()
+        standings._founder_indices, standings._serials = state["players"].T.copy()
+        standings.names = np.array([standings._name(*each) for each in state["players"].tolist()])
+        standings.payoffs.restore(state["payoffs"])
+        return standings
 
-    def _add(self, head: int, serial: int) -> int:
-        self._heads = np.append(self._heads, np.int32(head))
+    def _add(self, founder: int, serial: int) -> int:
+        self._founder_indices = np.append(self._founder_indices, np.int32(founder))
         self._serials = np.append(self._serials, np.int32(serial))
-        self.names = np.append(self.names, self._name(head, serial))
+        self.names = np.append(self.names, self._name(founder, serial))
         self.nash = np.append(self.nash, float(serial != _LIVE and not self.nash.any()))
         return len(self.names) - 1
 
     def _next_serial(self, lineage: int) -> int:
-        return int(self._serials[self._heads == self._heads[lineage]].max()) + 1
+        return int(self._serials[self._founder_indices == self._founder_indices[lineage]].max()) + 1
 
-    def _name(self, head: int, serial: int) -> str:
-        name, role, _ = self.heads[head]
+    def _name(self, founder: int, serial: int) -> str:
+        name, role, _ = self.founders[founder]
         return name if serial == _LIVE or role == OUTSIDER else f"{name}-{serial}"

@@ -23,14 +23,13 @@ from randori.base.types import State
 from randori.buffers.rollout import require_room
 from randori.collect.episode_stats import Report
 from randori.registry.algorithms import ALGORITHMS, find_algorithm
-from randori.registry.players import PlayerLike
 from randori.serving.external_source import ExternalEnvSource, SourceClosedError
 from randori.serving.policy_server import PolicyServer
 from randori.serving.space_files import find_env_spec
-from randori.storage.run import Run, is_run, peek_record
+from randori.storage.run import is_run, peek_record
 from randori.tracking.tracker import FINISHED
 from randori.training.limits import Limits
-from randori.training.setup import BaseSetup, RunSpec
+from randori.training.setup import OpenRun, RunSpec, TrainingSetup
 from randori.training.trainer import Trainer
 
 _ALGORITHMS = [name for name, each in ALGORITHMS.items() if each.can_be_served]
@@ -46,23 +45,28 @@ def _require_servable(settings: Settings, chosen: Collection[str]) -> None:
             raise UsageError(f"`{name}` needs an environment that Randori steps. Leave it out.")
 
 
-class ExternalEnvSetup(BaseSetup):
-    """It steps no environment, and reads only the spaces of its task's."""
+class ExternalEnvSetup(TrainingSetup):
+    """The setup of a served run. It steps no environment, and reads only the spaces of one."""
 
     source: ExternalEnvSource
 
-    def __init__(self, commission: RunSpec) -> None:
-        super().__init__(commission)
-        record, task, base, given, course, _ = commission
-        _require_servable(base, {str(name).partition(".")[0] for name in given})
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        self.placement = None  # A later resume without the server has the run's workers again.
+        record, base = spec.record, spec.settings
+        _require_servable(base, {str(name).partition(".")[0] for name in spec.given})
         if any(stage.keys() & {"env_args", *_ENV_SETTINGS} for stage in base.stages):
             raise UsageError("A stage can change only how a server learns, and not the simulator.")
         unused = [name for name in ("teacher", "reward_weights") if getattr(base, name)]
-        for name in unused + ["--opponent"] * (record.opponent is not None):
+        if record.opponent is not None:
+            unused.append("--opponent")
+        for name in unused:
             log.warning("The run's `%s` is not used while it is served.", name)
-        self.base, self.settings = base, course.settings_over(base)
-        self._layout = layout = find_env_spec(cast(str, task.env), task.env_args)
-        self.learner = self._new_learner(layout, self.settings, record.seed)
+        self.base, self.settings = base, spec.curriculum.settings_over(base)
+        self._env_spec = find_env_spec(cast(str, spec.worker.env), self.env_args)
+        self.learner = self._new_learner(self._env_spec, self.settings, record.seed)
+        if spec.warm_start is not None:
+            spec.warm_start.load_into(self.learner)
         self.source = ExternalEnvSource(self.agent(), iteration_steps(self.settings), record.seed)
 
     def reconfigure(self, settings: Settings, env_changes: State) -> None:
@@ -70,15 +74,18 @@ class ExternalEnvSetup(BaseSetup):
             raise UsageError("A server cannot change its clients' simulator. Leave set_env() out.")
         changed = {name for name, value in settings if value != getattr(self.settings, name)}
         _require_servable(settings, changed)
-        require_memory(*settings.memory_needs(self._layout))
+        require_memory(*settings.memory_needs(self._env_spec))
         self.learner.retune(settings)
         self.settings, self.source.min_steps = settings, iteration_steps(settings)
 
     def evaluation_is_due(self, result: State, report: Report) -> bool:
         return False
 
-    def _setup(self, settings: Settings) -> RunFacts:
-        return self._setup_for(self._layout)._replace(served=True)
+    def evaluation_conditions(self) -> None:
+        return None
+
+    def _run_facts(self, settings: Settings) -> RunFacts:
+        return self._facts_of(self._env_spec)._replace(served=True)
 
 
 class ServedTrainer(Trainer):
@@ -101,11 +108,9 @@ class ServedTrainer(Trainer):
             config = find_algorithm(algorithm).settings.parse(record.settings).news_in(config)
         return cls.resume(out, config, env=spaces, algorithm=algorithm, workers=0, **always)
 
-    @classmethod
-    def _placed_rig(
-        cls, commission: RunSpec, opponent: PlayerLike | None, run: Run | None
-    ) -> BaseSetup:
-        return ExternalEnvSetup(commission)
+    @staticmethod
+    def _make_setup(spec: RunSpec, open_run: OpenRun) -> TrainingSetup:
+        return ExternalEnvSetup(spec)
 
     @property
     def inbox(self) -> ExternalEnvSource:

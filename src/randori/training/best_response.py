@@ -23,15 +23,15 @@ from randori.registry.players import PlayerLike, PlayerSpec, find_player, find_s
 from randori.training.limits import Limits
 from randori.training.trainer import Trainer
 
-_STEPS, _SECONDS = 2_000_000, 60  # Whichever comes first, if no limit is given.
+_DEFAULT_STEPS, _DEFAULT_SECONDS = 2_000_000, 60  # Whichever comes first, if no limit is given.
 # A best response has no need of the exploration that keeps self-play varied.
-_RESPONDING = {
+_RESPONSE_SETTINGS = {
     "entropy_bonus": [0.02, 0.001],
     "opening": 0,
     "eval_opponent": None,
     "eval_steps": None,
 }
-_BRIEF = {"tensorboard": False, "checkpoint_seconds": 1e9}
+_TEMPORARY_RUN = {"tensorboard": False, "checkpoint_seconds": 1e9}
 
 log = logging.getLogger(__name__)
 
@@ -91,8 +91,13 @@ def exploit(
             mean = math.fsum(gains) / seats
             return Exploitability(found.name, mean, True, (mean, mean), gains, 0)
 
-    limits = limits or {"steps": _STEPS, "seconds": _SECONDS}
-    settings = {**_RESPONDING, **_BRIEF, "schedule_steps": limits.get("steps", _STEPS), **settings}
+    limits = limits or {"steps": _DEFAULT_STEPS, "seconds": _DEFAULT_SECONDS}
+    settings = {
+        **_RESPONSE_SETTINGS,
+        **_TEMPORARY_RUN,
+        "schedule_steps": limits.get("steps", _DEFAULT_STEPS),
+        **settings,
+    }
     if task.changes:
         settings = {"stages": [{"env_args": dict(task.changes)}], **settings}
     options: dict[str, Any] = {"seed": seed, "env_args": task.initial, "opponent": found}
@@ -102,7 +107,8 @@ def exploit(
     ):
         trained = trainer.fit(**limits, progress=progress)["steps"]
         response = find_player(trainer.agent)
-    return _measured(env, found, response, seats * -(-games // seats), seed, task, trained)
+    games = seats * math.ceil(games / seats)  # As many in each seat.
+    return _measured(env, found, response, games, seed, task, trained)
 
 
 def _measured(

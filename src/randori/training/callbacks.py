@@ -1,4 +1,4 @@
-"""What a callback is given between iterations."""
+"""The user's callback, and the `Control` that it is given between iterations."""
 
 import copy
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from randori.training.setup import TrainingSetup
 class CallbackOutcome(NamedTuple):
     """What a callback asked for."""
 
-    course: Curriculum  # From here on.
+    curriculum: Curriculum  # From here on.
     fields: State  # To add to the result.
     save: bool
 
@@ -31,45 +31,49 @@ class Control:
     """
 
     def __init__(
-        self, result: State, course: Curriculum, rig: TrainingSetup, records: RecordLog
+        self, result: State, curriculum: Curriculum, setup: TrainingSetup, records: RecordLog
     ) -> None:
-        self.result, self.notes = copy.deepcopy(result), copy.deepcopy(course.notes)
-        self._original, self._course, self._rig, self._records = result, course, rig, records
+        self.result, self.notes = copy.deepcopy(result), copy.deepcopy(curriculum.notes)
+        self._original = result
+        self._setup, self._records = setup, records
         self._stopped = self._saving = False
-        self._first_course = course
+        self._curriculum = self._initial_curriculum = curriculum
         self._chosen: State = {}
 
     @property
     def agent(self) -> Agent:
         """A copy of the agent as it is now."""
-        return self._rig.agent()
+        return self._setup.agent()
 
     @property
     def config(self) -> dict[str, Any]:
         """A copy of every setting for the next iteration."""
-        return self._course.settings_over(self._rig.base).plain()
+        return self._curriculum.settings_over(self._setup.base).plain()
 
     @property
     def env_args(self) -> dict[str, Any]:
         """The environment's arguments for the next iteration."""
-        return {**self._rig.env_args, **copy.deepcopy(self._course.env_changes(self._rig.base))}
+        return {
+            **self._setup.env_args,
+            **copy.deepcopy(self._curriculum.env_changes(self._setup.base)),
+        }
 
     def set(self, **settings: Any) -> None:
         """Change settings."""
         if "stages" in settings:
             raise UsageError("A callback cannot change `stages`. Change their settings instead.")
-        changes = self._rig.base.itemised(plain(settings, "A setting"))
-        course = self._course.changed(changes, {})
-        course.settings_over(self._rig.base)  # Any error belongs to this call.
-        self._course, self._chosen = course, overlaid(self._chosen, changes)
+        changes = self._setup.base.itemised(plain(settings, "A setting"))
+        curriculum = self._curriculum.changed(changes, {})
+        curriculum.settings_over(self._setup.base)  # Any error belongs to this call.
+        self._curriculum, self._chosen = curriculum, overlaid(self._chosen, changes)
 
     def set_env(self, **arguments: Any) -> None:
         """Change the environment's arguments."""
-        self._course = self._course.changed({}, plain(arguments, "An environment argument"))
+        self._curriculum = self._curriculum.changed({}, plain(arguments, "An environment argument"))
 
     def read_records(self) -> list[Any]:
         """The records that have been logged, oldest first. This clears the log."""
-        return self._records.take()
+        return self._records.pop_all()
 
     def save(self) -> None:
         """Write a checkpoint of this iteration."""
@@ -82,26 +86,30 @@ class Control:
     def _outcome(self) -> CallbackOutcome:
         # Only now, since one call to `set` may be what makes another's setting act.
         if self._chosen:
-            before = self._first_course.settings_over(self._rig.base)
-            self._rig.require_effect(self._course, before.news_in(self._chosen))
+            before = self._initial_curriculum.settings_over(self._setup.base)
+            self._setup.require_effect(self._curriculum, before.news_in(self._chosen))
         for name, value in self._original.items():
             if self.result.get(name, value) != value:
                 raise UsageError(f"A callback may add to the result, but not change {brief(name)}.")
         added = {name: value for name, value in self.result.items() if name not in self._original}
         fields = plain(added, "What a callback adds to the result", exact=False)
         notes = plain(self.notes, "A callback's `notes`")
-        course = replace(self._course, notes=notes)
-        return CallbackOutcome(course, fields | {"stopped": self._stopped}, self._saving)
+        curriculum = replace(self._curriculum, notes=notes)
+        return CallbackOutcome(curriculum, fields | {"stopped": self._stopped}, self._saving)
 
 
 Callback: TypeAlias = Callable[[Control], object]
 
 
 def run_callback(
-    callback: Callback, result: State, course: Curriculum, rig: TrainingSetup, records: RecordLog
+    callback: Callback,
+    result: State,
+    curriculum: Curriculum,
+    setup: TrainingSetup,
+    records: RecordLog,
 ) -> CallbackOutcome:
-    """Call `callback`."""
-    control = Control(result, course, rig, records)
+    """Call `callback`, and return what it asked for."""
+    control = Control(result, curriculum, setup, records)
     if (answer := callback(control)) is not None:
         raise UsageError(
             f"A callback must return None, not {brief(answer)}. Add fields to `control.result`, "

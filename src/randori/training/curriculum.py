@@ -1,4 +1,4 @@
-"""What has been changed in the course of a run, by its stages and by its callback."""
+"""A run's curriculum: the changes that its stages and its callback have made so far."""
 
 import copy
 from collections.abc import Mapping
@@ -15,9 +15,10 @@ _STAGE_KEYS = ("until_steps", "until_return", "env_args")
 
 @dataclass(frozen=True)
 class Curriculum:
-    """In force are the run's own values, then each stage's so far, then those changed by hand.
+    """The present stage, and the changes that a callback or a resume has made by hand.
 
-    It is kept in checkpoints, and not in the run's record, so that it always matches the weights.
+    In force are the run's own values, then each stage's so far, then those changes. It is kept in
+    checkpoints, and not in the run's record, so that it always matches the weights.
     """
 
     stage: int = 0
@@ -29,7 +30,7 @@ class Curriculum:
     def settings_over(self, base: Settings) -> Settings:
         """The settings in force."""
         changes: State = {}
-        for each in [*map(_settings_of, self._so_far(base)), self.settings]:
+        for each in [*map(_settings_of, self._stages_so_far(base)), self.settings]:
             changes = overlaid(changes, base.itemised(each))
         if changes.get("tensorboard", base.tensorboard) != base.tensorboard:
             raise UsageError("`tensorboard` is for the whole run. Set it at the top level.")
@@ -37,17 +38,17 @@ class Curriculum:
 
     def env_changes(self, base: Settings) -> State:
         """The arguments in force that lie over the run's own."""
-        stages = self._so_far(base)
+        stages = self._stages_so_far(base)
         return {k: v for s in stages for k, v in s.get("env_args", {}).items()} | self.env_args
 
     def changed(self, settings: Mapping[str, Any], env_args: Mapping[str, Any]) -> Self:
-        """This course with more changes by hand."""
+        """This curriculum with more changes by hand."""
         return replace(
             self, settings=overlaid(self.settings, settings), env_args={**self.env_args, **env_args}
         )
 
     def after(self, result: State, base: Settings) -> Self:
-        """This course, in its next stage if `result` ends the present one."""
+        """This curriculum, in its next stage if `result` ends the present one."""
         if self.stage + 1 >= len(base.stages):
             return self
         present, following = base.stages[self.stage : self.stage + 2]
@@ -66,11 +67,11 @@ class Curriculum:
         )
 
     def state(self) -> State:
-        """The course as plain data; `Curriculum(**state)` brings it back, but for any secrets."""
+        """Plain data, from which `Curriculum(**state)` brings it back, but for any secrets."""
         state: State = arguments.masked_within(asdict(self))
         return state | {"notes": copy.deepcopy(self.notes)}
 
-    def _so_far(self, base: Settings) -> tuple[State, ...]:
+    def _stages_so_far(self, base: Settings) -> tuple[State, ...]:
         return base.stages[: self.stage + 1]
 
 
@@ -87,9 +88,9 @@ def check_stages(base: Settings) -> None:
 
 
 def _check_thresholds(stage: State, is_last: bool, latest: float) -> None:
-    for slip, meant in [("steps", "steps"), ("return", "return"), ("stop_return", "return")]:
-        if slip in stage:
-            raise UsageError(f"Write `until_{meant}` in place of `{slip}`.")
+    for wrong, meant in [("steps", "steps"), ("return", "return"), ("stop_return", "return")]:
+        if wrong in stage:
+            raise UsageError(f"Write `until_{meant}` in place of `{wrong}`.")
     given = [name for name in _STAGE_KEYS[:2] if name in stage]
     for name in given:
         if isinstance(stage[name], bool) or not isinstance(stage[name], int | float):

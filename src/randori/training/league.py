@@ -1,4 +1,4 @@
-"""Builds a league from a run's names: its schedule, and its coaches here or on Ray."""
+"""The setup of a league: its scheduler, and its workers in this process or on Ray."""
 
 import contextlib
 import functools
@@ -27,188 +27,197 @@ from randori.players.opponent_sampler import MatchSpec
 from randori.registry import env_ids, environments
 from randori.registry.algorithms import find_algorithm
 from randori.registry.players import PlayerSpec, of_agent
-from randori.storage.run import MEMBERS, Run, RunRecord
+from randori.storage.run import MEMBERS, RunRecord
 from randori.training.curriculum import Curriculum
 from randori.training.online import OnlineSetup
-from randori.training.setup import BaseSetup, RunSpec, Task
+from randori.training.rollout_worker import WorkerSpec
+from randori.training.setup import OpenRun, RunSpec, TrainingSetup
 from randori.training.teams import opposed_sides
 
-_UNEXAMINED: State = {"eval_opponent": None, "eval_steps": None, "stages": []}
+_NO_EVALUATION: State = {"eval_opponent": None, "eval_steps": None, "stages": []}
 
 
-class LeagueSetup(BaseSetup):
-    """Its learner is a league. `guests` are its outsiders, by their names in the league."""
+class LeagueSetup(TrainingSetup):
+    """A league, which the loop trains as one learner with one source.
 
+    Lineages train in an ordinary `OnlineSetup`, so a learner on Ray can have workers of its own.
+    The local one also checks settings, and plays the games for the final ratings.
+    """
+
+    base: LeagueSettings
+    settings: LeagueSettings
     learner: LeagueScheduler
     source: TaskSource
-    _start: WarmStart | None = None
 
-    def __init__(self, commission: RunSpec, guests: Mapping[str, PlayerSpec]) -> None:
-        super().__init__(commission)
-        record, task, base, given, course, placement = commission
-        self._guests = guests
-        league = cast(LeagueSettings, base)
-        count = _learners(
-            placement, lineage_configs(cast(LeagueSettings, course.settings_over(base)))
+    def __init__(self, spec: RunSpec, open_run: OpenRun) -> None:
+        super().__init__(spec)
+        self._outsiders = spec.outsiders
+        self._roles: dict[str, str] = {}  # Of every lineage that has been checked.
+        asked, curriculum = cast(LeagueSettings, spec.settings), spec.curriculum
+        learners = _learner_count(spec.placement, lineage_configs(curriculum.settings_over(asked)))
+        with environments.opened(spec.worker.env, 1, self.env_args, self.env_changes) as env:
+            self._env_spec = env.layout
+            sides = opposed_sides(env, asked.sides, asked)
+            match_spec = MatchSpec(sides, self._max_memory_size(env, asked))
+        local_spec = replace(
+            spec,
+            worker=replace(spec.worker, match_spec=match_spec),
+            settings=asked.of_algorithm(),
+            given=for_algorithm(spec.given),
+            curriculum=replace(curriculum, settings=for_algorithm(curriculum.settings)),
+            placement=spec.placement if learners == 1 else Placement(),
         )
-        with environments.opened(task.env, 1, task.env_args, self.env_changes) as env:
-            self._layout, sides = env.layout, opposed_sides(env, league.sides, league)
-            self._contest = MatchSpec(sides, self._largest_memory(env, league))
-        task = replace(task, contest=self._contest)
-        own = league.of_algorithm(), for_algorithm(given)
-        own_course = replace(course, settings=for_algorithm(course.settings))
-        with contextlib.ExitStack() as held:
-            here = placement if count == 1 else Placement()
-            self._bench = bench = OnlineSetup(RunSpec(record, task, *own, own_course, here))
-            held.callback(bench.close)
-            whole = base.parse(base.plain() | bench.base.plain() | {"stages": base.stages})
-            self.base = bench.periodic_evaluator.with_lasting_opponent(whole, course.stage)
-            self.settings = course.settings_over(self.base)
-            self.periodic_evaluator = bench.periodic_evaluator
-            self._roles: dict[str, str] = {}
-            self._try_out(self.settings)
-            for stage in range(course.stage + 1, len(base.stages)):
+
+        with contextlib.ExitStack() as resources:
+            self._local = local = OnlineSetup(local_spec)
+            resources.callback(local.close)
+            self.periodic_evaluator = local.periodic_evaluator
+            completed = asked.parse(asked.plain() | local.base.plain() | {"stages": asked.stages})
+            self.base = self.periodic_evaluator.with_portable_opponent(completed, curriculum.stage)
+            self.settings = curriculum.settings_over(self.base)
+            self._check_settings(self.settings)
+            for stage in range(curriculum.stage + 1, len(asked.stages)):
                 with error_context(f"Stage {stage + 1}"):
-                    self._try_out(Curriculum(stage).settings_over(self.base))
-            self._coach = LeagueWorker(bench, sides)
-            self._staff: LocalExecutor | RayExecutor = LocalExecutor(self._coach.do)
-            if count > 1:
-                self._staff = self._hire(task, placement, count)
-                held.callback(self._staff.close)
-            self._held = held.pop_all()
+                    self._check_settings(Curriculum(stage).settings_over(self.base))
+
+            self._worker = LeagueWorker(local, sides)
+            self._executor: LocalExecutor | RayExecutor = LocalExecutor(self._worker.do)
+            if learners > 1:
+                self._executor = self._ray_executor(local_spec.worker, spec.placement, learners)
+                resources.callback(self._executor.close)
+
+            self._folder = open_run(self).folder
+            population = self._new_population(spec.warm_start)
+            self.learner = LeagueScheduler(
+                population, self.settings, self.env_changes, local.learner.summary()
+            )
+            self.source = TaskSource(self.learner, self._executor, self._worker_stats)
+            if spec.checkpoint is None:  # Otherwise the loop restores it.
+                population.configure(self.settings)
+            self._resources = resources.pop_all()
 
     @property
     def threads(self) -> int | None:
-        return self._bench.threads
+        return self._local.threads
 
-    def warm_start(self, start: WarmStart) -> None:
-        """Begin every lineage of a new run with this agent's weights."""
-        self._bench.warm_start(start)  # It must fit.
-        self._start = start
-
-    def attach_to_run(self, run: Run, resumed: bool) -> None:
-        """Keep the pool in `run`, and found the league there unless it is to be `resumed`."""
-        settings = cast(LeagueSettings, self.settings)
-        means = LeagueFactories(self._newborn, _revive, self._outsider, self._script)
-        pool = Pool(run.folder / MEMBERS, _revive)
-        pool.lost |= settings.outsiders.keys() - self._guests.keys()
-        population = Population(settings, self._record.seed, means, pool)
-        population.start, self._folder = self._start, run.folder
-        self.learner = LeagueScheduler(population, settings, self._bench.learner.summary())
-        self.learner.env_changes = self.env_changes
-        self.source = TaskSource(self.learner, self._staff, self._gauges)
-        if not resumed:
-            population.settle(settings)
+    @property
+    def is_self_play(self) -> bool:
+        return True
 
     def reconfigure(self, settings: Settings, env_changes: State) -> None:
-        league = cast(LeagueSettings, settings)
-        self._try_out(league)
-        self._coach.forget()
-        self._bench.reconfigure(league.of_algorithm(), env_changes)
-        self.learner.retune(league)
+        settings = cast(LeagueSettings, settings)
+        self._check_settings(settings)
+        self._worker.forget_loaded()
+        self._local.reconfigure(settings.of_algorithm(), env_changes)
+        self.learner.retune(settings)
         self.settings = settings
         self.env_changes = self.learner.env_changes = env_changes
 
-    def conclude(self) -> None:
+    def after_fit(self) -> None:
         """Bring the Nash mixture up to date."""
-        ladder = self.learner.population.ladder
-        if final_ratings.read(self._folder, ladder) is None:
-            final_ratings.write(self._folder, ladder, self.learner.final_ratings(self._coach.do))
+        standings = self.learner.population.standings
+        if final_ratings.read(self._folder, standings) is None:
+            ratings = self.learner.final_ratings(self._worker.do)
+            final_ratings.write(self._folder, standings, ratings)
 
-    def _try_out(self, settings: Settings) -> None:
-        league = cast(LeagueSettings, settings)
-        if league.outsiders != cast(LeagueSettings, self.base).outsiders:
+    def _check_settings(self, settings: LeagueSettings) -> None:
+        if settings.outsiders != self.base.outsiders:
             raise UsageError("`outsiders` join at the start or on a resume. Set them at the top.")
-        for name, charter in lineage_configs(league).items():
+        for name, config in lineage_configs(settings).items():
             with error_context(f"The lineage {name}"):
-                if self._roles.setdefault(name, charter.terms.role) != charter.terms.role:
+                if self._roles.setdefault(name, config.options.role) != config.options.role:
                     raise UsageError("Its `role` cannot change. Add another lineage.")
-                self._bench.try_out(charter.settings.of_algorithm())
+                self._local.check_settings(config.settings.of_algorithm())
 
-    def _largest_memory(self, env: Env, settings: LeagueSettings) -> int:
-        """Of any player. This also checks that each guest fits every seat."""
-        weights = self._new_learner(self._layout, settings.of_algorithm(), 0).weights()
-        named_players = [guest.seat(env) for guest in self._guests.values()]
-        for named_player in named_players:
-            EnvRunner(env, [named_player])
+    def _max_memory_size(self, env: Env, settings: LeagueSettings) -> int:
+        """The largest hidden state of any player. Each outsider is also checked in every seat."""
+        weights = self._new_learner(self._env_spec, settings.of_algorithm(), 0).weights()
+        outsiders = [outsider.seat(env) for outsider in self._outsiders.values()]
+        for outsider in outsiders:
+            EnvRunner(env, [outsider])
         own = agent_from(weights, trust_code=True).memory_size
-        return max([own, *(named_player.player.memory_size for named_player in named_players)])
+        return max([own, *(outsider.player.memory_size for outsider in outsiders)])
 
-    def _newborn(self, seed: int, start: WarmStart | None) -> tuple[State, State]:
-        settings = cast(LeagueSettings, self.settings).of_algorithm()
-        learner = self._new_learner(self._layout, settings, seed)
-        if start is not None:
-            start.give_to(learner)
+    def _new_population(self, warm_start: WarmStart | None) -> Population:
+        factories = LeagueFactories(self._init_agent, _load_player, self._outsider, self._script)
+        pool = Pool(self._folder / MEMBERS, _load_player)
+        pool.lost |= self.settings.outsiders.keys() - self._outsiders.keys()
+        return Population(self.settings, self._record.seed, factories, pool, warm_start)
+
+    def _init_agent(self, seed: int, warm_start: WarmStart | None) -> tuple[State, State]:
+        learner = self._new_learner(self._env_spec, self.settings.of_algorithm(), seed)
+        if warm_start is not None:
+            warm_start.load_into(learner)
         return learner.weights(), learner.state()
 
     def _outsider(self, name: str) -> ExternalPlayer:
-        if (guest := self._guests.get(name)) is None:
+        if name not in self._outsiders:
             raise UsageError(f"The outsider {name} is missing. Give it again, or begin a new run.")
-        agent = None if guest.agent is None else guest.agent.state()
-        return ExternalPlayer(guest.portable_name, agent, guest.greedy)
+        outsider = self._outsiders[name]
+        weights = None if outsider.agent is None else outsider.agent.state()
+        return ExternalPlayer(outsider.portable_name, weights, outsider.greedy)
 
     def _script(self, name: str) -> PlayerSpec | None:
-        guest = self._guests.get(name)
-        return guest if guest is not None and guest.agent is None else None
+        outsider = self._outsiders.get(name)
+        return outsider if outsider is not None and outsider.agent is None else None
 
-    def _hire(self, task: Task, placement: Placement, count: int) -> RayExecutor:
-        env = env_ids.portable(environments.require_factory(task.env))
-        whole, each = placement.shared_out(count, self._record.device.startswith("cuda"))
-        self._workers_each = max(each.workers, 1)
-        values = for_algorithm(self.settings.plain()) | _UNEXAMINED
-        task = replace(task, env=env, evaluator=None, untuned=False)
-        scripts = [guest for guest in self._guests.values() if guest.agent is None]
-        # The scripts go along so that their files do.
-        return RayExecutor(
-            functools.partial(_Remote, self._record, task, values, each, scripts), whole
-        )
+    def _ray_executor(self, spec: WorkerSpec, placement: Placement, learners: int) -> RayExecutor:
+        spec = replace(spec, env=env_ids.portable(environments.require_factory(spec.env)))
+        whole, per_learner = placement.shared_out(learners, self._record.device.startswith("cuda"))
+        self._workers_per_learner = max(per_learner.workers, 1)
+        values = for_algorithm(self.settings.plain()) | _NO_EVALUATION
+        scripts = [each for each in self._outsiders.values() if each.agent is None]
+        build = functools.partial(_RemoteWorker, self._record, spec, values, per_learner, scripts)
+        return RayExecutor(build, whole)
 
-    def _gauges(self, latest: WorkerStats) -> WorkerStats:
-        if isinstance(self._staff, LocalExecutor):
-            return self._bench.source.worker_stats()
-        actor_pool = self._staff.actor_pool
-        healthy = len(actor_pool.ready) * self._workers_each
+    def _worker_stats(self, latest: WorkerStats) -> WorkerStats:
+        if isinstance(self._executor, LocalExecutor):
+            return self._local.source.worker_stats()
+        actor_pool = self._executor.actor_pool
+        healthy = len(actor_pool.ready) * self._workers_per_learner
         return latest._replace(healthy_workers=healthy, worker_restarts=actor_pool.restarts)
 
 
-class _Remote:
-    """A coach in a process of its own."""
+class _RemoteWorker:
+    """A `LeagueWorker` in a process of its own. `scripts` are sent only so that their files are."""
 
     def __init__(
         self,
         record: RunRecord,
-        task: Task,
+        worker_spec: WorkerSpec,
         values: State,
         placement: Placement,
         scripts: list[PlayerSpec],
         heartbeat: Heartbeat,
     ) -> None:
-        assert task.contest is not None
+        assert worker_spec.match_spec is not None
         settings = find_algorithm(record.algorithm).settings.parse(values)
-        self._bench = OnlineSetup(RunSpec(record, task, settings, {}, Curriculum(), placement))
-        self._heartbeat, self._plays = heartbeat, not placement.workers
-        self._coach = LeagueWorker(self._bench, task.contest.sides, self._watching)
+        spec = RunSpec(record=record, worker=worker_spec, settings=settings, placement=placement)
+        self._setup = OnlineSetup(spec)
+        self._heartbeat = heartbeat
+        self._plays_here = not placement.workers  # Rollout workers have their own heartbeats.
+        self._worker = LeagueWorker(self._setup, worker_spec.match_spec.sides, self._monitored)
 
     def do(self, task: TrainTask | EvalTask) -> TaskResult:
-        return self._coach.do(task)
+        return self._worker.do(task)
 
     def close(self) -> None:
-        self._bench.close()
+        self._setup.close()
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        self._heartbeat.watch(self._bench.env)
-        with self._heartbeat.working(self._plays):  # Workers have pulses of their own.
+    def _monitored(self) -> Iterator[None]:
+        self._heartbeat.watch(self._setup.env)
+        with self._heartbeat.working(self._plays_here):
             yield
 
 
-def _revive(name: str, state: State, greedy: bool) -> PlayerSpec:
-    return replace(of_agent(name, agent_from(state, trust_code=True), name), greedy=greedy)
+def _load_player(name: str, weights: State, greedy: bool) -> PlayerSpec:
+    return replace(of_agent(name, agent_from(weights, trust_code=True), name), greedy=greedy)
 
 
-def _learners(placement: Placement, found: Mapping[str, LineageConfig]) -> int:
-    """By default, as many as the lineages' shares keep busy and the workers divide among."""
-    shares = [each.terms.share for each in found.values() if each.terms.share]
+def _learner_count(placement: Placement, configs: Mapping[str, LineageConfig]) -> int:
+    """The number of learners: by default, the most that the shares keep busy and workers suit."""
+    shares = [each.options.share for each in configs.values() if each.options.share]
     workers, count = placement.workers, placement.options.learners
     if count is None:
         useful = int(sum(shares) / max(shares) + 1e-9)

@@ -1,4 +1,4 @@
-"""When to stop."""
+"""The limits at which training stops."""
 
 import math
 import numbers
@@ -19,7 +19,7 @@ _COUNTERS = {
 
 @dataclass(frozen=True)
 class Limits:
-    """Training stops after the first iteration that meets one."""
+    """Totals for a run. Training stops after the first iteration that meets one."""
 
     steps: float | None = None
     updates: float | None = None

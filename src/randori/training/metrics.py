@@ -32,15 +32,15 @@ class RecordLog:
     def __init__(self) -> None:
         self._records: collections.deque[Any] = collections.deque()
 
-    def add(self, records: Sequence[Any], most: int) -> int:
-        """Keep `records`, and return how many of the oldest were dropped to stay within `most`."""
+    def add(self, records: Sequence[Any], max_records: int) -> int:
+        """Keep `records`, and return how many old ones were dropped to stay within the limit."""
         self._records.extend(records)
-        dropped = max(len(self._records) - most, 0)
+        dropped = max(len(self._records) - max_records, 0)
         for _ in range(dropped):
             self._records.popleft()
         return dropped
 
-    def take(self) -> list[Any]:
+    def pop_all(self) -> list[Any]:
         """Every record, oldest first. The log is then empty."""
         records, self._records = list(self._records), collections.deque()
         return records
@@ -61,7 +61,7 @@ class RunCounters:
     lengths: list[int] = field(default_factory=list)
     seat_returns: list[list[float | None]] = field(default_factory=list)
 
-    def enter(self, report: Report, lesson: Lesson, phases: Timings, window: int) -> State:
+    def add(self, report: Report, lesson: Lesson, timings: Timings, window: int) -> State:
         """Count one iteration, and return its result."""
         self.iteration += 1
         self.steps += report.steps
@@ -69,8 +69,8 @@ class RunCounters:
         self.trained_steps += lesson.trained_steps
         self.updates += lesson.updates
         self.episodes += report.episodes
-        self.seconds += phases.sample + phases.learn + phases.save
-        result = self._describe(report, lesson, phases, window)
+        self.seconds += timings.sample + timings.learn + timings.save
+        result = self._describe(report, lesson, timings, window)
         self.returns = _last(self.returns + report.returns, window)
         self.lengths = _last(self.lengths + report.lengths, window)
         self.seat_returns = _last(self.seat_returns + report.seat_returns, window)
@@ -84,7 +84,7 @@ class RunCounters:
         """A result with the counters alone, for when no iteration has given one."""
         return self._describe(Report(), Lesson(0, 0, {}), Timings(), window=0)
 
-    def _describe(self, report: Report, lesson: Lesson, phases: Timings, window: int) -> State:
+    def _describe(self, report: Report, lesson: Lesson, timings: Timings, window: int) -> State:
         """The result of an iteration whose episodes are not yet among the latest."""
         top_up = window - len(report.returns)
         latest = _last(self.returns, top_up) + report.returns
@@ -105,14 +105,14 @@ class RunCounters:
             **{f"{k}_{s}": v[s] for k, v in episodes.items() for s in ("min", "mean", "max")},
             "return_settled": enough and not _has_lone_outlier(latest),
             "seconds": self.seconds,
-            "steps_per_second": _rate(report.steps, phases.sample + phases.learn + phases.save),
-            "sample_seconds": phases.sample,
-            "sample_steps_per_second": _rate(report.steps, phases.sample),
+            "steps_per_second": _rate(report.steps, timings.sample + timings.learn + timings.save),
+            "sample_seconds": timings.sample,
+            "sample_steps_per_second": _rate(report.steps, timings.sample),
             "env_seconds": report.env_seconds,
             "env_steps_per_second": _rate(report.steps, report.env_seconds),
-            "learn_seconds": phases.learn,
-            "learn_steps_per_second": _rate(lesson.trained_steps, phases.learn),
-            "save_seconds": phases.save,
+            "learn_seconds": timings.learn,
+            "learn_steps_per_second": _rate(lesson.trained_steps, timings.learn),
+            "save_seconds": timings.save,
             "eval_seconds": 0.0,
             "evaluation": None,
             "score": None,
@@ -131,7 +131,7 @@ class RunCounters:
         }
 
     def state(self) -> State:
-        """The ledger as plain data; `RunCounters(**state)` brings it back."""
+        """The counters as plain data; `RunCounters(**state)` brings it back."""
         return asdict(self)
 
 

@@ -1,11 +1,10 @@
-"""The rig of a run that plays its own environment, here or on workers."""
+"""The setup of a run that plays its own environment, in this process or on workers."""
 
 import contextlib
 import functools
+import math
 import weakref
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from randori.agents.multi_policy import policies_of
 from randori.base.arguments import resolve
@@ -21,215 +20,232 @@ from randori.distributed.placement import Placement
 from randori.distributed.samplers import AsyncSampler, RemoteSource, SyncSampler
 from randori.envs.env import Env, EnvSpec
 from randori.envs.teams import teamed
+from randori.learning.algorithm import OptionalSettings
 from randori.players.opponent_sampler import OpponentDistribution
 from randori.registry import env_ids, environments
+from randori.registry.algorithms import find_algorithm
 from randori.training.curriculum import Curriculum
 from randori.training.rollout_worker import RolloutWorker, WorkerSpec, WorkerUpdate, require_copies
-from randori.training.setup import BaseSetup, RunSpec
+from randori.training.setup import RunSpec, TrainingSetup
 from randori.training.teams import teams_for
 
 
-class OnlineSetup(BaseSetup):
-    """Made from the names of an algorithm and an environment.
+class OnlineSetup(TrainingSetup):
+    """A learner, and actors that play the run's environment.
 
-    With workers it still has a stand of its own, which never plays. That shows the spaces, and any
-    mistake in a setting before it reaches them.
+    With remote workers it still has a local `RolloutWorker`, which never plays. That one shows the
+    spaces, and any mistake in a setting before it reaches the others.
     """
 
     source: LocalSource | RemoteSource
-    _is_due = False  # Whether an evaluation is waiting.
-    _last_evaluated = 0, 0  # The steps and episodes at that time.
 
-    def __init__(self, commission: RunSpec) -> None:
-        super().__init__(commission)
-        record, task, base, given, course, placement = commission
-        self._workers = placement.workers
-        if placement.workers:
-            environments.require_factory(task.env)
-        blueprint = WorkerSpec(
-            algorithm=record.algorithm,
-            env=task.env,
-            env_args=resolve(task.env_args),  # Other machines may lack the variables.
-            measure=task.measure,
-            opponent=task.opponent,
-            teachers=task.teachers,
-            contest=task.contest,
-        )
-        with contextlib.ExitStack() as held:
-            self._stand = stand = RolloutWorker(
-                blueprint, course.settings_over(base), self.env_changes
-            )
-            held.callback(stand.close)
-            is_limited = environments.known_limit(task.env, task.env_args) is not None
-            base = _for_copies(base, stand.env.copies, course, given, is_limited)
-            sides = task.contest and task.contest.sides
-            if teams := teams_for(stand.env, base, task.opponent is not None, sides):
-                base = base.parse(base.plain() | {"teams": teams})
-            layout = teamed(stand.env.layout, getattr(base, "teams", None))
-            if task.untuned and task.opponent is None and _is_contest(layout):
-                defaults = {k: v for k, v in base.in_self_play.items() if k not in given}
-                base = base.parse(base.plain() | defaults)
-            self._settle(layout, base, course)
-            self.periodic_evaluator = replace(self.periodic_evaluator, make_room=stand.make_room)
-            stand.change(self.settings, self.env_changes)
-            self.learner = self._new_learner(layout, self.settings, record.seed)
-            self._try_ahead(course)
-            if placement.workers:
-                stand.make_room()
-                self.source = self._remote_source(blueprint, placement, record.seed)
-                held.callback(self.source.close)
+    def __init__(self, spec: RunSpec) -> None:
+        super().__init__(spec)
+        seed, self._remote_workers = spec.record.seed, spec.placement.workers
+        self._evaluation_is_waiting = False
+        self._last_evaluated_at = 0, 0  # Steps and episodes.
+        if self._remote_workers:
+            environments.require_factory(spec.worker.env)
+        # Other machines may lack the environment variables that the arguments name.
+        worker_spec = replace(spec.worker, env_args=resolve(self.env_args))
+
+        with contextlib.ExitStack() as resources:
+            env_stack = resources.enter_context(contextlib.ExitStack())
+            asked = spec.curriculum.settings_over(spec.settings)
+            env = worker_spec.open_env(asked, self.env_changes, env_stack)
+            settings, env_spec = _fit_to_env(spec, env)
+            self._finalise_settings(spec, settings, env_spec)
+
+            worker = RolloutWorker(worker_spec, env, env_stack, self.settings, self.env_changes)
+            resources.callback(worker.close)
+            self._worker = worker
+            self.periodic_evaluator = replace(self.periodic_evaluator, make_room=worker.make_room)
+            self.learner = self._new_learner(env_spec, self.settings, seed)
+            self._check_stages(spec.curriculum)
+            if spec.warm_start is not None:
+                spec.warm_start.load_into(self.learner)
+
+            if self._remote_workers:
+                worker.make_room()
+                self.source = self._remote_source(worker_spec, spec.placement, seed)
+                resources.callback(self.source.close)
             else:
                 # A cycle of references would keep a native simulator alive until Python exits.
                 reopen = functools.partial(OnlineSetup._reopen, weakref.proxy(self))
-                self.source = LocalSource(stand.actor, record.seed, reopen)
-            self._held = held.pop_all()
+                self.source = LocalSource(worker.actor, seed, reopen)
+            self._resources = resources.pop_all()
 
     @property
     def threads(self) -> int | None:
-        if self._workers and self.settings.may_lag and cluster.is_private():
+        if self._remote_workers and self.settings.may_lag and cluster.is_private():
             # Threads that share a core with a playing worker slow each other several times over.
-            return self.learner.threads or max(cores() - self._workers, 1)
+            return self.learner.threads or max(cores() - self._remote_workers, 1)
         return self.learner.threads
 
     @property
     def env(self) -> Env:
-        """The environment of its own stand."""
+        """The local worker's environment."""
         self._reopen()
-        return self._stand.env
+        return self._worker.env
+
+    @property
+    def is_self_play(self) -> bool | None:
+        env_spec = self.periodic_evaluator.env_spec
+        if self._worker_spec.opponent is not None or env_spec.seats == 1 or env_spec.is_one_team:
+            return False
+        return None
 
     def evaluation_is_due(self, result: State, report: Report) -> bool:
-        """An evaluation that needs training's copy ends the episode in it.
+        """Whether to evaluate now. An evaluation that needs training's copy ends the episode in it.
 
         So that long episodes are still seen to their end, it then waits until one has ended since
         the last evaluation, or the steps have doubled.
         """
-        self._is_due |= super().evaluation_is_due(result, report)
-        if not self._is_due:
+        self._evaluation_is_waiting |= super().evaluation_is_due(result, report)
+        if not self._evaluation_is_waiting:
             return False
-        steps, episodes = self._last_evaluated
+        steps, episodes = self._last_evaluated_at
         is_early = result["episodes"] == episodes and result["steps"] < 2 * steps
-        if is_early and not self._workers and self._stand.takes_turns:
+        if is_early and not self._remote_workers and self._worker.is_exclusive:
             return False
-        self._is_due, self._last_evaluated = False, (result["steps"], result["episodes"])
+        self._evaluation_is_waiting = False
+        self._last_evaluated_at = result["steps"], result["episodes"]
         return True
 
     def reconfigure(
-        self, settings: Settings, env_changes: State, cast: OpponentDistribution | None = None
+        self, settings: Settings, env_changes: State, opponents: OpponentDistribution | None = None
     ) -> bool:
+        """Put these in force, and say whether that ended the episodes in progress."""
         with contextlib.ExitStack() as undo:
             undo.callback(self.learner.retune, self.settings)
-            self._retune(settings)
-            restart = self._stand.change(settings, env_changes, cast)
+            self._reconfigure_learner(settings)
+            restart = self._worker.change(settings, env_changes, opponents)
             undo.pop_all()
-        if self._workers:
-            self._stand.make_room()
         if isinstance(self.source, RemoteSource):
+            self._worker.make_room()
             reweighted = settings.reward_weights != self.settings.reward_weights
             new_task = self._is_new_task(env_changes) or reweighted
-            self.source.reconfigure(
-                WorkerUpdate(settings.plain(), env_changes, cast), restart, new_task
-            )
+            update = WorkerUpdate(settings.plain(), env_changes, opponents)
+            self.source.reconfigure(update, restart, new_task)
             if isinstance(self.source, SyncSampler):
                 self.source.patience = settings.straggler_seconds
         elif restart:
-            self.source.replace(self._stand.actor)
+            self.source.replace(self._worker.actor)
         self.settings, self.env_changes = settings, env_changes
         return restart
 
-    def try_out(self, settings: Settings) -> None:
+    def check_settings(self, settings: Settings) -> None:
         """Raise `UsageError` unless the learner and an actor could take these `settings`."""
         with contextlib.ExitStack() as undo:
             undo.callback(self.learner.retune, self.settings)
-            self._retune(settings)
-        if any(getattr(settings, n) != getattr(self.settings, n) for n in settings.acting):
-            self._stand.try_actor(settings)
+            self._reconfigure_learner(settings)
+        if self._worker.acts_differently(settings):
+            self._worker.check_actor(settings)
 
     def _reopen(self) -> None:
-        """Open the copies again if they have made room, and go on with any game that can be."""
-        if self._stand.is_open:
+        """Open the copies again if they were closed to make room, and restore any episodes."""
+        if self._worker.is_open:
             return
-        self._stand.change(self.settings, self.env_changes)
+        self._worker.change(self.settings, self.env_changes)
         if isinstance(self.source, LocalSource):
             state = self.source.state()
-            self.source.replace(self._stand.actor)
+            self.source.replace(self._worker.actor)
             self.source.restore(state)
 
-    def _remote_source(
-        self, blueprint: WorkerSpec, placement: Placement, seed: int
-    ) -> RemoteSource:
+    def _remote_source(self, spec: WorkerSpec, placement: Placement, seed: int) -> RemoteSource:
         settings = self.settings
-        blueprint = replace(blueprint, env=env_ids.portable(blueprint.env))
-        build = functools.partial(blueprint.build, settings.plain(), self.env_changes)
-        agents = {name: each.agent for name, each in blueprint.teachers.items()}
+        spec = replace(spec, env=env_ids.portable(spec.env))
+        build = functools.partial(spec.build, settings.plain(), self.env_changes)
+        agents = {name: teacher.agent for name, teacher in spec.teachers.items()}
         served = {name: each.state() for name, each in agents.items() if each and policies_of(each)}
         common = build, placement, seed, self.learner.weights(), served
         if settings.queue is not None:
             return AsyncSampler(settings.queue, *common)
         return SyncSampler(settings.straggler_seconds, *common)
 
-    def _retune(self, settings: Settings) -> None:
-        if self._workers and settings.queue != self.settings.queue:
+    def _reconfigure_learner(self, settings: Settings) -> None:
+        workers = self._remote_workers
+        if workers and settings.queue != self.settings.queue:
             raise UsageError("`queue` cannot change while workers run. Resume the run with it.")
-        gathered = settings
-        if self._workers > 1 and settings.queue is None and settings.straggler_seconds != 0:
-            steps = max(settings.batch, self._workers * settings.envs * settings.rollout)
-            gathered = settings.revised({"batch": steps})
-        require_memory(*gathered.memory_needs(self.periodic_evaluator.layout))
+        largest = settings
+        if workers > 1 and settings.queue is None and settings.straggler_seconds != 0:
+            # A synchronous batch has a fragment from every worker.
+            steps = max(settings.batch, workers * settings.envs * settings.rollout)
+            largest = settings.revised({"batch": steps})
+        require_memory(*largest.memory_needs(self.periodic_evaluator.env_spec))
         self.learner.retune(settings)
 
-    def _try_ahead(self, course: Curriculum) -> None:
-        """Try all that the run will need later, so that a mistake shows now."""
+    def _check_stages(self, curriculum: Curriculum) -> None:
+        """Try all that this stage and the later ones will need, so that a mistake shows now."""
+        is_instance = environments.is_built(self._worker_spec.env)
         tried = [self.env_changes]
 
-        def make(changes: State, copies: int = 1) -> Env:
-            with contextlib.ExitStack() as held:
-                env = self._stand.open_alike(self.settings.revised({"envs": copies}), changes, held)
-            if not self._stand.is_open:
-                self._stand.change(self.settings, self.env_changes)
-            return env
+        def try_once(env_changes: State) -> None:
+            if env_changes not in tried:
+                tried.append(env_changes)
+                self._try_opening(env_changes, copies=1)
 
-        def make_once(changes: State) -> None:
-            if changes not in tried:
-                tried.append(changes)
-                make(changes)
-
-        later = [Curriculum(stage) for stage in range(course.stage + 1, len(self.base.stages))]
-        for each in [course, *later]:
-            settings, changes = each.settings_over(self.base), each.env_changes(self.base)
+        later = [Curriculum(stage) for stage in range(curriculum.stage + 1, len(self.base.stages))]
+        for each in [curriculum, *later]:
+            settings, env_changes = each.settings_over(self.base), each.env_changes(self.base)
             with error_context(f"Stage {each.stage + 1}" if self.base.stages else None):
-                self.try_out(settings)
+                self.check_settings(settings)
                 if settings.envs != self.settings.envs:
-                    require_copies(make(self.env_changes, settings.envs), settings)
+                    require_copies(self._try_opening(self.env_changes, settings.envs), settings)
                 # Trying them on the instance that is in use would change it.
-                live = changes.keys() <= environments.adjustable(self._stand.env)
-                if not (live and environments.is_built(self._task.env)):
-                    make_once(changes)
+                adjustable = env_changes.keys() <= environments.adjustable(self._worker.env)
+                if not (adjustable and is_instance):
+                    try_once(env_changes)
                 with error_context("`eval_opponent`"):
-                    self.periodic_evaluator.rehearse(self._stand.env, self.agent, settings)
+                    self.periodic_evaluator.check_players(self._worker.env, self.agent, settings)
                 if settings.eval_steps is not None:
                     self.periodic_evaluator.require_own_environments()
-                    with error_context("Evaluation"):
-                        if not environments.is_built(self._task.env):
-                            make_once(changes | settings.eval_env_args)
+                    if not is_instance:
+                        with error_context("Evaluation"):
+                            try_once(env_changes | settings.eval_env_args)
+
+    def _try_opening(self, env_changes: State, copies: int) -> Env:
+        """An environment with these arguments, which has been closed again."""
+        settings = self.settings.revised({"envs": copies})
+        with contextlib.ExitStack() as env_stack:
+            env = self._worker.open_another(settings, env_changes, env_stack)
+        if not self._worker.is_open:
+            self._worker.change(self.settings, self.env_changes)
+        return env
 
 
-def _is_contest(layout: EnvSpec) -> bool:
-    """Whether it looks like a board or card game. Nothing says for sure that seats are rivals."""
-    return not layout.is_one_team and all(g.masked for g in layout.groups)
+def _fit_to_env(spec: RunSpec, env: Env) -> tuple[Settings, EnvSpec]:
+    """The run's settings with those that follow from `env`, and its spec with the run's teams."""
+    settings, match_spec = _fit_to_copies(spec, env.copies), spec.worker.match_spec
+    has_opponent = spec.worker.opponent is not None
+    league_sides = None if match_spec is None else match_spec.sides
+    is_for_teams = find_algorithm(spec.record.algorithm).is_for_teams
+    if teams := teams_for(env, settings, is_for_teams, has_opponent, league_sides):
+        settings = settings.parse(settings.plain() | {"teams": teams})
+    env_spec = teamed(env.layout, OptionalSettings.of(settings).teams)
+    if spec.untuned and not has_opponent and _looks_competitive(env_spec):
+        defaults = {k: v for k, v in settings.in_self_play.items() if k not in spec.given}
+        settings = settings.parse(settings.plain() | defaults)
+    return settings, env_spec
 
 
-def _for_copies(
-    base: Settings, copies: int, course: Curriculum, given: Mapping[str, Any], is_limited: bool
-) -> Settings:
-    """`base`, for an environment that may have fixed its own number of copies."""
-    wanted = course.settings_over(base).envs
+def _fit_to_copies(spec: RunSpec, copies: int) -> Settings:
+    """The run's settings, for an environment that may have fixed its own number of copies."""
+    settings = spec.settings
+    wanted = spec.curriculum.settings_over(settings).envs
     if copies == wanted:
-        return base
-    if ("envs" in given and not is_limited) or wanted != base.envs:
+        return settings
+    is_limited = environments.known_limit(spec.worker.env, spec.worker.env_args) is not None
+    if ("envs" in spec.given and not is_limited) or wanted != settings.envs:
         raise UsageError(
             f"`envs` is {wanted}, but this environment comes with {copies} copies. Leave `envs` "
             "out, or give a factory that makes one copy."
         )
     # Keep the size of a fragment, which the other settings were chosen for.
-    rollout = given.get("rollout", -(-base.envs * base.rollout // copies))
-    return base.revised({"envs": copies, "rollout": rollout})
+    rollout = spec.given.get("rollout", math.ceil(settings.envs * settings.rollout / copies))
+    return settings.revised({"envs": copies, "rollout": rollout})
+
+
+def _looks_competitive(env_spec: EnvSpec) -> bool:
+    """Whether it looks like a board or card game. Nothing says for sure that seats are rivals."""
+    return not env_spec.is_one_team and all(group.masked for group in env_spec.groups)

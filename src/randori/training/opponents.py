@@ -8,6 +8,7 @@ from typing import Any
 
 from randori.agents.loading import agent_from
 from randori.base.errors import UsageError, error_context
+from randori.base.settings import Settings
 from randori.league.lineage_config import BEST, NASH
 from randori.league.pool import AGENT
 from randori.league.settings import LeagueSettings, name_for
@@ -66,22 +67,24 @@ def teachers(
 
 
 def outsiders(
-    settings: LeagueSettings, opponent: PlayerLike | None, record: RunRecord, run: Run | None = None
-) -> tuple[LeagueSettings, dict[str, PlayerSpec]]:
-    """A league's `settings` with lasting names for its outsiders, and each of them by its key.
+    settings: Settings, opponent: PlayerLike | None, record: RunRecord, run: Run | None = None
+) -> tuple[Settings, dict[str, PlayerSpec]]:
+    """A league's `settings` with portable names for its outsiders, and each of them by its key.
 
     Any `opponent` is one more. One that has joined `run` stays as it was, or is left out if it has
-    been lost since.
+    been lost since. A run that is no league has none.
     """
+    if not isinstance(settings, LeagueSettings):
+        return settings, {}
     before = {} if run is None else record.settings["outsiders"]
     named, found = before | settings.outsiders, {}
     if opponent not in (None, "none"):
-        guest = find_training_player(opponent, record.trust_code)
+        external = find_training_player(opponent, record.trust_code)
         taken = {name.lower() for name in [*named, *settings.lineages, BEST, NASH]}
-        stem = name_for(guest.name)
+        stem = name_for(external.name)
         names = (f"{stem}_{n}" if n > 1 else stem for n in itertools.count(1))
-        if guest.agent is not None or guest.portable_name not in named.values():
-            found[next(name for name in names if name.lower() not in taken)] = guest
+        if external.agent is not None or external.portable_name not in named.values():
+            found[next(name for name in names if name.lower() not in taken)] = external
     for name, player in named.items():
         if run is None or player != before.get(name):
             with error_context(f"The outsider {name}"):
@@ -97,18 +100,18 @@ def outsiders(
         except UsageError as error:
             advice = f"If its file has moved, give --set outsiders.{name}=FILE.py:NAME."
             log.warning("%s The league goes on without %s. %s", error, name, advice)
-    lasting = {name: guest.portable_name for name, guest in found.items()}
-    return settings.revised({"outsiders": named | lasting}), found
+    portable_names = {name: external.portable_name for name, external in found.items()}
+    return settings.revised({"outsiders": named | portable_names}), found
 
 
-def keep(
-    opponent: PlayerSpec | None, taught_by: Mapping[str, PlayerSpec], run: Run, record: RunRecord
+def copy_into_run(
+    opponent: PlayerSpec | None, teachers: Mapping[str, PlayerSpec], run: Run, record: RunRecord
 ) -> None:
     """Copy those that are agents into `run`, unless they came from there."""
     before = record.model_dump()
     if opponent is not None and record.opponent_copy is None:
         record.opponent_copy = _copied(opponent, run)
-    for name, teacher in taught_by.items():
+    for name, teacher in teachers.items():
         if record.teachers[name].number is None:
             record.teachers[name].number = _copied(teacher, run)
     if record.model_dump() != before:
@@ -123,21 +126,24 @@ def _copied(player: PlayerSpec, run: Run) -> int | None:
     return number
 
 
-def _recalled(run: Run, guest: ExternalPlayerRecord, record: RunRecord) -> PlayerSpec:
-    if guest.number is None:
-        return find_player(guest.player, record.trust_code)
-    saved = checkpoints.read(run.opponents.place_of(guest.number), ["agent"])
-    found = of_agent(guest.player, agent_from(saved.parts["agent"], trust_code=True), guest.player)
-    return replace(found, greedy=guest.player.startswith(GREEDY))
+def _recalled(run: Run, external: ExternalPlayerRecord, record: RunRecord) -> PlayerSpec:
+    if external.number is None:
+        return find_player(external.player, record.trust_code)
+    saved = checkpoints.read(run.opponents.place_of(external.number), ["agent"])
+    found = of_agent(
+        external.player, agent_from(saved.parts["agent"], trust_code=True), external.player
+    )
+    return replace(found, greedy=external.player.startswith(GREEDY))
 
 
 def _teachers_in(values: Any) -> Iterator[str]:
-    """At the top level, in stages and in lineages."""
+    """The teachers that settings name: at the top level, in stages and in lineages."""
     if isinstance(values, list | tuple):
         for each in values:
             yield from _teachers_in(each)
     for name, value in values.items() if isinstance(values, Mapping) else ():
         if str(name).rpartition(".")[2] == "teacher" and isinstance(value, str):
-            yield from [] if value.lower() in ("none", "null") else [value]
+            if value.lower() not in ("none", "null"):
+                yield value
         elif not str(name).endswith("_args") and name != "outsiders":
             yield from _teachers_in(value)

@@ -1,4 +1,4 @@
-"""Evaluation in the middle of training."""
+"""Evaluation during training: when it is due, against whom, and what it reports."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -18,6 +18,7 @@ from randori.collect.lineups import against
 from randori.collect.runner import EnvRunner
 from randori.envs.env import Env, EnvSpec
 from randori.evaluation.episodes import Evaluation
+from randori.learning.algorithm import OptionalSettings
 from randori.maths.rng import MAX_SEED, Purpose, derive
 from randori.registry import environments
 from randori.registry.environments import EnvLike
@@ -29,15 +30,16 @@ EvaluatorFn: TypeAlias = Callable[
     [Agent, Callable[..., Evaluation]], Mapping[str, Any] | Evaluation
 ]
 
-_OTHERS = "metrics", "video", "simulations", "overwrite", "opening"  # Of play(), with no setting.
-_EPISODES, _GAMES = 10, 100
+_PLAY_ONLY_OPTIONS = "metrics", "video", "simulations", "overwrite", "opening"
+_DEFAULT_EPISODES = 10
+_DEFAULT_GAMES = 100  # Against an opponent.
 _SEED = derive(0, Purpose.EVALUATION, 1) & MAX_SEED
-_TRAINING_SHARE = 10  # Episodes of training for each one that shows strength unasked.
+_TRAINING_GAMES_PER_EVAL_GAME = 10  # When `eval_steps` is not set.
 
 
 @dataclass(frozen=True)
 class PeriodicEvaluator:
-    """Plays the same episodes in every evaluation of every run, so that results compare.
+    """The evaluator of a run. It plays the same episodes every time, so that results compare.
 
     They share no seed with training, or with `evaluate` at its default seed.
     """
@@ -45,7 +47,7 @@ class PeriodicEvaluator:
     env: EnvLike
     env_args: Mapping[str, Any]
     evaluator: EvaluatorFn | None
-    layout: EnvSpec
+    env_spec: EnvSpec
     trust_code: bool
     # Closes training's copy if only one may be open, and says whether that is so.
     make_room: Callable[[], bool] = field(default=lambda: False)
@@ -55,20 +57,21 @@ class PeriodicEvaluator:
     def is_due(self, settings: Settings, result: State, report: Report) -> bool:
         """Whether to evaluate after the iteration that gave `result` and `report`.
 
-        A game is evaluated unasked, since the return of self-play says nothing of strength.
+        A game is evaluated by default, since the return of self-play says nothing of strength.
         """
         if settings.eval_steps is not None:
             return bool(result["steps"] % settings.eval_steps < report.steps)
         if not self.has_eval_opponent(settings):
             return False
-        games = settings.eval_episodes or _GAMES
-        return bool((result["episodes"] - games) % (_TRAINING_SHARE * games) < report.episodes)
+        games = settings.eval_episodes or _DEFAULT_GAMES
+        period = _TRAINING_GAMES_PER_EVAL_GAME * games
+        return bool((result["episodes"] - games) % period < report.episodes)
 
     def has_eval_opponent(self, settings: Settings) -> bool:
         """Whether there is an opponent to show strength against, and somewhere to play it."""
         return self.opponent(settings) is not None and not environments.is_built(self.env)
 
-    def with_lasting_opponent(self, settings: Settings, stage: int) -> Settings:
+    def with_portable_opponent(self, settings: Settings, stage: int) -> Settings:
         """`settings`, where each `eval_opponent` from `stage` on is found from any folder."""
 
         def renamed(values: State) -> State:
@@ -85,7 +88,7 @@ class PeriodicEvaluator:
     def opponent(self, settings: Settings) -> PlayerSpec | None:
         """The fixed player that evaluation is against, if any."""
         name = settings.eval_opponent
-        alone = self.layout.seats == 1 or (self.layout.is_one_team and not _seats(settings))
+        alone = self.env_spec.seats == 1 or (self.env_spec.is_one_team and not _seats(settings))
         if name is None or (alone and name == Settings.model_fields["eval_opponent"].default):
             return None
         if name not in self._opponents:
@@ -93,7 +96,7 @@ class PeriodicEvaluator:
             self._opponents[name] = self._opponents[found.portable_name] = found
         return self._opponents[name]
 
-    def rehearse(self, env: Env, agent: Callable[[], Agent], settings: Settings) -> None:
+    def check_players(self, env: Env, agent: Callable[[], Agent], settings: Settings) -> None:
         """Raise `UsageError` unless the players of an evaluation could be seated in `env`."""
         if (opponent := self.opponent(settings)) is not None:
             against(
@@ -107,7 +110,7 @@ class PeriodicEvaluator:
         if self.evaluator is None:
             self._require_factory()
 
-    def examine(self, agent: Agent, settings: Settings, env_changes: State) -> State:
+    def evaluate(self, agent: Agent, settings: Settings, env_changes: State) -> State:
         """The `evaluation` part of a result."""
         agent.seed(_SEED)
         play = functools.partial(self._play, agent, settings, env_changes)
@@ -131,15 +134,15 @@ class PeriodicEvaluator:
         }
 
     def _digest(self, thing: Any) -> str | None:
-        """Of the code as it was first seen, since a later edit has not been imported."""
+        """The digest of the code as first seen, since a later edit has not been imported."""
         if id(thing) not in self._digests:
             self._digests[id(thing)] = code_digest.of(thing)
         return self._digests[id(thing)]
 
     def loses_to(self, agent: Agent, rival: Agent, settings: Settings, env_changes: State) -> bool:
         """Whether `agent` loses more of an evaluation's games against `rival` than it wins."""
-        plan = EvalConfig(
-            episodes=settings.eval_episodes or _GAMES,
+        config = EvalConfig(
+            episodes=settings.eval_episodes or _DEFAULT_GAMES,
             seed=_SEED,
             max_steps=settings.eval_max_steps,
             opponent=find_player(rival),
@@ -148,7 +151,7 @@ class PeriodicEvaluator:
             one_copy=self.make_room(),
         )
         changes = {**env_changes, **settings.eval_env_args}
-        games = evaluate_one(self.env, find_player(agent), plan, self.env_args, changes)
+        games = evaluate_one(self.env, find_player(agent), config, self.env_args, changes)
         return (games.losses or 0) > (games.wins or 0)
 
     def _play(
@@ -160,22 +163,24 @@ class PeriodicEvaluator:
         env_args: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Evaluation:
+        """The `play` that an evaluator is given, once its first three arguments are bound."""
         self._require_factory()
         opponent = options.get("opponent", self.opponent(settings))
         defaults: State = {
-            "episodes": settings.eval_episodes or (_EPISODES if opponent is None else _GAMES),
+            "episodes": settings.eval_episodes
+            or (_DEFAULT_EPISODES if opponent is None else _DEFAULT_GAMES),
             "opponent": opponent,
             "seats": None if opponent is None else _seats(settings),
             "seed": _SEED,
             "greedy": settings.eval_greedy,
             "max_steps": settings.eval_max_steps,
         }
-        for name in options.keys() - {*defaults, *_OTHERS}:
-            raise unknown("argument of play():", name, [*defaults, "env_args", *_OTHERS])
+        for name in options.keys() - {*defaults, *_PLAY_ONLY_OPTIONS}:
+            raise unknown("argument of play():", name, [*defaults, "env_args", *_PLAY_ONLY_OPTIONS])
         changes = {**env_changes, **settings.eval_env_args, **(env_args or {})}
-        plan = EvalConfig(**defaults | options, trust_code=self.trust_code)
-        plan.one_copy = self.make_room()
-        return evaluate_one(self.env, find_player(agent), plan, self.env_args, changes)
+        config = EvalConfig(**defaults | options, trust_code=self.trust_code)
+        config.one_copy = self.make_room()
+        return evaluate_one(self.env, find_player(agent), config, self.env_args, changes)
 
     def _require_factory(self) -> None:
         if environments.is_built(self.env):
@@ -186,14 +191,16 @@ class PeriodicEvaluator:
 
 
 def _seats(settings: Settings) -> tuple[int, ...] | None:
-    return getattr(settings, "seats", None)
+    return OptionalSettings.of(settings).seats
 
 
 def _summarised(found: Any) -> Any:
     if isinstance(found, Evaluation):
         names = ["episodes", "return_mean", "return_ci95", "length_mean"]
-        names += ["seat_returns"] * (len(found.seat_returns) > 1)
-        names += ["opponent", "wins", "draws", "losses"] * (found.opponent is not None)
+        if len(found.seat_returns) > 1:
+            names += ["seat_returns"]
+        if found.opponent is not None:
+            names += ["opponent", "wins", "draws", "losses"]
         return found.metrics | {name: getattr(found, name) for name in names}
     if isinstance(found, Mapping):
         return {k: _summarised(v) if isinstance(v, Evaluation) else v for k, v in found.items()}

@@ -1,4 +1,7 @@
-"""An environment and its actor, built from a run's names: in the trainer, and in each worker."""
+"""A rollout worker: an environment's copies and the actor that plays in them.
+
+The trainer's own process and each remote worker build the same one.
+"""
 
 import contextlib
 from collections.abc import Mapping
@@ -17,7 +20,7 @@ from randori.collect.user_metrics import MetricsFn
 from randori.distributed import cluster
 from randori.distributed.subprocess_env import SubprocessEnv, can_use_subprocesses
 from randori.envs.env import Env, EnvSpec
-from randori.learning.algorithm import announce_new_task
+from randori.learning.algorithm import OptionalSettings, announce_new_task
 from randori.players.opponent_sampler import MatchSpec, OpponentDistribution, OpponentSampler
 from randori.registry import copy_limits, env_ids, environments
 from randori.registry.algorithms import find_algorithm
@@ -28,161 +31,175 @@ from randori.registry.players import PlayerSpec
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """What a stand is built from, and never changes in a run."""
+    """The part of a run's specification that a rollout worker needs. It never changes."""
 
     algorithm: str
     env: EnvLike
     env_args: Mapping[str, Any]
-    measure: MetricsFn | None
+    metrics_fn: MetricsFn | None
     opponent: PlayerSpec | None
     teachers: Mapping[str, PlayerSpec] = field(default_factory=dict)  # As settings name them.
-    contest: MatchSpec | None = None  # In a league, in place of an opponent.
+    match_spec: MatchSpec | None = None  # In a league, in place of an opponent.
 
     def build(
         self, values: State, env_changes: State, inference: Inference | None
     ) -> "RolloutWorker":
-        """A stand with an actor, for the settings with these `values`."""
+        """A remote process's worker, for the settings with these `values`."""
         settings = find_algorithm(self.algorithm).settings.parse(values)
-        with contextlib.ExitStack() as held:
-            stand = RolloutWorker(self, settings, env_changes, inference, is_tested=True)
-            held.callback(stand.close)
-            stand.change(settings, env_changes)
-            held.pop_all()
-        return stand
+        with contextlib.ExitStack() as env_stack:
+            # The trainer has already shown that so many copies can be open together.
+            env = self.open_env(settings, env_changes, env_stack, tested_copies=settings.envs)
+            return RolloutWorker(self, env, env_stack, settings, env_changes, inference)
+
+    def open_env(
+        self,
+        settings: Settings,
+        env_changes: State,
+        env_stack: contextlib.ExitStack,
+        tested_copies: int = 0,
+    ) -> Env:
+        """The environment with `settings.envs` copies, which `env_stack` will close.
+
+        Whether the copies can be open together is tested first, unless that is already known.
+        """
+        copies = settings.envs
+        needs_test = copies != tested_copies
+        if needs_test and 1 < copies <= (settings.env_processes or 1):  # A process for each copy.
+            limit = environments.find_limit(self.env, self.env_args)
+            needs_test = limit is None or not limit.is_per_process
+        opened = environments.opened if needs_test else environments.opened_untested
+        return env_stack.enter_context(opened(self.env, copies, self.env_args, env_changes))
 
 
 class WorkerUpdate(NamedTuple):
-    """What may change in a run, as it is sent to a worker."""
+    """The arguments of `RolloutWorker.change`, as they are sent to a remote worker."""
 
     values: State  # Of the settings.
     env_changes: State
-    cast: OpponentDistribution | None
+    opponents: OpponentDistribution | None
 
 
 class RolloutWorker:
-    """Opens the environment's copies. The first `change` gives it an actor. Close it.
+    """An open environment and its actor. It takes over `env` and all of `env_stack`. Close it.
 
-    If only one copy may be open at a time, it closes its own for any other. The next `change` then
-    opens it again.
+    If only one copy may be open at a time, it closes its own to make room for any other. The next
+    `change` then opens it again.
     """
-
-    actor: Actor[Any]
 
     def __init__(
         self,
-        blueprint: WorkerSpec,
+        spec: WorkerSpec,
+        env: Env,
+        env_stack: contextlib.ExitStack,
         settings: Settings,
         env_changes: State,
         inference: Inference | None = None,
-        is_tested: bool = False,
     ) -> None:
-        self._blueprint, self._inference = blueprint, inference
-        self._algorithm = find_algorithm(blueprint.algorithm)
-        self._settings: Settings | None = None
-        self._env_changes, self._held = env_changes, contextlib.ExitStack()
-        self._allowed = settings.envs if is_tested else 0  # A number of copies that needs no test.
-        self.env = self.open(settings, env_changes, self._held)
-        self._opponent_sampler = self._new_roster(self.env)
-        self._hold()
+        self._spec, self._inference = spec, inference
+        self._algorithm = find_algorithm(spec.algorithm)
+        self._settings, self._env_changes = settings, env_changes
+        require_copies(env, settings)
+        self._opponent_sampler = self._new_opponent_sampler(env)
+        self.env = self._in_subprocesses(env, settings, env_changes, env_stack)
+        self.actor = self._new_actor(self.env, settings, self._opponent_sampler)
+        self._own(env_stack)
+
+    def change(
+        self, settings: Settings, env_changes: State, opponents: OpponentDistribution | None = None
+    ) -> bool:
+        """Put these in force, and say whether that took a new actor. An error changes nothing."""
+        env, actor, opponent_sampler = self.env, self.actor, self._opponent_sampler
+        changed_args = {
+            name for name, new in env_changes.items() if self._env_changes.get(name, ...) != new
+        }
+        needs_env = (
+            not self.is_open
+            or settings.envs != env.copies
+            or settings.env_processes != self._settings.env_processes
+            or not changed_args <= environments.adjustable(env)
+        )
+        needs_actor = needs_env or self.acts_differently(settings)
+        with contextlib.ExitStack() as env_stack:
+            if needs_env:
+                env = self.open_another(settings, env_changes, env_stack)
+                require_copies(env, settings)
+                env = self._in_subprocesses(env, settings, env_changes, env_stack)
+                opponent_sampler = self._new_opponent_sampler(env)
+            if needs_actor:
+                actor = self._new_actor(env, settings, opponent_sampler)
+            if changed_args and not needs_env:
+                environments.adjust(env, env_changes)
+                announce_new_task(actor)
+
+            self.env, self.actor, self._opponent_sampler = env, actor, opponent_sampler
+            self._settings, self._env_changes = settings, env_changes
+            if needs_env:
+                with self._env_stack:  # The old environment is closed once the new one is in place.
+                    self._own(env_stack)
+        if opponent_sampler is not None and opponents is not None:
+            opponent_sampler.enter(opponents)
+        return needs_actor
+
+    def reconfigure(self, update: WorkerUpdate) -> bool:
+        """`change`, given plain data."""
+        settings = self._algorithm.settings.parse(update.values)
+        return self.change(settings, update.env_changes, update.opponents)
+
+    def acts_differently(self, settings: Settings) -> bool:
+        """Whether `settings` differ from the present ones in any that the actor reads."""
+        return any(
+            getattr(settings, name) != getattr(self._settings, name, ...)
+            for name in settings.acting
+        )
+
+    def check_actor(self, settings: Settings) -> None:
+        """Raise `UsageError` unless there could be an actor with these `settings`."""
+        self._new_actor(self.env, settings, self._new_opponent_sampler(self.env))
 
     @property
-    def takes_turns(self) -> bool:
+    def is_exclusive(self) -> bool:
         """Whether its copies must be closed before another is opened.
 
         That is so for any environment that was given `envs=1`, unless it is known to be harmless.
         """
-        plan = self._blueprint
-        if environments.known_limit(plan.env, plan.env_args) is not None:
+        spec = self._spec
+        if environments.known_limit(spec.env, spec.env_args) is not None:
             return True
-        return self.env.copies == 1 and environments.may_have_side_effects(plan.env)
+        return self.env.copies == 1 and environments.may_have_side_effects(spec.env)
 
     def make_room(self) -> bool:
-        """Close its copies if it `takes_turns`, and say whether it does."""
-        if takes_turns := self.takes_turns:
+        """Close its copies if it `is_exclusive`, and say whether it is."""
+        is_exclusive = self.is_exclusive
+        if is_exclusive:
             self.close()
-        return takes_turns
+        return is_exclusive
 
-    def change(
-        self, settings: Settings, env_changes: State, cast: OpponentDistribution | None = None
-    ) -> bool:
-        """Go on with these, and say whether that took a new actor. An error changes nothing."""
-        old, env, opponent_sampler, actor = self._settings, self.env, self._opponent_sampler, None
-        changed = {
-            name for name, new in env_changes.items() if self._env_changes.get(name, ...) != new
-        }
-        reopen = settings.envs != env.copies or not changed <= environments.adjustable(env)
-        reopen |= old is not None and settings.env_processes != old.env_processes
-        reopen |= not self.is_open
-        with contextlib.ExitStack() as held:
-            if old is None and not reopen:
-                env = self._spread(env, settings, env_changes, self._held)
-            if reopen:
-                env = self.open_alike(settings, env_changes, held)
-                require_copies(env, settings)
-                env = self._spread(env, settings, env_changes, held)
-                opponent_sampler = self._new_roster(env)
-            if reopen or any(getattr(settings, n) != getattr(old, n, ...) for n in settings.acting):
-                actor = self._actor(env, settings, opponent_sampler)
-            if changed and not reopen:
-                environments.adjust(env, env_changes)
-                if old is not None:
-                    announce_new_task(actor or self.actor)
-            if reopen:  # The old environment takes the new one's place, and is closed below.
-                spent, self._held = self._held, held.pop_all()
-                held.enter_context(spent)
-            if actor is not None:
-                self.actor = actor
-            self.env, self._settings, self._env_changes = env, settings, env_changes
-            self._opponent_sampler = opponent_sampler
-            if reopen:
-                self._hold()
-        if opponent_sampler is not None and cast is not None:
-            opponent_sampler.enter(cast)
-        return actor is not None
-
-    def reconfigure(self, fitting: WorkerUpdate) -> bool:
-        """`change`, given plain data."""
-        values, env_changes, cast = fitting
-        return self.change(self._algorithm.settings.parse(values), env_changes, cast)
-
-    def try_actor(self, settings: Settings) -> None:
-        """Raise `UsageError` unless there could be an actor with these `settings`."""
-        self._actor(self.env, settings, self._new_roster(self.env))
-
-    def open(self, settings: Settings, changes: State, held: contextlib.ExitStack) -> Env:
-        """Another environment, which `held` will close."""
-        plan, copies = self._blueprint, settings.envs
-        how = plan.env, copies, plan.env_args, changes
-        if copies == self._allowed:
-            return held.enter_context(environments.opened_untested(*how))
-        if 1 < copies <= (settings.env_processes or 1):  # Each copy is to have its own process.
-            limit = environments.find_limit(plan.env, plan.env_args)
-            if limit is not None and limit.is_per_process:
-                return held.enter_context(environments.opened_untested(*how))
-        return held.enter_context(environments.opened(*how))
-
-    def open_alike(self, settings: Settings, changes: State, held: contextlib.ExitStack) -> Env:
-        """`open`, refusing other spaces than the present ones."""
+    def open_another(
+        self, settings: Settings, env_changes: State, env_stack: contextlib.ExitStack
+    ) -> Env:
+        """Another environment, which `env_stack` will close. It must have the same spaces."""
         self.make_room()
-        env = self.open(settings, changes, held)
+        env = self._spec.open_env(settings, env_changes, env_stack, tested_copies=self.env.copies)
         require_same_spaces(env.layout, self.env.layout)
         return env
 
     def close(self) -> None:
         """Close the environment."""
         self.is_open = False
-        self._held.close()
+        self._env_stack.close()
 
-    def _hold(self) -> None:
-        self.is_open, self._allowed = True, self.env.copies
-        if environments.may_have_side_effects(env := self._blueprint.env):
-            self._held.enter_context(copy_limits.holding(env, self.close))
+    def _own(self, env_stack: contextlib.ExitStack) -> None:
+        """Take over the closing of the environment, and let others ask for that."""
+        self.is_open = True
+        self._env_stack = env_stack.pop_all()
+        if environments.may_have_side_effects(self._spec.env):
+            self._env_stack.enter_context(copy_limits.holding(self._spec.env, self.close))
 
-    def _spread(
-        self, env: Env, settings: Settings, changes: State, held: contextlib.ExitStack
+    def _in_subprocesses(
+        self, env: Env, settings: Settings, env_changes: State, env_stack: contextlib.ExitStack
     ) -> Env:
-        """`env`, in as many processes as the settings call for and it can bear."""
-        plan, processes = self._blueprint, settings.env_processes
+        """`env`, stepped by as many processes as the settings ask for and it allows."""
+        spec, processes = self._spec, settings.env_processes
         if processes == 1:
             return env
         if not can_use_subprocesses(env):
@@ -194,47 +211,48 @@ class RolloutWorker:
             )
         if env.copies == 1 or (processes is None and cluster.is_connected()):
             return env
-        movable = processes is not None or has_no_side_effects(plan.env, plan.env_args, env.parts)
-        spread = SubprocessEnv(env, (lambda: self._parcel) if movable else None, changes, processes)
-        return held.enter_context(contextlib.closing(spread))
+        movable = processes is not None or has_no_side_effects(spec.env, spec.env_args, env.parts)
+        code_bundle = (lambda: self._code_bundle) if movable else None
+        wrapped = SubprocessEnv(env, code_bundle, env_changes, processes)
+        return env_stack.enter_context(contextlib.closing(wrapped))
 
     @cached_property
-    def _parcel(self) -> CodeBundle:
-        """It is kept, so that a file which is edited in mid-run is the same in every process."""
-        plan = self._blueprint
-        source = env_ids.portable(plan.env)
-        return CodeBundle.pack(partial(environments.opened_elsewhere, source, plan.env_args))
+    def _code_bundle(self) -> CodeBundle:
+        """The environment's code. It is kept, so an edit in mid-run reaches no later process."""
+        source = env_ids.portable(self._spec.env)
+        return CodeBundle.pack(partial(environments.opened_elsewhere, source, self._spec.env_args))
 
-    def _new_roster(self, env: Env) -> OpponentSampler | None:
-        contest = self._blueprint.contest
-        return None if contest is None else OpponentSampler(env, contest)
+    def _new_opponent_sampler(self, env: Env) -> OpponentSampler | None:
+        match_spec = self._spec.match_spec
+        return None if match_spec is None else OpponentSampler(env, match_spec)
 
-    def _actor(
+    def _new_actor(
         self, env: Env, settings: Settings, opponent_sampler: OpponentSampler | None
     ) -> Actor[Any]:
-        plan = self._blueprint
-        opponent = None if plan.opponent is None else plan.opponent.seat(env)
-        opponent = (
-            opponent if opponent_sampler is None else NamedPlayer("of the league", opponent_sampler)
-        )
-        teacher = self._teacher(env, getattr(settings, "teacher", None))
-        context = Context(plan.measure, opponent, inference=self._inference, teacher=teacher)
+        spec, opponent = self._spec, None
+        if opponent_sampler is not None:
+            opponent = NamedPlayer("of the league", opponent_sampler)
+        elif spec.opponent is not None:
+            opponent = spec.opponent.seat(env)
+        teacher = self._teacher(env, OptionalSettings.of(settings).teacher)
+        context = Context(spec.metrics_fn, opponent, inference=self._inference, teacher=teacher)
         return self._algorithm.actor(env, settings, context)
 
     def _teacher(self, env: Env, name: str | None) -> list[NamedPlayer]:
+        """The teacher's policies, or the teacher itself if it is a script."""
         if name is None:
             return []
-        if name not in self._blueprint.teachers:
+        if name not in self._spec.teachers:
             raise UsageError(
                 f"The run does not know the teacher {name}. Name it in the settings or a stage at "
                 "the start, or on a resume."
             )
-        whole, service = self._blueprint.teachers[name].seat(env), self._inference
+        teacher, inference = self._spec.teachers[name].seat(env), self._inference
         policies = [
-            each if service is None else service.policy((name, number), each.group, each.design)
-            for number, each in enumerate(policies_of(whole.player))
+            each if inference is None else inference.policy((name, number), each.group, each.design)
+            for number, each in enumerate(policies_of(teacher.player))
         ]
-        return [whole._replace(player=policy) for policy in policies] or [whole]
+        return [teacher._replace(player=policy) for policy in policies] or [teacher]
 
 
 def require_copies(env: Env, settings: Settings) -> None:
@@ -244,7 +262,7 @@ def require_copies(env: Env, settings: Settings) -> None:
 
 
 def require_same_spaces(new: EnvSpec, old: EnvSpec) -> None:
-    """Refuse arguments that have led to a `new` layout which the same agent would not fit."""
+    """Refuse arguments that have led to `new` spaces, which the same agent would not fit."""
     if not new.is_like(old):
         raise UsageError(
             "These arguments change the environment's spaces, and one agent must fit them all. "

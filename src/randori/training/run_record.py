@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 
 def recall_function(recorded: str | None, given: Any) -> Any:
     """The function to resume with: the caller's, or else the record's. "none" removes it."""
-    return recorded if given is None else None if given == "none" else given
+    if given is None:
+        return recorded
+    return None if given == "none" else given
 
 
 def warn_of_lost_arguments(record: RunRecord) -> None:
@@ -97,7 +99,7 @@ def recall_placement(record: RunRecord, workers: Any, address: Any, cluster: Any
     return Placement.parse(count, address, {**record.cluster, **(cluster or {})})
 
 
-def recall_course(
+def recall_curriculum(
     saved: State | None,
     settings: Settings,
     given: Mapping[str, Any],
@@ -105,14 +107,14 @@ def recall_course(
     env_args: Mapping[str, Any],
     given_args: Mapping[str, Any],
 ) -> Curriculum:
-    """The course in a checkpoint's `saved` state, under whatever a resume has changed since."""
+    """The curriculum in a checkpoint's `saved` state, with whatever a resume has changed."""
     if saved is None:
         return Curriculum()
-    course, then = Curriculum(**saved["course"]), saved["record"]
+    curriculum, then = Curriculum(**saved["course"]), saved["record"]
     if _is_another(then["env"], record.env):
-        course = replace(course, env_args={})
+        curriculum = replace(curriculum, env_args={})
     in_force, before, asked = map(
-        settings.itemised, (course.settings_over(settings).plain(), then["settings"], given)
+        settings.itemised, (curriculum.settings_over(settings).plain(), then["settings"], given)
     )
     own = {
         name: value
@@ -123,10 +125,10 @@ def recall_course(
     args_then = secrets.masked(then["env_args"])
     own_args = {
         name: env_args[name]
-        for name in course.env_changes(settings).keys() & env_args.keys()
+        for name in curriculum.env_changes(settings).keys() & env_args.keys()
         if name in given_args or record.env_args[name] != args_then.get(name)
     }
-    return course.changed(own, plain(own_args, "`env_args`"))
+    return curriculum.changed(own, plain(own_args, "`env_args`"))
 
 
 def note_changes(record: RunRecord, before: RunRecord, steps: int) -> None:
@@ -180,7 +182,7 @@ def is_new_task(record: RunRecord, before: RunRecord) -> bool:
 
 
 def versions() -> dict[str, str]:
-    """Of everything that a run's numbers depend on."""
+    """The versions of everything that a run's numbers depend on."""
     libraries = {each.__name__: str(each.__version__) for each in (torch, np, numba, gymnasium)}
     return {"randori": __version__, "python": platform.python_version(), **libraries}
 

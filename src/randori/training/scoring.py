@@ -21,7 +21,8 @@ from randori.training.limits import Limits
 from randori.training.setup import TrainingSetup
 
 _ENOUGH_GAMES = 20  # To tell rivals from partners.
-_CLEAR_GAP = 3.0  # Standard errors between two evaluations against a fixed opponent.
+_RIVAL_CORRELATION = -0.7  # Between two seats' returns.
+_SIGNIFICANT_GAP = 3.0  # Standard errors between two evaluations against a fixed opponent.
 _CI95_ERRORS = 2 * 1.96  # The width of a 95% interval, in standard errors.
 # Self-play is evaluated often, and a match with the best agent costs more than that does. So
 # unless the user asked for evaluations, one challenges the best only once the steps grow this much.
@@ -31,27 +32,27 @@ log = logging.getLogger(__name__)
 
 
 class Scorer:
-    """Scores each iteration by evaluation where there is one, and otherwise by its own episodes.
+    """The scorer of iterations: by evaluation where there is one, and otherwise by their episodes.
 
     Self-play's own episodes say nothing of strength, so it is scored against `eval_opponent`. Once
     that opponent cannot tell the agent from the best so far, a match between the two decides.
     """
 
     def __init__(
-        self, rig: TrainingSetup, checkpoint_manager: CheckpointManager, record: RunRecord
+        self, setup: TrainingSetup, checkpoint_manager: CheckpointManager, record: RunRecord
     ) -> None:
-        self._rig, self._shelf, self._record = rig, checkpoint_manager, record
-        self._rivals: bool | None = None  # What the first games showed, if nothing declares it.
-        self._self_play = bool(rig.has_rivals)
+        self._setup, self._checkpoint_manager, self._record = setup, checkpoint_manager, record
+        self._seats_are_rivals: bool | None = None  # As the first games showed, if undeclared.
+        self._self_play = bool(setup.is_self_play)
         self._evaluator_has_returns = True
         self._challenged_at = 0  # Steps.
         self.evaluations = 0  # How many it has played itself.
 
     def unscored(self, task: int) -> Rank:
         """The rank of a checkpoint that is no candidate for the best."""
-        rig, record = self._rig, self._record
-        asked = rig.settings.eval_steps is not None and self._evaluator_has_returns
-        conditions = rig.evaluation_conditions() if asked or self._self_play else None
+        setup, record = self._setup, self._record
+        asked = setup.settings.eval_steps is not None and self._evaluator_has_returns
+        conditions = setup.evaluation_conditions() if asked or self._self_play else None
         if conditions is None:
             return Rank(task=task)
         evaluator = (record.evaluator or "").rpartition(":")[2]
@@ -63,8 +64,9 @@ class Scorer:
 
         `latest` has the seats' returns in the latest episodes.
         """
-        self._note_rivals(max(latest, report.seat_returns, key=len))
-        result["self_play"], evaluation = self._self_play, result["evaluation"]
+        self._detect_self_play(max(latest, report.seat_returns, key=len))
+        result["self_play"] = self._self_play
+        evaluation = result["evaluation"]
         if evaluation is not None:
             self._note_evaluator(evaluation)
         rank = self.unscored(task)
@@ -73,7 +75,7 @@ class Scorer:
             result["score"] = rank.score = result["return_mean"] if settled else None
         elif evaluation is not None:
             result["score"] = _mean_return(evaluation)
-            asked = self._rig.settings.eval_steps is not None
+            asked = self._setup.settings.eval_steps is not None
             if asked or result["steps"] >= _CHALLENGE_GROWTH * self._challenged_at:
                 self._challenged_at = result["steps"]
                 return self._challenge(evaluation, rank)
@@ -81,18 +83,18 @@ class Scorer:
 
     def score_last(self, result: State, rank: Rank) -> Rank:
         """Let the last agent of self-play challenge the best, if it has not. `result` is kept."""
-        unasked = rank.evaluation is not None and self._rig.settings.eval_steps is None
-        if not unasked or self._challenged_at in (0, result["steps"]):
+        by_default = rank.evaluation is not None and self._setup.settings.eval_steps is None
+        if not by_default or self._challenged_at in (0, result["steps"]):
             return rank
         self.evaluations += 1
-        return self._challenge(result["evaluation"] or self._rig.evaluate(), rank)
+        return self._challenge(result["evaluation"] or self._setup.evaluate(), rank)
 
     def require_reachable(self, limits: Limits, stage: int) -> None:
         """Refuse to wait for a return that will never be measured."""
-        stages = self._rig.base.stages[stage : stage + 1]
+        stages = self._setup.base.stages[stage : stage + 1]
         waits = any("until_return" in each and "until_steps" not in each for each in stages)
         waits |= limits.stop_return is not None
-        if waits and self._self_play and self._rig.evaluation_conditions() is None:
+        if waits and self._self_play and self._setup.evaluation_conditions() is None:
             raise UsageError(
                 "Returns in self-play cancel out, so --stop-return and `until_return` need games "
                 "against `eval_opponent`. Set that, and give the game's class, not an instance."
@@ -101,27 +103,29 @@ class Scorer:
     def state(self) -> State:
         """What `restore` needs."""
         return {
-            "rivals": self._rivals,
+            "rivals": self._seats_are_rivals,
             "evaluator_has_returns": self._evaluator_has_returns,
             "challenged_at": self._challenged_at,
         }
 
     def restore(self, state: State) -> None:
         """Continue from `state`, which is empty in the first release's checkpoints."""
-        self._rivals, self._challenged_at = state.get("rivals"), state.get("challenged_at", 0)
+        self._seats_are_rivals = state.get("rivals")
+        self._challenged_at = state.get("challenged_at", 0)
         self._evaluator_has_returns = state.get("evaluator_has_returns", True)
 
-    def _note_rivals(self, seat_returns: Sequence[Any]) -> None:
-        if (declared := self._rig.has_rivals) is not None:
+    def _detect_self_play(self, seat_returns: Sequence[Any]) -> None:
+        declared = self._setup.is_self_play
+        if declared is not None:
             self._self_play = declared
-        elif self._rivals is not None:
-            self._self_play = self._rivals
+        elif self._seats_are_rivals is not None:
+            self._self_play = self._seats_are_rivals
         elif seat_returns:
             # Decided early, since trained partners may share out a fixed prize as rivals do.
             returns = np.nan_to_num(np.array(seat_returns, float, ndmin=2))
             paid = returns[returns.any(axis=1)]
             self._self_play = len(paid) > 0 and _are_opposed(paid)
-            self._rivals = self._self_play if len(paid) >= _ENOUGH_GAMES else None
+            self._seats_are_rivals = self._self_play if len(paid) >= _ENOUGH_GAMES else None
 
     def _note_evaluator(self, evaluation: State) -> None:
         has_returns = _mean_return(evaluation) is not None
@@ -137,16 +141,16 @@ class Scorer:
         score, error = _mean_return(evaluation), _standard_error(evaluation)
         if score is None:
             return rank
-        if (best := self._shelf.best_of(rank.group)) is not None:
-            folder, held = best
-            gain = score - (held.score or 0.0)
+        if (best := self._checkpoint_manager.best_of(rank.group)) is not None:
+            folder, best_rank = best
+            gain = score - (best_rank.score or 0.0)
             noise = math.inf
-            if error is not None and held.score_error is not None:
-                noise = _CLEAR_GAP * math.hypot(error, held.score_error)
+            if error is not None and best_rank.score_error is not None:
+                noise = _SIGNIFICANT_GAP * math.hypot(error, best_rank.score_error)
             if self._self_play and "opponent" in evaluation and abs(gain) <= noise:
                 self.evaluations += 1
                 try:
-                    if self._rig.is_beaten_by(checkpoints.read(folder, ["agent"]).parts["agent"]):
+                    if self._setup.is_beaten_by(checkpoints.read(folder, ["agent"]).parts["agent"]):
                         return rank
                 except checkpoints.DamagedError as damage:
                     log.warning("%s It is no longer the best.", damage)
@@ -156,7 +160,7 @@ class Scorer:
 
 
 def _mean_return(evaluation: State) -> float | None:
-    """An evaluation's own, or else the mean of those of the evaluations in it."""
+    """An evaluation's mean return, or else the mean over the evaluations that it holds."""
     parts = [evaluation] if "return_mean" in evaluation else evaluation.values()
     means = [part.get("return_mean") for part in parts if isinstance(part, dict)]
     numbers = [mean for mean in means if isinstance(mean, int | float)]
@@ -179,4 +183,4 @@ def _are_opposed(returns: Array) -> bool:
     varied = returns[:, returns.std(axis=0) > 0]
     if len(returns) < _ENOUGH_GAMES or varied.shape[1] < 2:
         return False
-    return bool(np.corrcoef(varied, rowvar=False).min() < -0.7)
+    return bool(np.corrcoef(varied, rowvar=False).min() < _RIVAL_CORRELATION)

@@ -1,4 +1,4 @@
-"""Refuses a setting that the user chose, if it would have no effect on the run.
+"""The check that each setting which the user chose has an effect on the run.
 
 The conditions are declared beside the settings, in each class's `conditions`.
 """
@@ -24,76 +24,80 @@ class _Phase(NamedTuple):
     stage: int
     lineage: str | None
     settings: Settings
-    setup: RunFacts
+    facts: RunFacts
 
 
-def chosen_in(given: Mapping[str, Any], kind: type[Settings], preset: Mapping[str, Any]) -> State:
+def chosen_in(
+    given: Mapping[str, Any], settings_cls: type[Settings], preset: Mapping[str, Any]
+) -> State:
     """The user's own choices among the settings `given` to a new run.
 
     A config that names most settings is a copy of a trainer's, in which the defaults and the
     preset's values are not choices.
     """
-    if 2 * len(given) <= len(kind.model_fields):
+    if 2 * len(given) <= len(settings_cls.model_fields):
         return dict(given)
-    usual = [kind.parse(values).plain() for values in ({}, preset, kind.in_self_play)]
+    usual = [
+        settings_cls.parse(values).plain() for values in ({}, preset, settings_cls.in_self_play)
+    ]
     return {k: v for k, v in given.items() if all(v != each.get(k) for each in usual)}
 
 
-def has_images(layout: EnvSpec) -> bool:
+def has_images(env_spec: EnvSpec) -> bool:
     """Whether any observation, or the global state, holds an image."""
-    leaves = [leaf for group in layout.groups for leaf in group.observations.leaves]
-    if layout.state_space is not None:
-        leaves += spaces.leaves(layout.state_space, "state")
+    leaves = [leaf for group in env_spec.groups for leaf in group.observations.leaves]
+    if env_spec.state_space is not None:
+        leaves += spaces.leaves(env_spec.state_space, "state")
     return any(leaf.image for leaf in leaves)
 
 
-def has_continuous_actions(layout: EnvSpec) -> bool:
+def has_continuous_actions(env_spec: EnvSpec) -> bool:
     """Whether any part of any seat's action is a Box."""
-    return any(leaf.counts is None for group in layout.groups for leaf in group.actions.leaves)
+    return any(leaf.counts is None for group in env_spec.groups for leaf in group.actions.leaves)
 
 
 def require_effect(
     base: Settings,
-    course: Curriculum,
+    curriculum: Curriculum,
     chosen: Mapping[str, Any],
-    setup: Callable[[Settings], RunFacts],
+    facts_for: Callable[[Settings], RunFacts],
 ) -> None:
     """Raise `UsageError` unless each `chosen` setting acts in this stage or in a later one."""
-    stages = range(course.stage, max(len(base.stages), course.stage + 1))
-    in_force = {stage: replace(course, stage=stage).settings_over(base) for stage in stages}
+    stages = range(curriculum.stage, max(len(base.stages), curriculum.stage + 1))
+    in_force = {stage: replace(curriculum, stage=stage).settings_over(base) for stage in stages}
     phases = [
         phase
         for stage in stages
-        for phase in _phases(stage, in_force[stage], setup(in_force[stage]))
+        for phase in _phases(stage, in_force[stage], facts_for(in_force[stage]))
     ]
     for name in chosen:
-        _require_in_force(name, base, course, list(in_force.values()))
+        _require_in_force(name, base, curriculum, list(in_force.values()))
     _require_conditions(base.itemised(chosen), phases)
     if "stages" in chosen:
-        for stage, entries in list(enumerate(base.stages))[course.stage :]:
+        for stage, entries in list(enumerate(base.stages))[curriculum.stage :]:
             with error_context(f"Stage {stage + 1}"):
                 _require_conditions(base.itemised(entries), [p for p in phases if p.stage >= stage])
 
 
-def _phases(stage: int, settings: Settings, setup: RunFacts) -> Iterator[_Phase]:
+def _phases(stage: int, settings: Settings, facts: RunFacts) -> Iterator[_Phase]:
     if not isinstance(settings, LeagueSettings):
-        yield _Phase(stage, None, settings, setup)
+        yield _Phase(stage, None, settings, facts)
         return
-    for name, charter in lineage_configs(settings).items():
-        own = setup._replace(has_opponent=True, resets=charter.terms.reset_chance > 0)
-        yield _Phase(stage, name, charter.settings, own)
-        for mutable, (_, most) in charter.settings.mutate.items():
-            yield _Phase(stage, name, charter.settings.revised({mutable: most}), own)
+    for name, config in lineage_configs(settings).items():
+        own = facts._replace(has_opponent=True, resets=config.options.reset_chance > 0)
+        yield _Phase(stage, name, config.settings, own)
+        for mutable, (_, high) in config.settings.mutate.items():
+            yield _Phase(stage, name, config.settings.revised({mutable: high}), own)
 
 
 def _require_in_force(
-    name: str, base: Settings, course: Curriculum, stages: list[Settings]
+    name: str, base: Settings, curriculum: Curriculum, stages: list[Settings]
 ) -> None:
     """Refuse a top-level setting that is always overridden."""
     value = getattr(base, name, None)
     if name not in type(base).model_fields or isinstance(value, dict):
         return
-    if name not in course.settings and all(getattr(each, name) != value for each in stages):
+    if name not in curriculum.settings and all(getattr(each, name) != value for each in stages):
         raise UsageError(
             f"`{name}` would have no effect, since the stages set it. Change it in `stages`."
         )
@@ -121,9 +125,9 @@ def _require_conditions(entries: Mapping[str, Any], phases: Sequence[_Phase]) ->
 
 def _require_met(name: str, phases: Sequence[_Phase]) -> None:
     unmet = None
-    for _, _, settings, setup in phases:
+    for _, _, settings, facts in phases:
         conditions = settings.conditions_on(name)
-        unmet = next((each for each in conditions if not each.holds(settings, setup)), None)
+        unmet = next((each for each in conditions if not each.holds(settings, facts)), None)
         if unmet is None:
             return
     if unmet is not None:

@@ -1,14 +1,20 @@
-"""What every rig is made from, and what they all do alike.
+"""The specification of a run, and the base class of the setups that are built from one.
 
-What the loop trains with.
+| Setup | Its experience comes from |
+|---|---|
+| `OnlineSetup` | The run's environment, in this process or on workers |
+| `OfflineSetup` | Recorded play |
+| `LeagueSetup` | League workers, each with an `OnlineSetup` of its own |
+| `serving`'s `ExternalEnvSetup` | A server's clients |
 """
 
 import abc
 import contextlib
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from randori.agents.agent import Agent
 from randori.agents.loading import agent_from
@@ -18,7 +24,6 @@ from randori.base.settings import Settings
 from randori.base.types import State
 from randori.collect.episode_stats import Report
 from randori.collect.source import Source
-from randori.collect.user_metrics import MetricsFn
 from randori.distributed.placement import Placement
 from randori.envs import spaces
 from randori.envs.env import EnvSpec
@@ -26,211 +31,179 @@ from randori.league.population import WarmStart
 from randori.learning.algorithm import Learner
 from randori.learning.multi_policy import build_learner
 from randori.nets.network import find_device
-from randori.players.opponent_sampler import MatchSpec
 from randori.registry.algorithms import find_algorithm
-from randori.registry.environments import EnvLike
 from randori.registry.players import PlayerSpec
+from randori.storage.checkpoints import Checkpoint
 from randori.storage.run import Run, RunRecord
 from randori.training import setting_effects
 from randori.training.curriculum import Curriculum
 from randori.training.periodic_evaluation import EvaluatorFn, PeriodicEvaluator
+from randori.training.rollout_worker import WorkerSpec
 
-
-class TrainingSetup(Protocol):
-    """A learner and a source of experience, which can be refitted between iterations."""
-
-    base: Settings  # The run's own.
-    env_args: Mapping[str, Any]  # The run's own.
-    settings: Settings  # In force.
-    env_changes: State  # In force, over `env_args`.
-
-    @property
-    def learner(self) -> Learner[Any]:
-        """What learns from it all."""
-
-    @property
-    def source(self) -> Source:
-        """Where its experience comes from."""
-
-    @property
-    def threads(self) -> int | None:
-        """How many PyTorch threads to learn with, or None for as many as PyTorch would use."""
-
-    def reconfigure(self, settings: Settings, env_changes: State) -> object:
-        """Go on with these, keeping all that has been learned. An error changes nothing."""
-
-    def require_effect(self, course: Curriculum, chosen: Mapping[str, Any]) -> None:
-        """Refuse any of the `chosen` settings that would do nothing from `course` on."""
-
-    def agent(self) -> Agent:
-        """A copy of the agent as it is now."""
-
-    def evaluation_is_due(self, result: State, report: Report) -> bool:
-        """Whether to evaluate after the iteration that gave these."""
-
-    def evaluate(self) -> State:
-        """Metrics of the agent, from environments and seeds that training never uses."""
-
-    def conclude(self) -> None:
-        """Do what is left once `fit` has met its limit and saved. Training must not need it."""
-
-    def evaluation_conditions(self) -> State | None:
-        """All that evaluations must share to be compared, or None if the run has none."""
-
-    @property
-    def has_rivals(self) -> bool | None:
-        """Whether the agent plays on opposed sides at once, or None if only rewards can tell."""
-
-    def is_beaten_by(self, agent: State) -> bool:
-        """Whether a saved `agent` wins more games against the present one than it loses."""
-
+if TYPE_CHECKING:
+    from randori.training.callbacks import Callback
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Task:
-    """The environment and the functions that the user gave."""
+class StoredRun(NamedTuple):
+    """A run that is being resumed, as it was found."""
 
-    env: EnvLike
-    env_args: Mapping[str, Any]
-    measure: MetricsFn | None
-    evaluator: EvaluatorFn | None
-    opponent: PlayerSpec | None
-    teachers: Mapping[str, PlayerSpec] = field(default_factory=dict)
-    untuned: bool = False  # Whether this is a new run with no preset.
-    contest: MatchSpec | None = None  # If it is for a league.
-    tracked: bool = False
-
-
-class RunSpec(NamedTuple):
-    """All that a rig is made from."""
-
+    run: Run
     record: RunRecord
-    task: Task
-    base: Settings  # The run's own, which a rig may complete.
-    given: Mapping[str, Any]  # The settings that the user chose.
-    course: Curriculum
+    checkpoint: Checkpoint | None  # None if it ended before its first one.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    """Everything that a run is built from, whether it is new or resumed."""
+
+    record: RunRecord  # What run.json will hold. The builder completes it.
+    worker: WorkerSpec  # The environment and its other players: the part that workers are sent.
+    settings: Settings  # Before any stage's. A setup may complete them from the environment.
     placement: Placement
+    curriculum: Curriculum = field(default_factory=Curriculum)
+
+    given: Mapping[str, Any] = field(default_factory=dict)  # Settings that a setup must not fill.
+    chosen: Mapping[str, Any] = field(default_factory=dict)  # Settings that must have an effect.
+    untuned: bool = False  # Whether this is a new run with no preset.
+    warm_start: WarmStart | None = None
+    outsiders: Mapping[str, PlayerSpec] = field(default_factory=dict)  # A league's, by name.
+
+    evaluator: EvaluatorFn | None = None
+    callback: "Callback | None" = None
+    trackers: Mapping[str, object] = field(default_factory=dict)
+
+    out: str | os.PathLike[str] | None = None  # A new run's folder. None gives a numbered one.
+    stored: StoredRun | None = None  # None for a new run.
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The checkpoint to continue from, if there is one."""
+        return None if self.stored is None else self.stored.checkpoint
 
 
-class BaseSetup(abc.ABC):
-    """A `TrainingSetup`, once a subclass has given it the attributes below. Close it."""
+# Gives the run's folder to a setup whose settings are final. A new run's folder is created only
+# then, so that a mistake in the command leaves nothing behind.
+OpenRun: TypeAlias = Callable[["TrainingSetup"], Run]
 
-    base: Settings
-    settings: Settings
+
+class TrainingSetup(abc.ABC):
+    """A learner, its source of experience and its evaluation, as the loop uses them. Close it.
+
+    A subclass's constructor sets the attributes below.
+    """
+
+    base: Settings  # The run's own settings, before any stage's or callback's changes.
+    settings: Settings  # The settings in force.
     learner: Learner[Any]
     source: Source
     periodic_evaluator: PeriodicEvaluator
 
-    def __init__(self, commission: RunSpec) -> None:
-        self._record, self._task = record, task = commission.record, commission.task
-        self._algorithm, self._device = find_algorithm(record.algorithm), find_device(record.device)
-        self.env_args = task.env_args
-        self.env_changes = commission.course.env_changes(commission.base)
-        self._held = contextlib.ExitStack()
-
-    @abc.abstractmethod
-    def reconfigure(self, settings: Settings, env_changes: State) -> object:
-        """As in `TrainingSetup`."""
+    def __init__(self, spec: RunSpec) -> None:
+        # The spec itself is not kept, since it holds a whole checkpoint.
+        self._record, self._worker_spec = spec.record, spec.worker
+        self._is_tracked = bool(spec.trackers)
+        self._algorithm = find_algorithm(spec.record.algorithm)
+        self._device = find_device(spec.record.device)
+        self._resources = contextlib.ExitStack()
+        # Where the run is recorded as being placed. None leaves the record as it is.
+        self.placement: Placement | None = spec.placement
+        self.env_args = spec.worker.env_args  # The run's own.
+        self.env_changes = spec.curriculum.env_changes(spec.settings)  # In force, over those.
 
     @property
     def threads(self) -> int | None:
+        """The number of PyTorch threads to learn with, or None for PyTorch's default."""
         return self.learner.threads
 
-    def warm_start(self, start: WarmStart) -> None:
-        """Begin a new run with this agent's weights."""
-        start.give_to(self.learner)
-
-    def attach_to_run(self, run: Run, resumed: bool) -> None:  # noqa: B027
-        """Take up whatever it keeps in the run's folder itself."""
-
     def agent(self) -> Agent:
+        """A copy of the agent as it is now."""
         return agent_from(self.learner.weights(), trust_code=True)
 
+    @abc.abstractmethod
+    def reconfigure(self, settings: Settings, env_changes: State) -> object:
+        """Put these in force, keeping all that has been learned. An error changes nothing."""
+
+    def require_effect(self, curriculum: Curriculum, chosen: Mapping[str, Any]) -> None:
+        """Refuse any of the `chosen` settings that would do nothing from `curriculum` on."""
+        setting_effects.require_effect(self.base, curriculum, chosen, self._run_facts)
+
     def evaluation_is_due(self, result: State, report: Report) -> bool:
+        """Whether to evaluate after the iteration that gave `result` and `report`."""
         return self.periodic_evaluator.is_due(self.settings, result, report)
 
     def evaluate(self) -> State:
-        return self.periodic_evaluator.examine(self.agent(), self.settings, self.env_changes)
-
-    def conclude(self) -> None:  # noqa: B027
-        """As in `TrainingSetup`."""
+        """The agent's metrics, from environments and seeds that training never uses."""
+        return self.periodic_evaluator.evaluate(self.agent(), self.settings, self.env_changes)
 
     def evaluation_conditions(self) -> State | None:
-        if not hasattr(self, "periodic_evaluator"):  # A server steps no environment.
-            return None
+        """All that evaluations must share to be compared, or None if the run has none."""
         return self.periodic_evaluator.conditions(self.settings, self.env_changes)
 
     @property
-    def has_rivals(self) -> bool | None:
-        if self._record.league:
-            return True
-        if (
-            self._record.data
-            or self._task.opponent is not None
-            or not hasattr(self, "periodic_evaluator")
-        ):
-            return False
-        layout = self.periodic_evaluator.layout
-        if layout.seats == 1 or layout.is_one_team:
-            return False
-        return None
+    def is_self_play(self) -> bool | None:
+        """Whether the agent plays on opposed sides at once, or None if only rewards can tell."""
+        return False
 
-    def is_beaten_by(self, agent: State) -> bool:
-        rival = agent_from(agent, trust_code=True)
+    def is_beaten_by(self, weights: State) -> bool:
+        """Whether the agent with these `weights` wins more games against this one than it loses."""
+        other = agent_from(weights, trust_code=True)
         return self.periodic_evaluator.loses_to(
-            self.agent(), rival, self.settings, self.env_changes
+            self.agent(), other, self.settings, self.env_changes
         )
 
-    def require_effect(self, course: Curriculum, chosen: Mapping[str, Any]) -> None:
-        setting_effects.require_effect(self.base, course, chosen, self._setup)
+    def after_fit(self) -> None:  # noqa: B027
+        """Do what is left once `fit` has met its limit and saved. Training must not need it."""
 
     def close(self) -> None:
         """Close any environment, and end any other processes."""
-        self._held.close()
+        self._resources.close()
 
-    def _new_learner(self, layout: EnvSpec, settings: Settings, seed: int) -> Learner[Any]:
-        return build_learner(self._algorithm, layout, settings, seed, self._device)
-
-    def _settle(self, layout: EnvSpec, base: Settings, course: Curriculum) -> None:
-        """Take `base` as the run's own settings, and make an examiner for `layout`."""
-        task, record = self._task, self._record
-        unread = {p for group in layout.groups for p in spaces.left_out(group.observation_space)}
-        if unread:
-            log.warning(
-                "The agent does not see %s: only Box, Discrete, MultiDiscrete and MultiBinary can "
-                "be read. If the task depends on it, encode it as one of those.",
-                ", ".join(f"observation{place}" for place in sorted(unread)),
-            )
+    def _finalise_settings(self, spec: RunSpec, settings: Settings, env_spec: EnvSpec) -> None:
+        """Take `settings` as the run's own, and make the evaluator."""
+        _warn_of_unread_observations(env_spec)
         self.periodic_evaluator = PeriodicEvaluator(
-            task.env, task.env_args, task.evaluator, layout, record.trust_code
+            spec.worker.env, self.env_args, spec.evaluator, env_spec, spec.record.trust_code
         )
-        self.base = self.periodic_evaluator.with_lasting_opponent(base, course.stage)
-        self.settings = course.settings_over(self.base)
-        require_memory(*self.settings.memory_needs(layout))  # Before any actor is built.
+        self.base = self.periodic_evaluator.with_portable_opponent(settings, spec.curriculum.stage)
+        self.settings = spec.curriculum.settings_over(self.base)
+        require_memory(*self.settings.memory_needs(env_spec))  # Before any actor is built.
 
-    def _setup(self, settings: Settings) -> RunFacts:
-        setup, periodic_evaluator = (
-            self._setup_for(self.periodic_evaluator.layout),
-            self.periodic_evaluator,
-        )
+    def _new_learner(self, env_spec: EnvSpec, settings: Settings, seed: int) -> Learner[Any]:
+        return build_learner(self._algorithm, env_spec, settings, seed, self._device)
+
+    def _run_facts(self, settings: Settings) -> RunFacts:
+        """The facts about this run on which the effect of a setting can depend."""
+        evaluator = self.periodic_evaluator
         if settings.eval_steps is None:
-            return setup._replace(has_eval_opponent=periodic_evaluator.has_eval_opponent(settings))
-        return setup._replace(has_eval_opponent=periodic_evaluator.opponent(settings) is not None)
+            has_eval_opponent = evaluator.has_eval_opponent(settings)
+        else:
+            has_eval_opponent = evaluator.opponent(settings) is not None
+        return self._facts_of(evaluator.env_spec)._replace(has_eval_opponent=has_eval_opponent)
 
-    def _setup_for(self, layout: EnvSpec) -> RunFacts:
+    def _facts_of(self, env_spec: EnvSpec) -> RunFacts:
         return RunFacts(
             workers=self._record.workers,
-            tracked=self._task.tracked,
+            tracked=self._is_tracked,
             served=False,
             from_data=self._record.data is not None,
-            has_metrics=self._task.measure is not None,
-            has_images=setting_effects.has_images(layout),
-            has_continuous_actions=setting_effects.has_continuous_actions(layout),
+            has_metrics=self._worker_spec.metrics_fn is not None,
+            has_images=setting_effects.has_images(env_spec),
+            has_continuous_actions=setting_effects.has_continuous_actions(env_spec),
             has_eval_opponent=False,
-            has_opponent=self._task.opponent is not None,
+            has_opponent=self._worker_spec.opponent is not None,
         )
 
     def _is_new_task(self, env_changes: State) -> bool:
         return {**self.env_args, **env_changes} != {**self.env_args, **self.env_changes}
+
+
+def _warn_of_unread_observations(env_spec: EnvSpec) -> None:
+    unread = {path for each in env_spec.groups for path in spaces.left_out(each.observation_space)}
+    if unread:
+        log.warning(
+            "The agent does not see %s: only Box, Discrete, MultiDiscrete and MultiBinary can "
+            "be read. If the task depends on it, encode it as one of those.",
+            ", ".join(f"observation{path}" for path in sorted(unread)),
+        )

@@ -1,6 +1,7 @@
-"""Settles who plays with whom: a run's teams, and a league's two opposed sides.
+"""Who plays with whom: a run's teams, and a league's two opposed sides.
 
-What random play shows of whether seats are partners or rivals. It disturbs any game in play.
+Where neither the game nor the settings say, the rewards in random play show whether seats are
+partners or rivals. That play disturbs any game in progress.
 """
 
 import itertools
@@ -20,11 +21,100 @@ from randori.collect.outcomes import lead, margins, outcomes, returns_cancel
 from randori.collect.runner import EnvRunner
 from randori.envs.env import Env, EnvSpec, Pausable, Teams
 from randori.envs.teams import teamed
-from randori.learning.settings import AgentSettings, TeamSettings
+from randori.learning.algorithm import OptionalSettings
+from randori.learning.settings import AgentSettings
 from randori.players.scripts import RandomPlayer
 
-_MAX_STEPS, _ENOUGH_GAMES, _MAX_GAMES = 2000, 20, 200  # Of random play.
+_MAX_STEPS, _MAX_GAMES = 2000, 200  # Of random play.
+_ENOUGH_GAMES = 20  # That pay both sides alike, to conclude that all do.
 _FALSE_ALARMS = 1e-3  # The chance that some two unrelated seats seem to be related.
+
+log = logging.getLogger(__name__)
+
+
+def teams_for(
+    env: Env, settings: Settings, is_for_teams: bool, opposed: bool, league: Array | None
+) -> Teams | None:
+    """The teams that a run must add to `settings`, if any. This disturbs any game in `env`.
+
+    `is_for_teams` is its algorithm's. It is `opposed` if it has an opponent. In a league,
+    `league` [2, seat] says where the two sides sit.
+    """
+    if not isinstance(settings, AgentSettings):
+        return None
+    env_spec = teamed(env.layout, settings.teams)
+    sides = own_sides(env_spec, settings.seats) if opposed and league is None else league
+    if env_spec.teams:
+        for team in env_spec.teams if is_for_teams and sides is not None else ():
+            if (sides[:, team] != sides[:, team[:1]]).any():  # type: ignore[index]
+                raise UsageError(
+                    f"The team {list(team)} would be split between the agent and its opponent. "
+                    "Begin a run whose `teams` each lie on one side."
+                )
+        return None
+    if sides is not None:
+        both = [sides[0], ~sides[0]] if len(sides) == 1 else sides
+        found = tuple(tuple(np.flatnonzero(side).tolist()) for side in both)
+        return found if is_for_teams or (league is not None and env_spec.seats > 2) else None
+    if not is_for_teams:
+        return None
+    if not env_spec.is_one_team:
+        _require_partners(env)
+        log.warning("All %d seats are one team. If some are rivals, set `teams`.", env_spec.seats)
+    return (tuple(range(env_spec.seats)),)
+
+
+def _require_partners(env: Env) -> None:
+    if (found := relation(env)) == "partners":
+        return
+    seats, by_role = list(range(env.layout.seats)), roles(env.layout)
+    apart = [list(role) for role in by_role] if len(by_role) > 1 else [[seat] for seat in seats]
+    if len(seats) > 16:
+        examples = "[[0, 1, ...], [...]]", "[[0, 1, ...]]"
+    else:
+        examples = str(apart), str([seats])
+    cause = {
+        "rivals": "These seats are rivals: in random play, some gain when others lose.",
+        "unclear": "These seats have different roles, and random play does not show them to be "
+        "partners.",
+    }
+    raise UsageError(
+        f'{cause[found]} Say who plays with whom, as in --set "teams={examples[0]}", or '
+        f'"teams={examples[1]}" if they are one team.'
+    )
+
+
+def opposed_sides(env: Env, given: Sequence[Sequence[int]] | None, settings: Settings) -> Array:
+    """[2, seat] true where each side sits. This disturbs any game in `env`."""
+    env_spec = teamed(env.layout, OptionalSettings.of(settings).teams)
+    sides = _sides(env_spec, given or (env_spec.teams if len(env_spec.teams) == 2 else None))
+    if env_spec.cooperative or are_paid_alike(env, sides):
+        raise UsageError(
+            "A league needs two opposed sides, and in this game both are always paid alike. Use "
+            "`randori train`, or name other `sides`."
+        )
+    return sides
+
+
+def _sides(env_spec: EnvSpec, given: Sequence[Sequence[int]] | None) -> Array:
+    seats = env_spec.seats
+    if seats == 1:
+        raise UsageError(
+            "A league needs two opposed sides, and this environment has one seat. Use "
+            "`randori train`."
+        )
+    if given is None and seats > 2:
+        example = [list(range(seats // 2)), list(range(seats // 2, seats))] if seats < 9 else "..."
+        raise UsageError(
+            f"A league needs two opposed sides, and this game has {seats} seats. If they form two "
+            f'teams, say which, as in --set "sides={example}". `teams` does too.'
+        )
+    first, second = given or ([0], [1])
+    if not (first and second) or sorted([*first, *second]) != list(range(seats)):
+        raise UsageError(
+            f"`sides` must put each of the seats 0 to {seats - 1} on one side, and someone on both."
+        )
+    return np.array([np.isin(range(seats), side) for side in (first, second)])
 
 
 def are_paid_alike(env: Env, sides: Array) -> bool:
@@ -46,27 +136,27 @@ def relation(env: Env) -> Literal["partners", "rivals", "unclear"]:
     steps = np.concatenate(games)
     # The last game may be unfinished, and is used only if there is no other.
     returns = np.array([rewards.sum(axis=0) for rewards, ended in played if ended] or [sum(steps)])
-    links = _links(games)
-    if returns_cancel(returns) or (links < 0).any():
+    correlations = _reward_correlations(games)
+    if returns_cancel(returns) or (correlations < 0).any():
         return "rivals"
     by_role = [steps[:, seats] for seats in roles(env.layout)]
     paid_alike = steps.any() and not lead(steps, steps[:, :1]).any()
     only_gains = steps.min() >= 0 and all(each.any() for each in by_role)
-    together = (links > 0)[~np.eye(len(links), dtype=bool)].all()
+    together = (correlations > 0)[~np.eye(len(correlations), dtype=bool)].all()
     return "partners" if len(by_role) == 1 or paid_alike or only_gains or together else "unclear"
 
 
-def roles(layout: EnvSpec) -> Teams:
+def roles(env_spec: EnvSpec) -> Teams:
     """The seats that have equal spaces, and names that differ only in a final number."""
     found: dict[tuple[int, str], list[int]] = {}
-    for seat in range(layout.seats):
-        numbered = re.fullmatch(r"(.*?)\d+", layout.names[seat] if layout.names else "")
-        key = layout.place_of(seat)[0], numbered[1] if numbered else ""
+    for seat in range(env_spec.seats):
+        numbered = re.fullmatch(r"(.*?)\d+", env_spec.names[seat] if env_spec.names else "")
+        key = env_spec.place_of(seat)[0], numbered[1] if numbered else ""
         found.setdefault(key, []).append(seat)
     return tuple(map(tuple, found.values()))
 
 
-def _links(games: list[Array]) -> Array:
+def _reward_correlations(games: list[Array]) -> Array:
     """[seat, seat] 1 or -1 where rewards [step, seat] plainly move together or against each other.
 
     This is a sign test. Each game has one vote, since its steps are not independent.
@@ -86,104 +176,19 @@ def _links(games: list[Array]) -> Array:
 
 def _random_games(env: Env) -> Iterator[tuple[Array, bool]]:
     """Each game's rewards [step, seat], and whether it ended."""
-    table = EnvRunner(env, [NamedPlayer("random", RandomPlayer(env))])
-    table.reset(0)
+    runner = EnvRunner(env, [NamedPlayer("random", RandomPlayer(env))])
+    runner.reset(0)
     copies = env.copies
     if isinstance(env, Pausable):  # Spread over many copies, the steps might finish no game.
         env.pause(np.arange(copies) > 0)
         copies = 1
     rewards: list[list[Array]] = [[] for _ in range(copies)]
     for _ in range(_MAX_STEPS):
-        table.choose()
-        step = table.advance()
+        runner.choose()
+        step = runner.advance()
         for copy in range(copies):
             rewards[copy].append(step.rewards[copy].astype(float))
             if step.finished[copy]:
                 yield np.array(rewards[copy]), True
                 rewards[copy] = []
     yield from ((np.array(each), False) for each in rewards if each)
-
-
-log = logging.getLogger(__name__)
-
-
-def opposed_sides(env: Env, given: Sequence[Sequence[int]] | None, settings: Settings) -> Array:
-    """[2, seat] true where each side sits. This disturbs any game in `env`."""
-    layout = teamed(env.layout, getattr(settings, "teams", None))
-    sides = _sides(layout, given or (layout.teams if len(layout.teams) == 2 else None))
-    if layout.cooperative or are_paid_alike(env, sides):
-        raise UsageError(
-            "A league needs two opposed sides, and in this game both are always paid alike. Use "
-            "`randori train`, or name other `sides`."
-        )
-    return sides
-
-
-def _sides(layout: EnvSpec, given: Sequence[Sequence[int]] | None) -> Array:
-    seats = layout.seats
-    if seats == 1:
-        raise UsageError(
-            "A league needs two opposed sides, and this environment has one seat. Use "
-            "`randori train`."
-        )
-    if given is None and seats > 2:
-        example = [list(range(seats // 2)), list(range(seats // 2, seats))] if seats < 9 else "..."
-        raise UsageError(
-            f"A league needs two opposed sides, and this game has {seats} seats. If they form two "
-            f'teams, say which, as in --set "sides={example}". `teams` does too.'
-        )
-    first, second = given or ([0], [1])
-    if not (first and second) or sorted([*first, *second]) != list(range(seats)):
-        raise UsageError(
-            f"`sides` must put each of the seats 0 to {seats - 1} on one side, and someone on both."
-        )
-    return np.array([np.isin(range(seats), side) for side in (first, second)])
-
-
-def teams_for(env: Env, settings: Settings, opposed: bool, league: Array | None) -> Teams | None:
-    """The teams that a run must add to `settings`, if any. This disturbs any game in `env`.
-
-    It is `opposed` if it has an opponent. In a `league`, that is who sits on its two sides.
-    """
-    if not isinstance(settings, AgentSettings):
-        return None
-    layout, together = teamed(env.layout, settings.teams), isinstance(settings, TeamSettings)
-    sides = own_sides(layout, settings.seats) if opposed and league is None else league
-    if layout.teams:
-        for team in layout.teams if together and sides is not None else ():
-            if (sides[:, team] != sides[:, team[:1]]).any():  # type: ignore[index]
-                raise UsageError(
-                    f"The team {list(team)} would be split between the agent and its opponent. "
-                    "Begin a run whose `teams` each lie on one side."
-                )
-        return None
-    if sides is not None:
-        both = [sides[0], ~sides[0]] if len(sides) == 1 else sides
-        found = tuple(tuple(np.flatnonzero(side).tolist()) for side in both)
-        return found if together or (league is not None and layout.seats > 2) else None
-    if not together:
-        return None
-    if not layout.is_one_team:
-        _require_partners(env)
-        log.warning("All %d seats are one team. If some are rivals, set `teams`.", layout.seats)
-    return (tuple(range(layout.seats)),)
-
-
-def _require_partners(env: Env) -> None:
-    if (found := relation(env)) == "partners":
-        return
-    seats, by_role = list(range(env.layout.seats)), roles(env.layout)
-    apart = [list(role) for role in by_role] if len(by_role) > 1 else [[seat] for seat in seats]
-    if len(seats) > 16:
-        examples = "[[0, 1, ...], [...]]", "[[0, 1, ...]]"
-    else:
-        examples = str(apart), str([seats])
-    cause = {
-        "rivals": "These seats are rivals: in random play, some gain when others lose.",
-        "unclear": "These seats have different roles, and random play does not show them to be "
-        "partners.",
-    }
-    raise UsageError(
-        f'{cause[found]} Say who plays with whom, as in --set "teams={examples[0]}", or '
-        f'"teams={examples[1]}" if they are one team.'
-    )

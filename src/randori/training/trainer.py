@@ -1,12 +1,9 @@
-"""The public face of training: builds a run from names, or picks one up."""
+"""`Trainer`, the public face of training. It turns its arguments into a `RunSpec`."""
 
 import contextlib
 import copy
-import logging
 import os
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +17,6 @@ from randori.base.paths import anchored, user_path
 from randori.base.settings import Settings
 from randori.collect.user_metrics import MetricsFn
 from randori.distributed.placement import Placement
-from randori.league.settings import LeagueSettings
 from randori.maths.rng import MAX_SEED
 from randori.registry import references, trackers
 from randori.registry.configs import ConfigLike, league_preset_for, preset_for, read_config
@@ -30,18 +26,21 @@ from randori.storage.run import Run, RunRecord, require_vacant
 from randori.tracking import downloads
 from randori.tracking.tracker import outcome_of
 from randori.training import opponents, run_record, setting_effects
+from randori.training.build import build_run, make_setup
 from randori.training.callbacks import Callback
-from randori.training.curriculum import Curriculum, check_stages
-from randori.training.league import LeagueSetup
+from randori.training.curriculum import check_stages
 from randori.training.limits import Limits
-from randori.training.loop import CHECKPOINT_PARTS, Loop
-from randori.training.offline import NO_RETURNS, OfflineSetup, require_one_source
-from randori.training.online import OnlineSetup
+from randori.training.loop import CHECKPOINT_PARTS
+from randori.training.offline import NO_RETURNS, require_one_source
 from randori.training.periodic_evaluation import EvaluatorFn
-from randori.training.setup import BaseSetup, RunSpec, Task
-from randori.training.warm_start import EVALUATING, first_settings, settings_kind, start_from
-
-log = logging.getLogger(__name__)
+from randori.training.rollout_worker import WorkerSpec
+from randori.training.setup import RunSpec, StoredRun
+from randori.training.warm_start import (
+    EVALUATOR_DEFAULTS,
+    initial_settings,
+    settings_class,
+    start_from,
+)
 
 
 class Trainer:
@@ -64,6 +63,8 @@ class Trainer:
     `track` is "wandb:PROJECT", "mlflow:EXPERIMENT" or your own `Tracker`, or a list of them.
     `limits` is a dict of those that `fit` takes, which the run then keeps from its very start.
     """
+
+    _make_setup = staticmethod(make_setup)  # A server's trainer has its own.
 
     @anchored()
     def __init__(
@@ -91,19 +92,21 @@ class Trainer:
         trust_code: bool = False,
         limits: Mapping[str, float] | None = None,
     ) -> None:
-        kind = settings_kind(algorithm, league)
+        settings_cls = settings_class(algorithm, league)
         if strict and data is None:
             raise UsageError("--strict is for the replays in --data. Leave it out.")
         given = read_config(config)
-        if strict and "max_bad_share" in kind.model_fields:
+        if strict and "max_bad_share" in settings_cls.model_fields:
             given |= STRICT
         if isinstance(init, str) and downloads.is_tracked(init):
             init = downloads.pin_one(init)
-        first = init if isinstance(init, Agent | None) else load(init, trust_code=trust_code)
-        tuned = preset_for(algorithm, env, env_args)
+        init_agent = init if isinstance(init, Agent | None) else load(init, trust_code=trust_code)
+        preset = preset_for(algorithm, env, env_args)
         if league:
-            tuned = league_preset_for(algorithm, env, given)
-        settings = first_settings(kind, tuned, given, first, evaluator is not None)
+            preset = league_preset_for(algorithm, env, given)
+        settings = initial_settings(
+            algorithm, settings_cls, preset, given, init_agent, evaluator is not None
+        )
         placement = Placement.parse(workers, address, cluster)
         first_limits = Limits.parse(limits or {})
         if out is not None:
@@ -125,45 +128,41 @@ class Trainer:
             limits={name: float(v) for name, v in first_limits.given().items()},
             versions=run_record.versions(),
         )
-        with contextlib.ExitStack() as if_failed, contextlib.ExitStack() as held:
-            tracked = trackers.choose(track, record)
-            rival = None if league else opponents.choose(opponent, record)
-            require_one_source(record, settings, given)
-            _require_returns(first_limits, record, settings)
-            taught_by = opponents.teachers(settings.plain(), given, record)
-            measure = references.find_function("metrics", metrics)
-            judge = references.find_function("evaluator", evaluator)
-            task = Task(env, env_args or {}, measure, judge, rival, taught_by)
-            task = replace(task, untuned=not tuned, tracked=bool(tracked))
-            called = references.find_function("callback", callback)
-            form = () if first is None or data is not None else settings.fixed
-            inherited = {name: getattr(settings, name) for name in form}
-            commission = RunSpec(record, task, settings, inherited | given, Curriculum(), placement)
-            rig = self._rig(commission, opponent, None)
-            held.callback(rig.close)
-            record.code = run_record.code_digests(env, record)
-            rig.require_effect(Curriculum(), setting_effects.chosen_in(given, kind, tuned))
-            if first is not None:
-                rig.warm_start(start_from(first, record.init, settings, given))
-            if out is None:
-                stem = "-".join(references.short_name(name) for name in (algorithm, record.env))
-                run = Run.create_numbered(user_path("runs") / re.sub(r"[^\w-]+", "-", stem), record)
-            else:
-                run = Run.create(user_path(out), record)
-            if_failed.callback(run.discard_if_unused)  # It would block the corrected command.
-            held.callback(run.close)
-            opponents.keep(rival, taught_by, run, record)
-            rig.attach_to_run(run, resumed=False)
-            trackers.note_folder(record, run, bool(tracked))
-            self._loop = Loop(rig, Curriculum(), called, run, record, tracked)
-            held.callback(self._loop.close)
-            if tracked:
-                run.write_record(record)
-            if first is not None or getattr(rig.base, "outsiders", None):
-                self._loop.save()  # So that no resume ever needs the other agents.
-            self._held = held.pop_all()
-            if_failed.pop_all()
-        run_record.warn_of_lost_arguments(record)
+        run_trackers = trackers.choose(track, record)
+        opponent_spec = None if league else opponents.choose(opponent, record)
+        require_one_source(record, settings)
+        _require_returns(first_limits, record, settings)
+        check_stages(settings)
+        worker = WorkerSpec(
+            algorithm=record.algorithm,
+            env=env,
+            env_args=env_args or {},
+            opponent=opponent_spec,
+            teachers=opponents.teachers(settings.plain(), given, record),
+            metrics_fn=references.find_function("metrics", metrics),
+        )
+        settings, outsiders = opponents.outsiders(settings, opponent, record)
+        warm_start, inherited = None, {}
+        if init_agent is not None:
+            warm_start = start_from(init_agent, record.init, settings, given)
+            if data is None:
+                inherited = {name: getattr(settings, name) for name in settings.fixed}
+        spec = RunSpec(
+            record=record,
+            worker=worker,
+            settings=settings,
+            placement=placement,
+            given=inherited | given,
+            chosen=setting_effects.chosen_in(given, settings_cls, preset),
+            untuned=not preset,
+            warm_start=warm_start,
+            outsiders=outsiders,
+            evaluator=references.find_function("evaluator", evaluator),
+            callback=references.find_function("callback", callback),
+            trackers=run_trackers,
+            out=out,
+        )
+        self._loop, self._resources = build_run(spec, self._make_setup)
 
     @classmethod
     @anchored()
@@ -192,69 +191,80 @@ class Trainer:
         they are needed when a file has moved, or for an object that has no importable name.
         """
         given = read_config(config)
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as resources:
             folder = Run.open(user_path(run))
-            held.callback(folder.close)
+            resources.callback(folder.close)
             checkpoint = folder.checkpoint_manager.read(CHECKPOINT_PARTS)
             saved = checkpoint.parts["trainer"] if checkpoint else None
             before = folder.read_record(saved and saved["record"])
             if before.imported_from is not None:
                 imports.search_in(Path(before.imported_from))
+
+            # Each argument replaces what the run recorded.
             placement = run_record.recall_placement(before, workers, address, cluster)
             algorithm = run_record.recall_algorithm(before, algorithm)
-            kind = settings_kind(algorithm, before.league)
-            settings = kind.parse(before.settings).revised(given, moved_code=True)
-            env, all_args = run_record.recall_environment(before, env, env_args or {})
-            record = before.model_copy(deep=True)
-            record.algorithm = algorithm
-            record.env = references.portable_name(env)
-            record.env_args = arguments.store(all_args)
-            tracked = trackers.choose(track, record)
-            record.trust_code |= bool(trust_code)
-            kept = opponent is None or before.league
-            rival = opponents.recall(folder, record) if kept else opponents.choose(opponent, record)
+            old_settings = settings_class(algorithm, before.league).parse(before.settings)
+            settings = old_settings.revised(given, moved_code=True)
             if evaluator not in (None, "none") and settings.eval_steps is None:
-                settings = settings.revised(EVALUATING | given)
+                settings = settings.revised(EVALUATOR_DEFAULTS | given)
+            env, all_env_args = run_record.recall_environment(before, env, env_args or {})
             metrics = run_record.recall_function(before.metrics, metrics)
             callback = run_record.recall_function(before.callback, callback)
             evaluator = run_record.recall_function(before.evaluator, evaluator)
+
+            record = before.model_copy(deep=True)
+            record.algorithm = algorithm
+            record.env = references.portable_name(env)
+            record.env_args = arguments.store(all_env_args)
+            run_trackers = trackers.choose(track, record)
+            record.trust_code |= bool(trust_code)
+            if opponent is None or before.league:
+                opponent_spec = opponents.recall(folder, record)
+            else:
+                opponent_spec = opponents.choose(opponent, record)
             record.metrics = references.portable_name(metrics)
             record.device = str(device or before.device)
             record.callback = references.required_name(callback)
             record.evaluator = references.required_name(evaluator)
-            require_one_source(record, settings, given)
-            called = references.find_function("callback", callback)
-            course = run_record.recall_course(
-                saved, settings, given, record, all_args, env_args or {}
-            )
-            named = [settings.plain(), course.settings]
-            taught_by = opponents.teachers(named, given, record, folder)
-            measure = references.find_function("metrics", metrics)
-            judge = references.find_function("evaluator", evaluator)
-            task = Task(env, all_args, measure, judge, rival, taught_by, tracked=bool(tracked))
-            commission = RunSpec(record, task, settings, given, course, placement)
-            rig = cls._rig(commission, opponent, folder)
-            held.callback(rig.close)
-            rig.require_effect(course, kind.parse(before.settings).news_in(given))
-            record.code = run_record.code_digests(env, record)
-            record.task += run_record.is_new_task(record, before)
-            if checkpoint is None and record.init is not None:
-                first = load(record.init, trust_code=record.trust_code)
-                rig.warm_start(start_from(first, record.init, settings, given))
-            rig.attach_to_run(folder, resumed=checkpoint is not None)
 
-            trackers.note_folder(record, folder, bool(tracked))
+            require_one_source(record, settings)
+            curriculum = run_record.recall_curriculum(
+                saved, settings, given, record, all_env_args, env_args or {}
+            )
+            check_stages(settings)
+            all_values = [settings.plain(), curriculum.settings]
+            worker = WorkerSpec(
+                algorithm=algorithm,
+                env=env,
+                env_args=all_env_args,
+                opponent=opponent_spec,
+                teachers=opponents.teachers(all_values, given, record, folder),
+                metrics_fn=references.find_function("metrics", metrics),
+            )
+            settings, outsiders = opponents.outsiders(settings, opponent, record, folder)
+            warm_start = None
+            if checkpoint is None and record.init is not None:
+                init_agent = load(record.init, trust_code=record.trust_code)
+                warm_start = start_from(init_agent, record.init, settings, given)
+            spec = RunSpec(
+                record=record,
+                worker=worker,
+                settings=settings,
+                placement=placement,
+                curriculum=curriculum,
+                given=given,
+                chosen=old_settings.news_in(given),
+                warm_start=warm_start,
+                outsiders=outsiders,
+                evaluator=references.find_function("evaluator", evaluator),
+                callback=references.find_function("callback", callback),
+                trackers=run_trackers,
+                stored=StoredRun(folder, before, checkpoint),
+            )
             self = cls.__new__(cls)
-            self._loop = Loop(rig, course, called, folder, record, tracked, checkpoint)
-            held.callback(self._loop.close)
-            run_record.note_changes(record, before, self.result["steps"])
-            opponents.keep(rival, taught_by, folder, record)
-            folder.write_record(record)
-            if checkpoint is None:
-                log.warning("The run has no checkpoint, so it begins again from its seed.")
-            self._held = held.pop_all()
-        if arguments.missing(record.env_args) != arguments.missing(before.env_args):
-            run_record.warn_of_lost_arguments(record)
+            self._loop, built = build_run(spec, cls._make_setup)
+            resources.push(built)
+            self._resources = resources.pop_all()
         return self
 
     @property
@@ -282,9 +292,8 @@ class Trainer:
         """A copy of the agent as it is now, which further training leaves alone."""
         loop = self._loop
         changes = secrets.masked(loop.rig.env_changes)
-        return with_origin(
-            loop.rig.agent(), Origin(loop.record.masked(), changes, loop.result["iteration"])
-        )
+        origin = Origin(loop.record.masked(), changes, loop.result["iteration"])
+        return with_origin(loop.rig.agent(), origin)
 
     def train(self) -> dict[str, Any]:
         """Run one iteration, and return its result."""
@@ -314,7 +323,7 @@ class Trainer:
 
     def read_records(self) -> list[Any]:
         """The records that the metrics function has logged, oldest first. This clears the log."""
-        return self._loop.records.take()
+        return self._loop.records.pop_all()
 
     def save(self) -> Path:
         """Write a checkpoint, and return its folder."""
@@ -322,47 +331,22 @@ class Trainer:
 
     def close(self) -> None:
         """Save any progress, close the environments and workers, and free the run."""
-        with self._held:
+        with self._resources:
             self._loop.save_progress()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self._loop.trackers.outcome = outcome_of(error)
+        if error is None:
+            self.close()
+            return
+        self._loop.trackers.outcome = outcome_of(error)
         # An error on its way out says more than a second one from saving.
-        with contextlib.suppress(*([] if error is None else [RandoriError])):
+        with contextlib.suppress(RandoriError):
             self.close()
         if isinstance(error, UsageError) and self._loop.result["iteration"] == 0:
             self._loop.run.discard_if_unused()  # It would only block the corrected command.
-
-    @classmethod
-    def _rig(cls, commission: RunSpec, opponent: PlayerLike | None, run: Run | None) -> BaseSetup:
-        """The rig, whose final settings are also put in the run's record."""
-        check_stages(commission.base)
-        rig = cls._placed_rig(commission, opponent, run)
-        commission.record.settings = rig.base.plain()
-        return rig
-
-    @classmethod
-    def _placed_rig(
-        cls, commission: RunSpec, opponent: PlayerLike | None, run: Run | None
-    ) -> BaseSetup:
-        record, settings, placement = commission.record, commission.base, commission.placement
-        rig: BaseSetup
-        if isinstance(settings, LeagueSettings):
-            settings, guests = opponents.outsiders(settings, opponent, record, run)
-            rig = LeagueSetup(commission._replace(base=settings), guests)
-        elif placement.options.learners is not None:
-            raise UsageError("Only a league has several `learners`. Leave the option out.")
-        elif record.data is not None:
-            rig, placement = OfflineSetup(commission), Placement()
-        else:
-            rig = OnlineSetup(commission)
-        run_record.note_placement(record, placement)
-        record.imported_from = record.imported_from or imports.searched_working_folder()
-        return rig
 
 
 def _require_returns(limits: Limits, record: RunRecord, settings: Settings) -> None:

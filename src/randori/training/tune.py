@@ -70,7 +70,7 @@ def trainable(
         env=env_ids.portable(environments.require_factory(env)),
         settings={name: checked[name] for name in {str(key).partition(".")[0] for key in settings}},
         steps=whole_or_none("steps", steps, most=10**15),
-        every=whole_or_none("report_steps", report_steps),
+        report_steps=whole_or_none("report_steps", report_steps),
         env_args=dict(env_args or {}),
         options={
             "workers": workers,
@@ -89,7 +89,7 @@ def trainable(
     return _with_resources(CodeBundle.pack(trial, placement.options.files), learner, placement)
 
 
-def _with_resources(parcel: CodeBundle, learner: Role, placement: Placement) -> Any:
+def _with_resources(code_bundle: CodeBundle, learner: Role, placement: Placement) -> Any:
     cluster.library()
     try:
         from ray import tune
@@ -104,7 +104,7 @@ def _with_resources(parcel: CodeBundle, learner: Role, placement: Placement) -> 
         # The variable that it inherits is for the whole machine, which other trials share.
         os.environ["OMP_NUM_THREADS"] = str(math.ceil(learner.cpus))
         torch.set_num_threads(cores())
-        parcel.open(cluster.scratch())(config)
+        code_bundle.open(cluster.scratch())(config)
 
     return tune.with_resources(randori_trial, tune.PlacementGroupFactory(bundles))
 
@@ -116,7 +116,7 @@ def _run_trial(
     env: EnvLike,
     settings: State,
     steps: int | None,
-    every: int | None,
+    report_steps: int | None,
     env_args: State,
     options: State,
 ) -> None:
@@ -126,29 +126,29 @@ def _run_trial(
     seed, env_args = own.pop("seed", 0), env_args | own.pop("env_args", {})
     options = options | {"env_args": env_args}
     with tempfile.TemporaryDirectory(prefix="randori-trial-") as scratch:
-        run, shown = Path(scratch, "run"), Path(scratch, "shown")
+        run, reported = Path(scratch, "run"), Path(scratch, "shown")
         if (checkpoint := tune.get_checkpoint()) is None:
             trainer = Trainer(algorithm, env, settings | own, seed=seed, out=run, **options)
         else:
             checkpoint.to_directory(run)
             kind, record = find_algorithm(algorithm).settings, peek_record(run)
             own = _within_range(kind, own)
-            news = own if record is None else kind.parse(record.settings).news_in(own)
+            changed = own if record is None else kind.parse(record.settings).news_in(own)
             del options["opponent"], options["data"]  # The run has its own copies.
-            trainer = Trainer.resume(run, news, env=env, **options)
+            trainer = Trainer.resume(run, changed, env=env, **options)
         with trainer:
             total = steps or trainer.config["budget"]
-            every = every or -(-total // _REPORTS)
+            report_steps = report_steps or math.ceil(total / _REPORTS)
             while (done := trainer.result["steps"]) < total and not trainer.result["finished"]:
-                result = trainer.fit(min((done // every + 1) * every, total))
+                result = trainer.fit(min((done // report_steps + 1) * report_steps, total))
                 in_force = {name: value for name, value in trainer.config.items() if name in own}
-                shutil.rmtree(shown, ignore_errors=True)
-                copy_latest(run, shown)
+                shutil.rmtree(reported, ignore_errors=True)
+                copy_latest(run, reported)
                 # Or a scheduler might pause it, and Tune then flattens its last result's keys.
                 is_last = result["steps"] >= total or bool(result["finished"])
                 tune.report(
                     _numbers(result) | {"settings": in_force, "done": is_last},
-                    checkpoint=tune.Checkpoint.from_directory(shown),
+                    checkpoint=tune.Checkpoint.from_directory(reported),
                 )
 
 

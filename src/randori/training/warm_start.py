@@ -1,58 +1,61 @@
-"""A new run's first settings, and the agent that it starts from."""
+"""A new run's initial settings, and the agent that it starts from."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from randori.agents.agent import Agent
-from randori.agents.multi_policy import MultiPolicyAgent
-from randori.algorithms.bc import BC
 from randori.base import secrets
 from randori.base.errors import UsageError, brief
 from randori.base.settings import Settings, gather_dotted
 from randori.league.population import WarmStart
 from randori.league.settings import LeagueSettings, in_league
+from randori.learning.algorithm import OptionalSettings
 from randori.registry import league_members
 from randori.registry.algorithms import find_algorithm
 from randori.registry.players import locate
 from randori.toolkit import PolicySettings
 
-EVALUATING = {"eval_steps": 10_000}  # For an evaluator that comes without that setting.
+EVALUATOR_DEFAULTS = {"eval_steps": 10_000}  # For an evaluator that is given without it.
 
 
-def settings_kind(algorithm: str, league: bool) -> type[Settings]:
-    """The settings that a run of `algorithm` has."""
-    kind: type[Settings] = find_algorithm(algorithm).settings
-    return in_league(kind) if league else kind
+def settings_class(algorithm: str, league: bool) -> type[Settings]:
+    """The class of the settings that a run of `algorithm` has."""
+    settings_cls: type[Settings] = find_algorithm(algorithm).settings
+    return in_league(settings_cls) if league else settings_cls
 
 
-def first_settings(
-    kind: type[Settings],
+def initial_settings(
+    algorithm: str,
+    settings_cls: type[Settings],
     tuned: Mapping[str, Any],
     given: Mapping[str, Any],
-    first: Agent | None,
+    init_agent: Agent | None,
     has_evaluator: bool,
 ) -> Settings:
-    """What was `given`, over the `tuned` preset. `first` is any agent to start from."""
+    """What was `given`, over the `tuned` preset. `init_agent` is any to start from."""
     _require_no_secret(given)
-    league = issubclass(kind, LeagueSettings)
+    league = issubclass(settings_cls, LeagueSettings)
     # A dotted setting changes an entry of a table, so that must be there.
     tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
-    preset = tables | dict(tuned) | (EVALUATING if has_evaluator else {})
-    if first is None:
-        return kind.parse({**preset, **given})
-    if first.cloned and issubclass(kind, PolicySettings) and kind is not BC.settings:
-        preset = (PolicySettings if league else kind).after_a_clone(preset)
-    return _in_form_of(kind, preset, given, first)
+    preset = tables | dict(tuned) | (EVALUATOR_DEFAULTS if has_evaluator else {})
+    if init_agent is None:
+        return settings_cls.parse({**preset, **given})
+    if (
+        init_agent.cloned
+        and issubclass(settings_cls, PolicySettings)
+        and not find_algorithm(algorithm).learns_from_data
+    ):
+        preset = (PolicySettings if league else settings_cls).after_a_clone(preset)
+    return _fitting_agent(settings_cls, preset, given, init_agent)
 
 
 def start_from(
-    first: Agent, name: str | None, settings: Settings, given: Mapping[str, Any]
+    init_agent: Agent, name: str | None, settings: Settings, given: Mapping[str, Any]
 ) -> WarmStart:
-    """The agent `first`, with any optimiser that is kept under its `name`."""
-    spread = getattr(settings, "initial_std", None) if "initial_std" in given else None
+    """The `init_agent`, with any optimiser that is kept under its `name`."""
+    initial_std = OptionalSettings.of(settings).initial_std if "initial_std" in given else None
     optimiser = {} if name is None else league_members.optimiser(*locate(name))
-    return WarmStart(name or "agent", first.state(spread), optimiser)
+    return WarmStart(name or "agent", init_agent.state(initial_std), optimiser)
 
 
 def _require_no_secret(given: Mapping[str, Any]) -> None:
@@ -65,20 +68,19 @@ def _require_no_secret(given: Mapping[str, Any]) -> None:
             )
 
 
-def _in_form_of(
-    kind: type[Settings], preset: Mapping[str, Any], given: Mapping[str, Any], first: Agent
+def _fitting_agent(
+    settings_cls: type[Settings],
+    preset: Mapping[str, Any],
+    given: Mapping[str, Any],
+    init_agent: Agent,
 ) -> Settings:
-    """Settings in which those that shape the agent `first` are its own."""
-    form = {k: v for k, v in dataclasses.asdict(first.design).items() if k in kind.model_fields}
-    if (
-        isinstance(first, MultiPolicyAgent)
-        and "policies" in kind.model_fields
-        and first.is_separate
-    ):
-        preset = {**preset, "policies": "separate"}
-    own, settings = (kind.parse({**preset, **form, **more}) for more in ({}, given))
+    """Settings that take the shape of the network, and the like, from `init_agent`."""
+    known = settings_cls.model_fields
+    fixed = {k: v for k, v in init_agent.fixed_settings().items() if k in known}
+    preset = {**preset, **{k: v for k, v in init_agent.default_settings().items() if k in known}}
+    own, settings = (settings_cls.parse({**preset, **fixed, **more}) for more in ({}, given))
     for name in own.differences_in_form(settings, moved_code=True):
-        if name in form:
+        if name in fixed:
             raise UsageError(
                 f"The agent to start from has `{name}` = {brief(own.plain()[name])}, and that "
                 "cannot change. Leave the setting out."

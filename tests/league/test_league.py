@@ -73,6 +73,7 @@ def test_the_nash_mixture_escapes_the_circle_that_its_members_go_round(league, t
     assert mixed.exploitability < 0.1 < 0.2 < first.exploitability
 
 
+@pytest.mark.slow
 def test_members_never_change_and_say_where_they_came_from(league, trainer):
     made = league(config={"keep_optimiser": True, "checkpoint_seconds": 0}, out="a")
     while (result := made.train())["frozen"] != "main-1":
@@ -117,6 +118,7 @@ def test_exploiters_are_reset_and_mains_are_not(reset_to, league, trainer, tasks
     assert {tuple(task.opponents.players) for task in tasks if task.opponents.owner} == {(0,)}
 
 
+@pytest.mark.slow
 def test_each_task_has_its_lineages_settings_and_a_mutation_is_followed_by_a_warm_up(league, tasks):
     own = {"gamma": 0.5, "gae_lambda": 0.1, "lr": 0.02, "entropy_bonus": 0.3, "teacher": "random"}
     mutate = {"lr": [0.015, 0.03], "gamma": [0.3, 0.6]}
@@ -149,6 +151,7 @@ def test_ratings_use_the_true_outcome_whatever_a_lineage_is_paid(league):
     assert result["lineages"]["main"]["elo"] > 100 > -100 > result["lineages"]["bribed"]["elo"]
 
 
+@pytest.mark.slow
 def test_outsiders_join_the_pool_at_the_start_or_later_and_need_their_runs_no_more(league, trainer):
     trainer("tictactoe", MUZERO | {"frames": 2}, "muzero", out="planner").fit(iterations=1)
     Path("mine.py").write_text(
@@ -275,6 +278,7 @@ def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):
     }
 
 
+@pytest.mark.slow
 def test_teams_are_sides_and_games_outlast_no_turn(league):
     config = {"sides": [[0, 2], [1, 3]], "lr": 0.02, "turn_steps": 16, "envs": 4, "rollout": 4}
     made = league(fake_games.Tug, config, env_args={"length": 10, "timed": True})
@@ -296,6 +300,7 @@ def test_teams_are_sides_and_games_outlast_no_turn(league):
         ("muzero", "tictactoe", MUZERO),
     ],
 )
+@pytest.mark.slow
 def test_a_split_league_equals_an_unbroken_one(algorithm, env, config, league):
     config = config | {"stages": [{"until_steps": 3000}, {"rollout": 8, "freeze_steps": 128}]}
     assert league(env, config, algorithm, out="whole").fit(iterations=15)["members"] > 3

@@ -111,9 +111,14 @@ RULES: dict[str, Rule] = {
 _OF_THE_POOL = hard, even, capped
 
 
+def is_users_rule(name: str) -> bool:
+    """Whether `name` refers to the user's code. "fixed:NAME" only looks like module:name."""
+    return user_code.is_reference(name) and not name.startswith("fixed:")
+
+
 def find_rule(name: str) -> Rule:
     """The rule with this name, which may be the user's own."""
-    if user_code.is_reference(name):
+    if is_users_rule(name):
         if not callable(found := user_code.find(name)):
             raise UsageError(
                 f"{name} must be a function of a randori.Matchups, not {brief(found)}."

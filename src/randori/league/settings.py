@@ -23,6 +23,7 @@ from randori.base.setting_types import (
 )
 from randori.base.settings import Settings
 from randori.base.types import State
+from randori.league.matchmaking import is_users_rule
 from randori.league.roles import ROLES
 
 _MAX_LINEAGES = _MAX_OUTSIDERS = 64
@@ -69,9 +70,7 @@ def _tables(lineages: Any) -> Any:
 
 
 def _rule_name(rule: Any) -> Any:
-    return (
-        rule if isinstance(rule, str) and not user_code.is_reference(rule) else as_reference(rule)
-    )
+    return rule if isinstance(rule, str) and not is_users_rule(rule) else as_reference(rule)
 
 
 _Sides = Annotated[tuple[tuple[Whole, ...], tuple[Whole, ...]] | None, OR_NONE]

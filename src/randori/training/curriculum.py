@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from randori.base import arguments
 from randori.base.errors import UsageError, error_context
 from randori.base.settings import Settings, overlaid
 from randori.base.types import State
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
 
 _STAGE_KEYS = ("until_steps", "until_return", "env_args")
 
@@ -27,7 +29,7 @@ class Curriculum:
     tasks: int = 0  # How many times it has changed the environment.
     notes: State = field(default_factory=dict)  # The callback's own.
 
-    def settings_over(self, base: Settings) -> Settings:
+    def settings_over(self, base: AnySettings) -> AnySettings:
         """The settings in force."""
         changes: State = {}
         for each in [*map(_settings_of, self._stages_so_far(base)), self.settings]:

@@ -271,7 +271,8 @@ class Loop:
         if not (same_task and same_weights):
             announce_new_task(setup.learner)
         if same_task:
-            return self._counters.blank() | arguments.masked_within(state["result"])
+            result: State = arguments.masked_within(state["result"])
+            return self._counters.blank() | result
         self._counters.forget_episodes()
         return self._counters.blank()
 

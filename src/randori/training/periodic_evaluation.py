@@ -24,6 +24,7 @@ from randori.registry import environments
 from randori.registry.environments import EnvLike
 from randori.registry.players import PlayerSpec, find_player
 from randori.training import code_digest
+from randori.training.curriculum import AnySettings
 from randori.training.opponents import find_training_player
 
 EvaluatorFn: TypeAlias = Callable[
@@ -71,7 +72,7 @@ class PeriodicEvaluator:
         """Whether there is an opponent to show strength against, and somewhere to play it."""
         return self.opponent(settings) is not None and not environments.is_built(self.env)
 
-    def with_portable_opponent(self, settings: Settings, stage: int) -> Settings:
+    def with_portable_opponent(self, settings: AnySettings, stage: int) -> AnySettings:
         """`settings`, where each `eval_opponent` from `stage` on is found from any folder."""
 
         def renamed(values: State) -> State:

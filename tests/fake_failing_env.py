@@ -15,7 +15,8 @@ from gymnasium.spaces import Box, Discrete
 class Unruly(gymnasium.Env):
     """Shows noise near 1,000 for five steps, and pays it on the action 1.
 
-    A process that steps it leaves PID.pid in `folder`, and does as PID.order or all.order says.
+    A Ray worker that steps it leaves PID.pid in `folder`, and does as PID.order or all.order says.
+    The trainer, which steps it to check it, does neither.
     """
 
     observation_space = Box(-np.inf, np.inf, (1,))
@@ -34,10 +35,11 @@ class Unruly(gymnasium.Env):
         return np.array([1000 + self.seen], np.float32)
 
     def step(self, action):
-        if not self.announced:
+        on_worker = "RAY_RAYLET_PID" in os.environ
+        if on_worker and not self.announced:
             self.announced = True
             (self.folder / f"{os.getpid()}.pid").write_text(os.environ["HOME"])
-        reward = self.seen * action + self.obey()
+        reward = self.seen * action + (self.obey() if on_worker else 0)
         self.time += 1
         return self.look(), reward, self.time == 5, False, {"pid": os.getpid()}
 

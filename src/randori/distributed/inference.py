@@ -32,21 +32,21 @@ Response: TypeAlias = tuple[InferenceResult, float]
 
 
 class ServedPolicy(Policy):
-    """A policy with no weights, which sends each request to the service through `infer`."""
+    """A policy with no weights, which passes each request to `send_request`."""
 
     def __init__(
         self,
         group: SeatGroup,
         network_config: NetworkConfig,
         network_memory: int,
-        infer: Callable[[InferenceRequest], Response],
+        send_request: Callable[[InferenceRequest], Response],
     ) -> None:
         super().__init__(group, network_config)
         self._remember(network_memory)
-        self._infer = infer
+        self._send_request = send_request
 
     def draw(self, request: InferenceRequest) -> InferenceResult:
-        result, max_bound = self._infer(request)
+        result, max_bound = self._send_request(request)
         self.actions = self.actions.with_max_bound(max_bound)
         return result
 

@@ -77,6 +77,11 @@ def test_loading_it_needs_trust(run):
         randori.load(run)
 
 
+def test_it_starts_another_run_of_its_own_algorithm(source, run, tmp_path):
+    with begin(source, tmp_path / "next", init=run, trust_code=True) as trainer:
+        assert trainer.agent.value(2) == pytest.approx(1, abs=1e-3)
+
+
 def test_an_agent_of_another_kind_cannot_start_its_run(source, tmp_path):
     with Trainer("ppo", f"{source}:Corridor", SETTINGS, out=tmp_path / "ppo") as other:
         agent = other.agent

@@ -78,13 +78,9 @@ class MultiPolicyAgent(Agent):
     def samples_actions(self) -> bool:
         return all(policy.samples_actions for policy in self.policies)
 
-    @property
-    def is_separate(self) -> bool:
-        """Whether each seat has a policy of its own."""
-        return all(len(group.seats) == 1 for group in self.groups)
-
     def default_settings(self) -> State:
-        return {"policies": "separate"} if self.is_separate else {}
+        is_separate = all(len(group.seats) == 1 for group in self.groups)
+        return {"policies": "separate"} if is_separate else {}
 
     def _trimmed(self, memory: Array | None, seat: int) -> Array | None:
         """The part of `memory` that the seat's policy uses. A mixture pads it to the largest."""

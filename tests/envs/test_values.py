@@ -1,5 +1,5 @@
 import json
-import pickle
+import xmlrpc.client
 
 import gymnasium
 import numpy as np
@@ -16,6 +16,7 @@ from pettingzoo.utils import BaseWrapper
 
 import randori
 from randori import UsageError
+from randori.base.errors import BrokenEnvError
 from randori.envs.adapters import values
 from randori.envs.adapters.adapt import adapt
 from randori.envs.adapters.calls import as_picture
@@ -24,6 +25,12 @@ from randori.envs.builtin import BUILT_IN
 
 def report_of(env, calls=6):
     return started_actor(adapt(env, 1, None), calls).collect().report
+
+
+def step_once(source):
+    env = adapt(source, 1, None)
+    env.reset(np.zeros(1, np.uint64))
+    env.step([np.zeros((1, env.layout.seats), np.int64)])
 
 
 class Boxed(Counter):
@@ -71,15 +78,17 @@ def test_an_info_may_be_a_series_or_hold_a_huge_code(info):
     assert report_of(Informative()).info == {"cash": [2] * 6}
 
 
-def test_a_discrete_action_serves_as_an_int_and_as_numpys():
-    class Demanding(Counter):
+def test_a_discrete_action_is_a_plain_int():
+    class NeedsInt(Counter):
         def step(self, action):
-            assert json.loads(json.dumps(action)) == action.item() == action.astype(float)
-            assert 1 << (action + 70) >= 2**70
-            assert type(pickle.loads(pickle.dumps(action))) is int
+            assert type(action) is int
+            cells = np.zeros(2, np.uint8)
+            cells += action
+            assert json.loads(json.dumps(action)) == cells[0]
+            assert f"<int>{action}</int>" in xmlrpc.client.dumps((action,))
             return super().step(action)
 
-    assert report_of(Demanding()).lengths == [3, 3]
+    assert report_of(NeedsInt()).lengths == [3, 3]
 
 
 class MaskAttribute(Counter):
@@ -158,6 +167,28 @@ class Turns(AECEnv):
         self._accumulate_rewards()
 
 
+def reading_member(base, member):
+    class ReadsMember(base):
+        def step(self, action):
+            getattr(action, member)
+
+    return ReadsMember()
+
+
+@pytest.mark.parametrize("base", [Counter, Turns])
+@pytest.mark.parametrize("member", ["item", "astype", "shape"])
+def test_using_an_action_as_a_numpy_integer_names_the_fix(base, member):
+    message = rf"`\.{member}` on an int \(test_values.py, line \d+\).*np\.int64\(action\)"
+    with pytest.raises(BrokenEnvError, match=message):
+        step_once(reading_member(base, member))
+
+
+@pytest.mark.parametrize("base", [Counter, Turns])
+def test_other_attribute_errors_in_step_are_left_alone(base):
+    with pytest.raises(AttributeError, match="colour"):
+        step_once(reading_member(base, "colour"))
+
+
 @pytest.mark.parametrize("zeroes", [True, False])
 def test_a_reward_that_last_repeats_is_counted_once_and_reported(zeroes):
     found = randori.check(Turns, steps=30, env_args={"zeroes": zeroes})
@@ -221,6 +252,18 @@ def test_seats_on_a_compiled_task_are_refused():
 
     (problem,) = randori.check(Duel).problems
     assert "`seats = 2`, but a CompiledEnv has one seat" in problem
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_float_frame_from_0_to_1_is_scaled_to_bytes(dtype):
+    frame = as_picture(lambda: np.array([[[0, 0.2, 1, 1]]], dtype))
+    assert (frame.dtype, frame.tolist()) == (np.uint8, [[[0, 51, 255]]])
+
+
+@pytest.mark.parametrize("pixel", [-0.5, 200.0, np.nan, 1])
+def test_any_other_frame_that_is_not_bytes_is_refused(pixel):
+    with pytest.raises(UsageError, match="uint8 pixels or floats from 0 to 1"):
+        as_picture(lambda: np.full((2, 2, 3), pixel))
 
 
 def test_mujoco_without_a_display_names_its_variable():

@@ -4,6 +4,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -110,13 +111,28 @@ def bad_step(result: Any) -> UsageError:
     return BrokenEnvError(f"The environment's {wanted}, not {brief(result)}.")
 
 
+def raise_if_int_used_as_numpy(error: AttributeError) -> None:
+    """Raise a `BrokenEnvError` if `error`, from a step(), is for a member of `np.int64` on an int.
+
+    `Discrete.sample()` gives an `np.int64`, so some environments count on one. Actions are plain
+    ints all the same, since an `np.int64` cannot be put in JSON and overflows in `1 << action`.
+    """
+    if type(error.obj) is int and hasattr(np.int64, error.name or ""):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise BrokenEnvError(
+            f"The environment's step() uses `.{error.name}` on an int ({Path(frame.filename).name}"
+            f", line {frame.lineno}). A Discrete action is a plain int, not a NumPy integer. Use "
+            "it as it is, or convert it with np.int64(action)."
+        ) from error
+
+
 def as_text(env: Any) -> str | None:
     """What a Gymnasium or PettingZoo environment renders, if it was made to render text."""
     return str(env.render()) if getattr(env, "render_mode", None) == "ansi" else None
 
 
 def as_picture(render: Callable[[], Any]) -> Array:
-    """What a Gymnasium environment's `render` gives, which must be a picture."""
+    """The uint8 frame [height, width, 3] from `render`, which may give floats from 0 to 1."""
     try:
         frame = render()
     except NotImplementedError:
@@ -137,9 +153,15 @@ def as_picture(render: Callable[[], Any]) -> Array:
             "For a video, the environment's render() must return an array [height, width, 3] when "
             f'its render_mode is "rgb_array", not {brief(frame)}.'
         )
-    if frame.dtype != np.uint8:
-        raise UsageError(f"For a video, render() must return uint8 pixels, not {frame.dtype}.")
-    return frame[:, :, :3].copy()
+    pixels = frame[:, :, :3]
+    if pixels.dtype == np.uint8:
+        return pixels.copy()
+    if pixels.dtype.kind == "f" and ((pixels >= 0) & (pixels <= 1)).all():
+        return np.asarray(np.rint(pixels * 255), np.uint8)
+    raise UsageError(
+        "For a video, render() must return uint8 pixels or floats from 0 to 1, not "
+        f"{pixels.dtype} from {pixels.min()} to {pixels.max()}."
+    )
 
 
 def _is_from_mujoco(error: Exception) -> bool:

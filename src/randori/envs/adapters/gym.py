@@ -19,12 +19,11 @@ from randori.envs.adapters.calls import (
     layers_of,
     layout_of,
     mask_reader,
+    raise_if_int_used_as_numpy,
     setter_names,
     small_seeds,
 )
 from randori.envs.adapters.values import (
-    DiscreteAction,
-    as_action,
     as_flag,
     as_info,
     as_reward,
@@ -84,11 +83,15 @@ class GymCopies(Env):
         write, form, chosen = self._group.observations.write, self._group.actions, actions[0][:, 0]
         own: Any  # Theirs to keep or overwrite.
         if form.nested or (chosen.ndim == 1 and not self._discrete):
-            own = [as_action(form.read(chosen, copy)) for copy in range(self.copies)]
+            own = [form.read(chosen, copy) for copy in range(self.copies)]
         else:
-            own = list(map(DiscreteAction, chosen.tolist())) if self._discrete else chosen.copy()
+            own = chosen.tolist() if self._discrete else chosen.copy()
         for copy in step.acting[: self.own, 0].nonzero()[0].tolist():
-            result = self.envs[copy].step(own[copy])
+            try:
+                result = self.envs[copy].step(own[copy])
+            except AttributeError as error:
+                raise_if_int_used_as_numpy(error)
+                raise
             if not isinstance(result, tuple) or len(result) != 5:
                 raise bad_step(result)
             observation, reward, terminated, truncated, info = result

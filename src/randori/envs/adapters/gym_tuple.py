@@ -30,7 +30,7 @@ from randori.envs.adapters.python_games import (
     hidden_by,
     with_state,
 )
-from randori.envs.adapters.values import as_action, as_array, as_flag, as_info, as_reward
+from randori.envs.adapters.values import as_array, as_flag, as_info, as_reward
 from randori.envs.env import EnvSpec
 from randori.envs.teams import as_declared
 
@@ -93,9 +93,7 @@ class TupleGame(PythonGame):
         self._ask(list(range(len(self._spaces))), observations, info, slate)
 
     def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
-        result = self._env.step(
-            as_action(tuple(actions.get(*each) for each in enumerate(self._idle)))
-        )
+        result = self._env.step(tuple(actions.get(*each) for each in enumerate(self._idle)))
         if not isinstance(result, tuple) or len(result) != 5:
             raise bad_step(result)
         observations, rewards, terminated, truncated, info = result

@@ -14,7 +14,7 @@ import numpy as np
 from randori.base.errors import BrokenEnvError, brief
 from randori.envs.adapters.named_agents import NamedAgentsGame, are_dicts, changed_spaces
 from randori.envs.adapters.python_games import MAX_SEATS, StepWriter, find_mask
-from randori.envs.adapters.values import as_action, as_flag, as_reward
+from randori.envs.adapters.values import as_flag, as_reward
 
 _SCOUTED_EPISODES, _SCOUTED_STEPS = 20, 200
 
@@ -79,7 +79,7 @@ class AECGame(PettingZooGame):
 
     def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
         for action in actions.values():
-            self._env.step(as_action(action))
+            self._env.step(action)
         for agent, reward in getattr(self._env, "rewards", {}).items():
             if reward := as_reward(reward):
                 self._recent[agent] += reward
@@ -179,7 +179,7 @@ class ParallelGame(PettingZooGame):
 
     def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
         acted = dict(self._seats)
-        result = self._env.step({agent: as_action(actions[seat]) for agent, seat in acted.items()})
+        result = self._env.step({agent: actions[seat] for agent, seat in acted.items()})
         if not are_dicts(result, 5):
             raise BrokenEnvError(
                 "A parallel environment's step() must return five dicts by agent (observations, "

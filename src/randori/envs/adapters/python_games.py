@@ -13,7 +13,7 @@ from gymnasium.spaces import Box
 from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.base.types import Array, State
 from randori.envs import masks, reward_components
-from randori.envs.adapters.calls import attribute_of
+from randori.envs.adapters.calls import attribute_of, raise_if_int_used_as_numpy
 from randori.envs.adapters.values import as_array, as_info, as_reward, numeric_fields
 from randori.envs.env import Env, EnvSpec, NotRestoredError, SeatGroup, Step, Symmetry
 from randori.envs.game_state import GameState, Rules
@@ -216,7 +216,11 @@ class PythonGameVector(Env):
     def _advance(self, copy: int, actions: dict[int, Any]) -> None:
         slate = self._slates[copy]
         slate.acting[:] = False
-        self.matches[copy].step(actions, slate)
+        try:
+            self.matches[copy].step(actions, slate)
+        except AttributeError as error:
+            raise_if_int_used_as_numpy(error)
+            raise
 
 
 class ReplayableGame(PythonGame):

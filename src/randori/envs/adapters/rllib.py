@@ -11,7 +11,7 @@ from randori.base.user_code import argument_names
 from randori.envs.adapters.calls import attribute_of, checked_reset
 from randori.envs.adapters.named_agents import NamedAgentsGame, are_dicts
 from randori.envs.adapters.python_games import StepWriter
-from randori.envs.adapters.values import as_action, as_flag
+from randori.envs.adapters.values import as_flag
 
 _ALL = "__all__"  # The key of the flags that end an episode.
 _MAX_IDLE_STEPS = 10_000
@@ -52,7 +52,7 @@ class RLlibGame(NamedAgentsGame):
 
     def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
         seats = self._seats.items()
-        self._step({a: as_action(actions[seat]) for a, seat in seats if seat in actions}, slate)
+        self._step({a: actions[seat] for a, seat in seats if seat in actions}, slate)
         self._step_while_idle(slate)
 
     def _step_while_idle(self, slate: StepWriter) -> None:

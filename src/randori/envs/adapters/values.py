@@ -17,33 +17,6 @@ MAX_INFO_DEPTH = 4
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
-class DiscreteAction(int):
-    """An `int` that also has the members of `np.int64`, such as `item()`.
-
-    Environments are written for either: `Discrete.sample()` gives an `np.int64`, but that cannot
-    be put in JSON, and overflows in `1 << action`.
-    """
-
-    __slots__ = ()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # NumPy's protocols would point into a temporary.
-            raise AttributeError(name)
-        return getattr(np.int64(self), name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)  # A simulator in another process need not have Randori.
-
-
-def as_action(action: Any) -> Any:
-    """What `SpaceSpec.read` gives, as the environment is to receive it."""
-    if type(action) is int:
-        return DiscreteAction(action)
-    if type(action) is dict:
-        return {key: as_action(part) for key, part in action.items()}
-    return tuple(map(as_action, action)) if type(action) is tuple else action
-
-
 def as_array(value: Any) -> Array:
     """`value` as an array, whose dtype is numeric only if all that it holds is numbers."""
     if type(value) is np.ndarray and value.dtype.kind != "O":

@@ -1,1 +1,1 @@
-"""The batched environment shape, the adapters onto it, and the compiled environments."""
+"""The batched environment interface, the adapters to it, and the built-in environments."""

@@ -65,10 +65,10 @@ class Board(NamedTuple):
     def payoff(self, seat: int) -> float:
         return float(-self.won if seat == self.moves & 1 else self.won)
 
-    def playout(self, streams: Array, row: int) -> "Board":
+    def playout(self, rng_states: Array, row: int) -> "Board":
         board = self
         while board.mover() != OVER:
-            action = int(uniform(streams, row) * board.actions())
+            action = int(uniform(rng_states, row) * board.actions())
             if board.cell(action):
                 board = board.after(action)
         return board

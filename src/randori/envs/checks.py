@@ -1,4 +1,4 @@
-"""Stops a bad step at the door, before it can reach statistics, weights or a checkpoint."""
+"""Checks that stop a bad step before it reaches statistics, weights or a checkpoint."""
 
 import math
 
@@ -11,33 +11,37 @@ from randori.envs.env import EnvSpec, SeatGroup, Step
 from randori.envs.space_spec import pick
 
 
-def check_step(layout: EnvSpec, step: Step, was_alive: Array, number: int) -> None:
+def check_step(env_spec: EnvSpec, step: Step, was_alive: Array, step_count: int) -> None:
     """Raise an error that names the field, copy and seat of anything unusable in `step`."""
-    copy, seat, any_truncated = _scan(
+    copy, seat, any_truncated = _first_bad_outcome(
         step.rewards, step.terminated, step.truncated, step.finished, was_alive
     )
     if copy >= 0:
-        if math.isfinite(reward := step.rewards[copy, seat]):
-            raise _fault(
-                "an episode's end that neither terminates nor truncates a life", number, copy, seat
+        reward = step.rewards[copy, seat]
+        if math.isfinite(reward):
+            raise _step_error(
+                "an episode's end that neither terminates nor truncates a life",
+                step_count,
+                copy,
+                seat,
             )
-        raise _fault(f"a reward of {reward}", number, copy, seat)
-    for index, group in enumerate(layout.groups):
-        _check_observations(group, step.observations[index], step.acting, number)
+        raise _step_error(f"a reward of {reward}", step_count, copy, seat)
+    for index, group in enumerate(env_spec.groups):
+        _check_observations(group, step.observations[index], step.acting, step_count)
         if any_truncated:
-            _check_observations(group, step.final_observations[index], step.truncated, number)
+            _check_observations(group, step.final_observations[index], step.truncated, step_count)
         if (masks := step.masks[index]) is not None:
-            copy, seat = _first_stuck(
+            copy, seat = _first_without_legal_action(
                 masks, step.acting, np.array(group.seats), group.actions.edges
             )
             if copy >= 0:
-                raise _fault("a mask with no legal action", number, copy, seat)
+                raise _step_error("a mask with no legal action", step_count, copy, seat)
 
 
-def check_states(layout: EnvSpec, states: Array) -> None:
-    """Likewise for global `states` [row, ...]."""
-    assert layout.states is not None
-    for leaf, _ in layout.states.find_invalid(states) if len(states) else ():
+def check_states(env_spec: EnvSpec, states: Array) -> None:
+    """Raise an error if any of the global `states` [row, ...] is unusable."""
+    assert env_spec.states is not None
+    for leaf, _ in env_spec.states.find_invalid(states) if len(states) else ():
         flaw = "not finite" if leaf.counts is None else "outside its space"
         raise RandoriError(
             f"The environment gave a state{leaf.place} that is {flaw}. Mend its state(), or begin "
@@ -46,7 +50,7 @@ def check_states(layout: EnvSpec, states: Array) -> None:
 
 
 @kernel
-def _scan(
+def _first_bad_outcome(
     rewards: Array, terminated: Array, truncated: Array, finished: Array, was_alive: Array
 ) -> tuple[int, int, bool]:
     """The first copy and seat with a bad reward or ending, or -1, and whether any is truncated."""
@@ -54,6 +58,7 @@ def _scan(
     for copy in range(rewards.shape[0]):
         for seat in range(rewards.shape[1]):
             any_truncated |= truncated[copy, seat]
+            # When an episode finishes, every seat that was alive must end with it.
             goes_on = was_alive[copy, seat] and not (
                 terminated[copy, seat] or truncated[copy, seat]
             )
@@ -63,11 +68,16 @@ def _scan(
 
 
 @kernel
-def _first_stuck(masks: Array, acting: Array, seats: Array, edges: Array) -> tuple[int, int]:
+def _first_without_legal_action(
+    masks: Array, acting: Array, seats: Array, edges: Array
+) -> tuple[int, int]:
     """The first copy and seat that must act and has a choice with no legal value, or -1."""
     for copy in range(len(masks)):
         for member in range(len(seats)):
-            for part in range((len(edges) - 1) * acting[copy, seats[member]]):
+            if not acting[copy, seats[member]]:
+                continue
+            # Each discrete entry of the action needs a legal value in its slice of the mask.
+            for part in range(len(edges) - 1):
                 playable = False
                 for action in range(edges[part], edges[part + 1]):
                     playable |= masks[copy, member, action]
@@ -76,7 +86,9 @@ def _first_stuck(masks: Array, acting: Array, seats: Array, edges: Array) -> tup
     return -1, -1
 
 
-def _check_observations(group: SeatGroup, observations: Array, needed: Array, number: int) -> None:
+def _check_observations(
+    group: SeatGroup, observations: Array, needed: Array, step_count: int
+) -> None:
     if not group.observations.find_invalid(observations):
         return
     rows = observations.reshape(-1, *observations.shape[2:])
@@ -87,11 +99,11 @@ def _check_observations(group: SeatGroup, observations: Array, needed: Array, nu
             what = (
                 f"an observation{leaf.place} that is {flaw}, {brief(np.asarray(value).tolist())},"
             )
-            raise _fault(what, number, copy, group.seats[member])
+            raise _step_error(what, step_count, copy, group.seats[member])
 
 
-def _fault(what: str, number: int, copy: int, seat: int) -> RandoriError:
+def _step_error(what: str, step_count: int, copy: int, seat: int) -> RandoriError:
     return RandoriError(
-        f"The environment gave {what} at its step {number} (copy {copy}, seat {seat}). "
+        f"The environment gave {what} at its step {step_count} (copy {copy}, seat {seat}). "
         "Nothing can be learned from that: mend the environment, then try again."
     )

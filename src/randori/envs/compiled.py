@@ -1,4 +1,4 @@
-"""The frame around a task whose rules are compiled kernels."""
+"""The base class of single-agent environments whose rules are compiled kernels."""
 
 import abc
 from collections.abc import Sequence

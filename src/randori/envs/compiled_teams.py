@@ -1,4 +1,4 @@
-"""The frame around a game whose rules are compiled kernels, and whose living seats all act."""
+"""The base class of compiled games in which every living seat acts at each step."""
 
 import abc
 from collections.abc import Sequence

@@ -1,7 +1,17 @@
-"""The one shape that every environment takes: a batch of copies, each with seats.
+"""The interface of every environment: a batch of copies, each with seats.
 
-A single-agent task has one seat. In a turn-based game one seat acts at a time, and in a
-simultaneous one they all do. No algorithm needs to know which it has.
+A seat is the place of one agent in one copy. Arrays are [copy, seat, ...], so no algorithm needs
+to know which kind of environment it has:
+
+- A single-agent task has one seat.
+- In a turn-based game one seat is `acting` at a time, and in a simultaneous game they all are.
+- Seats with different spaces are in different `SeatGroup`s, each with its own arrays.
+
+An agent episode is the time that one agent spends in a seat. It may start later or end sooner
+than the episode of its copy.
+
+A copy in which no seat acts takes no step. That keeps the reset call of a next-step vector
+environment out of counts and training, with no special case outside its adapter.
 """
 
 import abc
@@ -38,12 +48,12 @@ class SeatGroup:
 
     @cached_property
     def observations(self) -> SpaceSpec:
-        """How observations are held."""
+        """The array representation of observations."""
         return SpaceSpec(self.observation_space, "observation")
 
     @cached_property
     def actions(self) -> SpaceSpec:
-        """How actions are held."""
+        """The array representation of actions."""
         return SpaceSpec(self.action_space, "action")
 
 
@@ -51,14 +61,14 @@ class SeatGroup:
 class EnvSpec:
     """An environment's seats, in groups. Seats are numbered from 0 across all groups.
 
-    A learner may be given a layout that holds only some of them.
+    A learner may be given a spec that holds only some of them.
     """
 
     groups: tuple[SeatGroup, ...]
     names: tuple[str, ...] = field(default=(), compare=False)  # The seats' own, if they have any.
     hidden: bool | None = False  # Whether a seat may not see all that others do; None if unsaid.
-    cooperative: bool = False  # Whether every seat is known to be paid alike.
-    components: tuple[str, ...] = ()  # Named parts of the reward, or other things worth rewarding.
+    cooperative: bool = False  # Whether every seat is known to get the same reward.
+    components: tuple[str, ...] = ()  # Named parts of the reward, or other quantities to reward.
     teams: Teams = ()  # If they are known, each seat is in one.
     state_space: Space[Any] | None = None  # Of its own global state, if it has one.
     state_fault: str | None = None  # Why one that it offers cannot be used.
@@ -73,11 +83,11 @@ class EnvSpec:
     def single(
         cls, observation_space: Space[Any], action_space: Space[Any], masked: bool = False
     ) -> Self:
-        """The layout of a single-agent task."""
+        """The spec of a single-agent task."""
         return cls((SeatGroup((0,), observation_space, action_space, masked),))
 
     def part(self, group: SeatGroup) -> Self:
-        """The layout for the learner of one policy."""
+        """The spec for the learner of one policy."""
         return replace(self, groups=(group,), whole=self)
 
     @cached_property
@@ -92,11 +102,11 @@ class EnvSpec:
 
     @cached_property
     def states(self) -> SpaceSpec | None:
-        """How global states are held."""
+        """The array representation of global states."""
         return None if self.state_space is None else SpaceSpec(self.state_space, "observation")
 
     def shows_all(self, seat: int | None) -> bool:
-        """Whether `seat` is known to be allowed to see the whole game. An onlooker, None, is."""
+        """Whether `seat` is known to be allowed to see the whole game. A spectator, None, is."""
         return seat is None or self.hidden is False
 
     def is_like(self, other: "EnvSpec") -> bool:
@@ -118,12 +128,15 @@ class EnvSpec:
 
     @cached_property
     def _places(self) -> dict[int, tuple[int, int]]:
-        groups = enumerate(self.groups)
-        return {seat: (i, member) for i, group in groups for member, seat in enumerate(group.seats)}
+        return {
+            seat: (index, member)
+            for index, group in enumerate(self.groups)
+            for member, seat in enumerate(group.seats)
+        }
 
 
 def unsaid_information(answers: str) -> UsageError:
-    """The error for a layout whose `hidden` is None. `answers` says how else it can be settled."""
+    """The error for a spec whose `hidden` is None. `answers` says how else it can be settled."""
     return UsageError(
         f"Does every seat see the whole game? It does not say. {answers} Or set "
         "`perfect_information` to True or False in the game's class."
@@ -132,7 +145,7 @@ def unsaid_information(answers: str) -> UsageError:
 
 @dataclass(frozen=True)
 class Step:
-    """What the last actions led to, and what can be done next.
+    """The result of the last actions, and the inputs for the next ones.
 
     The environment owns these arrays and rewrites them at its next call. Tuples have one entry
     for each group. A finished copy starts its next episode by itself, so `observations` may
@@ -142,13 +155,13 @@ class Step:
     # What happened.
     rewards: Array  # [copy, seat] float64, paid whether or not the seat acted
     components: Array  # [copy, seat, component] float64, paid likewise
-    terminated: Array  # [copy, seat] this life is over and has no future
-    truncated: Array  # [copy, seat] this life was cut short; `terminated` wins if both are set
-    final_observations: tuple[Array, ...]  # [copy, member, ...] valid where a life just ended
+    terminated: Array  # [copy, seat] the agent episode reached a terminal state
+    truncated: Array  # [copy, seat] the agent episode was cut short; `terminated` wins over it
+    final_observations: tuple[Array, ...]  # [copy, member, ...] valid where a seat just ended
     final_masks: tuple[Array | None, ...]  # Likewise where one was cut short; all false if unknown.
     final_states: Array | None  # [copy, ...] valid where an episode was cut short
-    final_movers: Array  # [copy] the seat whose turn came as a life was cut short; -1 if unknown
-    finished: Array  # [copy] the episode is over, and with it every life in the copy
+    final_movers: Array  # [copy] the seat whose turn came at a truncation; -1 if unknown
+    finished: Array  # [copy] the episode is over, and with it every agent episode in the copy
     infos: list[dict[str, float]]  # One for each copy, or none at all.
     # What comes next.
     observations: tuple[Array, ...]  # [copy, member, ...] valid where acting
@@ -158,23 +171,23 @@ class Step:
     acting: Array  # [copy, seat] the seat must act; a copy where none does takes no step
 
     @classmethod
-    def allocate(cls, layout: EnvSpec, copies: int) -> Self:
+    def allocate(cls, env_spec: EnvSpec, copies: int) -> Self:
         """Arrays for an environment to fill, with every seat alive and acting."""
-        seats = (copies, layout.seats)
+        seats = (copies, env_spec.seats)
 
         def observations() -> tuple[Array, ...]:
-            return tuple(g.observations.zeros(copies, len(g.seats)) for g in layout.groups)
+            return tuple(g.observations.zeros(copies, len(g.seats)) for g in env_spec.groups)
 
         def masks(legal: bool) -> tuple[Array | None, ...]:
-            shapes = ((g, (copies, len(g.seats), sum(g.actions.choices))) for g in layout.groups)
+            shapes = ((g, (copies, len(g.seats), sum(g.actions.choices))) for g in env_spec.groups)
             return tuple(np.full(shape, legal) if g.masked else None for g, shape in shapes)
 
         def states() -> Array | None:
-            return None if layout.states is None else layout.states.zeros(copies)
+            return None if env_spec.states is None else env_spec.states.zeros(copies)
 
         return cls(
             rewards=np.zeros(seats),
-            components=np.zeros((*seats, len(layout.components))),
+            components=np.zeros((*seats, len(env_spec.components))),
             terminated=np.zeros(seats, bool),
             truncated=np.zeros(seats, bool),
             final_observations=observations(),
@@ -192,7 +205,7 @@ class Step:
 
     @property
     def cut(self) -> Array:
-        """[copy] whether a life was cut short."""
+        """[copy] whether a seat was truncated and not terminated."""
         return np.asarray((self.truncated & ~self.terminated).any(axis=1))
 
     def clear_outcome(self) -> None:
@@ -260,7 +273,7 @@ class Pausable(Protocol):
 
 
 class Pausing:
-    """Makes `Pausable` an environment that heeds its step's `acting`, and `_restarts`."""
+    """A mixin that implements `Pausable`, for an `Env` that obeys `acting` and `_restarts`."""
 
     _step: Step
     _restarts: bool
@@ -307,7 +320,7 @@ class TextRenderable(Protocol):
     """An environment that can be shown in words."""
 
     def text(self, copy: int, seat: int | None) -> str | None:
-        """One copy as `seat` may see it, or with None as an onlooker does, if there is any text."""
+        """One copy as `seat` may see it, or with None as a spectator does, if there is any text."""
 
     def action_name(self, copy: int, seat: int, action: int) -> str | None:
         """What a discrete action is called at this moment, if it is more than a number."""

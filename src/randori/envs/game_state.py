@@ -33,9 +33,9 @@ class GameState(Protocol):
         """The position that `action` leads to."""
 
     def payoff(self, seat: int) -> float:
-        """All that `seat` has been paid so far."""
+        """The return of `seat` so far."""
 
-    def playout(self, streams: Array, row: int) -> Self:
+    def playout(self, rng_states: Array, row: int) -> Self:
         """The end of a game that is played at random from here."""
 
     def observation(self) -> Any:
@@ -51,18 +51,18 @@ class GameState(Protocol):
 
 @dataclass(frozen=True)
 class Rules:
-    """What is known of a game's tree."""
+    """The root and the properties of a game's tree."""
 
     start: GameState | None  # None if it is drawn from chances that are not listed.
     simultaneous: bool = False
     least: float = -math.inf  # Bounds on a seat's return.
     most: float = math.inf
-    # Raises `HiddenChanceError` if looking ahead would show luck that the mover has not seen.
+    # Raises `HiddenChanceError` if looking ahead would show randomness that the mover has not seen.
     vet: Callable[[], None] = field(default_factory=lambda: lambda: None)
 
 
 class HiddenChanceError(UsageError):
-    """A game draws at random where looking ahead would have to know the odds."""
+    """The error for a game whose randomness a search could foresee but not resample."""
 
 
 @runtime_checkable
@@ -82,9 +82,9 @@ def rules_of(env: object) -> Rules | None:
     return env.rules if isinstance(env, HasRules) else None
 
 
-def generator(streams: Array, row: int) -> random.Random:
-    """Python's own generator, which is the quickest for single draws, seeded from a stream."""
-    return random.Random(int(bits(streams, row)))
+def generator(rng_states: Array, row: int) -> random.Random:
+    """Python's generator, the quickest for single draws, seeded from `rng_states[row]`."""
+    return random.Random(int(bits(rng_states, row)))
 
 
 def endless() -> UsageError:

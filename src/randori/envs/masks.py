@@ -1,4 +1,4 @@
-"""Action masks as people give them, turned into one flat row of bools that is true where legal."""
+"""The conversion of users' action masks to one flat row of bools, true where legal."""
 
 import enum
 from collections.abc import Mapping
@@ -69,8 +69,8 @@ def flatten(actions: SpaceSpec, mask: Any) -> Array:
     return _as_bools(_numbers(mask), sum(actions.choices), mask, "")
 
 
-def at_the_end(actions: SpaceSpec, mask: Any) -> Array | bool:
-    """`flatten` for a life that was cut short. Nothing acts on it, so it may be anything."""
+def flatten_final(actions: SpaceSpec, mask: Any) -> Array | bool:
+    """`flatten` for a truncated seat. Nothing acts on it, so it may be anything."""
     try:
         return mask is not None and flatten(actions, mask)
     except BrokenEnvError:

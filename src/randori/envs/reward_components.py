@@ -1,4 +1,4 @@
-"""Named components of a reward, and what a learner is paid when it weighs them."""
+"""Named components of a reward, and the weighted sum that a learner trains on."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -36,13 +36,13 @@ def own_weight(weights: Mapping[str, float]) -> float:
 class RewardWeights:
     """Pays the sum of the components by their `weights`. With none, it changes nothing."""
 
-    def __init__(self, layout: EnvSpec, weights: Mapping[str, float]) -> None:
-        for name in sorted(weights.keys() - {_WHOLE, *layout.components}):
-            advice = "" if layout.components else f"This environment declares no `{KEY}`."
-            raise unknown("reward component", name, [_WHOLE, *layout.components], advice)
+    def __init__(self, env_spec: EnvSpec, weights: Mapping[str, float]) -> None:
+        for name in sorted(weights.keys() - {_WHOLE, *env_spec.components}):
+            advice = "" if env_spec.components else f"This environment declares no `{KEY}`."
+            raise unknown("reward component", name, [_WHOLE, *env_spec.components], advice)
         self._named = dict(weights)
         self._whole = own_weight(weights) if weights else None
-        self._weights = np.array([weights.get(name, 0.0) for name in layout.components])
+        self._weights = np.array([weights.get(name, 0.0) for name in env_spec.components])
 
     def state(self) -> State:
         """Its entries in an actor's state."""

@@ -1,4 +1,4 @@
-"""How the values of a space are held in arrays.
+"""The representation of a space's values in arrays.
 
 A batch of values is always one array [row, ...]. For a Tuple or Dict it is a NumPy structured
 array with a field for each key, so nothing that moves or stores values needs to know of nesting.

@@ -1,4 +1,4 @@
-"""The Gymnasium spaces that Randori understands, taken apart into leaves, and their saved form."""
+"""The supported Gymnasium spaces: their leaves, comparisons and serialisation."""
 
 import math
 from collections.abc import Iterator
@@ -135,14 +135,14 @@ def leaves(space: Space[Any], role: str = "given") -> list[Leaf]:
     entries = sum(leaf.width for leaf in found)
     if role == "given":
         return found
-    for count, what, least, most in [
+    for count, what, min_count, max_count in [
         (len(found), "parts", 1, _MAX_LEAVES),
         (pixels, "bytes of images", 0, _MAX_PIXELS),
         (entries - pixels, "entries", 0 if pixels else 1, _MAX_ENTRIES),
     ]:
-        if not least <= count <= most:
+        if not min_count <= count <= max_count:
             raise BrokenEnvError(
-                f"The {role} space has {count:,} {what}; it may have 1 to {most:,}."
+                f"The {role} space has {count:,} {what}; it may have 1 to {max_count:,}."
             )
     return found
 

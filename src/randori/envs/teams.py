@@ -1,4 +1,4 @@
-"""Which seats play together, as an environment declares it or a user names it."""
+"""Teams of seats, as an environment declares them or a user names them."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -14,43 +14,45 @@ from randori.envs.env import EnvSpec, SeatGroup
 KEY = "teams"  # An environment's attribute.
 
 
-def teamed(layout: EnvSpec, given: Sequence[Sequence[int | str]] | None) -> EnvSpec:
-    """`layout` with the `given` teams, if there are any. Seats go by number or by name."""
+def teamed(env_spec: EnvSpec, given: Sequence[Sequence[int | str]] | None) -> EnvSpec:
+    """`env_spec` with the `given` teams, if there are any. Seats go by number or by name."""
     if given is None:
-        return layout
-    numbers = {name: seat for seat, name in enumerate(layout.names)}
+        return env_spec
+    numbers = {name: seat for seat, name in enumerate(env_spec.names)}
 
     def number(seat: int | str) -> int:
         if isinstance(seat, str) and seat not in numbers:
             advice = "" if numbers else "These seats have no names, so give their numbers."
             raise unknown("seat in `teams`:", seat, numbers, advice)
-        if not isinstance(seat, str) and not 0 <= seat < layout.seats:
-            raise UsageError(f"`teams` has seat {seat}, and seats go from 0 to {layout.seats - 1}.")
+        if not isinstance(seat, str) and not 0 <= seat < env_spec.seats:
+            raise UsageError(
+                f"`teams` has seat {seat}, and seats go from 0 to {env_spec.seats - 1}."
+            )
         return numbers[seat] if isinstance(seat, str) else int(seat)
 
     teams = tuple(tuple(sorted(map(number, team))) for team in given)
     counts = collections.Counter(seat for team in teams for seat in team)
-    for seat in (seat for seat in range(layout.seats) if counts[seat] != 1):
-        name = f"seat {seat}" + (f" ({brief(layout.names[seat])})" if layout.names else "")
+    for seat in (seat for seat in range(env_spec.seats) if counts[seat] != 1):
+        name = f"seat {seat}" + (f" ({brief(env_spec.names[seat])})" if env_spec.names else "")
         fault = "repeats" if counts[seat] else "misses"
         raise UsageError(f"`teams` {fault} {name}. Put each seat in just one team.")
     if not all(teams):
         raise UsageError("`teams` has a team with no seat. Leave it out.")
-    return replace(layout, teams=teams)
+    return replace(env_spec, teams=teams)
 
 
-def as_declared(layout: EnvSpec, env: Any) -> EnvSpec:
-    """`layout` with the teams of a user's environment. Any other use of the name is ignored."""
+def as_declared(env_spec: EnvSpec, env: Any) -> EnvSpec:
+    """`env_spec` with the teams of a user's environment. Any other use of the name is ignored."""
     given = attribute_of(env, KEY)
     given = list(given.values()) if isinstance(given, Mapping) else given
     if not (given and _is_list_of(given, list | tuple)):
-        return layout
+        return env_spec
     if not all(_is_list_of(team, int | np.integer | str) for team in given):
-        return layout
-    if not {seat for team in given for seat in team} & {*range(layout.seats), *layout.names}:
-        return layout
+        return env_spec
+    if not {seat for team in given for seat in team} & {*range(env_spec.seats), *env_spec.names}:
+        return env_spec
     try:
-        return teamed(layout, given)
+        return teamed(env_spec, given)
     except UsageError as error:
         raise BrokenEnvError(f"In the environment: {error}") from None
 
@@ -62,15 +64,15 @@ def _is_list_of(values: Any, kind: Any) -> bool:
 class Slots:
     """One row of places that fits any of the teams, so that all can be read by one network.
 
-    Each of `groups` has as many slots as any team has seats in it. Where a layout has no teams,
+    Each of `groups` has as many slots as any team has seats in it. Where a spec has no teams,
     all its seats are one.
     """
 
-    def __init__(self, layout: EnvSpec, groups: Sequence[SeatGroup]) -> None:
-        teams = layout.teams or (tuple(range(layout.seats)),)
+    def __init__(self, env_spec: EnvSpec, groups: Sequence[SeatGroup]) -> None:
+        teams = env_spec.teams or (tuple(range(env_spec.seats)),)
         self.teams = len(teams)
-        self.team_of = np.zeros(layout.seats, np.int64)  # [seat]
-        self.slot_of = np.full(layout.seats, -1)  # [seat] or -1 if it is in none of the groups
+        self.team_of = np.zeros(env_spec.seats, np.int64)  # [seat]
+        self.slot_of = np.full(env_spec.seats, -1)  # [seat] or -1 if it is in none of the groups
         self.spans: list[slice] = []  # Of each group.
         self.count = 0
         for number, team in enumerate(teams):

@@ -1,4 +1,4 @@
-"""Shows an environment in a terminal."""
+"""The rendering of an environment in a terminal."""
 
 import contextlib
 import sys

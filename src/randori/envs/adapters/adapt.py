@@ -1,4 +1,4 @@
-"""Chooses the adapter that gives a built environment the batched shape."""
+"""The choice of the adapter that turns a user's environment into an `Env`."""
 
 import functools
 import sys
@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from randori.base.errors import BrokenEnvError, UsageError, brief
-from randori.envs.adapters.calls import layout_of
+from randori.envs.adapters.calls import env_spec_of
 from randori.envs.adapters.gym import GymCopies
 from randori.envs.adapters.gym_tuple import TupleGame, has_agents
 from randori.envs.adapters.gym_vector import GymVector
@@ -25,7 +25,10 @@ from randori.envs.game import Game
 
 
 def adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool = False) -> Env:
-    """The batched shape of `first`, with more copies from `make` if it needs them."""
+    """`first` as an `Env`, with more copies from `make` if it needs them.
+
+    With `spare`, a single environment `first` is only inspected, and `make` gives every copy.
+    """
     if isinstance(first, CompiledEnv):
         require_one_seat(first)
     if isinstance(first, Env):
@@ -44,22 +47,24 @@ def adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool =
         kind = ReplayableGameVector if spiel.repeatable else PythonGameVector
         return kind([OpenSpielGame(spiel) for _ in range(copies)])
 
-    def every() -> list[Any]:
+    def all_copies() -> list[Any]:
         kept = [] if spare else [first]
         return [first] if make is None else kept + [make() for _ in range(copies - len(kept))]
 
     if isinstance(first, Game):
         extra = None if make is None else functools.cache(lambda: LookaheadGame(make(), make))
-        return ReplayableGameVector([UserGame(game, extra) for game in every()])
-    if (match := _match_of_named_agents(first)) is not None:
-        lead = match(first)
+        return ReplayableGameVector([UserGame(game, extra) for game in all_copies()])
+    adapter = _named_agents_adapter(first)
+    if adapter is not None:
+        first_game = adapter(first)
         return PythonGameVector(
-            [lead if env is first else match(env, lead) for env in every()], lead
+            [first_game if env is first else adapter(env, first_game) for env in all_copies()],
+            first_game,
         )
     if has_agents(first):
-        return PythonGameVector([TupleGame(env) for env in every()], TupleGame(first))
-    layout_of(first, "observation_space", "action_space")  # Refuse its spaces before making many.
-    return GymCopies(every(), first)
+        return PythonGameVector([TupleGame(env) for env in all_copies()], TupleGame(first))
+    env_spec_of(first, "observation_space", "action_space")  # Refuse its spaces before making many.
+    return GymCopies(all_copies(), first)
 
 
 def is_instance(thing: object) -> bool:
@@ -78,7 +83,7 @@ def is_one_copy(thing: object) -> bool:
     return in_zoo or isinstance(thing, gymnasium.Env | Game)
 
 
-def _match_of_named_agents(env: Any) -> type[NamedAgentsGame] | None:
+def _named_agents_adapter(env: Any) -> type[NamedAgentsGame] | None:
     if isinstance(env, gymnasium.Env):
         return RLlibGame if is_multi_agent(env) else None
     return ParallelGame if _is_a(env, "pettingzoo", "ParallelEnv") else AECGame

@@ -1,4 +1,4 @@
-"""Careful calls on an environment in Gymnasium's style or PettingZoo's, for every adapter."""
+"""Checked calls on a Gymnasium or PettingZoo environment, shared by the adapters."""
 
 import inspect
 import traceback
@@ -170,8 +170,8 @@ def _is_from_mujoco(error: Exception) -> bool:
     return any("mujoco" in module.split(".") for module in modules)
 
 
-def layout_of(env: object, observation_name: str, action_name: str) -> EnvSpec:
-    """The layout that two attributes of a Gymnasium environment declare."""
+def env_spec_of(env: object, observation_name: str, action_name: str) -> EnvSpec:
+    """The spec that two attributes of a Gymnasium environment declare."""
     for name in (observation_name, action_name):
         if getattr(env, name, None) is None:
             raise BrokenEnvError(f"The environment has no `{name}`. Set it in __init__.")
@@ -184,7 +184,7 @@ def small_seeds(seeds: Array) -> list[int]:
 
 
 class Copying(gymnasium.ObservationWrapper[Any, Any, Any]):
-    """Keeps an episode's last observation whole when a vector resets before handing it over."""
+    """A wrapper that copies observations, so that an autoreset cannot overwrite the final one."""
 
     def observation(self, observation: Any) -> Any:
         return deepcopy(observation)

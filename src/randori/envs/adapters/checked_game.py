@@ -1,4 +1,4 @@
-"""Plays a user's `Game`, and checks each of its answers."""
+"""A wrapper that plays a user's `Game` and validates what it returns."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from randori.envs.game_state import OVER
 
 
 class CheckedGame:
-    """Plays a game, holds it to its interface, and keeps track of where it stands."""
+    """A user's game, with its history, returns, mover and legal actions validated and kept."""
 
     def __init__(self, game: Game) -> None:
         self.game, self.name = game, type(game).__name__
@@ -32,7 +32,7 @@ class CheckedGame:
         """Begin a game that has no seed."""
         self.seed, self.history, self.returns = -1, [], [0.0] * self.seats
         self.game.rng = rng
-        self._look(self.game.reset(), over=False)
+        self._read_turn(self.game.reset(), over=False)
 
     def play(self, action: int) -> list[float]:
         """Make a move, and return the rewards."""
@@ -48,10 +48,10 @@ class CheckedGame:
                 f"{self.name}.step() must return (observation, rewards, over), with a reward for "
                 f"each of the {self.seats} seats, not {brief(result)}."
             ) from None
-        self._look(observation, over)
+        self._read_turn(observation, over)
         return rewards
 
-    def _look(self, observation: Any, over: bool) -> None:
+    def _read_turn(self, observation: Any, over: bool) -> None:
         self.observation, self.mover = observation, OVER
         self.legal: list[int] = []
         if over:

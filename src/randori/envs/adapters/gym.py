@@ -1,4 +1,4 @@
-"""Gymnasium's single environments in the batched shape."""
+"""The adapter for Gymnasium's single environments, like `SyncVectorEnv`."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,9 @@ from randori.envs.adapters.calls import (
     bad_step,
     call_setters,
     checked_reset,
+    env_spec_of,
     has_masks,
     layers_of,
-    layout_of,
     mask_reader,
     raise_if_int_used_as_numpy,
     setter_names,
@@ -34,17 +34,17 @@ from randori.envs.masks import MaskSource
 
 
 class GymCopies(Env):
-    """Steps a list of Gymnasium environments in turn. Whatever they return is copied at once.
+    """A list of Gymnasium environments, stepped in turn. What they return is copied at once.
 
     It steps only its `own` first copies, and leaves any others' rows of `latest` to its caller.
     """
 
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]], sample: Any = None) -> None:
-        """Only a reset can show whether `info` has a mask. It is of `sample`, or else the first."""
+        """`sample`, or else the first of `envs`, is reset to see whether its `info` has a mask."""
         sample = envs[0] if sample is None else sample
-        plain = layout_of(sample, "observation_space", "action_space")
+        plain = env_spec_of(sample, "observation_space", "action_space")
         for env in envs:
-            if layout_of(env, "observation_space", "action_space") != plain:
+            if env_spec_of(env, "observation_space", "action_space") != plain:
                 raise BrokenEnvError("The factory's environments must all have the same spaces.")
         self.copies = self.own = len(envs)
         self.envs = envs
@@ -77,18 +77,21 @@ class GymCopies(Env):
         return self.latest
 
     def step(self, actions: Sequence[Array]) -> Step:
-        step, observations = self.latest, self._observations
+        step = self.latest
+        observations = self._observations
         step.clear_outcome()
         step.infos.extend([{}] * self.copies)
-        write, form, chosen = self._group.observations.write, self._group.actions, actions[0][:, 0]
-        own: Any  # Theirs to keep or overwrite.
-        if form.nested or (chosen.ndim == 1 and not self._discrete):
-            own = [form.read(chosen, copy) for copy in range(self.copies)]
+        write = self._group.observations.write
+        action_spec = self._group.actions
+        chosen = actions[0][:, 0]
+        env_actions: Any  # Copies, which the environments may keep or overwrite.
+        if action_spec.nested or (chosen.ndim == 1 and not self._discrete):
+            env_actions = [action_spec.read(chosen, copy) for copy in range(self.copies)]
         else:
-            own = chosen.tolist() if self._discrete else chosen.copy()
+            env_actions = chosen.tolist() if self._discrete else chosen.copy()
         for copy in step.acting[: self.own, 0].nonzero()[0].tolist():
             try:
-                result = self.envs[copy].step(own[copy])
+                result = self.envs[copy].step(env_actions[copy])
             except AttributeError as error:
                 raise_if_int_used_as_numpy(error)
                 raise
@@ -101,7 +104,7 @@ class GymCopies(Env):
                 info = dict(as_info(info))
             if info:
                 step.infos[copy] = numeric_fields(info)
-                if self.mask_source is None and form.choices and masks.KEY in info:
+                if self.mask_source is None and action_spec.choices and masks.KEY in info:
                     raise masks.late_mask_error()
             if terminated is not False or truncated is not False:
                 terminated, truncated = as_flag(terminated), as_flag(truncated)

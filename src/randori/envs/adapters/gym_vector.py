@@ -1,4 +1,4 @@
-"""Gymnasium's vector environments in the batched shape, in each of their autoreset modes."""
+"""The adapter for Gymnasium's vector environments, in each of their autoreset modes."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,8 @@ from randori.envs.adapters.calls import (
     as_picture,
     bad_step,
     call_setters,
+    env_spec_of,
     has_masks,
-    layout_of,
     mask_reader,
     setter_names,
     small_seeds,
@@ -37,7 +37,7 @@ class GymVector(Env):
     """
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
-        self._group = layout_of(env, "single_observation_space", "single_action_space").groups[0]
+        self._group = env_spec_of(env, "single_observation_space", "single_action_space").groups[0]
         self.copies = env.num_envs
         self.frames_per_second = env.metadata.get("render_fps") or 30
         self.render_modes = env.metadata.get("render_modes") or ()
@@ -82,8 +82,11 @@ class GymVector(Env):
         step = self._step
         observations, finals = step.observations[0][:, 0], step.final_observations[0][:, 0]
         stepped = step.acting[:, 0].copy()
-        form, write = self._group.actions, self._group.observations.write
-        own = spaces.assemble(form.space, (part.copy() for part in form.parts(actions[0][:, 0])))
+        action_spec = self._group.actions
+        write = self._group.observations.write
+        own = spaces.assemble(
+            action_spec.space, (part.copy() for part in action_spec.parts(actions[0][:, 0]))
+        )
         result = self._env.step(own)
         if not isinstance(result, tuple) or len(result) != 5:
             raise bad_step(result)

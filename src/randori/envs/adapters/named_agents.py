@@ -1,4 +1,4 @@
-"""What PettingZoo's and RLlib's environments share: agents that have names, and come and go."""
+"""The base of the PettingZoo and RLlib adapters, whose agents have names, and come and go."""
 
 import abc
 import functools
@@ -22,28 +22,32 @@ from randori.envs.teams import as_declared
 
 
 class NamedAgentsGame(PythonGame):
-    """Gives each agent a seat while it is in play. `first` is the match that found the seats."""
+    """A game whose agents hold a seat while in play. `first` is the copy that found the seats."""
 
     def __init__(self, env: Any, first: "NamedAgentsGame | None" = None) -> None:
-        self._env, self.metadata = env, getattr(env, "metadata", {})
+        self._env = env
+        self.metadata = getattr(env, "metadata", {})
         self.parts = layers_of(env)
         self._first = first or self
         self._seats: dict[Hashable, int] = {}  # Of the agents that are in play.
-        self._masking: set[Hashable] = set()  # The agents that have given a mask in this life.
+        self._masking: set[Hashable] = set()  # The agents that have given a mask since joining.
 
     def layout(self) -> EnvSpec:
         infos = self._reset(0)[1].values()
-        aside = any(find_mask(info) is not None for info in infos)
-        roll = self._roll
-        groups, names = grouped(list(roll.values()), aside), tuple(map(str, roll))
+        separate_masks = any(find_mask(info) is not None for info in infos)
+        agent_spaces = self._agent_spaces
+        groups = grouped(list(agent_spaces.values()), separate_masks)
+        names = tuple(map(str, agent_spaces))
         if not hasattr(self._env, "possible_agents"):  # Finding the seats played episodes out.
             self._reset(0)
         hidden = hidden_by(self._env, len(names))
-        layout = EnvSpec(groups, names, hidden, components=reward_components.declared_by(self._env))
+        env_spec = EnvSpec(
+            groups, names, hidden, components=reward_components.declared_by(self._env)
+        )
         # A wrapper has the method even where the game uses the name `state` for its own data.
         if callable(getattr(getattr(self._env, "unwrapped", self._env), "state", None)):
-            layout = with_state(layout, self._env, self._env.state)
-        return as_declared(layout, self._env)
+            env_spec = with_state(env_spec, self._env, self._env.state)
+        return as_declared(env_spec, self._env)
 
     def state(self) -> Any:
         return self._env.state()
@@ -60,12 +64,12 @@ class NamedAgentsGame(PythonGame):
 
     @functools.cached_property
     @abc.abstractmethod
-    def _roll(self) -> dict[Hashable, tuple[Any, Any]]:
+    def _agent_spaces(self) -> dict[Hashable, tuple[Any, Any]]:
         """The agent that each seat is for, with its spaces."""
 
     @functools.cached_property
-    def _numbers(self) -> dict[Hashable, int]:
-        return {agent: seat for seat, agent in enumerate(self._roll)}
+    def _seat_numbers(self) -> dict[Hashable, int]:
+        return {agent: seat for seat, agent in enumerate(self._agent_spaces)}
 
     @abc.abstractmethod
     def _spaces(self, agent: Hashable) -> tuple[Any, Any]:
@@ -75,41 +79,47 @@ class NamedAgentsGame(PythonGame):
         self._seats, self._masking = {}, set()
         return self._reset(seed >> 22 if reseed else None)
 
-    def _seat(self, agent: Hashable, slate: StepWriter) -> int:
+    def _seat(self, agent: Hashable, writer: StepWriter) -> int:
         """The seat of an agent that is in play, which may be new."""
         if agent not in self._seats:
-            seat, taken = self._first._numbers.get(agent), set(self._seats.values())
+            seat = self._first._seat_numbers.get(agent)
+            taken = set(self._seats.values())
             listed = hasattr(self._env, "possible_agents")
             if seat is None or seat in taken or not listed:
                 free = (
                     other
-                    for other, spaces in enumerate(self._first._roll.values())
+                    for other, spaces in enumerate(self._first._agent_spaces.values())
                     if other not in taken and spaces == self._spaces(agent)
                 )
-                if (seat := min(free, key=lambda other: other != seat, default=None)) is None:
+                # The agent's own seat if that is free, or else the first that fits.
+                seat = min(free, key=lambda other: other != seat, default=None)
+                if seat is None:
                     raise BrokenEnvError(
                         f"The agent {brief(agent)} joined, and there is no seat for it. List every "
                         "agent that can appear in the environment's `possible_agents`."
                     )
-            self._seats[agent], slate.alive[seat] = seat, True
+            self._seats[agent] = seat
+            writer.alive[seat] = True
         return self._seats[agent]
 
-    def _ask(self, agent: Hashable, observation: Any, info: Any, slate: StepWriter) -> None:
+    def _request_action(
+        self, agent: Hashable, observation: Any, info: Any, writer: StepWriter
+    ) -> None:
         if (mask := find_mask(observation, info)) is not None:
             self._masking.add(agent)
         elif agent in self._masking:
             masks.from_info(info)  # Raises.
-        seat = self._seat(agent, slate)
+        seat = self._seat(agent, writer)
         try:
-            slate.ask(seat, observation, mask)
+            writer.request_action(seat, observation, mask)
         except BrokenEnvError:
-            if self._spaces(agent) != list(self._first._roll.values())[seat]:
+            if self._spaces(agent) != list(self._first._agent_spaces.values())[seat]:
                 raise changed_spaces(agent) from None
             raise
 
-    def _leave(self, agent: Hashable, cut_at: Any, info: Any, slate: StepWriter) -> None:
+    def _leave(self, agent: Hashable, final_obs: Any, info: Any, writer: StepWriter) -> None:
         self._masking.discard(agent)
-        slate.end(self._seats.pop(agent), cut_at, find_mask(cut_at, info))
+        writer.end(self._seats.pop(agent), final_obs, find_mask(final_obs, info))
 
 
 def changed_spaces(agent: Hashable) -> BrokenEnvError:

@@ -1,4 +1,4 @@
-"""OpenSpiel's games, as matches and as positions."""
+"""The adapter for OpenSpiel's games, and their game states for search."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from randori.envs.game_state import CHANCE, MAX_PLIES, OVER, HiddenChanceError, 
 _Kind = pyspiel.GameType
 # Games in which the board decides all that can follow. In others, such as Go, history may matter.
 _MEMORYLESS = {"tic_tac_toe", "connect_four", "dots_and_boxes", "nim", "pig", "hex", "mnk", "catch"}
-_VETTED_GAMES, _VETTED_MOVES = 30, 200
+_PROBE_GAMES, _PROBE_MOVES = 30, 200
 _SEED = "rng_seed"  # The parameter of a game that samples its own chance.
 
 
@@ -51,7 +51,7 @@ def _explaining(what: str) -> Iterator[None]:
 
 
 class OpenSpielInfo:
-    """What is worth asking a game only once."""
+    """The properties of an OpenSpiel game, read once and shared by its copies."""
 
     def __init__(self, game: Any) -> None:
         self.game, self.kind = game, game.get_type()
@@ -82,27 +82,27 @@ class OpenSpielInfo:
         return type(self.game).__module__.partition(".")[0] == "pyspiel" and not wraps
 
     @functools.cached_property
-    def hides_luck(self) -> bool:
-        """Whether it draws other than at chance nodes, so that a clone of a state holds luck."""
+    def has_hidden_chance(self) -> bool:
+        """Whether it draws other than at chance nodes, so that a cloned state knows the draws."""
 
         def transcript(seed: int) -> list[Any]:
             position: OpenSpielState = OpenSpielState(self, self.game.new_initial_state())
-            draw, seen = random.Random(seed), list[Any]()
-            while (mover := position.mover()) != OVER and len(seen) < _VETTED_MOVES:
-                view = position.observation().tobytes() if mover != CHANCE else None
+            rng, seen = random.Random(seed), list[Any]()
+            while (mover := position.mover()) != OVER and len(seen) < _PROBE_MOVES:
+                obs = position.observation().tobytes() if mover != CHANCE else None
                 if not (legal := position.legal()):
                     break
-                position = position.after(draw.choice(legal))
-                seen.append((mover, view, legal, list(map(position.payoff, range(self.seats)))))
+                position = position.after(rng.choice(legal))
+                seen.append((mover, obs, legal, list(map(position.payoff, range(self.seats)))))
             return seen
 
         if not self.repeatable or self.is_built_in:
             return not self.repeatable
-        return any(transcript(seed) != transcript(seed) for seed in range(_VETTED_GAMES))
+        return any(transcript(seed) != transcript(seed) for seed in range(_PROBE_GAMES))
 
     def vet(self) -> None:
         """As in `Rules`."""
-        if self.hides_luck:
+        if self.has_hidden_chance:
             raise HiddenChanceError(
                 f"The same moves gave another game of {self.kind.short_name}, so it has luck that "
                 "a search would foresee. Draw only at chance nodes, or use `muzero` or a player "
@@ -120,8 +120,8 @@ class OpenSpielInfo:
 
     def observe(self, state: Any, seat: int) -> Array:
         """What `seat` sees."""
-        numbers = getattr(state, f"{self.tensor}_tensor")(seat)
-        return np.array(numbers, np.float32).reshape(self.shape)
+        features = getattr(state, f"{self.tensor}_tensor")(seat)
+        return np.array(features, np.float32).reshape(self.shape)
 
     def text(self, state: Any, seat: int | None) -> str:
         """As in `TextRenderable`."""
@@ -148,7 +148,11 @@ class OpenSpielState:
         self._spiel, self._state, self._chosen = spiel, state, chosen
         player = state.current_player()
         self._at_once = player == pyspiel.PlayerId.SIMULTANEOUS
-        self._mover: int = len(chosen) if self._at_once else OVER if player < CHANCE else player
+        self._mover: int = player
+        if self._at_once:
+            self._mover = len(chosen)
+        elif player < CHANCE:
+            self._mover = OVER
 
     def mover(self) -> int:
         return self._mover
@@ -170,14 +174,14 @@ class OpenSpielState:
     def payoff(self, seat: int) -> float:
         return float(self._state.player_return(seat))
 
-    def playout(self, streams: Array, row: int) -> "OpenSpielState":
-        state, draw = self._state.clone(), game_state.generator(streams, row)
+    def playout(self, rng_states: Array, row: int) -> "OpenSpielState":
+        state, rng = self._state.clone(), game_state.generator(rng_states, row)
         for _ in range(MAX_PLIES):
             if state.is_terminal():
                 return OpenSpielState(self._spiel, state)
             chance = state.is_chance_node()
             state.apply_action(
-                _outcome(state, draw) if chance else draw.choice(state.legal_actions())
+                _outcome(state, rng) if chance else rng.choice(state.legal_actions())
             )
         raise game_state.endless()
 
@@ -195,7 +199,7 @@ class OpenSpielState:
 
 
 class OpenSpielGame(ReplayableGame):
-    """Chance is drawn from the episode's seed, before anyone observes."""
+    """One copy of a game. Chance is drawn from the episode's seed, before anyone observes."""
 
     shows_own_view = True
 
@@ -206,7 +210,7 @@ class OpenSpielGame(ReplayableGame):
         spiel = self._spiel
         spaces = Box(-np.inf, np.inf, spiel.shape), Discrete(spiel.game.num_distinct_actions())
         return EnvSpec(
-            grouped([spaces] * spiel.seats, masks_aside=True),
+            grouped([spaces] * spiel.seats, separate_masks=True),
             hidden=spiel.hidden,
             cooperative=spiel.kind.utility == _Kind.Utility.IDENTICAL,
         )
@@ -221,24 +225,24 @@ class OpenSpielGame(ReplayableGame):
     def position(self) -> OpenSpielState:
         return OpenSpielState(self._spiel, self._state.clone())
 
-    def start(self, seed: int, reseed: bool, slate: StepWriter) -> None:
-        self._state, self._draw = self._spiel.new_state(seed), random.Random(seed)
+    def start(self, seed: int, reseed: bool, writer: StepWriter) -> None:
+        self._state, self._rng = self._spiel.new_state(seed), random.Random(seed)
         self._paid = [0.0] * self._spiel.seats
-        slate.alive[:] = True
-        self._go_on(slate)
+        writer.alive[:] = True
+        self._advance_to_mover(writer)
 
-    def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
+    def step(self, actions: dict[int, Any], writer: StepWriter) -> None:
         state = self._state
         if state.is_simultaneous_node():
             state.apply_actions([actions.get(seat, 0) for seat in range(self._spiel.seats)])
         else:
             for action in actions.values():
                 state.apply_action_with_legality_check(action)
-        self._go_on(slate)
+        self._advance_to_mover(writer)
         # Some games pay along the way, even at chance nodes. Returns hold all of that.
         if (returns := state.returns()) != self._paid:
             for seat, (now, before) in enumerate(zip(returns, self._paid, strict=True)):
-                slate.pay(seat, now - before)
+                writer.add_reward(seat, now - before)
             self._paid = returns
 
     def text(self, seat: int | None) -> str:
@@ -247,22 +251,22 @@ class OpenSpielGame(ReplayableGame):
     def action_name(self, seat: int, action: int) -> str:
         return str(self._state.action_to_string(seat, action))
 
-    def _go_on(self, slate: StepWriter) -> None:
+    def _advance_to_mover(self, writer: StepWriter) -> None:
         spiel, state = self._spiel, self._state
         while state.is_chance_node():
-            state.apply_action(_outcome(state, self._draw))
+            state.apply_action(_outcome(state, self._rng))
         if state.is_terminal():
             return
         movers = range(spiel.seats) if state.is_simultaneous_node() else [state.current_player()]
         for seat in movers:
             if legal := state.legal_actions(seat):
-                mask = np.zeros(slate.places[seat][0].actions.choices, bool)
+                mask = np.zeros(writer.places[seat][0].actions.choices, bool)
                 mask[legal] = True
-                slate.ask(seat, spiel.observe(state, seat), mask)
+                writer.request_action(seat, spiel.observe(state, seat), mask)
 
 
-def _outcome(state: Any, draw: random.Random) -> int:
+def _outcome(state: Any, rng: random.Random) -> int:
     if not (listed := state.chance_outcomes()):
         raise BrokenEnvError("Chance is to move, and has no outcome. Check the game's parameters.")
     outcomes, chances = zip(*listed, strict=True)
-    return int(draw.choices(outcomes, chances)[0])
+    return int(rng.choices(outcomes, chances)[0])

@@ -23,13 +23,13 @@ _PROBES = 8
 
 
 class Tree(NamedTuple):
-    """The arrays are [node, ...]. The root is node 0, and a node's children lie together."""
+    """A game tree in arrays [node, ...]. The root is node 0, and siblings are adjacent."""
 
     movers: Array  # A seat, CHANCE or OVER.
     children: Array  # [node, 2] the first, and one past the last.
     parents: Array
     moves: Array  # From its parent.
-    odds: Array  # Of that move, if chance made it.
+    probs: Array  # Of that move, if chance made it.
     returns: Array  # [node, seat] or 0 until some seat has acted, so that the first step pays all.
     observations: Array  # [node, feature] the mover's
     masks: Array
@@ -51,19 +51,19 @@ def tree_of(spiel: OpenSpielInfo) -> Tree | None:
 
 def _new_tree(spiel: OpenSpielInfo) -> Tree | None:
     small = spiel.repeatable and not spiel.simultaneous and _seems_small(spiel.game)
-    return _walk(spiel) if small and not spiel.hides_luck else None
+    return _walk(spiel) if small and not spiel.has_hidden_chance else None
 
 
 class TreeGame(Pausing, Env):
-    """It plays as `OpenSpielGame`es would, but for how chance is drawn from a seed."""
+    """Copies of a game on its `Tree`. Only the drawing of chance differs from `OpenSpielGame`."""
 
     def __init__(self, spiel: OpenSpielInfo, tree: Tree, copies: int) -> None:
         self._spiel, self._tree, self.copies = spiel, tree, copies
         self.layout, self.rules = OpenSpielGame(spiel).layout(), OpenSpielGame(spiel).rules()
         self._step = step = Step.allocate(self.layout, copies)
         seen = step.observations[0].reshape(copies, spiel.seats, -1)
-        self._view = seen, cast(Array, step.masks[0]), step.alive, step.acting
-        self._nodes, self._streams = np.zeros(copies, np.int64), np.zeros(copies, np.uint64)
+        self._outputs = seen, cast(Array, step.masks[0]), step.alive, step.acting
+        self._nodes, self._rng_states = np.zeros(copies, np.int64), np.zeros(copies, np.uint64)
         self._restarts = True
 
     def reset(self, seeds: Array) -> Step:
@@ -72,21 +72,21 @@ class TreeGame(Pausing, Env):
     def step(self, actions: Sequence[Array]) -> Step:
         step = self._step
         outcome = step.rewards, step.terminated, step.finished
-        state = self._tree, self._nodes, self._streams
-        if (copy := _advance(*state, actions[0], self._restarts, outcome, self._view)) >= 0:
+        state = self._tree, self._nodes, self._rng_states
+        if (copy := _advance(*state, actions[0], self._restarts, outcome, self._outputs)) >= 0:
             raise ValueError(f"The action in copy {copy} is illegal.")
         return step
 
     def snapshot(self) -> State:
-        return {"nodes": self._nodes.copy(), "streams": self._streams.copy()}
+        return {"nodes": self._nodes.copy(), "streams": self._rng_states.copy()}
 
     def restore(self, snapshot: State) -> Step:
         if "nodes" not in snapshot or np.max(snapshot["nodes"]) >= len(self._tree.movers):
             raise NotRestoredError  # The game's file has been edited.
-        self._nodes[:], self._streams[:] = snapshot["nodes"], snapshot["streams"]
+        self._nodes[:], self._rng_states[:] = snapshot["nodes"], snapshot["streams"]
         self._restarts = True
         self._step.clear_outcome()
-        _begin(self._tree, self._nodes, self._streams, self._view)
+        _begin(self._tree, self._nodes, self._rng_states, self._outputs)
         return self._step
 
     def position(self, copy: int) -> OpenSpielState:
@@ -111,7 +111,7 @@ class TreeGame(Pausing, Env):
 
 def _seems_small(game: Any) -> bool:
     """Whether a few random games show no sign of a large tree (Knuth, 1975)."""
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(_PROBES):
         state, lines = game.new_initial_state(), 1.0
         while not state.is_terminal():
@@ -119,14 +119,17 @@ def _seems_small(game: Any) -> bool:
             lines *= max(len(legal), 1.01)  # So that an endless line of forced moves counts too.
             if not legal or lines > 5 * _MAX_NODES:
                 return False
-            state.apply_action(draw.choice(legal))
+            state.apply_action(rng.choice(legal))
     return True
 
 
 def _walk(spiel: OpenSpielInfo) -> Tree | None:
     features, actions = math.prod(spiel.shape), spiel.game.num_distinct_actions()
-    most = min(_MAX_NODES, _MAX_NUMBERS // (features + actions))
-    observations, masks = np.zeros((most, features), np.float32), np.zeros((most, actions), bool)
+    max_nodes = min(_MAX_NODES, _MAX_NUMBERS // (features + actions))
+    observations, masks = (
+        np.zeros((max_nodes, features), np.float32),
+        np.zeros((max_nodes, actions), bool),
+    )
     # The state, its parent, the move, its chance, and whether any seat has acted.
     found: list[tuple[Any, int, int, float, bool]] = [
         (spiel.game.new_initial_state(), 0, 0, 1.0, False)
@@ -136,7 +139,7 @@ def _walk(spiel: OpenSpielInfo) -> Tree | None:
         mover = OVER if state.is_terminal() else state.current_player()
         listed = state.chance_outcomes() if mover == CHANCE else []
         listed = listed or [(action, 1.0) for action in state.legal_actions()]
-        if len(found) + len(listed) > most or not (begun if mover == OVER else listed):
+        if len(found) + len(listed) > max_nodes or not (begun if mover == OVER else listed):
             return None
         if mover >= 0:
             observations[node] = spiel.observe(state, mover).ravel()
@@ -152,19 +155,21 @@ def _walk(spiel: OpenSpielInfo) -> Tree | None:
 
 
 @kernel
-def _after_chance(tree: Tree, node: int, streams: Array, copy: int) -> int:
+def _after_chance(tree: Tree, node: int, rng_states: Array, copy: int) -> int:
     while tree.movers[node] == CHANCE:
-        left, last = uniform(streams, copy), tree.children[node, 1] - 1
+        left, last = uniform(rng_states, copy), tree.children[node, 1] - 1
         node = tree.children[node, 0]
-        while node < last and left >= tree.odds[node]:
-            left -= tree.odds[node]
+        while node < last and left >= tree.probs[node]:
+            left -= tree.probs[node]
             node += 1
     return node
 
 
 @kernel
-def _show(tree: Tree, node: int, copy: int, view: tuple[Array, Array, Array, Array]) -> None:
-    observations, masks, alive, acting = view
+def _write_node(
+    tree: Tree, node: int, copy: int, outputs: tuple[Array, Array, Array, Array]
+) -> None:
+    observations, masks, alive, acting = outputs
     mover = tree.movers[node]
     for seat in range(alive.shape[1]):
         alive[copy, seat], acting[copy, seat] = mover != OVER, mover == seat
@@ -177,41 +182,41 @@ def _show(tree: Tree, node: int, copy: int, view: tuple[Array, Array, Array, Arr
 
 @kernel
 def _begin(
-    tree: Tree, nodes: Array, streams: Array, view: tuple[Array, Array, Array, Array]
+    tree: Tree, nodes: Array, rng_states: Array, outputs: tuple[Array, Array, Array, Array]
 ) -> None:
     for copy in range(len(nodes)):
-        nodes[copy] = _after_chance(tree, nodes[copy], streams, copy)
-        _show(tree, nodes[copy], copy, view)
+        nodes[copy] = _after_chance(tree, nodes[copy], rng_states, copy)
+        _write_node(tree, nodes[copy], copy, outputs)
 
 
 @kernel
 def _advance(
     tree: Tree,
     nodes: Array,
-    streams: Array,
+    rng_states: Array,
     actions: Array,
     restarts: bool,
     outcome: tuple[Array, Array, Array],
-    view: tuple[Array, Array, Array, Array],
+    outputs: tuple[Array, Array, Array, Array],
 ) -> int:
     """Move in each copy that is in play. Returns -1, or the first copy whose action is illegal."""
     rewards, terminated, finished = outcome
     for copy in range(len(nodes)):
         node = before = nodes[copy]
         mover = tree.movers[before]
-        playing = mover >= 0 and view[3][copy, mover]
+        playing = mover >= 0 and outputs[3][copy, mover]
         if playing:
             node = tree.children[before, 0]
             while node < tree.children[before, 1] and tree.moves[node] != actions[copy, mover]:
                 node += 1
             if node == tree.children[before, 1]:
                 return copy
-            node = _after_chance(tree, node, streams, copy)
+            node = _after_chance(tree, node, rng_states, copy)
         finished[copy] = over = playing and tree.movers[node] == OVER
         for seat in range(rewards.shape[1]):
             rewards[copy, seat] = tree.returns[node, seat] - tree.returns[before, seat]
             terminated[copy, seat] = over
         if playing:
-            nodes[copy] = _after_chance(tree, 0, streams, copy) if over and restarts else node
-            _show(tree, nodes[copy], copy, view)
+            nodes[copy] = _after_chance(tree, 0, rng_states, copy) if over and restarts else node
+            _write_node(tree, nodes[copy], copy, outputs)
     return -1

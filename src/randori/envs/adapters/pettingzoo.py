@@ -1,4 +1,4 @@
-"""PettingZoo's turn-based and parallel environments, as matches."""
+"""The adapters for PettingZoo's turn-based (AEC) and parallel environments."""
 
 import abc
 import collections
@@ -16,47 +16,53 @@ from randori.envs.adapters.named_agents import NamedAgentsGame, are_dicts, chang
 from randori.envs.adapters.python_games import MAX_SEATS, StepWriter, find_mask
 from randori.envs.adapters.values import as_flag, as_reward
 
-_SCOUTED_EPISODES, _SCOUTED_STEPS = 20, 200
+_PROBE_EPISODES, _PROBE_STEPS = 20, 200
 
 
 class PettingZooGame(NamedAgentsGame):
-    """Each of `possible_agents` has a seat.
+    """A PettingZoo environment, in which each of `possible_agents` has a seat.
 
     Where there is no such list, random play shows which agents to expect, and one with a new name
     takes any free seat with its spaces.
     """
 
     @abc.abstractmethod
-    def _wander(self, seed: int) -> Iterator[None]:
+    def _play_randomly(self, seed: int) -> Iterator[None]:
         """Play an episode at random, yielding before each step."""
 
     @functools.cached_property
-    def _roll(self) -> dict[Hashable, tuple[Any, Any]]:
+    def _agent_spaces(self) -> dict[Hashable, tuple[Any, Any]]:
         if hasattr(self._env, "possible_agents"):
             return {agent: self._spaces(agent) for agent in self._env.possible_agents}
-        roll: dict[Hashable, tuple[Any, Any]] = {}
-        for seed in range(_SCOUTED_EPISODES):
+        agent_spaces: dict[Hashable, tuple[Any, Any]] = {}
+        for seed in range(_PROBE_EPISODES):
             met: dict[Hashable, tuple[Any, Any]] = {}
-            for _ in zip(range(_SCOUTED_STEPS), self._wander(seed), strict=False):
+            for _ in zip(range(_PROBE_STEPS), self._play_randomly(seed), strict=False):
                 for agent in (agent for agent in self._env.agents if agent not in met):
                     met[agent] = self._spaces(agent)
-                    if roll.get(agent, met[agent]) != met[agent]:
+                    if agent_spaces.get(agent, met[agent]) != met[agent]:
                         raise changed_spaces(agent)
             # Enough seats of each kind for all that one episode showed.
             lacking = collections.Counter(map(repr, met.values()))
-            lacking.subtract(map(repr, roll.values()))
+            lacking.subtract(map(repr, agent_spaces.values()))
             for agent, spaces in met.items():
-                if agent not in roll and lacking[repr(spaces)] > 0 and len(roll) < MAX_SEATS:
-                    roll[agent] = spaces
+                if (
+                    agent not in agent_spaces
+                    and lacking[repr(spaces)] > 0
+                    and len(agent_spaces) < MAX_SEATS
+                ):
+                    agent_spaces[agent] = spaces
                     lacking[repr(spaces)] -= 1
-        return roll
+        return agent_spaces
 
     def _spaces(self, agent: Hashable) -> tuple[Any, Any]:
         return self._env.observation_space(agent), self._env.action_space(agent)
 
-    def _any_action(self, agent: Hashable, observation: Any, info: Any, draw: random.Random) -> Any:
+    def _random_action(
+        self, agent: Hashable, observation: Any, info: Any, rng: random.Random
+    ) -> Any:
         space, mask = copy.deepcopy(self._env.action_space(agent)), find_mask(observation, info)
-        space.seed(draw.getrandbits(31))
+        space.seed(rng.getrandbits(31))
         return space.sample() if mask is None else space.sample(np.asarray(mask, np.int8))
 
 
@@ -64,20 +70,20 @@ class AECGame(PettingZooGame):
     """An AEC environment. A seat is paid what `last()` gives, which is for its previous action.
 
     Where it can be, that is paid as it is earned, so that a team can tell whose move it was for.
-    If `last()` turns out to give the sum of a whole life's `rewards`, only the new part is paid.
+    If `last()` turns out to give the sum of all the agent's `rewards`, only the new part is paid.
     """
 
     _sums_rewards = True  # Until `last()` gives something that is no sum of `rewards`.
 
-    def start(self, seed: int, reseed: bool, slate: StepWriter) -> None:
+    def start(self, seed: int, reseed: bool, writer: StepWriter) -> None:
         self._begin(seed, reseed)
-        self._advanced: dict[Hashable, float] = {}  # Of what each agent's next `last()` will give.
-        # The sums of each agent's `rewards`, since it last acted and in its whole life.
+        self._prepaid: dict[Hashable, float] = {}  # Of what each agent's next `last()` will give.
+        # The sums of each agent's `rewards`, since it last acted and since it joined.
         self._recent: dict[Hashable, float] = collections.defaultdict(float)
         self._total: dict[Hashable, float] = collections.defaultdict(float)
-        self._go_on(slate, paying=False)
+        self._advance_to_mover(writer, paying=False)
 
-    def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
+    def step(self, actions: dict[int, Any], writer: StepWriter) -> None:
         for action in actions.values():
             self._env.step(action)
         for agent, reward in getattr(self._env, "rewards", {}).items():
@@ -87,10 +93,11 @@ class AECGame(PettingZooGame):
         earned = getattr(self._env, "_cumulative_rewards", {})
         for agent in earned.keys() & self._seats.keys():
             owed = self._owed(agent, as_reward(earned[agent]))
-            if due := owed - self._advanced.get(agent, 0.0):
-                slate.pay(self._seats[agent], due)
-                self._advanced[agent] = owed
-        self._go_on(slate, paying=True)
+            due = owed - self._prepaid.get(agent, 0.0)
+            if due:
+                writer.add_reward(self._seats[agent], due)
+                self._prepaid[agent] = owed
+        self._advance_to_mover(writer, paying=True)
 
     def _owed(self, agent: Hashable, stated: float) -> float:
         """What `agent` has earned since it last acted, if the environment says `stated`."""
@@ -99,7 +106,7 @@ class AECGame(PettingZooGame):
             return stated
         return recent if _agree(stated, self._total[agent]) else stated
 
-    def _settle(self, agent: Hashable, stated: float, slate: StepWriter) -> None:
+    def _settle(self, agent: Hashable, stated: float, writer: StepWriter) -> None:
         """Pay the rest of the reward that `last()` has `stated`."""
         owed = self._owed(agent, stated)
         if owed != stated:
@@ -110,42 +117,42 @@ class AECGame(PettingZooGame):
             )
         if not _agree(owed, self._recent.pop(agent, 0.0)):
             self._sums_rewards = False
-        slate.pay(self._seats[agent], owed - self._advanced.pop(agent, 0.0))
+        writer.add_reward(self._seats[agent], owed - self._prepaid.pop(agent, 0.0))
 
-    def _leave(self, agent: Hashable, cut_at: Any, info: Any, slate: StepWriter) -> None:
-        for sums in (self._advanced, self._recent, self._total):
+    def _leave(self, agent: Hashable, final_obs: Any, info: Any, writer: StepWriter) -> None:
+        for sums in (self._prepaid, self._recent, self._total):
             sums.pop(agent, None)
-        super()._leave(agent, cut_at, info, slate)
+        super()._leave(agent, final_obs, info, writer)
 
-    def _go_on(self, slate: StepWriter, paying: bool) -> None:
-        """See off the agents that are finished, up to the next one that must act."""
+    def _advance_to_mover(self, writer: StepWriter, paying: bool) -> None:
+        """Step the agents that are finished, up to the next one that must act."""
         env = self._env
         for finished in range(10 * MAX_SEATS):
             agents = env.agents
             if self._seats.keys() != set(agents):
                 for agent in self._seats.keys() - set(agents):  # It went without a last step.
-                    self._leave(agent, None, None, slate)
+                    self._leave(agent, None, None, writer)
                 for agent in agents:
-                    self._seat(agent, slate)
+                    self._seat(agent, writer)
             if not agents:
                 return
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
             terminated, truncated = as_flag(terminated), as_flag(truncated)
             if paying:
-                self._settle(agent, as_reward(reward), slate)
-                slate.itemise(info, self._seats[agent])
-                slate.note(info, f"{agent}/")
+                self._settle(agent, as_reward(reward), writer)
+                writer.add_components(info, self._seats[agent])
+                writer.add_info(info, f"{agent}/")
             if not (terminated or truncated):
-                self._ask(agent, observation, info, slate)
+                self._request_action(agent, observation, info, writer)
                 return
             if not paying:  # Nothing can be reported before the first step.
                 return
             if not finished:
                 # PettingZoo keeps the real next mover here while finished agents step first.
                 due = getattr(getattr(env, "unwrapped", env), "_skip_agent_selection", None)
-                slate.cut_in_turn_of(self._seats.get(due, self._seats[agent]))
-            self._leave(agent, None if terminated else observation, info, slate)
+                writer.set_final_mover(self._seats.get(due, self._seats[agent]))
+            self._leave(agent, None if terminated else observation, info, writer)
             env.step(None)
         raise BrokenEnvError(
             "A finished agent stays in `agents` for ever. Begin step() with: if the agent is "
@@ -156,8 +163,8 @@ class AECGame(PettingZooGame):
         self._env.reset(seed=seed)
         return {}, self._env.infos
 
-    def _wander(self, seed: int) -> Iterator[None]:
-        env, draw = self._env, random.Random(seed)
+    def _play_randomly(self, seed: int) -> Iterator[None]:
+        env, rng = self._env, random.Random(seed)
         self._reset(seed)
         while env.agents:
             yield
@@ -165,19 +172,19 @@ class AECGame(PettingZooGame):
             env.step(
                 None
                 if any(map(as_flag, endings))
-                else self._any_action(agent, observation, info, draw)
+                else self._random_action(agent, observation, info, rng)
             )
 
 
 class ParallelGame(PettingZooGame):
     """A parallel environment, in which every agent that is in play acts at every step."""
 
-    def start(self, seed: int, reseed: bool, slate: StepWriter) -> None:
+    def start(self, seed: int, reseed: bool, writer: StepWriter) -> None:
         observations, infos = self._begin(seed, reseed)
         for agent in self._env.agents:
-            self._ask(agent, _part(observations, agent), infos.get(agent), slate)
+            self._request_action(agent, _part(observations, agent), infos.get(agent), writer)
 
-    def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
+    def step(self, actions: dict[int, Any], writer: StepWriter) -> None:
         acted = dict(self._seats)
         result = self._env.step({agent: actions[seat] for agent, seat in acted.items()})
         if not are_dicts(result, 5):
@@ -190,19 +197,19 @@ class ParallelGame(PettingZooGame):
         terminated = {agent for agent, flag in terminations.items() if as_flag(flag)}
         over = terminated | {agent for agent, flag in truncations.items() if as_flag(flag)}
         for agent, seat in acted.items():
-            slate.pay(seat, rewards.get(agent, 0))
-            slate.itemise(infos.get(agent), seat)
-            slate.note(infos.get(agent), f"{agent}/")
+            writer.add_reward(seat, rewards.get(agent, 0))
+            writer.add_components(infos.get(agent), seat)
+            writer.add_info(infos.get(agent), f"{agent}/")
             if agent in over or agent not in present:
                 cut = agent in over and agent not in terminated
-                cut_at = _part(observations, agent) if cut else None
-                self._leave(agent, cut_at, infos.get(agent), slate)
+                final_obs = _part(observations, agent) if cut else None
+                self._leave(agent, final_obs, infos.get(agent), writer)
         for agent in self._env.agents:
             if agent not in over:
-                self._ask(agent, _part(observations, agent), infos.get(agent), slate)
+                self._request_action(agent, _part(observations, agent), infos.get(agent), writer)
         for agent in rewards.keys() - acted.keys():  # It has just joined, or is already out.
-            if (own := self._seats.get(agent, self._first._numbers.get(agent))) is not None:
-                slate.pay(own, rewards[agent])
+            if (own := self._seats.get(agent, self._first._seat_numbers.get(agent))) is not None:
+                writer.add_reward(own, rewards[agent])
 
     def _reset(self, seed: int | None) -> tuple[Any, Any]:
         result = self._env.reset(seed=seed)
@@ -213,13 +220,13 @@ class ParallelGame(PettingZooGame):
             )
         return result[0], result[1]
 
-    def _wander(self, seed: int) -> Iterator[None]:
+    def _play_randomly(self, seed: int) -> Iterator[None]:
         (observations, infos), env = self._reset(seed), self._env
-        draw = random.Random(seed)
+        rng = random.Random(seed)
         while env.agents:
             yield
             actions = {
-                a: self._any_action(a, observations[a], infos.get(a), draw) for a in env.agents
+                a: self._random_action(a, observations[a], infos.get(a), rng) for a in env.agents
             }
             observations, *_, infos = env.step(actions)
 

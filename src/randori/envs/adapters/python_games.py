@@ -1,4 +1,4 @@
-"""The batched shape for games that are written in Python, one copy at a time."""
+"""The `Env` that steps multi-agent games written in Python, one copy at a time."""
 
 import abc
 import hashlib
@@ -24,16 +24,18 @@ MAX_SEATS = 1000
 
 
 class StepWriter:
-    """Where a match writes what happens in it. Whatever it is given is copied at once."""
+    """A game's writer of its own rows of a `Step`. Whatever it is given is copied at once."""
 
-    def __init__(self, layout: EnvSpec, step: Step, copy: int) -> None:
-        self._step, self._copy, self._components = step, copy, layout.components
+    def __init__(self, env_spec: EnvSpec, step: Step, copy: int) -> None:
+        self._step = step
+        self._copy = copy
+        self._components = env_spec.components
         self.alive, self.acting = step.alive[copy], step.acting[copy]  # [seat]
         # Each seat's group, the group's index, and the seat's place in it.
-        self.places = [(layout.group_of(s), *layout.place_of(s)) for s in range(layout.seats)]
+        self.places = [(env_spec.group_of(s), *env_spec.place_of(s)) for s in range(env_spec.seats)]
 
-    def ask(self, seat: int, observation: Any, mask: Any = None) -> None:
-        """`seat` must act next. Without a `mask`, every action is legal."""
+    def request_action(self, seat: int, observation: Any, mask: Any = None) -> None:
+        """Make `seat` act next. Without a `mask`, every action is legal."""
         group, index, member = self.places[seat]
         self.alive[seat] = self.acting[seat] = True
         group.observations.write(
@@ -44,17 +46,17 @@ class StepWriter:
         elif mask is not None and group.actions.choices:
             raise masks.late_mask_error()
 
-    def last_seen(self, seat: int) -> Any:
+    def last_observation(self, seat: int) -> Any:
         """The observation with which `seat` was last asked."""
         group, index, member = self.places[seat]
         return group.observations.read(self._step.observations[index][self._copy], member)
 
-    def pay(self, seat: int, reward: Any) -> None:
+    def add_reward(self, seat: int, reward: Any) -> None:
         """Add to what `seat` earns in this step."""
         if type(reward) not in (int, float) or reward:
             self._step.rewards[self._copy, seat] += as_reward(reward)
 
-    def itemise(self, info: Any, seat: int | None = None) -> None:
+    def add_components(self, info: Any, seat: int | None = None) -> None:
         """Add the reward components in `info`: one seat's, or else a list of every seat's."""
         given = as_info(info).get(reward_components.KEY) if self._components else None
         if given is None:
@@ -71,24 +73,24 @@ class StepWriter:
                 f"{each}, not {brief(given)}."
             ) from None
 
-    def end(self, seat: int, cut_at: Any = None, mask: Any = None) -> None:
-        """End the life of `seat`. With an observation `cut_at`, it was only cut short."""
+    def end(self, seat: int, final_obs: Any = None, mask: Any = None) -> None:
+        """End the agent episode of `seat`. It is truncated if there is a `final_obs`."""
         self.alive[seat] = False
-        if cut_at is None:
+        if final_obs is None:
             self._step.terminated[self._copy, seat] = True
             return
         group, index, member = self.places[seat]
         self._step.truncated[self._copy, seat] = True
         finals = self._step.final_observations[index]
-        group.observations.write(finals[self._copy, member, ...], cut_at)
+        group.observations.write(finals[self._copy, member, ...], final_obs)
         if (legal := self._step.final_masks[index]) is not None:
-            legal[self._copy, member] = masks.at_the_end(group.actions, mask)
+            legal[self._copy, member] = masks.flatten_final(group.actions, mask)
 
-    def cut_in_turn_of(self, seat: int) -> None:
-        """`seat` would have moved next, if no life had been cut short in this step."""
+    def set_final_mover(self, seat: int) -> None:
+        """Record that `seat` would have moved next, but for a truncation in this step."""
         self._step.final_movers[self._copy] = seat
 
-    def note(self, info: Any, prefix: str = "") -> None:
+    def add_info(self, info: Any, prefix: str = "") -> None:
         """Report the numbers in `info`."""
         if info is not None and self._step.infos:
             self._step.infos[self._copy].update(numeric_fields(info, prefix))
@@ -104,18 +106,18 @@ class PythonGame(abc.ABC):
 
     @abc.abstractmethod
     def layout(self) -> EnvSpec:
-        """Its seats. Finding them may disturb the game."""
+        """The game's spec. Finding it may disturb the game."""
 
     @abc.abstractmethod
-    def start(self, seed: int, reseed: bool, slate: StepWriter) -> None:
+    def start(self, seed: int, reseed: bool, writer: StepWriter) -> None:
         """Begin an episode. Unless `reseed`, it may go on with its own generator instead."""
 
     @abc.abstractmethod
-    def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
+    def step(self, actions: dict[int, Any], writer: StepWriter) -> None:
         """Apply the action of each seat that was asked."""
 
     def state(self) -> Any:
-        """The global state, if its layout has a space for one."""
+        """The global state, if its spec has a space for one."""
         raise NotImplementedError
 
     def text(self, seat: int | None) -> str | None:
@@ -132,23 +134,27 @@ class PythonGame(abc.ABC):
 
 
 class PythonGameVector(Env):
-    """Steps `matches` in turn: its `own` first ones, as `GymCopies` does."""
+    """A list of games, stepped in turn. Like `GymCopies`, it steps only the first `own`."""
 
     def __init__(self, matches: Sequence[PythonGame], sample: PythonGame | None = None) -> None:
-        """The layout is found by disturbing `sample`, or else the first."""
+        """The spec is found by disturbing `sample`, or else the first."""
         self.matches, self.copies = matches, len(matches)
         self.layout = (sample or matches[0]).layout()
-        self.own, self.parts = self.copies, matches[0].parts
+        self.own = self.copies
+        self.parts = matches[0].parts
         self.frames_per_second = matches[0].metadata.get("render_fps") or 30
         self.render_modes = matches[0].metadata.get("render_modes") or ()
         self.latest = Step.allocate(self.layout, self.copies)
-        self._slates = [StepWriter(self.layout, self.latest, copy) for copy in range(self.copies)]
-        self._streams = np.zeros(self.copies, np.uint64)
+        self._writers = [StepWriter(self.layout, self.latest, copy) for copy in range(self.copies)]
+        self._rng_states = np.zeros(self.copies, np.uint64)
         self._playing = np.zeros(self.copies, bool)
-        self._restarts, self._revealed = True, False
+        self._restarts = True
+        self._revealed = False
 
     def reset(self, seeds: Array) -> Step:
-        self._streams[:], self._playing[:], self._restarts = seeds, True, True
+        self._rng_states[:] = seeds
+        self._playing[:] = True
+        self._restarts = True
         self.latest.clear_outcome()
         for copy in range(self.own):
             self._start(copy, self._draw_seed(copy), reseed=True)
@@ -159,19 +165,21 @@ class PythonGameVector(Env):
         step.clear_outcome()
         step.infos.extend({} for _ in range(self.copies))
         for copy in np.flatnonzero(self._playing[: self.own]).tolist():
-            slate, own = self._slates[copy], {}
-            for seat in slate.acting.nonzero()[0].tolist():
-                group, index, member = slate.places[seat]
-                own[seat] = group.actions.read(actions[index][copy], member)
-            self._advance(copy, own)
-            if True in slate.acting.tolist():
+            writer = self._writers[copy]
+            seat_actions = {}
+            for seat in writer.acting.nonzero()[0].tolist():
+                group, index, member = writer.places[seat]
+                seat_actions[seat] = group.actions.read(actions[index][copy], member)
+            self._advance(copy, seat_actions)
+            if True in writer.acting.tolist():
                 self._write_state(copy, step.states)
             else:
                 step.finished[copy] = True
                 if self._revealed and step.truncated[copy].any():
                     self._write_state(copy, step.final_states)
-                step.terminated[copy] |= slate.alive
-                slate.alive[:], self._playing[copy] = False, self._restarts
+                step.terminated[copy] |= writer.alive
+                writer.alive[:] = False
+                self._playing[copy] = self._restarts
                 if self._restarts:
                     self._start(copy, self._draw_seed(copy), reseed=False)
         return step
@@ -186,8 +194,8 @@ class PythonGameVector(Env):
         self._restarts = False
 
     def text(self, copy: int, seat: int | None) -> str | None:
-        match = self.matches[copy]
-        return match.text(seat) if match.shows_own_view or self.layout.shows_all(seat) else None
+        game = self.matches[copy]
+        return game.text(seat) if game.shows_own_view or self.layout.shows_all(seat) else None
 
     def action_name(self, copy: int, seat: int, action: int) -> str | None:
         return self.matches[copy].action_name(seat, action)
@@ -196,12 +204,12 @@ class PythonGameVector(Env):
         return self.matches[copy].picture()
 
     def _draw_seed(self, copy: int) -> int:
-        return int(bits(self._streams, copy)) >> 11  # JSON holds 53 bits exactly.
+        return int(bits(self._rng_states, copy)) >> 11  # JSON holds 53 bits exactly.
 
     def _start(self, copy: int, seed: int, reseed: bool) -> None:
-        slate = self._slates[copy]
-        slate.alive[:] = slate.acting[:] = False
-        self.matches[copy].start(seed, reseed, slate)
+        writer = self._writers[copy]
+        writer.alive[:] = writer.acting[:] = False
+        self.matches[copy].start(seed, reseed, writer)
         self._write_state(copy, self.latest.states)
 
     def _write_state(self, copy: int, states: Array | None) -> None:
@@ -214,17 +222,17 @@ class PythonGameVector(Env):
                 raise BrokenEnvError(f"state() does not fit `state_space`. {why}") from None
 
     def _advance(self, copy: int, actions: dict[int, Any]) -> None:
-        slate = self._slates[copy]
-        slate.acting[:] = False
+        writer = self._writers[copy]
+        writer.acting[:] = False
         try:
-            self.matches[copy].step(actions, slate)
+            self.matches[copy].step(actions, writer)
         except AttributeError as error:
             raise_if_int_used_as_numpy(error)
             raise
 
 
 class ReplayableGame(PythonGame):
-    """A match with discrete actions, whose episode follows from its seed and its actions."""
+    """A game with discrete actions, whose episode follows from its seed and its actions."""
 
     @abc.abstractmethod
     def rules(self) -> Rules | None:
@@ -232,7 +240,7 @@ class ReplayableGame(PythonGame):
 
     @abc.abstractmethod
     def position(self) -> GameState:
-        """Where it stands, if it has rules."""
+        """The current game state, if it has rules."""
 
     def symmetries(self) -> list[Symmetry]:
         """As in `Symmetric`."""
@@ -240,7 +248,7 @@ class ReplayableGame(PythonGame):
 
 
 class ReplayableGameVector(PythonGameVector):
-    """Its snapshot is each episode's seed and actions, and it is restored by playing them again."""
+    """A list of games that is restored by replaying each episode's seed and actions."""
 
     matches: Sequence[ReplayableGame]
 
@@ -258,7 +266,7 @@ class ReplayableGameVector(PythonGameVector):
 
     def snapshot(self) -> State:
         return {
-            "streams": self._streams.copy(),
+            "streams": self._rng_states.copy(),
             "seeds": list(self._seeds),
             "histories": [[list(each.items()) for each in steps] for steps in self._histories],
             "seen": self._digest(),
@@ -268,7 +276,7 @@ class ReplayableGameVector(PythonGameVector):
         if "histories" not in snapshot:  # The game was then small enough to be listed.
             raise NotRestoredError
         self.reset(snapshot["streams"])
-        self._streams[:] = snapshot["streams"]
+        self._rng_states[:] = snapshot["streams"]
         for copy, history in enumerate(snapshot["histories"]):
             self._start(copy, snapshot["seeds"][copy], reseed=True)
             for actions in map(dict, history):
@@ -303,11 +311,11 @@ class ReplayableGameVector(PythonGameVector):
 
 
 def grouped(
-    spaces: Sequence[tuple[Space[Any], Space[Any]]], masks_aside: bool
+    spaces: Sequence[tuple[Space[Any], Space[Any]]], separate_masks: bool
 ) -> tuple[SeatGroup, ...]:
     """Groups for seats with these observation and action spaces.
 
-    Discrete actions are masked if the observations hold a mask, or if there are `masks_aside`.
+    Discrete actions are masked if the observations hold a mask, or if there are `separate_masks`.
     """
     if not 1 <= len(spaces) <= MAX_SEATS:
         raise BrokenEnvError(f"A game may have 1 to {MAX_SEATS:,} seats, not {len(spaces):,}.")
@@ -316,7 +324,7 @@ def grouped(
     while left:
         seats = tuple(seat for seat in left if seat == left[0] or spaces[seat] == spaces[left[0]])
         plain = SeatGroup(seats, *spaces[seats[0]])
-        masked = masks_aside or masks.in_observation(plain.observations)
+        masked = separate_masks or masks.in_observation(plain.observations)
         groups.append(SeatGroup(seats, *spaces[seats[0]], masked and bool(plain.actions.choices)))
         left = [seat for seat in left if seat not in seats]
     return tuple(groups)
@@ -330,8 +338,8 @@ def hidden_by(env: Any, seats: int) -> bool | None:
     return None if seats > 1 else False
 
 
-def with_state(layout: EnvSpec, env: Any, method: Callable[[], Any] | None) -> EnvSpec:
-    """`layout` with the space of what `method`, the `state` of an `env` that was reset, gives.
+def with_state(env_spec: EnvSpec, env: Any, method: Callable[[], Any] | None) -> EnvSpec:
+    """`env_spec` with the space of what `method`, the `state` of an `env` that was reset, gives.
 
     It is the `state_space` that is declared, or else a Box of the first state's shape. Most
     algorithms never read a state, so a fault in one is only noted.
@@ -340,19 +348,19 @@ def with_state(layout: EnvSpec, env: Any, method: Callable[[], Any] | None) -> E
     try:
         first = None if method is None else method()
         if first is None:
-            return layout
+            return env_spec
         if not isinstance(space, Space):
             if as_array(first).dtype.kind not in "biuf":
                 raise BrokenEnvError(f"Without a `state_space`, {brief(first)} must be numbers.")
             space = Box(-np.inf, np.inf, as_array(first).shape)
-        return replace(layout, state_space=SpaceSpec(space, "observation").space)
+        return replace(env_spec, state_space=SpaceSpec(space, "observation").space)
     except NotImplementedError:
-        return layout
+        return env_spec
     except BrokenEnvError as error:
         why = str(error).replace("observation", "state")
     except Exception as error:
         why = f"It raised {brief(error)}."
-    return replace(layout, state_fault=f"The environment's state() cannot be used. {why}")
+    return replace(env_spec, state_fault=f"The environment's state() cannot be used. {why}")
 
 
 def find_mask(*holders: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Environments in the style of RLlib's `MultiAgentEnv`, as matches. RLlib is never imported."""
+"""The adapter for RLlib's `MultiAgentEnv` interface. RLlib is never imported."""
 
 import functools
 from collections.abc import Hashable, Mapping
@@ -40,32 +40,32 @@ def _has_methods(env: Any) -> bool:
 
 
 class RLlibGame(NamedAgentsGame):
-    """The agents that are given an observation act next: one, some or all of them."""
+    """One copy of a `MultiAgentEnv`. The agents that are given an observation act next."""
 
-    def start(self, seed: int, reseed: bool, slate: StepWriter) -> None:
+    def start(self, seed: int, reseed: bool, writer: StepWriter) -> None:
         observations, infos = self._begin(seed, reseed)
-        self._seen: set[Hashable] = set()  # The agents that have had an observation in this life.
+        self._seen: set[Hashable] = set()  # The agents that have observed since joining.
         for agent in attribute_of(self._env, "agents") or ():
-            self._seat(agent, slate)
-        self._ask_all(observations, infos, set(), slate)
-        self._step_while_idle(slate)
+            self._seat(agent, writer)
+        self._request_actions(observations, infos, set(), writer)
+        self._step_while_idle(writer)
 
-    def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
+    def step(self, actions: dict[int, Any], writer: StepWriter) -> None:
         seats = self._seats.items()
-        self._step({a: actions[seat] for a, seat in seats if seat in actions}, slate)
-        self._step_while_idle(slate)
+        self._step({a: actions[seat] for a, seat in seats if seat in actions}, writer)
+        self._step_while_idle(writer)
 
-    def _step_while_idle(self, slate: StepWriter) -> None:
+    def _step_while_idle(self, writer: StepWriter) -> None:
         for _ in range(_MAX_IDLE_STEPS):
-            if not self._seats or slate.acting.any():
+            if not self._seats or writer.acting.any():
                 return
-            self._step({}, slate)
+            self._step({}, writer)
         raise BrokenEnvError(
             f"No agent was given an observation in {_MAX_IDLE_STEPS:,} steps. To end an episode, "
             f"set {_ALL!r} in `terminateds` or `truncateds`."
         )
 
-    def _step(self, actions: dict[Hashable, Any], slate: StepWriter) -> None:
+    def _step(self, actions: dict[Hashable, Any], writer: StepWriter) -> None:
         result = self._env.step(actions)
         if not are_dicts(result, 5):
             raise BrokenEnvError(
@@ -77,30 +77,32 @@ class RLlibGame(NamedAgentsGame):
         truncated = {agent for agent, flag in truncateds.items() if as_flag(flag)}
         ended = terminated | truncated
         for agent, seat in list(self._seats.items()):
-            slate.itemise(infos.get(agent), seat)
-            slate.note(infos.get(agent), f"{agent}/")
+            writer.add_components(infos.get(agent), seat)
+            writer.add_info(infos.get(agent), f"{agent}/")
             if agent not in ended and _ALL not in ended:
                 continue
             # An agent's own flag comes before that of the episode.
             is_cut = agent not in terminated and (agent in truncated or _ALL not in terminated)
-            cut_at = None
+            final_obs = None
             if is_cut and agent in self._seen:
-                cut_at = observations[agent] if agent in observations else slate.last_seen(seat)
+                final_obs = (
+                    observations[agent] if agent in observations else writer.last_observation(seat)
+                )
             self._seen.discard(agent)
-            self._leave(agent, cut_at, infos.get(agent), slate)
+            self._leave(agent, final_obs, infos.get(agent), writer)
         if _ALL not in ended:
-            self._ask_all(observations, infos, ended, slate)
+            self._request_actions(observations, infos, ended, writer)
         for agent, reward in rewards.items():
-            if (own := self._seats.get(agent, self._first._numbers.get(agent))) is not None:
-                slate.pay(own, reward)
+            if (own := self._seats.get(agent, self._first._seat_numbers.get(agent))) is not None:
+                writer.add_reward(own, reward)
 
-    def _ask_all(
-        self, observations: Any, infos: Any, ended: set[Hashable], slate: StepWriter
+    def _request_actions(
+        self, observations: Any, infos: Any, ended: set[Hashable], writer: StepWriter
     ) -> None:
         for agent, observation in observations.items():
             if agent not in ended:
                 self._seen.add(agent)
-                self._ask(agent, observation, infos.get(agent), slate)
+                self._request_action(agent, observation, infos.get(agent), writer)
 
     def _reset(self, seed: int | None) -> tuple[Any, Any]:
         result = checked_reset(self._env, seed)
@@ -112,7 +114,7 @@ class RLlibGame(NamedAgentsGame):
         return result
 
     @functools.cached_property
-    def _roll(self) -> dict[Hashable, tuple[Any, Any]]:
+    def _agent_spaces(self) -> dict[Hashable, tuple[Any, Any]]:
         names = "possible_agents", "action_spaces", "agents", "_agent_ids"
         lists = (getattr(self._env.unwrapped, name, None) for name in names)
         agents = next(filter(None, lists), None) or self._reset(0)[0]

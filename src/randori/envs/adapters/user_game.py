@@ -1,4 +1,4 @@
-"""A user's `Game`, as a match and as positions."""
+"""The adapter for a user's `Game`, and its game states for search."""
 
 import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,7 +12,11 @@ from randori.base.types import Array
 from randori.envs import game_state
 from randori.envs import reward_components as components
 from randori.envs.adapters.checked_game import CheckedGame
-from randori.envs.adapters.hidden_luck import dice_in_step, require_no_hidden_luck, unrepeatable
+from randori.envs.adapters.hidden_chance import (
+    chance_in_step,
+    require_no_hidden_chance,
+    unrepeatable,
+)
 from randori.envs.adapters.python_games import ReplayableGame, StepWriter, grouped, hidden_by
 from randori.envs.env import EnvSpec, Symmetry
 from randori.envs.game import Game
@@ -23,7 +27,7 @@ from randori.envs.teams import as_declared
 class LookaheadGame(CheckedGame):
     """A game for looking ahead. It stops at anything that would let a search foresee chance.
 
-    `make` gives another copy of the game, which shows any luck that is drawn in `__init__`.
+    `make` gives another copy of the game, which shows any randomness that is drawn in `__init__`.
     """
 
     def __init__(self, game: Game, make: Callable[[], Game] | None = None) -> None:
@@ -31,15 +35,15 @@ class LookaheadGame(CheckedGame):
         self._make, self._vetted = make, False
 
     def vet(self) -> None:
-        """Raise `HiddenChanceError` if looking ahead would show luck that is yet to be seen."""
+        """Raise `HiddenChanceError` if a search would foresee any randomness."""
         if not self._vetted:
             self.seed = -1
             other = self.game if self._make is None else self._make()
-            require_no_hidden_luck(CheckedGame(self.game), CheckedGame(other))
+            require_no_hidden_chance(CheckedGame(self.game), CheckedGame(other))
             self._vetted = True
 
     def reach(self, seed: int, history: list[int]) -> None:
-        """Stand where these moves lead."""
+        """Go to the state that `seed` and the moves in `history` lead to."""
         self.vet()
         if self.seed != seed or self.history != history[: len(self.history)]:
             self.start(seed)
@@ -56,8 +60,8 @@ class LookaheadGame(CheckedGame):
     def play(self, action: int) -> list[float]:
         rewards = super().play(action)
         if self.game.rng.bit_generator.state != self._unused:
-            self.seed = -1  # So that it never stands there again without this check.
-            raise dice_in_step(self.name)
+            self.seed = -1  # So that it never returns there without this check.
+            raise chance_in_step(self.name)
         if self.game.reward_components:
             for name, paid in self.game.components().items():
                 self.components[name] = self.components.get(name, 0) + np.ravel(paid).astype(float)
@@ -65,9 +69,9 @@ class LookaheadGame(CheckedGame):
 
 
 class UserGameState(NamedTuple):
-    """A `GameState`. A spare game is played up to it when needed, since a copy may not be true."""
+    """A `GameState` reached by replaying moves, since a user's game may not copy faithfully."""
 
-    spare: LookaheadGame
+    lookahead: LookaheadGame
     seed: int
     history: list[int]
 
@@ -81,7 +85,7 @@ class UserGameState(NamedTuple):
         return []
 
     def after(self, action: int) -> "UserGameState":
-        return UserGameState(self.spare, self.seed, [*self.history, action])
+        return UserGameState(self.lookahead, self.seed, [*self.history, action])
 
     def payoff(self, seat: int) -> float:
         return self._reached().returns[seat]
@@ -90,12 +94,13 @@ class UserGameState(NamedTuple):
         """All that each seat [seat] has had so far of each reward component that was given."""
         return self._reached().components
 
-    def playout(self, streams: Array, row: int) -> "UserGameState":
-        spare, draw = self._reached(), game_state.generator(streams, row)
+    def playout(self, rng_states: Array, row: int) -> "UserGameState":
+        lookahead = self._reached()
+        rng = game_state.generator(rng_states, row)
         for _ in range(MAX_PLIES):
-            if spare.mover == OVER:
-                return UserGameState(spare, self.seed, list(spare.history))
-            spare.play(draw.choice(spare.legal))
+            if lookahead.mover == OVER:
+                return UserGameState(lookahead, self.seed, list(lookahead.history))
+            lookahead.play(rng.choice(lookahead.legal))
         raise game_state.endless()
 
     def observation(self) -> Any:
@@ -105,85 +110,86 @@ class UserGameState(NamedTuple):
         return tuple(self.history)
 
     def _reached(self) -> LookaheadGame:
-        self.spare.reach(self.seed, self.history)
-        return self.spare
+        self.lookahead.reach(self.seed, self.history)
+        return self.lookahead
 
 
 class UserGame(ReplayableGame):
-    """`spare` gives a game for looking ahead, if there can be one."""
+    """One copy of a user's `Game`. `make_lookahead` gives another for search, if it can."""
 
     shows_own_view = True
 
-    def __init__(self, game: Game, spare: Callable[[], LookaheadGame] | None) -> None:
-        self._referee, self._spare = CheckedGame(game), spare
+    def __init__(self, game: Game, make_lookahead: Callable[[], LookaheadGame] | None) -> None:
+        self._checked = CheckedGame(game)
+        self._make_lookahead = make_lookahead
 
     def layout(self) -> EnvSpec:
-        referee, game = self._referee, self._referee.game
+        checked, game = self._checked, self._checked.game
         if (space := game.observation_space) is None:
-            referee.start(0)
+            checked.start(0)
             try:
-                first = np.array(referee.observation, np.float32)
+                first = np.array(checked.observation, np.float32)
             except (TypeError, ValueError):
                 first = np.array(np.nan)
             if not np.isfinite(first).all():
                 raise BrokenEnvError(
-                    f"{referee.name}.reset() must return an array of numbers, not "
-                    f"{brief(referee.observation)}. For anything else, set `observation_space`."
+                    f"{checked.name}.reset() must return an array of numbers, not "
+                    f"{brief(checked.observation)}. For anything else, set `observation_space`."
                 )
             space = Box(-np.inf, np.inf, first.shape)
-        groups = grouped([(space, Discrete(referee.actions))] * referee.seats, masks_aside=True)
-        hidden = hidden_by(game, referee.seats)
-        layout = EnvSpec(groups, hidden=hidden, components=components.declared_by(game))
-        return as_declared(layout, game)
+        groups = grouped([(space, Discrete(checked.actions))] * checked.seats, separate_masks=True)
+        hidden = hidden_by(game, checked.seats)
+        env_spec = EnvSpec(groups, hidden=hidden, components=components.declared_by(game))
+        return as_declared(env_spec, game)
 
     def rules(self) -> Rules | None:
-        if self._spare is None or not self._referee.game.perfect_information:
+        if self._make_lookahead is None or not self._checked.game.perfect_information:
             return None
-        self._referee.start(0)
+        self._checked.start(0)
         # A pickle also counts the generators that were spawned.
-        fixed = pickle.dumps(self._referee.game.rng) == pickle.dumps(np.random.default_rng(0))
-        spare = self._spare
-        return Rules(UserGameState(spare(), 0, []) if fixed else None, vet=lambda: spare().vet())
+        fixed = pickle.dumps(self._checked.game.rng) == pickle.dumps(np.random.default_rng(0))
+        make = self._make_lookahead
+        return Rules(UserGameState(make(), 0, []) if fixed else None, vet=lambda: make().vet())
 
     def position(self) -> UserGameState:
-        assert self._spare is not None
-        referee = self._referee
-        position = UserGameState(self._spare(), referee.seed, list(referee.history))
+        assert self._make_lookahead is not None
+        checked = self._checked
+        position = UserGameState(self._make_lookahead(), checked.seed, list(checked.history))
         try:
-            np.testing.assert_equal(position.observation(), referee.observation)
+            np.testing.assert_equal(position.observation(), checked.observation)
         except AssertionError:
-            raise unrepeatable(referee.name) from None
+            raise unrepeatable(checked.name) from None
         return position
 
-    def start(self, seed: int, reseed: bool, slate: StepWriter) -> None:
-        self._referee.start(seed)
-        slate.alive[:] = True
-        self._ask(slate)
+    def start(self, seed: int, reseed: bool, writer: StepWriter) -> None:
+        self._checked.start(seed)
+        writer.alive[:] = True
+        self._request_action(writer)
 
-    def step(self, actions: dict[int, Any], slate: StepWriter) -> None:
-        for seat, reward in enumerate(self._referee.play(actions[self._referee.mover])):
-            slate.pay(seat, reward)
-        if (game := self._referee.game).reward_components:
-            slate.itemise({components.KEY: game.components()})
-        self._ask(slate)
+    def step(self, actions: dict[int, Any], writer: StepWriter) -> None:
+        for seat, reward in enumerate(self._checked.play(actions[self._checked.mover])):
+            writer.add_reward(seat, reward)
+        if (game := self._checked.game).reward_components:
+            writer.add_components({components.KEY: game.components()})
+        self._request_action(writer)
 
     def symmetries(self) -> list[Symmetry]:
-        listed = self._referee.game.symmetries()
+        listed = self._checked.game.symmetries()
         try:
             return [Symmetry(*(np.array(order, int).ravel() for order in each)) for each in listed]
         except (TypeError, ValueError):
             raise BrokenEnvError(
-                f"{self._referee.name}.symmetries() must list pairs of lists of indices, not "
+                f"{self._checked.name}.symmetries() must list pairs of lists of indices, not "
                 f"{brief(listed)}."
             ) from None
 
     def text(self, seat: int | None) -> str | None:
-        drawn = self._referee.game.render()
+        drawn = self._checked.game.render()
         return None if drawn is None else str(drawn)
 
-    def _ask(self, slate: StepWriter) -> None:
-        referee = self._referee
-        if referee.mover != OVER:
-            mask = np.zeros(referee.actions, bool)
-            mask[referee.legal] = True
-            slate.ask(referee.mover, referee.observation, mask)
+    def _request_action(self, writer: StepWriter) -> None:
+        checked = self._checked
+        if checked.mover != OVER:
+            mask = np.zeros(checked.actions, bool)
+            mask[checked.legal] = True
+            writer.request_action(checked.mover, checked.observation, mask)

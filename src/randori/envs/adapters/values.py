@@ -1,7 +1,7 @@
-"""Converts and checks the values that pass to and from a user's environment, for every adapter.
+"""Conversions and checks of the values that a user's environment returns.
 
 Each function returns at once for the usual type. `as_array` also serves observations and masks,
-whose shapes are checked against their spaces in `forms` and `masks`.
+whose shapes are checked against their spaces in `space_spec` and `masks`.
 """
 
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ def as_reward(reward: Any) -> float:
 
 
 def as_flag(flag: Any) -> bool:
-    """Whether a life has ended. Python's own truth would make `[False]` and "False" true."""
+    """A `terminated` or `truncated` flag. Plain `bool` would make `[False]` and "False" true."""
     if flag is False or flag is None:
         return False
     if isinstance(flag, _NUMBERS):

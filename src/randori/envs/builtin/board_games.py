@@ -123,11 +123,11 @@ def _advance(
     actions: Array,
     restarts: bool,
     outcome: tuple[Array, Array, Array],
-    view: tuple[Array, Array, Array, Array],
+    outputs: tuple[Array, Array, Array, Array],
 ) -> int:
     """Move in each copy that is in play. Returns -1, or the first copy whose action is illegal."""
     rewards, terminated, finished = outcome
-    planes, masks, alive, acting = view
+    planes, masks, alive, acting = outputs
     rows, columns, line, falls = empty[:4]
     for copy in range(len(boards)):
         mine, theirs, moves = boards[copy, 0], boards[copy, 1], boards[copy, 2]

@@ -53,11 +53,11 @@ class CartPole(CompiledEnv):
 
 
 @kernel
-def _start(states: Array, streams: Array, chosen: Array) -> None:
+def _start(states: Array, rng_states: Array, chosen: Array) -> None:
     for copy in range(len(states)):
         if chosen[copy]:
             for i in range(4):
-                states[copy, i] = 0.1 * uniform(streams, copy) - 0.05
+                states[copy, i] = 0.1 * uniform(rng_states, copy) - 0.05
 
 
 @kernel

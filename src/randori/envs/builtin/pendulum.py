@@ -54,11 +54,11 @@ class Pendulum(CompiledEnv):
 
 
 @kernel
-def _start(states: Array, streams: Array, chosen: Array) -> None:
+def _start(states: Array, rng_states: Array, chosen: Array) -> None:
     for copy in range(len(states)):
         if chosen[copy]:
-            states[copy, 0] = math.pi * (2 * uniform(streams, copy) - 1)
-            states[copy, 1] = 2 * uniform(streams, copy) - 1
+            states[copy, 0] = math.pi * (2 * uniform(rng_states, copy) - 1)
+            states[copy, 1] = 2 * uniform(rng_states, copy) - 1
 
 
 @kernel

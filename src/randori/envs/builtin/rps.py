@@ -34,8 +34,8 @@ class Hands(NamedTuple):
     def payoff(self, seat: int) -> float:
         return _payoff(self.chosen[seat], self.chosen[1 - seat]) if self.mover() == OVER else 0.0
 
-    def playout(self, streams: Array, row: int) -> "Hands":
-        return Hands((*self.chosen, *generator(streams, row).choices(range(3), k=2))[:2])
+    def playout(self, rng_states: Array, row: int) -> "Hands":
+        return Hands((*self.chosen, *generator(rng_states, row).choices(range(3), k=2))[:2])
 
     def observation(self) -> Array:
         return np.zeros(1, np.float32)

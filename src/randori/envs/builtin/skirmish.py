@@ -43,7 +43,7 @@ class Skirmish(CompiledTeams):
         red = whole_number("red", red, most=_MAX_UNITS)
         seats, most = tuple(range(blue + red)), max(blue, red)
         seen = Box(-1, 1, (_UNIT + _SIGHTING * (2 * most - 1),))
-        layout = EnvSpec(
+        env_spec = EnvSpec(
             (SeatGroup(seats, seen, Discrete(_ATTACK + most), masked=True),),
             names=(*(f"blue_{n}" for n in range(blue)), *(f"red_{n}" for n in range(red))),
             hidden=True,
@@ -51,7 +51,7 @@ class Skirmish(CompiledTeams):
             teams=(seats[:blue], seats[blue:]),
             state_space=Box(-1, 1, (len(seats), _UNIT)),
         )
-        super().__init__(copies, layout, len(seats) * _UNIT, max_episode_steps)
+        super().__init__(copies, env_spec, len(seats) * _UNIT, max_episode_steps)
         self.units = self.states.reshape(copies, len(seats), _UNIT)  # A view.
 
     def start(self, chosen: Array) -> None:
@@ -127,11 +127,11 @@ def _distance(units: Array, one: int, other: int) -> float:
 
 
 @kernel
-def _start(units: Array, blue: int, streams: Array, chosen: Array) -> None:
+def _start(units: Array, blue: int, rng_states: Array, chosen: Array) -> None:
     for copy in range(len(units)):
         for seat in range(units.shape[1] * chosen[copy]):
-            units[copy, seat, _X] = -_facing(blue, seat) * (4 + 2 * uniform(streams, copy))
-            units[copy, seat, _Y] = 6 * uniform(streams, copy) - 3
+            units[copy, seat, _X] = -_facing(blue, seat) * (4 + 2 * uniform(rng_states, copy))
+            units[copy, seat, _Y] = 6 * uniform(rng_states, copy) - 3
             units[copy, seat, _HEALTH], units[copy, seat, _COOLDOWN] = _FULL_HEALTH, 0
 
 
@@ -139,7 +139,7 @@ def _start(units: Array, blue: int, streams: Array, chosen: Array) -> None:
 def _advance(
     fields: Array,
     blue: int,
-    streams: Array,
+    rng_states: Array,
     alive: Array,
     actions: Array,
     rewards: Array,
@@ -152,7 +152,7 @@ def _advance(
     for copy in range(len(fields)):
         units = fields[copy]
         for seat in range(count):
-            place = int(uniform(streams, copy) * (seat + 1))
+            place = int(uniform(rng_states, copy) * (seat + 1))
             order[seat], order[place] = order[place], seat
         for place in range(count):
             seat = order[place]
@@ -238,13 +238,13 @@ def _expert(fields: Array, blue: int, copies: Array, seats: Array) -> Array:
     for row in range(len(seats)):
         units, seat = fields[copies[row]], seats[row]
         _, _, first, end = _sides(blue, len(units), seat)
-        nearest, least = first, np.inf
+        nearest, min_distance = first, np.inf
         for enemy in range(first, end):
-            if units[enemy, _HEALTH] > 0 and _distance(units, seat, enemy) < least:
-                nearest, least = enemy, _distance(units, seat, enemy)
+            if units[enemy, _HEALTH] > 0 and _distance(units, seat, enemy) < min_distance:
+                nearest, min_distance = enemy, _distance(units, seat, enemy)
         forward = _facing(blue, seat) * (units[nearest, _X] - units[seat, _X])
         left = _facing(blue, seat) * (units[nearest, _Y] - units[seat, _Y])
-        if least > _RANGE:
+        if min_distance > _RANGE:
             actions[row] = 1 + (forward < 0) if abs(forward) >= abs(left) else 3 + (left < 0)
         elif units[seat, _COOLDOWN] == 0:
             actions[row] = _ATTACK + nearest - first

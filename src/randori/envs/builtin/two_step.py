@@ -22,10 +22,10 @@ class TwoStep(CompiledTeams):
 
     def __init__(self, copies: int) -> None:
         space = Box(0, 1, (3,))
-        layout = EnvSpec(
+        env_spec = EnvSpec(
             (SeatGroup((0, 1), space, Discrete(2)),), cooperative=True, state_space=space
         )
-        super().__init__(copies, layout, state_size=1, max_episode_steps=2)
+        super().__init__(copies, env_spec, state_size=1, max_episode_steps=2)
 
     def start(self, chosen: Array) -> None:
         self.states[chosen] = _START

@@ -20,6 +20,7 @@ def planes_of(state, shape, seat):
 @pytest.mark.parametrize(
     ("name", "theirs"), [("tictactoe", "tic_tac_toe"), ("connect4", "connect_four")]
 )
+@pytest.mark.slow
 def test_thousands_of_games_match_openspiel_move_for_move(name, theirs):
     env, game, generator = BUILT_IN[name](50), pyspiel.load_game(theirs), np.random.default_rng(0)
     step, states, outcomes = env.reset(None), [game.new_initial_state() for _ in range(50)], []

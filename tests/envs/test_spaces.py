@@ -73,6 +73,7 @@ def test_values_and_spaces_come_back_unchanged(space):
 
 @settings(max_examples=25)
 @given(SPACES, SPACES, st.sampled_from([{}, {"memory": "gru", "memory_size": 4}, {"frames": 2}]))
+@pytest.mark.slow
 def test_any_pair_of_spaces_trains_saves_and_acts(observations, actions, config):
     small = {"envs": 2, "rollout": 4, "epochs": 1, "hidden": [4], "tensorboard": False}
     env = {"observation_space": observations, "action_space": actions}
@@ -103,6 +104,7 @@ def test_nested_values_pass_through_a_vector_environment_in_each_mode(mode):
     )
 
 
+@pytest.mark.slow
 def test_mixed_nested_actions_are_learned_from_keys_in_any_order():
     with randori.Trainer("ppo", Mixed) as trainer:
         trainer.fit(24_000)

@@ -140,6 +140,7 @@ def test_one_team_has_no_opponent_to_show_its_strength_against(trainer):
 
 
 @pytest.mark.parametrize("algorithm", ["qmix", "mappo"])
+@pytest.mark.slow
 def test_a_league_takes_its_sides_from_the_teams_and_mutates_reward_weights(algorithm):
     config = {
         "envs": 8,

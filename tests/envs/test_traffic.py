@@ -69,6 +69,7 @@ def test_no_other_fixed_cycle_does_much_better_than_the_expert():
     assert -played.return_mean == pytest.approx(found[0], rel=0.03)
 
 
+@pytest.mark.slow
 def test_ppo_learns_to_beat_the_expert():
     one = {"rows": 1, "columns": 1}
     with randori.Trainer("ppo", "traffic", {"schedule_steps": 300_000}, env_args=one) as trainer:

@@ -8,7 +8,6 @@ import importlib
 import itertools
 import math
 import sys
-import threading
 import traceback
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from harness.common import HERE, ROOT
 from harness.jobs import FailureError, Measurements, circumstances, side_by_side, write
 from harness.tables import TABLES, markdown
 from subjects.checks import CHECKS
+from targets import TARGETS
 
 TOPICS = (
     *("throughput", "time_to_solve", "acting", "search", "scaling", "learning", "games"),
@@ -26,8 +26,6 @@ TOPICS = (
 for topic in TOPICS:  # Each registers its tables.
     importlib.import_module(f"subjects.{topic}")
 
-_writing = threading.Lock()
-
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -36,10 +34,15 @@ def parse():
         "names",
         nargs="*",
         metavar="NAME",
-        help="A table or check, its first words, or `summary` for that one's tables. Default: all.",
+        help="A table or check, its first words, or `summary` for tables with aims. Default: all.",
     )
     add("--list", action="store_true", help="Name them, with their rough minutes.")
-    add("--check", action="store_true", help="Recheck the learning floors, with one seed.")
+    add("--targets", action="store_true", help="Judge the page's tables, and measure nothing.")
+    add(
+        "--check",
+        action="store_true",
+        help="Measure the learning floors, with one seed. With no NAME, do --targets first.",
+    )
     add("--fresh", action="store_true", help="First forget what is saved of those named.")
     add("--cap", type=float, default=600, metavar="SECONDS", help="For a peer to solve a task.")
     add("--positions", type=_full, metavar="FOLDER", help="Solved Connect Four positions.")
@@ -52,6 +55,7 @@ def parse():
         if not matching(wanted, known):
             parser.error(f"Nothing is named {wanted}. See --list.")
     chosen = dict.fromkeys(n for wanted in options.names for n in matching(wanted, known))
+    options.checks_all = options.check and not chosen
     if options.check:  # The cheapest first.
         options.names = [name for name in CHECKS if name in chosen or not chosen]
     else:  # As they were named, or as they come in the page.
@@ -66,11 +70,11 @@ def _full(path):
 
 def matching(wanted, known):
     if wanted == "summary" and known is TABLES:
-        return [name for name, table in TABLES.items() if table.targets]
+        return [name for name, targets in TARGETS.items() if any(each.aim for each in targets)]
     return [wanted] if wanted in known else [n for n in known if n.startswith(f"{wanted}-")]
 
 
-def book_of(name, options):
+def measurements_of(name, options):
     return Measurements(options.results / ("checks" if options.check else "tables") / name, options)
 
 
@@ -85,15 +89,22 @@ def show_list(options):
     known = CHECKS if options.check else TABLES
     for name in options.names:
         pace = ("alone" if known[name].alone else "in pairs") if options.check else ""
-        print(f"{name:24}{known[name].minutes:6g} min  {pace:9} {state(book_of(name, options))}")
+        progress = state(measurements_of(name, options))
+        print(f"{name:24}{known[name].minutes:6g} min  {pace:9} {progress}")
     print(f"{'':24}{sum(known[name].minutes for name in options.names):6.0f} min")
 
 
-def edit(options, name, make):
-    """Put `make(page)` between the markers of `name`."""
-    with _writing:
-        page = options.page.read_text("utf-8")
-        write(options.page, tables.with_table(page, name, make(page)))
+def show_targets(names, options):
+    """Print the targets of the named tables, and whether the figures in the page meet them."""
+    page = options.page.read_text("utf-8")
+    rows = [
+        (name, *target.cells(tables.rows_of(page, name)))
+        for name in tables.names_in(page)
+        if name in names
+        for target in TARGETS.get(name, ())
+    ]
+    if rows:
+        print(markdown(("Table", "Target", "Measured", "Floor", "Aim", "Met"), rows), flush=True)
 
 
 def measure_table(name, measurements):
@@ -103,24 +114,15 @@ def measure_table(name, measurements):
     figures = table.make(measurements)
     counts = " or ".join(map(str, sorted(measurements.seeds or {1})))
     seeds = figures.seeds or f"{counts} seed{'s' * (counts != '1')}"
-    caption, summary = f"{seeds}; {circumstances()['machine']}.", {}
-    for target, score in zip(table.targets, figures.scores, strict=True):
-        cells = score.text, target.floor, target.aim, target.met(score.value), score.against_jax
-        summary[target.title] = [target.title, *map(str, cells)]
-    measurements.finish(text=markdown(figures.header, figures.rows, caption), summary=summary)
+    caption = f"{seeds}; {circumstances()['machine']}."
+    measurements.finish(text=markdown(figures.header, figures.rows, caption))
 
 
 def write_table(name, outcome, options):
-    def summary(page):
-        rows = tables.rows_of(page, "summary") | outcome["summary"]
-        titles = [target.title for table in TABLES.values() for target in table.targets]
-        header = "", "Measured", "Floor", "Aim", "Met", "Against the best in JAX"
-        return markdown(header, [rows[title] for title in titles if title in rows])
-
-    edit(options, name, lambda _: outcome["text"])
-    if outcome["summary"]:
-        edit(options, "summary", summary)
-    print(outcome["text"], *map(tables.line, outcome["summary"].values()), sep="\n", flush=True)
+    page = options.page.read_text("utf-8")
+    write(options.page, tables.with_table(page, name, outcome["text"]))
+    print(outcome["text"], flush=True)
+    show_targets([name], options)
     return True
 
 
@@ -129,27 +131,15 @@ def measure_check(name, measurements):
     measurements.finish(**CHECKS[name].take(name, measurements))
 
 
-def write_check(name, outcome, options):
-    def checks(page):
-        rows = tables.rows_of(page, "checks") | {outcome["row"][0]: outcome["row"]}
-        saved = {n: book_of(n, options).outcome for n in CHECKS if f"`{n}`" in rows}
-        machines = {each["machine"] for each in saved.values() if each}
-        if not all(saved.values()):  # Then only the page knows where some rows are from.
-            caption = tables.text_of(page, "checks").splitlines()[-1]
-            machines |= set(caption.strip("*.").partition("; ")[2].split(" or "))
-        header = "Check", "Of", "Measured", "Floor", "Met", "After"
-        caption = f"1 seed; {' or '.join(sorted(machines))}."
-        return markdown(header, [rows[f"`{n}`"] for n in saved], caption)
-
-    edit(options, "checks", checks)
+def show_check(name, outcome, options):
     print(tables.line(outcome["row"]), flush=True)
     return outcome["met"]
 
 
 def attempt(name, options):
     """Measure what is not saved, and write it. Says whether all went well."""
-    measurements = book_of(name, options)
-    measure, put = (measure_check, write_check) if options.check else (measure_table, write_table)
+    measurements = measurements_of(name, options)
+    measure, put = (measure_check, show_check) if options.check else (measure_table, write_table)
     print(f"{name}: {state(measurements) or 'measuring'}", file=sys.stderr)
     try:
         if measurements.outcome is None:
@@ -168,6 +158,7 @@ def run_checks(options):
     def kind(name):
         return math.ceil(CHECKS[name].minutes / 3), CHECKS[name].alone
 
+    print(markdown(("Check", "Of", "Measured", "Floor", "Met", "After"), []), end="", flush=True)
     went = {}
     for (_, alone), group in itertools.groupby(sorted(options.names, key=kind), kind):
         names = list(group)
@@ -181,8 +172,12 @@ def main():
     options = parse()
     if options.list:
         return show_list(options)
+    if options.targets:
+        return show_targets(TARGETS if options.check else options.names, options)
+    if options.checks_all:
+        show_targets(TARGETS, options)
     for name in options.names if options.fresh else ():
-        book_of(name, options).clear()
+        measurements_of(name, options).clear()
     try:
         went = (
             run_checks(options)

@@ -17,7 +17,8 @@ import os, signal, time
 from pathlib import Path
 
 from subjects.checks import CHECKS, Check, job, least
-from harness.tables import Figures, Score, median, spread, table, times
+from harness.tables import Figures, spread, table
+from targets import TARGETS, at, ratio, times
 
 HOME = Path(__file__).parent
 
@@ -31,12 +32,13 @@ def product(seed, factor):
         (HOME / "outlived").touch()
     return {"product": factor * (seed + 1)}
 
-@table("toy-race", 1, targets=[times("Toys", 2, 5)])
+TARGETS["toy-race"] = [times("Toys", ratio(at(0, "Product"), at(1, "Product")), 2, 5)]
+
+@table("toy-race", 1, compares_times=True)
 def race(measurements):
     found = measurements.turns({factor: (product, factor) for factor in (3, 1)}, range(2))
-    ratio = median(found[3], "product") / median(found[1], "product")
     rows = [[n, spread([r["product"] for r in runs], "g")] for n, runs in found.items()]
-    return Figures(["Factor", "Product"], rows, [Score(ratio, f"{ratio:g}x")])
+    return Figures(["Factor", "Product"], rows)
 
 @table("toy-broken", 1)
 def broken(measurements):
@@ -46,7 +48,7 @@ for factor in (2, 7):
     floors = {"product": least(5)}
     CHECKS[f"toy-{factor}"] = Check(factor, factor == 7, "A product", job(product, factor), floors)
 """
-NAMES = "summary", "toy-race", "toy-broken", "checks"
+NAMES = "toy-race", "toy-broken"
 PAGE = "".join(f"On {name}.\n\n<!-- table: {name} -->\n<!-- end -->\n\n" for name in NAMES)
 PAGE = PAGE.replace("broken -->\n", "broken -->\n| Old | figures |\n")
 
@@ -74,6 +76,10 @@ def calls():
     return made
 
 
+def output():
+    return Path("output").read_text()
+
+
 def page():
     return Path("page.md").read_text()
 
@@ -91,7 +97,7 @@ def test_a_killed_run_leaves_no_job_behind_and_goes_on_where_it_was(run):
     assert run("toy-race") == 0
     assert calls() == ["3:1", "1:1"]
     assert "| 3 | 4.5 (3 to 6) |\n| 1 | 1.5 (1 to 2) |\n\n*2 seeds; " in page()
-    assert "| Toys | 3x | 2x | 5x | Floor |  |\n" in page()
+    assert "| toy-race | Toys | 3.00x | at least 2.00x | 5x | Floor |\n" in output()
 
     written = page()
     assert (run("toy-race"), calls(), page()) == (0, [], written)
@@ -112,15 +118,30 @@ def test_a_failing_table_keeps_its_figures_and_stops_no_other(run):
     assert run("toy-broken", "toy-race") == 1
     assert "| 3 | 4.5 (3 to 6) |" in page()
     assert page().endswith(PAGE[PAGE.index("<!-- end -->\n\nOn toy-broken") :])
-    assert page().startswith("On summary.\n\n<!-- table: summary -->\n|")
+    assert page().startswith("On toy-race.\n\n<!-- table: toy-race -->\n|")
 
 
-def test_checks_say_which_floors_are_met_and_keep_the_rows_not_asked_for(run):
+def test_checks_print_which_floors_are_met_and_leave_the_page_alone(run):
     assert run("--check", "toy-7") == 0
+    assert "| `toy-7` | A product | 7 | at least 5 | Yes |  |\n" in output()
     assert run("--check", "toy-2") == 1
-    assert calls() == ["7:0", "2:0"]
-    missed = "| `toy-2` | A product | 2 | at least 5 | **No** |  |\n"
-    assert f"{missed}| `toy-7` | A product | 7 | at least 5 | Yes |  |\n\n*1 seed; " in page()
+    assert "| `toy-2` | A product | 2 | at least 5 | No |  |\n" in output()
+    assert (calls(), page()) == (["7:0", "2:0"], PAGE)
+
+
+def test_a_missed_target_is_reported_from_the_page_without_measuring(run):
+    table = "| Factor | Product |\n| --- | --- |\n| 3 | 1,500 (9 to 9,000) |\n| 1 | 1,000 |\n"
+    Path("page.md").write_text(PAGE.replace("race -->\n", f"race -->\n{table}"))
+    assert run("--targets") == 0
+    assert "| toy-race | Toys | 1.50x | at least 2.00x | 5x | No |\n" in output()
+    assert not Path("calls").exists()
+
+
+def test_every_target_finds_its_figure_in_the_manual():
+    code = "import run; run.main(); print(sum(map(len, run.TARGETS.values())))"
+    assert python(code, "--targets") == 0
+    _, _, *rows, _, count = output().splitlines()
+    assert len(rows) == int(count) > 0
 
 
 def test_the_manual_has_a_place_for_every_table_and_listing_them_imports_no_peer():
@@ -129,6 +150,6 @@ def test_the_manual_has_a_place_for_every_table_and_listing_them_imports_no_peer
     registered, modules = json.loads(Path("output").read_text())
     text = (ROOT / "docs/benchmarks.md").read_text("utf-8")
     places = [each.partition(" -->") for each in text.split("<!-- table: ")[1:]]
-    assert sorted(name for name, *_ in places) == sorted([*registered, "summary", "checks"])
+    assert sorted(name for name, *_ in places) == sorted(registered)
     assert all(rest.count("<!-- end -->") == 1 for *_, rest in places)
     assert not {"stable_baselines3", "jax", "torch", "ray"} & set(modules)

@@ -27,33 +27,9 @@ class Bound(NamedTuple):
         return self.form.format(self.value)
 
 
-class Target(NamedTuple):
-    """A row of the summary."""
-
-    title: str
-    floor: Bound
-    aim: Bound
-
-    def met(self, value):
-        return "Aim" if self.aim.holds(value) else "Floor" if self.floor.holds(value) else "**No**"
-
-
-def times(title, floor, aim):
-    return Target(title, *(Bound("at least", each, "{:g}x") for each in (floor, aim)))
-
-
-class Score(NamedTuple):
-    """What was measured for a target."""
-
-    value: float | None  # None if there is nothing that could meet it.
-    text: str
-    against_jax: str = ""
-
-
 class Figures(NamedTuple):
     header: Sequence
     rows: Sequence[Sequence]
-    scores: Sequence[Score] = ()  # One for each of the table's targets.
     seeds: str = ""  # In place of their count.
 
 
@@ -61,16 +37,14 @@ class Table(NamedTuple):
     make: Callable  # From a `Measurements` to `Figures`.
     minutes: float
     compares_times: bool  # If so, it must be measured in one sitting.
-    targets: Sequence[Target]
 
 
-def table(name, minutes, *arguments, compares_times=False, targets=()):
-    """Registers a function of a measurements and `arguments` as the maker of a table."""
+def table(name, minutes, *arguments, compares_times=False):
+    """A decorator that registers `make(measurements, *arguments)` as the maker of a table."""
 
     def register(make):
-        one_sitting = compares_times or bool(targets)
         TABLES[name] = Table(
-            lambda measurements: make(measurements, *arguments), minutes, one_sitting, targets
+            lambda measurements: make(measurements, *arguments), minutes, compares_times
         )
         return make
 
@@ -133,10 +107,10 @@ def text_of(page, name):
 
 
 def rows_of(page, name):
-    """A table's rows, by their first cells."""
+    """A table's rows, each a dict by heading."""
     lines = [each for each in text_of(page, name).splitlines() if each.startswith("|")]
-    rows = ([cell.strip() for cell in each[1:-1].split("|")] for each in lines[2:])
-    return {row[0]: row for row in rows}
+    header, _, *rows = ([cell.strip() for cell in each[1:-1].split("|")] for each in lines)
+    return [dict(zip(header, row, strict=True)) for row in rows]
 
 
 def with_table(page, name, text):

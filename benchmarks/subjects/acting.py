@@ -4,7 +4,7 @@ import statistics
 import time
 
 from harness.common import unnamed
-from harness.tables import Figures, Score, lead, median, spreads, table, times
+from harness.tables import Figures, lead, median, spreads, table
 
 TASKS = {"Discrete": "LunarLander-v3", "Continuous": "Hopper-v5"}
 MODES = {"sampled": False, "greedy": True}
@@ -49,16 +49,16 @@ def microseconds(seed, name):
     return found
 
 
-@table("act", 1.5, targets=[times("`agent.act` against SB3's `predict`, the least of four", 3, 10)])
+@table("act", 1.5, compares_times=True)
 def act(measurements):
-    rows, ratios = [], []
+    rows = []
     for kind, runs in measurements.turns(
         {k: (microseconds, env) for k, env in TASKS.items()}
     ).items():
         for mode in MODES:
             pairs = [run[mode] for run in runs]
-            ratios.append(median([pair["theirs"] / pair["ours"] for pair in pairs]))
+            ratio = median([pair["theirs"] / pair["ours"] for pair in pairs])
             cells = spreads(pairs, ours=".1f", theirs=".1f")
-            rows.append([f"{kind}, {mode}", *cells, lead(ratios[-1])])
+            rows.append([f"{kind}, {mode}", *cells, lead(ratio)])
     header = "Microseconds a call", "Randori", "SB3", "Randori against it"
-    return Figures(header, rows, [Score(min(ratios), lead(min(ratios)))])
+    return Figures(header, rows)

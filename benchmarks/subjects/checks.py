@@ -45,7 +45,7 @@ class Check(NamedTuple):
             self.title,
             measured,
             wanted,
-            "Yes" if met else "**No**",
+            "Yes" if met else "No",
             ", ".join(after),
         )
         return {"row": row, "met": met}

@@ -32,18 +32,18 @@ def footprint(measurements):
         {steps: (peak, steps) for steps in (100_000, 1_000_000)}
     ).values()
     rows = [
-        ["Peak memory over 100,000 steps of CartPole-v1, MB", spread(short, ".0f"), 600],
-        ["Its growth over 1,000,000 steps", f"{median(long) / median(short) - 1:.1%}", "5%"],
-        ["`randori --help`, s", spread(measurements.measure((help_seconds,)), ".2f"), 0.4],
+        ["Peak memory over 100,000 steps of CartPole-v1, MB", spread(short, ".0f")],
+        ["Its growth over 1,000,000 steps", f"{median(long) / median(short) - 1:.1%}"],
+        ["`randori --help`, s", spread(measurements.measure((help_seconds,)), ".2f")],
     ]
-    for name, most, *arguments in [
-        ("of CartPole-v1", 20, "CartPole-v1"),
-        ("of pendulum", 20, "pendulum"),
-        ("with `memory=lstm`", "", "CartPole-v1", "--set", "memory=lstm"),
+    for name, *arguments in [
+        ("of CartPole-v1", "CartPole-v1"),
+        ("of pendulum", "pendulum"),
+        ("with `memory=lstm`", "CartPole-v1", "--set", "memory=lstm"),
     ]:
         times = measurements.repeat((compile_seconds, *arguments))
-        rows.append([f"Compiling on a first run {name}, s", spread(times, ".1f"), most])
-    return Figures(["", "Measured", "Most allowed"], rows)
+        rows.append([f"Compiling on a first run {name}, s", spread(times, ".1f")])
+    return Figures(["", "Measured"], rows)
 
 
 def pieces(_):

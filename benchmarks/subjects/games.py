@@ -81,7 +81,7 @@ def exact(measurements):
 
 
 def millions_of_steps(seed, copies=4096, steps=2000):
-    """Through a table, which also gathers the observations and checks every step and action."""
+    """Through an `EnvRunner`, which also gathers observations and checks each step and action."""
     pin()
     from randori.agents.player import NamedPlayer
     from randori.collect.runner import EnvRunner
@@ -89,17 +89,17 @@ def millions_of_steps(seed, copies=4096, steps=2000):
     from randori.players.scripts import RandomPlayer
 
     env = Connect4(copies)
-    seated = EnvRunner(env, [NamedPlayer("random", RandomPlayer(env))])
+    runner = EnvRunner(env, [NamedPlayer("random", RandomPlayer(env))])
     for _ in range(2):  # The first warms up.
-        seated.reset(seed)
-        began, seated.env_seconds = time.perf_counter(), 0
+        runner.reset(seed)
+        began, runner.env_seconds = time.perf_counter(), 0
         for _ in range(steps):
-            seated.choose()
-            seated.advance()
+            runner.choose()
+            runner.advance()
     millions = steps * copies / 1e6
     return {
         "whole": millions / (time.perf_counter() - began),
-        "alone": millions / seated.env_seconds,
+        "alone": millions / runner.env_seconds,
     }
 
 

@@ -11,18 +11,18 @@ from harness.tables import Figures, column, median, medians, spread, spreads, ta
 QUIET = {"eval_opponent": None, "eval_steps": None}
 
 
-def exploitability_at_rps(odds):
+def exploitability_at_rps(probs):
     import pyspiel
     from open_spiel.python import policy
     from open_spiel.python.algorithms import exploitability
 
     game = pyspiel.convert_to_turn_based(pyspiel.load_game("matrix_rps"))
     tabular = policy.TabularPolicy(game)
-    tabular.action_probability_array[:] = odds
+    tabular.action_probability_array[:] = probs
     return exploitability.exploitability(game, tabular)
 
 
-def odds_of(player):
+def probs_of(player):
     import randori
 
     return randori.load(player).probabilities([0])
@@ -37,7 +37,7 @@ def rps_league(seed):
         trainer.fit(30_000)
     cost = train("league", "rps", "--init", "start", "--seed", seed, out="league").cost
     players = {"start": "start", "mixture": "league#nash", "main": "league"}
-    return cost | {key: exploitability_at_rps(odds_of(each)) for key, each in players.items()}
+    return cost | {key: exploitability_at_rps(probs_of(each)) for key, each in players.items()}
 
 
 def rps_both(seed):
@@ -48,12 +48,12 @@ def rps_both(seed):
 
     found, own = rps_league(seed), ALGORITHMS["ppo"].settings.model_fields
     same = {name: value for name, value in league_preset_for("ppo", "rps").items() if name in own}
-    path = [odds_of("start")]
+    path = [probs_of("start")]
     with randori.Trainer("ppo", "rps", same | QUIET, seed=seed, init="start", out="naive") as naive:
         while naive.train()["steps"] < found["steps"]:
             path.append(naive.agent.probabilities([0]))
     late = statistics.mean(map(exploitability_at_rps, path[len(path) // 2 :]))
-    return found | {"naive": late, "picture": triangle(path, odds_of("league#nash"))}
+    return found | {"naive": late, "picture": triangle(path, probs_of("league#nash"))}
 
 
 @table("leagues-rps", 3)

@@ -10,7 +10,6 @@ from harness.tables import Figures, column, median, medians, spread, table
 class Task(NamedTuple):
     env: str
     steps: int
-    floor: object = ""
     settings: tuple = ()
     preset: bool = True
     algorithm: str = "ppo"
@@ -18,18 +17,18 @@ class Task(NamedTuple):
 
 POPGYM = RECALL, "popgym:popgym-PositionOnlyCartPoleEasy-v0"
 TASKS = [
-    Task("Hopper-v5", 1_000_000, "2,200"),
-    Task("LunarLander-v3", 300_000, 200),
+    Task("Hopper-v5", 1_000_000),
+    Task("LunarLander-v3", 300_000),
     Task("CartPole-v1", 100_000),
-    Task("Acrobot-v1", 300_000, -90),
-    Task("Pendulum-v1", 200_000, -200),
+    Task("Acrobot-v1", 300_000),
+    Task("Pendulum-v1", 200_000),
     *(
-        Task(env, 500_000, "" if memory == "none" else 0.9, (("memory", memory),), preset=False)
+        Task(env, 500_000, (("memory", memory),), preset=False)
         for env in POPGYM
         for memory in ("lstm", "gru", "none")
     ),
     *(
-        Task("CartPole-v1", 300_000, "", (("baseline", baseline),), preset=False, algorithm="pg")
+        Task("CartPole-v1", 300_000, (("baseline", baseline),), preset=False, algorithm="pg")
         for baseline in (True, False)
     ),
 ]
@@ -63,8 +62,8 @@ def learning(measurements):
     for task, returns in measurements.together({task: (score, *task) for task in TASKS}).items():
         form = ".3f" if task.env in POPGYM else ",.1f"
         name = task.env.removeprefix("popgym:popgym-")
-        rows.append([name, describe(task), f"{task.steps:,}", spread(returns, form), task.floor])
-    return Figures(["", "Settings", "Steps", "Return", "Floor"], rows)
+        rows.append([name, describe(task), f"{task.steps:,}", spread(returns, form)])
+    return Figures(["", "Settings", "Steps", "Return"], rows)
 
 
 SECONDS, EPISODES = 20, 50

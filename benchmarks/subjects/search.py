@@ -1,7 +1,7 @@
 """Simulations a second against mctx, with the same weights, each pinned to one core."""
 
 from harness.common import HERE, execute, pin, python_of
-from harness.tables import Figures, Score, lead, median, medians, spread, table, times
+from harness.tables import Figures, medians, spread, table
 
 RULES = {"puct": "PUCT", "gumbel": "Gumbel"}
 SIMULATIONS = 50
@@ -22,26 +22,18 @@ def both(seed, rule, with_model):
     return ours | {"their_rate": theirs["rate"], "their_depth": theirs["depth"]}
 
 
-@table(
-    "search",
-    3,
-    targets=[
-        times("Simulations/s with PUCT, against mctx", 3, 6),
-        times("Simulations/s with Gumbel, against mctx", 1.2, 2),
-    ],
-)
+@table("search", 3, compares_times=True)
 def search(measurements):
     jobs = {
         f"{name}, {'with the model' if with_model else 'tree alone'}": (both, rule, with_model)
         for with_model in (True, False)
         for rule, name in RULES.items()
     }
-    rows, scores = [], []
+    rows = []
     for name, runs in measurements.turns(jobs).items():
         ratios = [run["rate"] / run["their_rate"] for run in runs]
         depths = " / ".join(medians(runs, depth=".1f", their_depth=".1f"))
         rates = medians(runs, rate=",.0f", their_rate=",.0f")
         rows.append([name, *rates, spread(ratios, ".2f"), depths])
-        scores.append(Score(median(ratios), lead(median(ratios))))
     header = "Simulations/s", "Randori", "mctx", "Ratio", "Depth"
-    return Figures(header, rows, scores[: len(RULES)])
+    return Figures(header, rows)

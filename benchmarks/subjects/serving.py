@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from harness.common import FIXTURES, cli, flags, mean_return, resident, train
+from harness.jobs import FailureError
 from harness.tables import Figures, spreads, table
 
 from randori.client import Client, ServerError
@@ -158,8 +159,10 @@ def memory(measurements):
     default = "The default, which is too long for any to expire"
     for name, limit in ("`idle_seconds=1`", 1), (default, 300):
         sizes, statuses = measurements.measure((sizes_while_learning, limit))
-        rows.append([name, *(f"{each:.0f}" for each in sizes), statuses or "None"])
-    return Figures(["MB after so many episodes", "25,000", "50,000", "100,000", "Refusals"], rows)
+        if statuses:
+            raise FailureError(f"Calls were refused, with the statuses {statuses}.")
+        rows.append([name, *(f"{each:.0f}" for each in sizes)])
+    return Figures(["MB after so many episodes", "25,000", "50,000", "100,000"], rows)
 
 
 KINDS = {

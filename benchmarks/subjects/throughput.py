@@ -1,7 +1,7 @@
 """PPO's steps a second against its peers, at the same settings and over the same span of steps."""
 
 from harness.common import RECALL, flags, peer, results, timed
-from harness.tables import Figures, Score, lead, median, spread, table, times
+from harness.tables import Figures, lead, median, spread, table
 
 # SB3's defaults, but for the sizes. Only Randori also normalises and writes logs.
 SAME = {"lr": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "entropy_bonus": 0, "max_kl": "none"}
@@ -65,8 +65,7 @@ def in_the_running(name, speeds):
     return library == "Randori" or median(speeds[name]) >= OUTCLASSED * best(speeds, library)
 
 
-def race(measurements, title, jobs, *also, goes_on=in_the_running):
-    """Scores are against SB3's best set-up, and then the best whose names begin with `also`."""
+def race(measurements, title, jobs, goes_on=in_the_running):
     speeds = measurements.turns(jobs, goes_on=goes_on)
     own, sb3 = median(speeds["Randori"]), best(speeds, "SB3", "sb3")
     rows = [
@@ -78,20 +77,10 @@ def race(measurements, title, jobs, *also, goes_on=in_the_running):
         ]
         for name, runs in speeds.items()
     ]
-    jax = best(speeds, "SBX", "Rejax")
-    scores = [Score(own / sb3, lead(own / sb3), lead(own / jax) if jax else "")]
-    scores += [Score(ratio := own / best(speeds, each), lead(ratio)) for each in also]
-    return Figures([title, "Steps/s", "Against SB3's best", "Randori against it"], rows, scores)
+    return Figures([title, "Steps/s", "Against SB3's best", "Randori against it"], rows)
 
 
-@table(
-    "steps-cartpole",
-    4,
-    targets=[
-        times("Steps/s on `cartpole`, against SB3's best", 8, 15),
-        times("The same, against its `DummyVecEnv`", 8, 15),
-    ],
-)
+@table("steps-cartpole", 4, compares_times=True)
 def cartpole(measurements):
     """A step of this one costs the same under any policy, so the quick get more iterations."""
     task = "CartPole-v1", SMALL, 2
@@ -107,7 +96,7 @@ def cartpole(measurements):
     def goes_on(name, speeds):
         return name.startswith("SB3") or in_the_running(name, speeds)
 
-    return race(measurements, "cartpole", jobs, "SB3, `DummyVecEnv`", goes_on=goes_on)
+    return race(measurements, "cartpole", jobs, goes_on=goes_on)
 
 
 def gymnasium_race(measurements, env):
@@ -121,8 +110,7 @@ def gymnasium_race(measurements, env):
 
 
 for name, env in {"lander": "LunarLander-v3", "hopper": "Hopper-v5"}.items():
-    target = times(f"Steps/s on {env}, against SB3's best", 2, 3)
-    table(f"steps-{name}", 4, env, targets=[target])(gymnasium_race)
+    table(f"steps-{name}", 4, env, compares_times=True)(gymnasium_race)
 
 
 def recurrent(measurements, size):
@@ -136,12 +124,11 @@ def recurrent(measurements, size):
 
 
 for size, minutes in (64, 2), (256, 3):
-    target = times(f"Steps/s with an LSTM of {size}, against sb3-contrib", 8, 20)
-    table(f"steps-lstm-{size}", minutes, size, targets=[target])(recurrent)
+    table(f"steps-lstm-{size}", minutes, size, compares_times=True)(recurrent)
 
 
 @table("steps-pong", 5, compares_times=True)
 def pong(measurements):
     jobs = {"Randori": (ours, PONG, ATARI, 1, 3)}
     jobs |= peers("sb3", [("dummy", 2), ("subprocess", 2)], PONG, ATARI, 1, 3)
-    return race(measurements, "pong", jobs)._replace(scores=())
+    return race(measurements, "pong", jobs)

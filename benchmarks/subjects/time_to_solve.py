@@ -3,19 +3,7 @@
 import math
 
 from harness.common import peer, timed
-from harness.tables import (
-    Bound,
-    Figures,
-    Score,
-    Target,
-    column,
-    lead,
-    median,
-    spread,
-    spreads,
-    table,
-    times,
-)
+from harness.tables import Figures, column, lead, median, spreads, table
 
 from subjects.planning import games_lost
 
@@ -70,21 +58,17 @@ def race(measurements, env, goal):
         ]
         for name, runs in found.items()
     ]
-    jax = min((name for name in found if name.startswith(("SBX", "Rejax"))), key=seconds.get)
-    ratio = None if short["Randori"] else seconds["SB3"] / seconds["Randori"]
     header = "Seconds", "Steps", "Solved", "Sooner than SB3", "Randori against it"
-    score = Score(ratio, sooner("Randori", "SB3"), sooner("Randori", jax))
     seeds = f"{len(found['Randori'])} seeds at most, and a cap of {cap:g} s for a peer"
-    return Figures([f"{env} to {goal:,}", *header], rows, [score], seeds)
+    return Figures([f"{env} to {goal:,}", *header], rows, seeds)
 
 
-for name, minutes, env, goal, floor in [
-    ("cartpole", 4, "CartPole-v1", 475, 4),
-    ("lander", 22, "LunarLander-v3", 200, 6),
-    ("hopper", 24, "Hopper-v5", 2000, 5),
+for name, minutes, env, goal in [
+    ("cartpole", 4, "CartPole-v1", 475),
+    ("lander", 22, "LunarLander-v3", 200),
+    ("hopper", 24, "Hopper-v5", 2000),
 ]:
-    target = times(f"Time to {goal:,} on {env}, against SB3", floor, 10)
-    table(f"solve-{name}", minutes, env, goal, targets=[target])(race)
+    table(f"solve-{name}", minutes, env, goal, compares_times=True)(race)
 
 
 def whole_run(seed):
@@ -92,16 +76,7 @@ def whole_run(seed):
     return done.cost | {"lost": games_lost("run"), "bare": games_lost("run", bare=True)}
 
 
-@table(
-    "solve-tictactoe",
-    1,
-    targets=[
-        Target(
-            "Time for `muzero` to be unbeatable at `tictactoe`",
-            *(Bound("at most", seconds, "{} s") for seconds in (30, 10)),
-        )
-    ],
-)
+@table("solve-tictactoe", 1, compares_times=True)
 def tictactoe(measurements):
     runs = measurements.repeat((whole_run,))
     rows = [
@@ -109,6 +84,4 @@ def tictactoe(measurements):
         for i, r in enumerate(runs)
     ]
     header = "Seed", "Steps", "Seconds", "Games lost", "By the bare policy"
-    seconds = [math.inf if run["lost"] else run["seconds"] for run in runs]
-    text = f"{spread(seconds, '.1f')} s".replace("inf", "∞")
-    return Figures(header, rows, [Score(median(seconds), text)])
+    return Figures(header, rows)

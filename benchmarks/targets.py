@@ -1,0 +1,202 @@
+"""The floors and aims for the tables in docs/benchmarks.md.
+
+Each is judged on the figures as its table shows them. The floors for learning, which have runs of
+their own, are in `subjects/checks.py`.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from harness.tables import Bound
+
+
+class Target(NamedTuple):
+    title: str
+    find: Callable  # From a table's rows, each a dict by heading, to the figure.
+    floor: Bound
+    aim: Bound | None = None
+
+    def cells(self, rows):
+        """The title, the figure, the floor, the aim, and the highest of the two that is met."""
+        value = self.find(rows)
+        met = "Floor" if self.floor.holds(value) else "No"
+        if self.aim and self.aim.holds(value):
+            met = "Aim"
+        floor = f"{self.floor.relation} {self.floor}"
+        return self.title, self.floor.form.format(value), floor, self.aim or "", met
+
+
+def number(cell):
+    """The first number in a cell, which is the median if a range follows."""
+    return float(re.search(r"-?[\d,]*\.?\d+(e-?\d+)?", cell)[0].replace(",", ""))
+
+
+def cells_of(rows, heading, prefix=""):
+    """A column's filled cells, in the rows whose first cell begins with `prefix`."""
+    chosen = (row for row in rows if next(iter(row.values())).startswith(prefix))
+    return [row[heading] for row in chosen if row[heading]]
+
+
+def lowest(heading, prefix=""):
+    return lambda rows: min(map(number, cells_of(rows, heading, prefix)))
+
+
+def highest(heading, prefix=""):
+    return lambda rows: max(map(number, cells_of(rows, heading, prefix)))
+
+
+def at(index, heading):
+    return lambda rows: number(rows[index][heading])
+
+
+def ratio(above, below):
+    return lambda rows: above(rows) / below(rows)
+
+
+def least(title, find, floor, form="{:,g}"):
+    return Target(title, find, Bound("at least", floor, form))
+
+
+def most(title, find, floor, form="{:,g}"):
+    return Target(title, find, Bound("at most", floor, form))
+
+
+def times(title, find, floor, aim=None):
+    return Target(
+        title, find, Bound("at least", floor, "{:.2f}x"), aim and Bound("at least", aim, "{:g}x")
+    )
+
+
+def steps_against(peer, floor, aim=None):
+    find = ratio(at(0, "Steps/s"), highest("Steps/s", peer))
+    return times(f"Steps/s against the best of {peer}", find, floor, aim)
+
+
+def sooner_than_sb3(rows):
+    """It is 0 unless most of Randori's runs solved the task."""
+    solved, runs = map(int, rows[0]["Solved"].split(" of "))
+    return at(1, "Seconds")(rows) / at(0, "Seconds")(rows) if 2 * solved > runs else 0
+
+
+def seconds_to_unbeatable(rows):
+    seconds = [math.inf if number(row["Games lost"]) else number(row["Seconds"]) for row in rows]
+    return sorted(seconds)[len(seconds) // 2]
+
+
+def least_lead_in_acting(rows):
+    return min(number(row["SB3"]) / number(row["Randori"]) for row in rows)
+
+
+def top_of_score_interval(rows):
+    mean, margin = map(number, rows[0]["Score"].split("±"))
+    return mean + margin
+
+
+def gap_in_responses(rows):
+    return at(1, "Its score")(rows) - at(0, "Its score")(rows)
+
+
+def seeds_with_return(index, value):
+    return lambda rows: rows[index]["Greedy return, by seed"].split(", ").count(str(value))
+
+
+def largest_difference(rows):
+    return max(highest(f"`{key}`")(rows) for key in ("action", "probabilities", "value"))
+
+
+def highest_peak(rows):
+    """Where a cell has a range, this is its top."""
+    return max(number(cell.split()[-1]) for cell in cells_of(rows, "Peak MB"))
+
+
+PEAK = most("Peak MB", highest_peak, 2000)
+
+TARGETS = {
+    "steps-cartpole": [steps_against("SB3", 8, 15), steps_against("SB3, `DummyVecEnv`", 8, 15)],
+    "steps-lander": [steps_against("SB3", 2, 3)],
+    "steps-hopper": [steps_against("SB3", 2, 3)],
+    "steps-lstm-64": [steps_against("sb3-contrib", 8, 20)],
+    "steps-lstm-256": [steps_against("sb3-contrib", 8, 20)],
+    "steps-pong": [steps_against("SB3", 1)],
+    "solve-cartpole": [times("Sooner than SB3", sooner_than_sb3, 4, 10)],
+    "solve-lander": [times("Sooner than SB3", sooner_than_sb3, 6, 10)],
+    "solve-hopper": [times("Sooner than SB3", sooner_than_sb3, 5, 10)],
+    "solve-tictactoe": [
+        Target(
+            "Seconds to be unbeatable",
+            seconds_to_unbeatable,
+            Bound("at most", 30),
+            Bound("at most", 10),
+        )
+    ],
+    "act": [times("Against SB3's `predict`, the least of four", least_lead_in_acting, 3, 10)],
+    "learning": [
+        least("Return on Hopper", lowest("Return", "Hopper"), 2200),
+        least("Return on LunarLander", lowest("Return", "LunarLander"), 200),
+        least("Return on Acrobot", lowest("Return", "Acrobot"), -90),
+        least("Return on Pendulum", lowest("Return", "Pendulum"), -200),
+        least("Return on RepeatPrevious, LSTM", at(5, "Return"), 0.9),
+        least("Return on RepeatPrevious, GRU", at(6, "Return"), 0.9),
+        least("Return on PositionOnlyCartPole, LSTM", at(8, "Return"), 0.9),
+        least("Return on PositionOnlyCartPole, GRU", at(9, "Return"), 0.9),
+    ],
+    "games-intervals": [
+        least("Lowest coverage, %", lowest("Covered"), 90),
+        most("Highest coverage, %", highest("Covered"), 99),
+    ],
+    "games-steps": [least("Million steps/s", at(0, "Million steps/s"), 5)],
+    "games-mcts": [
+        times("Speed against OpenSpiel", at(0, "Speed"), 1),
+        least("Top of the score's interval, %", top_of_score_interval, 50),
+    ],
+    "search": [
+        times("PUCT against mctx", at(0, "Ratio"), 3, 6),
+        times("Gumbel against mctx", at(1, "Ratio"), 1.2, 2),
+    ],
+    "planning-cartpole": [PEAK],
+    "planning-connect4": [PEAK],
+    "planning-dots": [PEAK],
+    "planning-traffic": [PEAK],
+    "leagues-connect4": [least("Points less for a response to the league", gap_in_responses, 10)],
+    "leagues-speed": [times("Speed against self-play", lowest("Against self-play"), 0.5)],
+    "leagues-pool": [most("Cost at ten times the members", highest("Ratio"), 1.5)],
+    "teams-two-step": [
+        least("Seeds on which QMIX returns 8", seeds_with_return(0, 8), 5),
+        least("Seeds on which VDN returns 7", seeds_with_return(1, 7), 5),
+    ],
+    "teams-others": [PEAK],
+    "teams-skirmish": [PEAK],
+    "imitation-extraction": [
+        least("Frames/s", lowest("Frames/s"), 200_000),
+        most("Memory at ten times the data", ratio(at(1, "Peak MB"), at(0, "Peak MB")), 1.2),
+    ],
+    "mbmpo-pendulum": [PEAK],
+    "mbmpo-cartpole": [PEAK],
+    "serving-calls": [
+        least("Single calls/s", lowest("Single calls/s"), 1500),
+        most("99% within, ms", highest("99% within, ms"), 50),
+        least("Actions/s in batches", lowest("Actions/s in batches of 256"), 20_000),
+    ],
+    "serving-export": [most("Largest difference", largest_difference, 1e-4)],
+    "workers-scaling": [times("8 workers against 1", lowest("Ratio"), 6.5)],
+    "workers-rllib": [
+        times("Sooner than RLlib's example", ratio(at(1, "Seconds"), at(0, "Seconds")), 4),
+        times("Sooner than a tuned RLlib", ratio(at(2, "Seconds"), at(0, "Seconds")), 4),
+        Target(
+            "RLlib's memory against Randori's",
+            ratio(lowest("GB", "RLlib"), at(0, "GB")),
+            Bound("over", 1, "{:.2f}x"),
+        ),
+    ],
+    "workers-queue": [times("Against Ray's queue", lowest("Ratio"), 0.9)],
+    "reports": [most("Report, MB", highest("Report, MB"), 5)],
+    "footprint": [
+        most("Peak memory, MB", at(0, "Measured"), 600),
+        most("Its growth, %", at(1, "Measured"), 5),
+        most("Help, s", at(2, "Measured"), 0.4),
+        most("Compiling for CartPole-v1, s", at(3, "Measured"), 20),
+        most("Compiling for pendulum, s", at(4, "Measured"), 20),
+    ],
+}

@@ -87,7 +87,7 @@ def nodes():
 def _cluster():
     folder = local_ray.short_folder()
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in local_ray.confinement(folder).items():
+        for name, value in local_ray.loopback_env_vars(folder).items():
             patch.setenv(name, value)
         import ray
         from ray.cluster_utils import Cluster

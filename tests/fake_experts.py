@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import randori
-from randori.datasets.store import Store
+from randori.datasets.store import FrameStore
 from randori.registry.environments import opened
 
 FILE = Path(__file__)
@@ -56,7 +56,7 @@ def late_only(frame):
 
 def frames_in(folder, env, side="training", group=0, **env_args):
     with opened(env, 1, env_args) as one:
-        store = Store(Path(folder), one.layout)
+        store = FrameStore(Path(folder), one.layout)
     parts = [store.read(entry)[group] for entry in getattr(store.manifest, side)]
     frames = np.concatenate(parts)
     return frames[frames["span"] > 0]  # Without closing rows.

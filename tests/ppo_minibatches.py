@@ -37,7 +37,7 @@ def network_and_batch(
     rng_states = generator.integers(2**63, size=rows, dtype=np.uint64)
     samples, log_probs = head.sample(network.infer_policy(inputs)[0], masks, rng_states, False)
     moved = log_probs + 0.3 * normal(rows)  # So that ratios are clipped on both sides.
-    dist_params = [head.odds(normal(rows, head.size), masks) for _ in range(2)]
+    dist_params = [head.dist_params(normal(rows, head.size), masks) for _ in range(2)]
     for each in dist_params:
         each[:, head.size :] += 0.3 * normal(rows, len(head.log_stds))
     batch = Batch(inputs, masks, samples, moved, normal(rows), normal(rows), *dist_params)

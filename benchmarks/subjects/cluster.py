@@ -83,7 +83,7 @@ def theirs(seed, setup):
 
     command, folder = [python_of("rllib"), HERE / "peers/rllib_peer.py"], local_ray.short_folder()
     try:
-        variables = local_ray.confinement(folder) | {"OMP_NUM_THREADS": "1"}
+        variables = local_ray.loopback_env_vars(folder) | {"OMP_NUM_THREADS": "1"}
         return watched([*command, seed, 450, setup], variables)
     finally:
         shutil.rmtree(folder)
@@ -240,8 +240,8 @@ def queue(measurements, turns=31):
 def fragment_of(_, env):
     with trainer("ppo", env, {"eval_opponent": None}) as made:
         results = [made.train() for _ in range(6)][2:]
-        rig = made._loop.rig
-        (fragment,) = rig.source.collect(weights := rig.learner.weights(), 1)
+        setup = made._loop.setup
+        (fragment,) = setup.source.collect(weights := setup.learner.weights(), 1)
     steps = fragment.report.steps
     return {
         "steps": steps,
@@ -267,11 +267,11 @@ def fragments(measurements):
 def milliseconds_each(_, config, cluster):
     config |= {"envs": 1, "rollout": 1}
     with trainer("ppo", "cartpole", config, workers=2, cluster=cluster) as made:
-        rig = made._loop.rig
-        weights, spent = rig.learner.weights(), []
+        setup = made._loop.setup
+        weights, spent = setup.learner.weights(), []
         for _ in range(6):
             began = time.perf_counter()
-            count = sum(len(rig.source.collect(weights, config["batch"])) for _ in range(100))
+            count = sum(len(setup.source.collect(weights, config["batch"])) for _ in range(100))
             spent.append(1000 * (time.perf_counter() - began) / count)
     return spent[1:]
 

@@ -35,7 +35,7 @@ class Model:
             "prediction": MLP([LATENT, WIDTH, ACTIONS + 1], "relu"),
         }
         for part in self.parts.values():
-            part.initialise(generator, blind=False)
+            part.initialise(generator, zero_last_layer=False)
         self.first = generator.normal(size=(ROOTS, LATENT)).astype(np.float32)
         self.table = generator.normal(size=(4093, ACTIONS + 1)).astype(np.float32)
         self.rows, self.inputs = np.arange(ROOTS), np.empty((ROOTS, LATENT + ACTIONS), np.float32)

@@ -25,7 +25,7 @@ def grids(codes):
 
 def as_read(agent, values):
     images = torch.tensor(values, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 1, 1, 3)
-    return agent.observations.pictures[0].floats(images)[:, 0].ravel().numpy()
+    return agent.observations.image_specs[0].floats(images)[:, 0].ravel().numpy()
 
 
 @pytest.mark.parametrize("codes", [[1, 2, 255], [0, 1, 2, 100, 200], [0, 254, 255]])

@@ -92,12 +92,12 @@ def test_grey_and_resize_by_hand():
     picture = np.zeros((1, 12, 16, 3), np.uint8)
     picture[0, 0, :2] = 255, 0, 0  # 76.2 in grey, over 2/3 of the first new pixel.
     picture[0, 1, 3] = 0, 200, 100  # 128.8, over 1/6 of the new pixels above and below.
-    views, _ = FramePreprocessor(SpaceSpec(image(12, 16, 3)), 1, 8, True).look(
+    preprocessed_obs, _ = FramePreprocessor(SpaceSpec(image(12, 16, 3)), 1, 8, True).preprocess(
         picture, np.zeros((1, 0))
     )
-    assert views.shape == (1, 1, 8, 8)
-    assert views[0, 0, :2, :2].tolist() == [[51, 21], [0, 21]]
-    assert views.sum() == 93
+    assert preprocessed_obs.shape == (1, 1, 8, 8)
+    assert preprocessed_obs[0, 0, :2, :2].tolist() == [[51, 21], [0, 21]]
+    assert preprocessed_obs.sum() == 93
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_with_no_live_game_alphazero_uses_its_bare_policy_and_says_so_once(runs,
 def test_the_kernels_search_as_plain_pytorch_does(runs):
     agent = randori.load(runs / "muzero").with_simulations(20)
     fused = agent.search(EMPTY, mask=ALL)
-    for part in agent.guide.network.modules():
+    for part in agent.model.network.modules():
         if isinstance(part, MLP):
             part.allow_fusing = False
     plain = agent.search(EMPTY, mask=ALL)

@@ -98,8 +98,8 @@ def test_a_new_run_keeps_the_critic_and_ppo_and_mappo_can_start_each_other(train
     first = trainer("two-step", QUICK, "mappo")
     first.fit(iterations=1)
     second = trainer("two-step", {}, "mappo", init=first.run, seed=1)
-    np.testing.assert_equal(second.agent.aid, first.agent.aid)
+    np.testing.assert_equal(second.agent.auxiliary_state, first.agent.auxiliary_state)
     plain = trainer("two-step", init=first.run)
     plain.fit(iterations=1)
-    assert plain.agent.aid is None
+    assert plain.agent.auxiliary_state is None
     assert trainer("two-step", {}, "mappo", init=plain.run).train()["updates"]

@@ -82,7 +82,7 @@ def test_a_resumed_run_takes_a_new_scale_and_can_drop_its_priorities(trainer):
         assert first.fit(iterations=4)["clipped_share"] > 0
     with randori.Trainer.resume(first.run, {"max_value": 500, "priority_power": 0}) as second:
         assert second.train()["clipped_share"] == 0
-        assert set(second._loop.rig.learner.replay.state()["priorities"]) <= {0, 1}
+        assert set(second._loop.setup.learner.replay.state()["priorities"]) <= {0, 1}
 
 
 @pytest.mark.slow
@@ -271,7 +271,7 @@ def test_against_a_fixed_opponent_it_learns_policies_for_its_own_seat_alone(trai
     fixed.fit(iterations=1)
     training = trainer("tictactoe", TINY | {"seats": [1]}, "muzero", opponent="fixed")
     assert list(training.fit(iterations=2)["seats"]) == ["1"]
-    replay = training._loop.rig.learner.replay
+    replay = training._loop.setup.learner.replay
     rows = replay.read(np.arange(replay.end))
     assert rows["policy"].any(axis=1).tolist() == (rows["sight"]["seat"] == 1).tolist()
 

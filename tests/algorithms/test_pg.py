@@ -46,7 +46,7 @@ def test_each_action_is_weighted_by_the_return_that_followed(trainer, baseline, 
 
     config = {"baseline": baseline, "gamma": 0.5, "envs": 1, "rollout": 2}
     training = trainer(Twice, config, "pg")
-    training._loop.rig.learner.agent.returns.mean[:] = 2  # Every value is now 2.
+    training._loop.setup.learner.agent.returns.mean[:] = 2  # Every value is now 2.
     scaled = np.array(weights) / np.sqrt(np.mean(np.square(weights)))
     assert training.train()["policy_loss"] == pytest.approx(np.log(2) * scaled.mean())
 

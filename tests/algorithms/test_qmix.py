@@ -253,7 +253,7 @@ def test_a_new_run_can_start_from_its_agent_and_mixer_but_ppo_cannot(trainer):
     first = trainer("two-step", QUICK, "qmix")
     first.fit(500)
     second = trainer("two-step", {}, "qmix", init=first.run, seed=1)
-    np.testing.assert_equal(second.agent.aid, first.agent.aid)
+    np.testing.assert_equal(second.agent.auxiliary_state, first.agent.auxiliary_state)
     assert trainer("two-step", {"mixer": "vdn"}, "qmix", init=first.run).train()["updates"]
     with pytest.raises(randori.UsageError, match="action values"):
         trainer("two-step", init=first.run)
@@ -265,7 +265,7 @@ def test_the_target_network_and_mixer_scale_a_grid_of_codes_as_the_online_ones_d
     config = FORGETFUL | {"envs": 2, "rollout": 8, "sequence": 4}
     training = trainer(lambda: Anything(grid, Discrete(2)), config, "qmix")
     training.train()
-    learner = training._loop.rig.learner
+    learner = training._loop.setup.learner
     online, target = (
         [
             part.image_specs[0].floats(torch.full((1, 8, 8, 3), 2, dtype=torch.uint8)).tolist()

@@ -15,7 +15,7 @@ REPLAYING = pytest.mark.parametrize("algorithm", ["muzero", "qmix"])
 
 
 def replay_rows(training):
-    replay = training._loop.rig.learner.replay
+    replay = training._loop.setup.learner.replay
     return replay.read(np.arange(replay.first, replay.end))
 
 
@@ -95,9 +95,9 @@ def test_alphazero_searches_for_the_reward_that_it_learns_from(weights, move, tr
 
 def test_reanalysis_of_the_old_task_is_not_learned_from(trainer):
     training = trainer(FixedRewardEnv, TINY | {"reanalyse_on": "batches"}, "muzero")
-    learner = training._loop.rig.learner
+    learner = training._loop.setup.learner
     training.train()
-    actor_tasks, source = learner.actor_tasks(1), training._loop.rig.source
+    actor_tasks, source = learner.actor_tasks(1), training._loop.setup.source
     learner.begin_task()
     (fragment,) = source.collect(learner.weights(), 1, lambda count: actor_tasks)
     assert fragment.experience.actor_task.batches

@@ -71,7 +71,7 @@ def played(env, **settings):
         actor.start(0)
         play = actor.collect().experience
         agent = SearchAgent(made.layout.groups[0], settings.design(), settings.search_config())
-    for parameter in agent.guide.network.parameters():
+    for parameter in agent.model.network.parameters():
         torch.nn.init.normal_(parameter, std=0.1, generator=torch.Generator().manual_seed(0))
     return play, agent
 
@@ -109,11 +109,11 @@ def test_an_unroll_under_a_symmetry_is_still_a_real_game():
 def test_what_lies_past_a_games_end_changes_no_loss():
     play, agent = played("tictactoe")
     batch = every_start(play.episodes, 4, 2, 0.9)
-    clean = muzero_losses(agent.guide, batch, consistency=True)[0]
+    clean = muzero_losses(agent.model, batch, consistency=True)[0]
     batch.rows["move"][~batch.is_real], batch.rows["rewards"][~batch.is_real] = 3, 0.5
     batch.rows["sight"]["view"][~batch.is_real], batch.reward_sums[~batch.is_real] = 1, 0.5
     assert min(clean) > 0
-    torch.testing.assert_close(muzero_losses(agent.guide, batch, consistency=True)[0], clean)
+    torch.testing.assert_close(muzero_losses(agent.model, batch, consistency=True)[0], clean)
 
 
 class TwoOfTen(Counter):
@@ -140,5 +140,5 @@ def test_with_two_legal_actions_of_ten_fresh_targets_lie_on_those_two(rule):
     for policies in (old[:, 0], new[:, 0]):
         assert policies[:, [3, 9]].sum(axis=1) == pytest.approx(1)
     refreshed = batch.bootstrap_rows[batch.bootstraps & (batch.discounts > 0)]
-    assert refreshed["values"] == pytest.approx(agent.guide.evaluate(refreshed["sight"])[1])
+    assert refreshed["values"] == pytest.approx(agent.model.evaluate(refreshed["sight"])[1])
     assert np.isfinite(batch.value_targets()).all()

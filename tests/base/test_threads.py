@@ -61,7 +61,7 @@ def test_the_tightest_limit_gives_the_cores(host, quotas, variable, cores):
 @pytest.mark.parametrize("cores", [1, 2])
 def test_a_second_thread_needs_a_second_core(host, cores):
     host.setenv("OMP_NUM_THREADS", str(cores))
-    done = threads.side_by_side(lambda part: (part, threading.get_ident()), range(5))
+    done = threads.parallel_map(lambda part: (part, threading.get_ident()), range(5))
     parts, workers = zip(*done, strict=True)
     assert (parts, len(set(workers))) == ((0, 1, 2, 3, 4), cores)
 

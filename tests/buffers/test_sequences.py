@@ -69,7 +69,7 @@ def test_minibatches_hold_every_step_once_in_whole_sequences(lengths, longest, p
         tuple(range(a, a + n)) for a, n in zip(sequences.starts, sequences.lengths, strict=True)
     }
     assert len(whole) == sum(-(-length // longest) for length in lengths)
-    found, lots = [], list(sequences.deal(parts, np.random.default_rng(0)))
+    found, lots = [], list(sequences.random_minibatches(parts, np.random.default_rng(0)))
     assert len(lots) <= parts
     for rows, counts in lots:
         assert len(rows) <= len(episodes) / parts + longest

@@ -22,7 +22,7 @@ def play(trainer, episodes):
     agent = trainer.agent
     groups = [policy.group for policy in policies_of(agent)]
     policy_server = PolicyServer(
-        NamedPlayer("served", agent), groups, ServerLimits(), 0, trainer.inbox
+        NamedPlayer("served", agent), groups, ServerLimits(), 0, trainer.external_source
     )
 
     def call(kind, **body):
@@ -40,7 +40,7 @@ def store(run):
         play(trainer, 8)
         trainer.train()
         play(trainer, 3)
-        trainer.inbox.shut()
+        trainer.external_source.shut()
         trainer.train()
     Path(run, "lock").unlink(missing_ok=True)
     return {"settings": trainer.config, "probabilities": trainer.agent.probabilities(SEEN).tolist()}

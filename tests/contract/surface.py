@@ -46,8 +46,7 @@ _HANDED = (
 # These have no underscore because other rooms use them, and are not promised.
 _INTERNAL = {
     "Algorithm": "can_be_served can_join_league is_for_teams learns_from_data",
-    "Batch": "inputs magnet_odds shown split take teacher_odds whitened "
-    "is_logged_action magnet_params teacher_params",
+    "Batch": "inputs is_logged_action magnet_params split take teacher_params",
     "CompiledEnv": "layout restore snapshot",
     "Context": "inference teacher",
     "PolicyLearner": "train_state",

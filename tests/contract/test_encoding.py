@@ -49,7 +49,7 @@ def rows_of(form, observations):
 def contrasts(codec):
     """How far apart the two cues are to a network, in the clock and in the grid."""
     numbers, (grids,) = codec.encode(rows_of(codec.form, [raw(0), raw(1)]))
-    floats = codec.pictures[0].floats(torch.from_numpy(grids))
+    floats = codec.image_specs[0].floats(torch.from_numpy(grids))
     return float(np.ptp(numbers)), float((floats[0] - floats[1]).max())
 
 
@@ -73,7 +73,7 @@ def test_a_saved_agent_sees_small_changes_and_leaves_out_text(algorithm, config,
     assert caplog.text.count("does not see observation['mission']") == 1
     agent = randori.load("run")
     assert agent.act(raw(1))[0] in (0, 1)
-    codec = getattr(agent, "guide", agent).observations
+    codec = getattr(agent, "model", agent).observations
     assert contrasts(codec) == pytest.approx((2, 4), rel=0.1)
 
 
@@ -103,7 +103,7 @@ def test_pictures_and_a_users_module_keep_the_range_0_to_1(brightest, unit_image
     codec = ObservationCodec(SeatGroup((0,), GRID, Discrete(2)).observations, True, unit_images)
     images = np.random.default_rng(0).integers(0, brightest + 1, (4, *GRID.shape), np.uint8)
     codec.measure(images)
-    floats = codec.pictures[0].floats(torch.from_numpy(images))
+    floats = codec.image_specs[0].floats(torch.from_numpy(images))
     assert floats.permute(0, 2, 3, 1).numpy() == pytest.approx(images / 255)
 
 

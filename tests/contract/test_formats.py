@@ -93,7 +93,7 @@ def test_a_stored_server_restarts_with_its_settings_and_the_steps_that_were_wait
         assert trainer.config.items() >= expected["settings"].items()
         found = trainer.agent.probabilities(served.SEEN)
         assert found.tolist() == pytest.approx(expected["probabilities"], abs=1e-5)
-        assert trainer.inbox.queued == 3
+        assert trainer.external_source.queued == 3
         served.play(trainer, 5)
         result = trainer.train()
     assert (result["steps"], result["trained_steps"]) == (16, 16)

@@ -50,7 +50,9 @@ def test_a_short_horizon_bootstraps_from_a_later_value_of_the_same_trajectory():
 def test_picked_rows_bring_the_frames_whose_values_they_need():
     with_bootstrap_rows = examples().with_bootstrap_rows(np.array([4, 0, 3]))
     assert with_bootstrap_rows.weights.tolist() == [1, 1, 1, 0]
-    assert with_bootstrap_rows.views[np.arange(4) + with_bootstrap_rows.ahead].ravel().tolist() == [
+    assert with_bootstrap_rows.preprocessed_obs[
+        np.arange(4) + with_bootstrap_rows.ahead
+    ].ravel().tolist() == [
         5,
         0,
         5,
@@ -59,8 +61,8 @@ def test_picked_rows_bring_the_frames_whose_values_they_need():
 
 
 def test_stacked_frames_never_reach_into_another_trajectory():
-    views = examples(frames=3).views[..., 0].tolist()
-    assert views == [[0, 0, 0], [0, 0, 1], [0, 1, 2], [3, 3, 3], [3, 3, 4], [3, 4, 5]]
+    preprocessed_obs = examples(frames=3).preprocessed_obs[..., 0].tolist()
+    assert preprocessed_obs == [[0, 0, 0], [0, 0, 1], [0, 1, 2], [3, 3, 3], [3, 3, 4], [3, 4, 5]]
 
 
 @given(st.lists(st.booleans(), min_size=6, max_size=6))

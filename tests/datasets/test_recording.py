@@ -15,7 +15,7 @@ from fake_games import highest, lowest
 from helpers import as_json, run
 
 import randori
-from randori.datasets.store import Store
+from randori.datasets.store import FrameStore
 from randori.registry import environments
 
 
@@ -81,7 +81,7 @@ def test_deterministic_games_are_varied_and_a_clone_sees_only_the_players_own_mo
     assert randori.record("connect4", lowest, episodes=40, out=out).opening == 3
     assert randori.extract("connect4", out, {"validation_share": 0}, out="frames").skipped == 0
     with environments.opened("connect4", 1, {}) as env:
-        store = Store(Path("frames"), env.layout)
+        store = FrameStore(Path("frames"), env.layout)
     frames = np.concatenate([store.read(each)[0] for each in store.manifest.training])
     is_own = frames["action"] == frames["mask"].argmax(axis=1)
     assert (frames["weight"] == is_own).all()

@@ -36,7 +36,7 @@ def make_source():
         settings = ImitationSettings.parse({"shuffle_frames": 220, "td_steps": 10} | given)
         policy = PolicyAgent(LAYOUT.groups[0], settings.design())
         config = LoaderConfig(settings, size, 500, 0.9, None, None)
-        return DatasetSource(store.Store(Path(), LAYOUT), LAYOUT, [policy], None, config, seed)
+        return DatasetSource(store.FrameStore(Path(), LAYOUT), LAYOUT, [policy], None, config, seed)
 
     return make
 
@@ -47,7 +47,7 @@ def read(source):
 
 
 def numbers(examples):
-    return examples.views.ravel().astype(int).tolist()
+    return examples.preprocessed_obs.ravel().astype(int).tolist()
 
 
 def epoch_of(source):
@@ -67,8 +67,8 @@ def test_each_epoch_has_every_training_frame_once_in_a_new_order(make_source, ro
 
 
 def test_no_more_is_read_than_the_buffer_holds(make_source, monkeypatch):
-    reads, plain = [], store.Store.read
-    monkeypatch.setattr(store.Store, "read", lambda *given: reads.append(1) or plain(*given))
+    reads, plain = [], store.FrameStore.read
+    monkeypatch.setattr(store.FrameStore, "read", lambda *given: reads.append(1) or plain(*given))
     source, dealt = make_source(), 0
     while dealt < 1000:
         dealt += len(read(source).examples)

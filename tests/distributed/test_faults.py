@@ -124,7 +124,7 @@ def test_impala_outlasts_a_worker_and_its_service_and_stops_at_a_bad_number(trai
     training = trainer(Unruly, {"envs": 2}, "impala", **options)
     training.train()
     (first,) = players(tmp_path)
-    ray.kill(training._loop.rig.source._service.actor_pool.handles[0].actor)
+    ray.kill(training._loop.setup.source._service.actor_pool.handles[0].actor)
     assert training.fit(iterations=10)["worker_restarts"] == 0
     os.kill(first, signal.SIGKILL)
     assert training.fit(iterations=20)["worker_restarts"] == 1

@@ -180,9 +180,9 @@ def test_every_model_is_used_and_two_workers_are_sent_them_with_the_policy(train
     config |= {"meta_steps": 1, "epochs": 1, "horizon": 4, "reward_function": fake_dynamics.cost}
     training = trainer(fake_dynamics.PointMass, config, "mbmpo", workers=2)
     training.train()
-    aid, result = training.agent.aid, training.train()
-    sent = pickle.loads(ray.get(training._loop.rig.source._weights))
-    assert (sent["aid"]["models"] == aid["models"]).all()
+    auxiliary_state, result = training.agent.auxiliary_state, training.train()
+    sent = pickle.loads(ray.get(training._loop.setup.source._weights))
+    assert (sent["aid"]["models"] == auxiliary_state["models"]).all()
     assert sent["aid"]["amounts"]["count"] == sent["observation_moments"]["count"] == 100
     assert (result["steps"], result["replay_steps"], len(result["models"])) == (200, 200, 3)
     assert result["imagined_steps"] == (2 + 1 + 2) * 3 * 32 * 4

@@ -48,7 +48,7 @@ def test_a_finished_copy_is_not_stepped_while_others_play_on():
 
 
 def test_an_endless_episode_is_an_error_unless_it_is_cut_on_purpose(monkeypatch):
-    monkeypatch.setattr(games, "ENDLESS", 50)
+    monkeypatch.setattr(games, "MAX_GAME_STEPS", 50)
     with pytest.raises(UsageError, match="--max-steps"):
         randori.evaluate(Counter(length=-1), "random")
     assert (

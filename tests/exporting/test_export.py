@@ -50,7 +50,7 @@ def shaken(agent, holder):
     for row in range(20):
         form.write(seen[row, ...], form.space.sample())
     memory = np.zeros((20, holder.preprocessor.memory_size), np.float32)
-    holder.observations.measure(holder.preprocessor.look(seen, memory)[0])
+    holder.observations.measure(holder.preprocessor.preprocess(seen, memory)[0])
     return agent
 
 
@@ -144,7 +144,7 @@ def test_onnx_runtime_plays_as_the_agent_does(make):
 )
 def test_an_agent_that_searches_gives_its_bare_policy_and_says_so(env, config, trainer):
     agent = trainer(env, config | {"envs": 1}, "muzero").agent
-    about = assert_same_play(shaken(agent, agent.guide))
+    about = assert_same_play(shaken(agent, agent.model))
     assert about["bare_policy"]
     assert "bare policy" in onnx.load("agent.onnx").doc_string
 

@@ -263,7 +263,7 @@ def test_members_that_never_sample_do_not_repeat_one_game(league, trainer):
 
 def test_a_presets_lineages_do_not_override_what_the_user_sets(league, tasks):
     league("openspiel:kuhn_poker", {"magnet_weight": 0.5, "lr": 0.1}).train()
-    assert (tasks[0].settings.magnet_weight, tasks[0].opponents.odds[-1]) == ((0.5,), 0.97)
+    assert (tasks[0].settings.magnet_weight, tasks[0].opponents.probs[-1]) == ((0.5,), 0.97)
 
 
 def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):
@@ -272,7 +272,7 @@ def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):
 
     lineages = {"main": {"opponents": oldest}, "league_exploiter": {"opponents": "fixed:random"}}
     league(config={"lineages": lineages}, opponent="random").fit(iterations=12)
-    assert {(t.opponents.owner, *t.opponents.players, t.opponents.odds[-1]) for t in tasks} == {
+    assert {(t.opponents.owner, *t.opponents.players, t.opponents.probs[-1]) for t in tasks} == {
         (0, 1, 0),
         (2, 3, 0),
     }
@@ -348,7 +348,7 @@ def test_only_a_few_members_are_in_memory(league, monkeypatch):
     made = league("rps", {"freeze_steps": 1, "rated": 4})
     result = made.fit(iterations=20)
     assert result["members"] > 15
-    assert len(made._loop.rig.learner.population._pool._loaded) == 3
+    assert len(made._loop.setup.learner.population._pool._loaded) == 3
     assert len(result["standings"]) == 7
 
 

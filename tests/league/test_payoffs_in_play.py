@@ -10,7 +10,7 @@ from helpers import as_json
 
 import randori
 from randori import Trainer, UsageError
-from randori.collect.outcomes import ENDLESS, OUTCOME, PendingOutcomes
+from randori.collect.outcomes import MAX_GAME_STEPS, OUTCOME, PendingOutcomes
 from randori.league.final_ratings import rate
 from randori.league.standings import Founder, LeagueStandings
 
@@ -48,7 +48,7 @@ def test_an_outcome_waits_for_the_games_that_began_no_later_even_across_a_resume
     assert (end(1, 4, counts=False), pending.waiting) == ([], True)
     assert (end(0, 5, counts=False), pending.waiting) == ([5], False)
     pending.begin(np.array([0]), counts=True)
-    pending.now += ENDLESS + 1
+    pending.now += MAX_GAME_STEPS + 1
     with pytest.raises(UsageError, match="time limit"):
         pending.release()
 

@@ -60,7 +60,7 @@ def test_a_teacher_has_a_memory_of_its_own_and_a_policy_for_each_seat(trainer):
         zip(rollout.observations, rollout.masks, rollout.seats, strict=True)
     ):
         probs = teacher.agent.probabilities(seen, memory, mask, seat)
-        np.testing.assert_allclose(rollout.teacher_odds[row], probs, atol=1e-6)
+        np.testing.assert_allclose(rollout.teacher_params[row], probs, atol=1e-6)
         ended = rollout.terminated[row] or rollout.cut[row]
         memory = None if ended else teacher.agent.act(seen, memory, mask, seat)[1]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 
-from randori.agents.network_config import NetworkConfig, build_encoder, example_of
+from randori.agents.network_config import NetworkConfig, build_encoder, example_inputs
 from randori.agents.player import ActInput
 from randori.agents.policy import InferenceResult, Policy
 from randori.envs.env import SeatGroup
@@ -37,7 +37,7 @@ class SquashedGaussian:
         samples, log_probs = self.rsample(torch.from_numpy(outputs), torch.tensor(noise))
         return samples.numpy(), log_probs.numpy()
 
-    def odds(self, outputs, masks):
+    def dist_params(self, outputs, masks):
         return outputs
 
     def params_at(self, samples, std):
@@ -53,13 +53,13 @@ class SquashedPolicy(Policy):
         self.head = SquashedGaussian()
         self.encoder = build_encoder(CONFIG, self.observations, 0, {})
         self.torso = build_tower(self.encoder.features, CONFIG.hidden, self.head.size, "tanh")
-        self._remember(0)
+        self._set_memory_size(0)
 
     def encode(self, flat, images):
         return self.encoder(torch.from_numpy(flat), list(map(torch.from_numpy, images)))
 
     def draw(self, request):
-        features = self.encode(*self.observations.encode(request.views))
+        features = self.encode(*self.observations.encode(request.preprocessed_obs))
         outputs = self.torso.mlp.infer(features.detach().numpy())
         samples, log_probs = self.head.sample(outputs, None, request.streams, request.greedy)
         return InferenceResult(samples, log_probs, request.memory, outputs)
@@ -83,7 +83,7 @@ def test_the_gradient_of_a_q_function_reaches_the_policy_through_its_action():
     critic = build_tower(policy.encoder.features + 1, (), 1, "tanh")
     ((matrix, _),) = critic.mlp.layers()
     matrix.detach()[-1] = 3  # Q(s, a) = 3a
-    example = example_of(policy.observations, 0)
+    example = example_inputs(policy.observations, 0)
     features, memory = policy.encode(example.numbers, example.images), torch.zeros(2, 0)
     actions, _ = policy.head.rsample(policy.torso.step(features, memory)[0], torch.ones(2, 1))
     critic.step(torch.cat([features, actions], 1), memory)[0].mean().backward()

@@ -18,7 +18,7 @@ from randori.collect.runner import EnvRunner
 from randori.envs.builtin import Connect4, TicTacToe
 from randori.players.batched_policies import BatchedPolicies
 from randori.players.opponent_sampler import (
-    ITSELF,
+    SELF_PLAY,
     MatchSpec,
     OpponentDistribution,
     OpponentSampler,
@@ -54,10 +54,10 @@ def test_an_opponent_keeps_its_seat_and_memory_for_a_whole_game_and_is_asked_in_
     settings = PPOSettings(rollout=50, hidden=(4,))
     actor = policy_actor(env, settings, Context(opponent=NamedPlayer("league", opponent_sampler)))
     opponent_sampler.enter(
-        OpponentDistribution(0, {3: players[3], 5: players[5]}, {ITSELF: 0.5, 3: 0.4, 5: 0.1})
+        OpponentDistribution(0, {3: players[3], 5: players[5]}, {SELF_PLAY: 0.5, 3: 0.4, 5: 0.1})
     )
     actor.start(0)
-    assert [np.mean(opponent_sampler.facing == n) for n in (ITSELF, 3, 5)] == pytest.approx(
+    assert [np.mean(opponent_sampler.facing == n) for n in (SELF_PLAY, 3, 5)] == pytest.approx(
         [0.5, 0.4, 0.1], abs=0.1
     )
     first = actor.collect()

@@ -10,7 +10,7 @@ from helpers import as_json, metric_lines, run, start, wait_for
 from playwright.sync_api import sync_playwright
 
 import randori
-from randori.base.text import figure
+from randori.base.text import format_number
 from randori.reporting import page as report_page
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -100,7 +100,7 @@ def test_seeds_are_banded_and_compared_with_what_differs(trainer, look):
     assert [first.locator(f"[data-name={each}] .band").count() for each in "AB"] == [1, 0]
     assert first.locator("[data-name=A] .solid").bounding_box()["width"] > 200
     median = sorted(metric_lines(f"runs/0.01/{seed}")[-1]["return_mean"] for seed in range(3))[1]
-    assert f"A: {figure(median)}" in first.locator(".reading").last.text_content()
+    assert f"A: {format_number(median)}" in first.locator(".reading").last.text_content()
     page.locator("label input").first.uncheck()
     assert [first.locator(f"[data-name={each}]").is_visible() for each in "AB"] == [False, True]
 
@@ -109,10 +109,11 @@ def test_seeds_are_banded_and_compared_with_what_differs(trainer, look):
     expected.append((direct["across_runs"]["iqm"], direct["across_runs"]["iqm_ci95"]))
     fresh, latest = map(rows, page.locator(".scores").all())
     assert [row[4:6] for row in fresh[1:5]] == [
-        [figure(mean), " to ".join(map(figure, ends or ())) or "-"] for mean, ends in expected
+        [format_number(mean), " to ".join(map(format_number, ends or ())) or "-"]
+        for mean, ends in expected
     ]
     last = metric_lines("runs/0.001/0")[-1]["evaluation"]
-    assert latest[-1][2:5] == ["768", "3", figure(last["return_mean"])]
+    assert latest[-1][2:5] == ["768", "3", format_number(last["return_mean"])]
 
     widths = page.locator(".shares").first.evaluate(
         "bar => [...bar.children].reduce((sum, s) => sum + s.offsetWidth, 0) / bar.offsetWidth"
@@ -207,7 +208,7 @@ def test_fresh_episodes_are_in_the_stage_that_the_run_has_reached(trainer, look)
     for flags, length in (("", 3), ("--env-arg length=4", 4)):
         played = as_json(f"eval corridor a --env-arg length={length} --episodes 20")["results"][0]
         row = rows(look(f"a {flags}").locator(".scores"))[1]
-        assert row[2:6] == [f"length={length}", "768", "20", figure(played["return_mean"])]
+        assert row[2:6] == [f"length={length}", "768", "20", format_number(played["return_mean"])]
 
 
 @pytest.mark.slow

@@ -223,7 +223,7 @@ def test_a_run_is_followed_as_it_trains_behind_a_token_and_sigterm_finishes_a_re
         episode, seen = client.start(), [[0, 0, x / 100, x / 10] for x in range(-9, 10)]
         before = [episode.act(each) for each in seen]
         assert before == [training.agent.act(each, greedy=True)[0] for each in seen]
-        for weights in training._loop.rig.learner.agent.network.policy.mlp.layers():
+        for weights in training._loop.setup.learner.agent.network.policy.mlp.layers():
             weights[0].detach().neg_()
             break
         training.fit(iterations=2)

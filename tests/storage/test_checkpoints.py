@@ -109,7 +109,7 @@ def test_a_reader_that_windows_would_not_disturb_only_delays_a_rename(monkeypatc
     assert len(manager.newest_first()) == 3
     refusals += [1, 1]
     monkeypatch.setattr(files, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
-    files.replace_whole(Path("run.json"), b"new")
+    files.replace_atomically(Path("run.json"), b"new")
     assert (Path("run.json").read_bytes(), refusals) == (b"new", [])
 
 

@@ -22,5 +22,5 @@ def test_macos_flushes_the_drive_where_the_file_system_can(monkeypatch, supporte
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", "full", raising=False)
     monkeypatch.setattr(fcntl, "fcntl", control)
     monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("plain"))
-    files.replace_whole(Path("file"), b"new")
+    files.replace_atomically(Path("file"), b"new")
     assert calls == ["full" if supported else "plain"] * 2  # The file, and then its folder.

@@ -183,7 +183,7 @@ def test_a_server_that_stops_at_its_limit_has_not_failed():
     with ServedTrainer.opened(
         "ppo", "cartpole", Path("a"), {}, {}, track=(recorded := RecordingTracker())
     ) as served:
-        served.inbox.shut()
+        served.external_source.shut()
         (stopping := threading.Event()).set()
         served.learn_from(
             types.SimpleNamespace(named_player=mock.Mock()), Limits(), print, stopping

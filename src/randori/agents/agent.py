@@ -145,7 +145,7 @@ def require_alike(own: SeatGroup, group: SeatGroup) -> None:
             f"The agent plays seats {own.seats}, not {group.seats}. Use the game that it trained "
             "on, and fill the other seats with --opponent."
         )
-    if not spaces.same_form(own.observation_space, group.observation_space):
+    if not spaces.same_structure(own.observation_space, group.observation_space):
         raise _wrong_space("observes", own.observation_space, group.observation_space)
     if not spaces.same_values(own.action_space, group.action_space):
         raise _wrong_space("acts in", own.action_space, group.action_space)
@@ -160,7 +160,7 @@ def _wrong_space(verb: str, agent_space: Any, env_space: Any) -> UsageError:
     )
 
 
-def one_row(
+def checked_row(
     group: SeatGroup, memory_size: int, observation: Any, memory: Any, seat: int
 ) -> tuple[Array, Array, Array]:
     """A caller's observation, memory and seat, checked and made into batches of one row."""
@@ -178,7 +178,7 @@ def one_row(
     return obs, _one_memory(memory_size, memory), np.array([seat])
 
 
-def one_mask(group: SeatGroup, mask: Any, observations: Array) -> Array | None:
+def checked_mask(group: SeatGroup, mask: Any, observations: Array) -> Array | None:
     """A caller's mask, or else the one in the observation, checked and flattened to [1, action]."""
     actions = group.actions
     if mask is None and group.masked:

@@ -44,15 +44,15 @@ class ObservationCodec:
             start = self.features
             self.features += int(np.prod(_shape(leaves[i])))
             self._columns[i] = slice(start, self.features)
-        self.pictures = [_image_spec(leaves[i]) for i in self.images]
+        self.image_specs = [_image_spec(leaves[i]) for i in self.images]
         self._image_statistics = [
             ImageStatistics(image_spec, normalise and not unit_images)
-            for image_spec in self.pictures
+            for image_spec in self.image_specs
         ]
         self.normalise = normalise and bool(self.boxes)
         boxes = [leaves[i] for i in self.boxes if normalise]
         self._noise = np.concatenate([np.zeros(0), *map(_rounding_noise, boxes)])
-        self.adopt(Moments.initial(sum(leaf.size for leaf in boxes)))
+        self.set_moments(Moments.initial(sum(leaf.size for leaf in boxes)))
 
     @property
     def unmeasured(self) -> bool:
@@ -68,12 +68,12 @@ class ObservationCodec:
     def restore(self, state: State) -> None:
         """Continue from `state`. If that has only moments, all are float32s and pictures."""
         self._noise = state.get("noise", np.full(len(state["mean"]), FLOAT32_NOISE))
-        self.adopt(Moments(state["count"], state["mean"], state["variance"]))
+        self.set_moments(Moments(state["count"], state["mean"], state["variance"]))
         images = state.get("images", [None] * len(self.images))
         for statistics, saved in zip(self._image_statistics, images, strict=True):
             statistics.restore(saved)
 
-    def adopt(self, moments: Moments) -> None:
+    def set_moments(self, moments: Moments) -> None:
         """Standardise by `moments` from now on."""
         # A feature that has never varied has no scale, so a change is judged against its size.
         size = np.maximum(np.abs(moments.mean), 1)
@@ -94,7 +94,7 @@ class ObservationCodec:
 
     def add(self, values: Array) -> None:
         """Add what `box_values` gave to the moments."""
-        self.adopt(self.moments.merge(Moments.of(values)))
+        self.set_moments(self.moments.merge(Moments.of(values)))
 
     def box_values(self, observations: Array) -> Array:
         """The raw entries [row, feature] of the Boxes that are not images."""
@@ -128,7 +128,7 @@ class ObservationCodec:
             i: features[:, columns].reshape(features.shape[0], *_shape(self.form.leaves[i])).clone()
             for i, columns in self._columns.items()
         }
-        for i, image_spec, image in zip(self.images, self.pictures, images, strict=True):
+        for i, image_spec, image in zip(self.images, self.image_specs, images, strict=True):
             tensors[i] = image_spec.floats(image).contiguous()  # So that users can call view().
         return spaces.assemble(self.form.space, (tensors[i] for i in range(len(tensors))))
 

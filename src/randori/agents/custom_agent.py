@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from randori.agents import saving
-from randori.agents.agent import Agent, one_mask, one_row
+from randori.agents.agent import Agent, checked_mask, checked_row
 from randori.agents.dispatch import analyse_choice
 from randori.agents.legality import require_legal
 from randori.agents.player import ActInput, ActOutput, PolicyValue
@@ -73,8 +73,8 @@ class CustomAgent(Agent):
         seat: int = 0,
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
-        obs, memories, seats = one_row(self.group, self.memory_size, observation, memory, seat)
-        masks = one_mask(self.group, mask, obs)
+        obs, memories, seats = checked_row(self.group, self.memory_size, observation, memory, seat)
+        masks = checked_mask(self.group, mask, obs)
         copies = np.zeros(1, np.intp)
         turn = ActInput(self.group, copies, seats, obs, masks, memories, self._stream, greedy)
         output = self.choose(turn)

@@ -24,7 +24,7 @@ from randori.maths.rng import branch
 IndexedPlayers: TypeAlias = Mapping[int, NamedPlayer] | Sequence[NamedPlayer]
 
 
-def turn_at(
+def act_input_at(
     env_spec: EnvSpec, states: Sequence[GameState], player: NamedPlayer, rng_states: Array
 ) -> ActInput:
     """An input with a row for each game state, and zero memory. The movers share a seat group."""
@@ -112,7 +112,7 @@ def recall_by(memory: Array, actions: Array, indices: Array, players: IndexedPla
     return memory
 
 
-def runs(indices: Array) -> tuple[Array, list[tuple[int, slice]]]:
+def group_by_index(indices: Array) -> tuple[Array, list[tuple[int, slice]]]:
     """A stable order that sorts `indices`, and each distinct index with its slice of that order."""
     order = np.argsort(indices, kind="stable")
     distinct, starts = (each.tolist() for each in np.unique(indices[order], return_index=True))
@@ -123,7 +123,7 @@ def _split(
     turn: ActInput, indices: Array, players: IndexedPlayers
 ) -> Iterator[tuple[NamedPlayer, Array, ActInput]]:
     """Each player that `indices` names, with its rows and the input for them."""
-    order, slices = runs(indices)
+    order, slices = group_by_index(indices)
     for index, span in slices:
         player = players[index]
         rows = order[span]

@@ -13,7 +13,7 @@ from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.envs.env import SeatGroup
 from randori.maths.rng import Purpose, derive
-from randori.maths.sampling import draw_from
+from randori.maths.sampling import sample_categorical
 
 
 class Mixture(Agent):
@@ -134,7 +134,7 @@ class Mixture(Agent):
 
     def _members_in_play(self, memory: Array, rng_states: Array) -> Array:
         """Each row's member: the one in its memory, or else a new sample."""
-        sampled = draw_from(np.tile(self.shares, (len(memory), 1)), rng_states)
+        sampled = sample_categorical(np.tile(self.shares, (len(memory), 1)), rng_states)
         indices = _member_indices(memory)
         return np.where(indices >= 0, indices, sampled)
 

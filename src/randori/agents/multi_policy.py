@@ -68,7 +68,7 @@ class MultiPolicyAgent(Agent):
         return analyse_by(sampling, self._policy_of_seat[turn.seats], self._players)
 
     def state(self, std: float | None = None, /) -> State:
-        return joined([policy.state(std) for policy in self.policies])
+        return join_policies([policy.state(std) for policy in self.policies])
 
     @property
     def groups(self) -> Sequence[SeatGroup]:
@@ -103,7 +103,7 @@ def policies_of(player: object) -> Sequence[PolicyAgent]:
     return [player] if isinstance(player, PolicyAgent) else []
 
 
-def joined(policies: Sequence[State]) -> State:
+def join_policies(policies: Sequence[State]) -> State:
     """The saved agent that is made of these saved policies."""
     if len(policies) == 1:
         return policies[0]

@@ -13,9 +13,9 @@ import numpy as np
 from randori.agents.codecs import ActionCodec, ObservationCodec
 from randori.agents.network_config import (
     build_module,
-    example_of,
-    offered_for,
-    require_modest,
+    example_inputs,
+    module_arguments,
+    require_network_fits,
     seeded,
 )
 from randori.agents.preprocessing import FramePreprocessor
@@ -153,7 +153,7 @@ class MuZeroModel:
         if memory is None:
             memory = np.zeros((len(seats), self.memory_size), np.float32)
         model_input = np.zeros(len(seats), self.input_dtype)
-        model_input["view"], frames = self.preprocessor.look(
+        model_input["view"], frames = self.preprocessor.preprocess(
             observations, memory[:, self._recent :]
         )
         model_input["seat"] = seats
@@ -191,7 +191,7 @@ class MuZeroModel:
 
     def evaluate(self, model_input: Array, legal: Array | None = None) -> tuple[Array, Array]:
         """What `decode` gives for any number of rows, with no search."""
-        size = max_rows(bool(self.observations.pictures) or not self.network.fused)
+        size = max_rows(bool(self.observations.image_specs) or not self.network.fused)
         chunks = (model_input[first : first + size] for first in range(0, len(model_input), size))
         prediction_logits = [
             self.network.initial_inference(self.inputs(chunk))[1] for chunk in chunks
@@ -207,7 +207,7 @@ class MuZeroModel:
         features = codec.features + self._context
         sizes = HeadSizes(count, self.seats, config.bins, config.dynamics)
         if config.network is not None:
-            offered = offered_for(codec, self.group) | {"actions": count}
+            offered = module_arguments(codec, self.group) | {"actions": count}
             body = build_module("network", config.network, offered, config.network_args)
         elif config.architecture == "resnet":
             if self.preprocessor.form.nested or len(self.group.observations.leaves[0].shape) < 2:
@@ -218,14 +218,16 @@ class MuZeroModel:
             shape = codec.shapes()
             if len(shape) < 2:
                 raise UsageError("`resnet` needs a Box of numbers. Set `architecture` to mlp.")
-            require_modest(54 * config.blocks * config.channels**2, "`channels` or `blocks`")
+            require_network_fits(54 * config.blocks * config.channels**2, "`channels` or `blocks`")
             body = ResNet(shape, sizes, config.channels, config.blocks)
         else:
-            encoder = Convolutions(features, codec.pictures) if codec.pictures else None
+            encoder = Convolutions(features, codec.image_specs) if codec.image_specs else None
             features = features if encoder is None else encoder.features
             towers = config.hidden, config.dynamics_hidden
             size = features + config.latent + count
             weights = sum(int(np.dot([size, *each], [*each, size])) for each in towers)
-            require_modest(weights + (0 if config.latent else size**2), "`hidden`")
+            require_network_fits(weights + (0 if config.latent else size**2), "`hidden`")
             return MLPMuZero(features, sizes, *towers, config.latent, config.activation, encoder)
-        return CustomMuZero(body, codec.arrange, self._context, sizes, example_of(codec, features))
+        return CustomMuZero(
+            body, codec.arrange, self._context, sizes, example_inputs(codec, features)
+        )

@@ -73,7 +73,7 @@ def build_network(
     weights = int(np.dot(widths[:-1], widths[1:]))
     if core is not None:
         weights += 4 * features * config.memory_size
-    require_modest(weights, "`hidden` or `memory_size`")
+    require_network_fits(weights, "`hidden` or `memory_size`")
     return ActorCritic(
         features, head, config.hidden, config.activation, config.shared_network, core, encoder
     )
@@ -86,8 +86,8 @@ def build_encoder(
     features = codec.features + seat_features
     if config.encoder is not None:
         module = build_module("encoder", config.encoder, offered, config.encoder_args)
-        return CustomEncoder(module, codec.arrange, seat_features, example_of(codec, features))
-    return Convolutions(features, codec.pictures) if codec.pictures else None
+        return CustomEncoder(module, codec.arrange, seat_features, example_inputs(codec, features))
+    return Convolutions(features, codec.image_specs) if codec.image_specs else None
 
 
 def _custom_network(
@@ -101,24 +101,24 @@ def _custom_network(
     offered = {**offered, "outputs": head.size}
     module = build_module("network", reference, offered, config.network_args)
     network = CustomNetwork(module, codec.arrange, seat_features, head)
-    example = example_of(codec, codec.features + seat_features)
+    example = example_inputs(codec, codec.features + seat_features)
     memory = np.zeros((len(example), network.memory_size), np.float32)
     network.infer_policy(replace(example, memory=memory))  # This checks the outputs' shapes.
     return network
 
 
-def example_of(codec: ObservationCodec, features: int) -> Inputs:
+def example_inputs(codec: ObservationCodec, features: int) -> Inputs:
     """Inputs of two rows of zeros, on which to try a network."""
     return Inputs(
         numbers=np.zeros((2, features), np.float32),
         images=tuple(
-            np.zeros((2, p.height, p.width, p.channels), np.uint8) for p in codec.pictures
+            np.zeros((2, p.height, p.width, p.channels), np.uint8) for p in codec.image_specs
         ),
         memory=np.zeros((2, 0), np.float32),
     )
 
 
-def offered_for(codec: ObservationCodec, group: SeatGroup) -> dict[str, Any]:
+def module_arguments(codec: ObservationCodec, group: SeatGroup) -> dict[str, Any]:
     """The arguments that any user's module may ask for, by name."""
     return {
         "shape": codec.shapes(),
@@ -127,7 +127,7 @@ def offered_for(codec: ObservationCodec, group: SeatGroup) -> dict[str, Any]:
     }
 
 
-def require_modest(weights: int, settings: str) -> None:
+def require_network_fits(weights: int, settings: str) -> None:
     """Refuse a network whose `weights` could not even be loaded, before it is built."""
     size = _LOADED_COPIES * FLOAT_BYTES * weights
     advice = f"Lower {settings}, or make the spaces smaller."

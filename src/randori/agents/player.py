@@ -52,11 +52,11 @@ class ActOutput:
     actions: Array  # [row, ...] in the environment's own terms
     memory: Array  # [row, memory_size] to come back in each seat's next input
     # Only a player that samples from a policy has these, and only its actions can be recorded.
-    views: Array | None = None  # [row, ...] the preprocessed observations
+    preprocessed_obs: Array | None = None  # [row, ...] the preprocessed observations
     samples: Array | None = None  # [row, part] the samples that the actions were decoded from
     log_probs: Array | None = None  # [row] of those samples
     odds: Array | None = None  # [row, action] probabilities, if it cannot safely be asked twice
-    teacher_odds: Array | None = None  # [row, ...] the parameters of a teacher's distribution
+    teacher_params: Array | None = None  # [row, ...] the parameters of a teacher's distribution
 
     def take(self, rows: Array) -> Self:
         """A copy of some rows."""

@@ -19,7 +19,7 @@ from randori.nets.distributions import Distribution
 class InferenceRequest(NamedTuple):
     """All that a network needs in order to choose actions. The arrays are [row, ...]."""
 
-    views: Array  # The preprocessed observations.
+    preprocessed_obs: Array  # The preprocessed observations.
     memory: Array  # The network's hidden state.
     seats: Array
     masks: Array | None
@@ -41,7 +41,7 @@ class InferenceResult(NamedTuple):
     samples: Array
     log_probs: Array
     memory: Array  # The next hidden state.
-    odds: Array  # The distributions' parameters, with no columns unless they were wanted.
+    dist_params: Array  # The distributions' parameters, with no columns unless they were wanted.
 
 
 class Policy(abc.ABC):
@@ -85,17 +85,17 @@ class Policy(abc.ABC):
         obs, (samples, log_probs, memory, _) = self._infer(*_arguments(turn))
         return ActOutput(self.actions.decode(samples), memory, obs, samples, log_probs)
 
-    def advise(self, turn: ActInput) -> tuple[Array, Array]:
+    def teacher_outputs(self, turn: ActInput) -> tuple[Array, Array]:
         """The parameters of each row's distribution, and the next memory, as a teacher gives."""
         _, result = self._infer(*_arguments(turn), wants_params=True)
-        return result.odds, result.memory
+        return result.dist_params, result.memory
 
-    def look(self, observations: Array, memory: Array) -> tuple[Array, Array]:
+    def preprocess(self, observations: Array, memory: Array) -> tuple[Array, Array]:
         """The preprocessed observations [row, ...], and the preprocessor's part of the next memory.
 
         `memory` is the policy's whole memory.
         """
-        return self.preprocessor.look(observations, memory[:, self.network_memory :])
+        return self.preprocessor.preprocess(observations, memory[:, self.network_memory :])
 
     def _infer(
         self,
@@ -108,7 +108,7 @@ class Policy(abc.ABC):
         wants_params: bool = False,
     ) -> tuple[Array, InferenceResult]:
         """The preprocessed observations, and a result that holds the whole next memory."""
-        obs, frames = self.look(observations, memory)
+        obs, frames = self.preprocess(observations, memory)
         hidden_state = memory[:, : self.network_memory] if frames.size else memory
         request = InferenceRequest(
             obs, hidden_state, seats, masks, rng_states, greedy, wants_params
@@ -118,7 +118,7 @@ class Policy(abc.ABC):
             result = result._replace(memory=np.concatenate([result.memory, frames], axis=1))
         return obs, result
 
-    def _remember(self, network_memory: int) -> None:
+    def _set_memory_size(self, network_memory: int) -> None:
         """Set the sizes of the memory. A subclass calls this once it knows its hidden state's."""
         self.network_memory = network_memory
         self.memory_size = network_memory + self.preprocessor.memory_size

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from randori.agents import saving
-from randori.agents.agent import Agent, one_mask, one_row
-from randori.agents.network_config import NetworkConfig, build_network, offered_for, seeded
+from randori.agents.agent import Agent, checked_mask, checked_row
+from randori.agents.network_config import NetworkConfig, build_network, module_arguments, seeded
 from randori.agents.player import ActInput, PolicyValue
 from randori.agents.policy import InferenceRequest, InferenceResult, Policy
 from randori.base.errors import UsageError
@@ -29,7 +29,7 @@ class PolicyAgent(Policy, Agent):
     head: ActionDistribution
     # The networks that only helped to train it, such as a central critic, a mixer or a dynamics
     # model. They are saved in the agent so that `--init` and a league's members keep them.
-    aid: State | None = None
+    auxiliary_state: State | None = None
 
     def __init__(self, group: SeatGroup, config: NetworkConfig, seed: int = 0) -> None:
         super().__init__(group, config)
@@ -38,12 +38,12 @@ class PolicyAgent(Policy, Agent):
         self._seat_features = np.zeros((max(group.seats) + 1, len(group.seats)), np.float32)
         self._seat_features[group.seats, range(len(group.seats))] = 1
         seat_features = len(group.seats) if len(group.seats) > 1 else 0
-        offered = offered_for(self.observations, group)
+        offered = module_arguments(self.observations, group)
         with seeded(seed):
             self.network = build_network(
                 config, self.observations, seat_features, self.head, offered
             )
-        self._remember(self.network.memory_size)
+        self._set_memory_size(self.network.memory_size)
         self.seed(secrets.randbits(64))
 
     def act(
@@ -55,7 +55,7 @@ class PolicyAgent(Policy, Agent):
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
         observations, memories, seats = self._one_row(observation, memory, seat)
-        masks = one_mask(self.group, mask, observations)
+        masks = checked_mask(self.group, mask, observations)
         _, result = self._infer(observations, memories, seats, masks, self._stream, greedy)
         next_memory = result.memory[0] if self.memory_size else None
         return self.group.actions.read(self.actions.decode(result.samples), 0), next_memory
@@ -67,7 +67,7 @@ class PolicyAgent(Policy, Agent):
             raise UsageError("This agent's actions are continuous, so have no probabilities.")
         observations, memories, seats = self._one_row(observation, memory, seat)
         inputs = self._raw_inputs(observations, memories, seats)
-        probs = self._probs(inputs, one_mask(self.group, mask, observations))
+        probs = self._probs(inputs, checked_mask(self.group, mask, observations))
         return self.actions.by_choice(probs[0])
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
@@ -76,7 +76,7 @@ class PolicyAgent(Policy, Agent):
     def draw(self, request: InferenceRequest, /) -> InferenceResult:
         obs, memory, seats, masks, rng_states, greedy, wants_params = request
         outputs, next_memory = self._outputs(self.inputs(obs, memory, seats), masks)
-        dist_params = self.head.odds(outputs, masks) if wants_params else outputs[:, :0]
+        dist_params = self.head.dist_params(outputs, masks) if wants_params else outputs[:, :0]
         samples, log_probs = self.head.sample(outputs, masks, rng_states, greedy)
         return InferenceResult(samples, log_probs, next_memory, dist_params)
 
@@ -103,7 +103,7 @@ class PolicyAgent(Policy, Agent):
         return {
             "kind": self.kind,
             "teams": list(map(list, self.teams)),
-            "aid": self.aid,
+            "aid": self.auxiliary_state,
             "cloned": self.cloned,
             **saving.describe(self.group),
             "design": asdict(self.design),
@@ -127,13 +127,13 @@ class PolicyAgent(Policy, Agent):
         agent = cls(saving.group_of(state), config)
         agent.restore(state)
         agent.teams = tuple(map(tuple, state["teams"]))
-        agent.aid = state["aid"]
+        agent.auxiliary_state = state["aid"]
         agent.cloned = state.get("cloned", False)
         return agent
 
     def _raw_inputs(self, observations: Array, memory: Array, seats: Array) -> Inputs:
         """`inputs`, from the environment's own observations."""
-        return self.inputs(self.look(observations, memory)[0], memory, seats)
+        return self.inputs(self.preprocess(observations, memory)[0], memory, seats)
 
     def _outputs(self, inputs: Inputs, masks: Array | None, /) -> tuple[Array, Array]:
         """The outputs that the head samples from, and the next hidden state."""
@@ -147,4 +147,4 @@ class PolicyAgent(Policy, Agent):
         return log_probs.exp().numpy()
 
     def _one_row(self, observation: Any, memory: Any, seat: int) -> tuple[Array, Array, Array]:
-        return one_row(self.group, self.memory_size, observation, memory, seat)
+        return checked_row(self.group, self.memory_size, observation, memory, seat)

@@ -45,7 +45,7 @@ class FramePreprocessor:
         earlier = sum(leaf.size for leaf in self.form.leaves) // frames * (frames - 1)
         self.memory_size = earlier + 1 if frames > 1 else 0
 
-    def look(self, observations: Array, memory: Array) -> tuple[Array, Array]:
+    def preprocess(self, observations: Array, memory: Array) -> tuple[Array, Array]:
         """The preprocessed observations [row, ...] and the next memory."""
         if self._is_identity:
             return observations, memory

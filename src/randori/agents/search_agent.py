@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from randori.agents import saving
-from randori.agents.agent import Agent, one_mask, one_row
+from randori.agents.agent import Agent, checked_mask, checked_row
 from randori.agents.muzero_model import MuZeroConfig, MuZeroModel
 from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.agents.search_fairness import require_no_hidden_chance
@@ -24,12 +24,12 @@ from randori.agents.search_models import (
 )
 from randori.base.errors import UsageError, whole_number
 from randori.base.memory import Need, require_memory
-from randori.base.threads import side_by_side
+from randori.base.threads import parallel_map
 from randori.base.types import Array, State
 from randori.envs.boards import Board
 from randori.envs.env import SeatGroup, copywise_snapshot
 from randori.envs.game_state import rules_of
-from randori.maths.sampling import draw_from
+from randori.maths.sampling import sample_categorical
 from randori.maths.support import Support
 from randori.search.guided import Model, SearchConfig, SearchOutput, search
 from randori.search.tree import Tree
@@ -71,8 +71,8 @@ class SearchAgent(Agent):
         self.group = group
         self.design = config
         self.style = search_config
-        self.guide = MuZeroModel(group, config, seed)
-        self.memory_size = self.guide.memory_size
+        self.model = MuZeroModel(group, config, seed)
+        self.memory_size = self.model.memory_size
         self._has_warned = False
         self.seed(secrets.randbits(64))
 
@@ -112,11 +112,11 @@ class SearchAgent(Agent):
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
     ) -> Any:
         output = self.analyse(self._one_turn(observation, memory, mask, seat))
-        return self.guide.moves.by_choice(output.probabilities[0])
+        return self.model.moves.by_choice(output.probabilities[0])
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
-        row = one_row(self.group, self.memory_size, observation, memory, seat)
-        return float(self.guide.evaluate(self.guide.preprocess(*row)[0])[1][0, seat])
+        row = checked_row(self.group, self.memory_size, observation, memory, seat)
+        return float(self.model.evaluate(self.model.preprocess(*row)[0])[1][0, seat])
 
     def search(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
@@ -124,25 +124,25 @@ class SearchAgent(Agent):
         """The search behind the action that `act` would take greedily."""
         turn = self._one_turn(observation, memory, mask, seat)
         output = self._search_or_policy(
-            self.guide.preprocess(turn.observations, turn.memory, turn.seats)[0], turn
+            self.model.preprocess(turn.observations, turn.memory, turn.seats)[0], turn
         )
         moves = output.lines[0][output.lines[0] >= 0]
         line = [
-            self.group.actions.read(self.guide.moves.actions(moves), i) for i in range(len(moves))
+            self.group.actions.read(self.model.moves.actions(moves), i) for i in range(len(moves))
         ]
         value = float(output.values[0, seat])
         depth = int(output.depths[0])
         return SearchResult(line[0], output.policies[0], value, output.visits[0], depth, line)
 
     def choose(self, turn: ActInput) -> ActOutput:
-        model_input, memory = self.guide.preprocess(turn.observations, turn.memory, turn.seats)
+        model_input, memory = self.model.preprocess(turn.observations, turn.memory, turn.seats)
         output = self._search_or_policy(model_input, turn)
         sampling = not turn.greedy and not output.depths.any()
-        moves = draw_from(output.policies, turn.streams) if sampling else output.actions
-        return ActOutput(self.guide.moves.actions(moves), self.guide.record_moves(memory, moves))
+        moves = sample_categorical(output.policies, turn.streams) if sampling else output.actions
+        return ActOutput(self.model.moves.actions(moves), self.model.record_moves(memory, moves))
 
     def analyse(self, turn: ActInput) -> PolicyValue:
-        model_input, _ = self.guide.preprocess(turn.observations, turn.memory, turn.seats)
+        model_input, _ = self.model.preprocess(turn.observations, turn.memory, turn.seats)
         output = self._search_or_policy(model_input, replace(turn, streams=turn.streams.copy()))
         probs = output.policies / output.policies.sum(axis=1, keepdims=True, dtype=float)
         values = output.values[np.arange(len(model_input)), turn.seats]
@@ -152,7 +152,7 @@ class SearchAgent(Agent):
         )
 
     def recall(self, memory: Array, actions: Array) -> Array:
-        return self.guide.record_moves(memory, self.guide.moves.of(actions))
+        return self.model.record_moves(memory, self.model.moves.of(actions))
 
     def search_batch(
         self,
@@ -167,9 +167,9 @@ class SearchAgent(Agent):
 
         def run(make_model: Callable[..., Model], is_compiled: bool) -> SearchOutput:
             def search_rows(rows: slice) -> SearchOutput:
-                roots = self.guide, model_input[rows], legal[rows], config.simulations + 1
+                roots = self.model, model_input[rows], legal[rows], config.simulations + 1
                 model = make_model(rows, *roots)
-                min_q_range = _MIN_Q_RANGE * self.guide.support.unit
+                min_q_range = _MIN_Q_RANGE * self.model.support.unit
                 return search(model, config, min_q_range, rng_states[rows], temperature)
 
             return self._in_chunks(search_rows, len(model_input), config, is_compiled)
@@ -187,7 +187,7 @@ class SearchAgent(Agent):
         if turn.position is not None:
             states: list[Any] = [turn.position(each) for each in turn.copies.tolist()]
             if (rules := rules_of(env)) is not None:
-                rules.vet()
+                rules.check_searchable()
             if isinstance(states[0], Board):
                 return run(
                     lambda rows, *roots: BoardSimulator(states[rows], weights, *roots),
@@ -204,7 +204,7 @@ class SearchAgent(Agent):
         if snapshot is None:
             raise no_rules_error()
         try:
-            require_no_hidden_chance(env, self.guide.moves)
+            require_no_hidden_chance(env, self.model.moves)
             return run(
                 lambda rows, *roots: SnapshotSimulator(
                     env, snapshot, turn.copies[rows], rng_states[rows], weights, *roots
@@ -225,13 +225,13 @@ class SearchAgent(Agent):
 
         Rows are independent, so no way of dividing them changes a result.
         """
-        two_threads = is_compiled and self.guide.should_use_two_threads(roots)
+        two_threads = is_compiled and self.model.should_use_two_threads(roots)
         count = min(math.ceil(roots * self._tree_bytes(config) / _CHUNK_BYTES), roots)
         if two_threads and count % 2:
             count += 1
         size = math.ceil(roots / count)
         chunks = [slice(first, first + size) for first in range(0, roots, size)]
-        parts = side_by_side(search_rows, chunks) if two_threads else list(map(search_rows, chunks))
+        parts = parallel_map(search_rows, chunks) if two_threads else list(map(search_rows, chunks))
         return parts[0] if len(parts) == 1 else SearchOutput.join(parts)
 
     def require_room(self, config: SearchConfig) -> None:
@@ -245,16 +245,16 @@ class SearchAgent(Agent):
             **saving.describe(self.group),
             "design": asdict(self.design),
             "style": asdict(self.style),
-            "weights": saving.weights_of(self.guide.network),
-            "observation_moments": self.guide.observations.state(),
-            "support": self.guide.support._asdict(),
+            "weights": saving.weights_of(self.model.network),
+            "observation_moments": self.model.observations.state(),
+            "support": self.model.support._asdict(),
         }
 
     def restore(self, state: State) -> None:
         """Take the weights and statistics of an agent of the same architecture."""
-        saving.load_weights(self.guide.network, state["weights"], self.design.code)
-        self.guide.observations.restore(state["observation_moments"])
-        self.guide.support = Support(**state["support"])
+        saving.load_weights(self.model.network, state["weights"], self.design.code)
+        self.model.observations.restore(state["observation_moments"])
+        self.model.support = Support(**state["support"])
 
     @classmethod
     def from_state(cls, state: State, trust_code: bool = False) -> Self:
@@ -268,10 +268,10 @@ class SearchAgent(Agent):
 
     def _search_or_policy(self, model_input: Array, turn: ActInput) -> SearchOutput:
         """A search without exploration, or the bare policy in the same form."""
-        legal = self.guide.moves.legal(turn.masks, len(model_input))
+        legal = self.model.moves.legal(turn.masks, len(model_input))
         if self.style.simulations and (self.design.dynamics or self._has_rules(turn)):
             return self.search_batch(model_input, legal, turn.streams, self.style, turn=turn)
-        logits, values = self.guide.evaluate(model_input, legal)
+        logits, values = self.model.evaluate(model_input, legal)
         probs = np.exp(logits - logits.max(axis=1, keepdims=True))
         best = probs.argmax(axis=1)
         visits = np.zeros(probs.shape, np.int32)
@@ -292,17 +292,17 @@ class SearchAgent(Agent):
 
     def _tree_bytes(self, config: SearchConfig) -> int:
         if self.design.dynamics:
-            state_bytes = 4 * self.guide.network.state_size
+            state_bytes = 4 * self.model.network.state_size
         else:
             state_bytes = 2 * self.group.observations.bytes  # A guess at a real position's size.
-        node_bytes = Tree.node_bytes(self.guide.moves.count, self.guide.seats) + state_bytes
+        node_bytes = Tree.node_bytes(self.model.moves.count, self.model.seats) + state_bytes
         return node_bytes * (config.simulations + 1)
 
     def _one_turn(
         self, observation: Any, memory: Any, mask: Any, seat: int, greedy: bool = True
     ) -> ActInput:
-        obs, memories, seats = one_row(self.group, self.memory_size, observation, memory, seat)
-        legal = one_mask(self.group, mask, obs)
+        obs, memories, seats = checked_row(self.group, self.memory_size, observation, memory, seat)
+        legal = checked_mask(self.group, mask, obs)
         return ActInput(
             self.group, np.zeros_like(seats), seats, obs, legal, memories, self._stream, greedy
         )

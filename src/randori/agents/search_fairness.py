@@ -15,7 +15,7 @@ from randori.base.types import Array, State
 from randori.envs.env import Step
 from randori.envs.game_state import HiddenChanceError
 from randori.maths.rng import spawn
-from randori.maths.sampling import draw_from
+from randori.maths.sampling import sample_categorical
 
 _MIN_EPISODES = 32
 _COMPARED_STEPS = 0, 1, 2, 4, 8, 16, 32, 64  # The steps after which the episodes are compared.
@@ -50,7 +50,7 @@ def _advance(env: Any, moves: FlatActionSpace, pair: list[State], rng_states: Ar
     legal = [moves.legal(masks, env.copies) for masks in all_masks]
     shared = legal[0] & legal[1]
     alike = np.asarray(shared.any(axis=1))
-    common = draw_from(shared | ~alike[:, None], rng_states)
+    common = sample_categorical(shared | ~alike[:, None], rng_states)
     for index, snapshot in enumerate(pair):
         chosen = np.where(alike, common, legal[index].argmax(axis=1))
         env.restore(snapshot)

@@ -283,7 +283,7 @@ class BCLearner:
         is_new = self._epoch < 1  # Later epochs repeat the same observations.
         if train_state.awaits_statistics or (is_new and not train_state.holds_statistics):
             where = in_dataset(examples.origins)
-            train_state.outliers.measure(self.agent.observations, examples.views, where)
+            train_state.outliers.measure(self.agent.observations, examples.preprocessed_obs, where)
         batch, sequences = self._make_batch(examples, update_statistics=True)
         check_inputs = batch.inputs.take(train_state.first_few(np.arange(len(batch))))
         train_state.begin_iteration(steps, check_inputs)
@@ -325,7 +325,7 @@ class BCLearner:
         """`examples` with n-step value targets, and their sequences if the network has memory."""
         agent, count = self.agent, len(examples)
         hidden_states = np.zeros((count, agent.network.memory_size), np.float32)
-        inputs = agent.inputs(examples.views, hidden_states, examples.seats)
+        inputs = agent.inputs(examples.preprocessed_obs, hidden_states, examples.seats)
         sequences = None
         if hidden_states.size:
             sequences = Sequences.cut(np.roll(examples.first, -1), self.settings.sequence)
@@ -422,7 +422,7 @@ class DistillationLearner(PolicyLearner[ImitationSettings]):
 
     def improve(self, rollout: Rollout) -> dict[str, float]:
         settings, network = self.settings, self.agent.network
-        teacher_params = rollout.teacher_odds
+        teacher_params = rollout.teacher_params
         assert teacher_params is not None
         batch = replace(
             self.prepare(rollout, _GAE_LAMBDA)[0],

@@ -100,7 +100,7 @@ class ImpalaLearner(PolicyLearner[ImpalaSettings]):
         batch = rollout_batch(self.agent, rollout)
         log_probs, values = self._current_log_probs_and_values(batch)
         ratios = np.exp(np.minimum(log_probs.astype(float) - rollout.log_probs, _MAX_LOG_RATIO))
-        is_logged_action = rollout.shown
+        is_logged_action = rollout.is_logged_action
         if is_logged_action is not None:  # Such an action counts as a part of the environment.
             ratios[is_logged_action] = 1
         trajectories = trajectories_of(self.train_state, rollout, values)
@@ -132,7 +132,9 @@ class ImpalaLearner(PolicyLearner[ImpalaSettings]):
         chunks: list[tuple[Array, Array | None]]
         chunks = [(rows, None) for rows in inference_chunks(batch.inputs)]
         if self._sequences is not None:
-            chunks = list(self._sequences.deal(len(chunks), self.train_state.generator))
+            chunks = list(
+                self._sequences.random_minibatches(len(chunks), self.train_state.generator)
+            )
         with torch.no_grad():
             for rows, counts in chunks:
                 scores = self.score(batch.take(rows, counts))

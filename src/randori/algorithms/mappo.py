@@ -35,14 +35,14 @@ from randori.base.memory import Need
 from randori.base.setting_types import PositiveOrNone, PositiveSchedule, Share, Whole, Widths
 from randori.base.types import Array, State
 from randori.buffers.team_rollout import TeamRollout, TeamRolloutWriter
-from randori.buffers.team_steps import closing_rows, lambda_returns, paid
+from randori.buffers.team_steps import clipped_team_rewards, closing_rows, lambda_returns
 from randori.collect.actor import Context, PolicyActor
 from randori.envs.env import Env, EnvSpec
 from randori.learning import memory_estimates
 from randori.learning.central_critic import CentralNetwork, global_state_spec
-from randori.learning.factory import actor_for, allow_fusing, saved_policies
+from randori.learning.factory import allow_fusing, make_policy_actor, saved_policies
 from randori.learning.on_policy import rollout_batch, with_targets
-from randori.learning.outliers import Where, near_step
+from randori.learning.outliers import RowLocator, near_step
 from randori.learning.regularisers import Regularisers, RegulariserSettings
 from randori.learning.settings import TeamSettings
 from randori.maths.losses import half_squared_error
@@ -102,7 +102,9 @@ class MAPPOLearner(PolicyLearner[MAPPOSettings]):
             settings.activation,
             settings.normalise_observations,
         )
-        self._critic.initialise(np.random.default_rng(derive(seed, Purpose.NETWORK, 1)), blind=True)
+        self._critic.initialise(
+            np.random.default_rng(derive(seed, Purpose.NETWORK, 1)), zero_last_layer=True
+        )
         self._critic_optimiser = Adam(self._critic.to(device).parameters())
 
     def learn(self, experiences: Sequence[Any], steps: int) -> Lesson:
@@ -120,7 +122,9 @@ class MAPPOLearner(PolicyLearner[MAPPOSettings]):
         train_state.outliers.measure(self._critic.codec, global_states, where, "global state")
         states = self._critic.inputs(global_states)
         values = self.agent.returns.unstandardised(self._critic.infer(states)[:, 0])
-        rewards = train_state.outliers.clip_rewards(paid(team_steps, settings.max_reward), where)
+        rewards = train_state.outliers.clip_rewards(
+            clipped_team_rewards(team_steps, settings.max_reward), where
+        )
         returns = lambda_returns(team_steps, rewards, values, settings.gamma, settings.gae_lambda)
 
         # Each decision takes the advantage and the return of its step.
@@ -168,7 +172,7 @@ class MAPPOLearner(PolicyLearner[MAPPOSettings]):
                 losses.append(loss.item())
         return float(np.mean(losses))
 
-    def _clip_reward_outliers(self, rollout: Rollout, where: Where) -> Rollout:
+    def _clip_reward_outliers(self, rollout: Rollout, where: RowLocator) -> Rollout:
         return rollout  # Its rewards are not read. `improve` clips the team's.
 
     def weights(self) -> State:
@@ -194,7 +198,7 @@ def _actor(env: Env, settings: MAPPOSettings, context: Context) -> PolicyActor:
         has_teacher = bool(context.teacher)
         return TeamRolloutWriter(env, env_spec, policies, state_spec, settings.rollout, has_teacher)
 
-    return actor_for(PolicyAgent, env, settings, context, make_writer)
+    return make_policy_actor(PolicyAgent, env, settings, context, make_writer)
 
 
 MAPPO = Algorithm(

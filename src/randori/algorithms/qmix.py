@@ -23,7 +23,7 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from randori.agents import saving
-from randori.agents.multi_policy import joined
+from randori.agents.multi_policy import join_policies
 from randori.agents.policy import Policy
 from randori.agents.policy_agent import PolicyAgent
 from randori.agents.q_agent import QAgent
@@ -41,17 +41,17 @@ from randori.base.setting_types import (
     Widths,
     split_decimals,
 )
-from randori.base.threads import side_by_side
+from randori.base.threads import parallel_map
 from randori.base.types import Array, State
 from randori.buffers.replay import Episodes
 from randori.buffers.sequences import Sequences
 from randori.buffers.team_steps import (
     TeamSteps,
     TeamStepWriter,
+    clipped_team_rewards,
     closing_rows,
     lambda_returns,
-    lives,
-    paid,
+    member_trajectories,
     require_room,
     row_type,
 )
@@ -62,19 +62,19 @@ from randori.envs.teams import Slots
 from randori.learning import memory_estimates
 from randori.learning.central_critic import global_state_spec
 from randori.learning.factory import (
-    actor_for,
     allow_fusing,
     init_agent,
+    make_policy_actor,
     policy_groups,
     restore_policies,
-    threads_for,
+    torch_threads_for,
 )
 from randori.learning.off_policy import OffPolicyLearner, OffPolicySettings
-from randori.learning.outliers import Where, near_step
+from randori.learning.outliers import RowLocator, near_step
 from randori.learning.settings import Activation, Memory, TeamSettings
 from randori.maths.losses import half_squared_error
 from randori.maths.rng import Purpose, derive
-from randori.maths.sampling import best_of
+from randori.maths.sampling import masked_argmax
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments
 from randori.nets.encoders import share_image_scaling
@@ -192,7 +192,7 @@ class Decisions(NamedTuple):
     @classmethod
     def of(cls, batch: Episodes, policy: int, agent: PolicyAgent, first_slot: int) -> Self | None:
         """The decisions of the policy with this index, or None if it made none."""
-        rows, slots, is_first = lives(batch, policy)
+        rows, slots, is_first = member_trajectories(batch, policy)
         if len(rows) == 0:
             return None
         starts = np.flatnonzero(is_first)
@@ -241,7 +241,7 @@ def qmix_loss(
         with torch.no_grad():
             target_qs = target_team.agents[policy].network(decisions.inputs).policy
             selector = (q_values if settings.double_q else target_qs).numpy(force=True)
-            best_actions = best_of(selector, decisions.masks, agent.head.edges)
+            best_actions = masked_argmax(selector, decisions.masks, agent.head.edges)
             best_qs.append(target_qs.gather(1, tensor(best_actions)).sum(dim=1))
     with torch.no_grad():
         best_values = target_team.q_values(best_qs, *mixing).numpy(force=True)
@@ -252,7 +252,7 @@ def qmix_loss(
         is_present = np.bincount(cells, minlength=best_values.size).reshape(best_values.shape) > 0
         means = best_values.mean(axis=1, where=is_present, keepdims=True)
         best_values = np.where(is_present, best_values, means)
-    rewards = paid(batch, settings.max_reward) / value_unit
+    rewards = clipped_team_rewards(batch, settings.max_reward) / value_unit
     returns = [
         lambda_returns(batch, rewards, column, settings.gamma, settings.trace_lambda)
         for column in best_values.T
@@ -297,7 +297,7 @@ class QMIXLearner(OffPolicyLearner[QMIXSettings]):
         self.settings = settings
         for team in (self._team, self._target):
             allow_fusing(team, settings.fused)
-        self.threads = 1 if all(map(threads_for, self._team.agents)) else None
+        self.threads = 1 if all(map(torch_threads_for, self._team.agents)) else None
 
     def learn(self, experiences: Sequence[TeamSteps], steps: int) -> Lesson:
         settings = self.settings
@@ -323,14 +323,14 @@ class QMIXLearner(OffPolicyLearner[QMIXSettings]):
         }
         return Lesson(trained_steps, len(results), metrics)
 
-    def _store(self, episodes: Episodes, where: Where) -> None:
+    def _store(self, episodes: Episodes, where: RowLocator) -> None:
         """Add `episodes` to the buffer, and update the statistics of observations and returns."""
         if not len(episodes.rows):
             return
         team, rows = self._team, episodes.rows
         if team.mixer is not None:
             self.outliers.measure(team.mixer.codec, rows["state"], where, "global state")
-        raw_rewards = paid(episodes, self.settings.max_reward)
+        raw_rewards = clipped_team_rewards(episodes, self.settings.max_reward)
         rewards = self.outliers.clip_rewards(raw_rewards, where)
         was_clipped = rewards != raw_rewards
         rows["reward"][was_clipped] = rewards[was_clipped]
@@ -359,7 +359,7 @@ class QMIXLearner(OffPolicyLearner[QMIXSettings]):
         is_large = len(batch.rows) * self._team.slots.count >= _MIN_DECISIONS_TO_SPLIT
         split = is_large and self._is_fused and len(batch.lengths) > 1
         parts = batch.halves() if split else [batch]
-        grads, infos = zip(*side_by_side(grads_of, parts), strict=True)
+        grads, infos = zip(*parallel_map(grads_of, parts), strict=True)
         self.optimiser.set_gradient(grads)
         return [*np.sum(infos, axis=0), self.optimiser.step(lr, self.settings.max_grad_norm)]
 
@@ -369,7 +369,7 @@ class QMIXLearner(OffPolicyLearner[QMIXSettings]):
     def weights(self) -> State:
         mixer, epsilon = self._team.mixer, self._epsilon(self.steps)
         first, *others = (agent.state() | {"epsilon": epsilon} for agent in self._team.agents)
-        return joined([first | {"aid": None if mixer is None else mixer.state()}, *others])
+        return join_policies([first | {"aid": None if mixer is None else mixer.state()}, *others])
 
     def state(self) -> State:
         return super().state() | {"target": saving.weights_of(self._target)}
@@ -405,7 +405,7 @@ def _make_actor(env: Env, settings: QMIXSettings, context: Context) -> PolicyAct
         state_spec = global_state_spec(env_spec, settings)
         return TeamStepWriter(env, env_spec, policies, state_spec, settings.sequence)
 
-    return actor_for(QAgent, env, settings, context, make_writer)
+    return make_policy_actor(QAgent, env, settings, context, make_writer)
 
 
 def _require_discrete(policies: Sequence[Policy]) -> None:

@@ -35,9 +35,9 @@ class Mixer(CentralNetwork):
         self._output_sizes = slots * size, size, size, 1  # w1, b1, w2, b2
         super().__init__(state_spec, (*hidden, sum(self._output_sizes)), "relu", normalise)
 
-    def initialise(self, generator: np.random.Generator, blind: bool = False) -> None:
+    def initialise(self, generator: np.random.Generator, zero_last_layer: bool = False) -> None:
         """Begin near the plain sum. Weights of exactly 0 would get no gradient."""
-        super().initialise(generator, blind)
+        super().initialise(generator, zero_last_layer)
         *_, (matrix, bias) = self.mlp.layers()
         with torch.no_grad():
             matrix.mul_(_OUTPUT_GAIN)

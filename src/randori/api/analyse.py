@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from randori.api.task_arguments import arguments_for
 from randori.base.errors import UsageError, error_context, whole_number
 from randori.base.paths import user_path
 from randori.base.text import read_text
 from randori.evaluation.analysis import PositionAnalyser, PositionAnalysis, read_lines
 from randori.maths.rng import MAX_SEED
 from randori.registry import environments
+from randori.registry.env_arguments import arguments_for
 from randori.registry.environments import EnvLike
-from randori.registry.players import PlayerLike, find_searching
+from randori.registry.players import PlayerLike, find_with_simulations
 
 
 def analyse(
@@ -28,7 +28,7 @@ def analyse(
     seed = whole_number("seed", seed, 0, MAX_SEED)
     path = user_path(positions)
     text = read_text(path, "positions file", max_mebibytes=16)
-    spec = find_searching(player, simulations, trust_code)
+    spec = find_with_simulations(player, simulations, trust_code)
     if spec.is_human:
         raise UsageError("A person cannot be analysed. Use `randori play`.")
     env_arguments = arguments_for(env, env_args, spec)

@@ -9,7 +9,6 @@ from typing import Any
 
 from randori.agents.player import NamedPlayer
 from randori.api.evaluate import MAX_EPISODES
-from randori.api.task_arguments import arguments_for
 from randori.base.errors import UsageError, whole_number, whole_or_none
 from randori.distributed.placement import Placement
 from randori.envs.env import Env
@@ -27,6 +26,7 @@ from randori.evaluation.parallel import ParallelEpisodes
 from randori.evaluation.terminal import TerminalRenderer
 from randori.maths.rng import MAX_SEED
 from randori.registry import environments
+from randori.registry.env_arguments import arguments_for
 from randori.registry.environments import EnvLike
 from randori.registry.player_sets import expand
 from randori.registry.players import PlayerLike, PlayerSpec, find_player, searching

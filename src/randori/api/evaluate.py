@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from randori.agents.search_agent import MAX_SIMULATIONS
-from randori.api.task_arguments import arguments_for
 from randori.base.errors import UsageError, whole_number, whole_or_none
-from randori.collect.lineups import against, as_trained
+from randori.collect.lineups import lineups_against, with_trained_teams
 from randori.collect.runner import EnvRunner
 from randori.collect.user_metrics import MetricsFn
 from randori.distributed.placement import Placement
@@ -29,6 +28,7 @@ from randori.evaluation.parallel import ParallelEpisodes
 from randori.evaluation.terminal import TerminalRenderer
 from randori.maths.rng import MAX_SEED
 from randori.registry import environments
+from randori.registry.env_arguments import arguments_for
 from randori.registry.environments import EnvLike
 from randori.registry.players import PlayerLike, PlayerSpec, find_player, searching
 from randori.registry.references import find_function
@@ -55,7 +55,9 @@ class EvalConfig:
     placement: Placement = Placement()  # noqa: RUF009
     teams: Teams = ()  # For every player alike, where the environment has none.
     opening: int | None = 0
-    varies_any_pair: bool = False  # Whether an `opening` of None acts against another player too.
+    opening_against_any_opponent: bool = (
+        False  # Whether an `opening` of None acts against another player too.
+    )
     overwrite: bool = False
     one_copy: bool = False  # Whether no more than one may be open.
 
@@ -231,7 +233,7 @@ class Evaluator(contextlib.ExitStack):
         config = self._config
         if self._opponent is not None and config.seats is None and spec.seats > 2:
             agents = (each.seat(self.env) for each in players if each.agent is not None)
-            self._config = replace(config, teams=as_trained(spec, agents).teams)
+            self._config = replace(config, teams=with_trained_teams(spec, agents).teams)
 
     def check(self, player: PlayerSpec) -> None:
         """Raise `UsageError` unless `player` can play."""
@@ -250,17 +252,19 @@ class Evaluator(contextlib.ExitStack):
         is being measured.
         """
         config = self._config
-        may_vary = config.varies_any_pair or (self._opponent or player).is_same_as(player)
+        may_vary = config.opening_against_any_opponent or (self._opponent or player).is_same_as(
+            player
+        )
         if config.opening is not None or not may_vary:
             return config.opening or 0
         runner = self._runner(self.env, player)
         return opening_for(runner, config.episodes, config.seed, config.max_steps, self._shown)
 
     def _runner(self, env: Env, player: PlayerSpec) -> EnvRunner:
-        return table_for(env, player, self._opponent, self._config)
+        return runner_for(env, player, self._opponent, self._config)
 
 
-def table_for(
+def runner_for(
     env: Env, player: PlayerSpec, opponent: PlayerSpec | None, config: EvalConfig
 ) -> EnvRunner:
     """A runner with `player` and any `opponent` seated in `env` as `config` says."""
@@ -269,14 +273,14 @@ def table_for(
         return EnvRunner(env, [named])
     pair = [named, opponent.seat(env)]
     spec = teamed(env.layout, config.teams or None)
-    return EnvRunner(env, pair, against(spec, pair, config.seats))
+    return EnvRunner(env, pair, lineups_against(spec, pair, config.seats))
 
 
 def _worker_method(
     player: PlayerSpec, config: EvalConfig, opening: int, env: Env
 ) -> Callable[[range], EpisodeBatch]:
     opponent = None if config.opponent is None else find_player(config.opponent)
-    runner = table_for(env, player, opponent, config)
+    runner = runner_for(env, player, opponent, config)
     metrics_fn = find_function("metrics", config.metrics)
     return lambda episodes: play_batch(
         runner, episodes, config.seed, config.max_steps, metrics_fn, (), opening

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from randori.api.compare import AcrossRuns, Scored, across_like_runs
 from randori.api.evaluate import EvalConfig, Evaluator
-from randori.api.task_arguments import agreed_arguments
 from randori.base.errors import describe
 from randori.base.secrets import scrubbed
 from randori.base.types import State
+from randori.evaluation.across_runs import AcrossRuns, RunReturns, across_like_runs
 from randori.evaluation.episodes import Evaluation
 from randori.league.lineage_config import BEST
+from randori.registry.env_arguments import agreed_arguments
 from randori.registry.environments import EnvLike
 from randori.registry.player_sets import Selection, run_of
 from randori.registry.players import GREEDY, Origin, PlayerSpec, find_player, locate, origin_of
@@ -84,7 +84,7 @@ def evaluate_many(
         config = replace(config, opponent=opponent)
         opponents = [(opponent.name, opponent.origin)]
     env_arguments = agreed_arguments(env, env_args, [*origins.items(), *opponents])
-    scored: dict[tuple[object, str], Scored] = {}  # A run counts once, by its last player.
+    scored: dict[tuple[object, str], RunReturns] = {}  # A run counts once, by its last player.
     config = replace(config, one_copy=env_arguments.one_copy)
     with Evaluator(env, config, env_arguments.initial, env_arguments.changes, human) as evaluator:
         evaluator.agree_on_teams(() if alone else _loadable(selection.players, config.trust_code))
@@ -113,13 +113,13 @@ def evaluate_many(
     return comparison
 
 
-def _scored(result: Evaluation, origin: Origin) -> Scored:
+def _scored(result: Evaluation, origin: Origin) -> RunReturns:
     """A run's returns. Its best agent may be from any step, so that takes the run's length."""
     name = result.player.removeprefix(GREEDY)
     folder, member = locate(name)
     latest = (origin_of(str(folder)) or origin) if member == BEST else origin
     conditions = repr([name != result.player, member])
-    return Scored(result.player, origin.record, latest.iteration, conditions, result.returns)
+    return RunReturns(result.player, origin.record, latest.iteration, conditions, result.returns)
 
 
 def _identity(player: str) -> object:

@@ -19,7 +19,7 @@ from randori.base.settings import gather_dotted, validated
 from randori.datasets import extraction, minari_reading, store
 from randori.datasets.extraction import Chunk, ChunkResult, Extractor
 from randori.datasets.settings import ExtractionSettings
-from randori.distributed.jobs import Jobs
+from randori.distributed.jobs import JobPool
 from randori.distributed.placement import Placement
 from randori.envs.env import EnvSpec, Teams
 from randori.envs.teams import teamed
@@ -30,7 +30,7 @@ from randori.registry.references import find_function
 from randori.storage import files
 from randori.storage.outputs import Output
 
-STRICT = {"max_bad_share": 0}
+STRICT_SETTINGS = {"max_bad_share": 0}
 _CHUNKS_PER_WORKER = 4  # That are read ahead.
 
 
@@ -73,7 +73,7 @@ def extract(
     `config` holds the settings of extraction. With `strict`, one bad replay is an error. With
     `overwrite`, frames that are already there are replaced. The rest is as in `Trainer`.
     """
-    values = gather_dotted(read_config(config)) | (STRICT if strict else {})
+    values = gather_dotted(read_config(config)) | (STRICT_SETTINGS if strict else {})
     options = validated(ExtractionSettings, values, "setting of extraction")
     placement = Placement.parse(workers, address, cluster)
     folder = user_path(out)
@@ -81,10 +81,10 @@ def extract(
     stored = extract_into(
         folder, env, env_args or {}, source, options, placement, trust_code, overwrite=overwrite
     )
-    return counts_of(stored, str(folder))
+    return store_counts(stored, str(folder))
 
 
-def counts_of(stored: store.Store, name: str) -> Extracted:
+def store_counts(stored: store.FrameStore, name: str) -> Extracted:
     """The counts of replays and frames in a store, which goes by this `name`."""
     manifest = stored.manifest
     sides = manifest.training, manifest.validation
@@ -96,7 +96,7 @@ def find_data(data: str | os.PathLike[str]) -> Path:
     """The path of `data`, which may be the id of a dataset that Minari keeps on this machine."""
     path = user_path(data)
     if not path.exists():
-        path = minari_reading.named(str(path))
+        path = minari_reading.local_dataset_path(str(path))
     if not path.exists():
         raise UsageError(
             f"There is no {data}. Give a Minari dataset's folder or id, a CSV, TSV or JSON Lines "
@@ -115,7 +115,7 @@ def extract_into(
     trust_code: bool,
     teams: Teams = (),
     overwrite: bool = False,
-) -> store.Store:
+) -> store.FrameStore:
     """Make the store in `folder`. If that fails, nothing is left of it."""
     output = Output(folder, overwrite, store.holds_only_frames, is_folder=True, is_data=True)
     folder = folder.absolute()  # The environment may change the working folder.
@@ -124,16 +124,16 @@ def extract_into(
     with output.drafted() as draft:
         data = user_path(data)
         if store.is_store(data):
-            _copy_store(store.Store(data, spec), draft, options)
+            _copy_store(store.FrameStore(data, spec), draft, options)
         else:
             chunks = _chunks(data, spec, options, trust_code)
             extracted = _extract_chunks(chunks, env, env_args, options, teams, placement)
             with contextlib.closing(extracted) as results:
-                extraction.gather(results, draft, str(data), options, spec)
-    return store.Store(folder, spec)
+                extraction.write_store(results, draft, str(data), options, spec)
+    return store.FrameStore(folder, spec)
 
 
-def _copy_store(stored: store.Store, folder: Path, options: ExtractionSettings) -> None:
+def _copy_store(stored: store.FrameStore, folder: Path, options: ExtractionSettings) -> None:
     given = options.model_dump(mode="json", exclude_unset=True)
     manifest = stored.manifest
     if manifest.skipped > given.pop("max_bad_share", 1) * manifest.replays:
@@ -186,6 +186,6 @@ def _extract_chunks(
         with opener() as batched:
             yield from method(batched).map(chunks)
         return
-    with Jobs(opener, placement) as jobs:
+    with JobPool(opener, placement) as jobs:
         while pending := list(itertools.islice(chunks, _CHUNKS_PER_WORKER * placement.workers)):
             yield from jobs.map(method, pending)

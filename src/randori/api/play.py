@@ -5,17 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from randori.api.evaluate import MAX_EPISODES
-from randori.api.task_arguments import arguments_for
 from randori.base.errors import UsageError, whole_number
-from randori.collect.lineups import against
+from randori.collect.lineups import lineups_against
 from randori.collect.runner import EnvRunner
-from randori.envs.env import EnvSpec, unsaid_information
+from randori.envs.env import EnvSpec, undeclared_information_error
 from randori.evaluation.episodes import Evaluation, play_batch, summarise
 from randori.evaluation.terminal import TerminalRenderer
 from randori.maths.rng import MAX_SEED
 from randori.registry import environments
+from randori.registry.env_arguments import arguments_for
 from randori.registry.environments import EnvLike
-from randori.registry.players import PlayerLike, find_player, find_searching
+from randori.registry.players import PlayerLike, find_player, find_with_simulations
 
 
 def play(
@@ -34,7 +34,7 @@ def play(
     """A person's games against `player`. The person takes `seats`, or else each seat in turn."""
     seed = whole_number("seed", seed, 0, MAX_SEED)
     games = whole_number("games", games, most=MAX_EPISODES)
-    opponent = find_searching(player, simulations, trust_code)
+    opponent = find_with_simulations(player, simulations, trust_code)
     env_arguments = arguments_for(env, env_args, opponent)
     with environments.opened_to_play(
         env, games, env_arguments.initial, env_arguments.changes, shown=True
@@ -49,7 +49,7 @@ def play(
         else:
             instance.layout = _with_information(instance.layout, perfect_information)
             pair = [find_player("human").seat(instance), opponent.seat(instance, greedy)]
-            runner = EnvRunner(instance, pair, against(instance.layout, pair, seats))
+            runner = EnvRunner(instance, pair, lineups_against(instance.layout, pair, seats))
         return summarise(
             runner, [play_batch(runner, range(games), seed, None, None, [TerminalRenderer()])]
         )
@@ -59,7 +59,7 @@ def _with_information(spec: EnvSpec, perfect_information: bool | None) -> EnvSpe
     """`spec`, with the person's answer to whether every seat sees the whole game."""
     if perfect_information is None:
         if spec.hidden is None:
-            raise unsaid_information(
+            raise undeclared_information_error(
                 "If so, give --perfect-information. If not, give --hidden-information, and the "
                 "other player's moves stay secret until the end."
             )

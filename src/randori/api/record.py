@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from randori.api.evaluate import EvalConfig, table_for
-from randori.api.task_arguments import arguments_for
+from randori.api.evaluate import EvalConfig, runner_for
 from randori.base.errors import UsageError, whole_number
 from randori.base.interrupts import Interrupts
 from randori.base.paths import user_path
@@ -20,8 +19,9 @@ from randori.evaluation.openings import opening_for
 from randori.evaluation.recording import record_episodes
 from randori.evaluation.terminal import TerminalRenderer
 from randori.registry import environments
+from randori.registry.env_arguments import arguments_for
 from randori.registry.environments import EnvLike
-from randori.registry.players import PlayerLike, find_player, find_searching
+from randori.registry.players import PlayerLike, find_player, find_with_simulations
 from randori.storage import files
 from randori.storage.outputs import Output
 
@@ -87,7 +87,7 @@ def record(
         simulations=simulations,
     )
     suffix = path.suffix.lower()
-    player_spec = find_searching(player, config.simulations, trust_code)
+    player_spec = find_with_simulations(player, config.simulations, trust_code)
     opponent_spec = None if opponent is None else find_player(opponent, trust_code)
     if suffix in _OTHER_FILES:
         raise UsageError(
@@ -95,7 +95,7 @@ def record(
         )
     as_records = suffix in tables.SUFFIXES
     if not as_records:
-        minari_reading.library()
+        minari_reading.import_minari()
         goal = destination(path)
         path = goal.path
     # Minari can list no dataset while its folder has a visible draft, whose name is no id.
@@ -119,7 +119,7 @@ def record(
                 env_arguments.one_copy,
             )
         )
-        runner = table_for(batched, player_spec, opponent_spec, config)
+        runner = runner_for(batched, player_spec, opponent_spec, config)
         opening_steps = config.opening
         if opening_steps is None:
             opening_steps = opening_for(runner, count, config.seed, config.max_steps, shown)

@@ -54,7 +54,7 @@ def inner(compiled: Function) -> Function:
     return compiled
 
 
-def either_way(function: Function) -> Function:
+def jitable(function: Function) -> Function:
     """Leave `function` as Python for Python's callers, and compile it for kernels."""
     return cast(Function, register_jitable(error_model="numpy")(function))
 

@@ -209,17 +209,17 @@ class Settings(Checked):
     def revised(self, changes: Mapping[str, Any], moved_code: bool = False) -> Self:
         """These settings with `changes`, which must not touch the `fixed` ones."""
         new = self.parse(self.plain() | self.itemised(changes))
-        for name in self.differences_in_form(new, moved_code):
+        for name in self.fixed_differences(new, moved_code):
             raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
         return new
 
-    def news_in(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+    def effective_changes(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `changes` that change anything. To repeat the rest would undo a stage's."""
         new = self.revised(changes, moved_code=True)
         roots = {key: str(key).partition(".")[0] for key in changes}
         return {k: changes[k] for k, n in roots.items() if getattr(new, n) != getattr(self, n)}
 
-    def differences_in_form(self, other: Self, moved_code: bool) -> list[str]:
+    def fixed_differences(self, other: Self, moved_code: bool) -> list[str]:
         """The `fixed` settings in which `other` differs.
 
         With `moved_code`, the user's code may have a new name, and then new arguments too. The
@@ -269,7 +269,7 @@ def validated(model: type[Model], values: Mapping[str, Any], kind: str) -> Model
         ) from None
 
 
-def overlaid(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+def merge_changes(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
     """Two sets of changes as one. A whole table replaces earlier changes to its entries."""
     kept = {k: v for k, v in earlier.items() if not any(k.startswith(f"{n}.") for n in later)}
     return kept | dict(later)

@@ -36,7 +36,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def figure(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     """A number to about four significant figures, without an exponent where that reads well."""
     if value is None:
         return "-"

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 _THREAD_NAME = "randori-second"
 
 
-def side_by_side(work: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
+def parallel_map(work: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
     """The result of `work` for each of `parts`. With two cores, the second thread does half."""
     is_second = threading.current_thread().name.startswith(
         _THREAD_NAME

@@ -30,8 +30,8 @@ class GlobalStateSpec:
 
     def __init__(self, env_spec: EnvSpec, use_own: bool, config: NetworkConfig) -> None:
         self.slots = slots = Slots(env_spec, env_spec.groups)
-        if use_own and env_spec.state_fault is not None:
-            raise BrokenEnvError(f"{env_spec.state_fault} Mend it, or set `global_state=joined`.")
+        if use_own and env_spec.state_error is not None:
+            raise BrokenEnvError(f"{env_spec.state_error} Mend it, or set `global_state=joined`.")
         self.joined = not use_own or env_spec.state_space is None
         spans = zip(env_spec.groups, slots.spans, strict=True)
         member_spaces = [
@@ -139,5 +139,5 @@ class GlobalStateTracker:
                 check_states(self._env_spec, step.final_states[restarted])
                 rows["state"][restarted] = step.final_states[restarted, None]
         no_memory = np.zeros((rows.size, 0), np.float32)
-        states, _ = self.state_spec.preprocessor.look(rows.ravel(), no_memory)
+        states, _ = self.state_spec.preprocessor.preprocess(rows.ravel(), no_memory)
         return states.reshape(rows.shape)

@@ -43,8 +43,8 @@ class Rollout:
     carried: Array  # [row] it was decided in an earlier rollout, and so with earlier weights
     cut_observations: Array  # [cut row, ...]
     cut_memories: Array  # [cut row, memory_size]
-    teacher_odds: Array | None = None  # [row, ...] the parameters of the teacher's distribution
-    shown: Array | None = None  # [row] a client chose it, so it has no log-probability
+    teacher_params: Array | None = None  # [row, ...] the parameters of the teacher's distribution
+    is_logged_action: Array | None = None  # [row] a client chose it, so it has no log-probability
     order: Array | None = None  # [row] with one seat, how many of its steps were played earlier
 
     def __len__(self) -> int:
@@ -153,7 +153,7 @@ class RolloutBuffer:
 
     def decide(self, turn: ActInput, choice: ActOutput) -> None:
         """Open a row for each of these decisions."""
-        assert choice.views is not None
+        assert choice.preprocessed_obs is not None
         assert choice.samples is not None
         assert choice.log_probs is not None
         columns = self._columns
@@ -161,7 +161,7 @@ class RolloutBuffer:
         _open_rows(
             self._open_row, columns["lanes"], self._size, turn.copies, turn.seats, self._seat_count
         )
-        columns["observations"][rows] = choice.views
+        columns["observations"][rows] = choice.preprocessed_obs
         if self._latest_memories.size:
             columns["memories"][rows] = turn.memory[:, : self._next_memories.shape[1]]
             self._latest_memories[columns["lanes"][rows]] = choice.memory[
@@ -171,8 +171,8 @@ class RolloutBuffer:
         columns["log_probs"][rows] = choice.log_probs
         if turn.masks is not None:
             columns["masks"][rows] = turn.masks
-        if choice.teacher_odds is not None:
-            columns["teacher_odds"][rows] = choice.teacher_odds
+        if choice.teacher_params is not None:
+            columns["teacher_odds"][rows] = choice.teacher_params
         self._size = rows.stop
 
     def observe(self, step: Step) -> None:
@@ -226,7 +226,7 @@ class RolloutBuffer:
             carried=order < self._carried_rows,
             cut_observations=self._next_observations.take(order[cut], 0),
             cut_memories=self._next_memories.take(order[cut], 0),
-            teacher_odds=columns["teacher_odds"].take(order, 0) if self._has_teacher else None,
+            teacher_params=columns["teacher_odds"].take(order, 0) if self._has_teacher else None,
             order=order if self._seat_count == 1 else None,
         )
         self.restore(self.state())  # Only the waiting rows remain.
@@ -265,7 +265,7 @@ class RolloutBuffer:
         obs = observations[self._group_index][copies, self._member_of_seat[seats]]
         memory = self._latest_memories[lanes]
         self._cut[rows] = True
-        self._next_observations[rows] = self._policy.look(obs, memory)[0]
+        self._next_observations[rows] = self._policy.preprocess(obs, memory)[0]
         self._next_memories[rows] = memory[:, : self._next_memories.shape[1]]
 
 

@@ -31,7 +31,9 @@ class Sequences:
         starts = np.flatnonzero((rows - trajectory_starts) % max_length == 0)
         return cls(starts, np.diff(starts, append=len(ends)))
 
-    def deal(self, parts: int, generator: np.random.Generator) -> Iterator[tuple[Array, Array]]:
+    def random_minibatches(
+        self, parts: int, generator: np.random.Generator
+    ) -> Iterator[tuple[Array, Array]]:
         """Up to `parts` random minibatches of whole sequences, `packed` and of near-equal size."""
         order = generator.permutation(len(self.starts))
         lengths = self.lengths[order]

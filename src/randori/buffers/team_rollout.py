@@ -10,7 +10,7 @@ from randori.base.types import Array
 from randori.buffers.global_state import GlobalStateSpec
 from randori.buffers.replay import Episodes
 from randori.buffers.rollout import Rollout
-from randori.buffers.team_steps import TeamStepWriter, closing_rows, lives
+from randori.buffers.team_steps import TeamStepWriter, closing_rows, member_trajectories
 from randori.envs.env import Env, EnvSpec, Step
 
 _TEAM_FIELDS = "state", "reward", "terminated"
@@ -80,7 +80,7 @@ class TeamRolloutWriter(TeamStepWriter):
         return rollouts[0] if len(rollouts) == 1 else rollouts
 
     def _rollout(self, episodes: Episodes, policy_index: int, team_steps: Episodes) -> TeamRollout:
-        rows, slots, begins = lives(episodes, policy_index, ~closing_rows(episodes))
+        rows, slots, begins = member_trajectories(episodes, policy_index, ~closing_rows(episodes))
         members = episodes.rows[str(policy_index)]
         obs, memories = members["view"][rows, slots], members["memory"][rows, slots]
         decisions = Rollout(
@@ -98,6 +98,6 @@ class TeamRolloutWriter(TeamStepWriter):
             carried=episodes.rows["carried"][rows],
             cut_observations=obs[:0],
             cut_memories=memories[:0],
-            teacher_odds=members["teacher_odds"][rows, slots] if self._has_teacher else None,
+            teacher_params=members["teacher_odds"][rows, slots] if self._has_teacher else None,
         )
         return TeamRollout(decisions, team_steps, rows)

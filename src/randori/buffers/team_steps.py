@@ -78,7 +78,7 @@ def closing_rows(episodes: Episodes) -> Array:
     return np.asarray(closing & ~episodes.rows["terminated"])
 
 
-def lives(
+def member_trajectories(
     episodes: Episodes, policy_index: int, wanted: Array | bool = True
 ) -> tuple[Array, Array, Array]:
     """One policy's decisions in the `wanted` [row] rows, ordered as its members' trajectories.
@@ -93,7 +93,7 @@ def lives(
     return rows, slots, is_new_run | members["fresh"][rows, slots]
 
 
-def paid(episodes: Episodes, max_reward: float | None) -> Array:
+def clipped_team_rewards(episodes: Episodes, max_reward: float | None) -> Array:
     """The team's rewards [row], clipped to ±`max_reward`."""
     return clipped_rewards(episodes.rows["reward"], max_reward)
 
@@ -163,14 +163,16 @@ class TeamStepWriter:
         lanes = np.unique(np.concatenate([self._lanes(t.copies, t.seats) for t, _, _ in decisions]))
         self._open_rows(lanes, self._global_state.now)
         for turn, choice, policy_index in decisions:
-            assert choice.views is not None
+            assert choice.preprocessed_obs is not None
             at = turn.copies, turn.seats
             masks = True if turn.masks is None else turn.masks
-            members, cells = self._write(policy_index, *at, choice.views, turn.memory, masks)
+            members, cells = self._write(
+                policy_index, *at, choice.preprocessed_obs, turn.memory, masks
+            )
             members["samples"][cells] = choice.samples
             members["log_prob"][cells] = choice.log_probs
-            if choice.teacher_odds is not None:
-                members["teacher_odds"][cells] = choice.teacher_odds
+            if choice.teacher_params is not None:
+                members["teacher_odds"][cells] = choice.teacher_params
             self._has_acted[at] = True
             self._masks[policy_index][at] = masks
             self._memories[policy_index][at] = choice.memory[
@@ -274,7 +276,7 @@ class TeamStepWriter:
             members = np.searchsorted(self._env_spec.groups[group].seats, seats)
             memory = self._memories[policy_index][copies, seats]
             masks = self._masks[policy_index][copies, seats]
-            obs, _ = policy.look(step.final_observations[group][copies, members], memory)
+            obs, _ = policy.preprocess(step.final_observations[group][copies, members], memory)
             if (final_masks := step.final_masks[group]) is not None:  # Or its last mask will do.
                 given = final_masks[copies, members]
                 masks = np.where(policy.group.actions.playable(given)[:, None], given, masks)

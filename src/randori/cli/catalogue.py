@@ -4,7 +4,7 @@ import inspect
 from typing import Any, TypeAlias
 
 from randori.base.text import shown
-from randori.distributed.placement import Options
+from randori.distributed.placement import ClusterOptions
 from randori.envs.builtin import BUILT_IN
 from randori.league.settings import OWN, LeagueSettings
 from randori.registry.algorithms import ALGORITHMS, find_algorithm
@@ -40,7 +40,7 @@ def names() -> Sections:
         },
         "cluster options": {
             f"{name}={shown(field.default)}": field.description or ""
-            for name, field in Options.model_fields.items()
+            for name, field in ClusterOptions.model_fields.items()
         },
         "presets": {
             name.replace("_", " "): ", ".join(presets(name))

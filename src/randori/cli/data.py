@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from randori.base.errors import RandoriError
-from randori.base.text import figure, printable
+from randori.base.text import format_number, printable
 from randori.cli import options as flag
 from randori.cli.output import say, working
 
@@ -39,7 +39,7 @@ def record(
         nonlocal kept, due
         kept = so_far.episodes
         if time.monotonic() >= due:
-            say(f"episodes {kept:,} of {episodes:,}  return {figure(so_far.return_mean)}")
+            say(f"episodes {kept:,} of {episodes:,}  return {format_number(so_far.return_mean)}")
             due = time.monotonic() + _LINE_SECONDS
 
     diverted = as_json or "human" not in (player, playing.opponent)
@@ -57,7 +57,7 @@ def record(
             raise
     line = (
         f"Saved {done.path}: {done.episodes:,} episodes and {done.frames:,} frames, with a mean "
-        f"return of {figure(done.return_mean)}."
+        f"return of {format_number(done.return_mean)}."
     )
     if done.opening:
         line += (

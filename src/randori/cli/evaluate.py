@@ -193,11 +193,11 @@ def play(
     seed = secrets.randbits(63) if seed is None else seed
     with working(diverted=False), flag.as_arguments(locals()) as arguments:
         from randori.api import play as playing
-        from randori.players.human import LeftError
+        from randori.players.human import PlayerQuitError
 
         try:
             result = playing.play(**arguments)
-        except LeftError:
+        except PlayerQuitError:
             print("You left the game.")
             return
     if games > 1 and result.opponent is not None:

@@ -142,13 +142,13 @@ class WorkerFlags:
         options = pairs(self.cluster, "--cluster")
         with contextlib.ExitStack() as stack:
             if self.workers:
-                from randori.distributed.cluster import expecting
+                from randori.distributed.cluster import starting_early
                 from randori.distributed.placement import Placement
 
                 # A mistake is found again later, when a resumed run's own options are known.
                 with contextlib.suppress(UsageError):
                     placement = Placement.parse(self.workers, self.address, options)
-                    stack.enter_context(expecting(placement))
+                    stack.enter_context(starting_early(placement))
             yield {"workers": self.workers, "address": self.address, "cluster": options}
 
 

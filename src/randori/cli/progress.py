@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from randori.base import watchdog
-from randori.base.text import figure, printable
+from randori.base.text import format_number, printable
 from randori.base.types import State
 from randori.cli.output import say
 from randori.cli.summaries import (
@@ -78,8 +78,10 @@ def describe_evaluation(evaluation: State) -> str:
         return describe_strength(evaluation)
     numbers = {name: value for name, value in evaluation.items() if isinstance(value, float)}
     if "return_mean" in numbers:
-        return f"eval {figure(numbers['return_mean'])}"
-    return "  ".join(f"eval {printable(k)} {figure(v)}" for k, v in list(numbers.items())[:2])
+        return f"eval {format_number(numbers['return_mean'])}"
+    return "  ".join(
+        f"eval {printable(k)} {format_number(v)}" for k, v in list(numbers.items())[:2]
+    )
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from randori.base.secrets import scrubbed
-from randori.base.text import figure, listed, printable
+from randori.base.text import format_number, listed, printable
 from randori.cli.output import say, table
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _MAX_LEADERS = 3
 def describe_returns(result: dict[str, Any]) -> str:
     """A training result's mean return. In self-play it may always be 0, so seats are added."""
     seats = [each["return_mean"] for each in result["seats"].values()]
-    text = f"return {figure(result['return_mean'])}"
+    text = f"return {format_number(result['return_mean'])}"
     return f"{text} (by seat {_by_seat(seats)})" if 1 < len(seats) <= _MAX_SEATS else text
 
 
@@ -33,12 +33,12 @@ def describe_imitation(result: dict[str, Any], prefix: str = "") -> str:
     """A clone's agreement with the data or the teacher, on held-out frames."""
     stem = f"{prefix}validation_"
     if result.get(f"{stem}loss") is None:
-        return f"loss {figure(result.get('policy_loss'))}"
-    parts = [f"validation loss {figure(result[f'{stem}loss'])}"]
+        return f"loss {format_number(result.get('policy_loss'))}"
+    parts = [f"validation loss {format_number(result[f'{stem}loss'])}"]
     if (accuracy := result.get(f"{stem}accuracy")) is not None:
         parts.append(f"accuracy {accuracy:.1%}")
     if (error := result.get(f"{stem}action_error")) is not None:
-        parts.append(f"action error {figure(error)}")
+        parts.append(f"action error {format_number(error)}")
     return ", ".join(parts)
 
 
@@ -46,7 +46,7 @@ def describe_strength(evaluation: dict[str, Any]) -> str:
     """An evaluation against an opponent."""
     wins, losses = (evaluation[name] / evaluation["episodes"] for name in ("wins", "losses"))
     name = printable(str(evaluation["opponent"])[-30:])
-    mean = figure(evaluation.get("return_mean"))
+    mean = format_number(evaluation.get("return_mean"))
     return f"against {name}: {mean}, wins {wins:.0%}, loses {losses:.0%}"
 
 
@@ -75,7 +75,10 @@ def counter(players: int) -> Callable[["Evaluation"], None]:
 
     def show(each: "Evaluation") -> None:
         if players > 3:
-            say(f"{next(done)} of {players}  {printable(each.player)}  {figure(each.return_mean)}")
+            say(
+                f"{next(done)} of {players}  {printable(each.player)}  "
+                f"{format_number(each.return_mean)}"
+            )
 
     return show
 
@@ -90,11 +93,11 @@ def evaluations(result: "Comparison") -> str:
     rows = [["player", "episodes", "return", "95% interval", "length", *outcomes, *seats, *names]]
     for each in results:
         interval = _interval(each.return_ci95)
-        row = [each.player, str(each.episodes), figure(each.return_mean), interval]
-        row += [figure(each.length_mean), *(getattr(each, name) for name in outcomes)]
+        row = [each.player, str(each.episodes), format_number(each.return_mean), interval]
+        row += [format_number(each.length_mean), *(getattr(each, name) for name in outcomes)]
         if has_seats:
             row.append(_by_seat(each.seat_returns))
-        rows.append(row + [figure(each.metrics.get(name)) for name in names])
+        rows.append(row + [format_number(each.metrics.get(name)) for name in names])
     lines = [f"Environment arguments: {listed(r.env_args)}" for r in results[:1] if r.env_args]
     means = {each.player: each.return_mean for each in results}
     for group in result.groups:
@@ -105,7 +108,8 @@ def evaluations(result: "Comparison") -> str:
             ends = min(group_means), max(group_means)
             uncertainty = f"no interval; their means range from {_interval(ends)}"
         lines.append(
-            f"Interquartile mean of {group.runs} runs{which}: {figure(group.iqm)} ({uncertainty})"
+            f"Interquartile mean of {group.runs} runs{which}: {format_number(group.iqm)} "
+            f"({uncertainty})"
         )
     return "\n\n".join(filter(None, [table(rows), "\n".join(map(printable, lines))]))
 
@@ -139,7 +143,7 @@ def standings(result: "Standings") -> str:
     rows = [["a", "b", "a's wins-draws-losses", "by a's seat", "a's return", "95% interval"]]
     for pair in result.pairs:
         seats = (f"{','.join(map(str, s['seats']))}: {_record(s)}" for s in pair.by_seat)
-        returns = figure(pair.return_mean), _interval(pair.return_ci95)
+        returns = format_number(pair.return_mean), _interval(pair.return_ci95)
         rows.append([pair.a, pair.b, _record(vars(pair)), "  ".join(seats), *returns])
     ratings = [["player", "Elo", "95% interval"]] + [
         [each.player, f"{each.elo:z.0f}", _elo_interval(*each.elo_ci95)] for each in result.ratings
@@ -163,7 +167,7 @@ def analyses(result: Sequence["PositionAnalysis"]) -> str:
         listed = " ".join(f"{p:.2f}" for p in probs)
         if many:
             listed += " at most"
-        rows.append([each.position, each.seat, each.action, figure(each.value), listed])
+        rows.append([each.position, each.seat, each.action, format_number(each.value), listed])
         if each.principal_line is not None:
             rows[-1] += [each.depth, " ".join(map(str, each.principal_line))]
     if len(rows[-1]) > len(rows[0]):
@@ -187,7 +191,8 @@ def exploitability(result: "Exploitability") -> str:
     if result.exploitability_ci95 is not None:
         uncertainty = f"95% interval {_interval(result.exploitability_ci95)}"
     return (
-        f"Exploitability of {name}: at least {figure(result.exploitability)} ({uncertainty}). "
+        f"Exploitability of {name}: at least {format_number(result.exploitability)} "
+        f"({uncertainty}). "
         f"{gains}\n"
         f"This is a lower bound: it is what one response gained after {result.steps:,} steps of "
         "training, and a better one may gain more."
@@ -195,7 +200,7 @@ def exploitability(result: "Exploitability") -> str:
 
 
 def _interval(ends: Sequence[float] | None) -> str:
-    return "-" if ends is None else " to ".join(map(figure, ends))
+    return "-" if ends is None else " to ".join(map(format_number, ends))
 
 
 def _elo_interval(low: float, high: float) -> str:
@@ -226,9 +231,10 @@ def checkup(result: "Checkup") -> str:
             rows.append(["global state", result.state_space])
         rows.append(["masks", f"{result.masks}{share}" if result.masks else "none"])
     if result.steps_per_second is not None:
-        rows.append(["speed", f"{figure(result.steps_per_second)} steps/s for one copy"])
+        rows.append(["speed", f"{format_number(result.steps_per_second)} steps/s for one copy"])
     if result.episodes:
-        means = f"length {figure(result.length_mean)}, return {figure(result.return_mean)}"
+        length, mean = format_number(result.length_mean), format_number(result.return_mean)
+        means = f"length {length}, return {mean}"
         if result.seat_returns:
             means += f" (by seat {_by_seat(result.seat_returns)})"
         rows.append(["random play", f"{result.episodes:,} episodes, mean {means}"])

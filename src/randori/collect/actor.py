@@ -17,7 +17,7 @@ from randori.agents.policy import Policy
 from randori.base.errors import UsageError
 from randori.base.types import State
 from randori.collect.episode_stats import EpisodeTracker, Report
-from randori.collect.lineups import fitting, sides_against
+from randori.collect.lineups import playable_lineups, sides_against
 from randori.collect.openings import Openings
 from randori.collect.runner import Decision, EnvRunner
 from randori.collect.teacher import WithTeacher
@@ -158,7 +158,7 @@ class PolicyActor:
             named_players.append(context.opponent)
             own_seats = sides_against(layout, context.opponent, seats)
             lineups = np.where(own_seats, lineups, opponent_index)
-            lineups = fitting(env.layout, named_players, lineups)
+            lineups = playable_lineups(env.layout, named_players, lineups)
 
         self._runner = EnvRunner(env, named_players, lineups)
         self._openings = Openings(self._runner)

@@ -13,7 +13,7 @@ from randori.collect.outcomes import PendingOutcomes, outcomes
 from randori.collect.runner import Decision, EnvRunner
 from randori.collect.user_metrics import MetricsFn, MetricsHook
 from randori.envs.env import Step
-from randori.players.opponent_sampler import ITSELF
+from randori.players.opponent_sampler import SELF_PLAY
 
 MAX_FIELDS = 64  # Of `info`, and of the user's metrics. Each costs a chart and a histogram.
 
@@ -135,7 +135,7 @@ class EpisodeTracker:
         self._runner.env_seconds = 0.0
         report.first_episodes = bool(self._in_first_episode.any())
         if (sampler := self._runner.opponent_sampler) is not None:
-            report.facing = set(sampler.facing.tolist()) - {ITSELF}
+            report.facing = set(sampler.facing.tolist()) - {SELF_PLAY}
             report.outcomes.append(self._pending.release())
             report.outcomes_pending = self._pending.waiting
         return report
@@ -181,10 +181,10 @@ class EpisodeTracker:
         """Keep the outcomes of the `finished` copies' games, other than those of self-play."""
         sampler = self._runner.opponent_sampler
         assert sampler is not None
-        copies = finished[opponents[finished] != ITSELF]
+        copies = finished[opponents[finished] != SELF_PLAY]
         first_seats = sampler.sides.argmax(axis=1)  # [side]
         is_own_side = self._seating[copies][:, first_seats] < self._own_players
-        players = np.where(is_own_side, ITSELF, opponents[copies, None])
+        players = np.where(is_own_side, SELF_PLAY, opponents[copies, None])
         self._pending.end(copies, outcomes(players, self._seat_returns[copies], sampler.sides))
         self._pending.begin(finished, sampler.counts)
 

@@ -46,7 +46,7 @@ def sides_against(spec: EnvSpec, opponent: NamedPlayer, seats: Sequence[int] | N
     return sides(spec, seats)
 
 
-def fitting(spec: EnvSpec, named_players: Sequence[NamedPlayer], lineups: Array) -> Array:
+def playable_lineups(spec: EnvSpec, named_players: Sequence[NamedPlayer], lineups: Array) -> Array:
     """The `lineups` in which every player can play its seats. It is an error if none is left."""
     kept, errors = [], []
     for lineup in lineups:
@@ -63,20 +63,24 @@ def fitting(spec: EnvSpec, named_players: Sequence[NamedPlayer], lineups: Array)
     return np.array(kept)
 
 
-def against(spec: EnvSpec, pair: Sequence[NamedPlayer], seats: Sequence[int] | None) -> Array:
+def lineups_against(
+    spec: EnvSpec, pair: Sequence[NamedPlayer], seats: Sequence[int] | None
+) -> Array:
     """Lineups for the first of `pair` on each of its `sides`, and the second in the other seats."""
-    own = sides_against(as_trained(spec, pair), pair[1], seats)
-    return fitting(spec, pair, np.where(own, 0, 1))
+    own = sides_against(with_trained_teams(spec, pair), pair[1], seats)
+    return playable_lineups(spec, pair, np.where(own, 0, 1))
 
 
-def both_ways(spec: EnvSpec, pair: Sequence[NamedPlayer], seats: Sequence[int] | None) -> Array:
+def lineups_both_ways(
+    spec: EnvSpec, pair: Sequence[NamedPlayer], seats: Sequence[int] | None
+) -> Array:
     """Lineups for each of `pair` on each of the `sides`, so that neither has the better seats."""
     every = sides(spec, seats)
     lineups = [tuple(np.where(side, first, 1 - first)) for side in every for first in (0, 1)]
-    return fitting(spec, pair, np.array(list(dict.fromkeys(lineups))))
+    return playable_lineups(spec, pair, np.array(list(dict.fromkeys(lineups))))
 
 
-def as_trained(spec: EnvSpec, named_players: Iterable[NamedPlayer]) -> EnvSpec:
+def with_trained_teams(spec: EnvSpec, named_players: Iterable[NamedPlayer]) -> EnvSpec:
     """The `spec`, with the teams in which an agent was trained if it declares none itself."""
     if spec.teams:
         return spec

@@ -5,7 +5,7 @@ import numpy as np
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
 
-ENDLESS = 200_000  # Steps after which an episode is taken to have no end.
+MAX_GAME_STEPS = 200_000  # Steps after which an episode is taken to have no end.
 _MIN_EPISODES = 20  # For their variance to mean anything.
 # Who sat on each side, and the mean return of that side's seats.
 OUTCOME = np.dtype([("players", "i8", (2,)), ("returns", "f8", (2,))])
@@ -31,7 +31,7 @@ def lead(first: Array, second: Array) -> Array:
     return np.where(np.abs(first - second) <= 1e-9 * np.abs(second), 0, first - second)
 
 
-def returns_cancel(returns: Array) -> bool:
+def looks_zero_sum(returns: Array) -> bool:
     """Whether these `returns` [episode, seat] look like those of a zero-sum game.
 
     That is so if they always add up to 0, or if their total varies much less than they do.
@@ -76,9 +76,10 @@ class PendingOutcomes:
 
     def release(self) -> Array:
         """The outcomes that need wait no longer."""
-        if self.now - self._start_times.min() > ENDLESS:
+        if self.now - self._start_times.min() > MAX_GAME_STEPS:
             raise UsageError(
-                f"A game did not end within {ENDLESS:,} steps. Give the environment a time limit."
+                f"A game did not end within {MAX_GAME_STEPS:,} steps. Give the environment a time "
+                "limit."
             )
         games, start_times = np.concatenate(self._held), np.concatenate(self._held_start_times)
         ready = start_times < self._start_times.min()

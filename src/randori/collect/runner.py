@@ -16,7 +16,7 @@ from randori.envs.checks import check_step
 from randori.envs.env import Env, NotRestoredError, Restorable, SeatGroup, Step
 from randori.envs.game_state import HasRules
 from randori.maths.rng import Purpose, bits, branch, derive, spawn
-from randori.players.opponent_sampler import ITSELF, OpponentSampler
+from randori.players.opponent_sampler import SELF_PLAY, OpponentSampler
 
 
 class Decision(NamedTuple):
@@ -226,7 +226,7 @@ class EnvRunner:
         self._lineup_indices = lineup_indices % len(self.lineups)
         self.seating = self.lineups[self._lineup_indices]
         if self.opponent_sampler is not None:
-            self.seating[self.opponent_sampler.facing == ITSELF] = self.lineups.min(axis=0)
+            self.seating[self.opponent_sampler.facing == SELF_PLAY] = self.lineups.min(axis=0)
         if len(self.lineups) > 1:
             for seated in self._seated_players:
                 seated.is_seated = self.seating.take(seated.lanes) == seated.index

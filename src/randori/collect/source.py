@@ -60,7 +60,7 @@ class Seeds:
     def __init__(self, seed: int, starts: Sequence[int] = ()) -> None:
         self._seed, self.starts = seed, list(starts)
 
-    def saved_with(self, actors: Sequence[State | None] = (None,), turn: int = 0) -> State:
+    def source_state(self, actors: Sequence[State | None] = (None,), turn: int = 0) -> State:
         """The state of a source that has these seeds, which any other source of actors can take.
 
         An actor with no episodes in progress is None. `Seeds(**state["seeds"])` brings them back.
@@ -132,7 +132,7 @@ class LocalSource:
 
     def state(self) -> State:
         actor = self._actor.state() if self._has_episodes else None
-        return self._seeds.saved_with([actor])
+        return self._seeds.source_state([actor])
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         self._seeds = Seeds(**state["seeds"])

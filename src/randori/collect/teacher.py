@@ -56,7 +56,7 @@ class WithTeacher:
                 )
                 params[rows], memory[rows, columns] = self._ask(teacher, asked)
         memory = self.recall(memory, choice.actions)
-        return replace(choice, memory=memory, teacher_odds=params)
+        return replace(choice, memory=memory, teacher_params=params)
 
     def recall(self, memory: Array, actions: Array) -> Array:
         teacher, own_size = self._teachers[0].player, self._policy.memory_size
@@ -81,7 +81,7 @@ class WithTeacher:
         """The parameters [row, ...] of the teacher's distribution, and its next memory."""
         player, distribution = teacher.player, self._policy.head
         if isinstance(player, Policy):
-            params, memory = player.advise(turn)
+            params, memory = player.teacher_outputs(turn)
             if teacher.greedy:
                 params = distribution.params_at(distribution.likeliest(params, None), _STD)
             return params, memory

@@ -11,7 +11,7 @@ from randori.base.types import Array
 from randori.datasets.frames import trajectory_bounds
 from randori.envs.env import SeatGroup
 from randori.envs.symmetries import Symmetries
-from randori.learning.outliers import REWARDS, OutlierGuard, Where
+from randori.learning.outliers import REWARDS, OutlierGuard, RowLocator
 from randori.maths.returns import clipped_rewards, discounted_sums
 
 _ACTIONS = REWARDS._replace(known=(-1, 1))  # Only an unbounded action can be an outlier.
@@ -27,7 +27,7 @@ class Examples:
     """
 
     seats: Array
-    views: Array  # Preprocessed observations.
+    preprocessed_obs: Array  # Preprocessed observations.
     masks: Array  # With no columns, if there are none.
     samples: Array  # Actions, as the policy's distribution encodes them.
     weights: Array
@@ -73,7 +73,7 @@ class DatasetBatch(NamedTuple):
     skipped: int  # Replays that were left out of the dataset as bad.
 
 
-def in_dataset(origins: Array) -> Where:
+def in_dataset(origins: Array) -> RowLocator:
     """A function that says where a row is in the dataset, for messages."""
     return lambda row: f"at step {origins[row, 1]:,} of episode {origins[row, 0]:,} of the data"
 
@@ -111,7 +111,9 @@ def examples_of(
     discounts = np.where(ended, 0, gamma ** (times[bootstrap_rows] - times).astype(float))
     return Examples(
         seats=frames["seat"].copy(),
-        views=_preprocess(np.ascontiguousarray(frames["observation"]), starts, ends, policy),
+        preprocessed_obs=_preprocess(
+            np.ascontiguousarray(frames["observation"]), starts, ends, policy
+        ),
         masks=frames["mask"] | (frames["span"] == 0)[:, None],
         samples=samples,
         weights=frames["weight"].copy(),
@@ -158,7 +160,7 @@ def _preprocess(observations: Array, starts: Array, ends: Array, policy: Policy)
     rows = starts
     memory = np.zeros((len(starts), preprocessor.memory_size), np.float32)
     while len(rows):
-        model_inputs[rows], memory = preprocessor.look(observations[rows], memory)
+        model_inputs[rows], memory = preprocessor.preprocess(observations[rows], memory)
         continues = rows + 1 < ends
         rows, ends, memory = rows[continues] + 1, ends[continues], memory[continues]
     return model_inputs

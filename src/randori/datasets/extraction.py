@@ -46,8 +46,8 @@ class ChunkResult(NamedTuple):
     """The shards made from one chunk, and the episodes that were skipped."""
 
     episodes: int
-    training: store.Packed | None
-    validation: store.Packed | None
+    training: store.PackedShard | None
+    validation: store.PackedShard | None
     problems: list[Problem]
 
 
@@ -128,7 +128,7 @@ class Extractor:
         )
 
     def _pack(self, episodes: int, extracted: ExtractedChunk) -> ChunkResult:
-        def shard(for_validation: bool) -> store.Packed | None:
+        def shard(for_validation: bool) -> store.PackedShard | None:
             frames = []
             for group_frames in extracted.frames:
                 is_held_out = np.isin(group_frames["episode"], extracted.held_out)
@@ -184,7 +184,7 @@ def _transformed(frames: Array, group: SeatGroup, transform: Transform) -> Array
     return frames
 
 
-def gather(
+def write_store(
     results: Iterable[ChunkResult],
     folder: Path,
     source: str,

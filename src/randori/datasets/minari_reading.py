@@ -37,7 +37,7 @@ _MAX_EPISODES = 1000  # In a chunk.
 log = logging.getLogger(__name__)
 
 
-def library() -> Any:
+def import_minari() -> Any:
     """The `minari` package, or a `UsageError` that says how to install it."""
     try:
         import minari
@@ -55,7 +55,7 @@ def data_folder(path: Path) -> Path | None:
     return next((each for each in places if (each / _METADATA).is_file()), None)
 
 
-def named(name: str) -> Path:
+def local_dataset_path(name: str) -> Path:
     """The folder in which Minari keeps the local dataset with this id."""
     return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets", name)
 
@@ -130,7 +130,7 @@ class _EpisodeReader:
         self._env_spec = env_spec
         self._settings = settings
         self._has_warned = False
-        storage_class = library().dataset.minari_storage.MinariStorage
+        storage_class = import_minari().dataset.minari_storage.MinariStorage
         try:
             metadata = json.loads((folder / _METADATA).read_bytes())
             if not ({"observation_space", "action_space"} <= metadata.keys() or trust_code):
@@ -191,7 +191,7 @@ class _EpisodeReader:
     def _mismatch(self, group: SeatGroup) -> str | None:
         obs_count, action_space = self._storage.observation_space, self._storage.action_space
         for role, stored_space, needed, matches in (
-            ("observation", obs_count, group.observation_space, spaces.same_form),
+            ("observation", obs_count, group.observation_space, spaces.same_structure),
             ("action", action_space, group.action_space, spaces.same_values),
         ):
             with contextlib.suppress(UsageError):  # A kind of space that no environment here has.

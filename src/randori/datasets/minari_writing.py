@@ -16,7 +16,12 @@ from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.datasets.chunks import winners_by
 from randori.datasets.frames import RecordedEpisode, trajectory_bounds
-from randori.datasets.minari_reading import library, named, not_installed, stored_key
+from randori.datasets.minari_reading import (
+    import_minari,
+    local_dataset_path,
+    not_installed,
+    stored_key,
+)
 from randori.envs import masks, spaces
 from randori.envs.adapters.calls import small_seeds
 from randori.envs.adapters.gym import GymCopies
@@ -46,7 +51,7 @@ class Destination(NamedTuple):
 
 def destination(path: Path) -> Destination:
     """The destination for the user's `path`. In Minari's own folder, the path must be an id."""
-    root, resolved = named("").resolve(), path.resolve()
+    root, resolved = local_dataset_path("").resolve(), path.resolve()
     version = "" if re.search(r".-v[0-9]+$", resolved.name) else "-v0"
     if not resolved.is_relative_to(root):
         return Destination(path, re.sub(r"[^\w-]+", "-", resolved.name) + version, False)
@@ -68,7 +73,7 @@ class MinariWriter:
     def __init__(
         self, folder: Path, target: Destination, env: Env, seats: Array, player: str
     ) -> None:
-        self._minari = library()
+        self._minari = import_minari()
         self._env = env
         env_spec = env.layout
         used = [i for i, group in enumerate(env_spec.groups) if seats[list(group.seats)].any()]

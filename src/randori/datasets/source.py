@@ -22,7 +22,7 @@ from randori.collect.source import ActorTasks, WorkerStats
 from randori.datasets.examples import DatasetBatch, Examples, apply_symmetries, examples_of
 from randori.datasets.frames import trajectory_bounds
 from randori.datasets.settings import LoaderSettings
-from randori.datasets.store import Store
+from randori.datasets.store import FrameStore
 from randori.envs.env import EnvSpec
 from randori.envs.symmetries import Symmetries
 from randori.learning.outliers import OutlierGuard
@@ -63,7 +63,7 @@ class DatasetSource:
 
     def __init__(
         self,
-        store: Store,
+        store: FrameStore,
         env_spec: EnvSpec,
         policies: Sequence[Policy],
         symmetries: Symmetries | None,

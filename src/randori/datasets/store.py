@@ -32,7 +32,7 @@ MANIFEST, SKIPPED, _SPACES = "frames.json", "skipped.jsonl", "spaces.safetensors
 _REMEDY = "Delete its folder. Then extract the data again, or for a run's own frames, resume it."
 
 
-class Entry(BaseModel):
+class ShardEntry(BaseModel):
     """The manifest's entry for one shard."""
 
     name: str  # It has the file's SHA-256.
@@ -50,18 +50,18 @@ class Manifest(BaseModel):
     groups: State = {}  # Their seats and spaces. Any arrays are in a file of their own.
     replays: int = 0
     skipped: int = 0
-    training: list[Entry] = []
-    validation: list[Entry] = []
+    training: list[ShardEntry] = []
+    validation: list[ShardEntry] = []
 
 
-class Packed(NamedTuple):
+class PackedShard(NamedTuple):
     """A compressed shard that has yet to be written."""
 
-    entry: Entry
+    entry: ShardEntry
     content: bytes
 
 
-def pack(frames: Sequence[Array], env_spec: EnvSpec) -> Packed:
+def pack(frames: Sequence[Array], env_spec: EnvSpec) -> PackedShard:
     """The shard of each group's `frames`."""
     arrays = {
         name: np.ascontiguousarray(column)
@@ -74,8 +74,8 @@ def pack(frames: Sequence[Array], env_spec: EnvSpec) -> Packed:
     )
     counts = np.bincount(seats[weights > 0], minlength=env_spec.seats).tolist()
     total = float(weights.sum(dtype=float))
-    return Packed(
-        Entry(name=_shard_name(content), rows=len(seats), frames=counts, weight=total), content
+    return PackedShard(
+        ShardEntry(name=_shard_name(content), rows=len(seats), frames=counts, weight=total), content
     )
 
 
@@ -99,14 +99,14 @@ def holds_only_frames(folder: Path) -> bool:
     return is_store(folder) and all(Path(name).match("shard-*.safetensors.gz") for name in others)
 
 
-class Store:
+class FrameStore:
     """The frames in `folder`, for an environment with `env_spec`. They must fit it."""
 
     def __init__(self, folder: Path, env_spec: EnvSpec) -> None:
         self.folder = folder
         self._env_spec = env_spec
         self.manifest, groups = _read_manifest(folder)
-        if not env_spec.is_like(EnvSpec(tuple(groups))):
+        if not env_spec.is_compatible_with(EnvSpec(tuple(groups))):
             obs_space = spaces.show(groups[0].observation_space)
             action_space = spaces.show(groups[0].action_space)
             with_masks = ", with masks" if groups[0].masked else ""
@@ -122,7 +122,7 @@ class Store:
         names = [each.name for each in (*self.manifest.training, *self.manifest.validation)]
         return hashlib.sha256(" ".join(names).encode()).hexdigest()
 
-    def read(self, entry: Entry) -> list[Array]:
+    def read(self, entry: ShardEntry) -> list[Array]:
         """Each group's frames in one shard."""
         path = self.folder / Path(entry.name).name
         try:

@@ -79,7 +79,7 @@ class ActorPool:
         options = placement.options
         size = placement.roles.count(role)
         self._blame_jobs = blame_jobs
-        self._ray = cluster.library()
+        self._ray = cluster.import_ray()
         self._options = options
         self._role = fit_to_cluster(role, placement)
         self._bundle = self._ray.put(bundle)

@@ -25,7 +25,7 @@ _CONNECT_SECONDS, _JOIN_SECONDS = 10, 30
 MAX_CALLS = 100_000  # Concurrent calls that one asyncio actor may hold.
 
 
-def library() -> Any:
+def import_ray() -> Any:
     """The `ray` module, or an error that says how to install it."""
     try:
         import ray
@@ -93,7 +93,7 @@ def connected(placement: Placement) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def expecting(placement: Placement) -> Iterator[None]:
+def starting_early(placement: Placement) -> Iterator[None]:
     """A context that starts any private Ray that `placement` needs, in the background."""
     wanted = placement.workers and _address_of(placement) is None and "ray" not in sys.modules
     if wanted and importlib.util.find_spec("ray") is not None:
@@ -123,14 +123,14 @@ def is_private() -> bool:
     return _connection.private
 
 
-def note_private(private: bool) -> None:
+def set_private(private: bool) -> None:
     """Set `is_private` in a Ray worker process, to match its driver's."""
     _connection.private = private
 
 
 def is_connected() -> bool:
     """Whether Ray can be called. If it is not, any call would start one with Ray's defaults."""
-    return "ray" in sys.modules and bool(library().is_initialized())
+    return "ray" in sys.modules and bool(import_ray().is_initialized())
 
 
 def require_connection() -> None:
@@ -141,7 +141,7 @@ def require_connection() -> None:
 
 def start_here(actor_class: type, *args: Any) -> Any:
     """An actor of the asyncio `actor_class`, pinned to this node so that it outlasts the others."""
-    ray = library()
+    ray = import_ray()
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
@@ -149,19 +149,19 @@ def start_here(actor_class: type, *args: Any) -> Any:
     return ray.remote(actor_class).options(scheduling_strategy=here, **options).remote(*args)
 
 
-def scratch() -> Path:
+def session_folder() -> Path:
     """This node's Ray session folder, where code bundles are unpacked."""
-    return Path(library()._private.worker._global_node.get_session_dir_path())
+    return Path(import_ray()._private.worker._global_node.get_session_dir_path())
 
 
 def kill(actor: Any) -> None:
     """Kill an actor, if Ray is still running."""
     if is_connected():
-        library().kill(actor)
+        import_ray().kill(actor)
 
 
 def _ensure_connected(placement: Placement, spare_cpus: float = 0) -> None:
-    ray = library()
+    ray = import_ray()
     address = placement.address
     if not ray.is_initialized():
         _connection.close()  # The user may have called ray.shutdown().
@@ -253,7 +253,7 @@ def _require_answer(address: str) -> None:
 
 
 def _join(address: str, stack: contextlib.ExitStack) -> None:
-    ray = library()
+    ray = import_ray()
     handler = signal.getsignal(signal.SIGTERM)
     if not sys.stderr.isatty():  # Ray colours what workers print, even in a file.
         stack.enter_context(_env_vars({"RAY_COLOR_PREFIX": "0"}))

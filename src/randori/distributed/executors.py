@@ -95,7 +95,7 @@ class _RemoteRunner:
     def __init__(
         self, make_runner: Callable[[Heartbeat], TaskRunner], private: bool, heartbeat: Heartbeat
     ) -> None:
-        cluster.note_private(private)
+        cluster.set_private(private)
         self._heartbeat = heartbeat
         with heartbeat.working(False):  # It may be waiting for workers of its own.
             self._runner = make_runner(heartbeat)

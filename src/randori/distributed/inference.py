@@ -42,7 +42,7 @@ class ServedPolicy(Policy):
         send_request: Callable[[InferenceRequest], Response],
     ) -> None:
         super().__init__(group, network_config)
-        self._remember(network_memory)
+        self._set_memory_size(network_memory)
         self._send_request = send_request
 
     def draw(self, request: InferenceRequest) -> InferenceResult:
@@ -117,7 +117,7 @@ class InferenceClient:
         )
 
     def _infer(self, key: PolicyKey, request: InferenceRequest) -> Response:
-        ray = cluster.library()
+        ray = cluster.import_ray()
         try:
             with self._heartbeat.working(False):  # The service has its own heartbeat.
                 response = ray.get(self.service.draw.remote(key, pickle.dumps(request)))

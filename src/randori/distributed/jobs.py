@@ -19,7 +19,7 @@ from randori.envs.env import Env
 
 Opener = Callable[[], contextlib.AbstractContextManager[Env]]
 # Takes a worker's environment, and returns the function that runs a job in it.
-Method = Callable[[Env], Callable[[Any], Any]]
+JobFactory = Callable[[Env], Callable[[Any], Any]]
 
 
 def requeue_position(finished: int) -> int:
@@ -32,17 +32,17 @@ def requeue_position(finished: int) -> int:
     return 8 + 2 * finished
 
 
-class Jobs(contextlib.ExitStack):
+class JobPool(contextlib.ExitStack):
     """A pool of workers, each with an environment from `opener`. Use it in a `with` block."""
 
     def __init__(self, opener: Opener, placement: Placement) -> None:
         super().__init__()
         self._options = options = placement.options
-        self._ray = cluster.library()
+        self._ray = cluster.import_ray()
         self._round = (
             0  # Counts calls to `map`, so that late results of an earlier one are ignored.
         )
-        self._bundled: tuple[Method, Any] | None = None
+        self._bundled: tuple[JobFactory, Any] | None = None
         bundle = CodeBundle.pack(functools.partial(_JobWorker, opener), options.files)
         with contextlib.ExitStack() as stack:
             stack.enter_context(cluster.connected(placement))
@@ -54,7 +54,7 @@ class Jobs(contextlib.ExitStack):
             self._actor_pool.wait_until_ready()
             self.enter_context(stack.pop_all())
 
-    def map(self, method: Method, jobs: Sequence[Any]) -> list[Any]:
+    def map(self, method: JobFactory, jobs: Sequence[Any]) -> list[Any]:
         """The result of each job, in order. One that uses up its `retries` is an error."""
         if self._bundled is None or self._bundled[0] is not method:
             self._bundled = method, self._ray.put(CodeBundle.pack(method, self._options.files))
@@ -118,7 +118,7 @@ class _JobWorker:
 
     def work(self, queue: Any, holder: str) -> None:
         """Run jobs from `queue` until it is killed. `holder` identifies this worker's leases."""
-        ray = cluster.library()
+        ray = cluster.import_ray()
         while True:
             try:
                 with self._heartbeat.working(False):
@@ -137,7 +137,9 @@ class _JobWorker:
     def _run_job(self, bundle: Any, job: Any) -> Any:
         try:
             if bundle != self._bundle:
-                self._method = cluster.library().get(bundle).open(cluster.scratch())(self._env)
+                self._method = (
+                    cluster.import_ray().get(bundle).open(cluster.session_folder())(self._env)
+                )
                 self._bundle = bundle
             return self._method(job)
         except RandoriError as error:  # Any other ends this process, and the job is tried again.

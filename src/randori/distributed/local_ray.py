@@ -46,7 +46,7 @@ runpy.run_module("ray._private.workers.default_worker", run_name="__main__", alt
 """
 
 
-def confinement(folder: Path) -> dict[str, str]:
+def loopback_env_vars(folder: Path) -> dict[str, str]:
     """The environment variables that keep Ray's daemons on loopback and their files in `folder`."""
     # Without this file in its home, Ray asks cloud metadata addresses where it is, whatever else
     # is turned off.
@@ -76,7 +76,7 @@ class PrivateRay:
 
     def __init__(self, cpus: int) -> None:
         self._folder = short_folder()
-        env_vars = confinement(self._folder)
+        env_vars = loopback_env_vars(self._folder)
         self.token = env_vars["RAY_AUTH_TOKEN"]
         homes = {name: os.environ.get(name) for name in _HOME_VARIABLES}
         (self._folder / _WORKER_FILE).write_text(_WORKER_SCRIPT.format(homes=homes), "utf-8")

@@ -58,7 +58,7 @@ class Role(NamedTuple):
     gpus: float
 
 
-class Options(Checked):
+class ClusterOptions(Checked):
     """The options of `--cluster`."""
 
     worker_cpus: _Amount = Field(1, description="CPUs that each worker asks for.")
@@ -119,7 +119,7 @@ class Placement(NamedTuple):
 
     workers: int = 0
     address: str | None = None
-    options: Options = Options.model_validate({})
+    options: ClusterOptions = ClusterOptions.model_validate({})
     learners: tuple[Role, ...] = ()  # In a league, if they have processes of their own.
 
     @classmethod
@@ -128,7 +128,7 @@ class Placement(NamedTuple):
         count = whole_number("workers", workers, 0, _MAX_WORKERS)
         if not isinstance(cluster, Mapping | None):
             raise UsageError(f"`cluster` must be a dict of options, not {brief(cluster)}.")
-        options = validated(Options, cluster or {}, "cluster option")
+        options = validated(ClusterOptions, cluster or {}, "cluster option")
         if count == 0 and (address is not None or cluster):
             given = "cluster" if address is None else "address"
             raise UsageError(f"`{given}` is for workers, and there are none. Give --workers N.")
@@ -147,7 +147,7 @@ class Placement(NamedTuple):
         services = [options.service] * max(len(self.learners), 1) if options.inference else []
         return [*self.learners, *[options.worker] * self.workers, *services]
 
-    def shared_out(self, count: int, on_gpu: bool) -> tuple["Placement", "Placement"]:
+    def split_among_learners(self, count: int, on_gpu: bool) -> tuple["Placement", "Placement"]:
         """The overall placement and each learner's own, with `count` learner processes.
 
         A learner that would have just one worker collects its own experience instead.

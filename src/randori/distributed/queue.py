@@ -54,7 +54,7 @@ class _ItemPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A pickler that leaves out object references and actor handles, which Ray must count."""
 
     def __init__(self) -> None:
-        ray = cluster.library()
+        ray = cluster.import_ray()
         self._handle_types = ray.ObjectRef, ray.actor.ActorHandle
         self._file = io.BytesIO()
         super().__init__(self._file)
@@ -272,7 +272,7 @@ class Lease:
 @contextlib.contextmanager
 def _calling_actor() -> Iterator[Any]:
     """A context that yields `ray`, and turns the loss of the queue's actor into an error."""
-    ray = cluster.library()
+    ray = cluster.import_ray()
     if ray.is_initialized():
         with contextlib.suppress(ray.exceptions.RayActorError):
             yield ray

@@ -118,7 +118,7 @@ class RayActor:
         with self._heartbeat.working():
             try:
                 gc.disable()  # Collections while PyTorch is imported would be a fifth of startup.
-                factory = bundle.open(cluster.scratch())
+                factory = bundle.open(cluster.session_folder())
                 gc.freeze()
                 gc.enable()
                 if "torch" in sys.modules:

@@ -14,7 +14,7 @@ def fit_to_cluster(role: Role, placement: Placement) -> Role:
     _require_gpus(placement.roles)
     # A private Ray that was started for something else may declare too few CPUs. They are only a
     # count, so do without.
-    free = cluster.library().available_resources().get("CPU", 0)
+    free = cluster.import_ray().available_resources().get("CPU", 0)
     return role if free >= sum(each.cpus for each in placement.roles) else role._replace(cpus=0)
 
 
@@ -23,7 +23,7 @@ def bundles_for(learner: Role, placement: Placement) -> list[dict[str, float]]:
 
     It is an error if they would not fit even on an idle cluster.
     """
-    ray = cluster.library()
+    ray = cluster.import_ray()
     roles = [learner, *placement.roles]
     if cluster.is_private():
         _require_gpus(roles)
@@ -51,7 +51,7 @@ def bundles_for(learner: Role, placement: Placement) -> list[dict[str, float]]:
 
 def _would_fit(roles: Sequence[Role]) -> bool:
     """Whether `roles` would fit on the present nodes if they were idle, largest first."""
-    nodes = [node["Resources"] for node in cluster.library().nodes() if node["Alive"]]
+    nodes = [node["Resources"] for node in cluster.import_ray().nodes() if node["Alive"]]
     free = [[node.get("CPU", 0) + 1e-6, node.get("GPU", 0) + 1e-6] for node in nodes]
     for role in sorted(roles, key=lambda each: (each.gpus, each.cpus), reverse=True):
         node_free = next(
@@ -65,7 +65,7 @@ def _would_fit(roles: Sequence[Role]) -> bool:
 
 def _require_gpus(roles: Sequence[Role]) -> None:
     gpus = sum(role.gpus for role in roles)
-    if (present := cluster.library().cluster_resources().get("GPU", 0)) + 1e-6 < gpus:
+    if (present := cluster.import_ray().cluster_resources().get("GPU", 0)) + 1e-6 < gpus:
         raise UsageError(
             f"That asks for {gpus:g} GPUs in all, and Ray finds {present:g} on this machine. Ask "
             "for fewer, or give a cluster's --address."

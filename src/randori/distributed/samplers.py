@@ -89,7 +89,7 @@ class RemoteSource(abc.ABC):
         if deferred is not None:
             raise deferred
         cluster.require_connection()
-        self._weights = cluster.library().put(pickle.dumps(weights))
+        self._weights = cluster.import_ray().put(pickle.dumps(weights))
         worker_weights = self._weights if self._service is None else None
         self._command = self._command._replace(
             version=self._command.version + 1, weights=worker_weights
@@ -108,7 +108,7 @@ class RemoteSource(abc.ABC):
     def reconfigure(self, update: Any, restart: bool, new_task: bool) -> None:
         """Have each worker apply `update` before it samples again."""
         cluster.require_connection()
-        pickled = cluster.library().put(pickle.dumps(update))
+        pickled = cluster.import_ray().put(pickle.dumps(update))
         self._command = self._command._replace(revision=self._command.revision + 1, update=pickled)
         if restart:
             self._mid_episode.clear()
@@ -138,7 +138,7 @@ class RemoteSource(abc.ABC):
         actors = [
             pickle.loads(states[m]) if m in states else None for m in self._actor_pool.handles
         ]
-        return self._seeds.saved_with(actors, self._turn)
+        return self._seeds.source_state(actors, self._turn)
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         """Continue from `state`, and return whether no episode in progress was lost."""
@@ -185,7 +185,7 @@ class RemoteSource(abc.ABC):
         version = self._command.version
         workers = sorted(self._needs_task)
         for worker, actor_task in zip(workers, actor_tasks(len(workers)), strict=False):
-            tasks[worker] = version, cluster.library().put(pickle.dumps(actor_task))
+            tasks[worker] = version, cluster.import_ray().put(pickle.dumps(actor_task))
             self._needs_task.remove(worker)
         self._command = self._command._replace(actor_tasks=tasks)
 
@@ -379,7 +379,7 @@ class AsyncSampler(RemoteSource):
         stack.callback(cluster.kill, self._queue)  # That also ends the workers' streams.
 
     def _gather(self, min_steps: int) -> list[WorkerResult]:
-        ray = cluster.library()
+        ray = cluster.import_ray()
         published = None
         depths = []
         while (missing := min_steps - sum(each.steps for each in self._taken)) > 0:
@@ -408,7 +408,7 @@ class AsyncSampler(RemoteSource):
         return False  # Its last fragment may still be in the queue.
 
     def _read_take_call(self) -> int:
-        ray = cluster.library()
+        ray = cluster.import_ray()
         take_call, self._take_call = self._take_call, None
         try:
             items, depth = ray.get(take_call)

@@ -92,7 +92,7 @@ class Worker:
         self, index: int, command: WorkerCommand, seed: int | None, queue: Any
     ) -> bool | None:
         """Put fragments in `queue` until it is killed or there is a new update."""
-        ray = cluster.library()
+        ray = cluster.import_ray()
         while (result := self.sample(index, command, seed)) is not None:
             try:
                 with self._heartbeat.working(False):
@@ -120,7 +120,7 @@ class Worker:
         self._rollout_worker.close()
 
     def _apply_update(self, command: WorkerCommand) -> None:
-        ray = cluster.library()
+        ray = cluster.import_ray()
         if command.revision != self._revision:
             self._rollout_worker.reconfigure(pickle.loads(ray.get(command.update)))
             self._heartbeat.watch(self._rollout_worker.env)
@@ -129,7 +129,7 @@ class Worker:
 
     def _apply_command(self, command: WorkerCommand) -> None:
         self._apply_update(command)
-        ray = cluster.library()
+        ray = cluster.import_ray()
         if self._client is not None:
             self._client.service = command.service
         elif command.version != self._version:
@@ -142,7 +142,7 @@ class Worker:
         if version > self._task_version:
             self._task_version = version
             with self._heartbeat.working(False):
-                pickled = cluster.library().get(reference)
+                pickled = cluster.import_ray().get(reference)
             cast(RunsTasks, self._rollout_worker.actor).assign(pickle.loads(pickled))
 
     def _collect(self, index: int) -> WorkerResult:

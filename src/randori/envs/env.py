@@ -71,7 +71,7 @@ class EnvSpec:
     components: tuple[str, ...] = ()  # Named parts of the reward, or other quantities to reward.
     teams: Teams = ()  # If they are known, each seat is in one.
     state_space: Space[Any] | None = None  # Of its own global state, if it has one.
-    state_fault: str | None = None  # Why one that it offers cannot be used.
+    state_error: str | None = None  # Why one that it offers cannot be used.
     whole: "EnvSpec | None" = field(default=None, compare=False)  # If this is only a `part`.
 
     def __post_init__(self) -> None:
@@ -109,11 +109,11 @@ class EnvSpec:
         """Whether `seat` is known to be allowed to see the whole game. A spectator, None, is."""
         return seat is None or self.hidden is False
 
-    def is_like(self, other: "EnvSpec") -> bool:
+    def is_compatible_with(self, other: "EnvSpec") -> bool:
         """Whether the same policies would fit both."""
         return len(self.groups) == len(other.groups) and all(
             (a.seats, a.masked) == (b.seats, b.masked)
-            and spaces.same_form(a.observation_space, b.observation_space)
+            and spaces.same_structure(a.observation_space, b.observation_space)
             and spaces.same_values(a.action_space, b.action_space)
             for a, b in zip(self.groups, other.groups, strict=True)
         )
@@ -135,7 +135,7 @@ class EnvSpec:
         }
 
 
-def unsaid_information(answers: str) -> UsageError:
+def undeclared_information_error(answers: str) -> UsageError:
     """The error for a spec whose `hidden` is None. `answers` says how else it can be settled."""
     return UsageError(
         f"Does every seat see the whole game? It does not say. {answers} Or set "

@@ -58,7 +58,7 @@ class Rules:
     least: float = -math.inf  # Bounds on a seat's return.
     most: float = math.inf
     # Raises `HiddenChanceError` if looking ahead would show randomness that the mover has not seen.
-    vet: Callable[[], None] = field(default_factory=lambda: lambda: None)
+    check_searchable: Callable[[], None] = field(default_factory=lambda: lambda: None)
 
 
 class HiddenChanceError(UsageError):

@@ -193,7 +193,7 @@ def with_leaves(space: Space[Any], new: Iterator[Space[Any]]) -> Space[Any]:
     return Dict(built) if isinstance(space, Dict) else Tuple(built.values())  # type: ignore[arg-type]
 
 
-def same_form(one: Space[Any], other: Space[Any]) -> bool:
+def same_structure(one: Space[Any], other: Space[Any]) -> bool:
     """Whether the two differ at most in number types and in a Box's bounds."""
     return _alike(one, other, bounds=False)
 

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from randori.agents.agent import Agent
-from randori.agents.dispatch import analyse, turn_at
+from randori.agents.dispatch import act_input_at, analyse
 from randori.agents.player import ActInput, NamedPlayer, PolicyValue, RemembersActions
 from randori.base.errors import UsageError, brief, error_context
 from randori.base.types import Array
@@ -84,7 +84,7 @@ class PositionAnalyser:
         self._rules = rules_of(env)
         try:
             if self._rules is not None:
-                self._rules.vet()
+                self._rules.check_searchable()
         except HiddenChanceError:  # Lines are then followed in the live game.
             player = named_player.player
             if isinstance(player, Agent) and player.simulations and player.searches_real_rules:
@@ -110,7 +110,9 @@ class PositionAnalyser:
         for batch in (numbers[first : first + size] for first in range(0, len(numbers), size)):
             if is_batched:
                 ends = [list(self._follow(lines[number]))[-1] for number in batch]
-                turn = turn_at(self._env.layout, ends, self._player, self._rng_states(len(batch)))
+                turn = act_input_at(
+                    self._env.layout, ends, self._player, self._rng_states(len(batch))
+                )
             else:
                 turn = self._input_after(lines[batch[0]])
             found = analyse(self._player, turn)
@@ -130,7 +132,7 @@ class PositionAnalyser:
         for done, position in enumerate(self._follow(actions)):
             last = done == len(actions)
             if position.mover() == seat and (last or named_player.player.memory_size):
-                turn = turn_at(spec, [position], named_player, rng_states)
+                turn = act_input_at(spec, [position], named_player, rng_states)
                 turn.memory[:] = memory
                 if isinstance(position, _LiveState):
                     turn = replace(turn, position=None, env=self._env)

@@ -10,10 +10,10 @@ import numpy as np
 from randori.agents.player import NamedPlayer
 from randori.base.errors import UsageError
 from randori.base.types import Array
-from randori.collect.lineups import as_trained, both_ways
+from randori.collect.lineups import lineups_both_ways, with_trained_teams
 from randori.collect.runner import EnvRunner
 from randori.envs.env import Env
-from randori.evaluation.games import Games, StepObserver, play_games
+from randori.evaluation.games import GameResults, StepObserver, play_games
 from randori.evaluation.openings import (
     TRIAL_ROUNDS,
     WATCHED_TRIAL_ROUNDS,
@@ -86,7 +86,7 @@ class Pairing(NamedTuple):
 class PairingResult(NamedTuple):
     """The results of a pairing's games."""
 
-    games: Games
+    games: GameResults
     trajectories: TrajectoryLog
 
     @classmethod
@@ -95,7 +95,7 @@ class PairingResult(NamedTuple):
         trajectories = TrajectoryLog()
         for part in parts:
             trajectories.merge(part.trajectories)
-        return cls(Games.join([part.games for part in parts]), trajectories)
+        return cls(GameResults.join([part.games for part in parts]), trajectories)
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,8 @@ class MatchRunner:
     def lineups(self, a: int, b: int) -> Array:
         """The lineups of one round between players `a` and `b`."""
         pair = [self.named_players[a], self.named_players[b]]
-        lineups = both_ways(
-            as_trained(self.env.layout, self.named_players), pair, self.config.seats
+        lineups = lineups_both_ways(
+            with_trained_teams(self.env.layout, self.named_players), pair, self.config.seats
         )
         if {tuple(each) for each in lineups} != {tuple(each) for each in 1 - lineups}:
             raise UsageError(
@@ -177,7 +177,7 @@ def _play_pairs(
     matches: MatchRunner,
     sizes: dict[tuple[int, int], int],
     play_all: Callable[[list[Pairing]], list[PairingResult]],
-) -> dict[tuple[int, int], tuple[Games, int]]:
+) -> dict[tuple[int, int], tuple[GameResults, int]]:
     """The games and opening of each pair. `sizes` are those of their rounds."""
     config = matches.config
     watched = bool(matches.observers)
@@ -191,7 +191,7 @@ def _play_pairs(
         and not any(isinstance(matches.named_players[n].player, HumanPlayer) for n in pair)
     ]
     pairings = {pair: Pairing(*pair, range(config.games), config.opening or 0) for pair in sizes}
-    parts: dict[tuple[int, int], list[Games]] = {pair: [] for pair in sizes}
+    parts: dict[tuple[int, int], list[GameResults]] = {pair: [] for pair in sizes}
     for (a, b, tried, *_), (games, trajectories) in zip(trials, play_all(trials), strict=True):
         opening = trajectories.opening_needed(sizes[a, b], config.games, int(games.lengths.min()))
         if opening or watched:
@@ -202,10 +202,12 @@ def _play_pairs(
     remaining = [pairing for pairing in pairings.values() if pairing.games]
     for pairing, played in zip(remaining, play_all(remaining), strict=True):
         parts[pairing.a, pairing.b].append(played.games)
-    return {pair: (Games.join(parts[pair]), pairings[pair].opening) for pair in sizes}
+    return {pair: (GameResults.join(parts[pair]), pairings[pair].opening) for pair in sizes}
 
 
-def _describe(a: NamedPlayer, b: NamedPlayer, lineups: Array, games: Games, opening: int) -> Pair:
+def _describe(
+    a: NamedPlayer, b: NamedPlayer, lineups: Array, games: GameResults, opening: int
+) -> Pair:
     size = len(lineups)
     returns = games.own_returns / games.own.sum(axis=1)
     # A few rounds say little of their own variance. Single games overstate it, which is safer.

@@ -71,8 +71,8 @@ def examine(env: Env, steps: int, seed: int) -> Checkup:
     checkup.teams = list(map(list, env.layout.teams))
     if env.layout.state_space is not None:
         checkup.state_space = spaces.show(env.layout.state_space)
-    if env.layout.state_fault is not None:
-        checkup.problems.append(env.layout.state_fault)
+    if env.layout.state_error is not None:
+        checkup.problems.append(env.layout.state_error)
     if isinstance(env, LazyGlobalState):
         env.reveal()
     if any(group.masked for group in groups):

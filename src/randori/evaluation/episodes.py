@@ -9,11 +9,11 @@ import numpy as np
 
 from randori.base.types import Array
 from randori.collect.episode_stats import MAX_FIELDS
-from randori.collect.outcomes import ENDLESS
+from randori.collect.outcomes import MAX_GAME_STEPS
 from randori.collect.runner import Decision, EnvRunner
 from randori.collect.user_metrics import MetricsFn, MetricsHook
 from randori.envs.env import Pausable
-from randori.evaluation.games import Games, StepObserver, play_games
+from randori.evaluation.games import GameResults, StepObserver, play_games
 from randori.evaluation.openings import RandomOpenings
 from randori.maths.intervals import Interval, are_equal, mean_interval
 from randori.maths.rng import Purpose, derive
@@ -45,7 +45,7 @@ class Evaluation:
 class EpisodeBatch(NamedTuple):
     """Some episodes, and the results of a metrics function on them."""
 
-    games: Games
+    games: GameResults
     sums: dict[str, Array]  # Each is a total and a count.
     records: list[Any]
 
@@ -71,7 +71,7 @@ def play_batch(
 
 def summarise(runner: EnvRunner, batches: Sequence[EpisodeBatch], opening: int = 0) -> Evaluation:
     """The evaluation made up of `batches`, which were played by runners like this one."""
-    games = Games.join([batch.games for batch in batches])
+    games = GameResults.join([batch.games for batch in batches])
     metrics = _MetricsObserver(None)
     for batch in batches:
         metrics.records.extend(batch.records)
@@ -118,7 +118,7 @@ def first_episode(
     if env.layout.seats > 1 and isinstance(env, Pausable):
         shows_end = True
         env.stop_restarting()
-    while steps < (max_steps or ENDLESS):
+    while steps < (max_steps or MAX_GAME_STEPS):
         yield steps
         openings.before(runner, runner.choose())
         steps += 1
@@ -143,7 +143,7 @@ class _MetricsObserver(StepObserver):
         if key in self.sums or len(self.sums) < MAX_FIELDS:
             self.sums[key] = self.sums.get(key, 0) + sums
 
-    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
+    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: GameResults) -> None:
         assert self._metrics_fn is not None
         chosen = decisions if self._openings is None else self._openings.unreplaced
         own = [each for each in chosen if each.player_index == 0]

@@ -8,14 +8,14 @@ import numpy as np
 
 from randori.base.errors import UsageError
 from randori.base.types import Array
-from randori.collect.outcomes import ENDLESS, lead
+from randori.collect.outcomes import MAX_GAME_STEPS, lead
 from randori.collect.runner import Decision, EnvRunner
 from randori.envs.env import Pausable
 from randori.maths.rng import Purpose, derive
 
 
 @dataclass(frozen=True)
-class Games:
+class GameResults:
     """The results of some episodes, from the side of the runner's first player."""
 
     returns: Array  # [episode, seat]
@@ -59,7 +59,7 @@ class StepObserver:
     def before(self, runner: EnvRunner, decisions: list[Decision]) -> None:
         """Called before `decisions` are applied."""
 
-    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
+    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: GameResults) -> None:
         """Called after `decisions` are applied."""
 
 
@@ -70,7 +70,7 @@ def play_games(
     max_steps: int | None = None,
     observers: Sequence[StepObserver] = (),
     paired: bool = False,
-) -> Games:
+) -> GameResults:
     """Play the episodes with these numbers, cutting each at `max_steps` if that is given.
 
     Each has its own seeds and lineup, and is played to its end. Taking the first ones to finish
@@ -86,19 +86,19 @@ def play_games(
         parts.append(
             _play_one_per_copy(runner, playing, max_steps, observers).take(slice(remaining))
         )
-    return Games.join(parts)
+    return GameResults.join(parts)
 
 
 def _play_one_per_copy(
     runner: EnvRunner, playing: Array, max_steps: int | None, observers: Sequence[StepObserver]
-) -> Games:
+) -> GameResults:
     returns = np.zeros(runner.seating.shape)
     own = runner.seating == 0
     lengths = np.zeros(len(playing), np.int64)
     if isinstance(runner.env, Pausable):
         runner.env.pause(~playing)
         runner.env.stop_restarting()
-    for _ in range(max_steps or ENDLESS):
+    for _ in range(max_steps or MAX_GAME_STEPS):
         lengths += playing & runner.step.acting.any(axis=1)
         decisions = runner.choose()
         for observer in observers:
@@ -107,13 +107,16 @@ def _play_one_per_copy(
         returns += playing[:, None] * step.rewards
         unfinished = playing & ~step.finished
         for observer in observers:
-            observer.after(runner, decisions, Games(returns, own, lengths * playing, unfinished))
+            observer.after(
+                runner, decisions, GameResults(returns, own, lengths * playing, unfinished)
+            )
         playing = unfinished
         if not playing.any():
-            return Games(returns, own, lengths, playing)
+            return GameResults(returns, own, lengths, playing)
     if max_steps is None:
         raise UsageError(
-            f"An episode did not end within {ENDLESS:,} steps. Give the environment a time limit, "
+            f"An episode did not end within {MAX_GAME_STEPS:,} steps. Give the environment a time "
+            "limit, "
             "or pass --max-steps (max_steps=) to score episodes up to that length."
         )
-    return Games(returns, own, lengths, playing)
+    return GameResults(returns, own, lengths, playing)

@@ -7,10 +7,10 @@ import zlib
 import numpy as np
 
 from randori.base.types import Array
-from randori.collect.lineups import as_trained
+from randori.collect.lineups import with_trained_teams
 from randori.collect.openings import Openings
 from randori.collect.runner import Decision, EnvRunner
-from randori.evaluation.games import Games, StepObserver, play_games
+from randori.evaluation.games import GameResults, StepObserver, play_games
 from randori.maths.rng import Purpose, derive, spawn
 from randori.players.human import HumanPlayer
 
@@ -35,7 +35,7 @@ class TrajectoryLog(StepObserver):
     def begin(self, runner: EnvRunner, first: int) -> None:
         self._first = first
 
-    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
+    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: GameResults) -> None:
         for turn, choice, _ in decisions:
             group = turn.group
             parts = [
@@ -78,7 +78,7 @@ def opening_for(
     size = len(runner.lineups)
     has_human = any(isinstance(each.player, HumanPlayer) for each in runner.named_players)
     if (
-        as_trained(runner.env.layout, runner.named_players).is_one_team
+        with_trained_teams(runner.env.layout, runner.named_players).is_one_team
         or has_human
         or games <= size
     ):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from randori.distributed.jobs import Jobs, Method
+from randori.distributed.jobs import JobFactory, JobPool
 from randori.distributed.placement import Placement
 from randori.envs.adapters.gym_vector import GymVector
 from randori.envs.env import Env
@@ -36,15 +36,15 @@ class ParallelEpisodes(contextlib.ExitStack):
             self._chunk_size = min(math.ceil(at_once / _CHUNKS), episodes, local_env.copies)
         self._open_env = functools.partial(open_env, self._chunk_size)
         self._placement = placement
-        self._jobs: Jobs | None = None
+        self._jobs: JobPool | None = None
 
     def chunks(self, episodes: range) -> list[range]:
         """The ranges into which `episodes` are cut, one for each job."""
         size = self._chunk_size
         return [episodes[first : first + size] for first in range(0, len(episodes), size)]
 
-    def map(self, method: Method, jobs: Sequence[Any]) -> list[Any]:
+    def map(self, method: JobFactory, jobs: Sequence[Any]) -> list[Any]:
         """The result of each job. Workers start at the first call, after all other checks."""
         if self._jobs is None:
-            self._jobs = self.enter_context(Jobs(self._open_env, self._placement))
+            self._jobs = self.enter_context(JobPool(self._open_env, self._placement))
         return self._jobs.map(method, jobs)

@@ -9,7 +9,7 @@ from randori.datasets.frames import EpisodeRecorder, RecordedEpisode
 from randori.envs.adapters.python_games import PythonGameVector
 from randori.envs.env import Pausable
 from randori.envs.game_state import HasRules
-from randori.evaluation.games import Games, StepObserver, play_games
+from randori.evaluation.games import GameResults, StepObserver, play_games
 from randori.evaluation.openings import RandomOpenings
 from randori.maths.rng import Purpose, derive
 
@@ -72,11 +72,11 @@ class _RecordingObserver(StepObserver):
             self._steps += runner.step.acting.any(axis=1)
         self._recorder.decide(runner.step, runner.actions, self._playing)
 
-    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
+    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: GameResults) -> None:
         self._recorder.observe(runner.step, self._playing)
         self._playing = so_far.unfinished
 
-    def episodes(self, numbers: range, games: Games) -> list[RecordedEpisode]:
+    def episodes(self, numbers: range, games: GameResults) -> list[RecordedEpisode]:
         self._recorder.cut(self._runner.step, self._playing)
         by_group = []
         for frames_of_group in self._recorder.finish():

@@ -9,7 +9,7 @@ from gymnasium.spaces import Discrete
 from randori.agents.player import Analysable
 from randori.collect.runner import Decision, EnvRunner
 from randori.envs import terminal
-from randori.evaluation.games import Games, StepObserver
+from randori.evaluation.games import GameResults, StepObserver
 from randori.players.human import HumanPlayer
 from randori.players.user import UserPlayer
 
@@ -50,7 +50,7 @@ class TerminalRenderer(StepObserver):
                 else:
                     terminal.say(line)
 
-    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
+    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: GameResults) -> None:
         over = bool(runner.step.finished[0]) and so_far.lengths[0] > 0
         if over:
             for line in self._withheld:
@@ -99,7 +99,7 @@ class TerminalRenderer(StepObserver):
         value_text = "" if np.isnan(value) else f"   value {value:+.2f}"
         return f"{line}\n  probabilities  {listed}{value_text}"
 
-    def _verdict(self, runner: EnvRunner, so_far: Games) -> str:
+    def _verdict(self, runner: EnvRunner, so_far: GameResults) -> str:
         if len(runner.named_players) == 1 or runner.env.layout.is_one_team:
             return ""
         if (outcome := so_far.take(slice(1)).outcomes[0]) == 0:

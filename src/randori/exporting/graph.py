@@ -44,7 +44,7 @@ class ExportModule(nn.Module):
         super().__init__()
         self._agent = agent
         self._group = agent.group
-        self.network: Any = agent.guide.network if isinstance(agent, SearchAgent) else agent.network
+        self.network: Any = agent.model.network if isinstance(agent, SearchAgent) else agent.network
         observations, actions = agent.group.observations, agent.group.actions
         seats = agent.group.seats
         self.inputs = _tensor_specs("observation", observations)
@@ -116,7 +116,7 @@ class ExportModule(nn.Module):
         self, parts: Sequence[Tensor], mask: Tensor | None, seats: list[Tensor], memory: Tensor
     ) -> tuple[Any, ...]:
         """The actions, probabilities and parts of the next memory, from the prior policy."""
-        model = cast(SearchAgent, self._agent).guide
+        model = cast(SearchAgent, self._agent).model
         space_spec = self._group.actions
         count = model.moves.count
         past_actions = model.design.frames - 1

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from randori.base.types import State
-from randori.players.opponent_sampler import Seatable
+from randori.players.opponent_sampler import PlayerFactory
 from randori.storage import checkpoints, files
 
 ABOUT, AGENT, OPTIMISER = "member", "agent", "optimiser"  # The parts of a member's folder.
@@ -25,9 +25,11 @@ class Pool:
     `load_player` makes a player from a name, an agent's state, and whether it is greedy.
     """
 
-    def __init__(self, folder: Path, load_player: Callable[[str, State, bool], Seatable]) -> None:
+    def __init__(
+        self, folder: Path, load_player: Callable[[str, State, bool], PlayerFactory]
+    ) -> None:
         self._folder, self._load_player = folder, load_player
-        self._loaded: collections.OrderedDict[str, Seatable] = collections.OrderedDict()
+        self._loaded: collections.OrderedDict[str, PlayerFactory] = collections.OrderedDict()
         self.lost: set[str] = set()
 
     def add(self, about: State, agent: State | None, optimiser: State | None = None) -> None:
@@ -36,7 +38,7 @@ class Pool:
         present = {name: part for name, part in parts.items() if part is not None}
         checkpoints.write(self._folder / about["name"], present)
 
-    def player(self, name: str) -> Seatable | None:
+    def player(self, name: str) -> PlayerFactory | None:
         """The member with this name, unless its files are damaged."""
         if name not in self._loaded and name not in self.lost:
             try:

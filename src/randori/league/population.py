@@ -23,9 +23,9 @@ from randori.league.settings import LeagueSettings, for_algorithm
 from randori.league.standings import Founder, LeagueStandings
 from randori.league.worker import LineageState
 from randori.learning.algorithm import Learner, OptionalSettings
-from randori.learning.multi_policy import optimisers_in, with_optimisers
+from randori.learning.multi_policy import optimiser_states, with_optimiser_states
 from randori.maths.rng import Purpose, derive
-from randori.players.opponent_sampler import Seatable
+from randori.players.opponent_sampler import PlayerFactory
 
 
 class WarmStart(NamedTuple):
@@ -33,11 +33,11 @@ class WarmStart(NamedTuple):
 
     name: str
     weights: State
-    optimiser: State  # As `optimisers_in` gives it, or empty.
+    optimiser: State  # As `optimiser_states` gives it, or empty.
 
     def load_into(self, learner: Learner[Any]) -> None:
         """Give a new `learner` these weights and this optimiser."""
-        learner.restore(self.weights, with_optimisers(learner.state(), self.optimiser))
+        learner.restore(self.weights, with_optimiser_states(learner.state(), self.optimiser))
 
 
 class ExternalPlayer(NamedTuple):
@@ -53,9 +53,9 @@ class LeagueFactories(NamedTuple):
 
     # From a seed to a new agent's weights and its learner's state.
     init_agent: Callable[[int, WarmStart | None], tuple[State, State]]
-    load_player: Callable[[str, State, bool], Seatable]  # As in `Pool`.
+    load_player: Callable[[str, State, bool], PlayerFactory]  # As in `Pool`.
     outsider: Callable[[str], ExternalPlayer]  # By its name in the league.
-    script: Callable[[str], Seatable | None]  # Likewise, if it is one.
+    script: Callable[[str], PlayerFactory | None]  # Likewise, if it is one.
 
 
 class Population:
@@ -128,7 +128,7 @@ class Population:
             matchups, frozen=matchups.frozen & present, roles=roles, nash=matchups.nash * present
         )
 
-    def player(self, number: int) -> Seatable | None:
+    def player(self, number: int) -> PlayerFactory | None:
         """A lineage as it now is, or a member unless its files are damaged."""
         name = str(self.standings.names[number])
         if name in self.lineages:
@@ -220,7 +220,9 @@ class Population:
             self._freeze(name)
 
     def _initial_state(self, seed: int, start: WarmStart | None) -> LineageState:
-        return LineageState(*self._factories.init_agent(seed, start), Seeds(seed).saved_with(), [])
+        return LineageState(
+            *self._factories.init_agent(seed, start), Seeds(seed).source_state(), []
+        )
 
     def _freeze(self, name: str) -> str:
         lineage, config = self.lineages[name], self.lineage_configs[name]
@@ -231,7 +233,7 @@ class Population:
             "steps": lineage.steps,
             "settings": arguments.masked_within(for_algorithm(settings.plain())),
         }
-        optimiser = optimisers_in(lineage.progress.learner) if settings.keep_optimiser else None
+        optimiser = optimiser_states(lineage.progress.learner) if settings.keep_optimiser else None
         self._pool.add(about, lineage.progress.weights, optimiser)
         self.standings.freeze(lineage.number)
         lineage.parent, lineage.unfrozen_steps = member, 0
@@ -280,7 +282,7 @@ def _is_same_player(old: str, new: str) -> bool:
     return old == new
 
 
-def saved_ladder(state: State, run: Path | None = None) -> tuple[LeagueStandings, int]:
+def saved_standings(state: State, run: Path | None = None) -> tuple[LeagueStandings, int]:
     """The standings in a population's `state`, and the number there of the run's own agent.
 
     If its `run` ended there, they are the final ratings.

@@ -20,7 +20,7 @@ from randori.league.settings import LeagueSettings
 from randori.league.worker import EvalTask, TaskResult, TrainTask
 from randori.learning.algorithm import Lesson
 from randori.maths.rng import Purpose, derive
-from randori.players.opponent_sampler import ITSELF, OpponentDistribution
+from randori.players.opponent_sampler import SELF_PLAY, OpponentDistribution
 
 _MAX_PAIRS = 16  # In one task of rating games.
 _MAX_OPENING = 4  # Random steps.
@@ -87,7 +87,7 @@ class LeagueScheduler:
             self._counts["spare_steps"] += report.steps
             population.record_rating_games(games)
         else:
-            games["players"][games["players"] == ITSELF] = population.lineages[name].number
+            games["players"][games["players"] == SELF_PLAY] = population.lineages[name].number
             frozen = population.record_turn(name, result.progress, report.steps, games)
             if outdated:
                 population.lineages[name].begin_task()
@@ -190,7 +190,7 @@ class LeagueScheduler:
         # Each opponent costs a load, and a call at every step. So a turn has only a few.
         probs = shortlist(probs, config.settings.turn_opponents, population.generator.random())
         others = [[number, float(probs[number])] for number in np.flatnonzero(probs).tolist()]
-        return {"lineage": name, "odds": [[ITSELF, own], *others]}
+        return {"lineage": name, "odds": [[SELF_PLAY, own], *others]}
 
     def _task(self, key: int, request: State) -> TrainTask | EvalTask:
         population = self.population
@@ -199,8 +199,10 @@ class LeagueScheduler:
         lineage = population.lineages[request["lineage"]]
         config = population.lineage_configs[request["lineage"]]
         probs, settings = dict(request["odds"]), lineage.settings(config)
-        players = self._players({*probs, *lineage.progress.facing} - {ITSELF})
-        probs[ITSELF] += sum(probs.pop(number) for number in probs.keys() - {ITSELF, *players})
+        players = self._players({*probs, *lineage.progress.facing} - {SELF_PLAY})
+        probs[SELF_PLAY] += sum(
+            probs.pop(number) for number in probs.keys() - {SELF_PLAY, *players}
+        )
         warm_up = {"warmup_steps": _ALWAYS if lineage.warmup_steps else 0}
         return TrainTask(
             key=key,

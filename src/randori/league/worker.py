@@ -22,11 +22,11 @@ from randori.collect.outcomes import outcomes
 from randori.collect.runner import Decision, EnvRunner
 from randori.collect.source import Source, WorkerStats
 from randori.envs.env import Env
-from randori.evaluation.games import Games, StepObserver, play_games
+from randori.evaluation.games import GameResults, StepObserver, play_games
 from randori.evaluation.openings import RandomOpenings
-from randori.league.step import training_step
 from randori.learning.algorithm import Learner, Lesson, announce_new_task
-from randori.players.opponent_sampler import OpponentDistribution, Seatable
+from randori.learning.step import training_step
+from randori.players.opponent_sampler import OpponentDistribution, PlayerFactory
 from randori.storage.trees import with_shards
 
 
@@ -61,7 +61,7 @@ class EvalTask:
 
     key: int
     pairs: list[list[int]]
-    players: Mapping[int, Seatable]
+    players: Mapping[int, PlayerFactory]
     settings: Settings
     env_changes: State
     games: int
@@ -227,6 +227,6 @@ class _DecisionCounter(StepObserver):
     def __init__(self) -> None:
         self.decisions = 0
 
-    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: Games) -> None:
+    def after(self, runner: EnvRunner, decisions: list[Decision], so_far: GameResults) -> None:
         playing = so_far.lengths > 0
         self.decisions += sum(int(playing[each.turn.copies].sum()) for each in decisions)

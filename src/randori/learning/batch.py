@@ -56,7 +56,9 @@ class Batch:
         if sequences is None:
             order = shuffled(len(self), int(generator.integers(MAX_SEED)))
             return map(self.take, np.split(order, edges[1:-1]))
-        return (self.take(*packed) for packed in sequences.deal(len(edges) - 1, generator))
+        return (
+            self.take(*packed) for packed in sequences.random_minibatches(len(edges) - 1, generator)
+        )
 
 
 def _take(array: Array | None, rows: Array) -> Array | None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from randori.agents import saving
 from randori.agents.codecs import ObservationCodec
-from randori.agents.network_config import require_modest, seeded
+from randori.agents.network_config import require_network_fits, seeded
 from randori.base.types import Array, State
 from randori.buffers.global_state import GlobalStateSpec
 from randori.envs.env import EnvSpec
@@ -36,14 +36,16 @@ class CentralNetwork(nn.Module):
         self.codec = codec = ObservationCodec(state_spec.form, normalise)
         features = codec.features
         with seeded(0):
-            self.encoder = Convolutions(features, codec.pictures) if codec.pictures else None
+            self.encoder = Convolutions(features, codec.image_specs) if codec.image_specs else None
         sizes = [features if self.encoder is None else self.encoder.features, *widths]
-        require_modest(int(np.dot(sizes[:-1], sizes[1:])), "the widths that read the global state")
+        require_network_fits(
+            int(np.dot(sizes[:-1], sizes[1:])), "the widths that read the global state"
+        )
         self.mlp = MLP(sizes, activation)
 
-    def initialise(self, generator: np.random.Generator, blind: bool) -> None:
+    def initialise(self, generator: np.random.Generator, zero_last_layer: bool) -> None:
         """Draw the first weights, as `MLP.initialise` does."""
-        self.mlp.initialise(generator, blind)
+        self.mlp.initialise(generator, zero_last_layer)
         if self.encoder is not None:
             self.encoder.initialise(generator)
 

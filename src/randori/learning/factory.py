@@ -105,17 +105,17 @@ def allow_fusing(module: nn.Module, allowed: bool) -> None:
             part.allow_fusing = allowed
 
 
-def threads_for(agent: PolicyAgent) -> int | None:
+def torch_threads_for(agent: PolicyAgent) -> int | None:
     """The number of PyTorch threads that suits `agent`, or None for PyTorch's own choice.
 
     A second thread gains a small network little, and slows it several times over if a core is busy.
     """
     weights = sum(parameter.numel() for parameter in agent.network.parameters())
-    pixels = sum(each.height * each.width for each in agent.observations.pictures)
+    pixels = sum(each.height * each.width for each in agent.observations.image_specs)
     return 1 if agent.network.fused or (weights <= 400_000 and pixels <= 1024) else None
 
 
-def actor_for(
+def make_policy_actor(
     cls: type[PolicyAgent],
     env: Env,
     settings: AgentSettings,

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel, sum_kernel
-from randori.base.threads import side_by_side
+from randori.base.threads import parallel_map
 from randori.base.types import Array
 from randori.learning.batch import Batch
 from randori.maths.elementary import exp
 from randori.maths.sampling import (
     HALF_LOG_TWO_PI,
-    MIN_CHANCE,
+    MIN_PROB,
     NO_MASKS,
     gaussian_log_prob,
     softmax,
@@ -80,7 +80,7 @@ class FusedGradient:
         """Add the loss's gradient to the network's own, and return the fields of `LossInfo`."""
         coefficients = tuple(map(float, loss_weights))
         if len(batch) * self._critic_weights >= _MIN_WORK_FOR_A_THREAD:
-            parts = side_by_side(lambda tower: tower(batch, coefficients), self._towers)
+            parts = parallel_map(lambda tower: tower(batch, coefficients), self._towers)
         else:
             parts = [tower(batch, coefficients) for tower in self._towers]
         info: list[float] = sum(parts[1:], parts[0]).tolist()
@@ -302,9 +302,7 @@ def _kl_penalty(
             normaliser = normalisers[row, part]
             kl = 0.0
             for a in range(first, end):
-                gaps[a] = (
-                    outputs[row, a] - normaliser - math.log(max(reference[row, a], MIN_CHANCE))
-                )
+                gaps[a] = outputs[row, a] - normaliser - math.log(max(reference[row, a], MIN_PROB))
                 kl += -reference[row, a] * gaps[a] if forward_kl else p[row, a] * gaps[a]
             for a in range(first, end):
                 grad = p[row, a] - reference[row, a] if forward_kl else p[row, a] * (gaps[a] - kl)

@@ -44,9 +44,9 @@ def mlp_size(inputs: int, hidden: Sequence[int], outputs: int, memory: int = 0) 
 def encoder_size(spec: SpaceSpec) -> tuple[NetworkSize, int]:
     """The size of the convolutions for any images in `spec`, and the features that follow."""
     codec = ObservationCodec(spec, normalise=False)
-    pixels = sum(each.channels * each.height * each.width for each in codec.pictures)
+    pixels = sum(each.channels * each.height * each.width for each in codec.image_specs)
     maps = FLOAT_BYTES * _PIXEL_COPIES * pixels
-    images = len(codec.pictures)
+    images = len(codec.image_specs)
     # At most 256 images are run at once without gradients, which is a sixteenth of other rows.
     size = NetworkSize(images * _IMAGE_WEIGHTS, maps, maps // 16)
     return size, codec.features + images * _IMAGE_FEATURES

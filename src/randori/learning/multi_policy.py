@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from randori.agents.multi_policy import joined
+from randori.agents.multi_policy import join_policies
 from randori.base.memory import require_memory
 from randori.base.settings import Settings
 from randori.base.types import State
@@ -86,7 +86,7 @@ class IndependentLearners:
             learner.retune(settings)
 
     def weights(self) -> State:
-        return joined([learner.weights() for learner in self._learners])
+        return join_policies([learner.weights() for learner in self._learners])
 
     def state(self) -> State:
         return {"learners": [learner.state() for learner in self._learners]}
@@ -112,20 +112,20 @@ def _mean_metrics(lessons: Sequence[Lesson]) -> dict[str, float | None]:
     return {name: float(np.mean(values)) if values else None for name, values in gathered.items()}
 
 
-def optimisers_in(state: State) -> State:
+def optimiser_states(state: State) -> State:
     """The part of a learner's state that is its optimisers', or those of its several policies."""
     if "learners" in state:
-        return {"learners": [optimisers_in(each) for each in state["learners"]]}
+        return {"learners": [optimiser_states(each) for each in state["learners"]]}
     return {name: each for name, each in state.items() if name.endswith("optimiser")}
 
 
-def with_optimisers(state: State, saved: State) -> State:
-    """`state`, with any optimisers of the same shapes from `saved`, which `optimisers_in` gave."""
+def with_optimiser_states(state: State, saved: State) -> State:
+    """`state`, with any optimisers of the same shapes among the `saved` `optimiser_states`."""
     if "learners" in state and len(state["learners"]) == len(saved.get("learners", ())):
-        return {"learners": list(map(with_optimisers, state["learners"], saved["learners"]))}
+        return {"learners": list(map(with_optimiser_states, state["learners"], saved["learners"]))}
 
     def shapes(optimiser: State) -> State:
         return {name: np.shape(each) for name, each in optimiser.items()}
 
-    own = optimisers_in(state).keys() - {"learners"}
+    own = optimiser_states(state).keys() - {"learners"}
     return state | {k: v for k, v in saved.items() if k in own and shapes(v) == shapes(state[k])}

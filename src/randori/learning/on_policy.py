@@ -26,8 +26,8 @@ from randori.collect.actor import Context, PolicyActor
 from randori.envs.env import Env, EnvSpec
 from randori.learning.algorithm import Lesson
 from randori.learning.batch import ActionEvaluation, Batch, score
-from randori.learning.factory import actor_for
-from randori.learning.outliers import Where, near_step
+from randori.learning.factory import make_policy_actor
+from randori.learning.outliers import RowLocator, near_step
 from randori.learning.settings import PolicySettings
 from randori.learning.train_state import OwnSettings, TrainState
 from randori.maths.returns import Trajectories, clipped_rewards, generalised_advantages
@@ -43,7 +43,7 @@ def policy_actor(env: Env, settings: PolicySettings, context: Context) -> Policy
             _require_room(policy, settings, env.copies)
         return RolloutWriter(env, settings.rollout, policies, bool(context.teacher))
 
-    return actor_for(PolicyAgent, env, settings, context, make_writer)
+    return make_policy_actor(PolicyAgent, env, settings, context, make_writer)
 
 
 class PolicyLearner(abc.ABC, Generic[OwnSettings]):
@@ -142,7 +142,7 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
     def summary(self) -> str:
         return self.train_state.summary()
 
-    def _clip_reward_outliers(self, rollout: Rollout, where: Where) -> Rollout:
+    def _clip_reward_outliers(self, rollout: Rollout, where: RowLocator) -> Rollout:
         rewards = clipped_rewards(rollout.rewards, self.settings.max_reward)
         clipped = self.train_state.outliers.clip_rewards(rewards, where)
         return rollout if clipped is rewards else replace(rollout, rewards=clipped)
@@ -224,7 +224,7 @@ def _inputs_at(agent: PolicyAgent, rollout: Rollout, rows: Array) -> Inputs:
     return agent.inputs(rollout.observations[rows], rollout.memories[rows], rollout.seats[rows])
 
 
-def _step_of_row(rollouts: Sequence[Rollout], steps: int) -> Where:
+def _step_of_row(rollouts: Sequence[Rollout], steps: int) -> RowLocator:
     """The run's step for each row of the joined `rollouts`, which came after `steps`."""
     if any(rollout.order is None for rollout in rollouts):
         return near_step(steps)

@@ -20,11 +20,11 @@ _MAX_WARNINGS = 5
 
 log = logging.getLogger(__name__)
 
-Where = Callable[[int], str]  # Says where a row came from, such as "at step 5,000".
+RowLocator = Callable[[int], str]  # Says where a row came from, such as "at step 5,000".
 
 
-def near_step(steps: int) -> Where:
-    """A `Where` for rows that are known only to have reached the learner after `steps`."""
+def near_step(steps: int) -> RowLocator:
+    """A `RowLocator` for rows that are known only to have reached the learner after `steps`."""
     return lambda row: f"near step {steps:,}"
 
 
@@ -41,7 +41,7 @@ class OutlierGuard:
         self,
         codec: ObservationCodec,
         observations: Array,
-        where: Where,
+        where: RowLocator,
         field: str = "observation",
     ) -> None:
         """Add `observations` [row, ...] to the moments of `codec`, with any outliers clipped."""
@@ -50,7 +50,9 @@ class OutlierGuard:
             codec.add(self.clip(field, values, OBSERVATIONS, where, codec.place_of))
         codec.measure_images(observations)
 
-    def clip_rewards(self, rewards: Array, where: Where, tolerance: Tolerance = REWARDS) -> Array:
+    def clip_rewards(
+        self, rewards: Array, where: RowLocator, tolerance: Tolerance = REWARDS
+    ) -> Array:
         """New `rewards` [row, ...] with any outliers clipped, or else the very same array."""
         column = rewards.reshape(-1, 1)
         seats = len(column) // max(len(rewards), 1)
@@ -69,7 +71,7 @@ class OutlierGuard:
         field: str,
         values: Array,
         tolerance: Tolerance,
-        where: Where,
+        where: RowLocator,
         place_of: Callable[[int], str] = lambda feature: "",
     ) -> Array:
         """New `values` [row, feature] of a `field`, with any outliers clipped and reported."""

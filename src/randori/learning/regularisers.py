@@ -79,7 +79,7 @@ class Magnet:
         """Its action distribution for each of these single steps."""
         network = self._average
         outputs = [network.infer_policy(inputs.take(rows))[0] for rows in inference_chunks(inputs)]
-        return network.head.odds(np.concatenate(outputs), masks)
+        return network.head.dist_params(np.concatenate(outputs), masks)
 
     def update(self, time_constants: float) -> None:
         """Move towards the agent's weights, as the average does in so many `time_constants`."""
@@ -124,9 +124,9 @@ class Regularisers:
             self._magnet = None
         return replace(
             batch,
-            teacher_params=rollout.teacher_odds,
+            teacher_params=rollout.teacher_params,
             magnet_params=magnet_params,
-            is_logged_action=rollout.shown,
+            is_logged_action=rollout.is_logged_action,
         )
 
     def imitate_logged_actions(self, minibatch: Batch) -> Batch:

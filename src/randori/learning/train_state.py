@@ -12,7 +12,7 @@ from randori.agents.policy_agent import PolicyAgent
 from randori.base.errors import DivergedError
 from randori.base.types import Array, State
 from randori.envs.env import EnvSpec
-from randori.learning.factory import allow_fusing, init_agent, restore_policies, threads_for
+from randori.learning.factory import allow_fusing, init_agent, restore_policies, torch_threads_for
 from randori.learning.outliers import OutlierGuard
 from randori.learning.settings import PolicySettings
 from randori.maths.rng import Purpose, derive
@@ -54,7 +54,7 @@ class TrainState(Generic[OwnSettings]):
         """Go on with new `settings`."""
         allow_fusing(self.agent.network, settings.fused)
         self.settings = settings
-        self.threads = threads_for(self.agent)
+        self.threads = torch_threads_for(self.agent)
 
     def now(self, schedule: Sequence[float]) -> float:
         """The present value of a setting that is a schedule."""
@@ -93,7 +93,7 @@ class TrainState(Generic[OwnSettings]):
 
     def first_few(self, rows: Array) -> Array:
         """As many of `rows` as a quick check of the network can afford."""
-        return rows[: 8 if self.agent.observations.pictures else 64]
+        return rows[: 8 if self.agent.observations.image_specs else 64]
 
     @property
     def is_warming_up(self) -> bool:
@@ -111,7 +111,7 @@ class TrainState(Generic[OwnSettings]):
 
         They cannot change a fresh policy whose outputs ignore its inputs.
         """
-        return self.agent.observations.unmeasured and self.agent.network.blind_at_first
+        return self.agent.observations.unmeasured and self.agent.network.starts_with_zero_outputs
 
     def value_targets(self, returns: Array, update_statistics: bool = True) -> Array:
         """`returns` [row] standardised, as the network's value output is to give them."""

@@ -92,7 +92,7 @@ def discounted_sums(terms: Array, decays: Array) -> Array:
 
 
 @kernel
-def look_ahead(
+def n_step_return_parts(
     rewards: Array,
     ended: Array,
     is_random_action: Array,

@@ -22,7 +22,7 @@ from randori.maths.rng import gamma_variate, normal, uniform
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 NO_MASKS = np.zeros((0, 0), bool)
-MIN_CHANCE = 1e-30  # Stands for 0 under a logarithm.
+MIN_PROB = 1e-30  # Stands for 0 under a logarithm.
 _MINUS_INFINITY = np.float32(-np.inf)
 
 
@@ -112,7 +112,7 @@ def sample(
 
 
 @kernel
-def probs_of(outputs: Array, masks: Array, edges: Array, log_stds: Array) -> Array:
+def dist_params_of(outputs: Array, masks: Array, edges: Array, log_stds: Array) -> Array:
     """The float32 `dist_params` [row, ...] of the distribution that `sample` draws from."""
     logits, gaussians = edges[-1], len(log_stds)
     dist_params = np.empty((len(outputs), logits + 2 * gaussians), np.float32)
@@ -127,7 +127,7 @@ def probs_of(outputs: Array, masks: Array, edges: Array, log_stds: Array) -> Arr
 
 
 @kernel
-def best_of(outputs: Array, masks: Array, edges: Array) -> Array:
+def masked_argmax(outputs: Array, masks: Array, edges: Array) -> Array:
     """The column [row, part] of each part's largest legal output, and the first of equals."""
     best = np.empty((len(outputs), len(edges) - 1), np.int64)
     for row in range(len(outputs)):
@@ -143,7 +143,7 @@ def best_of(outputs: Array, masks: Array, edges: Array) -> Array:
 def epsilon_greedy(q_values: Array, masks: Array, edges: Array, epsilon: float) -> Array:
     """Logits under which each part takes its best value, or with chance `epsilon` any legal one."""
     logits = np.empty_like(q_values)
-    best = best_of(q_values, masks, edges)
+    best = masked_argmax(q_values, masks, edges)
     for row in range(len(q_values)):
         for part in range(len(edges) - 1):
             first, end = edges[part], edges[part + 1]
@@ -154,7 +154,7 @@ def epsilon_greedy(q_values: Array, masks: Array, edges: Array, epsilon: float) 
     return logits
 
 
-def draw_from(probabilities: Array, rng_states: Array, greedy: bool = False) -> Array:
+def sample_categorical(probabilities: Array, rng_states: Array, greedy: bool = False) -> Array:
     """An index [row] sampled from each row of `probabilities` [row, action]."""
     possible = probabilities > 0
     logits = np.log(np.where(possible, probabilities, 1), dtype=np.float32)

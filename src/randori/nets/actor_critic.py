@@ -79,7 +79,7 @@ class ActorCritic(Network):
     With `shared` there is one tower, whose last output is the value.
     """
 
-    blind_at_first = True
+    starts_with_zero_outputs = True
 
     def __init__(
         self,

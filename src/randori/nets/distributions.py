@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.types import Array
-from randori.maths.sampling import HALF_LOG_TWO_PI, MIN_CHANCE, NO_MASKS, probs_of, sample
+from randori.maths.sampling import HALF_LOG_TWO_PI, MIN_PROB, NO_MASKS, dist_params_of, sample
 from randori.nets.fused.views import View
 
 # The logit of an illegal action. Its probability is exactly 0, and unlike -inf it keeps 0 * log 0
@@ -41,7 +41,7 @@ class Distribution(Protocol):
     ) -> tuple[Array, Array]:
         """A sample for each row, or the mode if `greedy`, and its log-probability."""
 
-    def odds(self, outputs: Array, masks: Array | None) -> Array:
+    def dist_params(self, outputs: Array, masks: Array | None) -> Array:
         """The parameters [row, params_size] that fix each row's distribution."""
 
     def params_at(self, samples: Array, std: float) -> Array:
@@ -96,10 +96,10 @@ class ActionDistribution(nn.Module):
         masks = NO_MASKS if masks is None else masks
         return sample(outputs, masks, self.edges, self._log_stds_array(), rng_states, greedy)
 
-    def odds(self, outputs: Array, masks: Array | None) -> Array:
+    def dist_params(self, outputs: Array, masks: Array | None) -> Array:
         """Each row's parameters: the probabilities, the means and the log standard deviations."""
         masks = NO_MASKS if masks is None else masks
-        return probs_of(outputs, masks, self.edges, self._log_stds_array())
+        return dist_params_of(outputs, masks, self.edges, self._log_stds_array())
 
     def params_at(self, samples: Array, std: float) -> Array:
         """The parameters that are certain of `samples`, but for `std` in the Gaussian parts."""
@@ -153,7 +153,7 @@ class ActionDistribution(nn.Module):
         if self.logits:
             log_probs = self.log_probs(outputs, masks)
             other_probs = other[:, : self.logits]
-            log_ratios = log_probs - other_probs.clamp(min=MIN_CHANCE).log()
+            log_ratios = log_probs - other_probs.clamp(min=MIN_PROB).log()
             terms = other_probs * -log_ratios if from_other else log_probs.exp() * log_ratios
             kl = terms.sum(1)
         if len(self.log_stds):

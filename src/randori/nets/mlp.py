@@ -49,7 +49,7 @@ class MLP(nn.Module):
         self._hidden = sum(sizes[1:-1])
         self._fusable = count <= _MAX_FUSED_WEIGHTS and activation in _FUSED_ACTIVATIONS
 
-    def initialise(self, generator: np.random.Generator, blind: bool = True) -> None:
+    def initialise(self, generator: np.random.Generator, zero_last_layer: bool = True) -> None:
         """Make the layers orthogonal, but if `blind` leave the last one at zero.
 
         The first outputs are then zero for any input, so the first policy does not depend on
@@ -57,7 +57,7 @@ class MLP(nn.Module):
         """
         with torch.no_grad():
             self.weights.zero_()
-            for matrix, _ in list(self.layers())[: -1 if blind else None]:
+            for matrix, _ in list(self.layers())[: -1 if zero_last_layer else None]:
                 matrix.copy_(orthogonal(generator, len(matrix), matrix.shape[1], math.sqrt(2)))
 
     def layers(self, weights: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:

@@ -171,7 +171,7 @@ class MLPMuZero(MuZeroNetwork):
             self.encoder.initialise(generator)
         for name, part in self.named_children():
             if isinstance(part, MLP):
-                part.initialise(generator, blind=name != "representation")
+                part.initialise(generator, zero_last_layer=name != "representation")
 
     def fit_linear_dynamics(self, transitions: Iterable[tuple[Inputs, Inputs]]) -> None:
         """Fit the linear map by ridge regression, unless it has been trained already.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.errors import UsageError
-from randori.base.threads import side_by_side
+from randori.base.threads import parallel_map
 from randori.base.types import Array
 from randori.nets.distributions import ActionDistribution
 
@@ -74,7 +74,7 @@ class Network(nn.Module, abc.ABC):
 
     head: ActionDistribution
     memory_size: int  # Of its hidden state.
-    blind_at_first = False  # Whether a fresh one's outputs ignore its inputs.
+    starts_with_zero_outputs = False  # Whether a fresh one's outputs ignore its inputs.
     fused = False  # Whether all of it runs on the compiled kernels.
 
     @abc.abstractmethod
@@ -109,7 +109,7 @@ class Network(nn.Module, abc.ABC):
         chunks = [inputs.span(slice(start, start + size)) for start in range(0, len(inputs), size)]
         infer = self._infer_some_values
         in_parallel = len(chunks) > 1 and self.fused
-        values = side_by_side(infer, chunks) if in_parallel else map(infer, chunks)
+        values = parallel_map(infer, chunks) if in_parallel else map(infer, chunks)
         return np.concatenate([np.zeros(0, np.float32), *values], dtype=np.float32)
 
     def value_only(self, inputs: Inputs) -> dict[nn.Parameter, Tensor]:

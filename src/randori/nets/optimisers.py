@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from randori.base.errors import DivergedError
-from randori.base.kernels import either_way, fast_kernel, inner, sum_kernel
+from randori.base.kernels import fast_kernel, inner, jitable, sum_kernel
 from randori.base.types import Array, State
 
 _BETA_1 = 0.9
@@ -228,7 +228,7 @@ def _sum_of_squares(values: Array) -> float:
     return total
 
 
-@either_way
+@jitable
 def _bias_corrected(step: int, lr: float, momentum: float) -> tuple[float, float]:
     """The step size and epsilon, with Adam's correction for moments that began at zero."""
     correction = math.sqrt(1 - _BETA_2**step)

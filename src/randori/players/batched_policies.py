@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from randori.agents.dispatch import runs
+from randori.agents.dispatch import group_by_index
 from randori.agents.player import ActInput, ActOutput, NamedPlayer
 from randori.agents.policy_agent import PolicyAgent
 from randori.base.types import Array
@@ -47,7 +47,7 @@ class BatchedPolicies:
         """Each has been checked already."""
 
     def choose(self, turn: ActInput) -> ActOutput:
-        order, parts = runs(self._player_ids(turn))
+        order, parts = group_by_index(self._player_ids(turn))
         turn = turn.take(order)
         first_id = parts[0][0]
         first = self.agents[first_id]

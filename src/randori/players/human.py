@@ -17,7 +17,7 @@ _MAX_CHARACTERS = 1000
 _MAX_LISTED = 60
 
 
-class LeftError(UsageError):
+class PlayerQuitError(UsageError):
     """The person has stopped playing."""
 
 
@@ -77,7 +77,7 @@ def _read_line() -> str:
     if not (line and sys.stdin.isatty()):  # Nothing has echoed it.
         terminal.say(typed)
     if not line or typed.casefold() in ("q", "quit", "exit"):
-        raise LeftError("The person left before the games were over.")
+        raise PlayerQuitError("The person left before the games were over.")
     return typed
 
 

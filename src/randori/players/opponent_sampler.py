@@ -16,11 +16,11 @@ from randori.maths.sampling import uniforms
 from randori.players.batched_policies import BatchedPolicies
 from randori.players.user import UserPlayer
 
-ITSELF = -1  # In place of a player's id: the learner fills both sides.
+SELF_PLAY = -1  # In place of a player's id: the learner fills both sides.
 _BATCHED = -2  # The id of the `BatchedPolicies`.
 
 
-class Seatable(Protocol):
+class PlayerFactory(Protocol):
     """A description of a player that can be pickled, and built once its environment exists."""
 
     def seat(self, env: Env) -> NamedPlayer:
@@ -38,8 +38,8 @@ class OpponentDistribution(NamedTuple):
     """Players by their ids, and the probability with which a new game samples each."""
 
     owner: int  # Whom they play against.
-    players: Mapping[int, Seatable]
-    odds: Mapping[int, float]
+    players: Mapping[int, PlayerFactory]
+    probs: Mapping[int, float]
     counts: bool = True  # Whether the new games' outcomes count.
 
 
@@ -55,10 +55,10 @@ class OpponentSampler:
         self.sides = match.sides
         self.memory_size = match.memory_size + 1 if match.memory_size else 0
         # [copy] the id of each game's opponent. It is replaced, never mutated.
-        self.facing: Array = np.full(env.copies, ITSELF)
+        self.facing: Array = np.full(env.copies, SELF_PLAY)
         self._players: dict[int, NamedPlayer] = {}
         self._user_players: dict[tuple[int, int], NamedPlayer] = {}
-        self.enter(OpponentDistribution(0, {}, {ITSELF: 1.0}))
+        self.enter(OpponentDistribution(0, {}, {SELF_PLAY: 1.0}))
 
     def enter(self, distribution: OpponentDistribution) -> None:
         """Sample from `distribution` from now on. An opponent in mid-game stays to finish it."""
@@ -73,8 +73,8 @@ class OpponentSampler:
         players[_BATCHED] = NamedPlayer("of the league", batched)
         self._players = players
         self._batched_ids = np.array(list(batched.agents))
-        self._ids = np.array(list(distribution.odds))
-        self._cumulative_probs = np.cumsum(list(distribution.odds.values()))
+        self._ids = np.array(list(distribution.probs))
+        self._cumulative_probs = np.cumsum(list(distribution.probs.values()))
         self.counts = distribution.counts
 
     def sample_opponents(self, copies: Array, rng_states: Array) -> None:
@@ -86,7 +86,7 @@ class OpponentSampler:
 
     def has_players(self, facing: Array) -> bool:
         """Whether it has all the players in `facing`, and so could continue their games."""
-        return set(facing.tolist()) <= {ITSELF, *self._players}
+        return set(facing.tolist()) <= {SELF_PLAY, *self._players}
 
     def check_fit(self, group: SeatGroup) -> None:
         """A league checks each player as it joins."""

@@ -9,7 +9,7 @@ from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.envs.env import Env, HasExpert, SeatGroup
 from randori.maths.rng import uniform
-from randori.maths.sampling import NO_MASKS, draw_from
+from randori.maths.sampling import NO_MASKS, sample_categorical
 
 
 class RandomPlayer:
@@ -39,7 +39,10 @@ class RandomPlayer:
         legal = np.ones(shape) if turn.masks is None else turn.masks
         probs = legal / legal.sum(axis=1, keepdims=True)
         return PolicyValue(
-            probs, draw_from(probs, turn.streams), np.full(len(probs), np.nan), heeds_greedy=False
+            probs,
+            sample_categorical(probs, turn.streams),
+            np.full(len(probs), np.nan),
+            heeds_greedy=False,
         )
 
 

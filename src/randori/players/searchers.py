@@ -12,7 +12,7 @@ from randori.base.types import Array
 from randori.envs.boards import Board
 from randori.envs.env import Env, SeatGroup
 from randori.envs.game_state import GameState, rules_of
-from randori.maths.sampling import draw_from
+from randori.maths.sampling import sample_categorical
 from randori.search.mcts import mcts
 from randori.search.minimax import TIE, minimax
 
@@ -39,7 +39,7 @@ class Searcher(abc.ABC):
             )
         if rules.simultaneous:
             raise UsageError("Seats move at once in this game, and a search needs them in turn.")
-        rules.vet()
+        rules.check_searchable()
         self._bounds = float(rules.least), float(rules.most)
 
     def check_fit(self, group: SeatGroup) -> None:  # noqa: B027
@@ -48,7 +48,9 @@ class Searcher(abc.ABC):
     def choose(self, turn: ActInput) -> ActOutput:
         analysis = self.analyse(turn)
         sampling = analysis.is_policy and not turn.greedy
-        actions = draw_from(analysis.probabilities, turn.streams) if sampling else analysis.best
+        actions = (
+            sample_categorical(analysis.probabilities, turn.streams) if sampling else analysis.best
+        )
         return ActOutput(actions, turn.memory)
 
     def analyse(self, turn: ActInput) -> PolicyValue:

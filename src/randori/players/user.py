@@ -14,7 +14,7 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.envs.env import SeatGroup
 from randori.envs.space_spec import SpaceSpec
-from randori.maths.sampling import draw_from
+from randori.maths.sampling import sample_categorical
 
 _POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
 
@@ -69,7 +69,7 @@ class UserPlayer:
         for row, answer in enumerate(self._answers(turn)):
             if _is_distribution(answer, turn):
                 probs.append(self._probs_from(answer, turn, row))
-                index = draw_from(probs[-1][None], turn.streams[row:], turn.greedy)
+                index = sample_categorical(probs[-1][None], turn.streams[row:], turn.greedy)
                 actions[row] = index[0] + action_spec.leaves[0].starts
             elif not write_action(action_spec, actions[row, ...], answer):
                 raise illegal(self._name, answer, turn, row)

@@ -81,7 +81,7 @@ def findings(env: Any, arguments: Mapping[str, Any]) -> Findings:
 
 
 @contextlib.contextmanager
-def holding(env: Any, close: Callable[[], None]) -> Iterator[None]:
+def registered_as_open(env: Any, close: Callable[[], None]) -> Iterator[None]:
     """Register open copies of `env`, with the function by which another user can `close` them."""
     entry = _identity(env), close
     _open_copies.append(entry)

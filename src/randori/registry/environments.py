@@ -73,7 +73,7 @@ def opened(
 
 
 @contextlib.contextmanager
-def opened_untested(
+def opened_without_probe(
     env: EnvLike,
     copies: int,
     arguments: Mapping[str, Any],
@@ -108,11 +108,11 @@ def may_have_side_effects(env: EnvLike) -> bool:
     return not (is_built(env) or env_ids.only_simulates(env))
 
 
-def opened_elsewhere(
+def opened_in_subprocess(
     env: EnvLike, arguments: Mapping[str, Any], copies: int, changes: Mapping[str, Any]
 ) -> contextlib.AbstractContextManager[Env]:
     """Copies for a subprocess, which must equal the parent's copies after its first."""
-    return opened_untested(env, copies, arguments, changes, spare=True)
+    return opened_without_probe(env, copies, arguments, changes, spare=True)
 
 
 @contextlib.contextmanager
@@ -142,7 +142,7 @@ def opener_for_workers(
 ) -> Callable[[int], contextlib.AbstractContextManager[Env]]:
     """A picklable function that opens so many copies of `env`, which has been probed here."""
     source = env_ids.portable(env)
-    return functools.partial(opened_untested, source, arguments=arguments, changes=changes)
+    return functools.partial(opened_without_probe, source, arguments=arguments, changes=changes)
 
 
 def require_workers_can_play(env: EnvLike, shown: bool) -> None:

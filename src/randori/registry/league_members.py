@@ -13,7 +13,7 @@ from randori.league import final_ratings
 from randori.league.lineage_config import BEST, NASH
 from randori.league.payoffs import COLUMNS, FEW_GAMES
 from randori.league.pool import ABOUT, AGENT, OPTIMISER
-from randori.league.population import saved_ladder
+from randori.league.population import saved_standings
 from randori.league.standings import LeagueStandings
 from randori.storage import checkpoints
 from randori.storage.run import MEMBERS, checkpoints_of, is_run, peek_record
@@ -39,7 +39,7 @@ def read(run: Path, name: str) -> Member:
             return Member(None, named.get(name, metadata["parent"]))
         return Member(checkpoints.read(folder, [AGENT]).parts[AGENT], None, metadata["greedy"])
     population = _population(run, f"the member {name!r}")
-    league, _ = saved_ladder(population)
+    league, _ = saved_standings(population)
     if name in population["lineages"]:
         return Member(population["lineages"][name]["progress"]["weights"])
     if name == NASH:
@@ -61,7 +61,7 @@ def optimiser(run: Path, name: str | None) -> State:
 def standings(run: Path) -> State:
     """The rated players and all payoffs, as of the run's latest checkpoint."""
     population = _population(run, "standings")
-    league, main_lineage = saved_ladder(population, run)
+    league, main_lineage = saved_standings(population, run)
     payoffs = []
     for pair, sums in zip(league.names[league.payoffs.pairs], league.payoffs.sums, strict=True):
         means = sums[3:5] / sums[:3].sum()

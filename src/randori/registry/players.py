@@ -188,7 +188,7 @@ def find_player(player: PlayerLike | PlayerSpec, trust_code: bool = False) -> Pl
     if isinstance(player, str | os.PathLike):
         return _saved_player(player, trust_code)
     if isinstance(player, Agent):
-        return of_agent("agent", player, UNSAVED)
+        return spec_of_agent("agent", player, UNSAVED)
     return _user_player(
         getattr(player, "__name__", type(player).__name__), player, user_code.hold(player)
     )
@@ -204,12 +204,14 @@ def searching(found: Sequence[PlayerSpec], simulations: int | None) -> list[Play
     return [each.searching(simulations) for each in found]
 
 
-def find_searching(player: PlayerLike, simulations: int | None, trust_code: bool) -> PlayerSpec:
+def find_with_simulations(
+    player: PlayerLike, simulations: int | None, trust_code: bool
+) -> PlayerSpec:
     """The spec of one player, with that many simulations if it searches."""
     return searching([find_player(player, trust_code)], simulations)[0]
 
 
-def of_agent(name: str, agent: Agent, portable_name: str) -> PlayerSpec:
+def spec_of_agent(name: str, agent: Agent, portable_name: str) -> PlayerSpec:
     """The spec of an agent that is already loaded."""
     return PlayerSpec(name, lambda env: agent, portable_name, agent, origin=agent.origin)
 
@@ -239,14 +241,16 @@ def _saved_player(player: str | os.PathLike[str], trust_code: bool) -> PlayerSpe
         require_trust(source if user_code.is_reference(source) else None, trust_code)
         return replace(find_player(str(script), trust_code), name=name)
     portable = _prefixed(str(user_path(player).absolute()), greedy)
-    found = of_agent(name, agent_from(agent, trust_code), portable)
+    found = spec_of_agent(name, agent_from(agent, trust_code), portable)
     return replace(found, greedy=greedy, origin=origin)
 
 
 def _unpickle(name: str, portable_name: str, saved: State | None, greedy: bool) -> PlayerSpec:
     """A spec that another process had looked up, and so trusted."""
     agent = None if saved is None else agent_from(saved, trust_code=True)
-    found = find_player(portable_name) if agent is None else of_agent(name, agent, portable_name)
+    found = (
+        find_player(portable_name) if agent is None else spec_of_agent(name, agent, portable_name)
+    )
     return replace(found, name=name, portable_name=_prefixed(portable_name, greedy), greedy=greedy)
 
 
@@ -270,7 +274,7 @@ def _expert(env: Env) -> Player:
 
 def _user_player(name: str, source: Any, portable_name: str) -> PlayerSpec:
     if isinstance(source, Agent):
-        return of_agent(name, source, portable_name)
+        return spec_of_agent(name, source, portable_name)
     build = functools.partial(UserPlayer, name, source)
     try:
         build()

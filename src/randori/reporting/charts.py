@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from randori.base.text import figure
+from randori.base.text import format_number
 from randori.base.types import Array
 from randori.reporting.history import Curve
 
@@ -138,12 +138,14 @@ def chart(
     tooltips = []
     for x in np.linspace(0, end / unit, _TOOLTIPS + 1)[1:] if with_tooltips else ():
         lines = [
-            f"{each.name}: {figure(float(np.interp(x, line_band.x, line_band.median)))}"
+            f"{each.name}: {format_number(float(np.interp(x, line_band.x, line_band.median)))}"
             for each, line_band in pairs
             if line_band.x[0] <= x <= line_band.x[-1]
         ]
         half = WIDTH // _TOOLTIPS // 2 + 1
-        tooltips.append((int(x_axis(x)) - half, 2 * half, [f"{figure(x)} {x_title}", *lines]))
+        tooltips.append(
+            (int(x_axis(x)) - half, 2 * half, [f"{format_number(x)} {x_title}", *lines])
+        )
     y_ticks = [(HEIGHT - place, label) for place, label in y_axis.ticks()]
     return Chart(title, x_title, x_axis.ticks(), y_ticks, strokes, tooltips)
 

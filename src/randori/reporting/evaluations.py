@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from randori.agents.loading import agent_from
-from randori.api.evaluate import EvalConfig, Evaluator, table_for
-from randori.api.task_arguments import EnvArguments
+from randori.api.evaluate import EvalConfig, Evaluator, runner_for
 from randori.base import imports, secrets, user_code
 from randori.base.errors import UsageError
 from randori.base.text import listed
 from randori.base.types import State
-from randori.collect.lineups import as_trained
+from randori.collect.lineups import with_trained_teams
 from randori.envs.env import Renderable, TextRenderable
 from randori.evaluation.episodes import Evaluation, first_episode
 from randori.registry import env_ids, environments, references
+from randori.registry.env_arguments import EnvArguments
 from randori.registry.environments import EnvLike
-from randori.registry.players import GREEDY, UNSAVED, find_player, is_script, of_agent
+from randori.registry.players import GREEDY, UNSAVED, find_player, is_script, spec_of_agent
 from randori.reporting import videos
 from randori.reporting.groups import RunData, short_name
 from randori.storage.run import RunRecord
@@ -56,9 +56,11 @@ class RunEvaluator:
         }
         shown_arguments = listed(EnvArguments(self._arguments, self._changes).shown())
         self.task = ", ".join(filter(None, ["" if is_own_env else env_name, shown_arguments]))
-        self._player = of_agent(run.name, agent_from(parts["agent"], config.trust_code), UNSAVED)
+        self._player = spec_of_agent(
+            run.name, agent_from(parts["agent"], config.trust_code), UNSAVED
+        )
         with environments.opened(self._env, 1, self._arguments, self._changes) as env:
-            env_spec = as_trained(env.layout, [self._player.seat(env)])
+            env_spec = with_trained_teams(env.layout, [self._player.seat(env)])
             self._modes = getattr(env, "render_modes", ())
         seats = record.settings.get("seats")
         has_opponent = env_spec.seats > 1 and (seats or not env_spec.is_one_team)
@@ -102,7 +104,7 @@ class RunEvaluator:
         max_steps = min(config.max_steps or videos.MAX_STEPS, videos.MAX_STEPS)
         with environments.opened(self._env, 1, self._arguments, self._changes, render_mode) as env:
             steps = first_episode(
-                table_for(env, self._player, opponent, config), config.seed, max_steps
+                runner_for(env, self._player, opponent, config), config.seed, max_steps
             )
             if mode == "rgb_array" and isinstance(env, Renderable):
                 return videos.image_video(steps, lambda: env.render(0), env.frames_per_second)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from randori.api.compare import OF_THE_RUN, facts_of
 from randori.base import user_code
+from randori.evaluation.across_runs import RUN_FIELDS, comparable_settings
 from randori.evaluation.episodes import Evaluation
 from randori.reporting.history import EVALUATION, RETURN, History
 from randori.storage.run import RunRecord
@@ -31,7 +31,7 @@ class RunData:
     @functools.cached_property
     def facts(self) -> dict[str, str]:
         """The run's configuration apart from its seed, as flat text."""
-        return facts_of(self.record)
+        return comparable_settings(self.record)
 
 
 @dataclass
@@ -99,7 +99,7 @@ def differing(groups: Sequence[RunGroup]) -> list[str]:
     counts = {}
     for name in dict.fromkeys(name for group in groups for name in group.facts):
         root = name.partition(".")[0]
-        is_shared = root in {*OF_THE_RUN, "code"}
+        is_shared = root in {*RUN_FIELDS, "code"}
         concerned = (g for g in groups if is_shared or root in g.runs[0].record.settings)
         counts[name] = len({group.facts.get(name) for group in concerned})
     return sorted((name for name in counts if counts[name] > 1), key=lambda name: -counts[name])

@@ -10,7 +10,7 @@ from randori.base.text import shown
 from randori.base.types import State
 from randori.league.payoffs import FEW_GAMES
 from randori.league.pool import ABOUT
-from randori.league.population import saved_ladder
+from randori.league.population import saved_standings
 from randori.league.standings import LeagueStandings
 from randori.reporting.charts import COLOURS, WIDTH, Axis
 from randori.storage import checkpoints
@@ -54,7 +54,7 @@ class League(NamedTuple):
 
 def read_league(run: Path, population: State) -> League:
     """The league whose `population` is in a checkpoint of `run`."""
-    league_standings, lead = saved_ladder(population, run)
+    league_standings, lead = saved_standings(population, run)
     standings = league_standings.standings(lead, league_standings.ratings())[:_MAX_RATED]
     players, payoffs = _payoffs(league_standings, [row["player"] for row in standings])
     lineages = list(population["lineages"])

@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from randori.base.secrets import scrubbed
-from randori.base.text import figure, printable
+from randori.base.text import format_number, printable
 from randori.base.version import __version__
 from randori.reporting import charts, leagues, tables
 from randori.reporting.charts import COLOURS, Chart, Series
@@ -188,7 +188,7 @@ def _as_text(text: str) -> str:
 
 
 def _figure(value: Any) -> str:
-    return figure(value if is_number(value) else None)
+    return format_number(value if is_number(value) else None)
 
 
 def _duration(seconds: float) -> str:

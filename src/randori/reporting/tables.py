@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from randori.api.compare import Scored, across_like_runs, shown_setting
 from randori.base.arguments import masked_within
 from randori.base.plain import leaves
 from randori.base.text import shown
 from randori.base.types import State
+from randori.evaluation.across_runs import RunReturns, across_like_runs, setting_for_display
 from randori.reporting.groups import RunData, RunGroup, differing
 from randori.reporting.history import PHASES, interval_of, is_number
 
@@ -44,7 +44,7 @@ def time_spent(group: RunGroup) -> tuple[float, list[tuple[str, float]]]:
 def changes(run: RunData) -> list[tuple[float, str]]:
     """The changes that stages, callbacks and resumes made, each with its step."""
     resumed = [
-        (each["steps"], {each["setting"]: shown_setting(each["setting"], each["new"])})
+        (each["steps"], {each["setting"]: setting_for_display(each["setting"], each["new"])})
         for each in run.record.changes[:_MAX_CHANGES]
     ]
     staged = [(steps, masked_within(changed)) for steps, changed in run.history.changes]
@@ -63,7 +63,7 @@ def fresh_scores(groups: Sequence[RunGroup]) -> list[Score]:
             facts = vars(evaluation) | {"task": run.task, "steps": run.steps}
             rows.append(_score(group, run.name, facts))
         scored = [
-            Scored(run.name, run.record, run.iteration, run.task, evaluation.returns)
+            RunReturns(run.name, run.record, run.iteration, run.task, evaluation.returns)
             for run, evaluation in played
         ]
         for each in across_like_runs(scored):

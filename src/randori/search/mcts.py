@@ -7,7 +7,7 @@ so it needs no setting for each game.
 
 import math
 
-from randori.base.kernels import either_way, kernel
+from randori.base.kernels import jitable, kernel
 from randori.base.types import Array
 from randori.envs.game_state import CHANCE, OVER, GameState
 from randori.maths.rng import uniform
@@ -116,7 +116,7 @@ def mcts(
     return actions[chosen], value, actions[first:end], visits[first:end]
 
 
-@either_way
+@jitable
 def _proved_child(
     span: tuple[int, int], proofs: list[int], payoffs: list[float], max_return: float
 ) -> int:
@@ -130,7 +130,7 @@ def _proved_child(
     return best if best >= 0 and (all_proved or payoffs[best] >= max_return) else -1
 
 
-@either_way
+@jitable
 def _shuffle(items: list[int], first: int, rng_states: Array, row: int) -> None:
     for i in range(len(items) - 1, first, -1):
         j = first + int(uniform(rng_states, row) * (i - first + 1))

@@ -7,7 +7,7 @@ position's value is its payoff so far.
 
 import math
 
-from randori.base.kernels import either_way, kernel
+from randori.base.kernels import jitable, kernel
 from randori.base.types import Array
 from randori.envs.game_state import CHANCE, OVER, GameState
 
@@ -35,7 +35,7 @@ def minimax(root: GameState, depth: int, budget: int, stop: Array) -> list[float
     return values
 
 
-@either_way
+@jitable
 def _alpha_beta(
     position: GameState, seat: int, depth: int, alpha: float, budget: int, stop: Array
 ) -> tuple[float, int]:

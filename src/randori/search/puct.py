@@ -12,7 +12,7 @@ import numpy as np
 
 from randori.base.kernels import inner, kernel, lean_kernel
 from randori.base.types import Array
-from randori.maths.sampling import dirichlet, draw_from
+from randori.maths.sampling import dirichlet, sample_categorical
 from randori.search.tree import (
     Tree,
     action_of_key,
@@ -64,7 +64,7 @@ class PUCT:
         policies, actions = _visit_policies(self._tree.edges, self._tree.nodes)
         if self._temperature:
             weights = (policies / policies.max(1, keepdims=True)) ** (1 / self._temperature)
-            actions = draw_from(weights, self._rng_states)
+            actions = sample_categorical(weights, self._rng_states)
         return policies, actions
 
 

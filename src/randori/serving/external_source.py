@@ -117,7 +117,7 @@ class RowLayout:
         """A row for each decision. Where `is_logged_action` [row], the client chose the action."""
         assert act_output.samples is not None
         rows = np.zeros(len(is_logged_action), self.type)
-        rows["view"] = act_output.views
+        rows["view"] = act_output.preprocessed_obs
         rows["seat"] = act_input.seats
         rows["version"] = version
         rows["memory"] = act_input.memory[:, : self._policy.network_memory]
@@ -141,7 +141,7 @@ class RowLayout:
         row = np.zeros(1, self.type)
         memories = np.zeros((1, policy.memory_size), np.float32)
         memories[0] = 0 if memory is None else memory
-        row["view"] = policy.look(observations, memories)[0]
+        row["view"] = policy.preprocess(observations, memories)[0]
         row["memory"] = memories[:, : policy.network_memory]
         return row.tobytes()
 
@@ -174,7 +174,7 @@ class RowLayout:
             carried=(column("version") != version) | is_logged_action,
             cut_observations=column("view", is_final),
             cut_memories=column("memory", is_final),
-            shown=is_logged_action if is_logged_action.any() else None,
+            is_logged_action=is_logged_action if is_logged_action.any() else None,
         )
 
     def lags(self, trajectories: Sequence[Trajectory], version: int) -> Array:
@@ -360,7 +360,7 @@ class ExternalEnvSource:
                 for each in self._trajectories
             ]
         own = {"held": held, "version": self._version, "row_bytes": self.row_bytes}
-        return self.seeds.saved_with() | own
+        return self.seeds.source_state() | own
 
     def restore(self, state: State, same_task: bool = True) -> bool:
         self.seeds = Seeds(**state["seeds"])

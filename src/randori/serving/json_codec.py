@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from pydantic_core import SchemaValidator
 from pydantic_core import core_schema as core
 
-from randori.agents.agent import one_mask
+from randori.agents.agent import checked_mask
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.envs import masks, spaces
@@ -65,7 +65,9 @@ class JsonCodec:
         space_spec = self.group.actions
         if mask is None and self._has_own_mask:
             try:
-                found = one_mask(self.group, None, packed(self.group.observations, [observation]))
+                found = checked_mask(
+                    self.group, None, packed(self.group.observations, [observation])
+                )
             except UsageError as error:
                 raise RequestError(422, "observation", str(error)) from None
             return None if found is None else list(found[0])

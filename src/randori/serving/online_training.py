@@ -105,7 +105,9 @@ class ServedTrainer(Trainer):
         if any(value and value != getattr(record, name, value) for name, value in new.items()):
             log.warning("%s has begun already, so --seed and --init are not used.", out)
         if record is not None and record.algorithm == algorithm:
-            config = find_algorithm(algorithm).settings.parse(record.settings).news_in(config)
+            config = (
+                find_algorithm(algorithm).settings.parse(record.settings).effective_changes(config)
+            )
         return cls.resume(out, config, env=spaces, algorithm=algorithm, workers=0, **always)
 
     @staticmethod
@@ -113,16 +115,16 @@ class ServedTrainer(Trainer):
         return ExternalEnvSetup(spec)
 
     @property
-    def inbox(self) -> ExternalEnvSource:
+    def external_source(self) -> ExternalEnvSource:
         """The source in which the server records its clients' steps."""
-        return cast(ExternalEnvSetup, self._loop.rig).source
+        return cast(ExternalEnvSetup, self._loop.setup).source
 
     def require_room(self, queued_steps: int | None) -> None:
         """Let `queued_steps` wait for the learner, or raise if memory cannot hold them."""
-        self.inbox.max_steps = queued_steps
+        self.external_source.max_steps = queued_steps
         for policy in policies_of(self.agent):
             try:
-                require_room(policy, self.inbox.capacity // len(policy.group.seats))
+                require_room(policy, self.external_source.capacity // len(policy.group.seats))
             except UsageError as error:
                 raise UsageError(f"{error} Or lower the limit `queued_steps`.") from None
 
@@ -139,7 +141,7 @@ class ServedTrainer(Trainer):
     ) -> None:
         """Train until the source is shut or a limit is met, and leave the server the last agent."""
         loop = self._loop
-        source = self.inbox
+        source = self.external_source
         # The server checks the time limit itself, since it mostly waits and serves on afterwards.
         deadline = time.monotonic() + (limits.seconds or math.inf)
         count_limits = replace(limits, seconds=None)
@@ -165,7 +167,7 @@ class ServedTrainer(Trainer):
         loop.trackers.outcome = FINISHED  # A closed source is no failure.
         if not stopping.is_set():
             source.shut()
-            source.set_weights(loop.rig.learner.weights())
+            source.set_weights(loop.setup.learner.weights())
             self.save()
             policy_server.status = self.status(learning=False)
             log.warning("Learning is over, and the run is saved. Its agent is still being served.")

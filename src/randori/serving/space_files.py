@@ -24,7 +24,7 @@ from randori.base.settings import Checked, validated
 from randori.base.text import read_text
 from randori.base.types import Array, State
 from randori.envs import spaces
-from randori.envs.adapters.python_games import MAX_SEATS, grouped
+from randori.envs.adapters.python_games import MAX_SEATS, seat_groups
 from randori.envs.env import EnvSpec, SeatGroup
 from randori.registry import environments
 from randori.registry.configs import read_toml
@@ -145,7 +145,7 @@ def _read_group(table: State) -> SeatGroup:
     given = _validate(_GroupTable, table)
     observations = spaces.rebuild(_from_table(given.observation, "observation"))
     actions = spaces.rebuild(_from_table(given.action, "action"))
-    (group,) = grouped([(observations, actions)], given.masked)
+    (group,) = seat_groups([(observations, actions)], given.masked)
     if given.masked and not group.masked:
         raise UsageError("Only discrete actions can be `masked`.")
     return replace(group, seats=tuple(given.seats))

@@ -10,7 +10,7 @@ from randori.agents.multi_policy import policies_of
 from randori.agents.player import NamedPlayer
 from randori.base.errors import whole_number
 from randori.base.types import State
-from randori.learning.factory import threads_for
+from randori.learning.factory import torch_threads_for
 from randori.maths.rng import MAX_SEED
 from randori.serving.agent_loader import AgentLoader
 from randori.serving.limits import ServerLimits
@@ -43,7 +43,7 @@ def serve_learner(
     trainer.require_room(limits.queued_steps)
     trainer.save()  # So that the run can be loaded from the start.
     agent = trainer.agent
-    source = trainer.inbox
+    source = trainer.external_source
     groups = [policy.group for policy in policies_of(agent)]
     policy_server = PolicyServer(
         NamedPlayer("agent", agent), groups, limits, source.seeds.next(0), source
@@ -59,5 +59,5 @@ def serve_learner(
 
 def _choose_threads(player: Any) -> None:
     """Clients often share the machine, and a thread that must wait for a core slows the rest."""
-    if all(threads_for(policy) == 1 for policy in policies_of(player)):
+    if all(torch_threads_for(policy) == 1 for policy in policies_of(player)):
         torch.set_num_threads(1)

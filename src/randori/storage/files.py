@@ -93,7 +93,7 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def replace_whole(path: Path, content: bytes) -> None:
+def replace_atomically(path: Path, content: bytes) -> None:
     """Replace a run's file atomically. For a path that the user names, use `Output`."""
     draft = partial(path)
     with writing(path):

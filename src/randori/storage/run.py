@@ -94,7 +94,7 @@ def peek_record(folder: Path) -> RunRecord | None:
 
 def _write_record(folder: Path, record: RunRecord) -> None:
     text = json.dumps(record.masked().model_dump(), indent=2) + "\n"
-    files.replace_whole(folder / RECORD, text.encode())
+    files.replace_atomically(folder / RECORD, text.encode())
 
 
 def _parse_record(folder: Path) -> RunRecord | None:

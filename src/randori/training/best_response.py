@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from randori.api.evaluate import MAX_EPISODES, EvalConfig, evaluate_one
-from randori.api.task_arguments import EnvArguments, arguments_for
 from randori.base.errors import UsageError, whole_number
 from randori.collect.runner import EnvRunner
 from randori.evaluation.exploitability import NotExactError, exact_gains
@@ -18,8 +17,9 @@ from randori.maths.intervals import MIN_SAMPLES, Interval, mean_interval
 from randori.maths.rng import MAX_SEED
 from randori.registry import environments
 from randori.registry.configs import ConfigLike, read_config
+from randori.registry.env_arguments import EnvArguments, arguments_for
 from randori.registry.environments import EnvLike
-from randori.registry.players import PlayerLike, PlayerSpec, find_player, find_searching
+from randori.registry.players import PlayerLike, PlayerSpec, find_player, find_with_simulations
 from randori.training.limits import Limits
 from randori.training.trainer import Trainer
 
@@ -72,7 +72,7 @@ def exploit(
     seed = whole_number("seed", seed, 0, MAX_SEED)
     games = whole_number("games", games, most=MAX_EPISODES)
     settings = read_config(config)
-    found = find_searching(player, simulations, trust_code)
+    found = find_with_simulations(player, simulations, trust_code)
     if found.is_human:
         raise UsageError("A person cannot be measured in this way. Use `randori play`.")
     task = arguments_for(env, env_args, found)

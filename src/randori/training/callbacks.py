@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from randori.agents.agent import Agent
 from randori.base.errors import UsageError, brief
 from randori.base.plain import plain
-from randori.base.settings import overlaid
+from randori.base.settings import merge_changes
 from randori.base.types import State
 from randori.training.curriculum import Curriculum
 from randori.training.metrics import RecordLog
@@ -65,7 +65,7 @@ class Control:
         changes = self._setup.base.itemised(plain(settings, "A setting"))
         curriculum = self._curriculum.changed(changes, {})
         curriculum.settings_over(self._setup.base)  # Any error belongs to this call.
-        self._curriculum, self._chosen = curriculum, overlaid(self._chosen, changes)
+        self._curriculum, self._chosen = curriculum, merge_changes(self._chosen, changes)
 
     def set_env(self, **arguments: Any) -> None:
         """Change the environment's arguments."""
@@ -87,7 +87,7 @@ class Control:
         # Only now, since one call to `set` may be what makes another's setting act.
         if self._chosen:
             before = self._initial_curriculum.settings_over(self._setup.base)
-            self._setup.require_effect(self._curriculum, before.news_in(self._chosen))
+            self._setup.require_effect(self._curriculum, before.effective_changes(self._chosen))
         for name, value in self._original.items():
             if self.result.get(name, value) != value:
                 raise UsageError(f"A callback may add to the result, but not change {brief(name)}.")

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from randori.base import arguments
 from randori.base.errors import UsageError, error_context
-from randori.base.settings import Settings, overlaid
+from randori.base.settings import Settings, merge_changes
 from randori.base.types import State
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -33,7 +33,7 @@ class Curriculum:
         """The settings in force."""
         changes: State = {}
         for each in [*map(_settings_of, self._stages_so_far(base)), self.settings]:
-            changes = overlaid(changes, base.itemised(each))
+            changes = merge_changes(changes, base.itemised(each))
         if changes.get("tensorboard", base.tensorboard) != base.tensorboard:
             raise UsageError("`tensorboard` is for the whole run. Set it at the top level.")
         return base.revised(changes) if changes else base
@@ -46,7 +46,9 @@ class Curriculum:
     def changed(self, settings: Mapping[str, Any], env_args: Mapping[str, Any]) -> Self:
         """This curriculum with more changes by hand."""
         return replace(
-            self, settings=overlaid(self.settings, settings), env_args={**self.env_args, **env_args}
+            self,
+            settings=merge_changes(self.settings, settings),
+            env_args={**self.env_args, **env_args},
         )
 
     def after(self, result: State, base: Settings) -> Self:

@@ -26,7 +26,7 @@ from randori.league.worker import EvalTask, LeagueWorker, TaskResult, TrainTask
 from randori.players.opponent_sampler import MatchSpec
 from randori.registry import env_ids, environments
 from randori.registry.algorithms import find_algorithm
-from randori.registry.players import PlayerSpec, of_agent
+from randori.registry.players import PlayerSpec, spec_of_agent
 from randori.storage.run import MEMBERS, RunRecord
 from randori.training.curriculum import Curriculum
 from randori.training.online import OnlineSetup
@@ -163,7 +163,9 @@ class LeagueSetup(TrainingSetup):
 
     def _ray_executor(self, spec: WorkerSpec, placement: Placement, learners: int) -> RayExecutor:
         spec = replace(spec, env=env_ids.portable(environments.require_factory(spec.env)))
-        whole, per_learner = placement.shared_out(learners, self._record.device.startswith("cuda"))
+        whole, per_learner = placement.split_among_learners(
+            learners, self._record.device.startswith("cuda")
+        )
         self._workers_per_learner = max(per_learner.workers, 1)
         values = for_algorithm(self.settings.plain()) | _NO_EVALUATION
         scripts = [each for each in self._outsiders.values() if each.agent is None]
@@ -212,7 +214,7 @@ class _RemoteWorker:
 
 
 def _load_player(name: str, weights: State, greedy: bool) -> PlayerSpec:
-    return replace(of_agent(name, agent_from(weights, trust_code=True), name), greedy=greedy)
+    return replace(spec_of_agent(name, agent_from(weights, trust_code=True), name), greedy=greedy)
 
 
 def _learner_count(placement: Placement, configs: Mapping[str, LineageConfig]) -> int:

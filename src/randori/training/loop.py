@@ -18,8 +18,8 @@ from randori.base.errors import RandoriError, UsageError
 from randori.base.interrupts import Interrupts
 from randori.base.types import State
 from randori.collect.episode_stats import Report
-from randori.league.step import StepResult, training_step
 from randori.learning.algorithm import announce_new_task, finished
+from randori.learning.step import StepResult, training_step
 from randori.storage.checkpoints import Checkpoint
 from randori.storage.run import Run
 from randori.tracking.tracker import FINISHED, outcome_of
@@ -43,7 +43,7 @@ class Loop:
     """
 
     def __init__(self, spec: RunSpec, setup: TrainingSetup, run: Run) -> None:
-        self.rig, self.run, self.record = setup, run, spec.record
+        self.setup, self.run, self.record = setup, run, spec.record
         self.records = RecordLog()
         self._curriculum, self._callback = spec.curriculum, spec.callback
         self._counters = RunCounters()
@@ -62,7 +62,7 @@ class Loop:
     @property
     def limits(self) -> Limits:
         """The limits that the run was last given, or else its budget."""
-        return Limits(**(self.record.limits or {"steps": self.rig.settings.budget}))
+        return Limits(**(self.record.limits or {"steps": self.setup.settings.budget}))
 
     def train(self) -> None:
         """Run one iteration."""
@@ -91,7 +91,7 @@ class Loop:
             self.save()
             if not interrupts.requested:
                 with interrupts.abandonable():
-                    self.rig.after_fit()
+                    self.setup.after_fit()
 
     def close(self) -> None:
         """Close the logs. The loop cannot be used again."""
@@ -101,10 +101,10 @@ class Loop:
     # One iteration.
 
     def _iterate(self, interrupts: Interrupts, limits: Limits) -> None:
-        settings, task = self.rig.settings, self._task
+        settings, task = self.setup.settings, self._task
         step = training_step(
-            self.rig.learner,
-            self.rig.source,
+            self.setup.learner,
+            self.setup.source,
             min_steps=settings.batch,
             steps_so_far=self._counters.steps,
             while_collecting=self._collecting(interrupts),
@@ -144,7 +144,7 @@ class Loop:
 
     def _count(self, step: StepResult) -> State:
         """Add `step` to the counters, and return its result."""
-        settings = self.rig.settings
+        settings = self.setup.settings
         early = min(step.lesson.early_seconds, step.sample_seconds)  # Learning during collection.
         timings = Timings(
             step.sample_seconds - early, step.learn_seconds + early, self._save_seconds
@@ -157,9 +157,9 @@ class Loop:
 
     def _labelled(self, result: State) -> State:
         """`result`, with the run's name and the state of its workers, learner and stages."""
-        labels: State = {"run": self.run.name, **self.rig.source.worker_stats()._asdict()}
-        labels["finished"] = finished(self.rig.learner)
-        if stages := len(self.rig.base.stages):  # A resume may have changed how many.
+        labels: State = {"run": self.run.name, **self.setup.source.worker_stats()._asdict()}
+        labels["finished"] = finished(self.setup.learner)
+        if stages := len(self.setup.base.stages):  # A resume may have changed how many.
             stage = min(result["stage"] or self._curriculum.stage + 1, stages)
             labels |= {"stage": stage, "stages_left": stages - stage}
         return result | labels
@@ -167,8 +167,8 @@ class Loop:
     def _evaluate(self, result: State, report: Report) -> None:
         """Put any evaluation that is due in `result`, and score the agent."""
         with self._timing_evaluation(result):
-            if self.rig.evaluation_is_due(result, report):
-                result["evaluation"] = self.rig.evaluate()
+            if self.setup.evaluation_is_due(result, report):
+                result["evaluation"] = self.setup.evaluate()
             self._rank = self._scorer.score(result, self._counters.seat_returns, report, self._task)
 
     @contextlib.contextmanager
@@ -182,16 +182,16 @@ class Loop:
 
     def _run_callback(self, result: State) -> CallbackOutcome:
         """What the stages, and then any callback, ask for after `result`."""
-        curriculum = self._curriculum.after(result, self.rig.base)
+        curriculum = self._curriculum.after(result, self.setup.base)
         if self._callback is None:
             return CallbackOutcome(curriculum, {}, save=False)
-        return run_callback(self._callback, result, curriculum, self.rig, self.records)
+        return run_callback(self._callback, result, curriculum, self.setup, self.records)
 
     def _apply(self, curriculum: Curriculum, result: State) -> None:
         """Put `curriculum` in force, and say in `result` what that changed."""
         if curriculum is self._curriculum:
             return
-        setup = self.rig
+        setup = self.setup
         settings = curriculum.settings_over(setup.base)
         env_changes = curriculum.env_changes(setup.base)
         changes = _differences(settings.plain(), setup.settings.plain())
@@ -228,9 +228,9 @@ class Loop:
         self._require_consistent()
         if self._saved is None:
             state = self._state()
-            parts = dict(zip(CHECKPOINT_PARTS, (self.rig.learner.weights(), state), strict=True))
+            parts = dict(zip(CHECKPOINT_PARTS, (self.setup.learner.weights(), state), strict=True))
             self._saved = self._writer.write_checkpoint(self._counters.iteration, parts, self._rank)
-            self.run.checkpoint_manager.prune(self.rig.settings.keep_checkpoints)
+            self.run.checkpoint_manager.prune(self.setup.settings.keep_checkpoints)
         return self._saved
 
     def save_progress(self) -> None:
@@ -240,25 +240,25 @@ class Loop:
 
     def save_if_due(self) -> None:
         """Save if `checkpoint_seconds` have passed. A source calls this while it waits for long."""
-        if self._writer.seconds_since_checkpoint() >= self.rig.settings.checkpoint_seconds:
+        if self._writer.seconds_since_checkpoint() >= self.setup.settings.checkpoint_seconds:
             self.save()
 
     def _state(self) -> State:
         return {
             "record": self.record.masked().model_dump(),
             "course": self._curriculum.state(),
-            "env_changes": secrets.masked(self.rig.env_changes),
+            "env_changes": secrets.masked(self.setup.env_changes),
             "task": self._task,
             "ledger": self._counters.state(),
             "scorer": self._scorer.state(),
             "result": self.result,
-            "learner": self.rig.learner.state(),
-            "source": self.rig.source.state(),
+            "learner": self.setup.learner.state(),
+            "source": self.setup.source.state(),
         }
 
     def _restore(self, checkpoint: Checkpoint) -> State:
         """Continue from `checkpoint`, and return its result as far as that still holds."""
-        setup, state = self.rig, checkpoint.parts["trainer"]
+        setup, state = self.setup, checkpoint.parts["trainer"]
         setup.learner.restore(checkpoint.parts["agent"], state["learner"])
         if not arguments.same_task(state["env_changes"], setup.env_changes):
             self._curriculum = replace(self._curriculum, tasks=self._curriculum.tasks + 1)
@@ -284,7 +284,7 @@ class Loop:
         self._require_consistent()
         self.trackers.outcome = FINISHED
         threads = torch.get_num_threads()
-        torch.set_num_threads(self.rig.threads or threads)
+        torch.set_num_threads(self.setup.threads or threads)
         try:
             with Interrupts(self._save_while_stuck) as interrupts:
                 try:

@@ -6,7 +6,7 @@ from typing import cast
 
 from randori.agents.multi_policy import policies_of
 from randori.algorithms.bc import ImitationSettings
-from randori.api.extract import counts_of, extract_into, find_data
+from randori.api.extract import extract_into, find_data, store_counts
 from randori.base.errors import UsageError, error_context
 from randori.base.memory import require_memory
 from randori.base.settings import Settings, iteration_steps
@@ -14,7 +14,7 @@ from randori.base.types import State
 from randori.collect.episode_stats import Report
 from randori.datasets.settings import ExtractionSettings
 from randori.datasets.source import DatasetSource, LoaderConfig
-from randori.datasets.store import Store, is_store
+from randori.datasets.store import FrameStore, is_store
 from randori.distributed.placement import Placement
 from randori.envs.symmetries import symmetries_of
 from randori.envs.teams import teamed
@@ -93,7 +93,7 @@ class OfflineSetup(TrainingSetup):
 
         run = open_run(self)
         if is_store(run.folder / FRAMES):
-            store = Store(run.folder / FRAMES, self._env_spec)
+            store = FrameStore(run.folder / FRAMES, self._env_spec)
         else:
             store = self._extract(spec, run)
         policies = policies_of(self.agent())
@@ -112,7 +112,7 @@ class OfflineSetup(TrainingSetup):
         due = result["finished"] or (epoch == result["epoch"] and epoch.bit_count() == 1)
         return bool(due) and self.periodic_evaluator.has_eval_opponent(self.settings)
 
-    def _extract(self, spec: RunSpec, run: Run) -> Store:
+    def _extract(self, spec: RunSpec, run: Run) -> FrameStore:
         """Extract the run's data into its folder, and warn of anything odd in it."""
         given = {str(name).partition(".")[0] for name in spec.given}
         options = {
@@ -130,7 +130,7 @@ class OfflineSetup(TrainingSetup):
             spec.record.trust_code,
             self._env_spec.teams,
         )
-        counts = counts_of(store, str(Path(run.name, FRAMES)))
+        counts = store_counts(store, str(Path(run.name, FRAMES)))
         log.warning("%s", counts)
         if not store.manifest.validation:
             log.warning("No episode is held out, so only `epochs` or a limit will stop this.")

@@ -12,7 +12,7 @@ from randori.base.settings import Settings
 from randori.league.lineage_config import BEST, NASH
 from randori.league.pool import AGENT
 from randori.league.settings import LeagueSettings, name_for
-from randori.registry.players import GREEDY, PlayerLike, PlayerSpec, find_player, of_agent
+from randori.registry.players import GREEDY, PlayerLike, PlayerSpec, find_player, spec_of_agent
 from randori.storage import checkpoints
 from randori.storage.run import MEMBERS, ExternalPlayerRecord, Run, RunRecord
 
@@ -130,7 +130,7 @@ def _recalled(run: Run, external: ExternalPlayerRecord, record: RunRecord) -> Pl
     if external.number is None:
         return find_player(external.player, record.trust_code)
     saved = checkpoints.read(run.opponents.place_of(external.number), ["agent"])
-    found = of_agent(
+    found = spec_of_agent(
         external.player, agent_from(saved.parts["agent"], trust_code=True), external.player
     )
     return replace(found, greedy=external.player.startswith(GREEDY))

@@ -14,7 +14,7 @@ from randori.base.plain import plain
 from randori.base.settings import Settings
 from randori.base.types import State
 from randori.collect.episode_stats import Report
-from randori.collect.lineups import against
+from randori.collect.lineups import lineups_against
 from randori.collect.runner import EnvRunner
 from randori.envs.env import Env, EnvSpec
 from randori.evaluation.episodes import Evaluation
@@ -100,7 +100,7 @@ class PeriodicEvaluator:
     def check_players(self, env: Env, agent: Callable[[], Agent], settings: Settings) -> None:
         """Raise `UsageError` unless the players of an evaluation could be seated in `env`."""
         if (opponent := self.opponent(settings)) is not None:
-            against(
+            lineups_against(
                 env.layout, [find_player(agent()).seat(env), opponent.seat(env)], _seats(settings)
             )
         elif settings.eval_steps is not None and _seats(settings):
@@ -148,7 +148,7 @@ class PeriodicEvaluator:
             max_steps=settings.eval_max_steps,
             opponent=find_player(rival),
             opening=None,
-            varies_any_pair=True,
+            opening_against_any_opponent=True,
             one_copy=self.make_room(),
         )
         changes = {**env_changes, **settings.eval_env_args}

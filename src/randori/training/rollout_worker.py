@@ -18,7 +18,7 @@ from randori.base.types import State
 from randori.collect.actor import Actor, Context, Inference
 from randori.collect.user_metrics import MetricsFn
 from randori.distributed import cluster
-from randori.distributed.subprocess_env import SubprocessEnv, can_use_subprocesses
+from randori.envs.adapters.subprocess_env import SubprocessEnv, can_use_subprocesses
 from randori.envs.env import Env, EnvSpec
 from randori.learning.algorithm import OptionalSettings, announce_new_task
 from randori.players.opponent_sampler import MatchSpec, OpponentDistribution, OpponentSampler
@@ -67,7 +67,7 @@ class WorkerSpec:
         if needs_test and 1 < copies <= (settings.env_processes or 1):  # A process for each copy.
             limit = environments.find_limit(self.env, self.env_args)
             needs_test = limit is None or not limit.is_per_process
-        opened = environments.opened if needs_test else environments.opened_untested
+        opened = environments.opened if needs_test else environments.opened_without_probe
         return env_stack.enter_context(opened(self.env, copies, self.env_args, env_changes))
 
 
@@ -193,7 +193,9 @@ class RolloutWorker:
         self.is_open = True
         self._env_stack = env_stack.pop_all()
         if environments.may_have_side_effects(self._spec.env):
-            self._env_stack.enter_context(copy_limits.holding(self._spec.env, self.close))
+            self._env_stack.enter_context(
+                copy_limits.registered_as_open(self._spec.env, self.close)
+            )
 
     def _in_subprocesses(
         self, env: Env, settings: Settings, env_changes: State, env_stack: contextlib.ExitStack
@@ -220,7 +222,9 @@ class RolloutWorker:
     def _code_bundle(self) -> CodeBundle:
         """The environment's code. It is kept, so an edit in mid-run reaches no later process."""
         source = env_ids.portable(self._spec.env)
-        return CodeBundle.pack(partial(environments.opened_elsewhere, source, self._spec.env_args))
+        return CodeBundle.pack(
+            partial(environments.opened_in_subprocess, source, self._spec.env_args)
+        )
 
     def _new_opponent_sampler(self, env: Env) -> OpponentSampler | None:
         match_spec = self._spec.match_spec
@@ -263,7 +267,7 @@ def require_copies(env: Env, settings: Settings) -> None:
 
 def require_same_spaces(new: EnvSpec, old: EnvSpec) -> None:
     """Refuse arguments that have led to `new` spaces, which the same agent would not fit."""
-    if not new.is_like(old):
+    if not new.is_compatible_with(old):
         raise UsageError(
             "These arguments change the environment's spaces, and one agent must fit them all. "
             "Keep the spaces at their largest, and pad or mask what is not in use."

@@ -13,7 +13,7 @@ import numpy as np
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.collect.episode_stats import Report
-from randori.collect.outcomes import returns_cancel
+from randori.collect.outcomes import looks_zero_sum
 from randori.storage import checkpoints
 from randori.storage.checkpoints import CheckpointManager, Rank
 from randori.storage.run import RunRecord
@@ -178,7 +178,7 @@ def _standard_error(evaluation: State) -> float | None:
 
 def _are_opposed(returns: Array) -> bool:
     """Whether some seats gain as others lose, given their `returns` [episode, seat]."""
-    if returns_cancel(returns):
+    if looks_zero_sum(returns):
         return True
     varied = returns[:, returns.std(axis=0) > 0]
     if len(returns) < _ENOUGH_GAMES or varied.shape[1] < 2:

@@ -17,7 +17,7 @@ from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.base.types import Array
 from randori.collect.lineups import sides as own_sides
-from randori.collect.outcomes import lead, margins, outcomes, returns_cancel
+from randori.collect.outcomes import lead, looks_zero_sum, margins, outcomes
 from randori.collect.runner import EnvRunner
 from randori.envs.env import Env, EnvSpec, Pausable, Teams
 from randori.envs.teams import teamed
@@ -137,7 +137,7 @@ def relation(env: Env) -> Literal["partners", "rivals", "unclear"]:
     # The last game may be unfinished, and is used only if there is no other.
     returns = np.array([rewards.sum(axis=0) for rewards, ended in played if ended] or [sum(steps)])
     correlations = _reward_correlations(games)
-    if returns_cancel(returns) or (correlations < 0).any():
+    if looks_zero_sum(returns) or (correlations < 0).any():
         return "rivals"
     by_role = [steps[:, seats] for seats in roles(env.layout)]
     paid_alike = steps.any() and not lead(steps, steps[:, :1]).any()

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from randori.agents.agent import Agent
-from randori.api.extract import STRICT, find_data
+from randori.api.extract import STRICT_SETTINGS, find_data
 from randori.base import arguments, imports, secrets
 from randori.base.errors import RandoriError, UsageError, whole_number
 from randori.base.paths import anchored, user_path
@@ -97,7 +97,7 @@ class Trainer:
             raise UsageError("--strict is for the replays in --data. Leave it out.")
         given = read_config(config)
         if strict and "max_bad_share" in settings_cls.model_fields:
-            given |= STRICT
+            given |= STRICT_SETTINGS
         if isinstance(init, str) and downloads.is_tracked(init):
             init = downloads.pin_one(init)
         init_agent = init if isinstance(init, Agent | None) else load(init, trust_code=trust_code)
@@ -253,7 +253,7 @@ class Trainer:
                 placement=placement,
                 curriculum=curriculum,
                 given=given,
-                chosen=old_settings.news_in(given),
+                chosen=old_settings.effective_changes(given),
                 warm_start=warm_start,
                 outsiders=outsiders,
                 evaluator=references.find_function("evaluator", evaluator),
@@ -275,7 +275,7 @@ class Trainer:
     @property
     def config(self) -> dict[str, Any]:
         """A copy of every setting in force."""
-        return self._loop.rig.settings.plain()
+        return self._loop.setup.settings.plain()
 
     @property
     def limits(self) -> dict[str, float]:
@@ -291,9 +291,9 @@ class Trainer:
     def agent(self) -> Agent:
         """A copy of the agent as it is now, which further training leaves alone."""
         loop = self._loop
-        changes = secrets.masked(loop.rig.env_changes)
+        changes = secrets.masked(loop.setup.env_changes)
         origin = Origin(loop.record.masked(), changes, loop.result["iteration"])
-        return with_origin(loop.rig.agent(), origin)
+        return with_origin(loop.setup.agent(), origin)
 
     def train(self) -> dict[str, Any]:
         """Run one iteration, and return its result."""
@@ -317,7 +317,7 @@ class Trainer:
         with each result. Ctrl-C and SIGTERM save, then raise `KeyboardInterrupt`.
         """
         limits = Limits(steps, updates, iterations, seconds, stop_return)
-        _require_returns(limits, self._loop.record, self._loop.rig.settings)
+        _require_returns(limits, self._loop.record, self._loop.setup.settings)
         self._loop.fit(limits, lambda: progress and progress(self.result))
         return self.result
 

@@ -90,7 +90,7 @@ def trainable(
 
 
 def _with_resources(code_bundle: CodeBundle, learner: Role, placement: Placement) -> Any:
-    cluster.library()
+    cluster.import_ray()
     try:
         from ray import tune
     except ImportError:
@@ -100,11 +100,11 @@ def _with_resources(code_bundle: CodeBundle, learner: Role, placement: Placement
     bundles, private = bundles_for(learner, placement), cluster.is_private()
 
     def randori_trial(config: State) -> None:
-        cluster.note_private(private)
+        cluster.set_private(private)
         # The variable that it inherits is for the whole machine, which other trials share.
         os.environ["OMP_NUM_THREADS"] = str(math.ceil(learner.cpus))
         torch.set_num_threads(cores())
-        code_bundle.open(cluster.scratch())(config)
+        code_bundle.open(cluster.session_folder())(config)
 
     return tune.with_resources(randori_trial, tune.PlacementGroupFactory(bundles))
 
@@ -133,7 +133,7 @@ def _run_trial(
             checkpoint.to_directory(run)
             kind, record = find_algorithm(algorithm).settings, peek_record(run)
             own = _within_range(kind, own)
-            changed = own if record is None else kind.parse(record.settings).news_in(own)
+            changed = own if record is None else kind.parse(record.settings).effective_changes(own)
             del options["opponent"], options["data"]  # The run has its own copies.
             trainer = Trainer.resume(run, changed, env=env, **options)
         with trainer:

@@ -79,7 +79,7 @@ def _fitting_agent(
     fixed = {k: v for k, v in init_agent.fixed_settings().items() if k in known}
     preset = {**preset, **{k: v for k, v in init_agent.default_settings().items() if k in known}}
     own, settings = (settings_cls.parse({**preset, **fixed, **more}) for more in ({}, given))
-    for name in own.differences_in_form(settings, moved_code=True):
+    for name in own.fixed_differences(settings, moved_code=True):
         if name in fixed:
             raise UsageError(
                 f"The agent to start from has `{name}` = {brief(own.plain()[name])}, and that "

@@ -63,7 +63,7 @@ def test_a_mean_far_beyond_the_bounds_of_the_action_is_brought_back_and_correcte
     """Every sample is then the same action, so the policy gradient says nothing."""
     training = small(config=LEARNING | {"inner_steps": 0, "meta_steps": 20})
     training.train()
-    mlp = training._loop.rig.learner.agent.network.policy.mlp
+    mlp = training._loop.setup.learner.agent.network.policy.mlp
     *_, (_, bias) = mlp.layers(mlp.weights.detach())
     bias += 5
     training.fit(300)
@@ -163,8 +163,8 @@ def test_agents_pass_to_and_from_other_algorithms_and_models_go_with_them(small,
     first, ppo = small("pendulum"), trainer("pendulum")
     first.fit(iterations=1)
     ppo.fit(iterations=1)
-    aid = small("pendulum", init=first.run).agent.aid
-    assert (aid["models"] == first.agent.aid["models"]).all()
+    auxiliary_state = small("pendulum", init=first.run).agent.auxiliary_state
+    assert (auxiliary_state["models"] == first.agent.auxiliary_state["models"]).all()
     assert small("pendulum", {"ensemble": 2}, init=first.run).train()["updates"]
     assert small("pendulum", init=ppo.run).train()["updates"]
     assert trainer("pendulum", {"epochs": 1}, "mappo", init=first.run).train()["updates"]

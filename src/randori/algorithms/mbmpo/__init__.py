@@ -35,7 +35,7 @@ from randori.algorithms.mbmpo.real_steps import RealStepWriter, RewardAndDoneFns
 from randori.algorithms.mbmpo.settings import MBMPOSettings, require_supported
 from randori.collect.actor import Context, PolicyActor
 from randori.envs.env import Env, EnvSpec
-from randori.learning.factory import actor_for
+from randori.learning.factory import make_policy_actor
 from randori.toolkit import Algorithm
 
 
@@ -46,7 +46,7 @@ def _actor(env: Env, settings: MBMPOSettings, context: Context) -> PolicyActor:
         user_fns = RewardAndDoneFns(group, settings)
         return RealStepWriter(group, env.copies, settings.rollout, user_fns)
 
-    return actor_for(PolicyAgent, env, settings, context, writer)
+    return make_policy_actor(PolicyAgent, env, settings, context, writer)
 
 
 MBMPO = Algorithm(

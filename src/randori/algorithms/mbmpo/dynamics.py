@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from randori.agents.codecs import ObservationCodec
-from randori.agents.network_config import require_modest
+from randori.agents.network_config import require_network_fits
 from randori.base.types import Array, State
 from randori.envs.env import SeatGroup
 from randori.maths.sampling import uniforms
@@ -58,7 +58,9 @@ class Ensemble:
         deltas = sum(leaf.size for leaf in self._boxes) + 1  # The last is the reward.
         features = sum(codec.features for codec in self._codecs.values())
         sizes = [features, *hidden, self._categoricals.size + deltas]
-        require_modest(size * int(np.dot(sizes[:-1], sizes[1:])), "`ensemble` or `model_hidden`")
+        require_network_fits(
+            size * int(np.dot(sizes[:-1], sizes[1:])), "`ensemble` or `model_hidden`"
+        )
         self.mlp = MLP(sizes, "silu")  # Only its architecture is used.
         self.weights = nn.Parameter(torch.zeros(size, len(self.mlp.weights), device=device))
         self._delta_moments = Moments.initial(deltas)
@@ -80,7 +82,7 @@ class Ensemble:
         """Take its statistics from real `steps` [row], and make examples of them."""
         steps = self._without_blow_ups(steps)
         for name, codec in self._codecs.items():
-            codec.adopt(Moments.initial(len(codec.moments.mean)))
+            codec.set_moments(Moments.initial(len(codec.moments.mean)))
             codec.measure(steps[name])
         before = self._continuous(steps["observation"], steps["reward"])
         after = self._continuous(steps["next"], steps["reward"])

@@ -20,7 +20,7 @@ from randori.base.settings import iteration_steps
 from randori.base.types import Array, State
 from randori.buffers.replay import Episodes, ReplayBuffer, require_capacity
 from randori.envs.env import SeatGroup
-from randori.learning.outliers import OBSERVATIONS, REWARDS, OutlierGuard, Where, near_step
+from randori.learning.outliers import OBSERVATIONS, REWARDS, OutlierGuard, RowLocator, near_step
 from randori.maths.rng import Purpose, derive, spawn
 from randori.nets.optimisers import Adam
 
@@ -203,7 +203,7 @@ class StepFilter:
         self._codec = ObservationCodec(group.observations, normalise=True)
         self.guard = OutlierGuard(seats=1)
 
-    def update(self, steps: Array, where: Where) -> None:
+    def update(self, steps: Array, where: RowLocator) -> None:
         """Take note of new `steps`, and report any outliers. Call this first."""
         self.guard.clip_rewards(steps["reward"], where, _REWARDS)
         if self._codec.normalise:

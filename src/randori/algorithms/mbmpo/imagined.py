@@ -144,10 +144,12 @@ class _AdaptedPolicies(Policy):
     def __init__(self, agent: PolicyAgent, networks: Sequence[Network]) -> None:
         super().__init__(agent.group, agent.design)
         self._agent, self._networks = agent, networks
-        self._remember(0)
+        self._set_memory_size(0)
 
     def draw(self, question: InferenceRequest) -> InferenceResult:
-        features = self._agent.inputs(question.views, question.memory, question.seats).numbers
+        features = self._agent.inputs(
+            question.preprocessed_obs, question.memory, question.seats
+        ).numbers
         rows_per_task = len(features) // len(self._networks)
         results = []
         for task, network in enumerate(self._networks):

@@ -20,7 +20,7 @@ from randori.algorithms.mbmpo.real_steps import RealSteps, step_type
 from randori.algorithms.mbmpo.settings import MBMPOSettings, require_room, require_supported
 from randori.algorithms.ppo import clipped_surrogate
 from randori.base.errors import DivergedError, RandoriError, UsageError
-from randori.base.threads import side_by_side
+from randori.base.threads import parallel_map
 from randori.base.types import Array, State
 from randori.buffers.rollout import Rollout
 from randori.envs.env import EnvSpec
@@ -149,7 +149,7 @@ class MBMPOLearner:
             moments = codec.moments
             mean_square = np.square(codec.box_values(obs) - moments.mean).mean(axis=0)
             variance = np.maximum(moments.variance, mean_square / _MAX_DEVIATIONS**2)
-            codec.adopt(replace(moments, variance=variance))
+            codec.set_moments(replace(moments, variance=variance))
 
     def _meta_learn(self) -> State:
         """Take this iteration's meta steps, and return their metrics."""
@@ -232,7 +232,7 @@ class MBMPOLearner:
             return train_state.optimiser.grads(loss / len(batches)), terms.numpy(force=True)
 
         for _ in range(settings.epochs):
-            grads, terms = zip(*side_by_side(task_grads, range(len(batches))), strict=True)
+            grads, terms = zip(*parallel_map(task_grads, range(len(batches))), strict=True)
             train_state.optimiser.set_gradient(grads)
             train_state.step()
         return np.asarray(np.mean(terms, axis=0, dtype=float))

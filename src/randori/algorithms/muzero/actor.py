@@ -17,14 +17,21 @@ from randori.base.types import Array, State
 from randori.buffers.replay import Episodes
 from randori.collect.actor import Context, Fragment, require_opponent
 from randori.collect.episode_stats import EpisodeTracker
-from randori.collect.lineups import against
+from randori.collect.lineups import lineups_against
 from randori.collect.runner import EnvRunner
-from randori.envs.env import Env, EnvSpec, SeatGroup, Step, copywise_snapshot, unsaid_information
+from randori.envs.env import (
+    Env,
+    EnvSpec,
+    SeatGroup,
+    Step,
+    copywise_snapshot,
+    undeclared_information_error,
+)
 from randori.envs.game_state import rules_of
 from randori.envs.reward_components import RewardWeights
 from randori.envs.symmetries import Symmetries, symmetries_of
 from randori.maths.rng import spawn
-from randori.maths.sampling import draw_from, uniforms
+from randori.maths.sampling import sample_categorical, uniforms
 from randori.nets.network import find_device
 
 _MAX_SEATS = 16
@@ -58,13 +65,13 @@ class SearchActor:
         self._settings = settings
         self._search_config = settings.search_config()
         self._agent = SearchAgent(only_group(env.layout), settings.design(), self._search_config)
-        self._model = model = self._agent.guide
+        self._model = model = self._agent.model
         model.network.to(find_device(settings.actor_device))
         self._agent.require_room(self._search_config)
         named_players, lineups = [NamedPlayer("in training", self)], None
         if context.opponent is not None:
             named_players.append(context.opponent)
-            lineups = against(env.layout, named_players, settings.seats)
+            lineups = lineups_against(env.layout, named_players, settings.seats)
         self._runner = EnvRunner(env, named_players, lineups)
         self._tracker = EpisodeTracker(self._runner, context.measure)
         self._weigh_rewards = RewardWeights(env.layout, settings.reward_weights)
@@ -142,7 +149,7 @@ class SearchActor:
         self._opening[turn.copies] = (left - 1).clip(0)
         is_opening = left > 0
         at_random = is_opening | (draws[:, 1] < settings.random_share)
-        moves = np.where(at_random, draw_from(legal, turn.streams), output.actions)
+        moves = np.where(at_random, sample_categorical(legal, turn.streams), output.actions)
         rows["policy"], rows["values"], rows["strayed"] = output.policies, output.values, is_opening
         self._record(turn, rows, memory, moves)
         return ActOutput(self._model.moves.actions(moves), turn.memory)
@@ -236,11 +243,11 @@ def _require_supported(env: Env, learns_rules: bool, perfect_information: bool |
     if not learns_rules and rules is None and copywise_snapshot(env) is None:
         raise no_rules_error()
     if not learns_rules and rules is not None:
-        rules.vet()
+        rules.check_searchable()
     if env.layout.hidden is None and perfect_information is None:
         if (env.reset(spawn(0, env.copies)).acting.sum(axis=1) > 1).any():  # No answer would help.
             raise _simultaneous_error()
-        raise unsaid_information(
+        raise undeclared_information_error(
             "If so, give --set perfect_information=true. If any seat has a secret, such as a hand "
             "of cards, use `ppo`."
         )

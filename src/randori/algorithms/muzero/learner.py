@@ -18,13 +18,13 @@ from randori.algorithms.muzero.reanalyse import ReanalyseConfig, Reanalyser, Rea
 from randori.algorithms.muzero.settings import AlphaZeroSettings, MuZeroSettings
 from randori.base.errors import DivergedError, UsageError
 from randori.base.memory import Need, require_memory
-from randori.base.threads import side_by_side
+from randori.base.threads import parallel_map
 from randori.base.types import Array, State
 from randori.buffers.replay import Episodes
 from randori.envs.env import EnvSpec
 from randori.envs.symmetries import Symmetries
 from randori.learning.off_policy import OffPolicyLearner
-from randori.learning.outliers import Where, near_step
+from randori.learning.outliers import RowLocator, near_step
 from randori.maths.rng import Purpose, derive
 from randori.maths.schedules import scheduled
 from randori.nets.network import Inputs, find_device, summarise
@@ -49,7 +49,7 @@ class SearchLearner(OffPolicyLearner[_Settings]):
         self, env_spec: EnvSpec, settings: _Settings, seed: int, device: torch.device
     ) -> None:
         self._agent = _init_agent(env_spec, settings, derive(seed, Purpose.NETWORK))
-        self._model = self._agent.guide
+        self._model = self._agent.model
         network = self._model.network.to(device)
         self._target = Reanalyser(self._agent.state(), device)
         self._symmetries: Symmetries | None = None
@@ -66,7 +66,7 @@ class SearchLearner(OffPolicyLearner[_Settings]):
         batch_bytes = settings.minibatch * (settings.unroll + 1) * step_bytes
         require_memory(Need("A minibatch", batch_bytes, "Lower `minibatch`."))
         device = settings.reanalyse_device and find_device(settings.reanalyse_device)
-        self._target.agent.guide.network.to(device or self._model.network.device)
+        self._target.agent.model.network.to(device or self._model.network.device)
         self.settings = settings
         self._agent.style = settings.play_search_config()
 
@@ -126,7 +126,7 @@ class SearchLearner(OffPolicyLearner[_Settings]):
         }
         return Lesson(updates * settings.minibatch, updates, metrics)
 
-    def _store(self, episodes: Episodes, where: Where) -> None:
+    def _store(self, episodes: Episodes, where: RowLocator) -> None:
         """Add `episodes` to the buffer, and fit the observation statistics and the support."""
         if not len(episodes.rows):
             return
@@ -182,7 +182,7 @@ class SearchLearner(OffPolicyLearner[_Settings]):
         # Whether to split depends on sizes alone, so the number of cores changes no bit.
         split = size > 1 and model.should_use_two_threads(batch.rows.size // 4)
         parts = [slice(size // 2), slice(size // 2, None)] if split else [slice(None)]
-        grads, losses, values = zip(*side_by_side(grads_of, parts), strict=True)
+        grads, losses, values = zip(*parallel_map(grads_of, parts), strict=True)
         self.optimiser.set_gradient(grads)
         grad_norm = self.optimiser.step(
             lr, settings.max_grad_norm, settings.momentum, settings.weight_decay
@@ -294,8 +294,8 @@ def _init_agent(env_spec: EnvSpec, settings: _Settings, seed: int) -> SearchAgen
     """
     arguments = only_group(env_spec), settings.design(), settings.play_search_config()
     agent = SearchAgent(*arguments)
-    network = agent.guide.network
+    network = agent.model.network
     if not network.fused:
-        network.load_state_dict(SearchAgent(*arguments, seed).guide.network.state_dict())
+        network.load_state_dict(SearchAgent(*arguments, seed).model.network.state_dict())
     network.initialise(np.random.default_rng(seed))
     return agent

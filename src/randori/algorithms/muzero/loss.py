@@ -15,7 +15,7 @@ from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.buffers.replay import ReplayBuffer
 from randori.envs.symmetries import Symmetries
-from randori.maths.returns import look_ahead
+from randori.maths.returns import n_step_return_parts
 from randori.nets.muzero import MuZeroNetwork
 
 
@@ -61,7 +61,7 @@ def make_unrolls(
     is_real = steps <= remaining
     visited = indices[:, None] + np.minimum(steps, remaining)
     rows = replay.read(visited)
-    reward_sums, discounts, bootstrap_indices = look_ahead(
+    reward_sums, discounts, bootstrap_indices = n_step_return_parts(
         replay.rows["rewards"],
         replay.rows["ended"],
         replay.rows["strayed"],

@@ -7,7 +7,7 @@ import torch
 
 from randori.agents.search_agent import SearchAgent
 from randori.algorithms.muzero.loss import Unrolls
-from randori.base.threads import side_by_side
+from randori.base.threads import parallel_map
 from randori.base.types import Array, State
 from randori.maths.rng import spawn
 from randori.search.guided import SearchConfig
@@ -43,7 +43,7 @@ class Reanalyser:
 
     def __init__(self, weights: State, device: torch.device) -> None:
         self.agent = SearchAgent.from_state(weights, trust_code=True)
-        self.agent.guide.network.to(device)
+        self.agent.model.network.to(device)
 
     def refresh(
         self, batch: Unrolls, config: ReanalyseConfig, generator: np.random.Generator
@@ -83,8 +83,8 @@ class Reanalyser:
         return replace(task, weights=None, batches=batches)
 
     def _values(self, model_input: Array) -> Array:
-        model = self.agent.guide
+        model = self.agent.model
         halves = np.array_split(
             model_input, 2 if model.should_use_two_threads(len(model_input) // 4) else 1
         )
-        return np.concatenate(side_by_side(lambda half: model.evaluate(half)[1], halves))
+        return np.concatenate(parallel_map(lambda half: model.evaluate(half)[1], halves))

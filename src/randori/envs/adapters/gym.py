@@ -23,12 +23,7 @@ from randori.envs.adapters.calls import (
     setter_names,
     small_seeds,
 )
-from randori.envs.adapters.values import (
-    as_flag,
-    as_info,
-    as_reward,
-    numeric_fields,
-)
+from randori.envs.adapters.values import as_flag, as_info, as_reward, numeric_fields
 from randori.envs.env import Env, EnvSpec, Step
 from randori.envs.masks import MaskSource
 

@@ -26,8 +26,8 @@ from randori.envs.adapters.python_games import (
     PythonGame,
     StepWriter,
     find_mask,
-    grouped,
     hidden_by,
+    seat_groups,
     with_state,
 )
 from randori.envs.adapters.values import as_array, as_flag, as_info, as_reward
@@ -82,7 +82,7 @@ class TupleGame(PythonGame):
 
     def layout(self) -> EnvSpec:
         in_info = find_mask(checked_reset(self._env, 0)[1]) is not None
-        groups = grouped(self._spaces, in_info or has_masks(self._env))
+        groups = seat_groups(self._spaces, in_info or has_masks(self._env))
         hidden = hidden_by(self._env, len(self._spaces))
         env_spec = EnvSpec(
             groups, hidden=hidden, components=reward_components.declared_by(self._env)

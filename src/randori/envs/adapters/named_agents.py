@@ -13,8 +13,8 @@ from randori.envs.adapters.python_games import (
     PythonGame,
     StepWriter,
     find_mask,
-    grouped,
     hidden_by,
+    seat_groups,
     with_state,
 )
 from randori.envs.env import EnvSpec
@@ -36,7 +36,7 @@ class NamedAgentsGame(PythonGame):
         infos = self._reset(0)[1].values()
         separate_masks = any(find_mask(info) is not None for info in infos)
         agent_spaces = self._agent_spaces
-        groups = grouped(list(agent_spaces.values()), separate_masks)
+        groups = seat_groups(list(agent_spaces.values()), separate_masks)
         names = tuple(map(str, agent_spaces))
         if not hasattr(self._env, "possible_agents"):  # Finding the seats played episodes out.
             self._reset(0)

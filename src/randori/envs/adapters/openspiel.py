@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Discrete
 from randori.base.errors import BrokenEnvError, UsageError, unknown
 from randori.base.types import Array
 from randori.envs import game_state
-from randori.envs.adapters.python_games import ReplayableGame, StepWriter, grouped
+from randori.envs.adapters.python_games import ReplayableGame, StepWriter, seat_groups
 from randori.envs.env import EnvSpec
 from randori.envs.game_state import CHANCE, MAX_PLIES, OVER, HiddenChanceError, Rules
 
@@ -100,7 +100,7 @@ class OpenSpielInfo:
             return not self.repeatable
         return any(transcript(seed) != transcript(seed) for seed in range(_PROBE_GAMES))
 
-    def vet(self) -> None:
+    def check_searchable(self) -> None:
         """As in `Rules`."""
         if self.has_hidden_chance:
             raise HiddenChanceError(
@@ -210,7 +210,7 @@ class OpenSpielGame(ReplayableGame):
         spiel = self._spiel
         spaces = Box(-np.inf, np.inf, spiel.shape), Discrete(spiel.game.num_distinct_actions())
         return EnvSpec(
-            grouped([spaces] * spiel.seats, separate_masks=True),
+            seat_groups([spaces] * spiel.seats, separate_masks=True),
             hidden=spiel.hidden,
             cooperative=spiel.kind.utility == _Kind.Utility.IDENTICAL,
         )
@@ -220,7 +220,13 @@ class OpenSpielGame(ReplayableGame):
         if spiel.hidden and not spiel.kind.provides_information_state_string:
             return None
         start = OpenSpielState(spiel, game.new_initial_state())
-        return Rules(start, spiel.simultaneous, game.min_utility(), game.max_utility(), spiel.vet)
+        return Rules(
+            start,
+            spiel.simultaneous,
+            game.min_utility(),
+            game.max_utility(),
+            spiel.check_searchable,
+        )
 
     def position(self) -> OpenSpielState:
         return OpenSpielState(self._spiel, self._state.clone())

@@ -310,7 +310,7 @@ class ReplayableGameVector(PythonGameVector):
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
 
-def grouped(
+def seat_groups(
     spaces: Sequence[tuple[Space[Any], Space[Any]]], separate_masks: bool
 ) -> tuple[SeatGroup, ...]:
     """Groups for seats with these observation and action spaces.
@@ -360,7 +360,7 @@ def with_state(env_spec: EnvSpec, env: Any, method: Callable[[], Any] | None) ->
         why = str(error).replace("observation", "state")
     except Exception as error:
         why = f"It raised {brief(error)}."
-    return replace(env_spec, state_fault=f"The environment's state() cannot be used. {why}")
+    return replace(env_spec, state_error=f"The environment's state() cannot be used. {why}")
 
 
 def find_mask(*holders: Any) -> Any:

@@ -17,7 +17,7 @@ from randori.envs.adapters.hidden_chance import (
     require_no_hidden_chance,
     unrepeatable,
 )
-from randori.envs.adapters.python_games import ReplayableGame, StepWriter, grouped, hidden_by
+from randori.envs.adapters.python_games import ReplayableGame, StepWriter, hidden_by, seat_groups
 from randori.envs.env import EnvSpec, Symmetry
 from randori.envs.game import Game
 from randori.envs.game_state import MAX_PLIES, OVER, Rules
@@ -34,7 +34,7 @@ class LookaheadGame(CheckedGame):
         super().__init__(game)
         self._make, self._vetted = make, False
 
-    def vet(self) -> None:
+    def check_searchable(self) -> None:
         """Raise `HiddenChanceError` if a search would foresee any randomness."""
         if not self._vetted:
             self.seed = -1
@@ -44,7 +44,7 @@ class LookaheadGame(CheckedGame):
 
     def reach(self, seed: int, history: list[int]) -> None:
         """Go to the state that `seed` and the moves in `history` lead to."""
-        self.vet()
+        self.check_searchable()
         if self.seed != seed or self.history != history[: len(self.history)]:
             self.start(seed)
         for action in history[len(self.history) :]:
@@ -137,7 +137,9 @@ class UserGame(ReplayableGame):
                     f"{brief(checked.observation)}. For anything else, set `observation_space`."
                 )
             space = Box(-np.inf, np.inf, first.shape)
-        groups = grouped([(space, Discrete(checked.actions))] * checked.seats, separate_masks=True)
+        groups = seat_groups(
+            [(space, Discrete(checked.actions))] * checked.seats, separate_masks=True
+        )
         hidden = hidden_by(game, checked.seats)
         env_spec = EnvSpec(groups, hidden=hidden, components=components.declared_by(game))
         return as_declared(env_spec, game)
@@ -149,7 +151,10 @@ class UserGame(ReplayableGame):
         # A pickle also counts the generators that were spawned.
         fixed = pickle.dumps(self._checked.game.rng) == pickle.dumps(np.random.default_rng(0))
         make = self._make_lookahead
-        return Rules(UserGameState(make(), 0, []) if fixed else None, vet=lambda: make().vet())
+        return Rules(
+            UserGameState(make(), 0, []) if fixed else None,
+            check_searchable=lambda: make().check_searchable(),
+        )
 
     def position(self) -> UserGameState:
         assert self._make_lookahead is not None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from randori.base.kernels import either_way, kernel
+from randori.base.kernels import jitable, kernel
 from randori.base.types import Array, State
 from randori.envs.env import Env, EnvSpec, Pausing, SeatGroup, Step, Symmetry
 from randori.envs.game_state import OVER, Rules, generator
@@ -91,7 +91,7 @@ class RockPaperScissors(Pausing, Env):
         return _HANDS[action]
 
 
-@either_way
+@jitable
 def _payoff(own: int, other: int) -> float:
     return float((own - other + 1) % 3 - 1)
 

@@ -13,8 +13,8 @@ from randori.base.text import shown
 from randori.maths.intervals import Interval, interquartile_interval, interquartile_mean
 from randori.storage.run import RunRecord
 
-OF_THE_RUN = {"algorithm", "league", "env", "env_args", "opponent", "init", "data"}
-OF_THE_RUN |= {"callback", "evaluator", "workers", "device"}
+RUN_FIELDS = {"algorithm", "league", "env", "env_args", "opponent", "init", "data"}
+RUN_FIELDS |= {"callback", "evaluator", "workers", "device"}
 # These change neither what is learned nor how fast.
 _BOOKKEEPING = {"budget", "checkpoint_seconds", "keep_checkpoints", "keep_records", "tensorboard"}
 _BOOKKEEPING |= {"env_processes", "track_metrics", "track_checkpoints", "track_seconds"}
@@ -22,7 +22,7 @@ _MIN_SHARE = 0.8  # Of the longest run's iterations.
 _DIGEST_LENGTH = 8
 
 
-class Scored(NamedTuple):
+class RunReturns(NamedTuple):
     """One run's returns, on the same episodes as the others."""
 
     player: str
@@ -42,9 +42,9 @@ class AcrossRuns:
     players: list[str]
 
 
-def facts_of(record: RunRecord) -> dict[str, str]:
+def comparable_settings(record: RunRecord) -> dict[str, str]:
     """A run's settings apart from its seed, as flat text. Like runs have the same."""
-    settings = record.model_dump(include=OF_THE_RUN) | {
+    settings = record.model_dump(include=RUN_FIELDS) | {
         name: value for name, value in record.settings.items() if name not in _BOOKKEEPING
     }
     settings["env_args"] = arguments.shown(record.env_args)
@@ -55,26 +55,26 @@ def facts_of(record: RunRecord) -> dict[str, str]:
     # What a resume changed: the record has only the latest value.
     for change in reversed(record.changes):
         if (setting := change.get("setting")) in settings:
-            old = shown(shown_setting(setting, change.get("old")))
+            old = shown(setting_for_display(setting, change.get("old")))
             latest = shown(settings[setting])
             settings[setting] = f"{old} until step {change.get('steps')}, then {latest}"
     return {name.replace("/", "."): shown(value) for name, value in leaves(settings)}
 
 
-def shown_setting(name: str, value: Any) -> Any:
+def setting_for_display(name: str, value: Any) -> Any:
     """A value from a run's log of changes, as JSON for people."""
     return arguments.shown(value) if name == "env_args" and isinstance(value, dict) else value
 
 
-def across_like_runs(runs: Sequence[Scored]) -> list[AcrossRuns]:
+def across_like_runs(runs: Sequence[RunReturns]) -> list[AcrossRuns]:
     """A summary of each set of two or more like runs.
 
     They have the same settings and conditions, and about as much training. A seed counts once, by
     its longest run, since two runs with one seed are not independent.
     """
-    by_seed: dict[str, dict[int, Scored]] = {}
+    by_seed: dict[str, dict[int, RunReturns]] = {}
     for run in runs:
-        key = json.dumps([facts_of(run.record), run.conditions], sort_keys=True)
+        key = json.dumps([comparable_settings(run.record), run.conditions], sort_keys=True)
         seeds = by_seed.setdefault(key, {})
         if run.iteration >= seeds.get(run.record.seed, run).iteration:
             seeds[run.record.seed] = run

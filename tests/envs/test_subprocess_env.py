@@ -19,9 +19,9 @@ from helpers import wait_for
 import randori
 from randori.base import user_code
 from randori.base.code_bundle import CodeBundle
-from randori.distributed import subprocess_env
-from randori.distributed.env_process import EnvProcess, StepSlice
-from randori.distributed.subprocess_env import SubprocessEnv
+from randori.envs.adapters import subprocess_env
+from randori.envs.adapters.env_process import EnvProcess, StepSlice
+from randori.envs.adapters.subprocess_env import SubprocessEnv
 from randori.maths.rng import spawn
 from randori.registry import environments
 from randori.registry.env_ids import has_no_side_effects
@@ -87,7 +87,7 @@ def eager(monkeypatch):
 @contextlib.contextmanager
 def plain_and_subprocess_envs(env, processes, **arguments):
     opener = functools.partial(environments.opened, env, 5, arguments)
-    bundle = CodeBundle.pack(functools.partial(environments.opened_elsewhere, env, arguments))
+    bundle = CodeBundle.pack(functools.partial(environments.opened_in_subprocess, env, arguments))
     with (
         opener() as plain,
         opener() as local,
@@ -275,7 +275,7 @@ import functools, sys, numpy as np
 from randori.base.code_bundle import CodeBundle
 from {SubprocessEnv.__module__} import SubprocessEnv
 from {environments.__name__} import {environments.opened.__name__} as opened
-from {environments.__name__} import {environments.opened_elsewhere.__name__} as opened_elsewhere
+from {environments.__name__} import {environments.opened_in_subprocess.__name__} as opened_elsewhere
 sys.modules["pytest"] = None  # So that the copy in this process does not hang.
 arguments = dict(fault={HUNG!r})
 with opened(sys.argv[1], 2, arguments) as local:

@@ -27,7 +27,7 @@ from randori.base.code_bundle import CodeBundle
 from randori.base.errors import RandoriError
 from randori.base.threads import cores
 from randori.base.types import Array, State
-from randori.distributed.env_process import Call, EnvProcess, StepSlice, spec_signature
+from randori.envs.adapters.env_process import Call, EnvProcess, StepSlice, spec_signature
 from randori.envs.adapters.gym import GymCopies
 from randori.envs.adapters.python_games import PythonGameVector
 from randori.envs.env import Env, EnvSpec, Step

@@ -320,7 +320,7 @@ def spaced(observations, actions):
         ("muzero", "cartpole", {"bins": 4}, "must be odd"),
         ("muzero", "cartpole", {"latent": 1}, "0 or at least 3"),
         ("alphazero", "tictactoe", {"reanalyse_on": "games"}, "needs `muzero`"),
-        ("muzero", "tictactoe", {"seats": [0]}, "Give --opponent"),
+        ("muzero", "tictactoe", {"seats": [0]}, "Give `opponent=`"),
     ],
 )
 def test_what_cannot_work_is_refused_before_it_starts(algorithm, env, config, message, trainer):

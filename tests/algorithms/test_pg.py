@@ -73,7 +73,7 @@ def test_a_copy_of_its_file_runs_and_resumes_as_the_users_own(trainer):
     Path("mine.py").rename("moved.py")
     with pytest.raises(UsageError, match="no file"):
         randori.Trainer.resume("run-1")
-    with pytest.raises(UsageError, match="--init"):
+    with pytest.raises(UsageError, match="init="):
         randori.Trainer.resume("run-1", algorithm="ppo")
     with randori.Trainer.resume("run-1", algorithm="moved.py:PG") as rest:
         rest.fit(iterations=4)

@@ -151,11 +151,11 @@ def test_the_evaluation_opponent_can_be_changed_or_dropped(trainer):
     [
         ("cartpole", {}, "random", "one seat"),
         ("rps", {}, "human", "cannot play in training"),
-        ("rps", {"seats": [0]}, None, "Give --opponent"),
+        ("rps", {"seats": [0]}, None, "Give `opponent=`"),
         ("rps", {"seats": [2]}, "random", "seats from 0 to 1"),
         ("rps", {"eval_opponent": "mcts:5"}, None, "`eval_opponent`: mcts:5: Seats move at once"),
         ("rps", {"eval_opponent": "nobody"}, None, "`eval_opponent`: Unknown player"),
-        ("rps", {"opponent": "random"}, None, "Pass it as --opponent"),
+        ("rps", {"opponent": "random"}, None, "Pass it as `opponent=`"),
     ],
 )
 def test_a_mistake_is_refused_before_a_run_exists(

@@ -19,7 +19,7 @@ from randori.algorithms.ppo import PPOSettings
         ({"envs": 2.5}, "`envs`.*integer"),
         ({"hidden": [64, 10**6]}, "`hidden`.*4096"),
         ({"activation": "swish"}, "'tanh', 'relu'"),
-        ({"device": "cpu"}, "--device"),
+        ({"device": "cpu"}, "device="),
     ],
 )
 def test_a_bad_setting_is_named_with_what_would_do(values, message):

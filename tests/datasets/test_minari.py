@@ -171,7 +171,7 @@ def test_a_dataset_cannot_run_code_unasked_and_a_damaged_one_is_named():
     about = json.loads((file := Path("d/data/metadata.json")).read_text())
     del about["action_space"]
     file.write_text(json.dumps(about))
-    with pytest.raises(UsageError, match="--trust-code"):
+    with pytest.raises(UsageError, match="trust_code=True"):
         extracted("cartpole", "d")
     assert randori.extract("cartpole", "d", out="f", trust_code=True).replays == 1
     Path("d/data/main_data.hdf5").write_bytes(b"junk")

@@ -95,7 +95,7 @@ def test_the_whole_file_says_whether_a_result_of_zero_is_a_draw(other, reward):
 @pytest.mark.parametrize("others", [["1"], ["-1", "0.5"], ["0.5", "-1"]])
 def test_a_result_of_zero_that_nothing_settles_needs_the_setting(others):
     text = "moves,result\n4 0,0\n" + "".join(f"4 0,{each}\n" for each in others)
-    with pytest.raises(UsageError, match=r"row 2: .*--set draw=0.5"):
+    with pytest.raises(UsageError, match=r"row 2: .*'draw': 0.5"):
         games(text)
     assert [games(text, draw=draw)["reward"][0] for draw in (0, 0.5)] == [0, -1]
 
@@ -114,7 +114,7 @@ def kept_seats(text, **settings):
 )
 def test_other_names_for_winners_are_refused_until_the_settings_give_them(words):
     text = "moves,winner\n" + "".join(f"4 0 8,{word}\n" for word in words)
-    with pytest.raises(UsageError, match="--set winners="):
+    with pytest.raises(UsageError, match=r"config=.'winners'"):
         games(text, max_bad_share=0.5)
     assert kept_seats(text, winners=",".join(words[:2]), draw=words[2]) == [(0, 0), (1, 1)]
 
@@ -148,7 +148,7 @@ def test_results_ratings_weights_and_names_follow_who_moves_first(no_probe_for_c
         chess("winner,weight_0,weight_1", "white,1,0", winners="white,black"),
     ):
         assert frames[["step", "reward", "weight"]].tolist() == white
-    with pytest.raises(UsageError, match=r"Seat 1 moves first.*--set winners="):
+    with pytest.raises(UsageError, match=r"Seat 1 moves first.*config=.'winners'"):
         chess("winner", "0")
 
 

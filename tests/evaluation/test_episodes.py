@@ -49,7 +49,7 @@ def test_a_finished_copy_is_not_stepped_while_others_play_on():
 
 def test_an_endless_episode_is_an_error_unless_it_is_cut_on_purpose(monkeypatch):
     monkeypatch.setattr(games, "MAX_GAME_STEPS", 50)
-    with pytest.raises(UsageError, match="--max-steps"):
+    with pytest.raises(UsageError, match="max_steps="):
         randori.evaluate(Counter(length=-1), "random")
     assert (
         randori.evaluate(Counter(length=-1), "random", episodes=2, max_steps=4).returns == [10] * 2

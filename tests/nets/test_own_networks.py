@@ -37,7 +37,7 @@ def test_it_learns_and_loads_only_with_trust(trainer, env, role, module, least):
         lambda run: trainer(env, init=run),
     ):
         with pytest.raises(
-            UsageError, match=rf"fake_user_code\.py:{module.__name__}.*--trust-code"
+            UsageError, match=rf"fake_user_code\.py:{module.__name__}.*trust_code=True"
         ):
             refused(training.run)
     assert randori.evaluate(env, training.run, greedy=True, trust_code=True).return_mean > least

@@ -247,7 +247,7 @@ class Unsaid(Nim):
 
 
 def test_muzero_asks_whether_a_game_that_does_not_say_hides_anything(trainer):
-    with pytest.raises(UsageError, match=r"whole game\?.*--set perfect_information=true"):
+    with pytest.raises(UsageError, match=r"whole game\?.*'perfect_information': True"):
         trainer(Unsaid, TINY, "muzero")
     with pytest.raises(UsageError, match="hides information"):
         trainer(Unsaid, TINY | {"perfect_information": False}, "muzero")
@@ -263,7 +263,7 @@ def play(env, answer, typed, monkeypatch):
 
 
 def test_play_asks_too_and_keeps_the_other_players_moves_secret(monkeypatch, capsys):
-    with pytest.raises(UsageError, match=r"whole game\?.*--hidden-information"):
+    with pytest.raises(UsageError, match=r"whole game\?.*perfect_information=False"):
         play(Unsaid, None, "", monkeypatch)
     for answer in (True, False):
         play(Unsaid, answer, "0\n" * 10, monkeypatch)

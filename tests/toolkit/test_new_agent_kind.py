@@ -73,7 +73,7 @@ def test_a_new_process_loads_and_evaluates_it(source, run, tmp_path):
 
 
 def test_loading_it_needs_trust(run):
-    with pytest.raises(UsageError, match=r"tabular_q\.py:QTable.*--trust-code"):
+    with pytest.raises(UsageError, match=r"tabular_q\.py:QTable.*trust_code=True"):
         randori.load(run)
 
 

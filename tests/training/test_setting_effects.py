@@ -29,10 +29,10 @@ def begin(folder, algorithm, env, config, **options):
         ("ppo", "corridor", {"greyscale": True}, "images"),
         ("ppo", "corridor", {"eval_episodes": 3}, "`eval_steps`"),
         ("ppo", "corridor", {"eval_env_args.length": 3}, "`eval_steps`"),
-        ("impala", "corridor", {"queue": 4}, "--workers"),
-        ("ppo", "corridor", {"track_checkpoints": True}, "--track"),
+        ("impala", "corridor", {"queue": 4}, "workers="),
+        ("ppo", "corridor", {"track_checkpoints": True}, "track="),
         ("ppo", "corridor", {"hidden": [8], "network": Whole}, "without `network`"),
-        ("ppo", "corridor", {"keep_records": 5}, "--metrics"),
+        ("ppo", "corridor", {"keep_records": 5}, "metrics="),
         ("ppo", "corridor", {"lr": 0.1, "stages": [{"lr": 0.2}]}, "`stages`"),
         ("ppo", "corridor", {"stages": [{"until_steps": 16}, {"memory_size": 64}]}, "Stage 2"),
         ("muzero", "corridor", {"noise_share": 0.5}, "`search` = puct"),
@@ -40,7 +40,7 @@ def begin(folder, algorithm, env, config, **options):
         ("muzero", "corridor", {"q_weight": 1, "search": "puct"}, "gumbel"),
         ("qmix", "two-step", {"mixer_size": 8, "mixer": "vdn"}, "`mixer` = qmix"),
         ("mbmpo", "pendulum", {"inner_lr": 0.1, "inner_steps": 0}, "`inner_steps`"),
-        ("bc", "corridor", {"patience": 2, "teacher": "random"}, "--data"),
+        ("bc", "corridor", {"patience": 2, "teacher": "random"}, "data="),
     ],
 )
 def test_a_setting_with_no_effect_is_refused_with_what_it_needs(

@@ -104,7 +104,7 @@ def _not_kept(name: str, value: Any) -> UsageError:
     if _is_object(value):
         return UsageError(
             f"The run could not keep the environment argument `{name}`. Give it again, with "
-            "env_args= or --env-arg."
+            "--env-arg."
         )
     return UsageError(
         f"The environment argument `{name}` holds a secret, which runs do not store. Give it "

@@ -18,6 +18,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from randori.base.errors import show_flags
+
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _run; _run()"
 _POLL_SECONDS = 0.25
 
@@ -158,4 +160,5 @@ def kill_process_group(pid: int) -> None:
 def _run() -> None:
     module, function, args = json.loads(sys.argv[1])
     parent = Parent()  # First, since an import may print.
+    show_flags()
     getattr(importlib.import_module(module), function)(parent, *args)

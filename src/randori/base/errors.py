@@ -1,13 +1,64 @@
-"""The errors that Randori raises on purpose. Each message names a cause and a fix."""
+"""The errors that Randori raises on purpose. Each message names a cause and a fix.
+
+Messages are written with flags, such as --env-arg. In Python they show the arguments' names.
+"""
 
 import contextlib
 import difflib
+import json
 import numbers
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from randori.base import numerals
 from randori.base.secrets import scrubbed
+
+_SAME_NAME = (
+    "address callback cluster data device env evaluator init max-steps metrics opponent out seat "
+    "seed simulations steps stop-return track video workers"
+)
+_ARGUMENTS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _SAME_NAME.split()} | {
+    "--algo": "algorithm=",
+    "--config": "config=",
+    "--env-arg": "env_args=",
+    "--hidden-information": "perfect_information=False",
+    "--overwrite": "overwrite=True",
+    "--perfect-information": "perfect_information=True",
+    "--set": "config=",
+    "--strict": "strict=True",
+    "--trust-code": "trust_code=True",
+}
+_FLAG_OR_QUOTATION = re.compile(
+    r"""
+    (?<![^\s(]) `? (?P<flag>--[a-z-]+)
+    (?: [ ] (?P<quote>")? (?P<key>[\w.]+) = (?P<value>(?(quote)[^"]*|[^\s`]*[^\s`.,;])) (?(quote)")
+      | [ ] (?P<word>\d+|[A-Z]+(?:\.py:NAME)?) )?
+    `? (?=[.,;:)]*(?:\s|$))
+    | (?<!\w) (?P<mark>['"`]) (?:\\.|(?!(?P=mark))[^\\\n])* (?:(?P=mark)|\.\.\.)
+    """,
+    re.VERBOSE,
+)
+_showing_flags = False
+
+
+def show_flags(shown: bool = True) -> None:
+    """Keep flags in this process's messages: on the command line, or to pass them to a driver."""
+    global _showing_flags
+    _showing_flags = shown
+
+
+def _as_argument(match: re.Match[str]) -> str:
+    """A flag and its value as a Python argument. Quotations and other flags are unchanged."""
+    argument = _ARGUMENTS.get(match["flag"])
+    if argument is None:
+        return match[0]
+    if match["key"] is None:
+        return f"`{argument}{match['word'] or ''}`"
+    value = match["value"]
+    with contextlib.suppress(ValueError, RecursionError):
+        value = json.loads(value)
+    return f"`{argument}{ {match['key']: value} }`"
 
 
 class RandoriError(Exception):
@@ -15,6 +66,10 @@ class RandoriError(Exception):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(scrubbed(each) if isinstance(each, str) else each for each in args))
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return message if _showing_flags else _FLAG_OR_QUOTATION.sub(_as_argument, message)
 
 
 class UsageError(RandoriError, ValueError):

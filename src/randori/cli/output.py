@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from randori.base import watchdog
-from randori.base.errors import RandoriError, UsageError
+from randori.base.errors import RandoriError, UsageError, show_flags
 from randori.base.paths import anchored
 from randori.base.secrets import scrubbed
 from randori.base.text import printable
@@ -32,6 +32,7 @@ def working(diverted: bool = True) -> Iterator[None]:
     handler = _LogHandler()
     log.addHandler(handler)
     log.propagate = False
+    show_flags()
     previous = {n: signal.signal(n, signal.default_int_handler) for n in watchdog.stop_signals()}
     try:
         output = _output_diverted() if diverted else contextlib.nullcontext()
@@ -51,6 +52,7 @@ def working(diverted: bool = True) -> Iterator[None]:
             signal.signal(number, earlier)
         log.removeHandler(handler)
         log.propagate = True
+        show_flags(False)
 
 
 def draw_off_screen() -> None:

@@ -117,6 +117,6 @@ def _play_one_per_copy(
         raise UsageError(
             f"An episode did not end within {MAX_GAME_STEPS:,} steps. Give the environment a time "
             "limit, "
-            "or pass --max-steps (max_steps=) to score episodes up to that length."
+            "or pass --max-steps to score episodes up to that length."
         )
     return GameResults(returns, own, lengths, playing)

@@ -104,5 +104,5 @@ def _disagreement_error(key: str, values: Mapping[str, State]) -> UsageError:
     some = ", ".join(f"{value} ({name})" for value, name in list(examples.items())[:_MAX_LISTED])
     return UsageError(
         f"These players trained with different values of `{key}`: {some}. Which should they all "
-        f"play with? Give --env-arg {key}=VALUE (env_args=)."
+        f"play with? Give --env-arg {key}=VALUE."
     )

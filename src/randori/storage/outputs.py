@@ -129,7 +129,7 @@ class Output:
         origin = "" if self._is_data else ", and is not known to be this command's earlier output"
         return (
             f"{self.path} already exists{origin}. Choose another path, or replace it with "
-            "--overwrite (overwrite=True)."
+            "--overwrite."
         )
 
     def _recognises(self, found: Path) -> bool:

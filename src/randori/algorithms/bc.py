@@ -92,19 +92,29 @@ class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
     max_grad_norm: PositiveOrNone = PolicySettings._with_default("max_grad_norm", 2.0)
     initial_std: Positive = PolicySettings._with_default("initial_std", 0.5)
 
-    teacher: TextOrNone = Field(None, description="A player to distil, in place of --data.")
-    epochs: Whole = Field(
-        500, ge=1, description="Most passes over the data; with a teacher, passes over each batch."
+    teacher: TextOrNone = Field(
+        None, description="Teacher policy to distil, instead of learning from --data."
     )
-    minibatch: Whole = Field(256, ge=1, description="Decisions in one gradient step.")
+    epochs: Whole = Field(
+        500, ge=1, description="Maximum epochs over the dataset; with a teacher, epochs per batch."
+    )
+    minibatch: Whole = Field(256, ge=1, description="Minibatch size: samples per gradient step.")
     weight_decay: Number = Field(
-        0.01, ge=0, le=10, description="Each step shrinks the weights by this times `lr`."
+        0.01, ge=0, le=10, description="Weight decay, decoupled as in AdamW."
     )
     temperature: Number = Field(
-        1.0, ge=0.01, le=100, description="Below 1, the clone favours the data's likelier actions."
+        1.0,
+        ge=0.01,
+        le=100,
+        description=(
+            "Temperature of the cloned policy; below 1 favours the data's likelier actions."
+        ),
     )
     patience: CountOrNone = Field(
-        5, description="Stop after so many validations in a row that are no better; none for never."
+        5,
+        description=(
+            "Early stopping patience: validations in a row without improvement; none disables it."
+        ),
     )
 
     @classmethod

@@ -49,15 +49,28 @@ class ImpalaSettings(RegulariserSettings, PolicySettings):
     acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
 
     queue: QueueSize = PolicySettings._with_default("queue", 2)
-    epochs: Whole = Field(4, ge=1, le=1000, description="Passes, each with fresh targets.")
-    minibatch: Whole = Field(128, ge=1, description="Decisions in one gradient step.")
-    trace_lambda: Share = Field(0.95, description="Decay of V-trace's trace.")
-    max_rho: Positive = Field(1.0, description="Truncate a step's importance weight to this.")
-    max_c: Positive = Field(1.0, description="Truncate each weight in the trace to this.")
-    upgo: Number = Field(0.0, ge=0, description="Weight of UPGO's advantage, beside V-trace's 1.")
+    epochs: Whole = Field(
+        4, ge=1, le=1000, description="Epochs per batch. V-trace targets are recomputed for each."
+    )
+    minibatch: Whole = Field(128, ge=1, description="Minibatch size: samples per gradient step.")
+    trace_lambda: Share = Field(0.95, description="V-trace λ, the decay of the trace.")
+    max_rho: Positive = Field(
+        1.0, description="V-trace's rho-bar: the clip on each timestep's importance weight."
+    )
+    max_c: Positive = Field(
+        1.0, description="V-trace's c-bar: the clip on the importance weights in the trace."
+    )
+    upgo: Number = Field(
+        0.0,
+        ge=0,
+        description="UPGO coefficient: the weight of its advantage, where V-trace's is 1.",
+    )
     clip: Annotated[PositiveSchedule | None, OR_NONE] = Field(
         (0.2,),
-        description="PPO's clip on the ratio to the actor's policy; none for the paper's loss.",
+        description=(
+            "Clip range ε on the ratio to the behaviour policy, as in APPO; none uses the IMPALA "
+            "paper's loss."
+        ),
     )
 
     @model_validator(mode="after")

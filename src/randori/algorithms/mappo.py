@@ -70,7 +70,9 @@ class MAPPOSettings(RegulariserSettings, PolicySettings, TeamSettings):
     gae_lambda: Share = _as_in_ppo("gae_lambda")
     clip: PositiveSchedule = _as_in_ppo("clip")
     max_kl: PositiveOrNone = _as_in_ppo("max_kl")
-    critic_hidden: Widths = Field((64, 64), description="Widths of the central critic's layers.")
+    critic_hidden: Widths = Field(
+        (64, 64), description="Hidden layer sizes of the centralised critic."
+    )
 
     @classmethod
     def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:

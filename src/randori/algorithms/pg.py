@@ -22,8 +22,10 @@ from randori.toolkit import Algorithm, PolicyLearner, PolicySettings, Rollout, p
 class PGSettings(PolicySettings):
     """The settings. Each field becomes one, with its checks and its line in `randori list`."""
 
-    baseline: bool = Field(True, description="Take the learned value away from each return.")
-    minibatch: int = Field(256, ge=1, description="Decisions in one gradient step.")
+    baseline: bool = Field(
+        True, description="Value baseline: subtract the learned value from each return."
+    )
+    minibatch: int = Field(256, ge=1, description="Minibatch size: samples per gradient step.")
 
 
 class PGLearner(PolicyLearner[PGSettings]):

@@ -47,14 +47,20 @@ class PPOSettings(RegulariserSettings, PolicySettings):
 
     acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
 
-    epochs: Whole = Field(8, ge=1, le=1000, description="Passes over each batch.")
-    minibatch: Whole = Field(256, ge=1, description="Decisions in one gradient step.")
-    gae_lambda: Share = Field(0.95, description="Decay of the advantage estimate's trace.")
+    epochs: Whole = Field(8, ge=1, le=1000, description="Epochs: passes over each batch.")
+    minibatch: Whole = Field(256, ge=1, description="Minibatch size: samples per gradient step.")
+    gae_lambda: Share = Field(
+        0.95, description="GAE λ, which trades bias against variance in the advantages."
+    )
     clip: PositiveSchedule = Field(
-        (0.2,), description="How far a probability ratio may gain from leaving 1; a schedule."
+        (0.2,), description="Clip range ε of the PPO objective; a schedule."
     )
     max_kl: PositiveOrNone = Field(
-        None, description="End an iteration's epochs once a minibatch's KL is above this."
+        None,
+        description=(
+            "Target KL: stop an iteration's epochs early once a minibatch's KL divergence "
+            "exceeds this."
+        ),
     )
 
     @classmethod

@@ -114,20 +114,38 @@ class QMIXSettings(OffPolicySettings, TeamSettings):
     shared_network: bool = _default("shared_network", True)
     memory: Memory = _default("memory", "gru")
     sequence: Whole = Field(
-        64, ge=1, le=10_000, description="A longer episode is replayed in pieces of this length."
+        64,
+        ge=1,
+        le=10_000,
+        description=(
+            "Sequence length: longer episodes are replayed in chunks of this many timesteps."
+        ),
     )
 
     mixer: Annotated[Literal["qmix", "vdn", "none"], ANY_CASE, NONE_AS_WORD] = Field(
-        "qmix", description="qmix, vdn for a plain sum, or none for independent learners."
+        "qmix",
+        description="Mixing network: qmix, vdn (a plain sum) or none (independent Q-learning).",
     )
-    mixer_size: Whole = Field(32, ge=1, le=1024, description="Width of the mixer's hidden layer.")
-    hyper_hidden: Widths = Field((64,), description="Widths of the hypernetwork's layers.")
+    mixer_size: Whole = Field(
+        32,
+        ge=1,
+        le=1024,
+        description="Hidden layer size (embedding dimension) of the mixing network.",
+    )
+    hyper_hidden: Widths = Field((64,), description="Hidden layer sizes of the hypernetwork.")
     epsilon: _ProbabilitySchedule = Field(
-        (1.0, 0.1, *[0.05] * 7), description="The chance of a random action; a schedule."
+        (1.0, 0.1, *[0.05] * 7),
+        description="Exploration rate ε of the ε-greedy policy; a schedule.",
     )
-    trace_lambda: Share = Field(0.5, description="TD(λ)'s weight on real rewards over values.")
-    double_q: bool = Field(True, description="Choose a target's actions with the live network.")
-    minibatch: Whole = Field(32, ge=1, le=65_536, description="Sequences in one gradient step.")
+    trace_lambda: Share = Field(
+        0.5, description="λ of the TD(λ) targets; 0 gives one-step Q-learning."
+    )
+    double_q: bool = Field(
+        True, description="Double Q-learning: the online network chooses the targets' actions."
+    )
+    minibatch: Whole = Field(
+        32, ge=1, le=65_536, description="Minibatch size: sequences per gradient step."
+    )
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
         copies = memory_estimates.TRAINED_COPIES + 4  # The target network's too.

@@ -90,65 +90,122 @@ class Settings(Checked):
         ),
     )
 
-    envs: Whole = Field(16, ge=1, le=65_536, description="Copies of the environment.")
-    rollout: Whole = Field(128, ge=1, le=1_000_000, description="Steps of each copy in a fragment.")
+    envs: Whole = Field(
+        16,
+        ge=1,
+        le=65_536,
+        description="Number of parallel environments (copies in the vectorised environment).",
+    )
+    rollout: Whole = Field(
+        128,
+        ge=1,
+        le=1_000_000,
+        description="Rollout length: timesteps that each environment collects per fragment.",
+    )
     batch: Whole = Field(
-        1, ge=1, description="Least steps in an iteration, made up of whole fragments."
+        1,
+        ge=1,
+        description=(
+            "Training batch size: minimum timesteps per iteration, rounded up to whole fragments "
+            "of `envs` x `rollout`."
+        ),
     )
     env_processes: Annotated[Annotated[Whole, Field(ge=1, le=256)] | None, OR_NONE] = Field(
         None,
-        description="Local processes that step Python copies; none to judge for installed ones.",
+        description=(
+            "Processes that step the environments, like `SubprocVecEnv`; none chooses "
+            "automatically for well-known packages, and is otherwise 1."
+        ),
     )
     straggler_seconds: Annotated[Annotated[Number, Field(ge=0, le=10**7)] | None, OR_NONE] = Field(
-        None, description="Once `batch` is met, wait this long for other workers; none for all."
+        None,
+        description=(
+            "Timeout for slow workers once `batch` timesteps have arrived; none waits for all."
+        ),
     )
     queue: QueueSize = Field(
-        None, description="Fragments that workers may play ahead of the learner; none for lockstep."
+        None,
+        description=(
+            "Queue size for asynchronous sampling: fragments that workers may collect ahead of "
+            "the learner; none is synchronous."
+        ),
     )
     reward_weights: dict[str, Number] = Field(
-        {}, description="Learn from this sum of named reward components, not from the reward."
+        {},
+        description=(
+            "Reward shaping: weights of named reward components, whose sum replaces the reward "
+            "in learning."
+        ),
     )
-    budget: Whole = Field(1_000_000, ge=1, description="Steps to train for if no limit is given.")
+    budget: Whole = Field(
+        1_000_000, ge=1, description="Total timesteps to train for, if no other limit is given."
+    )
     schedule_steps: Whole = Field(
-        1_000_000, ge=1, description="Steps that schedules span, wherever the run is stopped."
+        1_000_000,
+        ge=1,
+        description="Length of all schedules in timesteps, regardless of when the run stops.",
     )
     window: Whole = Field(
         100,
         ge=0,
         le=100_000,
-        description="Earlier episodes top an iteration's own up to this many; 0 for no top-up.",
+        description=(
+            "Smoothing window of episode statistics: earlier episodes are included until there "
+            "are this many; 0 uses only the iteration's own."
+        ),
     )
     checkpoint_seconds: Number = Field(
-        60, ge=0, description="Time between checkpoints; 0 saves every iteration."
+        60, ge=0, description="Checkpoint interval in seconds; 0 saves every iteration."
     )
     keep_checkpoints: Whole = Field(
-        3, ge=2, description="Latest checkpoints to keep, besides the best."
+        3, ge=2, description="Number of recent checkpoints to keep, besides the best."
     )
     tensorboard: bool = Field(True, description="Write TensorBoard event files.")
     track_metrics: Patterns = Field(
-        ("*",), description="Patterns for the metrics that trackers get; ! leaves out."
+        ("*",),
+        description=(
+            "Name patterns of the metrics sent to experiment trackers; a leading ! excludes."
+        ),
     )
-    track_checkpoints: bool = Field(False, description="Send trackers each checkpoint's agent.")
+    track_checkpoints: bool = Field(
+        False, description="Upload each checkpoint's agent to the experiment trackers."
+    )
     track_seconds: Number = Field(
-        60, ge=0, le=10**6, description="How long a run that has ended waits for its trackers."
+        60,
+        ge=0,
+        le=10**6,
+        description="Timeout for trackers to finish uploading when the run ends.",
     )
     keep_records: Whole = Field(
-        10_000, ge=1, le=10**7, description="Latest unread records that the log holds."
+        10_000,
+        ge=1,
+        le=10**7,
+        description="Maximum number of unread custom metric records kept in memory.",
     )
-    eval_steps: CountOrNone = Field(None, description="Steps between evaluations during training.")
+    eval_steps: CountOrNone = Field(
+        None, description="Evaluation interval during training, in timesteps."
+    )
     eval_episodes: Annotated[Annotated[Whole, Field(ge=1, le=100_000)] | None, OR_NONE] = Field(
-        None, description="Episodes in each evaluation; none for 10, or 100 against an opponent."
+        None, description="Episodes per evaluation; none means 10, or 100 against an opponent."
     )
     eval_opponent: TextOrNone = Field(
-        "random", description="In a game, the fixed player that shows strength; none for no one."
+        "random", description="Evaluation opponent in a multi-player game; none for no opponent."
     )
-    eval_greedy: bool = Field(False, description="Evaluate the best action, not a sample.")
-    eval_max_steps: CountOrNone = Field(None, description="Cut evaluation episodes at this length.")
+    eval_greedy: bool = Field(
+        False, description="Deterministic evaluation: take the best action instead of sampling."
+    )
+    eval_max_steps: CountOrNone = Field(
+        None, description="Time limit of an evaluation episode, in timesteps."
+    )
     eval_env_args: Arguments = Field(
-        {}, description="Arguments for evaluation's environments, over those of training."
+        {}, description="Environment arguments for evaluation, which override training's."
     )
     stages: tuple[Arguments, ...] = Field(
-        (), max_length=1000, description="A curriculum: tables of settings and thresholds."
+        (),
+        max_length=1000,
+        description=(
+            "Curriculum: a list of stages, each a table of settings and the threshold that ends it."
+        ),
     )
 
     @model_validator(mode="after")

@@ -97,46 +97,85 @@ class LeagueSettings(Settings):
         dict[str, dict[str, Any]],
         Field(min_length=1, max_length=_MAX_LINEAGES),
         BeforeValidator(_tables),
-    ] = Field({role: {} for role in ROLES}, description="A table for each lineage, by its name.")
+    ] = Field(
+        {role: {} for role in ROLES},
+        description=(
+            "Lineages (the league's learning agents): a table of settings for each, by name."
+        ),
+    )
     outsiders: Annotated[
         dict[str, str], Field(max_length=_MAX_OUTSIDERS), BeforeValidator(_by_name)
-    ] = Field({}, description="Players to put in the pool: a list, or a table by name.")
+    ] = Field(
+        {}, description="Fixed players to add to the opponent pool: a list, or a table by name."
+    )
     sides: _Sides = Field(
-        None, description="The seats of each side; none for the two teams or seats."
+        None,
+        description="The two opposing sides, as lists of seats; none uses the two teams or seats.",
     )
     freeze_steps: CountOrNone = Field(
-        None, description="A lineage's least steps between freezes; none for schedule_steps / 40."
+        None,
+        description=(
+            "Snapshot interval: a lineage's minimum timesteps between freezes into the pool; "
+            "none means schedule_steps / 40."
+        ),
     )
     freeze_win_rate: Share = Field(
-        0.7, description="Against all of its targets, for a freeze before twice those steps."
+        0.7,
+        description=(
+            "Win rate threshold: a lineage that reaches it against all its targets is frozen "
+            "without waiting for twice `freeze_steps`."
+        ),
     )
     reset_to: Annotated[Literal["start", "main"], ANY_CASE] = Field(
-        "start", description="Reset a lineage to the start, or to the main agent as it then is."
+        "start",
+        description=(
+            "Weights that a lineage is reset to: start (the initial ones) or main (the current "
+            "main agent's)."
+        ),
     )
     turn_steps: CountOrNone = Field(
-        None, description="Least steps in a lineage's turn; none for freeze_steps / 4, up to 8,192."
+        None,
+        description=(
+            "Minimum timesteps that a lineage trains for in one turn; none means freeze_steps / "
+            "4, up to 8,192."
+        ),
     )
     turn_opponents: Whole = Field(
-        8, ge=1, le=64, description="Most opponents that one turn's new games draw from."
+        8, ge=1, le=64, description="Maximum number of opponents sampled for one turn's new games."
     )
     forgetting: Annotated[Share, Field(lt=1)] = Field(
-        0.1, description="Share of a lineage's record that is forgotten in each of its turns."
+        0.1,
+        description="Decay rate of a lineage's win and loss statistics, per turn of that lineage.",
     )
     win_rate: Annotated[Literal["returns", "outcomes"], ANY_CASE] = Field(
-        "returns", description="From returns, or from outcomes whatever their stakes."
+        "returns",
+        description=(
+            "How win rates are computed: from returns, or from outcomes (win, draw or loss, "
+            "whatever the margin)."
+        ),
     )
     spare_share: Annotated[Share, Field(le=0.9)] = Field(
-        0.05, description="Share of all steps that goes to matches between members."
+        0.05,
+        description="Fraction of all timesteps spent on evaluation matches between pool members.",
     )
-    rated: Whole = Field(32, ge=2, le=200, description="Most members that are rated at once.")
+    rated: Whole = Field(
+        32, ge=2, le=200, description="Maximum number of pool members that are rated at once."
+    )
     mutate: dict[str, tuple[Number, Number]] = Field(
-        {}, description="The least and most value of each setting that may mutate."
+        {},
+        description=(
+            "Hyperparameter mutation: the [min, max] range of each setting that may mutate."
+        ),
     )
-    mutation_chance: Share = Field(0.5, description="That each of them does, after a freeze.")
+    mutation_chance: Share = Field(
+        0.5, description="Probability that each setting in `mutate` mutates after a freeze."
+    )
     mutation_warmup: Share = Field(
-        0.1, description="Share of `freeze_steps` in which only the value then learns."
+        0.1, description="Value warm-up after a mutation, as a fraction of `freeze_steps`."
     )
-    keep_optimiser: bool = Field(False, description="Store its optimiser with each member.")
+    keep_optimiser: bool = Field(
+        False, description="Save the optimiser state with each pool member."
+    )
 
     @property
     def min_freeze_steps(self) -> int:

@@ -38,15 +38,17 @@ class OffPolicySettings(Settings):
     """Settings of the replay buffer, the replay ratio and the target network."""
 
     replay_games: Whole = Field(
-        5000, ge=1, description="Latest episodes, or pieces of long ones, that the replay keeps."
+        5000, ge=1, description="Replay buffer size in episodes, or chunks of long ones."
     )
-    replay_megabytes: Megabytes = Field(512, description="The replay's greatest size, in MiB.")
+    replay_megabytes: Megabytes = Field(512, description="Replay buffer memory limit, in MiB.")
     replay_fill: Whole = Field(
-        1000, ge=1, description="Steps in the replay before learning begins."
+        1000, ge=1, description="Timesteps in the replay buffer before learning starts."
     )
-    updates_per_step: ReplayRatio = Field(0.01, description="Gradient steps for each step of play.")
+    updates_per_step: ReplayRatio = Field(
+        0.01, description="Replay ratio: gradient steps per environment timestep."
+    )
     target_updates: Whole = Field(
-        50, ge=1, description="Updates between copies to the target network."
+        50, ge=1, description="Target network update interval, in gradient steps."
     )
 
 

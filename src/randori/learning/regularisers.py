@@ -38,18 +38,27 @@ class RegulariserSettings(Checked):
         condition("imitation_weight", "`serve --learn`", lambda _, run: run.served),
     )
 
-    teacher: TextOrNone = Field(None, description="A player whose probabilities to stay near.")
+    teacher: TextOrNone = Field(
+        None, description="Teacher policy, which a KL penalty keeps the agent near (kickstarting)."
+    )
     teacher_weight: Schedule = Field(
-        (0.1,), description="Weight of KL(teacher, policy); a schedule."
+        (0.1,), description="Coefficient of the penalty KL(teacher, policy); a schedule."
     )
     magnet_weight: Schedule = Field(
-        (0.0,), description="Weight of KL(policy, a slowly moving copy of it); a schedule."
+        (0.0,),
+        description=(
+            "Coefficient of the penalty KL(policy, magnet) in magnetic mirror descent. The "
+            "magnet is a moving average of the policy; a schedule."
+        ),
     )
     magnet_lag: Whole = Field(
-        100_000, ge=1, description="Decisions by which that copy trails, on average."
+        100_000, ge=1, description="Time constant of the magnet's moving average, in samples."
     )
     imitation_weight: Schedule = Field(
-        (1.0,), description="Weight of the actions that a server's clients log; a schedule."
+        (1.0,),
+        description=(
+            "Coefficient of the imitation loss on actions that a server's clients log; a schedule."
+        ),
     )
 
     def _stored_distributions(self) -> int:

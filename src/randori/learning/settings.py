@@ -60,46 +60,88 @@ class AgentSettings(Settings):
         condition("memory_size", "`memory` = lstm or gru", lambda s, _: s.memory != "none"),
     )
 
-    lr: PositiveSchedule = Field((1e-3, 1e-4), description="Adam's learning rate; a schedule.")
-    gamma: Share = Field(0.99, description="Discount for each decision.")
-    max_grad_norm: PositiveOrNone = Field(0.5, description="Clip the gradient's norm to this.")
+    lr: PositiveSchedule = Field((1e-3, 1e-4), description="Learning rate (Adam); a schedule.")
+    gamma: Share = Field(0.99, description="Discount factor, applied once per action of the agent.")
+    max_grad_norm: PositiveOrNone = Field(
+        0.5, description="Gradient clipping: the maximum norm of the gradient."
+    )
     max_reward: PositiveOrNone = Field(
-        None, description="Learn from rewards clipped to this size. Reported ones never are."
+        None,
+        description=(
+            "Reward clipping: the maximum absolute reward in learning. Reported returns are not "
+            "clipped."
+        ),
     )
     policies: Annotated[Literal["shared", "separate"], ANY_CASE] = Field(
-        "shared", description="shared among seats with equal spaces, or separate for each seat."
+        "shared",
+        description=(
+            "Parameter sharing: shared (one policy for seats with equal spaces) or separate (one "
+            "per seat)."
+        ),
     )
     seats: Seats = Field(
-        None, description="The agent's seats against an opponent; none for each team or seat."
+        None,
+        description=(
+            "Seats that the agent plays against an opponent; none rotates through the teams or "
+            "seats."
+        ),
     )
     teams: TeamsOrNone = Field(
-        None, description="The seats of each team, by number or name; none for the game's own."
+        None, description="Teams, as lists of seat numbers or names; none uses the game's own."
     )
     opening: Whole = Field(
         0,
         ge=0,
         le=10_000,
-        description="Each training episode opens with up to this many random steps.",
+        description="Random starts: maximum random actions at the start of a training episode.",
     )
-    hidden: Widths = Field((64, 64), description="Widths of the hidden layers.")
+    hidden: Widths = Field((64, 64), description="Hidden layer sizes.")
     activation: Activation = Field(
-        "tanh", description="tanh, relu, elu, gelu or silu. The first two are fused."
+        "tanh",
+        description=(
+            "Activation function: tanh, relu, elu, gelu or silu. The first two have compiled "
+            "kernels."
+        ),
     )
-    shared_network: bool = Field(False, description="Policy and value share their hidden layers.")
-    memory: Memory = Field("none", description="none, lstm or gru.")
-    memory_size: Whole = Field(64, ge=1, le=4096, description="Units of the LSTM or GRU.")
+    shared_network: bool = Field(
+        False, description="Share hidden layers between the policy and the value function."
+    )
+    memory: Memory = Field("none", description="Recurrent layer: none, lstm or gru.")
+    memory_size: Whole = Field(
+        64, ge=1, le=4096, description="Hidden state size of the LSTM or GRU."
+    )
     sequence: Whole = Field(
-        32, ge=1, description="Greatest length of the sequences that memory is trained on."
+        32, ge=1, description="Maximum sequence length for backpropagation through time."
     )
-    frames: Whole = Field(1, ge=1, le=64, description="Latest observations that the agent sees.")
-    image_size: ImageSize = Field(None, description="Resize images to a square with this side.")
-    greyscale: bool = Field(False, description="Turn colour images grey.")
-    encoder: Code = Field(None, description="Your module from observations to features.")
-    encoder_args: Arguments = Field({}, description="Arguments for `encoder`.")
-    network: Code = Field(None, description="Your module in place of the whole network.")
-    network_args: Arguments = Field({}, description="Arguments for `network`.")
-    normalise_observations: bool = Field(True, description="Standardise Box observations.")
-    fused: bool = Field(True, description="Run small networks on compiled kernels on the CPU.")
+    frames: Whole = Field(
+        1,
+        ge=1,
+        le=64,
+        description="Frame stack: the number of recent observations in the agent's input.",
+    )
+    image_size: ImageSize = Field(
+        None, description="Image size: resize images to a square of this many pixels a side."
+    )
+    greyscale: bool = Field(False, description="Convert colour images to greyscale.")
+    encoder: Code = Field(
+        None,
+        description="Custom feature extractor: a PyTorch module from observations to features.",
+    )
+    encoder_args: Arguments = Field({}, description="Keyword arguments for `encoder`.")
+    network: Code = Field(
+        None, description="Custom PyTorch module that replaces the whole network."
+    )
+    network_args: Arguments = Field({}, description="Keyword arguments for `network`.")
+    normalise_observations: bool = Field(
+        True,
+        description=(
+            "Observation normalisation: standardise Box observations with a running mean and "
+            "variance."
+        ),
+    )
+    fused: bool = Field(
+        True, description="Run small networks on compiled CPU kernels instead of PyTorch."
+    )
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -175,18 +217,31 @@ class PolicySettings(AgentSettings):
         ),
     )
 
-    entropy_bonus: Schedule = Field((0.01, 0.001), description="Weight of the entropy; a schedule.")
-    value_weight: Number = Field(1.0, ge=0, description="Weight of the value loss.")
+    entropy_bonus: Schedule = Field((0.01, 0.001), description="Entropy coefficient; a schedule.")
+    value_weight: Number = Field(1.0, ge=0, description="Value loss coefficient.")
     warmup_steps: Whole = Field(
-        0, ge=0, description="Until this total of steps, only the value learns."
+        0,
+        ge=0,
+        description=(
+            "Value warm-up: only the value function learns until the run reaches this many "
+            "timesteps."
+        ),
     )
     hold_statistics: bool = Field(
-        False, description="Keep observation statistics as they are. For use with --init."
+        False,
+        description=(
+            "Freeze the observation normalisation statistics, when fine-tuning with --init."
+        ),
     )
     initial_std: Positive = Field(
-        1.0, description="First spread of continuous actions, in halves of their range."
+        1.0,
+        description=(
+            "Initial standard deviation of continuous actions, where 1 is half their range."
+        ),
     )
-    normalise_returns: bool = Field(True, description="Learn values as standardised returns.")
+    normalise_returns: bool = Field(
+        True, description="Value normalisation: the value function learns standardised returns."
+    )
 
     @classmethod
     def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
@@ -244,7 +299,11 @@ class TeamSettings(AgentSettings):
     """The settings of an algorithm that learns from a team's reward and its global state."""
 
     global_state: Annotated[Literal["own", "joined"], ANY_CASE] = Field(
-        "own", description="The environment's own if it has one, or the observations joined."
+        "own",
+        description=(
+            "Global state for centralised training: own (the environment's, if it has one) or "
+            "joined (the team's observations concatenated)."
+        ),
     )
 
     def _state_network_size(

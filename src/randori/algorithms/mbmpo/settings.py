@@ -59,53 +59,92 @@ class MBMPOSettings(PolicySettings):
     lr: PositiveSchedule = _default("lr", (3e-3, 1e-3))
     entropy_bonus: Schedule = _default("entropy_bonus", (0.01, 0.003))
 
-    ensemble: Whole = Field(5, ge=1, le=64, description="Models, each of which is a task.")
-    model_hidden: Widths = Field((128, 128), description="Widths of a model's hidden layers.")
-    model_lr: Positive = Field(2e-3, description="Adam's learning rate for the models.")
+    ensemble: Whole = Field(
+        5,
+        ge=1,
+        le=64,
+        description="Ensemble size: the number of dynamics models, each a meta-learning task.",
+    )
+    model_hidden: Widths = Field(
+        (128, 128), description="Hidden layer sizes of each dynamics model."
+    )
+    model_lr: Positive = Field(2e-3, description="Learning rate of the dynamics models (Adam).")
     model_minibatch: Whole = Field(
-        128, ge=1, le=65_536, description="Real steps in one gradient step of a model."
+        128,
+        ge=1,
+        le=65_536,
+        description="Minibatch size of the dynamics models, in real transitions.",
     )
     model_updates: Whole = Field(
-        1000, ge=1, description="Most gradient steps of a model in an iteration."
+        1000, ge=1, description="Maximum gradient steps per dynamics model per iteration."
     )
     model_patience: Whole = Field(
-        150, ge=1, description="A model stops after this many gradient steps without a gain."
+        150, ge=1, description="Early stopping patience of a dynamics model, in gradient steps."
     )
     validation_share: Annotated[Number, Field(ge=0.01, le=0.5)] = Field(
-        0.15, description="Share of the real steps that a model is judged on and never fitted to."
+        0.15,
+        description="Validation split: the fraction of real transitions held out from each model.",
     )
-    reward_function: Code = Field(None, description="Your function, in place of learned rewards.")
-    ending_function: Code = Field(None, description="Your function, in place of learned endings.")
+    reward_function: Code = Field(
+        None, description="Custom reward function, used instead of the learned one."
+    )
+    ending_function: Code = Field(
+        None, description="Custom termination function, used instead of the learned one."
+    )
     reward_tolerance: NotNegative = Field(
-        1e-3, description="`reward_function` may miss by this, plus this share of the reward."
+        1e-3,
+        description=(
+            "Tolerance, absolute and relative, when `reward_function` is checked against real "
+            "rewards."
+        ),
     )
-    replay_megabytes: Megabytes = Field(128, description="Room for the latest real steps, in MiB.")
-    replay_fill: Whole = Field(200, ge=2, description="Real steps before learning begins.")
+    replay_megabytes: Megabytes = Field(
+        128, description="Replay buffer size for real transitions, in MiB."
+    )
+    replay_fill: Whole = Field(
+        200, ge=2, description="Real timesteps to collect before learning starts."
+    )
     earlier_tasks: bool = Field(
-        False, description="Fit to real steps from before a change of the environment, too."
+        False, description="Also fit the models to transitions from before the environment changed."
     )
 
-    horizon: Whole = Field(32, ge=1, le=10_000, description="Most steps of an imagined episode.")
+    horizon: Whole = Field(
+        32,
+        ge=1,
+        le=10_000,
+        description="Model rollout horizon: maximum timesteps of an imagined episode.",
+    )
     imagined_envs: Whole = Field(
-        32, ge=1, le=65_536, description="Copies of each model in an imagined rollout."
+        32, ge=1, le=65_536, description="Number of parallel imagined environments per model."
     )
     start_from: Annotated[Literal["any", "first"], ANY_CASE] = Field(
-        "any", description="Imagine from any real observation, or only from an episode's first."
+        "any",
+        description=(
+            "Start states of model rollouts: any real observation, or only an episode's first."
+        ),
     )
     meta_steps: PositiveSchedule = Field(
-        (15, 5), description="Rounds of imagining and learning in an iteration; a schedule."
+        (15, 5), description="Meta-updates per iteration, each on new model rollouts; a schedule."
     )
-    inner_steps: Whole = Field(1, ge=0, le=10, description="Gradient steps that adapt to a model.")
-    inner_lr: Positive = Field(0.02, description="The size of an inner step.")
-    first_order: bool = Field(False, description="Leave out the inner steps' second derivatives.")
+    inner_steps: Whole = Field(
+        1, ge=0, le=10, description="Inner-loop (adaptation) gradient steps per model."
+    )
+    inner_lr: Positive = Field(0.02, description="Inner-loop learning rate.")
+    first_order: bool = Field(
+        False, description="First-order MAML: ignore the inner loop's second derivatives."
+    )
     inner_kl_target: Positive = Field(
-        0.02, description="The KL before each inner step that the penalty adapts to keep."
+        0.02, description="Target KL divergence of the adaptive penalty on each inner step (ProMP)."
     )
-    epochs: Whole = Field(6, ge=1, le=1000, description="Outer gradient steps in each round.")
+    epochs: Whole = Field(
+        6, ge=1, le=1000, description="Outer-loop gradient steps per meta-update."
+    )
     clip: PositiveSchedule = Field(
-        (0.2,), description="How far a probability ratio may gain from leaving 1; a schedule."
+        (0.2,), description="Clip range ε of the PPO objective; a schedule."
     )
-    gae_lambda: Share = Field(0.95, description="Decay of the advantage estimate's trace.")
+    gae_lambda: Share = Field(
+        0.95, description="GAE λ, which trades bias against variance in the advantages."
+    )
 
     @model_validator(mode="after")
     def _can_be_modelled(self) -> Self:

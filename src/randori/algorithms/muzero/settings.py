@@ -128,103 +128,165 @@ class SearchSettings(OffPolicySettings):
     budget: Whole = Settings._with_default("budget", 500_000)
     schedule_steps: Whole = Settings._with_default("schedule_steps", 500_000)
 
-    search: _Rule = Field("gumbel", description="gumbel or puct.")
+    search: _Rule = Field("gumbel", description="Tree search (MCTS) variant: gumbel or puct.")
     simulations: Whole = Field(
-        16, ge=2, le=MAX_SIMULATIONS, description="Simulations for each move in training."
+        16, ge=2, le=MAX_SIMULATIONS, description="MCTS simulations per move in training."
     )
     play_search: Annotated[_Rule | None, OR_NONE] = Field(
-        None, description="The saved agent's rule; none for that of training."
+        None, description="Search variant of the saved agent; none uses `search`."
     )
     play_simulations: Annotated[
         Annotated[Whole, Field(ge=0, le=MAX_SIMULATIONS)] | None, OR_NONE
-    ] = Field(None, description="The saved agent's simulations; none for those of training.")
-    temperature: Schedule = Field(
-        (1.0,), description="Of PUCT's visit counts, or the size of Gumbel's noise; a schedule."
+    ] = Field(
+        None, description="MCTS simulations per move of the saved agent; none uses `simulations`."
     )
-    considered: Whole = Field(16, ge=2, description="Gumbel: actions that the root begins with.")
-    q_weight: Positive = Field(0.1, description="Gumbel: weight of values against the prior.")
-    prior_weight: Positive = Field(1.25, description="PUCT: weight of the prior against values.")
-    noise_share: Share = Field(0.25, description="PUCT: share of noise in the root's prior.")
-    noise_alpha: Positive = Field(1.0, description="PUCT: that noise's Dirichlet parameter.")
+    temperature: Schedule = Field(
+        (1.0,),
+        description=(
+            "Exploration temperature: applied to visit counts in PUCT, and the scale of the "
+            "noise in Gumbel; a schedule."
+        ),
+    )
+    considered: Whole = Field(
+        16, ge=2, description="Maximum number of actions considered at the root (Gumbel's m)."
+    )
+    q_weight: Positive = Field(
+        0.1, description="Scale of Q-values against the prior's logits (Gumbel's c_scale)."
+    )
+    prior_weight: Positive = Field(
+        1.25, description="Exploration constant c_puct: the weight of the prior against Q-values."
+    )
+    noise_share: Share = Field(
+        0.25, description="Exploration fraction: the weight of Dirichlet noise in the root's prior."
+    )
+    noise_alpha: Positive = Field(
+        1.0, description="Dirichlet alpha of the root's exploration noise."
+    )
     opening: Whole = _as_in_policies("opening")
     random_share: Share = Field(
-        0.0, description="Share of later moves that are random. Values allow for them."
+        0.0,
+        description=(
+            "Probability of a random move after the `opening`, as in ε-greedy. Value targets "
+            "include these moves."
+        ),
     )
     seats: Seats = _as_in_policies("seats")
 
     replay_games: Whole = Field(
-        20_000, ge=1, description="Latest games, or pieces of long ones, that the replay keeps."
+        20_000, ge=1, description="Replay buffer size in episodes, or chunks of long ones."
     )
     replay_megabytes: Megabytes = OffPolicySettings._with_default("replay_megabytes", 256)
     admit: Annotated[Share, Field(gt=0)] = Field(
-        1.0, description="Probability that a game enters the replay."
+        1.0, description="Probability that an episode is added to the replay buffer."
     )
     sequence: Whole = Field(
         64,
         ge=1,
         le=100_000,
-        description="A longer game enters the replay in pieces of this length.",
+        description="Chunk length: longer episodes are stored in chunks of this many timesteps.",
     )
     priority_power: Share = Field(
-        0.0, description="Draw steps by their value error to this power; 0 for uniformly."
+        0.0,
+        description="Prioritised replay exponent (alpha) on the value error; 0 samples uniformly.",
     )
-    priority_correction: Share = Field(1.0, description="Power of the importance weights.")
+    priority_correction: Share = Field(
+        1.0, description="Importance sampling exponent (beta) of prioritised replay."
+    )
     symmetries: bool = Field(
-        True, description="Turn and mirror positions, where the game says how."
+        True,
+        description=(
+            "Data augmentation with the game's symmetries (rotations and reflections), if it has "
+            "any."
+        ),
     )
 
-    gamma: Share = Field(0.99, description="Discount for each step.")
-    td_steps: Whole = Field(5, ge=1, le=1000, description="Real rewards in a value's target.")
-    reanalyse_values: bool = Field(
-        True, description="End those targets with the target network's value, not the stored one."
+    gamma: Share = Field(0.99, description="Discount factor per timestep.")
+    td_steps: Whole = Field(
+        5, ge=1, le=1000, description="The n of the n-step returns used as value targets."
     )
-    target_updates: Whole = Field(100, ge=1, description="Updates between copies to that network.")
+    reanalyse_values: bool = Field(
+        True,
+        description=(
+            "Reanalyse values: bootstrap from the target network instead of the stored value."
+        ),
+    )
+    target_updates: Whole = Field(
+        100, ge=1, description="Target network update interval, in gradient steps."
+    )
     reanalyse_on: Annotated[Literal["learner", "batches", "games"], ANY_CASE] = Field(
         "learner",
-        description="learner, or have actors finish batches, or in muzero refresh stored games.",
+        description=(
+            "Where reanalysis runs: learner; batches (actors reanalyse sampled batches); or, in "
+            "muzero, games (actors refresh stored episodes)."
+        ),
     )
 
     updates_per_step: ReplayRatio = OffPolicySettings._with_default("updates_per_step", 0.05)
-    minibatch: Whole = Field(128, ge=1, le=65_536, description="Positions in one gradient step.")
-    optimiser: Annotated[Literal["adam", "sgd"], ANY_CASE] = Field(
-        "adam", description="adam or sgd."
+    minibatch: Whole = Field(
+        128, ge=1, le=65_536, description="Minibatch size: positions per gradient step."
     )
-    lr: PositiveSchedule = Field((2e-3, 2e-4), description="The learning rate; a schedule.")
+    optimiser: Annotated[Literal["adam", "sgd"], ANY_CASE] = Field(
+        "adam", description="Optimiser: adam or sgd."
+    )
+    lr: PositiveSchedule = Field((2e-3, 2e-4), description="Learning rate; a schedule.")
     momentum: Annotated[Share, Field(lt=1)] = Field(
-        0.9, description="Of SGD, or Adam's first decay."
+        0.9, description="Momentum of SGD, or Adam's beta1."
     )
     weight_decay: Annotated[Number, Field(ge=0, le=10)] = Field(
-        0.01, description="Each update shrinks the weights by this times `lr`."
+        0.01, description="Weight decay, decoupled as in AdamW."
     )
     max_grad_norm: PositiveOrNone = PolicySettings._with_default("max_grad_norm", 5.0)
     value_weight: Number = _as_in_policies("value_weight")
 
     architecture: Annotated[Literal["mlp", "resnet"], ANY_CASE] = Field(
-        "mlp", description="mlp, which is fused, or resnet."
+        "mlp", description="Network architecture: mlp (on compiled CPU kernels) or resnet."
     )
-    hidden: Widths = Field((128, 128), description="mlp: widths of the prediction's layers.")
+    hidden: Widths = Field((128, 128), description="Hidden layer sizes of the prediction network.")
     dynamics_hidden: Widths = Field(
-        (128,), description="mlp: those of the dynamics. The representation has the first."
+        (128,),
+        description=(
+            "Hidden layer sizes of the dynamics network. The representation network uses the first."
+        ),
     )
-    latent: Whole = Field(16, ge=0, le=4096, description="mlp: learned numbers in a state.")
+    latent: Whole = Field(
+        16,
+        ge=0,
+        le=4096,
+        description="Latent size: the number of learned features in the hidden state.",
+    )
     activation: Activation = PolicySettings._with_default("activation", "relu")
-    channels: Whole = Field(32, ge=1, le=1024, description="resnet: planes in a state.")
-    blocks: Whole = Field(1, ge=1, le=64, description="resnet: residual blocks in each part.")
-    network: Code = Field(None, description="Your module in place of either architecture.")
+    channels: Whole = Field(32, ge=1, le=1024, description="Channels of the ResNet's hidden state.")
+    blocks: Whole = Field(
+        1, ge=1, le=64, description="Residual blocks in each part of the network."
+    )
+    network: Code = Field(
+        None, description="Custom PyTorch module that replaces the built-in network."
+    )
     network_args: Arguments = _as_in_policies("network_args")
     bins: Whole = Field(
-        31, ge=3, le=1001, description="Atoms of a value or a reward; an odd number."
+        31,
+        ge=3,
+        le=1001,
+        description=(
+            "Support size: atoms of the categorical value and reward outputs; an odd number."
+        ),
     )
     max_value: PositiveOrNone = Field(
-        None, description="The largest return that they can stand for; none to measure it."
+        None,
+        description=(
+            "Support range: the largest return that `bins` can represent; none measures it."
+        ),
     )
     image_size: ImageSize = _as_in_policies("image_size")
     greyscale: bool = _as_in_policies("greyscale")
     normalise_observations: bool = _as_in_policies("normalise_observations")
 
-    actor_device: str = Field("cpu", description="Where actors search.")
+    actor_device: str = Field("cpu", description="Device on which actors run the search.")
     reanalyse_device: TextOrNone = Field(
-        None, description="Where the target network runs; none for beside whoever uses it."
+        None,
+        description=(
+            "Device of the target network; none uses that of the learner or actor that runs it."
+        ),
     )
 
     @model_validator(mode="after")
@@ -346,18 +408,40 @@ class MuZeroSettings(SearchSettings):
     }
 
     frames: Whole = Field(
-        1, ge=1, le=64, description="Latest observations that it sees, with its actions between."
+        1,
+        ge=1,
+        le=64,
+        description=(
+            "Frame stack: the number of recent observations in the input, with the actions "
+            "between them."
+        ),
     )
-    unroll: Whole = Field(4, ge=1, le=64, description="Steps of the dynamics that are trained.")
+    unroll: Whole = Field(
+        4,
+        ge=1,
+        le=64,
+        description="Unroll length K: steps of the dynamics network that are trained.",
+    )
     outcome_weight: Positive = Field(
-        1.0, description="Weight of the losses on rewards, and on who moves next."
+        1.0,
+        description="Reward loss coefficient. In games it also weights the loss on who moves next.",
     )
     consistency_weight: Number = Field(
-        1.0, ge=0, description="Weight of the gap between unrolled states and the real ones'."
+        1.0,
+        ge=0,
+        description=(
+            "Consistency loss coefficient, between unrolled hidden states and those of the real "
+            "observations."
+        ),
     )
     reanalyse_share: Share = Field(
-        0.0, description="Share of each batch whose policies come from a new search."
+        0.0,
+        description=(
+            "Reanalyse fraction: the part of each batch whose policy targets come from a new "
+            "search."
+        ),
     )
     perfect_information: Annotated[bool | None, OR_NONE] = Field(
-        None, description="Whether every seat sees the whole game; none to take the game's word."
+        None,
+        description="Whether the game has perfect information; none uses what the game declares.",
     )

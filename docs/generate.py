@@ -12,6 +12,10 @@ from randori.toolkit import PolicySettings
 
 PAGES = sorted(Path(__file__).parent.rglob("*.md"))
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# The hyperparameters that people change first, which have a table of their own.
+FIRST = (
+    "lr gamma envs rollout minibatch epochs entropy_bonus hidden memory schedule_steps eval_steps"
+)
 
 
 def rows(kind, marked=None, mark="*"):
@@ -57,10 +61,15 @@ def of_algorithm(name):
 def block(name):
     if name in ALGORITHMS:
         return of_algorithm(name)
+    first = FIRST.split()
+    if name == "first":
+        lines = rows(ALGORITHMS["ppo"].settings) | rows(PolicySettings)
+        return table(lines[each] for each in first)
     if name == "every":
-        return table(rows(Settings).values())
+        return table(line for each, line in rows(Settings).items() if each not in first)
     if name == "policies":
-        return table(v for k, v in rows(PolicySettings).items() if k not in Settings.model_fields)
+        listed = {*first, *Settings.model_fields}
+        return table(line for each, line in rows(PolicySettings).items() if each not in listed)
     if name == "league":
         return table(map(rows(LeagueSettings, LeagueSettings.by_lineage, "†").get, OWN))
     entries = catalogue.names()[f"{name} options"]

@@ -10,6 +10,7 @@ from unittest import mock
 import fake_team_envs
 import pytest
 from helpers import ROOT, as_json, code
+from pictures import WALK_THROUGHS, python_blocks
 
 import randori
 from randori import toolkit
@@ -25,6 +26,17 @@ def test_the_example_runs(page):
     assert names["action"] in (0, 1)
 
 
+@pytest.mark.parametrize(("name", "algorithm"), [("trolley", "ppo"), ("chomp", "alphazero")])
+def test_a_walk_throughs_agent_acts_alike_loaded_and_exported(name, algorithm, trainer):
+    environment, loading, exported = python_blocks(WALK_THROUGHS[name])
+    Path(f"{name}.py").write_text(environment)
+    config = {"rollout": 8} | ({"eval_opponent": None} if name == "chomp" else {})
+    trainer(f"{name}.py:{name.title()}", config, algorithm, out=f"runs/{name}").fit(iterations=1)
+    randori.export(f"runs/{name}", f"{name}.onnx")
+    exec(loading + exported, names := {})
+    assert names["actions"][0] == pytest.approx(names["action"], abs=1e-5)
+
+
 def test_the_example_team_acts_and_the_wrapper_for_smac_works_on_a_stand_in(monkeypatch, trainer):
     team, _, wrapper = code("docs/teams.md").partition("import gymnasium")
     exec(team, names := {})
@@ -37,7 +49,7 @@ def test_the_example_team_acts_and_the_wrapper_for_smac_works_on_a_stand_in(monk
     config = {"envs": 4, "replay_fill": 50, "updates_per_step": 0.1}
     training = trainer("starcraft.py:Smac", config, "qmix")
     training.fit(1000)
-    assert training.agent.aid["moments"]["mean"].shape == (5,)  # Its own state was read.
+    assert training.agent.auxiliary_state["moments"]["mean"].shape == (5,)  # Its own state was read.
     assert randori.evaluate("starcraft.py:Smac", training.run, episodes=1).returns == [6]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import typer
 from helpers import ROOT, as_json, code, run
+from pictures import WALK_THROUGHS, python_blocks
 
 from randori.cli.main import app
 
@@ -69,6 +70,8 @@ def test_its_commands_work(page):
     for names, source in FILES.items():
         for name in names.split():
             Path(name).write_text(code(*source) + "MyEnv = Thermostat" * (name == "my_env.py"))
+    for name, walk_through in WALK_THROUGHS.items():
+        Path(f"{name}.py").write_text(python_blocks(walk_through)[0])
     shutil.copy(ROOT / "src/randori/algorithms/pg.py", "mine.py")
     Path("lines.txt").write_text("-\n3 3\n")
     for out, env in RUNS.get(page, {}).items():

@@ -49,7 +49,9 @@ def test_the_example_team_acts_and_the_wrapper_for_smac_works_on_a_stand_in(monk
     config = {"envs": 4, "replay_fill": 50, "updates_per_step": 0.1}
     training = trainer("starcraft.py:Smac", config, "qmix")
     training.fit(1000)
-    assert training.agent.auxiliary_state["moments"]["mean"].shape == (5,)  # Its own state was read.
+    assert training.agent.auxiliary_state["moments"]["mean"].shape == (
+        5,
+    )  # Its own state was read.
     assert randori.evaluate("starcraft.py:Smac", training.run, episodes=1).returns == [6]
 
 

@@ -39,7 +39,7 @@ class ChildProcess:
         stderr: IO[bytes] | None = None,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        call = json.dumps([main.__module__, main.__name__, args])
+        call = json.dumps([main.__module__, main.__name__, args, os.getpid()])
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOTSTRAP, call, *map(str, sys.path)],
             stdin=subprocess.PIPE,
@@ -104,7 +104,10 @@ class Parent:
     messages: that code reads nothing, and prints to standard error.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pid: int) -> None:
+        """`pid` comes from the parent itself, which may have died before this process started."""
+        if sys.platform == "win32":
+            pid = os.getppid()  # A virtual environment's launcher may be in between.
         self._from_parent = os.fdopen(os.dup(0), encoding="ascii")
         self._to_parent = os.fdopen(os.dup(1), "wb", buffering=0)
         with Path(os.devnull).open("rb") as devnull:
@@ -114,7 +117,7 @@ class Parent:
         self._closed = threading.Event()
         # Threads do the watching, so that the parent's death is seen while the main thread hangs.
         threading.Thread(target=self._read_messages, daemon=True).start()
-        threading.Thread(target=self._watch_pid, args=[os.getppid()], daemon=True).start()
+        threading.Thread(target=self._watch_pid, args=[pid], daemon=True).start()
 
     def send(self, message: Any) -> None:
         """Send a JSON value, unless the parent has gone."""
@@ -158,7 +161,7 @@ def kill_process_group(pid: int) -> None:
 
 
 def _run() -> None:
-    module, function, args = json.loads(sys.argv[1])
-    parent = Parent()  # First, since an import may print.
+    module, function, args, parent_pid = json.loads(sys.argv[1])
+    parent = Parent(parent_pid)  # First, since an import may print.
     show_flags()
     getattr(importlib.import_module(module), function)(parent, *args)

@@ -1,1 +1,1 @@
-"""The verbs of the public interface, which take environments and players by name."""
+"""The functions of the public interface, which take environments and players by name."""

@@ -1,4 +1,4 @@
-"""The `analyse` verb: a player's policy and value in given positions."""
+"""The `analyse` function: a player's policy and value in given positions."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ def analyse(
     text = read_text(path, "positions file", max_mebibytes=16)
     spec = find_with_simulations(player, simulations, trust_code)
     if spec.is_human:
-        raise UsageError("A person cannot be analysed. Use `randori play`.")
+        raise UsageError("`human` cannot be analysed. Use `randori play`.")
     env_arguments = arguments_for(env, env_args, spec)
     with environments.opened(env, 1, env_arguments.initial, env_arguments.changes) as instance:
         analyser = PositionAnalyser(instance, spec.seat(instance), seed)

@@ -1,4 +1,4 @@
-"""The `arena` verb: a round robin between players, with Elo ratings."""
+"""The `arena` function: a round robin between players, with Elo ratings."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""The `check` verb: a description of an environment, and its mistakes."""
+"""The `check` function: a description of an environment, and its mistakes."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The `evaluate` verb: one player's returns over fresh episodes."""
+"""The `evaluate` function: one player's returns over fresh episodes."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The `eval` command's verb: many players on the same episodes, going on past broken ones."""
+"""The `eval` command's work: many players on the same episodes, going on past broken ones."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""The `extract` verb: recorded play into compressed shards, in this process or on Ray.
+"""The `extract` function: recorded play into compressed shards, in this process or on Ray.
 
 Even a Minari dataset is extracted. It is then checked once, before training, and a shard of many
 episodes is far quicker to read.
@@ -161,7 +161,7 @@ def _chunks(
     if not sources:
         raise UsageError(f"{data} holds no Minari dataset, and no CSV, TSV or JSON Lines file.")
     if options.keep_seats == "winner" and spec.is_one_team:
-        raise UsageError("No seat wins against another here. Leave `keep_seats` out.")
+        raise UsageError("This environment has no winners or losers. Leave `keep_seats` out.")
     return extraction.chunks_of(sources, spec, options, trust_code)
 
 

@@ -1,4 +1,4 @@
-"""The `play` verb: a person's games against a player, in the terminal."""
+"""The `play` function: a person's games against a player, in the terminal."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -43,7 +43,7 @@ def play(
             runner = EnvRunner(instance, [opponent.seat(instance)])
         elif instance.layout.seats == 1:
             raise UsageError(
-                "This environment has one seat. Play it yourself by naming `human`, or watch a "
+                "This environment has one agent. Play it yourself by naming `human`, or watch a "
                 "player with `randori eval --render`."
             )
         else:

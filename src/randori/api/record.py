@@ -1,4 +1,4 @@
-"""The `record` verb: a player's episodes, as a Minari dataset or as game records."""
+"""The `record` function: a player's episodes, as a Minari dataset or as game records."""
 
 import contextlib
 import logging

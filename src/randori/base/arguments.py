@@ -103,7 +103,7 @@ def masked_within(tree: Any) -> Any:
 def _not_kept(name: str, value: Any) -> UsageError:
     if _is_object(value):
         return UsageError(
-            f"The run could not keep the environment argument `{name}`. Give it again, with "
+            f"The run could not store the environment argument `{name}`. Give it again, with "
             "--env-arg."
         )
     return UsageError(

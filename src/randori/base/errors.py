@@ -33,8 +33,8 @@ _FLAG_OR_QUOTATION = re.compile(
     r"""
     (?<![^\s(]) `? (?P<flag>--[a-z-]+)
     (?: [ ] (?P<quote>")? (?P<key>[\w.]+) = (?P<value>(?(quote)[^"]*|[^\s`]*[^\s`.,;])) (?(quote)")
-      | [ ] (?P<word>\d+|[A-Z]+(?:\.py:NAME)?) )?
-    `? (?=[.,;:)]*(?:\s|$))
+      | [ ] (?P<word>\d+|none|[A-Z]+(?:\.py:NAME)?) )?
+    `? (?=[.,;:?)]*(?:\s|$))
     | (?<!\w) (?P<mark>['"`]) (?:\\.|(?!(?P=mark))[^\\\n])* (?:(?P=mark)|\.\.\.)
     """,
     re.VERBOSE,
@@ -53,6 +53,8 @@ def _as_argument(match: re.Match[str]) -> str:
     argument = _ARGUMENTS.get(match["flag"])
     if argument is None:
         return match[0]
+    if match["word"] == "none":
+        return f"`{argument}'none'`"
     if match["key"] is None:
         return f"`{argument}{match['word'] or ''}`"
     value = match["value"]

@@ -69,8 +69,8 @@ _FLAGS = {
 _UNITS = {
     "log_std_init": "is not a logarithm",
     "use_lstm": "takes lstm or gru",
-    "stacked_observations": "is one more",
-    "support_size": "is twice that and one",
+    "stacked_observations": "is stacked_observations + 1",
+    "support_size": "is 2 * support_size + 1",
     "evaluation_interval": "counts steps",
     "buffer_size": "counts episodes",
 }
@@ -89,7 +89,7 @@ def unknown_setting(name: str, known: Collection[str], otherwise: str = "") -> U
         unit = f" It {_UNITS[word]}." if word in _UNITS else ""
         return UsageError(f"{start} Did you mean {found!r}?{unit}")
     if flag := next((own for own, theirs in _FLAGS.items() if word in theirs.split()), None):
-        return UsageError(f"{start} Did you mean the flag --{flag}?")
+        return UsageError(f"{start} Did you mean --{flag}?")
     if ours or word in _WITHOUT_EQUIVALENT.split():
         return UsageError(f"{start} This algorithm has none like it: see `randori list ALGO`.")
     return unknown("setting", name, known, otherwise)

@@ -31,7 +31,7 @@ def names() -> Sections:
         "players": {
             "RUN": "The latest checkpoint of a run. A checkpoint's own folder works too.",
             "RUN#best": "The checkpoint of a run with the best mean return.",
-            "RUN#MEMBER": "A league's member, such as main-3, or one of its lineages.",
+            "RUN#MEMBER": "A league's member, such as main-3, or a learning agent, such as main.",
             "RUN#nash": "The Nash mixture of a league's members.",
             "mlflow:ID, wandb:PATH": "A run's latest agent, from a tracker.",
             **{name: _first_line(cls) for name, cls in (SCRIPTS | SEARCHES).items()},

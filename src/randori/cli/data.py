@@ -19,7 +19,7 @@ _LINE_SECONDS = 5
 def record(
     env: flag.Env,
     player: flag.Player,
-    episodes: Annotated[int, flag.whole("How many to record.")],
+    episodes: Annotated[int, flag.whole("Episodes to record.")],
     out: Annotated[
         Path, Option(metavar="PATH", help="A new Minari dataset, or a .csv, .tsv or .jsonl file.")
     ],
@@ -30,7 +30,7 @@ def record(
     trust_code: flag.TrustCode = False,
     as_json: flag.Json = False,
 ) -> None:
-    """Write down a player's episodes, for `train bc --data`."""
+    """Record a player's episodes as a dataset, for `train bc --data`."""
     flags = dict(locals())
     kept = 0
     due = time.monotonic() + _LINE_SECONDS
@@ -61,7 +61,7 @@ def record(
     )
     if done.opening:
         line += (
-            f" Each game opened with {done.opening} random step(s), which a clone does not learn."
+            f" Each game opened with {done.opening} random step(s), which `bc` does not imitate."
         )
     print(json.dumps(dataclasses.asdict(done)) if as_json else printable(line))
 
@@ -69,7 +69,7 @@ def record(
 def extract(
     env: flag.Env,
     data: Annotated[Path, Argument(metavar="DATA", help=flag.DATA_HELP)],
-    out: Annotated[Path, Option(metavar="PATH", help="A new folder for the frames.")],
+    out: Annotated[Path, Option(metavar="PATH", help="A new folder for the extracted samples.")],
     config: flag.Config = None,
     sets: flag.Sets = None,
     strict: flag.Strict = False,
@@ -80,9 +80,10 @@ def extract(
     placement: flag.WorkerFlags,
     as_json: flag.Json = False,
 ) -> None:
-    """Turn recorded play into frames once, for several runs of `train bc --data`.
+    """Preprocess recorded play once, for several runs of `train bc --data`.
 
-    It takes the settings of `bc` that are about extraction.
+    The output holds frames: training samples of an observation and an action. --set takes the
+    settings of `bc` that are about extraction.
     """
     with working(), flag.as_arguments(locals()) as arguments:
         from randori.api import extract as extracting

@@ -19,7 +19,7 @@ from randori.cli.parsing import pairs
 def check(
     env: flag.Env,
     env_args: flag.EnvArgs = None,
-    steps: Annotated[int, flag.whole("Most steps of random play.")] = 10_000,
+    steps: Annotated[int, flag.whole("The maximum number of random steps to take.")] = 10_000,
     seed: flag.Seed = 0,
     as_json: flag.Json = False,
 ) -> None:
@@ -38,7 +38,8 @@ def check(
 
 def list_names(
     algorithm: Annotated[
-        str | None, Argument(metavar="[ALGO]", help="List its settings instead; or `league`.")
+        str | None,
+        Argument(metavar="[ALGO]", help="An algorithm, or `league`, whose settings to list."),
     ] = None,
     as_json: flag.Json = False,
 ) -> None:
@@ -59,7 +60,7 @@ def standings(
     run: Annotated[Path, Argument(metavar="RUN", help="A league's folder.")],
     as_json: flag.Json = False,
 ) -> None:
-    """Show a league's ratings and Nash mixture, and with --json its payoffs."""
+    """Show a league's ratings and Nash mixture, and with --json its payoff matrix."""
     with working():
         from randori.registry import league_members
 
@@ -72,13 +73,20 @@ def report(
         list[str], Argument(metavar="RUN...", help="A run, or a folder or glob of runs.")
     ],
     out: Annotated[
-        Path, Option(metavar="FILE.html", help="The page. An earlier report is replaced.")
+        Path, Option(metavar="FILE.html", help="The file to write. An earlier report is replaced.")
     ] = Path("report.html"),
-    episodes: Annotated[int, flag.whole("Fresh episodes for each run; 0 plays none.")] = 20,
-    seed: Annotated[int, flag.whole("Picks those episodes.")] = 0,
+    episodes: Annotated[
+        int, flag.whole("Evaluation episodes for each run; 0 skips evaluation.")
+    ] = 20,
+    seed: Annotated[int, flag.whole("The evaluation episodes' random seed.")] = 0,
     opponent: flag.Opponent = None,
     env: Annotated[
-        str | None, Option("--env", metavar="ENV", help="Where to play; by default each run's own.")
+        str | None,
+        Option(
+            "--env",
+            metavar="ENV",
+            help="The environment to evaluate in; by default each run's own.",
+        ),
     ] = None,
     env_args: flag.EnvArgs = None,
     trust_code: Annotated[
@@ -87,9 +95,10 @@ def report(
     overwrite: flag.Overwrite = False,
     as_json: flag.Json = False,
 ) -> None:
-    """Write one page that shows how runs went. It works offline, and on runs in progress.
+    """Write an HTML report of runs, with learning curves and evaluations.
 
-    Runs that differ only in their seed are drawn as one band.
+    The page works offline, and the runs may still be training. Runs that differ only in their seed
+    are drawn as one curve with a band.
     """
     draw_off_screen()
     with working(), flag.as_arguments(locals()) as arguments:

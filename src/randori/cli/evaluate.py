@@ -22,14 +22,15 @@ def evaluate(
     env: flag.Env,
     players: Annotated[list[str], Argument(metavar="PLAYER...", help=f"{_MANY} Or JOB.toml.")],
     episodes: Annotated[int | None, flag.whole("Episodes for each player; by default 100.")] = None,
-    seed: Annotated[int | None, flag.whole("Picks the episodes; by default 0.")] = None,
+    seed: Annotated[int | None, flag.whole("The episodes' random seed; by default 0.")] = None,
     *,
     playing: flag.EpisodeFlags,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Write results: .json or .csv.")
+        Path | None, Option(metavar="FILE", help="Write the results to a .json or .csv file.")
     ] = None,
     video: Annotated[
-        Path | None, Option(metavar="FILE", help="Film each player's first episode: .gif or .mp4.")
+        Path | None,
+        Option(metavar="FILE", help="Save a video of each player's first episode: .gif or .mp4."),
     ] = None,
     overwrite: flag.Overwrite = False,
     render: flag.Render = False,
@@ -38,9 +39,9 @@ def evaluate(
     placement: flag.WorkerFlags,
     as_json: flag.Json = False,
 ) -> None:
-    """Measure players on the same fresh episodes.
+    """Evaluate agents or other players on the same new episodes.
 
-    If one of several is broken, the rest go on, and the exit status is 1.
+    If one of several players fails, the rest are still evaluated, and the exit status is 1.
     """
     if video is not None:
         draw_off_screen()
@@ -107,7 +108,7 @@ def arena(
     placement: flag.WorkerFlags,
     as_json: flag.Json = False,
 ) -> None:
-    """Play every pair, with seats rotated, and rate the players."""
+    """Play a round robin, with seats rotated, and give Elo ratings."""
     with working(), flag.as_arguments(locals()) as arguments:
         from randori.api import arena as round_robin
 
@@ -123,7 +124,10 @@ def analyse(
     player: flag.Player,
     positions: Annotated[
         Path,
-        Option(metavar="FILE", help="On each line, the actions from the start, or - for none."),
+        Option(
+            metavar="FILE",
+            help="One position per line: the actions from the start, or - for the start itself.",
+        ),
     ],
     seed: flag.Seed = 0,
     simulations: flag.Simulations = None,
@@ -131,7 +135,7 @@ def analyse(
     trust_code: flag.TrustCode = False,
     as_json: flag.Json = False,
 ) -> None:
-    """Give a player's best action, probabilities and value for each position."""
+    """Show a player's best action, probabilities and value for each position."""
     with working(), flag.as_arguments(locals()) as arguments:
         from randori.api import analyse as analysing
 
@@ -146,18 +150,20 @@ def exploit(
     seed: flag.Seed = 0,
     simulations: flag.Simulations = None,
     steps: Annotated[int | None, flag.whole("Train a best response for this many steps.")] = None,
-    seconds: Annotated[float | None, Option(metavar="S", help="Or for this long.")] = None,
-    games: Annotated[int, flag.whole("Games that measure a trained response.")] = 1000,
+    seconds: Annotated[
+        float | None, Option(metavar="S", help="Train a best response for S seconds.")
+    ] = None,
+    games: Annotated[int, flag.whole("Games to evaluate the trained best response on.")] = 1000,
     config: flag.Config = None,
     sets: flag.Sets = None,
     env_args: flag.EnvArgs = None,
     trust_code: flag.TrustCode = False,
     as_json: flag.Json = False,
 ) -> None:
-    """Measure what a best response gains against a player.
+    """Measure a player's exploitability: what a best response gains against it.
 
-    It is exact where the game can be walked. Elsewhere PPO trains a response, by default for
-    2,000,000 steps or 60 seconds, and the figure is a lower bound.
+    The result is exact if the whole game tree can be traversed. Otherwise PPO trains a best
+    response, by default for 2,000,000 steps or 60 seconds, and the result is a lower bound.
     """
     with working(), flag.as_arguments(locals()) as arguments:
         from randori.cli.progress import progress
@@ -173,17 +179,17 @@ def play(
     player: flag.Player,
     seats: Annotated[
         str | None,
-        Option("--seats", "--seat", metavar="N,N", help="Yours; by default each in turn."),
+        Option("--seats", "--seat", metavar="N,N", help="Your seats; by default each in turn."),
     ] = None,
     games: Annotated[int, flag.whole("Games to play.")] = 1,
-    seed: Annotated[int | None, flag.whole("Repeat the same luck; by default it is new.")] = None,
+    seed: Annotated[int | None, flag.whole("The random seed; by default a new one.")] = None,
     greedy: flag.Greedy = False,
     simulations: flag.Simulations = None,
     perfect_information: Annotated[
         bool | None,
         Option(
             "--perfect-information/--hidden-information",
-            help="Whether every seat sees the whole game, if it does not say.",
+            help="Whether every player sees the whole state, if the game does not say.",
         ),
     ] = None,
     env_args: flag.EnvArgs = None,

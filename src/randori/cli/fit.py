@@ -18,7 +18,7 @@ _ENDINGS = {
 
 
 def fit(trainer: Trainer, asked: Limits) -> tuple[State, State | None]:
-    """Train with a progress display, and say where the run stands if that is cut short.
+    """Train with a progress display, and say what was saved if training is interrupted.
 
     This returns the last result, and the last one that had an evaluation.
     """

@@ -32,54 +32,70 @@ EnvArgs = Annotated[
     Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment; repeatable."),
 ]
 Out = Annotated[
-    Path | None, Option(metavar="RUN", help="A new folder for the run; by default under runs.")
+    Path | None, Option(metavar="RUN", help="A new folder for the run; by default in runs/.")
 ]
 Init = Annotated[
-    str | None, Option(metavar="PLAYER", help="A run or checkpoint whose agent to start from.")
+    str | None, Option(metavar="PLAYER", help="Start from the weights of this run or checkpoint.")
 ]
 DATA_HELP = "A Minari dataset, a CSV, TSV or JSON Lines file of games, or a folder of those."
-Data = Annotated[Path | None, Option(metavar="PATH", help=f"For bc. {DATA_HELP}")]
-Strict = Annotated[bool, Option("--strict", help="Stop at the first bad replay in the data.")]
-Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]
+Data = Annotated[Path | None, Option(metavar="PATH", help=f"The data for bc. {DATA_HELP}")]
+Strict = Annotated[
+    bool, Option("--strict", help="Stop at the first invalid game or episode in the data.")
+]
+Config = Annotated[
+    Path | None, Option(metavar="FILE.toml", help="A TOML file of settings (hyperparameters).")
+]
 Sets = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="A setting; repeatable. See `randori list ALGO`."),
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a setting; repeatable. See `randori list ALGO`.",
+    ),
 ]
-Seed = Annotated[int, whole("The same seed gives the same result.")]
+Seed = Annotated[int, whole("The random seed. The same seed gives the same result.")]
 StopReturn = Annotated[
-    float | None, Option(metavar="R", help="Stop once the mean return has settled at this.")
+    float | None, Option(metavar="R", help="Stop once the mean episode return reaches R.")
 ]
-Device = Annotated[str | None, Option(metavar="D", help="Where to learn: cpu, cuda, cuda:1, mps.")]
+Device = Annotated[
+    str | None, Option(metavar="D", help="The PyTorch device to train on: cpu, cuda, cuda:1, mps.")
+]
 Metrics = Annotated[
     str | None,
-    Option(metavar="FILE.py:NAME", help="Your function from a step to numbers to track."),
+    Option(metavar="FILE.py:NAME", help="Your function that returns custom metrics for each step."),
 ]
 Callback = Annotated[
     str | None, Option(metavar="FILE.py:NAME", help="Your function to call between iterations.")
 ]
 Track = Annotated[
     list[str] | None,
-    Option(metavar="NAME", help="wandb:PROJECT, mlflow:EXPERIMENT or file.py:name; repeatable."),
+    Option(
+        metavar="NAME", help="Log to wandb:PROJECT, mlflow:EXPERIMENT or file.py:name; repeatable."
+    ),
 ]
 TrustCode = Annotated[
-    bool, Option("--trust-code", help="Run the Python file that an agent names as its network.")
+    bool,
+    Option("--trust-code", help="Let a saved agent import the Python file of its custom network."),
 ]
-Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace what is already at the path to write.")
-]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it already exists.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 Player = Annotated[
     str,
     Argument(metavar="PLAYER", help="A run, random, expert, minimax:D, mcts:N or file.py:name."),
 ]
 Opponent = Annotated[
-    str | None, Option(metavar="PLAYER", help="In a game, who fills the other seats.")
+    str | None, Option(metavar="PLAYER", help="In a multi-agent game, who plays the other seats.")
 ]
-Greedy = Annotated[bool, Option("--greedy", help="Take the best action, not a sample.")]
-Simulations = Annotated[int | None, whole("For an agent that searches; 0 is its bare policy.")]
-MaxSteps = Annotated[int | None, whole("Cut each episode at this length.")]
+Greedy = Annotated[
+    bool, Option("--greedy", help="Act deterministically: take the best action, not a sample.")
+]
+Simulations = Annotated[
+    int | None, whole("MCTS simulations per move, for an agent that searches; 0 turns search off.")
+]
+MaxSteps = Annotated[int | None, whole("Truncate each episode after N steps.")]
 Opening = Annotated[
-    int | None, whole("Random first steps; by default only if one game would repeat itself.")
+    int | None,
+    whole("Begin each game with N random moves; by default only if all would be the same."),
 ]
 Render = Annotated[bool, Option("--render", help="Show each episode in the terminal.")]
 
@@ -88,18 +104,20 @@ Render = Annotated[bool, Option("--render", help="Show each episode in the termi
 class TrainingFlags:
     """The limits and hooks that `train`, `league` and `resume` take."""
 
-    steps: Annotated[int | None, whole("Stop at this total of environment steps.")] = None
-    updates: Annotated[int | None, whole("Stop at this total of gradient steps.")] = None
-    iterations: Annotated[int | None, whole("Stop at this total of iterations.")] = None
+    steps: Annotated[int | None, whole("Stop at N environment timesteps in total.")] = None
+    updates: Annotated[int | None, whole("Stop at N gradient steps in total.")] = None
+    iterations: Annotated[int | None, whole("Stop at N training iterations in total.")] = None
     seconds: Annotated[
-        float | None, Option(metavar="S", help="Stop after this much more training.")
+        float | None, Option(metavar="S", help="Stop after S seconds, counted from now.")
     ] = None
     stop_return: StopReturn = None
     metrics: Metrics = None
     callback: Callback = None
     evaluator: Annotated[
         str | None,
-        Option(metavar="FILE.py:NAME", help="Your function to evaluate during training."),
+        Option(
+            metavar="FILE.py:NAME", help="Your function that evaluates the agent during training."
+        ),
     ] = None
     track: Track = None
 
@@ -113,7 +131,9 @@ class EpisodeFlags:
     opponent: Opponent = None
     seats: Annotated[
         str | None,
-        Option(metavar="N,N", help="The player's seats; by default each team or seat in turn."),
+        Option(
+            metavar="N,N", help="The seats that PLAYER takes; by default each team or seat in turn."
+        ),
     ] = None
     opening: Opening = None
     env_args: EnvArgs = None
@@ -124,10 +144,15 @@ class EpisodeFlags:
 class WorkerFlags:
     """The flags that place a command's work on Ray."""
 
-    workers: Annotated[int | None, whole("Other processes to play in, on Ray.")] = 0
+    workers: Annotated[
+        int | None, whole("Ray worker processes; 0 does the work in this process.")
+    ] = 0
     address: Annotated[
         str | None,
-        Option(metavar="HOST:PORT", help="Your Ray cluster, or auto; by default a private one."),
+        Option(
+            metavar="HOST:PORT",
+            help="The address of your Ray cluster, or auto; by default a local one is started.",
+        ),
     ] = None
     cluster: Annotated[
         list[str] | None,
@@ -156,7 +181,9 @@ class WorkerFlags:
 class ResumedWorkerFlags(WorkerFlags):
     """The worker flags of `resume`, where the default is the run's own."""
 
-    workers: Annotated[int | None, whole("Processes to play in; by default as before.")] = None
+    workers: Annotated[int | None, whole("Ray worker processes; by default as many as before.")] = (
+        None
+    )
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -185,7 +212,7 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def as_arguments(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """A command's `flags`, as the arguments of the same names that its verb takes.
+    """A command's `flags`, as the arguments of the same names that its Python function takes.
 
     Groups are flattened, --set joins `config`, and --json is left out.
     """

@@ -25,39 +25,53 @@ def serve(
         str | None, Argument(metavar="[PLAYER]", help="A run, random or file.py:name.")
     ] = None,
     host: Annotated[
-        str, Option(metavar="H", help="Any but loopback needs the variable RANDORI_TOKEN.")
+        str,
+        Option(
+            metavar="H",
+            help="The address to listen on. Any but loopback needs RANDORI_TOKEN to be set.",
+        ),
     ] = "127.0.0.1",
-    port: Annotated[int, flag.whole("0 takes any that is free.")] = 8000,
+    port: Annotated[int, flag.whole("The port to listen on; 0 picks a free one.")] = 8000,
     spaces: Annotated[
         str | None,
-        Option(metavar="ENV|FILE", help="An environment with the spaces, or a TOML or JSON file."),
+        Option(
+            metavar="ENV|FILE",
+            help="The observation and action spaces: an environment, or a TOML or JSON file.",
+        ),
     ] = None,
     env_args: flag.EnvArgs = None,
     limit: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="A limit of the server; repeatable.")
     ] = None,
-    seed: Annotated[int, flag.whole("For sampled actions, and a new run's weights.")] = 0,
+    seed: Annotated[
+        int, flag.whole("The seed for sampling actions, and for a new run's weights.")
+    ] = 0,
     trust_code: flag.TrustCode = False,
-    follow: Annotated[bool, Option("--follow", help="Take up the run's new checkpoints.")] = False,
+    follow: Annotated[
+        bool, Option("--follow", help="Load the run's new checkpoints as they appear.")
+    ] = False,
     greedy: flag.Greedy = False,
     simulations: flag.Simulations = None,
     learn: Annotated[
-        str | None, Option(metavar="ALGO", help="Learn from the clients, with ppo or impala.")
+        str | None, Option(metavar="ALGO", help="Train on the clients' steps, with ppo or impala.")
     ] = None,
     out: Annotated[
-        Path | None, Option(metavar="RUN", help="The learner's run. One that exists is resumed.")
+        Path | None,
+        Option(metavar="RUN", help="The run's folder, for --learn. An existing run is resumed."),
     ] = None,
     init: flag.Init = None,
     config: flag.Config = None,
     sets: flag.Sets = None,
-    steps: Annotated[int | None, flag.whole("Stop learning at this total of steps.")] = None,
-    seconds: Annotated[float | None, Option(metavar="S", help="Stop learning after this.")] = None,
+    steps: Annotated[int | None, flag.whole("Stop training at N timesteps in total.")] = None,
+    seconds: Annotated[
+        float | None, Option(metavar="S", help="Stop training after S seconds.")
+    ] = None,
     stop_return: flag.StopReturn = None,
     callback: flag.Callback = None,
     track: flag.Track = None,
     device: flag.Device = None,
 ) -> None:
-    """Answer simulators over HTTP with a player, or with an agent that learns from them.
+    """Serve a policy over HTTP, or train one on external simulators.
 
     \b
     Try:  randori serve runs/first
@@ -118,12 +132,14 @@ def _require_one_mode(flags: dict[str, Any]) -> None:
 def export(
     player: Annotated[str, Argument(metavar="PLAYER", help="A run, or one of its checkpoints.")],
     file: Annotated[Path, Argument(metavar="FILE.onnx", help="The file to write.")],
-    seat: Annotated[int | None, flag.whole("Whose policy, if the agent has several.")] = None,
+    seat: Annotated[
+        int | None, flag.whole("The seat whose policy to export, if there are several.")
+    ] = None,
     trust_code: flag.TrustCode = False,
     overwrite: flag.Overwrite = False,
     as_json: flag.Json = False,
 ) -> None:
-    """Write an agent as one ONNX file, which runs without Randori."""
+    """Export an agent as one ONNX file, which runs without Randori."""
     with working():
         from randori.exporting import onnx_file
 

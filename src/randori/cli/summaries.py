@@ -119,9 +119,9 @@ def evaluation_notes(result: "Comparison") -> Iterator[str]:
     from randori.maths.intervals import MIN_SAMPLES
 
     if any(each.return_ci95 is None for each in result.results):
-        yield f"An interval needs {MIN_SAMPLES} episodes, with returns that vary in some seating."
+        yield f"An interval needs {MIN_SAMPLES} episodes, with returns that vary."
     if result.runs > sum(group.runs for group in result.groups) and result.runs > 1:
-        yield "Runs are summed up only if their seeds differ, and their settings and steps do not."
+        yield "Runs are aggregated only if they have different seeds, and equal settings and steps."
     self_play = [r for r in result.results if r.opponent is None and len(r.seat_returns) > 1]
     if any(max(map(abs, each.returns)) < 1e-9 and any(each.seat_returns) for each in self_play):
         yield "A player filled every seat, so its wins cancel. Give --opponent, or use `arena`."
@@ -154,7 +154,9 @@ def standings(result: "Standings") -> str:
         if pair.opening
     ]
     if unfinished := sum(pair.unfinished for pair in result.pairs):
-        notes.append(f"--max-steps cut {unfinished:,} game(s), which count as they stood.")
+        notes.append(
+            f"--max-steps cut {unfinished:,} game(s), which are scored as they were at that step."
+        )
     return "\n\n".join(filter(None, [table(rows), table(ratings), "\n".join(notes)]))
 
 

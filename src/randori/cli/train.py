@@ -38,8 +38,9 @@ def train(
 ) -> None:
     """Train an agent in a new run.
 
-    It stops at the first limit that it meets, or with none given, at the `budget` setting. In a
-    game it plays itself, unless there is an --opponent.
+    Training stops at the first limit that is reached, such as --steps or --seconds. With no limit,
+    it stops at the `budget` setting. A multi-agent game is learned by self-play, unless you give
+    an --opponent.
     """
     _train(locals() | {"device": device or "cpu"}, resumed=False)
 
@@ -47,13 +48,13 @@ def train(
 def league(
     env: flag.Env,
     algorithm: Annotated[
-        str, Option("--algo", metavar="ALGO", help="What each lineage learns with.")
+        str, Option("--algo", metavar="ALGO", help="The algorithm that trains each agent.")
     ] = "ppo",
     out: flag.Out = None,
     seed: flag.Seed = 0,
     init: flag.Init = None,
     opponent: Annotated[
-        str | None, Option(metavar="PLAYER", help="A player to put in the pool.")
+        str | None, Option(metavar="PLAYER", help="A fixed player to add to the opponent pool.")
     ] = None,
     data: Annotated[Path | None, Option(hidden=True)] = None,  # To say what to do instead.
     trust_code: flag.TrustCode = False,
@@ -66,10 +67,11 @@ def league(
     device: flag.Device = None,
     as_json: flag.Json = False,
 ) -> None:
-    """Train a league in a new run: agents that play their past selves and those who exploit them.
+    """Train a league of agents in a new run.
 
-    The game needs two opposed sides. The run is its main agent, and RUN#main-3 is one of its
-    members. `randori list league` shows the settings that a league adds.
+    The main agent plays against its past snapshots and against exploiters, which are trained to
+    beat it. The game needs two opposing sides. As a player, RUN is the main agent, and RUN#main-3
+    is one snapshot. `randori list league` shows the settings that a league adds.
     """
     _train(locals() | {"device": device or "cpu", "league": True}, resumed=False)
 
@@ -85,7 +87,8 @@ def resume(
         str | None, Option("--algo", metavar="ALGO", help="Your algorithm's file, if it has moved.")
     ] = None,
     opponent: Annotated[
-        str | None, Option(metavar="PLAYER", help="A new opponent, or none; in a league, one more.")
+        str | None,
+        Option(metavar="PLAYER", help="A new opponent, or none. A league adds it to its pool."),
     ] = None,
     trust_code: flag.TrustCode = False,
     env_args: flag.EnvArgs = None,
@@ -95,9 +98,9 @@ def resume(
     device: flag.Device = None,
     as_json: flag.Json = False,
 ) -> None:
-    """Continue a run from its last whole checkpoint.
+    """Continue a run from its last checkpoint.
 
-    With no limit given, it goes on to the limits that it had before.
+    With no limit given, such as --steps, the run keeps its earlier limits.
     """
     _train(locals(), resumed=True)
 

@@ -169,7 +169,7 @@ def _check_play(runner: EnvRunner, steps: int, seed: int, checkup: Checkup) -> N
         )
     if len(rewards) == 1 and len(set(report.returns)) == 1:
         checkup.notes.append(
-            f"Every reward was {rewards.pop():g}. If random play never earns another, learning "
+            f"Every reward was {rewards.pop():g}. If random play never gets any other, learning "
             "has nothing to start from: shape the reward, or begin with an easier stage."
         )
 

@@ -25,7 +25,7 @@ from randori.envs.spaces import Leaf
 from randori.maths.statistics import MAX_DEVIATIONS
 from randori.nets.network import Inputs
 
-_MASK_ORDER = "Each discrete entry's values lie side by side, from its first."
+_MASK_ORDER = "The values of each discrete action dimension are concatenated in order."
 
 
 class TensorSpec(NamedTuple):
@@ -62,7 +62,9 @@ class ExportModule(nn.Module):
             self.inputs.append(TensorSpec("seat", np.dtype("i8"), (), f"One of {list(seats)}."))
         if actions.choices:
             self.outputs.append(
-                TensorSpec("probabilities", np.dtype("f4"), mask_shape, f"To sample. {_MASK_ORDER}")
+                TensorSpec(
+                    "probabilities", np.dtype("f4"), mask_shape, f"The policy's. {_MASK_ORDER}"
+                )
             )
         if isinstance(agent, PolicyAgent):
             self.outputs.append(
@@ -72,7 +74,9 @@ class ExportModule(nn.Module):
             description = "Zeros at an episode's start, and then the last next_memory."
             self.inputs.append(TensorSpec("memory", np.dtype("f4"), (size,), description))
             description = (
-                "It holds `action` as taken." if isinstance(agent, SearchAgent) else "To pass back."
+                "The hidden state, assuming that `action` is taken."
+                if isinstance(agent, SearchAgent)
+                else "The hidden state, to pass as the next step's memory."
             )
             self.outputs.append(TensorSpec("next_memory", np.dtype("f4"), (size,), description))
 

@@ -31,7 +31,7 @@ from randori.storage.outputs import Output, head
 
 _OPSET = 18
 _ABOUT = "Each input and output has a first axis for the batch."
-_BARE = "This is the agent's bare policy. It does not search, so it plays less well than the agent."
+_BARE = "This is only the agent's policy network. Without search, it is weaker than the agent."
 _EXAMPLE_ROWS = 3  # With one, the tracer would take the batch to be fixed.
 
 

@@ -72,7 +72,7 @@ class OneCopyError(RandoriError):
 def build_failure_limit(error: Exception) -> Limit:
     """The limit of an environment that raised `error` as a further copy was built."""
     cause = f"A further copy of this environment could not be built ({describe(error)})."
-    return Limit(cause, "With `--set envs=1`, no other is tried.", is_per_process=False)
+    return Limit(cause, "With `--set envs=1`, no second copy is tried.", is_per_process=False)
 
 
 def findings(env: Any, arguments: Mapping[str, Any]) -> Findings:

@@ -1,4 +1,4 @@
-"""Environment names, and the factories that they stand for.
+"""Environment names, and the factories that they name.
 
 A name is a built-in, a Gymnasium id, `pettingzoo:ID`, `openspiel:GAME` or `file.py:name`.
 """
@@ -66,8 +66,8 @@ def find_source(name: str) -> Any:
         return user_code.find(name)
     if is_space_file(name):
         raise UsageError(
-            f"{name} is no environment. A file of spaces is for `randori serve --spaces`, and the "
-            "same command resumes its run."
+            f"{name} is not an environment. A file of spaces is for `randori serve --spaces`, and "
+            "the same command resumes its run."
         )
     prefix, _, rest = name.partition(":")
     if prefix == "openspiel":

@@ -109,9 +109,7 @@ def _nash_mixture(run: Path, league: LeagueStandings) -> State:
         [checkpoints.holds(run / MEMBERS / n, AGENT) for n in league.names[rated_members]]
     )
     if not is_agent.any():
-        raise UsageError(
-            f"The league in {run} has yet to freeze an agent. Let it train for longer."
-        )
+        raise UsageError(f"The league in {run} has no snapshots yet. Let it train for longer.")
     final = final_ratings.read(run, league)
     if final is not None and final.agents_nash.any():
         shares = final.agents_nash

@@ -36,7 +36,7 @@ class Selection:
 
 
 def select(given: Sequence[str]) -> Selection:
-    """The players that `given` stands for. What is no folder, glob or job is left as it is."""
+    """The players that `given` stands for. What is not a folder, glob or job is left as it is."""
     found = Selection()
     for name in given:
         if name.lower().endswith(".toml") and not user_path(name).is_dir():
@@ -134,7 +134,7 @@ def _read_job(path: Path, selection: Selection) -> None:
     if "opponent" in job:
         job["opponent"], *others = expand(job["opponent"], path.parent)
         if others:
-            raise UsageError(f"In {path}, `opponent` stands for several players. Name just one.")
+            raise UsageError(f"In {path}, `opponent` matches several players. Name just one.")
     if any(selection.options.get(key, value) != value for key, value in job.items()):
         raise UsageError(f"{path} disagrees with an earlier job file. Run them one at a time.")
     selection.options |= job

@@ -115,8 +115,8 @@ def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
     member, origin = (None, None) if script else _read(player)
     if member is None or member.agent is None:
         raise UsageError(
-            f"`{player}` is a script with nothing to load, and plays only in a live game. Pass its "
-            "name to evaluate or arena."
+            f"`{player}` is a scripted player, not a saved agent, so it cannot be loaded. Pass "
+            "its name to evaluate or arena."
         )
     return with_origin(agent_from(member.agent, trust_code), origin)
 

@@ -86,8 +86,8 @@ def _from_name(name: str, working_folder: Path) -> tuple[str, object]:
         raise unknown("tracker", service, SERVICES, advice)
     if "?" in project or "://" in project or (service == "wandb" and project.count("/") > 1):
         raise UsageError(
-            f"{brief(project)} is no name for a project or an experiment. A server's address goes "
-            "in MLFLOW_TRACKING_URI or WANDB_BASE_URL."
+            f"{brief(project)} is not a name for a project or an experiment. A server's address "
+            "goes in MLFLOW_TRACKING_URI or WANDB_BASE_URL."
         )
     require_installed(service)
     name = f"{service}:{project or _DEFAULT_PROJECT}"
@@ -102,6 +102,8 @@ def _from_object(tracker: Any) -> object:
 def _require_log(tracker: Any) -> None:
     is_class = isinstance(tracker, type)
     if not callable(getattr(tracker, "log", None)):
-        raise UsageError(f"{brief(tracker)} is no tracker: it needs a method log(metrics, steps).")
+        raise UsageError(
+            f"{brief(tracker)} is not a tracker: it needs a method log(metrics, steps)."
+        )
     if is_class and not user_code.takes(tracker, 0):
         raise UsageError(f"The tracker {tracker.__name__} must be built with no arguments.")

@@ -171,14 +171,14 @@ class CheckpointManager:
     def read(self, parts: Iterable[str], best: bool = False) -> Checkpoint | None:
         """The latest or best whole checkpoint, or None if there has never been one."""
         for folder in filter(self._is_misnamed, self._numbered()):
-            log.warning("%s is not the checkpoint that its name says. Passing over it.", folder)
+            log.warning("%s is not the checkpoint that its name says. Skipping it.", folder)
         while folders := self.best_first() if best else self.newest_first():
             for folder in folders:
                 try:
                     return read(folder, parts)
                 except DamagedError as error:
                     if folder.exists():  # If not, the run is live and has just replaced it.
-                        log.warning("%s Passing over it.", error)
+                        log.warning("%s Skipping it.", error)
             if set(folders) == set(self.newest_first()):
                 raise UsageError(
                     f"Every checkpoint in {self._folder} is damaged. Restore one from a backup."

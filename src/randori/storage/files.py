@@ -20,9 +20,9 @@ FORMAT = 1  # Of runs and checkpoints.
 PARTIAL = ".partial"  # Ends the name of anything that is not yet, or no longer, whole.
 _RETRY_SECONDS = 0.01, 0.05, 0.25, 1.0, 4.0
 _RESUME_ADVICE = (
-    "What was saved before is whole. Free some space or mend the cause, then resume the run."
+    "What was saved before is intact. Free some space or fix the cause, then resume the run."
 )
-TRY_AGAIN = "Free some space or mend the cause, then try again."
+TRY_AGAIN = "Free some space or fix the cause, then try again."
 
 
 def parse_versioned(model: type[Model], content: bytes, path: Path) -> Model | None:

@@ -88,7 +88,10 @@ class Output:
                     if is_worth_keeping is None or _is_empty(leftover):
                         _remove(leftover)
                     else:
-                        log.warning("%s is from a killed command. Rename it to use it.", leftover)
+                        log.warning(
+                            "%s was left by a command that was killed. Rename it to use it.",
+                            leftover,
+                        )
                 draft = self._new_draft()
             kept = False
             try:

@@ -89,7 +89,7 @@ class AsyncTracker:
         """Deliver no more, and say what was missed."""
         self._abandoned = True
         if self._thread.is_alive():
-            log.warning("The tracker %s is left unfinished. See `track_seconds`.", self._name)
+            log.warning("The tracker %s did not finish in time. Raise `track_seconds`.", self._name)
         if self._undelivered:
             log.warning(
                 "The tracker %s missed %s of the results. The run's folder has them all.",
@@ -155,7 +155,7 @@ class AsyncTracker:
             call()
         except BaseException as error:  # Even one that calls exit().
             self._warn_once(
-                method, f"failed in `{method}`, which stops nothing else. {describe(error)}"
+                method, f"failed in `{method}`, but training continues. {describe(error)}"
             )
             backoff = min(_MIN_BACKOFF * 2 ** min(self._failures, 16), _MAX_BACKOFF)
             self._failures += 1

@@ -62,7 +62,7 @@ def pin_one(name: str) -> str:
     """`pin`, for where only one run will do."""
     name, *others = pin(name)
     if others:
-        raise UsageError(f"That stands for {len(others) + 1} runs. Name just one, such as {name}.")
+        raise UsageError(f"That matches {len(others) + 1} runs. Name just one, such as {name}.")
     return name
 
 
@@ -95,7 +95,7 @@ def _download(service_name: str, stored: Stored, folder: Path) -> None:
             service(service_name).download(stored, partial)
         if not _is_complete(partial):
             raise UsageError(
-                f"{SERVICES[service_name]} has no whole agent as {stored.version} of that run."
+                f"{SERVICES[service_name]} has no complete agent as {stored.version} of that run."
             )
         files.rename_synced(partial, folder)
     finally:

@@ -87,7 +87,7 @@ def test_a_setting_that_can_be_read_in_one_way_is_taken(text, value):
         (QMIXSettings, "lambda_", "'trace_lambda'"),
         (QMIXSettings, "target_kl", "none like it"),
         (PPOSettings, "num_env_runners", "workers="),
-        (MuZeroSettings, "support_size", "'bins'.*twice"),
+        (MuZeroSettings, "support_size", r"'bins'.*2 \* support_size"),
         (MuZeroSettings, "PER_alpha", "'priority_power'"),
         (PPOSettings, "gama", "'gamma'"),
     ],

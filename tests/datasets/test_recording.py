@@ -49,7 +49,7 @@ def test_what_a_killed_recording_left_is_kept_and_named(caplog):
     Path("games.csv.partial/mine").mkdir(parents=True)
     randori.record("tictactoe", "random", episodes=1, out="games.csv")
     assert (draft.read_bytes(), Path("games.csv.partial/mine").exists()) == (content, True)
-    assert f"{draft.name} is from a killed command" in caplog.text
+    assert f"{draft.name} was left by a command that was killed" in caplog.text
 
 
 @contextlib.contextmanager

@@ -117,7 +117,7 @@ def test_a_report_tells_objects_apart(trained):
     page = randori.report("runs", episodes=0).read_text()
     assert all(f"Config(days={days})" in page for days in (7, 30))
     assert not any(text in page for text in ("$literal", "only in their seeds"))
-    with pytest.raises(UsageError, match="could not keep the environment argument `config`"):
+    with pytest.raises(UsageError, match="could not store the environment argument `config`"):
         randori.evaluate(Paid, "runs/0")
 
 

@@ -146,5 +146,5 @@ def test_a_search_is_refused_where_it_cannot_work(env, player, message, monkeypa
 
 
 def test_a_search_cannot_be_loaded_to_act_on_observations_alone():
-    with pytest.raises(UsageError, match="only in a live game"):
+    with pytest.raises(UsageError, match="not a saved agent"):
         randori.load("mcts:100")

@@ -140,7 +140,7 @@ def test_a_damaged_download_is_refused_and_never_cached(store, monkeypatch):
     whole = mlflow_service.download
     monkeypatch.setattr(mlflow_service, "download", download)
     done = run("eval cartpole mlflow:randori random --episodes 1")
-    assert (done.exit_code, done.stderr.count("has no whole agent")) == (1, 2)
+    assert (done.exit_code, done.stderr.count("has no complete agent")) == (1, 2)
     assert not list(Path(os.environ["RANDORI_CACHE"]).rglob("*.json"))
 
 
@@ -152,7 +152,7 @@ def test_a_damaged_download_is_refused_and_never_cached(store, monkeypatch):
         (f"eval cartpole mlflow:{'0' * 32}", "not found"),
         ("eval cartpole 'mlflow:randori?lr is small'", "MLflow says"),
         ("eval cartpole \"mlflow:randori?run_name = 'c'\"", "track_checkpoints"),
-        ("train ppo cartpole --init mlflow:randori", "stands for 2 runs"),
+        ("train ppo cartpole --init mlflow:randori", "matches 2 runs"),
         ("report mlflow:randori", "Give the run's folder"),
     ],
 )

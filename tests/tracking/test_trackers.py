@@ -267,7 +267,7 @@ def test_a_named_tracker_that_never_lets_go_of_the_interpreter_is_killed(trainer
         while len(calls()) < 2:
             training.train()
         training.fit(iterations=training.result["iteration"] + 3)
-    assert "left unfinished" in caplog.text
+    assert "did not finish in time" in caplog.text
     assert not psutil.pid_exists(calls()[0][0])
 
 

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 pytestmark = pytest.mark.xdist_group("packaging")
 
 ROOT = Path(__file__).parents[1]
-OF_EXTRAS = "av fastapi minari mlflow onnx pettingzoo psutil pygame pyspiel ray uvicorn wandb"
+OF_EXTRAS = "av fastapi minari mlflow onnx pettingzoo pygame pyspiel ray uvicorn wandb"
 
 # A Python with none of the extras, nothing that Windows lacks, and no encoding taken for granted.
 BARE = f"""

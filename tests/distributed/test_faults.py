@@ -23,7 +23,7 @@ OWN = {
     "world.py": """
 from pathlib import Path
 from unittest import mock
-from unruly import Unruly
+from fake_failing_env import Unruly
 
 class World(Unruly):
     def step(self, action):

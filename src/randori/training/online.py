@@ -55,6 +55,9 @@ class OnlineSetup(TrainingSetup):
             env = worker_spec.open_env(asked, self.env_changes, env_stack)
             settings, env_spec = _fit_to_env(spec, env)
             self._finalise_settings(spec, settings, env_spec)
+            if self.settings.envs != env.copies:  # Self-play has a default of its own.
+                env_stack.close()
+                env = worker_spec.open_env(self.settings, self.env_changes, env_stack)
 
             worker = RolloutWorker(worker_spec, env, env_stack, self.settings, self.env_changes)
             resources.callback(worker.close)
@@ -224,7 +227,9 @@ def _fit_to_env(spec: RunSpec, env: Env) -> tuple[Settings, EnvSpec]:
         settings = settings.parse(settings.plain() | {"teams": teams})
     env_spec = teamed(env.layout, OptionalSettings.of(settings).teams)
     if spec.untuned and not has_opponent and _looks_competitive(env_spec):
-        defaults = {k: v for k, v in settings.in_self_play.items() if k not in spec.given}
+        fixed = {"envs", "rollout"} if settings.envs != spec.settings.envs else set()
+        kept = fixed | spec.given.keys()  # An environment may fix its own number of copies.
+        defaults = {k: v for k, v in settings.in_self_play.items() if k not in kept}
         settings = settings.parse(settings.plain() | defaults)
     return settings, env_spec
 

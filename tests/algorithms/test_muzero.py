@@ -216,7 +216,7 @@ def test_chance_is_accepted(algorithm, env, trainer):
 
 def test_dice_that_a_search_of_the_rules_would_foresee_are_left_to_muzero(trainer):
     assert trainer(fake_games.DicedNim, TINY, "muzero").fit(iterations=2)["updates"]
-    with pytest.raises(UsageError, match="would see the dice"):
+    with pytest.raises(UsageError, match="would know random outcomes"):
         trainer(fake_games.DicedNim, TINY, "alphazero").train()
 
 

@@ -106,5 +106,5 @@ def test_an_empty_mask_is_an_error_only_when_its_seat_must_act():
 def test_an_episode_cannot_end_while_a_seat_in_it_plays_on():
     env = Scripted(1, [([0], [0, 0], "t-")])
     runner = seated(env, RandomPlayer(env))
-    with pytest.raises(RandoriError, match=r"neither terminates nor truncates.*seat 1"):
+    with pytest.raises(RandoriError, match=r"neither terminated nor truncated.*seat 1"):
         play(runner, 1)

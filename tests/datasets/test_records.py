@@ -360,7 +360,7 @@ def test_too_many_bad_rows_stop_a_run_and_leave_nothing_in_the_way():
         ("moves,move 2,move 3\n4,0,8", {}, "or only the first"),
         ("moves\n1 2", {"winners": "x,o,z"}, "each of the 2 players"),
         ("moves\n1 2", {"winners": "x,o", "draw": "X"}, "a different word"),
-        ("moves,winner\n1 2,1\n1 2,2", {}, "is no player"),
+        ("moves,winner\n1 2,1\n1 2,2", {}, "is not a player"),
         ("moves\n1 2", {"keep_seats": "winner"}, "some game has a winner"),
         ("moves,split\n1 2,1", {}, "Write train or validation"),
         ("moves\n" + "123456712345671000\n" * 3, {}, "a spreadsheet has rounded them"),
@@ -415,7 +415,7 @@ def test_replayed_moves_give_the_frames_that_were_seen_in_play(env, suffix):
 
 
 def test_a_game_of_chance_is_not_replayed_with_other_luck():
-    with pytest.raises(UsageError, match="has chance"):
+    with pytest.raises(UsageError, match="is stochastic"):
         extracted(fake_games.DicedNim, written("moves\n0 0"))
     assert len(extracted(fake_games.Nim, "games.csv")) == 2
 

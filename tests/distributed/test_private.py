@@ -118,7 +118,7 @@ evaluate("cartpole", "random", workers=1)
         ("--workers 1 --address 127.0.0.1", "HOST:PORT"),
         ("--workers 10000", "10,000 workers would take"),
         ("--workers 1 --cluster worker_gpu=1", "Did you mean 'worker_gpus'"),
-        ("--workers 1 --cluster worker_gpus=1.5", "a whole number, or a share"),
+        ("--workers 1 --cluster worker_gpus=1.5", "a whole number, or a fraction"),
         ("--workers 1 --cluster hang_seconds=0", "`hang_seconds` cannot be 0"),
         ("--workers 1 --cluster inference_gpus=1", "Set `inference`"),
         ("--workers 2 --cluster metrics_workers=2", "workers 0 to 1"),

@@ -88,7 +88,7 @@ def test_the_forms_that_a_mask_may_take(space, mask, flat):
         (Discrete(3), [0, -np.inf, 0], "1 or true where"),
         (Discrete(3), [0, 1, 2], "1 or true where"),
         (MultiDiscrete([2, 3]), ([1, 0, 1], [0, 1]), "for each entry"),
-        (MultiBinary(2), [True, False], "two bools for each switch"),
+        (MultiBinary(2), [True, False], "two bools for each entry"),
         (MIXED, [1, 1, 1, 1], "must be a dict"),
         (MIXED, {"a": (None, [0, 1])}, r"no part \['b'\]"),
     ],
@@ -125,7 +125,7 @@ def test_each_part_of_a_mixed_action_keeps_to_its_mask(trainer):
     [
         ([None, [1] * 5], r"but reset\(\) does not"),
         ([[1] * 5, None], "no 'action_mask' this time"),
-        ([[1] * 5, [1] * 5, [1, 1, 0, 0, 0]], r"no legal action at its step 2 \(copy 0, seat 0\)"),
+        ([[1] * 5, [1] * 5, [1, 1, 0, 0, 0]], r"no legal action at its step 2 \(copy 0\)"),
     ],
 )
 def test_a_mask_that_is_missing_or_empty_is_an_error(trainer, masks, message):

@@ -63,10 +63,10 @@ class OtherDice(KeptDice):
     [
         (type("Unsaid", (Nim,), {"perfect_information": None}), "perfect_information = True"),
         (type("Secret", (Nim,), {"perfect_information": False}), "hides information"),
-        (DicedNim, "would see the dice"),
-        (KeptDice, "would see the dice"),
-        (OtherDice, "Draw only from self.rng"),
-        (lambda: WildNim(500), "Draw only from self.rng"),
+        (DicedNim, "would know random outcomes"),
+        (KeptDice, "would know random outcomes"),
+        (OtherDice, "only from self.rng"),
+        (lambda: WildNim(500), "only from self.rng"),
     ],
 )
 def test_a_search_never_cheats_or_reads_another_game(game, message):

@@ -160,7 +160,7 @@ def test_other_spaces_are_refused_by_name_before_a_run_is_made(trainer, role, sp
         ({"left": np.float32([np.nan])}, r"observation\['left'\] that is not finite"),
         ({"more": (2, {"bits": [0, 0]})}, r"observation\['more'\]\[0\] that is outside its space"),
         ({"more": (0, {})}, r"no part \['more'\]\[1\]\['bits'\]"),
-        ({"right": [0, 0]}, r"space\['right'\] calls for numbers of shape \(1,\)"),
+        ({"right": [0, 0]}, r"space\['right'\] requires numbers of shape \(1,\)"),
     ],
 )
 def test_a_bad_part_of_an_observation_is_named(trainer, change, message):

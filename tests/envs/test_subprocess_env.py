@@ -265,7 +265,7 @@ def test_processes_that_start_again_have_every_adjustment_and_no_default_timeout
 def test_a_process_whose_spaces_differ_is_refused(trainer, walk):
     swap = "Walk.observation_space = Dict(at=Box(-9, 9, (3,)), time=Discrete(9))"
     Path("walk.py").write_text(f"{WALK}if Walk().remote: {swap}")
-    with pytest.raises(randori.UsageError, match="other agents or spaces in another process"):
+    with pytest.raises(randori.UsageError, match="different agents or spaces in a subprocess"):
         trainer(walk, {"env_processes": 2, "envs": 4}).train()
 
 

@@ -115,15 +115,15 @@ class Shown(Nim):
 @pytest.mark.parametrize(
     ("game", "message"),
     [
-        (Thrown, "luck in reset.*`dice`.*Use `muzero`"),
-        (thrown(lambda self: random.Random(self.rng.random()).random), "luck in reset"),
-        (thrown(lambda self: self.rng.spawn(1)[0].random), "luck in reset"),
-        (thrown(lambda self: copy.deepcopy(self.rng).random), "luck in reset"),
-        (thrown(lambda self: (x for x in self.rng.random(64)).__next__), "luck in reset"),
+        (Thrown, "random values in reset.*`dice`.*Use `muzero`"),
+        (thrown(lambda self: random.Random(self.rng.random()).random), "random values in reset"),
+        (thrown(lambda self: self.rng.spawn(1)[0].random), "random values in reset"),
+        (thrown(lambda self: copy.deepcopy(self.rng).random), "random values in reset"),
+        (thrown(lambda self: (x for x in self.rng.random(64)).__next__), "random values in reset"),
         (thrown(reseed_globally), "`random` or `np.random`"),
-        (Deck, "luck in reset.*`cards`"),
-        (Late, "luck in reset.*`prize`"),
-        (Secret, "luck in reset"),
+        (Deck, "random values in reset.*`cards`"),
+        (Late, "random values in reset.*`prize`"),
+        (Secret, "random values in reset"),
     ],
 )
 def test_luck_that_is_drawn_ahead_is_never_searched(game, message):
@@ -140,14 +140,14 @@ def test_every_kind_of_search_refuses_dice_that_were_thrown_in_reset(trainer):
         lambda: trainer(Thrown, {"teacher": "mcts:5"}),
         lambda: randori.evaluate(Thrown, fair.agent, episodes=1),
     ):
-        with pytest.raises(UsageError, match="luck in reset"):
+        with pytest.raises(UsageError, match="random values in reset"):
             attempt()
     assert randori.evaluate(Thrown, fair.agent, episodes=1, simulations=0).returns == [0]
     assert trainer(Thrown, TINY, "muzero").train()["steps"]
 
 
 def test_luck_that_is_drawn_as_the_game_is_built_is_refused():
-    with pytest.raises(UsageError, match="not in __init__"):
+    with pytest.raises(UsageError, match="never in __init__"):
         randori.evaluate(Born, "minimax:10", episodes=1)
 
 

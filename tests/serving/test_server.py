@@ -384,8 +384,8 @@ def test_a_served_run_is_an_ordinary_one_and_a_failure_to_learn_stops_the_server
         ("a --host ''", "RANDORI_TOKEN"),
         ("a --limit episode=1", "Did you mean 'episodes'"),
         ("random", "Give --spaces"),
-        ("mcts:10 --spaces tictactoe", "needs the live game"),
-        ("expert --spaces traffic", "needs the live game"),
+        ("mcts:10 --spaces tictactoe", "needs the live environment"),
+        ("expert --spaces traffic", "needs the live environment"),
         ("a/checkpoints/00000000 --follow", "a run's folder"),
     ],
 )

@@ -105,7 +105,9 @@ class CellReader:
             elif self._moves_are_digits and words[0].removeprefix("'").isdecimal():
                 words = list(words[0].removeprefix("'"))
             elif re.fullmatch("0[0-9]+", words[0]):
-                raise BadReplayError(f"{words[0]} may be one move or several. Part them by spaces")
+                raise BadReplayError(
+                    f"{words[0]} may be one move or several. Separate them with spaces"
+                )
         elif isinstance(cell, list) and float in map(type, cell):
             words = list(map(normalised, cell))
         with contextlib.suppress(ValueError):
@@ -179,7 +181,7 @@ class CellReader:
         if word == self._draw or (word in _DRAWS and not is_number):
             return {DRAW}
         if is_number:  # That puts the file's other numbers in doubt too.
-            raise UsageError(f"Its winner, {brief(word)}, is no player. {_NAME_WINNERS}.")
+            raise UsageError(f"Its winner, {brief(word)}, is not a player. {_NAME_WINNERS}.")
         raise BadReplayError(f"its winner is {brief(word)}. {_NAME_WINNERS}")
 
     def _by_result(self, word: str, order: list[int], draw: str) -> set[int]:
@@ -229,8 +231,8 @@ def _number(cell: Any, role: str) -> float | None:
         return None
     if isinstance(cell, str) and re.fullmatch(_AMBIGUOUS_NUMBERS[role], cell):
         raise BadReplayError(
-            f"its {role} {cell} could be read in two ways. Leave out any mark for thousands, put a "
-            "point before decimals, and part two numbers with a slash"
+            f"its {role} {cell} could be read in two ways. Leave out thousands separators, use a "
+            "decimal point, and separate two numbers with a slash"
         )
     with contextlib.suppress(ValueError):
         number = float(re.sub(r"[\s']", "", word) if _has_thousands_mark(word) else word)

@@ -58,7 +58,9 @@ def sources_in(path: Path) -> list[Path]:
     if (folder := minari_reading.data_folder(path)) is not None:
         return [folder]
     if store.is_store(path) or is_run(path):
-        log.warning("%s is passed over. Give a folder of frames alone, as in RUN/frames.", path)
+        log.warning(
+            "Skipping %s. Pass a folder of extracted frames by itself, as in RUN/frames.", path
+        )
         return []
     inside = (each for each in sorted(path.iterdir()) if not each.name.startswith((".", "~$")))
     wanted = (
@@ -203,7 +205,7 @@ def write_store(
         for result in results:
             for problem in result.problems:
                 if share == 0:
-                    raise UsageError(f"{problem} Mend it, or skip it by leaving --strict out.")
+                    raise UsageError(f"{problem} Fix it, or leave --strict out to skip it.")
                 with writing():
                     skipped.write(json.dumps(problem._asdict()).encode() + b"\n")
                 if len(first_problems) < _MAX_LOGGED:

@@ -94,7 +94,10 @@ def chunks_of(
     """The episodes of the dataset in `folder`, numbered from `first`."""
     reader = _EpisodeReader(folder, env_spec, settings, trust_code)
     if settings.moves_from or settings.converters or settings.rating_weights:
-        log.warning("%s has no lists of moves, versions or ratings for settings to act on.", folder)
+        log.warning(
+            "%s has no lists of moves, versions or ratings, so the settings for those are ignored.",
+            folder,
+        )
     number = 0
     while number < reader.count:
         parts = [[np.zeros(0, frame_type(group))] for group in env_spec.groups]
@@ -136,7 +139,7 @@ class _EpisodeReader:
             if not ({"observation_space", "action_space"} <= metadata.keys() or trust_code):
                 raise UsageError(
                     f"{folder} does not state its spaces, so Minari would run the environment "
-                    "that it names. If you trust it, pass --trust-code (trust_code=True)."
+                    "that it names. If you trust it, pass --trust-code."
                 )
             self._storage = storage_class.read(folder)
             self.count = int(metadata["total_episodes"])
@@ -230,7 +233,7 @@ class _EpisodeReader:
         frames = frames if frames["terminated"][-1] else with_final_row
         if (fault := first_fault(frames, group)) is not None:
             if "mask" in fault:
-                fault += ". If masks are only advice here, give --set columns.mask=none"
+                fault += ". To ignore the dataset's masks, give --set columns.mask=none"
             raise BadReplayError(fault)
         return frames
 

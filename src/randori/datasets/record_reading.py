@@ -27,8 +27,8 @@ from randori.datasets.settings import ExtractionSettings
 from randori.envs.env import Env, EnvSpec
 
 _CHECK_FAILED = (
-    "its replay fails its `check`. Use the environment and arguments that recorded it. If its luck "
-    "does not all come from its seed, record a Minari dataset"
+    "its replay fails its `check`. Use the environment and arguments that recorded it. "
+    "If the seed does not control all of its randomness, record a Minari dataset"
 )
 _MAX_ROWS = 1000  # In a chunk.
 _SEVERAL_NUMBERS = re.compile(r"[0-9][\s,;|'-]+[0-9]")
@@ -168,7 +168,8 @@ class Replayer:
         game = self._reader.read(row.cells)
         if game.seed is None and self._needs_seeds:
             raise BadReplayError(
-                "this game has chance, so its moves need a `seed` like 0x1f, from `randori record`"
+                "this environment is stochastic, so its moves need a `seed` like 0x1f, from "
+                "`randori record`"
             )
         return game
 

@@ -118,7 +118,11 @@ def replay(env: Env, replays: Sequence[GameRecord]) -> ReplayResult:
         over |= playing & step.finished
         playing &= ~step.finished
     for copy in np.flatnonzero(moves_made < lengths).tolist():
-        reason = "comes after the end of the game" if over[copy] else "lacks those made with it"
+        reason = (
+            "comes after the end of the game"
+            if over[copy]
+            else "lacks the other seats' simultaneous moves"
+        )
         faults.setdefault(copy, f"move {moves_made[copy] + 1} {reason}")
     return ReplayResult(recorder, returns[:count], over[:count], first, faults)
 

@@ -47,31 +47,50 @@ class ExtractionSettings(Checked):
     model_config = ConfigDict(validate_default=True)
 
     keep_seats: Annotated[Literal["all", "winner"], ANY_CASE] = Field(
-        "all", description="Whose frames to keep from each game: all, or the winner."
+        "all",
+        description="Whose frames to keep from each game: all players', or only the winner's.",
     )
     rating_weights: tuple[tuple[Number, Annotated[Number, Field(ge=0, le=1e9)]], ...] = Field(
-        (), max_length=100, description="Pairs of a rating and its weight, joined by lines."
+        (),
+        max_length=100,
+        description="Sample weight by player rating: [rating, weight] pairs, interpolated "
+        "linearly.",
     )
-    default_rating: Number = Field(1500, description="The rating of a seat that has none.")
-    frame_skip: Whole = Field(1, ge=1, le=10**6, description="Keep one in so many decisions.")
-    moves_from: Whole = Field(0, ge=0, le=1, description="The number of the first move: 0 or 1.")
+    default_rating: Number = Field(
+        1500, description="Rating assumed for a player whose record has none."
+    )
+    frame_skip: Whole = Field(1, ge=1, le=10**6, description="Keep one frame in every N decisions.")
+    moves_from: Whole = Field(
+        0, ge=0, le=1, description="Whether the records number actions from 0 or from 1."
+    )
     columns: dict[str, TextOrNone] = Field(
-        {}, description="Your headings for the columns; none to ignore one."
+        {},
+        description="Your file's heading for each column, as in columns.moves=HEADING; none "
+        "ignores that column.",
     )
     winners: Annotated[_Words | None, OR_NONE] = Field(
-        None, description="What `winner` calls each player, in the order of play; none for seats."
+        None,
+        description="The players' names in the `winner` column, in order of play; none for seat "
+        "numbers.",
     )
     draw: Annotated[_Word | None, OR_NONE] = Field(
-        None, description="What `winner` or `result` holds for a draw, such as 0 or 0.5."
+        None,
+        description="The value of the `winner` or `result` column for a draw, such as 0 or 0.5.",
     )
     converters: Annotated[dict[str, Code], BeforeValidator(_with_text_keys)] = Field(
-        {}, description="Your function from a record's moves to actions, for each version or *."
+        {},
+        description="Your functions that convert a record's moves to actions, by the record's "
+        "`version`; * for any version.",
     )
     transform: Code = Field(None, description="Your function that changes or drops each frame.")
     validation_share: Annotated[Share, Field(lt=1)] = Field(
-        0.1, description="Share of episodes held out, where the records do not say which."
+        0.1,
+        description="Fraction of episodes held out for validation, unless the records give a "
+        "split.",
     )
-    max_bad_share: Share = Field(0.1, description="Stop if more of the replays than this are bad.")
+    max_bad_share: Share = Field(
+        0.1, description="Stop with an error if more than this fraction of the records are invalid."
+    )
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -94,9 +113,11 @@ class LoaderSettings(BaseModel):
     """The settings of the data loader, which may change during a run."""
 
     symmetry_rate: Share = Field(
-        0.0, description="Chance that a life is mirrored or turned, drawn anew in each epoch."
+        0.0,
+        description="Data augmentation: probability that an episode is mirrored or rotated, "
+        "resampled in each epoch.",
     )
-    td_steps: Whole = Field(10, ge=1, le=10**9, description="Real rewards in a value's target.")
+    td_steps: Whole = Field(10, ge=1, le=10**9, description="The n of the n-step value target.")
     shuffle_frames: CountOrNone = Field(
         None, description="Frames in the shuffle buffer; none for 200,000, within 512 MiB."
     )

@@ -160,7 +160,8 @@ class DatasetSource:
         if state["digest"] != self._store.digest:
             raise UsageError(
                 f"The frames in {self._store.folder} are not those that this run began with. "
-                "Delete that folder and put the data back as it was, or begin a run with --init."
+                "Delete that folder and put the data back as it was, or start a new run with "
+                "--init."
             )
         self._position = _Position(**state["place"])
         self._buffers = []

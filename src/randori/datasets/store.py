@@ -109,11 +109,12 @@ class FrameStore:
         if not env_spec.is_compatible_with(EnvSpec(tuple(groups))):
             obs_space = spaces.show(groups[0].observation_space)
             action_space = spaces.show(groups[0].action_space)
+            agents = f"seats {groups[0].seats} with " if len(groups[0].seats) > 1 else ""
             with_masks = ", with masks" if groups[0].masked else ""
             raise UsageError(
-                f"The frames in {folder} do not fit this environment: they are for seats "
-                f"{groups[0].seats} that observe {obs_space} and act in {action_space}"
-                f"{with_masks}. Use the one that they were extracted for."
+                f"The frames in {folder} do not fit this environment: they are for "
+                f"{agents}observations {obs_space} and actions {action_space}{with_masks}. Use "
+                "the environment that they were extracted for."
             )
 
     @property

@@ -179,7 +179,7 @@ def _delimited_rows(
                 cells[start:end] = [" ".join(moves).strip()] + [""] * (len(moves) - 1)
             if any(cells[len(header) :]):
                 reason = (
-                    "it has more cells than the header. Put quotes round any that holds "
+                    "it has more cells than the header. Put quotes around any cell that contains "
                     f"{delimiter!r}"
                 )
                 yield Row(number, {}, reason)

@@ -194,7 +194,10 @@ class ActorPool:
         if handle.status is _Status.STARTING:
             handle.status = _Status.READY
         elif result != __version__:
-            raise UsageError(f"A node has Randori {result}, not {__version__}. Install one on all.")
+            raise UsageError(
+                f"A node has Randori {result}, not {__version__}. Install the same version on "
+                "every node."
+            )
         else:
             handle.status = _Status.STARTING
             handle.pending_call = handle.actor.open.remote(self._bundle, self._threads)
@@ -245,9 +248,9 @@ class ActorPool:
         role = self._role
         total = self._ray.cluster_resources()
         return (
-            f"In {self._options.wait_seconds:g} s the cluster found room for {placed} of "
+            f"In {self._options.wait_seconds:g} s the cluster found resources for {placed} of "
             f"{len(self.handles)} {role.name}s. Each asks for {role.cpus:g} of its "
             f"{total.get('CPU', 0):g} CPUs and {role.gpus:g} of its "
             f"{total.get('GPU', 0):g} GPUs. Ask "
-            "for less, or raise `wait_seconds` with --cluster if nodes are on their way."
+            "for less, or raise `wait_seconds` with --cluster if more nodes are starting."
         )

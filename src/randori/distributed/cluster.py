@@ -170,8 +170,9 @@ def _ensure_connected(placement: Placement, spare_cpus: float = 0) -> None:
         present = ray.get_runtime_context().gcs_address
         if _connection.private or address not in ("auto", present):
             raise UsageError(
-                f"This process is already on the Ray at {present}, and can join only one. Leave "
-                "`address` out, or call ray.init() with it before anything else starts Ray."
+                f"This process is already connected to the Ray cluster at {present}, and can join "
+                "only one. Leave `address` out, or call ray.init() with it before anything else "
+                "starts Ray."
             )
 
 
@@ -209,8 +210,8 @@ def _join_cluster(address: Any, stack: contextlib.ExitStack) -> None:
     except Exception as error:  # Ray refuses in many ways.
         reason = " ".join(str(error.__cause__ or error).split()).partition(". To connect")[0][:300]
         raise UsageError(
-            f"Could not join the Ray at {address}. Run this on one of its nodes, with the same "
-            f"Ray and Python, and with its token in RAY_AUTH_TOKEN. Ray says: {reason}"
+            f"Could not join the Ray cluster at {address}. Run this on one of its nodes, with the "
+            f"same Ray and Python, and with its token in RAY_AUTH_TOKEN. Ray says: {reason}"
         ) from None
 
 

@@ -192,4 +192,6 @@ def _policies(agents: AgentStates) -> dict[PolicyKey, PolicyAgent]:
             for number, each in enumerate(policies_in(state))
         }
     except (KeyError, UsageError):
-        raise RandoriError("Only a policy can be served. Leave `inference` out.") from None
+        raise RandoriError(
+            "The inference service can run only policy networks. Leave `inference` out."
+        ) from None

@@ -40,7 +40,7 @@ def require_amount(name: str, amount: Any) -> float:
     )
     if not usable or (amount > 1 and amount % 1) or 0 < amount < 0.001:
         raise UsageError(
-            f"`{name}` must be a whole number, or a share from 0.001 to 1, not {brief(amount)}."
+            f"`{name}` must be a whole number, or a fraction from 0.001 to 1, not {brief(amount)}."
         )
     return float(amount)
 
@@ -61,35 +61,44 @@ class Role(NamedTuple):
 class ClusterOptions(Checked):
     """The options of `--cluster`."""
 
-    worker_cpus: _Amount = Field(1, description="CPUs that each worker asks for.")
+    worker_cpus: _Amount = Field(1, description="CPUs reserved for each worker.")
     worker_gpus: _Amount = Field(0, description="GPUs for each worker's simulator, such as 0.25.")
     learners: CountOrNone = Field(
-        None, description="In a league, learners that share the workers; none for all it can use."
+        None,
+        description="Learner processes in a league, which share the workers; none for as many as "
+        "it can use.",
     )
     learner_gpus: Annotated[_Amount | None, OR_NONE] = Field(
-        None, description="GPUs for each of several learners; none for 1 on cuda, and else 0."
+        None, description="GPUs for each learner process; none for 1 on cuda, otherwise 0."
     )
     hang_seconds: Annotated[_Seconds, Field(ge=1)] = Field(
         120, description="Replace a worker whose environments take this long over one step."
     )
-    wait_seconds: _Seconds = Field(60, description="How long to wait for room on the cluster.")
-    retries: Whole = Field(
-        3, ge=0, le=1000, description="Failures in a row that a worker or a job is forgiven."
+    wait_seconds: _Seconds = Field(
+        60, description="Seconds to wait for the cluster to have free resources."
     )
-    files: _Paths = Field((), description="Files and folders to send besides your code.")
+    retries: Whole = Field(
+        3, ge=0, le=1000, description="How many times in a row a failed worker or job is retried."
+    )
+    files: _Paths = Field(
+        (), description="Files and folders to copy to the workers, besides your code."
+    )
     metrics_workers: Seats = Field(
-        None, description="The workers whose episodes the metrics describe; none for all."
+        None, description="The workers whose episodes count in the metrics; none for all."
     )
     inference: TextOrNone = Field(
-        None, description="The device of a service that acts for every worker; none for no service."
+        None,
+        description="Device of a central inference service that computes all workers' actions in "
+        "batches; none for no service.",
     )
-    inference_cpus: _Amount = Field(1, description="CPUs that the service asks for.")
+    inference_cpus: _Amount = Field(1, description="CPUs reserved for the inference service.")
     inference_gpus: Annotated[_Amount | None, OR_NONE] = Field(
-        None, description="GPUs that it asks for; none for 1 on cuda, and else 0."
+        None, description="GPUs for the inference service; none for 1 on cuda, otherwise 0."
     )
-    inference_rows: Whole = Field(4096, ge=1, description="Decisions that make its batch full.")
+    inference_rows: Whole = Field(4096, ge=1, description="Observations in a full inference batch.")
     inference_seconds: Annotated[Number, Field(ge=0, le=60)] = Field(
-        0.002, description="The deadline after which it answers a partial batch."
+        0.002,
+        description="Seconds that the inference service waits before it runs a partial batch.",
     )
 
     @model_validator(mode="after")
@@ -98,7 +107,9 @@ class ClusterOptions(Checked):
             require_amount(name, getattr(self, name) or 0)
         for name in self.model_fields_set:
             if name.startswith("inference_") and "inference" not in self.model_fields_set:
-                raise ValueError(f"`{name}` needs a service. Set `inference` to cpu or cuda too.")
+                raise ValueError(
+                    f"`{name}` needs an inference service. Set `inference` to cpu or cuda too."
+                )
         return self
 
     @property

@@ -278,7 +278,8 @@ def _calling_actor() -> Iterator[Any]:
             yield ray
             return
     raise RandoriError(
-        "The queue is gone: it was shut down, or its maker, its node or its Ray has ended."
+        "The queue is gone: it was shut down, or the process that created it, its node or its Ray "
+        "cluster has ended."
     )
 
 

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from randori.base.code_bundle import CodeBundle
-from randori.base.errors import RandoriError
+from randori.base.errors import RandoriError, show_flags
 from randori.base.version import __version__
 from randori.distributed import cluster
 
@@ -106,6 +106,7 @@ class RayActor:
     """
 
     def __init__(self, key: str, period: float) -> None:
+        show_flags()
         self._heartbeat = Heartbeat(key, period)
         self._worker: Any = None
 

@@ -44,7 +44,7 @@ def bundles_for(learner: Role, placement: Placement) -> list[dict[str, float]]:
                 f"In {placement.options.wait_seconds:g} s the cluster's nodes had no room for a "
                 f"trial. It asks for {cpus:g} of their {total.get('CPU', 0):g} CPUs and {gpus:g} "
                 f"of their {total.get('GPU', 0):g} GPUs. Ask for less, or raise `wait_seconds` in "
-                "`cluster` if nodes are on their way."
+                "`cluster` if more nodes are starting."
             )
     return bundles
 

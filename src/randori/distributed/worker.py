@@ -71,7 +71,9 @@ class Worker:
         self._rollout_worker = build(self._client)
         if self._client is not None and not self._client.is_used:
             self._rollout_worker.close()
-            raise UsageError("This algorithm's actors need their weights. Leave `inference` out.")
+            raise UsageError(
+                "This algorithm's actors need their own copy of the weights. Leave `inference` out."
+            )
         heartbeat.watch(self._rollout_worker.env)
         self._version = -1
         self._revision = 0

@@ -20,22 +20,25 @@ def check_step(env_spec: EnvSpec, step: Step, was_alive: Array, step_count: int)
         reward = step.rewards[copy, seat]
         if math.isfinite(reward):
             raise _step_error(
-                "an episode's end that neither terminates nor truncates a life",
+                env_spec,
+                "an episode's end with an agent that is neither terminated nor truncated",
                 step_count,
                 copy,
                 seat,
             )
-        raise _step_error(f"a reward of {reward}", step_count, copy, seat)
+        raise _step_error(env_spec, f"a reward of {reward}", step_count, copy, seat)
     for index, group in enumerate(env_spec.groups):
-        _check_observations(group, step.observations[index], step.acting, step_count)
+        _check_observations(env_spec, group, step.observations[index], step.acting, step_count)
         if any_truncated:
-            _check_observations(group, step.final_observations[index], step.truncated, step_count)
+            _check_observations(
+                env_spec, group, step.final_observations[index], step.truncated, step_count
+            )
         if (masks := step.masks[index]) is not None:
             copy, seat = _first_without_legal_action(
                 masks, step.acting, np.array(group.seats), group.actions.edges
             )
             if copy >= 0:
-                raise _step_error("a mask with no legal action", step_count, copy, seat)
+                raise _step_error(env_spec, "a mask with no legal action", step_count, copy, seat)
 
 
 def check_states(env_spec: EnvSpec, states: Array) -> None:
@@ -44,7 +47,7 @@ def check_states(env_spec: EnvSpec, states: Array) -> None:
     for leaf, _ in env_spec.states.find_invalid(states) if len(states) else ():
         flaw = "not finite" if leaf.counts is None else "outside its space"
         raise RandoriError(
-            f"The environment gave a state{leaf.place} that is {flaw}. Mend its state(), or begin "
+            f"The environment gave a state{leaf.place} that is {flaw}. Fix its state(), or start "
             "a run with `global_state=joined`."
         )
 
@@ -87,7 +90,7 @@ def _first_without_legal_action(
 
 
 def _check_observations(
-    group: SeatGroup, observations: Array, needed: Array, step_count: int
+    env_spec: EnvSpec, group: SeatGroup, observations: Array, needed: Array, step_count: int
 ) -> None:
     if not group.observations.find_invalid(observations):
         return
@@ -99,11 +102,14 @@ def _check_observations(
             what = (
                 f"an observation{leaf.place} that is {flaw}, {brief(np.asarray(value).tolist())},"
             )
-            raise _step_error(what, step_count, copy, group.seats[member])
+            raise _step_error(env_spec, what, step_count, copy, group.seats[member])
 
 
-def _step_error(what: str, step_count: int, copy: int, seat: int) -> RandoriError:
+def _step_error(
+    env_spec: EnvSpec, what: str, step_count: int, copy: int, seat: int
+) -> RandoriError:
+    where = f"copy {copy}" if env_spec.seats == 1 else f"copy {copy}, seat {seat}"
     return RandoriError(
-        f"The environment gave {what} at its step {step_count} (copy {copy}, seat {seat}). "
-        "Nothing can be learned from that: mend the environment, then try again."
+        f"The environment gave {what} at its step {step_count} ({where}). "
+        "Fix the environment, then try again."
     )

@@ -138,7 +138,7 @@ class EnvSpec:
 def undeclared_information_error(answers: str) -> UsageError:
     """The error for a spec whose `hidden` is None. `answers` says how else it can be settled."""
     return UsageError(
-        f"Does every seat see the whole game? It does not say. {answers} Or set "
+        f"Does every seat see the whole game? The game does not say. {answers} Or set "
         "`perfect_information` to True or False in the game's class."
     )
 

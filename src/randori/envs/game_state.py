@@ -90,5 +90,5 @@ def generator(rng_states: Array, row: int) -> random.Random:
 def endless() -> UsageError:
     """The error for random play that outlasts `MAX_PLIES`."""
     return UsageError(
-        f"Random play did not end within {MAX_PLIES:,} moves. Give the game a limit on its length."
+        f"Random play did not end within {MAX_PLIES:,} moves. Limit the length of an episode."
     )

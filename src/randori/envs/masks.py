@@ -45,7 +45,9 @@ def find_mask_source(
 def from_info(info: Any) -> Any:
     """The mask of an environment whose first `info` had one."""
     if not isinstance(info, Mapping) or KEY not in info:
-        raise BrokenEnvError(f"`info` has no {KEY!r} this time. Give one at every reset and step.")
+        raise BrokenEnvError(
+            f"`info` has no {KEY!r} this time. Return it from every reset() and step()."
+        )
     return info[KEY]
 
 
@@ -85,13 +87,13 @@ def _of_leaf(leaf: Leaf, mask: Any) -> Array:
         sizes = leaf.space.nvec.reshape(len(leaf.space.nvec), -1).sum(axis=1).tolist()
         if [np.size(_joined(row)) for row in mask] != sizes:  # type: ignore[arg-type]
             raise BrokenEnvError(
-                f"A mask{leaf.place} needs a row for each entry of {leaf.space}, as long as that "
-                f"entry has values, not {brief(mask)}."
+                f"A mask{leaf.place} needs a row for each entry of {leaf.space}, with one flag "
+                f"for each of that entry's values, not {brief(mask)}."
             )
     if isinstance(leaf.space, MultiBinary) and numbers is not None and len(numbers) == leaf.size:
         if numbers.dtype == bool or not np.isin(numbers, (0, 1, 2)).all():
             raise BrokenEnvError(
-                "A MultiBinary's mask needs two bools for each switch (may be 0, may be 1), or "
+                "A MultiBinary's mask needs two bools for each entry (may be 0, may be 1), or "
                 f"Gymnasium's numbers (0 or 1 to force it, 2 to leave it free), not {brief(mask)}."
             )
         return np.stack([numbers != 1, numbers != 0], axis=1).ravel()

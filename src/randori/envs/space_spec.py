@@ -116,7 +116,7 @@ def pick(whole: Any, leaf: Leaf, what: str) -> Any:
             part = part[key]  # type: ignore[index]
         except (KeyError, IndexError, TypeError, ValueError):
             raise BrokenEnvError(
-                f"The {what} {brief(whole)} has no part {leaf.place}, which its space calls for."
+                f"The {what} {brief(whole)} has no part {leaf.place}, which its space requires."
             ) from None
     return part
 
@@ -126,12 +126,12 @@ def _receive(into: Array, value: Any, leaf: Leaf) -> None:
     given = as_array(value)
     if given.dtype.kind not in "biuf":
         raise BrokenEnvError(
-            f"The observation space{leaf.place} calls for numbers of shape {into.shape}, but the "
+            f"The observation space{leaf.place} requires numbers of shape {into.shape}, but the "
             f"observation {brief(value)} is not an array of numbers. Make the two agree."
         )
     if given.shape != into.shape:
         raise BrokenEnvError(
-            f"The observation space{leaf.place} calls for numbers of shape {into.shape}, but the "
+            f"The observation space{leaf.place} requires numbers of shape {into.shape}, but the "
             f"observation is {brief(value)}, of shape {given.shape}. Make the two agree."
         )
     if given.dtype == into.dtype or into.dtype.kind == "f":
@@ -141,7 +141,7 @@ def _receive(into: Array, value: Any, leaf: Leaf) -> None:
         into[...] = given
     if (into != given).any():
         raise BrokenEnvError(
-            f"The observation space{leaf.place} holds {into.dtype}, which cannot hold the "
+            f"The observation space{leaf.place} has dtype {into.dtype}, which cannot hold the "
             f"observation {brief(value)}. Make the two agree."
         )
 

@@ -19,8 +19,9 @@ def symmetries_of(env: Env, observations: SpaceSpec, actions: int) -> Symmetries
         for order, size in zip(each, sizes, strict=True):
             if not (size and np.array_equal(np.sort(order), np.arange(size))):
                 raise BrokenEnvError(
-                    f"A symmetry must list each of the {sizes[0]} entries of one flat observation "
-                    f"once, and each of the {sizes[1]} actions once."
+                    f"A symmetry must be two permutations, which list each of the {sizes[0]} "
+                    f"entries of one flat observation once, and each of the {sizes[1]} actions "
+                    "once."
                 )
     both = np.unique([np.concatenate(each) for each in [*listed, [*map(np.arange, sizes)]]], axis=0)
     return both[:, : sizes[0]].astype(np.intp), both[:, sizes[0] :].astype(np.intp)

@@ -50,15 +50,15 @@ class AgentLoader:
             and not user_code.is_reference(bare_name)
         ):
             raise UsageError(
-                f"`{bare_name}` needs the live game, and a server has only observations. Clone it "
-                "with `randori train bc`, and serve that."
+                f"`{bare_name}` needs the live environment, and a server has only "
+                "observations. Imitate it with `randori train bc`, and serve that agent."
             )
         self._run, member = players.locate(bare_name)
         if follow:
             if not players.is_script(bare_name):
                 players.require_present(bare_name)
             if not is_run(self._run) or member == NASH:
-                raise UsageError("--follow takes a run's folder, or its #best, or a lineage.")
+                raise UsageError("--follow needs a run's folder, RUN#best or a league's lineage.")
             if self._latest_checkpoint() is None:
                 log.warning("Waiting for the first checkpoint of %s.", self._run)
             while self._latest_checkpoint() is None:
@@ -88,9 +88,9 @@ class AgentLoader:
             try:
                 named_player = self._build_player(self._find_player())
                 if named_player.player.memory_size != self.named_player.player.memory_size:
-                    raise UsageError("Its memory has another size.")
+                    raise UsageError("Its hidden state has a different size.")
             except (RandoriError, OSError) as error:
-                log.warning("Passing over %s, and serving as before. %s", latest, error)
+                log.warning("Skipping the checkpoint %s, and serving as before. %s", latest, error)
                 continue
             self._checkpoint = latest
             policy_server.named_player = named_player

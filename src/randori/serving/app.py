@@ -66,7 +66,7 @@ class AuthMiddleware:
                 return RequestError(403, "Host", "call this server as 127.0.0.1 or localhost.")
             origin = headers.get(b"origin")
             if origin is not None and _local_port(origin.partition(b"http://")[2]) != port:
-                return RequestError(403, "Origin", "pages from elsewhere may not call this server.")
+                return RequestError(403, "Origin", "cross-origin requests are not allowed.")
         if self._token is not None:
             scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
             if (
@@ -74,7 +74,7 @@ class AuthMiddleware:
                 or scheme.lower() != b"bearer"
             ):
                 return RequestError(
-                    401, "Authorization", "send Bearer and the server's RANDORI_TOKEN."
+                    401, "Authorization", "send `Bearer TOKEN`, with the server's RANDORI_TOKEN."
                 )
         return None
 
@@ -94,7 +94,9 @@ async def read_json(request: Request, max_bytes: int) -> Any:
                 more = message.get("more_body", False)
                 too_big = len(body) > max_bytes
     except (TimeoutError, ClientDisconnect):
-        raise RequestError(408, "body", f"it did not all come within {BODY_SECONDS} s.") from None
+        raise RequestError(
+            408, "body", f"it did not arrive in full within {BODY_SECONDS} s."
+        ) from None
     if too_big:
         raise RequestError(413, "body", f"it may have {max_bytes:,} bytes at most.")
     try:

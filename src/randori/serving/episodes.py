@@ -28,7 +28,7 @@ class ReplyCache:
             return self._replies[kind, step]
         if kind is not Act and step <= self._forgotten.get(kind, -1):
             return {}  # Every reply but an act's is empty.
-        reason = f"this route is past {step}, and has no reply for it. Numbers must rise."
+        reason = f"{step} is an old step number, with no cached reply. Step numbers must increase."
         raise RequestError(409, "step", reason)
 
     def store(self, call: EpisodeCall, reply: State) -> None:
@@ -87,7 +87,9 @@ class EpisodeRegistry:
     def begin(self, seat: int, greedy: bool) -> tuple[str, Episode]:
         """A new episode, and its name."""
         if len(self) >= self._max_open:
-            reason = f"{self._max_open:,} are open, which is the limit. End some, or raise that."
+            reason = (
+                f"{self._max_open:,} are open, which is the limit. End some, or raise the limit."
+            )
             raise RequestError(429, "episodes", reason)
         slot = self._free_slots.pop() if self._free_slots else len(self)
         name = secrets.token_hex(12)

@@ -82,7 +82,9 @@ class JsonCodec:
                 flags = _leaf_value(mask, leaf)
                 flat += itertools.chain(*flags) if isinstance(flags[0], list | tuple) else flags
         if not all(any(flat[first:end]) for first, end in self._spans):
-            raise RequestError(422, "mask", "it must leave each choice one legal value at least.")
+            raise RequestError(
+                422, "mask", "it must leave at least one legal value for each part of the action."
+            )
         return flat
 
     def check_logged_action(self, action: Any, flat_mask: list[Any] | None) -> Any:

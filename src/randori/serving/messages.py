@@ -54,14 +54,18 @@ _CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 @dataclass(config=_CONFIG, kw_only=True)
 class Start:
-    """Begin an episode: one life of one seat."""
+    """Begin an episode for one agent."""
 
     train: StrictBool | None = Field(
-        None, description="False keeps it from the learner, if there is one."
+        None, description="False keeps the episode out of training, if the server trains."
     )
-    seat: _Count | None = Field(None, description="By default the player's first.")
+    seat: _Count | None = Field(
+        None,
+        description="Which agent of a multi-agent environment; by default the first that is "
+        "served.",
+    )
     greedy: StrictBool | None = Field(
-        None, description="Take the best action. Not while it trains."
+        None, description="Act deterministically. Not allowed in a training episode."
     )
 
 
@@ -69,8 +73,11 @@ class Start:
 class EpisodeCall:
     """A call within an episode."""
 
-    step: _Count | None = Field(None, description="Repeat a number to repeat its reply.")
-    reward: _Reward | None = Field(None, description="Added to that of the previous action.")
+    step: _Count | None = Field(
+        None,
+        description="A sequence number for safe retries: a repeated number gets the same reply.",
+    )
+    reward: _Reward | None = Field(None, description="Added to the reward of the previous action.")
 
 
 @dataclass(config=_CONFIG, kw_only=True)

@@ -56,7 +56,9 @@ class ExternalEnvSetup(TrainingSetup):
         record, base = spec.record, spec.settings
         _require_servable(base, {str(name).partition(".")[0] for name in spec.given})
         if any(stage.keys() & {"env_args", *_ENV_SETTINGS} for stage in base.stages):
-            raise UsageError("A stage can change only how a server learns, and not the simulator.")
+            raise UsageError(
+                "On a server, a stage can change only learning settings, not the simulator."
+            )
         unused = [name for name in ("teacher", "reward_weights") if getattr(base, name)]
         if record.opponent is not None:
             unused.append("--opponent")
@@ -170,4 +172,6 @@ class ServedTrainer(Trainer):
             source.set_weights(loop.setup.learner.weights())
             self.save()
             policy_server.status = self.status(learning=False)
-            log.warning("Learning is over, and the run is saved. Its agent is still being served.")
+            log.warning(
+                "Training has finished, and the run is saved. Its agent is still being served."
+            )

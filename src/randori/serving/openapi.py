@@ -20,7 +20,7 @@ BEARER: State = {
 }
 
 _TEXT, _COUNT = {"type": "string"}, {"type": "integer"}
-_ACCESS_ERRORS = {401: "The token is wrong.", 403: "The Host or Origin is foreign."}
+_ACCESS_ERRORS = {401: "The token is wrong.", 403: "The Host or Origin is not allowed."}
 _BODY_ERRORS = {
     400: "The body is not JSON.",
     408: "The body came too slowly.",
@@ -82,7 +82,7 @@ class Operations:
         """The health route."""
         fields = {"status": _TEXT, "episodes": _COUNT, "actions": _COUNT, "batches": _COUNT}
         reply = _object(fields) | {"additionalProperties": True}
-        return _operation("health", "See how the server stands.", reply, {})
+        return _operation("health", "Get the server's status.", reply, {})
 
     def spaces(self) -> State:
         """The route that gives the spaces."""

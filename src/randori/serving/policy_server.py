@@ -132,7 +132,7 @@ class PolicyServer:
     def _start(self, call: Start) -> State:
         seat = min(self._codec_of_seat) if call.seat is None else call.seat
         if seat not in self._codec_of_seat:
-            raise RequestError(422, "seat", f"the player has seats {sorted(self._codec_of_seat)}.")
+            raise RequestError(422, "seat", f"it must be one of {sorted(self._codec_of_seat)}.")
         source = self._source if call.train is not False else None
         if source is not None and call.greedy:
             raise RequestError(
@@ -184,7 +184,7 @@ class PolicyServer:
             action = codec.check_logged_action(call.action, flat_mask)
             return _ActionRequest(index, episode, call, obs, flat_mask, action)
         if flat_mask is None and codec.needs_mask:
-            raise RequestError(422, "mask", "this player needs one with every observation.")
+            raise RequestError(422, "mask", "this policy needs one with every observation.")
         if flat_mask is not None and episode.buffer is not None and not codec.group.masked:
             raise RequestError(422, "mask", "the run's spaces have no masks. Leave it out.")
         return _ActionRequest(index, episode, call, obs, flat_mask, None)
@@ -212,7 +212,7 @@ class PolicyServer:
                     require_legal(name, act_input, act_output.actions)
         except Exception as error:  # The user's own code, which no request should be able to stop.
             *_, at = traceback.extract_tb(error.__traceback__)
-            log.warning("The player failed in %s, line %s: %r", at.filename, at.lineno, error)
+            log.warning("The policy failed in %s, line %s: %r", at.filename, at.lineno, error)
             failure = RequestError(500, "player", "it failed. See the server's log.")
             return [failure] * len(requests)
         is_finite = _finite_rows(group, act_output)
@@ -227,7 +227,9 @@ class PolicyServer:
         for row, action in enumerate(unpacked(group.actions, act_output.actions)):
             _, episode, call, *_ = requests[row]
             if not is_finite[row]:
-                replies.append(RequestError(422, "observation", "the network overflows on it."))
+                replies.append(
+                    RequestError(422, "observation", "the network's output is not finite.")
+                )
                 continue
             reply = {"action": action} if isinstance(call, Act) else {}
             replies.append(reply)

@@ -182,7 +182,7 @@ def _leaf_from_table(kind: str, fields: State) -> State:
     except UsageError:
         raise
     except (ValueError, TypeError, AssertionError) as error:
-        raise UsageError(f"Its parts do not agree: {str(error)[:200]}") from None
+        raise UsageError(f"Its keys do not agree: {str(error)[:200]}") from None
     return description
 
 
@@ -210,7 +210,7 @@ def _bound(given: Any, dtype: np.dtype[Any], sign: int) -> Array:
     entries = np.array(given, object)
     entries[np.equal(entries, None)] = widest  # type: ignore[call-overload]
     if not all(isinstance(each, int | float) and each == each for each in entries.flat):
-        raise UsageError(f"{brief(given)} must be a number, or even lists of numbers.")
+        raise UsageError(f"{brief(given)} must be a number, or a rectangular array of numbers.")
     with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
         bound = entries.astype(dtype)
         if dtype.kind == "f" or (bound == entries).all():

@@ -46,7 +46,7 @@ def call_setters(envs: Sequence[Any], arguments: Mapping[str, Any]) -> None:
         inspect.signature(method_of(envs[0], _SETTER)).bind(**arguments)
     except TypeError as error:
         raise UsageError(
-            f"Cannot call {_SETTER}(): {error}. Give it, or give it a default."
+            f"Cannot call {_SETTER}(): {error}. Pass the argument, or give it a default."
         ) from None
     for env in envs:
         method_of(env, _SETTER)(**arguments)
@@ -142,12 +142,13 @@ def as_picture(render: Callable[[], Any]) -> Array:
     except Exception as error:
         if _is_from_mujoco(error):
             raise UsageError(
-                "MuJoCo could not draw. With no display, set the environment variable MUJOCO_GL to "
-                f"egl (on a GPU) or osmesa (on the CPU), or use xvfb-run. {describe(error)}"
+                "MuJoCo could not render. With no display, set the environment variable "
+                "MUJOCO_GL to egl (on a GPU) or osmesa (on the CPU), or use xvfb-run. "
+                f"{describe(error)}"
             ) from None
         if type(error).__name__ != "NoSuchDisplayException":  # Pyglet's.
             raise
-        raise UsageError("This environment needs a display to be drawn. Try xvfb-run.") from None
+        raise UsageError("This environment needs a display to render. Try xvfb-run.") from None
     if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] in (3, 4)):
         raise UsageError(
             "For a video, the environment's render() must return an array [height, width, 3] when "

@@ -163,7 +163,7 @@ class EnvProcess:
             how = f"exited with status {status}" if status >= 0 else f"got signal {-status}"
             raise RandoriError(
                 f"A process that stepped the environment {how}. Resume the run, with "
-                "`env_processes=1` to keep every copy in the trainer's own."
+                "`env_processes=1` to step every copy in the trainer's process."
             ) from None
         if error is not None:
             raise error
@@ -201,7 +201,7 @@ class _EnvServer:
         self.env = self._stack.enter_context(bundle.open(scratch)(copies, changes))
         if spec_signature(self.env.layout) != expected:
             raise BrokenEnvError(
-                "The environment has other agents or spaces in another process. List them in a "
+                "The environment has different agents or spaces in a subprocess. List them in a "
                 "fixed order, and not from a set, or use `env_processes=1`."
             )
         groups = self.env.layout.groups

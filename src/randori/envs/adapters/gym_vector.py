@@ -184,8 +184,8 @@ class GymVector(Env):
             self._watch_finals = False
             log.warning(
                 "An episode's last observation equals the next one's first. If the environment "
-                "reuses its array, the vector has lost the true one: return a copy, or use "
-                "another autoreset mode."
+                "reuses its array, the vectorised environment has overwritten the true one: "
+                "return a copy, or use another autoreset mode."
             )
 
 

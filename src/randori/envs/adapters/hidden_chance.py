@@ -24,7 +24,7 @@ _MAX_VARIANTS = 6  # Of each game, if `reset` draws anything.
 _WORDS = 624  # A Mersenne Twister's first outputs each follow from one word of its state.
 _ADVICE = (
     "Use `muzero` or a player that does not search, such as an agent with --simulations 0; or "
-    "write the game for OpenSpiel, whose chance a search can draw afresh."
+    "write the game for OpenSpiel, whose chance nodes a search can resample."
 )
 
 
@@ -38,16 +38,16 @@ class _Turn(NamedTuple):
 def chance_in_step(name: str, source: str = "`rng`") -> UsageError:
     """The error for randomness that is drawn in the middle of a game."""
     return HiddenChanceError(
-        f"{name} draws from {source} in step(), so a search would see the dice before they are "
-        f"thrown. {_ADVICE}"
+        f"{name} draws from {source} in step(), so a search would know random outcomes in "
+        f"advance. {_ADVICE}"
     )
 
 
 def unrepeatable(name: str) -> UsageError:
     """The error for randomness that no seed reaches."""
     return HiddenChanceError(
-        f"The same seed and moves gave another game of {name}. Draw only from self.rng, and not in "
-        "__init__, and keep nothing from the game before."
+        f"The same seed and moves gave a different game of {name}. Draw random numbers only from "
+        "self.rng, never in __init__, and keep no state from the previous game."
     )
 
 
@@ -80,8 +80,9 @@ def require_no_hidden_chance(checked: CheckedGame, other: CheckedGame) -> None:
 
 def _drawn_ahead(name: str, place: str) -> UsageError:
     return HiddenChanceError(
-        f"{name} draws luck in reset() that its observation does not show{place}. A search would "
-        f"foresee it. If every seat may know it, put it in the observation. {_ADVICE}"
+        f"{name} draws random values in reset() that its observation does not show{place}. A "
+        "search would know them in advance. If they are not secret, put them in the observation. "
+        f"{_ADVICE}"
     )
 
 

@@ -60,7 +60,7 @@ class OpenSpielInfo:
             raise BrokenEnvError(f"{kind.short_name} is a mean-field game, which is not supported.")
         if not (kind.provides_information_state_tensor or kind.provides_observation_tensor):
             raise BrokenEnvError(
-                f"OpenSpiel's {kind.short_name} has no tensors, so there is nothing for a player "
+                f"OpenSpiel's {kind.short_name} has no tensors, so there is nothing for an agent "
                 "to observe. Choose a game with an information-state or observation tensor."
             )
         self.tensor = (
@@ -104,9 +104,9 @@ class OpenSpielInfo:
         """As in `Rules`."""
         if self.has_hidden_chance:
             raise HiddenChanceError(
-                f"The same moves gave another game of {self.kind.short_name}, so it has luck that "
-                "a search would foresee. Draw only at chance nodes, or use `muzero` or a player "
-                "that does not search."
+                f"The same moves gave a different game of {self.kind.short_name}, so it has "
+                "randomness that a search would foresee. Draw random numbers only at chance "
+                "nodes, or use `muzero` or a player that does not search."
             )
 
     def new_state(self, seed: int) -> Any:
@@ -273,6 +273,6 @@ class OpenSpielGame(ReplayableGame):
 
 def _outcome(state: Any, rng: random.Random) -> int:
     if not (listed := state.chance_outcomes()):
-        raise BrokenEnvError("Chance is to move, and has no outcome. Check the game's parameters.")
+        raise BrokenEnvError("A chance node has no outcomes. Check the game's parameters.")
     outcomes, chances = zip(*listed, strict=True)
     return int(rng.choices(outcomes, chances)[0])

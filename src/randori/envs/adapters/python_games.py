@@ -130,7 +130,7 @@ class PythonGame(abc.ABC):
 
     def picture(self) -> Array:
         """As in `Renderable`."""
-        raise UsageError("This game is drawn in text. Use --render in place of --video.")
+        raise UsageError("This game renders only text. Use --render in place of --video.")
 
 
 class PythonGameVector(Env):

@@ -101,7 +101,9 @@ class _Shard:
                 if not (wait or self.process.has_result()):
                     return False
                 if self.process.result() is False:
-                    raise RandoriError("The same seeds and actions gave other steps there.")
+                    raise RandoriError(
+                        "The same seeds and actions gave different steps in a subprocess."
+                    )
                 self._is_idle = True
             if self._open_call is not None:
                 self.process.send_call(self._open_call)
@@ -280,7 +282,7 @@ class SubprocessEnv(Env):
         if self._get_bundle is None:
             log.warning(
                 "If the environment's copies share no variable or file, `env_processes=%d` would "
-                "step them sooner.",
+                "step them faster, in subprocesses.",
                 len(self._pending) + 1,
             )
             self.close()

@@ -53,8 +53,10 @@ class KeptDice(Nim):
 
 
 class OtherDice(KeptDice):
+    shared = random.Random(0)  # No seed of a game reaches it.
+
     def reset(self):
-        self.throw = random.SystemRandom().random
+        self.throw = self.shared.random
         return Nim.reset(self)
 
 

@@ -80,7 +80,7 @@ def extract(
     placement: flag.WorkerFlags,
     as_json: flag.Json = False,
 ) -> None:
-    """Preprocess recorded play once, for several runs of `train bc --data`.
+    """Preprocess recorded play once, for `train bc --data`.
 
     The output holds frames: training samples of an observation and an action. --set takes the
     settings of `bc` that are about extraction.

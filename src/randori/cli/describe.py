@@ -60,7 +60,10 @@ def standings(
     run: Annotated[Path, Argument(metavar="RUN", help="A league's folder.")],
     as_json: flag.Json = False,
 ) -> None:
-    """Show a league's ratings and Nash mixture, and with --json its payoff matrix."""
+    """Show a league's ratings and Nash mixture.
+
+    With --json, the result also has its payoff matrix.
+    """
     with working():
         from randori.registry import league_members
 
@@ -95,7 +98,7 @@ def report(
     overwrite: flag.Overwrite = False,
     as_json: flag.Json = False,
 ) -> None:
-    """Write an HTML report of runs, with learning curves and evaluations.
+    """Write an HTML report of learning curves and evaluations.
 
     The page works offline, and the runs may still be training. Runs that differ only in their seed
     are drawn as one curve with a band.

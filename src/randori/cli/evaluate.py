@@ -135,7 +135,7 @@ def analyse(
     trust_code: flag.TrustCode = False,
     as_json: flag.Json = False,
 ) -> None:
-    """Show a player's best action, probabilities and value for each position."""
+    """Show a player's action, policy and value in given positions."""
     with working(), flag.as_arguments(locals()) as arguments:
         from randori.api import analyse as analysing
 
@@ -160,10 +160,11 @@ def exploit(
     trust_code: flag.TrustCode = False,
     as_json: flag.Json = False,
 ) -> None:
-    """Measure a player's exploitability: what a best response gains against it.
+    """Measure a player's exploitability.
 
-    The result is exact if the whole game tree can be traversed. Otherwise PPO trains a best
-    response, by default for 2,000,000 steps or 60 seconds, and the result is a lower bound.
+    That is what a best response gains against it. The result is exact if the whole game tree can
+    be traversed. Otherwise PPO trains a best response, by default for 2,000,000 steps or 60
+    seconds, and the result is a lower bound.
     """
     with working(), flag.as_arguments(locals()) as arguments:
         from randori.cli.progress import progress

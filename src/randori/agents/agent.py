@@ -150,7 +150,7 @@ def require_alike(own: SeatGroup, group: SeatGroup) -> None:
     if not spaces.same_values(own.action_space, group.action_space):
         raise _wrong_space("acts in", own.action_space, group.action_space)
     if own.masked and not group.masked:
-        raise UsageError("The agent was trained with masks, and the environment gives none.")
+        raise UsageError("The agent was trained with action masks, and the environment gives none.")
 
 
 def _wrong_space(verb: str, agent_space: Any, env_space: Any) -> UsageError:
@@ -191,7 +191,9 @@ def checked_mask(group: SeatGroup, mask: Any, observations: Array) -> Array | No
         raise UsageError("This agent's actions are continuous, so cannot be masked.")
     legal = masks.flatten(actions, mask)[None]
     if not actions.playable(legal)[0]:
-        raise UsageError(f"A mask needs one at least true for each choice, not {brief(mask)}.")
+        raise UsageError(
+            f"A mask must allow at least one action for each discrete choice, not {brief(mask)}."
+        )
     return legal
 
 

@@ -29,7 +29,9 @@ def policy_from(state: State, trust_code: bool) -> PolicyAgent:
 
 def _load(kinds: Mapping[str, Loader[Loaded]], state: State, trust_code: bool) -> Loaded:
     if state["kind"] not in kinds:
-        raise UsageError(f"This Randori has no agent of kind {state['kind']!r}. Upgrade it.")
+        raise UsageError(
+            f"This version of Randori has no agent of kind {state['kind']!r}. Upgrade it."
+        )
     return kinds[state["kind"]](state, trust_code)
 
 

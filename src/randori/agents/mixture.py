@@ -72,7 +72,9 @@ class Mixture(Agent):
         if len(probs) == 1:
             return probs[0]
         if not isinstance(probs[0], np.ndarray):
-            raise UsageError("With several choices, a mixture needs the memory that act() gave.")
+            raise UsageError(
+                "With multi-part actions, a mixture needs the memory that act() returned."
+            )
         return np.average(probs, 0, list(shares.values()))
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:

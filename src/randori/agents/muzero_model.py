@@ -45,14 +45,17 @@ class FlatActionSpace:
         self._spec = spec
         self._codec = ActionCodec(spec)
         if self._codec.gaussians:
-            raise UsageError("A search cannot list continuous actions. Use `ppo` or `impala`.")
+            raise UsageError(
+                "Tree search needs discrete actions, and these are continuous. Use `ppo` or "
+                "`impala`."
+            )
         self.count = math.prod(spec.choices)
         limit = _MAX_MOVES if len(spec.choices) == 1 else _MAX_COMBINED_MOVES
         if self.count > limit:
             count = f"{self.count:,}" if self.count < 10**12 else "over a trillion"
             raise UsageError(
-                f"These actions make {count} moves, and a search takes {limit:,} at most. Use "
-                "`ppo` or `impala`."
+                f"This action space has {count} actions, and tree search supports {limit:,} at "
+                "most. Use `ppo` or `impala`."
             )
         varied = [count for count in spec.choices if count > 1] or [1]
         self._parts = np.zeros((self.count, len(spec.choices)), np.int64)  # [move, part]

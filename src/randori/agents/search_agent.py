@@ -285,8 +285,8 @@ class SearchAgent(Agent):
         if not self._has_warned:
             self._has_warned = True
             log.warning(
-                "An `alphazero` agent searches the live game's rules. It has none here, so it uses "
-                "its bare policy."
+                "An `alphazero` agent needs the environment's rules to search. It has none here, "
+                "so it uses its policy network alone."
             )
         return False
 

@@ -73,10 +73,10 @@ def _compare(env: Any, pair: list[State], alike: Array, generator: np.random.Gen
             shown, _ = _shown_to_movers(env.restore(one | {name: mixed.reshape(other[name].shape)}))
             if any(seen[copy] == shown[copy] for copy in np.flatnonzero(differs[:, number])):
                 raise HiddenChanceError(
-                    f"This environment keeps luck that its observation does not show, in "
-                    f"`{name}[:, {number}]`, and a search of its snapshots would foresee it. Show "
-                    "it, or draw it only in the step that uses it. Or use `muzero`, or an agent "
-                    "with --simulations 0."
+                    "This environment keeps random state that its observation does not show, in "
+                    f"`{name}[:, {number}]`, so a search of its snapshots would see the future. "
+                    "Add it to the observation, or sample it only in the step that uses it. Or "
+                    "use `muzero`, or an agent with --simulations 0."
                 )
 
 

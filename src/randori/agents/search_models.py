@@ -226,7 +226,7 @@ def _next_movers(
     for root in range(len(before)):
         logits = dynamics_logits[root, -seats - 1 :]  # `DynamicsHeads.mover_logits`
         passed = 0  # The places that the turn moves on by.
-        going_on = 0.0  # The odds that the game goes on.
+        going_on = 0.0  # The probability that the game continues.
         for seat in range(seats):
             passed = seat if logits[seat] > logits[passed] else passed
             going_on += np.exp(logits[seat] - logits[seats])

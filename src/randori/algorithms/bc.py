@@ -123,9 +123,13 @@ class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
         if settings.teacher is None:
             if settings.opening or settings.reward_weights:
                 name = "opening" if settings.opening else "reward_weights"
-                raise UsageError(f"`{name}` needs play, and so a `teacher`. Leave it out.")
+                raise UsageError(
+                    f"`{name}` needs rollouts in the environment, and so a `teacher`. Leave it out."
+                )
             if settings.temperature != 1 and settings.network is not None:
-                raise UsageError("`temperature` cannot reach into your `network`. Leave it out.")
+                raise UsageError(
+                    "`temperature` cannot be applied to a custom `network`. Leave it out."
+                )
             return settings
         return super().parse(_WITH_A_TEACHER | dict(values))
 

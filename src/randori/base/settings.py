@@ -74,10 +74,12 @@ class Settings(Checked):
         condition("straggler_seconds", "two or more --workers", lambda _, run: run.workers > 1),
         condition(
             "env_processes",
-            "an environment that Randori trains in",
+            "an environment that Randori steps itself",
             lambda _, run: not (run.served or run.from_data),
         ),
-        condition("window", "episodes to be played, without --data", lambda _, r: not r.from_data),
+        condition(
+            "window", "training in an environment, without --data", lambda _, r: not r.from_data
+        ),
         condition(
             "track_metrics track_checkpoints track_seconds", "--track", lambda _, run: run.tracked
         ),
@@ -212,7 +214,8 @@ class Settings(Checked):
     def _check_sampling_mode(self) -> Self:
         if self.queue is not None and self.straggler_seconds is not None:
             raise ValueError(
-                "A `queue` waits for no worker. Set `queue` or `straggler_seconds` to none."
+                "A `queue` makes sampling asynchronous, so there are no stragglers to wait for. "
+                "Set `queue` or `straggler_seconds` to none."
             )
         return self
 
@@ -253,7 +256,7 @@ class Settings(Checked):
         values = gather_dotted(values)
         for name in values:
             if name == "env_args":
-                raise UsageError("`env_args` is not a setting. Pass --env-arg, or env_args=.")
+                raise UsageError("`env_args` is not a setting. Pass --env-arg.")
             if name in _NOT_SETTINGS:
                 raise UsageError(f"`{name}` is not a setting. Pass it as --{name}, or {name}=.")
         return validated(cls, values, "setting")
@@ -267,7 +270,9 @@ class Settings(Checked):
         """These settings with `changes`, which must not touch the `fixed` ones."""
         new = self.parse(self.plain() | self.itemised(changes))
         for name in self.fixed_differences(new, moved_code):
-            raise UsageError(f"`{name}` shapes the agent, so it needs a new run to change.")
+            raise UsageError(
+                f"`{name}` is fixed when the agent is built, so it needs a new run to change."
+            )
         return new
 
     def effective_changes(self, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class GlobalStateSpec:
     def __init__(self, env_spec: EnvSpec, use_own: bool, config: NetworkConfig) -> None:
         self.slots = slots = Slots(env_spec, env_spec.groups)
         if use_own and env_spec.state_error is not None:
-            raise BrokenEnvError(f"{env_spec.state_error} Mend it, or set `global_state=joined`.")
+            raise BrokenEnvError(f"{env_spec.state_error} Fix it, or set `global_state=joined`.")
         self.joined = not use_own or env_spec.state_space is None
         spans = zip(env_spec.groups, slots.spans, strict=True)
         member_spaces = [

@@ -72,8 +72,8 @@ def require_capacity(dtype: np.dtype[Any], megabytes: float, min_rows: int, sett
     rows = capacity(dtype, megabytes)
     if rows < min_rows:
         raise UsageError(
-            f"A replay of {megabytes:g} MiB holds {rows:,} steps of this environment, and needs "
-            f"room for {min_rows:,}. Raise `replay_megabytes`, or lower `replay_fill` or "
+            f"A replay buffer of {megabytes:g} MiB holds {rows:,} steps of this environment, and "
+            f"needs room for {min_rows:,}. Raise `replay_megabytes`, or lower `replay_fill` or "
             f"`{setting}`."
         )
 
@@ -95,7 +95,7 @@ class ReplayBuffer:
             self._priorities = SumTree(self._capacity)  # 0 where a row may not be sampled.
         except MemoryError:
             raise UsageError(
-                f"This machine cannot hold a replay of {megabytes:,.0f} MiB. Lower "
+                f"This machine cannot hold a replay buffer of {megabytes:,.0f} MiB. Lower "
                 "`replay_megabytes`."
             ) from None
         self.first = self.end = 0
@@ -133,8 +133,8 @@ class ReplayBuffer:
         """Drop every row, since they are of another task."""
         if self.awaits_new_task:
             log.warning(
-                "The task has changed again before any of its steps reached the replay, so nothing "
-                "was learned from it. Change it less often, or lower `sequence`."
+                "The task has changed again before any of its steps reached the replay buffer, so "
+                "nothing was learned from it. Change it less often, or lower `sequence`."
             )
         self._drop_before(self.end)
         self.task_start = self.end

@@ -68,7 +68,7 @@ def row_type(
 
 def require_room(dtype: np.dtype[Any], rows: int, settings: str) -> None:
     """Refuse so many `rows`, which these `settings` ask for, if they would not fit in memory."""
-    require_memory(Need("The steps in hand", rows * dtype.itemsize, f"Lower {settings}."))
+    require_memory(Need("The buffered steps", rows * dtype.itemsize, f"Lower {settings}."))
 
 
 def closing_rows(episodes: Episodes) -> Array:

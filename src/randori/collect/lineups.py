@@ -23,7 +23,7 @@ def sides(spec: EnvSpec, seats: Sequence[int] | None) -> Array:
     Otherwise the side is each team in turn, or each seat alone where there are no rival teams.
     """
     if spec.seats == 1:
-        raise UsageError("This environment has one seat, so there is no room for an opponent.")
+        raise UsageError("This is a single-agent environment, so it takes no opponent.")
     if seats is None and len(spec.teams) > 1:
         return np.array([np.isin(range(spec.seats), team) for team in spec.teams])
     if seats is None:

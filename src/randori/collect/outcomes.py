@@ -78,8 +78,8 @@ class PendingOutcomes:
         """The outcomes that need wait no longer."""
         if self.now - self._start_times.min() > MAX_GAME_STEPS:
             raise UsageError(
-                f"A game did not end within {MAX_GAME_STEPS:,} steps. Give the environment a time "
-                "limit."
+                f"An episode did not end within {MAX_GAME_STEPS:,} steps. Give the environment a "
+                "time limit."
             )
         games, start_times = np.concatenate(self._held), np.concatenate(self._held_start_times)
         ready = start_times < self._start_times.min()

@@ -85,7 +85,7 @@ class StallGuard:
         """Count a fragment of `steps`, and raise an error after too many empty ones in a row."""
         self.empty = 0 if steps else self.empty + 1
         if self.empty > _MAX_EMPTY_FRAGMENTS:
-            raise RandoriError("The environment never marks a seat as `acting`.")
+            raise RandoriError("The environment never marks an agent as `acting`.")
 
 
 class LocalSource:

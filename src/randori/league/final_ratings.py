@@ -75,7 +75,7 @@ def read(run: Path, standings: LeagueStandings) -> FinalRatings | None:
     try:
         state = checkpoints.read(folder, [_PART]).parts[_PART]
     except checkpoints.DamagedError as error:
-        log.warning("%s Passing over it.", error)
+        log.warning("%s Skipping it.", error)
         return None
     return FinalRatings(LeagueStandings.from_state(state["ladder"]), state["agents_nash"])
 

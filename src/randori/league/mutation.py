@@ -30,7 +30,7 @@ def require_bounds(settings: LeagueSettings, mutable: Collection[str]) -> None:
         if not all(isinstance(x, float) for x in (value if isinstance(value, list) else [value])):
             raise UsageError(f"`{name}` can mutate only if it is set to a real number or schedule.")
         if low > high:
-            raise UsageError(f"In `mutate`, `{name}` must be [least, most], not [{low}, {high}].")
+            raise UsageError(f"In `mutate`, `{name}` must be [min, max], not [{low}, {high}].")
         with error_context("In `mutate`"):
             for bound in (low, high):
                 settings.revised({name: bound})

@@ -1,6 +1,7 @@
 """The settings of a league. They lie beside those of its algorithm, in one namespace."""
 
 import functools
+import math
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, cast
@@ -179,13 +180,13 @@ class LeagueSettings(Settings):
 
     @property
     def min_freeze_steps(self) -> int:
-        """`freeze_steps`, or what stands for it."""
+        """`freeze_steps`, or its default if that is none."""
         return self.freeze_steps or max(self.schedule_steps // 40, 1)
 
     @property
     def min_turn_steps(self) -> int:
-        """`turn_steps`, likewise."""
-        return self.turn_steps or min(-(-self.min_freeze_steps // 4), 8192)
+        """`turn_steps`, or its default if that is none."""
+        return self.turn_steps or min(math.ceil(self.min_freeze_steps / 4), 8192)
 
     @property
     def can_warm_up(self) -> bool:
@@ -221,7 +222,9 @@ OWN = tuple(name for name in LeagueSettings.model_fields if name not in Settings
 def in_league(kind: type[Settings]) -> type[LeagueSettings]:
     """An algorithm's settings with a league's."""
     if shared := set(OWN) & set(kind.model_fields):
-        raise UsageError(f"The algorithm's setting `{min(shared)}` is a league's too. Rename it.")
+        raise UsageError(
+            f"The algorithm's setting `{min(shared)}` has the name of a league setting. Rename it."
+        )
     both: Any = create_model(f"League{kind.__name__}", __base__=(kind, LeagueSettings))
     both.fixed, both.algorithm_kind = (*kind.fixed, "sides"), kind
     return cast(type[LeagueSettings], both)

@@ -39,7 +39,8 @@ class CentralNetwork(nn.Module):
             self.encoder = Convolutions(features, codec.image_specs) if codec.image_specs else None
         sizes = [features if self.encoder is None else self.encoder.features, *widths]
         require_network_fits(
-            int(np.dot(sizes[:-1], sizes[1:])), "the widths that read the global state"
+            int(np.dot(sizes[:-1], sizes[1:])),
+            "the layer sizes of the network that reads the global state",
         )
         self.mlp = MLP(sizes, activation)
 

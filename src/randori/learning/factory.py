@@ -46,7 +46,8 @@ def policy_groups(env_spec: EnvSpec, settings: AgentSettings) -> list[SeatGroup]
         ]
     if len(groups) > _MAX_POLICIES:
         raise UsageError(
-            f"That makes {len(groups)} policies, and the limit is {_MAX_POLICIES}. Share them."
+            f"That makes {len(groups)} policies, and the limit is {_MAX_POLICIES}. Share policies "
+            "between seats, with `policies` = shared."
         )
     return groups
 
@@ -73,7 +74,7 @@ def restore_policies(agents: Sequence[PolicyAgent], weights: State) -> list[Stat
     for agent, own in zip(agents, saved, strict=True):
         if own["kind"] != agent.kind:
             raise UsageError(
-                "An agent of action values and one of probabilities cannot start each other's "
+                "A Q-learning agent and a policy-gradient agent cannot initialise each other's "
                 "runs. Give one from the same algorithm."
             )
         require_alike(group_of(own), agent.group)
@@ -84,11 +85,11 @@ def restore_policies(agents: Sequence[PolicyAgent], weights: State) -> list[Stat
 def saved_policies(weights: State, wanted: Sequence[tuple[int, ...]]) -> list[State]:
     """The policies in `weights` that are for just the `wanted` seats."""
     if weights["kind"] == search_agent.KIND:
-        raise UsageError("An agent that searches can start only a run of its own algorithm.")
+        raise UsageError("A tree search agent can start only a run of its own algorithm.")
     if weights["kind"] == Mixture.kind:
         raise UsageError("A mixture is several agents, so cannot start a run. Give one member.")
     if weights["kind"] == CustomAgent.kind:
-        raise UsageError("An agent of your own kind can start only a run of its own algorithm.")
+        raise UsageError("A custom agent can start only a run of its own algorithm.")
     saved = {tuple(policy["seats"]): policy for policy in policies_in(weights)}
     if not saved.keys() >= set(wanted):
         raise UsageError(

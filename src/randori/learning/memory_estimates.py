@@ -60,9 +60,9 @@ def weights_need(what: str, weights: int, settings: str, copies: int = TRAINED_C
 
 def minibatch_need(rows: int, row_bytes: float, settings: str = "`minibatch`") -> Need:
     """The memory for one gradient step."""
-    return Need(f"A gradient step on {rows:,} rows", rows * row_bytes, f"Lower {settings}.")
+    return Need(f"A gradient step on {rows:,} samples", rows * row_bytes, f"Lower {settings}.")
 
 
 def replay_need(megabytes: float) -> Need:
     """The memory for a replay buffer once it is full."""
-    return Need("The replay", megabytes * 2**20, "Lower `replay_megabytes`.")
+    return Need("The replay buffer", megabytes * 2**20, "Lower `replay_megabytes`.")

@@ -162,8 +162,9 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
         if gaps.mean() > 0.01 * (1 + np.abs(collected).mean()):  # Another device rounds otherwise.
             raise UsageError(
                 f"Two copies of {self.agent.design.code} with the same weights gave different "
-                "actions' probabilities. Its forward() must draw no noise, keep no state and treat "
-                "rows apart, and anything random must be a parameter or a buffer."
+                "action probabilities. Its forward() must be deterministic and stateless, and "
+                "treat batch rows independently (no dropout or batch norm). Anything random must "
+                "be a parameter or a buffer."
             )
 
 

@@ -150,7 +150,7 @@ class AgentSettings(Settings):
         if self.network and self.memory != "none":
             raise ValueError(
                 "`memory` cannot be added to a whole `network`. Give your module as `encoder`, or "
-                "give it a `memory_size` and a memory of its own."
+                "make it recurrent itself, with a `memory_size`."
             )
         for role in ("encoder", "network"):
             if getattr(self, f"{role}_args") and not getattr(self, role):
@@ -208,7 +208,7 @@ class PolicySettings(AgentSettings):
     conditions: ClassVar[tuple[Condition, ...]] = (
         condition(
             "sequence",
-            "`memory`, or a `network` that has one",
+            "`memory`, or a recurrent `network`",
             lambda s, _: s.memory != "none" or s.network,
         ),
         condition("initial_std", "continuous actions", lambda _, run: run.has_continuous_actions),
@@ -291,7 +291,9 @@ class PolicySettings(AgentSettings):
         if values_need_policy or self._evaluates_whole_batches():
             rows = max(rows, min(decisions, max_rows(maps=False)))
         advice = "Lower `envs` or `rollout`, or make the spaces smaller."
-        whole = Need(f"The outputs for {rows:,} decisions", rows * size.inference_bytes, advice)
+        whole = Need(
+            f"The network outputs for {rows:,} samples", rows * size.inference_bytes, advice
+        )
         return max(step, whole, key=lambda each: each.size)
 
 

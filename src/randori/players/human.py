@@ -77,7 +77,7 @@ def _read_line() -> str:
     if not (line and sys.stdin.isatty()):  # Nothing has echoed it.
         terminal.say(typed)
     if not line or typed.casefold() in ("q", "quit", "exit"):
-        raise PlayerQuitError("The person left before the games were over.")
+        raise PlayerQuitError("The human player quit before the games were over.")
     return typed
 
 

@@ -53,7 +53,9 @@ class ExpertPlayer:
 
     def __init__(self, env: Env) -> None:
         if not isinstance(env, HasExpert):
-            raise UsageError("This environment has no script. Compare with `random` instead.")
+            raise UsageError(
+                "This environment has no scripted policy. Compare with `random` instead."
+            )
         self._env = env
 
     def check_fit(self, group: SeatGroup) -> None:

@@ -38,7 +38,9 @@ class Searcher(abc.ABC):
                 "`perfect_information = True` of which there can be a second, independent copy."
             )
         if rules.simultaneous:
-            raise UsageError("Seats move at once in this game, and a search needs them in turn.")
+            raise UsageError(
+                "Players move at once in this game, and tree search needs turn-based play."
+            )
         rules.check_searchable()
         self._bounds = float(rules.least), float(rules.most)
 

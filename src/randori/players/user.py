@@ -49,7 +49,9 @@ class UserPlayer:
         self.memory_size = 1 if isinstance(source, type) else 0
         self._instances: dict[tuple[int, int], Any] = {}
         if self.memory_size and _required_parameters(source):
-            raise UsageError("A player's class is built with no arguments. Give each a default.")
+            raise UsageError(
+                "A policy's class is built with no arguments. Give each argument a default."
+            )
         act = _act_of(source() if self.memory_size else source)
         if not callable(act):
             raise UsageError(f"{brief(source)} is not a function, or a class with an act() method.")
@@ -105,7 +107,7 @@ class UserPlayer:
                 probs[one[0] - action_spec.leaves[0].starts] = prob
         if not (probs.min() >= 0 and abs(probs.sum() - 1) < 1e-4):
             raise UsageError(
-                f"The player {self._name} gave {brief(answer)}. A dict must give legal actions "
+                f"The policy {self._name} gave {brief(answer)}. A dict must give legal actions "
                 "probabilities that add up to 1."
             )
         return np.asarray(probs / probs.sum())
@@ -148,7 +150,7 @@ def _arguments_of(act: Any) -> dict[str, str]:
         if name not in arguments:
             if position or "observation" in arguments:
                 raise UsageError(
-                    f"A player cannot be given `{name}`. It may ask for: {', '.join(_OFFERED)}."
+                    f"A policy cannot be given `{name}`. It may ask for: {', '.join(_OFFERED)}."
                 )
             arguments[name] = "observation"
     return arguments

@@ -74,7 +74,7 @@ def exploit(
     settings = read_config(config)
     found = find_with_simulations(player, simulations, trust_code)
     if found.is_human:
-        raise UsageError("A person cannot be measured in this way. Use `randori play`.")
+        raise UsageError("A human player's exploitability cannot be measured. Use `randori play`.")
     task = arguments_for(env, env_args, found)
     with environments.opened(env, 1, task.initial, task.changes) as one:
         named_player, seats = found.seat(one), one.layout.seats
@@ -84,9 +84,13 @@ def exploit(
         except NotExactError as reason:
             if seats == 1:
                 raise UsageError(
-                    "This environment has one seat, so no one to exploit it."
+                    "Exploitability needs a game with opponents, and this is a single-agent "
+                    "environment."
                 ) from None
-            log.warning("No exact figure, since %s. Training a best response.", reason)
+            log.warning(
+                "Exploitability cannot be computed exactly, since %s. Training a best response.",
+                reason,
+            )
         else:
             mean = math.fsum(gains) / seats
             return Exploitability(found.name, mean, True, (mean, mean), gains, 0)

@@ -105,7 +105,7 @@ def _check_thresholds(stage: State, is_last: bool, latest: float) -> None:
             "--stop-return."
         )
     if not is_last and not given:
-        raise UsageError("It would never end. Give it `until_steps` or `until_return`.")
+        raise UsageError("The stage would never end. Give it `until_steps` or `until_return`.")
     if stage.get("until_steps", float("inf")) <= latest:
         raise UsageError(f"`until_steps` is a total for the run, so must be above {latest:,}.")
 

@@ -122,7 +122,10 @@ class LeagueSetup(TrainingSetup):
 
     def _check_settings(self, settings: LeagueSettings) -> None:
         if settings.outsiders != self.base.outsiders:
-            raise UsageError("`outsiders` join at the start or on a resume. Set them at the top.")
+            raise UsageError(
+                "`outsiders` join at the start or on a resume, not in a stage. Set them at the "
+                "top level."
+            )
         for name, config in lineage_configs(settings).items():
             with error_context(f"The lineage {name}"):
                 if self._roles.setdefault(name, config.options.role) != config.options.role:
@@ -226,7 +229,7 @@ def _learner_count(placement: Placement, configs: Mapping[str, LineageConfig]) -
         count = max(n for n in range(1, useful + 1) if n == 1 or (workers and workers % n == 0))
     if count > len(shares):
         raise UsageError(
-            f"No lineage is trained twice at once, so `learners` may be {len(shares)} at most."
+            f"Each learner needs a lineage of its own, so `learners` may be {len(shares)} at most."
         )
     if workers % count:
         raise UsageError(f"{count} learners cannot share {workers} workers evenly. Change either.")

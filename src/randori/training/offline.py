@@ -26,7 +26,7 @@ from randori.training.curriculum import Curriculum
 from randori.training.rollout_worker import require_same_spaces
 from randori.training.setup import OpenRun, RunSpec, TrainingSetup
 
-NO_RETURNS = "Nothing is played while --data is cloned, so there is no return to wait for."
+NO_RETURNS = "Training on --data runs no episodes, so there is no return to wait for."
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,10 @@ def require_one_source(record: RunRecord, settings: Settings) -> None:
     """Refuse data where it would not be used, and imitation with nothing to imitate."""
     algorithm = find_algorithm(record.algorithm)
     if record.league and not algorithm.can_join_league:
-        raise UsageError("`bc` does not play to win. Train it alone, and give it here as --init.")
+        raise UsageError(
+            "`bc` imitates and does not maximise reward. Train it alone, and give that run here "
+            "as --init."
+        )
     if not algorithm.learns_from_data:
         if record.data is not None:
             raise UsageError(
@@ -50,8 +53,8 @@ def require_one_source(record: RunRecord, settings: Settings) -> None:
         raise UsageError(f"{NO_RETURNS} End each stage with `until_steps`.")
     elif record.opponent is not None or record.metrics is not None:
         raise UsageError(
-            "Nothing is played while --data is cloned, so leave --opponent and --metrics out. To "
-            "see its strength, set `eval_steps` or `eval_opponent`."
+            "Training on --data runs no episodes, so leave --opponent and --metrics out. To "
+            "evaluate the agent, set `eval_steps` or `eval_opponent`."
         )
 
 
@@ -133,11 +136,17 @@ class OfflineSetup(TrainingSetup):
         counts = store_counts(store, str(Path(run.name, FRAMES)))
         log.warning("%s", counts)
         if not store.manifest.validation:
-            log.warning("No episode is held out, so only `epochs` or a limit will stop this.")
+            log.warning(
+                "No episode is held out for validation, so only `epochs` or a limit will stop "
+                "training."
+            )
         elif counts.validation_frames > counts.training_frames:
             log.warning("Most of the frames are held out. Check the records' flag.")
         if store.manifest.options["frame_skip"] > 1 and policies_of(self.agent())[0].memory_size:
-            log.warning("In play this agent will remember every frame, and not one in several.")
+            log.warning(
+                "This recurrent agent trains on subsampled frames, but will see every frame when "
+                "it runs."
+            )
         return store
 
     def _loader_config(self, given: Settings) -> LoaderConfig:

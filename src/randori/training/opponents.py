@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def find_training_player(given: PlayerLike, trust_code: bool) -> PlayerSpec:
     """A player that is to take part in training."""
     if (found := find_player(given, trust_code)).is_human:
-        raise UsageError("A person cannot play in training. Use `randori play`.")
+        raise UsageError("A human cannot play in training. Use `randori play`.")
     return found
 
 

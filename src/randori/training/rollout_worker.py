@@ -208,8 +208,8 @@ class RolloutWorker:
             if processes is None:
                 return env
             raise UsageError(
-                "`env_processes` is for Gymnasium's and PettingZoo's environments that are made "
-                "one copy at a time, and not on Windows. Leave it out, or use --workers."
+                "`env_processes` is for Gymnasium and PettingZoo environments that are not "
+                "already vectorised, and not on Windows. Leave it out, or use --workers."
             )
         if env.copies == 1 or (processes is None and cluster.is_connected()):
             return env

@@ -173,8 +173,8 @@ def is_new_task(record: RunRecord, before: RunRecord) -> bool:
         # The first release kept no digests, but the file that such a run names may still be there.
         if digest != (before.code.get(part) or code_digest.of(_parts(before).get(part)) or digest):
             log.warning(
-                "The code of %s is not what the run last had, so this is a new task: earlier "
-                "returns and replayed experience are set aside, and the best agent so far is kept.",
+                "The code of %s has changed, so this is a new task: earlier returns and replay "
+                "buffer contents are set aside, and the best agent so far is kept.",
                 _parts(record)[part] or "the environment",
             )
             return True

@@ -132,7 +132,7 @@ class Scorer:
         if self._evaluator_has_returns and not has_returns:
             log.warning(
                 "The evaluator gives no `return_mean`, so it does not decide the best checkpoint "
-                "or --stop-return. Give its main figure that name if it should."
+                "or --stop-return. Give its main metric that name if it should."
             )
         self._evaluator_has_returns = has_returns
 

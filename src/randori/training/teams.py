@@ -90,8 +90,8 @@ def opposed_sides(env: Env, given: Sequence[Sequence[int]] | None, settings: Set
     sides = _sides(env_spec, given or (env_spec.teams if len(env_spec.teams) == 2 else None))
     if env_spec.cooperative or are_paid_alike(env, sides):
         raise UsageError(
-            "A league needs two opposed sides, and in this game both are always paid alike. Use "
-            "`randori train`, or name other `sides`."
+            "A league needs two opposed sides, and in this game both always get the same reward. "
+            "Use `randori train`, or name other `sides`."
         )
     return sides
 
@@ -100,7 +100,7 @@ def _sides(env_spec: EnvSpec, given: Sequence[Sequence[int]] | None) -> Array:
     seats = env_spec.seats
     if seats == 1:
         raise UsageError(
-            "A league needs two opposed sides, and this environment has one seat. Use "
+            "A league needs two opposed sides, and this is a single-agent environment. Use "
             "`randori train`."
         )
     if given is None and seats > 2:

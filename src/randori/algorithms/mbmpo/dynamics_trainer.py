@@ -78,8 +78,8 @@ class DynamicsTrainer:
         """Leave the steps so far out of later fits. They are costly, so they stay in the buffer."""
         if self.steps and not self._settings.earlier_tasks:
             log.warning(
-                "The task has changed, so the models leave its %s earlier real steps aside. If "
-                "dynamics and rewards are as they were, set `earlier_tasks=true`.",
+                "The task has changed, so the dynamics models ignore the %s earlier real steps. "
+                "If dynamics and rewards are unchanged, set `earlier_tasks=true`.",
                 f"{self.steps:,}",
             )
         elif self._buffer.end > self._task_start:  # The setting may be from an earlier change.
@@ -130,7 +130,7 @@ class DynamicsTrainer:
         if diverged_members:
             log.warning(
                 "Models %s diverged, so the policy does not learn from them in this iteration. "
-                "They start afresh in the next. If this goes on, lower `model_lr`.",
+                "They are reinitialised in the next. If this continues, lower `model_lr`.",
                 diverged_members,
             )
         for member in diverged_members:

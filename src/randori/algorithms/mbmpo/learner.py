@@ -63,7 +63,9 @@ class MBMPOLearner:
         self.agent = self.train_state.agent
         self.retune(settings)
         if self.agent.memory_size:
-            raise UsageError("`mbmpo` cannot train a network that has a memory. Use `ppo`.")
+            raise UsageError(
+                "`mbmpo` cannot train a recurrent network (one with a memory). Use `ppo`."
+            )
         self.train_state.notes = {
             "imagined_steps": 0,
             "kl_weights": [],
@@ -92,7 +94,7 @@ class MBMPOLearner:
         except Exception as error:  # Whatever it is, undo the update but keep the real steps.
             failure = error
             if isinstance(error, DivergedError) and self.settings.inner_steps:
-                failure = RandoriError(f"{error} A large `inner_lr` does this too.")
+                failure = RandoriError(f"{error} A large `inner_lr` can also cause this.")
             train_state.restore(old_weights, old_state)
             train_state.grad_norms = []
             dynamics.ensemble.restore(old_weights["aid"])

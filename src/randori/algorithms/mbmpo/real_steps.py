@@ -140,7 +140,7 @@ class RewardAndDoneFns:
                 with np.errstate(all="ignore"):
                     predicted = self._call(field, steps)
             except Exception as error:
-                error.add_note(f"`{_SETTINGS[field]}` was asked about imagined steps.")
+                error.add_note(f"`{_SETTINGS[field]}` was called on imagined steps.")
                 raise
             clipped = predicted.clip(-max_reward, max_reward)
             steps[field] = np.where(np.isfinite(predicted), clipped, steps[field])
@@ -179,7 +179,7 @@ class RewardAndDoneFns:
             f"`{_SETTINGS[field]}` gave {predicted:g} where the environment gave "
             f"{float(step[field][0]):g}, for the action {describe(action_spec, 'action')} from "
             f"{describe(obs_spec, 'observation')} to {describe(obs_spec, 'next')}. "
-            f"Mend it{looser} or leave it out, so that this is learned."
+            f"Fix it{looser} or leave it out, so that this is learned."
         )
 
 

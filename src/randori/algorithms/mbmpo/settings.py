@@ -41,7 +41,11 @@ class MBMPOSettings(PolicySettings):
         *("reward_function", "ending_function", "reward_tolerance"),
     )
     conditions: ClassVar[tuple[Condition, ...]] = (
-        condition("memory_size sequence", "an algorithm with memory", lambda *_: False),
+        condition(
+            "memory_size sequence",
+            "an algorithm that supports recurrent networks",
+            lambda *_: False,
+        ),
         condition("reward_tolerance", "a `reward_function`", lambda s, _: s.reward_function),
         condition(
             "inner_lr first_order inner_kl_target",
@@ -150,11 +154,13 @@ class MBMPOSettings(PolicySettings):
     def _can_be_modelled(self) -> Self:
         if self.memory != "none" or self.frames > 1:
             raise ValueError(
-                "`mbmpo` imagines from single observations, so it takes no `memory` or `frames`. "
-                "Put what must be remembered into the observation, or use `ppo`."
+                "`mbmpo` predicts from single observations, so it takes no `memory` or `frames`. "
+                "Put the history that it needs into the observation, or use `ppo`."
             )
         if self.opening:
-            raise ValueError("`mbmpo` would not keep the real steps of an `opening`. Set it to 0.")
+            raise ValueError(
+                "`mbmpo` does not support the random steps of an `opening`. Set it to 0."
+            )
         return self
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
@@ -204,8 +210,8 @@ def require_supported(env_spec: EnvSpec) -> SeatGroup:
             )
     if group.masked:
         raise UsageError(
-            "`mbmpo` cannot imagine which actions are legal, and this environment has masks. Use "
-            "`ppo` or `muzero`."
+            "`mbmpo` cannot predict which actions are legal, and this environment has action "
+            "masks. Use `ppo` or `muzero`."
         )
     features = sum(leaf.width for leaf in (*group.observations.leaves, *group.actions.leaves))
     if features > _MAX_FEATURES:

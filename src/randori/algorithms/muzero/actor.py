@@ -79,7 +79,7 @@ class SearchActor:
         overlap = settings.unroll + settings.td_steps
         rows = env.copies * (settings.sequence + overlap + settings.rollout)
         advice = "Lower `envs`, `sequence` or `rollout`."
-        require_memory(Need("The games in progress", rows * self._row_dtype.itemsize, advice))
+        require_memory(Need("The episodes in progress", rows * self._row_dtype.itemsize, advice))
         self._recorder = GameRecorder(self._row_dtype, env.copies, settings.sequence, overlap)
         self._memory = np.zeros((env.copies, model.seats, model.memory_size), np.float32)
         # [copy] the random moves that are left of the opening, or -1 until their number is drawn
@@ -265,7 +265,7 @@ def only_group(env_spec: EnvSpec) -> SeatGroup:
 def _simultaneous_error() -> UsageError:
     """The error for simultaneous moves."""
     return UsageError(
-        "Seats move at once in this game, and a search needs them in turn. Use `ppo`."
+        "Players move at once in this game, and tree search needs turn-based play. Use `ppo`."
     )
 
 

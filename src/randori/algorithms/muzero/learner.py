@@ -268,8 +268,8 @@ class SearchLearner(OffPolicyLearner[_Settings]):
     def restore(self, weights: State, state: State) -> None:
         if weights["kind"] != KIND or weights["design"]["dynamics"] != self.settings.dynamics:
             raise UsageError(
-                "The agent to start from must come from the same algorithm. Go on from a policy or "
-                "a clone with `ppo`."
+                "The --init agent must come from the same algorithm. To fine-tune a policy "
+                "network or a `bc` agent, use `ppo`."
             )
         require_alike(group_of(weights), self._agent.group)
         self._agent.restore(weights)

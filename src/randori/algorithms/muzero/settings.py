@@ -294,12 +294,15 @@ class SearchSettings(OffPolicySettings):
         if self.bins % 2 == 0:
             raise ValueError("`bins` must be odd, so that 0 is one of them.")
         if self.latent in (1, 2):
-            raise ValueError("`latent` must be 0 or at least 3: standardising leaves fewer blank.")
+            raise ValueError(
+                "`latent` must be 0 or at least 3: fewer features carry almost no information "
+                "once standardised."
+            )
         if self.network_args and not self.network:
             raise ValueError("`network_args` is set, but `network` is not. Name your module.")
         if self.reanalyse_on == "games" and not getattr(self, "reanalyse_share", 0):
             raise ValueError(
-                "`reanalyse_on` = games searches stored games again, which needs `muzero` with a "
+                "`reanalyse_on` = games reanalyses stored episodes, which needs `muzero` with a "
                 "`reanalyse_share` above 0."
             )
         return self
@@ -344,7 +347,7 @@ class SearchSettings(OffPolicySettings):
                 self.minibatch * (unroll + 1), network.gradient_bytes + 2 * row
             ),
             Need(
-                "The games in progress",
+                "The episodes in progress",
                 2 * held_rows * row,
                 "Lower `envs`, `sequence` or `rollout`.",
             ),

@@ -92,7 +92,7 @@ def test_an_agent_trained_with_masks_refuses_to_act_without_one(trainer):
         ({"observation": [0, 0, 0, np.nan]}, "one finite observation"),
         ({"observation": list("abcd")}, "one finite observation"),
         ({"seat": 1}, "seats"),
-        ({"mask": [0, 0]}, "one at least true"),
+        ({"mask": [0, 0]}, "at least one action"),
         ({"mask": [1, 1, 1]}, "2 entries"),
     ],
 )

@@ -47,7 +47,7 @@ def test_with_no_live_game_alphazero_uses_its_bare_policy_and_says_so_once(runs,
     agent = randori.load(runs / "alphazero")
     probs = [agent.probabilities(EMPTY, mask=ALL) for _ in range(2)][1]
     assert probs == pytest.approx(agent.with_simulations(0).probabilities(EMPTY, mask=ALL))
-    assert caplog.text.count("uses its bare policy") == 1
+    assert caplog.text.count("policy network alone") == 1
 
 
 def test_the_kernels_search_as_plain_pytorch_does(runs):

@@ -120,5 +120,5 @@ def test_a_noisy_network_is_refused_though_its_actors_may_lag(trainer):
             both = self.layer(observations) + torch.randn(len(observations), 3)
             return both[:, 1:], both[:, 0]
 
-    with pytest.raises(randori.UsageError, match="must draw no noise"):
+    with pytest.raises(randori.UsageError, match="must be deterministic"):
         trainer(config={"network": Noisy}, algorithm="impala").train()

@@ -310,11 +310,11 @@ def spaced(observations, actions):
 @pytest.mark.parametrize(
     ("algorithm", "env", "config", "message"),
     [
-        ("muzero", "pendulum", {}, "continuous actions. Use `ppo`"),
+        ("muzero", "pendulum", {}, "are continuous. Use `ppo`"),
         ("muzero", "rps", {}, "at once.*Use `ppo`"),
         ("alphazero", "openspiel:kuhn_poker", {}, "hides information.*Use `ppo`"),
         ("alphazero", "CartPole-v1", {}, "rules or snapshots.*Use `muzero`"),
-        ("muzero", spaced(Discrete(2), MultiBinary(11)), {}, "2,048 moves.*1,024 at most"),
+        ("muzero", spaced(Discrete(2), MultiBinary(11)), {}, "2,048 actions.*1,024 at most"),
         ("muzero", Spot, {"replay_megabytes": 0.1}, "Raise `replay_megabytes`"),
         ("muzero", "cartpole", {"architecture": "resnet"}, "planes or an image"),
         ("muzero", "cartpole", {"bins": 4}, "must be odd"),

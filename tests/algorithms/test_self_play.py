@@ -149,11 +149,11 @@ def test_the_evaluation_opponent_can_be_changed_or_dropped(trainer):
 @pytest.mark.parametrize(
     ("env", "config", "opponent", "message"),
     [
-        ("cartpole", {}, "random", "one seat"),
+        ("cartpole", {}, "random", "single-agent"),
         ("rps", {}, "human", "cannot play in training"),
         ("rps", {"seats": [0]}, None, "Give `opponent=`"),
         ("rps", {"seats": [2]}, "random", "seats from 0 to 1"),
-        ("rps", {"eval_opponent": "mcts:5"}, None, "`eval_opponent`: mcts:5: Seats move at once"),
+        ("rps", {"eval_opponent": "mcts:5"}, None, "`eval_opponent`: mcts:5: Players move at once"),
         ("rps", {"eval_opponent": "nobody"}, None, "`eval_opponent`: Unknown player"),
         ("rps", {"opponent": "random"}, None, "Pass it as `opponent=`"),
     ],

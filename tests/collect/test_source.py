@@ -46,5 +46,5 @@ def test_a_batch_is_made_of_whole_fragments(min_steps, steps):
 
 
 def test_an_environment_in_which_nobody_ever_acts_is_an_error_not_a_hang():
-    with pytest.raises(randori.RandoriError, match="never marks a seat"):
+    with pytest.raises(randori.RandoriError, match="never marks an agent"):
         collect(Scripted(1, [([], [0, 0], "tt")]))

@@ -311,5 +311,5 @@ def test_a_hung_process_does_not_outlive_a_killed_parent(walk):
 
 @pytest.mark.parametrize("env", ["cartpole", "openspiel:negotiation"])
 def test_an_environment_that_cannot_use_subprocesses_says_so(trainer, env):
-    with pytest.raises(randori.UsageError, match="`env_processes` is for Gymnasium's"):
+    with pytest.raises(randori.UsageError, match="`env_processes` is for Gymnasium"):
         trainer(env, {"env_processes": 2})

@@ -372,11 +372,11 @@ def test_the_command_shows_the_standings_and_reads_a_short_file():
 @pytest.mark.parametrize(
     ("env", "config", "message"),
     [
-        ("cartpole", {}, "has one seat"),
-        ("openspiel:tiny_hanabi", {}, "always paid alike"),
-        (lambda: fake_games.Tug(2, allies=True), {}, "always paid alike"),
+        ("cartpole", {}, "single-agent"),
+        ("openspiel:tiny_hanabi", {}, "the same reward"),
+        (lambda: fake_games.Tug(2, allies=True), {}, "the same reward"),
         (fake_games.Tug, {}, "has 4 seats"),
-        (fake_games.Tug, {"sides": [[0, 1], [2, 3]]}, "always paid alike"),
+        (fake_games.Tug, {"sides": [[0, 1], [2, 3]]}, "the same reward"),
         (fake_games.Tug, {"sides": [[0, 1], [1, 3]]}, "each of the seats 0 to 3"),
         ("rps", {"seats": 0}, "plays both sides"),
         ("rps", {"lineages": "main_exploiter"}, "main_exploiter: It has no possible opponent"),
@@ -396,8 +396,8 @@ def test_the_command_shows_the_standings_and_reads_a_short_file():
         ("rps", {"mutate.epochs": [1, 4]}, "real number or schedule"),
         ("rps", {"stages": [{"until_steps": 9}, {"outsiders": "random"}]}, "Stage 2: `outsiders`"),
         ("rps", {"lineages.main.opponents.nash": 1}, "whole table"),
-        ("rps", {"outsiders": "human"}, "A person cannot"),
-        ("rps", {"outsiders": "mcts:10"}, "Seats move at once"),
+        ("rps", {"outsiders": "human"}, "A human cannot"),
+        ("rps", {"outsiders": "mcts:10"}, "Players move at once"),
     ],
 )
 def test_a_league_that_could_not_work_is_refused_at_the_start(env, config, message, league):

@@ -17,5 +17,5 @@ def test_a_new_magnet_has_the_agents_distribution_on_a_grid_of_codes():
     grids = np.random.default_rng(0).integers(3, size=(16, 8, 8, 3), dtype=np.uint8)
     agent.observations.measure(grids)
     inputs = agent.inputs(grids, np.zeros((16, 0), np.float32), np.zeros(16, int))
-    expected = agent.network.head.odds(agent.network.infer_policy(inputs)[0], None)
+    expected = agent.network.head.dist_params(agent.network.infer_policy(inputs)[0], None)
     np.testing.assert_allclose(magnet.dist_params(inputs, None), expected, atol=1e-6)

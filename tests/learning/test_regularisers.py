@@ -78,7 +78,7 @@ def test_a_teacher_can_come_and_go_on_a_resume_and_in_stages(trainer):
 @pytest.mark.parametrize(
     ("env", "config", "message"),
     [
-        ("rps", {"teacher": "human"}, "A person cannot"),
+        ("rps", {"teacher": "human"}, "A human cannot"),
         ("rps", {"teacher": "nobody"}, "`teacher`: Unknown player"),
         ("rps", {"reward_weights": {"damage": 1}}, "declares no `reward_components`"),
         (fake_games.Bribe, {"reward_weights.bribes": 1}, "Did you mean 'bribe'"),

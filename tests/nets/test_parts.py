@@ -43,7 +43,7 @@ class SquashedGaussian:
     def params_at(self, samples, std):
         return np.hstack([np.arctanh(samples), np.full_like(samples, math.log(std))])
 
-    def likeliest(self, outputs, masks):
+    def mode(self, outputs, masks):
         return np.tanh(outputs[:, :1])
 
 

@@ -54,7 +54,7 @@ def test_an_illegal_action_names_the_player(env, answer):
     def cheat():
         return answer
 
-    with pytest.raises(UsageError, match="The player cheat chose the illegal action"):
+    with pytest.raises(UsageError, match=r"(player|policy) cheat chose the illegal action"):
         randori.evaluate(env, cheat)
 
 

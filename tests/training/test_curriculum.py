@@ -128,13 +128,13 @@ def test_the_best_checkpoint_is_never_one_from_an_easier_stage(trainer):
 @pytest.mark.parametrize(
     ("stages", "message"),
     [
-        ([{}, {}], "Stage 1: It would never end"),
+        ([{}, {}], "Stage 1: The stage would never end"),
         ([{"until_steps": 5}], "Stage 1: The last stage"),
         ([{"steps": 5}, {}], "Write `until_steps`"),
         ([{"until_return": "high"}, {}], "must be a number"),
         ([{"until_steps": 5}, {"until_steps": 5}, {}], "Stage 2: .*above 5"),
         ([{"until_steps": 5}, {"gama": 0.5}], "Stage 2: .*Did you mean 'gamma'"),
-        ([{"until_steps": 5}, {"hidden": [3]}], "Stage 2: `hidden` shapes the agent"),
+        ([{"until_steps": 5}, {"hidden": [3]}], "Stage 2: `hidden` is fixed when"),
         ([{"until_steps": 5}, {"env_args": {"row": 1}}], "Stage 2: .*Did you mean 'rows'"),
         (
             [{"until_steps": 5}, {"env_args": {"rows": 1}}],
@@ -200,7 +200,7 @@ def test_set_parameters_changes_episodes_in_progress_and_holds_after_a_resume(tr
     [
         (lambda control: 1 / 0, ZeroDivisionError, "division"),
         (lambda control: control.set(lr=-1), UsageError, "`lr` cannot be"),
-        (lambda control: control.set(memory="gru"), UsageError, "shapes the agent"),
+        (lambda control: control.set(memory="gru"), UsageError, "is fixed when"),
         (lambda control: control.set_env(lenght=3), UsageError, "Did you mean 'length'"),
         (lambda control: control.result.update(steps=0), UsageError, "not change 'steps'"),
         (lambda control: control.result.update(thing=object()), UsageError, "plain data"),

@@ -72,7 +72,7 @@ def test_a_refused_resume_changes_nothing_and_frees_the_run(trainer):
     with trainer() as first:
         first.train()
     before = {path: path.read_bytes() for path in Path("run-0").rglob("*.*")}
-    with pytest.raises(UsageError, match="`hidden` shapes the agent"):
+    with pytest.raises(UsageError, match="`hidden` is fixed when"):
         Trainer.resume("run-0", {"hidden": [8]})
     with pytest.raises(UsageError, match="does not fit"):
         Trainer.resume("run-0", {"lr": 0.5}, env="pendulum")

@@ -30,10 +30,10 @@ def illegal(name: str, action: object, turn: ActInput, row: int) -> UsageError:
     else:
         masked = ", under its mask" if turn.group.masked else ""
         allowed = f"It must be in {spaces.show(space)}{masked}"
-    return UsageError(
-        f"The player {name} chose the illegal action {brief(action)} in seat {turn.seats[row]}. "
-        f"{allowed}."
-    )
+    chose = f"{name} chose the illegal action {brief(action)}"
+    if turn.is_single_agent:
+        return UsageError(f"The policy {chose}. {allowed}.")
+    return UsageError(f"The player {chose} in seat {turn.seats[row]}. {allowed}.")
 
 
 def legal_actions(turn: ActInput, row: int) -> list[int]:

@@ -32,6 +32,11 @@ class ActInput:
     # [copy, seat] random numbers that last an episode, for a player with memory under a runner.
     episode_seeds: Array | None = None
 
+    @property
+    def is_single_agent(self) -> bool:
+        """Whether the environment is known to have one seat, so that messages need name none."""
+        return self.env is not None and self.env.layout.seats == 1
+
     def take(self, rows: Array) -> Self:
         """A copy of some rows."""
         return replace(

@@ -199,7 +199,7 @@ def imitation_loss(
     terms = {"policy_loss": policy_losses.numpy(force=True), "entropy": entropies.numpy(force=True)}
     if value_weight:
         terms["value_loss"] = value_losses.numpy(force=True)
-    errors = head.likeliest(outputs.numpy(force=True), batch.masks) - batch.samples
+    errors = head.mode(outputs.numpy(force=True), batch.masks) - batch.samples
     discrete_parts = len(head.edges) - 1
     if discrete_parts:
         terms["accuracy"] = (errors[:, :discrete_parts] == 0).all(axis=1)
@@ -440,7 +440,7 @@ class DistillationLearner(PolicyLearner[ImitationSettings]):
         assert teacher_params is not None
         batch = replace(
             self.prepare(rollout, _GAE_LAMBDA)[0],
-            samples=network.head.likeliest(teacher_params, None),  # For the accuracy.
+            samples=network.head.mode(teacher_params, None),  # For the accuracy.
             advantages=np.ones(len(rollout), np.float32),
             teacher_params=teacher_params,
         )

@@ -64,12 +64,12 @@ class PPOSettings(RegulariserSettings, PolicySettings):
     )
 
     @classmethod
-    def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
+    def fine_tuning_defaults(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
         """The `preset` for fine-tuning. Its small batches and large steps would undo the skill."""
         max_lr = cls.model_fields["lr"].default[0]
         preset_lr = cls.parse({name: preset[name] for name in preset if name == "lr"}).lr
         capped = {"lr": [min(lr, max_lr) for lr in preset_lr]}
-        return {"batch": 2048, "entropy_bonus": 0} | super().after_a_clone(preset) | capped
+        return {"batch": 2048, "entropy_bonus": 0} | super().fine_tuning_defaults(preset) | capped
 
 
 class PPOLearner(PolicyLearner[PPOSettings]):

@@ -67,14 +67,16 @@ def capacity(dtype: np.dtype[Any], megabytes: float) -> int:
     return int(megabytes * 2**20) // (dtype.itemsize + _OVERHEAD_BYTES)
 
 
-def require_capacity(dtype: np.dtype[Any], megabytes: float, min_rows: int, setting: str) -> None:
-    """Refuse a buffer that could not hold `min_rows`, and suggest lowering `setting`."""
+def require_capacity(
+    dtype: np.dtype[Any], megabytes: float, min_rows: int, setting: str | None
+) -> None:
+    """Refuse a buffer that could not hold `min_rows`, and suggest lowering `setting`, if any."""
     rows = capacity(dtype, megabytes)
     if rows < min_rows:
+        lower = f"`replay_fill` or `{setting}`" if setting else "`replay_fill`"
         raise UsageError(
             f"A replay buffer of {megabytes:g} MiB holds {rows:,} steps of this environment, and "
-            f"needs room for {min_rows:,}. Raise `replay_megabytes`, or lower `replay_fill` or "
-            f"`{setting}`."
+            f"needs room for {min_rows:,}. Raise `replay_megabytes`, or lower {lower}."
         )
 
 
@@ -134,7 +136,8 @@ class ReplayBuffer:
         if self.awaits_new_task:
             log.warning(
                 "The task has changed again before any of its steps reached the replay buffer, so "
-                "nothing was learned from it. Change it less often, or lower `sequence`."
+                "nothing was learned from it. Change it less often, or lower `sequence` if the "
+                "algorithm has that setting."
             )
         self._drop_before(self.end)
         self.task_start = self.end

@@ -83,7 +83,7 @@ class WithTeacher:
         if isinstance(player, Policy):
             params, memory = player.teacher_outputs(turn)
             if teacher.greedy:
-                params = distribution.params_at(distribution.likeliest(params, None), _STD)
+                params = distribution.params_at(distribution.mode(params, None), _STD)
             return params, memory
         if not isinstance(turn.group.actions.space, Discrete):  # Only its action can be known.
             choice = player.choose(turn)

@@ -1,7 +1,7 @@
 """The interface between the trainer and an algorithm: its settings, learner, actor and abilities.
 
-The trainer, the league and the server read what an `Algorithm` declares, and know no algorithm by
-its name or by the class of its settings.
+The trainer, the league and the server read what an `Algorithm` declares. Prefer a new declaration
+here to a test of an algorithm's name or of the class of its settings.
 """
 
 from collections.abc import Callable, Sequence

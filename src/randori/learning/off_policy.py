@@ -10,7 +10,8 @@ the sampling and the loss are the algorithm's, and so is `learn`, which reads:
         ...  # Sample a minibatch, and take one step of the optimiser.
     return Lesson(trained_steps, updates, metrics | self.replay_metrics())
 
-An algorithm that learns from single transitions stores each as an episode of one row. One that
+An algorithm that learns from single transitions stores each as an episode of one row.
+`replay_games` then counts transitions, so such an algorithm must raise its default. One that
 averages its target network (Polyak) does so in `update_target`, with `target_updates` = 1.
 """
 
@@ -100,7 +101,8 @@ class OffPolicyLearner(abc.ABC, Generic[OwnSettings]):
     def require_replay_capacity(self, settings: OwnSettings, max_episode_rows: int) -> None:
         """Refuse a buffer that could not hold `replay_fill` steps, or the longest episode."""
         min_rows = max(settings.replay_fill, max_episode_rows)
-        require_capacity(self.row_dtype, settings.replay_megabytes, min_rows, "sequence")
+        setting = "sequence" if hasattr(settings, "sequence") else None
+        require_capacity(self.row_dtype, settings.replay_megabytes, min_rows, setting)
 
     def begin_task(self) -> None:
         """Drop the experience of the earlier task, and the updates that were due for it."""

@@ -107,7 +107,7 @@ class OutlierGuard:
         at = outlier.row, outlier.feature
         log.warning(
             "The %s was %.6g, where the others lie between %.3g and %.3g. It counts as %.3g "
-            "unless such values recur. If this outlier is unexpected, check the simulator.%s",
+            "unless such values recur. Check the simulator if this is unexpected.%s",
             *(name, values[at], outlier.low, outlier.high, clipped[at]),
             " Further outliers are not reported." if len(self._reported) == _MAX_WARNINGS else "",
         )

@@ -159,13 +159,13 @@ class Regularisers:
         self._imitation_losses.append(loss.item())
 
         unused_rng_states = np.zeros(len(is_logged), np.uint64)
-        likeliest, likeliest_log_probs = network.head.sample(
+        mode, mode_log_probs = network.head.sample(
             outputs.contiguous().numpy(force=True), masks, unused_rng_states, greedy=True
         )
         return replace(
             minibatch,
-            samples=np.where(is_logged[:, None], likeliest, minibatch.samples),
-            log_probs=np.where(is_logged, likeliest_log_probs, minibatch.log_probs),
+            samples=np.where(is_logged[:, None], mode, minibatch.samples),
+            log_probs=np.where(is_logged, mode_log_probs, minibatch.log_probs),
         )
 
     def end_iteration(self, decisions: int, loss_metrics: dict[str, float]) -> dict[str, float]:

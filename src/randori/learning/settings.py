@@ -244,7 +244,7 @@ class PolicySettings(AgentSettings):
     )
 
     @classmethod
-    def after_a_clone(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
+    def fine_tuning_defaults(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
         """The `preset` for a run that starts from a cloned agent.
 
         A clone's value is of another's play, if it has one at all. New statistics would change

@@ -23,7 +23,7 @@ class Trajectories(NamedTuple):
     cut_values: Array
     gamma: float
 
-    def errors(self) -> Array:
+    def td_errors(self) -> Array:
         """The TD errors: delta[t] = reward[t] + gamma * value[t + 1] - value[t]."""
         if len(self.cut_values) != np.count_nonzero(self.cut):
             raise ValueError("There must be one cut value for each cut row.")
@@ -48,7 +48,7 @@ def generalised_advantages(trajectories: Trajectories, gae_lambda: float) -> Arr
 
     advantage[t] = delta[t] + gamma * lambda * advantage[t + 1]
     """
-    return discounted_sums(trajectories.errors(), trajectories.discounts * gae_lambda)
+    return discounted_sums(trajectories.td_errors(), trajectories.discounts * gae_lambda)
 
 
 def vtrace(
@@ -64,7 +64,7 @@ def vtrace(
 
     With a lambda of 1 the advantage is the paper's. With ratios of 1 it is the generalised one.
     """
-    errors, decays = trajectories.errors(), trajectories.discounts * trace_lambda
+    errors, decays = trajectories.td_errors(), trajectories.discounts * trace_lambda
     gaps = discounted_sums(np.minimum(ratios, max_rho) * errors, np.minimum(ratios, max_c) * decays)
     return trajectories.values + gaps, errors + decays * np.append(gaps[1:], 0.0)
 
@@ -74,7 +74,7 @@ def upgo_returns(trajectories: Trajectories) -> Array:
 
     G[t] = reward[t] + gamma * (G[t + 1] if delta[t + 1] >= 0 else value[t + 1])
     """
-    errors = trajectories.errors()
+    errors = trajectories.td_errors()
     upgoing = np.append(errors[1:] >= 0, False)
     return np.asarray(
         trajectories.values + discounted_sums(errors, trajectories.discounts * upgoing)

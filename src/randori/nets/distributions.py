@@ -34,7 +34,7 @@ class Distribution(Protocol):
     size: int  # Of a row of outputs.
     logits: int  # How many of the first outputs belong to categorical parts.
     parts: int  # Of a row of samples.
-    params_size: int  # Of a row of the parameters that `odds` gives.
+    params_size: int  # Of a row of the parameters that `dist_params` gives.
 
     def sample(
         self, outputs: Array, masks: Array | None, rng_states: Array, /, greedy: bool
@@ -47,7 +47,7 @@ class Distribution(Protocol):
     def params_at(self, samples: Array, std: float) -> Array:
         """The parameters that are certain of `samples`, but for `std`, as a teacher's label."""
 
-    def likeliest(self, outputs_or_params: Array, masks: Array | None) -> Array:
+    def mode(self, outputs_or_params: Array, masks: Array | None) -> Array:
         """The mode of each row's distribution, as a sample."""
 
     def score(
@@ -111,7 +111,7 @@ class ActionDistribution(nn.Module):
         dist_params[:, self.size :] = np.log(std)
         return dist_params
 
-    def likeliest(self, outputs_or_params: Array, masks: Array | None) -> Array:
+    def mode(self, outputs_or_params: Array, masks: Array | None) -> Array:
         """The mode of each row's distribution, as a sample."""
         outputs = np.ascontiguousarray(outputs_or_params[:, : self.size])
         return self.sample(outputs, masks, np.zeros(len(outputs), np.uint64), greedy=True)[0]

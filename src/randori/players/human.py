@@ -58,7 +58,8 @@ class HumanPlayer:
                 listed.append("...")
             hint = ", ".join(listed)
         while True:
-            terminal.say(f"Your move in seat {seat} ({hint}; q quits): ", end="")
+            prompt = "Your action" if turn.is_single_agent else f"Your move in seat {seat}"
+            terminal.say(f"{prompt} ({hint}; q quits): ", end="")
             typed = _read_line()
             if _parse_action(named.get(typed.casefold()), typed, turn, into):
                 return

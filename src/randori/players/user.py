@@ -92,7 +92,10 @@ class UserPlayer:
             try:
                 yield act(*(values.pop(name) for name in self._positional), **values)
             except Exception as error:
-                error.add_note(f"This came from the player {self._name}, in seat {lane[1]}.")
+                if turn.is_single_agent:
+                    error.add_note(f"This came from the policy {self._name}.")
+                else:
+                    error.add_note(f"This came from the player {self._name}, in seat {lane[1]}.")
                 raise
 
     def _probs_from(self, answer: Any, turn: ActInput, row: int) -> Array:

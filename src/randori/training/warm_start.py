@@ -45,7 +45,7 @@ def initial_settings(
         and issubclass(settings_cls, PolicySettings)
         and not find_algorithm(algorithm).learns_from_data
     ):
-        preset = (PolicySettings if league else settings_cls).after_a_clone(preset)
+        preset = (PolicySettings if league else settings_cls).fine_tuning_defaults(preset)
     return _fitting_agent(settings_cls, preset, given, init_agent)
 
 

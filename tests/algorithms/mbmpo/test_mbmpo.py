@@ -183,7 +183,7 @@ def test_the_steps_of_an_earlier_task_are_set_aside_but_not_lost(small, caplog):
     stages = [{"until_steps": 120}, {"env_args": {"unit": 2.0}}]
     with small(f"{fake_dynamics.FILE}:PointMass", {"stages": stages}) as training:
         assert [training.train()["replay_steps"] for _ in range(3)] == [60, 120, 60]
-    assert "leave its 120 earlier real steps aside" in caplog.text
+    assert "ignore the 120 earlier real steps" in caplog.text
     assert as_json(f"resume {training.run} --steps 240 --env-arg offset=1")["replay_steps"] == 60
     again = as_json(f"resume {training.run} --steps 300 --set earlier_tasks=true")
     assert again["replay_steps"] == 300
@@ -237,10 +237,10 @@ def only_real(observations, actions, next_observations):
     ("config", "message"),
     [
         ({"inner_lr": 1e6}, "large `inner_lr`"),
-        ({"reward_function": only_real}, "asked about imagined steps"),
+        ({"reward_function": only_real}, "called on imagined steps"),
         (
             {"reward_function": lambda *step: fake_dynamics.cost(*step)[:1].repeat(len(step[0]))},
-            "Mend",
+            "Fix it",
         ),
     ],
 )
@@ -289,11 +289,11 @@ def test_a_function_may_be_as_far_out_as_it_is_allowed(small):
     [
         (f"{fake_user_code.FILE}:Spot", "cannot model pixels"),
         ("rps", "has 2 seats"),
-        ("Taxi-v4", "has masks"),
+        ("Taxi-v4", "has action masks"),
         ("cartpole --set memory=lstm", "takes no `memory`"),
-        ("cartpole --set opening=2", "real steps of an `opening`"),
+        ("cartpole --set opening=2", "random steps of an `opening`"),
         ("cartpole --set frames=2", "takes no `memory` or `frames`"),
-        (f"cartpole --set network={fake_user_code.FILE}:Remembering", "has a memory"),
+        (f"cartpole --set network={fake_user_code.FILE}:Remembering", "a recurrent network"),
         ("cartpole --set horizon=10000 --set imagined_envs=10000", "Lower `imagined_envs`"),
         ("cartpole --set replay_megabytes=0.001", "Raise `replay_megabytes`"),
     ],

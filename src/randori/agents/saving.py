@@ -52,5 +52,5 @@ def require_trust(code: str | None, trust_code: bool) -> None:
     if code is not None and not trust_code:
         raise UsageError(
             f"Loading this agent would run the code in {code!r}. If you trust that file and the "
-            "agent, pass --trust-code (trust_code=True)."
+            "agent, pass --trust-code."
         )

@@ -258,7 +258,7 @@ class Settings(Checked):
             if name == "env_args":
                 raise UsageError("`env_args` is not a setting. Pass --env-arg.")
             if name in _NOT_SETTINGS:
-                raise UsageError(f"`{name}` is not a setting. Pass it as --{name}, or {name}=.")
+                raise UsageError(f"`{name}` is not a setting. Pass it as --{name}.")
         return validated(cls, values, "setting")
 
     @classmethod

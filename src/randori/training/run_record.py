@@ -62,7 +62,7 @@ def recall_environment(
     if env is None and record.env is None:
         raise UsageError(
             "This run's environment was a Python object with no importable name. Give it again, "
-            "as Trainer.resume(run, env=...) or --env path/to/file.py:name."
+            "as --env FILE.py:NAME."
         )
     stored = {} if _is_another(record.env, portable_name(env)) else record.env_args
     return record.env if env is None else env, arguments.recall(stored, given)

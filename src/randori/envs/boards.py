@@ -1,6 +1,6 @@
 """Two-player games of making a line, on bitboards. The same rules run in Python and in kernels.
 
-A cell's bit is `column * (rows + 1) + height`. The spare bit above each column stays empty, so a
+A cell's bit is `column * (rows + 1) + height`. An extra bit above each column stays empty, so a
 line never wraps round.
 """
 
@@ -16,19 +16,19 @@ from randori.maths.rng import uniform
 
 
 class Board(NamedTuple):
-    """A `GameState`. Seat 0 moves first."""
+    """An immutable board position, which implements `GameState`. Seat 0 moves first."""
 
     rows: int
     columns: int
     line: int  # The length that wins.
     falls: int  # 1 if an action is a column to drop into, and 0 if it is a cell, counted by rows.
     mine: int = 0  # The cells of the seat whose turn it is.
-    theirs: int = 0
-    moves: int = 0
+    theirs: int = 0  # The opponent's cells.
+    moves: int = 0  # The number of moves made so far.
     won: int = 0  # 1 if the last move made a line.
 
     def actions(self) -> int:
-        """How many actions the game has."""
+        """The size of the action space."""
         return self.columns if self.falls else self.rows * self.columns
 
     def bit(self, row: int, column: int) -> int:
@@ -40,6 +40,7 @@ class Board(NamedTuple):
         taken = self.mine | self.theirs
         if not self.falls:
             return self.bit(action // self.columns, action % self.columns) & ~taken
+        # Adding the column's bottom bit carries up to its lowest empty cell.
         bottom = self.bit(self.rows - 1, action)
         return (taken + bottom) & ((bottom << self.rows) - bottom)
 
@@ -53,7 +54,10 @@ class Board(NamedTuple):
         return [1.0]
 
     def after(self, action: int) -> "Board":
-        mine, won = self.mine | self.cell(action), 0
+        mine = self.mine | self.cell(action)
+        won = 0
+        # The strides are vertical, diagonal, horizontal and the other diagonal. Each shift keeps
+        # the cells that start a run that is one longer.
         for stride in (1, self.rows, self.rows + 1, self.rows + 2):
             starts = mine
             for _ in range(self.line - 1):
@@ -69,17 +73,17 @@ class Board(NamedTuple):
         board = self
         while board.mover() != OVER:
             action = int(uniform(rng_states, row) * board.actions())
-            if board.cell(action):
+            if board.cell(action):  # An illegal action is sampled again.
                 board = board.after(action)
         return board
 
     def draw(self, planes: Array, seat: int) -> None:
         """Write `planes` [2, row, column]: the cells of `seat`, then the other's."""
-        mine = int(seat != self.moves & 1)
+        mover_plane = int(seat != self.moves & 1)
         for row in range(self.rows):
             for column in range(self.columns):
-                planes[mine, row, column] = self.mine & self.bit(row, column) != 0
-                planes[1 - mine, row, column] = self.theirs & self.bit(row, column) != 0
+                planes[mover_plane, row, column] = self.mine & self.bit(row, column) != 0
+                planes[1 - mover_plane, row, column] = self.theirs & self.bit(row, column) != 0
 
     def observation(self) -> Array:
         planes = np.zeros((2, self.rows, self.columns), np.int8)

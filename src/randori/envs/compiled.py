@@ -19,26 +19,27 @@ class Compiled(Env):
     def __init__(
         self, copies: int, layout: EnvSpec, state_size: int, max_episode_steps: int
     ) -> None:
-        self.layout, self.copies = layout, copies
+        self.layout = layout
+        self.copies = copies
         self.states: Array = np.zeros((copies, state_size))
         self.streams: Array = np.zeros(copies, np.uint64)
         self.elapsed: Array = np.zeros(copies, np.int64)
         self._limit = whole_number("max_episode_steps", max_episode_steps)
-        self._everywhere = np.ones(copies, bool)
+        self._all_copies = np.ones(copies, bool)
         self._step = Step.allocate(layout, copies)
 
     @abc.abstractmethod
     def start(self, chosen: Array) -> None:
-        """Put each copy where `chosen` [copy] is true into a first state."""
+        """Put each copy where `chosen` [copy] is true into an initial state."""
 
     @abc.abstractmethod
-    def _shown(self) -> Step:
-        """The step, with what comes next written in it."""
+    def _refreshed_step(self) -> Step:
+        """Write the current observations and masks into the step, and return it."""
 
     def reset(self, seeds: Array) -> Step:
         self.streams[:] = seeds
         self.elapsed[:] = 0
-        self.start(self._everywhere)
+        self.start(self._all_copies)
         return self._before_any_action()
 
     def snapshot(self) -> State:
@@ -56,15 +57,16 @@ class Compiled(Env):
 
     def _before_any_action(self) -> Step:
         self._step.clear_outcome()
-        return self._shown()
+        return self._refreshed_step()
 
 
 class CompiledEnv(Compiled):
-    """Supplies time limits, restarts and snapshots. A task has `start`, `advance` and `observe`.
+    """The base class of a vectorised single-agent environment that is written with kernels.
 
-    Each of those handles every copy in one call. The whole state of a task must be in `states`
-    [copy, state_size], and its randomness must come from `streams` [copy]. `elapsed` [copy] counts
-    each episode's steps. A task may also define `legal`, `expert` and `render`.
+    It supplies time limits, automatic resets and snapshots. A subclass defines `start`, `advance`
+    and `observe`, each of which handles every copy in one call. Its whole state must be in `states`
+    [copy, state_size], and its randomness must come from the generator states in `streams` [copy].
+    `elapsed` [copy] counts each episode's steps. It may also define `legal`, `expert` and `render`.
     """
 
     frames_per_second: float = 30
@@ -101,22 +103,23 @@ class CompiledEnv(Compiled):
     def step(self, actions: Sequence[Array]) -> Step:
         finished = self._step.finished
         self.advance(actions[0][:, 0], self._rewards, self._terminated)
-        if _tick(self.elapsed, self._limit, self._terminated, self._truncated, finished):
+        if _end_episodes(self.elapsed, self._limit, self._terminated, self._truncated, finished):
+            # Keep the final observations, for bootstrapping, before those copies are reset.
             self.observe(finished, self._final_observations)
             if (masks := self._step.final_masks[0]) is not None and self._truncated.any():
                 self.legal(masks[:, 0])
             self.start(finished)
-        return self._shown()
+        return self._refreshed_step()
 
-    def _shown(self) -> Step:
-        self.observe(self._everywhere, self._observations)
+    def _refreshed_step(self) -> Step:
+        self.observe(self._all_copies, self._observations)
         if (masks := self._step.masks[0]) is not None:
             self.legal(masks[:, 0])
         return self._step
 
 
 def require_one_seat(env: CompiledEnv) -> None:
-    """Refuse a task that declares `seats`, as a `Game` does, and would be played alone."""
+    """Reject a subclass that sets `seats` as a `Game` does, since it would have no effect."""
     seats = getattr(env, "seats", 1)
     if isinstance(seats, int | np.integer) and seats != 1:
         raise BrokenEnvError(
@@ -127,11 +130,14 @@ def require_one_seat(env: CompiledEnv) -> None:
 
 
 @kernel
-def _tick(elapsed: Array, limit: int, terminated: Array, truncated: Array, finished: Array) -> bool:
+def _end_episodes(
+    elapsed: Array, max_steps: int, terminated: Array, truncated: Array, finished: Array
+) -> bool:
+    """Count a step, apply the time limit, and return whether any episode has ended."""
     any_finished = False
     for copy in range(len(elapsed)):
         elapsed[copy] += 1
-        truncated[copy] = elapsed[copy] >= limit
+        truncated[copy] = elapsed[copy] >= max_steps
         finished[copy] = terminated[copy] or truncated[copy]
         if finished[copy]:
             elapsed[copy] = 0
@@ -141,7 +147,7 @@ def _tick(elapsed: Array, limit: int, terminated: Array, truncated: Array, finis
 
 @kernel
 def observe_states(states: Array, chosen: Array, observations: Array) -> None:
-    """The `observe` of a task that shows its whole state."""
+    """The `observe` of an environment whose observation is its whole state."""
     for copy in range(len(states)):
         if chosen[copy]:
             for i in range(states.shape[1]):

@@ -10,7 +10,7 @@ from randori.envs.env import Pausing, Step
 
 
 class CompiledTeams(Pausing, Compiled):
-    """As `CompiledEnv`, for one group of seats and a global state.
+    """The multi-agent counterpart of `CompiledEnv`, with one group of seats and a global state.
 
     Every seat begins alive. The episode is over once none is.
     """
@@ -28,10 +28,11 @@ class CompiledTeams(Pausing, Compiled):
     def observe(
         self, chosen: Array, observations: Array, masks: Array | None, states: Array | None
     ) -> None:
-        """Write what the seats of the `chosen` copies see and may do, and the global states."""
+        """Write the observations, action masks and global states of the `chosen` copies."""
 
     def reset(self, seeds: Array) -> Step:
-        self._step.alive[:] = self._restarts = True
+        self._step.alive[:] = True
+        self._restarts = True
         return super().reset(seeds)
 
     def step(self, actions: Sequence[Array]) -> Step:
@@ -39,44 +40,52 @@ class CompiledTeams(Pausing, Compiled):
         step.clear_outcome()
         self.advance(actions[0], step)
         endings = step.terminated, step.truncated, step.finished
-        if _tick(self.elapsed, self._limit, step.alive, *endings):
+        if _end_episodes(self.elapsed, self._limit, step.alive, *endings):
             finals = step.final_observations[0], step.final_masks[0], step.final_states
             self.observe(step.finished, *finals)
             if self._restarts:
                 self.start(step.finished)
                 step.alive[step.finished] = True
-        return self._shown()
+        return self._refreshed_step()
 
     def snapshot(self) -> State:
         return super().snapshot() | {"alive": self._step.alive.copy()}
 
     def restore(self, snapshot: State) -> Step:
-        self._step.alive[:], self._restarts = snapshot["alive"], True
+        self._step.alive[:] = snapshot["alive"]
+        self._restarts = True
         return super().restore(snapshot)
 
-    def _shown(self) -> Step:
+    def _refreshed_step(self) -> Step:
         step = self._step
         step.acting[:] = step.alive
-        self.observe(self._everywhere, step.observations[0], step.masks[0], step.states)
+        self.observe(self._all_copies, step.observations[0], step.masks[0], step.states)
         return step
 
 
 @kernel
-def _tick(
-    elapsed: Array, limit: int, alive: Array, terminated: Array, truncated: Array, finished: Array
+def _end_episodes(
+    elapsed: Array,
+    max_steps: int,
+    alive: Array,
+    terminated: Array,
+    truncated: Array,
+    finished: Array,
 ) -> bool:
+    """Count a step, apply the time limit, and return whether any episode has ended."""
     any_finished = False
     for copy in range(len(alive)):
-        before = after = 0
+        alive_before = alive_after = 0
         elapsed[copy] += 1
         for seat in range(alive.shape[1]):
-            before += alive[copy, seat]
-            goes_on = alive[copy, seat] and not terminated[copy, seat]
-            truncated[copy, seat] = goes_on and elapsed[copy] >= limit
-            alive[copy, seat] = goes_on and elapsed[copy] < limit
-            after += alive[copy, seat]
-        finished[copy] = before > 0 and after == 0
+            alive_before += alive[copy, seat]
+            continues = alive[copy, seat] and not terminated[copy, seat]
+            truncated[copy, seat] = continues and elapsed[copy] >= max_steps
+            alive[copy, seat] = continues and elapsed[copy] < max_steps
+            alive_after += alive[copy, seat]
+        # A paused copy had no seat alive, so it does not finish again.
+        finished[copy] = alive_before > 0 and alive_after == 0
         any_finished |= finished[copy]
-        if after == 0:
+        if alive_after == 0:
             elapsed[copy] = 0
     return any_finished

@@ -14,9 +14,12 @@ from randori.base.types import Array, State
 
 Key: TypeAlias = str | int
 
-_MAX_ENTRIES, _MAX_PIXELS, _MAX_LEAVES, MAX_DEPTH = 1_000_000, 2**24, 1000, 32
-_MIN_SIDE = 8  # Anything smaller gains nothing from convolutions.
-_LEAF_KINDS = Box, Discrete, MultiDiscrete, MultiBinary
+_MAX_ENTRIES = 1_000_000
+_MAX_PIXELS = 2**24
+_MAX_LEAVES = 1000
+MAX_DEPTH = 32
+_MIN_SIDE = 8  # Of an image. Anything smaller gains nothing from convolutions.
+_LEAF_TYPES = Box, Discrete, MultiDiscrete, MultiBinary
 
 
 @dataclass(frozen=True)
@@ -37,20 +40,20 @@ class Leaf:
         shape = tuple(map(int, space.shape or ()))
         counts: Any = None
         if not isinstance(space, Box):
-            given = 2 if isinstance(space, MultiBinary) else getattr(space, "nvec", None)
-            counts = np.full(shape, space.n if given is None else given, np.int64)  # type: ignore[attr-defined]
+            nvec = 2 if isinstance(space, MultiBinary) else getattr(space, "nvec", None)
+            counts = np.full(shape, space.n if nvec is None else nvec, np.int64)  # type: ignore[attr-defined]
         starts = np.broadcast_to(np.asarray(getattr(space, "start", 0), np.int64), shape)
         last = _channels_last(shape)
-        return cls(path, space, shape, counts, starts, _image(space, shape, last), last)
+        return cls(path, space, shape, counts, starts, _image_shape(space, shape, last), last)
 
     @property
     def size(self) -> int:
-        """How many entries one value has."""
+        """The number of entries in one value."""
         return math.prod(self.shape)
 
     @property
     def width(self) -> int:
-        """How many outputs a network needs in order to choose a value."""
+        """The size of a flattened value, with discrete entries one-hot."""
         return self.size if self.counts is None else int(self.counts.sum(dtype=float))
 
     @property
@@ -65,7 +68,7 @@ class Leaf:
         return moved.reshape(len(images), *self.image)
 
 
-def _image(
+def _image_shape(
     space: Space[Any], shape: tuple[int, ...], channels_last: bool
 ) -> tuple[int, int, int] | None:
     if not isinstance(space, Box) or space.dtype != np.uint8 or not 2 <= len(shape) <= 5:
@@ -77,8 +80,10 @@ def _image(
 
 
 def _channels_last(shape: tuple[int, ...]) -> bool:
-    """Of the last three axes, two equal neighbours are an image's sides, and failing that the
-    shorter end is its channels. Earlier axes are more channels.
+    """Whether an image of this shape is [height, width, channel].
+
+    Of the last three axes, two equal neighbours are the height and width. Otherwise the shorter
+    end is the channels. Earlier axes are more channels.
     """
     if len(shape) < 3:
         return False
@@ -99,37 +104,37 @@ def readable(space: Space[Any]) -> Space[Any]:
     The other parts keep their keys, so they can still be picked from the raw observation.
     """
 
-    def of(part: Any, depth: int) -> Any:
+    def pruned(part: Any, depth: int) -> Any:
         if (parts := children(part)) is None:
-            is_unreadable = depth and isinstance(part, Space) and not isinstance(part, _LEAF_KINDS)
+            is_unreadable = depth and isinstance(part, Space) and not isinstance(part, _LEAF_TYPES)
             return Tuple(()) if is_unreadable else part
         if depth == MAX_DEPTH:
             return part
-        built = {key: of(inner, depth + 1) for key, inner in parts}
+        built = {key: pruned(inner, depth + 1) for key, inner in parts}
         if all(built[key] is inner for key, inner in parts):
             return part
         if isinstance(part, Dict):
             return Dict([(key, built[key]) for key in part.spaces])
         return Tuple(built.values())
 
-    kept: Space[Any] = of(space, 0)
+    kept: Space[Any] = pruned(space, 0)
     return kept if kept is space or leaves(kept) else space  # With nothing left, it is refused.
 
 
 def is_left_out(part: Space[Any]) -> bool:
-    """Whether `part` is what `readable` puts in place of one."""
+    """Whether `part` is the placeholder that `readable` leaves for an unsupported part."""
     return isinstance(part, Tuple) and not part.spaces
 
 
 def left_out(space: Space[Any]) -> list[str]:
-    """The places in `space` that `readable` has emptied, such as ['mission']."""
+    """The paths in `space` that `readable` has emptied, such as ['mission']."""
     if is_left_out(space):
         return [""]
     return [f"[{key!r}]{rest}" for key, part in children(space) or [] for rest in left_out(part)]
 
 
 def leaves(space: Space[Any], role: str = "given") -> list[Leaf]:
-    """The leaves in order. A space that cannot serve as `role` is refused by name."""
+    """The leaves in order. It is an error if the space is unsupported, or too large for `role`."""
     found = list(_walk(space, (), role))
     pixels = sum(leaf.size for leaf in found if leaf.image and role == "observation")
     entries = sum(leaf.width for leaf in found)
@@ -159,7 +164,7 @@ def _walk(space: Any, path: tuple[Key, ...], role: str) -> Iterator[Leaf]:
             )
         for key, part in parts:
             yield from _walk(part, (*path, key), role)
-    elif isinstance(space, _LEAF_KINDS):
+    elif isinstance(space, _LEAF_TYPES):
         yield Leaf.of(space, path)
     elif any(kind.__module__.startswith("gym.spaces") for kind in type(space).__mro__):
         raise BrokenEnvError(
@@ -194,17 +199,17 @@ def with_leaves(space: Space[Any], new: Iterator[Space[Any]]) -> Space[Any]:
 
 
 def same_structure(one: Space[Any], other: Space[Any]) -> bool:
-    """Whether the two differ at most in number types and in a Box's bounds."""
-    return _alike(one, other, bounds=False)
+    """Whether the two differ at most in dtypes and in a Box's bounds."""
+    return _spaces_match(one, other, bounds=False)
 
 
 def same_values(one: Space[Any], other: Space[Any]) -> bool:
     """Whether the two hold the same values, but for rounding."""
-    return _alike(one, other, bounds=True)
+    return _spaces_match(one, other, bounds=True)
 
 
-def _alike(one: Space[Any], other: Space[Any], bounds: bool) -> bool:
-    def agree(a: Leaf, b: Leaf) -> bool:
+def _spaces_match(one: Space[Any], other: Space[Any], bounds: bool) -> bool:
+    def leaves_match(a: Leaf, b: Leaf) -> bool:
         if (a.path, a.shape, a.image) != (b.path, b.shape, b.image):
             return False
         if isinstance(a.space, Box) and isinstance(b.space, Box):
@@ -215,8 +220,8 @@ def _alike(one: Space[Any], other: Space[Any], bounds: bool) -> bool:
             return False
         return np.array_equal([a.counts, a.starts], [b.counts, b.starts])
 
-    ours, theirs = leaves(readable(one)), leaves(readable(other))
-    return len(ours) == len(theirs) and all(map(agree, ours, theirs))
+    first, second = leaves(readable(one)), leaves(readable(other))
+    return len(first) == len(second) and all(map(leaves_match, first, second))
 
 
 def show(space: Space[Any]) -> str:
@@ -229,8 +234,10 @@ def show(space: Space[Any]) -> str:
     if (parts := children(space)) is None:
         return " ".join(str(space).split())
     named = isinstance(space, Dict)
-    shown = [f"{key!r}: " * named + show(part) for key, part in parts[:12]]
-    return f"{type(space).__name__}({', '.join(shown)}{', ...' * (len(parts) > 12)})"
+    texts = [f"{key!r}: {show(part)}" if named else show(part) for key, part in parts[:12]]
+    if len(parts) > 12:
+        texts.append("...")
+    return f"{type(space).__name__}({', '.join(texts)})"
 
 
 def describe(space: Space[Any]) -> State:

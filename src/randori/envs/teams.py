@@ -11,11 +11,11 @@ from randori.base.errors import BrokenEnvError, UsageError, brief, unknown
 from randori.envs.adapters.calls import attribute_of
 from randori.envs.env import EnvSpec, SeatGroup
 
-KEY = "teams"  # An environment's attribute.
+KEY = "teams"  # The attribute in which an environment declares its teams.
 
 
 def teamed(env_spec: EnvSpec, given: Sequence[Sequence[int | str]] | None) -> EnvSpec:
-    """`env_spec` with the `given` teams, if there are any. Seats go by number or by name."""
+    """`env_spec` with the `given` teams, if there are any. A seat is a number or a name."""
     if given is None:
         return env_spec
     numbers = {name: seat for seat, name in enumerate(env_spec.names)}
@@ -32,7 +32,9 @@ def teamed(env_spec: EnvSpec, given: Sequence[Sequence[int | str]] | None) -> En
 
     teams = tuple(tuple(sorted(map(number, team))) for team in given)
     counts = collections.Counter(seat for team in teams for seat in team)
-    for seat in (seat for seat in range(env_spec.seats) if counts[seat] != 1):
+    for seat in range(env_spec.seats):
+        if counts[seat] == 1:
+            continue
         name = f"seat {seat}" + (f" ({brief(env_spec.names[seat])})" if env_spec.names else "")
         fault = "repeats" if counts[seat] else "misses"
         raise UsageError(f"`teams` {fault} {name}. Put each seat in just one team.")
@@ -42,7 +44,7 @@ def teamed(env_spec: EnvSpec, given: Sequence[Sequence[int | str]] | None) -> En
 
 
 def as_declared(env_spec: EnvSpec, env: Any) -> EnvSpec:
-    """`env_spec` with the teams of a user's environment. Any other use of the name is ignored."""
+    """`env_spec` with the teams that `env` declares. An unrelated `teams` is ignored."""
     given = attribute_of(env, KEY)
     given = list(given.values()) if isinstance(given, Mapping) else given
     if not (given and _is_list_of(given, list | tuple)):
@@ -57,12 +59,12 @@ def as_declared(env_spec: EnvSpec, env: Any) -> EnvSpec:
         raise BrokenEnvError(f"In the environment: {error}") from None
 
 
-def _is_list_of(values: Any, kind: Any) -> bool:
-    return isinstance(values, list | tuple) and all(isinstance(each, kind) for each in values)
+def _is_list_of(values: Any, cls: Any) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(each, cls) for each in values)
 
 
 class Slots:
-    """One row of places that fits any of the teams, so that all can be read by one network.
+    """A padded arrangement of a team's seats, so that one network can read any of the teams.
 
     Each of `groups` has as many slots as any team has seats in it. Where a spec has no teams,
     all its seats are one.
@@ -73,14 +75,14 @@ class Slots:
         self.teams = len(teams)
         self.team_of = np.zeros(env_spec.seats, np.int64)  # [seat]
         self.slot_of = np.full(env_spec.seats, -1)  # [seat] or -1 if it is in none of the groups
-        self.spans: list[slice] = []  # Of each group.
+        self.spans: list[slice] = []  # Each group's slots.
         self.count = 0
         for number, team in enumerate(teams):
             self.team_of[list(team)] = number
         for group in groups:
-            shares = [[seat for seat in team if seat in group.seats] for team in teams]
-            for seats in shares:
+            seats_by_team = [[seat for seat in team if seat in group.seats] for team in teams]
+            for seats in seats_by_team:
                 self.slot_of[seats] = self.count + np.arange(len(seats))
-            self.spans.append(slice(self.count, self.count + max(map(len, shares))))
+            self.spans.append(slice(self.count, self.count + max(map(len, seats_by_team))))
             self.count = self.spans[-1].stop
         self.members = self.team_of[:, None] == np.arange(self.teams)  # [seat, team]

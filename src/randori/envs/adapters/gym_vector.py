@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class GymVector(Env):
-    """One Gymnasium vector environment.
+    """An `Env` that wraps one Gymnasium vector environment.
 
     In next-step mode a finished copy spends one call on its reset. No seat acts during that
     call, so it is neither counted nor trained on.
@@ -42,16 +42,16 @@ class GymVector(Env):
         self.frames_per_second = env.metadata.get("render_fps") or 30
         self.render_modes = env.metadata.get("render_modes") or ()
         self._env = env
-        core = env.unwrapped
+        unwrapped = env.unwrapped
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(core, "autoreset_mode", declared))
+        self._mode = AutoresetMode(getattr(unwrapped, "autoreset_mode", declared))
         same_step = self._mode is AutoresetMode.SAME_STEP
         # In same-step mode Gymnasium resets a copy before it hands over `final_obs`, and a copy
         # that reuses its array has overwritten that by then. In another process we can only warn.
-        if same_step and isinstance(core, SyncVectorEnv):
-            core.envs = [e if isinstance(e, Copying) else Copying(e) for e in core.envs]
-        out_of_reach = isinstance(core, SB3Vector) and not core.envs
-        self._watch_finals = same_step and (out_of_reach or isinstance(core, AsyncVectorEnv))
+        if same_step and isinstance(unwrapped, SyncVectorEnv):
+            unwrapped.envs = [e if isinstance(e, Copying) else Copying(e) for e in unwrapped.envs]
+        is_remote = isinstance(unwrapped, SB3Vector) and not unwrapped.envs
+        self._check_final_obs = same_step and (is_remote or isinstance(unwrapped, AsyncVectorEnv))
         first_info = _info_of(env.reset(seed=0)[1], 0)
         self._reset_keys = set(first_info)
         self.mask_source = masks.find_mask_source(
@@ -66,12 +66,12 @@ class GymVector(Env):
         self._step = Step.allocate(self.layout, self.copies)
 
     def reset(self, seeds: Array) -> Step:
-        each = small_seeds(seeds)
+        env_seeds = small_seeds(seeds)
         takes_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        seed: Any = each if takes_list else each[0]
+        seed: Any = env_seeds if takes_list else env_seeds[0]
         step = self._step
-        firsts, infos = self._env.reset(seed=seed)
-        self._group.observations.write(step.observations[0][:, 0], firsts)
+        reset_obs, infos = self._env.reset(seed=seed)
+        self._group.observations.write(step.observations[0][:, 0], reset_obs)
         self._read_masks(np.ones(self.copies, bool), infos)
         step.clear_outcome()
         step.alive.fill(True)
@@ -80,17 +80,17 @@ class GymVector(Env):
 
     def step(self, actions: Sequence[Array]) -> Step:
         step = self._step
-        observations, finals = step.observations[0][:, 0], step.final_observations[0][:, 0]
+        observations, final_obs = step.observations[0][:, 0], step.final_observations[0][:, 0]
         stepped = step.acting[:, 0].copy()
         action_spec = self._group.actions
         write = self._group.observations.write
-        own = spaces.assemble(
+        env_actions = spaces.assemble(
             action_spec.space, (part.copy() for part in action_spec.parts(actions[0][:, 0]))
         )
-        result = self._env.step(own)
+        result = self._env.step(env_actions)
         if not isinstance(result, tuple) or len(result) != 5:
             raise bad_step(result)
-        latest, rewards, terminated, truncated, infos = result
+        next_obs, rewards, terminated, truncated, infos = result
         step.rewards[:, 0] = np.where(stepped, per_copy(rewards, self.copies, "reward"), 0)
         step.terminated[:, 0] = np.logical_and(stepped, per_copy(terminated, self.copies, "ending"))
         step.truncated[:, 0] = np.logical_and(stepped, per_copy(truncated, self.copies, "ending"))
@@ -101,69 +101,75 @@ class GymVector(Env):
                 self._info(infos, c) if stepped[c] else {} for c in range(self.copies)
             )
 
-        if self._mode is AutoresetMode.SAME_STEP:
+        if self._mode is AutoresetMode.SAME_STEP:  # Finished copies have been reset already.
             before = observations[finished]
-            write(observations, latest)
+            write(observations, next_obs)
             for row, copy in enumerate(np.flatnonzero(finished).tolist()):
-                write(finals[copy, ...], _final_observation(infos, copy))
-                if self._watch_finals and step.truncated[copy, 0]:
-                    self._warn_if_overwritten(before[row], finals[copy], observations[copy])
+                write(final_obs[copy, ...], _final_observation(infos, copy))
+                if self._check_final_obs and step.truncated[copy, 0]:
+                    self._warn_if_overwritten(before[row], final_obs[copy], observations[copy])
             self._read_masks(step.acting[:, 0], infos)
             return step
-        write(observations, latest)
-        finals[finished] = observations[finished]
+        write(observations, next_obs)
+        final_obs[finished] = observations[finished]
         self._read_masks(~finished, infos)
         if self._mode is AutoresetMode.NEXT_STEP:
             step.alive[:, 0] = step.acting[:, 0] = ~finished
-        elif finished.any():
+        elif finished.any():  # Autoreset is disabled, so reset them here.
             given, infos = self._env.reset(options={"reset_mask": finished.copy()})
-            write(firsts := observations.copy(), given)
-            observations[finished] = firsts[finished]
+            reset_obs = observations.copy()
+            write(reset_obs, given)
+            observations[finished] = reset_obs[finished]
             self._read_masks(finished, infos)
         return step
 
     @property
     def adjustable(self) -> frozenset[str]:
-        return setter_names(self._in_reach()[0])
+        return setter_names(self._local_envs()[0])
 
     def adjust(self, arguments: Mapping[str, Any]) -> None:
-        call_setters(self._in_reach(), arguments)
+        call_setters(self._local_envs(), arguments)
 
     def render(self, copy: int) -> Array:
         return as_picture(lambda: (self._env.render() or [None] * self.copies)[copy])
 
-    def _in_reach(self) -> Sequence[Any]:
-        core = self._env.unwrapped
-        return core.envs if isinstance(core, SyncVectorEnv | SB3Vector) and core.envs else [core]
+    def _local_envs(self) -> Sequence[Any]:
+        """The single environments if they are in this process, and otherwise the vector."""
+        unwrapped = self._env.unwrapped
+        return (
+            unwrapped.envs
+            if isinstance(unwrapped, SyncVectorEnv | SB3Vector) and unwrapped.envs
+            else [unwrapped]
+        )
 
     def _has_mask_method(self) -> bool:
-        core = self._env.unwrapped
-        if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
-            return all(core.call("has_wrapper_attr", masks.METHOD))
-        return has_masks(core)
+        unwrapped = self._env.unwrapped
+        if isinstance(unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            return all(unwrapped.call("has_wrapper_attr", masks.METHOD))
+        return has_masks(unwrapped)
 
     def _call_mask_method(self) -> Any:
-        core = self._env.unwrapped
-        if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
-            return core.call(masks.METHOD)
-        return mask_reader(core)()
+        unwrapped = self._env.unwrapped
+        if isinstance(unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            return unwrapped.call(masks.METHOD)
+        return mask_reader(unwrapped)()
 
     def _read_masks(self, chosen: Array, infos: Any) -> None:
         step, group = self._step, self._group
-        if (into := step.masks[0]) is None:
+        if (out := step.masks[0]) is None:
             fields = as_info(infos[0] if isinstance(infos, list) else infos)
             if group.actions.choices and masks.KEY in fields:
                 raise masks.late_mask_error()
             return
-        called = self._call_mask_method() if self.mask_source is MaskSource.METHOD else None
+        method_masks = self._call_mask_method() if self.mask_source is MaskSource.METHOD else None
         for copy in np.flatnonzero(chosen).tolist():
-            if called is not None:
-                mask = called[copy]
+            if method_masks is not None:
+                mask = method_masks[copy]
             elif self.mask_source is MaskSource.INFO:
                 mask = masks.from_info(_info_of(infos, copy))
             else:
                 mask = group.observations.read(step.observations[0][:, 0], copy)[masks.KEY]
-            into[copy, 0] = masks.flatten(group.actions, mask)
+            out[copy, 0] = masks.flatten(group.actions, mask)
 
     def _info(self, infos: Any, copy: int) -> dict[str, float]:
         info: Any = _info_of(infos, copy)
@@ -181,7 +187,7 @@ class GymVector(Env):
             and np.array_equal(final, first)
             and not np.array_equal(final, before)
         ):
-            self._watch_finals = False
+            self._check_final_obs = False
             log.warning(
                 "An episode's last observation equals the next one's first. If the environment "
                 "reuses its array, the vectorised environment has overwritten the true one: "
@@ -200,10 +206,10 @@ def _final_observation(infos: Any, copy: int) -> Any:
 
 
 def _info_of(infos: Any, copy: int) -> dict[str, Any]:
-    return dict(as_info(infos[copy])) if isinstance(infos, list) else _column(infos, copy)
+    return dict(as_info(infos[copy])) if isinstance(infos, list) else _unbatch_info(infos, copy)
 
 
-def _column(infos: dict[str, Any], copy: int, depth: int = 0) -> dict[str, Any]:
+def _unbatch_info(infos: dict[str, Any], copy: int, depth: int = 0) -> dict[str, Any]:
     """One copy's part of a dict of arrays, in which `_name` says which copies have `name`."""
     info = {}
     for name, values in infos.items():
@@ -212,7 +218,7 @@ def _column(infos: dict[str, Any], copy: int, depth: int = 0) -> dict[str, Any]:
         if is_marker or (present is not None and not present[copy]):
             continue
         if isinstance(values, dict) and depth < MAX_INFO_DEPTH:
-            info[name] = _column(values, copy, depth + 1)
+            info[name] = _unbatch_info(values, copy, depth + 1)
         elif isinstance(values, np.ndarray) and values.ndim and len(values) > copy:
             info[name] = values[copy]
     return info

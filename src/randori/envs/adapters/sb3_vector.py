@@ -1,6 +1,6 @@
-"""Stable-Baselines3's and SuperSuit's vectors, as Gymnasium's in same-step mode.
+"""The adapter for the vectorised environments of Stable-Baselines3 and SuperSuit.
 
-Both declare the spaces of one copy, restart a copy in the step that ends it, and put its last
+Both declare the spaces of one copy, reset a copy in the step that ends it, and put its last
 observation in `terminal_observation` in a list of infos.
 """
 
@@ -14,68 +14,73 @@ from randori.envs import masks
 from randori.envs.adapters.calls import Copying, has_masks, mask_reader
 from randori.envs.adapters.values import as_array, as_info
 
-_LAST, _TRUNCATED = "terminal_observation", "TimeLimit.truncated"
+_FINAL_OBS, _TRUNCATED = "terminal_observation", "TimeLimit.truncated"
 
 
-def is_sb3_style(thing: object) -> bool:
-    """Whether `thing` is a vector of either library."""
-    marks = "num_envs", "step_wait", "env_is_wrapped"
-    return not isinstance(thing, type) and all(hasattr(thing, mark) for mark in marks)
+def is_sb3_style(env: object) -> bool:
+    """Whether `env` is a vectorised environment of either library."""
+    attributes = "num_envs", "step_wait", "env_is_wrapped"
+    return not isinstance(env, type) and all(hasattr(env, name) for name in attributes)
 
 
 class SB3Vector(VectorEnv[Any, Any, Any]):
-    """`envs` has the single environments, if they are in this process. It closes nothing."""
+    """An SB3 `VecEnv` as a Gymnasium `VectorEnv` in same-step autoreset mode.
+
+    `envs` has the single environments, if they are in this process. Closing it closes nothing.
+    """
 
     def __init__(self, env: Any) -> None:
         if isinstance(env, VectorEnv):  # SuperSuit's.
             env = _SuperSuitAsSB3(env)
-        self._env = core = env
-        while (inner := vars(core).get("venv")) is not None:
-            if "ret_rms" in vars(core) and core.training:
+        self._env = innermost = env
+        while (inner := vars(innermost).get("venv")) is not None:
+            if "ret_rms" in vars(innermost) and innermost.training:
                 raise BrokenEnvError(
                     "Leave VecNormalize out: its statistics would not be saved with the agent. "
                     "Randori normalises observations and returns itself."
                 )
             if isinstance(inner, VectorEnv):  # SuperSuit's own bridge drops seeds and truncation.
-                inner = core.venv = _SuperSuitBridge(inner)
-            core = inner
-        self._core = core
+                inner = innermost.venv = _SuperSuitBridge(inner)
+            innermost = inner
+        self._innermost = innermost
         self.envs: Sequence[Any] = ()
-        if "envs" in vars(core):
-            self.envs = core.envs = [e if isinstance(e, Copying) else Copying(e) for e in core.envs]
+        if "envs" in vars(innermost):
+            self.envs = innermost.envs = [
+                e if isinstance(e, Copying) else Copying(e) for e in innermost.envs
+            ]
         self.num_envs = env.num_envs
         self.single_observation_space = env.observation_space
         self.single_action_space = env.action_space
         self.metadata = {
-            **vars(core).get("metadata", {}),
+            **vars(innermost).get("metadata", {}),
             "autoreset_mode": AutoresetMode.SAME_STEP,
         }
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self._env.seed(seed)
-        return self._env.reset(), list(map(as_info, self._core.reset_infos))
+        return self._env.reset(), list(map(as_info, self._innermost.reset_infos))
 
     def step(self, actions: Any) -> Any:
-        observations, rewards, dones, given = self._env.step(actions)
-        infos = [dict(as_info(info)) for info in given]
+        observations, rewards, dones, raw_infos = self._env.step(actions)
+        infos = [dict(as_info(info)) for info in raw_infos]
         dones = as_array(dones).astype(bool)
         truncated = dones & [bool(info.pop(_TRUNCATED, False)) for info in infos]
-        finals = [info.pop(_LAST, None) for info in infos]
+        final_obs = [info.pop(_FINAL_OBS, None) for info in infos]
         for copy in dones.nonzero()[0].tolist():
-            last = {} if finals[copy] is None else {"final_obs": finals[copy]}
-            first = as_info(self._core.reset_infos[copy])
+            last = {} if final_obs[copy] is None else {"final_obs": final_obs[copy]}
+            first = as_info(self._innermost.reset_infos[copy])
             infos[copy] = {**first, **last, "final_info": infos[copy]}
         return observations, rewards, dones & ~truncated, truncated, infos
 
     def render(self) -> Any:
-        return self._core.get_images()
+        return self._innermost.get_images()
 
     @property
     def action_masks(self) -> Any:
         """Each copy's mask, or None if they have none."""
         if self.envs:
             return [mask_reader(env)() for env in self.envs] if has_masks(self.envs[0]) else None
-        has_attr = getattr(self._core, "has_attr", None)
+        has_attr = getattr(self._innermost, "has_attr", None)
         return self._env.env_method(masks.METHOD) if has_attr and has_attr(masks.METHOD) else None
 
 
@@ -103,7 +108,7 @@ class _SuperSuitBridge:
         # It merges the info of a reset into that of the step before.
         self.reset_infos = [{masks.KEY: i[masks.KEY]} if masks.KEY in i else {} for i in infos]
         flags = zip(infos, terminated, truncated, strict=True)
-        infos = [{**info, _TRUNCATED: cut and not over} for info, over, cut in flags]
+        infos = [{**info, _TRUNCATED: trunc and not term} for info, term, trunc in flags]
         return *outcome, terminated, truncated, infos
 
     def get_images(self) -> list[Any]:
@@ -111,7 +116,7 @@ class _SuperSuitBridge:
 
 
 class _SuperSuitAsSB3(_SuperSuitBridge):
-    """The same, answering as a `VecEnv` does."""
+    """A SuperSuit vector whose `reset` and `step` return what those of a `VecEnv` do."""
 
     def reset(self) -> Any:
         return super().reset()[0]

@@ -1,4 +1,4 @@
-"""The compiled environments, by name."""
+"""The built-in compiled environments, by name."""
 
 from randori.envs.builtin.board_games import Connect4, TicTacToe
 from randori.envs.builtin.cartpole import CartPole

@@ -15,9 +15,10 @@ from randori.envs.game_state import OVER, Rules
 
 
 class BoardGame(Pausing, Env):
-    """A seat observes two planes [2, row, column]: its own pieces, then the other's.
+    """The base class of two-player games that are won by making a line.
 
-    A win pays 1 and a loss -1.
+    A seat observes two planes [2, row, column]: its own pieces, then the opponent's. The reward is
+    1 for a win and -1 for a loss.
     """
 
     empty: ClassVar[Board]
@@ -56,9 +57,13 @@ class BoardGame(Pausing, Env):
 
     def restore(self, snapshot: State) -> Step:
         step, empty, masks = self._step, self.empty, self._masks
-        self._boards[:], self._restarts = snapshot["boards"], True
+        self._boards[:] = snapshot["boards"]
+        self._restarts = True
         step.clear_outcome()
-        step.observations[0][:], masks[:], step.alive[:] = 0, True, True
+        # Begin with empty boards, then fill in those on which a move has been made.
+        step.observations[0][:] = 0
+        masks[:] = True
+        step.alive[:] = True
         step.acting[:] = True, False
         for copy in np.flatnonzero(self._boards[:, 2]).tolist():
             board = self.position(copy)
@@ -75,29 +80,34 @@ class BoardGame(Pausing, Env):
     def symmetries(self) -> list[Symmetry]:
         empty = self.empty
         cells = np.arange(2 * empty.rows * empty.columns).reshape(2, empty.rows, empty.columns)
-        turned = [np.rot90(cells, turns, (1, 2)) for turns in range(1 if empty.falls else 4)]
-        moved = [each.ravel() for planes in turned for each in (planes, planes[:, :, ::-1])]
-        return [Symmetry(each, each[: empty.actions()]) for each in moved]
+        # With gravity only the mirror image is equivalent; without it, the rotations are too.
+        rotations = [np.rot90(cells, turns, (1, 2)) for turns in range(1 if empty.falls else 4)]
+        permutations = [
+            each.ravel() for planes in rotations for each in (planes, planes[:, :, ::-1])
+        ]
+        return [Symmetry(each, each[: empty.actions()]) for each in permutations]
 
     def text(self, copy: int, seat: int | None) -> str:
         empty, owners = self.empty, self._owners(copy)
         free = "." * owners.size if empty.falls else "".join(map(str, range(owners.size)))
         marks = [(free[cell], "X", "O")[owner] for cell, owner in enumerate(owners.flat)]
-        rows = np.reshape(marks, owners.shape).tolist() + [range(empty.columns)] * empty.falls
+        rows = np.reshape(marks, owners.shape).tolist()
+        if empty.falls:
+            rows.append(range(empty.columns))
         return "\n".join(" ".join(map(str, row)) for row in rows)
 
     def action_name(self, copy: int, seat: int, action: int) -> None:
         return None
 
     def render(self, copy: int) -> Array:
-        page = canvas.Canvas((0, -self.empty.rows), (self.empty.columns, 0), 48)
+        image = canvas.Canvas((0, -self.empty.rows), (self.empty.columns, 0), 48)
         for (row, column), owner in np.ndenumerate(self._owners(copy)):
             colour = (canvas.FAINT, canvas.RED, canvas.BLUE)[owner]
-            page.disc((column + 0.5, -row - 0.5), 0.42, colour)
-        return page.picture()
+            image.disc((column + 0.5, -row - 0.5), 0.42, colour)
+        return image.picture()
 
     def _owners(self, copy: int) -> Array:
-        """[row, column] 0 where it is free, and otherwise 1 more than the seat."""
+        """The owner of each cell [row, column]: 0 if it is empty, and otherwise the seat plus 1."""
         first, second = self._step.observations[0][copy, 0]
         return np.asarray(first + 2 * second)
 
@@ -131,11 +141,14 @@ def _advance(
     rows, columns, line, falls = empty[:4]
     for copy in range(len(boards)):
         mine, theirs, moves = boards[copy, 0], boards[copy, 1], boards[copy, 2]
-        board, seat = Board(rows, columns, line, falls, mine, theirs, moves, 0), moves & 1
-        playing, action = acting[copy, seat], actions[copy, seat]
+        board = Board(rows, columns, line, falls, mine, theirs, moves, 0)
+        seat = moves & 1
+        playing = acting[copy, seat]
+        action = actions[copy, seat]
         if playing:
             if not (0 <= action < board.actions() and board.cell(action)):
                 return copy
+            # Find the cell that is filled, and update only it in both seats' observations.
             column = action if falls else action % columns
             row = 0
             while board.bit(row, column) != board.cell(action):
@@ -143,15 +156,20 @@ def _advance(
             planes[copy, seat, 0, row, column] = planes[copy, 1 - seat, 1, row, column] = 1
             board = board.after(action)
             masks[copy, 0, action] = masks[copy, 1, action] = board.cell(action) != 0
+        # Write the outcome. A finished game is reset at once, unless restarts are off.
         finished[copy] = over = playing and board.mover() == OVER
         for each in range(2):
-            rewards[copy, each], terminated[copy, each] = board.payoff(each), over
+            rewards[copy, each] = board.payoff(each)
+            terminated[copy, each] = over
         if over and restarts:
             board = empty
-            planes[copy], masks[copy] = 0, True
+            planes[copy] = 0
+            masks[copy] = True
+        # Pass the turn, and store the board.
         if playing:
             for each in range(2):
-                alive[copy, each], acting[copy, each] = board.mover() != OVER, board.mover() == each
+                alive[copy, each] = board.mover() != OVER
+                acting[copy, each] = board.mover() == each
             boards[copy, 0], boards[copy, 1] = board.mine, board.theirs
             boards[copy, 2], boards[copy, 3] = board.moves, board.won
     return -1

@@ -1,4 +1,4 @@
-"""Simple pictures of the built-in environments."""
+"""A minimal drawing surface, for rendering the built-in environments."""
 
 from typing import TypeAlias
 
@@ -12,24 +12,25 @@ INK, FAINT, BLUE, RED, GREEN = "#222831", "#d5d9df", "#2f6fb3", "#d1495b", "#2a9
 
 
 class Canvas:
-    """Shows the plane from `low` to `high`, with y upwards, at `scale` pixels to a unit."""
+    """An image of the plane from `low` to `high`, with y upwards, at `scale` pixels to a unit."""
 
     def __init__(self, low: Point, high: Point, scale: float) -> None:
-        from PIL import Image, ImageDraw  # Training has no need of it.
+        from PIL import Image, ImageDraw  # Imported late, since training does not need it.
 
-        self._left, self._top, self._scale = low[0], high[1], scale
+        self._left, self._top = low[0], high[1]
+        self._scale = scale
         size = round((high[0] - low[0]) * scale), round((high[1] - low[1]) * scale)
         self._image = Image.new("RGB", size, "white")
-        self._pen = ImageDraw.Draw(self._image)
+        self._draw = ImageDraw.Draw(self._image)
 
     def line(self, start: Point, end: Point, width: float, colour: str) -> None:
         """Draw a bar with square ends."""
         pixels = max(round(width * self._scale), 1)
-        self._pen.line([self._pixel(start), self._pixel(end)], colour, pixels)
+        self._draw.line([self._pixel(start), self._pixel(end)], colour, pixels)
 
     def disc(self, centre: Point, radius: float, colour: str) -> None:
         """Draw a filled circle."""
-        self._pen.circle(self._pixel(centre), radius * self._scale, colour)
+        self._draw.circle(self._pixel(centre), radius * self._scale, colour)
 
     def picture(self) -> Array:
         """The uint8 pixels [height, width, 3]."""

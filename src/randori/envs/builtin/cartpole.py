@@ -11,21 +11,27 @@ from randori.envs.builtin import canvas
 from randori.envs.compiled import CompiledEnv, observe_states
 from randori.maths.rng import uniform
 
-_GRAVITY, _PUSH, _TICK = 9.8, 10.0, 0.02
-_POLE_MASS, _WHOLE_MASS, _HALF_POLE = 0.1, 1.1, 0.5
-_EDGE, _FALLEN = 2.4, math.radians(12)
+_GRAVITY = 9.8
+_FORCE = 10.0
+_DT = 0.02  # Seconds in a timestep.
+_POLE_MASS = 0.1
+_TOTAL_MASS = 1.1
+_HALF_LENGTH = 0.5  # Of the pole.
+_MAX_POSITION = 2.4
+_MAX_ANGLE = math.radians(12)
 
 
 class CartPole(CompiledEnv):
     """Balance a pole by pushing its cart left or right; matches CartPole-v1.
 
-    The state, all observed, is position, velocity, angle and spin. Each step pays 1.
+    The observation is position, velocity, angle and angular velocity. The reward is 1 for
+    each step.
     """
 
-    frames_per_second = 1 / _TICK
+    frames_per_second = 1 / _DT
 
     def __init__(self, copies: int, max_episode_steps: int = 500) -> None:
-        high = np.array([2 * _EDGE, np.inf, 2 * _FALLEN, np.inf], np.float32)
+        high = np.array([2 * _MAX_POSITION, np.inf, 2 * _MAX_ANGLE, np.inf], np.float32)
         super().__init__(
             copies,
             observation_space=Box(-high, high),
@@ -45,11 +51,11 @@ class CartPole(CompiledEnv):
 
     def render(self, copy: int) -> Array:
         x, _, angle, _ = self.states[copy]
-        page = canvas.Canvas((-2.8, -0.5), (2.8, 1.5), 100)
-        page.line((-_EDGE, 0), (_EDGE, 0), 0.03, canvas.FAINT)
-        page.line((x - 0.25, 0), (x + 0.25, 0), 0.25, canvas.INK)
-        page.line((x, 0), (x + math.sin(angle), math.cos(angle)), 0.07, canvas.BLUE)
-        return page.picture()
+        image = canvas.Canvas((-2.8, -0.5), (2.8, 1.5), 100)
+        image.line((-_MAX_POSITION, 0), (_MAX_POSITION, 0), 0.03, canvas.FAINT)
+        image.line((x - 0.25, 0), (x + 0.25, 0), 0.25, canvas.INK)
+        image.line((x, 0), (x + math.sin(angle), math.cos(angle)), 0.07, canvas.BLUE)
+        return image.picture()
 
 
 @kernel
@@ -62,18 +68,20 @@ def _start(states: Array, rng_states: Array, chosen: Array) -> None:
 
 @kernel
 def _advance(states: Array, actions: Array, rewards: Array, terminated: Array) -> None:
-    moment = _POLE_MASS * _HALF_POLE
+    pole_mass_length = _POLE_MASS * _HALF_LENGTH
     for copy in range(len(states)):
         state = states[copy]
-        velocity, spin = state[1], state[3]
+        velocity, angular_velocity = state[1], state[3]
         sin, cos = math.sin(state[2]), math.cos(state[2])
-        push = _PUSH if actions[copy] == 1 else -_PUSH
-        thrust = (push + moment * spin**2 * sin) / _WHOLE_MASS
-        inertia = _HALF_POLE * (4 / 3 - _POLE_MASS * cos**2 / _WHOLE_MASS)
-        spin_change = (_GRAVITY * sin - cos * thrust) / inertia
-        state[0] += _TICK * velocity
-        state[1] += _TICK * (thrust - moment * spin_change * cos / _WHOLE_MASS)
-        state[2] += _TICK * spin
-        state[3] += _TICK * spin_change
+        force = _FORCE if actions[copy] == 1 else -_FORCE
+        # The equations of motion, without friction.
+        base_acc = (force + pole_mass_length * angular_velocity**2 * sin) / _TOTAL_MASS
+        effective_length = _HALF_LENGTH * (4 / 3 - _POLE_MASS * cos**2 / _TOTAL_MASS)
+        angular_acc = (_GRAVITY * sin - cos * base_acc) / effective_length
+        # An explicit Euler step.
+        state[0] += _DT * velocity
+        state[1] += _DT * (base_acc - pole_mass_length * angular_acc * cos / _TOTAL_MASS)
+        state[2] += _DT * angular_velocity
+        state[3] += _DT * angular_acc
         rewards[copy] = 1.0
-        terminated[copy] = abs(state[0]) > _EDGE or abs(state[2]) > _FALLEN
+        terminated[copy] = abs(state[0]) > _MAX_POSITION or abs(state[2]) > _MAX_ANGLE

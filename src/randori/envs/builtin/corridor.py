@@ -1,4 +1,4 @@
-"""A walk with a known best return, for trying things out."""
+"""A one-dimensional task with a known optimal return, for quick tests."""
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -13,7 +13,7 @@ from randori.envs.compiled import CompiledEnv, observe_states
 class Corridor(CompiledEnv):
     """Walk from 0 to the exit at `length`, by steps left (0) or right (1).
 
-    The position is observed. Reaching the exit pays 1 and any other step costs 0.1, so the best
+    The position is observed. The reward is 1 at the exit and -0.1 for any other step, so the best
     return is 1 - 0.1 * (length - 1). The time limit defaults to 20 * length steps. The spaces do
     not depend on the length, so one agent fits every corridor.
     """
@@ -44,11 +44,11 @@ class Corridor(CompiledEnv):
         return np.ones(len(copies), np.int64)
 
     def render(self, copy: int) -> Array:
-        page = canvas.Canvas((-0.1, -0.1), (1.1, 0.1), 400)
-        page.line((0, 0), (1, 0), 0.02, canvas.FAINT)
-        page.disc((1, 0), 0.04, canvas.GREEN)
-        page.disc((self.states[copy, 0] / self._length, 0), 0.03, canvas.BLUE)
-        return page.picture()
+        image = canvas.Canvas((-0.1, -0.1), (1.1, 0.1), 400)
+        image.line((0, 0), (1, 0), 0.02, canvas.FAINT)
+        image.disc((1, 0), 0.04, canvas.GREEN)
+        image.disc((self.states[copy, 0] / self._length, 0), 0.03, canvas.BLUE)
+        return image.picture()
 
 
 @kernel

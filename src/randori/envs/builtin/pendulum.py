@@ -12,22 +12,25 @@ from randori.envs.builtin import canvas
 from randori.envs.compiled import CompiledEnv
 from randori.maths.rng import uniform
 
-_TICK, _MAX_SPIN = 0.05, 8.0
+_DT = 0.05  # Seconds in a timestep.
+_MAX_SPEED = 8.0
 # Pendulum-v1 keeps whatever it computes from the torque alone in float32.
-_MAX_TORQUE, _LEVERAGE, _EFFORT_COST = np.float32(2), np.float32(3), np.float32(0.001)
+_MAX_TORQUE = np.float32(2)
+_INVERSE_INERTIA = np.float32(3)
+_TORQUE_COST = np.float32(0.001)
 
 
 class Pendulum(CompiledEnv):
     """Swing a pendulum upright with a weak motor; matches Pendulum-v1.
 
-    The state is angle and spin, observed as cosine, sine and spin. `g` is gravity.
+    The observation is the angle's cosine and sine, and the angular velocity. `g` is gravity.
     """
 
     def __init__(self, copies: int, g: float = 10.0, max_episode_steps: int = 200) -> None:
         if isinstance(g, bool) or not isinstance(g, int | float) or not math.isfinite(g):
             raise UsageError(f"`g` must be a number, not {brief(g)}.")
         self._gravity = float(g)
-        high = np.array([1, 1, _MAX_SPIN], np.float32)
+        high = np.array([1, 1, _MAX_SPEED], np.float32)
         super().__init__(
             copies,
             observation_space=Box(-high, high),
@@ -47,10 +50,10 @@ class Pendulum(CompiledEnv):
 
     def render(self, copy: int) -> Array:
         angle = self.states[copy, 0]
-        page = canvas.Canvas((-1.2, -1.2), (1.2, 1.2), 125)
-        page.line((0, 0), (-math.sin(angle), math.cos(angle)), 0.12, canvas.BLUE)
-        page.disc((0, 0), 0.1, canvas.INK)
-        return page.picture()
+        image = canvas.Canvas((-1.2, -1.2), (1.2, 1.2), 125)
+        image.line((0, 0), (-math.sin(angle), math.cos(angle)), 0.12, canvas.BLUE)
+        image.disc((0, 0), 0.1, canvas.INK)
+        return image.picture()
 
 
 @kernel
@@ -64,13 +67,15 @@ def _start(states: Array, rng_states: Array, chosen: Array) -> None:
 @kernel
 def _advance(states: Array, gravity: float, actions: Array, rewards: Array) -> None:
     for copy in range(len(states)):
-        angle, spin = states[copy, 0], states[copy, 1]
+        angle, velocity = states[copy, 0], states[copy, 1]
         torque = min(max(actions[copy, 0], -_MAX_TORQUE), _MAX_TORQUE)
+        # The reward is for the state before the step, with the angle wrapped to [-pi, pi).
         from_upright = (angle + math.pi) % math.tau - math.pi
-        rewards[copy] = -(from_upright**2 + 0.1 * spin**2 + _EFFORT_COST * (torque * torque))
-        spin += (1.5 * gravity * math.sin(angle) + _LEVERAGE * torque) * _TICK
-        states[copy, 1] = min(max(spin, -_MAX_SPIN), _MAX_SPIN)
-        states[copy, 0] = angle + states[copy, 1] * _TICK
+        rewards[copy] = -(from_upright**2 + 0.1 * velocity**2 + _TORQUE_COST * (torque * torque))
+        # A semi-implicit Euler step: the angle moves by the new velocity.
+        velocity += (1.5 * gravity * math.sin(angle) + _INVERSE_INERTIA * torque) * _DT
+        states[copy, 1] = min(max(velocity, -_MAX_SPEED), _MAX_SPEED)
+        states[copy, 0] = angle + states[copy, 1] * _DT
 
 
 @kernel

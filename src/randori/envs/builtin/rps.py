@@ -1,4 +1,4 @@
-"""The smallest game in which every fixed choice can be beaten."""
+"""Rock-paper-scissors: the smallest game in which every deterministic policy can be beaten."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -47,10 +47,10 @@ class Hands(NamedTuple):
 class RockPaperScissors(Pausing, Env):
     """One round: both seats show rock (0), paper (1) or scissors (2) at once.
 
-    A win pays 1 and a loss -1. The observation is always [0].
+    The reward is 1 for a win and -1 for a loss. The observation is always [0].
     """
 
-    expert_name = "random"  # Which nothing can beat.
+    expert_name = "random"  # The Nash equilibrium.
     rules = Rules(Hands(), simultaneous=True, least=-1.0, most=1.0)
 
     def __init__(self, copies: int) -> None:
@@ -64,8 +64,9 @@ class RockPaperScissors(Pausing, Env):
 
     def step(self, actions: Sequence[Array]) -> Step:
         step = self._step
-        _pay(actions[0], step.acting, step.rewards)
-        step.terminated[:], step.finished[:] = step.acting, step.acting[:, 0]
+        _write_rewards(actions[0], step.acting, step.rewards)
+        step.terminated[:] = step.acting
+        step.finished[:] = step.acting[:, 0]
         if not self._restarts:
             self.pause(step.finished)
         return step
@@ -75,7 +76,8 @@ class RockPaperScissors(Pausing, Env):
 
     def restore(self, snapshot: State) -> Step:
         self._step.clear_outcome()
-        self._step.alive[:] = self._step.acting[:] = self._restarts = True
+        self._step.alive[:] = self._step.acting[:] = True
+        self._restarts = True
         return self._step
 
     def position(self, copy: int) -> Hands:
@@ -93,12 +95,13 @@ class RockPaperScissors(Pausing, Env):
 
 @jitable
 def _payoff(own: int, other: int) -> float:
+    """1 for a win, 0 for a tie and -1 for a loss. Each hand beats the one before it, mod 3."""
     return float((own - other + 1) % 3 - 1)
 
 
 @kernel
-def _pay(actions: Array, acting: Array, rewards: Array) -> None:
+def _write_rewards(actions: Array, acting: Array, rewards: Array) -> None:
     for copy in range(len(actions)):
         for seat in range(2):
-            paid = _payoff(actions[copy, seat], actions[copy, 1 - seat])
-            rewards[copy, seat] = paid if acting[copy, seat] else 0.0
+            reward = _payoff(actions[copy, seat], actions[copy, 1 - seat])
+            rewards[copy, seat] = reward if acting[copy, seat] else 0.0

@@ -14,14 +14,19 @@ from randori.envs.env import EnvSpec, SeatGroup, Step
 from randori.maths.rng import uniform
 
 _MAX_UNITS = 32
-_EDGE, _SIGHT, _RANGE = 8.0, 7.0, 4.0  # The field reaches from -_EDGE to _EDGE. A move is 1.
-_FULL_HEALTH, _RELOAD = 6, 1  # A shot takes 1, and its unit then waits so many steps.
+_EDGE = 8.0  # The field reaches from -_EDGE to _EDGE. A move is 1.
+_SIGHT_RANGE = 7.0
+_SHOT_RANGE = 4.0
+_FULL_HEALTH = 6  # A shot does 1 damage.
+_RELOAD = 1  # Steps that a unit waits after a shot.
 
 _X, _Y, _HEALTH, _COOLDOWN = range(4)  # A unit's state.
-_UNIT, _SIGHTING = 4, 7  # Numbers for the unit itself, and for each other one.
+_UNIT_SIZE = 4  # The size of that state.
+_SLOT_SIZE = 7  # Features that a unit observes of each other unit.
 _MOVES = (0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)
-_NAMES = "wait", "forward", "back", "left", "right"
-_ATTACK = len(_MOVES)
+_MOVE_NAMES = "wait", "forward", "back", "left", "right"
+_FORWARD, _BACK, _LEFT, _RIGHT = range(1, 5)
+_ATTACK = len(_MOVES)  # The first attack action.
 _COMPONENTS = "damage", "kills", "win"
 _DAMAGE, _KILLS, _WIN = range(3)
 
@@ -29,7 +34,7 @@ _DAMAGE, _KILLS, _WIN = range(3)
 class Skirmish(CompiledTeams):
     """Two teams of units move and shoot, until one has none left.
 
-    Blue has the first seats, and starts on the left. Red sees the field turned round, so one policy
+    Blue has the first seats, and starts on the left. Red sees the field rotated 180°, so one policy
     suits both. The winners share a reward of 1, and the losers one of -1. docs/teams.md has the
     rules, the observations and the reward components.
     """
@@ -41,18 +46,19 @@ class Skirmish(CompiledTeams):
     ) -> None:
         self._blue = blue = whole_number("blue", blue, most=_MAX_UNITS)
         red = whole_number("red", red, most=_MAX_UNITS)
-        seats, most = tuple(range(blue + red)), max(blue, red)
-        seen = Box(-1, 1, (_UNIT + _SIGHTING * (2 * most - 1),))
+        seats = tuple(range(blue + red))
+        max_team = max(blue, red)
+        obs_space = Box(-1, 1, (_UNIT_SIZE + _SLOT_SIZE * (2 * max_team - 1),))
         env_spec = EnvSpec(
-            (SeatGroup(seats, seen, Discrete(_ATTACK + most), masked=True),),
+            (SeatGroup(seats, obs_space, Discrete(_ATTACK + max_team), masked=True),),
             names=(*(f"blue_{n}" for n in range(blue)), *(f"red_{n}" for n in range(red))),
             hidden=True,
             components=_COMPONENTS,
             teams=(seats[:blue], seats[blue:]),
-            state_space=Box(-1, 1, (len(seats), _UNIT)),
+            state_space=Box(-1, 1, (len(seats), _UNIT_SIZE)),
         )
-        super().__init__(copies, env_spec, len(seats) * _UNIT, max_episode_steps)
-        self.units = self.states.reshape(copies, len(seats), _UNIT)  # A view.
+        super().__init__(copies, env_spec, len(seats) * _UNIT_SIZE, max_episode_steps)
+        self.units = self.states.reshape(copies, len(seats), _UNIT_SIZE)  # A view.
 
     def start(self, chosen: Array) -> None:
         _start(self.units, self._blue, self.streams, chosen)
@@ -69,53 +75,56 @@ class Skirmish(CompiledTeams):
         _observe(self.units, self._blue, chosen, observations, masks, states)
 
     def expert(self, copies: Array, seats: Array) -> Array:
-        """Attacks the nearest enemy, and walks towards it if need be, even from out of sight."""
+        """A script that approaches and attacks the nearest enemy, even one that it cannot see."""
         return _expert(self.units, self._blue, copies, seats)
 
     def text(self, copy: int, seat: int | None) -> str | None:
-        """A seat's own view. An onlooker gets the picture."""
+        """What `seat` observes, as text. A spectator has none, and uses `render`."""
         if seat is None:
             return None
-        units, turn = self.units[copy], _facing(self._blue, seat)
+        units = self.units[copy]
+        facing = _facing(self._blue, seat)
         x, y, health, cooldown = units[seat]
         lines = [f"You are {self.layout.names[seat]}: health {health:g}, cooldown {cooldown:g}"]
-        for other, (there_x, there_y, health, _) in enumerate(units):
-            if other != seat and health and _distance(units, seat, other) <= _SIGHT:
-                place = f"{turn * (there_x - x):+.1f} forward, {turn * (there_y - y):+.1f} left"
-                lines.append(f"{self.layout.names[other]}: health {health:g}, {place}")
+        for other, (other_x, other_y, health, _) in enumerate(units):
+            if other != seat and health and _distance(units, seat, other) <= _SIGHT_RANGE:
+                forward, left = facing * (other_x - x), facing * (other_y - y)
+                offset = f"{forward:+.1f} forward, {left:+.1f} left"
+                lines.append(f"{self.layout.names[other]}: health {health:g}, {offset}")
         return "\n".join(lines)
 
     def action_name(self, copy: int, seat: int, action: int) -> str:
         enemy = "red" if seat < self._blue else "blue"
-        return _NAMES[action] if action < _ATTACK else f"attack {enemy}_{action - _ATTACK}"
+        return _MOVE_NAMES[action] if action < _ATTACK else f"attack {enemy}_{action - _ATTACK}"
 
     def render(self, copy: int) -> Array:
-        page = canvas.Canvas((-_EDGE - 1, -_EDGE - 1), (_EDGE + 1, _EDGE + 1), 24)
+        image = canvas.Canvas((-_EDGE - 1, -_EDGE - 1), (_EDGE + 1, _EDGE + 1), 24)
         for start, end in ((-_EDGE, -_EDGE), (_EDGE, -_EDGE)), ((-_EDGE, _EDGE), (_EDGE, _EDGE)):
-            page.line(start, end, 0.05, canvas.FAINT)
-            page.line(start[::-1], end[::-1], 0.05, canvas.FAINT)
+            image.line(start, end, 0.05, canvas.FAINT)
+            image.line(start[::-1], end[::-1], 0.05, canvas.FAINT)
         for seat in np.argsort(self.units[copy, :, _HEALTH] > 0, kind="stable"):
             x, y, health, cooldown = self.units[copy, seat]
             colour = canvas.BLUE if seat < self._blue else canvas.RED
-            page.disc((x, y), 0.4, colour if health else canvas.FAINT)
+            image.disc((x, y), 0.4, colour if health else canvas.FAINT)
             if health:
                 left, height = x - 0.5, y + 0.65
-                page.line((left, height), (left + 1, height), 0.15, canvas.FAINT)
-                page.line(
+                image.line((left, height), (left + 1, height), 0.15, canvas.FAINT)
+                image.line(
                     (left, height), (left + health / _FULL_HEALTH, height), 0.15, canvas.GREEN
                 )
-                page.disc((x, y), 0.15, "white" if cooldown else colour)
-        return page.picture()
+                image.disc((x, y), 0.15, "white" if cooldown else colour)
+        return image.picture()
 
 
 @kernel
 def _facing(blue: int, seat: int) -> float:
+    """The sign that turns field coordinates into the team's own. `blue` is Blue's size."""
     return 1.0 if seat < blue else -1.0
 
 
 @kernel
-def _sides(blue: int, count: int, seat: int) -> tuple[int, int, int, int]:
-    """Where the seats of its own team begin and end, and then those of the enemy."""
+def _team_ranges(blue: int, count: int, seat: int) -> tuple[int, int, int, int]:
+    """The start and end of the seats of `seat`'s team, then those of the enemy team."""
     return (0, blue, blue, count) if seat < blue else (blue, count, 0, blue)
 
 
@@ -129,15 +138,18 @@ def _distance(units: Array, one: int, other: int) -> float:
 @kernel
 def _start(units: Array, blue: int, rng_states: Array, chosen: Array) -> None:
     for copy in range(len(units)):
-        for seat in range(units.shape[1] * chosen[copy]):
+        if not chosen[copy]:
+            continue
+        for seat in range(units.shape[1]):
             units[copy, seat, _X] = -_facing(blue, seat) * (4 + 2 * uniform(rng_states, copy))
             units[copy, seat, _Y] = 6 * uniform(rng_states, copy) - 3
-            units[copy, seat, _HEALTH], units[copy, seat, _COOLDOWN] = _FULL_HEALTH, 0
+            units[copy, seat, _HEALTH] = _FULL_HEALTH
+            units[copy, seat, _COOLDOWN] = 0
 
 
 @kernel
 def _advance(
-    fields: Array,
+    all_units: Array,
     blue: int,
     rng_states: Array,
     alive: Array,
@@ -146,106 +158,133 @@ def _advance(
     components: Array,
     terminated: Array,
 ) -> None:
-    """Units act in a random order, and one that falls before its turn does nothing."""
-    count = fields.shape[1]
+    """Step every copy. Units act in a random order, and one that dies first does nothing."""
+    count = all_units.shape[1]
     order = np.zeros(count, np.int64)
-    for copy in range(len(fields)):
-        units = fields[copy]
+    for copy in range(len(all_units)):
+        units = all_units[copy]
+        # Shuffle the seats (inside-out Fisher-Yates), and let each act.
         for seat in range(count):
-            place = int(uniform(rng_states, copy) * (seat + 1))
-            order[seat], order[place] = order[place], seat
-        for place in range(count):
-            seat = order[place]
+            index = int(uniform(rng_states, copy) * (seat + 1))
+            order[seat], order[index] = order[index], seat
+        for index in range(count):
+            seat = order[index]
             if alive[copy, seat] and units[seat, _HEALTH] > 0:
                 _act(units, blue, seat, actions[copy, seat], components[copy])
-        standing = units[:blue, _HEALTH].sum() > 0, units[blue:, _HEALTH].sum() > 0
-        over = alive[copy].any() and not (standing[0] and standing[1])
+        # The episode ends when a team has no health left. Each team shares its reward.
+        survives = units[:blue, _HEALTH].sum() > 0, units[blue:, _HEALTH].sum() > 0
+        over = alive[copy].any() and not (survives[0] and survives[1])
         for seat in range(count):
             terminated[copy, seat] = alive[copy, seat] and (over or units[seat, _HEALTH] == 0)
             if over:
-                first, end, _, _ = _sides(blue, count, seat)
-                won = standing[int(seat >= blue)]
+                first, end, _, _ = _team_ranges(blue, count, seat)
+                won = survives[int(seat >= blue)]
                 rewards[copy, seat] = (1 if won else -1) / (end - first)
                 components[copy, seat, _WIN] = won / (end - first)
 
 
 @kernel
 def _act(units: Array, blue: int, seat: int, action: int, components: Array) -> None:
+    """Apply one unit's move or attack, and credit any damage to its whole team."""
     units[seat, _COOLDOWN] = max(units[seat, _COOLDOWN] - 1, 0)
     if action < _ATTACK:
         for axis in range(2):
-            there = units[seat, axis] + _facing(blue, seat) * _MOVES[action][axis]
-            units[seat, axis] = min(max(there, -_EDGE), _EDGE)
+            position = units[seat, axis] + _facing(blue, seat) * _MOVES[action][axis]
+            units[seat, axis] = min(max(position, -_EDGE), _EDGE)
         return
-    first, end, first_enemy, end_enemy = _sides(blue, len(units), seat)
+    first, end, first_enemy, end_enemy = _team_ranges(blue, len(units), seat)
     target = first_enemy + action - _ATTACK
     if target < end_enemy and units[target, _HEALTH] > 0:
         units[target, _HEALTH] -= 1
         units[seat, _COOLDOWN] = _RELOAD
+        # Scaled so that destroying every enemy gives the team 1 of each component.
         share = 1 / ((end - first) * (end_enemy - first_enemy))
         for ally in range(first, end):
             components[ally, _DAMAGE] += share / _FULL_HEALTH
-            components[ally, _KILLS] += share * (units[target, _HEALTH] == 0)
+            if units[target, _HEALTH] == 0:
+                components[ally, _KILLS] += share
 
 
 @kernel
 def _observe(
-    fields: Array, blue: int, chosen: Array, observations: Array, masks: Array, states: Array
+    all_units: Array, blue: int, chosen: Array, observations: Array, masks: Array, states: Array
 ) -> None:
-    count, most = fields.shape[1], masks.shape[2] - _ATTACK
-    for copy in range(len(fields)):
-        units = fields[copy]
-        for seat in range(count * chosen[copy]):
-            seen, legal, state = observations[copy, seat], masks[copy, seat], states[copy, seat]
-            seen[:], legal[:], state[:] = 0, False, 0
+    """Write the observations, action masks and global states of the `chosen` copies.
+
+    An observation is the unit's own state, then a slot for each enemy, then one for each ally.
+    """
+    count = all_units.shape[1]
+    max_team = masks.shape[2] - _ATTACK
+    for copy in range(len(all_units)):
+        if not chosen[copy]:
+            continue
+        units = all_units[copy]
+        for seat in range(count):
+            obs, mask, state = observations[copy, seat], masks[copy, seat], states[copy, seat]
+            obs[:] = 0
+            mask[:] = False
+            state[:] = 0
             if units[seat, _HEALTH] == 0:
                 continue
-            turn = _facing(blue, seat)
-            _describe(units[seat], 1.0, state)
-            _describe(units[seat], turn, seen)
+            facing = _facing(blue, seat)
+            _write_features(units[seat], 1.0, state)
+            _write_features(units[seat], facing, obs)
+            # A move is legal if it stays on the field.
             for move in range(_ATTACK):
-                x, y = (
-                    units[seat, _X] + turn * _MOVES[move][0],
-                    units[seat, _Y] + turn * _MOVES[move][1],
-                )
-                legal[move] = max(abs(x), abs(y)) <= _EDGE
-            first, _, first_enemy, end_enemy = _sides(blue, count, seat)
+                x = units[seat, _X] + facing * _MOVES[move][0]
+                y = units[seat, _Y] + facing * _MOVES[move][1]
+                mask[move] = max(abs(x), abs(y)) <= _EDGE
+            # Fill the slot of each visible unit. An enemy within range can be attacked.
+            first, _, first_enemy, end_enemy = _team_ranges(blue, count, seat)
             for other in range(count):
                 distance = _distance(units, seat, other)
-                if other == seat or units[other, _HEALTH] == 0 or distance > _SIGHT:
+                if other == seat or units[other, _HEALTH] == 0 or distance > _SIGHT_RANGE:
                     continue
                 if first_enemy <= other < end_enemy:
-                    place = other - first_enemy
-                    legal[_ATTACK + place] = distance <= _RANGE and units[seat, _COOLDOWN] == 0
+                    slot = other - first_enemy
+                    mask[_ATTACK + slot] = distance <= _SHOT_RANGE and units[seat, _COOLDOWN] == 0
                 else:
-                    place = most + other - first - (other > seat)
-                sighting = seen[_UNIT + place * _SIGHTING :]
-                _describe(units[other], turn, sighting)
+                    slot = max_team + other - first
+                    if other > seat:  # The unit has no slot for itself.
+                        slot -= 1
+                features = obs[_UNIT_SIZE + slot * _SLOT_SIZE :]
+                _write_features(units[other], facing, features)
+                # Its position is relative to the observer.
                 for axis in range(2):
-                    sighting[axis] = turn * (units[other, axis] - units[seat, axis]) / _SIGHT
-                sighting[4], sighting[5], sighting[6] = distance / _SIGHT, distance <= _RANGE, 1
+                    features[axis] = (
+                        facing * (units[other, axis] - units[seat, axis]) / _SIGHT_RANGE
+                    )
+                features[4] = distance / _SIGHT_RANGE
+                features[5] = distance <= _SHOT_RANGE
+                features[6] = 1  # It is visible.
 
 
 @kernel
-def _describe(unit: Array, turn: float, into: Array) -> None:
-    into[_X], into[_Y] = turn * unit[_X] / _EDGE, turn * unit[_Y] / _EDGE
-    into[_HEALTH], into[_COOLDOWN] = unit[_HEALTH] / _FULL_HEALTH, unit[_COOLDOWN] / _RELOAD
+def _write_features(unit: Array, facing: float, out: Array) -> None:
+    """Write a unit's state, scaled to [-1, 1]."""
+    out[_X], out[_Y] = facing * unit[_X] / _EDGE, facing * unit[_Y] / _EDGE
+    out[_HEALTH], out[_COOLDOWN] = unit[_HEALTH] / _FULL_HEALTH, unit[_COOLDOWN] / _RELOAD
 
 
 @kernel
-def _expert(fields: Array, blue: int, copies: Array, seats: Array) -> Array:
+def _expert(all_units: Array, blue: int, copies: Array, seats: Array) -> Array:
     actions = np.zeros(len(seats), np.int64)
     for row in range(len(seats)):
-        units, seat = fields[copies[row]], seats[row]
-        _, _, first, end = _sides(blue, len(units), seat)
+        units = all_units[copies[row]]
+        seat = seats[row]
+        _, _, first, end = _team_ranges(blue, len(units), seat)
         nearest, min_distance = first, np.inf
         for enemy in range(first, end):
             if units[enemy, _HEALTH] > 0 and _distance(units, seat, enemy) < min_distance:
                 nearest, min_distance = enemy, _distance(units, seat, enemy)
         forward = _facing(blue, seat) * (units[nearest, _X] - units[seat, _X])
         left = _facing(blue, seat) * (units[nearest, _Y] - units[seat, _Y])
-        if min_distance > _RANGE:
-            actions[row] = 1 + (forward < 0) if abs(forward) >= abs(left) else 3 + (left < 0)
+        if min_distance > _SHOT_RANGE:
+            # Approach along the axis with the larger gap.
+            if abs(forward) >= abs(left):
+                actions[row] = _BACK if forward < 0 else _FORWARD
+            else:
+                actions[row] = _RIGHT if left < 0 else _LEFT
         elif units[seat, _COOLDOWN] == 0:
             actions[row] = _ATTACK + nearest - first
     return actions

@@ -1,4 +1,4 @@
-"""The game by which Rashid et al. (2018) tell QMIX from VDN."""
+"""The two-step game of Rashid et al. (2018), which QMIX solves and VDN does not."""
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -9,8 +9,9 @@ from randori.envs.compiled_teams import CompiledTeams
 from randori.envs.env import EnvSpec, SeatGroup, Step
 
 _START, _SAFE, _RISKY = range(3)
+# The team's reward [state, seat 0's action, seat 1's action].
 _PAYOFFS = np.array([[[0, 0], [0, 0]], [[7, 7], [7, 7]], [[0, 1], [1, 8]]], float)
-_PLACES = "Seat 0 picks a branch.", "Any actions pay 7.", "The actions pay [[0, 1], [1, 8]]."
+_STATE_TEXTS = "Seat 0 picks a branch.", "Any actions pay 7.", "The actions pay [[0, 1], [1, 8]]."
 
 
 class TwoStep(CompiledTeams):
@@ -41,23 +42,26 @@ class TwoStep(CompiledTeams):
         observations[:] = states[:, None]
 
     def expert(self, copies: Array, seats: Array) -> Array:
-        """Earns 8."""
+        """The optimal policy, whose team return is 8."""
         return np.ones(len(copies), np.int64)
 
     def text(self, copy: int, seat: int | None) -> str:
-        return _PLACES[int(self.states[copy, 0])] if self._step.alive[copy, 0] else ""
+        return _STATE_TEXTS[int(self.states[copy, 0])] if self._step.alive[copy, 0] else ""
 
     def action_name(self, copy: int, seat: int, action: int) -> None:
         return None
 
 
 @kernel
-def _advance(states: Array, alive: Array, actions: Array, rewards: Array, over: Array) -> None:
+def _advance(
+    states: Array, alive: Array, actions: Array, rewards: Array, terminated: Array
+) -> None:
     for copy in range(len(states)):
         if alive[copy, 0]:
-            place, first, second = int(states[copy, 0]), actions[copy, 0], actions[copy, 1]
+            state = int(states[copy, 0])
+            first, second = actions[copy, 0], actions[copy, 1]
             for seat in range(2):
-                rewards[copy, seat] = _PAYOFFS[place, first, second] / 2
-                over[copy, seat] = place != _START
-            if place == _START:
+                rewards[copy, seat] = _PAYOFFS[state, first, second] / 2
+                terminated[copy, seat] = state != _START
+            if state == _START:  # Seat 0 picks the branch.
                 states[copy, 0] = _RISKY if first else _SAFE

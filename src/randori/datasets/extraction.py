@@ -146,11 +146,11 @@ class Extractor:
             age = np.arange(len(frames)) - np.repeat(starts, ends - starts)
             frames = keep_frames(frames, (age % self._frame_skip == 0) | (frames["span"] == 0))
         if self._transform is not None and len(frames):
-            frames = _transformed(frames, group, self._transform)
+            frames = _transformed(frames, group, self._transform, self._env_spec.seats)
         return frames
 
 
-def _transformed(frames: Array, group: SeatGroup, transform: Transform) -> Array:
+def _transformed(frames: Array, group: SeatGroup, transform: Transform, seats: int) -> Array:
     frames = frames.copy()
     kept = np.ones(len(frames), bool)
     observations, actions, masks = frames["observation"], frames["action"], frames["mask"]
@@ -161,7 +161,10 @@ def _transformed(frames: Array, group: SeatGroup, transform: Transform) -> Array
         try:
             new = transform(Frame(*values, masks[row].copy() if group.masked else None, *scalars))
         except Exception as error:
-            place = "replay {} (from 0), seat {} and step {}".format(*frames[_PLACE][row].tolist())
+            episode, seat, step = frames[_PLACE][row].tolist()
+            place = f"step {step} of replay {episode} (from 0)"
+            if seats > 1:
+                place += f", for seat {seat}"
             error.add_note(f"This came from calling {name}(frame), at {place}.")
             raise
         if new is None:

@@ -56,9 +56,9 @@ def assert_alike(found, expected, keys=("action", "value", "probabilities")):
     """They are equal but for rounding, which may also choose between equally good actions."""
     assert len(found) == len(expected) > 0
     for one, other in zip(found, expected, strict=True):
-        odds = other.get("probabilities")
+        probs = other.get("probabilities")
         for key in other.keys() & keys:
-            if key == "action" and odds:
-                assert odds[one[key]] == pytest.approx(odds[other[key]], abs=1e-4)
+            if key == "action" and probs:
+                assert probs[one[key]] == pytest.approx(probs[other[key]], abs=1e-4)
             else:
                 assert one[key] == pytest.approx(other[key], rel=1e-4, abs=1e-4)

@@ -51,8 +51,8 @@ _INTERNAL = {
     "Context": "inference teacher",
     "PolicyLearner": "train_state",
     "Report": "absorb facing first_episodes keep_only_counts outcomes outcomes_pending undescribed",
-    "Rollout": "carried cut_memories cut_observations join memories order shown teacher_odds "
-    "is_logged_action teacher_params",
+    "Rollout": "carried cut_memories cut_observations join memories order is_logged_action "
+    "teacher_params",
 }
 # Of these, only the members named here are promised.
 _PROMISED = {

@@ -61,10 +61,10 @@ def policy(observations, actions, masked=False, seats=(0,), kind=PolicyAgent, **
     return shaken(agent, agent)
 
 
-def flat(odds):
-    if isinstance(odds, np.ndarray) or odds is None:
-        return np.zeros(0) if odds is None else odds
-    parts = [odds[key] for key in sorted(odds)] if isinstance(odds, dict) else odds
+def flat(probs):
+    if isinstance(probs, np.ndarray) or probs is None:
+        return np.zeros(0) if probs is None else probs
+    parts = [probs[key] for key in sorted(probs)] if isinstance(probs, dict) else probs
     return np.concatenate(list(map(flat, parts)))
 
 
@@ -98,8 +98,8 @@ def assert_same_play(agent, rows=5, steps=3):
         for row, (observation, seat) in enumerate(zip(seen, seats, strict=True)):
             asked = observation, memories[row], legal[row] if "mask" in given else None, seat
             if "probabilities" in found:
-                odds = flat(own.probabilities(*asked))
-                assert found["probabilities"][row] == pytest.approx(odds, abs=1e-4)
+                probs = flat(own.probabilities(*asked))
+                assert found["probabilities"][row] == pytest.approx(probs, abs=1e-4)
             if "value" in found:
                 value = own.value(observation, memories[row], seat)
                 assert found["value"][row] == pytest.approx(value, abs=1e-4)
@@ -163,8 +163,8 @@ def test_the_command_writes_one_file_that_describes_itself_and_names_no_path(tra
     assert sorted(path.name for path in Path().iterdir()) == ["a", "a.onnx"]
     board, agent = np.zeros((1, *about["inputs"][0]["shape"][1:])), randori.load("a")
     feed = {"observation": board.astype(about["inputs"][0]["type"]), "mask": np.ones((1, 9), bool)}
-    (odds,) = onnxruntime.InferenceSession("a.onnx").run(["probabilities"], feed)
-    assert odds[0] == pytest.approx(agent.probabilities(board[0], None, [1] * 9, 1), abs=1e-6)
+    (probs,) = onnxruntime.InferenceSession("a.onnx").run(["probabilities"], feed)
+    assert probs[0] == pytest.approx(agent.probabilities(board[0], None, [1] * 9, 1), abs=1e-6)
 
 
 @pytest.mark.slow

@@ -12,9 +12,9 @@ def test_the_scale_is_that_of_the_paper():
 
 
 def test_a_value_is_shared_between_its_two_atoms_beginning_with_the_movers():
-    odds = Support(3, 1, 8).spread(np.array([[3.0, -50.0]]), np.array([1]))
+    probs = Support(3, 1, 8).spread(np.array([[3.0, -50.0]]), np.array([1]))
     share = 1.003 / 2.008
-    assert odds[0] == pytest.approx(np.array([[1, 0, 0], [0, 1 - share, share]]))
+    assert probs[0] == pytest.approx(np.array([[1, 0, 0], [0, 1 - share, share]]))
 
 
 @given(st.floats(-1, 1), st.sampled_from([3, 31]), st.sampled_from([0.01, 1, 1000]))

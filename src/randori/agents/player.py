@@ -60,7 +60,7 @@ class ActOutput:
     preprocessed_obs: Array | None = None  # [row, ...] the preprocessed observations
     samples: Array | None = None  # [row, part] the samples that the actions were decoded from
     log_probs: Array | None = None  # [row] of those samples
-    odds: Array | None = None  # [row, action] probabilities, if it cannot safely be asked twice
+    probs: Array | None = None  # [row, action] probabilities, if it cannot safely be asked twice
     teacher_params: Array | None = None  # [row, ...] the parameters of a teacher's distribution
 
     def take(self, rows: Array) -> Self:

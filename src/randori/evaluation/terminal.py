@@ -90,8 +90,8 @@ class TerminalRenderer(StepObserver):
         if not isinstance(named_player.player, UserPlayer):
             analysis = named_player.player.analyse(turn)
             probs, value = analysis.probabilities[0], analysis.values[0]
-        elif decision.choice.odds is not None:
-            probs, value = decision.choice.odds[0], np.nan
+        elif decision.choice.probs is not None:
+            probs, value = decision.choice.probs[0], np.nan
         else:
             return line
         shown = sorted(a for a in np.argsort(-probs, kind="stable")[:_MAX_PROBS] if probs[a] > 0)

@@ -76,7 +76,7 @@ class UserPlayer:
             elif not write_action(action_spec, actions[row, ...], answer):
                 raise illegal(self._name, answer, turn, row)
         stated_probs = np.array(probs) if len(probs) == len(actions) else None
-        return ActOutput(actions, np.ones_like(turn.memory), odds=stated_probs)
+        return ActOutput(actions, np.ones_like(turn.memory), probs=stated_probs)
 
     def analyse(self, turn: ActInput) -> PolicyValue:
         answers = enumerate(self._answers(turn))

@@ -20,7 +20,7 @@ OF_EXTRAS = "av fastapi minari mlflow onnx pettingzoo pygame pyspiel ray uvicorn
 # A Python with none of the extras, nothing that Windows lacks, and no encoding taken for granted.
 BARE = f"""
 import os, signal, sys, warnings
-import numba, torch  # These choose their own calls by the system's name.
+import numba, psutil, torch  # These choose their own calls by the system's name.
 
 warnings.filterwarnings("error", category=EncodingWarning, module="randori")
 sys.modules |= dict.fromkeys({OF_EXTRAS.split()} + ["fcntl", "resource", "termios", "pwd"])

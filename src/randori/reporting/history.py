@@ -41,6 +41,7 @@ class _MetricsLine(BaseModel):
     steps: Amount
     seconds: Amount
     return_mean: float | None = None
+    self_play: bool = False  # Then the sides' returns cancel, and say nothing of strength.
     healthy_workers: int = 0
     sample_seconds: Amount = 0
     env_seconds: Amount = 0

@@ -87,8 +87,8 @@ def note_placement(record: RunRecord, placement: Placement) -> None:
 
 def recall_placement(record: RunRecord, workers: Any, address: Any, cluster: Any) -> Placement:
     """Where to resume: as the caller says, or else as the run last did."""
-    has_cluster = address is not None or is_connected() or job_address() is not None
-    if workers is None and record.on_cluster and not has_cluster:
+    needs_cluster = record.on_cluster and workers is None and address is None
+    if needs_cluster and job_address() is None and not is_connected():  # The last needs Ray.
         raise UsageError(
             f"This run had {record.workers} workers on a cluster. Give its --address again, or "
             "--workers to use this machine."

@@ -159,7 +159,7 @@ def test_an_arena_does_not_depend_on_the_workers(nodes):
 
 
 def test_a_request_that_the_cluster_cannot_meet_is_an_error_and_leaves_no_run(trainer):
-    with pytest.raises(randori.UsageError, match=r"room for 0 of 2 workers.*5 of its 4 CPUs"):
+    with pytest.raises(randori.UsageError, match=r"resources for 0 of 2 workers.*5 of its 4 CPUs"):
         trainer(workers=2, cluster={"worker_cpus": 5, "wait_seconds": 0.5})
     assert not Path("run-0").exists()
 

@@ -45,7 +45,7 @@ FILES = {
     "plain/hiding.py": "from ray import cast as N" + MAKE,
     "plain/hiding_further.py": "from go_between import N" + MAKE,
     "plain/players.py": "def left(observation): return 0",
-    "mine.py": REGISTER,
+    "my_ids.py": REGISTER,
 }
 LENGTHS = {
     "package/bare.py:make": 1,
@@ -61,9 +61,9 @@ LENGTHS = {
     "plain.relative:make": 2,
     "plain/hiding.py:make": 4,
     "plain/hiding_further.py:make": 4,
-    "mine:Mine-v0": 3,
-    "mine:Other": 3,
-    "mine.py:Mine-v0": 3,
+    "my_ids:Mine-v0": 3,
+    "my_ids:Other": 3,
+    "my_ids.py:Mine-v0": 3,
 }
 
 
@@ -129,7 +129,7 @@ def test_a_module_is_code_that_needs_trust_and_whose_edits_show(project):
     assert code_digest.of("package.dotted:make") not in (None, before)
 
 
-@pytest.mark.parametrize("env", ["plain/working.py:make", "package.dotted:make", "mine:Mine-v0"])
+@pytest.mark.parametrize("env", ["plain/working.py:make", "package.dotted:make", "my_ids:Mine-v0"])
 def test_a_run_resumes_from_another_folder(env, project):
     settings = {"envs": 2, "rollout": 8, "hidden": [4]}
     with randori.Trainer("pg", env, settings, out="run") as trainer:

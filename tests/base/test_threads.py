@@ -16,7 +16,7 @@ def host(monkeypatch):
     """A machine of 64 cores, with no quota."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(cgroups, "cpu_quotas", lambda root: [])
-    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     threads.cpu_quota.cache_clear()
     yield monkeypatch
     threads.cpu_quota.cache_clear()

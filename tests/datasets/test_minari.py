@@ -151,7 +151,7 @@ def test_an_action_that_a_mask_forbids_is_bad_unless_masks_are_only_advice():
             return [1, 0]
 
     name = theirs([counted(infos={"action_mask": np.int8([[1, 0]] * 4)})])
-    with pytest.raises(UsageError, match=r"step 0 has an action that its mask forbids.*mask=none"):
+    with pytest.raises(UsageError, match=r"step 0 has an action that its mask forbids.*columns.mask"):
         extracted(Masked, name)
     assert extracted(Masked, name, columns={"mask": None})["mask"].all()
 

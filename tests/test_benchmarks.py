@@ -84,6 +84,7 @@ def page():
     return Path("page.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_job_behind_and_goes_on_where_it_was(run):
     Path("kill-at-3:1").touch()
     assert run("toy-race") == -9
@@ -104,6 +105,7 @@ def test_a_killed_run_leaves_no_job_behind_and_goes_on_where_it_was(run):
     assert (run("toy-race", "--fresh"), len(calls()), page()) == (0, 4, written)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"boot": "another"}, {"time": 0}, {"source": "older"}])
 def test_times_are_not_compared_with_those_of_another_sitting(run, change):
     Path("kill-at-1:0").touch()
@@ -114,6 +116,7 @@ def test_times_are_not_compared_with_those_of_another_sitting(run, change):
     assert (run("toy-race"), calls()) == (0, ["3:0", "1:0", "3:1", "1:1"])
 
 
+@pytest.mark.slow
 def test_a_failing_table_keeps_its_figures_and_stops_no_other(run):
     assert run("toy-broken", "toy-race") == 1
     assert "| 3 | 4.5 (3 to 6) |" in page()
@@ -121,6 +124,7 @@ def test_a_failing_table_keeps_its_figures_and_stops_no_other(run):
     assert page().startswith("On toy-race.\n\n<!-- table: toy-race -->\n|")
 
 
+@pytest.mark.slow
 def test_checks_print_which_floors_are_met_and_leave_the_page_alone(run):
     assert run("--check", "toy-7") == 0
     assert "| `toy-7` | A product | 7 | at least 5 | Yes |  |\n" in output()

@@ -48,6 +48,7 @@ def built(tmp_path_factory):
     return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
 
 
+@pytest.mark.slow
 def test_both_archives_hold_all_the_source_and_its_data(built):
     source = ROOT / "src"
     files = (p for p in source.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
@@ -58,6 +59,7 @@ def test_both_archives_hold_all_the_source_and_its_data(built):
         assert {name.partition("/src/")[2] for name in archive.getnames()} == wanted | {""}
 
 
+@pytest.mark.slow
 def test_the_base_leaves_out_every_extra_and_all_has_them(built):
     with zipfile.ZipFile(built[1]) as wheel:
         (name,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
@@ -74,6 +76,7 @@ def test_the_base_leaves_out_every_extra_and_all_has_them(built):
     assert not [name for name, *_ in needs("") if name.startswith(tuple(OF_EXTRAS.split()))]
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_and_reports_on_a_bare_python_where_it_cannot_write(built):
     site, home = Path("site").absolute(), Path("home").absolute()
     with zipfile.ZipFile(built[1]) as wheel:

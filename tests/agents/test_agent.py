@@ -21,6 +21,7 @@ def codec(space):
     return ActionCodec(SpaceSpec(space))
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(
         [
@@ -63,6 +64,7 @@ def test_observations_near_1000_give_the_same_distribution_in_a_new_process(trai
     assert json.loads(subprocess.check_output([sys.executable, "-c", program])) == before.tolist()
 
 
+@pytest.mark.slow
 def test_act_samples_from_the_probabilities_and_honours_a_mask(trainer):
     training = trainer(Match, {"lr": 0.01})
     training.fit(iterations=3)

@@ -32,6 +32,7 @@ def test_it_learns_from_pixels(trainer, side, config):
     assert found.return_mean > 0.95
 
 
+@pytest.mark.slow
 def test_channels_first_and_last_learn_exactly_alike(trainer):
     both = [trainer(Spot, env_args={"channels": channels}) for channels in ("first", "last")]
     for each in both:

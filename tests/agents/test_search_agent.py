@@ -28,6 +28,7 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_act_probabilities_and_search_agree_and_keep_to_the_mask(runs):
     agent, mask = randori.load(runs / "muzero"), np.isin(range(9), [2, 7])
     result = agent.search(EMPTY, mask=mask)
@@ -50,6 +51,7 @@ def test_with_no_live_game_alphazero_uses_its_bare_policy_and_says_so_once(runs,
     assert caplog.text.count("policy network alone") == 1
 
 
+@pytest.mark.slow
 def test_the_kernels_search_as_plain_pytorch_does(runs):
     agent = randori.load(runs / "muzero").with_simulations(20)
     fused = agent.search(EMPTY, mask=ALL)

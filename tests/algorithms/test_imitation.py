@@ -33,6 +33,7 @@ def recorded(env, player, episodes, out="data", **options):
     return randori.record(env, player, episodes=episodes, out=out, **options).path
 
 
+@pytest.mark.slow
 def test_a_clone_balances_the_pole_and_needs_its_data_no_longer(clone):
     data = recorded("cartpole", fake_experts.balance, 10, "data.csv")
     with clone("cartpole", data, {"epochs": 10}, out="a") as training:
@@ -66,6 +67,7 @@ def test_a_temperature_sharpens_the_saved_agent_and_can_change_once_it_has_finis
     assert as_json("resume a --set epochs=302")["policy_loss"] == pytest.approx(loss, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_validation_is_never_trained_on_and_its_best_agent_is_kept(clone):
     rows = "0 0,\n" * 9 + "0 0,x\n1 1,x\n"
     config = {"validation_steps": 1, "patience": 3, "lr": 0.05, "hidden": []}
@@ -120,6 +122,7 @@ def test_with_few_of_many_actions_legal_all_stays_finite(clone):
     assert training.agent.probabilities([1], mask=np.arange(5000) < 9)[9:].max() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", ["data", "data.csv"])
 def test_the_reward_at_a_time_limit_is_learned(clone, out):
     data = recorded(Counter, "random", 4, out)
@@ -136,6 +139,7 @@ def test_it_clones_from_images(clone):
     assert randori.evaluate(fake_user_code.Spot, training.agent, greedy=True).return_mean > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "remembers"),
     [
@@ -190,6 +194,7 @@ def test_the_value_bootstraps_past_a_cut_and_not_past_an_end(clone, both, config
     assert training.agent.value([1]) == pytest.approx(value, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", [{"symmetry_rate": 0.5}, {"memory": "gru", "memory_size": 4, "policies": "separate"}]
 )
@@ -228,6 +233,7 @@ def test_a_games_strength_is_shown_while_it_is_cloned(clone):
     assert [line["epoch"] for line in metric_lines("a") if line["evaluation"]] == [1, 2, 4, 6]
 
 
+@pytest.mark.slow
 def test_ppo_warms_its_critic_first_and_keeps_a_clones_skill(clone, trainer):
     data = recorded("cartpole", fake_experts.balance, 10, "data.csv")
     with clone("cartpole", data, {"epochs": 10, "value_weight": 0}, out="a") as cloning:
@@ -276,6 +282,7 @@ def test_a_mistake_in_a_later_stages_environment_shows_before_cloning(clone):
         clone("corridor", recorded("corridor", "random", 2, "data.csv"), {"stages": stages})
 
 
+@pytest.mark.slow
 def test_a_clone_starts_teaches_and_resets_a_league(clone, trainer):
     with clone("rps", written("moves\n0 0\n0 0\n0 1"), {"epochs": 20}, out="a") as cloning:
         cloning.fit()

@@ -38,6 +38,7 @@ def test_it_learns_from_stale_actors(trainer, lagging, config):
     assert max(result["truncated_fraction"] for result in results) > 0.1
 
 
+@pytest.mark.slow
 def test_it_learns_continuous_actions_and_bootstraps_through_truncation(trainer):
     aiming = trainer(Aim, {"lr": 0.01}, "impala")
     aiming.fit(20_000)
@@ -47,6 +48,7 @@ def test_it_learns_continuous_actions_and_bootstraps_through_truncation(trainer)
     assert endless.agent.value(Forever().reset()[0]) == pytest.approx(10, abs=0.5)
 
 
+@pytest.mark.slow
 def test_values_are_those_of_the_learners_policy_and_not_of_the_actors(trainer, monkeypatch):
     collect, first = LocalSource.collect, []
     monkeypatch.setattr(

@@ -29,12 +29,14 @@ def test_independent_learners_are_paid_only_their_own_rewards(trainer):
     assert trainer(Favours, QUICK).fit(5000)["return_mean"] < 1.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("state", "explained"), [("own", 1), ("joined", 0)])
 def test_the_critic_reads_what_no_member_can_see(state, explained, trainer):
     result = trainer(Lottery, QUICK | {"global_state": state}, "mappo").fit(3000)
     assert result["explained_variance"] == pytest.approx(explained, abs=0.05)
 
 
+@pytest.mark.slow
 def test_values_bootstrap_through_a_time_limit(trainer):
     training = trainer(Treadmill, QUICK | {"gamma": 0.9}, "mappo")
     training.fit(10_000)
@@ -55,6 +57,7 @@ def test_a_global_state_may_be_joined_from_images(algorithm, config, trainer):
     assert randori.evaluate(Cameras, training.run, episodes=10, greedy=True).return_mean == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Visitors, VisitorsInTurn])
 def test_members_may_come_and_go_and_have_continuous_actions(env, trainer):
     training = trainer(env, QUICK | {"gamma": 0.5}, "mappo")
@@ -63,6 +66,7 @@ def test_members_may_come_and_go_and_have_continuous_actions(env, trainer):
     assert action.shape == (1,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "best"), [({"wage": 1}, 40), ({"wage": -1, "fee": 3}, -40)])
 def test_a_member_gains_nothing_by_dying(arguments, best, trainer):
     training = trainer(Mortals, QUICK | {"gamma": 0.8}, "mappo", env_args=arguments)

@@ -174,6 +174,7 @@ class MirroredGame(randori.Game):
         return [([1, 0], [1, 0])]
 
 
+@pytest.mark.slow
 def test_symmetries_teach_positions_that_play_never_reached(trainer):
     config = QUICK | {"unroll": 1, "normalise_observations": False}
     training = trainer(MirroredGame, config, "muzero")
@@ -220,6 +221,7 @@ def test_dice_that_a_search_of_the_rules_would_foresee_are_left_to_muzero(traine
         trainer(fake_games.DicedNim, TINY, "alphazero").train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "actions",
     [MultiDiscrete([2, 3], start=[5, -1]), Dict(a=MultiBinary(2), b=Discrete(2, start=3))],
@@ -253,6 +255,7 @@ def test_a_split_run_equals_an_unbroken_one(algorithm, env, config, trainer):
     assert_same_run("whole", "split")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["learner", "batches", "games"])
 def test_it_waits_for_the_replay_and_then_holds_its_ratio_and_shares(where, trainer):
     config = {"replay_fill": 300, "updates_per_step": 1 / 16, "reanalyse_share": 0.25}
@@ -276,6 +279,7 @@ def test_against_a_fixed_opponent_it_learns_policies_for_its_own_seat_alone(trai
     assert rows["policy"].any(axis=1).tolist() == (rows["sight"]["seat"] == 1).tolist()
 
 
+@pytest.mark.slow
 def test_init_takes_only_an_agent_of_the_same_algorithm(trainer):
     first = trainer("tictactoe", TINY, "muzero", out="first")
     first.fit(iterations=2)

@@ -12,6 +12,7 @@ from randori import UsageError
 from randori.algorithms import pg
 
 
+@pytest.mark.slow
 def test_it_learns_cartpole_without_a_baseline():
     with randori.Trainer("pg", "cartpole", {"baseline": False}) as trainer:
         assert trainer.fit(150_000, stop_return=200)["return_mean"] >= 200

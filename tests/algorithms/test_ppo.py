@@ -37,6 +37,7 @@ def test_it_learns_to_swing_the_pendulum_up():
     )
 
 
+@pytest.mark.slow
 def test_it_finds_the_corridors_best_return_and_value():
     agent = trained_without_preset("corridor", 40_000, {"gamma": 0.9}, env_args={"length": 3})
     found = randori.evaluate("corridor", agent, episodes=1, greedy=True, env_args={"length": 3})
@@ -44,6 +45,7 @@ def test_it_finds_the_corridors_best_return_and_value():
     assert agent.value([0]) == pytest.approx(-0.1 - 0.09 + 0.81, abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [0.01, 1000])
 def test_the_defaults_learn_at_any_scale_of_reward(scale):
     agent = trained_without_preset(Match, 20_000, env_args={"scale": scale})
@@ -58,11 +60,13 @@ def test_it_learns_continuous_actions_far_from_zero():
     assert actions == pytest.approx([350, 450], abs=10)
 
 
+@pytest.mark.slow
 def test_one_policy_learns_a_different_legal_action_in_each_seat():
     agent = trained_without_preset(Relay, 20_000)
     assert min(agent.probabilities(0, mask=[1, 1, 0], seat=seat)[seat] for seat in (0, 1)) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("both", "config", "value"),
     [
@@ -116,6 +120,7 @@ def test_the_kl_limit_ends_the_epochs_early(trainer):
     assert 1 <= trainer(config=config | {"max_kl": 0.002}).train()["updates"] < 10
 
 
+@pytest.mark.slow
 def test_an_entropy_bonus_keeps_the_entropy_high(trainer):
     low, high = (trainer(Match, {"entropy_bonus": b, "lr": 0.01}).fit(8000) for b in (0, 20))
     assert low["entropy"] < 0.6 < 0.98 * math.log(3) < high["entropy"]

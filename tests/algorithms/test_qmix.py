@@ -213,6 +213,7 @@ def test_two_teams_learn_side_by_side(trainer):
     assert [training.agent.act(0, seat=seat)[0] for seat in range(4)] == [1] * 4
 
 
+@pytest.mark.slow
 def test_continuous_actions_are_refused_by_name(trainer):
     with pytest.raises(randori.UsageError, match=r"`qmix` needs discrete actions, and seat 2 has"):
         trainer(VisitorsInTurn, algorithm="qmix")
@@ -249,6 +250,7 @@ def test_a_split_run_equals_an_unbroken_one_and_its_replay_stays_bounded(trainer
     assert_same_run(whole.run, part.run)
 
 
+@pytest.mark.slow
 def test_a_new_run_can_start_from_its_agent_and_mixer_but_ppo_cannot(trainer):
     first = trainer("two-step", QUICK, "qmix")
     first.fit(500)

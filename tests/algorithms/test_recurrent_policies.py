@@ -62,6 +62,7 @@ def test_across_a_cut_recomputed_log_probabilities_equal_the_collected(trainer, 
         assert (result["kl"], result["policy_loss"]) == pytest.approx((0, 0), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_greatest_length_of_8_or_64_gives_the_same_update_on_short_episodes(trainer, fused):
     config = {"memory": "lstm", "fused": fused, "minibatch": 50}

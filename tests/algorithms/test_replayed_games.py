@@ -128,6 +128,7 @@ class PickSidesGame(randori.Game):
         return [([1, 0], [1, 0])]
 
 
+@pytest.mark.slow
 def test_games_against_a_lopsided_opponent_are_not_mirrored(trainer):
     config = {"envs": 8, "simulations": 4, "replay_fill": 50, "seats": [0], "lr": 0.01, "unroll": 1}
     training = trainer(PickSidesGame, config | {"eval_opponent": None}, "muzero", opponent=lowest)

@@ -28,6 +28,7 @@ def test_self_play_learns_tictactoe_and_shows_its_strength(policies, trainer):
     assert evaluations[0]["wins"] < 60 < 75 < evaluations[-1]["wins"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "pg"])
 def test_separate_policies_share_nothing_and_report_their_own_losses(algorithm, trainer):
     training = trainer(Relay, {"policies": "separate", "lr": 0.03, "entropy_bonus": 0}, algorithm)
@@ -45,6 +46,7 @@ def test_separate_policies_share_nothing_and_report_their_own_losses(algorithm, 
     np.testing.assert_equal(follower.agent.state(), agent.state())
 
 
+@pytest.mark.slow
 def test_against_an_opponent_only_the_agents_seats_count_and_even_one_copy_rotates(trainer):
     seats = []
     training = trainer(
@@ -59,6 +61,7 @@ def test_against_an_opponent_only_the_agents_seats_count_and_even_one_copy_rotat
     assert min(result["return_mean"], *(s["return_mean"] for s in result["seats"].values())) > 0.9
 
 
+@pytest.mark.slow
 def test_seats_keep_the_agent_on_one_side(trainer):
     training = trainer("tictactoe", {"seats": [1], "policies": "separate"}, opponent="expert")
     result = training.fit(iterations=2)
@@ -134,6 +137,7 @@ def test_a_resume_can_change_or_drop_the_opponent(trainer):
         assert gained[0] == share * gained[1]
 
 
+@pytest.mark.slow
 def test_the_evaluation_opponent_can_be_changed_or_dropped(trainer):
     config = {"eval_opponent": "minimax:9", "eval_steps": 1, "eval_episodes": 6}
     found = trainer("tictactoe", config).train()["evaluation"]

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SENDER = """
 import pickle, sys
 import randori
@@ -44,6 +46,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 def test_code_arrives_as_it_was_sent_whether_the_files_are_there_edited_or_gone():
     for name, text in FILES.items():
         Path("sender", name).parent.mkdir(parents=True, exist_ok=True)

@@ -97,6 +97,7 @@ def test_each_layout_is_found(env, length):
     assert length_of(env, "plain.players:left") == length
 
 
+@pytest.mark.slow
 def test_each_folder_keeps_its_own_neighbours():
     assert {env: length_of(env) for env in LENGTHS} == LENGTHS
 

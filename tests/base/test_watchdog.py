@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 HELPER_IS_TERMINATED = """
 import ctypes, os, signal
 from randori.base import watchdog
@@ -16,5 +18,6 @@ with watchdog.watching():
 """
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_forked_helper_does_not_end_a_slow_native_call():
     assert subprocess.run([sys.executable, "-c", HELPER_IS_TERMINATED], check=False).returncode == 0

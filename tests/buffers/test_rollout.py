@@ -61,6 +61,7 @@ def test_turns_deaths_and_returns_survive_a_cut_at_every_offset(length):
     assert play(script, length, copies=2) == expected
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.tuples(st.sampled_from([[0], [1], [0, 1]]), st.text("--tc", min_size=2, max_size=2))

@@ -33,6 +33,7 @@ def test_folders_globs_and_checkpoints_are_expanded_in_order(runs):
     assert names("greedy:runs") == [f"greedy:{each}" for each in every]
 
 
+@pytest.mark.slow
 def test_only_like_runs_with_different_seeds_are_summed_up(runs):
     found = as_json("eval cartpole runs random")
     (group,) = found["groups"]
@@ -238,6 +239,7 @@ def test_render_shows_text_or_pictures_and_video_shows_the_last_position():
     assert Image.open("a.gif").n_frames == 8
 
 
+@pytest.mark.slow
 def test_progress_shows_strength_and_check_shows_seats():
     assert "against random: " in run("train ppo tictactoe --steps 1 --set eval_steps=1").stderr
     found = as_json(f"check {PASTIMES}:Visitors --steps 60")

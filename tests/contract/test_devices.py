@@ -53,6 +53,7 @@ def train(recipe, out, config, device):
         return load_file(trainer.save() / "agent.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_tensor_is_left_on_the_wrong_device(name):
     recipe = RECIPES[name]

@@ -74,6 +74,7 @@ def warnings(caplog):
     return [words for words in caplog.messages if "Check the simulator" in words]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("field", "number", "value"),
     [("observation", 2, 1e30), ("reward", 2, 1e30), ("reward", 40, -1e6)],
@@ -89,6 +90,7 @@ def test_a_glitch_is_reported_and_kept_out_of_the_statistics(
     assert any(re.match(rf"The {field}.* step [\d,]+ was ", each) for each in warnings(caplog))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["observation", "reward"])
 def test_a_run_learns_in_spite_of_a_glitch_and_names_its_step(field, glitch, caplog):
     with randori.Trainer("ppo", "cartpole", {"envs": 8}, out="run") as trainer:
@@ -112,6 +114,7 @@ def test_warnings_are_limited_over_a_whole_run(caplog):
     assert warnings(caplog)[-1].endswith("Further outliers are not reported.")
 
 
+@pytest.mark.slow
 def test_a_rare_large_reward_teaches_and_comes_to_be_valued_in_full():
     with randori.Trainer("ppo", Lock, {"envs": 8, "rollout": 64}, out="run") as trainer:
         trainer.fit(25_000)
@@ -119,6 +122,7 @@ def test_a_rare_large_reward_teaches_and_comes_to_be_valued_in_full():
         assert trainer.agent.value(Lock.LENGTH - 1) == pytest.approx(1000, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["observation", "action", "reward"])
 def test_a_wild_value_in_a_dataset_is_reported_and_does_not_spoil_the_clone(field, caplog):
     calls = itertools.count()

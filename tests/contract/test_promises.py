@@ -60,6 +60,7 @@ def finished(run, iterations=ITERATIONS):
     return trainer.run
 
 
+@pytest.mark.slow
 def test_every_algorithm_and_the_league_has_a_case():
     listed = {each["name"] for each in as_json("list")["algorithms"]} - {"FILE.py:NAME"}
     for recipes in zip(*((case.short, case.task.recipe) for case in CASES.values()), strict=True):
@@ -67,6 +68,7 @@ def test_every_algorithm_and_the_league_has_a_case():
         assert any(recipe.league for recipe in recipes)
 
 
+@pytest.mark.slow
 @each_case
 def test_it_learns_a_small_task(name):
     task, results = CASES[name].task, []
@@ -83,6 +85,7 @@ def test_it_learns_a_small_task(name):
     assert_finite(results)
 
 
+@pytest.mark.slow
 @shared
 @each_case
 def test_its_metrics_and_weights_are_finite(name, short):
@@ -94,6 +97,7 @@ def test_its_metrics_and_weights_are_finite(name, short):
     assert np.isfinite(flat_weights(randori.load(short(name)))).all()
 
 
+@pytest.mark.slow
 @shared
 @each_case
 def test_the_same_seed_gives_the_same_weights_and_another_does_not(name, short):
@@ -106,6 +110,7 @@ def test_the_same_seed_gives_the_same_weights_and_another_does_not(name, short):
     assert not np.array_equal(*(flat_weights(randori.load(run)) for run in ("same", "other")))
 
 
+@pytest.mark.slow
 @shared
 @each_case
 def test_a_split_run_equals_an_unbroken_one(name, short):
@@ -117,6 +122,7 @@ def test_a_split_run_equals_an_unbroken_one(name, short):
     assert_same_run(short(name), "moved")
 
 
+@pytest.mark.slow
 @shared
 @each_case
 def test_it_survives_kill_9_as_if_nothing_had_happened(name, short, killed):
@@ -128,6 +134,7 @@ def test_it_survives_kill_9_as_if_nothing_had_happened(name, short, killed):
         assert member.read_bytes() == (run / member.relative_to(short(name))).read_bytes()
 
 
+@pytest.mark.slow
 @shared
 @each_case
 def test_its_agent_loads_without_ray_and_acts_as_it_did_in_training(name, short, without_ray):
@@ -139,6 +146,7 @@ def test_its_agent_loads_without_ray_and_acts_as_it_did_in_training(name, short,
     assert without_ray(elsewhere.answers, short(name), episodes) == expected != untrained
 
 
+@pytest.mark.slow
 @shared
 @each_case
 def test_its_agent_is_evaluated_without_ray(name, short, without_ray):
@@ -147,6 +155,7 @@ def test_its_agent_is_evaluated_without_ray(name, short, without_ray):
     assert (len(found), np.isfinite(found).all()) == (4, True)
 
 
+@pytest.mark.slow
 @shared
 @each_case
 def test_its_agent_is_served_without_ray(name, short, without_ray):
@@ -155,6 +164,7 @@ def test_its_agent_is_served_without_ray(name, short, without_ray):
     moments.assert_alike(found, moments.answers(randori.load(short(name)), episodes), ["action"])
 
 
+@pytest.mark.slow
 @shared
 @each_case
 def test_its_agent_is_exported_without_ray_and_onnx_plays_as_it_does(name, short, without_ray):

@@ -9,6 +9,7 @@ OLD = """randori.play()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("contract")
 def test_the_public_interface_is_as_its_snapshot_says(tmp_path, without_ray):
     now = surface.current(tmp_path, without_ray)

@@ -10,6 +10,7 @@ import randori
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("nodes")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_runs_with_two_workers_and_goes_on_with_none(name):
     recipe, results = CASES[name].short, []

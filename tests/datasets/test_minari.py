@@ -108,6 +108,7 @@ def test_each_trajectory_is_an_episode_and_each_kind_of_seat_has_a_dataset():
         assert own["first"].tolist() == [time - 1 not in times for time in times]
 
 
+@pytest.mark.slow
 def test_both_seats_of_a_game_fall_on_one_side_of_the_split_and_winners_are_known():
     randori.record("tictactoe", "random", episodes=30, out="d")
     randori.extract("tictactoe", "d", out="f")
@@ -151,7 +152,9 @@ def test_an_action_that_a_mask_forbids_is_bad_unless_masks_are_only_advice():
             return [1, 0]
 
     name = theirs([counted(infos={"action_mask": np.int8([[1, 0]] * 4)})])
-    with pytest.raises(UsageError, match=r"step 0 has an action that its mask forbids.*columns.mask"):
+    with pytest.raises(
+        UsageError, match=r"step 0 has an action that its mask forbids.*columns.mask"
+    ):
         extracted(Masked, name)
     assert extracted(Masked, name, columns={"mask": None})["mask"].all()
 

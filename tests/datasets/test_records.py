@@ -67,6 +67,7 @@ def test_the_flag_decides_the_split_whatever_the_share():
         assert set(games(text, validation_share=0.9)["episode"]) == {0}
 
 
+@pytest.mark.slow
 def test_without_a_flag_a_share_of_whole_games_is_held_out():
     randori.record("tictactoe", "random", episodes=2500, out="games.csv")
     randori.extract("tictactoe", "games.csv", {"validation_share": 0.2}, out="f")

@@ -7,6 +7,7 @@ import randori
 from randori import UsageError
 
 
+@pytest.mark.slow
 def test_self_play_learns_nim(trainer):
     training = trainer(Nim, {"lr": 0.01, "entropy_bonus": [0.3, 0.01], "schedule_steps": 15_000})
     training.fit(15_000)
@@ -76,6 +77,7 @@ def test_a_search_never_cheats_or_reads_another_game(game, message):
         randori.evaluate(game, "minimax:2")
 
 
+@pytest.mark.slow
 def test_a_game_that_does_not_repeat_resumes_with_fresh_episodes(trainer, caplog):
     with trainer(WildNim, env_args={"stones": 500}, out="a") as first:
         first.train()
@@ -84,6 +86,7 @@ def test_a_game_that_does_not_repeat_resumes_with_fresh_episodes(trainer, caplog
     assert "fresh episodes begin" in caplog.text
 
 
+@pytest.mark.slow
 def test_tuple_entries_are_seats_with_their_own_masks_and_endings(trainer):
     assert randori.evaluate(Pair, lowest, episodes=2).seat_returns == [1, 2]
     result = trainer(Pair, {"lr": 0.02}).fit(4000)

@@ -115,6 +115,7 @@ def env_processes():
     ]
 
 
+@pytest.mark.slow
 def test_copies_in_other_processes_play_as_they_would_here_and_are_closed(walk):
     with plain_and_subprocess_envs(walk, 3) as (plain, shared):
         for env in (plain, shared):
@@ -144,6 +145,7 @@ def test_a_game_and_its_global_state_move_in_mid_play_without_a_trace(eager):
         assert list(step_both(plain, shared, range(60)))[-1].states.all(axis=0).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", [{"shared": True}, {"fault": "os._exit(3)"}])
 def test_by_default_an_environment_that_plays_otherwise_elsewhere_stays_here(walk, eager, flaw):
     with plain_and_subprocess_envs(walk, None, sleep=1e-3, **flaw) as (_, shared):
@@ -215,6 +217,7 @@ def test_an_argument_that_is_not_data_makes_an_environment_the_users():
     assert not has_no_side_effects("CartPole-v1", {"gains": [1.0, print]}, [])
 
 
+@pytest.mark.slow
 def test_a_file_that_is_edited_in_mid_run_stays_the_same_in_every_process(trainer, walk):
     def edit(control):
         Path("walk.py").write_text(WALK.replace('"pid": os.getpid()', '"edited": 1'))
@@ -225,6 +228,7 @@ def test_a_file_that_is_edited_in_mid_run_stays_the_same_in_every_process(traine
     assert (info["pid"]["count"], info["light"]["mean"], "edited" in info) == (96, 0.5, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind", "words"),
     [
@@ -245,6 +249,7 @@ def test_a_failure_elsewhere_gives_its_cause_and_is_no_episodes_end(
     assert (result["iteration"], result["steps"], len(env_processes())) == (1, 64, 1)
 
 
+@pytest.mark.slow
 def test_processes_that_start_again_have_every_adjustment_and_no_default_timeout(walk):
     socket.setdefaulttimeout(30)
     try:
@@ -262,6 +267,7 @@ def test_processes_that_start_again_have_every_adjustment_and_no_default_timeout
         socket.setdefaulttimeout(None)
 
 
+@pytest.mark.slow
 def test_a_process_whose_spaces_differ_is_refused(trainer, walk):
     swap = "Walk.observation_space = Dict(at=Box(-9, 9, (3,)), time=Discrete(9))"
     Path("walk.py").write_text(f"{WALK}if Walk().remote: {swap}")

@@ -105,6 +105,7 @@ def test_a_bad_state_stops_only_those_who_read_it(state, space, words, trainer):
     assert trainer(broken).train()["updates"]
 
 
+@pytest.mark.slow
 def test_by_default_all_seats_are_one_team_unless_they_are_rivals(trainer, caplog):
     assert trainer(Shifts, algorithm="qmix").config["teams"] == [[0, 1, 2]]
     assert "All 3 seats are one team" in caplog.text

@@ -53,6 +53,7 @@ def test_cars_enter_at_the_rate():
     assert entered.mean() == pytest.approx(0.3, abs=0.015)
 
 
+@pytest.mark.slow
 def test_no_other_fixed_cycle_does_much_better_than_the_expert():
     make, own = functools.partial(Traffic, rows=1, columns=2), tuned_cycle(1, 2, 0.2)
     plans = [

@@ -28,6 +28,7 @@ def test_exactly_the_games_asked_for_are_played_with_seats_rotated(games):
         assert by_seat == {(0,): -(-games // 2), (1,): games // 2}
 
 
+@pytest.mark.slow
 def test_the_expert_never_loses_at_tictactoe_and_is_rated_first():
     found = randori.arena("tictactoe", ["expert", "random", "minimax:2", "minimax:9"], games=200)
     assert [(pair.losses, pair.opening) for pair in found.pairs[:3]] == [(0, 0)] * 3

@@ -144,6 +144,7 @@ def test_each_task_has_its_lineages_settings_and_a_mutation_is_followed_by_a_war
     assert tasks[-1].settings.lr == (0.025,)
 
 
+@pytest.mark.slow
 def test_ratings_use_the_true_outcome_whatever_a_lineage_is_paid(league):
     bribed = {"role": "main", "reward_weights": {"bribe": 1}}
     config = {"lineages": {"main": {}, "bribed": bribed}, "lr": 0.03, "entropy_bonus": 0}
@@ -191,6 +192,7 @@ def test_a_lost_outsider_is_left_out_and_a_name_that_is_taken_gets_a_number(
     assert same_agent("a#clone_2", "clone")
 
 
+@pytest.mark.slow
 def test_stages_callbacks_and_resumes_change_only_the_entries_that_they_name(league, tasks):
     def slow_down(control):
         control.set(lineages={"main": {"lr": 1e-5}})
@@ -221,6 +223,7 @@ def test_a_warm_up_is_over_before_an_exploiters_steps_count(league, trainer):
     assert (first != frozen).all()
 
 
+@pytest.mark.slow
 def test_a_change_of_game_empties_the_payoff_table(league):
     with league(fake_games.Nim, out="a") as made:
         made.fit(iterations=8)
@@ -312,6 +315,7 @@ def test_a_split_league_equals_an_unbroken_one(algorithm, env, config, league):
     assert_same_run("whole", "split")
 
 
+@pytest.mark.slow
 def test_a_task_that_is_broken_off_counts_nothing_and_is_assigned_again(league):
     def fails_once(transition):
         calls.append(None)
@@ -327,6 +331,7 @@ def test_a_task_that_is_broken_off_counts_nothing_and_is_assigned_again(league):
     assert_same_run("whole", "broken")
 
 
+@pytest.mark.slow
 def test_members_from_after_the_last_checkpoint_are_set_aside_and_a_damaged_one_is_left_out(
     league, caplog
 ):
@@ -343,6 +348,7 @@ def test_members_from_after_the_last_checkpoint_are_set_aside_and_a_damaged_one_
     assert caplog.text.count("goes on without main-0") == 1
 
 
+@pytest.mark.slow
 def test_only_a_few_members_are_in_memory(league, monkeypatch):
     monkeypatch.setattr("randori.league.pool._MAX_LOADED", 3)
     made = league("rps", {"freeze_steps": 1, "rated": 4})
@@ -352,6 +358,7 @@ def test_only_a_few_members_are_in_memory(league, monkeypatch):
     assert len(result["standings"]) == 7
 
 
+@pytest.mark.slow
 def test_the_command_shows_the_standings_and_reads_a_short_file():
     Path("plans").mkdir()
     Path("plans/rules.py").write_text("def newest(view): return {view.names[-1]: 1}")

@@ -15,17 +15,20 @@ from randori.league.final_ratings import rate
 from randori.league.standings import Founder, LeagueStandings
 
 
+@pytest.mark.slow
 def test_a_level_game_that_a_time_limit_ends_is_a_draw(trainer):
     totals = against_the_script(trainer, functools.partial(Duel, 0.1, draws=True), 10)
     assert totals / totals.sum() == pytest.approx([0.1, 0.9, 0], abs=0.05)
 
 
+@pytest.mark.slow
 def test_long_games_count_as_much_as_short_ones_where_they_cannot_be_saved(trainer):
     wins, _, losses = against_the_script(trainer, functools.partial(Duel, 0.5), 16)
     assert losses > 0.9 * 16 * 16  # Nearly every copy begins a long game in every turn.
     assert wins / (wins + losses) == pytest.approx(0.5, abs=0.06)
 
 
+@pytest.mark.slow
 def test_long_games_count_as_much_as_short_ones_while_they_are_still_in_play(trainer):
     config = {"envs": 64, "rollout": 8}
     assert against_the_script(trainer, RestorableDuel, 4, config).sum() == 0
@@ -73,6 +76,7 @@ def test_the_final_mixture_is_that_of_the_whole_table_and_needs_only_part_of_it(
     assert (len(standings.payoffs.pairs), standings.nash[1]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_nash_mixture_at_the_end_has_members_that_had_no_rating_games(trainer, caplog):
     Path("paper.py").write_text("def paper(): return 1")
     config = SMALL | {"lineages": {"main": {"opponents": "itself"}}, "freeze_steps": 512}

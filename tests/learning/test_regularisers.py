@@ -65,6 +65,7 @@ def test_a_teacher_has_a_memory_of_its_own_and_a_policy_for_each_seat(trainer):
         memory = None if ended else teacher.agent.act(seen, memory, mask, seat)[1]
 
 
+@pytest.mark.slow
 def test_a_teacher_can_come_and_go_on_a_resume_and_in_stages(trainer):
     stages = [{"until_steps": 256}, {"until_steps": 512, "teacher": "random"}, {"teacher": None}]
     results = []

@@ -17,6 +17,7 @@ from randori import toolkit
 from randori.registry.algorithms import ALGORITHMS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/migrating.md", "docs/algorithms/muzero.md"]
 )
@@ -26,6 +27,7 @@ def test_the_example_runs(page):
     assert names["action"] in (0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "algorithm"), [("trolley", "ppo"), ("chomp", "alphazero")])
 def test_a_walk_throughs_agent_acts_alike_loaded_and_exported(name, algorithm, trainer):
     environment, loading, exported = python_blocks(WALK_THROUGHS[name])
@@ -37,6 +39,7 @@ def test_a_walk_throughs_agent_acts_alike_loaded_and_exported(name, algorithm, t
     assert names["actions"][0] == pytest.approx(names["action"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_example_team_acts_and_the_wrapper_for_smac_works_on_a_stand_in(monkeypatch, trainer):
     team, _, wrapper = code("docs/teams.md").partition("import gymnasium")
     exec(team, names := {})
@@ -64,6 +67,7 @@ def test_the_example_environment_and_metrics_function_work(trainer):
     assert logging.train()["episodes"] == len(logging.read_records())
 
 
+@pytest.mark.slow
 def test_the_example_game_players_and_job_work(trainer):
     Path("nim.py").write_text(code("docs/own.md"))
     Path("mine.py").write_text(code("docs/players.md"))
@@ -83,6 +87,7 @@ def test_the_example_records_converter_and_transform_work():
     assert (done["replays"], done["training_frames"], done["validation_frames"]) == (3, 9, 4)
 
 
+@pytest.mark.slow
 def test_the_example_rewards_and_endings_agree_with_gymnasiums(trainer):
     Path("rules.py").write_text(code("docs/algorithms/mbmpo.md"))
     for env, setting in (
@@ -102,6 +107,7 @@ def test_the_example_modules_work(trainer):
         assert trainer(config=config).train()["updates"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["muzero", "alphazero"])
 def test_the_example_module_guides_a_search_and_needs_trust(algorithm, trainer):
     Path("small.py").write_text(
@@ -115,6 +121,7 @@ def test_the_example_module_guides_a_search_and_needs_trust(algorithm, trainer):
     assert randori.evaluate("cartpole", training.run, episodes=2, trust_code=True).return_mean > 7
 
 
+@pytest.mark.slow
 def test_the_example_curriculum_callback_and_evaluator_work(trainer):
     Path("hooks.py").write_text(code("docs/steering.md"))
     Path("stages.toml").write_text(code("docs/steering.md", "toml"))
@@ -128,6 +135,7 @@ def test_the_example_curriculum_callback_and_evaluator_work(trainer):
     assert (result["stopped"], result["length"]) == (True, 12)
 
 
+@pytest.mark.slow
 def test_the_example_compiled_environment_is_learned_and_can_have_masks(trainer):
     Path("junction.py").write_text(
         code("docs/extending.md") + "class Fair(Junction):\n"

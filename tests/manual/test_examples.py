@@ -6,10 +6,12 @@ from pathlib import Path
 import board_game
 import compare
 import curriculum
+import pytest
 import replays
 from helpers import as_json, metric_lines, run
 
 
+@pytest.mark.slow
 def test_the_curriculum_reaches_its_last_stage_while_plain_training_has_yet_to_moor():
     scores = curriculum.main(steps=40_000)
     assert scores["With a curriculum"] > 0.9 > 0.3 > scores["Without"]
@@ -17,6 +19,7 @@ def test_the_curriculum_reaches_its_last_stage_while_plain_training_has_yet_to_m
     assert "distance=16" in Path("runs/curriculum.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_muzero_learns_the_board_game_and_the_command_that_it_prints_plays_it(capsys):
     assert board_game.main(steps=12_000, games=40)["random"].return_mean > 0.5
     line = re.search("randori (play .*)", capsys.readouterr().out)[1]
@@ -25,12 +28,14 @@ def test_muzero_learns_the_board_game_and_the_command_that_it_prints_plays_it(ca
     assert as_json(f'check "{board_game.GAME}" --steps 300')["problems"] == []
 
 
+@pytest.mark.slow
 def test_the_clone_and_its_league_both_beat_random_play():
     standings = replays.main("tictactoe", replays=200, steps=20_000, games=40)
     assert standings.ratings[-1].player == "random"
     assert "Payoffs" in Path("runs/replays.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_comparison_has_a_band_for_each_rate():
     compare.main(steps=8000, rates=(0.001, 0.01), seeds=2)
     assert Path("runs/compare.html").read_text("utf-8").count("2 seeds") == 2

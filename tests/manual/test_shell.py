@@ -65,6 +65,7 @@ def shrunk(words):
     return f"{shlex.join(kept)} {SMALL.get(words[0], '')}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_its_commands_work(page):
     for names, source in FILES.items():

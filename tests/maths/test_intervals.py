@@ -17,6 +17,7 @@ def test_no_interval_is_given_for_too_few_samples_or_equal_ones():
     assert interquartile_interval(np.arange(900.0).reshape(9, 100)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("distribution", "count"),
     [(stats.norm(), 20), (stats.expon(), 20), (stats.bernoulli(0.03), 100)],

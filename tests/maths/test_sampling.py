@@ -15,6 +15,7 @@ def sample_gaussian(means, log_stds, rng_states, greedy):
     return sample(means, NO_MASKS, np.array([0]), log_stds, rng_states, greedy)
 
 
+@pytest.mark.slow
 def test_mixed_parts_are_independent_and_their_probabilities_multiply():
     outputs = np.tile(np.float32([*np.log([1, 3, 2, 2, 4]), 7]), (40_000, 1))
     edges, log_stds = np.array([0, 2, 5]), np.float32([0])

@@ -11,6 +11,7 @@ def test_the_scale_is_that_of_the_paper():
     assert stretch(1.003) == pytest.approx(3)
 
 
+@pytest.mark.slow
 def test_a_value_is_shared_between_its_two_atoms_beginning_with_the_movers():
     probs = Support(3, 1, 8).spread(np.array([[3.0, -50.0]]), np.array([1]))
     share = 1.003 / 2.008

@@ -127,6 +127,7 @@ class Seated(Whole):
         return super().forward(seat)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [{"encoder": Encoder}, {"network": Seated}])
 def test_it_can_tell_seats_apart(trainer, config):
     assert trainer(Relay, config | {"lr": 0.01}).fit(iterations=40)["return_mean"] > 1.8
@@ -166,6 +167,7 @@ class Projecting(nn.Module):
         return (observation @ self.matrix).sin()
 
 
+@pytest.mark.slow
 def test_copies_agree_in_what_pytorch_drew_and_any_other_disagreement_stops_the_run(trainer):
     config = {"encoder": Projecting, "lr": 0.01, "epochs": 4}
     training = trainer(Match, config, seed=5)

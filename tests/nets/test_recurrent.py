@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from randori.nets.recurrent import Recurrent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=20), st.sampled_from([1, 5, 16, 70]))

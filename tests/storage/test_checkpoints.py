@@ -27,6 +27,7 @@ TREES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(TREES)
 def test_a_tree_comes_back_exactly(tree):
     assert repr(trees.decode(*trees.encode({"root": tree}, None), None)) == repr({"root": tree})

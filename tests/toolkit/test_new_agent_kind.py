@@ -45,6 +45,7 @@ def test_it_learns_the_true_values(run):
     assert agent.act(0) == (1, None)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(source, tmp_path):
     with begin(source, tmp_path / "unbroken") as unbroken:
         expected = unbroken.fit(iterations=3)

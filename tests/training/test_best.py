@@ -121,6 +121,7 @@ def test_each_task_keeps_its_best(trainer):
     assert not is_best(staged.run, 2)
 
 
+@pytest.mark.slow
 def test_self_play_stops_at_its_strength_against_a_fixed_opponent(trainer, capsys):
     playing = trainer(Auction, {"lr": 0.02, "rollout": 64, "eval_episodes": 20})
     result, evaluated = training.fit(playing, Limits(iterations=30, stop_return=0.7))
@@ -133,6 +134,7 @@ def test_self_play_stops_at_its_strength_against_a_fixed_opponent(trainer, capsy
     assert "return 0" not in said
 
 
+@pytest.mark.slow
 def test_a_weaker_agent_is_not_the_best_though_it_still_beats_the_fixed_opponent(trainer):
     config = {"eval_opponent": f"{__file__}:bids_nothing", "eval_steps": 1, "eval_episodes": 30}
     playing = trainer(Auction, config | {"lr": 0.02, "rollout": 64})

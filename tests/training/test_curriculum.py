@@ -84,6 +84,7 @@ def test_a_stage_cannot_turn_tensorboard_off(trainer):
         trainer(config={"stages": [{"until_steps": 64}, {"tensorboard": False}]})
 
 
+@pytest.mark.slow
 def test_stages_survive_a_resume_after_every_iteration():
     staged("unbroken", iterations=15)
     staged("split", iterations=1)
@@ -238,6 +239,7 @@ def test_init_starts_from_another_agent_with_its_network_and_statistics(trainer)
         assert new.agent.value([0.6, 0.8, 3]) == wanted
 
 
+@pytest.mark.slow
 def test_init_keeps_the_skill_and_refuses_an_agent_that_does_not_fit(trainer):
     source = trainer(Recall, {"memory": "lstm", "lr": 0.01, "epochs": 4})
     source.fit(8000)
@@ -269,6 +271,7 @@ class Sized(Dial):
         return observation, reward + self.bonus, *rest
 
 
+@pytest.mark.slow
 def test_arguments_that_the_setter_does_not_name_rebuild_the_environment(trainer):
     stages = [{"until_steps": 1, "env_args": {"pay": 2}}, {"env_args": {"bonus": 100}}]
     config = {"stages": stages, "eval_steps": 1, "eval_env_args": {"pay": 5}}

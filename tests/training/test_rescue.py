@@ -85,6 +85,7 @@ class Moving(gymnasium.Wrapper):
         os.chdir(folder)
 
 
+@pytest.mark.slow
 def test_paths_start_where_the_command_was_typed(tmp_path):
     (model := tmp_path / "model").mkdir()
     env = [f"{__file__}:Moving", "--env-arg", f"folder={model}"]

@@ -74,6 +74,6 @@ def test_seats_are_told_apart_by_their_rewards_and_roles(pay, names, expected):
 @pytest.mark.parametrize("algorithm", ["mappo", "qmix"])
 def test_opposed_seats_are_one_team_only_if_asked(algorithm, trainer):
     hunt = functools.partial(Paid, lambda u, t: [u, u, -u], "hunter_0 hunter_1 prey_0")
-    with pytest.raises(UsageError, match=r'rivals.*"teams=\[\[0, 1\], \[2\]\]"'):
+    with pytest.raises(UsageError, match=r"rivals.*'teams': \[\[0, 1\], \[2\]\]"):
         trainer(hunt, algorithm=algorithm)
     assert trainer(hunt, {"teams": [[0, 1, 2]]}, algorithm).config["teams"] == [[0, 1, 2]]

@@ -180,7 +180,7 @@ def test_literal_arguments_come_back_as_they_were_and_others_are_asked_for(train
 
     trainer(make, env_args={"n": np.int64(4), "size": (2, 3), "rule": len}).close()
     assert "cannot keep the argument `rule`" in caplog.text
-    with pytest.raises(UsageError, match="keep the environment argument `rule`"):
+    with pytest.raises(UsageError, match="store the environment argument `rule`"):
         Trainer.resume("run-0", env=make)
     Trainer.resume("run-0", env=make, env_args={"rule": max}).close()
     assert seen[-1] == {"n": 4, "size": (2, 3), "rule": max}

@@ -1,3 +1,5 @@
+import pytest
+
 import randori
 from randori.storage.run import checkpoints_of
 
@@ -18,6 +20,7 @@ def test_a_clone_of_data_goes_on_with_a_members_optimiser_as_other_runs_do(train
     assert optimiser_steps(clone.run) == optimiser_steps(player.run) > 0
 
 
+@pytest.mark.slow
 def test_a_central_critics_optimiser_goes_on_too_if_it_fits(trainer):
     config = {"envs": 4, "lineages": "main", "freeze_steps": 32, "keep_optimiser": True}
     league = trainer("skirmish", config, "mappo", league=True)

@@ -80,7 +80,7 @@ def _require_partners(env: Env) -> None:
     }
     raise UsageError(
         f'{cause[found]} Say who plays with whom, as in --set "teams={examples[0]}", or '
-        f'"teams={examples[1]}" if they are one team.'
+        f'--set "teams={examples[1]}" if they are one team.'
     )
 
 

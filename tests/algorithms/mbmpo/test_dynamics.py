@@ -94,6 +94,7 @@ def test_every_member_learns_the_point_mass_at_any_scale(unit, offset):
         assert step.truncated.tolist() == [[time == 2]] * 96
 
 
+@pytest.mark.slow
 def test_choices_chance_and_endings_are_learned_and_episodes_begin_as_real_ones_do():
     dynamics, _ = fitted(fake_dynamics.Ledge, start_from="first", imagined_envs=200)
     right = np.arange(600) % 2
@@ -130,6 +131,7 @@ def test_a_function_can_end_imagined_episodes_and_its_huge_rewards_are_clipped()
     np.testing.assert_allclose(step.rewards, -200, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wreck", [1e6, np.nan])
 def test_a_simulator_that_ends_by_blowing_up_is_still_modelled(wreck):
     class Fragile(fake_dynamics.PointMass):
@@ -148,6 +150,7 @@ def test_a_simulator_that_ends_by_blowing_up_is_still_modelled(wreck):
     assert np.abs(step.final_observations[0][:, 0] - before).mean() < 0.02
 
 
+@pytest.mark.slow
 def test_a_whole_number_that_rises_by_chance_does_so_in_imagination():
     class Sticky(Counter):
         observation_space = Box(0, 99, (1,), int)
@@ -195,6 +198,7 @@ def test_each_member_stops_by_itself_and_keeps_its_best_weights():
     assert not found.diverged.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [1e30, np.nan])
 def test_a_member_that_diverges_leaves_the_others_unharmed(wrong):
     found, errors = three_members(lambda ensemble, _: ensemble.weights.detach()[1].fill_(wrong))
@@ -202,6 +206,7 @@ def test_a_member_that_diverges_leaves_the_others_unharmed(wrong):
     assert errors[[0, 2]].max() < 0.1
 
 
+@pytest.mark.slow
 def test_a_member_that_runs_away_in_the_middle_of_a_fit_stops_alone():
     def spoil_the_tenth_step(ensemble, examples):
         calls, errors = itertools.count(), ensemble.errors

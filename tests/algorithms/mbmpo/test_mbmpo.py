@@ -51,6 +51,7 @@ def test_real_steps_that_gather_at_the_goal_do_not_change_the_policy_elsewhere(s
     assert training.agent.act(np.array([0.2, -0.1]), greedy=True)[0] == pytest.approx(before)
 
 
+@pytest.mark.slow
 def test_the_statistics_of_the_policy_widen_when_observations_outgrow_them(small):
     stages = [{"until_steps": 60}, {"env_args": {"unit": 1000.0}}]
     training = small(config={"stages": stages})
@@ -116,6 +117,7 @@ def test_each_task_has_its_own_standardised_advantages_and_adapted_weights(small
         np.testing.assert_allclose(terms[3:], 0, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_real_and_imagined_steps_are_counted_apart(small):
     training = small(config={"replay_fill": 100})
     filling, first, second = (training.train() for _ in range(3))
@@ -150,6 +152,7 @@ def test_a_split_run_that_drops_old_steps_equals_an_unbroken_one(small):
     assert_same_run(whole.run, split.run)
 
 
+@pytest.mark.slow
 def test_a_resume_can_change_the_inner_steps_but_not_the_ensemble(small):
     with small("Pendulum-v1", {"envs": 1}) as training:
         training.fit(iterations=1)
@@ -159,6 +162,7 @@ def test_a_resume_can_change_the_inner_steps_but_not_the_ensemble(small):
     assert result["return_gap"] is not None
 
 
+@pytest.mark.slow
 def test_agents_pass_to_and_from_other_algorithms_and_models_go_with_them(small, trainer):
     first, ppo = small("pendulum"), trainer("pendulum")
     first.fit(iterations=1)
@@ -170,6 +174,7 @@ def test_agents_pass_to_and_from_other_algorithms_and_models_go_with_them(small,
     assert trainer("pendulum", {"epochs": 1}, "mappo", init=first.run).train()["updates"]
 
 
+@pytest.mark.slow
 def test_first_order_changes_the_update(small):
     def weights(**config):
         (training := small(config=config)).train()
@@ -192,6 +197,7 @@ def test_the_steps_of_an_earlier_task_are_set_aside_but_not_lost(small, caplog):
     assert "set `earlier_tasks=false`" in caplog.text
 
 
+@pytest.mark.slow
 def test_new_reward_weights_set_the_earlier_steps_aside(small):
     stages = [{"until_steps": 120}, {"reward_weights": {"reward": 2}}]
     with small(config={"stages": stages}) as training:
@@ -216,6 +222,7 @@ def test_a_diverged_model_is_reported_left_out_and_replaced(small, caplog):
     assert randori.evaluate(fake_dynamics.PointMass, training.agent, greedy=True).return_mean > -2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_lr", [1e3, 1e30])
 def test_when_all_diverge_the_policy_is_untouched_and_no_more_steps_are_spent(small, model_lr):
     with small(config={"model_lr": model_lr}) as training:

@@ -133,7 +133,23 @@ def test_no_secret_is_in_results_reports_or_datasets(trained, monkeypatch):
         "record Paid-v0 a --episodes 2 --out dataset",
         "report a --env Paid-v0",
     ):
-        done = run(f"{line} --env-arg api_key={SECRET}")
+        done = run(f"{line} --env-arg api_key={SECRET} --trust-code")
         assert (done.exit_code, SECRET in done.output) == (0, False)
     assert "Paid-v0" in Path("dataset/data/metadata.json").read_text()
     assert not [p for p in Path().rglob("*") if p.is_file() and SECRET.encode() in p.read_bytes()]
+
+
+def test_a_run_reads_environment_variables_only_if_it_is_trusted(trained, monkeypatch):
+    monkeypatch.setenv("LOGIN", SECRET)
+    spec = gymnasium.envs.registration.EnvSpec("Paid-v0", f"{__name__}:Paid")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    trained("a", {"login": "env:LOGIN"}, spec.id)
+    monkeypatch.delenv("LOGIN")  # So that any attempt to read it gives another error.
+    with pytest.raises(UsageError, match="would read your environment variables"):
+        randori.evaluate(spec.id, "a")
+    assert "would read your environment" in randori.report("a").read_text("utf-8")
+    monkeypatch.setenv("LOGIN", SECRET)
+    for allowed in ({"trust_code": True}, {"env_args": {"login": "env:LOGIN"}}):
+        assert randori.evaluate(spec.id, "a", episodes=2, **allowed).episodes == 2
+    with randori.Trainer.resume("a") as trainer:
+        assert randori.evaluate(spec.id, trainer.agent, episodes=2).episodes == 2

@@ -31,7 +31,7 @@ def analyse(
     spec = find_with_simulations(player, simulations, trust_code)
     if spec.is_human:
         raise UsageError("`human` cannot be analysed. Use `randori play`.")
-    env_arguments = arguments_for(env, env_args, spec)
+    env_arguments = arguments_for(env, env_args, spec, trust_code=trust_code)
     with environments.opened(env, 1, env_arguments.initial, env_arguments.changes) as instance:
         analyser = PositionAnalyser(instance, spec.seat(instance), seed)
         with error_context(str(path)):

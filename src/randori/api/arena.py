@@ -76,7 +76,7 @@ def arena(
     if not 2 <= len(listed) <= _MAX_PLAYERS:
         raise UsageError(f"An arena takes 2 to {_MAX_PLAYERS} players, not {len(listed):,}.")
     specs = searching([find_player(each, trust_code) for each in listed], simulations)
-    env_arguments = arguments_for(env, env_args, *specs)
+    env_arguments = arguments_for(env, env_args, *specs, trust_code=trust_code)
     shown = render or any(each.is_human for each in specs)
     with contextlib.ExitStack() as stack:
         if placement.workers:

@@ -124,7 +124,7 @@ def evaluate(
     config.placement = Placement.parse(workers, address, cluster)
     player_spec = find_player(player, trust_code)
     opponent_spec = None if opponent is None else find_player(opponent, trust_code)
-    env_arguments = arguments_for(env, env_args, player_spec, opponent_spec)
+    env_arguments = arguments_for(env, env_args, player_spec, opponent_spec, trust_code=trust_code)
     config.opponent = opponent_spec
     config.one_copy = env_arguments.one_copy
     result = evaluate_one(env, player_spec, config, env_arguments.initial, env_arguments.changes)

@@ -83,7 +83,9 @@ def evaluate_many(
         opponent = find_player(config.opponent, config.trust_code)
         config = replace(config, opponent=opponent)
         opponents = [(opponent.name, opponent.origin)]
-    env_arguments = agreed_arguments(env, env_args, [*origins.items(), *opponents])
+    env_arguments = agreed_arguments(
+        env, env_args, [*origins.items(), *opponents], config.trust_code
+    )
     scored: dict[tuple[object, str], RunReturns] = {}  # A run counts once, by its last player.
     config = replace(config, one_copy=env_arguments.one_copy)
     with Evaluator(env, config, env_arguments.initial, env_arguments.changes, human) as evaluator:

@@ -35,7 +35,7 @@ def play(
     seed = whole_number("seed", seed, 0, MAX_SEED)
     games = whole_number("games", games, most=MAX_EPISODES)
     opponent = find_with_simulations(player, simulations, trust_code)
-    env_arguments = arguments_for(env, env_args, opponent)
+    env_arguments = arguments_for(env, env_args, opponent, trust_code=trust_code)
     with environments.opened_to_play(
         env, games, env_arguments.initial, env_arguments.changes, shown=True
     ) as instance:

@@ -101,7 +101,7 @@ def record(
     # Minari can list no dataset while its folder has a visible draft, whose name is no id.
     kind = {"is_folder": not as_records, "hides_drafts": not as_records and goal.is_listed}
     output = Output(path, overwrite, holds_only_datasets, is_data=True, **kind)
-    env_arguments = arguments_for(env, env_args, player_spec, opponent_spec)
+    env_arguments = arguments_for(env, env_args, player_spec, opponent_spec, trust_code=trust_code)
     shown = player_spec.is_human or bool(opponent_spec and opponent_spec.is_human)
     with environments.opened(env, 1, env_arguments.initial, env_arguments.changes) as instance:
         size = sum(len(group.seats) * group.observations.bytes for group in instance.layout.groups)

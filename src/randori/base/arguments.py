@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from randori.base import secrets
-from randori.base.errors import UsageError
+from randori.base.errors import UsageError, brief
 from randori.base.types import State
 
 _LITERAL, _OBJECT = "$literal", "object"
@@ -82,6 +82,26 @@ def resolve(arguments: Mapping[str, Any]) -> dict[str, Any]:
     resolved = {name: _looked_up(name, value) for name, value in arguments.items()}
     secrets.remember(resolved)
     return resolved
+
+
+def refuse_references(arguments: Mapping[str, Any]) -> None:
+    """Refuse any `env:NAME` in arguments that come from a run which is not trusted.
+
+    Someone else's run could otherwise have the environment send a variable's value to them.
+    """
+
+    def has_reference(value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return any(map(has_reference, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, str) and bool(secrets.REFERENCE.fullmatch(value))
+
+    for name, value in arguments.items():
+        if has_reference(value):
+            raise UsageError(
+                f"The run's argument `{name}` is {brief(value)}, which would read your environment "
+                "variables. If you trust the run, pass --trust-code. Or give that argument with "
+                "--env-arg."
+            )
 
 
 def masked_within(tree: Any) -> Any:

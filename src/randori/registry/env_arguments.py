@@ -34,16 +34,19 @@ class EnvArguments:
 
 
 def arguments_for(
-    env: EnvLike, given: Mapping[str, Any] | None, *players: PlayerSpec | None
+    env: EnvLike, given: Mapping[str, Any] | None, *players: PlayerSpec | None, trust_code: bool
 ) -> EnvArguments:
     """The `agreed_arguments` of players that have been looked up."""
     return agreed_arguments(
-        env, given or {}, [(p.name, p.origin) for p in players if p is not None]
+        env, given or {}, [(p.name, p.origin) for p in players if p is not None], trust_code
     )
 
 
 def agreed_arguments(
-    env: EnvLike, given: Mapping[str, Any], origins: Iterable[tuple[str, Origin | None]]
+    env: EnvLike,
+    given: Mapping[str, Any],
+    origins: Iterable[tuple[str, Origin | None]],
+    trust_code: bool,
 ) -> EnvArguments:
     """The `given` arguments, and each other with which the named players trained on `env`.
 
@@ -59,7 +62,10 @@ def agreed_arguments(
         if not all(arguments.same_task(value, other, unknown=True) for other in values.values()):
             raise _disagreement_error(key, values)
         with error_context(first):
-            inherited |= arguments.recall(value)
+            recalled = arguments.recall(value)
+            if not (trust_code or runs[first].is_trusted):
+                arguments.refuse_references(recalled)
+            inherited |= recalled
     if inherited:
         who = next(iter(runs)) if len(runs) == 1 else "the players"
         stated = listed(EnvArguments(inherited, {}).shown())

@@ -48,6 +48,7 @@ class Origin:
     record: RunRecord
     env_changes: State | None  # Arguments from stages and callbacks, or None if they are unknown.
     iteration: int
+    is_trusted: bool = False  # Whether this process is training it, and so has run its code.
 
 
 def read_origin(checkpoint: Path) -> Origin | None:

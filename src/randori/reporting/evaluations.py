@@ -7,7 +7,7 @@ from typing import Any
 
 from randori.agents.loading import agent_from
 from randori.api.evaluate import EvalConfig, Evaluator, runner_for
-from randori.base import imports, secrets, user_code
+from randori.base import arguments, imports, secrets, user_code
 from randori.base.errors import UsageError
 from randori.base.text import listed
 from randori.base.types import State
@@ -54,6 +54,10 @@ class RunEvaluator:
         self._changes = {
             name: v for name, v in curriculum_changes.items() if name not in request.env_args
         }
+        if not config.trust_code:
+            stored = {k: v for k, v in self._arguments.items() if k not in request.env_args}
+            arguments.refuse_references(stored)
+            arguments.refuse_references(self._changes)
         shown_arguments = listed(EnvArguments(self._arguments, self._changes).shown())
         self.task = ", ".join(filter(None, ["" if is_own_env else env_name, shown_arguments]))
         self._player = spec_of_agent(

@@ -75,7 +75,7 @@ def exploit(
     found = find_with_simulations(player, simulations, trust_code)
     if found.is_human:
         raise UsageError("A human player's exploitability cannot be measured. Use `randori play`.")
-    task = arguments_for(env, env_args, found)
+    task = arguments_for(env, env_args, found, trust_code=trust_code)
     with environments.opened(env, 1, task.initial, task.changes) as one:
         named_player, seats = found.seat(one), one.layout.seats
         EnvRunner(one, [named_player])  # It must fit every seat.

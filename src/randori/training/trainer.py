@@ -292,7 +292,7 @@ class Trainer:
         """A copy of the agent as it is now, which further training leaves alone."""
         loop = self._loop
         changes = secrets.masked(loop.setup.env_changes)
-        origin = Origin(loop.record.masked(), changes, loop.result["iteration"])
+        origin = Origin(loop.record.masked(), changes, loop.result["iteration"], is_trusted=True)
         return with_origin(loop.setup.agent(), origin)
 
     def train(self) -> dict[str, Any]:

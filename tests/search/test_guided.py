@@ -29,10 +29,12 @@ class FakeModel:
     def __init__(self, node, roots):
         self.node, self.paths, self.calls = node, [[(root,) for root in roots]], 0
 
+    has_chance = False
+
     def roots(self):
         return self.leaves()
 
-    def expand(self, parents, actions, node):
+    def expand(self, parents, actions, draws, node):
         self.calls += 1
         moves = enumerate(zip(parents, actions.tolist(), strict=True))
         self.paths.append([(*self.paths[parent][row], action) for row, (parent, action) in moves])

@@ -12,13 +12,13 @@ import numpy as np
 
 from randori.agents import saving
 from randori.agents.agent import Agent, checked_mask, checked_row
+from randori.agents.compiled_simulator import BoardSimulator
+from randori.agents.learned_model import LearnedModel
 from randori.agents.muzero_model import MuZeroConfig, MuZeroModel
 from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.agents.search_fairness import require_no_hidden_chance
 from randori.agents.search_models import (
-    BoardSimulator,
     GameStateSimulator,
-    LearnedModel,
     SnapshotSimulator,
     no_rules_error,
 )
@@ -194,9 +194,7 @@ class SearchAgent(Agent):
                     is_compiled=True,
                 )
             return run(
-                lambda rows, *roots: GameStateSimulator(
-                    states[rows], rng_states[rows], weights, *roots
-                ),
+                lambda rows, *roots: GameStateSimulator(states[rows], weights, *roots),
                 is_compiled=False,
             )
 

@@ -12,21 +12,20 @@ import numpy as np
 
 from randori.agents.muzero_model import MuZeroModel
 from randori.base.errors import UsageError
-from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.adapters.user_game import UserGameState
-from randori.envs.boards import Board
+from randori.envs.chance import CERTAIN
 from randori.envs.env import Step
-from randori.envs.game_state import CHANCE, OVER, GameState, generator
+from randori.envs.game_state import OVER, GameState
 from randori.envs.reward_components import own_weight
 from randori.maths.rng import branch
-from randori.search.guided import ModelOutput
-
-_MIN_REACH_PROB = 0.02  # A node that the game is less likely to reach is taken as terminal.
+from randori.search.guided import NO_SPANS, ModelOutput
 
 
-class _NetworkRoots:
+class NetworkRoots:
     """The roots of a model, from `model_input` [root] and `legal` [root, move]."""
+
+    has_chance = False
 
     def __init__(self, model: MuZeroModel, model_input: Array, legal: Array, nodes: int) -> None:
         self._model = model
@@ -43,38 +42,7 @@ class _NetworkRoots:
         return self._roots
 
 
-class LearnedModel(_NetworkRoots):
-    """MuZero's learned model of a game.
-
-    Below the root it is told nothing: not what is legal, who moves or when the game ends. A node's
-    rewards and values are weighted by the predicted probability that the game gets that far.
-    """
-
-    def __init__(self, model: MuZeroModel, model_input: Array, legal: Array, nodes: int) -> None:
-        super().__init__(model, model_input, legal, nodes)
-        self._states = np.empty((nodes, *self._root_states.shape), np.float32)
-        self._movers = np.empty((nodes, len(model_input)), np.intp)
-        self._reach_probs = np.ones((nodes, len(model_input)), np.float32)
-        self._states[0], self._movers[0] = self._root_states, self._roots.movers
-
-    def expand(self, parents: Array, actions: Array, node: int) -> ModelOutput:
-        model, seats = self._model, self._model.seats
-        states = self._states[parents, self._rows]
-        before = self._movers[parents, self._rows]
-        self._states[node], dynamics_logits, prediction_logits = model.network.recurrent_inference(
-            states, actions
-        )
-        rewards = model.support.read(dynamics_logits, 0, seats, before)
-        movers = _next_movers(dynamics_logits, seats, before, self._reach_probs, parents, node)
-        logits, values = model.decode(prediction_logits, movers, None)
-        rewards *= self._reach_probs[parents, self._rows, None]
-        values *= self._reach_probs[node, :, None]
-        self._movers[node] = movers
-        is_terminal = self._reach_probs[node] < _MIN_REACH_PROB
-        return ModelOutput(logits, values, rewards, np.where(is_terminal, OVER, movers))
-
-
-class _Simulator(_NetworkRoots, abc.ABC):
+class Simulator(NetworkRoots, abc.ABC):
     """AlphaZero's model: the real rules, with the network's priors and values.
 
     The rewards are weighted by `reward_weights`, as were those that the values were learned from.
@@ -96,10 +64,11 @@ class _Simulator(_NetworkRoots, abc.ABC):
         self._legal = np.ones_like(legal)
         self._rewards = np.zeros_like(self._roots.rewards)
         self._movers = np.zeros_like(self._roots.movers)
+        self._spans = np.tile(CERTAIN, (len(legal), 1)) if self.has_chance else NO_SPANS
         self._truncated = np.zeros(len(legal), bool)  # Over by a time limit, so it has a value.
 
-    def expand(self, parents: Array, actions: Array, node: int) -> ModelOutput:
-        self._move(parents, actions, node)
+    def expand(self, parents: Array, actions: Array, draws: Array, node: int) -> ModelOutput:
+        self._move(parents, actions, draws, node)
         model = self._model
         over = self._movers == OVER
         seats = self._movers.clip(0)
@@ -107,48 +76,32 @@ class _Simulator(_NetworkRoots, abc.ABC):
         _, prediction_logits = model.network.initial_inference(model.inputs(model_input))
         logits, values = model.decode(prediction_logits, seats, self._legal | over[:, None])
         values[over & ~self._truncated] = 0
-        return ModelOutput(logits, values, self._rewards, self._movers)
+        return ModelOutput(logits, values, self._rewards, self._movers, self._spans)
 
     @abc.abstractmethod
-    def _move(self, parents: Array, actions: Array, node: int) -> None:
+    def _move(self, parents: Array, actions: Array, draws: Array, node: int) -> None:
         """Make `actions` [root] in the states of `parents` [root], and keep those as `node`."""
 
 
-class BoardSimulator(_Simulator):
-    """A simulator of the built-in boards, on which all the roots move in one kernel."""
+class GameStateSimulator(Simulator):
+    """A simulator of any game with rules."""
 
-    def __init__(self, boards: Sequence[Board], *arguments: Any) -> None:
+    has_chance = True
+
+    def __init__(self, positions: Sequence[GameState], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._template = boards[0]
-        self._boards = np.empty((self._nodes, len(boards), 4), np.int64)
-        self._boards[0] = [board[4:] for board in boards]
-
-    def _move(self, parents: Array, actions: Array, node: int) -> None:
-        outputs = self._observations, self._legal, self._rewards, self._movers
-        _move_on_boards(self._template, self._boards, parents, actions, node, *outputs)
-        self._rewards *= self._own_weight
-
-
-class GameStateSimulator(_Simulator):
-    """A simulator of any game with rules. Chance is sampled once for each node."""
-
-    def __init__(self, positions: Sequence[GameState], rng_states: Array, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._rng_states = rng_states
         self._positions = [[each] for each in positions]
         self._payoffs_at = np.empty((self._nodes, *self._rewards.shape))
         self._payoffs_at[0] = [self._payoffs(each) for each in positions]
 
-    def _move(self, parents: Array, actions: Array, node: int) -> None:
+    def _move(self, parents: Array, actions: Array, draws: Array, node: int) -> None:
         obs_spec = self._model.group.observations
         payoffs, movers = [], []
         self._legal[:] = False
         pairs = zip(parents.tolist(), actions.tolist(), strict=True)
         for row, (parent, action) in enumerate(pairs):
-            position = self._positions[row][parent].after(action)
-            while (mover := position.mover()) == CHANCE:
-                rng = generator(self._rng_states, row)
-                position = position.after(rng.choices(position.legal(), position.chances())[0])
+            position = self._positions[row][parent].sample(action, draws[row])
+            mover, self._spans[row] = position.mover(), position.span()
             self._positions[row].append(position)
             payoffs.append(self._payoffs(position))
             movers.append(mover)
@@ -166,7 +119,7 @@ class GameStateSimulator(_Simulator):
         return payoffs
 
 
-class SnapshotSimulator(_Simulator):
+class SnapshotSimulator(Simulator):
     """A simulator of an environment whose `snapshot` is arrays [copy, ...].
 
     The roots are its `copies` [root]. It is stepped itself, so restore it afterwards. The
@@ -184,7 +137,7 @@ class SnapshotSimulator(_Simulator):
         }
         self._padding = np.resize(self._rows, env.copies)  # Every copy must take a legal step.
 
-    def _move(self, parents: Array, actions: Array, node: int) -> None:
+    def _move(self, parents: Array, actions: Array, draws: Array, node: int) -> None:
         model, rows, padding = self._model, self._rows, self._padding
         snapshot = {name: each[parents, rows][padding] for name, each in self._saved.items()}
         if "streams" in snapshot:
@@ -215,46 +168,3 @@ def no_rules_error() -> UsageError:
         "give them, as do OpenSpiel's games, and a randori.Game with `perfect_information = True`. "
         "Use `muzero`, which learns the rules."
     )
-
-
-@kernel
-def _next_movers(
-    dynamics_logits: Array, seats: int, before: Array, reach_probs: Array, parents: Array, node: int
-) -> Array:
-    """The likeliest seats [root] to move after those `before`. It writes `reach_probs[node]`."""
-    movers = np.empty_like(before)
-    for root in range(len(before)):
-        logits = dynamics_logits[root, -seats - 1 :]  # `DynamicsHeads.mover_logits`
-        passed = 0  # The places that the turn moves on by.
-        going_on = 0.0  # The probability that the game continues.
-        for seat in range(seats):
-            passed = seat if logits[seat] > logits[passed] else passed
-            going_on += np.exp(logits[seat] - logits[seats])
-        movers[root] = (before[root] + passed) % seats
-        reach_probs[node, root] = reach_probs[parents[root], root] * (1 - 1 / (1 + going_on))
-    return movers
-
-
-@kernel
-def _move_on_boards(
-    template: Board,
-    boards: Array,
-    parents: Array,
-    actions: Array,
-    node: int,
-    planes: Array,
-    legal: Array,
-    rewards: Array,
-    movers: Array,
-) -> None:
-    """Make each root's move, and write the new boards and the last four arrays."""
-    rows, columns, line, falls = template[:4]
-    for root in range(len(parents)):
-        mine, theirs, moves, won = boards[parents[root], root]
-        board = Board(rows, columns, line, falls, mine, theirs, moves, won).after(actions[root])
-        boards[node, root] = board[4:]
-        board.draw(planes[root], board.moves & 1)
-        for action in range(board.actions()):
-            legal[root, action] = board.cell(action) != 0
-        rewards[root, 0], rewards[root, 1] = board.payoff(0), board.payoff(1)
-        movers[root] = board.mover()

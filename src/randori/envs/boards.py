@@ -11,6 +11,7 @@ import numpy as np
 
 from randori.base.kernels import share_methods
 from randori.base.types import Array
+from randori.envs.chance import CERTAIN, Span
 from randori.envs.game_state import OVER
 from randori.maths.rng import uniform
 
@@ -66,6 +67,12 @@ class Board(NamedTuple):
         rows, columns, line, falls = self[:4]
         return Board(rows, columns, line, falls, self.theirs, mine, self.moves + 1, int(won != 0))
 
+    def sample(self, action: int, draw: float) -> "Board":
+        return self.after(action)
+
+    def span(self) -> Span:
+        return CERTAIN
+
     def payoff(self, seat: int) -> float:
         return float(-self.won if seat == self.moves & 1 else self.won)
 
@@ -95,4 +102,4 @@ class Board(NamedTuple):
 
 
 share_methods(Board, "actions", "bit", "cell", "draw")
-share_methods(Board, "mover", "legal", "chances", "after", "payoff", "playout")
+share_methods(Board, "mover", "legal", "after", "sample", "span", "payoff", "playout")

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 from randori.base.errors import UsageError
 from randori.base.types import Array
+from randori.envs.chance import Span
 from randori.maths.rng import bits
 
 CHANCE, OVER = -1, -2  # In place of a seat to move.
@@ -18,6 +19,7 @@ class GameState(Protocol):
     """One moment of a game with discrete actions. It never changes.
 
     Seats that move at once do so here in turn, each knowing nothing of the others' actions.
+    Searches move by `sample`, and so never meet CHANCE. Exact solutions move by `after`.
     """
 
     def mover(self) -> int:
@@ -30,7 +32,16 @@ class GameState(Protocol):
         """At CHANCE, the probability of each of `legal`."""
 
     def after(self, action: int) -> Self:
-        """The position that `action` leads to."""
+        """The position that `action` leads to, which is at CHANCE if that moves next.
+
+        Raises `UnlistedChanceError` if the move has chance in it that is not listed so.
+        """
+
+    def sample(self, action: int, draw: float) -> Self:
+        """The next position that is not at CHANCE. `draw`, from [0, 1), settles any on the way."""
+
+    def span(self) -> Span:
+        """The draws for which `sample` gives this position. See `randori.envs.chance`."""
 
     def payoff(self, seat: int) -> float:
         """The return of `seat` so far."""
@@ -63,6 +74,10 @@ class Rules:
 
 class HiddenChanceError(UsageError):
     """The error for a game whose randomness a search could foresee but not resample."""
+
+
+class UnlistedChanceError(UsageError):
+    """The error for a move whose outcome is random, where one certain outcome is needed."""
 
 
 @runtime_checkable

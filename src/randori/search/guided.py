@@ -15,7 +15,15 @@ from randori.base.types import Array
 from randori.maths.sampling import NO_MASKS, softmax
 from randori.search.gumbel import Gumbel
 from randori.search.puct import PUCT
-from randori.search.tree import Tree, expand_and_backup, principal_variation, root_values
+from randori.search.tree import (
+    Tree,
+    expand_and_backup,
+    principal_variation,
+    root_values,
+    write_draws,
+)
+
+NO_SPANS = np.zeros((0, 2))
 
 
 class ModelOutput(NamedTuple):
@@ -25,16 +33,24 @@ class ModelOutput(NamedTuple):
     values: Array  # [root, seat] the expected return from the node on
     rewards: Array  # [root, seat] for reaching it
     movers: Array  # [root] the seat to move at a decision node, or OVER at a terminal one
+    # [root, 2] float64: the draws that give the same node, as in `randori.envs.chance`. A model
+    # with no chance in it gives no rows.
+    spans: Array = NO_SPANS
 
 
 class Model(Protocol):
     """A game as a search sees it, by its real rules or learned ones. It keeps the nodes' states."""
 
+    has_chance: bool  # Whether it may. If not, its `draws` mean nothing.
+
     def roots(self) -> ModelOutput:
         """Node 0 of each tree."""
 
-    def expand(self, parents: Array, actions: Array, node: int) -> ModelOutput:
-        """The nodes that `actions` [root] lead to from `parents` [root], to be kept as `node`."""
+    def expand(self, parents: Array, actions: Array, draws: Array, node: int) -> ModelOutput:
+        """The nodes that `actions` lead to from `parents`, to be kept as `node`.
+
+        `draws`, from [0, 1), settle any chance in the moves. All three are [root].
+        """
 
 
 class SearchRule(Protocol):
@@ -70,7 +86,7 @@ class SearchOutput(NamedTuple):
     values: Array  # [root, seat] of following that policy
     visits: Array  # [root, action]
     depths: Array  # [root] of the deepest node
-    lines: Array  # [root, move] the principal variation, and then -1
+    lines: Array  # [root, move] the principal variation up to any chance, and then -1
 
     @classmethod
     def join(cls, parts: Sequence["SearchOutput"]) -> "SearchOutput":
@@ -91,11 +107,13 @@ def search(
     """Search from each of the model's roots, with one call to it for each simulation.
 
     Normalising never divides Q-values by less than `min_q_range`. With a `temperature` the search
-    explores, drawing from each root's own entry of `rng_states`. With none it draws nothing.
+    explores, drawing from each root's own entry of `rng_states`. With none it is random only if
+    the model has chance, and `rng_states` do not change.
     """
     roots = model.roots()
     num_roots, num_actions = roots.logits.shape
     tree = Tree.allocate(num_roots, config.simulations + 1, num_actions, roots.values.shape[1])
+    tree.seeds[:] = rng_states.view(np.int64)
     parents, actions = np.zeros((2, num_roots), np.intp)
     gamma = float(config.gamma)
     action_edges = np.array([0, num_actions])
@@ -109,7 +127,9 @@ def search(
     rule = _make_rule(config, tree, roots.logits > -np.inf, rng_states, temperature, min_q_range)
     for simulation in range(config.simulations):
         rule.select(simulation, parents, actions)
-        add(model.expand(parents, actions, simulation + 1), simulation + 1)
+        if model.has_chance:
+            write_draws(tree, parents, actions)
+        add(model.expand(parents, actions, tree.draws, simulation + 1), simulation + 1)
 
     policies, best = rule.finish()
     depths, lines = principal_variation(tree.edges, tree.nodes, best)

@@ -93,7 +93,7 @@ def _select(
     parents: Array,
     actions: Array,
 ) -> None:
-    edges, nodes, values, q_bounds, _, active = tree
+    edges, nodes, values, q_bounds, active = tree[:5]
     count = begin_descent(active, parents)
     while count:
         for i in range(count):
@@ -108,7 +108,7 @@ def _select(
                 actions[root] = _root_action(own_edges, scores, noise[root], visits, visits)
             else:
                 actions[root] = _interior_action(own_edges, scores, here["visits"])
-        count = descend(edges, nodes, active, count, parents, actions)
+        count = descend(tree, count, parents, actions)
 
 
 @kernel

@@ -72,7 +72,7 @@ class PUCT:
 def _select(
     tree: Tree, min_q_range: float, c1: float, visit_terms: Array, parents: Array, actions: Array
 ) -> None:
-    edges, nodes, values, q_bounds, _, active = tree
+    edges, nodes, values, q_bounds, active = tree[:5]
     count = begin_descent(active, parents)
     while count:
         for i in range(count):
@@ -85,7 +85,7 @@ def _select(
             scale = q_range(q_bounds, root, seat, min_q_range)
             bonus_weight = scale * visit_terms[visits, 0] * (c1 + visit_terms[visits, 1])
             actions[root] = _best_action(edges[node, root], mean_value, bonus_weight)
-        count = descend(edges, nodes, active, count, parents, actions)
+        count = descend(tree, count, parents, actions)
 
 
 @inner

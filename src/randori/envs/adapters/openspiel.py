@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 
 from randori.base.errors import BrokenEnvError, UsageError, unknown
 from randori.base.types import Array
-from randori.envs import game_state
+from randori.envs import chance, game_state
 from randori.envs.adapters.python_games import ReplayableGame, StepWriter, seat_groups
 from randori.envs.env import EnvSpec
 from randori.envs.game_state import CHANCE, MAX_PLIES, OVER, HiddenChanceError, Rules
@@ -149,6 +149,7 @@ class OpenSpielState:
         player = state.current_player()
         self._at_once = player == pyspiel.PlayerId.SIMULTANEOUS
         self._mover: int = player
+        self._span = chance.CERTAIN
         if self._at_once:
             self._mover = len(chosen)
         elif player < CHANCE:
@@ -164,12 +165,28 @@ class OpenSpielState:
         return actions
 
     def chances(self) -> Sequence[float]:
-        return [chance for _, chance in self._state.chance_outcomes()]
+        return [prob for _, prob in self._state.chance_outcomes()]
 
     def after(self, action: int) -> "OpenSpielState":
         if self._at_once:
             return OpenSpielState(self._spiel, self._state, (*self._chosen, action))
         return OpenSpielState(self._spiel, self._state.child(action))
+
+    def sample(self, action: int, draw: float) -> "OpenSpielState":
+        position = self.after(action)
+        if position._mover != CHANCE:
+            return position
+        state, choices = position._state, [0.0] * chance.CHANCE_SIZE
+        chance.begin(choices, draw)
+        while state.is_chance_node():
+            outcomes, probs = _listed_outcomes(state)
+            state.apply_action(outcomes[chance.pick_weighted(choices, probs)])
+        position = OpenSpielState(self._spiel, state)
+        position._span = chance.span_of(choices)
+        return position
+
+    def span(self) -> chance.Span:
+        return self._span
 
     def payoff(self, seat: int) -> float:
         return float(self._state.player_return(seat))
@@ -179,9 +196,9 @@ class OpenSpielState:
         for _ in range(MAX_PLIES):
             if state.is_terminal():
                 return OpenSpielState(self._spiel, state)
-            chance = state.is_chance_node()
+            by_chance = state.is_chance_node()
             state.apply_action(
-                _outcome(state, rng) if chance else rng.choice(state.legal_actions())
+                _outcome(state, rng) if by_chance else rng.choice(state.legal_actions())
             )
         raise game_state.endless()
 
@@ -271,8 +288,12 @@ class OpenSpielGame(ReplayableGame):
                 writer.request_action(seat, spiel.observe(state, seat), mask)
 
 
-def _outcome(state: Any, rng: random.Random) -> int:
+def _listed_outcomes(state: Any) -> tuple[Sequence[int], Sequence[float]]:
     if not (listed := state.chance_outcomes()):
         raise BrokenEnvError("A chance node has no outcomes. Check the game's parameters.")
-    outcomes, chances = zip(*listed, strict=True)
-    return int(rng.choices(outcomes, chances)[0])
+    outcomes, probs = zip(*listed, strict=True)
+    return outcomes, probs
+
+
+def _outcome(state: Any, rng: random.Random) -> int:
+    return int(rng.choices(*_listed_outcomes(state))[0])

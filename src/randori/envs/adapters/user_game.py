@@ -18,6 +18,7 @@ from randori.envs.adapters.hidden_chance import (
     unrepeatable,
 )
 from randori.envs.adapters.python_games import ReplayableGame, StepWriter, hidden_by, seat_groups
+from randori.envs.chance import CERTAIN, Span
 from randori.envs.env import EnvSpec, Symmetry
 from randori.envs.game import Game
 from randori.envs.game_state import MAX_PLIES, OVER, Rules
@@ -86,6 +87,12 @@ class UserGameState(NamedTuple):
 
     def after(self, action: int) -> "UserGameState":
         return UserGameState(self.lookahead, self.seed, [*self.history, action])
+
+    def sample(self, action: int, draw: float) -> "UserGameState":
+        return self.after(action)
+
+    def span(self) -> Span:
+        return CERTAIN
 
     def payoff(self, seat: int) -> float:
         return self._reached().returns[seat]

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 from randori.base.kernels import jitable, kernel
 from randori.base.types import Array, State
+from randori.envs.chance import CERTAIN, Span
 from randori.envs.env import Env, EnvSpec, Pausing, SeatGroup, Step, Symmetry
 from randori.envs.game_state import OVER, Rules, generator
 
@@ -30,6 +31,12 @@ class Hands(NamedTuple):
 
     def after(self, action: int) -> "Hands":
         return Hands((*self.chosen, action))
+
+    def sample(self, action: int, draw: float) -> "Hands":
+        return self.after(action)
+
+    def span(self) -> Span:
+        return CERTAIN
 
     def payoff(self, seat: int) -> float:
         return _payoff(self.chosen[seat], self.chosen[1 - seat]) if self.mover() == OVER else 0.0

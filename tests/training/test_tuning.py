@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 from fake_envs import Match
+from helpers import flat_weights, metric_lines, timeless
 from population import population
 from sweep import sweep
 
@@ -24,11 +26,23 @@ def test_the_example_sweep_finds_the_rate_that_learns_with_a_worker_in_each_tria
 
 @pytest.mark.slow
 def test_in_the_example_population_a_weak_trial_takes_over_a_strong_ones_weights(nodes):
-    results = population(Match, steps=3 * 4096, rates=(1e-9, 1e-3), generations=3)
+    """All of this holds whichever mutation Tune draws."""
+    results = population(Match, steps=2 * 4096, rates=(1e-9, 1e-3), generations=2)
     assert results.num_errors == 0
-    for result in results:
-        assert result.metrics["return_mean"] > 0.9
-        assert result.metrics["settings"]["lr"] > 1e-5
+    weak, strong = trials = sorted(results, key=lambda result: result.metrics["trial_id"])
+    taken, kept = (list(map(timeless, metric_lines(each.checkpoint.path))) for each in trials)
+    assert taken[:2] == kept[:2]  # The first generation, which the weak one has from the strong.
+    # Each then plays once more before it learns, and only the same weights play alike.
+    assert taken[2]["return_mean"] == kept[2]["return_mean"] > 0.5  # Chance is a third.
+    assert not np.array_equal(*(flat_weights(randori.load(r.checkpoint.path)) for r in trials))
+
+    assert strong.metrics["settings"] == {"lr": 1e-3, "gamma": 0.99}
+    assert weak.metrics["settings"] == {
+        "lr": weak.config["lr"],
+        "gamma": min(weak.config["gamma"], 1),
+    }
+    assert [line["lr"] for line in taken] == [1e-3] * 2 + [weak.config["lr"]] * 2
+    assert 1e-4 <= weak.config["lr"] != 1e-3
 
 
 @pytest.mark.parametrize("asked", [{"worker_cpus": 4}, {"worker_gpus": 2}])

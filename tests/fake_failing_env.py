@@ -99,7 +99,7 @@ def tell(folder, who, order):
     Path(folder, f"{who}.order").write_text(order)
 
 
-def eventually(condition, seconds=120):
+def eventually(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

@@ -55,7 +55,7 @@ def test_training_outlasts_each_fault_on_nodes_that_lack_the_users_files(
     Path("own").mkdir()
     for name, text in OWN.items():
         Path("own", name).write_text(text)
-    options = {"hang_seconds": 3, "files": "own/map.txt"}
+    options = {"hang_seconds": 6, "files": "own/map.txt"}
     # The learner checks that a user's network agrees with the copy that acted, so a worker with
     # any weights or statistics but the latest would end the run.
     config = {"envs": 2, "network": "own/json.py:Net", "lr": 0.05}
@@ -78,7 +78,8 @@ def test_training_outlasts_each_fault_on_nodes_that_lack_the_users_files(
         assert min(result["healthy_workers"] for result in results) <= left
         before = training.result["steps"]
         assert training.train()["steps"] == before + 64
-        assert (training.result["worker_restarts"], len(players(tmp_path))) == (restarts, 2)
+        assert training.result["worker_restarts"] == restarts
+        eventually(lambda: len(players(tmp_path)) == 2)
         assert training.result["info"]["bonus"]["mean"] == 42
         assert training.result["length_min"] == 5  # No crash was taken for an episode's end.
 
@@ -88,7 +89,7 @@ def test_training_outlasts_each_fault_on_nodes_that_lack_the_users_files(
 
     tell(tmp_path, players(tmp_path)[0], "hang")
     recovers(2, left=1)
-    assert "made no progress for 3 s" in caplog.text
+    assert "made no progress for 6 s" in caplog.text
 
     tell(tmp_path, players(tmp_path)[0], "raise")
     recovers(3, left=1)

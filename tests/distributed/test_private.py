@@ -1,5 +1,6 @@
 """The private Ray, from outside the process that starts it."""
 
+import contextlib
 import ipaddress
 import os
 import signal
@@ -30,9 +31,10 @@ def home(tmp_path, monkeypatch):
 def confined(process):
     """The processes under `process` and Ray's folder, once they are seen to keep to loopback."""
     descendants = psutil.Process(process.pid).children(recursive=True)
-    sockets = [
-        s for each in [psutil.Process(process.pid), *descendants] for s in each.net_connections()
-    ]
+    sockets = []
+    for each in [psutil.Process(process.pid), *descendants]:
+        with contextlib.suppress(psutil.NoSuchProcess):  # Some last only a moment.
+            sockets += each.net_connections()
     assert sum(each.status == psutil.CONN_LISTEN for each in sockets) >= 4
     for end in (end for each in sockets for end in (each.laddr, each.raddr) if end):
         assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback

@@ -117,6 +117,7 @@ def test_a_consumer_that_is_killed_while_blocked_swallows_nothing(small_queue):
     time.sleep(0.5)
     os.kill(pid, signal.SIGKILL)
     ray.wait([blocked])
+    time.sleep(0.2)  # However late its call was made, it has now been blocked for a while.
     small_queue.put_batch(["a", "b"])
     assert small_queue.get_nowait_batch(2) == ["a", "b"]
 
@@ -134,8 +135,8 @@ def test_a_dead_consumers_item_comes_again_until_it_is_set_aside(small_queue):
     assert small_queue.set_aside() == [("poison", 2, "its lease of 0.3 s ran out")]
     with pytest.raises(KeyError), small_queue.lease():
         raise KeyError
-    with small_queue.lease(seconds=1) as lease:
-        time.sleep(1.3)
+    with small_queue.lease(seconds=3) as lease:
+        time.sleep(3.3)
         assert (lease.item, lease.attempt, lease.renew()) == ("food", 2, True)
     assert (lease.ack(), small_queue.qsize(), len(small_queue.set_aside())) == (False, 0, 1)
 

@@ -81,6 +81,7 @@ def test_any_pair_of_spaces_trains_saves_and_acts(observations, actions, config)
         with randori.Trainer("ppo", lambda: Anything(**env), small | config, out=run) as trainer:
             assert trainer.fit(iterations=2)["kl"] == pytest.approx(0, abs=1e-6)
         agent = randori.load(run)
+    observations.seed(0)
     assert actions.contains(agent.act(observations.sample())[0])
     for player in (agent, "random"):
         assert randori.evaluate(Anything, player, episodes=2, env_args=env).length_mean == 3

@@ -15,6 +15,13 @@ from randori.registry import environments, interference
 
 SMALL = {"rollout": 25, "hidden": [8]}
 
+NOISE = random.Random()  # Nothing that an environment is given can seed it.
+
+
+@pytest.fixture(autouse=True)
+def _same_noise():
+    NOISE.seed(0)
+
 
 class Cue(gymnasium.Env):
     """Pays 1 for repeating what it shows, ten times."""
@@ -59,7 +66,7 @@ class GlobalDraws(Cue):
 
 class Unseeded(Cue):
     def draw(self):
-        return np.random.default_rng().integers(2)
+        return NOISE.randrange(2)
 
 
 class Cycling(Cue):
@@ -96,7 +103,7 @@ class UnseededSharedClock(SharedClock):
     length = 10
 
     def draw(self):
-        return np.random.default_rng().random()
+        return NOISE.random()
 
 
 class UnseededSharedBody(Cue):
@@ -104,7 +111,7 @@ class UnseededSharedBody(Cue):
 
     def draw(self):
         if self.time == 0:
-            UnseededSharedBody.position = np.random.default_rng().random()
+            UnseededSharedBody.position = NOISE.random()
         return UnseededSharedBody.position
 
     def reset(self, **options):

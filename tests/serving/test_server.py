@@ -9,8 +9,10 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import fake_user_code
 import pytest
@@ -24,6 +26,7 @@ from randori import client as clients
 from randori.client import Client, EpisodeLostError, ServerError
 from randori.serving import app
 from randori.serving.online_training import ServedTrainer
+from randori.training.limits import Limits
 
 ROOT, MIXED = Path(__file__).parents[2], f"{fake_user_code.FILE}:Mixed"
 SEEN = {"left": [0.5], "right": [0.5], "more": [0, {"bits": [0, 1]}]}
@@ -336,15 +339,25 @@ def test_the_walk_through_and_the_example_simulator_work():
     spaces = ROOT / "examples/lander.toml"
     assert spaces.read_text().partition("\n")[2] in docs_page
     with serving(
-        "--learn", "ppo", "--spaces", spaces, "--out", "a", "--set", "rollout=8", "--seconds", 4
+        "--learn", "ppo", "--spaces", spaces, "--out", "a", "--set", "rollout=8"
     ) as server:
         walk = walk.replace("8000", str(server.port)).replace("curl", "curl --noproxy '*' -f")
         lines = subprocess.check_output(["sh", "-ec", walk], text=True)
         assert '{"action":' in lines
         assert len(simulator.fly(server.url, episodes=10)) == 10
-        # With no more calls, it must still come to its limit, and save.
-        wait_for(lambda: not server.health()["learning"], server.process)
+        wait_for(lambda: server.health()["iteration"], server.process)
+        assert server.stop() == 130
     assert metric_lines("a")[-1]["iteration"] == checkpoints("a")[-1] > 0
+
+
+def test_with_no_more_calls_a_learner_still_comes_to_its_time_limit_and_saves():
+    policy_server = mock.Mock()
+    with served.opened("a", served.CONFIG) as trainer:
+        served.play(trainer, 8)
+        trainer.train()
+        trainer.learn_from(policy_server, Limits(seconds=0.2), print, threading.Event())
+        assert policy_server.status["learning"] is False
+        assert metric_lines("a")[-1]["iteration"] == checkpoints("a")[-1] > 0
 
 
 @pytest.mark.slow

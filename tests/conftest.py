@@ -1,11 +1,17 @@
 import contextlib
+import functools
 import gc
 import itertools
 import os
+import random
 import shutil
 import signal
+import sys
+import zlib
 
+import numpy as np
 import pytest
+import ray_fork_server
 from hypothesis import settings
 
 import randori
@@ -26,6 +32,24 @@ settings.load_profile("seeded")
 gc.set_threshold(100_000)  # As the command does. Searching PyTorch for cycles is slow.
 _ray, _clusters = contextlib.ExitStack(), []
 
+# Processes that need a kernel at the same moment each compile it. So one begins with the contract,
+# which compiles most, and the other with what needs few. Ray's workers then find them all cached.
+_FIRST_GROUPS = ["contract", "packaging", "private", "mlflow", "server", "browser", "wandb", "ray"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share their imports and kernels, so by default one process runs them all."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+
+    def turn(item):
+        (group,) = item.get_closest_marker("xdist_group").args
+        return [*_FIRST_GROUPS, group].index(group)
+
+    items.sort(key=turn)
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item, nextitem):
@@ -44,6 +68,16 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path.as_posix()}/mlflow.db")
     for name in ("RANDORI_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / ".private" / name))
+
+
+@pytest.fixture(autouse=True)
+def _seeded(request):
+    """Libraries such as Tune draw from the global generators."""
+    seed = zlib.crc32(request.node.name.encode())
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 @pytest.fixture
@@ -93,14 +127,16 @@ def _cluster():
         from ray.cluster_utils import Cluster
 
         patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-        cluster = Cluster()
-        try:
-            quick = {"health_check_period_ms": 500}  # To notice a removed node sooner.
-            cluster.add_node(num_cpus=0, include_dashboard=False, _system_config=quick)
-            cluster.add_node(num_cpus=4, num_gpus=1)
-            ray.init(address=cluster.address, log_to_driver=False)
-            yield cluster
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
-            shutil.rmtree(folder, ignore_errors=True)
+        with ray_fork_server.serving(folder) as forked:
+            cluster = Cluster()
+            cluster.add_node = functools.partial(cluster.add_node, **forked)
+            try:
+                quick = {"health_check_period_ms": 500}  # To notice a removed node sooner.
+                cluster.add_node(num_cpus=0, include_dashboard=False, _system_config=quick)
+                cluster.add_node(num_cpus=4, num_gpus=1)
+                ray.init(address=cluster.address, log_to_driver=False)
+                yield cluster
+            finally:
+                ray.shutdown()
+                cluster.shutdown()
+                shutil.rmtree(folder, ignore_errors=True)

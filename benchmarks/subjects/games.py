@@ -86,9 +86,10 @@ def millions_of_steps(seed, copies=4096, steps=2000):
     from randori.agents.player import NamedPlayer
     from randori.collect.runner import EnvRunner
     from randori.envs.builtin import Connect4
+    from randori.envs.compiled_games.vector import CompiledGameVector
     from randori.players.scripts import RandomPlayer
 
-    env = Connect4(copies)
+    env = CompiledGameVector(Connect4(), copies)
     runner = EnvRunner(env, [NamedPlayer("random", RandomPlayer(env))])
     for _ in range(2):  # The first warms up.
         runner.reset(seed)
@@ -117,21 +118,26 @@ def duel_with_bot(seed, games):
     import pyspiel
 
     from randori.envs.builtin import Connect4
+    from randori.envs.compiled_games.kernel_state import kernel_state
+    from randori.envs.compiled_games.vector import CompiledGameVector
     from randori.search.mcts import mcts
+
+    def search(board):
+        root, _records = kernel_state(board.records, 1000, is_depth_first=False)
+        return mcts(root, 1000, (-1.0, 1.0), streams, 0, np.zeros(1, bool))[0]
 
     game, streams = pyspiel.load_game("connect_four"), np.array([seed], np.uint64)
     bot = pyspiel.MCTSBot(
         game, pyspiel.RandomRolloutEvaluator(1, seed), 2.0, 1000, 1000, True, seed, False
     )
-    mcts(Connect4.empty, 1, (-1.0, 1.0), streams, 0, stop := np.zeros(1, bool))
+    empty = CompiledGameVector(Connect4(), 1).rules.start
+    search(empty)
     points, seconds = 0, ([], [])
     for number in range(games):
-        state, board = game.new_initial_state(), Connect4.empty
+        state, board = game.new_initial_state(), empty
         while not state.is_terminal():
             ours, began = state.current_player() == number % 2, time.perf_counter()
-            action = (
-                mcts(board, 1000, (-1.0, 1.0), streams, 0, stop)[0] if ours else bot.step(state)
-            )
+            action = search(board) if ours else bot.step(state)
             seconds[not ours].append(time.perf_counter() - began)
             state.apply_action(action)
             board = board.after(action)

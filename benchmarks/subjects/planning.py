@@ -1,6 +1,5 @@
 """How well MuZero and AlphaZero play after a set time, with their presets and no expert data."""
 
-import functools
 import json
 import statistics
 from pathlib import Path
@@ -30,10 +29,17 @@ def lines_lost(agent, seat):
     import numpy as np
 
     from randori.envs.builtin.board_games import TicTacToe
+    from randori.envs.compiled_games.vector import CompiledGameVector
     from randori.envs.game_state import OVER
 
-    @functools.cache
+    counts = {}
+
     def count(board):
+        if board.knowledge() not in counts:
+            counts[board.knowledge()] = count_anew(board)
+        return counts[board.knowledge()]
+
+    def count_anew(board):
         if board.mover() == OVER:
             return np.array([board.payoff(seat) < 0, 1])
         moves = board.legal()
@@ -41,7 +47,7 @@ def lines_lost(agent, seat):
             moves = [agent.act(board.observation(), mask=np.isin(range(9), moves), seat=seat)[0]]
         return sum(count(board.after(move)) for move in moves)
 
-    return count(TicTacToe.empty).tolist()
+    return count(CompiledGameVector(TicTacToe(), 1).rules.start).tolist()
 
 
 def games_lost(run, bare=False):

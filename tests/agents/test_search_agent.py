@@ -10,10 +10,9 @@ from helpers import as_json, run
 
 import randori
 from randori import UsageError
-from randori.envs.builtin import TicTacToe
 from randori.nets.mlp import MLP
 
-EMPTY, ALL = TicTacToe.empty.observation(), np.ones(9, bool)
+EMPTY, ALL = np.zeros((2, 3, 3), np.int8), np.ones(9, bool)
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,12 @@
 import numpy as np
 import pyspiel
 import pytest
+from fake_compiled_games import start_of
 
 from randori.envs.builtin import BUILT_IN, Connect4, RockPaperScissors, TicTacToe
+from randori.envs.compiled_games.vector import CompiledGameVector
 from randori.envs.game_state import OVER
+from randori.maths.rng import spawn
 
 
 def any_legal(step, generator):
@@ -22,8 +25,13 @@ def planes_of(state, shape, seat):
 )
 @pytest.mark.slow
 def test_thousands_of_games_match_openspiel_move_for_move(name, theirs):
-    env, game, generator = BUILT_IN[name](50), pyspiel.load_game(theirs), np.random.default_rng(0)
-    step, states, outcomes = env.reset(None), [game.new_initial_state() for _ in range(50)], []
+    env = CompiledGameVector(BUILT_IN[name](), 50)
+    game, generator = pyspiel.load_game(theirs), np.random.default_rng(0)
+    step, states, outcomes = (
+        env.reset(spawn(0, 50)),
+        [game.new_initial_state() for _ in range(50)],
+        [],
+    )
     while len(outcomes) < 3000:
         actions = any_legal(step, generator)
         for copy, state in enumerate(states):
@@ -43,18 +51,18 @@ def test_thousands_of_games_match_openspiel_move_for_move(name, theirs):
 
 
 def test_tictactoe_has_its_known_number_of_positions():
-    seen, waiting = set(), [TicTacToe.empty]
+    seen, waiting = set(), [start_of(TicTacToe)]
     while waiting:
-        if (board := waiting.pop()) not in seen:
-            seen.add(board)
+        if (board := waiting.pop()).knowledge() not in seen:
+            seen.add(board.knowledge())
             waiting += [] if board.mover() == OVER else map(board.after, board.legal())
     assert len(seen) == 5478
 
 
 @pytest.mark.parametrize("kind", [TicTacToe, Connect4])
 def test_a_snapshot_brings_back_the_same_play_in_another_environment(kind):
-    env, other, generator = kind(30), kind(30), np.random.default_rng(0)
-    step = env.reset(None)
+    env, other = CompiledGameVector(kind(), 30), CompiledGameVector(kind(), 30)
+    step, generator = env.reset(spawn(0, 30)), np.random.default_rng(0)
     for _ in range(40):
         step = env.step([any_legal(step, generator)])
         again = other.restore(env.snapshot())
@@ -64,13 +72,22 @@ def test_a_snapshot_brings_back_the_same_play_in_another_environment(kind):
         np.testing.assert_array_equal(env.position(0).observation(), step.observations[0][0, seat])
 
 
+def test_a_snapshot_of_bare_bitboards_is_restored():
+    env = CompiledGameVector(TicTacToe(), 2)
+    centre = 1 << 5
+    step = env.restore({"boards": np.array([[0, centre, 1, 0], [0, 0, 0, 0]])})
+    assert step.acting.tolist() == [[False, True], [True, False]]
+    assert env.text(0, None) == "0 1 2\n3 X 5\n6 7 8"
+    assert step.masks[0][0, 1].tolist() == [cell != 4 for cell in range(9)]
+
+
 @pytest.mark.parametrize(("kind", "count"), [(TicTacToe, 8), (Connect4, 2)])
 def test_a_symmetry_turns_a_game_into_an_equal_one(kind, count):
-    symmetries, generator = kind(1).symmetries(), np.random.default_rng(0)
+    symmetries, generator = CompiledGameVector(kind(), 1).symmetries(), np.random.default_rng(0)
     assert len({tuple(each.actions) for each in symmetries}) == count
     assert (np.diff(symmetries[0].observation) == 1).all()
     for symmetry in symmetries * 10:
-        board = turned = kind.empty
+        board = turned = start_of(kind)
         while board.mover() != OVER:
             action = int(generator.choice(board.legal()))
             board, turned = (
@@ -84,8 +101,8 @@ def test_a_symmetry_turns_a_game_into_an_equal_one(kind, count):
 
 
 def test_the_boards_are_drawn():
-    env = TicTacToe(1)
-    env.reset(None)
+    env = CompiledGameVector(TicTacToe(), 1)
+    env.reset(spawn(0, 1))
     for action in (4, 0):
         env.step([np.array([[action, action]])])
     assert env.text(0, None) == "O 1 2\n3 X 5\n6 7 8"

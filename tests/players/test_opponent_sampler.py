@@ -16,6 +16,7 @@ from randori.agents.player import ActOutput, NamedPlayer
 from randori.algorithms.ppo import PPOSettings
 from randori.collect.runner import EnvRunner
 from randori.envs.builtin import Connect4, TicTacToe
+from randori.envs.compiled_games.vector import CompiledGameVector
 from randori.players.batched_policies import BatchedPolicies
 from randori.players.opponent_sampler import (
     SELF_PLAY,
@@ -48,7 +49,7 @@ class RecordingOpponent:
 
 
 def test_an_opponent_keeps_its_seat_and_memory_for_a_whole_game_and_is_asked_in_batches():
-    env, seen = Connect4(200), collections.defaultdict(list)
+    env, seen = CompiledGameVector(Connect4(), 200), collections.defaultdict(list)
     opponent_sampler = OpponentSampler(env, MatchSpec(np.eye(2, dtype=bool), memory_size=1))
     players = {player_id: RecordingOpponent(player_id, seen) for player_id in (3, 5, 9)}
     settings = PPOSettings(rollout=50, hidden=(4,))
@@ -90,7 +91,7 @@ def test_batched_policies_play_just_as_each_would_alone(architecture, trainer):
     named_players = {
         n: NamedPlayer("agent", each.train() and each.agent) for n, each in enumerate(made)
     }
-    runner = EnvRunner(TicTacToe(100), [named_players[3]])
+    runner = EnvRunner(CompiledGameVector(TicTacToe(), 100), [named_players[3]])
     runner.reset(0)
     for _ in range(4):
         turn = runner.choose()[0].turn

@@ -16,11 +16,8 @@ from gymnasium.spaces import Box, Discrete
 import randori
 from randori import UsageError
 from randori.api import play as playing
-from randori.envs.builtin import Connect4
 from randori.players import searchers
 from randori.registry import environments
-from randori.search.mcts import mcts
-from randori.search.minimax import minimax
 from randori.toolkit import CompiledEnv, uniform
 
 TINY = {"envs": 4, "simulations": 4, "replay_fill": 50, "minibatch": 16, "eval_opponent": None}
@@ -306,17 +303,16 @@ def test_each_copy_of_an_agent_draws_fresh_samples_that_its_seed_repeats(algorit
         assert set(runs[0]) == {0, 1}
 
 
-@pytest.mark.parametrize(
-    ("search", "arguments"),
-    [(minimax, (64, 10**15)), (mcts, (10**15, (-1.0, 1.0), np.ones(1, np.uint64), 0))],
-)
-def test_ctrl_c_ends_a_compiled_search_that_would_never_finish(search, arguments):
-    search(Connect4.empty, *arguments, np.ones(1, bool))  # It is compiled by now.
+@pytest.mark.parametrize("searcher", ["minimax:64", "mcts:1000000"])
+def test_ctrl_c_ends_a_long_compiled_search(searcher, monkeypatch):
+    monkeypatch.setattr(searchers, "_MAX_COMPILED", 10**15)
+    quick = f"{searcher.partition(':')[0]}:1"
+    randori.evaluate("connect4", quick, episodes=1)  # It is compiled by now.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
-            searchers._run(search, Connect4.empty, False, *arguments)
+            randori.evaluate("connect4", searcher, episodes=1)
     finally:
         signal.signal(signal.SIGINT, before)
     for thread in threading.enumerate():

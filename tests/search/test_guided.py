@@ -7,6 +7,7 @@ import math
 import numpy as np
 import pyspiel
 import pytest
+from fake_compiled_games import start_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -207,7 +208,7 @@ def endings(start, played, count):
 @pytest.mark.parametrize("game", ["tictactoe", "dots_and_boxes"])
 def test_with_the_exact_model_it_agrees_with_minimax_whoever_moves_next(rule, game):
     if game == "tictactoe":
-        positions, width = endings(TicTacToe.empty, 4, 16), 9
+        positions, width = endings(start_of(TicTacToe), 4, 16), 9
     else:
         spiel = pyspiel.load_game(game)
         positions, width = (
@@ -232,7 +233,7 @@ def test_with_the_exact_model_it_agrees_with_minimax_whoever_moves_next(rule, ga
 @pytest.mark.parametrize("rule", RULES)
 def test_either_seat_wins_in_one_and_blocks(rule):
     lines = {(0, 3, 1, 4): 2, (0, 3, 1, 4, 8): 5, (0, 4, 8, 1): 7, (0, 4, 1): 2}
-    model = exact([after(TicTacToe.empty, line) for line in lines], 9)
+    model = exact([after(start_of(TicTacToe), line) for line in lines], 9)
     output = search(model, SearchConfig(rule, 200, 0.95), MIN_Q_RANGE, spawn(0, 4))
     assert output.actions.tolist() == list(lines.values())
 

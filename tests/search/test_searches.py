@@ -3,6 +3,7 @@ import functools
 import numpy as np
 import pyspiel
 import pytest
+from fake_compiled_games import run_compiled, start_of
 from fake_games import Nim
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,9 +18,10 @@ from randori.search.mcts import mcts
 from randori.search.minimax import minimax
 
 GO_ON = np.zeros(1, bool)
+compiled_minimax = functools.partial(run_compiled, minimax)
 
 
-def start_of(name):
+def spiel_start(name):
     game = pyspiel.load_game(name)
     return OpenSpielState(OpenSpielInfo(game), game.new_initial_state())
 
@@ -51,22 +53,22 @@ def plain_worth(position, seat, depth):
 
 
 def search_with(rollouts, position, seed=0, compiled=True):
-    search = mcts if compiled else mcts.py_func
+    search = functools.partial(run_compiled, mcts) if compiled else mcts.py_func
     return search(position, rollouts, (-1.0, 1.0), np.array([seed], np.uint64), 0, GO_ON)
 
 
 @pytest.mark.parametrize(
     ("start", "depth", "search"),
     [
-        (TicTacToe.empty, 4, minimax),
-        (Connect4.empty, 3, minimax),
-        (start_of("dots_and_boxes"), 3, minimax.py_func),
-        (start_of("pig(winscore=4,diceoutcomes=3,players=3)"), 4, minimax.py_func),
+        (TicTacToe, 4, compiled_minimax),
+        (Connect4, 3, compiled_minimax),
+        (spiel_start("dots_and_boxes"), 3, minimax.py_func),
+        (spiel_start("pig(winscore=4,diceoutcomes=3,players=3)"), 4, minimax.py_func),
     ],
 )
 @given(st.lists(st.integers(0, 20), max_size=25))
 def test_minimax_finds_what_a_plain_recursion_finds(start, depth, search, picks):
-    position = wander(start, picks)
+    position = wander(start_of(start) if isinstance(start, type) else start, picks)
     plain = np.array(
         [plain_worth(position.after(a), position.mover(), depth - 1) for a in position.legal()]
     )
@@ -78,24 +80,24 @@ def test_minimax_finds_what_a_plain_recursion_finds(start, depth, search, picks)
 @pytest.mark.parametrize(
     ("start", "line", "best"),
     [
-        (TicTacToe.empty, [0, 3, 1, 4], 2),  # The first seat wins, and need not block.
-        (TicTacToe.empty, [0, 3, 1, 4, 8], 5),  # The second wins.
-        (TicTacToe.empty, [0, 4, 1], 2),  # The second must block.
-        (TicTacToe.empty, [0, 4, 8, 1], 7),  # The first must.
-        (Connect4.empty, [0, 6, 0, 6, 0, 6], 0),
-        (Connect4.empty, [0, 6, 0, 6, 0], 0),
-        (Connect4.empty, [0, 6, 0, 6, 1, 6], 6),
+        (TicTacToe, [0, 3, 1, 4], 2),  # The first seat wins, and need not block.
+        (TicTacToe, [0, 3, 1, 4, 8], 5),  # The second wins.
+        (TicTacToe, [0, 4, 1], 2),  # The second must block.
+        (TicTacToe, [0, 4, 8, 1], 7),  # The first must.
+        (Connect4, [0, 6, 0, 6, 0, 6], 0),
+        (Connect4, [0, 6, 0, 6, 0], 0),
+        (Connect4, [0, 6, 0, 6, 1, 6], 6),
     ],
 )
 def test_both_searches_win_in_one_or_block_from_either_seat(start, line, best):
-    position = after(start, line)
-    assert position.legal()[np.argmax(minimax(position, 2, 10**6, GO_ON))] == best
+    position = after(start_of(start), line)
+    assert position.legal()[np.argmax(compiled_minimax(position, 2, 10**6, GO_ON))] == best
     assert {search_with(500, position, seed)[0] for seed in range(10)} == {best}
 
 
 @given(st.lists(st.integers(0, 20), min_size=7, max_size=9))
 def test_mcts_proves_what_minimax_finds_where_a_seat_may_move_twice(picks):
-    position = wander(start_of("dots_and_boxes"), picks)
+    position = wander(spiel_start("dots_and_boxes"), picks)
     exact = dict(
         zip(
             position.legal(),
@@ -108,7 +110,7 @@ def test_mcts_proves_what_minimax_finds_where_a_seat_may_move_twice(picks):
 
 
 def test_mcts_is_the_same_compiled_and_interpreted():
-    position = after(Connect4.empty, [3, 3])
+    position = after(start_of(Connect4), [3, 3])
     found = search_with(200, position)
     assert found == search_with(200, position, compiled=False)
     assert sum(found[3]) == 200

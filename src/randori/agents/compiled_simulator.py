@@ -6,46 +6,72 @@ from typing import Any
 import numpy as np
 
 from randori.agents.search_models import Simulator
-from randori.base.kernels import kernel
+from randori.base.kernels import lean_kernel
 from randori.base.types import Array
-from randori.envs.boards import Board
+from randori.envs.chance import span_of
+from randori.envs.compiled_games import kernels
+from randori.envs.compiled_games.position import CompiledPosition, Line, explaining
+from randori.envs.game_state import OVER
 
 
-class BoardSimulator(Simulator):
-    """A simulator of the built-in boards, on which all the roots move in one kernel."""
+class CompiledSimulator(Simulator):
+    """A simulator of a `CompiledGame`, in which all the roots move in one kernel."""
 
-    def __init__(self, boards: Sequence[Board], *arguments: Any) -> None:
+    def __init__(self, positions: Sequence[CompiledPosition], *arguments: Any) -> None:
+        self._definition = positions[0].definition
+        self.has_chance = self._definition.has_chance
         super().__init__(*arguments)
-        self._template = boards[0]
-        self._boards = np.empty((self._nodes, len(boards), 4), np.int64)
-        self._boards[0] = [board[4:] for board in boards]
+        self._positions = positions
+        self._records = np.empty((self._nodes, len(positions)), self._definition.record)
+        # Joined as bytes, since NumPy would compare the records' types field by field.
+        joined = b"".join([each.records.tobytes() for each in positions])
+        self._records[0] = np.frombuffer(joined, self._definition.record)
+        self._moves = np.zeros((self._nodes, len(positions), 2), np.int32)  # Parent and action.
+        self._current = np.zeros(1, np.int64)  # The root that the kernel is at.
 
     def _move(self, parents: Array, actions: Array, draws: Array, node: int) -> None:
-        outputs = self._observations, self._legal, self._rewards, self._movers
-        _move_on_boards(self._template, self._boards, parents, actions, node, *outputs)
-        self._rewards *= self._own_weight
+        inputs = parents, actions, draws, node, self._own_weight
+        outputs = self._observations, self._legal, self._rewards, self._movers, self._spans
+        with explaining(self._definition, lambda: self._line(node, int(self._current[0]))):
+            _move_roots(self._records, self._moves, *inputs, *outputs, self._current)
+
+    def _line(self, node: int, root: int) -> Line:
+        actions = []
+        while node:
+            node, action = self._moves[node, root].tolist()
+            actions.append(action)
+        return Line(actions[::-1], self._positions[root].line)
 
 
-@kernel
-def _move_on_boards(
-    template: Board,
-    boards: Array,
+@lean_kernel
+def _move_roots(
+    records: Array,
+    moves: Array,
     parents: Array,
     actions: Array,
+    draws: Array,
     node: int,
-    planes: Array,
+    reward_weight: float,
+    observations: Array,
     legal: Array,
     rewards: Array,
     movers: Array,
+    spans: Array,
+    current: Array,
 ) -> None:
-    """Make each root's move, and write the new boards and the last four arrays."""
-    rows, columns, line, falls = template[:4]
+    """Make each root's move, keep it as `node`, and write `observations` to `spans`."""
     for root in range(len(parents)):
-        mine, theirs, moves, won = boards[parents[root], root]
-        board = Board(rows, columns, line, falls, mine, theirs, moves, won).after(actions[root])
-        boards[node, root] = board[4:]
-        board.draw(planes[root], board.moves & 1)
-        for action in range(board.actions()):
-            legal[root, action] = board.cell(action) != 0
-        rewards[root, 0], rewards[root, 1] = board.payoff(0), board.payoff(1)
-        movers[root] = board.mover()
+        current[0] = root
+        moves[node, root, 0], moves[node, root, 1] = parents[root], actions[root]
+        records[node, root] = records[parents[root], root]
+        record = records[node, root]
+        kernels.move(record, actions[root], draws[root])
+        movers[root] = record["mover"]
+        if record["mover"] != OVER:
+            kernels.observe(record, observations[root])
+        for action in range(legal.shape[1]):
+            legal[root, action] = record["mask"][action]
+        for seat in range(rewards.shape[1]):
+            rewards[root, seat] = reward_weight * record["rewards"][seat]
+        if len(spans):
+            spans[root, 0], spans[root, 1] = span_of(record["chance"])

@@ -12,7 +12,7 @@ import numpy as np
 
 from randori.agents import saving
 from randori.agents.agent import Agent, checked_mask, checked_row
-from randori.agents.compiled_simulator import BoardSimulator
+from randori.agents.compiled_simulator import CompiledSimulator
 from randori.agents.learned_model import LearnedModel
 from randori.agents.muzero_model import MuZeroConfig, MuZeroModel
 from randori.agents.player import ActInput, ActOutput, PolicyValue
@@ -26,7 +26,7 @@ from randori.base.errors import UsageError, whole_number
 from randori.base.memory import Need, require_memory
 from randori.base.threads import parallel_map
 from randori.base.types import Array, State
-from randori.envs.boards import Board
+from randori.envs.compiled_games.position import CompiledPosition
 from randori.envs.env import SeatGroup, copywise_snapshot
 from randori.envs.game_state import rules_of
 from randori.maths.sampling import sample_categorical
@@ -188,9 +188,9 @@ class SearchAgent(Agent):
             states: list[Any] = [turn.position(each) for each in turn.copies.tolist()]
             if (rules := rules_of(env)) is not None:
                 rules.check_searchable()
-            if isinstance(states[0], Board):
+            if isinstance(states[0], CompiledPosition):
                 return run(
-                    lambda rows, *roots: BoardSimulator(states[rows], weights, *roots),
+                    lambda rows, *roots: CompiledSimulator(states[rows], weights, *roots),
                     is_compiled=True,
                 )
             return run(

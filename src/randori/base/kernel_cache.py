@@ -74,6 +74,11 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
         return folder / f"{function.__name__.strip('<>')}-{digest.hexdigest()[:32]}.nbc"
 
 
+def digest_of(value: Any) -> str:
+    """A name that changes with anything that Numba would fix in code that refers to `value`."""
+    return hashlib.sha256(b"".join(_fingerprint(value, (), set()))).hexdigest()[:32]
+
+
 def _named_tuples_in(types: Any) -> Iterator[type]:
     """The classes of the named tuples among some Numba types, at any depth."""
     for each in types:
@@ -92,7 +97,7 @@ def _fingerprint(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator
     if isinstance(value, FunctionType) and not _is_library(value.__module__):
         if value not in seen:
             seen.add(value)
-            names = _names_in(value.__code__)
+            names = names_in(value.__code__)
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             referred = [value.__globals__[name] for name in names if name in value.__globals__]
             parts = value.__code__, value.__defaults__, *cells, *referred
@@ -126,10 +131,10 @@ def _fingerprint(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator
         yield f"{value},".encode()
 
 
-def _names_in(code: CodeType) -> tuple[str, ...]:
+def names_in(code: CodeType) -> tuple[str, ...]:
     """The globals and attributes that `code`, or any function within it, uses."""
     nested = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return (*code.co_names, *(name for each in nested for name in _names_in(each)))
+    return (*code.co_names, *(name for each in nested for name in names_in(each)))
 
 
 def _is_library(module: str | None) -> bool:

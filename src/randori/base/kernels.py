@@ -59,13 +59,19 @@ def jitable(function: Function) -> Function:
     return cast(Function, register_jitable(error_model="numpy")(function))
 
 
+def lean_inline(function: Function) -> Function:
+    """A `jitable` that counts no references, like a `lean_kernel`, and that LLVM always inlines."""
+    options = {"error_model": "numpy", "_nrt": False, "forceinline": True}
+    return cast(Function, register_jitable(**options)(function))
+
+
 def llvm_kernel(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Numba's `intrinsic`, with a `plain` function that does the same when nothing is compiled."""
     return lambda definition: plain if numba.config.DISABLE_JIT else intrinsic(definition)
 
 
-def share_methods(record: type, *names: str) -> None:
-    """Let kernels call these methods of the NamedTuple `record`."""
+def share_methods(record: type, *names: str, **options: bool) -> None:
+    """Let kernels call these methods of the NamedTuple `record`, with Numba's `options`."""
     for name in names:
         method = getattr(record, name)
 
@@ -73,8 +79,8 @@ def share_methods(record: type, *names: str) -> None:
             return method if self.instance_class is record else None
 
         chooser = functools.wraps(method)(choose)  # Numba wants the same signature.
-        options = {"error_model": "numpy"}
-        overload_method(numba.types.BaseNamedTuple, name, jit_options=options)(chooser)
+        jit_options = {"error_model": "numpy", **options}
+        overload_method(numba.types.BaseNamedTuple, name, jit_options=jit_options)(chooser)
 
 
 def _compile(function: Function, **options: Any) -> Function:

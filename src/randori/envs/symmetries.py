@@ -1,13 +1,25 @@
 """An environment's symmetries, checked and laid out as tables."""
 
+from typing import Any
+
 import numpy as np
 
-from randori.base.errors import BrokenEnvError
+from randori.base.errors import BrokenEnvError, brief
 from randori.base.types import Array
-from randori.envs.env import Env, Symmetric
+from randori.envs.env import Env, Symmetric, Symmetry
 from randori.envs.space_spec import SpaceSpec
 
 Symmetries = tuple[Array, Array]  # The indices [symmetry, ...] of observations and of actions.
+
+
+def as_symmetries(name: str, listed: Any) -> list[Symmetry]:
+    """What the method `symmetries` of the game called `name` gave, as arrays."""
+    try:
+        return [Symmetry(*(np.array(order, int).ravel() for order in each)) for each in listed]
+    except (TypeError, ValueError):
+        raise BrokenEnvError(
+            f"{name}.symmetries() must list pairs of lists of indices, not {brief(listed)}."
+        ) from None
 
 
 def symmetries_of(env: Env, observations: SpaceSpec, actions: int) -> Symmetries | None:

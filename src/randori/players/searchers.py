@@ -1,6 +1,9 @@
 """Players that search a game's real rules: minimax and Monte Carlo tree search."""
 
 import abc
+import contextlib
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -9,7 +12,8 @@ import numpy as np
 from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.base.errors import UsageError, whole_number
 from randori.base.types import Array
-from randori.envs.boards import Board
+from randori.envs.compiled_games.kernel_state import kernel_state
+from randori.envs.compiled_games.position import CompiledPosition
 from randori.envs.env import Env, SeatGroup
 from randori.envs.game_state import GameState, rules_of
 from randori.maths.sampling import sample_categorical
@@ -18,7 +22,7 @@ from randori.search.minimax import TIE, minimax
 
 _MAX_DEPTH, _MAX_ROLLOUTS = 64, 1_000_000
 _MAX_COMPILED, _MAX_INTERPRETED = 100_000_000, 2_000_000  # Positions for one move: some seconds.
-_QUICK_POSITIONS, _QUICK_ROLLOUTS = 10_000_000, 20_000  # Compiled, well under a second.
+_QUICK_SECONDS = 0.05
 _SIGNAL_SECONDS = 0.1
 
 
@@ -43,6 +47,7 @@ class Searcher(abc.ABC):
             )
         rules.check_searchable()
         self._bounds = float(rules.least), float(rules.most)
+        self._kernel_runner = KernelRunner()
 
     def check_fit(self, group: SeatGroup) -> None:  # noqa: B027
         """It fits every seat of its own game."""
@@ -73,6 +78,20 @@ class Searcher(abc.ABC):
     ) -> tuple[int, float]:
         """Write the actions' `weights`, and return the best action and its value."""
 
+    def _run(self, search: Any, state: GameState, room: int, *arguments: Any) -> Any:
+        """The result of the kernel `search`, which keeps at most `room` positions at a time."""
+        if isinstance(state, CompiledPosition) and hasattr(search, "py_func"):
+            given = [each.copy() if isinstance(each, np.ndarray) else each for each in arguments]
+
+            def run_compiled(stop: Array) -> Any:
+                root, _records = kernel_state(state.records, room, search is minimax)
+                return search(root, *given, stop)
+
+            # After a failure the same search is made in Python, whose error names the moves.
+            with contextlib.suppress(Exception):
+                return self._kernel_runner.run(run_compiled)
+        return getattr(search, "py_func", search)(state, *arguments, np.zeros(1, bool))
+
 
 class MinimaxPlayer(Searcher):
     """Looks D moves ahead, and picks at random among the best."""
@@ -86,10 +105,9 @@ class MinimaxPlayer(Searcher):
     def _search(
         self, state: GameState, turn: ActInput, row: int, weights: Array
     ) -> tuple[int, float]:
-        budget = _MAX_COMPILED if isinstance(state, Board) else _MAX_INTERPRETED
+        budget = _MAX_COMPILED if isinstance(state, CompiledPosition) else _MAX_INTERPRETED
         legal = np.array(state.legal())
-        is_quick = isinstance(state, Board) and self._max_leaves(state) <= _QUICK_POSITIONS
-        q_values = np.array(_run(minimax, state, is_quick, self._depth, budget))
+        q_values = np.array(self._run(minimax, state, self._depth, self._depth, budget))
         if len(q_values) == 0:
             raise UsageError(
                 f"minimax:{self._depth} needs over {budget:,} positions for one move of this game. "
@@ -98,10 +116,6 @@ class MinimaxPlayer(Searcher):
         best = float(q_values.max())
         weights[legal[q_values >= best - TIE * max(abs(best), 1)]] = 1
         return int(weights.argmax()), float(f"{best:.6g}")
-
-    def _max_leaves(self, board: Board) -> int:
-        empty = board.rows * board.columns - board.moves
-        return int(min(board.actions(), empty) ** min(self._depth, empty))
 
 
 class MctsPlayer(Searcher):
@@ -116,12 +130,10 @@ class MctsPlayer(Searcher):
     def _search(
         self, state: GameState, turn: ActInput, row: int, weights: Array
     ) -> tuple[int, float]:
-        is_quick = self._rollouts <= _QUICK_ROLLOUTS
-        rng_state = turn.streams[
-            row : row + 1
-        ].copy()  # So that asking again gives the same search.
-        best, value, actions, visits = _run(
-            mcts, state, is_quick, self._rollouts, self._bounds, rng_state, 0
+        # A copy, so that asking again gives the same search.
+        rng_state = turn.streams[row : row + 1].copy()
+        best, value, actions, visits = self._run(
+            mcts, state, self._rollouts, self._rollouts, self._bounds, rng_state, 0
         )
         weights[actions] = visits
         if weights[best] < max(visits):  # A proof outweighs visits.
@@ -129,16 +141,34 @@ class MctsPlayer(Searcher):
         return best, value
 
 
-def _run(search: Any, state: GameState, is_quick: bool, *arguments: Any) -> Any:
-    """A search's result. Ctrl-C cannot reach a kernel, so a long one runs on another thread."""
-    stop = np.zeros(1, bool)
-    if not isinstance(state, Board):
-        return search.py_func(state, *arguments, stop)
-    if is_quick:
-        return search(state, *arguments, stop)
+class KernelRunner:
+    """A caller of one compiled search, which is given the flag that stops it.
+
+    Ctrl-C cannot reach a kernel, so it runs on another thread unless it has always been quick.
+    """
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._max_seconds = 0.0  # Of all but the first call, which loads or compiles the kernel.
+
+    def run(self, search: Callable[[Array], Any]) -> Any:
+        """The result of `search`."""
+        stop = np.zeros(1, bool)
+        began = time.perf_counter()
+        if self._calls > 1 and self._max_seconds < _QUICK_SECONDS:
+            result = search(stop)
+        else:
+            result = _on_another_thread(search, stop)
+        if self._calls:
+            self._max_seconds = max(self._max_seconds, time.perf_counter() - began)
+        self._calls += 1
+        return result
+
+
+def _on_another_thread(search: Callable[[Array], Any], stop: Array) -> Any:
     thread = ThreadPoolExecutor(1, "randori-search")
     try:
-        running = thread.submit(lambda: search(state, *arguments, stop))
+        running = thread.submit(search, stop)
         while not running.done():
             wait([running], _SIGNAL_SECONDS)  # On Windows, no signal ends an endless wait.
         return running.result()

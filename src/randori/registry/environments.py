@@ -18,7 +18,8 @@ from randori.envs.adapters.adapt import (
 )
 from randori.envs.adapters.calls import layers_of
 from randori.envs.adapters.rllib import empty_config
-from randori.envs.builtin import BUILT_IN
+from randori.envs.compiled_games.game import CompiledGame
+from randori.envs.compiled_games.vector import CompiledGameVector
 from randori.envs.env import Adjustable, Env
 from randori.envs.game import Game
 from randori.registry import copy_limits, env_ids
@@ -29,7 +30,7 @@ from randori.registry.interference import Verdict, probe
 EnvLike: TypeAlias = str | Callable[..., Any] | object
 
 _MAX_COPIES = 20  # Enough to share each network call, and few enough to build quickly.
-_MAX_COMPILED_COPIES = 1000
+_MAX_BATCHED_COPIES = 1000
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +155,11 @@ def require_workers_can_play(env: EnvLike, shown: bool) -> None:
 
 def max_copies(env: EnvLike) -> int:
     """The most copies of `env` that it pays to open for evaluation."""
-    return _MAX_COMPILED_COPIES if isinstance(env, str) and env in BUILT_IN else _MAX_COPIES
+    with env_ids.explaining_missing_modules():
+        source = env_ids.find_source(env) if isinstance(env, str) else env
+    kind = source if isinstance(source, type) else type(source)
+    # These step all their copies in one call.
+    return _MAX_BATCHED_COPIES if issubclass(kind, Env | CompiledGame) else _MAX_COPIES
 
 
 def adjustable(env: Env) -> frozenset[str]:
@@ -256,7 +261,7 @@ def _open(
     """Build the copies, probing them first if need be, and register each with `closers`."""
     copies = request.copies
     render = request.render
-    source = env_ids.find_source(env) if isinstance(env, str) else env
+    source = _batched(env_ids.find_source(env) if isinstance(env, str) else env, copies)
     if is_adaptable(source):
         if arguments:
             raise UsageError("An environment that is already built cannot take arguments.")
@@ -284,6 +289,7 @@ def _open(
             if env_ids.raising_frame(error).filename != __file__:  # A bug inside, not in the call.
                 raise
             raise UsageError(f"{error}. Give arguments with --env-arg key=value.") from None
+        instance = _batched(instance, copies)
         if not is_adaptable(instance):
             raise not_an_environment(instance)
         unwrapped = getattr(instance, "unwrapped", instance)
@@ -325,6 +331,11 @@ def _open(
     if findings and findings.is_in_doubt and request.cautious:
         copies = 1
     return adapt(first, copies, None if request.is_alone else make_further, request.spare)
+
+
+def _batched(thing: Any, copies: int) -> Any:
+    """`thing`, unless it is a compiled game, of which one instance gives every copy."""
+    return CompiledGameVector(thing, copies) if isinstance(thing, CompiledGame) else thing
 
 
 def _needs_probe(env: EnvLike, arguments: Mapping[str, Any], first: Any, copies: int) -> bool:

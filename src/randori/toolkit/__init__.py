@@ -8,6 +8,7 @@ from randori.buffers.rollout import Rollout
 from randori.collect.actor import Actor, Context, Fragment
 from randori.collect.episode_stats import Report
 from randori.envs.compiled import CompiledEnv
+from randori.envs.compiled_games.game import CompiledGame
 from randori.envs.env import Env, EnvSpec, Restorable, SeatGroup, Step
 from randori.learning.algorithm import Algorithm, Learner, Lesson
 from randori.learning.batch import Batch
@@ -22,6 +23,7 @@ __all__ = [
     "Algorithm",
     "Batch",
     "CompiledEnv",
+    "CompiledGame",
     "Context",
     "CustomAgent",
     "Env",

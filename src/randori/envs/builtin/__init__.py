@@ -8,9 +8,10 @@ from randori.envs.builtin.rps import RockPaperScissors
 from randori.envs.builtin.skirmish import Skirmish
 from randori.envs.builtin.traffic import Traffic
 from randori.envs.builtin.two_step import TwoStep
+from randori.envs.compiled_games.game import CompiledGame
 from randori.envs.env import Env
 
-BUILT_IN: dict[str, type[Env]] = {
+BUILT_IN: dict[str, type[Env | CompiledGame]] = {
     "cartpole": CartPole,
     "corridor": Corridor,
     "pendulum": Pendulum,

@@ -1,175 +1,125 @@
-"""Tic-tac-toe and Connect Four."""
+"""Tic-tac-toe and Connect Four, on bitboards.
 
-from collections.abc import Sequence
-from typing import ClassVar, cast
+A cell's bit is `column * (rows + 1) + height`. An extra bit above each column stays empty, so a
+line never wraps round.
+"""
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 
-from randori.base.kernels import kernel
-from randori.base.types import Array, State
-from randori.envs.boards import Board
+from randori.base.types import Array
 from randori.envs.builtin import canvas
-from randori.envs.env import Env, EnvSpec, Pausing, SeatGroup, Step, Symmetry
-from randori.envs.game_state import OVER, Rules
+from randori.envs.compiled_games.game import CompiledGame
 
 
-class BoardGame(Pausing, Env):
+class BoardGame(CompiledGame):
     """The base class of two-player games that are won by making a line.
 
     A seat observes two planes [2, row, column]: its own pieces, then the opponent's. The reward is
     1 for a win and -1 for a loss.
     """
 
-    empty: ClassVar[Board]
-    frames_per_second = 2.0
+    rows: int
+    columns: int
+    line: int  # The length that wins.
+    falls: bool  # Whether an action is a column to drop into, or else a cell, counted by rows.
+    perfect_information = True
+    return_range = (-1, 1)
 
-    def __init__(self, copies: int) -> None:
-        empty = self.empty
-        planes = Box(0, 1, (2, empty.rows, empty.columns), np.int8)
-        self.layout = EnvSpec((SeatGroup((0, 1), planes, Discrete(empty.actions()), masked=True),))
-        self.copies = copies
-        self.rules = Rules(empty, least=-1.0, most=1.0)
-        self._step = Step.allocate(self.layout, copies)
-        self._masks = cast(Array, self._step.masks[0])
-        self._boards = np.zeros((copies, 4), np.int64)  # The last four fields of each `Board`.
-        self._restarts = True
+    def __init__(self) -> None:
+        self.actions = self.columns if self.falls else self.rows * self.columns
+        self.observation_space = Box(0, 1, (2, self.rows, self.columns), np.int8)
 
-    def reset(self, seeds: Array) -> Step:
-        return self.restore({"boards": 0})
+    def reset(self) -> None:
+        self.mine = self.theirs = 0  # The cells of the seat to move, and its opponent's.
+        self.moves = 0
 
-    def step(self, actions: Sequence[Array]) -> Step:
-        step = self._step
-        illegal = _advance(
-            self.empty,
-            self._boards,
-            actions[0],
-            self._restarts,
-            (step.rewards, step.terminated, step.finished),
-            (step.observations[0], self._masks, step.alive, step.acting),
-        )
-        if illegal >= 0:
-            raise ValueError(f"The action in copy {illegal} is illegal.")
-        return step
+    def step(self, action: int, rewards: Array) -> bool:
+        seat, mine = self.to_move(), self.mine | self.cell(action)
+        self.mine, self.theirs = self.theirs, mine
+        self.moves += 1
+        won = 0
+        # The strides are vertical, diagonal, horizontal and the other diagonal. Each shift keeps
+        # the cells that start a run that is one longer.
+        for stride in (1, self.rows, self.rows + 1, self.rows + 2):
+            starts = mine
+            for _ in range(self.line - 1):
+                starts &= starts >> stride
+            won |= starts
+        if won:
+            rewards[seat], rewards[1 - seat] = 1, -1
+        return won != 0 or self.moves == self.rows * self.columns
 
-    def snapshot(self) -> State:
-        return {"boards": self._boards.copy()}
+    def legal_actions(self, mask: Array) -> None:
+        taken = self.mine | self.theirs
+        for action in range(self.actions):  # A column is open if its cell in row 0 is empty.
+            mask[action] = taken & self.bit(action // self.columns, action % self.columns) == 0
 
-    def restore(self, snapshot: State) -> Step:
-        step, empty, masks = self._step, self.empty, self._masks
-        self._boards[:] = snapshot["boards"]
-        self._restarts = True
-        step.clear_outcome()
-        # Begin with empty boards, then fill in those on which a move has been made.
-        step.observations[0][:] = 0
-        masks[:] = True
-        step.alive[:] = True
-        step.acting[:] = True, False
-        for copy in np.flatnonzero(self._boards[:, 2]).tolist():
-            board = self.position(copy)
-            for seat in (0, 1):
-                board.draw(step.observations[0][copy, seat], seat)
-                step.acting[copy, seat] = board.mover() == seat
-            masks[copy] = np.isin(range(empty.actions()), board.legal())
-            step.alive[copy] = board.mover() != OVER
-        return step
+    def to_move(self) -> int:
+        return self.moves & 1
 
-    def position(self, copy: int) -> Board:
-        return Board(*self.empty[:4], *self._boards[copy].tolist())
+    def observe(self, observation: Array) -> None:
+        mine, theirs = self.mine, self.theirs
+        for row in range(self.rows):
+            for column in range(self.columns):
+                observation[0, row, column] = mine & self.bit(row, column) != 0
+                observation[1, row, column] = theirs & self.bit(row, column) != 0
 
-    def symmetries(self) -> list[Symmetry]:
-        empty = self.empty
-        cells = np.arange(2 * empty.rows * empty.columns).reshape(2, empty.rows, empty.columns)
+    def bit(self, row: int, column: int) -> int:
+        """The bit of a cell. Row 0 is at the top."""
+        return 1 << (column * (self.rows + 1) + self.rows - 1 - row)
+
+    def cell(self, action: int) -> int:
+        """The bit that `action` fills."""
+        if not self.falls:
+            return self.bit(action // self.columns, action % self.columns)
+        # Adding the column's bottom bit carries up to its lowest empty cell.
+        taken = self.mine | self.theirs
+        return (taken + self.bit(self.rows - 1, action)) & ~taken
+
+    def symmetries(self) -> list[tuple[list[int], list[int]]]:
+        cells = np.arange(2 * self.rows * self.columns).reshape(2, self.rows, self.columns)
         # With gravity only the mirror image is equivalent; without it, the rotations are too.
-        rotations = [np.rot90(cells, turns, (1, 2)) for turns in range(1 if empty.falls else 4)]
+        rotations = [np.rot90(cells, turns, (1, 2)) for turns in range(1 if self.falls else 4)]
         permutations = [
-            each.ravel() for planes in rotations for each in (planes, planes[:, :, ::-1])
+            each.ravel().tolist() for planes in rotations for each in (planes, planes[:, :, ::-1])
         ]
-        return [Symmetry(each, each[: empty.actions()]) for each in permutations]
+        return [(each, each[: self.actions]) for each in permutations]
 
-    def text(self, copy: int, seat: int | None) -> str:
-        empty, owners = self.empty, self._owners(copy)
-        free = "." * owners.size if empty.falls else "".join(map(str, range(owners.size)))
+    def render(self) -> str:
+        owners = self._owners()
+        free = "." * owners.size if self.falls else "".join(map(str, range(owners.size)))
         marks = [(free[cell], "X", "O")[owner] for cell, owner in enumerate(owners.flat)]
         rows = np.reshape(marks, owners.shape).tolist()
-        if empty.falls:
-            rows.append(range(empty.columns))
+        if self.falls:
+            rows.append(range(self.columns))
         return "\n".join(" ".join(map(str, row)) for row in rows)
 
-    def action_name(self, copy: int, seat: int, action: int) -> None:
-        return None
-
-    def render(self, copy: int) -> Array:
-        image = canvas.Canvas((0, -self.empty.rows), (self.empty.columns, 0), 48)
-        for (row, column), owner in np.ndenumerate(self._owners(copy)):
+    def picture(self) -> Array:
+        image = canvas.Canvas((0, -self.rows), (self.columns, 0), 48)
+        for (row, column), owner in np.ndenumerate(self._owners()):
             colour = (canvas.FAINT, canvas.RED, canvas.BLUE)[owner]
             image.disc((column + 0.5, -row - 0.5), 0.42, colour)
         return image.picture()
 
-    def _owners(self, copy: int) -> Array:
+    def _owners(self) -> Array:
         """The owner of each cell [row, column]: 0 if it is empty, and otherwise the seat plus 1."""
-        first, second = self._step.observations[0][copy, 0]
-        return np.asarray(first + 2 * second)
+        planes = np.zeros((2, self.rows, self.columns), np.int8)
+        self.observe(planes)
+        return np.asarray(planes[self.to_move()] + 2 * planes[1 - self.to_move()])
 
 
 class TicTacToe(BoardGame):
     """Three in a row. The cells are numbered 0 to 8 by rows."""
 
-    empty = Board(rows=3, columns=3, line=3, falls=0)
-    expert_name = "minimax:9"
+    rows = columns = line = 3
+    falls = False
+    expert = "minimax:9"
 
 
 class Connect4(BoardGame):
     """Four in a row, with pieces that fall. The columns are numbered 0 to 6."""
 
-    empty = Board(rows=6, columns=7, line=4, falls=1)
-    expert_name = "mcts:5000"
-
-
-@kernel
-def _advance(
-    empty: Board,
-    boards: Array,
-    actions: Array,
-    restarts: bool,
-    outcome: tuple[Array, Array, Array],
-    outputs: tuple[Array, Array, Array, Array],
-) -> int:
-    """Move in each copy that is in play. Returns -1, or the first copy whose action is illegal."""
-    rewards, terminated, finished = outcome
-    planes, masks, alive, acting = outputs
-    rows, columns, line, falls = empty[:4]
-    for copy in range(len(boards)):
-        mine, theirs, moves = boards[copy, 0], boards[copy, 1], boards[copy, 2]
-        board = Board(rows, columns, line, falls, mine, theirs, moves, 0)
-        seat = moves & 1
-        playing = acting[copy, seat]
-        action = actions[copy, seat]
-        if playing:
-            if not (0 <= action < board.actions() and board.cell(action)):
-                return copy
-            # Find the cell that is filled, and update only it in both seats' observations.
-            column = action if falls else action % columns
-            row = 0
-            while board.bit(row, column) != board.cell(action):
-                row += 1
-            planes[copy, seat, 0, row, column] = planes[copy, 1 - seat, 1, row, column] = 1
-            board = board.after(action)
-            masks[copy, 0, action] = masks[copy, 1, action] = board.cell(action) != 0
-        # Write the outcome. A finished game is reset at once, unless restarts are off.
-        finished[copy] = over = playing and board.mover() == OVER
-        for each in range(2):
-            rewards[copy, each] = board.payoff(each)
-            terminated[copy, each] = over
-        if over and restarts:
-            board = empty
-            planes[copy] = 0
-            masks[copy] = True
-        # Pass the turn, and store the board.
-        if playing:
-            for each in range(2):
-                alive[copy, each] = board.mover() != OVER
-                acting[copy, each] = board.mover() == each
-            boards[copy, 0], boards[copy, 1] = board.mine, board.theirs
-            boards[copy, 2], boards[copy, 3] = board.moves, board.won
-    return -1
+    rows, columns, line = 6, 7, 4
+    falls = True
+    expert = "mcts:5000"

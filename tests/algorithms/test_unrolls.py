@@ -106,13 +106,14 @@ def test_an_unroll_under_a_symmetry_is_still_a_real_game():
             assert rows["sight"]["recent"][2].tolist() == [rows["move"][0] + 1]
 
 
-def test_what_lies_past_a_games_end_changes_no_loss():
-    play, agent = played("tictactoe")
+@pytest.mark.parametrize(("codes", "losses"), [(0, 5), (4, 7)])
+def test_what_lies_past_a_games_end_changes_no_loss(codes, losses):
+    play, agent = played("tictactoe", chance_codes=codes)
     batch = every_start(play.episodes, 4, 2, 0.9)
     clean = muzero_losses(agent.model, batch, consistency=True)[0]
     batch.rows["move"][~batch.is_real], batch.rows["rewards"][~batch.is_real] = 3, 0.5
     batch.rows["sight"]["view"][~batch.is_real], batch.reward_sums[~batch.is_real] = 1, 0.5
-    assert min(clean) > 0
+    assert min(clean[:losses]) > 0
     torch.testing.assert_close(muzero_losses(agent.model, batch, consistency=True)[0], clean)
 
 

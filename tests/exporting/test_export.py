@@ -139,6 +139,7 @@ def test_onnx_runtime_plays_as_the_agent_does(make):
     ("env", "config"),
     [
         ("tictactoe", {"architecture": "resnet", "channels": 4, "blocks": 1, "frames": 2}),
+        ("tictactoe", {"chance_codes": 4, "hidden": [8]}),
         (lambda: fake_user_code.Anything(FAR, MultiDiscrete([2, 3], start=[4, 0])), {"frames": 3}),
     ],
 )

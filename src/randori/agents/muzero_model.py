@@ -106,6 +106,7 @@ class MuZeroConfig:
     network: str | None
     network_args: dict[str, Any] = field(default_factory=dict)
     frames: int = 1
+    chance_codes: int = 0
 
     @property
     def code(self) -> str | None:
@@ -201,6 +202,10 @@ class MuZeroModel:
         ]
         return self.decode(np.concatenate(prediction_logits), model_input["seat"], legal)
 
+    def turn_order(self, movers: Array) -> Array:
+        """The seats [..., place] in order of play, from `movers` [...]."""
+        return (movers[..., None] + np.arange(self.seats)) % self.seats
+
     def should_use_two_threads(self, rows: int) -> bool:
         """Whether kernels would be busy for so long with `rows` that a second thread helps."""
         return self.network.fused and rows > 1 and rows * self.weight_count >= _MIN_WORK_TO_SPLIT
@@ -208,7 +213,7 @@ class MuZeroModel:
     def _build(self) -> MuZeroNetwork:
         config, codec, count = self.design, self.observations, self.moves.count
         features = codec.features + self._context
-        sizes = HeadSizes(count, self.seats, config.bins, config.dynamics)
+        sizes = HeadSizes(count, self.seats, config.bins, config.dynamics, config.chance_codes)
         if config.network is not None:
             offered = module_arguments(codec, self.group) | {"actions": count}
             body = build_module("network", config.network, offered, config.network_args)

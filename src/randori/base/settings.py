@@ -68,6 +68,8 @@ class Settings(Checked):
     acting: ClassVar[tuple[str, ...]] = ("envs", "rollout", "reward_weights")
     # Defaults for a game in which the agent plays itself, unless the game has a preset.
     in_self_play: ClassVar[Mapping[str, Any]] = {}
+    # Likewise where moves have chance in them. These win over those.
+    with_chance: ClassVar[Mapping[str, Any]] = {}
     # When a setting has an effect. Those that a class names replace its parents' for that setting.
     conditions: ClassVar[tuple[Condition, ...]] = (
         condition("queue", "--workers", lambda _, run: run.workers),

@@ -3,6 +3,9 @@
 A hidden state is [row, ...]. Its learned part is standardised in each row, so that unrolling keeps
 its scale. The heads of the prediction come packed in one matrix, as do those of the dynamics, so
 that each takes one multiplication. `HeadSizes` is the one description of that packing.
+
+Where moves have chance in them, the dynamics give an afterstate, and each of the `ChanceCodes`
+makes one outcome of it.
 """
 
 import abc
@@ -15,6 +18,7 @@ from torch import Tensor, nn
 
 from randori.base.kernels import kernel
 from randori.base.types import Array
+from randori.nets.chance_codes import ChanceCodes, Outcomes, SampledOutcome
 from randori.nets.encoders import Encoder
 from randori.nets.mlp import MLP
 from randori.nets.network import Inputs
@@ -46,6 +50,7 @@ class HeadSizes(NamedTuple):
     seats: int
     bins: int
     has_dynamics: bool  # False where the real rules stand in for them.
+    chance_codes: int = 0
 
     @property
     def prediction(self) -> int:
@@ -67,11 +72,12 @@ class HeadSizes(NamedTuple):
 
 
 class MuZeroNetwork(nn.Module, abc.ABC):
-    """The interface of the three networks. The two inferences use arrays and no gradients."""
+    """The interface of the three networks. The inferences use arrays and no gradients."""
 
     sizes: HeadSizes
     state_size: int  # How many numbers a state has.
     fused = False  # Whether all of it runs on the compiled kernels.
+    chance: ChanceCodes | None
 
     @abc.abstractmethod
     def represent(self, inputs: Inputs) -> Tensor:
@@ -80,6 +86,14 @@ class MuZeroNetwork(nn.Module, abc.ABC):
     @abc.abstractmethod
     def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The states after `actions` [row], the dynamics logits, and the prediction logits."""
+
+    @abc.abstractmethod
+    def afterstates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """What `actions` [row] alone make of `states`, not yet normalised, and dynamics logits."""
+
+    @abc.abstractmethod
+    def normalised(self, states: Tensor) -> Tensor:
+        """The hidden states for these results of the dynamics, which may be flat."""
 
     @abc.abstractmethod
     def predict(self, states: Tensor) -> Tensor:
@@ -117,6 +131,35 @@ class MuZeroNetwork(nn.Module, abc.ABC):
             )
             return _array(after), _array(dynamics_logits), _array(prediction_logits)
 
+    def outcomes(self, states: Tensor, actions: Tensor) -> Outcomes:
+        """All that may follow `actions` [row], in a network with chance codes."""
+        assert self.chance is not None
+        outcomes: Outcomes = self.chance(*self._chance_inputs(states, actions))
+        return outcomes
+
+    def chance_inference(
+        self, states: Array, actions: Array, draws: Array
+    ) -> tuple[SampledOutcome, Array]:
+        """The outcomes of `actions` under `draws` [row], and their packed prediction logits."""
+        assert self.chance is not None
+        with torch.no_grad():
+            parts = self._chance_inputs(self.tensor(states), self.tensor(actions))
+            inputs, afterstates, dynamics_logits = map(_array, parts)
+            outcome = self.chance.sample(inputs, afterstates, dynamics_logits, draws)
+            after = self.normalised(self.tensor(outcome.states))
+            return outcome._replace(states=_array(after)), _array(self.predict(after))
+
+    def _chance_inputs(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        afterstates, dynamics_logits = self.afterstates(states, actions)
+        afterstates = afterstates.flatten(1)
+        inputs = torch.cat([afterstates, states.flatten(1), self.one_hot(actions)], dim=1)
+        return inputs, afterstates, dynamics_logits
+
+    def _add_chance_codes(self) -> None:
+        sizes, size = self.sizes, self.state_size
+        arguments = sizes.chance_codes, 2 * size + sizes.actions, size, sizes.dynamics, sizes.seats
+        self.chance = ChanceCodes(*arguments) if sizes.chance_codes else None
+
     def one_hot(self, actions: Tensor) -> Tensor:
         """`actions` [row] as floats [row, action]."""
         return nn.functional.one_hot(actions.long(), self.sizes.actions).float()
@@ -128,7 +171,8 @@ class MLPMuZero(MuZeroNetwork):
     An MLP is slow to find a board's cells again once they have been mixed. Kept apart, they also
     give the consistency loss a target that cannot drift. The dynamics are a linear map, which can
     turn a board round for the next mover, plus an MLP. The prediction network adds to the dynamics
-    logits, since a win is far easier to see after the move than before it.
+    logits, since a win is far easier to see after the move than before it. With chance codes,
+    their heads do that.
     """
 
     def __init__(
@@ -151,12 +195,15 @@ class MLPMuZero(MuZeroNetwork):
         self.state_size = size = self._kept + latent
         if latent:
             self.representation = MLP([features, *dynamics_hidden[:1], latent], activation)
-        self.prediction = MLP([size, *hidden, sizes.prediction + sizes.dynamics], activation)
+        outputs = sizes.prediction + (0 if sizes.chance_codes else sizes.dynamics)
+        self.prediction = MLP([size, *hidden, outputs], activation)
         if sizes.has_dynamics:
             self.shortcut = MLP([size, size], activation)
             widths = [size + sizes.actions, *dynamics_hidden, size + sizes.dynamics]
             self.dynamics = MLP(widths, activation)
-        self._parts = [part for part in self.children() if isinstance(part, MLP)]
+        self._add_chance_codes()
+        own = [*self.children(), *(self.chance.children() if self.chance else ())]
+        self._parts = [part for part in own if isinstance(part, MLP)]
 
     @property
     def fused(self) -> bool:  # type: ignore[override]
@@ -172,6 +219,8 @@ class MLPMuZero(MuZeroNetwork):
         for name, part in self.named_children():
             if isinstance(part, MLP):
                 part.initialise(generator, zero_last_layer=name != "representation")
+        if self.chance is not None:
+            self.chance.initialise(generator)
 
     def fit_linear_dynamics(self, transitions: Iterable[tuple[Inputs, Inputs]]) -> None:
         """Fit the linear map by ridge regression, unless it has been trained already.
@@ -201,16 +250,24 @@ class MLPMuZero(MuZeroNetwork):
 
     def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sizes = self.sizes
-        outputs = self.dynamics(torch.cat([states, self.one_hot(actions)], dim=1))
-        changes, logits_before = outputs.split([self.state_size, sizes.dynamics], dim=1)
-        after = (states + self.shortcut(states) + changes).clamp(-_MAX_FEATURE, _MAX_FEATURE)
-        if self._latent:
-            kept, learned = after.split([self._kept, self._latent], dim=1)
-            after = torch.cat([kept, standardised(learned)], dim=1)
+        afterstates, logits_before = self.afterstates(states, actions)
+        after = self.normalised(afterstates)
         prediction_logits, logits_after = self.prediction(after).split(
             [sizes.prediction, sizes.dynamics], dim=1
         )
         return after, logits_before + logits_after, prediction_logits
+
+    def afterstates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.dynamics(torch.cat([states, self.one_hot(actions)], dim=1))
+        changes, dynamics_logits = outputs.split([self.state_size, self.sizes.dynamics], dim=1)
+        return states + self.shortcut(states) + changes, dynamics_logits
+
+    def normalised(self, states: Tensor) -> Tensor:
+        states = states.clamp(-_MAX_FEATURE, _MAX_FEATURE)
+        if not self._latent:
+            return states
+        kept, learned = states.split([self._kept, self._latent], dim=1)
+        return torch.cat([kept, standardised(learned)], dim=1)
 
     def predict(self, states: Tensor) -> Tensor:
         prediction_logits: Tensor = self.prediction(states)[:, : self.sizes.prediction]
@@ -238,6 +295,20 @@ class MLPMuZero(MuZeroNetwork):
             outputs[:, self.state_size :] + prediction_logits[:, self.sizes.prediction :]
         )
         return after, dynamics_logits, prediction_logits
+
+    def chance_inference(
+        self, states: Array, actions: Array, draws: Array
+    ) -> tuple[SampledOutcome, Array]:
+        if self.chance is None or not self.fused:
+            return super().chance_inference(states, actions, draws)
+        moves = _with_one_hot(states, actions, self.sizes.actions)
+        outputs = self.dynamics.infer(moves)
+        afterstates = states + self.shortcut.infer(states) + outputs[:, : self.state_size]
+        inputs = np.concatenate([afterstates, moves], axis=1)
+        outcome = self.chance.sample(inputs, afterstates, outputs[:, self.state_size :], draws)
+        after = outcome.states.clip(-_MAX_FEATURE, _MAX_FEATURE, out=outcome.states)
+        _standardise(after, self._kept)
+        return outcome, self.prediction.infer(after)
 
 
 def standardised(states: Tensor) -> Tensor:

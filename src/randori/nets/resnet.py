@@ -51,17 +51,21 @@ class CustomMuZero(MuZeroNetwork):
             width = states[0].numel()
             features = self._features(states).shape[1]
             self.state_size = width
+            self._state_shape = states.shape[1:]
             self.context = nn.Parameter(torch.zeros(context, width))
             # The prediction's head and the dynamics'. Saved weights go by these two names.
             self.outlook = MLP([features, _HEAD_WIDTH, sizes.prediction], "relu")
             if sizes.has_dynamics:
                 self.outcome = MLP([2 * width + sizes.actions, _HEAD_WIDTH, sizes.dynamics], "relu")
                 self.advance(states, torch.zeros(len(states)))  # Checks what it gives.
+            self._add_chance_codes()
 
     def initialise(self, generator: np.random.Generator) -> None:
         self.outlook.initialise(generator)
         if self.sizes.has_dynamics:
             self.outcome.initialise(generator)
+        if self.chance is not None:
+            self.chance.initialise(generator)
 
     def represent(self, inputs: Inputs) -> Tensor:
         states = self._body_states(inputs)
@@ -69,6 +73,10 @@ class CustomMuZero(MuZeroNetwork):
         return standardised(states + (context @ self.context).view(states.shape))
 
     def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        after, dynamics_logits = self.afterstates(states, actions)
+        return after, dynamics_logits, self.predict(after)
+
+    def afterstates(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         one_hot = self.one_hot(actions)
         after = self.body.dynamics(states.clone(), one_hot.clone())
         if getattr(after, "shape", None) != states.shape:
@@ -77,7 +85,10 @@ class CustomMuZero(MuZeroNetwork):
         dynamics_logits = self.outcome(
             torch.cat([states.flatten(1), one_hot, after.flatten(1)], dim=1)
         )
-        return after, dynamics_logits, self.predict(after)
+        return after, dynamics_logits
+
+    def normalised(self, states: Tensor) -> Tensor:
+        return standardised(states.reshape(-1, *self._state_shape))
 
     def predict(self, states: Tensor) -> Tensor:
         prediction_logits: Tensor = self.outlook(self._features(states))

@@ -24,6 +24,7 @@ from randori.learning.algorithm import OptionalSettings
 from randori.players.opponent_sampler import OpponentDistribution
 from randori.registry import env_ids, environments
 from randori.registry.algorithms import find_algorithm
+from randori.training.chance_probe import moves_have_chance
 from randori.training.curriculum import Curriculum
 from randori.training.rollout_worker import RolloutWorker, WorkerSpec, WorkerUpdate, require_copies
 from randori.training.setup import RunSpec, TrainingSetup
@@ -226,10 +227,14 @@ def _fit_to_env(spec: RunSpec, env: Env) -> tuple[Settings, EnvSpec]:
     if teams := teams_for(env, settings, is_for_teams, has_opponent, league_sides):
         settings = settings.parse(settings.plain() | {"teams": teams})
     env_spec = teamed(env.layout, OptionalSettings.of(settings).teams)
+    defaults: State = {}
     if spec.untuned and not has_opponent and _looks_competitive(env_spec):
-        fixed = {"envs", "rollout"} if settings.envs != spec.settings.envs else set()
-        kept = fixed | spec.given.keys()  # An environment may fix its own number of copies.
-        defaults = {k: v for k, v in settings.in_self_play.items() if k not in kept}
+        defaults.update(settings.in_self_play)
+    if spec.untuned and settings.with_chance and moves_have_chance(env):
+        defaults.update(settings.with_chance)
+    fixed = {"envs", "rollout"} if settings.envs != spec.settings.envs else set()
+    kept = fixed | spec.given.keys()  # An environment may fix its own number of copies.
+    if defaults := {k: v for k, v in defaults.items() if k not in kept}:
         settings = settings.parse(settings.plain() | defaults)
     return settings, env_spec
 

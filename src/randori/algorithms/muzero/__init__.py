@@ -3,9 +3,11 @@
 Actors play by tree search, and the network learns the search's policies and n-step returns from a
 replay buffer. MuZero also learns the dynamics that it searches with, by unrolling them along
 recorded moves. AlphaZero is the same actor and learner, with the real rules and nothing unrolled.
+Where moves have chance in them, MuZero learns their outcomes as Stochastic MuZero does (Antonoglou
+et al., 2022).
 
 In the order in which things happen: `settings`, `actor` (self-play), `episodes` (what it records),
-`learner`, and that one's `reanalyse` and `loss`.
+`learner`, and that one's `reanalyse`, `loss` and `chance`.
 
 Departures from the papers:
 - The search is Gumbel's by default, which learns with far fewer simulations.
@@ -17,6 +19,8 @@ Departures from the papers:
 - Reanalyse searches with the target network that also refreshes values, as in Ye et al.
 - The values' range and unit are measured from the first games.
 - Games can open with random moves. They teach the dynamics, and no return looks past one.
+- A transition's chance code is the one that fits it best, and there is no encoder.
+- An afterstate has no value. Each code has an advantage, the search's control variate.
 """
 
 from randori.algorithms.muzero.actor import SearchActor

@@ -31,6 +31,7 @@ from randori.nets.network import Inputs, find_device, summarise
 from randori.nets.optimisers import SGD, Adam
 from randori.toolkit import Lesson
 
+_ADVANTAGE_WEIGHT = 10  # Its errors are small beside the other losses.
 _MIN_PRIORITY = 0.01  # In typical rewards.
 _LINEAR_FIT_MOVES = 8192  # That the linear part of the dynamics is initialised from.
 
@@ -171,6 +172,8 @@ class SearchLearner(OffPolicyLearner[_Settings]):
             settings.outcome_weight,
             settings.outcome_weight,
             settings.consistency_weight,
+            settings.outcome_weight,
+            _ADVANTAGE_WEIGHT,
         )
 
         def grads_of(starts: slice) -> tuple[Sequence[torch.Tensor | None], Array, Array]:

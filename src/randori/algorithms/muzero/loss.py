@@ -9,14 +9,20 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 from randori.agents.muzero_model import MuZeroModel
+from randori.algorithms.muzero.chance import Transitions, assign_codes
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.buffers.replay import ReplayBuffer
 from randori.envs.symmetries import Symmetries
 from randori.maths.returns import n_step_return_parts
+from randori.nets.chance_codes import Outcomes
 from randori.nets.muzero import MuZeroNetwork
+
+# Of a transition that an unused code is trained on. It is small, to spare a code that is only rare.
+_REVIVAL_WEIGHT = 0.05
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Unrolls:
     discounts: Array  # Of the value that it bootstraps from.
     bootstrap_rows: Array  # The rows that hold those values.
     bootstraps: Array  # Whether that row is a later one. If not, the value is the step's own.
+    gamma: float
     reanalysed: int = 0  # Values that the target network has refreshed.
     researched: int = 0  # Starts whose policies come from a new search.
 
@@ -86,6 +93,7 @@ def make_unrolls(
         discounts=discounts,
         bootstrap_rows=replay.read(bootstrap_indices),
         bootstraps=bootstraps,
+        gamma=gamma,
     )
 
 
@@ -119,13 +127,15 @@ def _permuted(values: Array, orders: Array, which: Array) -> Array:
 
 
 class Losses(NamedTuple):
-    """The terms of the loss, each summed over the starts. All but the last are KL divergences."""
+    """The terms of the loss, each summed over the starts. Unless noted they are KL divergences."""
 
     policy_loss: Tensor
     value_loss: Tensor
     reward_loss: Tensor
     mover_loss: Tensor
-    consistency_loss: Tensor
+    consistency_loss: Tensor  # Squared error
+    chance_loss: Tensor
+    advantage_loss: Tensor  # Huber
 
 
 def muzero_losses(model: MuZeroModel, batch: Unrolls, consistency: bool) -> tuple[Losses, Array]:
@@ -139,14 +149,44 @@ def muzero_losses(model: MuZeroModel, batch: Unrolls, consistency: bool) -> tupl
     movers = rows["sight"]["seat"]
     weights = np.outer([1] + [1 / max(steps - 1, 1)] * (steps - 1), batch.weights).astype("f4")
 
+    # What each move led to.
+    is_known = batch.has_transition.T[:-1]
+    move_weights = weights[1:] * is_known
+    if steps > 1:
+        reward_probs = support.spread(rows["rewards"][:-1].reshape(-1, seats), movers[:-1].ravel())
+        # The places that the turn moves on by, or `seats` for the end of the game.
+        next_movers = np.where(is_real[1:], np.diff(movers, axis=0) % seats, seats).ravel()
+        mover_probs = np.eye(seats + 1, dtype=np.float32)[next_movers]
+    if steps > 1 and (consistency or network.chance is not None):
+        with torch.no_grad():
+            real_states = network.represent(model.inputs(rows["sight"][1:].ravel()))
+
     # Unroll the dynamics along the recorded moves.
     states = [network.represent(model.inputs(rows["sight"][0]))]
     prediction_logits = [network.predict(states[0])]
-    dynamics_logits = []
+    dynamics_logits, advantages = [], []
+    chance_loss = states[0].new_zeros(())
     for step in range(steps - 1):
         # Halving the gradient that goes back keeps its total the same for any length of unroll.
         before = torch.lerp(states[-1].detach(), states[-1], 0.5) if step else states[-1]
-        state, dynamics, prediction = network.advance(before, network.tensor(rows["move"][step]))
+        moves = network.tensor(rows["move"][step])
+        if network.chance is None:
+            state, dynamics, prediction = network.advance(before, moves)
+        else:
+            at = slice(step * starts, (step + 1) * starts)
+            real = Transitions(
+                real_states[at].flatten(1).numpy(force=True),
+                is_real[step + 1],
+                reward_probs[at],
+                mover_probs[at],
+                is_known[step],
+            )
+            outcomes = network.outcomes(before, moves)
+            followed = _follow(network, outcomes, real, move_weights[step], revive=step == 0)
+            state, dynamics, advantage, loss = followed
+            advantages.append(advantage)
+            prediction = network.predict(state)
+            chance_loss = chance_loss + loss
         states.append(state)
         dynamics_logits.append(dynamics)
         prediction_logits.append(prediction)
@@ -158,25 +198,65 @@ def muzero_losses(model: MuZeroModel, batch: Unrolls, consistency: bool) -> tupl
     policy_loss = _kl(network, policies, predicted.policy_logits, weights)
     value_loss = _kl(network, value_probs, predicted.value_logits, weights * batch.has_value.T)
 
-    reward_loss = mover_loss = consistency_loss = policy_loss.new_zeros(())
+    reward_loss = mover_loss = consistency_loss = advantage_loss = policy_loss.new_zeros(())
     if dynamics_logits:
         moved = network.sizes.unpack_dynamics(torch.cat(dynamics_logits))
-        reward_probs = support.spread(rows["rewards"][:-1].reshape(-1, seats), movers[:-1].ravel())
-        # The places that the turn moves on by, or `seats` for the end of the game.
-        next_movers = np.where(is_real[1:], np.diff(movers, axis=0) % seats, seats).ravel()
-        mover_probs = np.eye(seats + 1, dtype=np.float32)[next_movers]
-        move_weights = weights[1:] * batch.has_transition.T[:-1]
         reward_loss = _kl(network, reward_probs, moved.reward_logits, move_weights)
         mover_loss = _kl(network, mover_probs, moved.mover_logits, move_weights)
     if dynamics_logits and consistency:
-        with torch.no_grad():
-            real_states = network.represent(model.inputs(rows["sight"][1:].ravel()))
         errors = (torch.cat(states[1:]) - real_states).square().flatten(1).mean(1)
         consistency_loss = errors @ network.tensor((weights[1:] * is_real[1:]).ravel())
+    if advantages:
+        targets = _td_errors(model, batch, torch.cat(prediction_logits)) / np.float32(support.unit)
+        errors = huber_loss(torch.cat(advantages), network.tensor(targets), reduction="none")
+        advantage_loss = errors.mean(1) @ network.tensor(move_weights.ravel())
 
     _, values = model.decode(prediction_logits[0].contiguous().numpy(force=True), movers[0], None)
-    losses = Losses(policy_loss, value_loss, reward_loss, mover_loss, consistency_loss)
+    of_dynamics = reward_loss, mover_loss, consistency_loss, chance_loss, advantage_loss
+    losses = Losses(policy_loss, value_loss, *of_dynamics)
     return losses, values[np.arange(starts), movers[0]]
+
+
+def _follow(
+    network: MuZeroNetwork, outcomes: Outcomes, real: Transitions, weights: Array, revive: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The states, dynamics logits and advantages of the codes that fit `real`, and the codes' loss.
+
+    To `revive` unused codes, it also gives them a gradient, which adds nothing to that loss.
+    """
+    starts, count = outcomes.code_logits.shape
+    codes, unused, worst = assign_codes(network, outcomes, real)
+    loss = _kl(network, np.eye(count, dtype=np.float32)[codes], outcomes.code_logits, weights)
+    taken = np.arange(starts) * count + codes
+    if revive := revive and len(unused) > 0:
+        taken = np.concatenate([taken, worst * count + unused])
+    indices = network.tensor(taken)
+    states = network.normalised(outcomes.states.flatten(0, 1).index_select(0, indices))
+    logits = outcomes.dynamics_logits.flatten(0, 1).index_select(0, indices)
+    if revive:
+        errors = (states[starts:].flatten(1) - network.tensor(real.states[worst])).square().sum(1)
+        moved = network.sizes.unpack_dynamics(logits[starts:])
+        misfit = (
+            errors @ network.tensor(weights[worst] * real.has_state[worst])
+            + _kl(network, real.reward_probs[worst], moved.reward_logits, weights[worst])
+            + _kl(network, real.mover_probs[worst], moved.mover_logits, weights[worst])
+        )
+        loss = loss + _REVIVAL_WEIGHT * (misfit - misfit.detach())
+    advantages = outcomes.advantages.flatten(0, 1).index_select(0, indices[:starts])
+    return states[:starts], logits[:starts], advantages, loss
+
+
+def _td_errors(model: MuZeroModel, batch: Unrolls, prediction_logits: Tensor) -> Array:
+    """The TD errors [step * start, seat] of the unrolled values, in turn order from each mover.
+
+    Those of a move's outcomes differ from their advantages by one constant.
+    """
+    rows = batch.rows.T
+    movers = rows["sight"]["seat"]
+    _, values = model.decode(prediction_logits.numpy(force=True), movers.ravel(), None)
+    values = values.reshape(*rows.shape, -1) * batch.is_real.T[..., None]
+    errors = rows["rewards"][:-1] + np.float32(batch.gamma) * values[1:] - values[:-1]
+    return np.take_along_axis(errors, model.turn_order(movers[:-1]), 2).reshape(-1, model.seats)
 
 
 def _kl(network: MuZeroNetwork, probs: Array, logits: Tensor, weights: Array) -> Tensor:

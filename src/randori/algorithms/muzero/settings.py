@@ -35,6 +35,7 @@ from randori.envs.space_spec import SpaceSpec
 from randori.learning import memory_estimates
 from randori.learning.off_policy import OffPolicySettings, ReplayRatio
 from randori.learning.settings import Activation, ImageSize
+from randori.nets.chance_codes import HIDDEN_WIDTH, MAX_RANK
 from randori.nets.muzero import MAX_KEPT_FEATURES
 from randori.search.guided import SearchConfig
 from randori.search.tree import Tree
@@ -335,6 +336,13 @@ class SearchSettings(OffPolicySettings):
             group.observations, design.frames, design.image_size, design.greyscale
         ).form
         network, state = self._network_size(obs_spec, moves, layout.seats)
+        if codes := design.chance_codes:
+            heads = codes * (min(state, MAX_RANK) + layout.seats * (self.bins + 2))
+            network = network.plus(
+                memory_estimates.mlp_size(2 * state + moves, [HIDDEN_WIDTH], heads)
+            )
+            # Every code's state is made in training.
+            network = network.plus(memory_estimates.mlp_size(0, [codes * state], 0))
         row = obs_spec.bytes + (FLOAT_BYTES + 1) * moves  # With the search's policy, and a mask.
         held_rows = self.envs * (self.sequence + unroll + self.td_steps + self.rollout)
         simulations = max(self.simulations, self.play_simulations or 0)
@@ -392,6 +400,7 @@ class AlphaZeroSettings(SearchSettings):
 
     dynamics: ClassVar[bool] = False
     frames: ClassVar[int] = 1
+    chance_codes: ClassVar[int] = 0
     unroll: ClassVar[int] = 0
     outcome_weight: ClassVar[float] = 0.0
     consistency_weight: ClassVar[float] = 0.0
@@ -409,6 +418,15 @@ class MuZeroSettings(SearchSettings):
         "unroll": 2,
         "consistency_weight": 30,
     }
+    # The search averages over chance, which a long return or a deep unroll only samples.
+    with_chance: ClassVar[Mapping[str, Any]] = {
+        "chance_codes": 16,
+        "unroll": 1,
+        "td_steps": 1,
+        "reanalyse_values": True,
+        "target_updates": 20,
+        "q_weight": 0.3,
+    }
 
     frames: Whole = Field(
         1,
@@ -419,6 +437,15 @@ class MuZeroSettings(SearchSettings):
             "between them."
         ),
     )
+    chance_codes: Whole = Field(
+        0,
+        ge=0,
+        le=256,
+        description=(
+            "Codebook size of Stochastic MuZero: the most outcomes that the model can give a move; "
+            "0 learns a deterministic model."
+        ),
+    )
     unroll: Whole = Field(
         4,
         ge=1,
@@ -427,7 +454,10 @@ class MuZeroSettings(SearchSettings):
     )
     outcome_weight: Positive = Field(
         1.0,
-        description="Reward loss coefficient. In games it also weights the loss on who moves next.",
+        description=(
+            "Reward loss coefficient. It also weights the losses on who moves next and on chance "
+            "codes."
+        ),
     )
     consistency_weight: Number = Field(
         1.0,

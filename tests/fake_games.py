@@ -1,6 +1,7 @@
 """Tiny games and players with known answers. Commands load them as `fake_games.py:Name`."""
 
 import random
+import time
 from pathlib import Path
 
 import gymnasium
@@ -50,6 +51,14 @@ class DicedNim(Nim):
 
     def step(self, action):
         return super().step(action if self.rng.random() < 0.5 else -1)
+
+
+class SlowNim(Nim):
+    """A move takes a while, and may take one stone whatever was asked."""
+
+    def step(self, action):
+        time.sleep(1e-4)
+        return super().step(action if self.rng.integers(2) else 0)
 
 
 class WildNim(Nim):

@@ -130,7 +130,7 @@ def duel_with_bot(seed, games):
     bot = pyspiel.MCTSBot(
         game, pyspiel.RandomRolloutEvaluator(1, seed), 2.0, 1000, 1000, True, seed, False
     )
-    empty = CompiledGameVector(Connect4(), 1).rules.start
+    empty = CompiledGameVector(Connect4(), 1).rules.start()
     search(empty)
     points, seconds = 0, ([], [])
     for number in range(games):

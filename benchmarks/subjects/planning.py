@@ -47,7 +47,7 @@ def lines_lost(agent, seat):
             moves = [agent.act(board.observation(), mask=np.isin(range(9), moves), seat=seat)[0]]
         return sum(count(board.after(move)) for move in moves)
 
-    return count(CompiledGameVector(TicTacToe(), 1).rules.start).tolist()
+    return count(CompiledGameVector(TicTacToe(), 1).rules.start()).tolist()
 
 
 def games_lost(run, bare=False):

@@ -66,8 +66,6 @@ class OtherDice(KeptDice):
     [
         (type("Unsaid", (Nim,), {"perfect_information": None}), "perfect_information = True"),
         (type("Secret", (Nim,), {"perfect_information": False}), "hides information"),
-        (DicedNim, "would know random outcomes"),
-        (KeptDice, "would know random outcomes"),
         (OtherDice, "only from self.rng"),
         (lambda: WildNim(500), "only from self.rng"),
     ],
@@ -75,6 +73,12 @@ class OtherDice(KeptDice):
 def test_a_search_never_cheats_or_reads_another_game(game, message):
     with pytest.raises(UsageError, match=message):
         randori.evaluate(game, "minimax:2")
+
+
+@pytest.mark.parametrize("game", [DicedNim, KeptDice])
+def test_a_search_plays_a_game_with_dice_however_it_holds_its_generator(game):
+    found = randori.evaluate(lambda: game(3), "mcts:100", opponent="random", seats=[0], episodes=40)
+    assert 20 <= found.wins < 40
 
 
 @pytest.mark.slow

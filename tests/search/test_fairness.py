@@ -112,7 +112,7 @@ class Shown(Nim):
 @pytest.mark.parametrize(
     ("game", "message"),
     [
-        (Thrown, "random values in reset.*`dice`.*Use `muzero`"),
+        (Thrown, "random values in reset.*`dice`.*`muzero`"),
         (thrown(lambda self: random.Random(self.rng.random()).random), "random values in reset"),
         (thrown(lambda self: self.rng.spawn(1)[0].random), "random values in reset"),
         (thrown(lambda self: copy.deepcopy(self.rng).random), "random values in reset"),

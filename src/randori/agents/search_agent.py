@@ -29,9 +29,10 @@ from randori.base.types import Array, State
 from randori.envs.compiled_games.position import CompiledPosition
 from randori.envs.env import SeatGroup, copywise_snapshot
 from randori.envs.game_state import rules_of
+from randori.envs.state_batch import StateBatch, collector_paused
 from randori.maths.sampling import sample_categorical
 from randori.maths.support import Support
-from randori.search.guided import Model, SearchConfig, SearchOutput, search
+from randori.search.guided import SearchConfig, SearchOutput, search
 from randori.search.tree import Tree
 
 KIND = "planner"
@@ -165,12 +166,15 @@ class SearchAgent(Agent):
     ) -> SearchOutput:
         """Search from `model_input` [root]. The real rules need the `turn` that it is from."""
 
-        def run(make_model: Callable[..., Model], is_compiled: bool) -> SearchOutput:
+        def run(make_model: Callable[..., Any], is_compiled: bool) -> SearchOutput:
             def search_rows(rows: slice) -> SearchOutput:
                 roots = self.model, model_input[rows], legal[rows], config.simulations + 1
                 model = make_model(rows, *roots)
                 min_q_range = _MIN_Q_RANGE * self.model.support.unit
-                return search(model, config, min_q_range, rng_states[rows], temperature)
+                output = search(model, config, min_q_range, rng_states[rows], temperature)
+                if turn is not None and turn.env is not None:
+                    turn.env.lookahead_seconds += model.seconds
+                return output
 
             return self._in_chunks(search_rows, len(model_input), config, is_compiled)
 
@@ -185,18 +189,24 @@ class SearchAgent(Agent):
                 "This game hides information, which a search would see. Give --simulations 0."
             )
         if turn.position is not None:
-            states: list[Any] = [turn.position(each) for each in turn.copies.tolist()]
             if (rules := rules_of(env)) is not None:
                 rules.check_searchable()
+            copies = turn.copies.tolist()
+            states: list[Any] = list(map(turn.position, copies))
             if isinstance(states[0], CompiledPosition):
                 return run(
                     lambda rows, *roots: CompiledSimulator(states[rows], weights, *roots),
                     is_compiled=True,
                 )
-            return run(
-                lambda rows, *roots: GameStateSimulator(states[rows], weights, *roots),
-                is_compiled=False,
-            )
+
+            def simulator(rows: slice, *roots: Any) -> GameStateSimulator:
+                if (processes := getattr(env, "search_processes", None)) is None:
+                    return GameStateSimulator(StateBatch(states[rows], turn.group, weights), *roots)
+                batch = processes.batch(copies[rows], states[rows], weights)
+                return GameStateSimulator(batch, *roots)
+
+            with collector_paused():
+                return run(simulator, is_compiled=False)
 
         snapshot = copywise_snapshot(env)
         if snapshot is None:
@@ -205,7 +215,7 @@ class SearchAgent(Agent):
             require_no_hidden_chance(env, self.model.moves)
             return run(
                 lambda rows, *roots: SnapshotSimulator(
-                    env, snapshot, turn.copies[rows], rng_states[rows], weights, *roots
+                    env, snapshot, turn.copies[rows], weights, *roots
                 ),
                 is_compiled=False,
             )

@@ -1,11 +1,12 @@
 """The `Model`s that a guided search looks ahead with.
 
-MuZero's is the learned one. AlphaZero's is the game's real rules, in one of three forms: the
-compiled boards, any `GameState`, or an environment's snapshots.
+MuZero's is in `learned_model`. AlphaZero's is the game's real rules, in one of three forms: a
+compiled game (in `compiled_simulator`), any other `GameState`, or an environment's snapshots.
 """
 
 import abc
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ import numpy as np
 from randori.agents.muzero_model import MuZeroModel
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
-from randori.envs.adapters.user_game import UserGameState
 from randori.envs.chance import CERTAIN
 from randori.envs.env import Step
-from randori.envs.game_state import OVER, GameState
+from randori.envs.game_state import OVER
 from randori.envs.reward_components import own_weight
+from randori.envs.state_batch import StepsStates
 from randori.maths.rng import branch
 from randori.search.guided import NO_SPANS, ModelOutput
 
@@ -26,6 +27,7 @@ class NetworkRoots:
     """The roots of a model, from `model_input` [root] and `legal` [root, move]."""
 
     has_chance = False
+    seconds = 0.0  # Spent in the game's real rules.
 
     def __init__(self, model: MuZeroModel, model_input: Array, legal: Array, nodes: int) -> None:
         self._model = model
@@ -68,7 +70,9 @@ class Simulator(NetworkRoots, abc.ABC):
         self._truncated = np.zeros(len(legal), bool)  # Over by a time limit, so it has a value.
 
     def expand(self, parents: Array, actions: Array, draws: Array, node: int) -> ModelOutput:
+        began = time.perf_counter()
         self._move(parents, actions, draws, node)
+        self.seconds += time.perf_counter() - began
         model = self._model
         over = self._movers == OVER
         seats = self._movers.clip(0)
@@ -84,54 +88,32 @@ class Simulator(NetworkRoots, abc.ABC):
 
 
 class GameStateSimulator(Simulator):
-    """A simulator of any game with rules."""
+    """A simulator of a game that runs in Python, whose positions are in `batch`."""
 
     has_chance = True
 
-    def __init__(self, positions: Sequence[GameState], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._positions = [[each] for each in positions]
-        self._payoffs_at = np.empty((self._nodes, *self._rewards.shape))
-        self._payoffs_at[0] = [self._payoffs(each) for each in positions]
+    def __init__(self, batch: StepsStates, *arguments: Any) -> None:
+        super().__init__({}, *arguments)
+        self._batch = batch
 
     def _move(self, parents: Array, actions: Array, draws: Array, node: int) -> None:
-        obs_spec = self._model.group.observations
-        payoffs, movers = [], []
-        self._legal[:] = False
-        pairs = zip(parents.tolist(), actions.tolist(), strict=True)
-        for row, (parent, action) in enumerate(pairs):
-            position = self._positions[row][parent].sample(action, draws[row])
-            mover, self._spans[row] = position.mover(), position.span()
-            self._positions[row].append(position)
-            payoffs.append(self._payoffs(position))
-            movers.append(mover)
-            if mover != OVER:
-                obs_spec.write(self._observations[row, ...], position.observation())
-                self._legal[row].put(position.legal(), True)
-        self._payoffs_at[node], self._movers[:] = payoffs, movers
-        self._rewards[:] = self._payoffs_at[node] - self._payoffs_at[parents, self._rows]
-
-    def _payoffs(self, position: GameState) -> list[float]:
-        payoffs = [self._own_weight * position.payoff(seat) for seat in range(self._model.seats)]
-        if self._reward_weights and isinstance(position, UserGameState):  # No other has components.
-            for name, sums in position.components().items():
-                payoffs = (payoffs + self._reward_weights.get(name, 0.0) * sums).tolist()
-        return payoffs
+        leaves = self._batch.step(parents, actions, draws)
+        self._observations, self._legal, self._rewards[:], self._movers, self._spans = leaves
 
 
 class SnapshotSimulator(Simulator):
     """A simulator of an environment whose `snapshot` is arrays [copy, ...].
 
     The roots are its `copies` [root]. It is stepped itself, so restore it afterwards. The
-    snapshot's "streams" are replaced by the search's own, so it cannot foresee random events.
+    snapshot's "streams" are replaced by the search's own, so it cannot foresee random events. A
+    step that uses them gives one sample of its outcomes.
     """
 
-    def __init__(
-        self, env: Any, snapshot: State, copies: Array, rng_states: Array, *arguments: Any
-    ) -> None:
+    has_chance = True
+
+    def __init__(self, env: Any, snapshot: State, copies: Array, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._env = env
-        self._rng_states = rng_states
         self._saved = {
             name: np.repeat(a[None, copies], self._nodes, 0) for name, a in snapshot.items()
         }
@@ -141,13 +123,16 @@ class SnapshotSimulator(Simulator):
         model, rows, padding = self._model, self._rows, self._padding
         snapshot = {name: each[parents, rows][padding] for name, each in self._saved.items()}
         if "streams" in snapshot:
-            snapshot["streams"] = branch(self._rng_states, rows)[padding]
+            snapshot["streams"] = branch(draws.view(np.uint64).copy(), rows)[padding]
         self._env.restore(snapshot)
         step: Step = self._env.step(
             [model.moves.actions(actions[padding, None].repeat(model.seats, 1))]
         )
         for name, each in self._env.snapshot().items():
             self._saved[name][node] = each[rows]
+        if "streams" in snapshot:
+            drew = self._saved["streams"][node] != snapshot["streams"][rows]
+            self._spans[:] = np.where(drew[:, None], draws[:, None], CERTAIN)
         over = step.finished[rows]
         movers = step.acting[rows].argmax(axis=1)
         self._truncated[:] = over & ~step.terminated[rows, 0]

@@ -35,6 +35,5 @@ def analyse(
     with environments.opened(env, 1, env_arguments.initial, env_arguments.changes) as instance:
         analyser = PositionAnalyser(instance, spec.seat(instance), seed)
         with error_context(str(path)):
-            lines = read_lines(text)
-            analyser.check(lines)
+            lines = analyser.read(read_lines(text))
         yield from analyser.analyse(lines)

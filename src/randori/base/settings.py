@@ -118,7 +118,7 @@ class Settings(Checked):
         None,
         description=(
             "Processes that step the environments, like `SubprocVecEnv`; none chooses "
-            "automatically for well-known packages, and is otherwise 1."
+            "automatically for well-known packages and `alphazero`'s search, and is otherwise 1."
         ),
     )
     straggler_seconds: Annotated[Annotated[Number, Field(ge=0, le=10**7)] | None, OR_NONE] = Field(

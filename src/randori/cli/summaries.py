@@ -169,9 +169,13 @@ def analyses(result: Sequence["PositionAnalysis"]) -> str:
         listed = " ".join(f"{p:.2f}" for p in probs)
         if many:
             listed += " at most"
-        rows.append([each.position, each.seat, each.action, format_number(each.value), listed])
+        action = f"{each.action} {each.action_name}" if each.action_name else each.action
+        rows.append([each.position, each.seat, action, format_number(each.value), listed])
         if each.principal_line is not None:
-            rows[-1] += [each.depth, " ".join(map(str, each.principal_line))]
+            rows[-1] += [
+                each.depth,
+                " ".join(map(str, each.principal_names or each.principal_line)),
+            ]
     if len(rows[-1]) > len(rows[0]):
         rows[0] += ["depth", "principal line"]
     return table(rows)

@@ -155,7 +155,8 @@ class EnvRunner:
         self._was_alive[...] = self.step.alive
         began = time.perf_counter()
         step = self.env.step(self.actions)
-        self.env_seconds += time.perf_counter() - began
+        self.env_seconds += time.perf_counter() - began + self.env.lookahead_seconds
+        self.env.lookahead_seconds = 0.0
         self._step_count += 1
         self._set_step(step)
         for seated in self._seated_players:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,14 +48,20 @@ class GameRecord(NamedTuple):
     seed: int | None  # These two are only ever written by `record`.
     check: int | None
     random_steps: list[int]  # Whose moves were no player's choice, and so have no weight.
+    names: Sequence[str] = ()  # The moves, if they are written as names. `actions` are then 0.
 
 
 class CellReader:
-    """A parser of the rows of records for a game with `env_spec`."""
+    """A parser of the rows of records for a game with `env_spec`, whose moves may have names."""
 
     def __init__(
-        self, env_spec: EnvSpec, settings: ExtractionSettings, converters: Mapping[str, Converter]
+        self,
+        env_spec: EnvSpec,
+        settings: ExtractionSettings,
+        converters: Mapping[str, Converter],
+        has_names: bool = False,
     ) -> None:
+        self._has_names = has_names
         self._env_spec = env_spec
         self._settings = settings
         self._converters = {normalised(version): each for version, each in converters.items()}
@@ -79,8 +85,10 @@ class CellReader:
         moves = _converted(converter, cell) if converter and cell != "" else self._moves(cell)
         if not moves:
             raise BadReplayError("it has no moves")
+        names = [move for move in moves if isinstance(move, str)]
+        numbers = [0 if isinstance(move, str) else move - first for move in moves]
         return GameRecord(
-            actions=[move - first for move in moves] if first else moves,
+            actions=numbers,
             first_move=first,
             weights=self._weights(cells),
             winner=self._outcome_word(cells.get("winner")),
@@ -89,9 +97,10 @@ class CellReader:
             seed=_hex_number(cells.get("seed")),
             check=_hex_number(cells.get("check")),
             random_steps=_random_steps(cells.get("random_steps", "")),
+            names=names,
         )
 
-    def _moves(self, cell: Any) -> list[int]:
+    def _moves(self, cell: Any) -> list[int] | list[str]:
         if isinstance(cell, str) and _PLAIN_MOVES.fullmatch(cell):  # The usual case, for speed.
             return list(map(int, cell.split()))
         words = cell if isinstance(cell, list) else re.findall(r"[^\s,;|\[\]]+", str(cell))
@@ -114,6 +123,8 @@ class CellReader:
             moves = list(map(int, map(str, words)))
             if max(map(abs, moves), default=0) < 10**9:
                 return moves
+        if self._has_names:
+            return list(map(str, words))
         index = next(i for i, w in enumerate(words) if not re.fullmatch("-?[0-9]{1,9}", str(w)))
         raise BadReplayError(f"move {index + 1} is {brief(words[index])}, and not a move's number")
 

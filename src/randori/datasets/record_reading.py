@@ -22,7 +22,13 @@ from randori.datasets.chunks import (
     winners_by,
 )
 from randori.datasets.frames import concat_frames, frame_type
-from randori.datasets.replaying import fingerprints, has_chance, replay, require_replayable
+from randori.datasets.replaying import (
+    fingerprints,
+    has_chance,
+    has_names,
+    replay,
+    require_replayable,
+)
 from randori.datasets.settings import ExtractionSettings
 from randori.envs.env import Env, EnvSpec
 
@@ -134,7 +140,7 @@ class Replayer:
         self._env_spec = env_spec
         self._settings = settings
         self._needs_seeds = has_chance(env)
-        self._reader = CellReader(env_spec, settings, converters)
+        self._reader = CellReader(env_spec, settings, converters, has_names(env))
 
     def __call__(self, chunk: RecordChunk) -> ExtractedChunk:
         """The frames of its good rows, and a problem for each of the others."""

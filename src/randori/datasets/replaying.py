@@ -13,6 +13,7 @@ from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.datasets.cells import GameRecord
 from randori.datasets.frames import EpisodeRecorder
+from randori.envs.action_names import action_name, action_named
 from randori.envs.adapters.gym_vector import GymVector
 from randori.envs.checks import check_step
 from randori.envs.env import Env, EnvSpec, Pausable, Step
@@ -62,6 +63,14 @@ def has_chance(env: Env) -> bool:
     return any(one != other for one, other in games)
 
 
+def has_names(env: Env) -> bool:
+    """Whether the actions at the start of a game have names."""
+    step = env.reset(spawn(0, env.copies))
+    return any(
+        any(_names(env, step, 0, s).values()) for s in np.flatnonzero(step.acting[0]).tolist()
+    )
+
+
 def replay(env: Env, replays: Sequence[GameRecord]) -> ReplayResult:
     """Play one of `replays` in each of the first copies. Seats that move at once go in order."""
     env_spec = env.layout
@@ -80,6 +89,7 @@ def replay(env: Env, replays: Sequence[GameRecord]) -> ReplayResult:
     faults: dict[int, str] = {}
     undecided = np.zeros(env.copies, bool)
     undecided[:count] = [not (each.winner or each.result) for each in replays]
+    named = [copy for copy, each in enumerate(replays) if each.names]
 
     step = env.reset(seeds)
     was_alive = np.zeros(returns.shape, bool)
@@ -89,6 +99,10 @@ def replay(env: Env, replays: Sequence[GameRecord]) -> ReplayResult:
         pausable.stop_restarting()
     for time in itertools.count():
         check_step(env_spec, step, was_alive, time)
+        for copy in (each for each in named if playing[each]):
+            place = int(moves_made[copy])
+            if fault := _read_names(env, step, copy, replays[copy], place, moves[starts[copy] :]):
+                faults[copy], playing[copy] = fault, False
         chosen, needed = _next_moves(moves, starts + moves_made, step.acting)
         out_of_moves = playing & (moves_made + np.maximum(needed, 1) > lengths)
         recorder.cut(step, out_of_moves & undecided)
@@ -152,6 +166,33 @@ def _next_moves(moves: Array, places: Array, acting: Array) -> tuple[Array, Arra
     return chosen, needed
 
 
+def _read_names(
+    env: Env, step: Step, copy: int, game: GameRecord, place: int, moves: Array
+) -> str | None:
+    """Write the `moves` from `place` on that are due in this step, or say why one is no move."""
+    seats = np.flatnonzero(step.acting[copy]).tolist()
+    for at, seat in zip(range(place, len(game.names)), seats, strict=False):
+        names = _names(env, step, copy, seat)
+        action = action_named(game.names[at], {a: name or str(a) for a, name in names.items()})
+        if action is None:
+            legal = brief([name or a for a, name in names.items()])
+            return f"move {at + 1} is {brief(game.names[at])}, and not one of the legal {legal}"
+        moves[at] = action
+    return None
+
+
+def _names(env: Env, step: Step, copy: int, seat: int) -> dict[int, str | None]:
+    return {a: action_name(env, copy, seat, a) for a in _legal(env.layout, step, copy, seat)}
+
+
+def _legal(env_spec: EnvSpec, step: Step, copy: int, seat: int) -> list[int]:
+    index, member = env_spec.place_of(seat)
+    masks = step.masks[index]
+    (count,) = env_spec.groups[index].actions.choices
+    legal = np.arange(count) if masks is None else np.flatnonzero(masks[copy, member])
+    return list((legal + _first_action(env_spec, seat)).tolist())
+
+
 def _illegal(env_spec: EnvSpec, step: Step, chosen: Array, playing: Array) -> list[tuple[int, int]]:
     """The copies and seats whose `chosen` moves cannot be made, with the last first."""
     found: list[tuple[int, int]] = []
@@ -170,11 +211,7 @@ def _illegal(env_spec: EnvSpec, step: Step, chosen: Array, playing: Array) -> li
 def _illegal_move_message(
     env_spec: EnvSpec, step: Step, copy: int, seat: int, place: int, game: GameRecord
 ) -> str:
-    index, member = env_spec.place_of(seat)
-    masks = step.masks[index]
-    (count,) = env_spec.groups[index].actions.choices
-    legal = np.arange(count) if masks is None else np.flatnonzero(masks[copy, member])
-    legal_moves = (legal + _first_action(env_spec, seat) + game.first_move).tolist()
+    legal_moves = [each + game.first_move for each in _legal(env_spec, step, copy, seat)]
     move = game.actions[place] + game.first_move
     return f"move {place + 1} is {move}, which is illegal. The legal ones are {brief(legal_moves)}"
 

@@ -226,6 +226,7 @@ class Env(abc.ABC):
 
     layout: EnvSpec
     copies: int
+    lookahead_seconds = 0.0  # That searches have spent in its rules, for the runner to collect.
 
     @abc.abstractmethod
     def reset(self, seeds: Array) -> Step:

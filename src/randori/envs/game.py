@@ -1,8 +1,9 @@
 """The class for writing a turn-based game."""
 
 import abc
+import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -41,6 +42,18 @@ class Game(abc.ABC):
     def to_move(self) -> int:
         """The seat whose turn it is, from 0."""
 
+    def action_name(self, action: int) -> str | None:
+        """What a legal action is called in the present position, such as "e4" or "hold"."""
+        return None
+
+    def copy(self) -> Self:
+        """An independent copy, for searches. Randori makes its own unless this is quicker."""
+        return copy.deepcopy(self)
+
+    def resample(self, seat: int) -> None:
+        """Deal again, from `self.rng`, all that `seat` has not seen. `ismcts` needs this."""
+        raise NotImplementedError
+
     def components(self) -> Mapping[str, Sequence[float]]:
         """What the last move paid each seat under some of the names in `reward_components`."""
         return {}
@@ -56,3 +69,13 @@ class Game(abc.ABC):
     def render(self) -> str | None:
         """The game as text, for the seat to move."""
         return None
+
+
+def defines(game: Game, method: str) -> bool:
+    """Whether `game` has its own version of one of the optional methods."""
+    return getattr(type(game), method) is not getattr(Game, method)
+
+
+def is_searchable(game: Game) -> bool:
+    """Whether `game` says that some search may look ahead in it."""
+    return bool(game.perfect_information) or defines(game, "resample")

@@ -6,13 +6,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
-from randori.base.errors import UsageError
+from randori.base.errors import BrokenEnvError, UsageError, describe
 from randori.base.types import Array
 from randori.envs.chance import Span
 from randori.maths.rng import bits
 
 CHANCE, OVER = -1, -2  # In place of a seat to move.
 MAX_PLIES = 100_000
+_MAX_SHOWN_MOVES = 300
 
 
 class GameState(Protocol):
@@ -52,6 +53,9 @@ class GameState(Protocol):
     def observation(self) -> Any:
         """The mover's observation."""
 
+    def action_name(self, action: int) -> str | None:
+        """What one of `legal` is called, if it has a name."""
+
     def knowledge(self) -> Hashable:
         """Equal for just those positions that the mover cannot tell apart, whatever it recalls.
 
@@ -60,16 +64,24 @@ class GameState(Protocol):
         """
 
 
+class Resamplable(GameState, Protocol):
+    """A position in a game that hides information, which can be dealt again."""
+
+    def resample(self, draw: float) -> Self:
+        """A random position that the mover cannot tell from this one."""
+
+
 @dataclass(frozen=True)
 class Rules:
     """The root and the properties of a game's tree."""
 
-    start: GameState | None  # None if it is drawn from chances that are not listed.
+    start: Callable[[], GameState] | None  # None if it is drawn from chances that are not listed.
     simultaneous: bool = False
     least: float = -math.inf  # Bounds on a seat's return.
     most: float = math.inf
     # Raises `HiddenChanceError` if looking ahead would show randomness that the mover has not seen.
     check_searchable: Callable[[], None] = field(default_factory=lambda: lambda: None)
+    can_resample: bool = False  # Whether its positions are `Resamplable`.
 
 
 class HiddenChanceError(UsageError):
@@ -106,4 +118,21 @@ def endless() -> UsageError:
     """The error for random play that outlasts `MAX_PLIES`."""
     return UsageError(
         f"Random play did not end within {MAX_PLIES:,} moves. Limit the length of an episode."
+    )
+
+
+def after_moves(moves: Sequence[int], seed: int | None) -> str:
+    """Words for a message that say how a position is reached."""
+    listed = " ".join(map(str, moves[-_MAX_SHOWN_MOVES:]))
+    earlier = "... " if len(moves) > _MAX_SHOWN_MOVES else ""
+    where = f"after the moves {earlier}{listed}" if len(moves) else "at the start"
+    return where if seed is None else f"{where} (its `rng` had the seed {seed})"
+
+
+def failure_in_search(
+    name: str, moves: Sequence[int], seed: int | None, error: BaseException
+) -> BrokenEnvError:
+    """The error for rules that raised `error` in the last of `moves`."""
+    return BrokenEnvError(
+        f"{name} failed in a search, {after_moves(moves, seed)}: {describe(error)}"
     )

@@ -28,12 +28,6 @@ def draw(env: Env, copy: int, seat: int | None) -> str | None:
     return None
 
 
-def action_name(env: Env, copy: int, seat: int, action: int) -> str | None:
-    """What a discrete action is called, if it is more than its number."""
-    name = env.action_name(copy, seat, action) if isinstance(env, TextRenderable) else None
-    return None if name == str(action) else name
-
-
 def label(action: object, name: str | None) -> str:
     """An action with its name."""
     return " ".join(str(action).split()) + (f" {name}" if name else "")

@@ -1,5 +1,6 @@
 """A player's policy and value in positions that are given as sequences of actions."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,16 @@ from randori.agents.player import ActInput, NamedPlayer, PolicyValue, RemembersA
 from randori.base.errors import UsageError, brief, error_context
 from randori.base.types import Array
 from randori.collect.runner import require_fit
+from randori.envs.action_names import action_name, action_named, is_number
 from randori.envs.env import Env
-from randori.envs.game_state import CHANCE, OVER, HiddenChanceError, rules_of
+from randori.envs.game_state import (
+    CHANCE,
+    OVER,
+    GameState,
+    HiddenChanceError,
+    UnlistedChanceError,
+    rules_of,
+)
 from randori.maths.rng import Purpose, derive, spawn
 
 _MAX_LINES, _MAX_MOVES = 100_000, 10_000
@@ -33,15 +42,17 @@ class PositionAnalysis:
     action: int
     probabilities: list[float]  # From the space's first action upwards.
     value: float | None  # To the seat that moves.
+    action_name: str | None = None
     # From an agent's search: its visits to each action, its depth, and the play that it expects.
     visits: list[int] | None = None
     depth: int | None = None
     principal_line: list[int] | None = None
+    principal_names: list[str] | None = None  # Where the actions have names.
 
 
-def read_lines(text: str) -> dict[int, list[int]]:
-    """Each position's actions, by the number of its line. Blank lines and comments are skipped."""
-    found: dict[int, list[int]] = {}
+def read_lines(text: str) -> dict[int, list[str]]:
+    """Each position's words, by the number of its line. Blank lines and comments are skipped."""
+    found: dict[int, list[str]] = {}
     for number, line in enumerate(text.split("\n"), 1):
         line = re.sub(r"^\s*\[\s*\]", "-", line.partition("#")[0])
         if not (words := re.findall(r'[^\s,;|\[\]"]+', line)):
@@ -57,13 +68,7 @@ def read_lines(text: str) -> dict[int, list[int]]:
                 f"Line {number}: {brief(words[0])} may be one action or several. Put spaces or "
                 "commas between actions, and no zero before one."
             )
-        for word in words if words != ["-"] else ():
-            if not re.fullmatch("-?[0-9]{1,18}", word):
-                raise UsageError(
-                    f"Line {number}: {brief(word)} is not an action. Write whole numbers with "
-                    "spaces or commas between them, or - alone for the start."
-                )
-        found[number] = [] if words == ["-"] else list(map(int, words))
+        found[number] = [] if words == ["-"] else words
     if not found:
         raise UsageError("It has no positions. Write one on each line, such as: 3 3 4")
     return found
@@ -82,29 +87,36 @@ class PositionAnalyser:
         self._player = named_player
         self._seed = seed
         self._rules = rules_of(env)
+        # The first position, or None if lines are followed in the live game.
+        self._start: GameState | None = None
         try:
-            if self._rules is not None:
+            if self._rules is not None and self._rules.start is not None:
                 self._rules.check_searchable()
-        except HiddenChanceError:  # Lines are then followed in the live game.
+                self._start = self._rules.start()
+        except HiddenChanceError:
             player = named_player.player
             if isinstance(player, Agent) and player.simulations and player.searches_real_rules:
                 raise
-            self._rules = None
 
-    def check(self, lines: dict[int, list[int]]) -> None:
-        """Raise an error that names the first line that is no position for this player."""
-        for number, actions in lines.items():
+    def read(self, lines: dict[int, list[str]]) -> dict[int, list[int]]:
+        """The actions that `lines` stand for. An error names the first that is no position."""
+        found = {}
+        for number, words in lines.items():
             with error_context(f"Line {number}"):
-                seats = [position.mover() for position in self._follow(actions)]
-                require_fit(self._player, self._env.layout.group_of(seats[-1]), seats[-1:])
+                try:
+                    found[number], seat = self._actions_of(words)
+                except UnlistedChanceError:
+                    self._start = None
+                    return self.read(lines)
+                require_fit(self._player, self._env.layout.group_of(seat), [seat])
+        return found
 
     def analyse(self, lines: dict[int, list[int]]) -> Iterator[PositionAnalysis]:
-        """The analysis of each of `lines`, which have passed `check`."""
+        """The analysis of each of `lines`, which come from `read`."""
         player = self._player.player
-        rules = self._rules
         # A guided search of many positions costs little more than that of one.
         searches = isinstance(player, Agent) and player.simulations is not None
-        is_batched = searches and not player.memory_size and rules and rules.start
+        is_batched = searches and not player.memory_size and self._start is not None
         numbers = list(lines)
         size = _SEARCH_BATCH if is_batched else 1
         for batch in (numbers[first : first + size] for first in range(0, len(numbers), size)):
@@ -114,16 +126,16 @@ class PositionAnalyser:
                     self._env.layout, ends, self._player, self._rng_states(len(batch))
                 )
             else:
-                turn = self._input_after(lines[batch[0]])
+                turn, *ends = self._input_after(lines[batch[0]])
             found = analyse(self._player, turn)
             for row, number in enumerate(batch):
-                yield _row_analysis(number, lines[number], turn, found, row)
+                yield _named(_row_analysis(number, lines[number], turn, found, row), ends[row])
 
     def _rng_states(self, count: int) -> Array:
         return spawn(derive(self._seed, Purpose.PLAYERS), 1).repeat(count)
 
-    def _input_after(self, actions: list[int]) -> ActInput:
-        """The player's input after `actions`, with its hidden state from the whole line."""
+    def _input_after(self, actions: list[int]) -> tuple[ActInput, Any]:
+        """The player's input after `actions`, with its memory of the line, and that position."""
         spec = self._env.layout
         named_player = self._player
         rng_states = self._rng_states(1)
@@ -135,29 +147,49 @@ class PositionAnalyser:
                 turn = act_input_at(spec, [position], named_player, rng_states)
                 turn.memory[:] = memory
                 if isinstance(position, _LiveState):
-                    turn = replace(turn, position=None, env=self._env)
+                    live = self._env.position if self._rules else None  # type: ignore[attr-defined]
+                    turn = replace(turn, position=live, env=self._env)
                 if not last:
                     memory = named_player.player.choose(turn).memory
                 if not last and isinstance(named_player.player, RemembersActions):
                     memory = named_player.player.recall(np.array(memory), np.array([actions[done]]))
-        return turn
+        return turn, position
 
     def _follow(self, actions: list[int]) -> Iterator[Any]:
         """The start, and the position after each action. Each is good only until the next."""
-        rules = self._rules
-        position: Any = rules and rules.start
-        if position is None:
-            position = _LiveState(self._env, self._seed)
-            position = self._env.position(0) if rules else position  # type: ignore[attr-defined]
-        for count, action in enumerate(actions, 1):
+        position: Any = self._first_position()
+        for action in actions:
             yield position
+            position = position.after(action)
+        yield position
+
+    def _first_position(self) -> Any:
+        return _LiveState(self._env, self._seed) if self._start is None else self._start
+
+    def _actions_of(self, words: list[str]) -> tuple[list[int], int]:
+        """The actions that `words` stand for, and the seat that is to move after them."""
+        position, actions = self._first_position(), []
+        has_names = not all(map(is_number, words))
+        for count, word in enumerate(words, 1):
             if position.mover() == OVER:
                 raise UsageError(f"the game is over before action number {count}.")
-            if action not in (legal := position.legal()):
+            legal = list(position.legal())
+            names = {action: position.action_name(action) for action in legal if has_names}
+            action = action_named(word, names)
+            if action is None and not (is_number(word) or any(names.values())):
                 raise UsageError(
-                    f"action number {count}, {action}, is illegal. The legal ones there are "
-                    f"{brief(list(legal))}."
+                    f"{brief(word)} is not an action. Write whole numbers with spaces or commas "
+                    "between them, or - alone for the start."
                 )
+            if action is None and is_number(word):
+                action = int(word)
+            if action not in legal:
+                shown = [names.get(each) or each for each in legal]
+                raise UsageError(
+                    f"action number {count}, {word if is_number(word) else brief(word)}, is "
+                    f"illegal. The legal ones there are {brief(shown)}."
+                )
+            actions.append(action)
             position = position.after(action)
         if position.mover() == OVER:
             raise UsageError("the game is over, so no one is to move.")
@@ -165,7 +197,22 @@ class PositionAnalyser:
             raise UsageError(
                 f"chance moves next. Add its outcome: one of {brief(position.legal())}."
             )
-        yield position
+        return actions, position.mover()
+
+
+def _named(analysis: PositionAnalysis, position: Any) -> PositionAnalysis:
+    """`analysis` with its actions' names, which are asked of `position` and those after it."""
+    name = position.action_name(analysis.action)
+    if name in (None, str(analysis.action)):
+        return analysis
+    names = []
+    with contextlib.suppress(UnlistedChanceError):  # Such a move is the line's last.
+        for action in analysis.principal_line or ():
+            if position.mover() < 0 or action not in position.legal():  # A learned model may err.
+                break
+            names.append(position.action_name(action) or str(action))
+            position = position.after(action)
+    return replace(analysis, action_name=name, principal_names=names or None)
 
 
 def _row_analysis(
@@ -212,6 +259,9 @@ class _LiveState:
             np.arange(action_spec.choices[0]) if masks is None else np.flatnonzero(masks[0, member])
         )
         return list((legal + action_spec.leaves[0].starts).tolist())
+
+    def action_name(self, action: int) -> str | None:
+        return action_name(self._env, 0, self.mover(), action)
 
     def observation(self) -> Any:
         index, member = self._group_and_member()

@@ -9,6 +9,7 @@ from gymnasium.spaces import Discrete
 from randori.agents.player import Analysable
 from randori.collect.runner import Decision, EnvRunner
 from randori.envs import terminal
+from randori.envs.action_names import action_name
 from randori.evaluation.games import GameResults, StepObserver
 from randori.players.human import HumanPlayer
 from randori.players.user import UserPlayer
@@ -83,7 +84,7 @@ class TerminalRenderer(StepObserver):
         action_spec = turn.group.actions
         action = runner.chosen(0, seat)
         discrete = isinstance(action_spec.space, Discrete)
-        name = terminal.action_name(runner.env, 0, seat, action) if discrete else None
+        name = action_name(runner.env, 0, seat, action) if discrete else None
         line = f"{named_player.name} (seat {seat}) plays {terminal.label(action, name)}"
         if not (self._humans and discrete and isinstance(named_player.player, Analysable)):
             return line
@@ -95,7 +96,10 @@ class TerminalRenderer(StepObserver):
         else:
             return line
         shown = sorted(a for a in np.argsort(-probs, kind="stable")[:_MAX_PROBS] if probs[a] > 0)
-        listed = "  ".join(f"{a + action_spec.leaves[0].starts}: {probs[a]:.0%}" for a in shown)
+        numbers = [int(a + action_spec.leaves[0].starts) for a in shown]
+        labels = [action_name(runner.env, 0, seat, each) or each for each in numbers]
+        pairs = zip(labels, probs[shown], strict=True)
+        listed = "  ".join(f"{label}: {prob:.0%}" for label, prob in pairs)
         value_text = "" if np.isnan(value) else f"   value {value:+.2f}"
         return f"{line}\n  probabilities  {listed}{value_text}"
 

@@ -10,6 +10,7 @@ from randori.agents.player import ActInput, ActOutput
 from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.envs import spaces, terminal
+from randori.envs.action_names import action_name, action_named, is_number
 from randori.envs.env import Env, SeatGroup
 from randori.players.user import write_action
 
@@ -46,22 +47,23 @@ class HumanPlayer:
         terminal.say("")
         obs = turn.group.observations.read(turn.observations, 0)
         terminal.say(str(obs) if drawn is None else drawn)
-        named: dict[str, int] = {}
+        names: dict[int, str | None] = {}
         hint = f"{int(np.prod(space.shape or ()))} number(s) for {spaces.show(space)}"
         if isinstance(space, Discrete):
-            names = {
-                a: terminal.action_name(self._env, copy, seat, a) for a in legal_actions(turn, 0)
-            }
-            named = {name.casefold(): action for action, name in names.items() if name}
-            listed = [terminal.label(*each) for each in list(names.items())[:_MAX_LISTED]]
-            if len(names) > _MAX_LISTED:
-                listed.append("...")
-            hint = ", ".join(listed)
+            names = {a: action_name(self._env, copy, seat, a) for a in legal_actions(turn, 0)}
+        # Where names are numbers too, the actions' own would be mistaken for them.
+        by_name = any(name and is_number(name) for name in names.values())
+        if by_name:
+            names = {action: name or str(action) for action, name in names.items()}
+        if names:
+            labels = [name if by_name else terminal.label(a, name) for a, name in names.items()]
+            hint = ", ".join(map(str, labels[:_MAX_LISTED]))
+            hint += ", ..." if len(labels) > _MAX_LISTED else ""
         while True:
             prompt = "Your action" if turn.is_single_agent else f"Your move in seat {seat}"
             terminal.say(f"{prompt} ({hint}; q quits): ", end="")
             typed = _read_line()
-            if _parse_action(named.get(typed.casefold()), typed, turn, into):
+            if _parse_action(action_named(typed, names), "?" if by_name else typed, turn, into):
                 return
             terminal.say(f"{brief(typed)} is not a legal move.")
 

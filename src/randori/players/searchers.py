@@ -34,7 +34,9 @@ class Searcher(abc.ABC):
 
     def __init__(self, env: Env) -> None:
         if env.layout.hidden:
-            raise UsageError("This game hides information, which a search would see.")
+            raise UsageError(
+                "This game hides information, which this search would see. Use ismcts:N."
+            )
         if (rules := rules_of(env)) is None:
             raise UsageError(
                 "A search needs the game's rules. The built-in games give them, as do OpenSpiel's "

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from randori.base import user_code
 from randori.base.arguments import resolve
+from randori.base.code_bundle import CodeBundle
 from randori.base.errors import BrokenEnvError, UsageError
 from randori.envs.adapters.adapt import (
     adapt,
@@ -17,11 +18,13 @@ from randori.envs.adapters.adapt import (
     not_an_environment,
 )
 from randori.envs.adapters.calls import layers_of
+from randori.envs.adapters.python_games import ReplayableGameVector
 from randori.envs.adapters.rllib import empty_config
+from randori.envs.adapters.search_processes import SearchProcesses
 from randori.envs.compiled_games.game import CompiledGame
 from randori.envs.compiled_games.vector import CompiledGameVector
 from randori.envs.env import Adjustable, Env
-from randori.envs.game import Game
+from randori.envs.game import Game, is_searchable
 from randori.registry import copy_limits, env_ids
 from randori.registry.copy_limits import Findings, Limit, OneCopyError
 from randori.registry.interference import Verdict, probe
@@ -109,7 +112,14 @@ def may_have_side_effects(env: EnvLike) -> bool:
     return not (is_built(env) or env_ids.only_simulates(env))
 
 
-def opened_in_subprocess(
+def bundle_for_subprocess(env: EnvLike, arguments: Mapping[str, Any]) -> CodeBundle:
+    """The code with which a subprocess opens so many copies of `env`, given any changes."""
+    return CodeBundle.pack(
+        functools.partial(_opened_in_subprocess, env_ids.portable(env), arguments)
+    )
+
+
+def _opened_in_subprocess(
     env: EnvLike, arguments: Mapping[str, Any], copies: int, changes: Mapping[str, Any]
 ) -> contextlib.AbstractContextManager[Env]:
     """Copies for a subprocess, which must equal the parent's copies after its first."""
@@ -230,6 +240,8 @@ def _adjusted(
 ) -> Iterator[Env]:
     """The copies, with `changes` given to their constructor or else to their setters."""
     with contextlib.ExitStack() as closers:
+        bundle = functools.partial(bundle_for_subprocess, env, arguments)
+        unresolved_changes = changes or {}
         with env_ids.explaining_missing_modules():
             arguments, changes = resolve(arguments), resolve(changes or {})
 
@@ -252,6 +264,9 @@ def _adjusted(
                 if rest := changes.keys() - settable:
                     batched = make(rest)
             adjust(batched, changes)
+        if isinstance(batched, ReplayableGameVector) and batched.rules and batched.copies > 1:
+            batched.search_processes = SearchProcesses(batched, bundle, unresolved_changes)
+            closers.callback(batched.search_processes.close)
         yield batched
 
 
@@ -340,7 +355,7 @@ def _batched(thing: Any, copies: int) -> Any:
 
 def _needs_probe(env: EnvLike, arguments: Mapping[str, Any], first: Any, copies: int) -> bool:
     # A search looks ahead in a second copy of a game.
-    wants_several = copies > 1 or (isinstance(first, Game) and bool(first.perfect_information))
+    wants_several = copies > 1 or (isinstance(first, Game) and is_searchable(first))
     if not (wants_several and is_one_copy(first)):
         return False
     return not env_ids.has_no_side_effects(env, arguments, layers_of(first))

@@ -23,6 +23,7 @@ from randori.base.types import State
 from randori.envs.env import Env, NamesExpert
 from randori.league.lineage_config import BEST
 from randori.players.human import HumanPlayer
+from randori.players.ismcts import IsmctsPlayer
 from randori.players.scripts import ExpertPlayer, RandomPlayer
 from randori.players.searchers import MctsPlayer, MinimaxPlayer
 from randori.players.user import UserPlayer
@@ -34,7 +35,11 @@ from randori.tracking import downloads
 PlayerLike: TypeAlias = str | os.PathLike[str] | Agent | Callable[..., Any]
 
 SCRIPTS: dict[str, Any] = {"random": RandomPlayer, "expert": ExpertPlayer, "human": HumanPlayer}
-SEARCHES: dict[str, Any] = {"minimax:D": MinimaxPlayer, "mcts:N": MctsPlayer}
+SEARCHES: dict[str, Any] = {
+    "minimax:D": MinimaxPlayer,
+    "mcts:N": MctsPlayer,
+    "ismcts:N": IsmctsPlayer,
+}
 GREEDY = "greedy:"
 UNSAVED = "<agent>"  # The portable name of an agent that was given as an object.
 

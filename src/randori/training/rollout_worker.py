@@ -6,11 +6,12 @@ The trainer's own process and each remote worker build the same one.
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from randori.agents.multi_policy import policies_of
 from randori.agents.player import NamedPlayer
+from randori.algorithms.muzero.settings import AlphaZeroSettings
 from randori.base.code_bundle import CodeBundle
 from randori.base.errors import UsageError
 from randori.base.settings import Settings
@@ -18,11 +19,12 @@ from randori.base.types import State
 from randori.collect.actor import Actor, Context, Inference
 from randori.collect.user_metrics import MetricsFn
 from randori.distributed import cluster
+from randori.envs.adapters.python_games import ReplayableGameVector
 from randori.envs.adapters.subprocess_env import SubprocessEnv, can_use_subprocesses
 from randori.envs.env import Env, EnvSpec
 from randori.learning.algorithm import OptionalSettings, announce_new_task
 from randori.players.opponent_sampler import MatchSpec, OpponentDistribution, OpponentSampler
-from randori.registry import copy_limits, env_ids, environments
+from randori.registry import copy_limits, environments
 from randori.registry.algorithms import find_algorithm
 from randori.registry.env_ids import has_no_side_effects
 from randori.registry.environments import EnvLike
@@ -202,6 +204,11 @@ class RolloutWorker:
     ) -> Env:
         """`env`, stepped by as many processes as the settings ask for and it allows."""
         spec, processes = self._spec, settings.env_processes
+        if isinstance(env, ReplayableGameVector) and env.search_processes is not None:
+            if processes is not None or cluster.is_connected():
+                env.search_processes.limit = processes or 1
+            if isinstance(settings, AlphaZeroSettings):
+                return env
         if processes == 1:
             return env
         if not can_use_subprocesses(env):
@@ -221,10 +228,7 @@ class RolloutWorker:
     @cached_property
     def _code_bundle(self) -> CodeBundle:
         """The environment's code. It is kept, so an edit in mid-run reaches no later process."""
-        source = env_ids.portable(self._spec.env)
-        return CodeBundle.pack(
-            partial(environments.opened_in_subprocess, source, self._spec.env_args)
-        )
+        return environments.bundle_for_subprocess(self._spec.env, self._spec.env_args)
 
     def _new_opponent_sampler(self, env: Env) -> OpponentSampler | None:
         match_spec = self._spec.match_spec

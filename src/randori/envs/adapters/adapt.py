@@ -13,12 +13,13 @@ from randori.envs.adapters.calls import env_spec_of
 from randori.envs.adapters.gym import GymCopies
 from randori.envs.adapters.gym_tuple import TupleGame, has_agents
 from randori.envs.adapters.gym_vector import GymVector
+from randori.envs.adapters.lookahead import Lookahead
 from randori.envs.adapters.named_agents import NamedAgentsGame
 from randori.envs.adapters.pettingzoo import AECGame, ParallelGame
 from randori.envs.adapters.python_games import PythonGameVector, ReplayableGameVector
 from randori.envs.adapters.rllib import RLlibGame, is_multi_agent
 from randori.envs.adapters.sb3_vector import SB3Vector, is_sb3_style
-from randori.envs.adapters.user_game import LookaheadGame, UserGame
+from randori.envs.adapters.user_game import UserGame
 from randori.envs.compiled import CompiledEnv, require_one_seat
 from randori.envs.env import Env
 from randori.envs.game import Game
@@ -52,7 +53,7 @@ def adapt(first: Any, copies: int, make: Callable[[], Any] | None, spare: bool =
         return [first] if make is None else kept + [make() for _ in range(copies - len(kept))]
 
     if isinstance(first, Game):
-        extra = None if make is None else functools.cache(lambda: LookaheadGame(make(), make))
+        extra = None if make is None else functools.cache(lambda: Lookahead(make(), make))
         return ReplayableGameVector([UserGame(game, extra) for game in all_copies()])
     adapter = _named_agents_adapter(first)
     if adapter is not None:

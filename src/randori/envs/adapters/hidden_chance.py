@@ -1,30 +1,33 @@
 """A test for hidden randomness in a user's `Game`, which a search would foresee.
 
-A search plays the game again from its real seed. That is fair only if all randomness is drawn in
-`reset`, and shown at once. So pairs of games are begun from random numbers that differ in a single
-draw. Where a seat sees no difference between the two, there must be none.
+A search makes its own draws for the moves that it tries, but begins from the real position. That is
+fair only if whatever `reset` or a move draws is shown at once. So pairs of games are played with
+random numbers that differ in a single draw. Where a seat sees no difference between the two, there
+must be none.
 """
 
 import contextlib
 import io
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from randori.base.errors import UsageError
+from randori.base.types import Array
 from randori.envs.adapters.checked_game import CheckedGame
+from randori.envs.adapters.values import as_bytes
 from randori.envs.game import Game
-from randori.envs.game_state import OVER, HiddenChanceError
+from randori.envs.game_state import OVER, HiddenChanceError, after_moves, failure_in_search
 
 _GAMES, _MAX_MOVES = 30, 200
-_MAX_VARIANTS = 6  # Of each game, if `reset` draws anything.
+_VARIANTS = 6  # Of each game that draws anything.
 _WORDS = 624  # A Mersenne Twister's first outputs each follow from one word of its state.
 _ADVICE = (
-    "Use `muzero` or a player that does not search, such as an agent with --simulations 0; or "
-    "write the game for OpenSpiel, whose chance nodes a search can resample."
+    "If they are not secret, put them in the observation, or draw each in the step that uses it. "
+    "Otherwise use ismcts:N, `muzero`, or an agent with --simulations 0."
 )
 
 
@@ -35,19 +38,20 @@ class _Turn(NamedTuple):
     rewards: list[float]
 
 
-def chance_in_step(name: str, source: str = "`rng`") -> UsageError:
-    """The error for randomness that is drawn in the middle of a game."""
-    return HiddenChanceError(
-        f"{name} draws from {source} in step(), so a search would know random outcomes in "
-        f"advance. {_ADVICE}"
-    )
+class _Script(NamedTuple):
+    """All that decides a game. Time 0 is `reset`, and time t the t-th move."""
+
+    words: Array  # [time, word] the state of the generator
+    seed: int  # For any generators that the game spawns.
+    picks: Array  # [move] from 0 to 1, among the legal actions
 
 
-def unrepeatable(name: str) -> UsageError:
+def unrepeatable(name: str, seed: int | None = None, moves: Sequence[int] = ()) -> UsageError:
     """The error for randomness that no seed reaches."""
+    where = "" if seed is None else f", {after_moves(moves, seed)}"
     return HiddenChanceError(
-        f"The same seed and moves gave a different game of {name}. Draw random numbers only from "
-        "self.rng, never in __init__, and keep no state from the previous game."
+        f"The same seed and moves gave a different game of {name}{where}. Draw random numbers only "
+        "from self.rng, never in __init__, and keep no state from the previous game."
     )
 
 
@@ -55,59 +59,84 @@ def require_no_hidden_chance(checked: CheckedGame, other: CheckedGame) -> None:
     """Raise `HiddenChanceError` if a search would foresee any. These are two copies of the game."""
     rng = np.random.default_rng(0)
     for seed in range(_GAMES):
-        words, picks = rng.integers(2**32, size=_WORDS, dtype=np.uint32), rng.random(_MAX_MOVES)
-        used = _begin(checked, words, seed)
-        before, turns = _global_states(), _play(checked, picks)
-        drew = _global_states() != before
-        _begin(other, words, seed)
-        before = _global_states()
-        if _play(other, picks) != turns:
+        words = rng.integers(2**32, size=(_MAX_MOVES + 1, _WORDS), dtype=np.uint32)
+        script = _Script(words, seed, rng.random(_MAX_MOVES))
+        turns, used, drew_globally = _play(checked, script)
+        again, _, drew_again = _play(other, script)
+        if again != turns:
             raise unrepeatable(checked.name)
-        if drew and _global_states() != before:  # Just once, it may have been another thread.
-            raise chance_in_step(checked.name, "`random` or `np.random`")
-        for _ in range(_MAX_VARIANTS if used else 1):
-            variant = rng.integers(2**32, size=_WORDS, dtype=np.uint32)
-            same = np.flatnonzero(np.arange(used) != rng.integers(max(used, 1)))
-            variant[same] = words[same]
-            # The seed differs too, for a game that spawns generators of its own.
-            pair = (words, seed), (variant, int(rng.integers(2**62)))
-            if used and (unseen := _unseen_attribute(checked, *pair)):
-                raise _drawn_ahead(checked.name, f", and keeps it in `{unseen}`")
-            _begin(checked, *pair[1])
-            if _diverge_unseen(turns, _play(checked, picks)):
-                raise _drawn_ahead(checked.name, "")
+        if drew_globally and drew_again:  # Just once, it may have been another thread.
+            raise _other_generator(checked.name, "`random` or `np.random`")
+        for _ in range(_VARIANTS if any(used) else 1):
+            # Each size of draw is as likely to be tried, so that dice do not crowd out a shuffle.
+            size = rng.choice(sorted(set(used) - {0}) or [0])
+            time = int(rng.choice(np.flatnonzero(np.equal(used, size)))) if size else 0
+            variant = _variant(script, time, size, rng)
+            if size and not time and (unseen := _unseen_attribute(checked, script, variant)):
+                raise _drawn_ahead(checked.name, time, f", and keeps them in `{unseen}`")
+            if _diverge_unseen(turns[time:], _play(checked, variant)[0][time:]):
+                raise _drawn_ahead(checked.name, time, "")
 
 
-def _drawn_ahead(name: str, place: str) -> UsageError:
+def _variant(script: _Script, time: int, used: int, rng: np.random.Generator) -> _Script:
+    """`script`, with one of the first `used` words at `time` changed, and all the later ones."""
+    words = script.words.copy()
+    changed = np.arange(_WORDS) >= used
+    changed[rng.integers(max(used, 1))] = True
+    words[time, changed] = rng.integers(2**32, size=changed.sum(), dtype=np.uint32)
+    return _Script(words, script.seed if time else int(rng.integers(2**62)), script.picks)
+
+
+def _drawn_ahead(name: str, time: int, place: str) -> UsageError:
     return HiddenChanceError(
-        f"{name} draws random values in reset() that its observation does not show{place}. A "
-        "search would know them in advance. If they are not secret, put them in the observation. "
-        f"{_ADVICE}"
+        f"{name} draws random values in {'step' if time else 'reset'}() that its observation does "
+        f"not show{place}. A search would know them in advance. {_ADVICE}"
     )
 
 
-def _begin(checked: CheckedGame, words: Any, seed: int) -> int:
-    """Begin a game whose random numbers come from `words`, and say how many of them it drew."""
-    source = np.random.MT19937(seed)
-    source.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": 0}}
+def _other_generator(name: str, source: str) -> UsageError:
+    return HiddenChanceError(
+        f"{name} draws from {source} in step(), so a search would know random outcomes in "
+        "advance. Draw only from self.rng."
+    )
+
+
+def _begin(checked: CheckedGame, script: _Script) -> np.random.MT19937:
+    source = np.random.MT19937(script.seed)
+    _load(source, script.words[0])
     checked.start_with(np.random.Generator(source))
-    after = source.state["state"]
-    return int(after["pos"]) if np.array_equal(after["key"], words) else _WORDS
+    return source
 
 
-def _play(checked: CheckedGame, picks: Any) -> list[_Turn]:
-    """Play on by `picks` [move], each from 0 to 1, and refuse any draw on the way."""
-    before, turns = _generator_states(checked.game), []
-    for pick in picks:
+def _load(source: np.random.MT19937, words: Any) -> None:
+    source.state = {"bit_generator": "MT19937", "state": {"key": words.tolist(), "pos": 0}}
+
+
+def _words_used(source: np.random.MT19937, words: Array) -> int:
+    state = source.state["state"]
+    return int(state["pos"]) if state["key"][0] == words[0] else _WORDS
+
+
+def _play(checked: CheckedGame, script: _Script) -> tuple[list[_Turn], list[int], bool]:
+    """A game's turns, the words [time] that it drew, and whether a move used a global generator."""
+    source, turns = _begin(checked, script), []
+    used = [_words_used(source, script.words[0])]
+    own_before, global_before = _generator_states(checked.game), _global_states()
+    for pick, words in zip(script.picks.tolist(), script.words[1:], strict=True):
         if checked.mover == OVER:
             break
         mover, obs = checked.mover, _observed(checked)
-        action = sorted(checked.legal)[int(pick * len(checked.legal))]
-        turns.append(_Turn(mover, obs, action, checked.play(action)))
+        action = checked.legal[int(pick * len(checked.legal))]
+        _load(source, words)
+        try:
+            turns.append(_Turn(mover, obs, action, checked.play(action)))
+        except Exception as error:
+            raise failure_in_search(checked.name, checked.history, None, error) from error
+        used.append(_words_used(source, words))
     for name, state in _generator_states(checked.game).items():
-        if before.get(name) != state:
-            raise chance_in_step(checked.name, f"`{name}`")
-    return turns
+        if own_before.get(name) != state:
+            raise _other_generator(checked.name, f"`{name}`")
+    return turns, used, _global_states() != global_before
 
 
 def _diverge_unseen(one: list[_Turn], other: list[_Turn]) -> bool:
@@ -123,26 +152,24 @@ def _diverge_unseen(one: list[_Turn], other: list[_Turn]) -> bool:
     return False
 
 
-def _unseen_attribute(
-    checked: CheckedGame, start: tuple[Any, int], variant: tuple[Any, int]
-) -> str | None:
+def _unseen_attribute(checked: CheckedGame, start: _Script, variant: _Script) -> str | None:
     """An attribute that tells two starts apart, if they look the same.
 
     This finds randomness that random play seldom reaches.
     """
 
-    def inspect_start(words: Any, seed: int) -> tuple[tuple[int, bytes], dict[str, bytes]]:
-        _begin(checked, words, seed)
+    def inspect_start(script: _Script) -> tuple[tuple[int, bytes], dict[str, bytes]]:
+        _begin(checked, script)
         game, kept = checked.game, {}
         for name, value in vars(game).items():
             with contextlib.suppress(Exception):  # What cannot be pickled can show only in play.
-                kept[name] = _as_bytes(value, lambda part: part is game or part is game.rng)
+                kept[name] = _pickled(value, lambda part: part is game or part is game.rng)
         return (checked.mover, _observed(checked)), kept
 
     (obs, first), (_, again), (other_obs, other) = (
-        inspect_start(*start),
-        inspect_start(*start),
-        inspect_start(*variant),
+        inspect_start(start),
+        inspect_start(start),
+        inspect_start(variant),
     )
     if obs != other_obs:
         return None
@@ -151,19 +178,10 @@ def _unseen_attribute(
 
 
 def _observed(checked: CheckedGame) -> bytes:
-    return repr((_plain(checked.observation), sorted(checked.legal))).encode()
+    return as_bytes(checked.observation) + repr(checked.legal).encode()
 
 
-def _plain(observation: Any) -> Any:
-    if isinstance(observation, dict):
-        return [(str(key), _plain(observation[key])) for key in sorted(observation, key=str)]
-    try:
-        return (np.asarray(observation, float) + 0.0).tobytes().hex()
-    except (TypeError, ValueError):  # Its parts have different shapes.
-        return [_plain(part) for part in observation]
-
-
-def _as_bytes(value: Any, left_out: Callable[[Any], bool]) -> bytes:
+def _pickled(value: Any, left_out: Callable[[Any], bool]) -> bytes:
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: Any) -> Any:
             if isinstance(part, set | frozenset):  # Their order is no part of them.
@@ -183,5 +201,5 @@ def _generator_states(game: Game) -> dict[str, bytes]:
     return {
         name: pickle.dumps(value)
         for name, value in vars(game).items()
-        if isinstance(value, kinds) or type(value) is random.Random
+        if value is not game.rng and (isinstance(value, kinds) or type(value) is random.Random)
     }

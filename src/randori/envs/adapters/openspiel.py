@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyspiel
 from gymnasium.spaces import Box, Discrete
+from open_spiel.python.observation import make_observation
 
 from randori.base.errors import BrokenEnvError, UsageError, unknown
 from randori.base.types import Array
@@ -18,6 +19,7 @@ from randori.envs.env import EnvSpec
 from randori.envs.game_state import CHANCE, MAX_PLIES, OVER, HiddenChanceError, Rules
 
 _Kind = pyspiel.GameType
+_SIMULTANEOUS = int(pyspiel.PlayerId.SIMULTANEOUS)
 # Games in which the board decides all that can follow. In others, such as Go, history may matter.
 _MEMORYLESS = {"tic_tac_toe", "connect_four", "dots_and_boxes", "nim", "pig", "hex", "mnk", "catch"}
 _PROBE_GAMES, _PROBE_MOVES = 30, 200
@@ -120,8 +122,17 @@ class OpenSpielInfo:
 
     def observe(self, state: Any, seat: int) -> Array:
         """What `seat` sees."""
+        if (observer := self._observer) is not None:
+            observer.set_from(state, seat)
+            return np.asarray(observer.tensor.reshape(self.shape).copy())
         features = getattr(state, f"{self.tensor}_tensor")(seat)
         return np.array(features, np.float32).reshape(self.shape)
+
+    @functools.cached_property
+    def _observer(self) -> Any:
+        """A writer of the observation tensor into an array, which is far quicker than a list."""
+        is_usable = self.is_built_in and not self.hidden and self.tensor == "observation"
+        return make_observation(self.game) if is_usable else None
 
     def text(self, state: Any, seat: int | None) -> str:
         """As in `TextRenderable`."""
@@ -135,8 +146,10 @@ class OpenSpielInfo:
 class OpenSpielState:
     """A `GameState`. At a simultaneous node, `chosen` holds the actions of the first seats."""
 
+    __slots__ = "_at_once", "_chosen", "_mover", "_span", "_spiel", "_state"
+
     def __init__(self, spiel: OpenSpielInfo, state: Any, chosen: tuple[int, ...] = ()) -> None:
-        while state.is_simultaneous_node():
+        while (player := state.current_player()) == _SIMULTANEOUS:
             if len(chosen) == spiel.seats:
                 state = state.clone()
                 state.apply_actions(chosen)
@@ -146,14 +159,9 @@ class OpenSpielState:
             else:
                 chosen = (*chosen, 0)
         self._spiel, self._state, self._chosen = spiel, state, chosen
-        player = state.current_player()
-        self._at_once = player == pyspiel.PlayerId.SIMULTANEOUS
-        self._mover: int = player
+        self._at_once = player == _SIMULTANEOUS
+        self._mover: int = len(chosen) if self._at_once else max(player, OVER)
         self._span = chance.CERTAIN
-        if self._at_once:
-            self._mover = len(chosen)
-        elif player < CHANCE:
-            self._mover = OVER
 
     def mover(self) -> int:
         return self._mover
@@ -173,17 +181,36 @@ class OpenSpielState:
         return OpenSpielState(self._spiel, self._state.child(action))
 
     def sample(self, action: int, draw: float) -> "OpenSpielState":
-        position = self.after(action)
-        if position._mover != CHANCE:
-            return position
-        state, choices = position._state, [0.0] * chance.CHANCE_SIZE
-        chance.begin(choices, draw)
-        while state.is_chance_node():
-            outcomes, probs = _listed_outcomes(state)
-            state.apply_action(outcomes[chance.pick_weighted(choices, probs)])
+        try:
+            position = self.after(action)
+            if position._mover != CHANCE:
+                return position
+            state, choices = position._state, [0.0] * chance.CHANCE_SIZE
+            chance.begin(choices, draw)
+            while state.is_chance_node():
+                outcomes, probs = _listed_outcomes(state)
+                state.apply_action(outcomes[chance.pick_weighted(choices, probs)])
+        except Exception as error:
+            raise self._failure([*self._state.history(), action], error) from error
         position = OpenSpielState(self._spiel, state)
         position._span = chance.span_of(choices)
         return position
+
+    def resample(self, draw: float) -> "OpenSpielState":
+        if not self._spiel.hidden:
+            return self
+        try:
+            uniform = random.Random(draw).random
+            state = self._state.resample_from_infostate(self._mover, uniform)
+        except pyspiel.SpielError:
+            raise UsageError(
+                f"OpenSpiel's {self._spiel.kind.short_name} cannot deal its hidden information "
+                "again, which `ismcts` needs. Use another player."
+            ) from None
+        return OpenSpielState(self._spiel, state)
+
+    def _failure(self, moves: list[int], error: Exception) -> BrokenEnvError:
+        return game_state.failure_in_search(self._spiel.kind.short_name, moves, None, error)
 
     def span(self) -> chance.Span:
         return self._span
@@ -193,17 +220,22 @@ class OpenSpielState:
 
     def playout(self, rng_states: Array, row: int) -> "OpenSpielState":
         state, rng = self._state.clone(), game_state.generator(rng_states, row)
-        for _ in range(MAX_PLIES):
-            if state.is_terminal():
-                return OpenSpielState(self._spiel, state)
-            by_chance = state.is_chance_node()
-            state.apply_action(
-                _outcome(state, rng) if by_chance else rng.choice(state.legal_actions())
-            )
+        try:
+            for _ in range(MAX_PLIES):
+                if (player := state.current_player()) < CHANCE:
+                    return OpenSpielState(self._spiel, state)
+                state.apply_action(
+                    _outcome(state, rng) if player == CHANCE else rng.choice(state.legal_actions())
+                )
+        except Exception as error:
+            raise self._failure(state.history(), error) from error
         raise game_state.endless()
 
     def observation(self) -> Array:
         return self._spiel.observe(self._state, self._mover)
+
+    def action_name(self, action: int) -> str:
+        return str(self._state.action_to_string(self._mover, action))
 
     def knowledge(self) -> Hashable:
         spiel, state = self._spiel, self._state
@@ -236,17 +268,28 @@ class OpenSpielGame(ReplayableGame):
         spiel, game = self._spiel, self._spiel.game
         if spiel.hidden and not spiel.kind.provides_information_state_string:
             return None
-        start = OpenSpielState(spiel, game.new_initial_state())
         return Rules(
-            start,
+            lambda: OpenSpielState(spiel, game.new_initial_state()),
             spiel.simultaneous,
             game.min_utility(),
             game.max_utility(),
             spiel.check_searchable,
+            can_resample=spiel.hidden,
         )
 
     def position(self) -> OpenSpielState:
         return OpenSpielState(self._spiel, self._state.clone())
+
+    def episode(self) -> list[int]:
+        return list(self._state.history())
+
+    def position_after(self, episode: list[int]) -> OpenSpielState:
+        known = self._state.history()
+        if known != episode[: len(known)]:
+            self._state, known = self._spiel.game.new_initial_state(), []
+        for action in episode[len(known) :]:
+            self._state.apply_action(action)
+        return self.position()
 
     def start(self, seed: int, reseed: bool, writer: StepWriter) -> None:
         self._state, self._rng = self._spiel.new_state(seed), random.Random(seed)

@@ -14,6 +14,7 @@ from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.base.types import Array, State
 from randori.envs import masks, reward_components
 from randori.envs.adapters.calls import attribute_of, raise_if_int_used_as_numpy
+from randori.envs.adapters.search_processes import SearchProcesses, SearchServer
 from randori.envs.adapters.values import as_array, as_info, as_reward, numeric_fields
 from randori.envs.env import Env, EnvSpec, NotRestoredError, SeatGroup, Step, Symmetry
 from randori.envs.game_state import GameState, Rules
@@ -242,6 +243,14 @@ class ReplayableGame(PythonGame):
     def position(self) -> GameState:
         """The current game state, if it has rules."""
 
+    @abc.abstractmethod
+    def episode(self) -> Any:
+        """What decides the episode so far, as plain data."""
+
+    @abc.abstractmethod
+    def position_after(self, episode: Any) -> GameState:
+        """Go to where the copy stands whose `episode` this is, and return that position."""
+
     def symmetries(self) -> list[Symmetry]:
         """As in `Symmetric`."""
         return []
@@ -255,11 +264,22 @@ class ReplayableGameVector(PythonGameVector):
     def __init__(self, matches: Sequence[ReplayableGame]) -> None:
         super().__init__(matches)
         self.rules = matches[0].rules()
+        self.search_processes: SearchProcesses | None = None  # Its opener's to give, and to close.
         self._seeds = [0] * self.copies
         self._histories: list[list[dict[int, int]]] = [[] for _ in matches]
 
     def position(self, copy: int) -> GameState:
         return self.matches[copy].position()
+
+    def episode(self, copy: int) -> Any:
+        """What decides one copy's episode so far."""
+        return self.matches[copy].episode()
+
+    def prepare_search(self) -> None:
+        """In a child of `SearchProcesses`, do all that comes before the first `step_search`."""
+        self.reset(np.zeros(self.copies, np.uint64))
+        self.position(0)
+        self.step_search = SearchServer(self, lambda c, e: self.matches[c].position_after(e)).step
 
     def symmetries(self) -> list[Symmetry]:
         return self.matches[0].symmetries()

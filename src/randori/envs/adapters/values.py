@@ -34,6 +34,16 @@ def as_array(value: Any) -> Array:
         return np.asarray(value.tolist() if hasattr(value, "tolist") else None)
 
 
+def as_bytes(observation: Any) -> bytes:
+    """Bytes that are equal for just those observations whose numbers are."""
+    if isinstance(observation, dict):
+        return b"|".join(as_bytes(observation[key]) for key in sorted(observation, key=str))
+    try:
+        return (np.asarray(observation, float) + 0.0).tobytes()
+    except (TypeError, ValueError):  # Its parts have different shapes.
+        return b"|".join(map(as_bytes, observation))
+
+
 def as_reward(reward: Any) -> float:
     """One number, which may be alone in a list, array or tensor."""
     try:

@@ -47,6 +47,9 @@ class Hands(NamedTuple):
     def observation(self) -> Array:
         return np.zeros(1, np.float32)
 
+    def action_name(self, action: int) -> str:
+        return _HANDS[action]
+
     def knowledge(self) -> Hashable:
         return None
 
@@ -58,7 +61,7 @@ class RockPaperScissors(Pausing, Env):
     """
 
     expert_name = "random"  # The Nash equilibrium.
-    rules = Rules(Hands(), simultaneous=True, least=-1.0, most=1.0)
+    rules = Rules(Hands, simultaneous=True, least=-1.0, most=1.0)
 
     def __init__(self, copies: int) -> None:
         self.layout = EnvSpec((SeatGroup((0, 1), Box(0, 1, (1,)), Discrete(3)),))

@@ -119,7 +119,7 @@ class CompiledGameVector(Pausing, Env):
         definition = self.definition
         least, most = definition.return_range
         return Rules(
-            None if definition.has_random_start else self._start,
+            None if definition.has_random_start else lambda: self._start,
             least=least,
             most=most,
             check_searchable=functools.cache(lambda: require_no_hidden_chance(definition)),

@@ -17,6 +17,8 @@ LINES = [
     "check junction.py:Junction",
     "eval junction.py:Junction random --episodes 3",
     f"train ppo junction.py:Junction {SMALL} --out interpreted",
+    "check fake_compiled_games:Bank --steps 200",
+    "eval fake_compiled_games:Bank mcts:9 --opponent minimax:2 --episodes 3",
     *(f"eval {name} random --episodes 1" for name in sorted(BUILT_IN)),
 ]
 SCRIPT = """

@@ -34,6 +34,7 @@ FILES = {
     "club.toml": ("docs/datasets.md", "toml"),
     "club.py": ("docs/datasets.md", "python"),
     "junction.py": ("docs/extending.md", "python"),
+    "pig.py": ("docs/compiled-games.md", "python"),
     "nets.py": ("docs/networks.md", "python"),
     "rules.py": ("docs/algorithms/mbmpo.md", "python"),
 }

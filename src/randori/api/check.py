@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from randori.base.arguments import resolve
 from randori.base.errors import BrokenEnvError, whole_number
+from randori.envs.compiled_games.vector import CompiledGameVector
+from randori.evaluation.compiled_check import check_compiled_game
 from randori.evaluation.env_check import Checkup, examine
 from randori.maths.rng import MAX_SEED
 from randori.registry import environments
@@ -19,7 +22,11 @@ def check(
     try:
         limit = environments.find_limit(env, env_args or {})
         with environments.opened(env, 1, env_args or {}) as instance:
+            notes = []
+            if isinstance(instance, CompiledGameVector):
+                notes = check_compiled_game(instance, resolve(env_args or {}), steps, seed)
             checkup = examine(instance, steps, seed)
+            checkup.notes[:0] = notes
     except BrokenEnvError as error:
         return Checkup(problems=[str(error)])
     if limit is not None:

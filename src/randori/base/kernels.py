@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.extending import intrinsic, overload_method, register_jitable
+from numba.extending import intrinsic, overload, overload_method, register_jitable
 
 from randori.base.kernel_cache import KernelCache
 
@@ -65,6 +65,16 @@ def lean_inline(function: Function) -> Function:
     return cast(Function, register_jitable(**options)(function))
 
 
+def kernel_form(plain: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Numba's `overload`: from types, a function gives what kernels call in place of `plain`."""
+
+    def register(definition: Function) -> Function:
+        plain.__wrapped__ = definition  # type: ignore[attr-defined]  # The cache follows this.
+        return cast(Function, overload(plain, strict=False)(definition))
+
+    return register
+
+
 def llvm_kernel(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Numba's `intrinsic`, with a `plain` function that does the same when nothing is compiled."""
     return lambda definition: plain if numba.config.DISABLE_JIT else intrinsic(definition)
@@ -75,7 +85,7 @@ def share_methods(record: type, *names: str, **options: bool) -> None:
     for name in names:
         method = getattr(record, name)
 
-        def choose(self: Any, *_: Any, method: Any = method) -> Any:
+        def choose(self: Any, *_: Any, method: Any = method, **__: Any) -> Any:
             return method if self.instance_class is record else None
 
         chooser = functools.wraps(method)(choose)  # Numba wants the same signature.

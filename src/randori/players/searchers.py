@@ -1,7 +1,6 @@
 """Players that search a game's real rules: minimax and Monte Carlo tree search."""
 
 import abc
-import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -82,17 +81,22 @@ class Searcher(abc.ABC):
 
     def _run(self, search: Any, state: GameState, room: int, *arguments: Any) -> Any:
         """The result of the kernel `search`, which keeps at most `room` positions at a time."""
-        if isinstance(state, CompiledPosition) and hasattr(search, "py_func"):
-            given = [each.copy() if isinstance(each, np.ndarray) else each for each in arguments]
+        in_python = getattr(search, "py_func", search)
+        if not isinstance(state, CompiledPosition) or in_python is search:
+            return in_python(state, *arguments, np.zeros(1, bool))
+        copies = [each.copy() if isinstance(each, np.ndarray) else each for each in arguments]
 
-            def run_compiled(stop: Array) -> Any:
-                root, _records = kernel_state(state.records, room, search is minimax)
-                return search(root, *given, stop)
+        def run_compiled(stop: Array) -> Any:
+            root, _records = kernel_state(state.records, room, search is minimax)
+            return search(root, *copies, stop)
 
-            # After a failure the same search is made in Python, whose error names the moves.
-            with contextlib.suppress(Exception):
-                return self._kernel_runner.run(run_compiled)
-        return getattr(search, "py_func", search)(state, *arguments, np.zeros(1, bool))
+        try:
+            return self._kernel_runner.run(run_compiled)
+        except Exception as error:
+            failure = error
+        # The same search in Python meets the same mistake in the rules, and names the moves to it.
+        in_python(state, *arguments, np.zeros(1, bool))
+        raise failure
 
 
 class MinimaxPlayer(Searcher):

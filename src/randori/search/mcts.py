@@ -11,15 +11,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numba import types
-from numba.extending import overload
 
-from randori.base.kernels import jitable, kernel, lean_inline
+from randori.base.kernels import jitable, kernel, kernel_form, lean_inline
 from randori.base.types import Array
 from randori.envs.chance import max_samples, stratified_draw
 from randori.envs.game_state import CHANCE, OVER, GameState
 from randori.maths.rng import uniform
 
 _EXPLORATION = 2.0  # For returns between -1 and 1.
+_FIRST_SIZE = 1024  # Of a kernel's array of nodes.
 
 
 class _Node:
@@ -208,7 +208,7 @@ def _with_room(nodes: Nodes | None, size: int) -> Nodes:
     return nodes
 
 
-@overload(_with_room, strict=False)
+@kernel_form(_with_room)
 def _with_room_in_kernel(nodes: Any, size: Any) -> Any:
     def grown(nodes: Nodes, size: int) -> Nodes:
         if size <= len(nodes):
@@ -218,4 +218,5 @@ def _with_room_in_kernel(nodes: Any, size: Any) -> Any:
             more[index] = nodes[index]
         return more
 
-    return grown if isinstance(nodes, types.Array) else lambda nodes, size: np.zeros(1024, _NODE)
+    is_first = not isinstance(nodes, types.Array)
+    return (lambda nodes, size: np.zeros(_FIRST_SIZE, _NODE)) if is_first else grown

@@ -49,7 +49,7 @@ class Definition:
 
         class Resetting(type(game)):  # type: ignore[misc]
             def __setattr__(self, name: str, value: Any) -> None:
-                vars(self)[name] = value
+                self.__dict__[name] = value
                 self._assigned.add(name)
 
         self._resetting = Resetting
@@ -62,6 +62,7 @@ class Definition:
         # Numba's records cannot hold arrays of bools, so those are kept as bytes.
         self.bool_arrays = {name for name, a in first.items() if a.dtype == bool and a.shape}
         self.state = self._state_type(first)
+        self.attributes: dict[str, np.dtype] = {name: self.state[name] for name in first}
 
         self.methods = self._methods_from("step", *_READERS)
         self.names = {name for each in self.methods.values() for name in names_in(each.__code__)}
@@ -91,7 +92,9 @@ class Definition:
     def view(self, record: Any) -> Any:
         """The game as a Python object whose attributes are those in the position `record`."""
         game: Any = object.__new__(self._viewing)
-        vars(game).update(vars(self.game), _record=record, rng=KernelRng(record["chance"]))
+        vars(game).update(
+            vars(self.game) | self.constants, _record=record, rng=KernelRng(record["chance"])
+        )
         game.legal_mask_ = record["mask"].view(bool)
         return game
 
@@ -100,8 +103,8 @@ class Definition:
         states = np.zeros(len(seeds), self.state)
         for state, seed in zip(states, seeds.tolist(), strict=True):
             values = self._after_reset(np.random.default_rng(seed))
-            for name in values.keys() | set(self.state.names or ()):
-                if not _fits(values.get(name), (self.state.fields or {}).get(name)):
+            for name in values.keys() | self.attributes.keys():
+                if not _fits(values.get(name), self.attributes.get(name)):
                     raise BrokenEnvError(
                         f"{self.name}.reset() must set the same attributes each time, with the "
                         f"same types and shapes, and `{name}` varies."
@@ -111,7 +114,7 @@ class Definition:
 
     def _after_reset(self, rng: np.random.Generator) -> dict[str, Array]:
         """The attributes that `reset` sets, by name."""
-        game = object.__new__(self._resetting)
+        game: Any = object.__new__(self._resetting)
         vars(game).update(vars(self.game), rng=rng, _assigned=set())
         game.reset()
         values = {name: _as_numbers(getattr(game, name)) for name in sorted(game._assigned)}
@@ -152,8 +155,11 @@ class Definition:
 
     def _constants(self) -> dict[str, Any]:
         """The attributes, outside the position, that the compiled methods may read."""
-        constants: dict[str, Any] = {"return_range": self.return_range}
-        for name in sorted(self.names - {*(self.state.names or ()), "return_range"}):
+        constants: dict[str, Any] = {
+            "return_range": self.return_range,
+            "observation_shape_": self.observation_space.shape,
+        }
+        for name in sorted(self.names - {*self.attributes, "return_range"}):
             value = inspect.getattr_static(self.game, name, None)
             numbers = _as_numbers(value)
             if numbers is not None:
@@ -194,7 +200,6 @@ class Definition:
 
     def _check_assignments(self) -> None:
         """Refuse what would mean one thing in Python and another in a kernel."""
-        fields = self.state.fields or {}
         readers = self._methods_from(*_READERS)
         for method, function in self.methods.items():
             where = f"{self.name}.{method}()"
@@ -205,18 +210,19 @@ class Definition:
                     f"{where} {what}, but only step() may change the position or draw at random."
                 )
             for name in assigned:
-                if name not in fields:
+                if name not in self.attributes:
                     raise BrokenEnvError(
                         f"{where} assigns `{name}`, which reset() does not set. Set it there, so "
                         "that it is part of the position."
                     )
-                if fields[name][0].shape:
+                if self.attributes[name].shape:
                     raise BrokenEnvError(
                         f"{where} replaces the array `{name}`. Change it in place, as in "
                         f"`self.{name}[:] = ...`."
                     )
 
     def _check_repeatable(self) -> None:
+        self.starts(np.arange(8, dtype=np.uint64))  # Their types and shapes must agree.
         if len({each.tobytes() for each in self.starts(np.zeros(8, np.uint64))}) > 1:
             raise BrokenEnvError(
                 f"The same seed gave different starts of {self.name}. In reset(), draw only from "
@@ -239,11 +245,11 @@ def _as_numbers(value: Any) -> Array | None:
     return numbers if numbers.dtype.kind in "biuf" and numbers.dtype != np.float16 else None
 
 
-def _fits(value: Array | None, field: Any) -> bool:
+def _fits(value: Array | None, field: np.dtype | None) -> bool:
     """Whether `value` can be kept in a record's `field` without loss."""
     if value is None or field is None:
         return False
-    return value.shape == field[0].shape and np.can_cast(value.dtype, field[0].base)
+    return value.shape == field.shape and np.can_cast(value.dtype, field.base)
 
 
 def _assigned_in(code: CodeType) -> Iterator[str]:

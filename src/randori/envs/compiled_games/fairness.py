@@ -79,7 +79,7 @@ def _try_each_number(
     # An observation may round a float, so a small difference need not show.
     places = [
         (name, tuple(place))
-        for name in own.dtype.names
+        for name in one.definition.attributes
         for place in np.argwhere(own[name] != theirs[name])
         if own[name].dtype.kind != "f" or not np.isclose(own[name], theirs[name], 1e-4)[*place]
     ]
@@ -115,7 +115,7 @@ def _require_shown(one: CompiledPosition, other: CompiledPosition, method: str) 
     """Raise if these positions, which look the same, are not."""
     definition = one.definition
     own, theirs = one.records[definition.key], other.records[definition.key]
-    for name in own.dtype.names:
+    for name in definition.attributes:
         if own[name].tobytes() != theirs[name].tobytes():
             raise HiddenChanceError(
                 f"{definition.name}.{method}() leaves a random value in `{name}` that seat "

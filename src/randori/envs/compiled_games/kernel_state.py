@@ -92,7 +92,7 @@ def kernel_state(root: Array, room: int, is_depth_first: bool) -> tuple[KernelSt
     return KernelState(records.dtype, address, len(records), _ROOT, is_depth_first), records
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def _record_at(_: Any, dtype: Any, address: Any, place: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first = builder.inttoptr(arguments[1], context.get_value_type(signature.return_type))
@@ -101,7 +101,7 @@ def _record_at(_: Any, dtype: Any, address: Any, place: Any) -> Any:
     return dtype.dtype(dtype, address, place), generate
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def _copy_record(_: Any, target: Any, source: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         size = context.get_constant(types.intp, target.size)

@@ -64,8 +64,12 @@ def read_turn(record: Any, is_over: bool) -> None:
 @lean_inline
 def observe(record: Any, observation: Array) -> None:
     """Write the mover's `observation`."""
+    game = game_at(record)
+    # Once the compiler knows the shape, it can drop most checks of indices.
+    if observation.shape != game.observation_shape_:
+        raise BrokenRuleError(" was asked for an observation of another shape")
     observation.fill(0)
-    game_at(record).observe(observation)
+    game.observe(observation)
 
 
 @lean_inline

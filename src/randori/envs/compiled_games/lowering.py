@@ -14,15 +14,26 @@ from numba import types
 from numba.core.errors import NumbaError, TypingError
 from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, models, register_model
 
 from randori.base.errors import BrokenEnvError
-from randori.base.kernels import share_methods
+from randori.base.kernels import kernel_form, share_methods
 from randori.envs.chance import Chance, pick, pick_real, pick_weighted
 
 _MAX_REASON = 300  # Characters of Numba's message.
 _OPTIONS = {"boundscheck": True, "error_model": "python", "_nrt": True, "forceinline": True}
 _WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # Only kernels call methods.
+_RESULTS = {
+    "step": ((types.Boolean, types.Integer), "always return whether the game is over"),
+    "to_move": ((types.Boolean, types.Integer), "always return a whole number"),
+    "legal_actions": (types.NoneType, "write into `mask`, and return nothing"),
+    "observe": (types.NoneType, "write into `observation`, and return nothing"),
+}
+_ADVICE = {  # By a part of Numba's message.
+    "readonly array": "An array that moves change must be set in reset().",
+    "re-entrant": "A method cannot call itself. Use a loop.",
+    "KernelRng": "In step(), `rng` has integers(low, high), choice(n, p) and random().",
+}
 
 _definitions: dict[str, Any] = {}  # Each `Definition` in this process, by its key.
 
@@ -72,18 +83,21 @@ def register(key: str, definition: Any) -> None:
 def compile_error(name: str, error: NumbaError) -> BrokenEnvError:
     """The innermost cause in Numba's long message, and its line."""
     plain = re.sub(r"\x1b\[\d+m", "", str(error))
+    for method, (_, rule) in _RESULTS.items():
+        if f"{method}() must {rule}" in plain:
+            return BrokenEnvError(f"{name}.{method}() must {rule}.")
     cause = re.split(r"(?:Failed in nopython mode pipeline.*|raised a specific error:)\n", plain)[
         -1
     ]
     lines = [line.strip() for line in cause.splitlines() if line.strip()]
     reason = " ".join(lines[:2] if lines[0].endswith(":") else lines[:1])
     reason = re.sub(r"Function\(<(?:built-in )?function (\w+).*?>\)", r"\1", reason)
+    reason = re.sub(r"^(Typing|NumbaType)Error: ", "", reason)
     reason = re.sub(r"Game\(\w+\)", name, reason)[:_MAX_REASON].rstrip(".")
     place = re.search(r'File "(.*)", line (\d+)', cause)
     where = f" at {place[1]}, line {place[2]}" if place else ""
     advice = "Rules can use numbers, arrays, the game's own methods and `@kernel` functions."
-    if "readonly array" in reason:
-        advice = "An array that moves change must be set in reset()."
+    advice = next((each for sign, each in _ADVICE.items() if sign in reason), advice)
     return BrokenEnvError(f"{name} does not compile{where}: {reason}. {advice}")
 
 
@@ -104,7 +118,7 @@ class GameType(types.Type):  # type: ignore[misc]
 register_model(GameType)(models.OpaqueModel)
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def _as_game(_: Any, record: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
@@ -112,7 +126,7 @@ def _as_game(_: Any, record: Any) -> Any:
     return GameType(record)(record), generate
 
 
-@overload(game_at, strict=False)
+@kernel_form(game_at)
 def _game_at(record: Any) -> Any:
     return lambda record: _as_game(record)
 
@@ -151,7 +165,11 @@ def _method_type(game: GameType, name: str) -> Any:
 
         def generic(self, arguments: Any, named: Any) -> Any:
             function = types.Dispatcher(compiled)
-            return function.get_call_type(self.context, (game, *arguments), named).as_method()
+            signature = function.get_call_type(self.context, (game, *arguments), named)
+            kinds, rule = _RESULTS.get(name, (types.Type, ""))
+            if not isinstance(signature.return_type, kinds):
+                raise TypingError(f"{name}() must {rule}")
+            return signature.as_method()
 
     class Method(types.BoundFunction):  # type: ignore[misc]
         def get_impl_key(self, signature: Any) -> Any:

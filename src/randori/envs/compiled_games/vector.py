@@ -77,7 +77,7 @@ class CompiledGameVector(Pausing, Env):
     def snapshot(self) -> State:
         states = self._records[self.definition.key]
         return {
-            "attributes": {name: states[name].copy() for name in states.dtype.names},
+            "attributes": {name: states[name].copy() for name in self.definition.attributes},
             "movers": self._records["mover"].copy(),
             "returns": self._records["returns"].copy(),
             "streams": self._streams.copy(),
@@ -88,7 +88,9 @@ class CompiledGameVector(Pausing, Env):
             snapshot = _from_bitboards(snapshot["boards"])
         states, saved = self._records[self.definition.key], snapshot.get("attributes", {})
         forms = {name: (each.dtype, each.shape) for name, each in saved.items()}
-        if forms != {name: (states[name].dtype, states[name].shape) for name in states.dtype.names}:
+        if forms != {
+            name: (states[name].dtype, states[name].shape) for name in self.definition.attributes
+        }:
             raise NotRestoredError
         for name, each in saved.items():
             states[name] = each

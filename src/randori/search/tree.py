@@ -66,6 +66,8 @@ _SEAT_VALUES = np.dtype(
     align=True,
 )
 
+# The number of outcomes that a node's own value counts for. One throw of a die says less than it.
+_PRIOR_OUTCOMES = 4
 _LOW_BITS = 2**31 - 1
 
 
@@ -128,7 +130,7 @@ def descend(tree: Tree, count: int, parents: Array, actions: Array) -> int:
         root = active[i]
         child = edges[parents[root], root, actions[root]]["child"]
         if nodes[child, root]["is_outcome"]:
-            child = _drawn_child(tree, np.intp(root), parents[root], actions[root])
+            child = _drawn_child(tree, int(np.intp(root)), parents[root], actions[root])
         goes_on = (child != 0) & (nodes[child, root]["kind"] == DECISION)
         # Arithmetic in place of a branch, which the processor would often mispredict.
         parents[root] += goes_on * (child - parents[root])
@@ -270,11 +272,13 @@ def _q_value(tree: Tree, root: int, child: int, seat: int, visiting: int) -> flo
     """The Q-value for `seat` of the edge whose newest child is `child`.
 
     The node `visiting` has one more return in its sum than its visits say. An outcome is weighted
-    by its probability, or where that is unknown by its share of the visits.
+    by its probability, or where that is unknown by its share of the visits. The outcomes that are
+    yet to be seen are taken to lie between these and the parent's own estimate.
     """
     first = tree.nodes[child, root]
     edge_visits = tree.edges[first["parent"], root, first["action"]]["visits"] + int(visiting != 0)
-    total = total_weight = 0.0
+    total = total_weight = covered = 0.0
+    count = 0
     while child:
         node, entry = tree.nodes[child, root], tree.values[child, root, seat]
         outcome = tree.outcomes[child, root]
@@ -284,10 +288,16 @@ def _q_value(tree: Tree, root: int, child: int, seat: int, visiting: int) -> flo
             weight = width if width > 0 else visits / edge_visits
             total += weight * (entry["reward"] + node["discount"] * entry["value_sum"] / visits)
             total_weight += weight
+            covered += width
+            count += 1
         if not node["is_outcome"]:
             break
         child = outcome["next"]
-    return total / total_weight if total_weight else 0.0
+    if count == 0:
+        return 0.0
+    mean, expected = total / total_weight, tree.values[first["parent"], root, seat]["raw_value"]
+    unseen = (count * mean + _PRIOR_OUTCOMES * expected) / (count + _PRIOR_OUTCOMES)
+    return float(mean + max(1 - covered, 0.0) * (unseen - mean))
 
 
 @kernel

@@ -155,6 +155,18 @@ TARGETS = {
         times("PUCT against mctx", at(0, "Ratio"), 3, 6),
         times("Gumbel against mctx", at(1, "Ratio"), 1.2, 2),
     ],
+    "own-games-speed": [
+        times("Connect Four in Python", at(0, "Ratio"), 5, 10),
+        times("Hex in Python", at(1, "Ratio"), 5, 10),
+        times("OpenSpiel", at(2, "Ratio"), 1.5, 3),
+        times("A CompiledGame", at(3, "Ratio"), 0.8, 1),
+        most("Move 40 over move 4", at(4, "Ratio"), 1.3),
+    ],
+    "own-games-pig": [
+        least("alphazero, %", at(0, "Wins of 20,000 against optimal play"), 48),
+        least("muzero, %", at(1, "Wins of 20,000 against optimal play"), 47),
+    ],
+    "own-games-ismcts": [least("Chips a hand", lowest("Chips a hand to `ismcts:1000`"), 0)],
     "planning-cartpole": [PEAK],
     "planning-connect4": [PEAK],
     "planning-dots": [PEAK],

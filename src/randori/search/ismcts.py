@@ -15,6 +15,7 @@ from collections.abc import Hashable, Sequence
 
 from randori.base.types import Array
 from randori.envs import game_state
+from randori.envs.chance import stratified_draw
 from randori.envs.game_state import OVER, Resamplable
 
 _EXPLORATION = 0.7  # Times the range of the returns that have been seen.
@@ -37,17 +38,20 @@ def ismcts(
 ) -> tuple[int, float, list[int], list[int]]:
     """The best action and its value to the mover, then the root's actions and their visits."""
     rng = game_state.generator(rng_states, row)
-    first_edges: dict[int, _Edge] = {}  # For each seat, one that stands for all before the search.
+    seed, edges = rng.getrandbits(53), dict[int, _Edge]()
+    first_edges: dict[int, _Edge] = {}  # For each other seat, one that stands for its past.
     low, high = math.inf, -math.inf
     for _ in range(rollouts):
-        position = root.resample(rng.random())
         exploration = _EXPLORATION * (high - low if high > low else 1.0)
-        latest: dict[int, _Edge] = {}
-        path: list[tuple[int, _Edge]] = []
+        action = _select(edges, root.legal(), exploration, rng)
+        edge = edges[action]
+        # The root's actions all meet the same deals in the same order, so luck cancels among them.
+        position = root.resample(stratified_draw(seed, edge.visits)).sample(action, rng.random())
+        latest, path = {root.mover(): edge}, [(root.mover(), edge)]
         # Select down to an action that has not been tried, or to the end of the game.
-        while (mover := position.mover()) != OVER and (not path or path[-1][1].visits):
+        while (mover := position.mover()) != OVER and path[-1][1].visits:
             before = latest.get(mover) or first_edges.setdefault(mover, _Edge())
-            node = before.children.setdefault(position.knowledge() if path else None, {})
+            node = before.children.setdefault(position.knowledge(), {})
             action = _select(node, position.legal(), exploration, rng)
             latest[mover] = node[action]
             path.append((mover, node[action]))
@@ -60,7 +64,6 @@ def ismcts(
             edge.value_sum += payoff
             low, high = min(low, payoff), max(high, payoff)
 
-    edges = first_edges[root.mover()].children[None]
     best = max(edges, key=lambda action: (edges[action].visits, edges[action].value_sum))
     value = edges[best].value_sum / edges[best].visits
     return best, value, list(edges), [edge.visits for edge in edges.values()]

@@ -199,8 +199,10 @@ class OpenSpielState:
     def resample(self, draw: float) -> "OpenSpielState":
         if not self._spiel.hidden:
             return self
+        choices = [0.0] * chance.CHANCE_SIZE
+        chance.begin(choices, draw)
         try:
-            uniform = random.Random(draw).random
+            uniform = functools.partial(chance.pick_real, choices)
             state = self._state.resample_from_infostate(self._mover, uniform)
         except pyspiel.SpielError:
             raise UsageError(

@@ -1,0 +1,168 @@
+"""Search in games that users bring: its speed, and its strength with dice and hidden cards."""
+
+import io
+import random
+import subprocess
+import tarfile
+import time
+
+import numpy as np
+from harness.common import FRESH, HERE, ROOT, evaluated, flags, results, timed, train
+from harness.jobs import kept
+from harness.tables import Figures, column, lead, median, spread, table
+
+GAMES = HERE / "subjects/python_games.py"
+FIRST_RELEASE = "069c03f"
+SIMULATIONS = 16
+# The first release's settings for a user's game and for its `connect4`, so that the work is equal.
+_COMMON = {"simulations": SIMULATIONS, "latent": 0, "reanalyse_values": False, "td_steps": 5}
+_COMMON |= {"eval_opponent": "none"}
+OWN = _COMMON | {"envs": 128, "rollout": 8, "opening": 6, "hidden": [256, 128], "bins": 11}
+OWN |= {"updates_per_step": 0.02, "minibatch": 128}
+BUILT_IN = _COMMON | {"envs": 1024, "rollout": 2, "opening": 12, "hidden": [768, 64], "bins": 5}
+BUILT_IN |= {"updates_per_step": 0.005, "minibatch": 1024, "normalise_observations": False}
+BUILT_IN |= {"eval_steps": "none"}
+
+
+def _unpack_first_release(folder):
+    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+
+
+def simulations_per_second(seed, env, settings, steps, is_old):
+    """In the second half of a training run, learning included."""
+    source = (kept("first-release", _unpack_first_release) if is_old else ROOT) / "src"
+    arguments = "--steps", steps, "--seed", seed, *flags(settings)
+    train("alphazero", env, *arguments, out="run", PYTHONPATH=str(source))
+    lines = results("run")
+    first, last = lines[(len(lines) - 1) // 2], lines[-1]
+    return SIMULATIONS * (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
+
+
+def late_over_early(seed):
+    """The time of a simulation after 40 moves of Hex on 9 by 9, over that after 4."""
+    from randori.registry import environments
+
+    rng, seconds = random.Random(seed), {4: 0.0, 40: 0.0}
+    with environments.opened(f"{GAMES}:Hex", 1, {"size": 9}) as env:
+        env.reset(np.uint64([seed]))
+        for _ in range(100):
+            line = [env.position(0)]
+            while len(line) <= 40 and line[-1].mover() >= 0:
+                line.append(line[-1].after(rng.choice(line[-1].legal())))
+            for moves in seconds if line[-1].mover() >= 0 else ():
+                actions, began = rng.choices(line[moves].legal(), k=200), time.perf_counter()
+                for action in actions:
+                    line[moves].sample(action, 0.5)
+                seconds[moves] += time.perf_counter() - began
+    return seconds[40] / seconds[4]
+
+
+@table("own-games-speed", 4, compares_times=True)
+def speed(measurements):
+    four, compiled = f"{GAMES}:ConnectFour", f"{ROOT}/examples/connect_four.py:ConnectFour"
+    cases = {  # The game and steps then, the game and steps now, and the settings.
+        "Connect Four in Python": (four, 5120, four, 30_000, OWN),
+        "Hex in Python": (f"{GAMES}:Hex", 5120, f"{GAMES}:Hex", 30_000, OWN),
+        "`openspiel:connect_four`": (
+            *("openspiel:connect_four", 12_000, "openspiel:connect_four", 40_000),
+            OWN,
+        ),
+        "Connect Four as a `CompiledGame`": ("connect4", 80_000, compiled, 80_000, BUILT_IN),
+    }
+    rows = []
+    for name, (old, old_steps, new, steps, settings) in cases.items():
+        jobs = {
+            "then": (simulations_per_second, old, settings, old_steps, True),
+            "now": (simulations_per_second, new, settings, steps, False),
+        }
+        then, now = map(median, measurements.turns(jobs, seeds=[FRESH]).values())
+        rows.append([name, f"{now:,.0f}", f"{then:,.0f}", lead(now / then)])
+    late = measurements.measure((late_over_early,), FRESH)
+    rows.append(["A simulation's cost at move 40 over move 4, in Python", "", "", f"{late:.2f}x"])
+    return Figures(["Game", "Simulations/s", f"At {FIRST_RELEASE}", "Ratio"], rows)
+
+
+def _pig_score(player):
+    arguments = "--opponent", f"{GAMES}:optimal_pig", "--episodes", 20_000, "--seed", FRESH
+    found = evaluated(f"{GAMES}:Pig", player, *arguments)
+    return found["wins"] / 20_000
+
+
+def pig(seed, algorithm):
+    cost = timed(algorithm, f"{GAMES}:Pig", "--seconds", 180, "--seed", seed, out="run").cost
+    return cost | {"score": _pig_score("run")}
+
+
+@table("own-games-pig", 12)
+def pig_table(measurements):
+    found = measurements.turns({each: (pig, each) for each in ("alphazero", "muzero")}, [FRESH])
+    rows = [[f"`{a}`", f"{run['steps']:,}", f"{run['score']:.1%}"] for a, (run,) in found.items()]
+    return Figures(["After 3 minutes", "Steps", "Wins of 20,000 against optimal play"], rows)
+
+
+def twenty_forty_eight(seed, player):
+    steps = None
+    if ":" not in player and player != "random":
+        limits = "--seconds", 600, "--seed", seed
+        steps, player = train(player, "openspiel:2048", *limits, out="run").json["steps"], "run"
+    found = evaluated("openspiel:2048", player, "--episodes", 20, "--seed", FRESH)
+    return {"steps": steps, "score": found["return_mean"]}
+
+
+@table("own-games-2048", 16)
+def twenty_forty_eight_table(measurements):
+    jobs = {
+        each: (twenty_forty_eight, each) for each in ("alphazero", "muzero", "mcts:100", "random")
+    }
+    rows = [
+        [f"`{name}`", f"{run['steps']:,}" if run["steps"] else "", f"{run['score']:,.0f}"]
+        for name, (run,) in measurements.together(jobs, [FRESH]).items()
+    ]
+    return Figures(["Player", "Steps in 10 minutes on one core", "Mean score of 20 games"], rows)
+
+
+def leduc(seed, rivals):
+    """The exact chips a hand that `ismcts:1000` wins from OpenSpiel's bot with each `uct_c`.
+
+    Each searches an information state once, and keeps to that move.
+    """
+    import pyspiel
+
+    from randori.envs.adapters.openspiel import OpenSpielInfo, OpenSpielState
+    from randori.maths.rng import spawn
+    from randori.search.ismcts import ismcts
+
+    game = pyspiel.load_game("leduc_poker")
+    info, rng_states, moves = OpenSpielInfo(game), spawn(seed, 1), {}
+    rule = pyspiel.ISMCTSFinalPolicyType.MAX_VISIT_COUNT
+    evaluator = pyspiel.RandomRolloutEvaluator(1, seed)
+    players = {"ours": lambda state: ismcts(OpenSpielState(info, state), 1000, rng_states, 0)[0]}
+    for uct_c in rivals:
+        players[uct_c] = pyspiel.ISMCTSBot(
+            seed, evaluator, uct_c, 1000, -1, rule, False, False
+        ).step
+
+    def value(state, seat, rival):
+        if state.is_terminal():
+            return state.returns()[seat]
+        if state.is_chance_node():
+            return sum(
+                p * value(state.child(card), seat, rival) for card, p in state.chance_outcomes()
+            )
+        name = "ours" if state.current_player() == seat else rival
+        if (key := (name, state.information_state_string())) not in moves:
+            moves[key] = players[name](state)
+        return value(state.child(moves[key]), seat, rival)
+
+    start = game.new_initial_state()
+    return [(value(start, 0, rival) + value(start, 1, rival)) / 2 for rival in rivals]
+
+
+@table("own-games-ismcts", 2)
+def ismcts_table(measurements):
+    rivals = 2, 5, 10, 20
+    (runs,) = measurements.together({"": (leduc, rivals)}, range(FRESH, FRESH + 6)).values()
+    rows = [[uct_c, spread(column(runs, index), "+.2f")] for index, uct_c in enumerate(rivals)]
+    return Figures(["The bot's `uct_c`", "Chips a hand to `ismcts:1000`"], rows)

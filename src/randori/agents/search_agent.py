@@ -166,7 +166,9 @@ class SearchAgent(Agent):
     ) -> SearchOutput:
         """Search from `model_input` [root]. The real rules need the `turn` that it is from."""
 
-        def run(make_model: Callable[..., Any], is_compiled: bool) -> SearchOutput:
+        def run(
+            make_model: Callable[..., Any], is_compiled: bool, state_bytes: int = 0
+        ) -> SearchOutput:
             def search_rows(rows: slice) -> SearchOutput:
                 roots = self.model, model_input[rows], legal[rows], config.simulations + 1
                 model = make_model(rows, *roots)
@@ -176,7 +178,8 @@ class SearchAgent(Agent):
                     turn.env.lookahead_seconds += model.seconds
                 return output
 
-            return self._in_chunks(search_rows, len(model_input), config, is_compiled)
+            tree_bytes = self._tree_bytes(config) + state_bytes * (config.simulations + 1)
+            return self._in_chunks(search_rows, len(model_input), tree_bytes, is_compiled)
 
         if self.design.dynamics:
             return run(lambda _, *roots: LearnedModel(*roots), is_compiled=True)
@@ -197,6 +200,7 @@ class SearchAgent(Agent):
                 return run(
                     lambda rows, *roots: CompiledSimulator(states[rows], weights, *roots),
                     is_compiled=True,
+                    state_bytes=states[0].records.nbytes,
                 )
 
             def simulator(rows: slice, *roots: Any) -> GameStateSimulator:
@@ -226,7 +230,7 @@ class SearchAgent(Agent):
         self,
         search_rows: Callable[[slice], SearchOutput],
         roots: int,
-        config: SearchConfig,
+        tree_bytes: int,
         is_compiled: bool,
     ) -> SearchOutput:
         """Search in chunks that bound the trees' memory, on two threads if the work is large.
@@ -234,7 +238,7 @@ class SearchAgent(Agent):
         Rows are independent, so no way of dividing them changes a result.
         """
         two_threads = is_compiled and self.model.should_use_two_threads(roots)
-        count = min(math.ceil(roots * self._tree_bytes(config) / _CHUNK_BYTES), roots)
+        count = min(math.ceil(roots * tree_bytes / _CHUNK_BYTES), roots)
         if two_threads and count % 2:
             count += 1
         size = math.ceil(roots / count)

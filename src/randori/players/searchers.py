@@ -10,9 +10,11 @@ import numpy as np
 
 from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.base.errors import UsageError, whole_number
+from randori.base.memory import Need, require_memory
 from randori.base.types import Array
 from randori.envs.compiled_games.kernel_state import kernel_state
 from randori.envs.compiled_games.position import CompiledPosition
+from randori.envs.compiled_games.vector import CompiledGameVector
 from randori.envs.env import Env, SeatGroup
 from randori.envs.game_state import GameState, rules_of
 from randori.maths.sampling import sample_categorical
@@ -132,6 +134,9 @@ class MctsPlayer(Searcher):
     def __init__(self, env: Env, rollouts: int) -> None:
         self._rollouts = whole_number("N", rollouts, most=_MAX_ROLLOUTS)
         super().__init__(env)
+        if isinstance(env, CompiledGameVector):
+            size = self._rollouts * env.definition.record.itemsize
+            require_memory(Need(f"A search of {self._rollouts:,} rollouts", size, "Ask for fewer."))
 
     def _search(
         self, state: GameState, turn: ActInput, row: int, weights: Array

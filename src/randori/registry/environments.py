@@ -21,6 +21,7 @@ from randori.envs.adapters.calls import layers_of
 from randori.envs.adapters.python_games import ReplayableGameVector
 from randori.envs.adapters.rllib import empty_config
 from randori.envs.adapters.search_processes import SearchProcesses
+from randori.envs.compiled import Compiled
 from randori.envs.compiled_games.game import CompiledGame
 from randori.envs.compiled_games.vector import CompiledGameVector
 from randori.envs.env import Adjustable, Env
@@ -33,7 +34,7 @@ from randori.registry.interference import Verdict, probe
 EnvLike: TypeAlias = str | Callable[..., Any] | object
 
 _MAX_COPIES = 20  # Enough to share each network call, and few enough to build quickly.
-_MAX_BATCHED_COPIES = 1000
+_MAX_COMPILED_COPIES = 1000
 
 log = logging.getLogger(__name__)
 
@@ -168,8 +169,7 @@ def max_copies(env: EnvLike) -> int:
     with env_ids.explaining_missing_modules():
         source = env_ids.find_source(env) if isinstance(env, str) else env
     kind = source if isinstance(source, type) else type(source)
-    # These step all their copies in one call.
-    return _MAX_BATCHED_COPIES if issubclass(kind, Env | CompiledGame) else _MAX_COPIES
+    return _MAX_COMPILED_COPIES if issubclass(kind, Compiled | CompiledGame) else _MAX_COPIES
 
 
 def adjustable(env: Env) -> frozenset[str]:

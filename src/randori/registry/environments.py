@@ -34,6 +34,7 @@ from randori.registry.interference import Verdict, probe
 EnvLike: TypeAlias = str | Callable[..., Any] | object
 
 _MAX_COPIES = 20  # Enough to share each network call, and few enough to build quickly.
+_MAX_SEARCHED_COPIES = 128  # A search calls its network for each simulation.
 _MAX_COMPILED_COPIES = 1000
 
 log = logging.getLogger(__name__)
@@ -169,7 +170,11 @@ def max_copies(env: EnvLike) -> int:
     with env_ids.explaining_missing_modules():
         source = env_ids.find_source(env) if isinstance(env, str) else env
     kind = source if isinstance(source, type) else type(source)
-    return _MAX_COMPILED_COPIES if issubclass(kind, Compiled | CompiledGame) else _MAX_COPIES
+    if issubclass(kind, Compiled | CompiledGame):
+        return _MAX_COMPILED_COPIES
+    is_searched = issubclass(kind, Game) and kind.perfect_information
+    is_openspiel = isinstance(env, str) and env.startswith("openspiel:")
+    return _MAX_SEARCHED_COPIES if is_searched or is_openspiel else _MAX_COPIES
 
 
 def adjustable(env: Env) -> frozenset[str]:

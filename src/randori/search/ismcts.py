@@ -18,7 +18,7 @@ from randori.envs import game_state
 from randori.envs.chance import stratified_draw
 from randori.envs.game_state import OVER, Resamplable
 
-_EXPLORATION = 0.7  # Times the range of the returns that have been seen.
+_EXPLORATION = 0.8  # Times the range of the returns that have been seen.
 
 
 class _Edge:

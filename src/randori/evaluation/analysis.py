@@ -183,7 +183,7 @@ class PositionAnalyser:
                 )
             if action is None and is_number(word):
                 action = int(word)
-            if action not in legal:
+            if action is None or action not in legal:
                 shown = [names.get(each) or each for each in legal]
                 raise UsageError(
                     f"action number {count}, {word if is_number(word) else brief(word)}, is "

@@ -47,7 +47,8 @@ class GameCalls:
 
     def turn(self, game: Game) -> tuple[int, list[int]]:
         """The seat to move, and its legal actions."""
-        mover, legal = game.to_move(), game.legal_actions()
+        mover = game.to_move()
+        legal: Any = game.legal_actions()
         if not ((type(mover) is int or _is_integer(mover)) and 0 <= mover < self.seats):
             raise BrokenEnvError(
                 f"{self.name}.to_move() must return a seat from 0 to {self.seats - 1}, not "

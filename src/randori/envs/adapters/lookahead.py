@@ -144,7 +144,7 @@ class View(NamedTuple):
         if isinstance(position, CheckedGame):
             mover, legal, observation = position.mover, position.legal, position.observation
         else:
-            mover, legal, observation = position.mover(), position.legal(), position.observation()
+            mover, legal, observation = position._mover, position._legal, position._observation
         return cls(mover, legal, position.returns, b"" if mover == OVER else as_bytes(observation))
 
 

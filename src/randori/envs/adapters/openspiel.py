@@ -253,6 +253,7 @@ class OpenSpielGame(ReplayableGame):
     """One copy of a game. Chance is drawn from the episode's seed, before anyone observes."""
 
     shows_own_view = True
+    _state: Any
 
     def __init__(self, spiel: OpenSpielInfo) -> None:
         self._spiel = spiel

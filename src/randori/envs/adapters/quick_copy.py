@@ -73,7 +73,7 @@ def read_only(table: Any) -> Any:
 
 def quick_copy(value: Any, memo: _Memo) -> Any:
     """A deep copy of `value`, which shares only what cannot change."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _SHARED:
         return value
     if (known := memo.get(id(value))) is not None:
@@ -102,7 +102,7 @@ def _plain_object(value: Any, memo: _Memo) -> Any:
     made = memo[id(value)] = object.__new__(type(value))
     attributes = value.__dict__.copy()
     for name, each in attributes.items():
-        kind = type(each)
+        kind: Any = type(each)
         if kind not in _SHARED:  # `quick_copy`, written out to save a call.
             known = memo.get(id(each))
             attributes[name] = copier_for(kind)(each, memo) if known is None else known

@@ -45,7 +45,7 @@ class SearchGenerator(np.random.Generator):
 
     def integers(
         self, low: Any, high: Any = None, size: Any = None, *more: Any, **named: Any
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         first, end = (0, low) if high is None else (low, high)
         if self._source is None and not more and _are_integers(first, end):
             count = int(end) - int(first) + bool(named.get("endpoint"))
@@ -56,7 +56,7 @@ class SearchGenerator(np.random.Generator):
                     return first + picks
         return self._generator().integers(low, high, size, *more, **named)
 
-    def choice(  # type: ignore[override]
+    def choice(
         self,
         a: Any,
         size: Any = None,

@@ -39,7 +39,7 @@ def as_bytes(observation: Any) -> bytes:
     if isinstance(observation, dict):
         return b"|".join(as_bytes(observation[key]) for key in sorted(observation, key=str))
     try:
-        return (np.asarray(observation, float) + 0.0).tobytes()
+        return bytes((np.asarray(observation, float) + 0.0).tobytes())
     except (TypeError, ValueError):  # Its parts have different shapes.
         return b"|".join(map(as_bytes, observation))
 

@@ -18,7 +18,9 @@ from randori.envs import game_state
 from randori.envs.chance import stratified_draw
 from randori.envs.game_state import OVER, Resamplable
 
-_EXPLORATION = 0.8  # Times the range of the returns that have been seen.
+# Times the range of the returns that have been seen. The searching seat tries all its actions
+# widely, and the others soon settle on good replies. That played best at Leduc poker.
+_OWN_EXPLORATION, _OTHERS_EXPLORATION = 1.2, 0.25
 
 
 class _Edge:
@@ -42,8 +44,8 @@ def ismcts(
     first_edges: dict[int, _Edge] = {}  # For each other seat, one that stands for its past.
     low, high = math.inf, -math.inf
     for _ in range(rollouts):
-        exploration = _EXPLORATION * (high - low if high > low else 1.0)
-        action = _select(edges, root.legal(), exploration, rng)
+        scale = high - low if high > low else 1.0
+        action = _select(edges, root.legal(), _OWN_EXPLORATION * scale, rng)
         edge = edges[action]
         # The root's actions all meet the same deals in the same order, so luck cancels among them.
         position = root.resample(stratified_draw(seed, edge.visits)).sample(action, rng.random())
@@ -52,7 +54,8 @@ def ismcts(
         while (mover := position.mover()) != OVER and path[-1][1].visits:
             before = latest.get(mover) or first_edges.setdefault(mover, _Edge())
             node = before.children.setdefault(position.knowledge(), {})
-            action = _select(node, position.legal(), exploration, rng)
+            exploration = _OWN_EXPLORATION if mover == root.mover() else _OTHERS_EXPLORATION
+            action = _select(node, position.legal(), exploration * scale, rng)
             latest[mover] = node[action]
             path.append((mover, node[action]))
             position = position.sample(action, rng.random())

@@ -215,10 +215,11 @@ def test_chance_is_accepted(algorithm, env, trainer):
     assert np.isfinite(result["value_loss"])
 
 
-def test_dice_that_a_search_of_the_rules_would_foresee_are_left_to_muzero(trainer):
-    assert trainer(fake_games.DicedNim, TINY, "muzero").fit(iterations=2)["updates"]
-    with pytest.raises(UsageError, match="would know random outcomes"):
-        trainer(fake_games.DicedNim, TINY, "alphazero").train()
+@BOTH
+def test_a_game_with_dice_trains_with_the_defaults_for_chance(algorithm, trainer):
+    training = trainer(fake_games.DicedNim, TINY, algorithm)
+    assert training.fit(iterations=2)["updates"]
+    assert (training.config["td_steps"], training.config["reanalyse_values"]) == (1, True)
 
 
 @pytest.mark.slow

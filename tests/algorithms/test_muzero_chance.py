@@ -9,8 +9,10 @@ from gymnasium.spaces import Box, Discrete
 from helpers import assert_same_run, flat_weights
 
 import randori
+from randori.agents.player import NamedPlayer
 from randori.agents.search_agent import SearchAgent
 from randori.algorithms.muzero.settings import MuZeroSettings
+from randori.evaluation.exploitability import NotExactError, exact_gains
 from randori.registry import environments
 from randori.training.chance_probe import moves_have_chance
 
@@ -184,3 +186,15 @@ def test_a_run_with_codes_and_reanalysis_resumes_exactly(network, trainer):
     with randori.Trainer.resume(halves.run, trust_code=True) as resumed:
         resumed.train(), resumed.train()
     assert_same_run(whole.run, halves.run)
+
+
+def test_a_search_that_draws_codes_is_not_taken_for_a_fixed_policy(trainer):
+    agent = trainer("tictactoe", TINY | SMALL | {"chance_codes": 4}, "muzero").agent
+    generator = torch.Generator().manual_seed(0)
+    for parameter in agent.model.network.parameters():
+        torch.nn.init.normal_(parameter, std=0.3, generator=generator)
+    with (
+        environments.opened("tictactoe", 1, {}) as made,
+        pytest.raises(NotExactError, match="moves at random"),
+    ):
+        exact_gains(made, NamedPlayer("searching", agent.with_simulations(8)), 0)

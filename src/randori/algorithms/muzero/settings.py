@@ -73,6 +73,13 @@ class SearchSettings(OffPolicySettings):
         "updates_per_step": 0.02,
         "lr": (6e-3, 5e-4),
     }
+    # Long returns are mostly noise, and small differences in value must be able to move the prior.
+    with_chance: ClassVar[Mapping[str, Any]] = {
+        "td_steps": 1,
+        "reanalyse_values": True,
+        "target_updates": 20,
+        "q_weight": 0.3,
+    }
     conditions: ClassVar[tuple[Condition, ...]] = (
         IMAGES,
         condition(
@@ -418,14 +425,11 @@ class MuZeroSettings(SearchSettings):
         "unroll": 2,
         "consistency_weight": 30,
     }
-    # The search averages over chance, which a long return or a deep unroll only samples.
     with_chance: ClassVar[Mapping[str, Any]] = {
+        **SearchSettings.with_chance,
         "chance_codes": 16,
         "unroll": 1,
-        "td_steps": 1,
-        "reanalyse_values": True,
-        "target_updates": 20,
-        "q_weight": 0.3,
+        "q_weight": 0.5,
     }
 
     frames: Whole = Field(

@@ -84,21 +84,22 @@ def speed(measurements):
     return Figures(["Game", "Simulations/s", f"At {FIRST_RELEASE}", "Ratio"], rows)
 
 
-def _pig_score(player):
-    arguments = "--opponent", f"{GAMES}:optimal_pig", "--episodes", 20_000, "--seed", FRESH
-    found = evaluated(f"{GAMES}:Pig", player, *arguments)
-    return found["wins"] / 20_000
+def pig_run(seed, algorithm):
+    limits = "--seconds", 180, "--seed", seed
+    run = kept(algorithm, lambda out: timed(algorithm, f"{GAMES}:Pig", *limits, out=out))
+    return {"run": str(run), "steps": results(run)[-1]["steps"]}
 
 
-def pig(seed, algorithm):
-    cost = timed(algorithm, f"{GAMES}:Pig", "--seconds", 180, "--seed", seed, out="run").cost
-    return cost | {"score": _pig_score("run")}
+def pig_score(seed, run):
+    arguments = "--opponent", f"{GAMES}:optimal_pig", "--episodes", 20_000, "--seed", seed
+    return evaluated(f"{GAMES}:Pig", run, *arguments)["wins"] / 20_000
 
 
 @table("own-games-pig", 12)
 def pig_table(measurements):
-    found = measurements.turns({each: (pig, each) for each in ("alphazero", "muzero")}, [FRESH])
-    rows = [[f"`{a}`", f"{run['steps']:,}", f"{run['score']:.1%}"] for a, (run,) in found.items()]
+    runs = {each: measurements.measure((pig_run, each), FRESH) for each in ("alphazero", "muzero")}
+    scores = measurements.together({a: (pig_score, run["run"]) for a, run in runs.items()}, [FRESH])
+    rows = [[f"`{a}`", f"{run['steps']:,}", f"{scores[a][0]:.1%}"] for a, run in runs.items()]
     return Figures(["After 3 minutes", "Steps", "Wins of 20,000 against optimal play"], rows)
 
 
@@ -107,8 +108,9 @@ def twenty_forty_eight(seed, player):
     if ":" not in player and player != "random":
         limits = "--seconds", 600, "--seed", seed
         steps, player = train(player, "openspiel:2048", *limits, out="run").json["steps"], "run"
-    found = evaluated("openspiel:2048", player, "--episodes", 20, "--seed", FRESH)
-    return {"steps": steps, "score": found["return_mean"]}
+    games = 4 if player.startswith("mcts") else 40  # Its rollouts take a minute a game.
+    found = evaluated("openspiel:2048", player, "--episodes", games, "--seed", FRESH)
+    return {"steps": steps, "score": f"{found['return_mean']:,.0f} in {games} games"}
 
 
 @table("own-games-2048", 16)
@@ -117,10 +119,10 @@ def twenty_forty_eight_table(measurements):
         each: (twenty_forty_eight, each) for each in ("alphazero", "muzero", "mcts:100", "random")
     }
     rows = [
-        [f"`{name}`", f"{run['steps']:,}" if run["steps"] else "", f"{run['score']:,.0f}"]
+        [f"`{name}`", f"{run['steps']:,}" if run["steps"] else "", run["score"]]
         for name, (run,) in measurements.together(jobs, [FRESH]).items()
     ]
-    return Figures(["Player", "Steps in 10 minutes on one core", "Mean score of 20 games"], rows)
+    return Figures(["Player", "Steps in 10 minutes on one core", "Mean score"], rows)
 
 
 def leduc(seed, rivals):

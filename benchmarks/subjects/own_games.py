@@ -63,13 +63,13 @@ def late_over_early(seed):
 def speed(measurements):
     four, compiled = f"{GAMES}:ConnectFour", f"{ROOT}/examples/connect_four.py:ConnectFour"
     cases = {  # The game and steps then, the game and steps now, and the settings.
-        "Connect Four in Python": (four, 5120, four, 30_000, OWN),
-        "Hex in Python": (f"{GAMES}:Hex", 5120, f"{GAMES}:Hex", 30_000, OWN),
+        "Connect Four in Python": (four, 5120, four, 24_000, OWN),
+        "Hex in Python": (f"{GAMES}:Hex", 5120, f"{GAMES}:Hex", 24_000, OWN),
         "`openspiel:connect_four`": (
-            *("openspiel:connect_four", 12_000, "openspiel:connect_four", 40_000),
+            *("openspiel:connect_four", 14_000, "openspiel:connect_four", 32_000),
             OWN,
         ),
-        "Connect Four as a `CompiledGame`": ("connect4", 80_000, compiled, 80_000, BUILT_IN),
+        "Connect Four as a `CompiledGame`": ("connect4", 50_000, compiled, 50_000, BUILT_IN),
     }
     rows = []
     for name, (old, old_steps, new, steps, settings) in cases.items():
@@ -77,7 +77,7 @@ def speed(measurements):
             "then": (simulations_per_second, old, settings, old_steps, True),
             "now": (simulations_per_second, new, settings, steps, False),
         }
-        then, now = map(median, measurements.turns(jobs, seeds=[FRESH]).values())
+        then, now = map(median, measurements.turns(jobs, seeds=[FRESH, FRESH + 1]).values())
         rows.append([name, f"{now:,.0f}", f"{then:,.0f}", lead(now / then)])
     late = measurements.measure((late_over_early,), FRESH)
     rows.append(["A simulation's cost at move 40 over move 4, in Python", "", "", f"{late:.2f}x"])
@@ -97,10 +97,13 @@ def pig_score(seed, run):
 
 @table("own-games-pig", 12)
 def pig_table(measurements):
-    runs = {each: measurements.measure((pig_run, each), FRESH) for each in ("alphazero", "muzero")}
+    trained = measurements.together({a: (pig_run, a) for a in ("alphazero", "muzero")}, [FRESH])
+    runs = {algorithm: run for algorithm, (run,) in trained.items()}
     scores = measurements.together({a: (pig_score, run["run"]) for a, run in runs.items()}, [FRESH])
     rows = [[f"`{a}`", f"{run['steps']:,}", f"{scores[a][0]:.1%}"] for a, run in runs.items()]
-    return Figures(["After 3 minutes", "Steps", "Wins of 20,000 against optimal play"], rows)
+    return Figures(
+        ["After 3 minutes on one core", "Steps", "Wins of 20,000 against optimal play"], rows
+    )
 
 
 def twenty_forty_eight(seed, player):

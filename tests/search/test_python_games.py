@@ -300,20 +300,17 @@ def test_luck_that_a_move_draws_ahead_is_searched_only_if_it_is_shown():
 @pytest.mark.slow
 def test_a_second_process_changes_no_bit_even_if_it_dies(trainer, monkeypatch, caplog):
     monkeypatch.setattr(search_processes, "_START_AFTER_SECONDS", 0)
+    monkeypatch.setattr(search_processes, "_MIN_SHARE_SECONDS", 1e-6)
     caplog.set_level(logging.DEBUG, "randori")
-    made, real = [], search_processes.SearchProcesses.__init__
-    monkeypatch.setattr(
-        search_processes.SearchProcesses,
-        "__init__",
-        lambda self, *arguments: (real(self, *arguments), made.append(self))[0],
-    )
     settings = TINY | {"envs": 8, "rollout": 4}
     shared = trainer(SlowNim, settings | {"env_processes": 2}, "alphazero")
-    (processes,) = (each for each in made if each.limit == 2 and each._env.copies == 8)
+    processes = shared._loop.setup.env.search_processes
     while not processes._ready:
         assert processes.limit == 2, caplog.text
-        assert shared.train()["steps"] < 20_000
-    result = shared.train()
+        assert shared.train()["steps"] < 200_000
+    for _ in range(3):  # Enough for it to drop an old agent.
+        result = shared.train()
+    assert processes._ready
     assert result["env_seconds"] > 0.5 * 32 * 4 * 1e-4 / 2  # The search's steps are the game's.
     processes._ready[0]._process.kill()
     steps = shared.train()["steps"]

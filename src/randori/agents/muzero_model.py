@@ -4,6 +4,7 @@ That is the preprocessing of observations, the support that values are predicted
 flattening of discrete actions with any number of parts into the one choice that a search needs.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +31,7 @@ from randori.nets.muzero import HeadSizes, MLPMuZero, MuZeroNetwork
 from randori.nets.network import Inputs, max_rows
 from randori.nets.resnet import CustomMuZero, ResNet
 
+VERSIONS = itertools.count()
 _MAX_MOVES = 20_000
 _MAX_COMBINED_MOVES = 1024  # Where an action has several parts.
 _MIN_WORK_TO_SPLIT = 16_000_000  # Rows times weights, for which a second thread helps.
@@ -125,6 +127,7 @@ class MuZeroModel:
     def __init__(self, group: SeatGroup, config: MuZeroConfig, seed: int = 0) -> None:
         self.group = group
         self.design = config
+        self.version = next(VERSIONS)  # Whoever loads other weights gives it a new one.
         self.seats = len(group.seats)
         self.moves = FlatActionSpace(group.actions)
         self.preprocessor = FramePreprocessor(

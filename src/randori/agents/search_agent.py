@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from randori.agents import saving
 from randori.agents.agent import Agent, checked_mask, checked_row
 from randori.agents.compiled_simulator import CompiledSimulator
 from randori.agents.learned_model import LearnedModel
-from randori.agents.muzero_model import MuZeroConfig, MuZeroModel
+from randori.agents.muzero_model import VERSIONS, MuZeroConfig, MuZeroModel
 from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.agents.search_fairness import require_no_hidden_chance
 from randori.agents.search_models import (
@@ -22,12 +22,13 @@ from randori.agents.search_models import (
     SnapshotSimulator,
     no_rules_error,
 )
+from randori.agents.shared_search import Roots, search_shared
 from randori.base.errors import UsageError, whole_number
 from randori.base.memory import Need, require_memory
 from randori.base.threads import parallel_map
 from randori.base.types import Array, State
 from randori.envs.compiled_games.position import CompiledPosition
-from randori.envs.env import SeatGroup, copywise_snapshot
+from randori.envs.env import Env, SeatGroup, copywise_snapshot
 from randori.envs.game_state import rules_of
 from randori.envs.state_batch import StateBatch, collector_paused
 from randori.maths.sampling import sample_categorical
@@ -165,28 +166,12 @@ class SearchAgent(Agent):
         turn: ActInput | None = None,
     ) -> SearchOutput:
         """Search from `model_input` [root]. The real rules need the `turn` that it is from."""
-
-        def run(
-            make_model: Callable[..., Any], is_compiled: bool, state_bytes: int = 0
-        ) -> SearchOutput:
-            def search_rows(rows: slice) -> SearchOutput:
-                roots = self.model, model_input[rows], legal[rows], config.simulations + 1
-                model = make_model(rows, *roots)
-                min_q_range = _MIN_Q_RANGE * self.model.support.unit
-                output = search(model, config, min_q_range, rng_states[rows], temperature)
-                if turn is not None and turn.env is not None:
-                    turn.env.lookahead_seconds += model.seconds
-                return output
-
-            tree_bytes = self._tree_bytes(config) + state_bytes * (config.simulations + 1)
-            return self._in_chunks(search_rows, len(model_input), tree_bytes, is_compiled)
-
+        roots = Roots(model_input, legal, rng_states, config, temperature)
         if self.design.dynamics:
-            return run(lambda _, *roots: LearnedModel(*roots), is_compiled=True)
+            return self._search(roots, lambda _, *more: LearnedModel(*more), is_compiled=True)
 
         assert turn is not None
         env: Any = turn.env
-        weights = config.reward_weights
         if env is not None and env.layout.hidden:
             raise UsageError(
                 "This game hides information, which a search would see. Give --simulations 0."
@@ -194,55 +179,75 @@ class SearchAgent(Agent):
         if turn.position is not None:
             if (rules := rules_of(env)) is not None:
                 rules.check_searchable()
-            copies = turn.copies.tolist()
-            states: list[Any] = list(map(turn.position, copies))
-            if isinstance(states[0], CompiledPosition):
-                return run(
-                    lambda rows, *roots: CompiledSimulator(states[rows], weights, *roots),
-                    is_compiled=True,
-                    state_bytes=states[0].records.nbytes,
-                )
+            # PyTorch would use the other cores itself, and its results depend on a batch's size.
+            if getattr(env, "search_processes", None) and self.model.network.fused:
+                return search_shared(self, env, turn, roots)
+            positions = list(map(turn.position, turn.copies.tolist()))
+            return self.search_positions(positions, roots, env)
 
-            def simulator(rows: slice, *roots: Any) -> GameStateSimulator:
-                if (processes := getattr(env, "search_processes", None)) is None:
-                    return GameStateSimulator(StateBatch(states[rows], turn.group, weights), *roots)
-                batch = processes.batch(copies[rows], states[rows], weights)
-                return GameStateSimulator(batch, *roots)
-
-            with collector_paused():
-                return run(simulator, is_compiled=False)
-
-        snapshot = copywise_snapshot(env)
-        if snapshot is None:
+        if (snapshot := copywise_snapshot(env)) is None:
             raise no_rules_error()
+
+        def simulator(rows: slice, *more: Any) -> SnapshotSimulator:
+            return SnapshotSimulator(env, snapshot, turn.copies[rows], config.reward_weights, *more)
+
         try:
             require_no_hidden_chance(env, self.model.moves)
-            return run(
-                lambda rows, *roots: SnapshotSimulator(
-                    env, snapshot, turn.copies[rows], weights, *roots
-                ),
-                is_compiled=False,
-            )
+            return self._search(roots, simulator, env)
         finally:
             env.restore(snapshot)
 
-    def _in_chunks(
+    def search_positions(
+        self, positions: Sequence[Any], roots: Roots, env: Env | None
+    ) -> SearchOutput:
+        """Search the real rules from `positions` [root], and charge their time to `env`."""
+        weights, nodes = roots.config.reward_weights, roots.config.simulations + 1
+
+        def compiled(rows: slice, *more: Any) -> CompiledSimulator:
+            return CompiledSimulator(positions[rows], weights, *more)
+
+        def in_python(rows: slice, *more: Any) -> GameStateSimulator:
+            return GameStateSimulator(
+                StateBatch(positions[rows], nodes, self.group, weights), *more
+            )
+
+        if isinstance(positions[0], CompiledPosition):
+            state_bytes = positions[0].records.nbytes
+            return self._search(roots, compiled, env, is_compiled=True, state_bytes=state_bytes)
+        with collector_paused():
+            return self._search(roots, in_python, env)
+
+    def _search(
         self,
-        search_rows: Callable[[slice], SearchOutput],
-        roots: int,
-        tree_bytes: int,
-        is_compiled: bool,
+        roots: Roots,
+        make_model: Callable[..., Any],
+        env: Env | None = None,
+        *,
+        is_compiled: bool = False,
+        state_bytes: int = 0,
     ) -> SearchOutput:
         """Search in chunks that bound the trees' memory, on two threads if the work is large.
 
         Rows are independent, so no way of dividing them changes a result.
         """
-        two_threads = is_compiled and self.model.should_use_two_threads(roots)
-        count = min(math.ceil(roots * tree_bytes / _CHUNK_BYTES), roots)
+        total, nodes = len(roots.legal), roots.config.simulations + 1
+        min_q_range = _MIN_Q_RANGE * self.model.support.unit
+
+        def search_rows(rows: slice) -> SearchOutput:
+            model_input, legal, rng_states, config, temperature = roots.take(rows)
+            model = make_model(rows, self.model, model_input, legal, nodes)
+            output = search(model, config, min_q_range, rng_states, temperature)
+            if env is not None:
+                env.lookahead_seconds += model.seconds
+            return output
+
+        tree_bytes = self._tree_bytes(roots.config) + state_bytes * nodes
+        two_threads = is_compiled and self.model.should_use_two_threads(total)
+        count = min(math.ceil(total * tree_bytes / _CHUNK_BYTES), total)
         if two_threads and count % 2:
             count += 1
-        size = math.ceil(roots / count)
-        chunks = [slice(first, first + size) for first in range(0, roots, size)]
+        size = math.ceil(total / count)
+        chunks = [slice(first, first + size) for first in range(0, total, size)]
         parts = parallel_map(search_rows, chunks) if two_threads else list(map(search_rows, chunks))
         return parts[0] if len(parts) == 1 else SearchOutput.join(parts)
 
@@ -267,6 +272,7 @@ class SearchAgent(Agent):
         saving.load_weights(self.model.network, state["weights"], self.design.code)
         self.model.observations.restore(state["observation_moments"])
         self.model.support = Support(**state["support"])
+        self.model.version = next(VERSIONS)
 
     @classmethod
     def from_state(cls, state: State, trust_code: bool = False) -> Self:

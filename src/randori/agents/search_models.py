@@ -18,7 +18,7 @@ from randori.envs.chance import CERTAIN
 from randori.envs.env import Step
 from randori.envs.game_state import OVER
 from randori.envs.reward_components import own_weight
-from randori.envs.state_batch import StepsStates
+from randori.envs.state_batch import StateBatch
 from randori.maths.rng import branch
 from randori.search.guided import NO_SPANS, ModelOutput
 
@@ -92,7 +92,7 @@ class GameStateSimulator(Simulator):
 
     has_chance = True
 
-    def __init__(self, batch: StepsStates, *arguments: Any) -> None:
+    def __init__(self, batch: StateBatch, *arguments: Any) -> None:
         super().__init__({}, *arguments)
         self._batch = batch
 

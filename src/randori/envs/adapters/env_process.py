@@ -1,7 +1,9 @@
 """A child process that holds some copies of an environment and steps them on request.
 
-It imports neither PyTorch nor Ray, so it starts quickly. Calls are pickles on a socket pair, with
-arrays as raw bytes. Unlike shared memory, that shows a death at once and leaves nothing behind
+It imports neither PyTorch nor Ray by itself, so it starts quickly. Calls are pickles on a socket
+pair, with arrays as raw bytes.
+
+Unlike shared memory, that shows a death at once and leaves nothing behind
 after `kill -9`, and it costs only microseconds. It is never started on Windows, which lacks some of
 these system calls.
 """
@@ -20,7 +22,7 @@ import tempfile
 import time
 import traceback
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -207,6 +209,10 @@ class _EnvServer:
         groups = self.env.layout.groups
         self._actions = [group.actions.zeros(copies, len(group.seats)) for group in groups]
         self._views = [each.reshape(-1).view(np.uint8).data for each in self._actions]
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """What `function` returns for the environment and `args`."""
+        return function(self.env, *args)
 
     def replay(self, calls: Sequence[tuple[Call, int | None]]) -> bool:
         """Make the `calls`, and return whether each gave a step with the checksum beside it."""

@@ -124,9 +124,13 @@ class OpenSpielInfo:
         """What `seat` sees."""
         if (observer := self._observer) is not None:
             observer.set_from(state, seat)
-            return np.asarray(observer.tensor.reshape(self.shape).copy())
+            return self._written.copy()
         features = getattr(state, f"{self.tensor}_tensor")(seat)
         return np.array(features, np.float32).reshape(self.shape)
+
+    @functools.cached_property
+    def _written(self) -> Array:
+        return np.reshape(self._observer.tensor, self.shape)
 
     @functools.cached_property
     def _observer(self) -> Any:
@@ -146,7 +150,10 @@ class OpenSpielInfo:
 class OpenSpielState:
     """A `GameState`. At a simultaneous node, `chosen` holds the actions of the first seats."""
 
-    __slots__ = "_at_once", "_chosen", "_mover", "_span", "_spiel", "_state"
+    __slots__ = (
+        *("_at_once", "_chosen", "_mover", "_span", "_spiel", "_state"),
+        *("_children", "_observation"),
+    )
 
     def __init__(self, spiel: OpenSpielInfo, state: Any, chosen: tuple[int, ...] = ()) -> None:
         while (player := state.current_player()) == _SIMULTANEOUS:
@@ -162,6 +169,8 @@ class OpenSpielState:
         self._at_once = player == _SIMULTANEOUS
         self._mover: int = len(chosen) if self._at_once else max(player, OVER)
         self._span = chance.CERTAIN
+        self._children: dict[int, OpenSpielState] = {}
+        self._observation: Array | None = None
 
     def mover(self) -> int:
         return self._mover
@@ -196,6 +205,19 @@ class OpenSpielState:
         position._span = chance.span_of(choices)
         return position
 
+    def expand(self, action: int, draw: float) -> "OpenSpielState":
+        """`sample`, but a move with no chance in it is kept, for the next search to find."""
+        child = self._children.get(action)
+        if child is None:
+            child = self.sample(action, draw)
+            if child._span is chance.CERTAIN:
+                self._children[action] = child
+        return child
+
+    def kept_child(self, action: int) -> "OpenSpielState | None":
+        """The position that `expand` has kept for `action`, if any."""
+        return self._children.get(action)
+
     def resample(self, draw: float) -> "OpenSpielState":
         if not self._spiel.hidden:
             return self
@@ -217,6 +239,12 @@ class OpenSpielState:
     def span(self) -> chance.Span:
         return self._span
 
+    @property
+    def returns(self) -> Sequence[float]:
+        """Each seat's `payoff`."""
+        returns: list[float] = self._state.returns()
+        return returns
+
     def payoff(self, seat: int) -> float:
         return float(self._state.player_return(seat))
 
@@ -234,7 +262,9 @@ class OpenSpielState:
         raise game_state.endless()
 
     def observation(self) -> Array:
-        return self._spiel.observe(self._state, self._mover)
+        if self._observation is None:
+            self._observation = self._spiel.observe(self._state, self._mover)
+        return self._observation
 
     def action_name(self, action: int) -> str:
         return str(self._state.action_to_string(self._mover, action))
@@ -257,6 +287,7 @@ class OpenSpielGame(ReplayableGame):
 
     def __init__(self, spiel: OpenSpielInfo) -> None:
         self._spiel = spiel
+        self._position: OpenSpielState | None = None  # The present one, if it has been made.
 
     def layout(self) -> EnvSpec:
         spiel = self._spiel
@@ -281,7 +312,9 @@ class OpenSpielGame(ReplayableGame):
         )
 
     def position(self) -> OpenSpielState:
-        return OpenSpielState(self._spiel, self._state.clone())
+        if self._position is None:
+            self._position = OpenSpielState(self._spiel, self._state.clone())
+        return self._position
 
     def episode(self) -> list[int]:
         return list(self._state.history())
@@ -290,13 +323,16 @@ class OpenSpielGame(ReplayableGame):
         known = self._state.history()
         if known != episode[: len(known)]:
             self._state, known = self._spiel.game.new_initial_state(), []
+            self._position = None
         for action in episode[len(known) :]:
             self._state.apply_action(action)
+            self._position = self._position and self._position.kept_child(action)
         return self.position()
 
     def start(self, seed: int, reseed: bool, writer: StepWriter) -> None:
         self._state, self._rng = self._spiel.new_state(seed), random.Random(seed)
         self._paid = [0.0] * self._spiel.seats
+        self._position = None
         writer.alive[:] = True
         self._advance_to_mover(writer)
 
@@ -304,9 +340,11 @@ class OpenSpielGame(ReplayableGame):
         state = self._state
         if state.is_simultaneous_node():
             state.apply_actions([actions.get(seat, 0) for seat in range(self._spiel.seats)])
+            self._position = None
         else:
             for action in actions.values():
                 state.apply_action_with_legality_check(action)
+                self._position = self._position and self._position.kept_child(action)
         self._advance_to_mover(writer)
         # Some games pay along the way, even at chance nodes. Returns hold all of that.
         if (returns := state.returns()) != self._paid:
@@ -329,9 +367,7 @@ class OpenSpielGame(ReplayableGame):
         movers = range(spiel.seats) if state.is_simultaneous_node() else [state.current_player()]
         for seat in movers:
             if legal := state.legal_actions(seat):
-                mask = np.zeros(writer.places[seat][0].actions.choices, bool)
-                mask[legal] = True
-                writer.request_action(seat, spiel.observe(state, seat), mask)
+                writer.request_one_of(seat, spiel.observe(state, seat), legal)
 
 
 def _listed_outcomes(state: Any) -> tuple[Sequence[int], Sequence[float]]:

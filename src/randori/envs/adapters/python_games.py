@@ -14,7 +14,7 @@ from randori.base.errors import BrokenEnvError, UsageError, brief
 from randori.base.types import Array, State
 from randori.envs import masks, reward_components
 from randori.envs.adapters.calls import attribute_of, raise_if_int_used_as_numpy
-from randori.envs.adapters.search_processes import SearchProcesses, SearchServer
+from randori.envs.adapters.search_processes import SearchProcesses
 from randori.envs.adapters.values import as_array, as_info, as_reward, numeric_fields
 from randori.envs.env import Env, EnvSpec, NotRestoredError, SeatGroup, Step, Symmetry
 from randori.envs.game_state import GameState, Rules
@@ -46,6 +46,14 @@ class StepWriter:
             legal[self._copy, member] = True if mask is None else masks.flatten(group.actions, mask)
         elif mask is not None and group.actions.choices:
             raise masks.late_mask_error()
+
+    def request_one_of(self, seat: int, observation: Any, legal: Sequence[int]) -> None:
+        """`request_action` for a masked `Discrete` space, given the `legal` actions."""
+        self.request_action(seat, observation)
+        _, index, member = self.places[seat]
+        mask = self._step.masks[index][self._copy, member]  # type: ignore[index]
+        mask.fill(False)
+        mask.put(legal, True)
 
     def last_observation(self, seat: int) -> Any:
         """The observation with which `seat` was last asked."""
@@ -270,16 +278,6 @@ class ReplayableGameVector(PythonGameVector):
 
     def position(self, copy: int) -> GameState:
         return self.matches[copy].position()
-
-    def episode(self, copy: int) -> Any:
-        """What decides one copy's episode so far."""
-        return self.matches[copy].episode()
-
-    def prepare_search(self) -> None:
-        """In a child of `SearchProcesses`, do all that comes before the first `step_search`."""
-        self.reset(np.zeros(self.copies, np.uint64))
-        self.position(0)
-        self.step_search = SearchServer(self, lambda c, e: self.matches[c].position_after(e)).step
 
     def symmetries(self) -> list[Symmetry]:
         return self.matches[0].symmetries()

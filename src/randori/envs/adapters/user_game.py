@@ -126,6 +126,4 @@ class UserGame(ReplayableGame):
     def _request_action(self, writer: StepWriter) -> None:
         checked = self._checked
         if checked.mover != OVER:
-            mask = np.zeros(checked.actions, bool)
-            mask[checked.legal] = True
-            writer.request_action(checked.mover, checked.observation, mask)
+            writer.request_one_of(checked.mover, checked.observation, checked.legal)

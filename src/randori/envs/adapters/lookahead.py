@@ -1,4 +1,4 @@
-"""The `GameState` of a user's `Game`: a copy of the game, which a move copies again.
+"""The maker of a user's `Game`'s positions for searches, by copying it or else by replay.
 
 The game that is being played is never copied or stepped here. A second instance follows its seed
 and moves, and searches copy that. Their moves draw from a generator of their own.
@@ -11,8 +11,8 @@ import logging
 import operator
 import pickle
 import random
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,129 +23,21 @@ from randori.envs.adapters.checked_game import CheckedGame, GameCalls
 from randori.envs.adapters.hidden_chance import require_no_hidden_chance
 from randori.envs.adapters.quick_copy import ReadOnlyError, copier_for, quick_copy, read_only
 from randori.envs.adapters.search_generator import SearchGenerator
-from randori.envs.adapters.values import as_bytes
-from randori.envs.chance import CERTAIN, Span
+from randori.envs.adapters.user_game_state import (
+    RESAMPLE,
+    Line,
+    UserGameState,
+    View,
+    moves_of,
+    seed_of,
+)
+from randori.envs.chance import CERTAIN
 from randori.envs.game import Game, defines
-from randori.envs.game_state import MAX_PLIES, OVER, HiddenChanceError, UnlistedChanceError
+from randori.envs.game_state import MAX_PLIES, OVER, HiddenChanceError
 
 _CHECKED_GAMES, _CHECKED_MOVES = 8, 200
-_RESAMPLE = -1  # In a line, in place of an action: the mover's unseen information was dealt again.
-
-# The way to a position: the line before it, an action, and its draw, or None for the real game's
-# generator. The start's line is its seed.
-_Line: TypeAlias = "tuple[_Line, int, float | None] | int"
 
 log = logging.getLogger(__name__)
-
-
-class UserGameState:
-    """A `GameState` of a user's game."""
-
-    __slots__ = (
-        *("_children", "_components", "_legal", "_lookahead", "_mover", "_observation", "_span"),
-        *("game", "line", "returns"),
-    )
-
-    def __init__(
-        self,
-        lookahead: "Lookahead",
-        game: Game,
-        line: _Line,
-        observation: Any,
-        mover: int,
-        legal: list[int],
-        returns: list[float],
-        components: Mapping[str, Array],
-        span: Span,
-    ) -> None:
-        self._lookahead = lookahead
-        self.game = game  # It stands here for good, unless positions are reached by replay.
-        self.line = line
-        self._observation = observation
-        self._mover = mover
-        self._legal = legal
-        self.returns = returns
-        self._components = components
-        self._span = span
-        self._children: dict[int, UserGameState] = {}
-
-    def mover(self) -> int:
-        return self._mover
-
-    def legal(self) -> Sequence[int]:
-        return self._legal
-
-    def chances(self) -> Sequence[float]:
-        return []
-
-    def after(self, action: int) -> "UserGameState":
-        child = self.sample(action, 0.5)
-        if child._span is not CERTAIN:
-            raise UnlistedChanceError(f"A move of {self._lookahead.calls.name} has chance in it.")
-        return child
-
-    def sample(self, action: int, draw: float) -> "UserGameState":
-        return self._lookahead.play(self, action, float(draw))
-
-    def expand(self, action: int, draw: float) -> "UserGameState":
-        """`sample`, but a move with no chance in it is kept, for the next search to find."""
-        child = self._children.get(action)
-        if child is None:
-            child = self._lookahead.play(self, action, draw)
-            if child._span is CERTAIN:
-                self._children[action] = child
-        return child
-
-    def follow(self, action: int, rng: np.random.Generator) -> "UserGameState":
-        """The position after a move of the real game, whose generator `rng` is a twin of."""
-        return self._children.get(action) or self._lookahead.play(self, action, rng)
-
-    def resample(self, draw: float) -> "UserGameState":
-        return self._lookahead.play(self, _RESAMPLE, draw) if self._lookahead.resamples else self
-
-    def span(self) -> Span:
-        return self._span
-
-    def payoff(self, seat: int) -> float:
-        return self.returns[seat]
-
-    def components(self) -> Mapping[str, Array]:
-        """All that each seat [seat] has had so far of each reward component that was given."""
-        return self._components
-
-    def playout(self, rng_states: Array, row: int) -> "UserGameState":
-        if self._mover == OVER:
-            return self
-        return self._lookahead.playout(self, game_state.generator(rng_states, row))
-
-    def observation(self) -> Any:
-        return self._observation
-
-    def action_name(self, action: int) -> str | None:
-        name = self._lookahead.game_at(self).action_name(action)
-        return None if name is None else str(name)
-
-    def knowledge(self) -> Hashable:
-        if self._lookahead.resamples:
-            return as_bytes(self._observation)
-        return tuple(action for action, _ in _moves_of(self.line))
-
-
-class View(NamedTuple):
-    """All that can be seen of a position, for comparing it with another."""
-
-    mover: int
-    legal: Sequence[int]
-    returns: Sequence[float]
-    observation: bytes
-
-    @classmethod
-    def of(cls, position: UserGameState | CheckedGame) -> "View":
-        if isinstance(position, CheckedGame):
-            mover, legal, observation = position.mover, position.legal, position.observation
-        else:
-            mover, legal, observation = position._mover, position._legal, position._observation
-        return cls(mover, legal, position.returns, b"" if mover == OVER else as_bytes(observation))
 
 
 class Lookahead:
@@ -157,7 +49,7 @@ class Lookahead:
         self._game, self._make = game, make
         self._rng = SearchGenerator()
         self._copy: Callable[[Game, Any], Game] | None = None  # None to replay.
-        self._replayed_to: _Line | None = None  # Where `_game` stands, if positions are replayed.
+        self._replayed_to: Line | None = None  # Where `_game` stands, if positions are replayed.
         self._tables: dict[str, Any] = {}  # The originals of the attributes that are shared.
         self._shared: dict[str, Any] = {}  # Their read-only forms, which old positions may hold.
         self._is_ready = False
@@ -196,7 +88,7 @@ class Lookahead:
         self, parent: UserGameState, action: int, source: np.random.Generator | float
     ) -> UserGameState:
         """The position after `action`, whose chance comes from a draw or from a generator."""
-        line: _Line
+        line: Line
         if isinstance(source, float):
             line, rng_state = (parent.line, action, source), None
         else:
@@ -204,7 +96,7 @@ class Lookahead:
         try:
             game = self.game_at(parent)
             self._rng.begin(source)
-            if action == _RESAMPLE:
+            if action == RESAMPLE:
                 return self._resampled(parent, game, line)
             observation, rewards, mover, legal = self.calls.step(game, action)
             components = _added_components(parent, game) if game.reward_components else {}
@@ -276,14 +168,14 @@ class Lookahead:
             return self._copy(position.game, {})
         return self._replay(position.line)
 
-    def _replay(self, line: _Line) -> Game:
+    def _replay(self, line: Line) -> Game:
         is_there, self._replayed_to = self._replayed_to is line, None
         if not is_there:
-            real_rng = np.random.default_rng(_seed_of(line))
+            real_rng = np.random.default_rng(seed_of(line))
             self._reset(real_rng)
-            for action, draw in _moves_of(line):
+            for action, draw in moves_of(line):
                 self._rng.begin(real_rng if draw is None else draw)
-                if action == _RESAMPLE:
+                if action == RESAMPLE:
                     self._game.resample(self._game.to_move())
                 else:
                     self.calls.step(self._game, action)
@@ -294,7 +186,7 @@ class Lookahead:
         self._rng.begin(rng)
         return self._game.reset()
 
-    def _resampled(self, parent: UserGameState, game: Game, line: _Line) -> UserGameState:
+    def _resampled(self, parent: UserGameState, game: Game, line: Line) -> UserGameState:
         game.resample(parent.mover())
         turn = self.calls.turn(game)
         if turn != (parent.mover(), parent.legal()):
@@ -306,9 +198,9 @@ class Lookahead:
         seen = parent.observation(), *turn, parent.returns, parent.components()
         return UserGameState(self, game, line, *seen, CERTAIN)
 
-    def _error_after(self, line: _Line, error: BaseException) -> BrokenEnvError:
-        moves = [action for action, _ in _moves_of(line) if action != _RESAMPLE]
-        return game_state.failure_in_search(self.calls.name, moves, _seed_of(line), error)
+    def _error_after(self, line: Line, error: BaseException) -> BrokenEnvError:
+        moves = [action for action, _ in moves_of(line) if action != RESAMPLE]
+        return game_state.failure_in_search(self.calls.name, moves, seed_of(line), error)
 
     def _choose_copying(self) -> None:
         """Take the quickest way of copying that gives the same games as plain play does."""
@@ -403,20 +295,6 @@ def _added_components(parent: UserGameState, game: Game) -> dict[str, Array]:
     for name, paid in game.components().items():
         sums[name] = sums.get(name, 0) + np.ravel(paid).astype(float)
     return sums
-
-
-def _moves_of(line: _Line) -> list[tuple[int, float | None]]:
-    moves = []
-    while isinstance(line, tuple):
-        line, action, draw = line
-        moves.append((action, draw))
-    return moves[::-1]
-
-
-def _seed_of(line: _Line) -> int:
-    while isinstance(line, tuple):
-        line = line[0]
-    return line
 
 
 def _pickled(value: Any) -> bytes:

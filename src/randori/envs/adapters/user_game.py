@@ -11,8 +11,9 @@ from randori.base.errors import BrokenEnvError, brief
 from randori.envs import reward_components as components
 from randori.envs.adapters.checked_game import CheckedGame
 from randori.envs.adapters.hidden_chance import unrepeatable
-from randori.envs.adapters.lookahead import Lookahead, UserGameState, View
+from randori.envs.adapters.lookahead import Lookahead
 from randori.envs.adapters.python_games import ReplayableGame, StepWriter, hidden_by, seat_groups
+from randori.envs.adapters.user_game_state import UserGameState, View
 from randori.envs.env import EnvSpec, Symmetry
 from randori.envs.game import Game, defines, is_searchable
 from randori.envs.game_state import OVER, Rules

@@ -1,5 +1,7 @@
 """Information set MCTS, in games with known answers."""
 
+import random
+
 import pytest
 
 import randori
@@ -32,6 +34,18 @@ class Shells(randori.Game):
     def resample(self, seat):
         if not self.has_looked:
             self.coin = int(self.rng.integers(2))
+
+
+class OwnDice(Shells):
+    """It tosses the coin as it is named, with a generator that a copy would carry."""
+
+    def reset(self):
+        self.dice = random.Random(self.rng.random())
+        return super().reset()
+
+    def step(self, action):
+        self.coin = self.dice.randrange(2)
+        return super().step(action)
 
 
 def test_it_pays_to_look_when_that_is_worth_it_and_never_peeks():
@@ -76,6 +90,7 @@ def test_it_teaches(trainer):
             "ismcts:5",
             "changed the seat to move or its legal actions",
         ),
+        (OwnDice, "ismcts:5", "draws from `dice` in step"),
         ("openspiel:phantom_ttt", "ismcts:5", "phantom_ttt cannot deal its hidden information"),
         ("rps", "ismcts:5", "Players move at once"),
     ],

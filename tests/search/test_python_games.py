@@ -208,6 +208,18 @@ def test_a_table_is_shared_until_a_move_writes_to_it(odd):
     assert start.after(0).observation() == [39, 0]
 
 
+def test_action_names_may_be_cached_in_a_table_that_no_move_writes_to():
+    class Caching(Nim):
+        def __init__(self):
+            super().__init__()
+            self.names = {}
+
+        def action_name(self, action):
+            return self.names.setdefault(action, f"take {action + 1}")
+
+    assert start_of(Caching).after(0).action_name(1) == "take 2"
+
+
 def test_a_quick_copy_keeps_the_links_within_an_object_and_none_to_the_original():
     class Card:
         pass

@@ -3,9 +3,11 @@
 A search makes its own draws for the moves that it tries, but begins from the real position. That is
 fair only if whatever `reset` or a move draws is shown at once. So pairs of games are played with
 random numbers that differ in a single draw. Where a seat sees no difference between the two, there
-must be none.
+must be none, other than one that changes no odds, such as the order of a pile that is drawn from at
+random.
 """
 
+import collections
 import contextlib
 import io
 import pickle
@@ -18,6 +20,7 @@ import numpy as np
 from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.envs.adapters.checked_game import CheckedGame
+from randori.envs.adapters.search_generator import SearchGenerator
 from randori.envs.adapters.values import as_bytes
 from randori.envs.game import Game
 from randori.envs.game_state import OVER, HiddenChanceError, after_moves, failure_in_search
@@ -25,9 +28,12 @@ from randori.envs.game_state import OVER, HiddenChanceError, after_moves, failur
 _GAMES, _MAX_MOVES = 30, 200
 _VARIANTS = 6  # Of each game that draws anything.
 _WORDS = 624  # A Mersenne Twister's first outputs each follow from one word of its state.
+_MIN_LISTED_PROB = 1e-3  # A move with a rarer outcome has too many to replay the game for each.
+_ROUNDING = 1e-12  # Of the ends of a span.
 _ADVICE = (
-    "If they are not secret, put them in the observation, or draw each in the step that uses it. "
-    "Otherwise use ismcts:N, `muzero`, or an agent with --simulations 0."
+    "If they are not secret, put them in the observation, or draw each in the step that uses it, "
+    "from a sorted pile. Otherwise use ismcts:N with a resample() method, `muzero`, or an agent "
+    "with --simulations 0."
 )
 
 
@@ -58,24 +64,52 @@ def unrepeatable(name: str, seed: int | None = None, moves: Sequence[int] = ()) 
 def require_no_hidden_chance(checked: CheckedGame, other: CheckedGame) -> None:
     """Raise `HiddenChanceError` if a search would foresee any. These are two copies of the game."""
     rng = np.random.default_rng(0)
+    # Attributes that tell apart starts that look the same, and those seen to change no odds.
+    suspects, harmless = list[str](), set[str]()
     for seed in range(_GAMES):
-        words = rng.integers(2**32, size=(_MAX_MOVES + 1, _WORDS), dtype=np.uint32)
-        script = _Script(words, seed, rng.random(_MAX_MOVES))
-        turns, used, drew_globally = _play(checked, script)
-        again, _, drew_again = _play(other, script)
-        if again != turns:
-            raise unrepeatable(checked.name)
-        if drew_globally and drew_again:  # Just once, it may have been another thread.
-            raise _other_generator(checked.name, "`random` or `np.random`")
+        script = _random_script(seed, rng)
+        turns, used = _play_twice(checked, other, script)
         for _ in range(_VARIANTS if any(used) else 1):
             # Each size of draw is as likely to be tried, so that dice do not crowd out a shuffle.
             size = rng.choice(sorted(set(used) - {0}) or [0])
             time = int(rng.choice(np.flatnonzero(np.equal(used, size)))) if size else 0
             variant = _variant(script, time, size, rng)
-            if size and not time and (unseen := _unseen_attribute(checked, script, variant)):
-                raise _drawn_ahead(checked.name, time, f", and keeps them in `{unseen}`")
-            if _diverge_unseen(turns[time:], _play(checked, variant)[0][time:]):
-                raise _drawn_ahead(checked.name, time, "")
+            unseen = _unseen_attributes(checked, script, variant) if size and not time else []
+            suspects += unseen
+            varied = _play(checked, variant)[0]
+            if (move := _first_unseen_divergence(turns, varied, time)) is None:
+                continue
+            odds = _odds(checked, script, turns[: move + 1])
+            if odds is None or odds != _odds(checked, variant, varied[: move + 1]):
+                raise _drawn_ahead(checked.name, time, unseen)
+            harmless.update(unseen)
+    if unseen := [name for name in suspects if name not in harmless]:
+        raise _drawn_ahead(checked.name, 0, unseen)
+
+
+def require_no_other_generator(checked: CheckedGame, other: CheckedGame) -> None:
+    """Raise `HiddenChanceError` if moves draw from anything but `rng`, which a search replaces."""
+    rng = np.random.default_rng(0)
+    for seed in range(_GAMES):
+        _play_twice(checked, other, _random_script(seed, rng))
+
+
+def _random_script(seed: int, rng: np.random.Generator) -> _Script:
+    words = rng.integers(2**32, size=(_MAX_MOVES + 1, _WORDS), dtype=np.uint32)
+    return _Script(words, seed, rng.random(_MAX_MOVES))
+
+
+def _play_twice(
+    checked: CheckedGame, other: CheckedGame, script: _Script
+) -> tuple[list[_Turn], list[int]]:
+    """A game's turns and the words [time] that it drew, if `script` alone decides them."""
+    turns, used, drew_globally = _play(checked, script)
+    again, _, drew_again = _play(other, script)
+    if again != turns:
+        raise unrepeatable(checked.name)
+    if drew_globally and drew_again:  # Just once, it may have been another thread.
+        raise _other_generator(checked.name, "`random` or `np.random`")
+    return turns, used
 
 
 def _variant(script: _Script, time: int, used: int, rng: np.random.Generator) -> _Script:
@@ -87,7 +121,8 @@ def _variant(script: _Script, time: int, used: int, rng: np.random.Generator) ->
     return _Script(words, script.seed if time else int(rng.integers(2**62)), script.picks)
 
 
-def _drawn_ahead(name: str, time: int, place: str) -> UsageError:
+def _drawn_ahead(name: str, time: int, attributes: Sequence[str]) -> UsageError:
+    place = f", and keeps them in `{attributes[0]}`" if attributes else ""
     return HiddenChanceError(
         f"{name} draws random values in {'step' if time else 'reset'}() that its observation does "
         f"not show{place}. A search would know them in advance. {_ADVICE}"
@@ -101,9 +136,14 @@ def _other_generator(name: str, source: str) -> UsageError:
     )
 
 
-def _begin(checked: CheckedGame, script: _Script) -> np.random.MT19937:
+def _source(script: _Script) -> np.random.MT19937:
     source = np.random.MT19937(script.seed)
     _load(source, script.words[0])
+    return source
+
+
+def _begin(checked: CheckedGame, script: _Script) -> np.random.MT19937:
+    source = _source(script)
     checked.start_with(np.random.Generator(source))
     return source
 
@@ -128,10 +168,7 @@ def _play(checked: CheckedGame, script: _Script) -> tuple[list[_Turn], list[int]
         mover, obs = checked.mover, _observed(checked)
         action = checked.legal[int(pick * len(checked.legal))]
         _load(source, words)
-        try:
-            turns.append(_Turn(mover, obs, action, checked.play(action)))
-        except Exception as error:
-            raise failure_in_search(checked.name, checked.history, None, error) from error
+        turns.append(_Turn(mover, obs, action, _move(checked, action)))
         used.append(_words_used(source, words))
     for name, state in _generator_states(checked.game).items():
         if own_before.get(name) != state:
@@ -139,21 +176,59 @@ def _play(checked: CheckedGame, script: _Script) -> tuple[list[_Turn], list[int]
     return turns, used, _global_states() != global_before
 
 
-def _diverge_unseen(one: list[_Turn], other: list[_Turn]) -> bool:
-    """Whether two games go different ways after looking the same at some seat's first turn."""
+def _move(checked: CheckedGame, action: int) -> list[float]:
+    try:
+        return checked.play(action)
+    except Exception as error:
+        raise failure_in_search(checked.name, checked.history, None, error) from error
+
+
+def _first_unseen_divergence(one: list[_Turn], other: list[_Turn], start: int) -> int | None:
+    """The move at which two games part after looking the same at a seat's first turn, if any.
+
+    Turns before `start` do not count as first.
+    """
     seated = set()
-    for time, (mine, theirs) in enumerate(zip(one, other, strict=False)):
+    for time in range(start, min(len(one), len(other))):
+        mine, theirs = one[time], other[time]
         looks_same = (mine.mover, mine.obs) == (theirs.mover, theirs.obs)
         if looks_same and mine.mover not in seated and one[time:] != other[time:]:
-            return True
+            moves = range(time, len(one))
+            return next(move for move in moves if _result(one, move) != _result(other, move))
         if mine.action != theirs.action:
             break
         seated.add(mine.mover)
-    return False
+    return None
 
 
-def _unseen_attribute(checked: CheckedGame, start: _Script, variant: _Script) -> str | None:
-    """An attribute that tells two starts apart, if they look the same.
+def _result(turns: list[_Turn], move: int) -> tuple[list[float], list[tuple[int, bytes]]]:
+    """A move's rewards, and the next mover and its observation unless the game has ended."""
+    return turns[move].rewards, [(each.mover, each.obs) for each in turns[move + 1 : move + 2]]
+
+
+def _odds(checked: CheckedGame, script: _Script, turns: list[_Turn]) -> dict[Any, float] | None:
+    """The probability of each visible result of the last of `turns`, if they can be listed."""
+    probs: dict[Any, float] = collections.defaultdict(float)
+    rng, covered = SearchGenerator(), 0.0
+    while covered < 1 - _ROUNDING:
+        source = _source(script)
+        rng.begin(np.random.Generator(source))
+        checked.start_with(rng)
+        for turn, words in zip(turns[:-1], script.words[1:], strict=False):
+            _load(source, words)
+            checked.play(turn.action)
+        rng.begin(covered + _ROUNDING)
+        rewards = _move(checked, turns[-1].action)
+        low, covered = rng.span()
+        if covered - low < _MIN_LISTED_PROB:
+            return None
+        shown = b"" if checked.mover == OVER else _observed(checked)
+        probs[*rewards, checked.mover, shown] += covered - low
+    return {result: round(prob, 9) for result, prob in probs.items()}
+
+
+def _unseen_attributes(checked: CheckedGame, start: _Script, variant: _Script) -> list[str]:
+    """The attributes that tell two starts apart, if they look the same.
 
     This finds randomness that random play seldom reaches.
     """
@@ -172,9 +247,9 @@ def _unseen_attribute(checked: CheckedGame, start: _Script, variant: _Script) ->
         inspect_start(variant),
     )
     if obs != other_obs:
-        return None
+        return []
     # One that differs between equal starts, such as a count of games, is not random.
-    return next((name for name in first if first[name] == again.get(name) != other.get(name)), None)
+    return [name for name in first if first[name] == again.get(name) != other.get(name)]
 
 
 def _observed(checked: CheckedGame) -> bytes:

@@ -20,7 +20,7 @@ from randori.base.errors import BrokenEnvError
 from randori.base.types import Array
 from randori.envs import game_state
 from randori.envs.adapters.checked_game import CheckedGame, GameCalls
-from randori.envs.adapters.hidden_chance import require_no_hidden_chance
+from randori.envs.adapters.hidden_chance import require_no_hidden_chance, require_no_other_generator
 from randori.envs.adapters.quick_copy import ReadOnlyError, copier_for, quick_copy, read_only
 from randori.envs.adapters.search_generator import SearchGenerator
 from randori.envs.adapters.user_game_state import (
@@ -69,6 +69,8 @@ class Lookahead:
     def start(self, seed: int, rng: np.random.Generator) -> UserGameState:
         """The first position of the game with this `seed`. `rng` is fresh from that seed."""
         if not self._is_ready:
+            if self.resamples:
+                require_no_other_generator(CheckedGame(self._make()), CheckedGame(self._make()))
             self._is_ready = True
             self._choose_copying()
         try:
@@ -140,6 +142,16 @@ class Lookahead:
                     continue
                 raise self._error_after(line, error) from error
             raise game_state.endless()
+
+    def action_name(self, position: UserGameState, action: int) -> str | None:
+        """What `action` is called in `position`."""
+        try:
+            name = self.game_at(position).action_name(action)
+        except (ReadOnlyError, Exception):  # It may keep the names in a table that is shared.
+            if not self._recover(position):
+                raise
+            return self.action_name(position, action)
+        return None if name is None else str(name)
 
     def replays_to(self, real: CheckedGame) -> bool:
         """Whether the seed and moves of the `real` game lead to the same position in a new one."""

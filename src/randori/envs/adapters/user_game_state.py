@@ -107,8 +107,7 @@ class UserGameState:
         return self._observation
 
     def action_name(self, action: int) -> str | None:
-        name = self._lookahead.game_at(self).action_name(action)
-        return None if name is None else str(name)
+        return self._lookahead.action_name(self, action)
 
     def knowledge(self) -> Hashable:
         if self._lookahead.resamples:

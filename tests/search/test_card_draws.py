@@ -4,6 +4,7 @@ import pytest
 
 import randori
 from randori import UsageError
+from randori.api.check import check
 
 
 class Drawn(randori.Game):
@@ -73,3 +74,8 @@ def test_a_pile_that_is_drawn_from_at_random_need_not_be_sorted(game):
 def test_a_pile_whose_order_changes_the_odds_is_refused(game):
     with pytest.raises(UsageError, match="A search would know them in advance"):
         randori.evaluate(game, "minimax:2", episodes=2)
+
+
+def test_check_says_whether_searches_would_refuse_a_game():
+    assert "search" not in str(check(Drawn, steps=50).notes)
+    assert "A search would know them in advance" in check(Reshuffled, steps=50).notes[0]

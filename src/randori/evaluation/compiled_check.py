@@ -15,7 +15,7 @@ from randori.envs.compiled_games.definition import Definition
 from randori.envs.compiled_games.position import CompiledPosition
 from randori.envs.compiled_games.vector import CompiledGameVector
 from randori.envs.game import Game
-from randori.envs.game_state import OVER, HiddenChanceError
+from randori.envs.game_state import OVER
 from randori.envs.symmetries import symmetries_of
 from randori.maths.rng import spawn
 
@@ -36,11 +36,6 @@ def check_compiled_game(
         notes.append(
             f"It agrees with its twin, {twin.name}, in {steps:,} moves of {games:,} games."
         )
-    try:
-        if env.rules is not None:
-            env.rules.check_searchable()
-    except HiddenChanceError as error:
-        notes.append(str(error))
     return notes
 
 

@@ -36,6 +36,7 @@ from randori.envs.game import Game, defines
 from randori.envs.game_state import MAX_PLIES, OVER, HiddenChanceError
 
 _CHECKED_GAMES, _CHECKED_MOVES = 8, 200
+_SETS = "If a move depends on the order of a set, sort it: a copy's order may differ."
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +170,7 @@ class Lookahead:
         advice = (
             f"Make {name}.copy() copy all that step() changes, or remove it."
             if defines(self._game, "copy")
-            else "Keep all of its state in its own attributes, or write a copy() method."
+            else f"Keep all of its state in its own attributes, or write a copy() method. {_SETS}"
         )
         where = game_state.after_moves(moves, seed)
         return BrokenEnvError(f"A copy of {name} differs from the game itself {where}. {advice}")
@@ -248,8 +249,9 @@ class Lookahead:
         self._copy = None
         log.warning(
             "%s cannot be copied faithfully, so searches will replay it from its first move, which "
-            "is slow. To speed them up, give it a copy() method.",
+            "is slow. To speed them up, give it a copy() method. %s",
             self.calls.name,
+            _SETS,
         )
 
     def _random_game(self, seed: int) -> list[UserGameState]:

@@ -117,11 +117,11 @@ def may_have_side_effects(env: EnvLike) -> bool:
 def bundle_for_subprocess(env: EnvLike, arguments: Mapping[str, Any]) -> CodeBundle:
     """The code with which a subprocess opens so many copies of `env`, given any changes."""
     return CodeBundle.pack(
-        functools.partial(_opened_in_subprocess, env_ids.portable(env), arguments)
+        functools.partial(opened_in_subprocess, env_ids.portable(env), arguments)
     )
 
 
-def _opened_in_subprocess(
+def opened_in_subprocess(
     env: EnvLike, arguments: Mapping[str, Any], copies: int, changes: Mapping[str, Any]
 ) -> contextlib.AbstractContextManager[Env]:
     """Copies for a subprocess, which must equal the parent's copies after its first."""

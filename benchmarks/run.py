@@ -20,7 +20,17 @@ from targets import TARGETS
 
 TOPICS = (
     *("throughput", "time_to_solve", "acting", "search", "scaling", "learning", "games"),
-    *("planning", "own_games", "leagues", "teams", "imitation", "few_steps", "serving", "cluster"),
+    *(
+        "planning",
+        "own_games",
+        "suite",
+        "leagues",
+        "teams",
+        "imitation",
+        "few_steps",
+        "serving",
+        "cluster",
+    ),
     *("reports", "installs", "footprint"),
 )
 for topic in TOPICS:  # Each registers its tables.

@@ -50,17 +50,7 @@ def of_algorithm(name):
     text += ". It adds or changes these."
     text += " Those marked * cannot change on a resume." * any("`* |" in line for line in lines)
     text += f"\n\n{table(lines)}"
-    if changes := kind.in_self_play if not is_policy else None:
-        text += (
-            f"\nIn self-play with no preset, a game with masks starts from: {listed(changes)}.\n"
-        )
-    if changes := kind.with_chance:
-        text += f"\nWith no preset, a game whose moves have chance gets: {listed(changes)}.\n"
     return text
-
-
-def listed(changes):
-    return ", ".join(f"`{k}={json.dumps(v).replace(' ', '')}`" for k, v in changes.items())
 
 
 def block(name):

@@ -1,11 +1,14 @@
 """What measurements share. Each runs in a scratch folder of its own, so paths are relative."""
 
+import contextlib
 import functools
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from dataclasses import dataclass
@@ -13,6 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parents[1]  # The benchmarks' folder.
 ROOT = HERE.parent
+FIRST_RELEASE = "069c03f"
 FRESH = 1000  # A seed for evaluation, which no recording has.
 RECALL = "popgym:popgym-RepeatPreviousEasy-v0"
 FIXTURES = HERE / "subjects/fixtures.py"
@@ -62,6 +66,19 @@ def resident(process=None):
     import psutil
 
     return psutil.Process(process).memory_info().rss / 1e6
+
+
+def first_release():
+    """A folder with the `src` of the first release, which is unpacked once."""
+    folder = HERE / "results" / FIRST_RELEASE
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(aside := folder.with_suffix(f".{os.getpid()}"), filter="data")
+        with contextlib.suppress(OSError):  # Another job was quicker.
+            aside.rename(folder)
+        shutil.rmtree(aside, ignore_errors=True)
+    return folder
 
 
 def python_of(peer):

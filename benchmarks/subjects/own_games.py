@@ -1,18 +1,25 @@
 """Search in games that users bring: its speed, and its strength with dice and hidden cards."""
 
-import io
 import random
-import subprocess
-import tarfile
 import time
 
 import numpy as np
-from harness.common import FRESH, HERE, ROOT, evaluated, flags, results, timed, train
+from harness.common import (
+    FIRST_RELEASE,
+    FRESH,
+    HERE,
+    ROOT,
+    evaluated,
+    first_release,
+    flags,
+    results,
+    timed,
+    train,
+)
 from harness.jobs import kept
 from harness.tables import Figures, column, lead, median, spread, table
 
 GAMES = HERE / "subjects/python_games.py"
-FIRST_RELEASE = "069c03f"
 SIMULATIONS = 16
 # The first release's settings for a user's game and for its `connect4`, so that the work is equal.
 _COMMON = {"simulations": SIMULATIONS, "latent": 0, "reanalyse_values": False, "td_steps": 5}
@@ -24,15 +31,9 @@ BUILT_IN |= {"updates_per_step": 0.005, "minibatch": 1024, "normalise_observatio
 BUILT_IN |= {"eval_steps": "none"}
 
 
-def _unpack_first_release(folder):
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-
-
 def simulations_per_second(seed, env, settings, steps, is_old):
     """In the second half of a training run, learning included."""
-    source = (kept("first-release", _unpack_first_release) if is_old else ROOT) / "src"
+    source = (first_release() if is_old else ROOT) / "src"
     arguments = "--steps", steps, "--seed", seed, *flags(settings)
     train("alphazero", env, *arguments, out="run", PYTHONPATH=str(source))
     lines = results("run")

@@ -36,6 +36,7 @@ from randori.base.setting_types import (
     TextOrNone,
     Whole,
 )
+from randori.base.task import Defaults, Task
 from randori.base.types import Array, State
 from randori.buffers.sequences import Sequences
 from randori.datasets.examples import DatasetBatch, Examples, in_dataset
@@ -57,7 +58,6 @@ from randori.toolkit import (
 
 # A teacher never runs out, so only a budget ends distillation.
 _WITH_A_TEACHER = {"rollout": 64, "epochs": 4, "lr": (3e-3, 1e-4), "budget": 300_000}
-_WITH_A_TEACHER["schedule_steps"] = _WITH_A_TEACHER["budget"]
 _DATA_ONLY = (
     *ExtractionSettings.model_fields,
     *LoaderSettings.model_fields,
@@ -74,7 +74,6 @@ class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
 
     fixed: ClassVar[tuple[str, ...]] = (*PolicySettings.fixed, *ExtractionSettings.model_fields)
     acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
-    in_self_play: ClassVar[Mapping[str, Any]] = {}
     conditions: ClassVar[tuple[Condition, ...]] = (
         Condition(_DATA_ONLY, "--data, in place of a `teacher`", lambda s, _: not s.teacher),
         condition("default_rating", "`rating_weights`", lambda s, _: s.rating_weights),
@@ -116,6 +115,10 @@ class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
             "Early stopping patience: validations in a row without improvement; none disables it."
         ),
     )
+
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        """None, since imitation neither explores nor needs a shaped reward."""
+        return iter(())
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

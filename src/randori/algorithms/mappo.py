@@ -75,8 +75,8 @@ class MAPPOSettings(RegulariserSettings, PolicySettings, TeamSettings):
     )
 
     @classmethod
-    def fine_tuning_defaults(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
-        return PPOSettings.fine_tuning_defaults(preset)
+    def fine_tuning_defaults(cls, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        return PPOSettings.fine_tuning_defaults(defaults)
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
         critic = self._state_network_size(layout, self.critic_hidden, 1)

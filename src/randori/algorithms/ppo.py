@@ -17,7 +17,7 @@ Below are the settings, the learner, the loss and the epochs. IMPALA and MAPPO c
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -27,6 +27,7 @@ from pydantic import Field
 from torch import Tensor
 
 from randori.base.setting_types import PositiveOrNone, PositiveSchedule, Share, Whole
+from randori.base.task import Defaults, Task
 from randori.base.types import Array, State
 from randori.envs.env import EnvSpec
 from randori.learning.batch import score
@@ -63,13 +64,27 @@ class PPOSettings(RegulariserSettings, PolicySettings):
         ),
     )
 
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        yield from super().defaults_for(task)
+        if task.seats > 1 or task.has_images:
+            return
+        if task.continuous_actions:
+            values = {"gamma": 0.995, "entropy_bonus": 0.0, "initial_std": 0.7}
+            yield Defaults("continuous actions", values | {"max_kl": 0.05})
+        else:
+            values = {"gamma": 0.998, "gae_lambda": 0.96, "max_kl": 0.03}
+            yield Defaults("discrete actions", values | {"lr": (2e-3, 1e-4)})
+        if task.time_limit is not None and (gamma := 1 - 2 / task.time_limit) < values["gamma"]:
+            reason = f"episodes of {task.time_limit:,} steps at most"
+            yield Defaults(reason, {"gamma": round(max(gamma, 0.99), 4)})
+
     @classmethod
-    def fine_tuning_defaults(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
-        """The `preset` for fine-tuning. Its small batches and large steps would undo the skill."""
+    def fine_tuning_defaults(cls, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The `defaults` for fine-tuning. Small batches and large steps would undo the skill."""
         max_lr = cls.model_fields["lr"].default[0]
-        preset_lr = cls.parse({name: preset[name] for name in preset if name == "lr"}).lr
-        capped = {"lr": [min(lr, max_lr) for lr in preset_lr]}
-        return {"batch": 2048, "entropy_bonus": 0} | super().fine_tuning_defaults(preset) | capped
+        usual_lr = cls.parse({name: defaults[name] for name in defaults if name == "lr"}).lr
+        capped = {"lr": [min(lr, max_lr) for lr in usual_lr]}
+        return {"batch": 2048, "entropy_bonus": 0} | super().fine_tuning_defaults(defaults) | capped
 
 
 class PPOLearner(PolicyLearner[PPOSettings]):

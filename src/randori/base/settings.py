@@ -1,7 +1,7 @@
 """The settings that every algorithm has."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
@@ -27,6 +27,7 @@ from randori.base.setting_types import (
     TextOrNone,
     Whole,
 )
+from randori.base.task import Defaults, Task
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -66,10 +67,6 @@ class Settings(Checked):
     fixed: ClassVar[tuple[str, ...]] = ()
     # The others that actors read. Changing one in the middle of a run begins fresh episodes.
     acting: ClassVar[tuple[str, ...]] = ("envs", "rollout", "reward_weights")
-    # Defaults for a game in which the agent plays itself, unless the game has a preset.
-    in_self_play: ClassVar[Mapping[str, Any]] = {}
-    # Likewise where moves have chance in them. These win over those.
-    with_chance: ClassVar[Mapping[str, Any]] = {}
     # When a setting has an effect. Those that a class names replace its parents' for that setting.
     conditions: ClassVar[tuple[Condition, ...]] = (
         condition("queue", "--workers", lambda _, run: run.workers),
@@ -147,7 +144,7 @@ class Settings(Checked):
     schedule_steps: Whole = Field(
         1_000_000,
         ge=1,
-        description="Length of all schedules in timesteps, regardless of when the run stops.",
+        description="Length of all schedules in timesteps. Unless given, it is the run's limit.",
     )
     window: Whole = Field(
         100,
@@ -225,6 +222,14 @@ class Settings(Checked):
     def may_lag(self) -> bool:
         """Whether workers may deliver fragments that were played with older weights."""
         return self.queue is not None or self.straggler_seconds is not None
+
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        """The settings that suit `task` better than the fields' own defaults. Later ones win.
+
+        `self` holds what the user gave, which stays whatever this says.
+        """
+        if task.shaping:
+            yield Defaults("the environment's reward shaping", {"reward_weights": task.shaping})
 
     def memory_needs(self, layout: Any) -> list[Need]:
         """Estimates of what training would hold, in an environment with this `EnvSpec`."""

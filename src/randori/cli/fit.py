@@ -8,6 +8,7 @@ from randori.cli.progress import describe_evaluation, progress
 from randori.cli.summaries import describe_imitation, describe_returns, league_table
 from randori.registry import league_members
 from randori.storage.run import checkpoints_of
+from randori.training import defaults
 from randori.training.limits import Limits
 from randori.training.trainer import Trainer
 
@@ -27,6 +28,8 @@ def fit(trainer: Trainer, asked: Limits) -> tuple[State, State | None]:
     name, first_step, first_iteration = before["run"], before["steps"], before["iteration"]
     shown = printable(name)
     say(f"Resuming {shown} from step {first_step:,}." if first_step else f"Training in {shown}.")
+    for line in () if first_step else defaults.describe(trainer._loop.record.defaults):
+        say(line)
     try:
         with trainer, progress(lambda result: Limits(**trainer.limits).share_done(result)) as show:
 

@@ -69,6 +69,7 @@ class EnvSpec:
     hidden: bool | None = False  # Whether a seat may not see all that others do; None if unsaid.
     cooperative: bool = False  # Whether every seat is known to get the same reward.
     components: tuple[str, ...] = ()  # Named parts of the reward, or other quantities to reward.
+    shaping: tuple[tuple[str, float], ...] = ()  # The `reward_weights` that it suggests.
     teams: Teams = ()  # If they are known, each seat is in one.
     state_space: Space[Any] | None = None  # Of its own global state, if it has one.
     state_error: str | None = None  # Why one that it offers cannot be used.

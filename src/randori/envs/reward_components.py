@@ -1,5 +1,6 @@
 """Named components of a reward, and the weighted sum that a learner trains on."""
 
+import numbers
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,10 +14,11 @@ from randori.envs.env import EnvSpec, Step
 
 KEY = "reward_components"  # An environment's attribute, and the key in its `info`.
 _WHOLE = "reward"  # Among the weights, the environment's own.
+_SUGGESTED = "suggested_reward_weights"
 _MOST = 64
 
 
-def declared_by(env: Any) -> tuple[str, ...]:
+def _declared_by(env: Any) -> tuple[str, ...]:
     """The names of the components that a user's environment gives."""
     names = attribute_of(env, KEY, ())
     listed = isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)
@@ -26,6 +28,20 @@ def declared_by(env: Any) -> tuple[str, ...]:
             f"{brief(names)}."
         )
     return tuple(names)
+
+
+def with_components(env_spec: EnvSpec, env: Any) -> EnvSpec:
+    """`env_spec` with the components that a user's `env` gives, and the weights it suggests."""
+    names = _declared_by(env)
+    weights = attribute_of(env, _SUGGESTED, {}) if names else {}
+    is_table = isinstance(weights, Mapping) and weights.keys() <= {_WHOLE, *names}
+    if not (is_table and all(isinstance(each, numbers.Real) for each in weights.values())):
+        raise BrokenEnvError(
+            f"`{_SUGGESTED}` must be a dict from some of {brief([_WHOLE, *names])} to numbers, not "
+            f"{brief(weights)}."
+        )
+    shaping = tuple((name, float(weight)) for name, weight in weights.items())
+    return replace(env_spec, components=names, shaping=shaping)
 
 
 def own_weight(weights: Mapping[str, float]) -> float:

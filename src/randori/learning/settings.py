@@ -1,6 +1,6 @@
 """The settings of algorithms whose agents are a network with an output for each action."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -28,6 +28,7 @@ from randori.base.setting_types import (
     Widths,
 )
 from randori.base.settings import Settings, iteration_steps
+from randori.base.task import Defaults, Task
 from randori.buffers.global_state import GlobalStateSpec
 from randori.envs.env import EnvSpec, SeatGroup
 from randori.envs.space_spec import SpaceSpec
@@ -203,8 +204,6 @@ class PolicySettings(AgentSettings):
     """The settings of an algorithm that learns a stochastic policy and a value."""
 
     fixed: ClassVar[tuple[str, ...]] = (*AgentSettings.fixed, "initial_std", "normalise_returns")
-    # With less exploration, self-play settles on one line and knows nothing of the others.
-    in_self_play: ClassVar[Mapping[str, Any]] = {"entropy_bonus": (0.2, 0.05)}
     conditions: ClassVar[tuple[Condition, ...]] = (
         condition(
             "sequence",
@@ -243,14 +242,20 @@ class PolicySettings(AgentSettings):
         True, description="Value normalisation: the value function learns standardised returns."
     )
 
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        yield from super().defaults_for(task)
+        if task.is_masked and not (task.is_one_team or task.has_opponent):
+            # With less exploration, self-play settles on one line and knows nothing of the others.
+            yield Defaults("self-play", {"entropy_bonus": (0.2, 0.05)})
+
     @classmethod
-    def fine_tuning_defaults(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
-        """The `preset` for a run that starts from a cloned agent.
+    def fine_tuning_defaults(cls, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The `defaults` for a run that starts from a cloned agent.
 
         A clone's value is of another's play, if it has one at all. New statistics would change
         its policy in ways that no gradient asked for.
         """
-        return {"warmup_steps": 4096, "hold_statistics": True, **preset}
+        return {"warmup_steps": 4096, "hold_statistics": True, **defaults}
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
         steps = iteration_steps(self)

@@ -34,7 +34,6 @@ _ATARI_PPO = {
     "lr": [2.5e-4, 2.5e-5],
     "clip": [0.1, 0.02],
     "entropy_bonus": 0.01,
-    "schedule_steps": 10_000_000,
     "budget": 10_000_000,
 }
 _MAX_DEPTH = 4  # Of the tables in a config file in which Python files are looked for.

@@ -42,6 +42,14 @@ class ExternalPlayerRecord(BaseModel):
     number: int | None = None  # If it is an agent, that of the run's own copy.
 
 
+class SpanRecord(BaseModel):
+    """The stored state of a `schedule_steps` that follows the run's limits."""
+
+    limits: int = 0  # How many have set it.
+    seconds: float | None = None  # The latest limit of seconds.
+    settles_at: float | None = None  # When that will be turned into steps, if it has not been.
+
+
 class RunRecord(BaseModel):
     """`run.json`: what the run is, and how to go on with it."""
 
@@ -72,6 +80,8 @@ class RunRecord(BaseModel):
     on_cluster: bool = False
     cluster: dict[str, Any] = {}
     settings: dict[str, Any]  # As they were last given. Stages and callbacks lie over them.
+    defaults: list[dict[str, Any]] = []  # Each has a `reason`, and the `values` chosen for it.
+    span: SpanRecord | None = None  # None if `schedule_steps` was given.
     changes: list[dict[str, Any]] = []  # Each has the `steps`, a `setting`, its `old` and `new`.
     limits: dict[str, int | float] = {}  # Where training was last told to stop.
     versions: dict[str, str]

@@ -99,7 +99,6 @@ def exploit(
     settings = {
         **_RESPONSE_SETTINGS,
         **_TEMPORARY_RUN,
-        "schedule_steps": limits.get("steps", _DEFAULT_STEPS),
         **settings,
     }
     if task.changes:

@@ -63,8 +63,7 @@ def build_run(
         resources.callback(loop.close)
 
         if stored is None:
-            if spec.trackers:
-                run.write_record(record)
+            run.write_record(record)
             if spec.warm_start is not None or spec.outsiders:
                 loop.save()  # So that no resume ever needs the other agents.
         else:

@@ -73,6 +73,7 @@ class LeagueSetup(TrainingSetup):
             resources.callback(local.close)
             self.periodic_evaluator = local.periodic_evaluator
             completed = asked.parse(asked.plain() | local.base.plain() | {"stages": asked.stages})
+            self._suited = local._suited
             self.base = self.periodic_evaluator.with_portable_opponent(completed, curriculum.stage)
             self.settings = curriculum.settings_over(self.base)
             self._check_settings(self.settings)

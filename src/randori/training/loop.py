@@ -28,6 +28,7 @@ from randori.training.curriculum import Curriculum
 from randori.training.limits import Limits
 from randori.training.metrics import RecordLog, RunCounters, Timings
 from randori.training.run_writer import RunWriter
+from randori.training.schedule_span import ScheduleSpan
 from randori.training.scoring import Scorer
 from randori.training.setup import RunSpec, TrainingSetup
 
@@ -56,6 +57,9 @@ class Loop:
         self._unlogged: State | None = None  # The result of an iteration that is being evaluated.
         self._save_seconds = 0.0  # Spent on the last iteration's logs and checkpoint.
         self._is_consistent = True  # False while the learner, counters and logs may disagree.
+        self._span = None if spec.record.span is None else ScheduleSpan(spec.record.span)
+        if checkpoint is None:
+            self._follow_limits()
         self._writer = RunWriter(run, spec, setup, self._counters)
         self.trackers = self._writer.trackers
 
@@ -69,21 +73,29 @@ class Loop:
         with self._guarded() as interrupts:
             self._iterate(interrupts, Limits())
 
+    def set_limits(self, asked: Limits) -> None:
+        """Replace the run's limits with any in `asked`, and have the schedules follow them."""
+        self._require_consistent()
+        before = self.record.model_copy(deep=True)
+        if given := {name: float(value) for name, value in asked.given().items()}:
+            if "seconds" in given:
+                given["seconds"] += self._counters.seconds
+            self.record.limits = given
+        self._follow_limits()
+        if self.record != before:
+            self.run.write_record(self.record)
+
     def fit(self, asked: Limits, after_each: Callable[[], object]) -> None:
         """Run iterations up to the first limit, and save.
 
         Any limits in `asked` replace the run's own, with `seconds` counted from now.
         """
-        self._require_consistent()
-        if given := {name: float(value) for name, value in asked.given().items()}:
-            if "seconds" in given:
-                given["seconds"] += self._counters.seconds
-            self.record.limits = given
-            self.run.write_record(self.record)
+        self.set_limits(asked)
         limits = self.limits
         with self._guarded() as interrupts:
             while not (interrupts.requested or limits.met(self.result) or self.result["finished"]):
                 self._iterate(interrupts, limits)
+                self._follow_speed(limits)
                 after_each()
                 self._scorer.require_reachable(limits, self._curriculum.stage)
                 if self.result["stopped"]:
@@ -97,6 +109,28 @@ class Loop:
         """Close the logs. The loop cannot be used again."""
         self._is_consistent = False
         self._writer.close()
+
+    # The span of the schedules.
+
+    def _follow_limits(self) -> None:
+        base, limits = self.setup.base, Limits(**self.record.limits)
+        # Cloning ends by itself, so its budget is no guide.
+        budget = base.budget if self.record.data is None else base.schedule_steps
+        if self._span is not None:
+            self._set_span(self._span.for_limits(limits, self.result, base.schedule_steps, budget))
+
+    def _follow_speed(self, limits: Limits) -> None:
+        if self._span and (span := self._span.after(self.result, limits, self.setup.base.budget)):
+            self._set_span(span)
+            self.run.write_record(self.record)
+
+    def _set_span(self, span: int) -> None:
+        setup = self.setup
+        if span != setup.base.schedule_steps:
+            base = setup.base.revised({"schedule_steps": span})
+            setup.reconfigure(self._curriculum.settings_over(base), setup.env_changes)
+            setup.base = base
+            self.record.settings["schedule_steps"] = span
 
     # One iteration.
 

@@ -24,8 +24,8 @@ from randori.learning.algorithm import OptionalSettings
 from randori.players.opponent_sampler import OpponentDistribution
 from randori.registry import env_ids, environments
 from randori.registry.algorithms import find_algorithm
-from randori.training.chance_probe import moves_have_chance
 from randori.training.curriculum import Curriculum
+from randori.training.defaults import task_of
 from randori.training.rollout_worker import RolloutWorker, WorkerSpec, WorkerUpdate, require_copies
 from randori.training.setup import RunSpec, TrainingSetup
 from randori.training.teams import teams_for
@@ -55,8 +55,17 @@ class OnlineSetup(TrainingSetup):
             asked = spec.curriculum.settings_over(spec.settings)
             env = worker_spec.open_env(asked, self.env_changes, env_stack)
             settings, env_spec = _fit_to_env(spec, env)
+            if spec.kept is not None:
+                in_league = spec.worker.match_spec is not None
+                task = task_of(env, env_spec, spec.worker.opponent is not None, in_league)
+                # An environment may fix its own number of copies.
+                is_fixed = settings.envs != spec.settings.envs or environments.is_built(
+                    spec.worker.env
+                )
+                kept = {*spec.kept, *(["envs", "rollout"] if is_fixed else [])}
+                settings = self._with_defaults(spec, settings, settings.defaults_for(task), kept)
             self._finalise_settings(spec, settings, env_spec)
-            if self.settings.envs != env.copies:  # Self-play has a default of its own.
+            if self.settings.envs != env.copies:  # The task has a default of its own.
                 env_stack.close()
                 env = worker_spec.open_env(self.settings, self.env_changes, env_stack)
 
@@ -226,17 +235,7 @@ def _fit_to_env(spec: RunSpec, env: Env) -> tuple[Settings, EnvSpec]:
     is_for_teams = find_algorithm(spec.record.algorithm).is_for_teams
     if teams := teams_for(env, settings, is_for_teams, has_opponent, league_sides):
         settings = settings.parse(settings.plain() | {"teams": teams})
-    env_spec = teamed(env.layout, OptionalSettings.of(settings).teams)
-    defaults: State = {}
-    if spec.untuned and not has_opponent and _looks_competitive(env_spec):
-        defaults.update(settings.in_self_play)
-    if spec.untuned and settings.with_chance and moves_have_chance(env):
-        defaults.update(settings.with_chance)
-    fixed = {"envs", "rollout"} if settings.envs != spec.settings.envs else set()
-    kept = fixed | spec.given.keys()  # An environment may fix its own number of copies.
-    if defaults := {k: v for k, v in defaults.items() if k not in kept}:
-        settings = settings.parse(settings.plain() | defaults)
-    return settings, env_spec
+    return settings, teamed(env.layout, OptionalSettings.of(settings).teams)
 
 
 def _fit_to_copies(spec: RunSpec, copies: int) -> Settings:
@@ -254,8 +253,3 @@ def _fit_to_copies(spec: RunSpec, copies: int) -> Settings:
     # Keep the size of a fragment, which the other settings were chosen for.
     rollout = spec.given.get("rollout", math.ceil(settings.envs * settings.rollout / copies))
     return settings.revised({"envs": copies, "rollout": rollout})
-
-
-def _looks_competitive(env_spec: EnvSpec) -> bool:
-    """Whether it looks like a board or card game. Nothing says for sure that seats are rivals."""
-    return not env_spec.is_one_team and all(group.masked for group in env_spec.groups)

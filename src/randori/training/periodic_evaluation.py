@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from randori.agents.agent import Agent
+from randori.algorithms.muzero.settings import SearchSettings
 from randori.api.evaluate import EvalConfig, evaluate_one
 from randori.base import arguments
 from randori.base.errors import UsageError, brief, error_context, unknown
@@ -113,6 +114,7 @@ class PeriodicEvaluator:
 
     def evaluate(self, agent: Agent, settings: Settings, env_changes: State) -> State:
         """The `evaluation` part of a result."""
+        agent = _as_in_training(agent, settings)
         agent.seed(_SEED)
         play = functools.partial(self._play, agent, settings, env_changes)
         found = play() if self.evaluator is None else self.evaluator(agent, play)
@@ -146,13 +148,14 @@ class PeriodicEvaluator:
             episodes=settings.eval_episodes or _DEFAULT_GAMES,
             seed=_SEED,
             max_steps=settings.eval_max_steps,
-            opponent=find_player(rival),
+            opponent=find_player(_as_in_training(rival, settings)),
             opening=None,
             opening_against_any_opponent=True,
             one_copy=self.make_room(),
         )
         changes = {**env_changes, **settings.eval_env_args}
-        games = evaluate_one(self.env, find_player(agent), config, self.env_args, changes)
+        own = find_player(_as_in_training(agent, settings))
+        games = evaluate_one(self.env, own, config, self.env_args, changes)
         return (games.losses or 0) > (games.wins or 0)
 
     def _play(
@@ -189,6 +192,16 @@ class PeriodicEvaluator:
                 "Evaluation needs environments of its own. Give the environment's class or a "
                 "function that makes one, and not an instance."
             )
+
+
+def _as_in_training(agent: Agent, settings: Settings) -> Agent:
+    """`agent` with training's small search, unless the user asked for the evaluation.
+
+    The search that it plays with could take longer than all the training between evaluations.
+    """
+    if settings.eval_steps is None and isinstance(settings, SearchSettings):
+        return agent.with_simulations(min(settings.simulations, agent.simulations or 0))
+    return agent
 
 
 def _seats(settings: Settings) -> tuple[int, ...] | None:

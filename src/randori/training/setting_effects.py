@@ -37,13 +37,7 @@ def chosen_in(
     """
     if 2 * len(given) <= len(settings_cls.model_fields):
         return dict(given)
-    defaults: list[Mapping[str, Any]] = [
-        {},
-        preset,
-        settings_cls.in_self_play,
-        settings_cls.with_chance,
-    ]
-    usual = [settings_cls.parse(values).plain() for values in defaults]
+    usual = [settings_cls.parse(values).plain() for values in ({}, preset)]
     return {k: v for k, v in given.items() if all(v != each.get(k) for each in usual)}
 
 

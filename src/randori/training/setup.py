@@ -10,9 +10,10 @@
 
 import abc
 import contextlib
+import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -21,6 +22,7 @@ from randori.agents.loading import agent_from
 from randori.base.conditions import RunFacts
 from randori.base.memory import require_memory
 from randori.base.settings import Settings
+from randori.base.task import Defaults
 from randori.base.types import State
 from randori.collect.episode_stats import Report
 from randori.collect.source import Source
@@ -36,7 +38,8 @@ from randori.registry.players import PlayerSpec
 from randori.storage.checkpoints import Checkpoint
 from randori.storage.run import Run, RunRecord
 from randori.training import setting_effects
-from randori.training.curriculum import Curriculum
+from randori.training.curriculum import AnySettings, Curriculum
+from randori.training.defaults import with_defaults
 from randori.training.periodic_evaluation import EvaluatorFn, PeriodicEvaluator
 from randori.training.rollout_worker import WorkerSpec
 
@@ -66,7 +69,8 @@ class RunSpec:
 
     given: Mapping[str, Any] = field(default_factory=dict)  # Settings that a setup must not fill.
     chosen: Mapping[str, Any] = field(default_factory=dict)  # Settings that must have an effect.
-    untuned: bool = False  # Whether this is a new run with no preset.
+    # The other settings that a task's defaults must leave alone. None if it is to have no defaults.
+    kept: Collection[str] | None = None
     warm_start: WarmStart | None = None
     outsiders: Mapping[str, PlayerSpec] = field(default_factory=dict)  # A league's, by name.
 
@@ -107,6 +111,7 @@ class TrainingSetup(abc.ABC):
         self._algorithm = find_algorithm(spec.record.algorithm)
         self._device = find_device(spec.record.device)
         self._resources = contextlib.ExitStack()
+        self._suited: State = {}  # The values that suit the task, whether or not they are in force.
         # Where the run is recorded as being placed. None leaves the record as it is.
         self.placement: Placement | None = spec.placement
         self.env_args = spec.worker.env_args  # The run's own.
@@ -127,6 +132,7 @@ class TrainingSetup(abc.ABC):
 
     def require_effect(self, curriculum: Curriculum, chosen: Mapping[str, Any]) -> None:
         """Refuse any of the `chosen` settings that would do nothing from `curriculum` on."""
+        chosen = {name: v for name, v in chosen.items() if v != self._suited.get(name, ...)}
         setting_effects.require_effect(self.base, curriculum, chosen, self._run_facts)
 
     def evaluation_is_due(self, result: State, report: Report) -> bool:
@@ -169,6 +175,16 @@ class TrainingSetup(abc.ABC):
         self.base = self.periodic_evaluator.with_portable_opponent(settings, spec.curriculum.stage)
         self.settings = spec.curriculum.settings_over(self.base)
         require_memory(*self.settings.memory_needs(env_spec))  # Before any actor is built.
+
+    def _with_defaults(
+        self, spec: RunSpec, settings: AnySettings, found: Iterable[Defaults], kept: Collection[str]
+    ) -> AnySettings:
+        """`settings` with the defaults that were `found` for the task, which are recorded."""
+        found = list(found)
+        settings, used = with_defaults(settings, found, spec.given, kept)
+        spec.record.defaults += [each._asdict() for each in used]
+        self._suited |= json.loads(json.dumps({k: v for d in found for k, v in d.values.items()}))
+        return settings
 
     def _new_learner(self, env_spec: EnvSpec, settings: Settings, seed: int) -> Learner[Any]:
         return build_learner(self._algorithm, env_spec, settings, seed, self._device)

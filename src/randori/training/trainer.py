@@ -22,7 +22,7 @@ from randori.registry import references, trackers
 from randori.registry.configs import ConfigLike, league_preset_for, preset_for, read_config
 from randori.registry.environments import EnvLike
 from randori.registry.players import Origin, PlayerLike, load, with_origin
-from randori.storage.run import Run, RunRecord, require_vacant
+from randori.storage.run import Run, RunRecord, SpanRecord, require_vacant
 from randori.tracking import downloads
 from randori.tracking.tracker import outcome_of
 from randori.training import opponents, run_record, setting_effects
@@ -46,7 +46,7 @@ from randori.training.warm_start import (
 class Trainer:
     """Trains `algorithm` on `env` in a new run. Use it in a `with` block, or call `close`.
 
-    `config` is a dict or a TOML file of settings, laid over the environment's preset. `out` is the
+    `config` is a dict or a TOML file of settings, laid over the task's defaults. `out` is the
     run's folder, by default a new one under `runs`. `env_args` go to the environment. `init` is
     an agent to start from, which is loaded under `trust_code`. In a game the agent plays itself,
     unless there is an `opponent`. With `league`, a population trains, and any `opponent` joins it.
@@ -104,7 +104,7 @@ class Trainer:
         preset = preset_for(algorithm, env, env_args)
         if league:
             preset = league_preset_for(algorithm, env, given)
-        settings = initial_settings(
+        settings, kept = initial_settings(
             algorithm, settings_cls, preset, given, init_agent, evaluator is not None
         )
         placement = Placement.parse(workers, address, cluster)
@@ -125,6 +125,7 @@ class Trainer:
             seed=whole_number("seed", seed, 0, MAX_SEED),
             device=str(device),
             settings={},
+            span=None if "schedule_steps" in given else SpanRecord(),
             limits={name: float(v) for name, v in first_limits.given().items()},
             versions=run_record.versions(),
         )
@@ -154,7 +155,7 @@ class Trainer:
             placement=placement,
             given=inherited | given,
             chosen=setting_effects.chosen_in(given, settings_cls, preset),
-            untuned=not preset,
+            kept=None if preset else kept,
             warm_start=warm_start,
             outsiders=outsiders,
             evaluator=references.find_function("evaluator", evaluator),
@@ -214,6 +215,7 @@ class Trainer:
 
             record = before.model_copy(deep=True)
             record.algorithm = algorithm
+            record.span = None if "schedule_steps" in given else record.span
             record.env = references.portable_name(env)
             record.env_args = arguments.store(all_env_args)
             run_trackers = trackers.choose(track, record)

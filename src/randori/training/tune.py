@@ -28,6 +28,7 @@ from randori.registry.configs import ConfigLike, preset_for, read_config
 from randori.registry.environments import EnvLike
 from randori.registry.players import PlayerLike, find_player
 from randori.storage.run import copy_latest, peek_record
+from randori.training.limits import Limits
 from randori.training.trainer import Trainer
 
 _REPORTS = 20  # In a trial, unless told otherwise.
@@ -139,6 +140,7 @@ def _run_trial(
         with trainer:
             total = steps or trainer.config["budget"]
             report_steps = report_steps or math.ceil(total / _REPORTS)
+            trainer._loop.set_limits(Limits(total))  # So that the schedules span the trial.
             while (done := trainer.result["steps"]) < total and not trainer.result["finished"]:
                 result = trainer.fit(min((done // report_steps + 1) * report_steps, total))
                 in_force = {name: value for name, value in trainer.config.items() if name in own}

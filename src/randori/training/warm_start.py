@@ -27,26 +27,30 @@ def settings_class(algorithm: str, league: bool) -> type[Settings]:
 def initial_settings(
     algorithm: str,
     settings_cls: type[Settings],
-    tuned: Mapping[str, Any],
+    preset: Mapping[str, Any],
     given: Mapping[str, Any],
     init_agent: Agent | None,
     has_evaluator: bool,
-) -> Settings:
-    """What was `given`, over the `tuned` preset. `init_agent` is any to start from."""
+) -> tuple[Settings, frozenset[str]]:
+    """What was `given`, over any `preset` and what suits the `init_agent` to start from.
+
+    It also returns the names of the latter settings, which a task's defaults must leave alone.
+    """
     _require_no_secret(given)
     league = issubclass(settings_cls, LeagueSettings)
     # A dotted setting changes an entry of a table, so that must be there.
     tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
-    preset = tables | dict(tuned) | (EVALUATOR_DEFAULTS if has_evaluator else {})
+    defaults = dict(preset) | (EVALUATOR_DEFAULTS if has_evaluator else {})
     if init_agent is None:
-        return settings_cls.parse({**preset, **given})
+        return settings_cls.parse({**tables, **defaults, **given}), frozenset(defaults)
     if (
         init_agent.cloned
         and issubclass(settings_cls, PolicySettings)
         and not find_algorithm(algorithm).learns_from_data
     ):
-        preset = (PolicySettings if league else settings_cls).fine_tuning_defaults(preset)
-    return _fitting_agent(settings_cls, preset, given, init_agent)
+        defaults = (PolicySettings if league else settings_cls).fine_tuning_defaults(defaults)
+    kept = frozenset({*defaults, *init_agent.default_settings()})
+    return _fitting_agent(settings_cls, tables | defaults, given, init_agent), kept
 
 
 def start_from(
@@ -70,15 +74,18 @@ def _require_no_secret(given: Mapping[str, Any]) -> None:
 
 def _fitting_agent(
     settings_cls: type[Settings],
-    preset: Mapping[str, Any],
+    defaults: Mapping[str, Any],
     given: Mapping[str, Any],
     init_agent: Agent,
 ) -> Settings:
     """Settings that take the shape of the network, and the like, from `init_agent`."""
     known = settings_cls.model_fields
     fixed = {k: v for k, v in init_agent.fixed_settings().items() if k in known}
-    preset = {**preset, **{k: v for k, v in init_agent.default_settings().items() if k in known}}
-    own, settings = (settings_cls.parse({**preset, **fixed, **more}) for more in ({}, given))
+    defaults = {
+        **defaults,
+        **{k: v for k, v in init_agent.default_settings().items() if k in known},
+    }
+    own, settings = (settings_cls.parse({**defaults, **fixed, **more}) for more in ({}, given))
     for name in own.fixed_differences(settings, moved_code=True):
         if name in fixed:
             raise UsageError(

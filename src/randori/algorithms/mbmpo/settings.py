@@ -189,9 +189,9 @@ class MBMPOSettings(PolicySettings):
         ]
 
     @classmethod
-    def fine_tuning_defaults(cls, preset: Mapping[str, Any]) -> dict[str, Any]:
+    def fine_tuning_defaults(cls, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The value warms up in imagination, so it needs few real steps."""
-        return super().fine_tuning_defaults({"warmup_steps": 400, **preset})
+        return super().fine_tuning_defaults({"warmup_steps": 400, **defaults})
 
 
 def require_supported(env_spec: EnvSpec) -> SeatGroup:

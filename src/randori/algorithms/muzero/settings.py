@@ -1,7 +1,7 @@
 """The settings of MuZero and AlphaZero."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from randori.agents.muzero_model import FlatActionSpace, MuZeroConfig
 from randori.agents.preprocessing import FramePreprocessor
 from randori.agents.search_agent import MAX_SIMULATIONS
+from randori.algorithms.muzero.defaults import search_defaults
 from randori.base.conditions import IMAGES, Condition, condition
 from randori.base.memory import FLOAT_BYTES, Need
 from randori.base.setting_types import (
@@ -30,6 +31,7 @@ from randori.base.setting_types import (
     Widths,
 )
 from randori.base.settings import Settings
+from randori.base.task import Defaults, Task
 from randori.envs.env import EnvSpec
 from randori.envs.space_spec import SpaceSpec
 from randori.learning import memory_estimates
@@ -62,24 +64,6 @@ class SearchSettings(OffPolicySettings):
         *(field.name for field in fields(SearchConfig)),
         *("opening", "random_share", "sequence", "td_steps", "actor_device", "reanalyse_device"),
     )
-    in_self_play: ClassVar[Mapping[str, Any]] = {
-        "envs": 128,
-        "rollout": 8,
-        "opening": 6,
-        "hidden": (256, 128),
-        "latent": 0,
-        "bins": 11,
-        "reanalyse_values": False,
-        "updates_per_step": 0.02,
-        "lr": (6e-3, 5e-4),
-    }
-    # Long returns are mostly noise, and small differences in value must be able to move the prior.
-    with_chance: ClassVar[Mapping[str, Any]] = {
-        "td_steps": 1,
-        "reanalyse_values": True,
-        "target_updates": 20,
-        "q_weight": 0.3,
-    }
     conditions: ClassVar[tuple[Condition, ...]] = (
         IMAGES,
         condition(
@@ -315,6 +299,10 @@ class SearchSettings(OffPolicySettings):
             )
         return self
 
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        yield from super().defaults_for(task)
+        yield from search_defaults(task, self.dynamics, self.simulations)
+
     def design(self) -> MuZeroConfig:
         """The settings that shape the agent."""
         return MuZeroConfig(
@@ -420,17 +408,6 @@ class MuZeroSettings(SearchSettings):
 
     dynamics: ClassVar[bool] = True
     acting: ClassVar[tuple[str, ...]] = (*SearchSettings.acting, "unroll")
-    in_self_play: ClassVar[Mapping[str, Any]] = {
-        **SearchSettings.in_self_play,
-        "unroll": 2,
-        "consistency_weight": 30,
-    }
-    with_chance: ClassVar[Mapping[str, Any]] = {
-        **SearchSettings.with_chance,
-        "chance_codes": 16,
-        "unroll": 1,
-        "q_weight": 0.5,
-    }
 
     frames: Whole = Field(
         1,

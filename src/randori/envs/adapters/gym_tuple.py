@@ -84,9 +84,7 @@ class TupleGame(PythonGame):
         in_info = find_mask(checked_reset(self._env, 0)[1]) is not None
         groups = seat_groups(self._spaces, in_info or has_masks(self._env))
         hidden = hidden_by(self._env, len(self._spaces))
-        env_spec = EnvSpec(
-            groups, hidden=hidden, components=reward_components.declared_by(self._env)
-        )
+        env_spec = reward_components.with_components(EnvSpec(groups, hidden=hidden), self._env)
         return as_declared(with_state(env_spec, self._env, self._state), self._env)
 
     def state(self) -> Any:

@@ -41,9 +41,7 @@ class NamedAgentsGame(PythonGame):
         if not hasattr(self._env, "possible_agents"):  # Finding the seats played episodes out.
             self._reset(0)
         hidden = hidden_by(self._env, len(names))
-        env_spec = EnvSpec(
-            groups, names, hidden, components=reward_components.declared_by(self._env)
-        )
+        env_spec = reward_components.with_components(EnvSpec(groups, names, hidden), self._env)
         # A wrapper has the method even where the game uses the name `state` for its own data.
         if callable(getattr(getattr(self._env, "unwrapped", self._env), "state", None)):
             env_spec = with_state(env_spec, self._env, self._env.state)

@@ -50,7 +50,7 @@ class UserGame(ReplayableGame):
             [(space, Discrete(checked.actions))] * checked.seats, separate_masks=True
         )
         hidden = hidden_by(game, checked.seats)
-        env_spec = EnvSpec(groups, hidden=hidden, components=components.declared_by(game))
+        env_spec = components.with_components(EnvSpec(groups, hidden=hidden), game)
         return as_declared(env_spec, game)
 
     def rules(self) -> Rules | None:

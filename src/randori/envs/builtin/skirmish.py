@@ -54,6 +54,7 @@ class Skirmish(CompiledTeams):
             names=(*(f"blue_{n}" for n in range(blue)), *(f"red_{n}" for n in range(red))),
             hidden=True,
             components=_COMPONENTS,
+            shaping=(("damage", 1.0), ("kills", 0.5), ("win", 1.0)),
             teams=(seats[:blue], seats[blue:]),
             state_space=Box(-1, 1, (len(seats), _UNIT_SIZE)),
         )

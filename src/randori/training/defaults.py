@@ -1,0 +1,134 @@
+"""A new run's default settings, which its algorithm derives from what can be seen of the task."""
+
+import functools
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.wrappers import TimeLimit
+
+from randori.agents.player import NamedPlayer
+from randori.base.task import Defaults, RandomPlay, Task
+from randori.base.types import Array, State
+from randori.collect.runner import EnvRunner
+from randori.envs.adapters.gym import GymCopies
+from randori.envs.adapters.gym_vector import GymVector
+from randori.envs.adapters.python_games import PythonGameVector
+from randori.envs.compiled import Compiled
+from randori.envs.env import Env, EnvSpec, Pausable
+from randori.players.scripts import RandomPlayer
+from randori.training import setting_effects
+from randori.training.chance_probe import moves_have_chance
+from randori.training.curriculum import AnySettings
+
+_MAX_STEPS, _MAX_EPISODES = 1200, 20  # Of random play in one copy.
+
+
+def task_of(env: Env, env_spec: EnvSpec, has_opponent: bool, in_league: bool) -> Task:
+    """The task in `env`, whose spec with the run's teams is `env_spec`. It may play `env`."""
+    actions = [leaf for group in env_spec.groups for leaf in group.actions.leaves]
+    sizes = [sum(leaf.size for leaf in group.observations.leaves) for group in env_spec.groups]
+    return Task(
+        seats=env_spec.seats,
+        is_one_team=env_spec.is_one_team,
+        has_opponent=has_opponent,
+        in_league=in_league,
+        is_hidden=env_spec.hidden,
+        is_masked=all(group.masked for group in env_spec.groups),
+        discrete_actions=max(sum(group.actions.choices) for group in env_spec.groups),
+        continuous_actions=sum(leaf.size for leaf in actions if leaf.counts is None),
+        observation_size=max(sizes),
+        has_images=setting_effects.has_images(env_spec),
+        time_limit=_time_limit(env),
+        is_compiled=not isinstance(env, GymCopies | GymVector | PythonGameVector),
+        shaping=dict(env_spec.shaping),
+        play_at_random=functools.partial(_play_at_random, env),
+        find_chance=functools.partial(moves_have_chance, env),
+    )
+
+
+def _time_limit(env: Env) -> int | None:
+    """That of a compiled environment, or of Gymnasium's `TimeLimit`."""
+    if isinstance(env, Compiled):
+        return env._limit
+    parts = env.parts if isinstance(env, GymCopies) else ()
+    limits = [part._max_episode_steps for part in parts if isinstance(part, TimeLimit)]
+    return min(limits, default=None)
+
+
+def _play_at_random(env: Env) -> RandomPlay:
+    """Play the first copy, from a seed that no run has. It leaves `env` in need of a reset."""
+    runner = EnvRunner(env, [NamedPlayer("random", RandomPlayer(env))])
+    runner.reset(0)
+    if isinstance(env, Pausable):
+        env.pause(np.arange(env.copies) > 0)
+    legal, rewards, ends, terminations = [], [], [], 0
+    is_binary: dict[int, Array] = {}  # For each seat group.
+    is_simultaneous = False
+    while len(rewards) < _MAX_STEPS and sum(ends) < _MAX_EPISODES:
+        acting = int(runner.step.acting[0].sum())
+        is_simultaneous |= acting > 1
+        for turn, *_ in runner.choose():
+            if (own := turn.copies == 0).any():
+                choices = sum(turn.group.actions.choices)
+                legal.append(choices if turn.masks is None else turn.masks[own].sum(axis=1).mean())
+                parts = turn.group.observations.parts(turn.observations[own])
+                sizes = np.abs(np.concatenate([p.reshape(own.sum(), -1) for p in parts], axis=1))
+                now = ((sizes == 0) | (sizes == 1)).all(axis=0)
+                is_binary[turn.group.seats[0]] = is_binary.get(turn.group.seats[0], now) & now
+        step = runner.advance()
+        if acting:  # A next-step vector environment spends a call on each reset.
+            rewards.append(float(np.abs(step.rewards[0]).max()))
+            ends.append(bool(step.finished[0]))
+            terminations += ends[-1] and not step.cut[0]
+    episodes, is_paid = sum(ends), np.array(rewards) > 0
+    return RandomPlay(
+        episode_steps=(np.flatnonzero(ends)[-1] + 1) / episodes if episodes else len(ends),
+        has_ended=episodes > 0,
+        terminated_share=terminations / max(episodes, 1),
+        branching=float(np.mean(legal)),
+        is_simultaneous=is_simultaneous,
+        paid_share=float(is_paid.mean()),
+        pays_only_at_end=bool(is_paid.any() and not (is_paid & ~np.array(ends)).any()),
+        max_reward=max(rewards),
+        binary_share=float(np.concatenate(list(is_binary.values())).mean()),
+    )
+
+
+def with_defaults(
+    settings: AnySettings,
+    found: Iterable[Defaults],
+    given: Mapping[str, Any],
+    kept: Collection[str],
+) -> tuple[AnySettings, list[Defaults]]:
+    """`settings` with the values that were `found`, and those of them that changed anything.
+
+    A later value wins over an earlier. What was `given`, and the settings in `kept`, stay.
+    """
+    found = list(found)
+    values = {name: value for each in found for name, value in each.values.items()}
+    values = {name: value for name, value in values.items() if name not in {*given, *kept}}
+    entries = {name: value for name, value in given.items() if "." in str(name)}
+    new = settings.parse(settings.plain() | values | entries)
+    before, after, used = settings.plain(), new.plain(), list[Defaults]()
+    for reason, own in reversed(found):
+        changed = {
+            n: after[n] for n in own if values.pop(n, ...) is not ... and after[n] != before[n]
+        }
+        if changed:
+            used.insert(0, Defaults(reason, changed))
+    return new, used
+
+
+def describe(recorded: Sequence[State]) -> list[str]:
+    """A sentence for each of a record's `defaults`."""
+
+    def shown(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+    return [
+        f"Chose for {each['reason']}: "
+        + ", ".join(f"{name}={shown(value)}" for name, value in each["values"].items())
+        for each in recorded
+    ]

@@ -97,7 +97,9 @@ def test_the_wheel_trains_and_reports_on_a_bare_python_where_it_cannot_write(bui
     command = [sys.executable, "-X", "warn_default_encoding", "-c", BARE, *lines]
     done = subprocess.run(command, env=variables, capture_output=True, encoding="cp1252")
     assert done.returncode == 0, done.stderr
-    assert json.loads(Path("a/run.json").read_text())["settings"]["gamma"] == 0.999  # Its preset's.
+    assert (
+        json.loads(Path("a/run.json").read_text())["settings"]["gamma"] == 0.996
+    )  # For 500 steps.
     assert json.loads(Path("results.json").read_text())["results"][0]["return_mean"] > 8
     assert "data:image/webp" in Path("report.html").read_text("utf-8")
     assert (set(site.rglob("*")), any(home.rglob("*.nbc"))) == (before, True)

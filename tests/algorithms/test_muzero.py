@@ -338,8 +338,7 @@ def test_moves_at_once_that_show_only_in_play_are_refused_there(trainer):
         trainer(fake_games.Pair, None, "muzero").train()
 
 
-@BOTH
-def test_every_preset_is_valid(algorithm):
-    assert presets(algorithm)
-    for preset in presets(algorithm).values():
-        ALGORITHMS[algorithm].settings.parse(preset)
+def test_every_preset_is_valid():
+    assert presets("muzero")
+    for preset in presets("muzero").values():
+        ALGORITHMS["muzero"].settings.parse(preset)

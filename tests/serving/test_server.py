@@ -293,13 +293,13 @@ def test_a_learner_saves_at_sigterm_and_resumes_by_itself_even_after_kill_9(hang
     assert "randori serve" in run("resume a").stderr
 
 
-def test_a_served_run_keeps_its_preset_and_its_own_settings_when_it_restarts():
+def test_a_served_run_keeps_its_defaults_and_its_own_settings_when_it_restarts():
     def opened(config):
         return ServedTrainer.opened("ppo", "CartPole-v1", Path("a"), config, {})
 
     with opened({"hidden": [32]}) as first:
         first.save()
-    assert (first.config["gamma"], first.config["hidden"]) == (0.999, [32])
+    assert (first.config["gamma"], first.config["hidden"]) == (0.998, [32])
     for config in ({"hidden": [32]}, {}):
         with opened(config) as again:
             assert again.config == first.config

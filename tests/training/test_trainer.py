@@ -240,9 +240,9 @@ def test_presets_are_valid_and_yield_to_the_caller():
     assert (
         preset_for("ppo", "pettingzoo:classic/tictactoe-v3") == preset_for("ppo", "tictactoe") != {}
     )
-    with Trainer("ppo", "CartPole-v1", {"envs": 3}) as trainer:
+    with Trainer("ppo", "traffic", {"envs": 3}) as trainer:
         assert trainer.config["envs"] == 3
-        assert trainer.config["budget"] == presets("ppo")["CartPole-v1"]["budget"]
+        assert trainer.config["budget"] == presets("ppo")["traffic"]["budget"]
 
 
 @pytest.mark.slow

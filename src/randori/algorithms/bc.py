@@ -42,6 +42,7 @@ from randori.buffers.sequences import Sequences
 from randori.datasets.examples import DatasetBatch, Examples, in_dataset
 from randori.datasets.settings import ExtractionSettings, LoaderSettings
 from randori.envs.env import EnvSpec
+from randori.learning.defaults import discount_defaults
 from randori.learning.train_state import TrainState
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.network import Inputs, Network, max_rows
@@ -117,8 +118,8 @@ class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
     )
 
     def defaults_for(self, task: Task) -> Iterator[Defaults]:
-        """None, since imitation neither explores nor needs a shaped reward."""
-        return iter(())
+        """PPO's `gamma`, so that a clone's value suits a run that starts from it."""
+        return discount_defaults(task)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

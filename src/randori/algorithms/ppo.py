@@ -31,6 +31,7 @@ from randori.base.task import Defaults, Task
 from randori.base.types import Array, State
 from randori.envs.env import EnvSpec
 from randori.learning.batch import score
+from randori.learning.defaults import ppo_defaults
 from randori.learning.fused_ppo_epochs import fused_epochs
 from randori.learning.fused_ppo_loss import FusedGradient
 from randori.learning.regularisers import Regularisers, RegulariserSettings
@@ -66,17 +67,7 @@ class PPOSettings(RegulariserSettings, PolicySettings):
 
     def defaults_for(self, task: Task) -> Iterator[Defaults]:
         yield from super().defaults_for(task)
-        if task.seats > 1 or task.has_images:
-            return
-        if task.continuous_actions:
-            values = {"gamma": 0.995, "entropy_bonus": 0.0, "initial_std": 0.7}
-            yield Defaults("continuous actions", values | {"max_kl": 0.05})
-        else:
-            values = {"gamma": 0.998, "gae_lambda": 0.96, "max_kl": 0.03}
-            yield Defaults("discrete actions", values | {"lr": (2e-3, 1e-4)})
-        if task.time_limit is not None and (gamma := 1 - 2 / task.time_limit) < values["gamma"]:
-            reason = f"episodes of {task.time_limit:,} steps at most"
-            yield Defaults(reason, {"gamma": round(max(gamma, 0.99), 4)})
+        yield from ppo_defaults(task)
 
     @classmethod
     def fine_tuning_defaults(cls, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,13 +13,8 @@ class RandomPlay(NamedTuple):
     """The facts that a little random play shows."""
 
     episode_steps: float  # The mean length of an episode, or the steps played if none ended.
-    has_ended: bool  # Whether any episode did.
-    terminated_share: float  # Of the episodes that ended, those that met no time limit.
     branching: float  # The mean number of legal discrete actions.
     is_simultaneous: bool  # Whether several seats ever act in one step.
-    paid_share: float  # Of the steps, those that paid any reward.
-    pays_only_at_end: bool
-    max_reward: float  # The largest in size.
     binary_share: float  # Of the numbers in an observation, those that were only ever 0 or ±1.
 
 
@@ -36,7 +31,6 @@ class Task:
     in_league: bool
     is_hidden: bool | None  # Whether a seat may not see all that others do; None if unsaid.
     is_masked: bool
-    discrete_actions: int  # The number of logits.
     continuous_actions: int
     observation_size: int
     has_images: bool

@@ -28,6 +28,7 @@ from randori.serving.policy_server import PolicyServer
 from randori.serving.space_files import find_env_spec
 from randori.storage.run import is_run, peek_record
 from randori.tracking.tracker import FINISHED
+from randori.training.defaults import task_of
 from randori.training.limits import Limits
 from randori.training.setup import OpenRun, RunSpec, TrainingSetup
 from randori.training.trainer import Trainer
@@ -64,8 +65,11 @@ class ExternalEnvSetup(TrainingSetup):
             unused.append("--opponent")
         for name in unused:
             log.warning("The run's `%s` is not used while it is served.", name)
-        self.base, self.settings = base, spec.curriculum.settings_over(base)
         self._env_spec = find_env_spec(cast(str, spec.worker.env), self.env_args)
+        if spec.kept is not None:
+            task = task_of(None, self._env_spec)
+            base = self._with_defaults(spec, base, task, {*spec.kept, *_ENV_SETTINGS})
+        self.base, self.settings = base, spec.curriculum.settings_over(base)
         self.learner = self._new_learner(self._env_spec, self.settings, record.seed)
         if spec.warm_start is not None:
             spec.warm_start.load_into(self.learner)

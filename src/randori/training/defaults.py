@@ -1,6 +1,5 @@
 """A new run's default settings, which its algorithm derives from what can be seen of the task."""
 
-import functools
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -23,10 +22,16 @@ from randori.training.chance_probe import moves_have_chance
 from randori.training.curriculum import AnySettings
 
 _MAX_STEPS, _MAX_EPISODES = 1200, 20  # Of random play in one copy.
+_UNPLAYED = RandomPlay(episode_steps=0, branching=0, is_simultaneous=True, binary_share=0)
 
 
-def task_of(env: Env, env_spec: EnvSpec, has_opponent: bool, in_league: bool) -> Task:
-    """The task in `env`, whose spec with the run's teams is `env_spec`. It may play `env`."""
+def task_of(
+    env: Env | None, env_spec: EnvSpec, has_opponent: bool = False, in_league: bool = False
+) -> Task:
+    """The task in `env`, whose spec with the run's teams is `env_spec`. It may play `env`.
+
+    A server has only the spaces, and no `env`.
+    """
     actions = [leaf for group in env_spec.groups for leaf in group.actions.leaves]
     sizes = [sum(leaf.size for leaf in group.observations.leaves) for group in env_spec.groups]
     return Task(
@@ -36,19 +41,18 @@ def task_of(env: Env, env_spec: EnvSpec, has_opponent: bool, in_league: bool) ->
         in_league=in_league,
         is_hidden=env_spec.hidden,
         is_masked=all(group.masked for group in env_spec.groups),
-        discrete_actions=max(sum(group.actions.choices) for group in env_spec.groups),
         continuous_actions=sum(leaf.size for leaf in actions if leaf.counts is None),
         observation_size=max(sizes),
         has_images=setting_effects.has_images(env_spec),
         time_limit=_time_limit(env),
-        is_compiled=not isinstance(env, GymCopies | GymVector | PythonGameVector),
+        is_compiled=not isinstance(env, GymCopies | GymVector | PythonGameVector | None),
         shaping=dict(env_spec.shaping),
-        play_at_random=functools.partial(_play_at_random, env),
-        find_chance=functools.partial(moves_have_chance, env),
+        play_at_random=lambda: _UNPLAYED if env is None else _play_at_random(env),
+        find_chance=lambda: env is not None and moves_have_chance(env),
     )
 
 
-def _time_limit(env: Env) -> int | None:
+def _time_limit(env: Env | None) -> int | None:
     """That of a compiled environment, or of Gymnasium's `TimeLimit`."""
     if isinstance(env, Compiled):
         return env._limit
@@ -63,10 +67,11 @@ def _play_at_random(env: Env) -> RandomPlay:
     runner.reset(0)
     if isinstance(env, Pausable):
         env.pause(np.arange(env.copies) > 0)
-    legal, rewards, ends, terminations = [], [], [], 0
+    legal: list[float] = []
+    ends: list[bool] = []
     is_binary: dict[int, Array] = {}  # For each seat group.
     is_simultaneous = False
-    while len(rewards) < _MAX_STEPS and sum(ends) < _MAX_EPISODES:
+    while len(ends) < _MAX_STEPS and sum(ends) < _MAX_EPISODES:
         acting = int(runner.step.acting[0].sum())
         is_simultaneous |= acting > 1
         for turn, *_ in runner.choose():
@@ -79,19 +84,12 @@ def _play_at_random(env: Env) -> RandomPlay:
                 is_binary[turn.group.seats[0]] = is_binary.get(turn.group.seats[0], now) & now
         step = runner.advance()
         if acting:  # A next-step vector environment spends a call on each reset.
-            rewards.append(float(np.abs(step.rewards[0]).max()))
             ends.append(bool(step.finished[0]))
-            terminations += ends[-1] and not step.cut[0]
-    episodes, is_paid = sum(ends), np.array(rewards) > 0
+    episodes = sum(ends)
     return RandomPlay(
-        episode_steps=(np.flatnonzero(ends)[-1] + 1) / episodes if episodes else len(ends),
-        has_ended=episodes > 0,
-        terminated_share=terminations / max(episodes, 1),
+        episode_steps=int(np.flatnonzero(ends)[-1] + 1) / episodes if episodes else len(ends),
         branching=float(np.mean(legal)),
         is_simultaneous=is_simultaneous,
-        paid_share=float(is_paid.mean()),
-        pays_only_at_end=bool(is_paid.any() and not (is_paid & ~np.array(ends)).any()),
-        max_reward=max(rewards),
         binary_share=float(np.concatenate(list(is_binary.values())).mean()),
     )
 

@@ -23,6 +23,7 @@ from randori.registry import environments
 from randori.registry.algorithms import find_algorithm
 from randori.storage.run import FRAMES, Run, RunRecord
 from randori.training.curriculum import Curriculum
+from randori.training.defaults import task_of
 from randori.training.rollout_worker import require_same_spaces
 from randori.training.setup import OpenRun, RunSpec, TrainingSetup
 
@@ -74,7 +75,11 @@ class OfflineSetup(TrainingSetup):
             self._symmetries = None
             if not others and len(group.actions.choices) == 1 and not group.actions.nested:
                 self._symmetries = symmetries_of(env, group.observations, *group.actions.choices)
-            self._finalise_settings(spec, spec.settings, self._env_spec)
+            settings = spec.settings
+            if spec.kept is not None:
+                task = task_of(env, self._env_spec)
+                settings = self._with_defaults(spec, settings, task, spec.kept)
+            self._finalise_settings(spec, settings, self._env_spec)
             self.learner = self._new_learner(self._env_spec, self.settings, seed)
 
             # Each stage is tried now, so that a mistake shows before any training.

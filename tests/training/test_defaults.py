@@ -1,0 +1,84 @@
+"""A new run's defaults follow from what can be seen of its task."""
+
+import functools
+import json
+from pathlib import Path
+
+import gymnasium
+import pytest
+from fake_games import DicedNim, Nim
+
+import randori
+from randori.envs.builtin.board_games import Connect4
+
+
+def chosen(algorithm, env, config=None, **options):
+    with randori.Trainer(algorithm, env, config, **options) as trainer:
+        return trainer.config
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_a_task_gets_the_same_under_any_name(name):
+    named = chosen("ppo", name)
+    assert chosen("ppo", functools.partial(gymnasium.make, name)) == named
+    assert chosen("ppo", name.lower().removesuffix("-v1")) == named
+
+
+def test_a_game_gets_the_same_under_any_name():
+    assert chosen("alphazero", type("Mine", (Connect4,), {})) == chosen("alphazero", "connect4")
+
+
+def test_the_horizon_follows_the_time_limit():
+    limits = ({"max_episode_steps": each} for each in (50, 400, 10_000))
+    gammas = [chosen("ppo", "cartpole", env_args=each)["gamma"] for each in limits]
+    assert gammas == [0.99, 0.995, 0.998]
+
+
+@pytest.mark.parametrize("algorithm", ["alphazero", "muzero"])
+@pytest.mark.parametrize("opponent", [None, "random"])
+def test_a_board_games_agent_plays_with_a_larger_search_than_it_trains_with(algorithm, opponent):
+    config = chosen(algorithm, Nim, opponent=opponent)
+    assert (config["envs"], config["simulations"], config["play_simulations"]) == (256, 16, 600)
+
+
+def test_dice_bring_one_step_returns():
+    assert [chosen("alphazero", game)["td_steps"] for game in (Nim, DicedNim)] == [5, 1]
+
+
+def test_an_instance_keeps_its_one_copy():
+    assert chosen("muzero", Nim())["envs"] == 1
+
+
+def test_what_the_user_gives_wins_and_the_rest_is_recorded_with_its_reason():
+    config = chosen("ppo", "cartpole", {"lr": 0.1}, out="run")
+    assert config["lr"] == 0.1
+    assert json.loads(Path("run/run.json").read_text())["defaults"] == [
+        {"reason": "discrete actions", "values": {"max_kl": config["max_kl"]}},
+        {"reason": "episodes of up to 500 steps", "values": {"gamma": 0.996}},
+    ]
+
+
+def test_a_resumed_run_keeps_what_was_chosen_for_its_first_task():
+    with randori.Trainer("ppo", "cartpole", out="run") as first:
+        first.save()
+    with randori.Trainer.resume("run", env_args={"max_episode_steps": 50}) as second:
+        assert second.config["gamma"] == 0.996
+
+
+class Shaped(Nim):
+    reward_components = ("taken", "left")
+
+    def __init__(self, weights=None):
+        super().__init__()
+        self.suggested_reward_weights = weights or {"taken": 0.5, "reward": 1}
+
+
+def test_a_game_may_suggest_its_reward_shaping():
+    def weights(config=None):
+        return chosen("ppo", Shaped, config)["reward_weights"]
+
+    assert weights() == {"taken": 0.5, "reward": 1}
+    assert weights({"reward_weights.left": 2}) == {"taken": 0.5, "reward": 1, "left": 2}
+    assert weights({"reward_weights": {}}) == {}
+    with pytest.raises(randori.UsageError, match="`suggested_reward_weights` must be a dict"):
+        chosen("ppo", Shaped, env_args={"weights": {"kept": 1}})

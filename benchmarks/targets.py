@@ -163,8 +163,8 @@ TARGETS = {
         most("Move 40 over move 4", at(4, "Ratio"), 1.3),
     ],
     "own-games-pig": [
-        least("alphazero, %", at(0, "Wins of 20,000 against optimal play"), 48),
-        least("muzero, %", at(1, "Wins of 20,000 against optimal play"), 47),
+        least("alphazero, %", at(0, "Chance of beating optimal play"), 48),
+        least("muzero, %", at(1, "Chance of beating optimal play"), 47),
     ],
     "own-games-ismcts": [least("Chips a hand", lowest("Chips a hand to `ismcts:1000`"), 0)],
     "planning-cartpole": [PEAK],

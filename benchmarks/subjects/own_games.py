@@ -92,8 +92,34 @@ def pig_run(seed, algorithm):
 
 
 def pig_score(seed, run):
-    arguments = "--opponent", f"{GAMES}:optimal_pig", "--episodes", 20_000, "--seed", seed
-    return evaluated(f"{GAMES}:Pig", run, *arguments)["wins"] / 20_000
+    """The agent searches every position once, and the chances are then exact."""
+    import randori
+    from randori.agents.dispatch import act_input_at
+    from randori.agents.player import NamedPlayer
+    from randori.envs.adapters.lookahead import Lookahead
+    from randori.maths.rng import spawn
+    from randori.registry import environments
+    from subjects.python_games import GOAL, Pig, pig_win_chance
+
+    class Midway(Pig):
+        def reset(self):
+            (self.own, self.other, self.stake), self.mover = self.start, 0
+            return list(self.start)
+
+    def position(start):
+        game.start = start
+        return lookahead.start(0, rng)
+
+    game, rng, holds = Midway(), np.random.default_rng(0), np.zeros((GOAL,) * 3, bool)
+    game.start = 0, 0, 0
+    lookahead, player = Lookahead(game, Midway), NamedPlayer("agent", randori.load(run))
+    starts = np.array([each for each in np.ndindex(holds.shape) if 1 < each[2] < GOAL - each[0]])
+    with environments.opened(Pig, 1, {}) as env:
+        for number, batch in enumerate(np.array_split(starts, 200)):
+            positions = [position(tuple(each)) for each in batch.tolist()]
+            turn = act_input_at(env.layout, positions, player, spawn(seed + number, len(batch)))
+            holds[*batch.T] = player.player.choose(turn).actions
+    return pig_win_chance(holds)
 
 
 @table("own-games-pig", 12)
@@ -102,9 +128,7 @@ def pig_table(measurements):
     runs = {algorithm: run for algorithm, (run,) in trained.items()}
     scores = measurements.together({a: (pig_score, run["run"]) for a, run in runs.items()}, [FRESH])
     rows = [[f"`{a}`", f"{run['steps']:,}", f"{scores[a][0]:.1%}"] for a, run in runs.items()]
-    return Figures(
-        ["After 3 minutes on one core", "Steps", "Wins of 20,000 against optimal play"], rows
-    )
+    return Figures(["After 3 minutes on one core", "Steps", "Chance of beating optimal play"], rows)
 
 
 def twenty_forty_eight(seed, player):

@@ -1,7 +1,5 @@
 """Games written as a user would, in plain Python. They need only what the first release had."""
 
-import functools
-
 import numpy as np
 
 import randori
@@ -105,17 +103,26 @@ class Pig(randori.Game):
         return self.mover
 
 
-@functools.cache
-def _holds():
-    """Whether holding is best [own, other, stake], by value iteration."""
-    wins = np.ones((GOAL, GOAL, GOAL + 6))
+def pig_win_chance(holds):
+    """The exact chance that the policy `holds` [own, other, stake] beats optimal play.
+
+    Each starts half of the games.
+    """
     own, other, stake = np.indices((GOAL, GOAL, GOAL))
+
+    def improved(wins, rivals, policy):
+        rolled = (
+            sum(wins[own, other, stake + die] for die in range(2, 7)) + 1 - rivals[other, own, 0]
+        )
+        held = (1 - rivals[other, np.minimum(own + stake, GOAL - 1), 0]) * (stake > 0)
+        policy = held > rolled / 6 if policy is None else policy
+        wins[..., :GOAL] = np.where(own + stake < GOAL, np.where(policy, held, rolled / 6), 1)
+        return policy
+
+    best, ours, theirs = np.ones((3, GOAL, GOAL, GOAL + 6))
     for _ in range(200):
-        rolled = sum(wins[own, other, stake + die] for die in range(2, 7)) + 1 - wins[other, own, 0]
-        held = (1 - wins[other, np.minimum(own + stake, GOAL - 1), 0]) * (stake > 0)
-        wins[..., :GOAL] = np.where(own + stake < GOAL, np.maximum(rolled / 6, held), 1)
-    return held > rolled / 6
-
-
-def optimal_pig(observation):
-    return int(_holds()[tuple(map(int, observation))])
+        optimal = improved(best, best, None)
+    for _ in range(200):
+        improved(ours, theirs, holds)
+        improved(theirs, ours, optimal)
+    return (ours[0, 0, 0] + 1 - theirs[0, 0, 0]) / 2

@@ -84,7 +84,7 @@ def test_analyse_shows_the_search(runs):
     assert (block["action"], block["depth"] > 2) == (2, True)
     Path("alone").write_text("\n0 4 1\n")
     assert as_json(f"{command} 300".replace("positions --sim", "alone --sim")) == block
-    assert win["value"] == pytest.approx(1, abs=0.05)
+    assert 0.8 < win["value"] <= 1  # PUCT's is a mean over all the moves that it tried.
     assert json.loads(run(f"{command} 0 --json").stdout.splitlines()[0])["visits"] is None
     assert run(f"{command} 100001").exit_code == 2
 

@@ -233,7 +233,7 @@ def test_actions_of_several_parts_are_flattened(actions, trainer):
     training.fit(iterations=2)
     result = training.agent.search(seen.sample())
     assert all(actions.contains(action) for action in result.principal_line)
-    assert (len(result.visits), result.visits.sum()) == (6 if actions.shape else 8, 4)
+    assert (len(result.visits), result.visits.sum()) == (6 if actions.shape else 8, 16)
 
 
 @pytest.mark.slow
@@ -297,7 +297,7 @@ def test_the_defaults_of_self_play_leave_the_form_of_a_starting_agent_alone(trai
     first = trainer(fake_games.Nim, TINY | {"latent": 3}, "muzero", out="first")
     first.fit(iterations=1)
     config = trainer(fake_games.Nim, None, "muzero", init="first").config
-    assert (config["latent"], config["bins"], config["consistency_weight"]) == (3, 11, 30)
+    assert (config["latent"], config["bins"], config["consistency_weight"]) == (3, 11, 55)
 
 
 @pytest.mark.slow

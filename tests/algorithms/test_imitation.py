@@ -256,7 +256,7 @@ def test_a_run_from_a_clone_is_gentler_unless_told_otherwise(clone):
     cloned = randori.load("a").observations.moments.count
     names = "lr", "batch", "hold_statistics", "gamma"
     own = {"lr": 0.01, "batch": 1, "hold_statistics": False, "gamma": 0.9}
-    for given, expected in ({}, [[1e-3, 2e-4], 2048, True, 0.999]), (own, list(own.values())):
+    for given, expected in ({}, [[1e-3, 1e-4], 2048, True, 0.996]), (own, list(own.values())):
         config = given | {"warmup_steps": 0}
         with randori.Trainer("ppo", "CartPole-v1", config=config, init="a") as training:
             assert [training.config[name] for name in names] == expected

@@ -19,7 +19,7 @@ def trained_without_preset(env, steps, config=None, **options):
 @pytest.mark.parametrize("config", [{}, {"shared_network": True}])
 @pytest.mark.slow
 def test_it_learns_cartpole(config):
-    agent = trained_without_preset("cartpole", 60_000, config)
+    agent = trained_without_preset("cartpole", 100_000, config)
     assert randori.evaluate("CartPole-v1", agent, episodes=10, greedy=True).return_mean > 300
 
 

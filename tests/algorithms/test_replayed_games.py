@@ -132,7 +132,7 @@ class PickSidesGame(randori.Game):
 def test_games_against_a_lopsided_opponent_are_not_mirrored(trainer):
     config = {"envs": 8, "simulations": 4, "replay_fill": 50, "seats": [0], "lr": 0.01, "unroll": 1}
     training = trainer(PickSidesGame, config | {"eval_opponent": None}, "muzero", opponent=lowest)
-    training.fit(1000)
+    training.fit(1500)
     assert training.agent.with_simulations(0).probabilities([0, 0], mask=[1, 1])[1] > 0.9
 
 

@@ -194,7 +194,7 @@ def test_play_draws_the_board_shows_probabilities_and_asks_again():
     assert done.exit_code == 0
     assert done.stdout.count("is not a legal move") == 5
     assert (
-        "probabilities  0: 50%  1: 25%  2: 25%"
+        "probabilities  rock: 50%  paper: 25%  scissors: 25%"
         in run(f"play rps {PASTIMES}:rock_heavy", "0\n").stdout
     )
     assert "1: 12%  2: 12%" in run("play tictactoe minimax:1", "0\n").stdout

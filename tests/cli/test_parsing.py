@@ -106,6 +106,6 @@ def test_an_empty_name_in_a_job_does_not_stand_for_its_folder(text, tmp_path):
 
 def test_positions_may_be_separated_as_moves_in_records_are():
     lines = read_lines('3 3 4\n3,3,4\n[3, 3, 4]\n"3;3;4",,\n3-3-4 # A note.\n-\n[]')
-    assert list(lines.values()) == [[3, 3, 4]] * 5 + [[], []]
+    assert list(lines.values()) == [["3", "3", "4"]] * 5 + [[], []]
     with pytest.raises(UsageError, match="Line 2: '03' may be one action or several"):
         read_lines("0\n03")

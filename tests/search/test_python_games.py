@@ -314,7 +314,7 @@ def test_a_second_process_changes_no_bit_even_if_it_dies(trainer, monkeypatch, c
     monkeypatch.setattr(search_processes, "_START_AFTER_SECONDS", 0)
     monkeypatch.setattr(search_processes, "_MIN_SHARE_SECONDS", 1e-6)
     caplog.set_level(logging.DEBUG, "randori")
-    settings = TINY | {"envs": 8, "rollout": 4}
+    settings = TINY | {"envs": 8, "rollout": 4, "schedule_steps": 1000}
     shared = trainer(SlowNim, settings | {"env_processes": 2}, "alphazero")
     processes = shared._loop.setup.env.search_processes
     while not processes._ready:

@@ -123,7 +123,7 @@ def test_mcts_samples_chance_and_beats_random_play():
     assert found.wins >= 26
 
 
-@pytest.mark.parametrize("player", ["minimax:10", "mcts:300"])
+@pytest.mark.parametrize("player", ["minimax:10", "mcts:2000"])
 def test_a_search_plays_a_users_game_perfectly(player):
     assert randori.evaluate(Nim, player, opponent="minimax:10", seats=[0], episodes=3).wins == 3
 

@@ -21,6 +21,7 @@ from randori import RandoriError, Trainer, UsageError
 from randori.storage import files, tensorboard
 
 SMALL = {"rollout": 16, "epochs": 2, "hidden": [16], "checkpoint_seconds": 0, "keep_checkpoints": 2}
+SMALL |= {"schedule_steps": 10_000}  # So that a run is the same whatever its limit.
 FLAGS = [word for name, value in SMALL.items() for word in ("--set", f"{name}={value}")]
 
 
@@ -212,7 +213,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_its_iterations_are_done_again(cap
     ],
 )
 def test_a_fault_at_step_100_stops_there_and_the_saved_run_is_clean(trainer, fault, error, message):
-    env, config = Faulty(fault), {"rollout": 16}
+    env, config = Faulty(fault), {"rollout": 16, "schedule_steps": 1000}
     with pytest.raises(error, match=message):
         trainer(env, config).fit(1000)
     assert env.total == 100

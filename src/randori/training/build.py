@@ -59,11 +59,13 @@ def build_run(
         resources.callback(setup.close)
         run = open_run(setup)
         trackers.note_folder(record, run, bool(spec.trackers))
+        span = record.settings["schedule_steps"]
         loop = Loop(spec, setup, run)
         resources.callback(loop.close)
 
         if stored is None:
-            run.write_record(record)
+            if spec.trackers or record.settings["schedule_steps"] != span:
+                run.write_record(record)
             if spec.warm_start is not None or spec.outsiders:
                 loop.save()  # So that no resume ever needs the other agents.
         else:

@@ -21,7 +21,7 @@ def search_defaults(task: Task, learns_rules: bool, simulations: int) -> Iterato
         codes = {"chance_codes": 16, "unroll": 1, "q_weight": 0.5} if learns_rules else {}
         yield Defaults("moves with chance in them", values | codes)
     if not task.in_league:  # There the saved agents are the opponents in training.
-        yield Defaults("stronger play than in training", _for_play(task, learns_rules, simulations))
+        yield Defaults("stronger play than in training", _for_play(task, simulations))
 
 
 def _for_boards(task: Task, learns_rules: bool) -> Iterator[Defaults]:
@@ -58,14 +58,11 @@ def _for_boards(task: Task, learns_rules: bool) -> Iterator[Defaults]:
     yield Defaults(f"a {'small' if is_small else 'large'} board game", values)
 
 
-def _for_play(task: Task, learns_rules: bool, simulations: int) -> dict[str, object]:
+def _for_play(task: Task, simulations: int) -> dict[str, object]:
+    # Under chance, PUCT may never return to a move whose first outcomes were unlucky.
     if task.is_board_game and not task.has_chance:
         return {
             "play_search": "puct",
             "play_simulations": max(min(40 * simulations, 600), 4 * simulations),
         }
-    # Gumbel's rule trusts small differences in value, which few throws of the dice make noisy.
-    rule: dict[str, object] = (
-        {"play_search": "puct"} if task.has_chance and not learns_rules else {}
-    )
-    return rule | {"play_simulations": 4 * simulations}
+    return {"play_simulations": 4 * simulations}

@@ -49,7 +49,7 @@ def _for_boards(task: Task, learns_rules: bool) -> Iterator[Defaults]:
         # Large batches keep two cores busy. Where the steps are the cost, each is used more.
         envs, ratio = (1024, 0.005) if task.is_compiled else (256, 0.01)
         values |= {"envs": envs, "rollout": 2048 // envs, "minibatch": 1024}
-        values |= {"updates_per_step": ratio, "lr": (1.2e-2, 3e-4), "weight_decay": 0.1}
+        values |= {"updates_per_step": ratio, "lr": (1.5e-2, 3e-4), "weight_decay": 0.1}
         values |= {"budget": 4_000_000 if task.is_compiled else 1_000_000}
         rules = {"consistency_weight": 35 * task.observation_size, "outcome_weight": 6}
         rules |= {"max_grad_norm": None, "td_steps": 4, "replay_fill": 10_000}

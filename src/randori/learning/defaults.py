@@ -13,8 +13,7 @@ def ppo_defaults(task: Task) -> Iterator[Defaults]:
         return
     # A limit on each iteration's KL divergence keeps a policy that is nearly right from collapsing.
     if task.continuous_actions:
-        values = {"entropy_bonus": 0.0, "initial_std": 0.7, "max_kl": 0.05}
-        yield Defaults("continuous actions", values | {"lr": (1e-3, 1e-3, 1e-4)})
+        yield Defaults("continuous actions", {"lr": (1e-3, 1e-3, 1e-4), "max_kl": 0.05})
     else:
         yield Defaults("discrete actions", {"lr": (2e-3, 1e-4), "max_kl": 0.03})
     yield from discount_defaults(task)

@@ -1,6 +1,5 @@
 """Rewrites the manual's tables of settings from the code. Run it as `make docs`."""
 
-import json
 import re
 from pathlib import Path
 

@@ -42,7 +42,8 @@ from randori.buffers.sequences import Sequences
 from randori.datasets.examples import DatasetBatch, Examples, in_dataset
 from randori.datasets.settings import ExtractionSettings, LoaderSettings
 from randori.envs.env import EnvSpec
-from randori.learning.defaults import discount_defaults
+from randori.learning.defaults import shared_defaults
+from randori.learning.settings import AgentSettings
 from randori.learning.train_state import TrainState
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.network import Inputs, Network, max_rows
@@ -118,8 +119,10 @@ class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
     )
 
     def defaults_for(self, task: Task) -> Iterator[Defaults]:
-        """PPO's `gamma`, so that a clone's value suits a run that starts from it."""
-        return discount_defaults(task)
+        """PPO's network and `gamma`, so that a clone suits a run that starts from it."""
+        if task.is_atari:
+            yield from AgentSettings.defaults_for(self, task)
+        yield from shared_defaults(task)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

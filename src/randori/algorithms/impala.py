@@ -14,6 +14,7 @@ Departures from the paper:
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, ClassVar, Self
 
@@ -31,9 +32,11 @@ from randori.base.setting_types import (
     Share,
     Whole,
 )
+from randori.base.task import Defaults, Task
 from randori.base.types import Array, State
 from randori.envs.env import EnvSpec
 from randori.learning.batch import inference_chunks
+from randori.learning.defaults import regulariser_defaults, shared_defaults
 from randori.learning.on_policy import rollout_batch, trajectories_of, with_targets
 from randori.learning.regularisers import Regularisers, RegulariserSettings
 from randori.maths.returns import upgo_returns, vtrace
@@ -78,6 +81,11 @@ class ImpalaSettings(RegulariserSettings, PolicySettings):
         if self.max_c > self.max_rho:
             raise ValueError("V-trace needs `max_c` to be at most `max_rho`. Change one of them.")
         return self
+
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        yield from super().defaults_for(task)
+        yield from shared_defaults(task)
+        yield from regulariser_defaults(task)
 
     def _evaluates_whole_batches(self) -> bool:
         return True

@@ -14,7 +14,7 @@ members would learn to die. The critic is saved in the agent, so `--init` and a 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -33,6 +33,7 @@ from randori.algorithms.ppo import (
 from randori.base.conditions import Condition, condition
 from randori.base.memory import Need
 from randori.base.setting_types import PositiveOrNone, PositiveSchedule, Share, Whole, Widths
+from randori.base.task import Defaults, Task
 from randori.base.types import Array, State
 from randori.buffers.team_rollout import TeamRollout, TeamRolloutWriter
 from randori.buffers.team_steps import clipped_team_rewards, closing_rows, lambda_returns
@@ -40,6 +41,7 @@ from randori.collect.actor import Context, PolicyActor
 from randori.envs.env import Env, EnvSpec
 from randori.learning import memory_estimates
 from randori.learning.central_critic import CentralNetwork, global_state_spec
+from randori.learning.defaults import ppo_defaults
 from randori.learning.factory import allow_fusing, make_policy_actor, saved_policies
 from randori.learning.on_policy import rollout_batch, with_targets
 from randori.learning.outliers import RowLocator, near_step
@@ -73,6 +75,10 @@ class MAPPOSettings(RegulariserSettings, PolicySettings, TeamSettings):
     critic_hidden: Widths = Field(
         (64, 64), description="Hidden layer sizes of the centralised critic."
     )
+
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        yield from super().defaults_for(task)
+        yield from ppo_defaults(task)
 
     @classmethod
     def fine_tuning_defaults(cls, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ Departures from the paper:
 - Each member also learns the team's best value from its own observation, for `agent.value`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -41,6 +41,7 @@ from randori.base.setting_types import (
     Widths,
     split_decimals,
 )
+from randori.base.task import Defaults, Task
 from randori.base.threads import parallel_map
 from randori.base.types import Array, State
 from randori.buffers.replay import Episodes
@@ -61,6 +62,7 @@ from randori.envs.env import Env, EnvSpec
 from randori.envs.teams import Slots
 from randori.learning import memory_estimates
 from randori.learning.central_critic import global_state_spec
+from randori.learning.defaults import team_discount
 from randori.learning.factory import (
     allow_fusing,
     init_agent,
@@ -146,6 +148,11 @@ class QMIXSettings(OffPolicySettings, TeamSettings):
     minibatch: Whole = Field(
         32, ge=1, le=65_536, description="Minibatch size: sequences per gradient step."
     )
+
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        yield from super().defaults_for(task)
+        if task.seats > 1:
+            yield team_discount(task)
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
         copies = memory_estimates.TRAINED_COPIES + 4  # The target network's too.

@@ -226,10 +226,14 @@ class Settings(Checked):
     def defaults_for(self, task: Task) -> Iterator[Defaults]:
         """The settings that suit `task` better than the fields' own defaults. Later ones win.
 
-        `self` holds what the user gave, which stays whatever this says.
+        `self` holds what the user gave, which stays whatever this says. A setting that the class
+        lacks is passed over.
         """
         if task.shaping:
             yield Defaults("the environment's reward shaping", {"reward_weights": task.shaping})
+        if task.is_atari:  # As in Mnih et al. (2015).
+            frames = {"frames": 4, "image_size": 84, "greyscale": True} if task.has_images else {}
+            yield Defaults("an Atari game", {"max_reward": 1, **frames})
 
     def memory_needs(self, layout: Any) -> list[Need]:
         """Estimates of what training would hold, in an environment with this `EnvSpec`."""

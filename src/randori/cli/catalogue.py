@@ -8,7 +8,6 @@ from randori.distributed.placement import ClusterOptions
 from randori.envs.builtin import BUILT_IN
 from randori.league.settings import OWN, LeagueSettings
 from randori.registry.algorithms import ALGORITHMS, find_algorithm
-from randori.registry.configs import presets
 from randori.registry.players import SCRIPTS, SEARCHES
 
 Sections: TypeAlias = dict[str, list[dict[str, Any]]]
@@ -41,11 +40,6 @@ def names() -> Sections:
         "cluster options": {
             f"{name}={shown(field.default)}": field.description or ""
             for name, field in ClusterOptions.model_fields.items()
-        },
-        "presets": {
-            name.replace("_", " "): ", ".join(presets(name))
-            for name in [*ALGORITHMS, *(f"league_{each}" for each in ALGORITHMS)]
-            if presets(name)
         },
     }
     return {

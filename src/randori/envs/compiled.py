@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,12 @@ class Compiled(Env):
     def __init__(
         self, copies: int, layout: EnvSpec, state_size: int, max_episode_steps: int
     ) -> None:
-        self.layout = layout
+        self._limit = whole_number("max_episode_steps", max_episode_steps)
+        self.layout = replace(layout, time_limit=self._limit)
         self.copies = copies
         self.states: Array = np.zeros((copies, state_size))
         self.streams: Array = np.zeros(copies, np.uint64)
         self.elapsed: Array = np.zeros(copies, np.int64)
-        self._limit = whole_number("max_episode_steps", max_episode_steps)
         self._all_copies = np.ones(copies, bool)
         self._step = Step.allocate(layout, copies)
 

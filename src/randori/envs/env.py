@@ -73,6 +73,8 @@ class EnvSpec:
     teams: Teams = ()  # If they are known, each seat is in one.
     state_space: Space[Any] | None = None  # Of its own global state, if it has one.
     state_error: str | None = None  # Why one that it offers cannot be used.
+    time_limit: int | None = field(default=None, compare=False)  # In steps, if it states one.
+    is_atari: bool = field(default=False, compare=False)  # With the emulator's own observations.
     whole: "EnvSpec | None" = field(default=None, compare=False)  # If this is only a `part`.
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ from randori.base.errors import UsageError
 from randori.base.types import Shard, State
 from randori.league import mutation
 from randori.league.lineage_config import LineageConfig
+from randori.league.matchmaking import MAIN
 from randori.league.settings import LeagueSettings
 from randori.league.worker import LineageState
 from randori.storage.trees import with_shards
@@ -34,6 +35,7 @@ class Lineage:
     unfrozen_steps: int = 0  # Since it was last frozen.
     warmup_steps: int = 0  # That are left.
     resets: int = 0
+    effort: float = 0.0  # The fraction of its share that an exploiter has earned.
     begun_at: str = field(default_factory=now)
     # By setting: the configured value, and the value that has taken its place.
     mutated: dict[str, list[object]] = field(default_factory=dict)
@@ -50,6 +52,17 @@ class Lineage:
             return configured.revised(changes) if changes else configured
         except UsageError:  # A setting that they must agree with has been changed.
             return configured
+
+    def share(self, config: LineageConfig) -> float:
+        """Its share of the league's steps, against the other lineages'."""
+        if config.options.role == MAIN:
+            return config.options.share
+        return config.options.share * max(self.effort, config.settings.idle_share)
+
+    def adapt_effort(self, config: LineageConfig, has_found_weakness: bool) -> None:
+        """Double the effort of an exploiter that has found a weakness, or else halve it."""
+        effort = max(self.effort, config.settings.idle_share)
+        self.effort = min(2 * effort, 1) if has_found_weakness else effort / 2
 
     def set_state(self, progress: LineageState) -> None:
         """Take new weights, and all that goes with them."""

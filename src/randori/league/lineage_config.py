@@ -16,7 +16,7 @@ from randori.league.settings import OWN, LeagueSettings
 from randori.learning.algorithm import OptionalSettings
 
 _RESERVED = BEST, NASH = "best", "nash"  # After RUN#.
-_POOL_RULES = "latest", "last", "hard", "even", "capped", "closest", "nash", "forgotten"
+_POOL_RULES = "latest", "last", "hard", "even", "capped", "closest", "nash", "forgotten", "threats"
 
 
 class LineageOptions(Checked):

@@ -15,6 +15,7 @@ from randori.base.types import Array
 MAIN, OUTSIDER = "main", "outsider"
 MAIN_EXPLOITER, LEAGUE_EXPLOITER = "main_exploiter", "league_exploiter"
 _HOPELESS, _EXPLOITED, _SLIPPING = 0.1, 0.3, 0.7  # Win rates.
+_CLEAR_GAP = 0.03  # Between win rates.
 _ELO_REACH = 100  # A gap of this many points makes a weight e times smaller.
 
 
@@ -86,6 +87,13 @@ def forgotten(league: Matchups) -> Array:
     return np.asarray(hard(league) * (league.win_rates < needed))
 
 
+def threats(league: Matchups) -> Array:
+    """Members and live exploiters that clearly beat it, by how far w is below a half."""
+    errors = 0.5 / np.sqrt(np.maximum(league.games, 1))  # The largest that w's can be.
+    is_threat = league.win_rates < 0.5 - _CLEAR_GAP - 2 * errors
+    return np.asarray((0.5 - league.win_rates) * (is_threat & ~itself(league)))
+
+
 def mains(league: Matchups) -> Array:
     """Each live main. While w against one is 0.1 or less, its past selves by w(1 - w) instead."""
     weights = np.zeros(len(league.names))
@@ -106,7 +114,8 @@ def live_mains(league: Matchups) -> Array:
 RULES: dict[str, Rule] = {
     "itself": itself,
     "latest": functools.partial(last, count=1),
-    **{rule.__name__: rule for rule in (hard, even, capped, closest, nash, forgotten, mains)},
+    **{rule.__name__: rule for rule in (hard, even, capped, closest, nash, forgotten)},
+    **{rule.__name__: rule for rule in (threats, mains)},
 }
 _OF_THE_POOL = hard, even, capped
 

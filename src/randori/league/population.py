@@ -18,7 +18,7 @@ from randori.league.lineage_config import LineageConfig, lead_of, lineage_config
 from randori.league.matchmaking import MAIN, OUTSIDER, Matchups
 from randori.league.payoffs import Payoffs
 from randori.league.pool import Pool
-from randori.league.roles import ROLES, should_freeze
+from randori.league.roles import ROLES, WEAKNESS, should_freeze
 from randori.league.settings import LeagueSettings, for_algorithm
 from randori.league.standings import Founder, LeagueStandings
 from randori.league.worker import LineageState
@@ -168,7 +168,7 @@ class Population:
             return None
         settings = config.settings
         self._ratings = None
-        lineage.served += steps / (config.options.share or np.inf)
+        lineage.served += steps / (lineage.share(config) or np.inf)
         self._catch_up()
         standings.payoffs.fade(lineage.number, settings.forgetting, len(games))
         standings.payoffs.add(games)
@@ -178,6 +178,7 @@ class Population:
         if not should_freeze(lineage.unfrozen_steps, min_steps, rates, min_win_rate):
             return None
         member = self._freeze(name)
+        lineage.adapt_effort(config, len(rates) > 0 and rates.min() >= WEAKNESS)
         lineage.mutate(config, self.generator)
         if self.generator.random() < config.options.reset_chance:
             self._reset(lineage, settings)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from randori.base.types import Array
 from randori.league.matchmaking import LEAGUE_EXPLOITER, MAIN, MAIN_EXPLOITER, Matchups, live_mains
 
+WEAKNESS = 0.6  # The win rate against its targets at which an exploiter has found one.
+
 
 class Role(NamedTuple):
     """The defaults of a role. A lineage's table may replace the first three."""

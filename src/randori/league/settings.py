@@ -84,7 +84,7 @@ class LeagueSettings(Settings):
     by_lineage: ClassVar[tuple[str, ...]] = (
         *("freeze_steps", "freeze_win_rate", "reset_to", "turn_steps", "turn_opponents"),
         *("forgetting", "mutate", "mutation_chance", "mutation_warmup", "keep_optimiser"),
-        *("rollout", "batch", "schedule_steps", "reward_weights"),
+        *("idle_share", "rollout", "batch", "schedule_steps", "reward_weights"),
     )
     conditions: ClassVar[tuple[Condition, ...]] = (
         condition("reset_to", "a lineage with a `reset_chance` above 0", lambda _, run: run.resets),
@@ -134,11 +134,18 @@ class LeagueSettings(Settings):
             "main agent's)."
         ),
     )
+    idle_share: Annotated[Share, Field(gt=0)] = Field(
+        1.0,
+        description=(
+            "Fraction of its `share` that an exploiter falls to while it finds no weakness; 1 "
+            "keeps the shares fixed."
+        ),
+    )
     turn_steps: CountOrNone = Field(
         None,
         description=(
             "Minimum timesteps that a lineage trains for in one turn; none means freeze_steps / "
-            "4, up to 8,192."
+            "4, up to 8,192 or 8 iterations."
         ),
     )
     turn_opponents: Whole = Field(
@@ -186,7 +193,8 @@ class LeagueSettings(Settings):
     @property
     def min_turn_steps(self) -> int:
         """`turn_steps`, or its default if that is none."""
-        return self.turn_steps or min(math.ceil(self.min_freeze_steps / 4), 8192)
+        longest = max(8192, 8 * self.envs * self.rollout)
+        return self.turn_steps or min(math.ceil(self.min_freeze_steps / 4), longest)
 
     @property
     def can_warm_up(self) -> bool:

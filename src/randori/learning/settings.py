@@ -158,6 +158,11 @@ class AgentSettings(Settings):
                 raise ValueError(f"`{role}_args` is set, but `{role}` is not. Name your module.")
         return self
 
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        yield from super().defaults_for(task)
+        if task.is_atari and task.has_images:  # The convolutions end in a dense layer.
+            yield Defaults("an Atari game", {"hidden": (), "lr": (2.5e-4,)})
+
     def design(self) -> NetworkConfig:
         """The settings that shape the agent."""
         return NetworkConfig(

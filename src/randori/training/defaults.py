@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.wrappers import TimeLimit
 
 from randori.agents.player import NamedPlayer
 from randori.base.task import Defaults, RandomPlay, Task
@@ -13,16 +12,20 @@ from randori.base.types import Array, State
 from randori.collect.runner import EnvRunner
 from randori.envs.adapters.gym import GymCopies
 from randori.envs.adapters.gym_vector import GymVector
-from randori.envs.adapters.python_games import PythonGameVector
-from randori.envs.compiled import Compiled
+from randori.envs.adapters.python_games import PythonGameVector, ReplayableGameVector
+from randori.envs.adapters.subprocess_env import SubprocessEnv
 from randori.envs.env import Env, EnvSpec, Pausable
 from randori.players.scripts import RandomPlayer
 from randori.training import setting_effects
 from randori.training.chance_probe import moves_have_chance
 from randori.training.curriculum import AnySettings
+from randori.training.teams import relation
 
 _MAX_STEPS, _MAX_EPISODES = 1200, 20  # Of random play in one copy.
-_UNPLAYED = RandomPlay(episode_steps=0, branching=0, is_simultaneous=True, binary_share=0)
+_UNPLAYED = RandomPlay(
+    episode_steps=_MAX_STEPS, branching=1, is_simultaneous=True, binary_share=0, reward_share=0
+)
+_STEPPED_IN_PYTHON = GymCopies, GymVector, PythonGameVector, SubprocessEnv
 
 
 def task_of(
@@ -34,6 +37,7 @@ def task_of(
     """
     actions = [leaf for group in env_spec.groups for leaf in group.actions.leaves]
     sizes = [sum(leaf.size for leaf in group.observations.leaves) for group in env_spec.groups]
+    is_compiled = env is not None and not isinstance(env, _STEPPED_IN_PYTHON)
     return Task(
         seats=env_spec.seats,
         is_one_team=env_spec.is_one_team,
@@ -44,21 +48,15 @@ def task_of(
         continuous_actions=sum(leaf.size for leaf in actions if leaf.counts is None),
         observation_size=max(sizes),
         has_images=setting_effects.has_images(env_spec),
-        time_limit=_time_limit(env),
-        is_compiled=not isinstance(env, GymCopies | GymVector | PythonGameVector | None),
+        is_atari=env_spec.is_atari,
+        time_limit=env_spec.time_limit,
+        is_compiled=is_compiled,
+        has_light_copies=is_compiled or isinstance(env, ReplayableGameVector),
         shaping=dict(env_spec.shaping),
         play_at_random=lambda: _UNPLAYED if env is None else _play_at_random(env),
         find_chance=lambda: env is not None and moves_have_chance(env),
+        find_rivals=lambda: len(env_spec.teams) > 1 or bool(env and relation(env) == "rivals"),
     )
-
-
-def _time_limit(env: Env | None) -> int | None:
-    """That of a compiled environment, or of Gymnasium's `TimeLimit`."""
-    if isinstance(env, Compiled):
-        return env._limit
-    parts = env.parts if isinstance(env, GymCopies) else ()
-    limits = [part._max_episode_steps for part in parts if isinstance(part, TimeLimit)]
-    return min(limits, default=None)
 
 
 def _play_at_random(env: Env) -> RandomPlay:
@@ -70,7 +68,7 @@ def _play_at_random(env: Env) -> RandomPlay:
     legal: list[float] = []
     ends: list[bool] = []
     is_binary: dict[int, Array] = {}  # For each seat group.
-    is_simultaneous = False
+    is_simultaneous, paid = False, 0
     while len(ends) < _MAX_STEPS and sum(ends) < _MAX_EPISODES:
         acting = int(runner.step.acting[0].sum())
         is_simultaneous |= acting > 1
@@ -85,12 +83,14 @@ def _play_at_random(env: Env) -> RandomPlay:
         step = runner.advance()
         if acting:  # A next-step vector environment spends a call on each reset.
             ends.append(bool(step.finished[0]))
+            paid += bool(step.rewards[0].any() and not step.finished[0])
     episodes = sum(ends)
     return RandomPlay(
         episode_steps=int(np.flatnonzero(ends)[-1] + 1) / episodes if episodes else len(ends),
         branching=float(np.mean(legal)),
         is_simultaneous=is_simultaneous,
         binary_share=float(np.concatenate(list(is_binary.values())).mean()),
+        reward_share=paid / len(ends),
     )
 
 
@@ -106,7 +106,8 @@ def with_defaults(
     """
     found = list(found)
     values = {name: value for each in found for name, value in each.values.items()}
-    values = {name: value for name, value in values.items() if name not in {*given, *kept}}
+    free = type(settings).model_fields.keys() - {*given, *kept}
+    values = {name: value for name, value in values.items() if name in free}
     entries = {name: value for name, value in given.items() if "." in str(name)}
     new = settings.parse(settings.plain() | values | entries)
     before, after, used = settings.plain(), new.plain(), list[Defaults]()

@@ -17,6 +17,7 @@ from randori.distributed.placement import Placement
 from randori.distributed.ray_actor import Heartbeat
 from randori.envs.env import Env
 from randori.league import final_ratings
+from randori.league.defaults import league_defaults
 from randori.league.lineage_config import LineageConfig, lineage_configs
 from randori.league.pool import Pool
 from randori.league.population import ExternalPlayer, LeagueFactories, Population, WarmStart
@@ -54,6 +55,8 @@ class LeagueSetup(TrainingSetup):
         self._outsiders = spec.outsiders
         self._roles: dict[str, str] = {}  # Of every lineage that has been checked.
         asked, curriculum = cast(LeagueSettings, spec.settings), spec.curriculum
+        if spec.kept is not None:
+            asked = self._with_defaults(spec, asked, league_defaults(asked, spec.given), spec.kept)
         learners = _learner_count(spec.placement, lineage_configs(curriculum.settings_over(asked)))
         with environments.opened(spec.worker.env, 1, self.env_args, self.env_changes) as env:
             self._env_spec = env.layout
@@ -73,7 +76,7 @@ class LeagueSetup(TrainingSetup):
             resources.callback(local.close)
             self.periodic_evaluator = local.periodic_evaluator
             completed = asked.parse(asked.plain() | local.base.plain() | {"stages": asked.stages})
-            self._suited = local._suited
+            self._suited |= local._suited
             self.base = self.periodic_evaluator.with_portable_opponent(completed, curriculum.stage)
             self.settings = curriculum.settings_over(self.base)
             self._check_settings(self.settings)

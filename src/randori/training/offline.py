@@ -78,7 +78,9 @@ class OfflineSetup(TrainingSetup):
             settings = spec.settings
             if spec.kept is not None:
                 task = task_of(env, self._env_spec)
-                settings = self._with_defaults(spec, settings, task, spec.kept)
+                settings = self._with_defaults(
+                    spec, settings, settings.defaults_for(task), spec.kept
+                )
             self._finalise_settings(spec, settings, self._env_spec)
             self.learner = self._new_learner(self._env_spec, self.settings, seed)
 

@@ -63,7 +63,7 @@ class OnlineSetup(TrainingSetup):
                     spec.worker.env
                 )
                 kept = {*spec.kept, *(["envs", "rollout"] if is_fixed else [])}
-                settings = self._with_defaults(spec, settings, task, kept)
+                settings = self._with_defaults(spec, settings, settings.defaults_for(task), kept)
             self._finalise_settings(spec, settings, env_spec)
             if self.settings.envs != env.copies:  # The task has a default of its own.
                 env_stack.close()

@@ -27,18 +27,16 @@ class _Phase(NamedTuple):
     facts: RunFacts
 
 
-def chosen_in(
-    given: Mapping[str, Any], settings_cls: type[Settings], preset: Mapping[str, Any]
-) -> State:
+def chosen_in(given: Mapping[str, Any], settings_cls: type[Settings]) -> State:
     """The user's own choices among the settings `given` to a new run.
 
-    A config that names most settings is a copy of a trainer's, in which the defaults and the
-    preset's values are not choices.
+    A config that names most settings is a copy of a trainer's, in which the defaults are not
+    choices.
     """
     if 2 * len(given) <= len(settings_cls.model_fields):
         return dict(given)
-    usual = [settings_cls.parse(values).plain() for values in ({}, preset)]
-    return {k: v for k, v in given.items() if all(v != each.get(k) for each in usual)}
+    usual = settings_cls.parse({}).plain()
+    return {name: value for name, value in given.items() if value != usual.get(name)}
 
 
 def has_images(env_spec: EnvSpec) -> bool:

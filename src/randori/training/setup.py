@@ -13,7 +13,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -22,7 +22,7 @@ from randori.agents.loading import agent_from
 from randori.base.conditions import RunFacts
 from randori.base.memory import require_memory
 from randori.base.settings import Settings
-from randori.base.task import Task
+from randori.base.task import Defaults
 from randori.base.types import State
 from randori.collect.episode_stats import Report
 from randori.collect.source import Source
@@ -177,10 +177,14 @@ class TrainingSetup(abc.ABC):
         require_memory(*self.settings.memory_needs(env_spec))  # Before any actor is built.
 
     def _with_defaults(
-        self, spec: RunSpec, settings: AnySettings, task: Task, kept: Collection[str]
+        self,
+        spec: RunSpec,
+        settings: AnySettings,
+        defaults: Iterable[Defaults],
+        kept: Collection[str],
     ) -> AnySettings:
-        """`settings` with the defaults that suit `task`, which are recorded."""
-        found = list(settings.defaults_for(task))
+        """`settings` with the `defaults` that suit the task, which are recorded."""
+        found = list(defaults)
         settings, used = with_defaults(settings, found, spec.given, kept)
         spec.record.defaults += [each._asdict() for each in used]
         self._suited |= json.loads(json.dumps({k: v for d in found for k, v in d.values.items()}))

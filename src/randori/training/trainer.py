@@ -19,7 +19,7 @@ from randori.collect.user_metrics import MetricsFn
 from randori.distributed.placement import Placement
 from randori.maths.rng import MAX_SEED
 from randori.registry import references, trackers
-from randori.registry.configs import ConfigLike, league_preset_for, preset_for, read_config
+from randori.registry.configs import ConfigLike, read_config
 from randori.registry.environments import EnvLike
 from randori.registry.players import Origin, PlayerLike, load, with_origin
 from randori.storage.run import Run, RunRecord, SpanRecord, require_vacant
@@ -101,11 +101,8 @@ class Trainer:
         if isinstance(init, str) and downloads.is_tracked(init):
             init = downloads.pin_one(init)
         init_agent = init if isinstance(init, Agent | None) else load(init, trust_code=trust_code)
-        preset = preset_for(algorithm, env, env_args)
-        if league:
-            preset = league_preset_for(algorithm, env, given)
         settings, kept = initial_settings(
-            algorithm, settings_cls, preset, given, init_agent, evaluator is not None
+            algorithm, settings_cls, given, init_agent, evaluator is not None
         )
         placement = Placement.parse(workers, address, cluster)
         first_limits = Limits.parse(limits or {})
@@ -154,8 +151,8 @@ class Trainer:
             settings=settings,
             placement=placement,
             given=inherited | given,
-            chosen=setting_effects.chosen_in(given, settings_cls, preset),
-            kept=None if preset else kept,
+            chosen=setting_effects.chosen_in(given, settings_cls),
+            kept=kept,
             warm_start=warm_start,
             outsiders=outsiders,
             evaluator=references.find_function("evaluator", evaluator),

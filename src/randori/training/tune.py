@@ -24,7 +24,7 @@ from randori.distributed.placement import Placement, Role, require_amount
 from randori.distributed.resources import bundles_for
 from randori.registry import env_ids, environments, references
 from randori.registry.algorithms import find_algorithm
-from randori.registry.configs import ConfigLike, preset_for, read_config
+from randori.registry.configs import ConfigLike, read_config
 from randori.registry.environments import EnvLike
 from randori.registry.players import PlayerLike, find_player
 from randori.storage.run import copy_latest, peek_record
@@ -62,7 +62,7 @@ def trainable(
     """
     placement = Placement.parse(workers, None, cluster)._replace(address=address)
     settings, kind = read_config(config), find_algorithm(algorithm)
-    checked = kind.settings.parse(preset_for(algorithm, env, env_args) | settings).plain()
+    checked = kind.settings.parse(settings).plain()
     with environments.opened(env, 1, env_args or {}):  # A mistake should not fail every trial.
         pass
     trial = functools.partial(

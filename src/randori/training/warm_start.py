@@ -27,12 +27,11 @@ def settings_class(algorithm: str, league: bool) -> type[Settings]:
 def initial_settings(
     algorithm: str,
     settings_cls: type[Settings],
-    preset: Mapping[str, Any],
     given: Mapping[str, Any],
     init_agent: Agent | None,
     has_evaluator: bool,
 ) -> tuple[Settings, frozenset[str]]:
-    """What was `given`, over any `preset` and what suits the `init_agent` to start from.
+    """What was `given`, over what suits the `init_agent` to start from.
 
     It also returns the names of the latter settings, which a task's defaults must leave alone.
     """
@@ -40,7 +39,7 @@ def initial_settings(
     league = issubclass(settings_cls, LeagueSettings)
     # A dotted setting changes an entry of a table, so that must be there.
     tables = {"lineages": LeagueSettings.model_fields["lineages"].default} if league else {}
-    defaults = dict(preset) | (EVALUATOR_DEFAULTS if has_evaluator else {})
+    defaults = dict[str, Any](EVALUATOR_DEFAULTS if has_evaluator else {})
     if init_agent is None:
         return settings_cls.parse({**tables, **defaults, **given}), frozenset(defaults)
     if (

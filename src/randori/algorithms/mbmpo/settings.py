@@ -1,6 +1,6 @@
 """MB-MPO's settings, and the checks of which environments can be modelled at what size."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -22,11 +22,13 @@ from randori.base.setting_types import (
     Whole,
     Widths,
 )
+from randori.base.task import Defaults, Task
 from randori.envs.env import EnvSpec, SeatGroup
 from randori.learning import memory_estimates
 from randori.learning.settings import PolicySettings
 
 _MAX_FEATURES = 2048  # In an observation and an action, with a one-hot code for each choice.
+_MAX_SMALL_MODEL = 12  # Numbers in an observation and an action.
 _MAX_HELD = 30_000_000  # Numbers in one round's rollouts, or in one gradient step of the models.
 
 _default = PolicySettings._with_default
@@ -162,6 +164,24 @@ class MBMPOSettings(PolicySettings):
                 "`mbmpo` does not support the random steps of an `opening`. Set it to 0."
             )
         return self
+
+    def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        """Nothing here plays the environment, since every real step counts."""
+        yield from super().defaults_for(task)
+        values: dict[str, Any] = {"model_updates": 500, "model_patience": 100, "horizon": 16}
+        if task.observation_size + task.continuous_actions <= _MAX_SMALL_MODEL:
+            # Several copies start from several states, and so show more of the system sooner.
+            values |= {"envs": 5, "rollout": 20, "replay_fill": 100, "imagined_envs": 48}
+            values |= {"activation": "relu", "gae_lambda": 0.8, "meta_steps": (15, 3, 2, 1)}
+            yield Defaults("a small state", values | {"budget": 5000})
+        else:
+            values |= {"envs": 2, "rollout": 500, "imagined_envs": 64, "meta_steps": (12, 5)}
+            yield Defaults(
+                "a large state", values | {"model_hidden": (200, 200), "budget": 100_000}
+            )
+        if task.time_limit is not None:  # A model's errors add up, so the horizon is short.
+            gamma = round(min(max(1 - 10 / task.time_limit, 0.95), 0.99), 3)
+            yield Defaults(f"episodes of up to {task.time_limit:,} steps", {"gamma": gamma})
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
         group = layout.groups[0]

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 from randori.base.task import Defaults, Task
 
-# The logarithm of the number of games that random play could make. Tic-tac-toe has 12, and Connect
-# Four 40.
-_MAX_SMALL_GAME = 20
 _MAX_WIDTH = 768
+_MAX_SMALL_STATE = 16  # Numbers in an observation.
 
 
 def search_defaults(task: Task, learns_rules: bool, simulations: int) -> Iterator[Defaults]:
     """As `Settings.defaults_for`. `simulations` is the number in training."""
     if task.is_board_game:
         yield from _for_boards(task, learns_rules)
+    elif task.seats == 1 and learns_rules and not task.has_images:
+        yield _for_control(task)
     if task.has_chance:
         # A long return is mostly noise, so look one move on, to a value that is kept fresh.
         values = {"td_steps": 1, "reanalyse_values": True, "target_updates": 20, "q_weight": 0.3}
@@ -22,6 +22,21 @@ def search_defaults(task: Task, learns_rules: bool, simulations: int) -> Iterato
         yield Defaults("moves with chance in them", values | codes)
     if not task.in_league:  # There the saved agents are the opponents in training.
         yield Defaults("stronger play than in training", _for_play(task, simulations))
+
+
+def _for_control(task: Task) -> Defaults:
+    """A small model, which fresh targets and a high replay ratio train in few steps."""
+    values: dict[str, object] = {"simulations": 8, "unroll": 2, "target_updates": 50}
+    values |= {"lr": (4e-3, 4e-4)}
+    if task.has_chance:
+        values |= {"envs": 64, "rollout": 8, "simulations": 12, "minibatch": 256}
+        return Defaults("one agent", values | {"updates_per_step": 0.03, "gamma": 0.95})
+    values |= {"envs": 8, "td_steps": 10, "reanalyse_share": 0.25, "updates_per_step": 0.1}
+    if task.observation_size <= _MAX_SMALL_STATE:
+        values |= {"hidden": (64, 64), "dynamics_hidden": (64,)}
+    if task.time_limit is not None:
+        values["gamma"] = round(min(max(1 - 1.5 / task.time_limit, 0.99), 0.997), 4)
+    return Defaults("one agent", values | {"budget": 200_000})
 
 
 def _for_boards(task: Task, learns_rules: bool) -> Iterator[Defaults]:
@@ -35,7 +50,7 @@ def _for_boards(task: Task, learns_rules: bool) -> Iterator[Defaults]:
         yield Defaults("a turn-based game", values)
         return
 
-    is_small = play.episode_steps * math.log(play.branching) < _MAX_SMALL_GAME
+    is_small = play.is_small_game
     # The first layer needs a unit for each kind of line or shape.
     width = min(128 * math.ceil(task.observation_size / (32 if is_small else 14)), _MAX_WIDTH)
     values |= {"hidden": (width, 64), "normalise_observations": play.binary_share < 1}

@@ -15,6 +15,12 @@ from randori.base.types import Array
 EMULATOR = "ale_py.env:AtariEnv"  # The entry point of every game, under each of its ids.
 
 
+def shows_emulator(innermost: Any, observation_space: gymnasium.Space[Any]) -> bool:
+    """Whether an environment is an Atari game whose wrappers leave its observations alone."""
+    names = {f"{cls.__module__}:{cls.__name__}" for cls in type(innermost).__mro__}
+    return EMULATOR in names and bool(innermost.observation_space == observation_space)
+
+
 class AtariTiming(gymnasium.Wrapper[Array, Any, Array, Any], RecordConstructorArgs):
     """Wraps a game that skips no frames, and keeps its spaces.
 

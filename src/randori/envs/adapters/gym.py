@@ -2,13 +2,16 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
+from gymnasium.wrappers import TimeLimit
 
 from randori.base.errors import BrokenEnvError
 from randori.base.types import Array
 from randori.envs import masks
+from randori.envs.adapters.atari import shows_emulator
 from randori.envs.adapters.calls import (
     as_picture,
     as_text,
@@ -26,6 +29,14 @@ from randori.envs.adapters.calls import (
 from randori.envs.adapters.values import as_flag, as_info, as_reward, numeric_fields
 from randori.envs.env import Env, EnvSpec, Step
 from randori.envs.masks import MaskSource
+
+
+def with_facts_of(env_spec: EnvSpec, copy: object) -> EnvSpec:
+    """`env_spec` with what the wrappers and the class of one Gymnasium `copy` show."""
+    layers = layers_of(copy)
+    limits = [each._max_episode_steps for each in layers if isinstance(each, TimeLimit)]
+    is_atari = shows_emulator(layers[-1], env_spec.groups[0].observation_space)
+    return replace(env_spec, time_limit=min(limits, default=None), is_atari=is_atari)
 
 
 class GymCopies(Env):
@@ -54,9 +65,8 @@ class GymCopies(Env):
             has_method=has_masks(sample),
         )
         self._mask_readers = list(map(mask_reader, envs))
-        self.layout = EnvSpec.single(
-            group.observation_space, group.action_space, self.mask_source is not None
-        )
+        spaces = group.observation_space, group.action_space
+        self.layout = with_facts_of(EnvSpec.single(*spaces, self.mask_source is not None), sample)
         self._discrete = isinstance(group.action_space, gymnasium.spaces.Discrete)
         self.latest = Step.allocate(self.layout, self.copies)
         self._observations = self.latest.observations[0][:, 0]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from randori.envs.adapters.calls import (
     setter_names,
     small_seeds,
 )
+from randori.envs.adapters.gym import with_facts_of
 from randori.envs.adapters.sb3_vector import SB3Vector
 from randori.envs.adapters.values import MAX_INFO_DEPTH, as_info, numeric_fields, per_copy
 from randori.envs.env import Env, EnvSpec, Step
@@ -63,6 +65,10 @@ class GymVector(Env):
         self.layout = EnvSpec.single(
             self._group.observation_space, self._group.action_space, self.mask_source is not None
         )
+        if isinstance(unwrapped, SyncVectorEnv | SB3Vector) and unwrapped.envs:
+            self.layout = with_facts_of(self.layout, unwrapped.envs[0])
+        elif env.spec is not None:
+            self.layout = replace(self.layout, time_limit=env.spec.max_episode_steps)
         self._step = Step.allocate(self.layout, self.copies)
 
     def reset(self, seeds: Array) -> Step:

@@ -55,6 +55,17 @@ def parse():
     )
     add("--fresh", action="store_true", help="First forget what is saved of those named.")
     add("--cap", type=float, default=600, metavar="SECONDS", help="For a peer to solve a task.")
+    add(
+        "--peer",
+        action="append",
+        help="The only peers for `solve`, such as sb3.",
+    )
+    add(
+        "--minutes",
+        type=float,
+        default=10,
+        help="For each long run of `leagues`.",
+    )
     add("--positions", type=_full, metavar="FOLDER", help="Solved Connect Four positions.")
     add("--python", action="append", help="A Python for `installs` to try. Repeat it for more.")
     add("--results", type=_full, default=HERE / "results", help="Where measurements are saved.")

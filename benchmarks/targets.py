@@ -94,8 +94,13 @@ def top_of_score_interval(rows):
     return mean + margin
 
 
-def gap_in_responses(rows):
-    return at(1, "Its score")(rows) - at(0, "Its score")(rows)
+def gap(heading, row):
+    """How far a `row` is above the one before it."""
+    return lambda rows: at(row, heading)(rows) - at(row - 1, heading)(rows)
+
+
+def count(heading, prefix):
+    return lambda rows: sum(row[heading].startswith(prefix) for row in rows)
 
 
 def seeds_with_return(index, value):
@@ -112,6 +117,7 @@ def highest_peak(rows):
 
 
 PEAK = most("Peak MB", highest_peak, 2000)
+AGAINST_SEARCH = "Against `mcts:1000` (wins, draws, losses)"
 
 TARGETS = {
     "steps-cartpole": [steps_against("SB3", 8, 15), steps_against("SB3, `DummyVecEnv`", 8, 15)],
@@ -127,21 +133,30 @@ TARGETS = {
         Target(
             "Seconds to be unbeatable",
             seconds_to_unbeatable,
-            Bound("at most", 30),
+            Bound("at most", 20),
             Bound("at most", 10),
         )
     ],
     "act": [times("Against SB3's `predict`, the least of four", least_lead_in_acting, 3, 10)],
-    "learning": [
-        least("Return on Hopper", lowest("Return", "Hopper"), 2200),
-        least("Return on LunarLander", lowest("Return", "LunarLander"), 200),
+    "learning-control": [
+        least("Return on Hopper", lowest("Return", "Hopper"), 2500),
+        least("Return on LunarLander", lowest("Return", "LunarLander"), 220),
+        least("Return on CartPole", lowest("Return", "CartPole"), 475),
         least("Return on Acrobot", lowest("Return", "Acrobot"), -90),
         least("Return on Pendulum", lowest("Return", "Pendulum"), -200),
-        least("Return on RepeatPrevious, LSTM", at(5, "Return"), 0.9),
-        least("Return on RepeatPrevious, GRU", at(6, "Return"), 0.9),
-        least("Return on PositionOnlyCartPole, LSTM", at(8, "Return"), 0.9),
-        least("Return on PositionOnlyCartPole, GRU", at(9, "Return"), 0.9),
     ],
+    "learning-variants": [
+        least("Return on RepeatPrevious, LSTM", at(0, "Return"), 0.9),
+        least("Return on RepeatPrevious, GRU", at(1, "Return"), 0.9),
+        least("Return on PositionOnlyCartPole, LSTM", at(3, "Return"), 0.9),
+        least("Return on PositionOnlyCartPole, GRU", at(4, "Return"), 0.9),
+    ],
+    "learning-long": [most("Below its best, %", highest("Below its best"), 10)],
+    "suite-held-out": [
+        least("Tasks that are better, of 12", count("Verdict", "Better"), 7),
+        most("Tasks that are worse", count("Verdict", "Worse"), 0),
+    ],
+    "traffic": [least("Less waiting than `expert`, %", at(0, "Less than `expert`"), 0)],
     "games-intervals": [
         least("Lowest coverage, %", lowest("Covered"), 90),
         most("Highest coverage, %", highest("Covered"), 99),
@@ -167,22 +182,63 @@ TARGETS = {
         least("muzero, %", at(1, "Chance of beating optimal play"), 47),
     ],
     "own-games-ismcts": [least("Chips a hand", lowest("Chips a hand to `ismcts:1000`"), 0)],
-    "planning-cartpole": [PEAK],
-    "planning-connect4": [PEAK],
+    "planning-cartpole": [PEAK, least("Return", at(0, "Then, on fresh episodes"), 475)],
+    "planning-connect4": [
+        PEAK,
+        least("muzero against `mcts:1000`, %", at(0, AGAINST_SEARCH), 75),
+        most("alphazero's mistakes, %", at(2, "Mistakes"), 4),
+    ],
+    "planning-own-games": [
+        least("Connect Four in Python, %", at(0, AGAINST_SEARCH), 50),
+        least("Hex in Python, %", at(1, AGAINST_SEARCH), 60),
+        least("OpenSpiel's Connect Four, %", at(2, AGAINST_SEARCH), 55),
+    ],
     "planning-dots": [PEAK],
     "planning-traffic": [PEAK],
-    "leagues-connect4": [least("Points less for a response to the league", gap_in_responses, 10)],
+    "leagues-exact": [
+        most(f"Exploitability at {name}", at(row, "Its exploitability"), floor)
+        for row, (name, floor) in enumerate(
+            {
+                "Leduc": 0.08,
+                "Kuhn for three": 0.05,
+                "Blotto": 0.1,
+                "Kuhn": 0.02,
+                "rps": 0.05,
+            }.items()
+        )
+    ],
+    "leagues-exploiters": [
+        least("Points below self-play at skirmish", gap("The exploiter's score", 1), 10),
+        least("Points below self-play at soccer", gap("The exploiter's score", 3), 10),
+        most("The exploiter's return at phantom tic-tac-toe", at(4, "Its return"), 0.25),
+        least("The same against `random`", at(6, "Its return"), 0.7),
+    ],
+    "leagues-connect4": [most("Points behind self-play", gap("Score against `mcts:1000`", 1), 10)],
     "leagues-speed": [times("Speed against self-play", lowest("Against self-play"), 0.5)],
     "leagues-pool": [most("Cost at ten times the members", highest("Ratio"), 1.5)],
     "teams-two-step": [
         least("Seeds on which QMIX returns 8", seeds_with_return(0, 8), 5),
         least("Seeds on which VDN returns 7", seeds_with_return(1, 7), 5),
     ],
-    "teams-others": [PEAK],
-    "teams-skirmish": [PEAK],
+    "teams-others": [
+        PEAK,
+        least("Return at foraging", at(0, "Return"), 0.9),
+        least("Return at simple_spread", at(1, "Return"), -50),
+    ],
+    "teams-skirmish": [
+        PEAK,
+        *(
+            least(f"Wins of {name}, %", lowest("Wins against `expert`", name), 90)
+            for name in ("`qmix`", "`mappo`")
+        ),
+    ],
     "imitation-extraction": [
         least("Frames/s", lowest("Frames/s"), 200_000),
         most("Memory at ten times the data", ratio(at(1, "Peak MB"), at(0, "Peak MB")), 1.2),
+    ],
+    "mbmpo-gravity": [
+        least(f"Return {title.lower()}", lowest(title), -250)
+        for title in ("After 3,000 steps", "After 20,000")
     ],
     "mbmpo-pendulum": [PEAK],
     "mbmpo-cartpole": [PEAK],

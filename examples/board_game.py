@@ -46,7 +46,7 @@ class DropThree(randori.Game):
 
 def main(steps=100_000, games=100):
     print("MuZero is learning the rules, and how to win.")
-    with randori.Trainer("muzero", GAME, {"schedule_steps": steps}) as trainer:
+    with randori.Trainer("muzero", GAME) as trainer:
         trainer.fit(steps)
     results = {}
     for rival in ("random", "minimax:4"):

@@ -116,8 +116,7 @@ def main(size=5, steps=200_000, games=100):
     arguments = {"size": size}
     checkup = randori.check(GAME, steps=2000, env_args=arguments)
     print(*checkup.problems, *checkup.notes, sep="\n")
-    settings = {"schedule_steps": steps}
-    with randori.Trainer("alphazero", GAME, settings, env_args=arguments) as trainer:
+    with randori.Trainer("alphazero", GAME, env_args=arguments) as trainer:
         trainer.fit(steps)
     found = randori.evaluate(
         GAME, trainer.agent, opponent="mcts:100", episodes=games, env_args=arguments

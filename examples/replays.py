@@ -19,8 +19,7 @@ def main(game="connect4", replays=5000, steps=4_000_000, games=200):
             clone.fit()  # It stops when the held-out games say so.
 
     print("Founding a league on the clone.")
-    config = {"schedule_steps": steps}
-    with randori.Trainer("ppo", game, config, league=True, init=clone.run) as league:
+    with randori.Trainer("ppo", game, league=True, init=clone.run) as league:
         league.fit(steps)
 
     players = [league.result["run"], clone.result["run"], "minimax:2", "random"]

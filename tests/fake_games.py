@@ -285,3 +285,52 @@ class Tug(ParallelEnv):
             *(ends[::-1] if self.timed else ends),
             {agent: {"reward_components": {"effort": action}} for agent, action in actions.items()},
         )
+
+
+class HighCard(randori.Game):
+    """Each seat in turn shows a number from 0 to 2, unseen. The highest share a pot of 1 each."""
+
+    actions = 3
+
+    def __init__(self, seats=3):
+        self.seats = seats
+
+    def reset(self):
+        self.shown = []
+        return [0]
+
+    def legal_actions(self):
+        return range(3)
+
+    def to_move(self):
+        return len(self.shown) % self.seats
+
+    def step(self, action):
+        self.shown.append(action)
+        if len(self.shown) < self.seats:
+            return [0], [0] * self.seats, False
+        won = np.array(self.shown) == max(self.shown)
+        return [0], (self.seats * won / won.sum() - 1).tolist(), True
+
+
+class Hunt(ParallelEnv):
+    """The prey hides in one of three places. The hunter searches one of them, or stays at home."""
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ("hunter_0", "prey_0")
+
+    def observation_space(self, agent):
+        return Discrete(1)
+
+    def action_space(self, agent):
+        return Discrete(4 if agent == "hunter_0" else 3)
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        gain = 2 if actions["hunter_0"] == actions["prey_0"] else -1
+        self.agents, zeros = [], dict.fromkeys(actions, 0)
+        rewards = {"hunter_0": gain, "prey_0": -gain}
+        return zeros, rewards, dict.fromkeys(actions, True), dict.fromkeys(actions, False), {}

@@ -53,7 +53,7 @@ def test_both_archives_hold_all_the_source_and_its_data(built):
     source = ROOT / "src"
     files = (p for p in source.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
     wanted = {path.relative_to(source).as_posix() for path in files}
-    assert {"randori/registry/presets/ppo.toml", "randori/reporting/templates/report.css"} < wanted
+    assert {"randori/reporting/templates/report.css"} < wanted
     with tarfile.open(built[0]) as archive, zipfile.ZipFile(built[1]) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info" not in name} == wanted
         assert {name.partition("/src/")[2] for name in archive.getnames()} == wanted | {""}

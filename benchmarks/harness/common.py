@@ -1,7 +1,6 @@
 """What measurements share. Each runs in a scratch folder of its own, so paths are relative."""
 
 import contextlib
-import functools
 import io
 import json
 import os
@@ -17,8 +16,9 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parents[1]  # The benchmarks' folder.
 ROOT = HERE.parent
 FIRST_RELEASE = "069c03f"
-FRESH = 1000  # A seed for evaluation, which no recording has.
+FRESH = 1000  # A seed for evaluation, which no recording has. No default was tuned on those above.
 RECALL = "popgym:popgym-RepeatPreviousEasy-v0"
+GAMES = HERE / "subjects/python_games.py"
 FIXTURES = HERE / "subjects/fixtures.py"
 
 
@@ -38,6 +38,11 @@ class Finished:
         """Of a training: its steps, its own seconds, those of the process, and its memory."""
         own = {"steps": self.json["steps"], "training": self.json["seconds"]}
         return own | {"seconds": self.seconds, "peak": self.peak_megabytes}
+
+
+def untuned(count):
+    """So many seeds on which no default was tuned."""
+    return range(FRESH + 1, FRESH + 1 + count)
 
 
 def execute(*command, **variables):
@@ -149,10 +154,3 @@ def match(env, player, opponent, games, *arguments):
 
 def results(run):
     return list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
-
-
-def unnamed(env):
-    """A Gymnasium environment that gets the bare defaults, since only a name selects a preset."""
-    import gymnasium
-
-    return functools.partial(gymnasium.make, env)

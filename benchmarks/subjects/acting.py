@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from harness.common import unnamed
+import gymnasium
 from harness.tables import Figures, lead, median, spreads, table
 
 TASKS = {"Discrete": "LunarLander-v3", "Continuous": "Hopper-v5"}
@@ -28,9 +28,9 @@ def microseconds(seed, name):
     import randori
 
     torch.set_num_threads(1)
-    with randori.Trainer("ppo", unnamed(name), {"hidden": [64, 64]}, seed=seed, out="run") as made:
+    with randori.Trainer("ppo", name, {"hidden": [64, 64]}, seed=seed, out="run") as made:
         made.train()
-    agent, seen = randori.load("run"), observations(unnamed(name)(), seed)
+    agent, seen = randori.load("run"), observations(gymnasium.make(name), seed)
     model = stable_baselines3.PPO("MlpPolicy", name, seed=seed, device="cpu")
     found = {}
     for mode, greedy in MODES.items():

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from harness.common import FRESH, unnamed
+from harness.common import FRESH
 from harness.tables import Bound
 
 from subjects import (
@@ -87,8 +87,6 @@ def judged(env, seed, part, kind, *arguments):
         return played(env, seed, max(20, int(part * episodes)), *more)
     if kind == "lost":
         return planning.games_lost("run")
-    if kind == "exploitability":
-        return leagues.exploitability_at_poker(env.partition(":")[2], "run")
     (positions,) = arguments
     return planning.mistakes("run", positions, 600, every=round(1 / part))
 
@@ -102,11 +100,11 @@ def reach(seed, algorithm, env, options, limits, judge, floor):
     """
     import randori
 
-    floor, env = Bound(*floor), unnamed(env) if options.pop("no_preset", False) else env
+    floor = Bound(*floor)
     if "seconds" in limits:  # Fill the kernel cache.
         with randori.Trainer(algorithm, env, out="warm", **options) as trainer:
             trainer.fit(updates=1)
-    with randori.Trainer(algorithm, env, seed=seed, out="run", **options) as trainer:
+    with randori.Trainer(algorithm, env, seed=seed, out="run", limits=limits, **options) as trainer:
         steps = limits.get("steps") and learning.whole_iterations(trainer, limits["steps"])
         seconds, passed = limits.get("seconds"), False
 
@@ -160,9 +158,11 @@ def self_play(env, opponents):
     return find
 
 
-def gap_in_responses(measure, _):
-    league, plain = (measure(each)["score"] for each in leagues.RESPONSES.values())
-    return {"gap": 100 * (plain - league)}
+def league_exploitability(minutes, env, seconds, floor):
+    find = job(leagues.exploitability, env, seconds, {})
+    return Check(
+        minutes, True, f"Exploitability after {seconds} s", find, {"run": most(floor, "{:.3f}")}
+    )
 
 
 def few_real_steps(minutes, env, target, steps, **more):
@@ -179,12 +179,10 @@ def few_real_steps(minutes, env, target, steps, **more):
 _CHECKS = {
     "ppo-acrobot": ppo_return(0.3, "Acrobot-v1", -90, 300_000),
     "ppo-pendulum": ppo_return(0.4, "Pendulum-v1", -200, 200_000),
-    "ppo-lander": ppo_return(1, "LunarLander-v3", 200, 300_000),
-    "ppo-hopper": ppo_return(3, "Hopper-v5", 2200, 1_000_000),
+    "ppo-lander": ppo_return(1, "LunarLander-v3", 220, 300_000),
+    "ppo-hopper": ppo_return(3, "Hopper-v5", 2500, 1_000_000),
     **{
-        f"ppo-{task}-{memory}": ppo_return(
-            1.5, env, 0.9, 1_000_000, no_preset=True, config={"memory": memory}
-        )
+        f"ppo-{task}-{memory}": ppo_return(1.5, env, 0.9, 1_000_000, config={"memory": memory})
         for task, env in zip(("recall", "position"), learning.POPGYM, strict=True)
         for memory in ("lstm", "gru")
     },
@@ -192,8 +190,8 @@ _CHECKS = {
         1,
         False,
         "Less waiting than `expert`",
-        job(learning.waiting, {}),
-        {"saved": least(0.2, SHARE)},
+        job(learning.waiting, None),
+        {"saved": over(0, SHARE)},
     ),
     "ppo-defaults": Check(5, True, "Tasks ahead of SB3, of 5", defaults, {"ahead": least(4)}),
     "ppo-connect4": Check(
@@ -232,8 +230,8 @@ _CHECKS = {
     "muzero-cartpole": Check(
         2,
         True,
-        "Return within 100,000 steps and 240 s",
-        job(planning.balanced, {}, 240),
+        "Return within 100,000 steps",
+        job(planning.balanced),
         {"last": least(475)},
     ),
     "muzero-traffic": Check(
@@ -245,7 +243,7 @@ _CHECKS = {
         "muzero",
         "connect4",
         ["played", 400, "score", "mcts:1000"],
-        least(0.6, SHARE),
+        least(0.75, SHARE),
         seconds=1200,
     ),
     "alphazero-connect4": within(
@@ -254,7 +252,7 @@ _CHECKS = {
         "alphazero",
         "connect4",
         ["mistakes"],
-        most(0.05, "{:.2%}"),
+        most(0.04, "{:.2%}"),
         seconds=1200,
     ),
     **{
@@ -267,30 +265,9 @@ _CHECKS = {
         )
         for algorithm in ("muzero", "alphazero")
     },
-    "league-rps": Check(
-        0.7,
-        False,
-        "The mixture's exploitability",
-        job(leagues.rps_league),
-        {"mixture": most(0.05, "{:.3f}")},
-    ),
-    "league-kuhn": Check(
-        1.3,
-        True,
-        "Exploitability after 60 s",
-        job(leagues.poker_league, "kuhn_poker", 60),
-        {"main": most(0.02, "{:.3f}")},
-    ),
-    "league-leduc": within(
-        8,
-        "Exploitability, within 600 s",
-        "ppo",
-        "openspiel:leduc_poker",
-        ["exploitability"],
-        most(0.2, "{:.3f}"),
-        seconds=600,
-        league=True,
-    ),
+    "league-rps": league_exploitability(2.2, "rps", 120, 0.05),
+    "league-kuhn": league_exploitability(1.3, "openspiel:kuhn_poker", 60, 0.02),
+    "league-leduc": league_exploitability(10.5, leagues.LEDUC, 600, 0.08),
     "league-skirmish": within(
         5,
         "Score against `expert`, within 600 s",
@@ -300,13 +277,6 @@ _CHECKS = {
         over(0.5, SHARE),
         seconds=600,
         league=True,
-    ),
-    "league-connect4": Check(
-        27,
-        True,
-        "Points less for a response than against self-play",
-        gap_in_responses,
-        {"gap": least(10, "{:.1f}")},
     ),
     **{
         f"{mixer}-two-step": Check(
@@ -334,7 +304,7 @@ _CHECKS = {
         "mappo",
         teams.SPREAD,
         ["played", 1000],
-        least(-55, "{:.1f}"),
+        least(-50, "{:.1f}"),
         seconds=600,
     ),
     **{

@@ -117,7 +117,7 @@ def lagging(seed, config):
 
 @table("workers-impala", 4)
 def impala(measurements):
-    setups = {"Preset": {}, "`upgo=1`": {"upgo": 1}, "`clip=none`, `epochs=1`": PLAIN}
+    setups = {"Defaults": {}, "`upgo=1`": {"upgo": 1}, "`clip=none`, `epochs=1`": PLAIN}
     rows = [
         [name, *spreads(runs, steps=",.0f", fresh=".0f", lag=".1f")]
         for name, runs in measurements.turns(
@@ -149,10 +149,9 @@ def killing(folder, seed):
 
 
 def learned_among_kills(seed, algorithm):
-    from randori.registry.configs import preset_for
     from subjects.slow_env import SlowCartPole
 
-    config = preset_for(algorithm, "CartPole-v1") | {"schedule_steps": 300_000}
+    config = {"schedule_steps": 300_000}
     folder = tempfile.mkdtemp(dir=Path.cwd())
     options = {"seed": seed, "workers": 2, "env_args": {"seconds": 0, "folder": folder}}
     with trainer(algorithm, SlowCartPole, config, **options) as made, killing(folder, seed):
@@ -261,7 +260,7 @@ def fragments(measurements):
         for env, runs in measurements.turns(jobs, [0]).items()
     ]
     header = "Steps in a fragment", "Its kB", "Weights, kB", "Worker, steps/s", "Learner, steps/s"
-    return Figures(["`ppo`'s preset for", *header], rows)
+    return Figures(["`ppo` on", *header], rows)
 
 
 def milliseconds_each(_, config, cluster):

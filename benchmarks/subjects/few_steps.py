@@ -2,7 +2,7 @@
 
 import resource
 
-from harness.common import evaluated, flags, megabytes, timed, train
+from harness.common import evaluated, flags, megabytes, timed, train, untuned
 from harness.tables import Figures, spreads, table
 
 CHEETAH = "HalfCheetah-v5"
@@ -50,6 +50,25 @@ def steps_to(measurements, env, target):
     ]
     header = "Real steps", "Score", "Training seconds", "Peak MB"
     return Figures([f"{env} to {target}", *header], rows)
+
+
+def swung(seed, gravity):
+    """The returns after 3,000 steps, and after training on to 20,000."""
+    import randori
+
+    returns, options = [], {"seed": seed, "env_args": {"g": gravity}}
+    with randori.Trainer("mbmpo", "Pendulum-v1", out="run", **options) as trainer:
+        for steps in (3000, 20_000):
+            trainer.fit(steps)
+            returns.append(randori.evaluate("Pendulum-v1", "run", **options).return_mean)
+    return returns
+
+
+@table("mbmpo-gravity", 8)
+def gravities(measurements):
+    found = measurements.together({g: (swung, g) for g in (8.0, 10.0, 12.0)}, untuned(1))
+    rows = [[f"{g:g}", *(f"{each:,.0f}" for each in run)] for g, (run,) in found.items()]
+    return Figures(["Pendulum-v1's `g`", "After 3,000 steps", "After 20,000"], rows)
 
 
 def run_cheetah(seed, settings):

@@ -43,10 +43,6 @@ def of_strength(elo):
     return player
 
 
-def mostly_rock():
-    return {0: 0.9, 1: 0.05, 2: 0.05}
-
-
 def pole_in_parts():
     parts = {name: gymnasium.spaces.Box(-9, 9, (2,)) for name in ("cart", "pole")}
     return gymnasium.wrappers.TransformObservation(

@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.common import (
     FIXTURES,
     RECALL,
+    ROOT,
     cli,
     execute,
     flags,
@@ -100,7 +101,8 @@ def against_search(player):
 
 
 def leagues_from_a_clone(seed):
-    train("bc", "connect4", "--data", games_of("mcts:200"), "--seed", seed, out="clone")
+    data = "--data", games_of("mcts:200"), "--config", ROOT / "examples/clone_a_search.toml"
+    train("bc", "connect4", *data, "--seed", seed, out="clone")
     limits = "--seconds", 180, "--seed", seed
     timed("league", "connect4", *limits, "--init", "clone", out="warm")
     timed("league", "connect4", *limits, out="cold")
@@ -121,7 +123,7 @@ def connect4(measurements):
     runs = measurements.repeat((connect4_scores,))
     names = {
         "clone": "The clone",
-        "hot": "The same at `temperature=1`, and not the preset's",
+        "hot": "The same at `temperature=1`",
         "warm": "A league from the clone",
         "cold": "A league from nothing",
     }

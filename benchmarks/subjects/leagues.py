@@ -1,170 +1,132 @@
 """Leagues: how hard their agents are to exploit, and what a large pool costs."""
 
 import itertools
-import statistics
 import time
+from pathlib import Path
 
-from harness.common import FIXTURES, flags, resident, timed, train
-from harness.jobs import SEEDS, write
-from harness.tables import Figures, column, median, medians, spread, spreads, table
+from harness.common import FRESH, flags, match, resident, timed, untuned
+from harness.tables import Figures, column, median, medians, spread, table
 
 QUIET = {"eval_opponent": None, "eval_steps": None}
+LEDUC = "openspiel:leduc_poker"
+SMALL_GAMES = [  # With their seconds, and seeds.
+    (LEDUC, 600, 1),
+    ("openspiel:kuhn_poker(players=3)", 180, 1),
+    ("openspiel:blotto", 120, 1),
+    ("openspiel:kuhn_poker", 60, 3),
+    ("rps", 30, 1),
+]
+LARGE_GAMES = "skirmish", "openspiel:markov_soccer", "openspiel:phantom_ttt"
+ALONE = {"lineages.main_exploiter.share": 0, "lineages.league_exploiter.share": 0}
+ABLATIONS = {
+    "Defaults": {},
+    "No magnet": {"magnet_weight": 0},
+    "No exploiters": ALONE,
+    "Fixed shares": {"idle_share": 1},
+}
 
 
-def exploitability_at_rps(probs):
-    import pyspiel
-    from open_spiel.python import policy
-    from open_spiel.python.algorithms import exploitability
-
-    game = pyspiel.convert_to_turn_based(pyspiel.load_game("matrix_rps"))
-    tabular = policy.TabularPolicy(game)
-    tabular.action_probability_array[:] = probs
-    return exploitability.exploitability(game, tabular)
+def trained(seed, command, env, seconds, settings):
+    arguments = "--seconds", seconds, "--seed", seed, *flags(QUIET | settings)
+    return timed(command, env, *arguments, out="run").cost
 
 
-def probs_of(player):
+def exploitability(seed, env, seconds, settings):
     import randori
+    from randori.registry.league_members import standings
 
-    return randori.load(player).probabilities([0])
-
-
-def rps_league(seed):
-    """Trains "start" to play mostly rock, and then "league" from it."""
-    import randori
-
-    taught = {"teacher": f"{FIXTURES}:mostly_rock", "teacher_weight": 1000} | QUIET
-    with randori.Trainer("ppo", "rps", taught, seed=seed, out="start") as trainer:
-        trainer.fit(30_000)
-    cost = train("league", "rps", "--init", "start", "--seed", seed, out="league").cost
-    players = {"start": "start", "mixture": "league#nash", "main": "league"}
-    return cost | {key: exploitability_at_rps(probs_of(each)) for key, each in players.items()}
+    cost = trained(seed, "league", env, seconds, settings)
+    found = {name: randori.exploit(env, name) for name in ("run", "run#main")}
+    assert all(each.exact for each in found.values())
+    kind = standings(Path("run"))["loads_as"]["kind"]
+    return cost | {name: each.exploitability for name, each in found.items()} | {"kind": kind}
 
 
-def rps_both(seed):
-    """The league, and the same learner for as many steps, playing only itself."""
-    import randori
-    from randori.registry.algorithms import ALGORITHMS
-    from randori.registry.configs import league_preset_for
-
-    found, own = rps_league(seed), ALGORITHMS["ppo"].settings.model_fields
-    same = {name: value for name, value in league_preset_for("ppo", "rps").items() if name in own}
-    path = [probs_of("start")]
-    with randori.Trainer("ppo", "rps", same | QUIET, seed=seed, init="start", out="naive") as naive:
-        while naive.train()["steps"] < found["steps"]:
-            path.append(naive.agent.probabilities([0]))
-    late = statistics.mean(map(exploitability_at_rps, path[len(path) // 2 :]))
-    return found | {"naive": late, "picture": triangle(path, probs_of("league#nash"))}
-
-
-@table("leagues-rps", 3)
-def rps(measurements):
-    runs = measurements.repeat((rps_both,))
-    names = {
-        "start": "The start",
-        "mixture": "The Nash mixture",
-        "main": "The main agent",
-        "naive": "Naive self-play, over its second half",
+@table("leagues-exact", 12)
+def exact(measurements):
+    jobs = {
+        (env, seconds, seed): (seeded, seed, "exploitability", env, seconds, {})
+        for env, seconds, seeds in SMALL_GAMES
+        for seed in untuned(seeds)
     }
-    rows = [[name, spread(column(runs, key), ".3f")] for key, name in names.items()]
-    write(measurements.options.page.with_name("rps.svg"), runs[0]["picture"])
-    title = "rps, {} steps in {} s".format(*medians(runs, steps=",.0f", training=".0f"))
-    return Figures([title, "Exploitability"], rows)
+    found, rows = measurements.together(jobs, [0]), []
+    for (env, seconds), keys in itertools.groupby(found, lambda key: key[:2]):
+        runs = [found[key][0] for key in keys]
+        figures = (spread(column(runs, name), ".3f") for name in ("run", "run#main"))
+        kinds = ", ".join(column(runs, "kind"))
+        rows.append([f"`{env}`", seconds, *medians(runs, steps=",.0f"), kinds, *figures])
+    header = "Seconds", "Steps", "Loads as", "Its exploitability", "The main agent's"
+    return Figures(["", *header], rows, "1 seed, or 3 where there is a range")
 
 
-def triangle(path, mixture):
-    """Policies as points, with one hand at each corner."""
-    import numpy as np
-
-    corners = np.array([[210, 30], [30, 342], [390, 342]])
-    (start_x, start_y), (x, y) = path[0] @ corners, mixture @ corners
-
-    def points(policies):
-        return " ".join(f"{x:.0f},{y:.0f}" for x, y in np.array(policies) @ corners)
-
-    return f"""<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 420 400" width="420" \
-font-family="sans-serif" font-size="13" text-anchor="middle">
-<rect width="420" height="400" fill="white"/>
-<polygon points="{points(np.eye(3))}" fill="none" stroke="#999"/>
-<polyline points="{points(path)}" fill="none" stroke="#d9622b" stroke-opacity="0.7"/>
-<circle cx="{start_x:.0f}" cy="{start_y:.0f}" r="4" fill="#d9622b"/>
-<path d="M202,238h16M210,230v16" stroke="#555"/>
-<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="#1f62b5"/>
-<text x="210" y="20">rock</text><text x="30" y="360">paper</text>
-<text x="385" y="360">scissors</text>
-<text x="70" y="388" fill="#d9622b">naive self-play</text>
-<text x="215" y="388" fill="#1f62b5">the league's Nash mixture</text>
-<text x="360" y="388" fill="#555">+ equilibrium</text>
-</svg>
-"""
+def seeded(_, seed, name, *arguments):
+    """The job of this module with that `name`, for tables whose rows differ in their seeds."""
+    return globals()[name](seed, *arguments)
 
 
-def exploitability_at_poker(name, run):
-    """OpenSpiel's figure for the main agent, with which Randori's own must agree."""
-    import pyspiel
-    from open_spiel.python import policy
-    from open_spiel.python.algorithms import exploitability
-
+def exploiter(seed, env, player, seconds):
+    """The score and mean return of a fresh agent that trains against `player` for `seconds`."""
     import randori
 
-    game = pyspiel.load_game(name)
-    agent, tabular = randori.load(run), policy.TabularPolicy(game)
-    for row, state in zip(tabular.action_probability_array, tabular.states, strict=True):
-        seen, mask = state.information_state_tensor(), state.legal_actions_mask()
-        row[:] = agent.probabilities(seen, mask=mask, seat=state.current_player())
-    found = exploitability.exploitability(game, tabular)
-    assert abs(randori.exploit(f"openspiel:{name}", run).exploitability - found) < 1e-4
-    return found
+    against = "--opponent", player, *flags(QUIET | {"entropy_bonus": [0.02, 0.001]})
+    timed("ppo", env, "--seconds", seconds, "--seed", seed + 1, *against, out="exploiter")
+    found = randori.evaluate(env, "exploiter", opponent=player, episodes=2000, seed=FRESH)
+    return {"score": (found.wins + found.draws / 2) / 2000, "gain": found.return_mean}
 
 
-def poker_league(seed, name, seconds):
-    import randori
-
-    cost = timed(
-        "league", f"openspiel:{name}", "--seconds", seconds, "--seed", seed, out="run"
-    ).cost
-    mixture = randori.exploit(f"openspiel:{name}", "run#nash").exploitability
-    return cost | {"main": exploitability_at_poker(name, "run"), "mixture": mixture}
+def exploited(seed, command, env, seconds, settings):
+    return trained(seed, command, env, seconds, settings) | exploiter(seed, env, "run", seconds)
 
 
-@table("leagues-poker", 15)
-def poker(measurements):
-    rows = []
-    for name, seconds, seeds in ("kuhn_poker", 60, SEEDS), ("leduc_poker", 600, [0]):
-        runs = measurements.repeat((poker_league, name, seconds), seeds)
-        cells = *medians(runs, steps=",.0f"), *spreads(runs, main=".3f", mixture=".3f")
-        rows.append([name, seconds, *cells])
-    return Figures(["Exploitability", "Seconds", "Steps", "Main agent", "Nash mixture"], rows)
-
-
-def responded(seed, algorithm):
-    """Ten minutes of training, and three of a response. Each schedule ends with its run."""
-    import randori
-    from randori.registry.configs import league_preset_for
-
-    def score(player, opponent, games):
-        found = randori.evaluate("connect4", player, opponent=opponent, episodes=games, seed=1)
-        return (found.wins + found.draws / 2) / games
-
-    span = league_preset_for("ppo", "connect4")["schedule_steps"]
-    own = "--seed", seed, *flags(QUIET | {"schedule_steps": span})
-    cost = timed(algorithm, "connect4", *own, "--seconds", 600, out="run").cost
-    against = "--seed", seed, "--opponent", "run", *flags(QUIET | {"opening": 0})
-    response = timed("ppo", "connect4", *against, "--seconds", 180, out="response").json["steps"]
-    scores = {"score": score("response", "run", 1000), "search": score("run", "mcts:1000", 400)}
-    return cost | {"response": response} | scores
-
-
-RESPONSES = {"League": (responded, "league"), "Plain self-play": (responded, "ppo")}
-
-
-@table("leagues-connect4", 27, compares_times=True)
-def connect4(measurements):
+@table("leagues-exploiters", 70)
+def exploiters(measurements):
+    seconds = 60 * measurements.options.minutes
+    jobs = {
+        (env, name): (exploited, command, env, seconds, {})
+        for env in LARGE_GAMES
+        for name, command in [("League", "league"), ("Self-play", "ppo")]
+    }
+    jobs[LARGE_GAMES[-1], "`random`"] = exploiter, LARGE_GAMES[-1], "random", seconds / 4
     rows = [
-        [name, *medians(runs, steps=",.0f", response=",.0f", score=".1%", search=".1%")]
-        for name, runs in measurements.turns(RESPONSES, [0]).items()
+        [f"`{env}`", name, f"{run.get('steps', 0):,}", *medians([run], score=".1%", gain=".3f")]
+        for (env, name), (run,) in measurements.together(jobs, untuned(1)).items()
     ]
-    header = "Steps", "The response's steps", "Its score", "Score against `mcts:1000`"
-    return Figures(["connect4", *header], rows)
+    header = "Player", "Steps", "The exploiter's score", "Its return"
+    return Figures([f"{seconds:g} s each", *header], rows)
+
+
+def against_search(seed, command, seconds):
+    return trained(seed, command, "connect4", seconds, {}) | match(
+        "connect4", "run", "mcts:1000", 1000
+    )
+
+
+@table("leagues-connect4", 11)
+def connect4(measurements):
+    seconds = 60 * measurements.options.minutes
+    commands = {"League": "league", "Self-play": "ppo"}
+    jobs = {name: (against_search, command, seconds) for name, command in commands.items()}
+    rows = [
+        [name, *medians(runs, steps=",.0f", score=".1%")]
+        for name, runs in measurements.together(jobs, untuned(1)).items()
+    ]
+    return Figures([f"connect4, {seconds:g} s", "Steps", "Score against `mcts:1000`"], rows)
+
+
+@table("leagues-ablation", 32)
+def ablation(measurements):
+    seconds = 30 * measurements.options.minutes
+    jobs = {}
+    for name, settings in ABLATIONS.items():
+        jobs[name, LEDUC] = exploitability, LEDUC, seconds, settings
+        jobs[name, "skirmish"] = exploited, "league", "skirmish", seconds, settings
+    found = measurements.together(jobs, untuned(1))
+    rows = [
+        [name, f"{found[name, LEDUC][0]['run']:.3f}", f"{found[name, 'skirmish'][0]['score']:.1%}"]
+        for name in ABLATIONS
+    ]
+    header = "Exploitability at Leduc", "An exploiter's score at `skirmish`"
+    return Figures([f"{seconds:g} s each", *header], rows)
 
 
 def grown(seed, members, **settings):
@@ -188,13 +150,11 @@ def rate(trainer, seconds=5):
 
 
 def rates(seed):
-    """Both learn with connect4's preset. No game of the league's is self-play."""
+    """No game of the league's is self-play."""
     import randori
-    from randori.registry.configs import league_preset_for
 
     grown(seed, 50, lineages={"main": {"opponents": "last:50"}}, spare_share=0).close()
-    preset = league_preset_for("ppo", "connect4")
-    usual = {name: preset[name] for name in ("turn_steps", "rollout")} | {"freeze_steps": 10**12}
+    usual = {"turn_steps": 65_536, "rollout": 16, "freeze_steps": 10**12}
     with randori.Trainer("ppo", "connect4", QUIET, seed=seed, out="plain") as trainer:
         found = {"Plain self-play": rate(trainer)}
     for name, most in ("50 frozen opponents", 8), ("All 50 in every turn", 50):

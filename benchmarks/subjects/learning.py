@@ -1,17 +1,16 @@
-"""What PPO and the policy gradient learn with one agent: with presets, and with bare defaults."""
+"""What PPO and the policy gradient learn with one agent, and their default settings."""
 
 import time
 from typing import NamedTuple
 
-from harness.common import RECALL, peer, unnamed
-from harness.tables import Figures, column, median, medians, spread, table
+from harness.common import RECALL, ROOT, peer, untuned
+from harness.tables import Figures, column, median, medians, spread, spreads, table
 
 
 class Task(NamedTuple):
     env: str
     steps: int
     settings: tuple = ()
-    preset: bool = True
     algorithm: str = "ppo"
 
 
@@ -22,13 +21,15 @@ TASKS = [
     Task("CartPole-v1", 100_000),
     Task("Acrobot-v1", 300_000),
     Task("Pendulum-v1", 200_000),
+]
+VARIANTS = [
     *(
-        Task(env, 500_000, (("memory", memory),), preset=False)
+        Task(env, 500_000, (("memory", memory),))
         for env in POPGYM
         for memory in ("lstm", "gru", "none")
     ),
     *(
-        Task("CartPole-v1", 300_000, (("baseline", baseline),), preset=False, algorithm="pg")
+        Task("CartPole-v1", 300_000, (("baseline", baseline),), algorithm="pg")
         for baseline in (True, False)
     ),
 ]
@@ -45,7 +46,7 @@ def score(seed, *fields):
     import randori
 
     task = Task(*fields)
-    env = task.env if task.preset else unnamed(task.env)
+    env = task.env
     with randori.Trainer(task.algorithm, env, dict(task.settings), seed=seed, out="run") as trainer:
         assert trainer.fit(whole_iterations(trainer, task.steps))["steps"] <= task.steps
     return randori.evaluate(env, "run", episodes=100, seed=seed).return_mean
@@ -53,13 +54,14 @@ def score(seed, *fields):
 
 def describe(task):
     own = [f"`{name}={str(value).lower()}`" for name, value in task.settings]
-    return ", ".join([f"`{task.algorithm}`", "preset" if task.preset else "defaults", *own])
+    return ", ".join([f"`{task.algorithm}`", *own])
 
 
-@table("learning", 25)
-def learning(measurements):
-    rows = []
-    for task, returns in measurements.together({task: (score, *task) for task in TASKS}).items():
+@table("learning-variants", 15, VARIANTS, 3)
+@table("learning-control", 6, TASKS, 5)
+def learning(measurements, tasks, seeds):
+    rows, jobs = [], {task: (score, *task) for task in tasks}
+    for task, returns in measurements.together(jobs, untuned(seeds)).items():
         form = ".3f" if task.env in POPGYM else ",.1f"
         name = task.env.removeprefix("popgym:popgym-")
         rows.append([name, describe(task), f"{task.steps:,}", spread(returns, form)])
@@ -79,15 +81,15 @@ KINDS = {
 def both_defaults(seed, name):
     import randori
 
-    with randori.Trainer("ppo", unnamed(name), out="warm") as trainer:  # Fill the kernel cache.
+    with randori.Trainer("ppo", name, out="warm") as trainer:  # Fill the kernel cache.
         trainer.fit(iterations=2)
-    with randori.Trainer("ppo", unnamed(name), seed=seed, out="run") as trainer:
+    with randori.Trainer("ppo", name, seed=seed, out="run") as trainer:
         # The agent that counts is the last one to be finished in time.
         deadline, result = time.perf_counter() + SECONDS, trainer.result
         while time.perf_counter() < deadline:
             agent, steps = trainer.agent, result["steps"]
             result = trainer.train()
-    found = randori.evaluate(unnamed(name), agent, episodes=EPISODES, seed=seed)
+    found = randori.evaluate(name, agent, episodes=EPISODES, seed=seed)
     # With networks this small, SB3 is faster on one thread than on two.
     theirs = peer("sb3", "defaults", seed, 1, name, SECONDS, EPISODES).json
     return {"steps": steps, "return": found.return_mean}, theirs
@@ -108,32 +110,69 @@ def defaults(measurements):
     return Figures(["", "Kind", "Randori", "Steps", "SB3", "Steps", "Ahead"], rows)
 
 
-GRIDS = {"2 by 2 (the default)": {}, "3 by 3": {"rows": 3, "columns": 3}}
+TRAFFIC = {"Defaults": None, "`examples/traffic.toml`": str(ROOT / "examples/traffic.toml")}
 
 
-def waiting(seed, grid):
+def waiting(seed, config):
     import randori
 
-    with randori.Trainer("ppo", "traffic", seed=seed, out="run", env_args=grid) as trainer:
+    with randori.Trainer("ppo", "traffic", config, seed=seed, out="run") as trainer:
         steps = trainer.fit()["steps"]
     found = {
-        player: -randori.evaluate("traffic", player, episodes=200, env_args=grid).return_mean
-        for player in ("run", "expert", "random")
+        player: -randori.evaluate("traffic", player, episodes=200).return_mean
+        for player in ("run", "expert")
     }
     return found | {"saved": 1 - found["run"] / found["expert"], "steps": steps}
 
 
-@table("traffic", 5)
+@table("traffic", 2)
 def traffic(measurements):
+    jobs = {name: (waiting, config) for name, config in TRAFFIC.items()}
+    rows = [
+        [name, *medians(runs, steps=",.0f", expert=",.0f"), *spreads(runs, run=",.0f", saved=".1%")]
+        for name, runs in measurements.together(jobs, untuned(5)).items()
+    ]
+    return Figures(["Settings", "Steps", "`expert`", "PPO", "Less than `expert`"], rows)
+
+
+# The steps are about those that each needs.
+LONG_RUNS = [
+    Task("cartpole", 50_000),
+    Task("pendulum", 100_000),
+    Task("cartpole", 100_000, algorithm="impala"),
+    Task("cartpole", 200_000, algorithm="pg"),
+    Task("cartpole", 20_000, algorithm="muzero"),
+    Task("cartpole", 10_000, algorithm="alphazero"),
+    Task("two-step", 10_000, algorithm="mappo"),
+    Task("two-step", 10_000, algorithm="qmix"),
+]
+
+
+def best_and_last(seed, env, steps, _, algorithm):
+    """The agent's returns at its best of ten looks, and at the end of ten times `steps`."""
+    import randori
+
+    returns = []
+
+    def look(result):
+        if result["steps"] >= steps * (len(returns) + 1):
+            found = randori.evaluate(env, trainer.agent, episodes=30, seed=seed)
+            returns.append(found.return_mean)
+
+    with randori.Trainer(algorithm, env, seed=seed, out="run") as trainer:
+        trainer.fit(10 * steps, progress=look)
+    best, last = max(returns), returns[-1]
+    return {"best": best, "last": last, "lost": (best - last) / abs(best)}
+
+
+@table("learning-long", 6)
+def long_runs(measurements):
+    jobs = {task: (best_and_last, *task) for task in LONG_RUNS}
     rows = [
         [
-            name,
-            *medians(runs, random=",.0f", expert=",.0f"),
-            spread(column(runs, "run"), ",.0f"),
-            *medians(runs, saved=".1%"),
+            *(f"`{task.algorithm}`", task.env, f"{10 * task.steps:,}"),
+            *medians(runs, best=",.1f", last=",.1f", lost=".1%"),
         ]
-        for name, runs in measurements.together(
-            {n: (waiting, grid) for n, grid in GRIDS.items()}
-        ).items()
+        for task, runs in measurements.together(jobs, untuned(1)).items()
     ]
-    return Figures(["Grid", "`random`", "`expert`", "PPO", "Less than `expert`"], rows)
+    return Figures(["", "Task", "Steps", "Best return", "Last", "Below its best"], rows)

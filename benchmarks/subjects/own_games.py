@@ -7,7 +7,7 @@ import numpy as np
 from harness.common import (
     FIRST_RELEASE,
     FRESH,
-    HERE,
+    GAMES,
     ROOT,
     evaluated,
     first_release,
@@ -19,7 +19,6 @@ from harness.common import (
 from harness.jobs import kept
 from harness.tables import Figures, column, lead, median, spread, table
 
-GAMES = HERE / "subjects/python_games.py"
 SIMULATIONS = 16
 # The first release's settings for a user's game and for its `connect4`, so that the work is equal.
 _COMMON = {"simulations": SIMULATIONS, "latent": 0, "reanalyse_values": False, "td_steps": 5}

@@ -1,23 +1,20 @@
-"""How well MuZero and AlphaZero play after a set time, with their presets and no expert data."""
+"""How well MuZero and AlphaZero play after a set time, with default settings and no expert data."""
 
 import json
 import statistics
 from pathlib import Path
 
-from harness.common import cli, flags, match, mean_return, timed, train
+from harness.common import GAMES, ROOT, cli, match, mean_return, timed, train, untuned
 from harness.jobs import FailureError
-from harness.tables import Figures, column, highest_peak, medians, spread, spreads, table
+from harness.tables import Figures, highest_peak, medians, spreads, table
 
 DOTS = "openspiel:dots_and_boxes"
 COSTS = "Steps", "Seconds", "Peak MB"
 
 
-def within(algorithm, env, seconds, seed):
-    """Train "run" for the preset's budget, or for `seconds` if those run out first."""
-    from randori.registry.configs import preset_for
-
-    limits = "--steps", preset_for(algorithm, env)["budget"], "--seconds", seconds
-    return timed(algorithm, env, *limits, "--seed", seed, out="run").cost
+def within(algorithm, env, seconds, seed, *arguments):
+    """Train "run" for so many `seconds`."""
+    return timed(algorithm, env, "--seconds", seconds, "--seed", seed, *arguments, out="run").cost
 
 
 def costs(runs):
@@ -58,33 +55,21 @@ def games_lost(run, bare=False):
     return sum(lines_lost(agent, seat)[0] for seat in (0, 1))
 
 
-def balanced(seed, settings, seconds=None):
-    limits = "--seed", seed, "--steps", 100_000, "--stop-return", 475, *flags(settings)
-    limits += ("--seconds", seconds) if seconds else ()
-    done = (timed if seconds else train)("muzero", "CartPole-v1", *limits, out="run")
-    scores = {"last": done.json["return_mean"], "fresh": mean_return("CartPole-v1", "run")}
-    return done.cost | scores
+def balanced(seed):
+    done = train(
+        "muzero", "CartPole-v1", "--seed", seed, "--steps", 100_000, "--stop-return", 475, out="run"
+    )
+    fresh = mean_return("CartPole-v1", "run", "--episodes", 20)
+    return done.cost | {"last": done.json["return_mean"], "fresh": fresh}
 
 
-@table("planning-cartpole", 16)
+@table("planning-cartpole", 3)
 def cartpole(measurements):
-    preset, values = "Values and policies (the preset)", {"reanalyse_share": 0}
-    found = measurements.turns({preset: (balanced, {}, 240)})
-    less = {"Values": values, "None": values | {"reanalyse_values": False}}
-    found |= measurements.together({name: (balanced, settings) for name, settings in less.items()})
-    rows = [
-        [
-            name,
-            f"{sum(run['last'] >= 475 for run in runs)} of {len(runs)}",
-            *spreads(runs, steps=",.0f"),
-            spread(column(runs, "training"), ".0f") if name == preset else "",
-            *spreads(runs, fresh=".0f"),
-            highest_peak(runs),
-        ]
-        for name, runs in found.items()
-    ]
-    header = "Reanalyse", "Reached 475", "Steps, up to 100,000", "Seconds"
-    return Figures([*header, "Then, on fresh episodes", "Peak MB"], rows)
+    runs = measurements.together({"": (balanced,)}, untuned(5))[""]
+    reached = f"{sum(run['last'] >= 475 for run in runs)} of {len(runs)}"
+    row = reached, *spreads(runs, steps=",.0f", training=".0f", fresh=".0f"), highest_peak(runs)
+    header = "Reached 475", "Steps, up to 100,000", "Seconds", "Then, on fresh episodes"
+    return Figures([*header, "Peak MB"], [row])
 
 
 def positions_in(options):
@@ -118,18 +103,18 @@ def twenty_minutes(seed, algorithm, positions):
     from randori import load
 
     played = [
-        match("connect4", "run", "mcts:1000", 400, "--simulations", count)
+        match("connect4", "run", "mcts:1000", 200, "--simulations", count)
         | {"simulations": count, "mistakes": mistakes("run", positions, count)}
         for count in (load("run").style.simulations, 0)
     ]
     return cost | {"played": played}
 
 
-@table("planning-connect4", 50)
+@table("planning-connect4", 24)
 def connect4(measurements):
     rows, positions = [], positions_in(measurements.options)
-    for algorithm in ("muzero", "alphazero"):
-        run = measurements.measure((twenty_minutes, algorithm, positions))
+    jobs = {each: (twenty_minutes, each, positions) for each in ("muzero", "alphazero")}
+    for algorithm, (run,) in measurements.together(jobs, untuned(1)).items():
         for played in run["played"]:
             name, *cost = [f"`{algorithm}`", *costs([run])] if played["simulations"] else [""] * 4
             record = "{score:.1%} ({wins}, {draws}, {losses})".format(**played)
@@ -138,8 +123,28 @@ def connect4(measurements):
     return Figures(["", *header, *COSTS], rows)
 
 
+def five_minutes(seed, env):
+    cost = within("alphazero", env, 300, seed)
+    return cost | match(env, "run", "mcts:1000", 60)
+
+
+@table("planning-own-games", 14)
+def own_games(measurements):
+    games = {
+        "Connect Four in Python": f"{GAMES}:ConnectFour",
+        "Hex in Python": f"{GAMES}:Hex",
+        "`openspiel:connect_four`": "openspiel:connect_four",
+    }
+    found = measurements.together({n: (five_minutes, env) for n, env in games.items()}, untuned(1))
+    rows = [
+        [name, "{score:.1%} ({wins}, {draws}, {losses})".format(**run), *costs([run])]
+        for name, (run,) in found.items()
+    ]
+    return Figures(["`alphazero`", "Against `mcts:1000` (wins, draws, losses)", *COSTS], rows)
+
+
 def dots_won(seed, algorithm):
-    cost = within(algorithm, DOTS, 180, seed)
+    cost = within(algorithm, DOTS, 180, seed, "--config", ROOT / "examples/dots_and_boxes.toml")
     return cost | {"wins": match(DOTS, "run", "random", 1000)["wins"] / 1000}
 
 

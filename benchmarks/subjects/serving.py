@@ -54,7 +54,7 @@ def learned(seed, algorithm, spaces):
 def learning(measurements):
     jobs = {
         "`ppo`, `--spaces CartPole-v1`": (learned, "ppo", POLE),
-        "`ppo`, a file and so no preset": (learned, "ppo", "spaces.toml"),
+        "`ppo`, a file of spaces": (learned, "ppo", "spaces.toml"),
         "`impala`, likewise": (learned, "impala", "spaces.toml"),
     }
     rows = [

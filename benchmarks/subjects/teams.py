@@ -1,6 +1,6 @@
-"""Teams: QMIX, VDN and MAPPO, each with its preset."""
+"""Teams: QMIX, VDN and MAPPO, with default settings."""
 
-from harness.common import evaluated, flags, match, timed
+from harness.common import ROOT, evaluated, flags, timed, train, untuned
 from harness.tables import Figures, column, highest_peak, medians, spreads, table
 
 FORAGING = "lbforaging:Foraging-2s-8x8-2p-2f-coop-v3"
@@ -13,7 +13,7 @@ def costs(runs):
 
 
 def greedy_return(seed, mixer):
-    settings = flags({"mixer": mixer, "epsilon": 1})
+    settings = "--config", ROOT / "examples/two_step.toml", *flags({"mixer": mixer})
     cost = timed("qmix", "two-step", "--seed", seed, *settings, out="run").cost
     return cost | {"return": evaluated("two-step", "run", "--greedy")["return_mean"]}
 
@@ -29,25 +29,22 @@ def two_step(measurements):
 
 
 def team_return(_, env, player):
-    return evaluated(env, player, "--episodes", 1000)["return_mean"]
+    return evaluated(env, player, "--episodes", 500)["return_mean"]
 
 
-def cooperated(seed, algorithm, env, steps, seconds):
-    limits = "--steps", steps, "--seconds", seconds, "--seed", seed
-    return timed(algorithm, env, *limits, out="run").cost | {"run": team_return(seed, env, "run")}
+def cooperated(seed, algorithm, env, steps):
+    cost = train(algorithm, env, "--steps", steps, "--seed", seed, out="run").cost
+    return cost | {player: team_return(seed, env, player) for player in ("run", "random")}
 
 
-@table("teams-others", 45)
+@table("teams-others", 12)
 def cooperation(measurements):
+    cases = {("qmix", FORAGING, 1_200_000): ".3f", ("mappo", SPREAD, 300_000): ".1f"}
+    found = measurements.together({case: (cooperated, *case) for case in cases}, untuned(1))
     rows = []
-    for algorithm, env, *limits, form in [
-        ("qmix", FORAGING, 1_200_000, 900, ".3f"),
-        ("mappo", SPREAD, 300_000, 600, ".1f"),
-    ]:
-        runs = measurements.repeat((cooperated, algorithm, env, *limits))
-        blind = measurements.measure((team_return, env, "random"))
+    for (algorithm, env, _), runs, form in zip(found, found.values(), cases.values(), strict=True):
         name = f"{env.rpartition(':')[2]}, `{algorithm}`"
-        rows.append([name, *spreads(runs, run=form), f"{blind:{form}}", *costs(runs)])
+        rows.append([name, *spreads(runs, run=form), *medians(runs, random=form), *costs(runs)])
     return Figures(["", "Return", "`random`", *COSTS], rows)
 
 
@@ -57,25 +54,15 @@ def wins(_, player):
 
 
 def skirmished(seed, algorithm, steps):
-    limits = "--opponent", "expert", "--steps", steps, "--seconds", 300, "--seed", seed
-    return timed(algorithm, "skirmish", *limits, out="run").cost | {"wins": wins(seed, "run")}
+    limits = "--opponent", "expert", "--steps", steps, "--seed", seed
+    return train(algorithm, "skirmish", *limits, out="run").cost | {"wins": wins(seed, "run")}
 
 
-def league(seed):
-    limits = "--algo", "mappo", "--seconds", 600, "--seed", seed
-    done = timed("league", "skirmish", *limits, out="run")
-    won = match("skirmish", "run", "expert", 2000)["wins"] / 2000
-    return done.cost | {"wins": won, "members": done.json["members"]}
-
-
-@table("teams-skirmish", 22)
+@table("teams-skirmish", 4)
 def skirmish(measurements):
     budgets = {"qmix": 500_000, "mappo": 2_000_000}
-    found = measurements.turns(
-        {f"`{name}`": (skirmished, name, steps) for name, steps in budgets.items()}
-    )
-    main = measurements.measure((league,))
-    found[f"The main of a `mappo` league of {main['members']} members"] = [main]
+    jobs = {f"`{name}`": (skirmished, name, steps) for name, steps in budgets.items()}
+    found = measurements.together(jobs, untuned(3))
     rows = [[name, *spreads(runs, wins=".1%"), *costs(runs)] for name, runs in found.items()]
     for script in ("expert", "random"):
         rows.append([f"`{script}`", f"{measurements.measure((wins, script)):.1%}", "", "", ""])

@@ -2,7 +2,7 @@
 
 import math
 
-from harness.common import peer, timed
+from harness.common import peer, timed, untuned
 from harness.tables import Figures, column, lead, median, spreads, table
 
 from subjects.planning import games_lost
@@ -31,10 +31,13 @@ def race(measurements, env, goal):
         jobs["Randori, on its own `cartpole`"] = ours, "cartpole", goal
         jobs["Rejax, on gymnax's"] = theirs, "rejax", 2, env, goal, cap
 
+    peers = measurements.options.peer
+    jobs = {n: job for n, job in jobs.items() if job[0] is ours or not peers or job[1] in peers}
+
     def goes_on(name, found):
         return name.startswith("Randori") or sum(column(found[name], "seconds")) < cap
 
-    found = measurements.turns(jobs, goes_on=goes_on)
+    found = measurements.turns(jobs, untuned(5), goes_on)
     seconds = {name: median(runs, "seconds") for name, runs in found.items()}
     # Whether the median is only the least that it could be.
     short = {
@@ -78,10 +81,10 @@ def whole_run(seed):
 
 @table("solve-tictactoe", 1, compares_times=True)
 def tictactoe(measurements):
-    runs = measurements.repeat((whole_run,))
+    runs = measurements.repeat((whole_run,), untuned(5))
     rows = [
         [i, f"{r['steps']:,}", f"{r['seconds']:.1f}", r["lost"], r["bare"]]
-        for i, r in enumerate(runs)
+        for i, r in zip(untuned(5), runs, strict=True)
     ]
     header = "Seed", "Steps", "Seconds", "Games lost", "By the bare policy"
     return Figures(header, rows)

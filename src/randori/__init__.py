@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from randori.evaluation.episodes import Evaluation
     from randori.exporting.onnx_file import export
     from randori.league.matchmaking import Matchups
+    from randori.registry.league_members import matches, pool
     from randori.registry.players import load
     from randori.reporting.report import report
     from randori.tracking.tracker import TrackedRun, Tracker
@@ -56,6 +57,8 @@ __all__ = [
     "export",
     "extract",
     "load",
+    "matches",
+    "pool",
     "record",
     "report",
     "trainable",
@@ -81,6 +84,8 @@ _MODULES = {
     "export": "exporting.onnx_file",
     "extract": "api.extract",
     "load": "registry.players",
+    "matches": "registry.league_members",
+    "pool": "registry.league_members",
     "record": "api.record",
     "report": "reporting.report",
     "trainable": "training.tune",

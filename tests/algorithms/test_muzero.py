@@ -10,8 +10,6 @@ from helpers import assert_same_run, flat_weights, metric_lines
 
 import randori
 from randori import UsageError
-from randori.registry.algorithms import ALGORITHMS
-from randori.registry.configs import presets
 
 BOTH = pytest.mark.parametrize("algorithm", ["muzero", "alphazero"])
 TINY = {"envs": 8, "simulations": 4, "replay_fill": 50, "minibatch": 16, "eval_opponent": None}
@@ -336,9 +334,3 @@ def test_what_cannot_work_is_refused_before_it_starts(algorithm, env, config, me
 def test_moves_at_once_that_show_only_in_play_are_refused_there(trainer):
     with pytest.raises(UsageError, match=r"at once.*Use `ppo`"):
         trainer(fake_games.Pair, None, "muzero").train()
-
-
-def test_every_preset_is_valid():
-    assert presets("muzero")
-    for preset in presets("muzero").values():
-        ALGORITHMS["muzero"].settings.parse(preset)

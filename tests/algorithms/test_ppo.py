@@ -6,12 +6,10 @@ from fake_envs import Aim, Forever, Match, Relay, Scripted
 from helpers import flat_weights
 
 import randori
-from randori.envs.builtin import BUILT_IN
 
 
-def trained_without_preset(env, steps, config=None, **options):
-    """Trains with no preset, which only a name would select."""
-    with randori.Trainer("ppo", BUILT_IN.get(env, env), config, **options) as trainer:
+def trained(env, steps, config=None, **options):
+    with randori.Trainer("ppo", env, config, **options) as trainer:
         trainer.fit(steps)
         return trainer.agent
 
@@ -19,7 +17,7 @@ def trained_without_preset(env, steps, config=None, **options):
 @pytest.mark.parametrize("config", [{}, {"shared_network": True}])
 @pytest.mark.slow
 def test_it_learns_cartpole(config):
-    agent = trained_without_preset("cartpole", 100_000, config)
+    agent = trained("cartpole", 100_000, config)
     assert randori.evaluate("CartPole-v1", agent, episodes=10, greedy=True).return_mean > 300
 
 
@@ -32,14 +30,12 @@ def test_it_learns_with_an_activation_that_is_not_fused(trainer):
 
 @pytest.mark.slow
 def test_it_learns_to_swing_the_pendulum_up():
-    assert (
-        randori.evaluate("pendulum", trained_without_preset("pendulum", 200_000)).return_mean > -250
-    )
+    assert randori.evaluate("pendulum", trained("pendulum", 200_000)).return_mean > -250
 
 
 @pytest.mark.slow
 def test_it_finds_the_corridors_best_return_and_value():
-    agent = trained_without_preset("corridor", 40_000, {"gamma": 0.9}, env_args={"length": 3})
+    agent = trained("corridor", 40_000, {"gamma": 0.9}, env_args={"length": 3})
     found = randori.evaluate("corridor", agent, episodes=1, greedy=True, env_args={"length": 3})
     assert found.return_mean == pytest.approx(0.8)
     assert agent.value([0]) == pytest.approx(-0.1 - 0.09 + 0.81, abs=0.02)
@@ -48,21 +44,21 @@ def test_it_finds_the_corridors_best_return_and_value():
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", [0.01, 1000])
 def test_the_defaults_learn_at_any_scale_of_reward(scale):
-    agent = trained_without_preset(Match, 20_000, env_args={"scale": scale})
+    agent = trained(Match, 20_000, env_args={"scale": scale})
     assert min(agent.probabilities([cue])[cue + 1] for cue in (-1, 0, 1)) > 0.9
     assert agent.value([1]) == pytest.approx(scale, rel=0.15)
 
 
 @pytest.mark.slow
 def test_it_learns_continuous_actions_far_from_zero():
-    agent = trained_without_preset(Aim, 30_000)
+    agent = trained(Aim, 30_000)
     actions = [agent.act(state, greedy=True)[0].item() for state in (5, 6)]
     assert actions == pytest.approx([350, 450], abs=10)
 
 
 @pytest.mark.slow
 def test_one_policy_learns_a_different_legal_action_in_each_seat():
-    agent = trained_without_preset(Relay, 20_000)
+    agent = trained(Relay, 20_000)
     assert min(agent.probabilities(0, mask=[1, 1, 0], seat=seat)[seat] for seat in (0, 1)) > 0.9
 
 

@@ -108,11 +108,11 @@ def test_random_openings_are_played_and_never_learned_from(trainer):
     assert (result["steps"], result["trained_steps"]) == (2400, len(counts) - 400)
 
 
-def test_a_game_with_no_preset_explores_more_in_self_play(trainer):
+def test_a_board_game_explores_more_in_self_play(trainer):
     def bonus(env, config=None, **options):
         return trainer(env, config, **options).config["entropy_bonus"]
 
-    assert bonus(fake_games.Nim) == bonus(fake_games.Nim, algorithm="pg") == [0.2, 0.05]
+    assert min(bonus(fake_games.Nim, algorithm=each)[0] for each in ("ppo", "pg")) > 0.1
     assert (
         bonus(fake_games.Nim, opponent="random") == bonus("openspiel:tiny_hanabi") == [0.01, 0.001]
     )

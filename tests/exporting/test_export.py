@@ -12,7 +12,6 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from helpers import run
 
 import randori
-from randori.agents.mixture import Mixture
 from randori.agents.multi_policy import MultiPolicyAgent
 from randori.agents.policy_agent import PolicyAgent
 from randori.agents.q_agent import QAgent
@@ -180,7 +179,6 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(monkeypatch):
         (plain, "a.pt", {}, "ends in .onnx"),
         (plain, "none/a.onnx", {}, "does not exist"),
         (MultiPolicyAgent([plain, other]), "a.onnx", {"seat": 2}, "not 2"),
-        (Mixture([plain], [1], [False]), "a.onnx", {}, "one member"),
         ("random", "a.onnx", {}, "script"),
         (policy(FAR, Discrete(2), encoder="odd.py:Odd"), "a.onnx", {}, "cannot be traced"),
     ]:

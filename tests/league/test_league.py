@@ -8,36 +8,16 @@ from pathlib import Path
 import fake_games
 import numpy as np
 import pytest
-from helpers import as_json, assert_same_run, flat_weights, metric_lines, run
+from helpers import SMALL_LEAGUE, as_json, assert_same_run, flat_weights, metric_lines, run
 
 import randori
 from randori import Trainer, UsageError
-from randori.league.worker import LeagueWorker
 
-SMALL = {"turn_steps": 256, "freeze_steps": 256, "eval_opponent": None, "tensorboard": False}
-SMALL |= {"envs": 16, "spare_share": 0.05}
+ALPHASTAR = {"lineages": "main,main_exploiter,league_exploiter", "reset_to": "start"}
 PPO = {"rollout": 16, "hidden": [16], "epochs": 2}
 MUZERO = {"envs": 16, "rollout": 16, "simulations": 2, "replay_fill": 50, "minibatch": 16}
 MUZERO |= {"updates_per_step": 0.01, "dynamics_hidden": [8]}
-FLAGS = " ".join(f"--set {k}={json.dumps(v)}" for k, v in (SMALL | PPO).items())
-
-
-@pytest.fixture
-def league(trainer):
-    def make(env="tictactoe", config=None, algorithm="ppo", **options):
-        return trainer(env, SMALL | (config or {}), algorithm, league=True, **options)
-
-    return make
-
-
-@pytest.fixture
-def tasks(monkeypatch):
-    """Every lineage's turn that a coach is given."""
-    seen, train = [], LeagueWorker._train
-    monkeypatch.setattr(
-        LeagueWorker, "_train", lambda self, task: seen.append(task) or train(self, task)
-    )
-    return seen
+FLAGS = " ".join(f"--set {k}={json.dumps(v)}" for k, v in (SMALL_LEAGUE | PPO).items())
 
 
 def about(run, member):
@@ -50,7 +30,9 @@ def same_agent(one, other):
 
 @pytest.mark.slow
 def test_a_league_learns_perfect_nim(league):
-    made = league(fake_games.Nim, {"lr": 0.01, "entropy_bonus": 0.05, "freeze_steps": 1000})
+    made = league(
+        fake_games.Nim, ALPHASTAR | {"lr": 0.01, "entropy_bonus": 0.05, "freeze_steps": 1000}
+    )
     result = made.fit(20_000)
     assert randori.exploit(fake_games.Nim, f"greedy:{made.run}").exploitability == 0
     assert result["lineages"]["main"]["elo"] > 150
@@ -75,7 +57,7 @@ def test_the_nash_mixture_escapes_the_circle_that_its_members_go_round(league, t
 
 @pytest.mark.slow
 def test_members_never_change_and_say_where_they_came_from(league, trainer):
-    made = league(config={"keep_optimiser": True, "checkpoint_seconds": 0}, out="a")
+    made = league(config=ALPHASTAR | {"keep_optimiser": True, "checkpoint_seconds": 0}, out="a")
     while (result := made.train())["frozen"] != "main-1":
         pass
     assert same_agent("a", "a#main-1")
@@ -199,6 +181,7 @@ def test_stages_callbacks_and_resumes_change_only_the_entries_that_they_name(lea
 
     added = {"lineages": {"main": {"gamma": 0.5}, "late": {"role": "league_exploiter"}}}
     config = {"stages": [{"until_steps": 4000}, added], "lineages.main_exploiter.share": 0}
+    config |= {"lineages.main.share": 2}
     with league("rps", config | {"spare_share": 0}, callback=slow_down, out="a") as made:
         made.fit(iterations=18)
     changes = {"lineages.main.lr": 0.01, "lineages.main_exploiter.share": 1}
@@ -264,9 +247,11 @@ def test_members_that_never_sample_do_not_repeat_one_game(league, trainer):
     assert [bool(row["wins"] and row["losses"]) for row in rows] == [True, True]
 
 
-def test_a_presets_lineages_do_not_override_what_the_user_sets(league, tasks):
-    league("openspiel:kuhn_poker", {"magnet_weight": 0.5, "lr": 0.1}).train()
-    assert (tasks[0].settings.magnet_weight, tasks[0].opponents.probs[-1]) == ((0.5,), 0.97)
+def test_the_default_lineages_do_not_override_what_the_user_sets(league, tasks):
+    for config, weights in [({}, 2), ({"magnet_weight": 0.5}, 1)]:
+        tasks.clear()
+        league("openspiel:kuhn_poker", config | {"lineages.main.share": 1}).fit(iterations=5)
+        assert len({task.settings.magnet_weight for task in tasks}) == weights
 
 
 def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):
@@ -382,10 +367,12 @@ def test_the_command_shows_the_standings_and_reads_a_short_file():
         ("cartpole", {}, "single-agent"),
         ("openspiel:tiny_hanabi", {}, "the same reward"),
         (lambda: fake_games.Tug(2, allies=True), {}, "the same reward"),
-        (fake_games.Tug, {}, "has 4 seats"),
+        (lambda: fake_games.Tug(17), {"sides": [[n] for n in range(17)]}, "up to 16 sides"),
+        ("rps", {"lineages.main.side": 0}, "needs a policy of its own"),
+        ("rps", {"lineages.main.side": 2, "policies": "separate"}, "from 0 to 1"),
         (fake_games.Tug, {"sides": [[0, 1], [2, 3]]}, "the same reward"),
         (fake_games.Tug, {"sides": [[0, 1], [1, 3]]}, "each of the seats 0 to 3"),
-        ("rps", {"seats": 0}, "plays both sides"),
+        ("rps", {"seats": 0}, "plays every side"),
         ("rps", {"lineages": "main_exploiter"}, "main_exploiter: It has no possible opponent"),
         ("rps", {"lineages": "league_exploiter"}, "pool would begin empty"),
         ("rps", {"lineages.main.opponents": "fixed:bot"}, "Unknown fixed opponent 'bot'"),

@@ -10,7 +10,7 @@ from helpers import as_json
 
 import randori
 from randori import Trainer, UsageError
-from randori.collect.outcomes import MAX_GAME_STEPS, OUTCOME, PendingOutcomes
+from randori.collect.outcomes import MAX_GAME_STEPS, PendingOutcomes, outcome_type
 from randori.league.final_ratings import rate
 from randori.league.standings import Founder, LeagueStandings
 
@@ -39,7 +39,7 @@ def test_long_games_count_as_much_as_short_ones_while_they_are_still_in_play(tra
 def test_an_outcome_waits_for_the_games_that_began_no_later_even_across_a_resume():
     def end(copy, number, counts=True):
         pending.now += 1
-        pending.end(np.array([copy]), np.array([([number, 0], [0, 0])], OUTCOME))
+        pending.end(np.array([copy]), np.array([([number, 0], [0, 0])], outcome_type(2)))
         pending.begin(np.array([copy]), counts)
         return pending.release()["players"][:, 0].tolist()
 
@@ -64,12 +64,12 @@ def test_the_final_mixture_is_that_of_the_whole_table_and_needs_only_part_of_it(
     def play(pairs):
         played.extend(pairs.tolist())
         rows = [(pair, [beats[*pair], -beats[*pair]]) for pair in pairs.repeat(8, axis=0)]
-        return [np.array(rows, OUTCOME)]
+        return [np.array(rows, outcome_type(2))]
 
     standings, played = LeagueStandings(32, by_returns=True), []
     standings.add_founder(Founder("main", "main"))
     members = [standings.freeze(0) for _ in range(8)]
-    final = rate(standings, members, members[:-1], play)
+    final = rate(standings, 0, members, members[:-1], play, None)
     assert final.standings.nash == pytest.approx([0] * 6 + [1 / 3] * 3)
     assert final.agents_nash.tolist() == np.eye(9)[7].tolist()
     assert len(played) == len(set(map(tuple, played)))

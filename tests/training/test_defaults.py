@@ -2,11 +2,13 @@
 
 import functools
 import json
+import tomllib
 from pathlib import Path
 
 import gymnasium
 import pytest
-from fake_games import DicedNim, Nim
+from fake_games import DicedNim, Nim, Tug
+from helpers import ROOT
 
 import randori
 from randori.envs.builtin.board_games import Connect4
@@ -82,3 +84,41 @@ def test_a_game_may_suggest_its_reward_shaping():
     assert weights({"reward_weights": {}}) == {}
     with pytest.raises(randori.UsageError, match="`suggested_reward_weights` must be a dict"):
         chosen("ppo", Shaped, env_args={"weights": {"kept": 1}})
+
+
+@pytest.mark.parametrize("env", ["rps", "openspiel:kuhn_poker", "skirmish"])
+def test_hidden_or_simultaneous_self_play_is_regularised_but_a_best_response_is_not(env):
+    assert chosen("ppo", env)["magnet_weight"] > 0
+    assert chosen("ppo", env, opponent="random")["magnet_weight"] == 0
+
+
+@pytest.mark.parametrize("env", [Nim, DicedNim, "openspiel:tiny_hanabi", lambda: Tug(allies=True)])
+def test_open_games_and_partners_need_no_regularisation(env):
+    assert chosen("ppo", env)["magnet_weight"] == 0
+
+
+def test_a_final_reward_is_not_discounted_where_that_would_move_the_equilibrium():
+    assert chosen("ppo", "openspiel:leduc_poker")["gamma"] == 1
+
+
+def test_a_clone_has_the_network_and_horizon_of_the_run_that_will_follow_it():
+    clone, run = chosen("bc", "connect4", {"teacher": "random"}), chosen("ppo", "connect4")
+    assert all(clone[name] == run[name] for name in ("hidden", "activation", "gamma"))
+
+
+def test_a_vector_environments_time_limit_counts():
+    vector = gymnasium.make_vec("CartPole-v1", 2, "sync")
+    assert chosen("ppo", vector)["gamma"] == chosen("ppo", "CartPole-v1")["gamma"]
+
+
+@pytest.mark.parametrize(
+    ("name", "algorithm", "env"),
+    [
+        ("traffic", "ppo", "traffic"),
+        ("two_step", "qmix", "two-step"),
+        ("dots_and_boxes", "muzero", "openspiel:dots_and_boxes"),
+    ],
+)
+def test_the_tuned_configs_in_the_examples_suit_their_tasks(name, algorithm, env):
+    path = ROOT / f"examples/{name}.toml"
+    assert tomllib.loads(path.read_text()).items() <= chosen(algorithm, env, path).items()

@@ -6,7 +6,6 @@ import subprocess
 import tracemalloc
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -15,9 +14,6 @@ from helpers import COMMAND, assert_same_run, checkpoints, flat_weights, metric_
 
 import randori
 from randori import Trainer, UsageError
-from randori.algorithms.ppo import PPOSettings
-from randori.envs.builtin import BUILT_IN
-from randori.registry.configs import preset_for, presets
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
@@ -230,19 +226,6 @@ def test_a_damaged_record_is_replaced_and_metrics_outlive_mislaid_checkpoints(tr
     shutil.rmtree("run-0/checkpoints")
     Trainer.resume("run-0").close()
     assert Path("run-0/metrics.jsonl.unsaved").read_text() == metrics
-
-
-def test_presets_are_valid_and_yield_to_the_caller():
-    for name, values in presets("ppo").items():
-        first = name.partition(", ")[0]
-        assert first in BUILT_IN or first in gymnasium.registry
-        PPOSettings.parse(values)
-    assert (
-        preset_for("ppo", "pettingzoo:classic/tictactoe-v3") == preset_for("ppo", "tictactoe") != {}
-    )
-    with Trainer("ppo", "traffic", {"envs": 3}) as trainer:
-        assert trainer.config["envs"] == 3
-        assert trainer.config["budget"] == presets("ppo")["traffic"]["budget"]
 
 
 @pytest.mark.slow

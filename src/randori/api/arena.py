@@ -56,8 +56,10 @@ def arena(
     """Play `games` games between every pair of `players`, with seats rotated, and rate them.
 
     One side is `seats`, or else each team or seat in turn, and the other side is the rest.
-    `opening` steps of each game are played at random; by default none are, unless a pair would
-    repeat one game. `progress` is called with each pair's result. The rest is as in `evaluate`.
+    Where a game has three or more such sides, a table seats as many different players as it can,
+    and plays `games` games. `opening` steps of each game are played at random; by default none are,
+    unless a table would repeat one game. `progress` is called with each pair's result. The rest is
+    as in `evaluate`.
     """
     config = ArenaConfig(
         games=whole_number("games", games, most=MAX_EPISODES),

@@ -1,4 +1,4 @@
-"""The commands that describe things: `check`, `list`, `standings` and `report`."""
+"""The commands that describe things: `check`, `list` and `report`."""
 
 import dataclasses
 import json
@@ -54,21 +54,6 @@ def list_names(
     for title, entries in sections.items():
         rows = [["", *map(shown, entry.values())] for entry in entries]
         print(f"{title.capitalize()}\n{table(rows)}\n")
-
-
-def standings(
-    run: Annotated[Path, Argument(metavar="RUN", help="A league's folder.")],
-    as_json: flag.Json = False,
-) -> None:
-    """Show a league's ratings and Nash mixture.
-
-    With --json, the result also has its payoff matrix.
-    """
-    with working():
-        from randori.registry import league_members
-
-        found = league_members.standings(user_path(run))
-    print(json.dumps(found) if as_json else summaries.league_table(found))
 
 
 def report(

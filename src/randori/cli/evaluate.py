@@ -91,7 +91,7 @@ def evaluate(
 def arena(
     env: flag.Env,
     players: Annotated[list[str], Argument(metavar="PLAYER PLAYER...", help=_MANY)],
-    games: Annotated[int, flag.whole("Games for each pair.")] = 100,
+    games: Annotated[int, flag.whole("Games for each pair, or each table of three or more.")] = 100,
     seed: flag.Seed = 0,
     greedy: flag.Greedy = False,
     simulations: flag.Simulations = None,

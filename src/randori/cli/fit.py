@@ -3,9 +3,10 @@
 from randori.base.paths import quoted, user_path
 from randori.base.text import printable
 from randori.base.types import State
+from randori.cli.leagues import standings_table
 from randori.cli.output import say
 from randori.cli.progress import describe_evaluation, progress
-from randori.cli.summaries import describe_imitation, describe_returns, league_table
+from randori.cli.summaries import describe_imitation, describe_returns
 from randori.registry import league_members
 from randori.storage.run import checkpoints_of
 from randori.training import defaults
@@ -68,7 +69,8 @@ def closing_line(result: State, evaluated: State | None) -> str:
         strength = f" At step {evaluated['steps']:,}, {text}."
     if "standings" in result:
         final = league_members.standings(user_path(result["run"]))  # After the last rating games.
-        table = league_table(final | {"standings": final["standings"][: len(result["standings"])]})
+        leaders = final["standings"][: len(result["standings"])]
+        table = standings_table(final | {"standings": leaders})
         return f"{line}, and {result['members']:,} members.{strength}\n\n{table}"
     if result["self_play"]:
         return f"{line}, over {result['episodes']:,} games of self-play.{strength}"

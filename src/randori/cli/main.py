@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from randori.base.version import __version__
-from randori.cli import data, describe, evaluate, serving, train
+from randori.cli import data, describe, evaluate, leagues, serving, train
 from randori.cli.options import expand_groups
 
 app = typer.Typer(
@@ -46,7 +46,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "league": train.league,
     "resume": train.resume,
-    "standings": describe.standings,
+    "standings": leagues.standings,
+    "pool": leagues.pool,
+    "matches": leagues.matches,
     "eval": evaluate.evaluate,
     "arena": evaluate.arena,
     "analyse": evaluate.analyse,

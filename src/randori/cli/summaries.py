@@ -58,17 +58,6 @@ def describe_standings(result: dict[str, Any]) -> str:
     return f"{text}  Elo {leaders}" if rated else text
 
 
-def league_table(result: dict[str, Any]) -> str:
-    """A league's standings."""
-    rows = [["player", "role", "Elo", "Nash", "main's win rate"]]
-    for row in result["standings"]:
-        formats = {"elo": ".0f", "nash": ".1%", "main_win_rate": ".1%"}
-        shown = {**row, "nash": row["nash"] or None}
-        cells = ["-" if shown[key] is None else format(shown[key], f) for key, f in formats.items()]
-        rows.append([row["player"], row["role"], *cells])
-    return table(rows)
-
-
 def counter(players: int) -> Callable[["Evaluation"], None]:
     """A callback that reports the progress of an evaluation of many players."""
     done = itertools.count(1)

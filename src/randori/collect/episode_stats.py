@@ -9,7 +9,7 @@ import numpy as np
 from randori.base.errors import brief
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
-from randori.collect.outcomes import PendingOutcomes, outcomes
+from randori.collect.matches import MatchTracker
 from randori.collect.runner import Decision, EnvRunner
 from randori.collect.user_metrics import MetricsFn, MetricsHook
 from randori.envs.env import Step
@@ -37,9 +37,11 @@ class Report:
     custom: dict[str, list[float]] = field(default_factory=dict)
     records: list[Any] = field(default_factory=list)  # That the metrics function logged.
     undescribed: int = 0  # More episodes, which are only counted.
-    # In a league: `OUTCOME`s in which the learner is ITSELF, and the opponents still in play.
-    outcomes: list[Array] = field(default_factory=list)
-    facing: set[int] = field(default_factory=set)
+    # The rest are a league's. The learner is `SELF_PLAY` in them.
+    outcomes: list[Array] = field(default_factory=list)  # For the payoff table.
+    matches: list[Array] = field(default_factory=list)  # For the ledger.
+    unfinished: list[Array] = field(default_factory=list)  # Likewise, of the games in play.
+    facing: set[int] = field(default_factory=set)  # The opponents in those.
     outcomes_pending: bool = False  # Whether a game that counts was still in play afterwards.
 
     @property
@@ -65,6 +67,8 @@ class Report:
         self.seat_returns += other.seat_returns
         self.records += other.records
         self.outcomes += other.outcomes
+        self.matches += other.matches
+        self.unfinished += other.unfinished
         self.facing |= other.facing
         for own, theirs in ((self.info, other.info), (self.custom, other.custom)):
             for name, values in theirs.items():
@@ -95,11 +99,11 @@ class EpisodeTracker:
         self._seat_returns: Array = np.zeros(runner.seating.shape)
         self._lengths: Array = np.zeros(copies, np.int64)
         self._in_first_episode: Array = np.ones(copies, bool)
-        self._pending = PendingOutcomes(copies)
+        self._matches: MatchTracker | None = None  # In a league.
         # As they were before the latest step, which may have seated others for a new episode.
         self._decisions: list[Decision] = []
         self._seating = runner.seating
-        self._opponents: Array | None = None
+        self._facing: Array = np.zeros(0)
 
     def decide(self, decisions: list[Decision]) -> None:
         """Count the step in which the runner is about to apply `decisions`."""
@@ -109,13 +113,13 @@ class EpisodeTracker:
         report.agent_steps += agent_steps
         self._decisions = decisions
         self._seating = runner.seating
-        if runner.opponent_sampler is not None:
-            self._opponents = runner.opponent_sampler.facing
+        if runner.opponent_sampler is not None and self._matches is not None:
+            self._facing = runner.opponent_sampler.facing
+            self._matches.count(steps)
 
     def observe(self, step: Step) -> None:
         """Add up the rewards and metrics of `step`, and report the episodes that it ended."""
         report, own = self._report, self._own_players
-        self._pending.now += 1
         finished = _add_rewards(
             step.rewards, step.finished, self._seating, own, self._returns, self._seat_returns
         )
@@ -134,10 +138,13 @@ class EpisodeTracker:
         report.env_seconds = self._runner.env_seconds
         self._runner.env_seconds = 0.0
         report.first_episodes = bool(self._in_first_episode.any())
-        if (sampler := self._runner.opponent_sampler) is not None:
-            report.facing = set(sampler.facing.tolist()) - {SELF_PLAY}
-            report.outcomes.append(self._pending.release())
-            report.outcomes_pending = self._pending.waiting
+        if (sampler := self._runner.opponent_sampler) is not None and self._matches is not None:
+            report.facing = set(np.unique(sampler.facing).tolist()) - {SELF_PLAY}
+            released, report.matches = self._matches.release()
+            report.outcomes.append(released)
+            report.outcomes_pending = self._matches.waiting
+            players = self._players(self._runner.seating, sampler.facing)
+            report.unfinished.append(self._matches.unfinished(players)[self._lengths > 0])
         return report
 
     def state(self) -> State:
@@ -148,9 +155,7 @@ class EpisodeTracker:
             "lengths": self._lengths.copy(),
             "in_first": self._in_first_episode.copy(),
         }
-        if self._runner.opponent_sampler is not None:
-            state["pending"] = self._pending.state()
-        return state
+        return state if self._matches is None else state | self._matches.state()
 
     def restore(self, state: State | None) -> None:
         """Continue the episodes of `state`, or begin new ones."""
@@ -158,11 +163,8 @@ class EpisodeTracker:
         self._seat_returns[:] = 0 if state is None else state["by_seat"]
         self._lengths[:] = 0 if state is None else state["lengths"]
         self._in_first_episode[:] = True if state is None else state["in_first"]
-        self._pending = PendingOutcomes(len(self._lengths))
         if (sampler := self._runner.opponent_sampler) is not None:
-            self._pending.begin(np.arange(len(self._lengths)), sampler.counts)
-            if state is not None and "pending" in state:
-                self._pending.restore(state["pending"])
+            self._matches = MatchTracker(sampler, len(self._lengths), state)
         self.report()  # Drops what was counted before.
 
     def _end_episodes(self, copies: Array) -> None:
@@ -173,20 +175,16 @@ class EpisodeTracker:
             seat_returns = self._seat_returns[copies].astype(object)
             seat_returns[self._seating[copies] >= self._own_players] = None
             report.seat_returns += seat_returns.tolist()
-        if self._opponents is not None:
-            self._add_outcomes(copies, self._opponents)
+        if self._matches is not None:
+            players = self._players(self._seating[copies], self._facing[copies])
+            self._matches.end(copies, players, self._seat_returns[copies])
         _clear(copies, self._returns, self._seat_returns, self._lengths, self._in_first_episode)
 
-    def _add_outcomes(self, finished: Array, opponents: Array) -> None:
-        """Keep the outcomes of the `finished` copies' games, other than those of self-play."""
-        sampler = self._runner.opponent_sampler
-        assert sampler is not None
-        copies = finished[opponents[finished] != SELF_PLAY]
-        first_seats = sampler.sides.argmax(axis=1)  # [side]
-        is_own_side = self._seating[copies][:, first_seats] < self._own_players
-        players = np.where(is_own_side, SELF_PLAY, opponents[copies, None])
-        self._pending.end(copies, outcomes(players, self._seat_returns[copies], sampler.sides))
-        self._pending.begin(finished, sampler.counts)
+    def _players(self, seating: Array, facing: Array) -> Array:
+        """[row, side] the player of a league on each side, given the runner's and sampler's."""
+        assert self._runner.opponent_sampler is not None
+        first_seats = self._runner.opponent_sampler.sides.argmax(axis=1)
+        return np.where(seating[:, first_seats] < self._own_players, SELF_PLAY, facing)
 
     def _log(self, record: Any) -> None:
         self._report.records.append(record)

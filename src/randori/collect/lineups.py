@@ -1,4 +1,4 @@
-"""Lineups: the ways in which two sides can share a game's seats.
+"""Lineups: the ways in which players can share a game's seats.
 
 A lineup [seat] gives the index of the player in each seat, as `EnvRunner` takes it.
 """
@@ -78,6 +78,18 @@ def lineups_both_ways(
     every = sides(spec, seats)
     lineups = [tuple(np.where(side, first, 1 - first)) for side in every for first in (0, 1)]
     return playable_lineups(spec, pair, np.array(list(dict.fromkeys(lineups))))
+
+
+def lineups_at_table(each_side: Array, players: int) -> Array:
+    """Lineups that put each of so many `players` on each of the sides [side, seat] equally often.
+
+    The order round the table is taken both ways, so that no one always follows the same player.
+    Where there are more sides than players, they take the sides in turn.
+    """
+    side_of_seat = each_side.argmax(axis=0)
+    return np.array(
+        [(first + way * side_of_seat) % players for way in (1, -1) for first in range(players)]
+    )
 
 
 def with_trained_teams(spec: EnvSpec, named_players: Iterable[NamedPlayer]) -> EnvSpec:

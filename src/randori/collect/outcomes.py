@@ -1,4 +1,6 @@
-"""Outcomes of games between two sides, as a league counts them."""
+"""Outcomes of games between sides, as a league counts them."""
+
+from typing import Any
 
 import numpy as np
 
@@ -7,22 +9,34 @@ from randori.base.types import Array, State
 
 MAX_GAME_STEPS = 200_000  # Steps after which an episode is taken to have no end.
 _MIN_EPISODES = 20  # For their variance to mean anything.
-# Who sat on each side, and the mean return of that side's seats.
-OUTCOME = np.dtype([("players", "i8", (2,)), ("returns", "f8", (2,))])
+
+
+def outcome_type(sides: int) -> np.dtype[Any]:
+    """The record of one game: who sat on each side, and the mean return of that side's seats."""
+    return np.dtype([("players", "i8", (sides,)), ("returns", "f8", (sides,))])
 
 
 def outcomes(players: Array, returns: Array, sides: Array) -> Array:
-    """The `OUTCOME`s of some games. One that a time limit ended counts as it then stood.
+    """The outcomes of some games. One that a time limit ended counts as it then stood.
 
     `players` is [game, side], `returns` is [game, seat], and `sides` is [side, seat].
     """
-    games = np.empty(len(players), OUTCOME)
+    games = np.empty(len(players), outcome_type(len(sides)))
     games["players"], games["returns"] = players, returns @ (sides.T / sides.sum(axis=1))
     return games
 
 
+def pairwise(games: Array) -> Array:
+    """An outcome for each two sides of `games` that different players had, in the sides' order."""
+    pairs = np.column_stack(np.triu_indices(games["players"].shape[1], 1))
+    split = np.empty(len(games) * len(pairs), outcome_type(2))
+    for name in ("players", "returns"):
+        split[name] = games[name][:, pairs].reshape(-1, 2)
+    return np.asarray(split[split["players"][:, 0] != split["players"][:, 1]])
+
+
 def margins(games: Array) -> Array:
-    """Half of the first side's lead [game], which in a zero-sum game is that side's return."""
+    """Half of the first side's lead [game] of two, which in a zero-sum game is its return."""
     return lead(*games["returns"].T) / 2
 
 
@@ -51,11 +65,9 @@ class PendingOutcomes:
     some time are not. Times are in steps of the runner.
     """
 
-    def __init__(self, copies: int) -> None:
-        self._start_times: Array = np.zeros(
-            copies
-        )  # [copy] infinite for a game that does not count
-        self._held: list[Array] = [np.zeros(0, OUTCOME)]
+    def __init__(self, copies: int, sides: int = 2) -> None:
+        self._start_times: Array = np.zeros(copies)  # Infinite for a game that does not count.
+        self._held: list[Array] = [np.zeros(0, outcome_type(sides))]
         self._held_start_times: list[Array] = [np.zeros(0)]
         self.now = 0
 
@@ -98,7 +110,7 @@ class PendingOutcomes:
 
     def restore(self, state: State) -> None:
         """Continue from `state`."""
-        games = np.empty(len(state["players"]), OUTCOME)
+        games = np.empty(len(state["players"]), self._held[0].dtype)
         games["players"], games["returns"] = state["players"], state["returns"]
         self._start_times = self.now - state["ages"]
         self._held, self._held_start_times = [games], [self.now - state["held_ages"]]

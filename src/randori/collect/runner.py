@@ -36,7 +36,7 @@ class EnvRunner:
     Each row of `lineups` [lineup, seat] gives the index of the player in each seat; by default the
     first player fills them all. A copy starts with the lineup of its own number, and moves to the
     next between episodes. If the last player is an `OpponentSampler`, it picks an opponent for each
-    episode, or leaves its seats to the other players for self-play.
+    side of each episode, or leaves those seats to the other players for self-play.
 
     The runner owns each seat's memory (a recurrent network's hidden state, say) and RNG state. So
     one player can fill many seats, and an episode does not depend on which others share its batch.
@@ -199,7 +199,7 @@ class EnvRunner:
         except NotRestoredError:
             return False
         if self.opponent_sampler is not None:
-            self.opponent_sampler.facing = state["facing"]
+            self.opponent_sampler.restore(state["facing"])
         self._step_count = state["calls"]
         self._rng_states[:] = state["streams"]
         self._seed_episodes(np.ones(self.env.copies, bool))
@@ -226,8 +226,9 @@ class EnvRunner:
     def _assign_seats(self, lineup_indices: Array) -> None:
         self._lineup_indices = lineup_indices % len(self.lineups)
         self.seating = self.lineups[self._lineup_indices]
-        if self.opponent_sampler is not None:
-            self.seating[self.opponent_sampler.facing == SELF_PLAY] = self.lineups.min(axis=0)
+        if (sampler := self.opponent_sampler) is not None:
+            is_own = sampler.facing[:, sampler.side_of_seat] == SELF_PLAY
+            self.seating = np.where(is_own, self.lineups.min(axis=0), self.seating)
         if len(self.lineups) > 1:
             for seated in self._seated_players:
                 seated.is_seated = self.seating.take(seated.lanes) == seated.index

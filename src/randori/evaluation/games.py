@@ -40,14 +40,22 @@ class GameResults:
     @property
     def outcomes(self) -> Array:
         """The outcome [episode]: 1, 0 or -1 as the player's seats got more, the same or less."""
-        own, others = (self.returns.mean(axis=1, where=side) for side in (self.own, ~self.own))
-        return np.asarray(np.sign(lead(own, others)))
+        return self.outcomes_against(~self.own)
+
+    def outcomes_against(self, others: Array) -> Array:
+        """As `outcomes`, against only the seats that are true in `others` [episode, seat]."""
+        means = (self.returns.mean(axis=1, where=side) for side in (self.own, others))
+        return np.asarray(np.sign(lead(*means)))
 
     def record(self) -> dict[str, int]:
         """The player's wins, draws and losses."""
-        outcomes = self.outcomes
-        names = {"wins": 1, "draws": 0, "losses": -1}
-        return {name: int(np.sum(outcomes == outcome)) for name, outcome in names.items()}
+        return count_outcomes(self.outcomes)
+
+
+def count_outcomes(outcomes: Array) -> dict[str, int]:
+    """The wins, draws and losses among `outcomes` of 1, 0 and -1."""
+    names = {"wins": 1, "draws": 0, "losses": -1}
+    return {name: int(np.sum(outcomes == outcome)) for name, outcome in names.items()}
 
 
 class StepObserver:

@@ -151,6 +151,29 @@ class ExportModule(nn.Module):
         return *actions, probs if components is None else probs @ components, next_memory
 
 
+class MixtureModule(nn.Module):
+    """The module for a mixture. Every member is computed, and one more input picks among them."""
+
+    def __init__(self, members: Sequence[ExportModule], shares: Array) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self._edges = np.cumsum(shares)[:-1].tolist()
+        description = "Uniform from 0 to 1, and kept for a whole episode. It picks the member."
+        self.inputs = [*members[0].inputs, TensorSpec("draw", np.dtype("f4"), (), description)]
+        self.outputs = members[0].outputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """One step of a batch of episodes."""
+        *inputs, draws = tensors
+        outputs = self.members[0](*inputs)
+        for edge, member in zip(self._edges, self.members[1:], strict=True):
+            outputs = tuple(
+                torch.where((draws >= edge).reshape(-1, *[1] * (own.ndim - 1)), own, earlier)
+                for own, earlier in zip(member(*inputs), outputs, strict=True)
+            )
+        return cast(tuple[Tensor, ...], outputs)
+
+
 def _tensor_specs(role: str, space_spec: SpaceSpec) -> list[TensorSpec]:
     best = "The best action, in" if role == "action" else "As it comes, in"
     return [

@@ -24,7 +24,7 @@ from randori.base.errors import UsageError, brief, needs_extra
 from randori.base.paths import user_path
 from randori.base.types import State
 from randori.base.version import __version__
-from randori.exporting.graph import ExportModule, TensorSpec
+from randori.exporting.graph import ExportModule, MixtureModule, TensorSpec
 from randori.learning.factory import allow_fusing
 from randori.registry.players import load
 from randori.storage.outputs import Output, head
@@ -62,8 +62,9 @@ def export(
         )  # Tracing changes its modules' flags.
     else:
         whole_agent = load(player, trust_code=trust_code)
-    agent = _policy_for_seat(whole_agent, seat)
-    module = ExportModule(agent)
+    members = whole_agent.members if isinstance(whole_agent, Mixture) else [whole_agent]
+    agent, *_ = policies = [_policy_for_seat(each, seat) for each in members]
+    module = _module_for(whole_agent, list(map(ExportModule, policies)))
     is_bare_policy = isinstance(agent, SearchAgent)
     names = [spec.name for spec in module.inputs + module.outputs]
     if len(names) > len(set(names)):
@@ -93,9 +94,19 @@ def _is_export(path: Path) -> bool:
     return re.match(rb"\x08.\x12\x07randori", head(path), re.DOTALL) is not None
 
 
+def _module_for(agent: Agent, members: list[ExportModule]) -> ExportModule | MixtureModule:
+    first, *others = members
+    if not (isinstance(agent, Mixture) and others):
+        return first
+    if any((each.inputs, each.outputs) != (first.inputs, first.outputs) for each in others):
+        raise UsageError(
+            "The members of this mixture have different inputs or outputs. Export each by itself, "
+            "as in RUN#main-3."
+        )
+    return MixtureModule(members, agent.shares)
+
+
 def _policy_for_seat(agent: Agent, seat: int | None) -> PolicyAgent | SearchAgent:
-    if isinstance(agent, Mixture):
-        raise UsageError("A mixture is several agents. Export one member, as in RUN#main-3.")
     policies: list[PolicyAgent | SearchAgent]
     policies = [agent] if isinstance(agent, SearchAgent) else list(policies_of(agent))
     if not policies:
@@ -112,7 +123,7 @@ def _policy_for_seat(agent: Agent, seat: int | None) -> PolicyAgent | SearchAgen
     return next(each for each in policies if seat is None or seat in each.group.seats)
 
 
-def _trace(module: ExportModule, code: str | None) -> Any:
+def _trace(module: ExportModule | MixtureModule, code: str | None) -> Any:
     allow_fusing(module.eval().requires_grad_(False), False)
     examples = [
         torch.from_numpy(np.ones((_EXAMPLE_ROWS, *spec.shape), spec.type)) for spec in module.inputs

@@ -71,8 +71,20 @@ class Lineage:
 
     def begin_task(self) -> None:
         """Abandon its games in progress, and have its learner told that the game has changed."""
+        self._abandon_games(replace(self.progress, task_changed=True))
+
+    def take_over(self, other: "Lineage", settings: LeagueSettings, config: LineageConfig) -> None:
+        """Take the weights of `other`, and those of its `settings` that are open to mutation."""
+        self._abandon_games(other.progress)
+        self.parent = other.parent
+        for name, (low, high) in config.settings.mutate.items():
+            value = mutation.value_of(settings, name)
+            if value is not None and low <= np.max(value) <= high:
+                self.mutated[name] = [mutation.value_of(config.settings, name), value]
+
+    def _abandon_games(self, progress: LineageState) -> None:
         source = self.progress.source | {"actors": [None]}
-        self.set_state(replace(self.progress, source=source, facing=[], task_changed=True))
+        self.set_state(replace(progress, source=source, facing=[], unfinished=[]))
 
     def mutate(self, config: LineageConfig, generator: np.random.Generator) -> None:
         """Perhaps mutate some settings. Only the value function then learns for a while."""

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
 
 from randori.base.errors import UsageError, brief, error_context, unknown
 from randori.base.foreign_names import unknown_setting
-from randori.base.setting_types import NotNegative, Share
+from randori.base.setting_types import NotNegative, Share, Whole
 from randori.base.settings import Checked, Settings, validated
 from randori.base.types import State
 from randori.league import mutation
-from randori.league.matchmaking import MAIN, MAIN_EXPLOITER, find_rule
+from randori.league.matchmaking import MAIN, find_rule, live_mains
 from randori.league.roles import ROLES
 from randori.league.settings import OWN, LeagueSettings
 from randori.learning.algorithm import OptionalSettings
@@ -26,6 +29,7 @@ class LineageOptions(Checked):
     share: NotNegative
     opponents: dict[str, NotNegative]
     reset_chance: Share
+    side: Annotated[Whole, Field(ge=0)] | None = None  # The only one that it learns, if any.
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class LineageConfig:
 def lineage_configs(league: LeagueSettings) -> dict[str, LineageConfig]:
     """Each lineage's config by name. Raises `UsageError` unless they could make a league."""
     if OptionalSettings.of(league).seats is not None:
-        raise UsageError("Every lineage plays both sides, so leave `seats` out. Teams are `sides`.")
+        raise UsageError("Every lineage plays every side, so leave `seats` out. Teams are `sides`.")
     _require_names([*league.lineages, *league.outsiders])
     configs = {}
     for name, table in league.lineages.items():
@@ -104,7 +108,7 @@ def _require_opponents(
     rules = [name for name, share in options.opponents.items() if share]
     if not rules:
         raise UsageError("Its `opponents` must give some rule a share above 0.")
-    if not mains and (options.role == MAIN_EXPLOITER or "mains" in rules):
+    if not mains and (ROLES[options.role].targets is live_mains or "mains" in rules):
         raise UsageError(
             "It has no possible opponent, since no lineage has the role main. Add one."
         )

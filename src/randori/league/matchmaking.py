@@ -14,6 +14,8 @@ from randori.base.types import Array
 
 MAIN, OUTSIDER = "main", "outsider"
 MAIN_EXPLOITER, LEAGUE_EXPLOITER = "main_exploiter", "league_exploiter"
+EVOLUTIONARY_EXPLOITER = "evolutionary_exploiter"
+EXPLOITERS = MAIN_EXPLOITER, LEAGUE_EXPLOITER, EVOLUTIONARY_EXPLOITER
 _HOPELESS, _EXPLOITED, _SLIPPING = 0.1, 0.3, 0.7  # Win rates.
 _CLEAR_GAP = 0.03  # Between win rates.
 _ELO_REACH = 100  # A gap of this many points makes a weight e times smaller.
@@ -82,7 +84,7 @@ def nash(league: Matchups) -> Array:
 
 def forgotten(league: Matchups) -> Array:
     """Frozen exploiters with w below 0.3, and past mains with w below 0.7, by (1 - w)²."""
-    exploiter = (league.roles == MAIN_EXPLOITER) | (league.roles == LEAGUE_EXPLOITER)
+    exploiter = np.isin(league.roles, EXPLOITERS)
     needed = exploiter * _EXPLOITED + (league.roles == MAIN) * _SLIPPING
     return np.asarray(hard(league) * (league.win_rates < needed))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from randori.base.types import Array, State
-from randori.collect.outcomes import margins
+from randori.collect.outcomes import margins, pairwise
 
 FEW_GAMES = 8  # With fewer, a win rate is taken to be a half.
 _LONG_MEMORY = 1000  # Games.
@@ -38,7 +38,8 @@ class Payoffs:
         self.sums: Array = np.zeros((0, len(COLUMNS)))  # [cell, column]
 
     def add(self, games: Array) -> None:
-        """Count these `OUTCOME`s."""
+        """Count these outcomes. One of three or more sides counts for each two of its players."""
+        games = pairwise(games)
         leads = margins(games)
         keys, which = np.unique(_keys(games["players"]), return_inverse=True)
         known = _keys(self.pairs)
@@ -62,9 +63,18 @@ class Payoffs:
         self.sums *= left[:, None]
         self._keep(counts * left >= 0.5)
 
-    def erase(self, player: int) -> None:
-        """Forget every game that `player` was in."""
-        self._keep((self.pairs != player).all(axis=1))
+    def erase(self, player: int, among: Array | None = None) -> None:
+        """Forget the games that `player` was in: all, or those against a player `among` these."""
+        is_against = True if among is None else np.isin(self.pairs, among).any(axis=1)
+        self._keep(~((self.pairs == player).any(axis=1) & is_against))
+
+    def inherit(self, heir: int, player: int, opponents: Array) -> None:
+        """Give `heir`, who has played no game, the record of `player` against `opponents`."""
+        is_own = self.pairs == player
+        cells = is_own.any(axis=1) & np.isin(self.pairs, opponents).any(axis=1)
+        pairs = np.concatenate([self.pairs, np.where(is_own, heir, self.pairs)[cells]])
+        order = np.argsort(_keys(pairs))
+        self.pairs, self.sums = pairs[order], np.concatenate([self.sums, self.sums[cells]])[order]
 
     def record(self, own: Array, others: Array) -> Record:
         """The record of the players `own` against `others`."""

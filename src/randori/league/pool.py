@@ -57,6 +57,12 @@ class Pool:
         self._loaded.move_to_end(name)
         return self._loaded[name]
 
+    def weights(self, name: str) -> State | None:
+        """The saved agent of the member with this name, unless its files are damaged."""
+        if self.player(name) is None:
+            return None
+        return checkpoints.read(self._folder / name, [AGENT]).parts[AGENT]
+
     def keep_only(self, names: Collection[str]) -> None:
         """Set aside the members that were frozen after the last checkpoint, to free their names."""
         for folder in sorted(self._folder.glob("*")):

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from randori.agents.multi_policy import join_policies, policies_in
 from randori.base import arguments, user_code
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.collect.source import Seeds
-from randori.league import final_ratings
+from randori.league import final_ratings, ledger
+from randori.league.ledger import Ledger
 from randori.league.lineage import Lineage, now
 from randori.league.lineage_config import LineageConfig, lead_of, lineage_configs
-from randori.league.matchmaking import MAIN, OUTSIDER, Matchups
+from randori.league.matchmaking import EVOLUTIONARY_EXPLOITER, MAIN, OUTSIDER, Matchups, live_mains
 from randori.league.payoffs import Payoffs
 from randori.league.pool import Pool
 from randori.league.roles import ROLES, WEAKNESS, should_freeze
@@ -68,9 +70,12 @@ class Population:
         factories: LeagueFactories,
         pool: Pool,
         start: WarmStart | None,
+        sides: Array,
     ) -> None:
+        self.sides = sides  # [side, seat]
         self.seed, self._factories, self._pool = seed, factories, pool
-        self.standings = LeagueStandings(settings.rated, by_returns=True)
+        self.standings = LeagueStandings(settings.rated, by_returns=True, sides=len(sides))
+        self.ledger = Ledger(sides, settings.keep_matches)
         self.lineages: dict[str, Lineage] = {}
         self.start = start
         self.generator = np.random.default_rng(derive(seed, Purpose.LEAGUE))
@@ -92,7 +97,7 @@ class Population:
         }
         self._pool.keep_only(set(standings.names.tolist()))
         self.lineage_configs = configs
-        standings.rated = settings.rated
+        standings.rated, self.ledger.size = settings.rated, settings.keep_matches
         standings.by_returns = settings.win_rate == "returns"
         standings.founders = [
             founder._replace(player=settings.outsiders.get(founder.name, founder.player))
@@ -142,12 +147,17 @@ class Population:
     def begin_new_task(self) -> None:
         """The game has changed, so nothing that was played in the old one counts."""
         for lineage in self.lineages.values():
-            lineage.begin_task()
+            self.abandon_games(lineage)
         self.standings.payoffs = Payoffs()
         self._ratings = None
 
+    def abandon_games(self, lineage: Lineage) -> None:
+        """Drop the games that `lineage` has in play, which are of an earlier task."""
+        self.ledger.add(lineage.progress.unfinished, ledger.NEW_TASK, lineage.number)
+        lineage.begin_task()
+
     def record_rating_games(self, games: Array) -> None:
-        """Count `OUTCOME`s between members."""
+        """Count outcomes between members."""
         standings = self.standings
         standings.payoffs.add(games)
         field = standings.field()
@@ -170,6 +180,7 @@ class Population:
         self._ratings = None
         lineage.served += steps / (lineage.share(config) or np.inf)
         self._catch_up()
+        self._share_policies()
         standings.payoffs.fade(lineage.number, settings.forgetting, len(games))
         standings.payoffs.add(games)
         matchups = self.matchups(name)
@@ -177,17 +188,21 @@ class Population:
         min_steps, min_win_rate = settings.min_freeze_steps, settings.freeze_win_rate
         if not should_freeze(lineage.unfrozen_steps, min_steps, rates, min_win_rate):
             return None
-        member = self._freeze(name)
-        lineage.adapt_effort(config, len(rates) > 0 and rates.min() >= WEAKNESS)
+        win_rate = round(float(rates.min()), 3) if len(rates) else None
+        member = self._freeze(name, win_rate)
+        lineage.adapt_effort(config, (win_rate or 0) >= WEAKNESS)
+        is_replaced = self._select(name)
         lineage.mutate(config, self.generator)
-        if self.generator.random() < config.options.reset_chance:
-            self._reset(lineage, settings)
+        if self.generator.random() < config.options.reset_chance and not is_replaced:
+            self._reset(lineage, config)
+        self._share_policies()
         return member
 
     def state(self) -> State:
         """All of it but the members' own folders."""
         return {
             "ladder": self.standings.state(),
+            "matches": self.ledger.state(),
             "lineages": {name: each.state() for name, each in self.lineages.items()},
             "lead": self.lead,
             "start": self.start and self.start._asdict(),
@@ -199,6 +214,8 @@ class Population:
         """Continue from `state`."""
         self.standings = LeagueStandings.from_state(state["ladder"])
         self.lineages = {name: Lineage.from_state(s) for name, s in state["lineages"].items()}
+        if "matches" in state:
+            self.ledger = Ledger.from_state(state["matches"])
         self.lead, self.steps = state["lead"], state["steps"]
         self.start = state["start"] and WarmStart(**state["start"])
         self.generator.bit_generator.state = state["generator"]
@@ -209,6 +226,51 @@ class Population:
         min_served = min(self.lineages[name].served for name in active)
         for name in self.lineages.keys() - set(active):
             self.lineages[name].served = min_served
+
+    def _share_policies(self) -> None:
+        """Give each lineage that learns one side the other sides' policies, from their mains.
+
+        So every lineage and member is a whole agent, which can be rated like any other.
+        """
+        options = {name: config.options for name, config in self.lineage_configs.items()}
+        sided = {name: each.side for name, each in options.items() if each.side is not None}
+        for name, side in sided.items():
+            lineage = self.lineages[name]
+            policies = policies_in(lineage.progress.weights)
+            for index, policy in enumerate(policies):
+                wanted = int(self.sides[:, policy["seats"][0]].argmax())
+                mains = [
+                    n for n, o in options.items() if o.role == MAIN and o.side in (wanted, None)
+                ]
+                if wanted != side and mains:
+                    policies[index] = policies_in(self.lineages[mains[0]].progress.weights)[index]
+            lineage.set_state(replace(lineage.progress, weights=join_policies(policies)))
+
+    def _select(self, name: str) -> bool:
+        """Have a lineage that has fallen behind take over the best of its kind. Says if it did."""
+        lineage, config = self.lineages[name], self.lineage_configs[name]
+        if config.settings.selection_gap is None or not config.settings.mutate:
+            return False
+        kind = config.options.role, config.options.side
+        elos = {
+            each: self.ratings[self.lineages[each].number]
+            for each, other in self.lineage_configs.items()
+            if (other.options.role, other.options.side) == kind
+        }
+        ahead = [each for each in elos if elos[each] - elos[name] >= config.settings.selection_gap]
+        if not ahead:
+            return False
+        best = max(ahead, key=lambda each: elos[each])
+        self._forget(lineage)
+        settings = self.lineages[best].settings(self.lineage_configs[best])
+        lineage.take_over(self.lineages[best], settings, config)
+        return True
+
+    def _forget(self, lineage: Lineage) -> None:
+        """Drop the record and the games of a lineage that is about to take other weights."""
+        self.ledger.add(lineage.progress.unfinished, ledger.RESET, lineage.number)
+        self.standings.payoffs.erase(lineage.number)
+        self._ratings = None
 
     def _add_lineage(self, name: str, config: LineageConfig) -> None:
         number = self.standings.add_founder(Founder(name, config.options.role))
@@ -225,32 +287,48 @@ class Population:
             *self._factories.init_agent(seed, start), Seeds(seed).source_state(), []
         )
 
-    def _freeze(self, name: str) -> str:
+    def _freeze(self, name: str, win_rate: float | None = None) -> str:
         lineage, config = self.lineages[name], self.lineage_configs[name]
         lineage.begun_at, begun_at = now(), lineage.begun_at
         member, settings = self.standings.next_name(lineage.number), lineage.settings(config)
         about = self._member_record(member, name, config.options.role, lineage.parent) | {
             "begun_at": begun_at,
             "steps": lineage.steps,
+            "side": config.options.side,
+            "win_rate": win_rate,
             "settings": arguments.masked_within(for_algorithm(settings.plain())),
         }
         optimiser = optimiser_states(lineage.progress.learner) if settings.keep_optimiser else None
         self._pool.add(about, lineage.progress.weights, optimiser)
-        self.standings.freeze(lineage.number)
+        number = self.standings.freeze(lineage.number)
+        if config.options.role != MAIN:  # So that the mains know at once if it beats them.
+            mains = np.flatnonzero(live_mains(self.matchups(name)))
+            self.standings.payoffs.inherit(number, lineage.number, mains)
         lineage.parent, lineage.unfrozen_steps = member, 0
         self._ratings = None
         return member
 
-    def _reset(self, lineage: Lineage, settings: LeagueSettings) -> None:
+    def _best_past_self(self, lineage: Lineage) -> WarmStart | None:
+        """Its member against which the main agent does worst, or the newest of such."""
+        seen_by_main = self.matchups(self.lead)
+        members = np.flatnonzero(seen_by_main.frozen & self.standings.is_of(lineage.number))[::-1]
+        name = str(seen_by_main.names[members[seen_by_main.win_rates[members].argmin()]])
+        weights = self._pool.weights(name)
+        return None if weights is None else WarmStart(name, weights, {})
+
+    def _reset(self, lineage: Lineage, config: LineageConfig) -> None:
+        settings = config.settings
         lead = WarmStart(self.lead, self.lineages[self.lead].progress.weights, {})
         start = lead if settings.reset_to == "main" else self.start
+        if config.options.role == EVOLUTIONARY_EXPLOITER:
+            start = self._best_past_self(lineage) or start
+        self._forget(lineage)
         lineage.resets += 1
         seed = derive(self.seed, Purpose.LEAGUE, lineage.number, lineage.resets)
         lineage.set_state(self._initial_state(seed, start))
         lineage.parent = start and start.name
         warm_up = max(lineage.warmup_steps, OptionalSettings.of(settings).warmup_steps)
         lineage.warmup_steps = 0 if start is None else warm_up  # Fresh weights have no skill.
-        self.standings.payoffs.erase(lineage.number)
 
     def _member_record(
         self, name: str, lineage: str, role: str, parent: str | None, greedy: bool = False

@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from randori.base.types import Array
-from randori.league.matchmaking import LEAGUE_EXPLOITER, MAIN, MAIN_EXPLOITER, Matchups, live_mains
+from randori.league.matchmaking import (
+    EVOLUTIONARY_EXPLOITER,
+    LEAGUE_EXPLOITER,
+    MAIN,
+    MAIN_EXPLOITER,
+    Matchups,
+    live_mains,
+)
 
 WEAKNESS = 0.6  # The win rate against its targets at which an exploiter has found one.
 
@@ -26,6 +33,8 @@ ROLES = {
     MAIN: Role(2, {"itself": 0.35, "hard": 0.5, "forgotten": 0.15}, 0, _members),
     MAIN_EXPLOITER: Role(1, {"mains": 1}, 1, live_mains),
     LEAGUE_EXPLOITER: Role(1, {"capped": 1}, 0.25, _members),
+    # As in TLeague, a reset is to whichever of its own members does best against the main agent.
+    EVOLUTIONARY_EXPLOITER: Role(1, {"mains": 1}, 1, live_mains),
 }
 
 

@@ -9,13 +9,15 @@ import numpy as np
 from randori.base.plain import plain
 from randori.base.types import Array, State
 from randori.collect.actor import Fragment
-from randori.collect.outcomes import OUTCOME
+from randori.collect.outcomes import outcome_type
 from randori.collect.source import ActorTasks, WorkerStats
 from randori.distributed.executors import LocalExecutor, RayExecutor
+from randori.league import ledger
 from randori.league.final_ratings import FinalRatings, rate
 from randori.league.matchmaking import MAIN, opponent_probs, shortlist
 from randori.league.payoffs import FEW_GAMES
 from randori.league.population import Population
+from randori.league.robust_player import Exploitability
 from randori.league.settings import LeagueSettings
 from randori.league.worker import EvalTask, TaskResult, TrainTask
 from randori.learning.algorithm import Lesson
@@ -76,7 +78,7 @@ class LeagueScheduler:
         (result,) = experiences
         population, report = self.population, result.report
         name = self._requests.pop(result.key).get("lineage")
-        games = np.concatenate([np.zeros(0, OUTCOME), *report.outcomes])
+        games = np.concatenate([np.zeros(0, outcome_type(len(population.sides))), *report.outcomes])
         frozen = None
         outdated = result.key in self._outdated
         if outdated:
@@ -85,12 +87,16 @@ class LeagueScheduler:
         self._counts["games"] += report.episodes
         if name is None or result.progress is None:
             self._counts["spare_steps"] += report.steps
+            population.ledger.add(report.matches, ledger.RATING)
             population.record_rating_games(games)
         else:
-            games["players"][games["players"] == SELF_PLAY] = population.lineages[name].number
+            lineage = population.lineages[name]
+            population.ledger.add(result.dropped, ledger.NOT_RESTORED, lineage.number)
+            population.ledger.add(report.matches, ledger.TRAINING, lineage.number)
+            games["players"][games["players"] == SELF_PLAY] = lineage.number
             frozen = population.record_turn(name, result.progress, report.steps, games)
             if outdated:
-                population.lineages[name].begin_task()
+                population.abandon_games(lineage)
         fields = {"turn": name, "frozen": frozen, **self._fields(name, result.lesson)}
         if name == population.lead:
             self._metrics = fields["lineages"][name]["metrics"]
@@ -102,8 +108,10 @@ class LeagueScheduler:
         self.population.begin_new_task()
         self._outdated = set(self._requests)
 
-    def final_ratings(self, evaluate: Callable[[EvalTask], TaskResult]) -> FinalRatings:
-        """Have `evaluate` play the games that the Nash mixture lacks. The league is unchanged."""
+    def final_ratings(
+        self, evaluate: Callable[[EvalTask], TaskResult], exploitability: Exploitability | None
+    ) -> FinalRatings:
+        """Have `evaluate` play the games that the ratings lack. The league is unchanged."""
         population = self.population
         generator = np.random.default_rng(derive(population.seed, Purpose.ARENA, population.steps))
 
@@ -117,7 +125,8 @@ class LeagueScheduler:
         rated = population.standings.field().tolist()
         members = [number for number in rated if population.player(number) is not None]
         agents = [number for number in members if not population.is_script(number)]
-        return rate(population.standings, members, agents, play)
+        lead = population.lineages[population.lead].number
+        return rate(population.standings, lead, members, agents, play, exploitability)
 
     def retune(self, settings: LeagueSettings) -> None:
         self.population.configure(settings)
@@ -203,6 +212,7 @@ class LeagueScheduler:
         probs[SELF_PLAY] += sum(
             probs.pop(number) for number in probs.keys() - {SELF_PLAY, *players}
         )
+        side = config.options.side
         warm_up = {"warmup_steps": _ALWAYS if lineage.warmup_steps else 0}
         return TrainTask(
             key=key,
@@ -210,18 +220,20 @@ class LeagueScheduler:
             progress=lineage.progress,
             settings=settings.of_algorithm(**warm_up if settings.can_warm_up else {}),
             env_changes=self.env_changes,
-            opponents=OpponentDistribution(lineage.number, players, probs),
+            opponents=OpponentDistribution(lineage.number, players, probs, clock=population.steps),
             schedule_steps=population.steps
             if config.options.role == MAIN
             else lineage.unfrozen_steps,
             steps=min(settings.min_turn_steps, lineage.warmup_steps or _ALWAYS),
+            seats=None if side is None else np.flatnonzero(population.sides[side]).tolist(),
         )
 
     def _eval_task(self, key: int, request: State) -> EvalTask:
         players = self._players({number for pair in request["pairs"] for number in pair})
         pairs = [pair for pair in request["pairs"] if players.keys() >= set(pair)]
         common = self._settings.of_algorithm(), self.env_changes, len(pairs) * request["each"]
-        return EvalTask(key, pairs, players, *common, request["opening"], request["seed"])
+        rest = request["opening"], request["seed"], self.population.steps
+        return EvalTask(key, pairs, players, *common, *rest)
 
     def _players(self, numbers: Collection[int]) -> dict[int, Any]:
         found = {number: self.population.player(number) for number in sorted(numbers)}
@@ -239,7 +251,13 @@ class LeagueScheduler:
         if name is not None:
             lineages[name]["metrics"] = plain(lesson.metrics, "A learner's metrics", exact=False)
         members = int(population.standings.frozen.sum())
-        return {"members": members, "lineages": lineages, "standings": rows[:_SHOWN]}
+        worst = population.standings.worst_against_past_selves(lead)
+        return {
+            "members": members,
+            "worst_win_rate": worst,
+            "lineages": lineages,
+            "standings": rows[:_SHOWN],
+        }
 
 
 class TaskSource:

@@ -17,6 +17,7 @@ from randori.base.setting_types import (
     OR_NONE,
     CountOrNone,
     Number,
+    PositiveOrNone,
     Share,
     Whole,
     as_reference,
@@ -24,8 +25,7 @@ from randori.base.setting_types import (
 )
 from randori.base.settings import Settings
 from randori.base.types import State
-from randori.league.matchmaking import is_users_rule
-from randori.league.roles import ROLES
+from randori.league.matchmaking import LEAGUE_EXPLOITER, MAIN, MAIN_EXPLOITER, is_users_rule
 
 _MAX_LINEAGES = _MAX_OUTSIDERS = 64
 
@@ -74,7 +74,7 @@ def _rule_name(rule: Any) -> Any:
     return rule if isinstance(rule, str) and not is_users_rule(rule) else as_reference(rule)
 
 
-_Sides = Annotated[tuple[tuple[Whole, ...], tuple[Whole, ...]] | None, OR_NONE]
+_Sides = Annotated[Annotated[tuple[tuple[Whole, ...], ...], Field(min_length=2)] | None, OR_NONE]
 
 
 class LeagueSettings(Settings):
@@ -84,11 +84,13 @@ class LeagueSettings(Settings):
     by_lineage: ClassVar[tuple[str, ...]] = (
         *("freeze_steps", "freeze_win_rate", "reset_to", "turn_steps", "turn_opponents"),
         *("forgetting", "mutate", "mutation_chance", "mutation_warmup", "keep_optimiser"),
-        *("idle_share", "rollout", "batch", "schedule_steps", "reward_weights"),
+        *("selection_gap", "idle_share", "rollout", "batch", "schedule_steps", "reward_weights"),
     )
     conditions: ClassVar[tuple[Condition, ...]] = (
         condition("reset_to", "a lineage with a `reset_chance` above 0", lambda _, run: run.resets),
-        condition("mutation_chance mutation_warmup", "`mutate`", lambda s, _: s.mutate),
+        condition(
+            "mutation_chance mutation_warmup selection_gap", "`mutate`", lambda s, _: s.mutate
+        ),
         condition(
             "mutation_warmup", "an algorithm with `warmup_steps`", lambda s, _: s.can_warm_up
         ),
@@ -99,7 +101,7 @@ class LeagueSettings(Settings):
         Field(min_length=1, max_length=_MAX_LINEAGES),
         BeforeValidator(_tables),
     ] = Field(
-        {role: {} for role in ROLES},
+        {role: {} for role in (MAIN, MAIN_EXPLOITER, LEAGUE_EXPLOITER)},
         description=(
             "Lineages (the league's learning agents): a table of settings for each, by name."
         ),
@@ -111,7 +113,7 @@ class LeagueSettings(Settings):
     )
     sides: _Sides = Field(
         None,
-        description="The two opposing sides, as lists of seats; none uses the two teams or seats.",
+        description="The opposing sides, as lists of seats; none finds them from the game.",
     )
     freeze_steps: CountOrNone = Field(
         None,
@@ -180,6 +182,16 @@ class LeagueSettings(Settings):
     )
     mutation_warmup: Share = Field(
         0.1, description="Value warm-up after a mutation, as a fraction of `freeze_steps`."
+    )
+    selection_gap: PositiveOrNone = Field(
+        None,
+        description=(
+            "Selection: a lineage that is this many Elo points behind another of its role takes "
+            "that one's weights and mutations when it is frozen; none never does."
+        ),
+    )
+    keep_matches: Whole = Field(
+        10_000, ge=0, le=10**6, description="Maximum number of recent matches in the ledger."
     )
     keep_optimiser: bool = Field(
         False, description="Save the optimiser state with each pool member."

@@ -29,8 +29,8 @@ class LeagueStandings:
     mixture, and then the newest.
     """
 
-    def __init__(self, rated: int, by_returns: bool) -> None:
-        self.rated, self.by_returns = rated, by_returns
+    def __init__(self, rated: int, by_returns: bool, sides: int = 2) -> None:
+        self.rated, self.by_returns, self.sides = rated, by_returns, sides
         self.payoffs = Payoffs()
         self.founders: list[Founder] = []
         self.names: Array = np.zeros(0, str)
@@ -55,8 +55,8 @@ class LeagueStandings:
     def freeze(self, lineage: int) -> int:
         """Add a member that comes from a lineage, and return its number.
 
-        It inherits no payoffs: the lineage's are of earlier weights, and the Nash mixture is
-        sensitive to small errors.
+        It inherits no payoffs against members: the lineage's are of earlier weights, and the Nash
+        mixture is sensitive to small errors.
         """
         return self._add(self._founder_indices[lineage], self._next_serial(lineage))
 
@@ -111,7 +111,9 @@ class LeagueStandings:
             part = np.ix_(linked, linked)
             first, second = np.nonzero(np.triu(met[part]))
             games = record.games[part][first, second]
-            points = games * record.win_rates(self.by_returns)[part][first, second]
+            # At a table of three or more, ratings are from placings.
+            rates = record.win_rates(self.by_returns and self.sides == 2)
+            points = games * rates[part][first, second]
             found = elo(first=first, second=second, games=games, points=points)[0]
             ratings[players[linked]] = found - found[0]
         return ratings
@@ -127,10 +129,22 @@ class LeagueStandings:
             me, self.names.copy(), lineages, roles, self.frozen, *known, self.nash.copy()
         )
 
-    def standings(self, lead: int, ratings: Array) -> list[State]:
-        """The lineages and the rated members, the strongest first."""
+    def worst_against_past_selves(self, lineage: int) -> float | None:
+        """The lowest win rate of a `lineage` against its own members, if it knows any."""
+        past = np.flatnonzero(self.frozen & self.is_of(lineage))
+        record = self.payoffs.record(np.array([lineage]), past)
+        rates = record.win_rates(self.by_returns)[record.games >= FEW_GAMES]
+        return round(float(rates.min()), 3) if len(rates) else None
+
+    def is_of(self, lineage: int) -> Array:
+        """True for a lineage and its members."""
+        return np.asarray(self._founder_indices == self._founder_indices[lineage])
+
+    def standings(self, lead: int, ratings: Array, players: Array | None = None) -> list[State]:
+        """The `players`, or else the lineages and the rated members, the strongest first."""
         matchups = self.matchups(lead, ratings)
-        players = np.append(np.flatnonzero(~self.frozen), self.field())
+        if players is None:
+            players = np.append(np.flatnonzero(~self.frozen), self.field())
         return [
             {
                 "player": str(matchups.names[each]),
@@ -151,6 +165,7 @@ class LeagueStandings:
         return {
             "rated": self.rated,
             "by_returns": self.by_returns,
+            "sides": self.sides,
             "heads": [founder._asdict() for founder in self.founders],
             "players": np.column_stack([self._founder_indices, self._serials]),
             "nash": self.nash.copy(),
@@ -160,7 +175,7 @@ class LeagueStandings:
     @classmethod
     def from_state(cls, state: State) -> "LeagueStandings":
         """The standings that gave `state`."""
-        standings = cls(state["rated"], state["by_returns"])
+        standings = cls(state["rated"], state["by_returns"], state.get("sides", 2))
         standings.founders = [Founder(**each) for each in state["heads"]]
         standings.nash = state["nash"].copy()
         standings._founder_indices, standings._serials = state["players"].T.copy()
@@ -176,7 +191,7 @@ class LeagueStandings:
         return len(self.names) - 1
 
     def _next_serial(self, lineage: int) -> int:
-        return int(self._serials[self._founder_indices == self._founder_indices[lineage]].max()) + 1
+        return int(self._serials[self.is_of(lineage)].max()) + 1
 
     def _name(self, founder: int, serial: int) -> str:
         name, role, _ = self.founders[founder]

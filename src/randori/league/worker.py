@@ -6,6 +6,7 @@ simply assigned again.
 """
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from randori.agents.player import NamedPlayer
 from randori.base.settings import Settings
 from randori.base.types import Array, Shard, State
 from randori.collect.episode_stats import Report
+from randori.collect.matches import match_rows
 from randori.collect.outcomes import outcomes
 from randori.collect.runner import Decision, EnvRunner
 from randori.collect.source import Source, WorkerStats
@@ -25,6 +27,7 @@ from randori.envs.env import Env
 from randori.evaluation.games import GameResults, StepObserver, play_games
 from randori.evaluation.openings import RandomOpenings
 from randori.learning.algorithm import Learner, Lesson, announce_new_task
+from randori.learning.multi_policy import IndependentLearners
 from randori.learning.step import training_step
 from randori.players.opponent_sampler import OpponentDistribution, PlayerFactory
 from randori.storage.trees import with_shards
@@ -39,6 +42,7 @@ class LineageState:
     source: State
     facing: list[int]  # Its opponents in the games in progress.
     task_changed: bool = False  # Since the learner's last turn.
+    unfinished: list[Array] = field(default_factory=list)  # Its games in progress, for the ledger.
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class TrainTask:
     opponents: OpponentDistribution
     schedule_steps: int  # The steps that its schedules have seen.
     steps: int
+    seats: list[int] | None = None  # Those whose policies learn, if not all do.
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class EvalTask:
     games: int
     opening: int  # Random steps for a pair that would otherwise play one game over and over.
     seed: int
+    clock: int = 0  # The league's steps.
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,7 @@ class TaskResult:
     worker_stats: WorkerStats
     lesson: Lesson = field(default_factory=lambda: Lesson(0, 0, {}))
     progress: LineageState | None = None
+    dropped: list[Array] = field(default_factory=list)  # Games that could not be continued.
 
 
 class LeagueTrainer(Protocol):
@@ -102,7 +109,7 @@ class LeagueTrainer(Protocol):
 class LeagueWorker:
     """A worker that trains lineages and plays rating games, one task at a time, in `trainer`.
 
-    `sides` [2, seat] says where each side sits. Any play is within the context `monitored()`.
+    `sides` [side, seat] says where each side sits. Any play is within the context `monitored()`.
     """
 
     def __init__(
@@ -124,6 +131,7 @@ class LeagueWorker:
             return self._evaluate(task)
         trainer, progress = self._trainer, task.progress
         restarted = trainer.reconfigure(task.settings, task.env_changes, task.opponents)
+        restored = True
         if restarted or loaded_version != task.version or not self._can_restore_games:
             trainer.learner.restore(progress.weights, with_shards(progress.learner, self._writable))
             restored = trainer.source.restore(progress.source)
@@ -131,7 +139,9 @@ class LeagueWorker:
                 self._can_restore_games = restored
         if progress.task_changed:
             announce_new_task(trainer.learner)
-        result = self._train(task)
+        if isinstance(trainer.learner, IndependentLearners):
+            trainer.learner.learning_seats = task.seats
+        result = replace(self._train(task), dropped=[] if restored else progress.unfinished)
         self._loaded_version = task.version[0], task.version[1] + 1
         return result
 
@@ -154,7 +164,7 @@ class LeagueWorker:
             # The next task will drop the games in play, which tend to be the long ones. So they
             # are played out now, and the games that begin meanwhile teach but do not count.
             self._trainer.reconfigure(
-                task.settings, task.env_changes, task.opponents._replace(counts=False)
+                task.settings, task.env_changes, task.opponents._replace(counts=False, clock=None)
             )
             learn_while(lambda: report.outcomes_pending)
             games = source.state()
@@ -165,7 +175,7 @@ class LeagueWorker:
             early_seconds=sum(each.early_seconds for each in lessons),
         )
         states = learner.weights(), with_shards(learner.state(), self._frozen_copy), games
-        progress = LineageState(*states, sorted(report.facing))
+        progress = LineageState(*states, sorted(report.facing), unfinished=report.unfinished)
         return TaskResult(task.key, report, source.worker_stats(), lesson, progress)
 
     def _step(self, task: TrainTask, report: Report) -> Lesson:
@@ -177,7 +187,7 @@ class LeagueWorker:
             steps_so_far=task.schedule_steps + report.steps,
             while_collecting=self._monitored(),
         )
-        report.facing = set()
+        report.facing, report.unfinished = set(), []
         report.absorb(step.report)
         # To the loop, the whole task is collection.
         return replace(step.lesson, early_seconds=step.learn_seconds)
@@ -187,7 +197,11 @@ class LeagueWorker:
             return TaskResult(task.key, Report(), self._trainer.source.worker_stats())
         self._trainer.reconfigure(task.settings, task.env_changes)
         env, numbers = self._trainer.env, list(task.players)
-        seated = np.array([order for pair in task.pairs for order in (pair, pair[::-1])])
+        # Each of a pair takes each side in turn, and the other fills the rest.
+        alone = np.eye(len(self._sides), dtype=bool)
+        is_first = alone if len(alone) == 2 else np.concatenate([alone, ~alone])
+        seated = np.concatenate([np.where(is_first, *pair) for pair in task.pairs])
+        count = len(seated) * math.ceil(task.games / len(seated))
         places = (seated[..., None] == numbers).argmax(axis=2)
         named_players = [each.seat(env) for each in task.players.values()]
         runner = EnvRunner(env, named_players, places[:, self._sides.argmax(axis=0)])
@@ -198,11 +212,13 @@ class LeagueWorker:
         openings = RandomOpenings(runner, opening_steps, task.seed)
         counter = _DecisionCounter()
         with self._monitored():
-            games = play_games(runner, range(task.games), task.seed, observers=[openings, counter])
-        players = np.resize(seated, (task.games, 2))
+            games = play_games(runner, range(count), task.seed, observers=[openings, counter])
+        players = np.resize(seated, (count, len(alone)))
         steps = int(games.lengths.sum())
-        report = Report(steps, counter.decisions, runner.env_seconds, undescribed=task.games)
+        report = Report(steps, counter.decisions, runner.env_seconds, undescribed=count)
         report.outcomes.append(outcomes(players, games.returns, self._sides))
+        rows = match_rows(np.full(count, task.clock), task.clock + steps, report.outcomes[0])
+        report.matches.append(rows)
         return TaskResult(task.key, report, self._trainer.source.worker_stats())
 
     def _writable(self, sealed: Shard) -> Shard:

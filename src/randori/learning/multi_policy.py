@@ -1,6 +1,6 @@
 """Independent learning of several policies, each with a learner of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,7 @@ class IndependentLearners:
     def __init__(self, learners: Sequence[Learner[Any]]) -> None:
         self._learners = learners
         self._seats = [tuple(learner.weights()["seats"]) for learner in learners]
+        self.learning_seats: Collection[int] | None = None  # If not all, the others' policies wait.
 
     @property
     def threads(self) -> int | None:
@@ -65,8 +66,12 @@ class IndependentLearners:
         return reasons[0] if all(reasons) else None
 
     def learn(self, experiences: Sequence[tuple[Any, ...]], steps: int) -> Lesson:
-        per_policy = zip(self._learners, zip(*experiences, strict=True), strict=True)
-        lessons = [learner.learn(own, steps) for learner, own in per_policy]
+        per_policy = zip(self._learners, self._seats, zip(*experiences, strict=True), strict=True)
+        wanted = self.learning_seats
+        lessons = [
+            learner.learn(own, steps) if wanted is None or seats[0] in wanted else Lesson(0, 0, {})
+            for learner, seats, own in per_policy
+        ]
         return Lesson(
             trained_steps=sum(lesson.trained_steps for lesson in lessons),
             updates=sum(lesson.updates for lesson in lessons),

@@ -1,6 +1,7 @@
 """The contents of a league's run besides its main agent: members, lineages and standings."""
 
 import logging
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,15 +9,23 @@ import numpy as np
 
 from randori.agents.mixture import Mixture
 from randori.base.errors import UsageError, unknown
+from randori.base.paths import user_path
 from randori.base.types import Array, State
 from randori.league import final_ratings
+from randori.league.ledger import Ledger
 from randori.league.lineage_config import BEST, NASH
 from randori.league.payoffs import COLUMNS, FEW_GAMES
 from randori.league.pool import ABOUT, AGENT, OPTIMISER
 from randori.league.population import saved_standings
+from randori.league.robust_player import MAIN_AGENT, RobustPlayer
 from randori.league.standings import LeagueStandings
 from randori.storage import checkpoints
 from randori.storage.run import MEMBERS, checkpoints_of, is_run, peek_record
+
+_ATTRIBUTES = (  # Of a member. An outsider lacks some.
+    *("name", "lineage", "role", "side", "parent", "begun_at", "frozen_at", "steps"),
+    *("league_steps", "win_rate", "settings"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +59,17 @@ def read(run: Path, name: str) -> Member:
     raise unknown("member", name, [*league.names.tolist(), BEST, NASH], advice)
 
 
+def robust_mixture(run: Path) -> State | None:
+    """The saved mixture that `run` loads as, if it is a league that ended by choosing one."""
+    if not final_ratings.may_choose_mixture(run):  # The standings can be slow to read.
+        return None
+    league, _ = saved_standings(_population(run, "ratings"))
+    final = final_ratings.read(run, league)
+    if final is None or final.robust is None or final.robust.kind == MAIN_AGENT:
+        return None
+    return _mixture(run, league, final.robust.shares)
+
+
 def optimiser(run: Path, name: str | None) -> State:
     """A member's optimiser, if that was kept."""
     folder = _folder(run, name) if name else run
@@ -68,7 +88,45 @@ def standings(run: Path) -> State:
         outcomes = dict(zip(COLUMNS[:3], sums[:3].tolist(), strict=True))
         payoffs.append({"sides": pair.tolist(), **outcomes, "return_means": means.tolist()})
     rated = league.standings(main_lineage, league.ratings())
-    return {"members": int(league.frozen.sum()), "standings": rated, "payoffs": payoffs}
+    final = final_ratings.read(run, saved_standings(population)[0])
+    robust = (final and final.robust) or RobustPlayer.main(league, main_lineage)
+    shares = zip(league.names.tolist(), robust.shares.tolist(), strict=True)
+    return {
+        "members": int(league.frozen.sum()),
+        "standings": rated,
+        "payoffs": payoffs,
+        "worst_win_rate": league.worst_against_past_selves(main_lineage),
+        "loads_as": {"kind": robust.kind, "shares": {name: p for name, p in shares if p}},
+        "exploitability": robust.exploitabilities,
+    }
+
+
+def pool(run: str | os.PathLike[str]) -> list[State]:
+    """Every member of a league's pool, the oldest first, as of the run's latest checkpoint.
+
+    Each has what its `member.json` records, and its `elo`, `nash` share and `main_win_rate`.
+    """
+    folder = user_path(run)
+    league, lead = saved_standings(_population(folder, "a pool"), folder)
+    rows = league.standings(lead, league.ratings(), np.flatnonzero(league.frozen))
+    by_name = {row.pop("player"): row for row in rows}
+    members = []
+    for name in league.names[league.frozen].tolist():
+        try:
+            about = checkpoints.read(folder / MEMBERS / name, [ABOUT]).parts[ABOUT]
+        except checkpoints.DamagedError as error:
+            log.warning("%s Only its standing is listed.", error)
+            about = {}
+        members.append(dict.fromkeys(_ATTRIBUTES) | {"name": name} | about | by_name[name])
+    return members
+
+
+def matches(run: str | os.PathLike[str]) -> list[State]:
+    """A league's most recent matches, the oldest first, as of the run's latest checkpoint."""
+    population = _population(user_path(run), "matches")
+    if "matches" not in population:  # It was saved before leagues had a ledger.
+        return []
+    return Ledger.from_state(population["matches"]).entries(saved_standings(population)[0].names)
 
 
 def _folder(run: Path, name: str) -> Path | None:
@@ -117,6 +175,10 @@ def _nash_mixture(run: Path, league: LeagueStandings) -> State:
         if shares[rated_members[is_agent]].sum() < 1 - 1e-9:
             shares = league.equilibrium(rated_members[is_agent])
         _warn_of_unrated(run, league, rated_members[is_agent], shares)
+    return _mixture(run, league, shares)
+
+
+def _mixture(run: Path, league: LeagueStandings, shares: Array) -> State:
     members = [read(run, name) for name in league.names[shares > 0]]
     return {
         "kind": Mixture.kind,

@@ -112,13 +112,22 @@ class PlayerSpec:
 
 def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
     """The agent of a run's latest checkpoint, of its best (`RUN#best`), of a checkpoint folder, or
-    one of a league's (`RUN#member`).
+    one of a league's (`RUN#member`). A league's run gives its most robust player.
 
     This needs no environment. An agent with your own encoder or network names a Python file, which
     is run only if you pass `trust_code`.
     """
+    return _load(player, trust_code, to_train=False)
+
+
+def load_to_train(player: str | os.PathLike[str], trust_code: bool) -> Agent:
+    """As `load`, but a league's run is always its main agent, since a mixture cannot learn."""
+    return _load(player, trust_code, to_train=True)
+
+
+def _load(player: str | os.PathLike[str], trust_code: bool, to_train: bool) -> Agent:
     script = is_script(player) and not Path(player).exists()
-    member, origin = (None, None) if script else _read(player)
+    member, origin = (None, None) if script else _read(player, to_train)
     if member is None or member.agent is None:
         raise UsageError(
             f"`{player}` is a scripted player, not a saved agent, so it cannot be loaded. Pass "
@@ -136,7 +145,7 @@ def with_origin(agent: Agent, origin: Origin | None) -> Agent:
 def origin_of(player: str) -> Origin | None:
     """The origin of a named player, without building its agent. A script has none."""
     name = player.removeprefix(GREEDY)
-    return None if is_script(name) else _read(name)[1]
+    return None if is_script(name) else _read(name, to_train=True)[1]
 
 
 def is_script(player: object) -> bool:
@@ -222,7 +231,9 @@ def spec_of_agent(name: str, agent: Agent, portable_name: str) -> PlayerSpec:
     return PlayerSpec(name, lambda env: agent, portable_name, agent, origin=agent.origin)
 
 
-def _read(player: str | os.PathLike[str]) -> tuple[league_members.Member, Origin | None]:
+def _read(
+    player: str | os.PathLike[str], to_train: bool = False
+) -> tuple[league_members.Member, Origin | None]:
     folder, member = locate(player)
     if not downloads.is_tracked(player):
         require_present(player)
@@ -236,7 +247,9 @@ def _read(player: str | os.PathLike[str]) -> tuple[league_members.Member, Origin
         found = checkpoints.read(folder, ["agent"])
     if found is None:
         raise UsageError(f"The run {folder} has no checkpoint yet. Let it train for longer.")
-    return league_members.Member(found.parts["agent"]), read_origin(found.folder)
+    is_whole_run = member is None and is_run(folder) and not to_train
+    mixture = league_members.robust_mixture(folder) if is_whole_run else None
+    return league_members.Member(mixture or found.parts["agent"]), read_origin(found.folder)
 
 
 def _saved_player(player: str | os.PathLike[str], trust_code: bool) -> PlayerSpec:

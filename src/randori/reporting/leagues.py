@@ -8,9 +8,11 @@ import numpy as np
 
 from randori.base.text import shown
 from randori.base.types import State
+from randori.league.matchmaking import EXPLOITERS
 from randori.league.payoffs import FEW_GAMES
 from randori.league.pool import ABOUT
 from randori.league.population import saved_standings
+from randori.league.roles import WEAKNESS
 from randori.league.standings import LeagueStandings
 from randori.reporting.charts import COLOURS, WIDTH, Axis
 from randori.storage import checkpoints
@@ -40,6 +42,16 @@ class Node(NamedTuple):
     label: str  # Its number, if there is room.
 
 
+class Finding(NamedTuple):
+    """What an exploiter had found when it was frozen, and whether that still works."""
+
+    member: str
+    league_steps: int
+    win_rate: float  # Against its targets, then.
+    win_rate_now: float | None  # Against the main agent.
+    is_weakness: bool
+
+
 class League(NamedTuple):
     """The parts of a league that the page shows."""
 
@@ -50,6 +62,8 @@ class League(NamedTuple):
     lineages: list[str]
     nodes: list[Node]
     ticks: list[tuple[int, str]]
+    worst_win_rate: float | None  # The main agent's, against its past selves.
+    findings: list[Finding]  # The newest first.
 
 
 def read_league(run: Path, population: State) -> League:
@@ -64,7 +78,26 @@ def read_league(run: Path, population: State) -> League:
     ]
     axis = Axis(0, population["steps"], WIDTH)
     nodes = _family_tree(members, lineages, axis, {row["player"]: row["elo"] for row in standings})
-    return League(len(pool), standings, players, payoffs, lineages, nodes, axis.ticks())
+    worst = league_standings.worst_against_past_selves(lead)
+    findings = _findings(members, standings)
+    return League(
+        len(pool), standings, players, payoffs, lineages, nodes, axis.ticks(), worst, findings
+    )
+
+
+def _findings(members: list[State], standings: list[State]) -> list[Finding]:
+    now = {row["player"]: row["main_win_rate"] for row in standings}
+    return [
+        Finding(
+            member=each["name"],
+            league_steps=each["league_steps"],
+            win_rate=each["win_rate"],
+            win_rate_now=None if now.get(each["name"]) is None else 1 - now[each["name"]],
+            is_weakness=each["win_rate"] >= WEAKNESS,
+        )
+        for each in reversed(members)
+        if each["role"] in EXPLOITERS and each.get("win_rate") is not None
+    ][:_MAX_RATED]
 
 
 def _payoffs(

@@ -6,16 +6,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import cast
 
+import numpy as np
+
 from randori.agents.loading import agent_from
+from randori.agents.mixture import Mixture
+from randori.agents.multi_policy import policies_in
+from randori.agents.player import NamedPlayer
 from randori.base.errors import UsageError, error_context
 from randori.base.settings import Settings
-from randori.base.types import State
+from randori.base.types import Array, State
 from randori.collect.runner import EnvRunner
 from randori.collect.source import WorkerStats
 from randori.distributed.executors import LocalExecutor, RayExecutor
 from randori.distributed.placement import Placement
 from randori.distributed.ray_actor import Heartbeat
 from randori.envs.env import Env
+from randori.envs.game_state import rules_of
+from randori.evaluation.exploitability import NotExactError, exact_gains
 from randori.league import final_ratings
 from randori.league.defaults import league_defaults
 from randori.league.lineage_config import LineageConfig, lineage_configs
@@ -24,6 +31,7 @@ from randori.league.population import ExternalPlayer, LeagueFactories, Populatio
 from randori.league.scheduler import LeagueScheduler, TaskSource
 from randori.league.settings import LeagueSettings, for_algorithm
 from randori.league.worker import EvalTask, LeagueWorker, TaskResult, TrainTask
+from randori.learning.settings import PolicySettings
 from randori.players.opponent_sampler import MatchSpec
 from randori.registry import env_ids, environments
 from randori.registry.algorithms import find_algorithm
@@ -33,7 +41,7 @@ from randori.training.curriculum import Curriculum
 from randori.training.online import OnlineSetup
 from randori.training.rollout_worker import WorkerSpec
 from randori.training.setup import OpenRun, RunSpec, TrainingSetup
-from randori.training.teams import opposed_sides
+from randori.training.teams import opposed_sides, side_names
 
 _NO_EVALUATION: State = {"eval_opponent": None, "eval_steps": None, "stages": []}
 
@@ -55,13 +63,16 @@ class LeagueSetup(TrainingSetup):
         self._outsiders = spec.outsiders
         self._roles: dict[str, str] = {}  # Of every lineage that has been checked.
         asked, curriculum = cast(LeagueSettings, spec.settings), spec.curriculum
-        if spec.kept is not None:
-            asked = self._with_defaults(spec, asked, league_defaults(asked, spec.given), spec.kept)
-        learners = _learner_count(spec.placement, lineage_configs(curriculum.settings_over(asked)))
+        lineage_configs(curriculum.settings_over(asked))  # A mistake shows before anything opens.
         with environments.opened(spec.worker.env, 1, self.env_args, self.env_changes) as env:
             self._env_spec = env.layout
-            sides = opposed_sides(env, asked.sides, asked)
+            self._sides = sides = opposed_sides(env, asked.sides, asked)
             match_spec = MatchSpec(sides, self._max_memory_size(env, asked))
+        if spec.kept is not None:
+            names = side_names(self._env_spec, sides) if isinstance(asked, PolicySettings) else []
+            found = league_defaults(asked, spec.given, names)
+            asked = self._with_defaults(spec, asked, found, spec.kept)
+        learners = _learner_count(spec.placement, lineage_configs(curriculum.settings_over(asked)))
         local_spec = replace(
             spec,
             worker=replace(spec.worker, match_spec=match_spec),
@@ -118,11 +129,28 @@ class LeagueSetup(TrainingSetup):
         self.env_changes = self.learner.env_changes = env_changes
 
     def after_fit(self) -> None:
-        """Bring the Nash mixture up to date."""
+        """Bring the ratings up to date, and choose the player that the run loads as."""
         standings = self.learner.population.standings
         if final_ratings.read(self._folder, standings) is None:
-            ratings = self.learner.final_ratings(self._worker.do)
+            rules = rules_of(self._local.env)
+            has_pure_optimum = self._env_spec.hidden is False and rules and not rules.simultaneous
+            measure = None if has_pure_optimum else self._exploitability
+            ratings = self.learner.final_ratings(self._worker.do, measure)
             final_ratings.write(self._folder, standings, ratings)
+
+    def _exploitability(self, shares: Array) -> float | None:
+        """That of the mixture of players with these `shares`, if it is quick to find exactly."""
+        population = self.learner.population
+        specs = [cast(PlayerSpec, population.player(n)) for n in np.flatnonzero(shares).tolist()]
+        agents = [each.agent for each in specs if each.agent and not each.agent.simulations]
+        if len(agents) < len(specs):
+            return None
+        mixture = Mixture(agents, shares[shares > 0].tolist(), [each.greedy for each in specs])
+        try:
+            gains = exact_gains(self._local.env, NamedPlayer("agent", mixture), 0, is_quick=True)
+        except NotExactError:
+            return None
+        return float(np.mean(gains))
 
     def _check_settings(self, settings: LeagueSettings) -> None:
         if settings.outsiders != self.base.outsiders:
@@ -134,7 +162,22 @@ class LeagueSetup(TrainingSetup):
             with error_context(f"The lineage {name}"):
                 if self._roles.setdefault(name, config.options.role) != config.options.role:
                     raise UsageError("Its `role` cannot change. Add another lineage.")
+                if config.options.side is not None:
+                    self._require_own_policies(config.options.side)
                 self._local.check_settings(config.settings.of_algorithm())
+
+    def _require_own_policies(self, side: int) -> None:
+        if side >= len(self._sides):
+            raise UsageError(f"Its `side` must be from 0 to {len(self._sides) - 1}.")
+        has_own = isinstance(self.settings, PolicySettings) and all(
+            self._sides[:, policy["seats"]].any(axis=1).sum() == 1
+            for policy in policies_in(self._local.learner.weights())
+        )
+        if not has_own:
+            raise UsageError(
+                "A `side` needs a policy of its own. Use `ppo`, `impala` or `mappo`, and where "
+                "the sides have equal spaces, set `policies` = separate."
+            )
 
     def _max_memory_size(self, env: Env, settings: LeagueSettings) -> int:
         """The largest hidden state of any player. Each outsider is also checked in every seat."""
@@ -149,7 +192,8 @@ class LeagueSetup(TrainingSetup):
         factories = LeagueFactories(self._init_agent, _load_player, self._outsider, self._script)
         pool = Pool(self._folder / MEMBERS, _load_player)
         pool.lost |= self.settings.outsiders.keys() - self._outsiders.keys()
-        return Population(self.settings, self._record.seed, factories, pool, warm_start)
+        seed = self._record.seed
+        return Population(self.settings, seed, factories, pool, warm_start, self._sides)
 
     def _init_agent(self, seed: int, warm_start: WarmStart | None) -> tuple[State, State]:
         learner = self._new_learner(self._env_spec, self.settings.of_algorithm(), seed)

@@ -1,4 +1,4 @@
-"""Who plays with whom: a run's teams, and a league's two opposed sides.
+"""Who plays with whom: a run's teams, and a league's opposed sides.
 
 Where neither the game nor the settings say, the rewards in random play show whether seats are
 partners or rivals. That play disturbs any game in progress.
@@ -17,7 +17,7 @@ from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.base.types import Array
 from randori.collect.lineups import sides as own_sides
-from randori.collect.outcomes import lead, looks_zero_sum, margins, outcomes
+from randori.collect.outcomes import lead, looks_zero_sum, margins, outcomes, pairwise
 from randori.collect.runner import EnvRunner
 from randori.envs.env import Env, EnvSpec, Pausable, Teams
 from randori.envs.teams import teamed
@@ -26,7 +26,8 @@ from randori.learning.settings import AgentSettings
 from randori.players.scripts import RandomPlayer
 
 _MAX_STEPS, _MAX_GAMES = 2000, 200  # Of random play.
-_ENOUGH_GAMES = 20  # That pay both sides alike, to conclude that all do.
+_ENOUGH_GAMES = 20  # That pay all sides alike, to conclude that all do.
+_MAX_SIDES = 16
 _FALSE_ALARMS = 1e-3  # The chance that some two unrelated seats seem to be related.
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def teams_for(
     """The teams that a run must add to `settings`, if any. This disturbs any game in `env`.
 
     `is_for_teams` is its algorithm's. It is `opposed` if it has an opponent. In a league,
-    `league` [2, seat] says where the two sides sit.
+    `league` [side, seat] says where the sides sit.
     """
     if not isinstance(settings, AgentSettings):
         return None
@@ -55,7 +56,9 @@ def teams_for(
     if sides is not None:
         both = [sides[0], ~sides[0]] if len(sides) == 1 else sides
         found = tuple(tuple(np.flatnonzero(side).tolist()) for side in both)
-        return found if is_for_teams or (league is not None and env_spec.seats > 2) else None
+        return (
+            found if is_for_teams or (league is not None and env_spec.seats > len(league)) else None
+        )
     if not is_for_teams:
         return None
     if not env_spec.is_one_team:
@@ -85,43 +88,76 @@ def _require_partners(env: Env) -> None:
 
 
 def opposed_sides(env: Env, given: Sequence[Sequence[int]] | None, settings: Settings) -> Array:
-    """[2, seat] true where each side sits. This disturbs any game in `env`."""
+    """[side, seat] true where each side sits. This disturbs any game in `env`."""
     env_spec = teamed(env.layout, OptionalSettings.of(settings).teams)
-    sides = _sides(env_spec, given or (env_spec.teams if len(env_spec.teams) == 2 else None))
+    sides = _sides(env, env_spec, given or (env_spec.teams if len(env_spec.teams) > 1 else None))
     if env_spec.cooperative or are_paid_alike(env, sides):
         raise UsageError(
-            "A league needs two opposed sides, and in this game both always get the same reward. "
+            "A league needs opposed sides, and in this game all always get the same reward. "
             "Use `randori train`, or name other `sides`."
         )
     return sides
 
 
-def _sides(env_spec: EnvSpec, given: Sequence[Sequence[int]] | None) -> Array:
+def _sides(env: Env, env_spec: EnvSpec, given: Sequence[Sequence[int]] | None) -> Array:
     seats = env_spec.seats
     if seats == 1:
         raise UsageError(
-            "A league needs two opposed sides, and this is a single-agent environment. Use "
+            "A league needs opposed sides, and this is a single-agent environment. Use "
             "`randori train`."
         )
-    if given is None and seats > 2:
-        example = [list(range(seats // 2)), list(range(seats // 2, seats))] if seats < 9 else "..."
+    given = given or _partners(env)
+    if not all(given) or sorted(itertools.chain(*given)) != list(range(seats)):
         raise UsageError(
-            f"A league needs two opposed sides, and this game has {seats} seats. If they form two "
-            f'teams, say which, as in --set "sides={example}". `teams` does too.'
+            f"`sides` must put each of the seats 0 to {seats - 1} on one side, and someone on each."
         )
-    first, second = given or ([0], [1])
-    if not (first and second) or sorted([*first, *second]) != list(range(seats)):
+    if len(given) > _MAX_SIDES:
         raise UsageError(
-            f"`sides` must put each of the seats 0 to {seats - 1} on one side, and someone on both."
+            f"A league takes up to {_MAX_SIDES} sides, and this game has {len(given)}. Group its "
+            'seats, as in --set "sides=[[0, 1, ...], [...]]", or use `randori train`.'
         )
-    return np.array([np.isin(range(seats), side) for side in (first, second)])
+    return np.array([np.isin(range(seats), side) for side in given])
+
+
+def _partners(env: Env) -> list[list[int]]:
+    """The seats in groups whose returns are equal in every game of random play.
+
+    Seats that a few games cannot tell apart, as where most are drawn, each play for themselves.
+    """
+    alone = [[seat] for seat in range(env.layout.seats)]
+    if len(alone) == 2:
+        return alone
+    games = (rewards.sum(axis=0) for rewards, ended in _random_games(env) if ended)
+    paid = np.array(list(filter(np.any, itertools.islice(games, _MAX_GAMES))))
+    if len(paid) < _ENOUGH_GAMES // 2:
+        return alone
+    groups: dict[bytes, list[int]] = {}
+    for seat, returns in enumerate(paid.T):
+        groups.setdefault(returns.tobytes(), []).append(seat)
+    # Seats that never won have equal returns too.
+    is_clear = all(np.ptp(paid[:, seats[0]]) > 0 for seats in groups.values() if len(seats) > 1)
+    return list(groups.values()) if is_clear and len(groups) > 1 else alone
+
+
+def side_names(env_spec: EnvSpec, sides: Array) -> list[str]:
+    """A name for each side if no two have seats with equal spaces, and otherwise none."""
+    groups = [
+        {env_spec.place_of(seat)[0] for seat in np.flatnonzero(side).tolist()} for side in sides
+    ]
+    if sum(map(len, groups)) > len(env_spec.groups):
+        return []
+    firsts = [env_spec.names[seat] if env_spec.names else "" for seat in sides.argmax(axis=1)]
+    names = ["_".join(re.findall("[a-z]+", name.lower()))[:20] for name in firsts]
+    is_usable = all(names) and len(set(names)) == len(names)
+    return names if is_usable else [f"side{side}" for side in range(len(sides))]
 
 
 def are_paid_alike(env: Env, sides: Array) -> bool:
     """Whether random play pays something in many games, and never sets the sides apart."""
     returns = (rewards.sum(axis=0) for rewards, ended in _random_games(env) if ended)
     paid = itertools.islice(filter(np.any, returns), _ENOUGH_GAMES)
-    level = (not margins(outcomes(np.zeros((1, 2)), each[None], sides)).any() for each in paid)
+    players = np.arange(len(sides))[None]
+    level = (not margins(pairwise(outcomes(players, each[None], sides))).any() for each in paid)
     return sum(itertools.takewhile(bool, level)) == _ENOUGH_GAMES
 
 

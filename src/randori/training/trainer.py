@@ -21,7 +21,7 @@ from randori.maths.rng import MAX_SEED
 from randori.registry import references, trackers
 from randori.registry.configs import ConfigLike, read_config
 from randori.registry.environments import EnvLike
-from randori.registry.players import Origin, PlayerLike, load, with_origin
+from randori.registry.players import Origin, PlayerLike, load_to_train, with_origin
 from randori.storage.run import Run, RunRecord, SpanRecord, require_vacant
 from randori.tracking import downloads
 from randori.tracking.tracker import outcome_of
@@ -100,7 +100,7 @@ class Trainer:
             given |= STRICT_SETTINGS
         if isinstance(init, str) and downloads.is_tracked(init):
             init = downloads.pin_one(init)
-        init_agent = init if isinstance(init, Agent | None) else load(init, trust_code=trust_code)
+        init_agent = init if isinstance(init, Agent | None) else load_to_train(init, trust_code)
         settings, kept = initial_settings(
             algorithm, settings_cls, given, init_agent, evaluator is not None
         )
@@ -243,7 +243,7 @@ class Trainer:
             settings, outsiders = opponents.outsiders(settings, opponent, record, folder)
             warm_start = None
             if checkpoint is None and record.init is not None:
-                init_agent = load(record.init, trust_code=record.trust_code)
+                init_agent = load_to_train(record.init, record.trust_code)
                 warm_start = start_from(init_agent, record.init, settings, given)
             spec = RunSpec(
                 record=record,

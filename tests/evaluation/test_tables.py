@@ -22,7 +22,7 @@ def test_each_player_has_each_seat_equally_often(sides, players):
 
 
 def test_three_players_share_one_table_and_are_compared_by_their_placings():
-    found = randori.arena(HighCard, [lowest, middle, highest], games=12)
+    found = randori.arena(HighCard, [lowest, middle, highest], games=12, opening=0)
     records = {(each.a, each.b): (each.wins, each.draws, each.losses) for each in found.pairs}
     # By themselves, `middle` would beat `lowest`. Beside `highest`, both lose alike.
     assert list(records.values()) == [(0, 12, 0), (0, 0, 12), (0, 0, 12)]

@@ -268,7 +268,13 @@ def test_a_users_rule_and_a_fixed_opponent_choose_the_games(league, tasks):
 
 @pytest.mark.slow
 def test_teams_are_sides_and_games_outlast_no_turn(league):
-    config = {"sides": [[0, 2], [1, 3]], "lr": 0.02, "turn_steps": 16, "envs": 4, "rollout": 4}
+    config = ALPHASTAR | {
+        "sides": [[0, 2], [1, 3]],
+        "lr": 0.02,
+        "turn_steps": 16,
+        "envs": 4,
+        "rollout": 4,
+    }
     made = league(fake_games.Tug, config, env_args={"length": 10, "timed": True})
     result = made.fit(4000)
     assert result["lineages"]["main"]["elo"] > 100

@@ -81,7 +81,7 @@ def test_the_roles_have_their_targets_and_resets():
         n: (r.reset_chance, np.flatnonzero(r.targets(league())).tolist()) for n, r in ROLES.items()
     }
     members = [1, 3, 4, 5, 6]
-    assert list(found.values()) == [(0, members), (1, [0]), (0.25, members)]
+    assert list(found.values()) == [(0, members), (1, [0]), (0.25, members), (1, [0])]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import randori
 from randori.league.matchmaking import Matchups, threats
 
-ROCK = {"teacher": f"{fake_games.FILE}:rock_heavy", "teacher_weight": 1000}
+ROCK = {"teacher": f"{fake_games.FILE}:lowest", "teacher_weight": 1000}
 
 
 def test_only_a_clear_winner_is_a_threat():
@@ -60,7 +60,7 @@ def test_a_lineage_that_falls_behind_takes_the_weights_and_settings_of_a_better(
     lineages = {"slow": rules | {"lr": 1e-7}, "quick": rules | {"lr": 0.02}}
     config = {"lineages": lineages, "mutate": {"lr": [1e-7, 0.1]}, "mutation_chance": 0}
     config |= {"selection_gap": gap, "freeze_steps": 1000, "entropy_bonus": 0, "opening": 0}
-    league(fake_games.Nim, config, opponent="random", out="a").fit(12_000)
+    league(lambda: fake_games.HighCard(2), config, opponent="random", out="a").fit(12_000)
     members = [each for each in randori.pool("a") if each["lineage"] == "slow"]
     assert any(str(each["parent"]).startswith("quick") for each in members) == bool(gap)
     assert members[-1]["settings"]["lr"] == (0.02 if gap else 1e-7)

@@ -24,7 +24,7 @@ from randori.storage.run import MEMBERS, checkpoints_of, is_run, peek_record
 
 _ATTRIBUTES = (  # Of a member. An outsider lacks some.
     *("name", "lineage", "role", "side", "parent", "begun_at", "frozen_at", "steps"),
-    *("league_steps", "win_rate", "settings"),
+    *("league_steps", "win_rate", "greedy", "settings"),
 )
 
 log = logging.getLogger(__name__)

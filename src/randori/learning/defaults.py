@@ -86,10 +86,13 @@ def _discount_for_one_agent(task: Task) -> Defaults:
 
 
 def _for_one_agent(task: Task) -> Defaults:
+    """Many small updates, since a simulator's steps usually cost more than learning from them."""
     # A limit on each iteration's KL divergence keeps a policy that is nearly right from collapsing.
+    values = {"rollout": 64, "minibatch": 128, "max_kl": 0.05}
     if task.continuous_actions:
-        return Defaults("continuous actions", {"lr": (1e-3, 1e-3, 1e-4), "max_kl": 0.05})
-    return Defaults("discrete actions", {"lr": (2e-3, 1e-4), "max_kl": 0.03})
+        values |= {"lr": (2e-3, 2e-3, 1e-4), "gae_lambda": 0.9}
+        return Defaults("continuous actions", values)
+    return Defaults("discrete actions", values | {"lr": (1e-3, 1e-3, 1e-4), "gae_lambda": 0.9})
 
 
 def _for_short_games(task: Task) -> Defaults:

@@ -67,7 +67,7 @@ class LeagueSetup(TrainingSetup):
         with environments.opened(spec.worker.env, 1, self.env_args, self.env_changes) as env:
             self._env_spec = env.layout
             self._sides = sides = opposed_sides(env, asked.sides, asked)
-            match_spec = MatchSpec(sides, self._max_memory_size(env, asked))
+            match_spec = MatchSpec(sides, self._outsiders_memory_size(env))
         if spec.kept is not None:
             names = side_names(self._env_spec, sides) if isinstance(asked, PolicySettings) else []
             found = league_defaults(asked, spec.given, names)
@@ -179,14 +179,12 @@ class LeagueSetup(TrainingSetup):
                 "the sides have equal spaces, set `policies` = separate."
             )
 
-    def _max_memory_size(self, env: Env, settings: LeagueSettings) -> int:
-        """The largest hidden state of any player. Each outsider is also checked in every seat."""
-        weights = self._new_learner(self._env_spec, settings.of_algorithm(), 0).weights()
+    def _outsiders_memory_size(self, env: Env) -> int:
+        """The largest hidden state of any outsider. Each is also checked in every seat."""
         outsiders = [outsider.seat(env) for outsider in self._outsiders.values()]
         for outsider in outsiders:
             EnvRunner(env, [outsider])
-        own = agent_from(weights, trust_code=True).memory_size
-        return max([own, *(outsider.player.memory_size for outsider in outsiders)])
+        return max((outsider.player.memory_size for outsider in outsiders), default=0)
 
     def _new_population(self, warm_start: WarmStart | None) -> Population:
         factories = LeagueFactories(self._init_agent, _load_player, self._outsider, self._script)

@@ -69,11 +69,14 @@ class OnlineSetup(TrainingSetup):
                 env_stack.close()
                 env = worker_spec.open_env(self.settings, self.env_changes, env_stack)
 
+            self.learner = self._new_learner(env_spec, self.settings, seed)
+            if (match := worker_spec.match_spec) is not None:  # Its past selves are opponents too.
+                largest = max(match.memory_size, self.agent().memory_size)
+                worker_spec = replace(worker_spec, match_spec=match._replace(memory_size=largest))
             worker = RolloutWorker(worker_spec, env, env_stack, self.settings, self.env_changes)
             resources.callback(worker.close)
             self._worker = worker
             self.periodic_evaluator = replace(self.periodic_evaluator, make_room=worker.make_room)
-            self.learner = self._new_learner(env_spec, self.settings, seed)
             self._check_stages(spec.curriculum)
             if spec.warm_start is not None:
                 spec.warm_start.load_into(self.learner)

@@ -94,7 +94,8 @@ def trainer():
     numbers, made = itertools.count(), []
 
     def make(env="cartpole", config=None, algorithm="ppo", **options):
-        small = {"rollout": 16, "hidden": [16]} | ({"epochs": 2} if algorithm == "ppo" else {})
+        own = {"ppo": {"epochs": 2, "minibatch": 256}, "mbmpo": {"envs": 1}}.get(algorithm, {})
+        small = {"rollout": 16, "hidden": [16]} | own
         if (config or {}).get("architecture") == "resnet" or "network" in (config or {}):
             del small["hidden"]
         options.setdefault("out", f"run-{next(numbers)}")

@@ -287,6 +287,7 @@ def test_a_clone_starts_teaches_and_resets_a_league(clone, trainer):
     with clone("rps", written("moves\n0 0\n0 0\n0 1"), {"epochs": 20}, out="a") as cloning:
         cloning.fit()
     config = {"teacher": "a", "freeze_steps": 256, "turn_steps": 256, "warmup_steps": 256}
+    config |= {"reset_to": "start", "idle_share": 1}
     league = trainer("rps", config | {"envs": 16, "spare_share": 0}, init="a", league=True, out="b")
     while not (result := league.train())["lineages"]["main_exploiter"]["resets"]:
         assert result["iteration"] < 100

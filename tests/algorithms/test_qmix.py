@@ -7,7 +7,7 @@ from fake_games import Tug, VisitorsInTurn
 from fake_team_envs import Favours, Shifts, Treadmill
 from fake_user_code import Anything
 from gymnasium.spaces import Box, Discrete
-from helpers import assert_same_run, run
+from helpers import ROOT, as_json, assert_same_run, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -158,8 +158,8 @@ def test_junk_in_the_places_of_absent_members_changes_no_loss_or_gradient(mixer)
 @pytest.mark.slow
 @pytest.mark.parametrize(("mixer", "best"), [("qmix", 8), ("vdn", 7), ("none", 7)])
 def test_under_full_exploration_only_qmix_finds_the_eight_of_two_step(mixer, best):
-    with randori.Trainer("qmix", "two-step", {"mixer": mixer}, out="run") as training:
-        result = training.fit(8000)
+    config = f"--config {ROOT / 'examples/two_step.toml'} --set mixer={mixer}"
+    result = as_json(f"train qmix two-step {config} --steps 8000 --out run")
     assert (result["epsilon"], result["return_mean"]) == (1, pytest.approx(4.75, abs=1))
     assert randori.evaluate("two-step", "run", episodes=2, greedy=True).returns == [best] * 2
     agent = randori.load("run")
@@ -256,7 +256,7 @@ def test_a_new_run_can_start_from_its_agent_and_mixer_but_ppo_cannot(trainer):
     first.fit(500)
     second = trainer("two-step", {}, "qmix", init=first.run, seed=1)
     np.testing.assert_equal(second.agent.auxiliary_state, first.agent.auxiliary_state)
-    assert trainer("two-step", {"mixer": "vdn"}, "qmix", init=first.run).train()["updates"]
+    assert trainer("two-step", QUICK | {"mixer": "vdn"}, "qmix", init=first.run).train()["updates"]
     with pytest.raises(randori.UsageError, match="Q-learning agent"):
         trainer("two-step", init=first.run)
 

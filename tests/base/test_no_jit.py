@@ -13,6 +13,7 @@ from helpers import ROOT, as_json, code, metric_lines
 from randori.envs.builtin import BUILT_IN
 
 SMALL = "--iterations 1 --set envs=2 --set rollout=16 --set hidden=8 --set epochs=2"
+SMALL += " --set lr=1e-3 --set minibatch=256"
 LINES = [
     "check junction.py:Junction",
     "eval junction.py:Junction random --episodes 3",

@@ -80,7 +80,8 @@ _BOARD_TEACHER = _BOARD | {"teacher": "mcts:30", "rollout": 64}
 _BOARD_LEAGUE = _BOARD | {"envs": 64, "rollout": 16, "minibatch": 256, "freeze_steps": 5000}
 _POLE_SEARCH = {"hidden": [32], "dynamics_hidden": [32], "lr": 0.01, "replay_fill": 300, "envs": 16}
 _POLE_SEARCH |= {"max_value": 100, "gamma": 0.97, "updates_per_step": 0.05, "reanalyse_share": 0}
-_STEP_MIXER = {"memory": "none", "lr": 0.01, "target_updates": 10}
+_STEP_MIXER = {"memory": "none", "lr": 0.01, "target_updates": 10, "epsilon": 1, "rollout": 8}
+_STEP_MIXER |= {"trace_lambda": 0, "updates_per_step": 0.1, "replay_fill": 200, "gamma": 0.99}
 _WALK_MODELS = _MODELS | {"model_hidden": [16], "model_updates": 100, "model_lr": 0.02}
 _WALK_MODELS |= {"meta_steps": 5, "lr": 0.02, "hidden": [16], "horizon": 10, "rollout": 100}
 
@@ -151,7 +152,7 @@ def assert_finite(results):
     assert learned
     for result in learned:
         nulls = {key for key, value in result.items() if value is None}
-        nulls -= {"finished", "stage", "evaluation", "turn", "frozen", "score"}
+        nulls -= {"finished", "stage", "evaluation", "turn", "frozen", "score", "worst_win_rate"}
         if result is learned[0]:  # MB-MPO has had no model to compare with its play.
             nulls -= {"real_return", "imagined_return", "return_gap"}
         if not result["window_episodes"]:

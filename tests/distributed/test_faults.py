@@ -168,5 +168,5 @@ def test_a_killed_driver_leaves_no_worker_and_resumes_with_another_number(nodes,
     assert run(f"resume run --workers 0 --iterations {saved + 3}").exit_code == 0
     lines = metric_lines("run")
     assert [line["healthy_workers"] for line in lines] == [2] * saved + [1, 1, 0]
-    assert lines[-1]["steps"] == 2048 * (2 * saved + 3)
+    assert lines[-1]["steps"] == 1024 * (2 * saved + 3)
     assert len({line["return_mean"] for line in lines}) == len(lines)  # No episode came twice.

@@ -196,7 +196,7 @@ def test_every_model_is_used_and_two_workers_are_sent_them_with_the_policy(train
     assert (sent["aid"]["models"] == auxiliary_state["models"]).all()
     assert sent["aid"]["amounts"]["count"] == sent["observation_moments"]["count"] == 100
     assert (result["steps"], result["replay_steps"], len(result["models"])) == (200, 200, 3)
-    assert result["imagined_steps"] == (2 + 1 + 2) * 3 * 32 * 4
+    assert result["imagined_steps"] == (2 + 1 + 2) * 3 * 48 * 4
 
 
 LEAGUE = {"envs": 16, "turn_steps": 256, "freeze_steps": 256, "eval_opponent": None}
@@ -210,7 +210,8 @@ def test_a_leagues_learners_work_side_by_side_and_outlive_a_kill(trainer):
 
     Path("mine.py").write_text("def first(legal): return legal[0]")
     config = LEAGUE | {"outsiders": "mine.py:first", "spare_share": 0}
-    training, turns = trainer("tictactoe", config, workers=2, league=True, metrics=stamp), []
+    options = {"workers": 2, "cluster": {"learners": 2}, "league": True, "metrics": stamp}
+    training, turns = trainer("tictactoe", config, **options), []
 
     def play(count):
         for _ in range(count):

@@ -30,9 +30,8 @@ def same_agent(one, other):
 
 @pytest.mark.slow
 def test_a_league_learns_perfect_nim(league):
-    made = league(
-        fake_games.Nim, ALPHASTAR | {"lr": 0.01, "entropy_bonus": 0.05, "freeze_steps": 1000}
-    )
+    config = {"lr": 0.01, "entropy_bonus": 0.05, "normalise_observations": True}
+    made = league(fake_games.Nim, ALPHASTAR | config | {"freeze_steps": 1000})
     result = made.fit(20_000)
     assert randori.exploit(fake_games.Nim, f"greedy:{made.run}").exploitability == 0
     assert result["lineages"]["main"]["elo"] > 150

@@ -44,7 +44,7 @@ def small_machine(monkeypatch):
     ("algorithm", "actions", "config", "advice"),
     [
         *((name, 2, DEEP, "`hidden`") for name in ("ppo", "mappo", "qmix", "muzero", "mbmpo")),
-        ("ppo", 10**6, {}, "`minibatch`"),
+        ("ppo", 10**6, {"minibatch": 256}, "`minibatch`"),
         ("impala", 10**6, {}, "`envs`"),
         ("qmix", 10**6, {}, "`minibatch`"),
         ("bc", 10**6, {"teacher": "random"}, "`rollout`"),

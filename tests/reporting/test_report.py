@@ -128,8 +128,9 @@ def test_seeds_are_banded_and_compared_with_what_differs(trainer, look):
 
 @pytest.mark.slow
 def test_a_league_has_its_payoffs_ratings_and_lineages(trainer, look):
-    config = {"freeze_steps": 500, "turn_steps": 256, "spare_share": 0.3, "reset_to": "main"}
-    train(trainer, "league", "tictactoe", 30, config=config, league=True, opponent="minimax:6")
+    config = {"freeze_steps": 500, "turn_steps": 256, "spare_share": 0.3, "envs": 16}
+    config |= {"idle_share": 1, "lineages.main.share": 1}
+    train(trainer, "league", "tictactoe", 45, config=config, league=True, opponent="minimax:6")
     page, standings = look("league --episodes 2"), as_json("standings league")
     header, *table = rows(page.locator(".payoffs"))
     assert header[1:] == [row[0] for row in table]

@@ -299,7 +299,7 @@ def test_a_served_run_keeps_its_defaults_and_its_own_settings_when_it_restarts()
 
     with opened({"hidden": [32]}) as first:
         first.save()
-    assert (first.config["gamma"], first.config["hidden"]) == (0.998, [32])
+    assert (first.config["gamma"], first.config["hidden"]) == (0.996, [32])
     for config in ({"hidden": [32]}, {}):
         with opened(config) as again:
             assert again.config == first.config

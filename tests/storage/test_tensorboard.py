@@ -28,7 +28,7 @@ def test_tensorboard_reads_the_scalars_histograms_settings_and_model(trainer):
     def page(tag):
         return markdown_to_safe_html(board.Tensors(tag)[0].tensor_proto.string_val[0])
 
-    assert "<td>gamma</td>\n<td>0.99</td>" in page("settings")
+    assert "<td>clip</td>\n<td>0.2</td>" in page("settings")
     assert not any(tag in page("settings") for tag in ("<b>", "<a ", "<em>"))
     assert page("settings").count("<td>") == 2 * page("settings").count("<tr>") - 2
     assert "115 parameters" in page("model")

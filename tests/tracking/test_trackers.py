@@ -176,7 +176,7 @@ def test_what_ends_the_with_block_is_the_outcome(error, outcome, trainer):
 def test_a_trainer_that_is_never_closed_still_finishes_its_trackers():
     script = "import randori; randori.Trainer('ppo', 'cartpole', track='own.py:FileTracker').fit(1)"
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
-    assert [call[1:] for call in calls()[1:]] == [["log", 2048], ["end", "finished"]]
+    assert [call[1:] for call in calls()[1:]] == [["log", 1024], ["end", "finished"]]
 
 
 def test_a_server_that_stops_at_its_limit_has_not_failed():

@@ -67,7 +67,7 @@ def test_a_setting_that_acts_now_or_later_or_is_off_is_taken(tmp_path, config):
 
 def test_a_lineage_is_held_to_its_own_settings(tmp_path):
     lineages = {"main": {"magnet_weight": 0.1}, "main_exploiter": {}}
-    config = {"lineages": lineages, "magnet_lag": 10}
+    config = {"lineages": lineages, "magnet_lag": 10, "magnet_weight": 0}
     with pytest.raises(UsageError, match=r"main_exploiter.*`magnet_lag` would have no effect"):
         begin(
             tmp_path, "ppo", "rps", config | {"lineages.main_exploiter.magnet_lag": 5}, league=True

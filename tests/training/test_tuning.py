@@ -31,9 +31,9 @@ def test_in_the_example_population_a_weak_trial_takes_over_a_strong_ones_weights
     assert results.num_errors == 0
     weak, strong = trials = sorted(results, key=lambda result: result.metrics["trial_id"])
     taken, kept = (list(map(timeless, metric_lines(each.checkpoint.path))) for each in trials)
-    assert taken[:2] == kept[:2]  # The first generation, which the weak one has from the strong.
+    assert taken[:4] == kept[:4]  # The first generation, which the weak one has from the strong.
     # Each then plays once more before it learns, and only the same weights play alike.
-    assert taken[2]["return_mean"] == kept[2]["return_mean"] > 0.5  # Chance is a third.
+    assert taken[4]["return_mean"] == kept[4]["return_mean"] > 0.5  # Chance is a third.
     assert not np.array_equal(*(flat_weights(randori.load(r.checkpoint.path)) for r in trials))
 
     assert strong.metrics["settings"] == {"lr": 1e-3, "gamma": 0.99}
@@ -41,7 +41,7 @@ def test_in_the_example_population_a_weak_trial_takes_over_a_strong_ones_weights
         "lr": weak.config["lr"],
         "gamma": min(weak.config["gamma"], 1),
     }
-    assert [line["lr"] for line in taken] == [1e-3] * 2 + [weak.config["lr"]] * 2
+    assert [line["lr"] for line in taken] == [1e-3] * 4 + [weak.config["lr"]] * 4
     assert 1e-4 <= weak.config["lr"] != 1e-3
 
 

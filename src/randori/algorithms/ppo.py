@@ -9,6 +9,7 @@ Departures from the paper:
 - Advantages are whitened over the whole batch, and the gradient's norm is clipped.
 - Output layers start at zero.
 - The epochs can stop early on a KL limit.
+- In the first episodes, exploration noise can be held for several steps.
 - `Regularisers`, which are off by default, add KL penalties towards a teacher and towards a moving
   average of the policy (the magnet), and imitate actions that a server's clients chose themselves.
 
@@ -29,6 +30,7 @@ from torch import Tensor
 from randori.base.setting_types import PositiveOrNone, PositiveSchedule, Share, Whole
 from randori.base.task import Defaults, Task
 from randori.base.types import Array, State
+from randori.collect.held_noise import MAX_HELD_STEPS
 from randori.envs.env import EnvSpec
 from randori.learning.batch import score
 from randori.learning.defaults import ppo_defaults
@@ -47,7 +49,7 @@ from randori.toolkit import Algorithm, Batch, PolicyLearner, PolicySettings, Rol
 class PPOSettings(RegulariserSettings, PolicySettings):
     """The settings that PPO adds to those of any policy."""
 
-    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
+    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher", "noise_period")
 
     epochs: Whole = Field(8, ge=1, le=1000, description="Epochs: passes over each batch.")
     minibatch: Whole = Field(256, ge=1, description="Minibatch size: samples per gradient step.")
@@ -62,6 +64,15 @@ class PPOSettings(RegulariserSettings, PolicySettings):
         description=(
             "Target KL: stop an iteration's epochs early once a minibatch's KL divergence "
             "exceeds this."
+        ),
+    )
+    noise_period: Whole = Field(
+        1,
+        ge=1,
+        le=MAX_HELD_STEPS,
+        description=(
+            "Correlated exploration: steps for which the action noise is held, in each "
+            f"environment's first episode of the run and for up to {MAX_HELD_STEPS} steps."
         ),
     )
 

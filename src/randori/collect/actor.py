@@ -17,6 +17,7 @@ from randori.agents.policy import Policy
 from randori.base.errors import UsageError
 from randori.base.types import State
 from randori.collect.episode_stats import EpisodeTracker, Report
+from randori.collect.held_noise import HeldNoise
 from randori.collect.lineups import playable_lineups, sides_against
 from randori.collect.openings import Openings
 from randori.collect.runner import Decision, EnvRunner
@@ -137,6 +138,7 @@ class PolicyActor:
         *,
         seats: Sequence[int] | None = None,
         opening: int = 0,
+        noise_period: int = 1,
         reward_weights: Mapping[str, float] | None = None,
     ) -> None:
         self._policies = policies
@@ -162,13 +164,19 @@ class PolicyActor:
 
         self._runner = EnvRunner(env, named_players, lineups)
         self._openings = Openings(self._runner)
+        self._held_noise = HeldNoise(self._runner, noise_period)
         self._tracker = EpisodeTracker(self._runner, context.measure, own_players=len(policies))
 
     def start(self, seed: int) -> None:
         self._runner.reset(seed)
         self._openings.start(seed, self._max_opening)
+        self._held_noise.steps_left = None
         self._writer.restore(None, self._runner.step)
         self._tracker.restore(None)
+
+    def begin_run(self) -> None:
+        """Explore more widely, since the episodes that have just begun are the run's first."""
+        self._held_noise.begin()
 
     def begin_task(self) -> None:
         """Tell the writer, if it cares, that the environment has changed in mid-episode."""
@@ -182,7 +190,7 @@ class PolicyActor:
         runner, writer, tracker = self._runner, self._writer, self._tracker
         own_players = len(self._policies)
         for _ in range(self._length):
-            decisions = runner.choose()
+            decisions = self._held_noise.choose()
             if self._max_opening:
                 decisions = self._openings.apply(decisions)
             writer.decide([each for each in decisions if each.player_index < own_players])
@@ -205,6 +213,7 @@ class PolicyActor:
             "scribe": self._writer.state(),
             "tally": self._tracker.state(),
             "openings": self._openings.state(),
+            "held_noise": self._held_noise.steps_left,
             **self._reward_weights.state(),
         }
 
@@ -216,4 +225,5 @@ class PolicyActor:
         self._writer.restore(state["scribe"], self._runner.step)
         self._tracker.restore(state["tally"])
         self._openings.restore(state["openings"])
+        self._held_noise.steps_left = state.get("held_noise")
         return True

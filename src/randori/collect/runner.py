@@ -1,7 +1,8 @@
 """The environment runner, through which both training and evaluation play."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -130,6 +131,14 @@ class EnvRunner:
                 seated.memory[rows] = choice.memory
             decisions.append(Decision(turn, choice, seated.index))
         return decisions
+
+    @contextlib.contextmanager
+    def keeping_rng_states(self, copies: Array) -> Iterator[None]:
+        """Where `copies` [copy] is true, players will draw again what they draw meanwhile."""
+        by_copy = self._rng_states.reshape(len(copies), -1)
+        kept = by_copy[copies]
+        yield
+        by_copy[copies] = kept
 
     def overrule(self, turn: ActInput, actions: Array) -> None:
         """Put `actions` in place of those that were chosen for `turn`."""

@@ -50,6 +50,19 @@ class Source(Protocol):
         """
 
 
+class ActorStart(NamedTuple):
+    """An order to begin fresh episodes."""
+
+    seed: int
+    is_first: bool  # In the whole run, for that actor.
+
+    def apply(self, actor: Actor[Any]) -> None:
+        """Start `actor`, and call any `begin_run` that it has if this is the first time."""
+        actor.start(self.seed)
+        if self.is_first:
+            getattr(actor, "begin_run", lambda: None)()
+
+
 class Seeds:
     """A seed for each start of each actor, so that a restart plays new episodes.
 
@@ -68,11 +81,12 @@ class Seeds:
         seeds = {"seed": self._seed, "starts": list(self.starts)}
         return {"seeds": seeds, "actors": list(actors), "turn": turn}
 
-    def next(self, worker: int) -> int:
-        """The seed for another start of `worker`."""
+    def next(self, worker: int) -> ActorStart:
+        """Another start of `worker`."""
         self.starts += [0] * (worker + 1 - len(self.starts))
         self.starts[worker] += 1
-        return derive(self._seed, Purpose.ACTOR, worker, self.starts[worker])
+        count = self.starts[worker]
+        return ActorStart(derive(self._seed, Purpose.ACTOR, worker, count), count == 1)
 
 
 @dataclass
@@ -114,7 +128,7 @@ class LocalSource:
         had_episodes, self._has_episodes = self._has_episodes, False
         self._actor.load(weights)
         if not had_episodes:
-            self._actor.start(self._seeds.next(0))
+            self._seeds.next(0).apply(self._actor)
         fragments: list[Fragment[Any]] = []
         guard = StallGuard()
         steps = 0

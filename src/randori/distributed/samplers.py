@@ -191,9 +191,9 @@ class RemoteSource(abc.ABC):
 
     def _start_sampling(self, handle: WorkerHandle, method: str, *args: Any) -> None:
         """Call a worker's sampling `method`, with the latest command."""
-        seed = None if handle in self._mid_episode else self._seeds.next(handle.index)
+        start = None if handle in self._mid_episode else self._seeds.next(handle.index)
         self._mid_episode.add(handle)
-        self._actor_pool.submit(handle, method, handle.index, self._command, seed, *args)
+        self._actor_pool.submit(handle, method, handle.index, self._command, start, *args)
 
     def _poll(self, seconds: float = POLL_SECONDS, also: Sequence[Any] = ()) -> None:
         """Handle the workers' events, and bring any inference service up to date."""

@@ -8,6 +8,7 @@ import cloudpickle
 
 from randori.base.errors import UsageError
 from randori.collect.actor import Actor, RunsTasks
+from randori.collect.source import ActorStart
 from randori.distributed import cluster
 from randori.distributed.inference import InferenceClient, MemorySizes, ServiceLostError
 from randori.distributed.ray_actor import Heartbeat
@@ -56,7 +57,7 @@ class Worker:
     """The worker object for sampling. `build` makes its environment and actor.
 
     `hidden_sizes` is given only with central inference, and `build` then gets a client. In the
-    methods, a `seed` starts fresh episodes, and a result of None means that the inference service
+    methods, a `start` begins fresh episodes, and a result of None means that the inference service
     was lost.
     """
 
@@ -79,29 +80,31 @@ class Worker:
         self._revision = 0
         self._task_version = 0
 
-    def sample(self, index: int, command: WorkerCommand, seed: int | None) -> WorkerResult | None:
+    def sample(
+        self, index: int, command: WorkerCommand, start: ActorStart | None
+    ) -> WorkerResult | None:
         """One fragment, collected as the worker at `index`."""
         self._apply_command(command)
         self._assign_task(*command.actor_tasks.get(index, (0, None)))
         try:
-            if seed is not None:
-                self._rollout_worker.actor.start(seed)
+            if start is not None:
+                start.apply(self._rollout_worker.actor)
             return self._collect(index)
         except ServiceLostError:
             return None
 
     def stream(
-        self, index: int, command: WorkerCommand, seed: int | None, queue: Any
+        self, index: int, command: WorkerCommand, start: ActorStart | None, queue: Any
     ) -> bool | None:
         """Put fragments in `queue` until it is killed or there is a new update."""
         ray = cluster.import_ray()
-        while (result := self.sample(index, command, seed)) is not None:
+        while (result := self.sample(index, command, start)) is not None:
             try:
                 with self._heartbeat.working(False):
                     latest = ray.get(queue.put_fragment.remote(tuple(result), command.version))
             except ray.exceptions.RayActorError:
                 return True
-            seed = None
+            start = None
             if latest is not None:
                 command = WorkerCommand(*latest)
             if command.revision != self._revision:

@@ -39,6 +39,11 @@ class LineageConfig:
     options: LineageOptions
     settings: LeagueSettings
 
+    def require_mutable(self) -> None:
+        """Refuse a `mutate` that its settings do not suit. Those must have the task's defaults."""
+        mutable = [key for key in _settable(self.settings) if key not in OWN]
+        mutation.require_bounds(self.settings, mutable)
+
 
 def lineage_configs(league: LeagueSettings) -> dict[str, LineageConfig]:
     """Each lineage's config by name. Raises `UsageError` unless they could make a league."""
@@ -81,7 +86,6 @@ def _lineage_config(name: str, table: State, league: LeagueSettings) -> LineageC
     settings = league.revised({"freeze_steps": league.min_freeze_steps} | own)
     if role != MAIN and "schedule_steps" not in own:
         settings = settings.revised({"schedule_steps": 2 * settings.min_freeze_steps})
-    mutation.require_bounds(settings, [key for key in settable if key not in OWN])
     return LineageConfig(options, settings)
 
 

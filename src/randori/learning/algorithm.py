@@ -114,6 +114,7 @@ class OptionalSettings(NamedTuple):
     teacher: str | None = None
     initial_std: float | None = None
     warmup_steps: int = 0
+    noise_period: int = 1
 
     @classmethod
     def of(cls, settings: Settings) -> Self:

@@ -90,9 +90,9 @@ def _for_one_agent(task: Task) -> Defaults:
     # A limit on each iteration's KL divergence keeps a policy that is nearly right from collapsing.
     values = {"rollout": 64, "minibatch": 128, "max_kl": 0.05}
     if task.continuous_actions:
-        values |= {"lr": (2e-3, 2e-3, 1e-4), "gae_lambda": 0.9}
+        values |= {"lr": (2e-3, 2e-3, 1e-4), "gae_lambda": 0.9, "noise_period": 16}
         return Defaults("continuous actions", values)
-    return Defaults("discrete actions", values | {"lr": (1e-3, 1e-3, 1e-4), "gae_lambda": 0.9})
+    return Defaults("discrete actions", values | {"lr": (1e-3, 1e-3, 1e-4), "gae_lambda": 0.92})
 
 
 def _for_short_games(task: Task) -> Defaults:

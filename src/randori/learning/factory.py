@@ -21,6 +21,7 @@ from randori.collect.actor import Context, PolicyActor, TrajectoryWriter, requir
 from randori.collect.lineups import sides
 from randori.envs.env import Env, EnvSpec, SeatGroup
 from randori.envs.teams import teamed
+from randori.learning.algorithm import OptionalSettings
 from randori.learning.settings import AgentSettings
 from randori.maths.rng import Purpose, derive
 from randori.nets.mlp import MLP
@@ -144,5 +145,6 @@ def make_policy_actor(
         context,
         seats=settings.seats,
         opening=settings.opening,
+        noise_period=OptionalSettings.of(settings).noise_period,
         reward_weights=settings.reward_weights,
     )

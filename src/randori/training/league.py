@@ -162,6 +162,7 @@ class LeagueSetup(TrainingSetup):
             with error_context(f"The lineage {name}"):
                 if self._roles.setdefault(name, config.options.role) != config.options.role:
                     raise UsageError("Its `role` cannot change. Add another lineage.")
+                config.require_mutable()
                 if config.options.side is not None:
                     self._require_own_policies(config.options.side)
                 self._local.check_settings(config.settings.of_algorithm())

@@ -48,7 +48,7 @@ def initial_settings(
         and not find_algorithm(algorithm).learns_from_data
     ):
         defaults = (PolicySettings if league else settings_cls).fine_tuning_defaults(defaults)
-    kept = frozenset({*defaults, *init_agent.default_settings()})
+    kept = frozenset({*defaults, *init_agent.default_settings(), "noise_period"})
     return _fitting_agent(settings_cls, tables | defaults, given, init_agent), kept
 
 

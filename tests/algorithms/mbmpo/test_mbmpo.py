@@ -62,7 +62,7 @@ def test_the_statistics_of_the_policy_widen_when_observations_outgrow_them(small
 @pytest.mark.slow
 def test_a_mean_far_beyond_the_bounds_of_the_action_is_brought_back_and_corrected(small):
     """Every sample is then the same action, so the policy gradient says nothing."""
-    training = small(config=LEARNING | {"inner_steps": 0, "meta_steps": 20})
+    training = small(config=LEARNING | {"inner_steps": 0, "meta_steps": 20, "activation": "tanh"})
     training.train()
     mlp = training._loop.setup.learner.agent.network.policy.mlp
     *_, (_, bias) = mlp.layers(mlp.weights.detach())

@@ -61,10 +61,10 @@ def parse():
         help="The only peers for `solve`, such as sb3.",
     )
     add(
-        "--minutes",
+        "--time-share",
         type=float,
-        default=10,
-        help="For each long run of `leagues`.",
+        default=1,
+        help="Shortens the long runs of `planning` and `leagues` to this share of their time.",
     )
     add("--positions", type=_full, metavar="FOLDER", help="Solved Connect Four positions.")
     add("--python", action="append", help="A Python for `installs` to try. Repeat it for more.")

@@ -80,7 +80,7 @@ def exploited(seed, command, env, seconds, settings):
 
 @table("leagues-exploiters", 70)
 def exploiters(measurements):
-    seconds = 60 * measurements.options.minutes
+    seconds = 600 * measurements.options.time_share
     jobs = {
         (env, name): (exploited, command, env, seconds, {})
         for env in LARGE_GAMES
@@ -103,7 +103,7 @@ def against_search(seed, command, seconds):
 
 @table("leagues-connect4", 11)
 def connect4(measurements):
-    seconds = 60 * measurements.options.minutes
+    seconds = 600 * measurements.options.time_share
     commands = {"League": "league", "Self-play": "ppo"}
     jobs = {name: (against_search, command, seconds) for name, command in commands.items()}
     rows = [
@@ -115,7 +115,7 @@ def connect4(measurements):
 
 @table("leagues-ablation", 32)
 def ablation(measurements):
-    seconds = 30 * measurements.options.minutes
+    seconds = 300 * measurements.options.time_share
     jobs = {}
     for name, settings in ABLATIONS.items():
         jobs[name, LEDUC] = exploitability, LEDUC, seconds, settings

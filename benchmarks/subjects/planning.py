@@ -98,8 +98,8 @@ def mistakes(player, positions, simulations, every=1):
     )
 
 
-def twenty_minutes(seed, algorithm, positions):
-    cost = within(algorithm, "connect4", 1200, seed)
+def at_connect4(seed, algorithm, seconds, positions):
+    cost = within(algorithm, "connect4", seconds, seed)
     from randori import load
 
     played = [
@@ -113,7 +113,8 @@ def twenty_minutes(seed, algorithm, positions):
 @table("planning-connect4", 24)
 def connect4(measurements):
     rows, positions = [], positions_in(measurements.options)
-    jobs = {each: (twenty_minutes, each, positions) for each in ("muzero", "alphazero")}
+    seconds = 1200 * measurements.options.time_share
+    jobs = {each: (at_connect4, each, seconds, positions) for each in ("muzero", "alphazero")}
     for algorithm, (run,) in measurements.together(jobs, untuned(1)).items():
         for played in run["played"]:
             name, *cost = [f"`{algorithm}`", *costs([run])] if played["simulations"] else [""] * 4
@@ -123,8 +124,8 @@ def connect4(measurements):
     return Figures(["", *header, *COSTS], rows)
 
 
-def five_minutes(seed, env):
-    cost = within("alphazero", env, 300, seed)
+def at_own_game(seed, env, seconds):
+    cost = within("alphazero", env, seconds, seed)
     return cost | match(env, "run", "mcts:1000", 60)
 
 
@@ -135,7 +136,9 @@ def own_games(measurements):
         "Hex in Python": f"{GAMES}:Hex",
         "`openspiel:connect_four`": "openspiel:connect_four",
     }
-    found = measurements.together({n: (five_minutes, env) for n, env in games.items()}, untuned(1))
+    seconds = 300 * measurements.options.time_share
+    jobs = {name: (at_own_game, env, seconds) for name, env in games.items()}
+    found = measurements.together(jobs, untuned(1))
     rows = [
         [name, "{score:.1%} ({wins}, {draws}, {losses})".format(**run), *costs([run])]
         for name, (run,) in found.items()

@@ -64,3 +64,15 @@ def test_a_lineage_that_falls_behind_takes_the_weights_and_settings_of_a_better(
     members = [each for each in randori.pool("a") if each["lineage"] == "slow"]
     assert any(str(each["parent"]).startswith("quick") for each in members) == bool(gap)
     assert members[-1]["settings"]["lr"] == (0.02 if gap else 1e-7)
+
+
+@pytest.mark.slow
+def test_an_exploiter_that_falls_far_behind_starts_again_from_the_main_agent(league):
+    config = {"freeze_steps": 10**6, "lr": 0.02, "lineages.main_exploiter.lr": 1e-9}
+    made = league("tictactoe", config | {"lineages.main.share": 3, "entropy_bonus": 0.01})
+    while not (result := made.train())["lineages"]["main_exploiter"]["resets"]:
+        assert result["iteration"] < 200
+    assert result["members"] == 1  # It was not worth freezing.
+    made.save()
+    main, exploiter = (randori.load(f"{made.run}#{name}") for name in ("main", "main_exploiter"))
+    assert np.array_equal(flat_weights(main), flat_weights(exploiter))

@@ -55,7 +55,10 @@ def test_what_the_user_gives_wins_and_the_rest_is_recorded_with_its_reason():
     config = chosen("ppo", "cartpole", {"lr": 0.1}, out="run")
     assert config["lr"] == 0.1
     assert json.loads(Path("run/run.json").read_text())["defaults"] == [
-        {"reason": "discrete actions", "values": {"rollout": 64, "minibatch": 128, "max_kl": 0.05, "gae_lambda": 0.92}},
+        {
+            "reason": "discrete actions",
+            "values": {"rollout": 64, "minibatch": 128, "max_kl": 0.05, "gae_lambda": 0.92},
+        },
         {"reason": "episodes of up to 500 steps", "values": {"gamma": 0.996}},
     ]
 

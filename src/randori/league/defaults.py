@@ -22,7 +22,8 @@ def league_defaults(
     free = type(settings).model_fields.keys() - set(given)
     response = {name: value for name, value in _BEST_RESPONSE.items() if name in free}
     main = {"share": 6, "opponents": {"itself": 0.57, "threats": 0.4, "hard": 0.03}}
-    lineages: dict[str, Any] = {MAIN: main, MAIN_EXPLOITER: response, LEAGUE_EXPLOITER: response}
+    lineages: dict[str, Any] = {MAIN: main, MAIN_EXPLOITER: response}
+    lineages[LEAGUE_EXPLOITER] = response | {"share": 0.5, "reset_chance": 1}
     values = {"lineages": lineages, "reset_to": "main", "idle_share": 0.25}
     yield Defaults("a league", values | {"turn_opponents": 3, "spare_share": 0.02})
 
@@ -32,7 +33,7 @@ def league_defaults(
             for role in (MAIN, MAIN_EXPLOITER)
             for side, name in enumerate(side_names)
         }
-        by_side[LEAGUE_EXPLOITER] = response
+        by_side[LEAGUE_EXPLOITER] = lineages[LEAGUE_EXPLOITER]
         yield Defaults("sides with different spaces", {"lineages": by_side})
     if any(config.settings.mutate for config in lineage_configs(settings).values()):
         yield Defaults("mutation", {"selection_gap": 100})

@@ -1,5 +1,6 @@
 """Each lineage's table, checked and laid over the league's settings."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -84,6 +85,10 @@ def _lineage_config(name: str, table: State, league: LeagueSettings) -> LineageC
         if key not in settable:
             raise UsageError(f"`{key}` is the same for every lineage. Set it at the top level.")
     settings = league.revised({"freeze_steps": league.min_freeze_steps} | own)
+    if role != MAIN and league.freeze_steps is None and "freeze_steps" not in own:
+        # Even an idle exploiter must be frozen, and so start again, a few times in a run.
+        shorter = math.ceil(league.min_freeze_steps * settings.idle_share)
+        settings = settings.revised({"freeze_steps": shorter})
     if role != MAIN and "schedule_steps" not in own:
         settings = settings.revised({"schedule_steps": 2 * settings.min_freeze_steps})
     return LineageConfig(options, settings)

@@ -17,10 +17,17 @@ from randori.league import final_ratings, ledger
 from randori.league.ledger import Ledger
 from randori.league.lineage import Lineage, now
 from randori.league.lineage_config import LineageConfig, lead_of, lineage_configs
-from randori.league.matchmaking import EVOLUTIONARY_EXPLOITER, MAIN, OUTSIDER, Matchups, live_mains
-from randori.league.payoffs import Payoffs
+from randori.league.matchmaking import (
+    EVOLUTIONARY_EXPLOITER,
+    MAIN,
+    MAIN_EXPLOITER,
+    OUTSIDER,
+    Matchups,
+    live_mains,
+)
+from randori.league.payoffs import FEW_GAMES, Payoffs
 from randori.league.pool import Pool
-from randori.league.roles import ROLES, WEAKNESS, should_freeze
+from randori.league.roles import OUTGROWN, ROLES, WEAKNESS, should_freeze
 from randori.league.settings import LeagueSettings, for_algorithm
 from randori.league.standings import Founder, LeagueStandings
 from randori.league.worker import LineageState
@@ -187,6 +194,10 @@ class Population:
         rates = matchups.win_rates[ROLES[config.options.role].targets(matchups)]
         min_steps, min_win_rate = settings.min_freeze_steps, settings.freeze_win_rate
         if not should_freeze(lineage.unfrozen_steps, min_steps, rates, min_win_rate):
+            if self._is_outgrown(config, matchups):
+                self._reset(lineage, config)
+                lineage.unfrozen_steps = 0
+                self._share_policies()
             return None
         win_rate = round(float(rates.min()), 3) if len(rates) else None
         member = self._freeze(name, win_rate)
@@ -226,6 +237,16 @@ class Population:
         min_served = min(self.lineages[name].served for name in active)
         for name in self.lineages.keys() - set(active):
             self.lineages[name].served = min_served
+
+    def _is_outgrown(self, config: LineageConfig, matchups: Matchups) -> bool:
+        """Whether an exploiter is so far behind that it had better start again from the main agent.
+
+        With a small share it would otherwise spend the run in learning what the main agent knows.
+        """
+        lead, options = self.lineages[self.lead].number, config.options
+        is_resettable = config.settings.reset_to == "main" and options.reset_chance > 0
+        is_behind = matchups.win_rates[lead] < OUTGROWN and matchups.games[lead] >= 4 * FEW_GAMES
+        return bool(options.role == MAIN_EXPLOITER and is_resettable and is_behind)
 
     def _share_policies(self) -> None:
         """Give each lineage that learns one side the other sides' policies, from their mains.

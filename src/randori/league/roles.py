@@ -14,6 +14,7 @@ from randori.league.matchmaking import (
 )
 
 WEAKNESS = 0.6  # The win rate against its targets at which an exploiter has found one.
+OUTGROWN = 0.3  # The win rate against the main agent below which an exploiter starts again.
 
 
 class Role(NamedTuple):

@@ -119,7 +119,7 @@ class LeagueSettings(Settings):
         None,
         description=(
             "Snapshot interval: a lineage's minimum timesteps between freezes into the pool; "
-            "none means schedule_steps / 40."
+            "none means schedule_steps / 40, and for an exploiter `idle_share` of that."
         ),
     )
     freeze_win_rate: Share = Field(

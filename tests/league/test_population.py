@@ -3,6 +3,7 @@
 import fake_games
 import numpy as np
 import pytest
+from helpers import flat_weights
 
 import randori
 from randori.league.matchmaking import Matchups, threats

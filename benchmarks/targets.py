@@ -20,11 +20,13 @@ class Target(NamedTuple):
 
     def cells(self, rows):
         """The title, the figure, the floor, the aim, and the highest of the two that is met."""
+        floor = f"{self.floor.relation} {self.floor}"
+        if not rows:
+            return self.title, "Not measured", floor, self.aim or "", "No"
         value = self.find(rows)
         met = "Floor" if self.floor.holds(value) else "No"
         if self.aim and self.aim.holds(value):
             met = "Aim"
-        floor = f"{self.floor.relation} {self.floor}"
         return self.title, self.floor.form.format(value), floor, self.aim or "", met
 
 

@@ -109,6 +109,8 @@ def text_of(page, name):
 def rows_of(page, name):
     """A table's rows, each a dict by heading."""
     lines = [each for each in text_of(page, name).splitlines() if each.startswith("|")]
+    if not lines:
+        return []
     header, _, *rows = ([cell.strip() for cell in each[1:-1].split("|")] for each in lines)
     return [dict(zip(header, row, strict=True)) for row in rows]
 

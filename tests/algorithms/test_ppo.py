@@ -107,7 +107,8 @@ def test_fused_and_plain_training_take_the_same_steps(trainer, env):
     both = [trainer(env, {"fused": fused, "entropy_bonus": 0.01}) for fused in (True, False)]
     for each in both:
         each.fit(iterations=2)
-    np.testing.assert_allclose(*(flat_weights(each.agent) for each in both), atol=1e-5)
+    # The value's bias begins with a gradient of about 0, whose rounding Adam magnifies.
+    np.testing.assert_allclose(*(flat_weights(each.agent) for each in both), atol=2e-4)
 
 
 def test_the_kl_limit_ends_the_epochs_early(trainer):

@@ -88,7 +88,7 @@ def _discount_for_one_agent(task: Task) -> Defaults:
 def _for_one_agent(task: Task) -> Defaults:
     """Many small updates, since a simulator's steps usually cost more than learning from them."""
     # A limit on each iteration's KL divergence keeps a policy that is nearly right from collapsing.
-    values = {"rollout": 64, "minibatch": 128, "max_kl": 0.05}
+    values: dict[str, Any] = {"rollout": 64, "minibatch": 128, "max_kl": 0.05}
     if task.continuous_actions:
         values |= {"lr": (2e-3, 2e-3, 1e-4), "gae_lambda": 0.9, "noise_period": 16}
         return Defaults("continuous actions", values)

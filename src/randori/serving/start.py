@@ -46,7 +46,7 @@ def serve_learner(
     source = trainer.external_source
     groups = [policy.group for policy in policies_of(agent)]
     policy_server = PolicyServer(
-        NamedPlayer("agent", agent), groups, limits, source.seeds.next(0), source
+        NamedPlayer("agent", agent), groups, limits, source.seeds.next(0).seed, source
     )
     policy_server.status = trainer.status()
     _choose_threads(agent)

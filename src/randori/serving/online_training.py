@@ -68,7 +68,7 @@ class ExternalEnvSetup(TrainingSetup):
         self._env_spec = find_env_spec(cast(str, spec.worker.env), self.env_args)
         if spec.kept is not None:
             task = task_of(None, self._env_spec)
-            kept = {*spec.kept, *_ENV_SETTINGS}
+            kept = {*spec.kept, *_ENV_SETTINGS, "noise_period"}  # No actor holds noise here.
             base = self._with_defaults(spec, base, base.defaults_for(task), kept)
         self.base, self.settings = base, spec.curriculum.settings_over(base)
         self.learner = self._new_learner(self._env_spec, self.settings, record.seed)

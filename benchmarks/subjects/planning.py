@@ -129,7 +129,7 @@ def at_own_game(seed, env, seconds):
     return cost | match(env, "run", "mcts:1000", 60)
 
 
-@table("planning-own-games", 14)
+@table("planning-own-games", 20)
 def own_games(measurements):
     games = {
         "Connect Four in Python": f"{GAMES}:ConnectFour",
@@ -138,7 +138,7 @@ def own_games(measurements):
     }
     seconds = 300 * measurements.options.time_share
     jobs = {name: (at_own_game, env, seconds) for name, env in games.items()}
-    found = measurements.together(jobs, untuned(1))
+    found = measurements.turns(jobs, untuned(1))
     rows = [
         [name, "{score:.1%} ({wins}, {draws}, {losses})".format(**run), *costs([run])]
         for name, (run,) in found.items()

@@ -10,7 +10,7 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Or what is compiled on import would be compiled in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test quick lint portable browser oldest newest docs surface formats dist benchmarks
+.PHONY: demo install test quick lint portable browser node-modules oldest newest docs surface formats dist benchmarks
 .NOTPARALLEL:
 
 demo: $(VENV)/installed-video
@@ -23,7 +23,7 @@ install: $(VENV)/installed
 # What the tests install is compiled on its first import, which most modules never have.
 test: LAZILY := --no-compile
 # Linting uses one core, so the tests do not wait for it.
-test: browser $(VENV)/installed-dev
+test: browser node-modules $(VENV)/installed-dev
 	$(MAKE) lint & linting=$$!; $(BIN)/pytest --numprocesses 2 --dist loadgroup; tested=$$?; \
 	wait $$linting && exit $$tested
 
@@ -69,6 +69,15 @@ browser:
 	    apt-get update -qq && apt-get install -qq --no-install-recommends chromium > /dev/null; \
 	else echo "Install Chromium, or give its path in the variable CHROMIUM."; exit 1; fi
 
+# The JavaScript search is tested under Node.js 20 or later.
+node-modules: tests/exporting/js/node_modules/.package-lock.json
+
+tests/exporting/js/node_modules/.package-lock.json: tests/exporting/js/package.json
+	@command -v npm > /dev/null || { echo "Install Node.js 20 or later, with npm."; exit 1; }
+	npm install --prefix tests/exporting/js --no-package-lock --ignore-scripts --no-audit \
+	    --no-fund --no-update-notifier --silent
+	@touch $@
+
 docs: install
 	$(BIN)/python docs/generate.py
 
@@ -79,7 +88,7 @@ dist: $(VENV)/installed-dev
 	$(BIN)/python -m build --no-isolation
 
 # As in: make benchmarks ARGS="--fresh summary"
-benchmarks: $(VENV)/installed-benchmarks $(RLLIB)/installed $(JAX)/installed
+benchmarks: node-modules $(VENV)/installed-benchmarks $(RLLIB)/installed $(JAX)/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(VENV)/pyvenv.cfg:

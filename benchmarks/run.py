@@ -23,6 +23,7 @@ TOPICS = (
     *(
         "planning",
         "own_games",
+        "shipping",
         "suite",
         "leagues",
         "teams",

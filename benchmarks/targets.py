@@ -53,6 +53,11 @@ def at(index, heading):
     return lambda rows: number(rows[index][heading])
 
 
+def scores(rows):
+    """Every number in a table, but for its first column."""
+    return [number(cell) for row in rows for cell in list(row.values())[1:]]
+
+
 def ratio(above, below):
     return lambda rows: above(rows) / below(rows)
 
@@ -184,6 +189,16 @@ TARGETS = {
         least("muzero, %", at(1, "Chance of beating optimal play"), 47),
     ],
     "own-games-ismcts": [least("Chips a hand", lowest("Chips a hand to `ismcts:1000`"), 0)],
+    "shipping-moves": [
+        least("The same move in Python, %", at(0, "The same move"), 100),
+        least("The same move over HTTP, %", at(1, "The same move"), 100),
+        least("The same move in JavaScript, %", at(2, "The same move"), 98),
+        most("Milliseconds a move over HTTP", at(1, "Milliseconds a move"), 100),
+    ],
+    "shipping-levels": [
+        least("Least score against the strength below, %", lambda rows: min(scores(rows)), 60),
+        most("Greatest, %", lambda rows: max(scores(rows)), 90),
+    ],
     "planning-cartpole": [PEAK, least("Return", at(0, "Then, on fresh episodes"), 475)],
     "planning-connect4": [
         PEAK,

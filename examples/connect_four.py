@@ -6,6 +6,7 @@ randori train alphazero examples/connect_four.py:ConnectFour --seconds 90
 import numpy as np
 from gymnasium.spaces import Box
 
+from randori import Board
 from randori.toolkit import CompiledGame
 
 
@@ -61,6 +62,9 @@ class ConnectFour(CompiledGame):
     def symmetries(self):
         cells = np.arange(self.discs.size).reshape(self.discs.shape)
         return [(cells[:, :, ::-1], np.arange(self.columns)[::-1])]
+
+    def draw_board(self):
+        return Board(self.discs[0] + 2 * self.discs[1] - 1, clicks="columns")
 
     def render(self):
         rows = np.array(list(".XO"))[self.discs[0] + 2 * self.discs[1]]

@@ -32,6 +32,9 @@ class HexBoard:
     def action_name(self, action):
         return f"{chr(ord('a') + action % self.size)}{action // self.size + 1}"
 
+    def draw_board(self):
+        return randori.Board(self.cells - 1, shape="hex")
+
     def render(self):
         rows = np.array(list(".XO"))[self.cells]
         return "\n".join(" " * number + " ".join(row) for number, row in enumerate(rows))

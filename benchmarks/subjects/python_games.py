@@ -1,5 +1,7 @@
 """Games written as a user would, in plain Python. They need only what the first release had."""
 
+import functools
+
 import numpy as np
 
 import randori
@@ -103,26 +105,36 @@ class Pig(randori.Game):
         return self.mover
 
 
+def _improved(wins, rivals, policy):
+    """Make one sweep of value iteration in `wins`, and return the policy, or the best if None."""
+    own, other, stake = np.indices((GOAL, GOAL, GOAL))
+    rolled = sum(wins[own, other, stake + die] for die in range(2, 7)) + 1 - rivals[other, own, 0]
+    held = (1 - rivals[other, np.minimum(own + stake, GOAL - 1), 0]) * (stake > 0)
+    policy = held > rolled / 6 if policy is None else policy
+    wins[..., :GOAL] = np.where(own + stake < GOAL, np.where(policy, held, rolled / 6), 1)
+    return policy
+
+
+@functools.cache
+def optimal_pig():
+    """Whether to hold [own, other, stake], and the first player's chance of winning."""
+    best = np.ones((GOAL, GOAL, GOAL + 6))
+    for _ in range(200):
+        holds = _improved(best, best, None)
+    return holds, float(best[0, 0, 0])
+
+
+def best_at_pig(observation):
+    return int(optimal_pig()[0][tuple(observation.astype(int))])
+
+
 def pig_win_chance(holds):
     """The exact chance that the policy `holds` [own, other, stake] beats optimal play.
 
     Each starts half of the games.
     """
-    own, other, stake = np.indices((GOAL, GOAL, GOAL))
-
-    def improved(wins, rivals, policy):
-        rolled = (
-            sum(wins[own, other, stake + die] for die in range(2, 7)) + 1 - rivals[other, own, 0]
-        )
-        held = (1 - rivals[other, np.minimum(own + stake, GOAL - 1), 0]) * (stake > 0)
-        policy = held > rolled / 6 if policy is None else policy
-        wins[..., :GOAL] = np.where(own + stake < GOAL, np.where(policy, held, rolled / 6), 1)
-        return policy
-
-    best, ours, theirs = np.ones((3, GOAL, GOAL, GOAL + 6))
+    ours, theirs = np.ones((2, GOAL, GOAL, GOAL + 6))
     for _ in range(200):
-        optimal = improved(best, best, None)
-    for _ in range(200):
-        improved(ours, theirs, holds)
-        improved(theirs, ours, optimal)
+        _improved(ours, theirs, holds)
+        _improved(theirs, ours, optimal_pig()[0])
     return (ours[0, 0, 0] + 1 - theirs[0, 0, 0]) / 2

@@ -20,11 +20,15 @@ if TYPE_CHECKING:
     from randori.collect.user_metrics import Transition
     from randori.datasets.frames import Frame
     from randori.distributed.queue import Queue
+    from randori.envs.board import Board
     from randori.envs.game import Game
     from randori.evaluation.env_check import Checkup
     from randori.evaluation.episodes import Evaluation
     from randori.exporting.onnx_file import export
     from randori.league.matchmaking import Matchups
+    from randori.playtest.balance import balance
+    from randori.playtest.play import play
+    from randori.playtest.view import view
     from randori.registry.league_members import matches, pool
     from randori.registry.players import load
     from randori.reporting.report import report
@@ -36,6 +40,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "Board",
     "Checkup",
     "Control",
     "Evaluation",
@@ -51,6 +56,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "arena",
+    "balance",
     "check",
     "evaluate",
     "exploit",
@@ -58,14 +64,17 @@ __all__ = [
     "extract",
     "load",
     "matches",
+    "play",
     "pool",
     "record",
     "report",
     "trainable",
+    "view",
 ]
 
 _MODULES = {
     "Agent": "agents.agent",
+    "Board": "envs.board",
     "Checkup": "evaluation.env_check",
     "Control": "training.callbacks",
     "Evaluation": "evaluation.episodes",
@@ -78,6 +87,7 @@ _MODULES = {
     "Trainer": "training.trainer",
     "Transition": "collect.user_metrics",
     "arena": "api.arena",
+    "balance": "playtest.balance",
     "check": "api.check",
     "evaluate": "api.evaluate",
     "exploit": "training.best_response",
@@ -85,10 +95,12 @@ _MODULES = {
     "extract": "api.extract",
     "load": "registry.players",
     "matches": "registry.league_members",
+    "play": "playtest.play",
     "pool": "registry.league_members",
     "record": "api.record",
     "report": "reporting.report",
     "trainable": "training.tune",
+    "view": "playtest.view",
 }
 
 

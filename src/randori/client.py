@@ -74,11 +74,23 @@ class Client:
         return self._request("/v1/health", None)
 
     def start(
-        self, *, train: bool | None = None, seat: int | None = None, greedy: bool | None = None
+        self,
+        *,
+        train: bool | None = None,
+        seat: int | None = None,
+        greedy: bool | None = None,
+        **options: float,
     ) -> Episode:
-        """Begin an episode. If the reply is lost, an empty one is left to expire."""
-        body = {"train": train, "seat": seat, "greedy": greedy}
+        """Begin an episode. If the reply is lost, an empty one is left to expire.
+
+        `options` are the player's: `strength`, `temperature` and `simulations`.
+        """
+        body = {"train": train, "seat": seat, "greedy": greedy, **options}
         return Episode(self, self._request("/v1/episodes", _without_nones(body))["episode"])
+
+    def move(self, moves: Iterable[int | str], **options: Any) -> dict[str, Any]:
+        """The player's `action`, `probabilities` and `value` after `moves` from the start."""
+        return dict(self._request("/v1/move", {"moves": list(moves), **options}))
 
     def batch(self, calls: Iterable[tuple[Episode | None, str, Mapping[str, Any]]]) -> list[Any]:
         """Make many calls in one request, each as (episode, "act", {"observation": ...}) or the

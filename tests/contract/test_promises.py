@@ -182,5 +182,5 @@ def test_its_agent_is_exported_without_ray_and_onnx_plays_as_it_does(name, short
             memory = {"memory": found[-1].get("next_memory")}
     agent = randori.load(short(name))
     assert about["bare_policy"] == (moments.bare(agent) is not agent)
-    keys = ["action", "probabilities", *([] if about["bare_policy"] else ["value"])]
+    keys = ["action", "probabilities", "value"]
     moments.assert_alike(found, moments.answers(moments.bare(agent), episodes), keys)

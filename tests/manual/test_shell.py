@@ -13,7 +13,7 @@ from randori.cli.main import app
 
 PAGES = [str(p.relative_to(ROOT)) for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))]
 # These are tested where they can be given a server, a stand-in or a shared store.
-ELSEWHERE = "serve", "starcraft.py:Smac", "tracking.py:Neptune", "export"
+ELSEWHERE = "serve", "starcraft.py:Smac", "tracking.py:Neptune", "export", "--web"
 DROPPED = "--steps --seconds --stop-return --workers --address --cluster --device --simulations"
 TRAINING = "--set envs=4 --set rollout=8 --set batch=1"
 SMALL = {
@@ -25,6 +25,8 @@ SMALL = {
     "arena": "--games 2",
     "record": "--episodes 12",
     "check": "--steps 100",
+    "balance": "--games 2",
+    "view": "--games 1",
 }
 # What a page takes for granted: files, by the page whose code they hold, and runs.
 FILES = {
@@ -47,7 +49,6 @@ RUNS = {
         "runs/leduc": "openspiel:leduc_poker",
         "sweep/lr-1": "cartpole",
     },
-    "docs/players.md": {"runs/c4": "connect4"},
     "docs/runs.md": {"runs/a": "cartpole"},
     "docs/steering.md": {"runs/short": "corridor"},
 }

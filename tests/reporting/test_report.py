@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+from browsers import chromium
 from helpers import as_json, metric_lines, run, start, wait_for
-from playwright.sync_api import sync_playwright
 
 import randori
 from randori.base.text import format_number
@@ -38,13 +38,8 @@ class Pile(randori.Game):
 
 @pytest.fixture(scope="module")
 def browser():
-    names = os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"
-    path = next(filter(None, map(shutil.which, names)), None)
-    assert path, "Install Chromium, or give its path in the variable CHROMIUM."
-    with sync_playwright() as playwright:
-        # With the usual ~NOTFOUND, it still looks for a route to a public IPv6 address.
-        offline = ["--host-resolver-rules=MAP * ^NOTFOUND", "--disable-background-networking"]
-        yield playwright.chromium.launch(executable_path=path, args=offline)
+    with chromium() as opened:
+        yield opened
 
 
 @pytest.fixture

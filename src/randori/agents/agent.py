@@ -7,16 +7,19 @@ test its class. A new kind therefore needs only a subclass, and a line in `rando
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
+from randori.agents.legality import require_legal
 from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.base.errors import UsageError, brief
 from randori.base.types import Array, State
 from randori.envs import masks, spaces
+from randori.envs.adapters.live_games import live_turn
 from randori.envs.env import SeatGroup, Teams
+from randori.envs.game_state import GameState
 from randori.maths.rng import Purpose, branch, derive
 
 
@@ -25,7 +28,8 @@ class Agent(abc.ABC):
 
     Acting changes none of these. `act`, `probabilities` and `value` take one observation, just as
     the environment gives it, and a mask is true where an action is legal. `memory` is None at the
-    start of an episode, and after that whatever `act` last returned for that seat.
+    start of an episode, and after that whatever `act` last returned for that seat. In place of an
+    observation, mask and seat, they take a live game or an OpenSpiel state, and leave it unchanged.
 
     Those three and `seed` are all that is public.
     """
@@ -75,6 +79,16 @@ class Agent(abc.ABC):
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
         """The expected discounted return, in the environment's reward units."""
 
+    def _act_by_choosing(
+        self, observation: Any, memory: Array | None, mask: Any, seat: int, greedy: bool
+    ) -> tuple[Any, Array | None]:
+        """`act`, by way of `choose`."""
+        turn = one_turn(self, observation, memory, mask, seat, greedy)
+        output = self.choose(turn)
+        require_legal(type(self).__name__, turn, output.actions)
+        next_memory = output.memory[0] if self.memory_size else None
+        return turn.group.actions.read(output.actions, 0), next_memory
+
     # A batch at a time, as a `Player`.
 
     def check_fit(self, group: SeatGroup) -> None:
@@ -88,6 +102,10 @@ class Agent(abc.ABC):
     @abc.abstractmethod
     def analyse(self, turn: ActInput) -> PolicyValue:
         """The action probabilities and the value for every row of `turn`."""
+
+    def analyse_preferences(self, turn: ActInput) -> PolicyValue:
+        """`analyse`, with `preferences` too if its probabilities leave actions unranked."""
+        return self.analyse(turn)
 
     # Saving.
 
@@ -125,7 +143,7 @@ class Agent(abc.ABC):
         """Whether any search is of the live game's rules, and not of a learned model."""
         return False
 
-    def with_simulations(self, simulations: int) -> Self:
+    def with_simulations(self, simulations: int) -> "Agent":
         """The same agent with another size of search, or itself if it cannot search."""
         return self
 
@@ -158,6 +176,34 @@ def _wrong_space(verb: str, agent_space: Any, env_space: Any) -> UsageError:
         f"The agent does not fit this environment: it {verb} {spaces.show(agent_space)}, and the "
         f"environment's space is {spaces.show(env_space)}. Use the environment that it trained on."
     )
+
+
+def one_turn(
+    agent: Agent, observation: Any, memory: Any, mask: Any, seat: int, greedy: bool = False
+) -> ActInput:
+    """A caller's arguments, checked and made into an input of one row."""
+    observation, mask, seat, position = unpacked(agent, observation, mask, seat)
+    group = next((each for each in agent.groups if seat in each.seats), agent.groups[0])
+    obs, memories, seats = checked_row(group, agent.memory_size, observation, memory, seat)
+    legal = checked_mask(group, mask, obs)
+    copies = np.zeros_like(seats)
+    return ActInput(group, copies, seats, obs, legal, memories, agent._stream, greedy, position)
+
+
+def unpacked(
+    agent: Agent, observation: Any, mask: Any, seat: int
+) -> tuple[Any, Any, int, Callable[[int], GameState] | None]:
+    """A caller's observation, mask and seat, which a live game supplies, and any such position."""
+    if (turn := live_turn(observation, seat)) is None:
+        return observation, mask, seat, None
+    count = sum(agent.groups[0].actions.choices)
+    if max(turn.legal) >= count:
+        raise UsageError(
+            f"The game allows action {max(turn.legal)}, and the agent has only {count} actions. "
+            "Use the game that it trained on."
+        )
+    mask = np.isin(range(count), turn.legal) if mask is None else mask
+    return turn.observation, mask, turn.seat, lambda copy: turn.position()
 
 
 def checked_row(

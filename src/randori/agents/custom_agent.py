@@ -5,12 +5,9 @@ import copy
 import secrets
 from typing import Any, Self
 
-import numpy as np
-
 from randori.agents import saving
-from randori.agents.agent import Agent, checked_mask, checked_row
+from randori.agents.agent import Agent
 from randori.agents.dispatch import analyse_choice
-from randori.agents.legality import require_legal
 from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.base import user_code
 from randori.base.errors import UsageError, brief
@@ -73,14 +70,7 @@ class CustomAgent(Agent):
         seat: int = 0,
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
-        obs, memories, seats = checked_row(self.group, self.memory_size, observation, memory, seat)
-        masks = checked_mask(self.group, mask, obs)
-        copies = np.zeros(1, np.intp)
-        turn = ActInput(self.group, copies, seats, obs, masks, memories, self._stream, greedy)
-        output = self.choose(turn)
-        require_legal(type(self).__name__, turn, output.actions)
-        next_memory = output.memory[0] if self.memory_size else None
-        return self.group.actions.read(output.actions, 0), next_memory
+        return self._act_by_choosing(observation, memory, mask, seat, greedy)
 
     def probabilities(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0

@@ -25,7 +25,7 @@ IndexedPlayers: TypeAlias = Mapping[int, NamedPlayer] | Sequence[NamedPlayer]
 
 
 def act_input_at(
-    env_spec: EnvSpec, states: Sequence[GameState], player: NamedPlayer, rng_states: Array
+    env_spec: EnvSpec, states: Sequence[GameState], player: NamedPlayer | None, rng_states: Array
 ) -> ActInput:
     """An input with a row for each game state, and zero memory. The movers share a seat group."""
     rows = np.arange(len(states))
@@ -42,9 +42,9 @@ def act_input_at(
         seats=seats,
         observations=obs,
         masks=masks if group.masked else None,
-        memory=np.zeros((len(states), player.player.memory_size), np.float32),
+        memory=np.zeros((len(states), player.player.memory_size if player else 0), np.float32),
         streams=branch(rng_states, rows),
-        greedy=player.greedy,
+        greedy=player is not None and player.greedy,
         position=states.__getitem__,
     )
 

@@ -9,7 +9,7 @@ from randori.base.types import Array
 from randori.envs.game_state import OVER
 from randori.search.guided import NO_SPANS, ModelOutput
 
-_MIN_REACH_PROB = 0.02  # A node that the game is less likely to reach is taken as terminal.
+MIN_REACH_PROB = 0.02  # A node that the game is less likely to reach is taken as terminal.
 
 
 class LearnedModel(NetworkRoots):
@@ -51,7 +51,7 @@ class LearnedModel(NetworkRoots):
         rewards *= self._reach_probs[parents, self._rows, None]
         values *= self._reach_probs[node, :, None]
         self._movers[node] = movers
-        is_terminal = self._reach_probs[node] < _MIN_REACH_PROB
+        is_terminal = self._reach_probs[node] < MIN_REACH_PROB
         return ModelOutput(logits, values, rewards, np.where(is_terminal, OVER, movers), spans)
 
 

@@ -6,8 +6,10 @@ from typing import TypeVar
 from randori.agents import search_agent
 from randori.agents.agent import Agent
 from randori.agents.custom_agent import CustomAgent, load_custom_agent
+from randori.agents.levels import AgentAtLevel
 from randori.agents.mixture import Mixture
 from randori.agents.multi_policy import MultiPolicyAgent, policies_in
+from randori.agents.options import PlayerOptions
 from randori.agents.policy_agent import PolicyAgent
 from randori.agents.q_agent import QAgent
 from randori.base.errors import UsageError
@@ -44,6 +46,10 @@ def _load_mixture(state: State, trust_code: bool) -> Mixture:
     return Mixture(members, state["shares"], state["greedy"])
 
 
+def _load_at_level(state: State, trust_code: bool) -> AgentAtLevel:
+    return AgentAtLevel(agent_from(state["agent"], trust_code), PlayerOptions(**state["options"]))
+
+
 # The kinds that can be one policy of a `MultiPolicyAgent`, or be held by an inference server.
 _POLICY_KINDS: dict[str, Loader[PolicyAgent]] = {
     PolicyAgent.kind: PolicyAgent.from_state,
@@ -53,6 +59,7 @@ _KINDS: dict[str, Loader[Agent]] = {
     **_POLICY_KINDS,
     MultiPolicyAgent.kind: _load_multi_policy,
     Mixture.kind: _load_mixture,
+    AgentAtLevel.kind: _load_at_level,
     search_agent.KIND: search_agent.SearchAgent.from_state,
     CustomAgent.kind: load_custom_agent,
 }

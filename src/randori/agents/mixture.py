@@ -1,5 +1,6 @@
 """A mixed strategy: an agent that is one of several, sampled anew for each episode."""
 
+import copy
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -133,6 +134,26 @@ class Mixture(Agent):
     @property
     def reports_probs(self) -> bool:
         return all(member.reports_probs for member in self.members)
+
+    @property
+    def simulations(self) -> int | None:
+        sizes = [each.simulations for each in self.members if each.simulations is not None]
+        return max(sizes, default=None)
+
+    @property
+    def searches_real_rules(self) -> bool:
+        return any(member.searches_real_rules for member in self.members)
+
+    def with_simulations(self, simulations: int) -> "Mixture":
+        return self.with_members([each.with_simulations(simulations) for each in self.members])
+
+    def with_members(self, members: Sequence[Agent]) -> "Mixture":
+        """The same mixture of other versions of its members."""
+        mixture = copy.copy(self)
+        mixture.members = members
+        pairs = zip(self.named_players, members, strict=True)
+        mixture.named_players = [named._replace(player=member) for named, member in pairs]
+        return mixture
 
     def _members_in_play(self, memory: Array, rng_states: Array) -> Array:
         """Each row's member: the one in its memory, or else a new sample."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from randori.agents.agent import Agent
+from randori.agents.agent import Agent, unpacked
 from randori.agents.dispatch import analyse_by, choose_by
 from randori.agents.player import ActInput, ActOutput, NamedPlayer, PolicyValue
 from randori.agents.policy_agent import PolicyAgent
@@ -45,15 +45,18 @@ class MultiPolicyAgent(Agent):
         seat: int = 0,
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
+        observation, mask, seat, _ = unpacked(self, observation, mask, seat)
         return self._policy(seat).act(observation, self._trimmed(memory, seat), mask, seat, greedy)
 
     def probabilities(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
     ) -> Any:
+        observation, mask, seat, _ = unpacked(self, observation, mask, seat)
         policy = self._policy(seat)
         return policy.probabilities(observation, self._trimmed(memory, seat), mask, seat)
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
+        observation, _, seat, _ = unpacked(self, observation, None, seat)
         return self._policy(seat).value(observation, self._trimmed(memory, seat), seat)
 
     def check_fit(self, group: SeatGroup) -> None:

@@ -78,6 +78,7 @@ class PolicyValue:
     is_policy: bool = True  # Whether it samples its actions with just these probabilities.
     heeds_greedy: bool = True  # Whether it takes `best` when asked to be greedy.
     found: SearchOutput | None = None  # The search behind it, if there was one.
+    preferences: Array | None = None  # [row, action] logits that rank even the unlikely actions
 
 
 @runtime_checkable

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from randori.agents import saving
-from randori.agents.agent import Agent, checked_mask, checked_row
+from randori.agents.agent import Agent, checked_mask, checked_row, unpacked
 from randori.agents.network_config import NetworkConfig, build_network, module_arguments, seeded
 from randori.agents.player import ActInput, PolicyValue
 from randori.agents.policy import InferenceRequest, InferenceResult, Policy
@@ -54,6 +54,7 @@ class PolicyAgent(Policy, Agent):
         seat: int = 0,
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
+        observation, mask, seat, _ = unpacked(self, observation, mask, seat)
         observations, memories, seats = self._one_row(observation, memory, seat)
         masks = checked_mask(self.group, mask, observations)
         _, result = self._infer(observations, memories, seats, masks, self._stream, greedy)
@@ -65,12 +66,14 @@ class PolicyAgent(Policy, Agent):
     ) -> Any:
         if not self.group.actions.choices:
             raise UsageError("This agent's actions are continuous, so have no probabilities.")
+        observation, mask, seat, _ = unpacked(self, observation, mask, seat)
         observations, memories, seats = self._one_row(observation, memory, seat)
         inputs = self._raw_inputs(observations, memories, seats)
         probs = self._probs(inputs, checked_mask(self.group, mask, observations))
         return self.actions.by_choice(probs[0])
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
+        observation, _, seat, _ = unpacked(self, observation, None, seat)
         return float(self.values(self._raw_inputs(*self._one_row(observation, memory, seat)))[0])
 
     def draw(self, request: InferenceRequest, /) -> InferenceResult:

@@ -1,13 +1,16 @@
 """An agent that takes the action with the greatest Q-value."""
 
+from dataclasses import replace
 from typing import Self
 
+from randori.agents.player import ActInput, PolicyValue
 from randori.agents.policy_agent import PolicyAgent
 from randori.base.types import Array, State
 from randori.maths.sampling import NO_MASKS, epsilon_greedy
 from randori.nets.network import Inputs
 
 KIND = "action-values"
+_LOGITS_PER_STD = 2.0
 
 
 class QAgent(PolicyAgent):
@@ -19,6 +22,14 @@ class QAgent(PolicyAgent):
     @property
     def samples_actions(self) -> bool:
         return False
+
+    def analyse_preferences(self, turn: ActInput) -> PolicyValue:
+        inputs = self._raw_inputs(turn.observations, turn.memory, turn.seats)
+        q_values, _ = self.network.infer_policy(inputs)
+        # Q-values have the task's own scale, so their spread among the legal actions is the unit.
+        std = q_values.std(axis=1, keepdims=True, where=True if turn.masks is None else turn.masks)
+        preferences = _LOGITS_PER_STD * q_values / (std + 1e-8)
+        return replace(self.analyse(turn), preferences=preferences, is_policy=False)
 
     def state(self, std: float | None = None, /) -> State:
         return super().state(std) | {"epsilon": self.epsilon}

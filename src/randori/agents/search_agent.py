@@ -11,10 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from randori.agents import saving
-from randori.agents.agent import Agent, checked_mask, checked_row
+from randori.agents.agent import Agent, checked_row, one_turn, unpacked
 from randori.agents.compiled_simulator import CompiledSimulator
 from randori.agents.learned_model import LearnedModel
 from randori.agents.muzero_model import VERSIONS, MuZeroConfig, MuZeroModel
+from randori.agents.options import MAX_SIMULATIONS
 from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.agents.search_fairness import require_no_hidden_chance
 from randori.agents.search_models import (
@@ -37,7 +38,6 @@ from randori.search.guided import SearchConfig, SearchOutput, search
 from randori.search.tree import Tree
 
 KIND = "planner"
-MAX_SIMULATIONS = 100_000
 _CHUNK_BYTES = 64 * 2**20  # Of the trees that grow at once.
 # In typical rewards. Without it, normalising would magnify the noise among equally good moves.
 _MIN_Q_RANGE = 0.1
@@ -90,6 +90,11 @@ class SearchAgent(Agent):
     def samples_actions(self) -> bool:
         return self.style.simulations == 0
 
+    @property
+    def min_q_range(self) -> float:
+        """The least that a search divides its Q-values by."""
+        return _MIN_Q_RANGE * self.model.support.unit
+
     def with_simulations(self, simulations: int) -> Self:
         """The same agent, with another size of search."""
         count = whole_number("simulations", simulations, 0, MAX_SIMULATIONS)
@@ -106,17 +111,16 @@ class SearchAgent(Agent):
         seat: int = 0,
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
-        choice = self.choose(self._one_turn(observation, memory, mask, seat, greedy))
-        after = choice.memory[0] if self.memory_size else None
-        return self.group.actions.read(choice.actions, 0), after
+        return self._act_by_choosing(observation, memory, mask, seat, greedy)
 
     def probabilities(
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
     ) -> Any:
-        output = self.analyse(self._one_turn(observation, memory, mask, seat))
+        output = self.analyse(one_turn(self, observation, memory, mask, seat, greedy=True))
         return self.model.moves.by_choice(output.probabilities[0])
 
     def value(self, observation: Any, memory: Array | None = None, seat: int = 0) -> float:
+        observation, _, seat, _ = unpacked(self, observation, None, seat)
         row = checked_row(self.group, self.memory_size, observation, memory, seat)
         return float(self.model.evaluate(self.model.preprocess(*row)[0])[1][0, seat])
 
@@ -124,7 +128,7 @@ class SearchAgent(Agent):
         self, observation: Any, memory: Array | None = None, mask: Any = None, seat: int = 0
     ) -> SearchResult:
         """The search behind the action that `act` would take greedily."""
-        turn = self._one_turn(observation, memory, mask, seat)
+        turn = one_turn(self, observation, memory, mask, seat, greedy=True)
         output = self._search_or_policy(
             self.model.preprocess(turn.observations, turn.memory, turn.seats)[0], turn
         )
@@ -132,7 +136,7 @@ class SearchAgent(Agent):
         line = [
             self.group.actions.read(self.model.moves.actions(moves), i) for i in range(len(moves))
         ]
-        value = float(output.values[0, seat])
+        value = float(output.values[0, turn.seats[0]])
         depth = int(output.depths[0])
         return SearchResult(line[0], output.policies[0], value, output.visits[0], depth, line)
 
@@ -152,6 +156,16 @@ class SearchAgent(Agent):
         return PolicyValue(
             probs, output.actions, values, not searched, found=output if searched else None
         )
+
+    def analyse_preferences(self, turn: ActInput) -> PolicyValue:
+        analysis = self.analyse(turn)
+        if analysis.found is None:
+            return analysis
+        # The prior counts as one more simulation, so it ranks the moves that got no visit.
+        model_input, _ = self.model.preprocess(turn.observations, turn.memory, turn.seats)
+        priors = self._policy_alone(model_input, turn).policies
+        weights = self.style.simulations * analysis.probabilities + priors
+        return replace(analysis, preferences=np.log(weights.clip(1e-300)))
 
     def recall(self, memory: Array, actions: Array) -> Array:
         return self.model.record_moves(memory, self.model.moves.of(actions))
@@ -231,12 +245,11 @@ class SearchAgent(Agent):
         Rows are independent, so no way of dividing them changes a result.
         """
         total, nodes = len(roots.legal), roots.config.simulations + 1
-        min_q_range = _MIN_Q_RANGE * self.model.support.unit
 
         def search_rows(rows: slice) -> SearchOutput:
             model_input, legal, rng_states, config, temperature = roots.take(rows)
             model = make_model(rows, self.model, model_input, legal, nodes)
-            output = search(model, config, min_q_range, rng_states, temperature)
+            output = search(model, config, self.min_q_range, rng_states, temperature)
             if env is not None:
                 env.lookahead_seconds += model.seconds
             return output
@@ -286,9 +299,13 @@ class SearchAgent(Agent):
 
     def _search_or_policy(self, model_input: Array, turn: ActInput) -> SearchOutput:
         """A search without exploration, or the bare policy in the same form."""
-        legal = self.model.moves.legal(turn.masks, len(model_input))
         if self.style.simulations and (self.design.dynamics or self._has_rules(turn)):
+            legal = self.model.moves.legal(turn.masks, len(model_input))
             return self.search_batch(model_input, legal, turn.streams, self.style, turn=turn)
+        return self._policy_alone(model_input, turn)
+
+    def _policy_alone(self, model_input: Array, turn: ActInput) -> SearchOutput:
+        legal = self.model.moves.legal(turn.masks, len(model_input))
         logits, values = self.model.evaluate(model_input, legal)
         probs = np.exp(logits - logits.max(axis=1, keepdims=True))
         best = probs.argmax(axis=1)
@@ -304,7 +321,7 @@ class SearchAgent(Agent):
             self._has_warned = True
             log.warning(
                 "An `alphazero` agent needs the environment's rules to search. It has none here, "
-                "so it uses its policy network alone."
+                "so it uses its policy network alone. Give act() the game itself, or use /v1/move."
             )
         return False
 
@@ -315,12 +332,3 @@ class SearchAgent(Agent):
             state_bytes = 2 * self.group.observations.bytes  # A guess at a real position's size.
         node_bytes = Tree.node_bytes(self.model.moves.count, self.model.seats) + state_bytes
         return node_bytes * (config.simulations + 1)
-
-    def _one_turn(
-        self, observation: Any, memory: Any, mask: Any, seat: int, greedy: bool = True
-    ) -> ActInput:
-        obs, memories, seats = checked_row(self.group, self.memory_size, observation, memory, seat)
-        legal = checked_mask(self.group, mask, obs)
-        return ActInput(
-            self.group, np.zeros_like(seats), seats, obs, legal, memories, self._stream, greedy
-        )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from randori.agents.search_agent import MAX_SIMULATIONS
+from randori.agents.options import MAX_SIMULATIONS
 from randori.base.errors import UsageError, whole_number, whole_or_none
 from randori.collect.lineups import lineups_against, with_trained_teams
 from randori.collect.runner import EnvRunner

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from randori.agents.options import split_options
 from randori.api.evaluate import EvalConfig, Evaluator
 from randori.base.errors import describe
 from randori.base.secrets import scrubbed
@@ -120,7 +121,7 @@ def _scored(result: Evaluation, origin: Origin) -> RunReturns:
     name = result.player.removeprefix(GREEDY)
     folder, member = locate(name)
     latest = (origin_of(str(folder)) or origin) if member == BEST else origin
-    conditions = repr([name != result.player, member])
+    conditions = repr([name != result.player, member, split_options(name)[1]])
     return RunReturns(result.player, origin.record, latest.iteration, conditions, result.returns)
 
 

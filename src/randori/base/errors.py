@@ -15,14 +15,16 @@ from randori.base import numerals
 from randori.base.secrets import scrubbed
 
 _SAME_NAME = (
-    "address callback cluster data device env evaluator init iterations max-steps metrics opponent "
-    "out seat seconds seed simulations steps stop-return track updates video workers"
+    "address callback cluster data device env evaluator games init iterations max-steps metrics opponent "
+    "out port seat seconds seed simulations steps stop-return track updates video workers"
 )
 _ARGUMENTS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _SAME_NAME.split()} | {
     "--algo": "algorithm=",
     "--config": "config=",
     "--env-arg": "env_args=",
     "--hidden-information": "perfect_information=False",
+    "--js": "js=True",
+    "--web": "web=True",
     "--overwrite": "overwrite=True",
     "--perfect-information": "perfect_information=True",
     "--set": "config=",

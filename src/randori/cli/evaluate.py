@@ -1,9 +1,8 @@
-"""The commands that play and measure: `eval`, `arena`, `analyse`, `exploit` and `play`."""
+"""The commands that play and measure: `eval`, `arena`, `analyse` and `exploit`."""
 
 import dataclasses
 import json
 import math
-import secrets
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -173,39 +172,3 @@ def exploit(
         with progress(lambda result: None) as show:
             found = best_response.exploit(**arguments, progress=show)
     print(json.dumps(dataclasses.asdict(found)) if as_json else summaries.exploitability(found))
-
-
-def play(
-    env: flag.Env,
-    player: flag.Player,
-    seats: Annotated[
-        str | None,
-        Option("--seats", "--seat", metavar="N,N", help="Your seats; by default each in turn."),
-    ] = None,
-    games: Annotated[int, flag.whole("Games to play.")] = 1,
-    seed: Annotated[int | None, flag.whole("The random seed; by default a new one.")] = None,
-    greedy: flag.Greedy = False,
-    simulations: flag.Simulations = None,
-    perfect_information: Annotated[
-        bool | None,
-        Option(
-            "--perfect-information/--hidden-information",
-            help="Whether every player sees the whole state, if the game does not say.",
-        ),
-    ] = None,
-    env_args: flag.EnvArgs = None,
-    trust_code: flag.TrustCode = False,
-) -> None:
-    """Play against a player in the terminal."""
-    seed = secrets.randbits(63) if seed is None else seed
-    with working(diverted=False), flag.as_arguments(locals()) as arguments:
-        from randori.api import play as playing
-        from randori.players.human import PlayerQuitError
-
-        try:
-            result = playing.play(**arguments)
-        except PlayerQuitError:
-            print("You left the game.")
-            return
-    if games > 1 and result.opponent is not None:
-        print(f"\nYou won {result.wins}, drew {result.draws} and lost {result.losses}.")

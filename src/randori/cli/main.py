@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from randori.base.version import __version__
-from randori.cli import data, describe, evaluate, leagues, serving, train
+from randori.cli import data, describe, evaluate, leagues, playtest, serving, train
 from randori.cli.options import expand_groups
 
 app = typer.Typer(
@@ -53,7 +53,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "arena": evaluate.arena,
     "analyse": evaluate.analyse,
     "exploit": evaluate.exploit,
-    "play": evaluate.play,
+    "play": playtest.play,
+    "view": playtest.view,
+    "balance": playtest.balance,
     "report": describe.report,
     "record": data.record,
     "extract": data.extract,

@@ -81,7 +81,11 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 Player = Annotated[
     str,
-    Argument(metavar="PLAYER", help="A run, random, expert, minimax:D, mcts:N or file.py:name."),
+    Argument(
+        metavar="PLAYER",
+        help="A run, random, expert, minimax:D, mcts:N or file.py:name. Options may follow, as in "
+        "RUN@strength=0.5.",
+    ),
 ]
 Opponent = Annotated[
     str | None, Option(metavar="PLAYER", help="In a multi-agent game, who plays the other seats.")

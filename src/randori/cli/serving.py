@@ -17,7 +17,7 @@ _LEARNING_FLAGS = (
     *("out", "init", "config", "sets", "steps", "seconds", "stop_return"),
     *("callback", "track", "device"),
 )
-_PLAYER_FLAGS = "follow", "greedy", "simulations"
+_PLAYER_FLAGS = "env", "follow", "greedy", "simulations"
 
 
 def serve(
@@ -38,6 +38,10 @@ def serve(
             metavar="ENV|FILE",
             help="The observation and action spaces: an environment, or a TOML or JSON file.",
         ),
+    ] = None,
+    env: Annotated[
+        str | None,
+        Option("--env", metavar="ENV", help="The game, so that /v1/move can search its rules."),
     ] = None,
     env_args: flag.EnvArgs = None,
     limit: Annotated[
@@ -75,6 +79,7 @@ def serve(
 
     \b
     Try:  randori serve runs/first
+          randori serve runs/c4 --env connect4
           randori serve --learn ppo --spaces CartPole-v1 --out runs/served
     """
     flags = dict(locals())
@@ -98,6 +103,7 @@ def serve(
                 raise UsageError("The limit `queued_steps` is for --learn. Leave it out.")
             player_options = {name: flags[name] for name in (*_PLAYER_FLAGS, "trust_code")}
             loader = AgentLoader(player, spaces, arguments, **player_options)
+            stack.callback(loader.close)
             return start.serve_player(server, loader, limits, seed, follow)
 
         assert learn is not None and spaces is not None and out is not None  # noqa: PT018
@@ -135,6 +141,9 @@ def export(
     seat: Annotated[
         int | None, flag.whole("The seat whose policy to export, if there are several.")
     ] = None,
+    js: Annotated[
+        bool, Option("--js", help="Also write randori-search.mjs, a search in JavaScript.")
+    ] = False,
     trust_code: flag.TrustCode = False,
     overwrite: flag.Overwrite = False,
     as_json: flag.Json = False,
@@ -144,7 +153,7 @@ def export(
         from randori.exporting import onnx_file
 
         description = onnx_file.export(
-            player, file, seat=seat, trust_code=trust_code, overwrite=overwrite
+            player, file, seat=seat, js=js, trust_code=trust_code, overwrite=overwrite
         )
     if as_json:
         print(json.dumps(description))
@@ -154,4 +163,5 @@ def export(
         for role in ("inputs", "outputs")
         for each in description[role]
     ]
-    print(f"Saved {printable(str(file))}. {description['description']}\n\n{table(rows)}")
+    saved = ", ".join(printable(str(file.with_name(name))) for name in description["files"])
+    print(f"Saved {saved}. {description['description']}\n\n{table(rows)}")

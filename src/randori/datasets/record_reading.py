@@ -168,6 +168,16 @@ class Replayer:
         frames = list(map(concat_frames, zip(*parts, strict=True)))
         return ExtractedChunk(frames, numbers[held_out], problems)
 
+    def checked(self, chunk: RecordChunk) -> GameRecord | str:
+        """The game in a chunk of one row, or what is wrong with it."""
+        faults: dict[int, str] = {}
+        try:
+            game = self._read(chunk.rows[0])
+        except BadReplayError as error:
+            return str(error)
+        self._play({0: game}, chunk, faults)
+        return faults.get(0, game)
+
     def _read(self, row: tables.Row) -> GameRecord:
         if row.fault is not None:
             raise BadReplayError(row.fault)

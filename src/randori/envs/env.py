@@ -26,6 +26,7 @@ from gymnasium import Space
 from randori.base.errors import UsageError
 from randori.base.types import Array, State
 from randori.envs import spaces
+from randori.envs.board import Board
 from randori.envs.space_spec import SpaceSpec
 
 Teams: TypeAlias = tuple[tuple[int, ...], ...]
@@ -328,6 +329,20 @@ class TextRenderable(Protocol):
 
     def action_name(self, copy: int, seat: int, action: int) -> str | None:
         """What a discrete action is called at this moment, if it is more than a number."""
+
+
+@runtime_checkable
+class Presentable(Protocol):
+    """A game that can say more to a person than its text does."""
+
+    def board(self, copy: int) -> Board | None:
+        """One copy as a grid, as the seat to move may see it."""
+
+    def is_public(self, copy: int, action: int, viewer: int) -> bool:
+        """Whether the seat `viewer` is sure to see the mover's `action`, though much is hidden."""
+
+    def chance_events(self, copy: int) -> list[str]:
+        """The names of what chance has done since the last move, seen or not."""
 
 
 class Symmetry(NamedTuple):

@@ -2,12 +2,18 @@
 
 import abc
 import copy
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from gymnasium import Space
     from numpy.random import Generator
+
+    from randori.envs.board import Board
+
+# The attribute with the latest observation, and whether the game is over, for `agent.act(game)`.
+LAST_RESULT = "_randori_last_result"
 
 
 class Game(abc.ABC):
@@ -24,7 +30,20 @@ class Game(abc.ABC):
     # moves from a person until the game is over. With None, whatever needs to know asks.
     perfect_information: bool | None = None
     reward_components: Sequence[str] = ()  # The names that `components` uses.
-    rng: "Generator"  # Seeded anew before each reset.
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        for name in "reset", "step", "copy":
+            method = getattr(cls, name)
+            if method is not getattr(Game, name) and not _is_recording(method):
+                setattr(cls, name, _recording(name, method))
+
+    @functools.cached_property
+    def rng(self) -> "Generator":
+        """The game's generator. Randori seeds it anew before each reset."""
+        import numpy as np
+
+        return np.random.default_rng()
 
     @abc.abstractmethod
     def reset(self) -> Any:
@@ -69,6 +88,43 @@ class Game(abc.ABC):
     def render(self) -> str | None:
         """The game as text, for the seat to move."""
         return None
+
+    def draw_board(self) -> "Board | None":
+        """The game as a grid that a person can click, for the seat to move."""
+        return None
+
+    def is_public(self, action: int) -> bool:
+        """Whether every seat sees this legal action, in a game that hides information."""
+        return False
+
+
+def _recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """A game's method `name`, made to keep the `LAST_RESULT`."""
+
+    @functools.wraps(method)
+    def recording(game: Game, *arguments: Any, **named: Any) -> Any:
+        result = method(game, *arguments, **named)
+        if name == "reset":
+            vars(game)[LAST_RESULT] = result, False
+        elif name == "step" and isinstance(result, tuple | list) and len(result) == 3:
+            vars(game)[LAST_RESULT] = result[0], result[2]
+        elif name == "copy" and isinstance(result, Game) and LAST_RESULT in vars(game):
+            vars(result)[LAST_RESULT] = copy.deepcopy(vars(game)[LAST_RESULT])
+        return result
+
+    recording.recorder = recording  # type: ignore[attr-defined]
+    return recording
+
+
+def _is_recording(method: Any) -> bool:
+    return getattr(method, "recorder", None) is method  # A decorator would copy a plain flag.
+
+
+def unrecorded(game: Game, name: str) -> Callable[..., Any]:
+    """The function that the user wrote as `name`. Searches call it, and keep the results apart."""
+    method = getattr(type(game), name)
+    function: Callable[..., Any] = method.__wrapped__ if _is_recording(method) else method
+    return function
 
 
 def defines(game: Game, method: str) -> bool:

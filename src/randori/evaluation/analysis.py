@@ -3,12 +3,11 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
 
 from randori.agents.agent import Agent
 from randori.agents.dispatch import act_input_at, analyse
@@ -16,7 +15,7 @@ from randori.agents.player import ActInput, NamedPlayer, PolicyValue, RemembersA
 from randori.base.errors import UsageError, brief, error_context
 from randori.base.types import Array
 from randori.collect.runner import require_fit
-from randori.envs.action_names import action_name, action_named, is_number
+from randori.envs.action_names import action_named, is_number
 from randori.envs.env import Env
 from randori.envs.game_state import (
     CHANCE,
@@ -26,6 +25,7 @@ from randori.envs.game_state import (
     UnlistedChanceError,
     rules_of,
 )
+from randori.evaluation.playthrough import LiveState, require_discrete_actions
 from randori.maths.rng import Purpose, derive, spawn
 
 _MAX_LINES, _MAX_MOVES = 100_000, 10_000
@@ -77,12 +77,16 @@ def read_lines(text: str) -> dict[int, list[str]]:
 class PositionAnalyser:
     """An analyser that follows lines in one copy of `env`.
 
-    Chance events that a line cannot name come from `seed`.
+    Chance events that a line cannot name come from `seed`. With the `env_seed` of a game's record,
+    all of them come from that.
     """
 
-    def __init__(self, env: Env, named_player: NamedPlayer, seed: int) -> None:
-        if not all(isinstance(group.action_space, Discrete) for group in env.layout.groups):
-            raise UsageError("A position is a line of actions, so they must be Discrete.")
+    def __init__(
+        self, env: Env, named_player: NamedPlayer, seed: int, env_seed: int | None = None
+    ) -> None:
+        require_discrete_actions(env)
+        derived = int(spawn(derive(seed, Purpose.ENVIRONMENT), 1)[0])
+        self._env_seed = derived if env_seed is None else env_seed
         self._env = env
         self._player = named_player
         self._seed = seed
@@ -90,7 +94,7 @@ class PositionAnalyser:
         # The first position, or None if lines are followed in the live game.
         self._start: GameState | None = None
         try:
-            if self._rules is not None and self._rules.start is not None:
+            if self._rules is not None and self._rules.start is not None and env_seed is None:
                 self._rules.check_searchable()
                 self._start = self._rules.start()
         except HiddenChanceError:
@@ -101,15 +105,34 @@ class PositionAnalyser:
     def read(self, lines: dict[int, list[str]]) -> dict[int, list[int]]:
         """The actions that `lines` stand for. An error names the first that is no position."""
         found = {}
+        was_live = self.is_live
         for number, words in lines.items():
             with error_context(f"Line {number}"):
-                try:
-                    found[number], seat = self._actions_of(words)
-                except UnlistedChanceError:
-                    self._start = None
-                    return self.read(lines)
-                require_fit(self._player, self._env.layout.group_of(seat), [seat])
+                found[number] = self.read_one(words)
+            if self.is_live != was_live:
+                return self.read(lines)
         return found
+
+    @property
+    def is_live(self) -> bool:
+        """Whether lines are followed in the live game, whose luck they cannot name."""
+        return self._start is None
+
+    def read_one(self, words: list[str]) -> list[int]:
+        """The actions that one line stands for."""
+        try:
+            actions, seat = self._actions_of(words)
+        except UnlistedChanceError:
+            self._start = None
+            return self.read_one(words)
+        require_fit(self._player, self._env.layout.group_of(seat), [seat])
+        return actions
+
+    def analyse_one(self, actions: list[int]) -> tuple[PositionAnalysis, bool]:
+        """The analysis after `actions`, and whether the player samples from its probabilities."""
+        turn, _ = self._input_after(actions)
+        found = analyse(self._player, turn)
+        return _row_analysis(0, actions, turn, found, 0), found.is_policy
 
     def analyse(self, lines: dict[int, list[int]]) -> Iterator[PositionAnalysis]:
         """The analysis of each of `lines`, which come from `read`."""
@@ -146,7 +169,7 @@ class PositionAnalyser:
             if position.mover() == seat and (last or named_player.player.memory_size):
                 turn = act_input_at(spec, [position], named_player, rng_states)
                 turn.memory[:] = memory
-                if isinstance(position, _LiveState):
+                if isinstance(position, LiveState):
                     live = self._env.position if self._rules else None  # type: ignore[attr-defined]
                     turn = replace(turn, position=live, env=self._env)
                 if not last:
@@ -164,7 +187,7 @@ class PositionAnalyser:
         yield position
 
     def _first_position(self) -> Any:
-        return _LiveState(self._env, self._seed) if self._start is None else self._start
+        return LiveState(self._env, self._env_seed) if self._start is None else self._start
 
     def _actions_of(self, words: list[str]) -> tuple[list[int], int]:
         """The actions that `words` stand for, and the seat that is to move after them."""
@@ -236,48 +259,3 @@ def _row_analysis(
         value=None if math.isnan(value) else value,
         **searched,
     )
-
-
-class _LiveState:
-    """A stand-in for `GameState` in a game without rules, which steps the environment itself."""
-
-    def __init__(self, env: Env, seed: int) -> None:
-        self._env = env
-        self._over = False
-        self._step = env.reset(spawn(derive(seed, Purpose.ENVIRONMENT), env.copies))
-        self._actions = [g.actions.zeros(env.copies, len(g.seats)) for g in env.layout.groups]
-        self._waiting: list[int] = np.flatnonzero(self._step.acting[0]).tolist()
-
-    def mover(self) -> int:
-        return OVER if self._over or not self._waiting else self._waiting[0]
-
-    def legal(self) -> Sequence[int]:
-        index, member = self._group_and_member()
-        action_spec = self._env.layout.groups[index].actions
-        masks = self._step.masks[index]
-        legal = (
-            np.arange(action_spec.choices[0]) if masks is None else np.flatnonzero(masks[0, member])
-        )
-        return list((legal + action_spec.leaves[0].starts).tolist())
-
-    def action_name(self, action: int) -> str | None:
-        return action_name(self._env, 0, self.mover(), action)
-
-    def observation(self) -> Any:
-        index, member = self._group_and_member()
-        return self._env.layout.groups[index].observations.read(
-            self._step.observations[index][0], member
-        )
-
-    def after(self, action: int) -> Self:
-        index, member = self._group_and_member()
-        self._actions[index][:, member] = action
-        del self._waiting[0]
-        if not self._waiting:
-            self._step = self._env.step(self._actions)
-            self._over = bool(self._step.finished[0])
-            self._waiting = np.flatnonzero(self._step.acting[0]).tolist()
-        return self
-
-    def _group_and_member(self) -> tuple[int, int]:
-        return self._env.layout.place_of(self.mover())

@@ -10,6 +10,7 @@ from randori.agents.player import Analysable
 from randori.collect.runner import Decision, EnvRunner
 from randori.envs import terminal
 from randori.envs.action_names import action_name
+from randori.envs.env import Presentable
 from randori.evaluation.games import GameResults, StepObserver
 from randori.players.human import HumanPlayer
 from randori.players.user import UserPlayer
@@ -33,9 +34,15 @@ class TerminalRenderer(StepObserver):
         seats = (
             f"seat {s}: {runner.named_players[n].name}" for s, n in enumerate(runner.seating[0])
         )
-        terminal.say(f"\nEpisode {first + 1}; {', '.join(seats)}")
+        self._people = [player for player in players if isinstance(player, HumanPlayer)]
+        if not self._is_repeating:
+            terminal.say(f"\nEpisode {first + 1}; {', '.join(seats)}")
         if not self._humans:
             self._draw(runner)
+
+    @property
+    def _is_repeating(self) -> bool:
+        return any(person.is_repeating for person in self._people)
 
     def before(self, runner: EnvRunner, decisions: list[Decision]) -> None:
         for turn, choice, player_index in decisions:
@@ -43,12 +50,12 @@ class TerminalRenderer(StepObserver):
                 continue
             for row in np.flatnonzero(turn.copies == 0).tolist():
                 rows = np.array([row])
-                line = self._describe_move(
-                    runner, Decision(turn.take(rows), choice.take(rows), player_index)
-                )
-                if self._secret:
+                decision = Decision(turn.take(rows), choice.take(rows), player_index)
+                line = self._describe_move(runner, decision)
+                if self._secret:  # Even a public move's probabilities would show the cards.
                     self._withheld.append(line)
-                else:
+                    line = line.partition("\n")[0] if self._is_public(runner, decision) else ""
+                if line and not self._is_repeating:
                     terminal.say(line)
 
     def after(self, runner: EnvRunner, decisions: list[Decision], so_far: GameResults) -> None:
@@ -62,6 +69,16 @@ class TerminalRenderer(StepObserver):
         if over:
             returns = ", ".join(f"{value:g}" for value in so_far.returns[0])
             terminal.say(f"{self._verdict(runner, so_far)}Returns: {returns}")
+
+    def _is_public(self, runner: EnvRunner, decision: Decision) -> bool:
+        env, action = runner.env, runner.chosen(0, int(decision.turn.seats[0]))
+        viewers = np.flatnonzero(np.isin(runner.seating[0], self._humans)).tolist()
+        is_alone = runner.step.acting[0].sum() == 1
+        return bool(
+            is_alone
+            and isinstance(env, Presentable)
+            and any(env.is_public(0, action, viewer) for viewer in viewers)
+        )
 
     def _draw(self, runner: EnvRunner) -> None:
         if not (drawn := terminal.draw(runner.env, 0, None)):

@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 
 from randori.agents.codecs import ActionCodec, ObservationCodec
+from randori.agents.muzero_model import MuZeroModel
 from randori.agents.policy_agent import PolicyAgent
 from randori.agents.preprocessing import FramePreprocessor, redrawn
 from randori.agents.search_agent import SearchAgent
@@ -23,8 +24,10 @@ from randori.envs import masks, spaces
 from randori.envs.space_spec import SpaceSpec
 from randori.envs.spaces import Leaf
 from randori.maths.statistics import MAX_DEVIATIONS
+from randori.maths.support import EPSILON, squeeze
 from randori.nets.network import Inputs
 
+_EXACT = 2**24  # Whole numbers up to here are exact in float32.
 _MASK_ORDER = "The values of each discrete action dimension are concatenated in order."
 
 
@@ -66,10 +69,9 @@ class ExportModule(nn.Module):
                     "probabilities", np.dtype("f4"), mask_shape, f"The policy's. {_MASK_ORDER}"
                 )
             )
-        if isinstance(agent, PolicyAgent):
-            self.outputs.append(
-                TensorSpec("value", np.dtype("f4"), (), "The expected discounted return.")
-            )
+        self.outputs.append(
+            TensorSpec("value", np.dtype("f4"), (), "The expected discounted return.")
+        )
         if size := agent.memory_size:
             description = "Zeros at an episode's start, and then the last next_memory."
             self.inputs.append(TensorSpec("memory", np.dtype("f4"), (size,), description))
@@ -79,6 +81,12 @@ class ExportModule(nn.Module):
                 else "The hidden state, to pass as the next step's memory."
             )
             self.outputs.append(TensorSpec("next_memory", np.dtype("f4"), (size,), description))
+        if isinstance(agent, SearchAgent):  # Last, so that the others are where a policy's are.
+            description = "The expected discounted return of each seat."
+            self.outputs.append(TensorSpec("values", np.dtype("f4"), (len(seats),), description))
+            if agent.design.dynamics:
+                shape, description = state_shape(agent.model), "The input of the dynamics."
+                self.outputs.append(TensorSpec("state", np.dtype("f4"), shape, description))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """One step of a batch of episodes."""
@@ -90,8 +98,8 @@ class ExportModule(nn.Module):
         if "seat" in by_name:
             seats = [(by_name["seat"][:, None] == torch.tensor(self._group.seats)).float()]
         step = self._act_without_search if isinstance(self._agent, SearchAgent) else self._act
-        *outputs, next_memory = step(parts, mask, seats, memory)
-        return (*outputs, *([_concat(next_memory)] if "memory" in by_name else []))
+        *outputs, next_memory, for_search = step(parts, mask, seats, memory)
+        return (*outputs, *([_concat(next_memory)] if "memory" in by_name else []), *for_search)
 
     def _act(
         self, parts: Sequence[Tensor], mask: Tensor | None, seats: list[Tensor], memory: Tensor
@@ -114,12 +122,13 @@ class ExportModule(nn.Module):
             is_greedy = not agent.samples_actions
             probs = [_one_hot(best, np.diff(head.edges)) if is_greedy else log_probs.exp()]
         value = values * agent.returns.scale.item() + agent.returns.mean.item()
-        return *_decode(agent.actions, _concat(samples)), *probs, value, [next_memory, *frames]
+        actions = _decode(agent.actions, _concat(samples))
+        return *actions, *probs, value, [next_memory, *frames], []
 
     def _act_without_search(
         self, parts: Sequence[Tensor], mask: Tensor | None, seats: list[Tensor], memory: Tensor
     ) -> tuple[Any, ...]:
-        """The actions, probabilities and parts of the next memory, from the prior policy."""
+        """As `_act` from the prior policy, and then what a search needs."""
         model = cast(SearchAgent, self._agent).model
         space_spec = self._group.actions
         count = model.moves.count
@@ -132,7 +141,11 @@ class ExportModule(nn.Module):
             )
         features = _concat([*columns, *seats], memory)
         inputs = Inputs(*cast(Any, (features, tuple(images), features[:, :0])))
-        logits = self.network.predict(self.network.represent(inputs))[:, :count]
+        states = self.network.represent(inputs)
+        logits, value_logits = self.network.sizes.unpack_prediction(self.network.predict(states))
+        values = expected_values(model, value_logits)
+        movers = seats[0].argmax(1) if seats else torch.zeros_like(values[:, 0], dtype=torch.long)
+        for_search = [by_seat(values, movers), *([states] if model.design.dynamics else [])]
         indices = torch.from_numpy(space_spec.indices(model.moves.actions(np.arange(count))))
         # [move, action] which values each move is made of.
         components = (
@@ -148,7 +161,8 @@ class ExportModule(nn.Module):
         actions = _decode(ActionCodec(space_spec), indices[move].float())
         history = [memory[:, 1:past_actions], move[:, None].float() + 1] if past_actions else []
         next_memory = history + frames
-        return *actions, probs if components is None else probs @ components, next_memory
+        probs = probs if components is None else probs @ components
+        return *actions, probs, values[:, 0], next_memory, for_search
 
 
 class MixtureModule(nn.Module):
@@ -172,6 +186,40 @@ class MixtureModule(nn.Module):
                 for own, earlier in zip(member(*inputs), outputs, strict=True)
             )
         return cast(tuple[Tensor, ...], outputs)
+
+
+def state_shape(model: MuZeroModel) -> tuple[int, ...]:
+    """The shape of one of MuZero's hidden states."""
+    inputs = model.inputs(np.zeros(1, model.input_dtype))
+    return tuple(model.network.initial_inference(inputs)[0].shape[1:])
+
+
+def expected_values(model: MuZeroModel, logits: Tensor) -> Tensor:
+    """As `Support.read`: the values [row, seat] for `logits` [row, seat * bin], in turn order."""
+    bins, unit, reach, _ = model.support
+    atoms = torch.linspace(-1, 1, bins) * squeeze(reach / unit)
+    means = (logits.reshape(logits.shape[0], model.seats, bins).softmax(2) * atoms).sum(2)
+    # `stretch`, rearranged so that float32 subtracts no nearly equal numbers.
+    sizes = means.abs()
+    linear = 1 + 2 * EPSILON
+    excess = 2 * sizes / (linear + (linear**2 + 4 * EPSILON * sizes).sqrt())
+    return unit * means.sign() * excess * (excess + 2)
+
+
+def by_seat(values: Tensor, movers: Tensor) -> Tensor:
+    """`values` [row, place], which are in turn order from `movers` [row], as [row, seat]."""
+    seats = values.shape[1]
+    return values.gather(1, (torch.arange(seats) + seats - movers[:, None]) % seats)
+
+
+def _needs_float64(leaf: Leaf) -> bool:
+    """Whether float32 could not hold every value of a space exactly."""
+    space = leaf.space
+    if not isinstance(space, Box):
+        return bool(leaf.counts is not None and (abs(leaf.starts) + leaf.counts).max() > _EXACT)
+    if space.dtype.kind == "f":
+        return bool(space.dtype.itemsize > 4)
+    return bool(np.abs(np.array([space.low, space.high], float)).max() > _EXACT)
 
 
 def _tensor_specs(role: str, space_spec: SpaceSpec) -> list[TensorSpec]:
@@ -221,7 +269,7 @@ def _preprocess(
     for leaf, shape, part in zip(
         preprocessor.source.leaves, preprocessor.shapes, parts, strict=True
     ):
-        model_input = part.float() if leaf.image else part.double()
+        model_input = part.double() if _needs_float64(leaf) else part.float()
         model_input = model_input if shape is None else redrawn(_planes(leaf, model_input), shape)
         if preprocessor.frames > 1:
             size = int(np.prod(shape or leaf.shape))
@@ -244,10 +292,16 @@ def _encode(
     leaves = codec.form.leaves
     columns = []
     if codec.boxes:
-        features = torch.cat([_flat(model_inputs[i], leaves[i].size) for i in codec.boxes], 1)
+        is_double = any(model_inputs[i].dtype == torch.float64 for i in codec.boxes)
+        dtype = torch.float64 if is_double else torch.float32
+        flat = [_flat(model_inputs[i], leaves[i].size).to(dtype) for i in codec.boxes]
+        features = torch.cat(flat, 1)
         if codec.normalise:
-            mean, scale = torch.tensor(codec.moments.mean), torch.tensor(codec.scale)
-            features = ((features - mean) / scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            # The mean is taken off in two parts, so that rounding it to float32 loses nothing.
+            rounded = codec.moments.mean.astype(np.float32)
+            parts = rounded, codec.moments.mean - rounded, codec.scale
+            mean, rest, scale = (torch.tensor(each, dtype=dtype) for each in parts)
+            features = ((features - mean - rest) / scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
         columns.append(features.float())
     for i in codec.discrete:
         leaf = leaves[i]
@@ -271,10 +325,10 @@ def _decode(codec: ActionCodec, samples: Tensor) -> list[Tensor]:
         if decoder.leaf.counts is not None:
             actions.append(leaf_samples.long() + torch.tensor(decoder.leaf.starts))
             continue
-        centre, reach, low, high = map(
-            torch.tensor, (decoder.centre, decoder.reach, decoder.low, decoder.high)
-        )
-        action = torch.minimum(torch.maximum(centre + reach * leaf_samples.double(), low), high)
+        floats = torch.float64 if _needs_float64(decoder.leaf) else torch.float32
+        bounds = decoder.centre, decoder.reach, decoder.low, decoder.high
+        centre, reach, low, high = (torch.tensor(each, dtype=floats) for each in bounds)
+        action = torch.minimum(torch.maximum(centre + reach * leaf_samples.to(floats), low), high)
         dtype = torch.from_numpy(np.zeros(0, decoder.leaf.space.dtype)).dtype
         actions.append((action.round() if decoder.whole else action).to(dtype))
     return actions

@@ -1,4 +1,8 @@
-"""The export of an agent as one ONNX file that describes its own inputs and outputs."""
+"""The export of an agent as an ONNX file that describes its own inputs and outputs.
+
+A file holds one graph, and runtimes want all of a graph's inputs. So MuZero's dynamics, which a
+program that only acts has no inputs for, are a second file.
+"""
 
 import contextlib
 import io
@@ -9,12 +13,16 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 
+from randori.agents import levels
 from randori.agents.agent import Agent
+from randori.agents.learned_model import MIN_REACH_PROB
+from randori.agents.levels import AgentAtLevel
 from randori.agents.loading import agent_from
 from randori.agents.mixture import Mixture
 from randori.agents.multi_policy import policies_of
@@ -24,14 +32,20 @@ from randori.base.errors import UsageError, brief, needs_extra
 from randori.base.paths import user_path
 from randori.base.types import State
 from randori.base.version import __version__
+from randori.envs.reward_components import own_weight
+from randori.exporting.dynamics import DynamicsModule
 from randori.exporting.graph import ExportModule, MixtureModule, TensorSpec
 from randori.learning.factory import allow_fusing
 from randori.registry.players import load
 from randori.storage.outputs import Output, head
 
+_Module: TypeAlias = ExportModule | MixtureModule | DynamicsModule
+
 _OPSET = 18
 _ABOUT = "Each input and output has a first axis for the batch."
-_BARE = "This is only the agent's policy network. Without search, it is weaker than the agent."
+_BARE = "This is the agent's network. Without a search over it, it is weaker than the agent."
+_DYNAMICS = "This is one move in the agent's learned model of the game."
+_SCRIPT = "randori-search.mjs"
 _EXAMPLE_ROWS = 3  # With one, the tracer would take the batch to be fixed.
 
 
@@ -40,13 +54,15 @@ def export(
     path: str | os.PathLike[str],
     *,
     seat: int | None = None,
+    js: bool = False,
     trust_code: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write `player` to the ONNX file at `path`, and return what the file says of itself.
 
-    An agent that has several policies gives the one for `seat`. A file that is no earlier export
-    is replaced only with `overwrite`.
+    An agent that has several policies gives the one for `seat`. MuZero's dynamics go beside it, as
+    does a search in JavaScript with `js`, and `files` lists them all. A file that is no earlier
+    export is replaced only with `overwrite`.
     """
     file = user_path(path)
     if file.suffix.lower() != ".onnx" or file.is_dir():
@@ -63,18 +79,50 @@ def export(
     else:
         whole_agent = load(player, trust_code=trust_code)
     members = whole_agent.members if isinstance(whole_agent, Mixture) else [whole_agent]
+    if isinstance(members[0], AgentAtLevel):
+        raise UsageError(
+            "A file holds the whole agent, so leave out `strength`, `temperature` and `greedy`. "
+            "The JavaScript search takes them for each move."
+        )
     agent, *_ = policies = [_policy_for_seat(each, seat) for each in members]
     module = _module_for(whole_agent, list(map(ExportModule, policies)))
     is_bare_policy = isinstance(agent, SearchAgent)
     names = [spec.name for spec in module.inputs + module.outputs]
     if len(names) > len(set(names)):
         raise UsageError("Two parts of a space have one name, once keys are joined by dots.")
-    metadata = {
+    metadata: State = {
         "description": f"{_BARE} {_ABOUT}" if is_bare_policy else _ABOUT,
         "bare_policy": is_bare_policy,
-        "inputs": list(map(_describe, module.inputs)),
-        "outputs": list(map(_describe, module.outputs)),
+        "search": _search_settings(agent) if len(policies) == 1 else None,
     }
+    contents: list[tuple[Output, bytes]] = []  # Nothing is written until all can be.
+    if isinstance(agent, SearchAgent) and agent.design.dynamics and len(policies) == 1:
+        beside = Output(file.with_suffix(".dynamics.onnx"), overwrite, _is_export)
+        about = {"description": f"{_DYNAMICS} {_ABOUT}"}
+        contents.append((beside, _onnx_bytes(DynamicsModule(agent.model), agent, about)))
+        if metadata["search"] is not None:
+            metadata["search"]["dynamics"] = beside.path.name
+    if js:
+        plain_inputs = {spec.name for spec in module.inputs} <= {"observation", "mask", "seat"}
+        if metadata["search"] is None or not plain_inputs:
+            raise UsageError(
+                "The JavaScript search needs one agent with Discrete actions, an observation that "
+                "is not nested, and no memory. Leave --js out, and run the file by itself."
+            )
+        script = Path(__file__).with_name("search.mjs").read_bytes()
+        is_unedited = lambda found: found.read_bytes() == script  # noqa: E731
+        contents.append((Output(file.with_name(_SCRIPT), overwrite, is_unedited), script))
+    metadata["files"] = [file.name, *(each.path.name for each, _ in contents)]
+    contents.append((output, _onnx_bytes(module, agent, metadata)))
+    for each, content in contents:
+        each.write(content)
+    return metadata
+
+
+def _onnx_bytes(module: _Module, agent: Agent, metadata: State) -> bytes:
+    """The file for `module`, which ends with `metadata`. Its inputs and outputs are added there."""
+    metadata["inputs"] = list(map(_describe, module.inputs))
+    metadata["outputs"] = list(map(_describe, module.outputs))
     model = _trace(module, agent.design.code)
     model.producer_name, model.producer_version = "randori", __version__
     model.doc_string = metadata["description"]
@@ -85,8 +133,36 @@ def export(
     # The tracer's notes name files on this machine.
     for part in (model.graph, *model.graph.node, *model.graph.value_info, *values):
         part.ClearField("metadata_props")
-    output.write(model.SerializeToString())
-    return metadata
+    return bytes(model.SerializeToString())
+
+
+def _search_settings(agent: PolicyAgent | SearchAgent) -> State | None:
+    """All that another program needs to choose as the agent does, if its actions are Discrete."""
+    space = agent.group.action_space
+    if not isinstance(space, Discrete) or space.start:
+        return None
+    settings = {
+        "actions": int(space.n),
+        "simulations": 0,
+        "samples": agent.with_simulations(0).samples_actions,
+        "temperature_scale": levels.TEMPERATURE_SCALE,
+        "max_preference_gap": levels.MAX_PREFERENCE_GAP,
+    }
+    if not isinstance(agent, SearchAgent):
+        return settings
+    config = agent.style
+    return settings | {
+        "rule": config.search,
+        "simulations": config.simulations,
+        "gamma": config.gamma,
+        "prior_weight": config.prior_weight,
+        "considered": config.considered,
+        "q_weight": config.q_weight,
+        "reward_weight": own_weight(config.reward_weights),
+        "min_q_range": agent.min_q_range,
+        "min_reach": MIN_REACH_PROB,
+        "chance_codes": agent.design.chance_codes,
+    }
 
 
 def _is_export(path: Path) -> bool:
@@ -123,7 +199,7 @@ def _policy_for_seat(agent: Agent, seat: int | None) -> PolicyAgent | SearchAgen
     return next(each for each in policies if seat is None or seat in each.group.seats)
 
 
-def _trace(module: ExportModule | MixtureModule, code: str | None) -> Any:
+def _trace(module: _Module, code: str | None) -> Any:
     allow_fusing(module.eval().requires_grad_(False), False)
     examples = [
         torch.from_numpy(np.ones((_EXAMPLE_ROWS, *spec.shape), spec.type)) for spec in module.inputs

@@ -42,6 +42,18 @@ def mean_interval(sums: Array, counts: Array | None = None) -> Interval | None:
     return _interval(bootstrap, len(alphas))
 
 
+def score_interval(scores: Array) -> Interval:
+    """The interval for the mean of any number of `scores`, each of which is from 0 to 1."""
+    values, counts = np.unique(scores, return_counts=True)
+
+    def bootstrap(generator: np.random.Generator, count: int) -> tuple[Array, Array]:
+        weights = generator.dirichlet(np.append(counts, 1), count)
+        return weights @ np.append(values, 0), weights @ np.append(values, 1)
+
+    low, high = _interval(bootstrap, len(values) + 1)
+    return low, min(high, 1.0)
+
+
 def interquartile_mean(values: Array, weights: Array | None = None) -> Array:
     """The mean of the middle half along the last axis. A value at its edge counts in part.
 

@@ -12,7 +12,7 @@ from randori.base.kernels import kernel
 from randori.base.types import Array
 from randori.maths.elementary import exp
 
-_EPSILON = 0.001
+EPSILON = 0.001
 
 
 class Support(NamedTuple):
@@ -43,13 +43,13 @@ class Support(NamedTuple):
 @kernel
 def squeeze(x: float) -> float:
     """The value transform h(x)."""
-    return math.copysign(math.sqrt(abs(x) + 1) - 1, x) + _EPSILON * x
+    return math.copysign(math.sqrt(abs(x) + 1) - 1, x) + EPSILON * x
 
 
 @kernel
 def stretch(y: float) -> float:
     """The inverse transform: the x for which h(x) is y."""
-    root = (math.sqrt(1 + 4 * _EPSILON * (abs(y) + 1 + _EPSILON)) - 1) / (2 * _EPSILON)
+    root = (math.sqrt(1 + 4 * EPSILON * (abs(y) + 1 + EPSILON)) - 1) / (2 * EPSILON)
     return math.copysign(root * root - 1, y)
 
 

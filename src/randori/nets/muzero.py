@@ -162,7 +162,7 @@ class MuZeroNetwork(nn.Module, abc.ABC):
 
     def one_hot(self, actions: Tensor) -> Tensor:
         """`actions` [row] as floats [row, action]."""
-        return nn.functional.one_hot(actions.long(), self.sizes.actions).float()
+        return (actions[..., None] == torch.arange(self.sizes.actions, device=self.device)).float()
 
 
 class MLPMuZero(MuZeroNetwork):

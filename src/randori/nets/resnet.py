@@ -147,7 +147,7 @@ class ResNet(nn.Module):
         return self.representation(_channels_last(observations.reshape(-1, *self._planes)))
 
     def dynamics(self, states: Tensor, actions: Tensor) -> Any:
-        planes = self.action(actions).view(len(states), 2, *states.shape[2:])
+        planes = self.action(actions).view(states.shape[0], 2, *states.shape[2:])
         return self.transition(_channels_last(states + self.entry(planes)))
 
     def predict(self, states: Tensor) -> Any:

@@ -1,6 +1,8 @@
 """A player for a person at the terminal."""
 
 import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -11,15 +13,21 @@ from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.envs import spaces, terminal
 from randori.envs.action_names import action_name, action_named, is_number
+from randori.envs.adapters.values import as_bytes
 from randori.envs.env import Env, SeatGroup
 from randori.players.user import write_action
 
 _MAX_CHARACTERS = 1000
 _MAX_LISTED = 60
+_COMMANDS = {"h": "hint", "hint": "hint", "?": "hint", "u": "undo", "undo": "undo"}
 
 
 class PlayerQuitError(UsageError):
     """The person has stopped playing."""
+
+
+class UndoRequested(Exception):  # noqa: N818
+    """The person has taken a move back, so the game is to be played again up to there."""
 
 
 class HumanPlayer:
@@ -29,6 +37,19 @@ class HumanPlayer:
 
     def __init__(self, env: Env) -> None:
         self._env = env
+        # Gives a hint for a turn, after the earlier ones. With one, the person may also undo.
+        self.adviser: Callable[[ActInput, Sequence[tuple[ActInput, Any]]], str] | None = None
+        self._decisions: list[tuple[ActInput, Any]] = []  # Of this game.
+        self._repeated = 0  # How many of those the game has reached.
+
+    @property
+    def is_repeating(self) -> bool:
+        """Whether the game is being played again after an undo, and is not to be shown."""
+        return self._repeated < len(self._decisions)
+
+    def forget_game(self) -> None:
+        """Begin a new game, whose moves are all that can be taken back."""
+        self._decisions, self._repeated = [], 0
 
     def check_fit(self, group: SeatGroup) -> None:
         if group.actions.nested:
@@ -37,8 +58,37 @@ class HumanPlayer:
     def choose(self, turn: ActInput) -> ActOutput:
         actions = turn.group.actions.zeros(len(turn.seats))
         for row in range(len(actions)):
-            self._ask(turn.take(np.array([row])), actions[row : row + 1])
+            own_turn = turn.take(np.array([row]))
+            if self.is_repeating:
+                actions[row] = self._repeat(own_turn)
+                continue
+            self._ask(own_turn, actions[row : row + 1])
+            if self.adviser is not None:
+                self._decisions.append((own_turn, actions[row].copy()))
+                self._repeated += 1
         return ActOutput(actions, turn.memory)
+
+    def _repeat(self, turn: ActInput) -> Any:
+        earlier, action = self._decisions[self._repeated]
+        self._repeated += 1
+        seen = (each.group.observations.read(each.observations, 0) for each in (earlier, turn))
+        if len(set(map(as_bytes, seen))) > 1:
+            raise UsageError(
+                "The same seed and moves gave another game, so no move can be taken back. Make "
+                "the game and the player draw all their randomness from their seeds."
+            )
+        return action
+
+    def _obey(self, command: str, turn: ActInput) -> None:
+        assert self.adviser is not None
+        if command == "hint":
+            terminal.say(self.adviser(turn, self._decisions))
+        elif not self._decisions:
+            terminal.say("You have no move to take back.")
+        else:
+            self._decisions.pop()
+            self._repeated = 0
+            raise UndoRequested
 
     def _ask(self, turn: ActInput, into: Array) -> None:
         copy, seat = int(turn.copies[0]), int(turn.seats[0])
@@ -61,11 +111,15 @@ class HumanPlayer:
             hint += ", ..." if len(labels) > _MAX_LISTED else ""
         while True:
             prompt = "Your action" if turn.is_single_agent else f"Your move in seat {seat}"
-            terminal.say(f"{prompt} ({hint}; q quits): ", end="")
+            commands = "q quits" if self.adviser is None else "hint, undo; q quits"
+            terminal.say(f"{prompt} ({hint}; {commands}): ", end="")
             typed = _read_line()
             if _parse_action(action_named(typed, names), "?" if by_name else typed, turn, into):
                 return
-            terminal.say(f"{brief(typed)} is not a legal move.")
+            if self.adviser is not None and typed.casefold() in _COMMANDS:
+                self._obey(_COMMANDS[typed.casefold()], turn)
+            else:
+                terminal.say(f"{brief(typed)} is not a legal move.")
 
 
 def _read_line() -> str:

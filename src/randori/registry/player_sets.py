@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from randori.agents.options import split_options
 from randori.base import arguments, user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.base.paths import user_path
@@ -57,6 +58,9 @@ def expand(name: str, base: Path = Path()) -> list[str]:
     """
     if name.startswith(GREEDY):
         return [GREEDY + each for each in expand(re.sub(f"^({GREEDY})+", "", name), base)]
+    stem, options = split_options(name)
+    if options and not (base / user_path(name)).exists():
+        return [each + options for each in expand(stem, base)]
     if downloads.is_tracked(name):
         return downloads.pin(name)
     if is_script(name):

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from randori.agents.agent import Agent
+from randori.agents.levels import agent_with_options, player_with_options
 from randori.agents.loading import agent_from
+from randori.agents.options import MAX_SIMULATIONS, NO_OPTIONS, PlayerOptions, split_options
 from randori.agents.player import NamedPlayer, Player
 from randori.agents.saving import require_trust
-from randori.agents.search_agent import MAX_SIMULATIONS
 from randori.base import secrets, user_code
 from randori.base.errors import UsageError, brief, error_context, unknown, whole_or_none
 from randori.base.paths import user_path
@@ -79,6 +80,7 @@ class PlayerSpec:
     agent: Agent | None = None
     greedy: bool = False
     origin: Origin | None = None
+    options: PlayerOptions = NO_OPTIONS  # They are in force already, and override a command's.
 
     @property
     def is_human(self) -> bool:
@@ -95,11 +97,32 @@ class PlayerSpec:
     def seat(self, env: Env, greedy: bool = False) -> NamedPlayer:
         """The player, built for `env`."""
         with error_context(self.name):
-            return NamedPlayer(self.name, self.build(env), greedy or self.greedy)
+            greedy = self.greedy or (greedy and self.options.greedy is None)
+            return NamedPlayer(self.name, self.build(env), greedy)
+
+    def with_options(self, options: PlayerOptions) -> "PlayerSpec":
+        """The same player under `options`, which override any that it has."""
+        if self.is_human and options.given():
+            raise UsageError("`human` takes no options. Leave them out.")
+        every = self.options.updated(options)
+        greedy = self.greedy if options.greedy is None else options.greedy
+        name = split_options(self.name)[0] + every.suffix
+        portable = split_options(self.portable_name.removeprefix(GREEDY))[0]
+        portable += replace(every, greedy=None).suffix
+        spec = replace(
+            self, name=name, portable_name=_prefixed(portable, greedy), greedy=greedy, options=every
+        )
+        if self.agent is None:
+            return replace(spec, build=lambda env: player_with_options(self.build(env), options))
+        with error_context(name):
+            agent = agent_with_options(self.agent, replace(options, greedy=None))
+        return replace(spec, build=lambda env: agent, agent=agent)
 
     def searching(self, simulations: int | None) -> "PlayerSpec":
         """A spec with that many simulations, if this is of an agent that searches."""
         if simulations is None or self.agent is None or self.agent.simulations is None:
+            return self
+        if self.options.simulations is not None:
             return self
         agent = self.agent.with_simulations(simulations)
         return replace(self, build=lambda env: agent, agent=agent)
@@ -107,7 +130,8 @@ class PlayerSpec:
     def __reduce__(self) -> tuple[Any, ...]:
         # An agent goes as it is now, since its run may move on or be out of a worker's reach.
         saved = None if self.agent is None else self.agent.state()
-        return _unpickle, (self.name, self.portable_name.removeprefix(GREEDY), saved, self.greedy)
+        portable = self.portable_name.removeprefix(GREEDY)
+        return _unpickle, (self.name, portable, saved, self.greedy, self.options)
 
 
 def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
@@ -115,13 +139,18 @@ def load(player: str | os.PathLike[str], *, trust_code: bool = False) -> Agent:
     one of a league's (`RUN#member`). A league's run gives its most robust player.
 
     This needs no environment. An agent with your own encoder or network names a Python file, which
-    is run only if you pass `trust_code`.
+    is run only if you pass `trust_code`. Options may follow the name, as in `RUN@strength=0.5`.
     """
-    return _load(player, trust_code, to_train=False)
+    name, options = _name_and_options(player)
+    agent = _load(name, trust_code, to_train=False)
+    with error_context(os.fspath(player)):
+        return agent_with_options(agent, options)
 
 
 def load_to_train(player: str | os.PathLike[str], trust_code: bool) -> Agent:
     """As `load`, but a league's run is always its main agent, since a mixture cannot learn."""
+    if _name_and_options(player)[1].given():
+        raise UsageError(f"A player's options are for play, not for training from it: {player}.")
     return _load(player, trust_code, to_train=True)
 
 
@@ -144,15 +173,16 @@ def with_origin(agent: Agent, origin: Origin | None) -> Agent:
 
 def origin_of(player: str) -> Origin | None:
     """The origin of a named player, without building its agent. A script has none."""
-    name = player.removeprefix(GREEDY)
+    name = split_options(player.removeprefix(GREEDY))[0]
     return None if is_script(name) else _read(name, to_train=True)[1]
 
 
 def is_script(player: object) -> bool:
     """Whether `player` names anything but a saved agent."""
-    return isinstance(player, str) and (
-        player in SCRIPTS or _parse_search(player) is not None or user_code.is_reference(player)
-    )
+    if not isinstance(player, str):
+        return False
+    name = split_options(player)[0]
+    return name in SCRIPTS or _parse_search(name) is not None or user_code.is_reference(name)
 
 
 def require_present(player: str | os.PathLike[str]) -> None:
@@ -169,6 +199,7 @@ def require_present(player: str | os.PathLike[str]) -> None:
 
 def locate(player: str | os.PathLike[str]) -> tuple[Path, str | None]:
     """The folder that `player` names, and what it asks for after a #."""
+    player = split_options(player)[0] if isinstance(player, str) else player
     if downloads.is_tracked(player):
         return downloads.fetch(str(player)), None
     folder = user_path(player)
@@ -180,6 +211,9 @@ def find_player(player: PlayerLike | PlayerSpec, trust_code: bool = False) -> Pl
     """The spec of whatever the user gave as a player."""
     if isinstance(player, PlayerSpec):
         return player
+    if isinstance(player, str) and split_options(player)[1]:
+        name, options = _name_and_options(player)
+        return replace(find_player(name, trust_code).with_options(options), name=player)
     if isinstance(player, str) and player.startswith(GREEDY):
         found = find_player(re.sub(f"^({GREEDY})+", "", player), trust_code)
         portable = GREEDY + found.portable_name.removeprefix(GREEDY)
@@ -256,7 +290,7 @@ def _saved_player(player: str | os.PathLike[str], trust_code: bool) -> PlayerSpe
     name = os.fspath(player)
     (agent, script, greedy), origin = _read(player)
     if agent is None:
-        source = str(script).removeprefix(GREEDY)
+        source = split_options(str(script).removeprefix(GREEDY))[0]
         require_trust(source if user_code.is_reference(source) else None, trust_code)
         return replace(find_player(str(script), trust_code), name=name)
     portable = _prefixed(str(user_path(player).absolute()), greedy)
@@ -264,13 +298,22 @@ def _saved_player(player: str | os.PathLike[str], trust_code: bool) -> PlayerSpe
     return replace(found, greedy=greedy, origin=origin)
 
 
-def _unpickle(name: str, portable_name: str, saved: State | None, greedy: bool) -> PlayerSpec:
+def _unpickle(
+    name: str, portable_name: str, saved: State | None, greedy: bool, options: PlayerOptions
+) -> PlayerSpec:
     """A spec that another process had looked up, and so trusted."""
     agent = None if saved is None else agent_from(saved, trust_code=True)
     found = (
         find_player(portable_name) if agent is None else spec_of_agent(name, agent, portable_name)
     )
-    return replace(found, name=name, portable_name=_prefixed(portable_name, greedy), greedy=greedy)
+    portable_name = _prefixed(portable_name, greedy)
+    return replace(found, name=name, portable_name=portable_name, greedy=greedy, options=options)
+
+
+def _name_and_options(player: str | os.PathLike[str]) -> tuple[Any, PlayerOptions]:
+    name, suffix = split_options(player) if isinstance(player, str) else (player, "")
+    with error_context(f"The player {brief(str(player))}"):
+        return name, PlayerOptions.parse(suffix[1:]) if suffix else NO_OPTIONS
 
 
 def _prefixed(name: str, greedy: bool) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from randori.agents.loading import agent_from
+from randori.agents.options import split_options
 from randori.api.evaluate import EvalConfig, Evaluator, runner_for
 from randori.base import arguments, imports, secrets, user_code
 from randori.base.errors import UsageError
@@ -129,7 +130,7 @@ def _require_playable(record: RunRecord, trust_code: bool) -> None:
 def _default_opponent(record: RunRecord, trust_code: bool) -> str:
     """The script that the run played or was measured against, or else `random`."""
     for name in (record.opponent, record.settings.get("eval_opponent")):
-        bare = str(name).removeprefix(GREEDY)
+        bare = split_options(str(name).removeprefix(GREEDY))[0]
         if is_script(bare) and bare != "human" and (trust_code or not user_code.is_reference(bare)):
             return str(name)
     return "random"

@@ -158,16 +158,21 @@ def _runs(groups: Iterable[RunGroup]) -> list[RunData]:
     return [run for group in groups for run in group.runs]
 
 
-@functools.cache
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
+def template_environment(package: str) -> jinja2.Environment:
+    """The templates of a `package`, in which users' text stays text and shows no secret."""
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(package),
         autoescape=True,
         finalize=lambda v: _as_text(v) if isinstance(v, str) and not isinstance(v, Markup) else v,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = template_environment(__package__)
     templates.filters |= {"clip": _clipped, "figure": _figure, "duration": _duration}
     templates.globals |= {"tables": tables, "version": __version__, "lane": leagues.LANE_HEIGHT}
     templates.globals |= {"width": charts.WIDTH, "height": charts.HEIGHT, "colours": COLOURS}

@@ -1,4 +1,4 @@
-"""The HTTP application: access checks, request bodies, batching of calls, and the routes.
+"""The HTTP application: access checks, request bodies and the routes.
 
 The routes read their own bodies. FastAPI's reading has no size limit, and would cost more than the
 inference.
@@ -9,6 +9,7 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pydantic_core
@@ -20,10 +21,25 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from randori.base.version import __version__
 from randori.serving import openapi, space_files
-from randori.serving.limits import BODY_SECONDS, MAX_CALLS, MAX_NESTING
-from randori.serving.messages import CALL_TYPES, Call, RequestError, read_call, read_entry
+from randori.serving.batcher import Batcher
+from randori.serving.limits import (
+    BODY_SECONDS,
+    MAX_CALLS,
+    MAX_NESTING,
+    MAX_WAITING_MOVES,
+    ServerLimits,
+)
+from randori.serving.messages import (
+    CALL_TYPES,
+    MOVE_ADAPTER,
+    RequestError,
+    read_body,
+    read_call,
+    read_entry,
+)
+from randori.serving.moves import MoveService
 from randori.serving.openapi import CONTENT_SECURITY_POLICY, docs_page
-from randori.serving.policy_server import PolicyServer, Reply
+from randori.serving.policy_server import PolicyServer
 
 _AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9.]+)(:[0-9]{1,5})?")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -50,24 +66,27 @@ class AuthMiddleware:
 
     On a `local` server it also refuses web pages, which can reach loopback from the user's browser:
     directly, with their own `Origin`, or by pointing their own `Host` at it (DNS rebinding).
+    A browser cannot send a token when it opens a page, so the path `page` needs none.
     """
 
-    def __init__(self, app: ASGIApp, token: bytes | None, local: bool) -> None:
-        self._app, self._token, self._local = app, token, local
+    def __init__(
+        self, app: ASGIApp, token: bytes | None, local: bool, page: str | None = None
+    ) -> None:
+        self._app, self._token, self._local, self._page = app, token, local, page
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._check(dict(scope["headers"]))
+        error = self._check(dict(scope["headers"]), scope["path"])
         handler = self._app if error is None else respond(error)
         await handler(scope, receive, send)
 
-    def _check(self, headers: dict[bytes, bytes]) -> RequestError | None:
+    def _check(self, headers: dict[bytes, bytes], path: str) -> RequestError | None:
         if self._local:
             if (port := _local_port(headers.get(b"host", b"localhost"))) is None:
                 return RequestError(403, "Host", "call this server as 127.0.0.1 or localhost.")
             origin = headers.get(b"origin")
             if origin is not None and _local_port(origin.partition(b"http://")[2]) != port:
                 return RequestError(403, "Origin", "cross-origin requests are not allowed.")
-        if self._token is not None:
+        if self._token is not None and path != self._page:
             scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
             if (
                 not hmac.compare_digest(credentials.strip(), self._token)
@@ -115,44 +134,8 @@ def _local_port(authority: bytes) -> str | None:
     return (match[2] or "") if match and is_loopback(match[1]) else None
 
 
-class Batcher:
-    """A dynamic batcher, which holds calls until the event loop has read every waiting request.
-
-    There is no timer: a lone call is answered at once, and under load the requests that arrive
-    during one batch make the next. The policy runs on the event loop, so each change to an episode
-    is one uninterrupted step, and a retried call cannot race the original.
-    """
-
-    def __init__(self, policy_server: PolicyServer) -> None:
-        self._policy_server = policy_server
-        self._waiting: list[tuple[list[Call | RequestError], asyncio.Future[list[Reply]]]] = []
-
-    def answer(self, calls: list[Call | RequestError]) -> asyncio.Future[list[Reply]]:
-        """The replies to one request."""
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_soon(self._flush)
-        future = loop.create_future()
-        self._waiting.append((calls, future))
-        return future
-
-    def _flush(self) -> None:
-        waiting = [(calls, future) for calls, future in self._waiting if not future.done()]
-        self._waiting = []
-        try:
-            replies = iter(
-                self._policy_server.answer([call for calls, _ in waiting for call in calls])
-            )
-        except Exception as error:  # A fault of ours, which must not leave anyone waiting.
-            for _, future in waiting:
-                future.set_exception(error)
-            return
-        for calls, future in waiting:
-            future.set_result([next(replies) for _ in calls])
-
-
-def build_app(policy_server: PolicyServer, has_token: bool) -> FastAPI:
-    """The FastAPI application whose routes call `policy_server`."""
+def new_app() -> FastAPI:
+    """An application with no routes yet, which answers a `RequestError` and contacts no one."""
     app = FastAPI(
         title="Randori",
         version=__version__,
@@ -162,6 +145,27 @@ def build_app(policy_server: PolicyServer, has_token: bool) -> FastAPI:
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+
+    async def on_request_error(request: Request, error: Exception) -> Response:
+        return respond(error)
+
+    async def on_unknown_route(request: Request, error: Any) -> Response:
+        response = respond(
+            RequestError(error.status_code, "route", "see /docs for those that exist.")
+        )
+        response.headers.update(error.headers or {})
+        return response
+
+    app.add_exception_handler(RequestError, on_request_error)
+    app.add_exception_handler(HTTPException, on_unknown_route)
+    return app
+
+
+def build_app(
+    policy_server: PolicyServer, has_token: bool, moves: MoveService | None = None
+) -> FastAPI:
+    """The FastAPI application whose routes call `policy_server`, and `moves` if it is given."""
+    app = new_app()
     batcher = Batcher(policy_server)
     operations = openapi.Operations(policy_server.codecs)
     groups = [codec.group for codec in policy_server.codecs]
@@ -199,25 +203,32 @@ def build_app(policy_server: PolicyServer, has_token: bool) -> FastAPI:
             docs_page(app.openapi()), headers={"Content-Security-Policy": CONTENT_SECURITY_POLICY}
         )
 
-    async def on_request_error(request: Request, error: Exception) -> Response:
-        return respond(error)
-
-    async def on_unknown_route(request: Request, error: Any) -> Response:
-        response = respond(
-            RequestError(error.status_code, "route", "see /docs for those that exist.")
-        )
-        response.headers.update(error.headers or {})
-        return response
-
     for kind in CALL_TYPES:
         path = "/v1/episodes" if kind == "start" else f"/v1/episodes/{{episode}}/{kind}"
         app.post(path, **operations.call(kind))(route(kind))
     app.post("/v1/batch", **operations.batch())(batch)
     app.get("/v1/health", **operations.health())(health)
     app.get("/v1/spaces", **operations.spaces())(spaces)
+    if moves is not None:
+        app.post("/v1/move", **operations.move())(_move_route(moves, policy_server.limits))
     app.get("/docs", include_in_schema=False)(docs)
-    app.add_exception_handler(RequestError, on_request_error)
-    app.add_exception_handler(HTTPException, on_unknown_route)
     if has_token:
         app.openapi().update(openapi.BEARER)
     return app
+
+
+def _move_route(
+    moves: MoveService, limits: ServerLimits
+) -> Callable[[Request], Awaitable[Response]]:
+    threads = ThreadPoolExecutor(moves.threads, "randori-moves")
+    room = asyncio.Semaphore(MAX_WAITING_MOVES)
+
+    async def move(request: Request) -> Response:
+        call = read_body(MOVE_ADAPTER, await read_json(request, limits.max_body_bytes(0)))
+        options = call.options(limits.simulations)
+        if room.locked():
+            raise RequestError(429, "moves", f"{MAX_WAITING_MOVES} are waiting. Try again.")
+        async with room:
+            return respond(await asyncio.wrap_future(threads.submit(moves.answer, call, options)))
+
+    return move

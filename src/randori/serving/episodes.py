@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from randori.agents.options import PlayerOptions
 from randori.base.types import Array, State
 from randori.serving.external_source import EpisodeBuffer
 from randori.serving.limits import KEPT_ENDINGS, KEPT_REPLIES
@@ -62,6 +63,7 @@ class Episode:
     slot: int  # Its copy index for the player. No other open episode has it.
     seat: int
     greedy: bool
+    options: PlayerOptions  # All but `greedy`.
     buffer: EpisodeBuffer | None = None  # If it is learned from.
     memory: Array | None = None  # The player's hidden state, after its first action.
     steps: int = 0
@@ -84,7 +86,7 @@ class EpisodeRegistry:
     def __len__(self) -> int:
         return len(self._open)
 
-    def begin(self, seat: int, greedy: bool) -> tuple[str, Episode]:
+    def begin(self, seat: int, greedy: bool, options: PlayerOptions) -> tuple[str, Episode]:
         """A new episode, and its name."""
         if len(self) >= self._max_open:
             reason = (
@@ -93,9 +95,14 @@ class EpisodeRegistry:
             raise RequestError(429, "episodes", reason)
         slot = self._free_slots.pop() if self._free_slots else len(self)
         name = secrets.token_hex(12)
-        episode = Episode(slot, seat, greedy)
+        episode = Episode(slot, seat, greedy, options)
         self._open[name] = episode
         return name, episode
+
+    def options_of(self, name: str) -> PlayerOptions | None:
+        """The options of the episode `name`, if it is open."""
+        episode = self._open.get(name)
+        return None if episode is None else episode.options
 
     def touch(self, name: str) -> Episode:
         """The open episode `name`, with its idle time reset."""

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from randori.agents.options import MAX_SIMULATIONS
 from randori.base.setting_types import Positive, Whole
 from randori.base.settings import Checked, validated
 
@@ -15,6 +16,9 @@ MAX_NUMBER = 10**15  # Whole numbers are exact up to here, and squares stay with
 MAX_REWARD = 10**12
 KEPT_REPLIES = 16  # Cached for retries, in each open episode.
 KEPT_ENDINGS = 10_000  # Episodes that are remembered after they are over.
+MAX_MOVES = 10_000  # In a position.
+SEARCH_THREADS = 4  # Searches at a time, for positions and again for episodes.
+MAX_WAITING_MOVES = 256
 MAX_CONNECTIONS = 4096  # By default.
 HEADER_SECONDS = 30  # For a new connection to send its first request's headers.
 BODY_SECONDS = 30
@@ -41,6 +45,9 @@ class ServerLimits(Checked):
     )
     queued_steps: Whole | None = Field(
         None, ge=1, description="Maximum timesteps that may wait for the learner."
+    )
+    simulations: Whole = Field(
+        10_000, ge=0, le=MAX_SIMULATIONS, description="Maximum simulations that a call may ask for."
     )
 
     @classmethod

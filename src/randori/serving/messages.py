@@ -8,9 +8,10 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
-from randori.base.errors import brief
+from randori.agents.options import MAX_TEMPERATURE, PlayerOptions
+from randori.base.errors import UsageError, brief
 from randori.base.types import State
-from randori.serving.limits import MAX_NUMBER, MAX_REWARD
+from randori.serving.limits import MAX_MOVES, MAX_NUMBER, MAX_REWARD
 
 
 class RequestError(Exception):
@@ -44,6 +45,9 @@ def _int_if_integral(value: Any) -> Any:
 _Count: TypeAlias = Annotated[
     int, Field(strict=True, ge=0, le=MAX_NUMBER), BeforeValidator(_int_if_integral)
 ]
+_Action: TypeAlias = Annotated[
+    int, Field(strict=True, ge=-MAX_NUMBER, le=MAX_NUMBER), BeforeValidator(_int_if_integral)
+]
 _Reward: TypeAlias = Annotated[float, Field(strict=True, ge=-MAX_REWARD, le=MAX_REWARD)]
 
 
@@ -53,7 +57,44 @@ _CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 @dataclass(config=_CONFIG, kw_only=True)
-class Start:
+class WithOptions:
+    """A call that may carry the player's options."""
+
+    greedy: StrictBool | None = Field(
+        None, description="Act deterministically. Not allowed in a training episode."
+    )
+    simulations: _Count | None = Field(None, description="The size of an agent's search.")
+    temperature: Annotated[float, Field(strict=True, ge=0, le=MAX_TEMPERATURE)] | None = Field(
+        None, description="Sample actions at this temperature."
+    )
+    strength: Annotated[float, Field(strict=True, ge=0, le=1)] | None = Field(
+        None, description="From 0, which plays at random, to 1, which is the player's best."
+    )
+
+    def options(self, max_simulations: int) -> PlayerOptions:
+        """The options, if they are within the server's limit."""
+        if (self.simulations or 0) > max_simulations:
+            raise RequestError(422, "simulations", f"there may be {max_simulations:,} at most.")
+        try:
+            return PlayerOptions(self.simulations, self.temperature, self.strength, self.greedy)
+        except UsageError as error:
+            raise RequestError(422, "temperature", str(error)) from None
+
+
+@dataclass(config=_CONFIG, kw_only=True)
+class MoveCall(WithOptions):
+    """Ask for the player's move in a position."""
+
+    moves: list[_Action | Annotated[str, Field(strict=True, max_length=200)]] = Field(
+        max_length=MAX_MOVES, description="The actions from the start, as numbers or names."
+    )
+    seed: Annotated[str, Field(pattern="^0x[0-9a-fA-F]{1,16}$")] | None = Field(
+        None, description="The seed in a game's record, if the moves do not settle its luck."
+    )
+
+
+@dataclass(config=_CONFIG, kw_only=True)
+class Start(WithOptions):
     """Begin an episode for one agent."""
 
     train: StrictBool | None = Field(
@@ -63,9 +104,6 @@ class Start:
         None,
         description="Which agent of a multi-agent environment; by default the first that is "
         "served.",
-    )
-    greedy: StrictBool | None = Field(
-        None, description="Act deterministically. Not allowed in a training episode."
     )
 
 
@@ -118,6 +156,7 @@ CALL_TYPES: dict[str, type[Start | EpisodeCall]] = {
     call_type.__name__.lower(): call_type for call_type in (Start, Act, Log, Reward, End)
 }
 ADAPTERS = {name: TypeAdapter(kind) for name, kind in CALL_TYPES.items()}
+MOVE_ADAPTER = TypeAdapter(MoveCall)
 
 Call: TypeAlias = tuple[
     str, Start | EpisodeCall
@@ -126,10 +165,15 @@ Call: TypeAlias = tuple[
 
 def read_call(kind: str, episode: str, body: Any) -> Call:
     """The validated call in the `body` of a request to the route `kind`."""
+    return episode, read_body(ADAPTERS[kind], body)
+
+
+def read_body(adapter: TypeAdapter[Any], body: Any) -> Any:
+    """A request's `body`, as the type of `adapter`."""
     if not isinstance(body, dict):
         raise RequestError(422, "body", "it must be a JSON object.")
     try:
-        return episode, ADAPTERS[kind].validator.validate_python(body)
+        return adapter.validator.validate_python(body)
     except ValidationError as error:
         raise RequestError.from_validation(error) from None
 

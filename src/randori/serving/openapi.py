@@ -8,7 +8,7 @@ from typing import Any
 from randori.base.types import State
 from randori.serving.json_codec import JsonCodec
 from randori.serving.limits import MAX_CALLS
-from randori.serving.messages import ADAPTERS, CALL_TYPES
+from randori.serving.messages import ADAPTERS, CALL_TYPES, MOVE_ADAPTER, MoveCall
 
 ABOUT = (
     "Begin an episode, ask for an action with each observation, and end it. A reward belongs to "
@@ -77,6 +77,19 @@ class Operations:
         replies = _object({"replies": {"type": "array", "items": each}})
         operation = _operation("batch", description, replies, _BODY_ERRORS)
         return operation | {"openapi_extra": _request(_object({"calls": calls}))}
+
+    def move(self) -> State:
+        """The route that takes a position."""
+        number = {"type": "number"}
+        reply = {
+            "action": _COUNT,
+            "probabilities": {"type": "array", "items": number},
+            "value": {"anyOf": [number, {"type": "null"}]},
+            "seat": _COUNT,
+        }
+        errors = _BODY_ERRORS | {429: "Too many positions are waiting. Try again."}
+        operation = _operation("move", MoveCall.__doc__ or "", _object(reply), errors)
+        return operation | {"openapi_extra": _request(MOVE_ADAPTER.json_schema())}
 
     def health(self) -> State:
         """The health route."""

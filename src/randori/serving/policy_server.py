@@ -1,20 +1,28 @@
 """The server's core, which turns clients' calls into batched inference. It knows no HTTP."""
 
+import contextlib
 import logging
+import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from randori.agents.agent import Agent
 from randori.agents.legality import require_legal
+from randori.agents.levels import player_with_options
 from randori.agents.multi_policy import policies_of
+from randori.agents.options import NO_OPTIONS, PlayerOptions
 from randori.agents.player import ActInput, ActOutput, NamedPlayer, RemembersActions
+from randori.base.errors import UsageError
 from randori.base.types import State
 from randori.envs.env import SeatGroup
 from randori.maths.rng import Purpose, derive, spawn
 from randori.nets.network import max_rows
+from randori.players.scripts import RandomPlayer
 from randori.players.user import UserPlayer
 from randori.serving.episodes import Episode, EpisodeRegistry
 from randori.serving.external_source import ExternalEnvSource
@@ -28,6 +36,19 @@ _ACTION_CALLS = Act, Log
 _REPLY_BYTES = 400  # Roughly, besides its action.
 
 log = logging.getLogger(__name__)
+
+
+class NeedsLiveGame:
+    """A stand-in for a player that cannot act on observations, such as `mcts`."""
+
+    memory_size = 0
+
+    def check_fit(self, group: SeatGroup) -> None:
+        """It is never seated."""
+
+    def choose(self, turn: ActInput) -> ActOutput:
+        """It is never asked, since its episodes are refused."""
+        raise NotImplementedError
 
 
 class _ActionRequest(NamedTuple):
@@ -47,8 +68,8 @@ class PolicyServer:
     It holds each episode's hidden state, and gives `named_player` the waiting calls of each of
     `groups` as one batch. If there is a `source`, what is played is recorded there for a learner.
 
-    One thread calls it. Another may set `status`, or replace `named_player` with a player of the
-    same spaces and memory size.
+    Several threads may call it, though not with the same episode. Any may set `status`, or replace
+    `named_player` with a player of the same spaces and memory size.
     """
 
     def __init__(
@@ -73,6 +94,19 @@ class PolicyServer:
         self._episodes = EpisodeRegistry(limits.max_episodes(episode_bytes), limits.idle_seconds)
         self._seed = derive(seed, Purpose.PLAYERS)
         self._action_count = self._batch_count = 0
+        self._lock = threading.Lock()  # It is free while the player chooses.
+
+    @property
+    def searches(self) -> bool:
+        """Whether the player may be slow, since it searches from an observation alone."""
+        player = self.named_player.player
+        can_search = isinstance(player, Agent) and player.simulations is not None
+        return can_search and not player.searches_real_rules  # type: ignore[attr-defined]
+
+    def options_in(self, calls: Sequence[Call | RequestError]) -> frozenset[PlayerOptions | None]:
+        """The options of the episodes that `calls` are of."""
+        names = (call[0] for call in calls if not isinstance(call, RequestError))
+        return frozenset(map(self._episodes.options_of, names))
 
     def health(self) -> State:
         """The body of the health route."""
@@ -85,21 +119,24 @@ class PolicyServer:
         replies: list[Any] = list(calls)
         # Asked once, so that no episode has a call refused and its next one taken.
         learner_is_behind = self._source is not None and self._source.is_full
-        for round_calls in _rounds(calls):
-            self._answer_round(round_calls, replies, learner_is_behind)
+        with self._lock:
+            for round_calls in _rounds(calls):
+                self._answer_round(round_calls, replies, learner_is_behind)
         return replies
 
     def expire(self) -> None:
         """Close idle episodes, as truncated."""
-        for episode in self._episodes.expire():
-            if self._source is not None and episode.buffer is not None:
-                self._source.close(episode.buffer, terminated=False)
+        with self._lock:
+            for episode in self._episodes.expire():
+                if self._source is not None and episode.buffer is not None:
+                    self._source.close(episode.buffer, terminated=False)
 
     def _answer_round(
         self, calls: list[tuple[int, Call]], replies: list[Any], learner_is_behind: bool
     ) -> None:
         """Fill in the `replies` to `calls`, which are all of different episodes."""
-        waiting: defaultdict[tuple[JsonCodec, bool], list[_ActionRequest]] = defaultdict(list)
+        waiting: defaultdict[tuple[JsonCodec, bool, PlayerOptions], list[_ActionRequest]]
+        waiting = defaultdict(list)
         for index, (name, call) in calls:
             result: State | _ActionRequest
             try:
@@ -111,15 +148,15 @@ class PolicyServer:
                 replies[index] = error.with_traceback(None)
                 continue
             if isinstance(result, _ActionRequest):
-                waiting[self._codec_of_seat[result.episode.seat], result.episode.greedy].append(
-                    result
-                )
+                episode = result.episode
+                codec = self._codec_of_seat[episode.seat]
+                waiting[codec, episode.greedy, episode.options].append(result)
             else:
                 replies[index] = result
 
-        for (codec, greedy), requests in waiting.items():
+        for (codec, greedy, _), requests in waiting.items():
             # A script gains nothing from a batch, and one row's error must not spoil the others.
-            is_script = isinstance(self.named_player.player, UserPlayer)
+            is_script = not isinstance(self.named_player.player, Agent | RandomPlayer)
             has_images = any(leaf.image for leaf in codec.group.observations.leaves)
             batch_size = 1 if is_script else max_rows(has_images)
             for first in range(0, len(requests), batch_size):
@@ -138,8 +175,23 @@ class PolicyServer:
             raise RequestError(
                 422, "greedy", "a learner needs sampled actions. Set `train` to false."
             )
+        if isinstance(self.named_player.player, NeedsLiveGame):
+            raise RequestError(422, "player", "it needs the whole position. Use /v1/move.")
+        options = replace(call.options(self.limits.simulations), greedy=None)
+        for option in options.given() if source is not None else ():
+            raise RequestError(
+                422, option, "a learner needs its own actions. Set `train` to false."
+            )
+        for option, value in options.given().items():
+            try:
+                player = player_with_options(
+                    self.named_player.player, PlayerOptions(**{option: value})
+                )
+                player.check_fit(self._codec_of_seat[seat].group)
+            except UsageError as error:
+                raise RequestError(422, option, str(error)) from None
         greedy = self.named_player.greedy if call.greedy is None else call.greedy
-        name, episode = self._episodes.begin(seat, greedy)
+        name, episode = self._episodes.begin(seat, greedy, options)
         episode.buffer = None if source is None else source.begin(seat)
         return {"episode": name}
 
@@ -199,6 +251,8 @@ class PolicyServer:
             each for each in policies_of(served_player) if each.group.seats == group.seats
         )
         player = next(group_policies, served_player)
+        if (options := requests[0].episode.options) != NO_OPTIONS:
+            player = player_with_options(player, options)
         act_input = self._act_input(group, greedy, requests, player.memory_size)
         is_logged_action = np.array([each.action is not None for each in requests])
         self._action_count += len(requests)
@@ -207,7 +261,8 @@ class PolicyServer:
             if isinstance(player, UserPlayer) and not player.memory_size and is_logged_action.all():
                 act_output = ActOutput(group.actions.zeros(len(is_logged_action)), act_input.memory)
             else:
-                act_output = player.choose(act_input)
+                with self._unlocked():
+                    act_output = player.choose(act_input)
                 if act_output.samples is None:
                     require_legal(name, act_input, act_output.actions)
         except Exception as error:  # The user's own code, which no request should be able to stop.
@@ -239,11 +294,19 @@ class PolicyServer:
                 episode.memory = memory[row].copy()
             if episode.buffer is not None:
                 episode.buffer.add_reward(call.reward or 0.0)
-        if self._source is not None:
+        if self._source is not None and options == NO_OPTIONS:
             pairs = zip(requests, is_finite, strict=True)
             buffers = [each.episode.buffer if kept else None for each, kept in pairs]
             self._source.record(buffers, act_input, act_output, is_logged_action, served_player)
         return replies
+
+    @contextlib.contextmanager
+    def _unlocked(self) -> Iterator[None]:
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
 
     def _act_input(
         self, group: SeatGroup, greedy: bool, requests: list[_ActionRequest], memory_size: int

@@ -13,15 +13,12 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import uvicorn
+from starlette.types import ASGIApp
 
-from randori.agents.player import ActInput
 from randori.base.errors import UsageError, brief, whole_number
 from randori.base.watchdog import hang_up
-from randori.maths.rng import spawn
-from randori.players.user import UserPlayer
-from randori.serving.app import AuthMiddleware, build_app, is_loopback
+from randori.serving.app import AuthMiddleware, is_loopback
 from randori.serving.connections import (
     ACCEPTED_AT_ONCE,
     Connections,
@@ -38,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Server:
-    """An HTTP server for a `PolicyServer`. Close it.
+    """An HTTP server behind the guards of `AuthMiddleware`. Close it.
 
     It binds its address at once, so that a mistake in that shows before any work. Clients wait
     until `run`.
@@ -69,22 +66,29 @@ class Server:
         url_host = f"[{host}]" if is_ipv6 else host
         self.url = f"http://{url_host}:{self._socket.getsockname()[1]}"
 
+    @property
+    def has_token(self) -> bool:
+        """Whether requests need one."""
+        return self._token is not None
+
     def run(
         self,
-        policy_server: PolicyServer,
+        app: ASGIApp,
+        greeting: str,
+        *,
+        page: str | None = None,
+        policy_server: PolicyServer | None = None,
         background: Callable[[threading.Event], object] | None = None,
         interrupt_background: Callable[[], object] | None = None,
     ) -> None:
         """Serve until a signal, which is raised again afterwards, or until `background` fails.
 
         `background` runs on another thread. Once the last requests are answered, its event is set,
-        `interrupt_background` is called, and it is waited for.
+        `interrupt_background` is called, and it is waited for. The idle episodes of `policy_server`
+        are closed as they expire.
         """
-        _warm_up(policy_server)
         config = uvicorn.Config(
-            AuthMiddleware(
-                build_app(policy_server, self._token is not None), self._token, self._local
-            ),
+            AuthMiddleware(app, self._token, self._local, page),
             http=functools.partial(HttpConnection, self._connections),  # type: ignore[arg-type]
             backlog=ACCEPTED_AT_ONCE,
             ws="none",
@@ -101,7 +105,7 @@ class Server:
         gc.freeze()  # A full collection of everything imported would delay every reply.
         fail = functools.partial(setattr, server, "should_exit", True)
         with _sighup_as_sigterm(), _in_background(background, interrupt_background, fail):
-            log.warning("Serving at %s. Its routes are described at %s/docs.", self.url, self.url)
+            log.warning("%s", greeting)
             with asyncio.Runner() as runner:  # Unlike its run(), this leaves Ctrl-C to uvicorn.
                 runner.get_loop().run_until_complete(self._serve(server, policy_server))
 
@@ -109,12 +113,13 @@ class Server:
         """Free the address."""
         self._socket.close()
 
-    async def _serve(self, server: uvicorn.Server, policy_server: PolicyServer) -> None:
+    async def _serve(self, server: uvicorn.Server, policy_server: PolicyServer | None) -> None:
+        seconds = min(policy_server.limits.idle_seconds / 4, 1) if policy_server else 1
+
         def expire_idle() -> None:
-            asyncio.get_running_loop().call_later(
-                min(policy_server.limits.idle_seconds / 4, 1) + 0.01, expire_idle
-            )
-            policy_server.expire()
+            asyncio.get_running_loop().call_later(seconds + 0.01, expire_idle)
+            if policy_server is not None:
+                policy_server.expire()
             self._connections.expire(time.monotonic())
 
         expire_idle()
@@ -157,22 +162,3 @@ def _in_background(
             if interrupt_background is not None:
                 interrupt_background()
             done.result()
-
-
-def _warm_up(policy_server: PolicyServer) -> None:
-    """Load the kernels now, and not while the first client waits."""
-    player = policy_server.named_player.player
-    if isinstance(player, UserPlayer):
-        return
-    for codec in policy_server.codecs:
-        group = codec.group
-        obs = group.observations.zeros(1)
-        for leaf, part in zip(
-            group.observations.leaves, group.observations.parts(obs), strict=True
-        ):
-            part[...] = leaf.starts
-        copies = np.zeros(1, np.int64)
-        seats = copies + group.seats[0]
-        masks = np.ones((1, group.actions.edges[-1]), bool) if group.masked else None
-        memory = np.zeros((1, player.memory_size), np.float32)
-        player.choose(ActInput(group, copies, seats, obs, masks, memory, spawn(0, 1), False))

@@ -66,6 +66,12 @@ class Output:
         with self.drafted() as draft, self.writing():
             files.write_synced(draft, content)
 
+    def rewrite(self, content: bytes) -> None:
+        """As `write`, for a file that is written again and again by the same command."""
+        self.write(content)
+        self._is_data = False
+        self._is_own = lambda found: found.read_bytes() == content
+
     def writing(self) -> contextlib.AbstractContextManager[None]:
         """Explain a failure to write, such as a full disk."""
         return files.writing(self.path, files.TRY_AGAIN)

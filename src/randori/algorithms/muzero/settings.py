@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from randori.agents.muzero_model import FlatActionSpace, MuZeroConfig
+from randori.agents.options import MAX_SIMULATIONS
 from randori.agents.preprocessing import FramePreprocessor
-from randori.agents.search_agent import MAX_SIMULATIONS
 from randori.algorithms.muzero.defaults import search_defaults
 from randori.base.conditions import IMAGES, Condition, condition
 from randori.base.memory import FLOAT_BYTES, Need

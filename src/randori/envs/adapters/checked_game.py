@@ -8,7 +8,7 @@ import numpy as np
 from randori.base.errors import BrokenEnvError, brief, whole_number
 from randori.envs.adapters.python_games import MAX_SEATS
 from randori.envs.adapters.values import as_array, as_flag, as_reward
-from randori.envs.game import Game
+from randori.envs.game import Game, unrecorded
 from randori.envs.game_state import OVER
 
 _INT, _NUMBERS = frozenset({int}), frozenset({int, float})
@@ -23,10 +23,12 @@ class GameCalls:
             raise BrokenEnvError(f"{self.name} needs `actions`: how many actions the game has.")
         self.actions = whole_number(f"{self.name}.actions", game.actions, most=1_000_000)
         self.seats = whole_number(f"{self.name}.seats", game.seats, most=MAX_SEATS)
+        self.reset = unrecorded(game, "reset")
+        self._step = unrecorded(game, "step")
 
     def step(self, game: Game, action: int) -> tuple[Any, Sequence[float], int, list[int]]:
         """Make a move. Return the observation, the rewards, the next mover and its actions."""
-        result = game.step(action)
+        result = self._step(game, action)
         try:
             observation, rewards, over = result
             if type(rewards) is not list or not _NUMBERS.issuperset(map(type, rewards)):
@@ -89,7 +91,7 @@ class CheckedGame(GameCalls):
         """Begin a game that has no seed."""
         self.seed, self.history, self.returns = -1, [], [0.0] * self.seats
         self.game.rng = rng
-        self.observation = self.game.reset()
+        self.observation = self.reset(self.game)
         self.mover, self.legal = self.turn(self.game)
 
     def play(self, action: int) -> list[float]:

@@ -32,10 +32,11 @@ from randori.envs.adapters.user_game_state import (
     seed_of,
 )
 from randori.envs.chance import CERTAIN
-from randori.envs.game import Game, defines
+from randori.envs.game import LAST_RESULT, Game, defines, unrecorded
 from randori.envs.game_state import MAX_PLIES, OVER, HiddenChanceError
 
 _CHECKED_GAMES, _CHECKED_MOVES = 8, 200
+_LIVE = -1  # In place of a seed, for a line that begins in the middle of a game.
 _SETS = "If a move depends on the order of a set, sort it: a copy's order may differ."
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,8 @@ class Lookahead:
         self.calls = GameCalls(game)
         self.resamples = defines(game, "resample")
         self._game, self._make = game, make
+        vars(game).pop(LAST_RESULT, None)  # It would be copied for every simulation.
+        self._users_copy = unrecorded(game, "copy")
         self._rng = SearchGenerator()
         self._copy: Callable[[Game, Any], Game] | None = None  # None to replay.
         self._replayed_to: Line | None = None  # Where `_game` stands, if positions are replayed.
@@ -86,6 +89,23 @@ class Lookahead:
         returns = [0.0] * self.calls.seats
         mover, legal = self.calls.turn(game)
         return UserGameState(self, game, seed, observation, mover, legal, returns, {}, CERTAIN)
+
+    def state_of(self, live: Game, observation: Any) -> UserGameState:
+        """The position of `live`, a game of the same class whose moves so far are unknown."""
+        if not self._is_ready:
+            self.start(0, np.random.default_rng(0))
+        if self._copy is None:
+            raise BrokenEnvError(
+                f"{self.calls.name} cannot be copied faithfully. Give it a copy() method. {_SETS}"
+            )
+        game = self._copy(live, {id(live.rng): self._rng})
+        vars(game).pop(LAST_RESULT, None)
+        game.rng = self._rng
+        calls = GameCalls(game)  # Its arguments may not be those of the first game of its class.
+        self.calls.actions, self.calls.seats = calls.actions, calls.seats
+        mover, legal = calls.turn(game)
+        returns = [0.0] * calls.seats
+        return UserGameState(self, game, _LIVE, observation, mover, legal, returns, {}, CERTAIN)
 
     def play(
         self, parent: UserGameState, action: int, source: np.random.Generator | float
@@ -197,7 +217,7 @@ class Lookahead:
     def _reset(self, rng: np.random.Generator) -> Any:
         self._game.rng = self._rng
         self._rng.begin(rng)
-        return self._game.reset()
+        return self.calls.reset(self._game)
 
     def _resampled(self, parent: UserGameState, game: Game, line: Line) -> UserGameState:
         game.resample(parent.mover())
@@ -213,7 +233,10 @@ class Lookahead:
 
     def _error_after(self, line: Line, error: BaseException) -> BrokenEnvError:
         moves = [action for action, _ in moves_of(line) if action != RESAMPLE]
-        return game_state.failure_in_search(self.calls.name, moves, seed_of(line), error)
+        if (seed := seed_of(line)) == _LIVE:
+            name = f"{self.calls.name}, from the position that was given,"
+            return game_state.failure_in_search(name, moves, None, error)
+        return game_state.failure_in_search(self.calls.name, moves, seed, error)
 
     def _choose_copying(self) -> None:
         """Take the quickest way of copying that gives the same games as plain play does."""
@@ -278,7 +301,7 @@ class Lookahead:
         return None
 
     def _own_copy(self, game: Game, memo: object) -> Game:
-        made = game.copy()
+        made = self._users_copy(game)
         if made is game or not isinstance(made, Game):
             raise BrokenEnvError(f"{self.calls.name}.copy() must return a new game.")
         made.rng = self._rng

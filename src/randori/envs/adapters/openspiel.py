@@ -146,6 +146,29 @@ class OpenSpielInfo:
             return str(state.information_state_string(seat))
         return str(state.observation_string(seat)) if self.kind.provides_observation_string else ""
 
+    def is_public(self, state: Any, action: int, viewer: int) -> bool:
+        """As in `Presentable`. That is so if `viewer` could tell each legal action from the rest.
+
+        A forced move may say what the mover holds, so it counts as secret.
+        """
+        if state.is_simultaneous_node() or not self.kind.provides_information_state_string:
+            return False
+        legal = state.legal_actions()
+        seen = {state.child(each).information_state_string(viewer) for each in legal}
+        return self.repeatable and len(seen) == len(legal) > 1
+
+    def chance_events(self, state: Any) -> list[str]:
+        """As in `Presentable`."""
+        history = state.full_history()
+        if not history or history[-1].player != CHANCE or self.simultaneous or not self.repeatable:
+            return []
+        again, names = self.game.new_initial_state(), list[str]()
+        for move in history:
+            is_chance = move.player == CHANCE
+            names = [*names, again.action_to_string(CHANCE, move.action)] if is_chance else []
+            again.apply_action(move.action)
+        return names
+
 
 class OpenSpielState:
     """A `GameState`. At a simultaneous node, `chosen` holds the actions of the first seats."""
@@ -357,6 +380,12 @@ class OpenSpielGame(ReplayableGame):
 
     def action_name(self, seat: int, action: int) -> str:
         return str(self._state.action_to_string(seat, action))
+
+    def is_public(self, action: int, viewer: int) -> bool:
+        return self._spiel.is_public(self._state, action, viewer)
+
+    def chance_events(self) -> list[str]:
+        return self._spiel.chance_events(self._state)
 
     def _advance_to_mover(self, writer: StepWriter) -> None:
         spiel, state = self._spiel, self._state

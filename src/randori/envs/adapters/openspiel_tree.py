@@ -98,6 +98,15 @@ class TreeGame(Pausing, Env):
     def action_name(self, copy: int, seat: int, action: int) -> str:
         return str(self._state(copy).action_to_string(seat, action))
 
+    def board(self, copy: int) -> None:
+        return None
+
+    def is_public(self, copy: int, action: int, viewer: int) -> bool:
+        return self._spiel.is_public(self._state(copy), action, viewer)
+
+    def chance_events(self, copy: int) -> list[str]:
+        return self._spiel.chance_events(self._state(copy))
+
     def _state(self, copy: int) -> Any:
         node, moves = self._nodes[copy], []
         while node:

@@ -16,6 +16,7 @@ from randori.envs import masks, reward_components
 from randori.envs.adapters.calls import attribute_of, raise_if_int_used_as_numpy
 from randori.envs.adapters.search_processes import SearchProcesses
 from randori.envs.adapters.values import as_array, as_info, as_reward, numeric_fields
+from randori.envs.board import Board
 from randori.envs.env import Env, EnvSpec, NotRestoredError, SeatGroup, Step, Symmetry
 from randori.envs.game_state import GameState, Rules
 from randori.envs.space_spec import SpaceSpec
@@ -137,6 +138,18 @@ class PythonGame(abc.ABC):
         """As in `TextRenderable`."""
         return None
 
+    def board(self) -> Board | None:
+        """As in `Presentable`."""
+        return None
+
+    def is_public(self, action: int, viewer: int) -> bool:
+        """As in `Presentable`."""
+        return False
+
+    def chance_events(self) -> list[str]:
+        """As in `Presentable`."""
+        return []
+
     def picture(self) -> Array:
         """As in `Renderable`."""
         raise UsageError("This game renders only text. Use --render in place of --video.")
@@ -208,6 +221,15 @@ class PythonGameVector(Env):
 
     def action_name(self, copy: int, seat: int, action: int) -> str | None:
         return self.matches[copy].action_name(seat, action)
+
+    def board(self, copy: int) -> Board | None:
+        return self.matches[copy].board()
+
+    def is_public(self, copy: int, action: int, viewer: int) -> bool:
+        return self.matches[copy].is_public(action, viewer)
+
+    def chance_events(self, copy: int) -> list[str]:
+        return self.matches[copy].chance_events()
 
     def render(self, copy: int) -> Array:
         return self.matches[copy].picture()

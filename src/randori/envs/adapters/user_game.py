@@ -14,6 +14,7 @@ from randori.envs.adapters.hidden_chance import unrepeatable
 from randori.envs.adapters.lookahead import Lookahead
 from randori.envs.adapters.python_games import ReplayableGame, StepWriter, hidden_by, seat_groups
 from randori.envs.adapters.user_game_state import UserGameState, View
+from randori.envs.board import Board
 from randori.envs.env import EnvSpec, Symmetry
 from randori.envs.game import Game, defines, is_searchable
 from randori.envs.game_state import OVER, Rules
@@ -123,6 +124,12 @@ class UserGame(ReplayableGame):
     def action_name(self, seat: int, action: int) -> str | None:
         name = self._checked.game.action_name(action)
         return None if name is None else str(name)
+
+    def board(self) -> Board | None:
+        return self._checked.game.draw_board()
+
+    def is_public(self, action: int, viewer: int) -> bool:
+        return bool(self._checked.game.is_public(action))
 
     def _request_action(self, writer: StepWriter) -> None:
         checked = self._checked

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from randori.base.types import Array
+from randori.envs.board import Board
 from randori.envs.builtin import canvas
 from randori.envs.compiled_games.game import CompiledGame
 
@@ -94,6 +95,9 @@ class BoardGame(CompiledGame):
         if self.falls:
             rows.append(range(self.columns))
         return "\n".join(" ".join(map(str, row)) for row in rows)
+
+    def draw_board(self) -> Board:
+        return Board(self._owners() - 1, "columns" if self.falls else "cells")
 
     def picture(self) -> Array:
         image = canvas.Canvas((0, -self.rows), (self.columns, 0), 48)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from randori.base.types import Array
+from randori.envs.board import Board
 from randori.envs.game import Game
 
 if TYPE_CHECKING:
@@ -66,6 +67,14 @@ class CompiledGame(abc.ABC):
     def render(self) -> str | None:
         """The game as text, for the seat to move."""
         return None
+
+    def draw_board(self) -> Board | None:
+        """The game as a grid that a person can click, as in `Game`."""
+        return None
+
+    def is_public(self, action: int) -> bool:
+        """Whether every seat sees this legal action, in a game that hides information."""
+        return False
 
     def picture(self) -> Array | None:
         """The game as a uint8 picture [height, width, 3], for videos."""

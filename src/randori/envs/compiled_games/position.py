@@ -56,6 +56,14 @@ class CompiledPosition:
         begin(records["chance"][0], 0.0)
         return cls(definition, records, Line()).with_turn()
 
+    @classmethod
+    def of(cls, definition: Definition, game: Any) -> "CompiledPosition":
+        """The position of `game`, which has been played as plain Python."""
+        position = cls.start(definition, 0).copy(Line(is_whole=False))
+        for name in definition.attributes:
+            position.records[definition.key][name] = getattr(game, name)
+        return position.with_turn()
+
     def copy(self, line: Line) -> "CompiledPosition":
         """A copy, to be changed into the position that `line` leads to."""
         return CompiledPosition(self.definition, copy_records(self.records), line)

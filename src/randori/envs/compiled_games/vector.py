@@ -11,6 +11,7 @@ from gymnasium.spaces import Discrete
 from randori.base.kernels import lean_inline, lean_kernel
 from randori.base.types import Array, State
 from randori.envs.adapters.python_games import hidden_by
+from randori.envs.board import Board
 from randori.envs.compiled_games import kernels
 from randori.envs.compiled_games.definition import Definition
 from randori.envs.compiled_games.fairness import require_no_hidden_chance
@@ -113,6 +114,16 @@ class CompiledGameVector(Pausing, Env):
 
     def action_name(self, copy: int, seat: int, action: int) -> str | None:
         return self.position(copy).action_name(action)
+
+    def board(self, copy: int) -> Board | None:
+        board: Board | None = self.position(copy).game().draw_board()
+        return board
+
+    def is_public(self, copy: int, action: int, viewer: int) -> bool:
+        return bool(self.position(copy).game().is_public(action))
+
+    def chance_events(self, copy: int) -> list[str]:
+        return []
 
     def _picture(self, copy: int) -> Array:
         return np.asarray(self.position(copy).game().picture())

@@ -1,0 +1,1 @@
+"""Tools for a game's developer and its playtesters: `play`, `view` and `balance`."""

@@ -146,7 +146,7 @@ def test_an_agent_that_searches_gives_its_bare_policy_and_says_so(env, config, t
     agent = trainer(env, config | {"envs": 1}, "muzero").agent
     about = assert_same_play(shaken(agent, agent.model))
     assert about["bare_policy"]
-    assert "Without search" in onnx.load("agent.onnx").doc_string
+    assert "Without a search" in onnx.load("agent.onnx").doc_string
 
 
 @pytest.mark.slow

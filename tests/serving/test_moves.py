@@ -1,6 +1,7 @@
 import threading
 import time
 
+import fake_games
 import numpy as np
 import pytest
 from server_processes import serving
@@ -82,7 +83,7 @@ def test_a_long_search_holds_up_no_other_call(route, muzero):
 
 
 def test_a_search_is_served_by_names_and_needs_a_seed_where_moves_leave_luck_open():
-    with serving("mcts:50", "--env", "fake_games:DicedNim") as server:
+    with serving("mcts:50", "--env", f"{fake_games.__file__}:DicedNim") as server:
         assert server.send("/v1/move", {"moves": [0]})[1]["field"] == "seed"
         assert server.send("/v1/move", {"moves": [0], "seed": "0x1f"})[1]["seat"] == 1
         assert "/v1/move" in server.send("/v1/episodes", {})[1]["detail"]

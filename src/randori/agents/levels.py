@@ -200,7 +200,8 @@ class AgentAtLevel(Agent):
 def agent_with_options(agent: Agent, options: PlayerOptions) -> Agent:
     """`agent` under `options`, which override any that it has. It shares the agent's weights."""
     if isinstance(agent, AgentAtLevel):
-        agent, options = agent.agent, agent.options.updated(options)
+        options = agent.options.updated(options)
+        agent = agent.agent
     if options.simulations is not None:
         if agent.simulations is None:
             raise UsageError("`simulations` is for `muzero` and `alphazero` agents. Leave it out.")
@@ -223,7 +224,8 @@ def player_with_options(player: Player, options: PlayerOptions) -> Player:
             "in their names, as in mcts:1000."
         )
     if isinstance(player, PlayerAtLevel):
-        player, options = player.player, player.options.updated(options)
+        options = player.options.updated(options)
+        player = player.player
     options = replace(options, greedy=None)
     return PlayerAtLevel(player, options) if options.changes_sampling else player
 

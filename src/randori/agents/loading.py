@@ -11,7 +11,8 @@ from randori.agents.mixture import Mixture
 from randori.agents.multi_policy import MultiPolicyAgent, policies_in
 from randori.agents.options import PlayerOptions
 from randori.agents.policy_agent import PolicyAgent
-from randori.agents.q_agent import QAgent
+from randori.agents.q_agent import DuellingAgent, QAgent
+from randori.agents.soft_agent import SoftAgent
 from randori.base.errors import UsageError
 from randori.base.types import State
 
@@ -54,6 +55,8 @@ def _load_at_level(state: State, trust_code: bool) -> AgentAtLevel:
 _POLICY_KINDS: dict[str, Loader[PolicyAgent]] = {
     PolicyAgent.kind: PolicyAgent.from_state,
     QAgent.kind: QAgent.from_state,
+    DuellingAgent.kind: DuellingAgent.from_state,
+    SoftAgent.kind: SoftAgent.from_state,
 }
 _KINDS: dict[str, Loader[Agent]] = {
     **_POLICY_KINDS,

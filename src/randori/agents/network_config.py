@@ -52,6 +52,11 @@ class NetworkConfig:
         """The user's code that building this network runs, if any."""
         return self.encoder or self.network
 
+    @property
+    def core(self) -> tuple[str, int] | None:
+        """The kind and the size of its recurrent layer, if it has one."""
+        return None if self.memory == "none" else (self.memory, self.memory_size)
+
 
 def build_network(
     config: NetworkConfig,
@@ -66,17 +71,34 @@ def build_network(
     """
     if config.network is not None:
         return _custom_network(config.network, config, codec, seat_features, head, offered)
+    encoder, features = torso_input(config, codec, seat_features, offered, head.size)
+    return ActorCritic(
+        features,
+        head,
+        config.hidden,
+        config.activation,
+        config.shared_network,
+        config.core,
+        encoder,
+    )
+
+
+def torso_input(
+    config: NetworkConfig,
+    codec: ObservationCodec,
+    seat_features: int,
+    offered: Mapping[str, Any],
+    outputs: int,
+) -> tuple[Encoder | None, int]:
+    """Any encoder, and how many features the torso reads. A torso too large to load is refused."""
     encoder = build_encoder(config, codec, seat_features, offered)
     features = codec.features + seat_features if encoder is None else encoder.features
-    core = None if config.memory == "none" else (config.memory, config.memory_size)
-    widths = [features, *config.hidden, head.size]
+    widths = [features, *config.hidden, outputs]
     weights = int(np.dot(widths[:-1], widths[1:]))
-    if core is not None:
+    if config.core is not None:
         weights += 4 * features * config.memory_size
     require_network_fits(weights, "`hidden` or `memory_size`")
-    return ActorCritic(
-        features, head, config.hidden, config.activation, config.shared_network, core, encoder
-    )
+    return encoder, features
 
 
 def build_encoder(

@@ -2,8 +2,9 @@
 
 import math
 import secrets
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,13 +19,14 @@ from randori.base.types import Array, State
 from randori.envs.env import SeatGroup
 from randori.maths.statistics import Moments
 from randori.nets.distributions import ActionDistribution
-from randori.nets.network import Inputs
+from randori.nets.network import Inputs, Network
 
 
 class PolicyAgent(Policy, Agent):
     """An actor-critic agent: one policy and its value function, for seats with equal spaces."""
 
     kind = "actor-critic"
+    config_type: ClassVar[type[NetworkConfig]] = NetworkConfig
     design: NetworkConfig
     head: ActionDistribution
     # The networks that only helped to train it, such as a central critic, a mixer or a dynamics
@@ -40,9 +42,7 @@ class PolicyAgent(Policy, Agent):
         seat_features = len(group.seats) if len(group.seats) > 1 else 0
         offered = module_arguments(self.observations, group)
         with seeded(seed):
-            self.network = build_network(
-                config, self.observations, seat_features, self.head, offered
-            )
+            self.network = self._build_network(seat_features, offered)
         self._set_memory_size(self.network.memory_size)
         self.seed(secrets.randbits(64))
 
@@ -125,7 +125,7 @@ class PolicyAgent(Policy, Agent):
     @classmethod
     def from_state(cls, state: State, trust_code: bool = False) -> Self:
         """The agent that gave `state`. Any code that it names is run only with `trust_code`."""
-        config = NetworkConfig(**{**state["design"], "hidden": tuple(state["design"]["hidden"])})
+        config = cls.config_type(**{**state["design"], "hidden": tuple(state["design"]["hidden"])})
         saving.require_trust(config.code, trust_code)
         agent = cls(saving.group_of(state), config)
         agent.restore(state)
@@ -133,6 +133,9 @@ class PolicyAgent(Policy, Agent):
         agent.auxiliary_state = state["aid"]
         agent.cloned = state.get("cloned", False)
         return agent
+
+    def _build_network(self, seat_features: int, offered: Mapping[str, Any]) -> Network:
+        return build_network(self.design, self.observations, seat_features, self.head, offered)
 
     def _raw_inputs(self, observations: Array, memory: Array, seats: Array) -> Inputs:
         """`inputs`, from the environment's own observations."""

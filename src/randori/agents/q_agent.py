@@ -1,12 +1,17 @@
 """An agent that takes the action with the greatest Q-value."""
 
-from dataclasses import replace
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+from randori.agents.network_config import NetworkConfig, torso_input
 from randori.agents.player import ActInput, PolicyValue
 from randori.agents.policy_agent import PolicyAgent
+from randori.base.errors import UsageError
 from randori.base.types import Array, State
+from randori.envs import spaces
 from randori.maths.sampling import NO_MASKS, epsilon_greedy
+from randori.nets.duelling import DuellingNetwork
 from randori.nets.network import Inputs
 
 KIND = "action-values"
@@ -46,3 +51,32 @@ class QAgent(PolicyAgent):
         q_values, hidden_state = self.network.infer_policy(inputs)
         masks = NO_MASKS if legal is None else legal
         return epsilon_greedy(q_values, masks, self.head.edges, float(self.epsilon)), hidden_state
+
+
+@dataclass(frozen=True)
+class DuellingConfig(NetworkConfig):
+    """The architecture of a `DuellingNetwork`."""
+
+    quantiles: int = 1
+
+
+class DuellingAgent(QAgent):
+    """DQN's agent."""
+
+    kind = "duelling-action-values"
+    config_type = DuellingConfig
+    design: DuellingConfig
+    network: DuellingNetwork
+
+    def _build_network(self, seat_features: int, offered: Mapping[str, Any]) -> DuellingNetwork:
+        config, head = self.design, self.head
+        if head.size > head.logits:
+            raise UsageError(
+                f"`dqn` needs discrete actions, not {spaces.show(self.group.action_space)}. Use "
+                "`sac` for continuous ones, or `ppo` for a mixture."
+            )
+        outputs = head.logits * config.quantiles
+        encoder, features = torso_input(config, self.observations, seat_features, offered, outputs)
+        return DuellingNetwork(
+            features, head, config.hidden, config.activation, config.quantiles, config.core, encoder
+        )

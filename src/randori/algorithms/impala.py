@@ -39,6 +39,7 @@ from randori.learning.batch import inference_chunks
 from randori.learning.defaults import regulariser_defaults, shared_defaults
 from randori.learning.on_policy import rollout_batch, trajectories_of, with_targets
 from randori.learning.regularisers import Regularisers, RegulariserSettings
+from randori.learning.settings import ExplorationSettings
 from randori.maths.returns import upgo_returns, vtrace
 from randori.toolkit import Algorithm, Batch, PolicyLearner, PolicySettings, Rollout, policy_actor
 
@@ -46,10 +47,10 @@ _MAX_LOG_RATIO = 50  # Keeps importance ratios finite.
 _ROUNDING = 1e-4  # An on-policy ratio may be this far from 1, and does not count as truncated.
 
 
-class ImpalaSettings(RegulariserSettings, PolicySettings):
+class ImpalaSettings(ExplorationSettings, RegulariserSettings, PolicySettings):
     """The settings that IMPALA adds to those of any policy."""
 
-    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
+    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher", "exploration_bonus")
 
     queue: QueueSize = PolicySettings._with_default("queue", 2)
     epochs: Whole = Field(

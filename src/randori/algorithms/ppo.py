@@ -37,6 +37,7 @@ from randori.learning.defaults import ppo_defaults
 from randori.learning.fused_ppo_epochs import fused_epochs
 from randori.learning.fused_ppo_loss import FusedGradient
 from randori.learning.regularisers import Regularisers, RegulariserSettings
+from randori.learning.settings import ExplorationSettings
 from randori.maths.losses import half_squared_error, sampled_kl
 from randori.maths.rng import MAX_SEED
 from randori.maths.statistics import whiten
@@ -46,10 +47,15 @@ from randori.nets.optimisers import StepConfig
 from randori.toolkit import Algorithm, Batch, PolicyLearner, PolicySettings, Rollout, policy_actor
 
 
-class PPOSettings(RegulariserSettings, PolicySettings):
+class PPOSettings(ExplorationSettings, RegulariserSettings, PolicySettings):
     """The settings that PPO adds to those of any policy."""
 
-    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher", "noise_period")
+    acting: ClassVar[tuple[str, ...]] = (
+        *PolicySettings.acting,
+        "teacher",
+        "noise_period",
+        "exploration_bonus",
+    )
 
     epochs: Whole = Field(8, ge=1, le=1000, description="Epochs: passes over each batch.")
     minibatch: Whole = Field(256, ge=1, description="Minibatch size: samples per gradient step.")

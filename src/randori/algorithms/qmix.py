@@ -19,7 +19,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from torch import Tensor
 
 from randori.agents import saving
@@ -36,10 +36,10 @@ from randori.base.setting_types import (
     NONE_AS_WORD,
     PositiveOrNone,
     PositiveSchedule,
+    ProbabilitySchedule,
     Share,
     Whole,
     Widths,
-    split_decimals,
 )
 from randori.base.task import Defaults, Task
 from randori.base.threads import parallel_map
@@ -88,9 +88,6 @@ _MEMBER_VALUE_WEIGHT = 0.1  # Of the loss on the members' own value estimates.
 _MIN_DECISIONS_TO_SPLIT = 512  # A minibatch this large is halved between two threads.
 
 _default = TeamSettings._with_default
-_ProbabilitySchedule = Annotated[
-    tuple[Share, ...], Field(min_length=1, max_length=100), BeforeValidator(split_decimals)
-]
 
 
 class QMIXSettings(OffPolicySettings, TeamSettings):
@@ -135,7 +132,7 @@ class QMIXSettings(OffPolicySettings, TeamSettings):
         description="Hidden layer size (embedding dimension) of the mixing network.",
     )
     hyper_hidden: Widths = Field((64,), description="Hidden layer sizes of the hypernetwork.")
-    epsilon: _ProbabilitySchedule = Field(
+    epsilon: ProbabilitySchedule = Field(
         (1.0, 0.1, *[0.05] * 7),
         description="Exploration rate ε of the ε-greedy policy; a schedule.",
     )

@@ -15,8 +15,8 @@ from randori.base import numerals
 from randori.base.secrets import scrubbed
 
 _SAME_NAME = (
-    "address callback cluster data device env evaluator games init iterations max-steps metrics opponent "
-    "out port seat seconds seed simulations steps stop-return track updates video workers"
+    "address callback cluster data device env evaluator games init iterations max-steps metrics "
+    "opponent out port seat seconds seed simulations steps stop-return track updates video workers"
 )
 _ARGUMENTS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _SAME_NAME.split()} | {
     "--algo": "algorithm=",

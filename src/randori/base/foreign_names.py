@@ -51,11 +51,16 @@ _THEIRS = {
     "unroll": "num_unroll_steps",
     "bins": "support_size",
     "optimiser": "optimizer",
+    "replay_size": "buffer_size replay_buffer_size",
+    "her": "replay_buffer_class goal_selection_strategy",
+    "initial_temperature": "ent_coef initial_alpha",
+    "quantiles": "n_quantiles num_atoms",
+    "td_steps": "n_step",
     "replay_games": "buffer_size replay_buffer_size",
     "replay_fill": "learning_starts num_steps_sampled_before_learning_starts",
     "priority_power": "per per_alpha prioritized_replay_alpha",
     "reanalyse_values": "use_last_model_value",
-    "target_updates": "target_update_interval target_network_update_freq",
+    "target_updates": "target_update_interval target_network_update_freq tau",
     "updates_per_step": "ratio gradient_steps train_freq training_intensity",
 }
 _FLAGS = {
@@ -72,7 +77,7 @@ _UNITS = {
     "stacked_observations": "is stacked_observations + 1",
     "support_size": "is 2 * support_size + 1",
     "evaluation_interval": "counts steps",
-    "buffer_size": "counts episodes",
+    "tau": "is 1 / tau",
 }
 _WITHOUT_EQUIVALENT = (
     "clip_range_vf vf_clip_param kl_coeff use_kl_loss use_gae use_sde normalize_advantage "
@@ -86,7 +91,8 @@ def unknown_setting(name: str, known: Collection[str], otherwise: str = "") -> U
     start = f"Unknown setting {name!r}."
     ours = [own for own, theirs in _THEIRS.items() if word in theirs.split()]
     if found := next((own for own in ours if own in known), None):
-        unit = f" It {_UNITS[word]}." if word in _UNITS else ""
+        unit = "counts episodes" if found == "replay_games" else _UNITS.get(word)
+        unit = f" It {unit}." if unit else ""
         return UsageError(f"{start} Did you mean {found!r}?{unit}")
     if flag := next((own for own, theirs in _FLAGS.items() if word in theirs.split()), None):
         return UsageError(f"{start} Did you mean --{flag}?")

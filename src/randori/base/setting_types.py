@@ -135,3 +135,4 @@ TeamsOrNone = Annotated[
 _POINTS = Field(min_length=1, max_length=100)
 Schedule = Annotated[tuple[NotNegative, ...], _POINTS, BeforeValidator(split_decimals)]
 PositiveSchedule = Annotated[tuple[Positive, ...], _POINTS, BeforeValidator(split_decimals)]
+ProbabilitySchedule = Annotated[tuple[Share, ...], _POINTS, BeforeValidator(split_decimals)]

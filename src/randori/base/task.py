@@ -46,6 +46,7 @@ class Task:
     observation_size: int
     has_images: bool
     is_atari: bool  # Whether it shows the emulator's own screen or RAM.
+    has_goals: bool  # Whether it can say what reward another goal would have given.
     time_limit: int | None  # The most steps in an episode, if the environment states that.
     is_compiled: bool  # Whether a step of all its copies is one call to a kernel.
     has_light_copies: bool  # Whether hundreds of copies are sure to cost little memory.

@@ -22,7 +22,7 @@ from randori.buffers.columns import columns, from_columns
 from randori.maths.sum_tree import SumTree
 
 _SHARD_BYTES = 4 * 2**20
-_OVERHEAD_BYTES = 36  # For each row: its `steps_remaining`, and up to four entries of the sum tree.
+OVERHEAD_BYTES = 36  # For each row: its `steps_remaining`, and up to four entries of the sum tree.
 # The keys in a shard, beside the rows' own columns.
 _FIRST_KEY = "$first"
 _STEPS_REMAINING_KEY = "$followers"
@@ -64,7 +64,7 @@ class Episodes(NamedTuple):
 
 def capacity(dtype: np.dtype[Any], megabytes: float) -> int:
     """The number of rows of `dtype` that a replay buffer of this size holds."""
-    return int(megabytes * 2**20) // (dtype.itemsize + _OVERHEAD_BYTES)
+    return int(megabytes * 2**20) // (dtype.itemsize + OVERHEAD_BYTES)
 
 
 def require_capacity(
@@ -116,7 +116,7 @@ class ReplayBuffer:
     @property
     def megabytes(self) -> float:
         """The size of what it holds."""
-        return self.num_rows * (self.rows.itemsize + _OVERHEAD_BYTES) / 2**20
+        return self.num_rows * (self.rows.itemsize + OVERHEAD_BYTES) / 2**20
 
     @property
     def awaits_new_task(self) -> bool:

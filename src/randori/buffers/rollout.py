@@ -43,6 +43,7 @@ class Rollout:
     carried: Array  # [row] it was decided in an earlier rollout, and so with earlier weights
     cut_observations: Array  # [cut row, ...]
     cut_memories: Array  # [cut row, memory_size]
+    cut_masks: Array | None = None  # [cut row, action] all true where they are not known
     teacher_params: Array | None = None  # [row, ...] the parameters of the teacher's distribution
     is_logged_action: Array | None = None  # [row] a client chose it, so it has no log-probability
     order: Array | None = None  # [row] with one seat, how many of its steps were played earlier
@@ -78,9 +79,16 @@ class RolloutWriter:
     """A `TrajectoryWriter` that gives a `Rollout`, or a tuple of one for each of `policies`."""
 
     def __init__(
-        self, env: Env, length: int, policies: Sequence[Policy], has_teacher: bool
+        self,
+        env: Env,
+        length: int,
+        policies: Sequence[Policy],
+        has_teacher: bool,
+        keeps_ends: bool = False,
     ) -> None:
-        self._buffers = [RolloutBuffer(env, length, policy, has_teacher) for policy in policies]
+        self._buffers = [
+            RolloutBuffer(env, length, each, has_teacher, keeps_ends) for each in policies
+        ]
 
     def decide(self, decisions: Sequence[Decision]) -> None:
         for turn, choice, policy_index in decisions:
@@ -113,10 +121,19 @@ class RolloutBuffer:
     rollout, because its reward is incomplete and it has no observation to bootstrap from. The last
     row of a seat that dies stays open until the seat returns or the episode ends, since it may yet
     get a reward.
+
+    With `keeps_ends`, a terminal row is also `cut`, so that its final observation is kept.
     """
 
-    def __init__(self, env: Env, length: int, policy: Policy, has_teacher: bool = False) -> None:
-        self._policy = policy
+    def __init__(
+        self,
+        env: Env,
+        length: int,
+        policy: Policy,
+        has_teacher: bool = False,
+        keeps_ends: bool = False,
+    ) -> None:
+        self._policy, self._keeps_ends = policy, keeps_ends
         group = env.layout.group_of(policy.group.seats[0])
         self._group_index = env.layout.place_of(group.seats[0])[0]
         self._seat_count = env.layout.seats
@@ -143,6 +160,7 @@ class RolloutBuffer:
         self._cut = np.zeros(rows, bool)
         self._next_observations = policy.preprocessor.form.zeros(rows)
         self._next_memories = np.zeros((rows, memory_size), np.float32)
+        self._next_masks = np.ones((rows, mask_size), bool)
         # [lane, ...] the whole memory after its last decision. A truncation wipes the runner's.
         self._latest_memories = np.zeros(
             (env.copies * self._seat_count, policy.memory_size), np.float32
@@ -177,6 +195,9 @@ class RolloutBuffer:
 
     def observe(self, step: Step) -> None:
         """Add the rewards to the open rows, and close those whose seat is done."""
+        if self._keeps_ends and step.terminated.any():
+            ending = self._open_row[(self._open_row >= 0) & step.terminated.ravel()]
+            self._cut_at(ending, step.final_observations, step.final_masks)
         count = _add_rewards(
             self._open_row,
             step.rewards.ravel(),
@@ -189,13 +210,13 @@ class RolloutBuffer:
             self._truncated_rows,
         )
         if count:
-            self._cut_at(self._truncated_rows[:count], step.final_observations)
+            self._cut_at(self._truncated_rows[:count], step.final_observations, step.final_masks)
 
     def finish(self, step: Step) -> Rollout:
         """The rollout so far, which ends at `step`. It shares no array with the buffer."""
         # A seat that is about to act has an observation to bootstrap from, so its row closes.
         acting = step.acting.ravel()
-        self._cut_at(self._open_row[(self._open_row >= 0) & acting], step.observations)
+        self._cut_at(self._open_row[(self._open_row >= 0) & acting], step.observations, step.masks)
         self._open_row[acting] = -1
 
         # Sorting by lane lays each trajectory out in one piece.
@@ -210,6 +231,7 @@ class RolloutBuffer:
         self._cut[last_rows] = True
         self._next_observations[last_rows] = columns["observations"][waiting_rows]
         self._next_memories[last_rows] = columns["memories"][waiting_rows]
+        self._next_masks[last_rows] = columns["masks"][waiting_rows]
 
         order = order[~waiting]
         cut = self._cut[order]
@@ -226,6 +248,7 @@ class RolloutBuffer:
             carried=order < self._carried_rows,
             cut_observations=self._next_observations.take(order[cut], 0),
             cut_memories=self._next_memories.take(order[cut], 0),
+            cut_masks=self._next_masks.take(order[cut], 0) if self._masked else None,
             teacher_params=columns["teacher_odds"].take(order, 0) if self._has_teacher else None,
             order=order if self._seat_count == 1 else None,
         )
@@ -258,7 +281,9 @@ class RolloutBuffer:
             self._latest_memories[state["lanes"]] = state["latest"]
             self._open_row[state["lanes"]] = np.arange(self._size)
 
-    def _cut_at(self, rows: Array, observations: tuple[Array, ...]) -> None:
+    def _cut_at(
+        self, rows: Array, observations: tuple[Array, ...], masks: tuple[Array | None, ...]
+    ) -> None:
         """Cut the trajectories that end in `rows`, to be bootstrapped from `observations`."""
         lanes = self._columns["lanes"][rows]
         copies, seats = np.divmod(lanes, self._seat_count)
@@ -267,6 +292,9 @@ class RolloutBuffer:
         self._cut[rows] = True
         self._next_observations[rows] = self._policy.preprocess(obs, memory)[0]
         self._next_memories[rows] = memory[:, : self._next_memories.shape[1]]
+        if (own_masks := masks[self._group_index]) is not None:
+            legal = own_masks[copies, self._member_of_seat[seats]]
+            self._next_masks[rows] = legal | ~legal.any(axis=1, keepdims=True)
 
 
 @kernel

@@ -19,6 +19,7 @@ from randori.base.types import State
 from randori.collect.episode_stats import EpisodeTracker, Report
 from randori.collect.held_noise import HeldNoise
 from randori.collect.lineups import playable_lineups, sides_against
+from randori.collect.novelty import NoveltyBonus
 from randori.collect.openings import Openings
 from randori.collect.runner import Decision, EnvRunner
 from randori.collect.teacher import WithTeacher
@@ -139,6 +140,8 @@ class PolicyActor:
         seats: Sequence[int] | None = None,
         opening: int = 0,
         noise_period: int = 1,
+        max_noise_period: int = 1,
+        exploration_bonus: float = 0.0,
         reward_weights: Mapping[str, float] | None = None,
     ) -> None:
         self._policies = policies
@@ -164,13 +167,15 @@ class PolicyActor:
 
         self._runner = EnvRunner(env, named_players, lineups)
         self._openings = Openings(self._runner)
-        self._held_noise = HeldNoise(self._runner, noise_period)
+        self._held_noise = HeldNoise(self._runner, noise_period, max_noise_period)
+        self._bonus = NoveltyBonus(env, exploration_bonus)
         self._tracker = EpisodeTracker(self._runner, context.measure, own_players=len(policies))
 
     def start(self, seed: int) -> None:
         self._runner.reset(seed)
         self._openings.start(seed, self._max_opening)
-        self._held_noise.steps_left = None
+        self._held_noise.restore({})
+        self._bonus.restore(None)
         self._writer.restore(None, self._runner.step)
         self._tracker.restore(None)
 
@@ -199,7 +204,7 @@ class PolicyActor:
             step = runner.advance()
 
             tracker.observe(step)  # Metrics are of the environment's own rewards.
-            writer.observe(self._reward_weights(step))
+            writer.observe(self._bonus(self._reward_weights(step)))
             if self._max_opening:
                 self._openings.sample_lengths(step.finished.nonzero()[0], self._max_opening)
         return Fragment(writer.finish(runner.step), tracker.report())
@@ -213,7 +218,8 @@ class PolicyActor:
             "scribe": self._writer.state(),
             "tally": self._tracker.state(),
             "openings": self._openings.state(),
-            "held_noise": self._held_noise.steps_left,
+            "novelty": self._bonus.state(),
+            **self._held_noise.state(),
             **self._reward_weights.state(),
         }
 
@@ -225,5 +231,6 @@ class PolicyActor:
         self._writer.restore(state["scribe"], self._runner.step)
         self._tracker.restore(state["tally"])
         self._openings.restore(state["openings"])
-        self._held_noise.steps_left = state.get("held_noise")
+        self._held_noise.restore(state)
+        self._bonus.restore(state.get("novelty"))
         return True

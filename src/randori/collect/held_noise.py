@@ -1,35 +1,56 @@
-"""Exploration that is correlated in time, for the start of a run.
+"""Exploration that is correlated in time.
 
 Independent noise averages out, and so never moves a slow system far. If actions have a cost, the
 policy then learns to do nothing before it has seen the goal. Noise that is held for several steps
-biases the policy gradient, so it lasts for one episode at most.
+biases a policy gradient, so there it lasts for one episode at most. A learner with a replay buffer
+can have it throughout.
 """
 
 import numpy as np
 
-from randori.base.types import Array
+from randori.base.types import Array, State
 from randori.collect.runner import Decision, EnvRunner
 
 MAX_HELD_STEPS = 512  # Of each copy.
 
 
 class HeldNoise:
-    """It has the players of a `runner` draw new random numbers only once in `period` steps."""
+    """It has the players of a `runner` draw new random numbers only once in so many steps.
 
-    def __init__(self, runner: EnvRunner, period: int) -> None:
-        self._runner, self._period = runner, period
-        self.steps_left: Array | None = None  # [copy], or None once it is over in all.
+    That is `first_period` in a run's first episodes. With a `max_period`, each copy instead goes
+    through the powers of 2 up to that, and keeps each for `MAX_HELD_STEPS`.
+    """
+
+    def __init__(self, runner: EnvRunner, first_period: int, max_period: int) -> None:
+        self._runner, self._first_period = runner, first_period
+        self._periods = np.minimum(2 ** np.arange((max_period - 1).bit_length() + 1), max_period)
+        self._steps_left: Array | None = None  # [copy] of the first period; None once it is over.
+        self._steps = 0
 
     def begin(self) -> None:
         """Hold the noise for the episodes that have just begun."""
-        if self._period > 1:
-            self.steps_left = np.full(self._runner.env.copies, MAX_HELD_STEPS)
+        if self._first_period > 1:
+            self._steps_left = np.full(self._runner.env.copies, MAX_HELD_STEPS)
 
     def choose(self) -> list[Decision]:
         """As the runner's `choose`."""
-        if self.steps_left is None:
+        if len(self._periods) > 1:
+            self._steps += 1
+            turns = self._steps // MAX_HELD_STEPS + np.arange(self._runner.env.copies)
+            is_held = self._steps % self._periods[turns % len(self._periods)] > 0
+        elif self._steps_left is not None:
+            left = np.where(self._runner.step.finished, 0, np.maximum(self._steps_left - 1, 0))
+            self._steps_left = left if left.any() else None
+            is_held = left % self._first_period > 0
+        else:
             return self._runner.choose()
-        left = np.where(self._runner.step.finished, 0, np.maximum(self.steps_left - 1, 0))
-        self.steps_left = left if left.any() else None
-        with self._runner.keeping_rng_states(left % self._period > 0):
+        with self._runner.keeping_rng_states(is_held):
             return self._runner.choose()
+
+    def state(self) -> State:
+        """Its entries in an actor's state."""
+        return {"held_noise": self._steps_left, "held_noise_steps": self._steps}
+
+    def restore(self, state: State) -> None:
+        """Continue from an actor's `state`, which may be empty."""
+        self._steps_left, self._steps = state.get("held_noise"), state.get("held_noise_steps", 0)

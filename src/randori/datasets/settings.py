@@ -41,7 +41,20 @@ _Word = Annotated[str, BeforeValidator(str), Field(max_length=200)]
 _Words = Annotated[tuple[_Word, ...], Field(max_length=1000), BeforeValidator(split)]
 
 
-class ExtractionSettings(Checked):
+class DataSettings(Checked):
+    """The settings for reading `--data` that any algorithm which takes it has."""
+
+    columns: dict[str, TextOrNone] = Field(
+        {},
+        description="Your file's heading for each column, as in columns.moves=HEADING; none "
+        "ignores that column.",
+    )
+    max_bad_share: Share = Field(
+        0.1, description="Stop with an error if more than this fraction of the records are invalid."
+    )
+
+
+class ExtractionSettings(DataSettings):
     """The settings of extraction, which are fixed once the frames have been extracted."""
 
     model_config = ConfigDict(validate_default=True)
@@ -63,11 +76,6 @@ class ExtractionSettings(Checked):
     moves_from: Whole = Field(
         0, ge=0, le=1, description="Whether the records number actions from 0 or from 1."
     )
-    columns: dict[str, TextOrNone] = Field(
-        {},
-        description="Your file's heading for each column, as in columns.moves=HEADING; none "
-        "ignores that column.",
-    )
     winners: Annotated[_Words | None, OR_NONE] = Field(
         None,
         description="The players' names in the `winner` column, in order of play; none for seat "
@@ -87,9 +95,6 @@ class ExtractionSettings(Checked):
         0.1,
         description="Fraction of episodes held out for validation, unless the records give a "
         "split.",
-    )
-    max_bad_share: Share = Field(
-        0.1, description="Stop with an error if more than this fraction of the records are invalid."
     )
 
     @model_validator(mode="after")

@@ -76,6 +76,7 @@ class EnvSpec:
     state_error: str | None = None  # Why one that it offers cannot be used.
     time_limit: int | None = field(default=None, compare=False)  # In steps, if it states one.
     is_atari: bool = field(default=False, compare=False)  # With the emulator's own observations.
+    has_goals: bool = field(default=False, compare=False)  # As in `randori.envs.goals`.
     whole: "EnvSpec | None" = field(default=None, compare=False)  # If this is only a `part`.
 
     def __post_init__(self) -> None:

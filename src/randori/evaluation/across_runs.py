@@ -13,7 +13,7 @@ from randori.base.text import shown
 from randori.maths.intervals import Interval, interquartile_interval, interquartile_mean
 from randori.storage.run import RunRecord
 
-RUN_FIELDS = {"algorithm", "league", "env", "env_args", "opponent", "init", "data"}
+RUN_FIELDS = {"algorithm", "league", "env", "env_args", "opponent", "init", "data", "initial_data"}
 RUN_FIELDS |= {"callback", "evaluator", "workers", "device"}
 # These change neither what is learned nor how fast.
 _BOOKKEEPING = {"budget", "checkpoint_seconds", "keep_checkpoints", "keep_records", "tensorboard"}

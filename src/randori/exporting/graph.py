@@ -112,7 +112,7 @@ class ExportModule(nn.Module):
         columns, images = _encode(agent.observations, model_inputs)
         features = _concat([*columns, *seats], memory)
         outputs, values, next_memory = self.network.step(features, images, memory[:, :hidden_size])
-        samples = [outputs[:, head.logits :]]  # The means of continuous actions.
+        samples = [head.means(outputs)]
         probs = []
         if head.logits:
             log_probs = head.log_probs(outputs, mask)

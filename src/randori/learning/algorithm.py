@@ -4,7 +4,7 @@ The trainer, the league and the server read what an `Algorithm` declares. Prefer
 here to a test of an algorithm's name or of the class of its settings.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
@@ -12,6 +12,7 @@ import torch
 
 from randori.base.settings import Settings
 from randori.base.types import State
+from randori.buffers.rollout import Rollout
 from randori.collect.actor import Actor, Context
 from randori.envs.env import Env, EnvSpec, Teams
 
@@ -78,6 +79,21 @@ class HasActorTasks(Protocol):
         """Up to `count` tasks, as plain data. Any of them may be late, or never come back."""
 
 
+@runtime_checkable
+class LearnsAhead(Protocol):
+    """A learner with work that needs no new experience, such as updates from a replay buffer."""
+
+    def learn_ahead(self) -> None:
+        """Do that work, on another thread, while actors play. `learn` does any that is left."""
+
+
+class TakesLoggedSteps(Protocol):
+    """The learner of an algorithm that `takes_logged_steps`."""
+
+    def take_logged(self, rollouts: Iterator[Rollout]) -> None:
+        """Take in these steps, before the first real one."""
+
+
 # `finished` and `begin_task` are optional for users' learners and actors, so are not in `Learner`.
 
 
@@ -101,6 +117,7 @@ class Algorithm(Generic[OwnSettings, Experience]):
     actor: Callable[[Env, OwnSettings, Context], Actor[Experience]]
     _: KW_ONLY
     learns_from_data: bool = False  # Whether it imitates: either `--data` or a `teacher`.
+    takes_logged_steps: bool = False  # Whether it can begin from `--data`, and then plays.
     can_be_served: bool = False  # Whether it can learn from a server's clients, whose policy lags.
     is_for_teams: bool = False  # Whether it trains a team as one, so that a run must have teams.
     can_join_league: bool = True  # Whether it plays to win, so that a league can train with it.
@@ -115,6 +132,8 @@ class OptionalSettings(NamedTuple):
     initial_std: float | None = None
     warmup_steps: int = 0
     noise_period: int = 1
+    max_noise_period: int = 1
+    exploration_bonus: float = 0.0
 
     @classmethod
     def of(cls, settings: Settings) -> Self:

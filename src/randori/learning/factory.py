@@ -75,8 +75,8 @@ def restore_policies(agents: Sequence[PolicyAgent], weights: State) -> list[Stat
     for agent, own in zip(agents, saved, strict=True):
         if own["kind"] != agent.kind:
             raise UsageError(
-                "A Q-learning agent and a policy-gradient agent cannot initialise each other's "
-                "runs. Give one from the same algorithm."
+                "That agent has another kind of network than this algorithm trains. Give one from "
+                "the same algorithm."
             )
         require_alike(group_of(own), agent.group)
         agent.restore(own)
@@ -136,6 +136,7 @@ def make_policy_actor(
             policies.append(agent)
         else:
             policies.append(context.inference.policy((None, number), group, network_config))
+    optional = OptionalSettings.of(settings)
     return PolicyActor(
         env,
         env_spec,
@@ -145,6 +146,8 @@ def make_policy_actor(
         context,
         seats=settings.seats,
         opening=settings.opening,
-        noise_period=OptionalSettings.of(settings).noise_period,
+        noise_period=optional.noise_period,
+        max_noise_period=optional.max_noise_period,
+        exploration_bonus=optional.exploration_bonus,
         reward_weights=settings.reward_weights,
     )

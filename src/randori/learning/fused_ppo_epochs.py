@@ -3,9 +3,6 @@
 Between small minibatches, Python would cost more than the arithmetic. A minibatch that is large
 enough is halved, and a second thread takes the second half if it gets there first. The halves and
 the order of their sums follow from sizes alone, so which thread took which changes no bit.
-
-The second thread spins on a counter, since waking it would take longer than its half does. If it is
-late the first does both, so a busy core costs little.
 """
 
 import math
@@ -15,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel
-from randori.base.threads import alongside, cores
 from randori.base.types import Array
 from randori.learning.batch import Batch, minibatch_edges
 from randori.learning.fused_ppo_loss import (
@@ -29,12 +25,17 @@ from randori.learning.fused_ppo_loss import (
 from randori.maths.rng import shuffled
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.fused import atomics
+from randori.nets.fused.halves import (
+    POSTED,
+    claim_second_half,
+    finish_second_half,
+    has_failed,
+    on_two_threads,
+)
 from randori.nets.fused.matmul import aligned
 from randori.nets.optimisers import Adam, StepConfig, adam_step
 
 _MIN_WORK_TO_HALVE = 500_000  # Rows times weights.
-_POSTED, _CLAIMED, _DONE = range(3)  # Indices of the counters, which count minibatches from 1.
-_NO_MORE = 2**62  # A count that tells the other thread to stop.
 
 
 class _SharedArrays(NamedTuple):
@@ -98,19 +99,11 @@ def fused_epochs(
     limit = math.inf if max_kl is None else float(max_kl)
 
     def run_thread(is_leader: bool) -> tuple[Array, Array]:
-        try:
-            return _run_thread(
-                shared, first, second, optimiser.steps, step_config, seeds, limit, is_leader
-            )
-        except BaseException:  # The other must not wait for ever.
-            shared.counters[_DONE] = _NO_MORE
-            raise
-        finally:
-            if is_leader:
-                shared.counters[_POSTED] = _NO_MORE
+        return _run_thread(
+            shared, first, second, optimiser.steps, step_config, seeds, limit, is_leader
+        )
 
-    with alongside(lambda: run_thread(False), wanted=halved and cores() > 1):
-        terms, norms = run_thread(True)
+    terms, norms = on_two_threads(run_thread, shared.counters, halved)
     optimiser.zero_gradient()
     optimiser.count(norms)
     return terms, norms
@@ -139,25 +132,25 @@ def _run_thread(
             if number % parts == 0:
                 _copy(shared.order, shuffled(len(shared.order), seeds[number // parts]))
             number += 1
-            atomics.raise_to(shared.counters, _POSTED, number)
+            atomics.raise_to(shared.counters, POSTED, number)
         else:
-            number = atomics.wait_for(shared.counters, _POSTED, number + 1)
+            number = atomics.wait_for(shared.counters, POSTED, number + 1)
             if number > total:
                 break
 
         # The leader takes the first half, and whichever thread claims it takes the second.
         first, middle, end = shared.bounds[(number - 1) % parts]
         for half in range(0 if is_leader else 1, 2):
-            if half == 0 or atomics.raise_to(shared.counters, _CLAIMED, number):
+            if half == 0 or claim_second_half(shared.counters, number, is_leader):
                 rows = shared.order[middle:end] if half else shared.order[first:middle]
                 _half_gradient(shared, half, rows, 1 / (end - first))
                 if half == 1:
-                    atomics.raise_to(shared.counters, _DONE, number)
+                    finish_second_half(shared.counters, number)
         if not is_leader:
             continue
 
         # Once both halves are done, the leader adds them up and steps.
-        if atomics.wait_for(shared.counters, _DONE, number) == _NO_MORE:
+        if has_failed(shared.counters):
             break  # The other thread has failed, and its error is raised next.
         for term in range(TERMS):
             terms[number - 1, term] = (shared.sums[0, term] + shared.sums[1, term]) / (end - first)

@@ -21,7 +21,7 @@ from randori.learning.algorithm import (
     finished,
 )
 from randori.learning.factory import policy_groups, saved_policies
-from randori.learning.settings import PolicySettings
+from randori.learning.settings import AgentSettings
 from randori.maths.rng import Purpose, derive
 
 
@@ -35,7 +35,7 @@ def build_learner(
     """The algorithm's learner, or several as one if `settings` call for several policies."""
     env_spec = teamed(env_spec, OptionalSettings.of(settings).teams)
     require_memory(*settings.memory_needs(env_spec))
-    if not isinstance(settings, PolicySettings):
+    if not (isinstance(settings, AgentSettings) and settings.has_learner_per_policy):
         return algorithm.learner(env_spec, settings, seed, device)
     parts = [env_spec.part(group) for group in policy_groups(env_spec, settings)]
     if len(parts) == 1:
@@ -51,22 +51,22 @@ class IndependentLearners:
     """Several `learners` as one `Learner`, whose experience is a tuple with an entry for each."""
 
     def __init__(self, learners: Sequence[Learner[Any]]) -> None:
-        self._learners = learners
+        self.learners = learners
         self._seats = [tuple(learner.weights()["seats"]) for learner in learners]
         self.learning_seats: Collection[int] | None = None  # If not all, the others' policies wait.
 
     @property
     def threads(self) -> int | None:
-        counts = {learner.threads for learner in self._learners}
+        counts = {learner.threads for learner in self.learners}
         return counts.pop() if len(counts) == 1 else None
 
     @property
     def finished(self) -> str | None:
-        reasons = list(map(finished, self._learners))
+        reasons = list(map(finished, self.learners))
         return reasons[0] if all(reasons) else None
 
     def learn(self, experiences: Sequence[tuple[Any, ...]], steps: int) -> Lesson:
-        per_policy = zip(self._learners, self._seats, zip(*experiences, strict=True), strict=True)
+        per_policy = zip(self.learners, self._seats, zip(*experiences, strict=True), strict=True)
         wanted = self.learning_seats
         lessons = [
             learner.learn(own, steps) if wanted is None or seats[0] in wanted else Lesson(0, 0, {})
@@ -83,27 +83,32 @@ class IndependentLearners:
 
     def begin_task(self) -> None:
         """Tell each learner that wants to know."""
-        for learner in self._learners:
+        for learner in self.learners:
             announce_new_task(learner)
 
     def retune(self, settings: Any) -> None:
-        for learner in self._learners:
+        for learner in self.learners:
             learner.retune(settings)
 
     def weights(self) -> State:
-        return join_policies([learner.weights() for learner in self._learners])
+        return join_policies([learner.weights() for learner in self.learners])
 
     def state(self) -> State:
-        return {"learners": [learner.state() for learner in self._learners]}
+        return {"learners": [learner.state() for learner in self.learners]}
 
     def restore(self, weights: State, state: State) -> None:
         saved = saved_policies(weights, self._seats)
-        for learner, own, rest in zip(self._learners, saved, state["learners"], strict=True):
+        for learner, own, rest in zip(self.learners, saved, state["learners"], strict=True):
             learner.restore(own, rest)
 
     def summary(self) -> str:
-        pairs = zip(self._seats, self._learners, strict=True)
+        pairs = zip(self._seats, self.learners, strict=True)
         return "\n\n".join(f"Seats {list(seats)}:\n{learner.summary()}" for seats, learner in pairs)
+
+
+def learners_in(learner: Learner[Any]) -> Sequence[Learner[Any]]:
+    """The learner of each policy."""
+    return learner.learners if isinstance(learner, IndependentLearners) else [learner]
 
 
 def _mean_metrics(lessons: Sequence[Lesson]) -> dict[str, float | None]:

@@ -10,9 +10,7 @@ the sampling and the loss are the algorithm's, and so is `learn`, which reads:
         ...  # Sample a minibatch, and take one step of the optimiser.
     return Lesson(trained_steps, updates, metrics | self.replay_metrics())
 
-An algorithm that learns from single transitions stores each as an episode of one row.
-`replay_games` then counts transitions, so such an algorithm must raise its default. One that
-averages its target network (Polyak) does so in `update_target`, with `target_updates` = 1.
+SAC and DQN, which learn from single transitions, have `transition_learner` on top of this.
 """
 
 import abc
@@ -35,13 +33,9 @@ ReplayRatio = Annotated[Positive, Field(le=1000)]
 _ROUNDING = 1e-6  # So that ten steps at a ratio of 0.1 make a whole update.
 
 
-class OffPolicySettings(Settings):
-    """Settings of the replay buffer, the replay ratio and the target network."""
+class ReplaySettings(Settings):
+    """Settings of the replay ratio and the target network."""
 
-    replay_games: Whole = Field(
-        5000, ge=1, description="Replay buffer size in episodes, or chunks of long ones."
-    )
-    replay_megabytes: Megabytes = Field(512, description="Replay buffer memory limit, in MiB.")
     replay_fill: Whole = Field(
         1000, ge=1, description="Timesteps in the replay buffer before learning starts."
     )
@@ -52,8 +46,24 @@ class OffPolicySettings(Settings):
         50, ge=1, description="Target network update interval, in gradient steps."
     )
 
+    def replay_limits(self, row_bytes: int) -> tuple[float, float]:
+        """The most episodes and mebibytes in a replay buffer whose rows are this large."""
+        raise NotImplementedError
 
-OwnSettings = TypeVar("OwnSettings", bound=OffPolicySettings)
+
+class OffPolicySettings(ReplaySettings):
+    """`ReplaySettings` for a buffer whose size is given in episodes."""
+
+    replay_games: Whole = Field(
+        5000, ge=1, description="Replay buffer size in episodes, or chunks of long ones."
+    )
+    replay_megabytes: Megabytes = Field(512, description="Replay buffer memory limit, in MiB.")
+
+    def replay_limits(self, row_bytes: int) -> tuple[float, float]:
+        return self.replay_games, self.replay_megabytes
+
+
+OwnSettings = TypeVar("OwnSettings", bound=ReplaySettings)
 
 
 class OffPolicyLearner(abc.ABC, Generic[OwnSettings]):
@@ -98,7 +108,7 @@ class OffPolicyLearner(abc.ABC, Generic[OwnSettings]):
         One that copies only a `state_dict` must `share_image_scaling` when it is built.
         """
 
-    def require_replay_capacity(self, settings: OwnSettings, max_episode_rows: int) -> None:
+    def require_replay_capacity(self, settings: OffPolicySettings, max_episode_rows: int) -> None:
         """Refuse a buffer that could not hold `replay_fill` steps, or the longest episode."""
         min_rows = max(settings.replay_fill, max_episode_rows)
         setting = "sequence" if hasattr(settings, "sequence") else None
@@ -116,7 +126,7 @@ class OffPolicyLearner(abc.ABC, Generic[OwnSettings]):
         settings = self.settings
         if settings.reward_weights != self._reward_weights:
             self.begin_task()
-        self.replay = self.replay.within(settings.replay_games, settings.replay_megabytes)
+        self.replay = self.replay.within(*settings.replay_limits(self.row_dtype.itemsize))
         self.steps = steps + new_steps
         self._pending_updates += settings.updates_per_step * new_steps
 
@@ -144,6 +154,11 @@ class OffPolicyLearner(abc.ABC, Generic[OwnSettings]):
                 self.update_target()
             yield index
             self.updates += 1
+        self._pending_updates -= count
+
+    def count_updates(self, count: int) -> None:
+        """Note that `count` of those that were due have been made, without `gradient_steps`."""
+        self.updates += count
         self._pending_updates -= count
 
     def replay_metrics(self) -> dict[str, float | None]:
@@ -176,5 +191,4 @@ class OffPolicyLearner(abc.ABC, Generic[OwnSettings]):
         self.steps, self.updates, self._pending_updates = state["counts"]
 
     def _empty_replay(self) -> ReplayBuffer:
-        settings = self.settings
-        return ReplayBuffer(self.row_dtype, settings.replay_games, settings.replay_megabytes)
+        return ReplayBuffer(self.row_dtype, *self.settings.replay_limits(self.row_dtype.itemsize))

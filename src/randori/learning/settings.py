@@ -16,6 +16,7 @@ from randori.base.setting_types import (
     OR_NONE,
     Arguments,
     Code,
+    NotNegative,
     Number,
     Positive,
     PositiveOrNone,
@@ -27,7 +28,7 @@ from randori.base.setting_types import (
     Whole,
     Widths,
 )
-from randori.base.settings import Settings, iteration_steps
+from randori.base.settings import Checked, Settings, iteration_steps
 from randori.base.task import Defaults, Task
 from randori.buffers.global_state import GlobalStateSpec
 from randori.envs.env import EnvSpec, SeatGroup
@@ -40,12 +41,25 @@ Memory = Annotated[Literal["none", "lstm", "gru"], ANY_CASE, NONE_AS_WORD]
 ImageSize = Annotated[Annotated[Whole, Field(ge=8, le=1024)] | None, OR_NONE]
 
 
+class ExplorationSettings(Checked):
+    """The setting of the exploration bonus. List it in `acting`."""
+
+    exploration_bonus: NotNegative = Field(
+        0.0,
+        description=(
+            "Weight of an intrinsic reward for observations that are new in their episode, for "
+            "tasks whose rewards are rare. Reported returns leave it out."
+        ),
+    )
+
+
 class AgentSettings(Settings):
     """The settings of a network and its optimiser, for policy gradients and Q-learning alike.
 
     A schedule is one number, or a list of them spread evenly over `schedule_steps`.
     """
 
+    has_learner_per_policy: ClassVar[bool] = False  # Or else one learner trains them all.
     fixed: ClassVar[tuple[str, ...]] = (
         *(field.name for field in fields(NetworkConfig)),
         *("policies", "seats", "teams"),
@@ -208,6 +222,7 @@ class AgentSettings(Settings):
 class PolicySettings(AgentSettings):
     """The settings of an algorithm that learns a stochastic policy and a value."""
 
+    has_learner_per_policy: ClassVar[bool] = True
     fixed: ClassVar[tuple[str, ...]] = (*AgentSettings.fixed, "initial_std", "normalise_returns")
     conditions: ClassVar[tuple[Condition, ...]] = (
         condition(

@@ -3,13 +3,17 @@
 The training loop and a league's workers both train through this function.
 """
 
+import contextlib
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+from randori.base.threads import cores
 from randori.collect.episode_stats import Report
 from randori.collect.source import Source
-from randori.learning.algorithm import HasActorTasks, Learner, Lesson
+from randori.learning.algorithm import HasActorTasks, Learner, LearnsAhead, Lesson
 
 
 class StepResult(NamedTuple):
@@ -37,12 +41,24 @@ def training_step(
     began = time.perf_counter()
     weights = learner.weights()
     actor_tasks = learner.actor_tasks if isinstance(learner, HasActorTasks) else None
-    with while_collecting:
+    with _learning_ahead(learner), while_collecting:
         fragments = source.collect(weights, min_steps, actor_tasks)
+        sampled = time.perf_counter()
     report = Report()
     for fragment in fragments:
         report.absorb(fragment.report)
-    sampled = time.perf_counter()
 
     lesson = learner.learn([fragment.experience for fragment in fragments], steps_so_far)
     return StepResult(report, lesson, sampled - began, time.perf_counter() - sampled)
+
+
+@contextlib.contextmanager
+def _learning_ahead(learner: Learner[Any]) -> Iterator[None]:
+    """If it can, have `learner` work on another core during the block, and wait for it after."""
+    if not isinstance(learner, LearnsAhead) or cores() == 1:
+        yield
+        return
+    with ThreadPoolExecutor(1, "randori-learner") as thread:
+        work = thread.submit(learner.learn_ahead)
+        yield
+        work.result()

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from randori.base.types import Array
 from randori.nets.distributions import ActionDistribution
-from randori.nets.encoders import Encoder
+from randori.nets.encoders import Encoder, EncodingNetwork
 from randori.nets.mlp import MLP
-from randori.nets.network import Inputs, Network, Outputs
+from randori.nets.network import Inputs, Outputs
 from randori.nets.recurrent import Recurrent
 
 
@@ -73,7 +73,7 @@ def build_tower(
     return Tower(recurrent, MLP([inputs, *hidden, outputs], activation), memory_offset)
 
 
-class ActorCritic(Network):
+class ActorCritic(EncodingNetwork):
     """A policy tower and a value tower, over a shared encoder.
 
     With `shared` there is one tower, whose last output is the value.
@@ -115,7 +115,7 @@ class ActorCritic(Network):
             self.encoder.initialise(generator)
 
     def forward(self, inputs: Inputs) -> Outputs:
-        features = self._encode(inputs)
+        features = self.features(inputs)
         memory = self.tensor(inputs.memory)
         return self._join([tower(features, memory, inputs.times) for tower in self.towers])
 
@@ -124,7 +124,7 @@ class ActorCritic(Network):
         return self._join([tower.step(features, memory) for tower in self.towers])
 
     def infer_policy(self, inputs: Inputs) -> tuple[Array, Array]:
-        features = self._infer_features(inputs)
+        features = self.infer_features(inputs)
         towers = self.towers
         if not self.memory_size:
             outputs = towers[0].mlp.infer(features)
@@ -152,7 +152,7 @@ class ActorCritic(Network):
         self.head.log_stds.detach().add_(0.5 * math.log(temperature))
 
     def _infer_some_values(self, inputs: Inputs) -> Array:
-        features = self._infer_features(inputs)
+        features = self.infer_features(inputs)
         tower = self.towers[-1]
         return tower.infer(features, tower.remember(features, inputs.memory))[:, -1]
 
@@ -161,16 +161,3 @@ class ActorCritic(Network):
         return Outputs(
             outputs[0][:, : self.head.size], outputs[-1][:, -1], torch.cat(next_memory, dim=1)
         )
-
-    def _encode(self, inputs: Inputs) -> Tensor:
-        flat = self.tensor(inputs.numbers)
-        if self.encoder is None:
-            return flat
-        features: Tensor = self.encoder(flat, [self.tensor(each) for each in inputs.images])
-        return features
-
-    def _infer_features(self, inputs: Inputs) -> Array:
-        if self.encoder is None:
-            return inputs.numbers
-        with torch.no_grad():
-            return self._encode(inputs).numpy(force=True)

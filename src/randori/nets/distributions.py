@@ -116,6 +116,10 @@ class ActionDistribution(nn.Module):
         outputs = np.ascontiguousarray(outputs_or_params[:, : self.size])
         return self.sample(outputs, masks, np.zeros(len(outputs), np.uint64), greedy=True)[0]
 
+    def means(self, outputs: Tensor) -> Tensor:
+        """The mode of the continuous parts [row, part]."""
+        return outputs[:, self.logits :]
+
     def log_probs(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
         """The log-probability of every value of every categorical part [row, action]."""
         logits = outputs[:, : self.logits]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.types import Array
-from randori.nets.network import orthogonal
+from randori.nets.network import Inputs, Network, orthogonal
 
 
 class _Conv(NamedTuple):
@@ -138,3 +138,24 @@ def _conv_stack(spec: ImageSpec) -> tuple[nn.Sequential, int]:
         sides = [(side + 2 * conv.padding - conv.kernel) // conv.stride + 1 for side in sides]
     dense = nn.Linear(channels * math.prod(sides), features)
     return nn.Sequential(*layers, _Flatten(), dense, nn.ReLU(inplace=True)), features
+
+
+class EncodingNetwork(Network):
+    """A `Network` whose parts read the features that an `encoder` makes, or else the flat ones."""
+
+    encoder: Encoder | None
+
+    def features(self, inputs: Inputs) -> Tensor:
+        """The features [row, feature]."""
+        flat = self.tensor(inputs.numbers)
+        if self.encoder is None:
+            return flat
+        features: Tensor = self.encoder(flat, [self.tensor(each) for each in inputs.images])
+        return features
+
+    def infer_features(self, inputs: Inputs) -> Array:
+        """`features`, without gradients."""
+        if self.encoder is None:
+            return inputs.numbers
+        with torch.no_grad():
+            return self.features(inputs).numpy(force=True)

@@ -18,14 +18,21 @@ from randori.nets.fused.matmul import aligned
 from randori.nets.fused.views import View
 from randori.nets.network import orthogonal
 
+
+def _relu_norm(inputs: Tensor) -> Tensor:
+    values = inputs.relu()
+    return values * (values.square().mean(-1, keepdim=True) + fused.NORM_EPSILON).rsqrt()
+
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "relu": torch.relu,
+    "relu_norm": _relu_norm,
     "elu": nn.functional.elu,
     "gelu": nn.functional.gelu,
     "silu": nn.functional.silu,
 }
-_FUSED_ACTIVATIONS = {"tanh": fused.TANH, "relu": fused.RELU}
+_FUSED_ACTIVATIONS = {"tanh": fused.TANH, "relu": fused.RELU, "relu_norm": fused.RELU_NORM}
 
 # Weights that fit in one core's cache. Up to here the kernels win.
 _MAX_FUSED_WEIGHTS = 200_000
@@ -46,11 +53,11 @@ class MLP(nn.Module):
         self.weights = nn.Parameter(torch.zeros(count, dtype=torch.float32))
         self._sizes = np.array(sizes, np.int64)
         self._view = View("weights")
-        self._hidden = sum(sizes[1:-1])
+        self.hidden_width = sum(size + 1 for size in sizes[1:-1])  # Of the kernels' workspace.
         self._fusable = count <= _MAX_FUSED_WEIGHTS and activation in _FUSED_ACTIVATIONS
 
     def initialise(self, generator: np.random.Generator, zero_last_layer: bool = True) -> None:
-        """Make the layers orthogonal, but if `blind` leave the last one at zero.
+        """Make the layers orthogonal, but with `zero_last_layer` leave the last one at zero.
 
         The first outputs are then zero for any input, so the first policy does not depend on
         observation statistics that have yet to be measured.
@@ -111,7 +118,7 @@ class MLP(nn.Module):
 
     def run_kernel(self, inputs: Array) -> tuple[Array, tuple[Array, Array, int, Array, Array]]:
         """The fused outputs, and the arguments with which a backward pass begins."""
-        hidden = aligned(len(inputs) * self._hidden)
+        hidden = aligned(len(inputs) * self.hidden_width)
         arguments = (*self.kernel_arguments(), self._checked(inputs), hidden)
         outputs = np.empty((len(inputs), self.sizes[-1]), np.float32)
         fused.forward(*arguments, outputs)

@@ -220,6 +220,14 @@ def adam_step(
 
 
 @inner
+@fast_kernel
+def move_towards(average: Array, weights: Array, rate: float) -> None:
+    """One step of Polyak averaging."""
+    for i in range(len(average)):
+        average[i] += np.float32(rate) * (weights[i] - average[i])
+
+
+@inner
 @sum_kernel
 def _sum_of_squares(values: Array) -> float:
     total = 0.0

@@ -3,6 +3,7 @@
 from typing import Any
 
 from randori.algorithms.bc import BC
+from randori.algorithms.dqn import DQN
 from randori.algorithms.impala import IMPALA
 from randori.algorithms.mappo import MAPPO
 from randori.algorithms.mbmpo import MBMPO
@@ -10,6 +11,7 @@ from randori.algorithms.muzero import ALPHAZERO, MUZERO
 from randori.algorithms.pg import PG
 from randori.algorithms.ppo import PPO
 from randori.algorithms.qmix import QMIX
+from randori.algorithms.sac import SAC
 from randori.base import user_code
 from randori.base.errors import UsageError, brief, unknown
 from randori.toolkit import Algorithm
@@ -18,6 +20,8 @@ ALGORITHMS: dict[str, Algorithm[Any, Any]] = {
     "ppo": PPO,
     "pg": PG,
     "impala": IMPALA,
+    "sac": SAC,
+    "dqn": DQN,
     "muzero": MUZERO,
     "alphazero": ALPHAZERO,
     "qmix": QMIX,

@@ -7,6 +7,7 @@ import queue
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from randori.agents.options import PlayerOptions
 from randori.base.errors import BrokenEnvError, UsageError, describe
@@ -19,6 +20,8 @@ from randori.maths.rng import Purpose, derive, spawn
 from randori.maths.sampling import sample_categorical
 from randori.registry.players import PlayerSpec
 from randori.serving.messages import MoveCall, RequestError
+
+_OPENING = TypeAdapter(MoveCall).validate_python({"moves": [], "seed": "0x0"})
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,7 @@ class MoveService:
         self._idle: queue.SimpleQueue[Env] = queue.SimpleQueue()
         for env in envs:
             with contextlib.suppress(RequestError):  # Load the kernels before a client waits.
-                self._answer(env, MoveCall(moves=[], seed="0x0"), PlayerOptions())
+                self._answer(env, _OPENING, PlayerOptions())
             self._idle.put(env)
 
     def answer(self, call: MoveCall, options: PlayerOptions) -> State:

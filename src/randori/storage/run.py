@@ -70,6 +70,7 @@ class RunRecord(BaseModel):
     imported_from: str | None = None  # The working folder, if its code may import from there.
     init: str | None = None  # The agent that it started from. Its weights are in the checkpoints.
     data: str | None = None  # What it clones. It needs that only until the frames are extracted.
+    initial_data: str | None = None  # Logged steps, which are in its first checkpoint.
     opponent: str | None = None
     opponent_copy: int | None = None  # If that is an agent, the number of the run's own copy.
     teachers: dict[str, ExternalPlayerRecord] = {}  # By the names that the settings use.

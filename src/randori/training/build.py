@@ -66,8 +66,8 @@ def build_run(
         if stored is None:
             if spec.trackers or record.settings["schedule_steps"] != span:
                 run.write_record(record)
-            if spec.warm_start is not None or spec.outsiders:
-                loop.save()  # So that no resume ever needs the other agents.
+            if spec.warm_start is not None or spec.outsiders or record.initial_data:
+                loop.save()  # So that no resume ever needs the other agents, or the data.
         else:
             run_record.note_changes(record, stored.record, loop.result["steps"])
             opponents.copy_into_run(spec.worker.opponent, spec.worker.teachers, run, record)

@@ -49,6 +49,7 @@ def task_of(
         observation_size=max(sizes),
         has_images=setting_effects.has_images(env_spec),
         is_atari=env_spec.is_atari,
+        has_goals=env_spec.has_goals,
         time_limit=env_spec.time_limit,
         is_compiled=is_compiled,
         has_light_copies=is_compiled or isinstance(env, ReplayableGameVector),

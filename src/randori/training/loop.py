@@ -27,6 +27,7 @@ from randori.training.callbacks import CallbackOutcome, run_callback
 from randori.training.curriculum import Curriculum
 from randori.training.limits import Limits
 from randori.training.metrics import RecordLog, RunCounters, Timings
+from randori.training.rare_rewards import RareRewardWatch
 from randori.training.run_writer import RunWriter
 from randori.training.schedule_span import ScheduleSpan
 from randori.training.scoring import Scorer
@@ -48,6 +49,7 @@ class Loop:
         self.records = RecordLog()
         self._curriculum, self._callback = spec.curriculum, spec.callback
         self._counters = RunCounters()
+        self._rare_rewards = RareRewardWatch()
         self._scorer = Scorer(setup, run.checkpoint_manager, spec.record)
         checkpoint = spec.checkpoint
         result = self._counters.blank() if checkpoint is None else self._restore(checkpoint)
@@ -187,6 +189,8 @@ class Loop:
             self._counters.add(step.report, step.lesson, timings, settings.window)
         )
         result["records_dropped"] = self.records.add(step.report.records, settings.keep_records)
+        if self.setup.periodic_evaluator.env_spec.is_one_team:  # A game may be a draw every time.
+            self._rare_rewards.add(step.report.returns, step.report.steps, settings)
         return result
 
     def _labelled(self, result: State) -> State:

@@ -43,9 +43,11 @@ def require_one_source(record: RunRecord, settings: Settings) -> None:
     if not algorithm.learns_from_data:
         if record.data is not None:
             raise UsageError(
-                "Only `bc` learns from --data. Clone it with `randori train bc`, then give that "
-                "run here as --init."
+                "Only `bc`, `sac`, `dqn` and `mbmpo` take --data. Clone it with `randori train "
+                "bc`, then give that run here as --init."
             )
+        if record.league and record.initial_data is not None:
+            raise UsageError("A league takes no --data. Train one agent, and give it as --init.")
     elif (record.data is None) == (OptionalSettings.of(settings).teacher is None):
         raise UsageError("`bc` needs either --data PATH or --set teacher=PLAYER, and not both.")
     elif record.data is None:

@@ -26,6 +26,7 @@ from randori.registry import env_ids, environments
 from randori.registry.algorithms import find_algorithm
 from randori.training.curriculum import Curriculum
 from randori.training.defaults import task_of
+from randori.training.initial_data import give_initial_data
 from randori.training.rollout_worker import RolloutWorker, WorkerSpec, WorkerUpdate, require_copies
 from randori.training.setup import RunSpec, TrainingSetup
 from randori.training.teams import teams_for
@@ -80,6 +81,9 @@ class OnlineSetup(TrainingSetup):
             self._check_stages(spec.curriculum)
             if spec.warm_start is not None:
                 spec.warm_start.load_into(self.learner)
+            if spec.record.initial_data is not None and spec.checkpoint is None:
+                worker.make_room()
+                give_initial_data(spec, self.settings, env_spec, self.learner)
 
             if self._remote_workers:
                 worker.make_room()

@@ -19,6 +19,7 @@ from randori.collect.user_metrics import MetricsFn
 from randori.distributed.placement import Placement
 from randori.maths.rng import MAX_SEED
 from randori.registry import references, trackers
+from randori.registry.algorithms import find_algorithm
 from randori.registry.configs import ConfigLike, read_config
 from randori.registry.environments import EnvLike
 from randori.registry.players import Origin, PlayerLike, load_to_train, with_origin
@@ -50,7 +51,8 @@ class Trainer:
     run's folder, by default a new one under `runs`. `env_args` go to the environment. `init` is
     an agent to start from, which is loaded under `trust_code`. In a game the agent plays itself,
     unless there is an `opponent`. With `league`, a population trains, and any `opponent` joins it.
-    `data` is recorded play for `bc` to clone, in which with `strict` one bad replay is an error.
+    `data` is recorded play for `bc` to clone, or for `sac`, `dqn` or `mbmpo` to begin from. With
+    `strict`, one bad replay in it is an error.
 
     `workers` other processes do the playing, on the Ray at `address`, or else on the one that this
     process is on, or else on a private one. `cluster` is a dict of options for them.
@@ -108,6 +110,8 @@ class Trainer:
         first_limits = Limits.parse(limits or {})
         if out is not None:
             require_vacant(user_path(out))
+        data_path = None if data is None else str(find_data(data).absolute())
+        is_initial_data = find_algorithm(algorithm).takes_logged_steps
         record = RunRecord(
             algorithm=references.portable_name(algorithm) or algorithm,
             league=bool(league),
@@ -117,7 +121,8 @@ class Trainer:
             callback=references.required_name(callback),
             evaluator=references.required_name(evaluator),
             init=os.fspath(init) if isinstance(init, str | os.PathLike) else None,
-            data=None if data is None else str(find_data(data).absolute()),
+            data=None if is_initial_data else data_path,
+            initial_data=data_path if is_initial_data else None,
             trust_code=bool(trust_code),
             seed=whole_number("seed", seed, 0, MAX_SEED),
             device=str(device),
@@ -143,7 +148,7 @@ class Trainer:
         warm_start, inherited = None, {}
         if init_agent is not None:
             warm_start = start_from(init_agent, record.init, settings, given)
-            if data is None:
+            if record.data is None:
                 inherited = {name: getattr(settings, name) for name in settings.fixed}
         spec = RunSpec(
             record=record,

@@ -54,4 +54,5 @@ MBMPO = Algorithm(
     MBMPOSettings,
     MBMPOLearner,
     _actor,
+    takes_logged_steps=True,
 )

@@ -5,7 +5,7 @@ by an inner gradient step, and imagines again. The outer loss is that of the ada
 is differentiated through the inner steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -110,6 +110,13 @@ class MBMPOLearner:
         }
         updates = len(train_state.grad_norms)
         return Lesson(len(real.steps), updates, metrics, fields=fields, trouble=failure)
+
+    def take_logged(self, rollouts: Iterator[Rollout]) -> None:
+        """As in `TakesLoggedSteps`. It fits the models, and trains the policy in them."""
+        real = RealSteps.join([RealSteps.logged(each, self.agent) for each in rollouts])
+        self._dynamics.add(real.steps, self.train_state.generator)
+        self._dynamics.check_user_fns()
+        self._update(real, steps=0)
 
     def _compare_returns(self, real: RealSteps) -> dict[str, float]:
         """Imagine `real` again, from the same observations and with the policy that played it."""

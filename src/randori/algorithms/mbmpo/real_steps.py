@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from randori.agents.policy import Policy
 from randori.algorithms.mbmpo.settings import MBMPOSettings
 from randori.base import user_code
 from randori.base.errors import UsageError, brief
 from randori.base.types import Array, State
+from randori.buffers.rollout import Rollout
 from randori.collect.runner import Decision
 from randori.envs import spaces
 from randori.envs.env import SeatGroup, Step
@@ -43,6 +45,19 @@ class RealSteps(NamedTuple):
     def join(cls, parts: Sequence["RealSteps"]) -> "RealSteps":
         """The steps of all of `parts`."""
         return cls._make(np.concatenate(a, dtype=a[0].dtype) for a in zip(*parts, strict=True))
+
+    @classmethod
+    def logged(cls, rollout: Rollout, policy: Policy) -> "RealSteps":
+        """The steps of a logged `rollout`. A terminal one is taken to have changed nothing."""
+        steps = np.zeros(len(rollout), step_type(policy.group))
+        steps["observation"] = rollout.observations
+        steps["action"] = policy.actions.decode(rollout.samples)
+        steps["reward"], steps["terminated"] = rollout.rewards, rollout.terminated
+        steps["next"] = np.roll(rollout.observations, -1, axis=0)
+        steps["next"][rollout.terminated] = rollout.observations[rollout.terminated]
+        steps["next"][rollout.cut] = rollout.cut_observations
+        steps["first"] = np.roll(rollout.terminated | rollout.cut, 1)
+        return cls(steps, np.ones(len(steps), np.int64))
 
     def segments(self, horizon: int) -> Segments:
         """All the steps, in segments that last `horizon` steps unless play ends sooner."""

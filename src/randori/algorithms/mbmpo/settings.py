@@ -23,6 +23,7 @@ from randori.base.setting_types import (
     Widths,
 )
 from randori.base.task import Defaults, Task
+from randori.datasets.settings import DataSettings
 from randori.envs.env import EnvSpec, SeatGroup
 from randori.learning import memory_estimates
 from randori.learning.settings import PolicySettings
@@ -34,7 +35,7 @@ _MAX_HELD = 30_000_000  # Numbers in one round's rollouts, or in one gradient st
 _default = PolicySettings._with_default
 
 
-class MBMPOSettings(PolicySettings):
+class MBMPOSettings(DataSettings, PolicySettings):
     """What MB-MPO adds to the settings of any policy, and the defaults that it changes."""
 
     fixed: ClassVar[tuple[str, ...]] = (*PolicySettings.fixed, "ensemble", "model_hidden")

@@ -28,6 +28,7 @@ from randori.envs.adapters.calls import (
 )
 from randori.envs.adapters.values import as_flag, as_info, as_reward, numeric_fields
 from randori.envs.env import Env, EnvSpec, Step
+from randori.envs.goals import has_goal_form
 from randori.envs.masks import MaskSource
 
 
@@ -35,8 +36,13 @@ def with_facts_of(env_spec: EnvSpec, copy: object) -> EnvSpec:
     """`env_spec` with what the wrappers and the class of one Gymnasium `copy` show."""
     layers = layers_of(copy)
     limits = [each._max_episode_steps for each in layers if isinstance(each, TimeLimit)]
-    is_atari = shows_emulator(layers[-1], env_spec.groups[0].observation_space)
-    return replace(env_spec, time_limit=min(limits, default=None), is_atari=is_atari)
+    space = env_spec.groups[0].observation_space
+    return replace(
+        env_spec,
+        time_limit=min(limits, default=None),
+        is_atari=shows_emulator(layers[-1], space),
+        has_goals=has_goal_form(space, layers),
+    )
 
 
 class GymCopies(Env):

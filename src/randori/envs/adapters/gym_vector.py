@@ -18,6 +18,7 @@ from randori.envs.adapters.calls import (
     call_setters,
     env_spec_of,
     has_masks,
+    layers_of,
     mask_reader,
     setter_names,
     small_seeds,
@@ -67,6 +68,7 @@ class GymVector(Env):
         )
         if isinstance(unwrapped, SyncVectorEnv | SB3Vector) and unwrapped.envs:
             self.layout = with_facts_of(self.layout, unwrapped.envs[0])
+            self.parts = layers_of(unwrapped.envs[0])
         elif env.spec is not None:
             self.layout = replace(self.layout, time_limit=env.spec.max_episode_steps)
         self._step = Step.allocate(self.layout, self.copies)

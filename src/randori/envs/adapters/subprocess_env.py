@@ -148,6 +148,11 @@ class SubprocessEnv(Env):
         """The number of processes that are stepping copies now, including this one."""
         return 1 + len(self._active)
 
+    @property
+    def parts(self) -> Sequence[object]:
+        """One copy's wrappers, and what they wrap."""
+        return self._local.parts
+
     def reset(self, seeds: Array) -> Step:
         if self._processes is not None and not self._active:  # At first, and after an error.
             self._history = [_broadcast(*call) for call in self._persistent_calls.items()]

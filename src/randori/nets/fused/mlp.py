@@ -2,12 +2,13 @@
 
 `sizes` holds the widths from input to output. `weights` is flat: each layer in turn is an
 [input, output] matrix followed by its bias. `hidden` is a flat workspace in which the forward pass
-leaves each hidden layer's activations [row, width] for the backward pass.
+leaves each hidden layer's activations [row, width] for the backward pass, and after them
+all the factors [layer, row] by which any normalisation scaled them.
 """
 
 import numpy as np
 
-from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel
+from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel, sum_kernel
 from randori.base.types import Array
 from randori.nets.fused.matmul import (
     aligned,
@@ -17,7 +18,8 @@ from randori.nets.fused.matmul import (
     multiply_thin,
 )
 
-TANH, RELU = 0, 1
+TANH, RELU, RELU_NORM = 0, 1, 2
+NORM_EPSILON = 1e-4  # Added to the mean square.
 
 _TILE = 64  # Rows that go through all the layers together, and so stay in the first-level cache.
 _THIN = 3  # Outputs so few that a product is quicker with its matrix transposed.
@@ -46,7 +48,7 @@ def tanh(x: np.float32) -> np.float32:
 @fast_kernel
 def activate(values: Array, activation: int) -> None:
     """Apply the activation to flat `values` in place. NaN stays NaN."""
-    if activation == RELU:
+    if activation != TANH:
         for i in range(len(values)):
             values[i] *= np.float32(values[i] > 0)  # A choice would become a slow, masked store.
         return
@@ -57,12 +59,38 @@ def activate(values: Array, activation: int) -> None:
 @inner
 @fast_kernel
 def _chain_activation(gradient: Array, activations: Array, activation: int) -> None:
-    if activation == RELU:
+    if activation != TANH:
         for i in range(len(gradient)):
             gradient[i] *= np.float32(activations[i] > 0)
         return
     for i in range(len(gradient)):
         gradient[i] *= _ONE - activations[i] * activations[i]
+
+
+@inner
+@sum_kernel
+def _normalise(values: Array, scales: Array) -> None:
+    """Scale each row of `values` to a root mean square of 1, and write its factor in `scales`."""
+    for row in range(len(values)):
+        total = np.float32(0)
+        for i in range(values.shape[1]):
+            total += values[row, i] * values[row, i]
+        scale = _ONE / np.sqrt(total / np.float32(values.shape[1]) + np.float32(NORM_EPSILON))
+        scales[row] = scale
+        for i in range(values.shape[1]):
+            values[row, i] *= scale
+
+
+@inner
+@sum_kernel
+def _chain_normalisation(gradient: Array, values: Array, scales: Array) -> None:
+    for row in range(len(values)):
+        total = np.float32(0)
+        for i in range(values.shape[1]):
+            total += gradient[row, i] * values[row, i]
+        mean, scale = total / np.float32(values.shape[1]), scales[row]
+        for i in range(values.shape[1]):
+            gradient[row, i] = scale * (gradient[row, i] - mean * values[row, i])
 
 
 @inner
@@ -77,7 +105,7 @@ def hidden_width(sizes: Array) -> int:
     """How many floats of `hidden` a row needs."""
     total = 0
     for layer in range(1, len(sizes) - 1):
-        total += sizes[layer]
+        total += sizes[layer] + 1
     return total
 
 
@@ -106,6 +134,7 @@ def forward(
     keeps_hidden = len(hidden) > 0
     held_rows = rows if keeps_hidden else min(rows, _TILE)
     workspace = hidden if keeps_hidden else aligned(held_rows * hidden_width(sizes))
+    scales = workspace[held_rows * (hidden_width(sizes) - layers + 1) :]
     for top in range(0, rows, _TILE):
         tile = min(_TILE, rows - top)
         below = inputs[top : top + tile]  # Each layer reads `below` and writes `above`.
@@ -126,6 +155,8 @@ def forward(
                 multiply(above, below, matrix[:fan_in], matrix[fan_in:])
             if layer < layers - 1:
                 activate(above.reshape(above.size), activation)
+                if activation == RELU_NORM:
+                    _normalise(above, scales[layer * held_rows + (top if keeps_hidden else 0) :])
             below = above
             weight_offset += matrix.size
             hidden_offset += held_rows * fan_out
@@ -149,7 +180,7 @@ def backward(
     weight_gradient: Array,
     input_gradient: Array,
 ) -> None:
-    """Add to `weight_gradient`, and write `input_gradient` unless it has no rows."""
+    """Add to `weight_gradient`, and write `input_gradient`. Either may be empty, if unwanted."""
     rows = len(inputs)
     layers = len(sizes) - 1
     # Transpose each matrix through which a gradient must pass, once for all the tiles.
@@ -168,7 +199,8 @@ def backward(
     ones = np.ones((1, _TILE), np.float32)
     zeros = np.zeros((1, widest), np.float32)
     # A thin last layer's gradient is gathered transposed, and added at the end.
-    thin = np.zeros((sizes[-1] if sizes[-1] <= _THIN else 0, sizes[-2]), np.float32)
+    is_thin = sizes[-1] <= _THIN and len(weight_gradient) > 0
+    thin = np.zeros((sizes[-1] if is_thin else 0, sizes[-2]), np.float32)
     for top in range(0, rows, _TILE):
         tile = min(_TILE, rows - top)
         # `above` is the gradient in a layer's outputs, and `below` that in its inputs.
@@ -184,25 +216,26 @@ def backward(
             else:
                 activations = inputs[top : top + tile]
                 below = input_gradient[top : top + tile]
-            # The gradients of the matrix, and then of the bias.
-            matrix = _matrix(weight_gradient, weight_offset, fan_in + 1, fan_out)
-            if layer == layers - 1 and len(thin):
-                multiply(thin, above[:tile].T, activations, thin)
-            elif layer == 0 and is_worth_skipping(activations, fan_out):
-                multiply_sparse(matrix[:fan_in], activations.T, above, matrix[:fan_in])
-            else:
-                multiply(matrix[:fan_in], activations.T, above, matrix[:fan_in])
-            multiply(matrix[fan_in:], ones, above, matrix[fan_in:])
+            if len(weight_gradient):  # The gradients of the matrix, and then of the bias.
+                matrix = _matrix(weight_gradient, weight_offset, fan_in + 1, fan_out)
+                if layer == layers - 1 and is_thin:
+                    multiply(thin, above[:tile].T, activations, thin)
+                elif layer == 0 and is_worth_skipping(activations, fan_out):
+                    multiply_sparse(matrix[:fan_in], activations.T, above, matrix[:fan_in])
+                else:
+                    multiply(matrix[:fan_in], activations.T, above, matrix[:fan_in])
+                multiply(matrix[fan_in:], ones, above, matrix[fan_in:])
             # Pass the gradient back through the matrix and the activation.
             if len(below):
                 multiply(below, above, _matrix(transposed, weight_offset, fan_out, fan_in), zeros)
             if layer > 0:
+                if activation == RELU_NORM:
+                    scales = hidden[all_hidden + (layer - 1) * rows + top :]
+                    _chain_normalisation(below, activations, scales)
                 flat = below.reshape(below.size)
                 _chain_activation(flat, activations.reshape(below.size), activation)
             above = below
-    last = _matrix(
-        weight_gradient, len(weights) - (sizes[-2] + 1) * sizes[-1], sizes[-2], sizes[-1]
-    )
+    last = len(weights) - (sizes[-2] + 1) * sizes[-1]
     for j in range(len(thin)):
-        for i in range(len(last)):
-            last[i, j] += thin[j, i]
+        for i in range(sizes[-2]):
+            weight_gradient[last + i * len(thin) + j] += thin[j, i]

@@ -206,7 +206,7 @@ class ActionCodec:
 
     def head(self) -> ActionDistribution:
         """A new distribution whose samples this codec can decode."""
-        return ActionDistribution(self._spec.choices, self.gaussians)
+        return ActionDistribution(self._spec.choices, self.gaussians, self.bounds())
 
     def bounds(self) -> Array:
         """The lowest and highest sample [2, gaussian] that decode without being clipped."""

@@ -42,6 +42,7 @@ from randori.maths.losses import half_squared_error, sampled_kl
 from randori.maths.rng import MAX_SEED
 from randori.maths.statistics import whiten
 from randori.nets.actor_critic import ActorCritic
+from randori.nets.distributions import BOUND_WEIGHT
 from randori.nets.network import Network
 from randori.nets.optimisers import StepConfig
 from randori.toolkit import Algorithm, Batch, PolicyLearner, PolicySettings, Rollout, policy_actor
@@ -199,6 +200,7 @@ def ppo_loss(network: Network, minibatch: Batch, weights: LossWeights) -> tuple[
     magnet_kl = scores.magnet_kls.mean()  # 0 without a magnet.
     loss = policy_loss + weights.value_weight * value_loss - weights.entropy_bonus * entropy
     loss = loss + weights.teacher_weight * teacher_kl + weights.magnet_weight * magnet_kl
+    loss = loss + BOUND_WEIGHT * scores.bound_losses.mean()
 
     with torch.no_grad():
         kl = sampled_kl(log_ratios)

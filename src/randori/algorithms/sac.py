@@ -43,6 +43,7 @@ from randori.nets.optimisers import Adam, StepConfig
 from randori.nets.soft_actor_critic import SoftActorCritic
 
 _MAX_SMALL_TASK = 10  # Numbers in an observation and an action together.
+_MAX_FILL = 5000
 
 _default = TransitionSettings._with_default
 
@@ -77,6 +78,9 @@ class SACSettings(DataSettings, TransitionSettings):
             yield Defaults("images", values)
         elif task.observation_size + task.continuous_actions <= _MAX_SMALL_TASK:
             yield Defaults("a small task", {"hidden": (64, 64), "lr": (2e-3, 2e-3, 2e-4)})
+        if task.time_limit is not None:  # Each copy should explore for a whole episode.
+            steps = min(max(self.envs * task.time_limit, self.replay_fill), _MAX_FILL)
+            yield Defaults(f"episodes of up to {task.time_limit:,} steps", {"replay_fill": steps})
         yield from super().defaults_for(task)
 
 

@@ -18,7 +18,8 @@ class HeldNoise:
     """It has the players of a `runner` draw new random numbers only once in so many steps.
 
     That is `first_period` in a run's first episodes. With a `max_period`, each copy instead goes
-    through the powers of 2 up to that, and keeps each for `MAX_HELD_STEPS`.
+    through the powers of 2 up to that, and keeps each for `MAX_HELD_STEPS`. The first copies begin
+    with the longest.
     """
 
     def __init__(self, runner: EnvRunner, first_period: int, max_period: int) -> None:
@@ -36,7 +37,7 @@ class HeldNoise:
         """As the runner's `choose`."""
         if len(self._periods) > 1:
             self._steps += 1
-            turns = self._steps // MAX_HELD_STEPS + np.arange(self._runner.env.copies)
+            turns = self._steps // MAX_HELD_STEPS - np.arange(self._runner.env.copies) - 1
             is_held = self._steps % self._periods[turns % len(self._periods)] > 0
         elif self._steps_left is not None:
             left = np.where(self._runner.step.finished, 0, np.maximum(self._steps_left - 1, 0))

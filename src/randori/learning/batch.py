@@ -80,7 +80,7 @@ def inference_chunks(inputs: Inputs) -> list[Array]:
 class ActionEvaluation(NamedTuple):
     """A network's view of a batch's actions, as tensors [row] on its device.
 
-    The first three and the last two carry gradients.
+    The first three and the last three carry gradients.
     """
 
     log_probs: Tensor  # Of the recorded samples, under the network as it is now.
@@ -91,6 +91,7 @@ class ActionEvaluation(NamedTuple):
     targets: Tensor
     teacher_kls: Tensor  # KL(teacher, policy), or 0 if the batch has no teacher.
     magnet_kls: Tensor  # KL(policy, magnet), or 0 if the batch has no magnet.
+    bound_losses: Tensor  # How far the means of continuous actions lie out of bounds, squared.
 
 
 def score(network: Network, batch: Batch) -> ActionEvaluation:
@@ -118,4 +119,5 @@ def score_outputs(network: Network, outputs: Outputs, batch: Batch) -> ActionEva
         targets=network.tensor(batch.targets),
         teacher_kls=kls(batch.teacher_params, forward_kl=True),
         magnet_kls=kls(batch.magnet_params, forward_kl=False),
+        bound_losses=network.head.bound_losses(policy),
     )

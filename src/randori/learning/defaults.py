@@ -9,6 +9,7 @@ from randori.base.task import Defaults, Task
 _MIN_GAMMA = 0.99  # For one agent.
 _MAX_SHORT_GAME = 32  # Steps.
 _MAX_WIDTH = 512
+_ROLLOUT, _MAX_ROLLOUT = 64, 400  # For one agent.
 _ATARI = {  # Schulman et al. (2017).
     **{"envs": 8, "epochs": 4, "lr": (2.5e-4, 2.5e-5), "clip": (0.1, 0.02)},
     **{"entropy_bonus": (0.01,), "budget": 10_000_000},
@@ -23,6 +24,7 @@ def ppo_defaults(task: Task) -> Iterator[Defaults]:
         pass  # The fields' own defaults suit convolutions.
     elif task.seats == 1:
         yield _for_one_agent(task)
+        yield from _for_fixed_length(task)
     elif task.needs_mixed_strategy and task.random_play.episode_steps <= _MAX_SHORT_GAME:
         yield _for_short_games(task)
     elif task.has_rivals and task.is_board_game:
@@ -88,11 +90,24 @@ def _discount_for_one_agent(task: Task) -> Defaults:
 def _for_one_agent(task: Task) -> Defaults:
     """Many small updates, since a simulator's steps usually cost more than learning from them."""
     # A limit on each iteration's KL divergence keeps a policy that is nearly right from collapsing.
-    values: dict[str, Any] = {"rollout": 64, "minibatch": 128, "max_kl": 0.05}
+    values: dict[str, Any] = {"rollout": _ROLLOUT, "minibatch": 128, "max_kl": 0.05}
     if task.continuous_actions:
         values |= {"lr": (2e-3, 2e-3, 1e-4), "gae_lambda": 0.9, "noise_period": 16}
         return Defaults("continuous actions", values)
     return Defaults("discrete actions", values | {"lr": (1e-3, 1e-3, 1e-4), "gae_lambda": 0.92})
+
+
+def _for_fixed_length(task: Task) -> Iterator[Defaults]:
+    """Whole episodes in each batch, where they are short and all the copies keep in step.
+
+    Otherwise a batch holds only beginnings or only ends, and learning from one spoils the other.
+    """
+    if (task.time_limit or 0) > _MAX_ROLLOUT or not task.random_play.is_fixed_length:
+        return
+    steps = round(task.random_play.episode_steps)
+    if _ROLLOUT < steps <= _MAX_ROLLOUT:
+        values = {"rollout": steps, "envs": 16 if steps <= 2 * _ROLLOUT else 8}
+        yield Defaults(f"episodes that all last {steps} steps", values)
 
 
 def _for_short_games(task: Task) -> Defaults:

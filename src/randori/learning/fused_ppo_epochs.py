@@ -48,6 +48,7 @@ class _SharedArrays(NamedTuple):
     offsets: Array  # [tower, 2] where its weights begin and end, and lastly those of the log stds
     activation: int
     edges: Array  # Of the categorical parts, among the logits.
+    action_bounds: Array
     features: Array
     arrays: BatchArrays
     coefficients: Coefficients
@@ -88,6 +89,7 @@ def fused_epochs(
         offsets=np.array(list(zip(starts, ends, strict=True))),
         activation=mlps[0].kernel_arguments()[2],
         edges=network.head.edges,
+        action_bounds=network.head.bounds,
         features=np.ascontiguousarray(batch.inputs.numbers),
         arrays=batch_arrays(batch),
         coefficients=tuple(map(float, loss_weights)),
@@ -191,7 +193,16 @@ def _half_gradient(shared: _SharedArrays, half: int, rows: Array, row_weight: fl
         mlp = shared.weights[own], shared.sizes[tower], shared.activation, gradient[own]
         roles = tower == 0, tower == towers - 1  # Whether it has the policy, and the value.
         mlp_gradient(
-            mlp, roles, head, features, features[:0], arrays, shared.coefficients, row_weight, sums
+            mlp,
+            roles,
+            head,
+            shared.action_bounds,
+            features,
+            features[:0],
+            arrays,
+            shared.coefficients,
+            row_weight,
+            sums,
         )
 
 

@@ -24,7 +24,7 @@ from randori.maths.sampling import (
     span,
 )
 from randori.nets.actor_critic import ActorCritic, Tower
-from randori.nets.distributions import ActionDistribution
+from randori.nets.distributions import BOUND_WEIGHT, ActionDistribution
 from randori.nets.fused import recurrent
 from randori.nets.fused.matmul import aligned
 from randori.nets.fused.mlp import backward, forward, hidden_width
@@ -97,10 +97,11 @@ class _FusedTower:
         self._core_gradients = [
             gradient_of(p) for p in (tower.core.parameters() if tower.core else ())
         ]
-        self._constant: tuple[Any, Any, Any] = (
+        self._constant: tuple[Any, Any, Any, Any] = (
             (*tower.mlp.kernel_arguments(), gradient_of(tower.mlp.weights)),
             (has_policy, has_value),
             (head.edges, head.log_stds.detach().numpy(), gradient_of(head.log_stds)),
+            head.bounds,
         )
 
     def __call__(self, batch: Batch, coefficients: Coefficients) -> Array:
@@ -128,6 +129,7 @@ def mlp_gradient(
     mlp: tuple[Array, Array, int, Array],
     roles: tuple[bool, bool],
     head: tuple[Array, Array, Array],
+    bounds: Array,
     features: Array,
     feature_gradient: Array,
     arrays: BatchArrays,
@@ -159,6 +161,7 @@ def mlp_gradient(
             _policy(
                 *head, *own, clip, entropy_bonus, row_weight, outputs[: len(inputs)], grads, sums
             )
+            _bound_loss(bounds, head[0][-1], row_weight, outputs[: len(inputs)], grads)
             for reference, weight, term in (
                 (teacher_params[rows], teacher_weight, _TEACHER_KL),
                 (magnet_params[rows], magnet_weight, _MAGNET_KL),
@@ -320,6 +323,17 @@ def _kl_penalty(
             log_std_grad = 1 - ratio - gap * gap * precision if forward_kl else ratio - 1
             log_std_gradient[a] += weight * log_std_grad
     return total
+
+
+@inner
+@lean_kernel
+def _bound_loss(bounds: Array, logits: int, weight: float, outputs: Array, grads: Array) -> None:
+    """Add the gradient of the penalty on means that lie beyond their `bounds` [2, gaussian]."""
+    for a in range(bounds.shape[1]):
+        for row in range(len(outputs)):
+            mean = outputs[row, logits + a]
+            excess = mean - min(max(mean, bounds[0, a]), bounds[1, a])
+            grads[row, logits + a] += weight * BOUND_WEIGHT * 2 * excess
 
 
 @inner

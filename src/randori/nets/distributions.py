@@ -19,6 +19,8 @@ from randori.nets.fused.views import View
 # The logit of an illegal action. Its probability is exactly 0, and unlike -inf it keeps 0 * log 0
 # finite.
 MASKED_LOGIT = -1e30
+# Of `bound_losses`, beside advantages of size 1. A mean can still pass a bound, to act at it.
+BOUND_WEIGHT = 0.02
 
 
 class Distribution(Protocol):
@@ -74,11 +76,16 @@ class ActionDistribution(nn.Module):
 
     `choices` has the number of values of each categorical part. Arrays are laid out as in
     `randori.maths.sampling`. The outputs are the logits and then the means; the log standard
-    deviations are a parameter, and do not depend on the state.
+    deviations are a parameter, and do not depend on the state. `bounds` [2, gaussian] are those
+    beyond which a sample is clipped before it is played.
     """
 
-    def __init__(self, choices: Sequence[int] = (), gaussians: int = 0) -> None:
+    def __init__(
+        self, choices: Sequence[int] = (), gaussians: int = 0, bounds: Array | None = None
+    ) -> None:
         super().__init__()
+        unbounded = np.repeat([[-np.inf], [np.inf]], gaussians, axis=1)
+        self.bounds = np.ascontiguousarray(unbounded if bounds is None else bounds, np.float64)
         self.edges = np.cumsum([0, *choices], dtype=np.int64)  # Where each part's logits begin.
         self.logits = int(self.edges[-1])
         self.size = self.logits + gaussians
@@ -119,6 +126,18 @@ class ActionDistribution(nn.Module):
     def means(self, outputs: Tensor) -> Tensor:
         """The mode of the continuous parts [row, part]."""
         return outputs[:, self.logits :]
+
+    def bound_losses(self, outputs: Tensor) -> Tensor:
+        """The squared distance [row] by which the means lie beyond the bounds.
+
+        Out there every sample is clipped to the same action. Nothing else is tried, so no policy
+        gradient holds a mean in place or could bring it back, and it drifts with the others' steps.
+        """
+        means = self.means(outputs)
+        if not self.bounds.size:
+            return means.sum(1)
+        low, high = torch.from_numpy(self.bounds.clip(-1e30, 1e30)).to(means.dtype).to(means.device)
+        return (means - means.clamp(low, high)).square().sum(1)
 
     def log_probs(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
         """The log-probability of every value of every categorical part [row, action]."""

@@ -28,13 +28,14 @@ def problem(choices, gaussians, inner_steps, dtype=np.float64):
         name: torch.tensor(generator.normal(0, 0.4, each.shape).astype(dtype), requires_grad=True)
         for name, each in network.named_parameters()
     }
-    policy, batches = FunctionalPolicy(network, np.tile([[-0.3], [0.3]], gaussians)), []
+    network.head.bounds = np.tile([[-0.3], [0.3]], gaussians)
+    policy, batches = FunctionalPolicy(network), []
     for _ in range(inner_steps + 1):
         inputs = Inputs(generator.normal(size=(ROWS, 3)).astype(dtype), (), np.zeros((ROWS, 0)))
         parts = [generator.integers(count, size=(ROWS, 1)) for count in choices]
         samples = np.hstack([*parts, generator.normal(size=(ROWS, gaussians))]).astype(dtype)
         noise, *rest = generator.normal(size=(3, ROWS)).astype(dtype)
-        own = policy.evaluate(weights, Batch(inputs, None, samples, noise, *rest))[0].log_probs
+        own = policy.evaluate(weights, Batch(inputs, None, samples, noise, *rest)).log_probs
         batches.append(Batch(inputs, None, samples, own.detach().numpy() + noise / 5, *rest))
     return policy, weights, batches
 
@@ -75,7 +76,7 @@ def test_the_meta_gradient_is_the_finite_difference(choices, gaussians, inner_st
 def test_first_order_takes_the_gradient_at_the_adapted_weights():
     policy, weights, batches = problem((2,), 1, 1)
     only = MetaLossConfig(0.3, True, [0], 0.2, 0.05, 0)
-    after = inner_step(weights, policy.evaluate(weights, batches[0])[0], 0.3, first_order=True)
+    after = inner_step(weights, policy.evaluate(weights, batches[0]), 0.3, first_order=True)
     after = {name: each.detach().requires_grad_() for name, each in after.items()}
     expected = gradient(policy, after, batches[1:], only._replace(kl_weights=[]))
     np.testing.assert_allclose(gradient(policy, weights, batches, only), expected, atol=1e-12)
@@ -92,7 +93,7 @@ def test_the_fused_kernels_give_the_same_meta_gradient():
 def test_an_inner_step_by_hand():
     # For a standard normal, d log p(x) is x for the mean and x² - 1 for the log std.
     policy = FunctionalPolicy(
-        ActorCritic(1, ActionDistribution((), 1), [], "tanh", shared=False), np.array([[-1], [1]])
+        ActorCritic(1, ActionDistribution((), 1), [], "tanh", shared=False)
     )
     weights, features = dict(policy.network.named_parameters()), np.float32([[0], [0]])
     samples, advantages = np.float32([[2], [-1]]), np.float32([1, -1])
@@ -100,7 +101,7 @@ def test_an_inner_step_by_hand():
     batch = Batch(
         Inputs(features, (), features[:, :0]), None, samples, log_probs, *[advantages] * 2
     )
-    after = inner_step(weights, policy.evaluate(weights, batch)[0], 0.1, first_order=False)
+    after = inner_step(weights, policy.evaluate(weights, batch), 0.1, first_order=False)
     assert after["policy.mlp.weights"].tolist() == pytest.approx([0, 0.1 * (2 + 1) / 2])
     assert after["head.log_stds"].item() == pytest.approx(0.1 * (3 - 0) / 2)
     assert after["critic.mlp.weights"] is weights["critic.mlp.weights"]

@@ -25,18 +25,19 @@ from randori.base.types import Array, State
 from randori.buffers.rollout import Rollout
 from randori.envs.env import EnvSpec
 from randori.learning.algorithm import Lesson
-from randori.learning.batch import ActionEvaluation, Batch, score_outputs
+from randori.learning.batch import ActionEvaluation, Batch, score
 from randori.learning.factory import allow_fusing, saved_policies
 from randori.learning.on_policy import gae_batch
 from randori.learning.train_state import TrainState
 from randori.maths.losses import half_squared_error, sampled_kl
 from randori.maths.rng import MAX_SEED
 from randori.maths.statistics import whiten
+from randori.nets.distributions import BOUND_WEIGHT
 from randori.nets.network import Network
 
 _MAX_FAILED_FITS = 3  # In a row. Real steps are too costly to go on spending after that.
 _MAX_DEVIATIONS = 2  # The root mean square of a standardised feature in a batch of real steps.
-_BOUND_WEIGHT = 0.02  # Beside advantages of size 1. A mean can still pass a bound, to act at it.
+
 _LOSS_METRICS = "policy_loss", "value_loss", "entropy", "kl"
 _METRICS = (
     *_LOSS_METRICS,
@@ -56,9 +57,7 @@ class MBMPOLearner:
         self._dynamics = DynamicsTrainer(group, settings, seed, device)
         # Each task has a network for its adapted weights to play in and to pass through.
         copies = (PolicyAgent(group, settings.design()) for _ in range(settings.ensemble))
-        self._task_policies = [
-            FunctionalPolicy(each.network.to(device), each.actions.bounds()) for each in copies
-        ]
+        self._task_policies = [FunctionalPolicy(each.network.to(device)) for each in copies]
         self.train_state = TrainState(env_spec, settings, seed, device)
         self.agent = self.train_state.agent
         self.retune(settings)
@@ -216,7 +215,7 @@ class MBMPOLearner:
                 batch = replace(batch, advantages=advantages)
                 batches[task].append(batch)
                 if step < settings.inner_steps:
-                    scores, _ = self._task_policies[task].evaluate(weights[task], batch)
+                    scores = self._task_policies[task].evaluate(weights[task], batch)
                     # These weights only play, so they need no second derivatives.
                     weights[task] = inner_step(
                         weights[task], scores, settings.inner_lr, first_order=True
@@ -313,34 +312,20 @@ class FunctionalPolicy(nn.Module):
 
     The weights pass through the network's own `forward`. So the inner step works for users'
     modules, and the fused kernels do all but the second derivative.
-
-    `bounds` [2, gaussian] are those beyond which a continuous action is clipped.
     """
 
-    def __init__(self, network: Network, bounds: Array) -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
-        self._bounds = bounds.astype("float32")
 
-    def forward(self, batch: Batch) -> tuple[ActionEvaluation, Tensor]:
-        network = self.network
-        outputs = network(batch.inputs)
-        return score_outputs(network, outputs, batch), outputs.policy[:, network.head.logits :]
+    def forward(self, batch: Batch) -> ActionEvaluation:
+        return score(self.network, batch)
 
-    def evaluate(self, weights: Weights, batch: Batch) -> tuple[ActionEvaluation, Tensor]:
-        """The scores of `batch` and its actions' means, with gradients that reach `weights`."""
+    def evaluate(self, weights: Weights, batch: Batch) -> ActionEvaluation:
+        """The scores of `batch`, with gradients that reach `weights`."""
         named = {f"network.{name}": each for name, each in weights.items()}
-        result: tuple[ActionEvaluation, Tensor] = torch.func.functional_call(self, named, (batch,))
-        return result
-
-    def bound_loss(self, means: Tensor) -> Tensor:
-        """The mean squared distance by which `means` [row, gaussian] lie beyond the bounds.
-
-        Out there every sample is clipped to the same action. Nothing else is tried, so no policy
-        gradient holds a mean in place or could bring it back, and it drifts with the others' steps.
-        """
-        low, high = self.network.tensor(self._bounds)
-        return (means - means.clamp(low, high)).square().sum(1).mean()
+        scores: ActionEvaluation = torch.func.functional_call(self, named, (batch,))
+        return scores
 
 
 def inner_step(
@@ -382,16 +367,16 @@ def outer_loss(
     With it come its terms: the `_LOSS_METRICS`, and then the KL before each inner step. The value
     loss is from before the inner steps, and the other metrics from after them.
     """
-    scores, means = policy.evaluate(weights, batches[0])
+    scores = policy.evaluate(weights, batches[0])
     value_loss = half_squared_error(predictions=scores.values, targets=scores.targets)
-    loss = config.value_weight * value_loss + _BOUND_WEIGHT * policy.bound_loss(means)
+    loss = config.value_weight * value_loss + BOUND_WEIGHT * scores.bound_losses.mean()
 
     inner_kls = []
     for batch, kl_weight in zip(batches[1:], config.kl_weights, strict=True):
         inner_kls.append(sampled_kl(scores.log_probs - scores.old_log_probs))
         loss = loss + kl_weight * inner_kls[-1]
         weights = inner_step(weights, scores, config.inner_lr, config.first_order)
-        scores, _ = policy.evaluate(weights, batch)
+        scores = policy.evaluate(weights, batch)
 
     log_ratios = scores.log_probs - scores.old_log_probs
     entropy = scores.entropies.mean()

@@ -70,6 +70,13 @@ _CLONE = _NARROW | {"symmetry_rate": 0.5, "shuffle_frames": 100, "minibatch": 32
 del _CLONE["window"]  # No episode is played.
 _MODELS = {"ensemble": 2, "model_hidden": [8], "model_updates": 20, "replay_fill": 50}
 _MODELS |= {"meta_steps": 1, "epochs": 2, "horizon": 5, "imagined_envs": 8}
+_SAC = _REPLAY | {"minibatch": 16, "frames": 2, "updates_per_step": 0.2, "td_steps": 2}
+_DQN = _REPLAY | {
+    "normalise_observations": True,
+    "minibatch": 16,
+    "priority_power": 0.5,
+    "exploration_bonus": 0.01,
+}
 _LEAGUE = _NARROW | {"epochs": 2, "turn_steps": 64, "freeze_steps": 32}
 _LEAGUE |= {"shared_network": True, "spare_share": 0.2}
 
@@ -102,6 +109,14 @@ CASES = {
     "impala": Case(
         Recipe("impala", "cartpole", _SMALL | {"memory": "lstm", "memory_size": 4}),
         Task(Recipe("impala", "cartpole"), 60_000, 100),
+    ),
+    "sac": Case(
+        Recipe("sac", "pendulum", _SAC),
+        Task(Recipe("sac", "pendulum"), 4000, -400),
+    ),
+    "dqn": Case(
+        Recipe("dqn", "tictactoe", _DQN),
+        Task(Recipe("dqn", "cartpole"), 12_000, 100),
     ),
     "muzero": Case(
         Recipe("muzero", "cartpole", _MUZERO),

@@ -18,6 +18,7 @@ from randori.collect.runner import EnvRunner
 RECIPES = {name: case.short for name, case in CASES.items() if not case.short.demonstration}
 # The short runs of these have no observations that are floats.
 RECIPES["pg"] = replace(RECIPES["pg"], env="cartpole")
+RECIPES["dqn"] = replace(RECIPES["dqn"], env="cartpole")
 RECIPES["alphazero"] = replace(RECIPES["alphazero"], env="cartpole")
 RECIPES["qmix"] = replace(RECIPES["qmix"], env="skirmish", opponent="expert")
 RECIPES["league"] = replace(RECIPES["league"], env="skirmish")

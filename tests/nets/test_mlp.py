@@ -78,7 +78,7 @@ def test_the_compiled_tanh_is_as_good_as_float32_allows():
 @given(
     st.lists(st.sampled_from([1, 3, 16, 17, 64, 70]), min_size=2, max_size=5),
     st.sampled_from([0, 1, 7, 64, 65, 200]),
-    st.sampled_from(["tanh", "relu"]),
+    st.sampled_from(["tanh", "relu", "relu_norm"]),
 )
 def test_fused_outputs_and_gradients_equal_plain_pytorch(sizes, rows, activation):
     mlp, generator = random_mlp(sizes, activation)
@@ -92,7 +92,9 @@ def test_fused_outputs_and_gradients_equal_plain_pytorch(sizes, rows, activation
         found.append(
             [outputs, inferred, *torch.autograd.grad(outputs, [inputs, mlp.weights], grads)]
         )
-    torch.testing.assert_close(*found, atol=3e-5, rtol=1e-4)
+    # Normalising a row that is nearly all zeros magnifies its rounding.
+    slack = 100 if activation == "relu_norm" else 1
+    torch.testing.assert_close(*found, atol=3e-5 * slack, rtol=1e-4 * slack)
 
 
 def test_the_plain_path_is_pytorchs_own_layers():

@@ -5,6 +5,7 @@ some temperature. Lowering the strength raises that temperature and shrinks any 
 level still finds the moves that are obvious, and errs where the choice is close or lies deep.
 """
 
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,12 +32,13 @@ from randori.envs.env import SeatGroup
 from randori.maths.sampling import sample_categorical
 
 MAX_PREFERENCE_GAP = 12.0  # No legal action is less liked than the best by more.
-TEMPERATURE_SCALE = 1.0
+# These space the levels about evenly by their scores against each other.
+TEMPERATURE_SCALE, TEMPERATURE_POWER = 1.6, 0.6
 
 
 def added_temperature(strength: float) -> float:
     """The temperature that a `strength` above 0 adds to the player's own."""
-    return TEMPERATURE_SCALE * (1 - strength) / strength
+    return TEMPERATURE_SCALE * math.pow((1 - strength) / strength, TEMPERATURE_POWER)
 
 
 def simulations_at(strength: float, simulations: int) -> int:

@@ -9,6 +9,7 @@ Departures from the papers:
 - Observations are standardised, and values are learned in units of the returns' size.
 - Each hidden layer is normalised, as in PQN (Gallici et al., 2025).
 - The target network is a moving average, and the loss is squared unless there are quantiles.
+- An n-step return stops before a random action, so that it is the greedy policy's.
 - With memory, a sequence begins from the hidden state that was stored with it, with no burn-in.
 - Some of the environments hold their random actions for several steps (Dabney et al., 2021).
 """
@@ -204,10 +205,15 @@ class DQNLearner(TransitionLearner[DQNSettings]):
         return super().sampling()._replace(correction=self.settings.priority_correction)
 
     def own_metrics(self) -> dict[str, float | None]:
-        return {"epsilon": self.now(self.settings.epsilon)}
+        return {"epsilon": self._epsilon}
 
     def weights(self) -> State:
-        return self.agent.state() | {"epsilon": self.now(self.settings.epsilon)}
+        return self.agent.state() | {"epsilon": self._epsilon}
+
+    @property
+    def _epsilon(self) -> float:
+        # Until there has been a reward, all Q-values are 0 and the greedy action is arbitrary.
+        return self.now(self.settings.epsilon) if self.agent.returns.count else 1.0
 
 
 DQN = Algorithm(

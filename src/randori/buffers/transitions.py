@@ -8,6 +8,7 @@ With stacked frames a row holds only the oldest frame of its stack, and the rows
 rest. A piece therefore has a closing row for each frame.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class TransitionLayout:
     def __init__(self, policy: Policy, hindsight: bool) -> None:
         design = policy.design
         self.frames, self.hindsight = design.frames, hindsight
+        self._is_discrete = policy.head.logits > 0
         self.stacked = policy.preprocessor.form
         source = policy.group.observations
         self.single = FramePreprocessor(source, 1, design.image_size, design.greyscale).form
@@ -46,6 +48,7 @@ class TransitionLayout:
             ("samples", "f4", (policy.head.parts,)),
             ("reward", "f8"),
             ("terminated", "?"),
+            ("is_random", "?"),  # Whether an ε-greedy action was not the greedy one.
             ("decisions_left", "i4"),  # In its piece, with this one.
         ]
         if hindsight:
@@ -79,6 +82,7 @@ class TransitionLayout:
         rows["samples"][decisions] = rollout.samples
         rows["reward"][decisions] = rollout.rewards
         rows["terminated"][decisions] = rollout.terminated
+        rows["is_random"][decisions] = self._is_discrete & (rollout.log_probs < -math.log(2))
         rows["decisions_left"][decisions] = last[piece_of] - np.arange(len(rollout)) + 1
 
         leaves = zip(
@@ -169,7 +173,7 @@ def sample_transitions(
         relabelled = np.flatnonzero(generator.random(count) < _HINDSIGHT_SHARE)
         max_steps[relabelled] = 1
     rewards, discounts = _n_step_parts(
-        ring["reward"], ring["terminated"], slots, max_steps, config.gamma
+        ring["reward"], ring["terminated"], ring["is_random"], slots, max_steps, config.gamma
     )
     next_slots = (slots + max_steps) % size
 
@@ -213,13 +217,19 @@ def sample_transitions(
 
 @kernel
 def _n_step_parts(
-    rewards: Array, terminated: Array, slots: Array, steps: Array, gamma: float
+    rewards: Array, terminated: Array, is_random: Array, slots: Array, steps: Array, gamma: float
 ) -> tuple[Array, Array]:
-    """The discounted sum of `steps` [row] rewards from `slots` [row], and what follows's weight."""
+    """The discounted sum of `steps` [row] rewards from `slots` [row], and what follows's weight.
+
+    It lowers `steps` so as to stop before a random action, as in Watkins's Q(λ).
+    """
     sums, discounts = np.zeros(len(slots)), np.empty(len(slots), np.float32)
     for row in range(len(slots)):
         slot, discount = slots[row], 1.0
-        for _ in range(steps[row]):
+        for step in range(steps[row]):
+            if step and is_random[slot]:
+                steps[row] = step
+                break
             sums[row] += discount * rewards[slot]
             discount = 0.0 if terminated[slot] else discount * gamma
             slot = slot + 1 if slot + 1 < len(rewards) else 0

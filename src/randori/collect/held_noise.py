@@ -24,7 +24,9 @@ class HeldNoise:
 
     def __init__(self, runner: EnvRunner, first_period: int, max_period: int) -> None:
         self._runner, self._first_period = runner, first_period
-        self._periods = np.minimum(2 ** np.arange((max_period - 1).bit_length() + 1), max_period)
+        held = np.minimum(2 ** np.arange(1, (max_period - 1).bit_length() + 1), max_period)
+        # Some tasks need a new action in every step, so a period of 1 gets more turns.
+        self._periods = np.concatenate([np.ones(1 + len(held) // 2, int), held])
         self._steps_left: Array | None = None  # [copy] of the first period; None once it is over.
         self._steps = 0
 

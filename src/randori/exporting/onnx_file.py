@@ -146,6 +146,7 @@ def _search_settings(agent: PolicyAgent | SearchAgent) -> State | None:
         "simulations": 0,
         "samples": agent.with_simulations(0).samples_actions,
         "temperature_scale": levels.TEMPERATURE_SCALE,
+        "temperature_power": levels.TEMPERATURE_POWER,
         "max_preference_gap": levels.MAX_PREFERENCE_GAP,
     }
     if not isinstance(agent, SearchAgent):

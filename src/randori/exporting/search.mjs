@@ -39,7 +39,7 @@ async function act(model, dynamics, rules, state, options) {
 
   // Levels: the preferences are sampled at a temperature that rises as the strength falls.
   const own = options.temperature ?? (size || options.greedy || !config.samples ? 0 : 1);
-  const temperature = own + (config.temperature_scale * (1 - strength)) / strength;
+  const temperature = own + config.temperature_scale * ((1 - strength) / strength) ** config.temperature_power;
   if (!temperature) return found;
   const preferences = root.edges.map((edge) => Math.log(size * found.probabilities[edge.action] + edge.prior));
   const best = Math.max(...preferences);

@@ -36,6 +36,7 @@ _FUSED_ACTIVATIONS = {"tanh": fused.TANH, "relu": fused.RELU, "relu_norm": fused
 
 # Weights that fit in one core's cache. Up to here the kernels win.
 _MAX_FUSED_WEIGHTS = 200_000
+_FIRST_BIAS_NORM = 3.0
 
 
 class MLP(nn.Module):
@@ -66,6 +67,10 @@ class MLP(nn.Module):
             self.weights.zero_()
             for matrix, _ in list(self.layers())[: -1 if zero_last_layer else None]:
                 matrix.copy_(orthogonal(generator, len(matrix), matrix.shape[1], math.sqrt(2)))
+            if self.activation == "relu_norm" and len(self.sizes) > 2:
+                # With no bias, the normalisation would hide the size of the inputs.
+                _, bias = next(self.layers())
+                bias.copy_(orthogonal(generator, 1, len(bias), _FIRST_BIAS_NORM)[0])
 
     def layers(self, weights: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of each layer's [..., input, output] matrix, and its bias [..., output]."""

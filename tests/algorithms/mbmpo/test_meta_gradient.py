@@ -92,9 +92,7 @@ def test_the_fused_kernels_give_the_same_meta_gradient():
 
 def test_an_inner_step_by_hand():
     # For a standard normal, d log p(x) is x for the mean and x² - 1 for the log std.
-    policy = FunctionalPolicy(
-        ActorCritic(1, ActionDistribution((), 1), [], "tanh", shared=False)
-    )
+    policy = FunctionalPolicy(ActorCritic(1, ActionDistribution((), 1), [], "tanh", shared=False))
     weights, features = dict(policy.network.named_parameters()), np.float32([[0], [0]])
     samples, advantages = np.float32([[2], [-1]]), np.float32([1, -1])
     log_probs = -0.5 * samples[:, 0] ** 2 - np.float32(0.5 * np.log(2 * np.pi))

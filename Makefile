@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet $(LAZILY) --constraint constraints.txt --editable
 RLLIB := .venv-rllib
 JAX := .venv-jax
+RLTOOLS := .venv-rltools
 RANGE := .venv-range
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
@@ -88,7 +89,7 @@ dist: $(VENV)/installed-dev
 	$(BIN)/python -m build --no-isolation
 
 # As in: make benchmarks ARGS="--fresh summary"
-benchmarks: node-modules $(VENV)/installed-benchmarks $(RLLIB)/installed $(JAX)/installed
+benchmarks: node-modules $(VENV)/installed-benchmarks $(RLLIB)/installed $(JAX)/installed $(RLTOOLS)/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(VENV)/pyvenv.cfg:
@@ -111,6 +112,13 @@ $(JAX)/installed: benchmarks/peers/jax.txt constraints.txt
 	$(PYTHON) -m venv $(JAX)
 	$(JAX)/bin/python -m pip install --quiet --requirement benchmarks/peers/jax.txt \
 	    $$(grep -iE '^(torch|numpy|gymnasium|box2d|mujoco|stable_baselines3)==' constraints.txt)
+	@touch $@
+
+# RLtools cannot share a process with PyTorch. It needs a C++ compiler.
+$(RLTOOLS)/installed: constraints.txt
+	$(PYTHON) -m venv $(RLTOOLS)
+	$(RLTOOLS)/bin/python -m pip install --quiet 'rltools[mkl]==2.2.1' \
+	    $$(grep -iE '^(numpy|gymnasium)==' constraints.txt)
 	@touch $@
 
 $(VENV)/installed-%: $(VENV)/installed

@@ -123,6 +123,11 @@ def highest_peak(rows):
     return max(number(cell.split()[-1]) for cell in cells_of(rows, "Peak MB"))
 
 
+def returns_by_row(*floors):
+    returns = [least(f"Return in row {n + 1}", at(n, "Return"), f) for n, f in enumerate(floors)]
+    return [*returns, most("Peak MB", highest_peak, 1500)]
+
+
 PEAK = most("Peak MB", highest_peak, 2000)
 AGAINST_SEARCH = "Against `mcts:1000` (wins, draws, losses)"
 
@@ -199,6 +204,19 @@ TARGETS = {
         least("Least score against the strength below, %", lambda rows: min(scores(rows)), 60),
         most("Greatest, %", lambda rows: max(scores(rows)), 90),
     ],
+    "replay-speed": [
+        times("`sac` against SB3", at(0, "Ratio"), 15, 30),
+        times("The same at 256x256", at(1, "Ratio"), 2, 4),
+        times("`dqn` against SB3", at(2, "Ratio"), 8, 20),
+        times("`sac` against RLtools", at(3, "Ratio"), 1, 1.5),
+    ],
+    "replay-pendulum": [
+        least("Return", at(0, "Return"), -200),
+        most("Seconds", at(0, "Seconds"), 15),
+    ],
+    "replay-sac": returns_by_row(90, 200, 5000, 1800, 0.9),
+    "replay-dqn": returns_by_row(-115, -85, 200, 12, 50),
+    "replay-bonus": returns_by_row(0.9, 0.5),
     "planning-cartpole": [PEAK, least("Return", at(0, "Then, on fresh episodes"), 475)],
     "planning-connect4": [
         PEAK,

@@ -163,7 +163,19 @@ def defaults(library, seed, name, seconds, episodes):
     return {"steps": model.num_timesteps, "return": float(mean)}
 
 
-TASKS = {task.__name__: task for task in (speed, solve, defaults)}
+def replay_speed(library, seed, algorithm, name, copies, width, minibatch, updates, timed):
+    """Steps a second of SAC or DQN, with `updates` for each step of all its `copies`."""
+    kind = getattr(importlib.import_module(MODULES[library]), algorithm.upper())
+    settings = {"batch_size": minibatch, "train_freq": 1, "gradient_steps": updates}
+    settings |= {"learning_starts": 200, "policy_kwargs": {"net_arch": [width, width]}}
+    model = kind("MlpPolicy", make_vec_env(name, copies, seed), **settings, seed=seed, device="cpu")
+    model.learn(240)
+    began = time.perf_counter()
+    model.learn(timed, reset_num_timesteps=False)
+    return timed / (time.perf_counter() - began)
+
+
+TASKS = {task.__name__: task for task in (speed, solve, defaults, replay_speed)}
 
 if __name__ == "__main__":
     library, task, seed, threads, *arguments = json.loads(sys.argv[1])

@@ -68,3 +68,16 @@ class Stalled:
 
     def log(self, metrics, steps):
         time.sleep(1e6)
+
+
+def minigrid(name):
+    """A MiniGrid task, seen as its 7 x 7 view without the mission's text."""
+    from minigrid.wrappers import ImgObsWrapper
+
+    return ImgObsWrapper(gymnasium.make(f"MiniGrid-{name}-v0"))
+
+
+def minatar(name):
+    from minatar.gym import BaseEnv
+
+    return BaseEnv(name.lower(), use_minimal_action_set=True)

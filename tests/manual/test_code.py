@@ -176,7 +176,11 @@ def test_every_key_of_a_result_and_every_public_name_is_described(trainer):
     keys = [
         key.replace("length_", "return_")
         for algorithm in ALGORITHMS
-        for key in trainer(algorithm=algorithm, data="d.csv" if algorithm == "bc" else None).train()
+        for key in trainer(
+            "pendulum" if algorithm == "sac" else "cartpole",
+            algorithm=algorithm,
+            data="d.csv" if algorithm == "bc" else None,
+        ).train()
     ]
     assert [key for key in keys if f"`{key}`" not in page] == []
     pages = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))

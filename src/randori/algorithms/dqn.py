@@ -74,7 +74,6 @@ class DQNSettings(DataSettings, ExplorationSettings, TransitionSettings):
     sequence: Whole = _default("sequence", 16)
     updates_per_step: ReplayRatio = _default("updates_per_step", 0.25)
     target_updates: Whole = _default("target_updates", 50)
-    td_steps: Whole = _default("td_steps", 3)
     epsilon: ProbabilitySchedule = Field(
         (1.0, 0.1, 0.05, 0.04, 0.03, 0.02, 0.01),
         description="Exploration rate ε of the ε-greedy policy; a schedule.",

@@ -7,16 +7,17 @@ entropy, moves so as to keep that at a target.
 Departures from the paper, most of them from SimbaV2 (Lee et al., 2025):
 - Observations are standardised, and values are learned in units of the returns' size.
 - Each hidden layer is normalised, which keeps the critics from extrapolating wildly.
+- Targets are n-step returns, with no correction for the policy that acted.
 - The temperature starts at 0.01, and its target is half as far below 0.
 - The policy is updated at every second step.
-- Some of the environments hold their exploration noise for several steps.
+- Before learning starts, the exploration noise is held for several steps at a time.
 - With an encoder, only the critics train it (Yarats et al., 2021).
 """
 
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -24,7 +25,14 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from randori.agents.soft_agent import SoftAgent
-from randori.base.setting_types import Number, Positive, PositiveSchedule, Whole, Widths
+from randori.base.setting_types import (
+    CountOrNone,
+    Number,
+    Positive,
+    PositiveSchedule,
+    Whole,
+    Widths,
+)
 from randori.base.task import Defaults, Task
 from randori.base.types import Array, State
 from randori.buffers.transitions import Transitions
@@ -43,6 +51,7 @@ from randori.nets.optimisers import Adam, StepConfig
 from randori.nets.soft_actor_critic import SoftActorCritic
 
 _MAX_SMALL_TASK = 10  # Numbers in an observation and an action together.
+_MAX_HELD_ACTIONS = 2
 _MAX_FILL = 5000
 
 _default = TransitionSettings._with_default
@@ -56,6 +65,7 @@ class SACSettings(DataSettings, TransitionSettings):
     budget: Whole = _default("budget", 100_000)
     lr: PositiveSchedule = _default("lr", (1e-3, 1e-3, 2e-4))
     hidden: Widths = _default("hidden", (128, 128))
+    noise_steps: CountOrNone = _default("noise_steps", 250)
     policy_delay: Whole = Field(
         2, ge=1, le=100, description="Gradient steps of the critics for each one of the policy."
     )
@@ -73,14 +83,24 @@ class SACSettings(DataSettings, TransitionSettings):
         return self
 
     def defaults_for(self, task: Task) -> Iterator[Defaults]:
+        values: dict[str, Any]
         if task.has_images:
             values = {"hidden": (256,), "lr": (3e-4,), "updates_per_step": 0.25, "minibatch": 64}
             yield Defaults("images", values)
         elif task.observation_size + task.continuous_actions <= _MAX_SMALL_TASK:
             yield Defaults("a small task", {"hidden": (64, 64), "lr": (2e-3, 2e-3, 2e-4)})
-        if task.time_limit is not None:  # Each copy should explore for a whole episode.
+        if self.expects_hindsight(task):
+            values = {"hidden": (128, 128), "updates_per_step": 2, "target_entropy": 0}
+            values |= {"max_noise_period": 8, "noise_steps": None}
+            yield Defaults("an environment with goals", values)
+        elif task.continuous_actions > _MAX_HELD_ACTIONS:  # Held torques only topple a body.
+            values = {"max_noise_period": 1, "td_steps": 4, "target_updates": 50}
+            values |= {} if task.has_images else {"updates_per_step": 2}
+            yield Defaults("many actions", values)
+        elif task.time_limit is not None:  # Each copy should explore for a whole episode.
             steps = min(max(self.envs * task.time_limit, self.replay_fill), _MAX_FILL)
-            yield Defaults(f"episodes of up to {task.time_limit:,} steps", {"replay_fill": steps})
+            values = {"replay_fill": steps, "noise_steps": math.ceil(steps / self.envs)}
+            yield Defaults(f"episodes of up to {task.time_limit:,} steps", values)
         yield from super().defaults_for(task)
 
 

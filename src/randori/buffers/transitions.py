@@ -26,7 +26,7 @@ from randori.envs.space_spec import SpaceSpec
 from randori.nets.network import Inputs
 
 HINDSIGHT_GOALS = 8  # Stored with each decision.
-_HINDSIGHT_SHARE = 0.8  # Of the sampled transitions.
+_HINDSIGHT_SHARE = 0.5  # Of the sampled transitions.
 
 
 class TransitionLayout:

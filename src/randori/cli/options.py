@@ -38,7 +38,9 @@ Init = Annotated[
     str | None, Option(metavar="PLAYER", help="Start from the weights of this run or checkpoint.")
 ]
 DATA_HELP = "A Minari dataset, a CSV, TSV or JSON Lines file of games, or a folder of those."
-Data = Annotated[Path | None, Option(metavar="PATH", help=f"The data for bc. {DATA_HELP}")]
+Data = Annotated[
+    Path | None, Option(metavar="PATH", help=f"For bc, sac, dqn or mbmpo. {DATA_HELP}")
+]
 Strict = Annotated[
     bool, Option("--strict", help="Stop at the first invalid game or episode in the data.")
 ]

@@ -16,7 +16,8 @@ def train(
         str,
         Argument(
             metavar="ALGO",
-            help="ppo, impala, pg, muzero, alphazero, qmix, mappo, bc, mbmpo or file.py:name.",
+            help="ppo, sac, dqn, impala, pg, muzero, alphazero, qmix, mappo, bc, mbmpo or "
+            "file.py:name.",
         ),
     ],
     env: flag.Env,

@@ -141,6 +141,7 @@ class PolicyActor:
         opening: int = 0,
         noise_period: int = 1,
         max_noise_period: int = 1,
+        noise_steps: int | None = None,
         exploration_bonus: float = 0.0,
         reward_weights: Mapping[str, float] | None = None,
     ) -> None:
@@ -167,7 +168,7 @@ class PolicyActor:
 
         self._runner = EnvRunner(env, named_players, lineups)
         self._openings = Openings(self._runner)
-        self._held_noise = HeldNoise(self._runner, noise_period, max_noise_period)
+        self._held_noise = HeldNoise(self._runner, noise_period, max_noise_period, noise_steps)
         self._bonus = NoveltyBonus(env, exploration_bonus)
         self._tracker = EpisodeTracker(self._runner, context.measure, own_players=len(policies))
 

@@ -3,8 +3,10 @@
 Independent noise averages out, and so never moves a slow system far. If actions have a cost, the
 policy then learns to do nothing before it has seen the goal. Noise that is held for several steps
 biases a policy gradient, so there it lasts for one episode at most. A learner with a replay buffer
-can have it throughout.
+can have it for longer.
 """
+
+import math
 
 import numpy as np
 
@@ -19,10 +21,13 @@ class HeldNoise:
 
     That is `first_period` in a run's first episodes. With a `max_period`, each copy instead goes
     through the powers of 2 up to that, and keeps each for `MAX_HELD_STEPS`. The first copies begin
-    with the longest.
+    with the longest. That lasts for `max_steps`, if given.
     """
 
-    def __init__(self, runner: EnvRunner, first_period: int, max_period: int) -> None:
+    def __init__(
+        self, runner: EnvRunner, first_period: int, max_period: int, max_steps: int | None
+    ) -> None:
+        self._max_steps = max_steps or math.inf
         self._runner, self._first_period = runner, first_period
         held = np.minimum(2 ** np.arange(1, (max_period - 1).bit_length() + 1), max_period)
         # Some tasks need a new action in every step, so a period of 1 gets more turns.
@@ -37,7 +42,7 @@ class HeldNoise:
 
     def choose(self) -> list[Decision]:
         """As the runner's `choose`."""
-        if len(self._periods) > 1:
+        if len(self._periods) > 1 and self._steps < self._max_steps:
             self._steps += 1
             turns = self._steps // MAX_HELD_STEPS - np.arange(self._runner.env.copies) - 1
             is_held = self._steps % self._periods[turns % len(self._periods)] > 0

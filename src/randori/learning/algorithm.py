@@ -133,6 +133,7 @@ class OptionalSettings(NamedTuple):
     warmup_steps: int = 0
     noise_period: int = 1
     max_noise_period: int = 1
+    noise_steps: int | None = None
     exploration_bonus: float = 0.0
 
     @classmethod

@@ -148,6 +148,7 @@ def make_policy_actor(
         opening=settings.opening,
         noise_period=optional.noise_period,
         max_noise_period=optional.max_noise_period,
+        noise_steps=optional.noise_steps,
         exploration_bonus=optional.exploration_bonus,
         reward_weights=settings.reward_weights,
     )

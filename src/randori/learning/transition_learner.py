@@ -69,7 +69,7 @@ class TransitionSettings(ReplaySettings, AgentSettings):
 
     has_learner_per_policy: ClassVar[bool] = True
     fixed: ClassVar[tuple[str, ...]] = (*AgentSettings.fixed, "her")
-    acting: ClassVar[tuple[str, ...]] = (*AgentSettings.acting, "max_noise_period")
+    acting: ClassVar[tuple[str, ...]] = (*AgentSettings.acting, "max_noise_period", "noise_steps")
     conditions: ClassVar[tuple[Condition, ...]] = (
         condition("sequence", "`memory`", lambda s, _: s.memory != "none"),
         condition("shared_network network_args", "another algorithm", lambda *_: False),
@@ -96,13 +96,16 @@ class TransitionSettings(ReplaySettings, AgentSettings):
     minibatch: Whole = Field(
         128, ge=1, le=65_536, description="Minibatch size: transitions per gradient step."
     )
-    td_steps: Whole = Field(1, ge=1, le=1000, description="The n of the n-step return.")
+    td_steps: Whole = Field(3, ge=1, le=1000, description="The n of the n-step return.")
     max_noise_period: Whole = Field(
         32,
         ge=1,
         le=MAX_HELD_STEPS,
         description="Correlated exploration: each environment holds its action noise for a number "
         "of steps that cycles from 1 up to this.",
+    )
+    noise_steps: CountOrNone = Field(
+        None, description="Timesteps of each environment for which noise is held; none for all."
     )
     her: Annotated[
         Literal["auto"] | bool, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)
@@ -137,10 +140,13 @@ class TransitionSettings(ReplaySettings, AgentSettings):
         yield from super().defaults_for(task)
         if task.has_opponent or task.in_league:  # Its random numbers would be held too.
             yield Defaults("an opponent", {"max_noise_period": 1})
-        if task.has_goals and self.her and self._allows_hindsight:
-            # A goal is taken from the same fragment, so that should hold whole episodes.
-            values = {"her": True, "envs": 2, "rollout": 128, "td_steps": 1, "gamma": 0.97}
+        if self.expects_hindsight(task):
+            values = {"her": True, "envs": 8, "td_steps": 1, "gamma": 0.96}
             yield Defaults("an environment with goals", values)
+
+    def expects_hindsight(self, task: Task) -> bool:
+        """As `uses_hindsight`, for the choice of defaults."""
+        return task.has_goals and bool(self.her) and self._allows_hindsight
 
     def replay_limits(self, row_bytes: int) -> tuple[float, float]:
         row_bytes += OVERHEAD_BYTES

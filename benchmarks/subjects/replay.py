@@ -1,6 +1,5 @@
 """SAC, DQN and the exploration bonus: their speed, and what they learn with default settings."""
 
-import statistics
 from typing import NamedTuple
 
 from harness.common import (
@@ -107,8 +106,8 @@ TASKS = {
         Task("dqn", "Freeway", 2_000_000, 1, "minatar"),
     ],
     "bonus": [
-        Task("ppo", "DoorKey-8x8", 150_000, 5, "minigrid"),
-        Task("ppo", "MultiRoom-N4-S5", 500_000, 5, "minigrid"),
+        Task("ppo", "DoorKey-8x8", 500_000, 5, "minigrid"),
+        Task("ppo", "MultiRoom-N4-S5", 500_000, 3, "minigrid"),
     ],
 }
 
@@ -128,7 +127,7 @@ def learned(_, seed, *fields):
     greedy = task.algorithm != "ppo"
     found = randori.evaluate(env, "run", episodes=50, seed=FRESH, greedy=greedy)
     if task.name == PARKING:
-        return cost | {"return": statistics.mean(found.info["is_success"])}
+        return cost | {"return": found.success_rate}
     return cost | {"return": found.return_mean}
 
 

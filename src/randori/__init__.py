@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from randori.evaluation.env_check import Checkup
     from randori.evaluation.episodes import Evaluation
     from randori.exporting.onnx_file import export
+    from randori.importing.sb3 import import_sb3
     from randori.league.matchmaking import Matchups
     from randori.playtest.balance import balance
     from randori.playtest.play import play
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from randori.training.callbacks import Control
     from randori.training.trainer import Trainer
     from randori.training.tune import trainable
+    from randori.tuning.study import tune
 
 __all__ = [
     "Agent",
@@ -62,6 +64,7 @@ __all__ = [
     "exploit",
     "export",
     "extract",
+    "import_sb3",
     "load",
     "matches",
     "play",
@@ -69,6 +72,7 @@ __all__ = [
     "record",
     "report",
     "trainable",
+    "tune",
     "view",
 ]
 
@@ -93,6 +97,7 @@ _MODULES = {
     "exploit": "training.best_response",
     "export": "exporting.onnx_file",
     "extract": "api.extract",
+    "import_sb3": "importing.sb3",
     "load": "registry.players",
     "matches": "registry.league_members",
     "play": "playtest.play",
@@ -100,6 +105,7 @@ _MODULES = {
     "record": "api.record",
     "report": "reporting.report",
     "trainable": "training.tune",
+    "tune": "tuning.study",
     "view": "playtest.view",
 }
 

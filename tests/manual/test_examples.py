@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import battery
 import board_game
 import compare
 import curriculum
@@ -39,3 +40,10 @@ def test_the_clone_and_its_league_both_beat_random_play():
 def test_the_comparison_has_a_band_for_each_rate():
     compare.main(steps=8000, rates=(0.001, 0.01), seeds=2)
     assert Path("runs/compare.html").read_text("utf-8").count("2 seeds") == 2
+
+
+@pytest.mark.slow
+def test_the_battery_is_cloned_from_its_logs_and_then_improved():
+    clone, better = battery.main()
+    assert abs(clone.difference) < 0.1 < better.difference_ci95[0]
+    assert "Step by step" in Path("runs/battery.html").read_text("utf-8")

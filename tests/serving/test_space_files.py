@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import randori
-from randori.serving.space_files import describe, find_env_spec
+from randori.registry.space_files import describe, find_env_spec
 
 TOML = """masked = true
 [observation]

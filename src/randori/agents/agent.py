@@ -7,20 +7,26 @@ test its class. A new kind therefore needs only a subclass, and a line in `rando
 import abc
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium.vector.utils import batch_space, iterate
 
 from randori.agents.legality import require_legal
 from randori.agents.player import ActInput, ActOutput, PolicyValue
 from randori.base.errors import UsageError, brief
+from randori.base.paths import user_path
 from randori.base.types import Array, State
 from randori.envs import masks, spaces
 from randori.envs.adapters.live_games import live_turn
 from randori.envs.env import SeatGroup, Teams
 from randori.envs.game_state import GameState
-from randori.maths.rng import Purpose, branch, derive
+from randori.maths.rng import Purpose, bits, branch, derive, spawn
+from randori.storage import checkpoints
+from randori.storage.outputs import Output
 
 
 class Agent(abc.ABC):
@@ -31,7 +37,7 @@ class Agent(abc.ABC):
     start of an episode, and after that whatever `act` last returned for that seat. In place of an
     observation, mask and seat, they take a live game or an OpenSpiel state, and leave it unchanged.
 
-    Those three and `seed` are all that is public.
+    Those three, `act_batch`, `save` and `seed` are all that is public.
     """
 
     kind: ClassVar[str]  # Its name in a saved agent, by which `randori.agents.loading` finds it.
@@ -65,6 +71,49 @@ class Agent(abc.ABC):
         greedy: bool = False,
     ) -> tuple[Any, Array | None]:
         """An action, and the memory to pass with this episode's next observation."""
+
+    def act_batch(
+        self,
+        observations: Any,
+        memory: Array | None = None,
+        masks: Any = None,
+        seat: int = 0,
+        greedy: bool = False,
+    ) -> tuple[Any, Array | None]:
+        """`act` for many observations at once. Its arguments and results have a row for each.
+
+        Nested observations and actions are batched as in Gymnasium's vector environments, and
+        observations may also be a list.
+        """
+        group = next((each for each in self.groups if seat in each.seats), self.groups[0])
+        rows = _rows_of(group, observations)
+        memories, legal = ([None] * len(rows) if x is None else x for x in (memory, masks))
+        if not len(rows) == len(memories) == len(legal) > 0:
+            raise UsageError("Give one or more observations, and as many of any memories or masks.")
+        turns = [one_turn(self, *row, seat) for row in zip(rows, memories, legal, strict=True)]
+
+        def joined(name: str) -> Any:
+            parts = [getattr(each, name) for each in turns]
+            return None if parts[0] is None else np.concatenate(parts)
+
+        streams = spawn(int(bits(self._stream, 0)), len(rows))
+        columns = map(joined, ("copies", "seats", "observations", "masks", "memory"))
+        output = self.choose(ActInput(group, *columns, streams, greedy))  # type: ignore[call-arg]
+        actions = spaces.assemble(group.action_space, iter(group.actions.parts(output.actions)))
+        return actions, output.memory if self.memory_size else None
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
+        """Write the agent to a new folder, which `load` and every command take as a player."""
+        output = Output(path, overwrite, checkpoints.is_checkpoint, is_folder=True, is_data=True)
+        with output.drafted() as draft:
+            draft.rmdir()
+            checkpoints.write(draft, {"agent": self.state()})
+        return user_path(path)
+
+    def __repr__(self) -> str:
+        group = self.groups[0]
+        shown = spaces.show(group.observation_space), spaces.show(group.action_space)
+        return "<{} agent that observes {} and acts in {}>".format(self.kind, *shown)
 
     @abc.abstractmethod
     def probabilities(
@@ -188,6 +237,18 @@ def one_turn(
     legal = checked_mask(group, mask, obs)
     copies = np.zeros_like(seats)
     return ActInput(group, copies, seats, obs, legal, memories, agent._stream, greedy, position)
+
+
+def _rows_of(group: SeatGroup, observations: Any) -> list[Any]:
+    """Each observation in a batch."""
+    try:
+        if isinstance(observations, list):
+            return observations
+        if not group.observations.nested:
+            return list(np.asarray(observations))
+        return list(iterate(batch_space(group.observation_space), observations))
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(f"Expected a batch of observations, not {brief(observations)}.") from None
 
 
 def unpacked(

@@ -100,6 +100,10 @@ class ObservationCodec:
         """The raw entries [row, feature] of the Boxes that are not images."""
         return self._flat(self.form.parts(observations))
 
+    def width_of(self, index: int) -> int:
+        """How many features the leaf with this `index` has, if it is no image."""
+        return int(self._columns[index].stop - self._columns[index].start)
+
     def place_of(self, feature: int) -> str:
         """Where a column of `box_values` lies in an observation, such as ['arm'][2]."""
         index = next(i for i in self.boxes if feature < self._columns[i].stop)

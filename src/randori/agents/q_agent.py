@@ -78,5 +78,12 @@ class DuellingAgent(QAgent):
         outputs = head.logits * config.quantiles
         encoder, features = torso_input(config, self.observations, seat_features, offered, outputs)
         return DuellingNetwork(
-            features, head, config.hidden, config.activation, config.quantiles, config.core, encoder
+            features,
+            head,
+            config.hidden,
+            config.activation,
+            config.quantiles,
+            config.core,
+            encoder,
+            self.group.masked,
         )

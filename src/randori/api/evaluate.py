@@ -14,11 +14,13 @@ from randori.collect.lineups import lineups_against, with_trained_teams
 from randori.collect.runner import EnvRunner
 from randori.collect.user_metrics import MetricsFn
 from randori.distributed.placement import Placement
-from randori.envs.env import Env, Renderable, Teams
+from randori.envs.env import Env, Renderable, TakesOptions, Teams
 from randori.envs.teams import teamed
+from randori.evaluation.cases import CasesLike, read_cases
 from randori.evaluation.episodes import (
     EpisodeBatch,
     Evaluation,
+    compared,
     first_episode,
     play_batch,
     summarise,
@@ -41,7 +43,7 @@ MAX_EPISODES = 100_000
 class EvalConfig:
     """The settings of an evaluation. Most fields are `evaluate`'s arguments."""
 
-    episodes: int = 100
+    episodes: Any = None  # Then a count: that of any `cases`, or else 100.
     seed: int = 0
     greedy: bool = False
     max_steps: int | None = None
@@ -60,9 +62,17 @@ class EvalConfig:
     )
     overwrite: bool = False
     one_copy: bool = False  # Whether no more than one may be open.
+    cases: Any = None  # A `CasesLike`, and then a list.
+    baseline: PlayerLike | PlayerSpec | None = None
 
     def __post_init__(self) -> None:
-        self.episodes = whole_number("episodes", self.episodes, most=MAX_EPISODES)
+        if self.cases is not None:
+            self.cases = read_cases(self.cases)
+            if self.episodes not in (None, len(self.cases)):
+                raise UsageError("There is one episode for each case. Leave `episodes` out.")
+            self.episodes = len(self.cases)
+        episodes = 100 if self.episodes is None else self.episodes
+        self.episodes = whole_number("episodes", episodes, most=MAX_EPISODES)
         self.seed = whole_number("seed", self.seed, 0, MAX_SEED)
         self.max_steps = whole_or_none("max_steps", self.max_steps)
         self.opening = whole_or_none("opening", self.opening, 0)
@@ -73,9 +83,11 @@ class EvalConfig:
 
 def evaluate(
     env: EnvLike,
-    player: PlayerLike,
+    player: PlayerLike | Sequence[PlayerLike],
     *,
-    episodes: int = 100,
+    episodes: int | None = None,
+    cases: CasesLike = None,
+    baseline: PlayerLike | None = None,
     seed: int = 0,
     greedy: bool = False,
     simulations: int | None = None,
@@ -91,8 +103,12 @@ def evaluate(
     workers: int = 0,
     address: str | None = None,
     cluster: Mapping[str, Any] | None = None,
-) -> Evaluation:
-    """Play `episodes` fresh episodes, which share no seed with any training run.
+) -> Any:
+    """The `Evaluation` of fresh `episodes`, by default 100. A list of players gives a list.
+
+    With `cases` (a CSV or JSON Lines file, a DataFrame or a list of dicts) there is an episode for
+    each row, which `reset` gets as `options`. A `baseline` plays the same ones, and each result has
+    its paired difference from that. The episodes share no seed with any training run.
 
     The same `seed` gives the same episodes to every player. Actions are sampled unless `greedy`.
     An agent that searches does so with `simulations`, and with 0 is its bare policy.
@@ -109,6 +125,7 @@ def evaluate(
     """
     config = EvalConfig(
         episodes=episodes,
+        cases=cases,
         seed=seed,
         greedy=greedy,
         max_steps=max_steps,
@@ -122,13 +139,21 @@ def evaluate(
         overwrite=overwrite,
     )
     config.placement = Placement.parse(workers, address, cluster)
-    player_spec = find_player(player, trust_code)
-    opponent_spec = None if opponent is None else find_player(opponent, trust_code)
-    env_arguments = arguments_for(env, env_args, player_spec, opponent_spec, trust_code=trust_code)
-    config.opponent = opponent_spec
-    config.one_copy = env_arguments.one_copy
-    result = evaluate_one(env, player_spec, config, env_arguments.initial, env_arguments.changes)
-    return replace(result, env_args=env_arguments.shown())
+    several = isinstance(player, list | tuple)
+    given: Any = player if several else [player]
+    specs = [find_player(each, trust_code) for each in given]
+    others = [
+        None if each is None else find_player(each, trust_code) for each in (opponent, baseline)
+    ]
+    arguments = arguments_for(env, env_args, *specs, *others, trust_code=trust_code)
+    config.opponent, config.baseline = others
+    config.one_copy = arguments.one_copy
+    human = any(each.is_human for each in specs)
+    with Evaluator(env, config, arguments.initial, arguments.changes, human) as evaluator:
+        evaluator.agree_on_teams(specs if several else ())
+        evaluator.film(specs)
+        results = [replace(evaluator.evaluate(each), env_args=arguments.shown()) for each in specs]
+    return results if several else results[0]
 
 
 def evaluate_one(
@@ -166,14 +191,18 @@ class Evaluator(contextlib.ExitStack):
         self._metrics_fn = find_function("metrics", config.metrics)
         given = config.opponent
         self._opponent = None if given is None else find_player(given, config.trust_code)
+        given = config.baseline
+        self._baseline = None if given is None else find_player(given, config.trust_code)
+        self._baseline_results: dict[int, Evaluation] = {}  # By the steps of the opening.
         self._shown = config.render or human or bool(self._opponent and self._opponent.is_human)
         if config.placement.workers:
             environments.require_workers_can_play(env, self._shown)
         with contextlib.ExitStack() as stack:
             self._copies = stack.enter_context(contextlib.ExitStack())
             self._open(config.episodes)
-            if self._opponent is not None:  # A mistake in it is no fault of any one player.
-                self._runner(self.env, find_player("random"))
+            # A mistake in the opponent, the baseline or the cases is no fault of any one player.
+            if self._opponent or self._baseline or config.cases:
+                self._runner(self.env, self._baseline or find_player("random"))
             self._parallel = None
             if config.placement.workers:
                 open_env = environments.opener_for_workers(env, env_args, env_changes or {})
@@ -185,12 +214,17 @@ class Evaluator(contextlib.ExitStack):
             self.enter_context(stack.pop_all())
 
     def evaluate(self, player: PlayerSpec) -> Evaluation:
-        """Play the episodes."""
+        """Play the episodes, and compare them with any baseline's."""
         searching([player], self._config.simulations)
+        found = self._play(player, self._opening(player))
+        if self._baseline is not None and found.opening not in self._baseline_results:
+            self._baseline_results[found.opening] = self._play(self._baseline, found.opening)
+        return compared(found, self._baseline_results.get(found.opening))
+
+    def _play(self, player: PlayerSpec, opening: int) -> Evaluation:
         config = self._config
         runner = self._runner(self.env, player)
         episodes = range(config.episodes)
-        opening = self._opening(player)
         if self._parallel is None:
             observers = [TerminalRenderer()] if self._shown else []
             batch = play_batch(
@@ -204,7 +238,9 @@ class Evaluator(contextlib.ExitStack):
             )
             batches = [batch]
         else:
-            sent = replace(config, metrics=self._metrics_fn, opponent=self._opponent, video=None)
+            sent = replace(
+                config, metrics=self._metrics_fn, opponent=self._opponent, video=None, baseline=None
+            )
             method = functools.partial(_worker_method, player, sent, opening)
             batches = self._parallel.map(method, self._parallel.chunks(episodes))
         return summarise(runner, batches, opening)
@@ -270,10 +306,23 @@ def runner_for(
     """A runner with `player` and any `opponent` seated in `env` as `config` says."""
     named = player.searching(config.simulations).seat(env, config.greedy)
     if opponent is None:
-        return EnvRunner(env, [named])
-    pair = [named, opponent.seat(env)]
-    spec = teamed(env.layout, config.teams or None)
-    return EnvRunner(env, pair, lineups_against(spec, pair, config.seats))
+        runner = EnvRunner(env, [named])
+    else:
+        pair = [named, opponent.seat(env)]
+        spec = teamed(env.layout, config.teams or None)
+        runner = EnvRunner(env, pair, lineups_against(spec, pair, config.seats))
+    if config.cases:
+        require_takes_cases(env)
+        runner.cases = config.cases
+    return runner
+
+
+def require_takes_cases(env: Env) -> None:
+    """Refuse an environment that cannot be reset with `options`."""
+    if not isinstance(env, TakesOptions):
+        raise UsageError(
+            "Cases need a single Gymnasium environment, whose reset() takes `options`."
+        )
 
 
 def _worker_method(

@@ -84,6 +84,10 @@ def evaluate_many(
         opponent = find_player(config.opponent, config.trust_code)
         config = replace(config, opponent=opponent)
         opponents = [(opponent.name, opponent.origin)]
+    if config.baseline is not None:
+        baseline = find_player(config.baseline, config.trust_code)
+        config = replace(config, baseline=baseline)
+        opponents.append((baseline.name, baseline.origin))
     env_arguments = agreed_arguments(
         env, env_args, [*origins.items(), *opponents], config.trust_code
     )

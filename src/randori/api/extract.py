@@ -8,17 +8,18 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from randori.base.errors import UsageError
+from randori.base.errors import UsageError, brief
 from randori.base.paths import user_path
 from randori.base.settings import gather_dotted, validated
 from randori.datasets import extraction, minari_reading, store
 from randori.datasets.extraction import Chunk, ChunkResult, Extractor
 from randori.datasets.settings import ExtractionSettings
+from randori.datasets.step_files import Data, DataLike, MemoryTable
 from randori.distributed.jobs import JobPool
 from randori.distributed.placement import Placement
 from randori.envs.env import EnvSpec, Teams
@@ -27,6 +28,7 @@ from randori.registry import env_ids, environments
 from randori.registry.configs import ConfigLike, read_config
 from randori.registry.environments import EnvLike
 from randori.registry.references import find_function
+from randori.registry.space_files import SpacesOnly, without_simulator
 from randori.storage import files
 from randori.storage.outputs import Output
 
@@ -43,11 +45,12 @@ class Extracted:
     skipped: int
     training_frames: int
     validation_frames: int
+    unit: str = "replays"  # Of `replays` and `skipped`, which for a table of steps are rows.
 
     def __str__(self) -> str:
         text = (
             f"{self.training_frames:,} frames for training and {self.validation_frames:,} for "
-            f"validation, from {self.replays - self.skipped:,} replays."
+            f"validation, from {self.replays - self.skipped:,} {self.unit}."
         )
         if self.skipped:
             text += f" {self.skipped:,} more were skipped; see {Path(self.path, store.SKIPPED)}."
@@ -56,7 +59,7 @@ class Extracted:
 
 def extract(
     env: EnvLike,
-    data: str | os.PathLike[str],
+    data: DataLike,
     config: ConfigLike = None,
     *,
     out: str | os.PathLike[str],
@@ -79,7 +82,14 @@ def extract(
     folder = user_path(out)
     source = find_data(data)
     stored = extract_into(
-        folder, env, env_args or {}, source, options, placement, trust_code, overwrite=overwrite
+        folder,
+        without_simulator(env),
+        env_args or {},
+        source,
+        options,
+        placement,
+        trust_code,
+        overwrite=overwrite,
     )
     return store_counts(stored, str(folder))
 
@@ -88,19 +98,25 @@ def store_counts(stored: store.FrameStore, name: str) -> Extracted:
     """The counts of replays and frames in a store, which goes by this `name`."""
     manifest = stored.manifest
     sides = manifest.training, manifest.validation
-    frames = (sum(sum(entry.frames) for entry in side) for side in sides)
-    return Extracted(name, manifest.replays, manifest.skipped, *frames)
+    training, validation = (sum(sum(entry.frames) for entry in side) for side in sides)
+    return Extracted(name, manifest.replays, manifest.skipped, training, validation, manifest.unit)
 
 
-def find_data(data: str | os.PathLike[str]) -> Path:
+def find_data(data: DataLike) -> Data:
     """The path of `data`, which may be the id of a dataset that Minari keeps on this machine."""
+    if not isinstance(data, str | os.PathLike):
+        if not (isinstance(data, Mapping) or hasattr(data, "iloc")):
+            raise UsageError(
+                f"`data` must be a path, a DataFrame or a dict of arrays, not {brief(data)}."
+            )
+        return MemoryTable(data)
     path = user_path(data)
     if not path.exists():
         path = minari_reading.local_dataset_path(str(path))
     if not path.exists():
         raise UsageError(
-            f"There is no {data}. Give a Minari dataset's folder or id, a CSV, TSV or JSON Lines "
-            "file, or a folder of those."
+            f"There is no {data}. Give a Minari dataset's folder or id, a CSV, TSV, JSON Lines, "
+            "Parquet or NPZ file, or a folder of those."
         )
     return path
 
@@ -109,7 +125,7 @@ def extract_into(
     folder: Path,
     env: EnvLike,
     env_args: Mapping[str, Any],
-    data: Path,
+    data: Data,
     options: ExtractionSettings,
     placement: Placement,
     trust_code: bool,
@@ -122,8 +138,8 @@ def extract_into(
     with environments.opened(env, 1, env_args) as instance:
         spec = teamed(instance.layout, teams or None)
     with output.drafted() as draft:
-        data = user_path(data)
-        if store.is_store(data):
+        data = user_path(data) if isinstance(data, Path) else data
+        if isinstance(data, Path) and store.is_store(data):
             _copy_store(store.FrameStore(data, spec), draft, options)
         else:
             chunks = _chunks(data, spec, options, trust_code)
@@ -152,14 +168,14 @@ def _copy_store(stored: store.FrameStore, folder: Path, options: ExtractionSetti
 
 
 def _chunks(
-    data: Path, spec: EnvSpec, options: ExtractionSettings, trust_code: bool
+    data: Data, spec: EnvSpec, options: ExtractionSettings, trust_code: bool
 ) -> Iterator[Chunk]:
     try:
-        sources = extraction.sources_in(data)
+        sources: Sequence[Data] = extraction.sources_in(data) if isinstance(data, Path) else [data]
     except OSError as error:
         raise UsageError(f"Could not read {error.filename}: {error.strerror}.") from None
     if not sources:
-        raise UsageError(f"{data} holds no Minari dataset, and no CSV, TSV or JSON Lines file.")
+        raise UsageError(f"{data} holds no Minari dataset, and no file of steps or of games.")
     if options.keep_seats == "winner" and spec.is_one_team:
         raise UsageError("This environment has no winners or losers. Leave `keep_seats` out.")
     return extraction.chunks_of(sources, spec, options, trust_code)
@@ -178,6 +194,8 @@ def _extract_chunks(
     method = functools.partial(Extractor, options, converters, transform, teams)
     first = list(itertools.islice(chunks, 1))  # A mistake in the file shows before workers start.
     chunks = itertools.chain(first, chunks)
+    if isinstance(env, SpacesOnly):
+        placement = Placement()  # There is nothing to replay.
     if placement.workers:
         env = env_ids.portable(environments.require_factory(env))
     copies = environments.max_copies(env)

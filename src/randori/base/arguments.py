@@ -1,7 +1,8 @@
 """An environment's arguments: as a run stores them, as they are shown, and as they are passed.
 
 Stored arguments are JSON. A value that JSON lacks is `{"$literal": its repr}`, and an object with
-no literal is `{"$literal": null, "object": a description}`. Secrets are masked in all three.
+no literal is `{"$literal": null, "object": a description}`. A dataclass or pydantic model is as
+in `config_objects`. Secrets are masked in all of them.
 """
 
 import ast
@@ -17,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from randori.base import secrets
+from randori.base import config_objects, secrets
 from randori.base.errors import UsageError, brief
 from randori.base.types import State
 
@@ -39,10 +40,19 @@ def missing(stored: Mapping[str, Any]) -> list[str]:
 
 def recall(stored: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The `stored` arguments, under those that are `given`. Refuses if any is still missing."""
-    rest = {name: value for name, value in stored.items() if name not in (given or {})}
+    rest = {name: value for name, value in stored.items() if not is_replaced(name, given or {})}
+    for key in given or {}:  # A secret field may be given again by itself.
+        name, _, field = key.partition(".")
+        if isinstance(rest.get(name), dict) and secrets.is_masked(rest[name].get(field)):
+            rest[name] = rest[name] | {field: given[key]}  # type: ignore[index]
     for name in missing(rest):
         raise _not_kept(name, rest[name])
     return {name: _recalled(value) for name, value in rest.items()} | dict(given or {})
+
+
+def is_replaced(name: str, given: Mapping[str, Any]) -> bool:
+    """Whether `given` has the argument or field `name`, or the whole of which it is a field."""
+    return any(f"{name}.".startswith(f"{key}.") for key in given)
 
 
 def shown(stored: Mapping[str, Any]) -> State:
@@ -51,6 +61,8 @@ def shown(stored: Mapping[str, Any]) -> State:
     def show(value: Any) -> Any:
         if _is_object(value):
             return value.get(_OBJECT, _UNKNOWN)
+        if config_objects.is_stored(value):
+            return {name: each for name, each in value.items() if name != config_objects.CLASS_KEY}
         return value[_LITERAL] if _is_literal(value) else value
 
     return {name: secrets.masked(show(value), name) for name, value in stored.items()}
@@ -66,6 +78,8 @@ def same_task(first: Mapping[str, Any], second: Mapping[str, Any], unknown: bool
         pair = first[name], second[name]
         if all(map(_is_object, pair)) and not all(_OBJECT in each for each in pair):
             return unknown
+        if any(map(_is_object, pair)) and any(map(config_objects.is_stored, pair)):
+            return unknown  # The first release did not store configs.
         with contextlib.suppress(UsageError):  # A variable that is not set is left as its name.
             pair = _looked_up(name, pair[0]), _looked_up(name, pair[1])
         if not _is_literal(pair[0]) and secrets.MASK in pair:  # Any secret will do for a mask.
@@ -157,6 +171,8 @@ def _is_hidden(name: str, value: Any) -> bool:
 
 
 def _stored(name: str, value: Any) -> Any:
+    if config_objects.is_config(value):
+        value = config_objects.as_stored(value) or value
     value = secrets.masked(value.item() if isinstance(value, np.generic) else value, name)
     with contextlib.suppress(TypeError, ValueError):
         if json.loads(text := json.dumps(value, allow_nan=False)) == value:

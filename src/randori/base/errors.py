@@ -16,7 +16,8 @@ from randori.base.secrets import scrubbed
 
 _SAME_NAME = (
     "address callback cluster data device env evaluator games init iterations max-steps metrics "
-    "opponent out port seat seconds seed simulations steps stop-return track updates video workers"
+    "normaliser opponent out port seat seconds seed simulations spaces steps stop-return track "
+    "updates video workers"
 )
 _ARGUMENTS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _SAME_NAME.split()} | {
     "--algo": "algorithm=",

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from randori.base import config_objects
 from randori.base.errors import UsageError, brief
 
 _MAX_DEPTH, _MAX_VALUES = 16, 100_000
@@ -26,6 +27,8 @@ def plain(value: Any, what: str, exact: bool = True) -> Any:
                 f"{what} may hold up to {_MAX_VALUES:,} values, nested up to {_MAX_DEPTH} deep."
             )
         node = node.tolist() if hasattr(node, "tolist") and not isinstance(node, type) else node
+        if exact and (fields := config_objects.is_config(node) and config_objects.as_stored(node)):
+            node = {name: each for name, each in fields.items() if name != config_objects.CLASS_KEY}
         if isinstance(node, Mapping) and not exact:
             node = {str(k) if isinstance(k, numbers.Real) else k: v for k, v in node.items()}
         if isinstance(node, Mapping) and all(_is_name(key) for key in node):

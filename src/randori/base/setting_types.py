@@ -1,6 +1,7 @@
 """The pydantic types of settings, with their checks and the ways that people type them."""
 
 import inspect
+import os
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -14,6 +15,7 @@ from pydantic import (
 )
 
 from randori.base import numerals, user_code
+from randori.base.paths import user_path
 from randori.base.plain import plain
 
 
@@ -80,6 +82,12 @@ def as_reference(value: Any) -> Any:
     return user_code.hold(value)
 
 
+def _as_file(value: Any) -> Any:
+    """A path that a resume finds from any folder."""
+    value = _none_by_name(value)
+    return str(user_path(value).absolute()) if isinstance(value, str | os.PathLike) else value
+
+
 def _plain(value: Any) -> Any:
     return plain(value, "It")
 
@@ -95,6 +103,7 @@ Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 TextOrNone = Annotated[str | None, OR_NONE]
+FileOrNone = Annotated[str | None, BeforeValidator(_as_file)]
 PositiveOrNone = Annotated[Positive | None, OR_NONE]
 CountOrNone = Annotated[Annotated[Whole, Field(ge=1)] | None, OR_NONE]
 QueueSize = Annotated[Annotated[Whole, Field(ge=1, le=100_000)] | None, OR_NONE]

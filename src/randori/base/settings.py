@@ -21,6 +21,7 @@ from randori.base.setting_types import (
     OR_NONE,
     Arguments,
     CountOrNone,
+    FileOrNone,
     Number,
     Patterns,
     QueueSize,
@@ -85,7 +86,7 @@ class Settings(Checked):
         condition("keep_records", "--metrics", lambda _, run: run.has_metrics),
         condition("eval_opponent", "a game to evaluate in", lambda _, run: run.has_eval_opponent),
         condition(
-            "eval_episodes eval_greedy eval_max_steps eval_env_args",
+            "eval_episodes eval_greedy eval_max_steps eval_env_args eval_cases eval_baseline",
             "`eval_steps`, or a game with an `eval_opponent`",
             lambda s, run: run.has_eval_opponent or (s.eval_steps and not run.served),
         ),
@@ -191,6 +192,12 @@ class Settings(Checked):
     )
     eval_opponent: TextOrNone = Field(
         "random", description="Evaluation opponent in a multi-player game; none for no opponent."
+    )
+    eval_cases: FileOrNone = Field(
+        None, description="A CSV or JSON Lines file: each row is one evaluation episode's options."
+    )
+    eval_baseline: TextOrNone = Field(
+        None, description="A player to compare each evaluation with, on the same episodes."
     )
     eval_greedy: bool = Field(
         False, description="Deterministic evaluation: take the best action instead of sampling."

@@ -67,6 +67,14 @@ def report(
         int, flag.whole("Evaluation episodes for each run; 0 skips evaluation.")
     ] = 20,
     seed: Annotated[int, flag.whole("The evaluation episodes' random seed.")] = 0,
+    greedy: flag.Greedy = False,
+    cases: flag.Cases = None,
+    baseline: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PLAYER", help="A player to compare with, on the same episodes; repeatable."
+        ),
+    ] = None,
     opponent: flag.Opponent = None,
     env: Annotated[
         str | None,

@@ -22,6 +22,8 @@ def evaluate(
     players: Annotated[list[str], Argument(metavar="PLAYER...", help=f"{_MANY} Or JOB.toml.")],
     episodes: Annotated[int | None, flag.whole("Episodes for each player; by default 100.")] = None,
     seed: Annotated[int | None, flag.whole("The episodes' random seed; by default 0.")] = None,
+    cases: flag.Cases = None,
+    baseline: flag.Baseline = None,
     *,
     playing: flag.EpisodeFlags,
     out: Annotated[
@@ -66,6 +68,8 @@ def evaluate(
         env_args = chosen.pop("env_args", {}) | pairs(playing.env_args, "--env-arg")
         config = EvalConfig(
             **chosen,
+            cases=cases,
+            baseline=baseline,
             metrics=metrics,
             video=video,
             trust_code=trust_code,

@@ -26,7 +26,7 @@ def fit(trainer: Trainer, asked: Limits) -> tuple[State, State | None]:
     """
     evaluated: list[State] = []
     before = trainer.result
-    name, first_step, first_iteration = before["run"], before["steps"], before["iteration"]
+    name, first_step = before["run"], before["steps"]
     shown = printable(name)
     say(f"Resuming {shown} from step {first_step:,}." if first_step else f"Training in {shown}.")
     for line in () if first_step else defaults.describe(trainer._loop.record.defaults):
@@ -53,9 +53,6 @@ def fit(trainer: Trainer, asked: Limits) -> tuple[State, State | None]:
         say(_ENDINGS.get(reason, reason))
         if result["stages_left"]:
             say("Its later stages were not reached.")
-    elif result["iteration"] == first_iteration:
-        limit = Limits(**trainer.limits).met(result) or ""
-        say(f"The run has already met its limit. To go on, raise --{limit.replace('_', '-')}.")
     return result, next(iter(evaluated), None)
 
 

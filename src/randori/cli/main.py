@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from randori.base.version import __version__
-from randori.cli import data, describe, evaluate, leagues, playtest, serving, train
+from randori.cli import data, describe, evaluate, experiments, leagues, playtest, serving, train
 from randori.cli.options import expand_groups
 
 app = typer.Typer(
@@ -46,6 +46,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "league": train.league,
     "resume": train.resume,
+    "tune": experiments.tune,
     "standings": leagues.standings,
     "pool": leagues.pool,
     "matches": leagues.matches,
@@ -61,6 +62,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "extract": data.extract,
     "serve": serving.serve,
     "export": serving.export,
+    "import": experiments.import_model,
     "check": describe.check,
     "list": describe.list_names,
 }

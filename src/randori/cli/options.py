@@ -24,9 +24,9 @@ def whole(text: str) -> Any:
     return Option(parser=count, metavar="N", help=text)
 
 
-_ENV_HELP = "A built-in name, a Gymnasium id, pettingzoo:ID, openspiel:GAME or file.py:name."
+ENV_HELP = "A built-in name, a Gymnasium id, pettingzoo:ID, openspiel:GAME or file.py:name."
 
-Env = Annotated[str, Argument(metavar="ENV", help=_ENV_HELP)]
+Env = Annotated[str, Argument(metavar="ENV", help=ENV_HELP)]
 EnvArgs = Annotated[
     list[str] | None,
     Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment; repeatable."),
@@ -37,7 +37,7 @@ Out = Annotated[
 Init = Annotated[
     str | None, Option(metavar="PLAYER", help="Start from the weights of this run or checkpoint.")
 ]
-DATA_HELP = "A Minari dataset, a CSV, TSV or JSON Lines file of games, or a folder of those."
+DATA_HELP = "A table of steps or of games, a Minari dataset, or a folder of those."
 Data = Annotated[
     Path | None, Option(metavar="PATH", help=f"For bc, sac, dqn or mbmpo. {DATA_HELP}")
 ]
@@ -91,6 +91,13 @@ Player = Annotated[
 ]
 Opponent = Annotated[
     str | None, Option(metavar="PLAYER", help="In a multi-agent game, who plays the other seats.")
+]
+Cases = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="A CSV or JSON Lines file: each row is one episode's options."),
+]
+Baseline = Annotated[
+    str | None, Option(metavar="PLAYER", help="A player to compare with, on the same episodes.")
 ]
 Greedy = Annotated[
     bool, Option("--greedy", help="Act deterministically: take the best action, not a sample.")

@@ -77,6 +77,9 @@ def describe_evaluation(evaluation: State) -> str:
     if {"opponent", "wins", "losses", "episodes"} <= evaluation.keys():
         return describe_strength(evaluation)
     numbers = {name: value for name, value in evaluation.items() if isinstance(value, float)}
+    if {"return_mean", "difference"} <= numbers.keys():
+        mean = format_number(numbers["return_mean"])
+        return f"eval {mean} ({numbers['difference']:+.4g} on the baseline)"
     if "return_mean" in numbers:
         return f"eval {format_number(numbers['return_mean'])}"
     return "  ".join(

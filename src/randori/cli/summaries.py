@@ -80,14 +80,27 @@ def evaluations(result: "Comparison") -> str:
     has_seats = any(1 < len(each.seat_returns) <= _MAX_SEATS for each in results)
     seats = ["by seat"] if has_seats else []
     rows = [["player", "episodes", "return", "95% interval", "length", *outcomes, *seats, *names]]
+    has_successes = any(each.success_rate is not None for each in results)
+    has_baseline = any(each.baseline for each in results)
+    rows[0] += ["success"] if has_successes else []
+    rows[0] += ["difference", "its 95% interval"] if has_baseline else []
     for each in results:
         interval = _interval(each.return_ci95)
         row = [each.player, str(each.episodes), format_number(each.return_mean), interval]
         row += [format_number(each.length_mean), *(getattr(each, name) for name in outcomes)]
         if has_seats:
             row.append(_by_seat(each.seat_returns))
-        rows.append(row + [format_number(each.metrics.get(name)) for name in names])
+        row += [format_number(each.metrics.get(name)) for name in names]
+        if has_successes:
+            row.append(f"{each.success_rate or 0:.1%}")
+        if has_baseline:
+            row += [format_number(each.difference), _interval(each.difference_ci95)]
+        rows.append(row)
     lines = [f"Environment arguments: {listed(r.env_args)}" for r in results[:1] if r.env_args]
+    for each in results[:1] if has_baseline else ():
+        lines.append(
+            f"The baseline {each.baseline} has a return of {format_number(each.baseline_mean)}."
+        )
     means = {each.player: each.return_mean for each in results}
     for group in result.groups:
         which = "" if result.across_runs else f" like {group.players[0]}"
@@ -100,7 +113,20 @@ def evaluations(result: "Comparison") -> str:
             f"Interquartile mean of {group.runs} runs{which}: {format_number(group.iqm)} "
             f"({uncertainty})"
         )
-    return "\n\n".join(filter(None, [table(rows), "\n".join(map(printable, lines))]))
+    return "\n\n".join(
+        filter(None, [table(rows), _info_table(results), "\n".join(map(printable, lines))])
+    )
+
+
+def _info_table(results: list["Evaluation"]) -> str:
+    """Each number in `info`, by episode."""
+    rows = [
+        [name, *[each.player][: len(results) - 1], *map(format_number, summary.values())]
+        for each in (results if len(results) <= _MAX_LEADERS else ())
+        for name, summary in list(each.info.items())[:_MAX_ACTIONS]
+    ]
+    header = ["info", *["player"][: len(results) - 1], "at the end", "episode's sum", "step's mean"]
+    return table([header, *sorted(rows, key=lambda row: row[0])]) if rows else ""
 
 
 def evaluation_notes(result: "Comparison") -> Iterator[str]:

@@ -20,12 +20,16 @@ def train(
             "file.py:name.",
         ),
     ],
-    env: flag.Env,
+    env: Annotated[str | None, Argument(metavar="ENV", help=flag.ENV_HELP)] = None,
     out: flag.Out = None,
+    overwrite: flag.Overwrite = False,
     seed: flag.Seed = 0,
     init: flag.Init = None,
     opponent: flag.Opponent = None,
     data: flag.Data = None,
+    spaces: Annotated[
+        str | None, Option(metavar="FILE", help="For bc with no ENV, a file of the data's spaces.")
+    ] = None,
     strict: flag.Strict = False,
     trust_code: flag.TrustCode = False,
     config: flag.Config = None,
@@ -52,6 +56,7 @@ def league(
         str, Option("--algo", metavar="ALGO", help="The algorithm that trains each agent.")
     ] = "ppo",
     out: flag.Out = None,
+    overwrite: flag.Overwrite = False,
     seed: flag.Seed = 0,
     init: flag.Init = None,
     opponent: Annotated[

@@ -16,6 +16,7 @@ from randori.envs.env import Step
 from randori.players.opponent_sampler import SELF_PLAY
 
 MAX_FIELDS = 64  # Of `info`, and of the user's metrics. Each costs a chart and a histogram.
+SUCCESS = "is_success"  # In `info`, as Gymnasium's goal environments and SB3 have it.
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Report:
     # In a game, each episode's return for each seat, or None where the opponent sat.
     seat_returns: list[list[float | None]] = field(default_factory=list)
     info: dict[str, list[float]] = field(default_factory=dict)
+    final_info: dict[str, list[float]] = field(default_factory=dict)  # Of episodes' last steps.
     custom: dict[str, list[float]] = field(default_factory=dict)
     records: list[Any] = field(default_factory=list)  # That the metrics function logged.
     undescribed: int = 0  # More episodes, which are only counted.
@@ -53,6 +55,7 @@ class Report:
         """Drop all statistics but the counts and the logged records."""
         self.undescribed = self.episodes
         self.returns, self.lengths, self.seat_returns, self.info, self.custom = [], [], [], {}, {}
+        self.final_info = {}
 
     def absorb(self, other: "Report") -> None:
         """Add what happened in `other`, which came later."""
@@ -70,7 +73,12 @@ class Report:
         self.matches += other.matches
         self.unfinished += other.unfinished
         self.facing |= other.facing
-        for own, theirs in ((self.info, other.info), (self.custom, other.custom)):
+        pairs = (
+            (self.info, other.info),
+            (self.final_info, other.final_info),
+            (self.custom, other.custom),
+        )
+        for own, theirs in pairs:
             for name, values in theirs.items():
                 own.setdefault(name, []).extend(values)
 
@@ -129,6 +137,8 @@ class EpisodeTracker:
             decisions = [each for each in self._decisions if each.player_index < own]
             for values in self._metrics_hook.watch(decisions, step, self._returns, self._lengths):
                 self._add_fields("custom", report.custom, values)
+        for copy in finished if step.infos else ():
+            self._add_fields("info", report.final_info, step.infos[copy])
         if len(finished):
             self._end_episodes(finished)
 

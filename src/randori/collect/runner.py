@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from randori.base.errors import error_context
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.envs.checks import check_step
-from randori.envs.env import Env, NotRestoredError, Restorable, SeatGroup, Step
+from randori.envs.env import Env, NotRestoredError, Restorable, SeatGroup, Step, TakesOptions
 from randori.envs.game_state import HasRules
 from randori.maths.rng import Purpose, bits, branch, derive, spawn
 from randori.players.opponent_sampler import SELF_PLAY, OpponentSampler
@@ -43,6 +43,7 @@ class EnvRunner:
     one player can fill many seats, and an episode does not depend on which others share its batch.
     """
 
+    cases: Sequence[Mapping[str, Any]] = ()  # If any, the options of each episode, by its number.
     step: Step  # The latest.
     env_seeds: Array  # [copy] those of the last reset
     seating: Array  # [copy, seat] each seat's player index. It is replaced, never mutated.
@@ -96,6 +97,8 @@ class EnvRunner:
         rounds = copy_numbers // (len(self.lineups) if paired else 1)
         base_seed = derive(seed if env_seed is None else env_seed, Purpose.ENVIRONMENT)
         self.env_seeds = spawn(base_seed, copies, rounds[0])[rounds - rounds[0]]
+        if self.cases and isinstance(self.env, TakesOptions):
+            self.env.set_options([self.cases[int(n) % len(self.cases)] for n in copy_numbers])
         self._set_step(self.env.reset(self.env_seeds.copy()))
 
     def choose(self) -> list[Decision]:

@@ -35,6 +35,14 @@ class ExtractedChunk(NamedTuple):
     problems: list[Problem]
 
 
+class ReadChunk(NamedTuple):
+    """Frames that have been read and checked, since a worker may not see the file."""
+
+    extracted: ExtractedChunk
+    episodes: int  # Or whatever else its `unit` is.
+    unit: str = "replays"
+
+
 def is_held_out(episodes: Array, share: float) -> Array:
     """Whether each of the numbered `episodes` is for validation.
 

@@ -21,19 +21,21 @@ import numpy as np
 from randori.base import user_code
 from randori.base.errors import UsageError, brief
 from randori.base.types import Array
-from randori.datasets import minari_reading, record_reading, store, tables
+from randori.datasets import minari_reading, record_reading, step_files, step_reading, store, tables
 from randori.datasets.cells import Converter
-from randori.datasets.chunks import ExtractedChunk, Problem
+from randori.datasets.chunks import ExtractedChunk, Problem, ReadChunk
 from randori.datasets.frames import Frame, first_fault, keep_frames, trajectory_bounds
 from randori.datasets.settings import ExtractionSettings
+from randori.datasets.step_files import Data
 from randori.envs.env import Env, EnvSpec, SeatGroup, Teams
 from randori.envs.teams import teamed
 from randori.storage import files
 from randori.storage.run import is_run
 
-Chunk: TypeAlias = record_reading.RecordChunk | minari_reading.MinariChunk
+Chunk: TypeAlias = record_reading.RecordChunk | ReadChunk
 Transform: TypeAlias = Callable[[Frame], Frame | None]
 
+_SUFFIXES = *tables.SUFFIXES, *step_files.BINARY_SUFFIXES
 _PROGRESS_SECONDS = 5  # Between lines of progress.
 _MAX_LOGGED = 10  # Problems. The rest are only in the file.
 _PLACE = ["episode", "seat", "step"]
@@ -49,6 +51,7 @@ class ChunkResult(NamedTuple):
     training: store.PackedShard | None
     validation: store.PackedShard | None
     problems: list[Problem]
+    unit: str
 
 
 def sources_in(path: Path) -> list[Path]:
@@ -66,23 +69,25 @@ def sources_in(path: Path) -> list[Path]:
     wanted = (
         each
         for each in inside
-        if each.name.lower().removesuffix(".gz").endswith(tables.SUFFIXES)
+        if each.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
         or (each.is_dir() and not each.is_symlink() and each.suffix != files.PARTIAL)
     )
     return [found for each in wanted for found in sources_in(each)]
 
 
 def chunks_of(
-    sources: Sequence[Path], env_spec: EnvSpec, settings: ExtractionSettings, trust_code: bool
+    sources: Sequence[Data], env_spec: EnvSpec, settings: ExtractionSettings, trust_code: bool
 ) -> Iterator[Chunk]:
     """The chunks of all `sources`, with their episodes numbered in order."""
     first = 0
     for source in sources:
-        chunks: Iterator[Chunk] = (
-            record_reading.chunks_of(source, first, env_spec, settings)
-            if source.is_file()
-            else minari_reading.chunks_of(source, first, env_spec, settings, trust_code)
-        )
+        chunks: Iterator[Chunk]
+        if isinstance(source, Path) and not source.is_file():
+            chunks = minari_reading.chunks_of(source, first, env_spec, settings, trust_code)
+        elif isinstance(source, Path) and not step_files.holds_steps(source, settings.columns):
+            chunks = record_reading.chunks_of(source, first, env_spec, settings)
+        else:
+            chunks = step_reading.chunks_of(source, first, env_spec, settings)
         for chunk in chunks:
             first += chunk.episodes
             yield chunk
@@ -108,12 +113,12 @@ class Extractor:
 
     def __call__(self, chunk: Chunk) -> ChunkResult:
         """The shards of `chunk`."""
-        return self._pack(chunk.episodes, self._extract(chunk))
+        return self._pack(chunk, self._extract(chunk))
 
     def map(self, chunks: Iterable[Chunk]) -> Iterator[ChunkResult]:
         """The shards of each of `chunks`. A thread compresses one while the next is replayed."""
         with ThreadPoolExecutor(1) as packer:
-            futures = (packer.submit(self._pack, x.episodes, self._extract(x)) for x in chunks)
+            futures = (packer.submit(self._pack, x, self._extract(x)) for x in chunks)
             # Looking one ahead replays the next chunk before this one is waited for.
             for future, _ in itertools.pairwise(itertools.chain(futures, [None])):
                 assert future is not None
@@ -129,7 +134,7 @@ class Extractor:
             frames=list(map(self._skip_and_transform, found.frames, self._env_spec.groups))
         )
 
-    def _pack(self, episodes: int, extracted: ExtractedChunk) -> ChunkResult:
+    def _pack(self, chunk: Chunk, extracted: ExtractedChunk) -> ChunkResult:
         def shard(for_validation: bool) -> store.PackedShard | None:
             frames = []
             for group_frames in extracted.frames:
@@ -138,7 +143,8 @@ class Extractor:
             has_weight = any(each["weight"].any() for each in frames)
             return store.pack(frames, self._env_spec) if has_weight else None
 
-        return ChunkResult(episodes, shard(False), shard(True), extracted.problems)
+        unit = chunk.unit if isinstance(chunk, ReadChunk) else "replays"
+        return ChunkResult(chunk.episodes, shard(False), shard(True), extracted.problems, unit)
 
     def _skip_and_transform(self, frames: Array, group: SeatGroup) -> Array:
         if self._frame_skip > 1:
@@ -215,10 +221,11 @@ def write_store(
                     first_problems.append(problem)
                     log.warning("Skipped %s", problem)
             manifest.replays += result.episodes
+            manifest.unit = result.unit
             manifest.skipped += len(result.problems)
             if time.monotonic() > last_progress + _PROGRESS_SECONDS:
                 last_progress = time.monotonic()
-                log.warning("Extracted %s replays so far.", f"{manifest.replays:,}")
+                log.warning("Extracted %s %s so far.", f"{manifest.replays:,}", manifest.unit)
             mostly_bad = manifest.skipped > max(share, 0.5) * manifest.replays
             if mostly_bad and manifest.replays >= _MIN_REPLAYS_TO_GIVE_UP:
                 break
@@ -239,8 +246,8 @@ def write_store(
         if settings.transform is not None:
             causes.append("that `transform` returns its frame")
         raise UsageError(
-            f"Of {manifest.replays:,} replays in {source}, no frame is left to train on. Check "
-            f"{', and '.join(causes)}."
+            f"Of {manifest.replays:,} {manifest.unit} in {source}, no frame is left to train on. "
+            f"Check {', and '.join(causes)}."
         )
     with writing():
         store.write_manifest(folder, manifest, env_spec)
@@ -254,7 +261,7 @@ def _too_many_bad(
     if any("which is illegal" in problem.why for problem in first_problems):
         hint = f" If its moves are numbered from {other}, give --set moves_from={other}."
     return UsageError(
-        f"{manifest.skipped:,} of the {manifest.replays:,} replays read are bad, and "
+        f"{manifest.skipped:,} of the {manifest.replays:,} {manifest.unit} read are bad, and "
         f"`max_bad_share` allows {settings.max_bad_share:g} of them. The first is "
         f"{first_problems[0]}{hint} To list them all, use `randori extract` with --set "
         "max_bad_share=1."

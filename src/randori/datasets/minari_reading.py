@@ -10,7 +10,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Dict, Tuple
@@ -22,6 +22,7 @@ from randori.datasets.chunks import (
     BadReplayError,
     ExtractedChunk,
     Problem,
+    ReadChunk,
     is_held_out,
     weight_for,
 )
@@ -31,7 +32,7 @@ from randori.envs import masks, spaces
 from randori.envs.env import EnvSpec, SeatGroup
 from randori.envs.space_spec import SpaceSpec, pick
 
-_METADATA = "metadata.json"
+METADATA = "metadata.json"
 _MAX_EPISODES = 1000  # In a chunk.
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ def import_minari() -> Any:
         import minari.data_collector
         import minari.dataset.minari_storage
         import minari.namespace
+        import minari.serialization
     except ImportError:
         raise not_installed() from None
     return minari
@@ -52,7 +54,7 @@ def import_minari() -> Any:
 def data_folder(path: Path) -> Path | None:
     """The `data` folder of the dataset at `path`, which may be that folder itself."""
     places = [path / "data", path] if path.resolve().name == "data" else [path / "data"]
-    return next((each for each in places if (each / _METADATA).is_file()), None)
+    return next((each for each in places if (each / METADATA).is_file()), None)
 
 
 def local_dataset_path(name: str) -> Path:
@@ -81,16 +83,22 @@ def _with_keys_of(space: Any, stored: Any) -> Any:
     return stored
 
 
-class MinariChunk(NamedTuple):
-    """Episodes that have been read and checked, since a worker may not see the file."""
-
-    extracted: ExtractedChunk
-    episodes: int
+def spaces_of(folder: Path) -> EnvSpec:
+    """The spaces that the dataset in a `data` folder states."""
+    minari = import_minari()
+    try:
+        metadata = json.loads((folder / METADATA).read_bytes())
+        read = minari.serialization.deserialize_space
+        return EnvSpec.single(
+            *(read(metadata[f"{role}_space"]) for role in ("observation", "action"))
+        )
+    except Exception:  # Minari checks with assertions.
+        raise UsageError(f"{folder} does not state its spaces. Give ENV or --spaces.") from None
 
 
 def chunks_of(
     folder: Path, first: int, env_spec: EnvSpec, settings: ExtractionSettings, trust_code: bool
-) -> Iterator[MinariChunk]:
+) -> Iterator[ReadChunk]:
     """The episodes of the dataset in `folder`, numbered from `first`."""
     reader = _EpisodeReader(folder, env_spec, settings, trust_code)
     if settings.moves_from or settings.converters or settings.rating_weights:
@@ -120,7 +128,7 @@ def chunks_of(
         extracted = ExtractedChunk(
             list(map(np.concatenate, parts)), np.array(held_out, int), problems
         )
-        yield MinariChunk(extracted, number - start)
+        yield ReadChunk(extracted, number - start)
 
 
 class _EpisodeReader:
@@ -135,7 +143,7 @@ class _EpisodeReader:
         self._has_warned = False
         storage_class = import_minari().dataset.minari_storage.MinariStorage
         try:
-            metadata = json.loads((folder / _METADATA).read_bytes())
+            metadata = json.loads((folder / METADATA).read_bytes())
             if not ({"observation_space", "action_space"} <= metadata.keys() or trust_code):
                 raise UsageError(
                     f"{folder} does not state its spaces, so Minari would run the environment "
@@ -240,7 +248,7 @@ class _EpisodeReader:
     def _masks(self, episode: Mapping[str, Any], group: SeatGroup, observations: Array) -> Any:
         steps = len(observations)
         given = (episode["infos"] or {}).get(masks.KEY)
-        if "mask" in self._settings.columns:
+        if self._settings.columns.get("mask", "") is None:
             return True
         if masks.in_observation(group.observations):
             given = [group.observations.read(observations, t)[masks.KEY] for t in range(steps)]

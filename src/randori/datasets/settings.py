@@ -31,10 +31,18 @@ _COLUMNS = (
     "check",
     *SPLIT_COLUMNS,
 )
+_STEP_COLUMNS = (  # The first four may be followed by a key or a number.
+    *("observation", "action", "next_observation", "mask"),
+    *("reward", "terminated", "truncated", "episode"),
+)
 
 
 def _with_text_keys(table: Any) -> Any:
     return {str(key): each for key, each in table.items()} if isinstance(table, Mapping) else table
+
+
+def _joined(headings: Any) -> Any:
+    return ",".join(map(str, headings)) if isinstance(headings, list | tuple) else headings
 
 
 _Word = Annotated[str, BeforeValidator(str), Field(max_length=200)]
@@ -44,10 +52,10 @@ _Words = Annotated[tuple[_Word, ...], Field(max_length=1000), BeforeValidator(sp
 class DataSettings(Checked):
     """The settings for reading `--data` that any algorithm which takes it has."""
 
-    columns: dict[str, TextOrNone] = Field(
+    columns: dict[str, Annotated[TextOrNone, BeforeValidator(_joined)]] = Field(
         {},
-        description="Your file's heading for each column, as in columns.moves=HEADING; none "
-        "ignores that column.",
+        description="Your file's heading for each column, as in columns.reward=HEADING or "
+        "columns.observation=HEADING,HEADING; none ignores that column.",
     )
     max_bad_share: Share = Field(
         0.1, description="Stop with an error if more than this fraction of the records are invalid."
@@ -107,10 +115,12 @@ class ExtractionSettings(DataSettings):
             raise ValueError("Each of `winners`, and `draw`, must be a different word or number.")
         for name in self.columns:
             stem, _, seat = name.rpartition("_")
-            if (name, self.columns[name]) == ("mask", None):  # A Minari dataset's.
+            if name in _STEP_COLUMNS or name.startswith(tuple(f"{n}_" for n in _STEP_COLUMNS[:4])):
                 continue
             if name not in _COLUMNS and not (stem in ("rating", "weight") and seat.isdecimal()):
-                raise unknown("name in `columns`:", name, [*_COLUMNS, "rating_0", "weight_0"])
+                raise unknown(
+                    "name in `columns`:", name, [*_COLUMNS, *_STEP_COLUMNS, "rating_0", "weight_0"]
+                )
         return self
 
 

@@ -50,6 +50,7 @@ class Manifest(BaseModel):
     groups: State = {}  # Their seats and spaces. Any arrays are in a file of their own.
     replays: int = 0
     skipped: int = 0
+    unit: str = "replays"  # Of those two. A table of steps is counted in rows.
     training: list[ShardEntry] = []
     validation: list[ShardEntry] = []
 
@@ -91,6 +92,11 @@ def write_manifest(folder: Path, manifest: Manifest, env_spec: EnvSpec) -> None:
 def is_store(folder: Path) -> bool:
     """Whether `folder` holds extracted frames."""
     return (folder / MANIFEST).is_file()
+
+
+def spaces_of(folder: Path) -> EnvSpec:
+    """The seats and spaces of the frames in `folder`."""
+    return EnvSpec(tuple(_read_manifest(folder)[1]))
 
 
 def holds_only_frames(folder: Path) -> bool:

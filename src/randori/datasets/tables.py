@@ -6,7 +6,6 @@ This finds the rows, and each column's role, such as moves or result. `cells` pa
 import collections
 import contextlib
 import csv
-import gzip
 import itertools
 import json
 import re
@@ -15,8 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from randori.base.delimited import open_text
 from randori.base.errors import UsageError, brief
-from randori.base.text import encoding_of
 from randori.datasets.settings import SPLIT_COLUMNS
 
 SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson"
@@ -98,7 +97,7 @@ class Headings:
 def rows_of(path: Path, headings: Headings) -> Iterator[Row]:
     """Every row that is not blank. A file that cannot be read as records is an error."""
     try:
-        with _opened(path) as file:
+        with open_text(path) as file:
             lines = _lines(file, path)
             head = list(itertools.islice((x for x in lines if x[1].strip()), _MAX_TITLE_LINES))
             is_json = any(re.match(r'\s*\{\s*"', text) for _, text in head[:2])
@@ -112,14 +111,6 @@ def rows_of(path: Path, headings: Headings) -> Iterator[Row]:
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"Could not read the records in {path}: {reason}.") from None
-
-
-def _opened(path: Path) -> Any:
-    with path.open("rb") as file:
-        opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-    with opener(path, "rb") as file:
-        encoding = encoding_of(file.read(2))
-    return opener(path, "rt", encoding=encoding, errors="replace")
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
@@ -137,7 +128,7 @@ def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
 def _json_rows(path: Path, lines: Iterator[tuple[int, str]], headings: Headings) -> Iterator[Row]:
     """The keys of all the rows serve as a header. One that a row leaves out is a blank."""
     found: dict[str, None] = {}
-    with _opened(path) as file:
+    with open_text(path) as file:
         for _, fields in _objects(_lines(file, path)):
             found |= {key: None for key in fields or () if key not in found and headings.role(key)}
     names = list(dict.fromkeys(map(_normalise_heading, found)))
@@ -203,7 +194,8 @@ def _find_header(
         raise UsageError(
             f"{path} has no column headed `{headings.moves_heading}` in its first "
             f"{_MAX_TITLE_LINES} rows. {start}. Add a header, or name the column with --set "
-            "columns.moves=HEADING. "
+            "columns.moves=HEADING. For a row for each step, give columns.observation and "
+            "columns.action. "
             "Save a workbook as CSV UTF-8, and give a Minari dataset by its folder."
         )
     return max(found, key=lambda each: each[:2])[2:]

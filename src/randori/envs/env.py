@@ -292,6 +292,18 @@ class Pausing:
 
 
 @runtime_checkable
+class TakesOptions(Protocol):
+    """An environment whose `reset` can be given Gymnasium's `options`."""
+
+    def set_options(self, options: Sequence[Mapping[str, Any]]) -> None:
+        """Have each copy get its one of `options` at the next reset."""
+
+    @property
+    def ignores_options(self) -> bool:
+        """Whether it has been given some, and has never looked at them."""
+
+
+@runtime_checkable
 class LazyGlobalState(Protocol):
     """An environment whose global state is costly enough that its steps hold it only on request."""
 

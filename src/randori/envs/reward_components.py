@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from randori.base.errors import BrokenEnvError, RandoriError, brief, unknown
-from randori.base.types import State
+from randori.base.types import Array, State
 from randori.envs.adapters.calls import attribute_of
 from randori.envs.env import EnvSpec, Step
 
@@ -42,6 +42,22 @@ def with_components(env_spec: EnvSpec, env: Any) -> EnvSpec:
         )
     shaping = tuple((name, float(weight)) for name, weight in weights.items())
     return replace(env_spec, components=names, shaping=shaping)
+
+
+def add_paid(paid: Array, names: tuple[str, ...], info: Mapping[str, Any]) -> None:
+    """Add the components in a step's `info` to `paid`, which is [..., component]."""
+    if (given := info.get(KEY)) is None:
+        return
+    try:
+        for name, values in given.items():
+            column = paid[..., names.index(name)]
+            column += np.reshape(np.asarray(values, float), column.shape)
+    except (AttributeError, TypeError, ValueError):
+        each = "a number for each seat" if paid.ndim > 1 else "a number"
+        raise BrokenEnvError(
+            f"Reward components must be a dict from some of {brief(names)} to {each}, not "
+            f"{brief(given)}."
+        ) from None
 
 
 def own_weight(weights: Mapping[str, float]) -> float:

@@ -2,17 +2,19 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from randori.base.errors import UsageError
 from randori.base.types import Array
-from randori.collect.episode_stats import MAX_FIELDS
+from randori.collect.episode_stats import MAX_FIELDS, SUCCESS
 from randori.collect.outcomes import MAX_GAME_STEPS
 from randori.collect.runner import Decision, EnvRunner
 from randori.collect.user_metrics import MetricsFn, MetricsHook
-from randori.envs.env import Pausable
+from randori.envs.env import Pausable, TakesOptions
+from randori.evaluation.episode_info import EpisodeInfo, InfoObserver, summarise_info
 from randori.evaluation.games import GameResults, StepObserver, play_games
 from randori.evaluation.openings import RandomOpenings
 from randori.maths.intervals import Interval, are_equal, mean_interval
@@ -29,7 +31,7 @@ class Evaluation:
     episodes: int
     return_mean: float
     return_ci95: Interval | None  # None if the episodes are too few, or do not vary.
-    returns: list[float]
+    returns: list[float] = field(repr=False)
     length_mean: float
     metrics: dict[str, float]  # The mean of each number that a metrics function gave.
     records: list[Any] = field(repr=False)  # The latest that it logged.
@@ -40,6 +42,26 @@ class Evaluation:
     losses: int | None = None
     opening: int = 0  # Steps that were played at random at the start of each episode.
     env_args: dict[str, Any] = field(default_factory=dict)  # As they are shown, with no secret.
+    info: dict[str, dict[str, float]] = field(default_factory=dict)  # See `summarise_info`.
+    success_rate: float | None = None  # The share of episodes whose last `is_success` was true.
+    baseline: str | None = None  # The rest are None without one.
+    baseline_mean: float | None = None
+    difference: float | None = None  # The mean of its return less the baseline's.
+    difference_ci95: Interval | None = None  # Paired by episode.
+
+
+def compared(evaluation: Evaluation, baseline: Evaluation | None) -> Evaluation:
+    """`evaluation` with its difference from any `baseline`, which played the same episodes."""
+    if baseline is None:
+        return evaluation
+    differences = np.subtract(evaluation.returns, baseline.returns)
+    return replace(
+        evaluation,
+        baseline=baseline.player,
+        baseline_mean=baseline.return_mean,
+        difference=float(differences.mean()),
+        difference_ci95=mean_interval(differences),
+    )
 
 
 class EpisodeBatch(NamedTuple):
@@ -48,6 +70,8 @@ class EpisodeBatch(NamedTuple):
     games: GameResults
     sums: dict[str, Array]  # Each is a total and a count.
     records: list[Any]
+    infos: list[EpisodeInfo]
+    ignored_options: bool  # Whether the environment never looked at its cases.
 
 
 def play_batch(
@@ -63,15 +87,25 @@ def play_batch(
     openings = RandomOpenings(runner, opening, seed) if opening else None
     metrics = _MetricsObserver(metrics_fn, openings)
     every_observer = [openings, *observers] if openings else [*observers]
+    info = InfoObserver(episodes)
+    every_observer.append(info)
     if metrics_fn is not None:
         every_observer.append(metrics)
     games = play_games(runner, episodes, seed, max_steps, every_observer)
-    return EpisodeBatch(games, metrics.sums, list(metrics.records))
+    ignored = isinstance(runner.env, TakesOptions) and runner.env.ignores_options
+    return EpisodeBatch(games, metrics.sums, list(metrics.records), info.episodes, ignored)
 
 
 def summarise(runner: EnvRunner, batches: Sequence[EpisodeBatch], opening: int = 0) -> Evaluation:
     """The evaluation made up of `batches`, which were played by runners like this one."""
+    if all(batch.ignored_options for batch in batches):
+        raise UsageError(
+            "The environment's reset() never looked at its `options`, so it did not play these "
+            "cases. Read them there, and have any wrapper pass them on."
+        )
     games = GameResults.join([batch.games for batch in batches])
+    infos = [each for batch in batches for each in batch.infos]
+    successes = [each[SUCCESS][0] != 0 for each in infos if SUCCESS in each]
     metrics = _MetricsObserver(None)
     for batch in batches:
         metrics.records.extend(batch.records)
@@ -97,6 +131,8 @@ def summarise(runner: EnvRunner, batches: Sequence[EpisodeBatch], opening: int =
             for rewards, is_seated in seats
         ],
         opening=opening,
+        info=summarise_info(infos),
+        success_rate=sum(successes) / len(infos) if successes else None,
         **versus,
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 from randori.base.task import Defaults, Task
 
 _MIN_GAMMA = 0.99  # For one agent.
+_MIN_FIXED_LENGTH_GAMMA = 0.98
 _MAX_SHORT_GAME = 32  # Steps.
 _MAX_WIDTH = 512
 _ROLLOUT, _MAX_ROLLOUT = 64, 400  # For one agent.
@@ -81,6 +82,10 @@ def regulariser_defaults(task: Task) -> Iterator[Defaults]:
 def _discount_for_one_agent(task: Task) -> Defaults:
     """A horizon that is long enough to see a slow failure coming, and within the episode."""
     gamma = 0.995 if task.continuous_actions else 0.998
+    if task.time_limit is None and task.random_play.is_fixed_length:
+        steps = round(task.random_play.episode_steps)
+        gamma = round(min(max(1 - 2 / steps, _MIN_FIXED_LENGTH_GAMMA), gamma), 4)
+        return Defaults(f"episodes that all last {steps:,} steps", {"gamma": gamma})
     if task.time_limit is None:
         return Defaults("episodes of unknown length", {"gamma": gamma})
     gamma = round(min(max(1 - 2 / task.time_limit, _MIN_GAMMA), gamma), 4)

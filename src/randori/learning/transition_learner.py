@@ -62,6 +62,7 @@ _MAX_STEPS, _MAX_BYTES = 1_000_000, 512 * 2**20  # Of a replay buffer whose size
 _MAX_SAMPLED_FLOATS = 500_000  # Of the observations that are sampled for one call to a kernel.
 
 _default = AgentSettings._with_default
+_Activation = Annotated[Literal["relu_norm", "tanh", "relu", "elu", "gelu", "silu"], ANY_CASE]
 
 
 class TransitionSettings(ReplaySettings, AgentSettings):
@@ -76,13 +77,11 @@ class TransitionSettings(ReplaySettings, AgentSettings):
     )
 
     max_grad_norm: PositiveOrNone = _default("max_grad_norm", 10.0)
-    activation: Annotated[Literal["relu_norm", "tanh", "relu", "elu", "gelu", "silu"], ANY_CASE] = (
-        Field(
-            "relu_norm",
-            description="Activation function: relu_norm (ReLU, then RMS normalisation), tanh, "
-            "relu, elu, gelu or silu. The first three have compiled kernels.",
-        )
-    )  # type: ignore[assignment]
+    activation: _Activation = Field(  # type: ignore[assignment]
+        "relu_norm",
+        description="Activation function: relu_norm (ReLU, then RMS normalisation), tanh, relu, "
+        "elu, gelu or silu. The first three have compiled kernels.",
+    )
     updates_per_step: ReplayRatio = ReplaySettings._with_default("updates_per_step", 1.0)
     target_updates: Whole = Field(
         100,

@@ -18,8 +18,8 @@ class DuellingNetwork(EncodingNetwork):
     """One tower, whose outputs are [action + 1, quantile] and then one more.
 
     Those are each action's advantage, a baseline that all share, and the best legal action's value.
-    The last is for `agent.value`, which is given no mask. An action of several parts has the sum of
-    their advantages. As a `Network`, its policy outputs are the mean advantages.
+    The last serves `agent.value` if it `is_masked`, since that is given no mask. An action of
+    several parts has the sum of their advantages. Its policy outputs are the mean advantages.
     """
 
     def __init__(
@@ -31,10 +31,11 @@ class DuellingNetwork(EncodingNetwork):
         quantiles: int,
         core: tuple[str, int] | None,
         encoder: Encoder | None,
+        is_masked: bool,
     ) -> None:
         super().__init__()
         self.encoder = encoder
-        self.quantiles = quantiles
+        self.quantiles, self._is_masked = quantiles, is_masked
         outputs = (head.logits + 1) * quantiles + 1
         self.tower = build_tower(features, hidden, outputs, activation, core)
         self.memory_size = self.tower.span.stop
@@ -67,16 +68,28 @@ class DuellingNetwork(EncodingNetwork):
         table = outputs[:, :-1].unflatten(1, (-1, self.quantiles))
         chosen = table.gather(1, columns[:, :, None].expand(-1, -1, self.quantiles)).sum(1)
         parts = table[:, :-1].split(np.diff(self.head.edges).tolist(), dim=1)
-        return table[:, -1] + chosen - torch.stack([part.mean(1) for part in parts]).sum(0)
+        q_values: Tensor = (
+            table[:, -1] + chosen - torch.stack([part.mean(1) for part in parts]).sum(0)
+        )
+        return q_values
+
+    def _values(self, outputs: Tensor) -> Tensor:
+        if self._is_masked:
+            return outputs[:, -1]
+        parts: Sequence[Tensor] = self.advantages(outputs).split(
+            np.diff(self.head.edges).tolist(), dim=1
+        )
+        gains = torch.stack([part.amax(1) - part.mean(1) for part in parts]).sum(0)
+        return outputs[:, -1 - self.quantiles : -1].mean(1) + gains
 
     def forward(self, inputs: Inputs) -> Outputs:
         outputs, memory = self.outputs(inputs)
-        return Outputs(self.advantages(outputs), outputs[:, -1], memory)
+        return Outputs(self.advantages(outputs), self._values(outputs), memory)
 
     def step(self, flat: Tensor, images: Sequence[Tensor], memory: Tensor, /) -> Outputs:
         features = flat if self.encoder is None else self.encoder(flat, images)
         outputs, memory = self.tower.step(features, memory)
-        return Outputs(self.advantages(outputs), outputs[:, -1], memory)
+        return Outputs(self.advantages(outputs), self._values(outputs), memory)
 
     def infer_policy(self, inputs: Inputs) -> tuple[Array, Array]:
         features = self.infer_features(inputs)

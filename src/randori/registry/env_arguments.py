@@ -56,7 +56,8 @@ def agreed_arguments(
     changes = {name: _changes_of(origin) for name, origin in runs.items()}
     trained = {name: origin.record.env_args | changes[name] for name, origin in runs.items()}
     inherited: State = {}
-    for key in dict.fromkeys(key for each in trained.values() for key in each if key not in given):
+    keys = dict.fromkeys(key for each in trained.values() for key in each)
+    for key in (key for key in keys if not arguments.is_replaced(key, given)):
         values = {name: {key: each[key]} if key in each else {} for name, each in trained.items()}
         first, value = next((name, value) for name, value in values.items() if value)
         if not all(arguments.same_task(value, other, unknown=True) for other in values.values()):

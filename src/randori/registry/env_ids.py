@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from randori.base import imports, user_code
 from randori.base.code_bundle import is_packaged
@@ -79,6 +79,22 @@ def find_source(name: str) -> Any:
     if prefix == "pettingzoo":
         return functools.partial(_make_pettingzoo, rest)
     return functools.partial(_make_registered, name)
+
+
+def find_constructor(env: Any) -> Any:
+    """The callable whose signature shows the arguments of `env`, with any registered defaults."""
+    source = find_source(env) if isinstance(env, str) else env
+    if getattr(source, "func", None) is not _make_registered:
+        return source
+    location, _, name = env.rpartition(":")
+    with contextlib.suppress(Exception):  # Making it will say what is wrong.
+        if location and not _import_user_module(location):
+            importlib.import_module(location)
+        spec = gymnasium.spec(name)
+        entry: Any = spec.entry_point
+        entry = load_env_creator(entry) if isinstance(entry, str) else entry
+        return functools.partial(entry, **spec.kwargs)
+    return source
 
 
 def is_object(name: str) -> bool:

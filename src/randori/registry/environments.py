@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from randori.base import user_code
 from randori.base.arguments import resolve
 from randori.base.code_bundle import CodeBundle
+from randori.base.config_objects import configured
 from randori.base.errors import BrokenEnvError, UsageError
 from randori.envs.adapters.adapt import (
     adapt,
@@ -252,7 +253,8 @@ def _adjusted(
 
             def make(names: Iterable[str]) -> Env:
                 closers.close()
-                given = {**arguments, **{name: changes[name] for name in names}}
+                constructor = functools.partial(env_ids.find_constructor, env)
+                given = configured(constructor, arguments, {name: changes[name] for name in names})
                 return _open(env, given, request, closers)
 
             try:

@@ -1,6 +1,6 @@
 """Fresh evaluation episodes, and a video, of a run's latest agent."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,17 @@ from randori.evaluation.episodes import Evaluation, first_episode
 from randori.registry import env_ids, environments, references
 from randori.registry.env_arguments import EnvArguments
 from randori.registry.environments import EnvLike
-from randori.registry.players import GREEDY, UNSAVED, find_player, is_script, spec_of_agent
+from randori.registry.players import (
+    GREEDY,
+    UNSAVED,
+    PlayerSpec,
+    find_player,
+    is_script,
+    spec_of_agent,
+)
 from randori.reporting import videos
 from randori.reporting.groups import RunData, short_name
+from randori.reporting.traces import Trace, trace_episode
 from randori.storage.run import RunRecord
 from randori.training import run_record
 
@@ -32,6 +40,7 @@ class EvalRequest:
     config: EvalConfig
     env: EnvLike | None
     env_args: Mapping[str, Any]
+    baselines: Sequence[PlayerSpec] = ()  # The first is also the config's.
 
 
 class RunEvaluator:
@@ -39,7 +48,7 @@ class RunEvaluator:
 
     def __init__(self, run: RunData, parts: Mapping[str, State], request: EvalRequest) -> None:
         record = run.record
-        config = request.config
+        config, self._baselines = request.config, request.baselines
         if request.env is None:
             _require_playable(record, config.trust_code)
         if config.trust_code and record.imported_from is not None:
@@ -67,6 +76,7 @@ class RunEvaluator:
         with environments.opened(self._env, 1, self._arguments, self._changes) as env:
             env_spec = with_trained_teams(env.layout, [self._player.seat(env)])
             self._modes = getattr(env, "render_modes", ())
+        self._is_single_agent = env_spec.seats == 1
         seats = record.settings.get("seats")
         has_opponent = env_spec.seats > 1 and (seats or not env_spec.is_one_team)
         self._config = replace(
@@ -84,6 +94,25 @@ class RunEvaluator:
         """Play the episodes."""
         with Evaluator(self._env, self._config, self._arguments, self._changes) as evaluator:
             return evaluator.evaluate(self._player)
+
+    def evaluate_baselines(self) -> list[Evaluation]:
+        """Have each baseline play the same episodes."""
+        config = replace(self._config, baseline=None)
+        with Evaluator(self._env, config, self._arguments, self._changes) as evaluator:
+            return list(map(evaluator.evaluate, self._baselines))
+
+    def trace(self) -> dict[str, Trace]:
+        """The first episode of the agent and of each baseline, or nothing in a game."""
+        if not self._is_single_agent:
+            return {}
+        config = self._config
+        with environments.opened(self._env, 1, self._arguments, self._changes) as env:
+            return {
+                each.name: trace_episode(
+                    runner_for(env, each, None, config), config.seed, config.max_steps
+                )
+                for each in (self._player, *self._baselines)
+            }
 
     def record_video(self) -> videos.EpisodeVideo | None:
         """A video of the first episode, or None if the environment cannot be rendered."""

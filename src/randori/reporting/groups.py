@@ -10,6 +10,7 @@ from randori.base import user_code
 from randori.evaluation.across_runs import RUN_FIELDS, comparable_settings
 from randori.evaluation.episodes import Evaluation
 from randori.reporting.history import EVALUATION, RETURN, History
+from randori.reporting.traces import Trace
 from randori.storage.run import RunRecord
 
 _MAX_LABEL_FACTS = 3
@@ -27,6 +28,8 @@ class RunData:
     task: str = ""  # That evaluation's environment if it is not the run's own, and its arguments.
     steps: int = 0  # These two are of that checkpoint.
     iteration: int = 0
+    baselines: list[Evaluation] = field(default_factory=list)  # If it is the first of its task.
+    traces: dict[str, Trace] = field(default_factory=dict)  # Its own, and the baselines'.
 
     @functools.cached_property
     def facts(self) -> dict[str, str]:
@@ -48,6 +51,13 @@ class RunGroup:
     def env(self) -> str:
         """Its environment's name, without the folder of a file."""
         return short_name(self.runs[0].record.env or "a Python object")
+
+    def derives(self, name: str) -> bool:
+        """Whether its runs chose this setting by themselves."""
+        record = self.runs[0].record
+        if name == "schedule_steps":
+            return record.span is not None
+        return any(name.partition(".")[0] in each["values"] for each in record.defaults)
 
     @property
     def has_distinct_seeds(self) -> bool:
@@ -83,6 +93,8 @@ def group_runs(runs: Iterable[RunData]) -> dict[str, list[RunGroup]]:
             by_algorithm.setdefault(short_name(record.algorithm) + suffix, []).append(group)
         for algorithm, same_algorithm in by_algorithm.items():
             names = differing(same_algorithm)
+            # What followed from the user's choices, or from the task, would crowd those out.
+            names = [n for n in names if not all(g.derives(n) for g in same_algorithm)] or names
             for group in same_algorithm:
                 differences = [
                     f"{n}={short_name(group.facts.get(n, 'unset'))}"

@@ -16,6 +16,7 @@ from randori.reporting import charts, leagues, tables
 from randori.reporting.charts import COLOURS, Chart, Series
 from randori.reporting.groups import RunData, RunGroup
 from randori.reporting.history import EVALUATION, RETURN, is_number
+from randori.reporting.traces import trace_charts
 from randori.reporting.videos import MAX_STEPS, EpisodeVideo
 
 MAX_BYTES = 4_900_000
@@ -177,6 +178,7 @@ def _templates() -> jinja2.Environment:
     templates.globals |= {"tables": tables, "version": __version__, "lane": leagues.LANE_HEIGHT}
     templates.globals |= {"width": charts.WIDTH, "height": charts.HEIGHT, "colours": COLOURS}
     templates.globals |= {"max_video_steps": MAX_STEPS, "max_members": leagues.MAX_MEMBERS}
+    templates.globals |= {"trace_charts": trace_charts}
     return templates
 
 

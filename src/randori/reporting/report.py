@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from randori.api.evaluate import MAX_EPISODES, EvalConfig
 from randori.base.errors import UsageError, brief, describe, whole_number
 from randori.base.paths import user_path
+from randori.evaluation.cases import CasesLike
 from randori.registry import environments
 from randori.registry.environments import EnvLike
 from randori.registry.player_sets import expand
@@ -28,6 +29,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 _MAX_RUNS = 1000
 _MAX_VIDEOS_PER_ENV = 3
+_MAX_BASELINES = 5
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,9 @@ def report(
     *,
     episodes: int = 20,
     seed: int = 0,
+    greedy: bool = False,
+    cases: CasesLike = None,
+    baseline: PlayerLike | Sequence[PlayerLike] | None = None,
     opponent: PlayerLike | None = None,
     env: EnvLike | None = None,
     env_args: Mapping[str, Any] | None = None,
@@ -48,14 +53,27 @@ def report(
     """Write one HTML page about `runs`, which may be folders or globs of runs, and return its path.
 
     Each run's latest agent plays `episodes` fresh episodes, in `env` or else its own, and in a game
-    against `opponent`. An environment or a network that a run names as code is run only with
+    against `opponent`. `greedy`, `cases` and `baseline`, which may be a list, are as in `evaluate`.
+    An environment or a network that a run names as code is run only with
     `trust_code`. What cannot be shown is noted on the page. `progress` is called with each run's
     name. A file that is no earlier report is replaced only with `overwrite`.
     """
     episodes = whole_number("episodes", episodes, 0, MAX_EPISODES)
     opponent_spec = None if opponent is None else find_player(opponent, trust_code)
-    config = EvalConfig(episodes or 1, seed, trust_code=trust_code, opponent=opponent_spec)
-    request = EvalRequest(config, env, env_args or {}) if episodes else None
+    given: Any = baseline if isinstance(baseline, list | tuple) else filter(None, [baseline])
+    baselines = [find_player(each, trust_code) for each in given]
+    if len(baselines) > _MAX_BASELINES:
+        raise UsageError(f"A report takes up to {_MAX_BASELINES} baselines.")
+    config = EvalConfig(
+        episodes=(episodes or 1) if cases is None else None,
+        seed=seed,
+        greedy=greedy,
+        trust_code=trust_code,
+        opponent=opponent_spec,
+        cases=cases,
+        baseline=next(iter(baselines), None),
+    )
+    request = EvalRequest(config, env, env_args or {}, baselines) if episodes else None
     folders = _folders(runs)
     path = user_path(out)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
@@ -78,6 +96,10 @@ def report(
                 evaluator = _evaluate_checkpoint(run, request, data)
                 if evaluator and _needs_video(run, [each for each, _ in to_record]):
                     to_record.append((run, evaluator))
+                    run.traces = evaluator.trace()
+                tasks = {(each.record.env, each.task) for each in run_data if each.baselines}
+                if evaluator and baselines and (run.record.env, run.task) not in tasks:
+                    run.baselines = evaluator.evaluate_baselines()
     if not run_data:
         raise UsageError("No run could be read, so there is no report.")
     groups = group_runs(run_data)

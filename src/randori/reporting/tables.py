@@ -14,6 +14,7 @@ from randori.reporting.groups import RunData, RunGroup, differing
 from randori.reporting.history import PHASES, interval_of, is_number
 
 _MAX_DIFFERENCES, _MAX_CHANGES = 60, 50
+_BASELINES = RunGroup({}, letter="-", label="baseline")
 
 
 class Score(NamedTuple):
@@ -69,6 +70,10 @@ def fresh_scores(groups: Sequence[RunGroup]) -> list[Score]:
         for each in across_like_runs(scored):
             name = f"interquartile mean of {each.runs} runs"
             rows.append(Score(group, name, {}, each.iqm, each.iqm_ci95, True))
+    for run in (run for group in groups for run in group.runs):
+        for baseline in run.baselines:
+            facts = vars(baseline) | {"task": run.task}
+            rows.append(_score(_BASELINES, baseline.player, facts))
     return _with_bars(rows)
 
 

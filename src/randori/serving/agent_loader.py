@@ -19,9 +19,9 @@ from randori.league.lineage_config import NASH
 from randori.registry import environments, players
 from randori.registry.env_arguments import arguments_for
 from randori.registry.players import GREEDY, PlayerSpec
+from randori.registry.space_files import find_env_spec
 from randori.serving.limits import SEARCH_THREADS
 from randori.serving.policy_server import NeedsLiveGame, PolicyServer
-from randori.serving.space_files import find_env_spec
 from randori.storage.run import checkpoints_of, is_run
 
 _POLL_SECONDS = 0.5

@@ -20,7 +20,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from randori.base.version import __version__
-from randori.serving import openapi, space_files
+from randori.registry import space_files
+from randori.serving import openapi
 from randori.serving.batcher import Batcher
 from randori.serving.limits import (
     BODY_SECONDS,

@@ -23,9 +23,9 @@ from randori.base.types import State
 from randori.buffers.rollout import require_room
 from randori.collect.episode_stats import Report
 from randori.registry.algorithms import ALGORITHMS, find_algorithm
+from randori.registry.space_files import find_env_spec
 from randori.serving.external_source import ExternalEnvSource, SourceClosedError
 from randori.serving.policy_server import PolicyServer
-from randori.serving.space_files import find_env_spec
 from randori.storage.run import is_run, peek_record
 from randori.tracking.tracker import FINISHED
 from randori.training.defaults import task_of

@@ -43,6 +43,11 @@ def serve_player(
         moves = MoveService(loader.envs, lambda: loader.player_spec, loader.greedy, seed)
     elif getattr(loader.named_player.player, "searches_real_rules", False):
         log.warning("This agent needs the game's rules to search. Give --env, and use /v1/move.")
+    named = loader.named_player
+    if getattr(named.player, "samples_actions", False) and not named.greedy:
+        log.warning("The agent samples its actions. With --greedy it would take its best.")
+    elif isinstance(named.player, Agent):
+        log.warning("The agent takes its best action, and does not sample.")
     following = functools.partial(loader.follow, policy_server) if follow else None
     _run(server, policy_server, moves, following)
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import mmap
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from randori.base.types import State
@@ -62,3 +63,11 @@ class MetricsLog:
                         break
                 end = start
             return end
+
+
+def read_results(path: Path) -> Iterator[State]:
+    """Each whole result in a log."""
+    with path.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                yield json.loads(line)

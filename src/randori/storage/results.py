@@ -11,12 +11,16 @@ from typing import Any
 
 from randori.base.errors import UsageError
 from randori.base.paths import user_path
+from randori.base.plain import leaves
 from randori.base.types import State
 from randori.storage.outputs import Output, head
 from randori.storage.run import RECORD
 
 _COLUMNS = "player", "episodes", "return_mean", "return_low", "return_high", "length_mean"
-_OTHER_COLUMNS = "opponent|wins|draws|losses|opening|env_args|seat_[0-9]+|metrics/.*|error"
+_OTHER_COLUMNS = (
+    "opponent|wins|draws|losses|opening|env_args|seat_[0-9]+|(metrics|info)/.*|error|success_rate|"
+    "baseline(_mean)?|difference(_low|_high)?"
+)
 _KEYS = {"results", "across_runs", "failures"}
 
 
@@ -67,6 +71,12 @@ def _rows(results: State) -> Iterator[State]:
         row["return_low"], row["return_high"] = each["return_ci95"] or (None, None)
         if each["opponent"] is not None:
             row |= {name: each[name] for name in ("opponent", "wins", "draws", "losses")}
+        if each["baseline"] is not None:
+            row |= {name: each[name] for name in ("baseline", "baseline_mean", "difference")}
+            row["difference_low"], row["difference_high"] = each["difference_ci95"] or (None, None)
+        if each["success_rate"] is not None:
+            row["success_rate"] = each["success_rate"]
+        row |= dict(leaves(each["info"], "info/"))
         if each["env_args"]:
             row["env_args"] = json.dumps(each["env_args"], ensure_ascii=False)
         if each["opening"]:

@@ -5,6 +5,7 @@ import json
 import logging
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,7 +63,7 @@ class RunRecord(BaseModel):
     task: int = 0  # How many times a resume has changed the environment or the opponent.
     code: dict[str, str] = {}  # Digests of the user's code for the environment and opponents.
     metrics: str | None  # The name of the user's metrics function, if it has one.
-    callback: str | None = None
+    callback: str | list[str] | None = None
     evaluator: str | None = None
     trackers: list[str] = []
     tracked_at: str | None = None  # Its folder when it last had any, to tell a copy from a move.
@@ -221,12 +222,31 @@ class Run:
         self._lock.release()
 
 
+@contextlib.contextmanager
+def replacing(folder: Path) -> Iterator[None]:
+    """Move the run in `folder` aside. It is deleted after the block, or put back after an error."""
+    folder = folder.resolve()
+    if Path.cwd().is_relative_to(folder):
+        raise UsageError(f"The working folder is within {folder}, so that cannot be replaced.")
+    Run.open(folder).close()  # It may be in use.
+    aside = folder.with_name(f".{folder.name}.replaced-{new_id()}")
+    with files.writing(folder, files.TRY_AGAIN):
+        folder.rename(aside)
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        aside.rename(folder)
+        raise
+    shutil.rmtree(aside, ignore_errors=True)
+
+
 def require_vacant(folder: Path) -> None:
     """Refuse to begin a run where there is anything to lose."""
     if is_run(folder):
         raise UsageError(
-            f"There is already a run in {folder}. Continue it with `randori resume`, or choose "
-            "another --out."
+            f"There is already a run in {folder}. Continue it with `randori resume`, choose "
+            "another --out, or give --overwrite."
         )
     left_by_a_crash = {_LOCK, RECORD + files.PARTIAL}
     if folder.is_file() or any(path.name not in left_by_a_crash for path in folder.glob("*")):

@@ -10,7 +10,7 @@ from randori.base import arguments, imports
 from randori.base.errors import UsageError
 from randori.base.paths import user_path
 from randori.registry import references, trackers
-from randori.storage.run import Run
+from randori.storage.run import Run, is_run, replacing
 from randori.training import opponents, run_record
 from randori.training.league import LeagueSetup
 from randori.training.loop import Loop
@@ -40,7 +40,11 @@ def build_run(
     After an error, a new run leaves no folder behind and a stored one keeps its record.
     """
     record, stored = spec.record, spec.stored
-    with contextlib.ExitStack() as on_error, contextlib.ExitStack() as resources:
+    with (
+        contextlib.ExitStack() as until_built,
+        contextlib.ExitStack() as on_error,
+        contextlib.ExitStack() as resources,
+    ):
 
         @functools.cache  # A setup that keeps files in the run has opened it already.
         def open_run(setup: TrainingSetup) -> Run:
@@ -49,6 +53,8 @@ def build_run(
             if stored is not None:
                 record.task += run_record.is_new_task(record, stored.record)
                 return stored.run
+            if spec.overwrite and spec.out is not None and is_run(user_path(spec.out)):
+                until_built.enter_context(replacing(user_path(spec.out)))
             run = _create_folder(spec)
             on_error.callback(run.discard_if_unused)  # It would block the corrected command.
             resources.callback(run.close)

@@ -10,6 +10,7 @@ from randori.base.errors import UsageError, brief
 from randori.base.plain import plain
 from randori.base.settings import merge_changes
 from randori.base.types import State
+from randori.registry import references
 from randori.training.curriculum import Curriculum
 from randori.training.metrics import RecordLog
 from randori.training.setup import TrainingSetup
@@ -116,3 +117,24 @@ def run_callback(
             "and stop with `control.stop()`."
         )
     return control._outcome()
+
+
+def names_of(given: Any) -> str | list[str] | None:
+    """What a run records of one callback, or of a list of them."""
+    if isinstance(given, list | tuple):
+        return [str(references.required_name(each)) for each in given] or None
+    return references.required_name(given)
+
+
+def combined(given: Any) -> Callback | None:
+    """One callback, from a function or its name, or from a list of those."""
+    if not isinstance(given, list | tuple):
+        single: Callback | None = references.find_function("callback", given)
+        return single
+    functions = [references.find_function("callback", each) for each in given]
+
+    def call_each(control: Control) -> Any:
+        answers = [function(control) for function in functions]
+        return next((each for each in answers if each is not None), None)
+
+    return call_each if functions else None

@@ -9,6 +9,7 @@ from typing import Any, cast
 from randori.agents.loading import agent_from
 from randori.agents.multi_policy import policies_of
 from randori.api.extract import extract_into, find_data, store_counts
+from randori.base.errors import UsageError
 from randori.base.settings import Settings
 from randori.buffers.rollout import Rollout
 from randori.datasets.rollouts import rollout_of
@@ -27,9 +28,11 @@ def give_initial_data(
     spec: RunSpec, settings: Settings, env_spec: EnvSpec, learner: Learner[Any]
 ) -> None:
     """Check the run's `initial_data`, and give each policy's learner all its steps."""
-    data = find_data(str(spec.record.initial_data))
+    data = spec.data or find_data(str(spec.record.initial_data))
     options = settings.model_dump(include=set(DataSettings.model_fields), exclude_defaults=True)
-    options |= {} if is_store(data) else {"validation_share": 0}
+    if options.get("columns", {}).get("reward", "") is None:
+        raise UsageError("Only `bc` can do without rewards. Name their column in `columns.reward`.")
+    options |= {} if isinstance(data, Path) and is_store(data) else {"validation_share": 0}
     with tempfile.TemporaryDirectory() as folder:
         store = extract_into(
             Path(folder, "frames"),
@@ -43,10 +46,7 @@ def give_initial_data(
         )
         counts = store_counts(store, str(data))
         frames = counts.training_frames + counts.validation_frames
-        episodes = counts.replays - counts.skipped
-        log.warning(
-            "Starting from %s logged steps, in %s episodes.", f"{frames:,}", f"{episodes:,}"
-        )
+        log.warning("Starting from %s logged steps.", f"{frames:,}")
         for each in learners_in(learner):
             (policy,) = policies_of(agent_from(each.weights(), trust_code=True))
             group_index = env_spec.place_of(policy.group.seats[0])[0]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from randori.base.types import State
-from randori.collect.episode_stats import Report
+from randori.collect.episode_stats import SUCCESS, Report
 from randori.learning.algorithm import Lesson
 from randori.learning.outliers import REWARDS
 from randori.maths.outliers import OutlierFilter
@@ -60,6 +60,7 @@ class RunCounters:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     seat_returns: list[list[float | None]] = field(default_factory=list)
+    successes: list[bool] = field(default_factory=list)  # Empty unless an episode has said.
 
     def add(self, report: Report, lesson: Lesson, timings: Timings, window: int) -> State:
         """Count one iteration, and return its result."""
@@ -74,15 +75,23 @@ class RunCounters:
         self.returns = _last(self.returns + report.returns, window)
         self.lengths = _last(self.lengths + report.lengths, window)
         self.seat_returns = _last(self.seat_returns + report.seat_returns, window)
+        self.successes = _last(self.successes + self._new_successes(report), window)
         return result
 
     def forget_episodes(self) -> None:
         """The task has changed, so the latest episodes say nothing about it."""
-        self.returns, self.lengths, self.seat_returns = [], [], []
+        self.returns, self.lengths, self.seat_returns, self.successes = [], [], [], []
 
     def blank(self) -> State:
         """A result with the counters alone, for when no iteration has given one."""
         return self._describe(Report(), Lesson(0, 0, {}), Timings(), window=0)
+
+    def _new_successes(self, report: Report) -> list[bool]:
+        """Whether each episode of `report` was a success. One that did not say was not."""
+        said = [each != 0 for each in report.final_info.get(SUCCESS, ())]
+        if not (said or self.successes):
+            return []
+        return said + [False] * (len(report.returns) - len(said))
 
     def _describe(self, report: Report, lesson: Lesson, timings: Timings, window: int) -> State:
         """The result of an iteration whose episodes are not yet among the latest."""
@@ -93,6 +102,7 @@ class RunCounters:
         enough = returns["count"] >= max(window, 1) and not report.first_episodes
         lengths = _summary(_last(self.lengths, top_up) + report.lengths)
         episodes = {"return": returns, "length": lengths}
+        successes = _last(self.successes, top_up) + self._new_successes(report)
         return {
             "iteration": self.iteration,
             "steps": self.steps,
@@ -104,6 +114,7 @@ class RunCounters:
             "window_episodes": returns["count"],
             **{f"{k}_{s}": v[s] for k, v in episodes.items() for s in ("min", "mean", "max")},
             "return_settled": enough and not _has_lone_outlier(latest),
+            **({"success_rate": float(np.mean(successes))} if successes else {}),
             "seconds": self.seconds,
             "steps_per_second": _rate(report.steps, timings.sample + timings.learn + timings.save),
             "sample_seconds": timings.sample,
@@ -127,6 +138,7 @@ class RunCounters:
             **{f"{name}_histogram": summary["histogram"] for name, summary in episodes.items()},
             **_by_seat(_last(self.seat_returns, top_up) + report.seat_returns, lesson),
             "info": {name: _summary(values) for name, values in report.info.items()},
+            "final_info": {name: _summary(values) for name, values in report.final_info.items()},
             "custom": {name: _summary(values) for name, values in report.custom.items()},
         }
 

@@ -1,19 +1,22 @@
 """The setup of a run that learns from a dataset. It plays its environment only to evaluate."""
 
 import logging
+import os
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from randori.agents.multi_policy import policies_of
 from randori.algorithms.bc import ImitationSettings
 from randori.api.extract import extract_into, find_data, store_counts
 from randori.base.errors import UsageError, error_context
 from randori.base.memory import require_memory
+from randori.base.paths import user_path
 from randori.base.settings import Settings, iteration_steps
 from randori.base.types import State
 from randori.collect.episode_stats import Report
 from randori.datasets.settings import ExtractionSettings
 from randori.datasets.source import DatasetSource, LoaderConfig
+from randori.datasets.step_files import Data
 from randori.datasets.store import FrameStore, is_store
 from randori.distributed.placement import Placement
 from randori.envs.symmetries import symmetries_of
@@ -21,6 +24,8 @@ from randori.envs.teams import teamed
 from randori.learning.algorithm import OptionalSettings
 from randori.registry import environments
 from randori.registry.algorithms import find_algorithm
+from randori.registry.env_ids import is_space_file
+from randori.registry.space_files import SpacesOnly, own_space_file
 from randori.storage.run import FRAMES, Run, RunRecord
 from randori.training.curriculum import Curriculum
 from randori.training.defaults import task_of
@@ -61,6 +66,20 @@ def require_one_source(record: RunRecord, settings: Settings) -> None:
         )
 
 
+def env_or_spaces(env: Any, spaces: str | os.PathLike[str] | None, cloned: Data | None) -> Any:
+    """The environment that was given, or else for data that is to be `cloned`, a file of spaces."""
+    if env is not None and spaces is not None:
+        raise UsageError("Give ENV or --spaces, not both.")
+    if cloned is None:
+        if env is None:
+            raise UsageError("Give the environment, ENV. Only `bc` with --data can do without.")
+        return env
+    if env is None:
+        env = own_space_file(cloned) if spaces is None else spaces
+    is_file = isinstance(env, str | os.PathLike) and is_space_file(os.fspath(env))
+    return str(user_path(env).absolute()) if is_file else env
+
+
 class OfflineSetup(TrainingSetup):
     """Behaviour cloning's learner, and the frames that are extracted into the run's folder."""
 
@@ -79,7 +98,7 @@ class OfflineSetup(TrainingSetup):
                 self._symmetries = symmetries_of(env, group.observations, *group.actions.choices)
             settings = spec.settings
             if spec.kept is not None:
-                task = task_of(env, self._env_spec)
+                task = task_of(None if isinstance(env, SpacesOnly) else env, self._env_spec)
                 settings = self._with_defaults(
                     spec, settings, settings.defaults_for(task), spec.kept
                 )
@@ -136,7 +155,7 @@ class OfflineSetup(TrainingSetup):
             run.folder / FRAMES,
             spec.worker.env,
             self.env_args,
-            find_data(str(spec.record.data)),
+            spec.data or find_data(str(spec.record.data)),
             ExtractionSettings(**options),
             spec.placement,
             spec.record.trust_code,

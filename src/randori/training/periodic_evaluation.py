@@ -1,6 +1,7 @@
 """Evaluation during training: when it is due, against whom, and what it reports."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 
 from randori.agents.agent import Agent
 from randori.algorithms.muzero.settings import SearchSettings
-from randori.api.evaluate import EvalConfig, evaluate_one
+from randori.api.evaluate import EvalConfig, evaluate_one, require_takes_cases
 from randori.base import arguments
 from randori.base.errors import UsageError, brief, error_context, unknown
 from randori.base.plain import plain
@@ -17,9 +18,12 @@ from randori.base.types import State
 from randori.collect.episode_stats import Report
 from randori.collect.lineups import lineups_against
 from randori.collect.runner import EnvRunner
+from randori.envs.adapters.subprocess_env import SubprocessEnv
 from randori.envs.env import Env, EnvSpec
+from randori.evaluation.cases import Case, read_cases
 from randori.evaluation.episodes import Evaluation
 from randori.learning.algorithm import OptionalSettings
+from randori.maths.intervals import MIN_SAMPLES
 from randori.maths.rng import MAX_SEED, Purpose, derive
 from randori.registry import environments
 from randori.registry.environments import EnvLike
@@ -54,6 +58,7 @@ class PeriodicEvaluator:
     # Closes training's copy if only one may be open, and says whether that is so.
     make_room: Callable[[], bool] = field(default=lambda: False)
     _opponents: dict[str, PlayerSpec] = field(default_factory=dict)  # Each is loaded once.
+    _case_files: dict[str, list[Case]] = field(default_factory=dict)
     _digests: dict[int, str | None] = field(default_factory=dict)
 
     def is_due(self, settings: Settings, result: State, report: Report) -> bool:
@@ -74,14 +79,15 @@ class PeriodicEvaluator:
         return self.opponent(settings) is not None and not environments.is_built(self.env)
 
     def with_portable_opponent(self, settings: AnySettings, stage: int) -> AnySettings:
-        """`settings`, where each `eval_opponent` from `stage` on is found from any folder."""
+        """`settings`, where each player for evaluation from `stage` on is found from any folder."""
 
         def renamed(values: State) -> State:
-            if "eval_opponent" not in values:
-                return values
-            with error_context("`eval_opponent`"):
-                found = self.opponent(settings.revised({"eval_opponent": values["eval_opponent"]}))
-            return values | {"eval_opponent": found.portable_name} if found else values
+            values = dict(values)
+            for name, find in ("eval_opponent", self.opponent), ("eval_baseline", self._baseline):
+                with error_context(f"`{name}`"):
+                    if name in values and (found := find(settings.revised({name: values[name]}))):
+                        values[name] = found.portable_name
+            return values
 
         values = renamed(settings.plain())
         values["stages"][stage:] = map(renamed, values["stages"][stage:])
@@ -93,6 +99,23 @@ class PeriodicEvaluator:
         alone = self.env_spec.seats == 1 or (self.env_spec.is_one_team and not _seats(settings))
         if name is None or (alone and name == Settings.model_fields["eval_opponent"].default):
             return None
+        return self._player(name)
+
+    def _baseline(self, settings: Settings) -> PlayerSpec | None:
+        return None if settings.eval_baseline is None else self._player(settings.eval_baseline)
+
+    def _cases(self, settings: Settings) -> list[Case] | None:
+        if (path := settings.eval_cases) is None:
+            return None
+        if settings.eval_episodes is not None:
+            raise UsageError(
+                "There is one episode for each of `eval_cases`. Leave `eval_episodes` out."
+            )
+        if path not in self._case_files:
+            self._case_files[path] = read_cases(path)
+        return self._case_files[path]
+
+    def _player(self, name: str) -> PlayerSpec:
         if name not in self._opponents:
             found = find_training_player(name, self.trust_code)
             self._opponents[name] = self._opponents[found.portable_name] = found
@@ -100,6 +123,10 @@ class PeriodicEvaluator:
 
     def check_players(self, env: Env, agent: Callable[[], Agent], settings: Settings) -> None:
         """Raise `UsageError` unless the players of an evaluation could be seated in `env`."""
+        if self._cases(settings) and not isinstance(env, SubprocessEnv):
+            require_takes_cases(env)
+        if (baseline := self._baseline(settings)) is not None:
+            baseline.seat(env)
         if (opponent := self.opponent(settings)) is not None:
             lineups_against(
                 env.layout, [find_player(agent()).seat(env), opponent.seat(env)], _seats(settings)
@@ -128,7 +155,9 @@ class PeriodicEvaluator:
         if settings.eval_steps is None and not self.has_eval_opponent(settings):
             return None
         opponent = self.opponent(settings)
+        cases = self._cases(settings)
         return {
+            **({"cases": hashlib.sha256(repr(cases).encode()).hexdigest()} if cases else {}),
             "env_args": arguments.store({**env_changes, **settings.eval_env_args}),
             "opponent": opponent and Path(opponent.portable_name).name,
             "options": [settings.eval_episodes, settings.eval_greedy, settings.eval_max_steps],
@@ -170,9 +199,13 @@ class PeriodicEvaluator:
         """The `play` that an evaluator is given, once its first three arguments are bound."""
         self._require_factory()
         opponent = options.get("opponent", self.opponent(settings))
+        cases = options.get("cases", self._cases(settings))
+        episodes = _DEFAULT_EPISODES if opponent is None else _DEFAULT_GAMES
+        episodes = max(episodes, MIN_SAMPLES) if settings.eval_baseline else episodes
         defaults: State = {
-            "episodes": settings.eval_episodes
-            or (_DEFAULT_EPISODES if opponent is None else _DEFAULT_GAMES),
+            "episodes": (settings.eval_episodes or episodes) if cases is None else None,
+            "cases": cases,
+            "baseline": self._baseline(settings),
             "opponent": opponent,
             "seats": None if opponent is None else _seats(settings),
             "seed": _SEED,
@@ -215,6 +248,10 @@ def _summarised(found: Any) -> Any:
             names += ["seat_returns"]
         if found.opponent is not None:
             names += ["opponent", "wins", "draws", "losses"]
+        if found.baseline is not None:
+            names += ["baseline_mean", "difference", "difference_ci95"]
+        names += ["success_rate"] if found.success_rate is not None else []
+        names += ["info"] if found.info else []
         return found.metrics | {name: getattr(found, name) for name in names}
     if isinstance(found, Mapping):
         return {k: _summarised(v) if isinstance(v, Evaluation) else v for k, v in found.items()}

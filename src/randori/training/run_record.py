@@ -28,7 +28,7 @@ from randori.training.curriculum import Curriculum
 log = logging.getLogger(__name__)
 
 
-def recall_function(recorded: str | None, given: Any) -> Any:
+def recall_function(recorded: Any, given: Any) -> Any:
     """The function to resume with: the caller's, or else the record's. "none" removes it."""
     if given is None:
         return recorded

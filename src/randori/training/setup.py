@@ -26,6 +26,7 @@ from randori.base.task import Defaults
 from randori.base.types import State
 from randori.collect.episode_stats import Report
 from randori.collect.source import Source
+from randori.datasets.step_files import Data
 from randori.distributed.placement import Placement
 from randori.envs import spaces
 from randori.envs.env import EnvSpec
@@ -78,6 +79,8 @@ class RunSpec:
     callback: "Callback | None" = None
     trackers: Mapping[str, object] = field(default_factory=dict)
 
+    overwrite: bool = False  # Whether a run that is at `out` may be replaced.
+    data: Data | None = None  # In place of what the record names.
     out: str | os.PathLike[str] | None = None  # A new run's folder. None gives a numbered one.
     stored: StoredRun | None = None  # None for a new run.
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,8 +15,11 @@ from randori.api.extract import STRICT_SETTINGS, find_data
 from randori.base import arguments, imports, secrets
 from randori.base.errors import RandoriError, UsageError, whole_number
 from randori.base.paths import anchored, user_path
+from randori.base.plain import leaves
 from randori.base.settings import Settings
+from randori.base.text import format_number
 from randori.collect.user_metrics import MetricsFn
+from randori.datasets.step_files import DataLike
 from randori.distributed.placement import Placement
 from randori.maths.rng import MAX_SEED
 from randori.registry import references, trackers
@@ -23,16 +27,19 @@ from randori.registry.algorithms import find_algorithm
 from randori.registry.configs import ConfigLike, read_config
 from randori.registry.environments import EnvLike
 from randori.registry.players import Origin, PlayerLike, load_to_train, with_origin
-from randori.storage.run import Run, RunRecord, SpanRecord, require_vacant
+from randori.registry.space_files import without_simulator
+from randori.storage.metrics_log import read_results
+from randori.storage.run import METRICS, Run, RunRecord, SpanRecord, is_run, require_vacant
 from randori.tracking import downloads
 from randori.tracking.tracker import outcome_of
-from randori.training import opponents, run_record, setting_effects
+from randori.training import callbacks, opponents, run_record, setting_effects
 from randori.training.build import build_run, make_setup
 from randori.training.callbacks import Callback
 from randori.training.curriculum import check_stages
 from randori.training.limits import Limits
 from randori.training.loop import CHECKPOINT_PARTS
-from randori.training.offline import NO_RETURNS, require_one_source
+from randori.training.notebook import progress_bar
+from randori.training.offline import NO_RETURNS, env_or_spaces, require_one_source
 from randori.training.periodic_evaluation import EvaluatorFn
 from randori.training.rollout_worker import WorkerSpec
 from randori.training.setup import RunSpec, StoredRun
@@ -43,23 +50,27 @@ from randori.training.warm_start import (
     start_from,
 )
 
+log = logging.getLogger(__name__)
+
 
 class Trainer:
     """Trains `algorithm` on `env` in a new run. Use it in a `with` block, or call `close`.
 
     `config` is a dict or a TOML file of settings, laid over the task's defaults. `out` is the
-    run's folder, by default a new one under `runs`. `env_args` go to the environment. `init` is
+    run's folder, by default a new one under `runs`, and a run that is there is replaced only with
+    `overwrite`. `env_args` go to the environment. `init` is
     an agent to start from, which is loaded under `trust_code`. In a game the agent plays itself,
     unless there is an `opponent`. With `league`, a population trains, and any `opponent` joins it.
     `data` is recorded play for `bc` to clone, or for `sac`, `dqn` or `mbmpo` to begin from. With
-    `strict`, one bad replay in it is an error.
+    `strict`, one bad replay in it is an error. `bc` needs no `env` if the data states its spaces,
+    or if `spaces` is a file of them.
 
     `workers` other processes do the playing, on the Ray at `address`, or else on the one that this
     process is on, or else on a private one. `cluster` is a dict of options for them.
 
     Three functions may be given, each as itself or as path/to/file.py:name:
     - `metrics(transition)` returns numbers to track, and may log records.
-    - `callback(control)` is called between iterations.
+    - `callback(control)` is called between iterations. A list of them is called in order.
     - `evaluator(agent, play)` replaces the evaluation during training.
 
     `track` is "wandb:PROJECT", "mlflow:EXPERIMENT" or your own `Tracker`, or a list of them.
@@ -72,7 +83,7 @@ class Trainer:
     def __init__(
         self,
         algorithm: str,
-        env: EnvLike,
+        env: EnvLike | None = None,
         config: ConfigLike = None,
         *,
         seed: int = 0,
@@ -80,16 +91,18 @@ class Trainer:
         address: str | None = None,
         cluster: Mapping[str, Any] | None = None,
         out: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
         env_args: Mapping[str, Any] | None = None,
         device: str | torch.device = "cpu",
         metrics: MetricsFn | str | None = None,
-        callback: Callback | str | None = None,
+        callback: Callback | str | Sequence[Callback | str] | None = None,
         evaluator: EvaluatorFn | str | None = None,
         track: trackers.TrackLike = None,
         init: Agent | str | os.PathLike[str] | None = None,
         opponent: PlayerLike | None = None,
         league: bool = False,
-        data: str | os.PathLike[str] | None = None,
+        data: DataLike = None,
+        spaces: str | os.PathLike[str] | None = None,
         strict: bool = False,
         trust_code: bool = False,
         limits: Mapping[str, float] | None = None,
@@ -108,17 +121,20 @@ class Trainer:
         )
         placement = Placement.parse(workers, address, cluster)
         first_limits = Limits.parse(limits or {})
-        if out is not None:
+        if out is not None and not (overwrite and is_run(user_path(out))):
             require_vacant(user_path(out))
-        data_path = None if data is None else str(find_data(data).absolute())
+        found = None if data is None else find_data(data)
+        found = found.absolute() if isinstance(found, Path) else found
+        data_path = None if found is None else str(found)
         is_initial_data = find_algorithm(algorithm).takes_logged_steps
+        env = env_or_spaces(env, spaces, None if is_initial_data else found)
         record = RunRecord(
             algorithm=references.portable_name(algorithm) or algorithm,
             league=bool(league),
             env=references.portable_name(env),
             env_args=arguments.store(env_args or {}),
             metrics=references.portable_name(metrics),
-            callback=references.required_name(callback),
+            callback=callbacks.names_of(callback),
             evaluator=references.required_name(evaluator),
             init=os.fspath(init) if isinstance(init, str | os.PathLike) else None,
             data=None if is_initial_data else data_path,
@@ -138,7 +154,7 @@ class Trainer:
         check_stages(settings)
         worker = WorkerSpec(
             algorithm=record.algorithm,
-            env=env,
+            env=env if record.data is None else without_simulator(env),
             env_args=env_args or {},
             opponent=opponent_spec,
             teachers=opponents.teachers(settings.plain(), given, record),
@@ -161,9 +177,11 @@ class Trainer:
             warm_start=warm_start,
             outsiders=outsiders,
             evaluator=references.find_function("evaluator", evaluator),
-            callback=references.find_function("callback", callback),
+            callback=callbacks.combined(callback),
             trackers=run_trackers,
             out=out,
+            overwrite=overwrite,
+            data=found,
         )
         self._loop, self._resources = build_run(spec, self._make_setup)
 
@@ -181,7 +199,7 @@ class Trainer:
         env_args: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
         metrics: MetricsFn | str | None = None,
-        callback: Callback | str | None = None,
+        callback: Callback | str | Sequence[Callback | str] | None = None,
         evaluator: EvaluatorFn | str | None = None,
         track: trackers.TrackLike = None,
         algorithm: str | None = None,
@@ -228,7 +246,7 @@ class Trainer:
                 opponent_spec = opponents.choose(opponent, record)
             record.metrics = references.portable_name(metrics)
             record.device = str(device or before.device)
-            record.callback = references.required_name(callback)
+            record.callback = callbacks.names_of(callback)
             record.evaluator = references.required_name(evaluator)
 
             require_one_source(record, settings)
@@ -239,7 +257,7 @@ class Trainer:
             all_values = [settings.plain(), curriculum.settings]
             worker = WorkerSpec(
                 algorithm=algorithm,
-                env=env,
+                env=env if record.data is None else without_simulator(env),
                 env_args=all_env_args,
                 opponent=opponent_spec,
                 teachers=opponents.teachers(all_values, given, record, folder),
@@ -261,7 +279,7 @@ class Trainer:
                 warm_start=warm_start,
                 outsiders=outsiders,
                 evaluator=references.find_function("evaluator", evaluator),
-                callback=references.find_function("callback", callback),
+                callback=callbacks.combined(callback),
                 trackers=run_trackers,
                 stored=StoredRun(folder, before, checkpoint),
             )
@@ -299,6 +317,20 @@ class Trainer:
         origin = Origin(loop.record.masked(), changes, loop.result["iteration"], is_trusted=True)
         return with_origin(loop.setup.agent(), origin)
 
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """A flat dict of each iteration's single values, for `pandas.DataFrame`."""
+        return [
+            {name: value for name, value in leaves(result) if not isinstance(value, dict | list)}
+            for result in read_results(self.run / METRICS)
+        ]
+
+    def __repr__(self) -> str:
+        record, result = self._loop.record, self._loop.result
+        task = " on ".join(map(references.short_name, (record.algorithm, record.env)))
+        mean = "" if result["self_play"] else f", return {format_number(result['return_mean'])}"
+        return f"<Trainer of {task} in {result['run']}: {result['steps']:,} steps{mean}>"
+
     def train(self) -> dict[str, Any]:
         """Run one iteration, and return its result."""
         self._loop.train()
@@ -322,8 +354,24 @@ class Trainer:
         """
         limits = Limits(steps, updates, iterations, seconds, stop_return)
         _require_returns(limits, self._loop.record, self._loop.setup.settings)
-        self._loop.fit(limits, lambda: progress and progress(self.result))
+        before = self._loop.result["iteration"]
+        with progress_bar(lambda result: self._loop.limits.share_done(result)) as show:
+
+            def after_each() -> None:
+                show(self._loop.result)
+                if progress is not None:
+                    progress(self.result)
+
+            self._loop.fit(limits, after_each)
+        if self._loop.result["iteration"] == before:
+            self._say_why_idle()
         return self.result
+
+    def _say_why_idle(self) -> None:
+        if (limit := self._loop.limits.met(self._loop.result)) is not None:
+            log.warning("The run has already met its limit. To go on, raise `%s`.", limit)
+        elif (reason := self._loop.result["finished"]) is not None:
+            log.warning("Nothing is left to train: the run has finished by its `%s`.", reason)
 
     def read_records(self) -> list[Any]:
         """The records that the metrics function has logged, oldest first. This clears the log."""

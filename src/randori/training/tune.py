@@ -79,7 +79,7 @@ def trainable(
             "device": str(device),
             "metrics": references.find_function("metrics", metrics),
             "opponent": None if opponent is None else find_player(opponent, trust_code),
-            "data": None if data is None else find_data(data).absolute(),
+            "data": None if data is None else Path(str(find_data(data))).absolute(),
             "trust_code": trust_code,
         },
     )

@@ -1,9 +1,14 @@
 """A new run's initial settings, and the agent that it starts from."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from randori.agents.agent import Agent
+from randori.agents.multi_policy import policies_in
+from randori.algorithms.bc import ImitationSettings
 from randori.base import secrets
 from randori.base.errors import UsageError, brief
 from randori.base.settings import Settings, gather_dotted
@@ -16,6 +21,7 @@ from randori.registry.players import locate
 from randori.toolkit import PolicySettings
 
 EVALUATOR_DEFAULTS = {"eval_steps": 10_000}  # For an evaluator that is given without it.
+_MIN_CLONE_STD, _RESET_STD = 0.1, 0.35
 
 
 def settings_class(algorithm: str, league: bool) -> type[Settings]:
@@ -58,7 +64,14 @@ def start_from(
     """The `init_agent`, with any optimiser that is kept under its `name`."""
     initial_std = OptionalSettings.of(settings).initial_std if "initial_std" in given else None
     optimiser = {} if name is None else league_members.optimiser(*locate(name))
-    return WarmStart(name or "agent", init_agent.state(initial_std), optimiser)
+    weights = init_agent.state(initial_std)
+    is_fine_tuning = init_agent.cloned and not isinstance(settings, ImitationSettings)
+    if is_fine_tuning and initial_std is None:
+        # The clone of a script is almost deterministic, and a policy gradient would learn nothing.
+        for policy in policies_in(weights):
+            log_stds = policy.get("weights", {}).get("head.log_stds", np.zeros(0))
+            log_stds[log_stds < math.log(_MIN_CLONE_STD)] = math.log(_RESET_STD)
+    return WarmStart(name or "agent", weights, optimiser)
 
 
 def _require_no_secret(given: Mapping[str, Any]) -> None:

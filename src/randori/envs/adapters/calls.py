@@ -1,6 +1,7 @@
 """Checked calls on a Gymnasium or PettingZoo environment, shared by the adapters."""
 
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -80,18 +81,24 @@ def _member(env: Any, name: str) -> Any:
     return found
 
 
-def checked_reset(env: gymnasium.Env[Any, Any], seed: int | None) -> tuple[Any, Any]:
+def checked_reset(
+    env: gymnasium.Env[Any, Any], seed: int | None, options: dict[str, Any] | None = None
+) -> tuple[Any, Any]:
     """The observation and info of a reset."""
+    given: dict[str, Any] = {"seed": seed, "options": options}
     try:
-        result = env.reset() if seed is None else env.reset(seed=seed)
+        result = env.reset(**{name: each for name, each in given.items() if each is not None})
     except gymnasium.error.DependencyNotInstalled as error:  # Such as pygame, to render.
         raise UsageError(f"The environment needs something that is missing: {error}") from None
     except TypeError as error:
-        if "reset() got an unexpected keyword argument 'seed'" not in str(error):
+        missing = re.search(
+            r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)
+        )
+        if missing is None:
             raise
         raise BrokenEnvError(
-            "The environment's reset() takes no seed. Define it as reset(self, *, seed=None, "
-            "options=None), and call super().reset(seed=seed) first."
+            f"The environment's reset() takes no {missing[1]}. Define it as reset(self, *, "
+            "seed=None, options=None), and call super().reset(seed=seed) first."
         ) from None
     if not (isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "items")):
         raise BrokenEnvError(

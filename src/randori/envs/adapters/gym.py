@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from gymnasium.wrappers import TimeLimit
 
 from randori.base.errors import BrokenEnvError
 from randori.base.types import Array
-from randori.envs import masks
+from randori.envs import masks, reward_components
 from randori.envs.adapters.atari import shows_emulator
 from randori.envs.adapters.calls import (
     as_picture,
@@ -26,6 +27,7 @@ from randori.envs.adapters.calls import (
     setter_names,
     small_seeds,
 )
+from randori.envs.adapters.reset_options import ResetOptions
 from randori.envs.adapters.values import as_flag, as_info, as_reward, numeric_fields
 from randori.envs.env import Env, EnvSpec, Step
 from randori.envs.goals import has_goal_form
@@ -73,6 +75,9 @@ class GymCopies(Env):
         self._mask_readers = list(map(mask_reader, envs))
         spaces = group.observation_space, group.action_space
         self.layout = with_facts_of(EnvSpec.single(*spaces, self.mask_source is not None), sample)
+        self.layout = reward_components.with_components(self.layout, sample)
+        self._options: list[ResetOptions] = []  # For the next reset.
+        self._used_options: list[ResetOptions] = []
         self._discrete = isinstance(group.action_space, gymnasium.spaces.Discrete)
         self.latest = Step.allocate(self.layout, self.copies)
         self._observations = self.latest.observations[0][:, 0]
@@ -84,7 +89,8 @@ class GymCopies(Env):
         self.latest.acting.fill(True)
         self._restarts = True
         for copy, seed in enumerate(small_seeds(seeds[: self.own])):
-            self._start(copy, seed)
+            self._start(copy, seed, self._options[copy] if self._options else None)
+        self._used_options, self._options = self._used_options or self._options, []
         return self.latest
 
     def step(self, actions: Sequence[Array]) -> Step:
@@ -115,6 +121,8 @@ class GymCopies(Env):
                 info = dict(as_info(info))
             if info:
                 step.infos[copy] = numeric_fields(info)
+                if names := self.layout.components:
+                    reward_components.add_paid(step.components[copy, 0], names, info)
                 if self.mask_source is None and action_spec.choices and masks.KEY in info:
                     raise masks.late_mask_error()
             if terminated is not False or truncated is not False:
@@ -138,6 +146,14 @@ class GymCopies(Env):
         """One copy's wrappers, and what they wrap."""
         return layers_of(self.envs[0])
 
+    def set_options(self, options: Sequence[Mapping[str, Any]]) -> None:
+        # Copies, since an environment may change them and other players must meet the same.
+        self._options = [ResetOptions(deepcopy(dict(each))) for each in options]
+
+    @property
+    def ignores_options(self) -> bool:
+        return any(self._used_options) and not any(each.was_read for each in self._used_options)
+
     def pause(self, copies: Array) -> None:
         self.latest.alive[copies] = self.latest.acting[copies] = False
 
@@ -160,8 +176,8 @@ class GymCopies(Env):
     def action_name(self, copy: int, seat: int, action: int) -> None:
         return None
 
-    def _start(self, copy: int, seed: int | None) -> None:
-        observation, info = checked_reset(self.envs[copy], seed)
+    def _start(self, copy: int, seed: int | None, options: ResetOptions | None = None) -> None:
+        observation, info = checked_reset(self.envs[copy], seed, options)
         self._group.observations.write(self._observations[copy, ...], observation)
         if self.mask_source is not None:
             self._read_mask(copy, observation, info)

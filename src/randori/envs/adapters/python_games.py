@@ -68,20 +68,9 @@ class StepWriter:
 
     def add_components(self, info: Any, seat: int | None = None) -> None:
         """Add the reward components in `info`: one seat's, or else a list of every seat's."""
-        given = as_info(info).get(reward_components.KEY) if self._components else None
-        if given is None:
-            return
-        paid = self._step.components[self._copy, slice(None) if seat is None else seat]
-        try:
-            for name, values in given.items():
-                column = paid[..., self._components.index(name)]
-                column += np.reshape(np.asarray(values, float), column.shape)
-        except (AttributeError, TypeError, ValueError):
-            each = "a number for each seat" if seat is None else "a number"
-            raise BrokenEnvError(
-                f"Reward components must be a dict from some of {brief(self._components)} to "
-                f"{each}, not {brief(given)}."
-            ) from None
+        if self._components:
+            paid = self._step.components[self._copy, slice(None) if seat is None else seat]
+            reward_components.add_paid(paid, self._components, as_info(info))
 
     def end(self, seat: int, final_obs: Any = None, mask: Any = None) -> None:
         """End the agent episode of `seat`. It is truncated if there is a `final_obs`."""

@@ -8,6 +8,7 @@ defaults, one number in place of an array, and null for infinity.
 import contextlib
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,9 +24,10 @@ from randori.base.setting_types import ANY_CASE, Whole
 from randori.base.settings import Checked, validated
 from randori.base.text import read_text
 from randori.base.types import Array, State
+from randori.datasets import minari_reading, store
 from randori.envs import spaces
 from randori.envs.adapters.python_games import MAX_SEATS, seat_groups
-from randori.envs.env import EnvSpec, SeatGroup
+from randori.envs.env import Env, EnvSpec, SeatGroup, Step
 from randori.registry import environments
 from randori.registry.configs import read_toml
 from randori.registry.env_ids import is_space_file
@@ -102,6 +104,10 @@ def find_env_spec(name: str, env_args: Mapping[str, Any]) -> EnvSpec:
     if env_args:
         raise UsageError("A file of spaces takes no --env-arg. Leave it out.")
     path = user_path(name)
+    if path.name == store.MANIFEST and store.is_store(path.parent):
+        return store.spaces_of(path.parent)
+    if path.name == minari_reading.METADATA and path.parent.name == "data":
+        return minari_reading.spaces_of(path.parent)
     content = _read_file(path)
     tables = content["groups"] if content.keys() == {"groups"} else [content]
     with error_context(str(path)):
@@ -112,6 +118,37 @@ def find_env_spec(name: str, env_args: Mapping[str, Any]) -> EnvSpec:
         if not seats or seats != list(range(len(seats))):
             raise UsageError(f"`seats` must number each seat once, from 0, not {brief(seats)}.")
     return EnvSpec(groups)
+
+
+class SpacesOnly(Env):
+    """An environment that has spaces, and cannot be played."""
+
+    copies = 1
+
+    def __init__(self, env_spec: EnvSpec) -> None:
+        self.layout = env_spec
+
+    def reset(self, seeds: Array) -> Step:
+        raise UsageError("This needs the environment itself, and not only its spaces. Give ENV.")
+
+    def step(self, actions: Sequence[Array]) -> Step:
+        return self.reset(actions[0])
+
+
+def without_simulator(env: Any) -> Any:
+    """`env`, or if it is a file of spaces then a stand-in that has those."""
+    name = os.fspath(env) if isinstance(env, os.PathLike) else env
+    is_file = isinstance(name, str) and is_space_file(name)
+    return SpacesOnly(find_env_spec(name, {})) if is_file else env
+
+
+def own_space_file(data: object) -> str:
+    """The file in which a dataset states its spaces."""
+    if isinstance(data, Path) and store.is_store(data):
+        return str(data / store.MANIFEST)
+    if isinstance(data, Path) and (folder := minari_reading.data_folder(data)) is not None:
+        return str(folder / minari_reading.METADATA)
+    raise UsageError(f"{data} does not state its spaces. Give ENV, or --spaces FILE.toml.")
 
 
 def describe(groups: Sequence[SeatGroup]) -> State:

@@ -123,6 +123,10 @@ def highest_peak(rows):
     return max(number(cell.split()[-1]) for cell in cells_of(rows, "Peak MB"))
 
 
+def gains_by_tuning(rows):
+    return [number(row["Tuned"]) - number(row["Defaults"]) for row in rows]
+
+
 def returns_by_row(*floors):
     returns = [least(f"Return in row {n + 1}", at(n, "Return"), f) for n, f in enumerate(floors)]
     return [*returns, most("Peak MB", highest_peak, 1500)]
@@ -270,6 +274,22 @@ TARGETS = {
     "imitation-extraction": [
         least("Frames/s", lowest("Frames/s"), 200_000),
         most("Memory at ten times the data", ratio(at(1, "Peak MB"), at(0, "Peak MB")), 1.2),
+    ],
+    "journey-example": [
+        most("Seconds", at(0, "Seconds"), 180),
+        Target("The interval's lower end", at(0, "Its interval's lower end"), Bound("over", 0)),
+    ],
+    "journey-import": [most("Largest difference", highest("Largest difference"), 1e-5)],
+    "journey-tune": [
+        least("Tasks that gain", lambda rows: sum(each > 0 for each in gains_by_tuning(rows)), 2),
+        least("Least gain", lambda rows: min(gains_by_tuning(rows)), 0),
+    ],
+    "journey-coverage": [
+        least("Least coverage, %", lambda rows: min(scores(rows)), 92),
+        most("Greatest, %", lambda rows: max(scores(rows)), 98),
+    ],
+    "journey-log": [
+        most("Memory at ten times the rows", ratio(at(1, "Peak MB"), at(0, "Peak MB")), 1.3)
     ],
     "mbmpo-gravity": [
         least(f"Return {title.lower()}", lowest(title), -250)

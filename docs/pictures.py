@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 
 DOCS = Path(__file__).resolve().parent
 WALK_THROUGHS = {
-    "trolley": DOCS / "walkthrough-simulator.md",
+    "trolley": DOCS / "walkthrough-environment.md",
     "chomp": DOCS / "walkthrough-game.md",
 }
 CAPTIONS = {"trolley": "Return in training", "chomp": "Return in evaluation"}
@@ -32,14 +32,60 @@ def follow(page: Path, name: str) -> None:
         subprocess.run([sys.executable, "-m", *shlex.split(line, comments=True)], check=True)
 
 
+@contextlib.contextmanager
+def new_page(**options):
+    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium"))
+    offline = [
+        "--host-resolver-rules=MAP * ^NOTFOUND, EXCLUDE 127.0.0.1",
+        "--disable-background-networking",
+    ]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=offline).new_page(**options)
+
+
 def screenshot(report: Path, caption: str, out: Path) -> None:
     """Saves the first of a report's charts that has this caption."""
-    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium"))
-    offline = ["--host-resolver-rules=MAP * ^NOTFOUND", "--disable-background-networking"]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
+    with new_page() as page:
         page.goto(report.resolve().as_uri())
         page.locator("figure.chart", has_text=caption).first.screenshot(path=out)
+
+
+def battery() -> None:
+    subprocess.run([sys.executable, DOCS.parent / "examples/battery.py"], check=True)
+    with new_page(device_scale_factor=2) as page:
+        page.goto(Path("runs/battery.html").resolve().as_uri())
+        page.locator(".trace figure.chart", has_text="action").first.screenshot(
+            path=DOCS / "battery.png"
+        )
+
+
+def play() -> None:
+    command = [
+        sys.executable,
+        "-m",
+        "randori",
+        "play",
+        "connect4",
+        "mcts:2000",
+        "--web",
+        "--port",
+        "0",
+        "--seat",
+        "0",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(m[0] for line in server.stderr if (m := re.search(r"http://[\d.:]+", line)))
+            with new_page(viewport={"width": 900, "height": 620}) as page:
+                page.goto(url)
+                for count, column in enumerate((3, 2, 4, 1), 1):
+                    page.locator(f'#frame [data-cell="0,{column}"]').first.click()
+                    page.locator("#moves li").nth(2 * count - 1).wait_for()
+                page.click("#opinion")
+                page.locator("#advice").wait_for()
+                page.screenshot(path=DOCS / "play.png")
+        finally:
+            server.kill()
 
 
 if __name__ == "__main__":
@@ -48,3 +94,5 @@ if __name__ == "__main__":
             follow(page, name)
             screenshot(Path(f"{name}.html"), CAPTIONS[name], DOCS / f"{name}.png")
         shutil.copy("trolley.gif", DOCS)
+        battery()
+        play()

@@ -9,7 +9,7 @@ import randori
 COLUMNS = {"episode": "home", "observation": OBSERVED, "action": "power", "reward": "saving"}
 
 
-def main(steps=300_000, seed=0):
+def main(steps=500_000, seed=0):
     write_logs("logs.csv")
     write_cases("cases.csv")
     with randori.Trainer(

@@ -24,8 +24,8 @@ def write_logs(path, homes=200):
                 observation = following
 
 
-def write_cases(path, count=40):
-    cases = np.random.default_rng(0).uniform([0.1, 0.6, 0.3], [1, 1.5, 0.6], (count, 3))
+def write_cases(path, count=100):
+    cases = np.random.default_rng(0).uniform([0.1, 0.6, 0.3], [0.7, 1.5, 0.6], (count, 3))
     np.savetxt(path, cases, "%.2f", ",", header="sun,demand,peak_price", comments="")
 
 

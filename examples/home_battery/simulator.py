@@ -31,7 +31,7 @@ class HomeBattery(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         draw = self.np_random.uniform
-        case = {"sun": draw(0.1, 1), "demand": draw(0.6, 1.5), "peak_price": draw(0.3, 0.6)}
+        case = {"sun": draw(0.1, 0.7), "demand": draw(0.6, 1.5), "peak_price": draw(0.3, 0.6)}
         self.case = case | (options or {})
         self.hour, self.stored_kwh = 0, 0.0
         return self.observe(), {}

@@ -1,5 +1,6 @@
 """Tables with a row for each step."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,7 @@ def test_batches_and_pieces_lose_no_transition_and_invent_none(seed, monkeypatch
     table = {"episode": episode, "obs": np.arange(300), "action": np.zeros(300, int)}
     found = read(table | {"reward": np.ones(300), "terminated": ended})
     assert [row[0] for row in found if row[4]] == list(range(300))
-    pairs = [(a[0], b[0]) for a, b in zip(found, found[1:], strict=False) if not b[2]]
+    pairs = [(a[0], b[0]) for a, b in itertools.pairwise(found) if not b[2]]
     assert pairs == [
         (n, n + 1) for n in range(299) if episode[n] == episode[n + 1] and not ended[n]
     ]

@@ -79,7 +79,7 @@ def test_training_is_evaluated_on_cases_and_reports_a_success_rate(trainer):
 
 def test_a_single_agents_reward_components_can_be_weighted(trainer):
     training = trainer(Delivery, {"reward_weights": {"effort": 1}, "lr": 0.03})
-    training.fit(2000)
+    training.fit(5000)
     assert training.agent.probabilities([0])[0] > 0.8
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import typer
 from helpers import ROOT, as_json, code, run
+from home_battery.__main__ import write_cases, write_logs
 from pictures import WALK_THROUGHS, python_blocks
 
 from randori.cli.main import app
@@ -25,6 +26,7 @@ SMALL = {
     "arena": "--games 2",
     "record": "--episodes 12",
     "check": "--steps 100",
+    "tune": f"--steps 32 --trials 1 --jobs 1 --set eval_episodes=1 {TRAINING}",
     "balance": "--games 2",
     "view": "--games 1",
 }
@@ -32,6 +34,7 @@ SMALL = {
 FILES = {
     "my_env.py thermostat.py nim.py": ("docs/own.md", "python"),
     "wide.toml": ("docs/commands.md", "toml"),
+    "columns.toml": ("docs/walkthrough-simulator.md", "toml"),
     "club.csv": ("docs/datasets.md", "csv"),
     "club.toml": ("docs/datasets.md", "toml"),
     "club.py": ("docs/datasets.md", "python"),
@@ -64,7 +67,7 @@ def shrunk(words):
     dropped = {*DROPPED.split(), *["--track"] * ("--workers" in words)}
     pairs = zip(["", *words], words, strict=False)
     kept = [word for before, word in pairs if not {before, word} & dropped]
-    return f"{shlex.join(kept)} {SMALL.get(words[0], '')}"
+    return f"{shlex.join(kept)} {'' if '--cases' in words else SMALL.get(words[0], '')}"
 
 
 @pytest.mark.slow
@@ -76,6 +79,8 @@ def test_its_commands_work(page):
     for name, walk_through in WALK_THROUGHS.items():
         Path(f"{name}.py").write_text(python_blocks(walk_through)[0])
     shutil.copy(ROOT / "src/randori/algorithms/pg.py", "mine.py")
+    write_logs("logs.csv", homes=5)
+    write_cases("cases.csv", count=2)
     Path("lines.txt").write_text("-\n3 3\n")
     for out, env in RUNS.get(page, {}).items():
         as_json(f"train ppo {env} --out {out} {SMALL['train']}")

@@ -33,7 +33,7 @@ from randori.maths.sampling import sample_categorical
 
 MAX_PREFERENCE_GAP = 12.0  # No legal action is less liked than the best by more.
 # These space the levels about evenly by their scores against each other.
-TEMPERATURE_SCALE, TEMPERATURE_POWER = 1.6, 0.6
+TEMPERATURE_SCALE, TEMPERATURE_POWER = 2.0, 0.6
 
 
 def added_temperature(strength: float) -> float:

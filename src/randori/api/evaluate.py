@@ -85,7 +85,7 @@ def evaluate(
     env: EnvLike,
     player: PlayerLike | Sequence[PlayerLike],
     *,
-    episodes: int | None = None,
+    episodes: int = 100,
     cases: CasesLike = None,
     baseline: PlayerLike | None = None,
     seed: int = 0,
@@ -104,7 +104,7 @@ def evaluate(
     address: str | None = None,
     cluster: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The `Evaluation` of fresh `episodes`, by default 100. A list of players gives a list.
+    """The `Evaluation` of fresh `episodes`. A list of players gives a list.
 
     With `cases` (a CSV or JSON Lines file, a DataFrame or a list of dicts) there is an episode for
     each row, which `reset` gets as `options`. A `baseline` plays the same ones, and each result has
@@ -124,7 +124,7 @@ def evaluate(
     played at random; by default none are, unless a player would repeat one game against itself.
     """
     config = EvalConfig(
-        episodes=episodes,
+        episodes=None if episodes == 100 else episodes,  # Cases override the default.
         cases=cases,
         seed=seed,
         greedy=greedy,

@@ -219,7 +219,7 @@ class _Converter:
         elif len(codec.form.leaves) > 1:
             raise _refusal("it has an image among other observations")
         ordered = [layers[0]._replace(matrix=layers[0].matrix[order]), *layers[1:]]
-        for (matrix, bias), layer in zip(mlp.layers(), ordered, strict=True):
+        for (matrix, bias), layer in zip(mlp.layers(mlp.weights.detach()), ordered, strict=True):
             _assign(matrix, layer.matrix)
             _assign(bias, layer.bias)
 

@@ -1,7 +1,7 @@
 """A new run's initial settings, and the agent that it starts from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from randori.algorithms.bc import ImitationSettings
 from randori.base import secrets
 from randori.base.errors import UsageError, brief
 from randori.base.settings import Settings, gather_dotted
+from randori.base.types import Array, State
 from randori.league.population import WarmStart
 from randori.league.settings import LeagueSettings, in_league
 from randori.learning.algorithm import OptionalSettings
@@ -21,7 +22,8 @@ from randori.registry.players import locate
 from randori.toolkit import PolicySettings
 
 EVALUATOR_DEFAULTS = {"eval_steps": 10_000}  # For an evaluator that is given without it.
-_MIN_CLONE_STD, _RESET_STD = 0.1, 0.35
+_MIN_CLONE_STD, _RESET_STD = 0.1, 0.5
+_RESET_ENTROPY_BONUS = 0.03, 0.01, 0.0
 
 
 def settings_class(algorithm: str, league: bool) -> type[Settings]:
@@ -54,6 +56,8 @@ def initial_settings(
         and not find_algorithm(algorithm).learns_from_data
     ):
         defaults = (PolicySettings if league else settings_cls).fine_tuning_defaults(defaults)
+        if any(each.any() for _, each in _narrow_stds(init_agent.state())):
+            defaults["entropy_bonus"] = _RESET_ENTROPY_BONUS
     kept = frozenset({*defaults, *init_agent.default_settings(), "noise_period"})
     return _fitting_agent(settings_cls, tables | defaults, given, init_agent), kept
 
@@ -67,11 +71,19 @@ def start_from(
     weights = init_agent.state(initial_std)
     is_fine_tuning = init_agent.cloned and not isinstance(settings, ImitationSettings)
     if is_fine_tuning and initial_std is None:
-        # The clone of a script is almost deterministic, and a policy gradient would learn nothing.
-        for policy in policies_in(weights):
-            log_stds = policy.get("weights", {}).get("head.log_stds", np.zeros(0))
-            log_stds[log_stds < math.log(_MIN_CLONE_STD)] = math.log(_RESET_STD)
+        for log_stds, is_narrow in _narrow_stds(weights):
+            log_stds[is_narrow] = math.log(_RESET_STD)
     return WarmStart(name or "agent", weights, optimiser)
+
+
+def _narrow_stds(weights: State) -> Iterator[tuple[Array, Array]]:
+    """Each policy's log standard deviations, and which are too small for it to explore.
+
+    The clone of a script is almost deterministic, so a policy gradient would learn nothing.
+    """
+    for policy in policies_in(weights):
+        log_stds = policy.get("weights", {}).get("head.log_stds", np.zeros(0))
+        yield log_stds, log_stds < math.log(_MIN_CLONE_STD)
 
 
 def _require_no_secret(given: Mapping[str, Any]) -> None:

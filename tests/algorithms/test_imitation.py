@@ -354,7 +354,7 @@ def test_a_muzero_teaches_its_searchs_probabilities(trainer):
         ("train bc cartpole --data games.csv --set symmetry_rate=1", "no symmetries"),
         ("train bc cartpole --data games.csv --set keep_seats=winner", "no winners or losers"),
         ("train bc pendulum --data games.csv --set columns.weight_1=none", "needs Discrete"),
-        ("train ppo rps --data games.csv --strict", "Only `bc` learns from --data"),
+        ("train ppo rps --data games.csv --strict", "`mbmpo` take --data"),
         ("train bc rps --data games.csv --stop-return 1", "no return to wait for"),
         ("train ppo rps --strict", "--strict is for"),
         ("league rps --data games.csv", "as --init"),

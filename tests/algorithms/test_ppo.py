@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from fake_envs import Aim, Forever, Match, Relay, Scripted
 from helpers import flat_weights
+from home_battery import HomeBattery
 
 import randori
 
@@ -130,3 +131,13 @@ def test_schedules_follow_steps_and_then_hold(trainer):
     assert [each["lr"] for each in results] == pytest.approx([3e-3, 2e-3, 1e-3, 1e-3])
     assert [each["clip"] for each in results] == pytest.approx([0.3, 0.2, 0.1, 0.1])
     assert [each["entropy_bonus"] for each in results] == [2, 1, 0, 0]
+
+
+def test_the_discount_and_the_batch_follow_episodes_that_are_all_as_long():
+    with randori.Trainer("ppo", HomeBattery, env_args={"config.days": 4}) as trainer:
+        trainer.fit(40_000)
+        assert trainer.config["gamma"] == pytest.approx(1 - 1 / 96, abs=1e-4)
+        assert trainer.history[-1]["steps"] - trainer.history[-2]["steps"] == 2048
+    with randori.Trainer("ppo", HomeBattery, {"gamma": 0.995}) as trainer:
+        trainer.fit(3000)
+        assert trainer.config["gamma"] == 0.995

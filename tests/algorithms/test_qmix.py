@@ -257,7 +257,7 @@ def test_a_new_run_can_start_from_its_agent_and_mixer_but_ppo_cannot(trainer):
     second = trainer("two-step", {}, "qmix", init=first.run, seed=1)
     np.testing.assert_equal(second.agent.auxiliary_state, first.agent.auxiliary_state)
     assert trainer("two-step", QUICK | {"mixer": "vdn"}, "qmix", init=first.run).train()["updates"]
-    with pytest.raises(randori.UsageError, match="Q-learning agent"):
+    with pytest.raises(randori.UsageError, match="another kind of network"):
         trainer("two-step", init=first.run)
 
 

@@ -27,7 +27,7 @@ def test_python_shows_arguments_in_place_of_flags(written, shown):
 @pytest.mark.parametrize(
     "message",
     [
-        "Change --host or --port.",
+        "Change --host or --limit.",
         "Run `randori eval --opponent random`.",
         "There is no runs/--out, --out/a or --data.csv.",
         f"Unknown player {brief('sim --seed 3')}.",

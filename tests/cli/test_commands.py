@@ -30,7 +30,7 @@ def test_train_resume_and_eval_solve_gymnasiums_cartpole():
     trained, blind = as_json("eval CartPole-v1 a random --episodes 20")["results"]
     assert (trained["player"], trained["episodes"], len(trained["returns"])) == ("a", 20, 20)
     assert blind["return_ci95"][1] < 40 < 475 < trained["return_mean"]
-    assert "raise --stop-return" in run("resume a").stderr
+    assert "raise `stop_return`" in run("resume a").stderr
     assert run("eval cartpole a --greedy").stdout.splitlines()[1].split()[:2] == ["a", "100"]
 
 

@@ -155,7 +155,7 @@ def test_evaluation_does_not_depend_on_the_workers(trainer, tmp_path):
     assert shared.metrics == pytest.approx(alone.metrics)
     assert sorted(each[1:] for each in shared.records) == sorted(each[1:] for each in alone.records)
     assert os.getpid() not in {pid for pid, _, _ in shared.records}
-    blank = {"metrics": {}, "records": []}
+    blank = {"metrics": {}, "records": [], "info": {}}
     assert dataclasses.replace(shared, **blank) == dataclasses.replace(alone, **blank)
 
 

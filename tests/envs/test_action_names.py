@@ -6,9 +6,9 @@ import pytest
 from fake_games import Nim
 
 import randori
-from randori.api import play as playing
 from randori.api.analyse import analyse
 from randori.envs.action_names import action_named
+from randori.playtest import play as playing
 
 
 class Named(Nim):

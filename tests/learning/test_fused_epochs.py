@@ -11,6 +11,7 @@ from randori.algorithms.ppo import ppo_backward
 from randori.learning import fused_ppo_epochs
 from randori.learning.factory import allow_fusing
 from randori.nets.distributions import ActionDistribution
+from randori.nets.fused import halves
 from randori.nets.optimisers import Adam, StepConfig
 
 
@@ -55,7 +56,7 @@ def test_compiled_epochs_equal_plain_ones(parts, sizes, shared, masked):
 def test_results_do_not_depend_on_which_thread_takes_the_second_half(monkeypatch):
     found = set()
     for cores in (1, 2, 2, 2):
-        monkeypatch.setattr(fused_ppo_epochs, "cores", lambda cores=cores: cores)
+        monkeypatch.setattr(halves, "cores", lambda cores=cores: cores)
         results = compiled(*network_and_batch(ActionDistribution([3], 2), 6000), 1000, epochs=20)
         found.add(b"".join(each.tobytes() for each in results))
     assert len(found) == 1

@@ -30,12 +30,12 @@ def test_the_example_runs(page):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "algorithm"), [("trolley", "ppo"), ("chomp", "alphazero")])
 def test_a_walk_throughs_agent_acts_alike_loaded_and_exported(name, algorithm, trainer):
-    environment, loading, exported = python_blocks(WALK_THROUGHS[name])
+    environment, *loading, exported = python_blocks(WALK_THROUGHS[name])
     Path(f"{name}.py").write_text(environment)
     config = {"envs": 4, "rollout": 8} | ({"eval_opponent": None} if name == "chomp" else {})
     trainer(f"{name}.py:{name.title()}", config, algorithm, out=f"runs/{name}").fit(iterations=1)
     randori.export(f"runs/{name}", f"{name}.onnx")
-    exec(loading + exported, names := {})
+    exec("".join([*loading, exported]), names := {})
     assert names["actions"][0] == pytest.approx(names["action"], abs=1e-5)
 
 

@@ -1,6 +1,7 @@
 """The arguments with which a run is measured, and what is shown of them."""
 
 import dataclasses
+import re
 import shlex
 from pathlib import Path
 
@@ -115,10 +116,8 @@ def test_a_report_tells_objects_apart(trained):
     for seed, days in enumerate([7, 30]):
         trained(f"runs/{seed}", {"config": Config(days)}, seed=seed)
     page = randori.report("runs", episodes=0).read_text()
-    assert all(f"Config(days={days})" in page for days in (7, 30))
-    assert not any(text in page for text in ("$literal", "only in their seeds"))
-    with pytest.raises(UsageError, match="could not store the environment argument `config`"):
-        randori.evaluate(Paid, "runs/0")
+    assert all(re.search(rf"days\W+(#34;\W+)?{days}", page) for days in (7, 30))
+    assert not any(text in page for text in ("$literal", "$class", "only in their seeds"))
 
 
 def test_no_secret_is_in_results_reports_or_datasets(trained, monkeypatch):

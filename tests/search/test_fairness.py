@@ -15,8 +15,8 @@ from gymnasium.spaces import Box, Discrete
 
 import randori
 from randori import UsageError
-from randori.api import play as playing
 from randori.players import searchers
+from randori.playtest import play as playing
 from randori.registry import environments
 from randori.toolkit import CompiledEnv, uniform
 

@@ -209,9 +209,11 @@ def test_a_token_is_compared_in_constant_time_and_lifts_the_rule_on_hosts(monkey
         app.AuthMiddleware(None, b"secret", local=False),
         {b"host": b"example.com"},
     )
-    assert middleware._check(foreign | {b"authorization": b"bearer secret"}) is None
-    assert middleware._check(foreign | {b"authorization": b"Basic secret"}).status == 401
-    assert middleware._check(foreign).status == 401
+    assert middleware._check(foreign | {b"authorization": b"bearer secret"}, "/v1/health") is None
+    assert (
+        middleware._check(foreign | {b"authorization": b"Basic secret"}, "/v1/health").status == 401
+    )
+    assert middleware._check(foreign, "/v1/health").status == 401
     assert compared == [b"secret", b"secret", b""]
 
 
@@ -334,7 +336,7 @@ def test_a_callback_cannot_change_what_a_server_does_not_step(callback, words):
 def test_the_walk_through_and_the_example_simulator_work():
     docs_page = (ROOT / "docs/serving.md").read_text()
     (walk,) = (
-        each for each in re.findall("```sh\n(.*?)```", docs_page, re.DOTALL) if "curl" in each
+        each for each in re.findall("```sh\n(.*?)```", docs_page, re.DOTALL) if "/episodes" in each
     )
     spaces = ROOT / "examples/lander.toml"
     assert spaces.read_text().partition("\n")[2] in docs_page

@@ -73,6 +73,13 @@ class PPOSettings(ExplorationSettings, RegulariserSettings, PolicySettings):
             "exceeds this."
         ),
     )
+    whole_episodes: bool = Field(
+        False,
+        description=(
+            "While all episodes have the same length, of up to 400 steps, lengthen each batch to "
+            "hold a whole one from every environment."
+        ),
+    )
     noise_period: Whole = Field(
         1,
         ge=1,

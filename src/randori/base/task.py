@@ -22,7 +22,6 @@ class RandomPlay(NamedTuple):
     is_simultaneous: bool  # Whether several seats ever act in one step.
     binary_share: float  # Of the numbers in an observation, those that were only ever 0 or ±1.
     reward_share: float  # Of the steps, those that paid a reward and did not end the episode.
-    is_fixed_length: bool = False  # Whether several episodes ended, all after as many steps.
 
     @property
     def is_small_game(self) -> bool:

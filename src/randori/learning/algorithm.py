@@ -131,6 +131,7 @@ class OptionalSettings(NamedTuple):
     teacher: str | None = None
     initial_std: float | None = None
     warmup_steps: int = 0
+    whole_episodes: bool = False
     noise_period: int = 1
     max_noise_period: int = 1
     noise_steps: int | None = None

@@ -6,11 +6,10 @@ from typing import Any
 
 from randori.base.task import Defaults, Task
 
-_MIN_GAMMA = 0.99  # For one agent.
-_MIN_FIXED_LENGTH_GAMMA = 0.98
+UNKNOWN_LENGTH = "episodes of unknown length"
+_MIN_GAMMA, _MIN_FIXED_LENGTH_GAMMA = 0.99, 0.97  # For one agent.
 _MAX_SHORT_GAME = 32  # Steps.
 _MAX_WIDTH = 512
-_ROLLOUT, _MAX_ROLLOUT = 64, 400  # For one agent.
 _ATARI = {  # Schulman et al. (2017).
     **{"envs": 8, "epochs": 4, "lr": (2.5e-4, 2.5e-5), "clip": (0.1, 0.02)},
     **{"entropy_bonus": (0.01,), "budget": 10_000_000},
@@ -25,7 +24,6 @@ def ppo_defaults(task: Task) -> Iterator[Defaults]:
         pass  # The fields' own defaults suit convolutions.
     elif task.seats == 1:
         yield _for_one_agent(task)
-        yield from _for_fixed_length(task)
     elif task.needs_mixed_strategy and task.random_play.episode_steps <= _MAX_SHORT_GAME:
         yield _for_short_games(task)
     elif task.has_rivals and task.is_board_game:
@@ -82,37 +80,30 @@ def regulariser_defaults(task: Task) -> Iterator[Defaults]:
 def _discount_for_one_agent(task: Task) -> Defaults:
     """A horizon that is long enough to see a slow failure coming, and within the episode."""
     gamma = 0.995 if task.continuous_actions else 0.998
-    if task.time_limit is None and task.random_play.is_fixed_length:
-        steps = round(task.random_play.episode_steps)
-        gamma = round(min(max(1 - 2 / steps, _MIN_FIXED_LENGTH_GAMMA), gamma), 4)
-        return Defaults(f"episodes that all last {steps:,} steps", {"gamma": gamma})
     if task.time_limit is None:
-        return Defaults("episodes of unknown length", {"gamma": gamma})
+        return Defaults(UNKNOWN_LENGTH, {"gamma": gamma})
     gamma = round(min(max(1 - 2 / task.time_limit, _MIN_GAMMA), gamma), 4)
     return Defaults(f"episodes of up to {task.time_limit:,} steps", {"gamma": gamma})
+
+
+def discount_for_fixed_length(steps: int, gamma: float) -> Defaults:
+    """What replaces the `gamma` for `UNKNOWN_LENGTH`, if episodes all last so many `steps`.
+
+    A longer horizon than theirs would rest on bootstrapped values alone.
+    """
+    gamma = round(min(max(1 - 1 / steps, _MIN_FIXED_LENGTH_GAMMA), gamma), 4)
+    return Defaults(f"episodes that all last {steps:,} steps", {"gamma": gamma})
 
 
 def _for_one_agent(task: Task) -> Defaults:
     """Many small updates, since a simulator's steps usually cost more than learning from them."""
     # A limit on each iteration's KL divergence keeps a policy that is nearly right from collapsing.
-    values: dict[str, Any] = {"rollout": _ROLLOUT, "minibatch": 128, "max_kl": 0.05}
+    values: dict[str, Any] = {"rollout": 64, "minibatch": 128, "max_kl": 0.05}
+    values["whole_episodes"] = True
     if task.continuous_actions:
         values |= {"lr": (2e-3, 2e-3, 1e-4), "gae_lambda": 0.9, "noise_period": 16}
         return Defaults("continuous actions", values)
     return Defaults("discrete actions", values | {"lr": (1e-3, 1e-3, 1e-4), "gae_lambda": 0.92})
-
-
-def _for_fixed_length(task: Task) -> Iterator[Defaults]:
-    """Whole episodes in each batch, where they are short and all the copies keep in step.
-
-    Otherwise a batch holds only beginnings or only ends, and learning from one spoils the other.
-    """
-    if (task.time_limit or 0) > _MAX_ROLLOUT or not task.random_play.is_fixed_length:
-        return
-    steps = round(task.random_play.episode_steps)
-    if _ROLLOUT < steps <= _MAX_ROLLOUT:
-        values = {"rollout": steps, "envs": 16 if steps <= 2 * _ROLLOUT else 8}
-        yield Defaults(f"episodes that all last {steps} steps", values)
 
 
 def _for_short_games(task: Task) -> Defaults:

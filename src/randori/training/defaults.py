@@ -92,7 +92,6 @@ def _play_at_random(env: Env) -> RandomPlay:
         is_simultaneous=is_simultaneous,
         binary_share=float(np.concatenate(list(is_binary.values())).mean()),
         reward_share=paid / len(ends),
-        is_fixed_length=episodes > 1 and len(set(np.diff(np.flatnonzero([True, *ends])))) == 1,
     )
 
 

@@ -7,9 +7,10 @@ The loop also owns stopping and signals, and saves before an error gets out.
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,6 +26,8 @@ from randori.storage.run import Run
 from randori.tracking.tracker import FINISHED, outcome_of
 from randori.training.callbacks import CallbackOutcome, run_callback
 from randori.training.curriculum import Curriculum
+from randori.training.defaults import describe
+from randori.training.fixed_length import batch_steps, fixed_length, late_defaults
 from randori.training.limits import Limits
 from randori.training.metrics import RecordLog, RunCounters, Timings
 from randori.training.rare_rewards import RareRewardWatch
@@ -112,7 +115,7 @@ class Loop:
         self._is_consistent = False
         self._writer.close()
 
-    # The span of the schedules.
+    # Settings that follow the run.
 
     def _follow_limits(self) -> None:
         base, limits = self.setup.base, Limits(**self.record.limits)
@@ -126,22 +129,35 @@ class Loop:
             self._set_span(span)
             self.run.write_record(self.record)
 
+    def _follow_length(self, length: int | None) -> None:
+        base = self.setup.base
+        if not base.stages and (found := late_defaults(self.record.defaults, base, length)):
+            self._change_base(found.values)
+            self.record.defaults.append(found._asdict())
+            self.run.write_record(self.record)
+            log.warning("%s", *describe(self.record.defaults[-1:]))
+
     def _set_span(self, span: int) -> None:
+        if span != self.setup.base.schedule_steps:
+            self._change_base({"schedule_steps": span})
+
+    def _change_base(self, values: Mapping[str, Any]) -> None:
         setup = self.setup
-        if span != setup.base.schedule_steps:
-            base = setup.base.revised({"schedule_steps": span})
-            setup.reconfigure(self._curriculum.settings_over(base), setup.env_changes)
-            setup.base = base
-            self.record.settings["schedule_steps"] = span
+        base = setup.base.revised(values)
+        setup.reconfigure(self._curriculum.settings_over(base), setup.env_changes)
+        setup.base = base
+        self.record.settings |= values
 
     # One iteration.
 
     def _iterate(self, interrupts: Interrupts, limits: Limits) -> None:
+        length = fixed_length(self._counters.lengths)
+        self._follow_length(length)
         settings, task = self.setup.settings, self._task
         step = training_step(
             self.setup.learner,
             self.setup.source,
-            min_steps=settings.batch,
+            min_steps=batch_steps(settings, length, self._counters.steps),
             steps_so_far=self._counters.steps,
             while_collecting=self._collecting(interrupts),
         )
@@ -189,7 +205,7 @@ class Loop:
             self._counters.add(step.report, step.lesson, timings, settings.window)
         )
         result["records_dropped"] = self.records.add(step.report.records, settings.keep_records)
-        if self.setup.periodic_evaluator.env_spec.is_one_team:  # A game may be a draw every time.
+        if not step.report.seat_returns:  # A game may be a draw every time.
             self._rare_rewards.add(step.report.returns, step.report.steps, settings)
         return result
 

@@ -78,7 +78,9 @@ def write(
 ) -> Tuning:
     """Write the winning settings, over those that were `given`, and the report."""
     winner = winner_of(finalists)
-    best = arguments.masked_within(given | winner.settings)
+    is_evaluated = given.get("eval_steps") is not None  # Otherwise `train` would refuse these.
+    kept = {k: v for k, v in given.items() if is_evaluated or not str(k).startswith("eval_")}
+    best = arguments.masked_within(kept | winner.settings)
     outcome = Tuning(str(folder / BEST), best, winner.trial, finalists, importances, trials)
     lines = [f"{_toml_key(name)} = {_toml(value)}" for name, value in best.items()]
     templates = template_environment(__package__)

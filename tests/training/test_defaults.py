@@ -12,6 +12,7 @@ from helpers import ROOT
 
 import randori
 from randori.envs.builtin.board_games import Connect4
+from randori.training.defaults import describe
 
 
 def chosen(algorithm, env, config=None, **options):
@@ -125,3 +126,34 @@ def test_a_vector_environments_time_limit_counts():
 def test_the_tuned_configs_in_the_examples_suit_their_tasks(name, algorithm, env):
     path = ROOT / f"examples/{name}.toml"
     assert tomllib.loads(path.read_text()).items() <= chosen(algorithm, env, path).items()
+
+
+class Lengthening(gymnasium.Env):
+    """Its first episodes last 20 steps, as if the agent always failed there, and later ones 50."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(2), gymnasium.spaces.Discrete(2)
+    total = 0
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = 20 if self.total < 100 else 50
+        return 0, {}
+
+    def step(self, action):
+        self.total += 1
+        self.left -= 1
+        return 0, float(action), self.left == 0, False, {}
+
+
+def test_a_shortened_horizon_is_restored_when_episodes_grow_longer():
+    gammas = []
+    with randori.Trainer("ppo", Lengthening, {"envs": 4}) as trainer:
+        for _ in range(6):
+            trainer.train()
+            gammas.append(trainer.config["gamma"])
+    assert gammas == [0.998, 0.97, 0.97, 0.998, 0.998, 0.998]
+
+
+def test_choices_with_one_reason_share_a_sentence():
+    recorded = [{"reason": "a board game", "values": each} for each in ({"envs": 8}, {"gamma": 1})]
+    assert describe(recorded) == ["Chose for a board game: envs=8, gamma=1"]

@@ -122,13 +122,16 @@ def with_defaults(
 
 
 def describe(recorded: Sequence[State]) -> list[str]:
-    """A sentence for each of a record's `defaults`."""
+    """A sentence for each reason in a record's `defaults`."""
 
     def shown(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
+    by_reason: dict[str, State] = {}
+    for each in recorded:
+        by_reason.setdefault(each["reason"], {}).update(each["values"])
     return [
-        f"Chose for {each['reason']}: "
-        + ", ".join(f"{name}={shown(value)}" for name, value in each["values"].items())
-        for each in recorded
+        f"Chose for {reason}: "
+        + ", ".join(f"{name}={shown(value)}" for name, value in values.items())
+        for reason, values in by_reason.items()
     ]

@@ -35,11 +35,20 @@ def batch_steps(settings: Settings, length: int | None, steps_so_far: int) -> in
 
 
 def late_defaults(
-    recorded: Sequence[State], settings: Settings, length: int | None
+    recorded: Sequence[State], settings: Settings, lengths: Sequence[int]
 ) -> Defaults | None:
-    """New defaults, if those `recorded` for an unknown length still hold and it is shorter."""
-    guessed = [each["values"] for each in recorded if each["reason"] == UNKNOWN_LENGTH]
-    if not (length and guessed and guessed[0]["gamma"] == getattr(settings, "gamma", None)):
+    """A new discount factor for the latest episodes, if the one `recorded` still holds.
+
+    It is shortened once. That is undone if episodes grow longer: they were all as long only
+    because a new agent always failed at the same point.
+    """
+    gammas = [each["values"]["gamma"] for each in recorded if "gamma" in each["values"]]
+    is_guessed = any(each["reason"] == UNKNOWN_LENGTH for each in recorded)
+    if not (is_guessed and lengths and gammas[-1] == getattr(settings, "gamma", None)):
         return None
-    found = discount_for_fixed_length(length, guessed[0]["gamma"])
-    return None if found.values == guessed[0] else found
+    found = discount_for_fixed_length(max(lengths), gammas[0])
+    if len(gammas) == 1 and fixed_length(lengths) and found.values["gamma"] < gammas[0]:
+        return found
+    if found.values["gamma"] > gammas[-1]:
+        return Defaults("episodes that have grown longer", {"gamma": gammas[0]})
+    return None

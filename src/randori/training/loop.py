@@ -7,7 +7,7 @@ The loop also owns stopping and signals, and saves before an error gets out.
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -129,9 +129,9 @@ class Loop:
             self._set_span(span)
             self.run.write_record(self.record)
 
-    def _follow_length(self, length: int | None) -> None:
+    def _follow_length(self, lengths: Sequence[int]) -> None:
         base = self.setup.base
-        if not base.stages and (found := late_defaults(self.record.defaults, base, length)):
+        if not base.stages and (found := late_defaults(self.record.defaults, base, lengths)):
             self._change_base(found.values)
             self.record.defaults.append(found._asdict())
             self.run.write_record(self.record)
@@ -152,7 +152,7 @@ class Loop:
 
     def _iterate(self, interrupts: Interrupts, limits: Limits) -> None:
         length = fixed_length(self._counters.lengths)
-        self._follow_length(length)
+        self._follow_length(self._counters.lengths)
         settings, task = self.setup.settings, self._task
         step = training_step(
             self.setup.learner,

@@ -55,7 +55,9 @@ def find_columns(
                 f"{data} has no column for the {role}, among {brief(list(headings))}. Name it with "
                 f"--set columns.{role}=HEADING{or_none}."
             )
-    is_said = found.terminated or found.truncated or named.keys() & {"terminated", "truncated"}
+    # `done` may be ignored only where other columns say all that it does.
+    are_endings_known = found.terminated and (found.truncated or found.episode)
+    is_said = are_endings_known or named.keys() & {"terminated", "truncated"}
     if finder.given("done") and not is_said:
         raise UsageError(
             f"In {data}, `done` does not say whether an episode was over or only cut short. Give "

@@ -126,3 +126,38 @@ def test_a_report_draws_the_agents_episode_beside_the_baselines(trainer):
     for words in "On the baseline", "Step by step", "info/time", "return so far", "busy":
         assert words in page
     assert "Not shown" not in page
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"site,size\na,1\nb,2\nTotal,3\n", "row 4 is a row of totals"),
+        ("site,size\nZürich,1\n".encode("cp1252"), "row 2 has text that is not UTF-8"),
+        (b"site;size\na;950\nb;1.500\n", "row 3, column 'size': '1.500' is ambiguous"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(content, words):
+    Path("cases.csv").write_bytes(content)
+    with pytest.raises(randori.UsageError, match=words):
+        read_cases("cases.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",site,sky\nfirst,Oslo,wet\n",
+        "site;sky\nOslo;wet\nRome;hot, dry, still\n",
+        "```csv\nsite,sky\nOslo,wet\n```\n",
+        "Sites, by sky\nsite;sky\nOslo;wet\n",
+    ],
+)
+def test_the_header_is_found_among_rows_of_text(text):
+    Path("cases.csv").write_text(text)
+    cases = read_cases("cases.csv")
+    assert cases[0] == {"site": "Oslo", "sky": "wet"}
+    assert all(each.keys() == {"site", "sky"} for each in cases)
+
+
+def test_a_dataframes_blank_is_left_out_as_a_files_is():
+    cases = [{"size": 1.5, "sky": "wet"}, {"size": 2.5}, {"sky": "dry"}]
+    assert read_cases(pd.DataFrame(cases)) == cases

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from randori.base import delimited
+from randori.base import delimited, numerals
 from randori.base.errors import UsageError, brief
 from randori.base.paths import user_path
 
@@ -28,8 +28,9 @@ def read_cases(given: CasesLike) -> list[Case]:
             raise UsageError(f"{name} is larger than {_MAX_MEBIBYTES} MiB, the limit for cases.")
         is_json = not {".jsonl", ".ndjson", ".json"}.isdisjoint(map(str.lower, path.suffixes))
         given = list(_json_rows(path) if is_json else _table_rows(path))
-    elif hasattr(given, "to_dict"):
-        given = given.to_dict("records")
+    elif hasattr(given, "notna") and hasattr(given, "columns"):
+        rows = zip(given.to_dict("records"), given.notna().to_dict("records"), strict=True)
+        given = [{k: v for k, v in row.items() if is_filled[k]} for row, is_filled in rows]
     if not (isinstance(given, Sequence) and all(isinstance(each, Mapping) for each in given)):
         raise UsageError(
             f"`cases` must be a file, a DataFrame or a list of dicts, not {brief(given)}."
@@ -42,6 +43,7 @@ def read_cases(given: CasesLike) -> list[Case]:
 def _json_rows(path: Path) -> Iterator[Case]:
     with delimited.reading(path) as file:
         for number, line in enumerate(file, 1):
+            _require_utf8(path, number, line)
             case = None
             with contextlib.suppress(ValueError, RecursionError):
                 case = json.loads(line)
@@ -57,6 +59,9 @@ def _table_rows(path: Path) -> Iterator[Case]:
     with delimited.reading(path) as file:
         table = delimited.DelimitedTable(file, path)
         rows = list(table)
+    _require_utf8(path, None, "".join(table.header))
+    for number, cells in rows:
+        _require_utf8(path, number, "".join(cells))
     columns: dict[str, list[Any]] = {}
     for index, heading in enumerate(table.header):
         if heading in columns:
@@ -65,6 +70,12 @@ def _table_rows(path: Path) -> Iterator[Case]:
             columns[heading] = _column(table, path, heading, {n: row[index] for n, row in rows})
     for values in zip(*columns.values(), strict=True):
         yield {name: each for name, each in zip(columns, values, strict=True) if each is not None}
+
+
+def _require_utf8(path: Path, row: int | None, text: str) -> None:
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        place = "its header" if row is None else f"row {row:,}"
+        raise UsageError(f"In {path}, {place} has text that is not UTF-8. Save it as UTF-8.")
 
 
 def _column(
@@ -92,6 +103,14 @@ def _column(
             raise UsageError(
                 f"{path}, row {others[0]:,}, column {brief(heading)}: {brief(cells[others[0]])} is "
                 "not a number, as most of that column is. Fix it, or use JSON Lines."
+            )
+        marked = {row: cell for row, cell in filled.items() if "." in cell}
+        may_group = marked and all(map(numerals.is_ambiguous, marked.values()))
+        if may_group and table.delimiter == ";" and not others:  # As a German spreadsheet saves.
+            row, cell = next(iter(marked.items()))
+            raise UsageError(
+                f"{path}, row {row:,}, column {brief(heading)}: {brief(cell)} is ambiguous. Write "
+                "numbers with no mark for thousands, and decimals with a comma."
             )
         values = values if others else numbers
     return [values.get(row) for row in cells]

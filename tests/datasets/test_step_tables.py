@@ -117,3 +117,35 @@ def test_a_minari_datasets_own_spaces_serve():
     randori.record("cartpole", "random", episodes=5, out="pole")
     with randori.Trainer("bc", data="pole") as trainer:
         assert trainer.train()["updates"]
+
+
+def test_a_step_whose_action_is_missing_is_not_taken_for_an_ending():
+    Path("gap.csv").write_text("obs,action,reward\n1,0,1\n2,,5\n3,0,1\n")
+    with pytest.raises(randori.UsageError, match="row 3, column 'action': a blank"):
+        read("gap.csv")
+
+
+@pytest.mark.parametrize("other", ["timeout", "terminated"])
+def test_done_is_not_ignored_while_it_alone_marks_some_endings(other):
+    with pytest.raises(randori.UsageError, match="only cut short"):
+        read({"obs": [1, 2], "action": [0, 0], "reward": [0, 0], "done": [1, 0], other: [0, 0]})
+
+
+def test_a_reward_too_large_to_store_is_a_bad_row():
+    with pytest.raises(randori.UsageError, match="row 1, column 'reward'"):
+        read({"obs": [1, 2], "action": [0, 0], "reward": [0, 1e300]})
+
+
+def test_a_blank_label_in_a_later_batch_does_not_end_the_episode(monkeypatch):
+    monkeypatch.setattr(step_reading, "CHUNK_BYTES", 1)
+    table = {"obs": range(40), "action": [0] * 40, "reward": [0] * 40}
+    pd.DataFrame(table | {"episode": pd.array([7] * 39 + [None])}).to_parquet("steps.parquet")
+    assert sum(row[2] for row in read("steps.parquet")) == 1
+
+
+def test_a_run_that_holds_the_log_is_not_replaced():
+    randori.Trainer("bc", data="steps.csv", spaces="spaces.toml", out="run").close()
+    log = Path("steps.csv").rename("run/steps.csv")
+    with pytest.raises(randori.UsageError, match="would delete it"):
+        randori.Trainer("bc", data=log, spaces="spaces.toml", out="run", overwrite=True)
+    assert log.exists()

@@ -125,6 +125,8 @@ class Trainer:
             require_vacant(user_path(out))
         found = None if data is None else find_data(data)
         found = found.absolute() if isinstance(found, Path) else found
+        if overwrite and out is not None and isinstance(found, Path):
+            require_outside(found, user_path(out))
         data_path = None if found is None else str(found)
         is_initial_data = find_algorithm(algorithm).takes_logged_steps
         env = env_or_spaces(env, spaces, None if is_initial_data else found)
@@ -328,7 +330,8 @@ class Trainer:
     def __repr__(self) -> str:
         record, result = self._loop.record, self._loop.result
         task = " on ".join(map(references.short_name, (record.algorithm, record.env)))
-        mean = "" if result["self_play"] else f", return {format_number(result['return_mean'])}"
+        has_return = result["return_mean"] is not None and not result["self_play"]
+        mean = f", return {format_number(result['return_mean'])}" if has_return else ""
         return f"<Trainer of {task} in {result['run']}: {result['steps']:,} steps{mean}>"
 
     def train(self) -> dict[str, Any]:
@@ -399,6 +402,15 @@ class Trainer:
             self.close()
         if isinstance(error, UsageError) and self._loop.result["iteration"] == 0:
             self._loop.run.discard_if_unused()  # It would only block the corrected command.
+
+
+def require_outside(source: Path, run: Path) -> None:
+    """Refuse to replace a `run` that holds what the new one is made from."""
+    if source.resolve().is_relative_to(run.resolve()):
+        raise UsageError(
+            f"{source} is within {run}, so replacing that run would delete it. Move it, or choose "
+            "another --out."
+        )
 
 
 def _require_returns(limits: Limits, record: RunRecord, settings: Settings) -> None:

@@ -1,5 +1,8 @@
 """Models that the real Stable-Baselines3 has trained."""
 
+import base64
+import io
+import json
 import pickle
 import zipfile
 from pathlib import Path
@@ -92,6 +95,29 @@ def test_nested_observations_and_other_actions_are_reproduced(kind, actions):
     assert_same_actions(model, vector, randori.import_sb3("model.zip", Noise(MIXED, actions)), 200)
 
 
+@pytest.mark.parametrize("kind", [sb3.A2C, sb3.SAC])
+def test_the_keys_of_a_dict_are_joined_in_the_models_own_order(kind):
+    unsorted = Dict([("z", Box(-1, 1, (2,))), ("m", Discrete(3)), ("a", Box(-1, 1, (3,)))])
+    model, vector = saved(kind, lambda: Noise(unsorted, SKEWED), policy="MultiInputPolicy")
+    assert_same_actions(model, vector, randori.import_sb3("model.zip", Noise(unsorted, SKEWED)), 20)
+
+
+def test_an_mlp_on_an_image_is_refused_by_name():
+    env = Noise(Box(0, 255, (8, 8, 3), np.uint8), SKEWED)
+    sb3.A2C("MlpPolicy", env).save("model.zip")
+    with pytest.raises(randori.UsageError, match="flattens an image"):
+        randori.import_sb3("model.zip", env)
+
+
+def test_a_run_that_holds_the_model_is_not_replaced():
+    sb3.A2C("MlpPolicy", "CartPole-v1").save("model.zip")
+    randori.import_sb3("model.zip", "CartPole-v1", out="run")
+    inside = Path("model.zip").rename("run/model.zip")
+    with pytest.raises(randori.UsageError, match="would delete it"):
+        randori.import_sb3(inside, "CartPole-v1", out="run", overwrite=True)
+    assert inside.exists()
+
+
 @pytest.mark.slow
 def test_a_convolutional_policy_is_reproduced():
     images = Box(0, 255, (44, 52, 3), np.uint8)
@@ -141,3 +167,51 @@ def test_no_code_in_the_files_is_run():
     with pytest.raises(randori.UsageError, match="only weights"):
         randori.import_sb3("other.zip", "CartPole-v1")
     assert not Path("touched").exists()
+
+
+def gym_space(name, **attributes):
+    """A space as version 1 saved it, with a pickle that names the old `gym`."""
+    pickled = f"cgym.spaces.{name.lower()}\n{name}\n)R.".encode()
+    kind = f"<class 'gym.spaces.{name.lower()}.{name}'>"
+    return {":type:": kind, ":serialized:": base64.b64encode(pickled).decode(), **attributes}
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_a_zip_of_version_1_with_shared_layers_is_reproduced(env):
+    is_discrete = env == "CartPole-v1"
+    inputs, outputs = (4, 2) if is_discrete else (3, 1)
+    torch.manual_seed(0)
+    layers = {
+        "mlp_extractor.shared_net.0": torch.nn.Linear(inputs, 16),
+        "mlp_extractor.policy_net.0": torch.nn.Linear(16, 8),
+        "mlp_extractor.value_net.0": torch.nn.Linear(16, 8),
+        "action_net": torch.nn.Linear(8, outputs),
+        "value_net": torch.nn.Linear(8, 1),
+    }
+    weights = {} if is_discrete else {"log_std": torch.zeros(1)}
+    for name, layer in layers.items():
+        weights |= layer.state_dict(prefix=f"{name}.")
+    torch.save(weights, content := io.BytesIO(), _use_new_zipfile_serialization=False)
+    box = gym_space("Box", dtype="float32", _shape=[1], low="[-2.]", high="[2.]")
+    data = {
+        "policy_class": {"__module__": "stable_baselines3.common.policies"},
+        "policy_kwargs": {"net_arch": [16, {"pi": [8], "vf": [8]}]},
+        "observation_space": gym_space("Box", dtype="float32", _shape=[inputs]),
+        "action_space": gym_space("Discrete", n=2) if is_discrete else box,
+        "_last_original_obs": None,
+        "gamma": 0.98,
+    }
+    with zipfile.ZipFile("old.zip", "w") as archive:
+        archive.writestr("data", json.dumps(data))
+        archive.writestr("policy.pth", content.getvalue())
+        archive.writestr("_stable_baselines3_version", "1.6.2")
+
+    seen = 20 * torch.randn(200, inputs)
+    shared, policy, critic, action, value = layers.values()
+    with torch.no_grad():
+        chosen = action(policy(shared(seen).tanh()).tanh())
+        values = value(critic(shared(seen).tanh()).tanh())
+    chosen = chosen.argmax(1) if is_discrete else chosen.clip(-2, 2)
+    agent = randori.import_sb3("old.zip", env)
+    assert agent.act_batch(seen.numpy(), greedy=True)[0] == pytest.approx(chosen.numpy(), abs=1e-5)
+    assert agent.value(seen[0].numpy()) == pytest.approx(values[0].item(), abs=1e-5)

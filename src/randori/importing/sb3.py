@@ -12,7 +12,7 @@ from randori.importing.sb3_files import read_model, read_normaliser
 from randori.importing.sb3_normalisation import seems_normalised
 from randori.registry import environments
 from randori.registry.environments import EnvLike
-from randori.training.trainer import Trainer
+from randori.training.trainer import Trainer, require_outside
 
 
 def import_sb3(
@@ -32,6 +32,9 @@ def import_sb3(
     model = read_model(user_path(file))
     is_file = normaliser not in (None, "none")
     statistics = read_normaliser(user_path(str(normaliser))) if is_file else None
+    if overwrite and out is not None:
+        for source in [file, str(normaliser)] if is_file else [file]:
+            require_outside(user_path(source), user_path(out))
     with environments.opened(env, 1, env_args or {}) as opened:
         if opened.layout.seats > 1:
             raise UsageError("Stable-Baselines3 trains one agent. Give an environment with one.")

@@ -1,6 +1,5 @@
 """The conversion of Stable-Baselines3's policies into agents that compute the same functions."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -192,6 +191,8 @@ class _Converter:
         modules = encoder.modules() if encoder else ()
         own = [each for each in modules if isinstance(each, nn.Conv2d | nn.Linear)]
         if [each.weight.shape for each in own] != [each.matrix.T.shape for each in layers]:
+            if own and not layers and self._saw_images():
+                raise _refusal("it flattens an image, as `MlpPolicy` does")
             if not (layers and own):
                 raise self._misfit("observations")
             raise _refusal(
@@ -206,6 +207,10 @@ class _Converter:
             _assign(module.weight, weight)
             _assign(module.bias, bias)
 
+    def _saw_images(self) -> bool:
+        saved = _attributes(self._data, "observation_space")
+        return saved.get("dtype") == "uint8" and len(saved.get("_shape") or ()) == 3
+
     def _load(self, agent: PolicyAgent, mlp: MLP, layers: Sequence[_Layer]) -> None:
         """Give `mlp` these `layers`, whose inputs follow the order of the observation's parts."""
         if len(layers[0].matrix) != mlp.sizes[0]:
@@ -213,15 +218,32 @@ class _Converter:
         order = np.arange(mlp.sizes[0])
         codec = agent.observations
         if not codec.images:
-            edges = np.cumsum([0, *(codec.width_of(i) for i in range(len(codec.form.leaves)))])
-            spans = [range(edges[i], edges[i + 1]) for i in codec.boxes + codec.discrete]
-            order[: edges[-1]] = list(itertools.chain(*spans))
+            theirs = self._order_of(codec.form.leaves)
+            edges = np.cumsum([0, *map(codec.width_of, theirs)])
+            spans = {i: range(edges[place], edges[place + 1]) for place, i in enumerate(theirs)}
+            order[: edges[-1]] = [n for i in codec.boxes + codec.discrete for n in spans[i]]
         elif len(codec.form.leaves) > 1:
             raise _refusal("it has an image among other observations")
         ordered = [layers[0]._replace(matrix=layers[0].matrix[order]), *layers[1:]]
         for (matrix, bias), layer in zip(mlp.layers(mlp.weights.detach()), ordered, strict=True):
             _assign(matrix, layer.matrix)
             _assign(bias, layer.bias)
+
+    def _order_of(self, leaves: Sequence[spaces.Leaf]) -> list[int]:
+        """The indices of an observation's `leaves`, in the order in which the model joins them.
+
+        That is the order of its own `Dict`, which it shows as text. Randori sorts the keys.
+        """
+        if len(leaves) == 1:
+            return [0]
+        text = str(_attributes(self._data, "observation_space").get("spaces", ""))
+        places = []
+        for leaf in leaves:
+            key = re.escape(repr(leaf.path[0]))
+            if (found := re.search(rf"{key}[:,] ", text)) is None:
+                raise self._misfit("observations")
+            places.append(found.start())
+        return sorted(range(len(leaves)), key=places.__getitem__)
 
     def _in_own_unit(
         self, agent: PolicyAgent, layers: list[_Layer], like: list[_Layer] | None = None

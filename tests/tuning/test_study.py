@@ -68,3 +68,10 @@ def test_a_folder_of_the_users_is_left_alone():
     Path("mine/best.toml").write_text("precious")
     with pytest.raises(randori.UsageError, match="holds no study"):
         randori.tune("ppo", "cartpole", steps=10, out="mine")
+
+
+def test_a_range_is_whole_where_the_setting_is_even_if_it_has_no_default():
+    settings = ALGORITHMS["dqn"].settings.parse({})
+    ranges = {"noise_steps": {"low": 2, "high": 9}, "gamma": {"low": 0.5, "high": 1}}
+    values = suggest(optuna.create_study().ask(), read_space(ranges, settings), settings.plain())
+    assert [type(each) for each in values.values()] == [int, float]

@@ -113,4 +113,6 @@ def _toml(value: Any) -> str:
         return "{" + ", ".join(f"{_toml_key(k)} = {_toml(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, float):
+        return repr(float(value))  # JSON spells infinity otherwise.
     return json.dumps("none" if value is None else value, ensure_ascii=False, default=str)

@@ -21,7 +21,7 @@ _MAX_SETTINGS, _MAX_CHOICES = 50, 100
 
 
 class Range(Checked):
-    """A range of numbers. They are whole if the setting's are."""
+    """A range of numbers."""
 
     low: Number
     high: Number
@@ -32,6 +32,10 @@ class Range(Checked):
         if not self.low < self.high or (self.log and self.low <= 0):
             raise ValueError("`low` must be below `high`, and with `log` above 0.")
         return self
+
+
+class WholeRange(Range):
+    """A range for a setting that takes only whole numbers."""
 
 
 Space: TypeAlias = dict[str, Range | list[Any]]
@@ -103,7 +107,9 @@ def read_space(given: str | os.PathLike[str] | Mapping[str, Any], settings: Sett
                     f"Give a list of up to {_MAX_CHOICES} values, or a range as in {_EXAMPLE}."
                 )
             for value in ends:
-                settings.parse(settings.plain() | {name: value})
+                parsed = settings.parse(settings.plain() | {name: value}).plain().get(name)
+            if isinstance(entry, Mapping) and type(parsed) is int:
+                space[name] = validated(WholeRange, entry, "key")
     return space
 
 
@@ -114,7 +120,7 @@ def suggest(trial: Any, space: Space, base: State) -> State:
         own = base.get(name)
         if not isinstance(entry, Range):  # Their order is a hint for the sampler.
             values[name] = entry[trial.suggest_int(name, 0, len(entry) - 1)]
-        elif type(own) is int:
+        elif isinstance(entry, WholeRange):
             values[name] = trial.suggest_int(name, int(entry.low), int(entry.high), log=entry.log)
         else:
             value = trial.suggest_float(name, entry.low, entry.high, log=entry.log)

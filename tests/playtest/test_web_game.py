@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,37 @@ def test_finished_and_abandoned_games_are_saved_for_cloning(out, begin):
     found = randori.extract(DicedNim, out, {"validation_share": 0}, out="frames", strict=True)
     own = sum(move["seat"] == 0 for move in first["moves"])
     assert (found.replays, found.training_frames) == (2, own + 2)
+
+
+def test_a_move_that_fails_leaves_the_game_as_it_was(begin):
+    class Fragile(Secrets):
+        def step(self, action):
+            stepped = super().step(action)
+            assert action == 0 or self.turn != 3
+            return stepped
+
+    game = begin(Fragile)
+    before = play_on(game, 1)[-1]
+    with pytest.raises(Exception, match="assert"):
+        game.move(1)
+    assert game.view() == before
+    assert len(play_on(game)[-1]["moves"]) == 6
+
+
+def test_the_last_move_is_saved_though_the_last_position_cannot_be_drawn(begin):
+    class Undrawable(Secrets):
+        def render(self):
+            return "012345"[self.turn]
+
+    with pytest.raises(IndexError):
+        play_on(begin(Undrawable))
+    assert len(json.loads(Path("games.jsonl").read_text())["moves"]) == 6
+
+
+def test_a_later_server_has_later_versions(begin):
+    earlier = begin("tictactoe").version
+    time.sleep(0.01)
+    assert begin("tictactoe").version > earlier
 
 
 def test_a_file_that_something_else_has_replaced_is_left_alone(begin):

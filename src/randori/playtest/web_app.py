@@ -59,7 +59,8 @@ def build_app(game: WebGame, page: bytes) -> FastAPI:
         try:
             return commands[name](call) or game.view()
         except Exception as error:  # A failure's text may tell of hidden cards, so it stays here.
-            if isinstance(error, UsageError) and not isinstance(error, BrokenEnvError):
+            is_refusal = isinstance(error, UsageError) and not isinstance(error, BrokenEnvError)
+            if is_refusal and name != "reply":  # The person has no part in the player's move.
                 raise RequestError(422, name, str(error)) from None
             log.warning("The game or the player failed: %s", describe(error))
             raise RequestError(500, "game", "it failed. See the terminal.") from None

@@ -3,9 +3,11 @@
 All that the page is told comes from `WebGame.view`, which gives only what the person may know.
 """
 
+import contextlib
 import logging
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,17 +60,18 @@ class WebGame:
         self._rows: dict[int, dict[str, Any]] = {}  # By the game's number.
         self._number = -1
         self._problem: str | None = None
-        self.version = 0  # It rises with each change, so that a stale page cannot move.
+        # It rises with each change, so that no stale page can move, even an earlier server's.
+        self.version = time.time_ns() // 10**6
         self.begin(0, strength)
 
     def begin(self, side: int, strength: float) -> None:
         """Begin a new game, with the person in the seats `sides[side]`."""
-        self._number += 1
-        self._side, self._strength, self._own = side, strength, self.sides[side]
         spec = self._player.with_options(PlayerOptions(strength=strength))
         self._opponent = spec.seat(self._env, self._greedy)
-        seed = derive(self._seed, Purpose.DATA, self._number)
-        self._game = Playthrough(self._env, int(spawn(seed, 1)[0]), seed, self._own[0])
+        seed = derive(self._seed, Purpose.DATA, self._number + 1)
+        self._game = Playthrough(self._env, int(spawn(seed, 1)[0]), seed, self.sides[side][0])
+        self._number += 1
+        self._side, self._strength, self._own = side, strength, self.sides[side]
         self._frame: State = {}
         self._changed()
 
@@ -76,7 +79,8 @@ class WebGame:
         """Make the person's move."""
         if not self._is_own_turn or action not in self._game.state.legal():
             raise UsageError("That move is not legal now.")
-        self._game.play(action)
+        with self._restoring():
+            self._game.play(action)
         self._changed()
 
     def reply(self) -> None:
@@ -85,7 +89,8 @@ class WebGame:
         for _ in range(MAX_GAME_STEPS):
             if game.is_over or self._is_own_turn:
                 break
-            game.play_for(self._opponent)
+            with self._restoring():
+                game.play_for(self._opponent)
             if self._env.layout.hidden is False and not game.state.chosen_count:
                 break
         self._changed()
@@ -94,11 +99,7 @@ class WebGame:
         """Take back the person's last move, and all that followed."""
         if not (own := self._own_moves()):
             raise UsageError("You have no move to take back.")
-        try:
-            self._game.rewind(own[-1])
-        except UsageError:
-            self.begin(self._side, self._strength)  # The old one is saved, but cannot go on.
-            raise
+        self._rewind(own[-1])
         self._changed()
 
     def advice(self) -> State:
@@ -130,6 +131,7 @@ class WebGame:
         legal = game.state.legal() if is_own_turn else []
         return {
             "version": self.version,
+            "seats": self._env.layout.seats,
             "sides": self.sides,
             "side": self._side,
             "levels": list(self.levels.items()),
@@ -162,6 +164,23 @@ class WebGame:
             return False
         return True
 
+    def _rewind(self, count: int) -> None:
+        try:
+            self._game.rewind(count)
+        except Exception:
+            self.begin(self._side, self._strength)  # The old one is saved, but cannot go on.
+            raise
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
+        """A context for one move. If that fails, the game goes back to just before it."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(Exception):  # The first failure is the one to report.
+                self._rewind(len(self._game.moves))
+            raise
+
     def _own_moves(self) -> list[int]:
         return [index for index, move in enumerate(self._game.moves) if move.seat in self._own]
 
@@ -170,16 +189,17 @@ class WebGame:
         own = np.isin(range(len(returns)), self._own)
         games = GameResults(returns[None], own[None], np.zeros(1), np.zeros(1))
         outcome = None if self._env.layout.is_one_team else int(games.outcomes[0])
-        return {"outcome": outcome, "returns": returns.tolist()}
+        shows_all = self._env.layout.hidden is False
+        return {"outcome": outcome, "returns": returns.tolist(), "was_hidden": not shows_all}
 
     def _changed(self) -> None:
         game = self._game
         self.version += 1
+        self._save()  # First, since the game's own drawing may fail.
         if self._is_own_turn:
             self._frame = frame_of(game, game.state.mover())
         elif game.is_over or self._env.layout.hidden is False:
             self._frame = frame_of(game, None) or self._frame
-        self._save()
 
     def _save(self) -> None:
         game, layout = self._game, self._env.layout

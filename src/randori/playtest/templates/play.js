@@ -6,6 +6,7 @@ let view = null;
 let cells = new Map();
 let clicked = []; // The cells so far, of a move that takes several clicks.
 let showsOpinion = false;
+let isMoving = false; // So that a double click makes one move.
 
 async function call(name, body = {}) {
   const token = sessionStorage.getItem("token");
@@ -41,7 +42,8 @@ async function update(name, body) {
     }
   } catch (error) {
     if (error.status === 409) return update("view");
-    if (error.status === 422) await update("view");
+    // The server may have gone back to before the call. A reply that failed is not asked for again.
+    if ([422, 500].includes(error.status) && !["reply", "view"].includes(name)) await update("view");
     if (error.status !== 401) complain(error.message);
   }
 }
@@ -49,18 +51,19 @@ async function update(name, body) {
 function show(latest) {
   const before = latest.moves.length > (view?.moves.length ?? Infinity) ? view.frame : null;
   if (!view) fillChoices(latest);
+  if (view !== latest) isMoving = false;
   view = latest;
   clicked = [];
   const own = view.sides[view.side];
   cells = drawFrame(view.frame, before);
   byId("status").replaceChildren(dot(own[0]), statusText());
   byId("status").dataset.status = view.status;
+  byId("caption").hidden = !view.result?.was_hidden;
   byId("undo").disabled = !view.can_undo;
   byId("hint").disabled = !view.can_advise;
   byId("advice").hidden = true;
   complain(view.problem);
-  const seats = new Set(view.sides.flat()).size;
-  const who = (seat) => (own.includes(seat) ? "You" : seats > 2 ? `Seat ${seat}` : "Agent");
+  const who = (seat) => (own.includes(seat) ? "You" : view.seats > 2 ? `Seat ${seat}` : "Agent");
   byId("moves").replaceChildren(...view.moves.map((move) => moveItem(move, who(move.seat))));
   byId("moves").scrollTop = byId("moves").scrollHeight;
   offerCells();
@@ -132,9 +135,9 @@ function offerButtons() {
 }
 
 function move(action) {
-  if (view.status !== "yours") return;
-  view.status = "waiting"; // So that a double click makes one move.
-  update("move", { action });
+  if (isMoving || view.status !== "yours") return;
+  isMoving = true;
+  update("move", { action }).finally(() => (isMoving = false));
 }
 
 async function advise(showAdvice) {
@@ -175,7 +178,7 @@ byId("setup").onsubmit = (event) => {
   event.preventDefault();
   update("new", { side: Number(byId("side").value), strength: Number(byId("level").value) });
 };
-byId("setup").onchange = () => view.can_undo || byId("setup").requestSubmit();
+byId("setup").onchange = () => view?.can_undo || byId("setup").requestSubmit();
 byId("login").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("token", byId("token").value.trim());
@@ -186,6 +189,6 @@ byId("hint").onclick = () => advise(showHint);
 byId("opinion").onclick = () => {
   showsOpinion = !showsOpinion;
   byId("opinion").setAttribute("aria-pressed", showsOpinion);
-  show(view);
+  if (view) show(view);
 };
 update("view");

@@ -118,6 +118,23 @@ def test_a_move_of_two_clicks_and_a_button_work_behind_a_token(look):
         expect(page.locator(".cell text").first).to_have_text("<b>")
 
 
+def test_a_player_that_fails_is_asked_once_and_only_the_terminal_says_why(look):
+    Path("wrong.py").write_text("def player():\n    return 99\n")
+    with playing("tictactoe", "wrong.py:player", "--seat", "1") as url:
+        page = look(url)
+        expect(page.locator("#problem")).to_contain_text("See the terminal")
+        page.wait_for_timeout(700)
+        assert "99" not in page.inner_text("body")
+    assert Path("log").read_text().count("failed") == 1
+
+
+def test_a_view_tells_a_resignation_and_where_it_stopped_reading(caplog):
+    Path("games.csv").write_text("moves,result\n4 0 8,1-0\n" + "4 4,\n" * 100 + "4 0,\n")
+    assert randori.view("tictactoe", "games.csv", out="games.html").games == 1
+    assert "Ended early, result 1-0" in Path("games.html").read_text()
+    assert "only up to row 102" in caplog.text
+
+
 def test_a_view_steps_through_a_game_with_its_dice_and_an_evaluation(look):
     env = "openspiel:pig(winscore=10)"
     randori.record(env, "random", episodes=3, out="games.csv")

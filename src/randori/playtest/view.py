@@ -118,6 +118,12 @@ def _valid_games(
             else:
                 yield row.line, found
             if len(skipped) == _MAX_BAD_ROWS:
+                log.warning(
+                    "%s is read only up to row %s, since %s of its rows are no game.",
+                    path,
+                    row.line,
+                    _MAX_BAD_ROWS,
+                )
                 return
 
 
@@ -141,6 +147,9 @@ def _replayed(env: Env, record: GameRecord, evaluator: NamedPlayer | None) -> St
         winner = winner_of(returns, env.layout)
         result = "Draw" if winner == "draw" else f"Seat {winner} wins"
         result = f"Return {returns.sum():g}" if env.layout.is_one_team else result
+    elif record.winner or record.result:  # Someone resigned, or they agreed on a draw.
+        claim = f"winner {record.winner}" if record.winner else f"result {record.result}"
+        result = f"Ended early, {claim}"
     return {"frames": frames, "moves": moves, "result": result}
 
 

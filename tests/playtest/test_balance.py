@@ -33,6 +33,7 @@ def test_actions_that_are_never_and_always_chosen_are_found_among_three_seats():
     assert [each.verdict for each in found.actions] == ["never", "never", "always"]
     assert [each.score for each in found.seats] == pytest.approx([1 / 3] * 3)
     assert [each.score for each in found.openings] == pytest.approx([0, 0, 1 / 3])
+    assert {each.games for each in found.strengths} == {21}  # Seven in each seat.
 
 
 def test_a_team_shares_its_sides_score():
@@ -47,5 +48,5 @@ def test_the_interval_of_wins_alone_is_clopper_and_pearsons():
 
 def test_the_table_names_each_part_and_a_task_for_one_is_refused():
     said = run("balance fake_games:Nim mcts:20 --games 20").stdout
-    assert all(word in said for word in ("opening", "strength", "Draws", "Never chosen"))
+    assert all(word in said for word in ("return", "opening", "strength", "Draws", "Never chosen"))
     assert "No one wins" in run("balance cartpole random").stderr

@@ -117,7 +117,15 @@ def _balance_tables(found: "Balance") -> str:
         return " to ".join(map(percent, ends or ()))
 
     seats = [
-        [s.seat, percent(s.score), interval(s.score_ci95), s.wins, s.draws, s.losses]
+        [
+            s.seat,
+            percent(s.score),
+            interval(s.score_ci95),
+            s.wins,
+            s.draws,
+            s.losses,
+            f"{s.return_mean:.3g}",
+        ]
         for s in found.seats
     ]
     ranked = sorted(found.openings, key=lambda each: -each.score)
@@ -143,7 +151,7 @@ def _balance_tables(found: "Balance") -> str:
         lines.append(f"{verdict.title()} chosen: {', '.join(names[:_MAX_LISTED]) or 'none'}{more}.")
     return "\n\n".join(
         [
-            table([["seat", "score", "95% interval", "wins", "draws", "losses"], *seats]),
+            table([["seat", "score", "95% interval", "wins", "draws", "losses", "return"], *seats]),
             table([["opening", "seat", "score", "95% interval", "games"], *openings]),
             table([["strength", "against the one below", "95% interval", "seat 0"], *strengths]),
             "\n".join(map(printable, lines)),

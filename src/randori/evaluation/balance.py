@@ -121,7 +121,8 @@ def measure_balance(
     forcer = _OpeningForcer(count)
     forced_scores = seat_scores(play(runner, count, 1, forcer).returns, side_seats)
 
-    count = max(games // 4, MIN_GAMES)
+    # A whole number of games on each side.
+    count = math.ceil(max(games // 4, MIN_GAMES) / len(side_seats)) * len(side_seats)
     levels = [at_strength(strength) for strength in STRENGTHS[:-1]] + [player]
     strengths = []
     for index, (strength, level) in enumerate(zip(STRENGTHS, levels, strict=True)):

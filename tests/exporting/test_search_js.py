@@ -58,6 +58,8 @@ def test_it_picks_the_agents_moves_at_full_strength_and_below(algorithm, rule, t
     pairs = zip(games(), in_node(strength=0.6), strict=True)
     gaps = [np.abs(weak.probabilities(game) - each["probabilities"]).max() for game, each in pairs]
     assert sorted(gaps)[-2] < 1e-3
+    with pytest.raises(AssertionError, match="strength is from 0 to 1"):
+        in_node(strength=60)
 
 
 def test_the_exported_dynamics_draw_the_same_outcomes_as_the_agents(trainer):

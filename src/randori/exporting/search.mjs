@@ -29,6 +29,9 @@ export async function loadAgent(ort, modelBytes, dynamicsBytes) {
 async function act(model, dynamics, rules, state, options) {
   const config = model.about.search;
   const { strength = 1, simulations = config.simulations, random = Math.random } = options;
+  if (!(strength >= 0 && strength <= 1)) throw new Error(`strength is from 0 to 1, not ${strength}.`);
+  if (!(simulations >= 0) || options.temperature < 0) throw new Error("simulations and temperature are at least 0.");
+  if (simulations && !config.rule) throw new Error("simulations is for muzero and alphazero agents.");
   const size = simulations && Math.round(simulations ** strength);
   if (rules.toMove(state) === OVER) throw new Error("The game is over, so no one is to move.");
   const root = await realNode(model, rules, state, null);

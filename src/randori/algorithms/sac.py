@@ -94,9 +94,12 @@ class SACSettings(DataSettings, TransitionSettings):
             values |= {"max_noise_period": 8, "noise_steps": None}
             yield Defaults("an environment with goals", values)
         elif task.continuous_actions > _MAX_HELD_ACTIONS:  # Held torques only topple a body.
-            values = {"max_noise_period": 1, "td_steps": 4, "target_updates": 50}
+            values = {"max_noise_period": 1}
             values |= {} if task.has_images else {"updates_per_step": 2}
             yield Defaults("many actions", values)
+            if task.random_play.episode_steps >= (task.time_limit or math.inf):
+                # With no fall to see coming, a longer return adds only the bias of old actions.
+                yield Defaults("episodes that last to their limit", {"td_steps": 1})
         elif task.time_limit is not None:  # Each copy should explore for a whole episode.
             steps = min(max(self.envs * task.time_limit, self.replay_fill), _MAX_FILL)
             values = {"replay_fill": steps, "noise_steps": math.ceil(steps / self.envs)}

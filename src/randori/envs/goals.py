@@ -1,12 +1,14 @@
 """Gymnasium's goal form: an observation that holds its goal, and a reward for any other goal."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict
+from gymnasium.wrappers import TransformReward
 
 from randori.base.errors import BrokenEnvError, describe
 from randori.base.types import Array
@@ -26,21 +28,35 @@ def has_goal_form(space: Space[Any], layers: Sequence[object]) -> bool:
 
 
 class GoalFunctions:
-    """An environment's `compute_reward`, and `compute_terminated` if it has one, for batches."""
+    """An environment's `compute_reward`, and `compute_terminated` if it has one, for batches.
+
+    `layers` are its wrappers, from the outermost in, and then itself.
+    """
 
     def __init__(self, layers: Sequence[object]) -> None:
         self._methods = {n: _method(layers, n) for n in ("compute_reward", "compute_terminated")}
         self._takes_batches: dict[str, bool] = {}
+        outer = itertools.takewhile(lambda each: not hasattr(type(each), "compute_reward"), layers)
+        self._transforms = [each.func for each in outer if isinstance(each, TransformReward)][::-1]
 
     def rewards(self, achieved: Array, desired: Array, infos: Array) -> Array:
-        """The rewards [row] for these goals [row, ...]."""
-        return self._call("compute_reward", achieved, desired, infos)
+        """The rewards [row] for these goals [row, ...], after any `TransformReward` wrappers."""
+        rewards = self._call("compute_reward", achieved, desired, infos)
+        for transform in self._transforms:
+            rewards = _by_row(transform, rewards)
+        return rewards
 
     def terminated(self, achieved: Array, desired: Array, infos: Array) -> Array | None:
         """Whether episodes [row] would end with these goals, or None if it cannot say."""
         if self._methods["compute_terminated"] is None:
             return None
-        return self._call("compute_terminated", achieved, desired, infos).astype(bool)
+        try:
+            return self._call("compute_terminated", achieved, desired, infos).astype(bool)
+        except BrokenEnvError as error:
+            if not isinstance(error.__cause__, NotImplementedError):  # As a base class may raise.
+                raise
+            self._methods["compute_terminated"] = None
+            return None
 
     def _call(self, name: str, achieved: Array, desired: Array, infos: Array) -> Array:
         method: Any = self._methods[name]
@@ -69,14 +85,20 @@ def _by_row(method: Callable[..., Any], *arguments: Array) -> Array:
 
 def _takes_batches(method: Callable[..., Any], *arguments: Array) -> bool:
     """Whether `method` gives for a batch what it gives for each row. The convention is silent."""
-    rows = np.linspace(0, len(arguments[0]) - 1, _CHECKED_ROWS).astype(int)
+    # With as many rows as a goal has numbers, a sum over the wrong axis would have the right shape.
+    count = next(n for n in itertools.count(_CHECKED_ROWS) if n not in arguments[0].shape[1:])
+    rows = np.linspace(0, len(arguments[0]) - 1, count).astype(int)
     few = [each[rows] for each in arguments]
-    expected = _by_row(method, *few)
     try:
         found = np.asarray(method(*few), float)
     except Exception:
         return False
-    return found.shape == expected.shape and np.allclose(found, expected)
+    if found.shape != (count,):
+        return False
+    try:
+        return np.allclose(found, _by_row(method, *few))
+    except Exception:
+        return True  # It takes nothing but batches.
 
 
 def _method(layers: Sequence[object], name: str) -> Callable[..., Any] | None:

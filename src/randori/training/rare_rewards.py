@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from randori.base.settings import Settings
+from randori.learning.transition_learner import TransitionSettings
 
 _MIN_STEPS, _MIN_EPISODES = 50_000, 20
 
@@ -29,9 +30,14 @@ class RareRewardWatch:
         if not is_long or self._has_warned or self._return is None or self._return > 0:
             return
         self._has_warned = True
-        if getattr(settings, "exploration_bonus", None) == 0:
-            log.warning(
-                "Every episode of the last %s steps had a return of %g. If the reward is rare, try "
-                "--set exploration_bonus=0.01.",
-                *(f"{self._steps:,}", self._return),
-            )
+        bonus = getattr(settings, "exploration_bonus", None)
+        if bonus == 0:
+            advice = "try --set exploration_bonus=0.01"
+        elif bonus is None and isinstance(settings, TransitionSettings):
+            advice = "give demonstrations as --data, or try `ppo` with --set exploration_bonus=0.01"
+        else:
+            return
+        log.warning(
+            "Every episode of the last %s steps had a return of %g. If the reward is rare, %s.",
+            *(f"{self._steps:,}", self._return, advice),
+        )

@@ -92,6 +92,41 @@ def test_hindsight_is_on_by_itself_and_solves_what_is_hopeless_without():
     assert found[True] > -6 > -9 > found[False]
 
 
+class PaidBitFlips(BitFlips):
+    """Its reward is 1,000 at the goal, and 0 elsewhere."""
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return 1000.0 * np.array_equal(achieved_goal, desired_goal)
+
+
+def test_rewards_for_other_goals_set_the_unit_of_values_and_end_random_play():
+    config = QUICK | {"epsilon": 0.1}
+    with randori.Trainer("dqn", PaidBitFlips, config, env_args={"bits": 30}) as trainer:
+        result = trainer.train()
+        assert result["return_max"] == 0
+        assert result["epsilon"] == 0.1
+        assert 100 < trainer.agent.returns.scale[0] < 1000
+
+
+class GlitchingBitFlips(BitFlips):
+    """Its fiftieth reward is absurd."""
+
+    steps = 0
+
+    def step(self, action):
+        seen, reward, *rest = super().step(action)
+        self.steps += 1
+        return seen, 1e12 if self.steps == 50 else reward, *rest
+
+
+def test_an_outlying_reward_does_not_come_back_with_other_goals():
+    config = QUICK | {"envs": 1, "rollout": 200, "replay_fill": 100}
+    with randori.Trainer("dqn", GlitchingBitFlips, config) as trainer:
+        trainer.train()
+        assert trainer.train()["td_loss"] < 100
+        assert trainer.agent.returns.scale[0] < 100
+
+
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "dqn"])
 def test_the_bonus_finds_a_rare_reward_and_stays_out_of_the_returns(algorithm):
     config = {"exploration_bonus": 0.01, "tensorboard": False}
@@ -118,6 +153,20 @@ def test_logged_steps_come_before_the_first_real_one_and_are_not_needed_again(al
     with randori.Trainer.resume("run") as trainer:
         result = trainer.train()
     assert result["replay_steps"] > result["steps"] + 100
+
+
+def test_logged_steps_that_do_not_fit_are_reported(caplog):
+    randori.record("corridor", "expert", episodes=60, out="steps.csv")
+    config = {"replay_size": 100, "replay_fill": 50}
+    randori.Trainer("dqn", "corridor", config, data="steps.csv").close()
+    assert "Raise `replay_size`" in caplog.text
+
+
+def test_logged_steps_with_frames_left_out_are_refused():
+    randori.record("corridor", "expert", episodes=30, out="steps.csv")
+    randori.extract("corridor", "steps.csv", out="frames", config={"frame_skip": 2})
+    with pytest.raises(randori.UsageError, match="frame_skip"):
+        randori.Trainer("dqn", "corridor", data="frames")
 
 
 def test_logged_steps_teach_what_exploration_would_not_find():

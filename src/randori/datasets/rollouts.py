@@ -3,6 +3,7 @@
 import numpy as np
 
 from randori.agents.policy import Policy
+from randori.base.errors import UsageError
 from randori.base.types import Array
 from randori.buffers.rollout import Rollout
 from randori.datasets.frames import trajectory_bounds
@@ -14,6 +15,11 @@ def rollout_of(frames: Array, policy: Policy) -> Rollout:
     A trajectory's last decision is left out unless it is terminal, or what followed is known.
     """
     frames = frames[np.isin(frames["seat"], policy.group.seats)]
+    if (frames["span"] > 1).any():
+        raise UsageError(
+            "Frames were dropped from this data by `frame_skip` or a `transform`, so one does not "
+            "lead to the next. Give the records themselves, or extract them again with every frame."
+        )
     starts, ends = trajectory_bounds(frames["first"])
     observations = policy.preprocessor.form.zeros(len(frames))
     memory = np.zeros((len(starts), policy.preprocessor.memory_size), np.float32)
@@ -26,9 +32,8 @@ def rollout_of(frames: Array, policy: Policy) -> Rollout:
             )
     else:
         no_memory = np.zeros((len(frames), 0), np.float32)
-        observations[...] = policy.preprocessor.preprocess(frames["observation"].copy(), no_memory)[
-            0
-        ]
+        recorded = frames["observation"].copy()
+        observations[...], _ = policy.preprocessor.preprocess(recorded, no_memory)
 
     # The last row of a trajectory that did not terminate only serves the one before it.
     is_closing = np.zeros(len(frames), bool)

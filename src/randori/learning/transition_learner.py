@@ -6,6 +6,7 @@ events is the same with one core or with workers, and a seed fixes the run.
 """
 
 import abc
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -63,6 +64,8 @@ _MAX_SAMPLED_FLOATS = 500_000  # Of the observations that are sampled for one ca
 
 _default = AgentSettings._with_default
 _Activation = Annotated[Literal["relu_norm", "tanh", "relu", "elu", "gelu", "silu"], ANY_CASE]
+
+log = logging.getLogger(__name__)
 
 
 class TransitionSettings(ReplaySettings, AgentSettings):
@@ -240,6 +243,12 @@ class TransitionLearner(OffPolicyLearner[OwnSettings]):
         """As in `TakesLoggedSteps`. They fill the buffer, but earn no updates."""
         for rollout in rollouts:
             self._store(self.layout.pieces_of(rollout))
+        if self.replay.first > self.replay.task_start:
+            log.warning(
+                "The replay buffer holds only the last %s of the logged steps. Raise `replay_size` "
+                "to keep them all.",
+                f"{self.replay_steps:,}",
+            )
 
     def own_metrics(self) -> dict[str, float | None]:
         """Any metrics that are no mean over updates."""
@@ -321,11 +330,14 @@ class TransitionLearner(OffPolicyLearner[OwnSettings]):
         decisions = np.flatnonzero(rows["decisions_left"])
         if not len(decisions):
             return
-        rewards = clipped_rewards(rows["reward"][decisions], self.settings.max_reward)
-        rows["reward"][decisions] = rewards = self.outliers.clip_rewards(rewards, where)
+        given = clipped_rewards(rows["reward"][decisions], self.settings.max_reward)
+        rows["reward"][decisions] = rewards = self.outliers.clip_rewards(given, where)
         obs = self.layout.observations(rows, decisions)
         if self.layout.hindsight:
             rows["goal_rewards"] = clipped_rewards(rows["goal_rewards"], self.settings.max_reward)
+            # An outlier would otherwise come back with each of its step's other goals.
+            limits = np.where(rewards == given, np.inf, np.abs(rewards))[:, None]
+            rows["goal_rewards"][decisions] = rows["goal_rewards"][decisions].clip(-limits, limits)
             obs[DESIRED][::2] = rows["goals"][decisions[::2], 0]  # The network sees those too.
         self.outliers.measure(agent.observations, obs, where)
 
@@ -333,6 +345,9 @@ class TransitionLearner(OffPolicyLearner[OwnSettings]):
         # off, since the value after an episode's end must be 0 in any unit.
         decays = self.settings.gamma * (rows["decisions_left"][decisions] > 1)
         squares = np.square(discounted_sums(rewards, decays)).mean(keepdims=True)
+        if self.layout.hindsight:  # For a long while, only the other goals may bring any reward.
+            goal_squares = np.square(rows["goal_rewards"][decisions], dtype=float)
+            squares = np.maximum(squares, goal_squares.mean())
         if squares[0] > 0 or agent.returns.count:  # Until there is a reward, any unit will do.
             moments = Moments(len(rewards), np.zeros(1), squares)
             agent.returns = moments if self.replay.awaits_new_task else agent.returns.merge(moments)

@@ -197,3 +197,14 @@ def test_logged_steps_teach_what_exploration_would_not_find():
 def test_what_cannot_work_is_refused_at_the_start(algorithm, env, config, words):
     with pytest.raises(randori.UsageError, match=words):
         randori.Trainer(algorithm, env, config)
+
+
+def test_a_rare_goals_reward_is_not_taken_for_an_outlier(caplog):
+    class Jackpot(Lock):
+        def step(self, action):
+            seen, reward, *rest = super().step(action)
+            return seen, 1000 * reward - 0.01, *rest
+
+    agent = trained("dqn", lambda: Jackpot(4), 4000, {"gamma": 0.8})
+    assert agent.value(3) > 500
+    assert "Check the simulator" not in caplog.text

@@ -87,6 +87,7 @@ def test_a_single_agents_reward_components_can_be_weighted(trainer):
     ("env", "options", "words"),
     [
         ("Taxi-v4", {"cases": CASES[:2]}, "never looked"),
+        (Delivery, {"cases": [{"Size": 1}]}, "never looked at .*Size"),
         ("cartpole", {"cases": CASES}, "single Gymnasium"),
         (Delivery, {"cases": CASES, "episodes": 5}, "one episode for each"),
         (Delivery, {"cases": []}, "1 to 100,000"),

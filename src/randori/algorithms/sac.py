@@ -94,12 +94,16 @@ class SACSettings(DataSettings, TransitionSettings):
             values |= {"max_noise_period": 8, "noise_steps": None}
             yield Defaults("an environment with goals", values)
         elif task.continuous_actions > _MAX_HELD_ACTIONS:  # Held torques only topple a body.
-            values = {"max_noise_period": 1}
-            values |= {} if task.has_images else {"updates_per_step": 2}
-            yield Defaults("many actions", values)
-            if task.random_play.episode_steps >= (task.time_limit or math.inf):
-                # With no fall to see coming, a longer return adds only the bias of old actions.
-                yield Defaults("episodes that last to their limit", {"td_steps": 1})
+            yield Defaults("many actions", {"max_noise_period": 1})
+            if task.random_play.episode_steps < (task.time_limit or 0) / 2:
+                yield Defaults(
+                    "episodes that can end early", {"td_steps": 8}
+                )  # To see a fall coming.
+            elif (
+                task.time_limit is not None
+            ):  # A longer return would add only the bias of old actions.
+                values = {"td_steps": 1} | ({} if task.has_images else {"updates_per_step": 2})
+                yield Defaults("episodes that last to their limit", values)
         elif task.time_limit is not None:  # Each copy should explore for a whole episode.
             steps = min(max(self.envs * task.time_limit, self.replay_fill), _MAX_FILL)
             values = {"replay_fill": steps, "noise_steps": math.ceil(steps / self.envs)}

@@ -50,6 +50,12 @@ def recall(stored: Mapping[str, Any], given: Mapping[str, Any] | None = None) ->
     return {name: _recalled(value) for name, value in rest.items()} | dict(given or {})
 
 
+def secret_place(name: str, value: Any) -> str:
+    """The argument with a masked `value`, or in a config the field of it that is masked."""
+    fields = value if config_objects.is_stored(value) else {}
+    return next((f"{name}.{key}" for key, each in fields.items() if secrets.is_masked(each)), name)
+
+
 def is_replaced(name: str, given: Mapping[str, Any]) -> bool:
     """Whether `given` has the argument or field `name`, or the whole of which it is a field."""
     return any(f"{name}.".startswith(f"{key}.") for key in given)
@@ -140,6 +146,7 @@ def _not_kept(name: str, value: Any) -> UsageError:
             f"The run could not store the environment argument `{name}`. Give it again, with "
             "--env-arg."
         )
+    name = secret_place(name, value)
     return UsageError(
         f"The environment argument `{name}` holds a secret, which runs do not store. Give it "
         f"again. As {name}=env:VARIABLE, it is read from that environment variable each time."

@@ -299,8 +299,8 @@ class TakesOptions(Protocol):
         """Have each copy get its one of `options` at the next reset."""
 
     @property
-    def ignores_options(self) -> bool:
-        """Whether it has been given some, and has never looked at them."""
+    def options_read(self) -> set[str]:
+        """The keys of the last reset's options that it has looked at so far."""
 
 
 @runtime_checkable

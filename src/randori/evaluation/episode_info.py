@@ -7,22 +7,26 @@ import numpy as np
 
 from randori.collect.episode_stats import MAX_FIELDS
 from randori.collect.runner import Decision, EnvRunner
+from randori.envs.env import TakesOptions
 from randori.evaluation.games import GameResults, StepObserver
 
 EpisodeInfo: TypeAlias = dict[str, list[float]]  # Each name's last value, sum and count.
 
 
 class InfoObserver(StepObserver):
-    """An observer that adds up each episode's `info`."""
+    """An observer that adds up each episode's `info`, and notes which `options` were read."""
 
     def __init__(self, episodes: range) -> None:
         self.episodes: list[EpisodeInfo] = [{} for _ in episodes]
+        self.options_read: set[str] = set()
         self._start, self._first = episodes.start, 0
 
     def begin(self, runner: EnvRunner, first: int) -> None:
         self._first = first - self._start
 
     def after(self, runner: EnvRunner, decisions: list[Decision], so_far: GameResults) -> None:
+        if runner.cases and isinstance(runner.env, TakesOptions):
+            self.options_read |= runner.env.options_read
         for copy, info in enumerate(runner.step.infos):
             if not (info and so_far.lengths[copy]):
                 continue

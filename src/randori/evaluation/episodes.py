@@ -1,19 +1,21 @@
 """A player's returns over a set number of fresh episodes."""
 
 import collections
-from collections.abc import Iterator, Sequence
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from randori.base.errors import UsageError
+from randori.base.errors import UsageError, brief
 from randori.base.types import Array
 from randori.collect.episode_stats import MAX_FIELDS, SUCCESS
 from randori.collect.outcomes import MAX_GAME_STEPS
 from randori.collect.runner import Decision, EnvRunner
 from randori.collect.user_metrics import MetricsFn, MetricsHook
-from randori.envs.env import Pausable, TakesOptions
+from randori.envs.env import Pausable
 from randori.evaluation.episode_info import EpisodeInfo, InfoObserver, summarise_info
 from randori.evaluation.games import GameResults, StepObserver, play_games
 from randori.evaluation.openings import RandomOpenings
@@ -21,6 +23,8 @@ from randori.maths.intervals import Interval, are_equal, mean_interval
 from randori.maths.rng import Purpose, derive
 
 _MAX_RECORDS = 10_000
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class EpisodeBatch(NamedTuple):
     sums: dict[str, Array]  # Each is a total and a count.
     records: list[Any]
     infos: list[EpisodeInfo]
-    ignored_options: bool  # Whether the environment never looked at its cases.
+    options_read: set[str]  # The keys of the cases that the environment looked at.
 
 
 def play_batch(
@@ -92,17 +96,14 @@ def play_batch(
     if metrics_fn is not None:
         every_observer.append(metrics)
     games = play_games(runner, episodes, seed, max_steps, every_observer)
-    ignored = isinstance(runner.env, TakesOptions) and runner.env.ignores_options
-    return EpisodeBatch(games, metrics.sums, list(metrics.records), info.episodes, ignored)
+    return EpisodeBatch(
+        games, metrics.sums, list(metrics.records), info.episodes, info.options_read
+    )
 
 
 def summarise(runner: EnvRunner, batches: Sequence[EpisodeBatch], opening: int = 0) -> Evaluation:
     """The evaluation made up of `batches`, which were played by runners like this one."""
-    if all(batch.ignored_options for batch in batches):
-        raise UsageError(
-            "The environment's reset() never looked at its `options`, so it did not play these "
-            "cases. Read them there, and have any wrapper pass them on."
-        )
+    _check_options_read(runner.cases, set().union(*(each.options_read for each in batches)))
     games = GameResults.join([batch.games for batch in batches])
     infos = [each for batch in batches for each in batch.infos]
     successes = [each[SUCCESS][0] != 0 for each in infos if SUCCESS in each]
@@ -135,6 +136,25 @@ def summarise(runner: EnvRunner, batches: Sequence[EpisodeBatch], opening: int =
         success_rate=sum(successes) / len(infos) if successes else None,
         **versus,
     )
+
+
+def _check_options_read(cases: Sequence[Mapping[str, Any]], read: set[str]) -> None:
+    """Refuse cases that the environment ignored, and name any column that it did."""
+    unread = [
+        key for key in dict.fromkeys(key for case in cases for key in case) if key not in read
+    ]
+    if unread and not read:
+        raise UsageError(
+            f"The environment's reset() never looked at {brief(unread)} in its `options`, so it "
+            "did not play these cases. Check their spelling, and have any wrapper pass them on."
+        )
+    if unread:
+        _warn_unread(brief(unread))
+
+
+@functools.lru_cache(1)  # So that it is not said again for each player.
+def _warn_unread(keys: str) -> None:
+    log.warning("The environment never looked at %s in the cases. Check their spelling.", keys)
 
 
 def first_episode(

@@ -27,6 +27,10 @@ from randori.maths.rng import Purpose, derive
 from randori.nets.mlp import MLP
 from randori.nets.recurrent import Recurrent
 
+OTHER_NETWORK = (
+    "That agent has another kind of network than this algorithm trains. Give one from the same "
+    "algorithm."
+)
 _MAX_POLICIES = 100
 
 AgentType = TypeVar("AgentType", bound=PolicyAgent)
@@ -74,10 +78,7 @@ def restore_policies(agents: Sequence[PolicyAgent], weights: State) -> list[Stat
     saved = saved_policies(weights, [agent.group.seats for agent in agents])
     for agent, own in zip(agents, saved, strict=True):
         if own["kind"] != agent.kind:
-            raise UsageError(
-                "That agent has another kind of network than this algorithm trains. Give one from "
-                "the same algorithm."
-            )
+            raise UsageError(OTHER_NETWORK)
         require_alike(group_of(own), agent.group)
         agent.restore(own)
     return saved

@@ -61,6 +61,7 @@ from randori.nets.optimisers import Adam
 
 _MAX_STEPS, _MAX_BYTES = 1_000_000, 512 * 2**20  # Of a replay buffer whose size is not given.
 _MAX_SAMPLED_FLOATS = 500_000  # Of the observations that are sampled for one call to a kernel.
+_MAX_FINAL_REWARD = 10_000  # Times the others, beyond which it may be an outlier.
 
 _default = AgentSettings._with_default
 _Activation = Annotated[Literal["relu_norm", "tanh", "relu", "elu", "gelu", "silu"], ANY_CASE]
@@ -331,7 +332,13 @@ class TransitionLearner(OffPolicyLearner[OwnSettings]):
         if not len(decisions):
             return
         given = clipped_rewards(rows["reward"][decisions], self.settings.max_reward)
-        rows["reward"][decisions] = rewards = self.outliers.clip_rewards(given, where)
+        # A goal's reward is rare and large, and a clipped one would stay wrong in the buffer.
+        is_final = rows["terminated"][decisions]
+        usual = np.abs(given[~is_final]).max(initial=1)
+        is_judged = ~is_final | (np.abs(given) > _MAX_FINAL_REWARD * usual)
+        rewards = given.copy()
+        rewards[is_judged] = self.outliers.clip_rewards(given[is_judged], where)
+        rows["reward"][decisions] = rewards
         obs = self.layout.observations(rows, decisions)
         if self.layout.hindsight:
             rows["goal_rewards"] = clipped_rewards(rows["goal_rewards"], self.settings.max_reward)

@@ -26,6 +26,7 @@ class RequestError(Exception):
         """The error for pydantic's first complaint about `field`, or about a whole body."""
         problem = error.errors(include_url=False, include_input=False)[0]
         path = [field, *problem["loc"]] if field else list(problem["loc"]) or ["body"]
+        path = path[:2] if path[0] == "moves" else path  # The rest names a member of a union.
         location = str(path[0])[:100] + "".join(f"[{brief(key)}]" for key in path[1:])
         reason = problem["msg"].replace(" after validation", "").replace("Input should", "it must")
         reason = reason.replace("keyword argument", "field")

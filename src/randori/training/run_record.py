@@ -42,7 +42,7 @@ def warn_of_lost_arguments(record: RunRecord) -> None:
             log.warning(
                 "`%s` holds a secret, so the run does not store it. Give it again to resume, or "
                 "give %s=env:VARIABLE to have it read from that environment variable.",
-                *(name, name),
+                *[arguments.secret_place(name, record.env_args[name])] * 2,
             )
         else:
             log.warning("The run cannot keep the argument `%s`. Give it again to resume.", name)

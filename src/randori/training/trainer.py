@@ -368,6 +368,8 @@ class Trainer:
             self._loop.fit(limits, after_each)
         if self._loop.result["iteration"] == before:
             self._say_why_idle()
+        elif not self._loop.result["updates"] and "replay_fill" in self.config:
+            log.warning("Nothing has been learned yet. Train for longer, or lower `replay_fill`.")
         return self.result
 
     def _say_why_idle(self) -> None:

@@ -16,6 +16,7 @@ from randori.base.types import Array, State
 from randori.league.population import WarmStart
 from randori.league.settings import LeagueSettings, in_league
 from randori.learning.algorithm import OptionalSettings
+from randori.learning.factory import OTHER_NETWORK
 from randori.registry import league_members
 from randori.registry.algorithms import find_algorithm
 from randori.registry.players import locate
@@ -104,6 +105,8 @@ def _fitting_agent(
 ) -> Settings:
     """Settings that take the shape of the network, and the like, from `init_agent`."""
     known = settings_cls.model_fields
+    if init_agent.fixed_settings().get("activation") == "relu_norm" and "her" not in known:
+        raise UsageError(OTHER_NETWORK)
     fixed = {k: v for k, v in init_agent.fixed_settings().items() if k in known}
     defaults = {
         **defaults,

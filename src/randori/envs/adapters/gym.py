@@ -90,7 +90,7 @@ class GymCopies(Env):
         self._restarts = True
         for copy, seed in enumerate(small_seeds(seeds[: self.own])):
             self._start(copy, seed, self._options[copy] if self._options else None)
-        self._used_options, self._options = self._used_options or self._options, []
+        self._used_options, self._options = self._options, []
         return self.latest
 
     def step(self, actions: Sequence[Array]) -> Step:
@@ -151,8 +151,8 @@ class GymCopies(Env):
         self._options = [ResetOptions(deepcopy(dict(each))) for each in options]
 
     @property
-    def ignores_options(self) -> bool:
-        return any(self._used_options) and not any(each.was_read for each in self._used_options)
+    def options_read(self) -> set[str]:
+        return {key for each in self._used_options for key in each.given - each.unread}
 
     def pause(self, copies: Array) -> None:
         self.latest.alive[copies] = self.latest.acting[copies] = False

@@ -1,10 +1,12 @@
 """A pretend accelerator, for machines that have none.
 
 Its tensors are ordinary ones whose storage is marked. They say that they are on `DEVICE`, and are
-refused wherever CUDA would refuse them: beside the CPU's tensors, and as NumPy arrays.
+refused wherever CUDA would refuse them: beside the CPU's tensors, and as NumPy arrays. As on MPS,
+they may not be float64, or be used by a second thread.
 """
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -38,7 +40,11 @@ def _tensors(value):
 
 
 def _marked(result):
+    if threading.current_thread() is not threading.main_thread():
+        raise WrongDeviceError("A second thread used the device.")
     for tensor in _tensors(result):
+        if tensor.dtype == torch.float64:
+            raise WrongDeviceError("A tensor on the device is float64.")
         tensor.untyped_storage().is_there = True
     return result
 
@@ -111,7 +117,7 @@ class Accelerator(TorchFunctionMode):
 
 @contextlib.contextmanager
 def accelerator():
-    """Makes `DEVICE` usable, in this thread and in the work that it hands to others."""
+    """Makes `DEVICE` usable in this thread, and watches the work that it hands to others."""
     mode, submit = Accelerator(), ThreadPoolExecutor.submit
 
     def within(work, *args, **kwargs):

@@ -1,6 +1,7 @@
 """No tensor is left on the wrong device, as a pretend accelerator shows."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fake_user_code
@@ -80,6 +81,7 @@ def test_no_tensor_is_left_on_the_wrong_device(name):
         ("scores.log_probs + torch.zeros(len(scores.log_probs))", "on two devices"),
         ("torch.from_numpy(batch.advantages)[scores.values.argsort()]", "on two devices"),
         ("scores.values.detach().numpy()", "without a move to the CPU"),
+        ("scores.values.double()", "float64"),
     ],
 )
 def test_a_mistake_that_the_cpu_forgives_is_caught(mistake, words, trainer):
@@ -104,3 +106,10 @@ def test_the_pretend_accelerator_allows_what_a_real_one_does_and_copies_in_each_
         assert (here.is_cpu, here.tolist()) == (True, [0, 1, 2])
         with pytest.raises(WrongDeviceError):
             there[torch.tensor([0, 1])] = here[:2]
+
+
+def test_the_pretend_accelerator_refuses_a_second_thread():
+    with accelerator(), ThreadPoolExecutor(1) as thread:
+        work = thread.submit(torch.exp, torch.zeros(2).to(DEVICE))
+        with pytest.raises(WrongDeviceError, match="second thread"):
+            work.result()

@@ -96,12 +96,10 @@ class SACSettings(DataSettings, TransitionSettings):
         elif task.continuous_actions > _MAX_HELD_ACTIONS:  # Held torques only topple a body.
             yield Defaults("many actions", {"max_noise_period": 1})
             if task.random_play.episode_steps < (task.time_limit or 0) / 2:
-                yield Defaults(
-                    "episodes that can end early", {"td_steps": 8}
-                )  # To see a fall coming.
-            elif (
-                task.time_limit is not None
-            ):  # A longer return would add only the bias of old actions.
+                # A long return sees a fall coming.
+                yield Defaults("episodes that can end early", {"td_steps": 8})
+            elif task.time_limit is not None:
+                # A longer return would add only the bias of old actions.
                 values = {"td_steps": 1} | ({} if task.has_images else {"updates_per_step": 2})
                 yield Defaults("episodes that last to their limit", values)
         elif task.time_limit is not None:  # Each copy should explore for a whole episode.

@@ -59,7 +59,7 @@ def checked_rows(
     rows["truncated"] = cells.flags(columns.truncated, 1, "flag")[:, 0]
     if headings := columns.next_observation:
         following = cells.values(headings, _size(group.observations), "observation")
-        has_next = rows["has_next"] = np.isfinite(following).all(axis=1)
+        has_next = rows["has_next"] = np.asarray(np.isfinite(following).all(axis=1))
         cells.write(rows["next"][:, 0], group.observations, headings, "observation", has_next)
     if group.masked:
         frames["mask"] = True

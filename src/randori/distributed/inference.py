@@ -20,7 +20,7 @@ from randori.collect.actor import PolicyKey
 from randori.distributed import cluster
 from randori.distributed.actor_pool import ActorPool, WorkerHandle
 from randori.distributed.batching import Batcher
-from randori.distributed.placement import Placement
+from randori.distributed.placement import Placement, device_under_ray
 from randori.distributed.ray_actor import Failure, Heartbeat, RayActor, as_failure
 from randori.envs.env import SeatGroup
 from randori.nets.network import find_device
@@ -134,7 +134,7 @@ class InferenceServer:
 
     def __init__(self, placement: Placement, agents: AgentStates, heartbeat: Heartbeat) -> None:
         options = placement.options
-        device = find_device(options.inference or "cpu")
+        device = find_device(device_under_ray(options.inference or "cpu", options.service.gpus))
         self._policies = _policies(agents)
         self._heartbeat = heartbeat
         for policy in self._policies.values():

@@ -25,6 +25,7 @@ from randori.base.setting_types import (
 )
 from randori.base.settings import Checked, validated
 
+_RAY_FRACTIONS = 10_000  # Ray counts a resource in this many parts.
 _MAX_WORKERS = 10_000
 _WORKER_BYTES = 200 * 2**20  # The minimum that a process with PyTorch and Ray takes.
 
@@ -58,6 +59,11 @@ class Role(NamedTuple):
     gpus: float
 
 
+def device_under_ray(device: str, gpus: float) -> str:
+    """What a process that has reserved `gpus` calls `device`. Ray shows it only its own GPUs."""
+    return "cuda" if gpus and device.startswith("cuda") else device
+
+
 class ClusterOptions(Checked):
     """The options of `--cluster`."""
 
@@ -69,7 +75,8 @@ class ClusterOptions(Checked):
         "it can use.",
     )
     learner_gpus: Annotated[_Amount | None, OR_NONE] = Field(
-        None, description="GPUs for each learner process; none for 1 on cuda, otherwise 0."
+        None,
+        description="GPUs for each learner process; none to share one on cuda, otherwise 0.",
     )
     hang_seconds: Annotated[_Seconds, Field(ge=1)] = Field(
         120, description="Replace a worker whose environments take this long over one step."
@@ -165,7 +172,8 @@ class Placement(NamedTuple):
         """
         options = self.options
         per_learner = self.workers // count if self.workers > count or options.inference else 0
-        gpus = float(on_gpu) if options.learner_gpus is None else options.learner_gpus
+        share = _RAY_FRACTIONS // count / _RAY_FRACTIONS if on_gpu else 0.0
+        gpus = share if options.learner_gpus is None else options.learner_gpus
         role = Role(
             "learner", options.worker_cpus, max(gpus, 0 if per_learner else options.worker_gpus)
         )

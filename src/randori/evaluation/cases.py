@@ -29,7 +29,8 @@ def read_cases(given: CasesLike) -> list[Case]:
         is_json = not {".jsonl", ".ndjson", ".json"}.isdisjoint(map(str.lower, path.suffixes))
         given = list(_json_rows(path) if is_json else _table_rows(path))
     elif hasattr(given, "notna") and hasattr(given, "columns"):
-        rows = zip(given.to_dict("records"), given.notna().to_dict("records"), strict=True)
+        frame: Any = given
+        rows = zip(frame.to_dict("records"), frame.notna().to_dict("records"), strict=True)
         given = [{k: v for k, v in row.items() if is_filled[k]} for row, is_filled in rows]
     if not (isinstance(given, Sequence) and all(isinstance(each, Mapping) for each in given)):
         raise UsageError(

@@ -234,7 +234,8 @@ class MLPMuZero(MuZeroNetwork):
         before, after = (np.concatenate(each, dtype=float) for each in zip(*pairs, strict=True))
         regressors = np.pad(before, [(0, 0), (0, 1)], constant_values=1)
         gram = regressors.T @ regressors + _RIDGE * np.eye(kept + 1)
-        fit = self.tensor(np.linalg.lstsq(gram, regressors.T @ (after - before))[0])
+        solution = np.linalg.lstsq(gram, regressors.T @ (after - before))[0]
+        fit = self.tensor(solution.astype(np.float32))
         with torch.no_grad():
             ((matrix, bias),) = self.shortcut.layers()
             matrix[:kept, :kept], bias[:kept] = fit[:-1], fit[-1]

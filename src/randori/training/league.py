@@ -18,7 +18,7 @@ from randori.base.types import Array, State
 from randori.collect.runner import EnvRunner
 from randori.collect.source import WorkerStats
 from randori.distributed.executors import LocalExecutor, RayExecutor
-from randori.distributed.placement import Placement
+from randori.distributed.placement import Placement, device_under_ray
 from randori.distributed.ray_actor import Heartbeat
 from randori.envs.env import Env
 from randori.envs.game_state import rules_of
@@ -219,7 +219,9 @@ class LeagueSetup(TrainingSetup):
         self._workers_per_learner = max(per_learner.workers, 1)
         values = for_algorithm(self.settings.plain()) | _NO_EVALUATION
         scripts = [each for each in self._outsiders.values() if each.agent is None]
-        build = functools.partial(_RemoteWorker, self._record, spec, values, per_learner, scripts)
+        device = device_under_ray(self._record.device, whole.learners[0].gpus)
+        record = self._record.model_copy(update={"device": device})
+        build = functools.partial(_RemoteWorker, record, spec, values, per_learner, scripts)
         return RayExecutor(build, whole)
 
     def _worker_stats(self, latest: WorkerStats) -> WorkerStats:

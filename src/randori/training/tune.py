@@ -20,7 +20,7 @@ from randori.base.threads import cores
 from randori.base.types import State
 from randori.collect.user_metrics import MetricsFn
 from randori.distributed import cluster
-from randori.distributed.placement import Placement, Role, require_amount
+from randori.distributed.placement import Placement, Role, device_under_ray, require_amount
 from randori.distributed.resources import bundles_for
 from randori.registry import env_ids, environments, references
 from randori.registry.algorithms import find_algorithm
@@ -65,6 +65,7 @@ def trainable(
     checked = kind.settings.parse(settings).plain()
     with environments.opened(env, 1, env_args or {}):  # A mistake should not fail every trial.
         pass
+    gpus = float(str(device).startswith("cuda")) if learner_gpus is None else learner_gpus
     trial = functools.partial(
         _run_trial,
         algorithm=references.portable_name(algorithm) or algorithm,
@@ -76,14 +77,13 @@ def trainable(
         options={
             "workers": workers,
             "cluster": cluster,
-            "device": str(device),
+            "device": device_under_ray(str(device), gpus),
             "metrics": references.find_function("metrics", metrics),
             "opponent": None if opponent is None else find_player(opponent, trust_code),
             "data": None if data is None else Path(str(find_data(data))).absolute(),
             "trust_code": trust_code,
         },
     )
-    gpus = float(str(device).startswith("cuda")) if learner_gpus is None else learner_gpus
     if require_amount("learner_cpus", learner_cpus) == 0:
         raise UsageError("`learner_cpus` must be above 0, or Tune would start every trial at once.")
     learner = Role("learner", learner_cpus, require_amount("learner_gpus", gpus))

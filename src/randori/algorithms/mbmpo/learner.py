@@ -239,8 +239,11 @@ class MBMPOLearner:
             loss, terms = outer_loss(self._task_policies[task], weights, batches[task], config)
             return train_state.optimiser.grads(loss / len(batches)), terms.numpy(force=True)
 
+        tasks = range(len(batches))
+        on_cpu = self._task_policies[0].network.device.type == "cpu"  # A device gets one thread.
         for _ in range(settings.epochs):
-            grads, terms = zip(*parallel_map(task_grads, range(len(batches))), strict=True)
+            results = parallel_map(task_grads, tasks) if on_cpu else map(task_grads, tasks)
+            grads, terms = zip(*results, strict=True)
             train_state.optimiser.set_gradient(grads)
             train_state.step()
         return np.asarray(np.mean(terms, axis=0, dtype=float))

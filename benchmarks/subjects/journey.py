@@ -40,7 +40,8 @@ def imported(seed, algorithm, env):
     model.learn(400 if algorithm in ("SAC", "TD3") else 4000).save("model.zip")
     vector.save("normaliser.pkl")
     agent = randori.import_sb3("model.zip", env, normaliser="normaliser.pkl")
-    vector.training, seen, differences = False, vector.reset(), []
+    vector.training = False
+    seen, differences = vector.reset(), []
     for _ in range(1000):
         theirs, _ = model.predict(seen, deterministic=True)
         differences.append(
@@ -93,7 +94,7 @@ def tuning(measurements):
 def coverage(seed, kind, cases):
     import numpy as np
 
-    from randori.maths.intervals import mean_interval
+    from randori.maths.intervals import difference_interval
 
     generator = np.random.default_rng(seed)
     draw, mean = {
@@ -102,7 +103,7 @@ def coverage(seed, kind, cases):
         "Heavy tails": (lambda n: generator.standard_t(3, n), 0),
         "Wins and losses": (lambda n: generator.choice([-1.0, 0, 1], n, p=[0.1, 0.6, 0.3]), 0.2),
     }[kind]
-    intervals = [mean_interval(draw(cases)) for _ in range(1000)]
+    intervals = [difference_interval(draw(cases)) for _ in range(1000)]
     return np.mean([low <= mean <= high for low, high in filter(None, intervals)])
 
 

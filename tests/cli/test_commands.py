@@ -257,3 +257,13 @@ def test_an_exception_in_the_environment_shows_its_traceback_saves_and_exits_1(a
     assert "ZeroDivisionError: the simulator broke" in done.stderr
     assert checkpoints("a") == [saved]
     assert as_json("resume a --env-arg at=-1 --iterations 3")["iteration"] == 3
+
+
+def test_a_random_seed_is_recorded_and_repeats_the_run():
+    def train(out, seed):
+        result = as_json(f"train ppo cartpole --out {out} --iterations 2 --seed {seed}")
+        return json.loads(Path(out, "run.json").read_text())["seed"], result["policy_loss"]
+
+    first, second = train("a", "random"), train("b", "random")
+    assert first[0] != second[0]
+    assert train("c", first[0]) == first

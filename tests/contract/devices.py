@@ -19,6 +19,8 @@ DEVICE = torch.device("ipu")  # PyTorch knows the name, and no build that we use
 # These may be given tensors of two devices, and return none that is new.
 _BRIDGES = {Tensor.copy_, Tensor.data.__set__, torch._has_compatible_shallow_copy_type}
 _SHAPERS = {Tensor.view_as, Tensor.expand_as, Tensor.reshape_as}  # They read only a shape.
+_COPIERS = {Tensor.to, Tensor.cpu, Tensor.type_as, Tensor.copy_, torch.tensor, torch.as_tensor}
+_READERS = {Tensor.numpy, Tensor.item, Tensor.tolist, Tensor.__float__, Tensor.__bool__}
 
 
 class WrongDeviceError(AssertionError):
@@ -61,11 +63,26 @@ def _names_it(device):
 
 
 class Accelerator(TorchFunctionMode):
-    """Counts the `gradients` that were taken on it and, as `strays`, those taken elsewhere."""
+    """Counts the `gradients` that were taken on it and, as `strays`, those taken elsewhere.
 
-    gradients = strays = 0
+    It also counts `uploads` of data, and the `waits` for a result to come back.
+    """
+
+    gradients = strays = uploads = waits = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        given = _tensors([args, kwargs or {}])
+        result = self._call(function, args, kwargs)
+        made = _tensors(result)
+        if function in _COPIERS and made and made[0].numel():
+            source = args[1] if function is Tensor.copy_ else args[0]
+            was_there = isinstance(source, Tensor) and is_there(source)
+            self.uploads += is_there(made[0]) and not was_there
+            self.waits += was_there and not is_there(made[0])
+        self.waits += function in _READERS and is_there(given[0])
+        return result
+
+    def _call(self, function, args, kwargs):
         kwargs = dict(kwargs or {})
         given = _tensors([args, kwargs])
         there = any(map(is_there, given))

@@ -113,3 +113,12 @@ def test_the_pretend_accelerator_refuses_a_second_thread():
         work = thread.submit(torch.exp, torch.zeros(2).to(DEVICE))
         with pytest.raises(WrongDeviceError, match="second thread"):
             work.result()
+
+
+@pytest.mark.parametrize("env", ["cartpole", "pendulum"])
+def test_a_ppo_batch_goes_to_the_device_once(env):
+    with accelerator() as counts, randori.Trainer("ppo", env, device=DEVICE, out="a") as trainer:
+        trainer.train()
+        counts.uploads, before = 0, trainer.history[-1]["updates"]
+        updates = trainer.train()["updates"] - before
+    assert updates > 15 >= counts.uploads > 0

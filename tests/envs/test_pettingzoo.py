@@ -52,6 +52,9 @@ def test_no_reward_is_lost_and_seats_with_other_spaces_get_their_own_policy(kind
     training = trainer(kind, {"envs": 2, "rollout": 40})
     result = training.train()
     assert [seat["return_mean"] for seat in result["seats"].values()] == [14, 21, 15]
+    for each in result["policies"].values():
+        own = [[14, 21, 15][seat] for seat in each["seats"]]
+        assert (each["return_min"], each["return_max"]) == (min(own), max(own))
     policies = [(each["seats"], each["return_mean"]) for each in result["policies"].values()]
     assert policies == [([0, 1], 17.5), ([2], 15)]
     assert (result["return_mean"], result["info"]["c/time"]["max"]) == (50, 6)

@@ -258,13 +258,12 @@ def ppo_epochs(
         backward = FusedGradient(network)
 
     infos: list[LossInfo] = []
-    for _ in range(epochs):
-        for rows in learner.minibatches(batch, minibatch_size):
-            minibatch = regularisers.imitate_logged_actions(rows)
-            infos.append(LossInfo(*backward(minibatch, weights)))
-            if max_kl is not None and len(infos) > 1 and infos[-1].kl > max_kl:
-                return np.array(infos)
-            learner.step()
+    for rows in learner.epochs(batch, minibatch_size, epochs):
+        minibatch = regularisers.imitate_logged_actions(rows)
+        infos.append(LossInfo(*backward(minibatch, weights)))
+        if max_kl is not None and len(infos) > 1 and infos[-1].kl > max_kl:
+            break
+        learner.step()
     return np.array(infos)
 
 

@@ -56,6 +56,14 @@ Sets = Annotated[
     ),
 ]
 Seed = Annotated[int, whole("The random seed. The same seed gives the same result.")]
+RunSeed = Annotated[
+    int,
+    Option(
+        parser=lambda text: "random" if str(text).lower() == "random" else count(text),
+        metavar="N",
+        help="The random seed. The same seed gives the same result; random draws a new one.",
+    ),
+]
 StopReturn = Annotated[
     float | None, Option(metavar="R", help="Stop once the mean episode return reaches R.")
 ]

@@ -23,7 +23,7 @@ def train(
     env: Annotated[str | None, Argument(metavar="ENV", help=flag.ENV_HELP)] = None,
     out: flag.Out = None,
     overwrite: flag.Overwrite = False,
-    seed: flag.Seed = 0,
+    seed: flag.RunSeed = 0,
     init: flag.Init = None,
     opponent: flag.Opponent = None,
     data: flag.Data = None,
@@ -57,7 +57,7 @@ def league(
     ] = "ppo",
     out: flag.Out = None,
     overwrite: flag.Overwrite = False,
-    seed: flag.Seed = 0,
+    seed: flag.RunSeed = 0,
     init: flag.Init = None,
     opponent: Annotated[
         str | None, Option(metavar="PLAYER", help="A fixed player to add to the opponent pool.")

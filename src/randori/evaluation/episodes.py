@@ -19,7 +19,7 @@ from randori.envs.env import Pausable
 from randori.evaluation.episode_info import EpisodeInfo, InfoObserver, summarise_info
 from randori.evaluation.games import GameResults, StepObserver, play_games
 from randori.evaluation.openings import RandomOpenings
-from randori.maths.intervals import Interval, are_equal, mean_interval
+from randori.maths.intervals import Interval, are_equal, difference_interval, mean_interval
 from randori.maths.rng import Purpose, derive
 
 _MAX_RECORDS = 10_000
@@ -64,7 +64,7 @@ def compared(evaluation: Evaluation, baseline: Evaluation | None) -> Evaluation:
         baseline=baseline.player,
         baseline_mean=baseline.return_mean,
         difference=float(differences.mean()),
-        difference_ci95=mean_interval(differences),
+        difference_ci95=difference_interval(differences),
     )
 
 

@@ -1,9 +1,9 @@
 """Batches of decisions for gradient steps, and a network's evaluation of their actions."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,10 @@ from torch import Tensor
 from randori.base.types import Array
 from randori.buffers.sequences import Sequences
 from randori.maths.rng import MAX_SEED, shuffled
-from randori.nets.network import Inputs, Network, Outputs, max_rows
+from randori.nets.network import Inputs, Network, Outputs, max_rows, take_rows
+
+# The arguments of `Batch.take`: rows, and their count at each time if they are packed sequences.
+Pick: TypeAlias = tuple[Array, Array | None]
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,10 @@ class Batch:
             self,
             inputs=self.inputs.take(rows, counts),
             masks=_take(self.masks, rows),
-            samples=self.samples.take(rows, 0),
-            log_probs=self.log_probs.take(rows),
-            advantages=self.advantages.take(rows),
-            targets=self.targets.take(rows),
+            samples=take_rows(self.samples, rows),
+            log_probs=take_rows(self.log_probs, rows),
+            advantages=take_rows(self.advantages, rows),
+            targets=take_rows(self.targets, rows),
             teacher_params=_take(self.teacher_params, rows),
             magnet_params=_take(self.magnet_params, rows),
             is_logged_action=_take(self.is_logged_action, rows),
@@ -52,17 +55,46 @@ class Batch:
         self, size: int, sequences: Sequences | None, generator: np.random.Generator
     ) -> Iterator[Self]:
         """Shuffled minibatches of about `size` rows, with every row once and no sequence broken."""
-        edges = minibatch_edges(len(self), size)
-        if sequences is None:
-            order = shuffled(len(self), int(generator.integers(MAX_SEED)))
-            return map(self.take, np.split(order, edges[1:-1]))
-        return (
-            self.take(*packed) for packed in sequences.random_minibatches(len(edges) - 1, generator)
+        picks = minibatch_rows(len(self), size, sequences, generator)
+        return (self.take(*each) for each in picks)
+
+    def take_on_device(self, network: Network, picks: Sequence[Pick]) -> Iterator[Self]:
+        """What `take` gives for each of `picks`, but as tensors on the device of `network`.
+
+        The batch is copied there once, and so are all the indices.
+        """
+
+        def upload(array: Array | None) -> Any:
+            return None if array is None else network.tensor(array)
+
+        inputs = replace(
+            self.inputs,
+            numbers=upload(self.inputs.numbers),
+            images=tuple(map(upload, self.inputs.images)),
+            memory=upload(self.inputs.memory),
         )
+        names = [each.name for each in fields(self) if each.name != "inputs"]
+        there = replace(
+            self, inputs=inputs, **{name: upload(getattr(self, name)) for name in names}
+        )
+        all_rows = upload(np.concatenate([rows for rows, _ in picks]))
+        parts = all_rows.split([len(rows) for rows, _ in picks])
+        return (there.take(rows, counts) for rows, (_, counts) in zip(parts, picks, strict=True))
+
+
+def minibatch_rows(
+    rows: int, size: int, sequences: Sequences | None, generator: np.random.Generator
+) -> Iterator[Pick]:
+    """The rows of each minibatch in `Batch.split`."""
+    edges = minibatch_edges(rows, size)
+    if sequences is not None:
+        return sequences.random_minibatches(len(edges) - 1, generator)
+    order = shuffled(rows, int(generator.integers(MAX_SEED)))
+    return ((each, None) for each in np.split(order, edges[1:-1]))
 
 
 def _take(array: Array | None, rows: Array) -> Array | None:
-    return None if array is None else array.take(rows, 0)
+    return None if array is None else take_rows(array, rows)
 
 
 def minibatch_edges(rows: int, size: int) -> Array:

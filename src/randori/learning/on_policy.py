@@ -25,7 +25,7 @@ from randori.buffers.sequences import Sequences
 from randori.collect.actor import Context, PolicyActor
 from randori.envs.env import Env, EnvSpec
 from randori.learning.algorithm import Lesson
-from randori.learning.batch import ActionEvaluation, Batch, score
+from randori.learning.batch import ActionEvaluation, Batch, minibatch_rows, score
 from randori.learning.factory import make_policy_actor
 from randori.learning.outliers import RowLocator, near_step
 from randori.learning.settings import PolicySettings
@@ -109,6 +109,19 @@ class PolicyLearner(abc.ABC, Generic[OwnSettings]):
     def minibatches(self, batch: Batch, size: int) -> Iterator[Batch]:
         """One shuffled pass over the prepared `batch`, in whole sequences if there is memory."""
         return batch.split(size, self._sequences, self.train_state.generator)
+
+    def epochs(self, batch: Batch, size: int, count: int) -> Iterator[Batch]:
+        """The `minibatches` of `count` passes. On a device they hold tensors that are there."""
+        network, generator = self.agent.network, self.train_state.generator
+        picks = [
+            pick
+            for _ in range(count)
+            for pick in minibatch_rows(len(batch), size, self._sequences, generator)
+        ]
+        # Logged actions are replaced on the CPU.
+        if network.device.type == "cpu" or batch.is_logged_action is not None:
+            return (batch.take(*pick) for pick in picks)
+        return batch.take_on_device(network, picks)
 
     def score(self, minibatch: Batch) -> ActionEvaluation:
         """The log-probabilities, entropies and values that the network now gives `minibatch`."""

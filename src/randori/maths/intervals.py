@@ -22,17 +22,20 @@ _MIN_DRAWS, _MAX_DRAWS = 2000, 20_000  # More where they are cheap.
 _MAX_WEIGHTS = 200_000  # Drawn at a time, to bound the memory.
 
 
-def mean_interval(sums: Array, counts: Array | None = None) -> Interval | None:
+def mean_interval(
+    sums: Array, counts: Array | None = None, extra_weight: float = 1.0
+) -> Interval | None:
     """The interval for the mean, or None if the samples are too few or all equal.
 
-    Each of `sums` is one sample, or else the sum of `counts` that are not independent.
+    Each of `sums` is one sample, or else the sum of `counts` that are not independent. The
+    extrapolated sample counts as `extra_weight` of them.
     """
     sizes = np.ones(len(sums)) if counts is None else counts
     means = sums / sizes
     if len(means) < MIN_SAMPLES or are_equal(means):
         return None
     values, which = np.unique(means, return_inverse=True)
-    alphas = np.append(np.bincount(which, sizes / sizes.max()), 1)
+    alphas = np.append(np.bincount(which, sizes / sizes.max()), extra_weight)
     with_lowest, with_highest = (np.append(values, end) for end in _extrapolated_extremes(means))
 
     def bootstrap(generator: np.random.Generator, count: int) -> tuple[Array, Array]:
@@ -40,6 +43,15 @@ def mean_interval(sums: Array, counts: Array | None = None) -> Interval | None:
         return weights @ with_lowest, weights @ with_highest
 
     return _interval(bootstrap, len(alphas))
+
+
+def difference_interval(differences: Array) -> Interval | None:
+    """The interval for the mean of paired `differences`.
+
+    Their tails are seldom as one-sided as a return's, so the extrapolated sample counts half, as in
+    a mid-p interval.
+    """
+    return mean_interval(differences, extra_weight=0.5)
 
 
 def score_interval(scores: Array) -> Interval:

@@ -93,6 +93,7 @@ class ActionDistribution(nn.Module):
         self.params_size = self.logits + 2 * gaussians
         self.log_stds = nn.Parameter(torch.zeros(gaussians, dtype=torch.float32))
         self._log_stds_view = View("log_stds")
+        self._constants: dict[tuple[str, torch.device], Tensor] = {}
         # Neighbouring parts of one size share a softmax call: (how many parts, values in each).
         self._runs = [(len(list(run)), count) for count, run in itertools.groupby(choices)]
 
@@ -136,7 +137,7 @@ class ActionDistribution(nn.Module):
         means = self.means(outputs)
         if not self.bounds.size:
             return means.sum(1)
-        low, high = torch.from_numpy(self.bounds.clip(-1e30, 1e30)).to(means.dtype).to(means.device)
+        low, high = self._constant("bounds", self.bounds.clip(-1e30, 1e30), means)
         return (means - means.clamp(low, high)).square().sum(1)
 
     def log_probs(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
@@ -158,8 +159,9 @@ class ActionDistribution(nn.Module):
         log_probs = entropies = outputs.new_zeros(len(outputs))
         if categoricals := len(self.edges) - 1:
             all_log_probs = self.log_probs(outputs, masks)
-            offsets = torch.from_numpy(self.edges[:-1]).to(outputs.device)
-            log_probs = all_log_probs.gather(1, samples[:, :categoricals].long() + offsets).sum(1)
+            chosen = samples[:, :categoricals].long()
+            chosen = chosen + self._constant("offsets", self.edges[:-1], chosen)
+            log_probs = all_log_probs.gather(1, chosen).sum(1)
             entropies = -(all_log_probs.exp() * all_log_probs).sum(1)
         if gaussians := len(self.log_stds):
             z = (samples[:, categoricals:] - outputs[:, self.logits :]) / self.log_stds.exp()
@@ -186,6 +188,14 @@ class ActionDistribution(nn.Module):
             ratios = ((2 * log_std_p).exp() + mean_gaps.square()) / (2 * log_std_q).exp()
             kl = kl + (log_std_q - log_std_p + 0.5 * ratios - 0.5).sum(1)
         return kl
+
+    def _constant(self, name: str, array: Array, like: Tensor) -> Tensor:
+        """`array` with the type and device of `like`. It is copied to a device only once."""
+        if like.is_cpu:
+            return torch.from_numpy(array).to(like.dtype)
+        if (name, like.device) not in self._constants:
+            self._constants[name, like.device] = torch.from_numpy(array).to(like)
+        return self._constants[name, like.device]
 
     def extra_repr(self) -> str:
         parts = [f"{parts} of {count} values" for parts, count in self._runs]

@@ -47,10 +47,10 @@ class Inputs:
         first_steps = rows if counts is None else rows[: counts[0]]
         return replace(
             self,
-            numbers=self.numbers.take(rows, 0),
-            images=tuple(images.take(rows, 0) for images in self.images),
-            memory=self.memory.take(first_steps, 0)
-            if self.memory.size
+            numbers=take_rows(self.numbers, rows),
+            images=tuple(take_rows(images, rows) for images in self.images),
+            memory=take_rows(self.memory, first_steps)
+            if self.memory.shape[1]
             else self.memory[: len(first_steps)],
             counts=counts,
         )
@@ -59,6 +59,11 @@ class Inputs:
         """A view of `rows` of these single steps."""
         images = tuple(each[rows] for each in self.images)
         return Inputs(self.numbers[rows], images, self.memory[rows])
+
+
+def take_rows(array: Array, rows: Array) -> Array:
+    """A copy of `rows` of `array`. Both may instead be tensors on a device."""
+    return array.take(rows, 0) if isinstance(array, np.ndarray) else array[rows]
 
 
 class Outputs(NamedTuple):
@@ -93,8 +98,12 @@ class Network(nn.Module, abc.ABC):
     def initialise(self, generator: np.random.Generator) -> None:
         """Draw fresh weights, for the parts that did not draw their own when they were built."""
 
-    def tensor(self, array: Array) -> Tensor:
-        """`array` on the network's device."""
+    def tensor(self, array: Array | Tensor) -> Tensor:
+        """`array` on the network's device. A tensor is taken to be there already."""
+        if isinstance(array, Tensor):
+            return array
+        if not array.size:  # There is nothing to copy.
+            return torch.empty_like(torch.from_numpy(array), device=self.device)
         return torch.from_numpy(array).to(self.device)
 
     def infer_policy(self, inputs: Inputs) -> tuple[Array, Array]:

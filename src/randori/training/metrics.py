@@ -154,19 +154,20 @@ def _has_lone_outlier(returns: list[float]) -> bool:
 
 
 def _by_seat(episodes: list[list[float | None]], lesson: Lesson) -> State:
-    """The mean returns of a game's seats, and of the policies that fill them."""
+    """The returns of a game's seats, and of the policies that fill them."""
     returns = np.array(episodes, float, ndmin=2)  # NaN where the opponent sat.
     played = np.flatnonzero(np.isfinite(returns).any(axis=0)).tolist()
 
-    def mean(seats: Sequence[int]) -> float | None:
+    def summary(seats: Sequence[int]) -> State:
         own = returns[:, [seat for seat in seats if seat in played]]
-        return _finite(np.nanmean(own)) if own.size else None
+        ways = {"return_min": np.nanmin, "return_mean": np.nanmean, "return_max": np.nanmax}
+        return {name: _finite(way(own)) if own.size else None for name, way in ways.items()}
 
     policies = lesson.policies or ({tuple(played): {}} if played else {})
     return {
-        "seats": {str(seat): {"return_mean": mean([seat])} for seat in played},
+        "seats": {str(seat): summary([seat]) for seat in played},
         "policies": {
-            str(number): {"seats": list(seats), "return_mean": mean(seats)}
+            str(number): {"seats": list(seats), **summary(seats)}
             | {name: _finite(value) for name, value in metrics.items()}
             for number, (seats, metrics) in enumerate(policies.items())
         },

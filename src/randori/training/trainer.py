@@ -4,9 +4,10 @@ import contextlib
 import copy
 import logging
 import os
+import random
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -86,7 +87,7 @@ class Trainer:
         env: EnvLike | None = None,
         config: ConfigLike = None,
         *,
-        seed: int = 0,
+        seed: int | Literal["random"] = 0,
         workers: int = 0,
         address: str | None = None,
         cluster: Mapping[str, Any] | None = None,
@@ -119,6 +120,9 @@ class Trainer:
         settings, kept = initial_settings(
             algorithm, settings_cls, given, init_agent, evaluator is not None
         )
+        if seed == "random":
+            seed = random.SystemRandom().randrange(2**31)
+            log.warning("The seed is %s.", seed)
         placement = Placement.parse(workers, address, cluster)
         first_limits = Limits.parse(limits or {})
         if out is not None and not (overwrite and is_run(user_path(out))):

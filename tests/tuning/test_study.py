@@ -1,7 +1,9 @@
+import itertools
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import optuna
 import pytest
 from helpers import as_json
@@ -9,7 +11,7 @@ from helpers import as_json
 import randori
 from randori.registry.algorithms import ALGORITHMS
 from randori.tuning.results import Finalist, winner_of
-from randori.tuning.space import default_space, read_space, suggest
+from randori.tuning.space import Range, default_space, near_defaults, read_space, suggest
 
 LINE = "tune ppo cartpole --steps 4000 --trials 8 --set lr=1e-6 --space space.toml --out study"
 
@@ -75,3 +77,13 @@ def test_a_range_is_whole_where_the_setting_is_even_if_it_has_no_default():
     ranges = {"noise_steps": {"low": 2, "high": 9}, "gamma": {"low": 0.5, "high": 1}}
     values = suggest(optuna.create_study().ask(), read_space(ranges, settings), settings.plain())
     assert [type(each) for each in values.values()] == [int, float]
+
+
+def test_the_first_trials_keep_two_thirds_of_the_defaults():
+    space = {"lr": Range(low=1e-4, high=1e-2, log=True), "epochs": [4, 8], "gamma": [0.9, 0.99]}
+    base = {"lr": [1e-3, 0], "epochs": 8, "gamma": 0.9}
+    found = [near_defaults(space, base, np.random.default_rng(seed)) for seed in range(12)]
+    assert {frozenset(each.items()) for each in found} == {
+        frozenset(pair)
+        for pair in itertools.combinations([("lr", 1e-3), ("epochs", 1), ("gamma", 0)], 2)
+    }

@@ -1,9 +1,11 @@
 """The hyperparameters that a study varies, and their ranges."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeAlias
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from randori.base.errors import UsageError, brief, error_context
@@ -131,6 +133,22 @@ def suggest(trial: Any, space: Space, base: State) -> State:
                 else _rounded(value)
             )
     return values
+
+
+def near_defaults(space: Space, base: State, generator: np.random.Generator) -> State:
+    """Optuna's parameters that keep all but a random third of `space` as they are in `base`."""
+    names = generator.permutation(list(space))[math.ceil(len(space) / 3) :].tolist()
+    params: State = {}
+    for name in names:
+        entry, own = space[name], base.get(name)
+        first = own[0] if isinstance(own, list) and own else own
+        if isinstance(entry, Range):
+            if isinstance(first, int | float):
+                value = min(max(first, entry.low), entry.high)
+                params[name] = int(value) if isinstance(entry, WholeRange) else value
+        elif own in entry:
+            params[name] = entry.index(own)
+    return params
 
 
 def _rounded(value: float) -> float:

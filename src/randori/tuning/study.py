@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
 from randori.base import arguments
 from randori.base.errors import UsageError, missing_extra, whole_number
@@ -35,13 +36,14 @@ from randori.registry.players import PlayerLike
 from randori.training.trainer import Trainer
 from randori.tuning import results
 from randori.tuning.results import Finalist, Trial, Tuning
-from randori.tuning.space import Space, SpaceLike, default_space, read_space, suggest
+from randori.tuning.space import Space, SpaceLike, default_space, near_defaults, read_space, suggest
 from randori.tuning.trials import TrialError, TrialProcess
 
 _JOURNAL, _SCRATCH, _LOCK = "study.log", ".randori-trials", "lock"
 _MAX_TRIALS = 10_000
 _EVALUATIONS = 4  # Of a trial. It may be pruned at any but the first and the last.
 _EPISODES, _GAMES = 20, 100
+_FIRST_TRIALS = 12  # These stay near the defaults, since most of a space is far worse.
 _FINALISTS, _FINAL_SEEDS = 3, 5
 _FAILURES_TO_GIVE_UP = 5  # Of the first trials.
 
@@ -129,10 +131,10 @@ def tune(
         _require_same_study(study, json.loads(json.dumps(conditions, default=str)), folder)
         study.sampler = optuna.samplers.TPESampler(
             seed=derive(seed, Purpose.LEARNER, len(study.trials)) % 2**32,
-            n_startup_trials=8,
+            n_startup_trials=_FIRST_TRIALS,
             multivariate=True,
         )
-        study.pruner = optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=2)
+        study.pruner = optuna.pruners.PercentilePruner(75, n_startup_trials=5, n_warmup_steps=2)
 
         processes = [
             TrialProcess(options, folder / _SCRATCH, max(cores() // most_jobs, 1))
@@ -141,7 +143,7 @@ def tune(
         for process in processes:
             stack.callback(process.close)
         search = _Search(optuna, study, processes, given | evaluation, steps, seed, progress)
-        search.run_trials(trials, ranges, settings.plain())
+        search.run_trials(trials, ranges, settings.plain(), is_own_space=space is not None)
         finalists = search.run_final_round()
         importances = _importances(optuna, study)
         return results.write(folder, given, search.trials(), finalists, importances)
@@ -180,14 +182,19 @@ class _Search:
             for number, each in enumerate(ended, 1)
         ]
 
-    def run_trials(self, count: int, space: Space, base: State) -> None:
+    def run_trials(self, count: int, space: Space, base: State, is_own_space: bool) -> None:
         for each in self._study.get_trials(states=[self._states.RUNNING]):
             self._study.tell(each.number, state=self._states.FAIL)
 
         def run(process: TrialProcess, _: int) -> None:
             with self._lock:
+                if (number := len(self._study.trials)) < _FIRST_TRIALS:
+                    generator = np.random.default_rng([self._seed, number])
+                    self._study.enqueue_trial(near_defaults(space, base, generator))
                 trial = self._study.ask()
                 values = suggest(trial, space, base)
+                if not is_own_space:  # Show, and keep, only what differs from the defaults.
+                    values = {name: each for name, each in values.items() if each != base[name]}
                 trial.set_user_attr("settings", values)
             scores: list[float] = []
 

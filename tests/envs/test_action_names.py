@@ -27,14 +27,14 @@ def play(game, typed, monkeypatch, capsys):
 
 def test_a_person_sees_and_types_names(monkeypatch, capsys):
     shown = play(lambda: Named(4), "TWO\n", monkeypatch, capsys)
-    assert "(0 one, 1 two, 2 three; q quits)" in shown
+    assert "(0 one, 1 two, 2 three; hint, undo; q quits)" in shown
     assert "plays 1 take all\n  probabilities  take all: 100%" in shown
 
 
 def test_names_that_are_numbers_take_the_place_of_the_actions_numbers(monkeypatch, capsys):
     counted = type("Counted", (Nim,), {"action_name": lambda self, action: action + 1})
     shown = play(lambda: counted(3), "0\n3\n", monkeypatch, capsys)
-    assert "(1, 2, 3; q quits)" in shown
+    assert "(1, 2, 3; hint, undo; q quits)" in shown
     assert "'0' is not a legal move" in shown
     assert "You win" in shown
 

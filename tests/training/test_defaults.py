@@ -58,7 +58,13 @@ def test_what_the_user_gives_wins_and_the_rest_is_recorded_with_its_reason():
     assert json.loads(Path("run/run.json").read_text())["defaults"] == [
         {
             "reason": "discrete actions",
-            "values": {"rollout": 64, "minibatch": 128, "max_kl": 0.05, "gae_lambda": 0.92},
+            "values": {
+                "rollout": 64,
+                "minibatch": 128,
+                "max_kl": 0.05,
+                "whole_episodes": True,
+                "gae_lambda": 0.92,
+            },
         },
         {"reason": "episodes of up to 500 steps", "values": {"gamma": 0.996}},
     ]

@@ -160,8 +160,9 @@ def _by_seat(episodes: list[list[float | None]], lesson: Lesson) -> State:
 
     def summary(seats: Sequence[int]) -> State:
         own = returns[:, [seat for seat in seats if seat in played]]
-        ways = {"return_min": np.nanmin, "return_mean": np.nanmean, "return_max": np.nanmax}
-        return {name: _finite(way(own)) if own.size else None for name, way in ways.items()}
+        found = (np.nanmin(own), np.nanmean(own), np.nanmax(own)) if own.size else (None,) * 3
+        names = "return_min", "return_mean", "return_max"
+        return dict(zip(names, map(_finite, found), strict=True))
 
     policies = lesson.policies or ({tuple(played): {}} if played else {})
     return {

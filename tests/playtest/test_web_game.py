@@ -149,3 +149,10 @@ def test_a_file_that_something_else_has_replaced_is_left_alone(begin):
 def test_a_bad_board_is_explained(board, words):
     with pytest.raises(randori.RandoriError, match=words):
         board_data(board, [0])
+
+
+def test_a_game_that_has_shown_its_cards_cannot_be_undone(begin):
+    game = begin("openspiel:kuhn_poker")
+    assert not play_on(game)[-1]["can_undo"]
+    with pytest.raises(randori.UsageError, match="shown what was hidden"):
+        game.undo()

@@ -97,6 +97,8 @@ class WebGame:
 
     def undo(self) -> None:
         """Take back the person's last move, and all that followed."""
+        if self._is_revealed:
+            raise UsageError("This game has shown what was hidden. Begin a new one.")
         if not (own := self._own_moves()):
             raise UsageError("You have no move to take back.")
         self._rewind(own[-1])
@@ -141,7 +143,7 @@ class WebGame:
             "legal": [{"action": action, "name": game.name_of(action)} for action in legal],
             "moves": moves,
             "result": self._result() if game.is_over else None,
-            "can_undo": bool(self._own_moves()),
+            "can_undo": bool(self._own_moves()) and not self._is_revealed,
             "can_advise": is_own_turn and self._can_advise,
             "problem": self._problem,
         }
@@ -180,6 +182,11 @@ class WebGame:
             with contextlib.suppress(Exception):  # The first failure is the one to report.
                 self._rewind(len(self._game.moves))
             raise
+
+    @property
+    def _is_revealed(self) -> bool:
+        """Whether a game with hidden information has ended, and so has shown it."""
+        return self._game.is_over and self._env.layout.hidden is True
 
     def _own_moves(self) -> list[int]:
         return [index for index, move in enumerate(self._game.moves) if move.seat in self._own]

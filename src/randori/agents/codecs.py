@@ -13,6 +13,7 @@ from randori.base.types import Array, State
 from randori.envs import masks, spaces
 from randori.envs.space_spec import SpaceSpec
 from randori.envs.spaces import Leaf
+from randori.maths.images import channels_last
 from randori.maths.statistics import FLOAT32_NOISE, Moments, standardise
 from randori.nets.distributions import ActionDistribution
 from randori.nets.encoders import ImageSpec
@@ -127,9 +128,9 @@ class ObservationCodec:
             columns.insert(0, standardise(self._flat(parts), self.moments.mean, self.scale))
         elif self.boxes:
             columns.insert(0, self._flat(parts).astype(np.float32))
-        images = (np.moveaxis(leaves[i].planes(parts[i]), 1, -1) for i in self.images)
+        images = tuple(channels_last(leaves[i].planes(parts[i])) for i in self.images)
         features = _concatenate(columns or [np.zeros((len(observations), 0), np.float32)])
-        return features, tuple(map(np.ascontiguousarray, images))
+        return features, images
 
     def arrange(self, features: Tensor, images: Sequence[Tensor]) -> Any:
         """What `encode` gave, as float tensors [row, ...] nested as the space is."""

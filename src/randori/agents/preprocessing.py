@@ -4,11 +4,9 @@ This is part of the agent, and not a wrapper around the environment, so a saved 
 environment's own observations wherever it plays. Earlier frames travel in its memory.
 """
 
-import functools
 from dataclasses import replace
 
 import numpy as np
-import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
 
@@ -16,8 +14,7 @@ from randori.base.types import Array
 from randori.envs import spaces
 from randori.envs.space_spec import SpaceSpec
 from randori.envs.spaces import Leaf
-
-_LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
+from randori.maths.images import resized
 
 
 class FramePreprocessor:
@@ -56,9 +53,7 @@ class FramePreprocessor:
         start = 1
         parts = self.source.parts(observations), self.form.parts(outputs)
         for leaf, shape, part, output in zip(self.source.leaves, self.shapes, *parts, strict=True):
-            present = part
-            if shape is not None:
-                present = redrawn(torch.from_numpy(leaf.planes(part)), shape).byte().numpy()
+            present = part if shape is None else resized(leaf.planes(part), shape)
             if self.frames == 1:
                 output[...] = present
                 continue
@@ -104,23 +99,3 @@ def _new_shape(leaf: Leaf, size: int | None, greyscale: bool) -> tuple[int, int,
     coloured = len(leaf.shape) > 2 and leaf.shape[-1 if leaf.channels_last else -3] == 3
     shape = channels // 3 if greyscale and coloured else channels, size or height, size or width
     return None if shape == leaf.image else shape
-
-
-def redrawn(planes: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Images [row, channel, height, width] greyed and resized to `shape`, as whole floats."""
-    if shape[0] < planes.shape[1]:
-        red, green, blue = planes.unflatten(1, (shape[0], 3)).unbind(2)
-        planes = (red * _LUMA[0]).add_(green, alpha=_LUMA[1]).add_(blue, alpha=_LUMA[2])
-    if shape[1:] != planes.shape[2:]:
-        down, across = map(torch.from_numpy, map(_overlaps, shape[1:], planes.shape[2:]))
-        planes = down @ (planes.float() @ across.T)
-    return planes.round_()
-
-
-@functools.cache
-def _overlaps(new: int, old: int) -> Array:
-    """The share of each new pixel that each old one covers, along one side [new, old]."""
-    edges = np.linspace(0, old, new + 1)[:, None]
-    cells = np.arange(old)
-    covered = np.minimum(edges[1:], cells + 1) - np.maximum(edges[:-1], cells)
-    return np.asarray(covered.clip(0) * new / old, np.float32)

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from randori.agents.codecs import ActionCodec, ObservationCodec
 from randori.agents.muzero_model import MuZeroModel
 from randori.agents.policy_agent import PolicyAgent
-from randori.agents.preprocessing import FramePreprocessor, redrawn
+from randori.agents.preprocessing import FramePreprocessor
 from randori.agents.search_agent import SearchAgent
 from randori.base.types import Array
 from randori.envs import masks, spaces
 from randori.envs.space_spec import SpaceSpec
 from randori.envs.spaces import Leaf
+from randori.maths.images import LUMA, overlaps
 from randori.maths.statistics import MAX_DEVIATIONS
 from randori.maths.support import EPSILON, squeeze
 from randori.nets.network import Inputs
@@ -270,7 +271,7 @@ def _preprocess(
         preprocessor.source.leaves, preprocessor.shapes, parts, strict=True
     ):
         model_input = part.double() if _needs_float64(leaf) else part.float()
-        model_input = model_input if shape is None else redrawn(_planes(leaf, model_input), shape)
+        model_input = model_input if shape is None else _resized(_planes(leaf, model_input), shape)
         if preprocessor.frames > 1:
             size = int(np.prod(shape or leaf.shape))
             frame = _flat(model_input, size)
@@ -283,6 +284,17 @@ def _preprocess(
             next_memory.append(stack[:, size:].float())
         model_inputs.append(model_input)
     return model_inputs, [torch.ones_like(started), *next_memory] if next_memory else []
+
+
+def _resized(planes: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`randori.maths.images.resized` in PyTorch, as whole floats."""
+    if shape[0] < planes.shape[1]:
+        red, green, blue = planes.unflatten(1, (shape[0], 3)).unbind(2)
+        planes = (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+    if shape[1:] != planes.shape[2:]:
+        down, across = map(torch.from_numpy, map(overlaps, shape[1:], planes.shape[2:]))
+        planes = down @ (planes.float() @ across.T)
+    return planes.round_()
 
 
 def _encode(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import randori.base
-import randori.nets
+import randori.nets.network
 from randori.base import cgroups, threads
 
 
@@ -71,7 +71,7 @@ def test_pytorch_keeps_to_the_quota(host):
     host.setattr(cgroups, "cpu_quotas", lambda root: [4.0])
     host.setattr(torch, "get_num_threads", lambda: counts[-1])
     host.setattr(torch, "set_num_threads", counts.append)
-    runpy.run_path(randori.nets.__file__)
+    runpy.run_path(randori.nets.network.__file__)
     assert counts == [64, 4]
 
 

@@ -10,17 +10,18 @@ from ppo_minibatches import HEADS, LOSS_WEIGHTS, network_and_batch
 
 from randori import RandoriError
 from randori.algorithms.ppo import ppo_backward
-from randori.learning import fused_ppo_epochs
+from randori.learning import fused_ppo
 from randori.learning.factory import allow_fusing
 from randori.nets.distributions import ActionDistribution
 from randori.nets.fused import halves
-from randori.nets.optimisers import Adam, StepConfig
+from randori.nets.fused.adam import StepConfig
+from randori.nets.optimisers import Adam
 
 
 def compiled(network, batch, size, epochs=2, max_kl=None):
     optimiser = Adam(network.parameters())
     seeds = np.random.default_rng(0).integers(2**63 - 1, size=epochs)
-    found = fused_ppo_epochs.fused_epochs(
+    found = fused_ppo.fused_epochs(
         network, optimiser, batch, LOSS_WEIGHTS, StepConfig(3e-3, 0.5), size, seeds, max_kl
     )
     assert optimiser.steps == len(found[1])
@@ -81,9 +82,9 @@ def test_a_gradient_that_is_not_finite_stops_the_epochs_before_it_reaches_the_we
 def test_the_kernel_that_is_compiled_ahead_is_the_one_that_training_uses():
     script = (
         "import randori\n"
-        "from randori.learning.fused_ppo_epochs import _run_epochs, compile_kernels\n"
+        "from randori.learning.fused_ppo_epochs import run_epochs, compile_kernels\n"
         "compile_kernels()\n"
         "with randori.Trainer('ppo', 'CartPole-v1') as trainer: trainer.train()\n"
-        "print(len(_run_epochs.signatures))"
+        "print(len(run_epochs.signatures))"
     )
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"1"]

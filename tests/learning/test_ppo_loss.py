@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ppo_minibatches import HEADS, LOSS_WEIGHTS, network_and_batch
 
 from randori.algorithms import ppo
-from randori.learning import fused_ppo_loss
+from randori.learning import fused_ppo
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.distributions import ActionDistribution
 from randori.nets.mlp import MLP
@@ -23,9 +23,9 @@ def terms_and_gradient(module, network, batch, fused_parts=False):
         parameter.grad = torch.zeros_like(parameter)
     for part in network.modules():
         if isinstance(part, MLP | Recurrent):
-            part.allow_fusing = fused_parts or module is fused_ppo_loss
-    if module is fused_ppo_loss:
-        terms = fused_ppo_loss.FusedGradient(network)(batch, LOSS_WEIGHTS)
+            part.allow_fusing = fused_parts or module is fused_ppo
+    if module is fused_ppo:
+        terms = fused_ppo.FusedGradient(network)(batch, LOSS_WEIGHTS)
     else:
         terms = ppo.ppo_backward(network, batch, LOSS_WEIGHTS)
     return terms.numpy(), torch.cat(
@@ -50,7 +50,7 @@ def test_the_fused_objective_equals_the_plain_one(memory, parts, rows, shared, m
         ActionDistribution(*parts), rows, shared, masked, activation, memory
     )
     plain_terms, plain_gradient = terms_and_gradient(ppo, network, batch)
-    for module in (fused_ppo_loss, ppo):
+    for module in (fused_ppo, ppo):
         terms, gradient = terms_and_gradient(module, network, batch, fused_parts=True)
         assert terms == pytest.approx(plain_terms, rel=1e-4, abs=1e-5)
         scale = np.abs(plain_gradient).max()
@@ -62,13 +62,13 @@ def test_a_second_thread_changes_no_bit(memory, monkeypatch):
     network, batch = network_and_batch(ActionDistribution([3], 2), 3000, memory=memory)
     found = []
     for threshold in (1, math.inf):
-        monkeypatch.setattr(fused_ppo_loss, "_MIN_WORK_FOR_A_THREAD", threshold)
-        terms, gradient = terms_and_gradient(fused_ppo_loss, network, batch)
+        monkeypatch.setattr(fused_ppo, "_MIN_WORK_FOR_A_THREAD", threshold)
+        terms, gradient = terms_and_gradient(fused_ppo, network, batch)
         found.append((np.asarray(terms).tobytes(), gradient.tobytes()))
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize("module", [ppo, fused_ppo_loss])
+@pytest.mark.parametrize("module", [ppo, fused_ppo])
 def test_the_terms_match_hand_arithmetic(module):
     # The new policy is uniform over two actions, so the ratios are 2, 2, 0.625 and 0.625.
     batch = Batch(
@@ -99,7 +99,7 @@ def test_the_divergence_of_gaussians_is_pytorchs(forward_kl):
     assert head.divergence(means, None, reference, forward_kl).item() == pytest.approx(known.item())
 
 
-@pytest.mark.parametrize("module", [ppo, fused_ppo_loss])
+@pytest.mark.parametrize("module", [ppo, fused_ppo])
 def test_5000_actions_with_few_legal_and_huge_logits_stay_finite(module):
     network, batch = network_and_batch(ActionDistribution([5000]), 16, masked=True)
     with torch.no_grad():

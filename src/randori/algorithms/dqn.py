@@ -45,7 +45,8 @@ from randori.learning.transition_learner import (
 from randori.maths.losses import half_squared_error, quantile_huber_losses
 from randori.maths.sampling import NO_MASKS, masked_argmax
 from randori.nets.duelling import DuellingNetwork
-from randori.nets.optimisers import Adam, StepConfig
+from randori.nets.fused.adam import StepConfig
+from randori.nets.optimisers import Adam
 
 _MAX_SMALL_OBSERVATION = 64  # Numbers.
 _MAX_STALE_UPDATES = 8  # That are sampled under the same priorities.

@@ -40,17 +40,17 @@ from randori.learning.algorithm import Lesson
 from randori.learning.batch import score
 from randori.learning.defaults import ppo_defaults
 from randori.learning.dense import learn_dense
-from randori.learning.fused_ppo_epochs import fused_epochs
-from randori.learning.fused_ppo_loss import KL, FusedGradient
+from randori.learning.fused_ppo import FusedGradient, fused_epochs
+from randori.learning.fused_ppo_loss import KL
 from randori.learning.regularisers import Regularisers, RegulariserSettings, with_references
 from randori.learning.settings import ExplorationSettings
 from randori.maths.losses import half_squared_error, sampled_kl
 from randori.maths.rng import MAX_SEED
+from randori.maths.sampling import BOUND_WEIGHT
 from randori.maths.statistics import whiten
 from randori.nets.actor_critic import ActorCritic
-from randori.nets.distributions import BOUND_WEIGHT
+from randori.nets.fused.adam import StepConfig
 from randori.nets.network import Network
-from randori.nets.optimisers import StepConfig
 from randori.nets.replicas import Replicas
 from randori.toolkit import Algorithm, Batch, PolicyLearner, PolicySettings, Rollout, policy_actor
 

@@ -47,7 +47,8 @@ from randori.learning.transition_learner import (
     transition_actor,
 )
 from randori.maths.losses import half_squared_error
-from randori.nets.optimisers import Adam, StepConfig
+from randori.nets.fused.adam import StepConfig
+from randori.nets.optimisers import Adam
 from randori.nets.replicas import Replicas
 from randori.nets.soft_actor_critic import SoftActorCritic
 

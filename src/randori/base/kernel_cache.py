@@ -35,6 +35,8 @@ from numba.core.caching import (
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
+from randori.base.kernel_linking import link_separately
+
 _LIBRARIES = "numba", "llvmlite", "numpy", "math"  # Numba has its own versions of their functions.
 _CONSTANTS = int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, type(None)
 
@@ -45,6 +47,10 @@ log = logging.getLogger(__name__)
 
 class KernelCache(FunctionCache):  # type: ignore[misc]
     """The cache of one kernel, which is Numba's dispatcher `compiled`."""
+
+    is_separate = (
+        False  # Whether its callers share its machine code, and have no copy of their own.
+    )
 
     def __init__(self, compiled: Any) -> None:
         super().__init__(compiled.py_func)
@@ -71,10 +77,12 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
                 lock = filelock.FileLock(file.with_suffix(".lock"), _MAX_WAIT_SECONDS)
                 self._locks[-1].enter_context(lock.acquire(poll_interval=0.02))
         try:
-            return self._impl.rebuild(context, pickle.loads(file.read_bytes()))
+            result = self._impl.rebuild(context, pickle.loads(file.read_bytes()))
         except Exception:  # It is absent, or was torn by a power cut and can fail in any way.
             _warn_compiling()
             return None
+        self._link(result, file)
+        return result
 
     def save_overload(self, signature: Any, result: Any) -> None:
         if not self._impl.check_cachable(result):
@@ -88,6 +96,11 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
                 draft.replace(file)
             finally:
                 draft.unlink(missing_ok=True)
+        self._link(result, file)
+
+    def _link(self, result: Any, file: Path) -> None:
+        if self.is_separate:
+            link_separately(self._compiled, result, self._compiled.targetctx, file.stem)
 
     def _file(self, signature: Any, codegen: Any) -> Path:
         function = self._compiled.py_func

@@ -54,6 +54,13 @@ def inner(compiled: Function) -> Function:
     return compiled
 
 
+def separate(compiled: Function) -> Function:
+    """Mark a large kernel at the top of a module, so that its callers do not compile it again."""
+    if isinstance(cache := getattr(compiled, "_cache", None), KernelCache):
+        cache.is_separate = True
+    return compiled
+
+
 def jitable(function: Function) -> Function:
     """Leave `function` as Python for Python's callers, and compile it for kernels."""
     return cast(Function, register_jitable(error_model="numpy")(function))

@@ -7,9 +7,10 @@ from randori.base.types import Array
 from randori.buffers.transitions import Transitions
 from randori.maths.sampling import NO_MASKS, masked_argmax
 from randori.nets.duelling import DuellingNetwork
+from randori.nets.fused.adam import StepConfig, adam_step, move_towards
 from randori.nets.fused.matmul import aligned
 from randori.nets.fused.mlp import backward, forward
-from randori.nets.optimisers import Adam, StepConfig, adam_step, move_towards
+from randori.nets.optimisers import Adam
 
 VALUE_WEIGHT = 0.1  # Of the loss on the estimate that `agent.value` gives.
 

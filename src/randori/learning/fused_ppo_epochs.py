@@ -6,42 +6,32 @@ the order of their sums follow from sizes alone, so which thread took which chan
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel
+from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel, separate
 from randori.base.types import Array
-from randori.learning.batch import Batch, minibatch_edges
 from randori.learning.fused_ppo_loss import (
     KL,
     TERMS,
     BatchArrays,
     Coefficients,
-    batch_arrays,
     mlp_gradient,
 )
 from randori.maths.rng import shuffled
-from randori.nets.actor_critic import ActorCritic
-from randori.nets.distributions import ActionDistribution
 from randori.nets.fused import atomics
+from randori.nets.fused.adam import StepConfig, adam_step
 from randori.nets.fused.halves import (
     POSTED,
     claim_second_half,
     finish_second_half,
     has_failed,
-    on_two_threads,
 )
-from randori.nets.fused.matmul import aligned
 from randori.nets.fused.mlp import backward
-from randori.nets.network import Inputs
-from randori.nets.optimisers import Adam, StepConfig, adam_step
-
-_MIN_WORK_TO_HALVE = 500_000  # Rows times weights.
 
 
-class _SharedArrays(NamedTuple):
+class SharedArrays(NamedTuple):
     """The arrays that the two threads have in common. Offsets are in the optimiser's buffers."""
 
     weights: Array
@@ -61,75 +51,9 @@ class _SharedArrays(NamedTuple):
     counters: Array
 
 
-def fused_epochs(
-    network: ActorCritic,
-    optimiser: Adam,
-    batch: Batch,
-    loss_weights: Sequence[float],
-    step_config: StepConfig,
-    size: int,
-    seeds: Array,
-    max_kl: float | None,
-) -> tuple[Array, Array]:
-    """Make a pass over `batch` for each of `seeds`, in minibatches of about `size` rows.
-
-    Returns the terms [minibatch, term] and the gradients' norms [step]. A minibatch after the first
-    whose KL is over `max_kl` is the last, and takes no step.
-    """
-    weights, gradient, first, second = optimiser.arrays
-    mlps = [tower.mlp for tower in network.towers]
-    parameters = [*(mlp.weights for mlp in mlps), network.head.log_stds]
-    edges = minibatch_edges(len(batch), math.ceil(len(batch) / size))
-    halved = edges[1] * len(weights) >= _MIN_WORK_TO_HALVE
-    middles = (edges[:-1] + edges[1:] + 1) // 2 if halved else edges[1:]
-    starts = [each.storage_offset() for each in parameters]
-    ends = [each.storage_offset() + each.numel() for each in parameters]
-    shared = _SharedArrays(
-        weights=weights,
-        gradient=gradient,
-        second_gradient=aligned(len(gradient)),
-        sizes=np.array([mlp.sizes for mlp in mlps]),
-        offsets=np.array(list(zip(starts, ends, strict=True))),
-        activation=mlps[0].kernel_arguments()[2],
-        edges=network.head.edges,
-        action_bounds=network.head.bounds,
-        features=np.ascontiguousarray(batch.inputs.numbers),
-        arrays=batch_arrays(batch),
-        coefficients=tuple(map(float, loss_weights)),
-        order=np.empty(len(batch), np.int64),
-        bounds=np.stack([edges[:-1], middles, edges[1:]], axis=1),
-        sums=np.zeros((2, 2 * TERMS + 8)),  # Wide, so that the halves have no cache line in common.
-        counters=atomics.counters(3),
-    )
-    limit = math.inf if max_kl is None else float(max_kl)
-
-    def run_thread(is_leader: bool) -> tuple[Array, Array]:
-        return _run_epochs(
-            shared, first, second, optimiser.steps, step_config, seeds, limit, is_leader
-        )
-
-    terms, norms = on_two_threads(run_thread, shared.counters, halved)
-    optimiser.zero_gradient()
-    optimiser.count(norms)
-    return terms, norms
-
-
-def compile_kernels() -> None:
-    """Put these kernels in the cache, by one step of a tiny network."""
-    network = ActorCritic(1, ActionDistribution([2]), [2], "tanh", shared=False)
-    column, row = np.zeros((2, 1), np.float32), np.zeros(2, np.float32)
-    batch = Batch(Inputs(column, (), column[:, :0]), None, column, row, row, row)
-    # The backward pass is first, since an actor that starts at the same time begins with the other.
-    weights, sizes, activation = network.policy.mlp.kernel_arguments()
-    no_rows, gradient = column[:0], weights.copy()  # Only the arguments' types matter.
-    backward(weights, sizes, activation, no_rows, row, no_rows, gradient, no_rows)
-    arguments = (0.0,) * 5, StepConfig(0.0, 1.0), 2, np.zeros(1, np.int64), None
-    fused_epochs(network, Adam(network.parameters()), batch, *arguments)
-
-
 @kernel
-def _run_epochs(
-    shared: _SharedArrays,
+def run_epochs(
+    shared: SharedArrays,
     first_moment: Array,
     second_moment: Array,
     steps: int,
@@ -184,7 +108,7 @@ def _run_epochs(
 
 
 @inlined_kernel
-def _half_gradient(shared: _SharedArrays, half: int, rows: Array, row_weight: float) -> None:
+def _half_gradient(shared: SharedArrays, half: int, rows: Array, row_weight: float) -> None:
     """Write the gradient and the sums of terms for one half of a minibatch."""
     gradient = shared.second_gradient if half else shared.gradient
     sums = shared.sums[half]
@@ -222,6 +146,7 @@ def _half_gradient(shared: _SharedArrays, half: int, rows: Array, row_weight: fl
         )
 
 
+@separate
 @inner
 @kernel
 def _gather(values: Array, rows: Array) -> Array:
@@ -240,3 +165,33 @@ def _copy(into: Array, values: Array) -> None:
     """Copy `values` into an array that both threads read."""
     for i in range(len(into)):
         into[i] = values[i]
+
+
+def compile_kernels() -> None:
+    """Put these kernels in the cache, by calls that have no rows. Only the types matter."""
+    floats, integers, table = (
+        np.zeros(0, np.float32),
+        np.zeros(0, int),
+        np.zeros((0, 0), np.float32),
+    )
+    # The backward pass is first, since an actor that starts at the same time begins with the other.
+    weights, sizes = np.zeros(2, np.float32), np.ones(2, int)
+    backward(weights, sizes, 0, table, floats, table, floats, table)
+    shared = SharedArrays(
+        weights=floats,
+        gradient=floats,
+        second_gradient=floats,
+        sizes=table.astype(int),
+        offsets=table.astype(int),
+        activation=0,
+        edges=integers,
+        action_bounds=table.astype(float),
+        features=table,
+        arrays=BatchArrays(table.astype(bool), *[table] * 6),
+        coefficients=(0.0,) * 5,
+        order=integers,
+        bounds=table.astype(int),
+        sums=table.astype(float),
+        counters=atomics.counters(3),
+    )
+    run_epochs(shared, floats, floats, 0, StepConfig(0.0, 0.0), integers, 0.0, True)

@@ -5,37 +5,27 @@ the two to the same terms and gradients.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 
-from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel, sum_kernel
-from randori.base.threads import parallel_map
+from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel, separate, sum_kernel
 from randori.base.types import Array
-from randori.learning.batch import Batch
 from randori.maths.elementary import exp
 from randori.maths.sampling import (
+    BOUND_WEIGHT,
     HALF_LOG_TWO_PI,
     MIN_PROB,
-    NO_MASKS,
     gaussian_log_prob,
     softmax,
     span,
 )
-from randori.nets.actor_critic import ActorCritic, Tower
-from randori.nets.distributions import BOUND_WEIGHT, ActionDistribution
-from randori.nets.fused import recurrent
 from randori.nets.fused.matmul import aligned
 from randori.nets.fused.mlp import backward, forward, hidden_width
-from randori.nets.mlp import gradient_of
 
 _TILE = 512  # Rows whose activations stay in cache from the forward pass to the backward one.
-_MIN_WORK_FOR_A_THREAD = 3_000_000  # Rows times weights. Below this, waking one costs more.
 TERMS = 7  # The fields of PPO's `LossInfo`, in order:
 _POLICY_LOSS, _VALUE_LOSS, _ENTROPY, KL, _CLIPPED, _TEACHER_KL, _MAGNET_KL = range(TERMS)
-_NO_REFERENCE = np.zeros((0, 0), np.float32)
 
 Coefficients: TypeAlias = tuple[float, ...]  # The fields of PPO's `LossWeights`, in order.
 
@@ -50,78 +40,6 @@ class BatchArrays(NamedTuple):
     targets: Array
     teacher_params: Array
     magnet_params: Array
-
-
-def batch_arrays(batch: Batch) -> BatchArrays:
-    """The arrays of `batch`, as the kernels take them."""
-    masks = NO_MASKS if batch.masks is None else batch.masks
-    columns = (a[:, None] for a in (batch.log_probs, batch.advantages, batch.targets))
-    references = batch.teacher_params, batch.magnet_params
-    params = (_NO_REFERENCE if each is None else each for each in references)
-    return BatchArrays._make(map(np.ascontiguousarray, (masks, batch.samples, *columns, *params)))
-
-
-class FusedGradient:
-    """The compiled counterpart of `ppo_backward`, for one network.
-
-    It holds views of the weights and their gradients, so make it after the optimiser. With a large
-    minibatch, a separate critic runs on a second thread. It shares no sum with the policy, so the
-    result is the same to the last bit.
-    """
-
-    def __init__(self, network: ActorCritic) -> None:
-        self._towers = [
-            _FusedTower(tower, network.head, tower is network.policy, tower is network.towers[-1])
-            for tower in network.towers
-        ]
-        critic = [] if network.critic is None else network.critic.parameters()
-        self._critic_weights = sum(parameter.numel() for parameter in critic)
-
-    def __call__(self, batch: Batch, loss_weights: Sequence[float]) -> torch.Tensor:
-        """Add the loss's gradient to the network's own, and return the fields of `LossInfo`."""
-        coefficients = tuple(map(float, loss_weights))
-        if len(batch) * self._critic_weights >= _MIN_WORK_FOR_A_THREAD:
-            parts = parallel_map(lambda tower: tower(batch, coefficients), self._towers)
-        else:
-            parts = [tower(batch, coefficients) for tower in self._towers]
-        return torch.from_numpy(sum(parts[1:], parts[0]))
-
-
-class _FusedTower:
-    """The policy's or the critic's part of a network, or both if they share their layers."""
-
-    def __init__(
-        self, tower: Tower, head: ActionDistribution, has_policy: bool, has_value: bool
-    ) -> None:
-        self._core, self._span = tower.core, tower.span
-        self._core_gradients = [
-            gradient_of(p) for p in (tower.core.parameters() if tower.core else ())
-        ]
-        self._constant: tuple[Any, Any, Any, Any] = (
-            (*tower.mlp.kernel_arguments(), gradient_of(tower.mlp.weights)),
-            (has_policy, has_value),
-            (head.edges, head.log_stds.detach().numpy(), gradient_of(head.log_stds)),
-            head.bounds,
-        )
-
-    def __call__(self, batch: Batch, coefficients: Coefficients) -> Array:
-        """Add to this tower's gradient, and return its part of the terms."""
-        sums = np.zeros(TERMS)
-        row_weight = 1 / len(batch)
-        arrays = batch_arrays(batch)
-        inputs, features = batch.inputs, batch.inputs.numbers
-        if self._core is None:
-            mlp_gradient(
-                *self._constant, features, features[:0], arrays, coefficients, row_weight, sums
-            )
-            return sums * row_weight
-        # The MLP reads the features beside the recurrent core's output, and passes gradients back.
-        forward_pass = self._core.run_kernel(features, inputs.memory[:, self._span], inputs.times)
-        both = np.concatenate([features, forward_pass[-1].after[:, : self._core.size]], axis=1)
-        grads = np.empty_like(both)
-        mlp_gradient(*self._constant, both, grads, arrays, coefficients, row_weight, sums)
-        recurrent.backward(*forward_pass, grads, *self._core_gradients, features[:0])  # type: ignore[call-arg]
-        return sums * row_weight
 
 
 @inlined_kernel
@@ -177,6 +95,7 @@ def mlp_gradient(
         )
 
 
+@separate
 @inner
 @sum_kernel
 def _surrogate(log_ratios: Array, advantages: Array, clip: float, sums: Array) -> None:
@@ -198,6 +117,7 @@ def _surrogate(log_ratios: Array, advantages: Array, clip: float, sums: Array) -
     sums[_CLIPPED] += clip_count
 
 
+@separate
 @inner
 @kernel
 def _policy(
@@ -277,6 +197,7 @@ def _policy(
     sums[_ENTROPY] += total
 
 
+@separate
 @inner
 @kernel
 def _kl_penalty(
@@ -325,6 +246,7 @@ def _kl_penalty(
     return total
 
 
+@separate
 @inner
 @lean_kernel
 def _bound_loss(bounds: Array, logits: int, weight: float, outputs: Array, grads: Array) -> None:

@@ -13,10 +13,11 @@ from randori.base.kernels import fast_kernel, inner, jitable, kernel
 from randori.base.types import Array
 from randori.buffers.transitions import Transitions
 from randori.nets.fused import atomics
+from randori.nets.fused.adam import StepConfig, adam_step, move_towards
 from randori.nets.fused.halves import POSTED, claim_second_half, finish_second_half, on_two_threads
 from randori.nets.fused.matmul import aligned
 from randori.nets.fused.mlp import backward, forward
-from randori.nets.optimisers import Adam, StepConfig, adam_step, move_towards
+from randori.nets.optimisers import Adam
 from randori.nets.soft_actor_critic import (
     MAX_LOG_STD,
     MIN_LOG_STD,

@@ -18,8 +18,9 @@ from randori.learning.settings import PolicySettings
 from randori.maths.rng import Purpose, derive
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments
+from randori.nets.fused.adam import StepConfig
 from randori.nets.network import Inputs, summarise
-from randori.nets.optimisers import Adam, StepConfig
+from randori.nets.optimisers import Adam
 from randori.nets.precision import set_precision
 from randori.nets.replicas import ALONE, Replicas
 

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from randori.base.kernels import fast_kernel, inner
+from randori.base.kernels import fast_kernel, inner, separate
 from randori.base.types import Array
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -35,6 +35,7 @@ def exp(x: np.float32) -> np.float32:
     return _ZERO if x < _MIN_INPUT else series * np.int32(bits << 23).view(np.float32)
 
 
+@separate
 @fast_kernel
 def exponentiate(values: Array) -> None:
     """Replace each of flat `values` by its exponential."""
@@ -42,6 +43,7 @@ def exponentiate(values: Array) -> None:
         values[i] = exp(values[i])
 
 
+@separate
 @fast_kernel
 def add_logs(sums: Array, values: Array) -> None:
     """Add the logarithms of flat `values`, which are positive or NaN, to `sums`."""

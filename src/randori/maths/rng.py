@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from randori.base.kernels import kernel, lean_kernel
+from randori.base.kernels import kernel, lean_kernel, separate
 from randori.base.types import Array
 
 MAX_SEED = 2**63 - 1
@@ -92,6 +92,7 @@ def branch(rng_states: Array, chosen: Array) -> Array:
     return branches
 
 
+@separate
 @kernel
 def shuffled(count: int, seed: int) -> Array:
     """The numbers below `count` in a random order (Fisher and Yates)."""

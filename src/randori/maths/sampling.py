@@ -15,7 +15,7 @@ import math
 
 import numpy as np
 
-from randori.base.kernels import inner, kernel, lean_kernel
+from randori.base.kernels import inner, kernel, lean_kernel, separate
 from randori.base.types import Array
 from randori.maths.elementary import add_logs, exponentiate
 from randori.maths.rng import gamma_variate, normal, uniform
@@ -23,9 +23,13 @@ from randori.maths.rng import gamma_variate, normal, uniform
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 NO_MASKS = np.zeros((0, 0), bool)
 MIN_PROB = 1e-30  # Stands for 0 under a logarithm.
+# Of the penalty on means beyond their bounds, beside advantages of size 1. A mean can still pass
+# a bound, to act at it.
+BOUND_WEIGHT = 0.02
 _MINUS_INFINITY = np.float32(-np.inf)
 
 
+@separate
 @kernel
 def softmax(outputs: Array, masks: Array, edges: Array) -> tuple[Array, Array]:
     """Probabilities [row, logit], and each part's log normaliser [row, part].

@@ -19,8 +19,6 @@ from randori.nets.fused.views import View
 # The logit of an illegal action. Its probability is exactly 0, and unlike -inf it keeps 0 * log 0
 # finite.
 MASKED_LOGIT = -1e30
-# Of `bound_losses`, beside advantages of size 1. A mean can still pass a bound, to act at it.
-BOUND_WEIGHT = 0.02
 
 
 class Distribution(Protocol):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.errors import UsageError
-from randori.base.threads import parallel_map
+from randori.base.threads import cpu_quota, parallel_map
 from randori.base.types import Array
 from randori.nets.distributions import ActionDistribution
 
@@ -19,6 +19,10 @@ _MAX_ROWS = 4096
 _MAX_IMAGES = 256
 
 CPU = torch.device("cpu")
+
+# PyTorch counts the host's cores, and threads beyond a container's quota only get it throttled.
+if (_quota := cpu_quota()) is not None and torch.get_num_threads() > _quota:
+    torch.set_num_threads(_quota)
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,8 @@ from randori.learning.on_policy import gae_batch
 from randori.learning.train_state import TrainState
 from randori.maths.losses import half_squared_error, sampled_kl
 from randori.maths.rng import MAX_SEED
+from randori.maths.sampling import BOUND_WEIGHT
 from randori.maths.statistics import whiten
-from randori.nets.distributions import BOUND_WEIGHT
 from randori.nets.network import Network
 
 _MAX_FAILED_FITS = 3  # In a row. Real steps are too costly to go on spending after that.

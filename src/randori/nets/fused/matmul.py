@@ -14,7 +14,15 @@ from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
 
-from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel, llvm_kernel, sum_kernel
+from randori.base.kernels import (
+    fast_kernel,
+    inner,
+    kernel,
+    lean_kernel,
+    llvm_kernel,
+    separate,
+    sum_kernel,
+)
 from randori.base.types import Array
 
 _LANES = 16  # LLVM splits a vector of this width to suit processors with narrower registers.
@@ -130,6 +138,7 @@ def aligned(count: int | np.intp) -> Array:
     return buffer[start : start + count]
 
 
+@separate
 @lean_kernel
 def multiply(c: Array, a: Array, b: Array, start: Array) -> None:
     """c = a @ b + start, where `start` is one row, or as large as c, or c itself.
@@ -165,6 +174,7 @@ def multiply_packed(c: Array, a: Array, panels: Array, start: Array) -> None:
         _multiply_columns(c, a, panels[i], start, first, min(first + _PANEL, c.shape[1]), first)
 
 
+@separate
 @inner
 @sum_kernel
 def multiply_thin(c: Array, a: Array, transposed: Array, bias: Array) -> None:
@@ -177,6 +187,7 @@ def multiply_thin(c: Array, a: Array, transposed: Array, bias: Array) -> None:
             c[row, column] = total + bias[0, column]
 
 
+@separate
 @inner
 @lean_kernel
 def _multiply_columns(
@@ -197,6 +208,7 @@ def _multiply_columns(
             _narrow_block(c, a, b, start, row, column, column - absent)
 
 
+@separate
 @kernel
 def is_worth_skipping(a: Array, width: int) -> bool:
     """Whether `a` has so many zeros that `multiply_sparse` is the quicker, at this width of b."""
@@ -208,6 +220,7 @@ def is_worth_skipping(a: Array, width: int) -> bool:
     return bool(4 * nonzeros < a.size)
 
 
+@separate
 @fast_kernel
 def multiply_sparse(c: Array, a: Array, b: Array, start: Array) -> None:
     """`multiply`, skipping the zeros of `a`, as in a board or a one-hot code.

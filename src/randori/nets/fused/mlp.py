@@ -8,7 +8,7 @@ all the factors [layer, row] by which any normalisation scaled them.
 
 import numpy as np
 
-from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel, sum_kernel
+from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel, separate, sum_kernel
 from randori.base.types import Array
 from randori.nets.fused.matmul import (
     aligned,
@@ -45,6 +45,7 @@ def tanh(x: np.float32) -> np.float32:
     return x * numerator / denominator
 
 
+@separate
 @fast_kernel
 def activate(values: Array, activation: int) -> None:
     """Apply the activation to flat `values` in place. NaN stays NaN."""
@@ -56,6 +57,7 @@ def activate(values: Array, activation: int) -> None:
         values[i] = tanh(values[i])
 
 
+@separate
 @inner
 @fast_kernel
 def _chain_activation(gradient: Array, activations: Array, activation: int) -> None:
@@ -67,6 +69,7 @@ def _chain_activation(gradient: Array, activations: Array, activation: int) -> N
         gradient[i] *= _ONE - activations[i] * activations[i]
 
 
+@separate
 @inner
 @sum_kernel
 def _normalise(values: Array, scales: Array) -> None:
@@ -81,6 +84,7 @@ def _normalise(values: Array, scales: Array) -> None:
             values[row, i] *= scale
 
 
+@separate
 @inner
 @sum_kernel
 def _chain_normalisation(gradient: Array, values: Array, scales: Array) -> None:
@@ -118,6 +122,7 @@ def _transpose(transposed: Array, matrix: Array) -> Array:
     return transposed
 
 
+@separate
 @kernel
 def forward(
     weights: Array, sizes: Array, activation: int, inputs: Array, hidden: Array, outputs: Array
@@ -169,6 +174,7 @@ def infer(weights: Array, sizes: Array, activation: int, inputs: Array) -> Array
     return outputs
 
 
+@separate
 @kernel
 def backward(
     weights: Array,

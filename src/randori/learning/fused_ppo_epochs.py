@@ -20,6 +20,7 @@ from randori.learning.fused_ppo_loss import (
     mlp_gradient,
 )
 from randori.maths.rng import shuffled
+from randori.maths.sampling import NO_MASKS, sample
 from randori.nets.fused import atomics
 from randori.nets.fused.adam import StepConfig, adam_step
 from randori.nets.fused.halves import (
@@ -174,7 +175,8 @@ def compile_kernels() -> None:
         np.zeros(0, int),
         np.zeros((0, 0), np.float32),
     )
-    # The backward pass is first, since an actor that starts at the same time begins with the other.
+    # An actor that starts at the same time will be compiling the forward pass, so that comes last.
+    sample(table, NO_MASKS, np.zeros(1, int), floats, np.zeros(0, np.uint64), False)
     weights, sizes = np.zeros(2, np.float32), np.ones(2, int)
     backward(weights, sizes, 0, table, floats, table, floats, table)
     shared = SharedArrays(

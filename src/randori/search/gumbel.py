@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from randori.base.kernels import inner, kernel, lean_kernel
+from randori.base.kernels import kernel, lean_inline, lean_kernel
 from randori.base.types import Array
 from randori.maths.elementary import exp
 from randori.maths.sampling import gumbels
@@ -22,6 +22,7 @@ from randori.search.tree import (
     argmax_key,
     begin_descent,
     descend,
+    likeliest,
     most_visited,
     q_range,
 )
@@ -100,6 +101,9 @@ def _select(
             root = active[i]
             node = np.uintp(parents[root])  # An unsigned index needs no check for wrapping round.
             here, own_edges = nodes[node, root], edges[node, root]
+            if here["visits"] == 1 and node != 0:  # With no Q-value yet, only the prior counts.
+                actions[root] = likeliest(own_edges)
+                continue
             seat = np.uintp(here["mover"])
             q_scale = q_weight / q_range(q_bounds, root, seat, min_q_range)
             _improved_logits(own_edges, values[node, root, seat]["raw_value"], q_scale, scores)
@@ -130,8 +134,7 @@ def _improved_policies(
     return policies, best
 
 
-@inner
-@lean_kernel
+@lean_inline
 def _improved_logits(edges: Array, raw_value: float, q_scale: float, out: Array) -> None:
     """Write the prior's logits plus the scaled completed Q-values to `out` [action].
 
@@ -157,8 +160,7 @@ def _improved_logits(edges: Array, raw_value: float, q_scale: float, out: Array)
         out[action] = edge["logit"] + (_C_VISIT + max_visits) * q_scale * advantage
 
 
-@inner
-@lean_kernel
+@lean_inline
 def _root_action(
     edges: Array, logits: Array, noise: Array, min_visits: int, max_visits: int
 ) -> int:
@@ -171,8 +173,7 @@ def _root_action(
     return best
 
 
-@inner
-@lean_kernel
+@lean_inline
 def _interior_action(edges: Array, logits: Array, visits: int) -> int:
     """The action whose share of the node's `visits` is furthest below its improved probability."""
     _softmax_in_place(logits)
@@ -184,8 +185,7 @@ def _interior_action(edges: Array, logits: Array, visits: int) -> int:
     return action_of_key(best)
 
 
-@inner
-@lean_kernel
+@lean_inline
 def _softmax_in_place(logits: Array) -> None:
     largest, total = np.float32(-np.inf), np.float32(0)
     for action in range(len(logits)):

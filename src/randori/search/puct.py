@@ -10,7 +10,7 @@ as its Q-value, where MuZero gives it the least that has been seen.
 
 import numpy as np
 
-from randori.base.kernels import inner, kernel, lean_kernel
+from randori.base.kernels import kernel, lean_inline, lean_kernel
 from randori.base.types import Array
 from randori.maths.sampling import dirichlet, sample_categorical
 from randori.search.tree import (
@@ -19,6 +19,7 @@ from randori.search.tree import (
     argmax_key,
     begin_descent,
     descend,
+    likeliest,
     most_visited,
     q_range,
 )
@@ -79,6 +80,9 @@ def _select(
             root = active[i]
             node = np.uintp(parents[root])  # An unsigned index needs no check for wrapping round.
             here = nodes[node, root]
+            if here["visits"] == 1:  # With no Q-value yet, only the prior counts.
+                actions[root] = likeliest(edges[node, root])
+                continue
             seat, visits = np.uintp(here["mover"]), np.uintp(here["visits"])
             mean_value = values[node, root, seat]["value_sum"] / here["visits"]
             # Scaling the bonus up by the range is the same as normalising every Q-value.
@@ -88,8 +92,7 @@ def _select(
         count = descend(tree, count, parents, actions)
 
 
-@inner
-@lean_kernel
+@lean_inline
 def _best_action(edges: Array, mean_value: float, bonus_weight: float) -> int:
     untried_q, weight = np.float32(mean_value), np.float32(bonus_weight)
     best = 0

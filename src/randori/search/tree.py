@@ -20,7 +20,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from randori.base.kernels import inner, kernel, lean_kernel
+from randori.base.kernels import inner, kernel, lean_inline, lean_kernel
+from randori.base.prefetch import prefetch
 from randori.base.types import Array
 from randori.envs.chance import max_samples, stratified_draw
 from randori.envs.game_state import OVER
@@ -131,6 +132,9 @@ def descend(tree: Tree, count: int, parents: Array, actions: Array) -> int:
         child = edges[parents[root], root, actions[root]]["child"]
         if nodes[child, root]["is_outcome"]:
             child = _drawn_child(tree, int(np.intp(root)), parents[root], actions[root])
+        for offset in (0, 64, 128):  # These cache lines hold about eight edges.
+            prefetch(edges[np.uintp(child), root], offset)
+        prefetch(tree.values[np.uintp(child), root], 0)
         goes_on = (child != 0) & (nodes[child, root]["kind"] == DECISION)
         # Arithmetic in place of a branch, which the processor would often mispredict.
         parents[root] += goes_on * (child - parents[root])
@@ -229,8 +233,7 @@ def expand_and_backup(
     return math.isfinite(checksum)
 
 
-@inner
-@lean_kernel
+@lean_inline
 def _backup(tree: Tree, root: int, node: int) -> None:
     """Add the return of the leaf `node` to each node above it, and renew each edge's Q-value."""
     edges, nodes, seat_values, q_bounds, _, returns = tree[:6]
@@ -365,6 +368,15 @@ def most_visited(edges: Array) -> int:
         if (edge["visits"], edge["q_value"]) > (leader["visits"], leader["q_value"]):
             best = action
     return best
+
+
+@lean_inline
+def likeliest(edges: Array) -> int:
+    """The action with the greatest prior among a node's `edges` [action]."""
+    best = 0
+    for action in range(len(edges)):
+        best = max(best, argmax_key(edges[action]["prior"], action, True))
+    return action_of_key(best)
 
 
 @inner

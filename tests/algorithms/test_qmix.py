@@ -279,3 +279,22 @@ def test_the_target_network_and_mixer_scale_a_grid_of_codes_as_the_online_ones_d
     assert len(online) == 2
     assert all(np.ravel(each)[0] != pytest.approx(2 / 255) for each in online)
     assert target == online
+
+
+@pytest.mark.parametrize(("slots", "size"), [(1, 1), (3, 32), (5, 37)])
+def test_the_mixing_kernels_give_pytorchs_values_and_gradients(slots, size):
+    rng = np.random.default_rng(slots)
+    state_spec = global_state_spec(Skirmish(1).layout, QMIX.settings())
+    mixer = scrambled(Mixer(state_spec, slots, size, [16], normalise=False), 0)
+    states = state_spec.form.zeros(50)
+    states["state"] = 0.2 * rng.normal(size=states["state"].shape)
+    q_values = torch.tensor(rng.normal(size=(50, slots))).float().requires_grad_()
+    found = []
+    for fused in (False, True):
+        mixer.mlp.allow_fusing = fused
+        values = mixer.mix(q_values, mixer.inputs(states))
+        grads = torch.autograd.grad(
+            values @ torch.linspace(-1, 1, 50), [q_values, mixer.mlp.weights]
+        )
+        found.append((values, *grads))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)

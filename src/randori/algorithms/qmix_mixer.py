@@ -13,6 +13,7 @@ from randori.agents.q_agent import QAgent
 from randori.buffers.global_state import GlobalStateSpec
 from randori.envs.teams import Slots
 from randori.learning.central_critic import CentralNetwork
+from randori.learning.fused_mixing import FusedMixing
 from randori.nets.network import Inputs
 
 _OUTPUT_GAIN = 0.1  # Of the hypernetwork's last layer, at first.
@@ -47,7 +48,11 @@ class Mixer(CentralNetwork):
 
     def mix(self, q_values: Tensor, states: Inputs) -> Tensor:
         """The team's Q-value [row], from its members' `q_values` [row, slot]."""
-        w1, b1, w2, b2 = self(states).split(self._output_sizes, dim=1)
+        outputs = self(states)
+        if self.mlp.fused and q_values.dtype == torch.float32:
+            fused_q: Tensor = FusedMixing.apply(outputs, q_values)  # type: ignore[no-untyped-call]
+            return fused_q
+        w1, b1, w2, b2 = outputs.split(self._output_sizes, dim=1)
         weighted = w1.abs().unflatten(1, (q_values.shape[1], -1)) * q_values[:, :, None]
         hidden = nn.functional.elu(weighted.sum(dim=1) + b1)
         team_q: Tensor = (hidden * w2.abs()).sum(dim=1) + b2[:, 0]

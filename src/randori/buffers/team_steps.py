@@ -89,7 +89,8 @@ def member_trajectories(
     members = episodes.rows[str(policy_index)]
     slots, rows = np.nonzero(members["acting"].T & wanted)
     episode_of = np.arange(len(episodes.lengths)).repeat(episodes.lengths)[rows]
-    is_new_run = (np.diff(episode_of, prepend=-1) != 0) | (np.diff(slots, prepend=-1) != 0)
+    is_new_run = np.ones(len(rows), bool)
+    is_new_run[1:] = (episode_of[1:] != episode_of[:-1]) | (slots[1:] != slots[:-1])
     return rows, slots, is_new_run | members["fresh"][rows, slots]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from randori.base.kernels import kernel
 from randori.base.types import Array
-from randori.maths.elementary import exp
+from randori.maths.elementary import exponentiate
 
 EPSILON = 0.001
 
@@ -73,20 +73,34 @@ def _two_hot(values: Array, first_seats: Array, bins: int, unit: float, reach: f
 def _expected_values(
     outputs: Array, start: int, seats: int, first_seats: Array, bins: int, unit: float, reach: float
 ) -> Array:
-    values = np.empty((len(outputs), seats), np.float32)
+    rows = len(outputs)
+    # The softmax's numerators. With the rows last, every loop over them is vectorised.
+    weights = np.empty((seats, bins, rows), np.float32)
+    largest = np.empty(rows, np.float32)
+    for offset in range(seats):
+        largest[:] = -np.inf
+        for i in range(bins):
+            column = np.uintp(start + offset * bins + i)
+            for row in range(rows):
+                weights[offset, i, row] = outputs[row, column]
+            for row in range(rows):
+                logit = weights[offset, i, row]
+                largest[row] = logit if logit > largest[row] else largest[row]
+        for i in range(bins):
+            for row in range(rows):
+                weights[offset, i, row] -= largest[row]
+    exponentiate(weights.reshape(weights.size))
+
+    # Take each seat's mean atom, and undo the transform.
+    values = np.empty((rows, seats), np.float32)
     top = squeeze(reach / unit)
-    for row in range(len(outputs)):
-        for offset in range(seats):
-            # Take the mean atom under the softmax of this seat's logits, and undo the transform.
-            first = start + offset * bins
-            largest = np.float32(-np.inf)
-            for i in range(bins):
-                largest = max(largest, outputs[row, first + i])
-            total = moment = 0.0
-            for i in range(bins):
-                weight = float(exp(outputs[row, first + i] - largest))
-                total += weight
-                moment += weight * i
-            mean = top * (2 * moment / total / (bins - 1) - 1)
+    for offset in range(seats):
+        totals, moments = np.zeros(rows), np.zeros(rows)
+        for i in range(bins):
+            for row in range(rows):
+                totals[row] += weights[offset, i, row]
+                moments[row] += np.float64(weights[offset, i, row]) * i
+        for row in range(rows):
+            mean = top * (2 * moments[row] / totals[row] / (bins - 1) - 1)
             values[row, (first_seats[row] + offset) % seats] = unit * stretch(mean)
     return values

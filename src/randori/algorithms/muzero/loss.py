@@ -19,6 +19,7 @@ from randori.buffers.replay import ReplayBuffer
 from randori.envs.symmetries import Symmetries
 from randori.maths.returns import n_step_return_parts
 from randori.nets.chance_codes import Outcomes
+from randori.nets.divergence import weighted_kl
 from randori.nets.muzero import MuZeroNetwork
 
 # Of a transition that an unused code is trained on. It is small, to spare a code that is only rare.
@@ -260,14 +261,4 @@ def _td_errors(model: MuZeroModel, batch: Unrolls, prediction_logits: Tensor) ->
 
 
 def _kl(network: MuZeroNetwork, probs: Array, logits: Tensor, weights: Array) -> Tensor:
-    """KL(`probs` || softmax of `logits`), summed over rows with `weights` [row].
-
-    `probs` are [row, ..., choice], and any axes in the middle are averaged over.
-    """
-    choices = probs.shape[-1]
-    row_weights = weights.reshape(-1, *[1] * (probs.ndim - 1)) / np.float32(probs[0, ..., 0].size)
-    weighted = probs * row_weights
-    # With the choices first, the softmax is vectorised however few they are.
-    log_probs = logits.reshape(-1, choices).T.log_softmax(0)
-    log_likelihood = (network.tensor(weighted.reshape(-1, choices).T) * log_probs).sum()
-    return float((weighted * np.log(probs + np.float32(1e-30))).sum()) - log_likelihood
+    return weighted_kl(probs, logits, weights, network.fused)

@@ -10,11 +10,13 @@ is why the supported range of Ray versions is narrow.
 
 import contextlib
 import ctypes
+import importlib
 import os
 import secrets
 import shutil
 import signal
 import site
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -139,6 +141,7 @@ def _patch_node_startup() -> None:
 
     def start_and_wait(node: Any) -> None:
         node._ray_params.worker_path = str(Path(os.environ["RAY_TMPDIR"], _WORKER_FILE))
+        _leave_out_dashboard_agent(node)
         start(node)
         deadline = time.monotonic() + _REGISTER_SECONDS
         while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
@@ -148,6 +151,26 @@ def _patch_node_startup() -> None:
     # One machine has no use for the autoscaler, and with no dashboard the other daemon would only
     # gather usage statistics. They are a quarter of the start.
     Node.start_monitor = Node.start_api_server = lambda *_, **__: None
+
+
+def _leave_out_dashboard_agent(node: Any) -> None:
+    """Put an idle process in place of the dashboard's agent, which would import Ray to do nothing.
+
+    The raylet needs such a process, and waits to be told its ports. -1 means that it has none.
+    """
+    raylet: Any = importlib.import_module("ray._raylet")
+    services: Any = importlib.import_module("ray._private.services")
+    for port in "METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN":
+        name = getattr(raylet, f"{port}_PORT_NAME")
+        raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
+    usual_command = services._build_python_executable_command_memory_profileable
+
+    def command(component: str, *arguments: Any, **named: Any) -> Any:
+        if component == "dashboard_agent":  # Its input ends when the raylet does.
+            return [sys.executable, "-I", "-S", "-c", "__import__('os').read(0,1)"]
+        return usual_command(component, *arguments, **named)
+
+    services._build_python_executable_command_memory_profileable = command
 
 
 def _kill_descendants() -> None:

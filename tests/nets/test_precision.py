@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from randori.nets import precision
+from randori.nets.convolution import Conv2d
 from randori.nets.encoders import Convolutions, ImageSpec
 from randori.nets.recurrent import Recurrent
 
@@ -50,3 +51,21 @@ def test_a_residual_network_searches_and_learns_in_bfloat16(algorithm, trainer):
     config = {"architecture": "resnet", "channels": 8, "blocks": 1, "precision": "bfloat16"}
     made = trainer("tictactoe", config | {"simulations": 2, "eval_opponent": None}, algorithm)
     assert made.fit(updates=1)["updates"] >= 1
+
+
+@pytest.mark.parametrize(("threads", "rows"), [(1, 5), (2, 5), (3, 1)])
+def test_convolutions_in_bfloat16_have_pytorchs_gradients_on_any_number_of_threads(threads, rows):
+    layer = Conv2d(4, 16, 3, 2, 1)
+    images = torch.randn(rows, 4, 9, 9, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    before, found = torch.get_num_threads(), []
+    torch.set_num_threads(threads)
+    try:
+        for forward in (Conv2d.forward, torch.nn.Conv2d.forward):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = forward(layer, images).float().square().mean()
+            found.append(torch.autograd.grad(loss, [images, *layer.parameters()]))
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    for own, known in zip(*found, strict=True):
+        assert (own - known).norm() < 0.01 * known.norm()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.types import Array
+from randori.nets.convolution import Conv2d
 from randori.nets.network import Inputs, Network, orthogonal
 from randori.nets.precision import MixedPrecision
 
@@ -145,7 +146,7 @@ def _conv_stack(spec: ImageSpec) -> tuple[nn.Sequential, int]:
     layers: list[nn.Module] = []
     while remaining or math.prod(sides) > _MAX_POSITIONS:
         conv = remaining.pop(0) if remaining else _HALVING
-        layers += [nn.Conv2d(channels, *conv), nn.ReLU(inplace=True)]
+        layers += [Conv2d(channels, *conv), nn.ReLU(inplace=True)]
         channels = conv.channels
         sides = [(side + 2 * conv.padding - conv.kernel) // conv.stride + 1 for side in sides]
     dense = nn.Linear(channels * math.prod(sides), features)

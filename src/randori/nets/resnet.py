@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from randori.base.errors import UsageError
+from randori.nets.convolution import Conv2d
 from randori.nets.custom import Arrange, misfit
 from randori.nets.mlp import MLP
 from randori.nets.muzero import HeadSizes, MuZeroNetwork, standardised
@@ -130,18 +131,18 @@ class ResNet(MixedPrecision):
         max_positions = _MAX_POSITIONS if math.prod(sides) <= _MAX_POSITIONS else _HALVED_POSITIONS
         stem: list[nn.Module] = []
         while math.prod(sides) > max_positions:
-            stem += [nn.Conv2d(channels if stem else self._planes[0], channels, 3, 2, 1), nn.ReLU()]
+            stem += [Conv2d(channels if stem else self._planes[0], channels, 3, 2, 1), nn.ReLU()]
             sides = [(side + 1) // 2 for side in sides]
-        stem.append(nn.Conv2d(channels if stem else self._planes[0], channels, 3, 1, 1))
+        stem.append(Conv2d(channels if stem else self._planes[0], channels, 3, 1, 1))
 
         def tower() -> list[nn.Module]:
             return [_Block(channels) for _ in range(blocks)]
 
         self.representation = nn.Sequential(*stem, *tower())
-        self.prediction = nn.Sequential(*tower(), nn.ReLU(), nn.Conv2d(channels, 8, 1), nn.ReLU())
+        self.prediction = nn.Sequential(*tower(), nn.ReLU(), Conv2d(channels, 8, 1), nn.ReLU())
         if sizes.has_dynamics:
             self.action = nn.Linear(sizes.actions, 2 * math.prod(sides))  # As two planes.
-            self.entry = nn.Conv2d(2, channels, 3, 1, 1)
+            self.entry = Conv2d(2, channels, 3, 1, 1)
             self.transition = nn.Sequential(*tower())
 
     def represent(self, observations: Tensor) -> Any:
@@ -161,7 +162,7 @@ class ResNet(MixedPrecision):
 class _Block(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first, self.second = (nn.Conv2d(channels, channels, 3, 1, 1) for _ in range(2))
+        self.first, self.second = (Conv2d(channels, channels, 3, 1, 1) for _ in range(2))
 
     def forward(self, maps: Tensor) -> Any:
         return maps + self.second(self.first(maps.relu()).relu())

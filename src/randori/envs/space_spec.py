@@ -59,6 +59,10 @@ class SpaceSpec:
 
     def write(self, into: Array, observation: Any) -> None:
         """Copy in one observation, or a batch, looking its parts up by key."""
+        is_array = type(observation) is np.ndarray
+        if is_array and observation.dtype is into.dtype and observation.shape == into.shape:
+            into[...] = observation  # The commonest case, in the fewest calls.
+            return
         if not self.nested:
             _receive(into, observation, self.leaves[0])
             return

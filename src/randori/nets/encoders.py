@@ -1,8 +1,9 @@
 """Encoders, which turn images into the flat features that an MLP reads."""
 
 import abc
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,6 +32,9 @@ _SMALL = [_Conv(16, 3, 1, 1), _Conv(32, 3, 2, 1)], 128
 _HALVING = _Conv(64, 3, 2, 1)  # Repeated after those, until at most `_MAX_POSITIONS` are left.
 _MAX_POSITIONS = 100
 _MIN_LARGE_SIDE = 36  # Where the large layers leave one position.
+# So few images take under a millisecond. More threads would gain little, and would compete with
+# the subprocesses that step the environments.
+_MAX_ONE_THREAD_ROWS = 8
 _MAX_DEVIATIONS = 64  # Far enough out that rare codes stay distinct.
 
 
@@ -170,5 +174,19 @@ class EncodingNetwork(Network):
         """`features`, without gradients."""
         if self.encoder is None:
             return inputs.numbers
-        with torch.no_grad():
+        is_brief = isinstance(self.encoder, Convolutions) and len(inputs) <= _MAX_ONE_THREAD_ROWS
+        with torch.no_grad(), _on_one_thread(is_brief):
             return self.features(inputs).numpy(force=True)
+
+
+@contextlib.contextmanager
+def _on_one_thread(wanted: bool) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    if not wanted or threads == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -17,6 +17,7 @@ from randori.nets.distributions import ActionDistribution
 # Limits on the rows of one forward pass, which bound the activations that are held at once.
 _MAX_ROWS = 4096
 _MAX_IMAGES = 256
+_MAX_LOG_STD = 44  # Beyond this, a variance or its inverse overflows float32.
 
 CPU = torch.device("cpu")
 
@@ -154,13 +155,13 @@ class Network(nn.Module, abc.ABC):
 
     def is_finite(self, inputs: Inputs) -> Tensor:
         """Whether the outputs for `inputs` are usable, the variance of actions included."""
+        if self.fused:  # Its kernels take a tenth of the time without PyTorch around them.
+            arrays = [*self.infer_policy(inputs), self.infer_values(inputs)]
+            is_usable = (np.abs(self.head.log_stds.numpy(force=True)) < _MAX_LOG_STD).all()
+            return torch.tensor(is_usable and all(np.isfinite(each).all() for each in arrays))
         with torch.no_grad():
-            variances = (2 * self.head.log_stds.abs()).exp()
-            if self.fused:  # Its kernels take a tenth of the time without PyTorch around them.
-                arrays = [*self.infer_policy(inputs), self.infer_values(inputs), variances.numpy()]
-                return torch.tensor(all(np.isfinite(each).all() for each in arrays))
-            outputs = [each.flatten() for each in self.forward(inputs)]
-            return torch.cat([*outputs, variances]).isfinite().all()
+            outputs = torch.cat([each.flatten() for each in self.forward(inputs)])
+            return outputs.isfinite().all() & (self.head.log_stds.abs() < _MAX_LOG_STD).all()
 
     def _infer_some_values(self, inputs: Inputs) -> Array:
         with torch.no_grad():

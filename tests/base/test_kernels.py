@@ -40,6 +40,33 @@ def test_the_cache_is_reused_until_a_callee_in_another_file_changes(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_cached_caller_finds_a_separate_kernel_whatever_became_of_its_file():
+    Path("linked.py").write_text(
+        "import numpy as np\n"
+        "from randori.base.kernels import jitable, kernel, separate\n"
+        "@separate\n@kernel\n"
+        "def callee(count):\n"
+        "    if count < 0: raise ValueError('negative')\n"
+        "    return np.ones(count)\n"
+        "@jitable\ndef between(count): return callee(count)\n"
+        "@kernel\ndef middle(count): return between(count).sum()\n"
+        "@kernel\ndef caller(count): return middle(count) + 1\n"
+    )
+
+    def run(*deleted):
+        for name in deleted:
+            next(Path("cache").rglob(f"{name}-*.nbc")).unlink()
+        script = "from linked import caller; print(caller(2)); caller(-1)"
+        env = os.environ | {"NUMBA_CACHE_DIR": "cache"}
+        done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True)
+        assert done.stderr.endswith(b"ValueError: negative\n")
+        return float(done.stdout), done.stderr.count(b"Compiling")
+
+    assert [run(), run(), run("callee"), run()] == [(3, 1), (3, 0), (3, 1), (3, 0)]
+    assert [run("caller"), run()] == [(3, 1), (3, 0)]  # Its callees come from the cache.
+
+
+@pytest.mark.slow
 def test_processes_that_need_one_kernel_at_once_compile_it_once(tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(

@@ -81,6 +81,7 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
         except Exception:  # It is absent, or was torn by a power cut and can fail in any way.
             _warn_compiling()
             return None
+        result.library._reload_init.update(result.reload_init)  # For a caller yet to be compiled.
         self._link(result, file)
         return result
 
@@ -100,7 +101,7 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
 
     def _link(self, result: Any, file: Path) -> None:
         if self.is_separate:
-            link_separately(self._compiled, result, self._compiled.targetctx, file.stem)
+            link_separately(self._compiled, result, file.stem)
 
     def _file(self, signature: Any, codegen: Any) -> Path:
         function = self._compiled.py_func

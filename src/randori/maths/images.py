@@ -83,8 +83,8 @@ def _resize(
                     if new_channels == channels:
                         plane[x] = blend[np.uintp(x * channels + channel)]
                     else:
-                        i = np.uint32(x * channels + 3 * channel)
-                        plane[x] = red * blend[i] + green * blend[i + 1] + blue * blend[i + 2]
+                        at = np.uint32(x * channels + 3 * channel)
+                        plane[x] = red * blend[at] + green * blend[at + 1] + blue * blend[at + 2]
                 # Blend along it.
                 sums[:] = 0
                 for term in range(len(old_xs)):

@@ -15,7 +15,7 @@ from helpers import as_json, assert_same_run, flat_weights, metric_lines, run
 
 import randori
 from randori import UsageError
-from randori.algorithms.bc import fill_hidden_states
+from randori.algorithms.bc.cloning import fill_hidden_states
 from randori.buffers.sequences import Sequences
 
 QUICK = {"lr": 0.02, "rollout": 512, "eval_opponent": None, "validation_steps": 2000}

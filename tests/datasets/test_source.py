@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 
 from randori import RandoriError, UsageError
 from randori.agents.policy_agent import PolicyAgent
-from randori.algorithms.bc import ImitationSettings
+from randori.algorithms.bc.settings import ImitationSettings
 from randori.datasets import store
 from randori.datasets.frames import frame_type
 from randori.datasets.source import DatasetSource, LoaderConfig

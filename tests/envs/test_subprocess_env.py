@@ -24,7 +24,7 @@ from randori.envs.adapters.env_process import EnvProcess, StepSlice
 from randori.envs.adapters.subprocess_env import SubprocessEnv
 from randori.maths.rng import spawn
 from randori.registry import environments
-from randori.registry.env_ids import has_no_side_effects
+from randori.registry.side_effects import has_no_side_effects
 
 SPREAD = "pettingzoo:mpe2:mpe/simple_spread-v4"
 WALK = """

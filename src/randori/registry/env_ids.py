@@ -7,8 +7,7 @@ import contextlib
 import functools
 import importlib
 import re
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -18,31 +17,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from randori.base import imports, user_code
-from randori.base.code_bundle import is_packaged
 from randori.base.errors import UsageError, brief, unknown
-from randori.base.plain import is_plain
 from randori.envs.adapters.atari import EMULATOR, AtariTiming
 from randori.envs.builtin import BUILT_IN
+from randori.registry.env_errors import raising_frame, refuse_unknown_argument
 
-COUNT_ARGUMENTS = (
-    "copies",
-    "num_envs",
-)  # A factory with one of these arguments makes the whole batch.
 _PETTINGZOO_REGISTRIES = ["pettingzoo.aec_registry", "pettingzoo.parallel_registry"]
-_PURE_PACKAGES = {
-    *("ale_py", "gymnasium", "gymnasium_robotics", "highway_env", "lbforaging", "magent2"),
-    *("minatar", "minigrid", "mpe2", "pettingzoo", "popgym", "randori"),
-}
-_PIP_REQUIREMENTS = {
-    "Box2D": '"gymnasium[box2d]"',
-    "ale_py": '"gymnasium[atari]"',
-    "jax": '"gymnasium[jax]"',
-    "mujoco": '"gymnasium[mujoco]"',
-    "pygame": "pygame-ce",
-    "pettingzoo": "pettingzoo pygame-ce",
-    "pyspiel": "open-spiel",
-    "mpe2": "mpe2",
-}
 
 
 def is_space_file(name: str) -> bool:
@@ -130,43 +110,6 @@ def _import_user_module(location: str) -> bool:
     if is_users:
         user_code.module_at(location)
     return is_users
-
-
-def has_no_side_effects(env: Any, arguments: Mapping[str, Any], layers: Sequence[object]) -> bool:
-    """Whether more copies of `env` may be built and stepped unasked.
-
-    It must be a registered name whose `arguments` are plain data, and whose wrapper `layers` all
-    come from packages that only simulate. Any other might take a licence, write a file or move a
-    machine, and no replay of its episodes would show that.
-    """
-    if not isinstance(env, str) or user_code.is_reference(env) or not is_plain(arguments):
-        return False
-    modules = {type(each).__module__ for each in layers}
-    for spec in (getattr(each, "spec", None) for each in layers):
-        if not is_plain(getattr(spec, "kwargs", None)):
-            return False
-        entry_point = getattr(spec, "entry_point", None)
-        if isinstance(entry_point, str):
-            modules.add(entry_point.partition(":")[0])
-        elif entry_point is not None:
-            modules.add(getattr(entry_point, "__module__", ""))
-    return all(is_packaged(each) and each.partition(".")[0] in _PURE_PACKAGES for each in modules)
-
-
-def only_simulates(env: Any) -> bool:
-    """Whether `env` is a name from a package that only simulates, judged without building it."""
-    if not isinstance(env, str) or user_code.is_reference(env):
-        return False
-    prefix, _, rest = env.partition(":")
-    if env in BUILT_IN or prefix == "openspiel":
-        return True
-    if prefix == "pettingzoo":
-        return (rest.rpartition(":")[0] or prefix).partition(".")[0] in _PURE_PACKAGES
-    entry_point = getattr(gymnasium.registry.get(env.rpartition(":")[2]), "entry_point", None)
-    module = (
-        entry_point if isinstance(entry_point, str) else getattr(entry_point, "__module__", prefix)
-    )
-    return re.split("[.:]", module)[0] in _PURE_PACKAGES
 
 
 def portable(env: Any) -> Any:
@@ -327,43 +270,6 @@ def _make(name: str, arguments: Mapping[str, Any]) -> Any:
             raise
         call = f"{name} with {brief(arguments)}" if arguments else name
         raise UsageError(f"Gymnasium cannot make {call}: {type(error).__name__}: {error}") from None
-
-
-def raising_frame(error: BaseException) -> traceback.FrameSummary:
-    """The stack frame that raised `error`."""
-    frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if frame.filename != imports.__file__][-1]
-
-
-def refuse_unknown_argument(
-    error: Exception, arguments: Mapping[str, Any], accepted: list[str]
-) -> None:
-    """Raise a short error if `error` is about one of `arguments` that is not taken."""
-    extra = re.search(r"unexpected keyword argument '(.*?)'", str(error))
-    if isinstance(error, TypeError) and extra and extra[1] in arguments:
-        known = [name for name in accepted if name not in COUNT_ARGUMENTS]
-        advice = "" if known else "The environment does not take it."
-        raise unknown("environment argument", extra[1], known, advice) from None
-
-
-@contextlib.contextmanager
-def explaining_missing_modules() -> Iterator[None]:
-    """Turn a failed import into advice on what to install."""
-    try:
-        yield
-    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
-        cause = error.__cause__ or error  # Gymnasium wraps the error that has the name.
-        module = (getattr(cause, "name", None) or "").partition(".")[0]
-        if not module:
-            raise UsageError(f"The environment needs something that is missing: {error}") from None
-        problem = f"The environment needs the module `{module}`, which is not installed."
-        if module in _PIP_REQUIREMENTS:
-            raise UsageError(f"{problem} Run: pip install {_PIP_REQUIREMENTS[module]}") from None
-        # A module's name is no guide to its package's, and may be a typing error.
-        frame = raising_frame(cause)
-        has_file = not frame.filename.startswith("<")
-        where = f" in {frame.filename}, line {frame.lineno}" if has_file else ""
-        raise UsageError(f"{problem} Check the name{where}, or install its package.") from None
 
 
 def _unknown_environment(name: str) -> UsageError:

@@ -29,7 +29,7 @@ from randori.envs.compiled_games.game import CompiledGame
 from randori.envs.compiled_games.vector import CompiledGameVector
 from randori.envs.env import Adjustable, Env
 from randori.envs.game import Game, is_searchable
-from randori.registry import copy_limits, env_ids
+from randori.registry import copy_limits, env_errors, env_ids, side_effects
 from randori.registry.copy_limits import Findings, Limit, OneCopyError
 from randori.registry.interference import Verdict, probe
 
@@ -114,7 +114,7 @@ def find_limit(env: EnvLike, arguments: Mapping[str, Any]) -> Limit | None:
 
 def may_have_side_effects(env: EnvLike) -> bool:
     """Whether a further copy of `env` might take a licence or share a simulator."""
-    return not (is_built(env) or env_ids.only_simulates(env))
+    return not (is_built(env) or side_effects.only_simulates(env))
 
 
 def bundle_for_subprocess(env: EnvLike, arguments: Mapping[str, Any]) -> CodeBundle:
@@ -170,7 +170,7 @@ def require_workers_can_play(env: EnvLike, shown: bool) -> None:
 
 def max_copies(env: EnvLike) -> int:
     """The most copies of `env` that it pays to open for evaluation."""
-    with env_ids.explaining_missing_modules():
+    with env_errors.explaining_missing_modules():
         source = env_ids.find_source(env) if isinstance(env, str) else env
     kind = source if isinstance(source, type) else type(source)
     # It is not imported here, since subprocesses that step environments do without PyTorch.
@@ -221,7 +221,7 @@ class _Request(NamedTuple):
 
 
 def _findings(env: EnvLike, arguments: Mapping[str, Any]) -> Findings:
-    with env_ids.explaining_missing_modules():
+    with env_errors.explaining_missing_modules():
         return copy_limits.findings(env, resolve(arguments))
 
 
@@ -253,7 +253,7 @@ def _adjusted(
     with contextlib.ExitStack() as closers:
         bundle = functools.partial(bundle_for_subprocess, env, arguments)
         unresolved_changes = changes or {}
-        with env_ids.explaining_missing_modules():
+        with env_errors.explaining_missing_modules():
             arguments, changes = resolve(arguments), resolve(changes or {})
 
             def make(names: Iterable[str]) -> Env:
@@ -300,7 +300,7 @@ def _open(
     arguments = {**empty_config(source), **arguments}
     if render and env_ids.takes_render_mode(source):
         arguments = {**arguments, "render_mode": render}
-    counts = {name: copies for name in env_ids.COUNT_ARGUMENTS if name in accepted}
+    counts = {name: copies for name in env_errors.COUNT_ARGUMENTS if name in accepted}
 
     if set(counts) & set(arguments):
         raise UsageError("The number of copies is the setting `envs`, and not an argument.")
@@ -312,8 +312,10 @@ def _open(
         try:
             instance = source(**counts, **arguments)
         except TypeError as error:
-            env_ids.refuse_unknown_argument(error, arguments, accepted)
-            if env_ids.raising_frame(error).filename != __file__:  # A bug inside, not in the call.
+            env_errors.refuse_unknown_argument(error, arguments, accepted)
+            if (
+                env_errors.raising_frame(error).filename != __file__
+            ):  # A bug inside, not in the call.
                 raise
             raise UsageError(f"{error}. Give arguments with --env-arg key=value.") from None
         instance = _batched(instance, copies)
@@ -372,7 +374,7 @@ def _needs_probe(env: EnvLike, arguments: Mapping[str, Any], first: Any, copies:
     wants_several = copies > 1 or (isinstance(first, Game) and is_searchable(first))
     if not (wants_several and is_one_copy(first)):
         return False
-    return not env_ids.has_no_side_effects(env, arguments, layers_of(first))
+    return not side_effects.has_no_side_effects(env, arguments, layers_of(first))
 
 
 @contextlib.contextmanager

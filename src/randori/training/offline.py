@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from randori.agents.multi_policy import policies_of
-from randori.algorithms.bc import ImitationSettings
+from randori.algorithms.bc.settings import ImitationSettings
 from randori.api.extract import extract_into, find_data, store_counts
 from randori.base.errors import UsageError, error_context
 from randori.base.memory import require_memory

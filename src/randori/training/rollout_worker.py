@@ -29,9 +29,9 @@ from randori.nets.network import CPU
 from randori.players.opponent_sampler import MatchSpec, OpponentDistribution, OpponentSampler
 from randori.registry import copy_limits, environments
 from randori.registry.algorithms import find_algorithm
-from randori.registry.env_ids import has_no_side_effects
 from randori.registry.environments import EnvLike
 from randori.registry.players import PlayerSpec
+from randori.registry.side_effects import has_no_side_effects
 
 
 @dataclass(frozen=True)

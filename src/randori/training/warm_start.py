@@ -8,7 +8,7 @@ import numpy as np
 
 from randori.agents.agent import Agent
 from randori.agents.multi_policy import policies_in
-from randori.algorithms.bc import ImitationSettings
+from randori.algorithms.bc.settings import ImitationSettings
 from randori.base import secrets
 from randori.base.errors import UsageError, brief
 from randori.base.settings import Settings, gather_dotted

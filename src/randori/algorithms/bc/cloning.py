@@ -1,223 +1,32 @@
-"""Behavioural cloning (Pomerleau, 1988), and distillation (Rusu et al., 2016).
+"""Cloning: learning from a dataset, until the validation loss stops falling."""
 
-Given data, raise the weighted likelihood of the recorded actions. Given a teacher, let the student
-play, and draw it towards what the teacher would do in each state that it meets. The student then
-learns to mend its own mistakes, as in DAgger (Ross et al., 2011).
-
-Departures from the papers:
-- A value is learned too, so that reinforcement learning can begin with a critic.
-- The student always drives, and learns from its latest states only. None are aggregated.
-
-Distillation is an on-policy algorithm with a teacher, so it needs no actor of its own, and has
-workers and opponents. Below are the settings, the loss, cloning and then distillation.
-"""
-
-import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self, cast
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
-from pydantic import Field
 
 from randori.agents.policy_agent import PolicyAgent
 from randori.agents.saving import weights_of
-from randori.base.conditions import Condition, condition
-from randori.base.errors import UsageError
-from randori.base.setting_types import (
-    CountOrNone,
-    Number,
-    Positive,
-    PositiveOrNone,
-    PositiveSchedule,
-    Schedule,
-    TextOrNone,
-    Whole,
-)
-from randori.base.task import Defaults, Task
+from randori.algorithms.bc.loss import ImitationMetrics, imitation_loss
+from randori.algorithms.bc.settings import ImitationSettings
 from randori.base.types import Array, State
 from randori.buffers.sequences import Sequences
 from randori.datasets.examples import DatasetBatch, Examples, in_dataset
-from randori.datasets.settings import ExtractionSettings, LoaderSettings
 from randori.envs.env import EnvSpec
 from randori.learning.batch import minibatch_rows
-from randori.learning.defaults import shared_defaults
-from randori.learning.settings import AgentSettings
 from randori.learning.train_state import TrainState
 from randori.nets.actor_critic import ActorCritic
 from randori.nets.network import Inputs, Network, max_rows
 from randori.nets.replicas import Replicas
 from randori.toolkit import (
-    Algorithm,
     Batch,
-    Learner,
     Lesson,
-    PolicyLearner,
-    PolicySettings,
-    Rollout,
-    policy_actor,
-)
-
-# A teacher never runs out, so only a budget ends distillation.
-_WITH_A_TEACHER = {"rollout": 64, "epochs": 4, "lr": (3e-3, 1e-4), "budget": 300_000}
-_DATA_ONLY = (
-    *ExtractionSettings.model_fields,
-    *LoaderSettings.model_fields,
-    "temperature",
-    "patience",
 )
 
 _MIN_IMPROVEMENT = 1e-3  # Without it, a loss that tends to 0 would never stop improving.
-_GAE_LAMBDA = 0.95  # For the value's targets in distillation.
-
-
-class ImitationSettings(LoaderSettings, ExtractionSettings, PolicySettings):
-    """The settings of cloning. For distillation, `_WITH_A_TEACHER` replaces some defaults."""
-
-    fixed: ClassVar[tuple[str, ...]] = (*PolicySettings.fixed, *ExtractionSettings.model_fields)
-    acting: ClassVar[tuple[str, ...]] = (*PolicySettings.acting, "teacher")
-    conditions: ClassVar[tuple[Condition, ...]] = (
-        Condition(_DATA_ONLY, "--data, in place of a `teacher`", lambda s, _: not s.teacher),
-        condition("default_rating", "`rating_weights`", lambda s, _: s.rating_weights),
-        condition(
-            "gamma td_steps max_reward normalise_returns",
-            "a `value_weight` above 0",
-            lambda s, _: s.value_weight,
-        ),
-    )
-
-    rollout: Whole = PolicySettings._with_default("rollout", 512)
-    budget: Whole = PolicySettings._with_default("budget", 10**15)
-    lr: PositiveSchedule = PolicySettings._with_default("lr", (3e-3,))
-    entropy_bonus: Schedule = PolicySettings._with_default("entropy_bonus", (0.0,))
-    max_grad_norm: PositiveOrNone = PolicySettings._with_default("max_grad_norm", 2.0)
-    initial_std: Positive = PolicySettings._with_default("initial_std", 0.5)
-
-    teacher: TextOrNone = Field(
-        None, description="Teacher policy to distil, instead of learning from --data."
-    )
-    epochs: Whole = Field(
-        500, ge=1, description="Maximum epochs over the dataset; with a teacher, epochs per batch."
-    )
-    minibatch: Whole = Field(256, ge=1, description="Minibatch size: samples per gradient step.")
-    weight_decay: Number = Field(
-        0.01, ge=0, le=10, description="Weight decay, decoupled as in AdamW."
-    )
-    temperature: Number = Field(
-        1.0,
-        ge=0.01,
-        le=100,
-        description=(
-            "Temperature of the cloned policy; below 1 favours the data's likelier actions."
-        ),
-    )
-    patience: CountOrNone = Field(
-        5,
-        description=(
-            "Early stopping patience: validations in a row without improvement; none disables it."
-        ),
-    )
-
-    def defaults_for(self, task: Task) -> Iterator[Defaults]:
-        """PPO's network and `gamma`, so that a clone suits a run that starts from it."""
-        if task.is_atari:
-            yield from AgentSettings.defaults_for(self, task)
-        yield from shared_defaults(task)
-
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        settings = super().parse(values)
-        if settings.teacher is None:
-            if settings.opening or settings.reward_weights:
-                name = "opening" if settings.opening else "reward_weights"
-                raise UsageError(
-                    f"`{name}` needs rollouts in the environment, and so a `teacher`. Leave it out."
-                )
-            if settings.temperature != 1 and settings.network is not None:
-                raise UsageError(
-                    "`temperature` cannot be applied to a custom `network`. Leave it out."
-                )
-            return settings
-        return super().parse(_WITH_A_TEACHER | dict(values))
-
-    def _stored_distributions(self) -> int:
-        return int(self.teacher is not None)
-
-    def _evaluates_whole_batches(self) -> bool:
-        return self.teacher is None  # To validate.
-
-    def revised(self, changes: Mapping[str, Any], moved_code: bool = False) -> Self:
-        new = super().revised(changes, moved_code)
-        if (new.teacher is None) != (self.teacher is None):
-            raise UsageError(
-                "A run learns from either --data or a `teacher` throughout. Begin another with "
-                "--init."
-            )
-        return new
-
-
-class ImitationMetrics:
-    """Weighted means of the loss's terms, and of accuracy, over all the rows that were added."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = {}
-        self._total_weight = 0.0
-
-    def add(self, terms: Mapping[str, Array], weights: Array) -> None:
-        """Count `terms`, which are each [row], with these `weights` [row]."""
-        self._total_weight += float(weights.sum(dtype=float))
-        for name, term in terms.items():
-            self._sums[name] = self._sums.get(name, 0.0) + float((term * weights).sum(dtype=float))
-
-    def means(self) -> dict[str, float]:
-        """The means, under the names of training metrics."""
-        return {name: total / self._total_weight for name, total in self._sums.items()}
-
-    def validation_means(self) -> dict[str, float]:
-        """The means, under the names of validation metrics."""
-        means = self.means().items()
-        return {f"validation_{name.removeprefix('policy_')}": mean for name, mean in means}
-
-
-def imitation_loss(
-    network: Network,
-    batch: Batch,
-    metrics: ImitationMetrics,
-    *,
-    value_weight: float,
-    entropy_bonus: float,
-) -> torch.Tensor:
-    """The loss on `batch`, whose `advantages` are the rows' weights. It also adds to `metrics`.
-
-    The policy loss is KL(teacher, policy) if there is a teacher, and otherwise the negative
-    log-likelihood of the recorded action.
-    """
-    head = network.head
-    outputs, values, _ = network(batch.inputs)
-    masks = None if batch.masks is None else network.tensor(batch.masks)
-    log_probs, entropies = head.score(outputs, masks, network.tensor(batch.samples))
-    if batch.teacher_params is None:
-        policy_losses = -log_probs
-    else:
-        teacher = network.tensor(batch.teacher_params)
-        policy_losses = head.divergence(outputs, masks, teacher, True)
-    value_losses = 0.5 * (values - network.tensor(batch.targets)).square()
-
-    terms = {"policy_loss": policy_losses.numpy(force=True), "entropy": entropies.numpy(force=True)}
-    if value_weight:
-        terms["value_loss"] = value_losses.numpy(force=True)
-    errors = head.mode(outputs.numpy(force=True), batch.masks) - batch.samples
-    discrete_parts = len(head.edges) - 1
-    if discrete_parts:
-        terms["accuracy"] = (errors[:, :discrete_parts] == 0).all(axis=1)
-    if head.parts > discrete_parts:
-        terms["action_error"] = np.abs(errors[:, discrete_parts:]).mean(axis=1)
-    metrics.add(terms, batch.advantages)
-
-    losses: torch.Tensor = policy_losses + value_weight * value_losses - entropy_bonus * entropies
-    return (losses * network.tensor(batch.advantages)).mean()
 
 
 @dataclass
@@ -449,56 +258,3 @@ def _in_time_order(sequences: Sequences, is_first: Array, size: int) -> Iterator
         chunks = math.ceil(sequences.lengths[current].sum() / size)
         yield from np.array_split(current, min(chunks, len(current)))
         current = current[~begins_episode[current + 1]] + 1
-
-
-class DistillationLearner(PolicyLearner[ImitationSettings]):
-    """The learner of what a teacher would do in the states that the student reaches.
-
-    Every rollout is new, so each is first used for validation. The value is the student's.
-    """
-
-    def improve(self, rollout: Rollout) -> dict[str, float]:
-        settings, network = self.settings, self.agent.network
-        teacher_params = rollout.teacher_params
-        assert teacher_params is not None
-        batch = replace(
-            self.prepare(rollout, _GAE_LAMBDA)[0],
-            samples=network.head.mode(teacher_params, None),  # For the accuracy.
-            advantages=np.ones(len(rollout), np.float32),
-            teacher_params=teacher_params,
-        )
-        loss = functools.partial(
-            imitation_loss,
-            network,
-            value_weight=settings.value_weight,
-            entropy_bonus=self.now(settings.entropy_bonus),
-        )
-        validation, training = ImitationMetrics(), ImitationMetrics()
-        with torch.no_grad():
-            for minibatch in self.minibatches(batch, settings.minibatch):
-                loss(minibatch, validation)
-        for _ in range(settings.epochs):
-            for minibatch in self.minibatches(batch, settings.minibatch):
-                loss(minibatch, training).backward()
-                self.step(settings.weight_decay)
-        return training.means() | validation.validation_means()
-
-
-def _learner(
-    env_spec: EnvSpec, settings: ImitationSettings, seed: int, device: torch.device
-) -> Learner[Any]:
-    cls = BCLearner if settings.teacher is None else DistillationLearner
-    learner = cls(env_spec, settings, seed, device)
-    learner.agent.cloned = True
-    return learner
-
-
-BC: Algorithm[ImitationSettings, Any] = Algorithm(
-    "Behavioural cloning of --data, or distillation of a `teacher`.",
-    ImitationSettings,
-    _learner,
-    policy_actor,
-    learns_from_data=True,
-    can_join_league=False,
-    is_data_parallel=True,
-)

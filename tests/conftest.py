@@ -11,11 +11,10 @@ import zlib
 
 import numpy as np
 import pytest
-import ray_fork_server
 from hypothesis import settings
 
 import randori
-from randori.distributed import local_ray
+from randori.distributed import local_ray, worker_scripts
 
 # Tests run side by side, where PyTorch's threads would only fight for the cores.
 # OMP_NUM_THREADS would also turn off Randori's own second thread, which the tests should use.
@@ -128,9 +127,11 @@ def _cluster():
         from ray.cluster_utils import Cluster
 
         patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-        with ray_fork_server.serving(folder) as forked:
+        worker_scripts.write(folder)
+        with worker_scripts.forking(folder):
+            script = str(folder / worker_scripts.WORKER_FILE)
             cluster = Cluster()
-            cluster.add_node = functools.partial(cluster.add_node, **forked)
+            cluster.add_node = functools.partial(cluster.add_node, worker_path=script)
             try:
                 quick = {"health_check_period_ms": 500}  # To notice a removed node sooner.
                 cluster.add_node(num_cpus=0, include_dashboard=False, _system_config=quick)

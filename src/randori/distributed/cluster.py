@@ -183,7 +183,9 @@ def _address_of(placement: Placement) -> str | None:
 def _start_private(placement: Placement, spare_cpus: float) -> PrivateRay:
     placement.require_memory()
     cpus = spare_cpus + sum(role.cpus for role in placement.roles)
-    return PrivateRay(max(math.ceil(cpus), cores()))
+    roles = placement.roles
+    forks = bool(roles) and all(role.cpus <= 1 and not role.gpus for role in roles)
+    return PrivateRay(max(math.ceil(cpus), cores()), forks)
 
 
 def _join_private(private_ray: PrivateRay, stack: contextlib.ExitStack) -> None:

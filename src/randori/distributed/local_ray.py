@@ -18,12 +18,14 @@ import signal
 import site
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
 from randori.base.child_process import ChildProcess, Parent
 from randori.base.errors import RandoriError
+from randori.distributed import worker_scripts
 
 # Unless this is 0, a Ray under `uv run` uploads the working folder and has uv start each worker.
 UV_HOOK = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
@@ -31,21 +33,8 @@ _MAX_FOLDER_LENGTH = (
     20  # Ray's sockets lie 80 characters deeper, and a socket's path has 107 at most.
 )
 _BECOME_SUBREAPER = 36  # PR_SET_CHILD_SUBREAPER
-_HOME_VARIABLES = ("HOME", "USERPROFILE")
 _REGISTER_SECONDS = 30
 _LOG_FILE = "supervisor.log"
-
-# Only the daemons need the private home. A runtime environment could give workers the real one
-# back, but each would then import Ray twice.
-_WORKER_FILE = "default_worker.py"
-_WORKER_SCRIPT = """\
-import os, runpy
-for name, real in {homes!a}.items():
-    if os.environ.get(name) == os.path.dirname(__file__):
-        del os.environ[name]
-        os.environ.update({{}} if real is None else {{name: real}})
-runpy.run_module("ray._private.workers.default_worker", run_name="__main__", alter_sys=True)
-"""
 
 
 def loopback_env_vars(folder: Path) -> dict[str, str]:
@@ -54,7 +43,7 @@ def loopback_env_vars(folder: Path) -> dict[str, str]:
     # is turned off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n", "utf-8")
     return {
-        **dict.fromkeys(_HOME_VARIABLES, str(folder)),
+        **dict.fromkeys(worker_scripts.HOME_VARIABLES, str(folder)),
         "PYTHONUSERBASE": site.getuserbase(),  # Packages in the real home must still be found.
         "RAY_TMPDIR": str(folder),
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -74,16 +63,21 @@ def short_folder() -> Path:
 
 
 class PrivateRay:
-    """A single-node Ray with `cpus` CPUs, which starts in the background. Close it."""
+    """A single-node Ray with `cpus` CPUs, which starts in the background. Close it.
 
-    def __init__(self, cpus: int) -> None:
+    With `forks`, its workers come from a fork server where they can. They must need one core and no
+    GPU, since libraries are then imported before Ray has said what each may use.
+    """
+
+    def __init__(self, cpus: int, forks: bool = False) -> None:
         self._folder = short_folder()
         env_vars = loopback_env_vars(self._folder)
         self.token = env_vars["RAY_AUTH_TOKEN"]
-        homes = {name: os.environ.get(name) for name in _HOME_VARIABLES}
-        (self._folder / _WORKER_FILE).write_text(_WORKER_SCRIPT.format(homes=homes), "utf-8")
+        worker_scripts.write(self._folder)
         with (self._folder / _LOG_FILE).open("wb") as log:
-            self._supervisor = ChildProcess(_supervise, cpus, env=os.environ | env_vars, stderr=log)
+            self._supervisor = ChildProcess(
+                _supervise, cpus, forks, env=os.environ | env_vars, stderr=log
+            )
 
     def address(self) -> str:
         """Its address. This waits until it has started."""
@@ -106,7 +100,7 @@ class PrivateRay:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _supervise(parent: Parent, cpus: int) -> None:
+def _supervise(parent: Parent, cpus: int, forks: bool) -> None:
     """The supervisor's main function: start Ray, wait for the parent to go, and clean up."""
     with contextlib.suppress(OSError, AttributeError, TypeError):  # Only Linux has it.
         ctypes.CDLL(None).prctl(_BECOME_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children.
@@ -114,8 +108,11 @@ def _supervise(parent: Parent, cpus: int) -> None:
     def stop(*_: Any) -> None:
         raise SystemExit
 
+    stack = contextlib.ExitStack()  # It is never closed, since all its processes are killed.
     try:
         signal.signal(signal.SIGTERM, stop)
+        if forks:
+            stack.enter_context(worker_scripts.forking(Path(os.environ["RAY_TMPDIR"])))
         import ray
 
         _patch_node_startup()
@@ -140,7 +137,9 @@ def _patch_node_startup() -> None:
     start = Node.start_ray_processes
 
     def start_and_wait(node: Any) -> None:
-        node._ray_params.worker_path = str(Path(os.environ["RAY_TMPDIR"], _WORKER_FILE))
+        node._ray_params.worker_path = str(
+            Path(os.environ["RAY_TMPDIR"], worker_scripts.WORKER_FILE)
+        )
         _leave_out_dashboard_agent(node)
         start(node)
         deadline = time.monotonic() + _REGISTER_SECONDS
@@ -148,9 +147,18 @@ def _patch_node_startup() -> None:
             time.sleep(0.02)  # Ray itself looks once a second.
 
     Node.start_ray_processes = start_and_wait
+    Node.start_log_monitor = _monitor_logs_here  # type: ignore[assignment]
     # One machine has no use for the autoscaler, and with no dashboard the other daemon would only
     # gather usage statistics. They are a quarter of the start.
     Node.start_monitor = Node.start_api_server = lambda *_, **__: None
+
+
+def _monitor_logs_here(node: Any) -> None:
+    """Pass on what workers print from a thread, since another process would import Ray again."""
+    logs: Any = importlib.import_module("ray._private.log_monitor")
+    place = node.node_ip_address, node.get_logs_dir_path(), node.get_gcs_client()
+    monitor = logs.LogMonitor(*place, logs.is_proc_alive, gcs_address=node.gcs_address)
+    threading.Thread(target=monitor.run, daemon=True).start()
 
 
 def _leave_out_dashboard_agent(node: Any) -> None:

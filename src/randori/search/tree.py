@@ -330,20 +330,21 @@ def principal_variation(edges: Array, nodes: Array, best: Array) -> tuple[Array,
     A variation begins with the action `best` [root], and goes on by the most visited ones until
     chance has a part.
     """
-    node_depths = np.zeros((len(best), len(nodes)), np.int32)
+    node_depths = np.zeros(nodes.shape, np.int32)
     tree_depths = np.zeros(len(best), np.intp)
     max_depth = 0
-    for root in range(len(best)):
-        for node in range(1, len(nodes)):  # A parent always comes before its child.
+    for node in range(1, len(nodes)):  # A parent always comes before its child.
+        for root in range(len(best)):
             if nodes[node, root]["visits"]:
-                node_depths[root, node] = node_depths[root, nodes[node, root]["parent"]] + 1
-                tree_depths[root] = max(tree_depths[root], node_depths[root, node])
+                node_depths[node, root] = node_depths[nodes[node, root]["parent"], root] + 1
+                tree_depths[root] = max(tree_depths[root], node_depths[node, root])
+    for root in range(len(best)):
         max_depth = max(max_depth, tree_depths[root])
     lines = np.full((len(best), max_depth), -1, np.intp)
     for root in range(len(best)):
         node, action = 0, best[root]
         while edges[node, root, action]["visits"]:
-            lines[root, node_depths[root, node]] = action
+            lines[root, node_depths[node, root]] = action
             node = edges[node, root, action]["child"]
             if nodes[node, root]["is_outcome"]:
                 break

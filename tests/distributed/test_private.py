@@ -59,10 +59,29 @@ def test_it_listens_only_on_loopback_and_ctrl_c_saves_and_leaves_nothing(tmp_pat
 
     tell(tmp_path, worker, "hang")
     driver.send_signal(signal.SIGINT)
-    assert "The run is saved" in driver.communicate()[1]
+    said = driver.communicate()[1]
+    assert ("The run is saved" in said, "raylet" in said) == (True, False)
     assert driver.returncode == 130
     assert (list(filter(is_alive, descendants)), folder.exists()) == ([], False)
     assert list(home.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_workers_are_forks_and_the_raylet_keeps_its_agents_and_its_death_is_reported(tmp_path):
+    flags = "--env-arg", f"folder={tmp_path}", "--out", "run", "--set", "checkpoint_seconds=0"
+    flags += "--set", "envs=1", "--workers", 1
+    driver = start("train", "ppo", f"{fake_failing_env.__file__}:Unruly", *flags)
+    wait_for(lambda: Path("run/checkpoints").is_dir() and checkpoints("run"), driver)
+    descendants, folder = confined(driver)
+    (worker,) = players(tmp_path)
+    assert "fork_server.py" in psutil.Process(worker).parent().cmdline()[2]
+    (raylet,) = (each for each in map(psutil.Process, descendants) if each.name() == "raylet")
+    # It would end itself ten seconds after it had lost this one.
+    assert any("-S" in each.cmdline() for each in raylet.children())
+
+    raylet.kill()
+    assert "Ray's raylet died" in driver.communicate(timeout=120)[1]
+    eventually(lambda: not any(map(is_alive, descendants)) and not folder.exists())
 
 
 @pytest.mark.slow

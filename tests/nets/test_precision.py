@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from randori.nets import precision
 from randori.nets.convolution import Conv2d
 from randori.nets.encoders import Convolutions, ImageSpec
 from randori.nets.recurrent import Recurrent
+from randori.nets.thread_count import one_thread
 
 
 @pytest.mark.parametrize(
@@ -69,3 +72,14 @@ def test_convolutions_in_bfloat16_have_pytorchs_gradients_on_any_number_of_threa
         torch.set_num_threads(before)
     for own, known in zip(*found, strict=True):
         assert (own - known).norm() < 0.01 * known.norm()
+
+
+def test_a_limit_of_one_thread_reaches_no_other_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with one_thread(), ThreadPoolExecutor() as pool:
+            counts = [torch.get_num_threads(), pool.submit(torch.get_num_threads).result()]
+        assert [*counts, torch.get_num_threads()] == [1, 3, 3]
+    finally:
+        torch.set_num_threads(before)

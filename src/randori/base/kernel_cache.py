@@ -48,9 +48,7 @@ log = logging.getLogger(__name__)
 class KernelCache(FunctionCache):  # type: ignore[misc]
     """The cache of one kernel, which is Numba's dispatcher `compiled`."""
 
-    is_separate = (
-        False  # Whether its callers share its machine code, and have no copy of their own.
-    )
+    is_separate = False  # Whether its callers link to its machine code, and do not copy it.
 
     def __init__(self, compiled: Any) -> None:
         super().__init__(compiled.py_func)

@@ -47,7 +47,7 @@ class _Connection:
         self.address: str | None = None
         self.prestarted: PrivateRay | None = None  # Starting, and not yet joined.
 
-    def open(self, placement: Placement, spare_cpus: float) -> None:
+    def open(self, placement: Placement, spare_cpus: float | None) -> None:
         with contextlib.ExitStack() as stack:
             address = _address_of(placement)
             if address is None:
@@ -97,7 +97,7 @@ def starting_early(placement: Placement) -> Iterator[None]:
     """A context that starts any private Ray that `placement` needs, in the background."""
     wanted = placement.needs_ray and _address_of(placement) is None and "ray" not in sys.modules
     if wanted and importlib.util.find_spec("ray") is not None:
-        _connection.prestarted = _start_private(placement, 0)
+        _connection.prestarted = _start_private(placement, None)
     try:
         yield
     finally:
@@ -160,7 +160,7 @@ def kill(actor: Any) -> None:
         import_ray().kill(actor)
 
 
-def _ensure_connected(placement: Placement, spare_cpus: float = 0) -> None:
+def _ensure_connected(placement: Placement, spare_cpus: float | None = None) -> None:
     ray = import_ray()
     address = placement.address
     if not ray.is_initialized():
@@ -180,11 +180,13 @@ def _address_of(placement: Placement) -> str | None:
     return job_address() if placement.address is None else placement.address
 
 
-def _start_private(placement: Placement, spare_cpus: float) -> PrivateRay:
+def _start_private(placement: Placement, spare_cpus: float | None) -> PrivateRay:
+    """`spare_cpus` is None if the Ray is for this placement's processes alone."""
     placement.require_memory()
-    cpus = spare_cpus + sum(role.cpus for role in placement.roles)
+    cpus = (spare_cpus or 0) + sum(role.cpus for role in placement.roles)
     roles = placement.roles
-    forks = bool(roles) and all(role.cpus <= 1 and not role.gpus for role in roles)
+    are_small = all(role.cpus <= 1 and not role.gpus for role in roles)
+    forks = bool(roles) and are_small and spare_cpus is None
     return PrivateRay(max(math.ceil(cpus), cores()), forks)
 
 

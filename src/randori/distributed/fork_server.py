@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 IS_AVAILABLE = sys.platform == "linux"  # Apple's libraries do not survive a fork.
+_MAX_WAIT_SECONDS = 30  # Ray gives a worker 60 to start.
 
 
 def listen(path: Path) -> socket.socket:
@@ -27,13 +28,17 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
-def serve(descriptor: int, modules: Sequence[str]) -> None:
+def serve(descriptor: int, package_folder: str, modules: Sequence[str]) -> None:
     """Import `modules`, and fork for each request until standard input ends.
 
-    This returns only in a fork, which has then taken the place of the process that asked.
+    Randori comes from `package_folder`, as the trainer's did. This returns only in a fork, which
+    has then taken the place of the process that asked.
     """
     listener = socket.socket(fileno=descriptor)
     gc.disable()
+    sys.path.insert(0, package_folder)
+    importlib.import_module("randori")
+    sys.path.remove(package_folder)
     for name in modules:
         importlib.import_module(name)
     gc.freeze()  # Or each fork's collector would copy the pages that they share.
@@ -71,12 +76,13 @@ def _take_over(connection: socket.socket) -> None:
 def hand_over(path: str) -> None:
     """Have a fork take this process's place, and exit when it does.
 
-    If no server is at `path`, or it has died, this returns and the caller must do the work.
+    If no server answers at `path`, this returns and the caller must do the work.
     """
     if not IS_AVAILABLE:
         return
     with socket.socket(socket.AF_UNIX) as connection:
         try:
+            connection.settimeout(_MAX_WAIT_SECONDS)
             connection.connect(path)
             socket.send_fds(connection, [b"."], [0, 1, 2])
             connection.sendall(pickle.dumps((sys.argv, dict(os.environ), str(Path.cwd()))))
@@ -84,5 +90,6 @@ def hand_over(path: str) -> None:
         except OSError:
             return
         if has_taken_over:
+            connection.settimeout(None)
             connection.recv(1)
             os._exit(0)

@@ -30,10 +30,10 @@ runpy.run_module({ray_worker!a}, run_name="__main__", alter_sys=True)
 def write(folder: Path) -> None:
     """Write the scripts into Ray's private home. Call this from a process that has the real one."""
     homes = {name: os.environ.get(name) for name in HOME_VARIABLES}
-    modules = "ray", "randori.training.rollout_worker"
+    imports = str(Path(__file__).parents[2]), ("ray", "randori.training.rollout_worker")
     calls = {
         WORKER_FILE: f"['hand_over']({str(folder / _SOCKET_FILE)!a})",
-        _SERVER_FILE: f"['serve'](int(sys.argv[1]), {modules!a})",
+        _SERVER_FILE: f"['serve'](int(sys.argv[1]), *{imports!a})",
     }
     for name, call in calls.items():
         parts = {"fork_server": fork_server.__file__, "ray_worker": _RAY_WORKER, "call": call}

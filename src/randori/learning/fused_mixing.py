@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from randori.base.kernels import sum_kernel
 from randori.base.types import Array
@@ -30,6 +31,7 @@ class FusedMixing(torch.autograd.Function):
         return torch.from_numpy(team_qs)
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, team_grads: Tensor) -> tuple[Tensor, Tensor]:
         outputs, q_values, hidden, derivatives = context.arrays
         output_grads, q_grads = np.empty_like(outputs), np.empty_like(q_values)
@@ -45,11 +47,9 @@ def _forward(
     """Write the `hidden` units [row, unit], the ELU's flat `derivatives` there, and `team_qs`."""
     slots, units = q_values.shape[1], hidden.shape[1]
     for row in range(len(outputs)):
-        own, b1, own_derivatives = (
-            hidden[row],
-            outputs[row, slots * units :],
-            derivatives[row * units :],
-        )
+        own = hidden[row]
+        b1 = outputs[row, slots * units :]
+        own_derivatives = derivatives[row * units :]
         for unit in range(units):
             own[unit] = b1[unit]
         for slot in range(slots):
@@ -58,15 +58,12 @@ def _forward(
                 own[unit] += abs(w1[unit]) * q_value
         for unit in range(units):
             own_derivatives[unit] = _ZERO if own[unit] > 0 else own[unit]
-    exponentiate(
-        derivatives
-    )  # elu(x) = max(x, 0) + exp(min(x, 0)) - 1, and its derivative is that exp.
+    # elu(x) = max(x, 0) + exp(min(x, 0)) - 1, and its derivative is that exponential.
+    exponentiate(derivatives)
     for row in range(len(outputs)):
-        own, w2, own_derivatives = (
-            hidden[row],
-            outputs[row, (slots + 1) * units :],
-            derivatives[row * units :],
-        )
+        own = hidden[row]
+        w2 = outputs[row, (slots + 1) * units :]
+        own_derivatives = derivatives[row * units :]
         total = w2[units]  # b2
         for unit in range(units):
             own[unit] = own[unit] if own[unit] > 0 else own_derivatives[unit] - _ONE
@@ -87,7 +84,8 @@ def _backward(
     """Write the gradients in `outputs` and `q_values`, from the last layer to the first."""
     slots, units = q_values.shape[1], hidden.shape[1]
     for row in range(len(outputs)):
-        grad, w2 = team_grads[row], outputs[row, (slots + 1) * units :]
+        grad = team_grads[row]
+        w2 = outputs[row, (slots + 1) * units :]
         b1_grads = output_grads[row, slots * units :]
         w2_grads = b1_grads[units:]
         w2_grads[units] = grad  # b2
@@ -97,7 +95,8 @@ def _backward(
             b1_grads[unit] = grad * abs(w2[unit]) * derivatives[row, unit]
         for slot in range(slots):
             w1, w1_grads = outputs[row, slot * units :], output_grads[row, slot * units :]
-            q_value, total = q_values[row, slot], _ZERO
+            q_value = q_values[row, slot]
+            total = _ZERO
             for unit in range(units):
                 w1_grads[unit] = b1_grads[unit] * q_value * np.sign(w1[unit])
                 total += b1_grads[unit] * abs(w1[unit])

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from randori.nets.thread_count import CAN_LIMIT, one_thread
+
 
 class Conv2d(nn.Conv2d):
     """`nn.Conv2d`, with a bias, one group and no dilation."""
@@ -41,28 +43,25 @@ class _Bfloat16Convolution(torch.autograd.Function):
         images, weight = context.saved_tensors
         constants = weight, [len(weight)], *context.shape, [1, 1], False, [0, 0], 1
 
-        def grads_of(output_grads: Tensor, images: Tensor, of_images: bool = False) -> Any:
-            wanted = of_images, not of_images, not of_images
+        def grads_of(output_grads: Tensor, images: Tensor, wanted: tuple[bool, ...]) -> Any:
             with torch.no_grad():
                 return torch.ops.aten.convolution_backward(output_grads, images, *constants, wanted)
 
-        image_grads = (
-            grads_of(output_grads, images, True)[0] if context.needs_input_grad[0] else None
-        )
-        count = torch.get_num_threads()
-        run = map if count == 1 else _single_threaded_workers(count, os.getpid()).map
-        parts = run(grads_of, output_grads.chunk(count), images.chunk(count))
+        def parameter_grads_of(*part: Tensor) -> Any:
+            with one_thread():
+                return grads_of(part[0], part[1], (False, True, True))
+
+        image_grads = None
+        if context.needs_input_grad[0]:
+            image_grads, _, _ = grads_of(output_grads, images, (True, False, False))
+        count = torch.get_num_threads() if CAN_LIMIT else 1
+        run = map if count == 1 else _threads(count, os.getpid()).map
+        parts = run(parameter_grads_of, output_grads.chunk(count), images.chunk(count))
         _, weight_grads, bias_grads = zip(*parts, strict=True)
         sums = (torch.stack(each).float().sum(0) for each in (weight_grads, bias_grads))
         return image_grads, *sums, None, None
 
 
 @functools.cache
-def _single_threaded_workers(count: int, pid: int) -> ThreadPoolExecutor:
-    """Threads in which PyTorch starts no others. A forked process has none of its parent's."""
-
-    def use_one_thread() -> None:
-        torch.get_num_threads()  # A thread's first call would overwrite the count.
-        torch.set_num_threads(1)
-
-    return ThreadPoolExecutor(count, "randori-convolution", use_one_thread)
+def _threads(count: int, pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "randori-convolution")  # A fork has none of its parent's.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from randori.base.kernels import kernel
 from randori.base.types import Array
@@ -42,6 +43,7 @@ class _FusedKL(torch.autograd.Function):
         return logits.new_tensor(total)
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, output_grad: Tensor) -> tuple[Tensor, None, None]:
         return context.grads * output_grad, None, None
 

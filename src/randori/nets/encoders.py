@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from randori.base.types import Array
 from randori.nets.convolution import Conv2d
 from randori.nets.network import Inputs, Network, orthogonal
 from randori.nets.precision import MixedPrecision
+from randori.nets.thread_count import one_thread
 
 
 class _Conv(NamedTuple):
@@ -175,18 +176,5 @@ class EncodingNetwork(Network):
         if self.encoder is None:
             return inputs.numbers
         is_brief = isinstance(self.encoder, Convolutions) and len(inputs) <= _MAX_ONE_THREAD_ROWS
-        with torch.no_grad(), _on_one_thread(is_brief):
+        with torch.no_grad(), one_thread() if is_brief else contextlib.nullcontext():
             return self.features(inputs).numpy(force=True)
-
-
-@contextlib.contextmanager
-def _on_one_thread(wanted: bool) -> Iterator[None]:
-    threads = torch.get_num_threads()
-    if not wanted or threads == 1:
-        yield
-        return
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

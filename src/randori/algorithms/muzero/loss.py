@@ -196,14 +196,16 @@ def muzero_losses(model: MuZeroModel, batch: Unrolls, consistency: bool) -> tupl
     policies = rows["policy"].reshape(-1, model.moves.count)
     returns = batch.value_targets().transpose(1, 0, 2).reshape(-1, seats)
     value_probs = support.spread(returns, movers.ravel())
-    policy_loss = _kl(network, policies, predicted.policy_logits, weights)
-    value_loss = _kl(network, value_probs, predicted.value_logits, weights * batch.has_value.T)
+    policy_loss = weighted_kl(policies, predicted.policy_logits, weights, network.fused)
+    value_loss = weighted_kl(
+        value_probs, predicted.value_logits, weights * batch.has_value.T, network.fused
+    )
 
     reward_loss = mover_loss = consistency_loss = advantage_loss = policy_loss.new_zeros(())
     if dynamics_logits:
         moved = network.sizes.unpack_dynamics(torch.cat(dynamics_logits))
-        reward_loss = _kl(network, reward_probs, moved.reward_logits, move_weights)
-        mover_loss = _kl(network, mover_probs, moved.mover_logits, move_weights)
+        reward_loss = weighted_kl(reward_probs, moved.reward_logits, move_weights, network.fused)
+        mover_loss = weighted_kl(mover_probs, moved.mover_logits, move_weights, network.fused)
     if dynamics_logits and consistency:
         errors = (torch.cat(states[1:]) - real_states).square().flatten(1).mean(1)
         consistency_loss = errors @ network.tensor((weights[1:] * is_real[1:]).ravel())
@@ -227,7 +229,9 @@ def _follow(
     """
     starts, count = outcomes.code_logits.shape
     codes, unused, worst = assign_codes(network, outcomes, real)
-    loss = _kl(network, np.eye(count, dtype=np.float32)[codes], outcomes.code_logits, weights)
+    loss = weighted_kl(
+        np.eye(count, dtype=np.float32)[codes], outcomes.code_logits, weights, network.fused
+    )
     taken = np.arange(starts) * count + codes
     if revive := revive and len(unused) > 0:
         taken = np.concatenate([taken, worst * count + unused])
@@ -239,8 +243,12 @@ def _follow(
         moved = network.sizes.unpack_dynamics(logits[starts:])
         misfit = (
             errors @ network.tensor(weights[worst] * real.has_state[worst])
-            + _kl(network, real.reward_probs[worst], moved.reward_logits, weights[worst])
-            + _kl(network, real.mover_probs[worst], moved.mover_logits, weights[worst])
+            + weighted_kl(
+                real.reward_probs[worst], moved.reward_logits, weights[worst], network.fused
+            )
+            + weighted_kl(
+                real.mover_probs[worst], moved.mover_logits, weights[worst], network.fused
+            )
         )
         loss = loss + _REVIVAL_WEIGHT * (misfit - misfit.detach())
     advantages = outcomes.advantages.flatten(0, 1).index_select(0, indices[:starts])
@@ -258,7 +266,3 @@ def _td_errors(model: MuZeroModel, batch: Unrolls, prediction_logits: Tensor) ->
     values = values.reshape(*rows.shape, -1) * batch.is_real.T[..., None]
     errors = rows["rewards"][:-1] + np.float32(batch.gamma) * values[1:] - values[:-1]
     return np.take_along_axis(errors, model.turn_order(movers[:-1]), 2).reshape(-1, model.seats)
-
-
-def _kl(network: MuZeroNetwork, probs: Array, logits: Tensor, weights: Array) -> Tensor:
-    return weighted_kl(probs, logits, weights, network.fused)

@@ -25,7 +25,7 @@ def joins(monkeypatch):
     private = SimpleNamespace(token="token", address=lambda: "private", close=lambda: None)
     monkeypatch.setattr(ray, "init", init)
     monkeypatch.setattr(cluster, "_connection", cluster._Connection())
-    monkeypatch.setattr(cluster, "PrivateRay", lambda cpus: private)
+    monkeypatch.setattr(cluster, "PrivateRay", lambda *_: private)
     monkeypatch.setattr(cluster, "_require_listener", lambda address: None)
     monkeypatch.setattr(cluster, "_require_answer", lambda address: None)
     monkeypatch.setattr("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", True)

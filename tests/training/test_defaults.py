@@ -163,3 +163,16 @@ def test_a_shortened_horizon_is_restored_when_episodes_grow_longer():
 def test_choices_with_one_reason_share_a_sentence():
     recorded = [{"reason": "a board game", "values": each} for each in ({"envs": 8}, {"gamma": 1})]
     assert describe(recorded) == ["Chose for a board game: envs=8, gamma=1"]
+
+
+def test_a_short_run_of_self_play_gets_a_weak_magnet_but_keeps_what_was_given():
+    game, given = "openspiel:kuhn_poker", {"magnet_lag": 100_000, "envs": 4}
+    assert chosen("ppo", game, given)["magnet_weight"] == [1]
+    assert chosen("ppo", game, given, limits={"steps": 10**6})["magnet_weight"] == [1]
+    assert chosen("ppo", game, {"magnet_weight": 3}, limits={"steps": 10})["magnet_weight"] == [3]
+    early = chosen("ppo", game, given, limits={"steps": 10})
+    assert (early["magnet_weight"], early["magnet_lag"]) == ([0.2], 100_000)
+    with randori.Trainer("ppo", game, given, out="run") as trainer:
+        trainer.fit(10)
+    with randori.Trainer.resume("run") as resumed:
+        assert resumed.config == early

@@ -1,11 +1,15 @@
 """The settings of policy gradients that suit a task."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from randori.base.task import Defaults, Task
+from randori.base.types import State
 
+_SELF_PLAY = "self-play with hidden information or simultaneous moves"
+_STRONG_MAGNET = 1.0
+_MIN_LONG_RUN = 1_000_000  # Steps.
 UNKNOWN_LENGTH = "episodes of unknown length"
 _MIN_GAMMA, _MIN_FIXED_LENGTH_GAMMA = 0.99, 0.97  # For one agent.
 _MAX_SHORT_GAME = 32  # Steps.
@@ -77,12 +81,30 @@ def regulariser_defaults(task: Task) -> Iterator[Defaults]:
         return
     values: dict[str, Any]
     if task.random_play.episode_steps <= _MAX_SHORT_GAME:
-        values = {"magnet_weight": (1.0,), "magnet_lag": 100_000, "gae_lambda": 0.5}
+        values = {"magnet_weight": (_STRONG_MAGNET,), "magnet_lag": 100_000, "gae_lambda": 0.5}
         values |= {"magnet_uniform": (0.1, 0.012, 0.008), "entropy_bonus": (0.1, 0.04, 0.03)}
         values |= {"value_weight": 1}
     else:
         values = {"magnet_weight": (0.02,), "magnet_lag": 200_000, "entropy_bonus": (0.03, 0.005)}
-    yield Defaults("self-play with hidden information or simultaneous moves", values)
+    yield Defaults(_SELF_PLAY, values)
+
+
+def short_run_defaults(recorded: Sequence[State], steps: int) -> Defaults | None:
+    """What replaces the `recorded` defaults of PPO's self-play, in a run of so few `steps`.
+
+    A strong magnet reaches an equilibrium by many small moves. A short run has time for only a few,
+    and does better with a weak magnet that hardly moves.
+    """
+    is_strong = any(
+        each["reason"] == _SELF_PLAY and each["values"].get("magnet_weight") == [_STRONG_MAGNET]
+        for each in recorded
+    )
+    if not is_strong or steps >= _MIN_LONG_RUN:
+        return None
+    values: dict[str, Any] = {"magnet_weight": [0.2], "magnet_lag": 1_000_000}
+    values |= {"magnet_uniform": [0.0], "entropy_bonus": [0.15, 0.03], "lr": [4e-3, 1e-4]}
+    values |= {"gae_lambda": 1.0, "value_weight": 0.1}
+    return Defaults(f"such self-play in under {_MIN_LONG_RUN:,} steps", values)
 
 
 def _discount_for_one_agent(task: Task) -> Defaults:

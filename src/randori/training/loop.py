@@ -20,6 +20,7 @@ from randori.base.interrupts import Interrupts
 from randori.base.types import State
 from randori.collect.episode_stats import Report
 from randori.learning.algorithm import announce_new_task, finished
+from randori.learning.defaults import short_run_defaults
 from randori.learning.step import StepResult, training_step
 from randori.storage.checkpoints import Checkpoint
 from randori.storage.run import Run
@@ -67,7 +68,11 @@ class Loop:
         self._save_seconds = 0.0  # Spent on the last iteration's logs and checkpoint.
         self._is_consistent = True  # False while the learner, counters and logs may disagree.
         self._span = None if spec.record.span is None else ScheduleSpan(spec.record.span)
+        # The settings that the user chose, while the run's length may still decide the others.
+        self._given: set[str] | None = None
         if checkpoint is None:
+            if not (spec.record.league or spec.record.init):
+                self._given = {*spec.given, *(spec.kept or ())}
             self._follow_limits()
         self._writer = RunWriter(run, spec, setup, self._counters)
         self.trackers = self._writer.trackers
@@ -130,6 +135,17 @@ class Loop:
         budget = base.budget if self.record.data is None else base.schedule_steps
         if self._span is not None:
             self._set_span(self._span.for_limits(limits, self.result, base.schedule_steps, budget))
+        if self._given is not None and self._counters.iteration == 0:
+            self._follow_span(self._given)
+
+    def _follow_span(self, given: set[str]) -> None:
+        base = self.setup.base
+        found = short_run_defaults(self.record.defaults, base.schedule_steps)
+        if found and found.values.keys() <= type(base).model_fields.keys():  # IMPALA has others.
+            values = {name: value for name, value in found.values.items() if name not in given}
+            self._change_base(values)
+            self.record.defaults.append(found._replace(values=values)._asdict())
+            self._given = None
 
     def _follow_speed(self, limits: Limits) -> None:
         if self._span and (span := self._span.after(self.result, limits, self.setup.base.budget)):

@@ -24,7 +24,9 @@ def terms_and_gradient(module, network, batch, fused_parts=False):
     for part in network.modules():
         if isinstance(part, MLP | Recurrent):
             part.allow_fusing = fused_parts or module is fused_ppo
-    if module is fused_ppo:
+    if module is fused_ppo.fused_loss_backward:
+        terms = module(network, batch, LOSS_WEIGHTS)
+    elif module is fused_ppo:
         terms = fused_ppo.FusedGradient(network)(batch, LOSS_WEIGHTS)
     else:
         terms = ppo.ppo_backward(network, batch, LOSS_WEIGHTS)
@@ -50,7 +52,7 @@ def test_the_fused_objective_equals_the_plain_one(memory, parts, rows, shared, m
         ActionDistribution(*parts), rows, shared, masked, activation, memory
     )
     plain_terms, plain_gradient = terms_and_gradient(ppo, network, batch)
-    for module in (fused_ppo, ppo):
+    for module in (fused_ppo, ppo, fused_ppo.fused_loss_backward):
         terms, gradient = terms_and_gradient(module, network, batch, fused_parts=True)
         assert terms == pytest.approx(plain_terms, rel=1e-4, abs=1e-5)
         scale = np.abs(plain_gradient).max()

@@ -167,11 +167,11 @@ def test_choices_with_one_reason_share_a_sentence():
 
 def test_a_short_run_of_self_play_gets_a_weak_magnet_but_keeps_what_was_given():
     game, given = "openspiel:kuhn_poker", {"magnet_lag": 100_000, "envs": 4}
-    assert chosen("ppo", game, given)["magnet_weight"] == [1]
-    assert chosen("ppo", game, given, limits={"steps": 10**6})["magnet_weight"] == [1]
-    assert chosen("ppo", game, {"magnet_weight": 3}, limits={"steps": 10})["magnet_weight"] == [3]
+    assert chosen("ppo", game, given)["magnet_weight"] == 1
+    assert chosen("ppo", game, given, limits={"steps": 10**6})["magnet_weight"] == 1
+    assert chosen("ppo", game, {"magnet_weight": 3}, limits={"steps": 10})["magnet_weight"] == 3
     early = chosen("ppo", game, given, limits={"steps": 10})
-    assert (early["magnet_weight"], early["magnet_lag"]) == ([0.2], 100_000)
+    assert (early["magnet_weight"], early["magnet_lag"]) == (0.2, 100_000)
     with randori.Trainer("ppo", game, given, out="run") as trainer:
         trainer.fit(10)
     with randori.Trainer.resume("run") as resumed:

@@ -40,7 +40,7 @@ from randori.learning.algorithm import Lesson
 from randori.learning.batch import score
 from randori.learning.defaults import ppo_defaults
 from randori.learning.dense import learn_dense
-from randori.learning.fused_ppo import FusedGradient, fused_epochs
+from randori.learning.fused_ppo import FusedGradient, fused_epochs, fused_loss_backward
 from randori.learning.fused_ppo_loss import KL
 from randori.learning.regularisers import Regularisers, RegulariserSettings, with_references
 from randori.learning.settings import ExplorationSettings
@@ -266,7 +266,8 @@ def ppo_epochs(
     backward = functools.partial(ppo_backward, network)
 
     # On a small network, autograd and Python cost more than the arithmetic. So compiled kernels,
-    # which tests hold to the code in this file, replace the whole loop below or else its gradient.
+    # which tests hold to the code in this file, replace the whole loop below, or else its gradient,
+    # or for any other network on the CPU just the loss.
     if isinstance(network, ActorCritic) and network.fused:
         has_logged_actions = batch.is_logged_action is not None and batch.is_logged_action.any()
         is_plain = not (network.memory_size or train_state.is_warming_up or has_logged_actions)
@@ -280,6 +281,8 @@ def ppo_epochs(
             train_state.grad_norms += grad_norms.tolist()
             return fused_infos
         backward = FusedGradient(network)
+    elif learner.settings.fused and network.device.type == "cpu":
+        backward = functools.partial(fused_loss_backward, network)
 
     infos: list[Tensor] = []
     earlier_steps = len(train_state.grad_norms)

@@ -96,13 +96,13 @@ def short_run_defaults(recorded: Sequence[State], steps: int) -> Defaults | None
     and does better with a weak magnet that hardly moves.
     """
     is_strong = any(
-        each["reason"] == _SELF_PLAY and each["values"].get("magnet_weight") == [_STRONG_MAGNET]
+        each["reason"] == _SELF_PLAY and each["values"].get("magnet_weight") == _STRONG_MAGNET
         for each in recorded
     )
     if not is_strong or steps >= _MIN_LONG_RUN:
         return None
-    values: dict[str, Any] = {"magnet_weight": [0.2], "magnet_lag": 1_000_000}
-    values |= {"magnet_uniform": [0.0], "entropy_bonus": [0.15, 0.03], "lr": [4e-3, 1e-4]}
+    values: dict[str, Any] = {"magnet_weight": 0.2, "magnet_lag": 1_000_000}
+    values |= {"magnet_uniform": 0.0, "entropy_bonus": [0.15, 0.03], "lr": [4e-3, 1e-4]}
     values |= {"gae_lambda": 1.0, "value_weight": 0.1}
     return Defaults(f"such self-play in under {_MIN_LONG_RUN:,} steps", values)
 

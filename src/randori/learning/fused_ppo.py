@@ -9,12 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from randori.base.threads import parallel_map
 from randori.base.types import Array
 from randori.learning.batch import Batch, minibatch_edges
 from randori.learning.fused_ppo_epochs import SharedArrays, run_epochs
-from randori.learning.fused_ppo_loss import TERMS, BatchArrays, Coefficients, mlp_gradient
+from randori.learning.fused_ppo_loss import (
+    TERMS,
+    BatchArrays,
+    Coefficients,
+    mlp_gradient,
+    output_gradient,
+)
 from randori.maths.sampling import (
     NO_MASKS,
 )
@@ -27,6 +34,7 @@ from randori.nets.fused.halves import (
 )
 from randori.nets.fused.matmul import aligned
 from randori.nets.mlp import gradient_of
+from randori.nets.network import Network
 from randori.nets.optimisers import Adam
 
 _MIN_WORK_FOR_A_THREAD = 3_000_000  # Rows times weights. Below this, waking one costs more.
@@ -96,6 +104,24 @@ def _batch_arrays(batch: Batch) -> BatchArrays:
     return BatchArrays._make(map(np.ascontiguousarray, (masks, batch.samples, *columns, *params)))
 
 
+def fused_loss_backward(network: Network, batch: Batch, loss_weights: Sequence[float]) -> Tensor:
+    """`ppo_backward` for any network on the CPU. Only the network itself runs in PyTorch."""
+    policy, values, _ = network(batch.inputs)
+    outputs = torch.cat([policy, values[:, None]], dim=1)
+    known = np.ascontiguousarray(outputs.numpy(force=True), np.float32)
+    grads, sums = np.empty_like(known), np.zeros(TERMS)
+    head, row_weight = network.head, 1 / len(batch)
+    constants = (True, True), _head_arrays(head), head.bounds, _batch_arrays(batch)
+    output_gradient(*constants, 0, tuple(map(float, loss_weights)), row_weight, known, grads, sums)
+    if outputs.requires_grad:  # A user's module may be frozen.
+        outputs.backward(torch.from_numpy(grads))
+    return torch.from_numpy(sums * row_weight)
+
+
+def _head_arrays(head: ActionDistribution) -> tuple[Array, Array, Array]:
+    return head.edges, head.log_stds.detach().numpy(), gradient_of(head.log_stds)
+
+
 class FusedGradient:
     """The compiled counterpart of `ppo_backward`, for one network.
 
@@ -135,7 +161,7 @@ class _FusedTower:
         self._constant: tuple[Any, Any, Any, Any] = (
             (*tower.mlp.kernel_arguments(), gradient_of(tower.mlp.weights)),
             (has_policy, has_value),
-            (head.edges, head.log_stds.detach().numpy(), gradient_of(head.log_stds)),
+            _head_arrays(head),
             head.bounds,
         )
 

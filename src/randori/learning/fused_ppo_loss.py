@@ -62,9 +62,6 @@ def mlp_gradient(
     no rows.
     """
     weights, sizes, activation, gradient = mlp
-    has_policy, has_value = roles
-    masks, samples, log_probs, advantages, targets, teacher_params, magnet_params = arrays
-    clip, entropy_bonus, value_weight, teacher_weight, magnet_weight = coefficients
     tile_rows = min(_TILE, len(features))
     hidden = aligned(tile_rows * hidden_width(sizes))
     outputs = np.empty((tile_rows, sizes[-1]), np.float32)
@@ -74,25 +71,47 @@ def mlp_gradient(
         rows = slice(first, first + _TILE)
         inputs = features[rows]
         forward(weights, sizes, activation, inputs, hidden, outputs)
-        if has_policy:
-            own = masks[rows], samples[rows], log_probs[rows], advantages[rows]
-            _policy(
-                *head, *own, clip, entropy_bonus, row_weight, outputs[: len(inputs)], grads, sums
-            )
-            _bound_loss(bounds, head[0][-1], row_weight, outputs[: len(inputs)], grads)
-            for reference, weight, term in (
-                (teacher_params[rows], teacher_weight, _TEACHER_KL),
-                (magnet_params[rows], magnet_weight, _MAGNET_KL),
-            ):
-                forward_kl = term == _TEACHER_KL
-                sums[term] += _kl_penalty(
-                    *head, masks[rows], reference, forward_kl, row_weight * weight, outputs, grads
-                )
-        if has_value:
-            _value(targets[rows], row_weight * value_weight, outputs, grads, sums)
+        own = outputs[: len(inputs)]
+        output_gradient(
+            roles, head, bounds, arrays, first, coefficients, row_weight, own, grads, sums
+        )
         backward(
             weights, sizes, activation, inputs, hidden, grads, gradient, feature_gradient[rows]
         )
+
+
+@inlined_kernel
+def output_gradient(
+    roles: tuple[bool, bool],
+    head: tuple[Array, Array, Array],
+    bounds: Array,
+    arrays: BatchArrays,
+    first: int,
+    coefficients: Coefficients,
+    row_weight: float,
+    outputs: Array,
+    grads: Array,
+    sums: Array,
+) -> None:
+    """Write the loss's `grads` in `outputs`, which are for the rows of `arrays` from `first` on."""
+    has_policy, has_value = roles
+    masks, samples, log_probs, advantages, targets, teacher_params, magnet_params = arrays
+    clip, entropy_bonus, value_weight, teacher_weight, magnet_weight = coefficients
+    rows = slice(first, first + len(outputs))
+    if has_policy:
+        own = masks[rows], samples[rows], log_probs[rows], advantages[rows]
+        _policy(*head, *own, clip, entropy_bonus, row_weight, outputs, grads, sums)
+        _bound_loss(bounds, head[0][-1], row_weight, outputs, grads)
+        for reference, weight, term in (
+            (teacher_params[rows], teacher_weight, _TEACHER_KL),
+            (magnet_params[rows], magnet_weight, _MAGNET_KL),
+        ):
+            forward_kl = term == _TEACHER_KL
+            sums[term] += _kl_penalty(
+                *head, masks[rows], reference, forward_kl, row_weight * weight, outputs, grads
+            )
+    if has_value:
+        _value(targets[rows], row_weight * value_weight, outputs, grads, sums)
 
 
 @separate

@@ -85,6 +85,24 @@ def test_workers_are_forks_and_the_raylet_keeps_its_agents_and_its_death_is_repo
 
 
 @pytest.mark.slow
+def test_ctrl_c_saves_a_run_of_several_learners_and_leaves_nothing():
+    flags = "--cluster", "learners=2", "--out", "run", "--set", "checkpoint_seconds=0"
+    driver = start("train", "ppo", "cartpole", "--steps", "1e9", *flags)
+    wait_for(lambda: Path("run/checkpoints").is_dir() and checkpoints("run"), driver)
+    descendants, folder = confined(driver)
+    driver.send_signal(signal.SIGINT)
+    assert "The run is saved" in driver.communicate(timeout=120)[1]
+    assert (driver.returncode, any(map(is_alive, descendants)), folder.exists()) == (
+        130,
+        False,
+        False,
+    )
+    logged = len(Path("run/metrics.jsonl").read_text().splitlines())
+    with randori.Trainer.resume("run", cluster={"learners": 1}) as trainer:
+        assert trainer.train()["iteration"] == logged + 1
+
+
+@pytest.mark.slow
 def test_one_that_a_queue_starts_runs_a_larger_trial_and_ends_with_its_killed_owner(home):
     script = """
 import json, os, pathlib, ray, randori  # Ray is imported first, and so has read its variables.

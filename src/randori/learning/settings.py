@@ -192,7 +192,7 @@ class AgentSettings(DeviceSettings, Settings):
         ),
     )
     fused: bool = Field(
-        True, description="Run small networks on compiled CPU kernels instead of PyTorch."
+        True, description="Run small networks and some losses on compiled CPU kernels, not PyTorch."
     )
 
     @model_validator(mode="after")

@@ -81,7 +81,7 @@ def play() -> None:
                 for count, column in enumerate((3, 2, 4, 1), 1):
                     page.locator(f'#frame [data-cell="0,{column}"]').first.click()
                     page.locator("#moves li").nth(2 * count - 1).wait_for()
-                page.click("#opinion")
+                page.click("#analysis")
                 page.locator("#advice").wait_for()
                 page.screenshot(path=DOCS / "play.png")
         finally:

@@ -105,7 +105,7 @@ def at_connect4(seed, algorithm, seconds, positions):
     played = [
         match("connect4", "run", "mcts:1000", 200, "--simulations", count)
         | {"simulations": count, "mistakes": mistakes("run", positions, count)}
-        for count in (load("run").style.simulations, 0)
+        for count in (load("run").search_config.simulations, 0)
     ]
     return cost | {"played": played}
 

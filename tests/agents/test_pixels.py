@@ -69,7 +69,7 @@ def test_images_stay_uint8_until_the_encoder_beside_other_parts():
         (np.uint8, (2, 300, 200, 6)),
         (np.uint8, (2, 9, 20, 4)),
     ]
-    assert inputs.numbers.shape == (2, 4)
+    assert inputs.features.shape == (2, 4)
 
 
 def test_frames_are_stacked_as_gymnasium_stacks_them():

@@ -133,7 +133,7 @@ def test_with_two_legal_actions_of_ten_fresh_targets_lie_on_those_two(rule):
     old = batch.rows["policy"].copy()
     reanalyser = Reanalyser(agent.state(), torch.device("cpu"))
     batch = reanalyser.refresh(
-        batch, ReanalyseConfig(True, 0.5, agent.style), np.random.default_rng(0)
+        batch, ReanalyseConfig(True, 0.5, agent.search_config), np.random.default_rng(0)
     )
     new, half = batch.rows["policy"], batch.researched
     assert half == pytest.approx(len(old) / 2, abs=0.5)

@@ -27,8 +27,8 @@ def sampled(stack):
         replay.add(layout.pieces_of(rollout_of(frames, agent)), generator)
     assert replay.first > 0
     batch = sample_transitions(replay, layout, agent, 200, Sampling(0.1, 2, 1, 0, 1), generator)
-    following = batch.next_inputs.numbers * (batch.discounts[:, None] > 0)
-    rows = np.column_stack([batch.inputs.numbers, batch.rewards, batch.discounts, following])
+    following = batch.next_inputs.features * (batch.discounts[:, None] > 0)
+    rows = np.column_stack([batch.inputs.features, batch.rewards, batch.discounts, following])
     return np.unique(rows.astype(float).round(4), axis=0).tolist()
 
 

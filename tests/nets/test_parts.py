@@ -84,7 +84,7 @@ def test_the_gradient_of_a_q_function_reaches_the_policy_through_its_action():
     ((matrix, _),) = critic.mlp.layers()
     matrix.detach()[-1] = 3  # Q(s, a) = 3a
     example = example_inputs(policy.observations, 0)
-    features, memory = policy.encode(example.numbers, example.images), torch.zeros(2, 0)
+    features, memory = policy.encode(example.features, example.images), torch.zeros(2, 0)
     actions, _ = policy.head.rsample(policy.torso.step(features, memory)[0], torch.ones(2, 1))
     critic.step(torch.cat([features, actions], 1), memory)[0].mean().backward()
     slope = 3 * (1 - math.tanh(1) ** 2)  # In both the mean and the log standard deviation.

@@ -88,7 +88,7 @@ def test_a_whole_game_is_played_by_hints_and_is_saved(look):
         click_and_wait(page, ".cell.open")
         page.click("#undo")
         expect(page.locator(".piece")).to_have_count(1)
-        page.click("#opinion")
+        page.click("#analysis")
         expect(page.locator("#advice")).to_contain_text("the agent prefers")
         page.reload()  # The server has the game.
         while status(page, "yours|over") == "yours":

@@ -114,10 +114,10 @@ def test_seeds_are_banded_and_compared_with_what_differs(trainer, look):
         "bar => [...bar.children].reduce((sum, s) => sum + s.offsetWidth, 0) / bar.offsetWidth"
     )
     assert widths == pytest.approx(1, abs=0.02)
-    film = page.locator(".film img")
-    assert film.evaluate_all("all => all.map(image => image.naturalWidth > 100)") == [True, True]
-    still = film.first.screenshot()
-    assert any(film.first.screenshot() != still for _ in range(100))
+    video = page.locator(".video img")
+    assert video.evaluate_all("all => all.map(image => image.naturalWidth > 100)") == [True, True]
+    still = video.first.screenshot()
+    assert any(video.first.screenshot() != still for _ in range(100))
     look("runs --episodes 1", width=380)
 
 
@@ -237,7 +237,7 @@ def test_a_run_in_progress_is_reported_and_left_alone(trainer, look):
     assert page.locator(".notes li").all_inner_texts() == [
         "new has not played. It has no checkpoint yet."
     ]
-    assert (page.locator(".pair .solid").count(), page.locator(".film img").count()) == (2, 1)
+    assert (page.locator(".pair .solid").count(), page.locator(".video img").count()) == (2, 1)
     assert rows(page.locator(".runs"))[2][4] == "no iteration yet"
 
 

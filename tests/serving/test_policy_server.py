@@ -501,7 +501,7 @@ def test_an_agent_that_searches_is_served_and_remembers_the_callers_action(train
         assert harness("log", name, observation=[0] * 4, action=action) == {}
         assert harness.policy_server._episodes.touch(name).memory[0] == action + 1
     assert harness("act", name, observation=[0] * 4, mask=[0, 1]) == {"action": 1}
-    assert find_player("a").agent.style.simulations != 4
+    assert find_player("a").agent.search_config.simulations != 4
 
 
 def test_returns_are_not_settled_while_only_the_short_episodes_have_ended():

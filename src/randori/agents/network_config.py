@@ -132,7 +132,7 @@ def _custom_network(
 def example_inputs(codec: ObservationCodec, features: int) -> Inputs:
     """Inputs of two rows of zeros, on which to try a network."""
     return Inputs(
-        numbers=np.zeros((2, features), np.float32),
+        features=np.zeros((2, features), np.float32),
         images=tuple(
             np.zeros((2, p.height, p.width, p.channels), np.uint8) for p in codec.image_specs
         ),

@@ -72,7 +72,7 @@ class SearchAgent(Agent):
     ) -> None:
         self.group = group
         self.design = config
-        self.style = search_config
+        self.search_config = search_config
         self.model = MuZeroModel(group, config, seed)
         self.memory_size = self.model.memory_size
         self._has_warned = False
@@ -80,7 +80,7 @@ class SearchAgent(Agent):
 
     @property
     def simulations(self) -> int:
-        return self.style.simulations
+        return self.search_config.simulations
 
     @property
     def searches_real_rules(self) -> bool:
@@ -88,7 +88,7 @@ class SearchAgent(Agent):
 
     @property
     def samples_actions(self) -> bool:
-        return self.style.simulations == 0
+        return self.search_config.simulations == 0
 
     @property
     def min_q_range(self) -> float:
@@ -99,8 +99,8 @@ class SearchAgent(Agent):
         """The same agent, with another size of search."""
         count = whole_number("simulations", simulations, 0, MAX_SIMULATIONS)
         other = copy.copy(self)
-        other.style = replace(self.style, simulations=count)
-        other.require_room(other.style)
+        other.search_config = replace(self.search_config, simulations=count)
+        other.require_room(other.search_config)
         return other
 
     def act(
@@ -164,7 +164,7 @@ class SearchAgent(Agent):
         # The prior counts as one more simulation, so it ranks the moves that got no visit.
         model_input, _ = self.model.preprocess(turn.observations, turn.memory, turn.seats)
         priors = self._policy_alone(model_input, turn).policies
-        weights = self.style.simulations * analysis.probabilities + priors
+        weights = self.search_config.simulations * analysis.probabilities + priors
         return replace(analysis, preferences=np.log(weights.clip(1e-300)))
 
     def recall(self, memory: Array, actions: Array) -> Array:
@@ -274,7 +274,7 @@ class SearchAgent(Agent):
             "kind": KIND,
             **saving.describe(self.group),
             "design": asdict(self.design),
-            "style": asdict(self.style),
+            "style": asdict(self.search_config),
             "weights": saving.weights_of(self.model.network),
             "observation_moments": self.model.observations.state(),
             "support": self.model.support._asdict(),
@@ -299,9 +299,11 @@ class SearchAgent(Agent):
 
     def _search_or_policy(self, model_input: Array, turn: ActInput) -> SearchOutput:
         """A search without exploration, or the bare policy in the same form."""
-        if self.style.simulations and (self.design.dynamics or self._has_rules(turn)):
+        if self.search_config.simulations and (self.design.dynamics or self._has_rules(turn)):
             legal = self.model.moves.legal(turn.masks, len(model_input))
-            return self.search_batch(model_input, legal, turn.streams, self.style, turn=turn)
+            return self.search_batch(
+                model_input, legal, turn.streams, self.search_config, turn=turn
+            )
         return self._policy_alone(model_input, turn)
 
     def _policy_alone(self, model_input: Array, turn: ActInput) -> SearchOutput:

@@ -37,11 +37,9 @@ from randori.learning.factory import init_agent
 from randori.learning.fused_dqn import VALUE_WEIGHT, fused_dqn_updates
 from randori.learning.off_policy import ReplayRatio
 from randori.learning.settings import ExplorationSettings
-from randori.learning.transition_learner import (
-    TransitionLearner,
-    TransitionSettings,
-    transition_actor,
-)
+from randori.learning.transition_actor import transition_actor
+from randori.learning.transition_learner import TransitionLearner
+from randori.learning.transition_settings import TransitionSettings
 from randori.maths.losses import half_squared_error, quantile_huber_losses
 from randori.maths.sampling import NO_MASKS, masked_argmax
 from randori.nets.duelling import DuellingNetwork

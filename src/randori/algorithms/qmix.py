@@ -225,7 +225,7 @@ class Decisions(NamedTuple):
         members, at = batch.rows[str(policy)], (rows, slots)
         hidden_state = members["memory"][rows[: batch_sizes[0]], slots[: batch_sizes[0]]]
         encoded = agent.inputs(members["view"][at], hidden_state, members["seat"][at])
-        inputs = Inputs(encoded.numbers, encoded.images, hidden_state, batch_sizes)
+        inputs = Inputs(encoded.features, encoded.images, hidden_state, batch_sizes)
         actions = members["samples"][at].astype(np.int64) + agent.head.edges[:-1]
         return cls(inputs, rows, first_slot + slots, members["mask"][at], actions)
 

@@ -41,11 +41,9 @@ from randori.envs.env import EnvSpec
 from randori.learning.algorithm import Algorithm
 from randori.learning.factory import init_agent
 from randori.learning.fused_sac import SACStep, fused_sac_updates, next_log_temperature
-from randori.learning.transition_learner import (
-    TransitionLearner,
-    TransitionSettings,
-    transition_actor,
-)
+from randori.learning.transition_actor import transition_actor
+from randori.learning.transition_learner import TransitionLearner
+from randori.learning.transition_settings import TransitionSettings
 from randori.maths.losses import half_squared_error
 from randori.nets.fused.adam import StepConfig
 from randori.nets.optimisers import Adam

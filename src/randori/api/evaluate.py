@@ -151,7 +151,7 @@ def evaluate(
     human = any(each.is_human for each in specs)
     with Evaluator(env, config, arguments.initial, arguments.changes, human) as evaluator:
         evaluator.agree_on_teams(specs if several else ())
-        evaluator.film(specs)
+        evaluator.record_videos(specs)
         results = [replace(evaluator.evaluate(each), env_args=arguments.shown()) for each in specs]
     return results if several else results[0]
 
@@ -165,7 +165,7 @@ def evaluate_one(
 ) -> Evaluation:
     """The evaluation of a player that has been looked up."""
     with Evaluator(env, config, env_args, env_changes, player.is_human) as evaluator:
-        evaluator.film([player])
+        evaluator.record_videos([player])
         return evaluator.evaluate(player)
 
 
@@ -245,7 +245,7 @@ class Evaluator(contextlib.ExitStack):
             batches = self._parallel.map(method, self._parallel.chunks(episodes))
         return summarise(runner, batches, opening)
 
-    def film(self, players: Iterable[PlayerSpec]) -> None:
+    def record_videos(self, players: Iterable[PlayerSpec]) -> None:
         """Write each player's first episode to the video, if one is wanted."""
         if self._video is None:
             return

@@ -95,17 +95,17 @@ def evaluate_many(
     config = replace(config, one_copy=env_arguments.one_copy)
     with Evaluator(env, config, env_arguments.initial, env_arguments.changes, human) as evaluator:
         evaluator.agree_on_teams(() if alone else _loadable(selection.players, config.trust_code))
-        filmed: dict[str, PlayerSpec] = {}
+        in_videos: dict[str, PlayerSpec] = {}
         for name in origins if config.video is not None else ():
             with attempting(name):
                 player = find_player(name, config.trust_code)
                 evaluator.check(player)
-                filmed[name] = player
-        if filmed:
-            evaluator.film(filmed.values())
+                in_videos[name] = player
+        if in_videos:
+            evaluator.record_videos(in_videos.values())
         for name in (name for name in selection.players if name not in comparison.failures):
             with attempting(name):  # One at a time, so that many agents need little memory.
-                player = filmed.get(name) or find_player(name, config.trust_code)
+                player = in_videos.get(name) or find_player(name, config.trust_code)
                 result = replace(evaluator.evaluate(player), env_args=env_arguments.shown())
                 if player.origin is not None:
                     run = _scored(result, player.origin)

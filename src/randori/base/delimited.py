@@ -4,9 +4,10 @@ import contextlib
 import csv
 import gzip
 import itertools
+import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,6 +40,20 @@ def reading(path: Path) -> Iterator[IO[str]]:
     except (OSError, EOFError, zlib.error, csv.Error) as error:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"Could not read {path}: {reason}.") from None
+
+
+def json_rows(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object in the `lines` of a JSON Lines file, with its number in the file."""
+    for number, line in enumerate(lines, 1):
+        fields = None
+        with contextlib.suppress(ValueError, RecursionError):
+            fields = json.loads(line)
+        if isinstance(fields, dict):
+            yield number, fields
+        elif line.strip():
+            raise UsageError(
+                f"{path}, row {number:,} is not a JSON object. Write one on each line."
+            )
 
 
 class DelimitedTable:

@@ -10,7 +10,7 @@ from randori.base.types import Array
 from randori.datasets.chunks import Problem
 from randori.datasets.frames import frame_type
 from randori.datasets.step_columns import StepColumns
-from randori.datasets.step_files import Batch, Data
+from randori.datasets.step_files import Data, RowBatch
 from randori.envs import masks
 from randori.envs.env import SeatGroup
 from randori.envs.space_spec import SpaceSpec
@@ -35,7 +35,7 @@ def row_type(columns: StepColumns, group: SeatGroup) -> np.dtype[np.void]:
 
 
 def checked_rows(
-    data: Data, batch: Batch, columns: StepColumns, group: SeatGroup
+    data: Data, batch: RowBatch, columns: StepColumns, group: SeatGroup
 ) -> tuple[Array, list[Problem]]:
     """The rows of `batch` as `row_type`, each judged by itself, and a problem for each bad one."""
     rows = np.zeros(len(batch.rows), row_type(columns, group))
@@ -77,7 +77,7 @@ def checked_rows(
 class _Cells:
     """A reader of a batch's columns, which keeps the first fault of each row."""
 
-    def __init__(self, data: Data, batch: Batch) -> None:
+    def __init__(self, data: Data, batch: RowBatch) -> None:
         self._data, self._batch = data, batch
         self.is_bad = np.zeros(len(batch.rows), bool)
         self._reasons: dict[int, tuple[str, str]] = {}

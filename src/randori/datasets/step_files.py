@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import math
 import os
 import re
@@ -35,7 +34,7 @@ Data: TypeAlias = Path | MemoryTable
 DataLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Any  # Or a DataFrame.
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """Consecutive rows of some columns."""
 
     rows: Array  # [row] their numbers, as the user would count them
@@ -47,7 +46,7 @@ class StepFile(NamedTuple):
     """An open table. `batches` takes the headings of numbers and of labels, and a batch's rows."""
 
     headings: list[str]
-    batches: Callable[[Sequence[str], Sequence[str], int], Iterator[Batch]]
+    batches: Callable[[Sequence[str], Sequence[str], int], Iterator[RowBatch]]
 
 
 def plain_heading(heading: str) -> str:
@@ -89,7 +88,7 @@ def opened(data: Data) -> Iterator[StepFile]:
         yield _json_lines(file, data) if suffixes & {".jsonl", ".ndjson"} else _csv(file, data)
 
 
-def _batch(first: int, values: Mapping[str, Any], labels: Sequence[str]) -> Batch:
+def _batch(first: int, values: Mapping[str, Any], labels: Sequence[str]) -> RowBatch:
     """A batch from columns that are typed already. Their rows are counted from 0."""
     columns, texts = {}, {}
     for heading, given in values.items():
@@ -111,7 +110,7 @@ def _batch(first: int, values: Mapping[str, Any], labels: Sequence[str]) -> Batc
                 elif cell is not None and str(cell) not in ("<NA>", "nan", ""):
                     texts[heading, row] = str(cell)
         columns[heading] = array.reshape(len(array), -1).astype(float)
-    return Batch(first + np.arange(len(next(iter(columns.values())))), columns, texts)
+    return RowBatch(first + np.arange(len(next(iter(columns.values())))), columns, texts)
 
 
 def _numbers(cell: Any) -> Array | None:
@@ -122,7 +121,7 @@ def _numbers(cell: Any) -> Array | None:
 
 
 def _in_memory(table: MemoryTable) -> StepFile:
-    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[Batch]:
+    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[RowBatch]:
         columns = {name: table.columns[name] for name in (*numbers, *labels)}
         count = _common_length(
             table, {n: len(c) if hasattr(c, "__len__") else 0 for n, c in columns.items()}
@@ -168,7 +167,7 @@ def _npz(file: IO[bytes], path: Path) -> StepFile:
 
         return shape[0], parts()
 
-    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[Batch]:
+    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[RowBatch]:
         columns = {heading: column(heading, size) for heading in (*numbers, *labels)}
         _common_length(path, {heading: count for heading, (count, _) in columns.items()})
         for number, parts in enumerate(zip(*(each for _, each in columns.values()), strict=True)):
@@ -184,7 +183,7 @@ def _parquet(file: IO[bytes]) -> StepFile:
         raise missing_extra("parquet", "Parquet needs PyArrow") from None
     table = pyarrow.parquet.ParquetFile(file, buffer_size=2**16, pre_buffer=False)
 
-    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[Batch]:
+    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[RowBatch]:
         headings, first = list(dict.fromkeys([*numbers, *labels])), 0
         for batch in table.iter_batches(size, columns=headings, use_threads=False):
             yield _batch(
@@ -196,22 +195,10 @@ def _parquet(file: IO[bytes]) -> StepFile:
 
 
 def _json_lines(file: IO[str], path: Path) -> StepFile:
-    def objects() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in enumerate(file, 1):
-            fields = None
-            with contextlib.suppress(ValueError, RecursionError):
-                fields = json.loads(line)
-            if isinstance(fields, dict):
-                yield number, fields
-            elif line.strip():
-                raise UsageError(
-                    f"{path}, row {number:,} is not a JSON object. Write one on each line."
-                )
-
-    rows = objects()
+    rows = delimited.json_rows(file, path)
     head = list(itertools.islice(rows, 1000))
 
-    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[Batch]:
+    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[RowBatch]:
         every_row = itertools.chain(head, rows)
         while some := list(itertools.islice(every_row, _text_rows(size, numbers))):
             values = {name: [row.get(name) for _, row in some] for name in (*numbers, *labels)}
@@ -223,23 +210,24 @@ def _json_lines(file: IO[str], path: Path) -> StepFile:
 def _csv(file: IO[str], path: Path) -> StepFile:
     table = delimited.DelimitedTable(file, path)
 
-    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[Batch]:
+    def batches(numbers: Sequence[str], labels: Sequence[str], size: int) -> Iterator[RowBatch]:
         every_row = iter(table)
         while some := list(itertools.islice(every_row, _text_rows(size, table.header))):
             rows, cells = zip(*some, strict=True)
             by_heading = dict(zip(table.header, zip(*cells, strict=True), strict=True))
-            batch = Batch(np.array(rows), {name: np.array(by_heading[name]) for name in labels}, {})
+            batch = RowBatch(
+                np.array(rows), {name: np.array(by_heading[name]) for name in labels}, {}
+            )
             for heading in numbers:
-                batch.columns[heading] = _parsed(table, heading, by_heading[heading], batch)[
-                    :, None
-                ]
+                values = _parsed(table, heading, by_heading[heading], batch)
+                batch.columns[heading] = values[:, None]
             yield batch
 
     return StepFile(table.header, batches)
 
 
 def _parsed(
-    table: delimited.DelimitedTable, heading: str, cells: Sequence[str], batch: Batch
+    table: delimited.DelimitedTable, heading: str, cells: Sequence[str], batch: RowBatch
 ) -> Array:
     """The numbers [row] in one column. Any other text is noted in `batch`."""
     if table.has_decimal_points:

@@ -16,7 +16,7 @@ from randori.datasets.frames import concat_frames, frame_type
 from randori.datasets.settings import ExtractionSettings
 from randori.datasets.step_cells import checked_rows, row_type
 from randori.datasets.step_columns import find_columns
-from randori.datasets.step_files import Batch, Data
+from randori.datasets.step_files import Data, RowBatch
 from randori.envs.env import EnvSpec
 
 ROWS = "rows"  # The unit in which a table is counted.
@@ -63,7 +63,7 @@ class _EpisodeLabels:
         self._data, self._headings = data, headings
         self._last: Array | None = None
 
-    def changes(self, batch: Batch) -> Array:
+    def changes(self, batch: RowBatch) -> Array:
         """[row] whether its episode differs from the last row's. A blank is no change."""
         parts = [batch.columns[each].reshape(len(batch.rows), -1) for each in self._headings]
         labels = np.concatenate(list(map(_as_text, parts)), axis=1)

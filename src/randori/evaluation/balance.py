@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from randori.agents.legality import legal_actions
 from randori.agents.player import NamedPlayer
 from randori.base.types import Array
 from randori.collect.lineups import lineups_against, sides
@@ -181,12 +182,6 @@ def _seat_score(seat: int, scores: Array, returns: Array) -> SeatScore:
     return SeatScore(seat, float(own.mean()), score_interval(own), *record, mean_return)
 
 
-def _legal_actions(decision: Decision, row: int) -> Array:
-    spec, masks = decision.turn.group.actions, decision.turn.masks
-    indices = np.arange(spec.choices[0]) if masks is None else np.flatnonzero(masks[row])
-    return np.asarray(indices + spec.leaves[0].starts)
-
-
 def _only_name(names: Sequence[str | None]) -> str | None:
     """An action's name, unless that depends on the position."""
     return names[0] if len(set(names)) == 1 else None
@@ -211,7 +206,7 @@ class _ActionCounter(StepObserver):
             turn = decision.turn
             for row in np.flatnonzero(self._playing[turn.copies]).tolist():
                 copy, seat = int(turn.copies[row]), int(turn.seats[row])
-                legal, action = _legal_actions(decision, row).tolist(), runner.chosen(copy, seat)
+                legal, action = legal_actions(turn, row), runner.chosen(copy, seat)
                 if not self.moves[self._first + copy]:
                     self.first_actions.update(legal)
                 self.moves[self._first + copy].append(int(action))
@@ -258,8 +253,8 @@ class _OpeningForcer(StepObserver):
             for row, copy in enumerate(decision.turn.copies.tolist()):
                 if self._waiting[copy]:
                     self._waiting[copy] = False
-                    seat, legal = int(decision.turn.seats[row]), _legal_actions(decision, row)
-                    action = int(legal[(self._first + copy) % len(legal)])
+                    seat, legal = int(decision.turn.seats[row]), legal_actions(decision.turn, row)
+                    action = legal[(self._first + copy) % len(legal)]
                     runner.overrule(decision.turn.take(np.array([row])), np.array([action]))
                     self._played[seat, action].append(self._first + copy)
                     self._names[seat, action].append(action_name(runner.env, copy, seat, action))

@@ -43,17 +43,10 @@ def read_cases(given: CasesLike) -> list[Case]:
 
 def _json_rows(path: Path) -> Iterator[Case]:
     with delimited.reading(path) as file:
-        for number, line in enumerate(file, 1):
-            _require_utf8(path, number, line)
-            case = None
-            with contextlib.suppress(ValueError, RecursionError):
-                case = json.loads(line)
-            if isinstance(case, dict):
-                yield case
-            elif line.strip():
-                raise UsageError(
-                    f"{path}, row {number:,} is not a JSON object. Write one on each line."
-                )
+        lines = file.readlines()
+    for number, line in enumerate(lines, 1):
+        _require_utf8(path, number, line)
+    return (case for _, case in delimited.json_rows(lines, path))
 
 
 def _table_rows(path: Path) -> Iterator[Case]:

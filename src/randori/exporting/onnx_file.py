@@ -151,7 +151,7 @@ def _search_settings(agent: PolicyAgent | SearchAgent) -> State | None:
     }
     if not isinstance(agent, SearchAgent):
         return settings
-    config = agent.style
+    config = agent.search_config
     return settings | {
         "rule": config.search,
         "simulations": config.simulations,

@@ -57,7 +57,7 @@ class CentralNetwork(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Outputs [row, widths[-1]]."""
-        arrays = inputs.numbers, *inputs.images
+        arrays = inputs.features, *inputs.images
         features, *images = (torch.from_numpy(a).to(self.mlp.weights.device) for a in arrays)
         outputs: Tensor = self.mlp(
             features if self.encoder is None else self.encoder(features, images)

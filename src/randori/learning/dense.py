@@ -41,7 +41,7 @@ def learn_dense(
         codec.set_moments(moments)
     batch = dense_batch(train_state, rollout, gae_lambda)
     few = len(train_state.first_few(np.arange(len(batch))))
-    train_state.begin_iteration(steps, _inputs(batch.inputs.numbers[:few]))
+    train_state.begin_iteration(steps, _inputs(batch.inputs.features[:few]))
     metrics = fit(batch) | train_state.end_iteration()
     if codec.normalise and not (is_first or train_state.holds_statistics):
         codec.set_moments(moments)

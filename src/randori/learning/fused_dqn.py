@@ -38,7 +38,7 @@ def fused_dqn_updates(
         step,
         1 / target_updates,
         edges,
-        (batch.inputs.numbers, batch.next_inputs.numbers, *masks),
+        (batch.inputs.features, batch.next_inputs.features, *masks),
         (
             batch.samples.astype(np.int64) + edges[:-1],
             batch.rewards,

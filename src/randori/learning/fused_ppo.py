@@ -74,7 +74,7 @@ def fused_epochs(
         activation=mlps[0].kernel_arguments()[2],
         edges=network.head.edges,
         action_bounds=network.head.bounds,
-        features=np.ascontiguousarray(batch.inputs.numbers),
+        features=np.ascontiguousarray(batch.inputs.features),
         arrays=_batch_arrays(batch),
         coefficients=tuple(map(float, loss_weights)),
         order=np.empty(len(batch), np.int64),
@@ -170,7 +170,7 @@ class _FusedTower:
         sums = np.zeros(TERMS)
         row_weight = 1 / len(batch)
         arrays = _batch_arrays(batch)
-        inputs, features = batch.inputs, batch.inputs.numbers
+        inputs, features = batch.inputs, batch.inputs.features
         if self._core is None:
             mlp_gradient(
                 *self._constant, features, features[:0], arrays, coefficients, row_weight, sums

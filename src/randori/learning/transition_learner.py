@@ -1,4 +1,4 @@
-"""The settings, the actor and the base learner that SAC and DQN share.
+"""The base learner that SAC and DQN share.
 
 An iteration stores its steps, and the updates that they earn are made during the next one, while
 the environment is stepped. So a slow simulator and the learner each have a core. The order of
@@ -7,51 +7,36 @@ events is the same with one core or with workers, and a seed fixes the run.
 
 import abc
 import logging
-import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
-from pydantic import BeforeValidator, Field, model_validator
 from torch import nn
 
 from randori.agents import saving
-from randori.agents.policy import Policy
 from randori.agents.policy_agent import PolicyAgent
-from randori.agents.preprocessing import FramePreprocessor
-from randori.base.conditions import Condition, condition
 from randori.base.errors import DivergedError, UsageError
-from randori.base.memory import Need
-from randori.base.setting_types import ANY_CASE, CountOrNone, PositiveOrNone, Whole
-from randori.base.task import Defaults, Task
 from randori.base.types import Array, State
-from randori.buffers.hindsight import add_hindsight_goals
 from randori.buffers.replay import OVERHEAD_BYTES, Episodes
-from randori.buffers.rollout import Rollout, RolloutWriter
+from randori.buffers.rollout import Rollout
 from randori.buffers.transitions import (
     Sampling,
     TransitionLayout,
     Transitions,
     sample_transitions,
-    step_bytes,
 )
-from randori.collect.actor import Context, PolicyActor
-from randori.collect.held_noise import MAX_HELD_STEPS
-from randori.collect.runner import Decision
-from randori.envs.env import Env, EnvSpec, Step
-from randori.envs.goals import DESIRED, GoalFunctions
-from randori.learning import memory_estimates
+from randori.envs.env import EnvSpec
+from randori.envs.goals import DESIRED
 from randori.learning.algorithm import Lesson
 from randori.learning.factory import (
     allow_fusing,
-    make_policy_actor,
     restore_policies,
     torch_threads_for,
 )
-from randori.learning.off_policy import OffPolicyLearner, ReplayRatio, ReplaySettings
+from randori.learning.off_policy import OffPolicyLearner
 from randori.learning.outliers import near_step
-from randori.learning.settings import AgentSettings
+from randori.learning.transition_settings import TransitionSettings
 from randori.maths.returns import clipped_rewards, discounted_sums
 from randori.maths.schedules import scheduled
 from randori.maths.statistics import Moments
@@ -60,120 +45,11 @@ from randori.nets.network import summarise
 from randori.nets.optimisers import Adam
 from randori.nets.precision import set_precision
 
-_MAX_STEPS, _MAX_BYTES = 1_000_000, 512 * 2**20  # Of a replay buffer whose size is not given.
 _MAX_SAMPLED_FLOATS = 500_000  # Of the observations that are sampled for one call to a kernel.
 _MAX_FINAL_REWARD = 10_000  # Times the others, beyond which it may be an outlier.
 
-_default = AgentSettings._with_default
-_Activation = Annotated[Literal["relu_norm", "tanh", "relu", "elu", "gelu", "silu"], ANY_CASE]
 
 log = logging.getLogger(__name__)
-
-
-class TransitionSettings(ReplaySettings, AgentSettings):
-    """The settings of an algorithm that learns from single transitions."""
-
-    has_learner_per_policy: ClassVar[bool] = True
-    fixed: ClassVar[tuple[str, ...]] = (*AgentSettings.fixed, "her")
-    acting: ClassVar[tuple[str, ...]] = (*AgentSettings.acting, "max_noise_period", "noise_steps")
-    conditions: ClassVar[tuple[Condition, ...]] = (
-        condition("sequence", "`memory`", lambda s, _: s.memory != "none"),
-        condition("shared_network network_args", "another algorithm", lambda *_: False),
-    )
-
-    max_grad_norm: PositiveOrNone = _default("max_grad_norm", 10.0)
-    activation: _Activation = Field(  # type: ignore[assignment]
-        "relu_norm",
-        description="Activation function: relu_norm (ReLU, then RMS normalisation), tanh, relu, "
-        "elu, gelu or silu. The first three have compiled kernels.",
-    )
-    updates_per_step: ReplayRatio = ReplaySettings._with_default("updates_per_step", 1.0)
-    target_updates: Whole = Field(
-        100,
-        ge=1,
-        description="Target network lag in gradient steps: the Polyak rate τ is 1 / this.",
-    )
-    replay_size: CountOrNone = Field(
-        None,
-        description="Replay buffer size in timesteps; none for a million, or what 512 MiB hold.",
-    )
-    minibatch: Whole = Field(
-        128, ge=1, le=65_536, description="Minibatch size: transitions per gradient step."
-    )
-    td_steps: Whole = Field(3, ge=1, le=1000, description="The n of the n-step return.")
-    max_noise_period: Whole = Field(
-        32,
-        ge=1,
-        le=MAX_HELD_STEPS,
-        description="Correlated exploration: each environment holds its action noise for a number "
-        "of steps that cycles from 1 up to this.",
-    )
-    noise_steps: CountOrNone = Field(
-        None, description="Timesteps of each environment for which noise is held; none for all."
-    )
-    her: Annotated[
-        Literal["auto"] | bool, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)
-    ] = Field(
-        "auto",
-        description="Hindsight experience replay: true, false, or auto where the environment has "
-        "goals and `compute_reward`.",
-    )
-
-    @model_validator(mode="after")
-    def _is_supported(self) -> Self:
-        if self.network is not None:
-            raise ValueError("This algorithm builds its own heads. Give your module as `encoder`.")
-        if self.her is True and not self._allows_hindsight:
-            raise ValueError("`her` does not work with `frames`, `memory` or `opening`.")
-        return self
-
-    @property
-    def _allows_hindsight(self) -> bool:
-        return self.frames == 1 and self.memory == "none" and not self.opening
-
-    def uses_hindsight(self, env_spec: EnvSpec) -> bool:
-        """Whether goals are relabelled in such an environment."""
-        if self.her is True and not env_spec.has_goals:
-            raise UsageError(
-                "`her` needs a single Gymnasium environment with compute_reward(), whose "
-                "observation is a Dict with `achieved_goal` and `desired_goal`."
-            )
-        return bool(self.her) and env_spec.has_goals and self._allows_hindsight
-
-    def defaults_for(self, task: Task) -> Iterator[Defaults]:
-        yield from super().defaults_for(task)
-        if task.has_opponent or task.in_league:  # Its random numbers would be held too.
-            yield Defaults("an opponent", {"max_noise_period": 1})
-        if self.expects_hindsight(task):
-            values = {"her": True, "envs": 8, "td_steps": 1, "gamma": 0.96}
-            yield Defaults("an environment with goals", values)
-
-    def expects_hindsight(self, task: Task) -> bool:
-        """As `uses_hindsight`, for the choice of defaults."""
-        return task.has_goals and bool(self.her) and self._allows_hindsight
-
-    def replay_limits(self, row_bytes: int) -> tuple[float, float]:
-        row_bytes += OVERHEAD_BYTES
-        steps = self.replay_size or min(_MAX_STEPS, _MAX_BYTES // row_bytes)
-        return math.inf, math.ceil(steps * row_bytes) / 2**20
-
-    def memory_needs(self, layout: EnvSpec) -> list[Need]:
-        replay_bytes = pass_bytes = 0.0
-        for group in self._trained_groups(layout):
-            frame = FramePreprocessor(group.observations, 1, self.image_size, self.greyscale).form
-            floats = sum(leaf.size for leaf in group.actions.leaves)
-            floats += 0 if self.memory == "none" else 2 * self.memory_size
-            size = step_bytes(
-                frame, floats, sum(group.actions.choices), self.uses_hindsight(layout)
-            )
-            replay_bytes += self.replay_limits(size)[1] * 2**20
-            pass_bytes = max(pass_bytes, 2 * self._network_size(group).gradient_bytes)
-        steps = f" of {self.replay_size:,} steps" if self.replay_size else ""
-        return [
-            self._networks_need(layout, 2 * memory_estimates.TRAINED_COPIES),
-            Need(f"The replay buffer{steps}", replay_bytes, "Lower `replay_size`."),
-            memory_estimates.minibatch_need(self.minibatch, pass_bytes),
-        ]
 
 
 OwnSettings = TypeVar("OwnSettings", bound=TransitionSettings)
@@ -363,48 +239,3 @@ class TransitionLearner(OffPolicyLearner[OwnSettings]):
             moments = Moments(len(rewards), np.zeros(1), squares)
             agent.returns = moments if self.replay.awaits_new_task else agent.returns.merge(moments)
         self.replay.add(pieces, self.generator)
-
-
-class TransitionWriter(RolloutWriter):
-    """A `TrajectoryWriter` that gives pieces of trajectories, or a tuple with each policy's."""
-
-    def __init__(self, env: Env, length: int, policies: Sequence[Policy], hindsight: bool) -> None:
-        super().__init__(env, length, policies, has_teacher=False, keeps_ends=hindsight)
-        self._layouts = [TransitionLayout(policy, hindsight) for policy in policies]
-        self._goal_functions = GoalFunctions(getattr(env, "parts", ())) if hindsight else None
-        self._infos: list[dict[str, float]] = []  # Of each decision so far, for those functions.
-        self._deciding: list[int] = []
-
-    def decide(self, decisions: Sequence[Decision]) -> None:
-        super().decide(decisions)
-        if self._goal_functions is not None:
-            self._deciding = [copy for turn, *_ in decisions for copy in turn.copies.tolist()]
-
-    def observe(self, step: Step) -> None:
-        super().observe(step)
-        self._infos += [dict(step.infos[copy]) if step.infos else {} for copy in self._deciding]
-
-    def finish(self, step: Step) -> Any:
-        found = super().finish(step)
-        rollouts = found if isinstance(found, tuple) else (found,)
-        pieces = tuple(map(TransitionLayout.pieces_of, self._layouts, rollouts))
-        infos, self._infos = self._infos, []
-        if self._goal_functions is not None and rollouts[0].order is not None:
-            in_order = [infos[row] for row in rollouts[0].order.tolist()]
-            add_hindsight_goals(pieces[0].rows, in_order, self._goal_functions)
-        return pieces[0] if len(pieces) == 1 else pieces
-
-    def restore(self, state: State | None, step: Step) -> None:
-        super().restore(state, step)
-        self._infos = []
-
-
-def transition_actor(
-    cls: type[PolicyAgent], env: Env, settings: TransitionSettings, context: Context
-) -> PolicyActor:
-    """An actor of agents of the class `cls`, for a `TransitionLearner`."""
-
-    def make_writer(env_spec: EnvSpec, policies: Sequence[Policy]) -> TransitionWriter:
-        return TransitionWriter(env, settings.rollout, policies, settings.uses_hindsight(env_spec))
-
-    return make_policy_actor(cls, env, settings, context, make_writer)

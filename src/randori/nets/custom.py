@@ -35,7 +35,7 @@ class CustomEncoder(Encoder):
         self._seat_features = seat_features
         with torch.no_grad():
             images = [torch.from_numpy(each) for each in example.images]
-            self.features = self.forward(torch.from_numpy(example.numbers), images).shape[1]
+            self.features = self.forward(torch.from_numpy(example.features), images).shape[1]
 
     def forward(self, flat: Tensor, images: Sequence[Tensor], /) -> Tensor:
         with self.autocast(flat):
@@ -71,9 +71,9 @@ class CustomNetwork(Network, MixedPrecision):
     def forward(self, inputs: Inputs) -> Outputs:
         if inputs.counts is None:
             images = [self.tensor(each) for each in inputs.images]
-            return self.step(self.tensor(inputs.numbers), images, self.tensor(inputs.memory))
+            return self.step(self.tensor(inputs.features), images, self.tensor(inputs.memory))
         counts = inputs.counts.tolist()
-        flat, *frames = (self.tensor(a).split(counts) for a in (inputs.numbers, *inputs.images))
+        flat, *frames = (self.tensor(a).split(counts) for a in (inputs.features, *inputs.images))
         steps = []
 
         def step(time: int, memory: Tensor) -> Tensor:

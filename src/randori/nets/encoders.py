@@ -165,7 +165,7 @@ class EncodingNetwork(Network):
 
     def features(self, inputs: Inputs) -> Tensor:
         """The features [row, feature]."""
-        flat = self.tensor(inputs.numbers)
+        flat = self.tensor(inputs.features)
         if self.encoder is None:
             return flat
         features: Tensor = self.encoder(flat, [self.tensor(each) for each in inputs.images])
@@ -174,7 +174,7 @@ class EncodingNetwork(Network):
     def infer_features(self, inputs: Inputs) -> Array:
         """`features`, without gradients."""
         if self.encoder is None:
-            return inputs.numbers
+            return inputs.features
         is_brief = isinstance(self.encoder, Convolutions) and len(inputs) <= _MAX_ONE_THREAD_ROWS
         with torch.no_grad(), one_thread() if is_brief else contextlib.nullcontext():
             return self.features(inputs).numpy(force=True)

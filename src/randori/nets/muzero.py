@@ -230,7 +230,7 @@ class MLPMuZero(MuZeroNetwork):
         kept = self._kept
         if self.encoder is not None or not kept or self.shortcut.weights.any():
             return
-        pairs = [(before.numbers, after.numbers) for before, after in transitions]
+        pairs = [(before.features, after.features) for before, after in transitions]
         before, after = (np.concatenate(each, dtype=float) for each in zip(*pairs, strict=True))
         regressors = np.pad(before, [(0, 0), (0, 1)], constant_values=1)
         gram = regressors.T @ regressors + _RIDGE * np.eye(kept + 1)
@@ -241,7 +241,7 @@ class MLPMuZero(MuZeroNetwork):
             matrix[:kept, :kept], bias[:kept] = fit[:-1], fit[-1]
 
     def represent(self, inputs: Inputs) -> Tensor:
-        features = self.tensor(inputs.numbers)
+        features = self.tensor(inputs.features)
         if self.encoder is not None:
             features = self.encoder(features, [self.tensor(each) for each in inputs.images])
         if not self._latent:
@@ -277,7 +277,7 @@ class MLPMuZero(MuZeroNetwork):
     def initial_inference(self, inputs: Inputs) -> tuple[Array, Array]:
         if not self.fused:
             return super().initial_inference(inputs)
-        states = inputs.numbers
+        states = inputs.features
         if self._latent:
             learned = self.representation.infer(states)
             states = np.concatenate([states[:, : self._kept], learned], 1)

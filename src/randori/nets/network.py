@@ -36,13 +36,13 @@ class Inputs:
     rows each time has, and `memory` has a row for each sequence.
     """
 
-    numbers: Array  # [row, feature] float32: the flat features
+    features: Array  # [row, feature] float32: all but the images
     images: tuple[Array, ...]  # Each [row, height, width, channel] uint8.
     memory: Array  # [row or sequence, memory_size] float32
     counts: Array | None = None
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return len(self.features)
 
     @property
     def times(self) -> Array:
@@ -54,7 +54,7 @@ class Inputs:
         first_steps = rows if counts is None else rows[: counts[0]]
         return replace(
             self,
-            numbers=take_rows(self.numbers, rows),
+            features=take_rows(self.features, rows),
             images=tuple(take_rows(images, rows) for images in self.images),
             memory=take_rows(self.memory, first_steps)
             if self.memory.shape[1]
@@ -67,7 +67,9 @@ class Inputs:
         size = max_rows(bool(self.images))
         spans = (slice(start, start + size) for start in range(0, len(self), size))
         return [
-            Inputs(self.numbers[rows], tuple(each[rows] for each in self.images), self.memory[rows])
+            Inputs(
+                self.features[rows], tuple(each[rows] for each in self.images), self.memory[rows]
+            )
             for rows in spans
         ]
 
@@ -127,7 +129,7 @@ class Network(nn.Module, abc.ABC):
         """`inputs` as tensors on the network's device, unless that is the CPU."""
         if self.device.type == "cpu":
             return inputs
-        tensors: list[Any] = [*map(self.tensor, (inputs.numbers, inputs.memory, *inputs.images))]
+        tensors: list[Any] = [*map(self.tensor, (inputs.features, inputs.memory, *inputs.images))]
         return Inputs(tensors[0], tuple(tensors[2:]), tensors[1], inputs.counts)
 
     def infer_values(self, *parts: Inputs) -> Array:

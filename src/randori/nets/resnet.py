@@ -71,7 +71,7 @@ class CustomMuZero(MuZeroNetwork):
 
     def represent(self, inputs: Inputs) -> Tensor:
         states = self._body_states(inputs)
-        context = self.tensor(inputs.numbers[:, inputs.numbers.shape[1] - self._context :])
+        context = self.tensor(inputs.features[:, inputs.features.shape[1] - self._context :])
         return standardised(states + (context @ self.context).view(states.shape))
 
     def advance(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -97,9 +97,9 @@ class CustomMuZero(MuZeroNetwork):
         return prediction_logits
 
     def _body_states(self, inputs: Inputs) -> Tensor:
-        obs = self._arrange(self.tensor(inputs.numbers), [self.tensor(a) for a in inputs.images])
+        obs = self._arrange(self.tensor(inputs.features), [self.tensor(a) for a in inputs.images])
         states = _checked_batch(
-            "represent", "states", self.body.represent(obs), inputs.numbers.shape[0]
+            "represent", "states", self.body.represent(obs), inputs.features.shape[0]
         )
         if states[0].numel() < 2:
             raise misfit("The network's represent()", "states of several numbers", states)

@@ -134,7 +134,7 @@ class SoftActorCritic(EncodingNetwork):
 
     def forward(self, inputs: Inputs) -> Outputs:
         images = [self.tensor(each) for each in inputs.images]
-        return self.step(self.tensor(inputs.numbers), images, self.tensor(inputs.memory))
+        return self.step(self.tensor(inputs.features), images, self.tensor(inputs.memory))
 
     def step(self, flat: Tensor, images: Sequence[Tensor], memory: Tensor, /) -> Outputs:
         features = flat if self.encoder is None else self.encoder(flat, images)

@@ -56,7 +56,7 @@ class BatchedPolicies:
         def features(agent: PolicyAgent, rows: slice) -> Array:
             return agent.inputs(
                 turn.observations[rows], turn.memory[rows], turn.seats[rows]
-            ).numbers
+            ).features
 
         # Without observation statistics, every agent encodes alike.
         is_shared = first.observations.moments.mean.size == 0

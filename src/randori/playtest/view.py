@@ -129,18 +129,18 @@ def _valid_games(
 
 def _replayed(env: Env, record: GameRecord, evaluator: NamedPlayer | None) -> State:
     game = Playthrough(env, record.seed or 0, 0)
-    frames, opinions = [frame_of(game, None)], []
+    frames, analyses = [frame_of(game, None)], []
     for action, name in itertools.zip_longest(record.actions, record.names):
         if name is not None:
             action = action_named(name, {each: game.name_of(each) for each in game.state.legal()})
-        opinions.append(evaluator and _opinion(game, evaluator, action))
+        analyses.append(evaluator and _analysis(game, evaluator, action))
         game.play(action)
         frames.append(frame_of(game, None) or frames[-1])
     for board in (frame["board"] for frame in frames if "board" in frame):
         board["clicks"] = []  # No one moves here.
     moves = [
-        {"seat": move.seat, "name": move.name, "chance": move.chance, "opinion": opinion}
-        for move, opinion in zip(game.moves, opinions, strict=True)
+        {"seat": move.seat, "name": move.name, "chance": move.chance, "analysis": analysis}
+        for move, analysis in zip(game.moves, analyses, strict=True)
     ]
     returns, result = game.state.returns, "Unfinished"
     if game.is_over:
@@ -153,7 +153,7 @@ def _replayed(env: Env, record: GameRecord, evaluator: NamedPlayer | None) -> St
     return {"frames": frames, "moves": moves, "result": result}
 
 
-def _opinion(game: Playthrough, evaluator: NamedPlayer, played: int) -> State | None:
+def _analysis(game: Playthrough, evaluator: NamedPlayer, played: int) -> State | None:
     """The evaluator's value and ranking of moves, before the one that was `played`."""
     seat = game.state.mover()
     try:

@@ -106,7 +106,7 @@ def report(
     output.write(page.render(groups, data))
     if to_record:  # The rest is written first: a renderer with no display may end the process.
         for run, evaluator in to_record:
-            with _noting_errors(f"{run.name} has no film.", data):
+            with _noting_errors(f"{run.name} has no video.", data):
                 if (video := evaluator.record_video()) is not None:
                     data.videos[run.name] = video
         output.write(page.render(groups, data))

@@ -68,7 +68,6 @@ def _entries(role: str, spec: SpaceSpec, values: Array) -> dict[str, float]:
     found: dict[str, float] = {}
     for leaf, part in zip(spec.leaves, spec.parts(values), strict=True):
         for index in range(0 if leaf.image else min(leaf.size, _MAX_ENTRIES - len(found))):
-            found[f"{role}{leaf.place}" + (f"[{index}]" if leaf.size > 1 else "")] = part.flat[
-                index
-            ]
+            entry = f"[{index}]" if leaf.size > 1 else ""
+            found[f"{role}{leaf.place}{entry}"] = part.flat[index]
     return found

@@ -42,9 +42,9 @@ class DataParallelSetup(TrainingSetup):
         placement = spec.placement if record.data is None else spec.placement._replace(workers=0)
         placement.split_among_learners(count, 0)  # A mistake shows before anything opens.
 
-        def adopt(local: TrainingSetup) -> Run:
+        def open_from(local: TrainingSetup) -> Run:
             self._local = local
-            self._suited = local._suited
+            self._task_defaults = local._task_defaults
             self.periodic_evaluator = local.periodic_evaluator
             self.base, self.settings, self.placement = local.base, local.settings, placement
             record.defaults = here.defaults
@@ -57,14 +57,14 @@ class DataParallelSetup(TrainingSetup):
             if record.data is None:
                 local = OnlineSetup(replace(spec, record=here, placement=Placement()))
             else:
-                local = OfflineSetup(replace(spec, record=here), adopt)
+                local = OfflineSetup(replace(spec, record=here), open_from)
             resources.callback(local.close)
             on_gpu = is_cuda or local.device.type == "cuda"
             whole, each = placement.split_among_learners(count, count if on_gpu else 0)
             if on_gpu and whole.learners[0].gpus < 1:
                 raise UsageError("NCCL needs a GPU for each learner. Leave `learner_gpus` out.")
             resources.enter_context(cluster.connected(whole))
-            folder = adopt(local).folder
+            folder = open_from(local).folder
 
             device = device_under_ray("cuda" if on_gpu else "cpu", whole.learners[0].gpus)
             remote = record.model_copy(update={"device": device, "initial_data": None})

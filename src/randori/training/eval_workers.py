@@ -147,7 +147,7 @@ class _Worker:
             if order.rival is not None and "opponent" in evaluation:
                 rival = agent_from(order.rival, trust_code=True)
                 has_lost = evaluator.loses_to(agent, rival, *conditions)
-            result = EvalResult(evaluation, evaluator.film(agent, *conditions), has_lost)
+            result = EvalResult(evaluation, evaluator.record_video(agent, *conditions), has_lost)
         return bytes(cloudpickle.dumps(result))
 
     def close(self) -> None:

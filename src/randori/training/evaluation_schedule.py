@@ -43,7 +43,9 @@ class EvaluationSchedule:
         if self._is_waiting and self._workers is None:
             self._is_waiting = False
             result["evaluation"] = setup.evaluate()
-            video = setup.periodic_evaluator.film(setup.agent(), setup.settings, setup.env_changes)
+            video = setup.periodic_evaluator.record_video(
+                setup.agent(), setup.settings, setup.env_changes
+            )
             self._writer.add_video(video, result["steps"])
 
     def exchange(self, result: State, rank: Rank) -> None:

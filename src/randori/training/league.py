@@ -86,7 +86,7 @@ class LeagueSetup(TrainingSetup):
             self.periodic_evaluator = local.periodic_evaluator
             self.device, self._must_choose_device = local.device, False
             completed = asked.parse(asked.plain() | local.base.plain() | {"stages": asked.stages})
-            self._suited |= local._suited
+            self._task_defaults |= local._task_defaults
             self.base = self.periodic_evaluator.with_portable_opponent(completed, curriculum.stage)
             self.settings = curriculum.settings_over(self.base)
             self._check_settings(self.settings)

@@ -224,7 +224,7 @@ class OnlineSetup(TrainingSetup):
                     self.periodic_evaluator.check_players(self._worker.env, self.agent, settings)
                 if settings.eval_video:  # One step shows whether it can be drawn.
                     brief = settings.revised({"eval_max_steps": 1})
-                    self.periodic_evaluator.film(self.agent(), brief, env_changes)
+                    self.periodic_evaluator.record_video(self.agent(), brief, env_changes)
                 if settings.eval_steps is not None:
                     self.periodic_evaluator.require_own_environments()
                     if not is_instance:

@@ -152,7 +152,7 @@ class PeriodicEvaluator:
         metrics: State = plain(_summarised(found), "What an evaluator returns", exact=False)
         return metrics
 
-    def film(self, agent: Agent, settings: Settings, env_changes: State) -> bytes | None:
+    def record_video(self, agent: Agent, settings: Settings, env_changes: State) -> bytes | None:
         """A GIF of an evaluation's first episode, if `eval_video` asks for one."""
         if not settings.eval_video:
             return None

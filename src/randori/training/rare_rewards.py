@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from randori.base.settings import Settings
-from randori.learning.transition_learner import TransitionSettings
+from randori.learning.transition_settings import TransitionSettings
 
 _MIN_STEPS, _MIN_EPISODES = 50_000, 20
 

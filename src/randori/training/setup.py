@@ -121,7 +121,7 @@ class TrainingSetup(abc.ABC):
         self._must_choose_device = spec.record.device == "auto"
         self.device = CPU if self._must_choose_device else find_device(spec.record.device)
         self._resources = contextlib.ExitStack()
-        self._suited: State = {}  # The values that suit the task, whether or not they are in force.
+        self._task_defaults: State = {}  # Whether or not they are in force.
         # Where the run is recorded as being placed. None leaves the record as it is.
         self.placement: Placement | None = spec.placement
         self.env_args = spec.worker.env_args  # The run's own.
@@ -142,7 +142,7 @@ class TrainingSetup(abc.ABC):
 
     def require_effect(self, curriculum: Curriculum, chosen: Mapping[str, Any]) -> None:
         """Refuse any of the `chosen` settings that would do nothing from `curriculum` on."""
-        chosen = {name: v for name, v in chosen.items() if v != self._suited.get(name, ...)}
+        chosen = {name: v for name, v in chosen.items() if v != self._task_defaults.get(name, ...)}
         setting_effects.require_effect(self.base, curriculum, chosen, self._run_facts)
 
     def evaluation_is_due(self, result: State, report: Report) -> bool:
@@ -197,7 +197,9 @@ class TrainingSetup(abc.ABC):
         found = list(defaults)
         settings, used = with_defaults(settings, found, spec.given, kept)
         spec.record.defaults += [each._asdict() for each in used]
-        self._suited |= json.loads(json.dumps({k: v for d in found for k, v in d.values.items()}))
+        self._task_defaults |= json.loads(
+            json.dumps({k: v for d in found for k, v in d.values.items()})
+        )
         return settings
 
     def _new_learner(self, env_spec: EnvSpec, settings: Settings, seed: int) -> Learner[Any]:

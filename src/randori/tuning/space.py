@@ -76,12 +76,10 @@ def default_space(settings: Settings) -> Space:
     if values.get("entropy_bonus") == 0:
         space["entropy_bonus"] = Range(low=1e-5, high=0.01, log=True)
     left_out = {"rollout"} if "replay_fill" in values else set()  # It only sets how often to log.
-    left_out |= set() if hidden and not values.get("network") else {"hidden"}
-    left_out |= (
-        {"epochs", "gamma", "rollout", "td_steps", "entropy_bonus"}
-        if "patience" in values
-        else set()
-    )
+    if not hidden or values.get("network"):
+        left_out.add("hidden")
+    if "patience" in values:  # Cloning, which stops by itself and does not act.
+        left_out |= {"epochs", "gamma", "rollout", "td_steps", "entropy_bonus"}
     return {name: each for name, each in space.items() if name in values.keys() - left_out}
 
 

@@ -149,7 +149,7 @@ class _AdaptedPolicies(Policy):
     def draw(self, question: InferenceRequest) -> InferenceResult:
         features = self._agent.inputs(
             question.preprocessed_obs, question.memory, question.seats
-        ).numbers
+        ).features
         rows_per_task = len(features) // len(self._networks)
         results = []
         for task, network in enumerate(self._networks):

@@ -23,7 +23,7 @@ _MIN_CODE_PROB = 0.02
 _MIN_VARIANCE = 1e-4  # Of a feature's error. Smaller differences are not worth a code.
 
 
-class Transitions(NamedTuple):
+class RealOutcomes(NamedTuple):
     """What really followed a move in each row."""
 
     states: Array  # [row, state]
@@ -41,7 +41,7 @@ class Assignment(NamedTuple):
     worst_rows: Array  # For each of those, one of the rows that their own codes fit worst.
 
 
-def assign_codes(network: MuZeroNetwork, outcomes: Outcomes, real: Transitions) -> Assignment:
+def assign_codes(network: MuZeroNetwork, outcomes: Outcomes, real: RealOutcomes) -> Assignment:
     """The most probable code of each transition.
 
     A state's errors are taken to be Gaussian, with the variance that the nearest codes leave. So

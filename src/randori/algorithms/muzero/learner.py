@@ -72,7 +72,7 @@ class SearchLearner(OffPolicyLearner[_Settings]):
         for model in self._model, self._target.agent.model:
             set_precision(model.network, settings.precision)
         self.settings = settings
-        self._agent.style = settings.play_search_config()
+        self._agent.search_config = settings.play_search_config()
 
     def begin_task(self) -> None:
         """Drop the earlier task's experience, and measure the range of values again."""

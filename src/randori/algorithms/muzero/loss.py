@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from randori.agents.muzero_model import MuZeroModel
-from randori.algorithms.muzero.chance import Transitions, assign_codes
+from randori.algorithms.muzero.chance import RealOutcomes, assign_codes
 from randori.base.kernels import kernel
 from randori.base.types import Array, State
 from randori.buffers.replay import ReplayBuffer
@@ -175,7 +175,7 @@ def muzero_losses(model: MuZeroModel, batch: Unrolls, consistency: bool) -> tupl
             state, dynamics, prediction = network.advance(before, moves)
         else:
             at = slice(step * starts, (step + 1) * starts)
-            real = Transitions(
+            real = RealOutcomes(
                 real_states[at].flatten(1).numpy(force=True),
                 is_real[step + 1],
                 reward_probs[at],
@@ -221,7 +221,7 @@ def muzero_losses(model: MuZeroModel, batch: Unrolls, consistency: bool) -> tupl
 
 
 def _follow(
-    network: MuZeroNetwork, outcomes: Outcomes, real: Transitions, weights: Array, revive: bool
+    network: MuZeroNetwork, outcomes: Outcomes, real: RealOutcomes, weights: Array, revive: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The states, dynamics logits and advantages of the codes that fit `real`, and the codes' loss.
 

@@ -3,8 +3,8 @@
 A search makes its own draws for the moves that it tries, but begins from the real position. That is
 fair only if whatever `reset` or a move draws is shown at once. So pairs of games are played with
 random numbers that differ in a single draw. Where a seat sees no difference between the two, there
-must be none, other than one that changes no odds, such as the order of a pile that is drawn from at
-random.
+must be none, other than one that changes no probability, such as the order of a pile that is drawn
+from at random.
 """
 
 import collections
@@ -64,7 +64,7 @@ def unrepeatable(name: str, seed: int | None = None, moves: Sequence[int] = ()) 
 def require_no_hidden_chance(checked: CheckedGame, other: CheckedGame) -> None:
     """Raise `HiddenChanceError` if a search would foresee any. These are two copies of the game."""
     rng = np.random.default_rng(0)
-    # Attributes that tell apart starts that look the same, and those seen to change no odds.
+    # Attributes that tell apart starts that look the same, and those seen to change no probability.
     suspects, harmless = list[str](), set[str]()
     for seed in range(_GAMES):
         script = _random_script(seed, rng)
@@ -79,8 +79,8 @@ def require_no_hidden_chance(checked: CheckedGame, other: CheckedGame) -> None:
             varied = _play(checked, variant)[0]
             if (move := _first_unseen_divergence(turns, varied, time)) is None:
                 continue
-            odds = _odds(checked, script, turns[: move + 1])
-            if odds is None or odds != _odds(checked, variant, varied[: move + 1]):
+            probs = _outcome_probs(checked, script, turns[: move + 1])
+            if probs is None or probs != _outcome_probs(checked, variant, varied[: move + 1]):
                 raise _drawn_ahead(checked.name, time, unseen)
             harmless.update(unseen)
     if unseen := [name for name in suspects if name not in harmless]:
@@ -206,7 +206,9 @@ def _result(turns: list[_Turn], move: int) -> tuple[list[float], list[tuple[int,
     return turns[move].rewards, [(each.mover, each.obs) for each in turns[move + 1 : move + 2]]
 
 
-def _odds(checked: CheckedGame, script: _Script, turns: list[_Turn]) -> dict[Any, float] | None:
+def _outcome_probs(
+    checked: CheckedGame, script: _Script, turns: list[_Turn]
+) -> dict[Any, float] | None:
     """The probability of each visible result of the last of `turns`, if they can be listed."""
     probs: dict[Any, float] = collections.defaultdict(float)
     rng, covered = SearchGenerator(), 0.0

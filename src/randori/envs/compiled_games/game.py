@@ -23,9 +23,7 @@ class CompiledGame(abc.ABC):
 
     actions: int  # How many there are. They are numbered from 0.
     seats: int = 2
-    observation_shape: tuple[
-        int, ...
-    ]  # Of a float32 array, unless there is an `observation_space`.
+    observation_shape: tuple[int, ...]  # Of a float32 array, if there is no `observation_space`.
     observation_space: "Box | None" = None
     perfect_information: bool | None = None  # As in `Game`. True lets searches play.
     # The least and the most that a seat can be paid in a whole game. `mcts` proves wins by them.

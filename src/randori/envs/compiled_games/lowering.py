@@ -86,9 +86,8 @@ def compile_error(name: str, error: NumbaError) -> BrokenEnvError:
     for method, (_, rule) in _RESULTS.items():
         if f"{method}() must {rule}" in plain:
             return BrokenEnvError(f"{name}.{method}() must {rule}.")
-    cause = re.split(r"(?:Failed in nopython mode pipeline.*|raised a specific error:)\n", plain)[
-        -1
-    ]
+    before_cause = r"(?:Failed in nopython mode pipeline.*|raised a specific error:)\n"
+    cause = re.split(before_cause, plain)[-1]
     lines = [line.strip() for line in cause.splitlines() if line.strip()]
     reason = " ".join(lines[:2] if lines[0].endswith(":") else lines[:1])
     reason = re.sub(r"Function\(<(?:built-in )?function (\w+).*?>\)", r"\1", reason)

@@ -24,7 +24,7 @@ from randori.envs.teams import as_declared
 from randori.maths.rng import branch, uniform
 
 _KEPT_MOVES = 128  # Of each game, for error messages.
-_TRAIL = np.dtype(
+_HISTORY = np.dtype(
     [("count", np.int64), ("is_whole", bool), ("actions", np.int32, _KEPT_MOVES)], True
 )
 
@@ -48,8 +48,8 @@ class CompiledGameVector(Pausing, Env):
             self.frames_per_second, self.render = game.frames_per_second, self._picture
 
         self._records = self._start.records.repeat(copies)
-        self._streams = np.zeros(copies, np.uint64)
-        self._trails = np.zeros(copies, _TRAIL)  # Each game's latest moves, in a ring.
+        self._rng_states = np.zeros(copies, np.uint64)
+        self._histories = np.zeros(copies, _HISTORY)  # Each game's latest moves, in a ring.
         self._restarts = True
         self._step = step = Step.allocate(self.layout, copies)
         self._turns = step.observations[0], cast(Array, step.masks[0]), step.alive, step.acting
@@ -57,14 +57,14 @@ class CompiledGameVector(Pausing, Env):
         self._current = np.zeros(1, np.int64)  # The copy that a kernel is at.
 
     def reset(self, seeds: Array) -> Step:
-        self._streams[:] = seeds
+        self._rng_states[:] = seeds
         self._begin(np.ones(self.copies, bool))
         return self._before_any_action()
 
     def step(self, actions: Sequence[Array]) -> Step:
         step, is_random = self._step, self.definition.has_random_start
         restarts = self._restarts and not is_random
-        games = self._records, self._streams, self._trails, self._start.records
+        games = self._records, self._rng_states, self._histories, self._start.records
         with self._explaining():
             is_legal = _advance(
                 *games, actions[0], restarts, *self._outcomes, *self._turns, self._current
@@ -81,7 +81,7 @@ class CompiledGameVector(Pausing, Env):
             "attributes": {name: states[name].copy() for name in self.definition.attributes},
             "movers": self._records["mover"].copy(),
             "returns": self._records["returns"].copy(),
-            "streams": self._streams.copy(),
+            "streams": self._rng_states.copy(),
         }
 
     def restore(self, snapshot: State) -> Step:
@@ -96,8 +96,8 @@ class CompiledGameVector(Pausing, Env):
         for name, each in saved.items():
             states[name] = each
         self._records["mover"], self._records["returns"] = snapshot["movers"], snapshot["returns"]
-        self._streams[:] = snapshot["streams"]
-        self._trails["count"] = self._trails["is_whole"] = 0
+        self._rng_states[:] = snapshot["streams"]
+        self._histories["count"] = self._histories["is_whole"] = 0
         self._show(np.ones(self.copies, bool))
         return self._before_any_action()
 
@@ -139,7 +139,7 @@ class CompiledGameVector(Pausing, Env):
         )
 
     def _line(self, copy: int) -> Line:
-        count, is_whole, ring = self._trails[copy].item()
+        count, is_whole, ring = self._histories[copy].item()
         if count > _KEPT_MOVES:
             return Line(np.roll(ring, -count), is_whole=False)
         return Line(ring[:count].copy(), is_whole=is_whole)
@@ -151,9 +151,11 @@ class CompiledGameVector(Pausing, Env):
         """Put the `chosen` copies [copy] at the start of a game."""
         definition, copies = self.definition, np.flatnonzero(chosen)
         self._records[copies] = self._start.records
-        self._trails["count"][copies], self._trails["is_whole"][copies] = 0, True
+        self._histories["count"][copies], self._histories["is_whole"][copies] = 0, True
         if definition.has_random_start:
-            self._records[definition.key][copies] = definition.starts(branch(self._streams, copies))
+            self._records[definition.key][copies] = definition.starts(
+                branch(self._rng_states, copies)
+            )
         self._show(chosen)
 
     def _show(self, chosen: Array) -> None:
@@ -181,8 +183,8 @@ def _from_bitboards(boards: Array) -> State:
 @lean_kernel
 def _advance(
     records: Array,
-    streams: Array,
-    trails: Array,
+    rng_states: Array,
+    histories: Array,
     start: Array,
     actions: Array,
     restarts: bool,
@@ -198,23 +200,23 @@ def _advance(
     """Move in each copy that is in play. Returns False at the first whose action is illegal."""
     for copy in range(len(records)):
         current[0] = copy
-        record, trail = records[copy], trails[copy]
+        record, history = records[copy], histories[copy]
         mover = record["mover"]
         is_playing = mover != OVER and acting[copy, mover]
         if is_playing:
             action = int(actions[copy, mover])
             if not (0 <= action < masks.shape[2] and record["mask"][action]):
                 return False
-            trail["actions"][trail["count"] % _KEPT_MOVES] = action
-            trail["count"] += 1
-            kernels.move(record, action, uniform(streams, copy))
+            history["actions"][history["count"] % _KEPT_MOVES] = action
+            history["count"] += 1
+            kernels.move(record, action, uniform(rng_states, copy))
         finished[copy] = is_playing and record["mover"] == OVER
         for seat in range(rewards.shape[1]):
             rewards[copy, seat] = record["rewards"][seat] if is_playing else 0.0
             terminated[copy, seat] = finished[copy]
         if finished[copy] and restarts:
             records[copy] = start[0]
-            trail["count"], trail["is_whole"] = 0, True
+            history["count"], history["is_whole"] = 0, True
         if is_playing:
             _show_turn(record, copy, observations, masks, alive, acting)
     return True

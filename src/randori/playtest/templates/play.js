@@ -5,7 +5,7 @@ const MAX_RANKED = 8;
 let view = null;
 let cells = new Map();
 let clicked = []; // The cells so far, of a move that takes several clicks.
-let showsOpinion = false;
+let showsAnalysis = false;
 let isMoving = false; // So that a double click makes one move.
 
 async function call(name, body = {}) {
@@ -68,7 +68,7 @@ function show(latest) {
   byId("moves").scrollTop = byId("moves").scrollHeight;
   offerCells();
   offerButtons();
-  if (showsOpinion && view.can_advise) advise(showOpinion);
+  if (showsAnalysis && view.can_advise) advise(showAnalysis);
 }
 
 function fillChoices({ sides, side, levels, strength }) {
@@ -158,7 +158,7 @@ function showHint({ action }) {
   byId("status").lastChild.textContent = `Hint: ${name}`;
 }
 
-function showOpinion({ probabilities, value }) {
+function showAnalysis({ probabilities, value }) {
   const ranking = view.legal.map(({ action, name }) => ({ name, probability: probabilities[action] }));
   ranking.sort((a, b) => b.probability - a.probability);
   const note = value === null ? "" : `It expects a return of ${signed(value)} for you.`;
@@ -186,9 +186,9 @@ byId("login").onsubmit = (event) => {
 };
 byId("undo").onclick = () => update("undo");
 byId("hint").onclick = () => advise(showHint);
-byId("opinion").onclick = () => {
-  showsOpinion = !showsOpinion;
-  byId("opinion").setAttribute("aria-pressed", showsOpinion);
+byId("analysis").onclick = () => {
+  showsAnalysis = !showsAnalysis;
+  byId("analysis").setAttribute("aria-pressed", showsAnalysis);
   if (view) show(view);
 };
 update("view");

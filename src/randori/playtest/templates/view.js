@@ -9,7 +9,7 @@ function openGame(index) {
   byId("slider").max = game.moves.length;
   const items = game.moves.map((move, i) => {
     const item = moveItem(move, `${i + 1}. Seat ${move.seat}`);
-    if (move.opinion) item.append(element("small", {}, percent(move.opinion.played)));
+    if (move.analysis) item.append(element("small", {}, percent(move.analysis.played)));
     return Object.assign(item, { tabIndex: -1, onclick: () => go(i + 1) });
   });
   byId("moves").replaceChildren(...items);
@@ -30,8 +30,8 @@ function go(wanted) {
   [...byId("moves").children].forEach((item, i) => item.classList.toggle("current", i + 1 === position));
   byId("moves").scrollTop = (byId("moves").children[position - 1]?.offsetTop ?? 0) - 120;
   byId("advice").hidden = true;
-  if (move?.opinion) {
-    const { value, played, ranking } = move.opinion;
+  if (move?.analysis) {
+    const { value, played, ranking } = move.analysis;
     const expects = value === null ? "" : ` It expected ${signed(value)} for seat ${move.seat}.`;
     drawRanking(`${player} on this move`, `It gave ${move.name} ${percent(played)}.${expects}`, ranking);
   }

@@ -133,14 +133,14 @@ def pig_table(measurements):
 def twenty_forty_eight(seed, player):
     steps = None
     if ":" not in player and player != "random":
-        limits = "--seconds", 600, "--seed", seed
+        limits = "--seconds", 300, "--seed", seed
         steps, player = train(player, "openspiel:2048", *limits, out="run").json["steps"], "run"
     games = 4 if player.startswith("mcts") else 40  # Its rollouts take a minute a game.
     found = evaluated("openspiel:2048", player, "--episodes", games, "--seed", FRESH)
     return {"steps": steps, "score": f"{found['return_mean']:,.0f} in {games} games"}
 
 
-@table("own-games-2048", 16)
+@table("own-games-2048", 11)
 def twenty_forty_eight_table(measurements):
     jobs = {
         each: (twenty_forty_eight, each) for each in ("alphazero", "muzero", "mcts:100", "random")
@@ -149,7 +149,7 @@ def twenty_forty_eight_table(measurements):
         [f"`{name}`", f"{run['steps']:,}" if run["steps"] else "", run["score"]]
         for name, (run,) in measurements.together(jobs, [FRESH]).items()
     ]
-    return Figures(["Player", "Steps in 10 minutes on one core", "Mean score"], rows)
+    return Figures(["Player", "Steps in 5 minutes on one core", "Mean score"], rows)
 
 
 def leduc(seed, rivals):

@@ -138,7 +138,7 @@ LEARNING |= {"updates_per_step": 0.06, "schedule_steps": 4000, "random_share": 0
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("codes", "value"), [(16, 0.5), (0, 1)])
-def test_codes_learn_the_odds_of_who_moves_next(codes, value, trainer):
+def test_codes_learn_the_probability_of_who_moves_next(codes, value, trainer):
     training = trainer(Gamble, LEARNING | SMALL | {"chance_codes": codes}, "muzero")
     training.fit(4000)
     found = randori.load(training.run).with_simulations(200).search([[0, 0]], mask=[True, True])
@@ -152,6 +152,13 @@ def test_it_plans_on_each_outcome_and_not_on_their_mean(network, trainer):
     training.fit(2000)
     found = training.agent.with_simulations(200).search(np.zeros((1, 2, 2)))
     assert (found.action, found.value) == (1, pytest.approx(1, abs=0.1))
+
+
+def test_large_td_errors_do_not_swamp_the_other_losses(trainer):
+    training = trainer("traffic", TINY | SMALL, "muzero")
+    training.fit(1500)
+    losses = [each["advantage_loss"] for each in training.history if each["advantage_loss"]]
+    assert 0 < max(losses) <= 0.05
 
 
 @pytest.mark.parametrize("latent", [0, 60])

@@ -33,7 +33,7 @@ def test_it_agrees_with_a_plain_bounded_list(maxsize, calls):
             else:
                 oldest = [model.popleft() for _ in range(count)] if count <= len(model) else None
                 assert await queue.take(count, 0) == oldest
-            assert await queue.counts() == (len(model), 0)
+            assert await queue.counts() == [len(model), 0]
 
     asyncio.run(check())
 
@@ -93,7 +93,7 @@ async def test_an_item_that_uses_up_its_attempts_is_set_aside():
     while not await queue.set_aside():
         await asyncio.sleep(0.001)
     assert await queue.set_aside() == [("bad", 2, "its lease of 0.001 s ran out")]
-    assert await queue.counts() == (0, 0)
+    assert await queue.counts() == [0, 0]
 
 
 @synchronous

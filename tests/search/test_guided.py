@@ -263,3 +263,19 @@ def test_a_model_that_gives_nan_stops_the_search():
     model = FakeModel(lambda path: ([0, 0], [math.nan if len(path) > 2 else 0], [0], 0), [0])
     with pytest.raises(RandoriError, match="diverged"):
         search(model, SearchConfig("puct", 8), MIN_Q_RANGE, spawn(0, 1))
+
+
+def test_a_nodes_actions_meet_the_same_draws_and_other_nodes_do_not():
+    class Drawing(FakeModel):
+        has_chance = True
+
+        def expand(self, parents, actions, draws, node):
+            seen[int(parents[0])].append(float(draws[0]))
+            return super().expand(parents, actions, draws, node)._replace(spans=np.eye(2)[1:])
+
+    seen = collections.defaultdict(list)
+    model = Drawing(lambda path: ([0, 0, 0], [0], [0], 0), [0])
+    search(model, SearchConfig("gumbel", 12), MIN_Q_RANGE, spawn(0, 1))
+    assert len(seen[0]) == 3
+    assert [len(set(draws)) for draws in seen.values()] == [1] * len(seen)
+    assert len({draws[0] for draws in seen.values()}) == len(seen) > 1

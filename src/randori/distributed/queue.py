@@ -111,7 +111,7 @@ class Queue:
 
     def qsize(self) -> int:
         """How many items are waiting. Leased ones are not."""
-        return int(self._call("counts")[0])
+        return self._counts()[0]
 
     def size(self) -> int:
         """The same as `qsize`."""
@@ -123,7 +123,7 @@ class Queue:
 
     def full(self) -> bool:
         """Whether there is no room. A leased item keeps its room until it is acknowledged."""
-        return 0 < self.maxsize <= sum(self._call("counts"))
+        return 0 < self.maxsize <= sum(self._counts())
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         """Add `item`."""
@@ -209,6 +209,10 @@ class Queue:
         while (result := self._call(method, *args, next(remaining))) == AGAIN:
             pass
         return _or_empty(result)
+
+    def _counts(self) -> list[int]:
+        with _calling_actor() as ray:  # A call with no argument is the quickest.
+            return list(ray.get(self._actor.counts.remote()))
 
     def _call(self, *request: Any) -> Any:
         with _calling_actor() as ray:

@@ -58,9 +58,9 @@ class QueueActor:
         """Call the method `request[0]` with the rest. Ray is fastest with a single argument."""
         return await getattr(self, request[0])(*request[1:])
 
-    async def counts(self) -> tuple[int, int]:
-        """How many items are waiting, and how many are leased."""
-        return len(self._items), len(self._leases)
+    async def counts(self) -> list[int]:
+        """How many items are waiting, and how many are leased. Ray would pickle a tuple."""
+        return [len(self._items), len(self._leases)]
 
     async def put(self, items: list[Any], timeout: float | None) -> Any:
         """Add all of `items` together, and return True."""

@@ -98,13 +98,13 @@ def _mixed(number: int) -> float:
 
 
 @jitable
-def stratified_draw(edge_seed: int, visits: int) -> float:
-    """A search's draw for a move that it has tried `visits` times. `edge_seed` is that move's own.
+def stratified_draw(seed: int, visits: int) -> float:
+    """A search's draw for a move that it has tried `visits` times, from the sequence of `seed`.
 
     Each draw is uniform, and together they cover the interval evenly: any eight in a row show
     every face of a die.
     """
-    return (_mixed(edge_seed & _BITS) + visits * _GOLDEN_RATIO) % 1.0
+    return (_mixed(seed & _BITS) + visits * _GOLDEN_RATIO) % 1.0
 
 
 @jitable

@@ -153,8 +153,8 @@ def write_draws(tree: Tree, parents: Array, actions: Array) -> None:
 @inner
 @lean_kernel
 def _draw(tree: Tree, root: int, parent: int, action: int) -> float:
-    edge_seed = tree.seeds[root] + parent * tree.edges.shape[2] + action
-    return stratified_draw(edge_seed, tree.edges[parent, root, action]["visits"])
+    """A node's actions all get the same draws in the same order, so luck cancels among them."""
+    return stratified_draw(tree.seeds[root] + parent, tree.edges[parent, root, action]["visits"])
 
 
 @inner

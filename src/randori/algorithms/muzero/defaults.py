@@ -18,7 +18,8 @@ def search_defaults(task: Task, learns_rules: bool, simulations: int) -> Iterato
     if task.has_chance:
         # A long return is mostly noise, so look one move on, to a value that is kept fresh.
         values = {"td_steps": 1, "reanalyse_values": True, "target_updates": 20, "q_weight": 0.3}
-        codes = {"chance_codes": 16, "unroll": 1, "q_weight": 0.5} if learns_rules else {}
+        q_weight = 0.5 if task.seats > 1 else 0.25  # One agent's actions often differ but little.
+        codes = {"chance_codes": 16, "unroll": 1, "q_weight": q_weight} if learns_rules else {}
         yield Defaults("moves with chance in them", values | codes)
     if not task.in_league:  # There the saved agents are the opponents in training.
         yield Defaults("stronger play than in training", _for_play(task, simulations))
@@ -30,6 +31,8 @@ def _for_control(task: Task) -> Defaults:
     values |= {"lr": (4e-3, 4e-4)}
     if task.has_chance:
         values |= {"envs": 64, "rollout": 8, "simulations": 12, "minibatch": 256}
+        # Nothing searches old episodes again, so their policies go stale and are soon dropped.
+        values |= {"replay_games": 1500, "lr": (4e-3, 1e-4)}
         return Defaults("one agent", values | {"updates_per_step": 0.03, "gamma": 0.95})
     values |= {"envs": 8, "td_steps": 10, "reanalyse_share": 0.25, "updates_per_step": 0.1}
     if task.observation_size <= _MAX_SMALL_STATE:

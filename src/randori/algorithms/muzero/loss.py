@@ -24,6 +24,7 @@ from randori.nets.muzero import MuZeroNetwork
 
 # Of a transition that an unused code is trained on. It is small, to spare a code that is only rare.
 _REVIVAL_WEIGHT = 0.05
+_MAX_TD_ERROR = 0.2  # In typical rewards. Past this root mean square, their loss is scaled down.
 
 
 @dataclass(frozen=True)
@@ -212,6 +213,8 @@ def muzero_losses(model: MuZeroModel, batch: Unrolls, consistency: bool) -> tupl
     if advantages:
         targets = _td_errors(model, batch, torch.cat(prediction_logits)) / np.float32(support.unit)
         errors = huber_loss(torch.cat(advantages), network.tensor(targets), reduction="none")
+        # Where values are many rewards large, so are TD errors. They would swamp the other losses.
+        errors = errors / max(float(np.square(targets).mean()) / _MAX_TD_ERROR**2, 1)
         advantage_loss = errors.mean(1) @ network.tensor(move_weights.ravel())
 
     _, values = model.decode(prediction_logits[0].contiguous().numpy(force=True), movers[0], None)

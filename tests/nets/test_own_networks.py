@@ -206,3 +206,20 @@ def test_a_module_without_a_name_is_warned_of_and_can_be_given_one(trainer, capl
     assert randori.load("run-0", trust_code=True).design.encoder.endswith(
         "fake_user_code.py:Encoder"
     )
+
+
+class Narrow(nn.Module):
+    def __init__(self, observation_space, outputs, dtype):
+        super().__init__()
+        self.layer = nn.Linear(observation_space.shape[0], outputs + 1, dtype=getattr(torch, dtype))
+
+    def forward(self, observations):
+        both = self.layer(observations.to(self.layer.weight.dtype))
+        return both[:, :-1], both[:, -1:]
+
+
+def test_float16_weights_train_and_bfloat16_ones_are_refused(trainer):
+    training = trainer("cartpole", {"network": Narrow, "network_args": {"dtype": "float16"}})
+    assert training.train()["updates"] > 0
+    with pytest.raises(UsageError, match="Leave them float32"):
+        trainer("cartpole", {"network": Narrow, "network_args": {"dtype": "bfloat16"}})

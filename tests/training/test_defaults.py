@@ -176,3 +176,27 @@ def test_a_short_run_of_self_play_gets_a_weak_magnet_but_keeps_what_was_given():
         trainer.fit(10)
     with randori.Trainer.resume("run") as resumed:
         assert resumed.config == early
+
+
+def test_a_short_run_keeps_what_was_given_if_it_is_resumed_before_any_checkpoint():
+    given = {"envs": 4, "gae_lambda": 0.7, "lr": 1e-4}
+    first = chosen("ppo", "openspiel:kuhn_poker", given, limits={"steps": 1000}, out="run")
+    with randori.Trainer.resume("run") as resumed:
+        assert resumed.config == first
+    assert (first["gae_lambda"], first["magnet_weight"]) == (0.7, 0.2)
+
+
+def test_a_short_run_that_is_lengthened_gets_a_long_runs_defaults_but_keeps_later_changes():
+    game, given = "openspiel:kuhn_poker", {"envs": 4, "gae_lambda": 0.7}
+    long = chosen("ppo", game, given, limits={"steps": 10**7})
+    with randori.Trainer("ppo", game, given, out="run") as trainer:
+        trainer.fit(10)
+    with randori.Trainer.resume("run", {"value_weight": 0.3}) as resumed:
+        resumed.fit(10**7, updates=1)
+        assert resumed.config == long | {"value_weight": 0.3}
+
+
+def test_a_choice_that_a_later_one_replaced_is_not_described():
+    values = {"first": {"lr": 1, "envs": 8}, "second": {"gamma": 1}, "last": {"lr": 2, "gamma": 0}}
+    recorded = [{"reason": reason, "values": each} for reason, each in values.items()]
+    assert describe(recorded) == ["Chose for first: envs=8", "Chose for last: lr=2, gamma=0"]

@@ -40,7 +40,12 @@ from randori.learning.algorithm import Lesson
 from randori.learning.batch import score
 from randori.learning.defaults import ppo_defaults
 from randori.learning.dense import learn_dense
-from randori.learning.fused_ppo import FusedGradient, fused_epochs, fused_loss_backward
+from randori.learning.fused_ppo import (
+    FusedGradient,
+    can_fuse_loss,
+    fused_epochs,
+    fused_loss_backward,
+)
 from randori.learning.fused_ppo_loss import KL
 from randori.learning.regularisers import Regularisers, RegulariserSettings, with_references
 from randori.learning.settings import ExplorationSettings
@@ -281,7 +286,7 @@ def ppo_epochs(
             train_state.grad_norms += grad_norms.tolist()
             return fused_infos
         backward = FusedGradient(network)
-    elif learner.settings.fused and network.device.type == "cpu":
+    elif learner.settings.fused and can_fuse_loss(network):
         backward = functools.partial(fused_loss_backward, network)
 
     infos: list[Tensor] = []

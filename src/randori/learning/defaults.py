@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from randori.base.settings import Settings
 from randori.base.task import Defaults, Task
 from randori.base.types import State
 
 _SELF_PLAY = "self-play with hidden information or simultaneous moves"
 _STRONG_MAGNET = 1.0
 _MIN_LONG_RUN = 1_000_000  # Steps.
+_SHORT_RUN = f"such self-play in under {_MIN_LONG_RUN:,} steps"
+_LENGTHENED_RUN = f"self-play that has been lengthened to {_MIN_LONG_RUN:,} steps or more"
 UNKNOWN_LENGTH = "episodes of unknown length"
 _MIN_GAMMA, _MIN_FIXED_LENGTH_GAMMA = 0.99, 0.97  # For one agent.
 _MAX_SHORT_GAME = 32  # Steps.
@@ -104,7 +107,25 @@ def short_run_defaults(recorded: Sequence[State], steps: int) -> Defaults | None
     values: dict[str, Any] = {"magnet_weight": 0.2, "magnet_lag": 1_000_000}
     values |= {"magnet_uniform": 0.0, "entropy_bonus": [0.15, 0.03], "lr": [4e-3, 1e-4]}
     values |= {"gae_lambda": 1.0, "value_weight": 0.1}
-    return Defaults(f"such self-play in under {_MIN_LONG_RUN:,} steps", values)
+    return Defaults(_SHORT_RUN, values)
+
+
+def lengthened_run_defaults(recorded: Sequence[State], settings: Settings) -> Defaults | None:
+    """What undoes any `recorded` defaults of a short run, if its `settings` now span a long one.
+
+    A value that has been changed since is left alone.
+    """
+    reasons = [each["reason"] for each in recorded]
+    is_long = settings.schedule_steps >= _MIN_LONG_RUN
+    if not is_long or _SHORT_RUN not in reasons or _LENGTHENED_RUN in reasons:
+        return None
+    index, present = reasons.index(_SHORT_RUN), settings.plain()
+    before = type(settings)().plain()
+    for each in recorded[:index]:
+        before |= each["values"]
+    short = recorded[index]["values"]
+    values = {name: before[name] for name in short if present[name] == short[name]}
+    return Defaults(_LENGTHENED_RUN, values)
 
 
 def _discount_for_one_agent(task: Task) -> Defaults:

@@ -104,6 +104,11 @@ def _batch_arrays(batch: Batch) -> BatchArrays:
     return BatchArrays._make(map(np.ascontiguousarray, (masks, batch.samples, *columns, *params)))
 
 
+def can_fuse_loss(network: Network) -> bool:
+    """Whether it suits `fused_loss_backward`. Kernels have no float16."""
+    return network.device.type == "cpu" and network.head.log_stds.dtype != torch.float16
+
+
 def fused_loss_backward(network: Network, batch: Batch, loss_weights: Sequence[float]) -> Tensor:
     """`ppo_backward` for any network on the CPU. Only the network itself runs in PyTorch."""
     policy, values, _ = network(batch.inputs)

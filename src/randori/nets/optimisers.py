@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from randori.base.errors import DivergedError
+from randori.base.errors import DivergedError, UsageError
 from randori.base.types import Array, State
 from randori.nets.fused.adam import BETA_1, BETA_2, StepConfig, adam_step, bias_corrected
 from randori.nets.replicas import ALONE
@@ -33,6 +33,11 @@ class Optimiser(abc.ABC):
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        if parameters[0].dtype == torch.bfloat16:
+            raise UsageError(
+                "The network's weights are bfloat16, which is too coarse for small updates. Leave "
+                "them float32, and set `precision` to bfloat16."
+            )
         # Each parameter begins on a cache line. The gaps have no gradient, and stay zero.
         lengths = [math.ceil(each.numel() / _CACHE_LINE) * _CACHE_LINE for each in parameters]
         self._weights = parameters[0].detach().new_zeros(sum(lengths))

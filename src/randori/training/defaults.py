@@ -123,16 +123,20 @@ def with_defaults(
 
 
 def describe(recorded: Sequence[State]) -> list[str]:
-    """A sentence for each reason in a record's `defaults`."""
+    """A sentence for each reason in a record's `defaults`, with the values that still hold."""
 
     def shown(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
     by_reason: dict[str, State] = {}
     for each in recorded:
+        for values in by_reason.values():
+            for name in each["values"]:
+                values.pop(name, None)
         by_reason.setdefault(each["reason"], {}).update(each["values"])
     return [
         f"Chose for {reason}: "
         + ", ".join(f"{name}={shown(value)}" for name, value in values.items())
         for reason, values in by_reason.items()
+        if values
     ]

@@ -17,10 +17,11 @@ import torch
 from randori.base import arguments, secrets
 from randori.base.errors import RandoriError, UsageError
 from randori.base.interrupts import Interrupts
+from randori.base.task import Defaults
 from randori.base.types import State
 from randori.collect.episode_stats import Report
 from randori.learning.algorithm import announce_new_task, finished
-from randori.learning.defaults import short_run_defaults
+from randori.learning.defaults import lengthened_run_defaults, short_run_defaults
 from randori.learning.step import StepResult, training_step
 from randori.storage.checkpoints import Checkpoint
 from randori.storage.run import Run
@@ -71,7 +72,7 @@ class Loop:
         # The settings that the user chose, while the run's length may still decide the others.
         self._given: set[str] | None = None
         if checkpoint is None:
-            if not (spec.record.league or spec.record.init):
+            if not (spec.stored or spec.record.league or spec.record.init):
                 self._given = {*spec.given, *(spec.kept or ())}
             self._follow_limits()
         self._writer = RunWriter(run, spec, setup, self._counters)
@@ -137,6 +138,8 @@ class Loop:
             self._set_span(self._span.for_limits(limits, self.result, base.schedule_steps, budget))
         if self._given is not None and self._counters.iteration == 0:
             self._follow_span(self._given)
+        if found := lengthened_run_defaults(self.record.defaults, self.setup.base):
+            self._change_defaults(found)
 
     def _follow_span(self, given: set[str]) -> None:
         base = self.setup.base
@@ -155,10 +158,14 @@ class Loop:
     def _follow_length(self, lengths: Sequence[int]) -> None:
         base = self.setup.base
         if not base.stages and (found := late_defaults(self.record.defaults, base, lengths)):
-            self._change_base(found.values)
-            self.record.defaults.append(found._asdict())
+            self._change_defaults(found)
             self.run.write_record(self.record)
-            log.warning("%s", *describe(self.record.defaults[-1:]))
+
+    def _change_defaults(self, found: Defaults) -> None:
+        self._change_base(found.values)
+        self.record.defaults.append(found._asdict())
+        for line in describe(self.record.defaults[-1:]):
+            log.warning("%s", line)
 
     def _set_span(self, span: int) -> None:
         if span != self.setup.base.schedule_steps:

@@ -75,9 +75,8 @@ def tune(
     with _locked(folder), contextlib.ExitStack() as stack:
         # One run is built here, which shows any mistake and the defaults for this task.
         evaluation = {"eval_steps": math.ceil(steps / _EVALUATIONS), "tensorboard": False}
-        with Trainer(
-            **options, config=given | evaluation, out=folder / _SCRATCH / "first"
-        ) as first:
+        scratch, limits = folder / _SCRATCH / "first", {"steps": steps}
+        with Trainer(**options, config=given | evaluation, limits=limits, out=scratch) as first:
             setup = first._loop.setup
             settings, record = setup.base, first._loop.record
             is_game = setup.periodic_evaluator.has_eval_opponent(settings)

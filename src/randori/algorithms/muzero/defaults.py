@@ -33,6 +33,9 @@ def _for_control(task: Task) -> Defaults:
         values |= {"envs": 64, "rollout": 8, "simulations": 12, "minibatch": 256}
         # Nothing searches old episodes again, so their policies go stale and are soon dropped.
         values |= {"replay_games": 1500, "lr": (4e-3, 1e-4)}
+        # A one-step return is that of the policy that played. Without random moves, a state that
+        # is no longer visited would keep the low value that an early policy gave it.
+        values["random_share"] = 0.05
         return Defaults("one agent", values | {"updates_per_step": 0.03, "gamma": 0.95})
     values |= {"envs": 8, "td_steps": 10, "reanalyse_share": 0.25, "updates_per_step": 0.1}
     if task.observation_size <= _MAX_SMALL_STATE:

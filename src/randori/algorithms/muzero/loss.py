@@ -214,7 +214,8 @@ def muzero_losses(model: MuZeroModel, batch: Unrolls, consistency: bool) -> tupl
         targets = _td_errors(model, batch, torch.cat(prediction_logits)) / np.float32(support.unit)
         errors = huber_loss(torch.cat(advantages), network.tensor(targets), reduction="none")
         # Where values are many rewards large, so are TD errors. They would swamp the other losses.
-        errors = errors / max(float(np.square(targets).mean()) / _MAX_TD_ERROR**2, 1)
+        squares = np.square(targets).mean(1) * is_known.ravel()
+        errors = errors / max(float(squares.mean()) / _MAX_TD_ERROR**2, 1)
         advantage_loss = errors.mean(1) @ network.tensor(move_weights.ravel())
 
     _, values = model.decode(prediction_logits[0].contiguous().numpy(force=True), movers[0], None)

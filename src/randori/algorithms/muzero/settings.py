@@ -1,17 +1,18 @@
 """The settings of MuZero and AlphaZero."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from randori.agents.muzero_model import MuZeroConfig
+from randori.agents.muzero_model import FlatActionSpace, MuZeroConfig
 from randori.agents.options import MAX_SIMULATIONS
+from randori.agents.preprocessing import FramePreprocessor
 from randori.algorithms.muzero.defaults import search_defaults
-from randori.algorithms.muzero.memory import search_memory_needs
 from randori.base.conditions import IMAGES, Condition, condition
-from randori.base.memory import Need
+from randori.base.memory import FLOAT_BYTES, Need
 from randori.base.setting_types import (
     ANY_CASE,
     OR_NONE,
@@ -32,9 +33,14 @@ from randori.base.setting_types import (
 from randori.base.settings import Settings
 from randori.base.task import Defaults, Task
 from randori.envs.env import EnvSpec
+from randori.envs.space_spec import SpaceSpec
+from randori.learning import memory_estimates
 from randori.learning.off_policy import OffPolicySettings, ReplayRatio
 from randori.learning.settings import Activation, DeviceSettings, ImageSize
+from randori.nets.chance_codes import HIDDEN_WIDTH, MAX_RANK
+from randori.nets.muzero import MAX_KEPT_FEATURES
 from randori.search.guided import SearchConfig
+from randori.search.tree import Tree
 from randori.toolkit import PolicySettings
 
 _Rule = Annotated[Literal["gumbel", "puct"], ANY_CASE]
@@ -317,7 +323,68 @@ class SearchSettings(DeviceSettings, OffPolicySettings):
         )
 
     def memory_needs(self, layout: EnvSpec) -> list[Need]:
-        return search_memory_needs(self, layout)
+        group = layout.groups[0]
+        design = self.design()
+        unroll = getattr(self, "unroll", 0)
+        moves = FlatActionSpace(group.actions).count
+        obs_spec = FramePreprocessor(
+            group.observations, design.frames, design.image_size, design.greyscale
+        ).form
+        network, state = self._network_size(obs_spec, moves, layout.seats)
+        if codes := design.chance_codes:
+            heads = codes * (min(state, MAX_RANK) + layout.seats * (self.bins + 2))
+            network = network.plus(
+                memory_estimates.mlp_size(2 * state + moves, [HIDDEN_WIDTH], heads)
+            )
+            # Every code's state is made in training.
+            network = network.plus(memory_estimates.mlp_size(0, [codes * state], 0))
+        row = obs_spec.bytes + (FLOAT_BYTES + 1) * moves  # With the search's policy, and a mask.
+        held_rows = self.envs * (self.sequence + unroll + self.td_steps + self.rollout)
+        simulations = max(self.simulations, self.play_simulations or 0)
+        tree = (simulations + 1) * (Tree.node_bytes(moves, layout.seats) + FLOAT_BYTES * state)
+        widths = "`hidden`" if self.architecture == "mlp" else "`channels` or `blocks`"
+        copies = memory_estimates.TRAINED_COPIES + 4  # The target network's too.
+        return [
+            memory_estimates.weights_need("a network", network.weights, widths, copies),
+            memory_estimates.minibatch_need(
+                self.minibatch * (unroll + 1), network.gradient_bytes + 2 * row
+            ),
+            Need(
+                "The episodes in progress",
+                2 * held_rows * row,
+                "Lower `envs`, `sequence` or `rollout`.",
+            ),
+            # Large trees grow one at a time on each of two threads.
+            Need(f"A search of {simulations:,} simulations", 2 * tree, "Ask for fewer."),
+            memory_estimates.replay_need(self.replay_megabytes),
+        ]
+
+    def _network_size(
+        self, obs_spec: SpaceSpec, moves: int, seats: int
+    ) -> tuple[memory_estimates.NetworkSize, int]:
+        """The network's size, and its hidden state's. A user's module counts only by outputs."""
+        outputs = moves + 2 * seats * self.bins
+        if self.network:
+            return memory_estimates.mlp_size(128, (), outputs), 0
+        if self.architecture == "resnet":
+            state = self.channels * min(math.prod(obs_spec.leaves[0].shape[-2:]), 400)
+            layers = 2 * self.blocks * (3 if self.dynamics else 2)
+            maps = memory_estimates.mlp_size(0, [state] * layers, 0)
+            head_inputs = moves + (2 * state if self.dynamics else 0)
+            heads = memory_estimates.mlp_size(head_inputs, [128], outputs)
+            return maps._replace(weights=layers * 9 * self.channels**2).plus(heads), state
+        size, features = memory_estimates.encoder_size(obs_spec)
+        features += (self.design().frames - 1) * moves
+        state = self.latent + (features if features <= MAX_KEPT_FEATURES or not self.latent else 0)
+        size = size.plus(memory_estimates.mlp_size(state, self.hidden, outputs))
+        if self.latent:
+            size = size.plus(
+                memory_estimates.mlp_size(features, self.dynamics_hidden[:1], self.latent)
+            )
+        if self.dynamics:
+            size = size.plus(memory_estimates.mlp_size(state, (), state))
+            size = size.plus(memory_estimates.mlp_size(state + moves, self.dynamics_hidden, state))
+        return size, state
 
 
 class AlphaZeroSettings(SearchSettings):

@@ -120,7 +120,7 @@ def lengthened_run_defaults(recorded: Sequence[State], settings: Settings) -> De
     if not is_long or _SHORT_RUN not in reasons or _LENGTHENED_RUN in reasons:
         return None
     index, present = reasons.index(_SHORT_RUN), settings.plain()
-    before = type(settings)().plain()
+    before = settings.parse({}).plain()
     for each in recorded[:index]:
         before |= each["values"]
     short = recorded[index]["values"]

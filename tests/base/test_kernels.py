@@ -67,6 +67,37 @@ def test_a_cached_caller_finds_a_separate_kernel_whatever_became_of_its_file():
 
 
 @pytest.mark.slow
+def test_a_kernel_on_demand_is_compiled_when_first_reached_and_passes_on_its_errors():
+    source = (
+        "from randori.base.kernels import kernel, on_demand\n"
+        "@on_demand\n@kernel\n"
+        "def add(values, amount):\n"
+        "    if amount < 0: raise ValueError('negative')\n"
+        "    values[0] += {}\n"
+        "@kernel\n"
+        "def caller(values, amount):\n"
+        "    for _ in range(2 if amount else 0): add(values, amount)\n"
+        "    return values[0]\n"
+    )
+
+    def run(term, amount):
+        Path("linked.py").write_text(source.format(term))
+        script = f"import linked, numpy; print(linked.caller(numpy.zeros(1), {amount}))"
+        env = os.environ | {"NUMBA_CACHE_DIR": "cache"}
+        command = [sys.executable, "-B", "-c", script]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        return done.stdout.strip() or done.stderr
+
+    assert run("amount", 0) == "0.0"
+    assert not list(Path("cache").rglob("add-*.nbc"))
+    assert run("amount", 3) == "6.0"
+    assert run("amount * 10", 3) == "60.0"
+    assert run("amount", -1).endswith("ValueError: negative\n")
+    assert "TypingError" in run("unknown", 3)
+    assert len(list(Path("cache").rglob("caller-*.nbc"))) == 1
+
+
+@pytest.mark.slow
 def test_processes_that_need_one_kernel_at_once_compile_it_once(tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(

@@ -82,9 +82,9 @@ def test_a_gradient_that_is_not_finite_stops_the_epochs_before_it_reaches_the_we
 def test_the_kernel_that_is_compiled_ahead_is_the_one_that_training_uses():
     script = (
         "import randori\n"
-        "from randori.learning.fused_ppo_epochs import run_epochs, compile_kernels\n"
+        "from randori.learning.fused_ppo_epochs import _half_gradient, compile_kernels\n"
         "compile_kernels()\n"
         "with randori.Trainer('ppo', 'CartPole-v1') as trainer: trainer.train()\n"
-        "print(len(run_epochs.signatures))"
+        "print(len(_half_gradient.__wrapped__.signatures))"
     )
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"1"]

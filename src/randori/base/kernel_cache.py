@@ -177,8 +177,8 @@ def _fingerprint(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator
         yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
     elif isinstance(value, _CONSTANTS):
         yield f"{value!r},".encode()
-    elif hasattr(value, "__name__"):  # A library's module, class or function.
-        yield f"{value.__name__},".encode()
+    elif hasattr(value, "__name__"):  # A library's object, or a kernel that is linked on demand.
+        yield f"{getattr(value, '__module__', '')}.{value.__name__},".encode()
     elif type(value).__module__.startswith(("llvmlite.ir.types", "numba.core.types")):
         yield f"{value},".encode()
 

@@ -8,9 +8,11 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.extending import intrinsic, overload, overload_method, register_jitable
+from numba.extending import intrinsic, is_jitted, overload, overload_method, register_jitable
 
 from randori.base.kernel_cache import KernelCache
+from randori.base.kernel_compiler import KernelCompiler
+from randori.base.kernel_linking import link_on_demand
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -61,6 +63,20 @@ def separate(compiled: Function) -> Function:
     return compiled
 
 
+def on_demand(compiled: Function) -> Function:
+    """Mark a kernel that most runs never reach, so that it is compiled only when one does.
+
+    It is at the top of a module, and returns nothing.
+    """
+    return compiled if numba.config.DISABLE_JIT else cast(Function, link_on_demand(compiled))
+
+
+def precompile(compiled: Any, *arguments: Any) -> None:
+    """Compile a kernel for arguments of the same types as these, and do not run it."""
+    dispatcher = compiled if is_jitted(compiled) else compiled.__wrapped__  # If it is on demand.
+    dispatcher.compile(tuple(map(numba.typeof, arguments)))
+
+
 def jitable(function: Function) -> Function:
     """Leave `function` as Python for Python's callers, and compile it for kernels."""
     return cast(Function, register_jitable(error_model="numpy")(function))
@@ -104,7 +120,7 @@ def _compile(function: Function, **options: Any) -> Function:
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     if numba.config.DISABLE_JIT:  # Users debug their kernels so.
         return _interpreted(function)
-    compiled = numba.njit(**{"_nrt": True} | options)(function)
+    compiled = numba.njit(pipeline_class=KernelCompiler, **{"_nrt": True} | options)(function)
     with contextlib.suppress(RuntimeError):  # Nowhere to write: compile in each process.
         compiled._cache = KernelCache(compiled)
     return cast(Function, compiled)

@@ -83,16 +83,17 @@ def fused_epochs(
         counters=atomics.counters(3),
     )
     limit = math.inf if max_kl is None else float(max_kl)
+    total = len(seeds) * len(middles)
+    terms, norms = np.empty((total, TERMS)), np.empty(total)
+    adam = first, second, optimiser.steps, step_config
 
-    def run_thread(is_leader: bool) -> tuple[Array, Array]:
-        return run_epochs(
-            shared, first, second, optimiser.steps, step_config, seeds, limit, is_leader
-        )
+    def run_thread(is_leader: bool) -> tuple[int, int]:
+        return run_epochs(shared, *adam, seeds, limit, is_leader, terms, norms)
 
-    terms, norms = on_two_threads(run_thread, shared.counters, halved)
+    minibatches, steps = on_two_threads(run_thread, shared.counters, halved)
     optimiser.zero_gradient()
-    optimiser.count(norms)
-    return terms, norms
+    optimiser.count(norms[:steps])
+    return terms[:minibatches], norms[:steps]
 
 
 def _batch_arrays(batch: Batch) -> BatchArrays:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel, separate
+from randori.base.kernels import inner, kernel, lean_kernel, on_demand, precompile, separate
 from randori.base.types import Array
 from randori.learning.fused_ppo_loss import (
     KL,
@@ -19,8 +19,8 @@ from randori.learning.fused_ppo_loss import (
     Coefficients,
     mlp_gradient,
 )
-from randori.maths.rng import shuffled
-from randori.maths.sampling import NO_MASKS, sample
+from randori.maths.rng import write_shuffled
+from randori.maths.sampling import NO_MASKS, softmax
 from randori.nets.fused import atomics
 from randori.nets.fused.adam import StepConfig, adam_step
 from randori.nets.fused.halves import (
@@ -52,7 +52,7 @@ class SharedArrays(NamedTuple):
     counters: Array
 
 
-@kernel
+@lean_kernel
 def run_epochs(
     shared: SharedArrays,
     first_moment: Array,
@@ -62,18 +62,21 @@ def run_epochs(
     seeds: Array,
     max_kl: float,
     is_leader: bool,
-) -> tuple[Array, Array]:
-    """One thread's loop. The leader posts each minibatch, and takes every optimiser step."""
+    terms: Array,
+    norms: Array,
+) -> tuple[int, int]:
+    """One thread's loop. The leader posts each minibatch, and takes every optimiser step.
+
+    It writes `terms` [minibatch, term] and the gradients' `norms` [step], and returns how many.
+    """
     parts = len(shared.bounds)  # Minibatches in an epoch.
     total = parts * len(seeds)
-    results = total if is_leader else 0
-    terms, norms = np.empty((results, TERMS)), np.empty(results)
     number = 0
     while number < total:
         # The leader shuffles at each epoch's start and posts a minibatch. The other waits for one.
         if is_leader:
             if number % parts == 0:
-                _copy(shared.order, shuffled(len(shared.order), seeds[number // parts]))
+                write_shuffled(shared.order, seeds[number // parts])
             number += 1
             atomics.raise_to(shared.counters, POSTED, number)
         else:
@@ -98,17 +101,19 @@ def run_epochs(
         for term in range(TERMS):
             terms[number - 1, term] = (shared.sums[0, term] + shared.sums[1, term]) / (end - first)
         if number > 1 and terms[number - 1, KL] > max_kl:
-            return terms[:number], norms[: number - 1]
+            return number, number - 1
         for i in range(len(shared.gradient)):
             shared.gradient[i] += shared.second_gradient[i]
         buffers = shared.weights, shared.gradient, first_moment, second_moment
         norms[number - 1] = adam_step(*buffers, steps + number, step_config)
         if not math.isfinite(norms[number - 1]):
             break
-    return terms[:number], norms[:number]
+    return number, number
 
 
-@inlined_kernel
+@on_demand  # So that another process can compile it at the same time.
+@inner
+@kernel
 def _half_gradient(shared: SharedArrays, half: int, rows: Array, row_weight: float) -> None:
     """Write the gradient and the sums of terms for one half of a minibatch."""
     gradient = shared.second_gradient if half else shared.gradient
@@ -160,25 +165,16 @@ def _gather(values: Array, rows: Array) -> Array:
     return gathered
 
 
-@inner
-@lean_kernel
-def _copy(into: Array, values: Array) -> None:
-    """Copy `values` into an array that both threads read."""
-    for i in range(len(into)):
-        into[i] = values[i]
-
-
 def compile_kernels() -> None:
-    """Put these kernels in the cache, by calls that have no rows. Only the types matter."""
+    """Put a minibatch's kernels in the cache. Only the types of these arguments matter."""
     floats, integers, table = (
         np.zeros(0, np.float32),
         np.zeros(0, int),
         np.zeros((0, 0), np.float32),
     )
     # An actor that starts at the same time will be compiling the forward pass, so that comes last.
-    sample(table, NO_MASKS, np.zeros(1, int), floats, np.zeros(0, np.uint64), False)
-    weights, sizes = np.zeros(2, np.float32), np.ones(2, int)
-    backward(weights, sizes, 0, table, floats, table, floats, table)
+    precompile(softmax, table, NO_MASKS, integers)
+    precompile(backward, floats, integers, 0, table, floats, table, floats, table)
     shared = SharedArrays(
         weights=floats,
         gradient=floats,
@@ -196,4 +192,5 @@ def compile_kernels() -> None:
         sums=table.astype(float),
         counters=atomics.counters(3),
     )
-    run_epochs(shared, floats, floats, 0, StepConfig(0.0, 0.0), integers, 0.0, True)
+    precompile(_half_gradient, shared, 0, integers, 0.0)
+    precompile(adam_step, floats, floats, floats, floats, 0, StepConfig(0.0, 0.0))

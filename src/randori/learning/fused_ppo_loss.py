@@ -9,7 +9,15 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from randori.base.kernels import inlined_kernel, inner, kernel, lean_kernel, separate, sum_kernel
+from randori.base.kernels import (
+    inlined_kernel,
+    inner,
+    kernel,
+    lean_kernel,
+    on_demand,
+    separate,
+    sum_kernel,
+)
 from randori.base.types import Array
 from randori.maths.elementary import exp
 from randori.maths.sampling import (
@@ -101,15 +109,15 @@ def output_gradient(
     if has_policy:
         own = masks[rows], samples[rows], log_probs[rows], advantages[rows]
         _policy(*head, *own, clip, entropy_bonus, row_weight, outputs, grads, sums)
-        _bound_loss(bounds, head[0][-1], row_weight, outputs, grads)
+        if bounds.size:
+            _bound_loss(bounds, head[0][-1], row_weight, outputs, grads)
         for reference, weight, term in (
             (teacher_params[rows], teacher_weight, _TEACHER_KL),
             (magnet_params[rows], magnet_weight, _MAGNET_KL),
         ):
-            forward_kl = term == _TEACHER_KL
-            sums[term] += _kl_penalty(
-                *head, masks[rows], reference, forward_kl, row_weight * weight, outputs, grads
-            )
+            if len(reference):
+                penalty = reference, term, row_weight * weight
+                _kl_penalty(*head, masks[rows], *penalty, outputs, grads, sums)
     if has_value:
         _value(targets[rows], row_weight * value_weight, outputs, grads, sums)
 
@@ -216,7 +224,7 @@ def _policy(
     sums[_ENTROPY] += total
 
 
-@separate
+@on_demand
 @inner
 @kernel
 def _kl_penalty(
@@ -225,18 +233,20 @@ def _kl_penalty(
     log_std_gradient: Array,
     masks: Array,
     reference: Array,
-    forward_kl: bool,
+    term: int,
     weight: float,
     outputs: Array,
     grads: Array,
-) -> float:
-    """Add the gradient of a KL between the policy p and a reference q, and return the KL's sum.
+    sums: Array,
+) -> None:
+    """Add the gradient of a KL between the policy p and a reference q, and the KL to its `term`.
 
-    It is KL(q, p) if `forward_kl`, and otherwise KL(p, q). In a logit a, d KL(q, p) = p[a] - q[a],
+    It is KL(q, p) for a teacher, and KL(p, q) for a magnet. In a logit a, d KL(q, p) = p[a] - q[a],
     and d KL(p, q) = p[a] * (log(p[a] / q[a]) - KL(p, q)).
     """
+    forward_kl = term == _TEACHER_KL
     logits, gaussians = edges[-1], len(log_stds)
-    p, normalisers = softmax(outputs[: len(reference)], masks, edges)
+    p, normalisers = softmax(outputs, masks, edges)
     gaps = np.empty(logits)  # log(p / q)
     total = 0.0
     for row in range(len(reference)):
@@ -262,10 +272,10 @@ def _kl_penalty(
             grads[row, logits + a] += weight * gap * precision
             log_std_grad = 1 - ratio - gap * gap * precision if forward_kl else ratio - 1
             log_std_gradient[a] += weight * log_std_grad
-    return total
+    sums[term] += total
 
 
-@separate
+@on_demand
 @inner
 @lean_kernel
 def _bound_loss(bounds: Array, logits: int, weight: float, outputs: Array, grads: Array) -> None:

@@ -92,15 +92,20 @@ def branch(rng_states: Array, chosen: Array) -> Array:
     return branches
 
 
+def shuffled(count: int, seed: int) -> Array:
+    """The numbers below `count` in a random order."""
+    order = np.empty(count, np.int64)
+    write_shuffled(order, seed)
+    return order
+
+
 @separate
 @kernel
-def shuffled(count: int, seed: int) -> Array:
-    """The numbers below `count` in a random order (Fisher and Yates)."""
-    order = np.empty(count, np.int64)
+def write_shuffled(order: Array, seed: int) -> None:
+    """Fill `order` with its own indices in a random order (Fisher and Yates)."""
     rng_state = np.empty(1, np.uint64)
     rng_state[0] = seed
-    for i in range(count):
+    for i in range(len(order)):
         j = int(uniform(rng_state, len(rng_state) - 1) * (i + 1))
         order[i] = order[j]
         order[j] = i
-    return order

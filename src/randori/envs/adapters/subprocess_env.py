@@ -37,11 +37,11 @@ _CallFactory: TypeAlias = Callable[[slice], Call]  # Makes the call for a given 
 _TIMED_STEPS = 16
 _MIN_SHARE_SECONDS = 1e-4  # Least work per process and step, or messages would dominate.
 _MAX_PROCESSES = 8
-_START_AFTER_SECONDS = 0.25  # Time spent stepping before any process is started.
+_START_AFTER_SECONDS = 0.1  # Time that children would have saved, before any is started.
 _MAX_BACKLOG = 100_000  # Calls. A process that is this far behind is given up.
 _MAX_HANDOVER_BACKLOG = 8  # Calls.
 _MIN_CHECKED_STEPS = 1000  # Before a handover, unless a whole episode has been checked.
-_HINT_SECONDS = 5.0  # Time spent stepping before `env_processes` is suggested.
+_HINT_SECONDS = 2.0  # The same, before `env_processes` is suggested.
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ class SubprocessEnv(Env):
         self._pending: list[_Shard] = []  # Still stepped here, while their processes catch up.
         self._active: list[_Shard] = []  # Stepped by their processes.
         self._step_seconds: list[float] = []
-        self._total_seconds = 0.0
+        self._lost_seconds = 0.0  # That children would have saved so far.
 
     @property
     def processes(self) -> int:
@@ -263,8 +263,9 @@ class SubprocessEnv(Env):
                 useful = int(statistics.median(self._step_seconds) / _MIN_SHARE_SECONDS)
                 self._make_shards(min(useful, cores(), _MAX_PROCESSES))
         elif not self._pending[0].is_started:
-            self._total_seconds += seconds
-            if self._total_seconds > (_START_AFTER_SECONDS if self._get_bundle else _HINT_SECONDS):
+            share = seconds / (len(self._pending) + 1)
+            self._lost_seconds += seconds - share - _MIN_SHARE_SECONDS
+            if self._lost_seconds > (_START_AFTER_SECONDS if self._get_bundle else _HINT_SECONDS):
                 self._start_processes()
         elif max(len(shard.backlog) for shard in self._pending) > _MAX_BACKLOG:
             raise RandoriError("Another process could not keep up.")

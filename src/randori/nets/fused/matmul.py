@@ -20,6 +20,7 @@ from randori.base.kernels import (
     kernel,
     lean_kernel,
     llvm_kernel,
+    on_demand,
     separate,
     sum_kernel,
 )
@@ -220,7 +221,7 @@ def is_worth_skipping(a: Array, width: int) -> bool:
     return bool(4 * nonzeros < a.size)
 
 
-@separate
+@on_demand
 @fast_kernel
 def multiply_sparse(c: Array, a: Array, b: Array, start: Array) -> None:
     """`multiply`, skipping the zeros of `a`, as in a board or a one-hot code.

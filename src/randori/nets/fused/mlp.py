@@ -8,7 +8,15 @@ all the factors [layer, row] by which any normalisation scaled them.
 
 import numpy as np
 
-from randori.base.kernels import fast_kernel, inner, kernel, lean_kernel, separate, sum_kernel
+from randori.base.kernels import (
+    fast_kernel,
+    inner,
+    kernel,
+    lean_kernel,
+    on_demand,
+    separate,
+    sum_kernel,
+)
 from randori.base.types import Array
 from randori.nets.fused.matmul import (
     aligned,
@@ -69,7 +77,7 @@ def _chain_activation(gradient: Array, activations: Array, activation: int) -> N
         gradient[i] *= _ONE - activations[i] * activations[i]
 
 
-@separate
+@on_demand
 @inner
 @sum_kernel
 def _normalise(values: Array, scales: Array) -> None:
@@ -84,7 +92,7 @@ def _normalise(values: Array, scales: Array) -> None:
             values[row, i] *= scale
 
 
-@separate
+@on_demand
 @inner
 @sum_kernel
 def _chain_normalisation(gradient: Array, values: Array, scales: Array) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from randori.base.allocator import keep_freed_memory
 from randori.base.code_bundle import CodeBundle
 from randori.base.errors import RandoriError, show_flags
 from randori.base.version import __version__
@@ -107,6 +108,7 @@ class RayActor:
 
     def __init__(self, key: str, period: float) -> None:
         show_flags()
+        keep_freed_memory()
         self._heartbeat = Heartbeat(key, period)
         self._worker: Any = None
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from randori.base import arguments, secrets
+from randori.base.allocator import keep_freed_memory
 from randori.base.errors import RandoriError, UsageError
 from randori.base.interrupts import Interrupts
 from randori.base.task import Defaults
@@ -377,6 +378,7 @@ class Loop:
         """Set the thread count, and save before a signal or an error gets out."""
         self._require_consistent()
         self.trackers.outcome = FINISHED
+        keep_freed_memory()
         threads = torch.get_num_threads()
         torch.set_num_threads(self.setup.threads or threads)
         try:

@@ -1,0 +1,26 @@
+import platform
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import resource, sys
+from randori.base.allocator import keep_freed_memory
+if sys.argv[1] == "keep":
+    keep_freed_memory()
+for _ in range(3):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    blocks = [b"x" * 2**23 for _ in range(8)]
+    del blocks
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators are left alone.")
+def test_freed_memory_is_used_again_without_being_mapped_again():
+    kept, plain = (
+        int(subprocess.check_output([sys.executable, "-c", SCRIPT, mode]))
+        for mode in ("keep", "plain")
+    )
+    assert 10 * kept < plain

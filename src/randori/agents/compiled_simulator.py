@@ -1,6 +1,5 @@
 """The `Model` that AlphaZero's search looks ahead with in a compiled game."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,23 +9,22 @@ from randori.base.kernels import lean_kernel
 from randori.base.types import Array
 from randori.envs.chance import span_of
 from randori.envs.compiled_games import kernels
-from randori.envs.compiled_games.position import CompiledPosition, Line, explaining
+from randori.envs.compiled_games.position import Line, PositionBatch, explaining
 from randori.envs.game_state import OVER
 
 
 class CompiledSimulator(Simulator):
     """A simulator of a `CompiledGame`, in which all the roots move in one kernel."""
 
-    def __init__(self, positions: Sequence[CompiledPosition], *arguments: Any) -> None:
-        self._definition = positions[0].definition
+    def __init__(self, positions: PositionBatch, *arguments: Any) -> None:
+        self._definition = positions.definition
         self.has_chance = self._definition.has_chance
         super().__init__(*arguments)
         self._positions = positions
-        self._records = np.empty((self._nodes, len(positions)), self._definition.record)
-        # Joined as bytes, since NumPy would compare the records' types field by field.
-        joined = b"".join([each.records.tobytes() for each in positions])
-        self._records[0] = np.frombuffer(joined, self._definition.record)
-        self._moves = np.zeros((self._nodes, len(positions), 2), np.int32)  # Parent and action.
+        roots = len(positions.records)
+        self._records = np.empty((self._nodes, roots), self._definition.record)
+        self._records[0] = positions.records
+        self._moves = np.zeros((self._nodes, roots, 2), np.int32)  # Parent and action.
         self._current = np.zeros(1, np.int64)  # The root that the kernel is at.
 
     def _move(self, parents: Array, actions: Array, draws: Array, node: int) -> None:
@@ -40,7 +38,7 @@ class CompiledSimulator(Simulator):
         while node:
             node, action = self._moves[node, root].tolist()
             actions.append(action)
-        return Line(actions[::-1], self._positions[root].line)
+        return Line(actions[::-1], self._positions.line(root))
 
 
 @lean_kernel

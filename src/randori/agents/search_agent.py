@@ -28,7 +28,8 @@ from randori.base.errors import UsageError, whole_number
 from randori.base.memory import Need, require_memory
 from randori.base.threads import parallel_map
 from randori.base.types import Array, State
-from randori.envs.compiled_games.position import CompiledPosition
+from randori.envs.compiled_games.position import CompiledPosition, PositionBatch
+from randori.envs.compiled_games.vector import CompiledGameVector
 from randori.envs.env import Env, SeatGroup, copywise_snapshot
 from randori.envs.game_state import rules_of
 from randori.envs.state_batch import StateBatch, collector_paused
@@ -196,6 +197,8 @@ class SearchAgent(Agent):
             # PyTorch would use the other cores itself, and its results depend on a batch's size.
             if getattr(env, "search_processes", None) and self.model.network.fused:
                 return search_shared(self, env, turn, roots)
+            if isinstance(env, CompiledGameVector) and turn.position == env.position:
+                return self._search_compiled(env.positions(turn.copies), roots, env)
             positions = list(map(turn.position, turn.copies.tolist()))
             return self.search_positions(positions, roots, env)
 
@@ -215,21 +218,24 @@ class SearchAgent(Agent):
         self, positions: Sequence[Any], roots: Roots, env: Env | None
     ) -> SearchOutput:
         """Search the real rules from `positions` [root], and charge their time to `env`."""
+        if isinstance(positions[0], CompiledPosition):
+            return self._search_compiled(PositionBatch.of(positions), roots, env)
         weights, nodes = roots.config.reward_weights, roots.config.simulations + 1
-
-        def compiled(rows: slice, *more: Any) -> CompiledSimulator:
-            return CompiledSimulator(positions[rows], weights, *more)
 
         def in_python(rows: slice, *more: Any) -> GameStateSimulator:
             return GameStateSimulator(
                 StateBatch(positions[rows], nodes, self.group, weights), *more
             )
 
-        if isinstance(positions[0], CompiledPosition):
-            state_bytes = positions[0].records.nbytes
-            return self._search(roots, compiled, env, is_compiled=True, state_bytes=state_bytes)
         with collector_paused():
             return self._search(roots, in_python, env)
+
+    def _search_compiled(self, batch: PositionBatch, roots: Roots, env: Env | None) -> SearchOutput:
+        def simulator(rows: slice, *more: Any) -> CompiledSimulator:
+            return CompiledSimulator(batch.take(rows), roots.config.reward_weights, *more)
+
+        state_bytes = batch.records.itemsize
+        return self._search(roots, simulator, env, is_compiled=True, state_bytes=state_bytes)
 
     def _search(
         self,

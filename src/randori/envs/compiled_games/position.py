@@ -141,6 +141,28 @@ class CompiledPosition:
             return kernel(self.records, *arguments)
 
 
+class PositionBatch(NamedTuple):
+    """Positions of one game in one array, which costs far less than an object for each."""
+
+    definition: Definition
+    records: Array  # [row]
+    line: Callable[[int], Line]  # Of a row. Only an error needs it.
+
+    @classmethod
+    def of(cls, positions: Sequence[CompiledPosition]) -> "PositionBatch":
+        """A copy of `positions`."""
+        definition = positions[0].definition
+        # Joined as bytes, since NumPy would compare the records' types field by field.
+        joined = b"".join([each.records.tobytes() for each in positions])
+        records = np.frombuffer(joined, definition.record)
+        return cls(definition, records, lambda row: positions[row].line)
+
+    def take(self, rows: slice) -> "PositionBatch":
+        """Some consecutive rows."""
+        first = rows.start
+        return self._replace(records=self.records[rows], line=lambda row: self.line(first + row))
+
+
 def copy_records(records: Array) -> Array:
     """A copy of contiguous `records`. As bytes, since NumPy would copy them field by field."""
     return np.frombuffer(bytearray(records.view(np.uint8)), records.dtype)

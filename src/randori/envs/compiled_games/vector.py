@@ -16,7 +16,13 @@ from randori.envs.compiled_games import kernels
 from randori.envs.compiled_games.definition import Definition
 from randori.envs.compiled_games.fairness import require_no_hidden_chance
 from randori.envs.compiled_games.game import CompiledGame
-from randori.envs.compiled_games.position import CompiledPosition, Line, copy_records, explaining
+from randori.envs.compiled_games.position import (
+    CompiledPosition,
+    Line,
+    PositionBatch,
+    copy_records,
+    explaining,
+)
 from randori.envs.env import Env, EnvSpec, NotRestoredError, Pausing, SeatGroup, Step, Symmetry
 from randori.envs.game_state import OVER, Rules
 from randori.envs.symmetries import as_symmetries
@@ -104,6 +110,11 @@ class CompiledGameVector(Pausing, Env):
     def position(self, copy: int) -> CompiledPosition:
         records = copy_records(self._records[copy : copy + 1])
         return CompiledPosition(self.definition, records, self._line(copy))
+
+    def positions(self, copies: Array) -> PositionBatch:
+        """The positions of `copies` [row]. Their lines are right only until the next step."""
+        records = self._records.take(copies)
+        return PositionBatch(self.definition, records, lambda row: self._line(int(copies[row])))
 
     def symmetries(self) -> list[Symmetry]:
         return as_symmetries(self.definition.name, self._start.game().symmetries())

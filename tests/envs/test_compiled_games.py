@@ -127,6 +127,16 @@ def test_a_broken_rule_is_named_with_the_moves_that_lead_to_it(flaw, message, tr
                 randori.evaluate(Bank, player, env_args={"flaw": flaw})
 
 
+def test_a_batch_of_positions_has_the_records_and_lines_of_its_copies():
+    with environments.opened("connect4", 4, {}) as env:
+        env.reset(np.arange(4, dtype=np.uint64))
+        env.step([np.arange(4)[:, None].repeat(2, axis=1)])
+        batch = env.positions(np.array([3, 0, 2])).take(slice(1, 3))
+        for row, index in enumerate([0, 2]):
+            assert batch.records[row] == env.position(index).records[0]
+            assert str(batch.line(row)) == f"after the moves [{index}]"
+
+
 def test_an_endless_game_is_stopped(monkeypatch):
     monkeypatch.setattr("randori.envs.compiled_games.position.MAX_PLIES", 50)
     with pytest.raises(UsageError, match="Random play of Bank did not end"):

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import itertools
 import os
 import signal
 import socket
@@ -80,7 +81,7 @@ def walk(tmp_path):
 @pytest.fixture
 def eager(monkeypatch):
     monkeypatch.setattr(subprocess_env, "_START_AFTER_SECONDS", 0)
-    monkeypatch.setattr(subprocess_env, "_MIN_SHARE_SECONDS", 1e-9)
+    monkeypatch.setattr(subprocess_env, "_MESSAGE_SECONDS", 1e-9)
     monkeypatch.setattr(subprocess_env, "cores", lambda: 2)
 
 
@@ -160,10 +161,21 @@ def test_by_default_an_environment_that_plays_otherwise_elsewhere_stays_here(wal
 
 def test_quick_steps_start_no_process(monkeypatch):
     monkeypatch.setattr(subprocess_env, "_START_AFTER_SECONDS", 0)
-    monkeypatch.setattr(subprocess_env, "_MIN_SHARE_SECONDS", 10)
+    monkeypatch.setattr(subprocess_env, "_MESSAGE_SECONDS", 10)
     with plain_and_subprocess_envs("CartPole-v1", None) as (_, shared):
         shared.reset(spawn(0, 5))
         for _ in range(50):
+            shared.step([np.ones((5, 1), int)])
+        assert not env_processes()
+
+
+def test_steps_that_another_process_would_hardly_shorten_start_none(monkeypatch):
+    clock = itertools.count(0, 2.1 * subprocess_env._MESSAGE_SECONDS)
+    monkeypatch.setattr(subprocess_env, "time", mock.Mock(perf_counter=lambda: next(clock)))
+    monkeypatch.setattr(subprocess_env, "cores", lambda: 2)
+    with plain_and_subprocess_envs("CartPole-v1", None) as (_, shared):
+        shared.reset(spawn(0, 5))
+        for _ in range(2000):
             shared.step([np.ones((5, 1), int)])
         assert not env_processes()
 

@@ -35,7 +35,7 @@ from randori.envs.env import Env, EnvSpec, Step
 _CallFactory: TypeAlias = Callable[[slice], Call]  # Makes the call for a given slice of the copies.
 
 _TIMED_STEPS = 16
-_MIN_SHARE_SECONDS = 1e-4  # Least work per process and step, or messages would dominate.
+_MESSAGE_SECONDS = 1.5e-4  # About what a step in another process adds. A share must be more.
 _MAX_PROCESSES = 8
 _START_AFTER_SECONDS = 0.1  # Time that children would have saved, before any is started.
 _MAX_BACKLOG = 100_000  # Calls. A process that is this far behind is given up.
@@ -260,11 +260,11 @@ class SubprocessEnv(Env):
         if self._history is not None:
             self._step_seconds.append(seconds)
             if len(self._step_seconds) == _TIMED_STEPS:
-                useful = int(statistics.median(self._step_seconds) / _MIN_SHARE_SECONDS)
+                useful = int(statistics.median(self._step_seconds) / _MESSAGE_SECONDS)
                 self._make_shards(min(useful, cores(), _MAX_PROCESSES))
         elif not self._pending[0].is_started:
             share = seconds / (len(self._pending) + 1)
-            self._lost_seconds += seconds - share - _MIN_SHARE_SECONDS
+            self._lost_seconds += seconds - share - _MESSAGE_SECONDS
             if self._lost_seconds > (_START_AFTER_SECONDS if self._get_bundle else _HINT_SECONDS):
                 self._start_processes()
         elif max(len(shard.backlog) for shard in self._pending) > _MAX_BACKLOG:

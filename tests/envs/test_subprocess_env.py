@@ -180,6 +180,24 @@ def test_steps_that_another_process_would_hardly_shorten_start_none(monkeypatch)
         assert not env_processes()
 
 
+@pytest.mark.parametrize(("later_seconds", "max_backlog"), [(0, 10**6), (2, 500)])
+def test_steps_stop_being_recorded_when_no_process_will_start(
+    monkeypatch, later_seconds, max_backlog
+):
+    lengths = np.multiply([3] * 40 + [later_seconds] * 2000, subprocess_env._MESSAGE_SECONDS)
+    clock = itertools.accumulate(lengths)
+    monkeypatch.setattr(subprocess_env, "time", mock.Mock(perf_counter=lambda: next(clock)))
+    monkeypatch.setattr(subprocess_env, "cores", lambda: 2)
+    monkeypatch.setattr(subprocess_env, "_MAX_BACKLOG", max_backlog)
+    with plain_and_subprocess_envs("CartPole-v1", None) as (_, shared):
+        shared.reset(spawn(0, 5))
+        is_recording = []
+        for _ in range(1000):
+            shared.step([np.ones((5, 1), int)])
+            is_recording.append(bool(shared._pending))
+    assert (is_recording[100], is_recording[-1]) == (True, False)
+
+
 @pytest.mark.parametrize("algorithm", ["ppo", "qmix"])
 @pytest.mark.slow
 def test_a_run_and_its_resume_have_the_same_weights_in_any_number_of_processes(

@@ -191,9 +191,19 @@ def test_a_short_run_that_is_lengthened_gets_a_long_runs_defaults_but_keeps_late
     long = chosen("ppo", game, given, limits={"steps": 10**7})
     with randori.Trainer("ppo", game, given, out="run") as trainer:
         trainer.fit(10)
-    with randori.Trainer.resume("run", {"value_weight": 0.3}) as resumed:
+    changes = {"value_weight": 0.3, "magnet_weight": 0.2}  # The second is a short run's own.
+    with randori.Trainer.resume("run", changes) as resumed:
         resumed.fit(10**7, updates=1)
-        assert resumed.config == long | {"value_weight": 0.3}
+        assert resumed.config == long | changes
+
+
+def test_a_short_run_stays_short_if_only_its_schedules_grow_long():
+    with randori.Trainer("ppo", "openspiel:kuhn_poker", {"envs": 4}, out="run") as trainer:
+        for steps in range(100, 501, 100):
+            trainer.fit(steps)
+        assert trainer.config["schedule_steps"] >= 10**6
+        trainer.fit(seconds=0.01)
+        assert trainer.config["magnet_weight"] == 0.2
 
 
 def test_a_choice_that_a_later_one_replaced_is_not_described():

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
@@ -16,7 +17,8 @@ def keep_freed_memory() -> None:
     An update on images frees tens of megabytes that the next one needs again. Having those mapped
     and zeroed each time is about a tenth of its work.
     """
-    if platform.libc_ver()[0] == "glibc":
+    is_users = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys()
+    if platform.libc_ver()[0] == "glibc" and not is_users:
         library = ctypes.CDLL(None)
         library.mallopt(_M_MMAP_THRESHOLD, _MAX_HEAP_BLOCK_BYTES)
         library.mallopt(_M_TRIM_THRESHOLD, _MAX_KEPT_BYTES)

@@ -40,6 +40,7 @@ from randori.base.kernel_linking import link_separately
 _LIBRARIES = "numba", "llvmlite", "numpy", "math"  # Numba has its own versions of their functions.
 _CONSTANTS = int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, type(None)
 
+_FORMAT = 1  # Raise it when `kernel_compiler` or `kernel_linking` changes the code that is made.
 _MAX_WAIT_SECONDS = 60  # For another process's compilation.
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
 
     def _file(self, signature: Any, codegen: Any) -> Path:
         function = self._compiled.py_func
-        tools = sys.version_info[:2], numba.__version__, codegen.magic_tuple()
+        tools = _FORMAT, sys.version_info[:2], numba.__version__, codegen.magic_tuple()
         about = function.__module__, tools, bool(numba.config.BOUNDSCHECK), tuple(signature)
         digest = hashlib.sha256(repr(about).encode())
         for part in _fingerprint((self._compiled, *_named_tuples_in(signature)), (), set()):

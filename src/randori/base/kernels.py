@@ -64,9 +64,10 @@ def separate(compiled: Function) -> Function:
 
 
 def on_demand(compiled: Function) -> Function:
-    """Mark a kernel that most runs never reach, so that it is compiled only when one does.
+    """Mark a kernel to be compiled when it is first reached, and not along with its callers.
 
-    It is at the top of a module, and returns nothing.
+    That suits one that few runs reach, or that another process can compile meanwhile. It must be
+    at the top of a module, and return nothing.
     """
     return compiled if numba.config.DISABLE_JIT else cast(Function, link_on_demand(compiled))
 

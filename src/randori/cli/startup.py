@@ -50,7 +50,7 @@ def compiling_ahead(algorithm: str) -> Iterator[None]:
     from randori.base.kernel_cache import is_yet_to_be_cached
 
     can_help = algorithm in _WITH_PPO_KERNELS and cores() > 1
-    if not (can_help and is_yet_to_be_cached(_PPO_FILE, "run_epochs")):
+    if not (can_help and is_yet_to_be_cached(_PPO_FILE, "_half_gradient")):
         yield
         return
     child = ChildProcess(_compile_ppo_kernels)

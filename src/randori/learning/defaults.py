@@ -1,7 +1,7 @@
 """The settings of policy gradients that suit a task."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from randori.base.settings import Settings
@@ -110,13 +110,15 @@ def short_run_defaults(recorded: Sequence[State], steps: int) -> Defaults | None
     return Defaults(_SHORT_RUN, values)
 
 
-def lengthened_run_defaults(recorded: Sequence[State], settings: Settings) -> Defaults | None:
-    """What undoes any `recorded` defaults of a short run, if its `settings` now span a long one.
+def lengthened_run_defaults(
+    recorded: Sequence[State], settings: Settings, max_steps: float | None
+) -> Defaults | None:
+    """What undoes any `recorded` defaults of a short run, if its limit and span are now long.
 
     A value that has been changed since is left alone.
     """
     reasons = [each["reason"] for each in recorded]
-    is_long = settings.schedule_steps >= _MIN_LONG_RUN
+    is_long = min(settings.schedule_steps, max_steps or 0) >= _MIN_LONG_RUN
     if not is_long or _SHORT_RUN not in reasons or _LENGTHENED_RUN in reasons:
         return None
     index, present = reasons.index(_SHORT_RUN), settings.plain()
@@ -126,6 +128,13 @@ def lengthened_run_defaults(recorded: Sequence[State], settings: Settings) -> De
     short = recorded[index]["values"]
     values = {name: before[name] for name in short if present[name] == short[name]}
     return Defaults(_LENGTHENED_RUN, values)
+
+
+def note_given(recorded: Sequence[State], names: Collection[str]) -> None:
+    """Note in the `recorded` defaults that the user has set `names`, so that none is undone."""
+    for each in recorded:
+        if each["reason"] == _SHORT_RUN:
+            each["values"] = {k: value for k, value in each["values"].items() if k not in names}
 
 
 def _discount_for_one_agent(task: Task) -> Defaults:

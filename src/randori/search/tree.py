@@ -153,7 +153,7 @@ def write_draws(tree: Tree, parents: Array, actions: Array) -> None:
 @inner
 @lean_kernel
 def _draw(tree: Tree, root: int, parent: int, action: int) -> float:
-    """A node's actions all get the same draws in the same order, so luck cancels among them."""
+    """An edge's next draw. A node's edges all get the same sequence, so luck cancels among them."""
     return stratified_draw(tree.seeds[root] + parent, tree.edges[parent, root, action]["visits"])
 
 

@@ -139,7 +139,10 @@ class Loop:
             self._set_span(self._span.for_limits(limits, self.result, base.schedule_steps, budget))
         if self._given is not None and self._counters.iteration == 0:
             self._follow_span(self._given)
-        if found := lengthened_run_defaults(self.record.defaults, self.setup.base):
+        self._follow_lengthening(limits)
+
+    def _follow_lengthening(self, limits: Limits) -> None:
+        if found := lengthened_run_defaults(self.record.defaults, self.setup.base, limits.steps):
             self._change_defaults(found)
 
     def _follow_span(self, given: set[str]) -> None:
@@ -154,6 +157,7 @@ class Loop:
     def _follow_speed(self, limits: Limits) -> None:
         if self._span and (span := self._span.after(self.result, limits, self.setup.base.budget)):
             self._set_span(span)
+            self._follow_lengthening(limits)
             self.run.write_record(self.record)
 
     def _follow_length(self, lengths: Sequence[int]) -> None:

@@ -22,6 +22,7 @@ from randori.base.text import format_number
 from randori.collect.user_metrics import MetricsFn
 from randori.datasets.step_files import DataLike
 from randori.distributed.placement import Placement
+from randori.learning.defaults import note_given
 from randori.maths.rng import MAX_SEED
 from randori.registry import references, trackers
 from randori.registry.algorithms import find_algorithm
@@ -241,6 +242,7 @@ class Trainer:
 
             record = before.model_copy(deep=True)
             record.algorithm = algorithm
+            note_given(record.defaults, given)
             record.span = None if "schedule_steps" in given else record.span
             record.env = references.portable_name(env)
             record.env_args = arguments.store(all_env_args)

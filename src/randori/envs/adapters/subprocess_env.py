@@ -35,13 +35,14 @@ from randori.envs.env import Env, EnvSpec, Step
 _CallFactory: TypeAlias = Callable[[slice], Call]  # Makes the call for a given slice of the copies.
 
 _TIMED_STEPS = 16
-_MESSAGE_SECONDS = 1.5e-4  # About what a step in another process adds. A share must be more.
+_MESSAGE_SECONDS = 1.5e-4  # Roughly what it costs to send a step to a child and get its result.
 _MAX_PROCESSES = 8
 _START_AFTER_SECONDS = 0.1  # Time that children would have saved, before any is started.
+_MAX_COST_SECONDS = 0.1  # Time that they would have added, before none is ever started.
 _MAX_BACKLOG = 100_000  # Calls. A process that is this far behind is given up.
 _MAX_HANDOVER_BACKLOG = 8  # Calls.
 _MIN_CHECKED_STEPS = 1000  # Before a handover, unless a whole episode has been checked.
-_HINT_SECONDS = 2.0  # The same, before `env_processes` is suggested.
+_HINT_SECONDS = 2.0  # Time that they would have saved, before `env_processes` is suggested.
 
 log = logging.getLogger(__name__)
 
@@ -262,13 +263,15 @@ class SubprocessEnv(Env):
             if len(self._step_seconds) == _TIMED_STEPS:
                 useful = int(statistics.median(self._step_seconds) / _MESSAGE_SECONDS)
                 self._make_shards(min(useful, cores(), _MAX_PROCESSES))
+        elif max(len(shard.backlog) for shard in self._pending) > _MAX_BACKLOG:
+            raise RandoriError("Another process would gain little, or could not keep up.")
         elif not self._pending[0].is_started:
             share = seconds / (len(self._pending) + 1)
             self._lost_seconds += seconds - share - _MESSAGE_SECONDS
             if self._lost_seconds > (_START_AFTER_SECONDS if self._get_bundle else _HINT_SECONDS):
                 self._start_processes()
-        elif max(len(shard.backlog) for shard in self._pending) > _MAX_BACKLOG:
-            raise RandoriError("Another process could not keep up.")
+            elif self._lost_seconds < -_MAX_COST_SECONDS:  # The first steps were the slow ones.
+                self.close()
         else:
             # A list, so that every process is sent its backlog.
             ready = [shard.catch_up(wait=False) and shard.is_checked for shard in self._pending]

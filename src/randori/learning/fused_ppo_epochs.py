@@ -31,6 +31,8 @@ from randori.nets.fused.halves import (
 )
 from randori.nets.fused.mlp import backward
 
+_NARROW = 4  # Columns so few that a loop over a row's costs more than copying them.
+
 
 class SharedArrays(NamedTuple):
     """The arrays that the two threads have in common. Offsets are in the optimiser's buffers."""
@@ -158,6 +160,11 @@ def _half_gradient(shared: SharedArrays, half: int, rows: Array, row_weight: flo
 def _gather(values: Array, rows: Array) -> Array:
     """A copy of some `rows` of `values` [row, column], or none if that has none."""
     gathered = np.empty((len(rows) if len(values) else 0, values.shape[1]), values.dtype)
+    if values.shape[1] <= _NARROW:
+        for j in range(values.shape[1]):
+            for i in range(len(gathered)):
+                gathered[i, j] = values[np.uintp(rows[i]), j]
+        return gathered
     for i in range(len(gathered)):
         row = np.uintp(rows[i])
         for j in range(values.shape[1]):

@@ -291,7 +291,9 @@ def _bound_loss(bounds: Array, logits: int, weight: float, outputs: Array, grads
 @lean_kernel
 def _value(targets: Array, weight: float, outputs: Array, grads: Array, sums: Array) -> None:
     """Write the gradient of the half squared error in the value output."""
+    total = sums[_VALUE_LOSS]
     for row in range(len(targets)):
         error = outputs[row, -1] - targets[row, 0]
-        sums[_VALUE_LOSS] += 0.5 * error * error
+        total += 0.5 * error * error
         grads[row, -1] = weight * error
+    sums[_VALUE_LOSS] = total

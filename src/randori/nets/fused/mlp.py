@@ -25,6 +25,7 @@ from randori.nets.fused.matmul import (
     multiply_sparse,
     multiply_thin,
 )
+from randori.nets.fused.reshaping import flattened, matrix_at
 
 TANH, RELU, RELU_NORM = 0, 1, 2
 NORM_EPSILON = 1e-4  # Added to the mean square.
@@ -106,12 +107,6 @@ def _chain_normalisation(gradient: Array, values: Array, scales: Array) -> None:
 
 
 @inner
-@kernel
-def _matrix(flat: Array, start: np.intp, rows: int, columns: int) -> Array:
-    return flat[start : start + rows * columns].reshape(rows, columns)
-
-
-@inner
 @lean_kernel
 def hidden_width(sizes: Array) -> int:
     """How many floats of `hidden` a row needs."""
@@ -121,13 +116,13 @@ def hidden_width(sizes: Array) -> int:
     return total
 
 
+@separate
 @inner
-@kernel
-def _transpose(transposed: Array, matrix: Array) -> Array:
+@lean_kernel
+def _transpose(transposed: Array, matrix: Array) -> None:
     for j in range(len(transposed)):
         for i in range(len(matrix)):
             transposed[j, i] = matrix[i, j]
-    return transposed
 
 
 @separate
@@ -139,14 +134,31 @@ def forward(
 
     If `hidden` is empty, nothing is kept, and each tile uses the same small workspace.
     """
+    held_rows = len(inputs) if len(hidden) else min(len(inputs), _TILE)
+    workspace = hidden if len(hidden) else aligned(held_rows * hidden_width(sizes))
+    thin = np.empty((sizes[-1] if sizes[-1] <= _THIN else 0, sizes[-2]), np.float32)
+    _forward(weights, sizes, activation, inputs, workspace, held_rows, thin, outputs)
+
+
+@separate
+@inner
+@lean_kernel
+def _forward(
+    weights: Array,
+    sizes: Array,
+    activation: int,
+    inputs: Array,
+    workspace: Array,
+    held_rows: int,
+    thin: Array,
+    outputs: Array,
+) -> None:
+    """`forward`, given room for so many rows' activations and a thin last layer's transpose."""
     rows = len(inputs)
     layers = len(sizes) - 1
-    thin = sizes[-1] <= _THIN
-    last = _matrix(weights, len(weights) - (sizes[-2] + 1) * sizes[-1], sizes[-2], sizes[-1])
-    transposed = _transpose(np.empty((sizes[-1] if thin else 0, sizes[-2]), np.float32), last)
-    keeps_hidden = len(hidden) > 0
-    held_rows = rows if keeps_hidden else min(rows, _TILE)
-    workspace = hidden if keeps_hidden else aligned(held_rows * hidden_width(sizes))
+    keeps_hidden = held_rows == rows
+    last = len(weights) - (sizes[-2] + 1) * sizes[-1]
+    _transpose(thin, matrix_at(weights, last, sizes[-2], sizes[-1]))
     scales = workspace[held_rows * (hidden_width(sizes) - layers + 1) :]
     for top in range(0, rows, _TILE):
         tile = min(_TILE, rows - top)
@@ -154,20 +166,20 @@ def forward(
         weight_offset = hidden_offset = np.intp(0)
         for layer in range(layers):
             fan_in, fan_out = sizes[layer], sizes[layer + 1]
-            matrix = _matrix(weights, weight_offset, fan_in + 1, fan_out)
+            matrix = matrix_at(weights, weight_offset, fan_in + 1, fan_out)
             if layer == layers - 1:
                 above = outputs[top : top + tile]
             else:
                 start = hidden_offset + (top * fan_out if keeps_hidden else 0)
-                above = _matrix(workspace, start, tile, fan_out)
-            if layer == layers - 1 and thin:
-                multiply_thin(above, below, transposed, matrix[fan_in:])
+                above = matrix_at(workspace, start, tile, fan_out)
+            if layer == layers - 1 and len(thin):
+                multiply_thin(above, below, thin, matrix[fan_in:])
             elif layer == 0 and is_worth_skipping(below, fan_out):
                 multiply_sparse(above, below, matrix[:fan_in], matrix[fan_in:])
             else:
                 multiply(above, below, matrix[:fan_in], matrix[fan_in:])
             if layer < layers - 1:
-                activate(above.reshape(above.size), activation)
+                activate(flattened(above), activation)
                 if activation == RELU_NORM:
                     _normalise(above, scales[layer * held_rows + (top if keeps_hidden else 0) :])
             below = above
@@ -195,26 +207,49 @@ def backward(
     input_gradient: Array,
 ) -> None:
     """Add to `weight_gradient`, and write `input_gradient`. Either may be empty, if unwanted."""
+    widest = np.intp(0)
+    for layer in range(len(sizes) - 1):
+        widest = max(widest, sizes[layer])
+    is_thin = sizes[-1] <= _THIN and len(weight_gradient) > 0
+    workspaces = (
+        aligned(len(weights)),
+        aligned(2 * _TILE * widest),
+        np.ones((1, _TILE), np.float32),
+        np.zeros((1, widest), np.float32),
+        np.zeros((sizes[-1] if is_thin else 0, sizes[-2]), np.float32),
+    )
+    gradients = output_gradient, weight_gradient, input_gradient
+    _backward(weights, sizes, activation, inputs, hidden, gradients, workspaces)
+
+
+@separate
+@inner
+@lean_kernel
+def _backward(
+    weights: Array,
+    sizes: Array,
+    activation: int,
+    inputs: Array,
+    hidden: Array,
+    gradients: tuple[Array, ...],
+    workspaces: tuple[Array, ...],
+) -> None:
+    output_gradient, weight_gradient, input_gradient = gradients
+    # Layers take turns with the halves of `scratch`. A thin last layer's gradient is gathered
+    # transposed in `thin`, and added at the end.
+    transposed, scratch, ones, zeros, thin = workspaces
     rows = len(inputs)
     layers = len(sizes) - 1
     # Transpose each matrix through which a gradient must pass, once for all the tiles.
-    transposed = aligned(len(weights))
-    widest = all_hidden = weight_offset = np.intp(0)
+    all_hidden = weight_offset = np.intp(0)
     for layer in range(layers):
         fan_in, fan_out = sizes[layer], sizes[layer + 1]
         if layer > 0 or len(input_gradient):
-            matrix = _matrix(weights, weight_offset, fan_in, fan_out)
-            _transpose(_matrix(transposed, weight_offset, fan_out, fan_in), matrix)
+            matrix = matrix_at(weights, weight_offset, fan_in, fan_out)
+            _transpose(matrix_at(transposed, weight_offset, fan_out, fan_in), matrix)
         weight_offset += (fan_in + 1) * fan_out
-        widest = max(widest, fan_in)
         all_hidden += rows * fan_in if layer > 0 else 0
 
-    scratch = aligned(2 * _TILE * widest)  # Layers take turns with its halves.
-    ones = np.ones((1, _TILE), np.float32)
-    zeros = np.zeros((1, widest), np.float32)
-    # A thin last layer's gradient is gathered transposed, and added at the end.
-    is_thin = sizes[-1] <= _THIN and len(weight_gradient) > 0
-    thin = np.zeros((sizes[-1] if is_thin else 0, sizes[-2]), np.float32)
     for top in range(0, rows, _TILE):
         tile = min(_TILE, rows - top)
         # `above` is the gradient in a layer's outputs, and `below` that in its inputs.
@@ -225,14 +260,14 @@ def backward(
             weight_offset -= (fan_in + 1) * fan_out
             if layer > 0:
                 hidden_offset -= rows * fan_in
-                activations = _matrix(hidden, hidden_offset + top * fan_in, tile, fan_in)
-                below = _matrix(scratch, layer % 2 * _TILE * widest, tile, fan_in)
+                activations = matrix_at(hidden, hidden_offset + top * fan_in, tile, fan_in)
+                below = matrix_at(scratch, layer % 2 * (len(scratch) // 2), tile, fan_in)
             else:
                 activations = inputs[top : top + tile]
                 below = input_gradient[top : top + tile]
             if len(weight_gradient):  # The gradients of the matrix, and then of the bias.
-                matrix = _matrix(weight_gradient, weight_offset, fan_in + 1, fan_out)
-                if layer == layers - 1 and is_thin:
+                matrix = matrix_at(weight_gradient, weight_offset, fan_in + 1, fan_out)
+                if layer == layers - 1 and len(thin):
                     multiply(thin, above[:tile].T, activations, thin)
                 elif layer == 0 and is_worth_skipping(activations, fan_out):
                     multiply_sparse(matrix[:fan_in], activations.T, above, matrix[:fan_in])
@@ -241,13 +276,12 @@ def backward(
                 multiply(matrix[fan_in:], ones, above, matrix[fan_in:])
             # Pass the gradient back through the matrix and the activation.
             if len(below):
-                multiply(below, above, _matrix(transposed, weight_offset, fan_out, fan_in), zeros)
+                multiply(below, above, matrix_at(transposed, weight_offset, fan_out, fan_in), zeros)
             if layer > 0:
                 if activation == RELU_NORM:
                     scales = hidden[all_hidden + (layer - 1) * rows + top :]
                     _chain_normalisation(below, activations, scales)
-                flat = below.reshape(below.size)
-                _chain_activation(flat, activations.reshape(below.size), activation)
+                _chain_activation(flattened(below), flattened(activations), activation)
             above = below
     last = len(weights) - (sizes[-2] + 1) * sizes[-1]
     for j in range(len(thin)):

@@ -3,6 +3,9 @@
 import collections
 import functools
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pyspiel
@@ -67,41 +70,41 @@ def softmax(logits):
 class ReferenceSearch:
     """One tree in dictionaries, written from the papers' formulas."""
 
-    def __init__(self, root, config, noise):
-        self.root, self.config, self.noise = (root,), config, noise
+    def __init__(self, node, root, config, noise):
+        self.node, self.root, self.config, self.noise = node, (root,), config, noise
         self.returns = collections.defaultdict(list)  # By path.
-        self.seen = [arbitrary(self.root)[1]]
+        self.seen = [self.node(self.root)[1]]
         self.back_up(self.root)
-        legal = np.isfinite(arbitrary(self.root)[0]).sum()
+        legal = np.isfinite(self.node(self.root)[0]).sum()
         for wanted in sequential_halving(int(min(legal, config.considered)), config.simulations):
             path = (*self.root, self.pick(self.root, wanted))
-            while self.returns[path] and arbitrary(path)[3] != OVER:
+            while self.returns[path] and self.node(path)[3] != OVER:
                 path = (*path, self.pick(path))
             self.back_up(path)
 
     def back_up(self, path):
-        value = arbitrary(path)[1]
+        value = self.node(path)[1]
         for depth in range(len(path), 0, -1):
             self.returns[path[:depth]].append(value)
-            value = arbitrary(path[:depth])[2] + self.config.gamma * value
+            value = self.node(path[:depth])[2] + self.config.gamma * value
             if depth > 1:
                 self.seen.append(self.q_value(path[:depth]))
 
     def q_value(self, path):
-        return arbitrary(path)[2] + self.config.gamma * np.mean(self.returns[path], axis=0)
+        return self.node(path)[2] + self.config.gamma * np.mean(self.returns[path], axis=0)
 
     def visits(self, path):
-        return np.array([len(self.returns[*path, action]) for action in range(5)])
+        return np.array([len(self.returns[*path, action]) for action in range(len(self.noise))])
 
     def normalised(self, path, untried):
-        seat = arbitrary(path)[3]
+        seat = self.node(path)[3]
         low, high = np.min(self.seen, axis=0)[seat], np.max(self.seen, axis=0)[seat]
         tried = enumerate(self.visits(path))
         q_values = [self.q_value((*path, a))[seat] if count else untried for a, count in tried]
         return (np.array(q_values) - low) / max(high - low, MIN_Q_RANGE)
 
     def improved(self, path):
-        (logits, values, _, seat), visits = arbitrary(path), self.visits(path)
+        (logits, values, _, seat), visits = self.node(path), self.visits(path)
         mixed = values[seat]
         if len(tried := np.flatnonzero(visits)):
             q_values = [self.q_value((*path, int(a)))[seat] for a in tried]
@@ -110,7 +113,7 @@ class ReferenceSearch:
         return logits + (50 + visits.max()) * self.config.q_weight * self.normalised(path, mixed)
 
     def pick(self, path, wanted=None):
-        (logits, _, _, seat), visits, config = arbitrary(path), self.visits(path), self.config
+        (logits, _, _, seat), visits, config = self.node(path), self.visits(path), self.config
         if config.search == "puct":
             priors, count = softmax(logits), len(self.returns[path])
             if path == self.root:
@@ -126,18 +129,19 @@ class ReferenceSearch:
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize(("simulations", "considered"), [(2, 16), (7, 2), (40, 4)])
-def test_it_grows_the_same_trees_as_a_plain_search(rule, simulations, considered):
-    config, model = (
-        SearchConfig(rule, simulations, 0.9, considered),
-        FakeModel(arbitrary, range(12)),
-    )
+@pytest.mark.parametrize(
+    ("simulations", "considered", "width"),
+    [(2, 16, 5), (7, 2, 5), (40, 4, 5), (30, 4, 8), (30, 16, 9), (30, 4, 21)],
+)
+def test_it_grows_the_same_trees_as_a_plain_search(rule, simulations, considered, width):
+    config = SearchConfig(rule, simulations, 0.9, considered)
+    model = FakeModel(functools.partial(arbitrary, width=width), range(12))
     legal = np.isfinite(model.roots().logits)
-    noise = dirichlet(legal, 1.0, spawn(3, 12)) if rule == "puct" else gumbels(spawn(3, 12), 5)
+    noise = dirichlet(legal, 1.0, spawn(3, 12)) if rule == "puct" else gumbels(spawn(3, 12), width)
     output = search(model, config, MIN_Q_RANGE, spawn(3, 12), temperature=1.0)
     assert model.calls == simulations
     for row in range(12):
-        plain = ReferenceSearch(row, config, noise[row])
+        plain = ReferenceSearch(model.node, row, config, noise[row])
         visits = plain.visits(plain.root)
         assert output.visits[row].tolist() == visits.tolist()
         policy = visits / simulations if rule == "puct" else softmax(plain.improved(plain.root))
@@ -153,6 +157,25 @@ def test_it_grows_the_same_trees_as_a_plain_search(rule, simulations, considered
         for depth in range(1, len(line)):
             counts = plain.visits((row, *line[:depth]))
             assert counts[line[depth]] == counts.max()
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("legal", [(0, 8), (7, 8), (6, 9, 17), (15, 16), (18,)])
+def test_among_equal_actions_it_takes_the_first_legal_one(rule, legal):
+    logits = np.where(np.isin(np.arange(19), legal), 0, -np.inf)
+    model = FakeModel(lambda path: (logits, [0], [0], 0), [0])
+    output = search(model, SearchConfig(rule, 3, considered=1), MIN_Q_RANGE, spawn(0, 1))
+    paths = [path for (path,) in model.paths]
+    assert paths[1] == (0, legal[0])
+    assert {action for path in paths for action in path[1:]} <= set(legal)
+    assert output.actions[0] == legal[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variable", [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_DISABLE_JIT": "1"}])
+def test_it_is_also_right_without_wide_vectors_or_compiling(variable):
+    command = sys.executable, "-m", "pytest", __file__, "-k", "plain_search or equal_actions"
+    subprocess.run(command, env=os.environ | variable | {"NUMBA_CACHE_DIR": "cache"}, check=True)
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)

@@ -40,7 +40,7 @@ from randori.base.kernel_linking import link_separately
 _LIBRARIES = "numba", "llvmlite", "numpy", "math"  # Numba has its own versions of their functions.
 _CONSTANTS = int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, type(None)
 
-_FORMAT = 1  # Raise it when `kernel_compiler` or `kernel_linking` changes the code that is made.
+_FORMAT = 1  # Raise it when `kernel_compiler`, `kernel_linking` or `simd` changes what is made.
 _MAX_WAIT_SECONDS = 60  # For another process's compilation.
 
 log = logging.getLogger(__name__)

@@ -12,22 +12,17 @@ import math
 
 import numpy as np
 
-from randori.base.kernels import kernel, lean_inline, lean_kernel
+from randori.base.kernels import inner, kernel, lean_inline, lean_kernel, separate
+from randori.base.reshaping import flattened
+from randori.base.simd import LANES, full, greatest, load, maximum, padded, store, total, where
 from randori.base.types import Array
-from randori.maths.elementary import exp
+from randori.maths.elementary import exponentiate
 from randori.maths.sampling import gumbels
-from randori.search.tree import (
-    Tree,
-    action_of_key,
-    argmax_key,
-    begin_descent,
-    descend,
-    likeliest,
-    most_visited,
-    q_range,
-)
+from randori.search.selection import best_action, better, if_legal, load_edges, no_best
+from randori.search.tree import Tree, begin_descent, descend, most_visited, q_range
 
-_C_VISIT = 50
+_C_VISIT = np.float32(50)
+_TINY = np.float32(1e-30)  # So that a tried action counts even if its prior is 0.
 
 
 class Gumbel:
@@ -48,12 +43,13 @@ class Gumbel:
         considered: int,
     ) -> None:
         num_actions, simulations = legal.shape[1], len(tree.nodes) - 1
-        # [root, action]
-        noise = (
-            temperature * gumbels(rng_states, num_actions) if temperature else np.zeros(legal.shape)
-        )
+        # [root, action], in whole vectors. The actions past the last count as illegal.
+        noise = np.zeros((len(legal), padded(num_actions)), np.float32)
+        if temperature:
+            noise[:, :num_actions] = temperature * gumbels(rng_states, num_actions)
+        self._num_actions = num_actions
         self._arguments = tree, float(min_q_range), float(q_weight), noise
-        self._scores = np.empty(num_actions, np.float32)  # A workspace.
+        self._scores = np.empty_like(noise)  # A workspace.
         counts, which = np.unique(legal.sum(axis=1).clip(max=considered), return_inverse=True)
         schedules = np.stack([sequential_halving(int(n), simulations) for n in counts], axis=1)
         self._required_visits = np.ascontiguousarray(schedules[:, which])  # [simulation, root]
@@ -62,7 +58,9 @@ class Gumbel:
         _select(*self._arguments, self._required_visits[simulation], self._scores, parents, actions)
 
     def finish(self) -> tuple[Array, Array]:
-        return _improved_policies(*self._arguments)
+        best = _finish(*self._arguments, self._scores)
+        weights = self._scores[:, : self._num_actions]
+        return weights / weights.sum(axis=1, keepdims=True), best
 
 
 @functools.lru_cache(256)
@@ -94,70 +92,73 @@ def _select(
     parents: Array,
     actions: Array,
 ) -> None:
-    edges, nodes, values, q_bounds, active = tree[:5]
+    """Each stage is a short loop over all the trees, so that the processor overlaps them."""
+    edges, nodes, _, _, active = tree[:5]
     count = begin_descent(active, parents)
+    _improved_logits(tree, count, parents, min_q_range, q_weight, scores)
+    for root in range(count):
+        visits = required_visits[root]
+        actions[root] = _root_action(edges[0, root], scores[root], noise[root], visits, visits)
+    count = descend(tree, count, parents, actions)
     while count:
+        _improved_logits(tree, count, parents, min_q_range, q_weight, scores)
+        _unnormalised_softmax(scores[:count])
         for i in range(count):
             root = active[i]
             node = np.uintp(parents[root])  # An unsigned index needs no check for wrapping round.
-            here, own_edges = nodes[node, root], edges[node, root]
-            if here["visits"] == 1 and node != 0:  # With no Q-value yet, only the prior counts.
-                actions[root] = likeliest(own_edges)
-                continue
-            seat = np.uintp(here["mover"])
-            q_scale = q_weight / q_range(q_bounds, root, seat, min_q_range)
-            _improved_logits(own_edges, values[node, root, seat]["raw_value"], q_scale, scores)
-            if node == 0:
-                visits = required_visits[root]
-                actions[root] = _root_action(own_edges, scores, noise[root], visits, visits)
-            else:
-                actions[root] = _interior_action(own_edges, scores, here["visits"])
+            visits = nodes[node, root]["visits"]
+            actions[root] = _interior_action(edges[node, root], scores[i], visits)
         count = descend(tree, count, parents, actions)
 
 
 @kernel
-def _improved_policies(
-    tree: Tree, min_q_range: float, q_weight: float, noise: Array
-) -> tuple[Array, Array]:
-    """The improved policies [root, action], and the actions [root] that survived the halving."""
-    _, roots, num_actions = tree.edges.shape
-    policies = np.zeros((roots, num_actions), np.float32)
-    best = np.zeros(roots, np.intp)
+def _finish(tree: Tree, min_q_range: float, q_weight: float, noise: Array, scores: Array) -> Array:
+    """The actions [root] that survived the halving. `scores` become the unnormalised policies."""
+    roots = len(scores)
+    parents, best = np.empty(roots, np.intp), np.empty(roots, np.intp)
+    count = begin_descent(tree.active, parents)
+    _improved_logits(tree, count, parents, min_q_range, q_weight, scores)
     for root in range(roots):
-        edges, policy, seat = tree.edges[0, root], policies[root], tree.nodes[0, root]["mover"]
-        q_scale = q_weight / q_range(tree.q_bounds, root, seat, min_q_range)
-        _improved_logits(edges, tree.values[0, root, seat]["raw_value"], q_scale, policy)
         # The simulations may have run out in the middle of a round, so allow one visit fewer.
-        max_visits = edges[most_visited(edges)]["visits"]
-        best[root] = _root_action(edges, policy, noise[root], max(max_visits - 1, 1), max_visits)
-        _softmax_in_place(policy)
-    return policies, best
+        edges = tree.edges[0, root]
+        visits = edges[most_visited(edges)]["visits"]
+        best[root] = _root_action(edges, scores[root], noise[root], max(visits - 1, 1), visits)
+    _unnormalised_softmax(scores)
+    return best
 
 
-@lean_inline
-def _improved_logits(edges: Array, raw_value: float, q_scale: float, out: Array) -> None:
-    """Write the prior's logits plus the scaled completed Q-values to `out` [action].
+@separate
+@inner
+@lean_kernel
+def _improved_logits(
+    tree: Tree, count: int, parents: Array, min_q_range: float, q_weight: float, out: Array
+) -> None:
+    """Write the prior's logits plus the scaled completed Q-values to `out` [simulation, action].
 
-    An untried action is completed with a mixture of the node's `raw_value` and the tried actions'
-    Q-values. That is taken from every action's, which leaves the softmax as it is. Products with
-    `visits > 0` stand in for branches.
+    They are for the `parents` [root] of the first `count` active simulations. An untried action is
+    completed with a mixture of the node's raw value and the tried actions' Q-values. That is taken
+    from every action's, which leaves the softmax as it is.
     """
-    total_visits, max_visits = 0, 0
-    tried_prob, weighted_q = 0.0, 0.0
-    for action in range(len(edges)):
-        edge = edges[action]
-        total_visits += edge["visits"]
-        max_visits = max(max_visits, edge["visits"])
-        prob = (edge["prior"] + 1e-30) * (edge["visits"] > 0)
-        tried_prob += prob
-        weighted_q += prob * edge["q_value"]
-    mixed_value = raw_value
-    if total_visits:
-        mixed_value = (raw_value + total_visits * weighted_q / tried_prob) / (1 + total_visits)
-    for action in range(len(edges)):
-        edge = edges[action]
-        advantage = (edge["q_value"] - mixed_value) * (edge["visits"] > 0)
-        out[action] = edge["logit"] + (_C_VISIT + max_visits) * q_scale * advantage
+    for i in range(count):
+        root = tree.active[i]
+        node = np.uintp(parents[root])
+        edges, seat = tree.edges[node, root], np.uintp(tree.nodes[node, root]["mover"])
+        max_visits = tried_probs = weighted_q = full(0)
+        for first in range(0, len(edges), LANES):
+            visits, _, priors, q_values = load_edges(edges, first)
+            probs = where(visits, priors + _TINY, 0)
+            max_visits = maximum(max_visits, visits)
+            tried_probs = tried_probs + probs
+            weighted_q = weighted_q + probs * q_values
+        mean_q = total(weighted_q) / max(total(tried_probs), _TINY)
+        raw_value = tree.values[node, root, seat]["raw_value"]
+        mixed_value = mean_q + (raw_value - mean_q) / np.float32(tree.nodes[node, root]["visits"])
+        q_scale = np.float32(q_weight / q_range(tree.q_bounds, root, seat, min_q_range))
+        q_scale *= _C_VISIT + greatest(max_visits)
+        for first in range(0, len(edges), LANES):
+            visits, logits, _, q_values = load_edges(edges, first)
+            advantages = where(visits, q_values - mixed_value, 0)
+            store(out[i], first, logits + q_scale * advantages)
 
 
 @lean_inline
@@ -165,33 +166,36 @@ def _root_action(
     edges: Array, logits: Array, noise: Array, min_visits: int, max_visits: int
 ) -> int:
     """The action with the greatest noisy logit, among those whose visits are in this range."""
-    best, best_score = 0, -math.inf
-    for action in range(len(edges)):
-        score = logits[action] + noise[action]
-        if min_visits <= edges[action]["visits"] <= max_visits and score > best_score:
-            best, best_score = action, score
-    return best
+    best = no_best()
+    for first in range(0, len(edges), LANES):
+        visits = load_edges(edges, first)[0]
+        in_range = (visits > min_visits - 1) * (max_visits + 1 > visits)
+        scores = load(logits, first) + load(noise, first)
+        best = better(best, where(in_range, scores, -np.inf), first)
+    return best_action(best)
 
 
 @lean_inline
-def _interior_action(edges: Array, logits: Array, visits: int) -> int:
-    """The action whose share of the node's `visits` is furthest below its improved probability."""
-    _softmax_in_place(logits)
-    probs = logits
-    best = 0
-    for action in range(len(edges)):
-        shortfall = probs[action] * np.float32(visits) - np.float32(edges[action]["visits"])
-        best = max(best, argmax_key(shortfall, action, edges[action]["logit"] > -np.inf))
-    return action_of_key(best)
+def _interior_action(edges: Array, weights: Array, node_visits: int) -> int:
+    """The action whose share of the node's visits is furthest below its share of the `weights`."""
+    sums = full(0)
+    for first in range(0, len(edges), LANES):
+        sums = sums + load(weights, first)
+    best, total_weight = no_best(), total(sums)
+    for first in range(0, len(edges), LANES):
+        visits, logits, _, _ = load_edges(edges, first)
+        shortfalls = load(weights, first) * node_visits - visits * total_weight
+        best = better(best, if_legal(shortfalls, logits), first)
+    return best_action(best)
 
 
 @lean_inline
-def _softmax_in_place(logits: Array) -> None:
-    largest, total = np.float32(-np.inf), np.float32(0)
-    for action in range(len(logits)):
-        largest = max(largest, logits[action])
-    for action in range(len(logits)):
-        logits[action] = exp(logits[action] - largest)
-        total += logits[action]
-    for action in range(len(logits)):
-        logits[action] /= total
+def _unnormalised_softmax(logits: Array) -> None:
+    """Exponentiate `logits` [row, action] in place, less the greatest in each row."""
+    for row in range(len(logits)):
+        largest = full(-np.inf)
+        for first in range(0, logits.shape[1], LANES):
+            largest = maximum(largest, load(logits[row], first))
+        for first in range(0, logits.shape[1], LANES):
+            store(logits[row], first, load(logits[row], first) - greatest(largest))
+    exponentiate(flattened(logits))

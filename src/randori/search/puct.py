@@ -11,18 +11,11 @@ as its Q-value, where MuZero gives it the least that has been seen.
 import numpy as np
 
 from randori.base.kernels import kernel, lean_inline, lean_kernel
+from randori.base.simd import LANES, where
 from randori.base.types import Array
 from randori.maths.sampling import dirichlet, sample_categorical
-from randori.search.tree import (
-    Tree,
-    action_of_key,
-    argmax_key,
-    begin_descent,
-    descend,
-    likeliest,
-    most_visited,
-    q_range,
-)
+from randori.search.selection import best_action, better, if_legal, likeliest, load_edges, no_best
+from randori.search.tree import Tree, begin_descent, descend, most_visited, q_range
 
 _C2 = 19652
 
@@ -88,21 +81,18 @@ def _select(
             # Scaling the bonus up by the range is the same as normalising every Q-value.
             scale = q_range(q_bounds, root, seat, min_q_range)
             bonus_weight = scale * visit_terms[visits, 0] * (c1 + visit_terms[visits, 1])
-            actions[root] = _best_action(edges[node, root], mean_value, bonus_weight)
+            actions[root] = _action(edges[node, root], mean_value, bonus_weight)
         count = descend(tree, count, parents, actions)
 
 
 @lean_inline
-def _best_action(edges: Array, mean_value: float, bonus_weight: float) -> int:
-    untried_q, weight = np.float32(mean_value), np.float32(bonus_weight)
-    best = 0
-    for action in range(len(edges)):
-        edge = edges[action]
-        # An untried edge's own Q-value is 0, so this needs no branch.
-        q_value = edge["q_value"] + untried_q * np.float32(edge["visits"] == 0)
-        score = q_value + weight * edge["prior"] / np.float32(1 + edge["visits"])
-        best = max(best, argmax_key(score, action, edge["logit"] > -np.inf))
-    return action_of_key(best)
+def _action(edges: Array, mean_value: float, bonus_weight: float) -> int:
+    best = no_best()
+    for first in range(0, len(edges), LANES):
+        visits, logits, priors, q_values = load_edges(edges, first)
+        scores = where(visits, q_values, mean_value) + bonus_weight * priors / (1 + visits)
+        best = better(best, if_legal(scores, logits), first)
+    return best_action(best)
 
 
 @kernel

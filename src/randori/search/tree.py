@@ -69,7 +69,6 @@ _SEAT_VALUES = np.dtype(
 
 # The number of outcomes that a node's own value counts for. One throw of a die says less than it.
 _PRIOR_OUTCOMES = 4
-_LOW_BITS = 2**31 - 1
 
 
 class Tree(NamedTuple):
@@ -129,13 +128,13 @@ def descend(tree: Tree, count: int, parents: Array, actions: Array) -> int:
     remaining = 0
     for i in range(count):
         root = active[i]
-        child = edges[parents[root], root, actions[root]]["child"]
-        if nodes[child, root]["is_outcome"]:
+        child = edges[np.uintp(parents[root]), root, np.uintp(actions[root])]["child"]
+        if nodes[np.uintp(child), root]["is_outcome"]:
             child = _drawn_child(tree, int(np.intp(root)), parents[root], actions[root])
         for offset in (0, 64, 128):  # These cache lines hold about eight edges.
             prefetch(edges[np.uintp(child), root], offset)
         prefetch(tree.values[np.uintp(child), root], 0)
-        goes_on = (child != 0) & (nodes[child, root]["kind"] == DECISION)
+        goes_on = (child != 0) & (nodes[np.uintp(child), root]["kind"] == DECISION)
         # Arithmetic in place of a branch, which the processor would often mispredict.
         parents[root] += goes_on * (child - parents[root])
         active[remaining] = root
@@ -241,10 +240,11 @@ def _backup(tree: Tree, root: int, node: int) -> None:
     for seat in range(seats):
         returns[seat] = seat_values[node, root, seat]["raw_value"]
     while node:
-        here = nodes[node, root]
-        edge = edges[here["parent"], root, here["action"]]
+        here = nodes[np.uintp(node), root]
+        parent = np.uintp(here["parent"])
+        edge = edges[parent, root, np.uintp(here["action"])]
         for seat in range(seats):
-            entry = seat_values[node, root, seat]
+            entry = seat_values[np.uintp(node), root, seat]
             if here["is_outcome"]:
                 # The parent is given the change in the edge's total, so that it too holds the
                 # weighted mean, which varies less than the plain one.
@@ -259,7 +259,7 @@ def _backup(tree: Tree, root: int, node: int) -> None:
                 returns[seat] = entry["reward"] + here["discount"] * returns[seat]
             q_bounds[root, seat, 0] = min(q_bounds[root, seat, 0], q_value)
             q_bounds[root, seat, 1] = max(q_bounds[root, seat, 1], q_value)
-            if seat == nodes[here["parent"], root]["mover"]:
+            if seat == nodes[parent, root]["mover"]:
                 edge["q_value"] = q_value
         here["visits"] += 1
         edge["visits"] += 1
@@ -369,31 +369,3 @@ def most_visited(edges: Array) -> int:
         if (edge["visits"], edge["q_value"]) > (leader["visits"], leader["q_value"]):
             best = action
     return best
-
-
-@lean_inline
-def likeliest(edges: Array) -> int:
-    """The action with the greatest prior among a node's `edges` [action]."""
-    best = 0
-    for action in range(len(edges)):
-        best = max(best, argmax_key(edges[action]["prior"], action, True))
-    return action_of_key(best)
-
-
-@inner
-@lean_kernel
-def argmax_key(score: np.float32, action: int, is_legal: bool) -> int:
-    """An integer that is greatest for the best legal score, and for the first action among equals.
-
-    The greatest of these is found without a branch, which the processor would often mispredict.
-    """
-    bits = int(np.float32(score).view(np.int32))
-    ordered = bits ^ (bits >> 31 & _LOW_BITS)  # A negative float's bits run the other way.
-    return ((ordered + _LOW_BITS + 1) * is_legal << 31) + _LOW_BITS - action
-
-
-@inner
-@lean_kernel
-def action_of_key(key: int) -> int:
-    """The action that an `argmax_key` was made for."""
-    return _LOW_BITS - (key & _LOW_BITS)

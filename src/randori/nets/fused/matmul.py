@@ -24,6 +24,7 @@ from randori.base.kernels import (
     separate,
     sum_kernel,
 )
+from randori.base.simd import broadcast, call_llvm
 from randori.base.types import Array
 
 _LANES = 16  # LLVM splits a vector of this width to suit processors with narrower registers.
@@ -52,14 +53,6 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
         index, int32 = row.type, ir.IntType(32)
         vector = ir.VectorType(ir.FloatType(), lanes)
 
-        def call(name: str, result: Any, *values: Any) -> Any:
-            kind = ir.FunctionType(result, [value.type for value in values])
-            return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
-
-        def broadcast(value: Any) -> Any:
-            first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, int32(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(int32, lanes)(None))
-
         def address(which: int, i: Any, j: Any) -> Any:
             kind = signature.args[which]
             return cgutils.get_item_pointer(context, builder, kind, arrays[which], [i, j])
@@ -69,21 +62,22 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
         start_rows, _ = cgutils.unpack_tuple(builder, arrays[start].shape)
         repeated = builder.icmp_signed("==", start_rows, index(1))
         lane_indices = ir.VectorType(index, lanes)(list(range(lanes)))
-        inside = builder.icmp_signed("<", lane_indices, broadcast(builder.sub(width, column)))
+        remaining = broadcast(builder, builder.sub(width, column), lanes)
+        inside = builder.icmp_signed("<", lane_indices, remaining)
 
         def load(pointer: Any) -> Any:
             pointer = builder.bitcast(pointer, vector.as_pointer())
             if not ragged:
                 return builder.load(pointer, align=4)
             name = f"llvm.masked.load.v{lanes}f32.p0"
-            return call(name, vector, pointer, int32(4), inside, vector(None))
+            return call_llvm(builder, name, vector, pointer, int32(4), inside, vector(None))
 
         def store(value: Any, pointer: Any) -> Any:
             pointer = builder.bitcast(pointer, vector.as_pointer())
             if not ragged:
                 return builder.store(value, pointer, align=4)
             name = f"llvm.masked.store.v{lanes}f32.p0"
-            return call(name, ir.VoidType(), value, pointer, int32(4), inside)
+            return call_llvm(builder, name, ir.VoidType(), value, pointer, int32(4), inside)
 
         last = builder.sub(height, index(1))
         down = [builder.add(row, index(i)) for i in range(rows)]
@@ -99,10 +93,11 @@ def _block(rows: int, vectors: int, lanes: int, ragged: bool) -> Any:
         with cgutils.for_range(builder, depth) as loop:
             right = [load(address(b, loop.index, j)) for j in b_columns]
             for i in range(rows):
-                left = broadcast(builder.load(address(a, down[i], loop.index)))
+                left = broadcast(builder, builder.load(address(a, down[i], loop.index)), lanes)
                 for j in range(vectors):
                     terms = left, right[j], builder.load(sums[i, j])
-                    builder.store(call(f"llvm.fmuladd.v{lanes}f32", vector, *terms), sums[i, j])
+                    name = f"llvm.fmuladd.v{lanes}f32"
+                    builder.store(call_llvm(builder, name, vector, *terms), sums[i, j])
         for (i, j), total in sums.items():
             store(builder.load(total), address(c, down[i], across[j]))
         return context.get_dummy_value()

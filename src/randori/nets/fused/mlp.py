@@ -17,6 +17,7 @@ from randori.base.kernels import (
     separate,
     sum_kernel,
 )
+from randori.base.reshaping import flattened, matrix_at
 from randori.base.types import Array
 from randori.nets.fused.matmul import (
     aligned,
@@ -25,7 +26,6 @@ from randori.nets.fused.matmul import (
     multiply_sparse,
     multiply_thin,
 )
-from randori.nets.fused.reshaping import flattened, matrix_at
 
 TANH, RELU, RELU_NORM = 0, 1, 2
 NORM_EPSILON = 1e-4  # Added to the mean square.

@@ -171,6 +171,19 @@ def test_among_equal_actions_it_takes_the_first_legal_one(rule, legal):
     assert output.actions[0] == legal[0]
 
 
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("scale", "q_weight"), [(1e-40, 0.1), (1e-37, 0.1), (1e30, 1), (1, 1e37)])
+def test_it_takes_only_legal_actions_at_any_scale(rule, scale, q_weight):
+    def node(path):
+        logits, values, rewards, mover = arbitrary(path, width=11)
+        return logits, scale * values, scale * rewards, mover
+
+    model, config = FakeModel(node, range(12)), SearchConfig(rule, 30, q_weight=q_weight)
+    output = search(model, config, scale * MIN_Q_RANGE, spawn(3, 12), temperature=1.0)
+    assert all(node(path[:-1])[0][path[-1]] > -np.inf for row in model.paths[1:] for path in row)
+    assert output.policies.sum(axis=1) == pytest.approx(1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("variable", [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_DISABLE_JIT": "1"}])
 def test_it_is_also_right_without_wide_vectors_or_compiling(variable):

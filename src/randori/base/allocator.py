@@ -17,8 +17,11 @@ def keep_freed_memory() -> None:
     An update on images frees tens of megabytes that the next one needs again. Having those mapped
     and zeroed each time is about a tenth of its work.
     """
-    is_users = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys()
-    if platform.libc_ver()[0] == "glibc" and not is_users:
-        library = ctypes.CDLL(None)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    library = ctypes.CDLL(None)
+    # Setting either stops glibc from adapting the other, so a user's one still needs our other.
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         library.mallopt(_M_MMAP_THRESHOLD, _MAX_HEAP_BLOCK_BYTES)
+    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         library.mallopt(_M_TRIM_THRESHOLD, _MAX_KEPT_BYTES)

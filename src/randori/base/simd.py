@@ -6,6 +6,7 @@ are added in one fixed order. When nothing is compiled, a vector is a NumPy arra
 The kernel cache does not see a change to the operators, so raise its `_FORMAT` with one.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -158,7 +159,7 @@ def store(typer: Any, values: Any, first: Any, vector: Any) -> Any:
 
 def padded(count: int) -> int:
     """`count`, rounded up to whole vectors."""
-    return -(-count // LANES) * LANES
+    return math.ceil(count / LANES) * LANES
 
 
 @llvm_kernel(np.where)
@@ -180,7 +181,8 @@ def maximum(left: Vector, right: Vector) -> Vector:
 
 def _folded(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """All the lanes combined."""
-    for distance in (4, 2, 1):
+    for bit in reversed(range(int(math.log2(LANES)))):
+        distance = 2**bit
         vector = combine(vector, _shuffled(builder, vector, [i ^ distance for i in range(LANES)]))
     return builder.extract_element(vector, _INT32(0))
 
@@ -195,17 +197,24 @@ def total(typer: Any, vector: Any) -> Any:
     return types.float32(_VECTOR), generate
 
 
-@llvm_kernel(np.max)
-def greatest(typer: Any, vector: Any) -> Any:
-    """The greatest of the lanes, of which none is NaN."""
+def _extreme(comparison: str) -> Callable[..., Any]:
+    """Make a function of a vector, which gives the lane that wins every such comparison."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def greater(left: Any, right: Any) -> Any:
-            return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+    def extreme(typer: Any, vector: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            def winner(left: Any, right: Any) -> Any:
+                return builder.select(builder.fcmp_ordered(comparison, left, right), left, right)
 
-        return _folded(builder, arguments[0], greater)
+            return _folded(builder, arguments[0], winner)
 
-    return types.float32(_VECTOR), generate
+        return types.float32(_VECTOR), generate
+
+    return extreme
+
+
+# Of a vector's lanes, none of which may be NaN.
+greatest = llvm_kernel(np.max)(_extreme(">"))
+least = llvm_kernel(np.min)(_extreme("<"))
 
 
 def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:

@@ -31,7 +31,7 @@ from randori.nets.fused.halves import (
 )
 from randori.nets.fused.mlp import backward
 
-_NARROW = 4  # Columns so few that a loop over a row's costs more than copying them.
+_NARROW = 4  # With this few columns, it is quicker to copy a column at a time.
 
 
 class SharedArrays(NamedTuple):

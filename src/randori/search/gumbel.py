@@ -23,6 +23,7 @@ from randori.search.tree import Tree, begin_descent, descend, most_visited, q_ra
 
 _C_VISIT = np.float32(50)
 _TINY = np.float32(1e-30)  # So that a tried action counts even if its prior is 0.
+_MIN_SPREAD, _MAX_WEIGHT = 1e-44, 1e30  # So that the scores are finite in float32.
 
 
 class Gumbel:
@@ -133,7 +134,7 @@ def _finish(tree: Tree, min_q_range: float, q_weight: float, noise: Array, score
 def _improved_logits(
     tree: Tree, count: int, parents: Array, min_q_range: float, q_weight: float, out: Array
 ) -> None:
-    """Write the prior's logits plus the scaled completed Q-values to `out` [simulation, action].
+    """Write the prior's logits plus the scaled completed Q-values to `out` [active root, action].
 
     They are for the `parents` [root] of the first `count` active simulations. An untried action is
     completed with a mixture of the node's raw value and the tried actions' Q-values. That is taken
@@ -153,12 +154,13 @@ def _improved_logits(
         mean_q = total(weighted_q) / max(total(tried_probs), _TINY)
         raw_value = tree.values[node, root, seat]["raw_value"]
         mixed_value = mean_q + (raw_value - mean_q) / np.float32(tree.nodes[node, root]["visits"])
-        q_scale = np.float32(q_weight / q_range(tree.q_bounds, root, seat, min_q_range))
-        q_scale *= _C_VISIT + greatest(max_visits)
+        # The range's reciprocal could overflow float32, so it is not folded into the weight.
+        spread = max(q_range(tree.q_bounds, root, seat, min_q_range), _MIN_SPREAD)
+        weight = min(q_weight * (_C_VISIT + greatest(max_visits)), _MAX_WEIGHT)
         for first in range(0, len(edges), LANES):
             visits, logits, _, q_values = load_edges(edges, first)
             advantages = where(visits, q_values - mixed_value, 0)
-            store(out[i], first, logits + q_scale * advantages)
+            store(out[i], first, logits + weight * (advantages / spread))
 
 
 @lean_inline
@@ -169,9 +171,10 @@ def _root_action(
     best = no_best()
     for first in range(0, len(edges), LANES):
         visits = load_edges(edges, first)[0]
-        in_range = (visits > min_visits - 1) * (max_visits + 1 > visits)
         scores = load(logits, first) + load(noise, first)
-        best = better(best, where(in_range, scores, -np.inf), first)
+        scores = where(min_visits > visits, -np.inf, scores)
+        scores = where(visits > max_visits, -np.inf, scores)
+        best = better(best, scores, first)
     return best_action(best)
 
 

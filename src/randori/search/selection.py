@@ -11,6 +11,7 @@ from randori.base.simd import (
     full,
     greatest,
     lane_numbers,
+    least,
     load_fields,
     maximum,
     where,
@@ -47,7 +48,8 @@ def better(best: Best, scores: Vector, first: int) -> Best:
 def best_action(best: Best) -> int:
     """The action with the greatest score, and the first among equals."""
     scores, actions = best
-    return -int(greatest(where(greatest(scores) > scores, -np.inf, 0 - actions)))
+    is_beaten = greatest(scores) > scores
+    return int(least(where(is_beaten, np.inf, actions)))
 
 
 @lean_inline

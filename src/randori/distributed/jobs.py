@@ -137,9 +137,8 @@ class _JobWorker:
     def _run_job(self, bundle: Any, job: Any) -> Any:
         try:
             if bundle != self._bundle:
-                self._method = (
-                    cluster.import_ray().get(bundle).open(cluster.session_folder())(self._env)
-                )
+                factory = self._heartbeat.fetch(bundle).open(cluster.session_folder())
+                self._method = factory(self._env)
                 self._bundle = bundle
             return self._method(job)
         except RandoriError as error:  # Any other ends this process, and the job is tried again.

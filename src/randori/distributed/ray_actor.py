@@ -59,6 +59,11 @@ class Heartbeat:
             self._working = was_working
             self.beat()
 
+    def fetch(self, reference: Any) -> Any:
+        """The object at `reference`. The wait can be long after a node is lost, but is no hang."""
+        with self.working(False):
+            return cluster.import_ray().get(reference)
+
     def watch(self, env: Any) -> None:
         """Let each of `env`'s steps count as progress, unless they already do."""
         if env is self._watched_env:

@@ -125,30 +125,27 @@ class Worker:
         self._rollout_worker.close()
 
     def _apply_update(self, command: WorkerCommand) -> None:
-        ray = cluster.import_ray()
         if command.revision != self._revision:
-            self._rollout_worker.reconfigure(pickle.loads(ray.get(command.update)))
+            self._rollout_worker.reconfigure(self._fetch(command.update))
             self._heartbeat.watch(self._rollout_worker.env)
             self._version = -1  # A new actor needs the weights again.
             self._revision = command.revision
 
     def _apply_command(self, command: WorkerCommand) -> None:
         self._apply_update(command)
-        ray = cluster.import_ray()
         if self._client is not None:
             self._client.service = command.service
         elif command.version != self._version:
-            with self._heartbeat.working(False):
-                weights = ray.get(command.weights)
-            self._rollout_worker.actor.load(pickle.loads(weights))
+            self._rollout_worker.actor.load(self._fetch(command.weights))
         self._version = command.version
 
     def _assign_task(self, version: int, reference: Any) -> None:
         if version > self._task_version:
             self._task_version = version
-            with self._heartbeat.working(False):
-                pickled = cluster.import_ray().get(reference)
-            cast(RunsTasks, self._rollout_worker.actor).assign(pickle.loads(pickled))
+            cast(RunsTasks, self._rollout_worker.actor).assign(self._fetch(reference))
+
+    def _fetch(self, reference: Any) -> Any:
+        return pickle.loads(self._heartbeat.fetch(reference))
 
     def _collect(self, index: int) -> WorkerResult:
         fragment = self._rollout_worker.actor.collect()

@@ -12,6 +12,7 @@ class Task(NamedTuple):
     steps: int
     settings: tuple = ()
     algorithm: str = "ppo"
+    reserve: int = 0  # Steps left for the last batch, where batches grow to hold whole episodes.
 
 
 POPGYM = RECALL, "popgym:popgym-PositionOnlyCartPoleEasy-v0"
@@ -24,7 +25,7 @@ TASKS = [
 ]
 VARIANTS = [
     *(
-        Task(env, 500_000, (("memory", memory),))
+        Task(env, 500_000, (("memory", memory),), reserve=4096)
         for env in POPGYM
         for memory in ("lstm", "gru", "none")
     ),
@@ -48,7 +49,8 @@ def score(seed, *fields):
     task = Task(*fields)
     env = task.env
     with randori.Trainer(task.algorithm, env, dict(task.settings), seed=seed, out="run") as trainer:
-        assert trainer.fit(whole_iterations(trainer, task.steps))["steps"] <= task.steps
+        limit = whole_iterations(trainer, task.steps - task.reserve)
+        assert trainer.fit(limit)["steps"] <= task.steps
     return randori.evaluate(env, "run", episodes=100, seed=seed).return_mean
 
 

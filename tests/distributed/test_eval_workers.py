@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fake_failing_env import eventually
 from helpers import flat_weights
 
 import randori
@@ -41,14 +42,33 @@ def test_training_goes_on_and_the_weights_that_were_played_become_the_best(train
     assert np.array_equal(flat_weights(randori.load(f"{training.run}#best")), flat_weights(first))
 
 
-def test_a_late_evaluation_stops_the_run_and_is_drawn_at_its_own_steps(trainer):
-    training = trainer(config={"eval_steps": 10**4, "eval_episodes": 2}, **ONE)
-    last = training.fit(10**7, stop_return=1)
-    assert last["evaluated_steps"] == 10_240 < last["steps"]
+@pytest.mark.parametrize("held_until", [1280, 2560])  # The second evaluation falls due at 2,048.
+def test_a_late_evaluation_stops_the_run_and_is_drawn_at_its_own_steps(
+    trainer, tmp_path, held_until
+):
+    def gated(agent, play):
+        """The first call waits to be let through, and alone reaches the goal."""
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        is_first = not (tmp_path / "scored").exists()
+        (tmp_path / "scored").touch()
+        return {"return_mean": 10 if is_first else 0}
+
+    def let_through(result):
+        if result["steps"] == held_until:
+            (tmp_path / "go").touch()
+            eventually((tmp_path / "scored").exists)
+        if result["steps"] >= held_until and result["evaluation"] is None:
+            time.sleep(0.5)  # The result is on its way.
+
+    training = trainer(config={"eval_steps": 1024}, evaluator=gated, **ONE)
+    last = training.fit(10**7, stop_return=1, progress=let_through)
+    assert last["evaluated_steps"] == 1024 < last["steps"]
     curve = read_history(training.run / "metrics.jsonl").curves["evaluation/return_mean"]
-    assert curve.steps.tolist() == [10_240]
-    manifest = training.run / "checkpoints" / "00000040" / "manifest.json"
-    assert json.loads(manifest.read_text())["score"] == last["score"]
+    later = [last["steps"]] if last["steps"] >= 2048 else []
+    assert curve.steps.tolist() == [1024, *later]
+    manifest = training.run / "checkpoints" / "00000004" / "manifest.json"
+    assert json.loads(manifest.read_text())["score"] == last["score"] == 10
 
 
 def test_self_play_has_a_best_and_a_video(trainer):
